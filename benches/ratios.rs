@@ -1,0 +1,183 @@
+//! Every hot path, as a ratio to a baseline that is timed in turn with it, on one thread.
+//!
+//! `cargo bench` runs all; `cargo bench -- WORD...` runs the rows whose names have every word.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use microscale::element::{E2M1, E4M3, E5M2Fnuz, E8M0, Element, Float, Int8};
+use microscale::half::{bf16, f16};
+use microscale::ndarray::linalg::general_mat_mul;
+use microscale::ndarray::{Array1, Array2, Axis, s};
+use microscale::{Format, MxTensor, Quantizer, ScaleRule, cast};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+const SIDE: usize = 8192;
+const ROUNDS: usize = 9;
+
+fn wanted(name: &str) -> bool {
+    std::env::args().skip(1).filter(|word| !word.starts_with("--")).all(|word| name.contains(&word))
+}
+
+/// Prints the best time of `work` over the best time of `baseline`.
+fn row(name: &str, against: &str, mut baseline: impl FnMut(), mut work: impl FnMut()) {
+    if !wanted(name) {
+        return;
+    }
+    let time = |run: &mut dyn FnMut()| {
+        let start = Instant::now();
+        run();
+        start.elapsed().as_secs_f64() * 1e3
+    };
+    let (mut base, mut own) = (f64::MAX, f64::MAX);
+    for _ in 0..ROUNDS {
+        base = base.min(time(&mut baseline));
+        own = own.min(time(&mut work));
+    }
+    println!("{name:<44} {:>5.2} x {against:<12} {own:>7.2} ms", own / base);
+}
+
+/// Bell-shaped values of the size that weights have.
+fn weights(rows: usize, columns: usize) -> Array2<f32> {
+    let mut state = 1_u64;
+    Array2::from_shape_simple_fn((rows, columns), || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let parts = [16, 32, 48].map(|shift| f32::from((state >> shift) as i16));
+        parts.iter().sum::<f32>() / 1e6
+    })
+}
+
+fn quantize(quantizer: Quantizer, values: &Array2<impl Float>) -> MxTensor {
+    quantizer.quantize(values).unwrap()
+}
+
+fn pool(threads: usize) -> ThreadPool {
+    ThreadPoolBuilder::new().num_threads(threads).build().unwrap()
+}
+
+fn tensors<T: Float>(float: &str, dense: &Array2<T>) {
+    let (mut copied, mut decoded) = (dense.clone(), dense.clone());
+    let mut copy = || {
+        black_box(copied.as_slice_mut().unwrap()).copy_from_slice(dense.as_slice().unwrap());
+    };
+    let mut tensor = quantize(Quantizer::new(Format::MXINT8), dense);
+    for &format in Format::ALL {
+        let own = Quantizer::new(format);
+        for (rule, quantizer) in [(" mse", own.scale_rule(ScaleRule::Mse)), ("", own)] {
+            let work = || quantizer.quantize_into(dense, &mut tensor).unwrap();
+            row(&format!("quantize {float} to {format}{rule}"), "copy", &mut copy, work);
+        }
+        let name = format!("dequantize {format} to {float}");
+        if wanted(&name) {
+            own.quantize_into(dense, &mut tensor).unwrap();
+            row(&name, "copy", &mut copy, || tensor.dequantize_into(&mut decoded).unwrap());
+        }
+    }
+
+    casts::<T, E2M1>(float, dense, &mut copy);
+    casts::<T, E4M3>(float, dense, &mut copy);
+    casts::<T, E5M2Fnuz>(float, dense, &mut copy);
+    casts::<T, Int8>(float, dense, &mut copy);
+    casts::<T, E8M0>(float, dense, &mut copy);
+}
+
+fn casts<T: Float, E: Element>(float: &str, dense: &Array2<T>, mut copy: impl FnMut()) {
+    let (values, element) = (dense.as_slice().unwrap(), E::TYPE);
+    let names = [format!("cast {float} to {element}"), format!("cast {element} to {float}")];
+    if names.iter().any(|name| wanted(name)) {
+        let (mut codes, mut decoded) = (vec![E::default(); values.len()], values.to_vec());
+        cast::encode(values, &mut codes);
+        row(&names[0], "copy", &mut copy, || cast::encode(values, black_box(&mut codes)));
+        row(&names[1], "copy", &mut copy, || cast::decode(&codes, black_box(&mut decoded)));
+    }
+}
+
+fn strides<T: Float>(float: &str, dense: &Array2<T>) {
+    let quantizer = Quantizer::new(Format::MXFP4);
+    let (mut plain, mut other) = (quantize(quantizer, dense), quantize(quantizer, dense));
+    let cases = [
+        ("transposed", quantizer, dense.t()),
+        ("first axis", quantizer.block_axis(Axis(0)), dense.view()),
+        ("ragged", quantizer, dense.slice(s![.., ..SIDE - 5])),
+    ];
+    for (case, strided, view) in cases {
+        let contiguous = || quantizer.quantize_into(dense, &mut plain).unwrap();
+        let work = || strided.quantize_into(&view, &mut other).unwrap();
+        row(&format!("strides quantize {float} {case}"), "contiguous", contiguous, work);
+    }
+    let (transposed, mut a, mut b) = (plain.transposed().unwrap(), dense.clone(), dense.clone());
+    let contiguous = || plain.dequantize_into(&mut a).unwrap();
+    let work = || transposed.dequantize_into(&mut b).unwrap();
+    row(&format!("strides dequantize {float} first axis"), "contiguous", contiguous, work);
+}
+
+/// Reads every byte once, as fast as the processor can.
+fn read(tensor: &MxTensor) {
+    use fearless_simd::{Level, dispatch};
+    for plane in [tensor.element_bytes(), tensor.scale_bytes()] {
+        black_box(
+            dispatch!(Level::new(), _ => black_box(plane).iter().fold(0, |sum, byte| sum ^ byte)),
+        );
+    }
+}
+
+fn products(one: &ThreadPool, two: &ThreadPool) {
+    let dense = weights(32768, 4096);
+    let x: Array1<f32> = dense.row(0).to_owned();
+    let x_mx = Quantizer::new(Format::MXINT8).quantize(&x).unwrap();
+    for &format in Format::ALL {
+        let matrix = quantize(Quantizer::new(format), &dense);
+        let by_f32 = || drop(black_box(matrix.matvec(&x)));
+        one.install(|| row(&format!("matvec {format} by f32"), "read", || read(&matrix), by_f32));
+        if format == Format::MXFP4 {
+            let by_mx = || drop(black_box(matrix.matvec_mx(&x_mx)));
+            one.install(|| row("matvec mxfp4 by mxint8", "read", || read(&matrix), by_mx));
+            speedup("matvec mxfp4 by f32", one, two, by_f32);
+            speedup("matvec mxfp4 by mxint8", one, two, by_mx);
+        }
+    }
+
+    let (layer, batch) = (dense.slice(s![..16384, ..]), dense.slice(s![..256, ..]));
+    let mut y = Array2::zeros((batch.nrows(), layer.nrows()));
+    for format in [Format::MXFP4, Format::MXFP6_E2M3, Format::MXFP8_E4M3, Format::NVFP4] {
+        let matrix = Quantizer::new(format).quantize(&layer).unwrap();
+        let gemm = || general_mat_mul(1.0, &batch, &layer.t(), 0.0, black_box(&mut y));
+        let linear = || drop(black_box(matrix.linear(&batch)));
+        one.install(|| row(&format!("linear {format}, 256 rows"), "dense GEMM", gemm, linear));
+        if format == Format::MXFP4 {
+            speedup("linear mxfp4", one, two, linear);
+        }
+    }
+}
+
+/// Prints how many times as fast two threads are.
+fn speedup(name: &str, one: &ThreadPool, two: &ThreadPool, work: impl Fn() + Sync) {
+    row(&format!("threads: {name}"), "two threads", || two.install(&work), || one.install(&work));
+}
+
+fn main() {
+    println!("SIMD level {}, {SIDE} x {SIDE} elements", microscale::simd_level());
+    let (one, two) = (pool(1), pool(2));
+    let singles = weights(SIDE, SIDE);
+    let (brains, halves) = (singles.mapv(bf16::from_f32), singles.mapv(f16::from_f32));
+    one.install(|| {
+        tensors("bf16", &brains);
+        tensors("f16", &halves);
+        tensors("f32", &singles);
+        strides("bf16", &brains);
+        strides("f32", &singles);
+    });
+
+    let quantizer = Quantizer::new(Format::MXFP4);
+    let buffers = std::sync::Mutex::new((quantize(quantizer, &brains), singles));
+    for (name, quantizer) in [("", quantizer), (" mse", quantizer.scale_rule(ScaleRule::Mse))] {
+        speedup(&format!("quantize bf16 to mxfp4{name}"), &one, &two, || {
+            quantizer.quantize_into(&brains, &mut buffers.lock().unwrap().0).unwrap();
+        });
+    }
+    speedup("dequantize mxfp4 to f32", &one, &two, || {
+        let (tensor, dense) = &mut *buffers.lock().unwrap();
+        tensor.dequantize_into(dense).unwrap();
+    });
+    products(&one, &two);
+}

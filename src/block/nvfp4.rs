@@ -1,0 +1,81 @@
+//! The scales of NVFP4: an E4M3 per block, under an `f32` factor per tensor.
+//!
+//! All arithmetic is `f32`, in the order that NVIDIA's ModelOpt uses.
+
+use std::ops::RangeInclusive;
+
+use super::{BlockFormat, ScaleRule, amax, pairwise_sum};
+use crate::element::{E2M1, E4M3};
+
+/// The scale codes that `Mse` tries, relative to the default one. Six codes up, the block's
+/// largest element lands near 4 rather than 6, where the grid is denser.
+pub(crate) const NVFP4_SEARCH: RangeInclusive<i32> = -2..=6;
+
+/// The tensor-wide factor of NVFP4.
+///
+/// Vendors store it either way up. The reciprocal of an `f32` is rounded, so the direction is
+/// kept in order to decode exactly as they do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum TensorFactor {
+    /// Block scales are multiplied by it, as in ModelOpt, torchao and GGUF.
+    Multiply(f32),
+    /// Block scales are divided by it, as in compressed-tensors.
+    Divide(f32),
+}
+
+impl TensorFactor {
+    /// The factor of every MX format.
+    pub const ONE: Self = Self::Multiply(1.0);
+
+    /// What an element under `block_scale` is multiplied by.
+    #[inline]
+    pub fn apply(self, block_scale: f32) -> f32 {
+        match self {
+            Self::Multiply(factor) => block_scale * factor,
+            Self::Divide(divisor) => block_scale / divisor,
+        }
+    }
+}
+
+/// The factor that gives `amax` the largest element under the largest block scale.
+pub(crate) fn nvfp4_factor(amax: f32) -> f32 {
+    if amax == 0.0 {
+        return 1.0;
+    }
+    (amax / (E2M1::MAX.to_f32() * E4M3::MAX.to_f32())).max(f32::MIN_POSITIVE)
+}
+
+/// The scale code for a block.
+pub(super) fn choose(rule: Option<ScaleRule>, factor: f32, values: &[f64]) -> u8 {
+    let amax = amax(values) as f32;
+    if !amax.is_finite() {
+        return E4M3::from_f32(f32::NAN).to_bits();
+    }
+    let wanted = if amax == 0.0 { 1.0 } else { amax / (E2M1::MAX.to_f32() * factor) };
+    let default = E4M3::from_f32(wanted).to_bits().max(1);
+    if rule != Some(ScaleRule::Mse) {
+        return default;
+    }
+    let mut best = (squared_error(default, factor, values), default);
+    for offset in NVFP4_SEARCH {
+        let code = (i32::from(default) + offset).clamp(1, E4M3::MAX.to_bits().into()) as u8;
+        let error = squared_error(code, factor, values);
+        if error < best.0 {
+            best = (error, code);
+        }
+    }
+    best.1
+}
+
+/// In units of the factor, so that it neither overflows nor vanishes.
+fn squared_error(scale_code: u8, factor: f32, values: &[f64]) -> f32 {
+    let scale = E4M3::TYPE.value(scale_code.into()) as f32;
+    let mut terms = [0.0; BlockFormat::NVFP4.len];
+    for (term, &value) in terms.iter_mut().zip(values) {
+        let scaled = value as f32 / (scale * factor);
+        let error = scaled - E2M1::from_f32(scaled).to_f32();
+        *term = error * error;
+    }
+    pairwise_sum(&mut terms) * (scale * scale)
+}

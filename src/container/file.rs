@@ -1,0 +1,128 @@
+//! Reads and writes at a position, which threads can share a file for.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::error::{Locate, Result, ensure, error};
+use crate::tensor::Plane;
+
+/// Maps a file. Only a caller who vouches for the file can supply one.
+pub(crate) type Mapper<'a> = Option<&'a dyn Fn(&File) -> io::Result<Mmap>>;
+
+#[derive(Debug)]
+pub(crate) struct InputFile {
+    pub path: PathBuf,
+    pub len: u64,
+    file: File,
+    map: Option<Arc<Mmap>>,
+}
+
+impl InputFile {
+    pub fn open(path: &Path, mapper: Mapper<'_>) -> Result<Arc<Self>> {
+        let open = || {
+            if let (Ok(target), false) = (fs::read_link(path), path.exists()) {
+                let target = target.display();
+                return Err(error!(NotFound, "is a dangling link to {target}; download it again"));
+            }
+            // Checked first, because opening a pipe would wait for ever.
+            ensure!(fs::metadata(path)?.is_file(), InvalidFile, "is not a regular file");
+            let file = File::open(path)?;
+            let len = file.metadata()?.len();
+            let map = mapper.filter(|_| len > 0).map(|map| map(&file)).transpose()?.map(Arc::new);
+            Ok(Arc::new(Self { path: path.to_owned(), len, file, map }))
+        };
+        open().in_file(path)
+    }
+
+    /// Reads on from the start, for a header whose length is not known beforehand.
+    pub(super) fn reader(&self) -> io::Result<impl Read> {
+        (&self.file).rewind()?;
+        Ok(BufReader::new(&self.file))
+    }
+
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let result = read_at(&self.file, offset, buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                error!(InvalidFile, "shrank from {} bytes while it was being read", self.len)
+            }
+            _ => error.into(),
+        });
+        result.in_file(&self.path)
+    }
+
+    pub(super) fn plane(&self, offset: u64, len: usize) -> Result<Plane> {
+        if let Some(map) = &self.map {
+            return Ok(Plane::mapped(map.clone(), offset as usize..offset as usize + len));
+        }
+        let mut bytes = zeroed(len).in_file(&self.path)?;
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes.into())
+    }
+
+    /// Recognizes what people end up with in place of weights, and says what to do about it.
+    pub(super) fn check_is_not_an_impostor(&self) -> Result<()> {
+        ensure!(self.len > 0, InvalidFile, "is empty; download it again");
+        let mut start = vec![0; self.len.min(64) as usize];
+        self.read_at(0, &mut start)?;
+        // Both containers have a zero among their first eight bytes.
+        let text = if start.contains(&0) { &[] } else { start.trim_ascii_start() };
+        let found = if text.starts_with(b"version https://git-lfs") {
+            "a Git LFS pointer, not the weights; run `git lfs pull`, or download the file itself"
+        } else if text.starts_with(b"<") {
+            "an HTML page, not the weights; download the file again, from its direct link"
+        } else if start.starts_with(b"PK\x03\x04") && start.get(8) != Some(&b'{') {
+            "a zip archive, probably a PyTorch pickle; save the model as safetensors"
+        } else {
+            return Ok(());
+        };
+        Err(error!(InvalidFile, "is {found}"))
+    }
+}
+
+/// A buffer whose size a file dictates, so that too little memory is an error and not an abort.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| error!(Io, "not enough memory for {len} values"))
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
+}
+
+#[cfg(unix)]
+pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < buffer.len() {
+        match std::os::windows::fs::FileExt::seek_read(
+            file,
+            &mut buffer[done..],
+            offset + done as u64,
+        )? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => done += read,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(windows)]
+pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?
+        {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => done += written,
+        }
+    }
+    Ok(())
+}

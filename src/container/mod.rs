@@ -1,0 +1,106 @@
+//! safetensors and GGUF as bytes: headers, positioned reads and positioned writes.
+
+mod dtype;
+mod file;
+pub(crate) mod gguf;
+pub(crate) mod safetensors;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use ::safetensors::Dtype as Scalar;
+pub(crate) use dtype::{Dtype, GgmlType};
+pub(crate) use file::{InputFile, Mapper, write_at, zeroed};
+
+use crate::error::{Result, ensure, error};
+use crate::tensor::{Plane, checked_len};
+
+/// The largest header, in bytes. It is the limit of safetensors itself.
+const MAX_HEADER: u64 = 100_000_000;
+/// The most tensors in one checkpoint.
+pub(crate) const MAX_TENSORS: usize = 1_000_000;
+/// The most axes of one tensor.
+const MAX_RANK: usize = 16;
+
+/// The free-form text in a header, in a fixed order.
+pub(crate) type Metadata = BTreeMap<String, String>;
+
+/// A tensor as a header describes it.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl Part {
+    pub fn new(
+        name: impl Into<String>,
+        dtype: impl Into<Dtype>,
+        shape: impl Into<Vec<usize>>,
+    ) -> Self {
+        Self { name: name.into(), dtype: dtype.into(), shape: shape.into() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.dtype.bytes(self.len()) as u64
+    }
+
+    /// Establishes that sizes can be computed without overflow, and are whole bytes.
+    pub fn check(&self) -> Result<()> {
+        let Self { dtype, shape, .. } = self;
+        let rank = shape.len();
+        ensure!(rank <= MAX_RANK, InvalidFile, "has {rank} axes; the limit is {MAX_RANK}");
+        let len = checked_len(shape)
+            .ok_or_else(|| error!(InvalidFile, "shape {shape:?} is too large"))?;
+        let run = match dtype {
+            Dtype::Scalar(_) => len,
+            Dtype::Ggml(_) => shape.last().copied().unwrap_or(1),
+        };
+        let whole = run.is_multiple_of(dtype.unit_len());
+        ensure!(
+            whole,
+            InvalidFile,
+            "shape {shape:?} does not fill whole bytes or blocks of {dtype}"
+        );
+        Ok(())
+    }
+}
+
+/// A tensor in a file.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub part: Part,
+    pub file: Arc<InputFile>,
+    pub offset: u64,
+}
+
+impl Stored {
+    /// Fills `buffer` from byte `start` of the tensor.
+    pub fn read_into(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
+        self.file.read_at(self.offset + start as u64, buffer)
+    }
+
+    /// A range of the tensor's bytes: borrowed if the file is mapped, else read.
+    pub fn read(&self, bytes: Range<usize>) -> Result<Plane> {
+        self.file.plane(self.offset + bytes.start as u64, bytes.len())
+    }
+}
+
+/// What a file holds.
+pub(crate) struct Contents {
+    pub tensors: Vec<Stored>,
+    pub metadata: Metadata,
+}
+
+/// A file to be written: its header, and where each tensor's bytes go.
+pub(crate) struct Blueprint {
+    pub header: Vec<u8>,
+    pub offsets: Vec<u64>,
+    pub len: u64,
+}

@@ -1,0 +1,188 @@
+//! The safetensors header.
+//!
+//! The `safetensors` crate wants a whole file in memory, lets duplicate names pass, and writes
+//! metadata in hash order, so only its list of types is used.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{
+    Blueprint, Contents, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part, Scalar,
+    Stored,
+};
+use crate::error::{Locate, Result, ensure, error};
+
+const METADATA_KEY: &str = "__metadata__";
+/// The header's length comes first, in this many bytes.
+const PREFIX: u64 = 8;
+
+pub(crate) fn read(file: &Arc<InputFile>) -> Result<Contents> {
+    read_header(file).in_file(&file.path)
+}
+
+fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
+    file.check_is_not_an_impostor()?;
+    let actual = file.len;
+    ensure!(actual >= PREFIX, InvalidFile, "is truncated: {actual} bytes cannot hold a header");
+    let mut prefix = [0; PREFIX as usize];
+    file.read_at(0, &mut prefix)?;
+    let header_len = u64::from_le_bytes(prefix);
+    ensure!(
+        header_len <= MAX_HEADER,
+        InvalidFile,
+        "is not a safetensors file: its header would take {header_len} bytes; the limit is {MAX_HEADER}"
+    );
+    let data_start = PREFIX + header_len;
+    ensure!(
+        data_start <= actual,
+        InvalidFile,
+        "is truncated: its header alone takes {data_start} bytes, but it has {actual}; download it again"
+    );
+    let Header { mut entries, metadata } =
+        serde_json::from_slice(&file.plane(PREFIX, header_len as usize)?)
+            .map_err(|cause| error!(InvalidFile, "has a malformed header: {cause}"))?;
+
+    entries.sort_by_key(|(_, entry)| entry.data_offsets);
+    let (mut tensors, mut end) = (Vec::with_capacity(entries.len()), 0_u64);
+    for (name, Entry { dtype, shape, data_offsets }) in entries {
+        let part = Part::new(name, dtype, shape);
+        check_extent(&part, end, data_offsets).in_tensor(&part.name)?;
+        tensors.push(Stored { part, file: file.clone(), offset: data_start.saturating_add(end) });
+        end = data_offsets.1;
+    }
+    let expected = data_start.saturating_add(end);
+    let fault = if actual < expected { "is truncated" } else { "is too long" };
+    ensure!(
+        actual == expected,
+        InvalidFile,
+        "{fault}: expected {expected} bytes, found {actual}; download it again"
+    );
+    Ok(Contents { tensors, metadata })
+}
+
+fn check_extent(part: &Part, previous_end: u64, (start, end): (u64, u64)) -> Result<()> {
+    part.check()?;
+    ensure!(
+        start == previous_end,
+        InvalidFile,
+        "starts at byte {start}, but the tensor before it ends at {previous_end}"
+    );
+    let (Part { dtype, shape, .. }, bytes) = (part, part.bytes());
+    ensure!(
+        end.checked_sub(start) == Some(bytes),
+        InvalidFile,
+        "{dtype} {shape:?} takes {bytes} bytes, but its offsets are {start}..{end}"
+    );
+    Ok(())
+}
+
+/// Lays a file out as the reference writer does: widest type first, so that all data is aligned.
+pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprint> {
+    #[derive(Serialize)]
+    struct Written<'a> {
+        dtype: String,
+        shape: &'a [usize],
+        data_offsets: (u64, u64),
+    }
+
+    let mut order: Vec<_> = (0..parts.len()).collect();
+    order.sort_by_key(|&index| (Reverse(parts[index].dtype.bytes(8)), &parts[index].name));
+    let (mut offsets, mut end) = (vec![0; parts.len()], 0);
+    let mut fields = vec![format!("{}:{}", json(&METADATA_KEY), json(metadata))];
+    for index in order {
+        let part @ Part { name, dtype, shape } = parts[index];
+        part.check().in_tensor(name)?;
+        ensure!(name != METADATA_KEY, InvalidArgument, "safetensors reserves the name `{name}`");
+        (offsets[index], end) = (end, end + part.bytes());
+        let written =
+            Written { dtype: dtype.to_string(), shape, data_offsets: (offsets[index], end) };
+        fields.push(format!("{}:{}", json(name), json(&written)));
+    }
+    let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    let header_len = text.len() as u64;
+    ensure!(
+        header_len <= MAX_HEADER,
+        Unsupported,
+        "the header would take {header_len} bytes, and the limit is {MAX_HEADER}; write smaller shards"
+    );
+    offsets.iter_mut().for_each(|offset| *offset += PREFIX + header_len);
+    let header = [&header_len.to_le_bytes(), &text[..]].concat();
+    Ok(Blueprint { header, offsets, len: PREFIX + header_len + end })
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("strings and integers always serialize")
+}
+
+/// The entries in file order, so that duplicates stay visible.
+struct Header {
+    entries: Vec<(String, Entry)>,
+    metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    dtype: Scalar,
+    #[serde(deserialize_with = "bounded_shape")]
+    shape: Vec<usize>,
+    data_offsets: (u64, u64),
+}
+
+impl<'de> Deserialize<'de> for Header {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self { entries: Vec::new(), metadata: Metadata::new() })
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == METADATA_KEY {
+                self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+            } else if self.entries.len() == MAX_TENSORS {
+                return Err(de::Error::custom(format_args!("more than {MAX_TENSORS} tensors")));
+            } else {
+                let blame = |cause| de::Error::custom(format_args!("tensor `{name}`: {cause}"));
+                let entry = map.next_value().map_err(blame)?;
+                self.entries.push((name, entry));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Stops at the limit, before a shape of millions of axes is in memory.
+fn bounded_shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize>, D::Error> {
+    struct Shape(Vec<usize>);
+
+    impl<'de> Visitor<'de> for Shape {
+        type Value = Vec<usize>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(f, "a shape of at most {MAX_RANK} axes")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut axes: A) -> Result<Vec<usize>, A::Error> {
+            while let Some(len) = axes.next_element()? {
+                if self.0.len() == MAX_RANK {
+                    return Err(de::Error::invalid_length(MAX_RANK + 1, &self));
+                }
+                self.0.push(len);
+            }
+            Ok(self.0)
+        }
+    }
+
+    deserializer.deserialize_seq(Shape(Vec::new()))
+}

@@ -1,0 +1,158 @@
+//! The crate's one error type.
+
+use std::fmt::{self, Write as _};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in terms that a program can act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or option is wrong: an unknown name, a pattern that matches nothing.
+    InvalidArgument,
+    /// Shapes or lengths do not fit each other.
+    Shape,
+    /// A file, tensor or model does not exist.
+    NotFound,
+    /// The output exists, and was not to be replaced.
+    AlreadyExists,
+    /// A file is truncated, malformed, ambiguous or past a limit.
+    InvalidFile,
+    /// The input is valid, but this scheme, layout or architecture cannot serve the request.
+    Unsupported,
+    /// A value is NaN or infinite, or would become so.
+    NonFinite,
+    /// The operating system or the network failed.
+    Io,
+    /// The caller stopped the work.
+    Cancelled,
+}
+
+/// An error that names the file, the tensor and the cause, as far as they apply.
+///
+/// The message is one line. Control characters, which a file can smuggle in through its tensor
+/// names, are escaped.
+///
+/// ```
+/// use microscale::{Checkpoint, ErrorKind};
+///
+/// let error = Checkpoint::open("no/such/model").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NotFound);
+/// assert!(error.to_string().starts_with("no/such/model: "));
+/// ```
+pub struct Error(Box<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    file: Option<PathBuf>,
+    tensor: Option<String>,
+    cause: String,
+}
+
+impl Error {
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
+        Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(file) = &self.0.file {
+            write!(f, "{}: ", Printable(&file.to_string_lossy()))?;
+        }
+        if let Some(tensor) = &self.0.tensor {
+            write!(f, "tensor `{}`: ", Printable(tensor))?;
+        }
+        Printable(&self.0.cause).fmt(f)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let missing = error.kind() == io::ErrorKind::NotFound;
+        Self::new(if missing { ErrorKind::NotFound } else { ErrorKind::Io }, error)
+    }
+}
+
+/// Builds an [`Error`] from the name of its kind and a format string.
+macro_rules! error {
+    ($kind:ident, $($cause:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($cause)+))
+    };
+}
+
+/// Returns an error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($cause:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($kind, $($cause)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+/// Says where a failure happened. The innermost place wins, being the most exact.
+pub(crate) trait Locate<T> {
+    fn in_file(self, path: &Path) -> Result<T>;
+    fn in_tensor(self, name: &str) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Locate<T> for Result<T, E> {
+    fn in_file(self, path: &Path) -> Result<T> {
+        self.map_err(Into::into).map_err(|mut error| {
+            error.0.file.get_or_insert_with(|| path.to_owned());
+            error
+        })
+    }
+
+    fn in_tensor(self, name: &str) -> Result<T> {
+        self.map_err(Into::into).map_err(|mut error| {
+            error.0.tensor.get_or_insert_with(|| name.to_owned());
+            error
+        })
+    }
+}
+
+/// Text from a file, shown with its control characters escaped.
+pub(crate) struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c.is_control() {
+            true => c.escape_default().fmt(f),
+            false => f.write_char(c),
+        })
+    }
+}
+
+/// A hint that lists the candidates most like `wanted`, to append to a message.
+pub(crate) fn near_misses<'a>(wanted: &str, candidates: impl Iterator<Item = &'a str>) -> String {
+    // Similarity takes quadratic time, and real names are far shorter than this.
+    const LONGEST: usize = 256;
+    let mut scored: Vec<_> = candidates
+        .filter(|name| name.len().max(wanted.len()) <= LONGEST)
+        .map(|name| (strsim::sorensen_dice(wanted, name), name))
+        .collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let names: Vec<_> = scored.iter().take(3).map(|(_, name)| format!("`{name}`")).collect();
+    if names.is_empty() { String::new() } else { format!("; nearest: {}", names.join(", ")) }
+}

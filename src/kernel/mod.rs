@@ -1,0 +1,52 @@
+//! Runs of blocks on SIMD, bit-identical to [`crate::block`].
+//!
+//! Each kernel is written once, on 512-bit vectors that narrower instruction sets split. It works
+//! a tile at a time, and hands a tile with NaN, infinity or an extreme magnitude to the scalar
+//! code, so that the vector code needs no special cases. Helpers are `#[inline(always)]` because
+//! only inlined code gets the instruction set that was dispatched on.
+
+mod backend;
+mod cast;
+mod dequantize;
+mod dot;
+mod encode;
+mod fold;
+mod intrinsics;
+mod lanes;
+mod pack;
+mod quantize;
+mod reduce;
+#[cfg(test)]
+mod tests;
+mod transpose;
+
+pub(crate) use backend::Backend;
+pub use backend::simd_level;
+pub(crate) use dot::Fp4Operand;
+pub(crate) use reduce::Deviation;
+
+/// The elements in one vector of 16-bit lanes.
+const LANES: usize = 32;
+/// The vectors in a tile: enough that their block maxima fill whole vectors.
+const VECTORS: usize = 16;
+/// The elements in a tile. Every block length divides it.
+const TILE: usize = LANES * VECTORS;
+/// The most blocks that a tile can hold.
+const TILE_BLOCKS: usize = TILE / 16;
+
+/// Calls a function that is generic over [`lanes::Lanes`] on a `FloatSlice` or `FloatSliceMut`,
+/// or evaluates the second expression for `f64` and on the scalar backend.
+macro_rules! with_lanes {
+    ($level:expr, $slice:ident($values:ident), $found:ident => $vector:expr, $scalar:expr) => {
+        match ($level, $values) {
+            (Some($found), $slice::F32($values)) => $vector,
+            (Some($found), $slice::F16($values)) => $vector,
+            (Some($found), $slice::Bf16($values)) => $vector,
+            (None, $slice::F32($values)) => $scalar,
+            (None, $slice::F16($values)) => $scalar,
+            (None, $slice::Bf16($values)) => $scalar,
+            (_, $slice::F64($values)) => $scalar,
+        }
+    };
+}
+use with_lanes;

@@ -1,0 +1,88 @@
+//! Between a tile of codes, one to a byte, and its packed bytes.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{u8x16, u8x64, u16x32, u32x16};
+
+use super::TILE;
+use crate::element::{NumberType, Sign};
+
+/// The codes of a tile.
+pub(super) type Codes<S> = [u8x64<S>; TILE / 64];
+
+/// In each 16 bytes: where four 24-bit triplets lie when each has a 32-bit lane, and the reverse.
+const DROP_FOURTH_BYTES: [u8; 16] = [0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0];
+const ADD_FOURTH_BYTES: [u8; 16] = [0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0];
+
+/// A 16-byte table in every 128-bit part of a vector.
+#[inline(always)]
+pub(super) fn table<S: Simd>(simd: S, bytes: [u8; 16]) -> u8x64<S> {
+    u8x64::block_splat(u8x16::load_array(simd, bytes))
+}
+
+/// Sign-and-magnitude bytes to two's complement, or back. The code `0x80` becomes 0.
+#[inline(always)]
+pub(super) fn swap_sign_convention<S: Simd>(simd: S, codes: u8x64<S>) -> u8x64<S> {
+    codes.simd_ge(0x80).select(u8x64::splat(simd, 0x80) - codes, codes)
+}
+
+/// Packs sign-and-magnitude codes.
+#[inline(always)]
+pub(super) fn pack<S: Simd>(simd: S, element: NumberType, codes: &Codes<S>, packed: &mut [u8]) {
+    match element.bits() {
+        4 => {
+            for (codes, bytes) in codes.as_chunks::<2>().0.iter().zip(packed.as_chunks_mut().0) {
+                let (even, odd) = codes[0].deinterleave(codes[1]);
+                (even | (odd.bitcast::<u16x32<S>>() << 4).bitcast::<u8x64<S>>()).store_array(bytes);
+            }
+        }
+        6 => {
+            for (codes, bytes) in codes.iter().zip(packed.as_chunks_mut::<48>().0) {
+                let twos: u16x32<S> = codes.bitcast();
+                let fours: u32x16<S> = ((twos & 0x3F) | ((twos >> 2) & 0xFC0)).bitcast();
+                let triplets = ((fours & 0xFFF) | ((fours >> 4) & 0xFF_F000))
+                    .swizzle_dyn_within_blocks(table(simd, DROP_FOURTH_BYTES));
+                let words: [u32; 12] =
+                    std::array::from_fn(|word| triplets[word / 3 * 4 + word % 3]);
+                *bytes = bytemuck::cast(words);
+            }
+        }
+        _ => {
+            for (&codes, bytes) in codes.iter().zip(packed.as_chunks_mut().0) {
+                match element.sign {
+                    Sign::TwosComplement => swap_sign_convention(simd, codes).store_array(bytes),
+                    _ => codes.store_array(bytes),
+                }
+            }
+        }
+    }
+}
+
+/// Unpacks codes into the low bits of bytes. The bits above them are left undefined.
+#[inline(always)]
+pub(super) fn unpack<S: Simd>(simd: S, bits: u32, packed: &[u8], codes: &mut Codes<S>) {
+    match bits {
+        4 => {
+            for (codes, bytes) in codes.as_chunks_mut::<2>().0.iter_mut().zip(packed.as_chunks().0)
+            {
+                let even = u8x64::load_array_ref(simd, bytes);
+                let odd: u8x64<S> = (even.bitcast::<u16x32<S>>() >> 4).bitcast();
+                *codes = even.interleave(odd).into();
+            }
+        }
+        6 => {
+            for (codes, bytes) in codes.iter_mut().zip(packed.as_chunks::<48>().0) {
+                let words: [u32; 12] = bytemuck::cast(*bytes);
+                let triplets =
+                    u32x16::from_fn(simd, |lane| words[lane / 4 * 3 + (lane % 4).min(2)])
+                        .swizzle_dyn_within_blocks(table(simd, ADD_FOURTH_BYTES));
+                let twos: u16x32<S> = ((triplets & 0xFFFF) | ((triplets << 4) & !0xFFFF)).bitcast();
+                *codes = ((twos & 0xFF) | ((twos << 2) & 0xFF00)).bitcast();
+            }
+        }
+        _ => {
+            for (codes, bytes) in codes.iter_mut().zip(packed.as_chunks().0) {
+                *codes = u8x64::load_array_ref(simd, bytes);
+            }
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Every level that this processor has, against the scalar reference, bit for bit.
+
+use half::{bf16, f16};
+
+use super::{Backend, Fp4Operand, TILE};
+use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::element::{Float, NumberType, power_of_two, random_bits};
+
+fn vector_backends() -> impl Iterator<Item = Backend> {
+    Backend::available().filter(|backend| backend.level.is_some())
+}
+
+fn narrow_types() -> impl Iterator<Item = NumberType> {
+    NumberType::ALL.iter().copied().filter(|ty| ty.bits() <= 8)
+}
+
+fn formats() -> impl Iterator<Item = BlockFormat> {
+    let lens = |element| [16, 32, 64, 128].map(|len| BlockFormat::mx(element, len));
+    NumberType::ALL[..6].iter().copied().flat_map(lens).chain([BlockFormat::NVFP4])
+}
+
+fn random(seed: u64) -> impl Iterator<Item = u64> {
+    (seed << 32..).map(random_bits)
+}
+
+/// Tiles at every magnitude, of values that are dense in ties and their neighbours; then tiles
+/// with zeros, and with one special value each; then a short one.
+fn trying_values<T: Float>() -> Vec<T> {
+    let mut bits = random(1);
+    let mut tile = |exponent: i32, spread: u64| -> Vec<f64> {
+        let value = |bits: u64| {
+            let few_digits = 1.0 + (bits % 256) as f64 / 256.0;
+            let short =
+                if bits >> 8 & 1 == 0 { few_digits } else { (few_digits * 16.0).floor() / 16.0 };
+            let nudged = f32::from_bits((short as f32).to_bits() + (bits >> 9) as u32 % 3 - 1);
+            let sign = if bits >> 63 == 0 { 1.0 } else { -1.0 };
+            sign * f64::from(nudged) * power_of_two(exponent - ((bits >> 40) % spread) as i32)
+        };
+        bits.by_ref().take(TILE).map(value).collect()
+    };
+    let mut values = Vec::new();
+    for exponent in
+        (-150..=127).filter(|e: &i32| e % 9 == 0 || (84..102).contains(&e.abs()) || *e > 125)
+    {
+        values.extend(tile(exponent, 12));
+    }
+    for exponent in -26..16 {
+        values.extend([2, 6, 40].into_iter().flat_map(|spread| tile(exponent, spread)));
+    }
+    for special in [f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 1e-44, 3.38e38] {
+        let mut tile = tile(0, 4);
+        tile[128..384].fill(0.0);
+        (tile[5], tile[300]) = (special, special);
+        values.extend(tile);
+    }
+    values.extend(&tile(3, 5)[..77]);
+    values.into_iter().map(T::narrow).collect()
+}
+
+#[track_caller]
+fn assert_same<T: bytemuck::Pod>(found: &[T], expected: &[T], case: impl std::fmt::Debug) {
+    let bytes = |value| bytemuck::bytes_of::<T>(value);
+    if let Some(at) = found.iter().zip(expected).position(|(a, b)| bytes(a) != bytes(b)) {
+        panic!("{case:?} at {at}: {:x?}, not {:x?}", bytes(&found[at]), bytes(&expected[at]));
+    }
+}
+
+fn check_quantize<T: Float>() {
+    let values = trying_values::<T>();
+    let mx = formats().filter(BlockFormat::is_mx).flat_map(|format| {
+        ScaleRule::ALL.iter().map(move |&rule| Encoder::new(format, Some(rule)))
+    });
+    let nvfp4 = [1e-38, 3e-4, 1.0, 6e4, 3e38].into_iter().flat_map(|amax| {
+        let encoder =
+            |rule| Encoder { factor: nvfp4_factor(amax), ..Encoder::new(BlockFormat::NVFP4, rule) };
+        [None, Some(ScaleRule::Mse)].map(encoder)
+    });
+    for encoder in mx.chain(nvfp4) {
+        let blocks = values.len().div_ceil(encoder.format.len);
+        let run = |backend: Backend| {
+            let mut planes =
+                (vec![0xAA; blocks * encoder.format.element_bytes()], vec![0xAA; blocks]);
+            backend.quantize(&encoder, T::erase(&values), 0, &mut planes.0, &mut planes.1);
+            planes
+        };
+        let expected = run(Backend::SCALAR);
+        for backend in vector_backends() {
+            let found = run(backend);
+            assert_same(&found.1, &expected.1, ("scales", backend.name, encoder));
+            assert_same(&found.0, &expected.0, ("elements", backend.name, encoder));
+        }
+    }
+}
+
+fn check_dequantize<T: Float>() {
+    let tiles = 2 * 256;
+    let nvfp4 = [1e-40, 3e-4, 7e33].into_iter().flat_map(|factor| {
+        [TensorFactor::Multiply(factor), TensorFactor::Divide(factor)]
+            .map(|f| (BlockFormat::NVFP4, f))
+    });
+    for (format, factor) in formats().map(|format| (format, TensorFactor::ONE)).chain(nvfp4) {
+        let len = tiles * TILE - 45;
+        let (blocks, per_tile) = (len.div_ceil(format.len), TILE / format.len);
+        let scales: Vec<_> =
+            (0..blocks).map(|i| (i / per_tile).saturating_sub(i % 3) as u8).collect();
+        let mut elements: Vec<_> =
+            random(2).take(blocks * format.element_bytes()).map(|b| b as u8).collect();
+        // Half of the tiles have only finite codes, so that they stay on the vector path.
+        for code in elements.iter_mut().take(len / 2) {
+            if format.element.bits() == 8 && !format.element.value((*code).into()).is_finite() {
+                *code ^= 0x40;
+            }
+        }
+        let run = |backend: Backend| {
+            let mut values = vec![T::narrow(77.0); len];
+            backend.dequantize(format, &elements, &scales, factor, T::erase_mut(&mut values));
+            values
+        };
+        let expected = run(Backend::SCALAR);
+        for backend in vector_backends() {
+            assert_same(&run(backend), &expected, (backend.name, format, factor));
+        }
+    }
+}
+
+fn check_encode<T: Float>(ty: NumberType, values: &[T]) {
+    let mut expected = vec![0; values.len()];
+    Backend::SCALAR.encode(ty, T::erase(values), &mut expected);
+    for backend in vector_backends() {
+        let mut found = vec![0xAA; values.len()];
+        backend.encode(ty, T::erase(values), &mut found);
+        assert_same(&found, &expected, (backend.name, ty, values[0]));
+    }
+}
+
+fn check_casts<T: Float>(values: &[T]) {
+    let codes: Vec<_> = (0..=255).cycle().take(300).collect();
+    for ty in narrow_types() {
+        check_encode(ty, values);
+        let decode = |backend: Backend| {
+            let mut values = vec![T::default(); codes.len()];
+            backend.decode(ty, &codes, T::erase_mut(&mut values));
+            values
+        };
+        for backend in vector_backends() {
+            assert_same(&decode(backend), &decode(Backend::SCALAR), (backend.name, ty));
+        }
+    }
+}
+
+fn check_transpose<T: Float>() {
+    let (rows, columns) = (70, 101);
+    let from = &trying_values::<T>()[40 * TILE..][..rows * columns];
+    let expected: Vec<_> =
+        (0..rows * columns).map(|i| from[i % rows * columns + i / rows]).collect();
+    for backend in vector_backends() {
+        let mut found = vec![T::default(); rows * columns];
+        let sources: Vec<_> = from.chunks(columns).collect();
+        backend.transpose(&sources, &mut found.chunks_mut(rows).collect::<Vec<_>>());
+        assert_same(&found, &expected, backend.name);
+    }
+}
+
+#[test]
+fn quantize_matches_scalar() {
+    check_quantize::<f32>();
+    check_quantize::<f16>();
+    check_quantize::<bf16>();
+}
+
+#[test]
+fn dequantize_matches_scalar() {
+    check_dequantize::<f32>();
+    check_dequantize::<f16>();
+    check_dequantize::<bf16>();
+}
+
+#[test]
+fn casts_match_scalar() {
+    let around = |upper: u32| [0, 1, 0xFFFF].map(|lower| f32::from_bits(upper << 16 | lower));
+    check_casts(&(0..=0xFFFF).flat_map(around).chain([1.1]).collect::<Vec<_>>());
+    check_casts(&(0..=u16::MAX).map(f16::from_bits).collect::<Vec<_>>());
+    check_casts(&(0..=u16::MAX).map(bf16::from_bits).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "takes minutes; run with --release"]
+fn every_f32_casts_as_scalar() {
+    use rayon::prelude::*;
+    (0..=0xFFFF_u32).into_par_iter().for_each(|upper| {
+        let values: Vec<_> =
+            (0..=0xFFFF).map(|lower| f32::from_bits(upper << 16 | lower)).collect();
+        narrow_types().for_each(|ty| check_encode(ty, &values));
+    });
+}
+
+#[test]
+fn transpose_moves_every_value() {
+    check_transpose::<f64>();
+    check_transpose::<f32>();
+    check_transpose::<bf16>();
+}
+
+#[test]
+fn sums_do_not_depend_on_the_level() {
+    let (rows, len) = (5, 11 * 32);
+    let bytes = |seed, len| random(seed).take(len).map(|bits| bits as u8).collect::<Vec<_>>();
+    let floats =
+        |seed| random(seed).take(len).map(|bits| bits as i32 as f32 / 1e9).collect::<Vec<_>>();
+    let scales: Vec<_> = bytes(3, rows * len / 32).iter().map(|byte| 120 + byte % 9).collect();
+    let (elements, a, b) = (bytes(4, rows * len / 2), floats(5), floats(6));
+    let operands = [Fp4Operand::from_floats(&a), Fp4Operand::from_mxint8(&bytes(7, len), &scales)];
+    let run = |backend: Backend| {
+        let mut products = [[0.0; 5]; 2];
+        for (operand, out) in operands.iter().zip(&mut products) {
+            backend.dot_fp4_rows(&elements, &scales, operand, out);
+        }
+        (products, backend.dot(&a, &b), backend.deviation(&a, &b))
+    };
+    for backend in vector_backends() {
+        assert_eq!(run(backend), run(Backend::SCALAR), "{}", backend.name);
+    }
+}

@@ -1,0 +1,85 @@
+//! Tensors to dense arrays.
+
+use std::ops::Range;
+
+use ndarray::{ArrayD, ArrayRef, ArrayViewMutD, Dimension};
+
+use super::panels::{self, is_run, padded_size, panels, scatter};
+use super::{MxTensor, stored_order};
+use crate::element::Float;
+use crate::error::{Result, ensure};
+use crate::kernel::Backend;
+
+impl MxTensor {
+    /// The values, in a new array of standard layout.
+    ///
+    /// Each is rounded once to `T`, and is infinite beyond `T`'s range. A block with a NaN scale
+    /// is NaN throughout. Large tensors use the current rayon pool.
+    pub fn dequantize<T: Float>(&self) -> ArrayD<T> {
+        let zeros = bytemuck::zeroed_vec(self.shape.iter().product());
+        let mut values = ArrayD::from_shape_vec(&*self.shape, zeros).expect("the lengths agree");
+        self.fill(values.view_mut());
+        values
+    }
+
+    /// Writes the [values](Self::dequantize) into an array or view of any strides.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes differ.
+    pub fn dequantize_into<T: Float, D: Dimension>(
+        &self,
+        values: &mut ArrayRef<T, D>,
+    ) -> Result<()> {
+        let (own, other) = (self.shape(), values.shape());
+        ensure!(
+            own == other,
+            Shape,
+            "cannot decode shape {own:?} into an array of shape {other:?}"
+        );
+        self.fill(values.view_mut().into_dyn());
+        Ok(())
+    }
+
+    fn fill<T: Float>(&self, values: ArrayViewMutD<'_, T>) {
+        let block_len = self.format.block_len();
+        let (mut jobs, mut next_block) = (Vec::new(), 0);
+        for panel in panels(values.permuted_axes(stored_order(self.shape.len(), self.block_axis))) {
+            let (rows, padded_len) = padded_size(&panel, block_len);
+            let blocks = next_block..next_block + rows * padded_len / block_len;
+            next_block = blocks.end;
+            jobs.push((panel, blocks));
+        }
+        panels::run(jobs, |scratch, (mut panel, blocks)| {
+            let direct = is_run(&panel, block_len);
+            if let Some(run) = panel.as_slice_mut().filter(|_| direct) {
+                return self.decode_blocks(blocks, run);
+            }
+            scratch.resize(blocks.len() * block_len, T::default());
+            self.decode_blocks(blocks, scratch);
+            scatter(scratch, block_len, &mut panel);
+        });
+    }
+
+    /// Decodes a run of blocks, each under its own factor.
+    pub(super) fn decode_blocks<T: Float>(&self, mut blocks: Range<usize>, mut values: &mut [T]) {
+        let format = self.format.0;
+        let blocks_per_factor = self.scales.len() / self.factors.len();
+        while !blocks.is_empty() {
+            let group = blocks.start / blocks_per_factor;
+            let run = blocks.start..blocks.end.min((group + 1) * blocks_per_factor);
+            let own;
+            (own, values) = values.split_at_mut(values.len().min(run.len() * format.len));
+            let bytes = run.start * format.element_bytes()..run.end * format.element_bytes();
+            blocks.start = run.end;
+            let (elements, scales) = (&self.elements[bytes], &self.scales[run]);
+            Backend::current().dequantize(
+                format,
+                elements,
+                scales,
+                self.factors[group],
+                T::erase_mut(own),
+            );
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Tensors of blocks: shapes, axes, threads, products and error statistics.
+
+mod dequantize;
+mod format;
+mod mx_tensor;
+mod panels;
+mod plane;
+mod product;
+mod quantizer;
+mod stats;
+mod swizzle;
+
+pub use format::Format;
+pub use mx_tensor::MxTensor;
+pub(crate) use plane::Plane;
+pub use quantizer::Quantizer;
+pub use stats::ErrorStats;
+pub(crate) use swizzle::{SWIZZLE_ROWS, swizzled_len};
+pub use swizzle::{swizzle_scales, unswizzle_scales};
+
+/// The logical axes in stored order: the block axis last, the others as they were.
+pub(crate) fn stored_order(rank: usize, block_axis: usize) -> Vec<usize> {
+    (0..rank).filter(|&axis| axis != block_axis).chain([block_axis]).collect()
+}
+
+/// The number of elements, unless the shape is too large for an array, even an empty one.
+pub(crate) fn checked_len(shape: &[usize]) -> Option<usize> {
+    let nonzero = shape.iter().try_fold(1_usize, |len, &dim| len.checked_mul(dim.max(1)))?;
+    // The margin lets sizes in bits, and padded ones, be computed without further checks.
+    (nonzero <= usize::MAX >> 8).then(|| shape.iter().product())
+}

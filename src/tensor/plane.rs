@@ -1,0 +1,66 @@
+//! Shared bytes that are cheap to clone and to slice.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+#[derive(Clone)]
+enum Owner {
+    Heap(Arc<Vec<u8>>),
+    Map(Arc<Mmap>),
+}
+
+/// The elements or the scales of a tensor.
+#[derive(Clone)]
+pub(crate) struct Plane {
+    owner: Owner,
+    range: Range<usize>,
+}
+
+impl Plane {
+    pub fn mapped(map: Arc<Mmap>, range: Range<usize>) -> Self {
+        Self { owner: Owner::Map(map), range }
+    }
+
+    pub fn slice(&self, part: Range<usize>) -> Self {
+        let start = self.range.start;
+        Self { owner: self.owner.clone(), range: start + part.start..start + part.end }
+    }
+
+    /// `len` bytes to overwrite: in the same allocation, if no other plane shares it.
+    pub fn overwrite(&mut self, len: usize) -> &mut [u8] {
+        if !matches!(&self.owner, Owner::Heap(bytes) if Arc::strong_count(bytes) == 1 && bytes.capacity() >= len)
+        {
+            self.owner = Owner::Heap(Arc::new(vec![0; len]));
+        }
+        self.range = 0..len;
+        let Owner::Heap(bytes) = &mut self.owner else { unreachable!("a map was just replaced") };
+        let bytes = Arc::make_mut(bytes);
+        bytes.resize(len, 0);
+        bytes
+    }
+}
+
+impl From<Vec<u8>> for Plane {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), owner: Owner::Heap(Arc::new(bytes)) }
+    }
+}
+
+impl Deref for Plane {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.owner {
+            Owner::Heap(bytes) => &bytes[self.range.clone()],
+            Owner::Map(map) => &map[self.range.clone()],
+        }
+    }
+}
+
+impl PartialEq for Plane {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}

@@ -1,0 +1,216 @@
+//! Dense arrays to tensors.
+
+use ndarray::{ArrayRef, ArrayView1, ArrayViewD, Axis, Dimension};
+use rayon::prelude::*;
+
+use super::mx_tensor::checked_axis;
+use super::panels::{self, gather, is_run, padded_size, panels};
+use super::{Format, MxTensor, stored_order};
+use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::element::{Float, Overflow, Rounding};
+use crate::error::{Result, ensure};
+use crate::kernel::Backend;
+
+/// The options for turning dense values into blocks.
+///
+/// Any array or view of any [`Float`] will do. The result is the same bytes for any strides,
+/// instruction set and number of threads. Large arrays use the current rayon pool. A NaN or an
+/// infinity makes its block NaN.
+///
+/// ```
+/// use microscale::ndarray::{Array, Axis};
+/// use microscale::{Format, Quantizer, ScaleRule};
+///
+/// let weights = Array::from_shape_fn((64, 3), |(row, _)| if row < 32 { 0.7_f32 } else { -50.0 });
+/// let quantizer = Quantizer::new(Format::MXFP4).scale_rule(ScaleRule::Mse).block_axis(Axis(0));
+/// let dense = quantizer.quantize(&weights)?.dequantize::<f32>();
+/// assert_eq!((dense[[0, 0]], dense[[32, 0]]), (0.75, -48.0));
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Quantizer {
+    encoder: Encoder,
+    block_axis: Option<Axis>,
+    tensor_amax: Option<f32>,
+}
+
+impl Quantizer {
+    /// With the format's own scale rule, ties to even, saturation, and blocks along the last axis.
+    pub const fn new(format: Format) -> Self {
+        Self { encoder: Encoder::new(format.0, None), block_axis: None, tensor_amax: None }
+    }
+
+    /// Replaces the format's own rule: [`ScaleRule::Floor`] for MX, and for NVFP4 the formula of
+    /// NVIDIA's ModelOpt, to which [`ScaleRule::Mse`] is the only alternative.
+    pub const fn scale_rule(mut self, rule: ScaleRule) -> Self {
+        self.encoder.rule = Some(rule);
+        self
+    }
+
+    /// How elements are rounded. It does not change the scales. Only the default is vectorized.
+    pub const fn rounding(mut self, rounding: Rounding) -> Self {
+        self.encoder.rounding = rounding;
+        self
+    }
+
+    /// What elements beyond their type's range become. Only the default is vectorized.
+    pub const fn overflow(mut self, overflow: Overflow) -> Self {
+        self.encoder.overflow = overflow;
+        self
+    }
+
+    /// The axis that blocks run along: the one that a product will contract.
+    pub const fn block_axis(mut self, axis: Axis) -> Self {
+        self.block_axis = Some(axis);
+        self
+    }
+
+    /// The magnitude that NVFP4's factor is chosen for, instead of the input's largest. Tensors
+    /// that an engine fuses need one factor, and so one value here. MX formats ignore it.
+    pub const fn tensor_amax(mut self, amax: f32) -> Self {
+        self.tensor_amax = Some(amax);
+        self
+    }
+
+    /// Quantizes into new storage.
+    ///
+    /// # Errors
+    ///
+    /// If the array lacks the block axis, or the options do not fit the format.
+    pub fn quantize<T: Float, D: Dimension>(&self, values: &ArrayRef<T, D>) -> Result<MxTensor> {
+        let mut tensor = MxTensor::from_planes(Format(self.encoder.format), &[0], [], [])?;
+        self.quantize_into(values, &mut tensor)?;
+        Ok(tensor)
+    }
+
+    /// Replaces `tensor`, whatever its format and shape, and reuses its storage unless that is
+    /// shared or too small.
+    ///
+    /// # Errors
+    ///
+    /// As [`quantize`](Self::quantize). The tensor is then unchanged.
+    pub fn quantize_into<T: Float, D: Dimension>(
+        &self,
+        values: &ArrayRef<T, D>,
+        tensor: &mut MxTensor,
+    ) -> Result<()> {
+        self.quantize_view(values.view().into_dyn(), tensor)
+    }
+
+    /// Quantizes one row into planes that the caller owns, without allocating or starting
+    /// threads, and returns the factor to decode it with.
+    ///
+    /// ```
+    /// use microscale::{Format, Quantizer};
+    ///
+    /// let (format, mut elements, mut scales) = (Format::MXFP4, [0; 16], [0; 1]);
+    /// let factor = Quantizer::new(format).quantize_slice(&[12.0, -3.0], &mut elements, &mut scales)?;
+    /// assert_eq!((elements[0], scales[0]), (0xB7, 0x80));
+    ///
+    /// let mut values = [0.0_f32; 2];
+    /// format.dequantize_slice(&elements, &scales, factor, &mut values)?;
+    /// assert_eq!(values, [12.0, -3.0]);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the planes do not have the [sizes](Format::plane_sizes) for `values`, or the options
+    /// do not fit the format.
+    pub fn quantize_slice<T: Float>(
+        &self,
+        values: &[T],
+        elements: &mut [u8],
+        scales: &mut [u8],
+    ) -> Result<TensorFactor> {
+        Format(self.encoder.format).check_row(values.len(), elements, scales)?;
+        let encoder = self.encoder(|| finite_amax(values))?;
+        Backend::current().quantize(&encoder, T::erase(values), 0, elements, scales);
+        Ok(TensorFactor::Multiply(encoder.factor))
+    }
+
+    /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
+    pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
+        if self.encoder.format.is_mx() {
+            return Ok(self.encoder);
+        }
+        let rule = self.encoder.rule.unwrap_or(ScaleRule::Mse);
+        ensure!(
+            rule == ScaleRule::Mse,
+            InvalidArgument,
+            "scale rule `{rule}` is for power-of-two scales; nvfp4 takes `mse`, or no rule"
+        );
+        let amax = self.tensor_amax.unwrap_or_else(amax);
+        ensure!(
+            amax.is_finite() && amax >= 0.0,
+            InvalidArgument,
+            "{amax} is not a finite magnitude"
+        );
+        Ok(Encoder { factor: nvfp4_factor(amax), ..self.encoder })
+    }
+
+    fn quantize_view<T: Float>(
+        &self,
+        values: ArrayViewD<'_, T>,
+        tensor: &mut MxTensor,
+    ) -> Result<()> {
+        let block_axis = checked_axis(values.shape(), self.block_axis)?;
+        let encoder = self.encoder(|| view_amax(values.view()))?;
+        let format = encoder.format;
+        (tensor.format, tensor.block_axis) = (Format(format), block_axis);
+        values.shape().clone_into(&mut tensor.shape);
+        tensor.factors = vec![TensorFactor::Multiply(encoder.factor)];
+
+        let (element_bytes, blocks) = tensor.plane_sizes();
+        let mut elements = tensor.elements.overwrite(element_bytes);
+        let mut scales = tensor.scales.overwrite(blocks);
+        let order = stored_order(values.ndim(), block_axis);
+        let (mut jobs, mut position) = (Vec::new(), 0);
+        for panel in panels(values.permuted_axes(order)) {
+            let (rows, padded_len) = padded_size(&panel, format.len);
+            let (element_bytes, blocks) = Format(format).plane_sizes(rows * padded_len);
+            let (own_elements, own_scales);
+            (own_elements, elements) = elements.split_at_mut(element_bytes);
+            (own_scales, scales) = scales.split_at_mut(blocks);
+            jobs.push((panel, position, own_elements, own_scales));
+            position += (rows * padded_len) as u64;
+        }
+        panels::run(jobs, |scratch, (panel, position, elements, scales)| {
+            let run =
+                panel.as_slice().filter(|_| is_run(&panel, format.len)).unwrap_or_else(|| {
+                    gather(&panel, format.len, scratch);
+                    scratch
+                });
+            Backend::current().quantize(&encoder, T::erase(run), position, elements, scales);
+        });
+        Ok(())
+    }
+}
+
+/// The largest magnitude that is finite as an `f32`.
+fn finite_amax<T: Float>(values: &[T]) -> f32 {
+    match Backend::current().amax(T::erase(values)) as f32 {
+        amax if amax.is_finite() => amax,
+        _ => finite_amax_of(values),
+    }
+}
+
+fn finite_amax_of<'a, T: Float>(values: impl IntoIterator<Item = &'a T>) -> f32 {
+    let magnitudes = values.into_iter().map(|value| value.widen().abs() as f32);
+    magnitudes.filter(|magnitude| magnitude.is_finite()).fold(0.0, f32::max)
+}
+
+fn view_amax<T: Float>(values: ArrayViewD<'_, T>) -> f32 {
+    const CHUNK: usize = 1 << 18;
+    let lane_amax = |lane: ArrayView1<'_, T>| {
+        lane.as_slice().map_or_else(|| finite_amax_of(&lane), finite_amax)
+    };
+    let densest = values.axes().filter(|axis| axis.len > 1).min_by_key(|axis| axis.stride.abs());
+    let densest = densest.map_or(Axis(0), |description| description.axis);
+    match values.as_slice_memory_order() {
+        Some(all) if all.len() <= CHUNK => finite_amax(all),
+        Some(all) => all.par_chunks(CHUNK).map(finite_amax).reduce(|| 0.0, f32::max),
+        None => values.lanes(densest).into_iter().map(lane_amax).fold(0.0, f32::max),
+    }
+}

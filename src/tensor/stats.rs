@@ -1,0 +1,107 @@
+//! How far a tensor is from its reference.
+
+use std::iter::Sum;
+use std::ops::Add;
+
+use ndarray::{ArrayRef, Dimension};
+use serde::ser::{Serialize, SerializeStruct, Serializer};
+
+use crate::error::{Result, ensure};
+use crate::kernel::{Backend, Deviation};
+
+/// The error of some values against their reference. Statistics add up, to cover many tensors.
+///
+/// ```
+/// use microscale::ErrorStats;
+/// use microscale::ndarray::array;
+///
+/// let stats = ErrorStats::between(&array![6.0, 8.0], &array![6.0, 7.0])?;
+/// assert_eq!((stats.snr_db(), stats.max_error()), (20.0, 1.0));
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ErrorStats {
+    count: u64,
+    deviation: Deviation,
+}
+
+impl ErrorStats {
+    /// Compares two arrays. A NaN or an infinity that both hold in the same place is no error.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes differ.
+    pub fn between<D: Dimension, E: Dimension>(
+        reference: &ArrayRef<f32, D>,
+        candidate: &ArrayRef<f32, E>,
+    ) -> Result<Self> {
+        let shapes = (reference.shape(), candidate.shape());
+        ensure!(
+            shapes.0 == shapes.1,
+            Shape,
+            "cannot compare shapes {:?} and {:?}",
+            shapes.0,
+            shapes.1
+        );
+        let (reference, candidate) =
+            (reference.as_standard_layout(), candidate.as_standard_layout());
+        let slices = reference.as_slice().zip(candidate.as_slice());
+        Ok(slices.map(|(a, b)| Self::of_slices(a, b)).unwrap_or_default())
+    }
+
+    pub(crate) fn of_slices(reference: &[f32], candidate: &[f32]) -> Self {
+        let mut deviation = Backend::current().deviation(reference, candidate);
+        if deviation.noise.is_nan() {
+            let shared = |a: f32, b: f32| !a.is_finite() && (a == b || a.is_nan() && b.is_nan());
+            let pairs = reference.iter().zip(candidate).filter(|(a, b)| !shared(**a, **b));
+            let (a, b): (Vec<f32>, Vec<f32>) = pairs.unzip();
+            deviation = Backend::current().deviation(&a, &b);
+        }
+        Self { count: reference.len() as u64, deviation }
+    }
+
+    /// The ratio of signal to noise in decibels: infinite without error, and about 6 per bit.
+    pub fn snr_db(&self) -> f64 {
+        let Deviation { signal, noise, .. } = self.deviation;
+        if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
+    }
+
+    /// The root of the mean squared error.
+    pub fn rmse(&self) -> f64 {
+        (self.deviation.noise / self.count.max(1) as f64).sqrt()
+    }
+
+    /// The largest absolute error.
+    pub fn max_error(&self) -> f64 {
+        self.deviation.max_error.into()
+    }
+}
+
+impl Add for ErrorStats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let (a, b) = (self.deviation, other.deviation);
+        // By bits, so that NaN wins.
+        let max_error = f32::from_bits(a.max_error.to_bits().max(b.max_error.to_bits()));
+        let deviation =
+            Deviation { signal: a.signal + b.signal, noise: a.noise + b.noise, max_error };
+        Self { count: self.count + other.count, deviation }
+    }
+}
+
+impl Sum for ErrorStats {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), Add::add)
+    }
+}
+
+impl Serialize for ErrorStats {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("ErrorStats", 3)?;
+        fields.serialize_field("snr_db", &self.snr_db())?;
+        fields.serialize_field("rmse", &self.rmse())?;
+        fields.serialize_field("max_error", &self.max_error())?;
+        fields.end()
+    }
+}
