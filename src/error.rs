@@ -62,6 +62,12 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))
     }
+
+    /// Surrounds the cause with what it means for the caller.
+    pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
+        self.0.cause = format!("{before}{}{after}", self.0.cause);
+        self
+    }
 }
 
 impl fmt::Display for Error {

@@ -21,7 +21,7 @@ const MAX_HEADER: u64 = 100_000_000;
 /// The most tensors in one checkpoint.
 pub(crate) const MAX_TENSORS: usize = 1_000_000;
 /// The most axes of one tensor.
-const MAX_RANK: usize = 16;
+pub(crate) const MAX_RANK: usize = 16;
 
 /// The free-form text in a header, in a fixed order.
 pub(crate) type Metadata = BTreeMap<String, String>;

@@ -1,0 +1,91 @@
+//! The other schemes that MX checkpoints carry beside MX. They decode to `f32`.
+
+use half::f16;
+
+use super::plain::read_plain;
+use super::window::{Window, times};
+use crate::block::packing;
+use crate::container::{Dtype, GgmlType, Scalar, Stored};
+use crate::element::{E8M0, FloatSliceMut, NumberType};
+use crate::error::Result;
+use crate::kernel::Backend;
+
+/// E4M3 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
+#[derive(Clone, Debug)]
+pub(crate) struct Tiles {
+    pub elements: Stored,
+    pub scales: Stored,
+    /// Rows and columns.
+    pub tile: (usize, usize),
+}
+
+impl Tiles {
+    pub(super) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
+        let &[.., matrix_rows, row_len] = &self.elements.part.shape[..] else { return Ok(()) };
+        let codes = self.elements.read(window.units(row_len, 1))?;
+        Backend::current().decode(NumberType::E4M3, &codes, FloatSliceMut::F32(values));
+
+        let (height, width) = self.tile;
+        let (mut scales, mut loaded) = (vec![0.0; row_len.div_ceil(width)], None);
+        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+            let band = row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
+            if loaded.replace(band) != Some(band) {
+                self.read_scales(band * scales.len(), &mut scales)?;
+            }
+            let (head, rest) = values.split_at_mut(values.len().min(width - window.columns.start % width));
+            let runs = [head].into_iter().chain(rest.chunks_mut(width));
+            for (run, scale) in runs.zip(&scales[window.columns.start / width..]) {
+                run.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_scales(&self, first: usize, scales: &mut [f32]) -> Result<()> {
+        read_plain(&self.scales, first, scales)?;
+        if self.scales.part.dtype == Scalar::U8 {
+            scales.iter_mut().for_each(|code| *code = E8M0::TYPE.value(*code as u32) as f32);
+        }
+        Ok(())
+    }
+}
+
+/// MLX's unsigned codes, with a scale and a bias per group.
+#[derive(Clone, Debug)]
+pub(crate) struct Affine {
+    pub codes: Stored,
+    pub scales: Stored,
+    pub biases: Stored,
+    pub bits: usize,
+    pub group_len: usize,
+}
+
+impl Affine {
+    pub(super) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
+        let groups = window.units(row_len, self.group_len);
+        let (mut scales, mut biases) = (vec![0.0_f32; groups.len()], vec![0.0_f32; groups.len()]);
+        read_plain(&self.scales, groups.start, &mut scales)?;
+        read_plain(&self.biases, groups.start, &mut biases)?;
+        let packed = self.codes.read(times(groups, self.group_len * self.bits / 8))?;
+        let mut codes = vec![0; values.len()];
+        packing::unpack(self.bits as u32, &packed, &mut codes);
+        for (index, (value, code)) in values.iter_mut().zip(codes).enumerate() {
+            *value = f32::from(code) * scales[index / self.group_len] + biases[index / self.group_len];
+        }
+        Ok(())
+    }
+}
+
+/// ggml's Q8_0: an `f16` scale, then 32 signed bytes.
+pub(super) fn decode_q8_0(stored: &Stored, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
+    let dtype = Dtype::from(GgmlType::Q8_0);
+    let (block_len, block_bytes) = (dtype.unit_len(), dtype.bytes(dtype.unit_len()));
+    let blocks = stored.read(times(window.units(row_len, block_len), block_bytes))?;
+    for (block, values) in blocks.chunks_exact(block_bytes).zip(values.chunks_mut(block_len)) {
+        let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
+        for (value, &code) in values.iter_mut().zip(&block[2..]) {
+            *value = f32::from(code as i8) * scale;
+        }
+    }
+    Ok(())
+}

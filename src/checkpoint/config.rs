@@ -1,0 +1,101 @@
+//! A model's `config.json`.
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::json::{read_json, to_text};
+use crate::error::{Result, error};
+
+pub(crate) const CONFIG_FILE: &str = "config.json";
+/// The largest config, in bytes.
+pub(super) const MAX_CONFIG: u64 = 16 << 20;
+
+const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "quantization"];
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+/// Where a multimodal model keeps the settings of its language model.
+const NESTED: &str = "text_config";
+
+/// A JSON object whose keys keep their order. It is empty for a checkpoint without the file.
+#[derive(Clone, Debug)]
+pub(crate) struct Config(Value);
+
+impl Default for Config {
+    fn default() -> Self {
+        Self(Map::new().into())
+    }
+}
+
+impl Config {
+    /// The file's contents, or `None` if there is no such file, nor a dangling link.
+    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
+        let read = |_| read_json::<Map<_, _>>(path, MAX_CONFIG).map(|map| Self(map.into()));
+        path.symlink_metadata().ok().map(read).transpose()
+    }
+
+    /// The value at the top level, or else in the nested config; null if there is none.
+    pub fn get(&self, key: &str) -> &Value {
+        if self.0[key].is_null() { &self.0[NESTED][key] } else { &self.0[key] }
+    }
+
+    pub fn model_type(&self) -> &str {
+        self.get("model_type").as_str().unwrap_or_default()
+    }
+
+    pub fn dtype(&self) -> Option<&str> {
+        DTYPE_KEYS.iter().find_map(|key| self.get(key).as_str())
+    }
+
+    pub fn quantization(&self) -> &Value {
+        let [usual, mlx] = QUANTIZATION_KEYS.map(|key| self.get(key));
+        if usual.is_null() { mlx } else { usual }
+    }
+
+    pub fn quant_method(&self) -> Option<&str> {
+        self.quantization()["quant_method"].as_str()
+    }
+
+    /// A size, or `default` if the key is absent.
+    pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        let value = self.get(key);
+        as_size(value).or(default.filter(|_| value.is_null()))
+            .ok_or_else(|| error!(InvalidFile, "{CONFIG_FILE} needs a size for `{key}`, but has {value}"))
+    }
+
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.0[key] = value;
+    }
+
+    pub fn set_dtype(&mut self, dtype: &str) {
+        self.for_both_levels(|map| {
+            let present = map.iter_mut().filter(|(key, _)| DTYPE_KEYS.contains(&key.as_str()));
+            present.for_each(|(_, value)| *value = dtype.into());
+        });
+    }
+
+    pub fn remove_quantization(&mut self) {
+        self.for_both_levels(|map| {
+            map.retain(|key, _| !QUANTIZATION_KEYS.contains(&key.as_str()) && key != "expert_dtype");
+        });
+    }
+
+    pub fn to_text(&self) -> String {
+        to_text(&self.0)
+    }
+
+    fn for_both_levels(&mut self, edit: impl Fn(&mut Map<String, Value>)) {
+        self.0.get_mut(NESTED).and_then(Value::as_object_mut).map(&edit);
+        self.0.as_object_mut().map(&edit);
+    }
+}
+
+/// A list of two sizes, such as the rows and columns of a tile.
+pub(super) fn pair_of_sizes(value: &Value) -> Option<(usize, usize)> {
+    let [first, second] = &value.as_array()?[..] else { return None };
+    as_size(first).zip(as_size(second))
+}
+
+/// The bound keeps products of two sizes in range.
+fn as_size(value: &Value) -> Option<usize> {
+    value.as_u64().filter(|size| (1..1 << 31).contains(size)).map(|size| size as usize)
+}

@@ -1,0 +1,110 @@
+//! The values of any tensor, a window at a time.
+
+use std::ops::Range;
+
+use ndarray::{ArrayD, ArrayView2, ArrayViewMut2, ArrayViewMut3, s};
+
+use super::companions::decode_q8_0;
+use super::plain::{convert, first_non_finite, read_plain};
+use super::tensor_info::{Storage, TensorInfo};
+use super::window::{Geometry, Window, coordinates};
+use crate::container::zeroed;
+use crate::element::Float;
+use crate::error::{Result, error};
+use crate::kernel::Backend;
+
+impl TensorInfo {
+    /// Replaces `values` with the rows of one of [`Self::windows`].
+    ///
+    /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
+    pub(crate) fn read<T: Float>(&self, axis: usize, window: &Window, values: &mut Vec<T>) -> Result<()> {
+        values.resize(window.len(), T::default());
+        let geometry = Geometry::new(&self.shape, axis);
+        let decoded = self.decode(geometry, window, values).and_then(|()| {
+            let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten() else {
+                return Ok(());
+            };
+            let (value, place, float) = (values[index], self.place(axis, window, index), T::NAME);
+            Err(match value.widen().is_nan() {
+                true => error!(NonFinite, "decodes to NaN at {place:?}"),
+                false => error!(NonFinite, "the value at {place:?} is beyond the range of {float}"),
+            })
+        });
+        self.blame(decoded)
+    }
+
+    /// The index along each axis of a window's element.
+    pub(crate) fn place(&self, axis: usize, window: &Window, index: usize) -> Vec<usize> {
+        let (row, column) = window.locate(index);
+        coordinates(&self.shape, Geometry::new(&self.shape, axis).position(row, column))
+    }
+
+    pub(crate) fn check_decodable(&self) -> Result<()> {
+        let Storage::Foreign { scheme, .. } = &self.storage else { return Ok(()) };
+        self.blame(Err(error!(
+            Unsupported,
+            "is quantized as {scheme}, which microscale does not decode; start from the original model"
+        )))
+    }
+
+    fn decode<T: Float>(&self, geometry: Geometry, window: &Window, values: &mut [T]) -> Result<()> {
+        let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
+            let mut singles = vec![0.0; values.len()];
+            decode(&mut singles).and_then(|()| convert(&singles, values))
+        };
+        match &self.storage {
+            Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(window, values)),
+            Storage::Affine(affine) => through_f32(&|values| affine.decode(geometry.row_len, window, values)),
+            Storage::Q8_0(stored) => through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values)),
+            Storage::Foreign { .. } => self.check_decodable(),
+            Storage::Blocks(blocks) => {
+                let shape = (window.rows.len(), window.columns.len());
+                let mut view = ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
+                blocks.read(geometry, window)?.dequantize_into(&mut view)
+            }
+            Storage::Plain(stored) if geometry.inner == 1 => {
+                read_plain(stored, geometry.position(window.rows.start, window.columns.start), values)
+            }
+            Storage::Plain(stored) => {
+                let mut runs = vec![T::default(); values.len()];
+                for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len())) {
+                    read_plain(stored, geometry.position(window.rows.start, column), run)?;
+                }
+                transpose(&runs, window.rows.len(), values);
+                Ok(())
+            }
+        }
+    }
+
+    /// The values of a range of rows, which are all of an array of `shape`.
+    pub(crate) fn read_array<T: Float>(&self, rows: Range<usize>, shape: &[usize]) -> Result<ArrayD<T>> {
+        self.check_decodable()?;
+        let (axis, mut values) = (self.row_axis(), self.blame(zeroed(shape.iter().product()))?);
+        let Geometry { outer, row_len, inner } = Geometry::new(shape, axis);
+        let mut dense = ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
+        let mut buffer = Vec::new();
+        for mut window in self.windows(axis) {
+            window.rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
+            if window.rows.is_empty() {
+                continue;
+            }
+            self.read(axis, &window, &mut buffer)?;
+            let (first, count) = (window.rows.start - rows.start, window.rows.len());
+            let read = ArrayView2::from_shape((count, window.columns.len()), &buffer).expect("sized for it");
+            match inner {
+                1 => dense.slice_mut(s![first..first + count, window.columns, 0]).assign(&read),
+                _ => {
+                    let across = first % inner..first % inner + count;
+                    dense.slice_mut(s![first / inner, window.columns, across]).assign(&read.t());
+                }
+            }
+        }
+        Ok(ArrayD::from_shape_vec(shape, values).expect("sized for it"))
+    }
+}
+
+/// Transposes a matrix whose rows have `row_len` values.
+pub(super) fn transpose<T: Float>(from: &[T], row_len: usize, to: &mut [T]) {
+    let rows: Vec<_> = from.chunks(row_len).collect();
+    Backend::current().transpose(&rows, &mut to.chunks_mut(rows.len()).collect::<Vec<_>>());
+}

@@ -1,0 +1,224 @@
+//! Which files of a folder hold the weights.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::json::read_json;
+use crate::container::{self, Contents, InputFile, MAX_TENSORS, Mapper, Metadata, Stored};
+use crate::error::{Locate, Result, ensure, error};
+
+pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(super) const INDEX_SUFFIX: &str = ".index.json";
+/// The largest index, in bytes.
+const MAX_INDEX: u64 = 200 << 20;
+
+/// The stored tensors of a checkpoint, from all of its files.
+#[derive(Debug, Default)]
+pub(super) struct Weights {
+    pub tensors: BTreeMap<String, Stored>,
+    pub metadata: Metadata,
+    pub files: Files,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Files {
+    /// The files that hold the model.
+    pub main: Vec<PathBuf>,
+    /// Files beside them whose tensors are all their own, such as `mtp.safetensors`.
+    pub extra: Vec<PathBuf>,
+    /// Files beside them that hold nothing new.
+    pub second_copies: Vec<PathBuf>,
+    /// The size of the main and extra files.
+    pub bytes: u64,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+pub(crate) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The entries of a folder, in order.
+pub(super) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(folder).in_file(folder)?.map(|entry| Ok(entry?.path()));
+    let mut paths = paths.collect::<Result<Vec<_>>>().in_file(folder)?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// The files that an index names, with the tensors that each must hold.
+pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
+    let mut shards = BTreeMap::<_, Vec<_>>::new();
+    for (tensor, file) in read_json::<Index>(path, MAX_INDEX)?.weight_map {
+        let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(&file).components().all(inside) {
+            let outside = error!(InvalidFile, "its file `{file}` is outside the folder");
+            return Err(outside).in_tensor(&tensor).in_file(path);
+        }
+        shards.entry(file.trim_start_matches("./").to_owned()).or_default().push(tensor);
+    }
+    Ok(shards)
+}
+
+/// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.
+pub(crate) fn is_named_as_copy(name: &str) -> bool {
+    ["consolidated", "model-0", "model.", "pytorch_model"].iter().any(|start| name.starts_with(start))
+}
+
+/// All shards of the set that `stem-00001-of-00003.ext` belongs to; else the path alone.
+fn shard_set(path: &Path) -> Vec<PathBuf> {
+    let name = file_name(path);
+    let parse = || {
+        let (front, back) = name.rsplit_once("-of-")?;
+        let ((stem, own), (count, _)) = (front.rsplit_once('-')?, back.split_once('.')?);
+        let (count, width) = (count.parse::<u16>().ok()?, own.len());
+        own.parse::<u16>().ok()?;
+        let shard = |number| path.with_file_name(format!("{stem}-{number:0width$}-of-{back}"));
+        let first = u16::from(!shard(0).exists());
+        Some((first..=count).filter(|&n| n < count || first == 1 || shard(n).exists()).map(shard).collect())
+    };
+    parse().unwrap_or_else(|| vec![path.to_owned()])
+}
+
+impl Weights {
+    pub fn from_file(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
+        let mut weights = Self::default();
+        weights.add_main(path, mapper)?;
+        if weights.metadata.remove(container::gguf::SPLIT_COUNT).is_some_and(|count| count != "0" && count != "1") {
+            let others: Vec<_> = shard_set(path).into_iter().filter(|shard| shard != path).collect();
+            ensure!(!others.is_empty(), InvalidFile, "is one part of a split GGUF, but is not named as one");
+            others.iter().try_for_each(|shard| weights.add_main(shard, mapper))?;
+        }
+        Ok(weights)
+    }
+
+    pub fn from_folder(folder: &Path, mapper: Mapper<'_>) -> Result<Self> {
+        let mut entries = list(folder)?;
+        // Hidden files include the `._` companions that macOS leaves on foreign disks.
+        entries.retain(|path| !file_name(path).starts_with('.'));
+        let ending_in = |suffix| entries.iter().filter(move |path| file_name(path).ends_with(suffix));
+        let candidates: Vec<_> = ending_in(".safetensors").collect();
+        let usual_index = ending_in(".json").find(|path| file_name(path) == INDEX_FILE);
+        let usual_file = candidates.iter().find(|path| file_name(path) == WEIGHTS_FILE);
+        let other_index = ending_in(".safetensors.index.json").find(|_| usual_file.is_none());
+
+        let mut weights = Self::default();
+        if let Some(index) = usual_index.or(other_index) {
+            weights.add_indexed(folder, index, mapper)?;
+        } else if let Some(path) = usual_file {
+            weights.add_main(path, mapper)?;
+        } else if !candidates.is_empty() {
+            let own = |path: &&&PathBuf| !file_name(path).starts_with("consolidated");
+            let any_own = candidates.iter().any(|path| own(&path));
+            let mut shards = BTreeSet::new();
+            for path in candidates.iter().filter(|path| !any_own || own(path)) {
+                if !shards.contains(*path) {
+                    shards.extend(shard_set(path));
+                }
+            }
+            shards.iter().try_for_each(|shard| weights.add_main(shard, mapper))?;
+        } else {
+            return Self::from_folder_without_safetensors(&entries, mapper);
+        }
+
+        let main: HashSet<_> = weights.files.main.iter().cloned().collect();
+        for path in candidates.into_iter().filter(|path| !main.contains(*path)) {
+            weights.consider_extra(path, mapper)?;
+        }
+        Ok(weights)
+    }
+
+    fn from_folder_without_safetensors(entries: &[PathBuf], mapper: Mapper<'_>) -> Result<Self> {
+        let ggufs: Vec<_> = entries.iter().filter(|path| has_extension(path, "gguf")).collect();
+        if let Some(first) = ggufs.first() {
+            let (names, set): (Vec<_>, _) = (ggufs.iter().map(|path| file_name(path)).collect(), shard_set(first));
+            let one_model = ggufs.iter().all(|path| set.contains(path));
+            ensure!(one_model, InvalidArgument, "holds several GGUF files; name one of {names:?}");
+            return Self::from_file(first, mapper);
+        }
+        let is_pickle = |path: &&PathBuf| ["bin", "pt", "pth", "ckpt"].iter().any(|e| has_extension(path, e));
+        Err(match entries.iter().find(is_pickle).map(|path| file_name(path)) {
+            Some(pickle) => error!(
+                Unsupported,
+                "holds `{pickle}`, a PyTorch pickle, and no safetensors file; load the model in \
+                 transformers and call `save_pretrained` to convert it"
+            ),
+            None => error!(NotFound, "holds no .safetensors or .gguf file"),
+        })
+    }
+
+    fn add_indexed(&mut self, folder: &Path, index: &Path, mapper: Mapper<'_>) -> Result<()> {
+        let (shards, index_name) = (read_index(index)?, file_name(index));
+        ensure!(!shards.is_empty(), InvalidFile, "{index_name} names no tensors");
+        for (shard, names) in shards {
+            let path = folder.join(shard);
+            if path.symlink_metadata().is_err() {
+                let missing = error!(NotFound, "is missing, but {index_name} names it; download it");
+                return Err(missing).in_file(&path);
+            }
+            self.add_main(&path, mapper)?;
+            let is_here = |name: &&String| self.tensors.get(*name).is_some_and(|found| found.file.path == path);
+            if let Some(name) = names.iter().find(|name| !is_here(name)) {
+                let absent = error!(InvalidFile, "is not in this file, where {index_name} puts it");
+                return Err(absent).in_tensor(name).in_file(&path);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_main(&mut self, path: &Path, mapper: Mapper<'_>) -> Result<()> {
+        self.files.main.push(path.to_owned());
+        let (contents, bytes) = read(path, mapper)?;
+        self.add(contents, bytes).in_file(path)
+    }
+
+    /// A file that shares only some names with the model is neither, and stays a side file.
+    fn consider_extra(&mut self, path: &Path, mapper: Mapper<'_>) -> Result<()> {
+        if is_named_as_copy(&file_name(path)) {
+            self.files.second_copies.push(path.to_owned());
+            return Ok(());
+        }
+        let (contents, bytes) = read(path, mapper)?;
+        let shared = contents.tensors.iter().filter(|t| self.tensors.contains_key(&t.part.name)).count();
+        if shared == contents.tensors.len() {
+            self.files.second_copies.push(path.to_owned());
+        } else if shared == 0 {
+            self.files.extra.push(path.to_owned());
+            self.add(contents, bytes).in_file(path)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, contents: Contents, bytes: u64) -> Result<()> {
+        self.files.bytes += bytes;
+        for (key, value) in contents.metadata {
+            self.metadata.entry(key).or_insert(value);
+        }
+        for tensor in contents.tensors {
+            if let Some(first) = self.tensors.insert(tensor.part.name.clone(), tensor) {
+                let other = file_name(&first.file.path);
+                let duplicate = error!(InvalidFile, "is a duplicate: `{other}` already has this name");
+                return Err(duplicate).in_tensor(&first.part.name);
+            }
+        }
+        ensure!(self.tensors.len() <= MAX_TENSORS, InvalidFile, "exceeds the limit of {MAX_TENSORS} tensors");
+        Ok(())
+    }
+}
+
+fn read(path: &Path, mapper: Mapper<'_>) -> Result<(Contents, u64)> {
+    let file = InputFile::open(path, mapper)?;
+    let read = if has_extension(path, "gguf") { container::gguf::read } else { container::safetensors::read };
+    Ok((read(&file)?, file.len))
+}

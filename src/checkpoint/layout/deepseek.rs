@@ -1,0 +1,73 @@
+//! DeepSeek's FP8 tiles with FP4 experts, and MiniMax's MXFP8, which grew out of them.
+
+use super::compressed_tensors::CompressedTensors;
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::Spelling;
+use crate::checkpoint::config::pair_of_sizes;
+use crate::container::Scalar;
+use crate::error::{Result, ensure};
+use crate::tensor::Format;
+
+/// The scales multiply, whatever their name.
+const SCALES: [&str; 2] = ["weight_scale_inv", "scale"];
+
+fn spelling(format: Format, elements: Scalar, scales: &'static str) -> Spelling {
+    Spelling { elements: ("weight", elements), scales: (scales, Scalar::U8), ..Spelling::usual(format) }
+}
+
+pub(super) struct DeepSeek;
+
+impl Description for DeepSeek {
+    fn name(&self) -> &'static str {
+        "deepseek"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        evidence.config.quant_method() == Some("fp8")
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        SCALES.map(|scales| spelling(Format::MXFP4, Scalar::I8, scales)).into()
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        let (config, spellings) = (evidence.config, self.spellings());
+        let experts = [config.get("expert_dtype"), &config.quantization()["expert_dtype"]];
+        ensure!(
+            experts.iter().any(|&dtype| dtype == "fp4") || !pool.has_any(&spellings),
+            InvalidFile,
+            "has I8 weights under block scales, but its config has no `\"expert_dtype\": \"fp4\"`"
+        );
+        pool.gather(&spellings, |_| Vec::new())?;
+        let Some(tile) = pair_of_sizes(&config.quantization()["weight_block_size"]) else {
+            let is_tiled = pool.parts().any(|part| part.shape.len() >= 2 && SCALES.iter().any(|s| part.name.ends_with(s)));
+            ensure!(!is_tiled, InvalidFile, "has FP8 tiles, but its config has no `weight_block_size`");
+            return Ok(());
+        };
+        if tile == (1, Format::MXFP8_E4M3.block_len()) {
+            MiniMax.gather(evidence, pool)?;
+        }
+        SCALES.iter().try_for_each(|scales| pool.gather_tiles(scales, tile))?;
+        // A weight without its scales must not pass for FP8 numbers.
+        pool.refuse_orphans(&MiniMax.spellings()[..1])
+    }
+}
+
+pub(super) struct MiniMax;
+
+impl Description for MiniMax {
+    fn name(&self) -> &'static str {
+        "minimax"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        evidence.config.quant_method() == Some("mxfp8")
+    }
+
+    /// Later models keep their experts as compressed-tensors does.
+    fn spellings(&self) -> Vec<Spelling> {
+        let own = spelling(Format::MXFP8_E4M3, Scalar::F8_E4M3, SCALES[0]);
+        [own].into_iter().chain(CompressedTensors.spellings()).collect()
+    }
+}

@@ -1,0 +1,50 @@
+//! What a layout says about itself, so that it can be detected and read.
+
+use std::panic::RefUnwindSafe;
+
+use super::pool::Pool;
+use super::spelling::Spelling;
+use super::writable::Writable;
+use crate::checkpoint::config::Config;
+use crate::container::Metadata;
+use crate::error::Result;
+use crate::tensor::Format;
+
+/// What a checkpoint offers beside its tensors.
+pub(crate) struct Evidence<'a> {
+    pub config: &'a Config,
+    pub modelopt: Option<&'a Config>,
+    pub metadata: &'a Metadata,
+    pub is_gguf: bool,
+}
+
+pub(crate) trait Description: Sync + RefUnwindSafe {
+    fn name(&self) -> &'static str;
+
+    /// Whether a checkpoint is in this layout, given that no earlier layout claimed it.
+    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool;
+
+    /// The ways in which it stores a block-scaled tensor.
+    fn spellings(&self) -> Vec<Spelling> {
+        Vec::new()
+    }
+
+    /// The formats that the config allows for a tensor; none if it is silent.
+    fn declared(&self, _evidence: &Evidence<'_>, _name: &str) -> Vec<Format> {
+        Vec::new()
+    }
+
+    /// Groups the stored tensors that it understands.
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        pool.gather(&self.spellings(), |name| self.declared(evidence, name))
+    }
+
+    /// Whether a key in the header describes the layout, and so must not outlive it.
+    fn owns_metadata(&self, _key: &str) -> bool {
+        false
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        None
+    }
+}

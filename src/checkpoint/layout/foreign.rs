@@ -1,0 +1,65 @@
+//! Weights quantized by schemes that are listed, and never decoded or taken for numbers.
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+
+/// The names that codes go by, within their module.
+const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
+/// Parts that change what a module's blocks mean.
+const ALTERATIONS: [&str; 2] = ["pre_quant_scale", "weight_g_idx"];
+
+/// A `quant_method` such as GPTQ, AWQ or bitsandbytes.
+pub(super) struct Foreign;
+
+impl Description for Foreign {
+    fn name(&self) -> &'static str {
+        "other"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        !evidence.config.quantization().is_null()
+    }
+}
+
+/// Sets aside the modules whose blocks alone would give wrong weights.
+pub(super) fn gather_altered(pool: &mut Pool, method: &str) {
+    for alteration in ALTERATIONS {
+        for module in modules_with(pool, alteration) {
+            set_aside(pool, &module, &format!("{method} with `{alteration}`"));
+        }
+    }
+}
+
+/// Sets aside every module whose weight is codes, with other tensors to decode them by.
+pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
+    for module in CODES.into_iter().flat_map(|codes| modules_with(pool, codes)).collect::<Vec<_>>() {
+        set_aside(pool, &module, method);
+    }
+}
+
+fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
+    let mut stems = pool.stems(leaf);
+    stems.retain(|stem| stem.is_empty() || stem.ends_with('.'));
+    stems
+}
+
+fn set_aside(pool: &mut Pool, module: &str, method: &str) {
+    let is_codes = |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
+    let Some(leaf) = CODES.into_iter().find(is_codes) else { return };
+    let decodes_it = |other: &&str| {
+        let known = ["scale", "zero", "g_idx", "biases", "SCB"].iter().any(|word| other.contains(word));
+        *other != leaf && (other.starts_with("weight") || known && !other.contains('.'))
+    };
+    let leaves = pool.starting_with(module).map(|name| &name[module.len()..]);
+    let others: Vec<_> = leaves.filter(decodes_it).map(str::to_owned).collect();
+    if others.is_empty() {
+        return;
+    }
+    let others = others.iter().filter_map(|other| pool.take(module, other)).collect();
+    if let Some(codes) = pool.take(module, leaf) {
+        let (shape, scheme) = (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
+        let storage = Storage::Foreign { scheme, codes, others };
+        pool.add(TensorInfo { name: format!("{module}weight"), shape, storage });
+    }
+}

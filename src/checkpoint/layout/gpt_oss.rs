@@ -1,0 +1,92 @@
+//! gpt-oss, whose stacked experts are MXFP4, under Hugging Face's names and under OpenAI's.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::{Arrangement, Spelling};
+use super::writable::{Item, Labels, Model, Writable, misfit};
+use crate::checkpoint::roles::Role;
+use crate::container::Scalar;
+use crate::error::{Result, ensure};
+use crate::tensor::Format;
+
+const METHOD: &str = "mxfp4";
+const ALWAYS_DENSE: [&str; 4] =
+    ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];
+
+fn spelling(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> Spelling {
+    let (elements, scales) = ((elements, Scalar::U8), (scales, Scalar::U8));
+    Spelling { dense: "", elements, scales, arrangement, ..Spelling::usual(Format::MXFP4) }
+}
+
+pub(super) struct GptOss;
+
+impl Description for GptOss {
+    fn name(&self) -> &'static str {
+        "gpt-oss"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+        let by_names = || pool.has_any(&self.spellings());
+        evidence.config.quant_method().map_or_else(by_names, |method| method == METHOD)
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        vec![spelling("_blocks", "_scales", Arrangement::TransposedBlocks)]
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+impl Writable for GptOss {
+    fn loaded_by(&self) -> &'static str {
+        "transformers, vLLM, mlx-lm"
+    }
+
+    fn fuses_layers(&self) -> bool {
+        true
+    }
+
+    fn check_model(&self, model: &Model<'_>, _: &[Item]) -> Result<()> {
+        let found = model.config()?.model_type();
+        ensure!(found == "gpt_oss", Unsupported, "it is for model type `gpt_oss`, not `{found}`");
+        Ok(())
+    }
+
+    fn objection(&self, _: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
+        match item.role {
+            Role::Experts(_) => misfit(item, axis, &self.spelling(format)?, format.block_len()),
+            _ => Some("this layout quantizes only experts".into()),
+        }
+    }
+
+    fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+        let kept = items.iter().filter(|item| matches!(item.role, Role::Experts(_)) && item.format().is_none());
+        let kept: BTreeSet<_> = kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
+        let dense: Vec<_> = ALWAYS_DENSE.into_iter().chain(kept).collect();
+        let quantization = json!({"quant_method": METHOD, "modules_to_not_convert": dense});
+        labels.config.set("quantization_config", quantization);
+        Ok(())
+    }
+}
+
+pub(super) struct GptOssOriginal;
+
+impl Description for GptOssOriginal {
+    fn name(&self) -> &'static str {
+        "gpt-oss-original"
+    }
+
+    fn claims(&self, _: &Evidence<'_>, pool: &Pool) -> bool {
+        pool.parts().any(|part| part.name.ends_with(".blocks") && part.dtype == Scalar::U8)
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        vec![spelling(".blocks", ".scales", Arrangement::Blocks)]
+    }
+}

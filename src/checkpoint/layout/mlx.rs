@@ -1,0 +1,141 @@
+//! MLX, as mlx-lm writes and loads it.
+
+use serde_json::{Value, json};
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::Spelling;
+use super::writable::{Item, Labels, Model, Writable};
+use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::companions::Affine;
+use crate::checkpoint::roles::{Role, experts_of};
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::container::Scalar;
+use crate::error::{Locate, Result, ensure};
+use crate::tensor::Format;
+
+const MODES: [(Format, &str); 3] =
+    [(Format::MXFP4, "mxfp4"), (Format::MXFP8_E4M3, "mxfp8"), (Format::NVFP4, "nvfp4")];
+
+pub(super) struct Mlx;
+
+/// The settings of the module that holds the tensor `name`: its own, or else the model's.
+fn settings<'a>(evidence: &Evidence<'a>, name: &str) -> &'a Value {
+    let all = evidence.config.quantization();
+    let own = &all[name.strip_suffix(".weight").unwrap_or(name)];
+    if own.is_object() { own } else { all }
+}
+
+fn settings_of(format: Format) -> Value {
+    let mode = MODES.iter().find(|(own, _)| *own == format).map(|(_, mode)| mode);
+    json!({"group_size": format.block_len(), "bits": format.element_type().bits(), "mode": mode})
+}
+
+impl Description for Mlx {
+    fn name(&self) -> &'static str {
+        "mlx"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        let config = evidence.config;
+        config.quant_method().is_none() && config.quantization()["bits"].is_number()
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        let spell = |(format, _)| Spelling {
+            elements: ("weight", Scalar::U32),
+            scales: ("scales", Scalar::U8),
+            factor: (format == Format::NVFP4).then_some(("global_scale", FactorRole::Amax)),
+            ..Spelling::usual(format)
+        };
+        MODES.map(spell).into()
+    }
+
+    fn declared(&self, evidence: &Evidence<'_>, name: &str) -> Vec<Format> {
+        let mode = &settings(evidence, name)["mode"];
+        MODES.iter().filter(|(_, own)| mode == own).map(|(format, _)| *format).collect()
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        for stem in pool.stems("biases") {
+            if pool.get(&stem, "weight").is_some_and(|codes| codes.part.dtype == Scalar::U32) {
+                let name = format!("{stem}weight");
+                gather_affine(settings(evidence, &name), &stem, pool).in_tensor(&name)?;
+            }
+        }
+        pool.gather(&self.spellings(), |name| self.declared(evidence, name))
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
+    let [codes, scales, biases] = ["weight", "scales", "biases"].map(|leaf| pool.require(stem, leaf));
+    let (codes, scales, biases) = (codes?, scales?, biases?);
+    let [bits, group_len] = ["bits", "group_size"].map(|key| settings[key].as_u64().unwrap_or(0) as usize);
+    let known = (1..=8).contains(&bits) && [32, 64, 128].contains(&group_len);
+    let with_row = |len: &dyn Fn(usize) -> usize| {
+        let (&groups, outer) = scales.part.shape.split_last().filter(|_| known)?;
+        Some([outer, &[len(groups * group_len)]].concat())
+    };
+    let fits = with_row(&|len| len * bits / 32).as_ref() == Some(&codes.part.shape)
+        && biases.part.shape == scales.part.shape;
+    ensure!(
+        fits,
+        InvalidFile,
+        "codes of shape {:?} and scales of shape {:?} do not fit {bits} bits in groups of {group_len}",
+        codes.part.shape,
+        scales.part.shape
+    );
+    let (name, shape) = (codes.part.name.clone(), with_row(&|len| len).unwrap_or_default());
+    let storage = Storage::Affine(Box::new(Affine { codes, scales, biases, bits, group_len }));
+    pool.add(TensorInfo { name, shape, storage });
+    Ok(())
+}
+
+impl Writable for Mlx {
+    fn loaded_by(&self) -> &'static str {
+        "mlx-lm"
+    }
+
+    /// mlx-lm accepts `global_scale` on stacked experts only.
+    fn holds_factors(&self) -> bool {
+        false
+    }
+
+    fn check_model(&self, model: &Model<'_>, items: &[Item]) -> Result<()> {
+        model.config()?;
+        for item in items {
+            let name = &item.name;
+            ensure!(item.role != Role::Conv1d, Unsupported, "mlx-lm transposes `{name}` as it loads it");
+            ensure!(
+                experts_of(name).is_none() || matches!(item.role, Role::Experts(_)) || item.shape.len() != 2 || item.module().is_none(),
+                Unsupported,
+                "mlx-lm needs quantized experts stacked, and `{name}` stands alone"
+            );
+        }
+        Ok(())
+    }
+
+    fn spelling(&self, format: Format) -> Option<Spelling> {
+        let found = self.spellings().into_iter().find(|spelling| spelling.format == format);
+        found.map(|spelling| Spelling { factor: None, ..spelling })
+    }
+
+    fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+        let count = |format| items.iter().filter(|item| item.format() == Some(format)).count();
+        let usual = MODES.map(|(format, _)| format).into_iter().max_by_key(|&format| count(format));
+        let mut quantization = settings_of(usual.unwrap_or(Format::MXFP4));
+        for item in items.iter().filter(|item| item.format() != usual) {
+            if let (Some(module), Some(format)) = (item.module(), item.format()) {
+                quantization[module] = settings_of(format);
+            }
+        }
+        labels.config.set("quantization", quantization.clone());
+        labels.config.set("quantization_config", quantization);
+        labels.metadata.insert("format".into(), "mlx".into());
+        Ok(())
+    }
+}

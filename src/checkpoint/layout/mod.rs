@@ -1,0 +1,175 @@
+//! Layouts: which stored tensors make up one logical tensor.
+//!
+//! Each is a [`Description`] in its own file. To add one, write that file and list it in
+//! [`Layout::ALL`]. No layout decodes anything.
+
+mod compressed_tensors;
+mod deepseek;
+mod description;
+mod foreign;
+mod gguf;
+mod gpt_oss;
+mod mlx;
+mod modelopt;
+mod native;
+mod plain;
+mod pool;
+mod quark;
+mod spelling;
+mod torchao;
+mod writable;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::str::FromStr;
+
+use description::Description;
+pub(crate) use description::Evidence;
+pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
+use pool::Pool;
+pub use writable::Activations;
+pub(crate) use writable::{Content, Item, Labels, Model, Placement, Writable};
+
+use super::tensor_info::TensorInfo;
+use crate::container::Stored;
+use crate::error::{Error, Result, error};
+use crate::tensor::Format;
+use crate::text::serde_as_text;
+
+/// A convention for storing quantized tensors: their names, types and configuration.
+///
+/// Every layout is read; those with a constant here are also written.
+///
+/// ```
+/// use microscale::{Format, Layout};
+///
+/// assert_eq!("mlx".parse::<Layout>()?, Layout::MLX);
+/// assert!(Layout::GGUF.can_write(Format::MXFP4) && !Layout::GGUF.can_write(Format::MXINT8));
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Layout(&'static dyn Description);
+
+impl Layout {
+    /// What transformers and vLLM load.
+    pub const COMPRESSED_TENSORS: Self = Self(&compressed_tensors::CompressedTensors);
+    /// What mlx-lm loads.
+    pub const MLX: Self = Self(&mlx::Mlx);
+    /// The MXFP4 experts of gpt-oss, under their Hugging Face names.
+    pub const GPT_OSS: Self = Self(&gpt_oss::GptOss);
+    /// What llama.cpp loads.
+    pub const GGUF: Self = Self(&gguf::Gguf);
+    /// This crate's own, which holds every format, axis and shape.
+    pub const NATIVE: Self = Self(&native::Native);
+    /// Nothing is quantized.
+    pub const DENSE: Self = Self(&plain::Dense);
+
+    /// Every layout, in the order in which detection tries them.
+    pub const ALL: &'static [Self] = &[
+        Self::GGUF,
+        Self::NATIVE,
+        Self(&torchao::Torchao),
+        Self(&modelopt::ModelOpt),
+        Self(&quark::Quark),
+        Self(&deepseek::DeepSeek),
+        Self(&deepseek::MiniMax),
+        Self::MLX,
+        Self::COMPRESSED_TENSORS,
+        Self(&gpt_oss::GptOssOriginal),
+        Self::GPT_OSS,
+        Self(&foreign::Foreign),
+        Self(&plain::Typed),
+        Self::DENSE,
+    ];
+
+    /// Whether tensors of this format can be written in this layout.
+    pub fn can_write(self, format: Format) -> bool {
+        self.0.writable().is_some_and(|writable| writable.holds(format))
+    }
+
+    pub(crate) fn writable(self) -> Result<&'static dyn Writable> {
+        self.0.writable().ok_or_else(|| {
+            let written: Vec<_> = Self::ALL.iter().filter(|l| l.can_write(Format::MXFP4)).collect();
+            error!(Unsupported, "layout {self} is read but not written; choose one of {written:?}")
+        })
+    }
+
+    /// Refuses a format that cannot be written, and names what would work.
+    pub(crate) fn check_format(self, format: Format) -> Result<()> {
+        if self.writable()?.holds(format) {
+            return Ok(());
+        }
+        let formats: Vec<_> = Format::ALL.iter().filter(|&&own| self.can_write(own)).collect();
+        let layouts: Vec<_> = Self::ALL.iter().filter(|other| other.can_write(format)).collect();
+        Err(error!(
+            Unsupported,
+            "layout {self} cannot hold {format}; it holds {formats:?}, and {format} fits {layouts:?}"
+        ))
+    }
+
+    pub(super) fn owns_metadata(self, key: &str) -> bool {
+        key == "format" || self.0.owns_metadata(key)
+    }
+}
+
+/// Detects the layout, and groups the stored tensors into logical ones, in order of their names.
+pub(super) fn assemble(
+    evidence: &Evidence<'_>,
+    stored: BTreeMap<String, Stored>,
+) -> Result<(Layout, Vec<TensorInfo>)> {
+    let mut pool = Pool::new(stored);
+    let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);
+    let layout = *Layout::ALL.iter().find(claims).unwrap_or(&Layout::DENSE);
+    let method = evidence.config.quant_method().unwrap_or(layout.0.name());
+
+    foreign::gather_altered(&mut pool, method);
+    layout.0.gather(evidence, &mut pool)?;
+    plain::gather_typed(&mut pool)?;
+    if evidence.config.quantization().is_null() && evidence.modelopt.is_none() {
+        let spellings: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.spellings()).collect();
+        pool.refuse_unexplained(&spellings)?;
+    }
+    foreign::gather_unknown(&mut pool, method);
+    pool.refuse_orphans(&layout.0.spellings())?;
+    Ok((layout, pool.finish()?))
+}
+
+impl PartialEq for Layout {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.name() == other.0.name()
+    }
+}
+
+impl Eq for Layout {}
+
+impl Hash for Layout {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.name().hash(state);
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0.name())
+    }
+}
+
+impl fmt::Debug for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Layout {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.to_ascii_lowercase().replace('_', "-");
+        Self::ALL.iter().copied().find(|layout| layout.0.name() == name).ok_or_else(|| {
+            error!(InvalidArgument, "unknown layout `{text}`; expected one of {:?}", Self::ALL)
+        })
+    }
+}
+
+serde_as_text!(Layout);

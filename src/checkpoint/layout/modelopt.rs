@@ -1,0 +1,38 @@
+//! NVIDIA's ModelOpt.
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::Spelling;
+use crate::tensor::Format;
+
+/// Older exports describe themselves only in this file.
+pub(crate) const MODELOPT_CONFIG_FILE: &str = "hf_quant_config.json";
+
+/// Each format, and the word for it within `quant_algo`.
+const ALGORITHMS: [(Format, &str); 3] =
+    [(Format::MXFP4, "MXFP4"), (Format::MXFP8_E4M3, "MXFP8"), (Format::NVFP4, "NVFP4")];
+
+pub(super) struct ModelOpt;
+
+impl Description for ModelOpt {
+    fn name(&self) -> &'static str {
+        "modelopt"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        let quantization = evidence.config.quantization();
+        quantization["producer"]["name"] == "modelopt"
+            || evidence.config.quant_method().map_or(evidence.modelopt.is_some(), |m| m.starts_with("modelopt"))
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        ALGORITHMS.map(|(format, _)| Spelling::usual(format)).into()
+    }
+
+    fn declared(&self, evidence: &Evidence<'_>, _: &str) -> Vec<Format> {
+        let configs = [Some(evidence.config), evidence.modelopt].into_iter().flatten();
+        let algorithms: Vec<_> = configs.filter_map(|config| config.quantization()["quant_algo"].as_str()).collect();
+        let is_named = |word: &str| algorithms.iter().any(|algorithm| algorithm.contains(word));
+        ALGORITHMS.iter().filter(|(_, word)| is_named(word)).map(|(format, _)| *format).collect()
+    }
+}

@@ -1,0 +1,140 @@
+//! This crate's own layout, which SPEC.md defines.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::writable::{Content, Item, Labels, Model, Placement, Writable};
+use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::container::{MAX_RANK, Part, Scalar};
+use crate::error::{Locate, Result, ensure, error};
+use crate::tensor::{Format, checked_len};
+
+const VERSION: &str = "1";
+const VERSION_KEY: &str = "microscale.version";
+const TENSOR_KEY: &str = "microscale.tensor.";
+const ELEMENTS: &str = ".mx_elements";
+const SCALES: &str = ".mx_scales";
+const FACTORS: &str = ".mx_factors";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    format: Format,
+    shape: Vec<usize>,
+    axis: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    factor: Option<FactorRole>,
+}
+
+impl Entry {
+    /// The elements and the scales.
+    fn parts(&self, name: &str) -> [Part; 2] {
+        let mut outer = self.shape.clone();
+        let (bytes, blocks) = self.format.plane_sizes(outer.remove(self.axis));
+        [(ELEMENTS, bytes), (SCALES, blocks)]
+            .map(|(suffix, len)| Part::new(format!("{name}{suffix}"), Scalar::U8, [&outer, &[len][..]].concat()))
+    }
+}
+
+pub(super) struct Native;
+
+impl Description for Native {
+    fn name(&self) -> &'static str {
+        "native"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+        evidence.metadata.contains_key(VERSION_KEY) || pool.parts().any(|part| part.name.ends_with(ELEMENTS))
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        let version = evidence.metadata.get(VERSION_KEY);
+        let version = version.ok_or_else(|| error!(InvalidFile, "its metadata lacks `{VERSION_KEY}`"))?;
+        ensure!(
+            version == VERSION,
+            Unsupported,
+            "has version {version} of the native layout, and this release reads version {VERSION}; upgrade microscale"
+        );
+        for (key, text) in evidence.metadata {
+            if let Some(name) = key.strip_prefix(TENSOR_KEY) {
+                gather_one(name, text, pool).in_tensor(name)?;
+            }
+        }
+        let is_part = |part: &&Part| [ELEMENTS, SCALES, FACTORS].iter().any(|end| part.name.ends_with(end));
+        pool.parts().find(is_part).map_or(Ok(()), |part| {
+            Err(error!(InvalidFile, "the header's metadata does not describe it")).in_tensor(&part.name)
+        })
+    }
+
+    fn owns_metadata(&self, key: &str) -> bool {
+        key == VERSION_KEY || key.starts_with(TENSOR_KEY)
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
+    let entry = serde_json::from_str::<Entry>(text);
+    let entry = entry.map_err(|cause| error!(InvalidFile, "its description is malformed: {cause}"))?;
+    let Entry { format, ref shape, axis, factor } = entry;
+    let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
+    ensure!(valid && factor.is_none() == format.0.is_mx(), InvalidFile, "its description is impossible: {text}");
+    let [elements, scales] = entry.parts(name).map(|needed| {
+        let stored = pool.require(&needed.name, "")?;
+        let found = &stored.part;
+        ensure!(
+            found.dtype == needed.dtype && found.shape == needed.shape,
+            InvalidFile,
+            "{format} of shape {shape:?} needs `{}` to be U8 {:?}, not {} {:?}",
+            needed.name,
+            needed.shape,
+            found.dtype,
+            found.shape
+        );
+        Ok(stored)
+    });
+    let (elements, scales) = (elements?, Scales::Rows(scales?));
+    let blocks = Blocks { format, axis, elements, packing: Packing::Blocks, scales, factors: None };
+    let factors = factor.map(|_| pool.require(name, FACTORS)).transpose()?.zip(factor);
+    let storage = Storage::Blocks(Box::new(blocks));
+    pool.add_blocks(TensorInfo { name: name.into(), shape: entry.shape, storage }, factors)
+}
+
+impl Writable for Native {
+    fn loaded_by(&self) -> &'static str {
+        "microscale"
+    }
+
+    fn holds(&self, _: Format) -> bool {
+        true
+    }
+
+    fn place(&self, _: &Model<'_>, item: &Item) -> Result<Placement> {
+        let name = &item.name;
+        let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
+        ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
+        let (format, axis, count, role) = match item.content {
+            Content::Plain(dtype) => return Ok(Part::new(name, dtype, &*item.shape).into()),
+            Content::Blocks { format, axis, factor_count, factor_role } => (format, axis, factor_count, factor_role),
+        };
+        let entry = Entry { format, shape: item.shape.clone(), axis, factor: (!format.0.is_mx()).then_some(role) };
+        let [elements, scales] = entry.parts(name);
+        Ok(Placement {
+            scales: Some(scales),
+            factors: entry.factor.map(|role| (Part::new(format!("{name}{FACTORS}"), Scalar::F32, [count]), role)),
+            metadata: Some((format!("{TENSOR_KEY}{name}"), json!(entry).to_string())),
+            ..elements.into()
+        })
+    }
+
+    fn label(&self, _: &Model<'_>, _: &[Item], labels: &mut Labels) -> Result<()> {
+        labels.metadata.insert(VERSION_KEY.into(), VERSION.into());
+        labels.config.set("quantization_config", json!({"quant_method": "microscale"}));
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! Files that need no config: dense ones, and those in safetensors' own narrow types.
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::Spelling;
+use super::writable::Writable;
+use crate::container::Scalar;
+use crate::error::Result;
+use crate::tensor::Format;
+
+pub(super) struct Dense;
+
+impl Description for Dense {
+    fn name(&self) -> &'static str {
+        "dense"
+    }
+
+    fn claims(&self, _: &Evidence<'_>, _: &Pool) -> bool {
+        true
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+impl Writable for Dense {
+    fn loaded_by(&self) -> &'static str {
+        "any program that loads the unquantized model"
+    }
+}
+
+/// Elements of type F4, F6 or F8, beside scales of type F8_E8M0.
+pub(super) struct Typed;
+
+impl Description for Typed {
+    fn name(&self) -> &'static str {
+        "safetensors"
+    }
+
+    fn claims(&self, _: &Evidence<'_>, pool: &Pool) -> bool {
+        has_typed_scales(pool) && pool.has_any(&typed_spellings())
+    }
+}
+
+/// Such tensors describe themselves, so they are read within any layout.
+pub(super) fn gather_typed(pool: &mut Pool) -> Result<()> {
+    if has_typed_scales(pool) { pool.gather(&typed_spellings(), |_| Vec::new()) } else { Ok(()) }
+}
+
+fn has_typed_scales(pool: &Pool) -> bool {
+    pool.parts().any(|part| part.dtype == Scalar::F8_E8M0)
+}
+
+fn typed_spellings() -> Vec<Spelling> {
+    let beside_any = ["_scale", "_scales", "_scale_inv", ".scale", ".scales"].map(|scales| ("", scales));
+    let beside_weight = ["scale", "scales"].map(|scales| ("weight", scales));
+    let types = [
+        (Format::MXFP4, Scalar::F4),
+        (Format::MXFP6_E2M3, Scalar::F6_E2M3),
+        (Format::MXFP6_E3M2, Scalar::F6_E3M2),
+        (Format::MXFP8_E4M3, Scalar::F8_E4M3),
+        (Format::MXFP8_E5M2, Scalar::F8_E5M2),
+    ];
+    let mut spellings = Vec::new();
+    for (dense, scales) in beside_any.into_iter().chain(beside_weight) {
+        for (standard, dtype) in types {
+            let others = Format::BLOCK_LENS.into_iter().flat_map(|len| standard.with_block_len(len));
+            let formats = [standard].into_iter().chain(others.filter(|&other| other != standard));
+            spellings.extend(formats.map(|format| Spelling {
+                dense,
+                elements: (dense, dtype),
+                scales: (scales, Scalar::F8_E8M0),
+                ..Spelling::usual(format)
+            }));
+        }
+    }
+    spellings
+}

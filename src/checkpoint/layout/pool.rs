@@ -1,0 +1,222 @@
+//! The stored tensors of a checkpoint, while they are being grouped into logical ones.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use super::spelling::{ScaleOrder, Spelling};
+use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::companions::Tiles;
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::container::{Part, Scalar, Stored};
+use crate::error::{Error, Locate, Result, ensure, error};
+use crate::tensor::Format;
+
+/// The scales of activations and of the key-value cache, which no dense model has.
+#[rustfmt::skip]
+const ACTIVATION_SCALES: [&str; 11] = [
+    ".input_scale", ".input_scale_2", ".input_global_scale", ".input_zero_point", ".output_scale",
+    ".activation_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_output_scale",
+];
+
+pub(crate) struct Pool {
+    ungrouped: BTreeMap<String, Stored>,
+    grouped: Vec<TensorInfo>,
+}
+
+impl Pool {
+    pub fn new(ungrouped: BTreeMap<String, Stored>) -> Self {
+        Self { ungrouped, grouped: Vec::new() }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.ungrouped.values().map(|stored| &stored.part)
+    }
+
+    /// What precedes `suffix` in each name that ends in it.
+    pub fn stems(&self, suffix: &str) -> Vec<String> {
+        self.ungrouped.keys().filter_map(|name| name.strip_suffix(suffix)).map(str::to_owned).collect()
+    }
+
+    pub fn starting_with<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a str> {
+        let from = self.ungrouped.range::<str, _>((Bound::Included(stem), Bound::Unbounded));
+        from.map(|(name, _)| name.as_str()).take_while(move |name| name.starts_with(stem))
+    }
+
+    pub fn get(&self, stem: &str, suffix: &str) -> Option<&Stored> {
+        self.ungrouped.get(&format!("{stem}{suffix}"))
+    }
+
+    pub fn take(&mut self, stem: &str, suffix: &str) -> Option<Stored> {
+        self.ungrouped.remove(&format!("{stem}{suffix}"))
+    }
+
+    pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
+        self.take(stem, suffix).ok_or_else(|| error!(InvalidFile, "its part `{stem}{suffix}` is missing"))
+    }
+
+    pub fn add(&mut self, tensor: TensorInfo) {
+        self.grouped.push(tensor);
+    }
+
+    /// Adds a block-scaled tensor with the factor that belongs to it.
+    pub fn add_blocks(&mut self, mut tensor: TensorInfo, factors: Option<(Stored, FactorRole)>) -> Result<()> {
+        if let Storage::Blocks(blocks) = &mut tensor.storage {
+            blocks.factors = factors;
+            let checked = blocks.check_factors(&tensor.shape);
+            tensor.blame(checked)?;
+        }
+        self.add(tensor);
+        Ok(())
+    }
+
+    /// Whether some pair of tensors has the names and types of a spelling.
+    pub fn has_any(&self, spellings: &[Spelling]) -> bool {
+        spellings.iter().any(|spelling| self.pairs(spelling).next().is_some())
+    }
+
+    fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
+        self.ungrouped.values().filter_map(|scales| {
+            let elements = self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
+            spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])
+        })
+    }
+
+    /// Groups every pair of tensors that has the names and types of a spelling. Shapes then tell
+    /// the format, and `declared` must settle what they leave open.
+    pub fn gather(&mut self, spellings: &[Spelling], declared: impl Fn(&str) -> Vec<Format>) -> Result<()> {
+        for family in spellings.chunk_by(|a, b| a.names() == b.names()) {
+            let [dense, elements, scales] = family[0].names();
+            for stem in self.stems(scales) {
+                let (Some(first), Some(second)) = (self.get(&stem, elements), self.get(&stem, scales)) else {
+                    continue;
+                };
+                let (name, path) = (format!("{stem}{dense}"), first.file.path.clone());
+                let group = |chosen: Option<(&Spelling, TensorInfo)>, pool: &mut Self| {
+                    let Some((spelling, tensor)) = chosen else { return Ok(()) };
+                    _ = (pool.take(&stem, elements), pool.take(&stem, scales));
+                    let factors = match spelling.factor {
+                        // MLX leaves the factor out more often than not.
+                        Some((suffix, role @ FactorRole::Amax)) => pool.take(&stem, suffix).zip(Some(role)),
+                        Some((suffix, role)) => Some((pool.require(&stem, suffix)?, role)),
+                        None => None,
+                    };
+                    pool.add_blocks(tensor, factors)
+                };
+                let chosen = choose(family, &name, [first, second], &declared);
+                chosen.and_then(|chosen| group(chosen, self)).in_tensor(&name).in_file(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Groups FP8 weights with one scale per tile. The size of a tile cannot be told from shapes.
+    pub fn gather_tiles(&mut self, suffix: &str, tile: (usize, usize)) -> Result<()> {
+        for stem in self.stems(suffix) {
+            let (Some(elements), Some(scales)) = (self.get(&stem, "weight"), self.get(&stem, suffix)) else {
+                continue;
+            };
+            let (Part { name, dtype, shape }, found) = (elements.part.clone(), &scales.part);
+            let [outer @ .., rows, columns] = &shape[..] else { continue };
+            if dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
+                continue;
+            }
+            let needed = [outer, &[rows.div_ceil(tile.0), columns.div_ceil(tile.1)]].concat();
+            if found.shape != needed {
+                let (tile, found) = ([tile.0, tile.1], &found.shape);
+                let misfit = error!(
+                    InvalidFile,
+                    "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, not {found:?}"
+                );
+                return Err(misfit).in_tensor(&name).in_file(&scales.file.path);
+            }
+            let (elements, scales) = (self.require(&stem, "weight")?, self.require(&stem, suffix)?);
+            let storage = Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
+            self.add(TensorInfo { name, shape, storage });
+        }
+        Ok(())
+    }
+
+    /// Refuses what looks like blocks, in a checkpoint that has no config to say which.
+    pub fn refuse_unexplained(&self, spellings: &[Spelling]) -> Result<()> {
+        let Some([elements, scales]) = spellings.iter().find_map(|spelling| self.pairs(spelling).next()) else {
+            return Ok(());
+        };
+        let scales = &scales.part.name;
+        Err(located(
+            error!(
+                InvalidFile,
+                "looks quantized, with scales in `{scales}`, but no `quantization_config` says how; \
+                 put the model's config.json beside the weights"
+            ),
+            elements,
+        ))
+    }
+
+    /// Refuses elements without scales and scales without elements, which would read as numbers.
+    pub fn refuse_orphans(&self, spellings: &[Spelling]) -> Result<()> {
+        let sides = spellings.iter().flat_map(|s| [(s.elements, s.scales.0), (s.scales, s.elements.0)]);
+        for ((suffix, dtype), partner) in sides {
+            let is_part = |part: &Part| part.dtype == dtype && part.shape.len() >= 2;
+            for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
+                let stem = stored.part.name.strip_suffix(suffix);
+                if let Some(stem) = stem.filter(|stem| self.get(stem, partner).is_none()) {
+                    let missing = error!(InvalidFile, "its other part, `{stem}{partner}`, is missing");
+                    return Err(located(missing, stored));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// All logical tensors, in order of their names. What no layout grouped stands for itself.
+    pub fn finish(self) -> Result<Vec<TensorInfo>> {
+        let Self { ungrouped, grouped: mut tensors } = self;
+        let is_quantized = !tensors.is_empty();
+        let is_activation_scale = |Part { name, shape, .. }: &Part| {
+            is_quantized && shape.len() <= 1 && ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
+        };
+        let rest = ungrouped.into_values().filter(|stored| !is_activation_scale(&stored.part));
+        tensors.extend(rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)));
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
+            return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));
+        }
+        Ok(tensors)
+    }
+}
+
+fn located(error: Error, stored: &Stored) -> Error {
+    Err::<(), _>(error).in_tensor(&stored.part.name).in_file(&stored.file.path).unwrap_err()
+}
+
+/// The spelling that two parts follow, or `None` if their types are those of another scheme.
+fn choose<'a>(
+    family: &'a [Spelling],
+    name: &str,
+    parts: [&Stored; 2],
+    declared: &impl Fn(&str) -> Vec<Format>,
+) -> Result<Option<(&'a Spelling, TensorInfo)>> {
+    let [elements, scales] = parts.map(|stored| &stored.part);
+    let mut typed = family.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
+    if typed.peek().is_none() {
+        return Ok(None);
+    }
+    let mut fitting: Vec<_> = typed.filter_map(|s| Some((s, s.read(name, parts, ScaleOrder::Rows)?))).collect();
+    let possible: Vec<_> = fitting.iter().map(|(spelling, _)| spelling.format).collect();
+    ensure!(
+        !possible.is_empty(),
+        InvalidFile,
+        "scales `{}` of shape {:?} do not fit {} elements of shape {:?}",
+        scales.name,
+        scales.shape,
+        elements.dtype,
+        elements.shape
+    );
+    let declared = declared(name);
+    fitting.retain(|(spelling, _)| declared.is_empty() || declared.contains(&spelling.format));
+    ensure!(!fitting.is_empty(), InvalidFile, "is stored as {possible:?}, but the config says {declared:?}");
+    let element_type = fitting[0].0.format.element_type();
+    let agree = fitting.iter().all(|(spelling, _)| spelling.format.element_type() == element_type);
+    ensure!(agree, InvalidFile, "could be any of {possible:?}, and the config does not say which");
+    Ok(fitting.into_iter().next())
+}

@@ -1,0 +1,54 @@
+//! AMD's Quark. Only its config tells the two kinds of FP6 apart.
+
+use globset::Glob;
+use serde_json::Value;
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::Spelling;
+use crate::error::Result;
+use crate::tensor::Format;
+
+/// Each format, and its `dtype` in the config.
+const DTYPES: [(Format, &str); 6] = [
+    (Format::MXFP4, "fp4"),
+    (Format::NVFP4, "fp4"),
+    (Format::MXFP6_E2M3, "fp6_e2m3"),
+    (Format::MXFP6_E3M2, "fp6_e3m2"),
+    (Format::MXFP8_E4M3, "fp8_e4m3"),
+    (Format::MXFP8_E5M2, "fp8_e5m2"),
+];
+
+pub(super) struct Quark;
+
+impl Description for Quark {
+    fn name(&self) -> &'static str {
+        "quark"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+        evidence.config.quant_method() == Some("quark")
+    }
+
+    fn spellings(&self) -> Vec<Spelling> {
+        DTYPES.map(|(format, _)| Spelling::usual(format)).into()
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        let quantization = evidence.config.quantization();
+        let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
+        let by_name: Vec<_> = by_name.filter_map(|(glob, own)| Some((Glob::new(glob).ok()?.compile_matcher(), own))).collect();
+        let by_type = &quantization["layer_type_quant_config"]["Linear"];
+        let general = if by_type.is_null() { &quantization["global_quant_config"] } else { by_type };
+        pool.gather(&self.spellings(), |name| {
+            let module = name.strip_suffix(".weight").unwrap_or(name);
+            formats(by_name.iter().find(|(glob, _)| glob.is_match(module)).map_or(general, |(_, own)| own))
+        })
+    }
+}
+
+fn formats(settings: &Value) -> Vec<Format> {
+    // NVFP4 is a list of two stages, of which the first is the elements'.
+    let weight = settings["weight"].get(0).unwrap_or(&settings["weight"]);
+    DTYPES.iter().filter(|(_, dtype)| weight["dtype"] == *dtype).map(|(format, _)| *format).collect()
+}

@@ -1,0 +1,140 @@
+//! One way to store one format: the names, types and shapes of its parts.
+
+use super::writable::Placement;
+use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::container::{Dtype, Part, Scalar, Stored};
+use crate::element::NumberType;
+use crate::tensor::{Format, checked_len, stored_order, swizzled_len};
+
+/// Names are suffixes, which replace the `dense` one at the end of the logical tensor's name.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spelling {
+    pub format: Format,
+    pub dense: &'static str,
+    pub elements: (&'static str, Scalar),
+    pub scales: (&'static str, Scalar),
+    pub factor: Option<(&'static str, FactorRole)>,
+    pub arrangement: Arrangement,
+}
+
+/// The shape of the elements of a tensor `[.., N, K]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Arrangement {
+    /// `[.., N, K]`, with as many codes in each stored number as it has room for.
+    Rows,
+    /// `[.., N, K]`, with one code in each byte.
+    Bytes,
+    /// `[.., N, blocks, bytes]`.
+    Blocks,
+    /// The same, for a logical tensor `[.., K, N]`.
+    TransposedBlocks,
+}
+
+impl Spelling {
+    /// The most common one: `weight` in bytes or FP8, beside `weight_scale`.
+    pub fn usual(format: Format) -> Self {
+        let elements = match format.element_type() {
+            NumberType::E4M3 => Scalar::F8_E4M3,
+            NumberType::E5M2 => Scalar::F8_E5M2,
+            _ => Scalar::U8,
+        };
+        let is_nvfp4 = format == Format::NVFP4;
+        Self {
+            format,
+            dense: "weight",
+            elements: ("weight", elements),
+            scales: ("weight_scale", if is_nvfp4 { Scalar::F8_E4M3 } else { Scalar::U8 }),
+            factor: is_nvfp4.then_some(("weight_scale_2", FactorRole::Multiply)),
+            arrangement: Arrangement::Rows,
+        }
+    }
+
+    pub fn names(&self) -> [&'static str; 3] {
+        [self.dense, self.elements.0, self.scales.0]
+    }
+
+    /// Whether the parts have the spelled types, or safetensors' own types for the format.
+    pub fn accepts(&self, elements: Dtype, scales: Dtype) -> bool {
+        (elements == self.elements.1 || self.is_typed(elements))
+            && (scales == self.scales.1 || scales.number_type() == Some(self.format.scale_type()))
+    }
+
+    fn is_typed(&self, elements: Dtype) -> bool {
+        elements.number_type() == Some(self.format.element_type())
+    }
+
+    /// The axis that blocks run along, in a tensor of this rank.
+    pub fn axis(&self, rank: usize) -> Option<usize> {
+        rank.checked_sub(if self.arrangement == Arrangement::TransposedBlocks { 2 } else { 1 })
+    }
+
+    /// The bits that each element takes, and those of each stored number.
+    fn bits(&self, elements: Dtype) -> (usize, usize) {
+        let own = self.format.element_type().bits() as usize;
+        (if self.arrangement == Arrangement::Bytes { 8 } else { own }, elements.bytes(8))
+    }
+
+    /// The shapes of the elements and the scales, for rows of `row_len` under `outer` axes.
+    fn shapes(&self, outer: &[usize], row_len: usize, elements: Dtype) -> [Vec<usize>; 2] {
+        let (block_len, (bits, stored_bits)) = (self.format.block_len(), self.bits(elements));
+        let blocks = row_len.div_ceil(block_len);
+        let row = match self.arrangement {
+            Arrangement::Rows | Arrangement::Bytes => &[row_len * bits / stored_bits][..],
+            _ => &[blocks, block_len * bits / stored_bits],
+        };
+        [[outer, row].concat(), [outer, &[blocks]].concat()]
+    }
+
+    /// The parts to write for a tensor whose name ends in the dense suffix.
+    pub fn place(&self, name: &str, shape: &[usize], axis: usize) -> Placement {
+        let stem = name.strip_suffix(self.dense).unwrap_or(name);
+        let part = |(suffix, dtype), shape| Part::new(format!("{stem}{suffix}"), dtype, shape);
+        let order = stored_order(shape.len(), axis);
+        let outer: Vec<_> = order[..order.len() - 1].iter().map(|&axis| shape[axis]).collect();
+        let [elements, scales] = self.shapes(&outer, shape[axis], self.elements.1.into());
+        Placement {
+            scales: Some(part(self.scales, scales)),
+            factors: self.factor.map(|(suffix, role)| (part((suffix, Scalar::F32), vec![1]), role)),
+            ..Placement::from(part(self.elements, elements))
+        }
+    }
+
+    /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.
+    pub fn read(&self, name: &str, parts: [&Stored; 2], order: ScaleOrder) -> Option<TensorInfo> {
+        let ([elements, scales], format) = (parts, self.format);
+        let (dtype, (bits, stored_bits)) = (elements.part.dtype, self.bits(elements.part.dtype));
+        let row_axes = if matches!(self.arrangement, Arrangement::Rows | Arrangement::Bytes) { 1 } else { 2 };
+        let (outer, row) = elements.part.shape.split_at(elements.part.shape.len().checked_sub(row_axes)?);
+        let row_len = row.iter().product::<usize>() * stored_bits / bits;
+        let [element_shape, scale_shape] = self.shapes(outer, row_len, dtype);
+
+        // Only a type that counts elements tells how long a short last block is.
+        let may_be_ragged = self.is_typed(dtype) && format.block_len() == 32 && (row_len * bits).is_multiple_of(8);
+        let packing = match row_len.is_multiple_of(format.block_len()) {
+            true if self.arrangement == Arrangement::Bytes => Packing::Bytes,
+            true => Packing::Blocks,
+            false => may_be_ragged.then_some(Packing::Unpadded)?,
+        };
+        let scales = match order {
+            ScaleOrder::Rows => (scales.part.shape == scale_shape).then(|| Scales::Rows(scales.clone()))?,
+            ScaleOrder::Swizzled => {
+                let [matrices @ .., rows, columns] = &scale_shape[..] else { return None };
+                let len = swizzled_len(*rows, *columns).checked_mul(matrices.iter().product())?;
+                (scales.part.len() == len).then(|| Scales::Swizzled(scales.clone(), *rows))?
+            }
+        };
+        let (mut shape, axis) = (outer.to_vec(), self.axis(outer.len() + 1)?);
+        shape.insert(axis, row_len);
+        (element_shape == elements.part.shape && checked_len(&shape).is_some()).then(|| {
+            let blocks = Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
+            TensorInfo { name: name.to_owned(), shape, storage: Storage::Blocks(Box::new(blocks)) }
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ScaleOrder {
+    Rows,
+    Swizzled,
+}

@@ -1,0 +1,111 @@
+//! torchao, which describes each tensor in the header's metadata.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::spelling::{Arrangement, ScaleOrder, Spelling};
+use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::error::{Locate, Result, ensure, error};
+use crate::tensor::Format;
+
+const NAMES_KEY: &str = "tensor_names";
+
+const ELEMENT_TYPES: [(Format, &str); 5] = [
+    (Format::MXFP4, "float4_e2m1fn_x2"),
+    (Format::MXFP6_E2M3, "fp6_e2m3"),
+    (Format::MXFP6_E3M2, "fp6_e3m2"),
+    (Format::MXFP8_E4M3, "float8_e4m3fn"),
+    (Format::MXFP8_E5M2, "float8_e5m2"),
+];
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(rename = "_type")]
+    class: String,
+    #[serde(rename = "_data")]
+    data: Value,
+    #[serde(rename = "_tensor_data_names")]
+    parts: Vec<String>,
+}
+
+pub(super) struct Torchao;
+
+impl Description for Torchao {
+    fn name(&self) -> &'static str {
+        "torchao"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+        evidence.metadata.contains_key(NAMES_KEY) || pool.parts().any(|part| part.name.ends_with("._weight_qdata"))
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        for (name, text) in evidence.metadata {
+            if let Ok(entry) = serde_json::from_str::<Entry>(text) {
+                entry.gather(name, pool).in_tensor(name)?;
+            }
+        }
+        let undescribed = pool.parts().find(|part| part.name.ends_with("_qdata"));
+        undescribed.map_or(Ok(()), |part| {
+            Err(error!(InvalidFile, "the header's metadata does not describe it")).in_tensor(&part.name)
+        })
+    }
+
+    /// It has a key for every tensor.
+    fn owns_metadata(&self, _: &str) -> bool {
+        true
+    }
+}
+
+impl Entry {
+    fn format(&self) -> Option<Format> {
+        let element = &self.data["elem_dtype"];
+        let element = element.get("_data").unwrap_or(element);
+        let standard = match &*self.class {
+            "MXTensor" => ELEMENT_TYPES.iter().find(|(_, name)| element == name)?.0,
+            "NVFP4Tensor" => Format::NVFP4,
+            _ => return None,
+        };
+        standard.with_block_len(self.data["block_size"].as_u64()? as usize).ok()
+    }
+
+    fn gather(&self, name: &str, pool: &mut Pool) -> Result<()> {
+        let (module, leaf) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
+        let stem = format!("{module}_{leaf}_");
+        // Every shard describes the whole model, and one may have been opened alone.
+        if self.parts.iter().all(|part| pool.get(&stem, part).is_none()) {
+            return Ok(());
+        }
+        let Some(format) = self.format() else {
+            let codes = pool.require(&stem, "qdata")?;
+            let others = self.parts.iter().filter_map(|part| pool.take(&stem, part)).collect();
+            let (shape, scheme) = (codes.part.shape.clone(), format!("torchao {}", self.class));
+            pool.add(TensorInfo { name: name.into(), shape, storage: Storage::Foreign { scheme, codes, others } });
+            return Ok(());
+        };
+        let (elements, scales) = (pool.require(&stem, "qdata")?, pool.require(&stem, "scale")?);
+        let has_factor = self.parts.iter().any(|part| part == "per_tensor_scale");
+        let factors = has_factor.then(|| pool.require(&stem, "per_tensor_scale")).transpose()?;
+        pool.take(&stem, "act_per_tensor_scale");
+
+        let arrangement = if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };
+        let spelling = Spelling { arrangement, ..Spelling::usual(format) };
+        let order = if self.data["is_swizzled_scales"] == true { ScaleOrder::Swizzled } else { ScaleOrder::Rows };
+        let (found, found_scales) = (&elements.part, &scales.part);
+        ensure!(
+            spelling.accepts(found.dtype, found_scales.dtype),
+            InvalidFile,
+            "{format} cannot be {} elements under {} scales",
+            found.dtype,
+            found_scales.dtype
+        );
+        let tensor = spelling.read(name, [&elements, &scales], order).ok_or_else(|| {
+            let (scales, elements) = (&found_scales.shape, &found.shape);
+            error!(InvalidFile, "scales of shape {scales:?} do not fit {format} elements of shape {elements:?}")
+        })?;
+        pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))
+    }
+}

@@ -1,0 +1,163 @@
+//! What a layout adds to its description, so that it can be written.
+
+use std::path::Path;
+
+use super::description::Description;
+use super::spelling::Spelling;
+use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::config::{CONFIG_FILE, Config};
+use crate::checkpoint::roles::Role;
+use crate::container::{Dtype, Metadata, Part, gguf};
+use crate::error::{Result, error};
+use crate::tensor::Format;
+
+/// What a checkpoint tells an engine to do with the inputs of its quantized layers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activations {
+    /// Leave them as they are: only weights are quantized.
+    #[default]
+    Dense,
+    /// Quantize them at run time, to the format of the weights. Only compressed-tensors can say
+    /// so, and only for MX formats.
+    Dynamic,
+}
+
+/// The model that is being written.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Model<'a> {
+    pub config: Option<&'a Config>,
+    pub folder: Option<&'a Path>,
+    pub activations: Activations,
+}
+
+impl Model<'_> {
+    pub fn config(&self) -> Result<&Config> {
+        self.config.ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
+    }
+}
+
+/// A logical tensor to be written.
+#[derive(Clone, Debug)]
+pub(crate) struct Item {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub role: Role,
+    pub content: Content,
+    /// The name of its file, if that stands outside the index.
+    pub extra_file: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Content {
+    Plain(Dtype),
+    Blocks { format: Format, axis: usize, factor_count: usize, factor_role: FactorRole },
+}
+
+impl Content {
+    /// Blocks with a single factor that multiplies, as quantizing makes them.
+    pub fn blocks(format: Format, axis: usize) -> Self {
+        Self::Blocks { format, axis, factor_count: 1, factor_role: FactorRole::Multiply }
+    }
+}
+
+impl Item {
+    pub fn format(&self) -> Option<Format> {
+        if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
+    }
+
+    /// The name of its module, if it is that module's weight.
+    pub fn module(&self) -> Option<&str> {
+        self.name.strip_suffix(".weight")
+    }
+}
+
+/// The stored tensors that an item becomes.
+pub(crate) struct Placement {
+    pub elements: Part,
+    pub scales: Option<Part>,
+    pub factors: Option<(Part, FactorRole)>,
+    /// Within each run of this many rows, the two halves are stored interleaved.
+    pub interleaved_rows: Option<usize>,
+    /// A key and its text, for the header of the file that holds the item.
+    pub metadata: Option<(String, String)>,
+}
+
+impl From<Part> for Placement {
+    fn from(elements: Part) -> Self {
+        Self { elements, scales: None, factors: None, interleaved_rows: None, metadata: None }
+    }
+}
+
+/// What tells a loader how to read the tensors.
+#[derive(Default)]
+pub(crate) struct Labels {
+    /// Starts as the source's, without its quantization.
+    pub config: Config,
+    pub metadata: Metadata,
+    pub gguf_keys: Vec<(String, gguf::Value)>,
+    /// Small tensors that the layout derives from the config.
+    pub derived: Vec<(Part, Vec<f32>)>,
+}
+
+pub(crate) trait Writable: Description {
+    /// The programs that load the result.
+    fn loaded_by(&self) -> &'static str;
+
+    fn holds(&self, format: Format) -> bool {
+        self.spelling(format).is_some()
+    }
+
+    /// Whether NVFP4 may have a factor other than 1.
+    fn holds_factors(&self) -> bool {
+        true
+    }
+
+    /// Whether its engines fuse layers, which must then share a format.
+    fn fuses_layers(&self) -> bool {
+        false
+    }
+
+    /// Refuses a model that it cannot hold, whichever tensors are quantized.
+    fn check_model(&self, _model: &Model<'_>, _items: &[Item]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
+    fn objection(&self, _model: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
+        self.spelling(format).and_then(|spelling| misfit(item, axis, &spelling, format.block_len()))
+    }
+
+    fn place(&self, _model: &Model<'_>, item: &Item) -> Result<Placement> {
+        match item.content {
+            Content::Plain(dtype) => Ok(Part::new(&item.name, dtype, &*item.shape).into()),
+            Content::Blocks { format, axis, .. } => {
+                let spelling = self.spelling(format);
+                let spelling = spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
+                Ok(spelling.place(&item.name, &item.shape, axis))
+            }
+        }
+    }
+
+    fn label(&self, _model: &Model<'_>, _items: &[Item], _labels: &mut Labels) -> Result<()> {
+        Ok(())
+    }
+
+    fn spelling(&self, format: Format) -> Option<Spelling> {
+        self.spellings().into_iter().find(|spelling| spelling.format == format)
+    }
+}
+
+/// Why a tensor does not have the name, the axis or the width that a spelling needs.
+pub(super) fn misfit(item: &Item, axis: usize, spelling: &Spelling, unit_len: usize) -> Option<String> {
+    let width = item.shape[axis];
+    if matches!(item.role, Role::Experts(_)) && !item.name.ends_with(spelling.dense) {
+        Some("fused experts, which this layout cannot hold".into())
+    } else if !item.name.ends_with(spelling.dense) || spelling.axis(item.shape.len()) != Some(axis) {
+        Some("not a weight that this layout can hold".into())
+    } else if !width.is_multiple_of(unit_len) {
+        Some(format!("width {width} is not a multiple of {unit_len}, as this layout needs"))
+    } else {
+        None
+    }
+}

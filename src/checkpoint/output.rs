@@ -1,0 +1,214 @@
+//! The plan of an output: every file, and the place of every byte, from headers alone.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::blocks::FactorRole;
+use super::config::CONFIG_FILE;
+use super::folder::{INDEX_FILE, WEIGHTS_FILE};
+use super::layout::{Activations, Item, Labels, Layout, Model, Placement};
+use super::side_files::SideFiles;
+use super::staging::Destination;
+use super::target::Target;
+use crate::container::{Dtype, Metadata, Part, gguf, safetensors};
+use crate::error::{Locate, Result, ensure};
+
+/// The place of one stored tensor.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slot {
+    pub file: usize,
+    pub offset: u64,
+    pub bytes: u64,
+    pub dtype: Dtype,
+}
+
+/// The places of an item's parts.
+#[derive(Debug)]
+pub(super) struct Slots {
+    pub elements: Slot,
+    pub scales: Option<Slot>,
+    pub factors: Option<(Slot, FactorRole)>,
+    pub interleaved_rows: Option<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct OutputFile {
+    pub name: String,
+    /// A header, or all of a text file.
+    pub start: Vec<u8>,
+    pub len: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Output {
+    pub items: Vec<Item>,
+    pub(super) slots: Vec<Slots>,
+    pub(super) files: Vec<OutputFile>,
+    pub(super) derived: Vec<(Slot, Vec<f32>)>,
+    /// The files to copy: from where, and to which path within the output.
+    pub(super) copies: Vec<(PathBuf, PathBuf)>,
+    pub(super) is_file: bool,
+    pub destination: Destination,
+}
+
+/// What an output inherits from the checkpoint that it is made from.
+#[derive(Default)]
+pub(crate) struct Origin<'a> {
+    pub model: Model<'a>,
+    pub metadata: Metadata,
+    pub side_files: SideFiles,
+    /// Everything that must not be overwritten.
+    pub paths: Vec<PathBuf>,
+}
+
+impl Layout {
+    /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
+    pub(crate) fn check_model(self, target: &Target, model: &Model<'_>, items: &[Item]) -> Result<()> {
+        let writable = self.writable()?;
+        ensure!(
+            target.is_gguf() == (self == Self::GGUF),
+            InvalidArgument,
+            "the output must end in .gguf if, and only if, its layout is gguf; it is {self}"
+        );
+        let needs_config = ![Self::GGUF, Self::NATIVE, Self::DENSE].contains(&self);
+        ensure!(
+            !(needs_config && target.is_file()),
+            InvalidArgument,
+            "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
+        );
+        ensure!(
+            model.activations == Activations::Dense || self == Self::COMPRESSED_TENSORS,
+            Unsupported,
+            "layout {self} cannot declare quantized activations; compressed-tensors can"
+        );
+        self.explain(writable.check_model(model, items))
+    }
+
+    fn explain<T>(self, result: Result<T>) -> Result<T> {
+        let way_out = if self == Self::NATIVE { "" } else { "; `--layout native` holds any model" };
+        result.map_err(|error| error.between(&format!("layout {self} cannot hold this model: "), way_out))
+    }
+}
+
+impl Output {
+    /// The layout must have [checked](Layout::check_model) the items, and have no objections.
+    pub fn new(target: &Target, layout: Layout, items: Vec<Item>, origin: &Origin<'_>) -> Result<Self> {
+        let destination = Destination::new(target, &origin.paths)?;
+        let (writable, model) = (layout.writable()?, &origin.model);
+        let mut labels = Labels { metadata: origin.metadata.clone(), ..Labels::default() };
+        labels.metadata.insert("format".into(), "pt".into());
+        labels.config = model.config.cloned().unwrap_or_default();
+        labels.config.remove_quantization();
+        layout.explain(writable.label(model, &items, &mut labels))?;
+
+        let place = |item: &Item| layout.explain(writable.place(model, item).in_tensor(&item.name));
+        let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
+        placements.extend(labels.derived.iter().map(|(part, _)| part.clone().into()));
+        let mut names = HashSet::new();
+        if let Some(part) = placements.iter().flat_map(parts).find(|part| !names.insert(&part.name)) {
+            ensure!(false, InvalidArgument, "two tensors would be stored as `{}`", part.name);
+        }
+
+        let (mut files, mut slots, mut index) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+        let shards = shards(target, &items, &placements);
+        for Shard { name, members, is_indexed } in &shards {
+            let own = || members.iter().map(|&member| &placements[member]);
+            let parts: Vec<_> = own().flat_map(parts).collect();
+            let blueprint = if layout == Layout::GGUF {
+                gguf::blueprint(&parts, &labels.gguf_keys)?
+            } else {
+                let mut metadata = labels.metadata.clone();
+                metadata.extend(own().filter_map(|placement| placement.metadata.clone()));
+                safetensors::blueprint(&parts, &metadata)?
+            };
+            let mut offsets = blueprint.offsets.into_iter();
+            let mut slot = |part: &Part| {
+                let offset = offsets.next().expect("one for each part");
+                Slot { file: files.len(), offset, bytes: part.bytes(), dtype: part.dtype }
+            };
+            slots.extend(members.iter().copied().zip(own().map(|placement| Slots {
+                elements: slot(&placement.elements),
+                scales: placement.scales.as_ref().map(&mut slot),
+                factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
+                interleaved_rows: placement.interleaved_rows,
+            })));
+            index.extend(parts.iter().filter(|_| *is_indexed).map(|part| (&part.name, (name, part.bytes()))));
+            files.push(OutputFile { name: name.clone(), start: blueprint.header, len: blueprint.len });
+        }
+
+        let mut add_text = |name: &str, text: String| {
+            files.push(OutputFile { name: name.into(), len: text.len() as u64, start: text.into_bytes() });
+        };
+        if shards.iter().filter(|shard| shard.is_indexed).count() > 1 {
+            let total: u64 = index.values().map(|(_, bytes)| bytes).sum();
+            let map: BTreeMap<_, _> = index.iter().map(|(tensor, (file, _))| (tensor, file)).collect();
+            add_text(INDEX_FILE, format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map})));
+        }
+        if model.config.is_some() && !target.is_file() {
+            add_text(CONFIG_FILE, labels.config.to_text());
+        }
+
+        let mut slots: Vec<_> = slots.into_values().collect();
+        let derived = slots.split_off(items.len()).into_iter().zip(labels.derived);
+        let derived = derived.map(|(slots, (_, values))| (slots.elements, values)).collect();
+        let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
+        let copies = copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
+        Ok(Self { items, slots, files, derived, copies, is_file: target.is_file(), destination })
+    }
+
+    /// The bytes that an item takes, with its scales and factors.
+    pub fn stored_bytes(&self, item: usize) -> u64 {
+        let Slots { elements, scales, factors, .. } = &self.slots[item];
+        elements.bytes + scales.map_or(0, |slot| slot.bytes) + factors.map_or(0, |(slot, _)| slot.bytes)
+    }
+
+    /// The type that a plain item is stored in.
+    pub fn dtype(&self, item: usize) -> Dtype {
+        self.slots[item].elements.dtype
+    }
+
+    /// The size of the files that hold tensors.
+    pub fn weight_bytes(&self) -> u64 {
+        self.files.iter().filter(|file| !file.name.ends_with(".json")).map(|file| file.len).sum()
+    }
+}
+
+fn parts(placement: &Placement) -> impl Iterator<Item = &Part> {
+    let factors = placement.factors.iter().map(|(part, _)| part);
+    [&placement.elements].into_iter().chain(&placement.scales).chain(factors)
+}
+
+struct Shard {
+    name: String,
+    /// Indices of placements.
+    members: Vec<usize>,
+    is_indexed: bool,
+}
+
+/// Fills files in order. The parts of one tensor always share a file.
+fn shards(target: &Target, items: &[Item], placements: &[Placement]) -> Vec<Shard> {
+    let (mut main, mut extra, mut filled) = (vec![Vec::new()], BTreeMap::<_, Vec<_>>::new(), 0);
+    for (index, placement) in placements.iter().enumerate() {
+        let extra_file = items.get(index).and_then(|item| item.extra_file.as_ref());
+        if let Some(name) = extra_file.filter(|_| !target.is_file()) {
+            extra.entry(name.clone()).or_default().push(index);
+            continue;
+        }
+        let bytes: u64 = parts(placement).map(Part::bytes).sum();
+        if filled > 0 && filled + bytes > target.max_shard_size && !target.is_file() {
+            main.push(Vec::new());
+            filled = 0;
+        }
+        filled += bytes;
+        main.last_mut().expect("starts with one").push(index);
+    }
+    let count = main.len();
+    let name = |number| match count {
+        1 => WEIGHTS_FILE.to_owned(),
+        _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+    };
+    let main = main.into_iter().zip(1..).map(|(members, number)| Shard { name: name(number), members, is_indexed: true });
+    main.chain(extra.into_iter().map(|(name, members)| Shard { name, members, is_indexed: false })).collect()
+}

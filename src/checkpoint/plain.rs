@@ -1,0 +1,103 @@
+//! Reading values that are stored as they are, of any scalar type, as any float.
+
+use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::block::packing;
+use crate::container::{Dtype, Scalar, Stored};
+use crate::element::{Float, FloatSlice, FloatSliceMut};
+use crate::error::{Result, ensure, error};
+use crate::kernel::Backend;
+
+/// The safetensors type of `T`.
+pub(crate) fn scalar_of<T: Float>() -> Scalar {
+    match T::erase(&[]) {
+        FloatSlice::F64(_) => Scalar::F64,
+        FloatSlice::F32(_) => Scalar::F32,
+        FloatSlice::F16(_) => Scalar::F16,
+        FloatSlice::Bf16(_) => Scalar::BF16,
+    }
+}
+
+/// Evaluates an expression with `$float` as the type for a wide float [`Dtype`]; `f32` for others.
+macro_rules! with_float {
+    ($dtype:expr, $float:ident => $body:expr) => {
+        match $crate::container::Dtype::from($dtype) {
+            dtype if dtype == $crate::container::Scalar::BF16 => { type $float = half::bf16; $body }
+            dtype if dtype == $crate::container::Scalar::F16 => { type $float = half::f16; $body }
+            dtype if dtype == $crate::container::Scalar::F64 => { type $float = f64; $body }
+            _ => { type $float = f32; $body }
+        }
+    };
+}
+pub(crate) use with_float;
+
+/// Fills `values` from the element at `first`. A finite value beyond `T`'s range is an error.
+pub(super) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [T]) -> Result<()> {
+    let dtype = stored.part.dtype;
+    if dtype == scalar_of::<T>() {
+        return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));
+    } else if dtype.is_wide_float() {
+        return with_float!(dtype, Own => convert(&read_as::<Own>(stored, first, values.len())?, values));
+    }
+    macro_rules! integers {
+        ($($scalar:pat => $integer:ty),+) => {
+            match dtype {
+                $(Dtype::Scalar($scalar) => {
+                    read_as::<$integer>(stored, first, values.len())?.into_iter().map(|n| n as f64).collect()
+                })+
+                _ => narrow_floats(stored, first, values.len())?,
+            }
+        };
+    }
+    let wide: Vec<f64> = integers!(
+        Scalar::BOOL | Scalar::U8 => u8, Scalar::U16 => u16, Scalar::U32 => u32, Scalar::U64 => u64,
+        Scalar::I8 => i8, Scalar::I16 => i16, Scalar::I32 => i32, Scalar::I64 => i64
+    );
+    convert(&wide, values)
+}
+
+fn read_as<N: Pod>(stored: &Stored, first: usize, len: usize) -> Result<Vec<N>> {
+    let mut numbers = bytemuck::zeroed_vec(len);
+    stored.read_into(first * size_of::<N>(), bytemuck::cast_slice_mut(&mut numbers))?;
+    Ok(numbers)
+}
+
+fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> {
+    let dtype = stored.part.dtype;
+    let ty = dtype.number_type().ok_or_else(|| error!(Unsupported, "{dtype} values are not real numbers"))?;
+    let (skipped, bits) = (first % 8, ty.bits() as usize);
+    let packed = stored.read((first - skipped) * bits / 8..((first + len) * bits).div_ceil(8))?;
+    let mut codes = vec![0; skipped + len];
+    packing::unpack(ty.bits(), &packed, &mut codes);
+    Ok(codes[skipped..].iter().map(|&code| ty.value(code.into())).collect())
+}
+
+/// Rounds each value once. A finite value beyond `T`'s range is an error.
+pub(crate) fn convert<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()> {
+    match (F::erase(from), T::erase_mut(to)) {
+        (FloatSlice::Bf16(from), FloatSliceMut::F32(to)) => {
+            // `half` quiets NaN on the way, which keeps its loop from being vectorized.
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
+        }
+        (FloatSlice::F16(from), FloatSliceMut::F32(to)) => from.convert_to_f32_slice(to),
+        (FloatSlice::F32(from), FloatSliceMut::F32(to)) => to.copy_from_slice(from),
+        (FloatSlice::F32(from), FloatSliceMut::F16(to)) => <[f16]>::convert_from_f32_slice(to, from),
+        (FloatSlice::F32(from), FloatSliceMut::Bf16(to)) => <[bf16]>::convert_from_f32_slice(to, from),
+        _ => to.iter_mut().zip(from).for_each(|(to, from)| *to = T::narrow(from.widen())),
+    }
+    if size_of::<T>() <= size_of::<F>() && first_non_finite(to).is_some() {
+        for (from, to) in from.iter().zip(to) {
+            let fits = to.widen().is_finite() || !from.widen().is_finite();
+            ensure!(fits, NonFinite, "holds {from:?}, which is beyond the range of {}", T::NAME);
+        }
+    }
+    Ok(())
+}
+
+/// The index of the first NaN or infinity.
+pub(crate) fn first_non_finite<T: Float>(values: &[T]) -> Option<usize> {
+    let all_finite = Backend::current().amax(T::erase(values)).is_finite();
+    if all_finite { None } else { values.iter().position(|value| !value.widen().is_finite()) }
+}

@@ -1,0 +1,245 @@
+//! Opening a checkpoint, and reading tensors from it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use ndarray::{ArrayD, Axis};
+
+use super::config::{CONFIG_FILE, Config};
+use super::folder::{Files, Weights, has_extension};
+use super::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
+use super::side_files::SideFiles;
+use super::tensor_info::TensorInfo;
+use super::window::times;
+use crate::container::{Mapper, Metadata};
+use crate::element::Float;
+use crate::error::{Locate, Result, ensure, error, near_misses};
+use crate::tensor::{MxTensor, stored_order};
+
+/// A model or a file of tensors, in any [`Layout`].
+///
+/// Opening reads and checks the headers only; each call then reads what it is asked for. Errors
+/// name the file and the tensor. NaN scales are always an error, never silently NaN values.
+///
+/// ```
+/// use microscale::{Checkpoint, Format};
+///
+/// let checkpoint = Checkpoint::open("fixtures/layouts/gpt-oss/model")?;
+/// assert_eq!(checkpoint.layout().to_string(), "gpt-oss");
+///
+/// let expert = checkpoint.tensor_at("model.layers.0.mlp.experts.down_proj", 1)?;
+/// assert_eq!((expert.format(), expert.shape()), (Format::MXFP4, &[32, 64][..]));
+///
+/// let norm = checkpoint.array("model.norm.weight")?;
+/// assert_eq!(norm.shape(), [64]);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    layout: Layout,
+    /// In order of their names.
+    tensors: Vec<TensorInfo>,
+    pub(crate) config: Option<Config>,
+    /// What the headers hold that is not the layout's own.
+    pub(crate) metadata: Metadata,
+    pub(crate) files: Files,
+}
+
+impl Checkpoint {
+    /// Opens a folder, which may be sharded, or a `.safetensors` or `.gguf` file.
+    ///
+    /// # Errors
+    ///
+    /// If a file is missing, truncated or malformed, or the layout is ambiguous.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path.as_ref(), None).in_file(path.as_ref())
+    }
+
+    /// Like [`open`](Self::open), but maps the files, so that tensors whose layout stores plain
+    /// planes borrow them without a copy.
+    ///
+    /// # Safety
+    ///
+    /// No process may change or shorten the files while the checkpoint, or a tensor read from
+    /// it, is alive.
+    ///
+    /// # Errors
+    ///
+    /// As [`open`](Self::open).
+    #[expect(unsafe_code, reason = "only the caller can vouch for the files")]
+    pub unsafe fn open_mapped(path: impl AsRef<Path>) -> Result<Self> {
+        // SAFETY: the caller promises that the files stay as they are while a map is alive.
+        let map = |file: &File| unsafe { Mmap::map(file) };
+        Self::open_with(path.as_ref(), Some(&map)).in_file(path.as_ref())
+    }
+
+    fn open_with(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
+        let is_folder = path.is_dir();
+        let Weights { tensors, mut metadata, files } = match is_folder {
+            true => Weights::from_folder(path, mapper)?,
+            false => Weights::from_file(path, mapper)?,
+        };
+        let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
+        let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
+            let modelopt = folder.map(|folder| Config::read_if_present(&folder.join(MODELOPT_CONFIG_FILE)));
+            let modelopt = modelopt.transpose()?.flatten();
+            let config = &config.clone().unwrap_or_default();
+            layout::assemble(&Evidence { config, modelopt: modelopt.as_ref(), metadata: &metadata, is_gguf }, stored)
+        };
+        let (config, (layout, tensors)) = if is_folder && !is_gguf {
+            let config = Config::read_if_present(&path.join(CONFIG_FILE))?;
+            let assembled = assemble(&config, Some(path), tensors)?;
+            (config, assembled)
+        } else {
+            // A file that cannot explain itself may have been picked from a model's folder.
+            let assembled = assemble(&None, None, tensors.clone()).or_else(|alone| {
+                let beside = Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
+                if beside.is_some() { assemble(&beside, path.parent(), tensors) } else { Err(alone) }
+            })?;
+            (None, assembled)
+        };
+        metadata.retain(|key, _| !layout.owns_metadata(key));
+        Ok(Self { path: path.to_owned(), layout, tensors, config, metadata, files })
+    }
+
+    /// The path that it was opened from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The layout that was detected.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// Every tensor, in order of their names. Activation scales are not among them.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    /// The description of one tensor.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such tensor. The message suggests similar names.
+    pub fn info(&self, name: &str) -> Result<&TensorInfo> {
+        let missing = || {
+            let hint = near_misses(name, self.tensors.iter().map(TensorInfo::name));
+            error!(NotFound, "has no tensor `{name}`{hint}")
+        };
+        self.find(name).ok_or_else(missing).in_file(&self.path)
+    }
+
+    /// Reads an MX or NVFP4 tensor as it is stored.
+    ///
+    /// # Errors
+    ///
+    /// If it is missing, is in no [`Format`](crate::Format), has NaN scales, or cannot be read.
+    pub fn tensor(&self, name: &str) -> Result<MxTensor> {
+        self.read_blocks(name, None)
+    }
+
+    /// Reads only a range of the outermost stored axis, such as some rows or some experts.
+    ///
+    /// # Errors
+    ///
+    /// As [`tensor`](Self::tensor), or if there is no such range.
+    pub fn tensor_slice(&self, name: &str, range: Range<usize>) -> Result<MxTensor> {
+        self.read_blocks(name, Some(range))
+    }
+
+    /// Reads only one index of the outermost stored axis, such as one expert.
+    ///
+    /// # Errors
+    ///
+    /// As [`tensor`](Self::tensor), or if there is no such index.
+    pub fn tensor_at(&self, name: &str, index: usize) -> Result<MxTensor> {
+        Ok(self.tensor_slice(name, index..index.saturating_add(1))?.without_outer_axis())
+    }
+
+    /// Reads any tensor, decoded to `f32`.
+    ///
+    /// # Errors
+    ///
+    /// As [`array_as`](Self::array_as).
+    pub fn array(&self, name: &str) -> Result<ArrayD<f32>> {
+        self.array_as(name)
+    }
+
+    /// Reads any tensor, decoded to `T`.
+    ///
+    /// # Errors
+    ///
+    /// If it is missing or cannot be read, if its scheme is not one that is decoded, if a value
+    /// is beyond the range of `T`, or if a quantized value is NaN.
+    pub fn array_as<T: Float>(&self, name: &str) -> Result<ArrayD<T>> {
+        let info = self.info(name)?;
+        info.read_array(0..info.geometry().rows(), &info.shape)
+    }
+
+    /// Decodes only a range of the outermost stored axis, such as some rows of an embedding.
+    ///
+    /// # Errors
+    ///
+    /// As [`array_as`](Self::array_as), or if there is no such range.
+    pub fn array_slice<T: Float>(&self, name: &str, range: Range<usize>) -> Result<ArrayD<T>> {
+        let info = self.info(name)?;
+        let (rows, shape) = info.blame(select(info, Some(range)))?;
+        info.read_array(rows, &shape)
+    }
+
+    /// Counts the blocks of a tensor whose scale is NaN; 0 for a tensor that has no blocks.
+    ///
+    /// # Errors
+    ///
+    /// If it is missing or cannot be read.
+    pub fn count_nan_scales(&self, name: &str) -> Result<usize> {
+        let info = self.info(name)?;
+        let Some(blocks) = info.blocks() else { return Ok(0) };
+        let count = |window| blocks.count_nan_scales(info.geometry(), &window);
+        info.blame(info.windows(blocks.axis).map(count).sum())
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&TensorInfo> {
+        let index = self.tensors.binary_search_by(|info| info.name().cmp(name));
+        index.ok().map(|index| &self.tensors[index])
+    }
+
+    /// The folder, if it was opened as one.
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        Some(self.path()).filter(|path| path.is_dir())
+    }
+
+    pub(crate) fn side_files(&self) -> Result<SideFiles> {
+        self.folder().map_or(Ok(SideFiles::default()), |folder| SideFiles::find(folder, &self.files))
+    }
+
+    fn read_blocks(&self, name: &str, range: Option<Range<usize>>) -> Result<MxTensor> {
+        let info = self.info(name)?;
+        info.check_decodable()?;
+        let read = || {
+            let blocks = info.blocks().ok_or_else(|| {
+                error!(Unsupported, "is {}, which has no MX blocks; read it as an array", info.encoding())
+            })?;
+            let (geometry, (rows, shape)) = (info.geometry(), select(info, range)?);
+            let stored_shape: Vec<_> = stored_order(shape.len(), blocks.axis).iter().map(|&a| shape[a]).collect();
+            blocks.read_as(geometry, &geometry.window_of(rows), &stored_shape)?.move_block_axis(Axis(blocks.axis))
+        };
+        info.blame(read())
+    }
+}
+
+/// The rows and the shape of a range of the outermost stored axis, or of the whole tensor.
+fn select(info: &TensorInfo, range: Option<Range<usize>>) -> Result<(Range<usize>, Vec<usize>)> {
+    let (rows, mut shape) = (info.geometry().rows(), info.shape.clone());
+    let Some(range) = range else { return Ok((0..rows, shape)) };
+    let axis = usize::from(info.row_axis() == 0);
+    let inside = range.start <= range.end && shape.get(axis).is_some_and(|&len| range.end <= len);
+    ensure!(inside, Shape, "{range:?} is outside the outermost stored axis of shape {shape:?}");
+    let rows_each = rows.checked_div(shape[axis]).unwrap_or(0);
+    shape[axis] = range.len();
+    Ok((times(range, rows_each), shape))
+}

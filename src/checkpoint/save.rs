@@ -1,0 +1,119 @@
+//! Saving tensors from memory.
+
+use ndarray::{ArrayBase, ArrayRef, ArrayViewD, Data, Dimension};
+
+use super::blocks::FactorRole;
+use super::layout::{Content, Item, Layout, Model};
+use super::output::{Origin, Output};
+use super::plain::scalar_of;
+use super::roles::Role;
+use super::target::Target;
+use super::writer::Writer;
+use crate::element::Float;
+use crate::error::{Locate, Result, ensure};
+use crate::progress::Monitor;
+use crate::tensor::MxTensor;
+
+/// A borrowed tensor to [`save`]: an [`MxTensor`], or an array of any [`Float`].
+#[derive(Debug)]
+pub struct TensorRef<'a>(Box<dyn Savable + 'a>);
+
+trait Savable: std::fmt::Debug + Send + Sync {
+    fn describe(&self) -> (&[usize], Content);
+    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()>;
+}
+
+impl Savable for &MxTensor {
+    fn describe(&self) -> (&[usize], Content) {
+        let (format, axis, factors) = (self.format(), self.block_axis().index(), self.factors());
+        let (factor_count, factor_role) = (factors.len(), FactorRole::fitting(factors));
+        (self.shape(), Content::Blocks { format, axis, factor_count, factor_role })
+    }
+
+    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()> {
+        writer.write_tensor(item, self)
+    }
+}
+
+impl<T: Float> Savable for ArrayViewD<'_, T> {
+    fn describe(&self) -> (&[usize], Content) {
+        (self.shape(), Content::Plain(scalar_of::<T>().into()))
+    }
+
+    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()> {
+        let values = self.as_standard_layout();
+        writer.write_bytes(item, 0, bytemuck::cast_slice(values.as_slice().expect("in standard layout")))
+    }
+}
+
+impl<'a> From<&'a MxTensor> for TensorRef<'a> {
+    fn from(tensor: &'a MxTensor) -> Self {
+        Self(Box::new(tensor))
+    }
+}
+
+impl<'a, T: Float, D: Dimension> From<&'a ArrayRef<T, D>> for TensorRef<'a> {
+    fn from(array: &'a ArrayRef<T, D>) -> Self {
+        Self(Box::new(array.view().into_dyn()))
+    }
+}
+
+impl<'a, T: Float, S: Data<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> for TensorRef<'a> {
+    fn from(array: &'a ArrayBase<S, D>) -> Self {
+        Self::from(&**array)
+    }
+}
+
+/// Saves named tensors in the [native](Layout::NATIVE) layout.
+///
+/// For a mix of quantized and dense tensors, wrap each in a [`TensorRef`].
+///
+/// ```
+/// use microscale::ndarray::Array;
+/// use microscale::{Checkpoint, Format, Quantizer, TensorRef};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("layer.safetensors");
+/// let weight = Quantizer::new(Format::MXFP4).quantize(&Array::from_elem((2, 40), 0.75_f32))?;
+/// let bias = Array::from_elem(2, 0.1_f32);
+/// microscale::save(&path, [("weight", TensorRef::from(&weight)), ("bias", TensorRef::from(&bias))])?;
+///
+/// let checkpoint = Checkpoint::open(&path)?;
+/// assert_eq!(checkpoint.tensor("weight")?, weight);
+/// assert_eq!(checkpoint.array("bias")?, bias.into_dyn());
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If the target exists or asks for another layout, if names repeat, if a tensor has NaN scales,
+/// or if writing fails. Nothing is left behind.
+pub fn save<'a>(
+    target: impl Into<Target>,
+    tensors: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
+) -> Result<()> {
+    let target = target.into();
+    let tensors = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor.into())).collect();
+    save_all(&target, tensors).in_file(target.path())
+}
+
+fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Result<()> {
+    let layout = target.layout.unwrap_or(Layout::NATIVE);
+    ensure!(layout == Layout::NATIVE, Unsupported, "tensors are saved as native; {layout} needs a whole model");
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    if let Some([(name, _), _]) = tensors.array_windows().find(|[a, b]| a.0 == b.0) {
+        ensure!(false, InvalidArgument, "two tensors are named `{name}`");
+    }
+    let item = |(name, tensor): &(String, TensorRef<'_>)| {
+        let (shape, content) = tensor.0.describe();
+        Item { name: name.clone(), shape: shape.to_vec(), role: Role::Parameter, content, extra_file: None }
+    };
+    let items: Vec<_> = tensors.iter().map(item).collect();
+    layout.check_model(target, &Model::default(), &items)?;
+    let output = Output::new(target, layout, items, &Origin::default())?;
+    let writer = Writer::new(&output)?;
+    for (item, (name, tensor)) in tensors.iter().enumerate() {
+        tensor.0.write(&writer, item).in_tensor(name)?;
+    }
+    writer.finish(&Monitor::silent())
+}

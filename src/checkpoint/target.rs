@@ -1,0 +1,82 @@
+//! Where and how a checkpoint is written.
+
+use std::path::{Path, PathBuf};
+
+use super::folder::has_extension;
+use super::layout::Layout;
+
+/// What to do if the output is already there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum IfExists {
+    /// Return an error.
+    #[default]
+    Refuse,
+    /// Replace it once the new one is whole. A folder that is not a checkpoint is still refused.
+    Replace,
+}
+
+/// A place to write a checkpoint: one file if the path ends in `.safetensors` or `.gguf`, else a
+/// folder. Any path converts into one with the default options.
+///
+/// Output appears whole or not at all, and is flushed before it appears.
+///
+/// ```
+/// use microscale::{IfExists, Layout, Target};
+///
+/// let target = Target::new("llama-mlx").layout(Layout::MLX).if_exists(IfExists::Replace);
+/// assert!(target.path().ends_with("llama-mlx"));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Target {
+    path: PathBuf,
+    pub(crate) layout: Option<Layout>,
+    pub(super) max_shard_size: u64,
+    pub(super) if_exists: IfExists,
+}
+
+impl Target {
+    /// With the layout that suits the model, shards of 5 GB, and nothing replaced.
+    pub fn new(path: impl AsRef<Path>) -> Self {
+        let (path, if_exists) = (path.as_ref().to_owned(), IfExists::Refuse);
+        Self { path, layout: None, max_shard_size: 5_000_000_000, if_exists }
+    }
+
+    /// The layout to write.
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.layout = Some(layout);
+        self
+    }
+
+    /// The bytes of tensors in each file of a folder. A larger tensor gets a file to itself.
+    pub fn max_shard_size(mut self, bytes: u64) -> Self {
+        self.max_shard_size = bytes;
+        self
+    }
+
+    /// What to do if the output is already there.
+    pub fn if_exists(mut self, if_exists: IfExists) -> Self {
+        self.if_exists = if_exists;
+        self
+    }
+
+    /// The path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        has_extension(&self.path, "gguf")
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        self.is_gguf() || has_extension(&self.path, "safetensors")
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for Target {
+    fn from(path: P) -> Self {
+        Self::new(path)
+    }
+}

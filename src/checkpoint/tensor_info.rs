@@ -1,0 +1,129 @@
+//! A logical tensor, and the stored tensors that make it up.
+
+use std::path::Path;
+
+use ndarray::Axis;
+
+use super::blocks::Blocks;
+use super::companions::{Affine, Tiles};
+use super::window::{Geometry, Window};
+use crate::container::{Dtype, Part, Stored};
+use crate::error::{Locate, Result};
+use crate::tensor::Format;
+
+/// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
+///
+/// It has the name and shape that it would have in the dense form of that checkpoint, however
+/// many stored tensors hold its elements, scales and factors.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Storage {
+    /// Values as they are, of any scalar type.
+    Plain(Stored),
+    Blocks(Box<Blocks>),
+    Tiles(Box<Tiles>),
+    Affine(Box<Affine>),
+    Q8_0(Stored),
+    /// Quantized by a scheme that is listed but not decoded.
+    Foreign { scheme: String, codes: Stored, others: Vec<Stored> },
+}
+
+impl TensorInfo {
+    pub(super) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
+        Self { name: stored.part.name.clone(), shape: stored.part.shape.clone(), storage: storage(stored) }
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape. For a scheme that cannot be decoded, it is that of the stored codes.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The format, if [`Checkpoint::tensor`](crate::Checkpoint::tensor) can read this tensor.
+    pub fn format(&self) -> Option<Format> {
+        self.blocks().map(|blocks| blocks.format)
+    }
+
+    /// The axis that blocks run along, if it has a [format](Self::format).
+    pub fn block_axis(&self) -> Option<Axis> {
+        self.blocks().map(|blocks| Axis(blocks.axis))
+    }
+
+    /// How it is stored, for people: a format, a type such as `bf16`, or another scheme's name.
+    pub fn encoding(&self) -> String {
+        match &self.storage {
+            Storage::Plain(stored) | Storage::Q8_0(stored) => stored.part.dtype.to_string().to_lowercase(),
+            Storage::Blocks(blocks) => blocks.format.to_string(),
+            Storage::Tiles(tiles) => format!("fp8 tiles {}x{}", tiles.tile.0, tiles.tile.1),
+            Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
+            Storage::Foreign { scheme, .. } => format!("{scheme} (not decoded)"),
+        }
+    }
+
+    /// The bytes that it takes in the files, with its scales and factors.
+    pub fn stored_bytes(&self) -> u64 {
+        self.parts().iter().map(|stored| stored.part.bytes()).sum()
+    }
+
+    fn parts(&self) -> Vec<&Stored> {
+        match &self.storage {
+            Storage::Plain(stored) | Storage::Q8_0(stored) => vec![stored],
+            Storage::Blocks(blocks) => blocks.parts(),
+            Storage::Tiles(tiles) => vec![&tiles.elements, &tiles.scales],
+            Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
+            Storage::Foreign { codes, others, .. } => [codes].into_iter().chain(others).collect(),
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The file that holds its elements.
+    pub(crate) fn path(&self) -> &Path {
+        &self.parts()[0].file.path
+    }
+
+    pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        if let Storage::Blocks(blocks) = &self.storage { Some(blocks) } else { None }
+    }
+
+    pub(crate) fn plain(&self) -> Option<&Stored> {
+        if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
+    }
+
+    /// The type, if the values are stored as they are.
+    pub(crate) fn dtype(&self) -> Option<Dtype> {
+        self.plain().map(|Stored { part: Part { dtype, .. }, .. }| *dtype)
+    }
+
+    /// The axis that it is stored along.
+    pub(crate) fn row_axis(&self) -> usize {
+        self.blocks().map_or(self.shape.len().saturating_sub(1), |blocks| blocks.axis)
+    }
+
+    pub(crate) fn geometry(&self) -> Geometry {
+        Geometry::new(&self.shape, self.row_axis())
+    }
+
+    /// The windows that it can be read in, with rows along `axis`. Only a plain tensor has a
+    /// choice of axis.
+    pub(crate) fn windows(&self, axis: usize) -> impl Iterator<Item = Window> + Send + use<> {
+        Geometry::new(&self.shape, axis).windows(self.blocks().map_or(1, Blocks::factor_count))
+    }
+
+    /// Names this tensor and its file in an error.
+    pub(crate) fn blame<T>(&self, result: Result<T>) -> Result<T> {
+        result.or_else(|error| Err(error).in_tensor(&self.name).in_file(self.path()))
+    }
+}

@@ -1,0 +1,166 @@
+//! Filling a planned output, from any thread and in any order.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::blocks::check_scales;
+use super::decode::transpose;
+use super::ggml;
+use super::layout::Content;
+use super::output::{Output, Slot};
+use super::plain::{convert, scalar_of, with_float};
+use super::staging::Staging;
+use super::window::{Geometry, Window, times};
+use crate::block::TensorFactor;
+use crate::container::write_at;
+use crate::element::Float;
+use crate::error::{Locate, Result, ensure};
+use crate::progress::Monitor;
+use crate::tensor::MxTensor;
+
+/// Flushing this often keeps the last flush short, and so keeps cancelling quick.
+const FLUSH_BYTES: u64 = 64 << 20;
+
+/// Dropping it before [`finish`](Self::finish) leaves no trace.
+pub(crate) struct Writer<'a> {
+    output: &'a Output,
+    staging: Staging<'a>,
+    written: AtomicU64,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(output: &'a Output) -> Result<Self> {
+        let writer = Self { output, staging: output.destination.stage()?, written: AtomicU64::new(0) };
+        for file in &output.files {
+            let create = || File::create_new(writer.staging.new_folder().join(&file.name))?.set_len(file.len);
+            create().in_file(output.destination.path())?;
+        }
+        for (slot, values) in &output.derived {
+            writer.write(*slot, 0, bytemuck::cast_slice(values))?;
+        }
+        Ok(writer)
+    }
+
+    /// Writes bytes of a plain item that are already of its stored type.
+    pub fn write_bytes(&self, item: usize, start: usize, bytes: &[u8]) -> Result<()> {
+        let slots = &self.output.slots[item];
+        let Some(run_len) = slots.interleaved_rows else { return self.write(slots.elements, start, bytes) };
+        let row_bytes = slots.elements.bytes as usize / self.output.items[item].shape[0];
+        let (mut position, mut rest) = (start, bytes);
+        while !rest.is_empty() {
+            let (row, column, half) = (position / row_bytes, position % row_bytes, run_len / 2);
+            let moved = row - row % run_len + row % half * 2 + row % run_len / half;
+            let piece;
+            (piece, rest) = rest.split_at(rest.len().min(row_bytes - column));
+            self.write(slots.elements, moved * row_bytes + column, piece)?;
+            position += piece.len();
+        }
+        Ok(())
+    }
+
+    /// Writes a window of a plain item whose stored type is a wide float.
+    pub fn write_values<T: Float>(&self, item: usize, geometry: Geometry, window: &Window, values: &[T]) -> Result<()> {
+        let dtype = self.output.dtype(item);
+        if dtype != scalar_of::<T>() {
+            return with_float!(dtype, Stored => {
+                let mut converted = vec![Stored::default(); values.len()];
+                convert(values, &mut converted)?;
+                self.write_stored_values(item, geometry, window, &converted)
+            });
+        }
+        self.write_stored_values(item, geometry, window, values)
+    }
+
+    fn write_stored_values<T: Float>(&self, item: usize, geometry: Geometry, window: &Window, values: &[T]) -> Result<()> {
+        let write = |column, run: &[T]| {
+            let start = geometry.position(window.rows.start, column) * size_of::<T>();
+            self.write_bytes(item, start, bytemuck::cast_slice(run))
+        };
+        if geometry.inner == 1 {
+            return write(window.columns.start, values);
+        }
+        let mut runs = vec![T::default(); values.len()];
+        transpose(values, window.columns.len(), &mut runs);
+        window.columns.clone().zip(runs.chunks(window.rows.len())).try_for_each(|(column, run)| write(column, run))
+    }
+
+    /// Writes a window of an item's blocks.
+    pub fn write_blocks(&self, item: usize, window: &Window, elements: &[u8], scales: &[u8]) -> Result<()> {
+        let (planned, slots) = (&self.output.items[item], &self.output.slots[item]);
+        let Content::Blocks { format, axis, .. } = planned.content else { unreachable!("planned as blocks") };
+        let row_len = planned.shape[axis];
+        let Some(scale_slot) = slots.scales else {
+            let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
+            ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
+            let start = slots.elements.dtype.bytes(window.units(row_len, 1).start);
+            return self.write_bytes(item, start, &ggml::interleave(format, elements, scales));
+        };
+        let blocks = window.units(row_len, format.block_len());
+        self.write(scale_slot, blocks.start, scales)?;
+        self.write(slots.elements, times(blocks, format.0.element_bytes()).start, elements)
+    }
+
+    pub fn write_factors(&self, item: usize, factors: &[TensorFactor]) -> Result<()> {
+        let Some((slot, role)) = self.output.slots[item].factors else { return Ok(()) };
+        let stored: Vec<_> = factors.iter().map(|&factor| role.store(factor)).collect();
+        ensure!(stored.iter().all(|factor| factor.is_finite()), NonFinite, "factors {factors:?} cannot be stored as {stored:?}");
+        self.write(slot, 0, bytemuck::cast_slice(&stored))
+    }
+
+    /// Writes all of an item.
+    pub fn write_tensor(&self, item: usize, tensor: &MxTensor) -> Result<()> {
+        check_scales(tensor.format(), tensor.scale_bytes())?;
+        let geometry = Geometry::new(tensor.shape(), tensor.block_axis().index());
+        let window = geometry.window_of(0..geometry.rows());
+        self.write_blocks(item, &window, tensor.element_bytes(), tensor.scale_bytes())?;
+        self.write_factors(item, tensor.factors())
+    }
+
+    /// Opens the file each time, so that the number of shards is not bound by that of handles.
+    fn open(&self, file: usize) -> io::Result<File> {
+        File::options().write(true).open(self.staging.new_folder().join(&self.output.files[file].name))
+    }
+
+    fn write(&self, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
+        let len = bytes.len() as u64;
+        debug_assert!(start as u64 + len <= slot.bytes);
+        let write = || {
+            let file = self.open(slot.file)?;
+            write_at(&file, slot.offset + start as u64, bytes)?;
+            let before = self.written.fetch_add(len, Ordering::Relaxed);
+            if before / FLUSH_BYTES == (before + len) / FLUSH_BYTES { Ok(()) } else { file.sync_data() }
+        };
+        write().in_file(self.output.destination.path())
+    }
+
+    /// Copies the side files, and makes the output appear.
+    pub fn finish(self, monitor: &Monitor<'_>) -> Result<()> {
+        let path = self.output.destination.path();
+        for (from, to) in &self.output.copies {
+            let source = File::open(from).in_file(from)?;
+            copy(source, &self.staging.new_folder().join(to), monitor).in_file(&path.join(to))?;
+        }
+        // Headers come last, so that not even a hidden file looks whole before it is.
+        for (index, planned) in self.output.files.iter().enumerate() {
+            monitor.advance(0)?;
+            let complete = |file: File| write_at(&file, 0, &planned.start).and_then(|()| file.sync_all());
+            self.open(index).and_then(complete).in_file(path)?;
+        }
+        monitor.advance(0)?;
+        let only_file = self.output.files.first().filter(|_| self.output.is_file);
+        self.staging.commit(only_file.map(|file| file.name.as_str())).in_file(path)
+    }
+}
+
+/// Copies contents only, so that a read-only source gives an ordinary file.
+fn copy(mut source: File, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
+    to.parent().map(fs::create_dir_all).transpose()?;
+    let mut file = File::create_new(to)?;
+    while io::copy(&mut source.by_ref().take(FLUSH_BYTES), &mut file)? > 0 {
+        file.sync_data()?;
+        monitor.advance(0)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Watching and cancelling long work.
+
+use std::ops::ControlFlow;
+use std::sync::Mutex;
+
+use crate::error::{Result, ensure};
+
+/// How far a long call has come.
+///
+/// Calls that take an observer give it one of these many times a second, one at a time, from any
+/// thread. If it returns [`ControlFlow::Break`], the call cleans up and fails with
+/// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// What is being done, as a word for people. Each stage counts from zero.
+    pub stage: &'static str,
+    /// The work done in this stage, in units that take about equally long.
+    pub done: u64,
+    /// The work of the whole stage.
+    pub total: u64,
+}
+
+type Observer<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
+
+pub(crate) struct Monitor<'a>(Mutex<(Progress, Observer<'a>)>);
+
+impl<'a> Monitor<'a> {
+    pub fn new(observer: impl FnMut(Progress) -> ControlFlow<()> + Send + 'a) -> Self {
+        Self(Mutex::new((Progress { stage: "starting", done: 0, total: 0 }, Box::new(observer))))
+    }
+
+    pub fn silent() -> Self {
+        Self::new(|_| ControlFlow::Continue(()))
+    }
+
+    pub fn start(&self, stage: &'static str, total: usize) -> Result<()> {
+        self.update(|progress| *progress = Progress { stage, done: 0, total: total as u64 })
+    }
+
+    pub fn advance(&self, work: usize) -> Result<()> {
+        self.update(|progress| progress.done += work as u64)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Progress)) -> Result<()> {
+        let (progress, observer) = &mut *self.0.lock().expect("the observer does not panic");
+        change(progress);
+        ensure!(observer(*progress).is_continue(), Cancelled, "cancelled");
+        Ok(())
+    }
+}
