@@ -48,14 +48,20 @@ impl Architecture {
     /// Refuses, by name, any other model type and any option that would change the result.
     pub fn new(config: &Config) -> Result<Self> {
         let kind = config.model_type();
-        ensure!(MODEL_TYPES.contains(&kind), Unsupported, "model type `{kind}` is not one of {MODEL_TYPES:?}");
+        ensure!(
+            MODEL_TYPES.contains(&kind),
+            Unsupported,
+            "model type `{kind}` is not one of {MODEL_TYPES:?}"
+        );
         let activation = config.get("hidden_act");
         let is_silu = activation.is_null() || activation == "silu" || activation == "swish";
         ensure!(is_silu, Unsupported, "`hidden_act` is {activation}, and only silu is supported");
 
-        let (hidden_len, heads) = (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
+        let (hidden_len, heads) =
+            (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
         let kv_heads = config.size("num_key_value_heads", Some(heads))?;
-        let head_len = config.size("head_dim", Some(if kind == "qwen3" { 128 } else { hidden_len / heads }))?;
+        let head_len = config
+            .size("head_dim", Some(if kind == "qwen3" { 128 } else { hidden_len / heads }))?;
         ensure!(
             heads.is_multiple_of(kv_heads) && head_len > 0 && head_len.is_multiple_of(2),
             InvalidFile,
@@ -83,15 +89,28 @@ impl Architecture {
     fn projection_shapes(&self) -> [[usize; 2]; 7] {
         let (hidden, mlp) = (self.hidden_len, self.mlp_len);
         let (queries, keys) = (self.heads * self.head_len, self.kv_heads * self.head_len);
-        [[queries, hidden], [keys, hidden], [keys, hidden], [hidden, queries], [mlp, hidden], [mlp, hidden], [hidden, mlp]]
+        [
+            [queries, hidden],
+            [keys, hidden],
+            [keys, hidden],
+            [hidden, queries],
+            [mlp, hidden],
+            [mlp, hidden],
+            [hidden, mlp],
+        ]
     }
 
     /// Establishes that every tensor is there, in the shape that the config implies.
     pub fn check_tensors<'a>(&self, shape_of: impl Fn(&str) -> Option<&'a [usize]>) -> Result<()> {
         let check = |name: &str, needed: &[usize]| match shape_of(name) {
             Some(found) if found == needed => Ok(()),
-            Some(found) => Err(error!(Shape, "has shape {found:?}, but {CONFIG_FILE} implies {needed:?}")).in_tensor(name),
-            None => Err(error!(NotFound, "is missing, but {CONFIG_FILE} implies it")).in_tensor(name),
+            Some(found) => {
+                Err(error!(Shape, "has shape {found:?}, but {CONFIG_FILE} implies {needed:?}"))
+                    .in_tensor(name)
+            }
+            None => {
+                Err(error!(NotFound, "is missing, but {CONFIG_FILE} implies it")).in_tensor(name)
+            }
         };
         check(EMBEDDING, &[self.vocabulary_len, self.hidden_len])?;
         check(FINAL_NORM, &[self.hidden_len])?;
@@ -104,7 +123,10 @@ impl Architecture {
                 let bias = layer_tensor(layer, module, "bias");
                 shape_of(&bias).map_or(Ok(()), |_| check(&bias, &shape[..1]))?;
             }
-            let head_norms = HEAD_NORMS.map(|norm| (norm, self.head_len)).into_iter().filter(|_| self.has_head_norms);
+            let head_norms = HEAD_NORMS
+                .map(|norm| (norm, self.head_len))
+                .into_iter()
+                .filter(|_| self.has_head_norms);
             for (norm, len) in head_norms.chain(NORMS.map(|norm| (norm, self.hidden_len))) {
                 check(&layer_tensor(layer, norm, "weight"), &[len])?;
             }
@@ -138,12 +160,15 @@ impl Rope {
     fn new(config: &Config) -> Result<Self> {
         let stated = [config.get("rope_scaling"), config.get("rope_parameters")];
         let get = |key: &str| {
-            let values = stated.map(|parameters| &parameters[key]).into_iter().chain([config.get(key)]);
+            let values =
+                stated.map(|parameters| &parameters[key]).into_iter().chain([config.get(key)]);
             values.into_iter().find(|value| !value.is_null()).unwrap_or(&Value::Null)
         };
         let number = |key| {
             let number = get(key).as_f64().filter(|&number| number > 0.0);
-            number.ok_or_else(|| error!(InvalidFile, "the rope scaling in {CONFIG_FILE} needs `{key}`"))
+            number.ok_or_else(|| {
+                error!(InvalidFile, "the rope scaling in {CONFIG_FILE} needs `{key}`")
+            })
         };
         let rotated = get("partial_rotary_factor").as_f64().unwrap_or(1.0);
         ensure!(rotated == 1.0, Unsupported, "`partial_rotary_factor` {rotated} is not supported");
@@ -154,7 +179,12 @@ impl Rope {
                 let turns = [number("low_freq_factor")?, number("high_freq_factor")?];
                 (number("factor")?, Some((turns, number("original_max_position_embeddings")?)))
             }
-            Some(other) => return Err(error!(Unsupported, "rope scaling `{other}` is not supported, only linear and llama3")),
+            Some(other) => {
+                return Err(error!(
+                    Unsupported,
+                    "rope scaling `{other}` is not supported, only linear and llama3"
+                ));
+            }
         };
         Ok(Self { base: number("rope_theta").unwrap_or(10_000.0), factor, llama3 })
     }
@@ -165,7 +195,10 @@ impl Rope {
             let unstretched = self.llama3.map_or(0.0, |([few, many], context)| {
                 ((context * frequency / TAU - few) / (many - few)).clamp(0.0, 1.0)
             });
-            RotatedPair { frequency, stretch: ((1.0 - unstretched) / self.factor + unstretched).recip() }
+            RotatedPair {
+                frequency,
+                stretch: ((1.0 - unstretched) / self.factor + unstretched).recip(),
+            }
         })
     }
 }

@@ -95,22 +95,39 @@ impl Blocks {
     pub(super) fn check_factors(&self, shape: &[usize]) -> Result<()> {
         let Some((Stored { part, .. }, _)) = &self.factors else { return Ok(()) };
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
-        let fits = part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
+        let fits =
+            part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
         let (name, dtype, found) = (&part.name, part.dtype, &part.shape);
-        ensure!(fits, InvalidFile, "factor `{name}` is {dtype} {found:?}, which does not fit shape {shape:?}");
+        ensure!(
+            fits,
+            InvalidFile,
+            "factor `{name}` is {dtype} {found:?}, which does not fit shape {shape:?}"
+        );
         Ok(())
     }
 
     /// The factors of a range of rows: at least one.
-    pub fn factors(&self, geometry: Geometry, rows: std::ops::Range<usize>) -> Result<Vec<TensorFactor>> {
+    pub fn factors(
+        &self,
+        geometry: Geometry,
+        rows: std::ops::Range<usize>,
+    ) -> Result<Vec<TensorFactor>> {
         let Some((stored, role)) = &self.factors else { return Ok(vec![TensorFactor::ONE]) };
         let rows_each = (geometry.rows() / self.factor_count()).max(1);
         let first = (rows.start / rows_each).min(self.factor_count() - 1);
         let mut values = vec![0.0_f32; rows.len().div_ceil(rows_each).max(1)];
         read_plain(stored, first, &mut values)?;
         let factors: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
-        let usable = values.iter().zip(&factors).all(|(value, factor)| value.is_finite() && factor.apply(1.0).is_finite());
-        ensure!(usable, NonFinite, "factor `{}` is NaN or infinite, or divides by zero", stored.part.name);
+        let usable = values
+            .iter()
+            .zip(&factors)
+            .all(|(value, factor)| value.is_finite() && factor.apply(1.0).is_finite());
+        ensure!(
+            usable,
+            NonFinite,
+            "factor `{}` is NaN or infinite, or divides by zero",
+            stored.part.name
+        );
         Ok(factors)
     }
 
@@ -121,7 +138,12 @@ impl Blocks {
     }
 
     /// A window, under a shape with as many rows, whose outermost axis is that of the factors.
-    pub(super) fn read_as(&self, geometry: Geometry, window: &Window, shape: &[usize]) -> Result<MxTensor> {
+    pub(super) fn read_as(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        shape: &[usize],
+    ) -> Result<MxTensor> {
         let (elements, scales) = self.planes(geometry, window)?;
         check_scales(self.format, &scales)?;
         let factors = self.factors(geometry, window.rows.clone())?;
@@ -139,11 +161,14 @@ impl Blocks {
         }
         let scales = match &self.scales {
             Scales::Rows(scales) => scales.read(blocks.clone())?,
-            Scales::Swizzled(scales, matrix_rows) => self.unswizzle(scales, *matrix_rows, geometry, window)?.into(),
+            Scales::Swizzled(scales, matrix_rows) => {
+                self.unswizzle(scales, *matrix_rows, geometry, window)?.into()
+            }
             Scales::Interleaved => {
                 let dtype = self.elements.part.dtype;
                 let values = window.units(geometry.row_len, 1);
-                let bytes = self.elements.read(dtype.bytes(values.start)..dtype.bytes(values.end))?;
+                let bytes =
+                    self.elements.read(dtype.bytes(values.start)..dtype.bytes(values.end))?;
                 let (elements, scales) = ggml::split(self.format, &bytes);
                 return Ok((elements.into(), scales.into()));
             }
@@ -162,19 +187,32 @@ impl Blocks {
         let stored = self.elements.read(codes.start / 8..codes.end / 8)?;
         let (row_bytes, _) = self.format.plane_sizes(window.columns.len());
         let mut plane = vec![0; window.rows.len() * row_bytes];
-        for (row, stored) in plane.chunks_mut(row_bytes).zip(stored.chunks(stored.len() / window.rows.len())) {
+        for (row, stored) in
+            plane.chunks_mut(row_bytes).zip(stored.chunks(stored.len() / window.rows.len()))
+        {
             if self.packing == Packing::Unpadded {
                 row[..stored.len()].copy_from_slice(stored);
             } else {
                 let fit = stored.iter().all(|&code| u32::from(code) >> bits == 0);
-                ensure!(fit, InvalidFile, "has a code of more than {bits} bits, so it is not {}", self.format);
+                ensure!(
+                    fit,
+                    InvalidFile,
+                    "has a code of more than {bits} bits, so it is not {}",
+                    self.format
+                );
                 packing::pack(bits, stored, row);
             }
         }
         Ok(plane)
     }
 
-    fn unswizzle(&self, scales: &Stored, matrix_rows: usize, geometry: Geometry, window: &Window) -> Result<Vec<u8>> {
+    fn unswizzle(
+        &self,
+        scales: &Stored,
+        matrix_rows: usize,
+        geometry: Geometry,
+        window: &Window,
+    ) -> Result<Vec<u8>> {
         let block_len = self.format.block_len();
         let columns = geometry.row_len.div_ceil(block_len);
         let wanted = window.columns.start / block_len..window.columns.end.div_ceil(block_len);

@@ -28,11 +28,13 @@ impl Tiles {
         let (height, width) = self.tile;
         let (mut scales, mut loaded) = (vec![0.0; row_len.div_ceil(width)], None);
         for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
-            let band = row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
+            let band =
+                row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
             if loaded.replace(band) != Some(band) {
                 self.read_scales(band * scales.len(), &mut scales)?;
             }
-            let (head, rest) = values.split_at_mut(values.len().min(width - window.columns.start % width));
+            let (head, rest) =
+                values.split_at_mut(values.len().min(width - window.columns.start % width));
             let runs = [head].into_iter().chain(rest.chunks_mut(width));
             for (run, scale) in runs.zip(&scales[window.columns.start / width..]) {
                 run.iter_mut().for_each(|value| *value *= scale);
@@ -70,14 +72,20 @@ impl Affine {
         let mut codes = vec![0; values.len()];
         packing::unpack(self.bits as u32, &packed, &mut codes);
         for (index, (value, code)) in values.iter_mut().zip(codes).enumerate() {
-            *value = f32::from(code) * scales[index / self.group_len] + biases[index / self.group_len];
+            *value =
+                f32::from(code) * scales[index / self.group_len] + biases[index / self.group_len];
         }
         Ok(())
     }
 }
 
 /// ggml's Q8_0: an `f16` scale, then 32 signed bytes.
-pub(super) fn decode_q8_0(stored: &Stored, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
+pub(super) fn decode_q8_0(
+    stored: &Stored,
+    row_len: usize,
+    window: &Window,
+    values: &mut [f32],
+) -> Result<()> {
     let dtype = Dtype::from(GgmlType::Q8_0);
     let (block_len, block_bytes) = (dtype.unit_len(), dtype.bytes(dtype.unit_len()));
     let blocks = stored.read(times(window.units(row_len, block_len), block_bytes))?;

@@ -58,8 +58,9 @@ impl Config {
     /// A size, or `default` if the key is absent.
     pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
         let value = self.get(key);
-        as_size(value).or(default.filter(|_| value.is_null()))
-            .ok_or_else(|| error!(InvalidFile, "{CONFIG_FILE} needs a size for `{key}`, but has {value}"))
+        as_size(value).or(default.filter(|_| value.is_null())).ok_or_else(|| {
+            error!(InvalidFile, "{CONFIG_FILE} needs a size for `{key}`, but has {value}")
+        })
     }
 
     pub fn set(&mut self, key: &str, value: Value) {
@@ -75,7 +76,9 @@ impl Config {
 
     pub fn remove_quantization(&mut self) {
         self.for_both_levels(|map| {
-            map.retain(|key, _| !QUANTIZATION_KEYS.contains(&key.as_str()) && key != "expert_dtype");
+            map.retain(|key, _| {
+                !QUANTIZATION_KEYS.contains(&key.as_str()) && key != "expert_dtype"
+            });
         });
     }
 

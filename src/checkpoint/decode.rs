@@ -17,11 +17,17 @@ impl TensorInfo {
     /// Replaces `values` with the rows of one of [`Self::windows`].
     ///
     /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
-    pub(crate) fn read<T: Float>(&self, axis: usize, window: &Window, values: &mut Vec<T>) -> Result<()> {
+    pub(crate) fn read<T: Float>(
+        &self,
+        axis: usize,
+        window: &Window,
+        values: &mut Vec<T>,
+    ) -> Result<()> {
         values.resize(window.len(), T::default());
         let geometry = Geometry::new(&self.shape, axis);
         let decoded = self.decode(geometry, window, values).and_then(|()| {
-            let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten() else {
+            let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten()
+            else {
                 return Ok(());
             };
             let (value, place, float) = (values[index], self.place(axis, window, index), T::NAME);
@@ -47,27 +53,40 @@ impl TensorInfo {
         )))
     }
 
-    fn decode<T: Float>(&self, geometry: Geometry, window: &Window, values: &mut [T]) -> Result<()> {
+    fn decode<T: Float>(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
             let mut singles = vec![0.0; values.len()];
             decode(&mut singles).and_then(|()| convert(&singles, values))
         };
         match &self.storage {
             Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(window, values)),
-            Storage::Affine(affine) => through_f32(&|values| affine.decode(geometry.row_len, window, values)),
-            Storage::Q8_0(stored) => through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values)),
+            Storage::Affine(affine) => {
+                through_f32(&|values| affine.decode(geometry.row_len, window, values))
+            }
+            Storage::Q8_0(stored) => {
+                through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values))
+            }
             Storage::Foreign { .. } => self.check_decodable(),
             Storage::Blocks(blocks) => {
                 let shape = (window.rows.len(), window.columns.len());
-                let mut view = ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
+                let mut view =
+                    ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
                 blocks.read(geometry, window)?.dequantize_into(&mut view)
             }
-            Storage::Plain(stored) if geometry.inner == 1 => {
-                read_plain(stored, geometry.position(window.rows.start, window.columns.start), values)
-            }
+            Storage::Plain(stored) if geometry.inner == 1 => read_plain(
+                stored,
+                geometry.position(window.rows.start, window.columns.start),
+                values,
+            ),
             Storage::Plain(stored) => {
                 let mut runs = vec![T::default(); values.len()];
-                for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len())) {
+                for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len()))
+                {
                     read_plain(stored, geometry.position(window.rows.start, column), run)?;
                 }
                 transpose(&runs, window.rows.len(), values);
@@ -77,11 +96,16 @@ impl TensorInfo {
     }
 
     /// The values of a range of rows, which are all of an array of `shape`.
-    pub(crate) fn read_array<T: Float>(&self, rows: Range<usize>, shape: &[usize]) -> Result<ArrayD<T>> {
+    pub(crate) fn read_array<T: Float>(
+        &self,
+        rows: Range<usize>,
+        shape: &[usize],
+    ) -> Result<ArrayD<T>> {
         self.check_decodable()?;
         let (axis, mut values) = (self.row_axis(), self.blame(zeroed(shape.iter().product()))?);
         let Geometry { outer, row_len, inner } = Geometry::new(shape, axis);
-        let mut dense = ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
+        let mut dense =
+            ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
         let mut buffer = Vec::new();
         for mut window in self.windows(axis) {
             window.rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
@@ -90,7 +114,8 @@ impl TensorInfo {
             }
             self.read(axis, &window, &mut buffer)?;
             let (first, count) = (window.rows.start - rows.start, window.rows.len());
-            let read = ArrayView2::from_shape((count, window.columns.len()), &buffer).expect("sized for it");
+            let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
+                .expect("sized for it");
             match inner {
                 1 => dense.slice_mut(s![first..first + count, window.columns, 0]).assign(&read),
                 _ => {

@@ -73,7 +73,9 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
 
 /// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.
 pub(crate) fn is_named_as_copy(name: &str) -> bool {
-    ["consolidated", "model-0", "model.", "pytorch_model"].iter().any(|start| name.starts_with(start))
+    ["consolidated", "model-0", "model.", "pytorch_model"]
+        .iter()
+        .any(|start| name.starts_with(start))
 }
 
 /// All shards of the set that `stem-00001-of-00003.ext` belongs to; else the path alone.
@@ -86,7 +88,12 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
         own.parse::<u16>().ok()?;
         let shard = |number| path.with_file_name(format!("{stem}-{number:0width$}-of-{back}"));
         let first = u16::from(!shard(0).exists());
-        Some((first..=count).filter(|&n| n < count || first == 1 || shard(n).exists()).map(shard).collect())
+        Some(
+            (first..=count)
+                .filter(|&n| n < count || first == 1 || shard(n).exists())
+                .map(shard)
+                .collect(),
+        )
     };
     parse().unwrap_or_else(|| vec![path.to_owned()])
 }
@@ -95,9 +102,18 @@ impl Weights {
     pub fn from_file(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
         let mut weights = Self::default();
         weights.add_main(path, mapper)?;
-        if weights.metadata.remove(container::gguf::SPLIT_COUNT).is_some_and(|count| count != "0" && count != "1") {
-            let others: Vec<_> = shard_set(path).into_iter().filter(|shard| shard != path).collect();
-            ensure!(!others.is_empty(), InvalidFile, "is one part of a split GGUF, but is not named as one");
+        if weights
+            .metadata
+            .remove(container::gguf::SPLIT_COUNT)
+            .is_some_and(|count| count != "0" && count != "1")
+        {
+            let others: Vec<_> =
+                shard_set(path).into_iter().filter(|shard| shard != path).collect();
+            ensure!(
+                !others.is_empty(),
+                InvalidFile,
+                "is one part of a split GGUF, but is not named as one"
+            );
             others.iter().try_for_each(|shard| weights.add_main(shard, mapper))?;
         }
         Ok(weights)
@@ -107,7 +123,8 @@ impl Weights {
         let mut entries = list(folder)?;
         // Hidden files include the `._` companions that macOS leaves on foreign disks.
         entries.retain(|path| !file_name(path).starts_with('.'));
-        let ending_in = |suffix| entries.iter().filter(move |path| file_name(path).ends_with(suffix));
+        let ending_in =
+            |suffix| entries.iter().filter(move |path| file_name(path).ends_with(suffix));
         let candidates: Vec<_> = ending_in(".safetensors").collect();
         let usual_index = ending_in(".json").find(|path| file_name(path) == INDEX_FILE);
         let usual_file = candidates.iter().find(|path| file_name(path) == WEIGHTS_FILE);
@@ -142,12 +159,14 @@ impl Weights {
     fn from_folder_without_safetensors(entries: &[PathBuf], mapper: Mapper<'_>) -> Result<Self> {
         let ggufs: Vec<_> = entries.iter().filter(|path| has_extension(path, "gguf")).collect();
         if let Some(first) = ggufs.first() {
-            let (names, set): (Vec<_>, _) = (ggufs.iter().map(|path| file_name(path)).collect(), shard_set(first));
+            let (names, set): (Vec<_>, _) =
+                (ggufs.iter().map(|path| file_name(path)).collect(), shard_set(first));
             let one_model = ggufs.iter().all(|path| set.contains(path));
             ensure!(one_model, InvalidArgument, "holds several GGUF files; name one of {names:?}");
             return Self::from_file(first, mapper);
         }
-        let is_pickle = |path: &&PathBuf| ["bin", "pt", "pth", "ckpt"].iter().any(|e| has_extension(path, e));
+        let is_pickle =
+            |path: &&PathBuf| ["bin", "pt", "pth", "ckpt"].iter().any(|e| has_extension(path, e));
         Err(match entries.iter().find(is_pickle).map(|path| file_name(path)) {
             Some(pickle) => error!(
                 Unsupported,
@@ -164,11 +183,14 @@ impl Weights {
         for (shard, names) in shards {
             let path = folder.join(shard);
             if path.symlink_metadata().is_err() {
-                let missing = error!(NotFound, "is missing, but {index_name} names it; download it");
+                let missing =
+                    error!(NotFound, "is missing, but {index_name} names it; download it");
                 return Err(missing).in_file(&path);
             }
             self.add_main(&path, mapper)?;
-            let is_here = |name: &&String| self.tensors.get(*name).is_some_and(|found| found.file.path == path);
+            let is_here = |name: &&String| {
+                self.tensors.get(*name).is_some_and(|found| found.file.path == path)
+            };
             if let Some(name) = names.iter().find(|name| !is_here(name)) {
                 let absent = error!(InvalidFile, "is not in this file, where {index_name} puts it");
                 return Err(absent).in_tensor(name).in_file(&path);
@@ -190,7 +212,8 @@ impl Weights {
             return Ok(());
         }
         let (contents, bytes) = read(path, mapper)?;
-        let shared = contents.tensors.iter().filter(|t| self.tensors.contains_key(&t.part.name)).count();
+        let shared =
+            contents.tensors.iter().filter(|t| self.tensors.contains_key(&t.part.name)).count();
         if shared == contents.tensors.len() {
             self.files.second_copies.push(path.to_owned());
         } else if shared == 0 {
@@ -208,17 +231,26 @@ impl Weights {
         for tensor in contents.tensors {
             if let Some(first) = self.tensors.insert(tensor.part.name.clone(), tensor) {
                 let other = file_name(&first.file.path);
-                let duplicate = error!(InvalidFile, "is a duplicate: `{other}` already has this name");
+                let duplicate =
+                    error!(InvalidFile, "is a duplicate: `{other}` already has this name");
                 return Err(duplicate).in_tensor(&first.part.name);
             }
         }
-        ensure!(self.tensors.len() <= MAX_TENSORS, InvalidFile, "exceeds the limit of {MAX_TENSORS} tensors");
+        ensure!(
+            self.tensors.len() <= MAX_TENSORS,
+            InvalidFile,
+            "exceeds the limit of {MAX_TENSORS} tensors"
+        );
         Ok(())
     }
 }
 
 fn read(path: &Path, mapper: Mapper<'_>) -> Result<(Contents, u64)> {
     let file = InputFile::open(path, mapper)?;
-    let read = if has_extension(path, "gguf") { container::gguf::read } else { container::safetensors::read };
+    let read = if has_extension(path, "gguf") {
+        container::gguf::read
+    } else {
+        container::safetensors::read
+    };
     Ok((read(&file)?, file.len))
 }

@@ -21,7 +21,8 @@ pub(super) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     for unit in units.chunks_exact(blocks * (1 + block_bytes)) {
         let (unit_scales, packed) = unit.split_at(blocks);
         // ggml's E4M3 scale is unsigned, and its NaN code reads as zero.
-        let as_ggml_reads = |&scale: &u8| if format == Format::NVFP4 && scale == 0x7F { 0 } else { scale };
+        let as_ggml_reads =
+            |&scale: &u8| if format == Format::NVFP4 && scale == 0x7F { 0 } else { scale };
         scales.extend(unit_scales.iter().map(as_ggml_reads));
         for block in packed.chunks_exact(block_bytes) {
             let (pairs, _) = block.as_chunks();
@@ -36,11 +37,15 @@ pub(super) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
 pub(super) fn interleave(format: Format, elements: &[u8], scales: &[u8]) -> Vec<u8> {
     let (blocks, block_bytes) = unit(format);
     let mut units = Vec::with_capacity(elements.len() + scales.len());
-    for (packed, scales) in elements.chunks_exact(blocks * block_bytes).zip(scales.chunks_exact(blocks)) {
+    for (packed, scales) in
+        elements.chunks_exact(blocks * block_bytes).zip(scales.chunks_exact(blocks))
+    {
         units.extend_from_slice(scales);
         for block in packed.chunks_exact(block_bytes) {
             let (low, high) = block.split_at(block_bytes / 2);
-            units.extend(low.iter().zip(high).flat_map(|(a, b)| [a & 0xF | b << 4, a >> 4 | b & 0xF0]));
+            units.extend(
+                low.iter().zip(high).flat_map(|(a, b)| [a & 0xF | b << 4, a >> 4 | b & 0xF0]),
+            );
         }
     }
     units

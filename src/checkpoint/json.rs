@@ -21,7 +21,8 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
         let mut bytes = vec![0; file.len as usize];
         file.read_at(0, &mut bytes)?;
         let text = String::from_utf8(bytes);
-        let text = text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"))?;
+        let text =
+            text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"))?;
         Ok(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text))
     };
     read().in_file(path)

@@ -22,7 +22,9 @@ mod window;
 mod writer;
 
 pub(crate) use blocks::{FactorRole, NVFP4_RANGE};
-pub(crate) use config::{CONFIG_FILE, Config};
+#[cfg(feature = "model")]
+pub(crate) use config::CONFIG_FILE;
+pub(crate) use config::Config;
 pub(crate) use folder::file_name;
 #[cfg(feature = "hub")]
 pub(crate) use folder::{INDEX_FILE, read_index};
@@ -39,7 +41,9 @@ pub use save::{TensorRef, save};
 pub(crate) use side_files::is_second_copy;
 pub use target::{IfExists, Target};
 pub use tensor_info::TensorInfo;
-pub(crate) use window::{Geometry, Window, cut, times};
+#[cfg(feature = "model")]
+pub(crate) use window::cut;
+pub(crate) use window::{Geometry, Window};
 pub(crate) use writer::Writer;
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";

@@ -65,7 +65,12 @@ pub(crate) struct Origin<'a> {
 
 impl Layout {
     /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
-    pub(crate) fn check_model(self, target: &Target, model: &Model<'_>, items: &[Item]) -> Result<()> {
+    pub(crate) fn check_model(
+        self,
+        target: &Target,
+        model: &Model<'_>,
+        items: &[Item],
+    ) -> Result<()> {
         let writable = self.writable()?;
         ensure!(
             target.is_gguf() == (self == Self::GGUF),
@@ -88,13 +93,20 @@ impl Layout {
 
     fn explain<T>(self, result: Result<T>) -> Result<T> {
         let way_out = if self == Self::NATIVE { "" } else { "; `--layout native` holds any model" };
-        result.map_err(|error| error.between(&format!("layout {self} cannot hold this model: "), way_out))
+        result.map_err(|error| {
+            error.between(&format!("layout {self} cannot hold this model: "), way_out)
+        })
     }
 }
 
 impl Output {
     /// The layout must have [checked](Layout::check_model) the items, and have no objections.
-    pub fn new(target: &Target, layout: Layout, items: Vec<Item>, origin: &Origin<'_>) -> Result<Self> {
+    pub fn new(
+        target: &Target,
+        layout: Layout,
+        items: Vec<Item>,
+        origin: &Origin<'_>,
+    ) -> Result<Self> {
         let destination = Destination::new(target, &origin.paths)?;
         let (writable, model) = (layout.writable()?, &origin.model);
         let mut labels = Labels { metadata: origin.metadata.clone(), ..Labels::default() };
@@ -107,7 +119,8 @@ impl Output {
         let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
         placements.extend(labels.derived.iter().map(|(part, _)| part.clone().into()));
         let mut names = HashSet::new();
-        if let Some(part) = placements.iter().flat_map(parts).find(|part| !names.insert(&part.name)) {
+        if let Some(part) = placements.iter().flat_map(parts).find(|part| !names.insert(&part.name))
+        {
             ensure!(false, InvalidArgument, "two tensors would be stored as `{}`", part.name);
         }
 
@@ -134,17 +147,31 @@ impl Output {
                 factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
                 interleaved_rows: placement.interleaved_rows,
             })));
-            index.extend(parts.iter().filter(|_| *is_indexed).map(|part| (&part.name, (name, part.bytes()))));
-            files.push(OutputFile { name: name.clone(), start: blueprint.header, len: blueprint.len });
+            index.extend(
+                parts.iter().filter(|_| *is_indexed).map(|part| (&part.name, (name, part.bytes()))),
+            );
+            files.push(OutputFile {
+                name: name.clone(),
+                start: blueprint.header,
+                len: blueprint.len,
+            });
         }
 
         let mut add_text = |name: &str, text: String| {
-            files.push(OutputFile { name: name.into(), len: text.len() as u64, start: text.into_bytes() });
+            files.push(OutputFile {
+                name: name.into(),
+                len: text.len() as u64,
+                start: text.into_bytes(),
+            });
         };
         if shards.iter().filter(|shard| shard.is_indexed).count() > 1 {
             let total: u64 = index.values().map(|(_, bytes)| bytes).sum();
-            let map: BTreeMap<_, _> = index.iter().map(|(tensor, (file, _))| (tensor, file)).collect();
-            add_text(INDEX_FILE, format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map})));
+            let map: BTreeMap<_, _> =
+                index.iter().map(|(tensor, (file, _))| (tensor, file)).collect();
+            add_text(
+                INDEX_FILE,
+                format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map})),
+            );
         }
         if model.config.is_some() && !target.is_file() {
             add_text(CONFIG_FILE, labels.config.to_text());
@@ -154,14 +181,17 @@ impl Output {
         let derived = slots.split_off(items.len()).into_iter().zip(labels.derived);
         let derived = derived.map(|(slots, (_, values))| (slots.elements, values)).collect();
         let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
-        let copies = copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
+        let copies =
+            copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
         Ok(Self { items, slots, files, derived, copies, is_file: target.is_file(), destination })
     }
 
     /// The bytes that an item takes, with its scales and factors.
     pub fn stored_bytes(&self, item: usize) -> u64 {
         let Slots { elements, scales, factors, .. } = &self.slots[item];
-        elements.bytes + scales.map_or(0, |slot| slot.bytes) + factors.map_or(0, |(slot, _)| slot.bytes)
+        elements.bytes
+            + scales.map_or(0, |slot| slot.bytes)
+            + factors.map_or(0, |(slot, _)| slot.bytes)
     }
 
     /// The type that a plain item is stored in.
@@ -209,6 +239,11 @@ fn shards(target: &Target, items: &[Item], placements: &[Placement]) -> Vec<Shar
         1 => WEIGHTS_FILE.to_owned(),
         _ => format!("model-{number:05}-of-{count:05}.safetensors"),
     };
-    let main = main.into_iter().zip(1..).map(|(members, number)| Shard { name: name(number), members, is_indexed: true });
-    main.chain(extra.into_iter().map(|(name, members)| Shard { name, members, is_indexed: false })).collect()
+    let main = main.into_iter().zip(1..).map(|(members, number)| Shard {
+        name: name(number),
+        members,
+        is_indexed: true,
+    });
+    main.chain(extra.into_iter().map(|(name, members)| Shard { name, members, is_indexed: false }))
+        .collect()
 }

@@ -24,10 +24,22 @@ pub(crate) fn scalar_of<T: Float>() -> Scalar {
 macro_rules! with_float {
     ($dtype:expr, $float:ident => $body:expr) => {
         match $crate::container::Dtype::from($dtype) {
-            dtype if dtype == $crate::container::Scalar::BF16 => { type $float = half::bf16; $body }
-            dtype if dtype == $crate::container::Scalar::F16 => { type $float = half::f16; $body }
-            dtype if dtype == $crate::container::Scalar::F64 => { type $float = f64; $body }
-            _ => { type $float = f32; $body }
+            dtype if dtype == $crate::container::Scalar::BF16 => {
+                type $float = half::bf16;
+                $body
+            }
+            dtype if dtype == $crate::container::Scalar::F16 => {
+                type $float = half::f16;
+                $body
+            }
+            dtype if dtype == $crate::container::Scalar::F64 => {
+                type $float = f64;
+                $body
+            }
+            _ => {
+                type $float = f32;
+                $body
+            }
         }
     };
 }
@@ -66,7 +78,9 @@ fn read_as<N: Pod>(stored: &Stored, first: usize, len: usize) -> Result<Vec<N>> 
 
 fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> {
     let dtype = stored.part.dtype;
-    let ty = dtype.number_type().ok_or_else(|| error!(Unsupported, "{dtype} values are not real numbers"))?;
+    let ty = dtype
+        .number_type()
+        .ok_or_else(|| error!(Unsupported, "{dtype} values are not real numbers"))?;
     let (skipped, bits) = (first % 8, ty.bits() as usize);
     let packed = stored.read((first - skipped) * bits / 8..((first + len) * bits).div_ceil(8))?;
     let mut codes = vec![0; skipped + len];
@@ -79,12 +93,18 @@ pub(crate) fn convert<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()
     match (F::erase(from), T::erase_mut(to)) {
         (FloatSlice::Bf16(from), FloatSliceMut::F32(to)) => {
             // `half` quiets NaN on the way, which keeps its loop from being vectorized.
-            to.iter_mut().zip(from).for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
+            to.iter_mut()
+                .zip(from)
+                .for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
         }
         (FloatSlice::F16(from), FloatSliceMut::F32(to)) => from.convert_to_f32_slice(to),
         (FloatSlice::F32(from), FloatSliceMut::F32(to)) => to.copy_from_slice(from),
-        (FloatSlice::F32(from), FloatSliceMut::F16(to)) => <[f16]>::convert_from_f32_slice(to, from),
-        (FloatSlice::F32(from), FloatSliceMut::Bf16(to)) => <[bf16]>::convert_from_f32_slice(to, from),
+        (FloatSlice::F32(from), FloatSliceMut::F16(to)) => {
+            <[f16]>::convert_from_f32_slice(to, from)
+        }
+        (FloatSlice::F32(from), FloatSliceMut::Bf16(to)) => {
+            <[bf16]>::convert_from_f32_slice(to, from)
+        }
         _ => to.iter_mut().zip(from).for_each(|(to, from)| *to = T::narrow(from.widen())),
     }
     if size_of::<T>() <= size_of::<F>() && first_non_finite(to).is_some() {

@@ -84,10 +84,14 @@ impl Checkpoint {
         };
         let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
         let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
-            let modelopt = folder.map(|folder| Config::read_if_present(&folder.join(MODELOPT_CONFIG_FILE)));
+            let modelopt =
+                folder.map(|folder| Config::read_if_present(&folder.join(MODELOPT_CONFIG_FILE)));
             let modelopt = modelopt.transpose()?.flatten();
             let config = &config.clone().unwrap_or_default();
-            layout::assemble(&Evidence { config, modelopt: modelopt.as_ref(), metadata: &metadata, is_gguf }, stored)
+            layout::assemble(
+                &Evidence { config, modelopt: modelopt.as_ref(), metadata: &metadata, is_gguf },
+                stored,
+            )
         };
         let (config, (layout, tensors)) = if is_folder && !is_gguf {
             let config = Config::read_if_present(&path.join(CONFIG_FILE))?;
@@ -96,8 +100,13 @@ impl Checkpoint {
         } else {
             // A file that cannot explain itself may have been picked from a model's folder.
             let assembled = assemble(&None, None, tensors.clone()).or_else(|alone| {
-                let beside = Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
-                if beside.is_some() { assemble(&beside, path.parent(), tensors) } else { Err(alone) }
+                let beside =
+                    Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
+                if beside.is_some() {
+                    assemble(&beside, path.parent(), tensors)
+                } else {
+                    Err(alone)
+                }
             })?;
             (None, assembled)
         };
@@ -214,7 +223,8 @@ impl Checkpoint {
     }
 
     pub(crate) fn side_files(&self) -> Result<SideFiles> {
-        self.folder().map_or(Ok(SideFiles::default()), |folder| SideFiles::find(folder, &self.files))
+        self.folder()
+            .map_or(Ok(SideFiles::default()), |folder| SideFiles::find(folder, &self.files))
     }
 
     fn read_blocks(&self, name: &str, range: Option<Range<usize>>) -> Result<MxTensor> {
@@ -222,11 +232,18 @@ impl Checkpoint {
         info.check_decodable()?;
         let read = || {
             let blocks = info.blocks().ok_or_else(|| {
-                error!(Unsupported, "is {}, which has no MX blocks; read it as an array", info.encoding())
+                error!(
+                    Unsupported,
+                    "is {}, which has no MX blocks; read it as an array",
+                    info.encoding()
+                )
             })?;
             let (geometry, (rows, shape)) = (info.geometry(), select(info, range)?);
-            let stored_shape: Vec<_> = stored_order(shape.len(), blocks.axis).iter().map(|&a| shape[a]).collect();
-            blocks.read_as(geometry, &geometry.window_of(rows), &stored_shape)?.move_block_axis(Axis(blocks.axis))
+            let stored_shape: Vec<_> =
+                stored_order(shape.len(), blocks.axis).iter().map(|&a| shape[a]).collect();
+            blocks
+                .read_as(geometry, &geometry.window_of(rows), &stored_shape)?
+                .move_block_axis(Axis(blocks.axis))
         };
         info.blame(read())
     }

@@ -15,8 +15,10 @@ const HEADS: [&str; 8] = [
     "seq_relationship",
 ];
 /// These are heads only under their whole name.
-const TOP_LEVEL_HEADS: [&str; 6] = ["output", "head", "proj_out", "decoder", "cls.predictions.decoder", "lm_head.decoder"];
-const ROUTERS: [&str; 6] = ["gate", "router", "wg", "shared_expert_gate", "ffn_gate_inp", "ffn_gate_inp_shexp"];
+const TOP_LEVEL_HEADS: [&str; 6] =
+    ["output", "head", "proj_out", "decoder", "cls.predictions.decoder", "lm_head.decoder"];
+const ROUTERS: [&str; 6] =
+    ["gate", "router", "wg", "shared_expert_gate", "ffn_gate_inp", "ffn_gate_inp_shexp"];
 #[rustfmt::skip]
 const TOWERS: [&str; 14] = [
     "vision_tower", "vision_model", "vision_encoder", "vision_backbone", "visual", "vpm",
@@ -91,10 +93,12 @@ impl Role {
 pub(crate) fn roles(checkpoint: &Checkpoint) -> Vec<Role> {
     let tensors = checkpoint.tensors();
     let is_conv1d_attention = |t: &TensorInfo| {
-        t.name.ends_with("c_attn.weight") && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
+        t.name.ends_with("c_attn.weight")
+            && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
     };
     let has_conv1d = tensors.iter().any(is_conv1d_attention);
-    let mut roles: Vec<_> = tensors.iter().map(|tensor| role(checkpoint, tensor, has_conv1d)).collect();
+    let mut roles: Vec<_> =
+        tensors.iter().map(|tensor| role(checkpoint, tensor, has_conv1d)).collect();
     // A model that is nothing but a tower is not multimodal.
     let in_tower = |index: usize| tower_of(&tensors[index].name).is_some();
     if (0..roles.len()).any(|index| roles[index] == Role::Linear && !in_tower(index)) {
@@ -123,11 +127,15 @@ fn role(checkpoint: &Checkpoint, tensor: &TensorInfo, has_conv1d: bool) -> Role 
         Role::Head
     } else if EMBEDDINGS.contains(&leaf) || leaf.contains("embed") || leaf.ends_with("emb") {
         Role::Embedding
-    } else if ROUTERS.contains(&leaf) && rank == 2 && module.contains('.') || module.contains(".router.") {
+    } else if ROUTERS.contains(&leaf) && rank == 2 && module.contains('.')
+        || module.contains(".router.")
+    {
         Role::Router
     } else if leaf.contains("conv") {
         Role::Convolution
-    } else if rank == 3 && ["expert", "switch_mlp", "_exps", "moe", "mlp"].iter().any(|word| name.contains(word)) {
+    } else if rank == 3
+        && ["expert", "switch_mlp", "_exps", "moe", "mlp"].iter().any(|word| name.contains(word))
+    {
         Role::Experts(expert_axis(checkpoint, tensor, is_weight))
     } else if has_conv1d && CONV1D.contains(&leaf) && rank == 2 {
         Role::Conv1d
@@ -148,8 +156,12 @@ fn expert_axis(checkpoint: &Checkpoint, tensor: &TensorInfo, is_weight: bool) ->
     let (parent, _) = tensor.name.rsplit_once('.').unwrap_or_default();
     let shape = |leaf| checkpoint.find(&format!("{parent}.{leaf}")).map(TensorInfo::shape);
     match (shape("gate_up_proj"), shape("down_proj")) {
-        (Some(&[_, hidden, both]), Some(&[_, one, out])) if (hidden, both) == (out, 2 * one) => Some(1),
-        (Some(&[_, both, hidden]), Some(&[_, out, one])) if (hidden, both) == (out, 2 * one) => Some(2),
+        (Some(&[_, hidden, both]), Some(&[_, one, out])) if (hidden, both) == (out, 2 * one) => {
+            Some(1)
+        }
+        (Some(&[_, both, hidden]), Some(&[_, out, one])) if (hidden, both) == (out, 2 * one) => {
+            Some(2)
+        }
         _ if checkpoint.config.is_none() => Some(2),
         _ => None,
     }
@@ -172,5 +184,8 @@ pub(crate) fn experts_of(name: &str) -> Option<&str> {
 pub(crate) fn fused_name(name: &str) -> Option<String> {
     let module = name.strip_suffix(".weight")?;
     let (parent, leaf) = module.rsplit_once('.').unwrap_or(("", module));
-    FUSED.iter().find(|group| group.contains(&leaf)).map(|group| format!("{parent}.{}", group.join("+")))
+    FUSED
+        .iter()
+        .find(|group| group.contains(&leaf))
+        .map(|group| format!("{parent}.{}", group.join("+")))
 }

@@ -42,7 +42,11 @@ impl<T: Float> Savable for ArrayViewD<'_, T> {
 
     fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()> {
         let values = self.as_standard_layout();
-        writer.write_bytes(item, 0, bytemuck::cast_slice(values.as_slice().expect("in standard layout")))
+        writer.write_bytes(
+            item,
+            0,
+            bytemuck::cast_slice(values.as_slice().expect("in standard layout")),
+        )
     }
 }
 
@@ -99,14 +103,24 @@ pub fn save<'a>(
 
 fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Result<()> {
     let layout = target.layout.unwrap_or(Layout::NATIVE);
-    ensure!(layout == Layout::NATIVE, Unsupported, "tensors are saved as native; {layout} needs a whole model");
+    ensure!(
+        layout == Layout::NATIVE,
+        Unsupported,
+        "tensors are saved as native; {layout} needs a whole model"
+    );
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     if let Some([(name, _), _]) = tensors.array_windows().find(|[a, b]| a.0 == b.0) {
         ensure!(false, InvalidArgument, "two tensors are named `{name}`");
     }
     let item = |(name, tensor): &(String, TensorRef<'_>)| {
         let (shape, content) = tensor.0.describe();
-        Item { name: name.clone(), shape: shape.to_vec(), role: Role::Parameter, content, extra_file: None }
+        Item {
+            name: name.clone(),
+            shape: shape.to_vec(),
+            role: Role::Parameter,
+            content,
+            extra_file: None,
+        }
     };
     let items: Vec<_> = tensors.iter().map(item).collect();
     layout.check_model(target, &Model::default(), &items)?;

@@ -11,7 +11,8 @@ use crate::error::{Locate, Result, ensure};
 const NEVER_COPIED: [&str; 2] = [".git", ".cache"];
 /// Folders in which repositories keep the weights for other runtimes.
 const COPY_FOLDERS: [&str; 5] = ["original", "onnx", "openvino", "coreml", "metal"];
-const COPY_EXTENSIONS: [&str; 8] = ["ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite"];
+const COPY_EXTENSIONS: [&str; 8] =
+    ["ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite"];
 /// These also hold small things that are not the weights, such as `training_args.bin`.
 const AMBIGUOUS_EXTENSIONS: [&str; 4] = ["bin", "pt", "pth", "safetensors"];
 
@@ -25,12 +26,14 @@ pub(crate) struct SideFiles {
 
 /// Whether a path within a model's folder looks like the weights in another form.
 pub(crate) fn is_second_copy(relative: &Path) -> bool {
-    let is_one_of = |extensions: &[&str]| extensions.iter().any(|found| has_extension(relative, found));
+    let is_one_of =
+        |extensions: &[&str]| extensions.iter().any(|found| has_extension(relative, found));
     let in_copy_folder = COPY_FOLDERS.iter().any(|folder| relative.starts_with(folder));
     // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
     let at_top = relative.components().count() == 1;
     is_one_of(&COPY_EXTENSIONS)
-        || is_one_of(&AMBIGUOUS_EXTENSIONS) && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
+        || is_one_of(&AMBIGUOUS_EXTENSIONS)
+            && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
 }
 
 impl SideFiles {
@@ -40,13 +43,25 @@ impl SideFiles {
         Ok(found)
     }
 
-    fn visit(&mut self, root: &Path, folder: &Path, weights: &Files, parents: &mut Vec<PathBuf>) -> Result<()> {
+    fn visit(
+        &mut self,
+        root: &Path,
+        folder: &Path,
+        weights: &Files,
+        parents: &mut Vec<PathBuf>,
+    ) -> Result<()> {
         let real = folder.canonicalize().in_file(folder)?;
-        ensure!(!parents.contains(&real), InvalidFile, "{} links to a folder above it", folder.display());
+        ensure!(
+            !parents.contains(&real),
+            InvalidFile,
+            "{} links to a folder above it",
+            folder.display()
+        );
         parents.push(real);
         for path in list(folder)? {
             let (name, relative) = (file_name(&path), path.strip_prefix(root).unwrap_or(&path));
-            let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name) || name.ends_with(INDEX_SUFFIX);
+            let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name)
+                || name.ends_with(INDEX_SUFFIX);
             let is_read = weights.main.contains(&path) || weights.extra.contains(&path);
             if is_read || NEVER_COPIED.contains(&&*name) || rewritten && folder == root {
                 continue;

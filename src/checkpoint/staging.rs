@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::folder::{file_name, has_extension, list};
 use super::target::{IfExists, Target};
-use crate::error::{Locate, Result, ensure, error};
+use crate::error::{Locate, Result, ensure};
 
 /// A target that may be written.
 #[derive(Debug)]
@@ -26,11 +26,20 @@ impl Destination {
             for source in sources {
                 // A link in the source must survive, and so must what it points to.
                 let link = source.parent().zip(source.file_name());
-                let link = link.map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)));
+                let link =
+                    link.map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)));
                 for real in link.into_iter().chain([resolve(source)]) {
                     let (real, shown) = (real?, source.display());
-                    ensure!(!real.starts_with(&path), InvalidArgument, "is, contains or links to the source {shown}; write elsewhere");
-                    ensure!(!path.starts_with(&real), InvalidArgument, "lies inside the source {shown}; write elsewhere");
+                    ensure!(
+                        !real.starts_with(&path),
+                        InvalidArgument,
+                        "is, contains or links to the source {shown}; write elsewhere"
+                    );
+                    ensure!(
+                        !path.starts_with(&real),
+                        InvalidArgument,
+                        "lies inside the source {shown}; write elsewhere"
+                    );
                 }
             }
             let destination = Self { path, target: target.clone() };
@@ -47,9 +56,17 @@ impl Destination {
             return Ok(());
         }
         let may_replace = self.target.if_exists == IfExists::Replace;
-        ensure!(may_replace, AlreadyExists, "already exists; choose another path, or replace it with --force");
+        ensure!(
+            may_replace,
+            AlreadyExists,
+            "already exists; choose another path, or replace it with --force"
+        );
         let is_checkpoint = if wants_file { found.is_file() } else { is_checkpoint(&entries) };
-        ensure!(is_checkpoint, AlreadyExists, "exists and is not just a checkpoint, so it is never replaced");
+        ensure!(
+            is_checkpoint,
+            AlreadyExists,
+            "exists and is not just a checkpoint, so it is never replaced"
+        );
         Ok(())
     }
 
@@ -58,7 +75,8 @@ impl Destination {
     }
 
     pub(super) fn stage(&self) -> Result<Staging<'_>> {
-        let folder = self.path.with_file_name(format!(".{}.microscale-partial", file_name(&self.path)));
+        let folder =
+            self.path.with_file_name(format!(".{}.microscale-partial", file_name(&self.path)));
         let stage = || {
             fs::create_dir_all(&folder)?;
             let lock = File::create(folder.join("lock"))?;
@@ -78,9 +96,14 @@ impl Destination {
 /// A folder with weights at its top, and nothing that suggests a project or a folder of models.
 fn is_checkpoint(entries: &[PathBuf]) -> bool {
     let has = |name: &str| entries.iter().any(|path| file_name(path) == name);
-    let is_weights = |path: &PathBuf| has_extension(path, "safetensors") && file_name(path).starts_with("model");
-    let is_other_model = |path: &PathBuf| path.join("config.json").exists() && path.join("model.safetensors").exists();
-    entries.iter().any(is_weights) && !has(".git") && (has("modules.json") || !entries.iter().any(is_other_model))
+    let is_weights =
+        |path: &PathBuf| has_extension(path, "safetensors") && file_name(path).starts_with("model");
+    let is_other_model = |path: &PathBuf| {
+        path.join("config.json").exists() && path.join("model.safetensors").exists()
+    };
+    entries.iter().any(is_weights)
+        && !has(".git")
+        && (has("modules.json") || !entries.iter().any(is_other_model))
 }
 
 /// The absolute path, with links resolved as far as it exists.
@@ -117,7 +140,8 @@ impl Staging<'_> {
 
     /// Undoes a replacement that stopped between its two renames.
     fn restore_old(&self) -> std::io::Result<()> {
-        let is_halfway = self.old().exists() && self.new_folder().exists() && !self.destination.path.exists();
+        let is_halfway =
+            self.old().exists() && self.new_folder().exists() && !self.destination.path.exists();
         if is_halfway { fs::rename(self.old(), &self.destination.path) } else { Ok(()) }
     }
 

@@ -31,12 +31,20 @@ pub(crate) enum Storage {
     Affine(Box<Affine>),
     Q8_0(Stored),
     /// Quantized by a scheme that is listed but not decoded.
-    Foreign { scheme: String, codes: Stored, others: Vec<Stored> },
+    Foreign {
+        scheme: String,
+        codes: Stored,
+        others: Vec<Stored>,
+    },
 }
 
 impl TensorInfo {
     pub(super) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
-        Self { name: stored.part.name.clone(), shape: stored.part.shape.clone(), storage: storage(stored) }
+        Self {
+            name: stored.part.name.clone(),
+            shape: stored.part.shape.clone(),
+            storage: storage(stored),
+        }
     }
 
     /// The name.
@@ -62,7 +70,9 @@ impl TensorInfo {
     /// How it is stored, for people: a format, a type such as `bf16`, or another scheme's name.
     pub fn encoding(&self) -> String {
         match &self.storage {
-            Storage::Plain(stored) | Storage::Q8_0(stored) => stored.part.dtype.to_string().to_lowercase(),
+            Storage::Plain(stored) | Storage::Q8_0(stored) => {
+                stored.part.dtype.to_string().to_lowercase()
+            }
             Storage::Blocks(blocks) => blocks.format.to_string(),
             Storage::Tiles(tiles) => format!("fp8 tiles {}x{}", tiles.tile.0, tiles.tile.1),
             Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
@@ -119,7 +129,11 @@ impl TensorInfo {
     /// The windows that it can be read in, with rows along `axis`. Only a plain tensor has a
     /// choice of axis.
     pub(crate) fn windows(&self, axis: usize) -> impl Iterator<Item = Window> + Send + use<> {
-        Geometry::new(&self.shape, axis).windows(self.blocks().map_or(1, Blocks::factor_count))
+        Geometry::new(&self.shape, axis).windows(self.factor_count())
+    }
+
+    pub(crate) fn factor_count(&self) -> usize {
+        self.blocks().map_or(1, Blocks::factor_count)
     }
 
     /// Names this tensor and its file in an error.

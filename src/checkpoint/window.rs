@@ -26,7 +26,11 @@ impl Geometry {
     /// With rows along `axis`. A scalar is one row of one element.
     pub fn new(shape: &[usize], axis: usize) -> Self {
         let Some(&row_len) = shape.get(axis) else { return Self::flat(1) };
-        Self { outer: shape[..axis].iter().product(), row_len, inner: shape[axis + 1..].iter().product() }
+        Self {
+            outer: shape[..axis].iter().product(),
+            row_len,
+            inner: shape[axis + 1..].iter().product(),
+        }
     }
 
     /// One long row.
@@ -76,7 +80,10 @@ impl Window {
 
     /// The row and column of the window's element number `index`.
     pub fn locate(&self, index: usize) -> (usize, usize) {
-        (self.rows.start + index / self.columns.len(), self.columns.start + index % self.columns.len())
+        (
+            self.rows.start + index / self.columns.len(),
+            self.columns.start + index % self.columns.len(),
+        )
     }
 }
 

@@ -32,9 +32,12 @@ pub(crate) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a Output) -> Result<Self> {
-        let writer = Self { output, staging: output.destination.stage()?, written: AtomicU64::new(0) };
+        let writer =
+            Self { output, staging: output.destination.stage()?, written: AtomicU64::new(0) };
         for file in &output.files {
-            let create = || File::create_new(writer.staging.new_folder().join(&file.name))?.set_len(file.len);
+            let create = || {
+                File::create_new(writer.staging.new_folder().join(&file.name))?.set_len(file.len)
+            };
             create().in_file(output.destination.path())?;
         }
         for (slot, values) in &output.derived {
@@ -46,7 +49,9 @@ impl<'a> Writer<'a> {
     /// Writes bytes of a plain item that are already of its stored type.
     pub fn write_bytes(&self, item: usize, start: usize, bytes: &[u8]) -> Result<()> {
         let slots = &self.output.slots[item];
-        let Some(run_len) = slots.interleaved_rows else { return self.write(slots.elements, start, bytes) };
+        let Some(run_len) = slots.interleaved_rows else {
+            return self.write(slots.elements, start, bytes);
+        };
         let row_bytes = slots.elements.bytes as usize / self.output.items[item].shape[0];
         let (mut position, mut rest) = (start, bytes);
         while !rest.is_empty() {
@@ -61,7 +66,13 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes a window of a plain item whose stored type is a wide float.
-    pub fn write_values<T: Float>(&self, item: usize, geometry: Geometry, window: &Window, values: &[T]) -> Result<()> {
+    pub fn write_values<T: Float>(
+        &self,
+        item: usize,
+        geometry: Geometry,
+        window: &Window,
+        values: &[T],
+    ) -> Result<()> {
         let dtype = self.output.dtype(item);
         if dtype != scalar_of::<T>() {
             return with_float!(dtype, Stored => {
@@ -73,7 +84,13 @@ impl<'a> Writer<'a> {
         self.write_stored_values(item, geometry, window, values)
     }
 
-    fn write_stored_values<T: Float>(&self, item: usize, geometry: Geometry, window: &Window, values: &[T]) -> Result<()> {
+    fn write_stored_values<T: Float>(
+        &self,
+        item: usize,
+        geometry: Geometry,
+        window: &Window,
+        values: &[T],
+    ) -> Result<()> {
         let write = |column, run: &[T]| {
             let start = geometry.position(window.rows.start, column) * size_of::<T>();
             self.write_bytes(item, start, bytemuck::cast_slice(run))
@@ -83,13 +100,25 @@ impl<'a> Writer<'a> {
         }
         let mut runs = vec![T::default(); values.len()];
         transpose(values, window.columns.len(), &mut runs);
-        window.columns.clone().zip(runs.chunks(window.rows.len())).try_for_each(|(column, run)| write(column, run))
+        window
+            .columns
+            .clone()
+            .zip(runs.chunks(window.rows.len()))
+            .try_for_each(|(column, run)| write(column, run))
     }
 
     /// Writes a window of an item's blocks.
-    pub fn write_blocks(&self, item: usize, window: &Window, elements: &[u8], scales: &[u8]) -> Result<()> {
+    pub fn write_blocks(
+        &self,
+        item: usize,
+        window: &Window,
+        elements: &[u8],
+        scales: &[u8],
+    ) -> Result<()> {
         let (planned, slots) = (&self.output.items[item], &self.output.slots[item]);
-        let Content::Blocks { format, axis, .. } = planned.content else { unreachable!("planned as blocks") };
+        let Content::Blocks { format, axis, .. } = planned.content else {
+            unreachable!("planned as blocks")
+        };
         let row_len = planned.shape[axis];
         let Some(scale_slot) = slots.scales else {
             let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
@@ -105,7 +134,11 @@ impl<'a> Writer<'a> {
     pub fn write_factors(&self, item: usize, factors: &[TensorFactor]) -> Result<()> {
         let Some((slot, role)) = self.output.slots[item].factors else { return Ok(()) };
         let stored: Vec<_> = factors.iter().map(|&factor| role.store(factor)).collect();
-        ensure!(stored.iter().all(|factor| factor.is_finite()), NonFinite, "factors {factors:?} cannot be stored as {stored:?}");
+        ensure!(
+            stored.iter().all(|factor| factor.is_finite()),
+            NonFinite,
+            "factors {factors:?} cannot be stored as {stored:?}"
+        );
         self.write(slot, 0, bytemuck::cast_slice(&stored))
     }
 
@@ -120,7 +153,9 @@ impl<'a> Writer<'a> {
 
     /// Opens the file each time, so that the number of shards is not bound by that of handles.
     fn open(&self, file: usize) -> io::Result<File> {
-        File::options().write(true).open(self.staging.new_folder().join(&self.output.files[file].name))
+        File::options()
+            .write(true)
+            .open(self.staging.new_folder().join(&self.output.files[file].name))
     }
 
     fn write(&self, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
@@ -130,7 +165,11 @@ impl<'a> Writer<'a> {
             let file = self.open(slot.file)?;
             write_at(&file, slot.offset + start as u64, bytes)?;
             let before = self.written.fetch_add(len, Ordering::Relaxed);
-            if before / FLUSH_BYTES == (before + len) / FLUSH_BYTES { Ok(()) } else { file.sync_data() }
+            if before / FLUSH_BYTES == (before + len) / FLUSH_BYTES {
+                Ok(())
+            } else {
+                file.sync_data()
+            }
         };
         write().in_file(self.output.destination.path())
     }
@@ -145,7 +184,8 @@ impl<'a> Writer<'a> {
         // Headers come last, so that not even a hidden file looks whole before it is.
         for (index, planned) in self.output.files.iter().enumerate() {
             monitor.advance(0)?;
-            let complete = |file: File| write_at(&file, 0, &planned.start).and_then(|()| file.sync_all());
+            let complete =
+                |file: File| write_at(&file, 0, &planned.start).and_then(|()| file.sync_all());
             self.open(index).and_then(complete).in_file(path)?;
         }
         monitor.advance(0)?;

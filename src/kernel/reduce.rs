@@ -42,18 +42,24 @@ impl Backend {
     }
 
     /// Compares runs of equal length. Lanes are fixed, so every level sums in the same order.
-    pub fn deviation(self, reference: &[f32], candidate: &[f32]) -> Deviation {
+    pub fn deviation<T: Float>(
+        self,
+        reference: &[T],
+        candidate: &[T],
+        widen: impl Fn(T) -> f32,
+    ) -> Deviation {
         const WIDTH: usize = 16;
         let (mut signal, mut noise, mut worst) = ([0.0_f64; WIDTH], [0.0_f64; WIDTH], [0; WIDTH]);
         let (whole, rest) = reference.as_chunks::<WIDTH>();
         let (candidate, candidate_rest) = candidate.as_chunks::<WIDTH>();
-        let pad = |rest: &[f32]| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0));
-        let padded: [[f32; WIDTH]; 2] = [pad(rest), pad(candidate_rest)];
+        let pad =
+            |rest: &[T]| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or_default());
+        let padded: [[T; WIDTH]; 2] = [pad(rest), pad(candidate_rest)];
         dispatch!(self.vector_level(), _ => {
             for (a, b) in [(whole, candidate), padded.split_at(1)] {
                 for (a, b) in a.iter().zip(b) {
                     for lane in 0..WIDTH {
-                        let (value, error) = (f64::from(a[lane]), a[lane] - b[lane]);
+                        let (value, error) = (f64::from(widen(a[lane])), widen(a[lane]) - widen(b[lane]));
                         signal[lane] += value * value;
                         noise[lane] += f64::from(error) * f64::from(error);
                         worst[lane] = error.abs().to_bits().max(worst[lane]);

@@ -3,9 +3,11 @@
 use std::iter::Sum;
 use std::ops::Add;
 
+use half::slice::HalfFloatSliceExt;
 use ndarray::{ArrayRef, Dimension};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
+use crate::element::{Float, FloatSlice};
 use crate::error::{Result, ensure};
 use crate::kernel::{Backend, Deviation};
 
@@ -49,13 +51,31 @@ impl ErrorStats {
         Ok(slices.map(|(a, b)| Self::of_slices(a, b)).unwrap_or_default())
     }
 
-    pub(crate) fn of_slices(reference: &[f32], candidate: &[f32]) -> Self {
-        let mut deviation = Backend::current().deviation(reference, candidate);
+    pub(crate) fn of_slices<T: Float>(reference: &[T], candidate: &[T]) -> Self {
+        match (T::erase(reference), T::erase(candidate)) {
+            (FloatSlice::F32(a), FloatSlice::F32(b)) => Self::measure(a, b, |value| value),
+            (FloatSlice::Bf16(a), FloatSlice::Bf16(b)) => {
+                Self::measure(a, b, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+            }
+            (FloatSlice::F16(a), FloatSlice::F16(b)) => {
+                Self::of_slices(&a.to_f32_vec(), &b.to_f32_vec())
+            }
+            _ => Self::measure(reference, candidate, |value| value.widen() as f32),
+        }
+    }
+
+    fn measure<T: Float>(
+        reference: &[T],
+        candidate: &[T],
+        widen: impl Fn(T) -> f32 + Copy,
+    ) -> Self {
+        let mut deviation = Backend::current().deviation(reference, candidate, widen);
         if deviation.noise.is_nan() {
             let shared = |a: f32, b: f32| !a.is_finite() && (a == b || a.is_nan() && b.is_nan());
-            let pairs = reference.iter().zip(candidate).filter(|(a, b)| !shared(**a, **b));
-            let (a, b): (Vec<f32>, Vec<f32>) = pairs.unzip();
-            deviation = Backend::current().deviation(&a, &b);
+            let pairs =
+                reference.iter().zip(candidate).filter(|(a, b)| !shared(widen(**a), widen(**b)));
+            let (a, b): (Vec<T>, Vec<T>) = pairs.unzip();
+            deviation = Backend::current().deviation(&a, &b, widen);
         }
         Self { count: reference.len() as u64, deviation }
     }

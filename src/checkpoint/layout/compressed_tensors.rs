@@ -52,7 +52,8 @@ impl Description for CompressedTensors {
             Format::MXFP8_E4M3 => Spelling::usual(format),
             _ => Spelling {
                 elements: ("weight_packed", Scalar::U8),
-                factor: (format == Format::NVFP4).then_some(("weight_global_scale", FactorRole::Divide)),
+                factor: (format == Format::NVFP4)
+                    .then_some(("weight_global_scale", FactorRole::Divide)),
                 ..Spelling::usual(format)
             },
         };
@@ -73,10 +74,12 @@ impl Description for CompressedTensors {
             let keys = ["num_bits", "type", "group_size"];
             schemes.iter().any(|found| keys.iter().all(|&key| found[key] == wanted[key]))
         };
-        let declared: Vec<_> = FORMATS.iter().map(|(format, _)| *format).filter(is_declared).collect();
+        let declared: Vec<_> =
+            FORMATS.iter().map(|(format, _)| *format).filter(is_declared).collect();
         let mut spellings = self.spellings();
         // Without a config, FP8 under these names could be several other layouts.
-        spellings.retain(|spelling| !quantization.is_null() || spelling.format != Format::MXFP8_E4M3);
+        spellings
+            .retain(|spelling| !quantization.is_null() || spelling.format != Format::MXFP8_E4M3);
         pool.gather(&spellings, |_| declared.clone())?;
         let tile = schemes.iter().find_map(|scheme| pair_of_sizes(&scheme["block_structure"]));
         tile.map_or(Ok(()), |tile| pool.gather_tiles("weight_scale", tile))
@@ -107,7 +110,13 @@ impl Writable for CompressedTensors {
         Ok(())
     }
 
-    fn objection(&self, model: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
+    fn objection(
+        &self,
+        model: &Model<'_>,
+        item: &Item,
+        format: Format,
+        axis: usize,
+    ) -> Option<String> {
         let is_tied = model.config.is_some_and(|config| config.get("tie_word_embeddings") == true);
         match item.role {
             Role::Experts(_) => Some("fused experts, which this layout cannot hold".into()),
@@ -121,7 +130,8 @@ impl Writable for CompressedTensors {
 
     fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
         let in_format = |format| items.iter().filter(move |item| item.format() == Some(format));
-        let used: Vec<_> = FORMATS.into_iter().filter(|(format, _)| in_format(*format).next().is_some()).collect();
+        let used: Vec<_> =
+            FORMATS.into_iter().filter(|(format, _)| in_format(*format).next().is_some()).collect();
         let mut groups = Map::new();
         for &(format, name) in &used {
             let targets = match used.len() {
@@ -130,7 +140,11 @@ impl Writable for CompressedTensors {
             };
             let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
             if model.activations == Activations::Dynamic {
-                ensure!(format.0.is_mx(), Unsupported, "{format} activations need calibrated scales");
+                ensure!(
+                    format.0.is_mx(),
+                    Unsupported,
+                    "{format} activations need calibrated scales"
+                );
                 group["input_activations"] = scheme(format);
                 group["input_activations"]["dynamic"] = true.into();
             }
@@ -149,8 +163,11 @@ impl Writable for CompressedTensors {
 }
 
 fn scheme(format: Format) -> Value {
-    let (strategy, scale_dtype) =
-        if format.0.is_mx() { ("group", "torch.uint8") } else { ("tensor_group", "torch.float8_e4m3fn") };
+    let (strategy, scale_dtype) = if format.0.is_mx() {
+        ("group", "torch.uint8")
+    } else {
+        ("tensor_group", "torch.float8_e4m3fn")
+    };
     json!({
         "num_bits": format.element_type().bits(),
         "type": "float",
@@ -167,18 +184,24 @@ fn ignored(config: &Config, items: &[Item]) -> BTreeSet<String> {
     let (quantized, dense): (Vec<_>, Vec<_>) =
         items.iter().filter(|item| item.shape.len() == 2).partition(|item| item.format().is_some());
     let modules = dense.iter().filter_map(|item| item.module());
-    let mut ignored: BTreeSet<_> = modules.filter(|module| !is_surely_embedding(module)).map(str::to_owned).collect();
+    let mut ignored: BTreeSet<_> =
+        modules.filter(|module| !is_surely_embedding(module)).map(str::to_owned).collect();
 
     // Loaders move a tower to another prefix, so it is also named wherever it may be.
-    let towers = |items: &[&Item]| -> BTreeSet<_> { items.iter().filter_map(|item| tower_of(&item.name)).collect() };
+    let towers = |items: &[&Item]| -> BTreeSet<_> {
+        items.iter().filter_map(|item| tower_of(&item.name)).collect()
+    };
     let dense_towers = &towers(&dense) - &towers(&quantized);
     ignored.extend(dense_towers.iter().map(|tower| format!(r"re:(.*\.)?{tower}\..*")));
 
     // A tied head is a Linear, but has no tensor.
     let named = HEADS.iter().find(|(types, _)| types.contains(&config.model_type()));
     let head = named.map_or("lm_head", |(_, head)| head);
-    let has_vocabulary = !config.get("vocab_size").is_null() || items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
-    if has_vocabulary && !quantized.iter().any(|item| item.module().is_some_and(|module| module.ends_with(head))) {
+    let has_vocabulary = !config.get("vocab_size").is_null()
+        || items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
+    if has_vocabulary
+        && !quantized.iter().any(|item| item.module().is_some_and(|module| module.ends_with(head)))
+    {
         ignored.insert(head.to_owned());
         if items.iter().any(|item| item.name.starts_with("language_model.")) {
             ignored.insert(format!("language_model.{head}"));

@@ -13,7 +13,11 @@ use crate::tensor::Format;
 const SCALES: [&str; 2] = ["weight_scale_inv", "scale"];
 
 fn spelling(format: Format, elements: Scalar, scales: &'static str) -> Spelling {
-    Spelling { elements: ("weight", elements), scales: (scales, Scalar::U8), ..Spelling::usual(format) }
+    Spelling {
+        elements: ("weight", elements),
+        scales: (scales, Scalar::U8),
+        ..Spelling::usual(format)
+    }
 }
 
 pub(super) struct DeepSeek;
@@ -41,8 +45,14 @@ impl Description for DeepSeek {
         );
         pool.gather(&spellings, |_| Vec::new())?;
         let Some(tile) = pair_of_sizes(&config.quantization()["weight_block_size"]) else {
-            let is_tiled = pool.parts().any(|part| part.shape.len() >= 2 && SCALES.iter().any(|s| part.name.ends_with(s)));
-            ensure!(!is_tiled, InvalidFile, "has FP8 tiles, but its config has no `weight_block_size`");
+            let is_tiled = pool
+                .parts()
+                .any(|part| part.shape.len() >= 2 && SCALES.iter().any(|s| part.name.ends_with(s)));
+            ensure!(
+                !is_tiled,
+                InvalidFile,
+                "has FP8 tiles, but its config has no `weight_block_size`"
+            );
             return Ok(());
         };
         if tile == (1, Format::MXFP8_E4M3.block_len()) {

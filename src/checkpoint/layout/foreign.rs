@@ -33,7 +33,8 @@ pub(super) fn gather_altered(pool: &mut Pool, method: &str) {
 
 /// Sets aside every module whose weight is codes, with other tensors to decode them by.
 pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
-    for module in CODES.into_iter().flat_map(|codes| modules_with(pool, codes)).collect::<Vec<_>>() {
+    for module in CODES.into_iter().flat_map(|codes| modules_with(pool, codes)).collect::<Vec<_>>()
+    {
         set_aside(pool, &module, method);
     }
 }
@@ -45,10 +46,12 @@ fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
 }
 
 fn set_aside(pool: &mut Pool, module: &str, method: &str) {
-    let is_codes = |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
+    let is_codes =
+        |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
     let Some(leaf) = CODES.into_iter().find(is_codes) else { return };
     let decodes_it = |other: &&str| {
-        let known = ["scale", "zero", "g_idx", "biases", "SCB"].iter().any(|word| other.contains(word));
+        let known =
+            ["scale", "zero", "g_idx", "biases", "SCB"].iter().any(|word| other.contains(word));
         *other != leaf && (other.starts_with("weight") || known && !other.contains('.'))
     };
     let leaves = pool.starting_with(module).map(|name| &name[module.len()..]);
@@ -58,7 +61,8 @@ fn set_aside(pool: &mut Pool, module: &str, method: &str) {
     }
     let others = others.iter().filter_map(|other| pool.take(module, other)).collect();
     if let Some(codes) = pool.take(module, leaf) {
-        let (shape, scheme) = (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
+        let (shape, scheme) =
+            (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
         let storage = Storage::Foreign { scheme, codes, others };
         pool.add(TensorInfo { name: format!("{module}weight"), shape, storage });
     }

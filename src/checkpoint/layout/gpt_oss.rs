@@ -66,8 +66,11 @@ impl Writable for GptOss {
     }
 
     fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
-        let kept = items.iter().filter(|item| matches!(item.role, Role::Experts(_)) && item.format().is_none());
-        let kept: BTreeSet<_> = kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
+        let kept = items
+            .iter()
+            .filter(|item| matches!(item.role, Role::Experts(_)) && item.format().is_none());
+        let kept: BTreeSet<_> =
+            kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
         let dense: Vec<_> = ALWAYS_DENSE.into_iter().chain(kept).collect();
         let quantization = json!({"quant_method": METHOD, "modules_to_not_convert": dense});
         labels.config.set("quantization_config", quantization);

@@ -72,9 +72,11 @@ impl Description for Mlx {
 }
 
 fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
-    let [codes, scales, biases] = ["weight", "scales", "biases"].map(|leaf| pool.require(stem, leaf));
+    let [codes, scales, biases] =
+        ["weight", "scales", "biases"].map(|leaf| pool.require(stem, leaf));
     let (codes, scales, biases) = (codes?, scales?, biases?);
-    let [bits, group_len] = ["bits", "group_size"].map(|key| settings[key].as_u64().unwrap_or(0) as usize);
+    let [bits, group_len] =
+        ["bits", "group_size"].map(|key| settings[key].as_u64().unwrap_or(0) as usize);
     let known = (1..=8).contains(&bits) && [32, 64, 128].contains(&group_len);
     let with_row = |len: &dyn Fn(usize) -> usize| {
         let (&groups, outer) = scales.part.shape.split_last().filter(|_| known)?;
@@ -109,9 +111,16 @@ impl Writable for Mlx {
         model.config()?;
         for item in items {
             let name = &item.name;
-            ensure!(item.role != Role::Conv1d, Unsupported, "mlx-lm transposes `{name}` as it loads it");
             ensure!(
-                experts_of(name).is_none() || matches!(item.role, Role::Experts(_)) || item.shape.len() != 2 || item.module().is_none(),
+                item.role != Role::Conv1d,
+                Unsupported,
+                "mlx-lm transposes `{name}` as it loads it"
+            );
+            ensure!(
+                experts_of(name).is_none()
+                    || matches!(item.role, Role::Experts(_))
+                    || item.shape.len() != 2
+                    || item.module().is_none(),
                 Unsupported,
                 "mlx-lm needs quantized experts stacked, and `{name}` stands alone"
             );

@@ -22,7 +22,10 @@ impl Description for ModelOpt {
     fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
         let quantization = evidence.config.quantization();
         quantization["producer"]["name"] == "modelopt"
-            || evidence.config.quant_method().map_or(evidence.modelopt.is_some(), |m| m.starts_with("modelopt"))
+            || evidence
+                .config
+                .quant_method()
+                .map_or(evidence.modelopt.is_some(), |m| m.starts_with("modelopt"))
     }
 
     fn spellings(&self) -> Vec<Spelling> {
@@ -31,7 +34,8 @@ impl Description for ModelOpt {
 
     fn declared(&self, evidence: &Evidence<'_>, _: &str) -> Vec<Format> {
         let configs = [Some(evidence.config), evidence.modelopt].into_iter().flatten();
-        let algorithms: Vec<_> = configs.filter_map(|config| config.quantization()["quant_algo"].as_str()).collect();
+        let algorithms: Vec<_> =
+            configs.filter_map(|config| config.quantization()["quant_algo"].as_str()).collect();
         let is_named = |word: &str| algorithms.iter().any(|algorithm| algorithm.contains(word));
         ALGORITHMS.iter().filter(|(_, word)| is_named(word)).map(|(format, _)| *format).collect()
     }

@@ -34,8 +34,9 @@ impl Entry {
     fn parts(&self, name: &str) -> [Part; 2] {
         let mut outer = self.shape.clone();
         let (bytes, blocks) = self.format.plane_sizes(outer.remove(self.axis));
-        [(ELEMENTS, bytes), (SCALES, blocks)]
-            .map(|(suffix, len)| Part::new(format!("{name}{suffix}"), Scalar::U8, [&outer, &[len][..]].concat()))
+        [(ELEMENTS, bytes), (SCALES, blocks)].map(|(suffix, len)| {
+            Part::new(format!("{name}{suffix}"), Scalar::U8, [&outer, &[len][..]].concat())
+        })
     }
 }
 
@@ -47,12 +48,14 @@ impl Description for Native {
     }
 
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
-        evidence.metadata.contains_key(VERSION_KEY) || pool.parts().any(|part| part.name.ends_with(ELEMENTS))
+        evidence.metadata.contains_key(VERSION_KEY)
+            || pool.parts().any(|part| part.name.ends_with(ELEMENTS))
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let version = evidence.metadata.get(VERSION_KEY);
-        let version = version.ok_or_else(|| error!(InvalidFile, "its metadata lacks `{VERSION_KEY}`"))?;
+        let version =
+            version.ok_or_else(|| error!(InvalidFile, "its metadata lacks `{VERSION_KEY}`"))?;
         ensure!(
             version == VERSION,
             Unsupported,
@@ -63,9 +66,11 @@ impl Description for Native {
                 gather_one(name, text, pool).in_tensor(name)?;
             }
         }
-        let is_part = |part: &&Part| [ELEMENTS, SCALES, FACTORS].iter().any(|end| part.name.ends_with(end));
+        let is_part =
+            |part: &&Part| [ELEMENTS, SCALES, FACTORS].iter().any(|end| part.name.ends_with(end));
         pool.parts().find(is_part).map_or(Ok(()), |part| {
-            Err(error!(InvalidFile, "the header's metadata does not describe it")).in_tensor(&part.name)
+            Err(error!(InvalidFile, "the header's metadata does not describe it"))
+                .in_tensor(&part.name)
         })
     }
 
@@ -80,10 +85,15 @@ impl Description for Native {
 
 fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let entry = serde_json::from_str::<Entry>(text);
-    let entry = entry.map_err(|cause| error!(InvalidFile, "its description is malformed: {cause}"))?;
+    let entry =
+        entry.map_err(|cause| error!(InvalidFile, "its description is malformed: {cause}"))?;
     let Entry { format, ref shape, axis, factor } = entry;
     let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
-    ensure!(valid && factor.is_none() == format.0.is_mx(), InvalidFile, "its description is impossible: {text}");
+    ensure!(
+        valid && factor.is_none() == format.0.is_mx(),
+        InvalidFile,
+        "its description is impossible: {text}"
+    );
     let [elements, scales] = entry.parts(name).map(|needed| {
         let stored = pool.require(&needed.name, "")?;
         let found = &stored.part;
@@ -120,13 +130,22 @@ impl Writable for Native {
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
         let (format, axis, count, role) = match item.content {
             Content::Plain(dtype) => return Ok(Part::new(name, dtype, &*item.shape).into()),
-            Content::Blocks { format, axis, factor_count, factor_role } => (format, axis, factor_count, factor_role),
+            Content::Blocks { format, axis, factor_count, factor_role } => {
+                (format, axis, factor_count, factor_role)
+            }
         };
-        let entry = Entry { format, shape: item.shape.clone(), axis, factor: (!format.0.is_mx()).then_some(role) };
+        let entry = Entry {
+            format,
+            shape: item.shape.clone(),
+            axis,
+            factor: (!format.0.is_mx()).then_some(role),
+        };
         let [elements, scales] = entry.parts(name);
         Ok(Placement {
             scales: Some(scales),
-            factors: entry.factor.map(|role| (Part::new(format!("{name}{FACTORS}"), Scalar::F32, [count]), role)),
+            factors: entry
+                .factor
+                .map(|role| (Part::new(format!("{name}{FACTORS}"), Scalar::F32, [count]), role)),
             metadata: Some((format!("{TENSOR_KEY}{name}"), json!(entry).to_string())),
             ..elements.into()
         })

@@ -53,7 +53,8 @@ fn has_typed_scales(pool: &Pool) -> bool {
 }
 
 fn typed_spellings() -> Vec<Spelling> {
-    let beside_any = ["_scale", "_scales", "_scale_inv", ".scale", ".scales"].map(|scales| ("", scales));
+    let beside_any =
+        ["_scale", "_scales", "_scale_inv", ".scale", ".scales"].map(|scales| ("", scales));
     let beside_weight = ["scale", "scales"].map(|scales| ("weight", scales));
     let types = [
         (Format::MXFP4, Scalar::F4),
@@ -65,7 +66,8 @@ fn typed_spellings() -> Vec<Spelling> {
     let mut spellings = Vec::new();
     for (dense, scales) in beside_any.into_iter().chain(beside_weight) {
         for (standard, dtype) in types {
-            let others = Format::BLOCK_LENS.into_iter().flat_map(|len| standard.with_block_len(len));
+            let others =
+                Format::BLOCK_LENS.into_iter().flat_map(|len| standard.with_block_len(len));
             let formats = [standard].into_iter().chain(others.filter(|&other| other != standard));
             spellings.extend(formats.map(|format| Spelling {
                 dense,

@@ -34,7 +34,11 @@ impl Pool {
 
     /// What precedes `suffix` in each name that ends in it.
     pub fn stems(&self, suffix: &str) -> Vec<String> {
-        self.ungrouped.keys().filter_map(|name| name.strip_suffix(suffix)).map(str::to_owned).collect()
+        self.ungrouped
+            .keys()
+            .filter_map(|name| name.strip_suffix(suffix))
+            .map(str::to_owned)
+            .collect()
     }
 
     pub fn starting_with<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a str> {
@@ -51,7 +55,8 @@ impl Pool {
     }
 
     pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
-        self.take(stem, suffix).ok_or_else(|| error!(InvalidFile, "its part `{stem}{suffix}` is missing"))
+        self.take(stem, suffix)
+            .ok_or_else(|| error!(InvalidFile, "its part `{stem}{suffix}` is missing"))
     }
 
     pub fn add(&mut self, tensor: TensorInfo) {
@@ -59,7 +64,11 @@ impl Pool {
     }
 
     /// Adds a block-scaled tensor with the factor that belongs to it.
-    pub fn add_blocks(&mut self, mut tensor: TensorInfo, factors: Option<(Stored, FactorRole)>) -> Result<()> {
+    pub fn add_blocks(
+        &mut self,
+        mut tensor: TensorInfo,
+        factors: Option<(Stored, FactorRole)>,
+    ) -> Result<()> {
         if let Storage::Blocks(blocks) = &mut tensor.storage {
             blocks.factors = factors;
             let checked = blocks.check_factors(&tensor.shape);
@@ -76,18 +85,25 @@ impl Pool {
 
     fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
         self.ungrouped.values().filter_map(|scales| {
-            let elements = self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
+            let elements =
+                self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
             spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])
         })
     }
 
     /// Groups every pair of tensors that has the names and types of a spelling. Shapes then tell
     /// the format, and `declared` must settle what they leave open.
-    pub fn gather(&mut self, spellings: &[Spelling], declared: impl Fn(&str) -> Vec<Format>) -> Result<()> {
+    pub fn gather(
+        &mut self,
+        spellings: &[Spelling],
+        declared: impl Fn(&str) -> Vec<Format>,
+    ) -> Result<()> {
         for family in spellings.chunk_by(|a, b| a.names() == b.names()) {
             let [dense, elements, scales] = family[0].names();
             for stem in self.stems(scales) {
-                let (Some(first), Some(second)) = (self.get(&stem, elements), self.get(&stem, scales)) else {
+                let (Some(first), Some(second)) =
+                    (self.get(&stem, elements), self.get(&stem, scales))
+                else {
                     continue;
                 };
                 let (name, path) = (format!("{stem}{dense}"), first.file.path.clone());
@@ -96,7 +112,9 @@ impl Pool {
                     _ = (pool.take(&stem, elements), pool.take(&stem, scales));
                     let factors = match spelling.factor {
                         // MLX leaves the factor out more often than not.
-                        Some((suffix, role @ FactorRole::Amax)) => pool.take(&stem, suffix).zip(Some(role)),
+                        Some((suffix, role @ FactorRole::Amax)) => {
+                            pool.take(&stem, suffix).zip(Some(role))
+                        }
                         Some((suffix, role)) => Some((pool.require(&stem, suffix)?, role)),
                         None => None,
                     };
@@ -112,7 +130,9 @@ impl Pool {
     /// Groups FP8 weights with one scale per tile. The size of a tile cannot be told from shapes.
     pub fn gather_tiles(&mut self, suffix: &str, tile: (usize, usize)) -> Result<()> {
         for stem in self.stems(suffix) {
-            let (Some(elements), Some(scales)) = (self.get(&stem, "weight"), self.get(&stem, suffix)) else {
+            let (Some(elements), Some(scales)) =
+                (self.get(&stem, "weight"), self.get(&stem, suffix))
+            else {
                 continue;
             };
             let (Part { name, dtype, shape }, found) = (elements.part.clone(), &scales.part);
@@ -138,7 +158,9 @@ impl Pool {
 
     /// Refuses what looks like blocks, in a checkpoint that has no config to say which.
     pub fn refuse_unexplained(&self, spellings: &[Spelling]) -> Result<()> {
-        let Some([elements, scales]) = spellings.iter().find_map(|spelling| self.pairs(spelling).next()) else {
+        let Some([elements, scales]) =
+            spellings.iter().find_map(|spelling| self.pairs(spelling).next())
+        else {
             return Ok(());
         };
         let scales = &scales.part.name;
@@ -154,13 +176,15 @@ impl Pool {
 
     /// Refuses elements without scales and scales without elements, which would read as numbers.
     pub fn refuse_orphans(&self, spellings: &[Spelling]) -> Result<()> {
-        let sides = spellings.iter().flat_map(|s| [(s.elements, s.scales.0), (s.scales, s.elements.0)]);
+        let sides =
+            spellings.iter().flat_map(|s| [(s.elements, s.scales.0), (s.scales, s.elements.0)]);
         for ((suffix, dtype), partner) in sides {
             let is_part = |part: &Part| part.dtype == dtype && part.shape.len() >= 2;
             for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
                 let stem = stored.part.name.strip_suffix(suffix);
                 if let Some(stem) = stem.filter(|stem| self.get(stem, partner).is_none()) {
-                    let missing = error!(InvalidFile, "its other part, `{stem}{partner}`, is missing");
+                    let missing =
+                        error!(InvalidFile, "its other part, `{stem}{partner}`, is missing");
                     return Err(located(missing, stored));
                 }
             }
@@ -173,7 +197,9 @@ impl Pool {
         let Self { ungrouped, grouped: mut tensors } = self;
         let is_quantized = !tensors.is_empty();
         let is_activation_scale = |Part { name, shape, .. }: &Part| {
-            is_quantized && shape.len() <= 1 && ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
+            is_quantized
+                && shape.len() <= 1
+                && ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
         };
         let rest = ungrouped.into_values().filter(|stored| !is_activation_scale(&stored.part));
         tensors.extend(rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)));
@@ -197,11 +223,13 @@ fn choose<'a>(
     declared: &impl Fn(&str) -> Vec<Format>,
 ) -> Result<Option<(&'a Spelling, TensorInfo)>> {
     let [elements, scales] = parts.map(|stored| &stored.part);
-    let mut typed = family.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
+    let mut typed =
+        family.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
     if typed.peek().is_none() {
         return Ok(None);
     }
-    let mut fitting: Vec<_> = typed.filter_map(|s| Some((s, s.read(name, parts, ScaleOrder::Rows)?))).collect();
+    let mut fitting: Vec<_> =
+        typed.filter_map(|s| Some((s, s.read(name, parts, ScaleOrder::Rows)?))).collect();
     let possible: Vec<_> = fitting.iter().map(|(spelling, _)| spelling.format).collect();
     ensure!(
         !possible.is_empty(),
@@ -214,7 +242,11 @@ fn choose<'a>(
     );
     let declared = declared(name);
     fitting.retain(|(spelling, _)| declared.is_empty() || declared.contains(&spelling.format));
-    ensure!(!fitting.is_empty(), InvalidFile, "is stored as {possible:?}, but the config says {declared:?}");
+    ensure!(
+        !fitting.is_empty(),
+        InvalidFile,
+        "is stored as {possible:?}, but the config says {declared:?}"
+    );
     let element_type = fitting[0].0.format.element_type();
     let agree = fitting.iter().all(|(spelling, _)| spelling.format.element_type() == element_type);
     ensure!(agree, InvalidFile, "could be any of {possible:?}, and the config does not say which");

@@ -37,12 +37,20 @@ impl Description for Quark {
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantization = evidence.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
-        let by_name: Vec<_> = by_name.filter_map(|(glob, own)| Some((Glob::new(glob).ok()?.compile_matcher(), own))).collect();
+        let by_name: Vec<_> = by_name
+            .filter_map(|(glob, own)| Some((Glob::new(glob).ok()?.compile_matcher(), own)))
+            .collect();
         let by_type = &quantization["layer_type_quant_config"]["Linear"];
-        let general = if by_type.is_null() { &quantization["global_quant_config"] } else { by_type };
+        let general =
+            if by_type.is_null() { &quantization["global_quant_config"] } else { by_type };
         pool.gather(&self.spellings(), |name| {
             let module = name.strip_suffix(".weight").unwrap_or(name);
-            formats(by_name.iter().find(|(glob, _)| glob.is_match(module)).map_or(general, |(_, own)| own))
+            formats(
+                by_name
+                    .iter()
+                    .find(|(glob, _)| glob.is_match(module))
+                    .map_or(general, |(_, own)| own),
+            )
         })
     }
 }
@@ -50,5 +58,9 @@ impl Description for Quark {
 fn formats(settings: &Value) -> Vec<Format> {
     // NVFP4 is a list of two stages, of which the first is the elements'.
     let weight = settings["weight"].get(0).unwrap_or(&settings["weight"]);
-    DTYPES.iter().filter(|(_, dtype)| weight["dtype"] == *dtype).map(|(format, _)| *format).collect()
+    DTYPES
+        .iter()
+        .filter(|(_, dtype)| weight["dtype"] == *dtype)
+        .map(|(format, _)| *format)
+        .collect()
 }

@@ -104,20 +104,25 @@ impl Spelling {
     pub fn read(&self, name: &str, parts: [&Stored; 2], order: ScaleOrder) -> Option<TensorInfo> {
         let ([elements, scales], format) = (parts, self.format);
         let (dtype, (bits, stored_bits)) = (elements.part.dtype, self.bits(elements.part.dtype));
-        let row_axes = if matches!(self.arrangement, Arrangement::Rows | Arrangement::Bytes) { 1 } else { 2 };
-        let (outer, row) = elements.part.shape.split_at(elements.part.shape.len().checked_sub(row_axes)?);
+        let row_axes =
+            if matches!(self.arrangement, Arrangement::Rows | Arrangement::Bytes) { 1 } else { 2 };
+        let (outer, row) =
+            elements.part.shape.split_at(elements.part.shape.len().checked_sub(row_axes)?);
         let row_len = row.iter().product::<usize>() * stored_bits / bits;
         let [element_shape, scale_shape] = self.shapes(outer, row_len, dtype);
 
         // Only a type that counts elements tells how long a short last block is.
-        let may_be_ragged = self.is_typed(dtype) && format.block_len() == 32 && (row_len * bits).is_multiple_of(8);
+        let may_be_ragged =
+            self.is_typed(dtype) && format.block_len() == 32 && (row_len * bits).is_multiple_of(8);
         let packing = match row_len.is_multiple_of(format.block_len()) {
             true if self.arrangement == Arrangement::Bytes => Packing::Bytes,
             true => Packing::Blocks,
             false => may_be_ragged.then_some(Packing::Unpadded)?,
         };
         let scales = match order {
-            ScaleOrder::Rows => (scales.part.shape == scale_shape).then(|| Scales::Rows(scales.clone()))?,
+            ScaleOrder::Rows => {
+                (scales.part.shape == scale_shape).then(|| Scales::Rows(scales.clone()))?
+            }
             ScaleOrder::Swizzled => {
                 let [matrices @ .., rows, columns] = &scale_shape[..] else { return None };
                 let len = swizzled_len(*rows, *columns).checked_mul(matrices.iter().product())?;
@@ -127,7 +132,8 @@ impl Spelling {
         let (mut shape, axis) = (outer.to_vec(), self.axis(outer.len() + 1)?);
         shape.insert(axis, row_len);
         (element_shape == elements.part.shape && checked_len(&shape).is_some()).then(|| {
-            let blocks = Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
+            let blocks =
+                Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
             TensorInfo { name: name.to_owned(), shape, storage: Storage::Blocks(Box::new(blocks)) }
         })
     }

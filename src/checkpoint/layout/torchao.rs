@@ -39,7 +39,8 @@ impl Description for Torchao {
     }
 
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
-        evidence.metadata.contains_key(NAMES_KEY) || pool.parts().any(|part| part.name.ends_with("._weight_qdata"))
+        evidence.metadata.contains_key(NAMES_KEY)
+            || pool.parts().any(|part| part.name.ends_with("._weight_qdata"))
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
@@ -50,7 +51,8 @@ impl Description for Torchao {
         }
         let undescribed = pool.parts().find(|part| part.name.ends_with("_qdata"));
         undescribed.map_or(Ok(()), |part| {
-            Err(error!(InvalidFile, "the header's metadata does not describe it")).in_tensor(&part.name)
+            Err(error!(InvalidFile, "the header's metadata does not describe it"))
+                .in_tensor(&part.name)
         })
     }
 
@@ -83,7 +85,11 @@ impl Entry {
             let codes = pool.require(&stem, "qdata")?;
             let others = self.parts.iter().filter_map(|part| pool.take(&stem, part)).collect();
             let (shape, scheme) = (codes.part.shape.clone(), format!("torchao {}", self.class));
-            pool.add(TensorInfo { name: name.into(), shape, storage: Storage::Foreign { scheme, codes, others } });
+            pool.add(TensorInfo {
+                name: name.into(),
+                shape,
+                storage: Storage::Foreign { scheme, codes, others },
+            });
             return Ok(());
         };
         let (elements, scales) = (pool.require(&stem, "qdata")?, pool.require(&stem, "scale")?);
@@ -91,9 +97,14 @@ impl Entry {
         let factors = has_factor.then(|| pool.require(&stem, "per_tensor_scale")).transpose()?;
         pool.take(&stem, "act_per_tensor_scale");
 
-        let arrangement = if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };
+        let arrangement =
+            if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };
         let spelling = Spelling { arrangement, ..Spelling::usual(format) };
-        let order = if self.data["is_swizzled_scales"] == true { ScaleOrder::Swizzled } else { ScaleOrder::Rows };
+        let order = if self.data["is_swizzled_scales"] == true {
+            ScaleOrder::Swizzled
+        } else {
+            ScaleOrder::Rows
+        };
         let (found, found_scales) = (&elements.part, &scales.part);
         ensure!(
             spelling.accepts(found.dtype, found_scales.dtype),
@@ -104,7 +115,10 @@ impl Entry {
         );
         let tensor = spelling.read(name, [&elements, &scales], order).ok_or_else(|| {
             let (scales, elements) = (&found_scales.shape, &found.shape);
-            error!(InvalidFile, "scales of shape {scales:?} do not fit {format} elements of shape {elements:?}")
+            error!(
+                InvalidFile,
+                "scales of shape {scales:?} do not fit {format} elements of shape {elements:?}"
+            )
         })?;
         pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))
     }

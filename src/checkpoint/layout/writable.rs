@@ -33,7 +33,8 @@ pub(crate) struct Model<'a> {
 
 impl Model<'_> {
     pub fn config(&self) -> Result<&Config> {
-        self.config.ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
+        self.config
+            .ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
     }
 }
 
@@ -124,7 +125,13 @@ pub(crate) trait Writable: Description {
     }
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
-    fn objection(&self, _model: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
+    fn objection(
+        &self,
+        _model: &Model<'_>,
+        item: &Item,
+        format: Format,
+        axis: usize,
+    ) -> Option<String> {
         self.spelling(format).and_then(|spelling| misfit(item, axis, &spelling, format.block_len()))
     }
 
@@ -133,7 +140,8 @@ pub(crate) trait Writable: Description {
             Content::Plain(dtype) => Ok(Part::new(&item.name, dtype, &*item.shape).into()),
             Content::Blocks { format, axis, .. } => {
                 let spelling = self.spelling(format);
-                let spelling = spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
+                let spelling =
+                    spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
                 Ok(spelling.place(&item.name, &item.shape, axis))
             }
         }
@@ -149,11 +157,17 @@ pub(crate) trait Writable: Description {
 }
 
 /// Why a tensor does not have the name, the axis or the width that a spelling needs.
-pub(super) fn misfit(item: &Item, axis: usize, spelling: &Spelling, unit_len: usize) -> Option<String> {
+pub(super) fn misfit(
+    item: &Item,
+    axis: usize,
+    spelling: &Spelling,
+    unit_len: usize,
+) -> Option<String> {
     let width = item.shape[axis];
     if matches!(item.role, Role::Experts(_)) && !item.name.ends_with(spelling.dense) {
         Some("fused experts, which this layout cannot hold".into())
-    } else if !item.name.ends_with(spelling.dense) || spelling.axis(item.shape.len()) != Some(axis) {
+    } else if !item.name.ends_with(spelling.dense) || spelling.axis(item.shape.len()) != Some(axis)
+    {
         Some("not a weight that this layout can hold".into())
     } else if !width.is_multiple_of(unit_len) {
         Some(format!("width {width} is not a multiple of {unit_len}, as this layout needs"))

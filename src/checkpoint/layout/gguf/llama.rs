@@ -25,18 +25,26 @@ const LAYER_NAMES: [(&str, &str); 9] = [
 pub(super) fn check(config: &Config, items: &[Item]) -> Result<()> {
     let found = config.model_type();
     let is_llama = ["llama", "mistral"].contains(&found);
-    ensure!(is_llama, Unsupported, "it is written for model types llama and mistral, not `{found}`");
+    ensure!(
+        is_llama,
+        Unsupported,
+        "it is written for model types llama and mistral, not `{found}`"
+    );
     let architecture = Architecture::new(config)?;
-    let is_windowed = architecture.sliding_window.is_some_and(|window| window < architecture.context_len);
+    let is_windowed =
+        architecture.sliding_window.is_some_and(|window| window < architecture.context_len);
     ensure!(!is_windowed, Unsupported, "llama.cpp would ignore the config's `sliding_window`");
-    let shapes: std::collections::HashMap<_, _> = items.iter().map(|item| (&*item.name, &*item.shape)).collect();
+    let shapes: std::collections::HashMap<_, _> =
+        items.iter().map(|item| (&*item.name, &*item.shape)).collect();
     architecture.check_tensors(|name| shapes.get(name).copied())
 }
 
 /// The tensor's name in GGUF; for queries and keys, also the length of a head, because ggml
 /// rotates neighbours where transformers rotates halves.
 pub(super) fn rename(config: &Config, item: &Item) -> Result<(String, Option<usize>)> {
-    let look_up = |names: &[(&str, &'static str)], module: &str| names.iter().find(|row| row.0 == module).map(|row| row.1);
+    let look_up = |names: &[(&str, &'static str)], module: &str| {
+        names.iter().find(|row| row.0 == module).map(|row| row.1)
+    };
     let rename = || {
         let (module, leaf) = item.name.rsplit_once('.')?;
         let Some(in_layers) = module.strip_prefix("model.layers.") else {
@@ -50,7 +58,12 @@ pub(super) fn rename(config: &Config, item: &Item) -> Result<(String, Option<usi
     let (name, is_rotated) = rename().ok_or_else(unknown).in_tensor(&item.name)?;
     let head_len = Architecture::new(config)?.head_len;
     let is_heads = item.shape.first().is_some_and(|rows| rows.is_multiple_of(head_len));
-    ensure!(!is_rotated || is_heads, InvalidFile, "shape {:?} is not heads of {head_len}", item.shape);
+    ensure!(
+        !is_rotated || is_heads,
+        InvalidFile,
+        "shape {:?} is not heads of {head_len}",
+        item.shape
+    );
     Ok((name, is_rotated.then_some(head_len)))
 }
 
@@ -68,15 +81,21 @@ pub(super) fn label(config: &Config, labels: &mut Labels) -> Result<()> {
         ("rope.dimension_count", model.head_len),
         ("vocab_size", model.vocabulary_len),
     ];
-    let reals = [("rope.freq_base", model.rope.base), ("attention.layer_norm_rms_epsilon", model.norm_epsilon)];
+    let reals = [
+        ("rope.freq_base", model.rope.base),
+        ("attention.layer_norm_rms_epsilon", model.norm_epsilon),
+    ];
     let sizes = sizes.map(|(key, size)| (key, Value::U32(size as u32)));
     let values = sizes.into_iter().chain(reals.map(|(key, real)| (key, Value::F32(real as f32))));
     labels.gguf_keys.push(("general.architecture".into(), Value::String("llama".into())));
     labels.gguf_keys.extend(values.map(|(key, value)| (format!("llama.{key}"), value)));
 
-    let stretches: Vec<_> = model.rope.pairs(model.head_len).map(|pair| pair.stretch as f32).collect();
+    let stretches: Vec<_> =
+        model.rope.pairs(model.head_len).map(|pair| pair.stretch as f32).collect();
     if stretches.iter().any(|&stretch| stretch != 1.0) {
-        labels.derived.push((Part::new("rope_freqs.weight", Scalar::F32, [stretches.len()]), stretches));
+        labels
+            .derived
+            .push((Part::new("rope_freqs.weight", Scalar::F32, [stretches.len()]), stretches));
     }
     Ok(())
 }

@@ -39,16 +39,31 @@ impl Description for Gguf {
     fn gather(&self, _: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantized = pool.parts().filter(|part| matches!(part.dtype, Dtype::Ggml(_)));
         for Part { name, dtype, shape } in quantized.cloned().collect::<Vec<_>>() {
-            let format = ggml::TYPES.iter().find(|&&(_, ty)| dtype == Dtype::from(ty)).map(|(format, _)| *format);
+            let format = ggml::TYPES
+                .iter()
+                .find(|&&(_, ty)| dtype == Dtype::from(ty))
+                .map(|(format, _)| *format);
             let has_factor = format == Some(Format::NVFP4);
             let factors = has_factor.then(|| pool.take(&factor_name(&name), "")).flatten();
             let tensor = TensorInfo::whole(pool.require(&name, "")?, |elements| match format {
                 Some(format) => {
-                    let (axis, packing, scales) = (shape.len() - 1, Packing::Blocks, Scales::Interleaved);
-                    Storage::Blocks(Box::new(Blocks { format, axis, elements, packing, scales, factors: None }))
+                    let (axis, packing, scales) =
+                        (shape.len() - 1, Packing::Blocks, Scales::Interleaved);
+                    Storage::Blocks(Box::new(Blocks {
+                        format,
+                        axis,
+                        elements,
+                        packing,
+                        scales,
+                        factors: None,
+                    }))
                 }
                 None if dtype == Dtype::from(GgmlType::Q8_0) => Storage::Q8_0(elements),
-                None => Storage::Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() },
+                None => Storage::Foreign {
+                    scheme: format!("ggml {dtype}"),
+                    codes: elements,
+                    others: Vec::new(),
+                },
             });
             pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))?;
         }
@@ -83,11 +98,21 @@ impl Writable for Gguf {
     fn place(&self, model: &Model<'_>, item: &Item) -> Result<Placement> {
         let (name, interleaved_rows) = llama::rename(model.config()?, item)?;
         let dtype = match item.content {
-            Content::Blocks { format, .. } => dtype_of(format).ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?,
+            Content::Blocks { format, .. } => {
+                dtype_of(format).ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?
+            }
             Content::Plain(dtype) => {
-                ensure!(dtype.is_wide_float(), Unsupported, "llama.cpp cannot compute with {dtype}");
+                ensure!(
+                    dtype.is_wide_float(),
+                    Unsupported,
+                    "llama.cpp cannot compute with {dtype}"
+                );
                 // llama.cpp aborts on norms and biases of any other type.
-                if item.shape.len() == 1 || dtype == Scalar::F64 { Scalar::F32.into() } else { dtype }
+                if item.shape.len() == 1 || dtype == Scalar::F64 {
+                    Scalar::F32.into()
+                } else {
+                    dtype
+                }
             }
         };
         let factor = (Part::new(factor_name(&name), Scalar::F32, [1]), FactorRole::Multiply);

@@ -64,7 +64,8 @@ pub(super) fn keys(folder: &Path, config: &Config) -> Result<Vec<(String, Value)
     let path = folder.join(TOKENIZER_FILE);
     ensure!(path.exists(), Unsupported, "it needs the model's {TOKENIZER_FILE}");
     let tokenizer: Tokenizer = read_json(&path, MAX_TOKENIZER)?;
-    let settings = Config::read_if_present(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
+    let settings =
+        Config::read_if_present(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let pre = tokenizer.pre_tokenizer_name().in_file(&path)?;
     let (tokens, kinds) = tokenizer.tokens(config.size("vocab_size", None)?).in_file(&path)?;
 
@@ -97,7 +98,8 @@ pub(super) fn keys(folder: &Path, config: &Config) -> Result<Vec<(String, Value)
 
 impl Tokenizer {
     fn pre_tokenizer_name(&self) -> Result<&'static str> {
-        let steps: Vec<_> = steps(&self.pre_tokenizer, "pretokenizers").iter().map(describe).collect();
+        let steps: Vec<_> =
+            steps(&self.pre_tokenizer, "pretokenizers").iter().map(describe).collect();
         let known = PRE_TOKENIZERS.iter().find(|(_, own)| *own == steps);
         known.map(|(name, _)| *name).ok_or_else(|| {
             let names = PRE_TOKENIZERS.map(|(name, _)| name).join(", ");
@@ -109,7 +111,10 @@ impl Tokenizer {
     fn tokens(&self, len: usize) -> Result<(Vec<String>, Vec<i32>)> {
         let mut tokens: Vec<_> = (0..len).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
         let ordinary = self.model.vocab.iter().map(|(text, &id)| (id, text, NORMAL));
-        let added = self.added_tokens.iter().map(|t| (t.id, &t.content, if t.special { CONTROL } else { USER_DEFINED }));
+        let added = self
+            .added_tokens
+            .iter()
+            .map(|t| (t.id, &t.content, if t.special { CONTROL } else { USER_DEFINED }));
         for (id, text, kind) in ordinary.chain(added) {
             ensure!(id < len, InvalidFile, "has token {id}, but the model's vocabulary has {len}");
             tokens[id] = (text.clone(), kind);
@@ -118,7 +123,9 @@ impl Tokenizer {
     }
 
     fn adds_first_token(&self) -> bool {
-        steps(&self.post_processor, "processors").iter().any(|step| step["single"][0]["SpecialToken"].is_object())
+        steps(&self.post_processor, "processors")
+            .iter()
+            .any(|step| step["single"][0]["SpecialToken"].is_object())
     }
 }
 
@@ -143,6 +150,7 @@ fn chat_template(folder: &Path, settings: &Config) -> Result<Option<String>> {
         return read_text(&path, MAX_TOKENIZER).map(Some);
     }
     let template = settings.get("chat_template");
-    let default = template.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
+    let default =
+        template.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
     Ok(default.map_or(template, |one| &one["template"]).as_str().map(str::to_owned))
 }

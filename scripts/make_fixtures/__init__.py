@@ -1,0 +1,1 @@
+"""Writes `fixtures/` with other implementations, never with microscale itself."""

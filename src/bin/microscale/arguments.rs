@@ -1,0 +1,206 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use microscale::{DenseType, Format, IfExists, Layout, ScaleRule, Target};
+
+use crate::formats::Named;
+
+/// Quantize, convert and measure OCP Microscaling (MX) checkpoints.
+#[derive(Parser)]
+#[command(
+    name = "microscale",
+    version,
+    after_help = "Example:\n  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object instead of text
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Show no progress, and no summary of what was written
+    #[arg(long, short, global = true)]
+    pub quiet: bool,
+    /// Threads to use [default: all cores]
+    #[arg(long, global = true, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Quantize a model's linear layers
+    #[command(after_help = "Examples:
+  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
+  microscale quantize ./model model.gguf --calibrate sample.txt
+  microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
+    Quantize(Quantize),
+    /// Decode a quantized checkpoint to a plain one
+    #[command(
+        after_help = "Example:\n  microscale dequantize smollm2-mxfp4 smollm2-plain --dtype f32"
+    )]
+    Dequantize {
+        #[command(flatten)]
+        paths: Paths,
+        /// bf16, f16 or f32 [default: the config's, else bf16]
+        #[arg(long)]
+        dtype: Option<DenseType>,
+    },
+    /// Write the same codes and scales in another layout
+    #[command(after_help = "Example:\n  microscale convert smollm2-mxfp4 smollm2-mlx --layout mlx")]
+    Convert {
+        #[command(flatten)]
+        paths: Paths,
+        /// compressed-tensors, mlx, gpt-oss, gguf or native [default for a .gguf OUT: gguf]
+        #[arg(long, value_name = "L")]
+        layout: Option<Layout>,
+    },
+    /// Show a checkpoint's layout, formats, shapes and sizes
+    #[command(after_help = "Example:\n  microscale inspect smollm2-mxfp4 --nan-scales")]
+    Inspect {
+        /// A folder, a .safetensors or .gguf file, or a Hugging Face id
+        source: PathBuf,
+        /// Also read every scale, and count those that are NaN
+        #[arg(long)]
+        nan_scales: bool,
+    },
+    /// Show the error of each tensor against a reference
+    #[command(
+        after_help = "Example:\n  microscale compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --html report.html"
+    )]
+    Compare {
+        #[command(flatten)]
+        pair: Pair,
+        /// Also write a self-contained page
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+        /// Replace that page if it exists
+        #[arg(long, requires = "html")]
+        force: bool,
+    },
+    /// Measure perplexity and KL divergence against a reference, on a text
+    #[command(
+        after_help = "Example:\n  microscale eval HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --text sample.txt --max-kl 0.5"
+    )]
+    Eval {
+        #[command(flatten)]
+        pair: Pair,
+        /// A UTF-8 text file
+        #[arg(long, value_name = "FILE")]
+        text: PathBuf,
+        /// How many windows of 512 tokens to score
+        #[arg(long, value_name = "N", default_value = "8")]
+        windows: NonZeroUsize,
+        /// Exit with status 1 if the mean KL divergence is above this
+        #[arg(long, value_name = "X", value_parser = parse_limit)]
+        max_kl: Option<f64>,
+    },
+    /// Show all number types and formats, or one with every code
+    #[command(after_help = "Example:\n  microscale formats e2m3")]
+    Formats {
+        /// A number type such as e4m3, or a format such as mxfp4
+        name: Option<Named>,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(microscale completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub paths: Paths,
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4
+    #[arg(long, value_name = "F", default_value = "mxfp4")]
+    pub format: Format,
+    /// compressed-tensors, mlx, gpt-oss, gguf or native [default: what suits the model and format]
+    #[arg(long, value_name = "L")]
+    pub layout: Option<Layout>,
+    /// floor, even, ceil, rceil or mse [default: even for mxfp4, mse for other MX formats]
+    #[arg(long, value_name = "R", conflicts_with = "calibration")]
+    pub scale_rule: Option<ScaleRule>,
+    /// Leave matching tensors dense; among --keep and --set, the last match wins
+    #[arg(long, value_name = "GLOB")]
+    pub keep: Vec<String>,
+    /// Give matching matrices this format, even those that are kept by default
+    #[arg(long, value_name = "GLOB=F", value_parser = parse_assignment)]
+    pub set: Vec<(String, Format)>,
+    /// Calibrate on this text, to lose less (Llama family only)
+    #[arg(long, value_name = "TEXT_FILE", group = "calibration")]
+    pub calibrate: Option<PathBuf>,
+    /// Calibrate on text that the model samples itself
+    #[arg(long, group = "calibration")]
+    pub self_calibrate: bool,
+    /// The most windows of 512 tokens to calibrate on [default: 32]
+    #[arg(long, value_name = "N", requires = "calibration")]
+    pub windows: Option<NonZeroUsize>,
+    /// The seed of --self-calibrate
+    #[arg(long, default_value_t = 0, requires = "self_calibrate")]
+    pub seed: u64,
+    /// Tell engines to quantize activations too, at run time (compressed-tensors, MX formats)
+    #[arg(long)]
+    pub dynamic_activations: bool,
+}
+
+#[derive(Args)]
+pub struct Paths {
+    /// A folder, a .safetensors or .gguf file, or a Hugging Face id (org/name[@revision])
+    pub source: PathBuf,
+    /// A folder, or one file if it ends in .safetensors or .gguf
+    pub out: PathBuf,
+    /// Replace OUT if it is a checkpoint
+    #[arg(long)]
+    pub force: bool,
+    /// Show what would be written, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The size of each shard, such as 500MB or 2GiB
+    #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = parse_size)]
+    pub max_shard_size: u64,
+}
+
+impl Paths {
+    pub fn target(&self, layout: Option<Layout>) -> Target {
+        let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
+        let target =
+            Target::new(&self.out).if_exists(if_exists).max_shard_size(self.max_shard_size);
+        layout.into_iter().fold(target, Target::layout)
+    }
+}
+
+#[derive(Args)]
+pub struct Pair {
+    /// The original: a folder, a file or a Hugging Face id
+    pub reference: PathBuf,
+    /// The checkpoint to judge
+    pub candidate: PathBuf,
+}
+
+fn parse_assignment(text: &str) -> anyhow::Result<(String, Format)> {
+    let (glob, format) = anyhow::Context::context(text.rsplit_once('='), "expected GLOB=FORMAT")?;
+    Ok((glob.to_owned(), format.parse()?))
+}
+
+fn parse_limit(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("expected a number that is not negative")
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let unit = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000_f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("expected a size such as 500MB or 2GiB")
+}

@@ -1,0 +1,190 @@
+//! Each command, as calls into the library.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::error::ErrorKind;
+use clap::{ArgMatches, CommandFactory};
+use microscale::model::{Calibration, Evaluation, Score, Text};
+use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
+
+use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
+use crate::terminal::{Terminal, printable, table};
+use crate::{formats, html, inspect};
+
+pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
+    let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
+    if let Some(threads) = arguments.threads {
+        rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+    }
+    let open =
+        |source: &Path| terminal.waiting("opening", || Checkpoint::open(hub::resolve(source)?));
+    let open_both = |pair: &Pair| anyhow::Ok((open(&pair.reference)?, open(&pair.candidate)?));
+    match &arguments.command {
+        Command::Quantize(options @ Quantize { paths, layout, .. }) => {
+            let recipe = recipe(options, matches.subcommand().map_or(matches, |(_, own)| own))?;
+            write(
+                &terminal,
+                paths,
+                Plan::quantize(&open(&paths.source)?, paths.target(*layout), recipe)?,
+            )
+        }
+        Command::Dequantize { paths, dtype } => write(
+            &terminal,
+            paths,
+            Plan::dequantize(&open(&paths.source)?, paths.target(None), *dtype)?,
+        ),
+        Command::Convert { paths, layout } => {
+            let is_gguf = paths.out.extension().is_some_and(|extension| extension == "gguf");
+            let Some(layout) = layout.or(is_gguf.then_some(Layout::GGUF)) else {
+                Arguments::command()
+                    .error(ErrorKind::MissingRequiredArgument, "convert needs --layout")
+                    .exit()
+            };
+            write(
+                &terminal,
+                paths,
+                Plan::relayout(&open(&paths.source)?, paths.target(Some(layout)))?,
+            )
+        }
+        Command::Inspect { source, nan_scales } => {
+            let inspection = inspect::Inspection::new(&open(source)?, *nan_scales)?;
+            terminal.show(&inspection, || inspection.to_text())
+        }
+        Command::Compare { pair, html, force } => {
+            if let Some(path) = html.as_ref().filter(|path| path.exists()) {
+                let is_page = path
+                    .extension()
+                    .is_some_and(|extension| extension == "html" || extension == "htm");
+                ensure!(
+                    *force && is_page,
+                    "{} already exists; --force replaces an .html file",
+                    path.display()
+                );
+            }
+            let (reference, candidate) = open_both(pair)?;
+            let comparison =
+                terminal.waiting("comparing", || microscale::compare(&reference, &candidate))?;
+            if let Some(path) = html {
+                let page = html::page(pair, &comparison);
+                File::create(path)
+                    .and_then(|mut file| file.write_all(page.as_bytes()))
+                    .context(path.display().to_string())?;
+            }
+            terminal.show(&comparison, || comparison_text(&comparison))
+        }
+        Command::Eval { pair, text, windows, max_kl } => {
+            let evaluation = Evaluation::new(Text::read(text)?).windows(windows.get());
+            let (reference, candidate) = open_both(pair)?;
+            let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
+            let shown = terminal.show(&score, || score_text(&score));
+            let limit = max_kl.unwrap_or(f64::INFINITY);
+            ensure!(
+                score.kl <= limit,
+                "the KL divergence, {:.6}, is above --max-kl {limit}",
+                score.kl
+            );
+            shown
+        }
+        Command::Formats { name } => formats::show(&terminal, *name),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Arguments::command(), "microscale", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
+    let positions = |flag| matches.indices_of(flag).into_iter().flatten();
+    let kept = positions("keep").zip(options.keep.iter().map(|glob| (glob, None)));
+    let set = positions("set").zip(options.set.iter().map(|(glob, format)| (glob, Some(*format))));
+    let mut patterns: Vec<_> = kept.chain(set).collect();
+    patterns.sort_by_key(|(position, _)| *position);
+
+    let mut recipe =
+        options.scale_rule.into_iter().fold(Recipe::new(options.format), Recipe::scale_rule);
+    for (_, (glob, format)) in patterns {
+        recipe =
+            if let Some(format) = format { recipe.set(glob, format) } else { recipe.keep(glob) };
+    }
+    if options.dynamic_activations {
+        recipe = recipe.activations(Activations::Dynamic);
+    }
+    let on_text = options.calibrate.as_ref().map(Text::read).transpose()?.map(Calibration::on);
+    if let Some(calibration) =
+        on_text.or(options.self_calibrate.then(|| Calibration::self_sampled(options.seed)))
+    {
+        recipe = recipe.calibration(
+            options.windows.into_iter().map(usize::from).fold(calibration, Calibration::windows),
+        );
+    }
+    Ok(recipe)
+}
+
+fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
+    if paths.dry_run {
+        return terminal.show(plan.report(), || {
+            format!("{}\nThis is a dry run: nothing was written.", plan.report())
+        });
+    }
+    let report = plan.run_with(terminal.cancellable_progress()?)?;
+    if terminal.quiet && !terminal.json {
+        report
+            .warnings
+            .iter()
+            .for_each(|warning| crate::terminal::complain(&format!("warning: {warning}")));
+        return Ok(());
+    }
+    terminal.show(&report, || report.to_string())
+}
+
+fn comparison_text(comparison: &Comparison) -> String {
+    let differing: Vec<_> =
+        comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
+    let rows = differing.iter().map(|tensor| {
+        let (error, format) =
+            (tensor.error, tensor.format.map_or("dense".into(), |format| format.to_string()));
+        let numbers = [
+            format!("{:.2}", error.snr_db()),
+            format!("{:.3e}", error.rmse()),
+            format!("{:.3e}", error.max_error()),
+        ];
+        [
+            vec![tensor.name.clone(), format],
+            numbers.into(),
+            vec![format!("{:.2}%", 100.0 * tensor.clipped_share)],
+        ]
+        .concat()
+    });
+    let mut lines = Vec::new();
+    if !differing.is_empty() {
+        lines.push(table(&["Tensor", "Format", "SNR dB", "RMSE", "Max error", "Clipped"], rows));
+    }
+    for (side, names) in
+        [("reference", &comparison.only_in_reference), ("candidate", &comparison.only_in_candidate)]
+    {
+        lines.extend(names.iter().map(|name| format!("Only in the {side}: {}", printable(name))));
+    }
+    let (equal, snr) = (comparison.tensors.len() - differing.len(), comparison.error.snr_db());
+    lines.push(match differing.len() {
+        0 => format!("All {equal} tensors in common are equal."),
+        count => format!("{count} tensors differ, with an SNR of {snr:.2} dB; {equal} are equal."),
+    });
+    lines.join("\n")
+}
+
+fn score_text(score: &Score) -> String {
+    let rows = [
+        ("Perplexity of the reference", score.ppl_original, score.ppl_original_stderr),
+        ("Perplexity of the candidate", score.ppl, score.ppl_stderr),
+        ("KL divergence, in nats", score.kl, score.kl_stderr),
+        ("Top-1 agreement", score.top1, score.top1_stderr),
+    ];
+    let rows = rows.map(|(name, value, error)| {
+        vec![name.into(), format!("{value:.4}"), format!("{error:.4}")]
+    });
+    table(&[&format!("Over {} predictions", score.predictions), "Value", "Std. error"], rows)
+}

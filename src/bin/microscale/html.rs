@@ -1,0 +1,162 @@
+//! The page that `compare --html` writes. It has no scripts and loads nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use microscale::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison};
+
+use crate::arguments::Pair;
+use crate::terminal::printable;
+
+const WORST_SHOWN: usize = 10;
+
+pub fn page(pair: &Pair, comparison: &Comparison) -> String {
+    let mut differing: Vec<_> =
+        comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
+    differing.sort_by(|a, b| a.error.snr_db().total_cmp(&b.error.snr_db()));
+    let [reference, candidate] =
+        [&pair.reference, &pair.candidate].map(|path| escape(&path.display().to_string()));
+    let (count, all, snr) = (differing.len(), comparison.tensors.len(), comparison.error.snr_db());
+    let unmatched = comparison.only_in_reference.len() + comparison.only_in_candidate.len();
+    let errors = if differing.is_empty() {
+        String::new()
+    } else {
+        heat_map(&differing) + &worst(&differing)
+    };
+    let usage: String = comparison
+        .usage
+        .iter()
+        .filter_map(|(name, own)| Some(usage(name.parse().ok()?, own)))
+        .collect();
+    format!(
+        "<!doctype html>\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">\n\
+         <title>{candidate} against {reference}</title>\n<style>{}</style>\n\
+         <h1>{candidate}</h1>\n<p>Against {reference}, {count} of {all} tensors differ, with a signal-to-noise \
+         ratio (SNR) of <b>{snr:.2} dB</b>. Higher is better, and one more bit gives about 6 dB. \
+         Tensors that only one side has: {unmatched}.</p>\n{errors}{usage}</html>\n",
+        include_str!("report.css")
+    )
+}
+
+fn escape(text: &str) -> String {
+    printable(text)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+}
+
+/// The first number in a name, and the rest of the name with every number as `*`.
+fn layer_and_kind(name: &str) -> Option<(u32, String)> {
+    let segments = || name.strip_suffix(".weight").unwrap_or(name).split('.');
+    let layer = segments().find_map(|segment| segment.parse().ok())?;
+    let kind: Vec<_> = segments()
+        .map(|segment| if segment.parse::<u32>().is_ok() { "*" } else { segment })
+        .collect();
+    Some((layer, kind.join(".")))
+}
+
+fn heat_map(tensors: &[&TensorComparison]) -> String {
+    let mut rows = BTreeMap::<String, BTreeMap<u32, ErrorStats>>::new();
+    for tensor in tensors {
+        if let Some((layer, kind)) = layer_and_kind(&tensor.name) {
+            let cell = rows.entry(kind).or_default().entry(layer).or_default();
+            *cell = *cell + tensor.error;
+        }
+    }
+    let layers: BTreeSet<_> = rows.values().flat_map(BTreeMap::keys).collect();
+    let ratios = || {
+        rows.values()
+            .flat_map(BTreeMap::values)
+            .map(ErrorStats::snr_db)
+            .filter(|snr| snr.is_finite())
+    };
+    let Some((low, high)) = ratios().reduce(f64::min).zip(ratios().reduce(f64::max)) else {
+        return String::new();
+    };
+    let cell = |error: Option<&ErrorStats>| {
+        error.map_or("<td>".into(), |error| {
+            let heat = ((high - error.snr_db()) / (high - low).max(1.0)).clamp(0.0, 1.0);
+            format!(
+                "<td style=\"background:hsl(20 90% {:.0}%)\">{:.1}",
+                96.0 - 42.0 * heat,
+                error.snr_db()
+            )
+        })
+    };
+    let header: String = layers.iter().map(|layer| format!("<th>{layer}")).collect();
+    let row = |(kind, own): (&String, &BTreeMap<_, _>)| {
+        format!(
+            "<tr><th>{}{}\n",
+            escape(kind),
+            layers.iter().map(|layer| cell(own.get(*layer))).collect::<String>()
+        )
+    };
+    format!(
+        "<h2>SNR by layer and projection</h2>\n<p>In dB, from {low:.1} (dark, worst) to {high:.1}.</p>\n\
+         <div class=scroll><table class=heat><tr><th>Layer{header}\n{}</table></div>\n",
+        rows.iter().map(row).collect::<String>()
+    )
+}
+
+fn worst(tensors: &[&TensorComparison]) -> String {
+    let row = |tensor: &&TensorComparison| {
+        let (name, error, clipped) =
+            (escape(&tensor.name), tensor.error, 100.0 * tensor.clipped_share);
+        let format = tensor.format.map_or("dense".into(), |format| format.to_string());
+        let (snr, rmse, max) = (error.snr_db(), error.rmse(), error.max_error());
+        format!(
+            "<tr><th>{name}<td>{format}<td>{snr:.2}<td>{rmse:.2e}<td>{max:.2e}<td>{clipped:.2}%\n"
+        )
+    };
+    format!(
+        "<h2>The worst tensors</h2>\n<div class=scroll><table><tr><th>Tensor<th>Format<th>SNR dB<th>RMSE<th>Max error<th>Clipped\n{}</table></div>\n",
+        tensors.iter().take(WORST_SHOWN).map(row).collect::<String>()
+    )
+}
+
+fn usage(format: Format, usage: &CodeUsage) -> String {
+    let clipped = 100.0 * usage.clipped as f64 / usage.elements.iter().sum::<u64>().max(1) as f64;
+    let by_value = |ty: microscale::element::NumberType, counts: &[u64]| {
+        let mut bars: Vec<_> = (0..)
+            .zip(counts)
+            .filter_map(|(code, &count)| Some((ty.decode(code)?, count)))
+            .collect();
+        bars.retain(|(value, _)| value.is_finite());
+        bars.sort_by(|a, b| a.0.total_cmp(&b.0));
+        bars
+    };
+    let elements = histogram(&by_value(format.element_type(), &usage.elements), |value| {
+        format!("{}", value as f32)
+    });
+    let scales = histogram(&by_value(format.scale_type(), &usage.scales), |value| {
+        format!("{}", (value.log2() * 10.0).round() / 10.0)
+    });
+    format!(
+        "<h2>{format}</h2>\n<p><b>{clipped:.2}%</b> of the reference's values exceed what their block can hold.</p>\n\
+         <h3>Elements, by value</h3>\n{elements}<h3>Scales, by their power of two</h3>\n{scales}"
+    )
+}
+
+/// Bars from the first value that occurs to the last, with as many labels as fit.
+fn histogram(bars: &[(f64, u64)], label: impl Fn(f64) -> String) -> String {
+    let is_used = |&(_, count): &(f64, u64)| count > 0;
+    let Some((first, last)) = bars.iter().position(is_used).zip(bars.iter().rposition(is_used))
+    else {
+        return String::new();
+    };
+    let counts = || bars.iter().map(|&(_, count)| count as f64);
+    let (total, tallest, stride) =
+        (counts().sum::<f64>(), counts().fold(0.0, f64::max), (last - first) / 16 + 1);
+    let bar = |(index, &(value, count)): (usize, &(f64, u64))| {
+        let (label, share, height) =
+            (label(value), 100.0 * count as f64 / total, 100.0 * count as f64 / tallest);
+        let shown = if index % stride == 0 { &*label } else { "" };
+        format!(
+            "<div title=\"{label}: {share:.3}%\"><i style=\"height:{height:.1}%\"></i><span>{shown}</span></div>"
+        )
+    };
+    format!(
+        "<div class=bars>{}</div>\n",
+        bars[first..=last].iter().enumerate().map(bar).collect::<String>()
+    )
+}

@@ -1,0 +1,102 @@
+//! What `inspect` shows.
+
+use std::collections::BTreeMap;
+
+use indicatif::DecimalBytes;
+use microscale::{Checkpoint, Format, Layout, TensorInfo};
+use serde::Serialize;
+
+use crate::terminal::table;
+
+#[derive(Serialize)]
+pub struct Inspection {
+    layout: Layout,
+    #[serde(flatten)]
+    total: Size,
+    tensors: Vec<Tensor>,
+}
+
+#[derive(Serialize)]
+struct Tensor {
+    name: String,
+    shape: Vec<usize>,
+    encoding: String,
+    format: Option<Format>,
+    block_axis: Option<usize>,
+    #[serde(flatten)]
+    size: Size,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nan_scales: Option<usize>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Size {
+    weights: u64,
+    bytes: u64,
+    bits_per_weight: f64,
+}
+
+impl Size {
+    fn new(weights: u64, bytes: u64) -> Self {
+        Self { weights, bytes, bits_per_weight: 8.0 * bytes as f64 / weights.max(1) as f64 }
+    }
+
+    fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        let add = |sum: Self, own: &Tensor| {
+            Self::new(sum.weights + own.size.weights, sum.bytes + own.size.bytes)
+        };
+        tensors.into_iter().fold(Self::new(0, 0), add)
+    }
+
+    fn cells(self) -> Vec<String> {
+        vec![DecimalBytes(self.bytes).to_string(), format!("{:.2}", self.bits_per_weight)]
+    }
+}
+
+impl Inspection {
+    pub fn new(checkpoint: &Checkpoint, count_nans: bool) -> microscale::Result<Self> {
+        let describe = |info: &TensorInfo| {
+            Ok(Tensor {
+                name: info.name().into(),
+                shape: info.shape().into(),
+                encoding: info.encoding(),
+                format: info.format(),
+                block_axis: info.block_axis().map(|axis| axis.index()),
+                size: Size::new(info.shape().iter().product::<usize>() as u64, info.stored_bytes()),
+                nan_scales: count_nans
+                    .then(|| checkpoint.count_nan_scales(info.name()))
+                    .transpose()?,
+            })
+        };
+        let tensors =
+            checkpoint.tensors().iter().map(describe).collect::<microscale::Result<Vec<_>>>()?;
+        Ok(Self { layout: checkpoint.layout(), total: Size::of(&tensors), tensors })
+    }
+
+    pub fn to_text(&self) -> String {
+        let nan_scales = self.tensors.iter().map(|tensor| tensor.nan_scales).sum::<Option<usize>>();
+        let header = ["Tensor", "Shape", "Encoding", "Size", "Bits", "NaN scales"];
+        let rows = self.tensors.iter().map(|tensor| {
+            let what =
+                vec![tensor.name.clone(), format!("{:?}", tensor.shape), tensor.encoding.clone()];
+            [what, tensor.size.cells(), tensor.nan_scales.iter().map(usize::to_string).collect()]
+                .concat()
+        });
+        let tensors = table(&header[..header.len() - usize::from(nan_scales.is_none())], rows);
+
+        let mut by_encoding = BTreeMap::<_, Vec<_>>::new();
+        self.tensors
+            .iter()
+            .for_each(|tensor| by_encoding.entry(&*tensor.encoding).or_default().push(tensor));
+        let groups = by_encoding.into_iter().map(|(name, own)| (name, own.len(), Size::of(own)));
+        let rows =
+            groups.chain([("all", self.tensors.len(), self.total)]).map(|(name, count, size)| {
+                [vec![name.into(), count.to_string(), size.weights.to_string()], size.cells()]
+                    .concat()
+            });
+        let totals = table(&["Encoding", "Tensors", "Weights", "Size", "Bits per weight"], rows);
+        let nan_scales =
+            nan_scales.map(|count| format!("\nNaN scales: {count}")).unwrap_or_default();
+        format!("{tensors}\n\n{totals}\n\nLayout: {}{nan_scales}", self.layout)
+    }
+}

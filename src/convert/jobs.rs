@@ -1,0 +1,41 @@
+//! Running many small jobs on the current pool, with results that do not depend on its size.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use rayon::prelude::*;
+
+use crate::error::Result;
+
+/// Runs `work` on each job, with one scratch value per thread, and hands the results to `collect`
+/// in the order of the jobs. Jobs start in order too, so a disk is read from front to back. The
+/// error is that of the first job that fails.
+pub(super) fn in_order<J, R: Send, S: Default>(
+    jobs: impl Iterator<Item = J> + Send,
+    work: impl Fn(&mut S, J) -> Result<R> + Sync,
+    collect: impl FnMut(R) + Send,
+) -> Result<()> {
+    const POISONED: &str = "no job panics";
+    let queue = Mutex::new(Some(jobs.enumerate()));
+    let finished = Mutex::new((0, BTreeMap::new(), collect));
+    let worker = |_| {
+        let mut scratch = S::default();
+        let next = || queue.lock().expect(POISONED).as_mut()?.next();
+        while let Some((number, job)) = next() {
+            let result = work(&mut scratch, job).map_err(|error| {
+                *queue.lock().expect(POISONED) = None;
+                (number, error)
+            })?;
+            let (due, waiting, collect) = &mut *finished.lock().expect(POISONED);
+            waiting.insert(number, result);
+            while let Some(result) = waiting.remove(due) {
+                collect(result);
+                *due += 1;
+            }
+        }
+        Ok(())
+    };
+    let workers = (0..rayon::current_num_threads()).into_par_iter().with_max_len(1);
+    let failures = workers.map(worker).filter_map(Result::err);
+    failures.min_by_key(|(number, _)| *number).map_or(Ok(()), |(_, error)| Err(error))
+}

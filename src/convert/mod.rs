@@ -1,0 +1,21 @@
+//! Turning one checkpoint into another, and comparing two.
+//!
+//! A [`Plan`] is made from headers alone, and then streamed in bounded pieces. Quantizing,
+//! dequantizing and changing the layout are three plans for one pipeline.
+
+#[cfg(feature = "model")]
+mod calibrated;
+mod compare;
+mod jobs;
+mod plan;
+mod recipe;
+mod report;
+mod selection;
+mod stream;
+mod usage;
+
+pub use compare::{Comparison, TensorComparison, compare};
+pub use plan::{DenseType, Plan};
+pub use recipe::Recipe;
+pub use report::{Report, TensorReport};
+pub use usage::CodeUsage;

@@ -1,0 +1,94 @@
+//! The options of quantizing a checkpoint.
+
+use crate::block::ScaleRule;
+use crate::checkpoint::Activations;
+#[cfg(feature = "model")]
+use crate::model::Calibration;
+use crate::tensor::{Format, Quantizer};
+
+/// Which tensors of a checkpoint are quantized, and how. A [`Format`] converts into one.
+///
+/// By default the weights of linear layers are quantized along their input axis. Embeddings, the
+/// output head, norms, biases, convolutions, routers, vision and audio towers, and whatever the
+/// layout cannot hold are kept as they are.
+///
+/// Patterns are globs over the name of a tensor or of its module, in which `*` also matches dots.
+/// Where several match, the last one wins. [`Plan::quantize`](crate::Plan::quantize) has an example.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Recipe {
+    pub(super) format: Format,
+    scale_rule: Option<ScaleRule>,
+    /// Each glob with its format, or `None` to keep.
+    pub(super) patterns: Vec<(String, Option<Format>)>,
+    pub(super) activations: Activations,
+    #[cfg(feature = "model")]
+    pub(super) calibration: Option<Calibration>,
+}
+
+impl Recipe {
+    /// Rounds linear weights to `format`.
+    pub fn new(format: Format) -> Self {
+        Self {
+            format,
+            scale_rule: None,
+            patterns: Vec::new(),
+            activations: Activations::Dense,
+            #[cfg(feature = "model")]
+            calibration: None,
+        }
+    }
+
+    /// Replaces the rule that was measured best: [`ScaleRule::Even`] for MXFP4,
+    /// [`ScaleRule::Mse`] for the other MX formats, and ModelOpt's formula for NVFP4.
+    pub fn scale_rule(mut self, rule: ScaleRule) -> Self {
+        self.scale_rule = Some(rule);
+        self
+    }
+
+    /// Leaves the matching tensors dense.
+    pub fn keep(mut self, glob: impl Into<String>) -> Self {
+        self.patterns.push((glob.into(), None));
+        self
+    }
+
+    /// Quantizes the matching matrices to `format`, even those that are kept by default.
+    pub fn set(mut self, glob: impl Into<String>, format: Format) -> Self {
+        self.patterns.push((glob.into(), Some(format)));
+        self
+    }
+
+    /// What the checkpoint tells engines to do with activations.
+    pub fn activations(mut self, activations: Activations) -> Self {
+        self.activations = activations;
+        self
+    }
+
+    /// Chooses codes and scales by their effect on a Llama-family model, instead of by rounding.
+    #[cfg(feature = "model")]
+    pub fn calibration(mut self, calibration: Calibration) -> Self {
+        self.calibration = Some(calibration);
+        self
+    }
+
+    pub(super) fn rule_for(&self, format: Format) -> Option<ScaleRule> {
+        let best = if format.element_type().bits() == 4 { ScaleRule::Even } else { ScaleRule::Mse };
+        self.scale_rule.or(format.0.is_mx().then_some(best))
+    }
+
+    pub(super) fn quantizer(&self, format: Format) -> Quantizer {
+        let plain = Quantizer::new(format);
+        self.rule_for(format).map_or(plain, |rule| plain.scale_rule(rule))
+    }
+
+    /// Every format that it names.
+    pub(super) fn formats(&self) -> impl Iterator<Item = Format> {
+        [self.format].into_iter().chain(self.patterns.iter().filter_map(|(_, format)| *format))
+    }
+}
+
+impl From<Format> for Recipe {
+    fn from(format: Format) -> Self {
+        Self::new(format)
+    }
+}

@@ -1,0 +1,188 @@
+//! What a conversion wrote, or would write.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::block::ScaleRule;
+use crate::checkpoint::{Checkpoint, Layout, Target};
+use crate::error::{Printable, Result};
+use crate::tensor::{ErrorStats, Format};
+
+/// The outcome of a [`Plan`](crate::Plan). It displays as a summary for people, and serializes as
+/// the command line's JSON.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The output's path, as text.
+    pub output: String,
+    /// The layout that is written.
+    pub layout: Layout,
+    /// The programs that load that layout.
+    pub loaded_by: &'static str,
+    /// The size of the source's weight files.
+    pub source_bytes: u64,
+    /// The size of the output's weight files.
+    pub output_bytes: u64,
+    /// The bits stored for each weight of the whole model, with scales, padding and dense tensors.
+    pub bits_per_weight: f64,
+    /// The share of all weights that is quantized, from 0 to 1.
+    pub quantized_share: f64,
+    /// Whether codes and scales are chosen by calibration.
+    pub calibrated: bool,
+    /// The error over all tensors that were quantized by this run.
+    pub error: Option<ErrorStats>,
+    /// What the user should know.
+    pub warnings: Vec<String>,
+    /// Second copies of the weights in the source's folder, which are neither read nor copied.
+    pub skipped_files: Vec<String>,
+    /// Every tensor, in order of their names.
+    pub tensors: Vec<TensorReport>,
+}
+
+/// One tensor of a [`Report`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorReport {
+    /// Its name in the source.
+    pub name: String,
+    /// Its logical shape.
+    pub shape: Vec<usize>,
+    /// Its format in the output, unless it is dense.
+    pub format: Option<Format>,
+    /// The rule that chose its scales, unless that was calibration or NVFP4's own.
+    pub scale_rule: Option<ScaleRule>,
+    /// Its size in the output.
+    pub bytes: u64,
+    /// Why quantizing left it dense.
+    pub kept: Option<String>,
+    /// Its error, once it has been quantized.
+    pub error: Option<ErrorStats>,
+}
+
+impl TensorReport {
+    fn weights(&self) -> f64 {
+        self.shape.iter().product::<usize>() as f64
+    }
+}
+
+impl Report {
+    pub(super) fn new(
+        source: &Checkpoint,
+        target: &Target,
+        layout: Layout,
+        output_bytes: u64,
+        tensors: Vec<TensorReport>,
+    ) -> Result<Self> {
+        let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
+        let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
+        Ok(Self {
+            output: target.path().display().to_string(),
+            layout,
+            loaded_by: layout.writable()?.loaded_by(),
+            source_bytes: source.files.bytes,
+            output_bytes,
+            bits_per_weight: tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum::<f64>()
+                / weights,
+            quantized_share: quantized.fold(0.0, |sum, tensor| sum + tensor.weights()) / weights,
+            calibrated: false,
+            error: None,
+            warnings: Vec::new(),
+            skipped_files: Vec::new(),
+            tensors,
+        })
+    }
+
+    pub(super) fn with_errors(mut self, errors: Vec<Option<ErrorStats>>) -> Self {
+        self.error = errors.iter().flatten().copied().reduce(|a, b| a + b);
+        self.tensors.iter_mut().zip(errors).for_each(|(tensor, error)| tensor.error = error);
+        self
+    }
+
+    /// One line for each group of tensors that `key` gives the same text, the largest first.
+    fn groups(&self, key: impl Fn(&TensorReport) -> Option<String>) -> Vec<String> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for tensor in &self.tensors {
+            if let Some(key) = key(tensor) {
+                groups.entry(key).or_default().push(tensor);
+            }
+        }
+        let all = self.tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
+        let line = |(key, members): (String, Vec<&TensorReport>)| {
+            let share = 100.0 * members.iter().map(|tensor| tensor.weights()).sum::<f64>() / all;
+            let which = if let [only] = members[..] {
+                only.name.clone()
+            } else {
+                format!("{} tensors", members.len())
+            };
+            (share, format!("{key}: {which}, {share:.1}% of weights"))
+        };
+        let mut lines: Vec<_> = groups.into_iter().map(line).collect();
+        lines.sort_by(|a, b| b.0.total_cmp(&a.0));
+        lines.into_iter().map(|(_, line)| line).collect()
+    }
+
+    fn noise(&self) -> Vec<String> {
+        let mut worst: Vec<_> =
+            self.tensors.iter().filter_map(|t| Some((t.error?.snr_db(), &t.name))).collect();
+        worst.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let overall =
+            self.error.map(|error| format!("{:.1} dB overall; the worst:", error.snr_db()));
+        overall
+            .into_iter()
+            .chain(worst.iter().take(3).map(|(snr, name)| format!("{snr:.1} dB {name}")))
+            .collect()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let method = |tensor: &TensorReport| {
+            let (format, bits) = (tensor.format?, tensor.format?.bits_per_weight());
+            let rule = tensor.scale_rule.map(|rule| format!(", scale rule {rule}"));
+            let how =
+                rule.unwrap_or_else(|| if self.calibrated { ", calibrated" } else { "" }.into());
+            Some(format!("{format} ({bits} bits{how})"))
+        };
+        let (before, after) = (size(self.source_bytes), size(self.output_bytes));
+        let sections = [
+            ("Output", vec![self.output.clone()]),
+            ("Layout", vec![format!("{}, for {}", self.layout, self.loaded_by)]),
+            (
+                "Size",
+                vec![format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight)],
+            ),
+            ("Quantized", self.groups(method)),
+            ("SNR", self.noise()),
+            ("Kept", self.groups(|tensor| tensor.kept.clone())),
+            (
+                "Skipped",
+                self.skipped_files
+                    .iter()
+                    .map(|file| format!("{file}, a second copy of the weights"))
+                    .collect(),
+            ),
+            ("Warning", self.warnings.clone()),
+        ];
+        let mut separator = "";
+        for (title, lines) in sections {
+            for (index, line) in lines.iter().enumerate() {
+                write!(
+                    f,
+                    "{separator}{:<11}{}",
+                    if index == 0 { title } else { "" },
+                    Printable(line)
+                )?;
+                separator = "\n";
+            }
+        }
+        Ok(())
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog10() / 3).min(4);
+    let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
+    format!("{:.1} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
+}

@@ -1,0 +1,168 @@
+//! Choosing codes and scales by their effect on the model, one layer after another.
+
+use std::collections::HashMap;
+
+use super::layer::{Linear, gate};
+use super::layer_fit::{Streams, fit};
+use super::llama::Llama;
+use super::sampling::sample;
+use super::{Text, WINDOW};
+use crate::checkpoint::{Checkpoint, convert, with_float};
+use crate::container::Scalar;
+use crate::error::{Locate, Result, ensure};
+use crate::progress::Monitor;
+use crate::tensor::{ErrorStats, MxTensor, Quantizer};
+
+const MAX_WINDOWS: usize = 4096;
+/// The units of progress in one layer.
+const LAYER_STEPS: usize = 8;
+
+/// What a [`Recipe`](crate::Recipe) calibrates on.
+///
+/// The result is an ordinary checkpoint that needs nothing at run time. Channel scales are folded
+/// into the norms, so its tensors differ from the original's by more than its outputs do. On one
+/// kind of processor it is the same bytes on every run, for any number of threads.
+///
+/// ```
+/// use microscale::model::{Calibration, Text};
+/// use microscale::{Checkpoint, Format, Plan, Recipe};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let out = folder.path().join("out");
+/// let calibration = Calibration::on(Text::read("fixtures/text.txt")?).windows(2);
+/// let source = Checkpoint::open("fixtures/models/llama")?;
+/// let report = Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).calibration(calibration))?.run()?;
+/// assert!(report.calibrated);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Calibration {
+    data: Data,
+    windows: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Data {
+    Text(Text),
+    Sampled { seed: u64 },
+}
+
+impl Calibration {
+    /// On windows of 512 tokens from all over `text`, which should resemble the model's real input.
+    pub fn on(text: Text) -> Self {
+        Self { data: Data::Text(text), windows: 32 }
+    }
+
+    /// On text that the model samples itself.
+    pub fn self_sampled(seed: u64) -> Self {
+        Self { data: Data::Sampled { seed }, windows: 32 }
+    }
+
+    /// The most windows to use, from 1 to 4096; 32 by default. Time and memory grow with it.
+    pub fn windows(mut self, count: usize) -> Self {
+        self.windows = count;
+        self
+    }
+}
+
+/// A tensor that calibration has made, to be written in place of the source's.
+pub(crate) enum Replacement {
+    Blocks(MxTensor, ErrorStats),
+    /// Values that the source's own type holds exactly.
+    Dense(Vec<f32>),
+}
+
+/// A calibration whose model and text have been checked.
+#[derive(Debug)]
+pub(crate) struct Calibrator {
+    calibration: Calibration,
+    /// Empty, if they are yet to be sampled.
+    tokens: Vec<u32>,
+}
+
+impl Calibrator {
+    pub fn new(calibration: &Calibration, checkpoint: &Checkpoint) -> Result<Self> {
+        let windows = calibration.windows;
+        ensure!(
+            (1..=MAX_WINDOWS).contains(&windows),
+            InvalidArgument,
+            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
+        );
+        Llama::new(checkpoint)?;
+        let tokens = match &calibration.data {
+            Data::Text(text) => text.spread_windows(checkpoint, windows)?,
+            Data::Sampled { .. } => Vec::new(),
+        };
+        Ok(Self { calibration: calibration.clone(), tokens })
+    }
+
+    /// The tokens that the text gave and those that were wanted, if it gave fewer.
+    pub fn shortfall(&self) -> Option<(usize, usize)> {
+        let (found, wanted) = (self.tokens.len(), self.calibration.windows * WINDOW);
+        (1..wanted).contains(&found).then_some((found, wanted))
+    }
+
+    /// Hands `emit` each decoder weight that has a quantizer, and each dense tensor that it rescales.
+    pub fn run(
+        &self,
+        checkpoint: &Checkpoint,
+        quantizers: &HashMap<&str, Quantizer>,
+        holds_factors: bool,
+        monitor: &Monitor<'_>,
+        emit: &mut dyn FnMut(&str, Replacement) -> Result<()>,
+    ) -> Result<()> {
+        let model = Llama::new(checkpoint)?;
+        let original = match self.calibration.data {
+            Data::Text(_) => model.embed(&self.tokens)?,
+            Data::Sampled { seed } => {
+                model.embed(&sample(&model, self.calibration.windows, seed, monitor)?)?
+            }
+        };
+        let mut streams = Streams { quantized: original.clone(), original };
+        let (architecture, mut job) =
+            (&model.architecture, Job { checkpoint, quantizers, holds_factors, monitor, emit });
+        let (head_len, group) = (architecture.head_len, architecture.heads / architecture.kv_heads);
+        let value_channel =
+            |channel: usize| channel / head_len / group * head_len + channel % head_len;
+        monitor.start("calibrating", architecture.layers * LAYER_STEPS)?;
+        for index in 0..architecture.layers {
+            let layer = model.layer(index)?;
+            let attend = |projected| layer.attend(&model.attention, projected);
+            fit(&mut job, &layer.attention, &mut streams, attend, value_channel)?;
+            fit(&mut job, &layer.mlp, &mut streams, gate, |channel| channel)?;
+        }
+        Ok(())
+    }
+}
+
+/// What fitting a layer needs to know, and where its results go.
+pub(super) struct Job<'a, 'm> {
+    checkpoint: &'a Checkpoint,
+    quantizers: &'a HashMap<&'a str, Quantizer>,
+    pub holds_factors: bool,
+    pub monitor: &'a Monitor<'m>,
+    emit: &'a mut dyn FnMut(&str, Replacement) -> Result<()>,
+}
+
+impl Job<'_, '_> {
+    /// `None` for a projection that stays dense.
+    pub fn quantizer(&self, linear: &Linear) -> Option<Quantizer> {
+        self.quantizers.get(&*format!("{}.weight", linear.name)).copied()
+    }
+
+    pub fn replace(&mut self, name: &str, replacement: Replacement) -> Result<()> {
+        (self.emit)(name, replacement).in_tensor(name)
+    }
+
+    /// Replaces a dense tensor, and returns its values as they will be stored.
+    pub fn replace_dense(&mut self, name: &str, mut values: Vec<f32>) -> Result<Vec<f32>> {
+        let dtype = self.checkpoint.info(name)?.dtype().unwrap_or(Scalar::BF16.into());
+        with_float!(dtype, Stored => {
+            let mut stored = vec![Stored::default(); values.len()];
+            convert(&values, &mut stored).and_then(|()| convert(&stored, &mut values)).in_tensor(name)?;
+        });
+        self.replace(name, Replacement::Dense(values.clone()))?;
+        Ok(values)
+    }
+}

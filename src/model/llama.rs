@@ -1,0 +1,137 @@
+//! A checkpoint as a Llama-family model: loading its parts, and running them in turn.
+
+use super::WINDOW;
+use super::attention::Attention;
+use super::layer::{Half, Layer, Linear, Norm};
+use super::matrix::Matrix;
+use crate::checkpoint::architecture::{
+    Architecture, EMBEDDING, FINAL_NORM, HEAD, HEAD_NORMS, NORMS, PROJECTIONS, layer_tensor,
+};
+use crate::checkpoint::{CONFIG_FILE, Checkpoint, TensorInfo, first_non_finite};
+use crate::error::{Locate, Result, ensure, error};
+use crate::progress::Monitor;
+
+pub(super) struct Llama<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub architecture: Architecture,
+    pub attention: Attention,
+}
+
+impl<'a> Llama<'a> {
+    /// Checks, from headers alone, that the model can be run.
+    pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let check = || {
+            let config = checkpoint.config.as_ref();
+            let config = config.ok_or_else(|| {
+                error!(Unsupported, "only a model folder with a {CONFIG_FILE} can be run")
+            })?;
+            let architecture = Architecture::new(config)?;
+            let window = architecture.sliding_window.unwrap_or(WINDOW);
+            ensure!(
+                window >= WINDOW,
+                Unsupported,
+                "a `sliding_window` of {window}, below {WINDOW}, is not supported"
+            );
+            checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
+            architecture.check_tensors(|name| checkpoint.find(name).map(TensorInfo::shape))?;
+            Ok::<_, crate::Error>(Self {
+                checkpoint,
+                attention: Attention::new(&architecture),
+                architecture,
+            })
+        };
+        check().in_file(checkpoint.path())
+    }
+
+    /// The residual stream that enters the first layer.
+    pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
+        let (table, len) = (self.checkpoint.info(EMBEDDING)?, self.architecture.vocabulary_len);
+        let (mut stream, mut row) =
+            (Matrix::zeros(self.architecture.hidden_len, tokens.len()), Vec::new());
+        for (column, token) in tokens.iter().map(|&token| token as usize).enumerate() {
+            ensure!(
+                token < len,
+                InvalidFile,
+                "the tokenizer gave token {token}, but the model has {len}"
+            );
+            table.read(1, &table.geometry().window_of(token..token + 1), &mut row)?;
+            stream.col_as_slice_mut(column).copy_from_slice(&row);
+        }
+        Ok(stream)
+    }
+
+    pub fn layer(&self, index: usize) -> Result<Layer> {
+        let norm = |module| self.norm(layer_tensor(index, module, "weight"));
+        let [q, k, v, o, gate, up, down] =
+            PROJECTIONS.map(|module| self.linear(&layer_tensor(index, module, "weight")));
+        let has_head_norms = self.architecture.has_head_norms;
+        Ok(Layer {
+            attention: Half { norm: norm(NORMS[0])?, inputs: [q?, k?, v?], output: o? },
+            head_norms: if has_head_norms {
+                Some([norm(HEAD_NORMS[0])?, norm(HEAD_NORMS[1])?])
+            } else {
+                None
+            },
+            mlp: Half { norm: norm(NORMS[1])?, inputs: [gate?, up?], output: down? },
+        })
+    }
+
+    pub fn final_norm(&self) -> Result<Norm> {
+        self.norm(FINAL_NORM.into())
+    }
+
+    pub fn head(&self) -> Result<Linear> {
+        self.linear(if self.checkpoint.find(HEAD).is_some() { HEAD } else { EMBEDDING })
+    }
+
+    /// What the output head sees, for whole windows. Each layer is one unit of progress.
+    pub fn run(&self, tokens: &[u32], monitor: &Monitor<'_>) -> Result<Matrix> {
+        let mut stream = self.embed(tokens)?;
+        for index in 0..self.architecture.layers {
+            self.layer(index)?.run(&self.attention, &mut stream);
+            monitor.advance(1)?;
+        }
+        Ok(self.final_norm()?.apply(&stream))
+    }
+
+    fn norm(&self, name: String) -> Result<Norm> {
+        Ok(Norm {
+            weight: self.vector(&name)?,
+            name,
+            epsilon: self.architecture.norm_epsilon as f32,
+        })
+    }
+
+    fn vector(&self, name: &str) -> Result<Vec<f32>> {
+        Ok(self.matrix(name)?.col_as_slice(0).to_vec())
+    }
+
+    fn linear(&self, weight: &str) -> Result<Linear> {
+        let name = weight.strip_suffix(".weight").unwrap_or(weight).to_owned();
+        let bias =
+            self.checkpoint.find(&format!("{name}.bias")).map(|bias| self.vector(bias.name()));
+        Ok(Linear { weight: self.matrix(weight)?, bias: bias.transpose()?, name })
+    }
+
+    /// A tensor with its rows as columns.
+    fn matrix(&self, name: &str) -> Result<Matrix> {
+        let tensor = self.checkpoint.info(name)?;
+        let (axis, geometry, mut values) = (tensor.row_axis(), tensor.geometry(), Vec::new());
+        let mut matrix = Matrix::zeros(geometry.row_len, geometry.rows());
+        for window in tensor.windows(axis) {
+            tensor.read::<f32>(axis, &window, &mut values)?;
+            if let Some(at) = first_non_finite(&values) {
+                return tensor.blame(Err(error!(
+                    NonFinite,
+                    "has {} at {:?}",
+                    values[at],
+                    tensor.place(axis, &window, at)
+                )));
+            }
+            for (row, values) in window.rows.clone().zip(values.chunks(window.columns.len())) {
+                matrix.col_as_slice_mut(row)[window.columns.clone()].copy_from_slice(values);
+            }
+        }
+        Ok(if geometry.inner == 1 { matrix } else { matrix.transpose().to_owned() })
+    }
+}

@@ -1,0 +1,24 @@
+//! Running Llama-family models on text, to measure what quantizing loses and to lose less.
+//!
+//! The model types are `llama`, `mistral`, `qwen2` and `qwen3`, under Hugging Face's tensor names,
+//! in any layout. Arithmetic is `f32`, and one layer is in memory at a time.
+
+mod attention;
+mod calibration;
+mod evaluation;
+mod layer;
+mod layer_fit;
+mod llama;
+mod matrix;
+mod regression;
+mod rounding;
+mod sampling;
+mod text;
+
+pub use calibration::Calibration;
+pub(crate) use calibration::{Calibrator, Replacement};
+pub use evaluation::{Evaluation, Score};
+pub use text::Text;
+
+/// The tokens that a model sees at once.
+const WINDOW: usize = 512;

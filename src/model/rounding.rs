@@ -1,0 +1,224 @@
+//! Rounding weights so that their errors cancel in the outputs: GPTQ, with a search of each
+//! block's scale, and of more than one rounding, inside its loop.
+
+use std::ops::Range;
+
+use faer::linalg::matmul::matmul;
+use faer::{Accum, MatRef, Par};
+use rayon::prelude::*;
+
+use super::matrix::Matrix;
+use super::regression::{Regression, knob};
+use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
+use crate::checkpoint::cut;
+use crate::element::NumberType;
+use crate::error::Result;
+use crate::tensor::{Format, MxTensor};
+
+/// The outputs that are rounded side by side, one in each vector lane.
+const LANES: usize = 32;
+type Lanes = [f32; LANES];
+
+/// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
+pub(super) fn round(
+    ideal: &Matrix,
+    regression: &Regression,
+    encoder: &Encoder,
+) -> Result<MxTensor> {
+    let (format, (inputs, outputs)) = (Format(encoder.format), ideal.shape());
+    let (row_bytes, row_blocks) = format.plane_sizes(inputs);
+    let (mut elements, mut scales) = (vec![0; outputs * row_bytes], vec![0; outputs * row_blocks]);
+    let planes =
+        elements.par_chunks_mut(LANES * row_bytes).zip(scales.par_chunks_mut(LANES * row_blocks));
+    let rounder = Rounder {
+        regression,
+        encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
+        grid: Grid::new(format.element_type()),
+    };
+    planes.zip(ideal.par_col_chunks(LANES)).for_each(|((elements, scales), ideal)| {
+        let codes = rounder.round_band(ideal, scales);
+        packing::pack(format.element_type().bits(), &codes, elements);
+    });
+    MxTensor::from_planes(format, &[outputs, inputs], elements, scales)?
+        .with_factors([TensorFactor::Multiply(encoder.factor)])
+}
+
+struct Rounder<'a> {
+    regression: &'a Regression,
+    encoder: Encoder,
+    grid: Grid,
+}
+
+/// One way to round a block, for each lane.
+struct Trial {
+    scales: [u8; LANES],
+    values: Vec<Lanes>,
+    losses: Lanes,
+}
+
+impl Rounder<'_> {
+    /// The codes of a band of outputs, one to a byte, in padded rows.
+    fn round_band(&self, ideal: MatRef<'_, f32>, scales: &mut [u8]) -> Vec<u8> {
+        let (Regression { order, factor }, block_len) = (self.regression, self.encoder.format.len);
+        let (inputs, outputs) = ideal.shape();
+        let blocks = inputs.div_ceil(block_len);
+        let mut codes = vec![0; outputs * blocks * block_len];
+        let mut errors = Matrix::zeros(LANES, inputs);
+        for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
+            let mut inherited = Matrix::zeros(LANES, block.len());
+            let coupling =
+                factor.submatrix(block.end, block.start, inputs - block.end, block.len());
+            matmul(
+                &mut inherited,
+                Accum::Replace,
+                errors.subcols(block.end, inputs - block.end),
+                coupling,
+                1.0,
+                Par::Seq,
+            );
+            let weight = |position: usize, lane: usize| {
+                if lane < outputs { ideal[(position, lane)] } else { 0.0 }
+            };
+            let weights: Vec<Lanes> =
+                block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
+            let target = |(at, weights): (usize, &Lanes)| {
+                std::array::from_fn(|lane| {
+                    weights[lane] + inherited[(lane, at - block.start)] / factor[(at, at)]
+                })
+            };
+            let targets: Vec<Lanes> = block.clone().zip(&weights).map(target).collect();
+
+            let best = self.search(&block, &weights, &targets);
+            for lane in 0..outputs {
+                let multiplier = self.encoder.multiplier(best.scales[lane]);
+                scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
+                for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
+                    errors[(lane, at)] = weights[lane] - values[lane];
+                    codes[lane * blocks * block_len + order[at]] =
+                        self.encoder.encode_under(multiplier, values[lane].into(), 0);
+                }
+            }
+        }
+        codes
+    }
+
+    /// Tries the scales around the plain rule's, and keeps the best for each lane.
+    fn search(&self, block: &Range<usize>, weights: &[Lanes], targets: &[Lanes]) -> Trial {
+        let plain: [u8; LANES] = std::array::from_fn(|lane| {
+            let amax = targets.iter().fold(0.0_f32, |amax, targets| amax.max(targets[lane].abs()));
+            self.encoder.choose_scale(&[amax.into()])
+        });
+        let (offsets, largest) =
+            if self.encoder.format.is_mx() { (-1..=1, 0xFE) } else { (-3..=7, 0x7E) };
+        let tries = knob("TRIES", 1.0) as usize;
+        let trials =
+            offsets.flat_map(|offset| (0..tries).map(move |t| (offset, t))).map(|(offset, t)| {
+                self.try_scales(
+                    block,
+                    weights,
+                    targets,
+                    plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest)),
+                    t,
+                )
+            });
+        let keep_better = |mut best: Trial, trial: Trial| {
+            for lane in (0..LANES)
+                .filter(|&lane| trial.losses[lane] < best.losses[lane])
+                .collect::<Vec<_>>()
+            {
+                (best.scales[lane], best.losses[lane]) = (trial.scales[lane], trial.losses[lane]);
+                best.values
+                    .iter_mut()
+                    .zip(&trial.values)
+                    .for_each(|(best, trial)| best[lane] = trial[lane]);
+            }
+            best
+        };
+        trials.reduce(keep_better).expect("some scale is tried")
+    }
+
+    fn try_scales(
+        &self,
+        block: &Range<usize>,
+        weights: &[Lanes],
+        targets: &[Lanes],
+        scales: [u8; LANES],
+        attempt: usize,
+    ) -> Trial {
+        let (factor, multipliers) =
+            (&self.regression.factor, scales.map(|scale| self.encoder.multiplier(scale)));
+        let (mut values, mut errors, mut losses) =
+            (targets.to_vec(), weights.to_vec(), [0.0; LANES]);
+        for (index, at) in block.clone().enumerate().rev() {
+            let (coupling, mut target) = (&factor.col_as_slice(at)[at..block.end], targets[index]);
+            for (errors, share) in errors[index..].iter().zip(coupling).skip(1) {
+                let share = share / coupling[0];
+                target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
+            }
+            let dither = if attempt == 0 {
+                0.0
+            } else {
+                ((crate::element::random_bits((attempt * 100000 + at) as u64) >> 40) as f32
+                    / 16777216.0
+                    - 0.5)
+                    * 0.12
+            };
+            for lane in 0..LANES {
+                let value = self.grid.nearest(target[lane] / multipliers[lane] + dither)
+                    * multipliers[lane];
+                losses[lane] += ((target[lane] - value) * coupling[0]).powi(2);
+                (values[index][lane], errors[index][lane]) = (value, weights[index][lane] - value);
+            }
+        }
+        Trial { scales, values, losses }
+    }
+}
+
+/// The values of an element type, for rounding to them without branches.
+struct Grid {
+    largest: f32,
+    /// Below this, the spacing stays the same.
+    smallest_binade: f32,
+    /// A power of two times this is so large that adding it rounds to that binade's spacing.
+    shift: f32,
+}
+
+impl Grid {
+    fn new(element: NumberType) -> Self {
+        let steps = f64::from(1 << element.mantissa_bits());
+        let (smallest_binade, shift) =
+            ((element.value(1) * steps) as f32, f32::EPSILON.recip() / steps as f32);
+        Self { largest: element.max() as f32, smallest_binade, shift }
+    }
+
+    #[inline]
+    fn nearest(&self, value: f32) -> f32 {
+        let magnitude = value.abs().min(self.largest);
+        let binade = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());
+        let offset = binade.max(self.smallest_binade) * self.shift;
+        (magnitude + offset - offset).copysign(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::element::{Overflow, Rounding};
+
+    #[test]
+    fn the_grid_rounds_as_the_codec_does() {
+        for element in Format::ALL.iter().map(|format| format.element_type()) {
+            for value in (0..=u16::MAX)
+                .map(|bits| half::f16::from_bits(bits).to_f32())
+                .filter(|v| v.is_finite())
+            {
+                let code = element.encode(value.into(), Rounding::TiesToEven, Overflow::Saturate);
+                assert_eq!(
+                    Grid::new(element).nearest(value),
+                    element.value(code) as f32,
+                    "{value} to {element}"
+                );
+            }
+        }
+    }
+}
