@@ -33,6 +33,10 @@ fn row(name: &str, against: &str, mut baseline: impl FnMut(), mut work: impl FnM
     for _ in 0..ROUNDS {
         base = base.min(time(&mut baseline));
         own = own.min(time(&mut work));
+        // A second is long enough to measure once.
+        if own > 1e3 {
+            break;
+        }
     }
     println!("{name:<44} {:>5.2} x {against:<12} {own:>7.2} ms", own / base);
 }
@@ -155,11 +159,49 @@ fn speedup(name: &str, one: &ThreadPool, two: &ThreadPool, work: impl Fn() + Syn
     row(&format!("threads: {name}"), "two threads", || two.install(&work), || one.install(&work));
 }
 
+/// The rows that `scripts/peers.py` has peers for, and the crates that are peers for casts.
+fn beside_peers(singles: &Array2<f32>, brains: &Array2<bf16>) {
+    let (values, mut decoded) = (singles.as_slice().unwrap(), singles.clone());
+    let (mut copied, mut codes) = (values.to_vec(), vec![0; values.len()]);
+    let mut time = |name: &str, work: &mut dyn FnMut()| {
+        row(name, "copy", || black_box(&mut copied).copy_from_slice(values), work);
+    };
+    let [fp4, fp8] = [Format::MXFP4, Format::MXFP8_E4M3].map(Quantizer::new);
+    let mut tensor = quantize(fp8, brains);
+    time("quantize bf16 to mxfp8-e4m3", &mut || fp8.quantize_into(brains, &mut tensor).unwrap());
+    time("quantize bf16 to mxfp4", &mut || fp4.quantize_into(brains, &mut tensor).unwrap());
+    time("quantize f32 to mxfp4", &mut || fp4.quantize_into(singles, &mut tensor).unwrap());
+    time("dequantize mxfp4 to f32", &mut || tensor.dequantize_into(&mut decoded).unwrap());
+
+    let dense = weights(32768, 4096);
+    let (matrix, x) =
+        (quantize(fp4, &dense), Quantizer::new(Format::MXINT8).quantize(&dense.row(0)).unwrap());
+    time("matvec mxfp4 by mxint8", &mut || drop(black_box(matrix.matvec_mx(&x))));
+
+    let mut elements = vec![E4M3::default(); values.len()];
+    time("cast f32 to E4M3", &mut || cast::encode(values, black_box(&mut elements)));
+    time("cast f32 to E4M3 (float8)", &mut || {
+        black_box(&mut codes)
+            .iter_mut()
+            .zip(values)
+            .for_each(|(code, &x)| *code = float8::F8E4M3::from_f32(x).to_bits());
+    });
+    time("cast f32 to E4M3 (microfloat)", &mut || {
+        black_box(&mut codes)
+            .iter_mut()
+            .zip(values)
+            .for_each(|(code, &x)| *code = microfloat::f8e4m3fn::from_f32(x).to_bits());
+    });
+}
+
 fn main() {
     println!("SIMD level {}, {SIDE} x {SIDE} elements", microscale::simd_level());
     let (one, two) = (pool(1), pool(2));
     let singles = weights(SIDE, SIDE);
     let (brains, halves) = (singles.mapv(bf16::from_f32), singles.mapv(f16::from_f32));
+    if std::env::args().any(|word| word == "--peers") {
+        return one.install(|| beside_peers(&singles, &brains));
+    }
     one.install(|| {
         tensors("bf16", &brains);
         tensors("f16", &halves);

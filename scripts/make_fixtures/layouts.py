@@ -104,8 +104,12 @@ def write_mlx(folder: Path) -> None:
         "router": {"group_size": 64, "bits": 6},
     }.items():
         parts = mx.quantize(mx.array(weight(2, 3, 64).float().numpy()), **own)
-        stored |= dict(zip([f"{name}.weight", f"{name}.scales", f"{name}.biases"], parts, strict=False))
-        expected[f"{name}.weight"] = torch.tensor(np.array(mx.dequantize(*parts, **own, dtype=mx.float32)))
+        stored |= dict(
+            zip([f"{name}.weight", f"{name}.scales", f"{name}.biases"], parts, strict=False)
+        )
+        expected[f"{name}.weight"] = torch.tensor(
+            np.array(mx.dequantize(*parts, **own, dtype=mx.float32))
+        )
         if name != "experts":
             settings[name] = own
     save(folder, None, expected, {"quantization": settings})
@@ -118,7 +122,9 @@ def write_torchao(folder: Path) -> None:
         for name, element in ELEMENTS.items()
     }
     element = ELEMENTS["mxfp4"]
-    tensors["swizzled.weight"] = MXTensor.to_mx(weight(130, 32), element, 32, is_swizzled_scales=True)
+    tensors["swizzled.weight"] = MXTensor.to_mx(
+        weight(130, 32), element, 32, is_swizzled_scales=True
+    )
     tensors["nvfp4.weight"] = nvfp4(34, 80, swizzled=True)
     save(folder, None, {name: tensor.dequantize(torch.float32) for name, tensor in tensors.items()})
     stored, metadata = flatten_tensor_state_dict(tensors)

@@ -215,7 +215,7 @@ fn sums_do_not_depend_on_the_level() {
         for (operand, out) in operands.iter().zip(&mut products) {
             backend.dot_fp4_rows(&elements, &scales, operand, out);
         }
-        (products, backend.dot(&a, &b), backend.deviation(&a, &b))
+        (products, backend.dot(&a, &b), backend.deviation(&a, &b, |value| value))
     };
     for backend in vector_backends() {
         assert_eq!(run(backend), run(Backend::SCALAR), "{}", backend.name);

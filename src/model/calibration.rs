@@ -13,6 +13,7 @@ use crate::error::{Locate, Result, ensure};
 use crate::progress::Monitor;
 use crate::tensor::{ErrorStats, MxTensor, Quantizer};
 
+const DEFAULT_WINDOWS: usize = 16;
 const MAX_WINDOWS: usize = 4096;
 /// The units of progress in one layer.
 const LAYER_STEPS: usize = 8;
@@ -51,15 +52,15 @@ enum Data {
 impl Calibration {
     /// On windows of 512 tokens from all over `text`, which should resemble the model's real input.
     pub fn on(text: Text) -> Self {
-        Self { data: Data::Text(text), windows: 32 }
+        Self { data: Data::Text(text), windows: DEFAULT_WINDOWS }
     }
 
     /// On text that the model samples itself.
     pub fn self_sampled(seed: u64) -> Self {
-        Self { data: Data::Sampled { seed }, windows: 32 }
+        Self { data: Data::Sampled { seed }, windows: DEFAULT_WINDOWS }
     }
 
-    /// The most windows to use, from 1 to 4096; 32 by default. Time and memory grow with it.
+    /// The most windows to use, from 1 to 4096; 16 by default. Time and memory grow with it.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = count;
         self

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::llama::Llama;
-use super::matrix::{Matrix, softmax};
+use super::matrix::{Matrix, largest, softmax};
 use super::{Text, WINDOW};
 use crate::checkpoint::{Checkpoint, cut};
 use crate::error::{Result, ensure};
@@ -176,7 +176,7 @@ fn measure(logits: [&[f32]; 2], next: u32) -> [f64; 4] {
         .map(|(&probability, gap)| f64::from(probability) * gap)
         .sum();
     let [own_best, other_best] = logits.map(|logits| {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let largest = largest(logits);
         logits.iter().position(|&logit| logit == largest)
     });
     let [own_next, other_next] = logits.map(|logits| f64::from(logits[next as usize]));

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::WINDOW;
 use super::attention::Attention;
-use super::matrix::{Matrix, add_product, for_columns, mean_square};
+use super::matrix::{Matrix, add_product, exp, for_columns, mean_square};
 
 #[derive(Clone)]
 pub(super) struct Linear {
@@ -129,7 +129,7 @@ impl Layer {
 pub(super) fn gate([gates, mut values]: [Matrix; 2]) -> Matrix {
     for_columns(&mut values, |token, values| {
         for (value, gate) in values.iter_mut().zip(gates.col_as_slice(token)) {
-            *value *= gate / (1.0 + (-gate).exp());
+            *value *= gate / (1.0 + exp(-gate));
         }
     });
     values

@@ -135,3 +135,27 @@ impl<'a> Llama<'a> {
         Ok(if geometry.inner == 1 { matrix } else { matrix.transpose().to_owned() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logits_are_those_of_transformers() {
+        let expected = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
+        let tokens: Vec<_> = (0..WINDOW as u32).map(|position| position * position % 283).collect();
+        for name in ["llama", "mistral", "qwen2", "qwen3"] {
+            let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
+            let model = Llama::new(&checkpoint).unwrap();
+            let logits =
+                model.head().unwrap().apply(&model.run(&tokens, &Monitor::silent()).unwrap());
+            for (index, expected) in expected.array(name).unwrap().indexed_iter() {
+                let found = logits[(index[1], 73 * index[0])];
+                assert!(
+                    (found - expected).abs() < 2e-4,
+                    "{name} at {index:?}: {found}, not {expected}"
+                );
+            }
+        }
+    }
+}

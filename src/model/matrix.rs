@@ -81,12 +81,42 @@ pub(super) fn row_mean_squares(matrix: &Matrix) -> Vec<f32> {
     sums.into_iter().map(|sum| sum / matrix.ncols() as f32).collect()
 }
 
+/// The largest value, found in lanes so that it is vectorized.
+pub(super) fn largest(values: &[f32]) -> f32 {
+    let mut lanes = [f32::NEG_INFINITY; 16];
+    for chunk in values.chunks(lanes.len()) {
+        lanes
+            .iter_mut()
+            .zip(chunk)
+            .for_each(|(lane, &value)| *lane = if value > *lane { value } else { *lane });
+    }
+    lanes.into_iter().fold(f32::NEG_INFINITY, f32::max)
+}
+
 /// Turns scores into probabilities, and returns the logarithm of the sum of their exponentials.
 pub(super) fn softmax(scores: &mut [f32]) -> f64 {
-    let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    // Subnormal results would slow every later product, and change nothing.
-    scores.iter_mut().for_each(|score| *score = (*score - largest).clamp(-60.0, 0.0).exp());
-    let sum: f64 = scores.chunks(64).map(|chunk| f64::from(chunk.iter().sum::<f32>())).sum();
-    scores.iter_mut().for_each(|score| *score /= sum as f32);
+    let (largest, mut sums) = (largest(scores), [0.0; 16]);
+    scores.iter_mut().for_each(|score| *score = exp(*score - largest));
+    for chunk in scores.chunks(sums.len()) {
+        sums.iter_mut().zip(chunk).for_each(|(sum, &value)| *sum += f64::from(value));
+    }
+    let sum: f64 = sums.iter().sum();
+    let reciprocal = sum.recip() as f32;
+    scores.iter_mut().for_each(|score| *score *= reciprocal);
     f64::from(largest) + sum.ln()
+}
+
+/// `e^x` without a call, so that loops over it are vectorized. `x` is held within 60 of zero,
+/// since subnormal results would slow every later product and change nothing.
+#[inline]
+pub(super) fn exp(x: f32) -> f32 {
+    // Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
+    const SHIFT: f32 = 1.5 / f32::EPSILON + 127.0;
+    let twos = x.clamp(-60.0, 60.0) * std::f32::consts::LOG2_E;
+    let shifted = twos + SHIFT;
+    let rest = (twos - (shifted - SHIFT)) * std::f32::consts::LN_2;
+    let series = [120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
+        .iter()
+        .fold(1.0 / 720.0, |sum, factorial| sum * rest + 1.0 / factorial);
+    series * f32::from_bits(shifted.to_bits() << 23)
 }

@@ -1,5 +1,5 @@
 //! Rounding weights so that their errors cancel in the outputs: GPTQ, with a search of each
-//! block's scale, and of more than one rounding, inside its loop.
+//! block's scale inside its loop.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use faer::{Accum, MatRef, Par};
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::regression::{Regression, knob};
+use super::regression::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
 use crate::checkpoint::cut;
 use crate::element::NumberType;
@@ -110,17 +110,14 @@ impl Rounder<'_> {
         });
         let (offsets, largest) =
             if self.encoder.format.is_mx() { (-1..=1, 0xFE) } else { (-3..=7, 0x7E) };
-        let tries = knob("TRIES", 1.0) as usize;
-        let trials =
-            offsets.flat_map(|offset| (0..tries).map(move |t| (offset, t))).map(|(offset, t)| {
-                self.try_scales(
-                    block,
-                    weights,
-                    targets,
-                    plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest)),
-                    t,
-                )
-            });
+        let trials = offsets.map(|offset| {
+            self.try_scales(
+                block,
+                weights,
+                targets,
+                plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest)),
+            )
+        });
         let keep_better = |mut best: Trial, trial: Trial| {
             for lane in (0..LANES)
                 .filter(|&lane| trial.losses[lane] < best.losses[lane])
@@ -143,7 +140,6 @@ impl Rounder<'_> {
         weights: &[Lanes],
         targets: &[Lanes],
         scales: [u8; LANES],
-        attempt: usize,
     ) -> Trial {
         let (factor, multipliers) =
             (&self.regression.factor, scales.map(|scale| self.encoder.multiplier(scale)));
@@ -155,17 +151,8 @@ impl Rounder<'_> {
                 let share = share / coupling[0];
                 target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
             }
-            let dither = if attempt == 0 {
-                0.0
-            } else {
-                ((crate::element::random_bits((attempt * 100000 + at) as u64) >> 40) as f32
-                    / 16777216.0
-                    - 0.5)
-                    * 0.12
-            };
             for lane in 0..LANES {
-                let value = self.grid.nearest(target[lane] / multipliers[lane] + dither)
-                    * multipliers[lane];
+                let value = self.grid.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
                 losses[lane] += ((target[lane] - value) * coupling[0]).powi(2);
                 (values[index][lane], errors[index][lane]) = (value, weights[index][lane] - value);
             }

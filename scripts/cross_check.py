@@ -1,0 +1,213 @@
+"""Loads what microscale writes in the programs that it is meant for, and compares values.
+
+Usage: scripts/run cross_check [CHECK ...]. The llama_cpp check needs llama-perplexity on PATH.
+"""
+
+import math
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+
+from make_fixtures.models import tiny
+from tools import download, microscale, run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = Path("LICENSE-APACHE")
+
+
+def expect(holds: object, what: str) -> None:
+    print("ok    " if holds else "FAILED", what, flush=True)
+    if not holds:
+        raise SystemExit(1)
+
+
+def quantize(work: Path, source: object, *options: str) -> tuple[Path, Path]:
+    """The quantized model, and what microscale decodes it to."""
+    microscale("quantize", source, work / "packed", "--force", *options)
+    microscale("dequantize", work / "packed", work / "plain", "--force", "--dtype", "bf16")
+    return work / "packed", work / "plain"
+
+
+def load(folder: Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
+    return kind.from_pretrained(folder, **{"dtype": torch.bfloat16} | options).eval()
+
+
+def tokens_of(folder: Path, count: int) -> Any:
+    return AutoTokenizer.from_pretrained(folder)(TEXT.read_text(), return_tensors="pt").input_ids[
+        :, :count
+    ]
+
+
+def divergence(expected: Any, found: Any) -> float:
+    p, q = expected.float().log_softmax(-1), found.float().log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def same_weights(packed: Path, plain: Path, kind: Any, tolerance: float = 0) -> bool:
+    found = load(
+        packed, kind, quantization_config=CompressedTensorsConfig(dequantize=True)
+    ).state_dict()
+    expected = load(plain, kind).state_dict()
+    return all(torch.allclose(found[key], value, tolerance, 0) for key, value in expected.items())
+
+
+def compressed_tensors(work: Path) -> None:
+    mix = ["--set", "*.down_proj=mxfp8", "--set", "*.q_proj=mxfp6", "--keep", "*.0.mlp.*"]
+    for options in [["--format", name] for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4")] + [mix]:
+        packed, plain = quantize(work, MODEL, *options)
+        # transformers rounds NVFP4's scales to bf16 before it multiplies.
+        same = same_weights(packed, plain, AutoModelForCausalLM, 2**-6 * ("nvfp4" in options))
+        tokens = tokens_of(plain, 24)
+        kl = divergence(load(plain)(tokens).logits, load(packed)(tokens).logits)
+        expect(same and kl < 0.01, f"transformers, {' '.join(options)}: same weights, KL {kl:.5f}")
+    packed, plain = quantize(work, MODEL, "--format", "mxfp8", "--dynamic-activations")
+    kl = divergence(load(plain)(tokens).logits, load(packed)(tokens).logits)
+    expect(0 < kl < 0.1, f"transformers, dynamic activations: KL {kl:.5f}")
+
+
+def mlx(work: Path) -> None:
+    for options in (
+        ["--format", "nvfp4"],
+        ["--set", "*.down_proj=mxfp8", "--set", "*embed*=mxfp8"],
+    ):
+        packed, plain = quantize(work, MODEL, "--layout", "mlx", *options)
+        tokens, model = tokens_of(plain, 16), mlx_lm.load(str(packed))[0]
+        model.set_dtype(mx.float32)
+        found = torch.tensor(np.array(model(mx.array(tokens.numpy()))))
+        kl = divergence(load(plain, dtype=torch.float32)(tokens).logits, found)
+        expect(kl < 0.001, f"mlx-lm, {' '.join(options)}: KL {kl:.5f}")
+
+
+def llama_cpp(work: Path) -> None:
+    for name in ("mxfp4", "nvfp4"):
+        packed, plain = quantize(work, MODEL, "--format", name)
+        microscale("convert", packed, work / "m.gguf", "--force")
+        printed = run(
+            "llama-perplexity",
+            "-m",
+            work / "m.gguf",
+            "-f",
+            TEXT,
+            "-c",
+            128,
+            "-b",
+            128,
+            "--chunks",
+            2,
+        )
+        found = float(re.findall(r"PPL = ([\d.]+)", printed)[0])
+        # llama-perplexity scores the second half of each chunk.
+        tokens = tokens_of(plain, 256).view(2, 128)
+        logits = load(plain, dtype=torch.float32)(tokens).logits[:, 64:-1]
+        expected = math.exp(
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 65:].flatten())
+        )
+        expect(
+            abs(found / expected - 1) < 0.03,
+            f"llama.cpp, {name}: perplexity {found:.2f}, transformers {expected:.2f}",
+        )
+
+
+def gpt_oss(work: Path) -> None:
+    sizes = {"hidden_size": 64, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}
+    tiny("gpt_oss", **sizes).save_pretrained(work / "source")
+    packed, plain = quantize(work, work / "source")
+    tokens = torch.arange(32)[None]
+    original, expected, found = (
+        load(path)(tokens).logits for path in (work / "source", plain, packed)
+    )
+    kl = divergence(original, found)
+    expect(
+        torch.equal(expected, found) and 0 < kl < 0.2,
+        f"transformers, gpt-oss: same logits, KL to the original {kl:.4f}",
+    )
+
+
+def families(work: Path) -> None:
+    for name in (
+        "google-bert/bert-base-uncased",
+        "google-t5/t5-small",
+        "google/vit-base-patch16-224",
+        "openai/whisper-tiny",
+    ):
+        packed, plain = quantize(work, name)
+        kind = getattr(
+            transformers, transformers.AutoConfig.from_pretrained(plain).architectures[0]
+        )
+        linears = [
+            m
+            for m in load(packed, kind).modules()
+            if isinstance(m, torch.nn.Linear) and m.out_features < 10_000
+        ]
+        sizes = [(m.in_features * m.out_features, hasattr(m, "weight_scale")) for m in linears]
+        share = sum(size for size, is_quantized in sizes if is_quantized) / sum(
+            size for size, _ in sizes
+        )
+        expect(
+            same_weights(packed, plain, kind) and share > 0.9,
+            f"transformers, {name}: same weights, {share:.1%} of linear ones quantized",
+        )
+
+
+def spec(work: Path) -> None:
+    decoder: dict[str, Any] = {}
+    exec(re.findall(r"```python\n(.*?)```", Path("SPEC.md").read_text(), re.DOTALL)[0], decoder)
+    frozen = "fixtures/native/v1.safetensors"
+    microscale("dequantize", frozen, work / "plain.safetensors", "--dtype", "f32")
+    found, expected = decoder["read_native"](frozen), load_file(work / "plain.safetensors")
+    expect(
+        all(np.array_equal(found[name], values) for name, values in expected.items()),
+        f"the decoder in SPEC.md: {len(found)} tensors",
+    )
+
+
+def ggml(work: Path) -> None:
+    source, kind = download("HuggingFaceTB/SmolLM2-135M"), gguf.GGMLQuantizationType.MXFP4
+    run(
+        "cargo",
+        "run",
+        "--example",
+        "round_like_ggml",
+        "--no-default-features",
+        source,
+        work / "m.safetensors",
+    )
+    microscale("dequantize", work / "m.safetensors", work / "plain.safetensors", "--dtype", "f32")
+    original, found = load_file(source / "model.safetensors"), load_file(work / "plain.safetensors")
+    expected = (
+        gguf.dequantize(gguf.quantize(original[name].float().numpy(), kind), kind) for name in found
+    )
+    expect(
+        all(map(np.array_equal, expected, found.values())), f"ggml's rounding: {len(found)} tensors"
+    )
+
+
+CHECKS: list[Callable[[Path], None]] = [
+    spec,
+    compressed_tensors,
+    mlx,
+    llama_cpp,
+    gpt_oss,
+    families,
+    ggml,
+]
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    by_name = {check.__name__: check for check in CHECKS}
+    for chosen in sys.argv[1:] or by_name:
+        with tempfile.TemporaryDirectory() as folder:
+            by_name[chosen](Path(folder))

@@ -1,0 +1,39 @@
+"""Running microscale and the other programs that the scripts need."""
+
+import functools
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+
+def run(*command: object) -> str:
+    """Everything that a command prints. A failure shows it."""
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return done.stdout + done.stderr
+
+
+@functools.cache
+def binary() -> str:
+    """The one that MICROSCALE names, or else a fresh release build."""
+    if "MICROSCALE" not in os.environ:
+        run("cargo", "build", "--release")
+    return os.environ.get("MICROSCALE", "target/release/microscale")
+
+
+def microscale(*arguments: object) -> Any:
+    return json.loads(run(binary(), *arguments, "--json"))
+
+
+def download(model: str) -> Path:
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")

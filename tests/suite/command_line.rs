@@ -1,0 +1,161 @@
+//! The binary: exit statuses, JSON, and text that stays text.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn command(line: &str) -> Command {
+    let mut command = microscale();
+    command.args(line.split_whitespace());
+    command
+}
+
+/// The exit status, and all that was printed.
+fn run(command: &mut Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+fn json_of(command: &mut Command) -> Value {
+    let (status, text) = run(command.arg("--json"));
+    assert_eq!(status, 0, "{text}");
+    serde_json::from_str(&text).unwrap()
+}
+
+#[test]
+fn a_model_goes_through_every_command() {
+    let scene = Scene::copy_of(LLAMA);
+    let (source, out, mlx, plain) =
+        (&scene.source, &scene.out, &scene.path("mlx"), &scene.path("plain"));
+    let planned =
+        json_of(command("quantize --dry-run --set *=MXFP8 --keep *.mlp.*").args([source, out]));
+    assert!(scene.neighbours().is_empty() && planned["error"].is_null());
+    let report =
+        json_of(command("quantize --threads 1 --set *=MXFP8 --keep *.mlp.*").args([source, out]));
+    assert_eq!(planned["output_bytes"], out.join("model.safetensors").metadata().unwrap().len());
+    assert_eq!(
+        json_of(command("compare").args([source, out]))["error"]["rmse"],
+        report["error"]["rmse"]
+    );
+
+    assert_eq!(run(command("convert --quiet --layout mlx").args([out, mlx])), (0, String::new()));
+    let inspected = json_of(command("inspect --nan-scales").arg(mlx));
+    let formats: Vec<_> =
+        inspected["tensors"].as_array().unwrap().iter().map(|tensor| &tensor["format"]).collect();
+    assert_eq!(
+        (&inspected["layout"], formats.iter().filter(|format| **format == "mxfp8-e4m3").count()),
+        (&json!("mlx"), 8)
+    );
+
+    json_of(command("dequantize").args([mlx, plain]));
+    assert_eq!(config_of(plain), config_of(source));
+    let eval = |limit| {
+        run(command("eval --text fixtures/text.txt --windows 1 --max-kl")
+            .arg(limit)
+            .args([source, plain]))
+        .0
+    };
+    assert_eq!((eval("0.1"), eval("0")), (0, 1));
+}
+
+#[test]
+fn a_wrong_call_is_status_2_and_a_failure_status_1() {
+    for line in [
+        "",
+        "quantize a b --format mxfp5",
+        "quantize a b --set x",
+        "convert a b",
+        "formats e9m9",
+        "inspect a --threads 0",
+    ] {
+        assert_eq!(run(&mut command(line)).0, 2, "{line}");
+    }
+    assert_eq!(
+        run(&mut command("inspect ./nowhere")),
+        (1, "error: ./nowhere: no such file or folder\n".into())
+    );
+}
+
+#[test]
+fn a_cached_model_works_without_a_network() {
+    let (scene, commit) = (Scene::empty(), "0".repeat(40));
+    scene.write("hub/models--org--tiny/refs/main", &commit);
+    scene.write(
+        &format!("hub/models--org--tiny/snapshots/{commit}/model.safetensors"),
+        file_of(&[dense(UP, &[2, 32])]),
+    );
+    // A server of our own, which drops every connection.
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", server.local_addr().unwrap());
+    std::thread::spawn(move || server.incoming().for_each(drop));
+    let inspect = |id| {
+        run(command("inspect")
+            .arg(id)
+            .env_clear()
+            .env("HF_HOME", &scene.source)
+            .env("HF_ENDPOINT", &endpoint))
+    };
+    let ((status, shown), (failure, message)) = (inspect("org/tiny"), inspect("org/other"));
+    assert!(status == 0 && shown.contains(UP), "{shown}");
+    assert!(
+        failure == 1 && message.contains("org/other") && message.contains("cannot be downloaded"),
+        "{message}"
+    );
+}
+
+#[test]
+fn formats_shows_limits_identifiers_and_codes() {
+    assert_eq!(json_of(&mut command("formats"))["formats"].as_array().unwrap().len(), 7);
+    let e2m3 = json_of(&mut command("formats E2M3"));
+    assert_eq!(
+        (&e2m3["max"], &e2m3["codes"][63]),
+        (&json!(7.5), &json!({"code": 63, "value": -7.5}))
+    );
+    assert!(run(&mut command("formats e4m3")).1.contains("Float8E4M3EXT"));
+}
+
+#[test]
+fn hostile_names_stay_text() {
+    let name = "layers.0.<script>\u{1b}[2J\n.weight";
+    let scene = Scene::model(llama_config(), &[dense(name, &[2, 32])]);
+    let (paths, page) = ([&scene.source, &scene.out], scene.path("page.html"));
+    let printed = [
+        run(command("quantize").args(paths)),
+        run(command("inspect").arg(&scene.out)),
+        run(command("compare --html").arg(&page).args(paths)),
+    ];
+    assert!(printed.iter().all(|(status, text)| *status == 0
+        && !text.contains('\u{1b}')
+        && text.contains("<script>")));
+    assert_eq!(json_of(command("inspect").arg(&scene.out))["tensors"][0]["name"], name);
+    let page = fs::read_to_string(page).unwrap();
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script>"));
+}
+
+#[test]
+fn a_closed_pipe_is_no_failure() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = command("formats e5m2").stdout(writer).stderr(Stdio::piped()).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty());
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupt_cleans_up() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut slow = command("quantize --self-calibrate --windows 4096");
+    let child = slow.args([&scene.source, &scene.out]).stderr(Stdio::piped()).spawn().unwrap();
+    while scene.neighbours().is_empty() {
+        std::thread::yield_now();
+    }
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.code() == Some(1) && scene.neighbours().is_empty(), "{output:?}");
+}

@@ -1,0 +1,17 @@
+//! Tests through the public API and the command line, in one binary so that it is linked once.
+
+mod bad_input;
+mod blocks;
+mod calibration;
+mod command_line;
+mod elements;
+mod huge;
+mod layouts;
+mod mutations;
+mod native;
+mod ordinary_input;
+mod output_safety;
+mod products;
+mod selection;
+mod support;
+mod tensors;

@@ -1,0 +1,47 @@
+//! The native layout, whose version 1 every release must open.
+
+use microscale::ndarray::Axis;
+use microscale::{Checkpoint, Format, MxTensor, Quantizer, TensorFactor};
+
+use crate::support::*;
+
+const FROZEN: &str = "fixtures/native/v1.safetensors";
+
+/// What the frozen file was saved from.
+fn tensors() -> Vec<(String, MxTensor)> {
+    let values = random(&[2, 3, 40], 1);
+    let quantize =
+        |format, axis| Quantizer::new(format).block_axis(Axis(axis)).quantize(&values).unwrap();
+    let formats = Format::ALL
+        .iter()
+        .copied()
+        .chain([16, 64, 128].map(|len| Format::MXFP4.with_block_len(len).unwrap()));
+    let stacked =
+        quantize(Format::NVFP4, 2).with_factors([3.0, 2688.0].map(TensorFactor::Divide)).unwrap();
+    let special =
+        [("first axis".into(), quantize(Format::MXFP6_E3M2, 0)), ("a factor each".into(), stacked)];
+    formats.map(|format| (format.to_string(), quantize(format, 2))).chain(special).collect()
+}
+
+#[test]
+fn saved_and_frozen_files_open_whole() {
+    let (scene, tensors) = (Scene::empty(), tensors());
+    microscale::save(&scene.out, tensors.iter().map(|(name, tensor)| (name, tensor))).unwrap();
+    for checkpoint in [scene.output(), Checkpoint::open(FROZEN).unwrap()] {
+        assert_eq!(checkpoint.tensors().len(), tensors.len());
+        for (name, tensor) in &tensors {
+            assert_eq!(&checkpoint.tensor(name).unwrap(), tensor);
+            assert_eq!(checkpoint.array(name).unwrap(), tensor.dequantize::<f32>());
+        }
+    }
+}
+
+#[test]
+fn a_newer_version_is_refused() {
+    let scene = Scene::empty();
+    scene.write(
+        "model.safetensors",
+        with_header(r#"{"__metadata__": {"microscale.version": "2"}}"#, &[]),
+    );
+    assert_fails(scene.open(), &["version 2", "upgrade"]);
+}

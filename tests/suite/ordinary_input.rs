@@ -1,0 +1,145 @@
+//! Sources as people really have them.
+
+use std::fs;
+
+use microscale::{Checkpoint, Format, Plan, Quantizer, ScaleRule, Target};
+use safetensors::SafeTensors;
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn side_files_are_copied_and_second_copies_are_reported() {
+    let scene = Scene::sharded(llama_config(), &[dense(UP, &[4, 64]), dense("norm.weight", &[4])]);
+    let copied = ["chat_template.jinja", "modeling_x.py", "original/params.json"];
+    for name in copied.iter().chain(&[
+        "consolidated.safetensors",
+        "original/a.pth",
+        ".git/HEAD",
+        ".cache/x",
+    ]) {
+        scene.write(name, name);
+    }
+    scene.write("mtp.safetensors", file_of(&[dense("mtp.fc.weight", &[4, 32])]));
+    assert_eq!(
+        scene.quantize(Format::MXFP4).unwrap().skipped_files,
+        ["consolidated.safetensors", "original/a.pth"]
+    );
+
+    let mut written = contents(&scene.out);
+    assert!(copied.iter().all(|name| written.remove(*name).unwrap() == name.as_bytes()));
+    assert_eq!(
+        written.keys().collect::<Vec<_>>(),
+        ["config.json", "model.safetensors", "mtp.safetensors"]
+    );
+    assert_eq!(
+        scene.output().array("mtp.fc.weight").unwrap(),
+        scene.open().unwrap().array("mtp.fc.weight").unwrap()
+    );
+}
+
+#[test]
+fn a_stale_file_does_not_shadow_the_index() {
+    let scene = Scene::sharded(llama_config(), &[dense(UP, &[4, 64])]);
+    scene.write("model.safetensors", file_of(&[dense(UP, &[8, 32])]));
+    assert_eq!(scene.open().unwrap().info(UP).unwrap().shape(), [4, 64]);
+}
+
+#[cfg(unix)]
+#[test]
+fn links_are_followed_and_a_dangling_one_is_named() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let (scene, blobs) = (Scene::empty(), Scene::copy_of(LLAMA));
+    contents(&blobs.source)
+        .keys()
+        .for_each(|name| symlink(blobs.source.join(name), scene.source.join(name)).unwrap());
+    scene.quantize(Format::MXFP4).unwrap();
+    let ordinary = blobs.source.join("config.json").metadata().unwrap().permissions().mode();
+    for name in contents(&scene.out).keys() {
+        assert_eq!(
+            scene.out.join(name).symlink_metadata().unwrap().permissions().mode(),
+            ordinary,
+            "{name}"
+        );
+    }
+    fs::remove_file(blobs.source.join("tokenizer.json")).unwrap();
+    assert_fails(
+        scene.quantize_to(scene.path("again"), Format::MXFP4),
+        &["tokenizer.json", "dangling"],
+    );
+}
+
+#[test]
+fn a_config_keeps_its_keys_whatever_editor_saved_it() {
+    let scene = Scene::sharded(json!({}), &[dense(UP, &[4, 64])]);
+    let config = "\u{FEFF}{\r\n\t\"z\": [Infinity, -Infinity, NaN, \"NaN\", 1e-05],\r\n\t\"é\": \"\\\"NaN\",\r\n\t\"text_config\": {\"model_type\": \"llama\"}}";
+    scene.write("config.json", config);
+    let index = fs::read_to_string(scene.source.join("model.safetensors.index.json")).unwrap();
+    scene.write("model.safetensors.index.json", format!("\u{FEFF}{index}\r\n"));
+    scene.quantize(Format::MXFP4).unwrap();
+    let written: String =
+        fs::read_to_string(scene.out.join("config.json")).unwrap().split_whitespace().collect();
+    let start = r#"{"z":[Infinity,-Infinity,NaN,"NaN",0.00001],"é":"\"NaN","text_config":{"model_type":"llama"},"quant"#;
+    assert!(written.starts_with(start), "{written}");
+}
+
+#[test]
+fn what_is_not_quantized_passes_through_unchanged() {
+    let passed = [
+        raw("scalar", "F32", &[], [1, 2, 3, 4]),
+        raw("empty.weight", "BF16", &[0, 32], []),
+        raw("ids", "I64", &[1, 1], [0xFF; 8]),
+        raw("mask", "BOOL", &[1, 3], [1, 0, 1]),
+        raw("norm.weight", "F16", &[1], [0x01, 0x7E]),
+    ];
+    let scene = Scene::model(llama_config(), &[&passed[..], &[dense(UP, &[4, 64])]].concat());
+    scene.quantize(Format::MXFP4).unwrap();
+    let bytes = fs::read(scene.out.join("model.safetensors")).unwrap();
+    for Raw { name, dtype, shape, bytes: data } in passed {
+        let found = SafeTensors::deserialize(&bytes).unwrap().tensor(&name).unwrap();
+        assert_eq!(
+            (&*found.dtype().to_string(), found.shape(), found.data()),
+            (dtype, &*shape, &*data)
+        );
+    }
+}
+
+#[test]
+#[expect(unsafe_code, reason = "to test the mapped constructor")]
+fn misaligned_data_reads_the_same_when_mapped() {
+    let folder = "fixtures/layouts/mlx/model";
+    let scene = Scene::model(llama_config(), &[dense(UP, &[4, 64])]);
+    for (path, name) in [(&*scene.source, UP), (folder.as_ref(), "experts.weight")] {
+        // SAFETY: nothing writes to these files.
+        let mapped = unsafe { Checkpoint::open_mapped(path) }.unwrap();
+        assert_eq!(
+            mapped.array(name).unwrap(),
+            Checkpoint::open(path).unwrap().array(name).unwrap()
+        );
+    }
+}
+
+#[test]
+fn streaming_gives_the_bytes_of_quantizing_in_memory_at_any_thread_count() {
+    let tensors = [dense("tall.weight", &[5000, 70]), dense("wide.weight", &[2, 300_010])];
+    let scene = Scene::model(llama_config(), &tensors);
+    let (source, format) = (scene.open().unwrap(), Format::MXFP6_E3M2);
+    let [one, three] = [1, 3].map(|threads| {
+        let target = Target::new(scene.path(&threads.to_string())).max_shard_size(1000);
+        let report = on_threads(threads, || {
+            Plan::quantize(&source, target.clone(), format).unwrap().run().unwrap()
+        });
+        (contents(target.path()), report.error)
+    });
+    assert!(one == three && one.0.contains_key("model-00002-of-00002.safetensors"));
+    for Raw { name, .. } in tensors {
+        let expected = Quantizer::new(format)
+            .scale_rule(ScaleRule::Mse)
+            .quantize(&source.array(&name).unwrap());
+        assert_eq!(
+            Checkpoint::open(scene.path("1")).unwrap().tensor(&name).unwrap(),
+            expected.unwrap()
+        );
+    }
+}

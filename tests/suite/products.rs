@@ -1,0 +1,101 @@
+//! Products against an `f64` reference.
+
+use microscale::element::{E2M1, E4M3};
+use microscale::ndarray::{Array1, Array2, ArrayD, Axis, Ix1, Ix2};
+use microscale::{Format, MxBlock, MxTensor, Quantizer};
+
+use crate::support::{assert_fails, on_threads, random};
+
+fn quantize(format: Format, values: &ArrayD<f32>) -> MxTensor {
+    Quantizer::new(format).quantize(values).unwrap()
+}
+
+fn vector(len: usize) -> Array1<f32> {
+    random(&[len], 2).into_dimensionality().unwrap()
+}
+
+#[track_caller]
+fn assert_close(found: &Array1<f32>, weights: &MxTensor, x: &Array1<f64>) {
+    let weights: Array2<f64> = weights.dequantize().into_dimensionality().unwrap();
+    let (exact, bound) = (weights.dot(x), weights.abs().dot(&x.abs()) * 1e-6);
+    assert!(
+        (0..exact.len()).all(|row| (f64::from(found[row]) - exact[row]).abs() <= bound[row]),
+        "{found} {exact}"
+    );
+}
+
+#[test]
+fn every_product_is_close_to_the_exact_one() {
+    let formats = Format::ALL
+        .iter()
+        .copied()
+        .chain([16, 128].map(|len| Format::MXFP4.with_block_len(len).unwrap()));
+    for (format, len) in formats.flat_map(|format| [40, 512, 1120].map(|len| (format, len))) {
+        let (weights, x) = (quantize(format, &random(&[37, len], 1)), vector(len));
+        assert_close(&weights.matvec(&x).unwrap(), &weights, &x.mapv(f64::from));
+        let batch = x.broadcast((9, len)).unwrap();
+        assert_close(
+            &weights.linear(&batch).unwrap().row(8).to_owned(),
+            &weights,
+            &x.mapv(f64::from),
+        );
+        for activations in [Format::MXINT8, Format::MXFP8_E5M2, Format::NVFP4] {
+            let x = quantize(activations, &x.clone().into_dyn());
+            let (y, exact) = (
+                weights.matvec_mx(&x).unwrap(),
+                x.dequantize().into_dimensionality::<Ix1>().unwrap(),
+            );
+            assert_close(&y, &weights, &exact);
+            let row = weights.slice_outer(3..4).unwrap();
+            assert_close(
+                &Array1::from_elem(1, row.index_outer(0).unwrap().dot(&x).unwrap()),
+                &row,
+                &exact,
+            );
+        }
+    }
+}
+
+#[test]
+fn products_contract_the_block_axis_at_any_thread_count() {
+    let (weights, x) = (quantize(Format::MXFP4, &random(&[2100, 1024], 1)), vector(1024));
+    let batch = random(&[5, 1024], 3).into_dimensionality::<Ix2>().unwrap();
+    let run = |weights: &MxTensor| (weights.matvec(&x).unwrap(), weights.linear(&batch).unwrap());
+    assert_eq!(
+        on_threads(1, || run(&weights)),
+        on_threads(3, || run(&weights.move_block_axis(Axis(0)).unwrap()))
+    );
+}
+
+#[test]
+fn a_nan_scale_reaches_only_its_row() {
+    let mut values = random(&[3, 1024], 1);
+    values[[1, 700]] = f32::NAN;
+    for format in [Format::MXFP4, Format::MXFP8_E4M3, Format::NVFP4] {
+        let (weights, x) = (quantize(format, &values), vector(1024));
+        for y in [
+            weights.matvec(&x),
+            weights.matvec_mx(&quantize(Format::MXINT8, &x.clone().into_dyn())),
+        ] {
+            assert_eq!(y.unwrap().mapv(f32::is_nan).to_vec(), [false, true, false]);
+        }
+    }
+}
+
+#[test]
+fn blocks_of_different_types_have_a_dot_product() {
+    let (left, right) =
+        (MxBlock::<E2M1>::quantize(&[1.5_f32; 32]), MxBlock::<E4M3>::quantize(&[-0.25_f32; 32]));
+    assert_eq!(
+        (left.dot(&right), MxBlock::dot_general(&[left; 2], &[right; 2]).unwrap()),
+        (-12.0, -24.0)
+    );
+}
+
+#[test]
+fn a_wrong_shape_is_an_error_with_both_shapes() {
+    assert_fails(
+        quantize(Format::MXFP4, &random(&[3, 64], 1)).matvec(&vector(63)),
+        &["[3, 64]", "[63]"],
+    );
+}

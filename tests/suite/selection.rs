@@ -1,0 +1,109 @@
+//! Which tensors are quantized, for real model families.
+
+use microscale::ndarray::Axis;
+use microscale::{Format, Layout, Recipe, Report, Target};
+use serde_json::json;
+
+use crate::support::*;
+
+fn quantized(report: &Report) -> Vec<&str> {
+    report
+        .tensors
+        .iter()
+        .filter(|tensor| tensor.format.is_some())
+        .map(|tensor| &*tensor.name)
+        .collect()
+}
+
+#[test]
+fn only_linear_layers_are_quantized_and_the_ignore_list_says_so() {
+    let matrices = ["embed_tokens", "lm_head", "mlp.gate", "mlp.gate_proj", "vision_tower.fc"];
+    let mut tensors: Vec<_> =
+        matrices.iter().map(|name| dense(&format!("{name}.weight"), &[4, 64])).collect();
+    tensors.extend([
+        dense("conv.weight", &[2, 2, 32]),
+        dense("norm.weight", &[64]),
+        dense("odd.weight", &[64, 80]),
+    ]);
+    let scene = Scene::model(llama_config(), &tensors);
+    let report = scene.quantize(Format::MXFP4).unwrap();
+    assert_eq!(
+        (quantized(&report), scene.output().tensors().len()),
+        (vec!["mlp.gate_proj.weight"], tensors.len())
+    );
+    assert!(report.to_string().contains("width 80 is not a multiple of 32"));
+    let ignored =
+        json!(["lm_head", "mlp.gate", "odd", r"re:(.*\.)?vision_tower\..*", "vision_tower.fc"]);
+    assert_eq!(config_of(&scene.out)["quantization_config"]["ignore"], ignored);
+}
+
+#[test]
+fn fused_experts_are_quantized_along_their_input_axis_or_reported() {
+    for (gate_up, down, axis) in [([2, 96, 64], [2, 32, 96], 1), ([2, 64, 96], [2, 96, 32], 2)] {
+        let experts = [
+            dense("m.experts.gate_up_proj", &gate_up),
+            dense("m.experts.down_proj", &down),
+            dense(UP, &[2, 32]),
+        ];
+        let scene = Scene::model(llama_config(), &experts);
+        assert!(
+            scene.quantize_to(scene.path("usual"), Format::MXFP4).unwrap().warnings[0]
+                .contains("NOT quantized")
+        );
+        scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::MXFP4).unwrap();
+        assert_eq!(
+            scene.output().info("m.experts.down_proj").unwrap().block_axis(),
+            Some(Axis(axis))
+        );
+    }
+}
+
+#[test]
+fn conv1d_weights_have_their_input_first() {
+    let scene =
+        Scene::model(json!({"model_type": "gpt2"}), &[dense("h.0.attn.c_attn.weight", &[32, 96])]);
+    assert_fails(scene.quantize(Format::MXFP4), &["Conv1D", "--layout native"]);
+    scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::MXFP4).unwrap();
+    assert_eq!(scene.output().tensors()[0].block_axis(), Some(Axis(0)));
+}
+
+#[test]
+fn fused_layers_share_a_format_and_a_factor_across_shards() {
+    let names = ["a.q_proj", "a.k_proj", "a.o_proj", "m.gate_proj", "m.up_proj"]
+        .map(|name| format!("{name}.weight"));
+    let scene = Scene::sharded(llama_config(), &names.each_ref().map(|name| dense(name, &[2, 32])));
+    scene.quantize(Recipe::new(Format::NVFP4).set("*.q_proj", Format::MXFP8_E4M3)).unwrap();
+    let [q, k, o, gate, up] = names.map(|name| scene.output().tensor(&name).unwrap());
+    assert_eq!(
+        [q.format(), k.format(), o.format()],
+        [Format::MXFP8_E4M3, Format::MXFP8_E4M3, Format::NVFP4]
+    );
+    assert!(gate.factors() == up.factors() && gate.factors() != o.factors());
+    assert_eq!(config_of(&scene.out)["quantization_config"]["format"], "mixed-precision");
+}
+
+#[test]
+fn the_last_pattern_wins_and_a_useless_one_is_an_error() {
+    let (scene, recipe) = (Scene::copy_of(LLAMA), || Recipe::new(Format::MXINT8));
+    assert_fails(scene.quantize(recipe().keep("*.up_porj")), &["*.up_porj", "up_proj"]);
+    assert_fails(scene.quantize(recipe().keep("*")), &["nothing is left"]);
+    assert_fails(
+        scene.quantize(recipe().set("*norm*", Format::MXFP4)),
+        &["*norm*", "norm, bias or scalar"],
+    );
+    let report = scene.quantize(recipe().keep("*").set("*embed*", Format::MXFP4)).unwrap();
+    assert_eq!(
+        (quantized(&report), report.layout),
+        (vec!["model.embed_tokens.weight"], Layout::NATIVE)
+    );
+}
+
+#[test]
+fn a_bare_file_has_every_float_matrix_quantized() {
+    let scene = Scene::empty();
+    scene.write(
+        "t.safetensors",
+        file_of(&[dense("a", &[2, 3, 40]), dense("b", &[40]), dense("lm_head.weight", &[2, 32])]),
+    );
+    assert_eq!(quantized(&scene.quantize(Format::MXFP4).unwrap()), ["a"]);
+}

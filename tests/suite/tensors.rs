@@ -1,0 +1,89 @@
+//! Shapes, strides, axes and threads.
+
+use microscale::element::E3M2;
+use microscale::half::bf16;
+use microscale::ndarray::{Array2, ArrayD, Axis, s};
+use microscale::{Format, MxBlock, Quantizer};
+use proptest::prelude::*;
+
+use crate::support::{on_threads, random, seeded};
+
+#[test]
+fn blocks_never_straddle_ragged_rows() {
+    let values = Array2::from_shape_fn((2, 40), |(row, _)| [0.75_f32, 96.0][row]);
+    let tensor = Quantizer::new(Format::MXFP4).quantize(&values).unwrap();
+    assert_eq!(tensor.scale_bytes(), [0x7C, 0x7C, 0x83, 0x83]);
+    assert_eq!(tensor.dequantize::<f32>(), values.into_dyn());
+}
+
+#[test]
+fn empty_shapes_stay_empty() {
+    for shape in [[0, 32], [4, 0]] {
+        let tensor = Quantizer::new(Format::NVFP4).quantize(&random(&shape, 0)).unwrap();
+        assert_eq!(
+            (tensor.element_bytes().len(), tensor.dequantize::<f32>().shape()),
+            (0, &shape[..])
+        );
+    }
+}
+
+#[test]
+fn tensors_hold_the_blocks_of_the_scalar_code() {
+    let values = random(&[40, 64], 1);
+    let tensor =
+        Quantizer::new(Format::MXFP6_E3M2.with_block_len(64).unwrap()).quantize(&values).unwrap();
+    let blocks: Vec<_> = values
+        .rows()
+        .into_iter()
+        .map(|row| MxBlock::<E3M2, 64>::try_quantize(&row).unwrap())
+        .collect();
+    assert_eq!(tensor.to_blocks().unwrap(), blocks);
+}
+
+#[test]
+fn writing_to_a_tensor_never_changes_its_clone() {
+    let quantizer = Quantizer::new(Format::MXFP4);
+    let mut tensor = quantizer.quantize(&random(&[4, 32], 1)).unwrap();
+    let (clone, before) = (tensor.clone(), tensor.dequantize::<f32>());
+    quantizer.quantize_into(&random(&[4, 32], 2), &mut tensor).unwrap();
+    assert!(clone.dequantize::<f32>() == before && tensor != clone);
+}
+
+#[test]
+fn large_tensors_do_not_depend_on_threads_or_strides() {
+    let values = random(&[1500, 1500], 3).mapv(bf16::from_f32);
+    for format in [Format::MXFP6_E2M3, Format::NVFP4] {
+        let quantizer = Quantizer::new(format);
+        let expected =
+            on_threads(1, || quantizer.quantize(&values.t().as_standard_layout()).unwrap());
+        let found = on_threads(3, || quantizer.block_axis(Axis(0)).quantize(&values).unwrap());
+        assert_eq!(found.transposed().unwrap(), expected);
+        assert_eq!(found.dequantize::<f32>(), expected.dequantize::<f32>().t());
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn any_view_gives_the_bytes_of_its_contiguous_copy(
+        shape in prop::array::uniform3(1..45_usize),
+        steps in prop::array::uniform3(prop::sample::select(&[1_isize, 1, 2, -1][..])),
+        axis in 0..3_usize,
+        format in prop::sample::select(Format::ALL),
+    ) {
+        let values = random(&shape, 4);
+        let view = values.slice(s![..;steps[0], ..;steps[1], ..;steps[2]]);
+        let tensor = Quantizer::new(format).block_axis(Axis(axis)).quantize(&view).unwrap();
+
+        let order: Vec<_> = (0..3).filter(|&other| other != axis).chain([axis]).collect();
+        let stored = view.into_dyn().permuted_axes(&*order);
+        let expected = Quantizer::new(format).quantize(&stored.as_standard_layout()).unwrap();
+        prop_assert_eq!(&tensor.move_block_axis(Axis(2)).unwrap(), &expected);
+
+        let mut decoded = ArrayD::<f32>::zeros(expected.shape());
+        let back: Vec<_> = (0..3).map(|own| order.iter().position(|&other| other == own).unwrap()).collect();
+        tensor.dequantize_into(&mut decoded.view_mut().permuted_axes(back)).unwrap();
+        prop_assert_eq!(decoded, expected.dequantize::<f32>());
+    }
+}
