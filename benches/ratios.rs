@@ -179,14 +179,14 @@ fn beside_peers(singles: &Array2<f32>, brains: &Array2<bf16>) {
     time("matvec mxfp4 by mxint8", &mut || drop(black_box(matrix.matvec_mx(&x))));
 
     let mut elements = vec![E4M3::default(); values.len()];
-    time("cast f32 to E4M3", &mut || cast::encode(values, black_box(&mut elements)));
-    time("cast f32 to E4M3 (float8)", &mut || {
+    time("cast f32 to e4m3", &mut || cast::encode(values, black_box(&mut elements)));
+    time("cast f32 to e4m3 (float8)", &mut || {
         black_box(&mut codes)
             .iter_mut()
             .zip(values)
             .for_each(|(code, &x)| *code = float8::F8E4M3::from_f32(x).to_bits());
     });
-    time("cast f32 to E4M3 (microfloat)", &mut || {
+    time("cast f32 to e4m3 (microfloat)", &mut || {
         black_box(&mut codes)
             .iter_mut()
             .zip(values)

@@ -95,7 +95,8 @@ def write_gpt_oss(folder: Path) -> None:
 
 
 def write_mlx(folder: Path) -> None:
-    stored, expected = {}, {}
+    stored: Tensors = {}
+    expected: Tensors = {}
     settings: dict[str, Any] = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
     for name, own in {
         "experts": settings.copy(),

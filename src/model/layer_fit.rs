@@ -7,11 +7,11 @@
 use super::calibration::{Job, Replacement};
 use super::layer::{Half, Linear};
 use super::matrix::{Matrix, for_columns, gram, mean_square, product, row_mean_squares};
-use super::regression::{Regression, knob};
+use super::regression::Regression;
 use super::rounding::round;
 use crate::checkpoint::NVFP4_RANGE;
 use crate::error::{Locate, Result};
-use crate::tensor::{ErrorStats, Quantizer};
+use crate::tensor::ErrorStats;
 
 pub(super) struct Streams {
     pub original: Matrix,
@@ -46,23 +46,15 @@ pub(super) fn fit<const N: usize>(
     let (moments, cross) = (gram(&own_normed), product(own_normed.as_ref(), normed.transpose()));
     let correlations = teachers.map(|teacher| product(cross.as_ref(), teacher.weight.as_ref()));
     drop(normed);
-    fit_projections(
-        job,
-        &mut own.inputs,
-        &moments,
-        &correlations,
-        knob("DAMP1", 0.01),
-        knob("TRUST1", 1.0),
-    )?;
+    fit_projections(job, &mut own.inputs, &moments, &correlations)?;
     job.monitor.advance(1)?;
 
     let mut combined = combine(own.project(&own_normed));
     job.monitor.advance(1)?;
     // The next norm divides each token by its length, so that is the unit in which errors count.
-    let power = knob("TOKW", -0.5);
     let weights: Vec<_> = (0..combined.ncols())
         .map(|token| {
-            (mean_square(streams.original.col_as_slice(token)) + own.norm.epsilon).powf(power)
+            (mean_square(streams.original.col_as_slice(token)) + own.norm.epsilon).sqrt().recip()
         })
         .collect();
     let (mut missing, bias) =
@@ -73,14 +65,7 @@ pub(super) fn fit<const N: usize>(
     scale_columns(&mut missing, |token| weights[token]);
     scale_columns(&mut combined, |token| weights[token]);
     let correlation = product(combined.as_ref(), missing.transpose());
-    fit_projections(
-        job,
-        std::array::from_mut(&mut own.output),
-        &gram(&combined),
-        &[correlation],
-        knob("DAMP2", 0.01),
-        knob("TRUST2", 1.0),
-    )?;
+    fit_projections(job, std::array::from_mut(&mut own.output), &gram(&combined), &[correlation])?;
     scale_columns(&mut combined, |token| weights[token].recip());
     own.output.add_to(&mut streams.quantized, &combined);
     job.monitor.advance(1)
@@ -92,16 +77,14 @@ fn fit_projections<const N: usize>(
     linears: &mut [Linear; N],
     moments: &Matrix,
     correlations: &[Matrix; N],
-    damping: f32,
-    trust: f32,
 ) -> Result<()> {
     let mut ideals = Vec::new();
     for (linear, correlation) in linears.iter_mut().zip(correlations) {
         let Some(quantizer) = job.quantizer(linear) else { continue };
         let block_len = quantizer.encoder(|| 1.0)?.format.len;
-        let regression = Regression::new(moments, block_len, damping).in_tensor(&linear.name)?;
+        let regression = Regression::new(moments, block_len).in_tensor(&linear.name)?;
         ideals.push((
-            regression.solve(moments, &linear.weight, correlation, trust),
+            regression.solve(moments, &linear.weight, correlation),
             regression,
             quantizer,
             linear,
@@ -110,8 +93,7 @@ fn fit_projections<const N: usize>(
     // Engines fuse these projections, so they share NVFP4's factor.
     let amax = ideals.iter().fold(0.0_f32, |amax, (ideal, ..)| amax.max(ideal.norm_max()));
     for (ideal, regression, quantizer, linear) in ideals {
-        let encoder =
-            Quantizer::encoder(&quantizer, || if job.holds_factors { amax } else { NVFP4_RANGE })?;
+        let encoder = quantizer.encoder(|| if job.holds_factors { amax } else { NVFP4_RANGE })?;
         let tensor = round(&ideal, &regression, &encoder)?;
         let (decoded, mut error) = (tensor.dequantize::<f32>(), ErrorStats::default());
         for (output, row) in
@@ -142,7 +124,7 @@ fn balance_inputs<const N: usize>(
         .norm
         .weight
         .iter()
-        .zip(channel_scales(activity, &sizes, knob("A1", 0.25), knob("B1", 0.25)))
+        .zip(channel_scales(activity, &sizes))
         .map(|(weight, scale)| weight / scale);
     let stored = job.replace_dense(&half.norm.name, wanted.collect())?;
     // The scale that the rounded norm really has keeps the model's function exact.
@@ -171,12 +153,8 @@ fn balance_output<const N: usize>(
         values.iter().enumerate().for_each(|(channel, value)| sums[source_of(channel)] += value);
         sums
     };
-    let scales = channel_scales(
-        &by_source(activity),
-        &by_source(&row_mean_squares(&half.output.weight)),
-        knob("A2", 0.25),
-        knob("B2", 0.25),
-    );
+    let scales =
+        channel_scales(&by_source(activity), &by_source(&row_mean_squares(&half.output.weight)));
     scale_columns(&mut source.weight, |output| scales[output].recip());
     if let Some(bias) = &mut source.bias {
         let wanted = bias.iter().zip(&scales).map(|(bias, scale)| bias / scale).collect();
@@ -189,20 +167,18 @@ fn balance_output<const N: usize>(
 
 /// What to multiply each channel's weights by. A block's error is shared by all its weights, and
 /// costs as much as its channel is active, so active channels grow and large ones shrink.
-fn channel_scales(activity: &[f32], weight_sizes: &[f32], a: f32, b: f32) -> Vec<f32> {
+/// The powers are measured.
+fn channel_scales(activity: &[f32], weight_sizes: &[f32]) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);
         let median = sorted[sorted.len() / 2].max(f32::MIN_POSITIVE);
-        values
-            .iter()
-            .map(|value| (value / median).clamp(knob("LO", 1e-2), knob("HI", 1e3)))
-            .collect::<Vec<_>>()
+        values.iter().map(|value| (value / median).clamp(1e-2, 1e3)).collect::<Vec<_>>()
     };
     relative(activity)
         .iter()
         .zip(relative(weight_sizes))
-        .map(|(activity, size)| activity.powf(a) / size.powf(b))
+        .map(|(activity, size)| activity.powf(0.2) / size.powf(0.1))
         .collect()
 }
 

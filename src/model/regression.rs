@@ -11,9 +11,9 @@ use rayon::prelude::*;
 use super::matrix::{Matrix, product};
 use crate::error::{Result, error};
 
-pub(super) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// Added to the diagonal, relative to its mean. It is twenty times what GPTQ usually takes,
+/// because it also keeps the fit toward the original's outputs from memorizing the text.
+const DAMPING: f32 = 0.2;
 
 /// The inputs' second moments, damped and factored, with channels in the order of rounding.
 ///
@@ -28,7 +28,7 @@ pub(super) struct Regression {
 
 impl Regression {
     /// Damping makes it solvable with dead channels, or with fewer tokens than channels.
-    pub fn new(moments: &Matrix, block_len: usize, damping: f32) -> Result<Self> {
+    pub fn new(moments: &Matrix, block_len: usize) -> Result<Self> {
         let (len, activity) = (moments.nrows(), |channel: usize| moments[(channel, channel)]);
         let mut blocks: Vec<Vec<_>> =
             (0..len).collect::<Vec<_>>().chunks(block_len).map(<[_]>::to_vec).collect();
@@ -43,7 +43,7 @@ impl Regression {
         let mean = (total(&order) / len as f32).max(f32::MIN_POSITIVE.sqrt());
         let mut scratch =
             MemBuffer::new(cholesky_in_place_scratch::<f32>(len, Par::Seq, Default::default()));
-        for ridge in [1.0, 10.0, 100.0].map(|retry| retry * damping * mean) {
+        for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING * mean) {
             let damped = |row: usize, column: usize| {
                 moments[(order[row], order[column])] + if row == column { ridge } else { 0.0 }
             };
@@ -66,13 +66,7 @@ impl Regression {
 
     /// The weights near `prior` whose outputs come closest to the targets, given the inputs'
     /// `moments` and their `correlation` with the targets. Rows are in the order of rounding.
-    pub fn solve(
-        &self,
-        moments: &Matrix,
-        prior: &Matrix,
-        correlation: &Matrix,
-        trust: f32,
-    ) -> Matrix {
+    pub fn solve(&self, moments: &Matrix, prior: &Matrix, correlation: &Matrix) -> Matrix {
         let (explained, order) = (product(moments.as_ref(), prior.as_ref()), &self.order);
         let (rows, columns) = prior.shape();
         let mut change = Matrix::from_fn(rows, columns, |row, column| {
@@ -83,7 +77,7 @@ impl Regression {
             solve_upper_triangular_in_place(self.factor.transpose(), change, Par::Seq);
         });
         Matrix::from_fn(rows, columns, |row, column| {
-            prior[(order[row], column)] + trust * change[(row, column)]
+            prior[(order[row], column)] + change[(row, column)]
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayRef, ArrayViewMutD, Dimension};
 
-use super::panels::{self, is_run, padded_size, panels, scatter};
+use super::panels::{self, padded_size, panels, write_runs};
 use super::{MxTensor, stored_order};
 use crate::element::Float;
 use crate::error::{Result, ensure};
@@ -51,13 +51,10 @@ impl MxTensor {
             jobs.push((panel, blocks));
         }
         panels::run(jobs, |scratch, (mut panel, blocks)| {
-            let direct = is_run(&panel, block_len);
-            if let Some(run) = panel.as_slice_mut().filter(|_| direct) {
-                return self.decode_blocks(blocks, run);
-            }
-            scratch.resize(blocks.len() * block_len, T::default());
-            self.decode_blocks(blocks, scratch);
-            scatter(scratch, block_len, &mut panel);
+            write_runs(&mut panel, block_len, scratch, |first, run| {
+                let first = blocks.start + first;
+                self.decode_blocks(first..first + run.len().div_ceil(block_len), run);
+            });
         });
     }
 

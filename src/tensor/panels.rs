@@ -3,6 +3,8 @@
 //! Arrays here are in stored order. A panel is a run of whole rows, or of whole blocks of one
 //! row, so its blocks are contiguous in both planes.
 
+use std::ops::Range;
+
 use ndarray::{ArrayRefD, ArrayViewD, ArrayViewMutD, Axis};
 use rayon::prelude::*;
 
@@ -12,8 +14,12 @@ use crate::kernel::Backend;
 
 /// The elements of a panel: enough to be worth a task, few enough to stay in cache.
 const PANEL_LEN: usize = 1 << 17;
-/// A transposed panel is read across its rows, and needs many to use whole cache lines.
-const TRANSPOSED_PANEL_LEN: usize = 1 << 21;
+/// A transposed panel is read across its rows, and needs this many to read long runs of memory.
+const TRANSPOSED_ROWS: usize = 512;
+/// It is transposed this many columns at a time, so that the result stays in cache.
+const STRIP_LEN: usize = 512;
+/// Rows of a strip are this much further apart, so that they do not compete for cache sets.
+const STRIP_GAP: usize = 32;
 /// Rows are cut in multiples of this, which the transposing kernel handles without a remainder.
 const ROW_GROUP: usize = 32;
 
@@ -45,7 +51,8 @@ impl_view!(ArrayViewD, ArrayViewMutD);
 
 /// The panels of a view, in stored order.
 pub(super) fn panels<V: View>(view: V) -> Vec<V> {
-    let limit = if is_transposed(view.array()) { TRANSPOSED_PANEL_LEN } else { PANEL_LEN };
+    let least_rows = if is_transposed(view.array()) { TRANSPOSED_ROWS } else { 0 };
+    let limit = (least_rows * row_len(view.array())).clamp(PANEL_LEN, PANEL_LEN << 7);
     let (mut done, mut pending) = (Vec::new(), vec![view]);
     while let Some(view) = pending.pop() {
         let shape = view.array().shape();
@@ -79,42 +86,88 @@ pub(super) fn padded_size<T>(panel: &ArrayRefD<T>, block_len: usize) -> (usize, 
     (panel.len() / row_len, row_len.next_multiple_of(block_len))
 }
 
-/// Whether the panel's memory is one run of blocks, of which only the last may be short.
-pub(super) fn is_run<T>(panel: &ArrayRefD<T>, block_len: usize) -> bool {
-    let (rows, padded_len) = padded_size(panel, block_len);
-    panel.is_standard_layout() && (rows == 1 || padded_len == row_len(panel))
-}
-
-/// Copies a panel into `scratch`, as rows that are padded with zeros.
-pub(super) fn gather<T: Float>(panel: &ArrayRefD<T>, block_len: usize, scratch: &mut Vec<T>) {
-    let (rows, padded_len) = padded_size(panel, block_len);
-    let row_len = row_len(panel);
-    scratch.resize(rows * padded_len, T::default());
-    let mut targets: Vec<_> = scratch.chunks_mut(padded_len).collect();
-    targets.iter_mut().for_each(|row| row[row_len..].fill(T::default()));
+/// Hands `visit` the panel's values as runs of blocks, each with the index of its first block in
+/// the panel. Only a run's last block may be short.
+pub(super) fn read_runs<T: Float>(
+    panel: &ArrayRefD<T>,
+    block_len: usize,
+    scratch: &mut Vec<T>,
+    mut visit: impl FnMut(usize, &[T]),
+) {
+    let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
+    if let Some(run) = panel.as_slice().filter(|_| rows == 1 || padded_len == row_len) {
+        return visit(0, run);
+    }
     if is_transposed_matrix(panel) {
         let columns = panel.lanes(Axis(panel.ndim() - 2)).into_iter();
         let columns: Vec<_> = columns.filter_map(|column| column.to_slice()).collect();
-        return Backend::current().transpose(&columns, &mut targets);
+        let stride = strip_stride(padded_len);
+        scratch.clear();
+        scratch.resize(rows * stride, T::default());
+        for (strip, columns) in columns.chunks(STRIP_LEN).enumerate() {
+            Backend::current()
+                .transpose(columns, &mut scratch.chunks_mut(stride).collect::<Vec<_>>());
+            for (first, run) in strip_runs(rows, padded_len, strip, columns.len()) {
+                visit(first / block_len, &scratch[run]);
+            }
+        }
+        return;
     }
-    for (target, row) in targets.into_iter().zip(panel.rows()) {
+    scratch.resize(rows * padded_len, T::default());
+    for (target, row) in scratch.chunks_mut(padded_len).zip(panel.rows()) {
         row.assign_to(&mut target[..row_len]);
+        target[row_len..].fill(T::default());
     }
+    visit(0, scratch);
 }
 
-/// Copies padded rows into a panel.
-pub(super) fn scatter<T: Float>(padded: &[T], block_len: usize, panel: &mut ArrayRefD<T>) {
-    let (_, padded_len) = padded_size(panel, block_len);
-    let row_len = row_len(panel);
-    let sources: Vec<_> = padded.chunks(padded_len).map(|row| &row[..row_len]).collect();
+/// The counterpart of [`read_runs`]: has `fill` write each run.
+pub(super) fn write_runs<T: Float>(
+    panel: &mut ArrayRefD<T>,
+    block_len: usize,
+    scratch: &mut Vec<T>,
+    mut fill: impl FnMut(usize, &mut [T]),
+) {
+    let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
+    if let Some(run) = panel.as_slice_mut().filter(|_| rows == 1 || padded_len == row_len) {
+        return fill(0, run);
+    }
     if is_transposed_matrix(panel) {
         let columns = panel.lanes_mut(Axis(panel.ndim() - 2)).into_iter();
         let mut columns: Vec<_> = columns.filter_map(|column| column.into_slice()).collect();
-        return Backend::current().transpose(&sources, &mut columns);
+        let stride = strip_stride(padded_len);
+        scratch.resize(rows * stride, T::default());
+        for (strip, columns) in columns.chunks_mut(STRIP_LEN).enumerate() {
+            for (first, run) in strip_runs(rows, padded_len, strip, columns.len()) {
+                fill(first / block_len, &mut scratch[run]);
+            }
+            Backend::current().transpose(&scratch.chunks(stride).collect::<Vec<_>>(), columns);
+        }
+        return;
     }
-    for (source, row) in sources.into_iter().zip(panel.rows_mut()) {
-        ndarray::aview1(source).assign_to(row);
+    scratch.resize(rows * padded_len, T::default());
+    fill(0, scratch);
+    for (source, row) in scratch.chunks(padded_len).zip(panel.rows_mut()) {
+        ndarray::aview1(&source[..row_len]).assign_to(row);
     }
+}
+
+fn strip_stride(padded_len: usize) -> usize {
+    if padded_len <= STRIP_LEN { padded_len } else { STRIP_LEN + STRIP_GAP }
+}
+
+/// For each run of a strip, its position in the padded panel and its place in the scratch buffer.
+/// A strip that holds whole rows is one run.
+fn strip_runs(
+    rows: usize,
+    padded_len: usize,
+    strip: usize,
+    width: usize,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let stride = strip_stride(padded_len);
+    let (runs, len) = if padded_len <= STRIP_LEN { (1, rows * stride) } else { (rows, width) };
+    (0..runs)
+        .map(move |row| (row * padded_len + strip * STRIP_LEN, row * stride..row * stride + len))
 }
 
 fn row_len<T>(panel: &ArrayRefD<T>) -> usize {

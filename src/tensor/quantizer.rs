@@ -4,7 +4,7 @@ use ndarray::{ArrayRef, ArrayView1, ArrayViewD, Axis, Dimension};
 use rayon::prelude::*;
 
 use super::mx_tensor::checked_axis;
-use super::panels::{self, gather, is_run, padded_size, panels};
+use super::panels::{self, padded_size, panels, read_runs};
 use super::{Format, MxTensor, stored_order};
 use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, Overflow, Rounding};
@@ -177,12 +177,18 @@ impl Quantizer {
             position += (rows * padded_len) as u64;
         }
         panels::run(jobs, |scratch, (panel, position, elements, scales)| {
-            let run =
-                panel.as_slice().filter(|_| is_run(&panel, format.len)).unwrap_or_else(|| {
-                    gather(&panel, format.len, scratch);
-                    scratch
-                });
-            Backend::current().quantize(&encoder, T::erase(run), position, elements, scales);
+            read_runs(&panel, format.len, scratch, |first, run| {
+                let (bytes, blocks) = Format(format).plane_sizes(run.len());
+                let elements = &mut elements[first * format.element_bytes()..][..bytes];
+                let position = position + (first * format.len) as u64;
+                Backend::current().quantize(
+                    &encoder,
+                    T::erase(run),
+                    position,
+                    elements,
+                    &mut scales[first..][..blocks],
+                );
+            });
         });
         Ok(())
     }
