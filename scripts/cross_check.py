@@ -18,7 +18,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from make_fixtures.models import tiny
 from tools import download, microscale, run
@@ -45,9 +46,8 @@ def load(folder: Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
 
 
 def tokens_of(folder: Path, count: int) -> Any:
-    return AutoTokenizer.from_pretrained(folder)(TEXT.read_text(), return_tensors="pt").input_ids[
-        :, :count
-    ]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return torch.tensor([tokenizer.encode(TEXT.read_text()).ids[:count]])
 
 
 def divergence(expected: Any, found: Any) -> float:
@@ -68,10 +68,12 @@ def compressed_tensors(work: Path) -> None:
     for options in [["--format", name] for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4")] + [mix]:
         packed, plain = quantize(work, MODEL, *options)
         # transformers rounds NVFP4's scales to bf16 before it multiplies.
-        same = same_weights(packed, plain, AutoModelForCausalLM, 2**-6 * ("nvfp4" in options))
+        tolerance = 2**-6 * ("nvfp4" in options)
+        # Its `dequantize=True` decodes every layer as the first group, so a mix is only run.
+        same = options is mix or same_weights(packed, plain, AutoModelForCausalLM, tolerance)
         tokens = tokens_of(plain, 24)
         kl = divergence(load(plain)(tokens).logits, load(packed)(tokens).logits)
-        expect(same and kl < 0.01, f"transformers, {' '.join(options)}: same weights, KL {kl:.5f}")
+        expect(same and kl < 0.01, f"transformers, {' '.join(options)}: KL {kl:.5f}")
     packed, plain = quantize(work, MODEL, "--format", "mxfp8", "--dynamic-activations")
     kl = divergence(load(plain)(tokens).logits, load(packed)(tokens).logits)
     expect(0 < kl < 0.1, f"transformers, dynamic activations: KL {kl:.5f}")
@@ -146,15 +148,16 @@ def families(work: Path) -> None:
         kind = getattr(
             transformers, transformers.AutoConfig.from_pretrained(plain).architectures[0]
         )
-        linears = [
-            m
-            for m in load(packed, kind).modules()
-            if isinstance(m, torch.nn.Linear) and m.out_features < 10_000
+        original, rounded = load(download(name), kind), load(plain, kind)
+        sizes = [
+            (own.weight.numel(), not torch.equal(own.weight, rounded.get_submodule(path).weight))
+            for path, own in original.named_modules()
+            if isinstance(own, torch.nn.Linear) and own is not original.get_output_embeddings()
         ]
-        sizes = [(m.in_features * m.out_features, hasattr(m, "weight_scale")) for m in linears]
-        share = sum(size for size, is_quantized in sizes if is_quantized) / sum(
-            size for size, _ in sizes
-        )
+        share = sum(size for size, changed in sizes if changed) / sum(size for size, _ in sizes)
+        if "t5" not in name:
+            _, notes = kind.from_pretrained(packed, output_loading_info=True)
+            expect(not notes["missing_keys"], f"transformers, {name}: loads packed")
         expect(
             same_weights(packed, plain, kind) and share > 0.9,
             f"transformers, {name}: same weights, {share:.1%} of linear ones quantized",

@@ -118,20 +118,25 @@ fn wanted_files<'a>(
 }
 
 fn explain(cause: HFError) -> Error {
-    match cause {
+    let is_denied = match &cause {
         HFError::RevisionNotFound { .. } => {
-            error!(NotFound, "the model on Hugging Face has no such revision")
+            return error!(NotFound, "the model on Hugging Face has no such revision");
         }
         HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            error!(
-                NotFound,
-                "is not a local path, and on Hugging Face it is unknown, private or gated; check the \
-             spelling, or accept the model's terms and set HF_TOKEN"
-            )
+            true
         }
-        _ => error!(
+        HFError::Http { context } => matches!(context.status.as_u16(), 401 | 403 | 404),
+        _ => false,
+    };
+    if !is_denied {
+        return error!(
             Io,
             "is not a local path nor cached, and cannot be downloaded from Hugging Face: {cause}"
-        ),
+        );
     }
+    error!(
+        NotFound,
+        "is not a local path, and on Hugging Face it is unknown, private or gated; check the \
+         spelling, or accept the model's terms and set HF_TOKEN"
+    )
 }

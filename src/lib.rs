@@ -1,4 +1,27 @@
-//! x
+//! OCP Microscaling (MX) tensors, in which 32 elements of 4, 6 or 8 bits share one scale.
+//!
+//! ```
+//! use microscale::ndarray::Array;
+//! use microscale::{Format, Quantizer};
+//!
+//! let weights = Array::from_elem((4, 64), 0.7_f32);
+//! let tensor = Quantizer::new(Format::MXFP4).quantize(&weights)?;
+//! assert_eq!(tensor.element_bytes().len() + tensor.scale_bytes().len(), 4 * 2 * 17);
+//! assert_eq!(tensor.matvec(&Array::ones(64))?[0], 64.0 * 0.75);
+//! # Ok::<(), microscale::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | convert single numbers, or slices of them | [`element`], [`cast`] |
+//! | work on one block | [`MxBlock`] |
+//! | quantize an array, and compute with it | [`Quantizer`], [`MxTensor`] |
+//! | read and save tensors | [`Checkpoint`], [`save`] |
+//! | quantize, decode, convert or compare whole models | [`Plan`], [`compare`] |
+//!
+//! The feature `hub` adds downloads from Hugging Face, and `model` adds evaluation and
+//! calibration. The default feature, `cli`, adds both and the command line.
+
 mod block;
 pub mod cast;
 mod checkpoint;
@@ -27,3 +50,7 @@ pub use kernel::simd_level;
 pub use progress::Progress;
 pub use tensor::{ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales};
 pub use {half, ndarray};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

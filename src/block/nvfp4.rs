@@ -11,6 +11,9 @@ use crate::element::{E2M1, E4M3};
 /// largest element lands near 4 rather than 6, where the grid is denser.
 pub(crate) const NVFP4_SEARCH: RangeInclusive<i32> = -2..=6;
 
+/// The largest element under the largest block scale: the magnitude whose factor is 1.
+pub(crate) const NVFP4_RANGE: f32 = E2M1::MAX.to_f32() * E4M3::MAX.to_f32();
+
 /// The tensor-wide factor of NVFP4.
 ///
 /// Vendors store it either way up. The reciprocal of an `f32` is rounded, so the direction is
@@ -43,7 +46,7 @@ pub(crate) fn nvfp4_factor(amax: f32) -> f32 {
     if amax == 0.0 {
         return 1.0;
     }
-    (amax / (E2M1::MAX.to_f32() * E4M3::MAX.to_f32())).max(f32::MIN_POSITIVE)
+    (amax / NVFP4_RANGE).max(f32::MIN_POSITIVE)
 }
 
 /// The scale code for a block.

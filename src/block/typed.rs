@@ -64,9 +64,11 @@ impl_block_parameters!(E2M1, E2M3, E3M2, E4M3, E5M2, Int8; 16, 32, 64, 128);
 /// assert_eq!(block.dequantize()[..3], [0.5, -0.75, 0.5]);
 /// ```
 #[derive(Clone, Copy, Pod, Zeroable)]
+#[zeroable(bound = "")]
 #[repr(C, packed)]
-pub struct MxBlock<E: MxElement, const N: usize = 32>
+pub struct MxBlock<E, const N: usize = 32>
 where
+    E: MxElement,
     Len<N>: BlockLen,
 {
     scale: E8M0,

@@ -3,13 +3,10 @@
 use super::ggml;
 use super::plain::read_plain;
 use super::window::{Geometry, Window, times};
-use crate::block::{TensorFactor, packing};
+use crate::block::{NVFP4_RANGE, TensorFactor, packing};
 use crate::container::Stored;
 use crate::error::{Result, ensure};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, swizzled_len, unswizzle_scales};
-
-/// 6 x 448: the largest element under the largest block scale.
-pub(crate) const NVFP4_RANGE: f32 = 2688.0;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {

@@ -12,7 +12,6 @@ use crate::error::{Locate, Result, ensure, error};
 
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
-pub(super) const INDEX_SUFFIX: &str = ".index.json";
 /// The largest index, in bytes.
 const MAX_INDEX: u64 = 200 << 20;
 
@@ -73,9 +72,17 @@ pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
 
 /// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.
 pub(crate) fn is_named_as_copy(name: &str) -> bool {
-    ["consolidated", "model-0", "model.", "pytorch_model"]
-        .iter()
-        .any(|start| name.starts_with(start))
+    [
+        "consolidated",
+        "model-0",
+        "model.safetensors",
+        "model.fp",
+        "model.bin",
+        "model.pt",
+        "pytorch_model",
+    ]
+    .iter()
+    .any(|start| name.starts_with(start))
 }
 
 /// All shards of the set that `stem-00001-of-00003.ext` belongs to; else the path alone.
@@ -212,11 +219,12 @@ impl Weights {
             return Ok(());
         }
         let (contents, bytes) = read(path, mapper)?;
-        let shared =
-            contents.tensors.iter().filter(|t| self.tensors.contains_key(&t.part.name)).count();
-        if shared == contents.tensors.len() {
+        let existing: Vec<_> =
+            contents.tensors.iter().filter_map(|own| self.tensors.get(&own.part.name)).collect();
+        let are_main = existing.iter().all(|other| !self.files.extra.contains(&other.file.path));
+        if existing.len() == contents.tensors.len() && are_main {
             self.files.second_copies.push(path.to_owned());
-        } else if shared == 0 {
+        } else if existing.is_empty() {
             self.files.extra.push(path.to_owned());
             self.add(contents, bytes).in_file(path)?;
         }

@@ -21,13 +21,13 @@ mod tensor_info;
 mod window;
 mod writer;
 
-pub(crate) use blocks::{FactorRole, NVFP4_RANGE};
+pub(crate) use blocks::FactorRole;
 #[cfg(feature = "model")]
 pub(crate) use config::CONFIG_FILE;
 pub(crate) use config::Config;
-pub(crate) use folder::file_name;
 #[cfg(feature = "hub")]
 pub(crate) use folder::{INDEX_FILE, read_index};
+pub(crate) use folder::{file_name, has_extension};
 #[cfg(feature = "model")]
 pub(crate) use json::read_text;
 pub use layout::{Activations, Layout};

@@ -51,6 +51,7 @@ pub(crate) struct Output {
     pub(super) copies: Vec<(PathBuf, PathBuf)>,
     pub(super) is_file: bool,
     pub destination: Destination,
+    pub warnings: Vec<String>,
 }
 
 /// What an output inherits from the checkpoint that it is made from.
@@ -183,7 +184,16 @@ impl Output {
         let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
         let copies =
             copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
-        Ok(Self { items, slots, files, derived, copies, is_file: target.is_file(), destination })
+        Ok(Self {
+            items,
+            slots,
+            files,
+            derived,
+            copies,
+            is_file: target.is_file(),
+            destination,
+            warnings: labels.warnings,
+        })
     }
 
     /// The bytes that an item takes, with its scales and factors.
@@ -192,6 +202,11 @@ impl Output {
         elements.bytes
             + scales.map_or(0, |slot| slot.bytes)
             + factors.map_or(0, |(slot, _)| slot.bytes)
+    }
+
+    /// What the number means that is stored for an item's factor, if it has one.
+    pub fn factor_role(&self, item: usize) -> Option<FactorRole> {
+        self.slots[item].factors.map(|(_, role)| role)
     }
 
     /// The type that a plain item is stored in.

@@ -11,7 +11,7 @@ use super::config::{CONFIG_FILE, Config};
 use super::folder::{Files, Weights, has_extension};
 use super::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
 use super::side_files::SideFiles;
-use super::tensor_info::TensorInfo;
+use super::tensor_info::{TensorInfo, find};
 use super::window::times;
 use crate::container::{Mapper, Metadata};
 use crate::element::Float;
@@ -98,16 +98,15 @@ impl Checkpoint {
             let assembled = assemble(&config, Some(path), tensors)?;
             (config, assembled)
         } else {
-            // A file that cannot explain itself may have been picked from a model's folder.
-            let assembled = assemble(&None, None, tensors.clone()).or_else(|alone| {
-                let beside =
-                    Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
-                if beside.is_some() {
-                    assemble(&beside, path.parent(), tensors)
-                } else {
-                    Err(alone)
-                }
-            })?;
+            // A file may have been picked from a model's folder, whose config then explains it.
+            let beside = Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
+            let beside = beside.filter(|config| !config.quantization().is_null());
+            let may_be_quantized =
+                tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
+            let assembled = match beside.is_some() && may_be_quantized {
+                true => assemble(&beside, path.parent(), tensors)?,
+                false => assemble(&None, None, tensors)?,
+            };
             (None, assembled)
         };
         metadata.retain(|key, _| !layout.owns_metadata(key));
@@ -213,8 +212,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&TensorInfo> {
-        let index = self.tensors.binary_search_by(|info| info.name().cmp(name));
-        index.ok().map(|index| &self.tensors[index])
+        find(&self.tensors, name)
     }
 
     /// The folder, if it was opened as one.

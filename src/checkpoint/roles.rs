@@ -1,7 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
-use super::reader::Checkpoint;
-use super::tensor_info::TensorInfo;
+use super::tensor_info::{TensorInfo, find};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
@@ -10,8 +9,8 @@ const EMBEDDINGS: [&str; 12] = [
     "relative_attention_bias",
 ];
 #[rustfmt::skip]
-const HEADS: [&str; 8] = [
-    "lm_head", "embed_out", "unembedding", "vocab_projector", "classifier", "score", "qa_outputs",
+const HEADS: [&str; 9] = [
+    "lm_head", "lm_heads", "embed_out", "unembedding", "vocab_projector", "classifier", "score", "qa_outputs",
     "seq_relationship",
 ];
 /// These are heads only under their whole name.
@@ -90,15 +89,14 @@ impl Role {
 }
 
 /// The role of each of a checkpoint's tensors.
-pub(crate) fn roles(checkpoint: &Checkpoint) -> Vec<Role> {
-    let tensors = checkpoint.tensors();
+pub(crate) fn roles(tensors: &[TensorInfo], has_config: bool) -> Vec<Role> {
     let is_conv1d_attention = |t: &TensorInfo| {
         t.name.ends_with("c_attn.weight")
             && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
     };
     let has_conv1d = tensors.iter().any(is_conv1d_attention);
     let mut roles: Vec<_> =
-        tensors.iter().map(|tensor| role(checkpoint, tensor, has_conv1d)).collect();
+        tensors.iter().map(|tensor| role(tensors, tensor, has_config, has_conv1d)).collect();
     // A model that is nothing but a tower is not multimodal.
     let in_tower = |index: usize| tower_of(&tensors[index].name).is_some();
     if (0..roles.len()).any(|index| roles[index] == Role::Linear && !in_tower(index)) {
@@ -111,13 +109,12 @@ pub(crate) fn roles(checkpoint: &Checkpoint) -> Vec<Role> {
     roles
 }
 
-fn role(checkpoint: &Checkpoint, tensor: &TensorInfo, has_conv1d: bool) -> Role {
+/// Without a config, names need not be a model's, and only those that say so are kept.
+fn role(all: &[TensorInfo], tensor: &TensorInfo, has_config: bool, has_conv1d: bool) -> Role {
     let (name, rank) = (tensor.name(), tensor.shape.len());
     let module = name.strip_suffix(".weight").unwrap_or(name);
-    let leaf = module.rsplit('.').next().unwrap_or(module).to_lowercase();
+    let leaf = leaf_of(module).to_lowercase();
     let leaf = leaf.as_str();
-    // Without a config, names need not be a model's, and only those that say so are kept.
-    let is_model = checkpoint.config.is_some();
     let is_weight = name.ends_with("weight") && !name.ends_with("in_proj_weight");
     if tensor.len() == 0 || tensor.dtype().is_some_and(|dtype| !dtype.is_wide_float()) {
         Role::Data
@@ -125,7 +122,10 @@ fn role(checkpoint: &Checkpoint, tensor: &TensorInfo, has_conv1d: bool) -> Role 
         Role::Small
     } else if HEADS.contains(&leaf) || TOP_LEVEL_HEADS.contains(&module) && module != name {
         Role::Head
-    } else if EMBEDDINGS.contains(&leaf) || leaf.contains("embed") || leaf.ends_with("emb") {
+    } else if EMBEDDINGS.contains(&leaf)
+        || leaf.contains("embed")
+        || ["emb", "_token", "_tokens"].iter().any(|end| leaf.ends_with(end))
+    {
         Role::Embedding
     } else if ROUTERS.contains(&leaf) && rank == 2 && module.contains('.')
         || module.contains(".router.")
@@ -136,10 +136,10 @@ fn role(checkpoint: &Checkpoint, tensor: &TensorInfo, has_conv1d: bool) -> Role 
     } else if rank == 3
         && ["expert", "switch_mlp", "_exps", "moe", "mlp"].iter().any(|word| name.contains(word))
     {
-        Role::Experts(expert_axis(checkpoint, tensor, is_weight))
+        Role::Experts(expert_axis(all, tensor, is_weight).or((!has_config).then_some(2)))
     } else if has_conv1d && CONV1D.contains(&leaf) && rank == 2 {
         Role::Conv1d
-    } else if !is_model || tensor.blocks().is_some() || rank == 2 && is_weight {
+    } else if !has_config || tensor.blocks().is_some() || rank == 2 && is_weight {
         Role::Linear
     } else if is_weight {
         Role::Convolution
@@ -149,12 +149,12 @@ fn role(checkpoint: &Checkpoint, tensor: &TensorInfo, has_conv1d: bool) -> Role 
 }
 
 /// Model families stack experts either way round, and only their shapes together tell which.
-fn expert_axis(checkpoint: &Checkpoint, tensor: &TensorInfo, is_weight: bool) -> Option<usize> {
+fn expert_axis(all: &[TensorInfo], tensor: &TensorInfo, is_weight: bool) -> Option<usize> {
     if tensor.blocks().is_some() || is_weight {
         return Some(tensor.row_axis());
     }
     let (parent, _) = tensor.name.rsplit_once('.').unwrap_or_default();
-    let shape = |leaf| checkpoint.find(&format!("{parent}.{leaf}")).map(TensorInfo::shape);
+    let shape = |leaf| find(all, &format!("{parent}.{leaf}")).map(TensorInfo::shape);
     match (shape("gate_up_proj"), shape("down_proj")) {
         (Some(&[_, hidden, both]), Some(&[_, one, out])) if (hidden, both) == (out, 2 * one) => {
             Some(1)
@@ -162,13 +162,17 @@ fn expert_axis(checkpoint: &Checkpoint, tensor: &TensorInfo, is_weight: bool) ->
         (Some(&[_, both, hidden]), Some(&[_, out, one])) if (hidden, both) == (out, 2 * one) => {
             Some(2)
         }
-        _ if checkpoint.config.is_none() => Some(2),
         _ => None,
     }
 }
 
 pub(super) fn is_surely_embedding(module: &str) -> bool {
-    module.rsplit('.').next().is_some_and(|leaf| EMBEDDINGS.contains(&leaf))
+    EMBEDDINGS.contains(&leaf_of(module))
+}
+
+/// The last part of a module's name that is not its number in a list.
+fn leaf_of(module: &str) -> &str {
+    module.rsplit('.').find(|part| part.parse::<u32>().is_err()).unwrap_or(module)
 }
 
 pub(super) fn tower_of(name: &str) -> Option<&'static str> {

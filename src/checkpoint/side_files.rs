@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::config::CONFIG_FILE;
-use super::folder::{Files, INDEX_SUFFIX, file_name, has_extension, is_named_as_copy, list};
+use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
 use super::layout::MODELOPT_CONFIG_FILE;
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
 
+const INDEX_SUFFIXES: [&str; 4] =
+    [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];
 const NEVER_COPIED: [&str; 2] = [".git", ".cache"];
 /// Folders in which repositories keep the weights for other runtimes.
 const COPY_FOLDERS: [&str; 5] = ["original", "onnx", "openvino", "coreml", "metal"];
@@ -24,6 +26,12 @@ pub(crate) struct SideFiles {
     pub skipped: Vec<PathBuf>,
 }
 
+/// Whether a file or folder holds a training run's earlier weights, or its optimizer.
+pub(super) fn is_training_state(name: &str) -> bool {
+    name == "optimizer.pt"
+        || name.strip_prefix("checkpoint-").is_some_and(|step| step.parse::<u64>().is_ok())
+}
+
 /// Whether a path within a model's folder looks like the weights in another form.
 pub(crate) fn is_second_copy(relative: &Path) -> bool {
     let is_one_of =
@@ -31,7 +39,8 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
     let in_copy_folder = COPY_FOLDERS.iter().any(|folder| relative.starts_with(folder));
     // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
     let at_top = relative.components().count() == 1;
-    is_one_of(&COPY_EXTENSIONS)
+    relative.iter().next().is_some_and(|top| is_training_state(&top.to_string_lossy()))
+        || is_one_of(&COPY_EXTENSIONS)
         || is_one_of(&AMBIGUOUS_EXTENSIONS)
             && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
 }
@@ -61,11 +70,11 @@ impl SideFiles {
         for path in list(folder)? {
             let (name, relative) = (file_name(&path), path.strip_prefix(root).unwrap_or(&path));
             let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name)
-                || name.ends_with(INDEX_SUFFIX);
+                || INDEX_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
             let is_read = weights.main.contains(&path) || weights.extra.contains(&path);
             if is_read || NEVER_COPIED.contains(&&*name) || rewritten && folder == root {
                 continue;
-            } else if path.is_dir() {
+            } else if path.is_dir() && !is_second_copy(relative) {
                 self.visit(root, &path, weights, parents)?;
             } else if weights.second_copies.contains(&path) || is_second_copy(relative) {
                 self.skipped.push(relative.to_owned());

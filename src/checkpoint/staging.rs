@@ -6,7 +6,9 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use super::config::CONFIG_FILE;
 use super::folder::{file_name, has_extension, list};
+use super::side_files::is_training_state;
 use super::target::{IfExists, Target};
 use crate::error::{Locate, Result, ensure};
 
@@ -50,6 +52,12 @@ impl Destination {
 
     fn check_is_free(&self) -> Result<()> {
         let Ok(found) = self.path.symlink_metadata() else { return Ok(()) };
+        #[cfg(unix)]
+        ensure!(
+            !is_mount_point(&self.path),
+            InvalidArgument,
+            "is a mount point; name a folder inside it"
+        );
         let (is_folder, wants_file) = (found.is_dir(), self.target.is_file());
         let entries = if is_folder { list(&self.path)? } else { Vec::new() };
         if is_folder && !wants_file && entries.is_empty() {
@@ -93,17 +101,28 @@ impl Destination {
     }
 }
 
-/// A folder with weights at its top, and nothing that suggests a project or a folder of models.
+/// A folder with a model at its top, and nothing that suggests a project, a training run or a
+/// folder of models.
 fn is_checkpoint(entries: &[PathBuf]) -> bool {
     let has = |name: &str| entries.iter().any(|path| file_name(path) == name);
     let is_weights =
         |path: &PathBuf| has_extension(path, "safetensors") && file_name(path).starts_with("model");
     let is_other_model = |path: &PathBuf| {
-        path.join("config.json").exists() && path.join("model.safetensors").exists()
+        path.join(CONFIG_FILE).exists()
+            && list(path).is_ok_and(|inner| inner.iter().any(is_weights))
     };
-    entries.iter().any(is_weights)
-        && !has(".git")
-        && (has("modules.json") || !entries.iter().any(is_other_model))
+    // sentence-transformers keeps the modules of one model in folders.
+    let has_other_model = !has("modules.json") && entries.iter().any(is_other_model);
+    let is_precious = has(".git") || entries.iter().any(|path| is_training_state(&file_name(path)));
+    entries.iter().any(is_weights) && !has_other_model && !is_precious
+}
+
+/// Whether a folder is on another device than its parent, so that nothing can be renamed to it.
+#[cfg(unix)]
+fn is_mount_point(path: &Path) -> bool {
+    let device =
+        |path: &Path| path.metadata().ok().map(|found| std::os::unix::fs::MetadataExt::dev(&found));
+    path.is_dir() && device(path) != path.parent().and_then(device)
 }
 
 /// The absolute path, with links resolved as far as it exists.

@@ -141,3 +141,8 @@ impl TensorInfo {
         result.or_else(|error| Err(error).in_tensor(&self.name).in_file(self.path()))
     }
 }
+
+/// Looks a name up among tensors that are in order of their names.
+pub(super) fn find<'a>(tensors: &'a [TensorInfo], name: &str) -> Option<&'a TensorInfo> {
+    tensors.binary_search_by(|info| info.name().cmp(name)).ok().map(|index| &tensors[index])
+}

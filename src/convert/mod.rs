@@ -6,6 +6,7 @@
 #[cfg(feature = "model")]
 mod calibrated;
 mod compare;
+mod dense_type;
 mod jobs;
 mod plan;
 mod recipe;
@@ -15,7 +16,8 @@ mod stream;
 mod usage;
 
 pub use compare::{Comparison, TensorComparison, compare};
-pub use plan::{DenseType, Plan};
+pub use dense_type::DenseType;
+pub use plan::Plan;
 pub use recipe::Recipe;
 pub use report::{Report, TensorReport};
 pub use usage::CodeUsage;

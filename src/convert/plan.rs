@@ -1,64 +1,16 @@
 //! Deciding everything about a conversion before a byte is written.
 
-use std::fmt;
-use std::ops::ControlFlow;
-use std::str::FromStr;
+use std::collections::HashMap;
 
 use super::report::{Report, TensorReport};
 use super::selection::{Choice, select};
-use super::{Recipe, stream};
+use super::{DenseType, Recipe};
 use crate::block::TensorFactor;
 use crate::checkpoint::{
     Checkpoint, Config, Content, FactorRole, Item, Layout, Model, Origin, Output, Role, Target,
-    TensorInfo, file_name, roles,
+    TensorInfo, file_name, fused_name, has_extension, roles,
 };
-use crate::container::Scalar;
-use crate::error::{Error, Locate, Result, ensure, error};
-use crate::progress::{Monitor, Progress};
-
-/// The type that quantized tensors are decoded to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DenseType {
-    /// `bf16`, which holds every MX value of ordinary magnitude exactly.
-    Bf16,
-    /// `f16`.
-    F16,
-    /// `f32`.
-    F32,
-}
-
-/// Each type with its own name, its name in a config, and its stored type.
-const DENSE_TYPES: [(DenseType, &str, &str, Scalar); 3] = [
-    (DenseType::Bf16, "bf16", "bfloat16", Scalar::BF16),
-    (DenseType::F16, "f16", "float16", Scalar::F16),
-    (DenseType::F32, "f32", "float32", Scalar::F32),
-];
-
-impl DenseType {
-    fn of(source: &Checkpoint) -> Self {
-        let stated = source.config.as_ref().and_then(Config::dtype);
-        stated.and_then(|name| name.parse().ok()).unwrap_or(Self::Bf16)
-    }
-}
-
-impl fmt::Display for DenseType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(DENSE_TYPES[*self as usize].1)
-    }
-}
-
-impl FromStr for DenseType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let found =
-            DENSE_TYPES.iter().find(|row| [row.1, row.2].contains(&&*text.to_ascii_lowercase()));
-        found.map(|row| row.0).ok_or_else(|| {
-            error!(InvalidArgument, "unknown type `{text}`; expected bf16, f16 or f32")
-        })
-    }
-}
+use crate::error::{Locate, Result, ensure, error};
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -137,7 +89,7 @@ impl<'a> Plan<'a> {
         {
             tensor.scale_rule = item.format().and_then(|format| recipe.rule_for(format));
             if let Choice::Keep(reason) = choice {
-                kept_experts += usize::from(reason.starts_with("fused experts"));
+                kept_experts += usize::from(matches!(item.role, Role::Experts(_)));
                 tensor.kept = Some(reason);
             }
         }
@@ -185,12 +137,16 @@ impl<'a> Plan<'a> {
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut config = source.config.clone();
         if source.tensors().iter().any(|tensor| tensor.plain().is_none()) {
-            config.iter_mut().for_each(|config| config.set_dtype(DENSE_TYPES[dtype as usize].2));
+            config.iter_mut().for_each(|config| config.set_dtype(dtype.config_name()));
         }
         let model = Model { config: config.as_ref(), ..model_of(source) };
         let items = dense_items(source, dtype)?;
         layout.check_model(&target, &model, &items).in_file(source.path())?;
-        Self::new(source, &target, layout, model, items, Purpose::Dequantize)
+        let mut plan = Self::new(source, &target, layout, model, items, Purpose::Dequantize)?;
+        if source.tensors().iter().all(|tensor| tensor.plain().is_some()) {
+            plan.warn("the source has no quantized tensors, so nothing is decoded");
+        }
+        Ok(plan)
     }
 
     /// Plans to write the same codes and scales in the target's layout, without requantizing.
@@ -230,7 +186,34 @@ impl<'a> Plan<'a> {
             "{} has no MX tensors to convert; quantize it",
             source.path().display()
         );
-        Self::new(source, &target, layout, model, items, Purpose::Relayout)
+        let mut plan = Self::new(source, &target, layout, model, items, Purpose::Relayout)?;
+        plan.warn_of_changed_meaning()?;
+        Ok(plan)
+    }
+
+    /// The same codes and scales may still not mean quite the same in another layout.
+    fn warn_of_changed_meaning(&mut self) -> Result<()> {
+        let (mut fused, mut is_split, mut is_inverted) = (HashMap::new(), false, false);
+        for (index, tensor) in self.source.tensors().iter().enumerate() {
+            let factors = tensor
+                .blocks()
+                .map(|blocks| blocks.factors(tensor.geometry(), 0..1))
+                .transpose()?;
+            let roles =
+                factors.as_deref().map(FactorRole::fitting).zip(self.output.factor_role(index));
+            is_inverted |= roles.is_some_and(|(own, stored)| own != stored);
+            if let Some(group) = fused_name(&tensor.name) {
+                let own = (tensor.format(), factors);
+                is_split |= *fused.entry(group).or_insert_with(|| own.clone()) != own;
+            }
+        }
+        if is_inverted {
+            self.warn("this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23");
+        }
+        if is_split && self.report.layout.writable()?.fuses_layers() {
+            self.warn("layers that vLLM fuses differ in format or factor, so it would misread them; `quantize` avoids that");
+        }
+        Ok(())
     }
 
     fn new(
@@ -264,6 +247,20 @@ impl<'a> Plan<'a> {
         };
         let tensors = output.items.iter().enumerate().map(tensor).collect();
         let mut report = Report::new(source, target, layout, output.weight_bytes(), tensors)?;
+        report.warnings.clone_from(&output.warnings);
+        if source.layout() == Layout::GGUF {
+            report.warnings.push(
+                "the output keeps GGUF's tensor names and row order, and has no config".into(),
+            );
+        }
+        let left_out = origin
+            .side_files
+            .copied
+            .iter()
+            .filter(|path| target.is_file() && has_extension(path, "safetensors"));
+        report.warnings.extend(
+            left_out.map(|path| format!("`{}` is left out of a one-file output", path.display())),
+        );
         report.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
         Ok(Self {
@@ -283,28 +280,6 @@ impl<'a> Plan<'a> {
     /// What running it will write. Errors are not yet measured.
     pub fn report(&self) -> &Report {
         &self.report
-    }
-
-    /// Writes the output.
-    ///
-    /// # Errors
-    ///
-    /// If reading or writing fails, if a weight to be quantized is NaN or infinite, or if a value
-    /// would overflow its type. No output is left behind.
-    pub fn run(self) -> Result<Report> {
-        stream::run(self, &Monitor::silent())
-    }
-
-    /// Like [`run`](Self::run), with an observer that is told the [`Progress`] and can cancel.
-    ///
-    /// # Errors
-    ///
-    /// As [`run`](Self::run), or if it is cancelled.
-    pub fn run_with(
-        self,
-        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
-    ) -> Result<Report> {
-        stream::run(self, &Monitor::new(observer))
     }
 }
 
@@ -327,8 +302,7 @@ fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layo
 fn dense_items(source: &Checkpoint, dtype: DenseType) -> Result<Vec<Item>> {
     let item = |(tensor, role): (&TensorInfo, Role)| {
         tensor.check_decodable()?;
-        let content =
-            Content::Plain(tensor.dtype().unwrap_or(DENSE_TYPES[dtype as usize].3.into()));
+        let content = Content::Plain(tensor.dtype().unwrap_or(dtype.scalar().into()));
         let extra_file = source
             .files
             .extra
@@ -343,7 +317,12 @@ fn dense_items(source: &Checkpoint, dtype: DenseType) -> Result<Vec<Item>> {
             extra_file,
         })
     };
-    source.tensors().iter().zip(roles(source)).map(item).collect()
+    source
+        .tensors()
+        .iter()
+        .zip(roles(source.tensors(), source.config.is_some()))
+        .map(item)
+        .collect()
 }
 
 /// How a quantized tensor is held in another layout, without loss.

@@ -20,7 +20,7 @@ pub struct Report {
     /// The layout that is written.
     pub layout: Layout,
     /// The programs that load that layout.
-    pub loaded_by: &'static str,
+    pub loaded_by: Vec<String>,
     /// The size of the source's weight files.
     pub source_bytes: u64,
     /// The size of the output's weight files.
@@ -33,7 +33,7 @@ pub struct Report {
     pub calibrated: bool,
     /// The error over all tensors that were quantized by this run.
     pub error: Option<ErrorStats>,
-    /// What the user should know.
+    /// What the user should know, in words that may change.
     pub warnings: Vec<String>,
     /// Second copies of the weights in the source's folder, which are neither read nor copied.
     pub skipped_files: Vec<String>,
@@ -55,7 +55,7 @@ pub struct TensorReport {
     pub scale_rule: Option<ScaleRule>,
     /// Its size in the output.
     pub bytes: u64,
-    /// Why quantizing left it dense.
+    /// Why quantizing left it dense, in words that may change.
     pub kept: Option<String>,
     /// Its error, once it has been quantized.
     pub error: Option<ErrorStats>,
@@ -80,7 +80,7 @@ impl Report {
         Ok(Self {
             output: target.path().display().to_string(),
             layout,
-            loaded_by: layout.writable()?.loaded_by(),
+            loaded_by: layout.writable()?.loaded_by().iter().map(|&name| name.into()).collect(),
             source_bytes: source.files.bytes,
             output_bytes,
             bits_per_weight: tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum::<f64>()
@@ -148,7 +148,7 @@ impl fmt::Display for Report {
         let (before, after) = (size(self.source_bytes), size(self.output_bytes));
         let sections = [
             ("Output", vec![self.output.clone()]),
-            ("Layout", vec![format!("{}, for {}", self.layout, self.loaded_by)]),
+            ("Layout", vec![format!("{}, for {}", self.layout, self.loaded_by.join(", "))]),
             (
                 "Size",
                 vec![format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight)],
@@ -160,7 +160,7 @@ impl fmt::Display for Report {
                 "Skipped",
                 self.skipped_files
                     .iter()
-                    .map(|file| format!("{file}, a second copy of the weights"))
+                    .map(|file| format!("{file}, a second copy of the weights or training state"))
                     .collect(),
             ),
             ("Warning", self.warnings.clone()),

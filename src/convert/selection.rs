@@ -34,7 +34,7 @@ pub(super) fn select(
         let axis = item
             .role
             .input_axis(item.shape.len())
-            .map(|axis| source.block_axis().map_or(axis, |own| own.0));
+            .map(|axis| source.plain().map_or(source.row_axis(), |_| axis));
         let wanted = match (
             pattern.map(|index| (&recipe.patterns[index], &globs[index])),
             item.role.reason_to_keep(),

@@ -1,22 +1,23 @@
 //! Running a plan: read a window, transform it, write it.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 
 use half::{bf16, f16};
 
 use super::jobs::in_order;
 use super::plan::{Plan, Purpose};
 use super::{Recipe, Report};
-use crate::block::{Encoder, TensorFactor};
+use crate::block::{Encoder, NVFP4_RANGE, TensorFactor};
 use crate::checkpoint::{
-    Content, Geometry, NVFP4_RANGE, TensorInfo, Window, Writer, convert, first_non_finite,
-    fused_name, with_float,
+    Content, Geometry, TensorInfo, Window, Writer, convert, first_non_finite, fused_name,
+    with_float,
 };
 use crate::container::Scalar;
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
-use crate::progress::Monitor;
+use crate::progress::{Monitor, Progress};
 use crate::tensor::{ErrorStats, Format};
 
 /// What happens to one tensor.
@@ -32,7 +33,31 @@ enum Step {
     Done,
 }
 
-pub(super) fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
+impl Plan<'_> {
+    /// Writes the output.
+    ///
+    /// # Errors
+    ///
+    /// If reading or writing fails, if a weight to be quantized is NaN or infinite, or if a value
+    /// would overflow its type. No output is left behind.
+    pub fn run(self) -> Result<Report> {
+        run(self, &Monitor::silent())
+    }
+
+    /// Like [`run`](Self::run), with an observer that is told the [`Progress`] and can cancel.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run), or if it is cancelled.
+    pub fn run_with(
+        self,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Report> {
+        run(self, &Monitor::new(observer))
+    }
+}
+
+fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
     let writer = Writer::new(&plan.output)?;
     let tensors = plan.source.tensors();
     #[cfg(feature = "model")]

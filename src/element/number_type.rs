@@ -176,7 +176,8 @@ impl FromStr for NumberType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.iter().copied().find(|ty| ty.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+        let letters = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
+        Self::ALL.iter().copied().find(|ty| letters(ty.name) == letters(name)).ok_or_else(|| {
             error!(InvalidArgument, "unknown number type `{name}`; expected one of {:?}", Self::ALL)
         })
     }

@@ -123,7 +123,7 @@ fn join_upper_halves<S: Simd>(even: u32x16<S>, odd: u32x16<S>) -> u16x32<S> {
 #[inline(always)]
 fn e8m0_code<S: Simd>(magnitude: u32x16<S>) -> u32x16<S> {
     // Code 0 is a subnormal `f32`, so its upper tie lies at 3/4 of the first binade, not at 1/2.
-    let lowest = magnitude.simd_lt(0x60_0000).select(magnitude & 0, magnitude);
+    let lowest = magnitude.simd_lt(0x60_0000).select(u32x16::splat(magnitude.simd, 0), magnitude);
     ((lowest + 0x40_0000) >> 23).min(254) << 16
 }
 

@@ -4,12 +4,12 @@
 //! projection is fitted on the quantized model's inputs, toward the original's outputs, so that
 //! it also makes up for what earlier ones lost.
 
-use super::calibration::{Job, Replacement};
+use super::job::{Job, Replacement};
 use super::layer::{Half, Linear};
 use super::matrix::{Matrix, for_columns, gram, mean_square, product, row_mean_squares};
 use super::regression::Regression;
 use super::rounding::round;
-use crate::checkpoint::NVFP4_RANGE;
+use crate::block::NVFP4_RANGE;
 use crate::error::{Locate, Result};
 use crate::tensor::ErrorStats;
 

@@ -23,7 +23,7 @@ impl<'a> Llama<'a> {
         let check = || {
             let config = checkpoint.config.as_ref();
             let config = config.ok_or_else(|| {
-                error!(Unsupported, "only a model folder with a {CONFIG_FILE} can be run")
+                error!(Unsupported, "only a model folder with a {CONFIG_FILE} can be run; for GGUF, quantize to a folder and then convert that")
             })?;
             let architecture = Architecture::new(config)?;
             let window = architecture.sliding_window.unwrap_or(WINDOW);

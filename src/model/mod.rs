@@ -6,6 +6,7 @@
 mod attention;
 mod calibration;
 mod evaluation;
+mod job;
 mod layer;
 mod layer_fit;
 mod llama;
@@ -16,8 +17,9 @@ mod sampling;
 mod text;
 
 pub use calibration::Calibration;
-pub(crate) use calibration::{Calibrator, Replacement};
+pub(crate) use calibration::Calibrator;
 pub use evaluation::{Evaluation, Score};
+pub(crate) use job::Replacement;
 pub use text::Text;
 
 /// The tokens that a model sees at once.

@@ -209,9 +209,8 @@ fn finite_amax_of<'a, T: Float>(values: impl IntoIterator<Item = &'a T>) -> f32 
 
 fn view_amax<T: Float>(values: ArrayViewD<'_, T>) -> f32 {
     const CHUNK: usize = 1 << 18;
-    let lane_amax = |lane: ArrayView1<'_, T>| {
-        lane.as_slice().map_or_else(|| finite_amax_of(&lane), finite_amax)
-    };
+    let lane_amax =
+        |lane: ArrayView1<'_, T>| lane.as_slice().map_or_else(|| finite_amax_of(lane), finite_amax);
     let densest = values.axes().filter(|axis| axis.len > 1).min_by_key(|axis| axis.stride.abs());
     let densest = densest.map_or(Axis(0), |description| description.axis);
     match values.as_slice_memory_order() {

@@ -217,3 +217,38 @@ fn quantizing_twice_warns() {
         Scene::copy_of("fixtures/layouts/ct-mxfp4/model").quantize(Format::MXFP8_E4M3).unwrap();
     assert!(report.warnings[0].contains("twice") && report.error.unwrap().max_error() == 0.0);
 }
+
+#[test]
+fn quantized_experts_under_other_names_never_pass_for_numbers() {
+    let parts = [
+        raw("m.down_proj", "F8_E4M3", &[1, 2, 2], [0x40; 4]),
+        raw("m.down_proj_scale_inv", "U8", &[1, 1, 1], [128]),
+    ];
+    let tiled =
+        json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}});
+    assert_eq!(
+        Scene::model(tiled, &parts).open().unwrap().array("m.down_proj").unwrap().sum(),
+        16.0
+    );
+    let quark = json!({"quantization_config": {"quant_method": "quark"}});
+    assert_fails(Scene::model(quark, &parts).open().unwrap().array("m.down_proj"), &["quark"]);
+}
+
+#[test]
+fn rotated_weights_are_refused_in_a_folder_and_in_its_file() {
+    let scene = Scene::copy_of("fixtures/layouts/ct-mxfp4/model");
+    let mut quantization = config_of(&scene.source)["quantization_config"].take();
+    quantization["transform_config"] = json!({"config_groups": {"u": {"type": "hadamard"}}});
+    scene.edit_config("quantization_config", quantization);
+    for path in [scene.source.clone(), scene.source.join("model.safetensors")] {
+        assert_fails(Checkpoint::open(path).unwrap().array(UP), &["does not decode"]);
+    }
+}
+
+#[test]
+fn converting_says_when_a_factor_is_inverted() {
+    let (scene, source) = (Scene::empty(), fixture("modelopt"));
+    let plan = Plan::relayout(&source, Target::new(&scene.out).layout(Layout::COMPRESSED_TENSORS))
+        .unwrap();
+    assert!(plan.report().warnings[0].contains("reciprocal"));
+}

@@ -11,10 +11,12 @@ use crate::support::*;
 #[test]
 fn side_files_are_copied_and_second_copies_are_reported() {
     let scene = Scene::sharded(llama_config(), &[dense(UP, &[4, 64]), dense("norm.weight", &[4])]);
-    let copied = ["chat_template.jinja", "modeling_x.py", "original/params.json"];
+    let copied =
+        ["chat_template.jinja", "faiss.index.json", "modeling_x.py", "original/params.json"];
     for name in copied.iter().chain(&[
         "consolidated.safetensors",
         "original/a.pth",
+        "checkpoint-5/config.json",
         ".git/HEAD",
         ".cache/x",
     ]) {
@@ -23,7 +25,7 @@ fn side_files_are_copied_and_second_copies_are_reported() {
     scene.write("mtp.safetensors", file_of(&[dense("mtp.fc.weight", &[4, 32])]));
     assert_eq!(
         scene.quantize(Format::MXFP4).unwrap().skipped_files,
-        ["consolidated.safetensors", "original/a.pth"]
+        ["checkpoint-5", "consolidated.safetensors", "original/a.pth"]
     );
 
     let mut written = contents(&scene.out);
@@ -87,7 +89,7 @@ fn a_config_keeps_its_keys_whatever_editor_saved_it() {
 #[test]
 fn what_is_not_quantized_passes_through_unchanged() {
     let passed = [
-        raw("scalar", "F32", &[], [1, 2, 3, 4]),
+        raw("model.output_scale", "F32", &[], [1, 2, 3, 4]),
         raw("empty.weight", "BF16", &[0, 32], []),
         raw("ids", "I64", &[1, 1], [0xFF; 8]),
         raw("mask", "BOOL", &[1, 3], [1, 0, 1]),
@@ -96,6 +98,7 @@ fn what_is_not_quantized_passes_through_unchanged() {
     let scene = Scene::model(llama_config(), &[&passed[..], &[dense(UP, &[4, 64])]].concat());
     scene.quantize(Format::MXFP4).unwrap();
     let bytes = fs::read(scene.out.join("model.safetensors")).unwrap();
+    assert_eq!(scene.output().tensors().len(), passed.len() + 1);
     for Raw { name, dtype, shape, bytes: data } in passed {
         let found = SafeTensors::deserialize(&bytes).unwrap().tensor(&name).unwrap();
         assert_eq!(

@@ -29,7 +29,10 @@ fn a_folder_that_is_not_a_checkpoint_is_never_replaced() {
         other.write(name, "mine");
         assert_fails(scene.quantize_to(forced(&other.source), Format::MXFP4), &["never replaced"]);
     }
-    assert_eq!(contents(&other.source).len(), 3);
+    other.write("model.safetensors", "trained");
+    other.write("checkpoint-500/optimizer.pt", "mine");
+    assert_fails(scene.quantize_to(forced(&other.source), Format::MXFP4), &["never replaced"]);
+    assert_eq!(contents(&other.source).len(), 5);
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn quantized(report: &Report) -> Vec<&str> {
 
 #[test]
 fn only_linear_layers_are_quantized_and_the_ignore_list_says_so() {
-    let matrices = ["embed_tokens", "lm_head", "mlp.gate", "mlp.gate_proj", "vision_tower.fc"];
+    let matrices = ["embed_tokens.0", "lm_head", "mlp.gate", "mlp.gate_proj", "vision_tower.fc"];
     let mut tensors: Vec<_> =
         matrices.iter().map(|name| dense(&format!("{name}.weight"), &[4, 64])).collect();
     tensors.extend([

@@ -44,7 +44,7 @@ pub enum Command {
     Dequantize {
         #[command(flatten)]
         paths: Paths,
-        /// bf16, f16 or f32 [default: the config's, else bf16]
+        /// The type of the decoded tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
         #[arg(long)]
         dtype: Option<DenseType>,
     },

@@ -37,7 +37,10 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             Plan::dequantize(&open(&paths.source)?, paths.target(None), *dtype)?,
         ),
         Command::Convert { paths, layout } => {
-            let is_gguf = paths.out.extension().is_some_and(|extension| extension == "gguf");
+            let is_gguf = paths
+                .out
+                .extension()
+                .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
             let Some(layout) = layout.or(is_gguf.then_some(Layout::GGUF)) else {
                 Arguments::command()
                     .error(ErrorKind::MissingRequiredArgument, "convert needs --layout")

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::description::{Description, Evidence};
+use super::item::Item;
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Activations, Item, Labels, Model, Writable, misfit};
+use super::writable::{Activations, Labels, Model, Writable, misfit};
 use crate::checkpoint::blocks::FactorRole;
 use crate::checkpoint::config::{Config, pair_of_sizes};
 use crate::checkpoint::roles::{Role, is_surely_embedding, tower_of};
@@ -82,7 +83,7 @@ impl Description for CompressedTensors {
             .retain(|spelling| !quantization.is_null() || spelling.format != Format::MXFP8_E4M3);
         pool.gather(&spellings, |_| declared.clone())?;
         let tile = schemes.iter().find_map(|scheme| pair_of_sizes(&scheme["block_structure"]));
-        tile.map_or(Ok(()), |tile| pool.gather_tiles("weight_scale", tile))
+        tile.map_or(Ok(()), |tile| pool.gather_tiles(["weight", "weight_scale"], tile))
     }
 
     fn writable(&self) -> Option<&dyn Writable> {
@@ -91,8 +92,12 @@ impl Description for CompressedTensors {
 }
 
 impl Writable for CompressedTensors {
-    fn loaded_by(&self) -> &'static str {
-        "transformers, vLLM"
+    fn loaded_by(&self) -> &[&str] {
+        &["transformers", "vLLM"]
+    }
+
+    fn spelling(&self, format: Format) -> Option<Spelling> {
+        self.spellings().into_iter().find(|spelling| spelling.format == format)
     }
 
     fn fuses_layers(&self) -> bool {
@@ -158,6 +163,17 @@ impl Writable for CompressedTensors {
             "ignore": ignored(model.config()?, items),
         });
         labels.config.set("quantization_config", quantization);
+        if used.len() > 1 {
+            labels.warnings.push(
+                "transformers runs mixed formats, but fails on them with `dequantize=True`".into(),
+            );
+        }
+        // Its initializer reaches for each dense weight, even when none is missing.
+        if model.config()?.model_type().ends_with("t5") {
+            labels.warnings.push(
+                "transformers loads T5 only with `CompressedTensorsConfig(dequantize=True)`".into(),
+            );
+        }
         Ok(())
     }
 }

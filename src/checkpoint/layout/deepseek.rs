@@ -58,7 +58,8 @@ impl Description for DeepSeek {
         if tile == (1, Format::MXFP8_E4M3.block_len()) {
             MiniMax.gather(evidence, pool)?;
         }
-        SCALES.iter().try_for_each(|scales| pool.gather_tiles(scales, tile))?;
+        pool.gather_tiles(["", "_scale_inv"], tile)?;
+        pool.gather_tiles(["weight", "scale"], tile)?;
         // A weight without its scales must not pass for FP8 numbers.
         pool.refuse_orphans(&MiniMax.spellings()[..1])
     }

@@ -37,6 +37,13 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
     {
         set_aside(pool, &module, method);
     }
+    // Stacked experts are no module's weight, and have their scales under their own name.
+    let codes = pool.parts().filter(|part| !part.dtype.is_wide_float() && part.shape.len() >= 2);
+    for name in codes.map(|part| part.name.clone()).collect::<Vec<_>>() {
+        let suffixes = pool.starting_with(&name).map(|other| &other[name.len()..]);
+        let scales = suffixes.filter(|suffix| suffix.starts_with('_') && suffix.contains("scale"));
+        group(pool, &name, "", &scales.map(str::to_owned).collect::<Vec<_>>(), method);
+    }
 }
 
 fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
@@ -56,14 +63,19 @@ fn set_aside(pool: &mut Pool, module: &str, method: &str) {
     };
     let leaves = pool.starting_with(module).map(|name| &name[module.len()..]);
     let others: Vec<_> = leaves.filter(decodes_it).map(str::to_owned).collect();
+    group(pool, module, leaf, &others, method);
+}
+
+/// Groups codes with the tensors that decode them, if there are any. All names are after `stem`.
+fn group(pool: &mut Pool, stem: &str, codes: &str, others: &[String], method: &str) {
     if others.is_empty() {
         return;
     }
-    let others = others.iter().filter_map(|other| pool.take(module, other)).collect();
-    if let Some(codes) = pool.take(module, leaf) {
+    let name = if codes.is_empty() { stem.to_owned() } else { format!("{stem}weight") };
+    if let Some(codes) = pool.take(stem, codes) {
+        let others = others.iter().filter_map(|other| pool.take(stem, other)).collect();
         let (shape, scheme) =
             (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
-        let storage = Storage::Foreign { scheme, codes, others };
-        pool.add(TensorInfo { name: format!("{module}weight"), shape, storage });
+        pool.add(TensorInfo { name, shape, storage: Storage::Foreign { scheme, codes, others } });
     }
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::description::{Description, Evidence};
+use super::item::Item;
 use super::pool::Pool;
 use super::spelling::{Arrangement, Spelling};
-use super::writable::{Item, Labels, Model, Writable, misfit};
+use super::writable::{Labels, Model, Writable, misfit};
 use crate::checkpoint::roles::Role;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
@@ -44,8 +45,12 @@ impl Description for GptOss {
 }
 
 impl Writable for GptOss {
-    fn loaded_by(&self) -> &'static str {
-        "transformers, vLLM, mlx-lm"
+    fn loaded_by(&self) -> &[&str] {
+        &["transformers", "vLLM", "mlx-lm"]
+    }
+
+    fn spelling(&self, format: Format) -> Option<Spelling> {
+        self.spellings().into_iter().find(|spelling| spelling.format == format)
     }
 
     fn fuses_layers(&self) -> bool {

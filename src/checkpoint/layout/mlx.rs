@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::description::{Description, Evidence};
+use super::item::Item;
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Item, Labels, Model, Writable};
+use super::writable::{Labels, Model, Writable};
 use crate::checkpoint::blocks::FactorRole;
 use crate::checkpoint::companions::Affine;
 use crate::checkpoint::roles::{Role, experts_of};
@@ -98,8 +99,8 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
 }
 
 impl Writable for Mlx {
-    fn loaded_by(&self) -> &'static str {
-        "mlx-lm"
+    fn loaded_by(&self) -> &[&str] {
+        &["mlx-lm"]
     }
 
     /// mlx-lm accepts `global_scale` on stacked experts only.

@@ -9,6 +9,7 @@ mod description;
 mod foreign;
 mod gguf;
 mod gpt_oss;
+mod item;
 mod mlx;
 mod modelopt;
 mod native;
@@ -26,10 +27,11 @@ use std::str::FromStr;
 
 use description::Description;
 pub(crate) use description::Evidence;
+pub(crate) use item::{Content, Item, Placement};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
 pub use writable::Activations;
-pub(crate) use writable::{Content, Item, Labels, Model, Placement, Writable};
+pub(crate) use writable::{Labels, Model, Writable};
 
 use super::tensor_info::TensorInfo;
 use crate::container::Stored;
@@ -65,7 +67,8 @@ impl Layout {
     /// Nothing is quantized.
     pub const DENSE: Self = Self(&plain::Dense);
 
-    /// Every layout, in the order in which detection tries them.
+    /// Every layout.
+    // Detection tries them in this order.
     pub const ALL: &'static [Self] = &[
         Self::GGUF,
         Self::NATIVE,

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::description::{Description, Evidence};
+use super::item::{Content, Item, Placement};
 use super::pool::Pool;
-use super::writable::{Content, Item, Labels, Model, Placement, Writable};
+use super::writable::{Labels, Model, Writable};
 use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::tensor_info::{Storage, TensorInfo};
 use crate::container::{MAX_RANK, Part, Scalar};
@@ -116,8 +117,8 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
 }
 
 impl Writable for Native {
-    fn loaded_by(&self) -> &'static str {
-        "microscale"
+    fn loaded_by(&self) -> &[&str] {
+        &["microscale"]
     }
 
     fn holds(&self, _: Format) -> bool {

@@ -25,8 +25,8 @@ impl Description for Dense {
 }
 
 impl Writable for Dense {
-    fn loaded_by(&self) -> &'static str {
-        "any program that loads the unquantized model"
+    fn loaded_by(&self) -> &[&str] {
+        &["any program that loads the unquantized model"]
     }
 }
 

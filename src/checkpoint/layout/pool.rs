@@ -1,6 +1,6 @@
 //! The stored tensors of a checkpoint, while they are being grouped into logical ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 
 use super::spelling::{ScaleOrder, Spelling};
@@ -11,12 +11,17 @@ use crate::container::{Part, Scalar, Stored};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Format;
 
-/// The scales of activations and of the key-value cache, which no dense model has.
-#[rustfmt::skip]
-const ACTIVATION_SCALES: [&str; 11] = [
-    ".input_scale", ".input_scale_2", ".input_global_scale", ".input_zero_point", ".output_scale",
-    ".activation_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_output_scale",
+/// The scales of a quantized module's activations, which no dense model has.
+const ACTIVATION_SCALES: [&str; 6] = [
+    "input_scale",
+    "input_scale_2",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "activation_scale",
 ];
+/// The scales of a quantized model's key-value cache.
+const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
 pub(crate) struct Pool {
     ungrouped: BTreeMap<String, Stored>,
@@ -128,10 +133,9 @@ impl Pool {
     }
 
     /// Groups FP8 weights with one scale per tile. The size of a tile cannot be told from shapes.
-    pub fn gather_tiles(&mut self, suffix: &str, tile: (usize, usize)) -> Result<()> {
+    pub fn gather_tiles(&mut self, [dense, suffix]: [&str; 2], tile: (usize, usize)) -> Result<()> {
         for stem in self.stems(suffix) {
-            let (Some(elements), Some(scales)) =
-                (self.get(&stem, "weight"), self.get(&stem, suffix))
+            let (Some(elements), Some(scales)) = (self.get(&stem, dense), self.get(&stem, suffix))
             else {
                 continue;
             };
@@ -149,7 +153,7 @@ impl Pool {
                 );
                 return Err(misfit).in_tensor(&name).in_file(&scales.file.path);
             }
-            let (elements, scales) = (self.require(&stem, "weight")?, self.require(&stem, suffix)?);
+            let (elements, scales) = (self.require(&stem, dense)?, self.require(&stem, suffix)?);
             let storage = Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
             self.add(TensorInfo { name, shape, storage });
         }
@@ -195,14 +199,16 @@ impl Pool {
     /// All logical tensors, in order of their names. What no layout grouped stands for itself.
     pub fn finish(self) -> Result<Vec<TensorInfo>> {
         let Self { ungrouped, grouped: mut tensors } = self;
-        let is_quantized = !tensors.is_empty();
-        let is_activation_scale = |Part { name, shape, .. }: &Part| {
-            is_quantized
-                && shape.len() <= 1
-                && ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
+        let modules: HashSet<_> =
+            tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight")).collect();
+        let is_activation_scale = |part: &Part| {
+            let (module, leaf) = part.name.rsplit_once('.').unwrap_or_default();
+            ACTIVATION_SCALES.contains(&leaf) && modules.contains(module)
+                || CACHE_SCALES.contains(&leaf) && part.len() == 1 && !modules.is_empty()
         };
         let rest = ungrouped.into_values().filter(|stored| !is_activation_scale(&stored.part));
-        tensors.extend(rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)));
+        let rest: Vec<_> = rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)).collect();
+        tensors.extend(rest);
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
             return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));

@@ -1,6 +1,6 @@
 //! One way to store one format: the names, types and shapes of its parts.
 
-use super::writable::Placement;
+use super::item::Placement;
 use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::tensor_info::{Storage, TensorInfo};
 use crate::container::{Dtype, Part, Scalar, Stored};

@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use super::description::Description;
+use super::item::{Content, Item, Placement};
 use super::spelling::Spelling;
-use crate::checkpoint::blocks::FactorRole;
 use crate::checkpoint::config::{CONFIG_FILE, Config};
 use crate::checkpoint::roles::Role;
-use crate::container::{Dtype, Metadata, Part, gguf};
+use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
 use crate::tensor::Format;
 
@@ -38,58 +37,6 @@ impl Model<'_> {
     }
 }
 
-/// A logical tensor to be written.
-#[derive(Clone, Debug)]
-pub(crate) struct Item {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub role: Role,
-    pub content: Content,
-    /// The name of its file, if that stands outside the index.
-    pub extra_file: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Content {
-    Plain(Dtype),
-    Blocks { format: Format, axis: usize, factor_count: usize, factor_role: FactorRole },
-}
-
-impl Content {
-    /// Blocks with a single factor that multiplies, as quantizing makes them.
-    pub fn blocks(format: Format, axis: usize) -> Self {
-        Self::Blocks { format, axis, factor_count: 1, factor_role: FactorRole::Multiply }
-    }
-}
-
-impl Item {
-    pub fn format(&self) -> Option<Format> {
-        if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
-    }
-
-    /// The name of its module, if it is that module's weight.
-    pub fn module(&self) -> Option<&str> {
-        self.name.strip_suffix(".weight")
-    }
-}
-
-/// The stored tensors that an item becomes.
-pub(crate) struct Placement {
-    pub elements: Part,
-    pub scales: Option<Part>,
-    pub factors: Option<(Part, FactorRole)>,
-    /// Within each run of this many rows, the two halves are stored interleaved.
-    pub interleaved_rows: Option<usize>,
-    /// A key and its text, for the header of the file that holds the item.
-    pub metadata: Option<(String, String)>,
-}
-
-impl From<Part> for Placement {
-    fn from(elements: Part) -> Self {
-        Self { elements, scales: None, factors: None, interleaved_rows: None, metadata: None }
-    }
-}
-
 /// What tells a loader how to read the tensors.
 #[derive(Default)]
 pub(crate) struct Labels {
@@ -99,11 +46,13 @@ pub(crate) struct Labels {
     pub gguf_keys: Vec<(String, gguf::Value)>,
     /// Small tensors that the layout derives from the config.
     pub derived: Vec<(Part, Vec<f32>)>,
+    /// What the user must know in order to load the result.
+    pub warnings: Vec<String>,
 }
 
-pub(crate) trait Writable: Description {
+pub(crate) trait Writable {
     /// The programs that load the result.
-    fn loaded_by(&self) -> &'static str;
+    fn loaded_by(&self) -> &[&str];
 
     fn holds(&self, format: Format) -> bool {
         self.spelling(format).is_some()
@@ -151,8 +100,9 @@ pub(crate) trait Writable: Description {
         Ok(())
     }
 
-    fn spelling(&self, format: Format) -> Option<Spelling> {
-        self.spellings().into_iter().find(|spelling| spelling.format == format)
+    /// How it writes a format, unless it [places](Self::place) blocks in a way of its own.
+    fn spelling(&self, _format: Format) -> Option<Spelling> {
+        None
     }
 }
 

@@ -4,9 +4,10 @@ mod llama;
 mod tokenizer;
 
 use super::description::{Description, Evidence};
+use super::item::{Content, Item, Placement};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Content, Item, Labels, Model, Placement, Writable, misfit};
+use super::writable::{Labels, Model, Writable, misfit};
 use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::ggml;
 use crate::checkpoint::roles::Role;
@@ -76,8 +77,8 @@ impl Description for Gguf {
 }
 
 impl Writable for Gguf {
-    fn loaded_by(&self) -> &'static str {
-        "llama.cpp"
+    fn loaded_by(&self) -> &[&str] {
+        &["llama.cpp"]
     }
 
     fn holds(&self, format: Format) -> bool {

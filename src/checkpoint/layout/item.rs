@@ -1,0 +1,58 @@
+//! A tensor that is to be written, and the stored tensors that it becomes.
+
+use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::roles::Role;
+use crate::container::{Dtype, Part};
+use crate::tensor::Format;
+
+/// A logical tensor to be written.
+#[derive(Clone, Debug)]
+pub(crate) struct Item {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub role: Role,
+    pub content: Content,
+    /// The name of its file, if that stands outside the index.
+    pub extra_file: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Content {
+    Plain(Dtype),
+    Blocks { format: Format, axis: usize, factor_count: usize, factor_role: FactorRole },
+}
+
+impl Content {
+    /// Blocks with a single factor that multiplies, as quantizing makes them.
+    pub fn blocks(format: Format, axis: usize) -> Self {
+        Self::Blocks { format, axis, factor_count: 1, factor_role: FactorRole::Multiply }
+    }
+}
+
+impl Item {
+    pub fn format(&self) -> Option<Format> {
+        if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
+    }
+
+    /// The name of its module, if it is that module's weight.
+    pub fn module(&self) -> Option<&str> {
+        self.name.strip_suffix(".weight")
+    }
+}
+
+/// The stored tensors that an item becomes.
+pub(crate) struct Placement {
+    pub elements: Part,
+    pub scales: Option<Part>,
+    pub factors: Option<(Part, FactorRole)>,
+    /// Within each run of this many rows, the two halves are stored interleaved.
+    pub interleaved_rows: Option<usize>,
+    /// A key and its text, for the header of the file that holds the item.
+    pub metadata: Option<(String, String)>,
+}
+
+impl From<Part> for Placement {
+    fn from(elements: Part) -> Self {
+        Self { elements, scales: None, factors: None, interleaved_rows: None, metadata: None }
+    }
+}

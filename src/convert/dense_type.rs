@@ -1,0 +1,61 @@
+//! The types that dequantizing writes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::checkpoint::{Checkpoint, Config};
+use crate::container::Scalar;
+use crate::error::{Error, Result, error};
+
+/// The type that quantized tensors are decoded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DenseType {
+    /// `bf16`, which holds every MX value of ordinary magnitude exactly.
+    Bf16,
+    /// `f16`.
+    F16,
+    /// `f32`.
+    F32,
+}
+
+/// Each type with its own name, its name in a config, and its stored type.
+const DENSE_TYPES: [(DenseType, &str, &str, Scalar); 3] = [
+    (DenseType::Bf16, "bf16", "bfloat16", Scalar::BF16),
+    (DenseType::F16, "f16", "float16", Scalar::F16),
+    (DenseType::F32, "f32", "float32", Scalar::F32),
+];
+
+impl DenseType {
+    pub(super) fn config_name(self) -> &'static str {
+        DENSE_TYPES[self as usize].2
+    }
+
+    pub(super) fn scalar(self) -> Scalar {
+        DENSE_TYPES[self as usize].3
+    }
+
+    /// The type that the config states, or else bf16.
+    pub(super) fn of(source: &Checkpoint) -> Self {
+        let stated = source.config.as_ref().and_then(Config::dtype);
+        stated.and_then(|name| name.parse().ok()).unwrap_or(Self::Bf16)
+    }
+}
+
+impl fmt::Display for DenseType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(DENSE_TYPES[*self as usize].1)
+    }
+}
+
+impl FromStr for DenseType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found =
+            DENSE_TYPES.iter().find(|row| [row.1, row.2].contains(&&*text.to_ascii_lowercase()));
+        found.map(|row| row.0).ok_or_else(|| {
+            error!(InvalidArgument, "unknown type `{text}`; expected bf16, f16 or f32")
+        })
+    }
+}
