@@ -6,7 +6,7 @@
 use crate::container::GgmlType;
 use crate::tensor::Format;
 
-pub(super) const TYPES: [(Format, GgmlType); 2] =
+pub(super) const TYPES: [(Format, &GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
 /// The blocks in a unit, and the bytes of one block's elements.

@@ -119,13 +119,9 @@ impl Output {
         let place = |item: &Item| layout.explain(writable.place(model, item).in_tensor(&item.name));
         let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
         placements.extend(labels.derived.iter().map(|(part, _)| part.clone().into()));
-        let mut names = HashSet::new();
-        if let Some(part) = placements.iter().flat_map(parts).find(|part| !names.insert(&part.name))
-        {
-            ensure!(false, InvalidArgument, "two tensors would be stored as `{}`", part.name);
-        }
+        check_names_differ(&placements)?;
 
-        let (mut files, mut slots, mut index) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut files, mut slots, mut index) = (Vec::new(), Vec::new(), BTreeMap::new());
         let shards = shards(target, &items, &placements);
         for Shard { name, members, is_indexed } in &shards {
             let own = || members.iter().map(|&member| &placements[member]);
@@ -178,7 +174,8 @@ impl Output {
             add_text(CONFIG_FILE, labels.config.to_text());
         }
 
-        let mut slots: Vec<_> = slots.into_values().collect();
+        slots.sort_unstable_by_key(|(member, _)| *member);
+        let mut slots: Vec<_> = slots.into_iter().map(|(_, slots)| slots).collect();
         let derived = slots.split_off(items.len()).into_iter().zip(labels.derived);
         let derived = derived.map(|(slots, (_, values))| (slots.elements, values)).collect();
         let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
@@ -218,6 +215,14 @@ impl Output {
     pub fn weight_bytes(&self) -> u64 {
         self.files.iter().filter(|file| !file.name.ends_with(".json")).map(|file| file.len).sum()
     }
+}
+
+fn check_names_differ(placements: &[Placement]) -> Result<()> {
+    let mut names = HashSet::new();
+    for Part { name, .. } in placements.iter().flat_map(parts) {
+        ensure!(names.insert(name), InvalidArgument, "two tensors would be stored as `{name}`");
+    }
+    Ok(())
 }
 
 fn parts(placement: &Placement) -> impl Iterator<Item = &Part> {

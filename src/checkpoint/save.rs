@@ -109,8 +109,8 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
         "tensors are saved as native; {layout} needs a whole model"
     );
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
-    if let Some([(name, _), _]) = tensors.array_windows().find(|[a, b]| a.0 == b.0) {
-        ensure!(false, InvalidArgument, "two tensors are named `{name}`");
+    for [(name, _), (next, _)] in tensors.array_windows() {
+        ensure!(name != next, InvalidArgument, "two tensors are named `{name}`");
     }
     let item = |(name, tensor): &(String, TensorRef<'_>)| {
         let (shape, content) = tensor.0.describe();

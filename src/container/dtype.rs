@@ -19,14 +19,14 @@ const fn ggml(id: u32, name: &'static str, block_len: u16, block_bytes: u16) -> 
 }
 
 impl GgmlType {
-    pub const Q8_0: Self = ggml(8, "Q8_0", 32, 34);
-    pub const MXFP4: Self = ggml(39, "MXFP4", 32, 17);
-    pub const NVFP4: Self = ggml(40, "NVFP4", 64, 36);
+    pub const Q8_0: &Self = &ggml(8, "Q8_0", 32, 34);
+    pub const MXFP4: &Self = &ggml(39, "MXFP4", 32, 17);
+    pub const NVFP4: &Self = &ggml(40, "NVFP4", 64, 36);
 }
 
 #[rustfmt::skip]
 const GGML_BLOCKS: &[GgmlType] = &[
-    GgmlType::Q8_0, GgmlType::MXFP4, GgmlType::NVFP4,
+    *GgmlType::Q8_0, *GgmlType::MXFP4, *GgmlType::NVFP4,
     ggml(2, "Q4_0", 32, 18), ggml(3, "Q4_1", 32, 20), ggml(6, "Q5_0", 32, 22),
     ggml(7, "Q5_1", 32, 24), ggml(9, "Q8_1", 32, 36), ggml(10, "Q2_K", 256, 84),
     ggml(11, "Q3_K", 256, 110), ggml(12, "Q4_K", 256, 144), ggml(13, "Q5_K", 256, 176),
@@ -46,13 +46,13 @@ const GGML_SCALARS: &[(u32, Scalar)] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dtype {
     Scalar(Scalar),
-    Ggml(GgmlType),
+    Ggml(&'static GgmlType),
 }
 
 impl Dtype {
     pub fn from_ggml_id(id: u32) -> Option<Self> {
         let scalar = GGML_SCALARS.iter().find(|row| row.0 == id).map(|row| row.1.into());
-        scalar.or_else(|| GGML_BLOCKS.iter().find(|ty| ty.id == id).map(|&ty| ty.into()))
+        scalar.or_else(|| GGML_BLOCKS.iter().find(|ty| ty.id == id).map(Self::Ggml))
     }
 
     pub fn ggml_id(self) -> Option<u32> {
@@ -100,8 +100,8 @@ impl From<Scalar> for Dtype {
     }
 }
 
-impl From<GgmlType> for Dtype {
-    fn from(ty: GgmlType) -> Self {
+impl From<&'static GgmlType> for Dtype {
+    fn from(ty: &'static GgmlType) -> Self {
         Self::Ggml(ty)
     }
 }

@@ -92,7 +92,8 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     let mut order: Vec<_> = (0..parts.len()).collect();
     order.sort_by_key(|&index| (Reverse(parts[index].dtype.bytes(8)), &parts[index].name));
     let (mut offsets, mut end) = (vec![0; parts.len()], 0);
-    let mut fields = vec![format!("{}:{}", json(&METADATA_KEY), json(metadata))];
+    let mut header = vec![0; PREFIX as usize];
+    push_field(&mut header, b'{', METADATA_KEY, metadata);
     for index in order {
         let part @ Part { name, dtype, shape } = parts[index];
         part.check().in_tensor(name)?;
@@ -100,23 +101,27 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
         (offsets[index], end) = (end, end + part.bytes());
         let written =
             Written { dtype: dtype.to_string(), shape, data_offsets: (offsets[index], end) };
-        fields.push(format!("{}:{}", json(name), json(&written)));
+        push_field(&mut header, b',', name, &written);
     }
-    let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    let header_len = text.len() as u64;
+    header.push(b'}');
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let header_len = header.len() as u64 - PREFIX;
     ensure!(
         header_len <= MAX_HEADER,
         Unsupported,
         "the header would take {header_len} bytes, and the limit is {MAX_HEADER}; write smaller shards"
     );
     offsets.iter_mut().for_each(|offset| *offset += PREFIX + header_len);
-    let header = [&header_len.to_le_bytes(), &text[..]].concat();
+    header[..PREFIX as usize].copy_from_slice(&header_len.to_le_bytes());
     Ok(Blueprint { header, offsets, len: PREFIX + header_len + end })
 }
 
-fn json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("strings and integers always serialize")
+fn push_field(header: &mut Vec<u8>, separator: u8, key: &str, value: &impl Serialize) {
+    const PLAIN: &str = "strings and integers always serialize";
+    header.push(separator);
+    serde_json::to_writer(&mut *header, key).expect(PLAIN);
+    header.push(b':');
+    serde_json::to_writer(header, value).expect(PLAIN);
 }
 
 /// The entries in file order, so that duplicates stay visible.

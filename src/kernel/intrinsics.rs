@@ -8,6 +8,8 @@ use half::slice::HalfFloatSliceExt;
 /// Returns early with the AVX-512 or the AVX2 version, where the level allows it.
 macro_rules! specialize {
     ($simd:ident, $avx512:ident => $wide:expr, $avx2:ident => $narrow:expr) => {
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = $simd;
         #[cfg(target_arch = "x86_64")]
         if let Some($avx512) = $simd.level().as_avx512() {
             return $wide.simd_into($simd);

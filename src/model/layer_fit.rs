@@ -28,7 +28,9 @@ pub(super) fn fit<const N: usize>(
     source_of: impl Fn(usize) -> usize,
 ) -> Result<()> {
     let normed = half.norm.apply(&streams.original);
-    let combined = combine(half.project(&normed));
+    let projected = half.project(&normed);
+    job.monitor.advance(0)?;
+    let combined = combine(projected);
     half.output.add_to(&mut streams.original, &combined);
     job.monitor.advance(1)?;
 
@@ -81,6 +83,7 @@ fn fit_projections<const N: usize>(
     let mut ideals = Vec::new();
     for (linear, correlation) in linears.iter_mut().zip(correlations) {
         let Some(quantizer) = job.quantizer(linear) else { continue };
+        job.monitor.advance(0)?;
         let block_len = quantizer.encoder(|| 1.0)?.format.len;
         let regression = Regression::new(moments, block_len).in_tensor(&linear.name)?;
         ideals.push((
@@ -94,6 +97,7 @@ fn fit_projections<const N: usize>(
     let amax = ideals.iter().fold(0.0_f32, |amax, (ideal, ..)| amax.max(ideal.norm_max()));
     for (ideal, regression, quantizer, linear) in ideals {
         let encoder = quantizer.encoder(|| if job.holds_factors { amax } else { NVFP4_RANGE })?;
+        job.monitor.advance(0)?;
         let tensor = round(&ideal, &regression, &encoder)?;
         let (decoded, mut error) = (tensor.dequantize::<f32>(), ErrorStats::default());
         for (output, row) in

@@ -15,7 +15,7 @@ const MAX_TEXT: u64 = 1 << 30;
 /// More bytes than a window of ordinary text has. Tokenizing no more than needed saves minutes.
 const WINDOW_BYTES: usize = 8 * WINDOW;
 
-/// Text to evaluate or calibrate on. Windows line endings count as plain ones.
+/// Text to evaluate or calibrate on. Every kind of line ending counts as a line feed.
 ///
 /// [`Evaluation`](super::Evaluation) has an example.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ pub struct Text {
 impl Text {
     /// Text from memory.
     pub fn new(content: &str) -> Self {
-        Self { content: content.replace("\r\n", "\n").into(), path: None }
+        Self { content: content.replace("\r\n", "\n").replace('\r', "\n").into(), path: None }
     }
 
     /// Reads a UTF-8 file.
