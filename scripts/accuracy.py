@@ -28,12 +28,18 @@ def measure(model: str, name: str, options: list[str], text: str) -> dict[str, A
     with tempfile.TemporaryDirectory() as out:
         before = cpu_seconds()
         microscale("quantize", source, out, "--format", name, *options)
-        costs = {"cpu": cpu_seconds() - before, "bits": microscale("formats", name)["bits_per_weight"]}
+        costs = {
+            "cpu": cpu_seconds() - before,
+            "bits": microscale("formats", name)["bits_per_weight"],
+        }
         return costs | microscale("eval", source, out, "--text", text)
 
 
 def main(calibration_text: str, test_text: str) -> None:
-    options = {"calibrate": ["--calibrate", calibration_text], "self-calibrate": ["--self-calibrate"]}
+    options = {
+        "calibrate": ["--calibrate", calibration_text],
+        "self-calibrate": ["--self-calibrate"],
+    }
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     rows = []
     for (model, methods), color in zip(RUNS.items(), ["tab:blue", "tab:orange"], strict=True):
@@ -45,11 +51,15 @@ def main(calibration_text: str, test_text: str) -> None:
             axes.semilogy(bits, divergences, marker, color=color, label=f"{model}, {method}")
             for name, run in zip(names, runs, strict=True):
                 if method == "rounding" and color == "tab:blue":
-                    axes.annotate(name, (run["bits"], run["kl"]), (6, 2), textcoords="offset points")
+                    axes.annotate(
+                        name, (run["bits"], run["kl"]), (6, 2), textcoords="offset points"
+                    )
                 figures = "{bits} {kl:.4f} {ppl:.2f} {top1:.1%} {cpu:.0f}".format(**run)
                 rows.append([model, name, method, *figures.split()])
     print_table(["Model", "Format", "Method", "Bits", "KL", "Perplexity", "Top-1", "CPU s"], rows)
-    axes.set(xlabel="Bits per quantized weight", ylabel="KL divergence from the original", xlim=(4, 9.2))
+    axes.set(
+        xlabel="Bits per quantized weight", ylabel="KL divergence from the original", xlim=(4, 9.2)
+    )
     axes.legend(loc="lower left")
     plt.rcParams["svg.fonttype"] = "none"
     figure.savefig("docs/accuracy.svg", metadata={"Date": None})

@@ -49,7 +49,7 @@ def best(work: Callable[[], object], rounds: int = 2) -> float:
 def own_timings() -> Timings:
     """The rows of `cargo bench` that have a peer, and those of the peers that are crates."""
     timings: Timings = {}
-    printed = run("cargo", "bench", "--bench", "ratios", "--", "--peers")
+    printed = run("cargo", "bench", "--no-default-features", "--bench", "ratios", "--", "--peers")
     for name, peer, time_ms in re.findall(
         r"^(.+?)(?: \((\w+)\))? +[\d.]+ x .* ([\d.]+) ms$", printed, re.M
     ):
