@@ -22,7 +22,8 @@ CASES = {
 
 
 def generate(folder: Path, shards: int, count: int, shape: tuple[int, int]) -> None:
-    values, weight_map = torch.randn(shape).bfloat16(), {}
+    values = torch.randn(shape).bfloat16()
+    weight_map: dict[str, str] = {}
     for shard in range(shards):
         file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
         names = [f"model.layers.{shard}.mlp.experts.{n}.up_proj.weight" for n in range(count)]
