@@ -1,6 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
-use super::tensor_info::{TensorInfo, find};
+use super::read::tensor_info::{TensorInfo, find};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [

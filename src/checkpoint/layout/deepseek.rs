@@ -4,7 +4,7 @@ use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use crate::checkpoint::config::pair_of_sizes;
+use crate::checkpoint::discover::config::pair_of_sizes;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::tensor::Format;

@@ -5,7 +5,7 @@ use std::panic::RefUnwindSafe;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
-use crate::checkpoint::config::Config;
+use crate::checkpoint::discover::config::Config;
 use crate::container::Metadata;
 use crate::error::Result;
 use crate::tensor::Format;

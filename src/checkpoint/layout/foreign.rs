@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 
 /// The names that codes go by, within their module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];

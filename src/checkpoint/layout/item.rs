@@ -1,6 +1,6 @@
 //! A tensor that is to be written, and the stored tensors that it becomes.
 
-use crate::checkpoint::blocks::FactorRole;
+use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::roles::Role;
 use crate::container::{Dtype, Part};
 use crate::tensor::Format;

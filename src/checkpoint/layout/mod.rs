@@ -7,7 +7,7 @@ mod compressed_tensors;
 mod deepseek;
 mod description;
 mod foreign;
-mod gguf;
+pub(super) mod gguf;
 mod gpt_oss;
 mod item;
 mod mlx;
@@ -33,7 +33,7 @@ use pool::Pool;
 pub use writable::Activations;
 pub(crate) use writable::{Labels, Model, Writable};
 
-use super::tensor_info::TensorInfo;
+use super::read::tensor_info::TensorInfo;
 use crate::container::Stored;
 use crate::error::{Error, Result, error};
 use crate::tensor::Format;

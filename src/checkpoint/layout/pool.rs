@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 
 use super::spelling::{ScaleOrder, Spelling};
-use crate::checkpoint::blocks::FactorRole;
-use crate::checkpoint::companions::Tiles;
-use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::read::companions::Tiles;
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Scalar, Stored};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Format;

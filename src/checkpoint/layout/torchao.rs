@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::{Arrangement, ScaleOrder, Spelling};
-use crate::checkpoint::blocks::FactorRole;
-use crate::checkpoint::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Format;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::item::{Content, Item, Placement};
 use super::spelling::Spelling;
-use crate::checkpoint::config::{CONFIG_FILE, Config};
+use crate::checkpoint::discover::config::{CONFIG_FILE, Config};
 use crate::checkpoint::roles::Role;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};

@@ -1,7 +1,7 @@
 //! The names and hyperparameters that llama.cpp wants for its `llama` architecture.
 
 use crate::checkpoint::architecture::Architecture;
-use crate::checkpoint::config::Config;
+use crate::checkpoint::discover::config::Config;
 use crate::checkpoint::layout::{Item, Labels};
 use crate::container::gguf::Value;
 use crate::container::{Part, Scalar};

@@ -1,6 +1,7 @@
 //! GGUF: read for any model, and written for the Llama architecture.
 
 mod llama;
+pub(crate) mod packing;
 mod tokenizer;
 
 use super::description::{Description, Evidence};
@@ -8,10 +9,9 @@ use super::item::{Content, Item, Placement};
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::{Labels, Model, Writable, misfit};
-use crate::checkpoint::blocks::{Blocks, FactorRole, Packing, Scales};
-use crate::checkpoint::ggml;
+use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::checkpoint::roles::Role;
-use crate::checkpoint::tensor_info::{Storage, TensorInfo};
 use crate::container::gguf::Value;
 use crate::container::{Dtype, GgmlType, Part, Scalar};
 use crate::error::{Result, ensure, error};
@@ -20,7 +20,7 @@ use crate::tensor::Format;
 pub(super) struct Gguf;
 
 fn dtype_of(format: Format) -> Option<Dtype> {
-    ggml::TYPES.iter().find(|(own, _)| *own == format).map(|&(_, ty)| ty.into())
+    packing::TYPES.iter().find(|(own, _)| *own == format).map(|&(_, ty)| ty.into())
 }
 
 /// The name of the factor that belongs to a weight.
@@ -40,7 +40,7 @@ impl Description for Gguf {
     fn gather(&self, _: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantized = pool.parts().filter(|part| matches!(part.dtype, Dtype::Ggml(_)));
         for Part { name, dtype, shape } in quantized.cloned().collect::<Vec<_>>() {
-            let format = ggml::TYPES
+            let format = packing::TYPES
                 .iter()
                 .find(|&&(_, ty)| dtype == Dtype::from(ty))
                 .map(|(format, _)| *format);

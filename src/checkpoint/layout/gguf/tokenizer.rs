@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::checkpoint::config::Config;
-use crate::checkpoint::json::{read_json, read_text};
+use crate::checkpoint::discover::config::Config;
+use crate::checkpoint::discover::json::{read_json, read_text};
 use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};

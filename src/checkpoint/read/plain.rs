@@ -46,7 +46,7 @@ macro_rules! with_float {
 pub(crate) use with_float;
 
 /// Fills `values` from the element at `first`. A finite value beyond `T`'s range is an error.
-pub(super) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [T]) -> Result<()> {
+pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [T]) -> Result<()> {
     let dtype = stored.part.dtype;
     if dtype == scalar_of::<T>() {
         return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));

@@ -35,7 +35,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<
 }
 
 /// Indented, with Python's bare numbers restored.
-pub(super) fn to_text(value: &Value) -> String {
+pub(crate) fn to_text(value: &Value) -> String {
     let restore = |text: String, bare| text.replace(&format!("\"{MASK}{bare}\""), bare);
     BARE_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore)
 }

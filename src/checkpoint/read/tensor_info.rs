@@ -39,7 +39,7 @@ pub(crate) enum Storage {
 }
 
 impl TensorInfo {
-    pub(super) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
+    pub(crate) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
         Self {
             name: stored.part.name.clone(),
             shape: stored.part.shape.clone(),
@@ -143,6 +143,6 @@ impl TensorInfo {
 }
 
 /// Looks a name up among tensors that are in order of their names.
-pub(super) fn find<'a>(tensors: &'a [TensorInfo], name: &str) -> Option<&'a TensorInfo> {
+pub(crate) fn find<'a>(tensors: &'a [TensorInfo], name: &str) -> Option<&'a TensorInfo> {
     tensors.binary_search_by(|info| info.name().cmp(name)).ok().map(|index| &tensors[index])
 }

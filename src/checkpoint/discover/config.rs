@@ -9,7 +9,7 @@ use crate::error::{Result, error};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 /// The largest config, in bytes.
-pub(super) const MAX_CONFIG: u64 = 16 << 20;
+pub(crate) const MAX_CONFIG: u64 = 16 << 20;
 
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "quantization"];
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
@@ -93,7 +93,7 @@ impl Config {
 }
 
 /// A list of two sizes, such as the rows and columns of a tile.
-pub(super) fn pair_of_sizes(value: &Value) -> Option<(usize, usize)> {
+pub(crate) fn pair_of_sizes(value: &Value) -> Option<(usize, usize)> {
     let [first, second] = &value.as_array()?[..] else { return None };
     as_size(first).zip(as_size(second))
 }

@@ -5,19 +5,19 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::blocks::FactorRole;
-use super::config::CONFIG_FILE;
-use super::folder::{INDEX_FILE, WEIGHTS_FILE};
-use super::layout::{Activations, Item, Labels, Layout, Model, Placement};
-use super::side_files::SideFiles;
 use super::staging::Destination;
 use super::target::Target;
+use crate::checkpoint::discover::config::CONFIG_FILE;
+use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
+use crate::checkpoint::discover::side_files::SideFiles;
+use crate::checkpoint::layout::{Activations, Item, Labels, Layout, Model, Placement};
+use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Metadata, Part, gguf, safetensors};
 use crate::error::{Locate, Result, ensure};
 
 /// The place of one stored tensor.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     pub file: usize,
     pub offset: u64,
     pub bytes: u64,
@@ -26,7 +26,7 @@ pub(super) struct Slot {
 
 /// The places of an item's parts.
 #[derive(Debug)]
-pub(super) struct Slots {
+pub(crate) struct Slots {
     pub elements: Slot,
     pub scales: Option<Slot>,
     pub factors: Option<(Slot, FactorRole)>,
@@ -34,7 +34,7 @@ pub(super) struct Slots {
 }
 
 #[derive(Debug)]
-pub(super) struct OutputFile {
+pub(crate) struct OutputFile {
     pub name: String,
     /// A header, or all of a text file.
     pub start: Vec<u8>,
@@ -44,12 +44,12 @@ pub(super) struct OutputFile {
 #[derive(Debug)]
 pub(crate) struct Output {
     pub items: Vec<Item>,
-    pub(super) slots: Vec<Slots>,
-    pub(super) files: Vec<OutputFile>,
-    pub(super) derived: Vec<(Slot, Vec<f32>)>,
+    pub(crate) slots: Vec<Slots>,
+    pub(crate) files: Vec<OutputFile>,
+    pub(crate) derived: Vec<(Slot, Vec<f32>)>,
     /// The files to copy: from where, and to which path within the output.
-    pub(super) copies: Vec<(PathBuf, PathBuf)>,
-    pub(super) is_file: bool,
+    pub(crate) copies: Vec<(PathBuf, PathBuf)>,
+    pub(crate) is_file: bool,
     pub destination: Destination,
     pub warnings: Vec<String>,
 }

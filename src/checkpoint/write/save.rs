@@ -2,13 +2,13 @@
 
 use ndarray::{ArrayBase, ArrayRef, ArrayViewD, Data, Dimension};
 
-use super::blocks::FactorRole;
-use super::layout::{Content, Item, Layout, Model};
 use super::output::{Origin, Output};
-use super::plain::scalar_of;
-use super::roles::Role;
 use super::target::Target;
 use super::writer::Writer;
+use crate::checkpoint::layout::{Content, Item, Layout, Model};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::read::plain::scalar_of;
+use crate::checkpoint::roles::Role;
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
 use crate::progress::Monitor;

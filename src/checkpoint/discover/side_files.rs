@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::config::CONFIG_FILE;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
-use super::layout::MODELOPT_CONFIG_FILE;
+use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
 
@@ -27,7 +27,7 @@ pub(crate) struct SideFiles {
 }
 
 /// Whether a file or folder holds a training run's earlier weights, or its optimizer.
-pub(super) fn is_training_state(name: &str) -> bool {
+pub(crate) fn is_training_state(name: &str) -> bool {
     name == "optimizer.pt"
         || name.strip_prefix("checkpoint-").is_some_and(|step| step.parse::<u64>().is_ok())
 }
@@ -46,7 +46,7 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
 }
 
 impl SideFiles {
-    pub(super) fn find(root: &Path, weights: &Files) -> Result<Self> {
+    pub(crate) fn find(root: &Path, weights: &Files) -> Result<Self> {
         let mut found = Self::default();
         found.visit(root, root, weights, &mut Vec::new())?;
         Ok(found)

@@ -6,7 +6,7 @@
 use crate::container::GgmlType;
 use crate::tensor::Format;
 
-pub(super) const TYPES: [(Format, &GgmlType); 2] =
+pub(crate) const TYPES: [(Format, &GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
 /// The blocks in a unit, and the bytes of one block's elements.
@@ -15,7 +15,7 @@ fn unit(format: Format) -> (usize, usize) {
 }
 
 /// The element plane and the scale plane.
-pub(super) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
+pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let (blocks, block_bytes) = unit(format);
     let (mut elements, mut scales) = (Vec::with_capacity(units.len()), Vec::new());
     for unit in units.chunks_exact(blocks * (1 + block_bytes)) {
@@ -34,7 +34,7 @@ pub(super) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// The inverse of [`split`].
-pub(super) fn interleave(format: Format, elements: &[u8], scales: &[u8]) -> Vec<u8> {
+pub(crate) fn interleave(format: Format, elements: &[u8], scales: &[u8]) -> Vec<u8> {
     let (blocks, block_bytes) = unit(format);
     let mut units = Vec::with_capacity(elements.len() + scales.len());
     for (packed, scales) in

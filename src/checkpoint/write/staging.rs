@@ -6,10 +6,10 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::config::CONFIG_FILE;
-use super::folder::{file_name, has_extension, list};
-use super::side_files::is_training_state;
 use super::target::{IfExists, Target};
+use crate::checkpoint::discover::config::CONFIG_FILE;
+use crate::checkpoint::discover::folder::{file_name, has_extension, list};
+use crate::checkpoint::discover::side_files::is_training_state;
 use crate::error::{Locate, Result, ensure};
 
 /// A target that may be written.
@@ -82,7 +82,7 @@ impl Destination {
         self.target.path()
     }
 
-    pub(super) fn stage(&self) -> Result<Staging<'_>> {
+    pub(crate) fn stage(&self) -> Result<Staging<'_>> {
         let folder =
             self.path.with_file_name(format!(".{}.microscale-partial", file_name(&self.path)));
         let stage = || {
@@ -141,7 +141,7 @@ fn remove(folder: &Path) -> std::io::Result<()> {
 
 /// The hidden folder. Dropping it removes it.
 #[derive(Debug)]
-pub(super) struct Staging<'a> {
+pub(crate) struct Staging<'a> {
     destination: &'a Destination,
     folder: PathBuf,
     _lock: File,
@@ -192,6 +192,6 @@ impl Drop for Staging<'_> {
 }
 
 /// Not every system can flush a folder; the files in it are flushed regardless.
-pub(super) fn sync_folder(folder: &Path) {
+pub(crate) fn sync_folder(folder: &Path) {
     _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use ndarray::{ArrayD, Axis};
 
-use super::config::{CONFIG_FILE, Config};
-use super::folder::{Files, Weights, has_extension};
-use super::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
-use super::side_files::SideFiles;
 use super::tensor_info::{TensorInfo, find};
 use super::window::times;
+use crate::checkpoint::discover::config::{CONFIG_FILE, Config};
+use crate::checkpoint::discover::folder::{Files, Weights, has_extension};
+use crate::checkpoint::discover::side_files::SideFiles;
+use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
 use crate::container::{Mapper, Metadata};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::folder::has_extension;
-use super::layout::Layout;
+use crate::checkpoint::discover::folder::has_extension;
+use crate::checkpoint::layout::Layout;
 
 /// What to do if the output is already there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,8 +32,8 @@ pub enum IfExists {
 pub struct Target {
     path: PathBuf,
     pub(crate) layout: Option<Layout>,
-    pub(super) max_shard_size: u64,
-    pub(super) if_exists: IfExists,
+    pub(crate) max_shard_size: u64,
+    pub(crate) if_exists: IfExists,
 }
 
 impl Target {

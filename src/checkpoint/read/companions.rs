@@ -20,7 +20,7 @@ pub(crate) struct Tiles {
 }
 
 impl Tiles {
-    pub(super) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
+    pub(crate) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
         let &[.., matrix_rows, row_len] = &self.elements.part.shape[..] else { return Ok(()) };
         let codes = self.elements.read(window.units(row_len, 1))?;
         Backend::current().decode(NumberType::E4M3, &codes, FloatSliceMut::F32(values));
@@ -63,7 +63,7 @@ pub(crate) struct Affine {
 }
 
 impl Affine {
-    pub(super) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
+    pub(crate) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
         let groups = window.units(row_len, self.group_len);
         let (mut scales, mut biases) = (vec![0.0_f32; groups.len()], vec![0.0_f32; groups.len()]);
         read_plain(&self.scales, groups.start, &mut scales)?;
@@ -80,7 +80,7 @@ impl Affine {
 }
 
 /// ggml's Q8_0: an `f16` scale, then 32 signed bytes.
-pub(super) fn decode_q8_0(
+pub(crate) fn decode_q8_0(
     stored: &Stored,
     row_len: usize,
     window: &Window,

@@ -129,7 +129,7 @@ impl TensorInfo {
 }
 
 /// Transposes a matrix whose rows have `row_len` values.
-pub(super) fn transpose<T: Float>(from: &[T], row_len: usize, to: &mut [T]) {
+pub(crate) fn transpose<T: Float>(from: &[T], row_len: usize, to: &mut [T]) {
     let rows: Vec<_> = from.chunks(row_len).collect();
     Backend::current().transpose(&rows, &mut to.chunks_mut(rows.len()).collect::<Vec<_>>());
 }

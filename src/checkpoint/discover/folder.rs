@@ -17,7 +17,7 @@ const MAX_INDEX: u64 = 200 << 20;
 
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
-pub(super) struct Weights {
+pub(crate) struct Weights {
     pub tensors: BTreeMap<String, Stored>,
     pub metadata: Metadata,
     pub files: Files,
@@ -49,7 +49,7 @@ pub(crate) fn file_name(path: &Path) -> String {
 }
 
 /// The entries of a folder, in order.
-pub(super) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder).in_file(folder)?.map(|entry| Ok(entry?.path()));
     let mut paths = paths.collect::<Result<Vec<_>>>().in_file(folder)?;
     paths.sort();

@@ -1,9 +1,9 @@
 //! The one reader of block-scaled tensors, whatever layout named their parts.
 
-use super::ggml;
 use super::plain::read_plain;
 use super::window::{Geometry, Window, times};
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
+use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::container::Stored;
 use crate::error::{Result, ensure};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, swizzled_len, unswizzle_scales};
@@ -58,7 +58,7 @@ impl FactorRole {
         }
     }
 
-    pub(super) fn store(self, factor: TensorFactor) -> f32 {
+    pub(crate) fn store(self, factor: TensorFactor) -> f32 {
         match (self, factor) {
             (Self::Divide, TensorFactor::Divide(divisor)) => divisor,
             (Self::Divide, _) => factor.apply(1.0).recip(),
@@ -75,7 +75,7 @@ impl FactorRole {
 }
 
 impl Blocks {
-    pub(super) fn parts(&self) -> Vec<&Stored> {
+    pub(crate) fn parts(&self) -> Vec<&Stored> {
         let scales = match &self.scales {
             Scales::Rows(scales) | Scales::Swizzled(scales, _) => Some(scales),
             Scales::Interleaved => None,
@@ -89,7 +89,7 @@ impl Blocks {
     }
 
     /// Establishes that there is one factor, or one per index of the outermost stored axis.
-    pub(super) fn check_factors(&self, shape: &[usize]) -> Result<()> {
+    pub(crate) fn check_factors(&self, shape: &[usize]) -> Result<()> {
         let Some((Stored { part, .. }, _)) = &self.factors else { return Ok(()) };
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
         let fits =
@@ -135,7 +135,7 @@ impl Blocks {
     }
 
     /// A window, under a shape with as many rows, whose outermost axis is that of the factors.
-    pub(super) fn read_as(
+    pub(crate) fn read_as(
         &self,
         geometry: Geometry,
         window: &Window,
@@ -147,7 +147,7 @@ impl Blocks {
         MxTensor::from_shared_planes(self.format, shape, elements, scales)?.with_factors(factors)
     }
 
-    pub(super) fn count_nan_scales(&self, geometry: Geometry, window: &Window) -> Result<usize> {
+    pub(crate) fn count_nan_scales(&self, geometry: Geometry, window: &Window) -> Result<usize> {
         Ok(count_nans(self.format, &self.planes(geometry, window)?.1))
     }
 
@@ -234,7 +234,7 @@ fn count_nans(format: Format, scales: &[u8]) -> usize {
     scales.iter().filter(|&&scale| scale & nan == nan).count()
 }
 
-pub(super) fn check_scales(format: Format, scales: &[u8]) -> Result<()> {
+pub(crate) fn check_scales(format: Format, scales: &[u8]) -> Result<()> {
     ensure!(
         count_nans(format, scales) == 0,
         NonFinite,

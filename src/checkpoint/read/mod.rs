@@ -1,0 +1,9 @@
+//! Reading tensors, whatever layout named their parts.
+
+pub(super) mod blocks;
+pub(super) mod checkpoint;
+pub(super) mod companions;
+pub(super) mod decode;
+pub(super) mod plain;
+pub(super) mod tensor_info;
+pub(super) mod window;
