@@ -29,6 +29,7 @@ mod container;
 mod convert;
 pub mod element;
 mod error;
+mod family;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod kernel;

@@ -1,15 +1,10 @@
 //! Checkpoints: folders, shards, configs, and the layouts that say what stored tensors mean.
 
-pub(crate) mod architecture;
 mod discover;
 mod layout;
 mod read;
-mod roles;
 mod write;
 
-#[cfg(feature = "model")]
-pub(crate) use discover::config::CONFIG_FILE;
-pub(crate) use discover::config::Config;
 #[cfg(feature = "hub")]
 pub(crate) use discover::folder::{INDEX_FILE, read_index};
 pub(crate) use discover::folder::{file_name, has_extension};
@@ -26,7 +21,6 @@ pub use read::tensor_info::TensorInfo;
 #[cfg(feature = "model")]
 pub(crate) use read::window::cut;
 pub(crate) use read::window::{Geometry, Window};
-pub(crate) use roles::{Role, experts_of, fused_name, roles};
 pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};
 pub use write::target::{IfExists, Target};

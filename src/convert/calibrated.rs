@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::plan::{Plan, Purpose};
-use crate::checkpoint::architecture::PROJECTIONS;
 use crate::checkpoint::{Geometry, Item, Writer};
 use crate::error::{Locate, Result};
+use crate::family::architecture::PROJECTIONS;
 use crate::model::{Calibration, Calibrator, Replacement};
 use crate::progress::Monitor;
 use crate::tensor::ErrorStats;

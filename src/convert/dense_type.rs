@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::checkpoint::{Checkpoint, Config};
+use crate::checkpoint::Checkpoint;
 use crate::container::Scalar;
 use crate::error::{Error, Result, error};
+use crate::family::Config;
 
 /// The type that quantized tensors are decoded to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

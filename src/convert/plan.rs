@@ -7,10 +7,11 @@ use super::selection::{Choice, select};
 use super::{DenseType, Recipe};
 use crate::block::TensorFactor;
 use crate::checkpoint::{
-    Checkpoint, Config, Content, FactorRole, Item, Layout, Model, Origin, Output, Role, Target,
-    TensorInfo, file_name, fused_name, has_extension, roles,
+    Checkpoint, Content, FactorRole, Item, Layout, Model, Origin, Output, Target, TensorInfo,
+    file_name, has_extension,
 };
 use crate::error::{Locate, Result, ensure, error};
+use crate::family::{Config, Role, fused_name, roles};
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -317,12 +318,8 @@ fn dense_items(source: &Checkpoint, dtype: DenseType) -> Result<Vec<Item>> {
             extra_file,
         })
     };
-    source
-        .tensors()
-        .iter()
-        .zip(roles(source.tensors(), source.config.is_some()))
-        .map(item)
-        .collect()
+    let outlines: Vec<_> = source.tensors().iter().map(TensorInfo::outline).collect();
+    source.tensors().iter().zip(roles(&outlines, source.config.is_some())).map(item).collect()
 }
 
 /// How a quantized tensor is held in another layout, without loss.

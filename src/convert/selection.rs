@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use globset::{Glob, GlobMatcher};
 
 use super::Recipe;
-use crate::checkpoint::{Item, Model, Role, TensorInfo, Writable, experts_of, fused_name};
+use crate::checkpoint::{Item, Model, TensorInfo, Writable};
 use crate::error::{Result, ensure, error, near_misses};
+use crate::family::{Role, experts_of, fused_name};
 use crate::tensor::Format;
 
 #[derive(Clone, Debug, PartialEq)]

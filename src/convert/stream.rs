@@ -10,12 +10,12 @@ use super::plan::{Plan, Purpose};
 use super::{Recipe, Report};
 use crate::block::{Encoder, NVFP4_RANGE, TensorFactor};
 use crate::checkpoint::{
-    Content, Geometry, TensorInfo, Window, Writer, convert, first_non_finite, fused_name,
-    with_float,
+    Content, Geometry, TensorInfo, Window, Writer, convert, first_non_finite, with_float,
 };
 use crate::container::Scalar;
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
+use crate::family::fused_name;
 use crate::kernel::Backend;
 use crate::progress::{Monitor, Progress};
 use crate::tensor::{ErrorStats, Format};

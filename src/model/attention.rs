@@ -5,7 +5,7 @@ use faer::{Accum, MatMut, MatRef, Par};
 
 use super::WINDOW;
 use super::matrix::{Matrix, softmax};
-use crate::checkpoint::architecture::Architecture;
+use crate::family::architecture::Architecture;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
 const QUERY_BAND: usize = 128;

@@ -4,11 +4,12 @@ use super::WINDOW;
 use super::attention::Attention;
 use super::layer::{Half, Layer, Linear, Norm};
 use super::matrix::Matrix;
-use crate::checkpoint::architecture::{
+use crate::checkpoint::{Checkpoint, TensorInfo, first_non_finite};
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::CONFIG_FILE;
+use crate::family::architecture::{
     Architecture, EMBEDDING, FINAL_NORM, HEAD, HEAD_NORMS, NORMS, PROJECTIONS, layer_tensor,
 };
-use crate::checkpoint::{CONFIG_FILE, Checkpoint, TensorInfo, first_non_finite};
-use crate::error::{Locate, Result, ensure, error};
 use crate::progress::Monitor;
 
 pub(super) struct Llama<'a> {

@@ -3,10 +3,14 @@
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure, error};
+use crate::family::Config;
+
+/// The largest config, in bytes.
+const MAX_CONFIG: u64 = 16 << 20;
 
 /// The numbers that Python writes and JSON lacks. In memory they are strings that start with
 /// [`MASK`], a noncharacter, which no real text holds.
@@ -32,6 +36,12 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<
     let text = mask_bare_numbers(&read_text(path, limit)?);
     let parsed = serde_json::from_str(&text);
     parsed.map_err(|cause| error!(InvalidFile, "is not the expected JSON: {cause}")).in_file(path)
+}
+
+/// The file's settings, or `None` if there is no such file, nor a dangling link.
+pub(crate) fn read_config(path: &Path) -> Result<Option<Config>> {
+    let read = |_| read_json::<Map<_, _>>(path, MAX_CONFIG).map(Config::from);
+    path.symlink_metadata().ok().map(read).transpose()
 }
 
 /// Indented, with Python's bare numbers restored.

@@ -1,6 +1,5 @@
 //! Finding what a checkpoint is made of: its shards, its config and its side files.
 
-pub(super) mod config;
 pub(super) mod folder;
 pub(super) mod json;
 pub(super) mod side_files;

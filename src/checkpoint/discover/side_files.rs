@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::config::CONFIG_FILE;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
+use crate::family::CONFIG_FILE;
 
 const INDEX_SUFFIXES: [&str; 4] =
     [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];

@@ -9,11 +9,11 @@ use super::item::Item;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::{Activations, Labels, Model, Writable, misfit};
-use crate::checkpoint::discover::config::{Config, pair_of_sizes};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::roles::{Role, is_surely_embedding, tower_of};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
+use crate::family::{Config, pair_of_sizes};
+use crate::family::{Role, is_surely_embedding, tower_of};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";

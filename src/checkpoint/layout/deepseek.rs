@@ -4,9 +4,9 @@ use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use crate::checkpoint::discover::config::pair_of_sizes;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
+use crate::family::pair_of_sizes;
 use crate::tensor::Format;
 
 /// The scales multiply, whatever their name.

@@ -5,9 +5,9 @@ use std::panic::RefUnwindSafe;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
-use crate::checkpoint::discover::config::Config;
 use crate::container::Metadata;
 use crate::error::Result;
+use crate::family::Config;
 use crate::tensor::Format;
 
 /// What a checkpoint offers beside its tensors.

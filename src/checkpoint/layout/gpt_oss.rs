@@ -9,9 +9,9 @@ use super::item::Item;
 use super::pool::Pool;
 use super::spelling::{Arrangement, Spelling};
 use super::writable::{Labels, Model, Writable, misfit};
-use crate::checkpoint::roles::Role;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
+use crate::family::Role;
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";

@@ -1,8 +1,8 @@
 //! A tensor that is to be written, and the stored tensors that it becomes.
 
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::roles::Role;
 use crate::container::{Dtype, Part};
+use crate::family::Role;
 use crate::tensor::Format;
 
 /// A logical tensor to be written.

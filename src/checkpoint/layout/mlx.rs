@@ -10,9 +10,9 @@ use super::writable::{Labels, Model, Writable};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
-use crate::checkpoint::roles::{Role, experts_of};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
+use crate::family::{Role, experts_of};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use super::item::{Content, Item, Placement};
 use super::spelling::Spelling;
-use crate::checkpoint::discover::config::{CONFIG_FILE, Config};
-use crate::checkpoint::roles::Role;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
+use crate::family::Role;
+use crate::family::{CONFIG_FILE, Config};
 use crate::tensor::Format;
 
 /// What a checkpoint tells an engine to do with the inputs of its quantized layers.

@@ -9,13 +9,14 @@ use ndarray::{ArrayD, Axis};
 
 use super::tensor_info::{TensorInfo, find};
 use super::window::times;
-use crate::checkpoint::discover::config::{CONFIG_FILE, Config};
 use crate::checkpoint::discover::folder::{Files, Weights, has_extension};
+use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
 use crate::container::{Mapper, Metadata};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
+use crate::family::{CONFIG_FILE, Config};
 use crate::tensor::{MxTensor, stored_order};
 
 /// A model or a file of tensors, in any [`Layout`].
@@ -84,8 +85,7 @@ impl Checkpoint {
         };
         let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
         let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
-            let modelopt =
-                folder.map(|folder| Config::read_if_present(&folder.join(MODELOPT_CONFIG_FILE)));
+            let modelopt = folder.map(|folder| read_config(&folder.join(MODELOPT_CONFIG_FILE)));
             let modelopt = modelopt.transpose()?.flatten();
             let config = &config.clone().unwrap_or_default();
             layout::assemble(
@@ -94,12 +94,12 @@ impl Checkpoint {
             )
         };
         let (config, (layout, tensors)) = if is_folder && !is_gguf {
-            let config = Config::read_if_present(&path.join(CONFIG_FILE))?;
+            let config = read_config(&path.join(CONFIG_FILE))?;
             let assembled = assemble(&config, Some(path), tensors)?;
             (config, assembled)
         } else {
             // A file may have been picked from a model's folder, whose config then explains it.
-            let beside = Config::read_if_present(&path.with_file_name(CONFIG_FILE)).ok().flatten();
+            let beside = read_config(&path.with_file_name(CONFIG_FILE)).ok().flatten();
             let beside = beside.filter(|config| !config.quantization().is_null());
             let may_be_quantized =
                 tensors.values().any(|stored| !stored.part.dtype.is_wide_float());

@@ -9,6 +9,7 @@ use super::companions::{Affine, Tiles};
 use super::window::{Geometry, Window};
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
+use crate::family::{Outline, Values};
 use crate::tensor::Format;
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
@@ -93,6 +94,15 @@ impl TensorInfo {
             Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
             Storage::Foreign { codes, others, .. } => [codes].into_iter().chain(others).collect(),
         }
+    }
+
+    pub(crate) fn outline(&self) -> Outline<'_> {
+        let values = match &self.storage {
+            Storage::Blocks(blocks) => Values::Packed { axis: blocks.axis },
+            Storage::Plain(stored) if !stored.part.dtype.is_wide_float() => Values::Other,
+            _ => Values::Floats,
+        };
+        Outline { name: &self.name, shape: &self.shape, values }
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -7,13 +7,14 @@ use serde_json::json;
 
 use super::staging::Destination;
 use super::target::Target;
-use crate::checkpoint::discover::config::CONFIG_FILE;
 use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
+use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::layout::{Activations, Item, Labels, Layout, Model, Placement};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Metadata, Part, gguf, safetensors};
 use crate::error::{Locate, Result, ensure};
+use crate::family::CONFIG_FILE;
 
 /// The place of one stored tensor.
 #[derive(Clone, Copy, Debug)]
@@ -171,7 +172,7 @@ impl Output {
             );
         }
         if model.config.is_some() && !target.is_file() {
-            add_text(CONFIG_FILE, labels.config.to_text());
+            add_text(CONFIG_FILE, to_text(labels.config.as_json()));
         }
 
         slots.sort_unstable_by_key(|(member, _)| *member);

@@ -8,9 +8,9 @@ use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::plain::scalar_of;
-use crate::checkpoint::roles::Role;
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
+use crate::family::Role;
 use crate::progress::Monitor;
 use crate::tensor::MxTensor;
 

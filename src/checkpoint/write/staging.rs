@@ -7,10 +7,10 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::target::{IfExists, Target};
-use crate::checkpoint::discover::config::CONFIG_FILE;
 use crate::checkpoint::discover::folder::{file_name, has_extension, list};
 use crate::checkpoint::discover::side_files::is_training_state;
 use crate::error::{Locate, Result, ensure};
+use crate::family::CONFIG_FILE;
 
 /// A target that may be written.
 #[derive(Debug)]

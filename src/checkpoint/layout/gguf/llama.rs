@@ -1,11 +1,11 @@
 //! The names and hyperparameters that llama.cpp wants for its `llama` architecture.
 
-use crate::checkpoint::architecture::Architecture;
-use crate::checkpoint::discover::config::Config;
 use crate::checkpoint::layout::{Item, Labels};
 use crate::container::gguf::Value;
 use crate::container::{Part, Scalar};
 use crate::error::{Locate, Result, ensure, error};
+use crate::family::Config;
+use crate::family::architecture::Architecture;
 
 const OUTER_NAMES: [(&str, &str); 3] =
     [("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];

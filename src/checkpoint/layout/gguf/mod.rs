@@ -11,10 +11,10 @@ use super::spelling::Spelling;
 use super::writable::{Labels, Model, Writable, misfit};
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
-use crate::checkpoint::roles::Role;
 use crate::container::gguf::Value;
 use crate::container::{Dtype, GgmlType, Part, Scalar};
 use crate::error::{Result, ensure, error};
+use crate::family::Role;
 use crate::tensor::Format;
 
 pub(super) struct Gguf;

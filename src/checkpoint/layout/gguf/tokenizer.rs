@@ -6,11 +6,12 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::checkpoint::discover::config::Config;
+use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::json::{read_json, read_text};
 use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
+use crate::family::Config;
 
 // The kinds of token.
 const NORMAL: i32 = 1;
@@ -64,8 +65,7 @@ pub(super) fn keys(folder: &Path, config: &Config) -> Result<Vec<(String, Value)
     let path = folder.join(TOKENIZER_FILE);
     ensure!(path.exists(), Unsupported, "it needs the model's {TOKENIZER_FILE}");
     let tokenizer: Tokenizer = read_json(&path, MAX_TOKENIZER)?;
-    let settings =
-        Config::read_if_present(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
+    let settings = read_config(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let pre = tokenizer.pre_tokenizer_name().in_file(&path)?;
     let (tokens, kinds) = tokenizer.tokens(config.size("vocab_size", None)?).in_file(&path)?;
 

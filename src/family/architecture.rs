@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use serde_json::Value;
 
-use super::discover::config::{CONFIG_FILE, Config};
+use super::config::{CONFIG_FILE, Config};
 use crate::error::{Locate, Result, ensure, error};
 
 const MODEL_TYPES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];

@@ -1,15 +1,10 @@
 //! A model's `config.json`.
 
-use std::path::Path;
-
 use serde_json::{Map, Value};
 
-use super::json::{read_json, to_text};
 use crate::error::{Result, error};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
-/// The largest config, in bytes.
-pub(crate) const MAX_CONFIG: u64 = 16 << 20;
 
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "quantization"];
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
@@ -26,13 +21,13 @@ impl Default for Config {
     }
 }
 
-impl Config {
-    /// The file's contents, or `None` if there is no such file, nor a dangling link.
-    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
-        let read = |_| read_json::<Map<_, _>>(path, MAX_CONFIG).map(|map| Self(map.into()));
-        path.symlink_metadata().ok().map(read).transpose()
+impl From<Map<String, Value>> for Config {
+    fn from(keys: Map<String, Value>) -> Self {
+        Self(keys.into())
     }
+}
 
+impl Config {
     /// The value at the top level, or else in the nested config; null if there is none.
     pub fn get(&self, key: &str) -> &Value {
         if self.0[key].is_null() { &self.0[NESTED][key] } else { &self.0[key] }
@@ -82,8 +77,8 @@ impl Config {
         });
     }
 
-    pub fn to_text(&self) -> String {
-        to_text(&self.0)
+    pub fn as_json(&self) -> &Value {
+        &self.0
     }
 
     fn for_both_levels(&mut self, edit: impl Fn(&mut Map<String, Value>)) {

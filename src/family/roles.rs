@@ -1,7 +1,5 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
-use super::read::tensor_info::{TensorInfo, find};
-
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
     "embed_tokens", "embed_positions", "embed_in", "word_embeddings", "position_embeddings",
@@ -38,6 +36,24 @@ const FUSED: [&[&str]; 9] = [
     &["ffn_gate", "ffn_up"],
     &["w1", "w3"],
 ];
+
+/// What a header says about a tensor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outline<'a> {
+    pub name: &'a str,
+    pub shape: &'a [usize],
+    pub values: Values,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Values {
+    /// Weights that can be read along any axis.
+    Floats,
+    /// Weights that someone has already grouped along their input axis.
+    Packed { axis: usize },
+    /// Integers, booleans, or narrow floats without a scale.
+    Other,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
@@ -89,8 +105,8 @@ impl Role {
 }
 
 /// The role of each of a checkpoint's tensors.
-pub(crate) fn roles(tensors: &[TensorInfo], has_config: bool) -> Vec<Role> {
-    let is_conv1d_attention = |t: &TensorInfo| {
+pub(crate) fn roles(tensors: &[Outline<'_>], has_config: bool) -> Vec<Role> {
+    let is_conv1d_attention = |t: &Outline<'_>| {
         t.name.ends_with("c_attn.weight")
             && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
     };
@@ -98,7 +114,7 @@ pub(crate) fn roles(tensors: &[TensorInfo], has_config: bool) -> Vec<Role> {
     let mut roles: Vec<_> =
         tensors.iter().map(|tensor| role(tensors, tensor, has_config, has_conv1d)).collect();
     // A model that is nothing but a tower is not multimodal.
-    let in_tower = |index: usize| tower_of(&tensors[index].name).is_some();
+    let in_tower = |index: usize| tower_of(tensors[index].name).is_some();
     if (0..roles.len()).any(|index| roles[index] == Role::Linear && !in_tower(index)) {
         for (index, role) in roles.iter_mut().enumerate() {
             if role.reason_to_keep().is_none() && in_tower(index) {
@@ -110,13 +126,13 @@ pub(crate) fn roles(tensors: &[TensorInfo], has_config: bool) -> Vec<Role> {
 }
 
 /// Without a config, names need not be a model's, and only those that say so are kept.
-fn role(all: &[TensorInfo], tensor: &TensorInfo, has_config: bool, has_conv1d: bool) -> Role {
-    let (name, rank) = (tensor.name(), tensor.shape.len());
+fn role(all: &[Outline<'_>], tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
+    let (name, rank) = (tensor.name, tensor.shape.len());
     let module = name.strip_suffix(".weight").unwrap_or(name);
     let leaf = leaf_of(module).to_lowercase();
     let leaf = leaf.as_str();
     let is_weight = name.ends_with("weight") && !name.ends_with("in_proj_weight");
-    if tensor.len() == 0 || tensor.dtype().is_some_and(|dtype| !dtype.is_wide_float()) {
+    if tensor.shape.contains(&0) || tensor.values == Values::Other {
         Role::Data
     } else if rank < 2 || name.ends_with("bias") || leaf.contains("norm") {
         Role::Small
@@ -139,7 +155,10 @@ fn role(all: &[TensorInfo], tensor: &TensorInfo, has_config: bool, has_conv1d: b
         Role::Experts(expert_axis(all, tensor, is_weight).or((!has_config).then_some(2)))
     } else if has_conv1d && CONV1D.contains(&leaf) && rank == 2 {
         Role::Conv1d
-    } else if !has_config || tensor.blocks().is_some() || rank == 2 && is_weight {
+    } else if !has_config
+        || matches!(tensor.values, Values::Packed { .. })
+        || rank == 2 && is_weight
+    {
         Role::Linear
     } else if is_weight {
         Role::Convolution
@@ -149,12 +168,16 @@ fn role(all: &[TensorInfo], tensor: &TensorInfo, has_config: bool, has_conv1d: b
 }
 
 /// Model families stack experts either way round, and only their shapes together tell which.
-fn expert_axis(all: &[TensorInfo], tensor: &TensorInfo, is_weight: bool) -> Option<usize> {
-    if tensor.blocks().is_some() || is_weight {
-        return Some(tensor.row_axis());
+fn expert_axis(all: &[Outline<'_>], tensor: &Outline<'_>, is_weight: bool) -> Option<usize> {
+    if let Values::Packed { axis } = tensor.values {
+        return Some(axis);
+    } else if is_weight {
+        return Some(2);
     }
     let (parent, _) = tensor.name.rsplit_once('.').unwrap_or_default();
-    let shape = |leaf| find(all, &format!("{parent}.{leaf}")).map(TensorInfo::shape);
+    let shape = |leaf| {
+        all.iter().find(|other| other.name == format!("{parent}.{leaf}")).map(|found| found.shape)
+    };
     match (shape("gate_up_proj"), shape("down_proj")) {
         (Some(&[_, hidden, both]), Some(&[_, one, out])) if (hidden, both) == (out, 2 * one) => {
             Some(1)
@@ -166,7 +189,7 @@ fn expert_axis(all: &[TensorInfo], tensor: &TensorInfo, is_weight: bool) -> Opti
     }
 }
 
-pub(super) fn is_surely_embedding(module: &str) -> bool {
+pub(crate) fn is_surely_embedding(module: &str) -> bool {
     EMBEDDINGS.contains(&leaf_of(module))
 }
 
@@ -175,7 +198,7 @@ fn leaf_of(module: &str) -> &str {
     module.rsplit('.').find(|part| part.parse::<u32>().is_err()).unwrap_or(module)
 }
 
-pub(super) fn tower_of(name: &str) -> Option<&'static str> {
+pub(crate) fn tower_of(name: &str) -> Option<&'static str> {
     TOWERS.into_iter().find(|tower| name.split('.').any(|segment| segment == *tower))
 }
 

@@ -1,0 +1,10 @@
+//! All that is known about models. It knows nothing of MX or of files.
+
+pub(crate) mod architecture;
+mod config;
+mod roles;
+
+pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
+pub(crate) use roles::{
+    Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
+};
