@@ -8,10 +8,10 @@ use super::{DenseType, Recipe};
 use crate::block::TensorFactor;
 use crate::checkpoint::{
     Checkpoint, Content, FactorRole, Item, Layout, Model, Origin, Output, Target, TensorInfo,
-    file_name, has_extension,
+    Writable, file_name, has_extension,
 };
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::{Config, Role, fused_name, roles};
+use crate::family::{Role, fused_name, roles};
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -134,7 +134,7 @@ impl<'a> Plan<'a> {
         let (target, dtype) = (target.into(), dtype.unwrap_or(DenseType::of(source)));
         let layout =
             target.layout.unwrap_or(if target.is_gguf() { Layout::GGUF } else { Layout::DENSE });
-        let is_dense = [Layout::DENSE, Layout::GGUF].contains(&layout);
+        let is_dense = layout.writable().is_ok_and(Writable::holds_dense_models);
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut config = source.config.clone();
         if source.tensors().iter().any(|tensor| tensor.plain().is_none()) {
@@ -180,7 +180,8 @@ impl<'a> Plan<'a> {
         {
             item.content = tensor.blame(carried_over(tensor, item, layout, &model))?;
         }
-        let is_useful = layout == Layout::GGUF || items.iter().any(|item| item.format().is_some());
+        let is_useful = layout.writable()?.holds_dense_models() && target.is_gguf()
+            || items.iter().any(|item| item.format().is_some());
         ensure!(
             is_useful,
             InvalidArgument,
@@ -249,7 +250,7 @@ impl<'a> Plan<'a> {
         let tensors = output.items.iter().enumerate().map(tensor).collect();
         let mut report = Report::new(source, target, layout, output.weight_bytes(), tensors)?;
         report.warnings.clone_from(&output.warnings);
-        if source.layout() == Layout::GGUF {
+        if source.is_gguf() {
             report.warnings.push(
                 "the output keeps GGUF's tensor names and row order, and has no config".into(),
             );
@@ -289,12 +290,10 @@ fn model_of(source: &Checkpoint) -> Model<'_> {
 }
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
-    let usual = match source.config.as_ref().map(Config::model_type) {
-        _ if target.is_gguf() => return Layout::GGUF,
-        Some("gpt_oss") => Layout::GPT_OSS,
-        Some(_) => Layout::COMPRESSED_TENSORS,
-        None => Layout::NATIVE,
-    };
+    if target.is_gguf() {
+        return Layout::GGUF;
+    }
+    let usual = source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for);
     let fits = !target.is_file() && recipe.formats().all(|format| usual.can_write(format));
     if fits { usual } else { Layout::NATIVE }
 }
@@ -349,7 +348,9 @@ fn carried_over(
     }
     let factors = blocks.factors(geometry, 0..geometry.rows())?;
     let are_ones = factors.iter().all(|factor| factor.apply(1.0) == TensorFactor::ONE.apply(1.0));
-    if !(writable.holds_factors() || are_ones) || factors.len() > 1 && layout != Layout::NATIVE {
+    if !(writable.holds_factors() || are_ones)
+        || factors.len() > 1 && !writable.holds_factor_lists()
+    {
         return Err(lossy("that layout has no place for its nvfp4 tensor factor".into()));
     }
     Ok(Content::Blocks {

@@ -100,6 +100,10 @@ impl Writable for CompressedTensors {
         self.spellings().into_iter().find(|spelling| spelling.format == format)
     }
 
+    fn declares_activations(&self) -> bool {
+        true
+    }
+
     fn fuses_layers(&self) -> bool {
         true
     }

@@ -11,7 +11,7 @@ use super::spelling::{Arrangement, Spelling};
 use super::writable::{Labels, Model, Writable, misfit};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::Role;
+use crate::family::{Config, Role};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
@@ -51,6 +51,10 @@ impl Writable for GptOss {
 
     fn spelling(&self, format: Format) -> Option<Spelling> {
         self.spellings().into_iter().find(|spelling| spelling.format == format)
+    }
+
+    fn is_usual_for(&self, config: &Config) -> bool {
+        config.model_type() == "gpt_oss"
     }
 
     fn fuses_layers(&self) -> bool {

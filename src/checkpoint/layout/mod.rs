@@ -31,11 +31,12 @@ pub(crate) use item::{Content, Item, Placement};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
 pub use writable::Activations;
-pub(crate) use writable::{Labels, Model, Writable};
+pub(crate) use writable::{Container, Labels, Model, Writable};
 
 use super::read::tensor_info::TensorInfo;
 use crate::container::Stored;
 use crate::error::{Error, Result, error};
+use crate::family::Config;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
 
@@ -109,6 +110,12 @@ impl Layout {
             Unsupported,
             "layout {self} cannot hold {format}; it holds {formats:?}, and {format} fits {layouts:?}"
         ))
+    }
+
+    /// The layout that was made for a model, or else the one that most engines load.
+    pub(crate) fn usual_for(config: &Config) -> Self {
+        let is_usual = |layout: &Self| layout.writable().is_ok_and(|own| own.is_usual_for(config));
+        Self::ALL.iter().copied().find(is_usual).unwrap_or(Self::COMPRESSED_TENSORS)
     }
 
     pub(super) fn owns_metadata(self, key: &str) -> bool {

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::description::{Description, Evidence};
 use super::item::{Content, Item, Placement};
 use super::pool::Pool;
-use super::writable::{Labels, Model, Writable};
+use super::writable::{Container, Labels, Model, Writable};
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{MAX_RANK, Part, Scalar};
@@ -119,6 +119,14 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
 impl Writable for Native {
     fn loaded_by(&self) -> &[&str] {
         &["microscale"]
+    }
+
+    fn container(&self) -> Container {
+        Container::FolderOrFile
+    }
+
+    fn holds_factor_lists(&self) -> bool {
+        true
     }
 
     fn holds(&self, _: Format) -> bool {

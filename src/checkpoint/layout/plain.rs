@@ -3,7 +3,7 @@
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::Writable;
+use super::writable::{Container, Writable};
 use crate::container::Scalar;
 use crate::error::Result;
 use crate::tensor::Format;
@@ -27,6 +27,14 @@ impl Description for Dense {
 impl Writable for Dense {
     fn loaded_by(&self) -> &[&str] {
         &["any program that loads the unquantized model"]
+    }
+
+    fn container(&self) -> Container {
+        Container::FolderOrFile
+    }
+
+    fn holds_dense_models(&self) -> bool {
+        true
     }
 }
 

@@ -50,9 +50,43 @@ pub(crate) struct Labels {
     pub warnings: Vec<String>,
 }
 
+/// The files that a layout lives in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Container {
+    /// safetensors files, which mean nothing without the config beside them.
+    Folder,
+    /// safetensors files that describe themselves.
+    FolderOrFile,
+    Gguf,
+}
+
 pub(crate) trait Writable {
     /// The programs that load the result.
     fn loaded_by(&self) -> &[&str];
+
+    fn container(&self) -> Container {
+        Container::Folder
+    }
+
+    /// Whether it was made for this model, and so is the one to use unless another is named.
+    fn is_usual_for(&self, _config: &Config) -> bool {
+        false
+    }
+
+    /// Whether it is a home for a model in which nothing is quantized.
+    fn holds_dense_models(&self) -> bool {
+        false
+    }
+
+    /// Whether it can tell engines to quantize activations.
+    fn declares_activations(&self) -> bool {
+        false
+    }
+
+    /// Whether NVFP4 may have a factor for each index of a tensor's outermost axis.
+    fn holds_factor_lists(&self) -> bool {
+        false
+    }
 
     fn holds(&self, format: Format) -> bool {
         self.spelling(format).is_some()

@@ -215,6 +215,10 @@ impl Checkpoint {
         find(&self.tensors, name)
     }
 
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.files.main.iter().any(|file| has_extension(file, "gguf"))
+    }
+
     /// The folder, if it was opened as one.
     pub(crate) fn folder(&self) -> Option<&Path> {
         Some(self.path()).filter(|path| path.is_dir())

@@ -10,11 +10,12 @@ use super::target::Target;
 use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::side_files::SideFiles;
-use crate::checkpoint::layout::{Activations, Item, Labels, Layout, Model, Placement};
+use crate::checkpoint::layout::{Activations, Container, Item, Labels, Layout, Model, Placement};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Metadata, Part, gguf, safetensors};
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
+use crate::tensor::Format;
 
 /// The place of one stored tensor.
 #[derive(Clone, Copy, Debug)]
@@ -75,18 +76,18 @@ impl Layout {
     ) -> Result<()> {
         let writable = self.writable()?;
         ensure!(
-            target.is_gguf() == (self == Self::GGUF),
+            target.is_gguf() == (writable.container() == Container::Gguf),
             InvalidArgument,
             "the output must end in .gguf if, and only if, its layout is gguf; it is {self}"
         );
-        let needs_config = ![Self::GGUF, Self::NATIVE, Self::DENSE].contains(&self);
+        let needs_config = writable.container() == Container::Folder;
         ensure!(
             !(needs_config && target.is_file()),
             InvalidArgument,
             "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
         );
         ensure!(
-            model.activations == Activations::Dense || self == Self::COMPRESSED_TENSORS,
+            model.activations == Activations::Dense || writable.declares_activations(),
             Unsupported,
             "layout {self} cannot declare quantized activations; compressed-tensors can"
         );
@@ -94,7 +95,8 @@ impl Layout {
     }
 
     fn explain<T>(self, result: Result<T>) -> Result<T> {
-        let way_out = if self == Self::NATIVE { "" } else { "; `--layout native` holds any model" };
+        let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
+        let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
         result.map_err(|error| {
             error.between(&format!("layout {self} cannot hold this model: "), way_out)
         })
@@ -127,7 +129,7 @@ impl Output {
         for Shard { name, members, is_indexed } in &shards {
             let own = || members.iter().map(|&member| &placements[member]);
             let parts: Vec<_> = own().flat_map(parts).collect();
-            let blueprint = if layout == Layout::GGUF {
+            let blueprint = if writable.container() == Container::Gguf {
                 gguf::blueprint(&parts, &labels.gguf_keys)?
             } else {
                 let mut metadata = labels.metadata.clone();

@@ -8,7 +8,7 @@ use super::description::{Description, Evidence};
 use super::item::{Content, Item, Placement};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Labels, Model, Writable, misfit};
+use super::writable::{Container, Labels, Model, Writable, misfit};
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::gguf::Value;
@@ -79,6 +79,14 @@ impl Description for Gguf {
 impl Writable for Gguf {
     fn loaded_by(&self) -> &[&str] {
         &["llama.cpp"]
+    }
+
+    fn container(&self) -> Container {
+        Container::Gguf
+    }
+
+    fn holds_dense_models(&self) -> bool {
+        true
     }
 
     fn holds(&self, format: Format) -> bool {
