@@ -18,9 +18,6 @@ pub(crate) use read::blocks::FactorRole;
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::plain::{convert, first_non_finite, with_float};
 pub use read::tensor_info::TensorInfo;
-#[cfg(feature = "model")]
-pub(crate) use read::window::cut;
-pub(crate) use read::window::{Geometry, Window};
 pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};
 pub use write::target::{IfExists, Target};

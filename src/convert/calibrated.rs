@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use super::plan::{Plan, Purpose};
-use crate::checkpoint::{Geometry, Item, Writer};
+use crate::checkpoint::{Item, Writer};
 use crate::error::{Locate, Result};
 use crate::family::architecture::PROJECTIONS;
 use crate::model::{Calibration, Calibrator, Replacement};
 use crate::progress::Monitor;
 use crate::tensor::ErrorStats;
+use crate::tensor::window::Geometry;
 
 impl Plan<'_> {
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {

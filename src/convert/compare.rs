@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::CodeUsage;
 use super::jobs::in_order;
-use crate::checkpoint::{Checkpoint, Geometry, TensorInfo, Window};
+use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Result, ensure, error};
+use crate::tensor::window::{Geometry, Window};
 use crate::tensor::{ErrorStats, Format};
 
 /// What [`compare`] found.

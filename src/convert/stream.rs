@@ -9,15 +9,14 @@ use super::jobs::in_order;
 use super::plan::{Plan, Purpose};
 use super::{Recipe, Report};
 use crate::block::{Encoder, NVFP4_RANGE, TensorFactor};
-use crate::checkpoint::{
-    Content, Geometry, TensorInfo, Window, Writer, convert, first_non_finite, with_float,
-};
+use crate::checkpoint::{Content, TensorInfo, Writer, convert, first_non_finite, with_float};
 use crate::container::Scalar;
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::family::fused_name;
 use crate::kernel::Backend;
 use crate::progress::{Monitor, Progress};
+use crate::tensor::window::{Geometry, Window};
 use crate::tensor::{ErrorStats, Format};
 
 /// What happens to one tensor.

@@ -8,9 +8,10 @@ use serde::Serialize;
 use super::llama::Llama;
 use super::matrix::{Matrix, largest, softmax};
 use super::{Text, WINDOW};
-use crate::checkpoint::{Checkpoint, cut};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::progress::{Monitor, Progress};
+use crate::tensor::window::cut;
 
 /// The windows that pass through the layers together.
 const BATCH: usize = 8;

@@ -10,9 +10,9 @@ use rayon::prelude::*;
 use super::matrix::Matrix;
 use super::regression::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
-use crate::checkpoint::cut;
 use crate::element::NumberType;
 use crate::error::Result;
+use crate::tensor::window::cut;
 use crate::tensor::{Format, MxTensor};
 
 /// The outputs that are rounded side by side, one in each vector lane.

@@ -9,6 +9,7 @@ mod product;
 mod quantizer;
 mod stats;
 mod swizzle;
+pub(crate) mod window;
 
 pub use format::Format;
 pub use mx_tensor::MxTensor;

@@ -1,11 +1,11 @@
 //! The one reader of block-scaled tensors, whatever layout named their parts.
 
 use super::plain::read_plain;
-use super::window::{Geometry, Window, times};
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::container::Stored;
 use crate::error::{Result, ensure};
+use crate::tensor::window::{Geometry, Window, times};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, swizzled_len, unswizzle_scales};
 
 #[derive(Clone, Debug)]

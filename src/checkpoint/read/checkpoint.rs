@@ -8,7 +8,6 @@ use memmap2::Mmap;
 use ndarray::{ArrayD, Axis};
 
 use super::tensor_info::{TensorInfo, find};
-use super::window::times;
 use crate::checkpoint::discover::folder::{Files, Weights, has_extension};
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::SideFiles;
@@ -17,6 +16,7 @@ use crate::container::{Mapper, Metadata};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::{CONFIG_FILE, Config};
+use crate::tensor::window::times;
 use crate::tensor::{MxTensor, stored_order};
 
 /// A model or a file of tensors, in any [`Layout`].

@@ -3,12 +3,12 @@
 use half::f16;
 
 use super::plain::read_plain;
-use super::window::{Window, times};
 use crate::block::packing;
 use crate::container::{Dtype, GgmlType, Scalar, Stored};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
 use crate::kernel::Backend;
+use crate::tensor::window::{Window, times};
 
 /// E4M3 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
 #[derive(Clone, Debug)]

@@ -7,11 +7,11 @@ use ndarray::{ArrayD, ArrayView2, ArrayViewMut2, ArrayViewMut3, s};
 use super::companions::decode_q8_0;
 use super::plain::{convert, first_non_finite, read_plain};
 use super::tensor_info::{Storage, TensorInfo};
-use super::window::{Geometry, Window, coordinates};
 use crate::container::zeroed;
 use crate::element::Float;
 use crate::error::{Result, error};
 use crate::kernel::Backend;
+use crate::tensor::window::{Geometry, Window, coordinates};
 
 impl TensorInfo {
     /// Replaces `values` with the rows of one of [`Self::windows`].

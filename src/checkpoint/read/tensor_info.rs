@@ -6,11 +6,11 @@ use ndarray::Axis;
 
 use super::blocks::Blocks;
 use super::companions::{Affine, Tiles};
-use super::window::{Geometry, Window};
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
 use crate::family::{Outline, Values};
 use crate::tensor::Format;
+use crate::tensor::window::{Geometry, Window};
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
 ///

@@ -13,12 +13,12 @@ use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
 use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
-use crate::checkpoint::read::window::{Geometry, Window, times};
 use crate::container::write_at;
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
 use crate::progress::Monitor;
 use crate::tensor::MxTensor;
+use crate::tensor::window::{Geometry, Window, times};
 
 /// Flushing this often keeps the last flush short, and so keeps cancelling quick.
 const FLUSH_BYTES: u64 = 64 << 20;
