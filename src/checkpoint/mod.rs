@@ -5,9 +5,9 @@ mod layout;
 mod read;
 mod write;
 
+pub(crate) use discover::folder::has_extension;
 #[cfg(feature = "hub")]
 pub(crate) use discover::folder::{INDEX_FILE, read_index};
-pub(crate) use discover::folder::{file_name, has_extension};
 #[cfg(feature = "model")]
 pub(crate) use discover::json::read_text;
 #[cfg(feature = "hub")]
@@ -20,6 +20,7 @@ pub(crate) use read::plain::{convert, first_non_finite, with_float};
 pub use read::tensor_info::TensorInfo;
 pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};
+pub(crate) use write::slots::Slots;
 pub use write::target::{IfExists, Target};
 pub(crate) use write::writer::Writer;
 

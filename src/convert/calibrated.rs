@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::plan::{Plan, Purpose};
-use crate::checkpoint::{Item, Writer};
+use super::plan::Plan;
+use super::step::Loss;
+use super::stream::Tally;
+use super::task::{Action, Task};
+use crate::checkpoint::Writer;
 use crate::error::{Locate, Result};
 use crate::family::architecture::PROJECTIONS;
 use crate::model::{Calibration, Calibrator, Replacement};
 use crate::progress::Monitor;
-use crate::tensor::ErrorStats;
-use crate::tensor::window::Geometry;
+use crate::tensor::window::{Geometry, times};
 
 impl Plan<'_> {
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
@@ -20,57 +22,77 @@ impl Plan<'_> {
             ));
         }
         self.warn("norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor");
-        let is_projection = |item: &Item| {
-            item.module().is_some_and(|module| PROJECTIONS.iter().any(|own| module.ends_with(own)))
-        };
-        for (tensor, _) in self
-            .report
-            .tensors
-            .iter_mut()
-            .zip(&self.output.items)
-            .filter(|(_, item)| is_projection(item))
-        {
-            tensor.scale_rule = None;
+        for tensor in &mut self.report.tensors {
+            let module = tensor.name.strip_suffix(".weight").unwrap_or_default();
+            if PROJECTIONS.iter().any(|projection| module.ends_with(projection)) {
+                tensor.scale_rule = None;
+            }
         }
         (self.report.calibrated, self.calibrator) = (true, Some(calibrator));
         Ok(())
     }
 
-    /// Writes what calibration makes, and returns those items with their errors.
+    /// Writes what calibration makes.
     pub(super) fn calibrate(
         &self,
         writer: &Writer<'_>,
         monitor: &Monitor<'_>,
-    ) -> Result<HashMap<usize, Option<ErrorStats>>> {
-        let (mut written, items) = (HashMap::new(), &self.output.items);
-        let (Some(calibrator), Purpose::Quantize(recipe)) = (&self.calibrator, &self.purpose)
-        else {
-            return Ok(written);
-        };
-        let quantizers = items
-            .iter()
-            .filter_map(|item| Some((&*item.name, recipe.quantizer(item.format()?))))
-            .collect();
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let Some(calibrator) = &self.calibrator else { return Ok(()) };
+        let tasks = self.groups.iter().flat_map(|group| &group.tasks);
+        let tasks: HashMap<_, _> =
+            tasks.map(|task| (self.source.behind(&task.view).name(), task)).collect();
+        let quantizers = tasks.iter().filter_map(|(&name, task)| match task.action {
+            Action::Quantize(quantizer) => Some((name, quantizer)),
+            _ => None,
+        });
         let mut write = |name: &str, replacement| {
-            let index = items
-                .binary_search_by(|item| item.name.as_str().cmp(name))
-                .expect("it is the source's");
-            match replacement {
-                Replacement::Blocks(tensor, error) => {
-                    written.insert(index, Some(error));
-                    writer.write_tensor(index, &tensor)
-                }
-                Replacement::Dense(values) => {
-                    written.insert(index, None);
-                    let geometry = Geometry::flat(values.len());
-                    writer.write_values(index, geometry, &geometry.window_of(0..1), &values)
-                }
+            let tensor = tasks[name].view.first_tensor();
+            tally.replaced.insert(tensor);
+            if let Replacement::Blocks(_, error) = replacement {
+                tally.add(Loss { tensor, error });
             }
+            write_in_place_of_source(writer, tasks[name], &replacement)
         };
-        let holds_factors = self.report.layout.writable()?.holds_factors();
-        calibrator
-            .run(self.source, &quantizers, holds_factors, monitor, &mut write)
-            .in_file(self.source.path())?;
-        Ok(written)
+        let done = calibrator.run(self.source, &quantizers.collect(), monitor, &mut write);
+        done.in_file(self.source.path())
+    }
+}
+
+/// The rows of the replacement go where the task would have put those of its source.
+fn write_in_place_of_source(
+    writer: &Writer<'_>,
+    task: &Task,
+    replacement: &Replacement,
+) -> Result<()> {
+    let geometry @ Geometry { row_len, .. } = task.view.geometry();
+    let mut landing = 0;
+    for run in task.view.runs(0..geometry.rows()) {
+        let window = geometry.window_of(landing..landing + run.rows.len());
+        landing = window.rows.end;
+        match replacement {
+            Replacement::Dense(values) => {
+                writer.write_values(
+                    &task.slots,
+                    geometry,
+                    &window,
+                    &values[times(run.rows, row_len)],
+                )?;
+            }
+            Replacement::Blocks(tensor, _) => {
+                let rows = tensor.slice_outer(run.rows)?;
+                writer.write_blocks(
+                    &task.slots,
+                    &window,
+                    rows.element_bytes(),
+                    rows.scale_bytes(),
+                )?;
+            }
+        }
+    }
+    match replacement {
+        Replacement::Blocks(tensor, _) => writer.write_factors(&task.slots, tensor.factors()),
+        Replacement::Dense(_) => Ok(()),
     }
 }

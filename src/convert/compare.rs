@@ -101,8 +101,9 @@ pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Compari
     });
     let work = |buffers: &mut [Vec<f32>; 2], (index, axis, window): (usize, usize, Window)| {
         let (pair, [expected, found]) = (pairs[index], buffers);
-        pair.0.read(axis, &window, expected)?;
-        pair.1.read(axis, &window, found)?;
+        let geometry = Geometry::new(&pair.0.shape, axis);
+        pair.0.read(geometry, &window, expected)?;
+        pair.1.read(geometry, &window, found)?;
         Ok((index, ErrorStats::of_slices(expected, found), usage_of(pair.1, &window, expected)?))
     };
     let mut usage = BTreeMap::<_, CodeUsage>::new();

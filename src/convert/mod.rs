@@ -7,12 +7,17 @@
 mod calibrated;
 mod compare;
 mod dense_type;
+mod draft;
 mod jobs;
 mod plan;
 mod recipe;
+mod relayout;
 mod report;
+mod scratch;
 mod selection;
+mod step;
 mod stream;
+mod task;
 mod usage;
 
 pub use compare::{Comparison, TensorComparison, compare};

@@ -71,7 +71,7 @@ impl Recipe {
         self
     }
 
-    pub(super) fn rule_for(&self, format: Format) -> Option<ScaleRule> {
+    fn rule_for(&self, format: Format) -> Option<ScaleRule> {
         let best = if format.element_type().bits() == 4 { ScaleRule::Even } else { ScaleRule::Mse };
         self.scale_rule.or(format.0.is_mx().then_some(best))
     }

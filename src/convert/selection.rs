@@ -5,121 +5,147 @@ use std::collections::HashMap;
 use globset::{Glob, GlobMatcher};
 
 use super::Recipe;
-use crate::checkpoint::{Item, Model, TensorInfo, Writable};
+use super::draft::Draft;
 use crate::error::{Result, ensure, error, near_misses};
-use crate::family::{Role, experts_of, fused_name};
-use crate::tensor::Format;
+use crate::family::{Role, View, experts_of, fused_name};
+use crate::tensor::{Format, Quantizer};
 
-#[derive(Clone, Debug, PartialEq)]
+/// What becomes of one tensor of the source.
+#[derive(Clone, Debug)]
 pub(super) enum Choice {
-    Quantize { format: Format, axis: usize },
+    Quantize {
+        quantizer: Quantizer,
+        axis: usize,
+    },
+    /// It keeps its codes and scales.
+    CarryOver,
+    /// It is written as plain values.
+    Dense,
+    /// The same, for a reason that the user is told.
     Keep(String),
+    /// The same, and it is an error if that rounds one.
+    DecodeExactly,
 }
 
-/// One choice for each item.
-pub(super) fn select(
-    recipe: &Recipe,
-    layout: &dyn Writable,
-    model: &Model<'_>,
-    sources: &[TensorInfo],
-    items: &[Item],
-) -> Result<Vec<Choice>> {
-    let globs =
-        recipe.patterns.iter().map(|(glob, _)| compile(glob, items)).collect::<Result<Vec<_>>>()?;
-    let last_match = |item: &Item| globs.iter().rposition(|glob| is_match(glob, item));
-    let mut asked: Vec<_> = items.iter().map(last_match).collect();
-    if layout.fuses_layers() {
-        spread_over_fused(items, &mut asked);
-    }
-    let choose = |((item, source), pattern): ((&Item, &TensorInfo), &Option<usize>)| {
-        let axis = item
-            .role
-            .input_axis(item.shape.len())
-            .map(|axis| source.plain().map_or(source.row_axis(), |_| axis));
-        let wanted = match (
-            pattern.map(|index| (&recipe.patterns[index], &globs[index])),
-            item.role.reason_to_keep(),
-        ) {
-            (Some(((_, Some(format)), _)), _) if axis.is_some() => *format,
-            (_, Some(reason)) => return Choice::Keep(reason.into()),
-            (Some(((text, _), glob)), _) if is_match(glob, item) => {
-                return Choice::Keep(format!("matches `{text}`"));
-            }
-            (Some(((text, _), _)), _) => {
-                return Choice::Keep(format!("engines fuse it with a match of `{text}`"));
-            }
-            (None, None) => recipe.format,
-        };
-        let axis = axis.expect("roles without an axis have a reason to be kept");
-        match (&item.extra_file, layout.objection(model, item, wanted, axis)) {
-            (Some(file), _) if pattern.is_none() => {
-                Choice::Keep(format!("in `{file}`, outside the model"))
-            }
-            (_, Some(objection)) => Choice::Keep(objection),
-            _ => Choice::Quantize { format: wanted, axis },
-        }
-    };
-    let choices: Vec<_> = items.iter().zip(sources).zip(&asked).map(choose).collect();
+struct Pattern<'a> {
+    text: &'a str,
+    glob: GlobMatcher,
+    /// `None` keeps.
+    format: Option<Format>,
+}
 
-    for (index, (glob, _)) in
-        recipe.patterns.iter().enumerate().filter(|(_, (_, format))| format.is_some())
+/// One choice for each tensor of the source.
+pub(super) fn select(recipe: &Recipe, draft: &Draft<'_, '_>) -> Result<Vec<Choice>> {
+    let views = &draft.views;
+    let patterns = recipe.patterns.iter().map(|(text, format)| Pattern::new(text, *format, views));
+    let patterns = patterns.collect::<Result<Vec<_>>>()?;
+    let last_match = |view| patterns.iter().rposition(|pattern| pattern.matches(view));
+    let mut asked: Vec<_> = views.iter().map(last_match).collect();
+    if draft.writable.fuses_layers() {
+        spread_over_fused(views, &mut asked);
+    }
+    let choose = |(view, asked): (&View, &Option<usize>)| {
+        choose(recipe, draft, view, asked.map(|index| &patterns[index]))
+    };
+    let choices: Vec<_> = views.iter().zip(&asked).map(choose).collect();
+
+    for (index, Pattern { text, .. }) in
+        patterns.iter().enumerate().filter(|(_, pattern)| pattern.format.is_some())
     {
-        let own: Vec<_> = (0..items.len()).filter(|&item| asked[item] == Some(index)).collect();
-        if let Some(reasons) = all_kept(&own, items, &choices).filter(|_| !own.is_empty()) {
+        let own: Vec<_> = (0..views.len()).filter(|&view| asked[view] == Some(index)).collect();
+        if let Some(reasons) = all_kept(&own, views, &choices).filter(|_| !own.is_empty()) {
             return Err(error!(
                 InvalidArgument,
-                "`{glob}` matches nothing that can be quantized{reasons}"
+                "`{text}` matches nothing that can be quantized{reasons}"
             ));
         }
     }
-    let all: Vec<_> = (0..items.len()).collect();
-    match all_kept(&all, items, &choices) {
+    let all: Vec<_> = (0..views.len()).collect();
+    match all_kept(&all, views, &choices) {
         Some(reasons) => Err(error!(InvalidArgument, "nothing is left to quantize{reasons}")),
         None => Ok(choices),
     }
 }
 
-fn is_match(glob: &GlobMatcher, item: &Item) -> bool {
-    glob.is_match(&item.name) || item.module().is_some_and(|module| glob.is_match(module))
+fn choose(
+    recipe: &Recipe,
+    draft: &Draft<'_, '_>,
+    view: &View,
+    pattern: Option<&Pattern<'_>>,
+) -> Choice {
+    let input_axis = view.role.input_axis(view.shape.len());
+    let asked = pattern.and_then(|pattern| pattern.format).filter(|_| input_axis.is_some());
+    let tensor = draft.source.behind(view);
+    if asked.is_none() {
+        let by_role = view.role.reason_to_keep().map(str::to_owned);
+        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view));
+        let by_file = || {
+            draft.source.extra_file_of(tensor).map(|file| format!("in `{file}`, outside the model"))
+        };
+        if let Some(reason) = by_role.or_else(by_pattern).or_else(by_file) {
+            return Choice::Keep(reason);
+        }
+    }
+    let axis = tensor.plain().and(input_axis).unwrap_or(view.axis);
+    let format = asked.unwrap_or(recipe.format);
+    let rows = view.clone().along(axis).expect("it is whole");
+    match draft.writable.objection(&draft.model, &rows, format) {
+        Some(objection) => Choice::Keep(objection),
+        None => Choice::Quantize { quantizer: recipe.quantizer(format), axis },
+    }
 }
 
-fn compile(text: &str, items: &[Item]) -> Result<GlobMatcher> {
-    let glob =
-        Glob::new(text).map_err(|cause| error!(InvalidArgument, "{cause}"))?.compile_matcher();
-    ensure!(
-        items.iter().any(|item| is_match(&glob, item)),
-        InvalidArgument,
-        "`{text}` matches no tensor (a pattern covers the whole name, as in `*.down_proj`){}",
-        near_misses(text, items.iter().map(|item| item.name.as_str()))
-    );
-    Ok(glob)
+impl<'a> Pattern<'a> {
+    fn new(text: &'a str, format: Option<Format>, views: &[View]) -> Result<Self> {
+        let glob = Glob::new(text).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+        let pattern = Self { text, glob: glob.compile_matcher(), format };
+        ensure!(
+            views.iter().any(|view| pattern.matches(view)),
+            InvalidArgument,
+            "`{text}` matches no tensor (a pattern covers the whole name, as in `*.down_proj`){}",
+            near_misses(text, views.iter().map(|view| view.name.as_str()))
+        );
+        Ok(pattern)
+    }
+
+    fn matches(&self, view: &View) -> bool {
+        self.glob.is_match(&view.name)
+            || view.module().is_some_and(|module| self.glob.is_match(module))
+    }
+
+    fn reason_to_keep(&self, view: &View) -> String {
+        match self.matches(view) {
+            true => format!("matches `{}`", self.text),
+            false => format!("engines fuse it with a match of `{}`", self.text),
+        }
+    }
 }
 
 /// Gives all weights that an engine fuses the last pattern that matched any of them.
-fn spread_over_fused(items: &[Item], asked: &mut [Option<usize>]) {
-    let group = |item: &Item| {
-        let group = experts_of(&item.name).map(str::to_owned).or_else(|| fused_name(&item.name));
-        group.filter(|_| matches!(item.role, Role::Linear | Role::Experts(_)))
+fn spread_over_fused(views: &[View], asked: &mut [Option<usize>]) {
+    let group = |view: &View| {
+        let group = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));
+        group.filter(|_| matches!(view.role, Role::Linear | Role::Experts(_)))
     };
     let mut by_group = HashMap::<_, usize>::new();
-    for (item, pattern) in items.iter().zip(&*asked) {
-        if let (Some(pattern), Some(group)) = (*pattern, group(item)) {
+    for (view, pattern) in views.iter().zip(&*asked) {
+        if let (Some(pattern), Some(group)) = (*pattern, group(view)) {
             let last = by_group.entry(group).or_default();
             *last = pattern.max(*last);
         }
     }
-    for (item, pattern) in items.iter().zip(asked) {
-        *pattern = group(item).and_then(|group| by_group.get(&group).copied()).or(*pattern);
+    for (view, pattern) in views.iter().zip(asked) {
+        *pattern = group(view).and_then(|group| by_group.get(&group).copied()).or(*pattern);
     }
 }
 
 /// If all of these are kept, the reasons of the largest, to append to a message.
-fn all_kept(indices: &[usize], items: &[Item], choices: &[Choice]) -> Option<String> {
+fn all_kept(indices: &[usize], views: &[View], choices: &[Choice]) -> Option<String> {
     let reason = |&index: &usize| match &choices[index] {
-        Choice::Keep(reason) => Some((&items[index], reason)),
-        Choice::Quantize { .. } => None,
+        Choice::Keep(reason) => Some((&views[index], reason)),
+        _ => None,
     };
     let mut kept = indices.iter().map(reason).collect::<Option<Vec<_>>>()?;
-    kept.sort_by_key(|(item, _)| std::cmp::Reverse(item.shape.iter().product::<usize>()));
-    Some(kept.iter().take(3).map(|(item, reason)| format!("; `{}`: {reason}", item.name)).collect())
+    kept.sort_by_key(|(view, _)| std::cmp::Reverse(view.len()));
+    Some(kept.iter().take(3).map(|(view, reason)| format!("; `{}`: {reason}", view.name)).collect())
 }

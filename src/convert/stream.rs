@@ -1,36 +1,19 @@
-//! Running a plan: read a window, transform it, write it.
+//! Running a plan: the steps of all its tasks, on the current pool.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 
-use half::{bf16, f16};
-
+use super::Report;
 use super::jobs::in_order;
-use super::plan::{Plan, Purpose};
-use super::{Recipe, Report};
-use crate::block::{Encoder, NVFP4_RANGE, TensorFactor};
-use crate::checkpoint::{Content, TensorInfo, Writer, convert, first_non_finite, with_float};
-use crate::container::Scalar;
-use crate::element::Float;
-use crate::error::{Result, ensure, error};
-use crate::family::fused_name;
-use crate::kernel::Backend;
+use super::plan::Plan;
+use super::scratch::Scratch;
+use super::step::{Loss, Step};
+use super::task::{Action, Group, Task};
+use crate::block::{Encoder, TensorFactor};
+use crate::checkpoint::{Checkpoint, Writer};
+use crate::error::Result;
 use crate::progress::{Monitor, Progress};
-use crate::tensor::window::{Geometry, Window};
-use crate::tensor::{ErrorStats, Format};
-
-/// What happens to one tensor.
-enum Step {
-    /// Its bytes are copied.
-    Copy,
-    /// Its values are written in a wide float type.
-    Decode,
-    /// Its codes and scales are carried over.
-    Repack,
-    Quantize(Encoder, usize),
-    /// Calibration has written it.
-    Done,
-}
+use crate::tensor::ErrorStats;
 
 impl Plan<'_> {
     /// Writes the output.
@@ -56,256 +39,102 @@ impl Plan<'_> {
     }
 }
 
+/// What has been written so far, by the index of each source tensor.
+pub(super) struct Tally {
+    pub errors: Vec<Option<ErrorStats>>,
+    /// The tensors that calibration has replaced.
+    pub replaced: HashSet<usize>,
+}
+
+impl Tally {
+    pub fn add(&mut self, Loss { tensor, error }: Loss) {
+        self.errors[tensor] = Some(self.errors[tensor].unwrap_or_default() + error);
+    }
+}
+
+/// A task that is yet to be written, with an encoder for each of its factors if it quantizes.
+struct Pending<'a> {
+    task: &'a Task,
+    encoders: Vec<Encoder>,
+}
+
 fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
+    let source = plan.source;
     let writer = Writer::new(&plan.output)?;
-    let tensors = plan.source.tensors();
+    let mut tally = Tally { errors: vec![None; source.tensors().len()], replaced: HashSet::new() };
     #[cfg(feature = "model")]
-    let calibrated = plan.calibrate(&writer, monitor)?;
-    #[cfg(not(feature = "model"))]
-    let calibrated = HashMap::new();
+    plan.calibrate(&writer, monitor, &mut tally)?;
 
-    let steps = steps(&plan, &calibrated, monitor)?;
-    let mut errors: Vec<Option<ErrorStats>> =
-        (0..tensors.len()).map(|index| calibrated.get(&index).copied().flatten()).collect();
-    let pending = || steps.iter().enumerate().filter(|(_, step)| !matches!(step, Step::Done));
-    let size = |index: usize, step: &Step| match step {
-        Step::Copy => tensors[index].stored_bytes() as usize,
-        _ => tensors[index].len(),
-    };
-    monitor.start("writing", pending().map(|(index, step)| size(index, step)).sum())?;
-    for (index, step) in pending() {
-        let (tensor, geometry) = (&tensors[index], tensors[index].geometry());
-        let factors = match (step, tensor.blocks()) {
-            (Step::Quantize(encoder, _), _) => vec![TensorFactor::Multiply(encoder.factor)],
-            (Step::Repack, Some(blocks)) => {
-                tensor.blame(blocks.factors(geometry, 0..geometry.rows()))?
-            }
-            _ => continue,
-        };
-        tensor.blame(writer.write_factors(index, &factors))?;
+    let is_pending = |task: &Task| !tally.replaced.contains(&task.view.first_tensor());
+    let amaxes = measure(source, &plan.groups, is_pending, monitor)?;
+    let mut pending = Vec::new();
+    for (group, amaxes) in plan.groups.iter().zip(&amaxes) {
+        for task in group.tasks.iter().filter(|task| is_pending(task)) {
+            let encoders = start(task, amaxes, &writer);
+            pending.push(Pending { task, encoders: source.behind(&task.view).blame(encoders)? });
+        }
     }
-    let jobs = pending().flat_map(|(index, step)| {
-        let windows: Box<dyn Iterator<Item = Window> + Send> = match step {
-            Step::Copy => Box::new(Geometry::flat(size(index, step)).windows(1)),
-            Step::Quantize(_, axis) => Box::new(tensors[index].windows(*axis)),
-            _ => Box::new(tensors[index].windows(tensors[index].row_axis())),
-        };
-        windows.map(move |window| (index, window))
+
+    monitor.start("writing", pending.iter().map(|own| Step::total_size(own.task)).sum())?;
+    let steps = pending.iter().flat_map(|Pending { task, encoders }| {
+        Step::all(source, task).map(move |step| (step, encoders))
     });
-    let work = |scratch: &mut Scratch, (index, window): (usize, Window)| {
-        monitor.advance(window.len())?;
-        let job =
-            Job { plan: &plan, writer: &writer, index, tensor: &tensors[index], window: &window };
-        Ok((index, job.tensor.blame(job.run(&steps[index], scratch))?))
+    let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<Encoder>)| {
+        monitor.advance(step.size())?;
+        step.run(&writer, encoders, scratch)
     };
-    in_order(jobs, work, |(index, error)| {
-        errors[index] = error.map(|error| errors[index].unwrap_or_default() + error);
-    })?;
+    in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))?;
     writer.finish(monitor)?;
-    Ok(plan.report.with_errors(errors))
+    Ok(plan.report.with_errors(tally.errors))
 }
 
-fn steps(
-    plan: &Plan<'_>,
-    done: &HashMap<usize, Option<ErrorStats>>,
-    monitor: &Monitor<'_>,
-) -> Result<Vec<Step>> {
-    let tensors = plan.source.tensors();
-    let group = |index: usize| {
-        fused_name(&tensors[index].name).unwrap_or_else(|| tensors[index].name.clone())
-    };
-    let mut amax = HashMap::<_, f32>::new();
-    if matches!(plan.purpose, Purpose::Quantize(_))
-        && plan.report.layout.writable()?.holds_factors()
-    {
-        let is_nvfp4 = |index: &usize| plan.output.items[*index].format() == Some(Format::NVFP4);
-        let measured: Vec<_> = (0..tensors.len())
-            .filter(|index| is_nvfp4(index) && !done.contains_key(index))
-            .collect();
-        measure(tensors, &measured, monitor, |index, found| {
-            let largest = amax.entry(group(index)).or_default();
-            *largest = largest.max(found);
-        })?;
-    }
-    let quantize = |recipe: &Recipe, index, format| {
-        recipe.quantizer(format).encoder(|| amax.get(&group(index)).copied().unwrap_or(NVFP4_RANGE))
-    };
-    let step = |index: usize| {
-        Ok(match (plan.output.items[index].content, &plan.purpose) {
-            _ if done.contains_key(&index) => Step::Done,
-            (Content::Blocks { format, axis, .. }, Purpose::Quantize(recipe)) => {
-                Step::Quantize(quantize(recipe, index, format)?, axis)
-            }
-            (Content::Blocks { .. }, _) => Step::Repack,
-            _ if tensors[index].dtype() == Some(plan.output.dtype(index)) => Step::Copy,
-            _ => Step::Decode,
-        })
-    };
-    (0..tensors.len()).map(step).collect()
-}
-
-/// Reports the largest magnitude of each window. What is not finite is found when it is quantized.
+/// For each group, the largest magnitude under each of its factors.
 fn measure(
-    tensors: &[TensorInfo],
-    indices: &[usize],
+    source: &Checkpoint,
+    groups: &[Group],
+    is_pending: impl Fn(&Task) -> bool,
     monitor: &Monitor<'_>,
-    mut found: impl FnMut(usize, f32) + Send,
-) -> Result<()> {
-    if indices.is_empty() {
-        return Ok(());
+) -> Result<Vec<Vec<f32>>> {
+    let mut amaxes = vec![Vec::new(); groups.len()];
+    let mut measured = Vec::new();
+    for (index, group) in groups.iter().enumerate() {
+        for task in group.tasks.iter().filter(|task| is_pending(task)) {
+            if matches!(task.action, Action::Quantize(quantizer) if quantizer.needs_amax()) {
+                let count = amaxes[index].len().max(task.slots.factor_count());
+                amaxes[index].resize(count, 0.0_f32);
+                measured.push((index, task));
+            }
+        }
     }
-    monitor.start("measuring", indices.iter().map(|&index| tensors[index].len()).sum())?;
-    let windows = |&index: &usize| {
-        tensors[index].windows(tensors[index].row_axis()).map(move |window| (index, window))
+    if measured.is_empty() {
+        return Ok(amaxes);
+    }
+    monitor.start("measuring", measured.iter().map(|(_, task)| Step::total_size(task)).sum())?;
+    let steps = measured
+        .iter()
+        .flat_map(|&(group, task)| Step::all(source, task).map(move |step| (group, step)));
+    let work = |scratch: &mut Scratch, (group, step): (usize, Step<'_>)| {
+        monitor.advance(step.size())?;
+        Ok((group, step.factor_index(), step.amax(scratch)?))
     };
-    let work = |scratch: &mut Scratch, (index, window): (usize, Window)| {
-        monitor.advance(window.len())?;
-        let tensor = &tensors[index];
-        let amax = with_float!(tensor.dtype().unwrap_or(Scalar::F32.into()), T => {
-            let [values, _] = T::buffers(&mut scratch.floats);
-            tensor.read(tensor.row_axis(), &window, values)?;
-            amax(values)
-        });
-        Ok((index, if amax.is_finite() { amax } else { 0.0 }))
-    };
-    in_order(indices.iter().flat_map(windows), work, |(index, amax)| found(index, amax))
+    in_order(steps, work, |(group, factor, amax)| {
+        amaxes[group][factor] = amax.max(amaxes[group][factor]);
+    })?;
+    Ok(amaxes)
 }
 
-fn amax<T: Float>(values: &[T]) -> f32 {
-    Backend::current().amax(T::erase(values)) as f32
-}
-
-/// A thread's buffers, which stay in its cache from one window to the next.
-#[derive(Default)]
-struct Scratch {
-    floats: Floats,
-    elements: Vec<u8>,
-    scales: Vec<u8>,
-}
-
-type Floats = ([Vec<bf16>; 2], [Vec<f16>; 2], [Vec<f32>; 2], [Vec<f64>; 2]);
-
-trait Buffered: Float {
-    fn buffers(floats: &mut Floats) -> &mut [Vec<Self>; 2];
-}
-
-macro_rules! impl_buffered {
-    ($($float:ty => $field:tt),+) => {$(
-        impl Buffered for $float {
-            fn buffers(floats: &mut Floats) -> &mut [Vec<Self>; 2] {
-                &mut floats.$field
-            }
+/// Writes a task's factors, and returns the encoders that go with them.
+fn start(task: &Task, amaxes: &[f32], writer: &Writer<'_>) -> Result<Vec<Encoder>> {
+    match &task.action {
+        Action::Quantize(quantizer) => {
+            let encoder = |index: usize| quantizer.encoder(|| amaxes[index]);
+            let encoders =
+                (0..task.slots.factor_count()).map(encoder).collect::<Result<Vec<_>>>()?;
+            let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
+            writer.write_factors(&task.slots, &factors.collect::<Vec<_>>())?;
+            Ok(encoders)
         }
-    )+};
-}
-
-impl_buffered!(bf16 => 0, f16 => 1, f32 => 2, f64 => 3);
-
-/// One window of one tensor.
-struct Job<'a> {
-    plan: &'a Plan<'a>,
-    writer: &'a Writer<'a>,
-    index: usize,
-    tensor: &'a TensorInfo,
-    window: &'a Window,
-}
-
-impl Job<'_> {
-    fn run(&self, step: &Step, scratch: &mut Scratch) -> Result<Option<ErrorStats>> {
-        let Self { writer, index, tensor, window, .. } = *self;
-        match (step, tensor.plain(), tensor.blocks()) {
-            (Step::Quantize(encoder, axis), ..) => {
-                let dtype = tensor.dtype().unwrap_or(Scalar::F32.into());
-                return with_float!(dtype, T => self.quantize::<T>(encoder, *axis, scratch))
-                    .map(Some);
-            }
-            (Step::Copy, Some(stored), _) => {
-                scratch.elements.resize(window.len(), 0);
-                stored.read_into(window.columns.start, &mut scratch.elements)?;
-                writer.write_bytes(index, window.columns.start, &scratch.elements)?;
-            }
-            (Step::Repack, _, Some(blocks)) => {
-                let read = blocks.read(tensor.geometry(), window)?;
-                writer.write_blocks(index, window, read.element_bytes(), read.scale_bytes())?;
-            }
-            _ => with_float!(self.plan.output.dtype(index), T => self.decode::<T>(scratch))?,
-        }
-        Ok(None)
-    }
-
-    fn decode<T: Buffered>(&self, scratch: &mut Scratch) -> Result<()> {
-        let Self { writer, index, tensor, window, .. } = *self;
-        let [values, _] = T::buffers(&mut scratch.floats);
-        tensor.read(tensor.row_axis(), window, values)?;
-        if matches!(self.plan.purpose, Purpose::Relayout) {
-            let (mut exact, mut rounded) = (Vec::<f32>::new(), vec![0.0_f32; values.len()]);
-            tensor.read(tensor.row_axis(), window, &mut exact)?;
-            convert(values, &mut rounded)?;
-            let is_exact = tensor.plain().is_some() || exact == rounded;
-            ensure!(
-                is_exact,
-                Unsupported,
-                "this layout holds it dense, and {} would round it",
-                T::NAME
-            );
-        }
-        writer.write_values(index, tensor.geometry(), window, values)
-    }
-
-    fn quantize<T: Buffered>(
-        &self,
-        encoder: &Encoder,
-        axis: usize,
-        scratch: &mut Scratch,
-    ) -> Result<ErrorStats> {
-        let Self { writer, index, tensor, window, .. } = *self;
-        let Scratch { floats, elements, scales } = scratch;
-        let [values, decoded] = T::buffers(floats);
-        tensor.read(axis, window, values)?;
-        decoded.resize(values.len(), T::default());
-
-        // Rows of whole blocks are one run; a ragged row is a run of its own.
-        let (format, backend, row_len) =
-            (Format(encoder.format), Backend::current(), window.columns.len());
-        let run_len =
-            if row_len.is_multiple_of(format.block_len()) { values.len() } else { row_len };
-        let ((run_bytes, run_blocks), runs) = (format.plane_sizes(run_len), values.len() / run_len);
-        elements.resize(runs * run_bytes, 0);
-        scales.resize(runs * run_blocks, 0);
-        let planes = elements.chunks_mut(run_bytes).zip(scales.chunks_mut(run_blocks));
-        for ((elements, scales), (values, decoded)) in
-            planes.zip(values.chunks(run_len).zip(decoded.chunks_mut(run_len)))
-        {
-            backend.quantize(encoder, T::erase(values), 0, elements, scales);
-            backend.dequantize(
-                format.0,
-                elements,
-                scales,
-                TensorFactor::Multiply(encoder.factor),
-                T::erase_mut(decoded),
-            );
-        }
-
-        // One scan finds both a bad weight and one that rounds past its own type.
-        if let Some(decoded_at) = first_non_finite(decoded) {
-            let (at, cause) = match first_non_finite(values) {
-                Some(at) => (
-                    at,
-                    "cannot be quantized; repair it, or leave the tensor dense with --keep".into(),
-                ),
-                None => (
-                    decoded_at,
-                    format!("would decode past the range of {}; try --scale-rule floor", T::NAME),
-                ),
-            };
-            return Err(error!(
-                NonFinite,
-                "{:?} at {:?} {cause}",
-                values[at],
-                tensor.place(axis, window, at)
-            ));
-        }
-        writer.write_blocks(index, window, elements, scales)?;
-        Ok(ErrorStats::of_slices(values, decoded))
+        Action::Repack(factors) => writer.write_factors(&task.slots, factors).map(|()| Vec::new()),
+        Action::Copy | Action::Decode | Action::DecodeExactly => Ok(Vec::new()),
     }
 }

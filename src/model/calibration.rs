@@ -102,7 +102,6 @@ impl Calibrator {
         &self,
         checkpoint: &Checkpoint,
         quantizers: &HashMap<&str, Quantizer>,
-        holds_factors: bool,
         monitor: &Monitor<'_>,
         emit: &mut dyn FnMut(&str, Replacement) -> Result<()>,
     ) -> Result<()> {
@@ -115,7 +114,7 @@ impl Calibrator {
         };
         let mut streams = Streams { quantized: original.clone(), original };
         let (architecture, mut job) =
-            (&model.architecture, Job { checkpoint, quantizers, holds_factors, monitor, emit });
+            (&model.architecture, Job { checkpoint, quantizers, monitor, emit });
         let (head_len, group) = (architecture.head_len, architecture.heads / architecture.kv_heads);
         let value_channel =
             |channel: usize| channel / head_len / group * head_len + channel % head_len;

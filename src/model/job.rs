@@ -19,7 +19,6 @@ pub(crate) enum Replacement {
 pub(super) struct Job<'a, 'm> {
     pub checkpoint: &'a Checkpoint,
     pub quantizers: &'a HashMap<&'a str, Quantizer>,
-    pub holds_factors: bool,
     pub monitor: &'a Monitor<'m>,
     pub emit: &'a mut dyn FnMut(&str, Replacement) -> Result<()>,
 }

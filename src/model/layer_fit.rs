@@ -9,7 +9,6 @@ use super::layer::{Half, Linear};
 use super::matrix::{Matrix, for_columns, gram, mean_square, product, row_mean_squares};
 use super::regression::Regression;
 use super::rounding::round;
-use crate::block::NVFP4_RANGE;
 use crate::error::{Locate, Result};
 use crate::tensor::ErrorStats;
 
@@ -96,7 +95,7 @@ fn fit_projections<const N: usize>(
     // Engines fuse these projections, so they share NVFP4's factor.
     let amax = ideals.iter().fold(0.0_f32, |amax, (ideal, ..)| amax.max(ideal.norm_max()));
     for (ideal, regression, quantizer, linear) in ideals {
-        let encoder = quantizer.encoder(|| if job.holds_factors { amax } else { NVFP4_RANGE })?;
+        let encoder = quantizer.encoder(|| amax)?;
         job.monitor.advance(0)?;
         let tensor = round(&ideal, &regression, &encoder)?;
         let (decoded, mut error) = (tensor.dequantize::<f32>(), ErrorStats::default());

@@ -55,7 +55,11 @@ impl<'a> Llama<'a> {
                 InvalidFile,
                 "the tokenizer gave token {token}, but the model has {len}"
             );
-            table.read(1, &table.geometry().window_of(token..token + 1), &mut row)?;
+            table.read(
+                table.geometry(),
+                &table.geometry().window_of(token..token + 1),
+                &mut row,
+            )?;
             stream.col_as_slice_mut(column).copy_from_slice(&row);
         }
         Ok(stream)
@@ -120,13 +124,13 @@ impl<'a> Llama<'a> {
         let (axis, geometry, mut values) = (tensor.row_axis(), tensor.geometry(), Vec::new());
         let mut matrix = Matrix::zeros(geometry.row_len, geometry.rows());
         for window in tensor.windows(axis) {
-            tensor.read::<f32>(axis, &window, &mut values)?;
+            tensor.read::<f32>(geometry, &window, &mut values)?;
             if let Some(at) = first_non_finite(&values) {
                 return tensor.blame(Err(error!(
                     NonFinite,
                     "has {} at {:?}",
                     values[at],
-                    tensor.place(axis, &window, at)
+                    tensor.place(geometry, &window, at)
                 )));
             }
             for (row, values) in window.rows.clone().zip(values.chunks(window.columns.len())) {

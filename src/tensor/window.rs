@@ -23,9 +23,11 @@ pub(crate) struct Window {
 }
 
 impl Geometry {
-    /// With rows along `axis`. A scalar is one row of one element.
+    /// With rows along `axis`. Past the last axis, as in a scalar, each element is a row.
     pub fn new(shape: &[usize], axis: usize) -> Self {
-        let Some(&row_len) = shape.get(axis) else { return Self::flat(1) };
+        let Some(&row_len) = shape.get(axis) else {
+            return Self { outer: shape.iter().product(), row_len: 1, inner: 1 };
+        };
         Self {
             outer: shape[..axis].iter().product(),
             row_len,
@@ -49,11 +51,16 @@ impl Geometry {
     /// Windows that cover the tensor in order. None crosses an index of `outer` where rows are
     /// strided, nor a border between `parts` equal parts.
     pub fn windows(self, parts: usize) -> impl Iterator<Item = Window> + Send {
+        self.windows_over(self, parts)
+    }
+
+    /// The same, in a size that also suits the tensor which the rows are read from.
+    pub fn windows_over(self, source: Self, parts: usize) -> impl Iterator<Item = Window> + Send {
         let rows = if self.row_len == 0 { 0 } else { self.rows() };
-        let (limit, group) = match self.inner {
-            1 => (WINDOW_LEN, rows / parts.max(1)),
-            inner => (TRANSPOSED_WINDOW_LEN, inner.min(rows / parts.max(1))),
-        };
+        let is_strided = self.inner != 1 || source.inner != 1;
+        let limit = if is_strided { TRANSPOSED_WINDOW_LEN } else { WINDOW_LEN };
+        let part = rows / parts.max(1);
+        let group = if self.inner == 1 { part } else { part.min(self.inner) };
         let step = (limit / self.row_len.max(1)).max(1);
         let bands = cut(0..rows, group.max(1)).flat_map(move |group| cut(group, step));
         bands.flat_map(move |rows| {

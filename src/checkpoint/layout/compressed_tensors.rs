@@ -13,7 +13,7 @@ use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::{Config, pair_of_sizes};
-use crate::family::{Role, is_surely_embedding, tower_of};
+use crate::family::{Role, View, is_surely_embedding, tower_of};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
@@ -108,10 +108,10 @@ impl Writable for CompressedTensors {
         true
     }
 
-    fn check_model(&self, model: &Model<'_>, items: &[Item]) -> Result<()> {
+    fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
         model.config()?;
         ensure!(
-            items.iter().all(|item| item.role != Role::Conv1d),
+            views.iter().all(|view| view.role != Role::Conv1d),
             Unsupported,
             "its loaders quantize only Linear layers, and this model has GPT-2's Conv1D layers, \
              whose weights are [in, out]"
@@ -119,21 +119,15 @@ impl Writable for CompressedTensors {
         Ok(())
     }
 
-    fn objection(
-        &self,
-        model: &Model<'_>,
-        item: &Item,
-        format: Format,
-        axis: usize,
-    ) -> Option<String> {
+    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<String> {
         let is_tied = model.config.is_some_and(|config| config.get("tie_word_embeddings") == true);
-        match item.role {
+        match view.role {
             Role::Experts(_) => Some("fused experts, which this layout cannot hold".into()),
             Role::Head if is_tied => Some("the output head is tied to the embeddings".into()),
-            _ if item.role == Role::Embedding || item.shape.len() != 2 => {
+            _ if view.role == Role::Embedding || view.shape.len() != 2 => {
                 Some("this layout holds only linear layers".into())
             }
-            _ => misfit(item, axis, &self.spelling(format)?, format.block_len()),
+            _ => misfit(view, &self.spelling(format)?, format.block_len()),
         }
     }
 

@@ -11,7 +11,7 @@ use super::spelling::{Arrangement, Spelling};
 use super::writable::{Labels, Model, Writable, misfit};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, Role};
+use crate::family::{Config, Role, View};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
@@ -61,15 +61,15 @@ impl Writable for GptOss {
         true
     }
 
-    fn check_model(&self, model: &Model<'_>, _: &[Item]) -> Result<()> {
+    fn check_model(&self, model: &Model<'_>, _: &[View]) -> Result<()> {
         let found = model.config()?.model_type();
         ensure!(found == "gpt_oss", Unsupported, "it is for model type `gpt_oss`, not `{found}`");
         Ok(())
     }
 
-    fn objection(&self, _: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
-        match item.role {
-            Role::Experts(_) => misfit(item, axis, &self.spelling(format)?, format.block_len()),
+    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
+        match view.role {
+            Role::Experts(_) => misfit(view, &self.spelling(format)?, format.block_len()),
             _ => Some("this layout quantizes only experts".into()),
         }
     }

@@ -45,14 +45,12 @@ pub(crate) struct Placement {
     pub elements: Part,
     pub scales: Option<Part>,
     pub factors: Option<(Part, FactorRole)>,
-    /// Within each run of this many rows, the two halves are stored interleaved.
-    pub interleaved_rows: Option<usize>,
     /// A key and its text, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
 }
 
 impl From<Part> for Placement {
     fn from(elements: Part) -> Self {
-        Self { elements, scales: None, factors: None, interleaved_rows: None, metadata: None }
+        Self { elements, scales: None, factors: None, metadata: None }
     }
 }

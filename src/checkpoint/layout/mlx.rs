@@ -12,7 +12,7 @@ use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Role, experts_of};
+use crate::family::{Role, View, experts_of};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -103,14 +103,9 @@ impl Writable for Mlx {
         &["mlx-lm"]
     }
 
-    /// mlx-lm accepts `global_scale` on stacked experts only.
-    fn holds_factors(&self) -> bool {
-        false
-    }
-
-    fn check_model(&self, model: &Model<'_>, items: &[Item]) -> Result<()> {
+    fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
         model.config()?;
-        for item in items {
+        for item in views {
             let name = &item.name;
             ensure!(
                 item.role != Role::Conv1d,
@@ -129,6 +124,7 @@ impl Writable for Mlx {
         Ok(())
     }
 
+    /// mlx-lm accepts `global_scale` on stacked experts only.
     fn spelling(&self, format: Format) -> Option<Spelling> {
         let found = self.spellings().into_iter().find(|spelling| spelling.format == format);
         found.map(|spelling| Spelling { factor: None, ..spelling })

@@ -125,10 +125,6 @@ impl Writable for Native {
         Container::FolderOrFile
     }
 
-    fn holds_factor_lists(&self) -> bool {
-        true
-    }
-
     fn holds(&self, _: Format) -> bool {
         true
     }

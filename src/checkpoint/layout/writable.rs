@@ -6,8 +6,8 @@ use super::item::{Content, Item, Placement};
 use super::spelling::Spelling;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
-use crate::family::Role;
 use crate::family::{CONFIG_FILE, Config};
+use crate::family::{Role, View};
 use crate::tensor::Format;
 
 /// What a checkpoint tells an engine to do with the inputs of its quantized layers.
@@ -83,18 +83,8 @@ pub(crate) trait Writable {
         false
     }
 
-    /// Whether NVFP4 may have a factor for each index of a tensor's outermost axis.
-    fn holds_factor_lists(&self) -> bool {
-        false
-    }
-
     fn holds(&self, format: Format) -> bool {
         self.spelling(format).is_some()
-    }
-
-    /// Whether NVFP4 may have a factor other than 1.
-    fn holds_factors(&self) -> bool {
-        true
     }
 
     /// Whether its engines fuse layers, which must then share a format.
@@ -103,19 +93,18 @@ pub(crate) trait Writable {
     }
 
     /// Refuses a model that it cannot hold, whichever tensors are quantized.
-    fn check_model(&self, _model: &Model<'_>, _items: &[Item]) -> Result<()> {
+    fn check_model(&self, _model: &Model<'_>, _views: &[View]) -> Result<()> {
         Ok(())
     }
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
-    fn objection(
-        &self,
-        _model: &Model<'_>,
-        item: &Item,
-        format: Format,
-        axis: usize,
-    ) -> Option<String> {
-        self.spelling(format).and_then(|spelling| misfit(item, axis, &spelling, format.block_len()))
+    fn objection(&self, _model: &Model<'_>, view: &View, format: Format) -> Option<String> {
+        self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
+    }
+
+    /// The tensors that its engines expect, made of those of the source.
+    fn arrange(&self, _model: &Model<'_>, views: Vec<View>) -> Result<Vec<View>> {
+        Ok(views)
     }
 
     fn place(&self, _model: &Model<'_>, item: &Item) -> Result<Placement> {
@@ -141,16 +130,12 @@ pub(crate) trait Writable {
 }
 
 /// Why a tensor does not have the name, the axis or the width that a spelling needs.
-pub(super) fn misfit(
-    item: &Item,
-    axis: usize,
-    spelling: &Spelling,
-    unit_len: usize,
-) -> Option<String> {
-    let width = item.shape[axis];
-    if matches!(item.role, Role::Experts(_)) && !item.name.ends_with(spelling.dense) {
+pub(super) fn misfit(view: &View, spelling: &Spelling, unit_len: usize) -> Option<String> {
+    let width = view.shape[view.axis];
+    if matches!(view.role, Role::Experts(_)) && !view.name.ends_with(spelling.dense) {
         Some("fused experts, which this layout cannot hold".into())
-    } else if !item.name.ends_with(spelling.dense) || spelling.axis(item.shape.len()) != Some(axis)
+    } else if !view.name.ends_with(spelling.dense)
+        || spelling.axis(view.shape.len()) != Some(view.axis)
     {
         Some("not a weight that this layout can hold".into())
     } else if !width.is_multiple_of(unit_len) {

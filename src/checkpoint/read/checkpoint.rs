@@ -8,7 +8,7 @@ use memmap2::Mmap;
 use ndarray::{ArrayD, Axis};
 
 use super::tensor_info::{TensorInfo, find};
-use crate::checkpoint::discover::folder::{Files, Weights, has_extension};
+use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
@@ -217,6 +217,11 @@ impl Checkpoint {
 
     pub(crate) fn is_gguf(&self) -> bool {
         self.files.main.iter().any(|file| has_extension(file, "gguf"))
+    }
+
+    /// The name of a tensor's file, if that stands outside the index.
+    pub(crate) fn extra_file_of(&self, tensor: &TensorInfo) -> Option<String> {
+        self.files.extra.iter().find(|path| *path == tensor.path()).map(|path| file_name(path))
     }
 
     /// The folder, if it was opened as one.

@@ -19,18 +19,18 @@ impl TensorInfo {
     /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
     pub(crate) fn read<T: Float>(
         &self,
-        axis: usize,
+        geometry: Geometry,
         window: &Window,
         values: &mut Vec<T>,
     ) -> Result<()> {
         values.resize(window.len(), T::default());
-        let geometry = Geometry::new(&self.shape, axis);
         let decoded = self.decode(geometry, window, values).and_then(|()| {
             let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten()
             else {
                 return Ok(());
             };
-            let (value, place, float) = (values[index], self.place(axis, window, index), T::NAME);
+            let (value, place, float) =
+                (values[index], self.place(geometry, window, index), T::NAME);
             Err(match value.widen().is_nan() {
                 true => error!(NonFinite, "decodes to NaN at {place:?}"),
                 false => error!(NonFinite, "the value at {place:?} is beyond the range of {float}"),
@@ -40,9 +40,13 @@ impl TensorInfo {
     }
 
     /// The index along each axis of a window's element.
-    pub(crate) fn place(&self, axis: usize, window: &Window, index: usize) -> Vec<usize> {
+    pub(crate) fn place(&self, geometry: Geometry, window: &Window, index: usize) -> Vec<usize> {
         let (row, column) = window.locate(index);
-        coordinates(&self.shape, Geometry::new(&self.shape, axis).position(row, column))
+        self.coordinates(geometry.position(row, column))
+    }
+
+    pub(super) fn coordinates(&self, position: usize) -> Vec<usize> {
+        coordinates(&self.shape, position)
     }
 
     pub(crate) fn check_decodable(&self) -> Result<()> {
@@ -112,7 +116,7 @@ impl TensorInfo {
             if window.rows.is_empty() {
                 continue;
             }
-            self.read(axis, &window, &mut buffer)?;
+            self.read(self.geometry(), &window, &mut buffer)?;
             let (first, count) = (window.rows.start - rows.start, window.rows.len());
             let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
                 .expect("sized for it");

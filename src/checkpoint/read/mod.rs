@@ -6,3 +6,4 @@ pub(super) mod companions;
 pub(super) mod decode;
 pub(super) mod plain;
 pub(super) mod tensor_info;
+mod view;

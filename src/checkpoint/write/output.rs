@@ -5,35 +5,20 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use super::slots::{BlockRows, Slot, Slots};
 use super::staging::Destination;
 use super::target::Target;
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::side_files::SideFiles;
-use crate::checkpoint::layout::{Activations, Container, Item, Labels, Layout, Model, Placement};
-use crate::checkpoint::read::blocks::FactorRole;
-use crate::container::{Dtype, Metadata, Part, gguf, safetensors};
+use crate::checkpoint::layout::{
+    Activations, Container, Content, Item, Labels, Layout, Model, Placement,
+};
+use crate::container::{Metadata, Part, gguf, safetensors};
 use crate::error::{Locate, Result, ensure};
-use crate::family::CONFIG_FILE;
+use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
-
-/// The place of one stored tensor.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Slot {
-    pub file: usize,
-    pub offset: u64,
-    pub bytes: u64,
-    pub dtype: Dtype,
-}
-
-/// The places of an item's parts.
-#[derive(Debug)]
-pub(crate) struct Slots {
-    pub elements: Slot,
-    pub scales: Option<Slot>,
-    pub factors: Option<(Slot, FactorRole)>,
-    pub interleaved_rows: Option<usize>,
-}
 
 #[derive(Debug)]
 pub(crate) struct OutputFile {
@@ -45,10 +30,8 @@ pub(crate) struct OutputFile {
 
 #[derive(Debug)]
 pub(crate) struct Output {
-    pub items: Vec<Item>,
-    pub(crate) slots: Vec<Slots>,
     pub(crate) files: Vec<OutputFile>,
-    pub(crate) derived: Vec<(Slot, Vec<f32>)>,
+    pub(super) derived: Vec<(Slot, Vec<f32>)>,
     /// The files to copy: from where, and to which path within the output.
     pub(crate) copies: Vec<(PathBuf, PathBuf)>,
     pub(crate) is_file: bool,
@@ -66,13 +49,24 @@ pub(crate) struct Origin<'a> {
     pub paths: Vec<PathBuf>,
 }
 
+impl<'a> Origin<'a> {
+    pub fn of(source: &Checkpoint, model: Model<'a>) -> Result<Self> {
+        let side_files = source.side_files()?;
+        let mut paths = vec![source.path().to_owned()];
+        paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
+        let beside = side_files.copied.iter().chain(&side_files.skipped);
+        paths.extend(beside.map(|path| source.path().join(path)));
+        Ok(Self { model, metadata: source.metadata.clone(), side_files, paths })
+    }
+}
+
 impl Layout {
     /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
     pub(crate) fn check_model(
         self,
         target: &Target,
         model: &Model<'_>,
-        items: &[Item],
+        views: &[View],
     ) -> Result<()> {
         let writable = self.writable()?;
         ensure!(
@@ -91,10 +85,11 @@ impl Layout {
             Unsupported,
             "layout {self} cannot declare quantized activations; compressed-tensors can"
         );
-        self.explain(writable.check_model(model, items))
+        self.explain(writable.check_model(model, views))
     }
 
-    fn explain<T>(self, result: Result<T>) -> Result<T> {
+    /// Says, of a refusal, which layout made it and what would work.
+    pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
         let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
         let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
         result.map_err(|error| {
@@ -104,20 +99,21 @@ impl Layout {
 }
 
 impl Output {
-    /// The layout must have [checked](Layout::check_model) the items, and have no objections.
+    /// The layout must have [checked](Layout::check_model) the model, and have no objections.
+    /// The slots are those of the items, in their order.
     pub fn new(
         target: &Target,
         layout: Layout,
-        items: Vec<Item>,
+        items: &[Item],
         origin: &Origin<'_>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Vec<Slots>)> {
         let destination = Destination::new(target, &origin.paths)?;
         let (writable, model) = (layout.writable()?, &origin.model);
         let mut labels = Labels { metadata: origin.metadata.clone(), ..Labels::default() };
         labels.metadata.insert("format".into(), "pt".into());
         labels.config = model.config.cloned().unwrap_or_default();
         labels.config.remove_quantization();
-        layout.explain(writable.label(model, &items, &mut labels))?;
+        layout.explain(writable.label(model, items, &mut labels))?;
 
         let place = |item: &Item| layout.explain(writable.place(model, item).in_tensor(&item.name));
         let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
@@ -125,7 +121,7 @@ impl Output {
         check_names_differ(&placements)?;
 
         let (mut files, mut slots, mut index) = (Vec::new(), Vec::new(), BTreeMap::new());
-        let shards = shards(target, &items, &placements);
+        let shards = shards(target, items, &placements);
         for Shard { name, members, is_indexed } in &shards {
             let own = || members.iter().map(|&member| &placements[member]);
             let parts: Vec<_> = own().flat_map(parts).collect();
@@ -141,12 +137,17 @@ impl Output {
                 let offset = offsets.next().expect("one for each part");
                 Slot { file: files.len(), offset, bytes: part.bytes(), dtype: part.dtype }
             };
-            slots.extend(members.iter().copied().zip(own().map(|placement| Slots {
-                elements: slot(&placement.elements),
-                scales: placement.scales.as_ref().map(&mut slot),
-                factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
-                interleaved_rows: placement.interleaved_rows,
-            })));
+            slots.extend(members.iter().zip(own()).map(|(&member, placement)| {
+                (
+                    member,
+                    Slots {
+                        elements: slot(&placement.elements),
+                        scales: placement.scales.as_ref().map(&mut slot),
+                        factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
+                        blocks: items.get(member).and_then(block_rows),
+                    },
+                )
+            }));
             index.extend(
                 parts.iter().filter(|_| *is_indexed).map(|part| (&part.name, (name, part.bytes()))),
             );
@@ -184,40 +185,26 @@ impl Output {
         let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
         let copies =
             copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
-        Ok(Self {
-            items,
-            slots,
+        let output = Self {
             files,
             derived,
             copies,
             is_file: target.is_file(),
             destination,
             warnings: labels.warnings,
-        })
-    }
-
-    /// The bytes that an item takes, with its scales and factors.
-    pub fn stored_bytes(&self, item: usize) -> u64 {
-        let Slots { elements, scales, factors, .. } = &self.slots[item];
-        elements.bytes
-            + scales.map_or(0, |slot| slot.bytes)
-            + factors.map_or(0, |(slot, _)| slot.bytes)
-    }
-
-    /// What the number means that is stored for an item's factor, if it has one.
-    pub fn factor_role(&self, item: usize) -> Option<FactorRole> {
-        self.slots[item].factors.map(|(_, role)| role)
-    }
-
-    /// The type that a plain item is stored in.
-    pub fn dtype(&self, item: usize) -> Dtype {
-        self.slots[item].elements.dtype
+        };
+        Ok((output, slots))
     }
 
     /// The size of the files that hold tensors.
     pub fn weight_bytes(&self) -> u64 {
         self.files.iter().filter(|file| !file.name.ends_with(".json")).map(|file| file.len).sum()
     }
+}
+
+fn block_rows(item: &Item) -> Option<BlockRows> {
+    let Content::Blocks { format, axis, .. } = item.content else { return None };
+    Some(BlockRows { format, row_len: item.shape[axis] })
 }
 
 fn check_names_differ(placements: &[Placement]) -> Result<()> {

@@ -3,6 +3,7 @@
 use ndarray::{ArrayBase, ArrayRef, ArrayViewD, Data, Dimension};
 
 use super::output::{Origin, Output};
+use super::slots::Slots;
 use super::target::Target;
 use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
@@ -20,7 +21,7 @@ pub struct TensorRef<'a>(Box<dyn Savable + 'a>);
 
 trait Savable: std::fmt::Debug + Send + Sync {
     fn describe(&self) -> (&[usize], Content);
-    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()>;
+    fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()>;
 }
 
 impl Savable for &MxTensor {
@@ -30,8 +31,8 @@ impl Savable for &MxTensor {
         (self.shape(), Content::Blocks { format, axis, factor_count, factor_role })
     }
 
-    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()> {
-        writer.write_tensor(item, self)
+    fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
+        writer.write_tensor(slots, self)
     }
 }
 
@@ -40,10 +41,10 @@ impl<T: Float> Savable for ArrayViewD<'_, T> {
         (self.shape(), Content::Plain(scalar_of::<T>().into()))
     }
 
-    fn write(&self, writer: &Writer<'_>, item: usize) -> Result<()> {
+    fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
         let values = self.as_standard_layout();
         writer.write_bytes(
-            item,
+            slots,
             0,
             bytemuck::cast_slice(values.as_slice().expect("in standard layout")),
         )
@@ -123,11 +124,11 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
         }
     };
     let items: Vec<_> = tensors.iter().map(item).collect();
-    layout.check_model(target, &Model::default(), &items)?;
-    let output = Output::new(target, layout, items, &Origin::default())?;
+    layout.check_model(target, &Model::default(), &[])?;
+    let (output, slots) = Output::new(target, layout, &items, &Origin::default())?;
     let writer = Writer::new(&output)?;
-    for (item, (name, tensor)) in tensors.iter().enumerate() {
-        tensor.0.write(&writer, item).in_tensor(name)?;
+    for ((name, tensor), slots) in tensors.iter().zip(&slots) {
+        tensor.0.write(&writer, slots).in_tensor(name)?;
     }
     writer.finish(&Monitor::silent())
 }

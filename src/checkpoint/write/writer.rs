@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::output::{Output, Slot};
+use super::output::Output;
+use super::slots::{BlockRows, Slot, Slots};
 use super::staging::Staging;
 use crate::block::TensorFactor;
-use crate::checkpoint::layout::Content;
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
@@ -46,54 +46,29 @@ impl<'a> Writer<'a> {
         Ok(writer)
     }
 
-    /// Writes bytes of a plain item that are already of its stored type.
-    pub fn write_bytes(&self, item: usize, start: usize, bytes: &[u8]) -> Result<()> {
-        let slots = &self.output.slots[item];
-        let Some(run_len) = slots.interleaved_rows else {
-            return self.write(slots.elements, start, bytes);
-        };
-        let row_bytes = slots.elements.bytes as usize / self.output.items[item].shape[0];
-        let (mut position, mut rest) = (start, bytes);
-        while !rest.is_empty() {
-            let (row, column, half) = (position / row_bytes, position % row_bytes, run_len / 2);
-            let moved = row - row % run_len + row % half * 2 + row % run_len / half;
-            let piece;
-            (piece, rest) = rest.split_at(rest.len().min(row_bytes - column));
-            self.write(slots.elements, moved * row_bytes + column, piece)?;
-            position += piece.len();
-        }
-        Ok(())
+    /// Writes bytes that are already of the stored type.
+    pub fn write_bytes(&self, slots: &Slots, start: usize, bytes: &[u8]) -> Result<()> {
+        self.write(slots.elements, start, bytes)
     }
 
-    /// Writes a window of a plain item whose stored type is a wide float.
+    /// Writes a window of a tensor whose stored type is a wide float.
     pub fn write_values<T: Float>(
         &self,
-        item: usize,
+        slots: &Slots,
         geometry: Geometry,
         window: &Window,
         values: &[T],
     ) -> Result<()> {
-        let dtype = self.output.dtype(item);
-        if dtype != scalar_of::<T>() {
-            return with_float!(dtype, Stored => {
+        if slots.dtype() != scalar_of::<T>() {
+            return with_float!(slots.dtype(), Stored => {
                 let mut converted = vec![Stored::default(); values.len()];
                 convert(values, &mut converted)?;
-                self.write_stored_values(item, geometry, window, &converted)
+                self.write_values(slots, geometry, window, &converted)
             });
         }
-        self.write_stored_values(item, geometry, window, values)
-    }
-
-    fn write_stored_values<T: Float>(
-        &self,
-        item: usize,
-        geometry: Geometry,
-        window: &Window,
-        values: &[T],
-    ) -> Result<()> {
         let write = |column, run: &[T]| {
             let start = geometry.position(window.rows.start, column) * size_of::<T>();
-            self.write_bytes(item, start, bytemuck::cast_slice(run))
+            self.write_bytes(slots, start, bytemuck::cast_slice(run))
         };
         if geometry.inner == 1 {
             return write(window.columns.start, values);
@@ -107,33 +82,31 @@ impl<'a> Writer<'a> {
             .try_for_each(|(column, run)| write(column, run))
     }
 
-    /// Writes a window of an item's blocks.
+    /// Writes a window of a tensor's blocks.
     pub fn write_blocks(
         &self,
-        item: usize,
+        slots: &Slots,
         window: &Window,
         elements: &[u8],
         scales: &[u8],
     ) -> Result<()> {
-        let (planned, slots) = (&self.output.items[item], &self.output.slots[item]);
-        let Content::Blocks { format, axis, .. } = planned.content else {
-            unreachable!("planned as blocks")
-        };
-        let row_len = planned.shape[axis];
+        let BlockRows { format, row_len } = slots.blocks.expect("it was planned as blocks");
         let Some(scale_slot) = slots.scales else {
             let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
             ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
-            let start = slots.elements.dtype.bytes(window.units(row_len, 1).start);
-            return self.write_bytes(item, start, &ggml::interleave(format, elements, scales));
+            let start = slots.dtype().bytes(window.units(row_len, 1).start);
+            return self.write_bytes(slots, start, &ggml::interleave(format, elements, scales));
         };
         let blocks = window.units(row_len, format.block_len());
         self.write(scale_slot, blocks.start, scales)?;
         self.write(slots.elements, times(blocks, format.0.element_bytes()).start, elements)
     }
 
-    pub fn write_factors(&self, item: usize, factors: &[TensorFactor]) -> Result<()> {
-        let Some((slot, role)) = self.output.slots[item].factors else { return Ok(()) };
-        let stored: Vec<_> = factors.iter().map(|&factor| role.store(factor)).collect();
+    /// Writes a factor for each place, or the same one in all.
+    pub fn write_factors(&self, slots: &Slots, factors: &[TensorFactor]) -> Result<()> {
+        let Some((slot, role)) = slots.factors else { return Ok(()) };
+        let each = factors.iter().cycle().take(slots.factor_count());
+        let stored: Vec<_> = each.map(|&factor| role.store(factor)).collect();
         ensure!(
             stored.iter().all(|factor| factor.is_finite()),
             NonFinite,
@@ -142,13 +115,13 @@ impl<'a> Writer<'a> {
         self.write(slot, 0, bytemuck::cast_slice(&stored))
     }
 
-    /// Writes all of an item.
-    pub fn write_tensor(&self, item: usize, tensor: &MxTensor) -> Result<()> {
+    /// Writes all of a tensor.
+    pub fn write_tensor(&self, slots: &Slots, tensor: &MxTensor) -> Result<()> {
         check_scales(tensor.format(), tensor.scale_bytes())?;
         let geometry = Geometry::new(tensor.shape(), tensor.block_axis().index());
         let window = geometry.window_of(0..geometry.rows());
-        self.write_blocks(item, &window, tensor.element_bytes(), tensor.scale_bytes())?;
-        self.write_factors(item, tensor.factors())
+        self.write_blocks(slots, &window, tensor.element_bytes(), tensor.scale_bytes())?;
+        self.write_factors(slots, tensor.factors())
     }
 
     /// Opens the file each time, so that the number of shards is not bound by that of handles.

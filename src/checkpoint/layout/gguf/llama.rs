@@ -1,11 +1,11 @@
 //! The names and hyperparameters that llama.cpp wants for its `llama` architecture.
 
-use crate::checkpoint::layout::{Item, Labels};
+use crate::checkpoint::layout::Labels;
 use crate::container::gguf::Value;
 use crate::container::{Part, Scalar};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::Config;
 use crate::family::architecture::Architecture;
+use crate::family::{Config, View};
 
 const OUTER_NAMES: [(&str, &str); 3] =
     [("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];
@@ -22,7 +22,7 @@ const LAYER_NAMES: [(&str, &str); 9] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
-pub(super) fn check(config: &Config, items: &[Item]) -> Result<()> {
+pub(super) fn check(config: &Config, views: &[View]) -> Result<()> {
     let found = config.model_type();
     let is_llama = ["llama", "mistral"].contains(&found);
     ensure!(
@@ -35,13 +35,16 @@ pub(super) fn check(config: &Config, items: &[Item]) -> Result<()> {
         architecture.sliding_window.is_some_and(|window| window < architecture.context_len);
     ensure!(!is_windowed, Unsupported, "llama.cpp would ignore the config's `sliding_window`");
     let shapes: std::collections::HashMap<_, _> =
-        items.iter().map(|item| (&*item.name, &*item.shape)).collect();
+        views.iter().map(|view| (&*view.name, &*view.shape)).collect();
     architecture.check_tensors(|name| shapes.get(name).copied())
 }
 
-/// The tensor's name in GGUF; for queries and keys, also the length of a head, because ggml
-/// rotates neighbours where transformers rotates halves.
-pub(super) fn rename(config: &Config, item: &Item) -> Result<(String, Option<usize>)> {
+pub(super) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
+    let head_len = Architecture::new(config)?.head_len;
+    views.into_iter().map(|view| rename(view, head_len)).collect()
+}
+
+fn rename(item: View, head_len: usize) -> Result<View> {
     let look_up = |names: &[(&str, &'static str)], module: &str| {
         names.iter().find(|row| row.0 == module).map(|row| row.1)
     };
@@ -56,15 +59,13 @@ pub(super) fn rename(config: &Config, item: &Item) -> Result<(String, Option<usi
     };
     let unknown = || error!(Unsupported, "llama.cpp's llama has no place for it");
     let (name, is_rotated) = rename().ok_or_else(unknown).in_tensor(&item.name)?;
-    let head_len = Architecture::new(config)?.head_len;
-    let is_heads = item.shape.first().is_some_and(|rows| rows.is_multiple_of(head_len));
-    ensure!(
-        !is_rotated || is_heads,
-        InvalidFile,
-        "shape {:?} is not heads of {head_len}",
-        item.shape
-    );
-    Ok((name, is_rotated.then_some(head_len)))
+    if !is_rotated {
+        return Ok(item.named(name));
+    }
+    // ggml rotates neighbours where transformers rotates halves.
+    let rows = item.along(1).ok_or_else(unknown)?;
+    let halves = [0, 1].map(|half| rows.dealt(half, 2, head_len / 2));
+    Ok(View::merged(&halves, 1).in_shape(rows.shape, 1).named(name))
 }
 
 pub(super) fn label(config: &Config, labels: &mut Labels) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::gguf::Value;
 use crate::container::{Dtype, GgmlType, Part, Scalar};
 use crate::error::{Result, ensure, error};
-use crate::family::Role;
+use crate::family::{Role, View};
 use crate::tensor::Format;
 
 pub(super) struct Gguf;
@@ -93,19 +93,23 @@ impl Writable for Gguf {
         dtype_of(format).is_some()
     }
 
-    fn check_model(&self, model: &Model<'_>, items: &[Item]) -> Result<()> {
-        llama::check(model.config()?, items)
+    fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
+        llama::check(model.config()?, views)
     }
 
-    fn objection(&self, _: &Model<'_>, item: &Item, format: Format, axis: usize) -> Option<String> {
-        if format == Format::NVFP4 && matches!(item.role, Role::Embedding | Role::Head) {
+    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
+        if format == Format::NVFP4 && matches!(view.role, Role::Embedding | Role::Head) {
             return Some("llama.cpp has no nvfp4 factor for embeddings or the output head".into());
         }
-        misfit(item, axis, &Spelling::usual(format), dtype_of(format)?.unit_len())
+        misfit(view, &Spelling::usual(format), dtype_of(format)?.unit_len())
     }
 
-    fn place(&self, model: &Model<'_>, item: &Item) -> Result<Placement> {
-        let (name, interleaved_rows) = llama::rename(model.config()?, item)?;
+    fn arrange(&self, model: &Model<'_>, views: Vec<View>) -> Result<Vec<View>> {
+        llama::arrange(model.config()?, views)
+    }
+
+    fn place(&self, _: &Model<'_>, item: &Item) -> Result<Placement> {
+        let name = &item.name;
         let dtype = match item.content {
             Content::Blocks { format, .. } => {
                 dtype_of(format).ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?
@@ -124,9 +128,9 @@ impl Writable for Gguf {
                 }
             }
         };
-        let factor = (Part::new(factor_name(&name), Scalar::F32, [1]), FactorRole::Multiply);
+        let factor = (Part::new(factor_name(name), Scalar::F32, [1]), FactorRole::Multiply);
         let factors = (item.format() == Some(Format::NVFP4)).then_some(factor);
-        Ok(Placement { factors, interleaved_rows, ..Part::new(name, dtype, &*item.shape).into() })
+        Ok(Placement { factors, ..Part::new(name, dtype, &*item.shape).into() })
     }
 
     fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {

@@ -1,0 +1,195 @@
+//! Reading a [`View`], by gathering its rows from the stored tensors.
+
+use std::ops::Range;
+
+use super::checkpoint::Checkpoint;
+use super::tensor_info::TensorInfo;
+use crate::block::TensorFactor;
+use crate::container::Dtype;
+use crate::element::Float;
+use crate::error::{Result, ensure};
+use crate::family::{Source, View, roles};
+use crate::tensor::window::{Window, cut, times};
+use crate::tensor::{Format, MxTensor};
+
+/// All that a window of a view needs of one stored tensor, so that it takes one read.
+struct Span {
+    source: Source,
+    window: Window,
+    /// Stored rows, and the row of the view's window at which they land.
+    moves: Vec<(Range<usize>, usize)>,
+}
+
+impl Span {
+    fn all(view: &View, window: &Window) -> Vec<Self> {
+        let mut spans = Vec::<Self>::new();
+        let mut landing = 0;
+        for run in view.runs(window.rows.clone()) {
+            let moved = (run.rows.clone(), landing);
+            landing += run.rows.len();
+            let Some(span) = spans.iter_mut().find(|span| span.source == run.source) else {
+                let window = Window { rows: run.rows, columns: window.columns.clone() };
+                spans.push(Self { source: run.source, window, moves: vec![moved] });
+                continue;
+            };
+            let covered = &mut span.window.rows;
+            *covered = covered.start.min(run.rows.start)..covered.end.max(run.rows.end);
+            span.moves.push(moved);
+        }
+        spans
+    }
+
+    /// The only span, if it is the view's window as it stands.
+    fn direct(spans: &[Self]) -> Option<&Self> {
+        spans.first().filter(|span| spans.len() == 1 && span.moves.len() == 1)
+    }
+
+    fn scatter<T: Copy>(&self, read: &[T], gathered: &mut [T]) {
+        let (first, width) = (self.window.rows.start, read.len() / self.window.rows.len());
+        for (rows, landing) in &self.moves {
+            let own = &read[times(rows.start - first..rows.end - first, width)];
+            gathered[landing * width..][..own.len()].copy_from_slice(own);
+        }
+    }
+}
+
+impl Checkpoint {
+    /// Each tensor as it is stored, with its role.
+    pub(crate) fn views(&self) -> Vec<View> {
+        let outlines: Vec<_> = self.tensors().iter().map(TensorInfo::outline).collect();
+        let roles = roles(&outlines, self.config.is_some());
+        let view = |(index, tensor): (usize, &TensorInfo)| {
+            View::new(index, &tensor.name, &tensor.shape, tensor.row_axis(), roles[index])
+        };
+        self.tensors().iter().enumerate().map(view).collect()
+    }
+
+    /// The stored tensor that speaks for a view, in errors and about its type.
+    pub(crate) fn behind(&self, view: &View) -> &TensorInfo {
+        &self.tensors()[view.first_tensor()]
+    }
+
+    /// The windows that a view can be read in, cut also between `parts` equal parts.
+    pub(crate) fn windows(
+        &self,
+        view: &View,
+        parts: usize,
+    ) -> impl Iterator<Item = Window> + Send + use<> {
+        view.windows(parts.max(self.factor_count(view)))
+    }
+
+    /// Replaces `values` with those of a window.
+    pub(crate) fn read_values<T: Float>(
+        &self,
+        view: &View,
+        window: &Window,
+        values: &mut Vec<T>,
+    ) -> Result<()> {
+        let read = |span: &Span, values: &mut Vec<T>| {
+            self.tensors()[span.source.tensor].read(span.source.geometry, &span.window, values)
+        };
+        let spans = Span::all(view, window);
+        if let Some(span) = Span::direct(&spans) {
+            return read(span, values);
+        }
+        values.resize(window.len(), T::default());
+        let mut buffer = Vec::new();
+        for span in &spans {
+            read(span, &mut buffer)?;
+            span.scatter(&buffer, values);
+        }
+        Ok(())
+    }
+
+    /// The type of a view, if all of it is stored as plain values of one type.
+    pub(crate) fn dtype_of(&self, view: &View) -> Option<Dtype> {
+        let dtype = self.behind(view).dtype()?;
+        let agrees = |source: &Source| self.tensors()[source.tensor].dtype() == Some(dtype);
+        view.sources().iter().all(agrees).then_some(dtype)
+    }
+
+    /// The format of a view, if all of it is stored in blocks of one format along its rows.
+    pub(crate) fn format_of(&self, view: &View) -> Option<Format> {
+        let format = self.behind(view).format()?;
+        let agrees = |source: Source| {
+            let tensor = &self.tensors()[source.tensor];
+            tensor.format() == Some(format) && tensor.geometry() == source.geometry
+        };
+        view.sources().into_iter().all(agrees).then_some(format)
+    }
+
+    /// A window of a view that has a [format](Self::format_of), as a matrix.
+    pub(crate) fn read_codes(&self, view: &View, window: &Window) -> Result<MxTensor> {
+        let read = |span: &Span| {
+            let tensor = &self.tensors()[span.source.tensor];
+            let blocks = tensor.blocks().expect("the view has a format");
+            tensor.blame(blocks.read(span.source.geometry, &span.window))
+        };
+        let spans = Span::all(view, window);
+        if let Some(span) = Span::direct(&spans) {
+            return read(span);
+        }
+        let format = self.behind(view).format().expect("the view has a format");
+        let (row_bytes, row_blocks) = format.plane_sizes(window.columns.len());
+        let mut elements = vec![0; window.rows.len() * row_bytes];
+        let mut scales = vec![0; window.rows.len() * row_blocks];
+        let mut factors = vec![TensorFactor::ONE; window.rows.len()];
+        for span in &spans {
+            let matrix = read(span)?;
+            span.scatter(matrix.element_bytes(), &mut elements);
+            span.scatter(matrix.scale_bytes(), &mut scales);
+            let each_row = matrix.factors().iter().cycle().take(span.window.rows.len());
+            span.scatter(&each_row.copied().collect::<Vec<_>>(), &mut factors);
+        }
+        let shape = [window.rows.len(), window.columns.len()];
+        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
+    }
+
+    /// A whole tensor's own factors; once rows have been moved, one for each matrix.
+    pub(crate) fn read_factors(&self, view: &View) -> Result<Vec<TensorFactor>> {
+        let stored = |source: Source, rows| {
+            let tensor = &self.tensors()[source.tensor];
+            let blocks = tensor.blocks().expect("the view has a format");
+            tensor.blame(blocks.factors(source.geometry, rows))
+        };
+        let (geometry, first) = (view.geometry(), self.behind(view));
+        if let Some(tensor) = view.whole() {
+            return stored(Source { tensor, geometry }, 0..geometry.rows());
+        } else if first.format().is_some_and(|format| format.0.is_mx()) {
+            return Ok(vec![TensorFactor::ONE]);
+        }
+        let of_matrix = |rows: Range<usize>| {
+            let mut factors = Vec::new();
+            for span in Span::all(view, &geometry.window_of(rows)) {
+                factors.extend(stored(span.source, span.window.rows)?);
+            }
+            factors.dedup();
+            ensure!(
+                factors.len() == 1,
+                Unsupported,
+                "would share `{}` with rows that have another nvfp4 factor; `quantize` requantizes it",
+                view.name
+            );
+            Ok(factors[0])
+        };
+        let matrices = cut(0..geometry.rows(), geometry.rows() / view.matrices());
+        first.blame(matrices.map(of_matrix).collect())
+    }
+
+    fn factor_count(&self, view: &View) -> usize {
+        view.whole().map_or(1, |tensor| self.tensors()[tensor].factor_count())
+    }
+
+    /// The stored tensor that holds an element of a window, and the element's index in it.
+    pub(crate) fn locate(
+        &self,
+        view: &View,
+        window: &Window,
+        index: usize,
+    ) -> (&TensorInfo, Vec<usize>) {
+        let (row, column) = window.locate(index);
+        let run = view.runs(row..row + 1).remove(0);
+        let tensor = &self.tensors()[run.source.tensor];
+        (tensor, tensor.coordinates(run.source.geometry.position(run.rows.start, column)))
+    }
+}

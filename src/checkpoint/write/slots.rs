@@ -1,0 +1,57 @@
+//! Where the bytes of one tensor go.
+
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::container::Dtype;
+use crate::tensor::Format;
+
+/// The place of one stored tensor.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slot {
+    pub file: usize,
+    pub offset: u64,
+    pub bytes: u64,
+    pub dtype: Dtype,
+}
+
+/// The places of an item's parts.
+#[derive(Debug)]
+pub(crate) struct Slots {
+    pub(super) elements: Slot,
+    /// Blocks that have none keep their scales among their elements.
+    pub(super) scales: Option<Slot>,
+    pub(super) factors: Option<(Slot, FactorRole)>,
+    pub(super) blocks: Option<BlockRows>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct BlockRows {
+    pub format: Format,
+    pub row_len: usize,
+}
+
+impl Slots {
+    pub fn format(&self) -> Option<Format> {
+        self.blocks.map(|blocks| blocks.format)
+    }
+
+    /// The type that the elements are stored in.
+    pub fn dtype(&self) -> Dtype {
+        self.elements.dtype
+    }
+
+    /// The size of all parts.
+    pub fn bytes(&self) -> u64 {
+        let parts = [Some(self.elements), self.scales, self.factors.map(|(slot, _)| slot)];
+        parts.iter().flatten().map(|slot| slot.bytes).sum()
+    }
+
+    /// What the numbers mean that are stored for the factors, if there is a place for any.
+    pub fn factor_role(&self) -> Option<FactorRole> {
+        self.factors.map(|(_, role)| role)
+    }
+
+    /// The equal parts of the tensor that have a factor each.
+    pub fn factor_count(&self) -> usize {
+        self.factors.map_or(1, |(slot, _)| slot.bytes as usize / size_of::<f32>())
+    }
+}

@@ -1,0 +1,85 @@
+//! What it takes for codes and scales to mean the same in another layout.
+
+use super::draft::Draft;
+use super::selection::Choice;
+use super::task::{Action, Group, Task};
+use crate::block::TensorFactor;
+use crate::checkpoint::{FactorRole, Layout, Slots, Writable};
+use crate::error::{Error, Result, error};
+use crate::family::{Role, View};
+
+/// How a tensor of the source is held in the draft's layout, without loss.
+pub(super) fn carry_over(draft: &Draft<'_, '_>, view: &View) -> Result<Choice> {
+    let tensor = draft.source.behind(view);
+    if tensor.plain().is_some() {
+        return Ok(Choice::Dense);
+    }
+    let Some(format) = tensor.format() else {
+        return Err(lossy(
+            draft.layout,
+            &format!("it is {}, which is only read", tensor.encoding()),
+        ));
+    };
+    draft.layout.check_format(format)?;
+    match draft.writable.objection(&draft.model, view, format) {
+        None => Ok(Choice::CarryOver),
+        // MLX quantizes embeddings, which others hold dense.
+        Some(_) if matches!(view.role, Role::Embedding | Role::Head) => Ok(Choice::DecodeExactly),
+        Some(objection) => Err(lossy(draft.layout, &objection)),
+    }
+}
+
+pub(super) fn check_factors_fit(
+    factors: &[TensorFactor],
+    slots: &Slots,
+    layout: Layout,
+) -> Result<()> {
+    let fit = match slots.factor_role() {
+        None => factors.iter().all(|factor| factor.apply(1.0) == 1.0),
+        Some(_) => factors.len() == 1 || factors.len() == slots.factor_count(),
+    };
+    if fit {
+        Ok(())
+    } else {
+        Err(lossy(layout, "that layout has no place for its nvfp4 tensor factor"))
+    }
+}
+
+fn lossy(layout: Layout, why: &str) -> Error {
+    error!(
+        Unsupported,
+        "cannot be converted to {layout} without loss: {why}; `quantize` requantizes it"
+    )
+}
+
+/// The same codes and scales may still not mean quite the same in another layout.
+pub(super) fn meaning_warnings(groups: &[Group], layout: &dyn Writable) -> Vec<String> {
+    let is_inverted = |task: &Task| {
+        let roles = carried_factors(task).map(FactorRole::fitting).zip(task.slots.factor_role());
+        roles.is_some_and(|(own, stored)| own != stored)
+    };
+    let mut warnings = Vec::new();
+    if groups.iter().flat_map(|group| &group.tasks).any(is_inverted) {
+        warnings.push(
+            "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23"
+                .into(),
+        );
+    }
+    if layout.fuses_layers() && groups.iter().any(is_uneven) {
+        warnings.push(
+            "layers that vLLM fuses differ in format or factor, so it would misread them; `quantize` avoids that".into(),
+        );
+    }
+    warnings
+}
+
+/// Whether weights that an engine fuses come with different formats or factors.
+fn is_uneven(group: &Group) -> bool {
+    group.tasks.array_windows().any(|[a, b]| {
+        a.slots.format() != b.slots.format() || carried_factors(a) != carried_factors(b)
+    })
+}
+
+fn carried_factors(task: &Task) -> Option<&[TensorFactor]> {
+    if let Action::Repack(factors) = &task.action { Some(factors) } else { None }
+}

@@ -1,0 +1,197 @@
+//! One window of one task: read it, transform it, write it.
+
+use super::scratch::{Buffered, Scratch};
+use super::task::{Action, Task};
+use crate::block::{Encoder, TensorFactor};
+use crate::checkpoint::{Checkpoint, Writer, convert, first_non_finite, with_float};
+use crate::container::{Dtype, Scalar};
+use crate::element::Float;
+use crate::error::{Error, Result, ensure, error};
+use crate::kernel::Backend;
+use crate::tensor::window::{Geometry, Window};
+use crate::tensor::{ErrorStats, Format};
+
+/// The error that quantizing gave some rows of a source tensor.
+pub(super) struct Loss {
+    pub tensor: usize,
+    pub error: ErrorStats,
+}
+
+pub(super) struct Step<'a> {
+    source: &'a Checkpoint,
+    task: &'a Task,
+    window: Window,
+}
+
+impl<'a> Step<'a> {
+    pub fn all(source: &'a Checkpoint, task: &'a Task) -> impl Iterator<Item = Self> + Send {
+        let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
+            Action::Copy => Box::new(Geometry::flat(Self::total_size(task)).windows(1)),
+            _ => Box::new(source.windows(&task.view, task.slots.factor_count())),
+        };
+        windows.map(move |window| Self { source, task, window })
+    }
+
+    /// The sum of the [sizes](Self::size) of a task's steps.
+    pub fn total_size(task: &Task) -> usize {
+        if matches!(task.action, Action::Copy) {
+            task.slots.bytes() as usize
+        } else {
+            task.view.len()
+        }
+    }
+
+    /// Its share of the progress.
+    pub fn size(&self) -> usize {
+        self.window.len()
+    }
+
+    /// Which of the task's factors its rows are under.
+    pub fn factor_index(&self) -> usize {
+        self.window.rows.start * self.task.slots.factor_count() / self.task.view.geometry().rows()
+    }
+
+    /// The largest magnitude. What is not finite is left to be found when it is quantized.
+    pub fn amax(&self, scratch: &mut Scratch) -> Result<f32> {
+        let amax = with_float!(self.source_type(), T => {
+            let [values, _] = T::buffers(&mut scratch.floats);
+            self.source.read_values(&self.task.view, &self.window, values)?;
+            largest_magnitude(values)
+        });
+        Ok(if amax.is_finite() { amax } else { 0.0 })
+    }
+
+    /// `encoders` has one for each factor of a task that quantizes.
+    pub fn run(
+        &self,
+        writer: &Writer<'_>,
+        encoders: &[Encoder],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Loss>> {
+        let done = match self.task.action {
+            Action::Quantize(_) => {
+                let encoder = &encoders[self.factor_index()];
+                with_float!(self.source_type(), T => self.quantize::<T>(writer, encoder, scratch))
+            }
+            Action::Copy => self.copy(writer, &mut scratch.elements).map(|()| Vec::new()),
+            Action::Repack(_) => self.repack(writer).map(|()| Vec::new()),
+            Action::Decode | Action::DecodeExactly => {
+                with_float!(self.task.slots.dtype(), T => self.decode::<T>(writer, scratch))
+                    .map(|()| Vec::new())
+            }
+        };
+        self.source.behind(&self.task.view).blame(done)
+    }
+
+    /// The narrowest type that holds every value of the source.
+    fn source_type(&self) -> Dtype {
+        self.source.dtype_of(&self.task.view).unwrap_or(Scalar::F32.into())
+    }
+
+    fn copy(&self, writer: &Writer<'_>, bytes: &mut Vec<u8>) -> Result<()> {
+        let stored = self.source.behind(&self.task.view).plain().expect("it was planned as a copy");
+        bytes.resize(self.window.len(), 0);
+        stored.read_into(self.window.columns.start, bytes)?;
+        writer.write_bytes(&self.task.slots, self.window.columns.start, bytes)
+    }
+
+    fn repack(&self, writer: &Writer<'_>) -> Result<()> {
+        let read = self.source.read_codes(&self.task.view, &self.window)?;
+        writer.write_blocks(
+            &self.task.slots,
+            &self.window,
+            read.element_bytes(),
+            read.scale_bytes(),
+        )
+    }
+
+    fn decode<T: Buffered>(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<()> {
+        let Task { view, action, slots } = self.task;
+        let [values, _] = T::buffers(&mut scratch.floats);
+        self.source.read_values(view, &self.window, values)?;
+        if matches!(action, Action::DecodeExactly) {
+            let mut exact = Vec::<f32>::new();
+            self.source.read_values(view, &self.window, &mut exact)?;
+            let mut rounded = vec![0.0; values.len()];
+            convert(values, &mut rounded)?;
+            ensure!(
+                exact == rounded,
+                Unsupported,
+                "this layout holds it dense, and {} would round it",
+                T::NAME
+            );
+        }
+        writer.write_values(slots, view.geometry(), &self.window, values)
+    }
+
+    fn quantize<T: Buffered>(
+        &self,
+        writer: &Writer<'_>,
+        encoder: &Encoder,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Loss>> {
+        let Scratch { floats, elements, scales } = scratch;
+        let [values, decoded] = T::buffers(floats);
+        self.source.read_values(&self.task.view, &self.window, values)?;
+        decoded.resize(values.len(), T::default());
+
+        // Rows of whole blocks are one run; a ragged row is a run of its own.
+        let format = Format(encoder.format);
+        let row_len = self.window.columns.len();
+        let run_len =
+            if row_len.is_multiple_of(format.block_len()) { values.len() } else { row_len };
+        let (run_bytes, run_blocks) = format.plane_sizes(run_len);
+        elements.resize(values.len() / run_len * run_bytes, 0);
+        scales.resize(values.len() / run_len * run_blocks, 0);
+        let backend = Backend::current();
+        let factor = TensorFactor::Multiply(encoder.factor);
+        let planes = elements.chunks_mut(run_bytes).zip(scales.chunks_mut(run_blocks));
+        for ((elements, scales), (values, decoded)) in
+            planes.zip(values.chunks(run_len).zip(decoded.chunks_mut(run_len)))
+        {
+            backend.quantize(encoder, T::erase(values), 0, elements, scales);
+            backend.dequantize(format.0, elements, scales, factor, T::erase_mut(decoded));
+        }
+
+        // One scan finds both a bad weight and one that rounds past its own type.
+        if let Some(index) = first_non_finite(decoded) {
+            return Err(self.non_finite(values, index));
+        }
+        writer.write_blocks(&self.task.slots, &self.window, elements, scales)?;
+        Ok(self.losses(values, decoded))
+    }
+
+    fn non_finite<T: Float>(&self, values: &[T], decoded_index: usize) -> Error {
+        let (index, cause) = match first_non_finite(values) {
+            Some(index) => (
+                index,
+                "cannot be quantized; repair it, or leave the tensor dense with --keep".into(),
+            ),
+            None => (
+                decoded_index,
+                format!("would decode past the range of {}; try --scale-rule floor", T::NAME),
+            ),
+        };
+        let (tensor, place) = self.source.locate(&self.task.view, &self.window, index);
+        tensor
+            .blame::<()>(Err(error!(NonFinite, "{:?} at {place:?} {cause}", values[index])))
+            .unwrap_err()
+    }
+
+    fn losses<T: Float>(&self, values: &[T], decoded: &[T]) -> Vec<Loss> {
+        let runs = self.task.view.runs(self.window.rows.clone());
+        let mut start = 0;
+        let by_tensor = runs.chunk_by(|a, b| a.source.tensor == b.source.tensor).map(|runs| {
+            let rows: usize = runs.iter().map(|run| run.rows.len()).sum();
+            let own = start..start + rows * self.window.columns.len();
+            start = own.end;
+            let error = ErrorStats::of_slices(&values[own.clone()], &decoded[own]);
+            Loss { tensor: runs[0].source.tensor, error }
+        });
+        by_tensor.collect()
+    }
+}
+
+fn largest_magnitude<T: Float>(values: &[T]) -> f32 {
+    Backend::current().amax(T::erase(values)) as f32
+}
