@@ -44,7 +44,8 @@ pub use checkpoint::{
     Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
 };
 pub use convert::{
-    CodeUsage, Comparison, DenseType, Plan, Recipe, Report, TensorComparison, TensorReport, compare,
+    CodeUsage, Comparison, DenseType, EngineReport, Plan, Recipe, Report, TensorComparison,
+    TensorReport, compare,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use kernel::simd_level;

@@ -2,6 +2,7 @@
 
 mod discover;
 mod layout;
+mod provenance;
 mod read;
 mod write;
 
@@ -12,8 +13,9 @@ pub(crate) use discover::folder::{INDEX_FILE, read_index};
 pub(crate) use discover::json::read_text;
 #[cfg(feature = "hub")]
 pub(crate) use discover::side_files::is_second_copy;
+pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
-pub(crate) use layout::{Content, Item, Model, Writable};
+pub(crate) use layout::{Container, Content, Item, Model, Naming, Writable};
 pub(crate) use read::blocks::FactorRole;
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::plain::{convert, first_non_finite, with_float};

@@ -8,7 +8,7 @@ use super::stream::Tally;
 use super::task::{Action, Task};
 use crate::checkpoint::Writer;
 use crate::error::{Locate, Result};
-use crate::family::architecture::PROJECTIONS;
+use crate::family::decoder::{ATTENTION, MLP};
 use crate::model::{Calibration, Calibrator, Replacement};
 use crate::progress::Monitor;
 use crate::tensor::window::{Geometry, times};
@@ -17,14 +17,15 @@ impl Plan<'_> {
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
         let calibrator = Calibrator::new(calibration, self.source)?;
         if let Some((found, wanted)) = calibrator.shortfall() {
-            self.warn(format!(
+            self.report.warnings.push(format!(
                 "the text gave {found} of {wanted} tokens; calibrating on so few can do harm"
             ));
         }
-        self.warn("norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor");
+        let rescaled = "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor";
+        self.report.warnings.push(rescaled.into());
         for tensor in &mut self.report.tensors {
-            let module = tensor.name.strip_suffix(".weight").unwrap_or_default();
-            if PROJECTIONS.iter().any(|projection| module.ends_with(projection)) {
+            if ATTENTION.iter().chain(MLP).any(|projection| tensor.name.ends_with(projection.name))
+            {
                 tensor.scale_rule = None;
             }
         }
@@ -82,12 +83,9 @@ fn write_in_place_of_source(
             }
             Replacement::Blocks(tensor, _) => {
                 let rows = tensor.slice_outer(run.rows)?;
-                writer.write_blocks(
-                    &task.slots,
-                    &window,
-                    rows.element_bytes(),
-                    rows.scale_bytes(),
-                )?;
+                let elements = rows.element_bytes().to_vec();
+                let scales = rows.scale_bytes().to_vec();
+                writer.write_blocks(&task.slots, &window, &elements, &scales)?;
             }
         }
     }

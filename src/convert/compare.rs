@@ -111,7 +111,8 @@ pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Compari
         let tensor = &mut tensors[index];
         tensor.error = tensor.error + error;
         if let Some((format, used)) = tensor.format.zip(used) {
-            tensor.clipped_share += used.clipped as f64 / pairs[index].0.len() as f64;
+            tensor.clipped_share +=
+                used.clipped as f64 / pairs[index].0.shape.iter().product::<usize>() as f64;
             *usage.entry(format.to_string()).or_default() += &used;
         }
     })?;

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::checkpoint::Checkpoint;
 use crate::container::Scalar;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
@@ -37,8 +36,8 @@ impl DenseType {
     }
 
     /// The type that the config states, or else bf16.
-    pub(super) fn of(source: &Checkpoint) -> Self {
-        let stated = source.config.as_ref().and_then(Config::dtype);
+    pub(super) fn of(config: Option<&Config>) -> Self {
+        let stated = config.and_then(Config::dtype);
         stated.and_then(|name| name.parse().ok()).unwrap_or(Self::Bf16)
     }
 }

@@ -1,68 +1,113 @@
 //! From what becomes of each source tensor to the tasks that write the output.
 
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
 use super::DenseType;
+use super::engines::Written;
 use super::plan::Plan;
-use super::relayout::{check_factors_fit, meaning_warnings};
+use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::report::{Report, TensorReport};
 use super::selection::Choice;
 use super::task::{Action, Group, Task};
 use crate::block::NVFP4_RANGE;
 use crate::checkpoint::{
-    Checkpoint, Content, FactorRole, Item, Layout, Model, Origin, Output, Slots, Target,
-    TensorInfo, Writable, has_extension,
+    Checkpoint, Container, Content, FactorRole, Item, Layout, Model, Naming, Origin, Output, Slots,
+    Target, TensorInfo, Writable, has_extension,
 };
 use crate::error::{Locate, Result, error};
-use crate::family::View;
+use crate::family::decoder::bias_of;
+use crate::family::{Source, View};
 
 /// A source, and a layout that has agreed to hold it.
-pub(super) struct Draft<'a, 'm> {
+pub(super) struct Draft<'a> {
     pub source: &'a Checkpoint,
     pub target: Target,
     pub layout: Layout,
     pub writable: &'static dyn Writable,
-    pub model: Model<'m>,
+    pub model: Model<'a>,
     /// Each tensor of the source, as it is stored.
-    pub views: Vec<View>,
+    pub stored: Vec<View>,
+    /// The same under transformers' names, if the output is not to keep the stored ones.
+    restored: Option<Vec<View>>,
     /// The type of what is decoded.
     pub dense_type: DenseType,
+    pub warnings: Vec<String>,
 }
 
-impl<'a, 'm> Draft<'a, 'm> {
+impl<'a> Draft<'a> {
+    /// `naming` is whose names the output has, if the layout leaves that open.
     pub fn new(
         source: &'a Checkpoint,
         target: Target,
         layout: Layout,
-        model: Model<'m>,
+        naming: Option<Naming>,
     ) -> Result<Self> {
-        source.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
-        let views = source.views();
-        layout.check_model(&target, &model, &views).in_file(source.path())?;
-        let (writable, dense_type) = (layout.writable()?, DenseType::of(source));
-        Ok(Self { source, target, layout, writable, model, views, dense_type })
+        let writable = layout.writable()?;
+        let stored = source.views();
+        let mut model = Model::of(source, &stored).in_file(source.path())?;
+        let wanted = writable.naming().or(naming);
+        let keeps_foreign_names =
+            wanted == Some(model.naming) && model.naming != Naming::Transformers;
+        if wanted == Some(Naming::Transformers) {
+            model.check_towers(&stored).in_file(source.path())?;
+        }
+        let restored = match wanted {
+            Some(_) if !keeps_foreign_names => Some(model.restore(source, stored.clone())?),
+            _ => None,
+        };
+        layout
+            .check_model(&target, &model, restored.as_ref().unwrap_or(&stored))
+            .in_file(source.path())?;
+        let dense_type = DenseType::of(model.config.as_ref());
+        let draft = Self {
+            source,
+            target,
+            layout,
+            writable,
+            model,
+            stored,
+            restored,
+            dense_type,
+            warnings: Vec::new(),
+        };
+        let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
+        decoded.try_for_each(TensorInfo::check_decodable)?;
+        Ok(draft)
+    }
+
+    /// Whether a tensor that is quantized, but not in a format, can pass as it is.
+    pub fn can_copy_packed(&self, tensor: &TensorInfo) -> bool {
+        self.writable.container() == Container::Gguf && tensor.ggml_dtype().is_some()
     }
 
     /// `choices` has one for each tensor of the source.
-    pub fn finish(self, choices: &[Choice]) -> Result<Plan<'a>> {
+    pub fn finish(mut self, choices: &[Choice]) -> Result<Plan<'a>> {
         let source = self.source;
-        let views = self.arranged(choices).in_file(source.path())?;
-        let encode = |view: &View| self.encode(view, &choices[view.first_tensor()]);
+        let views = self.arrange(choices).in_file(source.path())?;
+        let names: HashSet<_> = views.iter().map(|view| &*view.name).collect();
+        let encode = |view: &View| {
+            let has_bias = names.contains(&*bias_of(&view.name));
+            self.encode(view, &choices[view.first_tensor()], has_bias)
+        };
         let (items, actions): (Vec<_>, Vec<_>) = views.iter().map(encode).collect::<Result<_>>()?;
 
-        let origin = Origin::of(source, self.model)?;
-        let (output, slots) =
-            Output::new(&self.target, self.layout, &items, &origin).in_file(source.path())?;
+        let origin = Origin::of(source)?;
+        let (output, slots) = Output::new(&self.target, self.layout, &items, &self.model, &origin)
+            .in_file(source.path())?;
         let tasks = views.into_iter().zip(actions).zip(slots);
         let tasks = tasks.map(|((view, action), slots)| self.task(view, action, slots));
         let groups = Group::all(tasks.collect::<Result<Vec<_>>>()?);
 
-        let tensors = self.tensor_reports(&groups, choices);
+        let tensors = tensor_reports(&self.stored, choices, &groups);
         let mut report =
-            Report::new(source, &self.target, self.layout, output.weight_bytes(), tensors)?;
-        report.warnings.clone_from(&output.warnings);
-        report.warnings.extend(self.origin_warnings(&origin));
-        report.warnings.extend(meaning_warnings(&groups, self.writable));
+            Report::new(source, &self.target, self.layout, output.weight_bytes(), tensors);
+        report.warnings = [&output.warnings[..], &self.model.warnings, &self.warnings].concat();
+        report.warnings.extend(self.left_out_files(&origin));
+        report.warnings.extend(inversion_warning(&groups));
         report.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
+        let is_even = !groups.iter().any(is_uneven);
+        Written::new(&report.output.clone(), &self.model, &items, is_even).advise(&mut report);
         Ok(Plan {
             source,
             output,
@@ -74,37 +119,74 @@ impl<'a, 'm> Draft<'a, 'm> {
     }
 
     /// The tensors of the output, in the order in which the source holds them.
-    fn arranged(&self, choices: &[Choice]) -> Result<Vec<View>> {
-        let along_inputs = |(view, choice): (&View, &Choice)| match *choice {
-            Choice::Quantize { axis, .. } => view.clone().along(axis).expect("it is whole"),
-            _ => view.clone(),
+    fn arrange(&mut self, choices: &[Choice]) -> Result<Vec<View>> {
+        let along_inputs = |view: View| match choices[view.first_tensor()] {
+            Choice::Quantize { axis, .. } if view.whole().is_some() => {
+                view.along(axis).expect("it is whole")
+            }
+            _ => view,
         };
-        let views = self.views.iter().zip(choices).map(along_inputs).collect();
-        let mut views = self.layout.explain(self.writable.arrange(&self.model, views))?;
+        let views = self.restored.take().unwrap_or_else(|| self.stored.clone());
+        let views: Vec<_> = views.into_iter().map(along_inputs).collect();
+        if self.model.naming != Naming::Transformers {
+            return Ok(views);
+        }
+        let offered = tensors_behind(&views);
+        let is_packed = |view: &View| {
+            matches!(choices[view.first_tensor()], Choice::Quantize { .. } | Choice::CarryOver)
+        };
+        let mut views =
+            self.layout.explain(self.writable.arrange(&self.model, views, &is_packed))?;
         views.sort_by_key(View::first_tensor);
+
+        let left_out = &offered - &tensors_behind(&views);
+        if let Some(&first) = left_out.first() {
+            let others = if left_out.len() > 1 {
+                format!(" and {} more", left_out.len() - 1)
+            } else {
+                String::new()
+            };
+            let name = &self.stored[first].name;
+            self.warnings.push(format!(
+                "the output leaves out `{name}`{others}, which its engine has no use for"
+            ));
+        }
         Ok(views)
     }
 
-    fn encode(&self, view: &View, choice: &Choice) -> Result<(Item, Action)> {
+    fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
         let tensor = self.source.behind(view);
-        let dense =
-            Content::Plain(self.source.dtype_of(view).unwrap_or(self.dense_type.scalar().into()));
-        let (content, action) = match *choice {
-            Choice::Quantize { quantizer, .. } => {
-                (Content::blocks(quantizer.format(), view.axis), Action::Quantize(quantizer))
+        let (content, action) = match (choice, tensor.ggml_dtype()) {
+            (Choice::Keep(_) | Choice::CarryOver, Some(dtype)) if self.can_copy_packed(tensor) => {
+                (Content::Plain(dtype), Action::Copy)
             }
-            Choice::CarryOver => tensor.blame(self.carried_over(view))?,
-            Choice::DecodeExactly => (dense, Action::DecodeExactly),
-            Choice::Dense | Choice::Keep(_) => (dense, Action::Decode),
+            (Choice::Quantize { quantizer, .. }, _) => {
+                (Content::blocks(quantizer.format(), view.axis), Action::Quantize(*quantizer))
+            }
+            (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
+            (Choice::DecodeExactly, _) => (self.dense_content(view), Action::DecodeExactly),
+            (Choice::Dense | Choice::Keep(_), _) => (self.dense_content(view), Action::Decode),
         };
+        if !matches!(action, Action::Copy) {
+            tensor.check_decodable()?;
+        }
         let item = Item {
             name: view.name.clone(),
             shape: view.shape.clone(),
             role: view.role,
             content,
+            has_bias,
             extra_file: self.source.extra_file_of(tensor),
         };
         Ok((item, action))
+    }
+
+    fn dense_content(&self, view: &View) -> Content {
+        let is_plain = |source: &Source| self.source.tensors()[source.tensor].plain().is_some();
+        // Plain tensors of different types meet in the one that holds them all.
+        let common =
+            if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
+        Content::Plain(self.source.dtype_of(view).unwrap_or(common.scalar().into()))
     }
 
     fn carried_over(&self, view: &View) -> Result<(Content, Action)> {
@@ -144,45 +226,42 @@ impl<'a, 'm> Draft<'a, 'm> {
         Ok(Task { view, action, slots })
     }
 
-    /// One for each tensor of the source, however it is split or joined.
-    fn tensor_reports(&self, groups: &[Group], choices: &[Choice]) -> Vec<TensorReport> {
-        let report = |(view, choice): (&View, &Choice)| TensorReport {
-            name: view.name.clone(),
-            shape: view.shape.clone(),
-            format: None,
-            scale_rule: None,
-            bytes: 0,
-            kept: if let Choice::Keep(reason) = choice { Some(reason.clone()) } else { None },
-            error: None,
-        };
-        let mut reports: Vec<_> = self.views.iter().zip(choices).map(report).collect();
-        for task in groups.iter().flat_map(|group| &group.tasks) {
-            let sources = task.view.sources();
-            for source in &sources {
-                let report = &mut reports[source.tensor];
-                report.format = task.slots.format();
-                report.bytes += task.slots.bytes() / sources.len() as u64;
-                if let Action::Quantize(quantizer) = task.action {
-                    report.scale_rule = quantizer.rule();
-                }
+    fn left_out_files(&self, origin: &Origin) -> Vec<String> {
+        let copied = origin.side_files.copied.iter();
+        let left_out =
+            copied.filter(|path| self.target.is_file() && has_extension(path, "safetensors"));
+        left_out
+            .map(|path| format!("`{}` is left out of a one-file output", path.display()))
+            .collect()
+    }
+}
+
+fn tensors_behind(views: &[View]) -> BTreeSet<usize> {
+    views.iter().flat_map(View::sources).map(|source| source.tensor).collect()
+}
+
+/// One for each tensor of the source that the output holds, however it is split or joined.
+fn tensor_reports(stored: &[View], choices: &[Choice], groups: &[Group]) -> Vec<TensorReport> {
+    let blank = |tensor: usize| TensorReport {
+        name: stored[tensor].name.clone(),
+        shape: stored[tensor].shape.clone(),
+        format: None,
+        scale_rule: None,
+        bytes: 0,
+        kept: if let Choice::Keep(reason) = &choices[tensor] { Some(reason.clone()) } else { None },
+        error: None,
+    };
+    let mut reports = BTreeMap::new();
+    for task in groups.iter().flat_map(|group| &group.tasks) {
+        let sources = task.view.sources();
+        for &Source { tensor, .. } in sources {
+            let report = reports.entry(tensor).or_insert_with(|| blank(tensor));
+            report.format = task.slots.format();
+            report.bytes += task.slots.bytes() / sources.len() as u64;
+            if let Action::Quantize(quantizer) = task.action {
+                report.scale_rule = quantizer.rule();
             }
         }
-        reports
     }
-
-    fn origin_warnings(&self, origin: &Origin<'_>) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if self.source.is_gguf() {
-            warnings.push(
-                "the output keeps GGUF's tensor names and row order, and has no config".into(),
-            );
-        }
-        let left_out = origin.side_files.copied.iter();
-        let left_out =
-            left_out.filter(|path| self.target.is_file() && has_extension(path, "safetensors"));
-        warnings.extend(
-            left_out.map(|path| format!("`{}` is left out of a one-file output", path.display())),
-        );
-        warnings
-    }
+    reports.into_values().collect()
 }

@@ -6,9 +6,9 @@ use super::report::Report;
 use super::selection::{Choice, select};
 use super::task::Group;
 use super::{DenseType, Recipe};
-use crate::checkpoint::{Checkpoint, Layout, Model, Output, Target, Writable};
+use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Target, Writable};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::Role;
+use crate::family::View;
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -61,21 +61,24 @@ impl<'a> Plan<'a> {
             layout.check_format(format)?;
             recipe.quantizer(format).encoder(|| 1.0)?;
         }
-        let model = Model { activations: recipe.activations, ..model_of(source) };
-        let draft = Draft::new(source, target, layout, model)?;
+        layout.check_activations(recipe.activations)?;
+        let mut draft = Draft::new(source, target, layout, None)?;
+        draft.model.activations = recipe.activations;
         let choices = select(&recipe, &draft).in_file(source.path())?;
-        let roles = draft.views.iter().map(|view| view.role).zip(&choices);
-        let kept_experts =
-            roles.filter(|kept| matches!(kept, (Role::Experts(_), Choice::Keep(_)))).count();
-        let mut plan = draft.finish(&choices)?;
-        if kept_experts > 0 {
-            plan.warn(format!(
-                "{kept_experts} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
+        let is_kept_stack = |(view, choice): &(&View, &Choice)| {
+            view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
+        };
+        if let count @ 1.. = draft.stored.iter().zip(&choices).filter(is_kept_stack).count() {
+            draft.warnings.push(format!(
+                "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
             ));
         }
-        if source.tensors().iter().any(|tensor| tensor.plain().is_none()) {
-            plan.warn("the source is already quantized; quantizing twice loses more than starting from the original");
+        if is_quantized(source) {
+            let warning = "the source is already quantized; quantizing twice loses more than starting from the original";
+            draft.warnings.push(warning.into());
         }
+        #[cfg_attr(not(feature = "model"), expect(unused_mut, reason = "calibration changes it"))]
+        let mut plan = draft.finish(&choices)?;
         #[cfg(feature = "model")]
         if let Some(calibration) = &recipe.calibration {
             plan.prepare_calibration(calibration)?;
@@ -85,6 +88,7 @@ impl<'a> Plan<'a> {
 
     /// Plans to decode every quantized tensor to `dtype`, or else to the config's type, or bf16.
     /// Other tensors stay as they are; the quantization config and activation scales are dropped.
+    /// Experts that were split for an engine are joined again; all other names are the stored ones.
     ///
     /// ```
     /// use microscale::{Checkpoint, DenseType, Layout, Plan};
@@ -105,22 +109,29 @@ impl<'a> Plan<'a> {
         target: impl Into<Target>,
         dtype: Option<DenseType>,
     ) -> Result<Self> {
-        let (target, dtype) = (target.into(), dtype.unwrap_or(DenseType::of(source)));
+        Self::decode(source, target.into(), dtype, None)
+    }
+
+    fn decode(
+        source: &'a Checkpoint,
+        target: Target,
+        dtype: Option<DenseType>,
+        naming: Option<Naming>,
+    ) -> Result<Self> {
         let layout =
             target.layout.unwrap_or(if target.is_gguf() { Layout::GGUF } else { Layout::DENSE });
         let is_dense = layout.writable().is_ok_and(Writable::holds_dense_models);
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
-        let mut config = source.config.clone();
-        if source.tensors().iter().any(|tensor| tensor.plain().is_none()) {
-            config.iter_mut().for_each(|config| config.set_dtype(dtype.config_name()));
+        let mut draft = Draft::new(source, target, layout, naming)?;
+        draft.dense_type = dtype.unwrap_or(draft.dense_type);
+        if !is_quantized(source) {
+            draft
+                .warnings
+                .push("the source has no quantized tensors, so nothing is decoded".into());
+        } else if let Some(config) = &mut draft.model.config {
+            config.set_dtype(draft.dense_type.config_name());
         }
-        let model = Model { config: config.as_ref(), ..model_of(source) };
-        let draft = Draft { dense_type: dtype, ..Draft::new(source, target, layout, model)? };
-        let mut plan = draft.finish(&vec![Choice::Dense; source.tensors().len()])?;
-        if source.tensors().iter().all(|tensor| tensor.plain().is_some()) {
-            plan.warn("the source has no quantized tensors, so nothing is decoded");
-        }
-        Ok(plan)
+        draft.finish(&vec![Choice::Dense; source.tensors().len()])
     }
 
     /// Plans to write the same codes and scales in the target's layout, without requantizing.
@@ -146,9 +157,9 @@ impl<'a> Plan<'a> {
         let target = target.into();
         let layout = target.layout.or(target.is_gguf().then_some(Layout::GGUF));
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
-        let draft = Draft::new(source, target, layout, model_of(source))?;
+        let draft = Draft::new(source, target, layout, None)?;
         let choose = |view| source.behind(view).blame(carry_over(&draft, view));
-        let choices = draft.views.iter().map(choose).collect::<Result<Vec<_>>>()?;
+        let choices = draft.stored.iter().map(choose).collect::<Result<Vec<_>>>()?;
         ensure!(
             draft.target.is_gguf()
                 || choices.iter().any(|choice| matches!(choice, Choice::CarryOver)),
@@ -159,18 +170,14 @@ impl<'a> Plan<'a> {
         draft.finish(&choices)
     }
 
-    pub(super) fn warn(&mut self, warning: impl Into<String>) {
-        self.report.warnings.push(warning.into());
-    }
-
     /// What running it will write. Errors are not yet measured.
     pub fn report(&self) -> &Report {
         &self.report
     }
 }
 
-fn model_of(source: &Checkpoint) -> Model<'_> {
-    Model { config: source.config.as_ref(), folder: source.folder(), ..Model::default() }
+fn is_quantized(source: &Checkpoint) -> bool {
+    source.tensors().iter().any(|tensor| tensor.plain().is_none())
 }
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {

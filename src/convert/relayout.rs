@@ -4,15 +4,17 @@ use super::draft::Draft;
 use super::selection::Choice;
 use super::task::{Action, Group, Task};
 use crate::block::TensorFactor;
-use crate::checkpoint::{FactorRole, Layout, Slots, Writable};
+use crate::checkpoint::{FactorRole, Layout, Slots};
 use crate::error::{Error, Result, error};
 use crate::family::{Role, View};
 
 /// How a tensor of the source is held in the draft's layout, without loss.
-pub(super) fn carry_over(draft: &Draft<'_, '_>, view: &View) -> Result<Choice> {
+pub(super) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
     let tensor = draft.source.behind(view);
     if tensor.plain().is_some() {
         return Ok(Choice::Dense);
+    } else if draft.can_copy_packed(tensor) {
+        return Ok(Choice::CarryOver);
     }
     let Some(format) = tensor.format() else {
         return Err(lossy(
@@ -53,28 +55,18 @@ fn lossy(layout: Layout, why: &str) -> Error {
 }
 
 /// The same codes and scales may still not mean quite the same in another layout.
-pub(super) fn meaning_warnings(groups: &[Group], layout: &dyn Writable) -> Vec<String> {
+pub(super) fn inversion_warning(groups: &[Group]) -> Option<String> {
     let is_inverted = |task: &Task| {
         let roles = carried_factors(task).map(FactorRole::fitting).zip(task.slots.factor_role());
         roles.is_some_and(|(own, stored)| own != stored)
     };
-    let mut warnings = Vec::new();
-    if groups.iter().flat_map(|group| &group.tasks).any(is_inverted) {
-        warnings.push(
-            "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23"
-                .into(),
-        );
-    }
-    if layout.fuses_layers() && groups.iter().any(is_uneven) {
-        warnings.push(
-            "layers that vLLM fuses differ in format or factor, so it would misread them; `quantize` avoids that".into(),
-        );
-    }
-    warnings
+    let warning =
+        "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23";
+    groups.iter().flat_map(|group| &group.tasks).any(is_inverted).then(|| warning.into())
 }
 
 /// Whether weights that an engine fuses come with different formats or factors.
-fn is_uneven(group: &Group) -> bool {
+pub(super) fn is_uneven(group: &Group) -> bool {
     group.tasks.array_windows().any(|[a, b]| {
         a.slots.format() != b.slots.format() || carried_factors(a) != carried_factors(b)
     })

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::block::ScaleRule;
 use crate::checkpoint::{Checkpoint, Layout, Target};
-use crate::error::{Printable, Result};
+use crate::error::Printable;
 use crate::tensor::{ErrorStats, Format};
 
 /// The outcome of a [`Plan`](crate::Plan). It displays as a summary for people, and serializes as
@@ -19,8 +19,12 @@ pub struct Report {
     pub output: String,
     /// The layout that is written.
     pub layout: Layout,
-    /// The programs that load that layout.
+    /// The programs that run this output right. The warnings say why a usual one is left out.
     pub loaded_by: Vec<String>,
+    /// More about those of them that are inference engines.
+    pub engines: Vec<EngineReport>,
+    /// A line for a POSIX shell that loads the output in the first of them.
+    pub next_command: String,
     /// The size of the source's weight files.
     pub source_bytes: u64,
     /// The size of the output's weight files.
@@ -37,8 +41,28 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// Second copies of the weights in the source's folder, which are neither read nor copied.
     pub skipped_files: Vec<String>,
-    /// Every tensor, in order of their names.
+    /// Every tensor of the source that the output holds, in order of their names.
     pub tensors: Vec<TensorReport>,
+}
+
+/// An engine that runs the output of a [`Report`] right.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EngineReport {
+    /// Its name.
+    pub name: String,
+    /// Whether it was run on this family, layout and format. If not, the claim rests on its source.
+    pub was_run: bool,
+    /// The argument that it needs in order to load the output, in Python.
+    pub load_option: Option<String>,
+}
+
+impl fmt::Display for EngineReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}", self.name, if self.was_run { "was run" } else { "by its source" })?;
+        self.load_option.iter().try_for_each(|option| write!(f, ", with {option}"))?;
+        f.write_str(")")
+    }
 }
 
 /// One tensor of a [`Report`].
@@ -74,13 +98,15 @@ impl Report {
         layout: Layout,
         output_bytes: u64,
         tensors: Vec<TensorReport>,
-    ) -> Result<Self> {
+    ) -> Self {
         let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
         let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
-        Ok(Self {
+        Self {
             output: target.path().display().to_string(),
             layout,
-            loaded_by: layout.writable()?.loaded_by().iter().map(|&name| name.into()).collect(),
+            loaded_by: Vec::new(),
+            engines: Vec::new(),
+            next_command: String::new(),
             source_bytes: source.files.bytes,
             output_bytes,
             bits_per_weight: tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum::<f64>()
@@ -91,12 +117,22 @@ impl Report {
             warnings: Vec::new(),
             skipped_files: Vec::new(),
             tensors,
-        })
+        }
     }
 
-    pub(super) fn with_errors(mut self, errors: Vec<Option<ErrorStats>>) -> Self {
+    /// `errors` has one for each tensor of the source.
+    pub(super) fn with_errors(
+        mut self,
+        source: &Checkpoint,
+        errors: &[Option<ErrorStats>],
+    ) -> Self {
         self.error = errors.iter().flatten().copied().reduce(|a, b| a + b);
-        self.tensors.iter_mut().zip(errors).for_each(|(tensor, error)| tensor.error = error);
+        // Both lists are in order of their names, and only the report's may have gaps.
+        let mut measured = source.tensors().iter().zip(errors);
+        for tensor in &mut self.tensors {
+            tensor.error =
+                measured.find(|(info, _)| info.name() == tensor.name).and_then(|(_, error)| *error);
+        }
         self
     }
 
@@ -121,6 +157,16 @@ impl Report {
         let mut lines: Vec<_> = groups.into_iter().map(line).collect();
         lines.sort_by(|a, b| b.0.total_cmp(&a.0));
         lines.into_iter().map(|(_, line)| line).collect()
+    }
+
+    fn programs(&self) -> String {
+        match (&self.engines[..], &self.loaded_by[..]) {
+            ([], []) => "no engine that is known to run it".into(),
+            ([], others) => others.join(", "),
+            (engines, _) => {
+                engines.iter().map(EngineReport::to_string).collect::<Vec<_>>().join(", ")
+            }
+        }
     }
 
     fn noise(&self) -> Vec<String> {
@@ -148,7 +194,7 @@ impl fmt::Display for Report {
         let (before, after) = (size(self.source_bytes), size(self.output_bytes));
         let sections = [
             ("Output", vec![self.output.clone()]),
-            ("Layout", vec![format!("{}, for {}", self.layout, self.loaded_by.join(", "))]),
+            ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
             (
                 "Size",
                 vec![format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight)],
@@ -164,6 +210,7 @@ impl fmt::Display for Report {
                     .collect(),
             ),
             ("Warning", self.warnings.clone()),
+            ("Next", vec![self.next_command.clone()]),
         ];
         let mut separator = "";
         for (title, lines) in sections {

@@ -7,7 +7,7 @@ use globset::{Glob, GlobMatcher};
 use super::Recipe;
 use super::draft::Draft;
 use crate::error::{Result, ensure, error, near_misses};
-use crate::family::{Role, View, experts_of, fused_name};
+use crate::family::{Block, Role, View, experts_of, fused_name};
 use crate::tensor::{Format, Quantizer};
 
 /// What becomes of one tensor of the source.
@@ -35,19 +35,22 @@ struct Pattern<'a> {
 }
 
 /// One choice for each tensor of the source.
-pub(super) fn select(recipe: &Recipe, draft: &Draft<'_, '_>) -> Result<Vec<Choice>> {
-    let views = &draft.views;
+pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> {
+    let views = &draft.stored;
     let patterns = recipe.patterns.iter().map(|(text, format)| Pattern::new(text, *format, views));
     let patterns = patterns.collect::<Result<Vec<_>>>()?;
     let last_match = |view| patterns.iter().rposition(|pattern| pattern.matches(view));
     let mut asked: Vec<_> = views.iter().map(last_match).collect();
-    if draft.writable.fuses_layers() {
-        spread_over_fused(views, &mut asked);
+    let fused = fused_sets(draft);
+    for set in &fused {
+        let last = set.iter().map(|&tensor| asked[tensor]).max().flatten();
+        set.iter().for_each(|&tensor| asked[tensor] = last);
     }
     let choose = |(view, asked): (&View, &Option<usize>)| {
         choose(recipe, draft, view, asked.map(|index| &patterns[index]))
     };
-    let choices: Vec<_> = views.iter().zip(&asked).map(choose).collect();
+    let mut choices: Vec<_> = views.iter().zip(&asked).map(choose).collect();
+    fused.iter().for_each(|set| keep_together(set, views, &mut choices));
 
     for (index, Pattern { text, .. }) in
         patterns.iter().enumerate().filter(|(_, pattern)| pattern.format.is_some())
@@ -69,7 +72,7 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_, '_>) -> Result<Vec<Choic
 
 fn choose(
     recipe: &Recipe,
-    draft: &Draft<'_, '_>,
+    draft: &Draft<'_>,
     view: &View,
     pattern: Option<&Pattern<'_>>,
 ) -> Choice {
@@ -86,7 +89,7 @@ fn choose(
             return Choice::Keep(reason);
         }
     }
-    let axis = tensor.plain().and(input_axis).unwrap_or(view.axis);
+    let axis = input_axis.filter(|_| tensor.format().is_none()).unwrap_or(view.axis);
     let format = asked.unwrap_or(recipe.format);
     let rows = view.clone().along(axis).expect("it is whole");
     match draft.writable.objection(&draft.model, &rows, format) {
@@ -121,21 +124,41 @@ impl<'a> Pattern<'a> {
     }
 }
 
-/// Gives all weights that an engine fuses the last pattern that matched any of them.
-fn spread_over_fused(views: &[View], asked: &mut [Option<usize>]) {
-    let group = |view: &View| {
-        let group = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));
-        group.filter(|_| matches!(view.role, Role::Linear | Role::Experts(_)))
-    };
-    let mut by_group = HashMap::<_, usize>::new();
-    for (view, pattern) in views.iter().zip(&*asked) {
-        if let (Some(pattern), Some(group)) = (*pattern, group(view)) {
-            let last = by_group.entry(group).or_default();
-            *last = pattern.max(*last);
+/// The sets of tensors that become one in the output or in its engines, and so share a format.
+fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
+    if draft.writable.naming().is_none() {
+        return Vec::new();
+    }
+    let blocks = Block::among(&draft.stored, draft.model.published_form());
+    if !draft.writable.fuses_layers() {
+        return blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec).collect();
+    }
+    let mut by_name = HashMap::<_, Vec<_>>::new();
+    for (tensor, view) in draft.stored.iter().enumerate() {
+        let name = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));
+        if let Some(name) = name.filter(|_| matches!(view.role, Role::Linear | Role::Stack(_))) {
+            by_name.entry(name).or_default().push(tensor);
         }
     }
-    for (view, pattern) in views.iter().zip(asked) {
-        *pattern = group(view).and_then(|group| by_group.get(&group).copied()).or(*pattern);
+    blocks.iter().map(|block| block.tensors().collect()).chain(by_name.into_values()).collect()
+}
+
+/// If one of a set must stay dense, all do.
+fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
+    let Some(&kept) = set.iter().find(|&&tensor| matches!(choices[tensor], Choice::Keep(_))) else {
+        return;
+    };
+    for &tensor in set {
+        if !matches!(choices[tensor], Choice::Keep(_)) {
+            let leaf = views[kept]
+                .module()
+                .unwrap_or(&views[kept].name)
+                .rsplit('.')
+                .next()
+                .unwrap_or_default();
+            choices[tensor] =
+                Choice::Keep(format!("engines fuse it with a `{leaf}` that stays dense"));
+        }
     }
 }
 

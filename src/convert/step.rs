@@ -27,7 +27,9 @@ impl<'a> Step<'a> {
     pub fn all(source: &'a Checkpoint, task: &'a Task) -> impl Iterator<Item = Self> + Send {
         let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
             Action::Copy => Box::new(Geometry::flat(Self::total_size(task)).windows(1)),
-            _ => Box::new(source.windows(&task.view, task.slots.factor_count())),
+            _ => {
+                Box::new(task.view.windows(source.parts(&task.view).max(task.slots.factor_count())))
+            }
         };
         windows.map(move |window| Self { source, task, window })
     }
@@ -89,7 +91,8 @@ impl<'a> Step<'a> {
     }
 
     fn copy(&self, writer: &Writer<'_>, bytes: &mut Vec<u8>) -> Result<()> {
-        let stored = self.source.behind(&self.task.view).plain().expect("it was planned as a copy");
+        let stored =
+            self.source.behind(&self.task.view).stored_alone().expect("it was planned as a copy");
         bytes.resize(self.window.len(), 0);
         stored.read_into(self.window.columns.start, bytes)?;
         writer.write_bytes(&self.task.slots, self.window.columns.start, bytes)

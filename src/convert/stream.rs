@@ -85,7 +85,7 @@ fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
     };
     in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))?;
     writer.finish(monitor)?;
-    Ok(plan.report.with_errors(tally.errors))
+    Ok(plan.report.with_errors(source, &tally.errors))
 }
 
 /// For each group, the largest magnitude under each of its factors.

@@ -8,6 +8,7 @@ pub(crate) const CONFIG_FILE: &str = "config.json";
 
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "quantization"];
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+const TIED: &str = "tie_word_embeddings";
 /// Where a multimodal model keeps the settings of its language model.
 const NESTED: &str = "text_config";
 
@@ -37,6 +38,50 @@ impl Config {
         self.get("model_type").as_str().unwrap_or_default()
     }
 
+    /// The model type of the language model alone.
+    pub fn text_model_type(&self) -> &str {
+        self.in_text("model_type").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// Whether a language model is only a part of the model.
+    pub fn is_multimodal(&self) -> bool {
+        [NESTED, "vision_config", "audio_config"].iter().any(|key| self.0[key].is_object())
+    }
+
+    /// The settings of the language model alone.
+    pub fn text(&self) -> Self {
+        let mut text =
+            Self(self.0.get(NESTED).filter(|text| text.is_object()).unwrap_or(&self.0).clone());
+        // Whether the head is tied is for the whole model to say.
+        if let Some(is_tied) = self.0.get(TIED).filter(|is_tied| is_tied.is_boolean()) {
+            text.set(TIED, is_tied.clone());
+        }
+        text
+    }
+
+    /// With the keys of a JSON object from the catalog, where it lacks them.
+    pub fn with_defaults(mut self, defaults: &str) -> Self {
+        for (key, value) in parse_object(defaults) {
+            if !self.has(&key) {
+                self.set(&key, value);
+            }
+        }
+        self
+    }
+
+    /// The first setting that differs from those of a JSON object from the catalog, for a message.
+    pub fn departure_from(&self, assumed: &str) -> Option<String> {
+        let differs =
+            |(key, value): &(String, Value)| !self.get(key).is_null() && self.get(key) != value;
+        let (key, value) = parse_object(assumed).into_iter().find(differs)?;
+        Some(format!("takes `{key}` to be {value}, and the config has {}", self.get(&key)))
+    }
+
+    /// Whether a key is at the top level, even as null.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.get(key).is_some()
+    }
+
     pub fn dtype(&self) -> Option<&str> {
         DTYPE_KEYS.iter().find_map(|key| self.get(key).as_str())
     }
@@ -62,6 +107,21 @@ impl Config {
         self.0[key] = value;
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (&str, Value)> {
+        self.0.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value.clone()))
+    }
+
+    /// What the file says for a key of the language model.
+    pub fn in_text(&self, key: &str) -> Option<&Value> {
+        self.0.get(NESTED).filter(|text| text.is_object()).unwrap_or(&self.0).get(key)
+    }
+
+    /// Sets a key of the language model.
+    pub fn set_in_text(&mut self, key: &str, value: Value) {
+        let text = if self.0[NESTED].is_object() { &mut self.0[NESTED] } else { &mut self.0 };
+        text[key] = value;
+    }
+
     pub fn set_dtype(&mut self, dtype: &str) {
         self.for_both_levels(|map| {
             let present = map.iter_mut().filter(|(key, _)| DTYPE_KEYS.contains(&key.as_str()));
@@ -77,6 +137,10 @@ impl Config {
         });
     }
 
+    pub fn into_map(self) -> Map<String, Value> {
+        if let Value::Object(keys) = self.0 { keys } else { Map::new() }
+    }
+
     pub fn as_json(&self) -> &Value {
         &self.0
     }
@@ -85,6 +149,10 @@ impl Config {
         self.0.get_mut(NESTED).and_then(Value::as_object_mut).map(&edit);
         self.0.as_object_mut().map(&edit);
     }
+}
+
+fn parse_object(text: &str) -> Map<String, Value> {
+    serde_json::from_str(text).expect("the catalog's JSON is tested")
 }
 
 /// A list of two sizes, such as the rows and columns of a tile.

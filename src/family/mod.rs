@@ -1,11 +1,25 @@
 //! All that is known about models. It knows nothing of MX or of files.
+//!
+//! A family is an entry in [`catalog`]. The rest is what those entries are made of, and the rules
+//! that hold for any model.
 
-pub(crate) mod architecture;
+mod architecture;
+mod catalog;
 mod config;
+pub(crate) mod decoder;
+mod description;
+mod experts;
+pub(crate) mod ggml;
+pub(crate) mod mlx;
+pub(crate) mod modules;
 mod roles;
+mod rope;
 mod view;
 
+pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
+pub(crate) use description::{Family, SplitExperts};
+pub(crate) use experts::{Block, Form, reform};
 pub(crate) use roles::{
     Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
 };

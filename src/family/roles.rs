@@ -1,5 +1,7 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
+use super::{Block, Config, Family, Form};
+
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
     "embed_tokens", "embed_positions", "embed_in", "word_embeddings", "position_embeddings",
@@ -25,15 +27,18 @@ const TOWERS: [&str; 14] = [
 const CONV1D: [&str; 4] = ["c_attn", "c_proj", "c_fc", "q_attn"];
 
 /// The modules that engines run as one product, side by side.
-const FUSED: [&[&str]; 9] = [
+const FUSED: [&[&str]; 12] = [
     &["q_proj", "k_proj", "v_proj"],
     &["query", "key", "value"],
     &["wq", "wk", "wv"],
     &["attn_q", "attn_k", "attn_v"],
     &["q_a_proj", "kv_a_proj_with_mqa"],
     &["in_proj_qkv", "in_proj_z"],
+    &["in_proj_b", "in_proj_a"],
     &["gate_proj", "up_proj"],
     &["ffn_gate", "ffn_up"],
+    &["ffn_gate_exps", "ffn_up_exps"],
+    &["ffn_gate_shexp", "ffn_up_shexp"],
     &["w1", "w3"],
 ];
 
@@ -61,8 +66,12 @@ pub(crate) enum Role {
     Linear,
     /// GPT-2's linear weight, `[in, out]`.
     Conv1d,
-    /// Stacked weights, with their input axis if it can be told.
-    Experts(Option<usize>),
+    /// The weights of one or all experts of a [`Block`].
+    Expert {
+        axis: usize,
+    },
+    /// Other stacked weights, with their input axis if it can be told.
+    Stack(Option<usize>),
     Embedding,
     Head,
     Router,
@@ -82,16 +91,23 @@ impl Role {
         match self {
             Self::Small | Self::Data => None,
             Self::Conv1d => Some(0),
-            Self::Experts(axis) => axis,
+            Self::Expert { axis } => Some(axis),
+            Self::Stack(axis) => axis,
             _ => rank.checked_sub(1),
         }
+    }
+
+    pub fn is_expert(self) -> bool {
+        matches!(self, Self::Expert { .. } | Self::Stack(_))
     }
 
     /// Why it stays dense unless asked for.
     pub fn reason_to_keep(self) -> Option<&'static str> {
         Some(match self {
-            Self::Linear | Self::Conv1d | Self::Experts(Some(_)) => return None,
-            Self::Experts(None) => "fused experts whose input axis cannot be told",
+            Self::Linear | Self::Conv1d | Self::Expert { .. } | Self::Stack(Some(_)) => {
+                return None;
+            }
+            Self::Stack(None) => "fused experts whose input axis cannot be told",
             Self::Embedding => "embedding",
             Self::Head => "output head",
             Self::Router => "router",
@@ -105,28 +121,52 @@ impl Role {
 }
 
 /// The role of each of a checkpoint's tensors.
-pub(crate) fn roles(tensors: &[Outline<'_>], has_config: bool) -> Vec<Role> {
+pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
     let is_conv1d_attention = |t: &Outline<'_>| {
         t.name.ends_with("c_attn.weight")
             && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
     };
     let has_conv1d = tensors.iter().any(is_conv1d_attention);
     let mut roles: Vec<_> =
-        tensors.iter().map(|tensor| role(tensors, tensor, has_config, has_conv1d)).collect();
-    // A model that is nothing but a tower is not multimodal.
-    let in_tower = |index: usize| tower_of(tensors[index].name).is_some();
-    if (0..roles.len()).any(|index| roles[index] == Role::Linear && !in_tower(index)) {
-        for (index, role) in roles.iter_mut().enumerate() {
-            if role.reason_to_keep().is_none() && in_tower(index) {
-                *role = Role::Tower;
-            }
+        tensors.iter().map(|tensor| role(tensor, config.is_some(), has_conv1d)).collect();
+
+    let published = config.map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts);
+    for block in Block::all(tensors.iter().map(|tensor| (tensor.name, tensor.shape)), published) {
+        for tensor in block.tensors().filter(|&tensor| tensors[tensor].values != Values::Other) {
+            roles[tensor] = Role::Expert { axis: block.input_axis(tensor) };
         }
     }
+    mark_towers(tensors, &mut roles);
     roles
 }
 
+fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
+    let in_language_model =
+        |tensor: &Outline<'_>| tensor.name.split('.').any(|part| part == "language_model");
+    let has_language_model = tensors.iter().any(in_language_model);
+    let in_tower = |tensor: &Outline<'_>| {
+        tower_of(tensor.name).is_some()
+            || has_language_model && !in_language_model(tensor) && !is_draft(tensor.name)
+    };
+    // A model that is nothing but a tower is not multimodal.
+    if !tensors.iter().zip(&*roles).any(|(tensor, &role)| role == Role::Linear && !in_tower(tensor))
+    {
+        return;
+    }
+    for (tensor, role) in tensors.iter().zip(roles) {
+        if role.reason_to_keep().is_none() && in_tower(tensor) {
+            *role = Role::Tower;
+        }
+    }
+}
+
+/// Whether a tensor is of the layers that guess further tokens.
+pub(super) fn is_draft(name: &str) -> bool {
+    name.split('.').any(|part| part == "mtp")
+}
+
 /// Without a config, names need not be a model's, and only those that say so are kept.
-fn role(all: &[Outline<'_>], tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
+fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
     let (name, rank) = (tensor.name, tensor.shape.len());
     let module = name.strip_suffix(".weight").unwrap_or(name);
     let leaf = leaf_of(module).to_lowercase();
@@ -152,7 +192,7 @@ fn role(all: &[Outline<'_>], tensor: &Outline<'_>, has_config: bool, has_conv1d:
     } else if rank == 3
         && ["expert", "switch_mlp", "_exps", "moe", "mlp"].iter().any(|word| name.contains(word))
     {
-        Role::Experts(expert_axis(all, tensor, is_weight).or((!has_config).then_some(2)))
+        Role::Stack(stack_axis(tensor, is_weight).or((!has_config).then_some(2)))
     } else if has_conv1d && CONV1D.contains(&leaf) && rank == 2 {
         Role::Conv1d
     } else if !has_config
@@ -167,25 +207,10 @@ fn role(all: &[Outline<'_>], tensor: &Outline<'_>, has_config: bool, has_conv1d:
     }
 }
 
-/// Model families stack experts either way round, and only their shapes together tell which.
-fn expert_axis(all: &[Outline<'_>], tensor: &Outline<'_>, is_weight: bool) -> Option<usize> {
-    if let Values::Packed { axis } = tensor.values {
-        return Some(axis);
-    } else if is_weight {
-        return Some(2);
-    }
-    let (parent, _) = tensor.name.rsplit_once('.').unwrap_or_default();
-    let shape = |leaf| {
-        all.iter().find(|other| other.name == format!("{parent}.{leaf}")).map(|found| found.shape)
-    };
-    match (shape("gate_up_proj"), shape("down_proj")) {
-        (Some(&[_, hidden, both]), Some(&[_, one, out])) if (hidden, both) == (out, 2 * one) => {
-            Some(1)
-        }
-        (Some(&[_, both, hidden]), Some(&[_, out, one])) if (hidden, both) == (out, 2 * one) => {
-            Some(2)
-        }
-        _ => None,
+fn stack_axis(tensor: &Outline<'_>, is_weight: bool) -> Option<usize> {
+    match tensor.values {
+        Values::Packed { axis } => Some(axis),
+        _ => is_weight.then_some(2),
     }
 }
 

@@ -17,8 +17,11 @@ pub(crate) struct View {
     /// The axis that rows run along. Past the last one, as for a bias, each value is a row.
     pub axis: usize,
     pub role: Role,
+    /// What is added to every value.
+    pub offset: f32,
     geometry: Geometry,
     rows: Rows,
+    sources: Vec<Source>,
 }
 
 /// A stored tensor, by its index in the checkpoint, and what counts as its rows.
@@ -56,8 +59,18 @@ impl View {
     /// A stored tensor as it is.
     pub fn new(tensor: usize, name: &str, shape: &[usize], axis: usize, role: Role) -> Self {
         let geometry = Geometry::new(shape, axis);
-        let rows = Rows::Stored(Source { tensor, geometry });
-        Self { name: name.into(), shape: shape.into(), axis, role, geometry, rows }
+        let source = Source { tensor, geometry };
+        let (rows, sources) = (Rows::Stored(source), vec![source]);
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            axis,
+            role,
+            offset: 0.0,
+            geometry,
+            rows,
+            sources,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -73,23 +86,19 @@ impl View {
         self.name.strip_suffix(".weight")
     }
 
-    /// The stored tensor, if this is all of it, with every value in its place.
+    /// The stored tensor, if this is all of it, with every value as it is and in its place.
     pub fn whole(&self) -> Option<usize> {
         let Rows::Stored(source) = self.rows else { return None };
-        (source.geometry == self.geometry).then_some(source.tensor)
+        (source.geometry == self.geometry && self.offset == 0.0).then_some(source.tensor)
     }
 
     /// The stored tensors that it draws on, each as much as the others.
-    pub fn sources(&self) -> Vec<Source> {
-        let mut sources = Vec::new();
-        self.rows.visit_sources(&mut |source| sources.push(source));
-        sources.sort_unstable_by_key(|source| source.tensor);
-        sources.dedup();
-        sources
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
     }
 
     pub fn first_tensor(&self) -> usize {
-        self.rows.first().tensor
+        self.sources[0].tensor
     }
 
     /// Where a range of its rows comes from, in order.
@@ -106,14 +115,16 @@ impl View {
 
     /// The matrices that it is a stack of.
     pub fn matrices(&self) -> usize {
-        if self.shape.len() == 3 { self.shape[0] } else { 1 }
+        match self.geometry.inner {
+            1 if self.shape.len() == 3 => self.shape[0],
+            1 => 1,
+            _ => self.geometry.outer,
+        }
     }
 
-    /// Windows that cover it. None crosses a border between `parts` equal parts, nor, if rows have
-    /// been moved, between two matrices, whose rows may lie far apart.
+    /// Windows that cover it. None crosses a border between `parts` equal parts.
     pub fn windows(&self, parts: usize) -> impl Iterator<Item = Window> + Send + use<> {
-        let parts = if self.whole().is_some() { parts } else { parts.max(self.matrices()) };
-        self.geometry.windows_over(self.rows.first().geometry, parts)
+        self.geometry.windows_over(self.sources[0].geometry, parts)
     }
 
     pub fn named(self, name: impl Into<String>) -> Self {
@@ -125,7 +136,18 @@ impl View {
         if axis == self.axis {
             return Some(self);
         }
-        Some(Self::new(self.whole()?, &self.name, &self.shape, axis, self.role))
+        let shape = self.shape.clone();
+        self.reread(&shape, axis)
+    }
+
+    /// A whole tensor, taken for one of another shape with as many values.
+    pub fn reread(self, shape: &[usize], axis: usize) -> Option<Self> {
+        Some(Self::new(self.whole()?, &self.name, shape, axis, self.role))
+    }
+
+    /// A stack of matrices, stored as one tall matrix. It can no longer be quantized.
+    pub fn flattened(self) -> Self {
+        Self { shape: vec![self.shape[0] * self.shape[1], self.shape[2]], axis: 1, ..self }
     }
 
     /// The same rows, in a shape that has as many along `axis`.
@@ -151,27 +173,15 @@ impl View {
     fn with_rows(&self, rows: Rows, count: usize) -> Self {
         let shape = vec![count, self.geometry.row_len];
         let geometry = Geometry::new(&shape, 1);
-        Self { name: self.name.clone(), shape, axis: 1, geometry, rows, ..*self }
+        let mut sources = Vec::new();
+        rows.visit(0..count, &mut |source, _| sources.push(source));
+        sources.sort_unstable_by_key(|source| source.tensor);
+        sources.dedup();
+        Self { name: self.name.clone(), shape, axis: 1, geometry, rows, sources, ..*self }
     }
 }
 
 impl Rows {
-    fn first(&self) -> Source {
-        match self {
-            Self::Stored(source) => *source,
-            Self::Dealt { from, .. } => from.first(),
-            Self::Merged { parts, .. } => parts[0].first(),
-        }
-    }
-
-    fn visit_sources(&self, found: &mut impl FnMut(Source)) {
-        match self {
-            Self::Stored(source) => found(*source),
-            Self::Dealt { from, .. } => from.visit_sources(found),
-            Self::Merged { parts, .. } => parts.iter().for_each(|part| part.visit_sources(found)),
-        }
-    }
-
     fn visit(&self, rows: Range<usize>, found: &mut impl FnMut(Source, Range<usize>)) {
         match self {
             Self::Stored(source) => found(*source, rows),

@@ -5,7 +5,8 @@ use faer::{Accum, MatMut, MatRef, Par};
 
 use super::WINDOW;
 use super::matrix::{Matrix, softmax};
-use crate::family::architecture::Architecture;
+use crate::error::{Result, ensure, error};
+use crate::family::Architecture;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
 const QUERY_BAND: usize = 128;
@@ -17,14 +18,18 @@ pub(super) struct Attention {
 }
 
 impl Attention {
-    pub fn new(architecture: &Architecture) -> Self {
+    pub fn new(architecture: &Architecture) -> Result<Self> {
         let Architecture { head_len, ref rope, .. } = *architecture;
+        ensure!(rope.len == head_len, Unsupported, "`partial_rotary_factor` is not supported");
+        let pairs = rope.pairs().ok_or_else(|| {
+            let name = rope.scaling.name();
+            error!(Unsupported, "rope scaling `{name}` is not supported, only linear and llama3")
+        })?;
         let at = |position: usize| {
-            let angles =
-                rope.pairs(head_len).map(|pair| position as f64 * pair.frequency / pair.stretch);
+            let angles = pairs.iter().map(|pair| position as f64 * pair.frequency / pair.stretch);
             angles.map(|angle| (angle.sin() as f32, angle.cos() as f32)).collect()
         };
-        Self { head_len, turns: (0..WINDOW).map(at).collect() }
+        Ok(Self { head_len, turns: (0..WINDOW).map(at).collect() })
     }
 
     /// Rotates each head of one token's queries or keys.

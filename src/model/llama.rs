@@ -6,10 +6,10 @@ use super::layer::{Half, Layer, Linear, Norm};
 use super::matrix::Matrix;
 use crate::checkpoint::{Checkpoint, TensorInfo, first_non_finite};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::CONFIG_FILE;
-use crate::family::architecture::{
-    Architecture, EMBEDDING, FINAL_NORM, HEAD, HEAD_NORMS, NORMS, PROJECTIONS, layer_tensor,
+use crate::family::decoder::{
+    ATTENTION, Decoder, EMBEDDING, FINAL_NORM, HEAD, HEAD_NORMS, MLP, Module, NORMS,
 };
+use crate::family::{Architecture, CONFIG_FILE, Family};
 use crate::progress::Monitor;
 
 pub(super) struct Llama<'a> {
@@ -26,6 +26,13 @@ impl<'a> Llama<'a> {
             let config = config.ok_or_else(|| {
                 error!(Unsupported, "only a model folder with a {CONFIG_FILE} can be run; for GGUF, quantize to a folder and then convert that")
             })?;
+            ensure!(
+                Family::of(config).decoder.as_ref().is_some_and(Decoder::is_llama),
+                Unsupported,
+                "model type `{}` is not one of {}",
+                config.model_type(),
+                Family::listed(Decoder::is_llama)
+            );
             let architecture = Architecture::new(config)?;
             let window = architecture.sliding_window.unwrap_or(WINDOW);
             ensure!(
@@ -37,7 +44,7 @@ impl<'a> Llama<'a> {
             architecture.check_tensors(|name| checkpoint.find(name).map(TensorInfo::shape))?;
             Ok::<_, crate::Error>(Self {
                 checkpoint,
-                attention: Attention::new(&architecture),
+                attention: Attention::new(&architecture)?,
                 architecture,
             })
         };
@@ -46,7 +53,8 @@ impl<'a> Llama<'a> {
 
     /// The residual stream that enters the first layer.
     pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
-        let (table, len) = (self.checkpoint.info(EMBEDDING)?, self.architecture.vocabulary_len);
+        let (table, len) =
+            (self.checkpoint.info(EMBEDDING.name)?, self.architecture.vocabulary_len);
         let (mut stream, mut row) =
             (Matrix::zeros(self.architecture.hidden_len, tokens.len()), Vec::new());
         for (column, token) in tokens.iter().map(|&token| token as usize).enumerate() {
@@ -66,27 +74,31 @@ impl<'a> Llama<'a> {
     }
 
     pub fn layer(&self, index: usize) -> Result<Layer> {
-        let norm = |module| self.norm(layer_tensor(index, module, "weight"));
-        let [q, k, v, o, gate, up, down] =
-            PROJECTIONS.map(|module| self.linear(&layer_tensor(index, module, "weight")));
-        let has_head_norms = self.architecture.has_head_norms;
+        let norm = |module: &Module| self.norm(module.in_layer(index));
+        let [q, k, v, o] = ATTENTION.map(|module| self.linear(&module.in_layer(index)));
+        let [gate, up, down] = MLP.map(|module| self.linear(&module.in_layer(index)));
+        let has_head_norms = self.architecture.decoder.has(HEAD_NORMS);
         Ok(Layer {
-            attention: Half { norm: norm(NORMS[0])?, inputs: [q?, k?, v?], output: o? },
+            attention: Half { norm: norm(&NORMS[0])?, inputs: [q?, k?, v?], output: o? },
             head_norms: if has_head_norms {
-                Some([norm(HEAD_NORMS[0])?, norm(HEAD_NORMS[1])?])
+                Some([norm(&HEAD_NORMS[0])?, norm(&HEAD_NORMS[1])?])
             } else {
                 None
             },
-            mlp: Half { norm: norm(NORMS[1])?, inputs: [gate?, up?], output: down? },
+            mlp: Half { norm: norm(&NORMS[1])?, inputs: [gate?, up?], output: down? },
         })
     }
 
     pub fn final_norm(&self) -> Result<Norm> {
-        self.norm(FINAL_NORM.into())
+        self.norm(FINAL_NORM.name.into())
     }
 
     pub fn head(&self) -> Result<Linear> {
-        self.linear(if self.checkpoint.find(HEAD).is_some() { HEAD } else { EMBEDDING })
+        self.linear(if self.checkpoint.find(HEAD.name).is_some() {
+            HEAD.name
+        } else {
+            EMBEDDING.name
+        })
     }
 
     /// What the output head sees, for whole windows. Each layer is one unit of progress.

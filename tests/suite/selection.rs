@@ -46,9 +46,9 @@ fn fused_experts_are_quantized_along_their_input_axis_or_reported() {
             dense(UP, &[2, 32]),
         ];
         let scene = Scene::model(llama_config(), &experts);
-        assert!(
-            scene.quantize_to(scene.path("usual"), Format::MXFP4).unwrap().warnings[0]
-                .contains("NOT quantized")
+        assert_eq!(
+            scene.quantize_to(scene.path("usual"), Format::MXFP4).unwrap().quantized_share,
+            1.0
         );
         scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::MXFP4).unwrap();
         assert_eq!(
@@ -56,6 +56,9 @@ fn fused_experts_are_quantized_along_their_input_axis_or_reported() {
             Some(Axis(axis))
         );
     }
+    let scene =
+        Scene::model(llama_config(), &[dense("m.experts.odd", &[2, 32, 32]), dense(UP, &[2, 32])]);
+    assert!(scene.quantize(Format::MXFP4).unwrap().warnings[0].contains("NOT quantized"));
 }
 
 #[test]

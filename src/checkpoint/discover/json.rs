@@ -17,19 +17,23 @@ const MAX_CONFIG: u64 = 16 << 20;
 const BARE_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 const MASK: &str = "\u{FDD0}";
 
-/// A UTF-8 file of at most `limit` bytes, without its byte-order mark.
-pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
+/// A file of at most `limit` bytes.
+pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let file = InputFile::open(path, None)?;
         ensure!(file.len <= limit, InvalidFile, "has {} bytes; the limit is {limit}", file.len);
         let mut bytes = vec![0; file.len as usize];
-        file.read_at(0, &mut bytes)?;
-        let text = String::from_utf8(bytes);
-        let text =
-            text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"))?;
-        Ok(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text))
+        file.read_at(0, &mut bytes).map(|()| bytes)
     };
     read().in_file(path)
+}
+
+/// A UTF-8 file of at most `limit` bytes, without its byte-order mark.
+pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let text = String::from_utf8(read_bytes(path, limit)?);
+    let text =
+        text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"));
+    text.map(|text| text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text)).in_file(path)
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {

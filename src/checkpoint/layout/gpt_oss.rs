@@ -6,12 +6,13 @@ use serde_json::json;
 
 use super::description::{Description, Evidence};
 use super::item::Item;
+use super::model::Model;
 use super::pool::Pool;
 use super::spelling::{Arrangement, Spelling};
-use super::writable::{Labels, Model, Writable, misfit};
+use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, Role, View};
+use crate::family::{Config, Family, Form, Role, View, mlx, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
@@ -45,16 +46,12 @@ impl Description for GptOss {
 }
 
 impl Writable for GptOss {
-    fn loaded_by(&self) -> &[&str] {
-        &["transformers", "vLLM", "mlx-lm"]
-    }
-
     fn spelling(&self, format: Format) -> Option<Spelling> {
         self.spellings().into_iter().find(|spelling| spelling.format == format)
     }
 
     fn is_usual_for(&self, config: &Config) -> bool {
-        config.model_type() == "gpt_oss"
+        Family::of(config).experts == Form::INTERLEAVED
     }
 
     fn fuses_layers(&self) -> bool {
@@ -62,26 +59,36 @@ impl Writable for GptOss {
     }
 
     fn check_model(&self, model: &Model<'_>, _: &[View]) -> Result<()> {
-        let found = model.config()?.model_type();
-        ensure!(found == "gpt_oss", Unsupported, "it is for model type `gpt_oss`, not `{found}`");
+        let config = model.config()?;
+        let found = config.model_type();
+        ensure!(
+            self.is_usual_for(config),
+            Unsupported,
+            "it is for gpt-oss, not for model type `{found}`"
+        );
         Ok(())
     }
 
     fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
         match view.role {
-            Role::Experts(_) => misfit(view, &self.spelling(format)?, format.block_len()),
+            Role::Expert { .. } | Role::Stack(_) => {
+                misfit(view, &self.spelling(format)?, format.block_len())
+            }
             _ => Some("this layout quantizes only experts".into()),
         }
     }
 
+    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+        reform(model.config()?, views, |_, _| Some(Form::INTERLEAVED))
+    }
+
     fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
-        let kept = items
-            .iter()
-            .filter(|item| matches!(item.role, Role::Experts(_)) && item.format().is_none());
+        let kept = items.iter().filter(|item| item.role.is_expert() && item.format().is_none());
         let kept: BTreeSet<_> =
             kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
         let dense: Vec<_> = ALWAYS_DENSE.into_iter().chain(kept).collect();
         let quantization = json!({"quant_method": METHOD, "modules_to_not_convert": dense});
+        mlx::complete_config(&mut labels.config, items.iter().any(|item| item.role == Role::Head));
         labels.config.set("quantization_config", quantization);
         Ok(())
     }

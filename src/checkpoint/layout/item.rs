@@ -2,7 +2,7 @@
 
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Part};
-use crate::family::Role;
+use crate::family::{Block, Form, Role};
 use crate::tensor::Format;
 
 /// A logical tensor to be written.
@@ -12,6 +12,7 @@ pub(crate) struct Item {
     pub shape: Vec<usize>,
     pub role: Role,
     pub content: Content,
+    pub has_bias: bool,
     /// The name of its file, if that stands outside the index.
     pub extra_file: Option<String>,
 }
@@ -32,6 +33,11 @@ impl Content {
 impl Item {
     pub fn format(&self) -> Option<Format> {
         if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
+    }
+
+    /// The blocks of experts among items.
+    pub fn blocks(items: &[Self], published: Form) -> Vec<Block> {
+        Block::all(items.iter().map(|item| (&*item.name, &*item.shape)), published)
     }
 
     /// The name of its module, if it is that module's weight.

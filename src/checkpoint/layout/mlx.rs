@@ -4,15 +4,16 @@ use serde_json::{Value, json};
 
 use super::description::{Description, Evidence};
 use super::item::Item;
+use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Labels, Model, Writable};
+use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Role, View, experts_of};
+use crate::family::{Role, View, experts_of, mlx};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -99,32 +100,39 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
 }
 
 impl Writable for Mlx {
-    fn loaded_by(&self) -> &[&str] {
-        &["mlx-lm"]
+    fn naming(&self) -> Option<Naming> {
+        Some(Naming::Mlx)
     }
 
     fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
         model.config()?;
-        for item in views {
-            let name = &item.name;
+        for View { name, role, .. } in views {
             ensure!(
-                item.role != Role::Conv1d,
+                *role != Role::Conv1d,
                 Unsupported,
                 "mlx-lm transposes `{name}` as it loads it"
             );
             ensure!(
-                experts_of(name).is_none()
-                    || matches!(item.role, Role::Experts(_))
-                    || item.shape.len() != 2
-                    || item.module().is_none(),
+                *role != Role::Linear || experts_of(name).is_none(),
                 Unsupported,
-                "mlx-lm needs quantized experts stacked, and `{name}` stands alone"
+                "mlx-lm needs experts stacked, and `{name}` is not one of a full set"
             );
         }
         Ok(())
     }
 
-    /// mlx-lm accepts `global_scale` on stacked experts only.
+    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
+        if mlx::is_split_on_load(&view.name) {
+            return Some("mlx-lm takes it apart as it loads it".into());
+        }
+        misfit(view, &self.spelling(format)?, format.block_len())
+    }
+
+    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+        mlx::arrange(model.config()?, views)
+    }
+
+    /// mlx-lm accepts `global_scale` on stacked experts only, and there not on every device.
     fn spelling(&self, format: Format) -> Option<Spelling> {
         let found = self.spellings().into_iter().find(|spelling| spelling.format == format);
         found.map(|spelling| Spelling { factor: None, ..spelling })
@@ -139,6 +147,7 @@ impl Writable for Mlx {
                 quantization[module] = settings_of(format);
             }
         }
+        mlx::complete_config(&mut labels.config, items.iter().any(|item| item.role == Role::Head));
         labels.config.set("quantization", quantization.clone());
         labels.config.set("quantization_config", quantization);
         labels.metadata.insert("format".into(), "mlx".into());

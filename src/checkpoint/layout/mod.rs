@@ -11,6 +11,7 @@ pub(super) mod gguf;
 mod gpt_oss;
 mod item;
 mod mlx;
+mod model;
 mod modelopt;
 mod native;
 mod plain;
@@ -28,10 +29,11 @@ use std::str::FromStr;
 use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use item::{Content, Item, Placement};
+pub(crate) use model::{Model, Naming, TextFile};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
 pub use writable::Activations;
-pub(crate) use writable::{Container, Labels, Model, Writable};
+pub(crate) use writable::{Container, Labels, Writable};
 
 use super::read::tensor_info::TensorInfo;
 use crate::container::Stored;
@@ -48,7 +50,7 @@ use crate::text::serde_as_text;
 /// use microscale::{Format, Layout};
 ///
 /// assert_eq!("mlx".parse::<Layout>()?, Layout::MLX);
-/// assert!(Layout::GGUF.can_write(Format::MXFP4) && !Layout::GGUF.can_write(Format::MXINT8));
+/// assert!(Layout::GGUF.can_write(Format::MXFP4) && !Layout::GGUF.can_write(Format::MXFP8_E4M3));
 /// # Ok::<(), microscale::Error>(())
 /// ```
 #[derive(Clone, Copy)]
@@ -116,6 +118,10 @@ impl Layout {
     pub(crate) fn usual_for(config: &Config) -> Self {
         let is_usual = |layout: &Self| layout.writable().is_ok_and(|own| own.is_usual_for(config));
         Self::ALL.iter().copied().find(is_usual).unwrap_or(Self::COMPRESSED_TENSORS)
+    }
+
+    pub(super) fn is_for_mlx(self) -> bool {
+        self.0.writable().and_then(Writable::naming) == Some(Naming::Mlx)
     }
 
     pub(super) fn owns_metadata(self, key: &str) -> bool {

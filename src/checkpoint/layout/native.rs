@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::description::{Description, Evidence};
 use super::item::{Content, Item, Placement};
+use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::writable::{Container, Labels, Model, Writable};
+use super::writable::{Container, Labels, Writable};
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{MAX_RANK, Part, Scalar};
@@ -117,8 +118,8 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
 }
 
 impl Writable for Native {
-    fn loaded_by(&self) -> &[&str] {
-        &["microscale"]
+    fn naming(&self) -> Option<Naming> {
+        None
     }
 
     fn container(&self) -> Container {

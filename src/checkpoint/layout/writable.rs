@@ -1,12 +1,11 @@
 //! What a layout adds to its description, so that it can be written.
 
-use std::path::Path;
-
 use super::item::{Content, Item, Placement};
+use super::model::{Model, Naming};
 use super::spelling::Spelling;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
-use crate::family::{CONFIG_FILE, Config};
+use crate::family::Config;
 use crate::family::{Role, View};
 use crate::tensor::Format;
 
@@ -22,20 +21,8 @@ pub enum Activations {
     Dynamic,
 }
 
-/// The model that is being written.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Model<'a> {
-    pub config: Option<&'a Config>,
-    pub folder: Option<&'a Path>,
-    pub activations: Activations,
-}
-
-impl Model<'_> {
-    pub fn config(&self) -> Result<&Config> {
-        self.config
-            .ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
-    }
-}
+/// Whether a tensor is to be written in blocks.
+pub(crate) type IsPacked<'a> = &'a dyn Fn(&View) -> bool;
 
 /// What tells a loader how to read the tensors.
 #[derive(Default)]
@@ -61,8 +48,10 @@ pub(crate) enum Container {
 }
 
 pub(crate) trait Writable {
-    /// The programs that load the result.
-    fn loaded_by(&self) -> &[&str];
+    /// Whose names and forms its engines need. Without any, tensors keep those that they have.
+    fn naming(&self) -> Option<Naming> {
+        Some(Naming::Transformers)
+    }
 
     fn container(&self) -> Container {
         Container::Folder
@@ -87,7 +76,7 @@ pub(crate) trait Writable {
         self.spelling(format).is_some()
     }
 
-    /// Whether its engines fuse layers, which must then share a format.
+    /// Whether its engines fuse layers, and all experts of a block, which must then share a format.
     fn fuses_layers(&self) -> bool {
         false
     }
@@ -102,8 +91,13 @@ pub(crate) trait Writable {
         self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
     }
 
-    /// The tensors that its engines expect, made of those of the source.
-    fn arrange(&self, _model: &Model<'_>, views: Vec<View>) -> Result<Vec<View>> {
+    /// The tensors that its engines expect, made of ones that have transformers' names.
+    fn arrange(
+        &self,
+        _model: &Model<'_>,
+        views: Vec<View>,
+        _is_packed: IsPacked<'_>,
+    ) -> Result<Vec<View>> {
         Ok(views)
     }
 
@@ -132,15 +126,13 @@ pub(crate) trait Writable {
 /// Why a tensor does not have the name, the axis or the width that a spelling needs.
 pub(super) fn misfit(view: &View, spelling: &Spelling, unit_len: usize) -> Option<String> {
     let width = view.shape[view.axis];
-    if matches!(view.role, Role::Experts(_)) && !view.name.ends_with(spelling.dense) {
-        Some("fused experts, which this layout cannot hold".into())
-    } else if !view.name.ends_with(spelling.dense)
-        || spelling.axis(view.shape.len()) != Some(view.axis)
-    {
-        Some("not a weight that this layout can hold".into())
-    } else if !width.is_multiple_of(unit_len) {
-        Some(format!("width {width} is not a multiple of {unit_len}, as this layout needs"))
-    } else {
-        None
+    // The experts of a block are given the form that the layout needs.
+    let is_spelled = matches!(view.role, Role::Expert { .. })
+        || view.name.ends_with(spelling.dense)
+            && spelling.axis(view.shape.len()) == Some(view.axis);
+    if !is_spelled {
+        return Some("not a weight that this layout can hold".into());
     }
+    let message = || format!("width {width} is not a multiple of {unit_len}, as this layout needs");
+    (!width.is_multiple_of(unit_len)).then(message)
 }

@@ -12,7 +12,7 @@ use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extensi
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
-use crate::container::{Mapper, Metadata};
+use crate::container::{InputFile, Mapper, Metadata, gguf};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::{CONFIG_FILE, Config};
@@ -46,6 +46,8 @@ pub struct Checkpoint {
     pub(crate) config: Option<Config>,
     /// What the headers hold that is not the layout's own.
     pub(crate) metadata: Metadata,
+    /// Whether it says that MLX wrote it.
+    pub(crate) is_from_mlx: bool,
     pub(crate) files: Files,
 }
 
@@ -109,8 +111,10 @@ impl Checkpoint {
             };
             (None, assembled)
         };
+        let is_from_mlx =
+            layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
         metadata.retain(|key, _| !layout.owns_metadata(key));
-        Ok(Self { path: path.to_owned(), layout, tensors, config, metadata, files })
+        Ok(Self { path: path.to_owned(), layout, tensors, config, metadata, is_from_mlx, files })
     }
 
     /// The path that it was opened from.
@@ -215,8 +219,10 @@ impl Checkpoint {
         find(&self.tensors, name)
     }
 
-    pub(crate) fn is_gguf(&self) -> bool {
-        self.files.main.iter().any(|file| has_extension(file, "gguf"))
+    /// The keys of a GGUF, which the first of its parts holds.
+    pub(crate) fn gguf_keys(&self) -> Result<Option<Vec<(String, gguf::Value)>>> {
+        let first = self.files.main.iter().filter(|file| has_extension(file, "gguf")).min();
+        first.map(|path| gguf::read_keys(&*InputFile::open(path, None)?)).transpose()
     }
 
     /// The name of a tensor's file, if that stands outside the index.

@@ -7,9 +7,10 @@ use ndarray::{ArrayD, ArrayView2, ArrayViewMut2, ArrayViewMut3, s};
 use super::companions::decode_q8_0;
 use super::plain::{convert, first_non_finite, read_plain};
 use super::tensor_info::{Storage, TensorInfo};
+use crate::block::MAX_BLOCK_LEN;
 use crate::container::zeroed;
 use crate::element::Float;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
 use crate::tensor::window::{Geometry, Window, coordinates};
 
@@ -63,6 +64,9 @@ impl TensorInfo {
         window: &Window,
         values: &mut [T],
     ) -> Result<()> {
+        if self.plain().is_none() && geometry != self.geometry() {
+            return self.decode_across(geometry, window, values);
+        }
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
             let mut singles = vec![0.0; values.len()];
             decode(&mut singles).and_then(|()| convert(&singles, values))
@@ -97,6 +101,37 @@ impl TensorInfo {
                 Ok(())
             }
         }
+    }
+
+    /// For a quantized tensor whose stored rows are the columns of the window.
+    fn decode_across<T: Float>(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
+        let own = self.geometry();
+        ensure!(
+            own.inner == 1 && own.row_len == geometry.inner,
+            Unsupported,
+            "is quantized along another axis than it is needed along; dequantize it first"
+        );
+        let (matrix, first) =
+            (window.rows.start / geometry.inner, window.rows.start % geometry.inner);
+        let skipped = first % MAX_BLOCK_LEN;
+        let end = (first + window.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
+        let mut decoded = vec![T::default(); end - (first - skipped)];
+        let mut runs = Vec::with_capacity(values.len());
+        for row in window.columns.clone().map(|column| matrix * geometry.row_len + column) {
+            self.decode(
+                own,
+                &Window { rows: row..row + 1, columns: first - skipped..end },
+                &mut decoded,
+            )?;
+            runs.extend_from_slice(&decoded[skipped..][..window.rows.len()]);
+        }
+        transpose(&runs, window.rows.len(), values);
+        Ok(())
     }
 
     /// The values of a range of rows, which are all of an array of `shape`.

@@ -105,10 +105,6 @@ impl TensorInfo {
         Outline { name: &self.name, shape: &self.shape, values }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
-
     /// The file that holds its elements.
     pub(crate) fn path(&self) -> &Path {
         &self.parts()[0].file.path
@@ -120,6 +116,17 @@ impl TensorInfo {
 
     pub(crate) fn plain(&self) -> Option<&Stored> {
         if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
+    }
+
+    /// The stored tensor, if one holds all of it.
+    pub(crate) fn stored_alone(&self) -> Option<&Stored> {
+        if let [only] = self.parts()[..] { Some(only) } else { None }
+    }
+
+    /// The type, if it is one of ggml's own quantized ones, which only GGUF can hold as it is.
+    pub(crate) fn ggml_dtype(&self) -> Option<Dtype> {
+        let dtype = self.stored_alone()?.part.dtype;
+        (matches!(dtype, Dtype::Ggml(_)) && self.format().is_none()).then_some(dtype)
     }
 
     /// The type, if the values are stored as they are.

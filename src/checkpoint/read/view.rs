@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
+use super::plain::convert;
 use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
 use crate::container::Dtype;
@@ -57,7 +58,7 @@ impl Checkpoint {
     /// Each tensor as it is stored, with its role.
     pub(crate) fn views(&self) -> Vec<View> {
         let outlines: Vec<_> = self.tensors().iter().map(TensorInfo::outline).collect();
-        let roles = roles(&outlines, self.config.is_some());
+        let roles = roles(&outlines, self.config.as_ref());
         let view = |(index, tensor): (usize, &TensorInfo)| {
             View::new(index, &tensor.name, &tensor.shape, tensor.row_axis(), roles[index])
         };
@@ -69,17 +70,30 @@ impl Checkpoint {
         &self.tensors()[view.first_tensor()]
     }
 
-    /// The windows that a view can be read in, cut also between `parts` equal parts.
-    pub(crate) fn windows(
-        &self,
-        view: &View,
-        parts: usize,
-    ) -> impl Iterator<Item = Window> + Send + use<> {
-        view.windows(parts.max(self.factor_count(view)))
+    /// The equal parts of a view that no window may cross: those with a factor each, or, if rows
+    /// have been moved, its matrices, whose rows may lie far apart.
+    pub(crate) fn parts(&self, view: &View) -> usize {
+        view.whole().map_or(view.matrices(), |tensor| self.tensors()[tensor].factor_count())
     }
 
     /// Replaces `values` with those of a window.
     pub(crate) fn read_values<T: Float>(
+        &self,
+        view: &View,
+        window: &Window,
+        values: &mut Vec<T>,
+    ) -> Result<()> {
+        if view.offset == 0.0 {
+            return self.gather_values(view, window, values);
+        }
+        let mut stored = Vec::<f32>::new();
+        self.gather_values(view, window, &mut stored)?;
+        stored.iter_mut().for_each(|value| *value += view.offset);
+        values.resize(stored.len(), T::default());
+        self.behind(view).blame(convert(&stored, values))
+    }
+
+    fn gather_values<T: Float>(
         &self,
         view: &View,
         window: &Window,
@@ -111,11 +125,11 @@ impl Checkpoint {
     /// The format of a view, if all of it is stored in blocks of one format along its rows.
     pub(crate) fn format_of(&self, view: &View) -> Option<Format> {
         let format = self.behind(view).format()?;
-        let agrees = |source: Source| {
+        let agrees = |source: &Source| {
             let tensor = &self.tensors()[source.tensor];
             tensor.format() == Some(format) && tensor.geometry() == source.geometry
         };
-        view.sources().into_iter().all(agrees).then_some(format)
+        view.sources().iter().all(agrees).then_some(format)
     }
 
     /// A window of a view that has a [format](Self::format_of), as a matrix.
@@ -174,10 +188,6 @@ impl Checkpoint {
         };
         let matrices = cut(0..geometry.rows(), geometry.rows() / view.matrices());
         first.blame(matrices.map(of_matrix).collect())
-    }
-
-    fn factor_count(&self, view: &View) -> usize {
-        view.whole().map_or(1, |tensor| self.tensors()[tensor].factor_count())
     }
 
     /// The stored tensor that holds an element of a window, and the element's index in it.

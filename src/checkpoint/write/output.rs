@@ -13,11 +13,12 @@ use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::layout::{
-    Activations, Container, Content, Item, Labels, Layout, Model, Placement,
+    Activations, Container, Content, Item, Labels, Layout, Model, Naming, Placement, Writable,
 };
-use crate::container::{Metadata, Part, gguf, safetensors};
+use crate::checkpoint::provenance::Provenance;
+use crate::container::{Part, gguf, safetensors};
 use crate::error::{Locate, Result, ensure};
-use crate::family::{CONFIG_FILE, View};
+use crate::family::{CONFIG_FILE, Form, View};
 use crate::tensor::Format;
 
 #[derive(Debug)]
@@ -41,22 +42,20 @@ pub(crate) struct Output {
 
 /// What an output inherits from the checkpoint that it is made from.
 #[derive(Default)]
-pub(crate) struct Origin<'a> {
-    pub model: Model<'a>,
-    pub metadata: Metadata,
+pub(crate) struct Origin {
     pub side_files: SideFiles,
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
 }
 
-impl<'a> Origin<'a> {
-    pub fn of(source: &Checkpoint, model: Model<'a>) -> Result<Self> {
+impl Origin {
+    pub fn of(source: &Checkpoint) -> Result<Self> {
         let side_files = source.side_files()?;
         let mut paths = vec![source.path().to_owned()];
         paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
         let beside = side_files.copied.iter().chain(&side_files.skipped);
         paths.extend(beside.map(|path| source.path().join(path)));
-        Ok(Self { model, metadata: source.metadata.clone(), side_files, paths })
+        Ok(Self { side_files, paths })
     }
 }
 
@@ -80,12 +79,16 @@ impl Layout {
             InvalidArgument,
             "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
         );
+        self.explain(writable.check_model(model, views))
+    }
+
+    pub(crate) fn check_activations(self, activations: Activations) -> Result<()> {
         ensure!(
-            model.activations == Activations::Dense || writable.declares_activations(),
+            activations == Activations::Dense || self.writable()?.declares_activations(),
             Unsupported,
             "layout {self} cannot declare quantized activations; compressed-tensors can"
         );
-        self.explain(writable.check_model(model, views))
+        Ok(())
     }
 
     /// Says, of a refusal, which layout made it and what would work.
@@ -105,15 +108,12 @@ impl Output {
         target: &Target,
         layout: Layout,
         items: &[Item],
-        origin: &Origin<'_>,
+        model: &Model<'_>,
+        origin: &Origin,
     ) -> Result<(Self, Vec<Slots>)> {
         let destination = Destination::new(target, &origin.paths)?;
-        let (writable, model) = (layout.writable()?, &origin.model);
-        let mut labels = Labels { metadata: origin.metadata.clone(), ..Labels::default() };
-        labels.metadata.insert("format".into(), "pt".into());
-        labels.config = model.config.cloned().unwrap_or_default();
-        labels.config.remove_quantization();
-        layout.explain(writable.label(model, items, &mut labels))?;
+        let writable = layout.writable()?;
+        let labels = layout.explain(labels(writable, model, items))?;
 
         let place = |item: &Item| layout.explain(writable.place(model, item).in_tensor(&item.name));
         let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
@@ -176,6 +176,7 @@ impl Output {
         }
         if model.config.is_some() && !target.is_file() {
             add_text(CONFIG_FILE, to_text(labels.config.as_json()));
+            model.files.iter().for_each(|file| add_text(file.name, file.text.clone()));
         }
 
         slots.sort_unstable_by_key(|(member, _)| *member);
@@ -198,8 +199,29 @@ impl Output {
 
     /// The size of the files that hold tensors.
     pub fn weight_bytes(&self) -> u64 {
-        self.files.iter().filter(|file| !file.name.ends_with(".json")).map(|file| file.len).sum()
+        self.files
+            .iter()
+            .filter(|file| file.name.ends_with(".safetensors"))
+            .map(|file| file.len)
+            .sum()
     }
+}
+
+fn labels(layout: &dyn Writable, model: &Model<'_>, items: &[Item]) -> Result<Labels> {
+    let source = model.config.clone().unwrap_or_default();
+    let mut labels =
+        Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
+    labels.config.remove_quantization();
+    labels
+        .metadata
+        .insert("format".into(), if model.naming == Naming::Mlx { "mlx" } else { "pt" }.into());
+    layout.label(model, items, &mut labels)?;
+
+    let blocks = Item::blocks(items, model.published_form());
+    let first_form = model.first_form.filter(|&form| blocks.iter().any(|block| block.form != form));
+    Provenance::new(&source, &labels.config, first_form.map(Form::to_text))
+        .store(&mut labels.metadata);
+    Ok(labels)
 }
 
 fn block_rows(item: &Item) -> Option<BlockRows> {

@@ -120,12 +120,14 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
             shape: shape.to_vec(),
             role: Role::Parameter,
             content,
+            has_bias: false,
             extra_file: None,
         }
     };
     let items: Vec<_> = tensors.iter().map(item).collect();
     layout.check_model(target, &Model::default(), &[])?;
-    let (output, slots) = Output::new(target, layout, &items, &Origin::default())?;
+    let (output, slots) =
+        Output::new(target, layout, &items, &Model::default(), &Origin::default())?;
     let writer = Writer::new(&output)?;
     for ((name, tensor), slots) in tensors.iter().zip(&slots) {
         tensor.0.write(&writer, slots).in_tensor(name)?;

@@ -92,10 +92,8 @@ impl<'a> Writer<'a> {
     ) -> Result<()> {
         let BlockRows { format, row_len } = slots.blocks.expect("it was planned as blocks");
         let Some(scale_slot) = slots.scales else {
-            let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
-            ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
             let start = slots.dtype().bytes(window.units(row_len, 1).start);
-            return self.write_bytes(slots, start, &ggml::interleave(format, elements, scales));
+            return self.write_bytes(slots, start, &ggml::pack(format, elements, scales)?);
         };
         let blocks = window.units(row_len, format.block_len());
         self.write(scale_slot, blocks.start, scales)?;

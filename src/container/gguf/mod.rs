@@ -1,7 +1,12 @@
 //! The GGUF header, versions 2 and 3, little-endian.
 
-use std::io::{self, Read};
+mod value;
+
+use std::io::Read;
 use std::sync::Arc;
+
+pub(crate) use value::Value;
+use value::{STRING, U16, U32, VALUE_BYTES};
 
 use super::{
     Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
@@ -13,17 +18,7 @@ const MAGIC: [u8; 4] = *b"GGUF";
 const VERSION: u32 = 3;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
-// The ids of the value types.
-const U16: u32 = 2;
-const U32: u32 = 4;
-const I32: u32 = 5;
-const F32: u32 = 6;
-const BOOL: u32 = 7;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
-/// The size of a value, by the id of its type; 0 for strings and arrays.
-const VALUE_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8];
-
+const ALIGNMENT: &str = "general.alignment";
 /// The key whose presence says that the tensors go on in other files.
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 
@@ -31,7 +26,23 @@ pub(crate) fn read(file: &Arc<InputFile>) -> Result<Contents> {
     read_header(file).in_file(&file.path)
 }
 
-fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
+/// The keys that describe the model, and not the file.
+pub(crate) fn read_keys(file: &InputFile) -> Result<Vec<(String, Value)>> {
+    let read = || {
+        let (mut header, Counts { keys, .. }) = start(file)?;
+        (0..keys).map(|_| header.key()).collect::<Result<Vec<_>>>()
+    };
+    let mut keys = read().in_file(&file.path)?;
+    keys.retain(|(key, _)| key != ALIGNMENT && !key.starts_with("split."));
+    Ok(keys)
+}
+
+struct Counts {
+    tensors: u64,
+    keys: u64,
+}
+
+fn start(file: &InputFile) -> Result<(Parser<impl Read>, Counts)> {
     file.check_is_not_an_impostor()?;
     let mut header = Parser { reader: file.reader()?, position: 0, file_len: file.len };
     ensure!(
@@ -45,23 +56,25 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
         Unsupported,
         "has GGUF version {version}; only little-endian versions 2 and 3 are read"
     );
-    let (tensor_count, key_count) = (header.u64()?, header.u64()?);
-    let most = tensor_count.max(key_count);
+    let counts = Counts { tensors: header.u64()?, keys: header.u64()? };
+    let most = counts.tensors.max(counts.keys);
     ensure!(
         most <= MAX_TENSORS as u64,
         InvalidFile,
         "claims {most} tensors or keys; the limit is {MAX_TENSORS}"
     );
+    Ok((header, counts))
+}
 
+fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
+    let (mut header, counts) = start(file)?;
     let (mut alignment, mut metadata) = (DEFAULT_ALIGNMENT, Metadata::new());
-    for _ in 0..key_count {
-        match (header.string()?.as_str(), header.u32()?) {
-            ("general.alignment", U32) => alignment = header.u32()?.into(),
-            (SPLIT_COUNT, U16) => {
-                metadata
-                    .insert(SPLIT_COUNT.into(), u16::from_le_bytes(header.array()?).to_string());
-            }
-            (_, ty) => header.skip_values(ty, 1, 0)?,
+    for _ in 0..counts.keys {
+        let (key, value) = header.key()?;
+        match (key.as_str(), value.ty) {
+            (ALIGNMENT, U32) => alignment = value.to_json().as_u64().unwrap_or(0),
+            (SPLIT_COUNT, U16) => _ = metadata.insert(key, value.to_json().to_string()),
+            _ => {}
         }
     }
     ensure!(
@@ -71,7 +84,7 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
     );
 
     let mut tensors = Vec::new();
-    for _ in 0..tensor_count {
+    for _ in 0..counts.tensors {
         let name = header.string()?;
         let (part, offset) = header.tensor(&name).in_tensor(&name)?;
         tensors.push(Stored { part, file: file.clone(), offset });
@@ -132,33 +145,43 @@ impl<R: Read> Parser<R> {
         self.array().map(u64::from_le_bytes)
     }
 
-    fn string(&mut self) -> Result<String> {
-        let len = self.u64()?;
+    /// Appends `len` more bytes.
+    fn copy(&mut self, len: u64, bytes: &mut Vec<u8>) -> Result<()> {
         self.advance(len)?;
-        let mut bytes = vec![0; len as usize];
-        self.reader.read_exact(&mut bytes)?;
+        let start = bytes.len();
+        bytes.resize(start + len as usize, 0);
+        Ok(self.reader.read_exact(&mut bytes[start..])?)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.u64().and_then(|len| self.copy(len, &mut bytes))?;
         String::from_utf8(bytes)
             .map_err(|cause| error!(InvalidFile, "a name is not UTF-8: {cause}"))
     }
 
-    fn skip(&mut self, len: u64) -> Result<()> {
-        self.advance(len)?;
-        io::copy(&mut self.reader.by_ref().take(len), &mut io::sink())?;
-        Ok(())
+    fn key(&mut self) -> Result<(String, Value)> {
+        let key = self.string()?;
+        let mut value = Value { ty: self.u32()?, bytes: Vec::new() };
+        self.copy_values(value.ty, 1, 0, &mut value.bytes)?;
+        Ok((key, value))
     }
 
-    fn skip_values(&mut self, ty: u32, count: u64, depth: u32) -> Result<()> {
+    fn copy_values(&mut self, ty: u32, count: u64, depth: u32, bytes: &mut Vec<u8>) -> Result<()> {
         ensure!(depth < 8, InvalidFile, "its metadata nests arrays too deeply");
         let size = VALUE_BYTES.get(ty as usize);
         match *size.ok_or_else(|| error!(InvalidFile, "unknown metadata type {ty}"))? {
-            0 if ty == STRING => {
-                (0..count).try_for_each(|_| self.u64().and_then(|len| self.skip(len)))
-            }
+            0 if ty == STRING => (0..count).try_for_each(|_| {
+                let len = self.u64()?;
+                bytes.extend(len.to_le_bytes());
+                self.copy(len, bytes)
+            }),
             0 => (0..count).try_for_each(|_| {
                 let (ty, count) = (self.u32()?, self.u64()?);
-                self.skip_values(ty, count, depth + 1)
+                bytes.extend(ty.to_le_bytes().into_iter().chain(count.to_le_bytes()));
+                self.copy_values(ty, count, depth + 1, bytes)
             }),
-            size => self.skip(count.saturating_mul(size)),
+            size => self.copy(count.saturating_mul(size), bytes),
         }
     }
 
@@ -179,21 +202,11 @@ impl<R: Read> Parser<R> {
     }
 }
 
-/// A metadata value.
-pub(crate) enum Value {
-    U32(u32),
-    F32(f32),
-    Bool(bool),
-    String(String),
-    Strings(Vec<String>),
-    I32s(Vec<i32>),
-}
-
 pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blueprint> {
     let mut header = Writer(MAGIC.to_vec());
     header.u32(VERSION).len(parts.len()).len(keys.len());
     for (key, value) in keys {
-        header.string(key).value(value);
+        header.string(key).u32(value.ty).bytes(&value.bytes);
     }
     let (mut offsets, mut end) = (Vec::new(), 0_u64);
     for part @ Part { name, dtype, shape } in parts {
@@ -227,21 +240,5 @@ impl Writer {
 
     fn string(&mut self, text: &str) -> &mut Self {
         self.len(text.len()).bytes(text.as_bytes())
-    }
-
-    fn value(&mut self, value: &Value) -> &mut Self {
-        match value {
-            Value::U32(number) => self.u32(U32).u32(*number),
-            Value::F32(number) => self.u32(F32).u32(number.to_bits()),
-            Value::Bool(flag) => self.u32(BOOL).bytes(&[u8::from(*flag)]),
-            Value::String(text) => self.u32(STRING).string(text),
-            Value::Strings(texts) => {
-                self.u32(ARRAY).u32(STRING).len(texts.len());
-                texts.iter().fold(self, |writer, text| writer.string(text))
-            }
-            Value::I32s(numbers) => {
-                self.u32(ARRAY).u32(I32).len(numbers.len()).bytes(bytemuck::cast_slice(numbers))
-            }
-        }
     }
 }

@@ -1,39 +1,30 @@
 //! compressed-tensors, as llm-compressor writes it and transformers and vLLM load it.
 
-use std::collections::BTreeSet;
+mod config;
 
 use serde_json::{Map, Value, json};
 
 use super::description::{Description, Evidence};
-use super::item::Item;
+use super::item::{Content, Item};
+use super::model::Model;
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Activations, Labels, Model, Writable, misfit};
+use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, pair_of_sizes};
-use crate::family::{Role, View, is_surely_embedding, tower_of};
+use crate::family::modules::is_built_dense;
+use crate::family::{Block, Family, Form, Role, SplitExperts, View, pair_of_sizes, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
+const BF16: &str = "bfloat16";
 
 const FORMATS: [(Format, &str); 4] = [
     (Format::MXFP4, "mxfp4-pack-quantized"),
     (Format::MXFP6_E2M3, "mxfp6-pack-quantized"),
     (Format::MXFP8_E4M3, "mxfp8-quantized"),
     (Format::NVFP4, "nvfp4-pack-quantized"),
-];
-
-/// The output heads that are not called `lm_head`, by model type.
-const HEADS: [(&[&str], &str); 7] = [
-    (&["bert"], "cls.predictions.decoder"),
-    (&["roberta", "xlm-roberta", "camembert", "mpnet"], "lm_head.decoder"),
-    (&["distilbert"], "vocab_projector"),
-    (&["albert"], "predictions.decoder"),
-    (&["modernbert"], "decoder"),
-    (&["whisper"], "proj_out"),
-    (&["gpt_neox"], "embed_out"),
 ];
 
 pub(super) struct CompressedTensors;
@@ -92,10 +83,6 @@ impl Description for CompressedTensors {
 }
 
 impl Writable for CompressedTensors {
-    fn loaded_by(&self) -> &[&str] {
-        &["transformers", "vLLM"]
-    }
-
     fn spelling(&self, format: Format) -> Option<Spelling> {
         self.spellings().into_iter().find(|spelling| spelling.format == format)
     }
@@ -120,60 +107,61 @@ impl Writable for CompressedTensors {
     }
 
     fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<String> {
-        let is_tied = model.config.is_some_and(|config| config.get("tie_word_embeddings") == true);
+        let is_tied = || {
+            model.config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == true)
+        };
         match view.role {
-            Role::Experts(_) => Some("fused experts, which this layout cannot hold".into()),
-            Role::Head if is_tied => Some("the output head is tied to the embeddings".into()),
-            _ if view.role == Role::Embedding || view.shape.len() != 2 => {
+            Role::Head if is_tied() => Some("the output head is tied to the embeddings".into()),
+            _ if view.role == Role::Embedding
+                || view.shape.len() != 2 && !view.role.is_expert() =>
+            {
                 Some("this layout holds only linear layers".into())
             }
+            _ if view.module().is_some_and(is_built_dense) => Some("engines build it dense".into()),
             _ => misfit(view, &self.spelling(format)?, format.block_len()),
         }
     }
 
-    fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
-        let in_format = |format| items.iter().filter(move |item| item.format() == Some(format));
-        let used: Vec<_> =
-            FORMATS.into_iter().filter(|(format, _)| in_format(*format).next().is_some()).collect();
-        let mut groups = Map::new();
-        for &(format, name) in &used {
-            let targets = match used.len() {
-                1 => vec!["Linear"],
-                _ => in_format(format).filter_map(Item::module).collect(),
-            };
-            let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
-            if model.activations == Activations::Dynamic {
-                ensure!(
-                    format.0.is_mx(),
-                    Unsupported,
-                    "{format} activations need calibrated scales"
-                );
-                group["input_activations"] = scheme(format);
-                group["input_activations"]["dynamic"] = true.into();
+    fn arrange(
+        &self,
+        model: &Model<'_>,
+        views: Vec<View>,
+        is_packed: IsPacked<'_>,
+    ) -> Result<Vec<View>> {
+        let family = Family::of_text(model.config()?);
+        let split = if family.experts.is_one_by_one() { family.experts } else { Form::ONE_BY_ONE };
+        let any_packed = views.iter().any(|view| view.role.is_expert() && is_packed(view));
+        reform(model.config()?, views, |block, views| {
+            let must_split = block.tensors().any(|tensor| is_packed(&views[tensor]))
+                || family.split_experts() == Some(SplitExperts::Linear);
+            match block.form.is_one_by_one() {
+                true if must_split => None,
+                true => dense_form(family, block, any_packed),
+                false => must_split.then_some(split),
             }
-            groups.insert(format!("group_{}", groups.len()), group);
+        })
+    }
+
+    fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+        labels.config.set("quantization_config", config::quantization(model, items)?);
+        // transformers decodes to bf16 whatever the model's type, and then cannot multiply.
+        let is_other_float = |item: &Item| matches!(item.content, Content::Plain(dtype) if dtype.is_wide_float() && dtype != Scalar::BF16);
+        if labels.config.dtype().is_none() && items.iter().any(is_other_float) {
+            labels.config.set("dtype", BF16.into());
         }
-        let quantization = json!({
-            "quant_method": METHOD,
-            "format": if let [(_, name)] = used[..] { name } else { "mixed-precision" },
-            "quantization_status": "compressed",
-            "config_groups": groups,
-            "ignore": ignored(model.config()?, items),
-        });
-        labels.config.set("quantization_config", quantization);
-        if used.len() > 1 {
-            labels.warnings.push(
-                "transformers runs mixed formats, but fails on them with `dequantize=True`".into(),
-            );
-        }
-        // Its initializer reaches for each dense weight, even when none is missing.
-        if model.config()?.model_type().ends_with("t5") {
-            labels.warnings.push(
-                "transformers loads T5 only with `CompressedTensorsConfig(dequantize=True)`".into(),
-            );
-        }
+        labels.config.set_dtype(BF16);
         Ok(())
     }
+}
+
+/// A better form for dense experts that stand one by one, if there is one.
+fn dense_form(family: &Family, block: &Block, any_packed: bool) -> Option<Form> {
+    if !family.experts.is_one_by_one() {
+        return Some(family.experts);
+    }
+    // transformers would try to decode them like the others; fused ones it leaves alone.
+    let suits_all = family.vllm.is_none_or(|vllm| vllm.takes_fused_experts);
+    (any_packed && suits_all && family.is_known()).then(|| block.fused_form())
 }
 
 fn scheme(format: Format) -> Value {
@@ -191,35 +179,4 @@ fn scheme(format: Format) -> Value {
         "dynamic": false,
         "scale_dtype": scale_dtype,
     })
-}
-
-/// Every module that may be a dense Linear. One that is left out loads as garbage, silently.
-fn ignored(config: &Config, items: &[Item]) -> BTreeSet<String> {
-    let (quantized, dense): (Vec<_>, Vec<_>) =
-        items.iter().filter(|item| item.shape.len() == 2).partition(|item| item.format().is_some());
-    let modules = dense.iter().filter_map(|item| item.module());
-    let mut ignored: BTreeSet<_> =
-        modules.filter(|module| !is_surely_embedding(module)).map(str::to_owned).collect();
-
-    // Loaders move a tower to another prefix, so it is also named wherever it may be.
-    let towers = |items: &[&Item]| -> BTreeSet<_> {
-        items.iter().filter_map(|item| tower_of(&item.name)).collect()
-    };
-    let dense_towers = &towers(&dense) - &towers(&quantized);
-    ignored.extend(dense_towers.iter().map(|tower| format!(r"re:(.*\.)?{tower}\..*")));
-
-    // A tied head is a Linear, but has no tensor.
-    let named = HEADS.iter().find(|(types, _)| types.contains(&config.model_type()));
-    let head = named.map_or("lm_head", |(_, head)| head);
-    let has_vocabulary = !config.get("vocab_size").is_null()
-        || items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
-    if has_vocabulary
-        && !quantized.iter().any(|item| item.module().is_some_and(|module| module.ends_with(head)))
-    {
-        ignored.insert(head.to_owned());
-        if items.iter().any(|item| item.name.starts_with("language_model.")) {
-            ignored.insert(format!("language_model.{head}"));
-        }
-    }
-    ignored
 }

@@ -3,11 +3,23 @@
 //! ggml puts the scales first, then each block's bytes, in which byte `j` holds element `j` and
 //! the element half a block after it. An NVFP4 unit has four blocks, and an MXFP4 unit one.
 
-use crate::container::GgmlType;
+use crate::container::{Dtype, GgmlType};
+use crate::error::{Result, ensure};
 use crate::tensor::Format;
 
 pub(crate) const TYPES: [(Format, &GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
+
+pub(crate) fn dtype_of(format: Format) -> Option<Dtype> {
+    TYPES.into_iter().find(|&(own, _)| own == format).map(|(_, ty)| ty.into())
+}
+
+/// ggml's blocks, with exactly the values of the planes.
+pub(crate) fn pack(format: Format, elements: &[u8], scales: &[u8]) -> Result<Vec<u8>> {
+    let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
+    ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
+    Ok(interleave(format, elements, scales))
+}
 
 /// The blocks in a unit, and the bytes of one block's elements.
 fn unit(format: Format) -> (usize, usize) {
@@ -34,7 +46,7 @@ pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// The inverse of [`split`].
-pub(crate) fn interleave(format: Format, elements: &[u8], scales: &[u8]) -> Vec<u8> {
+fn interleave(format: Format, elements: &[u8], scales: &[u8]) -> Vec<u8> {
     let (blocks, block_bytes) = unit(format);
     let mut units = Vec::with_capacity(elements.len() + scales.len());
     for (packed, scales) in

@@ -1,0 +1,135 @@
+//! The `quantization_config` that tells engines which modules are packed, and how.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value, json};
+
+use super::{FORMATS, METHOD, scheme};
+use crate::checkpoint::layout::{Activations, Item, Model};
+use crate::error::{Result, ensure};
+use crate::family::modules::Finder;
+use crate::family::{Block, Config, Family, Role, SplitExperts, is_surely_embedding, tower_of};
+use crate::tensor::Format;
+
+pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
+    let modules = Modules::new(model.config()?, items);
+    let is_used = |format| items.iter().any(|item| item.format() == Some(format));
+    let mut used: Vec<_> = FORMATS.into_iter().filter(|&(format, _)| is_used(format)).collect();
+    // transformers decodes all experts by the first group with a pattern that mentions any.
+    used.sort_by_key(|&(format, _)| {
+        !modules.blocks.iter().any(|block| modules.format_of(block) == Some(format))
+    });
+
+    let mut groups: Vec<_> = modules.group_for_dense_experts().into_iter().collect();
+    for &(format, name) in &used {
+        let targets = if used.len() == 1 { modules.all_targets() } else { modules.targets(format) };
+        let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
+        if model.activations == Activations::Dynamic {
+            ensure!(format.0.is_mx(), Unsupported, "{format} activations need calibrated scales");
+            group["input_activations"] = scheme(format);
+            group["input_activations"]["dynamic"] = true.into();
+        }
+        groups.push(group);
+    }
+    let groups =
+        groups.into_iter().enumerate().map(|(number, group)| (format!("group_{number}"), group));
+    Ok(json!({
+        "quant_method": METHOD,
+        "format": if let [(_, name)] = used[..] { name } else { "mixed-precision" },
+        "quantization_status": "compressed",
+        "config_groups": groups.collect::<Map<_, _>>(),
+        "ignore": modules.ignored(),
+    }))
+}
+
+struct Modules<'a> {
+    config: &'a Config,
+    items: &'a [Item],
+    blocks: Vec<Block>,
+    /// The matrices outside the blocks that may be a Linear's weight.
+    linears: Vec<&'a Item>,
+    finder: Finder,
+}
+
+impl<'a> Modules<'a> {
+    fn new(config: &'a Config, items: &'a [Item]) -> Self {
+        let blocks = Item::blocks(items, Family::of_text(config).experts);
+        let is_linear = |item: &&Item| {
+            item.shape.len() == 2
+                && !matches!(item.role, Role::Expert { .. })
+                && item.module().is_some_and(|module| !is_surely_embedding(module))
+        };
+        let linears = items.iter().filter(is_linear).collect();
+        Self { config, items, blocks, linears, finder: Finder::new(config) }
+    }
+
+    fn format_of(&self, block: &Block) -> Option<Format> {
+        block.tensors().find_map(|tensor| self.items[tensor].format())
+    }
+
+    /// The names and patterns of an item's module.
+    fn names(&self, item: &Item) -> Vec<String> {
+        let Some(module) = item.module() else { return Vec::new() };
+        [module.to_owned()]
+            .into_iter()
+            .chain(self.finder.renamed(module).into_iter().map(pattern))
+            .collect()
+    }
+
+    /// Those of every module in a format, or of every dense one.
+    fn targets(&self, format: impl Into<Option<Format>> + Copy) -> Vec<String> {
+        let linears = self.linears.iter().filter(|item| item.format() == format.into());
+        let blocks = self.blocks.iter().filter(|block| self.format_of(block) == format.into());
+        let blocks = blocks.map(|block| pattern(self.finder.experts(&block.prefix)));
+        linears.flat_map(|item| self.names(item)).chain(blocks).collect()
+    }
+
+    /// vLLM's output head is no Linear, so it is named if it is packed.
+    fn all_targets(&self) -> Vec<String> {
+        let heads =
+            self.linears.iter().filter(|item| item.role == Role::Head && item.format().is_some());
+        ["Linear".to_owned()].into_iter().chain(heads.flat_map(|item| self.names(item))).collect()
+    }
+
+    /// transformers joins experts that stand one by one with its decoder, which lets dense ones
+    /// pass only if it takes them for FP8. Other engines go by `ignore`.
+    fn group_for_dense_experts(&self) -> Option<Value> {
+        let is_needed = Family::of_text(self.config).split_experts() == Some(SplitExperts::Joined)
+            && self.blocks.iter().any(|block| block.form.is_one_by_one())
+            && self.blocks.iter().all(|block| self.format_of(block).is_none());
+        let (format, name) =
+            FORMATS.into_iter().find(|&(format, _)| format == Format::MXFP8_E4M3)?;
+        let targets = [pattern(self.finder.experts(""))];
+        is_needed.then(|| json!({"targets": targets, "format": name, "weights": scheme(format)}))
+    }
+
+    /// Every module that may be a dense Linear. One that is left out loads as garbage, silently.
+    fn ignored(&self) -> BTreeSet<String> {
+        let mut ignored: BTreeSet<_> = self.targets(None).into_iter().collect();
+        let packed =
+            || self.items.iter().filter(|item| item.format().is_some()).filter_map(Item::module);
+
+        // Loaders move a tower to another prefix, so it is also named wherever it may be.
+        let mut towers: BTreeSet<_> =
+            self.linears.iter().filter_map(|item| tower_of(&item.name)).collect();
+        packed().filter_map(tower_of).for_each(|tower| _ = towers.remove(tower));
+        ignored.extend(towers.iter().map(|tower| pattern(format!(r"(.*\.)?{tower}\..*"))));
+        ignored.extend(self.finder.beside(packed()).map(pattern));
+
+        // A tied head is a Linear, but has no tensor.
+        let head = Family::of(self.config).head;
+        let has_vocabulary = !self.config.get("vocab_size").is_null()
+            || self.items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
+        if has_vocabulary && !packed().any(|module| module.ends_with(head)) {
+            ignored.insert(head.to_owned());
+            if self.items.iter().any(|item| item.name.starts_with("language_model.")) {
+                ignored.insert(format!("language_model.{head}"));
+            }
+        }
+        ignored
+    }
+}
+
+fn pattern(expression: String) -> String {
+    format!("re:{expression}")
+}

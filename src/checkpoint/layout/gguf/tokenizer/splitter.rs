@@ -1,0 +1,101 @@
+//! The ways to cut text into words before bytes are merged.
+//!
+//! llama.cpp knows them by name only, and a wrong name still runs.
+
+use serde_json::{Value, json};
+
+pub(super) struct Splitter {
+    /// The first is the one that is written.
+    pub names: &'static [&'static str],
+    pub words: Words<'static>,
+    /// A word that is a token is taken whole, whatever the merges would make of it.
+    pub ignores_merges: bool,
+    /// The tokenizers of this kind compose accents first, which llama.cpp does not.
+    pub composes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Words<'a> {
+    Gpt2,
+    /// The same, with each digit alone.
+    Gpt2Digits,
+    Matches(&'a str),
+}
+
+const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN_2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GPT_4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+const USUAL: Splitter =
+    Splitter { names: &["gpt-2"], words: Words::Gpt2, ignores_merges: false, composes: false };
+
+pub(super) const SPLITTERS: &[Splitter] = &[
+    USUAL,
+    Splitter { names: &["smollm", "refact", "starcoder"], words: Words::Gpt2Digits, ..USUAL },
+    Splitter {
+        names: &["llama-bpe", "llama3", "llama-v3"],
+        words: Words::Matches(LLAMA_3),
+        ignores_merges: true,
+        ..USUAL
+    },
+    Splitter { names: &["dbrx", "smaug-bpe"], words: Words::Matches(LLAMA_3), ..USUAL },
+    Splitter {
+        names: &["qwen2", "deepseek-r1-qwen"],
+        words: Words::Matches(QWEN_2),
+        composes: true,
+        ..USUAL
+    },
+    Splitter { names: &["tekken"], words: Words::Matches(TEKKEN), ignores_merges: true, ..USUAL },
+    Splitter { names: &["gpt-4o"], words: Words::Matches(GPT_4O), ..USUAL },
+];
+
+impl Splitter {
+    /// Ignoring merges changes nothing where merges can make every token, as they usually can, so
+    /// it only decides between two that find the same words.
+    pub fn find(words: Words<'_>, ignores_merges: bool) -> Option<&'static Self> {
+        let alike = SPLITTERS.iter().filter(|splitter| splitter.words == words);
+        alike.min_by_key(|splitter| splitter.ignores_merges != ignores_merges)
+    }
+
+    /// The names, for a message.
+    pub fn listed() -> String {
+        SPLITTERS.iter().map(|splitter| splitter.names[0]).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl<'a> Words<'a> {
+    /// From the steps of a `pre_tokenizer`.
+    pub fn of(steps: &'a [Value]) -> Option<Self> {
+        let (bytes, before) = steps.split_last()?;
+        if bytes["type"] != "ByteLevel" || bytes["add_prefix_space"] == true {
+            return None;
+        }
+        let keeps_matches = |step: &Value| {
+            step["behavior"] == "Isolated"
+                || step["behavior"] == "Removed" && step["invert"] == true
+        };
+        match before {
+            [split] if bytes["use_regex"] == false && keeps_matches(split) => {
+                split["pattern"]["Regex"].as_str().map(Self::Matches)
+            }
+            _ if bytes["use_regex"] == false => None,
+            [] => Some(Self::Gpt2),
+            [digits] if digits["individual_digits"] == true => Some(Self::Gpt2Digits),
+            _ => None,
+        }
+    }
+
+    /// The inverse of [`of`](Self::of).
+    pub fn steps(self) -> Value {
+        let bytes = |splits| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": splits});
+        match self {
+            Self::Gpt2 => json!([bytes(true)]),
+            Self::Gpt2Digits => json!([{"type": "Digits", "individual_digits": true}, bytes(true)]),
+            Self::Matches(pattern) => json!([
+                {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false},
+                bytes(false),
+            ]),
+        }
+    }
+}

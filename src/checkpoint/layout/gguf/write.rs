@@ -1,0 +1,134 @@
+//! Writing GGUF: from a model whose family is known, or from any other GGUF.
+
+use super::{ARCHITECTURE_KEY, Gguf, factor_name, packing, tokenizer};
+use crate::checkpoint::layout::item::{Content, Item, Placement};
+use crate::checkpoint::layout::spelling::Spelling;
+use crate::checkpoint::layout::writable::{Container, IsPacked, Labels, Writable, misfit};
+use crate::checkpoint::layout::{Model, Naming};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::container::gguf::Value;
+use crate::container::{Dtype, Part, Scalar};
+use crate::error::{Result, ensure, error};
+use crate::family::ggml::{self, Settings};
+use crate::family::{Family, Role, View};
+use crate::tensor::Format;
+
+const FILE_TYPE_KEY: &str = "general.file_type";
+const VERSION_KEY: &str = "general.quantization_version";
+/// What a file with each format calls itself; the first that it has counts.
+const FILE_TYPES: [(Format, u32); 3] =
+    [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
+
+impl Writable for Gguf {
+    fn container(&self) -> Container {
+        Container::Gguf
+    }
+
+    fn naming(&self) -> Option<Naming> {
+        Some(Naming::Gguf)
+    }
+
+    fn holds_dense_models(&self) -> bool {
+        true
+    }
+
+    fn holds(&self, format: Format) -> bool {
+        packing::dtype_of(format).is_some()
+    }
+
+    fn check_model(&self, model: &Model<'_>, _: &[View]) -> Result<()> {
+        if model.gguf_keys.is_none() {
+            Settings::new(model.config()?)?;
+        }
+        Ok(())
+    }
+
+    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<String> {
+        if format == Format::NVFP4 && matches!(view.role, Role::Embedding | Role::Head) {
+            return Some("llama.cpp has no nvfp4 factor for embeddings or the output head".into());
+        } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
+            return Some("llama.cpp may use it outside a matrix product".into());
+        }
+        misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
+    }
+
+    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+        ggml::arrange(model.config()?, views)
+    }
+
+    fn place(&self, model: &Model<'_>, item: &Item) -> Result<Placement> {
+        let dtype = match item.content {
+            Content::Blocks { format, .. } => packing::dtype_of(format)
+                .ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?,
+            Content::Plain(dtype) if model.gguf_keys.is_some() => dtype,
+            Content::Plain(dtype) => dense_type(item, dtype)?,
+        };
+        let factors = has_factor(model, item).then(|| {
+            let experts = if item.shape.len() == 3 { item.shape[0] } else { 1 };
+            (Part::new(factor_name(&item.name), Scalar::F32, [experts]), FactorRole::Multiply)
+        });
+        Ok(Placement { factors, ..Part::new(&item.name, dtype, &*item.shape).into() })
+    }
+
+    fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+        match &model.gguf_keys {
+            Some(keys) => labels
+                .gguf_keys
+                .extend(keys.iter().filter(|(key, _)| key != FILE_TYPE_KEY).cloned()),
+            None => label_from_folder(model, labels)?,
+        }
+        let is_used = |format| items.iter().any(|item| item.format() == Some(format));
+        if let Some((_, file_type)) = FILE_TYPES.into_iter().find(|&(format, _)| is_used(format)) {
+            labels.gguf_keys.retain(|(key, _)| key != VERSION_KEY);
+            labels.gguf_keys.push((FILE_TYPE_KEY.into(), Value::u32(file_type)));
+            labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
+        }
+        let bare = items
+            .iter()
+            .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
+        if let count @ 1.. = bare.count() {
+            labels.warnings.push(format!(
+                "llama.cpp would misapply nvfp4's factor in {count} tensors, so they have none, which costs accuracy on small weights"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn dense_type(item: &Item, dtype: Dtype) -> Result<Dtype> {
+    ensure!(dtype.is_wide_float(), Unsupported, "llama.cpp cannot compute with {dtype}");
+    // llama.cpp aborts on norms and biases of any other type, and would round a router's inputs.
+    let needs_f32 = item.shape.len() == 1 || matches!(item.role, Role::Small | Role::Router);
+    Ok(if needs_f32 || dtype == Scalar::F64 { Scalar::F32.into() } else { dtype })
+}
+
+fn has_factor(model: &Model<'_>, item: &Item) -> bool {
+    item.format() == Some(Format::NVFP4)
+        && ggml::applies_scale(&architecture(model), &item.name, item.has_bias)
+}
+
+/// llama.cpp's name for the model's architecture.
+pub(crate) fn architecture(model: &Model<'_>) -> String {
+    let stored = model.gguf_keys.iter().flatten().find(|(key, _)| key == ARCHITECTURE_KEY);
+    if let Some((_, name)) = stored {
+        return name.to_json().as_str().unwrap_or_default().to_owned();
+    }
+    let decoder = model.config.as_ref().and_then(|config| Family::of_text(config).decoder.as_ref());
+    decoder.map_or("", |decoder| decoder.ggml.architecture).to_owned()
+}
+
+fn label_from_folder(model: &Model<'_>, labels: &mut Labels) -> Result<()> {
+    let config = model.config()?;
+    let Settings { architecture, keys, tables, warnings } = Settings::new(config)?;
+    labels.gguf_keys.push((ARCHITECTURE_KEY.into(), Value::string(architecture)));
+    let keys =
+        keys.iter().map(|(key, value)| (format!("{architecture}.{key}"), Value::scalar(value)));
+    labels.gguf_keys.extend(keys);
+    let tables = tables
+        .into_iter()
+        .map(|(name, values)| (Part::new(name, Scalar::F32, [values.len()]), values));
+    labels.derived.extend(tables);
+    labels.warnings.extend(warnings);
+    let folder = model.folder.ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
+    tokenizer::label(folder, config, labels)
+}

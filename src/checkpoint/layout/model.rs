@@ -1,0 +1,141 @@
+//! The model that is being written, apart from its tensors.
+
+use std::path::Path;
+
+use super::gguf;
+use super::writable::Activations;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::provenance::Provenance;
+use crate::container::{self, Metadata};
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::{Block, CONFIG_FILE, Config, Family, Form, View, mlx, modules};
+
+/// Whose names and forms tensors have.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Naming {
+    #[default]
+    Transformers,
+    Mlx,
+    Gguf,
+}
+
+#[derive(Debug)]
+pub(crate) struct TextFile {
+    pub name: &'static str,
+    pub text: String,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Model<'a> {
+    pub config: Option<Config>,
+    pub folder: Option<&'a Path>,
+    pub activations: Activations,
+    pub naming: Naming,
+    /// What the source's safetensors headers hold that is not its layout's own.
+    pub metadata: Metadata,
+    /// All keys of a source that is, and stays, a GGUF.
+    pub gguf_keys: Option<Vec<(String, container::gguf::Value)>>,
+    /// The form that the experts first had, if their family does not imply it.
+    pub first_form: Option<Form>,
+    /// What was made of a GGUF's keys beside the config.
+    pub files: Vec<TextFile>,
+    pub warnings: Vec<String>,
+}
+
+impl<'a> Model<'a> {
+    /// The model of a checkpoint as it is stored. `views` are its tensors.
+    pub fn of(source: &'a Checkpoint, views: &[View]) -> Result<Self> {
+        let is_sanitized = |config: &Config| mlx::is_sanitized(config, views, source.is_from_mlx);
+        let mut model = Self {
+            config: source.config.clone(),
+            folder: source.folder(),
+            metadata: source.metadata.clone(),
+            gguf_keys: source.gguf_keys()?,
+            ..Self::default()
+        };
+        if model.gguf_keys.is_some() {
+            model.naming = Naming::Gguf;
+        } else if model.config.as_ref().is_some_and(is_sanitized) {
+            model.naming = Naming::Mlx;
+        } else {
+            model.undo_provenance()?;
+            model.note_first_form(views);
+        }
+        Ok(model)
+    }
+
+    pub fn config(&self) -> Result<&Config> {
+        self.config
+            .as_ref()
+            .ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
+    }
+
+    /// Gives the model and its tensors the names and forms that transformers loads.
+    pub fn restore(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
+        let restored = match self.naming {
+            Naming::Transformers => {
+                return Ok(match &self.config {
+                    Some(config) => modules::as_published(config, views),
+                    None => views,
+                });
+            }
+            Naming::Gguf => gguf::restore(source, self, views),
+            Naming::Mlx => self.restore_from_mlx(views),
+        };
+        let before = format!("{}'s names and forms cannot be undone: ", self.naming.owner());
+        self.naming = Naming::Transformers;
+        restored
+            .map_err(|error| error.between(&before, "; start from the original model"))
+            .in_file(source.path())
+    }
+
+    /// Refuses a multimodal model of which mlx-lm has left no more than the language model.
+    pub fn check_towers(&self, views: &[View]) -> Result<()> {
+        let has_tower =
+            self.config.as_ref().is_some_and(|config| config.get("vision_config").is_object());
+        ensure!(
+            self.naming != Naming::Mlx || !has_tower || mlx::has_usual_tower(views),
+            Unsupported,
+            "its vision tower was dropped or rearranged for MLX; start from the original model"
+        );
+        Ok(())
+    }
+
+    fn restore_from_mlx(&mut self, views: Vec<View>) -> Result<Vec<View>> {
+        self.undo_provenance()?;
+        let views = mlx::restore_names(self.config()?, views)?;
+        Ok(modules::as_published(self.config()?, views))
+    }
+
+    fn undo_provenance(&mut self) -> Result<()> {
+        let provenance = Provenance::take(&mut self.metadata)?;
+        self.config = self.config.take().map(|config| provenance.restored(config));
+        let parse = |text: &str| Form::parse(text, self.published_form());
+        self.first_form = provenance.experts.as_deref().and_then(parse);
+        Ok(())
+    }
+
+    /// Experts that stand one by one may have been split, and so tell nothing.
+    fn note_first_form(&mut self, views: &[View]) {
+        let published = self.published_form();
+        let blocks = Block::among(views, published);
+        if self.first_form.is_none() && blocks.iter().all(|block| !block.form.is_one_by_one()) {
+            self.first_form =
+                blocks.first().map(|block| block.form).filter(|&form| form != published);
+        }
+    }
+
+    pub fn published_form(&self) -> Form {
+        self.config.as_ref().map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts)
+    }
+}
+
+impl Naming {
+    pub fn owner(self) -> &'static str {
+        match self {
+            Self::Transformers => "transformers",
+            Self::Mlx => "mlx-lm",
+            Self::Gguf => "GGUF",
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The lines that load an output, for a POSIX shell.
+
+use serde_json::Value;
+
+use super::Written;
+use super::table::{ConfigOption, Loading};
+use crate::family::modules::loading_class;
+
+impl ConfigOption {
+    pub fn argument(self) -> String {
+        format!("quantization_config={}(dequantize=True)", self.class)
+    }
+}
+
+pub(super) fn transformers(written: &Written<'_>, loading: &Loading) -> String {
+    let class = loading_class(written.config());
+    let path = python_text(&written.path);
+    let (imports, arguments) = match loading.option {
+        Some(option) => {
+            (format!("{class}, {}", option.class), format!("{path}, {}", option.argument()))
+        }
+        None => (class.to_owned(), path),
+    };
+    let code =
+        format!("from transformers import {imports}; model = {class}.from_pretrained({arguments})");
+    format!("python -c {}", quoted(&code))
+}
+
+pub(super) fn vllm(written: &Written<'_>, _: &Loading) -> String {
+    format!("vllm serve {}", quoted(&written.path))
+}
+
+pub(super) fn sglang(written: &Written<'_>, _: &Loading) -> String {
+    format!("python -m sglang.launch_server --model-path {}", quoted(&written.path))
+}
+
+pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
+    // Generating would fail on a CPU.
+    if written.has_dense_experts() {
+        let code = format!(
+            "from mlx_lm import load; model, tokenizer = load({})",
+            python_text(&written.path)
+        );
+        return format!("python -c {}", quoted(&code));
+    }
+    format!("mlx_lm.generate --model {} --prompt Hello --max-tokens 32", quoted(&written.path))
+}
+
+pub(super) fn llama_cpp(written: &Written<'_>, _: &Loading) -> String {
+    format!("llama-completion -m {} -p Hello -n 32 -no-cnv", quoted(&written.path))
+}
+
+pub(super) fn inspect(written: &Written<'_>) -> String {
+    format!("microscale inspect {}", quoted(&written.path))
+}
+
+/// Python reads a JSON string as the same text.
+fn python_text(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+fn quoted(word: &str) -> String {
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .quote(word)
+        .expect("it allows every character")
+        .into_owned()
+}

@@ -1,0 +1,149 @@
+//! Which engines run an output right, and how they load it.
+
+mod commands;
+mod table;
+
+use std::sync::LazyLock;
+
+use table::{ENGINES, Engine, Loading};
+
+use super::report::{EngineReport, Report};
+use crate::checkpoint::{Item, Model, Naming};
+use crate::family::{Block, Config, Form, Role};
+use crate::tensor::Format;
+
+/// An output, as far as engines care.
+pub(super) struct Written<'a> {
+    path: String,
+    model: &'a Model<'a>,
+    items: &'a [Item],
+    blocks: Vec<Block>,
+    formats_agree_where_fused: bool,
+}
+
+impl<'a> Written<'a> {
+    pub fn new(
+        path: &str,
+        model: &'a Model<'a>,
+        items: &'a [Item],
+        formats_agree_where_fused: bool,
+    ) -> Self {
+        // A path must not pass for a flag.
+        let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
+        let blocks = Item::blocks(items, model.published_form());
+        Self { path, model, items, blocks, formats_agree_where_fused }
+    }
+
+    /// Names the engines in a report, says why others are left out, and gives the next line.
+    pub fn advise(&self, report: &mut Report) {
+        let layout = report.layout;
+        let mut candidates = ENGINES.iter().filter(|engine| engine.layout == layout).peekable();
+        if candidates.peek().is_none() {
+            return self.advise_without_engine(report);
+        }
+        let mut command = None;
+        for engine in candidates {
+            match self.loading_in(engine) {
+                Ok(loading) => {
+                    command.get_or_insert_with(|| (engine.command)(self, &loading));
+                    report.loaded_by.push(engine.name.into());
+                    report.engines.push(EngineReport {
+                        name: engine.name.into(),
+                        was_run: loading.was_run,
+                        load_option: loading.option.map(|option| option.argument()),
+                    });
+                    report.warnings.extend(loading.caveats);
+                }
+                Err(reason) if engine.is_expected => {
+                    report.warnings.push(format!("{} is left out: {reason}", engine.name));
+                }
+                Err(_) => {}
+            }
+        }
+        report.next_command = command.unwrap_or_else(|| commands::inspect(self));
+    }
+
+    /// For the layouts that no engine has made, whose tensors keep the names that they came with.
+    fn advise_without_engine(&self, report: &mut Report) {
+        let naming = self.model.naming;
+        if naming != Naming::Transformers {
+            report.warnings.push(format!(
+                "the output keeps {}'s tensor names and forms; `dequantize --to-transformers` gives transformers'",
+                naming.owner()
+            ));
+        }
+        let is_dense = self.formats().is_empty();
+        let has_folder = self.model.config.is_some() && !report.output.ends_with(".safetensors");
+        report.loaded_by.push(match naming {
+            Naming::Transformers if is_dense => {
+                "any program that loads the unquantized model".into()
+            }
+            _ => "microscale".into(),
+        });
+        report.next_command = match naming {
+            Naming::Transformers if is_dense && has_folder => {
+                commands::transformers(self, &Loading::default())
+            }
+            _ => commands::inspect(self),
+        };
+    }
+
+    fn loading_in(&self, engine: &Engine) -> Result<Loading, String> {
+        let loading = (engine.judge)(self)?;
+        for item in self.items {
+            let (known, kind) = match item.role.is_expert() {
+                true => (engine.experts, "experts"),
+                false => (engine.linear, "linear layers"),
+            };
+            if let Some(format) = item.format().filter(|format| !known.contains(format)) {
+                return Err(format!("it has no {format} {kind}"));
+            }
+        }
+        Ok(loading)
+    }
+
+    fn config(&self) -> &Config {
+        static EMPTY: LazyLock<Config> = LazyLock::new(Config::default);
+        self.model.config.as_ref().unwrap_or(&EMPTY)
+    }
+
+    fn formats(&self) -> Vec<Format> {
+        distinct_formats(self.items.iter())
+    }
+
+    fn expert_formats(&self) -> Vec<Format> {
+        distinct_formats(self.items.iter().filter(|item| item.role.is_expert()))
+    }
+
+    /// The form of each block of experts that stays dense.
+    fn dense_forms(&self) -> impl Iterator<Item = Form> {
+        let is_dense =
+            |block: &&Block| block.tensors().all(|tensor| self.items[tensor].format().is_none());
+        self.blocks.iter().filter(is_dense).map(|block| block.form)
+    }
+
+    fn has_dense_experts(&self) -> bool {
+        self.dense_forms().next().is_some()
+    }
+
+    /// Engines build routers and towers in too many ways to say which they would take packed.
+    fn require_usual_roles(&self) -> Result<(), String> {
+        let is_usual = |role| {
+            matches!(role, Role::Linear | Role::Expert { .. } | Role::Embedding | Role::Head)
+        };
+        match self.items.iter().find(|item| item.format().is_some() && !is_usual(item.role)) {
+            Some(item) => Err(format!("it is not known to take `{}` quantized", item.name)),
+            None => Ok(()),
+        }
+    }
+}
+
+fn distinct_formats<'a>(items: impl Iterator<Item = &'a Item>) -> Vec<Format> {
+    let mut formats = Vec::new();
+    for format in items.filter_map(Item::format) {
+        if !formats.contains(&format) {
+            formats.push(format);
+        }
+    }
+    formats
+}

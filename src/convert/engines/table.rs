@@ -1,0 +1,208 @@
+//! What each engine loads: by layout and format here, and by family in the catalog.
+
+use super::Written;
+use super::commands;
+use crate::checkpoint::{Activations, Layout, gguf_architecture};
+use crate::family::mlx::{self, Verdict};
+use crate::family::{Family, Form, Role, SplitExperts, ggml};
+use crate::tensor::Format;
+
+pub(super) struct Engine {
+    pub name: &'static str,
+    pub layout: Layout,
+    /// The formats that it runs in linear layers, and in experts.
+    pub linear: &'static [Format],
+    pub experts: &'static [Format],
+    /// Whether users expect it with this layout, and so are told why it is left out.
+    pub is_expected: bool,
+    /// How it loads an output in those formats, or why it does not.
+    pub judge: fn(&Written<'_>) -> Result<Loading, String>,
+    pub command: fn(&Written<'_>, &Loading) -> String,
+}
+
+#[derive(Default)]
+pub(super) struct Loading {
+    /// Whether the claim rests on running the engine, and not only on its loader's source.
+    pub was_run: bool,
+    /// The argument of `from_pretrained` that it needs.
+    pub option: Option<ConfigOption>,
+    pub caveats: Vec<String>,
+}
+
+/// A `quantization_config` of this class, with `dequantize=True`.
+#[derive(Clone, Copy)]
+pub(super) struct ConfigOption {
+    pub class: &'static str,
+}
+
+const MXFP4: Format = Format::MXFP4;
+const MXFP6: Format = Format::MXFP6_E2M3;
+const MXFP8: Format = Format::MXFP8_E4M3;
+const NVFP4: Format = Format::NVFP4;
+
+const TRANSFORMERS: Engine = Engine {
+    name: "transformers",
+    layout: Layout::COMPRESSED_TENSORS,
+    linear: &[MXFP4, MXFP6, MXFP8, NVFP4],
+    experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
+    is_expected: true,
+    judge: transformers,
+    command: commands::transformers,
+};
+const VLLM: Engine = Engine {
+    name: "vLLM",
+    experts: &[MXFP4, MXFP8, NVFP4],
+    judge: vllm,
+    command: commands::vllm,
+    ..TRANSFORMERS
+};
+const MLX_LM: Engine = Engine {
+    name: "mlx-lm",
+    layout: Layout::MLX,
+    linear: &[MXFP4, MXFP8, NVFP4],
+    experts: &[MXFP4, MXFP8, NVFP4],
+    is_expected: true,
+    judge: mlx_lm,
+    command: commands::mlx_lm,
+};
+
+/// The first that loads an output gives the line to type next.
+pub(super) const ENGINES: &[Engine] = &[
+    TRANSFORMERS,
+    VLLM,
+    Engine {
+        name: "SGLang",
+        linear: &[MXFP4, NVFP4],
+        experts: &[],
+        is_expected: false,
+        judge: sglang,
+        command: commands::sglang,
+        ..TRANSFORMERS
+    },
+    Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_transformers, ..TRANSFORMERS },
+    Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_vllm, ..VLLM },
+    Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_mlx_lm, ..MLX_LM },
+    MLX_LM,
+    Engine {
+        name: "llama.cpp",
+        layout: Layout::GGUF,
+        linear: &[MXFP4, NVFP4, Format::MXINT8],
+        experts: &[MXFP4, NVFP4, Format::MXINT8],
+        is_expected: true,
+        judge: llama_cpp,
+        command: commands::llama_cpp,
+    },
+];
+
+const WAS_RUN: Loading = Loading { was_run: true, option: None, caveats: Vec::new() };
+const BY_SOURCE: Loading = Loading { was_run: false, option: None, caveats: Vec::new() };
+
+fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise.into()) }
+}
+
+/// What a family says of an engine, which must hold both for a model and for its language model.
+fn described<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result<T, String> {
+    let config = written.config();
+    let unknown = || format!("it is not known to run model type `{}`", config.model_type());
+    fact(Family::of_text(config)).and(fact(Family::of(config))).ok_or_else(unknown)
+}
+
+fn transformers(written: &Written<'_>) -> Result<Loading, String> {
+    let loader = described(written, |family| family.transformers)?;
+    written.require_usual_roles()?;
+    let formats = written.expert_formats();
+    match loader.split_experts {
+        SplitExperts::Linear => {}
+        SplitExperts::Missed => {
+            require(formats.is_empty(), "it finds no quantized experts in this family")?
+        }
+        SplitExperts::Joined => {
+            require(
+                !formats.contains(&NVFP4),
+                "it would ignore the factor of nvfp4 experts, and compute nonsense",
+            )?;
+            require(!formats.contains(&MXFP8), "it fails on mxfp8 experts")?;
+            require(formats.len() <= 1, "it decodes all experts in one format")?;
+            let has_dense_split = written.dense_forms().any(Form::is_one_by_one);
+            require(
+                formats.is_empty() || !has_dense_split,
+                "it fails if only some experts stay dense",
+            )?;
+        }
+    }
+    if !loader.must_dequantize {
+        return Ok(WAS_RUN);
+    }
+    require(written.formats().len() == 1, "it cannot load this family in mixed formats")?;
+    Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..WAS_RUN })
+}
+
+fn vllm(written: &Written<'_>) -> Result<Loading, String> {
+    let loader = described(written, |family| family.vllm)?;
+    written.require_usual_roles()?;
+    let is_dynamic = written.model.activations == Activations::Dynamic;
+    require(!(is_dynamic && written.formats().contains(&MXFP6)), "it has no mxfp6 activations")?;
+    require(
+        loader.takes_split_experts || written.expert_formats().is_empty(),
+        "it takes no quantized experts of this family in this layout",
+    )?;
+    // Only some of its models hand the config on to their head.
+    let has_packed_head =
+        written.items.iter().any(|item| item.role == Role::Head && item.format().is_some());
+    require(!has_packed_head, "it is not known to take a quantized output head")?;
+    let published = written.model.published_form();
+    let takes = |form: Form| {
+        form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
+    };
+    require(written.dense_forms().all(takes), "it does not take dense experts in this form")?;
+    require(written.formats_agree_where_fused, "weights that it fuses differ in format or factor")?;
+    Ok(BY_SOURCE)
+}
+
+fn sglang(written: &Written<'_>) -> Result<Loading, String> {
+    described(written, |family| family.sglang.then_some(()))?;
+    vllm(written)?;
+    // Not all of its models say which weights they fuse, so it would not find those by name.
+    let is_uniform = written.formats().len() == 1
+        && written.items.iter().all(|item| item.role != Role::Linear || item.format().is_some());
+    require(is_uniform, "it may miss the format of fused weights")?;
+    Ok(BY_SOURCE)
+}
+
+fn gpt_oss_in_transformers(_: &Written<'_>) -> Result<Loading, String> {
+    Ok(WAS_RUN)
+}
+
+fn gpt_oss_in_vllm(written: &Written<'_>) -> Result<Loading, String> {
+    require(!written.has_dense_experts(), "it takes all experts for packed")?;
+    Ok(BY_SOURCE)
+}
+
+fn gpt_oss_in_mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
+    gpt_oss_in_vllm(written).and_then(|_| mlx_lm(written))
+}
+
+fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
+    let mut caveats = Vec::new();
+    match mlx::verdict(written.config()) {
+        Verdict::Right => {}
+        Verdict::RightUpTo { tokens } => caveats.push(format!(
+            "mlx-lm has no sliding window for this family, so it is right up to {tokens} tokens"
+        )),
+        Verdict::Wrong { reason } => return Err(reason),
+    }
+    written.require_usual_roles()?;
+    if written.has_dense_experts() {
+        caveats.push(
+            "on a CPU, mlx-lm runs dense experts only after `model.set_dtype(mx.float32)`".into(),
+        );
+    }
+    Ok(Loading { caveats, ..WAS_RUN })
+}
+
+/// A model that it would compute otherwise is refused before it is written.
+fn llama_cpp(written: &Written<'_>) -> Result<Loading, String> {
+    let was_run = ggml::families(&gguf_architecture(written.model)).next().is_some();
+    Ok(Loading { was_run, ..WAS_RUN })
+}

@@ -1,0 +1,126 @@
+//! What an entry of the [catalog](super::catalog) says about a family.
+
+use super::Config;
+use super::catalog::{FAMILIES, UNKNOWN};
+use super::decoder::Decoder;
+use super::experts::Form;
+use super::mlx::Mlx;
+
+/// Pairs of a piece of a name as checkpoints store it, and as an engine has it.
+pub(crate) type Renames = &'static [(&'static str, &'static str)];
+
+#[derive(Debug)]
+pub(crate) struct Family {
+    /// With those of their language models, for multimodal ones.
+    pub model_types: &'static [&'static str],
+    /// What transformers takes for the keys that a config leaves out, as a JSON object.
+    pub defaults: &'static str,
+    /// The module of the output head.
+    pub head: &'static str,
+    /// How its publishers store experts.
+    pub experts: Form,
+    /// The modules that transformers renames within a layer as it loads them.
+    pub renames: Renames,
+    pub transformers: Option<Transformers>,
+    pub vllm: Option<Vllm>,
+    pub sglang: bool,
+    pub mlx: Option<Mlx>,
+    pub decoder: Option<Decoder>,
+}
+
+/// How transformers loads a checkpoint with packed linear layers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Transformers {
+    /// Its initializer reaches for dense weights, so it must be told to decode while it loads.
+    pub must_dequantize: bool,
+    pub split_experts: SplitExperts,
+}
+
+/// What transformers does with experts that are stored one by one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum SplitExperts {
+    /// It decodes them and joins them into one tensor, with a routine of its own.
+    Joined,
+    /// They stay linear layers, and it takes them in no other form.
+    Linear,
+    /// It does not see them.
+    Missed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Vllm {
+    /// Whether it takes quantized experts one by one.
+    pub takes_split_experts: bool,
+    /// Whether it takes dense experts [fused](Form::FUSED), as well as in the published form.
+    pub takes_fused_experts: bool,
+}
+
+impl Family {
+    /// A family that is not in the catalog gets the general name rules, and no engine.
+    pub fn of(config: &Config) -> &'static Self {
+        let (outer, inner) = (config.model_type(), config.text_model_type());
+        match Self::named(outer) {
+            Some(family) if inner.is_empty() || Self::named(inner).is_some() => family,
+            _ => &UNKNOWN,
+        }
+    }
+
+    /// The family of the language model, which a multimodal family may leave open.
+    pub fn of_text(config: &Config) -> &'static Self {
+        let outer = Self::of(config);
+        Self::named(config.text_model_type()).filter(|_| outer.is_known()).unwrap_or(outer)
+    }
+
+    fn named(model_type: &str) -> Option<&'static Self> {
+        FAMILIES.iter().find(|family| family.model_types.contains(&model_type))
+    }
+
+    pub fn split_experts(&self) -> Option<SplitExperts> {
+        self.transformers.map(|transformers| transformers.split_experts)
+    }
+
+    pub fn is_known(&self) -> bool {
+        !self.model_types.is_empty()
+    }
+
+    /// The model types whose decoder passes a test, for a message.
+    pub fn listed(test: impl Fn(&Decoder) -> bool) -> String {
+        let passing = FAMILIES.iter().filter(|family| family.decoder.as_ref().is_some_and(&test));
+        passing.map(|family| family.model_types[0]).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The settings of a config's language model, with nothing left to transformers' defaults.
+    pub fn settings(config: &Config) -> Config {
+        config.text().with_defaults(Self::of_text(config).defaults)
+    }
+}
+
+/// A name with each stored piece replaced by the engine's.
+pub(super) fn rename(name: &str, renames: Renames) -> String {
+    renames.iter().fold(name.to_owned(), |name, (stored, theirs)| name.replace(stored, theirs))
+}
+
+/// The inverse of [`rename`].
+pub(super) fn rename_back(name: &str, renames: Renames) -> String {
+    renames.iter().fold(name.to_owned(), |name, (stored, theirs)| name.replace(theirs, stored))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn the_catalog_has_each_model_type_once_and_its_json_is_well_formed() {
+        let mut seen = HashSet::new();
+        for family in FAMILIES {
+            assert!(family.model_types.iter().all(|&name| seen.insert(name)), "{family:?}");
+            let of_mlx = family.mlx.into_iter().flat_map(|mlx| [mlx.needs, mlx.assumes]);
+            let of_ggml = family.decoder.iter().map(|decoder| decoder.ggml.assumes);
+            for text in of_mlx.chain(of_ggml).chain([family.defaults]) {
+                assert!(serde_json::from_str::<serde_json::Map<_, _>>(text).is_ok(), "{text}");
+            }
+        }
+    }
+}

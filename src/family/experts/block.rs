@@ -1,0 +1,127 @@
+//! Finding the experts among a model's tensors, by names and shapes.
+
+use std::collections::HashMap;
+
+use super::form::{Form, Gate};
+use crate::family::View;
+
+/// The experts of one block, as indices of tensors: one for each expert, or one for all.
+#[derive(Clone, Debug)]
+pub(crate) struct Block {
+    /// What all their names start with.
+    pub prefix: String,
+    pub form: Form,
+    pub(super) gate: Vec<usize>,
+    pub(super) up: Vec<usize>,
+    pub(super) down: Vec<usize>,
+}
+
+struct Lookup<'a> {
+    shapes: Vec<&'a [usize]>,
+    by_name: HashMap<&'a str, usize>,
+}
+
+impl Block {
+    /// The blocks among tensors with these names and shapes.
+    pub fn all<'a>(
+        tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
+        published: Form,
+    ) -> Vec<Self> {
+        let (names, shapes): (Vec<_>, Vec<_>) = tensors.unzip();
+        let lookup = Lookup { shapes, by_name: names.iter().copied().zip(0..).collect() };
+        let mut blocks = Vec::new();
+        for form in Form::ALL {
+            let first = form.up.replace('#', "0");
+            let prefixes = names.iter().filter_map(|name| name.strip_suffix(&first));
+            let prefixes = prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.'));
+            blocks.extend(
+                prefixes.filter_map(|prefix| lookup.block(prefix, form.refined(published))),
+            );
+        }
+        blocks
+    }
+
+    pub fn among(views: &[View], published: Form) -> Vec<Self> {
+        Self::all(views.iter().map(|view| (&*view.name, &*view.shape)), published)
+    }
+
+    /// The tensors of the gates, of the ups and of the downs.
+    pub fn projections(&self) -> [&[usize]; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = usize> {
+        self.projections().into_iter().flatten().copied()
+    }
+
+    /// The input axis of one of its tensors.
+    pub fn input_axis(&self, tensor: usize) -> usize {
+        match self.form.gate {
+            Gate::Flat(_) => usize::from(self.down != [tensor]),
+            _ if self.form.is_one_by_one() || self.form.is_transposed => 1,
+            _ => 2,
+        }
+    }
+
+    /// The form in which transformers holds these experts in memory.
+    pub fn fused_form(&self) -> Form {
+        let has_gates = !self.gate.is_empty() || !matches!(self.form.gate, Gate::Apart(_));
+        if has_gates { Form::FUSED } else { Form::UNGATED }
+    }
+}
+
+impl Lookup<'_> {
+    fn block(&self, prefix: &str, form: Form) -> Option<Block> {
+        let find = |name: &str| self.members(&format!("{prefix}{name}"), form);
+        let gate = match form.gate {
+            Gate::Apart(name) | Gate::Flat(name) => find(name),
+            Gate::FirstHalf | Gate::EvenRows => Vec::new(),
+        };
+        let (up, down) = (find(form.up), find(form.down));
+        let (up_shape, down_shape) = (self.common_shape(&up)?, self.common_shape(&down)?);
+        let gates_fit =
+            gate.is_empty() || gate.len() == up.len() && self.common_shape(&gate)? == up_shape;
+        let is_transposed = orientation(form, up_shape, down_shape)?;
+        let form = Form { is_transposed, ..form };
+        (gates_fit && up.len() == down.len()).then(|| Block {
+            prefix: prefix.into(),
+            form,
+            gate,
+            up,
+            down,
+        })
+    }
+
+    fn members(&self, name: &str, form: Form) -> Vec<usize> {
+        let Some((before, after)) = name.rsplit_once('#').filter(|_| form.is_one_by_one()) else {
+            return self.by_name.get(name).copied().into_iter().collect();
+        };
+        (0..)
+            .map_while(|number| self.by_name.get(&*format!("{before}{number}{after}")).copied())
+            .collect()
+    }
+
+    fn common_shape(&self, tensors: &[usize]) -> Option<&[usize]> {
+        let shape = self.shapes[*tensors.first()?];
+        let agree = tensors.iter().all(|&tensor| self.shapes[tensor] == shape);
+        (agree && !shape.contains(&0)).then_some(shape)
+    }
+}
+
+/// Whether matrices are transposed, or `None` if the shapes are not those of this form. Families
+/// stack fused experts either way round, and only the two shapes together tell which.
+fn orientation(form: Form, up: &[usize], down: &[usize]) -> Option<bool> {
+    let ups_in_down = match form.gate {
+        Gate::Flat(_) => return (up.len() == 2 && up == down).then_some(false),
+        Gate::Apart(_) => 1,
+        Gate::FirstHalf | Gate::EvenRows => 2,
+    };
+    let experts = if form.is_one_by_one() { &[][..] } else { up.get(..1)? };
+    let (&[a, b], &[c, d]) = (up.strip_prefix(experts)?, down.strip_prefix(experts)?) else {
+        return None;
+    };
+    if [a, b] == [ups_in_down * d, c] {
+        return Some(false);
+    }
+    ([a, b] == [d, ups_in_down * c]).then_some(true)
+}

@@ -1,0 +1,175 @@
+//! From one form of experts to another, by way of one stack for each projection.
+
+use std::collections::{HashMap, HashSet};
+
+use super::block::Block;
+use super::form::{Form, Gate};
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::decoder::bias_of;
+use crate::family::{Config, Family, Role, View};
+
+/// Gives each block of experts the form that `choose` names for it, if it names one.
+pub(crate) fn reform(
+    config: &Config,
+    views: Vec<View>,
+    choose: impl Fn(&Block, &[View]) -> Option<Form>,
+) -> Result<Vec<View>> {
+    let by_name = views.iter().map(|view| (&*view.name, view)).collect();
+    let mut taker = Taker { config, views: &views, by_name, taken: HashSet::new() };
+    let mut made = Vec::new();
+    for block in Block::among(&views, Family::of_text(config).experts) {
+        if let Some(form) = choose(&block, &views).filter(|&form| form != block.form) {
+            let stacks = taker.stacks(&block);
+            let written = stacks.and_then(|stacks| stacks.in_form(&block.prefix, form));
+            made.extend(written.in_tensor(&views[block.up[0]].name)?);
+        }
+    }
+    let taken = taker.taken;
+    Ok(views.into_iter().filter(|view| !taken.contains(&view.name)).chain(made).collect())
+}
+
+struct Stacks {
+    gate: Option<Stack>,
+    up: Stack,
+    down: Stack,
+}
+
+/// One projection of all experts, as the rows of one expert after another.
+struct Stack {
+    experts: usize,
+    weight: View,
+    bias: Option<View>,
+}
+
+/// Takes the tensors of blocks out of a model.
+struct Taker<'a> {
+    config: &'a Config,
+    views: &'a [View],
+    by_name: HashMap<&'a str, &'a View>,
+    taken: HashSet<String>,
+}
+
+impl Taker<'_> {
+    fn stacks(&mut self, block: &Block) -> Result<Stacks> {
+        let up = self.stack(block, &block.up)?;
+        let down = self.stack(block, &block.down)?;
+        let turn = match block.form.gate {
+            Gate::FirstHalf => up.outputs() / 2,
+            Gate::EvenRows => 1,
+            Gate::Apart(_) | Gate::Flat(_) => {
+                let gate = (!block.gate.is_empty()).then(|| self.stack(block, &block.gate));
+                return Ok(Stacks { gate: gate.transpose()?, up, down });
+            }
+        };
+        Ok(Stacks { gate: Some(up.half(0, turn)), up: up.half(1, turn), down })
+    }
+
+    fn stack(&mut self, block: &Block, tensors: &[usize]) -> Result<Stack> {
+        let weights: Vec<_> = tensors.iter().map(|&tensor| &self.views[tensor]).collect();
+        let biases = weights.iter().filter_map(|weight| self.by_name.get(&*bias_of(&weight.name)));
+        let biases: Vec<_> = biases.copied().collect();
+        self.taken.extend(weights.iter().chain(&biases).map(|view| view.name.clone()));
+
+        let axis = block.input_axis(tensors[0]);
+        let (experts, weight) = match block.form.gate {
+            Gate::Flat(_) => self.unflatten(weights[0], axis)?,
+            _ if block.form.is_one_by_one() => (weights.len(), concatenated(&weights, axis)?),
+            _ => (weights[0].shape[0], concatenated(&weights, axis)?),
+        };
+        let Some(first) = biases.first() else { return Ok(Stack { experts, weight, bias: None }) };
+        ensure!(
+            biases.len() == weights.len()
+                && biases.iter().all(|bias| bias.shape == first.shape)
+                && biases.len() * first.len() == weight.geometry().rows(),
+            Shape,
+            "the biases of its experts, such as `{}`, do not fit their weights",
+            first.name
+        );
+        Ok(Stack { experts, weight, bias: Some(concatenated(&biases, first.shape.len())?) })
+    }
+
+    fn unflatten(&self, flat: &View, axis: usize) -> Result<(usize, View)> {
+        let experts =
+            self.config.get("ffn_config")["moe_num_experts"].as_u64().unwrap_or(0) as usize;
+        let &[rows, columns] = &flat.shape[..] else { unreachable!("a flat block has matrices") };
+        let stack = rows.is_multiple_of(experts).then(|| [experts, rows / experts, columns]);
+        let stack = stack.and_then(|shape| flat.clone().reread(&shape, axis + 1));
+        let stack = stack.ok_or_else(|| error!(Shape, "is not the config's {experts} experts"))?;
+        Ok((experts, stack))
+    }
+}
+
+/// The rows of views of one shape, one view after another.
+fn concatenated(views: &[&View], axis: usize) -> Result<View> {
+    let rows = views.iter().map(|&view| view.clone().along(axis)).collect::<Option<Vec<_>>>();
+    let rows =
+        rows.ok_or_else(|| error!(Shape, "its experts are not the way round that they should be"))?;
+    Ok(View::merged(&rows, rows[0].geometry().rows()))
+}
+
+impl Stacks {
+    fn in_form(self, prefix: &str, form: Form) -> Result<Vec<View>> {
+        let Self { gate, up, down } = self;
+        let mut named = match (form.gate, gate) {
+            (Gate::Apart(name) | Gate::Flat(name), Some(gate)) => vec![(name, gate), (form.up, up)],
+            (Gate::Apart(_) | Gate::Flat(_), None) => vec![(form.up, up)],
+            (Gate::FirstHalf, Some(gate)) => vec![(form.up, gate.fused(&up, up.outputs())?)],
+            (Gate::EvenRows, Some(gate)) => vec![(form.up, gate.fused(&up, 1)?)],
+            (_, None) => return Err(error!(Unsupported, "its experts have no gates to fuse")),
+        };
+        named.push((form.down, down));
+        Ok(named.iter().flat_map(|(name, stack)| stack.in_form(prefix, name, form)).collect())
+    }
+}
+
+impl Stack {
+    fn outputs(&self) -> usize {
+        self.weight.geometry().rows() / self.experts
+    }
+
+    fn half(&self, hand: usize, turn: usize) -> Self {
+        let deal = |view: &View| view.dealt(hand, 2, turn);
+        Self {
+            experts: self.experts,
+            weight: deal(&self.weight),
+            bias: self.bias.as_ref().map(deal),
+        }
+    }
+
+    fn fused(self, up: &Self, turn: usize) -> Result<Self> {
+        ensure!(self.bias.is_some() == up.bias.is_some(), Shape, "only half of it has biases");
+        let merge = |gate, up: &View| View::merged(&[gate, up.clone()], turn);
+        let bias = self.bias.zip(up.bias.as_ref()).map(|(gate, up)| merge(gate, up));
+        Ok(Self { experts: self.experts, weight: merge(self.weight, &up.weight), bias })
+    }
+
+    fn in_form(&self, prefix: &str, name: &str, form: Form) -> Vec<View> {
+        let (experts, outputs) = (self.experts, self.outputs());
+        if form.is_one_by_one() {
+            let expert = |number: usize| {
+                let deal = |view: &View| view.dealt(number, experts, outputs);
+                let bias = self.bias.as_ref().map(|bias| deal(bias).in_shape(vec![outputs], 1));
+                let name = format!("{prefix}{}", name.replace('#', &number.to_string()));
+                module(name, deal(&self.weight), bias)
+            };
+            return (0..experts).flat_map(expert).collect();
+        }
+        let inputs = self.weight.geometry().row_len;
+        let is_flat = matches!(form.gate, Gate::Flat(_));
+        let mut weight = match form.is_transposed || is_flat && name == form.down {
+            true => self.weight.clone().in_shape(vec![experts, inputs, outputs], 1),
+            false => self.weight.clone().in_shape(vec![experts, outputs, inputs], 2),
+        };
+        if is_flat {
+            weight = weight.flattened();
+        }
+        let bias = self.bias.clone().map(|bias| bias.in_shape(vec![experts, outputs], 2));
+        module(format!("{prefix}{name}"), weight, bias).collect()
+    }
+}
+
+fn module(name: String, mut weight: View, bias: Option<View>) -> impl Iterator<Item = View> {
+    weight.role = Role::Expert { axis: weight.axis };
+    let bias = bias.map(|bias| bias.named(bias_of(&name)));
+    [weight.named(name)].into_iter().chain(bias)
+}

@@ -1,0 +1,181 @@
+//! Tensors under llama.cpp's names and in its forms, and back.
+
+use std::collections::HashMap;
+
+use super::Head;
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
+use crate::family::modules::{is_stale_buffer, without_movable_prefix};
+use crate::family::{Architecture, Config, Family, Form, Role, View, reform};
+
+const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
+/// What [`Settings`](super::Settings) derives from a config.
+pub(super) const ROPE_TABLES: [&str; 3] =
+    ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
+
+/// The modules that llama.cpp uses in matrix products and nothing else, in any architecture.
+#[rustfmt::skip]
+const MULTIPLIED: [&str; 43] = [
+    "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "attn_gate", "attn_q_a", "attn_q_b",
+    "attn_kv_a_mqa", "attn_kv_b", "attn_k_b", "attn_v_b", "attn_o", "cross_attn_q", "cross_attn_k",
+    "cross_attn_v", "cross_attn_o", "ffn_gate", "ffn_up", "ffn_down", "ffn_gate_exps", "ffn_up_exps",
+    "ffn_down_exps", "ffn_gate_up_exps", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp",
+    "ssm_in", "ssm_out", "ssm_x", "ssm_dt", "shortconv.in_proj", "shortconv.out_proj",
+    "time_mix_key", "time_mix_value", "time_mix_receptance", "time_mix_gate", "time_mix_output",
+    "channel_mix_key", "channel_mix_value", "channel_mix_receptance", "token_embd", "output",
+];
+
+/// Whether a tensor with llama.cpp's name may be of a quantized type.
+pub(crate) fn is_multiplied(name: &str) -> bool {
+    let in_layer = name.split_once("blk.").and_then(|(_, numbered)| numbered.split_once('.'));
+    let module = in_layer.map_or(name, |(_, rest)| rest).strip_suffix(".weight");
+    module.is_some_and(|module| MULTIPLIED.contains(&module))
+}
+
+/// A tensor's place in the decoder.
+struct Place {
+    module: &'static Module,
+    is_bias: bool,
+    name: String,
+    ggml_name: String,
+}
+
+/// Every place that a model of this many tensors can fill.
+fn places(model: &Architecture, tensors: usize) -> impl Iterator<Item = Place> {
+    let outer = OUTER.map(|module| (module, module.name.to_owned(), module.ggml.to_owned()));
+    let inner = (0..model.layers.min(tensors)).flat_map(|layer| {
+        let named = move |module: &'static Module| {
+            (module, module.in_layer(layer), format!("blk.{layer}.{}", module.ggml))
+        };
+        model.decoder.modules().map(named)
+    });
+    outer.into_iter().chain(inner).flat_map(|(module, name, ggml)| {
+        [
+            Place {
+                module,
+                is_bias: true,
+                name: bias_of(&name),
+                ggml_name: format!("{ggml}.bias"),
+            },
+            Place { module, is_bias: false, name, ggml_name: format!("{ggml}.weight") },
+        ]
+    })
+}
+
+/// The language model among tensors that have transformers' names.
+pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
+    let model = Architecture::new(config)?;
+    views.retain(|view| !is_stale_buffer(&view.name));
+    if config.is_multimodal() {
+        views = views.into_iter().filter_map(as_language_model).collect();
+    }
+    let mut views = reform(config, views, |_, _| Some(Form::STACKED))?;
+    check_tensors(&model, &views)?;
+    settle_head(&model, &mut views)?;
+
+    let places: HashMap<_, _> =
+        places(&model, views.len()).map(|place| (place.name.clone(), place)).collect();
+    let ggml = &model.decoder.ggml;
+    let is_taken = |place: &&Place| {
+        !place.is_bias || ggml.biases.iter().any(|start| place.module.ggml.starts_with(start))
+    };
+    let rename = |view: View| {
+        let unknown =
+            || error!(Unsupported, "llama.cpp's {} has no place for it", ggml.architecture);
+        let place =
+            places.get(&view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
+        Ok(to_ggml(&model, place, view).named(&place.ggml_name))
+    };
+    views.into_iter().map(rename).collect()
+}
+
+/// The inverse of [`arrange`], with experts as their family is published.
+pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
+    let model = Architecture::new(config)?;
+    views.retain(|view| !ROPE_TABLES.contains(&&*view.name));
+    let views = reform(config, views, |_, _| Some(Form::GGML))?;
+    let places: HashMap<_, _> =
+        places(&model, views.len()).map(|place| (place.ggml_name.clone(), place)).collect();
+    let rename = |view: View| {
+        let unknown =
+            || error!(Unsupported, "transformers' {} has no place for it", model.decoder.class);
+        let place = places.get(&view.name).ok_or_else(unknown).in_tensor(&view.name)?;
+        Ok(from_ggml(&model, place, view))
+    };
+    let views = views.into_iter().map(rename).collect::<Result<Vec<_>>>()?;
+    check_tensors(&model, &views)?;
+    reform(config, views, |_, _| Some(Family::of_text(config).experts))
+}
+
+fn check_tensors(model: &Architecture, views: &[View]) -> Result<()> {
+    let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
+    model.check_tensors(|name| shapes.get(name).copied())
+}
+
+/// A tensor of a multimodal model, as its language model alone would name it.
+fn as_language_model(view: View) -> Option<View> {
+    let own = without_movable_prefix(&view.name);
+    let name = match own.split('.').next()? {
+        "lm_head" => own.to_owned(),
+        "embed_tokens" | "layers" | "norm" => format!("model.{own}"),
+        _ => return None,
+    };
+    Some(view.named(name))
+}
+
+fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {
+    let find = |module: &Module| views.iter().position(|view| view.name == module.name);
+    match (model.decoder.ggml.head, find(&HEAD), find(&EMBEDDING)) {
+        (Head::Always, None, Some(embedding)) => {
+            let mut head = views[embedding].clone().named(HEAD.name);
+            head.role = Role::Head;
+            views.push(head);
+        }
+        (Head::Never, Some(head), _) => {
+            ensure!(
+                model.is_tied,
+                Unsupported,
+                "llama.cpp would take the embedding for its output head"
+            );
+            views.remove(head);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn is_rotated(model: &Architecture, place: &Place) -> bool {
+    model.decoder.ggml.rotates_neighbours && ["attn_q", "attn_k"].contains(&place.module.ggml)
+}
+
+fn norm_offset(model: &Architecture, place: &Place) -> f32 {
+    f32::from(model.decoder.offsets_norms && place.module.ggml.ends_with("norm"))
+}
+
+/// `view` has the shape that its place implies.
+fn to_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
+    view.offset += norm_offset(model, place);
+    if place.module.shape[0] == Len::One {
+        let len = view.len();
+        return view.in_shape(vec![len], 0);
+    }
+    if is_rotated(model, place) { regrouped(view, model.head_len / 2, 1) } else { view }
+}
+
+fn from_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
+    view.offset -= norm_offset(model, place);
+    let needed = model.shape(place.module);
+    if place.module.shape[0] == Len::One && view.shape == needed[1..] {
+        view = view.in_shape(needed, 1);
+    } else if is_rotated(model, place) && view.shape == needed[..2 - usize::from(place.is_bias)] {
+        view = regrouped(view, 1, model.head_len / 2);
+    }
+    view.named(&place.name)
+}
+
+/// Deals the outputs of a weight or a bias into two hands, and merges those in other turns.
+fn regrouped(view: View, dealt: usize, merged: usize) -> View {
+    let rows = view.along(1).expect("a bias is whole, and a weight has these rows already");
+    let hands = [0, 1].map(|hand| rows.dealt(hand, 2, dealt));
+    View::merged(&hands, merged).in_shape(rows.shape, 1)
+}

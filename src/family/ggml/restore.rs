@@ -1,0 +1,216 @@
+//! A config from llama.cpp's keys: the inverse of [`Settings`](super::Settings).
+
+use serde_json::{Value, json};
+
+use super::names::ROPE_TABLES;
+use super::settings::implied_query_scalar;
+use super::{RopeTables, families};
+use crate::error::{Result, ensure, error};
+use crate::family::decoder::{Decoder, HEAD, Len};
+use crate::family::rope::yarn_amplitude;
+use crate::family::{Architecture, Config, Family, View};
+
+/// llama.cpp's keys that a config has under another name.
+const COPIED: [(&str, &str); 10] = [
+    ("block_count", "num_hidden_layers"),
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("feed_forward_length", "intermediate_size"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+];
+
+/// `keys` lack the architecture in front, and `table` reads a small tensor if there is one.
+pub(crate) fn restore_config(
+    architecture: &str,
+    keys: &Config,
+    views: &[View],
+    table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
+) -> Result<Config> {
+    let (family, decoder) = family_of(architecture, keys)?;
+    let mut config = Config::default();
+    config.set("architectures", json!([decoder.class]));
+    config.set("model_type", family.model_types[0].into());
+    let scalars = decoder.scalars.iter().map(|&(own, theirs)| (theirs, own));
+    for (theirs, own) in COPIED.into_iter().chain(scalars).filter(|(theirs, _)| keys.has(theirs)) {
+        config.set(own, keys.get(theirs).clone());
+    }
+    let heads = config.size("num_attention_heads", None)?;
+    config.set("num_key_value_heads", config.size("num_key_value_heads", Some(heads))?.into());
+    config.set(
+        "head_dim",
+        config.size("head_dim", Some(config.size("hidden_size", None)? / heads))?.into(),
+    );
+    add_what_tensors_tell(&mut config, views);
+    add_windows(&mut config, decoder, keys, views.len())?;
+
+    let mut config = config.with_defaults(decoder.ggml.assumes);
+    let amplitude = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
+    let implied = implied_query_scalar(&Architecture::new(&config)?);
+    if let Some(implied) = implied {
+        config.set("query_pre_attn_scalar", ((implied / amplitude.powi(4)).round() as u64).into());
+    }
+    add_rope(&mut config, decoder, keys, implied.map_or(amplitude, |_| 1.0), table)?;
+    Ok(config)
+}
+
+/// Among the families of an architecture, the first that has what the keys describe.
+fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'static Decoder)> {
+    let has_experts = keys.size("expert_count", None).is_ok();
+    let has_window = keys.size("attention.sliding_window", None).is_ok();
+    let fitting: Vec<_> = families(architecture)
+        .filter_map(|family| Some((family, family.decoder.as_ref()?)))
+        .filter(|(_, decoder)| decoder.uses(Len::Experts) == has_experts)
+        .collect();
+    let slides = |(family, _): &&(&Family, _)| {
+        Config::default().with_defaults(family.defaults).get("use_sliding_window") != false
+    };
+    fitting.iter().find(|own| has_window && slides(own)).or(fitting.first()).copied().ok_or_else(
+        || {
+            let known = Family::listed(|_| true);
+            error!(Unsupported, "its architecture, `{architecture}`, is not that of {known}")
+        },
+    )
+}
+
+fn add_what_tensors_tell(config: &mut Config, views: &[View]) {
+    let shape =
+        |name: &str| views.iter().find(|view| view.name == name).map(|view| &view.shape[..]);
+    if let Some([tokens, _]) = shape("token_embd.weight") {
+        config.set("vocab_size", (*tokens).into());
+    }
+    config.set("tie_word_embeddings", shape(&format!("{}.weight", HEAD.ggml)).is_none().into());
+    for (key, bias) in
+        [("attention_bias", "blk.0.attn_output.bias"), ("mlp_bias", "blk.0.ffn_down.bias")]
+    {
+        if shape(bias).is_some() {
+            config.set(key, true.into());
+        }
+    }
+    if let Some(&[experts, _, len]) = shape("blk.0.ffn_down_exps.weight") {
+        let [count_key, len_key] = match Family::settings(config).has("moe_intermediate_size") {
+            true => ["num_experts", "moe_intermediate_size"],
+            false => ["num_local_experts", "intermediate_size"],
+        };
+        config.set(count_key, experts.into());
+        config.set(len_key, len.into());
+    }
+    if let Some(&[_, len]) = shape("blk.0.ffn_down_shexp.weight") {
+        config.set("shared_expert_intermediate_size", len.into());
+    }
+}
+
+fn add_windows(
+    config: &mut Config,
+    decoder: &Decoder,
+    keys: &Config,
+    tensors: usize,
+) -> Result<()> {
+    let window = keys.size("attention.sliding_window", None).ok();
+    if !decoder.ggml.has_windows {
+        // The context has been cut to the window, if there is one.
+        if window.is_some() && Family::settings(config).get("use_sliding_window") != false {
+            config.set("sliding_window", window.into());
+        }
+        return Ok(());
+    }
+    let usual = Family::settings(config).size("sliding_window_pattern", None).ok();
+    let period = window.map_or(Ok(1), |_| keys.size("attention.sliding_window_pattern", usual))?;
+    let layers = config.size("num_hidden_layers", None)?;
+    ensure!(layers <= tensors, InvalidFile, "claims {layers} layers, but has {tensors} tensors");
+    let kind = |layer: usize| {
+        if layer.is_multiple_of(period) { "full_attention" } else { "sliding_attention" }
+    };
+    config.set("layer_types", (1..=layers).map(kind).collect());
+    window.inspect(|&window| config.set("sliding_window", window.into()));
+    Ok(())
+}
+
+fn add_rope(
+    config: &mut Config,
+    decoder: &Decoder,
+    keys: &Config,
+    amplitude: f64,
+    table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
+) -> Result<()> {
+    config.set("rope_theta", keys.get("rope.freq_base").as_f64().unwrap_or(10_000.0).into());
+    if Family::settings(config).has("rope_local_base_freq") && keys.has("rope.freq_base_swa") {
+        config.set("rope_local_base_freq", keys.get("rope.freq_base_swa").clone());
+    }
+    let head_len = config.size("head_dim", None)?;
+    let context_len = config.size("max_position_embeddings", None)?;
+    let original_len = keys.size("rope.scaling.original_context_length", Some(context_len))?;
+    if decoder.ggml.rope_tables == RopeTables::ShortAndLong {
+        let rotated = keys.size("rope.dimension_count", Some(head_len))?;
+        config.set("partial_rotary_factor", (rotated as f64 / head_len as f64).into());
+        config.set("original_max_position_embeddings", original_len.into());
+    }
+    let factor = keys.get("rope.scaling.factor").as_f64().unwrap_or(1.0);
+    let [single, short, long] = ROPE_TABLES.map(table);
+    let scaling = match keys.get("rope.scaling.type").as_str() {
+        Some("yarn") => {
+            let truncates = keys
+                .get("rope.scaling.yarn_truncate")
+                .as_bool()
+                .unwrap_or(decoder.ggml.truncates_yarn);
+            let mut yarn = json!({
+                "rope_type": "yarn",
+                "factor": factor,
+                "original_max_position_embeddings": original_len,
+                "truncate": truncates,
+            });
+            if amplitude != 1.0 {
+                yarn["attention_factor"] = (amplitude * yarn_amplitude(factor, 1.0)).into();
+            }
+            yarn
+        }
+        Some("linear") | None if factor != 1.0 => json!({"rope_type": "linear", "factor": factor}),
+        _ => match (single?, short?.zip(long?)) {
+            (Some(stretches), _) => scaling_with(config, &stretches)?,
+            (None, Some((short, long))) => long_rope(&short, &long, original_len, amplitude),
+            (None, None) => json!({"rope_type": "default"}),
+        },
+    };
+    config.set("rope_scaling", scaling);
+    Ok(())
+}
+
+/// The simplest scaling that gives these stretches.
+fn scaling_with(config: &Config, stretches: &[f32]) -> Result<Value> {
+    let factor = stretches.last().copied().unwrap_or(1.0);
+    let linear = json!({"rope_type": "linear", "factor": factor});
+    let llama3 = json!({
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    });
+    for candidate in [linear, llama3] {
+        let mut scaled = config.clone();
+        scaled.set("rope_scaling", candidate.clone());
+        let pairs = Architecture::new(&scaled)?.rope.pairs().unwrap_or_default();
+        if pairs
+            .iter()
+            .zip(stretches)
+            .all(|(pair, &stretch)| (pair.stretch as f32 / stretch - 1.0).abs() < 1e-4)
+        {
+            return Ok(candidate);
+        }
+    }
+    Ok(long_rope(stretches, stretches, config.size("max_position_embeddings", None)?, 1.0))
+}
+
+fn long_rope(short: &[f32], long: &[f32], original_len: usize, amplitude: f64) -> Value {
+    json!({
+        "rope_type": "longrope",
+        "short_factor": short,
+        "long_factor": long,
+        "original_max_position_embeddings": original_len,
+        "attention_factor": amplitude,
+    })
+}

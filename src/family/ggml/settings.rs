@@ -1,0 +1,195 @@
+//! A config as llama.cpp's keys.
+
+use serde_json::Value;
+
+use super::RopeTables;
+use super::names::ROPE_TABLES;
+use crate::error::{Result, ensure, error};
+use crate::family::architecture::window_period;
+use crate::family::rope::{Scaling, yarn_amplitude};
+use crate::family::{Architecture, Config, Family};
+
+/// llama.cpp rounds every context up to a multiple of this.
+const CONTEXT_STEP: usize = 256;
+
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    pub architecture: &'static str,
+    /// Without the architecture in front. A number is an integer only where llama.cpp wants one.
+    pub keys: Vec<(&'static str, Value)>,
+    /// Tensors that follow from the config.
+    pub tables: Vec<(&'static str, Vec<f32>)>,
+    pub warnings: Vec<String>,
+}
+
+impl Settings {
+    /// Refuses a config of which llama.cpp would compute something else.
+    pub fn new(config: &Config) -> Result<Self> {
+        let model = Architecture::new(config)?;
+        let ggml = &model.decoder.ggml;
+        if let Some(departure) = model.settings.departure_from(ggml.assumes) {
+            return Err(error!(Unsupported, "llama.cpp {departure}"));
+        }
+        ensure!(
+            !ggml.has_square_queries || model.heads * model.head_len == model.hidden_len,
+            Unsupported,
+            "llama.cpp takes `head_dim` to be `hidden_size` over the number of heads"
+        );
+        let mut settings = Self { architecture: ggml.architecture, ..Self::default() };
+        settings.add_sizes(&model)?;
+        settings.add_windows(&model)?;
+        settings.add_scalars(&model, Family::of_text(config))?;
+        let amplitude = settings.add_rope_scaling(&model)? * query_amplitude(&model);
+        if amplitude != 1.0 {
+            settings.add("rope.scaling.attn_factor", amplitude);
+        }
+        Ok(settings)
+    }
+
+    fn add(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.keys.push((key, value.into()));
+    }
+
+    fn add_sizes(&mut self, model: &Architecture) -> Result<()> {
+        let context_len = self.context_len(model)?;
+        self.add("block_count", model.layers);
+        self.add("context_length", context_len);
+        self.add("embedding_length", model.hidden_len);
+        self.add("feed_forward_length", model.mlp_len);
+        self.add("attention.head_count", model.heads);
+        self.add("attention.head_count_kv", model.kv_heads);
+        self.add("attention.key_length", model.head_len);
+        self.add("attention.value_length", model.head_len);
+        self.add("rope.dimension_count", model.rope.len);
+        self.add("vocab_size", model.vocabulary_len);
+        self.add("rope.freq_base", model.rope.base);
+        self.add("attention.layer_norm_rms_epsilon", model.norm_epsilon);
+        let mixture = [
+            ("expert_count", model.mixture.experts),
+            ("expert_used_count", model.mixture.used),
+            ("expert_feed_forward_length", model.mixture.mlp_len),
+            ("expert_shared_feed_forward_length", model.mixture.shared_len),
+        ];
+        mixture.into_iter().filter(|&(_, len)| len > 0).for_each(|(key, len)| self.add(key, len));
+        Ok(())
+    }
+
+    /// Where llama.cpp has no sliding window, a context within the window needs none.
+    fn context_len(&mut self, model: &Architecture) -> Result<usize> {
+        let Some(window) = model.sliding_window.filter(|_| !model.decoder.ggml.has_windows) else {
+            return Ok(model.context_len);
+        };
+        let len = window - window % CONTEXT_STEP;
+        ensure!(
+            len > 0,
+            Unsupported,
+            "llama.cpp would ignore the config's `sliding_window` of {window}"
+        );
+        self.warnings.push(format!(
+            "llama.cpp has no sliding window for this family, so the context is cut from {} to {len} tokens, where none is needed",
+            model.context_len
+        ));
+        Ok(len)
+    }
+
+    fn add_windows(&mut self, model: &Architecture) -> Result<()> {
+        if !model.decoder.ggml.has_windows {
+            model.sliding_window.inspect(|&window| self.add("attention.sliding_window", window));
+            return Ok(());
+        }
+        let period = window_period(&model.settings).ok_or_else(|| {
+            error!(Unsupported, "llama.cpp needs the full layers among `layer_types` evenly spaced")
+        })?;
+        self.add(
+            "attention.sliding_window",
+            model.settings.size("sliding_window", Some(model.context_len))?,
+        );
+        self.add("attention.sliding_window_pattern", period);
+        model.rope.local_base.inspect(|&base| self.add("rope.freq_base_swa", base));
+        Ok(())
+    }
+
+    fn add_scalars(&mut self, model: &Architecture, family: &Family) -> Result<()> {
+        let defaults = Config::default().with_defaults(family.defaults);
+        for &(key, ggml_key) in model.decoder.scalars {
+            match model.settings.get(key).as_f64() {
+                Some(number) => self.add(ggml_key, number),
+                None => {
+                    ensure!(
+                        defaults.get(key).is_null(),
+                        Unsupported,
+                        "llama.cpp needs a number for `{key}`"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what queries and keys are still to be multiplied by.
+    fn add_rope_scaling(&mut self, model: &Architecture) -> Result<f64> {
+        let (rope, tables) = (&model.rope, model.decoder.ggml.rope_tables);
+        ensure!(
+            rope.len == model.head_len || tables == RopeTables::ShortAndLong,
+            Unsupported,
+            "llama.cpp would ignore the config's `partial_rotary_factor`"
+        );
+        let [single, short_table, long_table] = ROPE_TABLES;
+        if let Some(pairs) = rope.pairs().filter(|_| tables == RopeTables::Any) {
+            if pairs.iter().any(|pair| pair.stretch != 1.0) {
+                self.tables.push((single, pairs.iter().map(|pair| pair.stretch as f32).collect()));
+            }
+            return Ok(1.0);
+        }
+        match &rope.scaling {
+            Scaling::None => Ok(1.0),
+            Scaling::Linear { factor } => {
+                self.add("rope.scaling.type", "linear");
+                self.add("rope.scaling.factor", *factor);
+                Ok(1.0)
+            }
+            // Layers with a base of their own would get YaRN's amplitude too.
+            Scaling::Yarn(yarn) if rope.local_base.is_none() => {
+                let is_usual = (yarn.few_turns, yarn.many_turns) == (1.0, 32.0);
+                ensure!(
+                    is_usual,
+                    Unsupported,
+                    "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`"
+                );
+                self.add("rope.scaling.type", "yarn");
+                self.add("rope.scaling.factor", yarn.factor);
+                self.add("rope.scaling.original_context_length", yarn.original_len as usize);
+                self.add("rope.scaling.yarn_truncate", yarn.truncates);
+                Ok(yarn.amplitude / yarn_amplitude(yarn.factor, 1.0))
+            }
+            Scaling::Long { short, long, original_len, amplitude }
+                if tables != RopeTables::None =>
+            {
+                self.add("rope.scaling.type", "longrope");
+                self.add("rope.scaling.original_context_length", *original_len as usize);
+                let narrow = |list: &[f64]| list.iter().map(|&stretch| stretch as f32).collect();
+                self.tables.extend([(short_table, narrow(short)), (long_table, narrow(long))]);
+                Ok(*amplitude)
+            }
+            other => Err(error!(
+                Unsupported,
+                "llama.cpp's {} has no rope scaling `{}`",
+                self.architecture,
+                other.name()
+            )),
+        }
+    }
+}
+
+/// The number whose root llama.cpp divides scores by, in a family whose config may name another.
+pub(super) fn implied_query_scalar(model: &Architecture) -> Option<f64> {
+    let depth = model.decoder.ggml.depth_with_stream_scale?;
+    Some(if model.layers == depth { model.hidden_len / model.heads } else { model.head_len } as f64)
+}
+
+/// llama.cpp has no key for that number, but its rope can scale both queries and keys.
+fn query_amplitude(model: &Architecture) -> f64 {
+    let scalars =
+        implied_query_scalar(model).zip(model.settings.get("query_pre_attn_scalar").as_f64());
+    scalars.map_or(1.0, |(implied, stated)| (implied / stated).powf(0.25))
+}

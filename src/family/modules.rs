@@ -1,0 +1,114 @@
+//! The names that modules have in transformers and vLLM, which rename some as they load them.
+
+use super::description::rename_back;
+use super::{Config, Family, View};
+
+/// What loaders add to, drop from and reorder in the start of a language model's names.
+const MOVABLE: [&str; 7] =
+    ["model", "language_model", "text_model", "backbone", "thinker", "llm", "transformer"];
+
+/// The ends of the names of linear layers that engines build dense, whatever a config says.
+const BUILT_DENSE: [&str; 5] =
+    ["eh_proj", "shared_head.head", "indexer.weights_proj", "compressor.wkv", "compressor.wgate"];
+
+pub(crate) fn without_movable_prefix(mut name: &str) -> &str {
+    while let Some((_, rest)) = name.split_once('.').filter(|(first, _)| MOVABLE.contains(first)) {
+        name = rest;
+    }
+    name
+}
+
+pub(crate) fn is_built_dense(module: &str) -> bool {
+    BUILT_DENSE.iter().any(|end| module.ends_with(end))
+}
+
+/// Whether old savers stored a tensor that every engine derives from the config.
+pub(super) fn is_stale_buffer(name: &str) -> bool {
+    name.ends_with(".inv_freq")
+}
+
+/// Tensors under the names that their family is published with, which all engines know.
+/// transformers saves its own on request.
+pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Vec<View> {
+    let renames = Family::of_text(config).renames;
+    let rename = |view: View| {
+        let name = rename_back(&view.name, renames);
+        view.named(name)
+    };
+    views.into_iter().map(rename).collect()
+}
+
+/// The class of transformers that loads a model as it was saved.
+pub(crate) fn loading_class(config: &Config) -> &str {
+    let saved = config.get("architectures")[0].as_str().unwrap_or_default();
+    let is_name = saved.starts_with(char::is_alphabetic)
+        && saved.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if saved.ends_with("ForCausalLM")
+        || saved.is_empty()
+            && !config.get("num_key_value_heads").is_null()
+            && !config.is_multimodal()
+    {
+        "AutoModelForCausalLM"
+    } else if is_name {
+        saved
+    } else {
+        "AutoModel"
+    }
+}
+
+/// Makes the Python regular expressions that find modules after any renaming.
+pub(crate) struct Finder {
+    family: &'static Family,
+    is_multimodal: bool,
+}
+
+impl Finder {
+    pub fn new(config: &Config) -> Self {
+        Self { family: Family::of_text(config), is_multimodal: config.is_multimodal() }
+    }
+
+    /// For a module whose own name may not find it.
+    pub fn renamed(&self, module: &str) -> Vec<String> {
+        let own = without_movable_prefix(module);
+        let has_usual_start = ["", "model."].contains(&&module[..module.len() - own.len()]);
+        let loaded = super::description::rename(&format!("{own}.weight"), self.family.renames);
+        let loaded = loaded.strip_suffix(".weight").unwrap_or(own);
+        let mut names = Vec::new();
+        if self.is_multimodal || !has_usual_start {
+            names.push(own);
+        }
+        if loaded != own {
+            names.push(loaded);
+        }
+        names.into_iter().map(|name| format!("{}{}$", any_prefix(), escape(name))).collect()
+    }
+
+    /// For all experts of the block whose tensors start with `prefix`.
+    pub fn experts(&self, prefix: &str) -> String {
+        let parts: Vec<_> = without_movable_prefix(prefix).split_inclusive('.').collect();
+        let is_number = |part: &&str| part.trim_end_matches('.').parse::<u32>().is_ok();
+        let layer = parts.iter().rposition(is_number).map_or(parts.len(), |last| last + 1);
+        format!(r"{}{}(.*\.)?experts\..*", any_prefix(), escape(&parts[..layer].concat()))
+    }
+
+    /// For all that lies beside the parts of a multimodal model that hold these modules: its
+    /// towers, under whatever name.
+    pub fn beside<'a>(&self, modules: impl Iterator<Item = &'a str>) -> Option<String> {
+        let root = |module| without_movable_prefix(module).split('.').next().map(escape);
+        let mut roots: Vec<_> = modules.filter_map(root).collect();
+        roots.sort();
+        roots.dedup();
+        let is_needed = self.is_multimodal && self.family.is_known();
+        is_needed.then(|| format!(r"(?!{}({})(\.|$))", any_prefix(), roots.join("|")))
+    }
+}
+
+fn any_prefix() -> String {
+    format!(r"(({})\.)*", MOVABLE.join("|"))
+}
+
+fn escape(name: &str) -> String {
+    let escape =
+        |c: char| if c.is_ascii_punctuation() && c != '_' { format!(r"\{c}") } else { c.into() };
+    name.chars().map(escape).collect()
+}

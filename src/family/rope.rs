@@ -1,0 +1,206 @@
+//! Rotary position embedding, and the ways in which configs stretch it.
+
+use std::f64::consts::TAU;
+
+use serde_json::{Map, Value};
+
+use super::{CONFIG_FILE, Config};
+use crate::error::{Result, ensure, error};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rope {
+    pub base: f64,
+    /// The base of the layers with a sliding window, if they have their own. They are not scaled.
+    pub local_base: Option<f64>,
+    /// The channels of a head that turn.
+    pub len: usize,
+    pub scaling: Scaling,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Scaling {
+    None,
+    Linear {
+        factor: f64,
+    },
+    /// Pairs that turn less than `few_turns` over the original context are stretched by the whole
+    /// factor, and those that turn more than `many_turns` not at all.
+    Llama3 {
+        factor: f64,
+        few_turns: f64,
+        many_turns: f64,
+        original_len: f64,
+    },
+    Yarn(Yarn),
+    /// One stretch for each pair, from one list within the original context and another past it.
+    Long {
+        short: Vec<f64>,
+        long: Vec<f64>,
+        original_len: f64,
+        amplitude: f64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Yarn {
+    pub factor: f64,
+    pub original_len: f64,
+    /// What queries and keys are multiplied by.
+    pub amplitude: f64,
+    pub few_turns: f64,
+    pub many_turns: f64,
+    /// The band between the two is widened to whole pairs.
+    pub truncates: bool,
+}
+
+/// One pair of a head's channels, which turns by `frequency / stretch` for each position.
+pub(crate) struct RotatedPair {
+    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "llama.cpp derives it"))]
+    pub frequency: f64,
+    pub stretch: f64,
+}
+
+/// The settings in one object, wherever among the places of old and new configs they stand.
+pub(super) fn parameters(settings: &Config) -> Map<String, Value> {
+    let mut all = Map::new();
+    let loose = ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"];
+    all.extend(loose.map(|key| (key.to_owned(), settings.get(key).clone())));
+    for stated in [settings.get("rope_parameters"), settings.get("rope_scaling")] {
+        let stated =
+            stated.get("full_attention").unwrap_or(stated).as_object().into_iter().flatten();
+        all.extend(
+            stated.filter(|(_, value)| !value.is_null()).map(|(k, v)| (k.clone(), v.clone())),
+        );
+    }
+    all.retain(|_, value| !value.is_null());
+    if let Some(kind) = all.get("rope_type").or(all.get("type")).cloned() {
+        all.extend([("rope_type".to_owned(), kind.clone()), ("type".to_owned(), kind)]);
+    }
+    all
+}
+
+pub(super) fn local_base(settings: &Config) -> Option<f64> {
+    let stated = &settings.get("rope_parameters")["sliding_attention"]["rope_theta"];
+    stated.as_f64().or(settings.get("rope_local_base_freq").as_f64())
+}
+
+/// What YaRN multiplies queries and keys by, unless the config says otherwise.
+pub(super) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
+impl Rope {
+    pub(super) fn new(settings: &Config, head_len: usize) -> Result<Self> {
+        let stated = Stated(parameters(settings).into());
+        let len =
+            (head_len as f64 * stated.optional("partial_rotary_factor").unwrap_or(1.0)) as usize;
+        ensure!(
+            (2..=head_len).contains(&len) && len.is_multiple_of(2),
+            InvalidFile,
+            "`partial_rotary_factor` turns {len} of a head's {head_len} channels, which cannot be"
+        );
+        let context_len = settings.size("max_position_embeddings", Some(2048))? as f64;
+        Ok(Self {
+            base: stated.optional("rope_theta").unwrap_or(10_000.0),
+            local_base: local_base(settings),
+            len,
+            scaling: stated.scaling(len / 2, context_len)?,
+        })
+    }
+
+    /// Each pair, if its stretch is all that the scaling changes.
+    pub fn pairs(&self) -> Option<Vec<RotatedPair>> {
+        let pair = |index: usize| {
+            let frequency = self.base.powf(-2.0 * index as f64 / self.len as f64);
+            Some(RotatedPair { frequency, stretch: self.scaling.stretch(frequency)? })
+        };
+        (0..self.len / 2).map(pair).collect()
+    }
+}
+
+impl Scaling {
+    /// As configs have it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::None => "default",
+            Self::Linear { .. } => "linear",
+            Self::Llama3 { .. } => "llama3",
+            Self::Yarn(_) => "yarn",
+            Self::Long { .. } => "longrope",
+        }
+    }
+
+    fn stretch(&self, frequency: f64) -> Option<f64> {
+        match *self {
+            Self::None => Some(1.0),
+            Self::Linear { factor } => Some(factor),
+            Self::Llama3 { factor, few_turns, many_turns, original_len } => {
+                let turns = original_len * frequency / TAU;
+                let unstretched = ((turns - few_turns) / (many_turns - few_turns)).clamp(0.0, 1.0);
+                Some(((1.0 - unstretched) / factor + unstretched).recip())
+            }
+            Self::Yarn(_) | Self::Long { .. } => None,
+        }
+    }
+}
+
+/// The [`parameters`] of a config.
+struct Stated(Value);
+
+impl Stated {
+    fn optional(&self, key: &str) -> Option<f64> {
+        self.0[key].as_f64().filter(|&number| number > 0.0)
+    }
+
+    fn number(&self, key: &str) -> Result<f64> {
+        let missing = || error!(InvalidFile, "the rope scaling in {CONFIG_FILE} needs `{key}`");
+        self.optional(key).ok_or_else(missing)
+    }
+
+    fn list(&self, key: &str, len: usize) -> Result<Vec<f64>> {
+        let numbers = serde_json::from_value::<Vec<f64>>(self.0[key].clone()).ok();
+        numbers.filter(|numbers| numbers.len() == len).ok_or_else(|| {
+            error!(InvalidFile, "the rope scaling in {CONFIG_FILE} needs {len} numbers in `{key}`")
+        })
+    }
+
+    fn scaling(&self, pairs: usize, context_len: f64) -> Result<Scaling> {
+        let original_len = self.optional("original_max_position_embeddings").unwrap_or(context_len);
+        let implied_factor = self.optional("factor").unwrap_or(context_len / original_len);
+        Ok(match self.0["rope_type"].as_str().unwrap_or("default") {
+            "default" => Scaling::None,
+            "linear" => Scaling::Linear { factor: self.number("factor")? },
+            "llama3" => Scaling::Llama3 {
+                factor: self.number("factor")?,
+                few_turns: self.number("low_freq_factor")?,
+                many_turns: self.number("high_freq_factor")?,
+                original_len,
+            },
+            "yarn" => Scaling::Yarn(self.yarn(implied_factor, original_len)),
+            "longrope" | "su" => Scaling::Long {
+                short: self.list("short_factor", pairs)?,
+                long: self.list("long_factor", pairs)?,
+                original_len,
+                amplitude: self.optional("attention_factor").unwrap_or_else(|| {
+                    (1.0 + implied_factor.max(1.0).ln() / original_len.ln()).sqrt()
+                }),
+            },
+            other => return Err(error!(Unsupported, "rope scaling `{other}` is not supported")),
+        })
+    }
+
+    fn yarn(&self, factor: f64, original_len: f64) -> Yarn {
+        let usual = match self.optional("mscale").zip(self.optional("mscale_all_dim")) {
+            Some((own, all)) => yarn_amplitude(factor, own) / yarn_amplitude(factor, all),
+            None => yarn_amplitude(factor, 1.0),
+        };
+        Yarn {
+            factor,
+            original_len,
+            amplitude: self.optional("attention_factor").unwrap_or(usual),
+            few_turns: self.optional("beta_slow").unwrap_or(1.0),
+            many_turns: self.optional("beta_fast").unwrap_or(32.0),
+            truncates: self.0["truncate"] != false,
+        }
+    }
+}
