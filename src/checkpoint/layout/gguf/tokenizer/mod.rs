@@ -2,7 +2,9 @@
 
 mod export;
 mod hugging_face;
+mod sentencepiece;
 mod splitter;
+mod tekken;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -78,7 +80,11 @@ struct Vocabulary {
 /// Adds the tokenizer of the model in `folder`.
 pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Result<()> {
     type Reader = fn(&Path, &Config) -> Result<Vocabulary>;
-    let readers: [(&str, Reader); 1] = [(TOKENIZER_FILE, hugging_face::read)];
+    let readers: [(&str, Reader); 3] = [
+        (TOKENIZER_FILE, hugging_face::read),
+        ("tekken.json", tekken::read),
+        ("tokenizer.model", sentencepiece::read),
+    ];
     let (file, read) =
         readers.into_iter().find(|(file, _)| folder.join(file).exists()).ok_or_else(|| {
             error!(
