@@ -83,8 +83,9 @@ fn write_in_place_of_source(
             }
             Replacement::Blocks(tensor, _) => {
                 let rows = tensor.slice_outer(run.rows)?;
-                let elements = rows.element_bytes().to_vec();
-                let scales = rows.scale_bytes().to_vec();
+                let mut elements = rows.element_bytes().to_vec();
+                let mut scales = rows.scale_bytes().to_vec();
+                task.slots.round_to_fit(&mut elements, &mut scales);
                 writer.write_blocks(&task.slots, &window, &elements, &scales)?;
             }
         }

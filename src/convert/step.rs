@@ -153,6 +153,7 @@ impl<'a> Step<'a> {
             planes.zip(values.chunks(run_len).zip(decoded.chunks_mut(run_len)))
         {
             backend.quantize(encoder, T::erase(values), 0, elements, scales);
+            self.task.slots.round_to_fit(elements, scales);
             backend.dequantize(format.0, elements, scales, factor, T::erase_mut(decoded));
         }
 

@@ -1,5 +1,6 @@
 //! Where the bytes of one tensor go.
 
+use crate::checkpoint::layout::gguf::packing;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Dtype;
 use crate::tensor::Format;
@@ -32,6 +33,13 @@ pub(super) struct BlockRows {
 impl Slots {
     pub fn format(&self) -> Option<Format> {
         self.blocks.map(|blocks| blocks.format)
+    }
+
+    /// Rounds new blocks to the nearest that can be stored here.
+    pub fn round_to_fit(&self, elements: &mut [u8], scales: &mut [u8]) {
+        if let Some(format) = self.format().filter(|_| self.scales.is_none()) {
+            packing::round_to_fit(format, elements, scales);
+        }
     }
 
     /// The type that the elements are stored in.

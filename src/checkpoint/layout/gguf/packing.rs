@@ -3,6 +3,8 @@
 //! ggml puts the scales first, then each block's bytes, in which byte `j` holds element `j` and
 //! the element half a block after it. An NVFP4 unit has four blocks, and an MXFP4 unit one.
 
+use half::f16;
+
 use crate::container::{Dtype, GgmlType};
 use crate::error::{Result, ensure};
 use crate::tensor::Format;
@@ -10,15 +12,56 @@ use crate::tensor::Format;
 pub(crate) const TYPES: [(Format, &GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
+/// Q8_0's scale is for whole numbers, and MXINT8's for sixty-fourths.
+const Q8_0_BIAS: i32 = 127 + 6;
+/// The smallest scale code of MXINT8 that Q8_0 has an `f16` for.
+const Q8_0_SMALLEST: u8 = (Q8_0_BIAS - 24) as u8;
+
+/// Q8_0 holds MXINT8 but is not read as it, since its scales need not be powers of two.
 pub(crate) fn dtype_of(format: Format) -> Option<Dtype> {
-    TYPES.into_iter().find(|&(own, _)| own == format).map(|(_, ty)| ty.into())
+    let mut written = TYPES.into_iter().chain([(Format::MXINT8, GgmlType::Q8_0)]);
+    written.find(|&(own, _)| own == format).map(|(_, ty)| ty.into())
+}
+
+/// Rounds the blocks of MXINT8 that are too faint for Q8_0 to its smallest scale.
+pub(crate) fn round_to_fit(format: Format, elements: &mut [u8], scales: &mut [u8]) {
+    if format != Format::MXINT8 {
+        return;
+    }
+    let blocks = elements.chunks_mut(format.block_len()).zip(scales);
+    for (codes, scale) in blocks.filter(|(_, scale)| **scale < Q8_0_SMALLEST) {
+        let step = 2_f32.powi((Q8_0_SMALLEST - *scale).into());
+        codes
+            .iter_mut()
+            .for_each(|code| *code = (f32::from(*code as i8) / step).round_ties_even() as i8 as u8);
+        *scale = Q8_0_SMALLEST;
+    }
 }
 
 /// ggml's blocks, with exactly the values of the planes.
 pub(crate) fn pack(format: Format, elements: &[u8], scales: &[u8]) -> Result<Vec<u8>> {
+    if format == Format::MXINT8 {
+        return pack_q8_0(elements, scales);
+    }
     let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
     ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
     Ok(interleave(format, elements, scales))
+}
+
+fn pack_q8_0(elements: &[u8], scales: &[u8]) -> Result<Vec<u8>> {
+    let mut blocks = Vec::with_capacity(elements.len() + 2 * scales.len());
+    for (codes, &scale) in elements.chunks(Format::MXINT8.block_len()).zip(scales) {
+        let exponent = i32::from(scale) - Q8_0_BIAS;
+        let fits = (-24..=15).contains(&exponent);
+        ensure!(
+            fits || codes.iter().all(|&code| code == 0),
+            Unsupported,
+            "has a block in steps of 2^{exponent}, which Q8_0's f16 cannot hold"
+        );
+        blocks.extend(f16::from_f32(if fits { 2_f32.powi(exponent) } else { 0.0 }).to_le_bytes());
+        blocks.extend_from_slice(codes);
+    }
+    Ok(blocks)
 }
 
 /// The blocks in a unit, and the bytes of one block's elements.
