@@ -112,6 +112,40 @@ impl<'a> Plan<'a> {
         Self::decode(source, target.into(), dtype, None)
     }
 
+    /// Like [`dequantize`](Self::dequantize), and gives a GGUF or a checkpoint of mlx-lm's the
+    /// names, forms, config and tokenizer that transformers loads.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let [gguf, out] = ["model.gguf", "out"].map(|name| folder.path().join(name));
+    /// Plan::quantize(&Checkpoint::open("fixtures/models/llama")?, &gguf, Format::MXFP4)?.run()?;
+    /// Plan::dequantize_to_transformers(&Checkpoint::open(&gguf)?, &out, None)?.run()?;
+    /// assert!(Checkpoint::open(&out)?.info("model.layers.0.mlp.up_proj.weight").is_ok());
+    /// assert!(out.join("tokenizer.json").exists());
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`dequantize`](Self::dequantize), if the target is not a folder, or if it is not known
+    /// how to undo what the engine did to this family.
+    pub fn dequantize_to_transformers(
+        source: &'a Checkpoint,
+        target: impl Into<Target>,
+        dtype: Option<DenseType>,
+    ) -> Result<Self> {
+        let target = target.into();
+        ensure!(
+            !target.is_file(),
+            InvalidArgument,
+            "transformers needs a folder, not {}",
+            target.path().display()
+        );
+        Self::decode(source, target, dtype, Some(Naming::Transformers))
+    }
+
     fn decode(
         source: &'a Checkpoint,
         target: Target,

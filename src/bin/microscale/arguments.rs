@@ -38,15 +38,18 @@ pub enum Command {
   microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
     Quantize(Quantize),
     /// Decode a quantized checkpoint to a plain one
-    #[command(
-        after_help = "Example:\n  microscale dequantize smollm2-mxfp4 smollm2-plain --dtype f32"
-    )]
+    #[command(after_help = "Examples:
+  microscale dequantize smollm2-mxfp4 smollm2-plain --dtype f32
+  microscale dequantize model.gguf model --to-transformers")]
     Dequantize {
         #[command(flatten)]
         paths: Paths,
         /// The type of the decoded tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
         #[arg(long)]
         dtype: Option<DenseType>,
+        /// Give a GGUF or mlx-lm checkpoint the names, config and tokenizer that transformers loads
+        #[arg(long)]
+        to_transformers: bool,
     },
     /// Write the same codes and scales in another layout
     #[command(after_help = "Example:\n  microscale convert smollm2-mxfp4 smollm2-mlx --layout mlx")]

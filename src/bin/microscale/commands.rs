@@ -31,11 +31,11 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
                 Plan::quantize(&open(&paths.source)?, paths.target(*layout), recipe)?,
             )
         }
-        Command::Dequantize { paths, dtype } => write(
-            &terminal,
-            paths,
-            Plan::dequantize(&open(&paths.source)?, paths.target(None), *dtype)?,
-        ),
+        Command::Dequantize { paths, dtype, to_transformers } => {
+            let plan =
+                if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
+            write(&terminal, paths, plan(&open(&paths.source)?, paths.target(None), *dtype)?)
+        }
         Command::Convert { paths, layout } => {
             let is_gguf = paths
                 .out
