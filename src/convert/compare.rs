@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use super::CodeUsage;
 use super::jobs::in_order;
-use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::error::{Result, ensure, error};
-use crate::tensor::window::{Geometry, Window};
+use super::pairing::{Pair, Pairing};
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::tensor::window::Window;
 use crate::tensor::{ErrorStats, Format};
 
 /// What [`compare`] found.
@@ -45,6 +46,9 @@ pub struct TensorComparison {
 
 /// Compares the decoded values of every tensor that two checkpoints both have, in bounded memory.
 ///
+/// Experts are compared in the form that the reference has them in. If only one of the two is a
+/// GGUF or a checkpoint of mlx-lm's, it is taken under transformers' names.
+///
 /// ```
 /// use microscale::{Checkpoint, compare};
 ///
@@ -58,84 +62,51 @@ pub struct TensorComparison {
 ///
 /// If they have no name in common, if shapes differ, or if a tensor cannot be decoded.
 pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
-    let pairs: Vec<_> = reference
-        .tensors()
-        .iter()
-        .filter_map(|own| Some((own, candidate.find(&own.name)?)))
-        .collect();
-    let (first, second) = (reference.path().display(), candidate.path().display());
-    ensure!(
-        !pairs.is_empty(),
-        InvalidArgument,
-        "{first} and {second} have no tensor name in common"
-    );
-    let mut tensors = Vec::new();
-    for (own, other) in &pairs {
-        if own.shape != other.shape {
-            own.check_decodable().and(other.check_decodable())?;
-            return other.blame(Err(error!(
-                Shape,
-                "has shape {:?}, but {:?} in the reference", other.shape, own.shape
-            )));
-        }
-        if own.plain().is_none() && other.plain().is_none() && own.row_axis() != other.row_axis() {
-            return other.blame(Err(error!(
-                Unsupported,
-                "has blocks along another axis than in the reference; dequantize one"
-            )));
-        }
-        let (name, shape, format) = (own.name.clone(), own.shape.clone(), other.format());
-        tensors.push(TensorComparison {
-            name,
-            shape,
-            format,
-            error: ErrorStats::default(),
-            clipped_share: 0.0,
-        });
-    }
-
-    let jobs = pairs.iter().enumerate().flat_map(|(index, &(own, other))| {
-        let axis = if other.plain().is_some() { own.row_axis() } else { other.row_axis() };
-        let parts = own.factor_count().max(other.factor_count());
-        Geometry::new(&own.shape, axis).windows(parts).map(move |window| (index, axis, window))
-    });
-    let work = |buffers: &mut [Vec<f32>; 2], (index, axis, window): (usize, usize, Window)| {
-        let (pair, [expected, found]) = (pairs[index], buffers);
-        let geometry = Geometry::new(&pair.0.shape, axis);
-        pair.0.read(geometry, &window, expected)?;
-        pair.1.read(geometry, &window, found)?;
-        Ok((index, ErrorStats::of_slices(expected, found), usage_of(pair.1, &window, expected)?))
+    let Pairing { pairs, only_in_reference, only_in_candidate } =
+        Pairing::new(reference, candidate)?;
+    let blank = |pair: &Pair| TensorComparison {
+        name: pair.reference.name.clone(),
+        shape: pair.reference.shape.clone(),
+        format: candidate.format_of(&pair.candidate),
+        error: ErrorStats::default(),
+        clipped_share: 0.0,
     };
+    let mut tensors: Vec<_> = pairs.iter().map(blank).collect();
+
+    let jobs = pairs.iter().zip(&tensors).enumerate().flat_map(|(index, (pair, tensor))| {
+        let has_codes = tensor.format.is_some();
+        pair.windows(reference, candidate).map(move |window| (index, has_codes, window))
+    });
+    let work = |[expected, found]: &mut [Vec<f32>; 2],
+                (index, has_codes, window): (usize, bool, Window)| {
+        let pair = &pairs[index];
+        reference.read_values(&pair.reference, &window, expected)?;
+        candidate.read_values(&pair.candidate, &window, found)?;
+        let codes =
+            has_codes.then(|| candidate.read_codes(&pair.candidate, &window)).transpose()?;
+        Ok((
+            index,
+            ErrorStats::of_slices(expected, found),
+            codes.map(|codes| CodeUsage::of(&codes, expected)),
+        ))
+    };
+    let mut measured = vec![(ErrorStats::default(), 0); pairs.len()];
     let mut usage = BTreeMap::<_, CodeUsage>::new();
     in_order(jobs, work, |(index, error, used)| {
-        let tensor = &mut tensors[index];
-        tensor.error = tensor.error + error;
-        if let Some((format, used)) = tensor.format.zip(used) {
-            tensor.clipped_share +=
-                used.clipped as f64 / pairs[index].0.shape.iter().product::<usize>() as f64;
+        let (sum, clipped) = &mut measured[index];
+        *sum = *sum + error;
+        if let Some((format, used)) = tensors[index].format.zip(used) {
+            *clipped += used.clipped;
             *usage.entry(format.to_string()).or_default() += &used;
         }
     })?;
+    for ((tensor, pair), (error, clipped)) in tensors.iter_mut().zip(&pairs).zip(measured) {
+        tensor.error = error;
+        tensor.clipped_share = clipped as f64 / pair.reference.len().max(1) as f64;
+    }
 
-    let lacking = |own: &Checkpoint, other: &Checkpoint| {
-        own.tensors()
-            .iter()
-            .filter(|tensor| other.find(&tensor.name).is_none())
-            .map(|t| t.name.clone())
-            .collect()
-    };
     let counted =
         tensors.iter().filter(|tensor| tensor.format.is_some() || tensor.error.max_error() != 0.0);
-    Ok(Comparison {
-        error: counted.map(|tensor| tensor.error).sum(),
-        only_in_reference: lacking(reference, candidate),
-        only_in_candidate: lacking(candidate, reference),
-        tensors,
-        usage,
-    })
-}
-
-fn usage_of(tensor: &TensorInfo, window: &Window, reference: &[f32]) -> Result<Option<CodeUsage>> {
-    let matrix = tensor.blocks().map(|blocks| blocks.read(tensor.geometry(), window)).transpose();
-    Ok(tensor.blame(matrix)?.map(|matrix| CodeUsage::of(&matrix, reference)))
+    let error = counted.map(|tensor| tensor.error).sum();
+    Ok(Comparison { error, tensors, only_in_reference, only_in_candidate, usage })
 }

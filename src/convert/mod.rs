@@ -10,6 +10,7 @@ mod dense_type;
 mod draft;
 mod engines;
 mod jobs;
+mod pairing;
 mod plan;
 mod recipe;
 mod relayout;

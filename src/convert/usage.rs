@@ -1,5 +1,6 @@
 //! How a tensor uses its codes and scales.
 
+use std::iter::repeat_n;
 use std::ops::AddAssign;
 
 use serde::Serialize;
@@ -20,7 +21,7 @@ pub struct CodeUsage {
 }
 
 impl CodeUsage {
-    /// `matrix` has one factor, and `reference` has its shape.
+    /// `reference` has the shape of `matrix`.
     pub(super) fn of(matrix: &MxTensor, reference: &[f32]) -> Self {
         let (format, row_len) = (matrix.format().0, matrix.row_len());
         let mut usage = Self {
@@ -29,16 +30,21 @@ impl CodeUsage {
             clipped: 0,
         };
         let mut codes = vec![0; format.len];
-        let blocks =
-            matrix.element_bytes().chunks(format.element_bytes()).zip(matrix.scale_bytes());
-        for ((packed, &scale), values) in
+        let row_blocks = row_len.div_ceil(format.len);
+        let factors =
+            matrix.factors().iter().cycle().flat_map(|factor| repeat_n(*factor, row_blocks));
+        let blocks = matrix
+            .element_bytes()
+            .chunks(format.element_bytes())
+            .zip(matrix.scale_bytes())
+            .zip(factors);
+        for (((packed, &scale), factor), values) in
             blocks.zip(reference.chunks(row_len).flat_map(|row| row.chunks(format.len)))
         {
             packing::unpack(format.element.bits(), packed, &mut codes);
             codes[..values.len()].iter().for_each(|&code| usage.elements[usize::from(code)] += 1);
             usage.scales[usize::from(scale)] += 1;
-            let limit =
-                format.element.max() as f32 * format.multiplier(scale, matrix.factors()[0]).abs();
+            let limit = format.element.max() as f32 * format.multiplier(scale, factor).abs();
             usage.clipped += values.iter().filter(|value| value.abs() > limit).count() as u64;
         }
         usage

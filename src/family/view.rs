@@ -140,6 +140,16 @@ impl View {
         self.reread(&shape, axis)
     }
 
+    /// With the rows of another view of its shape, if it has them or is whole.
+    pub fn with_rows_of(self, other: &Self) -> Option<Self> {
+        if self.geometry == other.geometry {
+            return Some(self);
+        }
+        let source = Source { tensor: self.whole()?, geometry: other.geometry };
+        let (rows, sources) = (Rows::Stored(source), vec![source]);
+        Some(Self { axis: other.axis, geometry: other.geometry, rows, sources, ..self })
+    }
+
     /// A whole tensor, taken for one of another shape with as many values.
     pub fn reread(self, shape: &[usize], axis: usize) -> Option<Self> {
         Some(Self::new(self.whole()?, &self.name, shape, axis, self.role))
