@@ -10,6 +10,10 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 
+class Refused(Exception):
+    """microscale said why it will not do something."""
+
+
 def run(*command: object) -> str:
     """Everything that a command prints. A failure shows it."""
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
@@ -27,7 +31,10 @@ def binary() -> str:
 
 
 def microscale(*arguments: object) -> Any:
-    return json.loads(run(binary(), *arguments, "--json"))
+    done = subprocess.run([binary(), *map(str, arguments), "--json"], capture_output=True, text=True)
+    if done.returncode:
+        raise (Refused if done.returncode == 1 else RuntimeError)(done.stderr)
+    return json.loads(done.stdout)
 
 
 def download(model: str) -> Path:

@@ -18,12 +18,6 @@ fn calibrated(recipe: impl Into<Recipe>) -> Recipe {
     recipe.into().calibration(Calibration::on(Text::new(TEXT)).windows(2))
 }
 
-fn with_tokenizer(model: &str) -> Scene {
-    let scene = Scene::copy_of(format!("fixtures/models/{model}"));
-    scene.write("tokenizer.json", include_str!("../../fixtures/models/llama/tokenizer.json"));
-    scene
-}
-
 #[test]
 fn a_model_scores_perfectly_against_itself() {
     let score = score(&Scene::copy_of(LLAMA), "the sourcé").unwrap();

@@ -45,8 +45,16 @@ pub fn raw(name: &str, dtype: &'static str, shape: &[usize], bytes: impl Into<Ve
 /// Random bf16 values.
 pub fn dense(name: &str, shape: &[usize]) -> Raw {
     let values = random(shape, name.bytes().map(u64::from).sum());
-    let scaled = values.iter().map(|value| bf16::from_f32(value * name.len() as f32));
-    raw(name, "BF16", shape, scaled.flat_map(bf16::to_le_bytes).collect::<Vec<_>>())
+    in_bf16(name, &(values * name.len() as f32))
+}
+
+pub fn in_bf16(name: &str, values: &ArrayD<f32>) -> Raw {
+    let bytes = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes());
+    raw(name, "BF16", values.shape(), bytes.collect::<Vec<_>>())
+}
+
+pub fn names_of(checkpoint: &Checkpoint) -> Vec<String> {
+    checkpoint.tensors().iter().map(|tensor| tensor.name().to_owned()).collect()
 }
 
 pub fn with_header(header: &str, data: &[u8]) -> Vec<u8> {
@@ -151,6 +159,12 @@ impl Scene {
             .map(|entry| entry.file_name().into_string().unwrap())
             .collect()
     }
+}
+
+pub fn with_tokenizer(model: &str) -> Scene {
+    let scene = Scene::copy_of(format!("fixtures/models/{model}"));
+    scene.write("tokenizer.json", include_str!("../../fixtures/models/llama/tokenizer.json"));
+    scene
 }
 
 /// Every file under a folder, by its path within it.

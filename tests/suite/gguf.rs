@@ -1,0 +1,268 @@
+//! GGUF: families, tokenizers, Q8_0, and the way back.
+
+use std::fs;
+
+use microscale::ndarray::{ArrayD, Axis};
+use microscale::{Checkpoint, Format, Layout, Plan, Recipe, Target, compare};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// A key as a header encodes it.
+fn key(name: &str, ty: u32, value: &[u8]) -> Vec<u8> {
+    [&text(name), &ty.to_le_bytes()[..], value].concat()
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+fn count(name: &str, number: u32) -> Vec<u8> {
+    key(name, 4, &number.to_le_bytes())
+}
+
+fn holds(file: &[u8], bytes: &[u8]) -> bool {
+    file.windows(bytes.len()).any(|window| window == bytes)
+}
+
+/// Quantizes to `model.gguf`, and returns its bytes.
+fn written(scene: &Scene, recipe: impl Into<Recipe>) -> Vec<u8> {
+    scene.quantize_to(scene.path("model.gguf"), recipe).unwrap();
+    fs::read(scene.path("model.gguf")).unwrap()
+}
+
+fn opened(scene: &Scene) -> Checkpoint {
+    Checkpoint::open(scene.path("model.gguf")).unwrap()
+}
+
+fn tokenizer_of(folder: &std::path::Path) -> tokenizers::Tokenizer {
+    tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap()
+}
+
+fn edit_tokenizer(scene: &Scene, edit: impl FnOnce(&mut Value)) {
+    let mut tokenizer =
+        serde_json::from_slice(&fs::read(scene.source.join("tokenizer.json")).unwrap()).unwrap();
+    edit(&mut tokenizer);
+    scene.write("tokenizer.json", tokenizer.to_string());
+}
+
+/// The fixture's Llama, with other and more tensors.
+fn llama_with(tensors: &[Raw]) -> Scene {
+    let scene = Scene::copy_of(LLAMA);
+    let source = scene.open().unwrap();
+    let own =
+        names_of(&source).into_iter().filter(|name| tensors.iter().all(|new| new.name != *name));
+    let own: Vec<_> = own.map(|name| in_bf16(&name, &source.array(&name).unwrap())).collect();
+    scene.write("model.safetensors", file_of(&[&own, tensors].concat()));
+    scene
+}
+
+#[test]
+fn a_gguf_comes_back_with_its_names_rows_config_and_tokenizer() {
+    for model in ["llama", "mistral", "qwen2", "qwen3"] {
+        let scene = with_tokenizer(model);
+        written(&scene, Format::MXFP4);
+        scene.quantize(Format::MXFP4).unwrap();
+        let plain = scene.path("plain");
+        Plan::dequantize_to_transformers(&opened(&scene), &plain, None).unwrap().run().unwrap();
+        for candidate in [Checkpoint::open(&plain).unwrap(), opened(&scene)] {
+            let comparison = compare(&scene.output(), &candidate).unwrap();
+            assert!(
+                comparison.only_in_reference.is_empty() && comparison.only_in_candidate.is_empty()
+            );
+            assert_eq!(comparison.error.max_error(), 0.0, "{model}");
+        }
+        let [before, after] = [&scene.source, &plain].map(|folder| config_of(folder));
+        for name in [
+            "hidden_size",
+            "num_key_value_heads",
+            "rms_norm_eps",
+            "tie_word_embeddings",
+            "vocab_size",
+        ] {
+            assert_eq!(before[name], after[name], "{model} {name}");
+        }
+        let ids = |folder| {
+            tokenizer_of(folder).encode(" A café\r\n<|end|> rounds 123 zeros", true).unwrap()
+        };
+        assert_eq!(ids(&scene.source).get_ids(), ids(&plain).get_ids());
+    }
+}
+
+#[test]
+fn plain_dequantize_keeps_the_names_and_says_whose_they_are() {
+    let scene = Scene::copy_of(LLAMA);
+    written(&scene, Format::MXFP4);
+    let report = Plan::dequantize(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
+    assert!(report.warnings[0].contains("GGUF's tensor names"));
+    assert_eq!(names_of(&scene.output()), names_of(&opened(&scene)));
+}
+
+#[test]
+fn a_gguf_of_any_architecture_keeps_its_keys_and_what_must_not_be_quantized() {
+    let nested = [
+        &9_u32.to_le_bytes()[..],
+        &1_u64.to_le_bytes(),
+        &1_u32.to_le_bytes(),
+        &1_u64.to_le_bytes(),
+        &[0xFF],
+    ];
+    let keys = [
+        key("general.architecture", 8, &text("unheard_of")),
+        key("unheard_of.wide", 12, &0.1_f64.to_le_bytes()),
+        key("unheard_of.nested", 9, &nested.concat()),
+    ];
+    // Each has one row of 256: f16, f16 and Q6_K.
+    let tensors = [
+        ("blk.0.ffn_up.weight", 1_u32),
+        ("blk.0.time_mix_w1.weight", 1),
+        ("token_embd.weight", 14),
+    ];
+    let mut file =
+        [&b"GGUF"[..], &3_u32.to_le_bytes(), &3_u64.to_le_bytes(), &4_u64.to_le_bytes()].concat();
+    file.extend(keys.concat().into_iter().chain(count("general.alignment", 64)));
+    for ((name, ty), offset) in tensors.into_iter().zip([0_u64, 512, 1024]) {
+        file.extend(
+            [&text(name)[..], &2_u32.to_le_bytes(), &256_u64.to_le_bytes(), &1_u64.to_le_bytes()]
+                .concat(),
+        );
+        file.extend([&ty.to_le_bytes()[..], &offset.to_le_bytes()].concat());
+    }
+    file.resize(file.len().next_multiple_of(64), 0);
+    let embedding: Vec<u8> = (0..210).collect();
+    file.extend([&[0x00, 0x3C].repeat(512), &embedding[..]].concat());
+    let scene = Scene::empty();
+    scene.write("source.gguf", file);
+
+    let output = written(&scene, Format::NVFP4);
+    assert!(holds(&output, &keys.concat()) && holds(&output, &count("general.file_type", 39)));
+    assert!(
+        holds(&output, &embedding) && !holds(&output, b"alignment") && !holds(&output, b".scale")
+    );
+    let encodings: Vec<_> =
+        opened(&scene).tensors().iter().map(|tensor| tensor.encoding()).collect();
+    assert_eq!(encodings, ["nvfp4", "f16", "ggml Q6_K (not decoded)"]);
+    assert_fails(
+        Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None),
+        &["unheard_of"],
+    );
+}
+
+#[test]
+fn q8_0_holds_mxint8_exactly_or_says_why_not() {
+    let mut weights = random(&[64, 64], 1);
+    weights.index_axis_mut(Axis(0), 0).fill(0.0);
+    let scene = llama_with(&[in_bf16(UP, &weights)]);
+    scene.quantize(Format::MXINT8).unwrap();
+    assert!(holds(&written(&scene, Format::MXINT8), &count("general.file_type", 7)));
+    assert_eq!(opened(&scene).info("blk.0.ffn_up.weight").unwrap().encoding(), "q8_0");
+    assert_eq!(compare(&scene.output(), &opened(&scene)).unwrap().error.max_error(), 0.0);
+
+    // Quantizing rounds a faint block to the smallest step, and converting will not.
+    let step = 2_f32.powi(-24);
+    let faint = llama_with(&[in_bf16(UP, &ArrayD::from_elem(vec![64, 64], 2.75 * step))]);
+    written(&faint, Format::MXINT8);
+    assert_eq!(opened(&faint).array("blk.0.ffn_up.weight").unwrap()[[5, 5]], 3.0 * step);
+    faint.quantize(Format::MXINT8).unwrap();
+    assert_fails(
+        Plan::relayout(&faint.output(), faint.path("b.gguf")).unwrap().run(),
+        &[UP, "Q8_0"],
+    );
+    let loud = llama_with(&[in_bf16(UP, &ArrayD::from_elem(vec![64, 64], 1e7))]);
+    assert_fails(loud.quantize_to(loud.path("b.gguf"), Format::MXINT8), &[UP, "2^17"]);
+}
+
+#[test]
+fn an_mlp_with_a_bias_gets_no_factor_and_a_stale_buffer_is_dropped() {
+    let stale = "model.layers.0.self_attn.rotary_emb.inv_freq";
+    let scene = llama_with(&[dense("model.layers.0.mlp.up_proj.bias", &[64]), dense(stale, &[8])]);
+    let report = scene.quantize_to(scene.path("model.gguf"), Format::NVFP4).unwrap();
+    assert!(report.warnings[0].contains("1 tensors") && report.warnings[1].contains(stale));
+    let factor = |name| opened(&scene).tensor(name).unwrap().factors()[0].apply(1.0);
+    assert!(factor("blk.0.ffn_up.weight") == 1.0 && factor("blk.1.ffn_up.weight") < 0.01);
+
+    scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::NVFP4).unwrap();
+    assert_fails(Plan::relayout(&scene.output(), scene.path("b.gguf")), &[UP, "factor"]);
+}
+
+#[test]
+fn a_setting_is_written_or_refused_by_name() {
+    let with = |name, value| {
+        let scene = with_tokenizer("mistral");
+        scene.edit_config(name, value);
+        scene
+    };
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128});
+    let file = written(&with("rope_scaling", yarn), Format::MXFP4);
+    assert!(holds(&file, &key("llama.rope.scaling.type", 8, &text("yarn"))));
+    assert!(holds(&file, &count("llama.rope.scaling.original_context_length", 128)));
+    let file = written(&with("sliding_window", json!(300)), Format::MXFP4);
+    assert!(holds(&file, &count("llama.context_length", 256)));
+
+    let refused = [
+        ("sliding_window", json!(8), "sliding_window"),
+        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0, "beta_fast": 8}), "beta_fast"),
+        ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "dynamic"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("model_type", json!("olmo2"), "olmo2"),
+        ("model_type", json!("qwen2"), "head_dim"),
+    ];
+    for (name, value, word) in refused {
+        let scene = with(name, value);
+        assert_fails(scene.quantize_to(scene.path("x.gguf"), Format::MXFP4), &[word]);
+    }
+}
+
+#[test]
+fn pieces_are_scored_by_their_merges_and_the_added_tokens_come_back() {
+    let scene = Scene::copy_of(LLAMA);
+    let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+    let pieces = ["▁", "a", "b", "c", "ab", "bc", "▁a"].map(String::from);
+    let vocabulary =
+        ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(pieces);
+    let special = |id, text| json!({"id": id, "content": text, "special": true, "normalized": false, "lstrip": false, "rstrip": false, "single_word": false});
+    let around = |text| json!({"SpecialToken": {"id": text, "type_id": 0}});
+    let tokenizer = json!({
+        "added_tokens": [special(0, "<unk>"), special(1, "<s>"), special(2, "</s>")],
+        "normalizer": {"type": "Sequence", "normalizers": [
+            {"type": "Prepend", "prepend": "▁"},
+            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        ]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [around("<s>"), {"Sequence": {"id": "A", "type_id": 0}}, around("</s>")],
+            "pair": [],
+            "special_tokens": {
+                "<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]},
+                "</s>": {"id": "</s>", "ids": [2], "tokens": ["</s>"]},
+            },
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "byte_fallback": true,
+            "vocab": vocabulary.zip((0..).map(Value::from)).collect::<serde_json::Map<_, _>>(),
+            "merges": [["b", "c"], ["▁", "a"], ["a", "b"]],
+        },
+    });
+    scene.write("tokenizer.json", tokenizer.to_string());
+    let file = written(&scene, Format::MXFP4);
+    assert!(holds(&file, &key("tokenizer.ggml.add_eos_token", 7, &[1])));
+    assert!(holds(&file, &[-2.0_f32, -0.0, -1.0].map(f32::to_le_bytes).concat()));
+    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
+    let ids = |folder| tokenizer_of(folder).encode("abc cab</s>é  a", true).unwrap();
+    assert_eq!(ids(&scene.source).get_ids(), ids(&scene.out).get_ids());
+}
+
+#[test]
+fn a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused_or_reported() {
+    let scene = Scene::copy_of(LLAMA);
+    edit_tokenizer(&scene, |tokenizer| tokenizer["normalizer"] = json!({"type": "NFC"}));
+    let report = scene.quantize_to(scene.path("a.gguf"), Format::MXFP4).unwrap();
+    assert!(report.warnings[0].contains("composed form"));
+    edit_tokenizer(&scene, |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
+    assert_fails(
+        scene.quantize_to(scene.path("b.gguf"), Format::MXFP4),
+        &["tokenizer.json", "known kind"],
+    );
+}
