@@ -94,9 +94,10 @@ impl Tokenizer {
             }
             _ => return None,
         }
-        let splitter = Splitter::find(words, self.model.ignore_merges)?.names[0];
+        let splitter = Splitter::find(words, self.model.ignore_merges)?;
+        differences.extend(splitter.differences);
         let merges = self.model.merges.iter().map(|merge| merge.joined_by(" ")).collect();
-        Some(Scheme::Bytes { splitter, merges })
+        Some(Scheme::Bytes { splitter: splitter.names[0], merges })
     }
 
     fn piece_scheme(&self, differences: &mut Vec<&str>) -> Option<Scheme> {

@@ -12,6 +12,8 @@ pub(super) struct Splitter {
     pub ignores_merges: bool,
     /// The tokenizers of this kind compose accents first, which llama.cpp does not.
     pub composes: bool,
+    /// The kinds of text that llama.cpp's version of the pattern cuts elsewhere.
+    pub differences: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,8 +29,15 @@ const QWEN_2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT_4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-const USUAL: Splitter =
-    Splitter { names: &["gpt-2"], words: Words::Gpt2, ignores_merges: false, composes: false };
+const MARKS: &[&str] = &["the combining marks of scripts such as Hindi's, as of build b9222,"];
+
+const USUAL: Splitter = Splitter {
+    names: &["gpt-2"],
+    words: Words::Gpt2,
+    ignores_merges: false,
+    composes: false,
+    differences: &[],
+};
 
 pub(super) const SPLITTERS: &[Splitter] = &[
     USUAL,
@@ -46,8 +55,14 @@ pub(super) const SPLITTERS: &[Splitter] = &[
         composes: true,
         ..USUAL
     },
-    Splitter { names: &["tekken"], words: Words::Matches(TEKKEN), ignores_merges: true, ..USUAL },
-    Splitter { names: &["gpt-4o"], words: Words::Matches(GPT_4O), ..USUAL },
+    Splitter {
+        names: &["tekken"],
+        words: Words::Matches(TEKKEN),
+        ignores_merges: true,
+        differences: MARKS,
+        ..USUAL
+    },
+    Splitter { names: &["gpt-4o"], words: Words::Matches(GPT_4O), differences: MARKS, ..USUAL },
 ];
 
 impl Splitter {

@@ -82,7 +82,7 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
         first,
         last: None,
         strips_after_specials: false,
-        differences: Vec::new(),
+        differences: splitter.differences.to_vec(),
     })
 }
 
