@@ -185,6 +185,8 @@ fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
         Role::Embedding
     } else if ROUTERS.contains(&leaf) && rank == 2 && module.contains('.')
         || module.contains(".router.")
+        // It routes sparse attention, and vLLM takes most of it only dense.
+        || module.contains(".indexer.")
     {
         Role::Router
     } else if leaf.contains("conv") {
