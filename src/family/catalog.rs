@@ -30,12 +30,13 @@ const PACKED: Transformers =
 const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..PACKED };
 const NO_SPLIT_EXPERTS: Transformers =
     Transformers { split_experts: SplitExperts::Missed, ..PACKED };
-const ANY_EXPERTS: Vllm = Vllm { takes_split_experts: true, takes_fused_experts: true };
+const ANY_EXPERTS: Vllm =
+    Vllm { renames: &[], takes_split_experts: true, takes_fused_experts: true };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 
 const IN_TRANSFORMERS: Family = Family { transformers: Some(PACKED), ..UNKNOWN };
 const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
-const EVERYWHERE: Family = Family { mlx: Some(MLX), ..IN_VLLM_TOO };
+const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
 pub(super) const MLX: Mlx = Mlx {
     experts: Form::SWITCH_MLP,
@@ -45,6 +46,7 @@ pub(super) const MLX: Mlx = Mlx {
     splits_shared_mlp: false,
     rope_scalings: &[],
     has_windows: false,
+    is_only_multimodal: false,
     layer_types: &[],
     needs: "{}",
     assumes: "{}",
@@ -55,11 +57,6 @@ const UNBIASED: &str = r#"{"attention_bias": false}"#;
 /// Where mlx-lm puts the language model of a multimodal family.
 const LANGUAGE_MODEL: &[(&str, &str)] =
     &[("model.language_model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
-const LFM_NAMES: &[(&str, &str)] = &[
-    ("feed_forward.w1.", "feed_forward.gate_proj."),
-    ("feed_forward.w3.", "feed_forward.up_proj."),
-    ("feed_forward.w2.", "feed_forward.down_proj."),
-];
 
 const GGML: Ggml = Ggml {
     architecture: "llama",
@@ -133,6 +130,9 @@ const GRANITE_MOE: Family = Family {
     transformers: Some(NO_SPLIT_EXPERTS),
     ..IN_VLLM_TOO
 };
+const FUSED: Family =
+    Family { experts: Form::FUSED, transformers: Some(NO_SPLIT_EXPERTS), ..IN_VLLM_TOO };
+const IN_VLLM_AS_PUBLISHED: Family = Family { vllm: Some(PUBLISHED_EXPERTS), ..IN_TRANSFORMERS };
 const MIXTRAL: Family = Family {
     experts: Form::NUMBERED,
     renames: &[(".block_sparse_moe.", ".mlp.")],
@@ -146,7 +146,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["llama"],
         defaults: r#"{"use_sliding_window": false}"#,
         sglang: true,
-        mlx: Some(WINDOWED_MLX),
+        mlx: Some(SCALED_MLX),
         decoder: Some(LLAMA),
         ..IN_VLLM_TOO
     },
@@ -154,7 +154,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["mistral"],
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
         sglang: true,
-        mlx: Some(WINDOWED_MLX),
+        mlx: Some(SCALED_MLX),
         decoder: Some(Decoder { class: "MistralForCausalLM", ..LLAMA }),
         ..IN_VLLM_TOO
     },
@@ -335,14 +335,15 @@ pub(super) const FAMILIES: &[Family] = &[
         }),
         ..IN_VLLM_TOO
     },
-    // Mixtures of experts, by the form that they are published in.
+    // Mixtures of experts that are published in another form than one by one.
     Family { model_types: &["granitemoeshared"], ..GRANITE_MOE },
     Family {
         model_types: &["granitemoehybrid"],
+        vllm: Some(Vllm { renames: &[(".mamba.", ".mixer.")], ..ANY_EXPERTS }),
         mlx: Some(Mlx {
             splits_shared_mlp: true,
             layer_types: &[("linear_attention", "mamba"), ("full_attention", "attention")],
-            needs: r#"{"position_embedding_type": "nope"}"#,
+            needs: r#"{"position_embedding_type": "nope", "time_step_limit": [0.0, 1e30]}"#,
             ..MLX
         }),
         ..GRANITE_MOE
@@ -351,54 +352,33 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["llama4", "llama4_text"],
         experts: Form::FUSED.transposed(),
         transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..PACKED }),
-        mlx: Some(Mlx { experts: Form::STACKED, needs: r#"{"rope_scaling": null}"#, ..SCALED_MLX }),
+        mlx: Some(Mlx {
+            experts: Form::STACKED,
+            is_only_multimodal: true,
+            assumes: r#"{"num_experts_per_tok": 1, "tie_word_embeddings": false}"#,
+            ..SCALED_MLX
+        }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"],
         experts: Form::FUSED.transposed(),
-        transformers: Some(NO_SPLIT_EXPERTS),
+        vllm: Some(PUBLISHED_EXPERTS),
         mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, needs: r#"{"norm_topk_prob": true}"#, ..MLX }),
-        ..IN_VLLM_TOO
+        ..FUSED
     },
     Family {
         model_types: &["gemma4", "gemma4_text"],
-        experts: Form::FUSED,
-        transformers: Some(NO_SPLIT_EXPERTS),
         mlx: Some(Mlx { experts: Form::SWITCH_GLU, prefixes: LANGUAGE_MODEL, ..WINDOWED_MLX }),
-        ..IN_VLLM_TOO
+        ..FUSED
     },
-    Family {
-        model_types: &["mistral4"],
-        experts: Form::FUSED,
-        transformers: Some(NO_SPLIT_EXPERTS),
-        mlx: Some(SCALED_MLX),
-        ..IN_VLLM_TOO
-    },
-    Family {
-        model_types: &["granitemoe_swa", "hy_v4", "inkling_text"],
-        experts: Form::FUSED,
-        transformers: Some(NO_SPLIT_EXPERTS),
-        ..IN_VLLM_TOO
-    },
-    Family {
-        model_types: &["aria", "aria_text"],
-        experts: Form::ARIA,
-        transformers: Some(NO_SPLIT_EXPERTS),
-        ..UNKNOWN
-    },
-    Family {
-        model_types: &["dbrx"],
-        experts: Form::DBRX,
-        transformers: Some(NO_SPLIT_EXPERTS),
-        ..UNKNOWN
-    },
-    Family {
-        model_types: &["jetmoe"],
-        experts: Form::GRANITE,
-        transformers: Some(NO_SPLIT_EXPERTS),
-        ..UNKNOWN
-    },
+    Family { model_types: &["mistral4"], transformers: None, mlx: Some(SCALED_MLX), ..FUSED },
+    Family { model_types: &["granitemoe_swa"], ..FUSED },
+    Family { model_types: &["inkling_text"], vllm: None, ..FUSED },
+    Family { model_types: &["aria", "aria_text"], experts: Form::ARIA, vllm: None, ..FUSED },
+    Family { model_types: &["dbrx"], experts: Form::DBRX, vllm: None, ..FUSED },
+    Family { model_types: &["jetmoe"], experts: Form::GRANITE, vllm: None, ..FUSED },
+    // Mixtures of experts that are published one by one.
     Family {
         model_types: &["phimoe"],
         renames: &[
@@ -416,9 +396,31 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["lfm2_moe"],
-        experts: Form::NUMBERED,
-        mlx: Some(Mlx { renames: LFM_NAMES, ..MLX }),
-        ..IN_VLLM_TOO
+        renames: &[],
+        mlx: Some(Mlx {
+            renames: &[
+                ("feed_forward.w1.", "feed_forward.gate_proj."),
+                ("feed_forward.w3.", "feed_forward.up_proj."),
+                ("feed_forward.w2.", "feed_forward.down_proj."),
+            ],
+            ..MLX
+        }),
+        ..MIXTRAL
+    },
+    Family {
+        model_types: &["deepseek_v2"],
+        mlx: Some(Mlx {
+            rope_scalings: &["yarn"],
+            needs: r#"{"rope_scaling": {"type": "yarn", "factor": 1.0}}"#,
+            assumes: r#"{"norm_topk_prob": false, "tie_word_embeddings": false}"#,
+            ..MLX
+        }),
+        ..IN_VLLM_AS_PUBLISHED
+    },
+    Family {
+        model_types: &["deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"],
+        mlx: Some(SCALED_MLX),
+        ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["qwen3_next"],
@@ -427,13 +429,18 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
-        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, offsets_norms: true, ..SCALED_MLX }),
+        mlx: Some(Mlx {
+            prefixes: LANGUAGE_MODEL,
+            offsets_norms: true,
+            is_only_multimodal: true,
+            ..SCALED_MLX
+        }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["nemotron_h"],
         mlx: Some(Mlx { experts: Form::SWITCH_FC, ..MLX }),
-        ..IN_VLLM_TOO
+        ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["afmoe"],
@@ -446,21 +453,41 @@ pub(super) const FAMILIES: &[Family] = &[
         ..IN_VLLM_TOO
     },
     Family {
+        model_types: &["hy_v3"],
+        renames: &[(".mlp.shared_mlp.", ".mlp.shared_experts.")],
+        ..IN_VLLM_AS_PUBLISHED
+    },
+    Family {
+        model_types: &["laguna"],
+        renames: &[(".mlp.shared_expert.", ".mlp.shared_experts.")],
+        ..IN_TRANSFORMERS
+    },
+    // Others with something of their own.
+    Family {
         model_types: &["qwen3_vl", "qwen3_vl_text"],
         mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, ..MLX }),
         ..IN_VLLM_TOO
     },
     Family {
-        model_types: &["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"],
-        ..EVERYWHERE
+        model_types: &["apertus"],
+        mlx: Some(Mlx {
+            needs: r#"{"mlp_bias": false, "post_norm": false, "qk_norm": true}"#,
+            ..SCALED_MLX
+        }),
+        ..IN_VLLM_TOO
     },
     Family {
-        model_types: &["mamba2", "falcon_mamba"],
-        transformers: Some(DEQUANTIZED),
-        mlx: Some(MLX),
-        ..UNKNOWN
+        model_types: &["cohere2"],
+        defaults: r#"{"sliding_window_pattern": 4}"#,
+        mlx: Some(Mlx { has_windows: true, ..MLX }),
+        ..IN_VLLM_TOO
     },
-    Family { model_types: &["t5", "mt5", "umt5"], transformers: Some(DEQUANTIZED), ..UNKNOWN },
+    Family { model_types: &["gpt_neox"], renames: &[("embed_out.", "lm_head.")], ..IN_VLLM_TOO },
+    Family { model_types: &["mamba", "falcon_mamba"], mlx: Some(MLX), ..ONLY_DEQUANTIZED },
+    Family {
+        model_types: &["falcon", "gpt_bigcode", "mamba2", "mt5", "nanochat", "t5", "umt5"],
+        ..ONLY_DEQUANTIZED
+    },
     Family { model_types: &["bert"], head: "cls.predictions.decoder", ..IN_TRANSFORMERS },
     Family {
         model_types: &["roberta", "xlm-roberta", "camembert", "mpnet"],
@@ -469,118 +496,129 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family { model_types: &["distilbert"], head: "vocab_projector", ..IN_TRANSFORMERS },
     Family { model_types: &["albert"], head: "predictions.decoder", ..IN_TRANSFORMERS },
-    Family { model_types: &["modernbert"], head: "decoder", ..IN_TRANSFORMERS },
+    Family { model_types: &["modernbert"], head: "decoder", ..ONLY_DEQUANTIZED },
     Family { model_types: &["whisper"], head: "proj_out", ..IN_TRANSFORMERS },
-    Family { model_types: &["gpt_neox"], head: "embed_out", ..IN_VLLM_TOO },
-    Family { model_types: &["vit", "dinov2", "bart"], ..IN_TRANSFORMERS },
-    Family { model_types: &["apertus"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["arcee"], ..IN_VLLM_TOO },
-    Family { model_types: &["axk1"], ..IN_VLLM_TOO },
-    Family { model_types: &["aya_vision"], ..IN_TRANSFORMERS },
-    Family { model_types: &["bailing_hybrid"], ..IN_TRANSFORMERS },
-    Family { model_types: &["bamba"], ..IN_TRANSFORMERS },
-    Family { model_types: &["beam"], ..IN_VLLM_TOO },
-    Family { model_types: &["bitnet"], ..IN_VLLM_TOO },
-    Family { model_types: &["bloom"], ..IN_VLLM_TOO },
-    Family { model_types: &["cohere"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["cohere2"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["cohere2_moe"], ..IN_VLLM_TOO },
-    Family { model_types: &["cohere2_vision"], ..IN_VLLM_TOO },
-    Family { model_types: &["cwm"], ..IN_VLLM_TOO },
-    Family { model_types: &["deepseek_v2"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["deepseek_v3"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["deepseek_v32"], mlx: Some(SCALED_MLX), ..IN_TRANSFORMERS },
-    Family { model_types: &["deepseek_v4"], ..IN_TRANSFORMERS },
-    Family { model_types: &["dory"], ..IN_TRANSFORMERS },
-    Family { model_types: &["dots3_note_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["ernie4_5"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["ernie4_5_moe"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["exaone4"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["exaone4_5"], ..IN_VLLM_TOO },
-    Family { model_types: &["exaone_moe"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["falcon"], ..IN_TRANSFORMERS },
-    Family { model_types: &["falcon_h1"], ..IN_VLLM_TOO },
-    Family { model_types: &["flex_olmo"], ..IN_VLLM_TOO },
-    Family { model_types: &["flint"], ..IN_TRANSFORMERS },
-    Family { model_types: &["fuyu"], ..IN_TRANSFORMERS },
-    Family { model_types: &["gemma"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["gemma4_unified", "gemma4_unified_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["glm"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["glm4"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["glm4_moe"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["glm4_moe_lite"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["glm4v", "glm4v_text"], ..IN_VLLM_TOO },
-    Family { model_types: &["glm4v_moe", "glm4v_moe_text"], ..IN_VLLM_TOO },
-    Family { model_types: &["glm_moe_dsa"], mlx: Some(SCALED_MLX), ..IN_TRANSFORMERS },
-    Family { model_types: &["gpt_bigcode"], ..IN_VLLM_TOO },
-    Family { model_types: &["gptj"], ..IN_TRANSFORMERS },
-    Family { model_types: &["granite_docling", "granite_docling_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["granite_swa"], ..IN_VLLM_TOO },
-    Family { model_types: &["helium"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["hrm_text"], ..IN_VLLM_TOO },
-    Family { model_types: &["hunyuan_v1_dense"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["hunyuan_v1_moe"], ..IN_VLLM_TOO },
-    Family { model_types: &["hy_v3"], ..IN_VLLM_TOO },
-    Family { model_types: &["hyperclovax"], ..IN_VLLM_TOO },
-    Family { model_types: &["idefics3"], ..IN_VLLM_TOO },
-    Family { model_types: &["internlm3"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["internvl"], ..IN_VLLM_TOO },
-    Family { model_types: &["iquestcoder"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["jais2"], ..IN_VLLM_TOO },
-    Family { model_types: &["jamba"], mlx: Some(MLX), ..IN_TRANSFORMERS },
-    Family { model_types: &["kimi_k25"], ..IN_TRANSFORMERS },
-    Family { model_types: &["kimi_linear"], ..IN_TRANSFORMERS },
-    Family { model_types: &["kolibri1"], ..IN_VLLM_TOO },
-    Family { model_types: &["laguna"], mlx: Some(WINDOWED_MLX), ..IN_TRANSFORMERS },
-    Family { model_types: &["lfm2"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["lfm2_vl"], ..IN_VLLM_TOO },
-    Family { model_types: &["lfm3"], ..IN_VLLM_TOO },
-    Family { model_types: &["lfm3_vl"], ..IN_VLLM_TOO },
-    Family { model_types: &["llava"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["llava_next"], ..IN_TRANSFORMERS },
-    Family { model_types: &["llava_next_video"], ..IN_TRANSFORMERS },
-    Family { model_types: &["llava_onevision"], ..IN_TRANSFORMERS },
-    Family { model_types: &["mamba"], mlx: Some(MLX), ..IN_TRANSFORMERS },
-    Family { model_types: &["mellum"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["mimo_v2_flash"], ..IN_TRANSFORMERS },
-    Family { model_types: &["minicpm3"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["minicpm5_moe"], ..IN_TRANSFORMERS },
-    Family { model_types: &["minicpm_ocr"], ..IN_VLLM_TOO },
-    Family { model_types: &["minicpmv4_6"], ..IN_VLLM_TOO },
-    Family { model_types: &["minicpmv4_7"], ..IN_VLLM_TOO },
-    Family { model_types: &["minimax_m3_vl", "minimax_m3_vl_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["ministral3"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["mistral3"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["mllama", "mllama_text_model"], ..IN_TRANSFORMERS },
-    Family { model_types: &["modernbert-decoder"], ..IN_VLLM_TOO },
-    Family { model_types: &["moss_transcribe_diarize"], ..IN_TRANSFORMERS },
-    Family { model_types: &["mpt"], ..IN_TRANSFORMERS },
-    Family { model_types: &["nanochat"], ..IN_VLLM_TOO },
-    Family { model_types: &["nemotron"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["olmo"], ..IN_VLLM_TOO },
-    Family { model_types: &["olmo2"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["olmo3"], mlx: Some(WINDOWED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["olmo_hybrid"], ..IN_TRANSFORMERS },
-    Family { model_types: &["olmoe"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["opt"], ..IN_VLLM_TOO },
-    Family { model_types: &["paligemma"], ..IN_VLLM_TOO },
-    Family { model_types: &["param2moe"], ..IN_TRANSFORMERS },
-    Family { model_types: &["persimmon"], ..IN_VLLM_TOO },
-    Family { model_types: &["phi"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["qianfan_ocr"], ..IN_TRANSFORMERS },
-    Family { model_types: &["qwen4_exp"], ..IN_TRANSFORMERS },
-    Family { model_types: &["qwen4_exp_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["qwen4_moe"], ..IN_TRANSFORMERS },
-    Family { model_types: &["qwen4_moe_text"], ..IN_TRANSFORMERS },
-    Family { model_types: &["recurrent_gemma"], ..IN_TRANSFORMERS },
-    Family { model_types: &["sarvam_mla"], ..IN_TRANSFORMERS },
-    Family { model_types: &["sarvam_moe"], ..IN_TRANSFORMERS },
-    Family { model_types: &["seed_oss"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["smollm3"], mlx: Some(SCALED_MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["smolvlm"], ..IN_VLLM_TOO },
-    Family { model_types: &["solar_open"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["stablelm"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["starcoder2"], mlx: Some(MLX), ..IN_VLLM_TOO },
-    Family { model_types: &["vaultgemma"], ..IN_VLLM_TOO },
-    Family { model_types: &["youtu"], ..IN_VLLM_TOO },
+    Family {
+        model_types: &["vit"],
+        renames: &[
+            ("encoder.layer.", "layers."),
+            (".attention.attention.query.", ".attention.q_proj."),
+            (".attention.attention.key.", ".attention.k_proj."),
+            (".attention.attention.value.", ".attention.v_proj."),
+            (".attention.output.dense.", ".attention.o_proj."),
+            (".intermediate.dense.", ".mlp.fc1."),
+            (".output.dense.", ".mlp.fc2."),
+        ],
+        ..IN_TRANSFORMERS
+    },
+    // Those that the general rules serve.
+    Family {
+        model_types: &["mellum", "ministral3", "olmo3"],
+        mlx: Some(WINDOWED_MLX),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &[
+            "ernie4_5",
+            "internlm3",
+            "iquestcoder",
+            "olmo2",
+            "olmoe",
+            "seed_oss",
+            "smollm3",
+        ],
+        mlx: Some(SCALED_MLX),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &[
+            "cohere",
+            "gemma",
+            "glm4",
+            "glm4_moe",
+            "helium",
+            "hunyuan_v1_dense",
+            "lfm2",
+            "llava",
+            "mistral3",
+            "nemotron",
+            "phi",
+            "qwen2_5_vl",
+            "qwen2_5_vl_text",
+            "qwen2_vl",
+            "qwen2_vl_text",
+            "stablelm",
+            "starcoder2",
+        ],
+        mlx: Some(MLX),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &[
+            "arcee",
+            "axk1",
+            "cohere2_moe",
+            "cohere2_vision",
+            "cwm",
+            "ernie4_5_moe",
+            "exaone4",
+            "exaone4_5",
+            "exaone_moe",
+            "flex_olmo",
+            "glm",
+            "glm4v_moe",
+            "glm4v_moe_text",
+            "granite_swa",
+            "hunyuan_v1_moe",
+            "hyperclovax",
+            "idefics3",
+            "internvl",
+            "jais2",
+            "kolibri1",
+            "minicpm_ocr",
+            "minicpmv4_6",
+            "minicpmv4_7",
+            "olmo",
+            "opt",
+            "paligemma",
+            "persimmon",
+            "smolvlm",
+            "solar_open",
+            "youtu",
+        ],
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &[
+            "aya_vision",
+            "bamba",
+            "bart",
+            "beam",
+            "bloom",
+            "falcon_h1",
+            "flint",
+            "fuyu",
+            "gemma4_unified",
+            "gemma4_unified_text",
+            "glm4v",
+            "glm4v_text",
+            "gptj",
+            "granite_docling",
+            "granite_docling_text",
+            "jamba",
+            "lfm2_vl",
+            "llava_next",
+            "llava_next_video",
+            "llava_onevision",
+            "mimo_v2_flash",
+            "minicpm3",
+            "mllama",
+            "mllama_text_model",
+            "moss_transcribe_diarize",
+            "mpt",
+            "qwen4_moe",
+            "qwen4_moe_text",
+        ],
+        ..IN_TRANSFORMERS
+    },
 ];

@@ -49,6 +49,8 @@ pub(crate) enum SplitExperts {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Vllm {
+    /// The modules that it looks up in a quantization config under another name.
+    pub renames: Renames,
     /// Whether it takes quantized experts one by one.
     pub takes_split_experts: bool,
     /// Whether it takes dense experts [fused](Form::FUSED), as well as in the published form.

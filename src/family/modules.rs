@@ -1,6 +1,6 @@
 //! The names that modules have in transformers and vLLM, which rename some as they load them.
 
-use super::description::rename_back;
+use super::description::{rename, rename_back};
 use super::{Config, Family, View};
 
 /// What loaders add to, drop from and reorder in the start of a language model's names.
@@ -71,16 +71,19 @@ impl Finder {
     pub fn renamed(&self, module: &str) -> Vec<String> {
         let own = without_movable_prefix(module);
         let has_usual_start = ["", "model."].contains(&&module[..module.len() - own.len()]);
-        let loaded = super::description::rename(&format!("{own}.weight"), self.family.renames);
-        let loaded = loaded.strip_suffix(".weight").unwrap_or(own);
-        let mut names = Vec::new();
-        if self.is_multimodal || !has_usual_start {
-            names.push(own);
-        }
-        if loaded != own {
-            names.push(loaded);
-        }
-        names.into_iter().map(|name| format!("{}{}$", any_prefix(), escape(name))).collect()
+        let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
+        let loaded =
+            [self.family.renames, of_vllm].map(|renames| rename(&format!("{own}.weight"), renames));
+        let loaded = loaded
+            .iter()
+            .filter_map(|weight| weight.strip_suffix(".weight"))
+            .filter(|&name| name != own);
+        let moved = (self.is_multimodal || !has_usual_start).then_some(own);
+        moved
+            .into_iter()
+            .chain(loaded)
+            .map(|name| format!("{}{}$", any_prefix(), escape(name)))
+            .collect()
     }
 
     /// For all experts of the block whose tensors start with `prefix`.

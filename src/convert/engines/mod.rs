@@ -123,7 +123,7 @@ impl<'a> Written<'a> {
     }
 
     fn has_dense_experts(&self) -> bool {
-        self.dense_forms().next().is_some()
+        self.items.iter().any(|item| item.role.is_expert() && item.format().is_none())
     }
 
     /// Engines build routers and towers in too many ways to say which they would take packed.

@@ -23,10 +23,13 @@ pub(crate) struct Mlx {
     pub splits_shared_mlp: bool,
     /// The kinds of rope scaling that it applies.
     pub rope_scalings: &'static [&'static str],
+    /// It applies a sliding window, as long as some layer has none.
     pub has_windows: bool,
+    /// The model type of the language model alone stands for another model there.
+    pub is_only_multimodal: bool,
     /// Its own words for the kinds of layer.
     pub layer_types: Renames,
-    /// The keys that it needs and transformers does not write, as a JSON object.
+    /// The keys that it needs, with the values that transformers takes without them, as a JSON object.
     pub needs: &'static str,
     /// The settings that it does not read, as a JSON object.
     pub assumes: &'static str,

@@ -142,7 +142,7 @@ fn restored_name(mlx: &Mlx, name: &str) -> String {
     mlx.prefixes.iter().find_map(restore).unwrap_or(name)
 }
 
-fn splits_shared_mlp(mlx: &Mlx, config: &Config) -> bool {
+pub(super) fn splits_shared_mlp(mlx: &Mlx, config: &Config) -> bool {
     mlx.splits_shared_mlp && config.size("num_local_experts", None).is_err()
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::names::splits_shared_mlp;
 use crate::family::architecture::{sliding_window, window_period};
 use crate::family::description::rename;
 use crate::family::{Config, Family, rope};
@@ -22,9 +23,6 @@ pub(crate) enum Verdict {
 /// Below this, a window is met by any real prompt.
 const SHORTEST_IGNORABLE_WINDOW: usize = 256;
 
-/// Bounds the lists that are made from a config.
-const MOST_LAYERS: usize = 1 << 16;
-
 /// Adds the keys that mlx-lm reads. It knows configs as transformers 4 wrote them, and takes its
 /// own defaults, without a word, for what has moved since.
 pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
@@ -32,19 +30,20 @@ pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
     let settings = Family::settings(config);
     let needed = Config::default().with_defaults(mlx.needs);
     // The first value that a key gets is the one that stays.
-    let stated = settings.entries().filter(|(_, value)| !value.is_null());
-    let derived = derived_keys(&settings, has_head, mlx.has_windows)
-        .into_iter()
-        .filter(|(_, value)| !value.is_null());
-    for (key, value) in derived.chain(stated) {
+    let values =
+        derived_keys(&settings).into_iter().chain(settings.entries()).chain(needed.entries());
+    for (key, value) in values.filter(|(_, value)| !value.is_null()) {
         if config.in_text(key).is_none_or(Value::is_null) {
             config.set_in_text(key, value);
         }
     }
-    for (key, value) in needed.entries() {
-        if config.in_text(key).is_none() {
-            config.set_in_text(key, value);
-        }
+    if config.in_text("rope_scaling").is_none() {
+        config.set_in_text("rope_scaling", Value::Null);
+    }
+    let is_tied = settings.get("tie_word_embeddings").as_bool().unwrap_or(!has_head);
+    config.set_in_text("tie_word_embeddings", is_tied.into());
+    if splits_shared_mlp(&mlx, config) {
+        config.set_in_text("intermediate_size", settings.get("shared_intermediate_size").clone());
     }
     if let Some(kinds) = settings.get("layer_types").as_array() {
         let own = |kind: &Value| {
@@ -57,20 +56,13 @@ pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
     }
 }
 
-fn derived_keys(
-    settings: &Config,
-    has_head: bool,
-    has_windows: bool,
-) -> Vec<(&'static str, Value)> {
+fn derived_keys(settings: &Config) -> Vec<(&'static str, Value)> {
     let rope = Value::from(rope::parameters(settings));
     let is_scaled = rope["rope_type"].as_str().is_some_and(|kind| kind != "default");
     let size = |key| settings.size(key, None).ok();
     let head_len =
         size("hidden_size").zip(size("num_attention_heads")).map(|(all, heads)| all / heads);
-    let is_windowed = has_windows && sliding_window(settings).is_some();
     let has_period = settings.has("sliding_window_pattern");
-    let layers = size("num_hidden_layers")
-        .filter(|&layers| is_windowed && !has_period && layers <= MOST_LAYERS);
     vec![
         ("rope_theta", rope["rope_theta"].clone()),
         ("rope_local_base_freq", rope::local_base(settings).into()),
@@ -81,12 +73,7 @@ fn derived_keys(
             size("head_dim").or(head_len.filter(|_| !settings.has("kv_lora_rank"))).into(),
         ),
         ("num_experts", size("num_local_experts").into()),
-        (
-            "tie_word_embeddings",
-            settings.get("tie_word_embeddings").as_bool().unwrap_or(!has_head).into(),
-        ),
         ("sliding_window_pattern", window_period(settings).filter(|_| has_period).into()),
-        ("layer_types", layers.map(|layers| vec!["sliding_attention"; layers]).into()),
     ]
 }
 
@@ -95,6 +82,9 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
     let Some(mlx) = Family::of(config).mlx.and(Family::of_text(config).mlx) else {
         return wrong(format!("it is not known to run model type `{}`", config.model_type()));
     };
+    if mlx.is_only_multimodal && !config.is_multimodal() {
+        return wrong("it runs this family only within a multimodal model".into());
+    }
     let settings = Family::settings(config);
     if let Some(departure) = settings.departure_from(mlx.assumes) {
         return wrong(format!("it {departure}"));
@@ -105,12 +95,21 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
         return wrong(format!("it has no rope scaling `{kind}` for this family"));
     } else if scaling.is_some() && rope.contains_key("attention_factor") {
         return wrong("it would ignore the rope scaling's `attention_factor`".into());
-    } else if settings.has("sliding_window_pattern") && window_period(&settings).is_none() {
-        return wrong("it needs the full layers among `layer_types` evenly spaced".into());
     }
-    match sliding_window(&settings).filter(|_| !mlx.has_windows) {
+    let layers = settings.size("num_hidden_layers", None).unwrap_or(0);
+    let has_full_layers = window_period(&settings).is_some_and(|period| period <= layers);
+    if mlx.has_windows && settings.has("sliding_window_pattern") && !has_full_layers {
+        return wrong("it needs evenly spaced layers without a sliding window".into());
+    }
+    let applies_window = mlx.has_windows && (has_full_layers || has_both_kinds(&settings));
+    match sliding_window(&settings).filter(|_| !applies_window) {
         None => Verdict::Right,
         Some(tokens @ SHORTEST_IGNORABLE_WINDOW..) => Verdict::RightUpTo { tokens },
         Some(tokens) => wrong(format!("it would ignore the config's `sliding_window` of {tokens}")),
     }
+}
+
+fn has_both_kinds(settings: &Config) -> bool {
+    let kinds = settings.get("layer_types").as_array();
+    kinds.is_some_and(|kinds| kinds.array_windows().any(|[a, b]| a != b))
 }
