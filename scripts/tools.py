@@ -31,7 +31,9 @@ def binary() -> str:
 
 
 def microscale(*arguments: object) -> Any:
-    done = subprocess.run([binary(), *map(str, arguments), "--json"], capture_output=True, text=True)
+    done = subprocess.run(
+        [binary(), *map(str, arguments), "--json"], capture_output=True, text=True
+    )
     if done.returncode:
         raise (Refused if done.returncode == 1 else RuntimeError)(done.stderr)
     return json.loads(done.stdout)

@@ -1,0 +1,1 @@
+"""Every family, format and layout, in every engine that the summary names."""

@@ -1,0 +1,76 @@
+"""Builds a tiny model of each family, and checks every output in every engine that it names.
+
+Usage: scripts/run sweep [--quick] [--table FILE] [NAME ...]. It needs llama.cpp on PATH. A name
+is a model type of transformers, in the catalog or not; the default is all of the catalog.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import io
+import logging
+import multiprocessing
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+from sweep import families, table, tokens
+from sweep.cells import Cell, Outcome, all_cells, quick_cells, run_all
+from tools import binary
+
+
+def quieten() -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    transformers.logging.disable_progress_bar()
+
+
+def run_quietly(subject: families.Subject, cells: list[Cell]) -> list[Outcome]:
+    with contextlib.redirect_stderr(io.StringIO()):
+        try:
+            return run_all(subject, cells)
+        except Exception as error:
+            return [Outcome(cells[0], faults=[f"the model cannot be built: {error!r:.300}"])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--quick", action="store_true", help="fewer families and combinations")
+    parser.add_argument("--table", type=Path, help="the page whose table of families to rewrite")
+    options = parser.parse_args()
+    names = options.names or (families.QUICK if options.quick else [])
+    subjects = [families.named(name) for name in names] or families.in_catalog()
+    cells = quick_cells() if options.quick else all_cells()
+
+    binary()
+    results, counts = {}, collections.Counter[str]()
+    context = multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(mp_context=context, initializer=quieten) as pool:
+        kinds = [] if options.names else tokens.KINDS
+        for kind, faults in zip(kinds, pool.map(tokens.faults, kinds), strict=True):
+            print("tokenizer", kind.__name__, *(faults or ["right"]), flush=True)
+            counts["wrong"] += len(faults)
+        for subject, outcomes in zip(
+            subjects, pool.map(run_quietly, subjects, [cells] * len(subjects)), strict=True
+        ):
+            results[subject.name] = outcomes
+            own = collections.Counter(map(table.verdict, outcomes))
+            counts += own
+            print(subject.name, dict(own), flush=True)
+            for outcome in outcomes:
+                for fault in outcome.faults:
+                    print("  WRONG", *vars(outcome.cell).values(), "|", fault, flush=True)
+    print(len(subjects), "models:", dict(counts))
+    if counts["wrong"]:
+        raise SystemExit(1)
+    if options.table:
+        table.rewrite(options.table, results)
+
+
+if __name__ == "__main__":
+    main()

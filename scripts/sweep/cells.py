@@ -1,0 +1,170 @@
+"""The runs that one model goes through, and what comes of each."""
+
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from make_fixtures.models import sample_text, train_tokenizer
+from sweep import tiny
+from sweep.engines import CHECKS
+from sweep.families import Subject
+from sweep.reference import Reference, Wrong, load
+from tools import Refused, microscale
+
+FORMATS = {
+    "compressed-tensors": ["mxfp4", "mxfp6", "mxfp8", "nvfp4"],
+    "mlx": ["mxfp4", "mxfp8", "nvfp4"],
+    "gguf": ["mxfp4", "nvfp4", "mxint8"],
+    "gpt-oss": ["mxfp4"],
+}
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+RARER_SELECTIONS = ["keep kinds", "keep experts", "set layers", "set experts", "set head"]
+LEAST_SHARE_OF_A_MIXTURE = 0.85
+
+
+@dataclass(frozen=True)
+class Cell:
+    layout: str
+    format: str
+    selection: str = "default"
+    dtype: str = "bf16"
+
+
+@dataclass
+class Outcome:
+    cell: Cell
+    is_refused: bool = False
+    # The engines that the summary names, and the option of each.
+    engines: dict[str, str | None] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    decoder_share: float = 0
+
+
+def all_cells() -> list[Cell]:
+    pairs = [(layout, kind) for layout, kinds in FORMATS.items() for kind in kinds]
+    product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
+    usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
+    return usual + [Cell(layout, "mxfp4", own) for layout in FORMATS for own in RARER_SELECTIONS]
+
+
+def quick_cells() -> list[Cell]:
+    """Every layout, format, selection and type, but not every combination of them."""
+    cells = []
+    for layout, kinds in FORMATS.items():
+        cells += [Cell(layout, kind) for kind in kinds]
+        cells += [
+            Cell(layout, "mxfp4", "keep layers", "f32"),
+            Cell(layout, "mxfp4", "keep kinds", "f16"),
+        ]
+        cells += [Cell(layout, "mxfp4", selection) for selection in RARER_SELECTIONS[1:]]
+    return cells
+
+
+def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
+    """`tensors` are those of the report of a default run."""
+    packed = [tensor["name"] for tensor in tensors if tensor["format"]]
+    stem = re.split(r"\.\d+\.", max(packed, key=lambda name: ".0." in name))[0].rpartition(".")[2]
+    layers = f"*{stem}.{{0,1,3}}.*"
+    kinds = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in packed})
+    experts = "*{.experts.,moe.input_linear,moe.output_linear}*"
+    other = "mxint8" if cell.layout == "gguf" else "mxfp8"
+    return {
+        "default": [],
+        "keep layers": ["--keep", layers],
+        "keep kinds": ["--keep", f"*.{{{','.join(kinds[1::3])}}}"],
+        "keep experts": ["--keep", experts],
+        "set layers": ["--set", f"{layers}={other}"],
+        "set experts": ["--format", other, "--set", f"{experts}=mxfp4"],
+        "set head": ["--set", f"*{{lm_head,embed_tokens}}={other}"],
+    }[cell.selection]
+
+
+def decoder_share(tensors: list[dict[str, Any]]) -> float:
+    outside = {"embedding", "output head", "vision or audio tower"}
+    inside = [t for t in tensors if t["kept"] not in outside and len(t["shape"]) > 1]
+    sizes = [(torch.Size(tensor["shape"]).numel(), tensor["format"]) for tensor in inside]
+    return sum(size for size, kind in sizes if kind) / sum(size for size, _ in sizes)
+
+
+def transpose_experts(file: Path) -> None:
+    """For a family that is published the other way round than transformers saves it."""
+    tensors = load_file(file)
+    tensors |= {name: own.mT.contiguous() for name, own in tensors.items() if ".experts." in name}
+    save_file(tensors, file, {"format": "pt"})
+
+
+class Bench:
+    """One model, saved in each type."""
+
+    def __init__(self, subject: Subject, work: Path) -> None:
+        self.work = work
+        self.sources = {}
+        tokenizer = train_tokenizer(sample_text())
+        for name, dtype in DTYPES.items():
+            model = tiny.build(subject.model_type, subject.options).to(dtype)
+            model.save_pretrained(work / name, save_original_format=not subject.is_saved_as_loaded)
+            if subject.model_type == "qwen3_vl_moe":
+                transpose_experts(work / name / "model.safetensors")
+            tokenizer.save_pretrained(work / name)
+            self.sources[name] = load(work / name, torch.float32)
+        self.tensors = microscale(
+            "quantize", work / "bf16", work / "x", "--dry-run", "--layout=native"
+        )["tensors"]
+        self.is_mixture = any(re.search(r"experts|moe", tensor["name"]) for tensor in self.tensors)
+
+    def run(self, cell: Cell) -> Outcome:
+        output = self.work / ("it's.gguf" if cell.layout == "gguf" else "it's")
+        flags = selection_flags(cell, self.tensors)
+        if "--format" not in flags:
+            flags += ["--format", cell.format]
+        try:
+            report = microscale(
+                "quantize",
+                self.work / cell.dtype,
+                output,
+                "--force",
+                "--layout",
+                cell.layout,
+                *flags,
+            )
+        except Refused:
+            return Outcome(cell, is_refused=True)
+        engines = {engine["name"]: engine["load_option"] for engine in report["engines"]}
+        outcome = Outcome(cell, engines=engines, decoder_share=decoder_share(report["tensors"]))
+        is_default = cell.selection == "default" and cell.layout != "gpt-oss"
+        if is_default and self.is_mixture and outcome.decoder_share < LEAST_SHARE_OF_A_MIXTURE:
+            outcome.faults.append(f"only {outcome.decoder_share:.0%} of the decoder is quantized")
+        outcome.faults += self.faults(output, cell, list(engines), report["next_command"])
+        return outcome
+
+    def faults(self, output: Path, cell: Cell, engines: list[str], line: str) -> Iterator[str]:
+        try:
+            reference = Reference(self.sources[cell.dtype], output)
+            if microscale("compare", self.work / cell.dtype, output)["error"]["snr_db"] < 15:
+                raise Wrong("compare pairs the wrong rows")
+        except Exception as error:
+            if engines or not isinstance(error, Refused):
+                yield f"dequantize: {summary(error)}"
+            return
+        for engine in engines:
+            try:
+                CHECKS[engine](output, line if engine == engines[0] else None, reference)
+            except Exception as error:
+                yield f"{engine}: {summary(error)}"
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def run_all(subject: Subject, cells: list[Cell]) -> list[Outcome]:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        bench = Bench(subject, Path(folder))
+        return [bench.run(cell) for cell in cells]

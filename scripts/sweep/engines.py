@@ -1,0 +1,88 @@
+"""Each engine's check of one output. It raises if the engine fails or computes something else."""
+
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import entry_points
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import mlx.core as mx
+import numpy as np
+import torch
+from mlx_lm.utils import load_model
+
+from sweep import llama_cpp, sglang_schemes, vllm_loader
+from sweep.reference import Reference, Wrong, check_outputs, relative_error, weights_of
+from sweep.tiny import TOKENS, outputs
+
+
+def in_transformers(output: Path, line: str, reference: Reference) -> None:
+    """The line is Python's to run, and leaves the model that is then checked."""
+    _, _, code = shlex.split(line)
+    variables: dict[str, Any] = {}
+    exec(code, variables)
+    model = variables["model"]
+    # transformers rounds NVFP4's scales to bf16, and a deep model makes more of that.
+    check_outputs(reference.outputs_in_bf16, outputs(model), 0.1)
+    expected = weights_of(reference.model)
+    for name, found in weights_of(model).items():
+        if name in expected and not relative_error(expected[name], found) < 2**-7:
+            raise Wrong(f"{name} is loaded as something else")
+
+
+def in_mlx_lm(output: Path, line: str | None, reference: Reference) -> None:
+    words = shlex.split(line or "")
+    if words[:1] == ["python"]:
+        exec(words[2], {})
+    elif words:
+        with patch.object(sys, "argv", words), contextlib.redirect_stdout(io.StringIO()):
+            entry_points(group="console_scripts")[words[0]].load()()
+    model = load_model(output)[0]
+    model.set_dtype(mx.float32)
+    check_outputs(reference.outputs, torch.tensor(np.array(model(mx.array([TOKENS]))))[0], 0.02)
+
+
+def in_llama_cpp(output: Path, line: str, reference: Reference) -> None:
+    subprocess.run(f"{line} -t 1", shell=True, check=True, capture_output=True, timeout=120)
+    # It rounds activations to eight bits.
+    check_outputs(reference.outputs, torch.tensor(llama_cpp.ask(output, tokens=TOKENS)), 0.06)
+
+
+@functools.cache
+def process_of(engine: str) -> ProcessPoolExecutor:
+    """vLLM and SGLang change transformers as they are imported, so each has its own."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), silence)
+    # A worker waits for its children as it exits, and runs no `atexit` handlers.
+    Finalize(pool, pool.shutdown, exitpriority=100)
+    return pool
+
+
+def silence() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def in_vllm(output: Path, line: str | None, reference: Reference) -> None:
+    process_of("vLLM").submit(vllm_loader.check, output, reference.folder).result()
+
+
+def in_sglang(output: Path, line: str | None, reference: Reference) -> None:
+    process_of("SGLang").submit(sglang_schemes.check, output).result()
+
+
+CHECKS: dict[str, Callable[[Path, Any, Reference], None]] = {
+    "transformers": in_transformers,
+    "vLLM": in_vllm,
+    "SGLang": in_sglang,
+    "mlx-lm": in_mlx_lm,
+    "llama.cpp": in_llama_cpp,
+}
