@@ -46,13 +46,9 @@ impl<'a> Draft<'a> {
         let stored = source.views();
         let mut model = Model::of(source, &stored).in_file(source.path())?;
         let wanted = writable.naming().or(naming);
-        let keeps_foreign_names =
-            wanted == Some(model.naming) && model.naming != Naming::Transformers;
-        if wanted == Some(Naming::Transformers) {
-            model.check_towers(&stored).in_file(source.path())?;
-        }
         let restored = match wanted {
-            Some(_) if !keeps_foreign_names => Some(model.restore(source, stored.clone())?),
+            Some(Naming::Transformers) => Some(model.restore_loadable(source, stored.clone())?),
+            Some(other) if other != model.naming => Some(model.restore(source, stored.clone())?),
             _ => None,
         };
         layout
@@ -164,6 +160,10 @@ impl<'a> Draft<'a> {
                 (Content::blocks(quantizer.format(), view.axis), Action::Quantize(*quantizer))
             }
             (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
+            // Only its values in f32 are defined.
+            (Choice::DecodeExactly, _) if tensor.format().is_none() => {
+                (Content::Plain(DenseType::F32.scalar().into()), Action::Decode)
+            }
             (Choice::DecodeExactly, _) => (self.dense_content(view), Action::DecodeExactly),
             (Choice::Dense | Choice::Keep(_), _) => (self.dense_content(view), Action::Decode),
         };

@@ -4,7 +4,7 @@ use super::draft::Draft;
 use super::selection::Choice;
 use super::task::{Action, Group, Task};
 use crate::block::TensorFactor;
-use crate::checkpoint::{FactorRole, Layout, Slots};
+use crate::checkpoint::{FactorRole, Layout, Naming, Slots};
 use crate::error::{Error, Result, error};
 use crate::family::{Role, View};
 
@@ -15,6 +15,11 @@ pub(super) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
         return Ok(Choice::Dense);
     } else if draft.can_copy_packed(tensor) {
         return Ok(Choice::CarryOver);
+    }
+    // mlx-lm quantizes routers, often in its affine scheme, and no other engine takes them so.
+    let is_for_another_engine = draft.writable.naming().is_some_and(|naming| naming != Naming::Mlx);
+    if view.role == Role::Router && (is_for_another_engine || tensor.format().is_none()) {
+        return Ok(Choice::DecodeExactly);
     }
     let Some(format) = tensor.format() else {
         return Err(lossy(

@@ -18,6 +18,31 @@ pub(crate) fn without_movable_prefix(mut name: &str) -> &str {
     name
 }
 
+/// A tensor of a multimodal model, as its language model alone would name it.
+pub(crate) fn as_language_model(view: View) -> Option<View> {
+    let own = without_movable_prefix(&view.name);
+    let name = match own.split('.').next()? {
+        "lm_head" => own.to_owned(),
+        "embed_tokens" | "layers" | "norm" => format!("model.{own}"),
+        _ => return None,
+    };
+    Some(view.named(name))
+}
+
+/// The config that goes with those names, if the language model is of a family that stands alone.
+pub(crate) fn language_model_config(config: &Config) -> Option<Config> {
+    let family = Family::of_text(config);
+    let mut text = config.text();
+    text.set("architectures", [family.decoder.as_ref()?.class].into());
+    text.set("model_type", family.model_types[0].into());
+    for key in ["dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"] {
+        if !config.get(key).is_null() {
+            text.set(key, config.get(key).clone());
+        }
+    }
+    Some(text)
+}
+
 pub(crate) fn is_built_dense(module: &str) -> bool {
     BUILT_DENSE.iter().any(|end| module.ends_with(end))
 }

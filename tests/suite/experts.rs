@@ -303,3 +303,40 @@ fn what_mlx_lm_did_is_undone_or_refused() {
     stranger.edit_config("model_type", json!("unheard_of"));
     assert_fails(stranger.quantize(Format::MXFP4), &["mlx-lm", "unheard_of", "original model"]);
 }
+
+#[test]
+fn a_router_that_mlx_holds_packed_is_decoded_for_other_engines() {
+    let router = format!("{BLOCK}.gate.weight");
+    let (config, mut tensors) = stored_as("qwen3_moe");
+    tensors.push(dense(&router, &[EXPERTS, HIDDEN]));
+    let scene = Scene::model(config, &tensors);
+    let recipe = Recipe::new(Format::MXFP4).set("*.gate", Format::MXFP4);
+    scene.quantize_to(to(&scene, "out", Layout::MLX), recipe).unwrap();
+
+    let source = scene.output();
+    let target = to(&scene, "other", Layout::COMPRESSED_TENSORS);
+    assert_eq!(Plan::relayout(&source, target).unwrap().run().unwrap().loaded_by.len(), 2);
+    let converted = Checkpoint::open(scene.path("other")).unwrap();
+    assert_eq!(converted.info(&router).unwrap().format(), None);
+    assert_eq!(converted.array(&router).unwrap(), source.array(&router).unwrap());
+}
+
+#[test]
+fn a_model_whose_tower_mlx_lm_dropped_becomes_its_language_model_or_is_refused() {
+    let name = "model.layers.0.mlp.up_proj.weight";
+    let restore = |model_type: &str| {
+        let text = json!({"model_type": format!("{model_type}_text")});
+        let config = json!({"model_type": model_type, "text_config": text, "eos_token_id": 7});
+        let scene = Scene::model(config, &[dense(&format!("language_model.{name}"), &[4, 32])]);
+        scene.quantize_to(to(&scene, "out", Layout::MLX), Format::MXFP4).unwrap();
+        let report = Plan::dequantize_to_transformers(&scene.output(), scene.path("plain"), None)
+            .and_then(Plan::run);
+        (scene, report)
+    };
+    let (scene, report) = restore("gemma3");
+    assert!(report.unwrap().warnings[0].contains("language model alone"));
+    assert_eq!(names_of(&Checkpoint::open(scene.path("plain")).unwrap()), [name]);
+    let expected = json!({"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "eos_token_id": 7});
+    assert_eq!(config_of(&scene.path("plain")), expected);
+    assert_fails(restore("llama4").1, &["towers", "original model"]);
+}

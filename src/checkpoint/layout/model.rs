@@ -7,7 +7,7 @@ use super::writable::Activations;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::provenance::Provenance;
 use crate::container::{self, Metadata};
-use crate::error::{Locate, Result, ensure, error};
+use crate::error::{Locate, Result, error};
 use crate::family::{Block, CONFIG_FILE, Config, Family, Form, View, mlx, modules};
 
 /// Whose names and forms tensors have.
@@ -89,16 +89,19 @@ impl<'a> Model<'a> {
             .in_file(source.path())
     }
 
-    /// Refuses a multimodal model of which mlx-lm has left no more than the language model.
-    pub fn check_towers(&self, views: &[View]) -> Result<()> {
-        let has_tower =
-            self.config.as_ref().is_some_and(|config| config.get("vision_config").is_object());
-        ensure!(
-            self.naming != Naming::Mlx || !has_tower || mlx::has_usual_tower(views),
-            Unsupported,
-            "its vision tower was dropped or rearranged for MLX; start from the original model"
-        );
-        Ok(())
+    /// Like [`restore`](Self::restore), and leaves no more than the language model where MLX has
+    /// left no more of a multimodal one that transformers could use.
+    pub fn restore_loadable(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
+        if self.naming != Naming::Mlx || !mlx::has_lost_tower(self.config()?, &views) {
+            return self.restore(source, views);
+        }
+        let views = self.restore(source, views)?;
+        let lost = "the model's towers were dropped or rearranged for MLX";
+        let config = modules::language_model_config(self.config()?)
+            .ok_or_else(|| error!(Unsupported, "{lost}; start from the original model"));
+        self.config = Some(config.in_file(source.path())?);
+        self.warnings.push(format!("{lost}, so the output is its language model alone"));
+        Ok(views.into_iter().filter_map(modules::as_language_model).collect())
     }
 
     fn restore_from_mlx(&mut self, views: Vec<View>) -> Result<Vec<View>> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Head;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
-use crate::family::modules::{is_stale_buffer, without_movable_prefix};
+use crate::family::modules::{as_language_model, is_stale_buffer};
 use crate::family::{Architecture, Config, Family, Form, Role, View, reform};
 
 const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
@@ -110,17 +110,6 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
 fn check_tensors(model: &Architecture, views: &[View]) -> Result<()> {
     let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
     model.check_tensors(|name| shapes.get(name).copied())
-}
-
-/// A tensor of a multimodal model, as its language model alone would name it.
-fn as_language_model(view: View) -> Option<View> {
-    let own = without_movable_prefix(&view.name);
-    let name = match own.split('.').next()? {
-        "lm_head" => own.to_owned(),
-        "embed_tokens" | "layers" | "norm" => format!("model.{own}"),
-        _ => return None,
-    };
-    Some(view.named(name))
 }
 
 fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {

@@ -3,7 +3,7 @@
 mod names;
 mod settings;
 
-pub(crate) use names::{arrange, has_usual_tower, is_sanitized, is_split_on_load, restore_names};
+pub(crate) use names::{arrange, has_lost_tower, is_sanitized, is_split_on_load, restore_names};
 pub(crate) use settings::{Verdict, complete_config, verdict};
 
 use super::Form;

@@ -66,7 +66,7 @@ pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -
         |view: &View| splits_shared_mlp(&mlx, config) && view.name.contains(SHARED_HALVES[0]);
     blocks.iter().any(|block| block.form == mlx.experts)
         || views.iter().any(|view| is_renamed(view) || is_split(view) || is_moved_convolution(view))
-        || config.get("vision_config").is_object() && !has_usual_tower(views)
+        || has_lost_tower(config, views)
 }
 
 /// The inverse of [`arrange`] and of `sanitize`, with experts as their family is published.
@@ -90,10 +90,11 @@ pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<Vie
 }
 
 /// mlx-lm drops the towers of a multimodal model, and mlx-vlm puts their channels last.
-pub(crate) fn has_usual_tower(views: &[View]) -> bool {
+pub(crate) fn has_lost_tower(config: &Config, views: &[View]) -> bool {
     let has_channels_last =
         |view: &View| view.shape.len() > 3 && view.shape.last() == Some(&3) && view.shape[1] != 3;
-    views.iter().any(|view| view.role == Role::Tower) && !views.iter().any(has_channels_last)
+    let has_tower = views.iter().any(|view| view.role == Role::Tower);
+    config.is_multimodal() && (!has_tower || views.iter().any(has_channels_last))
 }
 
 /// Whether a tensor looks like one of Llama's, of which no `sanitize` is known to change any.
