@@ -45,7 +45,8 @@ def main() -> None:
     options = parser.parse_args()
     names = options.names or (families.QUICK if options.quick else [])
     subjects = [families.named(name) for name in names] or families.in_catalog()
-    cells = quick_cells() if options.quick else all_cells()
+    is_thorough = [not options.quick and (options.names or own.is_core) for own in subjects]
+    cells = [all_cells() if thorough else quick_cells() for thorough in is_thorough]
 
     binary()
     results, counts = {}, collections.Counter[str]()
@@ -55,9 +56,7 @@ def main() -> None:
         for kind, faults in zip(kinds, pool.map(tokens.faults, kinds), strict=True):
             print("tokenizer", kind.__name__, *(faults or ["right"]), flush=True)
             counts["wrong"] += len(faults)
-        for subject, outcomes in zip(
-            subjects, pool.map(run_quietly, subjects, [cells] * len(subjects)), strict=True
-        ):
+        for subject, outcomes in zip(subjects, pool.map(run_quietly, subjects, cells), strict=True):
             results[subject.name] = outcomes
             own = collections.Counter(map(table.verdict, outcomes))
             counts += own

@@ -20,6 +20,11 @@ class Subject:
         return self.name.partition(":")[0]
 
     @property
+    def is_core(self) -> bool:
+        """Whether it goes through every combination, and not only through each choice."""
+        return any(name.partition(":")[0] == self.model_type for name in OPTIONS)
+
+    @property
     def is_saved_as_loaded(self) -> bool:
         """Whether it has the names and fused experts that transformers holds in memory."""
         return self.name.endswith(":fused")
