@@ -159,6 +159,12 @@ pub(super) const FAMILIES: &[Family] = &[
         ..IN_VLLM_TOO
     },
     Family {
+        model_types: &["ministral"],
+        defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
+        decoder: Some(Decoder { class: "MinistralForCausalLM", ..LLAMA }),
+        ..IN_VLLM_TOO
+    },
+    Family {
         model_types: &["mixtral"],
         defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2}"#,
         mlx: Some(MLX),
