@@ -1,6 +1,7 @@
-"""Loads what microscale writes in the programs that it is meant for, and compares values.
+"""Quantizes real models, loads them in the programs that they are meant for, and compares values.
 
-Usage: scripts/run cross_check [CHECK ...]. The llama_cpp check needs llama-perplexity on PATH.
+Usage: scripts/run cross_check TEXT [CHECK ...]. TEXT is prose that the models do not know by heart,
+such as WikiText-2: on a licence, llama.cpp's 8-bit activations alone move perplexity by 2%.
 """
 
 import math
@@ -21,11 +22,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
-from make_fixtures.models import tiny
 from tools import download, microscale, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = Path("LICENSE-APACHE")
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = Path(sys.argv[1])
 
 
 def expect(holds: object, what: str) -> None:
@@ -36,9 +37,10 @@ def expect(holds: object, what: str) -> None:
 
 def quantize(work: Path, source: object, *options: str) -> tuple[Path, Path]:
     """The quantized model, and what microscale decodes it to."""
-    microscale("quantize", source, work / "packed", "--force", *options)
-    microscale("dequantize", work / "packed", work / "plain", "--force", "--dtype", "bf16")
-    return work / "packed", work / "plain"
+    packed, plain = work / ("packed.gguf" if "gguf" in options else "packed"), work / "plain"
+    microscale("quantize", source, packed, "--force", *options)
+    microscale("dequantize", packed, plain, "--force", "--dtype", "bf16", "--to-transformers")
+    return packed, plain
 
 
 def load(folder: Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
@@ -47,7 +49,7 @@ def load(folder: Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
 
 def tokens_of(folder: Path, count: int) -> Any:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return torch.tensor([tokenizer.encode(TEXT.read_text()).ids[:count]])
+    return torch.tensor([tokenizer.encode(TEXT.read_text()[:20_000]).ids[:count]])
 
 
 def divergence(expected: Any, found: Any) -> float:
@@ -80,61 +82,45 @@ def compressed_tensors(work: Path) -> None:
 
 
 def mlx(work: Path) -> None:
-    for options in (
-        ["--format", "nvfp4"],
-        ["--set", "*.down_proj=mxfp8", "--set", "*embed*=mxfp8"],
+    for source, *options in (
+        [MODEL, "--format", "nvfp4"],
+        [MODEL, "--set", "*.down_proj=mxfp8", "--set", "*embed*=mxfp8"],
+        [MIXTURE],
+        ["ibm-granite/granite-4.0-350m"],
     ):
-        packed, plain = quantize(work, MODEL, "--layout", "mlx", *options)
-        tokens, model = tokens_of(plain, 16), mlx_lm.load(str(packed))[0]
-        model.set_dtype(mx.float32)
-        found = torch.tensor(np.array(model(mx.array(tokens.numpy()))))
-        kl = divergence(load(plain, dtype=torch.float32)(tokens).logits, found)
-        expect(kl < 0.001, f"mlx-lm, {' '.join(options)}: KL {kl:.5f}")
+        packed, plain = quantize(work, source, "--layout", "mlx", *options)
+        kl = divergence_of_mlx_lm(packed, plain)
+        expect(kl < 0.001, f"mlx-lm, {' '.join([source, *options])}: KL {kl:.5f}")
+
+
+def divergence_of_mlx_lm(packed: Path, plain: Path) -> float:
+    tokens, model = tokens_of(plain, 16), mlx_lm.load(str(packed))[0]
+    model.set_dtype(mx.float32)
+    found = torch.tensor(np.array(model(mx.array(tokens.numpy()))))
+    return divergence(load(plain, dtype=torch.float32)(tokens).logits, found)
+
+
+def perplexity_in_llama_cpp(model: Path) -> float:
+    sizes = ["-c", 256, "-b", 256, "--chunks", 4]
+    printed = run("llama-perplexity", "-m", model, "-f", TEXT, *sizes)
+    return float(re.findall(r"PPL = ([\d.]+)", printed)[0])
+
+
+def perplexity_in_transformers(folder: Path) -> float:
+    """llama-perplexity scores the second half of each chunk."""
+    tokens = tokens_of(folder, 1024).view(4, 256)
+    logits = load(folder, dtype=torch.float32)(tokens).logits[:, 128:-1].flatten(0, 1)
+    return math.exp(torch.nn.functional.cross_entropy(logits, tokens[:, 129:].flatten()))
 
 
 def llama_cpp(work: Path) -> None:
-    for name in ("mxfp4", "nvfp4"):
-        packed, plain = quantize(work, MODEL, "--format", name)
-        microscale("convert", packed, work / "m.gguf", "--force")
-        printed = run(
-            "llama-perplexity",
-            "-m",
-            work / "m.gguf",
-            "-f",
-            TEXT,
-            "-c",
-            128,
-            "-b",
-            128,
-            "--chunks",
-            2,
-        )
-        found = float(re.findall(r"PPL = ([\d.]+)", printed)[0])
-        # llama-perplexity scores the second half of each chunk.
-        tokens = tokens_of(plain, 256).view(2, 128)
-        logits = load(plain, dtype=torch.float32)(tokens).logits[:, 64:-1]
-        expected = math.exp(
-            torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 65:].flatten())
-        )
+    for source, name in [(MODEL, "mxfp4"), (MODEL, "nvfp4"), (MODEL, "mxint8"), (MIXTURE, "mxfp4")]:
+        packed, plain = quantize(work, source, "--layout", "gguf", "--format", name)
+        found, expected = perplexity_in_llama_cpp(packed), perplexity_in_transformers(plain)
         expect(
-            abs(found / expected - 1) < 0.03,
-            f"llama.cpp, {name}: perplexity {found:.2f}, transformers {expected:.2f}",
+            abs(found / expected - 1) < 0.02,
+            f"llama.cpp, {source}, {name}: perplexity {found:.3f}, transformers {expected:.3f}",
         )
-
-
-def gpt_oss(work: Path) -> None:
-    sizes = {"hidden_size": 64, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}
-    tiny("gpt_oss", **sizes).save_pretrained(work / "source")
-    packed, plain = quantize(work, work / "source")
-    tokens = torch.arange(32)[None]
-    original, expected, found = (
-        load(path)(tokens).logits for path in (work / "source", plain, packed)
-    )
-    kl = divergence(original, found)
-    expect(
-        torch.equal(expected, found) and 0 < kl < 0.2,
-        f"transformers, gpt-oss: same logits, KL to the original {kl:.4f}",
-    )
 
 
 def families(work: Path) -> None:
@@ -202,7 +188,6 @@ CHECKS: list[Callable[[Path], None]] = [
     compressed_tensors,
     mlx,
     llama_cpp,
-    gpt_oss,
     families,
     ggml,
 ]
@@ -211,6 +196,6 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     by_name = {check.__name__: check for check in CHECKS}
-    for chosen in sys.argv[1:] or by_name:
+    for chosen in sys.argv[2:] or by_name:
         with tempfile.TemporaryDirectory() as folder:
             by_name[chosen](Path(folder))
