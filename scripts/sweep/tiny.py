@@ -97,7 +97,7 @@ def build(model_type: str, options: dict[str, Any]) -> Any:
     config = config_of(model_type, options)
     with torch.device("meta"):
         size = auto_class(model_type).from_config(config).num_parameters()
-    if size > 30e6:
+    if size > 40e6:
         raise ValueError(f"{model_type} still has {size} parameters")
     torch.manual_seed(0)
     model = auto_class(model_type).from_config(config)
