@@ -31,7 +31,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Quantize a model's linear layers
+    /// Quantize a model's linear layers and experts
     #[command(after_help = "Examples:
   microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
   microscale quantize ./model model.gguf --calibrate sample.txt

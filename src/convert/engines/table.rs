@@ -104,7 +104,10 @@ fn require(holds: bool, otherwise: &str) -> Result<(), String> {
 /// What a family says of an engine, which must hold both for a model and for its language model.
 fn described<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result<T, String> {
     let config = written.config();
-    let unknown = || format!("it is not known to run model type `{}`", config.model_type());
+    let unknown = || match config.model_type() {
+        "" => "the config names no `model_type`".to_owned(),
+        model_type => format!("it is not known to run model type `{model_type}`"),
+    };
     fact(Family::of_text(config)).and(fact(Family::of(config))).ok_or_else(unknown)
 }
 
