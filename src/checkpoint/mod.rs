@@ -8,7 +8,7 @@ mod write;
 
 pub(crate) use discover::folder::has_extension;
 #[cfg(feature = "hub")]
-pub(crate) use discover::folder::{INDEX_FILE, read_index};
+pub(crate) use discover::folder::{INDEX_FILE, WEIGHTS_FILE, read_index, stays_inside};
 #[cfg(feature = "model")]
 pub(crate) use discover::json::read_text;
 #[cfg(feature = "hub")]

@@ -13,15 +13,6 @@ fn command(line: &str) -> Command {
     command
 }
 
-/// The exit status, and all that was printed.
-fn run(command: &mut Command) -> (i32, String) {
-    let output = command.output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
-}
-
 fn json_of(command: &mut Command) -> Value {
     let (status, text) = run(command.arg("--json"));
     assert_eq!(status, 0, "{text}");
@@ -79,33 +70,6 @@ fn a_wrong_call_is_status_2_and_a_failure_status_1() {
     assert_eq!(
         run(&mut command("inspect ./nowhere")),
         (1, "error: ./nowhere: no such file or folder\n".into())
-    );
-}
-
-#[test]
-fn a_cached_model_works_without_a_network() {
-    let (scene, commit) = (Scene::empty(), "0".repeat(40));
-    scene.write("hub/models--org--tiny/refs/main", &commit);
-    scene.write(
-        &format!("hub/models--org--tiny/snapshots/{commit}/model.safetensors"),
-        file_of(&[dense(UP, &[2, 32])]),
-    );
-    // A server of our own, which drops every connection.
-    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", server.local_addr().unwrap());
-    std::thread::spawn(move || server.incoming().for_each(drop));
-    let inspect = |id| {
-        run(command("inspect")
-            .arg(id)
-            .env_clear()
-            .env("HF_HOME", &scene.source)
-            .env("HF_ENDPOINT", &endpoint))
-    };
-    let ((status, shown), (failure, message)) = (inspect("org/tiny"), inspect("org/other"));
-    assert!(status == 0 && shown.contains(UP), "{shown}");
-    assert!(
-        failure == 1 && message.contains("org/other") && message.contains("cannot be downloaded"),
-        "{message}"
     );
 }
 

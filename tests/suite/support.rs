@@ -206,3 +206,12 @@ pub fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T
 pub fn microscale() -> Command {
     Command::new(env!("CARGO_BIN_EXE_microscale"))
 }
+
+/// The exit status, and all that was printed.
+pub fn run(command: &mut Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}

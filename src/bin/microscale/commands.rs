@@ -11,7 +11,7 @@ use microscale::model::{Calibration, Evaluation, Score, Text};
 use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
-use crate::terminal::{Terminal, printable, table};
+use crate::terminal::{Terminal, complain, printable, table};
 use crate::{formats, html, inspect};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
@@ -19,8 +19,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     if let Some(threads) = arguments.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
-    let open =
-        |source: &Path| terminal.waiting("opening", || Checkpoint::open(hub::resolve(source)?));
+    let open = |source: &Path| open(&terminal, source);
     let open_both = |pair: &Pair| anyhow::Ok((open(&pair.reference)?, open(&pair.candidate)?));
     match &arguments.command {
         Command::Quantize(options @ Quantize { paths, layout, .. }) => {
@@ -100,6 +99,19 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     }
 }
 
+fn open(terminal: &Terminal, source: &Path) -> microscale::Result<Checkpoint> {
+    let path = terminal.waiting("fetching", || hub::resolve(source))?;
+    let missing = hub::missing_files(&path);
+    if !missing.is_empty() {
+        complain(&format!(
+            "warning: {} is cached only in part; these files are missing or damaged: {}",
+            source.display(),
+            missing.join(", ")
+        ));
+    }
+    terminal.waiting("opening", || Checkpoint::open(path))
+}
+
 fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     let positions = |flag| matches.indices_of(flag).into_iter().flatten();
     let kept = positions("keep").zip(options.keep.iter().map(|glob| (glob, None)));
@@ -135,10 +147,7 @@ fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     }
     let report = plan.run_with(terminal.cancellable_progress()?)?;
     if terminal.quiet && !terminal.json {
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| crate::terminal::complain(&format!("warning: {warning}")));
+        report.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
         return Ok(());
     }
     terminal.show(&report, || report.to_string())

@@ -48,6 +48,12 @@ pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Whether a path that a file or a server gives names something within the folder it is joined to.
+pub(crate) fn stays_inside(path: &str) -> bool {
+    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    !path.is_empty() && Path::new(path).components().all(is_plain)
+}
+
 /// The entries of a folder, in order.
 pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder).in_file(folder)?.map(|entry| Ok(entry?.path()));
@@ -60,8 +66,7 @@ pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
     let mut shards = BTreeMap::<_, Vec<_>>::new();
     for (tensor, file) in read_json::<Index>(path, MAX_INDEX)?.weight_map {
-        let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(&file).components().all(inside) {
+        if !stays_inside(&file) {
             let outside = error!(InvalidFile, "its file `{file}` is outside the folder");
             return Err(outside).in_tensor(&tensor).in_file(path);
         }

@@ -1,0 +1,101 @@
+//! The files of one commit, and which of them are worth downloading.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use serde::{Deserialize, Serialize};
+
+use super::id::is_hash;
+use crate::checkpoint::{WEIGHTS_FILE, is_second_copy, stays_inside};
+use crate::error::{Result, ensure};
+
+/// In the form in which `huggingface_hub` caches it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Listing {
+    format_version: u32,
+    pub files: BTreeMap<String, Blob>,
+}
+
+/// The contents that a file should have.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Blob {
+    pub size: u64,
+    pub blob_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lfs_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lfs_size: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xet_hash: Option<String>,
+}
+
+impl Listing {
+    /// Establishes that no name leads out of the cache.
+    pub fn new(files: BTreeMap<String, Blob>) -> Result<Self> {
+        for (path, blob) in &files {
+            ensure!(stays_inside(path), InvalidFile, "its file `{path}` is outside its folder");
+            // The Hub masks the hashes of a gated model.
+            ensure!(is_hash(blob.name()), NotFound, "{}", super::client::DENIED);
+        }
+        Ok(Self { format_version: 1, files })
+    }
+
+    /// All but second copies of the weights. `shards` are the files that the index names.
+    pub fn wanted(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
+        let weights = self.weights(shards);
+        ensure!(
+            !weights.is_empty(),
+            Unsupported,
+            "has no safetensors weights, nor a single GGUF file; download the one you mean"
+        );
+        let files = self.files.iter().map(|(path, blob)| (path.as_str(), blob));
+        Ok(files
+            .filter(|(path, _)| weights.contains(path) || !is_second_copy(path.as_ref()))
+            .collect())
+    }
+
+    fn weights<'a>(&'a self, shards: &'a [String]) -> Vec<&'a str> {
+        if shards.iter().any(|shard| self.files.contains_key(shard)) {
+            return shards.iter().map(String::as_str).collect();
+        }
+        if self.files.contains_key(WEIGHTS_FILE) {
+            return vec![WEIGHTS_FILE];
+        }
+        let at_top = |extension| -> Vec<_> {
+            let paths = self.files.keys().map(String::as_str);
+            paths.filter(|path| path.ends_with(extension) && !path.contains('/')).collect()
+        };
+        let (safetensors, ggufs) = (at_top(".safetensors"), at_top(".gguf"));
+        if safetensors.is_empty() && ggufs.len() == 1 { ggufs } else { safetensors }
+    }
+}
+
+impl Blob {
+    /// The hash that it is cached under.
+    pub fn name(&self) -> &str {
+        self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
+    }
+
+    pub fn has_size_of(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|found| found.len() == self.size)
+    }
+
+    pub fn has_hash_of(&self, path: &Path) -> io::Result<bool> {
+        let is_in_git = self.lfs_sha256.is_none();
+        let mut hash = Context::new(if is_in_git { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 });
+        if is_in_git {
+            hash.update(format!("blob {}\0", self.size).as_bytes());
+        }
+        let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
+        while let bytes @ [_, ..] = file.fill_buf()? {
+            hash.update(bytes);
+            let len = bytes.len();
+            file.consume(len);
+        }
+        let hex: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(hex.eq_ignore_ascii_case(self.name()))
+    }
+}
