@@ -7,45 +7,90 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::error::{Locate, Result, ensure, error};
+use super::{Handle, Handles, Stamp};
+use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Plane;
 
 /// Maps a file. Only a caller who vouches for the file can supply one.
 pub(crate) type Mapper<'a> = Option<&'a dyn Fn(&File) -> io::Result<Mmap>>;
 
+/// Opens the files of one checkpoint.
+#[derive(Default)]
+pub(crate) struct Opener<'a> {
+    mapper: Mapper<'a>,
+    handles: Arc<Handles>,
+}
+
 #[derive(Debug)]
 pub(crate) struct InputFile {
     pub path: PathBuf,
     pub len: u64,
-    file: File,
+    /// Where it is opened again, wherever the process has moved since.
+    absolute: PathBuf,
+    stamp: Stamp,
+    handle: Handle,
+    handles: Arc<Handles>,
     map: Option<Arc<Mmap>>,
 }
 
-impl InputFile {
-    pub fn open(path: &Path, mapper: Mapper<'_>) -> Result<Arc<Self>> {
+impl<'a> Opener<'a> {
+    pub fn new(mapper: Mapper<'a>) -> Self {
+        Self { mapper, handles: Arc::default() }
+    }
+
+    pub fn open(&self, path: &Path) -> Result<Arc<InputFile>> {
         let open = || {
-            if let (Ok(target), false) = (fs::read_link(path), path.exists()) {
-                let target = target.display();
-                return Err(error!(NotFound, "is a dangling link to {target}; download it again"));
-            }
-            // Checked first, because opening a pipe would wait for ever.
-            ensure!(fs::metadata(path)?.is_file(), InvalidFile, "is not a regular file");
-            let file = File::open(path)?;
-            let len = file.metadata()?.len();
-            let map = mapper.filter(|_| len > 0).map(|map| map(&file)).transpose()?.map(Arc::new);
-            Ok(Arc::new(Self { path: path.to_owned(), len, file, map }))
+            let handle = Handle::default();
+            let file = self.handles.get(&handle, || open_regular(path))?;
+            let metadata = file.metadata()?;
+            let mapper = self.mapper.filter(|_| metadata.len() > 0);
+            Ok::<_, Error>(InputFile {
+                path: path.to_owned(),
+                len: metadata.len(),
+                absolute: std::path::absolute(path)?,
+                stamp: Stamp::of(&metadata),
+                handle,
+                handles: self.handles.clone(),
+                map: mapper.map(|map| map(&file)).transpose()?.map(Arc::new),
+            })
         };
-        open().in_file(path)
+        open().map(Arc::new).in_file(path)
+    }
+}
+
+fn open_regular(path: &Path) -> Result<File> {
+    if let (Ok(target), false) = (fs::read_link(path), path.exists()) {
+        let target = target.display();
+        return Err(error!(NotFound, "is a dangling link to {target}; download it again"));
+    }
+    // Checked first, because opening a pipe would wait for ever.
+    ensure!(fs::metadata(path)?.is_file(), InvalidFile, "is not a regular file");
+    Ok(File::open(path)?)
+}
+
+impl InputFile {
+    /// Opens a file that stands alone.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        Opener::default().open(path)
+    }
+
+    fn file(&self) -> Result<Arc<File>> {
+        let reopen = || {
+            let file = open_regular(&self.absolute)?;
+            Stamp::check(Some(self.stamp), Some(Stamp::of(&file.metadata()?))).map(|()| file)
+        };
+        self.handles.get(&self.handle, reopen).in_file(&self.path)
     }
 
     /// Reads on from the start, for a header whose length is not known beforehand.
-    pub(super) fn reader(&self) -> io::Result<impl Read> {
-        (&self.file).rewind()?;
-        Ok(BufReader::new(&self.file))
+    pub(super) fn reader(&self) -> Result<impl Read> {
+        let mut file = self.file()?;
+        file.rewind()?;
+        Ok(BufReader::new(file))
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let result = read_at(&self.file, offset, buffer).map_err(|error| match error.kind() {
+        let result = read_at(&*self.file()?, offset, buffer).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => {
                 error!(InvalidFile, "shrank from {} bytes while it was being read", self.len)
             }

@@ -3,7 +3,9 @@
 mod dtype;
 mod file;
 pub(crate) mod gguf;
+mod handles;
 pub(crate) mod safetensors;
+mod stamp;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +13,9 @@ use std::sync::Arc;
 
 pub(crate) use ::safetensors::Dtype as Scalar;
 pub(crate) use dtype::{Dtype, GgmlType};
-pub(crate) use file::{InputFile, Mapper, write_at, zeroed};
+pub(crate) use file::{InputFile, Mapper, Opener, write_at, zeroed};
+pub(crate) use handles::{Handle, Handles};
+pub(crate) use stamp::Stamp;
 
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Plane, checked_len};

@@ -60,8 +60,14 @@ pub struct TensorComparison {
 ///
 /// # Errors
 ///
-/// If they have no name in common, if shapes differ, or if a tensor cannot be decoded.
+/// If they have no name in common, if shapes differ, if a tensor cannot be decoded, or if a file
+/// has changed since it was opened.
 pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
+    let comparison = measure(reference, candidate);
+    reference.watch.check().and(candidate.watch.check()).and(comparison)
+}
+
+fn measure(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
     let Pairing { pairs, only_in_reference, only_in_candidate } =
         Pairing::new(reference, candidate)?;
     let blank = |pair: &Pair| TensorComparison {

@@ -20,8 +20,8 @@ impl Plan<'_> {
     ///
     /// # Errors
     ///
-    /// If reading or writing fails, if a weight to be quantized is NaN or infinite, or if a value
-    /// would overflow its type. No output is left behind.
+    /// If reading or writing fails, if a weight to be quantized is NaN or infinite, if a value
+    /// would overflow its type, or if the source has changed since it was opened. No output is left behind.
     pub fn run(self) -> Result<Report> {
         run(self, &Monitor::silent())
     }
@@ -59,18 +59,26 @@ struct Pending<'a> {
 }
 
 fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
-    let source = plan.source;
     let writer = Writer::new(&plan.output)?;
+    let tally = fill(&plan, &writer, monitor);
+    // A change explains any other error.
+    let tally = plan.source.watch.check().and(tally)?;
+    writer.commit()?;
+    Ok(plan.report.with_errors(plan.source, &tally.errors))
+}
+
+fn fill(plan: &Plan<'_>, writer: &Writer<'_>, monitor: &Monitor<'_>) -> Result<Tally> {
+    let source = plan.source;
     let mut tally = Tally { errors: vec![None; source.tensors().len()], replaced: HashSet::new() };
     #[cfg(feature = "model")]
-    plan.calibrate(&writer, monitor, &mut tally)?;
+    plan.calibrate(writer, monitor, &mut tally)?;
 
     let is_pending = |task: &Task| !tally.replaced.contains(&task.view.first_tensor());
     let amaxes = measure(source, &plan.groups, is_pending, monitor)?;
     let mut pending = Vec::new();
     for (group, amaxes) in plan.groups.iter().zip(&amaxes) {
         for task in group.tasks.iter().filter(|task| is_pending(task)) {
-            let encoders = start(task, amaxes, &writer);
+            let encoders = start(task, amaxes, writer);
             pending.push(Pending { task, encoders: source.behind(&task.view).blame(encoders)? });
         }
     }
@@ -81,11 +89,11 @@ fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
     });
     let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<Encoder>)| {
         monitor.advance(step.size())?;
-        step.run(&writer, encoders, scratch)
+        step.run(writer, encoders, scratch)
     };
     in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))?;
-    writer.finish(monitor)?;
-    Ok(plan.report.with_errors(source, &tally.errors))
+    writer.complete(monitor)?;
+    Ok(tally)
 }
 
 /// For each group, the largest magnitude under each of its factors.

@@ -163,7 +163,7 @@ impl View {
     /// The same rows, in a shape that has as many along `axis`.
     pub fn in_shape(self, shape: Vec<usize>, axis: usize) -> Self {
         let geometry = Geometry::new(&shape, axis);
-        debug_assert_eq!(geometry.rows(), self.geometry.rows());
+        assert_eq!(geometry.rows(), self.geometry.rows());
         Self { shape, axis, geometry, ..self }
     }
 

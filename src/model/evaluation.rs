@@ -82,7 +82,7 @@ impl Evaluation {
     /// # Errors
     ///
     /// If either is not a supported model, if their vocabularies differ, if the text is too short,
-    /// or if a weight or a prediction is not finite.
+    /// if a weight or a prediction is not finite, or if a file has changed since it was opened.
     pub fn run(&self, reference: &Checkpoint, candidate: &Checkpoint) -> Result<Score> {
         self.score([reference, candidate], &Monitor::silent())
     }
@@ -102,6 +102,11 @@ impl Evaluation {
     }
 
     fn score(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
+        let score = self.measure(checkpoints, monitor);
+        checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch.check()).and(score)
+    }
+
+    fn measure(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
         ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
         let [reference, candidate] = [Llama::new(checkpoints[0])?, Llama::new(checkpoints[1])?];
         let sizes = [&reference, &candidate].map(|model| model.architecture.vocabulary_len);

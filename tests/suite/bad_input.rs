@@ -1,6 +1,9 @@
 //! Damaged and hostile sources: each gets an error that names the cause, and leaves no output.
 
 use std::fs;
+use std::io::{Seek, SeekFrom, Write};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use microscale::half::{bf16, f16};
 use microscale::{Checkpoint, DenseType, Format, Plan};
@@ -146,6 +149,36 @@ fn a_source_that_shrinks_midway_leaves_no_output() {
     fs::File::options().write(true).open(scene.source.join(SHARD)).unwrap().set_len(200).unwrap();
     assert_fails(plan.run(), &[SHARD, "shrank"]);
     assert!(scene.neighbours().is_empty());
+}
+
+#[test]
+fn a_source_that_changes_in_any_way_is_an_error() {
+    let changes: [fn(&Path); 3] = [
+        |path| {
+            let modified = path.metadata().unwrap().modified().unwrap();
+            let mut file = fs::File::options().write(true).open(path).unwrap();
+            file.seek(SeekFrom::End(-1)).and_then(|_| file.write_all(b" ")).unwrap();
+            file.set_modified(if cfg!(unix) { modified } else { SystemTime::now() }).unwrap();
+        },
+        |path| {
+            let copy = path.with_extension("new");
+            fs::copy(path, &copy).and_then(|_| fs::rename(&copy, path)).unwrap();
+        },
+        |path| fs::remove_file(path).unwrap(),
+    ];
+    for name in [SHARD, "config.json", "model.safetensors.index.json"] {
+        for change in changes {
+            let scene = three_shards();
+            let source = scene.open().unwrap();
+            let plan = Plan::quantize(&source, &scene.out, Format::MXFP4).unwrap();
+            // The clock of a file system ticks slowly.
+            std::thread::sleep(Duration::from_millis(20));
+            change(&scene.source.join(name));
+            assert_fails(plan.run(), &[name, "changed"]);
+            assert_fails(microscale::compare(&source, &source), &[name, "changed"]);
+            assert!(scene.neighbours().is_empty());
+        }
+    }
 }
 
 #[test]

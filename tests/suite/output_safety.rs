@@ -97,15 +97,7 @@ fn an_unwritable_place_is_named() {
 #[test]
 fn a_failing_write_leaves_nothing() {
     let scene = Scene::copy_of(LLAMA);
-    let script = [
-        "-c",
-        "trap '' XFSZ; ulimit -f 8; exec \"$0\" quantize \"$1\" \"$2\"",
-        env!("CARGO_BIN_EXE_microscale"),
-    ];
-    let output = std::process::Command::new("sh")
-        .args(script)
-        .args([&scene.source, &scene.out])
-        .output()
-        .unwrap();
-    assert!(output.status.code() == Some(1) && scene.neighbours().is_empty(), "{output:?}");
+    let mut limited = in_shell("trap '' XFSZ; ulimit -f 8", "quantize");
+    let (status, text) = run(limited.args([&scene.source, &scene.out]));
+    assert!(status == 1 && scene.neighbours().is_empty(), "{text}");
 }

@@ -215,3 +215,12 @@ pub fn run(command: &mut Command) -> (i32, String) {
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
     )
 }
+
+/// The command, after a line of the shell that limits it.
+#[cfg(unix)]
+pub fn in_shell(preparation: &str, arguments: &str) -> Command {
+    let script = format!("{preparation}; exec \"$0\" {arguments} \"$@\"");
+    let mut command = Command::new("sh");
+    command.args(["-c", &script, env!("CARGO_BIN_EXE_microscale")]);
+    command
+}

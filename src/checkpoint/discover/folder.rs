@@ -7,7 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::json::read_json;
-use crate::container::{self, Contents, InputFile, MAX_TENSORS, Mapper, Metadata, Stored};
+use super::watch::Watch;
+use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored};
 use crate::error::{Locate, Result, ensure, error};
 
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
@@ -21,6 +22,7 @@ pub(crate) struct Weights {
     pub tensors: BTreeMap<String, Stored>,
     pub metadata: Metadata,
     pub files: Files,
+    pub watch: Watch,
 }
 
 #[derive(Debug, Default)]
@@ -111,9 +113,9 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
 }
 
 impl Weights {
-    pub fn from_file(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
+    pub fn from_file(path: &Path, opener: &Opener<'_>) -> Result<Self> {
         let mut weights = Self::default();
-        weights.add_main(path, mapper)?;
+        weights.add_main(path, opener)?;
         if weights
             .metadata
             .remove(container::gguf::SPLIT_COUNT)
@@ -126,12 +128,12 @@ impl Weights {
                 InvalidFile,
                 "is one part of a split GGUF, but is not named as one"
             );
-            others.iter().try_for_each(|shard| weights.add_main(shard, mapper))?;
+            others.iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         }
         Ok(weights)
     }
 
-    pub fn from_folder(folder: &Path, mapper: Mapper<'_>) -> Result<Self> {
+    pub fn from_folder(folder: &Path, opener: &Opener<'_>) -> Result<Self> {
         let mut entries = list(folder)?;
         // Hidden files include the `._` companions that macOS leaves on foreign disks.
         entries.retain(|path| !file_name(path).starts_with('.'));
@@ -144,9 +146,9 @@ impl Weights {
 
         let mut weights = Self::default();
         if let Some(index) = usual_index.or(other_index) {
-            weights.add_indexed(folder, index, mapper)?;
+            weights.add_indexed(folder, index, opener)?;
         } else if let Some(path) = usual_file {
-            weights.add_main(path, mapper)?;
+            weights.add_main(path, opener)?;
         } else if !candidates.is_empty() {
             let own = |path: &&&PathBuf| !file_name(path).starts_with("consolidated");
             let any_own = candidates.iter().any(|path| own(&path));
@@ -156,26 +158,26 @@ impl Weights {
                     shards.extend(shard_set(path));
                 }
             }
-            shards.iter().try_for_each(|shard| weights.add_main(shard, mapper))?;
+            shards.iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         } else {
-            return Self::from_folder_without_safetensors(&entries, mapper);
+            return Self::from_folder_without_safetensors(&entries, opener);
         }
 
         let main: HashSet<_> = weights.files.main.iter().cloned().collect();
         for path in candidates.into_iter().filter(|path| !main.contains(*path)) {
-            weights.consider_extra(path, mapper)?;
+            weights.consider_extra(path, opener)?;
         }
         Ok(weights)
     }
 
-    fn from_folder_without_safetensors(entries: &[PathBuf], mapper: Mapper<'_>) -> Result<Self> {
+    fn from_folder_without_safetensors(entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let ggufs: Vec<_> = entries.iter().filter(|path| has_extension(path, "gguf")).collect();
         if let Some(first) = ggufs.first() {
             let (names, set): (Vec<_>, _) =
                 (ggufs.iter().map(|path| file_name(path)).collect(), shard_set(first));
             let one_model = ggufs.iter().all(|path| set.contains(path));
             ensure!(one_model, InvalidArgument, "holds several GGUF files; name one of {names:?}");
-            return Self::from_file(first, mapper);
+            return Self::from_file(first, opener);
         }
         let is_pickle =
             |path: &&PathBuf| ["bin", "pt", "pth", "ckpt"].iter().any(|e| has_extension(path, e));
@@ -189,7 +191,8 @@ impl Weights {
         })
     }
 
-    fn add_indexed(&mut self, folder: &Path, index: &Path, mapper: Mapper<'_>) -> Result<()> {
+    fn add_indexed(&mut self, folder: &Path, index: &Path, opener: &Opener<'_>) -> Result<()> {
+        self.watch.add(index);
         let (shards, index_name) = (read_index(index)?, file_name(index));
         ensure!(!shards.is_empty(), InvalidFile, "{index_name} names no tensors");
         for (shard, names) in shards {
@@ -199,7 +202,7 @@ impl Weights {
                     error!(NotFound, "is missing, but {index_name} names it; download it");
                 return Err(missing).in_file(&path);
             }
-            self.add_main(&path, mapper)?;
+            self.add_main(&path, opener)?;
             let is_here = |name: &&String| {
                 self.tensors.get(*name).is_some_and(|found| found.file.path == path)
             };
@@ -211,19 +214,19 @@ impl Weights {
         Ok(())
     }
 
-    fn add_main(&mut self, path: &Path, mapper: Mapper<'_>) -> Result<()> {
+    fn add_main(&mut self, path: &Path, opener: &Opener<'_>) -> Result<()> {
         self.files.main.push(path.to_owned());
-        let (contents, bytes) = read(path, mapper)?;
+        let (contents, bytes) = self.read(path, opener)?;
         self.add(contents, bytes).in_file(path)
     }
 
     /// A file that shares only some names with the model is neither, and stays a side file.
-    fn consider_extra(&mut self, path: &Path, mapper: Mapper<'_>) -> Result<()> {
+    fn consider_extra(&mut self, path: &Path, opener: &Opener<'_>) -> Result<()> {
         if is_named_as_copy(&file_name(path)) {
             self.files.second_copies.push(path.to_owned());
             return Ok(());
         }
-        let (contents, bytes) = read(path, mapper)?;
+        let (contents, bytes) = self.read(path, opener)?;
         let existing: Vec<_> =
             contents.tensors.iter().filter_map(|own| self.tensors.get(&own.part.name)).collect();
         let are_main = existing.iter().all(|other| !self.files.extra.contains(&other.file.path));
@@ -256,14 +259,15 @@ impl Weights {
         );
         Ok(())
     }
-}
 
-fn read(path: &Path, mapper: Mapper<'_>) -> Result<(Contents, u64)> {
-    let file = InputFile::open(path, mapper)?;
-    let read = if has_extension(path, "gguf") {
-        container::gguf::read
-    } else {
-        container::safetensors::read
-    };
-    Ok((read(&file)?, file.len))
+    fn read(&mut self, path: &Path, opener: &Opener<'_>) -> Result<(Contents, u64)> {
+        self.watch.add(path);
+        let file = opener.open(path)?;
+        let read = if has_extension(path, "gguf") {
+            container::gguf::read
+        } else {
+            container::safetensors::read
+        };
+        Ok((read(&file)?, file.len))
+    }
 }

@@ -20,7 +20,7 @@ const MASK: &str = "\u{FDD0}";
 /// A file of at most `limit` bytes.
 pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
-        let file = InputFile::open(path, None)?;
+        let file = InputFile::open(path)?;
         ensure!(file.len <= limit, InvalidFile, "has {} bytes; the limit is {limit}", file.len);
         let mut bytes = vec![0; file.len as usize];
         file.read_at(0, &mut bytes).map(|()| bytes)

@@ -3,3 +3,4 @@
 pub(super) mod folder;
 pub(super) mod json;
 pub(super) mod side_files;
+pub(super) mod watch;

@@ -3,11 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use crate::checkpoint::TOKENIZER_FILE;
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
 
+/// What loaders read beside the weights, so that it is a part of the model.
+#[rustfmt::skip]
+pub(crate) const LOADER_FILES: [&str; 21] = [
+    CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", "modules.json",
+    TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
+    "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja", "chat_template.json",
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+];
 const INDEX_SUFFIXES: [&str; 4] =
     [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];
 const NEVER_COPIED: [&str; 2] = [".git", ".cache"];
@@ -80,7 +90,7 @@ impl SideFiles {
                 self.skipped.push(relative.to_owned());
             } else {
                 // A dangling link is found now, before anything is written.
-                InputFile::open(&path, None)?;
+                InputFile::open(&path)?;
                 self.copied.push(relative.to_owned());
             }
         }

@@ -10,9 +10,10 @@ use ndarray::{ArrayD, Axis};
 use super::tensor_info::{TensorInfo, find};
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
 use crate::checkpoint::discover::json::read_config;
-use crate::checkpoint::discover::side_files::SideFiles;
+use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFiles};
+use crate::checkpoint::discover::watch::Watch;
 use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
-use crate::container::{InputFile, Mapper, Metadata, gguf};
+use crate::container::{InputFile, Mapper, Metadata, Opener, gguf};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::{CONFIG_FILE, Config};
@@ -49,6 +50,7 @@ pub struct Checkpoint {
     /// Whether it says that MLX wrote it.
     pub(crate) is_from_mlx: bool,
     pub(crate) files: Files,
+    pub(crate) watch: Watch,
 }
 
 impl Checkpoint {
@@ -81,10 +83,13 @@ impl Checkpoint {
 
     fn open_with(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
         let is_folder = path.is_dir();
-        let Weights { tensors, mut metadata, files } = match is_folder {
-            true => Weights::from_folder(path, mapper)?,
-            false => Weights::from_file(path, mapper)?,
+        let Weights { tensors, mut metadata, files, mut watch } = match is_folder {
+            true => Weights::from_folder(path, &Opener::new(mapper))?,
+            false => Weights::from_file(path, &Opener::new(mapper))?,
         };
+        if is_folder {
+            LOADER_FILES.iter().for_each(|name| watch.add(&path.join(name)));
+        }
         let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
         let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
             let modelopt = folder.map(|folder| read_config(&folder.join(MODELOPT_CONFIG_FILE)));
@@ -114,7 +119,16 @@ impl Checkpoint {
         let is_from_mlx =
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
         metadata.retain(|key, _| !layout.owns_metadata(key));
-        Ok(Self { path: path.to_owned(), layout, tensors, config, metadata, is_from_mlx, files })
+        Ok(Self {
+            path: path.to_owned(),
+            layout,
+            tensors,
+            config,
+            metadata,
+            is_from_mlx,
+            files,
+            watch,
+        })
     }
 
     /// The path that it was opened from.
@@ -222,7 +236,7 @@ impl Checkpoint {
     /// The keys of a GGUF, which the first of its parts holds.
     pub(crate) fn gguf_keys(&self) -> Result<Option<Vec<(String, gguf::Value)>>> {
         let first = self.files.main.iter().filter(|file| has_extension(file, "gguf")).min();
-        first.map(|path| gguf::read_keys(&*InputFile::open(path, None)?)).transpose()
+        first.map(|path| gguf::read_keys(&*InputFile::open(path)?)).transpose()
     }
 
     /// The name of a tensor's file, if that stands outside the index.

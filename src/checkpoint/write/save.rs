@@ -132,5 +132,6 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     for ((name, tensor), slots) in tensors.iter().zip(&slots) {
         tensor.0.write(&writer, slots).in_tensor(name)?;
     }
-    writer.finish(&Monitor::silent())
+    writer.complete(&Monitor::silent())?;
+    writer.commit()
 }

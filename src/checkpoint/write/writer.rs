@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::output::Output;
@@ -13,9 +14,9 @@ use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
 use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
-use crate::container::write_at;
+use crate::container::{Handle, Handles, write_at};
 use crate::element::Float;
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Error, Locate, Result, ensure};
 use crate::progress::Monitor;
 use crate::tensor::MxTensor;
 use crate::tensor::window::{Geometry, Window, times};
@@ -23,17 +24,25 @@ use crate::tensor::window::{Geometry, Window, times};
 /// Flushing this often keeps the last flush short, and so keeps cancelling quick.
 const FLUSH_BYTES: u64 = 64 << 20;
 
-/// Dropping it before [`finish`](Self::finish) leaves no trace.
+/// Dropping it before [`commit`](Self::commit) leaves no trace.
 pub(crate) struct Writer<'a> {
     output: &'a Output,
     staging: Staging<'a>,
     written: AtomicU64,
+    handles: Handles,
+    /// One for each file.
+    files: Vec<Handle>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a Output) -> Result<Self> {
-        let writer =
-            Self { output, staging: output.destination.stage()?, written: AtomicU64::new(0) };
+        let writer = Self {
+            output,
+            staging: output.destination.stage()?,
+            written: AtomicU64::new(0),
+            handles: Handles::default(),
+            files: output.files.iter().map(|_| Handle::default()).collect(),
+        };
         for file in &output.files {
             let create = || {
                 File::create_new(writer.staging.new_folder().join(&file.name))?.set_len(file.len)
@@ -122,31 +131,28 @@ impl<'a> Writer<'a> {
         self.write_factors(slots, tensor.factors())
     }
 
-    /// Opens the file each time, so that the number of shards is not bound by that of handles.
-    fn open(&self, file: usize) -> io::Result<File> {
-        File::options()
-            .write(true)
-            .open(self.staging.new_folder().join(&self.output.files[file].name))
+    fn open(&self, file: usize) -> Result<Arc<File>> {
+        let path = || self.staging.new_folder().join(&self.output.files[file].name);
+        self.handles.get(&self.files[file], || Ok(File::options().write(true).open(path())?))
     }
 
     fn write(&self, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
-        let len = bytes.len() as u64;
-        debug_assert!(start as u64 + len <= slot.bytes);
+        let (start, len) = (start as u64, bytes.len() as u64);
+        assert!(start + len <= slot.bytes, "a tensor would overwrite its neighbour");
         let write = || {
             let file = self.open(slot.file)?;
-            write_at(&file, slot.offset + start as u64, bytes)?;
+            write_at(&file, slot.offset + start, bytes)?;
             let before = self.written.fetch_add(len, Ordering::Relaxed);
-            if before / FLUSH_BYTES == (before + len) / FLUSH_BYTES {
-                Ok(())
-            } else {
-                file.sync_data()
+            if before / FLUSH_BYTES != (before + len) / FLUSH_BYTES {
+                file.sync_data()?;
             }
+            Ok::<_, Error>(())
         };
         write().in_file(self.output.destination.path())
     }
 
-    /// Copies the side files, and makes the output appear.
-    pub fn finish(self, monitor: &Monitor<'_>) -> Result<()> {
+    /// Adds the side files and the headers.
+    pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.output.destination.path();
         for (from, to) in &self.output.copies {
             let source = File::open(from).in_file(from)?;
@@ -155,11 +161,17 @@ impl<'a> Writer<'a> {
         // Headers come last, so that not even a hidden file looks whole before it is.
         for (index, planned) in self.output.files.iter().enumerate() {
             monitor.advance(0)?;
-            let complete =
-                |file: File| write_at(&file, 0, &planned.start).and_then(|()| file.sync_all());
+            let complete = |file: Arc<File>| {
+                Ok(write_at(&file, 0, &planned.start).and_then(|()| file.sync_all())?)
+            };
             self.open(index).and_then(complete).in_file(path)?;
         }
-        monitor.advance(0)?;
+        monitor.advance(0)
+    }
+
+    /// Makes the output appear.
+    pub fn commit(self) -> Result<()> {
+        let path = self.output.destination.path();
         let only_file = self.output.files.first().filter(|_| self.output.is_file);
         self.staging.commit(only_file.map(|file| file.name.as_str())).in_file(path)
     }

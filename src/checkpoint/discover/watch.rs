@@ -1,0 +1,27 @@
+//! Noticing that a checkpoint's files have changed since it was opened.
+
+use std::path::{self, Path, PathBuf};
+
+use crate::container::Stamp;
+use crate::error::{Locate, Result};
+
+/// Files as they were before they were read; `None` for one that was absent.
+#[derive(Debug, Default)]
+pub(crate) struct Watch(Vec<(PathBuf, Option<Stamp>)>);
+
+impl Watch {
+    pub fn add(&mut self, path: &Path) {
+        let absolute = path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        self.0.push((absolute, stamp(path)));
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|(path, before)| Stamp::check(*before, stamp(path)).in_file(path))
+    }
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    path.metadata().ok().as_ref().map(Stamp::of)
+}
