@@ -7,12 +7,15 @@ mod read;
 mod write;
 
 pub(crate) use discover::folder::has_extension;
-#[cfg(feature = "hub")]
-pub(crate) use discover::folder::{INDEX_FILE, WEIGHTS_FILE, read_index, stays_inside};
 #[cfg(feature = "model")]
 pub(crate) use discover::json::read_text;
 #[cfg(feature = "hub")]
 pub(crate) use discover::side_files::is_second_copy;
+#[cfg(feature = "hub")]
+pub(crate) use discover::{
+    index::{read_index, stays_inside},
+    stem::Stem,
+};
 pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
 pub(crate) use layout::{Container, Content, Item, Model, Naming, Writable};

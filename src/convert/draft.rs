@@ -230,9 +230,15 @@ impl<'a> Draft<'a> {
         let copied = origin.side_files.copied.iter();
         let left_out =
             copied.filter(|path| self.target.is_file() && has_extension(path, "safetensors"));
-        left_out
-            .map(|path| format!("`{}` is left out of a one-file output", path.display()))
-            .collect()
+        let left_out =
+            left_out.map(|path| format!("`{}` is left out of a one-file output", path.display()));
+        let unreadable = origin.side_files.unreadable.iter().map(|path| {
+            format!(
+                "`{}` is left out: it is a dangling link, or not a regular file",
+                path.display()
+            )
+        });
+        left_out.chain(unreadable).collect()
     }
 }
 

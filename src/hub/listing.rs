@@ -9,7 +9,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
-use crate::checkpoint::{WEIGHTS_FILE, is_second_copy, stays_inside};
+use crate::checkpoint::{Stem, is_second_copy, stays_inside};
 use crate::error::{Result, ensure};
 
 /// In the form in which `huggingface_hub` caches it.
@@ -61,8 +61,8 @@ impl Listing {
         if shards.iter().any(|shard| self.files.contains_key(shard)) {
             return shards.iter().map(String::as_str).collect();
         }
-        if self.files.contains_key(WEIGHTS_FILE) {
-            return vec![WEIGHTS_FILE];
+        if let Some((whole, _)) = self.files.get_key_value(&Stem::TRANSFORMERS.file()) {
+            return vec![whole];
         }
         let at_top = |extension| -> Vec<_> {
             let paths = self.files.keys().map(String::as_str);

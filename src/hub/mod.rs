@@ -17,7 +17,7 @@ use id::ModelId;
 use listing::Blob;
 use retry::with_retries;
 
-use crate::checkpoint::{INDEX_FILE, read_index};
+use crate::checkpoint::{Stem, read_index};
 use crate::error::{Locate, Result, error};
 
 const CONNECTIONS: usize = 8;
@@ -59,7 +59,7 @@ pub fn resolve(source: impl AsRef<Path>) -> Result<PathBuf> {
 pub fn missing_files(folder: impl AsRef<Path>) -> Vec<String> {
     let folder = folder.as_ref();
     let Some(listing) = cache::listing_of(folder) else { return Vec::new() };
-    let shards = shards_in(&folder.join(INDEX_FILE)).unwrap_or_default();
+    let shards = shards_in(&folder.join(Stem::TRANSFORMERS.index())).unwrap_or_default();
     let wanted = listing.wanted(&shards).unwrap_or_default().into_iter();
     let missing = wanted.filter(|(name, blob)| !blob.has_size_of(&folder.join(name)));
     missing.map(|(name, _)| name.to_owned()).collect()
@@ -97,8 +97,9 @@ fn download(client: &Client<'_>, cache: &Cache, commit: &str) -> Result<()> {
         present if blob.has_size_of(&present) => Ok(present),
         _ => cache.obtain(blob, |file| client.complete(commit, name, blob.size, file)),
     };
-    let shards = match listing.files.get(INDEX_FILE) {
-        Some(blob) => shards_in(&obtain(INDEX_FILE, blob)?)?,
+    let index = Stem::TRANSFORMERS.index();
+    let shards = match listing.files.get(&index) {
+        Some(blob) => shards_in(&obtain(&index, blob)?)?,
         None => Vec::new(),
     };
     let mut lacking = listing.wanted(&shards)?;

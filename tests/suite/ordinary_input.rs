@@ -47,6 +47,42 @@ fn a_stale_file_does_not_shadow_the_index() {
     assert_eq!(scene.open().unwrap().info(UP).unwrap().shape(), [4, 64]);
 }
 
+#[test]
+fn an_index_whose_shards_are_gone_is_passed_over() {
+    let stale = json!({"weight_map": {UP: "model-00001-of-00005.safetensors"}}).to_string();
+    let tensors = [dense(UP, &[4, 64]), dense("norm.weight", &[4])];
+    for scene in [Scene::model, Scene::sharded].map(|make| make(llama_config(), &tensors)) {
+        scene.write("model.safetensors.index.json", &stale);
+        scene.quantize(Format::MXFP4).unwrap();
+        assert_eq!(names_of(&scene.output()), [UP, "norm.weight"]);
+        assert_eq!(contents(&scene.out).len(), 2);
+    }
+}
+
+#[test]
+fn weights_keep_the_file_name_that_their_library_opens() {
+    let (scene, stem) = (Scene::empty(), "diffusion_pytorch_model");
+    let weights = file_of(&[dense("to_k.weight", &[4, 64]), dense("to_q.weight", &[4, 64])]);
+    scene.write(&format!("{stem}.safetensors"), &weights);
+    scene.write(&format!("{stem}.fp16.safetensors"), &weights);
+    scene.quantize_to(Target::new(&scene.out).max_shard_size(1), Format::MXFP4).unwrap();
+    let ends =
+        ["-00001-of-00002.safetensors", "-00002-of-00002.safetensors", ".safetensors.index.json"];
+    assert!(contents(&scene.out).into_keys().eq(ends.map(|end| format!("{stem}{end}"))));
+    Plan::dequantize(&scene.output(), scene.path("back"), None).unwrap().run().unwrap();
+    assert!(contents(&scene.path("back")).into_keys().eq([format!("{stem}.safetensors")]));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_dangling_link_that_no_loader_needs_is_named_and_left_out() {
+    let scene = Scene::copy_of(LLAMA);
+    std::os::unix::fs::symlink("logs/deleted", scene.source.join("latest")).unwrap();
+    let warnings = scene.quantize(Format::MXFP4).unwrap().warnings;
+    assert!(warnings.iter().any(|warning| warning.contains("`latest` is left out")));
+    assert!(contents(&scene.out).keys().eq(contents(LLAMA.as_ref()).keys()));
+}
+
 #[cfg(unix)]
 #[test]
 fn links_are_followed_and_a_dangling_one_is_named() {

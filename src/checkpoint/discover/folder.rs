@@ -2,19 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
-use super::json::read_json;
+use super::index::{Shards, read_index};
+use super::stem::Stem;
 use super::watch::Watch;
 use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored};
 use crate::error::{Locate, Result, ensure, error};
-
-pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
-pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
-/// The largest index, in bytes.
-const MAX_INDEX: u64 = 200 << 20;
 
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
@@ -37,11 +31,6 @@ pub(crate) struct Files {
     pub bytes: u64,
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
 pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
@@ -50,31 +39,12 @@ pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Whether a path that a file or a server gives names something within the folder it is joined to.
-pub(crate) fn stays_inside(path: &str) -> bool {
-    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    !path.is_empty() && Path::new(path).components().all(is_plain)
-}
-
 /// The entries of a folder, in order.
 pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder).in_file(folder)?.map(|entry| Ok(entry?.path()));
     let mut paths = paths.collect::<Result<Vec<_>>>().in_file(folder)?;
     paths.sort();
     Ok(paths)
-}
-
-/// The files that an index names, with the tensors that each must hold.
-pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
-    let mut shards = BTreeMap::<_, Vec<_>>::new();
-    for (tensor, file) in read_json::<Index>(path, MAX_INDEX)?.weight_map {
-        if !stays_inside(&file) {
-            let outside = error!(InvalidFile, "its file `{file}` is outside the folder");
-            return Err(outside).in_tensor(&tensor).in_file(path);
-        }
-        shards.entry(file.trim_start_matches("./").to_owned()).or_default().push(tensor);
-    }
-    Ok(shards)
 }
 
 /// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.
@@ -87,6 +57,7 @@ pub(crate) fn is_named_as_copy(name: &str) -> bool {
         "model.bin",
         "model.pt",
         "pytorch_model",
+        "diffusion_pytorch_model.bin",
     ]
     .iter()
     .any(|start| name.starts_with(start))
@@ -140,13 +111,23 @@ impl Weights {
         let ending_in =
             |suffix| entries.iter().filter(move |path| file_name(path).ends_with(suffix));
         let candidates: Vec<_> = ending_in(".safetensors").collect();
-        let usual_index = ending_in(".json").find(|path| file_name(path) == INDEX_FILE);
-        let usual_file = candidates.iter().find(|path| file_name(path) == WEIGHTS_FILE);
+        let named = |name: String| entries.iter().find(|path| file_name(path) == name);
+        let own_stem = Stem::among(&entries).filter(|&stem| stem == Stem::DIFFUSERS);
+        let stem = own_stem.unwrap_or_default();
+        let usual_file = named(stem.file());
         let other_index = ending_in(".safetensors.index.json").find(|_| usual_file.is_none());
 
         let mut weights = Self::default();
-        if let Some(index) = usual_index.or(other_index) {
-            weights.add_indexed(folder, index, opener)?;
+        let index = named(stem.index()).or(other_index);
+        index.inspect(|index| weights.watch.add(index));
+        let shards = index.map(|index| read_index(index)).transpose()?;
+        // Savers delete the shards of an earlier save, and leave its index.
+        let is_stale = |shards: &Shards| {
+            shards.keys().all(|shard| folder.join(shard).symlink_metadata().is_err())
+                && candidates.iter().any(|path| stem.names(&file_name(path)))
+        };
+        if let Some((index, shards)) = index.zip(shards.filter(|shards| !is_stale(shards))) {
+            weights.add_indexed(index, shards, opener)?;
         } else if let Some(path) = usual_file {
             weights.add_main(path, opener)?;
         } else if !candidates.is_empty() {
@@ -191,20 +172,21 @@ impl Weights {
         })
     }
 
-    fn add_indexed(&mut self, folder: &Path, index: &Path, opener: &Opener<'_>) -> Result<()> {
-        self.watch.add(index);
-        let (shards, index_name) = (read_index(index)?, file_name(index));
+    fn add_indexed(&mut self, index: &Path, shards: Shards, opener: &Opener<'_>) -> Result<()> {
+        let index_name = file_name(index);
         ensure!(!shards.is_empty(), InvalidFile, "{index_name} names no tensors");
         for (shard, names) in shards {
-            let path = folder.join(shard);
+            let path = index.with_file_name(shard);
             if path.symlink_metadata().is_err() {
                 let missing =
                     error!(NotFound, "is missing, but {index_name} names it; download it");
                 return Err(missing).in_file(&path);
             }
             self.add_main(&path, opener)?;
-            let is_here = |name: &&String| {
-                self.tensors.get(*name).is_some_and(|found| found.file.path == path)
+            let is_here = |name: &str| {
+                self.tensors
+                    .get(name)
+                    .is_some_and(|found| found.file.path.as_os_str() == path.as_os_str())
             };
             if let Some(name) = names.iter().find(|name| !is_here(name)) {
                 let absent = error!(InvalidFile, "is not in this file, where {index_name} puts it");

@@ -10,7 +10,7 @@ use crate::error::{Locate, Result, ensure, error};
 use crate::family::Config;
 
 /// The largest config, in bytes.
-const MAX_CONFIG: u64 = 16 << 20;
+pub(crate) const MAX_CONFIG: u64 = 16 << 20;
 
 /// The numbers that Python writes and JSON lacks. In memory they are strings that start with
 /// [`MASK`], a noncharacter, which no real text holds.
@@ -33,11 +33,15 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
     let text = String::from_utf8(read_bytes(path, limit)?);
     let text =
         text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"));
-    text.map(|text| text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text)).in_file(path)
+    let mut text = text.in_file(path)?;
+    if text.starts_with('\u{FEFF}') {
+        text.remove(0);
+    }
+    Ok(text)
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
-    let text = mask_bare_numbers(&read_text(path, limit)?);
+    let text = mask_bare_numbers(read_text(path, limit)?);
     let parsed = serde_json::from_str(&text);
     parsed.map_err(|cause| error!(InvalidFile, "is not the expected JSON: {cause}")).in_file(path)
 }
@@ -54,9 +58,12 @@ pub(crate) fn to_text(value: &Value) -> String {
     BARE_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore)
 }
 
-fn mask_bare_numbers(text: &str) -> String {
+fn mask_bare_numbers(text: String) -> String {
+    if !BARE_NUMBERS.iter().any(|bare| text.contains(bare)) {
+        return text;
+    }
     let mut masked = String::with_capacity(text.len());
-    let (mut rest, mut in_string, mut escaped) = (text, false, false);
+    let (mut rest, mut in_string, mut escaped) = (&*text, false, false);
     while let Some(next) = rest.chars().next() {
         let bare = BARE_NUMBERS.iter().find(|&&bare| !in_string && rest.starts_with(bare));
         match bare {

@@ -1,6 +1,8 @@
 //! Finding what a checkpoint is made of: its shards, its config and its side files.
 
 pub(super) mod folder;
+pub(super) mod index;
 pub(super) mod json;
 pub(super) mod side_files;
+pub(super) mod stem;
 pub(super) mod watch;

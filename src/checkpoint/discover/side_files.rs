@@ -1,5 +1,6 @@
 //! The files that travel with the weights: tokenizer, chat template, code, licence.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
@@ -34,6 +35,14 @@ pub(crate) struct SideFiles {
     pub copied: Vec<PathBuf>,
     /// Second copies of the weights.
     pub skipped: Vec<PathBuf>,
+    /// Dangling links, sockets and pipes that the model does not need.
+    pub unreadable: Vec<PathBuf>,
+}
+
+struct Tree<'a> {
+    root: &'a Path,
+    weights: &'a Files,
+    read: HashSet<&'a PathBuf>,
 }
 
 /// Whether a file or folder holds a training run's earlier weights, or its optimizer.
@@ -55,20 +64,21 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
             && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
 }
 
+fn may_be_loaded(path: &Path) -> bool {
+    LOADER_FILES.contains(&&*file_name(path))
+        || ["jinja", "py", "safetensors"].iter().any(|extension| has_extension(path, extension))
+}
+
 impl SideFiles {
     pub(crate) fn find(root: &Path, weights: &Files) -> Result<Self> {
         let mut found = Self::default();
-        found.visit(root, root, weights, &mut Vec::new())?;
+        let read = weights.main.iter().chain(&weights.extra).collect();
+        found.visit(&Tree { root, weights, read }, root, &mut Vec::new())?;
         Ok(found)
     }
 
-    fn visit(
-        &mut self,
-        root: &Path,
-        folder: &Path,
-        weights: &Files,
-        parents: &mut Vec<PathBuf>,
-    ) -> Result<()> {
+    fn visit(&mut self, tree: &Tree<'_>, folder: &Path, parents: &mut Vec<PathBuf>) -> Result<()> {
+        let &Tree { root, weights, ref read } = tree;
         let real = folder.canonicalize().in_file(folder)?;
         ensure!(
             !parents.contains(&real),
@@ -81,15 +91,17 @@ impl SideFiles {
             let (name, relative) = (file_name(&path), path.strip_prefix(root).unwrap_or(&path));
             let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name)
                 || INDEX_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
-            let is_read = weights.main.contains(&path) || weights.extra.contains(&path);
-            if is_read || NEVER_COPIED.contains(&&*name) || rewritten && folder == root {
+            if read.contains(&path) || NEVER_COPIED.contains(&&*name) || rewritten && folder == root
+            {
                 continue;
             } else if path.is_dir() && !is_second_copy(relative) {
-                self.visit(root, &path, weights, parents)?;
+                self.visit(tree, &path, parents)?;
             } else if weights.second_copies.contains(&path) || is_second_copy(relative) {
                 self.skipped.push(relative.to_owned());
+            } else if !path.is_file() && !may_be_loaded(&path) {
+                self.unreadable.push(relative.to_owned());
             } else {
-                // A dangling link is found now, before anything is written.
+                // What cannot be read is found now, before anything is written.
                 InputFile::open(&path)?;
                 self.copied.push(relative.to_owned());
             }

@@ -9,9 +9,9 @@ use super::slots::{BlockRows, Slot, Slots};
 use super::staging::Destination;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::discover::folder::{INDEX_FILE, WEIGHTS_FILE};
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::side_files::SideFiles;
+use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::layout::{
     Activations, Container, Content, Item, Labels, Layout, Model, Naming, Placement, Writable,
 };
@@ -44,6 +44,7 @@ pub(crate) struct Output {
 #[derive(Default)]
 pub(crate) struct Origin {
     pub side_files: SideFiles,
+    pub stem: Stem,
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
 }
@@ -55,7 +56,7 @@ impl Origin {
         paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
         let beside = side_files.copied.iter().chain(&side_files.skipped);
         paths.extend(beside.map(|path| source.path().join(path)));
-        Ok(Self { side_files, paths })
+        Ok(Self { side_files, stem: Stem::among(&source.files.main).unwrap_or_default(), paths })
     }
 }
 
@@ -121,7 +122,7 @@ impl Output {
         check_names_differ(&placements)?;
 
         let (mut files, mut slots, mut index) = (Vec::new(), Vec::new(), BTreeMap::new());
-        let shards = shards(target, items, &placements);
+        let shards = shards(target, origin.stem, items, &placements);
         for Shard { name, members, is_indexed } in &shards {
             let own = || members.iter().map(|&member| &placements[member]);
             let parts: Vec<_> = own().flat_map(parts).collect();
@@ -170,7 +171,7 @@ impl Output {
             let map: BTreeMap<_, _> =
                 index.iter().map(|(tensor, (file, _))| (tensor, file)).collect();
             add_text(
-                INDEX_FILE,
+                &origin.stem.index(),
                 format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map})),
             );
         }
@@ -250,7 +251,7 @@ struct Shard {
 }
 
 /// Fills files in order. The parts of one tensor always share a file.
-fn shards(target: &Target, items: &[Item], placements: &[Placement]) -> Vec<Shard> {
+fn shards(target: &Target, stem: Stem, items: &[Item], placements: &[Placement]) -> Vec<Shard> {
     let (mut main, mut extra, mut filled) = (vec![Vec::new()], BTreeMap::<_, Vec<_>>::new(), 0);
     for (index, placement) in placements.iter().enumerate() {
         let extra_file = items.get(index).and_then(|item| item.extra_file.as_ref());
@@ -267,12 +268,8 @@ fn shards(target: &Target, items: &[Item], placements: &[Placement]) -> Vec<Shar
         main.last_mut().expect("starts with one").push(index);
     }
     let count = main.len();
-    let name = |number| match count {
-        1 => WEIGHTS_FILE.to_owned(),
-        _ => format!("model-{number:05}-of-{count:05}.safetensors"),
-    };
     let main = main.into_iter().zip(1..).map(|(members, number)| Shard {
-        name: name(number),
+        name: stem.shard(number, count),
         members,
         is_indexed: true,
     });

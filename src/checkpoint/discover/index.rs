@@ -1,0 +1,61 @@
+//! The file that says which shard holds each tensor.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Component, Path};
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::json::read_json;
+use crate::error::{Locate, Result, error};
+
+/// The largest index, in bytes.
+pub(crate) const MAX_INDEX: u64 = 200 << 20;
+
+/// The files that an index names, with the tensors that each must hold.
+pub(crate) type Shards = BTreeMap<String, Vec<Box<str>>>;
+
+#[derive(Deserialize)]
+struct Index {
+    #[serde(deserialize_with = "by_shard")]
+    weight_map: Shards,
+}
+
+pub(crate) fn read_index(path: &Path) -> Result<Shards> {
+    let shards = read_json::<Index>(path, MAX_INDEX)?.weight_map;
+    if let Some((file, tensors)) = shards.iter().find(|(file, _)| !stays_inside(file)) {
+        let outside = error!(InvalidFile, "its file `{file}` is outside the folder");
+        return Err(outside).in_tensor(&tensors[0]).in_file(path);
+    }
+    Ok(shards)
+}
+
+/// Whether a path that a file or a server gives names something within the folder it is joined to.
+pub(crate) fn stays_inside(path: &str) -> bool {
+    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    !path.is_empty() && Path::new(path).components().all(is_plain)
+}
+
+/// Groups while it reads, so that a file's name is not held once for each tensor.
+fn by_shard<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Shards, D::Error> {
+    struct Grouping;
+
+    impl<'de> Visitor<'de> for Grouping {
+        type Value = Shards;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a map from tensors to files")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Shards, A::Error> {
+            let mut shards = Shards::new();
+            while let Some((tensor, file)) = map.next_entry::<Box<str>, String>()? {
+                shards.entry(file.trim_start_matches("./").to_owned()).or_default().push(tensor);
+            }
+            Ok(shards)
+        }
+    }
+
+    deserializer.deserialize_map(Grouping)
+}
