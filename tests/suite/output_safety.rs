@@ -3,6 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use microscale::{ErrorKind, Format, IfExists, Plan, Target};
 
@@ -33,6 +34,109 @@ fn a_folder_that_is_not_a_checkpoint_is_never_replaced() {
     other.write("checkpoint-500/optimizer.pt", "mine");
     assert_fails(scene.quantize_to(forced(&other.source), Format::MXFP4), &["never replaced"]);
     assert_eq!(contents(&other.source).len(), 5);
+}
+
+/// A scene whose source is an earlier output, and one to replace it from.
+fn earlier_output() -> (Scene, Scene) {
+    let (old, new) = (Scene::empty(), Scene::copy_of(LLAMA));
+    new.write("README.md", "first");
+    new.write("docs/card.md", "first");
+    new.quantize_to(Target::new(&old.source).max_shard_size(20_000), Format::NVFP4).unwrap();
+    new.write("README.md", "second");
+    (old, new)
+}
+
+#[test]
+fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
+    let (old, new) = earlier_output();
+    let mine =
+        ["notes.md", "docs/mine.md", "a/b/config.json", "a/b/model.safetensors", "x/.git/HEAD"];
+    mine.iter().chain(&["chat_template.jinja"]).for_each(|name| old.write(name, "mine"));
+    new.quantize_to(forced(&old.source), Format::MXFP4).unwrap();
+    new.quantize(Format::MXFP4).unwrap();
+    let mut expected = contents(&new.out);
+    expected.extend(mine.map(|name| (name.into(), "mine".into())));
+    assert!(contents(&old.source) == expected && old.neighbours().is_empty());
+}
+
+#[test]
+fn what_a_replacement_would_spoil_is_refused() {
+    let later = SystemTime::now() + Duration::from_secs(60);
+    for name in ["README.md", "docs/card.md", "lora.safetensors", ".git/HEAD", "vocab.txt/mine"] {
+        let (old, new) = earlier_output();
+        old.write(name, "mine");
+        let file = fs::File::options().write(true).open(old.source.join(name));
+        file.unwrap().set_modified(later).unwrap();
+        let before = contents(&old.source);
+        let top = name.split('/').next().unwrap();
+        assert_fails(new.quantize_to(forced(&old.source), Format::MXFP4), &["never replaced", top]);
+        assert!(contents(&old.source) == before && old.neighbours().is_empty());
+    }
+}
+
+#[test]
+fn a_replacement_that_was_killed_halfway_is_undone_or_finished() {
+    for (stage, kept) in [("new", "old"), ("ready", "ready")] {
+        let scene = Scene::copy_of(LLAMA);
+        let hidden = scene.path(".out.microscale-partial");
+        for folder in [&scene.out, &hidden.join("old"), &hidden.join(stage)] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        fs::write(scene.out.join("notes.md"), "mine").unwrap();
+        for folder in ["old", stage] {
+            fs::write(hidden.join(folder).join("model.safetensors"), folder).unwrap();
+        }
+        assert_fails(scene.quantize(Format::MXFP4), &["already exists"]);
+        assert!(contents(&scene.out).into_values().eq([kept.as_bytes(), b"mine"]));
+        assert_eq!(scene.neighbours(), ["out"]);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn links_never_lead_to_overwriting_something_else() {
+    use std::os::unix::fs::symlink;
+
+    let (old, new) = earlier_output();
+    let precious = Scene::copy_of(LLAMA);
+    precious.write("docs/card.md", "mine");
+    let before = contents(&precious.source);
+    fs::remove_dir_all(old.source.join("docs")).unwrap();
+    symlink(precious.source.join("docs"), old.source.join("docs")).unwrap();
+    assert_fails(new.quantize_to(forced(&old.source), Format::MXFP4), &["docs", "in the way"]);
+    symlink(precious.source.join("docs/card.md"), new.path("a.gguf")).unwrap();
+    assert_fails(new.quantize_to(forced(new.path("a.gguf")), Format::MXFP4), &["never replaced"]);
+
+    let weights = precious.source.join("model.safetensors");
+    symlink(&weights, new.path("soft.html")).unwrap();
+    fs::hard_link(&weights, new.path("hard.html")).unwrap();
+    for (page, status) in [("soft.html", 1), ("hard.html", 0)] {
+        let arguments = ["compare", LLAMA, LLAMA, "--force", "--html"];
+        assert_eq!(run(microscale().args(arguments).arg(new.path(page))).0, status);
+    }
+    assert!(contents(&precious.source) == before);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_output_is_as_private_as_its_source() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    for (restricted, given, expected) in [
+        ("", 0o700, [0o700, 0o600, 0o600, 0o600]),
+        ("model.safetensors", 0o640, [0o750, 0o640, 0o640, 0o640]),
+        ("tokenizer.json", 0o600, [0o755, 0o644, 0o600, 0o644]),
+    ] {
+        let (scene, gguf) = (Scene::copy_of(LLAMA), "a.gguf");
+        let opened = format!("umask 022; chmod -R a+rX .; chmod {given:o} ./{restricted}");
+        for out in [&scene.out, &scene.path(gguf)] {
+            let mut command = in_shell(&opened, "quantize .");
+            assert_eq!(run(command.arg(out).current_dir(&scene.source)).0, 0);
+        }
+        let written = ["out", "out/model.safetensors", "out/tokenizer.json", gguf];
+        assert_eq!(written.map(|name| mode(&scene.path(name))), expected, "{restricted}");
+    }
 }
 
 #[test]

@@ -153,7 +153,7 @@ pub struct Paths {
     pub source: PathBuf,
     /// A folder, or one file if it ends in .safetensors or .gguf
     pub out: PathBuf,
-    /// Replace OUT if it is a checkpoint
+    /// Replace the checkpoint at OUT; other files there stay
     #[arg(long)]
     pub force: bool,
     /// Show what would be written, and write nothing

@@ -1,6 +1,6 @@
 //! Each command, as calls into the library.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
@@ -56,23 +56,12 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             terminal.show(&inspection, || inspection.to_text())
         }
         Command::Compare { pair, html, force } => {
-            if let Some(path) = html.as_ref().filter(|path| path.exists()) {
-                let is_page = path
-                    .extension()
-                    .is_some_and(|extension| extension == "html" || extension == "htm");
-                ensure!(
-                    *force && is_page,
-                    "{} already exists; --force replaces an .html file",
-                    path.display()
-                );
-            }
+            html.iter().try_for_each(|path| check_page_is_free(path, *force))?;
             let (reference, candidate) = open_both(pair)?;
             let comparison =
                 terminal.waiting("comparing", || microscale::compare(&reference, &candidate))?;
             if let Some(path) = html {
-                let page = html::page(pair, &comparison);
-                File::create(path)
-                    .and_then(|mut file| file.write_all(page.as_bytes()))
+                write_page(path, &html::page(pair, &comparison), *force)
                     .context(path.display().to_string())?;
             }
             terminal.show(&comparison, || comparison_text(&comparison))
@@ -151,6 +140,25 @@ fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
         return Ok(());
     }
     terminal.show(&report, || report.to_string())
+}
+
+fn check_page_is_free(path: &Path, force: bool) -> Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    let is_page = path.extension().is_some_and(|found| found == "html" || found == "htm");
+    ensure!(
+        force && is_page && found.is_file(),
+        "{} already exists; --force replaces an .html file that is not a link",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Never writes into an existing file, which may have other names.
+fn write_page(path: &Path, page: &str, force: bool) -> std::io::Result<()> {
+    if force && path.exists() {
+        fs::remove_file(path)?;
+    }
+    File::create_new(path)?.write_all(page.as_bytes())
 }
 
 fn comparison_text(comparison: &Comparison) -> String {

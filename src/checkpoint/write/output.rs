@@ -1,12 +1,13 @@
 //! The plan of an output: every file, and the place of every byte, from headers alone.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::destination::Destination;
+use super::replacement::{Incoming, SideFile};
 use super::slots::{BlockRows, Slot, Slots};
-use super::staging::Destination;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::to_text;
@@ -33,9 +34,9 @@ pub(crate) struct OutputFile {
 pub(crate) struct Output {
     pub(crate) files: Vec<OutputFile>,
     pub(super) derived: Vec<(Slot, Vec<f32>)>,
-    /// The files to copy: from where, and to which path within the output.
-    pub(crate) copies: Vec<(PathBuf, PathBuf)>,
-    pub(crate) is_file: bool,
+    pub(super) incoming: Incoming,
+    /// The source and its weights, which the output is as private as.
+    pub(super) guarded: Vec<PathBuf>,
     pub destination: Destination,
     pub warnings: Vec<String>,
 }
@@ -47,6 +48,8 @@ pub(crate) struct Origin {
     pub stem: Stem,
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
+    /// The source itself, and the files of its weights.
+    pub guarded: Vec<PathBuf>,
 }
 
 impl Origin {
@@ -54,9 +57,15 @@ impl Origin {
         let side_files = source.side_files()?;
         let mut paths = vec![source.path().to_owned()];
         paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
+        let guarded = paths.clone();
         let beside = side_files.copied.iter().chain(&side_files.skipped);
         paths.extend(beside.map(|path| source.path().join(path)));
-        Ok(Self { side_files, stem: Stem::among(&source.files.main).unwrap_or_default(), paths })
+        Ok(Self {
+            side_files,
+            stem: Stem::among(&source.files.main).unwrap_or_default(),
+            paths,
+            guarded,
+        })
     }
 }
 
@@ -184,17 +193,14 @@ impl Output {
         let mut slots: Vec<_> = slots.into_iter().map(|(_, slots)| slots).collect();
         let derived = slots.split_off(items.len()).into_iter().zip(labels.derived);
         let derived = derived.map(|(slots, (_, values))| (slots.elements, values)).collect();
-        let copied = origin.side_files.copied.iter().filter(|_| !target.is_file());
-        let copies =
-            copied.filter_map(|path| Some((model.folder?.join(path), path.clone()))).collect();
-        let output = Self {
-            files,
-            derived,
-            copies,
-            is_file: target.is_file(),
-            destination,
-            warnings: labels.warnings,
-        };
+        let incoming = Incoming::new(&files, origin, model.folder.filter(|_| !target.is_file()));
+        // What a killed run has left may be half replaced, and is judged once it is mended.
+        if !destination.staging_folder().exists() {
+            destination.replaced_by(&incoming).in_file(target.path())?;
+        }
+        let guarded = origin.guarded.clone();
+        let output =
+            Self { files, derived, incoming, guarded, destination, warnings: labels.warnings };
         Ok((output, slots))
     }
 
@@ -205,6 +211,19 @@ impl Output {
             .filter(|file| file.name.ends_with(".safetensors"))
             .map(|file| file.len)
             .sum()
+    }
+}
+
+impl Incoming {
+    /// Side files are copied from `folder`, if there is one.
+    fn new(files: &[OutputFile], origin: &Origin, folder: Option<&Path>) -> Self {
+        let made: BTreeSet<_> = files.iter().map(|file| file.name.clone()).collect();
+        let is_copied = |path: &&PathBuf| !made.contains(&*path.to_string_lossy());
+        let side_file =
+            |path: &PathBuf| Some(SideFile { source: folder?.join(path), relative: path.clone() });
+        let copied =
+            origin.side_files.copied.iter().filter(is_copied).filter_map(side_file).collect();
+        Self { made, copied }
     }
 }
 

@@ -12,14 +12,16 @@ pub enum IfExists {
     /// Return an error.
     #[default]
     Refuse,
-    /// Replace it once the new one is whole. A folder that is not a checkpoint is still refused.
+    /// Replace it once the new one is whole. Other files in its folder stay, and a folder that is
+    /// not a checkpoint is still refused.
     Replace,
 }
 
 /// A place to write a checkpoint: one file if the path ends in `.safetensors` or `.gguf`, else a
 /// folder. Any path converts into one with the default options.
 ///
-/// Output appears whole or not at all, and is flushed before it appears.
+/// Output appears whole or not at all, and is flushed before it appears. On Unix, nobody can read
+/// it who cannot read its source.
 ///
 /// ```
 /// use microscale::{IfExists, Layout, Target};

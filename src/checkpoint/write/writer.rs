@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::output::Output;
+#[cfg(unix)]
+use super::privacy::Privacy;
+use super::replacement::SideFile;
 use super::slots::{BlockRows, Slot, Slots};
 use super::staging::Staging;
 use crate::block::TensorFactor;
@@ -36,9 +39,15 @@ pub(crate) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a Output) -> Result<Self> {
+        let stage = || {
+            let staging = Staging::new(&output.destination)?;
+            output.destination.replaced_by(&output.incoming)?;
+            staging.clear().map(|()| staging)
+        };
+        let staging = stage().in_file(output.destination.path())?;
         let writer = Self {
             output,
-            staging: output.destination.stage()?,
+            staging,
             written: AtomicU64::new(0),
             handles: Handles::default(),
             files: output.files.iter().map(|_| Handle::default()).collect(),
@@ -154,7 +163,7 @@ impl<'a> Writer<'a> {
     /// Adds the side files and the headers.
     pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.output.destination.path();
-        for (from, to) in &self.output.copies {
+        for SideFile { source: from, relative: to } in &self.output.incoming.copied {
             let source = File::open(from).in_file(from)?;
             copy(source, &self.staging.new_folder().join(to), monitor).in_file(&path.join(to))?;
         }
@@ -171,9 +180,31 @@ impl<'a> Writer<'a> {
 
     /// Makes the output appear.
     pub fn commit(self) -> Result<()> {
-        let path = self.output.destination.path();
-        let only_file = self.output.files.first().filter(|_| self.output.is_file);
-        self.staging.commit(only_file.map(|file| file.name.as_str())).in_file(path)
+        let Output { destination, incoming, files, .. } = self.output;
+        let commit = || {
+            let replaced = destination.replaced_by(incoming)?;
+            #[cfg(unix)]
+            self.restrict()?;
+            match destination.target.is_file() {
+                true => self.staging.commit_file(&files[0].name),
+                false => self.staging.commit_folder(replaced),
+            }
+        };
+        commit().in_file(destination.path())
+    }
+
+    /// Makes the output as private as its source, and as what it replaces.
+    #[cfg(unix)]
+    fn restrict(&self) -> io::Result<()> {
+        let Output { destination, incoming, guarded, .. } = self.output;
+        let folder = self.staging.new_folder();
+        let guarded = guarded.iter().chain([&destination.place]);
+        let privacy = guarded.fold(Privacy::within(&folder)?, |own, path| own.and_that_of(path));
+        for SideFile { source, relative } in &incoming.copied {
+            let way = source.ancestors().take(relative.components().count());
+            way.fold(privacy, Privacy::and_that_of).apply(&folder.join(relative))?;
+        }
+        privacy.apply(&folder)
     }
 }
 

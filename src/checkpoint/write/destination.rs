@@ -1,0 +1,104 @@
+//! A place that may be written without harm to the source, or to anything but an old output.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::replacement::{Incoming, Replaced};
+use super::target::{IfExists, Target};
+use crate::checkpoint::discover::folder::{file_name, list};
+use crate::error::{Locate, Result, ensure};
+
+#[derive(Debug)]
+pub(crate) struct Destination {
+    /// Absolute, with links resolved.
+    pub(super) place: PathBuf,
+    pub(super) target: Target,
+}
+
+impl Destination {
+    /// `sources` are the files and the folder that the output is made from.
+    pub fn new(target: &Target, sources: &[PathBuf]) -> Result<Self> {
+        let place = resolve(target.path()).in_file(target.path())?;
+        let apart = sources.iter().try_for_each(|source| check_is_apart(&place, source));
+        apart.in_file(target.path())?;
+        Ok(Self { place, target: target.clone() })
+    }
+
+    /// As the caller gave it.
+    pub fn path(&self) -> &Path {
+        self.target.path()
+    }
+
+    /// The hidden folder in which the output grows.
+    pub fn staging_folder(&self) -> PathBuf {
+        self.place.with_file_name(format!(".{}.microscale-partial", file_name(&self.place)))
+    }
+
+    /// What must make room for the output, if it may.
+    pub(super) fn replaced_by(&self, incoming: &Incoming) -> Result<Replaced> {
+        let Ok(found) = self.place.symlink_metadata() else { return Ok(Replaced::All) };
+        #[cfg(unix)]
+        ensure!(
+            !is_mount_point(&self.place),
+            InvalidArgument,
+            "is a mount point; name a folder inside it"
+        );
+        let is_folder = found.is_dir() && !self.target.is_file();
+        if is_folder && list(&self.place)?.is_empty() {
+            return Ok(Replaced::All);
+        }
+        ensure!(
+            self.target.if_exists == IfExists::Replace,
+            AlreadyExists,
+            "already exists; choose another path, or replace it with --force"
+        );
+        if is_folder {
+            return Replaced::in_folder(&self.place, incoming);
+        }
+        // A link may lead to a file of any kind.
+        let is_alike = found.is_file() && self.place.extension() == self.path().extension();
+        ensure!(
+            is_alike && self.target.is_file(),
+            AlreadyExists,
+            "exists and is not a checkpoint of this kind, so it is never replaced"
+        );
+        Ok(Replaced::All)
+    }
+}
+
+/// A link in the source must survive, and so must what it points to.
+fn check_is_apart(place: &Path, source: &Path) -> Result<()> {
+    let link = source.parent().zip(source.file_name());
+    let link = link.map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)));
+    for real in link.into_iter().chain([resolve(source)]) {
+        let (real, shown) = (real?, source.display());
+        ensure!(
+            !real.starts_with(place),
+            InvalidArgument,
+            "is, contains or links to the source {shown}; write elsewhere"
+        );
+        ensure!(
+            !place.starts_with(&real),
+            InvalidArgument,
+            "lies inside the source {shown}; write elsewhere"
+        );
+    }
+    Ok(())
+}
+
+/// Whether a folder is on another device than its parent, so that nothing can be renamed to it.
+#[cfg(unix)]
+fn is_mount_point(path: &Path) -> bool {
+    let device =
+        |path: &Path| path.metadata().ok().map(|found| std::os::unix::fs::MetadataExt::dev(&found));
+    path.is_dir() && device(path) != path.parent().and_then(device)
+}
+
+/// The absolute path, with links resolved as far as it exists.
+fn resolve(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(Path::new(".").join(path))?;
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
+    let rest = path.strip_prefix(existing).unwrap_or(&path);
+    let goes_up = rest.components().any(|part| part == Component::ParentDir);
+    ensure!(!goes_up, NotFound, "leads through a folder that does not exist");
+    Ok(existing.canonicalize()?.components().chain(rest.components()).collect())
+}

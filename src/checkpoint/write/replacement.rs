@@ -1,0 +1,125 @@
+//! Which files of a folder belong to the checkpoint in it, and so may be replaced.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::checkpoint::discover::folder::{file_name, has_extension, list};
+use crate::checkpoint::discover::side_files::{LOADER_FILES, is_training_state};
+use crate::checkpoint::discover::stem::Stem;
+use crate::error::{Error, Result, error};
+use crate::family::CONFIG_FILE;
+
+/// The files of a new output.
+#[derive(Debug, Default)]
+pub(super) struct Incoming {
+    /// The names of those that are made.
+    pub made: BTreeSet<String>,
+    pub copied: Vec<SideFile>,
+}
+
+#[derive(Debug)]
+pub(super) struct SideFile {
+    pub source: PathBuf,
+    /// Its path within the output.
+    pub relative: PathBuf,
+}
+
+pub(super) enum Replaced {
+    /// Whatever is there, which may be nothing.
+    All,
+    /// Only these, by their paths within the folder, the weights first.
+    Files(Vec<PathBuf>),
+}
+
+impl Replaced {
+    pub fn in_folder(folder: &Path, incoming: &Incoming) -> Result<Self> {
+        let entries = list(folder)?;
+        let stem = Stem::among(&entries).ok_or_else(|| refusal("it has no model at its top"))?;
+        if let Some(precious) = entries.iter().find(|path| is_precious(path)) {
+            return Err(refusal(&format!("it holds `{}`", file_name(precious))));
+        }
+
+        let (mut replaced, mut others) = (Vec::new(), Vec::new());
+        for path in &entries {
+            let name = file_name(path);
+            let is_weights = stem.names(&name);
+            if is_weights || LOADER_FILES.contains(&&*name) || incoming.made.contains(&name) {
+                check_is_file(folder, name.as_ref())?;
+                if is_weights { &mut replaced } else { &mut others }.push(PathBuf::from(name));
+            }
+        }
+        let saved = replaced.iter().filter_map(|name| modified(&folder.join(name))).max();
+        replaced.extend(others);
+        for file in &incoming.copied {
+            if !replaced.contains(&file.relative) && is_in_the_way(folder, file, saved)? {
+                replaced.push(file.relative.clone());
+            }
+        }
+
+        let is_replaced: BTreeSet<_> = replaced.iter().map(|name| folder.join(name)).collect();
+        let staying: Vec<_> = entries.iter().filter(|path| !is_replaced.contains(*path)).collect();
+        // Loaders would take it for a part of the new model.
+        if let Some(weights) = staying.iter().find(|path| is_visible_weights(path)) {
+            return Err(refusal(&format!("it holds `{}`", file_name(weights))));
+        }
+        Ok(if staying.is_empty() { Self::All } else { Self::Files(replaced) })
+    }
+}
+
+/// Whether an entry suggests a project, a training run or a folder of models.
+fn is_precious(entry: &Path) -> bool {
+    let name = file_name(entry);
+    let is_model = entry.join(CONFIG_FILE).exists()
+        && list(entry).is_ok_and(|inner| Stem::among(&inner) == Some(Stem::TRANSFORMERS));
+    // sentence-transformers keeps the modules of one model in folders.
+    let is_module = entry.with_file_name("modules.json").exists();
+    name == ".git" || is_training_state(&name) || is_model && !is_module
+}
+
+fn is_visible_weights(path: &Path) -> bool {
+    has_extension(path, "safetensors") && !file_name(path).starts_with('.')
+}
+
+/// Whether an old copy of a side file is there. Side files are written before the weights are
+/// `saved`, so a later one is the user's work.
+fn is_in_the_way(folder: &Path, file: &SideFile, saved: Option<SystemTime>) -> Result<bool> {
+    check_is_file(folder, &file.relative)?;
+    let old = folder.join(&file.relative);
+    if old.symlink_metadata().is_err() {
+        return Ok(false);
+    }
+    if modified(&old) > saved && !are_equal(&old, &file.source)? {
+        let shown = file.relative.display();
+        return Err(refusal(&format!(
+            "its `{shown}` is newer than its weights, and would be lost"
+        )));
+    }
+    Ok(true)
+}
+
+/// Establishes that a path is free or a file, and does not lead out of the folder.
+fn check_is_file(folder: &Path, relative: &Path) -> Result<()> {
+    for part in relative.ancestors() {
+        let found = folder.join(part).symlink_metadata();
+        if found.is_ok_and(|found| found.is_dir() == (part == relative)) {
+            return Err(refusal(&format!("its `{}` is in the way", part.display())));
+        }
+    }
+    Ok(())
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|found| found.modified()).ok()
+}
+
+fn are_equal(first: &Path, second: &Path) -> io::Result<bool> {
+    let bytes = |path| File::open(path).map(|file| BufReader::new(file).bytes().map(Result::ok));
+    Ok(first.is_file() && bytes(first)?.eq(bytes(second)?))
+}
+
+fn refusal(reason: &str) -> Error {
+    error!(AlreadyExists, "exists and is not just a checkpoint, so it is never replaced: {reason}")
+}
