@@ -1,4 +1,4 @@
-"""Quantizes generated checkpoints of many bytes and of many tensors, and a tenth of each.
+"""Quantizes generated checkpoints of many bytes and of many tensors, and inspects the results.
 
 Usage: scripts/run large_checkpoints. It needs GNU time, and 20 GB for temporary files.
 """
@@ -6,42 +6,64 @@ Usage: scripts/run large_checkpoints. It needs GNU time, and 20 GB for temporary
 import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
 from tools import binary, print_table, run
 
-# Shards, tensors in each, and their shape.
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
+
+
+class Case(NamedTuple):
+    """A mixture of experts, with a shard for each layer."""
+
+    layers: int
+    experts: int
+    width: int
+    format: str = "mxfp4"
+
+
 CASES = {
-    "1.4 GB": (1, 21, (8192, 4096)),
-    "14 GB": (10, 21, (8192, 4096)),
-    "10,000 tensors": (1, 10_000, (32, 64)),
-    "100,000 tensors": (10, 10_000, (32, 64)),
+    "1.4 GB": Case(1, 14, 4096),
+    "14 GB": Case(10, 14, 4096),
+    "50,000 tensors": Case(10, 1667, 32),
+    "500,000 tensors": Case(100, 1667, 32),
+    "500,000 tensors, to NVFP4": Case(100, 1667, 32, "nvfp4"),
 }
 
 
-def generate(folder: Path, shards: int, count: int, shape: tuple[int, int]) -> None:
-    values = torch.randn(shape).bfloat16()
+def generate(folder: Path, case: Case) -> None:
+    values = torch.randn(case.width, case.width).bfloat16()
     weight_map: dict[str, str] = {}
-    for shard in range(shards):
-        file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
-        names = [f"model.layers.{shard}.mlp.experts.{n}.up_proj.weight" for n in range(count)]
+    for layer in range(case.layers):
+        file = f"model-{layer + 1:05}-of-{case.layers:05}.safetensors"
+        names = [
+            f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight"
+            for expert in range(case.experts)
+            for projection in PROJECTIONS
+        ]
         save_file({name: values.clone() for name in names}, folder / file)
         weight_map |= dict.fromkeys(names, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text("{}")
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"}))
 
 
-def measure(shards: int, count: int, shape: tuple[int, int]) -> list[str]:
+def timed(*arguments: str) -> list[str]:
+    with tempfile.NamedTemporaryFile("r") as figures:
+        run("time", "-o", figures.name, "-f", "%e %M", binary(), *arguments)
+        seconds, kibibytes = map(float, figures.read().split())
+    return [f"{seconds:.1f}", f"{kibibytes / 1024:.0f}"]
+
+
+def measure(case: Case) -> list[str]:
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as out:
-        generate(Path(source), shards, count, shape)
+        generate(Path(source), case)
         run("sync")
-        timed = run("time", "-f", "%e %U %S %M", binary(), "quantize", source, out, "--quiet")
-    wall, user, system, kibibytes = map(float, timed.split())
-    return [f"{wall:.1f}", f"{user + system:.1f}", f"{kibibytes / 1024:.0f}"]
+        return timed("quantize", source, out, "--format", case.format) + timed("inspect", out)
 
 
 if __name__ == "__main__":
-    rows = [[name, *measure(*case)] for name, case in CASES.items()]
-    print_table(["Source", "Seconds", "CPU seconds", "Peak MiB"], rows)
+    rows = [[name, *measure(case)] for name, case in CASES.items()]
+    print_table(["Source", "`quantize`, s", "Peak MiB", "`inspect` of that, s", "Peak MiB"], rows)

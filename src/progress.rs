@@ -34,12 +34,12 @@ impl<'a> Monitor<'a> {
         Self::new(|_| ControlFlow::Continue(()))
     }
 
-    pub fn start(&self, stage: &'static str, total: usize) -> Result<()> {
-        self.update(|progress| *progress = Progress { stage, done: 0, total: total as u64 })
+    pub fn start(&self, stage: &'static str, total: u64) -> Result<()> {
+        self.update(|progress| *progress = Progress { stage, done: 0, total })
     }
 
-    pub fn advance(&self, work: usize) -> Result<()> {
-        self.update(|progress| progress.done += work as u64)
+    pub fn advance(&self, work: u64) -> Result<()> {
+        self.update(|progress| progress.done += work)
     }
 
     fn update(&self, change: impl FnOnce(&mut Progress)) -> Result<()> {

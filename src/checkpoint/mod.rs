@@ -23,6 +23,7 @@ pub(crate) use read::blocks::FactorRole;
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::plain::{convert, first_non_finite, with_float};
 pub use read::tensor_info::TensorInfo;
+pub(crate) use write::manifest::Manifest;
 pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};
 pub(crate) use write::slots::Slots;

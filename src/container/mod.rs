@@ -18,12 +18,12 @@ pub(crate) use handles::{Handle, Handles};
 pub(crate) use stamp::Stamp;
 
 use crate::error::{Result, ensure, error};
-use crate::tensor::{Plane, checked_len};
+use crate::tensor::{Plane, Shape, checked_len};
 
 /// The largest header, in bytes. It is the limit of safetensors itself.
-const MAX_HEADER: u64 = 100_000_000;
+pub(crate) const MAX_HEADER: u64 = 100_000_000;
 /// The most tensors in one checkpoint.
-pub(crate) const MAX_TENSORS: usize = 1_000_000;
+pub(crate) const MAX_TENSORS: usize = 2_000_000;
 /// The most axes of one tensor.
 pub(crate) const MAX_RANK: usize = 16;
 
@@ -33,18 +33,18 @@ pub(crate) type Metadata = BTreeMap<String, String>;
 /// A tensor as a header describes it.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
-    pub name: String,
+    pub name: Arc<str>,
     pub dtype: Dtype,
-    pub shape: Vec<usize>,
+    pub shape: Shape,
 }
 
 impl Part {
     pub fn new(
-        name: impl Into<String>,
+        name: impl Into<Arc<str>>,
         dtype: impl Into<Dtype>,
-        shape: impl Into<Vec<usize>>,
+        shape: impl AsRef<[usize]>,
     ) -> Self {
-        Self { name: name.into(), dtype: dtype.into(), shape: shape.into() }
+        Self { name: name.into(), dtype: dtype.into(), shape: shape.as_ref().into() }
     }
 
     pub fn len(&self) -> usize {

@@ -15,6 +15,7 @@ use super::{
     Stored,
 };
 use crate::error::{Locate, Result, ensure, error};
+use crate::tensor::Shape;
 
 const METADATA_KEY: &str = "__metadata__";
 /// The header's length comes first, in this many bytes.
@@ -97,7 +98,7 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     for index in order {
         let part @ Part { name, dtype, shape } = parts[index];
         part.check().in_tensor(name)?;
-        ensure!(name != METADATA_KEY, InvalidArgument, "safetensors reserves the name `{name}`");
+        ensure!(**name != *METADATA_KEY, InvalidArgument, "safetensors reserves the name `{name}`");
         (offsets[index], end) = (end, end + part.bytes());
         let written =
             Written { dtype: dtype.to_string(), shape, data_offsets: (offsets[index], end) };
@@ -109,7 +110,7 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     ensure!(
         header_len <= MAX_HEADER,
         Unsupported,
-        "the header would take {header_len} bytes, and the limit is {MAX_HEADER}; write smaller shards"
+        "the header would take {header_len} bytes, and the limit is {MAX_HEADER}; write a folder, in smaller shards"
     );
     offsets.iter_mut().for_each(|offset| *offset += PREFIX + header_len);
     header[..PREFIX as usize].copy_from_slice(&header_len.to_le_bytes());
@@ -126,7 +127,7 @@ fn push_field(header: &mut Vec<u8>, separator: u8, key: &str, value: &impl Seria
 
 /// The entries in file order, so that duplicates stay visible.
 struct Header {
-    entries: Vec<(String, Entry)>,
+    entries: Vec<(Arc<str>, Entry)>,
     metadata: Metadata,
 }
 
@@ -134,7 +135,7 @@ struct Header {
 struct Entry {
     dtype: Scalar,
     #[serde(deserialize_with = "bounded_shape")]
-    shape: Vec<usize>,
+    shape: Shape,
     data_offsets: (u64, u64),
 }
 
@@ -160,7 +161,7 @@ impl<'de> Visitor<'de> for Header {
             } else {
                 let blame = |cause| de::Error::custom(format_args!("tensor `{name}`: {cause}"));
                 let entry = map.next_value().map_err(blame)?;
-                self.entries.push((name, entry));
+                self.entries.push((name.into(), entry));
             }
         }
         Ok(self)
@@ -168,17 +169,17 @@ impl<'de> Visitor<'de> for Header {
 }
 
 /// Stops at the limit, before a shape of millions of axes is in memory.
-fn bounded_shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize>, D::Error> {
-    struct Shape(Vec<usize>);
+fn bounded_shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Shape, D::Error> {
+    struct Axes(Shape);
 
-    impl<'de> Visitor<'de> for Shape {
-        type Value = Vec<usize>;
+    impl<'de> Visitor<'de> for Axes {
+        type Value = Shape;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             write!(f, "a shape of at most {MAX_RANK} axes")
         }
 
-        fn visit_seq<A: SeqAccess<'de>>(mut self, mut axes: A) -> Result<Vec<usize>, A::Error> {
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut axes: A) -> Result<Shape, A::Error> {
             while let Some(len) = axes.next_element()? {
                 if self.0.len() == MAX_RANK {
                     return Err(de::Error::invalid_length(MAX_RANK + 1, &self));
@@ -189,5 +190,5 @@ fn bounded_shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize
         }
     }
 
-    deserializer.deserialize_seq(Shape(Vec::new()))
+    deserializer.deserialize_seq(Axes(Shape::new()))
 }

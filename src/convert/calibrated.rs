@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use super::plan::Plan;
 use super::step::Loss;
-use super::stream::Tally;
+use super::tally::Tally;
 use super::task::{Action, Task};
-use crate::checkpoint::Writer;
+use crate::checkpoint::{Slots, Writer};
 use crate::error::{Locate, Result};
-use crate::family::decoder::{ATTENTION, MLP};
 use crate::model::{Calibration, Calibrator, Replacement};
 use crate::progress::Monitor;
 use crate::tensor::window::{Geometry, times};
@@ -17,19 +16,21 @@ impl Plan<'_> {
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
         let calibrator = Calibrator::new(calibration, self.source)?;
         if let Some((found, wanted)) = calibrator.shortfall() {
-            self.report.warnings.push(format!(
+            self.summary.warnings.push(format!(
                 "the text gave {found} of {wanted} tokens; calibrating on so few can do harm"
             ));
         }
         let rescaled = "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor";
-        self.report.warnings.push(rescaled.into());
-        for tensor in &mut self.report.tensors {
-            if ATTENTION.iter().chain(MLP).any(|projection| tensor.name.ends_with(projection.name))
+        self.summary.warnings.push(rescaled.into());
+        for task in &mut self.tasks {
+            let name = self.source.behind(&task.view).name();
+            if let Action::Quantize(quantizer) = &mut task.action
+                && calibrator.fits(name)
             {
-                tensor.scale_rule = None;
+                *quantizer = quantizer.without_rule();
             }
         }
-        (self.report.calibrated, self.calibrator) = (true, Some(calibrator));
+        (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
         Ok(())
     }
 
@@ -41,9 +42,8 @@ impl Plan<'_> {
         tally: &mut Tally,
     ) -> Result<()> {
         let Some(calibrator) = &self.calibrator else { return Ok(()) };
-        let tasks = self.groups.iter().flat_map(|group| &group.tasks);
         let tasks: HashMap<_, _> =
-            tasks.map(|task| (self.source.behind(&task.view).name(), task)).collect();
+            self.tasks.iter().map(|task| (self.source.behind(&task.view).name(), task)).collect();
         let quantizers = tasks.iter().filter_map(|(&name, task)| match task.action {
             Action::Quantize(quantizer) => Some((name, quantizer)),
             _ => None,
@@ -54,7 +54,7 @@ impl Plan<'_> {
             if let Replacement::Blocks(_, error) = replacement {
                 tally.add(Loss { tensor, error });
             }
-            write_in_place_of_source(writer, tasks[name], &replacement)
+            write_in_place_of_source(writer, tasks[name], self.slots(tasks[name]), &replacement)
         };
         let done = calibrator.run(self.source, &quantizers.collect(), monitor, &mut write);
         done.in_file(self.source.path())
@@ -65,6 +65,7 @@ impl Plan<'_> {
 fn write_in_place_of_source(
     writer: &Writer<'_>,
     task: &Task,
+    slots: &Slots,
     replacement: &Replacement,
 ) -> Result<()> {
     let geometry @ Geometry { row_len, .. } = task.view.geometry();
@@ -74,24 +75,19 @@ fn write_in_place_of_source(
         landing = window.rows.end;
         match replacement {
             Replacement::Dense(values) => {
-                writer.write_values(
-                    &task.slots,
-                    geometry,
-                    &window,
-                    &values[times(run.rows, row_len)],
-                )?;
+                writer.write_values(slots, geometry, &window, &values[times(run.rows, row_len)])?;
             }
             Replacement::Blocks(tensor, _) => {
                 let rows = tensor.slice_outer(run.rows)?;
                 let mut elements = rows.element_bytes().to_vec();
                 let mut scales = rows.scale_bytes().to_vec();
-                task.slots.round_to_fit(&mut elements, &mut scales);
-                writer.write_blocks(&task.slots, &window, &elements, &scales)?;
+                slots.round_to_fit(&mut elements, &mut scales);
+                writer.write_blocks(slots, &window, &elements, &scales)?;
             }
         }
     }
     match replacement {
-        Replacement::Blocks(tensor, _) => writer.write_factors(&task.slots, tensor.factors()),
+        Replacement::Blocks(tensor, _) => writer.write_factors(slots, tensor.factors()),
         Replacement::Dense(_) => Ok(()),
     }
 }

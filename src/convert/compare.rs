@@ -71,8 +71,8 @@ fn measure(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison>
     let Pairing { pairs, only_in_reference, only_in_candidate } =
         Pairing::new(reference, candidate)?;
     let blank = |pair: &Pair| TensorComparison {
-        name: pair.reference.name.clone(),
-        shape: pair.reference.shape.clone(),
+        name: pair.reference.name.to_string(),
+        shape: pair.reference.shape.to_vec(),
         format: candidate.format_of(&pair.candidate),
         error: ErrorStats::default(),
         clipped_share: 0.0,

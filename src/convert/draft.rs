@@ -1,18 +1,19 @@
 //! From what becomes of each source tensor to the tasks that write the output.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
+use std::sync::OnceLock;
 
 use super::DenseType;
 use super::engines::Written;
 use super::plan::Plan;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
-use super::report::{Report, TensorReport};
+use super::report::Report;
 use super::selection::Choice;
-use super::task::{Action, Group, Task};
+use super::task::{Action, Task, groups};
 use crate::block::NVFP4_RANGE;
 use crate::checkpoint::{
-    Checkpoint, Container, Content, FactorRole, Item, Layout, Model, Naming, Origin, Output, Slots,
-    Target, TensorInfo, Writable, has_extension,
+    Checkpoint, Container, Content, FactorRole, Item, Layout, Manifest, Model, Naming, Origin,
+    Output, Slots, Target, TensorInfo, Writable, has_extension,
 };
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
@@ -77,38 +78,36 @@ impl<'a> Draft<'a> {
     }
 
     /// `choices` has one for each tensor of the source.
-    pub fn finish(mut self, choices: &[Choice]) -> Result<Plan<'a>> {
+    pub fn finish(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let source = self.source;
-        let views = self.arrange(choices).in_file(source.path())?;
-        let names: HashSet<_> = views.iter().map(|view| &*view.name).collect();
-        let encode = |view: &View| {
-            let has_bias = names.contains(&*bias_of(&view.name));
-            self.encode(view, &choices[view.first_tensor()], has_bias)
-        };
-        let (items, actions): (Vec<_>, Vec<_>) = views.iter().map(encode).collect::<Result<_>>()?;
+        let views = self.arrange(&choices).in_file(source.path())?;
+        let (items, actions) = self.encode_all(&views, &choices)?;
+        let reasons = choices.into_iter().map(Choice::into_reason).collect();
+        let mut tasks = Task::all(views, actions);
 
+        let Self { target, layout, model, warnings, .. } = self;
         let origin = Origin::of(source)?;
-        let (output, slots) = Output::new(&self.target, self.layout, &items, &self.model, &origin)
-            .in_file(source.path())?;
-        let tasks = views.into_iter().zip(actions).zip(slots);
-        let tasks = tasks.map(|((view, action), slots)| self.task(view, action, slots));
-        let groups = Group::all(tasks.collect::<Result<Vec<_>>>()?);
+        let manifest = Manifest::new(layout, model, items);
+        let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
+        let output = output.in_file(source.path())?;
+        let Output { manifest: Manifest { model, items, labels, .. }, slots, .. } = &output;
+        tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 
-        let tensors = tensor_reports(&self.stored, choices, &groups);
-        let mut report =
-            Report::new(source, &self.target, self.layout, output.weight_bytes(), tensors);
-        report.warnings = [&output.warnings[..], &self.model.warnings, &self.warnings].concat();
-        report.warnings.extend(self.left_out_files(&origin));
-        report.warnings.extend(inversion_warning(&groups));
-        report.skipped_files =
+        let mut summary = Report::new(source, &target, layout, output.weight_bytes());
+        summary.warnings = [&labels.warnings[..], &model.warnings, &warnings].concat();
+        summary.warnings.extend(left_out_files(&origin, &target));
+        summary.warnings.extend(inversion_warning(&tasks, slots));
+        summary.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
-        let is_even = !groups.iter().any(is_uneven);
-        Written::new(&report.output.clone(), &self.model, &items, is_even).advise(&mut report);
+        let is_even = !groups(&tasks).any(|group| is_uneven(group, slots));
+        Written::new(&summary.output.clone(), model, items, is_even).advise(&mut summary);
         Ok(Plan {
             source,
             output,
-            groups,
-            report,
+            tasks,
+            summary,
+            report: OnceLock::new(),
+            reasons,
             #[cfg(feature = "model")]
             calibrator: None,
         })
@@ -122,7 +121,8 @@ impl<'a> Draft<'a> {
             }
             _ => view,
         };
-        let views = self.restored.take().unwrap_or_else(|| self.stored.clone());
+        let stored = std::mem::take(&mut self.stored);
+        let views = self.restored.take().unwrap_or(stored);
         let views: Vec<_> = views.into_iter().map(along_inputs).collect();
         if self.model.naming != Naming::Transformers {
             return Ok(views);
@@ -142,12 +142,22 @@ impl<'a> Draft<'a> {
             } else {
                 String::new()
             };
-            let name = &self.stored[first].name;
+            let name = self.source.tensors()[first].name();
             self.warnings.push(format!(
                 "the output leaves out `{name}`{others}, which its engine has no use for"
             ));
         }
         Ok(views)
+    }
+
+    fn encode_all(&self, views: &[View], choices: &[Choice]) -> Result<(Vec<Item>, Vec<Action>)> {
+        let biases: HashSet<_> =
+            views.iter().map(|view| &*view.name).filter(|name| name.ends_with("bias")).collect();
+        let encode = |view: &View| {
+            let has_bias = !biases.is_empty() && biases.contains(&*bias_of(&view.name));
+            self.encode(view, &choices[view.first_tensor()], has_bias)
+        };
+        views.iter().map(encode).collect()
     }
 
     fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
@@ -206,68 +216,35 @@ impl<'a> Draft<'a> {
         };
         Ok((content, Action::Repack(factors)))
     }
+}
 
-    /// Settles what depends on how the layout has placed the tensor.
-    fn task(&self, view: View, action: Action, slots: Slots) -> Result<Task> {
-        let tensor = self.source.behind(&view);
-        let action = match action {
-            Action::Decode if view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
-                Action::Copy
-            }
-            Action::Quantize(quantizer) if slots.factor_role().is_none() => {
-                Action::Quantize(quantizer.tensor_amax(NVFP4_RANGE))
-            }
-            Action::Repack(factors) => {
-                tensor.blame(check_factors_fit(&factors, &slots, self.layout))?;
-                Action::Repack(factors)
-            }
-            other => other,
-        };
-        Ok(Task { view, action, slots })
+/// Settles what depends on how the layout has placed the tensor.
+fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -> Result<()> {
+    let tensor = source.behind(&task.view);
+    match &mut task.action {
+        Action::Decode if task.view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
+            task.action = Action::Copy;
+        }
+        Action::Quantize(quantizer) if slots.factor_role().is_none() => {
+            *quantizer = quantizer.tensor_amax(NVFP4_RANGE);
+        }
+        Action::Repack(factors) => tensor.blame(check_factors_fit(factors, slots, layout))?,
+        _ => {}
     }
+    Ok(())
+}
 
-    fn left_out_files(&self, origin: &Origin) -> Vec<String> {
-        let copied = origin.side_files.copied.iter();
-        let left_out =
-            copied.filter(|path| self.target.is_file() && has_extension(path, "safetensors"));
-        let left_out =
-            left_out.map(|path| format!("`{}` is left out of a one-file output", path.display()));
-        let unreadable = origin.side_files.unreadable.iter().map(|path| {
-            format!(
-                "`{}` is left out: it is a dangling link, or not a regular file",
-                path.display()
-            )
-        });
-        left_out.chain(unreadable).collect()
-    }
+fn left_out_files(origin: &Origin, target: &Target) -> Vec<String> {
+    let copied = origin.side_files.copied.iter();
+    let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
+    let left_out =
+        left_out.map(|path| format!("`{}` is left out of a one-file output", path.display()));
+    let unreadable = origin.side_files.unreadable.iter().map(|path| {
+        format!("`{}` is left out: it is a dangling link, or not a regular file", path.display())
+    });
+    left_out.chain(unreadable).collect()
 }
 
 fn tensors_behind(views: &[View]) -> BTreeSet<usize> {
     views.iter().flat_map(View::sources).map(|source| source.tensor).collect()
-}
-
-/// One for each tensor of the source that the output holds, however it is split or joined.
-fn tensor_reports(stored: &[View], choices: &[Choice], groups: &[Group]) -> Vec<TensorReport> {
-    let blank = |tensor: usize| TensorReport {
-        name: stored[tensor].name.clone(),
-        shape: stored[tensor].shape.clone(),
-        format: None,
-        scale_rule: None,
-        bytes: 0,
-        kept: if let Choice::Keep(reason) = &choices[tensor] { Some(reason.clone()) } else { None },
-        error: None,
-    };
-    let mut reports = BTreeMap::new();
-    for task in groups.iter().flat_map(|group| &group.tasks) {
-        let sources = task.view.sources();
-        for &Source { tensor, .. } in sources {
-            let report = reports.entry(tensor).or_insert_with(|| blank(tensor));
-            report.format = task.slots.format();
-            report.bytes += task.slots.bytes() / sources.len() as u64;
-            if let Action::Quantize(quantizer) = task.action {
-                report.scale_rule = quantizer.rule();
-            }
-        }
-    }
-    reports.into_values().collect()
 }

@@ -11,6 +11,7 @@ mod draft;
 mod engines;
 mod jobs;
 mod pairing;
+mod part;
 mod plan;
 mod recipe;
 mod relayout;
@@ -19,6 +20,7 @@ mod scratch;
 mod selection;
 mod step;
 mod stream;
+mod tally;
 mod task;
 mod usage;
 

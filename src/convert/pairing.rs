@@ -39,8 +39,9 @@ impl Pairing {
         if first != second || first == Naming::Transformers && !sides[0].has_names_of(&sides[1]) {
             obstacle = sides.iter_mut().filter_map(|side| side.restore().err()).last();
         }
+        let is_named_alike = first == second && sides[0].shares_a_name_with(&sides[1]);
         // Engines disagree on what the names of a language model start with.
-        let key: Key = if first == second { |name| name } else { without_movable_prefix };
+        let key: Key = if is_named_alike { |name| name } else { without_movable_prefix };
         let [own, other] = sides;
         let others = other.in_forms_of(&own, key)?.into_iter();
         let mut others: BTreeMap<_, _> =
@@ -52,7 +53,7 @@ impl Pairing {
         for view in views {
             match others.remove(key(&view.name)) {
                 Some(other) => pairs.push(Pair::new(reference, view, candidate, other)?),
-                None => only_in_reference.push(view.name),
+                None => only_in_reference.push(view.name.to_string()),
             }
         }
         if pairs.is_empty() {
@@ -64,7 +65,7 @@ impl Pairing {
         Ok(Self {
             pairs,
             only_in_reference,
-            only_in_candidate: others.into_values().map(|view| view.name).collect(),
+            only_in_candidate: others.into_values().map(|view| view.name.to_string()).collect(),
         })
     }
 }
@@ -78,6 +79,10 @@ impl<'a> Side<'a> {
 
     fn has_names_of(&self, other: &Self) -> bool {
         other.views.iter().all(|view| self.checkpoint.find(&view.name).is_some())
+    }
+
+    fn shares_a_name_with(&self, other: &Self) -> bool {
+        other.views.iter().any(|view| self.checkpoint.find(&view.name).is_some())
     }
 
     fn restore(&mut self) -> Result<()> {

@@ -1,14 +1,17 @@
 //! Deciding everything about a conversion before a byte is written.
 
+use std::sync::OnceLock;
+
 use super::draft::Draft;
 use super::relayout::carry_over;
-use super::report::Report;
-use super::selection::{Choice, select};
-use super::task::Group;
+use super::report::{Report, tensor_reports};
+use super::selection::{Choice, Reason, select};
+use super::task::Task;
 use super::{DenseType, Recipe};
-use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Target, Writable};
+use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, Writable};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::View;
+use crate::tensor::ErrorStats;
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -18,9 +21,13 @@ use crate::family::View;
 #[must_use = "nothing is written until it is run"]
 pub struct Plan<'a> {
     pub(super) source: &'a Checkpoint,
-    pub(super) output: Output,
-    pub(super) groups: Vec<Group>,
-    pub(super) report: Report,
+    pub(super) output: Output<'a>,
+    pub(super) tasks: Vec<Task>,
+    /// Without its tensors, which take as much memory as the tasks.
+    pub(super) summary: Report,
+    pub(super) report: OnceLock<Report>,
+    /// Why each tensor of the source stays dense, where the user is told.
+    pub(super) reasons: Vec<Option<Reason>>,
     #[cfg(feature = "model")]
     pub(super) calibrator: Option<crate::model::Calibrator>,
 }
@@ -78,7 +85,7 @@ impl<'a> Plan<'a> {
             draft.warnings.push(warning.into());
         }
         #[cfg_attr(not(feature = "model"), expect(unused_mut, reason = "calibration changes it"))]
-        let mut plan = draft.finish(&choices)?;
+        let mut plan = draft.finish(choices)?;
         #[cfg(feature = "model")]
         if let Some(calibration) = &recipe.calibration {
             plan.prepare_calibration(calibration)?;
@@ -165,7 +172,7 @@ impl<'a> Plan<'a> {
         } else if let Some(config) = &mut draft.model.config {
             config.set_dtype(draft.dense_type.config_name());
         }
-        draft.finish(&vec![Choice::Dense; source.tensors().len()])
+        draft.finish(vec![Choice::Dense; source.tensors().len()])
     }
 
     /// Plans to write the same codes and scales in the target's layout, without requantizing.
@@ -201,12 +208,34 @@ impl<'a> Plan<'a> {
             "{} has no MX tensors to convert; quantize it",
             source.path().display()
         );
-        draft.finish(&choices)
+        draft.finish(choices)
     }
 
     /// What running it will write. Errors are not yet measured.
     pub fn report(&self) -> &Report {
-        &self.report
+        self.report.get_or_init(|| {
+            self.summary.clone().with_tensors(tensor_reports(
+                self.source,
+                &self.tasks,
+                &self.output.slots,
+                &self.reasons,
+            ))
+        })
+    }
+
+    /// `errors` has one for each tensor of the source.
+    pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
+        let Self {
+            source, output: Output { manifest, slots, .. }, tasks, summary, reasons, ..
+        } = self;
+        drop(manifest);
+        summary
+            .with_tensors(tensor_reports(source, &tasks, &slots, &reasons))
+            .with_errors(source, errors)
+    }
+
+    pub(super) fn slots(&self, task: &Task) -> &Slots {
+        &self.output.slots[task.item]
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::draft::Draft;
 use super::selection::Choice;
-use super::task::{Action, Group, Task};
+use super::task::{Action, Task};
 use crate::block::TensorFactor;
 use crate::checkpoint::{FactorRole, Layout, Naming, Slots};
 use crate::error::{Error, Result, error};
@@ -60,20 +60,21 @@ fn lossy(layout: Layout, why: &str) -> Error {
 }
 
 /// The same codes and scales may still not mean quite the same in another layout.
-pub(super) fn inversion_warning(groups: &[Group]) -> Option<String> {
+pub(super) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<String> {
     let is_inverted = |task: &Task| {
-        let roles = carried_factors(task).map(FactorRole::fitting).zip(task.slots.factor_role());
+        let roles =
+            carried_factors(task).map(FactorRole::fitting).zip(slots[task.item].factor_role());
         roles.is_some_and(|(own, stored)| own != stored)
     };
     let warning =
         "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23";
-    groups.iter().flat_map(|group| &group.tasks).any(is_inverted).then(|| warning.into())
+    tasks.iter().any(is_inverted).then(|| warning.into())
 }
 
 /// Whether weights that an engine fuses come with different formats or factors.
-pub(super) fn is_uneven(group: &Group) -> bool {
-    group.tasks.array_windows().any(|[a, b]| {
-        a.slots.format() != b.slots.format() || carried_factors(a) != carried_factors(b)
+pub(super) fn is_uneven(group: &[Task], slots: &[Slots]) -> bool {
+    group.array_windows().any(|[a, b]| {
+        slots[a.item].format() != slots[b.item].format() || carried_factors(a) != carried_factors(b)
     })
 }
 

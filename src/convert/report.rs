@@ -5,9 +5,12 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::selection::Reason;
+use super::task::{Action, Task};
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Target};
+use crate::checkpoint::{Checkpoint, Layout, Slots, Target};
 use crate::error::Printable;
+use crate::family::Source;
 use crate::tensor::{ErrorStats, Format};
 
 /// The outcome of a [`Plan`](crate::Plan). It displays as a summary for people, and serializes as
@@ -91,16 +94,45 @@ impl TensorReport {
     }
 }
 
+/// One for each tensor of the source that the output holds, however it is split or joined.
+pub(super) fn tensor_reports(
+    source: &Checkpoint,
+    tasks: &[Task],
+    slots: &[Slots],
+    reasons: &[Option<Reason>],
+) -> Vec<TensorReport> {
+    let blank = |tensor: usize| TensorReport {
+        name: source.tensors()[tensor].name().into(),
+        shape: source.tensors()[tensor].shape().into(),
+        format: None,
+        scale_rule: None,
+        bytes: 0,
+        kept: reasons[tensor].as_deref().map(str::to_owned),
+        error: None,
+    };
+    let mut reports = vec![None; reasons.len()];
+    for task in tasks {
+        let (sources, slots) = (task.view.sources(), &slots[task.item]);
+        for &Source { tensor, .. } in sources {
+            let report = reports[tensor].get_or_insert_with(|| blank(tensor));
+            report.format = slots.format();
+            report.bytes += slots.bytes() / sources.len() as u64;
+            if let Action::Quantize(quantizer) = task.action {
+                report.scale_rule = quantizer.rule();
+            }
+        }
+    }
+    #[expect(clippy::filter_map_identity, reason = "unlike `flatten`, it collects in place")]
+    reports.into_iter().filter_map(|report| report).collect()
+}
+
 impl Report {
     pub(super) fn new(
         source: &Checkpoint,
         target: &Target,
         layout: Layout,
         output_bytes: u64,
-        tensors: Vec<TensorReport>,
     ) -> Self {
-        let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
-        let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
         Self {
             output: target.path().display().to_string(),
             layout,
@@ -109,14 +141,26 @@ impl Report {
             next_command: String::new(),
             source_bytes: source.files.bytes,
             output_bytes,
-            bits_per_weight: tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum::<f64>()
-                / weights,
-            quantized_share: quantized.fold(0.0, |sum, tensor| sum + tensor.weights()) / weights,
+            bits_per_weight: 0.0,
+            quantized_share: 0.0,
             calibrated: false,
             error: None,
             warnings: Vec::new(),
             skipped_files: Vec::new(),
+            tensors: Vec::new(),
+        }
+    }
+
+    pub(super) fn with_tensors(self, tensors: Vec<TensorReport>) -> Self {
+        let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
+        let bits: f64 = tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
+        let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
+        let quantized = quantized.fold(0.0, |sum, tensor| sum + tensor.weights());
+        Self {
+            bits_per_weight: bits / weights,
+            quantized_share: quantized / weights,
             tensors,
+            ..self
         }
     }
 

@@ -1,5 +1,6 @@
 //! Choosing a format for each tensor, or a reason to keep it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use globset::{Glob, GlobMatcher};
@@ -9,6 +10,8 @@ use super::draft::Draft;
 use crate::error::{Result, ensure, error, near_misses};
 use crate::family::{Block, Role, View, experts_of, fused_name};
 use crate::tensor::{Format, Quantizer};
+
+pub(super) type Reason = Cow<'static, str>;
 
 /// What becomes of one tensor of the source.
 #[derive(Clone, Debug)]
@@ -22,9 +25,15 @@ pub(super) enum Choice {
     /// It is written as plain values.
     Dense,
     /// The same, for a reason that the user is told.
-    Keep(String),
+    Keep(Reason),
     /// The same, and it is an error if that rounds one.
     DecodeExactly,
+}
+
+impl Choice {
+    pub fn into_reason(self) -> Option<Reason> {
+        if let Self::Keep(reason) = self { Some(reason) } else { None }
+    }
 }
 
 struct Pattern<'a> {
@@ -80,10 +89,13 @@ fn choose(
     let asked = pattern.and_then(|pattern| pattern.format).filter(|_| input_axis.is_some());
     let tensor = draft.source.behind(view);
     if asked.is_none() {
-        let by_role = view.role.reason_to_keep().map(str::to_owned);
-        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view));
+        let by_role = view.role.reason_to_keep().map(Reason::from);
+        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view).into());
         let by_file = || {
-            draft.source.extra_file_of(tensor).map(|file| format!("in `{file}`, outside the model"))
+            draft
+                .source
+                .extra_file_of(tensor)
+                .map(|file| format!("in `{file}`, outside the model").into())
         };
         if let Some(reason) = by_role.or_else(by_pattern).or_else(by_file) {
             return Choice::Keep(reason);
@@ -93,7 +105,7 @@ fn choose(
     let format = asked.unwrap_or(recipe.format);
     let rows = view.clone().along(axis).expect("it is whole");
     match draft.writable.objection(&draft.model, &rows, format) {
-        Some(objection) => Choice::Keep(objection),
+        Some(objection) => Choice::Keep(objection.into()),
         None => Choice::Quantize { quantizer: recipe.quantizer(format), axis },
     }
 }
@@ -106,13 +118,13 @@ impl<'a> Pattern<'a> {
             views.iter().any(|view| pattern.matches(view)),
             InvalidArgument,
             "`{text}` matches no tensor (a pattern covers the whole name, as in `*.down_proj`){}",
-            near_misses(text, views.iter().map(|view| view.name.as_str()))
+            near_misses(text, views.iter().map(|view| &*view.name))
         );
         Ok(pattern)
     }
 
     fn matches(&self, view: &View) -> bool {
-        self.glob.is_match(&view.name)
+        self.glob.is_match(&*view.name)
             || view.module().is_some_and(|module| self.glob.is_match(module))
     }
 
@@ -157,7 +169,7 @@ fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
                 .next()
                 .unwrap_or_default();
             choices[tensor] =
-                Choice::Keep(format!("engines fuse it with a `{leaf}` that stays dense"));
+                Choice::Keep(format!("engines fuse it with a `{leaf}` that stays dense").into());
         }
     }
 }

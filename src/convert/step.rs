@@ -1,9 +1,10 @@
 //! One window of one task: read it, transform it, write it.
 
+use super::plan::Plan;
 use super::scratch::{Buffered, Scratch};
 use super::task::{Action, Task};
 use crate::block::{Encoder, TensorFactor};
-use crate::checkpoint::{Checkpoint, Writer, convert, first_non_finite, with_float};
+use crate::checkpoint::{Checkpoint, Slots, Writer, convert, first_non_finite, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
@@ -20,26 +21,25 @@ pub(super) struct Loss {
 pub(super) struct Step<'a> {
     source: &'a Checkpoint,
     task: &'a Task,
+    slots: &'a Slots,
     window: Window,
 }
 
 impl<'a> Step<'a> {
-    pub fn all(source: &'a Checkpoint, task: &'a Task) -> impl Iterator<Item = Self> + Send {
+    pub fn all(plan: &'a Plan<'_>, task: &'a Task) -> impl Iterator<Item = Self> + Send {
+        let (source, slots) = (plan.source, plan.slots(task));
         let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
-            Action::Copy => Box::new(Geometry::flat(Self::total_size(task)).windows(1)),
-            _ => {
-                Box::new(task.view.windows(source.parts(&task.view).max(task.slots.factor_count())))
-            }
+            Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).windows(1)),
+            _ => Box::new(task.view.windows(source.parts(&task.view).max(slots.factor_count()))),
         };
-        windows.map(move |window| Self { source, task, window })
+        windows.map(move |window| Self { source, task, slots, window })
     }
 
     /// The sum of the [sizes](Self::size) of a task's steps.
-    pub fn total_size(task: &Task) -> usize {
-        if matches!(task.action, Action::Copy) {
-            task.slots.bytes() as usize
-        } else {
-            task.view.len()
+    pub fn total_size(plan: &Plan<'_>, task: &Task) -> usize {
+        match task.action {
+            Action::Copy => plan.slots(task).bytes() as usize,
+            _ => task.view.len(),
         }
     }
 
@@ -50,7 +50,7 @@ impl<'a> Step<'a> {
 
     /// Which of the task's factors its rows are under.
     pub fn factor_index(&self) -> usize {
-        self.window.rows.start * self.task.slots.factor_count() / self.task.view.geometry().rows()
+        self.window.rows.start * self.slots.factor_count() / self.task.view.geometry().rows()
     }
 
     /// The largest magnitude. What is not finite is left to be found when it is quantized.
@@ -78,7 +78,7 @@ impl<'a> Step<'a> {
             Action::Copy => self.copy(writer, &mut scratch.elements).map(|()| Vec::new()),
             Action::Repack(_) => self.repack(writer).map(|()| Vec::new()),
             Action::Decode | Action::DecodeExactly => {
-                with_float!(self.task.slots.dtype(), T => self.decode::<T>(writer, scratch))
+                with_float!(self.slots.dtype(), T => self.decode::<T>(writer, scratch))
                     .map(|()| Vec::new())
             }
         };
@@ -95,21 +95,16 @@ impl<'a> Step<'a> {
             self.source.behind(&self.task.view).stored_alone().expect("it was planned as a copy");
         bytes.resize(self.window.len(), 0);
         stored.read_into(self.window.columns.start, bytes)?;
-        writer.write_bytes(&self.task.slots, self.window.columns.start, bytes)
+        writer.write_bytes(self.slots, self.window.columns.start, bytes)
     }
 
     fn repack(&self, writer: &Writer<'_>) -> Result<()> {
         let read = self.source.read_codes(&self.task.view, &self.window)?;
-        writer.write_blocks(
-            &self.task.slots,
-            &self.window,
-            read.element_bytes(),
-            read.scale_bytes(),
-        )
+        writer.write_blocks(self.slots, &self.window, read.element_bytes(), read.scale_bytes())
     }
 
     fn decode<T: Buffered>(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<()> {
-        let Task { view, action, slots } = self.task;
+        let Task { view, action, .. } = self.task;
         let [values, _] = T::buffers(&mut scratch.floats);
         self.source.read_values(view, &self.window, values)?;
         if matches!(action, Action::DecodeExactly) {
@@ -124,7 +119,7 @@ impl<'a> Step<'a> {
                 T::NAME
             );
         }
-        writer.write_values(slots, view.geometry(), &self.window, values)
+        writer.write_values(self.slots, view.geometry(), &self.window, values)
     }
 
     fn quantize<T: Buffered>(
@@ -153,7 +148,7 @@ impl<'a> Step<'a> {
             planes.zip(values.chunks(run_len).zip(decoded.chunks_mut(run_len)))
         {
             backend.quantize(encoder, T::erase(values), 0, elements, scales);
-            self.task.slots.round_to_fit(elements, scales);
+            self.slots.round_to_fit(elements, scales);
             backend.dequantize(format.0, elements, scales, factor, T::erase_mut(decoded));
         }
 
@@ -161,7 +156,7 @@ impl<'a> Step<'a> {
         if let Some(index) = first_non_finite(decoded) {
             return Err(self.non_finite(values, index));
         }
-        writer.write_blocks(&self.task.slots, &self.window, elements, scales)?;
+        writer.write_blocks(self.slots, &self.window, elements, scales)?;
         Ok(self.losses(values, decoded))
     }
 

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use crate::block::TensorFactor;
-use crate::checkpoint::Slots;
 use crate::family::{View, fused_name};
 use crate::tensor::Quantizer;
 
@@ -11,7 +10,10 @@ use crate::tensor::Quantizer;
 pub(super) struct Task {
     pub view: View,
     pub action: Action,
-    pub slots: Slots,
+    /// Which of the output's items it fills.
+    pub item: usize,
+    /// The first item of its [group](groups).
+    group: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -27,27 +29,24 @@ pub(super) enum Action {
     Quantize(Quantizer),
 }
 
+impl Task {
+    /// One for each item, with those of a group side by side.
+    pub fn all(views: Vec<View>, actions: Vec<Action>) -> Vec<Self> {
+        let mut first_by_name = HashMap::new();
+        let task = |(item, (view, action)): (usize, (View, Action))| {
+            let fused = fused_name(&view.name);
+            let group = fused.map_or(item, |name| *first_by_name.entry(name).or_insert(item));
+            Self { view, action, item, group }
+        };
+        let mut tasks: Vec<_> = views.into_iter().zip(actions).enumerate().map(task).collect();
+        tasks.sort_unstable_by_key(|task| (task.group, task.item));
+        tasks
+    }
+}
+
 /// Tasks that depend on nothing but the source, so that groups can run in any order.
 ///
 /// The weights that an engine fuses are one group, because they share NVFP4's factor.
-#[derive(Debug, Default)]
-pub(super) struct Group {
-    pub tasks: Vec<Task>,
-}
-
-impl Group {
-    /// In the order of their first tasks.
-    pub fn all(tasks: impl IntoIterator<Item = Task>) -> Vec<Self> {
-        let mut groups = Vec::<Self>::new();
-        let mut by_name = HashMap::new();
-        for task in tasks {
-            let next = groups.len();
-            let fused = fused_name(&task.view.name);
-            match fused.map_or(next, |name| *by_name.entry(name).or_insert(next)) {
-                index if index < next => groups[index].tasks.push(task),
-                _ => groups.push(Self { tasks: vec![task] }),
-            }
-        }
-        groups
-    }
+pub(super) fn groups(tasks: &[Task]) -> impl Iterator<Item = &[Task]> {
+    tasks.chunk_by(|a, b| a.group == b.group)
 }

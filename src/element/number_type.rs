@@ -45,7 +45,6 @@ pub(crate) enum Specials {
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct NumberType {
-    pub(super) name: &'static str,
     pub(super) exponent_bits: u8,
     pub(super) mantissa_bits: u8,
     pub(super) bias: i16,
@@ -55,19 +54,23 @@ pub struct NumberType {
 
 impl NumberType {
     /// IEEE 754 half precision.
-    pub const F16: Self = Self::new("f16", 5, 10, 15, Sign::Bit, Specials::Ieee);
+    pub const F16: Self = Self::new(5, 10, 15, Sign::Bit, Specials::Ieee);
     /// The upper half of an `f32`.
-    pub const BF16: Self = Self::new("bf16", 8, 7, 127, Sign::Bit, Specials::Ieee);
+    pub const BF16: Self = Self::new(8, 7, 127, Sign::Bit, Specials::Ieee);
 
     pub(super) const fn new(
-        name: &'static str,
         exponent_bits: u8,
         mantissa_bits: u8,
         bias: i16,
         sign: Sign,
         specials: Specials,
     ) -> Self {
-        Self { name, exponent_bits, mantissa_bits, bias, sign, specials }
+        Self { exponent_bits, mantissa_bits, bias, sign, specials }
+    }
+
+    /// It is looked up, to keep a type small: a plan holds several for each tensor.
+    pub(super) fn name(self) -> &'static str {
+        Self::NAMES[Self::ALL.iter().position(|&ty| ty == self).expect("every type is listed")]
     }
 
     /// The width of a code.
@@ -162,7 +165,7 @@ impl NumberType {
 
 impl fmt::Display for NumberType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name)
+        f.pad(self.name())
     }
 }
 
@@ -177,7 +180,7 @@ impl FromStr for NumberType {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         let letters = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
-        Self::ALL.iter().copied().find(|ty| letters(ty.name) == letters(name)).ok_or_else(|| {
+        Self::ALL.iter().copied().find(|ty| letters(ty.name()) == letters(name)).ok_or_else(|| {
             error!(InvalidArgument, "unknown number type `{name}`; expected one of {:?}", Self::ALL)
         })
     }

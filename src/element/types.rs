@@ -21,11 +21,12 @@ macro_rules! number_types {
             $(
                 #[doc = concat!("The description of [`", stringify!($name), "`].")]
                 pub const $constant: Self = Self::new(
-                    $text, $exponent_bits, $mantissa_bits, $bias, Sign::$sign, Specials::$specials,
+                    $exponent_bits, $mantissa_bits, $bias, Sign::$sign, Specials::$specials,
                 );
             )+
             /// Every type.
             pub const ALL: &'static [Self] = &[$(Self::$constant,)+ Self::F16, Self::BF16];
+            pub(super) const NAMES: &'static [&'static str] = &[$($text,)+ "f16", "bf16"];
         }
         $(
             storage_type!($(#[$attribute])* $name, $constant);

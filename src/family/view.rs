@@ -8,12 +8,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Role;
+use crate::tensor::Shape;
 use crate::tensor::window::{Geometry, Window};
 
 #[derive(Clone, Debug)]
 pub(crate) struct View {
-    pub name: String,
-    pub shape: Vec<usize>,
+    pub name: Arc<str>,
+    pub shape: Shape,
     /// The axis that rows run along. Past the last one, as for a bias, each value is a row.
     pub axis: usize,
     pub role: Role,
@@ -21,7 +22,8 @@ pub(crate) struct View {
     pub offset: f32,
     geometry: Geometry,
     rows: Rows,
-    sources: Vec<Source>,
+    /// `None` while the rows are [stored](Rows::Stored) ones, which name their source.
+    sources: Option<Arc<[Source]>>,
 }
 
 /// A stored tensor, by its index in the checkpoint, and what counts as its rows.
@@ -57,19 +59,17 @@ enum Rows {
 
 impl View {
     /// A stored tensor as it is.
-    pub fn new(tensor: usize, name: &str, shape: &[usize], axis: usize, role: Role) -> Self {
+    pub fn new(tensor: usize, name: Arc<str>, shape: &[usize], axis: usize, role: Role) -> Self {
         let geometry = Geometry::new(shape, axis);
-        let source = Source { tensor, geometry };
-        let (rows, sources) = (Rows::Stored(source), vec![source]);
         Self {
-            name: name.into(),
+            name,
             shape: shape.into(),
             axis,
             role,
             offset: 0.0,
             geometry,
-            rows,
-            sources,
+            rows: Rows::Stored(Source { tensor, geometry }),
+            sources: None,
         }
     }
 
@@ -94,11 +94,14 @@ impl View {
 
     /// The stored tensors that it draws on, each as much as the others.
     pub fn sources(&self) -> &[Source] {
-        &self.sources
+        match &self.rows {
+            Rows::Stored(source) => std::slice::from_ref(source),
+            _ => self.sources.as_deref().unwrap_or_default(),
+        }
     }
 
     pub fn first_tensor(&self) -> usize {
-        self.sources[0].tensor
+        self.sources()[0].tensor
     }
 
     /// Where a range of its rows comes from, in order.
@@ -124,10 +127,10 @@ impl View {
 
     /// Windows that cover it. None crosses a border between `parts` equal parts.
     pub fn windows(&self, parts: usize) -> impl Iterator<Item = Window> + Send + use<> {
-        self.geometry.windows_over(self.sources[0].geometry, parts)
+        self.geometry.windows_over(self.sources()[0].geometry, parts)
     }
 
-    pub fn named(self, name: impl Into<String>) -> Self {
+    pub fn named(self, name: impl Into<Arc<str>>) -> Self {
         Self { name: name.into(), ..self }
     }
 
@@ -146,25 +149,29 @@ impl View {
             return Some(self);
         }
         let source = Source { tensor: self.whole()?, geometry: other.geometry };
-        let (rows, sources) = (Rows::Stored(source), vec![source]);
-        Some(Self { axis: other.axis, geometry: other.geometry, rows, sources, ..self })
+        Some(Self {
+            axis: other.axis,
+            geometry: other.geometry,
+            rows: Rows::Stored(source),
+            ..self
+        })
     }
 
     /// A whole tensor, taken for one of another shape with as many values.
     pub fn reread(self, shape: &[usize], axis: usize) -> Option<Self> {
-        Some(Self::new(self.whole()?, &self.name, shape, axis, self.role))
+        Some(Self::new(self.whole()?, self.name, shape, axis, self.role))
     }
 
     /// A stack of matrices, stored as one tall matrix. It can no longer be quantized.
     pub fn flattened(self) -> Self {
-        Self { shape: vec![self.shape[0] * self.shape[1], self.shape[2]], axis: 1, ..self }
+        Self { shape: [self.shape[0] * self.shape[1], self.shape[2]].into(), axis: 1, ..self }
     }
 
     /// The same rows, in a shape that has as many along `axis`.
     pub fn in_shape(self, shape: Vec<usize>, axis: usize) -> Self {
         let geometry = Geometry::new(&shape, axis);
         assert_eq!(geometry.rows(), self.geometry.rows());
-        Self { shape, axis, geometry, ..self }
+        Self { shape: shape.into(), axis, geometry, ..self }
     }
 
     /// The rows that one of `hands` gets, `turn` at a time, as a matrix.
@@ -181,12 +188,13 @@ impl View {
     }
 
     fn with_rows(&self, rows: Rows, count: usize) -> Self {
-        let shape = vec![count, self.geometry.row_len];
+        let shape = Shape::from([count, self.geometry.row_len]);
         let geometry = Geometry::new(&shape, 1);
         let mut sources = Vec::new();
         rows.visit(0..count, &mut |source, _| sources.push(source));
         sources.sort_unstable_by_key(|source| source.tensor);
         sources.dedup();
+        let sources = Some(sources.into());
         Self { name: self.name.clone(), shape, axis: 1, geometry, rows, sources, ..*self }
     }
 }
@@ -225,7 +233,7 @@ mod tests {
     use super::*;
 
     fn stored(tensor: usize, rows: usize) -> View {
-        View::new(tensor, "w", &[rows, 8], 1, Role::Linear)
+        View::new(tensor, "w".into(), &[rows, 8], 1, Role::Linear)
     }
 
     fn origins(view: &View, rows: Range<usize>) -> Vec<(usize, usize)> {

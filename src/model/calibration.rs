@@ -1,6 +1,6 @@
 //! Choosing codes and scales by their effect on the model, one layer after another.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::job::{Job, Replacement};
 use super::layer::gate;
@@ -73,6 +73,7 @@ pub(crate) struct Calibrator {
     calibration: Calibration,
     /// Empty, if they are yet to be sampled.
     tokens: Vec<u32>,
+    projections: BTreeSet<String>,
 }
 
 impl Calibrator {
@@ -83,12 +84,17 @@ impl Calibrator {
             InvalidArgument,
             "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
         );
-        Llama::new(checkpoint)?;
+        let projections = Llama::new(checkpoint)?.projections().collect();
         let tokens = match &calibration.data {
             Data::Text(text) => text.spread_windows(checkpoint, windows)?,
             Data::Sampled { .. } => Vec::new(),
         };
-        Ok(Self { calibration: calibration.clone(), tokens })
+        Ok(Self { calibration: calibration.clone(), tokens, projections })
+    }
+
+    /// Whether a weight is one that it chooses the codes of.
+    pub fn fits(&self, name: &str) -> bool {
+        self.projections.contains(name)
     }
 
     /// The tokens that the text gave and those that were wanted, if it gave fewer.
@@ -118,7 +124,7 @@ impl Calibrator {
         let (head_len, group) = (architecture.head_len, architecture.heads / architecture.kv_heads);
         let value_channel =
             |channel: usize| channel / head_len / group * head_len + channel % head_len;
-        monitor.start("calibrating", architecture.layers * LAYER_STEPS)?;
+        monitor.start("calibrating", (architecture.layers * LAYER_STEPS) as u64)?;
         for index in 0..architecture.layers {
             let layer = model.layer(index)?;
             let attend = |projected| layer.attend(&model.attention, projected);

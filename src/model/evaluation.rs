@@ -119,7 +119,7 @@ impl Evaluation {
         let layers = reference.architecture.layers + candidate.architecture.layers;
         monitor.start(
             "evaluating",
-            self.windows.div_ceil(BATCH) * layers + tokens.len() / LOGIT_BATCH,
+            (self.windows.div_ceil(BATCH) * layers + tokens.len() / LOGIT_BATCH) as u64,
         )?;
 
         let mut measures = Vec::new();

@@ -73,6 +73,12 @@ impl<'a> Llama<'a> {
         Ok(stream)
     }
 
+    /// The names of the weights that the layers multiply by.
+    pub fn projections(&self) -> impl Iterator<Item = String> {
+        let in_layer = |layer| ATTENTION.iter().chain(MLP).map(move |own| own.in_layer(layer));
+        (0..self.architecture.layers).flat_map(in_layer)
+    }
+
     pub fn layer(&self, index: usize) -> Result<Layer> {
         let norm = |module: &Module| self.norm(module.in_layer(index));
         let [q, k, v, o] = ATTENTION.map(|module| self.linear(&module.in_layer(index)));

@@ -24,7 +24,7 @@ pub(super) fn sample(
     let mut passages = vec![[0; PASSAGE_LEN]; windows * WINDOW / PASSAGE_LEN];
     monitor.start(
         "sampling",
-        passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1) * model.architecture.layers,
+        (passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1) * model.architecture.layers) as u64,
     )?;
     let (norm, head) = (model.final_norm()?, model.head()?);
     let architecture = &model.architecture;

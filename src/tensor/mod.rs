@@ -19,6 +19,9 @@ pub use stats::ErrorStats;
 pub(crate) use swizzle::{SWIZZLE_ROWS, swizzled_len};
 pub use swizzle::{swizzle_scales, unswizzle_scales};
 
+/// A shape that takes no allocation for a matrix, of which a model may have a million.
+pub(crate) type Shape = smallvec::SmallVec<[usize; 2]>;
+
 /// The logical axes in stored order: the block axis last, the others as they were.
 pub(crate) fn stored_order(rank: usize, block_axis: usize) -> Vec<usize> {
     (0..rank).filter(|&axis| axis != block_axis).chain([block_axis]).collect()

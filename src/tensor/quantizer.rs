@@ -139,6 +139,12 @@ impl Quantizer {
         self.encoder.rule
     }
 
+    #[cfg(feature = "model")]
+    pub(crate) fn without_rule(mut self) -> Self {
+        self.encoder.rule = None;
+        self
+    }
+
     /// Whether its encoder depends on the largest magnitude of the tensor.
     pub(crate) fn needs_amax(&self) -> bool {
         !self.encoder.format.is_mx() && self.tensor_amax.is_none()

@@ -191,6 +191,14 @@ fn a_config_that_cannot_be_read_is_named() {
 }
 
 #[test]
+fn what_could_not_be_read_again_is_not_written() {
+    let name = |number| format!("kept.{number}.{}.weight", "x".repeat(9000));
+    let tensors: Vec<_> = (0..2000).map(|number| dense(&name(number), &[1, 1])).collect();
+    let scene = Scene::model(llama_config(), &[&tensors[..], &[dense(UP, &[1, 32])]].concat());
+    assert_refused(&scene, &["config.json", "limit"]);
+}
+
+#[test]
 fn a_mistyped_name_gets_suggestions() {
     assert_fails(
         Checkpoint::open(LLAMA).unwrap().array("model.norm.wieght"),

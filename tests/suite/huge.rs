@@ -52,3 +52,13 @@ fn runs_killed_at_random_moments_leave_no_output_or_a_whole_one() {
     assert!(start().wait().unwrap().success());
     assert_eq!(scene.neighbours(), ["out"]);
 }
+
+#[test]
+#[ignore = "writes headers of 150 MB"]
+fn a_header_that_would_pass_its_limit_is_spread_over_shards() {
+    let name = |number| format!("{number}.{}.weight", "x".repeat(1000));
+    let tensors: Vec<_> = (0..70_000).map(|number| dense(&name(number), &[1, 32])).collect();
+    let scene = Scene::model(llama_config(), &tensors);
+    scene.quantize(Format::MXFP4).unwrap();
+    assert_eq!(names_of(&scene.output()), names_of(&scene.open().unwrap()));
+}

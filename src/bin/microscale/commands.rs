@@ -52,8 +52,9 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             )
         }
         Command::Inspect { source, nan_scales } => {
-            let inspection = inspect::Inspection::new(&open(source)?, *nan_scales)?;
-            terminal.show(&inspection, || inspection.to_text())
+            let checkpoint = open(source)?;
+            let inspection = inspect::Inspection::new(&checkpoint, *nan_scales)?;
+            terminal.show(&inspection, || &inspection)
         }
         Command::Compare { pair, html, force } => {
             html.iter().try_for_each(|path| check_page_is_free(path, *force))?;
@@ -181,7 +182,10 @@ fn comparison_text(comparison: &Comparison) -> String {
     });
     let mut lines = Vec::new();
     if !differing.is_empty() {
-        lines.push(table(&["Tensor", "Format", "SNR dB", "RMSE", "Max error", "Clipped"], rows));
+        lines.push(
+            table(&["Tensor", "Format", "SNR dB", "RMSE", "Max error", "Clipped"], rows)
+                .to_string(),
+        );
     }
     for (side, names) in
         [("reference", &comparison.only_in_reference), ("candidate", &comparison.only_in_candidate)]
@@ -206,5 +210,9 @@ fn score_text(score: &Score) -> String {
     let rows = rows.map(|(name, value, error)| {
         vec![name.into(), format!("{value:.4}"), format!("{error:.4}")]
     });
-    table(&[&format!("Over {} predictions", score.predictions), "Value", "Std. error"], rows)
+    table(
+        &[&format!("Over {} predictions", score.predictions), "Value", "Std. error"],
+        rows.into_iter(),
+    )
+    .to_string()
 }

@@ -103,9 +103,11 @@ fn to_text(shown: &Value) -> String {
                     .iter()
                     .map(|record| fields(record).map(|(key, value)| cell(key, value)).collect()),
             )
+            .to_string()
         },
     );
-    let plain = (!plain.is_empty()).then(|| table(&["property", "value"], plain));
+    let plain =
+        (!plain.is_empty()).then(|| table(&["property", "value"], plain.into_iter()).to_string());
     plain.into_iter().chain(lists).collect::<Vec<_>>().join("\n\n")
 }
 

@@ -1,6 +1,7 @@
 //! What `inspect` shows.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use indicatif::DecimalBytes;
 use microscale::{Checkpoint, Format, Layout, TensorInfo};
@@ -9,17 +10,17 @@ use serde::Serialize;
 use crate::terminal::table;
 
 #[derive(Serialize)]
-pub struct Inspection {
+pub struct Inspection<'a> {
     layout: Layout,
     #[serde(flatten)]
     total: Size,
-    tensors: Vec<Tensor>,
+    tensors: Vec<Tensor<'a>>,
 }
 
 #[derive(Serialize)]
-struct Tensor {
-    name: String,
-    shape: Vec<usize>,
+struct Tensor<'a> {
+    name: &'a str,
+    shape: &'a [usize],
     encoding: String,
     format: Option<Format>,
     block_axis: Option<usize>,
@@ -41,8 +42,8 @@ impl Size {
         Self { weights, bytes, bits_per_weight: 8.0 * bytes as f64 / weights.max(1) as f64 }
     }
 
-    fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
-        let add = |sum: Self, own: &Tensor| {
+    fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor<'a>>) -> Self {
+        let add = |sum: Self, own: &Tensor<'_>| {
             Self::new(sum.weights + own.size.weights, sum.bytes + own.size.bytes)
         };
         tensors.into_iter().fold(Self::new(0, 0), add)
@@ -53,12 +54,12 @@ impl Size {
     }
 }
 
-impl Inspection {
-    pub fn new(checkpoint: &Checkpoint, count_nans: bool) -> microscale::Result<Self> {
-        let describe = |info: &TensorInfo| {
+impl<'a> Inspection<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, count_nans: bool) -> microscale::Result<Self> {
+        let describe = |info: &'a TensorInfo| {
             Ok(Tensor {
-                name: info.name().into(),
-                shape: info.shape().into(),
+                name: info.name(),
+                shape: info.shape(),
                 encoding: info.encoding(),
                 format: info.format(),
                 block_axis: info.block_axis().map(|axis| axis.index()),
@@ -72,13 +73,15 @@ impl Inspection {
             checkpoint.tensors().iter().map(describe).collect::<microscale::Result<Vec<_>>>()?;
         Ok(Self { layout: checkpoint.layout(), total: Size::of(&tensors), tensors })
     }
+}
 
-    pub fn to_text(&self) -> String {
+impl fmt::Display for Inspection<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let nan_scales = self.tensors.iter().map(|tensor| tensor.nan_scales).sum::<Option<usize>>();
         let header = ["Tensor", "Shape", "Encoding", "Size", "Bits", "NaN scales"];
         let rows = self.tensors.iter().map(|tensor| {
             let what =
-                vec![tensor.name.clone(), format!("{:?}", tensor.shape), tensor.encoding.clone()];
+                vec![tensor.name.into(), format!("{:?}", tensor.shape), tensor.encoding.clone()];
             [what, tensor.size.cells(), tensor.nan_scales.iter().map(usize::to_string).collect()]
                 .concat()
         });
@@ -88,7 +91,8 @@ impl Inspection {
         self.tensors
             .iter()
             .for_each(|tensor| by_encoding.entry(&*tensor.encoding).or_default().push(tensor));
-        let groups = by_encoding.into_iter().map(|(name, own)| (name, own.len(), Size::of(own)));
+        let groups =
+            by_encoding.iter().map(|(&name, own)| (name, own.len(), Size::of(own.iter().copied())));
         let rows =
             groups.chain([("all", self.tensors.len(), self.total)]).map(|(name, count, size)| {
                 [vec![name.into(), count.to_string(), size.weights.to_string()], size.cells()]
@@ -97,6 +101,6 @@ impl Inspection {
         let totals = table(&["Encoding", "Tensors", "Weights", "Size", "Bits per weight"], rows);
         let nan_scales =
             nan_scales.map(|count| format!("\nNaN scales: {count}")).unwrap_or_default();
-        format!("{tensors}\n\n{totals}\n\nLayout: {}{nan_scales}", self.layout)
+        write!(f, "{tensors}\n\n{totals}\n\nLayout: {}{nan_scales}", self.layout)
     }
 }

@@ -1,15 +1,16 @@
 //! Results on standard output; progress and complaints on standard error.
 
-use std::io::{self, Write};
+use std::fmt::{self, Display};
+use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use microscale::Progress;
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -19,9 +20,13 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    pub fn show(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        let shown = if self.json { serde_json::to_string(value)? } else { text() };
-        Ok(writeln!(io::stdout().lock(), "{shown}")?)
+    pub fn show<T: Display>(&self, value: &impl Serialize, text: impl FnOnce() -> T) -> Result<()> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        match self.json {
+            true => serde_json::to_writer(&mut out, value).map_err(io::Error::from)?,
+            false => write!(out, "{}", text())?,
+        }
+        Ok(writeln!(out).and_then(|()| out.flush())?)
     }
 
     /// A bar draws only if standard error is a terminal.
@@ -75,15 +80,31 @@ pub fn complain(message: &str) {
 
 /// Text from a file, with its control characters escaped.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
-        .collect()
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
 }
 
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+/// The rows are made twice, to measure and to show them, as there may be too many to hold.
+pub fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>> + Clone) -> impl Display {
+    let header: Vec<_> = header.iter().map(|&title| title.to_owned()).collect();
+    let mut widths = vec![0; header.len()];
+    let rows = [header].into_iter().chain(rows);
+    for row in rows.clone() {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = printable(&cell).width().max(*width);
+        }
+    }
+    fmt::from_fn(move |f| {
+        for (number, row) in rows.clone().enumerate() {
+            let mut line = String::from(if number == 0 { "" } else { "\n" });
+            for (cell, width) in row.iter().map(|cell| printable(cell)).zip(&widths) {
+                line.extend([&*cell, &" ".repeat(width - cell.width() + 2)]);
+            }
+            f.write_str(line.trim_end_matches(' '))?;
+        }
+        Ok(())
+    })
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::index::{Shards, read_index};
 use super::stem::Stem;
@@ -13,7 +14,7 @@ use crate::error::{Locate, Result, ensure, error};
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
 pub(crate) struct Weights {
-    pub tensors: BTreeMap<String, Stored>,
+    pub tensors: BTreeMap<Arc<str>, Stored>,
     pub metadata: Metadata,
     pub files: Files,
     pub watch: Watch,

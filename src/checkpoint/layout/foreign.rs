@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
 
 /// The names that codes go by, within their module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
@@ -10,9 +10,9 @@ const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
 const ALTERATIONS: [&str; 2] = ["pre_quant_scale", "weight_g_idx"];
 
 /// A `quant_method` such as GPTQ, AWQ or bitsandbytes.
-pub(super) struct Foreign;
+pub(super) struct Other;
 
-impl Description for Foreign {
+impl Description for Other {
     fn name(&self) -> &'static str {
         "other"
     }
@@ -76,6 +76,10 @@ fn group(pool: &mut Pool, stem: &str, codes: &str, others: &[String], method: &s
         let others = others.iter().filter_map(|other| pool.take(stem, other)).collect();
         let (shape, scheme) =
             (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
-        pool.add(TensorInfo { name, shape, storage: Storage::Foreign { scheme, codes, others } });
+        pool.add(TensorInfo {
+            name: name.into(),
+            shape,
+            storage: Foreign { scheme, codes, others }.into(),
+        });
     }
 }

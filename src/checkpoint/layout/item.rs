@@ -1,20 +1,22 @@
 //! A tensor that is to be written, and the stored tensors that it becomes.
 
+use std::sync::Arc;
+
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Part};
 use crate::family::{Block, Form, Role};
-use crate::tensor::Format;
+use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
 #[derive(Clone, Debug)]
 pub(crate) struct Item {
-    pub name: String,
-    pub shape: Vec<usize>,
+    pub name: Arc<str>,
+    pub shape: Shape,
     pub role: Role,
     pub content: Content,
     pub has_bias: bool,
     /// The name of its file, if that stands outside the index.
-    pub extra_file: Option<String>,
+    pub extra_file: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +55,17 @@ pub(crate) struct Placement {
     pub factors: Option<(Part, FactorRole)>,
     /// A key and its text, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
+}
+
+impl Placement {
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        let factors = self.factors.iter().map(|(part, _)| part);
+        [&self.elements].into_iter().chain(&self.scales).chain(factors)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.parts().map(Part::bytes).sum()
+    }
 }
 
 impl From<Part> for Placement {

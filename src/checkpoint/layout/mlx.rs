@@ -84,7 +84,7 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
         let (&groups, outer) = scales.part.shape.split_last().filter(|_| known)?;
         Some([outer, &[len(groups * group_len)]].concat())
     };
-    let fits = with_row(&|len| len * bits / 32).as_ref() == Some(&codes.part.shape)
+    let fits = with_row(&|len| len * bits / 32).as_deref() == Some(&*codes.part.shape)
         && biases.part.shape == scales.part.shape;
     ensure!(
         fits,
@@ -95,7 +95,7 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
     );
     let (name, shape) = (codes.part.name.clone(), with_row(&|len| len).unwrap_or_default());
     let storage = Storage::Affine(Box::new(Affine { codes, scales, biases, bits, group_len }));
-    pool.add(TensorInfo { name, shape, storage });
+    pool.add(TensorInfo { name, shape: shape.into(), storage });
     Ok(())
 }
 

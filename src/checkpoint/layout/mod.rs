@@ -25,6 +25,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use description::Description;
 pub(crate) use description::Evidence;
@@ -84,7 +85,7 @@ impl Layout {
         Self::COMPRESSED_TENSORS,
         Self(&gpt_oss::GptOssOriginal),
         Self::GPT_OSS,
-        Self(&foreign::Foreign),
+        Self(&foreign::Other),
         Self(&plain::Typed),
         Self::DENSE,
     ];
@@ -132,7 +133,7 @@ impl Layout {
 /// Detects the layout, and groups the stored tensors into logical ones, in order of their names.
 pub(super) fn assemble(
     evidence: &Evidence<'_>,
-    stored: BTreeMap<String, Stored>,
+    stored: BTreeMap<Arc<str>, Stored>,
 ) -> Result<(Layout, Vec<TensorInfo>)> {
     let mut pool = Pool::new(stored);
     let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);

@@ -19,7 +19,7 @@ pub(crate) enum Naming {
     Gguf,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TextFile {
     pub name: &'static str,
     pub text: String,

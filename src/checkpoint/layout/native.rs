@@ -114,7 +114,7 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let blocks = Blocks { format, axis, elements, packing: Packing::Blocks, scales, factors: None };
     let factors = factor.map(|_| pool.require(name, FACTORS)).transpose()?.zip(factor);
     let storage = Storage::Blocks(Box::new(blocks));
-    pool.add_blocks(TensorInfo { name: name.into(), shape: entry.shape, storage }, factors)
+    pool.add_blocks(TensorInfo { name: name.into(), shape: entry.shape.into(), storage }, factors)
 }
 
 impl Writable for Native {
@@ -135,14 +135,14 @@ impl Writable for Native {
         let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
         let (format, axis, count, role) = match item.content {
-            Content::Plain(dtype) => return Ok(Part::new(name, dtype, &*item.shape).into()),
+            Content::Plain(dtype) => return Ok(Part::new(name.clone(), dtype, &*item.shape).into()),
             Content::Blocks { format, axis, factor_count, factor_role } => {
                 (format, axis, factor_count, factor_role)
             }
         };
         let entry = Entry {
             format,
-            shape: item.shape.clone(),
+            shape: item.shape.to_vec(),
             axis,
             factor: (!format.0.is_mx()).then_some(role),
         };

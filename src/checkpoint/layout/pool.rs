@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
+use std::sync::Arc;
 
 use super::spelling::{ScaleOrder, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
@@ -24,12 +25,12 @@ const ACTIVATION_SCALES: [&str; 6] = [
 const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
 pub(crate) struct Pool {
-    ungrouped: BTreeMap<String, Stored>,
+    ungrouped: BTreeMap<Arc<str>, Stored>,
     grouped: Vec<TensorInfo>,
 }
 
 impl Pool {
-    pub fn new(ungrouped: BTreeMap<String, Stored>) -> Self {
+    pub fn new(ungrouped: BTreeMap<Arc<str>, Stored>) -> Self {
         Self { ungrouped, grouped: Vec::new() }
     }
 
@@ -48,15 +49,15 @@ impl Pool {
 
     pub fn starting_with<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a str> {
         let from = self.ungrouped.range::<str, _>((Bound::Included(stem), Bound::Unbounded));
-        from.map(|(name, _)| name.as_str()).take_while(move |name| name.starts_with(stem))
+        from.map(|(name, _)| &**name).take_while(move |name| name.starts_with(stem))
     }
 
     pub fn get(&self, stem: &str, suffix: &str) -> Option<&Stored> {
-        self.ungrouped.get(&format!("{stem}{suffix}"))
+        self.ungrouped.get(&*[stem, suffix].concat())
     }
 
     pub fn take(&mut self, stem: &str, suffix: &str) -> Option<Stored> {
-        self.ungrouped.remove(&format!("{stem}{suffix}"))
+        self.ungrouped.remove(&*[stem, suffix].concat())
     }
 
     pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
@@ -145,7 +146,7 @@ impl Pool {
                 continue;
             }
             let needed = [outer, &[rows.div_ceil(tile.0), columns.div_ceil(tile.1)]].concat();
-            if found.shape != needed {
+            if *found.shape != needed {
                 let (tile, found) = ([tile.0, tile.1], &found.shape);
                 let misfit = error!(
                     InvalidFile,

@@ -121,7 +121,7 @@ impl Spelling {
         };
         let scales = match order {
             ScaleOrder::Rows => {
-                (scales.part.shape == scale_shape).then(|| Scales::Rows(scales.clone()))?
+                (*scales.part.shape == scale_shape).then(|| Scales::Rows(scales.clone()))?
             }
             ScaleOrder::Swizzled => {
                 let [matrices @ .., rows, columns] = &scale_shape[..] else { return None };
@@ -131,10 +131,14 @@ impl Spelling {
         };
         let (mut shape, axis) = (outer.to_vec(), self.axis(outer.len() + 1)?);
         shape.insert(axis, row_len);
-        (element_shape == elements.part.shape && checked_len(&shape).is_some()).then(|| {
+        (element_shape == *elements.part.shape && checked_len(&shape).is_some()).then(|| {
             let blocks =
                 Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
-            TensorInfo { name: name.to_owned(), shape, storage: Storage::Blocks(Box::new(blocks)) }
+            TensorInfo {
+                name: name.into(),
+                shape: shape.into(),
+                storage: Storage::Blocks(Box::new(blocks)),
+            }
         })
     }
 }

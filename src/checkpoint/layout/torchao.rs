@@ -7,7 +7,7 @@ use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::{Arrangement, ScaleOrder, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Format;
 
@@ -88,7 +88,7 @@ impl Entry {
             pool.add(TensorInfo {
                 name: name.into(),
                 shape,
-                storage: Storage::Foreign { scheme, codes, others },
+                storage: Foreign { scheme, codes, others }.into(),
             });
             return Ok(());
         };

@@ -25,7 +25,7 @@ pub enum Activations {
 pub(crate) type IsPacked<'a> = &'a dyn Fn(&View) -> bool;
 
 /// What tells a loader how to read the tensors.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Labels {
     /// Starts as the source's, without its quantization.
     pub config: Config,
@@ -103,7 +103,7 @@ pub(crate) trait Writable {
 
     fn place(&self, _model: &Model<'_>, item: &Item) -> Result<Placement> {
         match item.content {
-            Content::Plain(dtype) => Ok(Part::new(&item.name, dtype, &*item.shape).into()),
+            Content::Plain(dtype) => Ok(Part::new(item.name.clone(), dtype, &*item.shape).into()),
             Content::Blocks { format, axis, .. } => {
                 let spelling = self.spelling(format);
                 let spelling =

@@ -240,8 +240,12 @@ impl Checkpoint {
     }
 
     /// The name of a tensor's file, if that stands outside the index.
-    pub(crate) fn extra_file_of(&self, tensor: &TensorInfo) -> Option<String> {
-        self.files.extra.iter().find(|path| *path == tensor.path()).map(|path| file_name(path))
+    pub(crate) fn extra_file_of(&self, tensor: &TensorInfo) -> Option<Box<str>> {
+        self.files
+            .extra
+            .iter()
+            .find(|path| *path == tensor.path())
+            .map(|path| file_name(path).into())
     }
 
     /// The folder, if it was opened as one.
@@ -278,7 +282,7 @@ impl Checkpoint {
 
 /// The rows and the shape of a range of the outermost stored axis, or of the whole tensor.
 fn select(info: &TensorInfo, range: Option<Range<usize>>) -> Result<(Range<usize>, Vec<usize>)> {
-    let (rows, mut shape) = (info.geometry().rows(), info.shape.clone());
+    let (rows, mut shape) = (info.geometry().rows(), info.shape.to_vec());
     let Some(range) = range else { return Ok((0..rows, shape)) };
     let axis = usize::from(info.row_axis() == 0);
     let inside = range.start <= range.end && shape.get(axis).is_some_and(|&len| range.end <= len);

@@ -51,7 +51,8 @@ impl TensorInfo {
     }
 
     pub(crate) fn check_decodable(&self) -> Result<()> {
-        let Storage::Foreign { scheme, .. } = &self.storage else { return Ok(()) };
+        let Storage::Foreign(foreign) = &self.storage else { return Ok(()) };
+        let scheme = &foreign.scheme;
         self.blame(Err(error!(
             Unsupported,
             "is quantized as {scheme}, which microscale does not decode; start from the original model"
@@ -79,7 +80,7 @@ impl TensorInfo {
             Storage::Q8_0(stored) => {
                 through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values))
             }
-            Storage::Foreign { .. } => self.check_decodable(),
+            Storage::Foreign(_) => self.check_decodable(),
             Storage::Blocks(blocks) => {
                 let shape = (window.rows.len(), window.columns.len());
                 let mut view =

@@ -1,6 +1,7 @@
 //! A logical tensor, and the stored tensors that make it up.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use ndarray::Axis;
 
@@ -9,8 +10,8 @@ use super::companions::{Affine, Tiles};
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
 use crate::family::{Outline, Values};
-use crate::tensor::Format;
 use crate::tensor::window::{Geometry, Window};
+use crate::tensor::{Format, Shape};
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
 ///
@@ -18,8 +19,8 @@ use crate::tensor::window::{Geometry, Window};
 /// many stored tensors hold its elements, scales and factors.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
-    pub(crate) name: String,
-    pub(crate) shape: Vec<usize>,
+    pub(crate) name: Arc<str>,
+    pub(crate) shape: Shape,
     pub(crate) storage: Storage,
 }
 
@@ -31,12 +32,21 @@ pub(crate) enum Storage {
     Tiles(Box<Tiles>),
     Affine(Box<Affine>),
     Q8_0(Stored),
-    /// Quantized by a scheme that is listed but not decoded.
-    Foreign {
-        scheme: String,
-        codes: Stored,
-        others: Vec<Stored>,
-    },
+    Foreign(Box<Foreign>),
+}
+
+/// Quantized by a scheme that is listed but not decoded.
+#[derive(Clone, Debug)]
+pub(crate) struct Foreign {
+    pub scheme: String,
+    pub codes: Stored,
+    pub others: Vec<Stored>,
+}
+
+impl From<Foreign> for Storage {
+    fn from(foreign: Foreign) -> Self {
+        Self::Foreign(Box::new(foreign))
+    }
 }
 
 impl TensorInfo {
@@ -77,7 +87,7 @@ impl TensorInfo {
             Storage::Blocks(blocks) => blocks.format.to_string(),
             Storage::Tiles(tiles) => format!("fp8 tiles {}x{}", tiles.tile.0, tiles.tile.1),
             Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
-            Storage::Foreign { scheme, .. } => format!("{scheme} (not decoded)"),
+            Storage::Foreign(foreign) => format!("{} (not decoded)", foreign.scheme),
         }
     }
 
@@ -92,7 +102,9 @@ impl TensorInfo {
             Storage::Blocks(blocks) => blocks.parts(),
             Storage::Tiles(tiles) => vec![&tiles.elements, &tiles.scales],
             Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
-            Storage::Foreign { codes, others, .. } => [codes].into_iter().chain(others).collect(),
+            Storage::Foreign(foreign) => {
+                [&foreign.codes].into_iter().chain(&foreign.others).collect()
+            }
         }
     }
 

@@ -60,7 +60,7 @@ impl Checkpoint {
         let outlines: Vec<_> = self.tensors().iter().map(TensorInfo::outline).collect();
         let roles = roles(&outlines, self.config.as_ref());
         let view = |(index, tensor): (usize, &TensorInfo)| {
-            View::new(index, &tensor.name, &tensor.shape, tensor.row_axis(), roles[index])
+            View::new(index, tensor.name.clone(), &tensor.shape, tensor.row_axis(), roles[index])
         };
         self.tensors().iter().enumerate().map(view).collect()
     }

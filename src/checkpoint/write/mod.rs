@@ -1,11 +1,14 @@
 //! Laying an output out, filling it, and making it appear.
 
 mod destination;
+mod index;
+pub(super) mod manifest;
 pub(super) mod output;
 #[cfg(unix)]
 mod privacy;
 mod replacement;
 pub(super) mod save;
+mod shards;
 pub(super) mod slots;
 mod staging;
 pub(super) mod target;

@@ -1,44 +1,37 @@
 //! The plan of an output: every file, and the place of every byte, from headers alone.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
-
-use serde_json::json;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::destination::Destination;
+use super::manifest::Manifest;
 use super::replacement::{Incoming, SideFile};
-use super::slots::{BlockRows, Slot, Slots};
+use super::shards::{Shard, deal};
+use super::slots::Slots;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::discover::json::to_text;
+use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::discover::stem::Stem;
-use crate::checkpoint::layout::{
-    Activations, Container, Content, Item, Labels, Layout, Model, Naming, Placement, Writable,
-};
-use crate::checkpoint::provenance::Provenance;
-use crate::container::{Part, gguf, safetensors};
+use crate::checkpoint::layout::{Activations, Container, Layout, Model, TextFile};
 use crate::error::{Locate, Result, ensure};
-use crate::family::{CONFIG_FILE, Form, View};
+use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
 
 #[derive(Debug)]
-pub(crate) struct OutputFile {
-    pub name: String,
-    /// A header, or all of a text file.
-    pub start: Vec<u8>,
-    pub len: u64,
-}
-
-#[derive(Debug)]
-pub(crate) struct Output {
-    pub(crate) files: Vec<OutputFile>,
-    pub(super) derived: Vec<(Slot, Vec<f32>)>,
+pub(crate) struct Output<'a> {
+    pub manifest: Manifest<'a>,
+    /// Those of each member of the manifest.
+    pub slots: Vec<Slots>,
+    pub(super) destination: Destination,
+    pub(super) shards: Vec<Shard>,
+    /// Its name, if there is one.
+    pub(super) index: Option<String>,
+    pub(super) texts: Vec<TextFile>,
     pub(super) incoming: Incoming,
     /// The source and its weights, which the output is as private as.
+    #[cfg(unix)]
     pub(super) guarded: Vec<PathBuf>,
-    pub destination: Destination,
-    pub warnings: Vec<String>,
 }
 
 /// What an output inherits from the checkpoint that it is made from.
@@ -111,187 +104,57 @@ impl Layout {
     }
 }
 
-impl Output {
-    /// The layout must have [checked](Layout::check_model) the model, and have no objections.
-    /// The slots are those of the items, in their order.
-    pub fn new(
-        target: &Target,
-        layout: Layout,
-        items: &[Item],
-        model: &Model<'_>,
-        origin: &Origin,
-    ) -> Result<(Self, Vec<Slots>)> {
+impl<'a> Output<'a> {
+    pub fn new(target: &Target, manifest: Manifest<'a>, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, &origin.paths)?;
-        let writable = layout.writable()?;
-        let labels = layout.explain(labels(writable, model, items))?;
+        let (shards, slots) = deal(&manifest, target, origin.stem)?;
+        let is_sharded = shards.iter().filter(|shard| shard.is_indexed).count() > 1;
+        let index = is_sharded.then(|| origin.stem.index());
+        let texts = if target.is_file() { Vec::new() } else { texts(&manifest)? };
 
-        let place = |item: &Item| layout.explain(writable.place(model, item).in_tensor(&item.name));
-        let mut placements = items.iter().map(place).collect::<Result<Vec<_>>>()?;
-        placements.extend(labels.derived.iter().map(|(part, _)| part.clone().into()));
-        check_names_differ(&placements)?;
+        let mut made: BTreeSet<_> = shards.iter().map(|shard| shard.name.clone()).collect();
+        made.extend(index.iter().cloned().chain(texts.iter().map(|text| text.name.into())));
+        let folder = manifest.model.folder.filter(|_| !target.is_file());
+        let side_file =
+            |path: &PathBuf| Some(SideFile { source: folder?.join(path), relative: path.clone() });
+        let copied = origin.side_files.copied.iter();
+        let copied = copied.filter(|path| !made.contains(&*path.to_string_lossy()));
+        let incoming = Incoming { copied: copied.filter_map(side_file).collect(), made };
 
-        let (mut files, mut slots, mut index) = (Vec::new(), Vec::new(), BTreeMap::new());
-        let shards = shards(target, origin.stem, items, &placements);
-        for Shard { name, members, is_indexed } in &shards {
-            let own = || members.iter().map(|&member| &placements[member]);
-            let parts: Vec<_> = own().flat_map(parts).collect();
-            let blueprint = if writable.container() == Container::Gguf {
-                gguf::blueprint(&parts, &labels.gguf_keys)?
-            } else {
-                let mut metadata = labels.metadata.clone();
-                metadata.extend(own().filter_map(|placement| placement.metadata.clone()));
-                safetensors::blueprint(&parts, &metadata)?
-            };
-            let mut offsets = blueprint.offsets.into_iter();
-            let mut slot = |part: &Part| {
-                let offset = offsets.next().expect("one for each part");
-                Slot { file: files.len(), offset, bytes: part.bytes(), dtype: part.dtype }
-            };
-            slots.extend(members.iter().zip(own()).map(|(&member, placement)| {
-                (
-                    member,
-                    Slots {
-                        elements: slot(&placement.elements),
-                        scales: placement.scales.as_ref().map(&mut slot),
-                        factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
-                        blocks: items.get(member).and_then(block_rows),
-                    },
-                )
-            }));
-            index.extend(
-                parts.iter().filter(|_| *is_indexed).map(|part| (&part.name, (name, part.bytes()))),
-            );
-            files.push(OutputFile {
-                name: name.clone(),
-                start: blueprint.header,
-                len: blueprint.len,
-            });
-        }
-
-        let mut add_text = |name: &str, text: String| {
-            files.push(OutputFile {
-                name: name.into(),
-                len: text.len() as u64,
-                start: text.into_bytes(),
-            });
-        };
-        if shards.iter().filter(|shard| shard.is_indexed).count() > 1 {
-            let total: u64 = index.values().map(|(_, bytes)| bytes).sum();
-            let map: BTreeMap<_, _> =
-                index.iter().map(|(tensor, (file, _))| (tensor, file)).collect();
-            add_text(
-                &origin.stem.index(),
-                format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map})),
-            );
-        }
-        if model.config.is_some() && !target.is_file() {
-            add_text(CONFIG_FILE, to_text(labels.config.as_json()));
-            model.files.iter().for_each(|file| add_text(file.name, file.text.clone()));
-        }
-
-        slots.sort_unstable_by_key(|(member, _)| *member);
-        let mut slots: Vec<_> = slots.into_iter().map(|(_, slots)| slots).collect();
-        let derived = slots.split_off(items.len()).into_iter().zip(labels.derived);
-        let derived = derived.map(|(slots, (_, values))| (slots.elements, values)).collect();
-        let incoming = Incoming::new(&files, origin, model.folder.filter(|_| !target.is_file()));
         // What a killed run has left may be half replaced, and is judged once it is mended.
         if !destination.staging_folder().exists() {
             destination.replaced_by(&incoming).in_file(target.path())?;
         }
-        let guarded = origin.guarded.clone();
-        let output =
-            Self { files, derived, incoming, guarded, destination, warnings: labels.warnings };
-        Ok((output, slots))
+        Ok(Self {
+            manifest,
+            slots,
+            destination,
+            shards,
+            index,
+            texts,
+            incoming,
+            #[cfg(unix)]
+            guarded: origin.guarded.clone(),
+        })
     }
 
     /// The size of the files that hold tensors.
     pub fn weight_bytes(&self) -> u64 {
-        self.files
-            .iter()
-            .filter(|file| file.name.ends_with(".safetensors"))
-            .map(|file| file.len)
-            .sum()
+        self.shards.iter().map(|shard| shard.len).sum()
     }
 }
 
-impl Incoming {
-    /// Side files are copied from `folder`, if there is one.
-    fn new(files: &[OutputFile], origin: &Origin, folder: Option<&Path>) -> Self {
-        let made: BTreeSet<_> = files.iter().map(|file| file.name.clone()).collect();
-        let is_copied = |path: &&PathBuf| !made.contains(&*path.to_string_lossy());
-        let side_file =
-            |path: &PathBuf| Some(SideFile { source: folder?.join(path), relative: path.clone() });
-        let copied =
-            origin.side_files.copied.iter().filter(is_copied).filter_map(side_file).collect();
-        Self { made, copied }
+/// The config, and what was made beside it.
+fn texts(manifest: &Manifest<'_>) -> Result<Vec<TextFile>> {
+    if manifest.model.config.is_none() {
+        return Ok(Vec::new());
     }
-}
-
-fn labels(layout: &dyn Writable, model: &Model<'_>, items: &[Item]) -> Result<Labels> {
-    let source = model.config.clone().unwrap_or_default();
-    let mut labels =
-        Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
-    labels.config.remove_quantization();
-    labels
-        .metadata
-        .insert("format".into(), if model.naming == Naming::Mlx { "mlx" } else { "pt" }.into());
-    layout.label(model, items, &mut labels)?;
-
-    let blocks = Item::blocks(items, model.published_form());
-    let first_form = model.first_form.filter(|&form| blocks.iter().any(|block| block.form != form));
-    Provenance::new(&source, &labels.config, first_form.map(Form::to_text))
-        .store(&mut labels.metadata);
-    Ok(labels)
-}
-
-fn block_rows(item: &Item) -> Option<BlockRows> {
-    let Content::Blocks { format, axis, .. } = item.content else { return None };
-    Some(BlockRows { format, row_len: item.shape[axis] })
-}
-
-fn check_names_differ(placements: &[Placement]) -> Result<()> {
-    let mut names = HashSet::new();
-    for Part { name, .. } in placements.iter().flat_map(parts) {
-        ensure!(names.insert(name), InvalidArgument, "two tensors would be stored as `{name}`");
-    }
-    Ok(())
-}
-
-fn parts(placement: &Placement) -> impl Iterator<Item = &Part> {
-    let factors = placement.factors.iter().map(|(part, _)| part);
-    [&placement.elements].into_iter().chain(&placement.scales).chain(factors)
-}
-
-struct Shard {
-    name: String,
-    /// Indices of placements.
-    members: Vec<usize>,
-    is_indexed: bool,
-}
-
-/// Fills files in order. The parts of one tensor always share a file.
-fn shards(target: &Target, stem: Stem, items: &[Item], placements: &[Placement]) -> Vec<Shard> {
-    let (mut main, mut extra, mut filled) = (vec![Vec::new()], BTreeMap::<_, Vec<_>>::new(), 0);
-    for (index, placement) in placements.iter().enumerate() {
-        let extra_file = items.get(index).and_then(|item| item.extra_file.as_ref());
-        if let Some(name) = extra_file.filter(|_| !target.is_file()) {
-            extra.entry(name.clone()).or_default().push(index);
-            continue;
-        }
-        let bytes: u64 = parts(placement).map(Part::bytes).sum();
-        if filled > 0 && filled + bytes > target.max_shard_size && !target.is_file() {
-            main.push(Vec::new());
-            filled = 0;
-        }
-        filled += bytes;
-        main.last_mut().expect("starts with one").push(index);
-    }
-    let count = main.len();
-    let main = main.into_iter().zip(1..).map(|(members, number)| Shard {
-        name: stem.shard(number, count),
-        members,
-        is_indexed: true,
-    });
-    main.chain(extra.into_iter().map(|(name, members)| Shard { name, members, is_indexed: false }))
-        .collect()
+    let config = TextFile { name: CONFIG_FILE, text: to_text(manifest.labels.config.as_json()) };
+    ensure!(
+        config.text.len() as u64 <= MAX_CONFIG,
+        Unsupported,
+        "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
+        config.text.len()
+    );
+    Ok([config].into_iter().chain(manifest.model.files.iter().cloned()).collect())
 }

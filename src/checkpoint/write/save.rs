@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayBase, ArrayRef, ArrayViewD, Data, Dimension};
 
+use super::manifest::Manifest;
 use super::output::{Origin, Output};
 use super::slots::Slots;
 use super::target::Target;
@@ -116,8 +117,8 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     let item = |(name, tensor): &(String, TensorRef<'_>)| {
         let (shape, content) = tensor.0.describe();
         Item {
-            name: name.clone(),
-            shape: shape.to_vec(),
+            name: name.as_str().into(),
+            shape: shape.into(),
             role: Role::Parameter,
             content,
             has_bias: false,
@@ -126,10 +127,10 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     };
     let items: Vec<_> = tensors.iter().map(item).collect();
     layout.check_model(target, &Model::default(), &[])?;
-    let (output, slots) =
-        Output::new(target, layout, &items, &Model::default(), &Origin::default())?;
+    let manifest = Manifest::new(layout, Model::default(), items)?;
+    let output = Output::new(target, manifest, &Origin::default())?;
     let writer = Writer::new(&output)?;
-    for ((name, tensor), slots) in tensors.iter().zip(&slots) {
+    for ((name, tensor), slots) in tensors.iter().zip(&output.slots) {
         tensor.0.write(&writer, slots).in_tensor(name)?;
     }
     writer.complete(&Monitor::silent())?;

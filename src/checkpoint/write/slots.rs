@@ -2,21 +2,21 @@
 
 use crate::checkpoint::layout::gguf::packing;
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::container::Dtype;
+use crate::container::{Dtype, Scalar};
 use crate::tensor::Format;
 
 /// The place of one stored tensor.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
-    pub file: usize,
+    pub file: u32,
     pub offset: u64,
     pub bytes: u64,
-    pub dtype: Dtype,
 }
 
 /// The places of an item's parts.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Slots {
+    pub(super) dtype: Dtype,
     pub(super) elements: Slot,
     /// Blocks that have none keep their scales among their elements.
     pub(super) scales: Option<Slot>,
@@ -31,6 +31,15 @@ pub(super) struct BlockRows {
 }
 
 impl Slots {
+    /// Room for nothing.
+    pub(super) const UNPLACED: Self = Self {
+        dtype: Dtype::Scalar(Scalar::U8),
+        elements: Slot { file: 0, offset: 0, bytes: 0 },
+        scales: None,
+        factors: None,
+        blocks: None,
+    };
+
     pub fn format(&self) -> Option<Format> {
         self.blocks.map(|blocks| blocks.format)
     }
@@ -44,7 +53,7 @@ impl Slots {
 
     /// The type that the elements are stored in.
     pub fn dtype(&self) -> Dtype {
-        self.elements.dtype
+        self.dtype
     }
 
     /// The size of all parts.

@@ -1,11 +1,12 @@
 //! Filling a planned output, from any thread and in any order.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::index::IndexWriter;
 use super::output::Output;
 #[cfg(unix)]
 use super::privacy::Privacy;
@@ -13,6 +14,7 @@ use super::replacement::SideFile;
 use super::slots::{BlockRows, Slot, Slots};
 use super::staging::Staging;
 use crate::block::TensorFactor;
+use crate::checkpoint::layout::TextFile;
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
@@ -29,7 +31,7 @@ const FLUSH_BYTES: u64 = 64 << 20;
 
 /// Dropping it before [`commit`](Self::commit) leaves no trace.
 pub(crate) struct Writer<'a> {
-    output: &'a Output,
+    output: &'a Output<'a>,
     staging: Staging<'a>,
     written: AtomicU64,
     handles: Handles,
@@ -38,7 +40,7 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(output: &'a Output) -> Result<Self> {
+    pub fn new(output: &'a Output<'a>) -> Result<Self> {
         let stage = || {
             let staging = Staging::new(&output.destination)?;
             output.destination.replaced_by(&output.incoming)?;
@@ -50,16 +52,11 @@ impl<'a> Writer<'a> {
             staging,
             written: AtomicU64::new(0),
             handles: Handles::default(),
-            files: output.files.iter().map(|_| Handle::default()).collect(),
+            files: output.shards.iter().map(|_| Handle::default()).collect(),
         };
-        for file in &output.files {
-            let create = || {
-                File::create_new(writer.staging.new_folder().join(&file.name))?.set_len(file.len)
-            };
-            create().in_file(output.destination.path())?;
-        }
-        for (slot, values) in &output.derived {
-            writer.write(*slot, 0, bytemuck::cast_slice(values))?;
+        for shard in &output.shards {
+            let file = File::create_new(writer.staging.new_folder().join(&shard.name));
+            file.and_then(|file| file.set_len(shard.len)).in_file(output.destination.path())?;
         }
         Ok(writer)
     }
@@ -141,7 +138,7 @@ impl<'a> Writer<'a> {
     }
 
     fn open(&self, file: usize) -> Result<Arc<File>> {
-        let path = || self.staging.new_folder().join(&self.output.files[file].name);
+        let path = || self.staging.new_folder().join(&self.output.shards[file].name);
         self.handles.get(&self.files[file], || Ok(File::options().write(true).open(path())?))
     }
 
@@ -149,7 +146,7 @@ impl<'a> Writer<'a> {
         let (start, len) = (start as u64, bytes.len() as u64);
         assert!(start + len <= slot.bytes, "a tensor would overwrite its neighbour");
         let write = || {
-            let file = self.open(slot.file)?;
+            let file = self.open(slot.file as usize)?;
             write_at(&file, slot.offset + start, bytes)?;
             let before = self.written.fetch_add(len, Ordering::Relaxed);
             if before / FLUSH_BYTES != (before + len) / FLUSH_BYTES {
@@ -167,26 +164,52 @@ impl<'a> Writer<'a> {
             let source = File::open(from).in_file(from)?;
             copy(source, &self.staging.new_folder().join(to), monitor).in_file(&path.join(to))?;
         }
-        // Headers come last, so that not even a hidden file looks whole before it is.
-        for (index, planned) in self.output.files.iter().enumerate() {
-            monitor.advance(0)?;
-            let complete = |file: Arc<File>| {
-                Ok(write_at(&file, 0, &planned.start).and_then(|()| file.sync_all())?)
-            };
-            self.open(index).and_then(complete).in_file(path)?;
-        }
+        self.write_own_files(monitor).in_file(path)?;
         monitor.advance(0)
+    }
+
+    /// Headers come last, so that not even a hidden file looks whole before it is.
+    fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
+        let Output { manifest, slots, shards, texts, index, .. } = self.output;
+        let folder = self.staging.new_folder();
+        for TextFile { name, text } in texts {
+            let mut file = File::create(folder.join(name))?;
+            file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
+        }
+        for (slots, (_, values)) in
+            slots[manifest.items.len()..].iter().zip(&manifest.labels.derived)
+        {
+            self.write_bytes(slots, 0, bytemuck::cast_slice(values))?;
+        }
+
+        let indexed =
+            shards.iter().filter(|shard| shard.is_indexed).flat_map(|shard| &shard.members);
+        let total_size = indexed.map(|&member| slots[member].bytes()).sum();
+        let index = index.as_ref().map(|name| IndexWriter::new(&folder.join(name), total_size));
+        let mut index = index.transpose()?;
+        for (number, shard) in shards.iter().enumerate() {
+            monitor.advance(0)?;
+            let placements = shard.members.iter().map(|&member| manifest.place(member));
+            let placements = placements.collect::<Result<Vec<_>>>()?;
+            if let Some(index) = index.as_mut().filter(|_| shard.is_indexed) {
+                index.add(&shard.name, &placements)?;
+            }
+            let file = self.open(number)?;
+            write_at(&file, 0, &manifest.blueprint(&placements)?.header)?;
+            file.sync_all()?;
+        }
+        Ok(index.map_or(Ok(()), IndexWriter::finish)?)
     }
 
     /// Makes the output appear.
     pub fn commit(self) -> Result<()> {
-        let Output { destination, incoming, files, .. } = self.output;
+        let Output { destination, incoming, shards, .. } = self.output;
         let commit = || {
             let replaced = destination.replaced_by(incoming)?;
             #[cfg(unix)]
             self.restrict()?;
             match destination.target.is_file() {
-                true => self.staging.commit_file(&files[0].name),
+                true => self.staging.commit_file(&shards[0].name),
                 false => self.staging.commit_folder(replaced),
             }
         };
@@ -209,10 +232,10 @@ impl<'a> Writer<'a> {
 }
 
 /// Copies contents only, so that a read-only source gives an ordinary file.
-fn copy(mut source: File, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
+fn copy(source: File, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
     to.parent().map(fs::create_dir_all).transpose()?;
     let mut file = File::create_new(to)?;
-    while io::copy(&mut source.by_ref().take(FLUSH_BYTES), &mut file)? > 0 {
+    while io::copy(&mut (&source).take(FLUSH_BYTES), &mut file)? > 0 {
         file.sync_data()?;
         monitor.advance(0)?;
     }

@@ -217,6 +217,12 @@ pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blu
         offsets.push(end);
         end = (end + part.bytes()).next_multiple_of(DEFAULT_ALIGNMENT);
     }
+    ensure!(
+        header.0.len() as u64 <= MAX_HEADER,
+        Unsupported,
+        "the header would take {} bytes, and the limit is {MAX_HEADER}",
+        header.0.len()
+    );
     let data_start = (header.0.len() as u64).next_multiple_of(DEFAULT_ALIGNMENT);
     offsets.iter_mut().for_each(|offset| *offset += data_start);
     Ok(Blueprint { header: header.0, offsets, len: data_start + end })

@@ -1,6 +1,7 @@
 //! From one form of experts to another, by way of one stack for each projection.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use super::block::Block;
 use super::form::{Form, Gate};
@@ -46,7 +47,7 @@ struct Taker<'a> {
     config: &'a Config,
     views: &'a [View],
     by_name: HashMap<&'a str, &'a View>,
-    taken: HashSet<String>,
+    taken: HashSet<Arc<str>>,
 }
 
 impl Taker<'_> {

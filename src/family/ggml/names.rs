@@ -83,8 +83,8 @@ pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>
         let unknown =
             || error!(Unsupported, "llama.cpp's {} has no place for it", ggml.architecture);
         let place =
-            places.get(&view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
-        Ok(to_ggml(&model, place, view).named(&place.ggml_name))
+            places.get(&*view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
+        Ok(to_ggml(&model, place, view).named(&*place.ggml_name))
     };
     views.into_iter().map(rename).collect()
 }
@@ -99,7 +99,7 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     let rename = |view: View| {
         let unknown =
             || error!(Unsupported, "transformers' {} has no place for it", model.decoder.class);
-        let place = places.get(&view.name).ok_or_else(unknown).in_tensor(&view.name)?;
+        let place = places.get(&*view.name).ok_or_else(unknown).in_tensor(&view.name)?;
         Ok(from_ggml(&model, place, view))
     };
     let views = views.into_iter().map(rename).collect::<Result<Vec<_>>>()?;
@@ -113,7 +113,7 @@ fn check_tensors(model: &Architecture, views: &[View]) -> Result<()> {
 }
 
 fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {
-    let find = |module: &Module| views.iter().position(|view| view.name == module.name);
+    let find = |module: &Module| views.iter().position(|view| *view.name == *module.name);
     match (model.decoder.ggml.head, find(&HEAD), find(&EMBEDDING)) {
         (Head::Always, None, Some(embedding)) => {
             let mut head = views[embedding].clone().named(HEAD.name);
@@ -154,17 +154,17 @@ fn to_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
 fn from_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
     view.offset -= norm_offset(model, place);
     let needed = model.shape(place.module);
-    if place.module.shape[0] == Len::One && view.shape == needed[1..] {
+    if place.module.shape[0] == Len::One && *view.shape == needed[1..] {
         view = view.in_shape(needed, 1);
-    } else if is_rotated(model, place) && view.shape == needed[..2 - usize::from(place.is_bias)] {
+    } else if is_rotated(model, place) && *view.shape == needed[..2 - usize::from(place.is_bias)] {
         view = regrouped(view, 1, model.head_len / 2);
     }
-    view.named(&place.name)
+    view.named(&*place.name)
 }
 
 /// Deals the outputs of a weight or a bias into two hands, and merges those in other turns.
 fn regrouped(view: View, dealt: usize, merged: usize) -> View {
     let rows = view.along(1).expect("a bias is whole, and a weight has these rows already");
     let hands = [0, 1].map(|hand| rows.dealt(hand, 2, dealt));
-    View::merged(&hands, merged).in_shape(rows.shape, 1)
+    View::merged(&hands, merged).in_shape(rows.shape.to_vec(), 1)
 }

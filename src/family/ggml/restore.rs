@@ -79,7 +79,7 @@ fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'st
 
 fn add_what_tensors_tell(config: &mut Config, views: &[View]) {
     let shape =
-        |name: &str| views.iter().find(|view| view.name == name).map(|view| &view.shape[..]);
+        |name: &str| views.iter().find(|view| *view.name == *name).map(|view| &view.shape[..]);
     if let Some([tokens, _]) = shape("token_embd.weight") {
         config.set("vocab_size", (*tokens).into());
     }

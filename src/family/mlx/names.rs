@@ -61,7 +61,7 @@ pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -
         return false;
     }
     let Some(mlx) = described(config) else { return !views.iter().all(is_plain) };
-    let is_renamed = |view: &View| restored_name(&mlx, &view.name) != view.name;
+    let is_renamed = |view: &View| restored_name(&mlx, &view.name) != *view.name;
     let is_split =
         |view: &View| splits_shared_mlp(&mlx, config) && view.name.contains(SHARED_HALVES[0]);
     blocks.iter().any(|block| block.form == mlx.experts)
@@ -169,7 +169,7 @@ fn join_shared_mlp(views: Vec<View>) -> Result<Vec<View>> {
             return Ok(view.named(name));
         }
         let name = view.name.replace(gate_module, up_module);
-        let up = ups.iter().find(|up| up.name == name && up.geometry() == view.geometry());
+        let up = ups.iter().find(|up| *up.name == name && up.geometry() == view.geometry());
         ensure!(
             up.is_some() && view.len() > 0,
             Shape,

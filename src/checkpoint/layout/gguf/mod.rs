@@ -12,7 +12,7 @@ use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::writable::Writable;
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::read::tensor_info::{Foreign, Storage, TensorInfo};
 use crate::container::{Dtype, GgmlType, Part};
 use crate::error::Result;
 use crate::tensor::Format;
@@ -58,11 +58,10 @@ impl Description for Gguf {
                     }))
                 }
                 None if dtype == Dtype::from(GgmlType::Q8_0) => Storage::Q8_0(elements),
-                None => Storage::Foreign {
-                    scheme: format!("ggml {dtype}"),
-                    codes: elements,
-                    others: Vec::new(),
-                },
+                None => {
+                    Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() }
+                        .into()
+                }
             });
             pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))?;
         }

@@ -1,0 +1,80 @@
+//! All that an output holds, from which the header of any of its files can be made.
+
+use super::slots::BlockRows;
+use crate::checkpoint::layout::{
+    Container, Content, Item, Labels, Layout, Model, Naming, Placement,
+};
+use crate::checkpoint::provenance::Provenance;
+use crate::container::{Blueprint, gguf, safetensors};
+use crate::error::{Locate, Result};
+use crate::family::Form;
+
+/// Its members are the items, and then the tensors that the layout derives.
+#[derive(Debug)]
+pub(crate) struct Manifest<'a> {
+    pub layout: Layout,
+    pub model: Model<'a>,
+    pub items: Vec<Item>,
+    pub labels: Labels,
+}
+
+impl<'a> Manifest<'a> {
+    /// The layout must have [checked](Layout::check_model) the model, and have no objections.
+    pub fn new(layout: Layout, model: Model<'a>, items: Vec<Item>) -> Result<Self> {
+        let source = model.config.clone().unwrap_or_default();
+        let mut labels = Labels {
+            config: source.clone(),
+            metadata: model.metadata.clone(),
+            ..Labels::default()
+        };
+        labels.config.remove_quantization();
+        let writer = if model.naming == Naming::Mlx { "mlx" } else { "pt" };
+        labels.metadata.insert("format".into(), writer.into());
+        layout.explain(layout.writable()?.label(&model, &items, &mut labels))?;
+
+        let is_changed = |&form: &Form| {
+            Item::blocks(&items, model.published_form()).iter().any(|block| block.form != form)
+        };
+        let first_form = model.first_form.filter(is_changed).map(Form::to_text);
+        Provenance::new(&source, &labels.config, first_form).store(&mut labels.metadata);
+        Ok(Self { layout, model, items, labels })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.items.len() + self.labels.derived.len()
+    }
+
+    pub(super) fn place(&self, member: usize) -> Result<Placement> {
+        let Some(item) = self.items.get(member) else {
+            return Ok(self.labels.derived[member - self.items.len()].0.clone().into());
+        };
+        self.layout.explain(self.layout.writable()?.place(&self.model, item).in_tensor(&item.name))
+    }
+
+    /// A file that holds these members.
+    pub(super) fn blueprint(&self, placements: &[Placement]) -> Result<Blueprint> {
+        let parts: Vec<_> = placements.iter().flat_map(Placement::parts).collect();
+        if self.layout.writable()?.container() == Container::Gguf {
+            return gguf::blueprint(&parts, &self.labels.gguf_keys);
+        }
+        let mut metadata = self.labels.metadata.clone();
+        metadata.extend(placements.iter().filter_map(|placement| placement.metadata.clone()));
+        safetensors::blueprint(&parts, &metadata)
+    }
+
+    pub(super) fn count_stored_as(&self, name: &str) -> usize {
+        let count = |own: Placement| own.parts().filter(|part| *part.name == *name).count();
+        (0..self.len()).flat_map(|member| self.place(member)).map(count).sum()
+    }
+
+    /// The name of a member's file, if that stands outside the index.
+    pub(super) fn extra_file(&self, member: usize) -> Option<&str> {
+        self.items.get(member)?.extra_file.as_deref()
+    }
+
+    pub(super) fn block_rows(&self, member: usize) -> Option<BlockRows> {
+        let item = self.items.get(member)?;
+        let Content::Blocks { format, axis, .. } = item.content else { return None };
+        Some(BlockRows { format, row_len: item.shape[axis] })
+    }
+}

@@ -1,0 +1,171 @@
+//! Dealing tensors out to files, and giving each its place in one.
+//!
+//! A model may have a million stored tensors, so only one file's are spelled out at a time.
+
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+
+use super::manifest::Manifest;
+use super::slots::{Slot, Slots};
+use super::target::Target;
+use crate::checkpoint::discover::index::MAX_INDEX;
+use crate::checkpoint::discover::stem::Stem;
+use crate::checkpoint::layout::Placement;
+use crate::container::{MAX_HEADER, MAX_TENSORS, Part};
+use crate::error::{Result, ensure};
+
+/// About what a header says of a tensor beside its name.
+const ENTRY_BYTES: u64 = 72;
+/// The quotes, indentation and punctuation of a line of the index.
+const INDEX_LINE_BYTES: usize = 12;
+
+/// A file that holds tensors.
+#[derive(Debug)]
+pub(super) struct Shard {
+    pub name: String,
+    pub len: u64,
+    /// Indices in the manifest.
+    pub members: Vec<usize>,
+    pub is_indexed: bool,
+}
+
+/// The files, and the slots of each member of the manifest.
+pub(super) fn deal(
+    manifest: &Manifest<'_>,
+    target: &Target,
+    stem: Stem,
+) -> Result<(Vec<Shard>, Vec<Slots>)> {
+    let mut dealer = Dealer {
+        manifest,
+        shards: Vec::new(),
+        slots: vec![Slots::UNPLACED; manifest.len()],
+        names: Names::default(),
+    };
+    let mut extra = BTreeMap::<_, Hand>::new();
+    let mut hand = Hand::default();
+    for member in 0..manifest.len() {
+        let placement = manifest.place(member)?;
+        if let Some(name) = manifest.extra_file(member).filter(|_| !target.is_file()) {
+            extra.entry(name).or_default().add(member, placement);
+            continue;
+        }
+        if !target.is_file() && !hand.has_room_for(&placement, target.max_shard_size) {
+            dealer.lay_out(std::mem::take(&mut hand), None)?;
+        }
+        hand.add(member, placement);
+    }
+    dealer.lay_out(hand, None)?;
+    let count = dealer.shards.len();
+    for (shard, number) in dealer.shards.iter_mut().zip(1..) {
+        shard.name = stem.shard(number, count);
+    }
+    if count > 1 {
+        dealer.names.check_fit_an_index(&stem.shard(count, count))?;
+    }
+    extra.into_iter().try_for_each(|(name, hand)| dealer.lay_out(hand, Some(name)))?;
+    Ok((dealer.shards, dealer.slots))
+}
+
+/// What one file has been dealt. The parts of one tensor always share a file.
+#[derive(Default)]
+struct Hand {
+    members: Vec<usize>,
+    placements: Vec<Placement>,
+    bytes: u64,
+    header_bytes: u64,
+}
+
+impl Hand {
+    /// Half of the header's limit is left for what the estimate misses.
+    fn has_room_for(&self, placement: &Placement, max_bytes: u64) -> bool {
+        (self.bytes == 0 || self.bytes + placement.bytes() <= max_bytes)
+            && self.header_bytes <= MAX_HEADER / 2
+    }
+
+    fn add(&mut self, member: usize, placement: Placement) {
+        let texts = placement.metadata.iter().flat_map(|(key, text)| [key.len(), text.len()]);
+        let texts = texts.chain(placement.parts().map(|part| part.name.len()));
+        self.header_bytes += texts.map(|len| len as u64 + ENTRY_BYTES).sum::<u64>();
+        self.bytes += placement.bytes();
+        self.members.push(member);
+        self.placements.push(placement);
+    }
+}
+
+struct Dealer<'a, 'm> {
+    manifest: &'a Manifest<'m>,
+    shards: Vec<Shard>,
+    slots: Vec<Slots>,
+    names: Names,
+}
+
+impl Dealer<'_, '_> {
+    /// A file that has no name of its own is one of the index's.
+    fn lay_out(&mut self, hand: Hand, name: Option<&str>) -> Result<()> {
+        for part in hand.placements.iter().flat_map(Placement::parts) {
+            self.names.add(&part.name, self.manifest)?;
+        }
+        let blueprint = self.manifest.blueprint(&hand.placements)?;
+        let (file, mut offsets) = (self.shards.len() as u32, blueprint.offsets.into_iter());
+        let mut slot = |part: &Part| Slot {
+            file,
+            offset: offsets.next().expect("one for each part"),
+            bytes: part.bytes(),
+        };
+        for (&member, placement) in hand.members.iter().zip(&hand.placements) {
+            self.slots[member] = Slots {
+                dtype: placement.elements.dtype,
+                elements: slot(&placement.elements),
+                scales: placement.scales.as_ref().map(&mut slot),
+                factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
+                blocks: self.manifest.block_rows(member),
+            };
+        }
+        self.shards.push(Shard {
+            name: name.unwrap_or_default().into(),
+            len: blueprint.len,
+            members: hand.members,
+            is_indexed: name.is_none(),
+        });
+        Ok(())
+    }
+}
+
+/// As much of the stored names as it takes to establish that the output can be read again.
+#[derive(Default)]
+struct Names {
+    hasher: RandomState,
+    hashes: HashSet<u64>,
+    /// At least their size in JSON.
+    bytes: usize,
+}
+
+impl Names {
+    fn add(&mut self, name: &str, manifest: &Manifest<'_>) -> Result<()> {
+        let is_new = self.hashes.insert(self.hasher.hash_one(name));
+        ensure!(
+            is_new || manifest.count_stored_as(name) == 1,
+            InvalidArgument,
+            "two tensors would be stored as `{name}`"
+        );
+        ensure!(
+            self.hashes.len() <= MAX_TENSORS,
+            Unsupported,
+            "the output would exceed the limit of {MAX_TENSORS} tensors"
+        );
+        let escaped = name.bytes().filter(|byte| matches!(byte, ..b' ' | b'"' | b'\\'));
+        self.bytes += name.len() + 5 * escaped.count();
+        Ok(())
+    }
+
+    fn check_fit_an_index(&self, shard: &str) -> Result<()> {
+        // Two more lines make up for the index's own keys.
+        let bytes = self.bytes + (self.hashes.len() + 2) * (shard.len() + INDEX_LINE_BYTES);
+        ensure!(
+            bytes as u64 <= MAX_INDEX,
+            Unsupported,
+            "the output's index would take {bytes} bytes, and the limit is {MAX_INDEX}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,121 @@
+//! A run of whole groups, which depends on no other and is written on the current pool.
+
+use super::jobs::in_order;
+use super::plan::Plan;
+use super::scratch::Scratch;
+use super::step::Step;
+use super::tally::Tally;
+use super::task::{Action, Task, groups};
+use crate::block::{Encoder, TensorFactor};
+use crate::checkpoint::Writer;
+use crate::error::Result;
+use crate::progress::Monitor;
+
+/// Enough values to keep many threads busy, and few enough to be cached when they are read twice.
+pub(super) const PART_LEN: u64 = 1 << 28;
+/// The least that a task counts for, which bounds the number of tasks in a part.
+const TASK_LEN: usize = 1 << 14;
+
+/// Each ends with the group that brings it to `len` values.
+pub(super) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task]> {
+    std::iter::from_fn(move || {
+        let (mut count, mut filled) = (0, 0);
+        for group in groups(tasks) {
+            count += group.len();
+            filled += group.iter().map(|task| task.view.len().max(TASK_LEN) as u64).sum::<u64>();
+            if filled >= len {
+                break;
+            }
+        }
+        tasks.split_off(..count).filter(|part| !part.is_empty())
+    })
+}
+
+/// A task's share of the progress.
+pub(super) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
+    Step::total_size(plan, task) as u64 * if needs_amax(task) { 2 } else { 1 }
+}
+
+fn needs_amax(task: &Task) -> bool {
+    matches!(task.action, Action::Quantize(quantizer) if quantizer.needs_amax())
+}
+
+pub(super) struct Part<'a, 'm> {
+    pub plan: &'a Plan<'a>,
+    pub writer: &'a Writer<'a>,
+    pub monitor: &'a Monitor<'m>,
+}
+
+/// A task that is yet to be written, with an encoder for each of its factors if it quantizes.
+struct Pending<'a> {
+    task: &'a Task,
+    encoders: Vec<Encoder>,
+}
+
+impl Part<'_, '_> {
+    pub fn run(&self, tasks: &[Task], tally: &mut Tally) -> Result<()> {
+        let groups: Vec<Vec<_>> = groups(tasks)
+            .map(|group| group.iter().filter(|task| tally.is_pending(task)).collect())
+            .collect();
+        let mut pending = Vec::new();
+        for (group, amaxes) in groups.iter().zip(self.measure(&groups)?) {
+            for task in group {
+                let encoders =
+                    self.plan.source.behind(&task.view).blame(self.start(task, &amaxes))?;
+                pending.push(Pending { task, encoders });
+            }
+        }
+
+        let steps = pending.iter().flat_map(|Pending { task, encoders }| {
+            Step::all(self.plan, task).map(move |step| (step, encoders))
+        });
+        let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<Encoder>)| {
+            self.monitor.advance(step.size() as u64)?;
+            step.run(self.writer, encoders, scratch)
+        };
+        in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))
+    }
+
+    /// For each group, the largest magnitude under each of its factors.
+    fn measure(&self, groups: &[Vec<&Task>]) -> Result<Vec<Vec<f32>>> {
+        let mut amaxes = vec![Vec::new(); groups.len()];
+        let mut measured = Vec::new();
+        for (index, group) in groups.iter().enumerate() {
+            for task in group.iter().filter(|task| needs_amax(task)) {
+                let count = amaxes[index].len().max(self.plan.slots(task).factor_count());
+                amaxes[index].resize(count, 0.0_f32);
+                measured.push((index, task));
+            }
+        }
+        let steps = measured
+            .iter()
+            .flat_map(|&(group, task)| Step::all(self.plan, task).map(move |step| (group, step)));
+        let work = |scratch: &mut Scratch, (group, step): (usize, Step<'_>)| {
+            self.monitor.advance(step.size() as u64)?;
+            Ok((group, step.factor_index(), step.amax(scratch)?))
+        };
+        in_order(steps, work, |(group, factor, amax)| {
+            amaxes[group][factor] = amax.max(amaxes[group][factor]);
+        })?;
+        Ok(amaxes)
+    }
+
+    /// Writes a task's factors, and returns the encoders that go with them.
+    fn start(&self, task: &Task, amaxes: &[f32]) -> Result<Vec<Encoder>> {
+        let slots = self.plan.slots(task);
+        match &task.action {
+            Action::Quantize(quantizer) => {
+                let encoder = |index: usize| quantizer.encoder(|| amaxes[index]);
+                let encoders =
+                    (0..slots.factor_count()).map(encoder).collect::<Result<Vec<_>>>()?;
+                let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
+                self.writer.write_factors(slots, &factors.collect::<Vec<_>>())?;
+                Ok(encoders)
+            }
+            Action::Repack(factors) => {
+                self.writer.write_factors(slots, factors).map(|()| Vec::new())
+            }
+            Action::Copy | Action::Decode | Action::DecodeExactly => Ok(Vec::new()),
+        }
+    }
+}
