@@ -40,7 +40,8 @@ impl Recipe {
     }
 
     /// Replaces the rule that was measured best: [`ScaleRule::Even`] for MXFP4,
-    /// [`ScaleRule::Mse`] for the other MX formats, and ModelOpt's formula for NVFP4.
+    /// [`ScaleRule::Mse`] for the other MX formats, and ModelOpt's formula for NVFP4. Beside MX
+    /// formats, NVFP4 keeps its formula unless the rule is `Mse`.
     pub fn scale_rule(mut self, rule: ScaleRule) -> Self {
         self.scale_rule = Some(rule);
         self
@@ -73,7 +74,12 @@ impl Recipe {
 
     fn rule_for(&self, format: Format) -> Option<ScaleRule> {
         let best = if format.element_type().bits() == 4 { ScaleRule::Even } else { ScaleRule::Mse };
-        self.scale_rule.or(format.0.is_mx().then_some(best))
+        if format.0.is_mx() {
+            return Some(self.scale_rule.unwrap_or(best));
+        }
+        // A rule for powers of two is meant for the MX formats, if there are any.
+        let has_mx = self.formats().any(|format| format.0.is_mx());
+        self.scale_rule.filter(|&rule| rule == ScaleRule::Mse || !has_mx)
     }
 
     pub(super) fn quantizer(&self, format: Format) -> Quantizer {

@@ -110,3 +110,19 @@ fn a_bare_file_has_every_float_matrix_quantized() {
     );
     assert_eq!(quantized(&scene.quantize(Format::MXFP4).unwrap()), ["a"]);
 }
+
+#[test]
+fn a_rule_for_powers_of_two_passes_nvfp4_by() {
+    use microscale::ScaleRule::{Floor, Mse};
+
+    let scene = Scene::copy_of(LLAMA);
+    for (rule, of_nvfp4) in [(Floor, None), (Mse, Some(Mse))] {
+        let recipe = Recipe::new(Format::MXFP4).scale_rule(rule).set("*.down_proj", Format::NVFP4);
+        let report = scene.quantize_to(scene.path(&rule.to_string()), recipe).unwrap();
+        for tensor in report.tensors.iter().filter(|tensor| tensor.format.is_some()) {
+            let expected = if tensor.name.contains("down_proj") { of_nvfp4 } else { Some(rule) };
+            assert_eq!(tensor.scale_rule, expected);
+        }
+    }
+    assert_fails(scene.quantize(Recipe::new(Format::NVFP4).scale_rule(Floor)), &["power-of-two"]);
+}
