@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::plan::Plan;
+use super::report::first_and_more;
 use super::step::Loss;
 use super::tally::Tally;
 use super::task::{Action, Task};
@@ -22,13 +23,18 @@ impl Plan<'_> {
         }
         let rescaled = "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor";
         self.summary.warnings.push(rescaled.into());
+        let mut rounded = Vec::new();
         for task in &mut self.tasks {
-            let name = self.source.behind(&task.view).name();
-            if let Action::Quantize(quantizer) = &mut task.action
-                && calibrator.fits(name)
-            {
-                *quantizer = quantizer.without_rule();
+            let Action::Quantize(quantizer) = &mut task.action else { continue };
+            match self.source.behind(&task.view).name() {
+                name if calibrator.fits(name) => *quantizer = quantizer.without_rule(),
+                name => rounded.push(name),
             }
+        }
+        if let Some(names) = first_and_more(rounded.into_iter()) {
+            self.summary.warnings.push(format!(
+                "calibration reaches only the layers that the model runs; it leaves {names} to rounding"
+            ));
         }
         (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
         Ok(())
@@ -48,6 +54,10 @@ impl Plan<'_> {
             Action::Quantize(quantizer) => Some((name, quantizer)),
             _ => None,
         });
+        let quantizers = quantizers.collect();
+        let calibrating = calibrator.begin(self.source).in_file(self.source.path())?;
+        let mut streams = calibrating.first_streams(monitor).in_file(self.source.path())?;
+        calibrating.announce(0, monitor)?;
         let mut write = |name: &str, replacement| {
             let tensor = tasks[name].view.first_tensor();
             tally.replaced.insert(tensor);
@@ -56,8 +66,12 @@ impl Plan<'_> {
             }
             write_in_place_of_source(writer, tasks[name], self.slots(tasks[name]), &replacement)
         };
-        let done = calibrator.run(self.source, &quantizers.collect(), monitor, &mut write);
-        done.in_file(self.source.path())
+        for layer in 0..calibrating.layers() {
+            calibrating
+                .fit_layer(layer, &mut streams, &quantizers, monitor, &mut write)
+                .in_file(self.source.path())?;
+        }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use super::DenseType;
 use super::engines::Written;
 use super::plan::Plan;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
-use super::report::Report;
+use super::report::{Report, first_and_more};
 use super::selection::Choice;
 use super::task::{Action, Task, groups};
 use crate::block::NVFP4_RANGE;
@@ -136,16 +136,10 @@ impl<'a> Draft<'a> {
         views.sort_by_key(View::first_tensor);
 
         let left_out = &offered - &tensors_behind(&views);
-        if let Some(&first) = left_out.first() {
-            let others = if left_out.len() > 1 {
-                format!(" and {} more", left_out.len() - 1)
-            } else {
-                String::new()
-            };
-            let name = self.source.tensors()[first].name();
-            self.warnings.push(format!(
-                "the output leaves out `{name}`{others}, which its engine has no use for"
-            ));
+        let left_out = left_out.iter().map(|&tensor| self.source.tensors()[tensor].name());
+        if let Some(names) = first_and_more(left_out) {
+            self.warnings
+                .push(format!("the output leaves out {names}, which its engine has no use for"));
         }
         Ok(views)
     }

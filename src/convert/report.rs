@@ -272,6 +272,15 @@ impl fmt::Display for Report {
     }
 }
 
+/// Some tensors, for a warning.
+pub(super) fn first_and_more<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let first = names.next()?;
+    Some(match names.count() {
+        0 => format!("`{first}`"),
+        more => format!("`{first}` and {more} more"),
+    })
+}
+
 fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog10() / 3).min(4);
     let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];

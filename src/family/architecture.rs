@@ -1,5 +1,6 @@
 //! The hyperparameters of a decoder, from its config.
 
+use super::config::check_magnitude;
 use super::decoder::{Decoder, EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
 use super::rope::Rope;
 use super::{CONFIG_FILE, Config, Family};
@@ -43,6 +44,7 @@ impl Architecture {
         })?;
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
+        check_numbers(&settings, decoder)?;
         let hidden_len = settings.size("hidden_size", None)?;
         let heads = settings.size("num_attention_heads", None)?;
         let kv_heads = settings.size("num_key_value_heads", Some(heads))?;
@@ -91,23 +93,19 @@ impl Architecture {
         module.shape.iter().map(len).collect()
     }
 
-    /// Establishes that every tensor is there, in the shape that the config implies.
-    pub fn check_tensors<'a>(&self, shape_of: impl Fn(&str) -> Option<&'a [usize]>) -> Result<()> {
-        let check = |name: &str, needed: &[usize]| match shape_of(name) {
-            Some(found) if found == needed => Ok(()),
-            Some(found) => {
-                Err(error!(Shape, "has shape {found:?}, but {CONFIG_FILE} implies {needed:?}"))
-                    .in_tensor(name)
-            }
-            None => {
-                Err(error!(NotFound, "is missing, but {CONFIG_FILE} implies it")).in_tensor(name)
-            }
-        };
+    /// Establishes that the output head is there or tied, in the shape that the config implies.
+    pub fn check_head(&self, shape: Option<&[usize]>) -> Result<()> {
+        if self.is_tied && shape.is_none() {
+            return Ok(());
+        }
+        check_shape(HEAD.name, shape, &self.shape(&HEAD))
+    }
+
+    /// Establishes that every other tensor is there, in the shape that the config implies.
+    pub fn check_body<'a>(&self, shape_of: impl Fn(&str) -> Option<&'a [usize]>) -> Result<()> {
+        let check = |name: &str, needed: &[usize]| check_shape(name, shape_of(name), needed);
         check(EMBEDDING.name, &self.shape(&EMBEDDING))?;
         check(FINAL_NORM.name, &self.shape(&FINAL_NORM))?;
-        if !self.is_tied || shape_of(HEAD.name).is_some() {
-            check(HEAD.name, &self.shape(&HEAD))?;
-        }
         for layer in 0..self.layers {
             for module in self.decoder.modules() {
                 let (weight, shape) = (module.in_layer(layer), self.shape(module));
@@ -133,6 +131,24 @@ impl Mixture {
             shared_len: shared.map_or(Ok(0), |key| settings.size(key, None))?,
         })
     }
+}
+
+fn check_shape(name: &str, found: Option<&[usize]>, needed: &[usize]) -> Result<()> {
+    let fault = match found {
+        Some(found) if found == needed => return Ok(()),
+        Some(found) => error!(Shape, "has shape {found:?}, but {CONFIG_FILE} implies {needed:?}"),
+        None => error!(NotFound, "is missing, but {CONFIG_FILE} implies it"),
+    };
+    Err(fault).in_tensor(name)
+}
+
+/// A number that cannot be must not pass for one that is absent.
+fn check_numbers(settings: &Config, decoder: &Decoder) -> Result<()> {
+    let scalars = decoder.scalars.iter().map(|(key, _)| *key);
+    for key in ["rms_norm_eps", "rope_local_base_freq"].into_iter().chain(scalars) {
+        check_magnitude(key, settings.get(key))?;
+    }
+    Ok(())
 }
 
 fn check_activation(settings: &Config, decoder: &Decoder) -> Result<()> {

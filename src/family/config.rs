@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 
@@ -153,6 +153,16 @@ impl Config {
 
 fn parse_object(text: &str) -> Map<String, Value> {
     serde_json::from_str(text).expect("the catalog's JSON is tested")
+}
+
+/// Establishes that a setting is absent, or a number that is not negative.
+pub(super) fn check_magnitude(key: &str, value: &Value) -> Result<()> {
+    ensure!(
+        value.is_null() || value.as_f64().is_some_and(|number| number >= 0.0),
+        InvalidFile,
+        "{CONFIG_FILE} needs a number that is not negative for `{key}`, but has {value}"
+    );
+    Ok(())
 }
 
 /// A list of two sizes, such as the rows and columns of a tile.

@@ -1,7 +1,8 @@
 //! The names that modules have in transformers and vLLM, which rename some as they load them.
 
+use super::decoder::EMBEDDING;
 use super::description::{rename, rename_back};
-use super::{Config, Family, View};
+use super::{Config, Family, Role, View};
 
 /// What loaders add to, drop from and reorder in the start of a language model's names.
 const MOVABLE: [&str; 7] =
@@ -41,6 +42,30 @@ pub(crate) fn language_model_config(config: &Config) -> Option<Config> {
         }
     }
     Some(text)
+}
+
+/// What the names of a decoder lack if it was saved without its head, as embedding models are.
+pub(crate) fn omitted_prefix(has: impl Fn(&str) -> bool) -> &'static str {
+    if has("embed_tokens.weight") && !has(EMBEDDING.name) { "model." } else { "" }
+}
+
+/// The tensors of a decoder as its class for generating has them: with their prefix, and without
+/// the layers past the config's last, which guess further tokens.
+pub(super) fn as_generator(config: &Config, mut views: Vec<View>) -> Vec<View> {
+    if !omitted_prefix(|name| views.iter().any(|view| *view.name == *name)).is_empty() {
+        let prefixed = |view: View| match view.role {
+            Role::Head => view,
+            _ => view.clone().named(format!("model.{}", view.name)),
+        };
+        views = views.into_iter().map(prefixed).collect();
+    }
+    let layer = |view: &View| {
+        view.name.strip_prefix("model.layers.")?.split('.').next()?.parse::<usize>().ok()
+    };
+    if let Ok(layers) = config.size("num_hidden_layers", None) {
+        views.retain(|view| layer(view).is_none_or(|layer| layer < layers));
+    }
+    views
 }
 
 pub(crate) fn is_built_dense(module: &str) -> bool {
@@ -95,7 +120,10 @@ impl Finder {
     /// For a module whose own name may not find it.
     pub fn renamed(&self, module: &str) -> Vec<String> {
         let own = without_movable_prefix(module);
-        let has_usual_start = ["", "model."].contains(&&module[..module.len() - own.len()]);
+        let has_usual_start = match &module[..module.len() - own.len()] {
+            "" => !own.starts_with("layers."),
+            start => start == "model.",
+        };
         let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
         let loaded =
             [self.family.renames, of_vllm].map(|renames| rename(&format!("{own}.weight"), renames));

@@ -4,8 +4,16 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, Value};
 
+use super::config::check_magnitude;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Result, ensure, error};
+
+/// The settings that have a default.
+#[rustfmt::skip]
+const NUMBERS: [&str; 9] = [
+    "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor",
+    "attention_factor", "beta_slow", "beta_fast", "mscale", "mscale_all_dim",
+];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
@@ -92,6 +100,7 @@ pub(super) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
 impl Rope {
     pub(super) fn new(settings: &Config, head_len: usize) -> Result<Self> {
         let stated = Stated(parameters(settings).into());
+        NUMBERS.iter().try_for_each(|key| check_magnitude(key, &stated.0[key]))?;
         let len =
             (head_len as f64 * stated.optional("partial_rotary_factor").unwrap_or(1.0)) as usize;
         ensure!(

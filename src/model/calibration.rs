@@ -1,12 +1,15 @@
 //! Choosing codes and scales by their effect on the model, one layer after another.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::Read;
 
 use super::job::{Job, Replacement};
 use super::layer::gate;
-use super::layer_fit::{Streams, fit};
+use super::layer_fit::fit;
 use super::llama::Llama;
+use super::memory::Footprint;
 use super::sampling::sample;
+use super::streams::Streams;
 use super::{Text, WINDOW};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -84,10 +87,11 @@ impl Calibrator {
             InvalidArgument,
             "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
         );
-        let projections = Llama::new(checkpoint)?.projections().collect();
+        let model = Llama::new(checkpoint)?;
+        let projections = model.projections().collect();
         let tokens = match &calibration.data {
             Data::Text(text) => text.spread_windows(checkpoint, windows)?,
-            Data::Sampled { .. } => Vec::new(),
+            Data::Sampled { .. } => model.head_name().map(|_| Vec::new())?,
         };
         Ok(Self { calibration: calibration.clone(), tokens, projections })
     }
@@ -103,34 +107,69 @@ impl Calibrator {
         (1..wanted).contains(&found).then_some((found, wanted))
     }
 
-    /// Hands `emit` each decoder weight that has a quantizer, and each dense tensor that it rescales.
-    pub fn run(
+    /// Checks what it can, before any work.
+    pub fn begin<'a>(&'a self, checkpoint: &'a Checkpoint) -> Result<Calibrating<'a>> {
+        let model = Llama::new(checkpoint)?;
+        let tokens = match self.calibration.data {
+            Data::Text(_) => self.tokens.len(),
+            Data::Sampled { .. } => self.calibration.windows * WINDOW,
+        };
+        let has_room = Footprint::of(&model.architecture).check_calibrating(tokens);
+        has_room.map(|()| Calibrating { calibrator: self, model, tokens })
+    }
+}
+
+/// The steps of a calibration, between which all its state is in the [`Streams`].
+pub(crate) struct Calibrating<'a> {
+    calibrator: &'a Calibrator,
+    model: Llama<'a>,
+    tokens: usize,
+}
+
+impl Calibrating<'_> {
+    pub fn layers(&self) -> usize {
+        self.model.architecture.layers
+    }
+
+    /// What enters the first layer.
+    pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
+        let Calibrator { calibration, tokens, .. } = self.calibrator;
+        let original = match calibration.data {
+            Data::Text(_) => self.model.embed(tokens)?,
+            Data::Sampled { seed } => {
+                self.model.embed(&sample(&self.model, calibration.windows, seed, monitor)?)?
+            }
+        };
+        Ok(Streams { quantized: original.clone(), original })
+    }
+
+    pub fn read_streams(&self, from: &mut impl Read) -> Result<Streams> {
+        Ok(Streams::read_from(from, self.model.architecture.hidden_len, self.tokens)?)
+    }
+
+    /// Starts the stage of progress in which the layers from `first` on are fitted.
+    pub fn announce(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
+        monitor.start("calibrating", ((self.layers() - first) * LAYER_STEPS) as u64)
+    }
+
+    /// Hands `emit` each weight of a layer that has a quantizer, and each dense tensor that it
+    /// rescales.
+    pub fn fit_layer(
         &self,
-        checkpoint: &Checkpoint,
+        index: usize,
+        streams: &mut Streams,
         quantizers: &HashMap<&str, Quantizer>,
         monitor: &Monitor<'_>,
         emit: &mut dyn FnMut(&str, Replacement) -> Result<()>,
     ) -> Result<()> {
-        let model = Llama::new(checkpoint)?;
-        let original = match self.calibration.data {
-            Data::Text(_) => model.embed(&self.tokens)?,
-            Data::Sampled { seed } => {
-                model.embed(&sample(&model, self.calibration.windows, seed, monitor)?)?
-            }
-        };
-        let mut streams = Streams { quantized: original.clone(), original };
-        let (architecture, mut job) =
-            (&model.architecture, Job { checkpoint, quantizers, monitor, emit });
+        let Llama { checkpoint, architecture, attention, .. } = &self.model;
+        let mut job = Job { checkpoint, quantizers, monitor, emit };
         let (head_len, group) = (architecture.head_len, architecture.heads / architecture.kv_heads);
         let value_channel =
             |channel: usize| channel / head_len / group * head_len + channel % head_len;
-        monitor.start("calibrating", (architecture.layers * LAYER_STEPS) as u64)?;
-        for index in 0..architecture.layers {
-            let layer = model.layer(index)?;
-            let attend = |projected| layer.attend(&model.attention, projected);
-            fit(&mut job, &layer.attention, &mut streams, attend, value_channel)?;
-            fit(&mut job, &layer.mlp, &mut streams, gate, |channel| channel)?;
-        }
-        Ok(())
+        let layer = self.model.layer(index)?;
+        let attend = |projected| layer.attend(attention, projected);
+        fit(&mut job, &layer.attention, streams, attend, value_channel)?;
+        fit(&mut job, &layer.mlp, streams, gate, |channel| channel)
     }
 }

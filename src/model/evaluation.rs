@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::llama::Llama;
 use super::matrix::{Matrix, largest, softmax};
+use super::memory::Footprint;
 use super::{Text, WINDOW};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -116,6 +117,11 @@ impl Evaluation {
             "the two models have vocabularies of different sizes, {sizes:?}"
         );
         let tokens = self.text.first_windows(checkpoints[0], self.windows)?;
+        for model in [&reference, &candidate] {
+            model.head_name()?;
+            let batch = tokens.len().min(BATCH * WINDOW);
+            Footprint::of(&model.architecture).check_evaluating(batch, LOGIT_BATCH)?;
+        }
         let layers = reference.architecture.layers + candidate.architecture.layers;
         monitor.start(
             "evaluating",

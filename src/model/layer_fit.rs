@@ -9,13 +9,9 @@ use super::layer::{Half, Linear};
 use super::matrix::{Matrix, for_columns, gram, mean_square, product, row_mean_squares};
 use super::regression::Regression;
 use super::rounding::round;
+use super::streams::Streams;
 use crate::error::{Locate, Result};
 use crate::tensor::ErrorStats;
-
-pub(super) struct Streams {
-    pub original: Matrix,
-    pub quantized: Matrix,
-}
 
 /// Quantizes `half`, and advances both streams through it. `source_of` gives, for each input of
 /// its output projection, the output of its last input projection that passes into it.

@@ -9,6 +9,7 @@ use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{
     ATTENTION, Decoder, EMBEDDING, FINAL_NORM, HEAD, HEAD_NORMS, MLP, Module, NORMS,
 };
+use crate::family::modules::omitted_prefix;
 use crate::family::{Architecture, CONFIG_FILE, Family};
 use crate::progress::Monitor;
 
@@ -16,6 +17,8 @@ pub(super) struct Llama<'a> {
     pub checkpoint: &'a Checkpoint,
     pub architecture: Architecture,
     pub attention: Attention,
+    /// What its names lack at their start.
+    omitted: &'static str,
 }
 
 impl<'a> Llama<'a> {
@@ -41,11 +44,14 @@ impl<'a> Llama<'a> {
                 "a `sliding_window` of {window}, below {WINDOW}, is not supported"
             );
             checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
-            architecture.check_tensors(|name| checkpoint.find(name).map(TensorInfo::shape))?;
+            let omitted = omitted_prefix(|name| checkpoint.find(name).is_some());
+            let find = |name: &str| checkpoint.find(name.strip_prefix(omitted).unwrap_or(name));
+            architecture.check_body(|name| find(name).map(TensorInfo::shape))?;
             Ok::<_, crate::Error>(Self {
                 checkpoint,
                 attention: Attention::new(&architecture)?,
                 architecture,
+                omitted,
             })
         };
         check().in_file(checkpoint.path())
@@ -54,7 +60,7 @@ impl<'a> Llama<'a> {
     /// The residual stream that enters the first layer.
     pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
         let (table, len) =
-            (self.checkpoint.info(EMBEDDING.name)?, self.architecture.vocabulary_len);
+            (self.checkpoint.info(self.stored(EMBEDDING.name))?, self.architecture.vocabulary_len);
         let (mut stream, mut row) =
             (Matrix::zeros(self.architecture.hidden_len, tokens.len()), Vec::new());
         for (column, token) in tokens.iter().map(|&token| token as usize).enumerate() {
@@ -76,11 +82,11 @@ impl<'a> Llama<'a> {
     /// The names of the weights that the layers multiply by.
     pub fn projections(&self) -> impl Iterator<Item = String> {
         let in_layer = |layer| ATTENTION.iter().chain(MLP).map(move |own| own.in_layer(layer));
-        (0..self.architecture.layers).flat_map(in_layer)
+        (0..self.architecture.layers).flat_map(in_layer).map(|name| self.stored(&name).to_owned())
     }
 
     pub fn layer(&self, index: usize) -> Result<Layer> {
-        let norm = |module: &Module| self.norm(module.in_layer(index));
+        let norm = |module: &Module| self.norm(&module.in_layer(index));
         let [q, k, v, o] = ATTENTION.map(|module| self.linear(&module.in_layer(index)));
         let [gate, up, down] = MLP.map(|module| self.linear(&module.in_layer(index)));
         let has_head_norms = self.architecture.decoder.has(HEAD_NORMS);
@@ -96,15 +102,18 @@ impl<'a> Llama<'a> {
     }
 
     pub fn final_norm(&self) -> Result<Norm> {
-        self.norm(FINAL_NORM.name.into())
+        self.norm(FINAL_NORM.name)
+    }
+
+    /// An embedding model may have none, and can still be calibrated on a text.
+    pub fn head_name(&self) -> Result<&'static str> {
+        let shape = self.checkpoint.find(HEAD.name).map(TensorInfo::shape);
+        self.architecture.check_head(shape).in_file(self.checkpoint.path())?;
+        Ok(if shape.is_some() { HEAD.name } else { EMBEDDING.name })
     }
 
     pub fn head(&self) -> Result<Linear> {
-        self.linear(if self.checkpoint.find(HEAD.name).is_some() {
-            HEAD.name
-        } else {
-            EMBEDDING.name
-        })
+        self.linear(self.head_name()?)
     }
 
     /// What the output head sees, for whole windows. Each layer is one unit of progress.
@@ -117,7 +126,12 @@ impl<'a> Llama<'a> {
         Ok(self.final_norm()?.apply(&stream))
     }
 
-    fn norm(&self, name: String) -> Result<Norm> {
+    fn stored<'n>(&self, name: &'n str) -> &'n str {
+        name.strip_prefix(self.omitted).unwrap_or(name)
+    }
+
+    fn norm(&self, name: &str) -> Result<Norm> {
+        let name = self.stored(name).to_owned();
         Ok(Norm {
             weight: self.vector(&name)?,
             name,
@@ -130,6 +144,7 @@ impl<'a> Llama<'a> {
     }
 
     fn linear(&self, weight: &str) -> Result<Linear> {
+        let weight = self.stored(weight);
         let name = weight.strip_suffix(".weight").unwrap_or(weight).to_owned();
         let bias =
             self.checkpoint.find(&format!("{name}.bias")).map(|bias| self.vector(bias.name()));

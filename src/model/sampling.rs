@@ -6,6 +6,7 @@ use super::WINDOW;
 use super::layer::gate;
 use super::llama::Llama;
 use super::matrix::{Matrix, softmax};
+use super::memory::Footprint;
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::progress::Monitor;
@@ -22,6 +23,7 @@ pub(super) fn sample(
     monitor: &Monitor<'_>,
 ) -> Result<Vec<u32>> {
     let mut passages = vec![[0; PASSAGE_LEN]; windows * WINDOW / PASSAGE_LEN];
+    Footprint::of(&model.architecture).check_sampling(passages.len().min(BATCH) * PASSAGE_LEN)?;
     monitor.start(
         "sampling",
         (passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1) * model.architecture.layers) as u64,

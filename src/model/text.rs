@@ -1,6 +1,7 @@
 //! Text, and its tokens.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -100,11 +101,21 @@ impl fmt::Debug for Text {
 /// The model's tokenizer, without special tokens, truncation or padding.
 fn tokenizer(checkpoint: &Checkpoint) -> Result<impl Fn(&str) -> Result<Vec<u32>>> {
     let path = checkpoint.path().join(TOKENIZER_FILE);
-    let failed = |cause| error!(InvalidFile, "is not a usable tokenizer: {cause}");
-    let mut tokenizer: Tokenizer =
-        read_text(&path, MAX_TOKENIZER)?.parse().map_err(failed).in_file(&path)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(failed).in_file(&path)?;
+    let json = read_text(&path, MAX_TOKENIZER)?;
+    let load = || {
+        let mut tokenizer: Tokenizer = json.parse()?;
+        tokenizer.with_padding(None).with_truncation(None)?;
+        Ok(tokenizer)
+    };
+    let tokenizer = guarded(load).in_file(&path)?;
     Ok(move |text: &str| {
-        Ok(tokenizer.encode_fast(text, false).map_err(failed).in_file(&path)?.get_ids().to_vec())
+        guarded(|| Ok(tokenizer.encode_fast(text, false)?.get_ids().to_vec())).in_file(&path)
     })
+}
+
+/// `tokenizers` panics on many a malformed file.
+fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let done = catch_unwind(AssertUnwindSafe(work));
+    done.unwrap_or_else(|_| Err("it is cut short, or a part of it is malformed".into()))
+        .map_err(|cause| error!(InvalidFile, "is not a usable tokenizer: {cause}"))
 }

@@ -92,11 +92,75 @@ fn text_from_windows_gives_the_same_score() {
 }
 
 #[test]
+fn a_model_saved_without_its_prefix_is_the_same_model() {
+    let (usual, bare) = (with_tokenizer("qwen3"), with_tokenizer("qwen3"));
+    let mut tensors = raws_of(&usual.source);
+    tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("model.", ""));
+    bare.write("model.safetensors", file_of(&tensors));
+    for (name, layout) in [("a.gguf", Layout::GGUF), ("mlx", Layout::MLX)] {
+        let [first, second] = [&usual, &bare].map(|scene| {
+            let target = Target::new(scene.path(name)).layout(layout);
+            scene.quantize_to(target, calibrated(Format::MXFP4)).unwrap();
+            Checkpoint::open(scene.path(name)).unwrap()
+        });
+        assert_eq!(names_of(&first), names_of(&second));
+        assert_eq!(microscale::compare(&first, &second).unwrap().error.max_error(), 0.0);
+    }
+    assert_eq!(score(&bare, "mlx").unwrap(), score(&usual, "mlx").unwrap());
+}
+
+#[test]
+fn a_layer_that_the_model_never_runs_is_rounded_or_left_out() {
+    let (scene, extra) = (Scene::copy_of(LLAMA), "model.layers.1.");
+    scene.edit_config("num_hidden_layers", json!(1));
+    let report = scene.quantize(calibrated(Format::MXFP4)).unwrap();
+    for tensor in report.tensors.iter().filter(|tensor| tensor.format.is_some()) {
+        assert_eq!(tensor.scale_rule.is_some(), tensor.name.starts_with(extra), "{}", tensor.name);
+    }
+    assert!(report.warnings.iter().any(|text| text.contains(extra) && text.contains("rounding")));
+    let report = scene.quantize_to(scene.path("a.gguf"), Format::MXFP4).unwrap();
+    assert!(report.warnings.iter().any(|text| text.contains(extra) && text.contains("leaves out")));
+    let names = names_of(&Checkpoint::open(scene.path("a.gguf")).unwrap());
+    assert!(names.iter().all(|name| !name.starts_with("blk.1.")));
+}
+
+#[test]
+fn a_malformed_tokenizer_is_an_error_and_no_panic() {
+    let scene = Scene::copy_of(LLAMA);
+    let whole = include_str!("../../fixtures/models/llama/tokenizer.json");
+    let mut damaged: serde_json::Value = serde_json::from_str(whole).unwrap();
+    damaged["normalizer"] = json!({"type": "Precompiled", "precompiled_charsmap": null});
+    for text in [&whole[..whole.find("\"decoder\"").unwrap() + 20], &damaged.to_string()] {
+        scene.write("tokenizer.json", text);
+        let arguments = ["quantize", "--calibrate", "fixtures/text.txt"];
+        let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
+        assert!(
+            status == 1 && text.lines().count() == 1 && text.contains("tokenizer.json"),
+            "{text}"
+        );
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn too_little_memory_is_an_error() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut limited =
+        in_shell("ulimit -v 1000000", "quantize --threads 1 --self-calibrate --windows 4096");
+    let (status, text) = run(limited.args([&scene.source, &scene.out]));
+    assert!(status == 1 && text.contains("not enough memory"), "{text}");
+    assert!(scene.neighbours().is_empty());
+}
+
+#[test]
 fn what_would_change_the_result_is_refused_by_name() {
     let options = [
         ("model_type", json!("gemma"), "gemma"),
         ("hidden_act", json!("gelu"), "gelu"),
         ("rope_parameters", json!({"rope_type": "yarn"}), "yarn"),
+        ("rms_norm_eps", json!(-1e-5), "rms_norm_eps"),
+        ("rms_norm_eps", json!("small"), "rms_norm_eps"),
+        ("rope_parameters", json!({"rope_theta": "1e4"}), "rope_theta"),
         ("num_hidden_layers", json!(3), "model.layers.2"),
     ];
     for (key, value, word) in options {

@@ -10,6 +10,7 @@ use microscale::half::bf16;
 use microscale::ndarray::{ArrayD, IxDyn};
 use microscale::{Checkpoint, Plan, Recipe, Report, Result, Target};
 use proptest::test_runner::{Config, RngSeed};
+use safetensors::SafeTensors;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -51,6 +52,15 @@ pub fn dense(name: &str, shape: &[usize]) -> Raw {
 pub fn in_bf16(name: &str, values: &ArrayD<f32>) -> Raw {
     let bytes = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes());
     raw(name, "BF16", values.shape(), bytes.collect::<Vec<_>>())
+}
+
+/// The tensors of a folder's one file.
+pub fn raws_of(folder: &Path) -> Vec<Raw> {
+    let bytes = fs::read(folder.join("model.safetensors")).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    tensors
+        .map(|(name, own)| raw(&name, own.dtype().to_string().leak(), own.shape(), own.data()))
+        .collect()
 }
 
 pub fn names_of(checkpoint: &Checkpoint) -> Vec<String> {

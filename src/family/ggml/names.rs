@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Head;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
-use crate::family::modules::{as_language_model, is_stale_buffer};
+use crate::family::modules::{as_generator, as_language_model, is_stale_buffer};
 use crate::family::{Architecture, Config, Family, Form, Role, View, reform};
 
 const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
@@ -69,7 +69,7 @@ pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>
     if config.is_multimodal() {
         views = views.into_iter().filter_map(as_language_model).collect();
     }
-    let mut views = reform(config, views, |_, _| Some(Form::STACKED))?;
+    let mut views = reform(config, as_generator(config, views), |_, _| Some(Form::STACKED))?;
     check_tensors(&model, &views)?;
     settle_head(&model, &mut views)?;
 
@@ -109,7 +109,8 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
 
 fn check_tensors(model: &Architecture, views: &[View]) -> Result<()> {
     let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
-    model.check_tensors(|name| shapes.get(name).copied())
+    model.check_body(|name| shapes.get(name).copied())?;
+    model.check_head(shapes.get(HEAD.name).copied())
 }
 
 fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {

@@ -4,7 +4,7 @@ use super::Mlx;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::catalog::MLX;
 use crate::family::description::{rename, rename_back};
-use crate::family::modules::is_stale_buffer;
+use crate::family::modules::{as_generator, is_stale_buffer};
 use crate::family::roles::is_draft;
 use crate::family::{Block, Config, Family, Form, Role, View, reform};
 
@@ -34,8 +34,9 @@ fn described(config: &Config) -> Option<Mlx> {
 }
 
 /// Tensors that have transformers' names, as mlx-lm's own converter would leave them.
-pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
+pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
     let mlx = described(config).unwrap_or(MLX);
+    let mut views = if Family::of(config).is_known() { as_generator(config, views) } else { views };
     let is_tied = config.text().get("tie_word_embeddings") == true;
     let has_embedding = views.iter().any(|view| view.role == Role::Embedding);
     views.retain(|view| {
