@@ -5,6 +5,7 @@ mod commands;
 mod formats;
 mod html;
 mod inspect;
+mod signals;
 mod terminal;
 
 use std::backtrace::Backtrace;

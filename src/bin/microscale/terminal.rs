@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use microscale::Progress;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+use crate::signals;
 
 pub struct Terminal {
     pub json: bool,
@@ -52,24 +52,19 @@ impl Terminal {
                 bar.set_message(stage);
             }
             bar.set_position(progress.done);
-            if INTERRUPTED.load(Ordering::Relaxed) {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
+            ControlFlow::Continue(())
         }
     }
 
-    /// From now on, Ctrl-C lets the work clean up. A second one ends the process at once.
+    /// From now on, Ctrl-C lets the work clean up.
     pub fn cancellable_progress(
         &self,
     ) -> Result<impl FnMut(Progress) -> ControlFlow<()> + Send + use<>> {
-        ctrlc::set_handler(|| {
-            if INTERRUPTED.swap(true, Ordering::Relaxed) {
-                std::process::exit(1);
-            }
-        })?;
-        Ok(self.progress())
+        let (is_interrupted, mut show) = (signals::interruption()?, self.progress());
+        Ok(move |progress| match is_interrupted.load(Ordering::Relaxed) {
+            true => ControlFlow::Break(()),
+            false => show(progress),
+        })
     }
 }
 
