@@ -1,6 +1,9 @@
 //! The part of a plan that calibration carries out.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, BufWriter};
+use std::path::PathBuf;
 
 use super::plan::Plan;
 use super::report::first_and_more;
@@ -9,7 +12,7 @@ use super::tally::Tally;
 use super::task::{Action, Task};
 use crate::checkpoint::{Slots, Writer};
 use crate::error::{Locate, Result};
-use crate::model::{Calibration, Calibrator, Replacement};
+use crate::model::{Calibrating, Calibration, Calibrator, Replacement, Streams};
 use crate::progress::Monitor;
 use crate::tensor::window::{Geometry, times};
 
@@ -48,6 +51,19 @@ impl Plan<'_> {
         tally: &mut Tally,
     ) -> Result<()> {
         let Some(calibrator) = &self.calibrator else { return Ok(()) };
+        let calibrated = calibrator
+            .begin(self.source)
+            .and_then(|calibrating| self.fit_layers(&calibrating, writer, monitor, tally));
+        calibrated.in_file(self.source.path())
+    }
+
+    fn fit_layers(
+        &self,
+        calibrating: &Calibrating<'_>,
+        writer: &Writer<'_>,
+        monitor: &Monitor<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
         let tasks: HashMap<_, _> =
             self.tasks.iter().map(|task| (self.source.behind(&task.view).name(), task)).collect();
         let quantizers = tasks.iter().filter_map(|(&name, task)| match task.action {
@@ -55,23 +71,59 @@ impl Plan<'_> {
             _ => None,
         });
         let quantizers = quantizers.collect();
-        let calibrating = calibrator.begin(self.source).in_file(self.source.path())?;
-        let mut streams = calibrating.first_streams(monitor).in_file(self.source.path())?;
-        calibrating.announce(0, monitor)?;
-        let mut write = |name: &str, replacement| {
-            let tensor = tasks[name].view.first_tensor();
-            tally.replaced.insert(tensor);
-            if let Replacement::Blocks(_, error) = replacement {
-                tally.add(Loss { tensor, error });
+        let first = tally.finished.layers.unwrap_or(0);
+        if first >= calibrating.layers() {
+            return Ok(());
+        }
+        let mut streams = match tally.finished.layers.and_then(|layers| self.streams_file(layers)) {
+            Some(path) => {
+                let mut file = BufReader::new(File::open(&path).in_file(&path)?);
+                calibrating.read_streams(&mut file).in_file(&path)?
             }
-            write_in_place_of_source(writer, tasks[name], self.slots(tasks[name]), &replacement)
+            None => {
+                let streams = calibrating.first_streams(monitor)?;
+                self.record_layers(0, &streams, writer, tally).map(|()| streams)?
+            }
         };
-        for layer in 0..calibrating.layers() {
-            calibrating
-                .fit_layer(layer, &mut streams, &quantizers, monitor, &mut write)
-                .in_file(self.source.path())?;
+
+        calibrating.announce(first, monitor)?;
+        for layer in first..calibrating.layers() {
+            let mut write = |name: &str, replacement| {
+                let (task, tensor) = (tasks[name], tasks[name].view.first_tensor());
+                tally.replace(tensor);
+                if let Replacement::Blocks(_, error) = replacement {
+                    tally.add(Loss { tensor, error });
+                }
+                write_in_place_of_source(writer, task, self.slots(task), &replacement)
+            };
+            calibrating.fit_layer(layer, &mut streams, &quantizers, monitor, &mut write)?;
+            self.record_layers(layer + 1, &streams, writer, tally)?;
         }
         Ok(())
+    }
+
+    /// Two files take turns, so that the last record's is whole while the next is written.
+    fn streams_file(&self, layers: usize) -> Option<PathBuf> {
+        Some(self.output.kept_folder()?.join(format!("streams-{}", layers % 2)))
+    }
+
+    fn record_layers(
+        &self,
+        layers: usize,
+        streams: &Streams,
+        writer: &Writer<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        if let Some(path) = self.streams_file(layers) {
+            let save = || {
+                let mut file = BufWriter::new(File::create(&path)?);
+                streams.write_to(&mut file)?;
+                file.into_inner()?.sync_all()
+            };
+            save().in_file(&path)?;
+        }
+        tally.finished.layers = Some(layers);
+        writer.record(&tally.take_record())
     }
 }
 

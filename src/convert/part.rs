@@ -12,9 +12,22 @@ use crate::error::Result;
 use crate::progress::Monitor;
 
 /// Enough values to keep many threads busy, and few enough to be cached when they are read twice.
-pub(super) const PART_LEN: u64 = 1 << 28;
+const PART_LEN: u64 = 1 << 28;
 /// The least that a task counts for, which bounds the number of tasks in a part.
 const TASK_LEN: usize = 1 << 14;
+
+/// The parts of a resumable output are small enough that an interruption costs little of the run.
+pub(super) fn part_len(plan: &Plan<'_>) -> u64 {
+    const FEWEST_PARTS: u64 = 64;
+    match plan.output.kept_folder() {
+        Some(_) => PART_LEN.min(len_of(&plan.tasks) / FEWEST_PARTS),
+        None => PART_LEN,
+    }
+}
+
+fn len_of(tasks: &[Task]) -> u64 {
+    tasks.iter().map(|task| task.view.len().max(TASK_LEN) as u64).sum()
+}
 
 /// Each ends with the group that brings it to `len` values.
 pub(super) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task]> {
@@ -22,7 +35,7 @@ pub(super) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task
         let (mut count, mut filled) = (0, 0);
         for group in groups(tasks) {
             count += group.len();
-            filled += group.iter().map(|task| task.view.len().max(TASK_LEN) as u64).sum::<u64>();
+            filled += len_of(group);
             if filled >= len {
                 break;
             }

@@ -1,9 +1,11 @@
 //! Running a plan: one part after another.
 
+use std::fmt::{self, Write};
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::ControlFlow;
 
 use super::Report;
-use super::part::{PART_LEN, Part, parts, work_of};
+use super::part::{Part, part_len, parts, work_of};
 use super::plan::Plan;
 use super::tally::Tally;
 use crate::checkpoint::Writer;
@@ -16,7 +18,8 @@ impl Plan<'_> {
     /// # Errors
     ///
     /// If reading or writing fails, if a weight to be quantized is NaN or infinite, if a value
-    /// would overflow its type, or if the source has changed since it was opened. No output is left behind.
+    /// would overflow its type, or if the source has changed since it was opened. No output
+    /// is left behind, but for the hidden work of a [resumable](crate::Target::resumable) one.
     pub fn run(self) -> Result<Report> {
         run(self, &Monitor::silent())
     }
@@ -34,25 +37,65 @@ impl Plan<'_> {
     }
 }
 
-fn run(plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
-    let writer = Writer::new(&plan.output)?;
-    let tally = fill(&plan, &writer, monitor);
+fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
+    let (mut tally, kept_folder) = (Tally::new(plan.source), plan.output.kept_folder());
+    let writer = match kept_folder {
+        Some(_) => Writer::resuming(&plan.output, identity(&plan), |record| tally.replay(record))?,
+        None => Writer::new(&plan.output)?,
+    };
+    if writer.started_over {
+        let warning =
+            "the work of an interrupted run was dropped: the source or the options differ";
+        plan.summary.warnings.push(warning.into());
+    }
+    let filled = fill(&plan, &writer, monitor, &mut tally);
     // A change explains any other error.
-    let tally = plan.source.watch.check().and(tally)?;
-    writer.commit()?;
-    Ok(plan.into_report(&tally.errors))
+    let written = plan.source.watch.check().and(filled).and_then(|()| writer.commit());
+    match (written, kept_folder) {
+        (Ok(()), _) => Ok(plan.into_report(&tally.errors)),
+        (Err(error), None) => Err(error),
+        (Err(error), Some(folder)) => {
+            Err(error.between("", &format!("; finished work is kept in {}", folder.display())))
+        }
+    }
 }
 
-fn fill(plan: &Plan<'_>, writer: &Writer<'_>, monitor: &Monitor<'_>) -> Result<Tally> {
-    let mut tally = Tally::new(plan.source);
+fn fill(
+    plan: &Plan<'_>,
+    writer: &Writer<'_>,
+    monitor: &Monitor<'_>,
+    tally: &mut Tally,
+) -> Result<()> {
     #[cfg(feature = "model")]
-    plan.calibrate(writer, monitor, &mut tally)?;
+    plan.calibrate(writer, monitor, tally)?;
 
-    let pending = plan.tasks.iter().filter(|task| tally.is_pending(task));
+    let left = plan.tasks.get(tally.finished.tasks..).unwrap_or_default();
+    let pending = left.iter().filter(|task| tally.is_pending(task));
     monitor.start("writing", pending.map(|task| work_of(plan, task)).sum())?;
-    for tasks in parts(&plan.tasks, PART_LEN) {
-        Part { plan, writer, monitor }.run(tasks, &mut tally)?;
+    for tasks in parts(left, part_len(plan)) {
+        Part { plan, writer, monitor }.run(tasks, tally)?;
+        tally.finished.tasks += tasks.len();
+        writer.record(&tally.take_record())?;
     }
-    writer.complete(monitor)?;
-    Ok(tally)
+    writer.complete(monitor)
+}
+
+/// A hash of all that decides the bytes of the tensors.
+fn identity(plan: &Plan<'_>) -> u64 {
+    struct Hashing(DefaultHasher);
+
+    impl Write for Hashing {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            self.0.write(text.as_bytes());
+            Ok(())
+        }
+    }
+
+    // A derived description leaves out no field, whichever are added.
+    let mut hashing = Hashing(DefaultHasher::new());
+    let mut add = |part: &dyn fmt::Debug| write!(hashing, "{part:?}").expect("hashing cannot fail");
+    add(&(env!("CARGO_PKG_VERSION"), &plan.source.watch, &plan.tasks, &plan.output.slots));
+    #[cfg(feature = "model")]
+    add(&plan.calibrator.as_ref().map(|calibrator| (calibrator, crate::simd_level())));
+    hashing.0.finish()
 }

@@ -19,7 +19,7 @@ mod streams;
 mod text;
 
 pub use calibration::Calibration;
-pub(crate) use calibration::Calibrator;
+pub(crate) use calibration::{Calibrating, Calibrator};
 pub use evaluation::{Evaluation, Score};
 pub(crate) use job::Replacement;
 pub(crate) use streams::Streams;

@@ -80,6 +80,18 @@ impl ErrorStats {
         Self { count: reference.len() as u64, deviation }
     }
 
+    /// Exactly, for a later process.
+    pub(crate) fn to_bits(self) -> [u64; 4] {
+        let Deviation { signal, noise, max_error } = self.deviation;
+        [self.count, signal.to_bits(), noise.to_bits(), max_error.to_bits().into()]
+    }
+
+    pub(crate) fn from_bits([count, signal, noise, max_error]: [u64; 4]) -> Self {
+        let [signal, noise] = [signal, noise].map(f64::from_bits);
+        let max_error = f32::from_bits(max_error as u32);
+        Self { count, deviation: Deviation { signal, noise, max_error } }
+    }
+
     /// The ratio of signal to noise in decibels: infinite without error, and about 6 per bit.
     pub fn snr_db(&self) -> f64 {
         let Deviation { signal, noise, .. } = self.deviation;

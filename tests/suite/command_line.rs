@@ -112,20 +112,6 @@ fn a_closed_pipe_is_no_failure() {
 
 #[cfg(unix)]
 #[test]
-fn an_interrupt_cleans_up() {
-    let scene = Scene::copy_of(LLAMA);
-    let mut slow = command("quantize --self-calibrate --windows 4096");
-    let child = slow.args([&scene.source, &scene.out]).stderr(Stdio::piped()).spawn().unwrap();
-    while scene.neighbours().is_empty() {
-        std::thread::yield_now();
-    }
-    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert!(output.status.code() == Some(1) && scene.neighbours().is_empty(), "{output:?}");
-}
-
-#[cfg(unix)]
-#[test]
 fn more_shards_than_open_files_are_read_and_written() {
     let tensors: Vec<_> = (0..300).map(|n| dense(&format!("{n}.weight"), &[2, 32])).collect();
     let scene = Scene::sharded(llama_config(), &tensors);

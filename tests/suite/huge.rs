@@ -54,6 +54,33 @@ fn runs_killed_at_random_moments_leave_no_output_or_a_whole_one() {
 }
 
 #[test]
+#[ignore = "runs the binary 100 times"]
+fn runs_killed_at_random_moments_resume_to_the_same_bytes() {
+    let tensors: Vec<_> = (0..64).map(|n| dense(&format!("{n}.weight"), &[512, 1024])).collect();
+    let (large, small) = (Scene::model(llama_config(), &tensors), Scene::copy_of(LLAMA));
+    for (scene, options) in [(large, "--format=nvfp4"), (small, "--calibrate=fixtures/text.txt")] {
+        let start = || {
+            let options = ["quantize", "--quiet", "--resume", "--max-shard-size=5MB", options];
+            microscale().args(options).args([&scene.source, &scene.out]).spawn().unwrap()
+        };
+        let clock = Instant::now();
+        assert!(start().wait().unwrap().success());
+        let (duration, whole) = (clock.elapsed(), contents(&scene.out));
+        for moment in random(&[50], 2) {
+            if scene.out.exists() {
+                assert!(contents(&scene.out) == whole);
+                std::fs::remove_dir_all(&scene.out).unwrap();
+            }
+            let mut child = start();
+            std::thread::sleep(duration.mul_f32(moment.abs()));
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+        assert!(scene.out.exists() || start().wait().unwrap().success());
+        assert!(contents(&scene.out) == whole);
+    }
+}
+
+#[test]
 #[ignore = "writes headers of 150 MB"]
 fn a_header_that_would_pass_its_limit_is_spread_over_shards() {
     let name = |number| format!("{number}.{}.weight", "x".repeat(1000));

@@ -10,6 +10,7 @@ mod experts;
 mod gguf;
 mod hub;
 mod huge;
+mod interruptions;
 mod layouts;
 mod mock_hub;
 mod mutations;

@@ -156,6 +156,9 @@ pub struct Paths {
     /// Replace the checkpoint at OUT; other files there stay
     #[arg(long)]
     pub force: bool,
+    /// Keep finished work when interrupted, and go on from it
+    #[arg(long)]
+    pub resume: bool,
     /// Show what would be written, and write nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -169,6 +172,7 @@ impl Paths {
         let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
         let target =
             Target::new(&self.out).if_exists(if_exists).max_shard_size(self.max_shard_size);
+        let target = if self.resume { target.resumable() } else { target };
         layout.into_iter().fold(target, Target::layout)
     }
 }

@@ -1,7 +1,9 @@
 //! Laying an output out, filling it, and making it appear.
 
 mod destination;
+mod files;
 mod index;
+mod journal;
 pub(super) mod manifest;
 pub(super) mod output;
 #[cfg(unix)]

@@ -138,6 +138,11 @@ impl<'a> Output<'a> {
         })
     }
 
+    /// Where the work of a resumable output is kept.
+    pub fn kept_folder(&self) -> Option<PathBuf> {
+        self.destination.target.is_resumable.then(|| self.destination.staging_folder())
+    }
+
     /// The size of the files that hold tensors.
     pub fn weight_bytes(&self) -> u64 {
         self.shards.iter().map(|shard| shard.len).sum()

@@ -12,11 +12,12 @@ use super::replacement::Replaced;
 use crate::checkpoint::discover::folder::{has_extension, list};
 use crate::error::{Locate, Result, ensure};
 
-/// The hidden folder. Dropping it removes it.
+/// The hidden folder. Dropping it removes it, unless it holds work that can be resumed.
 #[derive(Debug)]
 pub(super) struct Staging<'a> {
     place: &'a Path,
     folder: PathBuf,
+    is_resumable: bool,
     _lock: File,
 }
 
@@ -28,7 +29,12 @@ impl<'a> Staging<'a> {
         // A file system without locks only loses the guard against a second run.
         let is_busy = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_busy, AlreadyExists, "is being written by another process");
-        let staging = Self { place: &destination.place, folder, _lock: lock };
+        let staging = Self {
+            place: &destination.place,
+            folder,
+            is_resumable: destination.target.is_resumable,
+            _lock: lock,
+        };
         staging.settle()?;
         Ok(staging)
     }
@@ -36,6 +42,10 @@ impl<'a> Staging<'a> {
     /// Where the files are written.
     pub fn new_folder(&self) -> PathBuf {
         self.folder.join("new")
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.folder.join("journal")
     }
 
     fn old(&self) -> PathBuf {
@@ -48,6 +58,11 @@ impl<'a> Staging<'a> {
 
     /// Removes what an earlier run wrote.
     pub fn clear(&self) -> Result<()> {
+        if self.journal().exists() {
+            fs::remove_file(self.journal())?;
+            // A journal must not outlive the files that it speaks of.
+            sync_folder(&self.folder);
+        }
         remove(&self.new_folder())?;
         Ok(fs::create_dir(self.new_folder())?)
     }
@@ -91,8 +106,11 @@ impl<'a> Staging<'a> {
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
+        let has_work = || {
+            self.journal().exists() && list(&self.new_folder()).is_ok_and(|files| !files.is_empty())
+        };
         // What cannot be removed now is cleared by the next run.
-        if self.settle().is_ok() {
+        if self.settle().is_ok() && !(self.is_resumable && has_work()) {
             _ = fs::remove_dir_all(&self.folder);
         }
     }

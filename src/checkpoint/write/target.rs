@@ -36,13 +36,14 @@ pub struct Target {
     pub(crate) layout: Option<Layout>,
     pub(crate) max_shard_size: u64,
     pub(crate) if_exists: IfExists,
+    pub(crate) is_resumable: bool,
 }
 
 impl Target {
     /// With the layout that suits the model, shards of 5 GB, and nothing replaced.
     pub fn new(path: impl AsRef<Path>) -> Self {
         let (path, if_exists) = (path.as_ref().to_owned(), IfExists::Refuse);
-        Self { path, layout: None, max_shard_size: 5_000_000_000, if_exists }
+        Self { path, layout: None, max_shard_size: 5_000_000_000, if_exists, is_resumable: false }
     }
 
     /// The layout to write.
@@ -60,6 +61,14 @@ impl Target {
     /// What to do if the output is already there.
     pub fn if_exists(mut self, if_exists: IfExists) -> Self {
         self.if_exists = if_exists;
+        self
+    }
+
+    /// Lets a [`Plan`](crate::Plan) that stops for any reason keep its finished parts, in a hidden
+    /// folder beside the path. The same plan for a resumable target then goes on from there, to
+    /// the same bytes. After a change of the source or the options it starts over, with a warning.
+    pub fn resumable(mut self) -> Self {
+        self.is_resumable = true;
         self
     }
 

@@ -3,10 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::files::{FLUSH_BYTES, ShardFiles};
 use super::index::IndexWriter;
+use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
 use super::privacy::Privacy;
@@ -19,46 +22,69 @@ use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
 use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
-use crate::container::{Handle, Handles, write_at};
 use crate::element::Float;
 use crate::error::{Error, Locate, Result, ensure};
 use crate::progress::Monitor;
 use crate::tensor::MxTensor;
 use crate::tensor::window::{Geometry, Window, times};
 
-/// Flushing this often keeps the last flush short, and so keeps cancelling quick.
-const FLUSH_BYTES: u64 = 64 << 20;
-
-/// Dropping it before [`commit`](Self::commit) leaves no trace.
+/// Dropping it before [`commit`](Self::commit) leaves no trace, unless it is resumable.
 pub(crate) struct Writer<'a> {
     output: &'a Output<'a>,
+    files: ShardFiles<'a>,
+    journal: Option<Journal>,
+    /// Whether an earlier run had left work that was of no use.
+    pub started_over: bool,
+    /// It is dropped last, once no file in it is open.
     staging: Staging<'a>,
-    written: AtomicU64,
-    handles: Handles,
-    /// One for each file.
-    files: Vec<Handle>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a Output<'a>) -> Result<Self> {
-        let stage = || {
-            let staging = Staging::new(&output.destination)?;
-            output.destination.replaced_by(&output.incoming)?;
-            staging.clear().map(|()| staging)
+        let start = || Self::staged(output).and_then(|writer| writer.clear().map(|()| writer));
+        start().in_file(output.destination.path())
+    }
+
+    /// Goes on from an earlier run of this `identity`, and hands `replay` what that has
+    /// [recorded](Self::record).
+    pub fn resuming<R: DeserializeOwned>(
+        output: &'a Output<'a>,
+        identity: u64,
+        replay: impl FnMut(R),
+    ) -> Result<Self> {
+        let start = || {
+            let mut writer = Self::staged(output)?;
+            let path = writer.staging.journal();
+            let has_earlier = path.exists() && writer.staging.new_folder().exists();
+            if has_earlier && writer.files.adopt()? {
+                writer.journal = Journal::reopen(&path, identity, replay)?;
+            }
+            if writer.journal.is_none() {
+                writer.clear()?;
+                writer.journal = Some(Journal::create(&path, identity)?);
+                writer.started_over = has_earlier;
+            }
+            Ok::<_, Error>(writer)
         };
-        let staging = stage().in_file(output.destination.path())?;
-        let writer = Self {
-            output,
-            staging,
-            written: AtomicU64::new(0),
-            handles: Handles::default(),
-            files: output.shards.iter().map(|_| Handle::default()).collect(),
-        };
-        for shard in &output.shards {
-            let file = File::create_new(writer.staging.new_folder().join(&shard.name));
-            file.and_then(|file| file.set_len(shard.len)).in_file(output.destination.path())?;
-        }
-        Ok(writer)
+        start().in_file(output.destination.path())
+    }
+
+    fn staged(output: &'a Output<'a>) -> Result<Self> {
+        let staging = Staging::new(&output.destination)?;
+        output.destination.replaced_by(&output.incoming)?;
+        let files = ShardFiles::new(staging.new_folder(), &output.shards);
+        Ok(Self { output, files, journal: None, started_over: false, staging })
+    }
+
+    fn clear(&self) -> Result<()> {
+        self.staging.clear().and_then(|()| self.files.create())
+    }
+
+    /// Makes all that is written outlast this process, and then notes what that is.
+    pub fn record(&self, record: &impl Serialize) -> Result<()> {
+        let Some(journal) = &self.journal else { return Ok(()) };
+        let flushed = (0..self.output.shards.len()).try_for_each(|shard| self.files.flush(shard));
+        flushed.and_then(|()| Ok(journal.append(record)?)).in_file(self.output.destination.path())
     }
 
     /// Writes bytes that are already of the stored type.
@@ -137,24 +163,11 @@ impl<'a> Writer<'a> {
         self.write_factors(slots, tensor.factors())
     }
 
-    fn open(&self, file: usize) -> Result<Arc<File>> {
-        let path = || self.staging.new_folder().join(&self.output.shards[file].name);
-        self.handles.get(&self.files[file], || Ok(File::options().write(true).open(path())?))
-    }
-
     fn write(&self, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
-        let (start, len) = (start as u64, bytes.len() as u64);
-        assert!(start + len <= slot.bytes, "a tensor would overwrite its neighbour");
-        let write = || {
-            let file = self.open(slot.file as usize)?;
-            write_at(&file, slot.offset + start, bytes)?;
-            let before = self.written.fetch_add(len, Ordering::Relaxed);
-            if before / FLUSH_BYTES != (before + len) / FLUSH_BYTES {
-                file.sync_data()?;
-            }
-            Ok::<_, Error>(())
-        };
-        write().in_file(self.output.destination.path())
+        let start = start as u64;
+        assert!(start + bytes.len() as u64 <= slot.bytes, "a tensor would overwrite its neighbour");
+        let written = self.files.write(slot.file as usize, slot.offset + start, bytes);
+        written.in_file(self.output.destination.path())
     }
 
     /// Adds the side files and the headers.
@@ -194,9 +207,8 @@ impl<'a> Writer<'a> {
             if let Some(index) = index.as_mut().filter(|_| shard.is_indexed) {
                 index.add(&shard.name, &placements)?;
             }
-            let file = self.open(number)?;
-            write_at(&file, 0, &manifest.blueprint(&placements)?.header)?;
-            file.sync_all()?;
+            self.files.write(number, 0, &manifest.blueprint(&placements)?.header)?;
+            self.files.flush(number)?;
         }
         Ok(index.map_or(Ok(()), IndexWriter::finish)?)
     }
@@ -208,6 +220,8 @@ impl<'a> Writer<'a> {
             let replaced = destination.replaced_by(incoming)?;
             #[cfg(unix)]
             self.restrict()?;
+            // Windows renames no folder in which a file is open.
+            drop((self.files, self.journal));
             match destination.target.is_file() {
                 true => self.staging.commit_file(&shards[0].name),
                 false => self.staging.commit_folder(replaced),

@@ -1,0 +1,85 @@
+//! The files of an output's tensors, while they grow in the hidden folder.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use super::shards::Shard;
+use crate::checkpoint::discover::folder::{file_name, list};
+use crate::container::{Handle, Handles, write_at};
+use crate::error::Result;
+
+/// Flushing this often keeps the last flush short, and so keeps cancelling quick.
+pub(super) const FLUSH_BYTES: u64 = 64 << 20;
+
+pub(super) struct ShardFiles<'a> {
+    folder: PathBuf,
+    shards: &'a [Shard],
+    /// One for each shard.
+    states: Vec<State>,
+    handles: Handles,
+    written: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    handle: Handle,
+    is_dirty: AtomicBool,
+}
+
+impl<'a> ShardFiles<'a> {
+    pub fn new(folder: PathBuf, shards: &'a [Shard]) -> Self {
+        let states = shards.iter().map(|_| State::default()).collect();
+        Self { folder, shards, states, handles: Handles::default(), written: AtomicU64::new(0) }
+    }
+
+    pub fn create(&self) -> Result<()> {
+        for shard in self.shards {
+            File::create_new(self.folder.join(&shard.name))?.set_len(shard.len)?;
+        }
+        Ok(())
+    }
+
+    /// Whether an earlier run has left them all. Whatever else it left is removed.
+    pub fn adopt(&self) -> Result<bool> {
+        let mut missing: HashMap<_, _> =
+            self.shards.iter().map(|shard| (&*shard.name, shard.len)).collect();
+        for path in list(&self.folder)? {
+            let found = path.symlink_metadata()?;
+            match missing.remove(&*file_name(&path)) {
+                Some(len) if found.is_file() && found.len() == len => {}
+                Some(_) => return Ok(false),
+                None if found.is_dir() => fs::remove_dir_all(path)?,
+                None => fs::remove_file(path)?,
+            }
+        }
+        Ok(missing.is_empty())
+    }
+
+    pub fn write(&self, shard: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let (file, len) = (self.open(shard)?, bytes.len() as u64);
+        write_at(&file, offset, bytes)?;
+        self.states[shard].is_dirty.store(true, Ordering::Relaxed);
+        let before = self.written.fetch_add(len, Ordering::Relaxed);
+        if before / FLUSH_BYTES != (before + len) / FLUSH_BYTES {
+            file.sync_data()?;
+        }
+        Ok(())
+    }
+
+    /// Makes one file's contents outlast a power cut.
+    pub fn flush(&self, shard: usize) -> Result<()> {
+        if self.states[shard].is_dirty.swap(false, Ordering::Relaxed) {
+            self.open(shard)?.sync_all()?;
+        }
+        Ok(())
+    }
+
+    fn open(&self, shard: usize) -> Result<Arc<File>> {
+        let path = || self.folder.join(&self.shards[shard].name);
+        self.handles
+            .get(&self.states[shard].handle, || Ok(File::options().write(true).open(path())?))
+    }
+}
