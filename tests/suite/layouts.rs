@@ -235,17 +235,6 @@ fn quantized_experts_under_other_names_never_pass_for_numbers() {
 }
 
 #[test]
-fn rotated_weights_are_refused_in_a_folder_and_in_its_file() {
-    let scene = Scene::copy_of("fixtures/layouts/ct-mxfp4/model");
-    let mut quantization = config_of(&scene.source)["quantization_config"].take();
-    quantization["transform_config"] = json!({"config_groups": {"u": {"type": "hadamard"}}});
-    scene.edit_config("quantization_config", quantization);
-    for path in [scene.source.clone(), scene.source.join("model.safetensors")] {
-        assert_fails(Checkpoint::open(path).unwrap().array(UP), &["does not decode"]);
-    }
-}
-
-#[test]
 fn converting_says_when_a_factor_is_inverted() {
     let (scene, source) = (Scene::empty(), fixture("modelopt"));
     let plan = Plan::relayout(&source, Target::new(&scene.out).layout(Layout::COMPRESSED_TENSORS))

@@ -12,6 +12,7 @@ mod hub;
 mod huge;
 mod interruptions;
 mod layouts;
+mod meaning;
 mod mock_hub;
 mod mutations;
 mod native;

@@ -49,6 +49,10 @@ pub fn dense(name: &str, shape: &[usize]) -> Raw {
     in_bf16(name, &(values * name.len() as f32))
 }
 
+pub fn in_f32(name: &str, shape: &[usize], values: &[f32]) -> Raw {
+    raw(name, "F32", shape, bytemuck::cast_slice(values))
+}
+
 pub fn in_bf16(name: &str, values: &ArrayD<f32>) -> Raw {
     let bytes = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes());
     raw(name, "BF16", values.shape(), bytes.collect::<Vec<_>>())

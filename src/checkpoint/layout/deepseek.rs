@@ -2,6 +2,7 @@
 
 use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
+use super::fp8;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use crate::container::Scalar;
@@ -45,6 +46,7 @@ impl Description for DeepSeek {
         );
         pool.gather(&spellings, |_| Vec::new())?;
         let Some(tile) = pair_of_sizes(&config.quantization()["weight_block_size"]) else {
+            fp8::gather_plain(pool)?;
             let is_tiled = pool
                 .parts()
                 .any(|part| part.shape.len() >= 2 && SCALES.iter().any(|s| part.name.ends_with(s)));
@@ -56,10 +58,11 @@ impl Description for DeepSeek {
             return Ok(());
         };
         if tile == (1, Format::MXFP8_E4M3.block_len()) {
-            MiniMax.gather(evidence, pool)?;
+            pool.gather(&MiniMax.spellings(), |_| Vec::new())?;
         }
-        pool.gather_tiles(["", "_scale_inv"], tile)?;
-        pool.gather_tiles(["weight", "scale"], tile)?;
+        fp8::gather_tiles(pool, ["", "_scale_inv"], tile)?;
+        fp8::gather_tiles(pool, ["weight", "scale"], tile)?;
+        fp8::gather_plain(pool)?;
         // A weight without its scales must not pass for FP8 numbers.
         pool.refuse_orphans(&MiniMax.spellings()[..1])
     }
@@ -74,6 +77,10 @@ impl Description for MiniMax {
 
     fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
         evidence.config.quant_method() == Some("mxfp8")
+    }
+
+    fn mixes_in_fp8(&self) -> bool {
+        true
     }
 
     /// Later models keep their experts as compressed-tensors does.

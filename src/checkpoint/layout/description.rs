@@ -2,6 +2,8 @@
 
 use std::panic::RefUnwindSafe;
 
+use serde_json::Value;
+
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
@@ -16,6 +18,14 @@ pub(crate) struct Evidence<'a> {
     pub modelopt: Option<&'a Config>,
     pub metadata: &'a Metadata,
     pub is_gguf: bool,
+}
+
+impl Evidence<'_> {
+    /// The settings of the quantization, from each file that has any.
+    pub fn quantizations(&self) -> impl Iterator<Item = &Value> {
+        let configs = [self.config].into_iter().chain(self.modelopt);
+        configs.map(Config::quantization).filter(|settings| !settings.is_null())
+    }
 }
 
 pub(crate) trait Description: Sync + RefUnwindSafe {
@@ -37,6 +47,11 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     /// Groups the stored tensors that it understands.
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         pool.gather(&self.spellings(), |name| self.declared(evidence, name))
+    }
+
+    /// Whether its files may hold plain FP8 layers, whose float scales multiply.
+    fn mixes_in_fp8(&self) -> bool {
+        false
     }
 
     /// Whether a key in the header describes the layout, and so must not outlive it.

@@ -6,8 +6,6 @@ use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
 
 /// The names that codes go by, within their module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
-/// Parts that change what a module's blocks mean.
-const ALTERATIONS: [&str; 2] = ["pre_quant_scale", "weight_g_idx"];
 
 /// A `quant_method` such as GPTQ, AWQ or bitsandbytes.
 pub(super) struct Other;
@@ -19,15 +17,6 @@ impl Description for Other {
 
     fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
         !evidence.config.quantization().is_null()
-    }
-}
-
-/// Sets aside the modules whose blocks alone would give wrong weights.
-pub(super) fn gather_altered(pool: &mut Pool, method: &str) {
-    for alteration in ALTERATIONS {
-        for module in modules_with(pool, alteration) {
-            set_aside(pool, &module, &format!("{method} with `{alteration}`"));
-        }
     }
 }
 

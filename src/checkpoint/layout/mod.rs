@@ -7,9 +7,11 @@ mod compressed_tensors;
 mod deepseek;
 mod description;
 mod foreign;
+mod fp8;
 pub(super) mod gguf;
 mod gpt_oss;
 mod item;
+mod meaning;
 mod mlx;
 mod model;
 mod modelopt;
@@ -30,6 +32,7 @@ use std::sync::Arc;
 use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use item::{Content, Item, Placement};
+use meaning::Findings;
 pub(crate) use model::{Model, Naming, TextFile};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
@@ -130,26 +133,39 @@ impl Layout {
     }
 }
 
-/// Detects the layout, and groups the stored tensors into logical ones, in order of their names.
+pub(super) struct Assembled {
+    pub layout: Layout,
+    /// In order of their names.
+    pub tensors: Vec<TensorInfo>,
+    /// What may make the values other than they seem.
+    pub doubt: Option<String>,
+}
+
+/// Detects the layout, and groups the stored tensors into logical ones.
 pub(super) fn assemble(
     evidence: &Evidence<'_>,
     stored: BTreeMap<Arc<str>, Stored>,
-) -> Result<(Layout, Vec<TensorInfo>)> {
+) -> Result<Assembled> {
     let mut pool = Pool::new(stored);
     let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);
     let layout = *Layout::ALL.iter().find(claims).unwrap_or(&Layout::DENSE);
     let method = evidence.config.quant_method().unwrap_or(layout.0.name());
+    let is_declared = evidence.quantizations().next().is_some();
 
-    foreign::gather_altered(&mut pool, method);
     layout.0.gather(evidence, &mut pool)?;
     plain::gather_typed(&mut pool)?;
-    if evidence.config.quantization().is_null() && evidence.modelopt.is_none() {
+    if is_declared && layout.0.mixes_in_fp8() {
+        fp8::gather_plain(&mut pool)?;
+    } else if !is_declared && evidence.modelopt.is_none() {
         let spellings: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.spellings()).collect();
         pool.refuse_unexplained(&spellings)?;
     }
     foreign::gather_unknown(&mut pool, method);
     pool.refuse_orphans(&layout.0.spellings())?;
-    Ok((layout, pool.finish()?))
+    let mut tensors = pool.finish()?;
+    let findings = Findings::of(evidence);
+    findings.set_aside(&mut tensors, method, is_declared);
+    Ok(Assembled { layout, tensors, doubt: findings.warning() })
 }
 
 impl PartialEq for Layout {

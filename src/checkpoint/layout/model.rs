@@ -51,6 +51,7 @@ impl<'a> Model<'a> {
             folder: source.folder(),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
+            warnings: source.doubt.iter().cloned().collect(),
             ..Self::default()
         };
         if model.gguf_keys.is_some() {

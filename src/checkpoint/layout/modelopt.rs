@@ -32,10 +32,15 @@ impl Description for ModelOpt {
         ALGORITHMS.map(|(format, _)| Spelling::usual(format)).into()
     }
 
+    fn mixes_in_fp8(&self) -> bool {
+        true
+    }
+
     fn declared(&self, evidence: &Evidence<'_>, _: &str) -> Vec<Format> {
-        let configs = [Some(evidence.config), evidence.modelopt].into_iter().flatten();
-        let algorithms: Vec<_> =
-            configs.filter_map(|config| config.quantization()["quant_algo"].as_str()).collect();
+        let algorithms: Vec<_> = evidence
+            .quantizations()
+            .filter_map(|settings| settings["quant_algo"].as_str())
+            .collect();
         let is_named = |word: &str| algorithms.iter().any(|algorithm| algorithm.contains(word));
         ALGORITHMS.iter().filter(|(_, word)| is_named(word)).map(|(format, _)| *format).collect()
     }

@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use super::spelling::{ScaleOrder, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::companions::Tiles;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
-use crate::container::{Part, Scalar, Stored};
+use crate::container::{Part, Stored};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Format;
 
@@ -129,34 +128,6 @@ impl Pool {
                 let chosen = choose(family, &name, [first, second], &declared);
                 chosen.and_then(|chosen| group(chosen, self)).in_tensor(&name).in_file(&path)?;
             }
-        }
-        Ok(())
-    }
-
-    /// Groups FP8 weights with one scale per tile. The size of a tile cannot be told from shapes.
-    pub fn gather_tiles(&mut self, [dense, suffix]: [&str; 2], tile: (usize, usize)) -> Result<()> {
-        for stem in self.stems(suffix) {
-            let (Some(elements), Some(scales)) = (self.get(&stem, dense), self.get(&stem, suffix))
-            else {
-                continue;
-            };
-            let (Part { name, dtype, shape }, found) = (elements.part.clone(), &scales.part);
-            let [outer @ .., rows, columns] = &shape[..] else { continue };
-            if dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
-                continue;
-            }
-            let needed = [outer, &[rows.div_ceil(tile.0), columns.div_ceil(tile.1)]].concat();
-            if *found.shape != needed {
-                let (tile, found) = ([tile.0, tile.1], &found.shape);
-                let misfit = error!(
-                    InvalidFile,
-                    "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, not {found:?}"
-                );
-                return Err(misfit).in_tensor(&name).in_file(&scales.file.path);
-            }
-            let (elements, scales) = (self.require(&stem, dense)?, self.require(&stem, suffix)?);
-            let storage = Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
-            self.add(TensorInfo { name, shape, storage });
         }
         Ok(())
     }

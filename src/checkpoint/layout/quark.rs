@@ -34,6 +34,10 @@ impl Description for Quark {
         DTYPES.map(|(format, _)| Spelling::usual(format)).into()
     }
 
+    fn mixes_in_fp8(&self) -> bool {
+        true
+    }
+
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantization = evidence.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use ndarray::{ArrayD, Axis};
 
-use super::tensor_info::{TensorInfo, find};
+use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
-use crate::checkpoint::layout::{self, Evidence, Layout, MODELOPT_CONFIG_FILE};
+use crate::checkpoint::layout::{self, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE};
 use crate::container::{InputFile, Mapper, Metadata, Opener, gguf};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
@@ -51,6 +51,8 @@ pub struct Checkpoint {
     pub(crate) is_from_mlx: bool,
     pub(crate) files: Files,
     pub(crate) watch: Watch,
+    /// What may make the values other than they seem.
+    pub(crate) doubt: Option<String>,
 }
 
 impl Checkpoint {
@@ -100,7 +102,7 @@ impl Checkpoint {
                 stored,
             )
         };
-        let (config, (layout, tensors)) = if is_folder && !is_gguf {
+        let (config, Assembled { layout, tensors, doubt }) = if is_folder && !is_gguf {
             let config = read_config(&path.join(CONFIG_FILE))?;
             let assembled = assemble(&config, Some(path), tensors)?;
             (config, assembled)
@@ -128,6 +130,7 @@ impl Checkpoint {
             is_from_mlx,
             files,
             watch,
+            doubt,
         })
     }
 
@@ -230,7 +233,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&TensorInfo> {
-        find(&self.tensors, name)
+        position(&self.tensors, name).map(|index| &self.tensors[index])
     }
 
     /// The keys of a GGUF, which the first of its parts holds.

@@ -10,7 +10,10 @@ use crate::error::Result;
 use crate::kernel::Backend;
 use crate::tensor::window::{Window, times};
 
-/// E4M3 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
+/// The side of a tile that spans its matrix.
+pub(crate) const WHOLE: usize = usize::MAX;
+
+/// FP8 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
 #[derive(Clone, Debug)]
 pub(crate) struct Tiles {
     pub elements: Stored,
@@ -20,10 +23,20 @@ pub(crate) struct Tiles {
 }
 
 impl Tiles {
+    pub(crate) fn encoding(&self) -> String {
+        match self.tile {
+            (WHOLE, WHOLE) => "fp8 per tensor".into(),
+            (WHOLE, _) | (_, WHOLE) => "fp8 per channel".into(),
+            (height, width) => format!("fp8 tiles {height}x{width}"),
+        }
+    }
+
     pub(crate) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
         let &[.., matrix_rows, row_len] = &self.elements.part.shape[..] else { return Ok(()) };
         let codes = self.elements.read(window.units(row_len, 1))?;
-        Backend::current().decode(NumberType::E4M3, &codes, FloatSliceMut::F32(values));
+        let is_e5m2 = self.elements.part.dtype == Scalar::F8_E5M2;
+        let element = if is_e5m2 { NumberType::E5M2 } else { NumberType::E4M3 };
+        Backend::current().decode(element, &codes, FloatSliceMut::F32(values));
 
         let (height, width) = self.tile;
         let (mut scales, mut loaded) = (vec![0.0; row_len.div_ceil(width)], None);
@@ -44,7 +57,8 @@ impl Tiles {
     }
 
     fn read_scales(&self, first: usize, scales: &mut [f32]) -> Result<()> {
-        read_plain(&self.scales, first, scales)?;
+        // A single scale may serve a whole stack.
+        read_plain(&self.scales, first % self.scales.part.len(), scales)?;
         if self.scales.part.dtype == Scalar::U8 {
             scales.iter_mut().for_each(|code| *code = E8M0::TYPE.value(*code as u32) as f32);
         }

@@ -85,7 +85,7 @@ impl TensorInfo {
                 stored.part.dtype.to_string().to_lowercase()
             }
             Storage::Blocks(blocks) => blocks.format.to_string(),
-            Storage::Tiles(tiles) => format!("fp8 tiles {}x{}", tiles.tile.0, tiles.tile.1),
+            Storage::Tiles(tiles) => tiles.encoding(),
             Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
             Storage::Foreign(foreign) => format!("{} (not decoded)", foreign.scheme),
         }
@@ -106,6 +106,14 @@ impl TensorInfo {
                 [&foreign.codes].into_iter().chain(&foreign.others).collect()
             }
         }
+    }
+
+    /// Makes it one that is listed, and never decoded.
+    pub(crate) fn set_aside(&mut self, scheme: &str) {
+        let mut others: Vec<_> = self.parts().into_iter().cloned().collect();
+        let codes = others.remove(0);
+        self.shape = codes.part.shape.clone();
+        self.storage = Foreign { scheme: scheme.into(), codes, others }.into();
     }
 
     pub(crate) fn outline(&self) -> Outline<'_> {
@@ -172,6 +180,6 @@ impl TensorInfo {
 }
 
 /// Looks a name up among tensors that are in order of their names.
-pub(crate) fn find<'a>(tensors: &'a [TensorInfo], name: &str) -> Option<&'a TensorInfo> {
-    tensors.binary_search_by(|info| info.name().cmp(name)).ok().map(|index| &tensors[index])
+pub(crate) fn position(tensors: &[TensorInfo], name: &str) -> Option<usize> {
+    tensors.binary_search_by(|info| info.name().cmp(name)).ok()
 }

@@ -5,6 +5,7 @@ mod config;
 use serde_json::{Map, Value, json};
 
 use super::description::{Description, Evidence};
+use super::fp8;
 use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
@@ -52,13 +53,12 @@ impl Description for CompressedTensors {
         [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(spell).into()
     }
 
+    fn mixes_in_fp8(&self) -> bool {
+        true
+    }
+
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantization = evidence.config.quantization();
-        let transforms = quantization["transform_config"]["config_groups"].as_object();
-        if transforms.is_some_and(|groups| !groups.is_empty()) {
-            // The blocks are rotated weights, so they are left to be listed as another scheme.
-            return Ok(());
-        }
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
         let schemes: Vec<_> = groups.map(|group| &group["weights"]).collect();
         let is_declared = |format: &Format| {
@@ -74,7 +74,7 @@ impl Description for CompressedTensors {
             .retain(|spelling| !quantization.is_null() || spelling.format != Format::MXFP8_E4M3);
         pool.gather(&spellings, |_| declared.clone())?;
         let tile = schemes.iter().find_map(|scheme| pair_of_sizes(&scheme["block_structure"]));
-        tile.map_or(Ok(()), |tile| pool.gather_tiles(["weight", "weight_scale"], tile))
+        tile.map_or(Ok(()), |tile| fp8::gather_tiles(pool, ["weight", "weight_scale"], tile))
     }
 
     fn writable(&self) -> Option<&dyn Writable> {

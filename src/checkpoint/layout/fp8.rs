@@ -1,0 +1,76 @@
+//! FP8 weights under float scales: one for each tile, each row or the whole matrix.
+
+use super::pool::Pool;
+use crate::checkpoint::read::companions::{Tiles, WHOLE};
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::container::{Part, Scalar};
+use crate::error::{Locate, Result, error};
+
+/// Groups the weights that have a scale for a whole row, column or matrix, which shapes tell.
+pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
+    for suffix in ["_scale", "_scale_inv"] {
+        for name in pool.stems(suffix) {
+            let has_more =
+                ["_scale_2", "_zero_point"].iter().any(|end| pool.get(&name, end).is_some());
+            let parts = pool.get(&name, "").zip(pool.get(&name, suffix)).filter(|_| !has_more);
+            if let Some(tile) = parts.and_then(|(own, scales)| plain_tile(&own.part, &scales.part))
+            {
+                group(pool, &name, ["", suffix], tile)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
+    let [outer @ .., rows, columns] = &elements.shape[..] else { return None };
+    let is_fp8 = [Scalar::F8_E4M3, Scalar::F8_E5M2].iter().any(|&dtype| elements.dtype == dtype);
+    if !is_fp8 || !scales.dtype.is_wide_float() {
+        return None;
+    } else if scales.len() == 1 {
+        return Some((WHOLE, WHOLE));
+    }
+    match scales.shape.strip_prefix(outer)? {
+        [] | [1] | [1, 1] => Some((WHOLE, WHOLE)),
+        [len, 1] if len == rows => Some((1, WHOLE)),
+        [1, len] if len == columns => Some((WHOLE, 1)),
+        // Other stacks may have their outputs last.
+        [len] if len == rows && (outer.is_empty() || elements.name.ends_with("weight")) => {
+            Some((1, WHOLE))
+        }
+        _ => None,
+    }
+}
+
+/// Groups the weights that have one scale per tile. The size of a tile cannot be told from shapes.
+pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usize)) -> Result<()> {
+    for stem in pool.stems(names[1]) {
+        let [Some(elements), Some(scales)] = names.map(|name| pool.get(&stem, name)) else {
+            continue;
+        };
+        let (Part { name, dtype, shape }, found) = (&elements.part, &scales.part);
+        let [outer @ .., rows, columns] = &shape[..] else { continue };
+        if *dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
+            continue;
+        }
+        let needed = [outer, &[rows.div_ceil(tile.0), columns.div_ceil(tile.1)]].concat();
+        if *found.shape == needed {
+            group(pool, &stem, names, tile)?;
+        } else if plain_tile(&elements.part, found).is_none() {
+            let (tile, found) = ([tile.0, tile.1], &found.shape);
+            let misfit = error!(
+                InvalidFile,
+                "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, not {found:?}"
+            );
+            return Err(misfit).in_tensor(name).in_file(&scales.file.path);
+        }
+    }
+    Ok(())
+}
+
+fn group(pool: &mut Pool, stem: &str, names: [&str; 2], tile: (usize, usize)) -> Result<()> {
+    let (elements, scales) = (pool.require(stem, names[0])?, pool.require(stem, names[1])?);
+    let tiles = |elements| Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
+    pool.add(TensorInfo::whole(elements, tiles));
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! Settings and tensors that make weights mean something else than they decode to.
+//!
+//! Every key of a quantization config is known to be harmless, or is refused or reported.
+
+use serde_json::Value;
+
+use super::description::Evidence;
+use crate::checkpoint::read::tensor_info::{TensorInfo, position};
+
+/// Keys that change nothing that the stored tensors do not show, whatever their values.
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    // Of a whole model.
+    "quant_method", "quant_mode", "quant_algo", "quant_type", "quantization_status", "format",
+    "version", "producer", "global_compression_ratio", "dequantize", "run_compressed",
+    "ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert",
+    "modules_to_convert", "targets", "include_input_output_embeddings", "untie_embedding_weights",
+    "pack_method", "weight_format", "weight_merge_groups", "target_device",
+    // Of its activations.
+    "activation_scheme", "input_activations", "output_activations", "input_tensors",
+    "output_tensors", "bias", "softmax_quant_spec", "min_kv_scale",
+    // Of its weights.
+    "bits", "num_bits", "type", "dtype", "fmt", "mode", "expert_dtype", "store_dtype",
+    "mx_element_dtype", "group_size", "block_size", "block_structure", "weight_block_size",
+    "strategy", "qscheme", "ch_axis", "symmetric", "dynamic", "is_dynamic", "is_scale_quant",
+    "scale_dtype", "scale_fmt", "scale_format", "scale_type", "zp_dtype", "zero_point_type",
+    "pre_quant_scale", "actorder",
+    // Of how they were chosen.
+    "observer", "observer_cls", "observer_kwargs", "round_method", "scale_calculation_mode",
+    "enable_buffer_reuse", "max_input_numel",
+];
+/// Keys that hold more settings.
+const NESTED: [&str; 4] = ["export", "global_quant_config", "weight", "weights"];
+/// Keys that hold settings under the names of modules or groups.
+const BY_NAME: [&str; 4] =
+    ["config_groups", "layer_quant_config", "layer_type_quant_config", "quantized_layers"];
+/// Quark's algorithms that leave ordinary weights.
+const FOLDED: [&str; 7] =
+    ["smooth", "autosmoothquant", "awq", "gptq", "gptaq", "autoround", "qronos"];
+/// The settings by which Quark's rotations need the engine to rotate inputs.
+const ONLINE: [&str; 4] = ["online_r1_rotation", "online_config", "r3", "r4"];
+/// Parts of words that speak of changing weights.
+#[rustfmt::skip]
+const SIGNS: [&str; 17] = [
+    "rotat", "hadamard", "transform", "online", "permut", "reorder", "shuffl", "swizzl",
+    "interleav", "transpos", "nibble", "spars", "lora_", "offset", "zero_point", "codebook",
+    "multiplier",
+];
+/// The tensors of a module that its engine applies beside the weight.
+#[rustfmt::skip]
+const APPLIED: [&str; 7] = [
+    "input_rotation", "pre_quant_scale", "smooth_factor", "svdquant_lora_a", "weight_g_idx",
+    "_weight_act_pre_scale", "forward_hadamard_matrix",
+];
+
+/// The keys of a quantization config that are switched on, and not known to be harmless.
+#[derive(Default)]
+pub(super) struct Findings {
+    altering: Vec<String>,
+    unknown: Vec<String>,
+}
+
+impl Findings {
+    pub fn of(evidence: &Evidence<'_>) -> Self {
+        let mut findings = Self::default();
+        evidence.quantizations().for_each(|settings| findings.visit(settings));
+        findings.unknown.sort();
+        findings.unknown.dedup();
+        findings
+    }
+
+    fn visit(&mut self, settings: &Value) {
+        // Quark has a list of stages.
+        settings.as_array().into_iter().flatten().for_each(|stage| self.visit(stage));
+        if settings["symmetric"] == false && settings["num_bits"].is_number() {
+            self.altering.push("zero points".into());
+        }
+        for (key, value) in settings.as_object().into_iter().flatten() {
+            self.judge(key, value);
+        }
+    }
+
+    fn judge(&mut self, key: &str, value: &Value) {
+        // MLX has the settings of a module under its name.
+        let is_module = key.contains('.') || key == "lm_head" || value["bits"].is_number();
+        match key {
+            _ if is_off(value) || HARMLESS.contains(&key) || key.starts_with("kv_cache") => {}
+            _ if is_module || NESTED.contains(&key) => self.visit(value),
+            _ if BY_NAME.contains(&key) => {
+                value.as_object().into_iter().flatten().for_each(|(_, own)| self.visit(own));
+            }
+            "algo_config" => {
+                let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let online = all.iter().filter(|algorithm| !is_folded(algorithm));
+                self.altering.extend(online.map(|own| format!("{} in `{key}`", own["name"])));
+            }
+            "sparsity_config" if value["format"] == "dense" => {}
+            _ if is_sign(key) || has_sign(value) => self.altering.push(format!("`{key}`")),
+            _ => self.unknown.push(format!("`{key}`")),
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let keys = self.unknown.join(", ");
+        (!keys.is_empty()).then(|| {
+            format!(
+                "the source's quantization config has unknown settings, which are dropped: {keys}; \
+                 the output is wrong if they change what the weights mean"
+            )
+        })
+    }
+
+    /// Keeps altered weights from being decoded. `tensors` are in order of their names.
+    pub fn set_aside(&self, tensors: &mut [TensorInfo], method: &str, is_declared: bool) {
+        let has_codes = tensors.iter().any(|tensor| tensor.plain().is_none());
+        if let Some(cause) = self.altering.first() {
+            let is_altered = |tensor: &&mut TensorInfo| match has_codes {
+                true => tensor.plain().is_none(),
+                false => tensor.shape.len() >= 2,
+            };
+            let scheme = format!("{method} with {cause}");
+            tensors.iter_mut().filter(is_altered).for_each(|tensor| tensor.set_aside(&scheme));
+        }
+        let applied = |tensor: &TensorInfo| {
+            let (module, leaf) = tensor.name.rsplit_once('.')?;
+            let leaf = APPLIED.into_iter().find(|&known| known == leaf)?;
+            Some((position(tensors, &format!("{module}.weight"))?, leaf))
+        };
+        for (weight, leaf) in tensors.iter().filter_map(applied).collect::<Vec<_>>() {
+            if is_declared || tensors[weight].plain().is_none() {
+                tensors[weight].set_aside(&format!("{method} with `{leaf}`"));
+            }
+        }
+    }
+}
+
+fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(is_on) => !is_on,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty() || text.eq_ignore_ascii_case("none"),
+        Value::Array(values) => values.is_empty(),
+        Value::Object(keys) => keys.values().all(is_off),
+    }
+}
+
+fn is_folded(algorithm: &Value) -> bool {
+    match algorithm["name"].as_str().unwrap_or_default() {
+        "rotation" => ONLINE.iter().all(|key| is_off(&algorithm[key])),
+        name => FOLDED.contains(&name),
+    }
+}
+
+fn is_sign(word: &str) -> bool {
+    let word = word.to_lowercase().replace("transformer", "");
+    SIGNS.iter().any(|sign| word.contains(sign))
+}
+
+/// Sentences, paths and the names of modules tell nothing.
+fn has_sign(value: &Value) -> bool {
+    match value {
+        Value::String(text) => !text.contains([' ', '.', '/']) && is_sign(text),
+        Value::Array(values) => values.iter().any(has_sign),
+        Value::Object(keys) => {
+            keys.iter().any(|(key, value)| !is_off(value) && (is_sign(key) || has_sign(value)))
+        }
+        _ => false,
+    }
+}
