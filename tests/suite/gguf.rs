@@ -266,3 +266,42 @@ fn a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused_or_reported() {
         &["tokenizer.json", "known kind"],
     );
 }
+
+fn restored(scene: &Scene) -> Value {
+    Plan::dequantize_to_transformers(&opened(scene), &scene.out, None).unwrap().run().unwrap();
+    serde_json::from_slice(&fs::read(scene.out.join("tokenizer_config.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn every_chat_template_goes_into_a_gguf_and_comes_back() {
+    let scene = Scene::copy_of(LLAMA);
+    let named = |name, text| json!({"name": name, "template": text});
+    let listed = [named("default", "stale"), named("tool-use", "tools")];
+    scene.write("tokenizer_config.json", json!({"chat_template": listed}).to_string());
+    scene.write("chat_template.jinja", "plain");
+    scene.write("additional_chat_templates/rag.jinja", "documents");
+    let file = written(&scene, Format::MXFP4);
+    for (name, template) in [("", "plain"), (".tool_use", "tools"), (".rag", "documents")] {
+        assert!(holds(&file, &key(&format!("tokenizer.chat_template{name}"), 8, &text(template))));
+    }
+    let expected =
+        [named("default", "plain"), named("rag", "documents"), named("tool_use", "tools")];
+    assert_eq!(restored(&scene)["chat_template"], json!(expected));
+}
+
+#[test]
+fn every_stop_token_has_a_key_or_a_warning() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write("tokenizer_config.json", "{}");
+    scene.edit_config("eos_token_id", json!([10, 40]));
+    let generation = json!({"eos_token_id": [20, 10, 30], "stop_strings": ["User:"]});
+    scene.write("generation_config.json", generation.to_string());
+    let warnings = scene.quantize_to(scene.path("model.gguf"), Format::MXFP4).unwrap().warnings;
+    assert!(warnings[0].contains("(40)") && warnings[1].contains("stop_strings"), "{warnings:?}");
+    let file = fs::read(scene.path("model.gguf")).unwrap();
+    for (part, id) in [("eos", 10), ("eot", 20), ("eom", 30)] {
+        assert!(holds(&file, &count(&format!("tokenizer.ggml.{part}_token_id"), id)), "{part}");
+    }
+    restored(&scene);
+    assert_eq!(config_of(&scene.out)["eos_token_id"], json!([10, 20, 30]));
+}

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::chat::{DEFAULT_TEMPLATE, STOP_PARTS};
 use super::splitter::{SPLITTERS, Splitter};
 use super::{
     Kind, PARTS, SETTINGS_FILE, SPACE, STRIPPING_NAME, TEMPLATE_FILE, UNSTRIPPED, merges_in_order,
@@ -43,12 +44,25 @@ pub(in crate::checkpoint::layout::gguf) fn export(
             config.set(&format!("{own}_token_id"), special.map(|(id, _)| id).into());
         }
     }
-    let mut files = vec![
-        TextFile { name: TOKENIZER_FILE, text: format!("{tokenizer}\n") },
-        TextFile { name: SETTINGS_FILE, text: format!("{settings:#}\n") },
-    ];
-    let template = keys.all.get("tokenizer.chat_template").as_str();
-    files.extend(template.map(|text| TextFile { name: TEMPLATE_FILE, text: text.into() }));
+    let stops = ["eos"].into_iter().chain(STOP_PARTS).filter_map(|part| keys.special(part));
+    let mut stops: Vec<_> = stops.map(|(id, _)| id).collect();
+    stops.dedup();
+    if stops.len() > 1 {
+        config.set("eos_token_id", stops.into());
+    }
+
+    let mut files = vec![TextFile { name: TOKENIZER_FILE, text: format!("{tokenizer}\n") }];
+    match keys.chat_templates()[..] {
+        [] => {}
+        [(DEFAULT_TEMPLATE, text)] => {
+            files.push(TextFile { name: TEMPLATE_FILE, text: text.into() })
+        }
+        ref all => {
+            let listed = all.iter().map(|(name, text)| json!({"name": name, "template": text}));
+            settings["chat_template"] = listed.collect();
+        }
+    }
+    files.push(TextFile { name: SETTINGS_FILE, text: format!("{settings:#}\n") });
     Ok(files)
 }
 
@@ -71,6 +85,18 @@ impl<'a> Keys<'a> {
     fn special(&self, part: &str) -> Option<(usize, &'a str)> {
         let id = self.get(&format!("{part}_token_id")).as_u64()? as usize;
         self.tokens.get(id).map(|&(text, _)| (id, text))
+    }
+
+    /// Each name, with its text.
+    fn chat_templates(&self) -> Vec<(&'a str, &'a str)> {
+        let template = |(key, text): (&'a String, &'a Value)| {
+            let name = match key.strip_prefix("tokenizer.chat_template")? {
+                "" => DEFAULT_TEMPLATE,
+                rest => rest.strip_prefix('.')?,
+            };
+            Some((name, text.as_str()?))
+        };
+        self.all.as_json().as_object().into_iter().flatten().filter_map(template).collect()
     }
 
     fn splitter(&self) -> Option<&'static Splitter> {

@@ -1,5 +1,6 @@
 //! A model's tokenizer as the keys that llama.cpp reads, and back.
 
+mod chat;
 mod export;
 mod hugging_face;
 mod sentencepiece;
@@ -9,11 +10,12 @@ mod tekken;
 use std::collections::HashMap;
 use std::path::Path;
 
+use chat::{Chat, stop_ids};
 pub(super) use export::export;
 
-use crate::checkpoint::discover::json::{read_config, read_text};
+use crate::checkpoint::TOKENIZER_FILE;
+use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::layout::Labels;
-use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Config, Family};
@@ -103,14 +105,23 @@ pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Resu
     }
     let differs = |text| format!("llama.cpp has no way to tokenize {text} as {file} does");
     labels.warnings.extend(vocabulary.differences.iter().map(differs));
-    let mut keys = vocabulary.keys(&tokens, vocabulary.special_ids(&tokens, &settings, config));
-    keys.extend(
-        chat_template(folder, &settings)?
-            .map(|text| ("chat_template".into(), Value::string(&text))),
-    );
-    labels
-        .gguf_keys
-        .extend(keys.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)));
+    let generation = read_config(&folder.join("generation_config.json"))?.unwrap_or_default();
+    let special_ids = vocabulary.special_ids(&tokens, &settings, config);
+    let mut stops = Vec::new();
+    let declared = declared_id("eos", &tokens, &settings, config).into_iter();
+    for id in declared.chain(stop_ids(&generation)).chain(stop_ids(config)) {
+        if id < tokens.len() && !stops.contains(&id) && !special_ids.contains(&("eos", id)) {
+            stops.push(id);
+        }
+    }
+    let mut chat = Chat::default();
+    chat.add_stops(stops, &tokens);
+    chat.add_templates(folder, &settings)?;
+    chat.note_unheard(&generation);
+
+    labels.warnings.extend(chat.warnings);
+    let keys = vocabulary.keys(&tokens, special_ids).into_iter().chain(chat.keys);
+    labels.gguf_keys.extend(keys.map(|(key, value)| (format!("tokenizer.{key}"), value)));
     Ok(())
 }
 
@@ -147,25 +158,14 @@ impl Vocabulary {
         settings: &Config,
         config: &Config,
     ) -> Vec<(&'static str, usize)> {
-        let declared = |part: &str| {
-            let named = settings.get(&format!("{part}_token"));
-            let named = named.get("content").unwrap_or(named);
-            let numbered = config.get(&format!("{part}_token_id"));
-            let numbered = numbered.get(0).unwrap_or(numbered).as_u64().map(|id| id as usize);
-            tokens
-                .iter()
-                .position(|token| *named == *token.text)
-                .or(numbered)
-                .filter(|&id| id < tokens.len())
-        };
+        let declared = |part| declared_id(part, tokens, settings, config);
         // llama.cpp can add no other tokens to a text than those that it calls bos and eos.
         let added = [self.first, self.last, None, None];
-        let ids = PARTS
+        PARTS
             .into_iter()
             .zip(added)
-            .filter_map(|((own, theirs), added)| Some((theirs, added.or(declared(own))?)));
-        let displaced = declared("eos").filter(|&id| self.last.is_some_and(|last| last != id));
-        ids.chain(displaced.map(|id| ("eot", id))).collect()
+            .filter_map(|((own, theirs), added)| Some((theirs, added.or(declared(own))?)))
+            .collect()
     }
 
     fn keys(&self, tokens: &[Token], special_ids: Vec<(&str, usize)>) -> Vec<(String, Value)> {
@@ -201,6 +201,16 @@ impl Vocabulary {
     }
 }
 
+/// The token that the tokenizer's settings name for a part, or else the model's config.
+fn declared_id(part: &str, tokens: &[Token], settings: &Config, config: &Config) -> Option<usize> {
+    let named = settings.get(&format!("{part}_token"));
+    let named = named.get("content").unwrap_or(named);
+    let numbered = config.get(&format!("{part}_token_id"));
+    let numbered = numbered.get(0).unwrap_or(numbered).as_u64().map(|id| id as usize);
+    let found = tokens.iter().position(|token| *named == *token.text);
+    found.or(numbered).filter(|&id| id < tokens.len())
+}
+
 /// Every way to make each token of two others, for a vocabulary that gives only the order in which
 /// its tokens are made.
 fn merges_in_order<'a>(tokens: &[&'a str]) -> Vec<[&'a str; 2]> {
@@ -214,15 +224,4 @@ fn merges_in_order<'a>(tokens: &[&'a str]) -> Vec<[&'a str; 2]> {
         merges
     };
     tokens.iter().flat_map(merges_of).collect()
-}
-
-fn chat_template(folder: &Path, settings: &Config) -> Result<Option<String>> {
-    let path = folder.join(TEMPLATE_FILE);
-    if path.exists() {
-        return read_text(&path, MAX_TOKENIZER).map(Some);
-    }
-    let template = settings.get("chat_template");
-    let default =
-        template.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
-    Ok(default.map_or(template, |one| &one["template"]).as_str().map(str::to_owned))
 }

@@ -1,0 +1,118 @@
+//! What a conversation needs of a tokenizer: its templates, and the tokens that end an answer.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::{TEMPLATE_FILE, Token};
+use crate::checkpoint::MAX_TOKENIZER;
+use crate::checkpoint::discover::folder::{has_extension, list};
+use crate::checkpoint::discover::json::{read_config, read_text};
+use crate::container::gguf::Value;
+use crate::error::Result;
+use crate::family::Config;
+
+pub(super) const DEFAULT_TEMPLATE: &str = "default";
+/// llama.cpp's keys for tokens that stop it, beside `eos`.
+pub(super) const STOP_PARTS: [&str; 2] = ["eot", "eom"];
+/// It stops at these without being told.
+#[rustfmt::skip]
+const STOPS_BY_NAME: [&str; 11] = [
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>",
+    "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>", "<EOT>",
+];
+
+/// Keys without their `tokenizer.`, and what no key can say.
+#[derive(Default)]
+pub(super) struct Chat {
+    pub keys: Vec<(String, Value)>,
+    pub warnings: Vec<String>,
+}
+
+impl Chat {
+    pub fn add_templates(&mut self, folder: &Path, settings: &Config) -> Result<()> {
+        let mut templates = templates(folder, settings)?;
+        match templates.remove(DEFAULT_TEMPLATE) {
+            Some(text) => self.keys.push(("chat_template".into(), Value::string(&text))),
+            None if templates.is_empty() => {}
+            None => self
+                .warnings
+                .push("no chat template is the default, so llama.cpp guesses one".into()),
+        }
+        let mut names = Vec::new();
+        for (name, text) in templates {
+            let key = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            if names.contains(&key) {
+                self.warnings.push(format!(
+                    "the chat template `{name}` is left out: GGUF names it as another"
+                ));
+                continue;
+            }
+            self.keys.push((format!("chat_template.{key}"), Value::string(&text)));
+            names.push(key);
+        }
+        if !names.is_empty() {
+            self.keys
+                .push(("chat_templates".into(), Value::strings(names.iter().map(String::as_str))));
+        }
+        Ok(())
+    }
+
+    /// `stops` are those beside the one that llama.cpp has as `eos`.
+    pub fn add_stops(&mut self, mut stops: Vec<usize>, tokens: &[Token]) {
+        let is_known = |id: &usize| STOPS_BY_NAME.contains(&&*tokens[*id].text);
+        stops.sort_by_key(is_known);
+        for (part, &id) in STOP_PARTS.iter().zip(&stops) {
+            self.keys.push((format!("ggml.{part}_token_id"), Value::u32(id as u32)));
+        }
+        for id in stops.iter().skip(STOP_PARTS.len()).filter(|id| !is_known(id)) {
+            self.warnings.push(format!(
+                "GGUF has no key left for the stop token `{}` ({id}), so llama.cpp may run past it",
+                tokens[*id].text
+            ));
+        }
+    }
+
+    pub fn note_unheard(&mut self, generation: &Config) {
+        for key in ["stop_strings", "suppress_tokens", "bad_words_ids"] {
+            let value = generation.get(key);
+            if value.is_string() || value.as_array().is_some_and(|all| !all.is_empty()) {
+                self.warnings
+                    .push(format!("GGUF has no place for `{key}` of the generation config"));
+            }
+        }
+    }
+}
+
+/// The tokens that a config stops at.
+pub(super) fn stop_ids(config: &Config) -> impl Iterator<Item = usize> {
+    let stated = config.get("eos_token_id");
+    let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);
+    ids.iter().filter_map(|id| usize::try_from(id.as_u64()?).ok())
+}
+
+/// By their names. As in transformers, files of their own come before the settings.
+fn templates(folder: &Path, settings: &Config) -> Result<BTreeMap<String, String>> {
+    let of_processor = read_config(&folder.join("chat_template.json"))?.unwrap_or_default();
+    let mut templates = BTreeMap::new();
+    for stated in [&of_processor, settings].map(|config| config.get("chat_template")) {
+        let listed = stated.as_array().into_iter().flatten();
+        let listed = listed.filter_map(|one| Some((one["name"].as_str()?, &one["template"])));
+        let mapped = stated.as_object().into_iter().flatten().map(|(name, text)| (&**name, text));
+        for (name, text) in listed.chain(mapped).chain([(DEFAULT_TEMPLATE, stated)]) {
+            templates.extend(text.as_str().map(|text| (name.to_owned(), text.to_owned())));
+        }
+    }
+    if folder.join(TEMPLATE_FILE).exists() {
+        let text = read_text(&folder.join(TEMPLATE_FILE), MAX_TOKENIZER)?;
+        templates.insert(DEFAULT_TEMPLATE.into(), text);
+    }
+    let additional = folder.join("additional_chat_templates");
+    let files = if additional.is_dir() { list(&additional)? } else { Vec::new() };
+    for path in files.iter().filter(|path| has_extension(path, "jinja")) {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        if !name.starts_with('.') {
+            templates.insert(name.into(), read_text(path, MAX_TOKENIZER)?);
+        }
+    }
+    Ok(templates)
+}
