@@ -1,6 +1,8 @@
 //! The element types that headers name.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use super::Scalar;
 use crate::element::{NumberType, System};
@@ -87,10 +89,15 @@ impl Dtype {
 
     /// The number type, if this is a float of at most 16 bits.
     pub fn number_type(self) -> Option<NumberType> {
-        let name = self.to_string();
-        let named =
-            |ty: &NumberType| System::Safetensors.identify(*ty).is_some_and(|id| id.name() == name);
-        NumberType::ALL.iter().copied().find(named)
+        // Matching names takes longer than the rest of reading a tensor's entry.
+        static KNOWN: LazyLock<BTreeMap<Scalar, NumberType>> = LazyLock::new(|| {
+            let scalar = |ty: NumberType| {
+                serde_json::from_value(System::Safetensors.identify(ty)?.name().into()).ok()
+            };
+            NumberType::ALL.iter().filter_map(|&ty| Some((scalar(ty)?, ty))).collect()
+        });
+        let Self::Scalar(scalar) = self else { return None };
+        KNOWN.get(&scalar).copied()
     }
 }
 

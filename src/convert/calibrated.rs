@@ -28,9 +28,9 @@ impl Plan<'_> {
         self.summary.warnings.push(rescaled.into());
         let mut rounded = Vec::new();
         for task in &mut self.tasks {
-            let Action::Quantize(quantizer) = &mut task.action else { continue };
+            let Action::Quantize(method) = &mut task.action else { continue };
             match self.source.behind(&task.view).name() {
-                name if calibrator.fits(name) => *quantizer = quantizer.without_rule(),
+                name if calibrator.fits(name) => method.rule = None,
                 name => rounded.push(name),
             }
         }
@@ -67,7 +67,7 @@ impl Plan<'_> {
         let tasks: HashMap<_, _> =
             self.tasks.iter().map(|task| (self.source.behind(&task.view).name(), task)).collect();
         let quantizers = tasks.iter().filter_map(|(&name, task)| match task.action {
-            Action::Quantize(quantizer) => Some((name, quantizer)),
+            Action::Quantize(method) => Some((name, method.quantizer())),
             _ => None,
         });
         let quantizers = quantizers.collect();

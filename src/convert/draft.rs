@@ -9,8 +9,7 @@ use super::plan::Plan;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::report::{Report, first_and_more};
 use super::selection::Choice;
-use super::task::{Action, Task, groups};
-use crate::block::NVFP4_RANGE;
+use super::task::{Action, Task, gather_groups, groups};
 use crate::checkpoint::{
     Checkpoint, Container, Content, FactorRole, Item, Layout, Manifest, Model, Naming, Origin,
     Output, Slots, Target, TensorInfo, Writable, has_extension,
@@ -81,9 +80,9 @@ impl<'a> Draft<'a> {
     pub fn finish(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let source = self.source;
         let views = self.arrange(&choices).in_file(source.path())?;
-        let (items, actions) = self.encode_all(&views, &choices)?;
+        let (items, mut tasks) = self.encode_all(views, &choices)?;
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
-        let mut tasks = Task::all(views, actions);
+        gather_groups(&mut tasks);
 
         let Self { target, layout, model, warnings, .. } = self;
         let origin = Origin::of(source)?;
@@ -133,7 +132,7 @@ impl<'a> Draft<'a> {
         };
         let mut views =
             self.layout.explain(self.writable.arrange(&self.model, views, &is_packed))?;
-        views.sort_by_key(View::first_tensor);
+        views.sort_by_cached_key(View::first_tensor);
 
         let left_out = &offered - &tensors_behind(&views);
         let left_out = left_out.iter().map(|&tensor| self.source.tensors()[tensor].name());
@@ -144,14 +143,15 @@ impl<'a> Draft<'a> {
         Ok(views)
     }
 
-    fn encode_all(&self, views: &[View], choices: &[Choice]) -> Result<(Vec<Item>, Vec<Action>)> {
-        let biases: HashSet<_> =
-            views.iter().map(|view| &*view.name).filter(|name| name.ends_with("bias")).collect();
-        let encode = |view: &View| {
+    fn encode_all(&self, views: Vec<View>, choices: &[Choice]) -> Result<(Vec<Item>, Vec<Task>)> {
+        let names = views.iter().map(|view| &view.name);
+        let biases: HashSet<_> = names.filter(|name| name.ends_with("bias")).cloned().collect();
+        let encode = |(index, view): (usize, View)| {
             let has_bias = !biases.is_empty() && biases.contains(&*bias_of(&view.name));
-            self.encode(view, &choices[view.first_tensor()], has_bias)
+            let (item, action) = self.encode(&view, &choices[view.first_tensor()], has_bias)?;
+            Ok((item, Task::new(view, action, index)))
         };
-        views.iter().map(encode).collect()
+        views.into_iter().enumerate().map(encode).collect()
     }
 
     fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
@@ -160,8 +160,8 @@ impl<'a> Draft<'a> {
             (Choice::Keep(_) | Choice::CarryOver, Some(dtype)) if self.can_copy_packed(tensor) => {
                 (Content::Plain(dtype), Action::Copy)
             }
-            (Choice::Quantize { quantizer, .. }, _) => {
-                (Content::blocks(quantizer.format(), view.axis), Action::Quantize(*quantizer))
+            (Choice::Quantize { method, .. }, _) => {
+                (Content::blocks(method.format, view.axis), Action::Quantize(*method))
             }
             (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
             // Only its values in f32 are defined.
@@ -219,9 +219,7 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
         Action::Decode if task.view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
             task.action = Action::Copy;
         }
-        Action::Quantize(quantizer) if slots.factor_role().is_none() => {
-            *quantizer = quantizer.tensor_amax(NVFP4_RANGE);
-        }
+        Action::Quantize(method) => method.has_factor = slots.factor_role().is_some(),
         Action::Repack(factors) => tensor.blame(check_factors_fit(factors, slots, layout))?,
         _ => {}
     }

@@ -10,6 +10,7 @@ mod dense_type;
 mod draft;
 mod engines;
 mod jobs;
+mod method;
 mod pairing;
 mod part;
 mod plan;

@@ -50,7 +50,7 @@ pub(super) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
 }
 
 fn needs_amax(task: &Task) -> bool {
-    matches!(task.action, Action::Quantize(quantizer) if quantizer.needs_amax())
+    matches!(task.action, Action::Quantize(method) if method.has_factor)
 }
 
 pub(super) struct Part<'a, 'm> {
@@ -117,8 +117,8 @@ impl Part<'_, '_> {
     fn start(&self, task: &Task, amaxes: &[f32]) -> Result<Vec<Encoder>> {
         let slots = self.plan.slots(task);
         match &task.action {
-            Action::Quantize(quantizer) => {
-                let encoder = |index: usize| quantizer.encoder(|| amaxes[index]);
+            Action::Quantize(method) => {
+                let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
                 let encoders =
                     (0..slots.factor_count()).map(encoder).collect::<Result<Vec<_>>>()?;
                 let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));

@@ -66,7 +66,7 @@ impl<'a> Plan<'a> {
         let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, &recipe));
         for format in recipe.formats() {
             layout.check_format(format)?;
-            recipe.quantizer(format).encoder(|| 1.0)?;
+            recipe.method(format).quantizer().encoder(|| 1.0)?;
         }
         layout.check_activations(recipe.activations)?;
         let mut draft = Draft::new(source, target, layout, None)?;

@@ -1,10 +1,11 @@
 //! The options of quantizing a checkpoint.
 
+use super::method::Method;
 use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
 #[cfg(feature = "model")]
 use crate::model::Calibration;
-use crate::tensor::{Format, Quantizer};
+use crate::tensor::Format;
 
 /// Which tensors of a checkpoint are quantized, and how. A [`Format`] converts into one.
 ///
@@ -82,9 +83,8 @@ impl Recipe {
         self.scale_rule.filter(|&rule| rule == ScaleRule::Mse || !has_mx)
     }
 
-    pub(super) fn quantizer(&self, format: Format) -> Quantizer {
-        let plain = Quantizer::new(format);
-        self.rule_for(format).map_or(plain, |rule| plain.scale_rule(rule))
+    pub(super) fn method(&self, format: Format) -> Method {
+        Method { format, rule: self.rule_for(format), has_factor: !format.0.is_mx() }
     }
 
     /// Every format that it names.

@@ -117,8 +117,8 @@ pub(super) fn tensor_reports(
             let report = reports[tensor].get_or_insert_with(|| blank(tensor));
             report.format = slots.format();
             report.bytes += slots.bytes() / sources.len() as u64;
-            if let Action::Quantize(quantizer) = task.action {
-                report.scale_rule = quantizer.rule();
+            if let Action::Quantize(method) = task.action {
+                report.scale_rule = method.rule;
             }
         }
     }

@@ -7,9 +7,10 @@ use globset::{Glob, GlobMatcher};
 
 use super::Recipe;
 use super::draft::Draft;
+use super::method::Method;
 use crate::error::{Result, ensure, error, near_misses};
 use crate::family::{Block, Role, View, experts_of, fused_name};
-use crate::tensor::{Format, Quantizer};
+use crate::tensor::Format;
 
 pub(super) type Reason = Cow<'static, str>;
 
@@ -17,7 +18,7 @@ pub(super) type Reason = Cow<'static, str>;
 #[derive(Clone, Debug)]
 pub(super) enum Choice {
     Quantize {
-        quantizer: Quantizer,
+        method: Method,
         axis: usize,
     },
     /// It keeps its codes and scales.
@@ -106,7 +107,7 @@ fn choose(
     let rows = view.clone().along(axis).expect("it is whole");
     match draft.writable.objection(&draft.model, &rows, format) {
         Some(objection) => Choice::Keep(objection.into()),
-        None => Choice::Quantize { quantizer: recipe.quantizer(format), axis },
+        None => Choice::Quantize { method: recipe.method(format), axis },
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
+use super::method::Method;
 use crate::block::TensorFactor;
 use crate::family::{View, fused_name};
-use crate::tensor::Quantizer;
 
 #[derive(Debug)]
 pub(super) struct Task {
@@ -26,22 +26,25 @@ pub(super) enum Action {
     DecodeExactly,
     /// Its codes and scales are carried over, under these factors.
     Repack(Vec<TensorFactor>),
-    Quantize(Quantizer),
+    Quantize(Method),
 }
 
 impl Task {
-    /// One for each item, with those of a group side by side.
-    pub fn all(views: Vec<View>, actions: Vec<Action>) -> Vec<Self> {
-        let mut first_by_name = HashMap::new();
-        let task = |(item, (view, action)): (usize, (View, Action))| {
-            let fused = fused_name(&view.name);
-            let group = fused.map_or(item, |name| *first_by_name.entry(name).or_insert(item));
-            Self { view, action, item, group }
-        };
-        let mut tasks: Vec<_> = views.into_iter().zip(actions).enumerate().map(task).collect();
-        tasks.sort_unstable_by_key(|task| (task.group, task.item));
-        tasks
+    /// It is a group of its own until [`gather_groups`].
+    pub fn new(view: View, action: Action, item: usize) -> Self {
+        Self { view, action, item, group: item }
     }
+}
+
+/// Puts the tasks of a group side by side, where the first of them is.
+pub(super) fn gather_groups(tasks: &mut [Task]) {
+    let mut first_by_name = HashMap::new();
+    for task in &mut *tasks {
+        if let Some(name) = fused_name(&task.view.name) {
+            task.group = *first_by_name.entry(name).or_insert(task.item);
+        }
+    }
+    tasks.sort_unstable_by_key(|task| (task.group, task.item));
 }
 
 /// Tasks that depend on nothing but the source, so that groups can run in any order.

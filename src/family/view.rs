@@ -130,8 +130,13 @@ impl View {
         self.geometry.windows_over(self.sources()[0].geometry, parts)
     }
 
-    pub fn named(self, name: impl Into<Arc<str>>) -> Self {
-        Self { name: name.into(), ..self }
+    pub fn named(self, name: impl AsRef<str>) -> Self {
+        // A name that stays is shared with the source's.
+        if *self.name == *name.as_ref() {
+            self
+        } else {
+            Self { name: name.as_ref().into(), ..self }
+        }
     }
 
     /// With rows along another axis, which only a whole tensor has a choice of.

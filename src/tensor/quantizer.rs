@@ -130,26 +130,6 @@ impl Quantizer {
         Ok(TensorFactor::Multiply(encoder.factor))
     }
 
-    pub(crate) fn format(&self) -> Format {
-        Format(self.encoder.format)
-    }
-
-    /// The scale rule, unless it is the format's own.
-    pub(crate) fn rule(&self) -> Option<ScaleRule> {
-        self.encoder.rule
-    }
-
-    #[cfg(feature = "model")]
-    pub(crate) fn without_rule(mut self) -> Self {
-        self.encoder.rule = None;
-        self
-    }
-
-    /// Whether its encoder depends on the largest magnitude of the tensor.
-    pub(crate) fn needs_amax(&self) -> bool {
-        !self.encoder.format.is_mx() && self.tensor_amax.is_none()
-    }
-
     /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
     pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
         if self.encoder.format.is_mx() {

@@ -179,9 +179,10 @@ impl Pool {
                 || CACHE_SCALES.contains(&leaf) && part.len() == 1 && !modules.is_empty()
         };
         let rest = ungrouped.into_values().filter(|stored| !is_activation_scale(&stored.part));
-        let rest: Vec<_> = rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)).collect();
-        tensors.extend(rest);
-        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut rest: Vec<_> =
+            rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)).collect();
+        tensors.append(&mut rest);
+        tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
             return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));
         }

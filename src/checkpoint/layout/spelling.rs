@@ -134,11 +134,9 @@ impl Spelling {
         (element_shape == *elements.part.shape && checked_len(&shape).is_some()).then(|| {
             let blocks =
                 Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
-            TensorInfo {
-                name: name.into(),
-                shape: shape.into(),
-                storage: Storage::Blocks(Box::new(blocks)),
-            }
+            let own_name = &elements.part.name;
+            let name = if **own_name == *name { own_name.clone() } else { name.into() };
+            TensorInfo { name, shape: shape.into(), storage: Storage::Blocks(Box::new(blocks)) }
         })
     }
 }

@@ -76,10 +76,10 @@ struct Hand {
 }
 
 impl Hand {
-    /// Half of the header's limit is left for what the estimate misses.
+    /// A header stays far below its limit, because all that it says is in memory at once.
     fn has_room_for(&self, placement: &Placement, max_bytes: u64) -> bool {
         (self.bytes == 0 || self.bytes + placement.bytes() <= max_bytes)
-            && self.header_bytes <= MAX_HEADER / 2
+            && self.header_bytes <= MAX_HEADER / 3
     }
 
     fn add(&mut self, member: usize, placement: Placement) {

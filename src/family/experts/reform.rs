@@ -12,11 +12,12 @@ use crate::family::{Config, Family, Role, View};
 /// Gives each block of experts the form that `choose` names for it, if it names one.
 pub(crate) fn reform(
     config: &Config,
-    views: Vec<View>,
+    mut views: Vec<View>,
     choose: impl Fn(&Block, &[View]) -> Option<Form>,
 ) -> Result<Vec<View>> {
-    let by_name = views.iter().map(|view| (&*view.name, view)).collect();
-    let mut taker = Taker { config, views: &views, by_name, taken: HashSet::new() };
+    let biases = views.iter().filter(|view| view.name.ends_with("bias"));
+    let biases = biases.map(|view| (&*view.name, view)).collect();
+    let mut taker = Taker { config, views: &views, biases, taken: HashSet::new() };
     let mut made = Vec::new();
     for block in Block::among(&views, Family::of_text(config).experts) {
         if let Some(form) = choose(&block, &views).filter(|&form| form != block.form) {
@@ -26,7 +27,9 @@ pub(crate) fn reform(
         }
     }
     let taken = taker.taken;
-    Ok(views.into_iter().filter(|view| !taken.contains(&view.name)).chain(made).collect())
+    views.retain(|view| !taken.contains(&view.name));
+    views.append(&mut made);
+    Ok(views)
 }
 
 struct Stacks {
@@ -46,7 +49,7 @@ struct Stack {
 struct Taker<'a> {
     config: &'a Config,
     views: &'a [View],
-    by_name: HashMap<&'a str, &'a View>,
+    biases: HashMap<&'a str, &'a View>,
     taken: HashSet<Arc<str>>,
 }
 
@@ -67,7 +70,7 @@ impl Taker<'_> {
 
     fn stack(&mut self, block: &Block, tensors: &[usize]) -> Result<Stack> {
         let weights: Vec<_> = tensors.iter().map(|&tensor| &self.views[tensor]).collect();
-        let biases = weights.iter().filter_map(|weight| self.by_name.get(&*bias_of(&weight.name)));
+        let biases = weights.iter().filter_map(|weight| self.biases.get(&*bias_of(&weight.name)));
         let biases: Vec<_> = biases.copied().collect();
         self.taken.extend(weights.iter().chain(&biases).map(|view| view.name.clone()));
 
