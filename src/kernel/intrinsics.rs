@@ -59,9 +59,11 @@ pub(super) fn decode_fp4<S: Simd>(simd: S, codes: u32x16<S>) -> f32x16<S> {
             x86::decode_fp4_256(avx2, high.into()).simd_into(simd),
         )
     });
-    // With its fields moved to those of an `f32`, a code is its value times 2^-126.
-    let fields = ((codes << 28).bitcast::<i32x16<S>>() >> 6).bitcast::<u32x16<S>>() & 0x81C0_0000;
-    fields.bitcast::<f32x16<S>>() * (1.0 / f32::MIN_POSITIVE)
+    // Codes 0 and 1 come out as 0.5 and 0.75 at first. No step has a subnormal, which the host
+    // may have set to be flushed.
+    let as_normal: f32x16<S> = (((codes & 7) << 22) + 0.5_f32.to_bits()).bitcast();
+    let magnitudes = as_normal.min(as_normal + as_normal - 1.0);
+    (magnitudes.bitcast::<u32x16<S>>() | (codes & 8) << 28).bitcast()
 }
 
 /// Adds the products of each four neighbouring bytes to a lane of `sums`. `small` is below 128.

@@ -221,3 +221,40 @@ fn sums_do_not_depend_on_the_level() {
         assert_eq!(run(backend), run(Backend::SCALAR), "{}", backend.name);
     }
 }
+
+/// As audio hosts and `torch.set_flush_denormal` leave the processor.
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "only an instruction sets it")]
+fn flush_subnormals_in_this_thread() {
+    let control: u32 = 0x1F80 | 1 << 15 | 1 << 6;
+    // SAFETY: it is the default control word with the two flags for flushing, in a thread that
+    // ends with its test.
+    unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &control) };
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn fp4_is_decoded_right_where_subnormals_are_flushed() {
+    let check = || {
+        flush_subnormals_in_this_thread();
+        let (ones, format) =
+            (Fp4Operand::from_floats(&[1.0; 32]), BlockFormat::mx(NumberType::E2M1, 32));
+        for (backend, code) in
+            Backend::available().flat_map(|own| (0..16).map(move |code| (own, code)))
+        {
+            let (elements, expected) =
+                ([code * 0x11; 16], NumberType::E2M1.value(code.into()) as f32);
+            let (mut sum, mut values) = ([0.0], [0.0_f32; 32]);
+            backend.dot_fp4_rows(&elements, &[127], &ones, &mut sum);
+            backend.dequantize(
+                format,
+                &elements,
+                &[127],
+                TensorFactor::ONE,
+                crate::element::FloatSliceMut::F32(&mut values),
+            );
+            assert_eq!((sum, values), ([32.0 * expected], [expected; 32]), "{code}");
+        }
+    };
+    std::thread::spawn(check).join().unwrap();
+}
