@@ -137,7 +137,7 @@ impl Encoder {
             let multiplier = self.multiplier(*scale);
             for (code, &value) in codes.iter_mut().zip(&*wide) {
                 *code = self.encode_under(multiplier, value, position);
-                position += 1;
+                position = position.wrapping_add(1);
             }
             packing::pack(self.format.element.bits(), codes, packed);
         }

@@ -33,12 +33,18 @@ pub struct Quantizer {
     encoder: Encoder,
     block_axis: Option<Axis>,
     tensor_amax: Option<f32>,
+    position: u64,
 }
 
 impl Quantizer {
     /// With the format's own scale rule, ties to even, saturation, and blocks along the last axis.
     pub const fn new(format: Format) -> Self {
-        Self { encoder: Encoder::new(format.0, None), block_axis: None, tensor_amax: None }
+        Self {
+            encoder: Encoder::new(format.0, None),
+            block_axis: None,
+            tensor_amax: None,
+            position: 0,
+        }
     }
 
     /// Replaces the format's own rule: [`ScaleRule::Floor`] for MX, and for NVFP4 the formula of
@@ -51,6 +57,29 @@ impl Quantizer {
     /// How elements are rounded. It does not change the scales. Only the default is vectorized.
     pub const fn rounding(mut self, rounding: Rounding) -> Self {
         self.encoder.rounding = rounding;
+        self
+    }
+
+    /// Where the values stand in a larger whole, counted in elements of whole blocks; 0 by default.
+    ///
+    /// [Stochastic](Rounding::Stochastic) rounding draws by position. So pieces that are quantized
+    /// one by one share their noise unless each is given its own, and then equal the whole.
+    ///
+    /// ```
+    /// use microscale::element::Rounding;
+    /// use microscale::ndarray::Array;
+    /// use microscale::{Format, Quantizer};
+    ///
+    /// let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Stochastic { seed: 1 });
+    /// let whole = quantizer.quantize(&Array::from_elem((2, 32), 1.25_f32))?;
+    /// let (mut elements, mut scales) = ([0; 16], [0; 1]);
+    /// quantizer.position(32).quantize_slice(&[1.25_f32; 32], &mut elements, &mut scales)?;
+    /// assert_eq!(elements, whole.element_bytes()[16..]);
+    /// assert_ne!(elements, whole.element_bytes()[..16]);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub const fn position(mut self, position: u64) -> Self {
+        self.position = position;
         self
     }
 
@@ -99,7 +128,8 @@ impl Quantizer {
     }
 
     /// Quantizes one row into planes that the caller owns, without allocating or starting
-    /// threads, and returns the factor to decode it with.
+    /// threads, and returns the factor to decode it with. For stochastic rounding, give each call
+    /// its [`position`](Self::position).
     ///
     /// ```
     /// use microscale::{Format, Quantizer};
@@ -126,7 +156,7 @@ impl Quantizer {
     ) -> Result<TensorFactor> {
         Format(self.encoder.format).check_row(values.len(), elements, scales)?;
         let encoder = self.encoder(|| finite_amax(values))?;
-        Backend::current().quantize(&encoder, T::erase(values), 0, elements, scales);
+        Backend::current().quantize(&encoder, T::erase(values), self.position, elements, scales);
         Ok(TensorFactor::Multiply(encoder.factor))
     }
 
@@ -166,7 +196,7 @@ impl Quantizer {
         let mut elements = tensor.elements.overwrite(element_bytes);
         let mut scales = tensor.scales.overwrite(blocks);
         let order = stored_order(values.ndim(), block_axis);
-        let (mut jobs, mut position) = (Vec::new(), 0);
+        let (mut jobs, mut position) = (Vec::new(), self.position);
         for panel in panels(values.permuted_axes(order)) {
             let (rows, padded_len) = padded_size(&panel, format.len);
             let (element_bytes, blocks) = Format(format).plane_sizes(rows * padded_len);
@@ -174,13 +204,13 @@ impl Quantizer {
             (own_elements, elements) = elements.split_at_mut(element_bytes);
             (own_scales, scales) = scales.split_at_mut(blocks);
             jobs.push((panel, position, own_elements, own_scales));
-            position += (rows * padded_len) as u64;
+            position = position.wrapping_add((rows * padded_len) as u64);
         }
         panels::run(jobs, |scratch, (panel, position, elements, scales)| {
             read_runs(&panel, format.len, scratch, |first, run| {
                 let (bytes, blocks) = Format(format).plane_sizes(run.len());
                 let elements = &mut elements[first * format.element_bytes()..][..bytes];
-                let position = position + (first * format.len) as u64;
+                let position = position.wrapping_add((first * format.len) as u64);
                 Backend::current().quantize(
                     &encoder,
                     T::erase(run),

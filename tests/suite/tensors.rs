@@ -1,6 +1,6 @@
 //! Shapes, strides, axes and threads.
 
-use microscale::element::E3M2;
+use microscale::element::{E3M2, Rounding};
 use microscale::half::bf16;
 use microscale::ndarray::{Array2, ArrayD, Axis, s};
 use microscale::{Format, MxBlock, Quantizer};
@@ -60,6 +60,23 @@ fn large_tensors_do_not_depend_on_threads_or_strides() {
         assert_eq!(found.transposed().unwrap(), expected);
         assert_eq!(found.dequantize::<f32>(), expected.dequantize::<f32>().t());
     }
+}
+
+#[test]
+fn pieces_at_their_positions_round_stochastically_as_the_whole_does() {
+    let values = random(&[3, 40], 5);
+    let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Stochastic { seed: 7 });
+    let whole = quantizer.quantize(&values).unwrap();
+    for (row, values) in values.outer_iter().enumerate() {
+        let (placed, expected) =
+            (quantizer.position(64 * row as u64), whole.index_outer(row).unwrap());
+        let (mut elements, mut scales) = ([0; 32], [0; 2]);
+        placed.quantize_slice(values.as_slice().unwrap(), &mut elements, &mut scales).unwrap();
+        assert_eq!(elements, expected.element_bytes());
+        assert_eq!(placed.quantize(&values).unwrap(), expected);
+        assert_eq!(quantizer.quantize(&values).unwrap() == expected, row == 0);
+    }
+    assert!(quantizer.position(u64::MAX).quantize(&values).unwrap() != whole);
 }
 
 proptest! {
