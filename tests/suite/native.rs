@@ -45,3 +45,15 @@ fn a_newer_version_is_refused() {
     );
     assert_fails(scene.open(), &["version 2", "upgrade"]);
 }
+
+#[test]
+fn a_factor_that_could_not_be_read_again_is_not_saved() {
+    use TensorFactor::{Divide, Multiply};
+
+    let (scene, tensor) = (Scene::empty(), &tensors().pop().unwrap().1);
+    for factor in [Divide(0.0), Divide(1e-45), Divide(f32::INFINITY), Multiply(f32::NAN)] {
+        let spoilt = tensor.clone().with_factors([factor]).unwrap();
+        assert_fails(microscale::save(&scene.out, [("w", &spoilt)]), &["`w`", "factor"]);
+        assert!(scene.neighbours().is_empty());
+    }
+}

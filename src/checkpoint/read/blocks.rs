@@ -50,12 +50,16 @@ pub(crate) enum FactorRole {
 }
 
 impl FactorRole {
-    fn load(self, stored: f32) -> TensorFactor {
+    pub(crate) fn load(self, stored: f32) -> TensorFactor {
         match self {
             Self::Multiply => TensorFactor::Multiply(stored),
             Self::Divide => TensorFactor::Divide(stored),
             Self::Amax => TensorFactor::Multiply(stored / NVFP4_RANGE),
         }
+    }
+
+    pub(crate) fn can_load(self, stored: f32) -> bool {
+        stored.is_finite() && self.load(stored).apply(1.0).is_finite()
     }
 
     pub(crate) fn store(self, factor: TensorFactor) -> f32 {
@@ -115,10 +119,7 @@ impl Blocks {
         let mut values = vec![0.0_f32; rows.len().div_ceil(rows_each).max(1)];
         read_plain(stored, first, &mut values)?;
         let factors: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
-        let usable = values
-            .iter()
-            .zip(&factors)
-            .all(|(value, factor)| value.is_finite() && factor.apply(1.0).is_finite());
+        let usable = values.iter().all(|&value| role.can_load(value));
         ensure!(
             usable,
             NonFinite,

@@ -147,9 +147,9 @@ impl<'a> Writer<'a> {
         let each = factors.iter().cycle().take(slots.factor_count());
         let stored: Vec<_> = each.map(|&factor| role.store(factor)).collect();
         ensure!(
-            stored.iter().all(|factor| factor.is_finite()),
+            stored.iter().all(|&factor| role.can_load(factor)),
             NonFinite,
-            "factors {factors:?} cannot be stored as {stored:?}"
+            "factors {factors:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
         );
         self.write(slot, 0, bytemuck::cast_slice(&stored))
     }
