@@ -77,7 +77,7 @@ impl Dtype {
     /// The size of `len` elements, a multiple of [`Self::unit_len`].
     pub fn bytes(self, len: usize) -> usize {
         match self {
-            Self::Scalar(scalar) => len * scalar.bitsize() / 8,
+            Self::Scalar(scalar) => (len as u64 * scalar.bitsize() as u64 / 8) as usize,
             Self::Ggml(ty) => len / usize::from(ty.block_len) * usize::from(ty.block_bytes),
         }
     }

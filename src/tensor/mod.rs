@@ -30,6 +30,6 @@ pub(crate) fn stored_order(rank: usize, block_axis: usize) -> Vec<usize> {
 /// The number of elements, unless the shape is too large for an array, even an empty one.
 pub(crate) fn checked_len(shape: &[usize]) -> Option<usize> {
     let nonzero = shape.iter().try_fold(1_usize, |len, &dim| len.checked_mul(dim.max(1)))?;
-    // The margin lets sizes in bits, and padded ones, be computed without further checks.
-    (nonzero <= usize::MAX >> 8).then(|| shape.iter().product())
+    // Its size as `f64` fits a `usize`, and its size in bits, even padded, a `u64`.
+    (nonzero <= usize::MAX >> 3 && nonzero as u64 <= u64::MAX >> 8).then(|| shape.iter().product())
 }

@@ -253,7 +253,8 @@ impl MxTensor {
     pub(super) fn plane_sizes(&self) -> (usize, usize) {
         let rows = self.shape.iter().product::<usize>().checked_div(self.row_len()).unwrap_or(0);
         let (elements, scales) = self.format.plane_sizes(self.row_len());
-        (rows * elements, rows * scales)
+        // On a 32-bit target, padding can pass what any plane has room for.
+        (rows.saturating_mul(elements), rows * scales)
     }
 
     fn outer_axis(&self) -> Result<usize> {

@@ -7,7 +7,7 @@ pub(crate) const SWIZZLE_ROWS: usize = 128;
 const SWIZZLE_COLUMNS: usize = 4;
 
 pub(crate) fn swizzled_len(rows: usize, columns: usize) -> usize {
-    rows.next_multiple_of(SWIZZLE_ROWS) * columns.next_multiple_of(SWIZZLE_COLUMNS)
+    rows.next_multiple_of(SWIZZLE_ROWS).saturating_mul(columns.next_multiple_of(SWIZZLE_COLUMNS))
 }
 
 /// The swizzled position of every scale, in row-major order.

@@ -3,10 +3,10 @@
 use microscale::element::{E3M2, Rounding};
 use microscale::half::bf16;
 use microscale::ndarray::{Array2, ArrayD, Axis, s};
-use microscale::{Format, MxBlock, Quantizer};
+use microscale::{Format, MxBlock, MxTensor, Quantizer};
 use proptest::prelude::*;
 
-use crate::support::{on_threads, random, seeded};
+use crate::support::{Scene, on_threads, random, seeded};
 
 #[test]
 fn blocks_never_straddle_ragged_rows() {
@@ -77,6 +77,17 @@ fn pieces_at_their_positions_round_stochastically_as_the_whole_does() {
         assert_eq!(quantizer.quantize(&values).unwrap() == expected, row == 0);
     }
     assert!(quantizer.position(u64::MAX).quantize(&values).unwrap() != whole);
+}
+
+/// On a 32-bit target this is far from the limit too.
+#[test]
+fn a_tensor_of_2_to_the_25_elements_is_saved_and_read() {
+    let (scene, shape) = (Scene::empty(), [1 << 13, 1 << 12]);
+    let (elements, scales) = (vec![0x72; 1 << 24], vec![128; 1 << 20]);
+    let tensor = MxTensor::from_planes(Format::MXFP4, &shape, elements, scales).unwrap();
+    microscale::save(&scene.out, [("w", &tensor)]).unwrap();
+    let last = scene.output().array_slice::<f32>("w", shape[0] - 1..shape[0]).unwrap();
+    assert_eq!(last.as_slice().unwrap()[shape[1] - 2..], [2.0, 12.0]);
 }
 
 proptest! {

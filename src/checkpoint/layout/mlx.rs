@@ -82,9 +82,9 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
     let known = (1..=8).contains(&bits) && [32, 64, 128].contains(&group_len);
     let with_row = |len: &dyn Fn(usize) -> usize| {
         let (&groups, outer) = scales.part.shape.split_last().filter(|_| known)?;
-        Some([outer, &[len(groups * group_len)]].concat())
+        Some([outer, &[len(groups.checked_mul(group_len)?)]].concat())
     };
-    let fits = with_row(&|len| len * bits / 32).as_deref() == Some(&*codes.part.shape)
+    let fits = with_row(&|len| len / 32 * bits).as_deref() == Some(&*codes.part.shape)
         && biases.part.shape == scales.part.shape;
     ensure!(
         fits,

@@ -108,7 +108,7 @@ impl Spelling {
             if matches!(self.arrangement, Arrangement::Rows | Arrangement::Bytes) { 1 } else { 2 };
         let (outer, row) =
             elements.part.shape.split_at(elements.part.shape.len().checked_sub(row_axes)?);
-        let row_len = row.iter().product::<usize>() * stored_bits / bits;
+        let row_len = row.iter().product::<usize>().checked_mul(stored_bits)? / bits;
         let [element_shape, scale_shape] = self.shapes(outer, row_len, dtype);
 
         // Only a type that counts elements tells how long a short last block is.
