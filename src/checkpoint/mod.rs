@@ -18,10 +18,12 @@ pub(crate) use discover::{
 };
 pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
-pub(crate) use layout::{Container, Content, Item, Model, Naming, Writable};
+pub(crate) use layout::{
+    Cache, CarriedScales, Container, Content, Inputs, Item, Model, Naming, Writable, cache_places,
+};
 pub(crate) use read::blocks::FactorRole;
 pub use read::checkpoint::Checkpoint;
-pub(crate) use read::plain::{convert, first_non_finite, with_float};
+pub(crate) use read::plain::{convert, first_non_finite, read_plain, with_float};
 pub use read::tensor_info::TensorInfo;
 pub(crate) use write::manifest::Manifest;
 pub(crate) use write::output::{Origin, Output};

@@ -31,6 +31,8 @@ pub(super) struct Draft<'a> {
     restored: Option<Vec<View>>,
     /// The type of what is decoded.
     pub dense_type: DenseType,
+    /// Whether codes are carried over, so that the scales of activations still fit them.
+    pub keeps_codes: bool,
     pub warnings: Vec<String>,
 }
 
@@ -64,6 +66,7 @@ impl<'a> Draft<'a> {
             stored,
             restored,
             dense_type,
+            keeps_codes: false,
             warnings: Vec::new(),
         };
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
@@ -81,6 +84,7 @@ impl<'a> Draft<'a> {
         let source = self.source;
         let views = self.arrange(&choices).in_file(source.path())?;
         let (items, mut tasks) = self.encode_all(views, &choices)?;
+        self.settle_scales(&items, &tasks).in_file(source.path())?;
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
         gather_groups(&mut tasks);
 
@@ -93,9 +97,9 @@ impl<'a> Draft<'a> {
         tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 
         let mut summary = Report::new(source, &target, layout, output.weight_bytes());
-        summary.warnings = [&labels.warnings[..], &model.warnings, &warnings].concat();
-        summary.warnings.extend(left_out_files(&origin, &target));
         summary.warnings.extend(inversion_warning(&tasks, slots));
+        summary.warnings.extend([&labels.warnings[..], &model.warnings, &warnings].concat());
+        summary.warnings.extend(left_out_files(&origin, &target));
         summary.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
         let is_even = !groups(&tasks).any(|group| is_uneven(group, slots));

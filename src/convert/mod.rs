@@ -17,6 +17,7 @@ mod plan;
 mod recipe;
 mod relayout;
 mod report;
+mod scales;
 mod scratch;
 mod selection;
 mod step;

@@ -176,6 +176,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Plans to write the same codes and scales in the target's layout, without requantizing.
+    /// The scales of activations and of the cache go along where it has a place for them.
     ///
     /// ```
     /// use microscale::{Checkpoint, Layout, Plan, Target};
@@ -198,7 +199,8 @@ impl<'a> Plan<'a> {
         let target = target.into();
         let layout = target.layout.or(target.is_gguf().then_some(Layout::GGUF));
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
-        let draft = Draft::new(source, target, layout, None)?;
+        let mut draft = Draft::new(source, target, layout, None)?;
+        draft.keeps_codes = true;
         let choose = |view| source.behind(view).blame(carry_over(&draft, view));
         let choices = draft.stored.iter().map(choose).collect::<Result<Vec<_>>>()?;
         ensure!(

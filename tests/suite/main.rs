@@ -1,5 +1,6 @@
 //! Tests through the public API and the command line, in one binary so that it is linked once.
 
+mod activations;
 mod bad_input;
 mod blocks;
 mod calibration;

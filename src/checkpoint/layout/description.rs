@@ -4,6 +4,7 @@ use std::panic::RefUnwindSafe;
 
 use serde_json::Value;
 
+use super::activations::ActivationScales;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
@@ -52,6 +53,11 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     /// Whether its files may hold plain FP8 layers, whose float scales multiply.
     fn mixes_in_fp8(&self) -> bool {
         false
+    }
+
+    /// What it declares of activations; `None` if no tensor is to be taken for their scale.
+    fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
+        Some(ActivationScales::declared(evidence))
     }
 
     /// Whether a key in the header describes the layout, and so must not outlive it.

@@ -3,6 +3,7 @@
 //! Each is a [`Description`] in its own file. To add one, write that file and list it in
 //! [`Layout::ALL`]. No layout decodes anything.
 
+mod activations;
 mod compressed_tensors;
 mod deepseek;
 mod description;
@@ -29,6 +30,7 @@ use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub(crate) use activations::{ActivationScales, Cache, CarriedScales, Inputs, cache_places};
 use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use item::{Content, Item, Placement};
@@ -137,6 +139,7 @@ pub(super) struct Assembled {
     pub layout: Layout,
     /// In order of their names.
     pub tensors: Vec<TensorInfo>,
+    pub activations: ActivationScales,
     /// What may make the values other than they seem.
     pub doubt: Option<String>,
 }
@@ -162,10 +165,17 @@ pub(super) fn assemble(
     }
     foreign::gather_unknown(&mut pool, method);
     pool.refuse_orphans(&layout.0.spellings())?;
+    let mut activations = layout.0.activations(evidence);
+    activations.iter_mut().for_each(|scales| pool.take_scales(scales));
     let mut tensors = pool.finish()?;
     let findings = Findings::of(evidence);
     findings.set_aside(&mut tensors, method, is_declared);
-    Ok(Assembled { layout, tensors, doubt: findings.warning() })
+    Ok(Assembled {
+        layout,
+        tensors,
+        activations: activations.unwrap_or_default(),
+        doubt: findings.warning(),
+    })
 }
 
 impl PartialEq for Layout {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::activations::CarriedScales;
 use super::gguf;
 use super::writable::Activations;
 use crate::checkpoint::Checkpoint;
@@ -30,6 +31,7 @@ pub(crate) struct Model<'a> {
     pub config: Option<Config>,
     pub folder: Option<&'a Path>,
     pub activations: Activations,
+    pub scales: CarriedScales,
     pub naming: Naming,
     /// What the source's safetensors headers hold that is not its layout's own.
     pub metadata: Metadata,

@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::activations::{ActivationScales, Inputs};
 use super::description::{Description, Evidence};
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::writable::{Container, Labels, Writable};
+use super::writable::{Activations, Container, Labels, Writable};
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{MAX_RANK, Part, Scalar};
@@ -16,6 +17,8 @@ use crate::tensor::{Format, checked_len};
 
 const VERSION: &str = "1";
 const VERSION_KEY: &str = "microscale.version";
+const ACTIVATIONS_KEY: &str = "microscale.activations";
+const LIKE_WEIGHTS: &str = "like-weights";
 const TENSOR_KEY: &str = "microscale.tensor.";
 const ELEMENTS: &str = ".mx_elements";
 const SCALES: &str = ".mx_scales";
@@ -76,8 +79,14 @@ impl Description for Native {
         })
     }
 
+    fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
+        let is_like_weights = evidence.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
+        let inputs = is_like_weights.then_some(Inputs::LikeWeights);
+        Some(ActivationScales { inputs, ..ActivationScales::default() })
+    }
+
     fn owns_metadata(&self, key: &str) -> bool {
-        key == VERSION_KEY || key.starts_with(TENSOR_KEY)
+        key == VERSION_KEY || key == ACTIVATIONS_KEY || key.starts_with(TENSOR_KEY)
     }
 
     fn writable(&self) -> Option<&dyn Writable> {
@@ -130,6 +139,22 @@ impl Writable for Native {
         true
     }
 
+    fn carries_activations(&self) -> bool {
+        true
+    }
+
+    fn input_factor(
+        &self,
+        _: &Model<'_>,
+        _: &Item,
+        exact: FactorRole,
+    ) -> Option<(&'static str, FactorRole)> {
+        Some((
+            if exact == FactorRole::Divide { "input_global_scale" } else { "input_scale" },
+            exact,
+        ))
+    }
+
     fn place(&self, _: &Model<'_>, item: &Item) -> Result<Placement> {
         let name = &item.name;
         let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
@@ -157,7 +182,12 @@ impl Writable for Native {
         })
     }
 
-    fn label(&self, _: &Model<'_>, _: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model<'_>, _: &[Item], labels: &mut Labels) -> Result<()> {
+        if model.activations == Activations::Dynamic {
+            labels.metadata.insert(ACTIVATIONS_KEY.into(), LIKE_WEIGHTS.into());
+        } else if !model.scales.input_factors.is_empty() || !model.scales.cache.is_empty() {
+            labels.metadata.insert(ACTIVATIONS_KEY.into(), "scales".into());
+        }
         labels.metadata.insert(VERSION_KEY.into(), VERSION.into());
         labels.config.set("quantization_config", json!({"quant_method": "microscale"}));
         Ok(())

@@ -1,27 +1,17 @@
 //! The stored tensors of a checkpoint, while they are being grouped into logical ones.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use super::activations::ActivationScales;
 use super::spelling::{ScaleOrder, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Format;
-
-/// The scales of a quantized module's activations, which no dense model has.
-const ACTIVATION_SCALES: [&str; 6] = [
-    "input_scale",
-    "input_scale_2",
-    "input_global_scale",
-    "input_zero_point",
-    "output_scale",
-    "activation_scale",
-];
-/// The scales of a quantized model's key-value cache.
-const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
 pub(crate) struct Pool {
     ungrouped: BTreeMap<Arc<str>, Stored>,
@@ -168,20 +158,24 @@ impl Pool {
         Ok(())
     }
 
+    /// Takes out the scales of activations, which are no tensors of the model.
+    pub fn take_scales(&mut self, scales: &mut ActivationScales) {
+        let weights = self.grouped.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight"));
+        let modules = LazyCell::new(|| weights.clone().collect::<HashSet<_>>());
+        if weights.clone().next().is_some() {
+            let is_scale = |_: &_, stored: &mut Stored| {
+                scales.includes(&stored.part, |module| modules.contains(module))
+            };
+            let taken = self.ungrouped.extract_if(.., is_scale).map(|(_, stored)| stored).collect();
+            scales.tensors = taken;
+        }
+    }
+
     /// All logical tensors, in order of their names. What no layout grouped stands for itself.
     pub fn finish(self) -> Result<Vec<TensorInfo>> {
         let Self { ungrouped, grouped: mut tensors } = self;
-        let modules: HashSet<_> =
-            tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight")).collect();
-        let is_activation_scale = |part: &Part| {
-            let (module, leaf) = part.name.rsplit_once('.').unwrap_or_default();
-            ACTIVATION_SCALES.contains(&leaf) && modules.contains(module)
-                || CACHE_SCALES.contains(&leaf) && part.len() == 1 && !modules.is_empty()
-        };
-        let rest = ungrouped.into_values().filter(|stored| !is_activation_scale(&stored.part));
-        let mut rest: Vec<_> =
-            rest.map(|stored| TensorInfo::whole(stored, Storage::Plain)).collect();
-        tensors.append(&mut rest);
+        let plain = |stored| TensorInfo::whole(stored, Storage::Plain);
+        tensors.extend(ungrouped.into_values().map(plain));
         tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
             return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));

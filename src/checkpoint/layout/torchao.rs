@@ -95,7 +95,6 @@ impl Entry {
         let (elements, scales) = (pool.require(&stem, "qdata")?, pool.require(&stem, "scale")?);
         let has_factor = self.parts.iter().any(|part| part == "per_tensor_scale");
         let factors = has_factor.then(|| pool.require(&stem, "per_tensor_scale")).transpose()?;
-        pool.take(&stem, "act_per_tensor_scale");
 
         let arrangement =
             if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };

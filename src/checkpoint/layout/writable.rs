@@ -3,6 +3,7 @@
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::spelling::Spelling;
+use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
 use crate::family::Config;
@@ -31,7 +32,7 @@ pub(crate) struct Labels {
     pub config: Config,
     pub metadata: Metadata,
     pub gguf_keys: Vec<(String, gguf::Value)>,
-    /// Small tensors that the layout derives from the config.
+    /// Small tensors that are made of the config, or of the scales of activations.
     pub derived: Vec<(Part, Vec<f32>)>,
     /// What the user must know in order to load the result.
     pub warnings: Vec<String>,
@@ -70,6 +71,22 @@ pub(crate) trait Writable {
     /// Whether it can tell engines to quantize activations.
     fn declares_activations(&self) -> bool {
         false
+    }
+
+    /// Whether it holds the scales of the cache, and what its source declared of activations.
+    fn carries_activations(&self) -> bool {
+        self.declares_activations()
+    }
+
+    /// What replaces `weight` in the name of the factors of an NVFP4 item's inputs, and their
+    /// meaning, if it has a place for them. `exact` is the meaning that would not round them.
+    fn input_factor(
+        &self,
+        _model: &Model<'_>,
+        _item: &Item,
+        _exact: FactorRole,
+    ) -> Option<(&'static str, FactorRole)> {
+        None
     }
 
     fn holds(&self, format: Format) -> bool {

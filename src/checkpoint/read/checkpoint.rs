@@ -12,7 +12,9 @@ use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extensi
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
-use crate::checkpoint::layout::{self, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE};
+use crate::checkpoint::layout::{
+    self, ActivationScales, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE,
+};
 use crate::container::{InputFile, Mapper, Metadata, Opener, gguf};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
@@ -51,6 +53,7 @@ pub struct Checkpoint {
     pub(crate) is_from_mlx: bool,
     pub(crate) files: Files,
     pub(crate) watch: Watch,
+    pub(crate) activations: ActivationScales,
     /// What may make the values other than they seem.
     pub(crate) doubt: Option<String>,
 }
@@ -102,7 +105,7 @@ impl Checkpoint {
                 stored,
             )
         };
-        let (config, Assembled { layout, tensors, doubt }) = if is_folder && !is_gguf {
+        let (config, Assembled { layout, tensors, activations, doubt }) = if is_folder && !is_gguf {
             let config = read_config(&path.join(CONFIG_FILE))?;
             let assembled = assemble(&config, Some(path), tensors)?;
             (config, assembled)
@@ -130,6 +133,7 @@ impl Checkpoint {
             is_from_mlx,
             files,
             watch,
+            activations,
             doubt,
         })
     }

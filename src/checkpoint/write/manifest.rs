@@ -2,10 +2,11 @@
 
 use super::slots::BlockRows;
 use crate::checkpoint::layout::{
-    Container, Content, Item, Labels, Layout, Model, Naming, Placement,
+    Container, Content, Item, Labels, Layout, Model, Naming, Placement, Writable,
 };
 use crate::checkpoint::provenance::Provenance;
-use crate::container::{Blueprint, gguf, safetensors};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::container::{Blueprint, Part, Scalar, gguf, safetensors};
 use crate::error::{Locate, Result};
 use crate::family::Form;
 
@@ -31,6 +32,7 @@ impl<'a> Manifest<'a> {
         let writer = if model.naming == Naming::Mlx { "mlx" } else { "pt" };
         labels.metadata.insert("format".into(), writer.into());
         layout.explain(layout.writable()?.label(&model, &items, &mut labels))?;
+        labels.derived.extend(scale_tensors(layout.writable()?, &model, &items));
 
         let is_changed = |&form: &Form| {
             Item::blocks(&items, model.published_form()).iter().any(|block| block.form != form)
@@ -77,4 +79,20 @@ impl<'a> Manifest<'a> {
         let Content::Blocks { format, axis, .. } = item.content else { return None };
         Some(BlockRows { format, row_len: item.shape[axis] })
     }
+}
+
+fn scale_tensors(
+    layout: &dyn Writable,
+    model: &Model<'_>,
+    items: &[Item],
+) -> Vec<(Part, Vec<f32>)> {
+    let tensor =
+        |name: &str, values: Vec<f32>| (Part::new(name, Scalar::F32, [values.len()]), values);
+    let of_inputs = model.scales.input_factors.iter().map(|(item, factors)| {
+        let place = layout.input_factor(model, &items[*item], FactorRole::fitting(factors));
+        let (module, (leaf, role)) = items[*item].module().zip(place).expect("it was carried");
+        tensor(&format!("{module}.{leaf}"), factors.iter().map(|&own| role.store(own)).collect())
+    });
+    let of_cache = model.scales.cache.iter().map(|(name, scale)| tensor(name, vec![*scale]));
+    of_inputs.chain(of_cache).collect()
 }

@@ -24,7 +24,10 @@ pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
     for &(format, name) in &used {
         let targets = if used.len() == 1 { modules.all_targets() } else { modules.targets(format) };
         let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
-        if model.activations == Activations::Dynamic {
+        if format == Format::NVFP4 && !model.scales.input_factors.is_empty() {
+            group["input_activations"] = scheme(format);
+            group["input_activations"]["dynamic"] = "local".into();
+        } else if model.activations == Activations::Dynamic {
             ensure!(format.0.is_mx(), Unsupported, "{format} activations need calibrated scales");
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = true.into();
@@ -33,13 +36,19 @@ pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
     }
     let groups =
         groups.into_iter().enumerate().map(|(number, group)| (format!("group_{number}"), group));
-    Ok(json!({
+    let mut quantization = json!({
         "quant_method": METHOD,
         "format": if let [(_, name)] = used[..] { name } else { "mixed-precision" },
         "quantization_status": "compressed",
         "config_groups": groups.collect::<Map<_, _>>(),
         "ignore": modules.ignored(),
-    }))
+    });
+    if !model.scales.cache.is_empty() {
+        quantization["kv_cache_scheme"] = json!({
+            "num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": true, "dynamic": false,
+        });
+    }
+    Ok(quantization)
 }
 
 struct Modules<'a> {

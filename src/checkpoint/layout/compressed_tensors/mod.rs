@@ -91,6 +91,15 @@ impl Writable for CompressedTensors {
         true
     }
 
+    fn input_factor(
+        &self,
+        _: &Model<'_>,
+        _: &Item,
+        _: FactorRole,
+    ) -> Option<(&'static str, FactorRole)> {
+        Some(("input_global_scale", FactorRole::Divide))
+    }
+
     fn fuses_layers(&self) -> bool {
         true
     }

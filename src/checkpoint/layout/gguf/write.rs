@@ -52,6 +52,15 @@ impl Writable for Gguf {
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
     }
 
+    fn input_factor(
+        &self,
+        model: &Model<'_>,
+        item: &Item,
+        _: FactorRole,
+    ) -> Option<(&'static str, FactorRole)> {
+        has_factor(model, item).then_some(("input_scale", FactorRole::Multiply))
+    }
+
     fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
         ggml::arrange(model.config()?, views)
     }

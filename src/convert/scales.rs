@@ -1,0 +1,155 @@
+//! Carrying the scales of activations and of the cache over, and saying which are dropped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::draft::Draft;
+use super::report::first_and_more;
+use super::task::Task;
+use crate::block::TensorFactor;
+use crate::checkpoint::{
+    Activations, Cache, CarriedScales, Checkpoint, FactorRole, Inputs, Item, Naming, cache_places,
+    read_plain,
+};
+use crate::container::Stored;
+use crate::error::Result;
+use crate::family::View;
+use crate::tensor::Format;
+use crate::tensor::window::cut;
+
+/// The source's scales that have found a place, by their indices.
+type Placed = BTreeSet<usize>;
+
+impl Draft<'_> {
+    /// `tasks` are in the order of the items.
+    pub(super) fn settle_scales(&mut self, items: &[Item], tasks: &[Task]) -> Result<()> {
+        let (own, mut placed) = (&self.source.activations, Placed::new());
+        if self.keeps_codes {
+            let input_factors = self.input_factors(items, tasks, &mut placed)?;
+            let needs_factors = items.iter().any(|item| item.format() == Some(Format::NVFP4));
+            let is_served = !needs_factors || !input_factors.is_empty();
+            if own.inputs == Some(Inputs::LikeWeights)
+                && self.writable.carries_activations()
+                && is_served
+            {
+                self.model.activations = Activations::Dynamic;
+            }
+            self.model.scales =
+                CarriedScales { input_factors, cache: self.cache_scales(&mut placed)? };
+        }
+
+        let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
+        let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
+            .map(|(_, stored)| &*stored.part.name)
+            .partition(|name| cache_places(name).next().is_some());
+        let CarriedScales { input_factors, cache } = &self.model.scales;
+        let is_dense = self.model.activations == Activations::Dense && input_factors.is_empty();
+        let loses_inputs = is_dense && own.inputs.is_some_and(|inputs| inputs != Inputs::Dense);
+        let loses_cache = own.cache.is_some() && cache.is_empty();
+        // What is decoded has nothing left that a declaration could apply to.
+        let is_quantized = items.iter().any(|item| item.format().is_some());
+        self.warnings.extend(warning("activations", of_inputs, loses_inputs && is_quantized));
+        self.warnings.extend(warning("the KV cache", of_cache, loses_cache && is_quantized));
+        Ok(())
+    }
+
+    /// Engines want them for every NVFP4 weight, or for none.
+    fn input_factors(
+        &self,
+        items: &[Item],
+        tasks: &[Task],
+        placed: &mut Placed,
+    ) -> Result<Vec<(usize, Vec<TensorFactor>)>> {
+        if self.source.activations.inputs.is_some_and(|inputs| inputs != Inputs::LikeWeights) {
+            return Ok(Vec::new());
+        }
+        let (mut all, mut used) = (Vec::new(), Placed::new());
+        for (item, task) in
+            items.iter().zip(tasks).filter(|(item, _)| item.format() == Some(Format::NVFP4))
+        {
+            let place = self.writable.input_factor(&self.model, item, FactorRole::Multiply);
+            match read_input_factors(self.source, &task.view, &mut used)? {
+                Some(factors) if place.and(item.module()).is_some() => {
+                    all.push((task.item, factors))
+                }
+                _ => return Ok(Vec::new()),
+            }
+        }
+        placed.append(&mut used);
+        Ok(all)
+    }
+
+    /// Only FP8 with one scale for all heads, and both for keys and for values.
+    fn cache_scales(&self, placed: &mut Placed) -> Result<Vec<(String, f32)>> {
+        let own = &self.source.activations;
+        let has_place =
+            self.writable.carries_activations() && self.model.naming == Naming::Transformers;
+        if !has_place || own.cache == Some(Cache::Other) {
+            return Ok(Vec::new());
+        }
+        let (mut all, mut used) = (BTreeMap::new(), Placed::new());
+        for (index, stored) in own.tensors.iter().enumerate() {
+            let is_stated = own.cache.is_some() || !stored.part.name.ends_with("output_scale");
+            for name in cache_places(&stored.part.name).filter(|_| is_stated) {
+                match read_scale(stored, 0)? {
+                    Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
+                    _ => return Ok(Vec::new()),
+                };
+                used.insert(index);
+            }
+        }
+        if 2 * all.keys().filter(|name| name.ends_with("k_scale")).count() != all.len() {
+            return Ok(Vec::new());
+        }
+        placed.append(&mut used);
+        Ok(all.into_iter().collect())
+    }
+}
+
+/// One for each matrix of a view. Rows that are fused take the largest of theirs, as in engines.
+fn read_input_factors(
+    source: &Checkpoint,
+    view: &View,
+    used: &mut Placed,
+) -> Result<Option<Vec<TensorFactor>>> {
+    let rows = view.geometry().rows();
+    let mut factors = Vec::new();
+    for matrix in cut(0..rows, (rows / view.matrices().max(1)).max(1)) {
+        let mut runs = view.runs(matrix);
+        runs.dedup_by_key(|run| run.source);
+        let mut own = Vec::new();
+        for run in runs {
+            let weight = &source.tensors()[run.source.tensor];
+            let Some((index, role)) = source.activations.input_factor(weight.name()) else {
+                return Ok(None);
+            };
+            let (stored, rows) = (&source.activations.tensors[index], run.source.geometry.rows());
+            let count = stored.part.len();
+            let fits = count == 1 || matches!(weight.shape(), &[experts, _, _] if experts == count);
+            let scale =
+                if fits { read_scale(stored, run.rows.start / (rows / count))? } else { None };
+            let Some(scale) = scale else { return Ok(None) };
+            own.push(role.load(scale));
+            used.insert(index);
+        }
+        factors.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
+    }
+    Ok(Some(factors).filter(|factors| !factors.is_empty()))
+}
+
+/// `None` unless it is positive, and both it and its reciprocal are finite.
+fn read_scale(stored: &Stored, index: usize) -> Result<Option<f32>> {
+    if index >= stored.part.len() || !stored.part.dtype.is_wide_float() {
+        return Ok(None);
+    }
+    let mut scale = [0.0_f32];
+    read_plain(stored, index, &mut scale)?;
+    Ok(Some(scale[0]).filter(|scale| scale.is_normal() && *scale > 0.0))
+}
+
+fn warning(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<String> {
+    match first_and_more(dropped.into_iter()) {
+        Some(names) => Some(format!("the output drops scales of {subject}: {names}")),
+        None => loses_declaration
+            .then(|| format!("the source has engines quantize {subject}, and the output does not")),
+    }
+}
