@@ -7,28 +7,34 @@ use std::sync::LazyLock;
 use super::Scalar;
 use crate::element::{NumberType, System};
 
-/// A block type of ggml.
+/// A block type of ggml, by its index in [`GGML_BLOCKS`], which keeps a [`Dtype`] small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct GgmlType {
-    pub id: u32,
+pub(crate) struct GgmlType(u8);
+
+struct GgmlBlock {
+    id: u32,
     name: &'static str,
-    block_len: u16,
-    block_bytes: u16,
+    len: usize,
+    bytes: usize,
 }
 
-const fn ggml(id: u32, name: &'static str, block_len: u16, block_bytes: u16) -> GgmlType {
-    GgmlType { id, name, block_len, block_bytes }
+const fn ggml(id: u32, name: &'static str, len: usize, bytes: usize) -> GgmlBlock {
+    GgmlBlock { id, name, len, bytes }
 }
 
 impl GgmlType {
-    pub const Q8_0: &Self = &ggml(8, "Q8_0", 32, 34);
-    pub const MXFP4: &Self = &ggml(39, "MXFP4", 32, 17);
-    pub const NVFP4: &Self = &ggml(40, "NVFP4", 64, 36);
+    pub const Q8_0: Self = Self(0);
+    pub const MXFP4: Self = Self(1);
+    pub const NVFP4: Self = Self(2);
+
+    fn block(self) -> &'static GgmlBlock {
+        &GGML_BLOCKS[usize::from(self.0)]
+    }
 }
 
 #[rustfmt::skip]
-const GGML_BLOCKS: &[GgmlType] = &[
-    *GgmlType::Q8_0, *GgmlType::MXFP4, *GgmlType::NVFP4,
+const GGML_BLOCKS: &[GgmlBlock] = &[
+    ggml(8, "Q8_0", 32, 34), ggml(39, "MXFP4", 32, 17), ggml(40, "NVFP4", 64, 36),
     ggml(2, "Q4_0", 32, 18), ggml(3, "Q4_1", 32, 20), ggml(6, "Q5_0", 32, 22),
     ggml(7, "Q5_1", 32, 24), ggml(9, "Q8_1", 32, 36), ggml(10, "Q2_K", 256, 84),
     ggml(11, "Q3_K", 256, 110), ggml(12, "Q4_K", 256, 144), ggml(13, "Q5_K", 256, 176),
@@ -48,13 +54,14 @@ const GGML_SCALARS: &[(u32, Scalar)] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dtype {
     Scalar(Scalar),
-    Ggml(&'static GgmlType),
+    Ggml(GgmlType),
 }
 
 impl Dtype {
     pub fn from_ggml_id(id: u32) -> Option<Self> {
         let scalar = GGML_SCALARS.iter().find(|row| row.0 == id).map(|row| row.1.into());
-        scalar.or_else(|| GGML_BLOCKS.iter().find(|ty| ty.id == id).map(Self::Ggml))
+        let block = GGML_BLOCKS.iter().position(|block| block.id == id);
+        scalar.or(block.map(|index| Self::Ggml(GgmlType(index as u8))))
     }
 
     pub fn ggml_id(self) -> Option<u32> {
@@ -62,7 +69,7 @@ impl Dtype {
             Self::Scalar(scalar) => {
                 GGML_SCALARS.iter().find(|row| row.1 == scalar).map(|row| row.0)
             }
-            Self::Ggml(ty) => Some(ty.id),
+            Self::Ggml(ty) => Some(ty.block().id),
         }
     }
 
@@ -70,7 +77,7 @@ impl Dtype {
     pub fn unit_len(self) -> usize {
         match self {
             Self::Scalar(scalar) => 8 >> scalar.bitsize().trailing_zeros().min(3),
-            Self::Ggml(ty) => ty.block_len.into(),
+            Self::Ggml(ty) => ty.block().len,
         }
     }
 
@@ -78,7 +85,7 @@ impl Dtype {
     pub fn bytes(self, len: usize) -> usize {
         match self {
             Self::Scalar(scalar) => (len as u64 * scalar.bitsize() as u64 / 8) as usize,
-            Self::Ggml(ty) => len / usize::from(ty.block_len) * usize::from(ty.block_bytes),
+            Self::Ggml(ty) => len / ty.block().len * ty.block().bytes,
         }
     }
 
@@ -107,8 +114,8 @@ impl From<Scalar> for Dtype {
     }
 }
 
-impl From<&'static GgmlType> for Dtype {
-    fn from(ty: &'static GgmlType) -> Self {
+impl From<GgmlType> for Dtype {
+    fn from(ty: GgmlType) -> Self {
         Self::Ggml(ty)
     }
 }
@@ -123,7 +130,7 @@ impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scalar(scalar) => scalar.fmt(f),
-            Self::Ggml(ty) => f.write_str(ty.name),
+            Self::Ggml(ty) => f.write_str(ty.block().name),
         }
     }
 }

@@ -11,8 +11,8 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Blueprint, Contents, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part, Scalar,
-    Stored,
+    Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
+    Scalar, Stored,
 };
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Shape;
@@ -85,7 +85,7 @@ fn check_extent(part: &Part, previous_end: u64, (start, end): (u64, u64)) -> Res
 pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprint> {
     #[derive(Serialize)]
     struct Written<'a> {
-        dtype: String,
+        dtype: Scalar,
         shape: &'a [usize],
         data_offsets: (u64, u64),
     }
@@ -98,10 +98,12 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     for index in order {
         let part @ Part { name, dtype, shape } = parts[index];
         part.check().in_tensor(name)?;
+        let Dtype::Scalar(dtype) = *dtype else {
+            return Err(error!(Unsupported, "safetensors has no type {dtype}")).in_tensor(name);
+        };
         ensure!(**name != *METADATA_KEY, InvalidArgument, "safetensors reserves the name `{name}`");
         (offsets[index], end) = (end, end + part.bytes());
-        let written =
-            Written { dtype: dtype.to_string(), shape, data_offsets: (offsets[index], end) };
+        let written = Written { dtype, shape, data_offsets: (offsets[index], end) };
         push_field(&mut header, b',', name, &written);
     }
     header.push(b'}');

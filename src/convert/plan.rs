@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::draft::Draft;
 use super::relayout::carry_over;
-use super::report::{Report, tensor_reports};
+use super::report::{Report, outcomes};
 use super::selection::{Choice, Reason, select};
 use super::task::Task;
 use super::{DenseType, Recipe};
@@ -216,24 +216,16 @@ impl<'a> Plan<'a> {
     /// What running it will write. Errors are not yet measured.
     pub fn report(&self) -> &Report {
         self.report.get_or_init(|| {
-            self.summary.clone().with_tensors(tensor_reports(
-                self.source,
-                &self.tasks,
-                &self.output.slots,
-                &self.reasons,
-            ))
+            let outcomes = outcomes(self.source, &self.tasks, &self.output.slots);
+            self.summary.clone().with_tensors(self.source, &outcomes, &self.reasons, &[])
         })
     }
 
     /// `errors` has one for each tensor of the source.
     pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
-        let Self {
-            source, output: Output { manifest, slots, .. }, tasks, summary, reasons, ..
-        } = self;
-        drop(manifest);
-        summary
-            .with_tensors(tensor_reports(source, &tasks, &slots, &reasons))
-            .with_errors(source, errors)
+        let outcomes = outcomes(self.source, &self.tasks, &self.output.slots);
+        drop((self.tasks, self.output, self.report));
+        self.summary.with_tensors(self.source, &outcomes, &self.reasons, errors)
     }
 
     pub(super) fn slots(&self, task: &Task) -> &Slots {

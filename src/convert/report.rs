@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::selection::Reason;
 use super::task::{Action, Task};
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Slots, Target};
+use crate::checkpoint::{Checkpoint, Layout, Slots, Target, TensorInfo};
 use crate::error::Printable;
 use crate::family::Source;
 use crate::tensor::{ErrorStats, Format};
@@ -94,36 +94,33 @@ impl TensorReport {
     }
 }
 
-/// One for each tensor of the source that the output holds, however it is split or joined.
-pub(super) fn tensor_reports(
+/// What becomes of a tensor of the source, however it is split or joined.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Outcome {
+    format: Option<Format>,
+    scale_rule: Option<ScaleRule>,
+    bytes: u64,
+}
+
+/// One for each tensor of the source; `None` for one that is left out.
+pub(super) fn outcomes(
     source: &Checkpoint,
     tasks: &[Task],
     slots: &[Slots],
-    reasons: &[Option<Reason>],
-) -> Vec<TensorReport> {
-    let blank = |tensor: usize| TensorReport {
-        name: source.tensors()[tensor].name().into(),
-        shape: source.tensors()[tensor].shape().into(),
-        format: None,
-        scale_rule: None,
-        bytes: 0,
-        kept: reasons[tensor].as_deref().map(str::to_owned),
-        error: None,
-    };
-    let mut reports = vec![None; reasons.len()];
+) -> Vec<Option<Outcome>> {
+    let mut outcomes = vec![None::<Outcome>; source.tensors().len()];
     for task in tasks {
         let (sources, slots) = (task.view.sources(), &slots[task.item]);
         for &Source { tensor, .. } in sources {
-            let report = reports[tensor].get_or_insert_with(|| blank(tensor));
-            report.format = slots.format();
-            report.bytes += slots.bytes() / sources.len() as u64;
+            let outcome = outcomes[tensor].get_or_insert_default();
+            outcome.format = slots.format();
+            outcome.bytes += slots.bytes() / sources.len() as u64;
             if let Action::Quantize(method) = task.action {
-                report.scale_rule = method.rule;
+                outcome.scale_rule = method.rule;
             }
         }
     }
-    #[expect(clippy::filter_map_identity, reason = "unlike `flatten`, it collects in place")]
-    reports.into_iter().filter_map(|report| report).collect()
+    outcomes
 }
 
 impl Report {
@@ -151,7 +148,27 @@ impl Report {
         }
     }
 
-    pub(super) fn with_tensors(self, tensors: Vec<TensorReport>) -> Self {
+    /// The lists go by the tensors of the source. That of errors is empty before a run.
+    pub(super) fn with_tensors(
+        self,
+        source: &Checkpoint,
+        outcomes: &[Option<Outcome>],
+        reasons: &[Option<Reason>],
+        errors: &[Option<ErrorStats>],
+    ) -> Self {
+        let report = |(index, info): (usize, &TensorInfo)| {
+            let Outcome { format, scale_rule, bytes } = outcomes[index]?;
+            Some(TensorReport {
+                name: info.name().into(),
+                shape: info.shape().into(),
+                format,
+                scale_rule,
+                bytes,
+                kept: reasons[index].as_deref().map(str::to_owned),
+                error: errors.get(index).copied().flatten(),
+            })
+        };
+        let tensors: Vec<_> = source.tensors().iter().enumerate().filter_map(report).collect();
         let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
         let bits: f64 = tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
         let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
@@ -159,25 +176,10 @@ impl Report {
         Self {
             bits_per_weight: bits / weights,
             quantized_share: quantized / weights,
+            error: errors.iter().flatten().copied().reduce(|a, b| a + b),
             tensors,
             ..self
         }
-    }
-
-    /// `errors` has one for each tensor of the source.
-    pub(super) fn with_errors(
-        mut self,
-        source: &Checkpoint,
-        errors: &[Option<ErrorStats>],
-    ) -> Self {
-        self.error = errors.iter().flatten().copied().reduce(|a, b| a + b);
-        // Both lists are in order of their names, and only the report's may have gaps.
-        let mut measured = source.tensors().iter().zip(errors);
-        for tensor in &mut self.tensors {
-            tensor.error =
-                measured.find(|(info, _)| info.name() == tensor.name).and_then(|(_, error)| *error);
-        }
-        self
     }
 
     /// One line for each group of tensors that `key` gives the same text, the largest first.

@@ -79,7 +79,8 @@ impl Pool {
     }
 
     fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
-        self.ungrouped.values().filter_map(|scales| {
+        let narrow = self.ungrouped.values().filter(|stored| !stored.part.dtype.is_wide_float());
+        narrow.filter_map(|scales| {
             let elements =
                 self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
             spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])

@@ -108,12 +108,12 @@ impl Dealer<'_, '_> {
         let blueprint = self.manifest.blueprint(&hand.placements)?;
         let (file, mut offsets) = (self.shards.len() as u32, blueprint.offsets.into_iter());
         let mut slot = |part: &Part| Slot {
-            file,
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),
         };
         for (&member, placement) in hand.members.iter().zip(&hand.placements) {
             self.slots[member] = Slots {
+                file,
                 dtype: placement.elements.dtype,
                 elements: slot(&placement.elements),
                 scales: placement.scales.as_ref().map(&mut slot),

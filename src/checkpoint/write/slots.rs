@@ -8,7 +8,6 @@ use crate::tensor::Format;
 /// The place of one stored tensor.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
-    pub file: u32,
     pub offset: u64,
     pub bytes: u64,
 }
@@ -16,6 +15,8 @@ pub(super) struct Slot {
 /// The places of an item's parts.
 #[derive(Clone, Debug)]
 pub(crate) struct Slots {
+    /// Which shard holds them all.
+    pub(super) file: u32,
     pub(super) dtype: Dtype,
     pub(super) elements: Slot,
     /// Blocks that have none keep their scales among their elements.
@@ -33,8 +34,9 @@ pub(super) struct BlockRows {
 impl Slots {
     /// Room for nothing.
     pub(super) const UNPLACED: Self = Self {
+        file: 0,
         dtype: Dtype::Scalar(Scalar::U8),
-        elements: Slot { file: 0, offset: 0, bytes: 0 },
+        elements: Slot { offset: 0, bytes: 0 },
         scales: None,
         factors: None,
         blocks: None,

@@ -89,7 +89,7 @@ impl<'a> Writer<'a> {
 
     /// Writes bytes that are already of the stored type.
     pub fn write_bytes(&self, slots: &Slots, start: usize, bytes: &[u8]) -> Result<()> {
-        self.write(slots.elements, start, bytes)
+        self.write(slots, slots.elements, start, bytes)
     }
 
     /// Writes a window of a tensor whose stored type is a wide float.
@@ -137,8 +137,8 @@ impl<'a> Writer<'a> {
             return self.write_bytes(slots, start, &ggml::pack(format, elements, scales)?);
         };
         let blocks = window.units(row_len, format.block_len());
-        self.write(scale_slot, blocks.start, scales)?;
-        self.write(slots.elements, times(blocks, format.0.element_bytes()).start, elements)
+        self.write(slots, scale_slot, blocks.start, scales)?;
+        self.write(slots, slots.elements, times(blocks, format.0.element_bytes()).start, elements)
     }
 
     /// Writes a factor for each place, or the same one in all.
@@ -151,7 +151,7 @@ impl<'a> Writer<'a> {
             NonFinite,
             "factors {factors:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
         );
-        self.write(slot, 0, bytemuck::cast_slice(&stored))
+        self.write(slots, slot, 0, bytemuck::cast_slice(&stored))
     }
 
     /// Writes all of a tensor.
@@ -163,10 +163,10 @@ impl<'a> Writer<'a> {
         self.write_factors(slots, tensor.factors())
     }
 
-    fn write(&self, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
+    fn write(&self, slots: &Slots, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {
         let start = start as u64;
         assert!(start + bytes.len() as u64 <= slot.bytes, "a tensor would overwrite its neighbour");
-        let written = self.files.write(slot.file as usize, slot.offset + start, bytes);
+        let written = self.files.write(slots.file as usize, slot.offset + start, bytes);
         written.in_file(self.output.destination.path())
     }
 

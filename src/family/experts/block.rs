@@ -18,7 +18,24 @@ pub(crate) struct Block {
 
 struct Lookup<'a> {
     shapes: Vec<&'a [usize]>,
-    by_name: HashMap<&'a str, usize>,
+    /// Names without their last number are few, however many experts there are.
+    by_pattern: HashMap<Pattern<'a>, HashMap<&'a str, usize>>,
+}
+
+/// What stands before and after the last part of a name that is a number.
+type Pattern<'a> = (&'a str, &'a str);
+
+/// A name without a number is its own.
+fn split_at_number(name: &str) -> (Pattern<'_>, &str) {
+    let mut end = name.len();
+    for part in name.rsplit('.') {
+        let start = end - part.len();
+        if !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()) {
+            return ((&name[..start], &name[end..]), part);
+        }
+        end = start.saturating_sub(1);
+    }
+    (("", ""), name)
 }
 
 impl Block {
@@ -27,12 +44,20 @@ impl Block {
         tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
         published: Form,
     ) -> Vec<Self> {
-        let (names, shapes): (Vec<_>, Vec<_>) = tensors.unzip();
-        let lookup = Lookup { shapes, by_name: names.iter().copied().zip(0..).collect() };
+        let mut lookup = Lookup { shapes: Vec::new(), by_pattern: HashMap::new() };
+        let mut firsts = Vec::new();
+        for (tensor, (name, shape)) in tensors.enumerate() {
+            let (pattern, number) = split_at_number(name);
+            lookup.shapes.push(shape);
+            lookup.by_pattern.entry(pattern).or_default().insert(number, tensor);
+            if number == "0" || !pattern.0.ends_with("experts.") {
+                firsts.push(name);
+            }
+        }
         let mut blocks = Vec::new();
         for form in Form::ALL {
             let first = form.up.replace('#', "0");
-            let prefixes = names.iter().filter_map(|name| name.strip_suffix(&first));
+            let prefixes = firsts.iter().filter_map(|name| name.strip_suffix(&first));
             let prefixes = prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.'));
             blocks.extend(
                 prefixes.filter_map(|prefix| lookup.block(prefix, form.refined(published))),
@@ -93,12 +118,13 @@ impl Lookup<'_> {
     }
 
     fn members(&self, name: &str, form: Form) -> Vec<usize> {
-        let Some((before, after)) = name.rsplit_once('#').filter(|_| form.is_one_by_one()) else {
-            return self.by_name.get(name).copied().into_iter().collect();
-        };
-        (0..)
-            .map_while(|number| self.by_name.get(&*format!("{before}{number}{after}")).copied())
-            .collect()
+        let name = if form.is_one_by_one() { &name.replace('#', "0") } else { name };
+        let (pattern, number) = split_at_number(name);
+        let Some(members) = self.by_pattern.get(&pattern) else { return Vec::new() };
+        if !form.is_one_by_one() {
+            return members.get(number).copied().into_iter().collect();
+        }
+        (0..).map_while(|number: usize| members.get(&*number.to_string()).copied()).collect()
     }
 
     fn common_shape(&self, tensors: &[usize]) -> Option<&[usize]> {

@@ -9,7 +9,7 @@ use crate::container::{Dtype, GgmlType};
 use crate::error::{Result, ensure};
 use crate::tensor::Format;
 
-pub(crate) const TYPES: [(Format, &GgmlType); 2] =
+pub(crate) const TYPES: [(Format, GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
 /// Q8_0's scale is for whole numbers, and MXINT8's for sixty-fourths.
