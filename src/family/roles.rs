@@ -226,7 +226,8 @@ fn leaf_of(module: &str) -> &str {
 }
 
 pub(crate) fn tower_of(name: &str) -> Option<&'static str> {
-    TOWERS.into_iter().find(|tower| name.split('.').any(|segment| segment == *tower))
+    let rank = |segment| TOWERS.iter().position(|tower| *tower == segment);
+    name.split('.').filter_map(rank).min().map(|rank| TOWERS[rank])
 }
 
 /// The module that holds all routed experts of a layer, if the tensor is within one.

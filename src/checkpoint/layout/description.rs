@@ -22,6 +22,10 @@ pub(crate) struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
+    pub fn is_declared(&self) -> bool {
+        self.quantizations().next().is_some()
+    }
+
     /// The settings of the quantization, from each file that has any.
     pub fn quantizations(&self) -> impl Iterator<Item = &Value> {
         let configs = [self.config].into_iter().chain(self.modelopt);

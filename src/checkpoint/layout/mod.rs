@@ -153,29 +153,40 @@ pub(super) fn assemble(
     let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);
     let layout = *Layout::ALL.iter().find(claims).unwrap_or(&Layout::DENSE);
     let method = evidence.config.quant_method().unwrap_or(layout.0.name());
-    let is_declared = evidence.quantizations().next().is_some();
 
     layout.0.gather(evidence, &mut pool)?;
-    plain::gather_typed(&mut pool)?;
-    if is_declared && layout.0.mixes_in_fp8() {
-        fp8::gather_plain(&mut pool)?;
-    } else if !is_declared && evidence.modelopt.is_none() {
-        let spellings: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.spellings()).collect();
-        pool.refuse_unexplained(&spellings)?;
+    if pool.has_narrow_parts() {
+        gather_leftovers(&mut pool, layout, evidence, method)?;
     }
-    foreign::gather_unknown(&mut pool, method);
-    pool.refuse_orphans(&layout.0.spellings())?;
     let mut activations = layout.0.activations(evidence);
     activations.iter_mut().for_each(|scales| pool.take_scales(scales));
     let mut tensors = pool.finish()?;
     let findings = Findings::of(evidence);
-    findings.set_aside(&mut tensors, method, is_declared);
+    findings.set_aside(&mut tensors, method, evidence.is_declared());
     Ok(Assembled {
         layout,
         tensors,
         activations: activations.unwrap_or_default(),
         doubt: findings.warning(),
     })
+}
+
+/// Groups or refuses the codes that a layout has left, so that none passes for a number.
+fn gather_leftovers(
+    pool: &mut Pool,
+    layout: Layout,
+    evidence: &Evidence<'_>,
+    method: &str,
+) -> Result<()> {
+    plain::gather_typed(pool)?;
+    if evidence.is_declared() && layout.0.mixes_in_fp8() {
+        fp8::gather_plain(pool)?;
+    } else if !evidence.is_declared() && evidence.modelopt.is_none() {
+        let spellings: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.spellings()).collect();
+        pool.refuse_unexplained(&spellings)?;
+    }
+    foreign::gather_unknown(pool, method);
+    pool.refuse_orphans(&layout.0.spellings())
 }
 
 impl PartialEq for Layout {

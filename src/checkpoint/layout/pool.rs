@@ -73,14 +73,19 @@ impl Pool {
         Ok(())
     }
 
+    /// Whether anything is left that may be codes or their scales.
+    pub fn has_narrow_parts(&self) -> bool {
+        self.parts().any(|part| !part.dtype.is_wide_float())
+    }
+
     /// Whether some pair of tensors has the names and types of a spelling.
     pub fn has_any(&self, spellings: &[Spelling]) -> bool {
-        spellings.iter().any(|spelling| self.pairs(spelling).next().is_some())
+        self.has_narrow_parts()
+            && spellings.iter().any(|spelling| self.pairs(spelling).next().is_some())
     }
 
     fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
-        let narrow = self.ungrouped.values().filter(|stored| !stored.part.dtype.is_wide_float());
-        narrow.filter_map(|scales| {
+        self.ungrouped.values().filter_map(|scales| {
             let elements =
                 self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
             spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])

@@ -79,7 +79,7 @@ impl Hand {
     /// A header stays far below its limit, because all that it says is in memory at once.
     fn has_room_for(&self, placement: &Placement, max_bytes: u64) -> bool {
         (self.bytes == 0 || self.bytes + placement.bytes() <= max_bytes)
-            && self.header_bytes <= MAX_HEADER / 3
+            && self.header_bytes <= MAX_HEADER / 6
     }
 
     fn add(&mut self, member: usize, placement: Placement) {

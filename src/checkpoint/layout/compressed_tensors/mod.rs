@@ -41,15 +41,6 @@ impl Description for CompressedTensors {
     }
 
     fn spellings(&self) -> Vec<Spelling> {
-        let spell = |format| match format {
-            Format::MXFP8_E4M3 => Spelling::usual(format),
-            _ => Spelling {
-                elements: ("weight_packed", Scalar::U8),
-                factor: (format == Format::NVFP4)
-                    .then_some(("weight_global_scale", FactorRole::Divide)),
-                ..Spelling::usual(format)
-            },
-        };
         [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(spell).into()
     }
 
@@ -84,7 +75,7 @@ impl Description for CompressedTensors {
 
 impl Writable for CompressedTensors {
     fn spelling(&self, format: Format) -> Option<Spelling> {
-        self.spellings().into_iter().find(|spelling| spelling.format == format)
+        FORMATS.iter().any(|(own, _)| *own == format).then(|| spell(format))
     }
 
     fn declares_activations(&self) -> bool {
@@ -160,6 +151,17 @@ impl Writable for CompressedTensors {
         }
         labels.config.set_dtype(BF16);
         Ok(())
+    }
+}
+
+fn spell(format: Format) -> Spelling {
+    if format == Format::MXFP8_E4M3 {
+        return Spelling::usual(format);
+    }
+    Spelling {
+        elements: ("weight_packed", Scalar::U8),
+        factor: (format == Format::NVFP4).then_some(("weight_global_scale", FactorRole::Divide)),
+        ..Spelling::usual(format)
     }
 }
 
