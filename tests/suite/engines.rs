@@ -155,3 +155,16 @@ fn mlx_lm_gets_the_keys_that_it_reads_and_is_left_out_where_it_has_none() {
     );
     assert!(report.loaded_by.is_empty() && report.warnings[0].contains("no rope scaling `yarn`"));
 }
+
+#[test]
+fn an_engine_that_would_miss_a_prefix_or_a_head_is_left_out() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut tensors = raws_of(&scene.source);
+    tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("model.", ""));
+    scene.write("model.safetensors", file_of(&tensors));
+    assert_eq!(scene.quantize(Format::MXFP4).unwrap().loaded_by, ["transformers"]);
+    scene.edit_config("tie_word_embeddings", json!(false));
+    let report =
+        scene.quantize_to(Target::new(scene.path("mlx")).layout(Layout::MLX), Format::MXFP4);
+    assert_eq!(report.unwrap().warnings, ["mlx-lm is left out: the model has no output head"]);
+}

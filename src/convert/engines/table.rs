@@ -4,6 +4,7 @@ use super::Written;
 use super::commands;
 use crate::checkpoint::{Activations, Layout, gguf_architecture};
 use crate::family::mlx::{self, Verdict};
+use crate::family::modules::omitted_prefix;
 use crate::family::{Family, Form, Role, SplitExperts, ggml};
 use crate::tensor::Format;
 
@@ -134,16 +135,26 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
             )?;
         }
     }
+    // It was run with such scales on Llama alone.
+    let scales = &written.model.scales;
+    let loading = if scales.input_factors.is_empty() && scales.cache.is_empty() {
+        WAS_RUN
+    } else {
+        BY_SOURCE
+    };
     if !loader.must_dequantize {
-        return Ok(WAS_RUN);
+        return Ok(loading);
     }
     require(written.formats().len() == 1, "it cannot load this family in mixed formats")?;
-    Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..WAS_RUN })
+    Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..loading })
 }
 
 fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     let loader = described(written, |family| family.vllm)?;
     written.require_usual_roles()?;
+    let is_bare =
+        !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
+    require(!is_bare, "it generates only from names that start with `model.`")?;
     let is_dynamic = written.model.activations == Activations::Dynamic;
     require(!(is_dynamic && written.formats().contains(&MXFP6)), "it has no mxfp6 activations")?;
     require(
@@ -196,6 +207,9 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
         Verdict::Wrong { reason } => return Err(reason),
     }
     written.require_usual_roles()?;
+    let is_tied = written.config().text().get("tie_word_embeddings") != false;
+    let has_head = written.items.iter().any(|item| item.role == Role::Head);
+    require(is_tied || has_head, "the model has no output head")?;
     if written.has_dense_experts() {
         caveats.push(
             "on a CPU, mlx-lm runs dense experts only after `model.set_dtype(mx.float32)`".into(),
