@@ -1,5 +1,7 @@
 //! Evaluation and calibration, on tiny models.
 
+use std::collections::BTreeMap;
+
 use microscale::model::{Calibration, Evaluation, Score, Text};
 use microscale::{Checkpoint, Format, Layout, Recipe, Result, Target};
 use serde_json::json;
@@ -25,6 +27,21 @@ fn a_model_scores_perfectly_against_itself() {
         (score.kl, score.top1, score.ppl, score.predictions),
         (0.0, 1.0, score.ppl_original, 1022)
     );
+}
+
+#[test]
+fn scores_are_those_of_transformers() {
+    let [reference, candidate] =
+        [LLAMA, "fixtures/layouts/ct-mxfp4/model"].map(|path| Checkpoint::open(path).unwrap());
+    let found =
+        json!(Evaluation::new(Text::new(TEXT)).windows(2).run(&reference, &candidate).unwrap());
+    let expected = include_str!("../../fixtures/models/scores.json");
+    let expected: BTreeMap<String, f64> = serde_json::from_str(expected).unwrap();
+    assert_eq!(expected.len(), 4);
+    for (name, expected) in expected {
+        let found = found[&name].as_f64().unwrap();
+        assert!((found / expected - 1.0).abs() < 1e-4, "{name} is {found}, not {expected}");
+    }
 }
 
 #[test]
