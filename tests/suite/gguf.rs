@@ -58,6 +58,42 @@ fn llama_with(tensors: &[Raw]) -> Scene {
 }
 
 #[test]
+fn the_keys_are_those_that_llama_cpp_reads() {
+    let file = written(&Scene::copy_of(LLAMA), Format::MXFP4);
+    let counts = [
+        ("general.file_type", 38),
+        ("general.quantization_version", 2),
+        ("llama.block_count", 2),
+        ("llama.context_length", 512),
+        ("llama.embedding_length", 64),
+        ("llama.feed_forward_length", 64),
+        ("llama.attention.head_count", 4),
+        ("llama.attention.head_count_kv", 2),
+        ("llama.attention.key_length", 16),
+        ("llama.attention.value_length", 16),
+        ("llama.rope.dimension_count", 16),
+        ("tokenizer.ggml.eos_token_id", 0),
+    ];
+    let numbers =
+        [("llama.rope.freq_base", 500_f32), ("llama.attention.layer_norm_rms_epsilon", 1e-6)];
+    let texts = [
+        ("general.architecture", "llama"),
+        ("tokenizer.ggml.model", "gpt2"),
+        ("tokenizer.ggml.pre", "gpt-2"),
+    ];
+    let list =
+        |name, ty: u32| key(name, 9, &[&ty.to_le_bytes()[..], &288_u64.to_le_bytes()].concat());
+    let expected = (counts.map(|(name, number)| count(name, number)).into_iter())
+        .chain(numbers.map(|(name, number)| key(name, 6, &number.to_le_bytes())))
+        .chain(texts.map(|(name, value)| key(name, 8, &text(value))))
+        .chain([list("tokenizer.ggml.tokens", 8), list("tokenizer.ggml.token_type", 5)])
+        .chain([key("tokenizer.ggml.add_bos_token", 7, &[0])]);
+    for key in expected {
+        assert!(holds(&file, &key), "{}", key.escape_ascii());
+    }
+}
+
+#[test]
 fn a_gguf_comes_back_with_its_names_rows_config_and_tokenizer() {
     for model in ["llama", "mistral", "qwen2", "qwen3"] {
         let scene = with_tokenizer(model);

@@ -7,6 +7,7 @@ mod calibration;
 mod command_line;
 mod elements;
 mod engines;
+mod error_kinds;
 mod experts;
 mod gguf;
 mod hub;

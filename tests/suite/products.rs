@@ -1,7 +1,7 @@
-//! Products against an `f64` reference.
+//! Products against an `f64` reference that shares no code with them.
 
 use microscale::element::{E2M1, E4M3};
-use microscale::ndarray::{Array1, Array2, ArrayD, Axis, Ix1, Ix2};
+use microscale::ndarray::{Array1, Array2, ArrayD, Axis, Ix2};
 use microscale::{Format, MxBlock, MxTensor, Quantizer};
 
 use crate::support::{assert_fails, on_threads, random};
@@ -11,12 +11,38 @@ fn quantize(format: Format, values: &ArrayD<f32>) -> MxTensor {
 }
 
 fn vector(len: usize) -> Array1<f32> {
-    random(&[len], 2).into_dimensionality().unwrap()
+    uneven(&[len], 2).into_dimensionality().unwrap()
+}
+
+/// Blocks of many magnitudes, so that a scale from the wrong block shows.
+fn uneven(shape: &[usize], seed: u64) -> ArrayD<f32> {
+    let powers = random(&[shape.iter().product::<usize>().div_ceil(16)], seed + 100);
+    let mut values = random(shape, seed);
+    for (index, value) in values.iter_mut().enumerate() {
+        *value *= (3.0 * (powers[index / 16] + powers[index / 128])).exp2();
+    }
+    values
+}
+
+/// The rows of a tensor, from its bytes and the scalar codec alone.
+fn by_hand(tensor: &MxTensor) -> Array2<f64> {
+    let (format, row_len) = (tensor.format(), *tensor.shape().last().unwrap());
+    let (bits, padded) =
+        (format.element_type().bits() as usize, row_len.next_multiple_of(format.block_len()));
+    let bit = |at: usize| u32::from(tensor.element_bytes()[at / 8] >> (at % 8) & 1);
+    let rows = tensor.shape().iter().product::<usize>() / row_len;
+    Array2::from_shape_fn((rows, row_len), |(row, column)| {
+        let index = row * padded + column;
+        let code = (0..bits).map(|place| bit(index * bits + place) << place).sum();
+        let scale = tensor.scale_bytes()[index / format.block_len()];
+        let scale = tensor.factors()[0].apply(format.scale_type().value(scale.into()) as f32);
+        format.element_type().value(code) * f64::from(scale)
+    })
 }
 
 #[track_caller]
 fn assert_close(found: &Array1<f32>, weights: &MxTensor, x: &Array1<f64>) {
-    let weights: Array2<f64> = weights.dequantize().into_dimensionality().unwrap();
+    let weights = by_hand(weights);
     let (exact, bound) = (weights.dot(x), weights.abs().dot(&x.abs()) * 1e-6);
     assert!(
         (0..exact.len()).all(|row| (f64::from(found[row]) - exact[row]).abs() <= bound[row]),
@@ -31,20 +57,15 @@ fn every_product_is_close_to_the_exact_one() {
         .copied()
         .chain([16, 128].map(|len| Format::MXFP4.with_block_len(len).unwrap()));
     for (format, len) in formats.flat_map(|format| [40, 512, 1120].map(|len| (format, len))) {
-        let (weights, x) = (quantize(format, &random(&[37, len], 1)), vector(len));
+        let (weights, x) = (quantize(format, &uneven(&[37, len], 1)), vector(len));
         assert_close(&weights.matvec(&x).unwrap(), &weights, &x.mapv(f64::from));
-        let batch = x.broadcast((9, len)).unwrap();
-        assert_close(
-            &weights.linear(&batch).unwrap().row(8).to_owned(),
-            &weights,
-            &x.mapv(f64::from),
-        );
+        let batch = uneven(&[9, len], 3).into_dimensionality::<Ix2>().unwrap();
+        for (y, x) in weights.linear(&batch).unwrap().outer_iter().zip(batch.outer_iter()) {
+            assert_close(&y.to_owned(), &weights, &x.mapv(f64::from));
+        }
         for activations in [Format::MXINT8, Format::MXFP8_E5M2, Format::NVFP4] {
             let x = quantize(activations, &x.clone().into_dyn());
-            let (y, exact) = (
-                weights.matvec_mx(&x).unwrap(),
-                x.dequantize().into_dimensionality::<Ix1>().unwrap(),
-            );
+            let (y, exact) = (weights.matvec_mx(&x).unwrap(), by_hand(&x).row(0).to_owned());
             assert_close(&y, &weights, &exact);
             let row = weights.slice_outer(3..4).unwrap();
             assert_close(
