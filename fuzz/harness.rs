@@ -1,18 +1,32 @@
-//! What both fuzz targets do with their files.
+//! What the fuzz targets do with their files.
 
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use microscale::Checkpoint;
+use microscale::{Checkpoint, Format, Layout, Plan, Target};
 use tempfile::TempDir;
 
-static FOLDER: LazyLock<TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
+static ROOT: LazyLock<TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
 
-/// Writes the files, opens them as a checkpoint, and reads every tensor both ways.
-pub fn read(files: &[(&str, &[u8])]) {
+/// The parts of an input, which bytes 0xFF separate. No text holds one.
+pub fn split<const N: usize>(bytes: &[u8]) -> [&[u8]; N] {
+    let mut parts = bytes.splitn(N, |&byte| byte == 0xFF);
+    std::array::from_fn(|_| parts.next().unwrap_or_default())
+}
+
+/// A folder with just these files, opened as a checkpoint.
+pub fn open(files: &[(&str, &[u8])]) -> Option<Checkpoint> {
+    let folder = ROOT.path().join("source");
+    _ = std::fs::remove_dir_all(&folder);
+    std::fs::create_dir(&folder).unwrap();
     for (name, bytes) in files {
-        std::fs::write(FOLDER.path().join(name), bytes).unwrap();
+        std::fs::write(folder.join(name), bytes).unwrap();
     }
-    let Ok(checkpoint) = Checkpoint::open(FOLDER.path()) else { return };
+    Checkpoint::open(folder).ok()
+}
+
+/// Reads every tensor both ways.
+pub fn read(checkpoint: &Checkpoint) {
     for info in checkpoint.tensors() {
         if let Ok(array) = checkpoint.array(info.name()) {
             assert_eq!(array.shape(), info.shape());
@@ -21,4 +35,20 @@ pub fn read(files: &[(&str, &[u8])]) {
             assert_eq!(tensor.dequantize::<f32>().shape(), info.shape());
         }
     }
+}
+
+/// Plans conversions, which is when configs, keys and tokenizers are interpreted.
+pub fn plan(checkpoint: &Checkpoint) {
+    _ = Plan::dequantize_to_transformers(checkpoint, out("plain"), None);
+    _ = Plan::relayout(checkpoint, Target::new(out("packed")).layout(Layout::COMPRESSED_TENSORS));
+    _ = Plan::quantize(checkpoint, Target::new(out("mlx")).layout(Layout::MLX), Format::MXFP4);
+    plan_gguf(checkpoint);
+}
+
+pub fn plan_gguf(checkpoint: &Checkpoint) {
+    _ = Plan::quantize(checkpoint, out("model.gguf"), Format::MXFP4);
+}
+
+fn out(name: impl AsRef<Path>) -> PathBuf {
+    ROOT.path().join(name)
 }

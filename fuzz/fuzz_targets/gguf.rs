@@ -1,3 +1,9 @@
+//! The input is a GGUF file.
+
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| microscale_fuzz::read(&[("model.gguf", bytes)]));
+use microscale_fuzz::{open, plan, read};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    open(&[("model.gguf", bytes)]).inspect(read).inspect(plan);
+});
