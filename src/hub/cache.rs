@@ -89,7 +89,7 @@ impl Cache {
         _ = fs::remove_file(&path);
         let in_model = Path::new("blobs").join(blob.name());
         let up: PathBuf = Path::new(name).iter().map(|_| "..").chain([".."]).collect();
-        if settings::allows_symlinks() && symlink(&up.join(&in_model), &path).is_ok() {
+        if settings::allows_symlinks() && symlink(up.join(&in_model), &path).is_ok() {
             return Ok(());
         }
         fs::copy(self.folder.join(in_model), &path).map(drop).in_file(&path)

@@ -204,5 +204,6 @@ fn a_mistyped_name_gets_suggestions() {
         Checkpoint::open(LLAMA).unwrap().array("model.norm.wieght"),
         &["model.norm.weight"],
     );
+    #[cfg(feature = "hub")]
     assert_fails(microscale::hub::resolve("./no/such/model"), &["./no/such/model", "no such file"]);
 }

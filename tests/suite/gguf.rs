@@ -35,6 +35,7 @@ fn opened(scene: &Scene) -> Checkpoint {
     Checkpoint::open(scene.path("model.gguf")).unwrap()
 }
 
+#[cfg(feature = "model")]
 fn tokenizer_of(folder: &std::path::Path) -> tokenizers::Tokenizer {
     tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap()
 }
@@ -93,6 +94,7 @@ fn the_keys_are_those_that_llama_cpp_reads() {
     }
 }
 
+#[cfg(feature = "model")]
 #[test]
 fn a_gguf_comes_back_with_its_names_rows_config_and_tokenizer() {
     for model in ["llama", "mistral", "qwen2", "qwen3"] {
@@ -249,6 +251,7 @@ fn a_setting_is_written_or_refused_by_name() {
     }
 }
 
+#[cfg(feature = "model")]
 #[test]
 fn pieces_are_scored_by_their_merges_and_the_added_tokens_come_back() {
     let scene = Scene::copy_of(LLAMA);

@@ -2,19 +2,27 @@
 
 mod activations;
 mod bad_input;
+#[cfg(feature = "cli")]
+mod binary;
 mod blocks;
+#[cfg(feature = "cli")]
 mod calibration;
+#[cfg(feature = "cli")]
 mod command_line;
 mod elements;
 mod engines;
 mod error_kinds;
 mod experts;
 mod gguf;
+#[cfg(feature = "cli")]
 mod hub;
+#[cfg(feature = "cli")]
 mod huge;
+#[cfg(feature = "cli")]
 mod interruptions;
 mod layouts;
 mod meaning;
+#[cfg(feature = "cli")]
 mod mock_hub;
 mod mutations;
 mod native;

@@ -92,7 +92,7 @@ fn a_replacement_that_was_killed_halfway_is_undone_or_finished() {
     }
 }
 
-#[cfg(unix)]
+#[cfg(all(unix, feature = "cli"))]
 #[test]
 fn links_never_lead_to_overwriting_something_else() {
     use std::os::unix::fs::symlink;
@@ -117,7 +117,7 @@ fn links_never_lead_to_overwriting_something_else() {
     assert!(contents(&precious.source) == before);
 }
 
-#[cfg(unix)]
+#[cfg(all(unix, feature = "cli"))]
 #[test]
 fn an_output_is_as_private_as_its_source() {
     use std::os::unix::fs::PermissionsExt;
@@ -197,7 +197,7 @@ fn an_unwritable_place_is_named() {
 }
 
 /// A limit on the size of files fails writes as a full disk does.
-#[cfg(unix)]
+#[cfg(all(unix, feature = "cli"))]
 #[test]
 fn a_failing_write_leaves_nothing() {
     let scene = Scene::copy_of(LLAMA);

@@ -35,8 +35,9 @@ fn by_hand(tensor: &MxTensor) -> Array2<f64> {
         let index = row * padded + column;
         let code = (0..bits).map(|place| bit(index * bits + place) << place).sum();
         let scale = tensor.scale_bytes()[index / format.block_len()];
-        let scale = tensor.factors()[0].apply(format.scale_type().value(scale.into()) as f32);
-        format.element_type().value(code) * f64::from(scale)
+        let scale =
+            tensor.factors()[0].apply(format.scale_type().decode(scale.into()).unwrap() as f32);
+        format.element_type().decode(code).unwrap() * f64::from(scale)
     })
 }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use microscale::half::bf16;
 use microscale::ndarray::{ArrayD, IxDyn};
@@ -13,6 +12,9 @@ use proptest::test_runner::{Config, RngSeed};
 use safetensors::SafeTensors;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
+
+#[cfg(feature = "cli")]
+pub use crate::binary::*;
 
 pub const LLAMA: &str = "fixtures/models/llama";
 pub const UP: &str = "model.layers.0.mlp.up_proj.weight";
@@ -215,26 +217,4 @@ pub fn assert_fails<T: Debug>(result: Result<T>, words: &[&str]) {
 
 pub fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
-}
-
-pub fn microscale() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_microscale"))
-}
-
-/// The exit status, and all that was printed.
-pub fn run(command: &mut Command) -> (i32, String) {
-    let output = command.output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
-}
-
-/// The command, after a line of the shell that limits it.
-#[cfg(unix)]
-pub fn in_shell(preparation: &str, arguments: &str) -> Command {
-    let script = format!("{preparation}; exec \"$0\" {arguments} \"$@\"");
-    let mut command = Command::new("sh");
-    command.args(["-c", &script, env!("CARGO_BIN_EXE_microscale")]);
-    command
 }
