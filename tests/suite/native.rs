@@ -1,7 +1,7 @@
 //! The native layout, whose version 1 every release must open.
 
 use microscale::ndarray::Axis;
-use microscale::{Checkpoint, Format, MxTensor, Quantizer, TensorFactor};
+use microscale::{Checkpoint, Format, Layout, MxTensor, Quantizer, Recipe, Target, TensorFactor};
 
 use crate::support::*;
 
@@ -33,6 +33,22 @@ fn saved_and_frozen_files_open_whole() {
             assert_eq!(&checkpoint.tensor(name).unwrap(), tensor);
             assert_eq!(checkpoint.array(name).unwrap(), tensor.dequantize::<f32>());
         }
+    }
+}
+
+#[test]
+fn a_sharded_model_that_version_1_wrote_opens_whole() {
+    let scene = Scene::copy_of("fixtures/models/qwen3");
+    let recipe = Recipe::new(Format::NVFP4)
+        .set("*.0.mlp.*", Format::MXFP6_E3M2)
+        .set("*.o_proj", Format::MXINT8)
+        .set("*embed_tokens", Format::MXFP4);
+    scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), recipe).unwrap();
+    let (frozen, fresh) = (Checkpoint::open("fixtures/released/v1").unwrap(), scene.output());
+    assert_eq!(names_of(&frozen), names_of(&scene.open().unwrap()));
+    for name in names_of(&frozen) {
+        assert_eq!(frozen.tensor(&name).ok(), fresh.tensor(&name).ok());
+        assert_eq!(frozen.array(&name).unwrap(), fresh.array(&name).unwrap());
     }
 }
 
