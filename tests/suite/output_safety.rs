@@ -41,17 +41,26 @@ fn earlier_output() -> (Scene, Scene) {
     let (old, new) = (Scene::empty(), Scene::copy_of(LLAMA));
     new.write("README.md", "first");
     new.write("docs/card.md", "first");
+    new.write("vocab.txt", "first");
     new.quantize_to(Target::new(&old.source).max_shard_size(20_000), Format::NVFP4).unwrap();
     new.write("README.md", "second");
+    fs::remove_file(new.source.join("vocab.txt")).unwrap();
     (old, new)
+}
+
+/// Writes a file that is newer than the weights, however slowly the clock ticks.
+fn add_later(scene: &Scene, name: &str) {
+    scene.write(name, "mine");
+    let file = fs::File::options().write(true).open(scene.source.join(name)).unwrap();
+    file.set_modified(SystemTime::now() + Duration::from_secs(60)).unwrap();
 }
 
 #[test]
 fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
     let (old, new) = earlier_output();
     let mine =
-        ["notes.md", "docs/mine.md", "a/b/config.json", "a/b/model.safetensors", "x/.git/HEAD"];
-    mine.iter().chain(&["chat_template.jinja"]).for_each(|name| old.write(name, "mine"));
+        ["params.json", "docs/mine.md", "a/b/config.json", "a/b/model.safetensors", "x/.git/HEAD"];
+    mine.iter().chain(&["chat_template.jinja"]).for_each(|name| add_later(&old, name));
     new.quantize_to(forced(&old.source), Format::MXFP4).unwrap();
     new.quantize(Format::MXFP4).unwrap();
     let mut expected = contents(&new.out);
@@ -61,12 +70,9 @@ fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
 
 #[test]
 fn what_a_replacement_would_spoil_is_refused() {
-    let later = SystemTime::now() + Duration::from_secs(60);
-    for name in ["README.md", "docs/card.md", "lora.safetensors", ".git/HEAD", "vocab.txt/mine"] {
+    for name in ["README.md", "docs/card.md", "lora.safetensors", ".git/HEAD"] {
         let (old, new) = earlier_output();
-        old.write(name, "mine");
-        let file = fs::File::options().write(true).open(old.source.join(name));
-        file.unwrap().set_modified(later).unwrap();
+        add_later(&old, name);
         let before = contents(&old.source);
         let top = name.split('/').next().unwrap();
         assert_fails(new.quantize_to(forced(&old.source), Format::MXFP4), &["never replaced", top]);

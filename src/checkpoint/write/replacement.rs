@@ -42,17 +42,19 @@ impl Replaced {
             return Err(refusal(&format!("it holds `{}`", file_name(precious))));
         }
 
-        let (mut replaced, mut others) = (Vec::new(), Vec::new());
-        for path in &entries {
-            let name = file_name(path);
-            let is_weights = stem.names(&name);
-            if is_weights || LOADER_FILES.contains(&&*name) || incoming.made.contains(&name) {
-                check_is_file(folder, name.as_ref())?;
-                if is_weights { &mut replaced } else { &mut others }.push(PathBuf::from(name));
-            }
-        }
-        let saved = replaced.iter().filter_map(|name| modified(&folder.join(name))).max();
-        replaced.extend(others);
+        let names = entries.iter().map(|path| file_name(path));
+        let (weights, others): (Vec<_>, Vec<_>) = names.partition(|name| stem.names(name));
+        let saved = weights.iter().filter_map(|name| modified(&folder.join(name))).max();
+        // A loader's file that came after the weights, and has no successor, is the user's.
+        let is_outdated = |name: &&String| {
+            let has_successor = || incoming.copied.iter().any(|file| file.relative == **name);
+            incoming.made.contains(*name)
+                || LOADER_FILES.contains(&name.as_str())
+                    && (has_successor() || modified(&folder.join(name)) <= saved)
+        };
+        let own = weights.iter().chain(others.iter().filter(is_outdated));
+        let mut replaced: Vec<_> = own.map(PathBuf::from).collect();
+        replaced.iter().try_for_each(|name| check_is_file(folder, name))?;
         for file in &incoming.copied {
             if !replaced.contains(&file.relative) && is_in_the_way(folder, file, saved)? {
                 replaced.push(file.relative.clone());
