@@ -60,8 +60,8 @@ def main() -> None:
         add("config", str(number), file.read_bytes(), json.dumps(index).encode())
 
     settings = json_in(LLAMA / "tokenizer_config.json")
-    for number, (file, content) in enumerate(vocabularies()):
-        add("tokenizer", str(number), file.encode(), settings, content)
+    for number, (name, content) in enumerate(vocabularies()):
+        add("tokenizer", str(number), name.encode(), settings, content)
     for form in ("mxfp4", "nvfp4", "mxint8"):
         microscale("quantize", LLAMA, f"fuzz/corpus/gguf/{form}.gguf", "--format", form, "--force")
 
