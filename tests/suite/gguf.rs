@@ -302,8 +302,20 @@ fn a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused_or_reported() {
     edit_tokenizer(&scene, |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
     assert_fails(
         scene.quantize_to(scene.path("b.gguf"), Format::MXFP4),
-        &["tokenizer.json", "known kind"],
+        &["tokenizer.json", "layout gguf cannot hold", "known kind"],
     );
+}
+
+#[test]
+fn a_damaged_file_is_blamed_and_not_the_layout() {
+    for name in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        let scene = Scene::copy_of(LLAMA);
+        scene.write(name, "{");
+        assert_fails(
+            scene.quantize_to(scene.path("model.gguf"), Format::MXFP4),
+            &[&format!("{name}: is not the expected JSON"), "(needed for layout gguf)"],
+        );
+    }
 }
 
 fn restored(scene: &Scene) -> Value {

@@ -14,7 +14,7 @@ use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::checkpoint::discover::side_files::SideFiles;
 use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::layout::{Activations, Container, Layout, Model, TextFile};
-use crate::error::{Locate, Result, ensure};
+use crate::error::{ErrorKind, Locate, Result, ensure};
 use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
 
@@ -98,8 +98,12 @@ impl Layout {
     pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
         let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
         let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
-        result.map_err(|error| {
-            error.between(&format!("layout {self} cannot hold this model: "), way_out)
+        result.map_err(|error| match error.kind() {
+            // A damaged or missing file is the source's fault, not the layout's.
+            ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io => {
+                error.between("", &format!(" (needed for layout {self})"))
+            }
+            _ => error.between(&format!("layout {self} cannot hold this model: "), way_out),
         })
     }
 }
