@@ -18,7 +18,7 @@ pub(super) struct Staging<'a> {
     place: &'a Path,
     folder: PathBuf,
     is_resumable: bool,
-    _lock: File,
+    lock: File,
 }
 
 impl<'a> Staging<'a> {
@@ -33,7 +33,7 @@ impl<'a> Staging<'a> {
             place: &destination.place,
             folder,
             is_resumable: destination.target.is_resumable,
-            _lock: lock,
+            lock,
         };
         staging.settle()?;
         Ok(staging)
@@ -113,6 +113,8 @@ impl Drop for Staging<'_> {
         if self.settle().is_ok() && !(self.is_resumable && has_work()) {
             _ = fs::remove_dir_all(&self.folder);
         }
+        // Closing the file would leave it locked while a process that was forked meanwhile lives.
+        _ = self.lock.unlock();
     }
 }
 
@@ -154,4 +156,26 @@ fn remove(folder: &Path) -> Result<()> {
 /// Not every system can flush a folder; the files in it are flushed regardless.
 fn sync_folder(folder: &Path) {
     _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Target;
+
+    #[test]
+    fn the_lock_ends_with_its_run_even_if_a_child_has_inherited_it() {
+        let root = tempfile::tempdir().unwrap();
+        let target = Target::new(root.path().join("out")).resumable();
+        let destination = Destination::new(&target, &[]).unwrap();
+        let staging = Staging::new(&destination).unwrap();
+        staging.clear().unwrap();
+        for work in [staging.journal(), staging.new_folder().join("shard")] {
+            fs::write(work, "").unwrap();
+        }
+        let _inherited = staging.lock.try_clone().unwrap();
+        assert!(Staging::new(&destination).is_err());
+        drop(staging);
+        assert!(Staging::new(&destination).is_ok_and(|next| next.journal().exists()));
+    }
 }
