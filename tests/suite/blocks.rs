@@ -124,7 +124,19 @@ fn typed_blocks_are_packed_and_addressable() {
         (block.get(5).to_f32(), &block.dequantize()[4..7]),
         (-0.375, &[4.0, -0.375, 4.0][..])
     );
+    let mut doubled = block;
+    doubled.set_scale(E8M0::from_bits(block.scale().to_bits() + 1).unwrap());
+    assert!(
+        doubled != block && doubled.scale().to_f32() == 2.0 && doubled.dequantize()[5] == -0.75
+    );
     assert!(MxBlock::<E2M1>::try_quantize(&Array1::<f32>::zeros(31)).is_err());
+}
+
+#[test]
+fn a_value_that_vanishes_under_its_scale_still_rounds_up_when_told_to() {
+    let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Up);
+    let tensor = quantizer.quantize(&arr1(&[2_f64.powi(100), 1e-320, 0.0])).unwrap();
+    assert_eq!(tensor.element_bytes()[..2], [0x16, 0]);
 }
 
 #[test]

@@ -90,6 +90,25 @@ fn products_contract_the_block_axis_at_any_thread_count() {
 }
 
 #[test]
+fn rows_past_the_first_band_are_multiplied_by_their_own_weights() {
+    let (weights, x) = (quantize(Format::MXFP4, &uneven(&[530, 1024], 1)), vector(1024));
+    let batch = weights.linear(&x.view().insert_axis(Axis(0))).unwrap();
+    for found in [weights.matvec(&x).unwrap(), batch.row(0).to_owned()] {
+        assert_close(&found, &weights, &x.mapv(f64::from));
+    }
+}
+
+#[test]
+fn a_weight_beyond_f32_can_have_a_product_within_it() {
+    for (format, six) in [(Format::MXFP4, 0x77), (Format::MXFP8_E4M3, 0x4C)] {
+        let elements = vec![six; format.plane_sizes(64).0];
+        let weights = MxTensor::from_planes(format, &[2, 32], elements, [127, 254]).unwrap();
+        let x = Array1::from_shape_fn(32, |index| [2.0_f32, -1.875][index % 2] / 16.0);
+        assert_eq!(weights.matvec(&x).unwrap().to_vec(), [0.75, 0.75 * 2_f32.powi(127)]);
+    }
+}
+
+#[test]
 fn a_nan_scale_reaches_only_its_row() {
     let mut values = random(&[3, 1024], 1);
     values[[1, 700]] = f32::NAN;
@@ -120,4 +139,6 @@ fn a_wrong_shape_is_an_error_with_both_shapes() {
         quantize(Format::MXFP4, &random(&[3, 64], 1)).matvec(&vector(63)),
         &["[3, 64]", "[63]"],
     );
+    let [long, short] = [64, 32].map(|len| quantize(Format::MXFP4, &random(&[len], 1)));
+    assert_fails(long.dot(&short), &["[64]", "[32]"]);
 }

@@ -2,11 +2,14 @@
 
 use microscale::element::{E3M2, Rounding};
 use microscale::half::bf16;
-use microscale::ndarray::{Array2, ArrayD, Axis, s};
-use microscale::{Format, MxBlock, MxTensor, Quantizer};
+use microscale::ndarray::{Array2, ArrayD, Axis, arr1, s};
+use microscale::{
+    ErrorStats, Format, MxBlock, MxTensor, Quantizer, TensorFactor, swizzle_scales,
+    unswizzle_scales,
+};
 use proptest::prelude::*;
 
-use crate::support::{Scene, on_threads, random, seeded};
+use crate::support::{Scene, assert_fails, on_threads, random, seeded};
 
 #[test]
 fn blocks_never_straddle_ragged_rows() {
@@ -77,6 +80,78 @@ fn pieces_at_their_positions_round_stochastically_as_the_whole_does() {
         assert_eq!(quantizer.quantize(&values).unwrap() == expected, row == 0);
     }
     assert!(quantizer.position(u64::MAX).quantize(&values).unwrap() != whole);
+}
+
+#[test]
+fn work_that_is_cut_for_threads_rounds_as_one_slice_does() {
+    let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Stochastic { seed: 7 });
+    let long_row = random(&[64 * 4099], 6);
+    for values in [long_row, random(&[1088, 600], 6).reversed_axes()] {
+        let (bytes, blocks) = Format::MXFP4.plane_sizes(values.len());
+        let (mut elements, mut scales) = (vec![0; bytes], vec![0; blocks]);
+        let in_order: Vec<_> = values.iter().copied().collect();
+        quantizer.quantize_slice(&in_order, &mut elements, &mut scales).unwrap();
+        let whole = quantizer.quantize(&values).unwrap();
+        assert!(whole.element_bytes() == elements && whole.scale_bytes() == scales);
+    }
+}
+
+#[test]
+fn slices_are_decoded_only_from_planes_and_factors_that_fit() {
+    let decode = |scales: &[u8], factor| {
+        let mut values = [0.0_f32; 2];
+        Format::MXFP4.dequantize_slice(&[0xF2; 16], scales, factor, &mut values).map(|()| values)
+    };
+    assert_eq!(decode(&[128], TensorFactor::ONE).unwrap(), [2.0, -12.0]);
+    assert_fails(decode(&[128; 2], TensorFactor::ONE), &["(16, 1)", "(16, 2)"]);
+    assert_fails(decode(&[128], TensorFactor::Divide(2.0)), &["no tensor factor"]);
+}
+
+#[test]
+fn a_stack_is_sliced_and_transposed_with_its_factors() {
+    let factors = [1.0, 2.0, 4.0].map(TensorFactor::Multiply);
+    let stack = Quantizer::new(Format::NVFP4).quantize(&random(&[3, 5, 16], 1)).unwrap();
+    let stack = stack.with_factors(factors).unwrap();
+    let values = stack.dequantize::<f32>();
+    assert_eq!(
+        stack.transposed().unwrap().dequantize::<f32>(),
+        values.view().permuted_axes(vec![0, 2, 1])
+    );
+    assert_eq!(stack.slice_outer(1..3).unwrap().factors(), &factors[1..]);
+    assert_eq!(stack.slice_outer(3..3).unwrap().shape(), [0, 5, 16]);
+    assert_fails(stack.slice_outer(2..4), &["2..4", "[3, 5, 16]"]);
+
+    let along_first = stack.move_block_axis(Axis(0)).unwrap();
+    assert_eq!(along_first.slice_outer(1..3).unwrap().shape(), [16, 2, 5]);
+}
+
+#[test]
+fn a_shape_past_what_can_be_addressed_is_refused() {
+    let shape = [1 << (usize::BITS - 4), 4, 0];
+    assert_fails(MxTensor::from_planes(Format::MXFP4, &shape, [], []), &["too large"]);
+}
+
+#[test]
+fn errors_have_their_textbook_values_and_pass_over_what_both_lack() {
+    let between = |a: &[f32], b: &[f32]| ErrorStats::between(&arr1(a), &arr1(b)).unwrap();
+    let parts = between(&[12.0, 0.0, 0.0], &[12.0, 2.0, 0.0]) + between(&[16.0], &[16.0]);
+    assert_eq!((parts.snr_db(), parts.rmse(), parts.max_error()), (20.0, 1.0, 2.0));
+
+    let (nan, infinity) = (f32::NAN, f32::INFINITY);
+    assert_eq!(between(&[nan, infinity, 10.0], &[nan, infinity, 9.0]).snr_db(), 20.0);
+    for [own, other] in [[nan, 1.0], [1.0, nan], [infinity, -infinity], [infinity, nan]] {
+        assert!(!between(&[nan, own], &[nan, other]).max_error().is_finite(), "{own} {other}");
+    }
+}
+
+#[test]
+fn scales_are_swizzled_in_tiles_of_128_rows_by_4_columns() {
+    let mut scales = vec![0; 130 * 6];
+    (scales[33 * 6 + 1], scales[129 * 6 + 5]) = (1, 2);
+    let swizzled = swizzle_scales(&scales, 130, 6).unwrap();
+    assert_eq!((swizzled.len(), swizzled[16 + 4 + 1], swizzled[3 * 512 + 16 + 1]), (2048, 1, 2));
+    assert_eq!(unswizzle_scales(&swizzled, 130, 6).unwrap(), scales);
+    assert_fails(unswizzle_scales(&swizzled[1..], 130, 6), &["2047 bytes"]);
 }
 
 /// On a 32-bit target this is far from the limit too.
