@@ -6,6 +6,9 @@ use super::rope::Rope;
 use super::{CONFIG_FILE, Config, Family};
 use crate::error::{Locate, Result, ensure, error};
 
+/// Rotary tables are made from the config alone, before any tensor can contradict it.
+const MAX_HEAD_LEN: usize = 1 << 16;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Architecture {
     pub decoder: &'static Decoder,
@@ -53,6 +56,11 @@ impl Architecture {
             heads.is_multiple_of(kv_heads) && head_len > 0 && head_len.is_multiple_of(2),
             InvalidFile,
             "{CONFIG_FILE} has {heads} heads of {head_len} over {kv_heads} key heads, which cannot be"
+        );
+        ensure!(
+            head_len <= MAX_HEAD_LEN,
+            InvalidFile,
+            "{CONFIG_FILE} has a `head_dim` of {head_len}; the limit is {MAX_HEAD_LEN}"
         );
         let mlp_len = settings.size("intermediate_size", None)?;
         Ok(Self {
