@@ -145,6 +145,47 @@ fn dynamic_activations_stay_declared_or_are_named() {
 }
 
 #[test]
+fn each_vendors_declaration_of_activations_is_understood() {
+    let torchao =
+        |class| json!({"quant_method": "torchao", "quant_type": {"default": {"_type": class}}});
+    let parts = [
+        raw("p.weight", "F8_E4M3", &[1, 32], [0x38; 32]),
+        raw("p.weight_scale_inv", "U8", &[1, 1], [127]),
+    ];
+    let dynamic = |method| json!({"quant_method": method, "activation_scheme": "dynamic", "weight_block_size": [1, 32]});
+    for (method, is_carried) in [("mxfp8", true), ("fp8", false)] {
+        let scene = Scene::model(json!({"quantization_config": dynamic(method)}), &parts);
+        let warnings = convert(&scene.source, &scene.out, Layout::COMPRESSED_TENSORS);
+        assert_eq!(config_of(&scene.out).to_string().contains("input_activations"), is_carried);
+        assert_eq!(warnings.contains("quantize activations"), !is_carried, "{warnings}");
+    }
+    for (class, is_named) in
+        [("NVFP4WeightOnlyConfig", false), ("Float8DynamicActivationConfig", true)]
+    {
+        let scene = Scene::copy_of("fixtures/layouts/torchao/model");
+        scene.write("config.json", json!({"quantization_config": torchao(class)}).to_string());
+        let warnings = convert(&scene.source, &scene.out, Layout::NATIVE);
+        assert_eq!(warnings.contains("quantize activations"), is_named, "{warnings}");
+    }
+}
+
+#[test]
+fn only_a_static_fp8_cache_keeps_its_scales_and_native_holds_them_alone() {
+    let scheme = |kind| json!({"kv_cache_scheme": {"num_bits": 8, "type": kind}});
+    let quark =
+        |dtype| json!({"kv_cache_quant_config": {"*": {"output_tensors": {"dtype": dtype}}}});
+    for (settings, count) in
+        [(scheme("float"), 2), (scheme("int"), 0), (quark("fp8_e4m3"), 2), (quark("int8"), 0)]
+    {
+        let (scene, name) = (attention(&SCALES[2..], settings), "native");
+        convert(&scene.source, &scene.path(name), Layout::NATIVE);
+        convert(&scene.path(name), &scene.out, Layout::COMPRESSED_TENSORS);
+        assert_eq!(scales_in(&scene.out).as_object().unwrap().len(), count);
+        assert!(config_of(&scene.out).to_string().contains("kv_cache") == (count > 0));
+    }
+}
+
+#[test]
 fn a_saved_tensor_is_never_taken_for_a_scale() {
     let (scene, scalar) = (Scene::empty(), Array::from_elem(1, 2.0_f32));
     let weight = Quantizer::new(Format::NVFP4).quantize(&random(&[1, 16], 0)).unwrap();

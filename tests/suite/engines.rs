@@ -133,6 +133,25 @@ fn dense_experts_beside_packed_ones_are_fused_and_ignored() {
 }
 
 #[test]
+fn the_first_group_is_the_one_that_transformers_decodes_experts_by() {
+    let scene = mixture(json!({"model_type": "qwen3_moe"}));
+    for (out, recipe, format) in [
+        (
+            "mixed",
+            Recipe::new(Format::MXFP4).set("*.experts.*", Format::NVFP4),
+            "nvfp4-pack-quantized",
+        ),
+        ("dense", Recipe::new(Format::MXFP4).keep("*.experts.*"), "mxfp8-quantized"),
+    ] {
+        scene.quantize_to(scene.path(out), recipe).unwrap();
+        let groups = config_of(&scene.path(out))["quantization_config"]["config_groups"].take();
+        assert_eq!(groups["group_0"]["format"], format);
+        assert!(groups["group_0"]["targets"].to_string().contains("experts"));
+        assert!(!groups["group_1"]["targets"].to_string().contains("experts"));
+    }
+}
+
+#[test]
 fn mlx_lm_gets_the_keys_that_it_reads_and_is_left_out_where_it_has_none() {
     let rope = json!({"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0});
     let scene = Scene::model(

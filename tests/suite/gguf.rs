@@ -9,29 +9,29 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// A key as a header encodes it.
-fn key(name: &str, ty: u32, value: &[u8]) -> Vec<u8> {
+pub fn key(name: &str, ty: u32, value: &[u8]) -> Vec<u8> {
     [&text(name), &ty.to_le_bytes()[..], value].concat()
 }
 
-fn text(text: &str) -> Vec<u8> {
+pub fn text(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
 }
 
-fn count(name: &str, number: u32) -> Vec<u8> {
+pub fn count(name: &str, number: u32) -> Vec<u8> {
     key(name, 4, &number.to_le_bytes())
 }
 
-fn holds(file: &[u8], bytes: &[u8]) -> bool {
+pub fn holds(file: &[u8], bytes: &[u8]) -> bool {
     file.windows(bytes.len()).any(|window| window == bytes)
 }
 
 /// Quantizes to `model.gguf`, and returns its bytes.
-fn written(scene: &Scene, recipe: impl Into<Recipe>) -> Vec<u8> {
+pub fn written(scene: &Scene, recipe: impl Into<Recipe>) -> Vec<u8> {
     scene.quantize_to(scene.path("model.gguf"), recipe).unwrap();
     fs::read(scene.path("model.gguf")).unwrap()
 }
 
-fn opened(scene: &Scene) -> Checkpoint {
+pub fn opened(scene: &Scene) -> Checkpoint {
     Checkpoint::open(scene.path("model.gguf")).unwrap()
 }
 
@@ -40,7 +40,7 @@ fn tokenizer_of(folder: &std::path::Path) -> tokenizers::Tokenizer {
     tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap()
 }
 
-fn edit_tokenizer(scene: &Scene, edit: impl FnOnce(&mut Value)) {
+pub fn edit_tokenizer(scene: &Scene, edit: impl FnOnce(&mut Value)) {
     let mut tokenizer =
         serde_json::from_slice(&fs::read(scene.source.join("tokenizer.json")).unwrap()).unwrap();
     edit(&mut tokenizer);
@@ -242,6 +242,7 @@ fn a_setting_is_written_or_refused_by_name() {
         ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0, "beta_fast": 8}), "beta_fast"),
         ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "dynamic"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("head_dim", json!(1 << 30), "the limit is 65536"),
         ("model_type", json!("olmo2"), "olmo2"),
         ("model_type", json!("qwen2"), "head_dim"),
     ];
@@ -249,6 +250,48 @@ fn a_setting_is_written_or_refused_by_name() {
         let scene = with(name, value);
         assert_fails(scene.quantize_to(scene.path("x.gguf"), Format::MXFP4), &[word]);
     }
+}
+
+#[test]
+fn dense_matrices_keep_their_type_and_tell_it_on_the_way_back() {
+    let embedding = raw("model.embed_tokens.weight", "F16", &[288, 64], vec![0; 288 * 128]);
+    let scene = llama_with(&[embedding]);
+    written(&scene, Recipe::new(Format::MXFP4).keep("*.o_proj"));
+    let encoding = |name| opened(&scene).info(name).unwrap().encoding();
+    assert_eq!(["token_embd.weight", "blk.0.attn_output.weight"].map(encoding), ["f16", "bf16"]);
+    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
+    assert_eq!(config_of(&scene.out)["dtype"], "float16");
+
+    Plan::dequantize(&opened(&scene), scene.path("plain.gguf"), None).unwrap().run().unwrap();
+    let plain = Checkpoint::open(scene.path("plain.gguf")).unwrap();
+    assert!(plain.tensors().iter().all(|tensor| tensor.format().is_none()));
+    assert_eq!(compare(&opened(&scene), &plain).unwrap().error.max_error(), 0.0);
+}
+
+#[test]
+fn nvfp4s_nan_scale_reads_as_zero_as_it_does_in_llama_cpp() {
+    let scene = llama_with(&[in_f32(UP, &[64, 64], &[1.0; 4096])]);
+    let mut file = written(&scene, Format::NVFP4);
+    let unit = [&[0x7E; 4][..], &[0x77; 32]].concat();
+    let start = file.windows(unit.len()).position(|window| window == unit).unwrap();
+    file[start] = 0x7F;
+    fs::write(scene.path("model.gguf"), file).unwrap();
+    let values = opened(&scene).array("blk.0.ffn_up.weight").unwrap();
+    assert!(values[[0, 15]] == 0.0 && values[[0, 16]] > 0.99);
+}
+
+#[test]
+fn a_head_too_long_to_make_tables_for_is_refused() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut file = written(&scene, Format::MXFP4);
+    let [own, huge] = [16, 1 << 30].map(|len| count("llama.attention.key_length", len));
+    let start = file.windows(own.len()).position(|window| window == own).unwrap();
+    file[start..][..own.len()].copy_from_slice(&huge);
+    fs::write(scene.path("model.gguf"), file).unwrap();
+    assert_fails(
+        Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None),
+        &["model.gguf", "the limit is 65536"],
+    );
 }
 
 #[cfg(feature = "model")]

@@ -55,6 +55,87 @@ fn every_fixture_decodes_and_dequantizes_to_its_expected_values() {
 }
 
 #[test]
+fn each_layout_goes_by_the_name_of_its_fixture() {
+    let names =
+        "deepseek gguf gpt-oss gpt-oss-original minimax mlx modelopt quark safetensors torchao";
+    for name in names.split(' ') {
+        assert_eq!(fixture(name).layout(), name.parse().unwrap());
+    }
+    assert_eq!(fixture("ct-mxfp4").layout().to_string(), "compressed-tensors");
+}
+
+#[test]
+fn deepseeks_tiles_are_mx_blocks_only_if_they_are_one_row_of_32() {
+    let parts = [
+        raw("p.weight", "F8_E4M3", &[1, 32], [0x38; 32]),
+        raw("p.weight_scale_inv", "U8", &[1, 1], [128]),
+    ];
+    for (rows, format) in [(1, Some(Format::MXFP8_E4M3)), (32, None)] {
+        let settings = json!({"quant_method": "fp8", "weight_block_size": [rows, 32]});
+        let source = Scene::model(json!({"quantization_config": settings}), &parts).open().unwrap();
+        assert_eq!(source.info("p.weight").unwrap().format(), format);
+        assert_eq!(source.array("p.weight").unwrap().sum(), 64.0);
+    }
+}
+
+#[test]
+fn parts_that_contradict_the_config_are_refused() {
+    let mlx = |bits, mode| json!({"quantization": {"bits": bits, "group_size": 32, "mode": mode}});
+    let codes = raw("p.weight", "U32", &[1, 4], [0; 16]);
+    let blocks = [codes.clone(), raw("p.scales", "U8", &[1, 1], [127])];
+    assert!(Scene::model(mlx(4, "mxfp4"), &blocks).open().is_ok());
+    assert_fails(Scene::model(mlx(8, "mxfp8"), &blocks).open(), &["p.weight"]);
+    for (bits, biases) in [(8, 1), (4, 2)] {
+        let affine = [codes.clone(), dense("p.scales", &[1, 1]), dense("p.biases", &[1, biases])];
+        assert_fails(
+            Scene::model(mlx(bits, "affine"), &affine).open(),
+            &["p.weight", "do not fit"],
+        );
+    }
+    let modelopt =
+        json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}});
+    let four_bits =
+        [raw("p.weight", "U8", &[1, 16], [0; 16]), raw("p.weight_scale", "U8", &[1, 1], [127])];
+    assert_fails(Scene::model(modelopt, &four_bits).open(), &["p.weight"]);
+}
+
+#[test]
+fn mlx_stores_nvfp4s_factor_as_the_largest_magnitude() {
+    let parts = [
+        raw("p.weight", "U32", &[1, 2], [0x77; 8]),
+        raw("p.scales", "U8", &[1, 1], [0x7E]),
+        in_f32("p.global_scale", &[], &[10.5]),
+    ];
+    let config = json!({"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}});
+    assert_eq!(
+        Scene::model(config, &parts).open().unwrap().array("p.weight").unwrap()[[0, 0]],
+        10.5
+    );
+}
+
+#[test]
+fn a_users_metadata_outlives_the_native_layout() {
+    let (scene, weight) = (Scene::empty(), dense(UP, &[1, 32]));
+    let entry = json!({"dtype": "BF16", "shape": [1, 32], "data_offsets": [0, 64]});
+    let header = json!({"__metadata__": {"author": "kept"}, UP: entry}).to_string();
+    scene.write("model.safetensors", with_header(&header, &weight.bytes));
+    scene.quantize(Format::MXFP4).unwrap();
+    Plan::dequantize(&scene.output(), scene.path("plain"), None).unwrap().run().unwrap();
+    let bytes = fs::read(scene.path("plain/model.safetensors")).unwrap().escape_ascii().to_string();
+    assert!(bytes.contains("kept") && !bytes.contains("microscale"), "{bytes}");
+}
+
+#[test]
+fn typed_scales_tell_their_own_block_length() {
+    let parts = [
+        raw("w", "F8_E4M3", &[1, 128], [0x38; 128]),
+        raw("w_scale", "F8_E8M0", &[1, 2], [127, 128]),
+    ];
+    let values = Scene::model(json!({}), &parts).open().unwrap().array("w").unwrap();
+    assert_eq!((values[[0, 63]], values[[0, 64]]), (1.0, 2.0));
+}
+
+#[test]
 fn our_default_mxfp4_has_the_bytes_of_compressed_tensors() {
     let scene = Scene::copy_of(LLAMA);
     scene.quantize(Format::MXFP4).unwrap();
@@ -192,7 +273,10 @@ fn nothing_is_guessed() {
 fn what_a_layout_cannot_hold_is_refused_with_a_way_out() {
     let scene = Scene::copy_of(LLAMA);
     let to = |layout| Target::new(&scene.out).layout(layout);
-    assert_fails(scene.quantize_to(to(Layout::MLX), Format::MXINT8), &["mxint8", "native"]);
+    assert_fails(
+        scene.quantize_to(to(Layout::MLX), Format::MXINT8),
+        &["mxint8", "it holds", "native"],
+    );
     assert_fails(scene.quantize_to(to(Layout::GPT_OSS), Format::MXFP4), &["llama", "native"]);
     assert_fails(
         scene.quantize(Recipe::new(Format::NVFP4).activations(Activations::Dynamic)),

@@ -20,6 +20,7 @@ mod hub;
 mod huge;
 #[cfg(feature = "cli")]
 mod interruptions;
+mod labels;
 mod layouts;
 mod meaning;
 #[cfg(feature = "cli")]
@@ -32,3 +33,4 @@ mod products;
 mod selection;
 mod support;
 mod tensors;
+mod vocabularies;

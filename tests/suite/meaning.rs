@@ -30,6 +30,8 @@ fn a_setting_that_alters_weights_is_refused_by_name() {
         ("quark", json!({"export": {"swizzled_scales": true}}), "swizzled_scales"),
         ("deepseek", json!({"weight_order": "interleaved"}), "weight_order"),
         ("gpt-oss", json!({"extra": {"hadamard_size": 32}}), "extra"),
+        ("gpt-oss", json!({"passes": ["hadamard"]}), "passes"),
+        ("quark", json!({"a.b": {"hadamard": true}}), "hadamard"),
         (
             "ct-mxfp4",
             json!({"transform_config": {"config_groups": {"u": {"type": "x"}}}}),
@@ -51,7 +53,9 @@ fn a_setting_that_is_off_or_folded_in_passes_and_an_unknown_one_is_named() {
         json!({"name": "rotation", "r1": true, "r2": true, "r4": false, "online_config": null});
     let known = json!({"algo_config": [offline, {"name": "gptq"}], "transform_config": {"a": {}}});
     assert!(!warnings(&with_settings("quark", &known)).unwrap().contains("unknown"));
-    let unknown = json!({"transformers_version": "5", "note": "no rotation was used"});
+    let unsparse = json!({"sparsity_config": {"format": "dense"}, "rotation": "None"});
+    assert!(!warnings(&with_settings("ct-mxfp4", &unsparse)).unwrap().contains("unknown"));
+    let unknown = json!({"transformers_version": "5", "note": {"text": "no rotation was used"}});
     let warned = warnings(&with_settings("quark", &unknown)).unwrap();
     assert!(warned.contains("`note`, `transformers_version`"), "{warned}");
 }
@@ -82,7 +86,7 @@ fn plain_fp8_decodes_under_every_shape_of_its_scales() {
         (&[2, 2, 1], &[2], [3.0, 6.0, 20.0, 40.0]),
         (&[2, 2, 1], &[2, 2], [3.0, 10.0, 28.0, 72.0]),
     ];
-    let methods = ["modelopt", "quark", "compressed-tensors", "fp8"];
+    let methods = ["modelopt", "quark", "compressed-tensors", "fp8", "mxfp8"];
     for (method, (dtype, codes)) in methods.into_iter().zip(types.into_iter().cycle()) {
         for (shape, scale_shape, expected) in cases {
             let scales = &[3.0, 5.0, 7.0, 9.0][..scale_shape.iter().product()];
@@ -97,4 +101,29 @@ fn plain_fp8_decodes_under_every_shape_of_its_scales() {
             assert_eq!(values.as_slice().unwrap(), expected, "{method} {scale_shape:?}");
         }
     }
+}
+
+#[test]
+fn fp8_under_scales_that_fit_neither_rows_nor_columns_is_not_decoded() {
+    for method in ["modelopt", "fp8"] {
+        for shape in [&[3][..], &[3, 1], &[1, 3], &[4]] {
+            let scales = vec![1.0; shape.iter().product()];
+            let tensors = [
+                raw("p.weight", "F8_E4M3", &[2, 4], [0x38; 8]),
+                in_f32("p.weight_scale_inv", shape, &scales),
+            ];
+            let config = json!({"quantization_config": {"quant_method": method}});
+            let values =
+                Scene::model(config, &tensors).open().and_then(|own| own.array("p.weight"));
+            assert!(values.is_err(), "{method} {shape:?}");
+        }
+    }
+}
+
+#[test]
+fn a_rotated_model_is_refused_even_where_its_weights_are_dense() {
+    let config = json!({"quantization_config": {"quant_method": "quark", "hadamard": true}});
+    let source = Scene::model(config, &[dense(UP, &[2, 32]), dense("norm", &[32])]).open().unwrap();
+    assert_fails(source.array(UP), &["hadamard"]);
+    assert!(source.array("norm").is_ok());
 }
