@@ -33,5 +33,6 @@ pub use write::target::{IfExists, Target};
 pub(crate) use write::writer::Writer;
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_SETTINGS_FILE: &str = "tokenizer_config.json";
 /// The largest tokenizer, in bytes.
 pub(crate) const MAX_TOKENIZER: u64 = 200 << 20;

@@ -1,17 +1,13 @@
 //! What a conversation needs of a tokenizer: its templates, and the tokens that end an answer.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{TEMPLATE_FILE, Token};
-use crate::checkpoint::MAX_TOKENIZER;
-use crate::checkpoint::discover::folder::{has_extension, list};
-use crate::checkpoint::discover::json::{read_config, read_text};
+use super::Token;
+use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, chat_templates};
 use crate::container::gguf::Value;
 use crate::error::Result;
 use crate::family::Config;
 
-pub(super) const DEFAULT_TEMPLATE: &str = "default";
 /// llama.cpp's keys for tokens that stop it, beside `eos`.
 pub(super) const STOP_PARTS: [&str; 2] = ["eot", "eom"];
 /// It stops at these without being told.
@@ -30,7 +26,7 @@ pub(super) struct Chat {
 
 impl Chat {
     pub fn add_templates(&mut self, folder: &Path, settings: &Config) -> Result<()> {
-        let mut templates = templates(folder, settings)?;
+        let mut templates = chat_templates(Some(folder), settings)?;
         match templates.remove(DEFAULT_TEMPLATE) {
             Some(text) => self.keys.push(("chat_template".into(), Value::string(&text))),
             None if templates.is_empty() => {}
@@ -88,31 +84,4 @@ pub(super) fn stop_ids(config: &Config) -> impl Iterator<Item = usize> {
     let stated = config.get("eos_token_id");
     let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);
     ids.iter().filter_map(|id| usize::try_from(id.as_u64()?).ok())
-}
-
-/// By their names. As in transformers, files of their own come before the settings.
-fn templates(folder: &Path, settings: &Config) -> Result<BTreeMap<String, String>> {
-    let of_processor = read_config(&folder.join("chat_template.json"))?.unwrap_or_default();
-    let mut templates = BTreeMap::new();
-    for stated in [&of_processor, settings].map(|config| config.get("chat_template")) {
-        let listed = stated.as_array().into_iter().flatten();
-        let listed = listed.filter_map(|one| Some((one["name"].as_str()?, &one["template"])));
-        let mapped = stated.as_object().into_iter().flatten().map(|(name, text)| (&**name, text));
-        for (name, text) in listed.chain(mapped).chain([(DEFAULT_TEMPLATE, stated)]) {
-            templates.extend(text.as_str().map(|text| (name.to_owned(), text.to_owned())));
-        }
-    }
-    if folder.join(TEMPLATE_FILE).exists() {
-        let text = read_text(&folder.join(TEMPLATE_FILE), MAX_TOKENIZER)?;
-        templates.insert(DEFAULT_TEMPLATE.into(), text);
-    }
-    let additional = folder.join("additional_chat_templates");
-    let files = if additional.is_dir() { list(&additional)? } else { Vec::new() };
-    for path in files.iter().filter(|path| has_extension(path, "jinja")) {
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        if !name.starts_with('.') {
-            templates.insert(name.into(), read_text(path, MAX_TOKENIZER)?);
-        }
-    }
-    Ok(templates)
 }

@@ -2,12 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-use super::chat::{DEFAULT_TEMPLATE, STOP_PARTS};
+use super::chat::STOP_PARTS;
 use super::splitter::{SPLITTERS, Splitter};
-use super::{
-    Kind, PARTS, SETTINGS_FILE, SPACE, STRIPPING_NAME, TEMPLATE_FILE, UNSTRIPPED, merges_in_order,
-};
+use super::{Kind, PARTS, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::TOKENIZER_FILE;
+use crate::checkpoint::TOKENIZER_SETTINGS_FILE;
+use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
 use crate::checkpoint::layout::TextFile;
 use crate::error::{Result, error};
 use crate::family::Config;
@@ -62,7 +62,7 @@ pub(in crate::checkpoint::layout::gguf) fn export(
             settings["chat_template"] = listed.collect();
         }
     }
-    files.push(TextFile { name: SETTINGS_FILE, text: format!("{settings:#}\n") });
+    files.push(TextFile { name: TOKENIZER_SETTINGS_FILE, text: format!("{settings:#}\n") });
     Ok(files)
 }
 

@@ -13,15 +13,13 @@ use std::path::Path;
 use chat::{Chat, stop_ids};
 pub(super) use export::export;
 
-use crate::checkpoint::TOKENIZER_FILE;
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::layout::Labels;
+use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Config, Family};
 
-const SETTINGS_FILE: &str = "tokenizer_config.json";
-const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// What SentencePiece writes for a space.
 const SPACE: char = '▁';
 /// The tokens with a part to play, as transformers and as llama.cpp call them.
@@ -95,7 +93,7 @@ pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Resu
             )
         })?;
     let path = folder.join(file);
-    let settings = read_config(&folder.join(SETTINGS_FILE))?.unwrap_or_default();
+    let settings = read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default();
     let vocabulary = read(&path, &settings).in_file(&path)?;
     let tokens =
         vocabulary.in_order(Family::settings(config).size("vocab_size", None)?).in_file(&path)?;
