@@ -7,10 +7,13 @@ mod read;
 mod write;
 
 pub(crate) use discover::folder::has_extension;
-#[cfg(feature = "model")]
-pub(crate) use discover::json::read_text;
 #[cfg(feature = "hub")]
 pub(crate) use discover::side_files::is_second_copy;
+#[cfg(feature = "model")]
+pub(crate) use discover::{
+    chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE, chat_templates},
+    json::{read_config, read_text},
+};
 #[cfg(feature = "hub")]
 pub(crate) use discover::{
     index::{read_index, stays_inside},
@@ -20,6 +23,12 @@ pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
 pub(crate) use layout::{
     Cache, CarriedScales, Container, Content, Inputs, Item, Model, Naming, Writable, cache_places,
+    read_scale,
+};
+#[cfg(feature = "model")]
+pub(crate) use layout::{
+    TextFile,
+    inputs::{Declaration, Fp8Scale, Modules, Scheme, Span},
 };
 pub(crate) use read::blocks::FactorRole;
 pub use read::checkpoint::Checkpoint;

@@ -1,6 +1,5 @@
 //! The part of a plan that calibration carries out.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
 use std::path::PathBuf;
@@ -8,32 +7,41 @@ use std::path::PathBuf;
 use super::plan::Plan;
 use super::report::first_and_more;
 use super::step::Loss;
+use super::substitutes::Substitutes;
 use super::tally::Tally;
 use super::task::{Action, Task};
-use crate::checkpoint::{Slots, Writer};
-use crate::error::{Locate, Result};
-use crate::model::{Calibrating, Calibration, Calibrator, Replacement, Streams};
+use crate::checkpoint::{Activations, Writer};
+use crate::error::{Locate, Result, error};
+use crate::model::{Calibrating, Calibration, Calibrator, Estimate, Made, Streams, Treatment};
 use crate::progress::Monitor;
-use crate::tensor::window::{Geometry, times};
 
 impl Plan<'_> {
+    /// The memory and the time that running it will take, if it calibrates.
+    pub fn estimate(&self) -> Option<Estimate> {
+        self.calibrator.as_ref().map(Calibrator::estimate)
+    }
+
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
         let calibrator = Calibrator::new(calibration, self.source)?;
-        if let Some((found, wanted)) = calibrator.shortfall() {
-            self.summary.warnings.push(format!(
-                "the text gave {found} of {wanted} tokens; calibrating on so few can do harm"
-            ));
-        }
+        self.summary.warnings.extend(calibrator.shortfall_warning());
         let rescaled = "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor";
         self.summary.warnings.push(rescaled.into());
         let mut rounded = Vec::new();
         for task in &mut self.tasks {
             let Action::Quantize(method) = &mut task.action else { continue };
-            match self.source.behind(&task.view).name() {
-                name if calibrator.fits(name) => method.rule = None,
-                name => rounded.push(name),
+            let tensor = self.source.behind(&task.view);
+            if calibrator.fits(task.view.first_tensor()) {
+                method.rule = None;
+            } else if self.output.manifest.input_factor_of(task.item).is_some() {
+                return tensor.blame(Err(error!(
+                    Unsupported,
+                    "nvfp4 activations need a scale for its inputs, which calibration does not reach; keep it dense, or give it an MX format"
+                )));
+            } else {
+                rounded.push(tensor.name());
             }
         }
+        rounded.dedup();
         if let Some(names) = first_and_more(rounded.into_iter()) {
             self.summary.warnings.push(format!(
                 "calibration reaches only the layers that the model runs; it leaves {names} to rounding"
@@ -52,9 +60,25 @@ impl Plan<'_> {
     ) -> Result<()> {
         let Some(calibrator) = &self.calibrator else { return Ok(()) };
         let calibrated = calibrator
-            .begin(self.source)
+            .begin(self.source, self.treatments())
             .and_then(|calibrating| self.fit_layers(&calibrating, writer, monitor, tally));
         calibrated.in_file(self.source.path())
+    }
+
+    fn treatments(&self) -> Vec<Treatment> {
+        let rounds_inputs = self.output.manifest.model.activations == Activations::Dynamic;
+        let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
+        for task in &self.tasks {
+            let treatment = match task.action {
+                Action::Quantize(method) => {
+                    Treatment::Quantize { quantizer: method.quantizer(), rounds_inputs }
+                }
+                _ if self.slots(task).dtype().is_wide_float() => Treatment::Dense,
+                _ => Treatment::Fixed,
+            };
+            task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
+        }
+        treatments
     }
 
     fn fit_layers(
@@ -64,13 +88,6 @@ impl Plan<'_> {
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
-        let tasks: HashMap<_, _> =
-            self.tasks.iter().map(|task| (self.source.behind(&task.view).name(), task)).collect();
-        let quantizers = tasks.iter().filter_map(|(&name, task)| match task.action {
-            Action::Quantize(method) => Some((name, method.quantizer())),
-            _ => None,
-        });
-        let quantizers = quantizers.collect();
         let first = tally.finished.layers.unwrap_or(0);
         if first >= calibrating.layers() {
             return Ok(());
@@ -88,17 +105,33 @@ impl Plan<'_> {
 
         calibrating.announce(first, monitor)?;
         for layer in first..calibrating.layers() {
-            let mut write = |name: &str, replacement| {
-                let (task, tensor) = (tasks[name], tasks[name].view.first_tensor());
-                tally.replace(tensor);
-                if let Replacement::Blocks(_, error) = replacement {
-                    tally.add(Loss { tensor, error });
-                }
-                write_in_place_of_source(writer, task, self.slots(task), &replacement)
-            };
-            calibrating.fit_layer(layer, &mut streams, &quantizers, monitor, &mut write)?;
+            let made = calibrating.fit_layer(layer, &mut streams, monitor)?;
+            self.write_layer(&made, writer, monitor, tally)?;
             self.record_layers(layer + 1, &streams, writer, tally)?;
         }
+        Ok(())
+    }
+
+    fn write_layer(
+        &self,
+        made: &Made,
+        writer: &Writer<'_>,
+        monitor: &Monitor<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let substitutes = Substitutes::new(made);
+        let tensors = substitutes.tensors();
+        let draws_on =
+            |task: &&Task| task.view.sources().iter().any(|own| tensors.contains(&own.tensor));
+        for task in self.tasks.iter().filter(draws_on) {
+            monitor.advance(0)?;
+            self.source.behind(&task.view).blame(substitutes.write(self, task, writer))?;
+            tally.replace(task);
+        }
+        for fitted in &made.fitted {
+            tally.add(Loss { tensor: fitted.runs[0].source.tensor, error: fitted.error });
+        }
+        tally.finished.starved += made.starved;
         Ok(())
     }
 
@@ -124,36 +157,5 @@ impl Plan<'_> {
         }
         tally.finished.layers = Some(layers);
         writer.record(&tally.take_record())
-    }
-}
-
-/// The rows of the replacement go where the task would have put those of its source.
-fn write_in_place_of_source(
-    writer: &Writer<'_>,
-    task: &Task,
-    slots: &Slots,
-    replacement: &Replacement,
-) -> Result<()> {
-    let geometry @ Geometry { row_len, .. } = task.view.geometry();
-    let mut landing = 0;
-    for run in task.view.runs(0..geometry.rows()) {
-        let window = geometry.window_of(landing..landing + run.rows.len());
-        landing = window.rows.end;
-        match replacement {
-            Replacement::Dense(values) => {
-                writer.write_values(slots, geometry, &window, &values[times(run.rows, row_len)])?;
-            }
-            Replacement::Blocks(tensor, _) => {
-                let rows = tensor.slice_outer(run.rows)?;
-                let mut elements = rows.element_bytes().to_vec();
-                let mut scales = rows.scale_bytes().to_vec();
-                slots.round_to_fit(&mut elements, &mut scales);
-                writer.write_blocks(slots, &window, &elements, &scales)?;
-            }
-        }
-    }
-    match replacement {
-        Replacement::Blocks(tensor, _) => writer.write_factors(slots, tensor.factors()),
-        Replacement::Dense(_) => Ok(()),
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct Draft<'a> {
     pub dense_type: DenseType,
     /// Whether codes are carried over, so that the scales of activations still fit them.
     pub keeps_codes: bool,
+    /// Whether calibration finds the factors of NVFP4's inputs.
+    pub measures_inputs: bool,
     pub warnings: Vec<String>,
 }
 
@@ -67,6 +69,7 @@ impl<'a> Draft<'a> {
             restored,
             dense_type,
             keeps_codes: false,
+            measures_inputs: false,
             warnings: Vec::new(),
         };
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));

@@ -22,6 +22,8 @@ mod scratch;
 mod selection;
 mod step;
 mod stream;
+#[cfg(feature = "model")]
+mod substitutes;
 mod tally;
 mod task;
 mod usage;

@@ -71,6 +71,10 @@ impl<'a> Plan<'a> {
         layout.check_activations(recipe.activations)?;
         let mut draft = Draft::new(source, target, layout, None)?;
         draft.model.activations = recipe.activations;
+        #[cfg(feature = "model")]
+        if recipe.calibration.is_some() {
+            draft.measures_inputs = recipe.activations == crate::Activations::Dynamic;
+        }
         let choices = select(&recipe, &draft).in_file(source.path())?;
         let is_kept_stack = |(view, choice): &(&View, &Choice)| {
             view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))

@@ -66,7 +66,7 @@ impl Recipe {
         self
     }
 
-    /// Chooses codes and scales by their effect on a Llama-family model, instead of by rounding.
+    /// Chooses codes and scales by their effect on a [language model](crate::model), instead of by rounding.
     #[cfg(feature = "model")]
     pub fn calibration(mut self, calibration: Calibration) -> Self {
         self.calibration = Some(calibration);

@@ -8,9 +8,8 @@ use super::task::Task;
 use crate::block::TensorFactor;
 use crate::checkpoint::{
     Activations, Cache, CarriedScales, Checkpoint, FactorRole, Inputs, Item, Naming, cache_places,
-    read_plain,
+    read_scale,
 };
-use crate::container::Stored;
 use crate::error::Result;
 use crate::family::View;
 use crate::tensor::Format;
@@ -27,7 +26,7 @@ impl Draft<'_> {
             let input_factors = self.input_factors(items, tasks, &mut placed)?;
             let needs_factors = items.iter().any(|item| item.format() == Some(Format::NVFP4));
             let is_served = !needs_factors || !input_factors.is_empty();
-            if own.inputs == Some(Inputs::LikeWeights)
+            if own.declarations.summary() == Some(Inputs::LikeWeights)
                 && self.writable.carries_activations()
                 && is_served
             {
@@ -35,6 +34,10 @@ impl Draft<'_> {
             }
             self.model.scales =
                 CarriedScales { input_factors, cache: self.cache_scales(&mut placed)? };
+        } else if self.measures_inputs {
+            let has_factor = |(_, item): &(usize, &Item)| item.format() == Some(Format::NVFP4);
+            let unmeasured = items.iter().enumerate().filter(has_factor);
+            self.model.scales.input_factors = unmeasured.map(|(at, _)| (at, Vec::new())).collect();
         }
 
         let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
@@ -43,7 +46,8 @@ impl Draft<'_> {
             .partition(|name| cache_places(name).next().is_some());
         let CarriedScales { input_factors, cache } = &self.model.scales;
         let is_dense = self.model.activations == Activations::Dense && input_factors.is_empty();
-        let loses_inputs = is_dense && own.inputs.is_some_and(|inputs| inputs != Inputs::Dense);
+        let loses_inputs =
+            is_dense && own.declarations.summary().is_some_and(|inputs| inputs != Inputs::Dense);
         let loses_cache = own.cache.is_some() && cache.is_empty();
         // What is decoded has nothing left that a declaration could apply to.
         let is_quantized = items.iter().any(|item| item.format().is_some());
@@ -59,7 +63,13 @@ impl Draft<'_> {
         tasks: &[Task],
         placed: &mut Placed,
     ) -> Result<Vec<(usize, Vec<TensorFactor>)>> {
-        if self.source.activations.inputs.is_some_and(|inputs| inputs != Inputs::LikeWeights) {
+        if self
+            .source
+            .activations
+            .declarations
+            .summary()
+            .is_some_and(|inputs| inputs != Inputs::LikeWeights)
+        {
             return Ok(Vec::new());
         }
         let (mut all, mut used) = (Vec::new(), Placed::new());
@@ -119,31 +129,16 @@ fn read_input_factors(
         let mut own = Vec::new();
         for run in runs {
             let weight = &source.tensors()[run.source.tensor];
-            let Some((index, role)) = source.activations.input_factor(weight.name()) else {
+            let (row, rows) = (run.rows.start, run.source.geometry.rows());
+            let Some(found) = source.activations.input_factor(weight, row, rows)? else {
                 return Ok(None);
             };
-            let (stored, rows) = (&source.activations.tensors[index], run.source.geometry.rows());
-            let count = stored.part.len();
-            let fits = count == 1 || matches!(weight.shape(), &[experts, _, _] if experts == count);
-            let scale =
-                if fits { read_scale(stored, run.rows.start / (rows / count))? } else { None };
-            let Some(scale) = scale else { return Ok(None) };
-            own.push(role.load(scale));
-            used.insert(index);
+            own.push(found.factor);
+            used.insert(found.tensor);
         }
         factors.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
     }
     Ok(Some(factors).filter(|factors| !factors.is_empty()))
-}
-
-/// `None` unless it is positive, and both it and its reciprocal are finite.
-fn read_scale(stored: &Stored, index: usize) -> Result<Option<f32>> {
-    if index >= stored.part.len() || !stored.part.dtype.is_wide_float() {
-        return Ok(None);
-    }
-    let mut scale = [0.0_f32];
-    read_plain(stored, index, &mut scale)?;
-    Ok(Some(scale[0]).filter(|scale| scale.is_normal() && *scale > 0.0))
 }
 
 fn warning(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<String> {

@@ -51,6 +51,10 @@ fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
     let filled = fill(&plan, &writer, monitor, &mut tally);
     // A change explains any other error.
     let written = plan.source.watch.check().and(filled).and_then(|()| writer.commit());
+    #[cfg(feature = "model")]
+    if let Some(calibrator) = &plan.calibrator {
+        plan.summary.warnings.extend(calibrator.starvation_warning(tally.finished.starved));
+    }
     match (written, kept_folder) {
         (Ok(()), _) => Ok(plan.into_report(&tally.errors)),
         (Err(error), None) => Err(error),

@@ -13,8 +13,10 @@ use crate::tensor::ErrorStats;
 pub(super) struct Tally {
     pub finished: Finished,
     pub errors: Vec<Option<ErrorStats>>,
-    /// The tensors that calibration has replaced.
+    /// The items that calibration has written.
     replaced: HashSet<usize>,
+    /// Those of them since the last record.
+    newly_replaced: Vec<usize>,
     /// The tensors that have changed since the last record.
     unrecorded: BTreeSet<usize>,
 }
@@ -23,6 +25,8 @@ pub(super) struct Tally {
 pub(super) struct Finished {
     /// The layers that are calibrated, once there are streams to go on from.
     pub layers: Option<usize>,
+    /// The experts in those layers that had too few tokens.
+    pub starved: usize,
     pub tasks: usize,
 }
 
@@ -31,13 +35,13 @@ pub(super) struct Finished {
 pub(super) struct Record {
     finished: Finished,
     tensors: Vec<TensorRecord>,
+    replaced: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct TensorRecord {
     index: usize,
     error: Option<[u64; 4]>,
-    is_replaced: bool,
 }
 
 impl Tally {
@@ -46,6 +50,7 @@ impl Tally {
             finished: Finished::default(),
             errors: vec![None; source.tensors().len()],
             replaced: HashSet::new(),
+            newly_replaced: Vec::new(),
             unrecorded: BTreeSet::new(),
         }
     }
@@ -56,32 +61,36 @@ impl Tally {
     }
 
     #[cfg(feature = "model")]
-    pub fn replace(&mut self, tensor: usize) {
-        self.replaced.insert(tensor);
-        self.unrecorded.insert(tensor);
+    pub fn replace(&mut self, task: &Task) {
+        self.replaced.insert(task.item);
+        self.newly_replaced.push(task.item);
     }
 
     /// Whether calibration has left a task to its part.
     pub fn is_pending(&self, task: &Task) -> bool {
-        !self.replaced.contains(&task.view.first_tensor())
+        !self.replaced.contains(&task.item)
     }
 
     pub fn take_record(&mut self) -> Record {
         let tensors = std::mem::take(&mut self.unrecorded).into_iter().map(|index| TensorRecord {
             index,
             error: self.errors[index].map(ErrorStats::to_bits),
-            is_replaced: self.replaced.contains(&index),
         });
-        Record { finished: self.finished, tensors: tensors.collect() }
+        let tensors = tensors.collect();
+        Record {
+            finished: self.finished,
+            tensors,
+            replaced: std::mem::take(&mut self.newly_replaced),
+        }
     }
 
     pub fn replay(&mut self, record: Record) {
         self.finished = record.finished;
-        for TensorRecord { index, error, is_replaced } in record.tensors {
+        for TensorRecord { index, error } in record.tensors {
             if let Some(own) = self.errors.get_mut(index) {
                 *own = error.map(ErrorStats::from_bits);
             }
-            self.replaced.extend(is_replaced.then_some(index));
         }
+        self.replaced.extend(record.replaced);
     }
 }

@@ -1,5 +1,7 @@
 //! The hyperparameters of a decoder, from its config.
 
+use serde_json::Value;
+
 use super::config::check_magnitude;
 use super::decoder::{Decoder, EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
 use super::rope::Rope;
@@ -8,6 +10,12 @@ use crate::error::{Locate, Result, ensure, error};
 
 /// Rotary tables are made from the config alone, before any tensor can contradict it.
 const MAX_HEAD_LEN: usize = 1 << 16;
+/// The settings that are numbers, beside sizes and a decoder's scalars.
+#[rustfmt::skip]
+const NUMBERS: [&str; 8] = [
+    "rms_norm_eps", "rope_local_base_freq", "query_pre_attn_scalar", "clip_qkv", "swiglu_alpha",
+    "swiglu_limit", "decoder_sparse_step", "max_window_layers",
+];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Architecture {
@@ -29,7 +37,7 @@ pub(crate) struct Architecture {
     pub(super) settings: Config,
 }
 
-/// All zero in a dense model.
+/// What a model lacks is zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mixture {
     pub experts: usize,
@@ -41,10 +49,10 @@ pub(crate) struct Mixture {
 impl Architecture {
     /// Refuses, by name, a family whose wiring is not known, and an option that would change it.
     pub fn new(config: &Config) -> Result<Self> {
-        let decoder = Family::of_text(config).decoder.as_ref().ok_or_else(|| {
-            let (found, known) = (config.model_type(), Family::listed(|_| true));
-            error!(Unsupported, "model type `{found}` is not one of {known}")
-        })?;
+        let decoder = Family::of_text(config)
+            .decoder
+            .as_ref()
+            .ok_or_else(|| Family::refusal(config, |_| true))?;
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
         check_numbers(&settings, decoder)?;
@@ -82,7 +90,26 @@ impl Architecture {
         })
     }
 
-    pub(super) fn shape(&self, module: &Module) -> Vec<usize> {
+    /// A setting that only some families heed; null in the others.
+    pub(super) fn option(&self, key: &str) -> &Value {
+        if self.heeds(key) { self.settings.get(key) } else { &Value::Null }
+    }
+
+    pub(super) fn heeds(&self, key: &str) -> bool {
+        self.decoder.own_keys().any(|own| own == key)
+    }
+
+    pub fn modules(&self, layer: usize) -> impl Iterator<Item = &'static Module> + use<> {
+        let step = self.option("decoder_sparse_step").as_u64().unwrap_or(1);
+        let mut listed = self.option("mlp_only_layers").as_array().into_iter().flatten();
+        let is_dense = self.mixture.experts == 0
+            || !(layer as u64 + 1).is_multiple_of(step)
+            || listed.any(|listed| listed == layer);
+        let dense = self.decoder.dense_layer.filter(|_| is_dense);
+        dense.unwrap_or(self.decoder.layer).iter().copied().flatten()
+    }
+
+    pub fn shape(&self, module: &Module) -> Vec<usize> {
         let len = |len: &Len| match len {
             Len::One => 1,
             Len::Vocabulary => self.vocabulary_len,
@@ -97,6 +124,7 @@ impl Architecture {
             Len::Experts => self.mixture.experts,
             Len::ExpertMlp => self.mixture.mlp_len,
             Len::SharedMlp => self.mixture.shared_len,
+            Len::SharedGateAndUp => 2 * self.mixture.shared_len,
         };
         module.shape.iter().map(len).collect()
     }
@@ -115,7 +143,7 @@ impl Architecture {
         check(EMBEDDING.name, &self.shape(&EMBEDDING))?;
         check(FINAL_NORM.name, &self.shape(&FINAL_NORM))?;
         for layer in 0..self.layers {
-            for module in self.decoder.modules() {
+            for module in self.modules(layer) {
                 let (weight, shape) = (module.in_layer(layer), self.shape(module));
                 check(&weight, &shape)?;
                 let bias = bias_of(&weight);
@@ -131,13 +159,23 @@ impl Mixture {
         if !decoder.uses(Len::Experts) {
             return Ok(Self::default());
         }
-        let shared = decoder.uses(Len::SharedMlp).then_some("shared_expert_intermediate_size");
-        Ok(Self {
-            experts: settings.size("num_local_experts", settings.size("num_experts", None).ok())?,
-            used: settings.size("num_experts_per_tok", None)?,
-            mlp_len: settings.size("moe_intermediate_size", Some(dense_len))?,
-            shared_len: shared.map_or(Ok(0), |key| settings.size(key, None))?,
-        })
+        let either = |usual, other| if settings.get(other).is_null() { usual } else { other };
+        let shared_key = either("shared_expert_intermediate_size", "shared_intermediate_size");
+        let shared_len =
+            if decoder.uses(Len::SharedMlp) { settings.size(shared_key, None)? } else { 0 };
+        let count_key = either("num_experts", "num_local_experts");
+        if settings.get(count_key) == 0 && decoder.dense_layer.is_some() {
+            return Ok(Self { shared_len, ..Self::default() });
+        }
+        let (experts, used) =
+            (settings.size(count_key, None)?, settings.size("num_experts_per_tok", None)?);
+        ensure!(
+            used <= experts,
+            InvalidFile,
+            "{CONFIG_FILE} gives each token {used} of {experts} experts, which cannot be"
+        );
+        let mlp_len = settings.size("moe_intermediate_size", Some(dense_len))?;
+        Ok(Self { experts, used, mlp_len, shared_len })
     }
 }
 
@@ -152,8 +190,7 @@ fn check_shape(name: &str, found: Option<&[usize]>, needed: &[usize]) -> Result<
 
 /// A number that cannot be must not pass for one that is absent.
 fn check_numbers(settings: &Config, decoder: &Decoder) -> Result<()> {
-    let scalars = decoder.scalars.iter().map(|(key, _)| *key);
-    for key in ["rms_norm_eps", "rope_local_base_freq"].into_iter().chain(scalars) {
+    for key in NUMBERS.into_iter().chain(decoder.scalars.iter().map(|(key, _)| *key)) {
         check_magnitude(key, settings.get(key))?;
     }
     Ok(())
@@ -167,10 +204,10 @@ fn check_activation(settings: &Config, decoder: &Decoder) -> Result<()> {
     };
     let found = settings.get(key);
     ensure!(
-        decoder.activation.iter().any(|name| found == name),
+        decoder.activation.names().iter().any(|name| found == name),
         Unsupported,
         "`{key}` is {found}, and only {} is supported",
-        decoder.activation[0]
+        decoder.activation.names()[0]
     );
     Ok(())
 }

@@ -4,9 +4,9 @@
 
 use super::Form;
 use super::decoder::{
-    ATTENTION, Decoder, FUSED_ATTENTION, FUSED_MLP, GPT_OSS_MIXTURE, GPT_OSS_NORMS,
-    GRANITE_MIXTURE, HEAD_NORMS, MIXTRAL_MIXTURE, MLP, NORMS, QWEN_MIXTURE, SANDWICH_NORMS,
-    SHARED_EXPERT, SINKS,
+    ATTENTION, Activation, Decoder, FUSED_ATTENTION, FUSED_MLP, GEMMA_NORMS, GPT_OSS_MIXTURE,
+    GPT_OSS_NORMS, GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS, MIXTRAL_MIXTURE, MLP, NORMS,
+    OUTPUT_NORMS, QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS, Sliding,
 };
 use super::description::{Family, SplitExperts, Transformers, Vllm};
 use super::ggml::{Ggml, Head, RopeTables};
@@ -84,32 +84,42 @@ const QWEN2_GGML: Ggml = Ggml {
     has_square_queries: true,
     ..GGML
 };
+const GEMMA2_GGML: Ggml = Ggml {
+    architecture: "gemma2",
+    head: Head::Never,
+    has_windows: true,
+    depth_with_stream_scale: Some(46),
+    assumes: r#"{"use_bidirectional_attention": false}"#,
+    ..GGML
+};
+const GRANITE_GGML: Ggml = Ggml { architecture: "granite", applies_scales: false, ..LLAMA_GGML };
 
 const LLAMA: Decoder = Decoder {
     class: "LlamaForCausalLM",
     layer: &[NORMS, ATTENTION, MLP],
-    activation: &["silu", "swish"],
+    dense_layer: None,
+    activation: Activation::Silu,
     offsets_norms: false,
+    scales_embeddings: false,
+    sliding: Sliding::All,
     scalars: &[],
-    ggml: LLAMA_GGML,
+    options: &[],
+    ggml: Some(LLAMA_GGML),
 };
 const GEMMA2: Decoder = Decoder {
     class: "Gemma2ForCausalLM",
-    layer: &[SANDWICH_NORMS, ATTENTION, MLP],
-    activation: &["gelu_pytorch_tanh"],
+    layer: &[GEMMA_NORMS, OUTPUT_NORMS, ATTENTION, MLP],
+    activation: Activation::Gelu,
     offsets_norms: true,
+    scales_embeddings: true,
+    sliding: Sliding::Periodic,
     scalars: &[
         ("final_logit_softcapping", "final_logit_softcapping"),
         ("attn_logit_softcapping", "attn_logit_softcapping"),
     ],
-    ggml: Ggml {
-        architecture: "gemma2",
-        head: Head::Never,
-        has_windows: true,
-        depth_with_stream_scale: Some(46),
-        assumes: r#"{"use_bidirectional_attention": false}"#,
-        ..GGML
-    },
+    options: &["query_pre_attn_scalar", "use_bidirectional_attention"],
+    ggml: Some(GEMMA2_GGML),
+    ..LLAMA
 };
 const GRANITE: Decoder = Decoder {
     class: "GraniteForCausalLM",
@@ -119,9 +129,10 @@ const GRANITE: Decoder = Decoder {
         ("residual_multiplier", "residual_scale"),
         ("logits_scaling", "logit_scale"),
     ],
-    ggml: Ggml { architecture: "granite", applies_scales: false, ..LLAMA_GGML },
+    ggml: Some(GRANITE_GGML),
     ..LLAMA
 };
+const QWEN_MOE_OPTIONS: &[&str] = &["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"];
 const GRANITE_DEFAULTS: &str = r#"{"attention_multiplier": 1.0, "embedding_multiplier": 1.0,
     "residual_multiplier": 1.0, "logits_scaling": 1.0, "use_sliding_window": false}"#;
 const GRANITE_MOE: Family = Family {
@@ -141,7 +152,7 @@ const MIXTRAL: Family = Family {
 };
 
 pub(super) const FAMILIES: &[Family] = &[
-    // Those whose wiring is known, which GGUF needs.
+    // Those whose wiring is known, so that they can be run, and most written as GGUF.
     Family {
         model_types: &["llama"],
         defaults: r#"{"use_sliding_window": false}"#,
@@ -171,7 +182,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "MixtralForCausalLM",
             layer: &[NORMS, ATTENTION, MIXTRAL_MIXTURE],
-            ggml: Ggml { biases: &["attn"], ..LLAMA_GGML },
+            ggml: Some(Ggml { biases: &["attn"], ..LLAMA_GGML }),
             ..LLAMA
         }),
         ..MIXTRAL
@@ -181,7 +192,12 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false}"#,
         sglang: true,
         mlx: Some(SCALED_MLX),
-        decoder: Some(Decoder { class: "Qwen2ForCausalLM", ggml: QWEN2_GGML, ..LLAMA }),
+        decoder: Some(Decoder {
+            class: "Qwen2ForCausalLM",
+            sliding: Sliding::Late,
+            ggml: Some(QWEN2_GGML),
+            ..LLAMA
+        }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -192,7 +208,8 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Qwen3ForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
-            ggml: Ggml { architecture: "qwen3", applies_scales: true, ..GGML },
+            sliding: Sliding::Late,
+            ggml: Some(Ggml { architecture: "qwen3", applies_scales: true, ..GGML }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -208,12 +225,15 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Qwen2MoeForCausalLM",
             layer: &[NORMS, ATTENTION, QWEN_MIXTURE, SHARED_EXPERT],
-            ggml: Ggml {
+            dense_layer: Some(LLAMA.layer),
+            sliding: Sliding::EarlyEven,
+            options: QWEN_MOE_OPTIONS,
+            ggml: Some(Ggml {
                 architecture: "qwen2moe",
                 head: Head::Always,
                 assumes: r#"{"norm_topk_prob": false}"#,
                 ..QWEN2_GGML
-            },
+            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -229,12 +249,14 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Qwen3MoeForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
-            ggml: Ggml {
+            dense_layer: Some(&[NORMS, HEAD_NORMS, ATTENTION, MLP]),
+            options: QWEN_MOE_OPTIONS,
+            ggml: Some(Ggml {
                 architecture: "qwen3moe",
                 applies_scales: true,
                 assumes: r#"{"norm_topk_prob": true}"#,
                 ..GGML
-            },
+            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -265,14 +287,14 @@ pub(super) const FAMILIES: &[Family] = &[
         }),
         decoder: Some(Decoder {
             class: "Gemma3ForCausalLM",
-            layer: &[SANDWICH_NORMS, HEAD_NORMS, ATTENTION, MLP],
+            layer: &[GEMMA_NORMS, OUTPUT_NORMS, HEAD_NORMS, ATTENTION, MLP],
             scalars: &[("final_logit_softcapping", "final_logit_softcapping")],
-            ggml: Ggml {
+            ggml: Some(Ggml {
                 architecture: "gemma3",
                 head: Head::Optional,
                 depth_with_stream_scale: Some(62),
-                ..GEMMA2.ggml
-            },
+                ..GEMMA2_GGML
+            }),
             ..GEMMA2
         }),
         ..IN_VLLM_TOO
@@ -284,12 +306,12 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Phi3ForCausalLM",
             layer: &[NORMS, FUSED_ATTENTION, FUSED_MLP],
-            ggml: Ggml {
+            ggml: Some(Ggml {
                 architecture: "phi3",
                 rope_tables: RopeTables::ShortAndLong,
                 has_square_queries: true,
                 ..GGML
-            },
+            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -308,7 +330,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "GraniteMoeForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE],
-            ggml: Ggml { architecture: "granitemoe", biases: &["attn"], ..GRANITE.ggml },
+            ggml: Some(Ggml { architecture: "granitemoe", biases: &["attn"], ..GRANITE_GGML }),
             ..GRANITE
         }),
         ..GRANITE_MOE
@@ -322,29 +344,57 @@ pub(super) const FAMILIES: &[Family] = &[
         transformers: Some(NO_SPLIT_EXPERTS),
         mlx: Some(Mlx {
             experts: Form::STACKED,
-            assumes: r#"{"swiglu_limit": 7.0, "tie_word_embeddings": false, "attention_bias": true}"#,
+            assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "tie_word_embeddings": false,
+                "attention_bias": true}"#,
             ..WINDOWED_MLX
         }),
         decoder: Some(Decoder {
             class: "GptOssForCausalLM",
             layer: &[GPT_OSS_NORMS, ATTENTION, SINKS, GPT_OSS_MIXTURE],
-            ggml: Ggml {
+            activation: Activation::ClampedSilu,
+            sliding: Sliding::Periodic,
+            options: &["swiglu_alpha", "swiglu_limit"],
+            ggml: Some(Ggml {
                 architecture: "gpt-oss",
                 biases: &["attn", "ffn"],
                 head: Head::Always,
                 has_windows: true,
                 truncates_yarn: false,
-                assumes: r#"{"swiglu_limit": 7.0, "attention_bias": true}"#,
+                assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": true}"#,
                 ..GGML
-            },
+            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
     },
-    // Mixtures of experts that are published in another form than one by one.
-    Family { model_types: &["granitemoeshared"], ..GRANITE_MOE },
+    Family {
+        model_types: &["olmo2"],
+        defaults: r#"{"rms_norm_eps": 1e-5, "use_sliding_window": false}"#,
+        mlx: Some(SCALED_MLX),
+        decoder: Some(Decoder {
+            class: "Olmo2ForCausalLM",
+            layer: &[OUTPUT_NORMS, QUERY_KEY_NORMS, ATTENTION, MLP],
+            ggml: None,
+            ..LLAMA
+        }),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &["olmoe"],
+        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "use_sliding_window": false}"#,
+        mlx: Some(SCALED_MLX),
+        decoder: Some(Decoder {
+            class: "OlmoeForCausalLM",
+            layer: &[NORMS, QUERY_KEY_NORMS, ATTENTION, QWEN_MIXTURE],
+            options: &["norm_topk_prob", "clip_qkv"],
+            ggml: None,
+            ..LLAMA
+        }),
+        ..IN_VLLM_TOO
+    },
     Family {
         model_types: &["granitemoehybrid"],
+        defaults: GRANITE_DEFAULTS,
         vllm: Some(Vllm { renames: &[(".mamba.", ".mixer.")], ..ANY_EXPERTS }),
         mlx: Some(Mlx {
             splits_shared_mlp: true,
@@ -352,8 +402,18 @@ pub(super) const FAMILIES: &[Family] = &[
             needs: r#"{"position_embedding_type": "nope", "time_step_limit": [0.0, 1e30]}"#,
             ..MLX
         }),
+        decoder: Some(Decoder {
+            class: "GraniteMoeHybridForCausalLM",
+            layer: &[NORMS, ATTENTION, GRANITE_MIXTURE, GRANITE_SHARED_MLP],
+            dense_layer: Some(&[NORMS, ATTENTION, GRANITE_SHARED_MLP]),
+            options: &["position_embedding_type"],
+            ggml: None,
+            ..GRANITE
+        }),
         ..GRANITE_MOE
     },
+    // Mixtures of experts that are published in another form than one by one.
+    Family { model_types: &["granitemoeshared"], ..GRANITE_MOE },
     Family {
         model_types: &["llama4", "llama4_text"],
         experts: Form::FUSED.transposed(),
@@ -524,15 +584,7 @@ pub(super) const FAMILIES: &[Family] = &[
         ..IN_VLLM_TOO
     },
     Family {
-        model_types: &[
-            "ernie4_5",
-            "internlm3",
-            "iquestcoder",
-            "olmo2",
-            "olmoe",
-            "seed_oss",
-            "smollm3",
-        ],
+        model_types: &["ernie4_5", "internlm3", "iquestcoder", "seed_oss", "smollm3"],
         mlx: Some(SCALED_MLX),
         ..IN_VLLM_TOO
     },

@@ -7,21 +7,81 @@ pub(crate) struct Decoder {
     /// The class that transformers builds.
     pub class: &'static str,
     pub layer: &'static [&'static [Module]],
-    /// The names that configs have for the activation of the MLP.
-    pub activation: &'static [&'static str],
+    /// A layer that the config leaves without experts, if it can do that.
+    pub dense_layer: Option<&'static [&'static [Module]]>,
+    pub activation: Activation,
     /// Norms store their weight less one.
     pub offsets_norms: bool,
+    /// Embeddings are multiplied by the root of their length.
+    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
+    pub scales_embeddings: bool,
+    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
+    pub sliding: Sliding,
     /// The config's keys for numbers that scale or cap something, and llama.cpp's.
     pub scalars: &'static [(&'static str, &'static str)],
-    pub ggml: Ggml,
+    /// The other keys that it heeds, and most families do not.
+    pub options: &'static [&'static str],
+    pub ggml: Option<Ggml>,
+}
+
+/// How an MLP combines the outputs of its gate and up projections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Activation {
+    Silu,
+    Gelu,
+    /// gpt-oss's, which clamps both, and adds one to the second.
+    ClampedSilu,
+}
+
+/// The layers that have the sliding window, if the config has one and no `layer_types`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sliding {
+    All,
+    /// All but the last of every `sliding_window_pattern`.
+    Periodic,
+    /// Those from `max_window_layers` on.
+    Late,
+    /// The even ones below `max_window_layers`.
+    EarlyEven,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Module {
+    pub function: Function,
     /// The name of its weight. Experts go by their [stacked](super::Form::STACKED) form.
     pub name: &'static str,
     pub ggml: &'static str,
     pub shape: &'static [Len],
+}
+
+/// What a module does. No layer has two that do the same.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Function {
+    /// It is in no layer.
+    Outer,
+    NormBeforeAttention,
+    NormAfterAttention,
+    NormBeforeMlp,
+    NormAfterMlp,
+    Query,
+    Key,
+    Value,
+    QueryKeyValue,
+    QueryNorm,
+    KeyNorm,
+    Sinks,
+    AttentionOutput,
+    /// These four are of the MLP that every token passes through.
+    Gate,
+    Up,
+    GateUp,
+    Down,
+    /// It weighs that MLP against the experts.
+    SharedRouter,
+    Router,
+    ExpertGate,
+    ExpertUp,
+    ExpertDown,
 }
 
 /// The length of an axis, which the config gives.
@@ -40,82 +100,114 @@ pub(crate) enum Len {
     Experts,
     ExpertMlp,
     SharedMlp,
+    SharedGateAndUp,
 }
 
+use Function as F;
 use Len::{
     ExpertMlp, Experts, GateAndUp, Head, Heads, Hidden, Keys, Mlp, One, Queries, QueriesKeysValues,
-    SharedMlp, Vocabulary,
+    SharedGateAndUp, SharedMlp, Vocabulary,
 };
 
-const fn module(name: &'static str, ggml: &'static str, shape: &'static [Len]) -> Module {
-    Module { name, ggml, shape }
+const fn module(
+    function: Function,
+    name: &'static str,
+    ggml: &'static str,
+    shape: &'static [Len],
+) -> Module {
+    Module { function, name, ggml, shape }
 }
 
 pub(crate) const EMBEDDING: Module =
-    module("model.embed_tokens.weight", "token_embd", &[Vocabulary, Hidden]);
-pub(crate) const FINAL_NORM: Module = module("model.norm.weight", "output_norm", &[Hidden]);
-pub(crate) const HEAD: Module = module("lm_head.weight", "output", &[Vocabulary, Hidden]);
+    module(F::Outer, "model.embed_tokens.weight", "token_embd", &[Vocabulary, Hidden]);
+pub(crate) const FINAL_NORM: Module =
+    module(F::Outer, "model.norm.weight", "output_norm", &[Hidden]);
+pub(crate) const HEAD: Module = module(F::Outer, "lm_head.weight", "output", &[Vocabulary, Hidden]);
 
-const ATTENTION_NORM: Module = module("input_layernorm.weight", "attn_norm", &[Hidden]);
+const ATTENTION_NORM: Module =
+    module(F::NormBeforeAttention, "input_layernorm.weight", "attn_norm", &[Hidden]);
 const ATTENTION_OUTPUT: Module =
-    module("self_attn.o_proj.weight", "attn_output", &[Hidden, Queries]);
-const DOWN: Module = module("mlp.down_proj.weight", "ffn_down", &[Hidden, Mlp]);
+    module(F::AttentionOutput, "self_attn.o_proj.weight", "attn_output", &[Hidden, Queries]);
+const DOWN: Module = module(F::Down, "mlp.down_proj.weight", "ffn_down", &[Hidden, Mlp]);
 
 /// Before attention, and before the MLP.
-pub(crate) const NORMS: &[Module; 2] =
-    &[ATTENTION_NORM, module("post_attention_layernorm.weight", "ffn_norm", &[Hidden])];
-/// The same, as llama.cpp names them for gpt-oss.
-pub(super) const GPT_OSS_NORMS: &[Module] =
-    &[ATTENTION_NORM, module("post_attention_layernorm.weight", "post_attention_norm", &[Hidden])];
-/// Before and after both halves of a layer.
-pub(super) const SANDWICH_NORMS: &[Module] = &[
+pub(super) const NORMS: &[Module] = &[
     ATTENTION_NORM,
-    module("post_attention_layernorm.weight", "post_attention_norm", &[Hidden]),
-    module("pre_feedforward_layernorm.weight", "ffn_norm", &[Hidden]),
-    module("post_feedforward_layernorm.weight", "post_ffw_norm", &[Hidden]),
+    module(F::NormBeforeMlp, "post_attention_layernorm.weight", "ffn_norm", &[Hidden]),
+];
+/// The same, as llama.cpp names them for gpt-oss.
+pub(super) const GPT_OSS_NORMS: &[Module] = &[
+    ATTENTION_NORM,
+    module(F::NormBeforeMlp, "post_attention_layernorm.weight", "post_attention_norm", &[Hidden]),
+];
+/// The same, where the usual name of the second is taken by one of the [`OUTPUT_NORMS`].
+pub(super) const GEMMA_NORMS: &[Module] = &[
+    ATTENTION_NORM,
+    module(F::NormBeforeMlp, "pre_feedforward_layernorm.weight", "ffn_norm", &[Hidden]),
+];
+/// After attention, and after the MLP.
+pub(super) const OUTPUT_NORMS: &[Module] = &[
+    module(
+        F::NormAfterAttention,
+        "post_attention_layernorm.weight",
+        "post_attention_norm",
+        &[Hidden],
+    ),
+    module(F::NormAfterMlp, "post_feedforward_layernorm.weight", "post_ffw_norm", &[Hidden]),
 ];
 /// Of each head of the queries, and of the keys.
-pub(crate) const HEAD_NORMS: &[Module; 2] = &[
-    module("self_attn.q_norm.weight", "attn_q_norm", &[Head]),
-    module("self_attn.k_norm.weight", "attn_k_norm", &[Head]),
+pub(super) const HEAD_NORMS: &[Module] = &[
+    module(F::QueryNorm, "self_attn.q_norm.weight", "attn_q_norm", &[Head]),
+    module(F::KeyNorm, "self_attn.k_norm.weight", "attn_k_norm", &[Head]),
 ];
+/// Of all heads together.
+pub(super) const QUERY_KEY_NORMS: &[Module] =
+    &[Module { shape: &[Queries], ..HEAD_NORMS[0] }, Module { shape: &[Keys], ..HEAD_NORMS[1] }];
 
-pub(crate) const ATTENTION: &[Module; 4] = &[
-    module("self_attn.q_proj.weight", "attn_q", &[Queries, Hidden]),
-    module("self_attn.k_proj.weight", "attn_k", &[Keys, Hidden]),
-    module("self_attn.v_proj.weight", "attn_v", &[Keys, Hidden]),
+pub(super) const ATTENTION: &[Module] = &[
+    module(F::Query, "self_attn.q_proj.weight", "attn_q", &[Queries, Hidden]),
+    module(F::Key, "self_attn.k_proj.weight", "attn_k", &[Keys, Hidden]),
+    module(F::Value, "self_attn.v_proj.weight", "attn_v", &[Keys, Hidden]),
     ATTENTION_OUTPUT,
 ];
 pub(super) const FUSED_ATTENTION: &[Module] = &[
-    module("self_attn.qkv_proj.weight", "attn_qkv", &[QueriesKeysValues, Hidden]),
+    module(F::QueryKeyValue, "self_attn.qkv_proj.weight", "attn_qkv", &[QueriesKeysValues, Hidden]),
     ATTENTION_OUTPUT,
 ];
-pub(super) const SINKS: &[Module] = &[module("self_attn.sinks", "attn_sinks", &[Heads])];
+pub(super) const SINKS: &[Module] = &[module(F::Sinks, "self_attn.sinks", "attn_sinks", &[Heads])];
 
-pub(crate) const MLP: &[Module; 3] = &[
-    module("mlp.gate_proj.weight", "ffn_gate", &[Mlp, Hidden]),
-    module("mlp.up_proj.weight", "ffn_up", &[Mlp, Hidden]),
+pub(super) const MLP: &[Module] = &[
+    module(F::Gate, "mlp.gate_proj.weight", "ffn_gate", &[Mlp, Hidden]),
+    module(F::Up, "mlp.up_proj.weight", "ffn_up", &[Mlp, Hidden]),
     DOWN,
 ];
 pub(super) const FUSED_MLP: &[Module] =
-    &[module("mlp.gate_up_proj.weight", "ffn_up", &[GateAndUp, Hidden]), DOWN];
+    &[module(F::GateUp, "mlp.gate_up_proj.weight", "ffn_up", &[GateAndUp, Hidden]), DOWN];
 
 /// A router, and the experts of the module `$block`.
 macro_rules! mixture {
     ($block:literal, $router:literal) => {
         &[
-            module(concat!($block, ".", $router, ".weight"), "ffn_gate_inp", &[Experts, Hidden]),
             module(
+                F::Router,
+                concat!($block, ".", $router, ".weight"),
+                "ffn_gate_inp",
+                &[Experts, Hidden],
+            ),
+            module(
+                F::ExpertGate,
                 concat!($block, ".experts.gate_proj.weight"),
                 "ffn_gate_exps",
                 &[Experts, ExpertMlp, Hidden],
             ),
             module(
+                F::ExpertUp,
                 concat!($block, ".experts.up_proj.weight"),
                 "ffn_up_exps",
                 &[Experts, ExpertMlp, Hidden],
             ),
             module(
+                F::ExpertDown,
                 concat!($block, ".experts.down_proj.weight"),
                 "ffn_down_exps",
                 &[Experts, Hidden, ExpertMlp],
@@ -129,11 +221,25 @@ pub(super) const GRANITE_MIXTURE: &[Module] = mixture!("block_sparse_moe", "rout
 pub(super) const QWEN_MIXTURE: &[Module] = mixture!("mlp", "gate");
 pub(super) const GPT_OSS_MIXTURE: &[Module] = mixture!("mlp", "router");
 pub(super) const SHARED_EXPERT: &[Module] = &[
-    module("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp", &[One, Hidden]),
-    module("mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp", &[SharedMlp, Hidden]),
-    module("mlp.shared_expert.up_proj.weight", "ffn_up_shexp", &[SharedMlp, Hidden]),
-    module("mlp.shared_expert.down_proj.weight", "ffn_down_shexp", &[Hidden, SharedMlp]),
+    module(F::SharedRouter, "mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp", &[One, Hidden]),
+    module(F::Gate, "mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp", &[SharedMlp, Hidden]),
+    module(F::Up, "mlp.shared_expert.up_proj.weight", "ffn_up_shexp", &[SharedMlp, Hidden]),
+    module(F::Down, "mlp.shared_expert.down_proj.weight", "ffn_down_shexp", &[Hidden, SharedMlp]),
 ];
+pub(super) const GRANITE_SHARED_MLP: &[Module] = &[
+    module(F::GateUp, "shared_mlp.input_linear.weight", "ffn_up_shexp", &[SharedGateAndUp, Hidden]),
+    module(F::Down, "shared_mlp.output_linear.weight", "ffn_down_shexp", &[Hidden, SharedMlp]),
+];
+
+impl Activation {
+    /// As configs have it.
+    pub(super) fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::Silu | Self::ClampedSilu => &["silu", "swish"],
+            Self::Gelu => &["gelu_pytorch_tanh"],
+        }
+    }
+}
 
 impl Module {
     /// The name of its weight in a layer.
@@ -147,23 +253,13 @@ impl Decoder {
         self.layer.iter().copied().flatten()
     }
 
-    #[cfg(feature = "model")]
-    pub fn has(&self, modules: &[Module]) -> bool {
-        self.layer.contains(&modules)
-    }
-
     pub(super) fn uses(&self, len: Len) -> bool {
         self.modules().any(|module| module.shape.contains(&len))
     }
 
-    /// Whether it is Llama's, but for biases and the norms of heads.
-    #[cfg(feature = "model")]
-    pub fn is_llama(&self) -> bool {
-        let usual: [&[Module]; 4] = [NORMS, ATTENTION, MLP, HEAD_NORMS];
-        self.layer.iter().all(|modules| usual.contains(modules))
-            && self.activation.contains(&"silu")
-            && self.scalars.is_empty()
-            && !self.offsets_norms
+    /// The keys of the config that only some families heed.
+    pub(super) fn own_keys(&self) -> impl Iterator<Item = &'static str> {
+        self.scalars.iter().map(|(key, _)| *key).chain(self.options.iter().copied())
     }
 }
 

@@ -4,7 +4,9 @@ use super::Config;
 use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
 use super::experts::Form;
+use super::ggml::Ggml;
 use super::mlx::Mlx;
+use crate::error::{Error, error};
 
 /// Pairs of a piece of a name as checkpoints store it, and as an engine has it.
 pub(crate) type Renames = &'static [(&'static str, &'static str)];
@@ -81,14 +83,26 @@ impl Family {
         self.transformers.map(|transformers| transformers.split_experts)
     }
 
+    pub fn ggml(&self) -> Option<&Ggml> {
+        self.decoder.as_ref()?.ggml.as_ref()
+    }
+
     pub fn is_known(&self) -> bool {
         !self.model_types.is_empty()
     }
 
     /// The model types whose decoder passes a test, for a message.
-    pub fn listed(test: impl Fn(&Decoder) -> bool) -> String {
+    pub(super) fn listed(test: impl Fn(&Decoder) -> bool) -> String {
         let passing = FAMILIES.iter().filter(|family| family.decoder.as_ref().is_some_and(&test));
         passing.map(|family| family.model_types[0]).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Says that a model is none of those.
+    pub(super) fn refusal(config: &Config, test: impl Fn(&Decoder) -> bool) -> Error {
+        let (outer, inner) = (config.model_type(), config.text_model_type());
+        let is_inner = Self::named(outer).is_some() && !inner.is_empty();
+        let found = if is_inner { inner } else { outer };
+        error!(Unsupported, "model type `{found}` is not one of {}", Self::listed(test))
     }
 
     /// The settings of a config's language model, with nothing left to transformers' defaults.
@@ -119,7 +133,7 @@ mod tests {
         for family in FAMILIES {
             assert!(family.model_types.iter().all(|&name| seen.insert(name)), "{family:?}");
             let of_mlx = family.mlx.into_iter().flat_map(|mlx| [mlx.needs, mlx.assumes]);
-            let of_ggml = family.decoder.iter().map(|decoder| decoder.ggml.assumes);
+            let of_ggml = family.ggml().map(|ggml| ggml.assumes);
             for text in of_mlx.chain(of_ggml).chain([family.defaults]) {
                 assert!(serde_json::from_str::<serde_json::Map<_, _>>(text).is_ok(), "{text}");
             }

@@ -15,6 +15,8 @@ pub(crate) mod modules;
 mod roles;
 mod rope;
 mod view;
+#[cfg(feature = "model")]
+pub(crate) mod wiring;
 
 pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
@@ -23,4 +25,6 @@ pub(crate) use experts::{Block, Form, reform};
 pub(crate) use roles::{
     Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
 };
+#[cfg(feature = "model")]
+pub(crate) use view::Run;
 pub(crate) use view::{Source, View};

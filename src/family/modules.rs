@@ -2,7 +2,8 @@
 
 use super::decoder::EMBEDDING;
 use super::description::{rename, rename_back};
-use super::{Config, Family, Role, View};
+use super::{Config, Family, Form, Role, View, reform};
+use crate::error::Result;
 
 /// What loaders add to, drop from and reorder in the start of a language model's names.
 const MOVABLE: [&str; 7] =
@@ -66,6 +67,16 @@ pub(super) fn as_generator(config: &Config, mut views: Vec<View>) -> Vec<View> {
         views.retain(|view| layer(view).is_none_or(|layer| layer < layers));
     }
     views
+}
+
+/// The tensors of the language model, under the names that its [`Decoder`](super::decoder::Decoder)
+/// has for them.
+pub(crate) fn as_decoder(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
+    views.retain(|view| !is_stale_buffer(&view.name));
+    if config.is_multimodal() {
+        views = views.into_iter().filter_map(as_language_model).collect();
+    }
+    reform(config, as_generator(config, views), |_, _| Some(Form::STACKED))
 }
 
 pub(crate) fn is_built_dense(module: &str) -> bool {

@@ -61,11 +61,13 @@ pub(crate) struct Yarn {
     pub truncates: bool,
 }
 
-/// One pair of a head's channels, which turns by `frequency / stretch` for each position.
-pub(crate) struct RotatedPair {
-    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "llama.cpp derives it"))]
-    pub frequency: f64,
-    pub stretch: f64,
+/// How the heads of one layer turn.
+#[cfg(feature = "model")]
+pub(crate) struct Rotation {
+    /// Each pair's angle for one position.
+    pub frequencies: Vec<f64>,
+    /// What the channels that turn are multiplied by.
+    pub amplitude: f64,
 }
 
 /// The settings in one object, wherever among the places of old and new configs they stand.
@@ -117,13 +119,51 @@ impl Rope {
         })
     }
 
-    /// Each pair, if its stretch is all that the scaling changes.
-    pub fn pairs(&self) -> Option<Vec<RotatedPair>> {
-        let pair = |index: usize| {
-            let frequency = self.base.powf(-2.0 * index as f64 / self.len as f64);
-            Some(RotatedPair { frequency, stretch: self.scaling.stretch(frequency)? })
+    /// What each pair's frequency is divided by, if that is all that the scaling changes.
+    pub fn stretches(&self) -> Option<Vec<f64>> {
+        self.frequencies(self.base).map(|frequency| self.scaling.stretch(frequency)).collect()
+    }
+
+    fn frequencies(&self, base: f64) -> impl Iterator<Item = f64> {
+        (0..self.len / 2).map(move |pair| base.powf(-2.0 * pair as f64 / self.len as f64))
+    }
+}
+
+#[cfg(feature = "model")]
+impl Rope {
+    /// That of the layers with a sliding window, if they have their own.
+    pub(super) fn local_rotation(&self) -> Option<Rotation> {
+        Some(Rotation { frequencies: self.frequencies(self.local_base?).collect(), amplitude: 1.0 })
+    }
+
+    /// In a sequence of so many tokens.
+    pub(super) fn rotation(&self, tokens: usize) -> Rotation {
+        let (stretches, amplitude) = match &self.scaling {
+            Scaling::Yarn(yarn) => (self.yarn_stretches(yarn), yarn.amplitude),
+            Scaling::Long { short, long, original_len, amplitude } => {
+                (if tokens as f64 > *original_len { long } else { short }.clone(), *amplitude)
+            }
+            _ => (self.stretches().expect("the other scalings only stretch"), 1.0),
         };
-        (0..self.len / 2).map(pair).collect()
+        let pairs = self.frequencies(self.base).zip(stretches);
+        Rotation { frequencies: pairs.map(|(plain, stretch)| plain / stretch).collect(), amplitude }
+    }
+
+    /// Like Llama 3's, but the band between the two extremes is linear in the pair's number.
+    fn yarn_stretches(&self, yarn: &Yarn) -> Vec<f64> {
+        let pairs = self.len as f64 / 2.0;
+        let pair_with = |turns: f64| pairs * (yarn.original_len / (turns * TAU)).log(self.base);
+        let (mut first, mut last) = (pair_with(yarn.many_turns), pair_with(yarn.few_turns));
+        if yarn.truncates {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        let (first, last) = (first.max(0.0), last.min(self.len as f64 - 1.0));
+        let width = if first == last { 1e-3 } else { last - first };
+        let stretch = |pair: usize| {
+            let stretched = ((pair as f64 - first) / width).clamp(0.0, 1.0);
+            (stretched / yarn.factor + 1.0 - stretched).recip()
+        };
+        (0..self.len / 2).map(stretch).collect()
     }
 }
 

@@ -41,6 +41,13 @@ impl Backend {
         present.map(|(name, level)| Self { name, level }).chain([Self::SCALAR])
     }
 
+    /// Runs plain loops on this instruction set, if the closure is `#[inline(always)]`.
+    #[cfg(feature = "model")]
+    #[inline(always)]
+    pub fn vectorized<R>(self, work: impl FnOnce() -> R) -> R {
+        fearless_simd::dispatch!(self.vector_level(), _ => work())
+    }
+
     /// The level for kernels that have no scalar twin.
     pub(super) fn vector_level(self) -> Level {
         self.level.unwrap_or(Level::baseline())

@@ -1,87 +1,154 @@
 //! Causal attention with rotary positions and grouped key heads.
 
+use std::ops::Range;
+use std::sync::Mutex;
+
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
+use rayon::prelude::*;
 
-use super::WINDOW;
-use super::matrix::{Matrix, softmax};
-use crate::error::{Result, ensure, error};
-use crate::family::Architecture;
+use super::linear::Norm;
+use super::matrix::Matrix;
+use super::vectors::{soft_cap, softmax};
+use crate::family::wiring::{Rotation, Wiring};
+use crate::tensor::window::cut;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
-const QUERY_BAND: usize = 128;
+const QUERY_BAND: usize = 64;
 
 pub(super) struct Attention {
-    head_len: usize,
-    /// The sine and cosine of each pair's angle, for each position.
-    turns: Vec<Vec<(f32, f32)>>,
+    pub wiring: Wiring,
+    pub head_len: usize,
+    /// Those that each sequence has in this pass.
+    pub positions: Range<usize>,
+    pub turns: Option<Turns>,
+    /// The tokens that a query sees, if not all before it.
+    pub reach: Option<usize>,
+    /// For queries, and for keys.
+    pub norms: Option<[Norm; 2]>,
+    /// For each head, the score of attending to nothing.
+    pub sinks: Option<Vec<f32>>,
+}
+
+/// The sines and cosines of each pair's angle, with a column for each position.
+pub(super) struct Turns([Matrix; 2]);
+
+/// The keys and values of a sequence's earlier positions, in one layer.
+pub(super) struct Cache(Mutex<[Vec<f32>; 2]>);
+
+impl Turns {
+    pub fn new(rotation: &Rotation, positions: Range<usize>) -> Self {
+        let table = |function: fn(f64) -> f64| {
+            Matrix::by_columns(rotation.frequencies.len(), positions.len(), |column, values| {
+                let position = (positions.start + column) as f64;
+                for (value, frequency) in values.iter_mut().zip(&rotation.frequencies) {
+                    *value = (rotation.amplitude * function(position * frequency)) as f32;
+                }
+            })
+        };
+        Self([f64::sin, f64::cos].map(table))
+    }
+
+    fn rotate(&self, head: &mut [f32], column: usize) {
+        let [sines, cosines] = self.0.each_ref().map(|table| table.column(column));
+        let (first, second) = head.split_at_mut(sines.len());
+        for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(sines.iter().zip(cosines)) {
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        }
+    }
+}
+
+impl Cache {
+    /// With room for so many keys' channels.
+    pub fn with_capacity(len: usize) -> Self {
+        Self(Mutex::new([Vec::with_capacity(len), Vec::with_capacity(len)]))
+    }
 }
 
 impl Attention {
-    pub fn new(architecture: &Architecture) -> Result<Self> {
-        let Architecture { head_len, ref rope, .. } = *architecture;
-        ensure!(rope.len == head_len, Unsupported, "`partial_rotary_factor` is not supported");
-        let pairs = rope.pairs().ok_or_else(|| {
-            let name = rope.scaling.name();
-            error!(Unsupported, "rope scaling `{name}` is not supported, only linear and llama3")
-        })?;
-        let at = |position: usize| {
-            let angles = pairs.iter().map(|pair| position as f64 * pair.frequency / pair.stretch);
-            angles.map(|angle| (angle.sin() as f32, angle.cos() as f32)).collect()
-        };
-        Ok(Self { head_len, turns: (0..WINDOW).map(at).collect() })
+    /// Takes queries, keys and values of whole sequences, and a cache for each or none at all.
+    pub fn mix(&self, mut projected: [Matrix; 3], caches: &[Cache]) -> Matrix {
+        self.prepare(&mut projected);
+        let [queries, keys, values] = &projected;
+        let (len, width) = (self.positions.len(), keys.rows());
+        let mut mixed = Matrix::zeros(queries.rows(), queries.columns());
+        mixed.view_mut().par_col_chunks_mut(len).enumerate().for_each(|(sequence, mixed)| {
+            let queries = queries.view().subcols(sequence * len, len);
+            let new =
+                [keys, values].map(|all| &all.values[sequence * len * width..][..len * width]);
+            let Some(Cache(cache)) = caches.get(sequence) else {
+                return self.attend(queries, new, width, mixed);
+            };
+            let [keys, values] = &mut *cache.lock().expect("attention does not panic");
+            keys.extend(new[0]);
+            values.extend(new[1]);
+            self.attend(queries, [keys, values], width, mixed);
+        });
+        mixed
     }
 
-    /// Rotates each head of one token's queries or keys.
-    pub fn rotate(&self, heads: &mut [f32], position: usize) {
-        for head in heads.chunks_exact_mut(self.head_len) {
-            let (first, second) = head.split_at_mut(self.head_len / 2);
-            for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&self.turns[position]) {
-                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-            }
+    fn prepare(&self, projected: &mut [Matrix; 3]) {
+        for (index, tokens) in projected.iter_mut().enumerate() {
+            let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
+            let turns = self.turns.as_ref().filter(|_| index < 2);
+            tokens.edit_columns(|token, heads| {
+                norm.inspect(|norm| norm.normalize(heads));
+                if let Some(limit) = self.wiring.attention_limit {
+                    heads.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
+                }
+                let Some(turns) = turns else { return };
+                for head in heads.chunks_exact_mut(self.head_len) {
+                    turns.rotate(head, token % self.positions.len());
+                }
+            });
         }
     }
 
-    /// Mixes the values of one sequence, for queries that are its last tokens.
-    pub fn attend(
+    /// One sequence, whose keys and values are `width` long and start at its first position.
+    fn attend(
         &self,
-        [queries, keys, values]: [MatRef<'_, f32>; 3],
+        queries: MatRef<'_, f32>,
+        earlier: [&[f32]; 2],
+        width: usize,
         mut mixed: MatMut<'_, f32>,
     ) {
-        let (len, earlier) = (self.head_len, keys.ncols() - queries.ncols());
-        let (group, scale) = (queries.nrows() / keys.nrows(), (len as f32).sqrt().recip());
-        let mut scores = Matrix::zeros(keys.ncols(), QUERY_BAND.min(queries.ncols()));
+        let (len, group) = (self.head_len, queries.nrows() / width);
+        let [keys, values] =
+            earlier.map(|all| MatRef::from_column_major_slice(all, width, self.positions.end));
+        let mut scores = Vec::new();
         for head in 0..queries.nrows() / len {
-            for first in (0..queries.ncols()).step_by(QUERY_BAND) {
-                let count = QUERY_BAND.min(queries.ncols() - first);
-                let seen = earlier + first + count;
-                let [keys, values] =
-                    [keys, values].map(|all| all.submatrix(head / group * len, 0, len, seen));
-                let queries = queries.submatrix(head * len, first, len, count);
-                matmul(
-                    scores.submatrix_mut(0, 0, seen, count),
-                    Accum::Replace,
-                    keys.transpose(),
-                    queries,
-                    scale,
-                    Par::Seq,
-                );
-                for query in 0..count {
-                    let (visible, masked) =
-                        scores.col_as_slice_mut(query).split_at_mut(earlier + first + query + 1);
-                    softmax(visible);
-                    masked.fill(0.0);
+            for band in cut(self.positions.clone(), QUERY_BAND) {
+                let seen = self.seen_from(band.start).start..band.end;
+                let [keys, values] = [keys, values]
+                    .map(|all| all.submatrix(head / group * len, seen.start, len, seen.len()));
+                let (row, column) = (head * len, band.start - self.positions.start);
+                let queries = queries.submatrix(row, column, len, band.len());
+
+                scores.resize(seen.len() * band.len(), 0.0);
+                let all = MatMut::from_column_major_slice_mut(&mut scores, seen.len(), band.len());
+                let scale = self.wiring.score_scale;
+                matmul(all, Accum::Replace, keys.transpose(), queries, scale, Par::Seq);
+                for (position, scores) in band.clone().zip(scores.chunks_mut(seen.len())) {
+                    let own = self.seen_from(position);
+                    self.weigh(scores, own.start - seen.start..own.end - seen.start, head);
                 }
-                let own = mixed.as_mut().submatrix_mut(head * len, first, len, count);
-                matmul(
-                    own,
-                    Accum::Replace,
-                    values,
-                    scores.submatrix(0, 0, seen, count),
-                    1.0,
-                    Par::Seq,
-                );
+                let weights = MatRef::from_column_major_slice(&scores, seen.len(), band.len());
+                let own = mixed.as_mut().submatrix_mut(row, column, len, band.len());
+                matmul(own, Accum::Replace, values, weights, 1.0, Par::Seq);
             }
         }
+    }
+
+    fn seen_from(&self, position: usize) -> Range<usize> {
+        self.reach.map_or(0, |reach| (position + 1).saturating_sub(reach))..position + 1
+    }
+
+    /// Turns one query's scores into weights, which are zero where it cannot see.
+    fn weigh(&self, scores: &mut [f32], visible: Range<usize>, head: usize) {
+        scores[..visible.start].fill(0.0);
+        scores[visible.end..].fill(0.0);
+        let scores = &mut scores[visible];
+        self.wiring.score_cap.inspect(|&cap| soft_cap(scores, cap));
+        softmax(scores, self.sinks.as_ref().map(|sinks| sinks[head]));
     }
 }

@@ -5,24 +5,25 @@ use std::ops::ControlFlow;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::llama::Llama;
-use super::matrix::{Matrix, largest, softmax};
-use super::memory::Footprint;
+use super::divergence::{Comparison, Measures};
+use super::memory::check_room;
+use super::network::{Batch, Network};
+use super::product::{Multiplier, Precision};
+use super::sizes::Sizes;
+use super::weights::Projection;
 use super::{Text, WINDOW};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::progress::{Monitor, Progress};
-use crate::tensor::window::cut;
 
-/// The windows that pass through the layers together.
-const BATCH: usize = 8;
-/// The tokens whose logits are in memory together.
-const LOGIT_BATCH: usize = 256;
+/// The tokens that pass through the layers together, unless one window has more.
+const BATCH_LEN: usize = 4096;
 
 /// The options for scoring a candidate against its reference.
 ///
-/// The text is tokenized by the reference, without special tokens, and cut into windows of 512
-/// tokens, each of which gives 511 predictions. Only weights are quantized, never activations.
+/// The text is tokenized by the reference, without special tokens, and cut into windows, in which
+/// every token but the first is predicted. Arithmetic is `f32`. The inputs of quantized layers are
+/// rounded as each checkpoint declares; keys and values never are.
 ///
 /// ```
 /// use microscale::Checkpoint;
@@ -39,6 +40,7 @@ const LOGIT_BATCH: usize = 256;
 pub struct Evaluation {
     text: Text,
     windows: usize,
+    window_len: usize,
 }
 
 /// The result of an [`Evaluation`]. Standard errors treat predictions as independent, so they
@@ -67,14 +69,20 @@ pub struct Score {
 }
 
 impl Evaluation {
-    /// On the first 8 windows of `text`.
+    /// On the first 8 windows of 512 tokens of `text`.
     pub fn new(text: Text) -> Self {
-        Self { text, windows: 8 }
+        Self { text, windows: 8, window_len: WINDOW }
     }
 
     /// The number of windows.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = count;
+        self
+    }
+
+    /// The tokens in each window; at least two.
+    pub fn window_len(mut self, tokens: usize) -> Self {
+        self.window_len = tokens;
         self
     }
 
@@ -108,56 +116,77 @@ impl Evaluation {
     }
 
     fn measure(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
-        ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
-        let [reference, candidate] = [Llama::new(checkpoints[0])?, Llama::new(checkpoints[1])?];
-        let sizes = [&reference, &candidate].map(|model| model.architecture.vocabulary_len);
+        let Self { ref text, windows, window_len } = *self;
+        ensure!(windows > 0, InvalidArgument, "evaluating needs at least one window");
+        ensure!(window_len > 1, InvalidArgument, "a window needs two tokens to predict one");
+        let [reference, candidate] = checkpoints.map(|own| Network::new(own, Activations::Dynamic));
+        let networks = [reference?, candidate?];
+        let models = networks.each_ref().map(|network| &network.weights.architecture);
+        let sizes = models.map(|model| model.vocabulary_len);
         ensure!(
             sizes[0] == sizes[1],
             Shape,
             "the two models have vocabularies of different sizes, {sizes:?}"
         );
-        let tokens = self.text.first_windows(checkpoints[0], self.windows)?;
-        for model in [&reference, &candidate] {
-            model.head_name()?;
-            let batch = tokens.len().min(BATCH * WINDOW);
-            Footprint::of(&model.architecture).check_evaluating(batch, LOGIT_BATCH)?;
+        let heads = [networks[0].head_parts()?, networks[1].head_parts()?];
+        let tokens = text.first_windows(&networks[0].weights, windows, window_len)?;
+        let batch_len = (BATCH_LEN / window_len).clamp(1, windows) * window_len;
+        for model in models {
+            let bytes = Sizes::of(model).running(batch_len as f64);
+            check_room("evaluating", bytes, "shorter windows take less")?;
         }
-        let layers = reference.architecture.layers + candidate.architecture.layers;
-        monitor.start(
-            "evaluating",
-            (self.windows.div_ceil(BATCH) * layers + tokens.len() / LOGIT_BATCH) as u64,
-        )?;
+        let steps = models[0].layers + models[1].layers + heads[0].len();
+        monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
 
+        let multiplier = Multiplier { precision: Precision::F32, monitor };
         let mut measures = Vec::new();
-        for tokens in tokens.chunks(BATCH * WINDOW) {
-            let hidden = [reference.run(tokens, monitor)?, candidate.run(tokens, monitor)?];
-            let heads = [reference.head()?, candidate.head()?];
-            for batch in cut(0..tokens.len(), LOGIT_BATCH) {
-                let logits: [Matrix; 2] = [0, 1].map(|model| {
-                    heads[model].apply(&hidden[model].subcols(batch.start, batch.len()).to_owned())
-                });
-                let predicting =
-                    batch.clone().into_par_iter().filter(|position| (position + 1) % WINDOW != 0);
-                measures.par_extend(predicting.map(|position| {
-                    measure(
-                        logits.each_ref().map(|logits| logits.col_as_slice(position - batch.start)),
-                        tokens[position + 1],
-                    )
-                }));
-                monitor.advance(1)?;
-            }
+        for tokens in tokens.chunks(batch_len) {
+            let batch = Batch { tokens, positions: 0..window_len, caches: &[] };
+            let comparisons = compare(&networks, &heads, &batch, multiplier)?;
+            let predicting = comparisons.chunks(window_len).flat_map(|all| &all[..window_len - 1]);
+            measures.extend(predicting.map(Comparison::measures));
         }
+        Score::of(&measures)
+    }
+}
+
+/// The two networks' predictions at each position of a batch.
+fn compare(
+    networks: &[Network<'_>; 2],
+    heads: &[Vec<Projection>; 2],
+    batch: &Batch<'_>,
+    multiplier: Multiplier<'_, '_>,
+) -> Result<Vec<Comparison>> {
+    let hidden = [networks[0].run(batch, multiplier)?, networks[1].run(batch, multiplier)?];
+    let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
+    let mut comparisons: Vec<_> = following.copied().map(Comparison::new).collect();
+    for parts in heads[0].iter().zip(&heads[1]).map(<[_; 2]>::from) {
+        let logits = |own: usize| networks[own].logits(parts[own], &hidden[own], multiplier);
+        let (mut reference, mut candidate) = (logits(0)?, logits(1)?);
+        let (first, len) = (parts[0].weight.rows.start, reference.rows());
+        let both = reference.values.par_chunks_mut(len).zip(candidate.values.par_chunks_mut(len));
+        both.zip(&mut comparisons)
+            .for_each(|(both, comparison)| comparison.add(first, both.into()));
+        multiplier.monitor.advance(1)?;
+    }
+    Ok(comparisons)
+}
+
+impl Score {
+    fn of(measures: &[Measures]) -> Result<Self> {
         ensure!(
-            measures.as_flattened().iter().all(|value| value.is_finite()),
+            measures.iter().all(|own| (own.kl + own.losses[0] + own.losses[1]).is_finite()),
             NonFinite,
             "a model predicts NaN or infinity"
         );
-        let [original, own, (kl, kl_stderr), (top1, top1_stderr)] = [0, 1, 2, 3].map(|which| {
-            mean_and_error(&measures.iter().map(|all| all[which]).collect::<Vec<_>>())
-        });
-        let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] =
-            [original, own].map(|(loss, error)| (loss.exp(), loss.exp() * error));
-        Ok(Score {
+        let perplexity = |model: usize| {
+            let (loss, error) = mean_and_error(measures.iter().map(|own| own.losses[model]));
+            (loss.exp(), loss.exp() * error)
+        };
+        let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] = [0, 1].map(perplexity);
+        let (kl, kl_stderr) = mean_and_error(measures.iter().map(|own| own.kl));
+        let (top1, top1_stderr) = mean_and_error(measures.iter().map(|own| own.agrees.into()));
+        Ok(Self {
             ppl_original,
             ppl_original_stderr,
             ppl,
@@ -171,34 +200,9 @@ impl Evaluation {
     }
 }
 
-/// For one prediction: each model's loss, the KL divergence, and 1 if they agree on the best token.
-fn measure(logits: [&[f32]; 2], next: u32) -> [f64; 4] {
-    let [(probabilities, own_sum), (_, other_sum)] = logits.map(|logits| {
-        let mut probabilities = logits.to_vec();
-        let log_sum = softmax(&mut probabilities);
-        (probabilities, log_sum)
-    });
-    let gaps = logits[0]
-        .iter()
-        .zip(logits[1])
-        .map(|(own, other)| f64::from(own - other) - (own_sum - other_sum));
-    let kl = probabilities
-        .iter()
-        .zip(gaps)
-        .map(|(&probability, gap)| f64::from(probability) * gap)
-        .sum();
-    let [own_best, other_best] = logits.map(|logits| {
-        let largest = largest(logits);
-        logits.iter().position(|&logit| logit == largest)
-    });
-    let [own_next, other_next] = logits.map(|logits| f64::from(logits[next as usize]));
-    [own_sum - own_next, other_sum - other_next, kl, f64::from(own_best == other_best)]
-}
-
-fn mean_and_error(samples: &[f64]) -> (f64, f64) {
+fn mean_and_error(samples: impl ExactSizeIterator<Item = f64> + Clone) -> (f64, f64) {
     let count = samples.len() as f64;
-    let mean = samples.iter().sum::<f64>() / count;
-    let variance =
-        samples.iter().map(|sample| (sample - mean).powi(2)).sum::<f64>() / (count - 1.0);
-    (mean, (variance / count).sqrt())
+    let mean = samples.clone().sum::<f64>() / count;
+    let squares: f64 = samples.map(|sample| (sample - mean).powi(2)).sum();
+    (mean, (squares / (count - 1.0).max(1.0) / count).sqrt())
 }

@@ -1,136 +1,162 @@
-//! One decoder layer, in steps that calibration can come between.
+//! Half a decoder layer, in steps that calibration can come between.
+//!
+//! Attention, a dense MLP and a mixture of experts all have one shape:
+//!
+//! ```text
+//! stream += residual_scale * output_norm(sum over branches of gain * branch(norm(stream)))
+//! branch(x) = output(combine(inputs[0](x), inputs[1](x), ..))
+//! ```
 
 use rayon::prelude::*;
 
-use super::WINDOW;
-use super::attention::Attention;
-use super::matrix::{Matrix, add_product, exp, for_columns, mean_square};
+use super::attention::{Attention, Cache};
+use super::linear::{Linear, Norm};
+use super::matrix::Matrix;
+use super::product::Multiplier;
+use super::routing::{Router, Share};
+use super::vectors::sigmoid;
+use super::weights::Projection;
+use crate::error::Result;
+use crate::family::decoder::Activation;
+use crate::family::wiring::Wiring;
+use crate::kernel::Backend;
 
-#[derive(Clone)]
-pub(super) struct Linear {
-    /// The name of the module.
-    pub name: String,
-    /// One column for each output.
-    pub weight: Matrix,
-    pub bias: Option<Vec<f32>>,
+/// The tokens whose projections are combined while they are still in the cache.
+const CHUNK_LEN: usize = 512;
+
+pub(super) struct Half {
+    pub norm: Option<Norm>,
+    pub router: Option<Router>,
+    /// It weighs the branch that every token passes through.
+    pub shared_router: Option<Linear>,
+    /// The experts, and then that branch. They are read one at a time.
+    pub branches: Vec<Branch<Projection>>,
+    pub combination: Combination,
+    pub output_norm: Option<Norm>,
+    pub residual_scale: f32,
 }
 
-impl Linear {
-    pub fn apply(&self, inputs: &Matrix) -> Matrix {
-        let mut outputs = Matrix::zeros(self.weight.ncols(), inputs.ncols());
-        self.add_to(&mut outputs, inputs);
-        outputs
+pub(super) struct Branch<P> {
+    /// Queries, keys and values; or gate and up.
+    pub inputs: Vec<P>,
+    pub output: P,
+}
+
+pub(super) enum Combination {
+    Attention(Box<Attention>),
+    Gated(Activation, Wiring),
+}
+
+impl Half {
+    /// What the routers and the branches read.
+    pub fn normalize(&self, stream: &Matrix) -> Matrix {
+        Matrix::by_columns(stream.rows(), stream.columns(), |token, values| {
+            values.copy_from_slice(stream.column(token));
+            self.norm.as_ref().inspect(|norm| norm.normalize(values));
+        })
     }
 
-    pub fn add_to(&self, sums: &mut Matrix, inputs: &Matrix) {
-        add_product(sums.as_mut(), self.weight.transpose(), inputs.as_ref());
-        if let Some(bias) = &self.bias {
-            for_columns(sums, |_, sums| {
-                sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias)
-            });
+    /// The share of each branch.
+    pub fn route(&self, normed: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Vec<Share>> {
+        let routed = self.router.as_ref().map(|router| router.route(normed, multiplier));
+        let mut shares = routed.transpose()?.unwrap_or_default();
+        if shares.len() < self.branches.len() {
+            shares.push(Share::of_all(normed, self.shared_router.as_ref(), multiplier)?);
         }
-    }
-}
-
-/// An RMS norm.
-#[derive(Clone)]
-pub(super) struct Norm {
-    /// The name of the weight.
-    pub name: String,
-    pub weight: Vec<f32>,
-    pub epsilon: f32,
-}
-
-impl Norm {
-    pub fn apply(&self, inputs: &Matrix) -> Matrix {
-        let mut outputs = inputs.clone();
-        for_columns(&mut outputs, |_, values| self.normalize(values));
-        outputs
+        Ok(shares)
     }
 
-    /// Each run as long as the weight is normalized on its own.
-    fn normalize(&self, values: &mut [f32]) {
-        for run in values.chunks_exact_mut(self.weight.len()) {
-            let scale = (mean_square(run) + self.epsilon).sqrt().recip();
-            run.iter_mut()
-                .zip(&self.weight)
-                .for_each(|(value, weight)| *value = *value * scale * weight);
-        }
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Layer {
-    pub attention: Half<3>,
-    /// For queries and keys.
-    pub head_norms: Option<[Norm; 2]>,
-    pub mlp: Half<2>,
-}
-
-/// Half a layer: it reads the residual stream through a norm and `N` projections, combines them,
-/// and adds one more projection to the stream. The last of the `N` passes through linearly.
-#[derive(Clone)]
-pub(super) struct Half<const N: usize> {
-    pub norm: Norm,
-    pub inputs: [Linear; N],
-    pub output: Linear,
-}
-
-impl<const N: usize> Half<N> {
-    pub fn project(&self, normed: &Matrix) -> [Matrix; N] {
-        self.inputs.each_ref().map(|linear| linear.apply(normed))
-    }
-
-    pub fn run(&self, stream: &mut Matrix, combine: impl FnOnce([Matrix; N]) -> Matrix) {
-        let combined = combine(self.project(&self.norm.apply(stream)));
-        self.output.add_to(stream, &combined);
-    }
-}
-
-impl Layer {
-    /// Advances whole windows.
-    pub fn run(&self, attention: &Attention, stream: &mut Matrix) {
-        self.attention.run(stream, |projected| self.attend(attention, projected));
-        self.mlp.run(stream, gate);
-    }
-
-    /// Readies queries and keys for attention, given the position of each token.
-    pub fn rotate(
+    /// What a branch's output projection reads. `caches` has one for each sequence, or none.
+    pub fn combine(
         &self,
-        attention: &Attention,
-        projected: &mut [Matrix; 3],
-        position: impl Fn(usize) -> usize + Sync,
-    ) {
-        for (index, heads) in projected[..2].iter_mut().enumerate() {
-            for_columns(heads, |token, heads| {
-                if let Some(norms) = &self.head_norms {
-                    norms[index].normalize(heads);
-                }
-                attention.rotate(heads, position(token));
-            });
-        }
+        branch: &Branch<Linear>,
+        inputs: &Matrix,
+        caches: &[Cache],
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Matrix> {
+        let sequence_len = match &self.combination {
+            Combination::Attention(attention) => attention.positions.len(),
+            Combination::Gated(..) => 1,
+        };
+        let tokens = CHUNK_LEN.next_multiple_of(sequence_len);
+        let mut combined = Matrix::zeros(branch.output.weight.rows(), inputs.columns());
+        let chunk_len = tokens * combined.rows();
+        let chunks = combined.values.par_chunks_mut(chunk_len).enumerate();
+        chunks.zip(inputs.values.par_chunks(tokens * inputs.rows())).try_for_each(
+            |((chunk, combined), own)| {
+                let own = Matrix::from_values(inputs.rows(), own.to_vec());
+                let projected = branch.inputs.iter().map(|linear| linear.apply(&own, multiplier));
+                let caches = caches.get(chunk * tokens / sequence_len..).unwrap_or_default();
+                self.combination.apply(projected.collect::<Result<_>>()?, caches, combined);
+                Result::<()>::Ok(())
+            },
+        )?;
+        Ok(combined)
     }
 
-    /// Attention within each window.
-    pub fn attend(&self, attention: &Attention, mut projected: [Matrix; 3]) -> Matrix {
-        self.rotate(attention, &mut projected, |token| token % WINDOW);
-        let mut mixed = Matrix::zeros(projected[0].nrows(), projected[0].ncols());
-        mixed.par_col_chunks_mut(WINDOW).enumerate().for_each(|(window, mixed)| {
-            attention.attend(
-                projected.each_ref().map(|all| all.subcols(window * WINDOW, WINDOW)),
-                mixed,
-            );
-        });
-        mixed
+    /// Adds the sum over the branches to the residual stream.
+    pub fn finish(&self, stream: &mut Matrix, mut sum: Matrix) {
+        self.output_norm.as_ref().inspect(|norm| norm.apply(&mut sum));
+        stream.add_scaled(&sum, self.residual_scale);
     }
 }
 
-/// SwiGLU.
-pub(super) fn gate([gates, mut values]: [Matrix; 2]) -> Matrix {
-    for_columns(&mut values, |token, values| {
-        for (value, gate) in values.iter_mut().zip(gates.col_as_slice(token)) {
-            *value *= gate / (1.0 + exp(-gate));
+impl Combination {
+    fn apply(&self, projected: Vec<Matrix>, caches: &[Cache], combined: &mut [f32]) {
+        match self {
+            Self::Attention(attention) => {
+                let projected = projected.try_into().ok().expect("queries, keys and values");
+                combined.copy_from_slice(&attention.mix(projected, caches).values);
+            }
+            Self::Gated(activation, wiring) => {
+                gate(*activation, wiring, [&projected[0].values, &projected[1].values], combined);
+            }
         }
-    });
-    values
+    }
+
+    /// For each channel of the result, the output of the last input projection that it is
+    /// proportional to, if there is such a thing.
+    pub fn linear_sources(&self, outputs: usize, channels: usize) -> Option<Vec<usize>> {
+        match self {
+            Self::Attention(attention) if attention.wiring.attention_limit.is_none() => {
+                let (len, group) = (attention.head_len, channels / outputs);
+                Some(
+                    (0..channels)
+                        .map(|channel| channel / len / group * len + channel % len)
+                        .collect(),
+                )
+            }
+            Self::Gated(Activation::Silu | Activation::Gelu, _) => Some((0..channels).collect()),
+            Self::Attention(_) | Self::Gated(Activation::ClampedSilu, _) => None,
+        }
+    }
+}
+
+fn gate(activation: Activation, wiring: &Wiring, [gates, ups]: [&[f32]; 2], combined: &mut [f32]) {
+    /// Twice the root of two over pi: GELU's usual approximation is a sigmoid of a cubic.
+    const GELU_SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    let Wiring { gate_slope, gate_limit, .. } = *wiring;
+    let each = combined.iter_mut().zip(gates.iter().zip(ups));
+    Backend::current().vectorized(
+        #[inline(always)]
+        || match activation {
+            Activation::Silu => {
+                for (combined, (&gate, up)) in each {
+                    *combined = gate * sigmoid(gate) * up;
+                }
+            }
+            Activation::Gelu => {
+                for (combined, (&gate, up)) in each {
+                    *combined = gate * sigmoid(GELU_SLOPE * (gate + 0.044715 * gate.powi(3))) * up;
+                }
+            }
+            Activation::ClampedSilu => {
+                for (combined, (&gate, up)) in each {
+                    let gate = if gate > gate_limit { gate_limit } else { gate };
+                    let up = up.clamp(-gate_limit, gate_limit) + 1.0;
+                    *combined = gate * sigmoid(gate_slope * gate) * up;
+                }
+            }
+        },
+    );
 }

@@ -1,29 +1,32 @@
-//! Running Llama-family models on text, to measure what quantizing loses and to lose less.
+//! Running language models on text, to measure what quantizing loses and to lose less.
 //!
-//! The model types are `llama`, `mistral`, `qwen2` and `qwen3`, under Hugging Face's tensor names
-//! with or without `model.`, in any layout. Arithmetic is `f32`, and one layer is in memory at a time.
+//! The model types are `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`, `gemma2`, `gemma3`,
+//! `phi3`, `olmo2`, `granite`, `granitemoehybrid` without Mamba layers, `mixtral`, `qwen2_moe`,
+//! `qwen3_moe`, `olmoe`, `granitemoe` and `gpt_oss`, alone or within a multimodal model, in any
+//! layout. Weights are read as they are needed: a layer's attention, its MLP, or one expert.
 
+mod assembly;
 mod attention;
 mod calibration;
+mod divergence;
 mod evaluation;
-mod job;
+mod inputs;
 mod layer;
-mod layer_fit;
-mod llama;
+mod linear;
 mod matrix;
 mod memory;
-mod regression;
-mod rounding;
-mod sampling;
-mod streams;
+mod network;
+mod product;
+mod routing;
+mod sizes;
 mod text;
+mod vectors;
+mod weights;
 
-pub use calibration::Calibration;
-pub(crate) use calibration::{Calibrating, Calibrator};
+pub(crate) use calibration::{Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Treatment};
+pub use calibration::{Calibration, Estimate};
 pub use evaluation::{Evaluation, Score};
-pub(crate) use job::Replacement;
-pub(crate) use streams::Streams;
 pub use text::Text;
 
-/// The tokens that a model sees at once.
+/// The tokens that a model sees at once, unless it is told otherwise.
 const WINDOW: usize = 512;

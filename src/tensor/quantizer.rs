@@ -161,6 +161,11 @@ impl Quantizer {
     }
 
     /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
+    #[cfg(feature = "model")]
+    pub(crate) fn format(&self) -> Format {
+        Format(self.encoder.format)
+    }
+
     pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
         if self.encoder.format.is_mx() {
             return Ok(self.encoder);

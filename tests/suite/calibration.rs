@@ -1,59 +1,119 @@
-//! Evaluation and calibration, on tiny models.
+//! Calibration, on tiny models.
 
-use std::collections::BTreeMap;
-
-use microscale::model::{Calibration, Evaluation, Score, Text};
-use microscale::{Checkpoint, Format, Layout, Recipe, Result, Target};
+use microscale::model::{Calibration, Text};
+use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target};
 use serde_json::json;
 
+use crate::evaluation::{FAMILIES, TEXT, score};
 use crate::support::*;
 
-const TEXT: &str = include_str!("../../fixtures/text.txt");
-
-fn score(reference: &Scene, candidate: &str) -> Result<Score> {
-    Evaluation::new(Text::new(TEXT))
-        .windows(2)
-        .run(&reference.open()?, &Checkpoint::open(reference.path(candidate))?)
-}
-
 fn calibrated(recipe: impl Into<Recipe>) -> Recipe {
-    recipe.into().calibration(Calibration::on(Text::new(TEXT)).windows(2))
+    recipe.into().calibration(Calibration::only_on(Text::new(TEXT)).windows(2))
 }
 
 #[test]
-fn a_model_scores_perfectly_against_itself() {
-    let score = score(&Scene::copy_of(LLAMA), "the sourcé").unwrap();
-    assert_eq!(
-        (score.kl, score.top1, score.ppl, score.predictions),
-        (0.0, 1.0, score.ppl_original, 1022)
-    );
-}
-
-#[test]
-fn scores_are_those_of_transformers() {
-    let [reference, candidate] =
-        [LLAMA, "fixtures/layouts/ct-mxfp4/model"].map(|path| Checkpoint::open(path).unwrap());
-    let found =
-        json!(Evaluation::new(Text::new(TEXT)).windows(2).run(&reference, &candidate).unwrap());
-    let expected = include_str!("../../fixtures/models/scores.json");
-    let expected: BTreeMap<String, f64> = serde_json::from_str(expected).unwrap();
-    assert_eq!(expected.len(), 4);
-    for (name, expected) in expected {
-        let found = found[&name].as_f64().unwrap();
-        assert!((found / expected - 1.0).abs() < 1e-4, "{name} is {found}, not {expected}");
-    }
-}
-
-#[test]
-fn calibration_beats_rounding_for_every_format_and_architecture() {
-    let models = ["llama", "qwen2", "qwen3", "mistral"].into_iter().cycle();
-    for (model, &format) in models.zip(Format::ALL) {
+fn calibration_beats_rounding_for_every_family_and_format() {
+    for (model, &format) in FAMILIES.into_iter().zip(Format::ALL.iter().cycle()) {
         let scene = with_tokenizer(model);
         scene.quantize_to(scene.path("rounded"), format).unwrap();
-        assert!(scene.quantize(calibrated(format)).unwrap().warnings[0].contains("rescaled"));
+        assert!(scene.quantize(calibrated(format)).unwrap().warnings.concat().contains("rescaled"));
         let [rounded, fitted] = ["rounded", "out"].map(|name| score(&scene, name).unwrap().kl);
         assert!(fitted < 0.8 * rounded, "{model} {format}: {fitted} against {rounded}");
     }
+}
+
+#[test]
+fn every_layout_holds_the_same_calibrated_model() {
+    for model in ["gemma3_text", "phi3", "granitemoe", "qwen2_moe", "gpt_oss"] {
+        let scene = with_tokenizer(model);
+        let to = |name, layout| {
+            let target = Target::new(scene.path(name)).layout(layout);
+            scene.quantize_to(target, calibrated(Format::MXFP4)).unwrap();
+            score(&scene, name).unwrap().kl
+        };
+        let expected = to("native", Layout::NATIVE);
+        let mut others = vec![("packed", Layout::COMPRESSED_TENSORS), ("mlx", Layout::MLX)];
+        // The others have options that llama.cpp lacks.
+        others.extend(
+            ["gemma3_text", "granitemoe"].contains(&model).then_some(("a.gguf", Layout::GGUF)),
+        );
+        for (name, layout) in others {
+            let found = to(name, layout);
+            assert!((found / expected - 1.0).abs() < 1e-3, "{model} {name}: {found}, {expected}");
+        }
+    }
+}
+
+#[test]
+fn experts_with_few_tokens_are_counted_and_share_their_factor() {
+    let scene = with_tokenizer("mixtral");
+    let starved = |name, windows| {
+        let calibration = Calibration::only_on(Text::new(&TEXT.repeat(4))).windows(windows);
+        let report = scene
+            .quantize_to(scene.path(name), Recipe::new(Format::NVFP4).calibration(calibration));
+        report.unwrap().warnings.into_iter().find(|warning| warning.contains("experts saw"))
+    };
+    // Of 1024 tokens, only one of a layer's three experts can have all.
+    let warning = starved("out", 2).unwrap();
+    assert!(warning.starts_with(['4', '5', '6']) && warning.contains(" of 6 experts"), "{warning}");
+    assert_eq!(starved("more", 10), None);
+    let [gate, up] = ["0.w1", "2.w3"].map(|name| {
+        scene
+            .output()
+            .tensor(&format!("model.layers.0.block_sparse_moe.experts.{name}.weight"))
+            .unwrap()
+    });
+    assert_eq!(gate.factors(), up.factors());
+}
+
+#[test]
+fn nvfp4_activations_get_a_scale_that_fused_modules_share() {
+    let scene = with_tokenizer("qwen2_moe");
+    let recipe = calibrated(Format::NVFP4).activations(Activations::Dynamic);
+    scene.quantize(recipe.clone()).unwrap();
+    let group = &config_of(&scene.out)["quantization_config"]["config_groups"]["group_0"];
+    assert_eq!(group["input_activations"]["dynamic"], "local");
+    let tensors = raws_of(&scene.out);
+    let scale = |module: &str| {
+        let own = tensors.iter().find(|own| own.name == format!("{module}input_global_scale"));
+        f32::from_le_bytes(own.unwrap().bytes[..].try_into().unwrap())
+    };
+    for module in tensors.iter().filter_map(|own| own.name.strip_suffix("weight_packed")) {
+        // The inputs of these models reach between a tenth and twenty.
+        assert!((0.1..20.0).contains(&(2688.0 / scale(module))), "{module}: {}", scale(module));
+        for [own, fused] in [["k_proj", "q_proj"], ["v_proj", "q_proj"], ["up_proj", "gate_proj"]] {
+            assert_eq!(scale(module), scale(&module.replace(own, fused)));
+        }
+    }
+    let with_head = with_tokenizer("mistral").quantize(recipe.set("lm_head", Format::NVFP4));
+    assert_fails(with_head, &["lm_head.weight", "keep it dense"]);
+}
+
+#[test]
+fn weights_that_are_fitted_to_rounded_inputs_lose_less_on_them() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.quantize(calibrated(Format::MXFP4).activations(Activations::Dynamic)).unwrap();
+    scene.quantize_to(scene.path("unaware"), calibrated(Format::MXFP4)).unwrap();
+    std::fs::copy(scene.out.join("config.json"), scene.path("unaware/config.json")).unwrap();
+    let [aware, unaware] = ["out", "unaware"].map(|name| score(&scene, name).unwrap().kl);
+    assert!(aware < 0.97 * unaware, "{aware} against {unaware}");
+}
+
+#[test]
+fn the_cost_is_told_before_the_work_and_grows_with_the_windows() {
+    let scene = Scene::copy_of(LLAMA);
+    let source = scene.open().unwrap();
+    let estimate = |recipe: Recipe| Plan::quantize(&source, &scene.out, recipe).unwrap().estimate();
+    let [few, many] = [1, 400].map(|windows| {
+        let calibration = Calibration::self_sampled(0).windows(windows);
+        estimate(Recipe::new(Format::MXFP4).calibration(calibration)).unwrap()
+    });
+    assert!(
+        many.bytes > few.bytes + 400 * 512 * 64 * 8 && estimate(Format::MXFP4.into()).is_none()
+    );
+    let arguments = ["quantize", "--self-calibrate", "--dry-run"];
+    let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
+    assert!(status == 0 && text.contains("Calibrating takes about"), "{text}");
 }
 
 #[test]
@@ -71,7 +131,7 @@ fn calibration_leaves_kept_tensors_alone_and_shares_factors() {
 
 #[test]
 fn self_calibration_depends_on_its_seed_and_not_on_threads() {
-    let scene = Scene::copy_of(LLAMA);
+    let scene = with_tokenizer("mixtral");
     let [first, again, other] = [(1, 5), (3, 5), (1, 6)].map(|(threads, seed)| {
         let target = Target::new(scene.path(&format!("{threads}-{seed}"))).layout(Layout::MLX);
         let recipe =
@@ -83,29 +143,36 @@ fn self_calibration_depends_on_its_seed_and_not_on_threads() {
 }
 
 #[test]
+fn half_of_the_windows_are_sampled_unless_that_is_turned_off() {
+    let scene = Scene::copy_of(LLAMA);
+    let is_sampled = |name, calibration: Calibration| {
+        let (recipe, mut stages) =
+            (Recipe::new(Format::MXFP4).calibration(calibration.windows(2)), Vec::new());
+        let source = scene.open().unwrap();
+        let plan = Plan::quantize(&source, scene.path(name), recipe).unwrap();
+        let observe = |progress: microscale::Progress| {
+            stages.push(progress.stage);
+            std::ops::ControlFlow::Continue(())
+        };
+        plan.run_with(observe).unwrap();
+        stages.contains(&"sampling")
+    };
+    assert!(is_sampled("mixed", Calibration::on(Text::new(TEXT))));
+    assert!(!is_sampled("alone", Calibration::only_on(Text::new(TEXT))));
+    scene.edit_config("tie_word_embeddings", json!(false));
+    assert!(!is_sampled("headless", Calibration::on(Text::new(TEXT))));
+}
+
+#[test]
 fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
     let scene = Scene::copy_of(LLAMA);
     let report = scene
         .quantize(
-            Recipe::new(Format::MXFP4).calibration(Calibration::on(Text::new(&"x".repeat(600)))),
+            Recipe::new(Format::MXFP4)
+                .calibration(Calibration::only_on(Text::new(&"x".repeat(600)))),
         )
         .unwrap();
-    assert!(report.warnings[0].contains("512 of 8192") && score(&scene, "out").unwrap().kl < 0.2);
-}
-
-#[test]
-fn text_from_windows_gives_the_same_score() {
-    let scene = Scene::copy_of(LLAMA);
-    scene.write("text.txt", format!("\u{FEFF}{}", TEXT.replace('\n', "\r\n")));
-    let (model, text) = (scene.open().unwrap(), Text::read(scene.source.join("text.txt")).unwrap());
-    assert_eq!(
-        Evaluation::new(text).windows(2).run(&model, &model).unwrap(),
-        score(&scene, "the sourcé").unwrap()
-    );
-    assert_fails(
-        Evaluation::new(Text::new("xyz")).run(&model, &model),
-        &["has 3 tokens", "needs 4096"],
-    );
+    assert!(report.warnings[0].contains("512 of 16384") && score(&scene, "out").unwrap().kl < 0.2);
 }
 
 #[test]
@@ -141,23 +208,6 @@ fn a_layer_that_the_model_never_runs_is_rounded_or_left_out() {
     assert!(names.iter().all(|name| !name.starts_with("blk.1.")));
 }
 
-#[test]
-fn a_malformed_tokenizer_is_an_error_and_no_panic() {
-    let scene = Scene::copy_of(LLAMA);
-    let whole = include_str!("../../fixtures/models/llama/tokenizer.json");
-    let mut damaged: serde_json::Value = serde_json::from_str(whole).unwrap();
-    damaged["normalizer"] = json!({"type": "Precompiled", "precompiled_charsmap": null});
-    for text in [&whole[..whole.find("\"decoder\"").unwrap() + 20], &damaged.to_string()] {
-        scene.write("tokenizer.json", text);
-        let arguments = ["quantize", "--calibrate", "fixtures/text.txt"];
-        let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
-        assert!(
-            status == 1 && text.lines().count() == 1 && text.contains("tokenizer.json"),
-            "{text}"
-        );
-    }
-}
-
 #[cfg(target_os = "linux")]
 #[test]
 fn too_little_memory_is_an_error() {
@@ -174,7 +224,8 @@ fn what_would_change_the_result_is_refused_by_name() {
     let options = [
         ("model_type", json!("gemma"), "gemma"),
         ("hidden_act", json!("gelu"), "gelu"),
-        ("rope_parameters", json!({"rope_type": "yarn"}), "yarn"),
+        ("rope_parameters", json!({"rope_type": "dynamic"}), "dynamic"),
+        ("layer_types", json!(["attention", "mamba"]), "mamba"),
         ("rms_norm_eps", json!(-1e-5), "rms_norm_eps"),
         ("rms_norm_eps", json!("small"), "rms_norm_eps"),
         ("rope_parameters", json!({"rope_theta": "1e4"}), "rope_theta"),

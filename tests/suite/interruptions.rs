@@ -40,8 +40,11 @@ fn unbroken(scene: &Scene, recipe: &Recipe, name: &str) -> Report {
 fn a_run_that_never_gets_far_still_ends_in_the_bytes_and_errors_of_an_unbroken_one() {
     let text = Text::new(include_str!("../../fixtures/text.txt"));
     let on_text = Recipe::new(Format::NVFP4).calibration(Calibration::on(text).windows(1));
-    let cases =
-        [("a", Format::MXFP4.into(), 12), ("b.gguf", Format::NVFP4.into(), 12), ("c", on_text, 40)];
+    let cases = [
+        ("a", Format::MXFP4.into(), 12),
+        ("b.gguf", Format::NVFP4.into(), 12),
+        ("c", on_text, 140),
+    ];
     for (name, recipe, calls) in cases {
         let scene = Scene::copy_of(LLAMA);
         let out = scene.out.join(name);

@@ -12,6 +12,8 @@ mod command_line;
 mod elements;
 mod engines;
 mod error_kinds;
+#[cfg(feature = "cli")]
+mod evaluation;
 mod experts;
 mod gguf;
 #[cfg(feature = "cli")]
@@ -33,4 +35,6 @@ mod products;
 mod selection;
 mod support;
 mod tensors;
+#[cfg(feature = "cli")]
+mod texts;
 mod vocabularies;

@@ -90,12 +90,15 @@ pub enum Command {
     Eval {
         #[command(flatten)]
         pair: Pair,
-        /// A UTF-8 text file
+        /// Plain text, or JSON Lines with `text` or `messages`
         #[arg(long, value_name = "FILE")]
         text: PathBuf,
-        /// How many windows of 512 tokens to score
+        /// How many windows to score, from the start of the text
         #[arg(long, value_name = "N", default_value = "8")]
         windows: NonZeroUsize,
+        /// The tokens in each window
+        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
+        window_len: u32,
         /// Exit with status 1 if the mean KL divergence is above this
         #[arg(long, value_name = "X", value_parser = parse_limit)]
         max_kl: Option<f64>,
@@ -130,19 +133,22 @@ pub struct Quantize {
     /// Give matching matrices this format, even those that are kept by default
     #[arg(long, value_name = "GLOB=F", value_parser = parse_assignment)]
     pub set: Vec<(String, Format)>,
-    /// Calibrate on this text, to lose less (Llama family only)
-    #[arg(long, value_name = "TEXT_FILE", group = "calibration")]
+    /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and as much that the model samples
+    #[arg(long, value_name = "FILE", group = "calibration")]
     pub calibrate: Option<PathBuf>,
+    /// Calibrate on that file alone
+    #[arg(long, requires = "calibrate", conflicts_with = "self_calibrate")]
+    pub text_only: bool,
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     pub self_calibrate: bool,
-    /// The most windows of 512 tokens to calibrate on [default: 16]
+    /// The most windows of 512 tokens to calibrate on [default: 32]
     #[arg(long, value_name = "N", requires = "calibration")]
     pub windows: Option<NonZeroUsize>,
     /// The seed of --self-calibrate
     #[arg(long, default_value_t = 0, requires = "self_calibrate")]
     pub seed: u64,
-    /// Tell engines to quantize activations too, at run time (compressed-tensors, MX formats)
+    /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
     #[arg(long)]
     pub dynamic_activations: bool,
 }

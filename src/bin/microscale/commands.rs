@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory};
-use microscale::model::{Calibration, Evaluation, Score, Text};
+use indicatif::HumanDuration;
+use microscale::model::{Calibration, Estimate, Evaluation, Score, Text};
 use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
@@ -67,8 +68,10 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             }
             terminal.show(&comparison, || comparison_text(&comparison))
         }
-        Command::Eval { pair, text, windows, max_kl } => {
-            let evaluation = Evaluation::new(Text::read(text)?).windows(windows.get());
+        Command::Eval { pair, text, windows, window_len, max_kl } => {
+            let evaluation = Evaluation::new(Text::read(text)?)
+                .windows(windows.get())
+                .window_len(*window_len as usize);
             let (reference, candidate) = open_both(pair)?;
             let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
             let shown = terminal.show(&score, || score_text(&score));
@@ -118,7 +121,8 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     if options.dynamic_activations {
         recipe = recipe.activations(Activations::Dynamic);
     }
-    let on_text = options.calibrate.as_ref().map(Text::read).transpose()?.map(Calibration::on);
+    let on = if options.text_only { Calibration::only_on } else { Calibration::on };
+    let on_text = options.calibrate.as_ref().map(Text::read).transpose()?.map(on);
     if let Some(calibration) =
         on_text.or(options.self_calibrate.then(|| Calibration::self_sampled(options.seed)))
     {
@@ -130,6 +134,12 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
 }
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
+    if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
+        let (time, gigabytes) = (HumanDuration(time), bytes as f64 / 1e9);
+        if !terminal.quiet {
+            complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
+        }
+    }
     if paths.dry_run {
         return terminal.show(plan.report(), || {
             format!("{}\nThis is a dry run: nothing was written.", plan.report())

@@ -3,9 +3,12 @@
 use serde_json::Value;
 
 use super::description::Evidence;
+use super::inputs::Declarations;
 use crate::block::TensorFactor;
 use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::{TensorInfo, read_plain};
 use crate::container::{Part, Stored};
+use crate::error::Result;
 
 /// What each vendor calls the factor of a module's NVFP4 inputs.
 const INPUT_FACTORS: [(&str, FactorRole); 4] = [
@@ -18,15 +21,6 @@ const INPUT_FACTORS: [(&str, FactorRole); 4] = [
 const MODULE_SCALES: [&str; 3] = ["input_zero_point", "output_scale", "activation_scale"];
 const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
-/// What engines are to do with the inputs of quantized layers.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Inputs {
-    Dense,
-    /// Quantize them to the format of the weights.
-    LikeWeights,
-    Other,
-}
-
 /// What engines are to quantize keys and values to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Cache {
@@ -36,17 +30,23 @@ pub(crate) enum Cache {
 
 #[derive(Debug, Default)]
 pub(crate) struct ActivationScales {
-    /// `None` where the config is silent.
-    pub inputs: Option<Inputs>,
+    pub declarations: Declarations,
     pub cache: Option<Cache>,
     /// In order of their names.
     pub tensors: Vec<Stored>,
 }
 
+pub(crate) struct InputFactor {
+    /// Which of the [`ActivationScales`] holds it.
+    pub tensor: usize,
+    pub factor: TensorFactor,
+}
+
 /// The scales that an output is to hold.
 #[derive(Debug, Default)]
 pub(crate) struct CarriedScales {
-    /// For each item in NVFP4, the factor of each matrix's inputs; or none at all.
+    /// For each item in NVFP4, the factor of each matrix's inputs; or none at all. An empty
+    /// list stands for one factor that calibration is yet to measure.
     pub input_factors: Vec<(usize, Vec<TensorFactor>)>,
     /// Named as compressed-tensors names them.
     pub cache: Vec<(String, f32)>,
@@ -56,7 +56,7 @@ impl ActivationScales {
     /// As yet without tensors.
     pub(super) fn declared(evidence: &Evidence<'_>) -> Self {
         Self {
-            inputs: evidence.quantizations().find_map(inputs),
+            declarations: evidence.quantizations().find_map(Declarations::new).unwrap_or_default(),
             cache: evidence.quantizations().find_map(cache),
             tensors: Vec::new(),
         }
@@ -72,14 +72,39 @@ impl ActivationScales {
             || self.cache.is_some() && cache_places(&part.name).next().is_some()
     }
 
-    /// The index of the tensor with the factors of a weight's inputs.
-    pub fn input_factor(&self, weight: &str) -> Option<(usize, FactorRole)> {
+    /// The factor of the inputs of a weight's row, out of `rows`, if it has one that can be used.
+    pub fn input_factor(
+        &self,
+        weight: &TensorInfo,
+        row: usize,
+        rows: usize,
+    ) -> Result<Option<InputFactor>> {
+        let Some((tensor, role)) = self.find_input_factors(weight.name()) else { return Ok(None) };
+        let count = self.tensors[tensor].part.len();
+        if count != 1 && !matches!(weight.shape(), &[experts, _, _] if experts == count) {
+            return Ok(None);
+        }
+        let scale = read_scale(&self.tensors[tensor], row / (rows / count))?;
+        Ok(scale.map(|scale| InputFactor { tensor, factor: role.load(scale) }))
+    }
+
+    fn find_input_factors(&self, weight: &str) -> Option<(usize, FactorRole)> {
         let module = weight.strip_suffix("weight")?;
         INPUT_FACTORS.into_iter().find_map(|(leaf, role)| {
             let name = [module, leaf].concat();
             Some((self.tensors.binary_search_by(|own| (*own.part.name).cmp(&name)).ok()?, role))
         })
     }
+}
+
+/// `None` unless it is positive, and both it and its reciprocal are finite.
+pub(crate) fn read_scale(stored: &Stored, index: usize) -> Result<Option<f32>> {
+    if index >= stored.part.len() || !stored.part.dtype.is_wide_float() {
+        return Ok(None);
+    }
+    let mut scale = [0.0_f32];
+    read_plain(stored, index, &mut scale)?;
+    Ok(Some(scale[0]).filter(|scale| scale.is_normal() && *scale > 0.0))
 }
 
 /// The names that a scale of the cache has in compressed-tensors; none for another tensor.
@@ -99,48 +124,6 @@ pub(crate) fn cache_places(name: &str) -> impl Iterator<Item = String> {
     found
         .into_iter()
         .flat_map(|(module, leaves)| leaves.iter().map(move |leaf| [module, leaf].concat()))
-}
-
-fn inputs(settings: &Value) -> Option<Inputs> {
-    let by_name = ["config_groups", "layer_quant_config", "layer_type_quant_config"];
-    let groups = by_name.iter().filter_map(|key| settings[key].as_object());
-    let groups =
-        groups.flat_map(|groups| groups.values()).chain(settings.get("global_quant_config"));
-    let of_groups =
-        groups.map(inputs_of_group).reduce(|a, b| if a == b { a } else { Inputs::Other });
-    let of_algorithm = || match settings["quant_algo"].as_str()? {
-        "MIXED_PRECISION" => None,
-        "NVFP4" | "MXFP4" | "MXFP8" => Some(Inputs::LikeWeights),
-        other => Some(if other.contains("A16") { Inputs::Dense } else { Inputs::Other }),
-    };
-    let of_scheme = || match settings["activation_scheme"].as_str()? {
-        "dynamic" if settings["quant_method"] == "mxfp8" => Some(Inputs::LikeWeights),
-        _ => Some(Inputs::Other),
-    };
-    let of_torchao = || {
-        let class = settings["quant_type"]["default"]["_type"].as_str()?;
-        Some(match class {
-            "NVFP4DynamicActivationNVFP4WeightConfig" => Inputs::LikeWeights,
-            _ if class.contains("Activation") => Inputs::Other,
-            _ => Inputs::Dense,
-        })
-    };
-    of_groups.or_else(of_algorithm).or_else(of_scheme).or_else(of_torchao)
-}
-
-fn inputs_of_group(group: &Value) -> Inputs {
-    // The second names are Quark's, which has a list of two stages for NVFP4.
-    let [weights, inputs] =
-        [["weights", "weight"], ["input_activations", "input_tensors"]].map(|keys| {
-            let stated = group.get(keys[0]).unwrap_or(&group[keys[1]]);
-            stated.get(0).unwrap_or(stated)
-        });
-    if inputs.is_null() {
-        return Inputs::Dense;
-    }
-    let is_alike =
-        ["num_bits", "type", "dtype", "group_size"].iter().all(|key| inputs[key] == weights[key]);
-    if is_alike { Inputs::LikeWeights } else { Inputs::Other }
 }
 
 fn cache(settings: &Value) -> Option<Cache> {

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::activations::{ActivationScales, Inputs};
+use super::activations::ActivationScales;
 use super::description::{Description, Evidence};
+use super::inputs::{Declarations, Scheme};
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::pool::Pool;
@@ -81,8 +82,12 @@ impl Description for Native {
 
     fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
         let is_like_weights = evidence.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
-        let inputs = is_like_weights.then_some(Inputs::LikeWeights);
-        Some(ActivationScales { inputs, ..ActivationScales::default() })
+        let declarations =
+            is_like_weights.then(|| Declarations::for_all(Scheme::Blocks(None, None)));
+        Some(ActivationScales {
+            declarations: declarations.unwrap_or_default(),
+            ..ActivationScales::default()
+        })
     }
 
     fn owns_metadata(&self, key: &str) -> bool {

@@ -18,7 +18,7 @@ pub enum Activations {
     #[default]
     Dense,
     /// Quantize them at run time, to the format of the weights. Only compressed-tensors can say
-    /// so, and only for MX formats.
+    /// so. NVFP4 needs calibration, which measures a scale for the inputs of each layer.
     Dynamic,
 }
 

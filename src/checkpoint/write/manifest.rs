@@ -42,6 +42,17 @@ impl<'a> Manifest<'a> {
         Ok(Self { layout, model, items, labels })
     }
 
+    /// The member that holds the factor of an item's inputs, and its meaning, if there is one.
+    #[cfg(feature = "model")]
+    pub fn input_factor_of(&self, item: usize) -> Option<(usize, FactorRole)> {
+        let crate::checkpoint::CarriedScales { input_factors, cache } = &self.model.scales;
+        let position = input_factors.binary_search_by_key(&item, |(own, _)| *own).ok()?;
+        let writable = self.layout.writable().ok()?;
+        let (_, role) =
+            writable.input_factor(&self.model, &self.items[item], FactorRole::Multiply)?;
+        Some((self.len() - cache.len() - input_factors.len() + position, role))
+    }
+
     pub(super) fn len(&self) -> usize {
         self.items.len() + self.labels.derived.len()
     }
@@ -86,8 +97,9 @@ fn scale_tensors(
     model: &Model<'_>,
     items: &[Item],
 ) -> Vec<(Part, Vec<f32>)> {
-    let tensor =
-        |name: &str, values: Vec<f32>| (Part::new(name, Scalar::F32, [values.len()]), values);
+    let tensor = |name: &str, values: Vec<f32>| {
+        (Part::new(name, Scalar::F32, [values.len().max(1)]), values)
+    };
     let of_inputs = model.scales.input_factors.iter().map(|(item, factors)| {
         let place = layout.input_factor(model, &items[*item], FactorRole::fitting(factors));
         let (module, (leaf, role)) = items[*item].module().zip(place).expect("it was carried");

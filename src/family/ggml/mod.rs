@@ -8,8 +8,12 @@ pub(crate) use names::{arrange, is_multiplied, restore_names};
 pub(crate) use restore::restore_config;
 pub(crate) use settings::Settings;
 
-use super::Family;
+use std::ops::Deref;
+
 use super::catalog::FAMILIES;
+use super::decoder::Decoder;
+use super::{Architecture, Config, Family};
+use crate::error::Result;
 
 /// One of llama.cpp's architectures.
 #[derive(Clone, Copy, Debug)]
@@ -54,17 +58,42 @@ pub(crate) enum RopeTables {
     ShortAndLong,
 }
 
+/// The architecture of a model that llama.cpp runs.
+struct Hosted {
+    architecture: Architecture,
+    ggml: &'static Ggml,
+}
+
+impl Hosted {
+    fn new(config: &Config) -> Result<Self> {
+        let ggml =
+            Family::of_text(config).ggml().ok_or_else(|| Family::refusal(config, is_hosted))?;
+        Ok(Self { architecture: Architecture::new(config)?, ggml })
+    }
+}
+
+impl Deref for Hosted {
+    type Target = Architecture;
+
+    fn deref(&self) -> &Architecture {
+        &self.architecture
+    }
+}
+
+fn is_hosted(decoder: &Decoder) -> bool {
+    decoder.ggml.is_some()
+}
+
 /// The families that llama.cpp runs as one architecture.
 pub(crate) fn families(architecture: &str) -> impl Iterator<Item = &'static Family> {
-    FAMILIES.iter().filter(move |family| {
-        family.decoder.as_ref().is_some_and(|decoder| decoder.ggml.architecture == architecture)
-    })
+    FAMILIES
+        .iter()
+        .filter(move |family| family.ggml().is_some_and(|ggml| ggml.architecture == architecture))
 }
 
 /// Whether llama.cpp multiplies a module's product by its `.scale` tensor, before any bias.
 pub(crate) fn applies_scale(architecture: &str, module: &str, has_bias: bool) -> bool {
-    let decoder = families(architecture).find_map(|family| family.decoder.as_ref());
     // It scales the biases of an MLP too.
-    decoder.is_some_and(|decoder| decoder.ggml.applies_scales)
+    families(architecture).find_map(Family::ggml).is_some_and(|ggml| ggml.applies_scales)
         && !(has_bias && module.contains(".ffn_"))
 }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::Head;
+use super::{Head, Hosted};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
-use crate::family::modules::{as_generator, as_language_model, is_stale_buffer};
-use crate::family::{Architecture, Config, Family, Form, Role, View, reform};
+use crate::family::modules::as_decoder;
+use crate::family::{Config, Family, Form, Role, View, reform};
 
 const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
 /// What [`Settings`](super::Settings) derives from a config.
@@ -41,7 +41,7 @@ struct Place {
 }
 
 /// Every place that a model of this many tensors can fill.
-fn places(model: &Architecture, tensors: usize) -> impl Iterator<Item = Place> {
+fn places(model: &Hosted, tensors: usize) -> impl Iterator<Item = Place> {
     let outer = OUTER.map(|module| (module, module.name.to_owned(), module.ggml.to_owned()));
     let inner = (0..model.layers.min(tensors)).flat_map(|layer| {
         let named = move |module: &'static Module| {
@@ -63,19 +63,15 @@ fn places(model: &Architecture, tensors: usize) -> impl Iterator<Item = Place> {
 }
 
 /// The language model among tensors that have transformers' names.
-pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
-    let model = Architecture::new(config)?;
-    views.retain(|view| !is_stale_buffer(&view.name));
-    if config.is_multimodal() {
-        views = views.into_iter().filter_map(as_language_model).collect();
-    }
-    let mut views = reform(config, as_generator(config, views), |_, _| Some(Form::STACKED))?;
+pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
+    let model = Hosted::new(config)?;
+    let mut views = as_decoder(config, views)?;
     check_tensors(&model, &views)?;
     settle_head(&model, &mut views)?;
 
     let places: HashMap<_, _> =
         places(&model, views.len()).map(|place| (place.name.clone(), place)).collect();
-    let ggml = &model.decoder.ggml;
+    let ggml = model.ggml;
     let is_taken = |place: &&Place| {
         !place.is_bias || ggml.biases.iter().any(|start| place.module.ggml.starts_with(start))
     };
@@ -91,7 +87,7 @@ pub(crate) fn arrange(config: &Config, mut views: Vec<View>) -> Result<Vec<View>
 
 /// The inverse of [`arrange`], with experts as their family is published.
 pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
-    let model = Architecture::new(config)?;
+    let model = Hosted::new(config)?;
     views.retain(|view| !ROPE_TABLES.contains(&&*view.name));
     let views = reform(config, views, |_, _| Some(Form::GGML))?;
     let places: HashMap<_, _> =
@@ -107,15 +103,15 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     reform(config, views, |_, _| Some(Family::of_text(config).experts))
 }
 
-fn check_tensors(model: &Architecture, views: &[View]) -> Result<()> {
+fn check_tensors(model: &Hosted, views: &[View]) -> Result<()> {
     let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
     model.check_body(|name| shapes.get(name).copied())?;
     model.check_head(shapes.get(HEAD.name).copied())
 }
 
-fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {
+fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
     let find = |module: &Module| views.iter().position(|view| *view.name == *module.name);
-    match (model.decoder.ggml.head, find(&HEAD), find(&EMBEDDING)) {
+    match (model.ggml.head, find(&HEAD), find(&EMBEDDING)) {
         (Head::Always, None, Some(embedding)) => {
             let mut head = views[embedding].clone().named(HEAD.name);
             head.role = Role::Head;
@@ -134,16 +130,16 @@ fn settle_head(model: &Architecture, views: &mut Vec<View>) -> Result<()> {
     Ok(())
 }
 
-fn is_rotated(model: &Architecture, place: &Place) -> bool {
-    model.decoder.ggml.rotates_neighbours && ["attn_q", "attn_k"].contains(&place.module.ggml)
+fn is_rotated(model: &Hosted, place: &Place) -> bool {
+    model.ggml.rotates_neighbours && ["attn_q", "attn_k"].contains(&place.module.ggml)
 }
 
-fn norm_offset(model: &Architecture, place: &Place) -> f32 {
+fn norm_offset(model: &Hosted, place: &Place) -> f32 {
     f32::from(model.decoder.offsets_norms && place.module.ggml.ends_with("norm"))
 }
 
 /// `view` has the shape that its place implies.
-fn to_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
+fn to_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
     view.offset += norm_offset(model, place);
     if place.module.shape[0] == Len::One {
         let len = view.len();
@@ -152,7 +148,7 @@ fn to_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
     if is_rotated(model, place) { regrouped(view, model.head_len / 2, 1) } else { view }
 }
 
-fn from_ggml(model: &Architecture, place: &Place, mut view: View) -> View {
+fn from_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
     view.offset -= norm_offset(model, place);
     let needed = model.shape(place.module);
     if place.module.shape[0] == Len::One && *view.shape == needed[1..] {

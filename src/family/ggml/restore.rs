@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 
 use super::names::ROPE_TABLES;
 use super::settings::implied_query_scalar;
-use super::{RopeTables, families};
+use super::{Ggml, Hosted, RopeTables, families, is_hosted};
 use crate::error::{Result, ensure, error};
 use crate::family::decoder::{Decoder, HEAD, Len};
 use crate::family::rope::yarn_amplitude;
-use crate::family::{Architecture, Config, Family, View};
+use crate::family::{Config, Family, View};
 
 /// llama.cpp's keys that a config has under another name.
 const COPIED: [(&str, &str); 10] = [
@@ -32,6 +32,7 @@ pub(crate) fn restore_config(
     table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
 ) -> Result<Config> {
     let (family, decoder) = family_of(architecture, keys)?;
+    let ggml = family.ggml().expect("it was found by its architecture");
     let mut config = Config::default();
     config.set("architectures", json!([decoder.class]));
     config.set("model_type", family.model_types[0].into());
@@ -46,15 +47,15 @@ pub(crate) fn restore_config(
         config.size("head_dim", Some(config.size("hidden_size", None)? / heads))?.into(),
     );
     add_what_tensors_tell(&mut config, views);
-    add_windows(&mut config, decoder, keys, views.len())?;
+    add_windows(&mut config, ggml, keys, views.len())?;
 
-    let mut config = config.with_defaults(decoder.ggml.assumes);
+    let mut config = config.with_defaults(ggml.assumes);
     let amplitude = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
-    let implied = implied_query_scalar(&Architecture::new(&config)?);
+    let implied = implied_query_scalar(&Hosted::new(&config)?);
     if let Some(implied) = implied {
         config.set("query_pre_attn_scalar", ((implied / amplitude.powi(4)).round() as u64).into());
     }
-    add_rope(&mut config, decoder, keys, implied.map_or(amplitude, |_| 1.0), table)?;
+    add_rope(&mut config, ggml, keys, implied.map_or(amplitude, |_| 1.0), table)?;
     Ok(config)
 }
 
@@ -71,7 +72,7 @@ fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'st
     };
     fitting.iter().find(|own| has_window && slides(own)).or(fitting.first()).copied().ok_or_else(
         || {
-            let known = Family::listed(|_| true);
+            let known = Family::listed(is_hosted);
             error!(Unsupported, "its architecture, `{architecture}`, is not that of {known}")
         },
     )
@@ -104,14 +105,9 @@ fn add_what_tensors_tell(config: &mut Config, views: &[View]) {
     }
 }
 
-fn add_windows(
-    config: &mut Config,
-    decoder: &Decoder,
-    keys: &Config,
-    tensors: usize,
-) -> Result<()> {
+fn add_windows(config: &mut Config, ggml: &Ggml, keys: &Config, tensors: usize) -> Result<()> {
     let window = keys.size("attention.sliding_window", None).ok();
-    if !decoder.ggml.has_windows {
+    if !ggml.has_windows {
         // The context has been cut to the window, if there is one.
         if window.is_some() && Family::settings(config).get("use_sliding_window") != false {
             config.set("sliding_window", window.into());
@@ -132,7 +128,7 @@ fn add_windows(
 
 fn add_rope(
     config: &mut Config,
-    decoder: &Decoder,
+    ggml: &Ggml,
     keys: &Config,
     amplitude: f64,
     table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
@@ -144,7 +140,7 @@ fn add_rope(
     let head_len = config.size("head_dim", None)?;
     let context_len = config.size("max_position_embeddings", None)?;
     let original_len = keys.size("rope.scaling.original_context_length", Some(context_len))?;
-    if decoder.ggml.rope_tables == RopeTables::ShortAndLong {
+    if ggml.rope_tables == RopeTables::ShortAndLong {
         let rotated = keys.size("rope.dimension_count", Some(head_len))?;
         config.set("partial_rotary_factor", (rotated as f64 / head_len as f64).into());
         config.set("original_max_position_embeddings", original_len.into());
@@ -153,10 +149,8 @@ fn add_rope(
     let [single, short, long] = ROPE_TABLES.map(table);
     let scaling = match keys.get("rope.scaling.type").as_str() {
         Some("yarn") => {
-            let truncates = keys
-                .get("rope.scaling.yarn_truncate")
-                .as_bool()
-                .unwrap_or(decoder.ggml.truncates_yarn);
+            let truncates =
+                keys.get("rope.scaling.yarn_truncate").as_bool().unwrap_or(ggml.truncates_yarn);
             let mut yarn = json!({
                 "rope_type": "yarn",
                 "factor": factor,
@@ -193,11 +187,8 @@ fn scaling_with(config: &Config, stretches: &[f32]) -> Result<Value> {
     for candidate in [linear, llama3] {
         let mut scaled = config.clone();
         scaled.set("rope_scaling", candidate.clone());
-        let pairs = Architecture::new(&scaled)?.rope.pairs().unwrap_or_default();
-        if pairs
-            .iter()
-            .zip(stretches)
-            .all(|(pair, &stretch)| (pair.stretch as f32 / stretch - 1.0).abs() < 1e-4)
+        let own = Hosted::new(&scaled)?.rope.stretches().unwrap_or_default();
+        if own.iter().zip(stretches).all(|(&own, stored)| (own as f32 / stored - 1.0).abs() < 1e-4)
         {
             return Ok(candidate);
         }

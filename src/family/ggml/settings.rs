@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-use super::RopeTables;
 use super::names::ROPE_TABLES;
+use super::{Hosted, RopeTables};
 use crate::error::{Result, ensure, error};
 use crate::family::architecture::window_period;
 use crate::family::rope::{Scaling, yarn_amplitude};
-use crate::family::{Architecture, Config, Family};
+use crate::family::{Config, Family};
 
 /// llama.cpp rounds every context up to a multiple of this.
 const CONTEXT_STEP: usize = 256;
@@ -25,8 +25,8 @@ pub(crate) struct Settings {
 impl Settings {
     /// Refuses a config of which llama.cpp would compute something else.
     pub fn new(config: &Config) -> Result<Self> {
-        let model = Architecture::new(config)?;
-        let ggml = &model.decoder.ggml;
+        let model = Hosted::new(config)?;
+        let ggml = model.ggml;
         if let Some(departure) = model.settings.departure_from(ggml.assumes) {
             return Err(error!(Unsupported, "llama.cpp {departure}"));
         }
@@ -50,7 +50,7 @@ impl Settings {
         self.keys.push((key, value.into()));
     }
 
-    fn add_sizes(&mut self, model: &Architecture) -> Result<()> {
+    fn add_sizes(&mut self, model: &Hosted) -> Result<()> {
         let context_len = self.context_len(model)?;
         self.add("block_count", model.layers);
         self.add("context_length", context_len);
@@ -75,8 +75,8 @@ impl Settings {
     }
 
     /// Where llama.cpp has no sliding window, a context within the window needs none.
-    fn context_len(&mut self, model: &Architecture) -> Result<usize> {
-        let Some(window) = model.sliding_window.filter(|_| !model.decoder.ggml.has_windows) else {
+    fn context_len(&mut self, model: &Hosted) -> Result<usize> {
+        let Some(window) = model.sliding_window.filter(|_| !model.ggml.has_windows) else {
             return Ok(model.context_len);
         };
         let len = window - window % CONTEXT_STEP;
@@ -92,8 +92,8 @@ impl Settings {
         Ok(len)
     }
 
-    fn add_windows(&mut self, model: &Architecture) -> Result<()> {
-        if !model.decoder.ggml.has_windows {
+    fn add_windows(&mut self, model: &Hosted) -> Result<()> {
+        if !model.ggml.has_windows {
             model.sliding_window.inspect(|&window| self.add("attention.sliding_window", window));
             return Ok(());
         }
@@ -109,7 +109,7 @@ impl Settings {
         Ok(())
     }
 
-    fn add_scalars(&mut self, model: &Architecture, family: &Family) -> Result<()> {
+    fn add_scalars(&mut self, model: &Hosted, family: &Family) -> Result<()> {
         let defaults = Config::default().with_defaults(family.defaults);
         for &(key, ggml_key) in model.decoder.scalars {
             match model.settings.get(key).as_f64() {
@@ -127,17 +127,18 @@ impl Settings {
     }
 
     /// Returns what queries and keys are still to be multiplied by.
-    fn add_rope_scaling(&mut self, model: &Architecture) -> Result<f64> {
-        let (rope, tables) = (&model.rope, model.decoder.ggml.rope_tables);
+    fn add_rope_scaling(&mut self, model: &Hosted) -> Result<f64> {
+        let (rope, tables) = (&model.rope, model.ggml.rope_tables);
         ensure!(
             rope.len == model.head_len || tables == RopeTables::ShortAndLong,
             Unsupported,
             "llama.cpp would ignore the config's `partial_rotary_factor`"
         );
         let [single, short_table, long_table] = ROPE_TABLES;
-        if let Some(pairs) = rope.pairs().filter(|_| tables == RopeTables::Any) {
-            if pairs.iter().any(|pair| pair.stretch != 1.0) {
-                self.tables.push((single, pairs.iter().map(|pair| pair.stretch as f32).collect()));
+        let narrow = |list: &[f64]| list.iter().map(|&stretch| stretch as f32).collect();
+        if let Some(stretches) = rope.stretches().filter(|_| tables == RopeTables::Any) {
+            if stretches.iter().any(|&stretch| stretch != 1.0) {
+                self.tables.push((single, narrow(&stretches)));
             }
             return Ok(1.0);
         }
@@ -167,7 +168,6 @@ impl Settings {
             {
                 self.add("rope.scaling.type", "longrope");
                 self.add("rope.scaling.original_context_length", *original_len as usize);
-                let narrow = |list: &[f64]| list.iter().map(|&stretch| stretch as f32).collect();
                 self.tables.extend([(short_table, narrow(short)), (long_table, narrow(long))]);
                 Ok(*amplitude)
             }
@@ -182,13 +182,13 @@ impl Settings {
 }
 
 /// The number whose root llama.cpp divides scores by, in a family whose config may name another.
-pub(super) fn implied_query_scalar(model: &Architecture) -> Option<f64> {
-    let depth = model.decoder.ggml.depth_with_stream_scale?;
+pub(super) fn implied_query_scalar(model: &Hosted) -> Option<f64> {
+    let depth = model.ggml.depth_with_stream_scale?;
     Some(if model.layers == depth { model.hidden_len / model.heads } else { model.head_len } as f64)
 }
 
 /// llama.cpp has no key for that number, but its rope can scale both queries and keys.
-fn query_amplitude(model: &Architecture) -> f64 {
+fn query_amplitude(model: &Hosted) -> f64 {
     let scalars =
         implied_query_scalar(model).zip(model.settings.get("query_pre_attn_scalar").as_f64());
     scalars.map_or(1.0, |(implied, stated)| (implied / stated).powf(0.25))

@@ -28,7 +28,11 @@ pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = "local".into();
         } else if model.activations == Activations::Dynamic {
-            ensure!(format.0.is_mx(), Unsupported, "{format} activations need calibrated scales");
+            ensure!(
+                format.0.is_mx(),
+                Unsupported,
+                "{format} activations need calibrated scales; calibrate on some text"
+            );
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = true.into();
         }

@@ -122,8 +122,8 @@ pub(crate) fn architecture(model: &Model<'_>) -> String {
     if let Some((_, name)) = stored {
         return name.to_json().as_str().unwrap_or_default().to_owned();
     }
-    let decoder = model.config.as_ref().and_then(|config| Family::of_text(config).decoder.as_ref());
-    decoder.map_or("", |decoder| decoder.ggml.architecture).to_owned()
+    let ggml = model.config.as_ref().and_then(|config| Family::of_text(config).ggml());
+    ggml.map_or("", |ggml| ggml.architecture).to_owned()
 }
 
 fn label_from_folder(model: &Model<'_>, labels: &mut Labels) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use super::matrix::Matrix;
+use crate::model::matrix::Matrix;
 
 /// The residual streams of the original and of the quantized model.
 pub(crate) struct Streams {
@@ -12,21 +12,14 @@ pub(crate) struct Streams {
 
 impl Streams {
     pub fn write_to(&self, to: &mut impl Write) -> io::Result<()> {
-        for matrix in [&self.original, &self.quantized] {
-            for token in 0..matrix.ncols() {
-                to.write_all(bytemuck::cast_slice(matrix.col_as_slice(token)))?;
-            }
-        }
-        Ok(())
+        let write = |matrix: &Matrix| to.write_all(bytemuck::cast_slice(&matrix.values));
+        [&self.original, &self.quantized].into_iter().try_for_each(write)
     }
 
     pub(super) fn read_from(from: &mut impl Read, len: usize, tokens: usize) -> io::Result<Self> {
         let mut read = || {
             let mut matrix = Matrix::zeros(len, tokens);
-            for token in 0..tokens {
-                from.read_exact(bytemuck::cast_slice_mut(matrix.col_as_slice_mut(token)))?;
-            }
-            io::Result::Ok(matrix)
+            from.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
         };
         Ok(Self { original: read()?, quantized: read()? })
     }

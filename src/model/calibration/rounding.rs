@@ -4,14 +4,16 @@
 use std::ops::Range;
 
 use faer::linalg::matmul::matmul;
-use faer::{Accum, MatRef, Par};
+use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
-use super::matrix::Matrix;
 use super::regression::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
 use crate::element::NumberType;
 use crate::error::Result;
+use crate::kernel::Backend;
+use crate::model::matrix::Matrix;
+use crate::progress::Monitor;
 use crate::tensor::window::cut;
 use crate::tensor::{Format, MxTensor};
 
@@ -24,8 +26,9 @@ pub(super) fn round(
     ideal: &Matrix,
     regression: &Regression,
     encoder: &Encoder,
+    monitor: &Monitor<'_>,
 ) -> Result<MxTensor> {
-    let (format, (inputs, outputs)) = (Format(encoder.format), ideal.shape());
+    let (format, inputs, outputs) = (Format(encoder.format), ideal.rows(), ideal.columns());
     let (row_bytes, row_blocks) = format.plane_sizes(inputs);
     let (mut elements, mut scales) = (vec![0; outputs * row_bytes], vec![0; outputs * row_blocks]);
     let planes =
@@ -35,10 +38,13 @@ pub(super) fn round(
         encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
         grid: Grid::new(format.element_type()),
     };
-    planes.zip(ideal.par_col_chunks(LANES)).for_each(|((elements, scales), ideal)| {
-        let codes = rounder.round_band(ideal, scales);
-        packing::pack(format.element_type().bits(), &codes, elements);
-    });
+    planes.zip(ideal.view().par_col_chunks(LANES)).try_for_each(
+        |((elements, scales), ideal)| {
+            let codes = rounder.round_band(ideal, scales);
+            packing::pack(format.element_type().bits(), &codes, elements);
+            monitor.advance(0)
+        },
+    )?;
     MxTensor::from_planes(format, &[outputs, inputs], elements, scales)?
         .with_factors([TensorFactor::Multiply(encoder.factor)])
 }
@@ -60,12 +66,12 @@ impl Rounder<'_> {
     /// The codes of a band of outputs, one to a byte, in padded rows.
     fn round_band(&self, ideal: MatRef<'_, f32>, scales: &mut [u8]) -> Vec<u8> {
         let (Regression { order, factor }, block_len) = (self.regression, self.encoder.format.len);
-        let (inputs, outputs) = ideal.shape();
+        let ((inputs, outputs), factor) = (ideal.shape(), factor.view());
         let blocks = inputs.div_ceil(block_len);
         let mut codes = vec![0; outputs * blocks * block_len];
-        let mut errors = Matrix::zeros(LANES, inputs);
+        let mut errors = Mat::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
-            let mut inherited = Matrix::zeros(LANES, block.len());
+            let mut inherited = Mat::zeros(LANES, block.len());
             let coupling =
                 factor.submatrix(block.end, block.start, inputs - block.end, block.len());
             matmul(
@@ -111,11 +117,10 @@ impl Rounder<'_> {
         let (offsets, largest) =
             if self.encoder.format.is_mx() { (-1..=1, 0xFE) } else { (-3..=7, 0x7E) };
         let trials = offsets.map(|offset| {
-            self.try_scales(
-                block,
-                weights,
-                targets,
-                plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest)),
+            let scales = plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest));
+            Backend::current().vectorized(
+                #[inline(always)]
+                || self.try_scales(block, weights, targets, scales),
             )
         });
         let keep_better = |mut best: Trial, trial: Trial| {
@@ -134,6 +139,7 @@ impl Rounder<'_> {
         trials.reduce(keep_better).expect("some scale is tried")
     }
 
+    #[inline(always)]
     fn try_scales(
         &self,
         block: &Range<usize>,
@@ -146,7 +152,7 @@ impl Rounder<'_> {
         let (mut values, mut errors, mut losses) =
             (targets.to_vec(), weights.to_vec(), [0.0; LANES]);
         for (index, at) in block.clone().enumerate().rev() {
-            let (coupling, mut target) = (&factor.col_as_slice(at)[at..block.end], targets[index]);
+            let (coupling, mut target) = (&factor.column(at)[at..block.end], targets[index]);
             for (errors, share) in errors[index..].iter().zip(coupling).skip(1) {
                 let share = share / coupling[0];
                 target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
@@ -178,7 +184,7 @@ impl Grid {
         Self { largest: element.max() as f32, smallest_binade, shift }
     }
 
-    #[inline]
+    #[inline(always)]
     fn nearest(&self, value: f32) -> f32 {
         let magnitude = value.abs().min(self.largest);
         let binade = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());

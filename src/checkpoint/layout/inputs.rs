@@ -1,0 +1,205 @@
+//! What a config tells engines to round the inputs of quantized layers to.
+
+use serde_json::Value;
+
+use crate::block::ScaleRule;
+use crate::tensor::Format;
+
+/// What all declarations of a config come to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Inputs {
+    Dense,
+    /// Quantized to the format of the weights.
+    LikeWeights,
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Scheme {
+    Dense,
+    /// In a format, or else in that of the weights; by a rule, or else by the usual one.
+    Blocks(Option<Format>, Option<ScaleRule>),
+    /// E4M3, under one scale for each span.
+    Fp8(Span, Fp8Scale),
+    /// With the words of the config.
+    Unknown(String),
+}
+
+/// The inputs that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Span {
+    All,
+    Token,
+    Channels(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fp8Scale {
+    Stored,
+    /// It gives the largest input the largest code.
+    Fitted,
+    /// The same, rounded up.
+    PowerOfTwo,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Declarations(pub Vec<Declaration>);
+
+#[derive(Debug)]
+pub(crate) struct Declaration {
+    /// The modules that it is for, unless it is for all others.
+    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
+    pub targets: Vec<Modules>,
+    /// Those that it is for, if it says.
+    pub weights: Option<Scheme>,
+    pub inputs: Scheme,
+}
+
+#[derive(Debug)]
+#[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
+pub(crate) enum Modules {
+    Glob(String),
+    /// Python's, which matches from the start.
+    Expression(String),
+}
+
+impl Declarations {
+    /// `None` if the settings of a quantization are silent.
+    pub(super) fn new(settings: &Value) -> Option<Self> {
+        let mut all = by_groups(settings);
+        if all.is_empty() {
+            let layers = settings["quantized_layers"].as_object().into_iter().flatten();
+            all.extend(layers.filter_map(|(module, own)| {
+                let targets = [module.clone(), format!("{module}.*")].map(Modules::Glob).into();
+                Some(Declaration { targets, weights: None, inputs: by_algorithm(own)? })
+            }));
+        }
+        if !all.is_empty() {
+            return Some(Self(all));
+        }
+        by_algorithm(settings)
+            .or_else(|| by_method(settings))
+            .or_else(|| by_class(settings))
+            .map(Self::for_all)
+    }
+
+    pub(super) fn for_all(inputs: Scheme) -> Self {
+        Self(vec![Declaration { targets: Vec::new(), weights: None, inputs }])
+    }
+
+    /// `None` where the config is silent.
+    pub fn summary(&self) -> Option<Inputs> {
+        let of_one = |own: &Declaration| match (&own.inputs, &own.weights) {
+            (Scheme::Dense, _) => Inputs::Dense,
+            (Scheme::Blocks(None, _), _) => Inputs::LikeWeights,
+            (Scheme::Blocks(a, _), Some(Scheme::Blocks(b, _))) if a == b => Inputs::LikeWeights,
+            _ => Inputs::Other,
+        };
+        self.0.iter().map(of_one).reduce(|a, b| if a == b { a } else { Inputs::Other })
+    }
+}
+
+/// compressed-tensors', which ModelOpt writes too, and Quark's.
+fn by_groups(settings: &Value) -> Vec<Declaration> {
+    let named = |key: &str| settings[key].as_object().into_iter().flatten();
+    let target = |text: &str| match text.strip_prefix("re:") {
+        Some(expression) => Some(Modules::Expression(expression.into())),
+        None => (text != "Linear").then(|| Modules::Glob(text.into())),
+    };
+    let listed = named("config_groups").map(|(_, group)| {
+        let targets = group["targets"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        (group, targets.map(target).collect::<Option<_>>().unwrap_or_default())
+    });
+    let of_layers =
+        named("layer_quant_config").map(|(glob, group)| (group, vec![Modules::Glob(glob.clone())]));
+    let general = named("layer_type_quant_config").map(|(_, group)| group);
+    let general = general.chain(settings.get("global_quant_config"));
+
+    let declare = |(group, targets): (&Value, Vec<Modules>)| {
+        let [weights, inputs] = [["weights", "weight"], ["input_activations", "input_tensors"]]
+            .map(|keys| scheme(group.get(keys[0]).unwrap_or(&group[keys[1]])));
+        Declaration { targets, weights: Some(weights), inputs }
+    };
+    listed.chain(of_layers).chain(general.map(|group| (group, Vec::new()))).map(declare).collect()
+}
+
+fn scheme(stated: &Value) -> Scheme {
+    // Quark has a list of two stages for NVFP4.
+    let stated = stated.get(0).unwrap_or(stated);
+    if stated.is_null() {
+        return Scheme::Dense;
+    }
+    let either = |usual: &str, of_quark: &str| stated.get(usual).unwrap_or(&stated[of_quark]);
+    let element = match stated["dtype"].as_str() {
+        Some(dtype) => dtype.to_owned(),
+        None => format!("{}{}", stated["type"].as_str().unwrap_or("int"), stated["num_bits"]),
+    };
+    let group_len = stated["group_size"].as_u64().filter(|&len| len > 0).map(|len| len as usize);
+    if let Some(format) = group_len.and_then(|len| block_format(&element, len)) {
+        return Scheme::Blocks(Some(format), rule(&stated["scale_calculation_mode"]));
+    } else if !["float8", "fp8_e4m3"].contains(&&*element) {
+        return Scheme::Unknown(element);
+    }
+    let span = match either("strategy", "qscheme").as_str() {
+        Some("token" | "per_channel") => Span::Token,
+        _ => group_len.map_or(Span::All, Span::Channels),
+    };
+    let is_dynamic = either("dynamic", "is_dynamic") == true;
+    Scheme::Fp8(span, if is_dynamic { Fp8Scale::Fitted } else { Fp8Scale::Stored })
+}
+
+fn block_format(element: &str, len: usize) -> Option<Format> {
+    Some(match (element, len) {
+        ("float4" | "fp4" | "float4_e2m1fn_x2", 16) => Format::NVFP4,
+        ("float4" | "fp4" | "float4_e2m1fn_x2", 32) => Format::MXFP4,
+        ("float6" | "fp6_e2m3", 32) => Format::MXFP6_E2M3,
+        ("fp6_e3m2", 32) => Format::MXFP6_E3M2,
+        ("float8" | "fp8_e4m3" | "float8_e4m3fn", 32) => Format::MXFP8_E4M3,
+        ("fp8_e5m2" | "float8_e5m2", 32) => Format::MXFP8_E5M2,
+        _ => return None,
+    })
+}
+
+fn rule(stated: &Value) -> Option<ScaleRule> {
+    stated.as_str()?.parse().ok()
+}
+
+/// ModelOpt's.
+fn by_algorithm(settings: &Value) -> Option<Scheme> {
+    Some(match settings["quant_algo"].as_str()? {
+        "MIXED_PRECISION" => return None,
+        "NVFP4" | "MXFP4" | "MXFP8" => Scheme::Blocks(None, Some(ScaleRule::Rceil)),
+        "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Span::All, Fp8Scale::Stored),
+        "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Span::Token, Fp8Scale::Fitted),
+        other if other.contains("A16") => Scheme::Dense,
+        other => Scheme::Unknown(other.into()),
+    })
+}
+
+/// DeepSeek's and MiniMax's.
+fn by_method(settings: &Value) -> Option<Scheme> {
+    let tile_len = settings["weight_block_size"][1].as_u64().filter(|&len| len > 0);
+    let span = tile_len.map_or(Span::Token, |len| Span::Channels(len as usize));
+    Some(match settings["activation_scheme"].as_str()? {
+        "dynamic" if settings["quant_method"] == "mxfp8" => Scheme::Blocks(None, None),
+        "dynamic" if settings["scale_fmt"] == "ue8m0" => Scheme::Fp8(span, Fp8Scale::PowerOfTwo),
+        "dynamic" => Scheme::Fp8(span, Fp8Scale::Fitted),
+        "static" => Scheme::Fp8(Span::All, Fp8Scale::Stored),
+        other => Scheme::Unknown(other.into()),
+    })
+}
+
+/// torchao's.
+fn by_class(settings: &Value) -> Option<Scheme> {
+    let default = &settings["quant_type"]["default"];
+    let (class, options) = (default["_type"].as_str()?, &default["_data"]);
+    let element = options["activation_dtype"]["_data"].as_str().unwrap_or_default();
+    Some(match (class, block_format(element, 32)) {
+        ("NVFP4DynamicActivationNVFP4WeightConfig", _) => Scheme::Blocks(None, None),
+        ("MXDynamicActivationMXWeightConfig", format @ Some(_)) => {
+            Scheme::Blocks(format, rule(&options["scaling_mode"]["_data"]))
+        }
+        _ if class.contains("Activation") => Scheme::Unknown(class.into()),
+        _ => Scheme::Dense,
+    })
+}

@@ -1,0 +1,107 @@
+//! What a decoder computes beside its products, from its description and its config.
+
+use super::Architecture;
+use super::decoder::Sliding;
+pub(crate) use super::rope::Rotation;
+use crate::error::{Result, ensure};
+
+/// The kinds of layer that are run, as `layer_types` has them.
+const FULL: [&str; 2] = ["full_attention", "attention"];
+const SLIDING: &str = "sliding_attention";
+
+/// What is the same in every layer. A cap is soft, and a limit is hard.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wiring {
+    pub embedding_scale: f32,
+    /// Of queries, keys and values.
+    pub attention_limit: Option<f32>,
+    pub score_scale: f32,
+    pub score_cap: Option<f32>,
+    /// These two are for [`ClampedSilu`](super::decoder::Activation::ClampedSilu).
+    pub gate_slope: f32,
+    pub gate_limit: f32,
+    /// The gains of the experts that a token is routed to add up to one.
+    pub normalizes_gains: bool,
+    /// Of what each half of a layer adds to the residual stream.
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+    pub logit_cap: Option<f32>,
+}
+
+impl Architecture {
+    /// Refuses, by name, a layer that is not causal attention.
+    pub fn wiring(&self) -> Result<Wiring> {
+        self.check_layers()?;
+        let number = |key| self.option(key).as_f64().map(|number| number as f32);
+        let cap = |key| number(key).filter(|&cap| cap > 0.0);
+        let usual_embedding_scale =
+            if self.decoder.scales_embeddings { (self.hidden_len as f32).sqrt() } else { 1.0 };
+        let query_len = number("query_pre_attn_scalar").unwrap_or(self.head_len as f32);
+        Ok(Wiring {
+            embedding_scale: number("embedding_multiplier").unwrap_or(usual_embedding_scale),
+            attention_limit: number("clip_qkv"),
+            score_scale: number("attention_multiplier").unwrap_or(query_len.sqrt().recip()),
+            score_cap: cap("attn_logit_softcapping"),
+            gate_slope: number("swiglu_alpha").unwrap_or(1.702),
+            gate_limit: number("swiglu_limit").unwrap_or(7.0),
+            normalizes_gains: !self.heeds("norm_topk_prob")
+                || self.option("norm_topk_prob") == true,
+            residual_scale: number("residual_multiplier").unwrap_or(1.0),
+            logit_scale: number("logits_scaling").map_or(1.0, f32::recip),
+            logit_cap: cap("final_logit_softcapping"),
+        })
+    }
+
+    /// The tokens that a layer looks back over, if not all.
+    pub fn reach(&self, layer: usize) -> Option<usize> {
+        self.sliding_window.filter(|_| self.is_sliding(layer))
+    }
+
+    /// That of a layer in a sequence of so many tokens, unless the model encodes no positions.
+    pub fn rotation(&self, layer: usize, tokens: usize) -> Option<Rotation> {
+        let key = "position_embedding_type";
+        if self.heeds(key) && self.option(key) != "rope" {
+            return None;
+        }
+        let local = self.rope.local_rotation().filter(|_| self.is_sliding(layer));
+        Some(local.unwrap_or_else(|| self.rope.rotation(tokens)))
+    }
+
+    /// The token that starts a text, if the config names one that exists.
+    pub fn first_token(&self) -> Option<u32> {
+        let stated = self.settings.get("bos_token_id").as_u64()?;
+        (stated < self.vocabulary_len as u64).then_some(stated as u32)
+    }
+
+    fn is_sliding(&self, layer: usize) -> bool {
+        if let Some(kind) = self.settings.get("layer_types").get(layer) {
+            return kind == SLIDING;
+        }
+        let border = self.settings.get("max_window_layers").as_u64().unwrap_or(28);
+        let is_early = (layer as u64) < border;
+        match self.decoder.sliding {
+            Sliding::All => true,
+            Sliding::Periodic => {
+                let period = self.settings.size("sliding_window_pattern", None);
+                !period.is_ok_and(|period| (layer + 1).is_multiple_of(period))
+            }
+            Sliding::Late => !is_early,
+            Sliding::EarlyEven => is_early && layer.is_multiple_of(2),
+        }
+    }
+
+    fn check_layers(&self) -> Result<()> {
+        for key in ["layer_types", "layers_block_type"] {
+            for kind in self.settings.get(key).as_array().into_iter().flatten() {
+                ensure!(
+                    kind == SLIDING || FULL.iter().any(|full| kind == full),
+                    Unsupported,
+                    "`{key}` has {kind}, and only layers of plain attention can be run"
+                );
+            }
+        }
+        let key = "use_bidirectional_attention";
+        ensure!(self.option(key) != true, Unsupported, "a model with `{key}` cannot be run");
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Putting the halves of a layer together from the modules that its family describes.
+
+use std::ops::Range;
+
+use super::attention::{Attention, Turns};
+use super::layer::{Branch, Combination, Half};
+use super::linear::{Linear, Norm};
+use super::network::Network;
+use super::routing::Router;
+use super::weights::Projection;
+use crate::error::Result;
+use crate::family::Architecture;
+use crate::family::decoder::{Function, Module};
+use crate::tensor::window::cut;
+
+/// One layer of a network, as yet unread.
+pub(super) struct Layer<'a> {
+    pub network: &'a Network<'a>,
+    pub index: usize,
+}
+
+impl Layer<'_> {
+    /// For a pass in which each sequence has these positions.
+    pub fn halves(&self, positions: Range<usize>) -> Result<[Half; 2]> {
+        let (wiring, architecture) = (self.network.wiring, self.architecture());
+        let rotation = architecture.rotation(self.index, positions.end);
+        let norms = self.norm(Function::QueryNorm)?.zip(self.norm(Function::KeyNorm)?);
+        let attention = Attention {
+            wiring,
+            head_len: architecture.head_len,
+            turns: rotation.map(|rotation| Turns::new(&rotation, positions.clone())),
+            positions,
+            reach: architecture.reach(self.index),
+            norms: norms.map(Into::into),
+            sinks: self.vector(Function::Sinks)?,
+        };
+        let router = self.linear(Function::Router)?.map(|linear| Router {
+            linear,
+            used: architecture.mixture.used,
+            normalizes_gains: wiring.normalizes_gains,
+        });
+        let [attention_branches, mlp_branches] = self.branches();
+        Ok([
+            Half {
+                norm: self.norm(Function::NormBeforeAttention)?,
+                router: None,
+                shared_router: None,
+                branches: attention_branches,
+                combination: Combination::Attention(Box::new(attention)),
+                output_norm: self.norm(Function::NormAfterAttention)?,
+                residual_scale: wiring.residual_scale,
+            },
+            Half {
+                norm: self.norm(Function::NormBeforeMlp)?,
+                router,
+                shared_router: self.linear(Function::SharedRouter)?,
+                branches: mlp_branches,
+                combination: Combination::Gated(architecture.decoder.activation, wiring),
+                output_norm: self.norm(Function::NormAfterMlp)?,
+                residual_scale: wiring.residual_scale,
+            },
+        ])
+    }
+
+    /// Those of each half, from headers alone.
+    pub fn branches(&self) -> [Vec<Branch<Projection>>; 2] {
+        let Architecture { heads, kv_heads, head_len, .. } = *self.architecture();
+        let attention = self.projection(Function::AttentionOutput).map(|output| Branch {
+            inputs: match self.projection(Function::QueryKeyValue) {
+                Some(fused) => split(&fused, [heads, kv_heads, kv_heads].map(|n| n * head_len)),
+                None => self.projections([Function::Query, Function::Key, Function::Value]),
+            },
+            output,
+        });
+        let for_all = self.projection(Function::Down).map(|output| Branch {
+            inputs: match self.projection(Function::GateUp) {
+                Some(fused) => split(&fused, [output.inputs(); 2]),
+                None => self.projections([Function::Gate, Function::Up]),
+            },
+            output,
+        });
+        [attention.into_iter().collect(), self.experts().into_iter().chain(for_all).collect()]
+    }
+
+    fn experts(&self) -> Vec<Branch<Projection>> {
+        let Some(downs) = self.projection(Function::ExpertDown) else { return Vec::new() };
+        let inputs = self.projections([Function::ExpertGate, Function::ExpertUp]);
+        let Architecture { hidden_len, mixture, .. } = *self.architecture();
+        let rows = cut(0..inputs[0].outputs(), mixture.mlp_len);
+        let expert = |(rows, down_rows): (Range<usize>, Range<usize>)| Branch {
+            inputs: inputs.iter().map(|stack| stack.part(rows.clone())).collect(),
+            output: downs.part(down_rows),
+        };
+        rows.zip(cut(0..downs.outputs(), hidden_len)).map(expert).collect()
+    }
+
+    fn architecture(&self) -> &Architecture {
+        &self.network.weights.architecture
+    }
+
+    fn module(&self, function: Function) -> Option<&'static Module> {
+        self.architecture().modules(self.index).find(|module| module.function == function)
+    }
+
+    fn projection(&self, function: Function) -> Option<Projection> {
+        Some(self.network.weights.projection_in(self.index, self.module(function)?))
+    }
+
+    fn projections<const N: usize>(&self, functions: [Function; N]) -> Vec<Projection> {
+        functions.into_iter().filter_map(|function| self.projection(function)).collect()
+    }
+
+    fn linear(&self, function: Function) -> Result<Option<Linear>> {
+        self.projection(function).map(|stored| self.network.linear(&stored)).transpose()
+    }
+
+    fn norm(&self, function: Function) -> Result<Option<Norm>> {
+        let stored =
+            self.module(function).map(|own| self.network.weights.vector_in(self.index, own));
+        stored.map(|stored| self.network.norm(stored)).transpose()
+    }
+
+    fn vector(&self, function: Function) -> Result<Option<Vec<f32>>> {
+        let weights = &self.network.weights;
+        let read = |module| Ok(weights.read(&weights.vector_in(self.index, module))?.values);
+        self.module(function).map(read).transpose()
+    }
+}
+
+/// The projections that stand one below the other in `fused`, given their outputs.
+fn split<const N: usize>(fused: &Projection, outputs: [usize; N]) -> Vec<Projection> {
+    let mut start = 0;
+    let next = |len: usize| {
+        start += len;
+        fused.part(start - len..start)
+    };
+    outputs.map(next).into()
+}

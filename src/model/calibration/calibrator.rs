@@ -1,0 +1,172 @@
+//! A calibration that has been checked against its model, and its steps.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+
+use super::cost::{Cost, Estimate};
+use super::job::{Job, Made, Treatment};
+use super::layer_fit::fit;
+use super::lesson::ENOUGH_TOKENS;
+use super::sampling::sample;
+use super::streams::Streams;
+use super::{Calibration, MAX_WINDOWS};
+use crate::checkpoint::{Activations, Checkpoint};
+use crate::error::{Result, ensure};
+use crate::model::WINDOW;
+use crate::model::assembly::Layer;
+use crate::model::memory::check_room;
+use crate::model::network::Network;
+use crate::model::product::{Multiplier, Precision};
+use crate::model::sizes::Sizes;
+use crate::progress::Monitor;
+
+#[derive(Debug)]
+pub(crate) struct Calibrator {
+    /// Those of the text.
+    tokens: Vec<u32>,
+    /// The windows that the text was to give.
+    wanted: usize,
+    /// The windows that the model writes itself.
+    sampled: usize,
+    seed: u64,
+    precision: Precision,
+    /// The tensors of the source that are weights of the branches.
+    projections: BTreeSet<usize>,
+    sizes: Sizes,
+}
+
+impl Calibrator {
+    /// Refuses, before any work, what cannot be run or will not fit in memory.
+    pub fn new(calibration: &Calibration, checkpoint: &Checkpoint) -> Result<Self> {
+        let Calibration { ref text, samples, seed, windows } = *calibration;
+        ensure!(
+            (1..=MAX_WINDOWS).contains(&windows),
+            InvalidArgument,
+            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
+        );
+        let network = Network::new(checkpoint, Activations::Dense)?;
+        let samples = match network.head_parts() {
+            Ok(_) => samples,
+            // An embedding model has no head to write with.
+            Err(_) if text.is_some() => false,
+            Err(error) => return Err(error),
+        };
+        let wanted = match text {
+            Some(_) if samples => windows.div_ceil(2),
+            Some(_) => windows,
+            None => 0,
+        };
+        let tokens = text.as_ref().map(|text| text.spread_windows(&network.weights, wanted));
+        let tokens = tokens.transpose()?.unwrap_or_default();
+        let calibrator = Self {
+            sampled: if samples { windows - tokens.len() / WINDOW } else { 0 },
+            tokens,
+            wanted,
+            seed,
+            precision: Precision::fastest(),
+            projections: network.projections().map(|own| own.weight.tensor()).collect(),
+            sizes: Sizes::of(&network.weights.architecture),
+        };
+        check_room("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
+        Ok(calibrator)
+    }
+
+    /// Whether it chooses the codes of a tensor of the source.
+    pub fn fits(&self, tensor: usize) -> bool {
+        self.projections.contains(&tensor)
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        self.cost().estimate()
+    }
+
+    /// Says that the text gave fewer tokens than were wanted, if it did.
+    pub fn shortfall_warning(&self) -> Option<String> {
+        let (found, wanted) = (self.tokens.len(), self.wanted * WINDOW);
+        let outcome = match self.sampled {
+            0 => "calibrating on so few can do harm",
+            _ => "the model writes the rest",
+        };
+        (found < wanted).then(|| format!("the text gave {found} of {wanted} tokens; {outcome}"))
+    }
+
+    /// Says how many experts had too few tokens, if any did.
+    pub fn starvation_warning(&self, starved: usize) -> Option<String> {
+        let mixtures = self.sizes.branches.iter().filter(|own| own.count > 1.0);
+        let experts: f64 = mixtures.map(|own| own.count).sum();
+        let enough = ENOUGH_TOKENS.min(self.all_tokens());
+        (starved > 0).then(|| {
+            format!(
+                "{starved} of {experts} experts saw fewer than {enough} tokens, and fell back in part on their layer's; more windows would give them more"
+            )
+        })
+    }
+
+    /// `treatments` has one for each tensor of the source.
+    pub fn begin<'a>(
+        &'a self,
+        checkpoint: &'a Checkpoint,
+        treatments: Vec<Treatment>,
+    ) -> Result<Calibrating<'a>> {
+        let network = Network::new(checkpoint, Activations::Dense)?;
+        Ok(Calibrating { calibrator: self, network, treatments })
+    }
+
+    fn all_tokens(&self) -> usize {
+        self.tokens.len() + self.sampled * WINDOW
+    }
+
+    fn cost(&self) -> Cost<'_> {
+        let (tokens, sampled) = (self.all_tokens() as f64, (self.sampled * WINDOW) as f64);
+        Cost { sizes: &self.sizes, tokens, sampled }
+    }
+}
+
+/// The steps of a calibration, between which all its state is in the [`Streams`].
+pub(crate) struct Calibrating<'a> {
+    calibrator: &'a Calibrator,
+    network: Network<'a>,
+    treatments: Vec<Treatment>,
+}
+
+impl Calibrating<'_> {
+    pub fn layers(&self) -> usize {
+        self.network.layers().len()
+    }
+
+    /// What enters the first layer.
+    pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
+        let Calibrator { ref tokens, sampled, seed, precision, .. } = *self.calibrator;
+        let mut tokens = tokens.clone();
+        if sampled > 0 {
+            tokens.extend(sample(&self.network, sampled, seed, Multiplier { precision, monitor })?);
+        }
+        let original = self.network.embed(&tokens)?;
+        Ok(Streams { quantized: original.clone(), original })
+    }
+
+    pub fn read_streams(&self, from: &mut impl Read) -> Result<Streams> {
+        let len = self.network.weights.architecture.hidden_len;
+        Ok(Streams::read_from(from, len, self.calibrator.all_tokens())?)
+    }
+
+    /// Starts the stage of progress in which the layers from `first` on are fitted.
+    pub fn announce(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
+        monitor.start("calibrating", 2 * (self.layers() - first) as u64)
+    }
+
+    pub fn fit_layer(
+        &self,
+        index: usize,
+        streams: &mut Streams,
+        monitor: &Monitor<'_>,
+    ) -> Result<Made> {
+        let Self { calibrator, network, treatments } = self;
+        let multiplier = Multiplier { precision: calibrator.precision, monitor };
+        let mut job = Job { network, treatments, multiplier, made: Made::default() };
+        for half in (Layer { network, index }).halves(0..WINDOW)? {
+            fit(&mut job, &half, streams)?;
+        }
+        Ok(job.made)
+    }
+}

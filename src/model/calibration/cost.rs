@@ -1,0 +1,98 @@
+//! The memory and the time that a calibration will take.
+
+use std::time::{Duration, Instant};
+
+use faer::Accum;
+
+use super::sampling::{BATCH, PASSAGE_LEN};
+use crate::model::WINDOW;
+use crate::model::matrix::Matrix;
+use crate::model::product::Precision;
+use crate::model::sizes::{Branches, Sizes};
+
+/// What all the work between the products adds to their time. These three are measured.
+const OVERHEAD: f64 = 1.6;
+/// The multiplications in `f32` that take as long as rounding a weight, and as reading one.
+const ROUNDING: f64 = 1500.0;
+const READING: f64 = 50.0;
+
+/// What calibrating will take on this machine, within a factor of about two.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// The peak of memory.
+    pub bytes: u64,
+    /// With the threads of the current pool.
+    pub time: Duration,
+}
+
+pub(super) struct Cost<'a> {
+    pub sizes: &'a Sizes,
+    pub tokens: f64,
+    /// Those of them that the model writes itself.
+    pub sampled: f64,
+}
+
+impl Cost<'_> {
+    pub fn estimate(&self) -> Estimate {
+        let [fast, exact] = [Precision::fastest(), Precision::F32].map(multiplications_a_second);
+        let cores = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+        let threads = rayon::current_num_threads().min(cores) as f64;
+        let seconds = (OVERHEAD * self.products() / fast + self.solving() / exact) / threads;
+        Estimate {
+            bytes: self.bytes() as u64,
+            time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
+        }
+    }
+
+    pub fn bytes(&self) -> f64 {
+        let (sizes, tokens) = (&self.sizes, self.tokens);
+        let cached = sizes.cached * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
+        sizes.peak_bytes(|own| {
+            let widest = own.combined.max(sizes.hidden);
+            let streams = 7.0 * sizes.hidden * tokens;
+            let of_branch = tokens * own.used / own.count * (own.combined + 2.0 * sizes.hidden);
+            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * own.combined;
+            sizes.weights(own) + cached.max(streams + of_branch + solving)
+        })
+    }
+
+    /// The multiplications that grow with the tokens.
+    fn products(&self) -> f64 {
+        let (sizes, hidden) = (&self.sizes, self.sizes.hidden);
+        let of_branches = |&own: &Branches| {
+            let attending = if own.attends { own.combined * WINDOW as f64 } else { 0.0 };
+            let moments = 1.5 * hidden * hidden + own.combined * (0.5 * own.combined + hidden);
+            let fitting = 2.0 * (sizes.weights(own) + attending) + moments;
+            own.used * (self.tokens * fitting + self.sampled * sizes.weights(own))
+        };
+        sizes.branches.iter().map(of_branches).sum::<f64>()
+            + self.sampled * sizes.vocabulary * hidden
+    }
+
+    /// All other work, in multiplications that take as long.
+    fn solving(&self) -> f64 {
+        let (sizes, hidden) = (&self.sizes, self.sizes.hidden);
+        let steps = (self.sampled / (BATCH * PASSAGE_LEN) as f64).ceil() * PASSAGE_LEN as f64;
+        let problem = |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
+        let of_branches = |&own: &Branches| {
+            let problems = problem(hidden, own.projected) + problem(own.combined, hidden);
+            own.count * (OVERHEAD * problems + sizes.weights(own) * (ROUNDING + steps * READING))
+        };
+        sizes.branches.iter().map(of_branches).sum::<f64>()
+            + steps * READING * sizes.vocabulary * hidden
+    }
+}
+
+/// Of one thread, by the best of a few products.
+fn multiplications_a_second(precision: Precision) -> f64 {
+    const SIDE: usize = 384;
+    let (operand, mut product) =
+        (Matrix::from_values(SIDE, vec![1.0; SIDE * SIDE]), Matrix::zeros(SIDE, SIDE));
+    let time = |_| {
+        let start = Instant::now();
+        precision.multiply(product.view_mut(), Accum::Replace, operand.view(), operand.view());
+        start.elapsed().as_secs_f64()
+    };
+    SIDE.pow(3) as f64 / (0..5).map(time).fold(f64::MAX, f64::min)
+}

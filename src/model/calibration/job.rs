@@ -1,0 +1,94 @@
+//! What fitting a layer is asked for, and what it makes.
+
+use crate::checkpoint::{convert, with_float};
+use crate::container::Scalar;
+use crate::error::Result;
+use crate::family::Run;
+use crate::model::network::Network;
+use crate::model::product::Multiplier;
+use crate::model::weights::{Projection, Slice};
+use crate::tensor::{ErrorStats, MxTensor, Quantizer};
+
+/// What the output does with a tensor of the source.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Treatment {
+    Quantize {
+        quantizer: Quantizer,
+        /// Whether engines will round its inputs to the same format.
+        rounds_inputs: bool,
+    },
+    /// It is written as plain values, which may be others than the source's.
+    Dense,
+    /// Its bytes are copied, or it is left out.
+    Fixed,
+}
+
+/// All that fitting a layer has made, to be written in place of the source's values.
+#[derive(Default)]
+pub(crate) struct Made {
+    pub fitted: Vec<Fitted>,
+    pub rescaled: Vec<Rescaled>,
+    /// The experts that had too few tokens of their own.
+    pub starved: usize,
+}
+
+pub(crate) struct Fitted {
+    /// The stored rows that it stands for, which are of one tensor.
+    pub runs: Vec<Run>,
+    pub tensor: MxTensor,
+    pub error: ErrorStats,
+    /// NVFP4's, as a multiplier, if the inputs are rounded to that.
+    pub input_factor: Option<f32>,
+}
+
+pub(crate) struct Rescaled {
+    pub runs: Vec<Run>,
+    /// The source's own type holds them exactly.
+    pub values: Vec<f32>,
+}
+
+pub(super) struct Job<'a, 'm> {
+    pub network: &'a Network<'a>,
+    /// One for each tensor of the source.
+    pub treatments: &'a [Treatment],
+    pub multiplier: Multiplier<'a, 'm>,
+    pub made: Made,
+}
+
+impl Job<'_, '_> {
+    pub fn treatment(&self, slice: &Slice) -> Treatment {
+        self.treatments[slice.tensor()]
+    }
+
+    /// `None` for a projection that is not quantized.
+    pub fn quantizer(&self, projection: &Projection) -> Option<Quantizer> {
+        match self.treatment(&projection.weight) {
+            Treatment::Quantize { quantizer, .. } => Some(quantizer),
+            Treatment::Dense | Treatment::Fixed => None,
+        }
+    }
+
+    pub fn rounds_inputs(&self, projection: &Projection) -> bool {
+        matches!(
+            self.treatment(&projection.weight),
+            Treatment::Quantize { rounds_inputs: true, .. }
+        )
+    }
+
+    pub fn can_rescale(&self, slice: &Slice) -> bool {
+        matches!(self.treatment(slice), Treatment::Dense)
+    }
+
+    /// Replaces dense values, and rounds them to what will be stored.
+    pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
+        let (tensor, offset) = (self.network.weights.behind(slice), slice.view.offset);
+        let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
+        with_float!(tensor.dtype().unwrap_or(Scalar::BF16.into()), Stored => {
+            let mut narrow = vec![Stored::default(); stored.len()];
+            tensor.blame(convert(&stored, &mut narrow).and_then(|()| convert(&narrow, &mut stored)))?;
+        });
+        values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
+        self.made.rescaled.push(Rescaled { runs: slice.runs(), values: stored });
+        Ok(())
+    }
+}

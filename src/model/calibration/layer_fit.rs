@@ -1,0 +1,238 @@
+//! Calibrating half a layer: each projection of each branch in turn.
+//!
+//! Two residual streams run side by side, the original's `h` and the quantized model's `h'`. A
+//! projection with weights `W` reads `x` in the one and `x'` in the other, where `x'` is rounded if
+//! engines will round it. Over the tokens `t`, with weights `w` and targets `y`, its new weights are
+//!
+//! ```text
+//! V = argmin  Σ w² ‖V x' - y‖²  +  trace((V - W) Λ (V - W)ᵀ)
+//!   = W + Σ w² (y - W x') x'ᵀ (H + Λ)⁻¹          where H = Σ w² x' x'ᵀ
+//! ```
+//!
+//! with a diagonal damping `Λ`, so that it also makes up for what earlier ones lost. `V` is then
+//! [rounded](super::rounding) to a `Q` that adds little to the same sum, namely
+//! `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
+//!
+//! | Projection | Target `y` | Weight `w` |
+//! |---|---|---|
+//! | Reads the stream | `W x` | `g` |
+//! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
+//!
+//! Here `g` is the gain that the original's router gives the branch, or 1, and `r` the residual
+//! scale. The branches of a token thus share what its stream has drifted, and errors count in the
+//! unit that the next norm will divide by. Where a norm follows the branch, the drift is left, and
+//! `w` is divided by `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
+
+use super::balance::{OUTPUT_RANGE, Survey, balance_inputs, balance_output};
+use super::job::Job;
+use super::lesson::Lesson;
+use super::problem::Problem;
+use super::streams::Streams;
+use crate::block::nvfp4_factor;
+use crate::error::Result;
+use crate::model::inputs::InputRounding;
+use crate::model::layer::{Branch, Half};
+use crate::model::linear::Linear;
+use crate::model::matrix::Matrix;
+use crate::model::routing::Share;
+use crate::tensor::Format;
+
+/// Quantizes `half`, and advances both streams through it.
+pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> Result<()> {
+    let original = half.normalize(&streams.original);
+    let shares = half.route(&original, job.multiplier)?;
+    let survey = Survey::of(job, half)?;
+    let scales = balance_inputs(job, half, &survey, &original)?;
+    let reciprocals: Vec<_> = scales.iter().map(|scale| scale.recip()).collect();
+    let mut quantized = half.normalize(&streams.quantized);
+    quantized.scale_rows(&reciprocals);
+
+    let zeros = || Matrix::zeros(original.rows(), original.columns());
+    let mut sums = Streams { original: zeros(), quantized: zeros() };
+    let fit = HalfFit {
+        half,
+        streams,
+        gain_squares: gain_squares(&shares, original.columns()),
+        input_amax: quantized.amax(),
+        normed: Streams { original, quantized },
+        weight_amaxes: [survey.input_amax(&scales), survey.output_amax]
+            .map(|own| own * OUTPUT_RANGE),
+        scales,
+        reciprocals,
+    };
+    for (branch, share) in half.branches.iter().zip(&shares) {
+        let lesson = Lesson::new(share, sums.original.columns());
+        job.made.starved += usize::from(lesson.borrows);
+        fit.branch(job, job.network.branch(branch)?, &lesson, &mut sums)?;
+    }
+    half.finish(&mut streams.original, sums.original);
+    half.finish(&mut streams.quantized, sums.quantized);
+    job.multiplier.monitor.advance(1)
+}
+
+/// What the branches of a half have in common.
+struct HalfFit<'a> {
+    half: &'a Half,
+    streams: &'a Streams,
+    /// What the branches read. The quantized model's is under the new norm.
+    normed: Streams,
+    /// What the input projections take over from the norm.
+    scales: Vec<f32>,
+    reciprocals: Vec<f32>,
+    /// For each token, the sum over its branches.
+    gain_squares: Vec<f32>,
+    /// The largest magnitude that the branches read.
+    input_amax: f32,
+    /// A bound on the input projections, and on the output projections. They share NVFP4's factor,
+    /// as engines that fuse them need.
+    weight_amaxes: [f32; 2],
+}
+
+impl HalfFit<'_> {
+    /// Adds what a branch gives in each model to `sums`.
+    fn branch(
+        &self,
+        job: &mut Job<'_, '_>,
+        mut branch: Branch<Linear>,
+        lesson: &Lesson,
+        sums: &mut Streams,
+    ) -> Result<()> {
+        let (half, multiplier, share) = (self.half, job.multiplier, &lesson.share);
+        let original = share.gather(&self.normed.original);
+        let combined = half.combine(&branch, &original, &[], multiplier)?;
+        let outputs = branch.output.apply(&combined, multiplier)?;
+        share.add_to(&mut sums.original, &outputs);
+        let weights = self.output_weights(lesson, &outputs);
+
+        branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
+        let activity = combined.row_squares(|token| lesson.weights[token]);
+        balance_output(job, half, &mut branch, &activity)?;
+        drop(combined);
+
+        let quantized = share.gather(&self.normed.quantized);
+        self.fit_inputs(job, &mut branch.inputs, [&original, &quantized], lesson)?;
+        let mut combined = half.combine(&branch, &quantized, &[], multiplier)?;
+        let targets = self.targets(share, outputs, &branch.output);
+        self.fit_output(job, &mut branch.output, &mut combined, targets, &weights)?;
+        share.add_to(&mut sums.quantized, &branch.output.apply(&combined, multiplier)?);
+        Ok(())
+    }
+
+    fn fit_inputs(
+        &self,
+        job: &mut Job<'_, '_>,
+        linears: &mut [Linear],
+        [original, quantized]: [&Matrix; 2],
+        lesson: &Lesson,
+    ) -> Result<()> {
+        let Some(first) = linears.iter().find(|own| job.quantizer(&own.stored).is_some()) else {
+            return Ok(());
+        };
+        let (multiplier, rounding) = (job.multiplier, input_rounding(job, first, self.input_amax));
+        let mut inputs = quantized.clone();
+        rounding.inspect(|rounding| rounding.apply(&mut inputs));
+        let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
+            let each =
+                original.column(token).iter().zip(&self.reciprocals).zip(inputs.column(token));
+            for (gap, ((original, reciprocal), own)) in gaps.iter_mut().zip(each) {
+                *gap = lesson.weights[token] * (original * reciprocal - own);
+            }
+        });
+        inputs.scale_columns(|token| lesson.weights[token]);
+        let cross = multiplier.product(inputs.view(), gaps.view().transpose())?;
+        let mut problem = Problem::new(job, &inputs, self.weight_amaxes[0])?;
+        drop((inputs, gaps));
+
+        for linear in linears {
+            linear.rounding = input_rounding(job, linear, self.input_amax);
+            let shortfall = multiplier.product(cross.view(), linear.weight.view())?;
+            problem.solve(job, linear, &shortfall)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves `inputs` rounded as engines will round them.
+    fn fit_output(
+        &self,
+        job: &mut Job<'_, '_>,
+        linear: &mut Linear,
+        inputs: &mut Matrix,
+        mut targets: Matrix,
+        weights: &[f32],
+    ) -> Result<()> {
+        if job.quantizer(&linear.stored).is_none() {
+            return Ok(());
+        }
+        let multiplier = job.multiplier;
+        linear.rounding = input_rounding(job, linear, inputs.amax());
+        linear.rounding.inspect(|rounding| rounding.apply(inputs));
+        inputs.scale_columns(|token| weights[token]);
+        targets.scale_columns(|token| weights[token]);
+        let mut shortfall = multiplier.product(inputs.view(), targets.view().transpose())?;
+        let mut problem = Problem::new(job, inputs, self.weight_amaxes[1])?;
+        let explained = multiplier.exact().product(problem.moments.view(), linear.weight.view())?;
+        shortfall.add_scaled(&explained, -1.0);
+        drop((explained, targets));
+        problem.solve(job, linear, &shortfall)?;
+
+        inputs.scale_columns(|token| weights[token].recip());
+        linear.rounding = None;
+        Ok(())
+    }
+
+    /// `w` of the projection that writes to the stream, given the original's outputs.
+    fn output_weights(&self, lesson: &Lesson, outputs: &Matrix) -> Vec<f32> {
+        let gains = &lesson.share.gains;
+        let mut added = outputs.clone();
+        added.scale_columns(|token| gains[token]);
+        let mut stream = lesson.share.gather(&self.streams.original).into_owned();
+        self.half.finish(&mut stream, added);
+
+        let unit = |square: f32| (square + 1e-12).sqrt().recip();
+        let mut units: Vec<_> = stream.column_mean_squares().into_iter().map(unit).collect();
+        if self.half.output_norm.is_some() {
+            let each = units.iter_mut().zip(outputs.column_mean_squares());
+            each.for_each(|(own, square)| *own *= unit(square));
+        }
+        units.iter().zip(&lesson.weights).map(|(unit, weight)| unit * weight).collect()
+    }
+
+    /// `y` of the projection that writes to the stream, given the original's outputs.
+    fn targets(&self, share: &Share, mut outputs: Matrix, linear: &Linear) -> Matrix {
+        outputs.edit_columns(|index, targets| {
+            let bias = linear.bias.iter().flatten();
+            targets.iter_mut().zip(bias).for_each(|(target, bias)| *target -= bias);
+            if self.half.output_norm.is_some() {
+                return;
+            }
+            let token = share.tokens[index];
+            let portion =
+                share.gains[index] / (self.half.residual_scale * self.gain_squares[token]);
+            let each = self
+                .streams
+                .original
+                .column(token)
+                .iter()
+                .zip(self.streams.quantized.column(token));
+            for (target, (original, quantized)) in targets.iter_mut().zip(each) {
+                *target += portion * (original - quantized);
+            }
+        });
+        outputs
+    }
+}
+
+/// What engines will do to the inputs of a projection, of which `amax` is the largest.
+fn input_rounding(job: &Job<'_, '_>, linear: &Linear, amax: f32) -> Option<InputRounding> {
+    let quantizer = job.quantizer(&linear.stored).filter(|_| job.rounds_inputs(&linear.stored))?;
+    let format = quantizer.format();
+    Some(InputRounding::blocks(format, None, (format == Format::NVFP4).then(|| nvfp4_factor(amax))))
+}
+
+fn gain_squares(shares: &[Share], tokens: usize) -> Vec<f32> {
+    let mut sums = vec![f32::MIN_POSITIVE; tokens];
+    for (&token, gain) in shares.iter().flat_map(|share| share.tokens.iter().zip(&share.gains)) {
+        sums[token] += gain * gain;
+    }
+    sums
+}

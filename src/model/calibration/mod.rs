@@ -1,0 +1,75 @@
+//! Choosing codes and scales by their effect on the model, one layer after another.
+
+mod balance;
+mod calibrator;
+mod cost;
+mod job;
+mod layer_fit;
+mod lesson;
+mod problem;
+mod regression;
+mod rounding;
+mod sampling;
+mod streams;
+
+pub(crate) use calibrator::{Calibrating, Calibrator};
+pub use cost::Estimate;
+pub(crate) use job::{Fitted, Made, Rescaled, Treatment};
+pub(crate) use streams::Streams;
+
+use super::Text;
+
+const DEFAULT_WINDOWS: usize = 32;
+const MAX_WINDOWS: usize = 4096;
+
+/// What a [`Recipe`](crate::Recipe) calibrates on.
+///
+/// The result is an ordinary checkpoint that needs nothing at run time. Channel scales are folded
+/// into the norms, so its tensors differ from the original's by more than its outputs do. On one
+/// kind of processor it is the same bytes on every run, for any number of threads.
+///
+/// ```
+/// use microscale::model::{Calibration, Text};
+/// use microscale::{Checkpoint, Format, Plan, Recipe};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let out = folder.path().join("out");
+/// let calibration = Calibration::on(Text::read("fixtures/text.txt")?).windows(2);
+/// let source = Checkpoint::open("fixtures/models/llama")?;
+/// let report = Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).calibration(calibration))?.run()?;
+/// assert!(report.calibrated);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Calibration {
+    text: Option<Text>,
+    /// Whether the model writes some of the windows itself.
+    samples: bool,
+    seed: u64,
+    windows: usize,
+}
+
+impl Calibration {
+    /// On windows of 512 tokens: half from all over `text`, which should resemble the model's real
+    /// input, and half that the model samples itself, so that it holds up on other kinds of text.
+    pub fn on(text: Text) -> Self {
+        Self { text: Some(text), ..Self::self_sampled(0) }
+    }
+
+    /// On windows from all over `text`, and on nothing else.
+    pub fn only_on(text: Text) -> Self {
+        Self { samples: false, ..Self::on(text) }
+    }
+
+    /// On text that the model samples itself.
+    pub fn self_sampled(seed: u64) -> Self {
+        Self { text: None, samples: true, seed, windows: DEFAULT_WINDOWS }
+    }
+
+    /// The most windows to use, from 1 to 4096; 32 by default. Time and memory grow with it.
+    pub fn windows(mut self, count: usize) -> Self {
+        self.windows = count;
+        self
+    }
+}

@@ -1,0 +1,107 @@
+//! Two models' predictions of one token, compared a part of the vocabulary at a time.
+
+use super::vectors::{Exponentials, dot, exponentiate};
+
+#[derive(Clone, Copy)]
+pub(super) struct Comparison {
+    /// The reference's, and the candidate's.
+    predictions: [Prediction; 2],
+    /// The sum of the gaps between their logits, each weighted as in the reference's `sum`.
+    gap: f64,
+    /// The token that does follow.
+    next: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Prediction {
+    best: usize,
+    largest: f32,
+    /// Of the exponentials of what the logits have less than the largest.
+    sum: f64,
+    of_next: f32,
+}
+
+/// What a whole [`Comparison`] comes to.
+pub(super) struct Measures {
+    /// Each model's negative log-likelihood of the next token.
+    pub losses: [f64; 2],
+    pub kl: f64,
+    pub agrees: bool,
+}
+
+impl Comparison {
+    pub fn new(next: u32) -> Self {
+        let unseen = Prediction { best: 0, largest: f32::MIN, sum: 0.0, of_next: f32::NAN };
+        Self { predictions: [unseen; 2], gap: 0.0, next: next as usize }
+    }
+
+    /// Takes in each model's logits of the tokens from `first` on, and spoils them.
+    pub fn add(&mut self, first: usize, [reference, candidate]: [&mut [f32]; 2]) {
+        let gaps: Vec<_> =
+            reference.iter().zip(&*candidate).map(|(own, other)| own - other).collect();
+        let [earlier, new] = self.predictions[0].add(first, reference, self.next);
+        self.gap = earlier * self.gap + new * f64::from(dot(reference, &gaps));
+        self.predictions[1].add(first, candidate, self.next);
+    }
+
+    pub fn measures(&self) -> Measures {
+        let [reference, candidate] = self.predictions;
+        Measures {
+            losses: self.predictions.map(|own| own.log_total() - f64::from(own.of_next)),
+            kl: self.gap / reference.sum - (reference.log_total() - candidate.log_total()),
+            agrees: reference.best == candidate.best,
+        }
+    }
+}
+
+impl Prediction {
+    /// Exponentiates the logits. Returns what earlier sums, and sums over these, are to be
+    /// multiplied by in order to be relative to the largest logit so far.
+    fn add(&mut self, first: usize, logits: &mut [f32], next: usize) -> [f64; 2] {
+        if let Some(&logit) = next.checked_sub(first).and_then(|index| logits.get(index)) {
+            self.of_next = logit;
+        }
+        let Exponentials { largest, sum } = exponentiate(logits);
+        let overall = largest.max(self.largest);
+        let [earlier, new] = [self.largest, largest].map(|own| f64::from(own - overall).exp());
+        if largest > self.largest {
+            self.best = first + logits.iter().position(|&share| share >= 1.0).unwrap_or(0);
+        }
+        (self.largest, self.sum) = (overall, earlier * self.sum + new * f64::from(sum));
+        [earlier, new]
+    }
+
+    fn log_total(&self) -> f64 {
+        f64::from(self.largest) + self.sum.ln()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_of_any_length_give_what_the_definitions_do() {
+        let logits =
+            [1.3, 1.4].map(|rate| (0..50).map(move |token| 9.0 * (rate * token as f32).sin()));
+        let logits = logits.map(Vec::from_iter);
+        let [p, q] = logits.each_ref().map(|logits| {
+            let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+            logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
+        });
+        let kl: f64 = p.iter().zip(&q).map(|(p, q)| p * (p / q).ln()).sum();
+        let best = |all: &[f64]| (0..50).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap();
+        for len in [1, 7, 50] {
+            let (mut comparison, [mut own, mut other]) = (Comparison::new(23), logits.clone());
+            for (part, both) in own.chunks_mut(len).zip(other.chunks_mut(len)).enumerate() {
+                comparison.add(part * len, both.into());
+            }
+            let found = comparison.measures();
+            assert!((found.kl - kl).abs() < 1e-5, "{} is not {kl}", found.kl);
+            assert!(
+                (found.losses[0] + p[23].ln()).abs() + (found.losses[1] + q[23].ln()).abs() < 1e-5
+            );
+            assert_eq!(comparison.predictions.map(|own| own.best), [best(&p), best(&q)]);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Rounding the inputs of a quantized layer, as an engine does at run time.
+
+use globset::Glob;
+use rayon::prelude::*;
+
+use super::matrix::Matrix;
+use super::weights::{Slice, Weights};
+use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::cast;
+use crate::checkpoint::{Declaration, Fp8Scale, Modules, Scheme, Span, TensorInfo};
+use crate::element::{E4M3, FloatSlice, FloatSliceMut};
+use crate::error::{Result, error};
+use crate::kernel::Backend;
+use crate::tensor::Format;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum InputRounding {
+    /// Without a factor, NVFP4 takes one from the inputs at hand.
+    Blocks {
+        format: Format,
+        rule: Option<ScaleRule>,
+        factor: Option<f32>,
+    },
+    Fp8 {
+        span: Span,
+        scale: Fp8Scale,
+        stored: Option<f32>,
+    },
+}
+
+impl InputRounding {
+    /// By compressed-tensors' rules, unless one is named.
+    pub fn blocks(format: Format, rule: Option<ScaleRule>, factor: Option<f32>) -> Self {
+        let usual =
+            if format.element_type().bits() == 8 { ScaleRule::Rceil } else { ScaleRule::Even };
+        Self::Blocks { format, rule: format.0.is_mx().then(|| rule.unwrap_or(usual)), factor }
+    }
+
+    /// What the checkpoint declares for the inputs of a weight.
+    pub fn declared(weights: &Weights<'_>, weight: &Slice) -> Result<Option<Self>> {
+        let (tensor, run) = (weights.behind(weight), weight.first_run());
+        let activations = &weights.checkpoint.activations;
+        let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
+        let stored =
+            activations.input_factor(tensor, run.rows.start, run.source.geometry.rows())?;
+        let stored = stored.map(|found| found.factor.apply(1.0));
+        Ok(match *scheme {
+            Scheme::Dense => None,
+            Scheme::Blocks(format, rule) => {
+                format.or(tensor.format()).map(|format| Self::blocks(format, rule, stored))
+            }
+            Scheme::Fp8(span, scale) => Some(Self::Fp8 { span, scale, stored }),
+            Scheme::Unknown(ref name) => tensor.blame(Err(error!(
+                Unsupported,
+                "its inputs are declared as {name}; only MX formats, nvfp4 and FP8 can be run"
+            )))?,
+        })
+    }
+
+    /// NVFP4's, if it is fixed.
+    pub fn factor(self) -> Option<f32> {
+        if let Self::Blocks { factor, .. } = self { factor } else { None }
+    }
+
+    pub fn apply(self, inputs: &mut Matrix) {
+        match self {
+            Self::Blocks { format, rule, factor } => {
+                let of_nvfp4 = || factor.unwrap_or_else(|| nvfp4_factor(inputs.amax()));
+                let factor = if format.0 == BlockFormat::NVFP4 { of_nvfp4() } else { 1.0 };
+                round_to_blocks(inputs, &Encoder { factor, ..Encoder::new(format.0, rule) });
+            }
+            Self::Fp8 { span, scale, stored } => {
+                let round = |values: &mut [f32]| round_to_fp8(values, scale, stored);
+                match span {
+                    Span::All => round(&mut inputs.values),
+                    Span::Token => inputs.edit_columns(|_, token| round(token)),
+                    Span::Channels(len) => {
+                        inputs.edit_columns(|_, token| token.chunks_mut(len).for_each(round));
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn round_to_blocks(inputs: &mut Matrix, encoder: &Encoder) {
+    const TOKENS: usize = 64;
+    let (format, backend) = (encoder.format, Backend::current());
+    let tokens = if inputs.rows().is_multiple_of(format.len) { TOKENS } else { 1 };
+    let run_len = tokens * inputs.rows();
+    inputs.values.par_chunks_mut(run_len).for_each(|values| {
+        let (bytes, blocks) = Format(format).plane_sizes(values.len());
+        let (mut elements, mut scales) = (vec![0; bytes], vec![0; blocks]);
+        backend.quantize(encoder, FloatSlice::F32(values), 0, &mut elements, &mut scales);
+        let factor = TensorFactor::Multiply(encoder.factor);
+        backend.dequantize(format, &elements, &scales, factor, FloatSliceMut::F32(values));
+    });
+}
+
+fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
+    let amax = Backend::current().amax(FloatSlice::F32(values)) as f32;
+    let fitted = (amax / E4M3::MAX.to_f32()).max(f32::MIN_POSITIVE);
+    let scale = match kind {
+        Fp8Scale::Stored => stored.unwrap_or(fitted),
+        Fp8Scale::Fitted => fitted,
+        Fp8Scale::PowerOfTwo => f64::from(fitted).log2().ceil().exp2() as f32,
+    };
+    let mut codes = vec![E4M3::default(); values.len()];
+    values.iter_mut().for_each(|value| *value /= scale);
+    cast::encode(values, &mut codes);
+    cast::decode(&codes, values);
+    values.iter_mut().for_each(|value| *value *= scale);
+}
+
+/// A declaration is for a weight that is stored as it says. Among several, names decide.
+fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Option<&'a Scheme> {
+    let is_stored_so = |own: &&Declaration| match own.weights {
+        Some(Scheme::Blocks(format, _)) => weight.format() == format,
+        Some(Scheme::Dense) => false,
+        Some(_) => weight.format().is_none(),
+        None => true,
+    };
+    let fitting: Vec<_> = declarations.iter().filter(is_stored_so).collect();
+    let first = fitting.first().filter(|_| weight.plain().is_none())?;
+    if fitting.iter().all(|own| own.inputs == first.inputs) {
+        return Some(&first.inputs);
+    }
+    let module = weight.name().strip_suffix(".weight").unwrap_or(weight.name());
+    let named = fitting.iter().find(|own| own.targets.iter().any(|target| names(target, module)));
+    let found = named.or(fitting.iter().find(|own| own.targets.is_empty()));
+    found.map(|own| &own.inputs)
+}
+
+fn names(target: &Modules, module: &str) -> bool {
+    match target {
+        Modules::Glob(glob) if !glob.contains(['*', '?', '[']) => glob == module,
+        Modules::Glob(glob) => {
+            Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(module))
+        }
+        Modules::Expression(expression) => fancy_regex::Regex::new(&format!("^(?:{expression})"))
+            .is_ok_and(|expression| expression.is_match(module).unwrap_or(false)),
+    }
+}

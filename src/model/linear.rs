@@ -1,0 +1,54 @@
+//! The two kinds of module that have weights.
+
+use std::borrow::Cow;
+
+use super::inputs::InputRounding;
+use super::matrix::Matrix;
+use super::product::Multiplier;
+use super::vectors::{add_scaled, mean_square};
+use super::weights::{Projection, Slice};
+use crate::error::Result;
+
+#[derive(Clone)]
+pub(super) struct Linear {
+    pub stored: Projection,
+    /// One column for each output.
+    pub weight: Matrix,
+    pub bias: Option<Vec<f32>>,
+    pub rounding: Option<InputRounding>,
+}
+
+impl Linear {
+    pub fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        let mut inputs = Cow::Borrowed(inputs);
+        self.rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
+        let mut outputs = multiplier.product(self.weight.view().transpose(), inputs.view())?;
+        if let Some(bias) = &self.bias {
+            outputs.edit_columns(|_, outputs| add_scaled(outputs, bias, 1.0));
+        }
+        Ok(outputs)
+    }
+}
+
+/// An RMS norm.
+pub(super) struct Norm {
+    pub stored: Slice,
+    pub weight: Vec<f32>,
+    pub epsilon: f32,
+}
+
+impl Norm {
+    pub fn apply(&self, values: &mut Matrix) {
+        values.edit_columns(|_, token| self.normalize(token));
+    }
+
+    /// Each run as long as the weight is normalized on its own.
+    pub fn normalize(&self, values: &mut [f32]) {
+        for run in values.chunks_exact_mut(self.weight.len()) {
+            let scale = (mean_square(run) + self.epsilon).sqrt().recip();
+            for (value, weight) in run.iter_mut().zip(&self.weight) {
+                *value = *value * scale * weight;
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The forward pass of a decoder, from tokens to logits.
+
+use std::ops::Range;
+
+use super::assembly::Layer;
+use super::attention::Cache;
+use super::inputs::InputRounding;
+use super::layer::{Branch, Half};
+use super::linear::{Linear, Norm};
+use super::matrix::Matrix;
+use super::product::Multiplier;
+use super::vectors::soft_cap;
+use super::weights::{Projection, Slice, Weights};
+use crate::checkpoint::{Activations, Checkpoint};
+use crate::error::{Locate, Result, ensure};
+use crate::family::wiring::Wiring;
+use crate::tensor::window::cut;
+
+/// The tokens of the vocabulary whose logits are in memory together.
+pub(super) const HEAD_PART_LEN: usize = 2048;
+
+pub(super) struct Network<'a> {
+    pub weights: Weights<'a>,
+    pub wiring: Wiring,
+    /// Whether inputs are rounded as the checkpoint declares.
+    activations: Activations,
+}
+
+/// Sequences that go through a network side by side.
+pub(super) struct Batch<'a> {
+    /// One sequence after another.
+    pub tokens: &'a [u32],
+    /// Those of each sequence.
+    pub positions: Range<usize>,
+    /// For each layer, one for each sequence. Sequences that start at zero need none.
+    pub caches: &'a [Vec<Cache>],
+}
+
+impl<'a> Network<'a> {
+    /// Checks, from headers alone, that the model can be run.
+    pub fn new(checkpoint: &'a Checkpoint, activations: Activations) -> Result<Self> {
+        let check = || {
+            let weights = Weights::new(checkpoint)?;
+            let network = Self { wiring: weights.architecture.wiring()?, weights, activations };
+            for projection in network.projections() {
+                network.input_rounding(&projection)?;
+            }
+            Result::<_>::Ok(network)
+        };
+        check().in_file(checkpoint.path())
+    }
+
+    pub fn layers(&self) -> impl ExactSizeIterator<Item = Layer<'_>> {
+        (0..self.weights.architecture.layers).map(|index| Layer { network: self, index })
+    }
+
+    /// Those of every branch.
+    pub fn projections(&self) -> impl Iterator<Item = Projection> {
+        let branches = self.layers().flat_map(|layer| layer.branches()).flatten();
+        branches.flat_map(|branch| branch.inputs.into_iter().chain([branch.output]))
+    }
+
+    /// The residual stream that enters the first layer.
+    pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
+        let Slice { view, rows } = self.weights.embedding().weight;
+        let (geometry, scale) = (view.geometry(), self.wiring.embedding_scale);
+        let (mut stream, mut row) =
+            (Vec::with_capacity(tokens.len() * geometry.row_len), Vec::new());
+        for token in tokens.iter().map(|&token| token as usize) {
+            ensure!(
+                rows.contains(&token),
+                InvalidFile,
+                "the tokenizer gave token {token}, but the model has {}",
+                rows.end
+            );
+            self.weights.read_window(&view, &geometry.window_of(token..token + 1), &mut row)?;
+            stream.extend(row.iter().map(|value| value * scale));
+        }
+        Ok(Matrix::from_values(geometry.row_len, stream))
+    }
+
+    /// What the output head reads. Each layer is one unit of progress.
+    pub fn run(&self, batch: &Batch<'_>, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        let mut stream = self.embed(batch.tokens)?;
+        for layer in self.layers() {
+            let caches = batch.caches.get(layer.index).map_or(&[][..], Vec::as_slice);
+            for half in layer.halves(batch.positions.clone())? {
+                self.run_half(&half, &mut stream, caches, multiplier)?;
+            }
+            multiplier.monitor.advance(1)?;
+        }
+        self.norm(self.weights.final_norm())?.apply(&mut stream);
+        Ok(stream)
+    }
+
+    fn run_half(
+        &self,
+        half: &Half,
+        stream: &mut Matrix,
+        caches: &[Cache],
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<()> {
+        let normed = half.normalize(stream);
+        let mut sum = Matrix::zeros(stream.rows(), stream.columns());
+        for (branch, share) in half.branches.iter().zip(half.route(&normed, multiplier)?) {
+            if share.tokens.is_empty() {
+                continue;
+            }
+            let branch = self.branch(branch)?;
+            let combined = half.combine(&branch, &share.gather(&normed), caches, multiplier)?;
+            share.add_to(&mut sum, &branch.output.apply(&combined, multiplier)?);
+        }
+        half.finish(stream, sum);
+        Ok(())
+    }
+
+    /// The output head, in parts, so that memory does not grow with the vocabulary.
+    pub fn head_parts(&self) -> Result<Vec<Projection>> {
+        let head = self.weights.head().in_file(self.weights.checkpoint.path())?;
+        Ok(cut(0..head.outputs(), HEAD_PART_LEN).map(|tokens| head.part(tokens)).collect())
+    }
+
+    /// Those of one part of the head.
+    pub fn logits(
+        &self,
+        part: &Projection,
+        hidden: &Matrix,
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Matrix> {
+        let Wiring { logit_scale, logit_cap, .. } = self.wiring;
+        let mut logits = self.linear(part)?.apply(hidden, multiplier)?;
+        logits.edit_columns(|_, logits| {
+            logits.iter_mut().for_each(|logit| *logit *= logit_scale);
+            logit_cap.inspect(|&cap| soft_cap(logits, cap));
+        });
+        Ok(logits)
+    }
+
+    pub fn branch(&self, stored: &Branch<Projection>) -> Result<Branch<Linear>> {
+        Ok(Branch {
+            inputs: stored.inputs.iter().map(|own| self.linear(own)).collect::<Result<_>>()?,
+            output: self.linear(&stored.output)?,
+        })
+    }
+
+    pub fn linear(&self, stored: &Projection) -> Result<Linear> {
+        let bias = stored.bias.as_ref().map(|bias| self.weights.read(bias)).transpose()?;
+        Ok(Linear {
+            stored: stored.clone(),
+            weight: self.weights.read(&stored.weight)?,
+            bias: bias.map(|bias| bias.values),
+            rounding: self.input_rounding(stored)?,
+        })
+    }
+
+    pub fn norm(&self, mut stored: Slice) -> Result<Norm> {
+        let architecture = &self.weights.architecture;
+        stored.view.offset += f32::from(architecture.decoder.offsets_norms);
+        let weight = self.weights.read(&stored)?.values;
+        Ok(Norm { stored, weight, epsilon: architecture.norm_epsilon as f32 })
+    }
+
+    fn input_rounding(&self, stored: &Projection) -> Result<Option<InputRounding>> {
+        if self.activations == Activations::Dense {
+            return Ok(None);
+        }
+        InputRounding::declared(&self.weights, &stored.weight)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::product::Precision;
+    use crate::progress::Monitor;
+
+    /// The fixture has the logits of every seventh position.
+    const LEN: usize = 50;
+
+    /// Runs two sequences, `step` positions at a time, and checks the second.
+    fn assert_logits_are_those_of_transformers(step: usize) {
+        let monitor = Monitor::silent();
+        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let fixture = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
+        for name in fixture.tensors().iter().map(|tensor| tensor.name()) {
+            let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
+            let network = Network::new(&checkpoint, Activations::Dense).unwrap();
+            let caches = network.layers().filter(|_| step < LEN);
+            let caches: Vec<_> = caches.map(|_| [0, 0].map(Cache::with_capacity).into()).collect();
+            let mut logits = Vec::new();
+            for positions in cut(0..LEN, step) {
+                let own = positions.clone().map(|position| (position * position % 283) as u32);
+                let tokens: Vec<_> = own.clone().map(|token| token / 2).chain(own).collect();
+                let batch = Batch { tokens: &tokens, positions, caches: &caches };
+                let hidden = network.run(&batch, multiplier).unwrap();
+                let both = network.logits(&network.head_parts().unwrap()[0], &hidden, multiplier);
+                let both = both.unwrap().values;
+                logits.extend_from_slice(&both[both.len() / 2..]);
+            }
+            let logits = Matrix::from_values(logits.len() / LEN, logits);
+            for (index, expected) in fixture.array(name).unwrap().indexed_iter() {
+                let found = logits.column(7 * index[0])[index[1]];
+                assert!(
+                    (found - expected).abs() < 2e-5,
+                    "{name}{index:?}: {found}, not {expected}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn whole_sequences_give_the_logits_of_transformers() {
+        assert_logits_are_those_of_transformers(LEN);
+    }
+
+    #[test]
+    fn so_do_steps_from_a_cache() {
+        assert_logits_are_those_of_transformers(1);
+    }
+}

@@ -1,0 +1,146 @@
+//! Text, and the windows of tokens that are taken from it.
+
+mod chat;
+mod records;
+mod tokenizer;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use records::Records;
+use tokenizer::Tokenizer;
+
+use super::WINDOW;
+use super::weights::Weights;
+use crate::checkpoint::{has_extension, read_text};
+use crate::error::{Locate, Result, error};
+
+/// The largest text file, in bytes.
+const MAX_TEXT: u64 = 1 << 30;
+/// More bytes than a token of ordinary text has. Tokenizing no more than needed saves minutes.
+const TOKEN_BYTES: usize = 8;
+
+/// Text to evaluate or calibrate on. Every kind of line ending counts as a line feed.
+///
+/// [`Evaluation`](super::Evaluation) has an example.
+#[derive(Clone)]
+pub struct Text {
+    content: Arc<Content>,
+    path: Option<PathBuf>,
+}
+
+enum Content {
+    Plain(String),
+    Records(Records),
+}
+
+impl Text {
+    /// Plain text from memory.
+    pub fn new(content: &str) -> Self {
+        Self { content: Arc::new(Content::Plain(with_line_feeds(content))), path: None }
+    }
+
+    /// Reads a UTF-8 file of plain text, or of JSON Lines.
+    ///
+    /// It is JSON Lines if its name ends in `.jsonl` or `.ndjson`, or if it starts with a record:
+    /// an object with a `text`, or with `messages` for the model's chat template. One JSON list
+    /// of records will do too.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is not UTF-8 or exceeds 1 GiB, or if a line is no such record.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = read_text(path, MAX_TEXT)?;
+        let is_named_so = ["jsonl", "ndjson"].iter().any(|own| has_extension(path, own));
+        let content = match is_named_so || Records::start(&text) {
+            true => Content::Records(Records::parse(&text).in_file(path)?),
+            false => Content::Plain(with_line_feeds(&text)),
+        };
+        Ok(Self { content: Arc::new(content), path: Some(path.to_owned()) })
+    }
+
+    /// The tokens of the first `count` windows of `len`.
+    pub(super) fn first_windows(
+        &self,
+        model: &Weights<'_>,
+        count: usize,
+        len: usize,
+    ) -> Result<Vec<u32>> {
+        let (tokenizer, needed) = (Tokenizer::of(model)?, count.saturating_mul(len));
+        // The margin keeps the word that was cut out of the result.
+        let enough = needed.saturating_add(WINDOW);
+        let mut bytes = enough.saturating_mul(TOKEN_BYTES);
+        loop {
+            let text = match &*self.content {
+                Content::Plain(text) => Cow::from(text),
+                Content::Records(records) => self.locate(records.first(bytes, model))?.into(),
+            };
+            let mut tokens = tokenizer.encode(&text[..text.floor_char_boundary(bytes)])?;
+            if text.len() < bytes || tokens.len() >= enough {
+                self.check_len(tokens.len(), count, len)?;
+                tokens.truncate(needed);
+                return Ok(tokens);
+            }
+            bytes = bytes.saturating_mul(2);
+        }
+    }
+
+    /// The tokens of up to `count` windows from all over the text; at least one.
+    pub(super) fn spread_windows(&self, model: &Weights<'_>, count: usize) -> Result<Vec<u32>> {
+        let tokenizer = Tokenizer::of(model)?;
+        let mut excerpt_bytes = WINDOW * TOKEN_BYTES;
+        let tokens = loop {
+            let bytes = count * excerpt_bytes;
+            let text = match &*self.content {
+                Content::Plain(text) => Cow::from(text),
+                Content::Records(records) => {
+                    self.locate(records.spread(count, bytes, model))?.into()
+                }
+            };
+            let tokens = tokenizer.encode(&excerpts(&text, count, excerpt_bytes))?;
+            if text.len() < bytes || tokens.len() >= count * WINDOW {
+                break tokens;
+            }
+            excerpt_bytes *= 2;
+        };
+        self.check_len(tokens.len(), 1, WINDOW)?;
+        let count = count.min(tokens.len() / WINDOW);
+        let parts = tokens.chunks(tokens.len() / count).take(count);
+        Ok(parts.flat_map(|part| &part[..WINDOW]).copied().collect())
+    }
+
+    fn check_len(&self, found: usize, windows: usize, len: usize) -> Result<()> {
+        let needed = windows.saturating_mul(len);
+        if found >= needed {
+            return Ok(());
+        }
+        self.locate(Err(error!(
+            InvalidArgument,
+            "the text has {found} tokens, and needs {needed} ({windows} x {len})"
+        )))
+    }
+
+    fn locate<T>(&self, result: Result<T>) -> Result<T> {
+        self.path.iter().fold(result, |result, path| result.in_file(path))
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Text").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+fn with_line_feeds(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Up to `count` evenly spaced pieces of so many bytes, joined.
+fn excerpts(text: &str, count: usize, bytes: usize) -> String {
+    let boundary = |position| text.floor_char_boundary(position);
+    let starts = (0..text.len()).step_by(text.len().div_ceil(count).max(bytes));
+    starts.map(|start| &text[boundary(start)..boundary(start + bytes)]).collect()
+}

@@ -1,0 +1,51 @@
+//! A model's tokenizer, without special tokens, truncation or padding.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+
+use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE, read_text};
+use crate::error::{Locate, Result, error};
+use crate::model::weights::Weights;
+
+pub(super) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    path: PathBuf,
+}
+
+impl Tokenizer {
+    pub fn of(model: &Weights<'_>) -> Result<Self> {
+        let (json, path) = match model.checkpoint.folder().filter(|_| !model.is_gguf) {
+            Some(folder) => {
+                let path = folder.join(TOKENIZER_FILE);
+                (read_text(&path, MAX_TOKENIZER)?, path)
+            }
+            None => {
+                let path = model.checkpoint.path().to_owned();
+                let json = model.file(TOKENIZER_FILE).ok_or_else(|| {
+                    error!(
+                        Unsupported,
+                        "holds no tokenizer that can be run; use the original model"
+                    )
+                });
+                (json.in_file(&path)?.to_owned(), path)
+            }
+        };
+        let load = || {
+            let mut inner: tokenizers::Tokenizer = json.parse()?;
+            inner.with_padding(None).with_truncation(None)?;
+            Ok(inner)
+        };
+        Ok(Self { inner: guarded(load).in_file(&path)?, path })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        guarded(|| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())).in_file(&self.path)
+    }
+}
+
+/// `tokenizers` panics on many a malformed file.
+fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let done = catch_unwind(AssertUnwindSafe(work));
+    done.unwrap_or_else(|_| Err("it is cut short, or a part of it is malformed".into()))
+        .map_err(|cause| error!(InvalidFile, "is not a usable tokenizer: {cause}"))
+}

@@ -1,0 +1,124 @@
+//! Scoring one model against another.
+
+use std::collections::BTreeMap;
+
+use microscale::model::{Evaluation, Score, Text};
+use microscale::{Checkpoint, Format, Layout, Plan, Result, Target};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[rustfmt::skip]
+pub const FAMILIES: [&str; 16] = [
+    "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2", "granite",
+    "granitemoe", "granitemoehybrid", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss",
+];
+pub const TEXT: &str = include_str!("../../fixtures/text.txt");
+
+pub fn score(reference: &Scene, candidate: &str) -> Result<Score> {
+    Evaluation::new(Text::new(TEXT))
+        .windows(2)
+        .run(&reference.open()?, &Checkpoint::open(reference.path(candidate))?)
+}
+
+#[test]
+fn a_model_scores_perfectly_against_itself() {
+    let score = score(&Scene::copy_of(LLAMA), "the sourcé").unwrap();
+    assert_eq!(
+        (score.kl, score.top1, score.ppl, score.predictions),
+        (0.0, 1.0, score.ppl_original, 1022)
+    );
+}
+
+#[test]
+fn scores_are_those_of_transformers_with_and_without_rounded_activations() {
+    let expected = include_str!("../../fixtures/models/scores.json");
+    let expected: BTreeMap<String, Value> = serde_json::from_str(expected).unwrap();
+    assert_eq!(expected.len(), 5);
+    for (name, case) in expected {
+        let scene =
+            Scene::copy_of(format!("fixtures/layouts/{}/model", case["fixture"].as_str().unwrap()));
+        let mut config = config_of(&scene.source);
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] =
+            case["inputs"].clone();
+        scene.write("config.json", config.to_string());
+        let evaluation = Evaluation::new(Text::new(TEXT)).windows(8).window_len(128);
+        let found = json!(
+            evaluation.run(&Checkpoint::open(LLAMA).unwrap(), &scene.open().unwrap()).unwrap()
+        );
+        // One input that rounds the other way changes all that follows it.
+        let tolerance = if case["inputs"].is_null() { 1e-4 } else { 0.02 };
+        for (key, expected) in case["scores"].as_object().unwrap() {
+            let ratio = found[key].as_f64().unwrap() / expected.as_f64().unwrap();
+            assert!(
+                (ratio - 1.0).abs() < tolerance,
+                "{name}: {key} is {}, not {expected}",
+                found[key]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_gguf_runs_with_its_own_tokenizer_as_the_folder_does() {
+    for model in ["llama", "gemma3_text", "granitemoe", "mixtral"] {
+        let scene = with_tokenizer(model);
+        Plan::dequantize(&scene.open().unwrap(), scene.path("a.gguf"), None)
+            .unwrap()
+            .run()
+            .unwrap();
+        let (gguf, evaluation) =
+            (Checkpoint::open(scene.path("a.gguf")).unwrap(), Evaluation::new(Text::new(TEXT)));
+        let found = evaluation.windows(2).run(&gguf, &scene.open().unwrap()).unwrap();
+        let expected = score(&scene, "the sourcé").unwrap();
+        assert!(
+            found.kl < 1e-6 && (found.ppl_original / expected.ppl - 1.0).abs() < 1e-4,
+            "{model}"
+        );
+    }
+}
+
+#[test]
+fn the_language_model_of_a_multimodal_one_is_run() {
+    let (alone, within) = (with_tokenizer("gemma3_text"), with_tokenizer("gemma3_text"));
+    let mut tensors = raws_of(&alone.source);
+    tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "language_model."));
+    tensors.push(dense("vision_tower.fc1.weight", &[32, 32]));
+    within.write("model.safetensors", file_of(&tensors));
+    let config = json!({"model_type": "gemma3", "text_config": config_of(&alone.source)});
+    within.write("config.json", config.to_string());
+    let [alone, within] = [alone, within].map(|scene| {
+        scene
+            .quantize_to(Target::new(&scene.out).layout(Layout::COMPRESSED_TENSORS), Format::MXFP4)
+            .unwrap();
+        score(&scene, "out").unwrap()
+    });
+    assert!(alone == within && alone.kl > 0.0);
+}
+
+#[test]
+fn a_vocabulary_of_many_parts_is_scored_whole() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut tensors = raws_of(&scene.source);
+    let embedding = tensors.iter_mut().find(|tensor| tensor.name.contains("embed")).unwrap();
+    (embedding.shape[0], embedding.bytes) = (8 * 288, embedding.bytes.repeat(8));
+    let usual = score(&scene, "the sourcé").unwrap();
+    scene.write("model.safetensors", file_of(&tensors));
+    scene.edit_config("vocab_size", json!(8 * 288));
+    // Each token shares its probability with seven copies.
+    assert!((score(&scene, "the sourcé").unwrap().ppl / usual.ppl - 8.0).abs() < 1e-4);
+}
+
+#[test]
+fn inputs_that_cannot_be_rounded_as_declared_are_refused_by_name() {
+    let scene = Scene::copy_of("fixtures/layouts/ct-mxfp4/model");
+    let mut quantization = config_of(&scene.source)["quantization_config"].take();
+    quantization["config_groups"]["group_0"]["input_activations"] =
+        json!({"type": "int", "num_bits": 8});
+    scene.edit_config("quantization_config", quantization);
+    let evaluation = Evaluation::new(Text::new(TEXT));
+    assert_fails(
+        evaluation.run(&Checkpoint::open(LLAMA).unwrap(), &scene.open().unwrap()),
+        &["q_proj", "int8"],
+    );
+}

@@ -1,0 +1,140 @@
+//! The text that a model is run on: plain, documents, and conversations.
+
+use microscale::model::{Calibration, Evaluation, Score, Text};
+use microscale::{Format, Recipe, Result};
+use serde_json::{Value, json};
+
+use crate::evaluation::{TEXT, score};
+use crate::support::*;
+
+fn read(scene: &Scene, name: &str, content: &str) -> Result<Text> {
+    std::fs::write(scene.path(name), content).unwrap();
+    Text::read(scene.path(name))
+}
+
+/// Two texts score the same only if they start with the same tokens.
+fn scored(scene: &Scene, text: Text) -> Result<Score> {
+    Evaluation::new(text).windows(1).window_len(200).run(&scene.open()?, &scene.open()?)
+}
+
+fn lines(record: impl Fn(&str) -> Value) -> String {
+    TEXT.lines().map(|line| format!("{}\r\n", record(line))).collect()
+}
+
+fn conversation(line: &str) -> Value {
+    json!({"id": 1, "messages": [{"role": "user", "content": "a <b>"}, {"role": "assistant", "content": line}]})
+}
+
+#[test]
+fn text_from_windows_gives_the_same_score() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write("text.txt", format!("\u{FEFF}{}", TEXT.replace('\n', "\r\n")));
+    let (model, text) = (scene.open().unwrap(), Text::read(scene.source.join("text.txt")).unwrap());
+    assert_eq!(
+        Evaluation::new(text).windows(2).run(&model, &model).unwrap(),
+        score(&scene, "the sourcé").unwrap()
+    );
+    assert_fails(
+        Evaluation::new(Text::new("xyz")).run(&model, &model),
+        &["has 3 tokens", "needs 4096"],
+    );
+}
+
+#[test]
+fn a_malformed_tokenizer_is_an_error_and_no_panic() {
+    let scene = Scene::copy_of(LLAMA);
+    let whole = include_str!("../../fixtures/models/llama/tokenizer.json");
+    let mut damaged: serde_json::Value = serde_json::from_str(whole).unwrap();
+    damaged["normalizer"] = json!({"type": "Precompiled", "precompiled_charsmap": null});
+    for text in [&whole[..whole.find("\"decoder\"").unwrap() + 20], &damaged.to_string()] {
+        scene.write("tokenizer.json", text);
+        let arguments = ["quantize", "--calibrate", "fixtures/text.txt"];
+        let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
+        assert!(
+            status == 1 && text.lines().count() == 1 && text.contains("tokenizer.json"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn documents_are_joined_by_blank_lines_whatever_the_file_is_called() {
+    let scene = Scene::copy_of(LLAMA);
+    let expected = scored(&scene, Text::new(&TEXT.replace('\n', "\n\n"))).unwrap();
+    let records = lines(|line| json!({"text": line, "meta": {}}));
+    let list = format!("[{}]", records.trim_end().replace('\n', ","));
+    for (name, content) in [("a.jsonl", &records), ("a.txt", &records), ("a.json", &list)] {
+        assert_eq!(
+            scored(&scene, read(&scene, name, content).unwrap()).unwrap(),
+            expected,
+            "{name}"
+        );
+    }
+    let braced = format!("{{\"a\": 1}} {TEXT}");
+    assert_eq!(
+        scored(&scene, read(&scene, "b.txt", &braced).unwrap()).unwrap(),
+        scored(&scene, Text::new(&braced)).unwrap()
+    );
+}
+
+#[test]
+fn conversations_go_through_the_models_template() {
+    let scene = Scene::copy_of(LLAMA);
+    let template = "{% for turn in messages %}\n  {% if turn.role.startswith('u') %}\n{{ turn | tojson }}\
+        {% else %}{%- generation -%} {{ turn['content'].upper() + eos_token }}{% endgeneration %}{% endif %}\n{% endfor %}";
+    scene.write("chat_template.jinja", template);
+    let turn = |line: &str| {
+        format!(r#"{{"role": "user", "content": "a <b>"}}{}<|end|>"#, line.to_uppercase())
+    };
+    let expected = Text::new(&TEXT.lines().map(turn).collect::<String>());
+    let text = read(&scene, "a.jsonl", &lines(conversation)).unwrap();
+    assert_eq!(scored(&scene, text).unwrap(), scored(&scene, expected).unwrap());
+}
+
+#[test]
+fn calibration_takes_records_from_all_over_the_file() {
+    let scene = Scene::copy_of(LLAMA);
+    let same = lines(|_| json!({"text": TEXT}))
+        .lines()
+        .take(20)
+        .map(|line| format!("{line}\n"))
+        .collect::<String>();
+    let [first, second] = [("a", &same), ("b", &lines(|_| json!({"text": TEXT.to_uppercase()})))]
+        .map(|(name, end)| {
+            let end: Vec<_> = end.lines().take(20).collect();
+            let text = read(&scene, "a.jsonl", &format!("{same}{}", end.join("\n"))).unwrap();
+            let recipe =
+                Recipe::new(Format::MXFP4).calibration(Calibration::only_on(text).windows(2));
+            scene.quantize_to(scene.path(name), recipe).unwrap();
+            contents(&scene.path(name))
+        });
+    assert!(first != second);
+}
+
+#[test]
+fn a_bad_record_or_template_is_named() {
+    let scene = Scene::copy_of(LLAMA);
+    assert_fails(
+        read(&scene, "a.jsonl", "{\"text\": \"a\"}\n{\"text\": 3}"),
+        &["a.jsonl", "line 2"],
+    );
+    assert_fails(
+        read(&scene, "a.jsonl", "{\"text\": \"a\"}\n{\"body\": \"\"}"),
+        &["record 2", "`text`"],
+    );
+    let roleless = read(&scene, "a.jsonl", r#"{"messages": [{"from": "human"}]}"#).unwrap();
+    assert_fails(scored(&scene, roleless), &["a.jsonl", "record 1", "`role`"]);
+
+    let text = read(&scene, "a.jsonl", &lines(conversation)).unwrap();
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    for (template, word) in [
+        ("{{ raise_exception('no system') }}", "no system"),
+        ("{% if %}", "malformed"),
+        (endless, "fuel"),
+    ] {
+        scene.write("chat_template.jinja", template);
+        assert_fails(scored(&scene, text.clone()), &[word]);
+    }
+    std::fs::remove_file(scene.source.join("chat_template.jinja")).unwrap();
+    assert_fails(scored(&scene, text), &["no chat template"]);
+}
