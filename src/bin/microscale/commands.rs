@@ -13,7 +13,7 @@ use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub}
 
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
 use crate::terminal::{Terminal, complain, printable, table};
-use crate::{formats, html, inspect};
+use crate::{allocator, formats, html, inspect};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -73,6 +73,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
                 .windows(windows.get())
                 .window_len(*window_len as usize);
             let (reference, candidate) = open_both(pair)?;
+            allocator::keep_freed_memory();
             let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
             let shown = terminal.show(&score, || score_text(&score));
             let limit = max_kl.unwrap_or(f64::INFINITY);
@@ -135,6 +136,7 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
+        allocator::keep_freed_memory();
         let (time, gigabytes) = (HumanDuration(time), bytes as f64 / 1e9);
         if !terminal.quiet {
             complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));

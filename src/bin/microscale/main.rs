@@ -1,5 +1,6 @@
 //! The `microscale` command. It parses arguments and shows results; the library does the work.
 
+mod allocator;
 mod arguments;
 mod commands;
 mod formats;
