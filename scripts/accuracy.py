@@ -1,4 +1,4 @@
-"""Scores formats and methods on two models, and draws docs/accuracy.svg.
+"""Scores formats and methods on a dense model and a mixture, and draws docs/accuracy.svg.
 
 Usage: scripts/run accuracy CALIBRATION_TEXT TEST_TEXT
 """
@@ -14,8 +14,15 @@ from tools import microscale, print_table
 
 FORMATS = ["mxfp4", "nvfp4", "mxfp6-e2m3", "mxfp8-e4m3", "mxint8"]
 RUNS = {
-    "SmolLM2-135M": {"calibrate": FORMATS[:2], "self-calibrate": FORMATS[:1], "rounding": FORMATS},
-    "SmolLM2-360M-Instruct": {"calibrate": FORMATS[:1], "rounding": FORMATS[:2]},
+    "HuggingFaceTB/SmolLM2-135M": {
+        "calibrate": FORMATS[:2],
+        "self-calibrate": FORMATS[:1],
+        "rounding": FORMATS,
+    },
+    "ibm-granite/granite-3.1-1b-a400m-instruct": {
+        "calibrate": FORMATS[:1],
+        "rounding": FORMATS[:2],
+    },
 }
 
 
@@ -23,8 +30,7 @@ def cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def measure(model: str, name: str, options: list[str], text: str) -> dict[str, Any]:
-    source = f"HuggingFaceTB/{model}"
+def measure(source: str, name: str, options: list[str], text: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
         before = cpu_seconds()
         microscale("quantize", source, out, "--format", name, *options)
@@ -42,9 +48,10 @@ def main(calibration_text: str, test_text: str) -> None:
     }
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     rows = []
-    for (model, methods), color in zip(RUNS.items(), ["tab:blue", "tab:orange"], strict=True):
+    for (source, methods), color in zip(RUNS.items(), ["tab:blue", "tab:orange"], strict=True):
+        model = source.split("/")[1]
         for method, names in methods.items():
-            runs = [measure(model, name, options.get(method, []), test_text) for name in names]
+            runs = [measure(source, name, options.get(method, []), test_text) for name in names]
             print(model, method, runs, file=sys.stderr)
             marker = {"rounding": "o", "calibrate": "*", "self-calibrate": "^"}[method]
             bits, divergences = ([run[key] for run in runs] for key in ("bits", "kl"))
