@@ -93,7 +93,9 @@ def write(root: Path) -> None:
     for model_type, options in OPTIONS.items():
         folder = root / "models" / model_type
         tiny(model_type, **options).save_pretrained(folder)
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
         logits[model_type] = model(tokens).logits[0, ::7].detach().contiguous()
     train_tokenizer(text).save_pretrained(root / "models/llama")
     save_file(logits, root / "models/logits.safetensors")

@@ -1,4 +1,4 @@
-"""Perplexity and KL divergence of fixtures against their original, as transformers computes them."""
+"""Perplexity and KL divergence of fixtures against their original, by transformers."""
 
 import json
 import shutil
