@@ -1,11 +1,11 @@
 //! What an entry of the [catalog](super::catalog) says about a family.
 
-use super::Config;
 use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
 use super::experts::Form;
 use super::ggml::Ggml;
 use super::mlx::Mlx;
+use super::{CONFIG_FILE, Config};
 use crate::error::{Error, error};
 
 /// Pairs of a piece of a name as checkpoints store it, and as an engine has it.
@@ -102,7 +102,11 @@ impl Family {
         let (outer, inner) = (config.model_type(), config.text_model_type());
         let is_inner = Self::named(outer).is_some() && !inner.is_empty();
         let found = if is_inner { inner } else { outer };
-        error!(Unsupported, "model type `{found}` is not one of {}", Self::listed(test))
+        let listed = Self::listed(test);
+        match found {
+            "" => error!(Unsupported, "{CONFIG_FILE} needs a `model_type`, one of {listed}"),
+            _ => error!(Unsupported, "model type `{found}` is not one of {listed}"),
+        }
     }
 
     /// The settings of a config's language model, with nothing left to transformers' defaults.

@@ -12,6 +12,8 @@ mod experts;
 pub(crate) mod ggml;
 pub(crate) mod mlx;
 pub(crate) mod modules;
+#[cfg(feature = "model")]
+pub(crate) mod openai;
 mod roles;
 mod rope;
 mod view;

@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, Model, TensorInfo, TextFile, first_non_finit
 use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
-use crate::family::{Architecture, CONFIG_FILE, Run, View};
+use crate::family::{Architecture, CONFIG_FILE, Run, View, openai};
 use crate::tensor::window::Window;
 
 pub(super) struct Weights<'a> {
@@ -43,10 +43,14 @@ impl<'a> Weights<'a> {
         let stored = checkpoint.views();
         let mut model = Model::of(checkpoint, &stored)?;
         let is_gguf = model.gguf_keys.is_some();
-        let restored = model.restore(checkpoint, stored)?;
-        let config = model.config.ok_or_else(|| {
+        let mut restored = model.restore(checkpoint, stored)?;
+        let mut config = model.config.ok_or_else(|| {
             error!(Unsupported, "only a GGUF, or a model folder with a {CONFIG_FILE}, can be run")
         })?;
+        if openai::is_described_by(&config) {
+            config = openai::restore_config(&config);
+            restored = openai::restore_names(&config, restored)?;
+        }
         let architecture = Architecture::new(&config)?;
         architecture.wiring()?;
         checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use microscale::model::{Evaluation, Score, Text};
+use microscale::ndarray::{Axis, concatenate};
 use microscale::{Checkpoint, Format, Layout, Plan, Result, Target};
 use serde_json::{Value, json};
 
@@ -94,6 +95,55 @@ fn the_language_model_of_a_multimodal_one_is_run() {
         score(&scene, "out").unwrap()
     });
     assert!(alone == within && alone.kl > 0.0);
+}
+
+#[test]
+fn gpt_oss_under_openais_names_is_the_same_model() {
+    let usual = with_tokenizer("gpt_oss");
+    let checkpoint = usual.open().unwrap();
+    let read = |name: &str| checkpoint.array(&format!("model.{name}")).unwrap();
+    let mut tensors = vec![
+        in_bf16("embedding.weight", &read("embed_tokens.weight")),
+        in_bf16("unembedding.weight", &read("embed_tokens.weight")),
+        in_bf16("norm.scale", &read("norm.weight")),
+    ];
+    for layer in 0..2 {
+        let read = |name: &str| read(&format!("layers.{layer}.{name}"));
+        let fused = |end: &str| {
+            let parts = ["q", "k", "v"].map(|own| read(&format!("self_attn.{own}_proj.{end}")));
+            concatenate(Axis(0), &parts.each_ref().map(|part| part.view())).unwrap()
+        };
+        let turned = |name: &str| read(name).permuted_axes(&[0, 2, 1][..]);
+        let own = [
+            ("attn.norm.scale", read("input_layernorm.weight")),
+            ("attn.qkv.weight", fused("weight")),
+            ("attn.qkv.bias", fused("bias")),
+            ("attn.out.weight", read("self_attn.o_proj.weight")),
+            ("attn.out.bias", read("self_attn.o_proj.bias")),
+            ("attn.sinks", read("self_attn.sinks")),
+            ("mlp.norm.scale", read("post_attention_layernorm.weight")),
+            ("mlp.gate.weight", read("mlp.router.weight")),
+            ("mlp.gate.bias", read("mlp.router.bias")),
+            ("mlp.mlp1_weight", turned("mlp.experts.gate_up_proj")),
+            ("mlp.mlp1_bias", read("mlp.experts.gate_up_proj_bias")),
+            ("mlp.mlp2_weight", turned("mlp.experts.down_proj")),
+            ("mlp.mlp2_bias", read("mlp.experts.down_proj_bias")),
+        ];
+        tensors.extend(own.map(|(name, own)| in_bf16(&format!("block.{layer}.{name}"), &own)));
+    }
+    let config = json!({
+        "num_hidden_layers": 2, "num_experts": 3, "experts_per_token": 2, "vocab_size": 288,
+        "hidden_size": 32, "intermediate_size": 32, "swiglu_limit": 0.8, "head_dim": 16,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 20,
+        "initial_context_length": 4096, "rope_theta": 150000, "rope_scaling_factor": 32.0,
+        "rope_ntk_alpha": 1, "rope_ntk_beta": 32,
+    });
+    let original = Scene::model(config, &tensors);
+    let scored = || Evaluation::new(Text::new(TEXT)).windows(1).run(&checkpoint, &original.open()?);
+    assert_eq!(scored().unwrap().kl, 0.0);
+
+    original.edit_config("num_key_value_heads", json!(1));
+    assert_fails(scored(), &["attn.qkv.", "6 heads of 16"]);
 }
 
 #[test]

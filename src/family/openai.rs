@@ -1,0 +1,84 @@
+//! gpt-oss as OpenAI's own code names it, put into transformers' terms so that it can be run.
+
+use serde_json::json;
+
+use super::description::{Renames, rename};
+use super::{Config, View};
+use crate::error::{Locate, Result, ensure};
+
+const RENAMES: Renames = &[
+    ("unembedding.", "lm_head."),
+    ("embedding.", "embed_tokens."),
+    ("block.", "layers."),
+    (".attn.norm.", ".input_layernorm."),
+    (".mlp.norm.", ".post_attention_layernorm."),
+    (".scale", ".weight"),
+    (".attn.out.", ".attn.o_proj."),
+    (".attn.", ".self_attn."),
+    (".gate.", ".router."),
+    ("mlp1_bias", "mlp1_weight_bias"),
+    ("mlp2_bias", "mlp2_weight_bias"),
+    ("mlp1_", "experts.w13_"),
+    ("mlp2_", "experts.w2_"),
+];
+const FUSED: &str = ".qkv.";
+
+/// Its config names no model type.
+pub(crate) fn is_described_by(config: &Config) -> bool {
+    config.model_type().is_empty() && config.has("experts_per_token")
+}
+
+pub(crate) fn restore_config(config: &Config) -> Config {
+    let mut restored = config.clone();
+    restored.set("model_type", "gpt_oss".into());
+    restored.set("num_experts_per_tok", config.get("experts_per_token").clone());
+    restored.set("num_local_experts", config.get("num_experts").clone());
+    let rope = json!({
+        "rope_type": "yarn",
+        "factor": config.get("rope_scaling_factor"),
+        "original_max_position_embeddings": config.get("initial_context_length"),
+        "beta_fast": config.get("rope_ntk_beta"),
+        "beta_slow": config.get("rope_ntk_alpha"),
+        "truncate": false,
+    });
+    restored.set("rope_scaling", rope);
+    restored
+}
+
+pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
+    let mut restored = Vec::new();
+    for stored in views {
+        let view = stored.clone().named(rename(&stored.name, RENAMES));
+        if view.name.contains(FUSED) {
+            restored.extend(split_attention(config, view).in_tensor(&stored.name)?);
+        } else {
+            restored.push(view);
+        }
+    }
+    Ok(restored)
+}
+
+/// The queries, keys and values of a weight or a bias that has their heads one after another.
+fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
+    let queries = config.size("num_attention_heads", None)?;
+    let keys = config.size("num_key_value_heads", None)?;
+    let head_len = config.size("head_dim", None)?;
+    let heads = queries + 2 * keys;
+    let fits = |fused: &View| {
+        matches!(fused.shape[..], [rows] | [rows, _] if Some(rows) == heads.checked_mul(head_len))
+    };
+    ensure!(fits(&fused), Shape, "is not the config's {heads} heads of {head_len}");
+
+    let is_bias = fused.shape.len() == 1;
+    let fused = fused.along(1).expect("a stored tensor is whole");
+    let parts = [
+        (".q_proj.", 0..queries),
+        (".k_proj.", queries..queries + keys),
+        (".v_proj.", queries + keys..heads),
+    ];
+    Ok(parts.map(|(name, own)| {
+        let own: Vec<_> = own.map(|head| fused.dealt(head, heads, head_len)).collect();
+        let part = View::merged(&own, head_len).named(fused.name.replace(FUSED, name));
+        if is_bias { part.in_shape(vec![own.len() * head_len], 1) } else { part }
+    }))
+}
