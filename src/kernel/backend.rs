@@ -48,8 +48,19 @@ impl Backend {
         fearless_simd::dispatch!(self.vector_level(), _ => work())
     }
 
+    /// Asks for some values to be brought into the cache.
+    #[cfg(feature = "model")]
+    #[inline(always)]
+    pub fn prefetch(values: &[f32]) {
+        fearless_simd::dispatch!(Level::baseline(), simd => {
+            for offset in (0..=size_of_val(values)).step_by(64) {
+                super::intrinsics::prefetch(simd, &values[0], offset);
+            }
+        });
+    }
+
     /// The level for kernels that have no scalar twin.
-    pub(super) fn vector_level(self) -> Level {
+    pub fn vector_level(self) -> Level {
         self.level.unwrap_or(Level::baseline())
     }
 }

@@ -3,18 +3,18 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
+use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder, s};
 use rayon::prelude::*;
 
 use super::linear::Norm;
 use super::matrix::Matrix;
+use super::product::{PANEL_LEN, Precision};
 use super::vectors::{soft_cap, softmax};
 use crate::family::wiring::{Rotation, Wiring};
 use crate::tensor::window::cut;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
-const QUERY_BAND: usize = 64;
+const QUERY_BAND: usize = 2 * PANEL_LEN;
 
 pub(super) struct Attention {
     pub wiring: Wiring,
@@ -72,8 +72,11 @@ impl Attention {
         let [queries, keys, values] = &projected;
         let (len, width) = (self.positions.len(), keys.rows());
         let mut mixed = Matrix::zeros(queries.rows(), queries.columns());
-        mixed.view_mut().par_col_chunks_mut(len).enumerate().for_each(|(sequence, mixed)| {
-            let queries = queries.view().subcols(sequence * len, len);
+        let shape = (queries.rows(), len).f();
+        let sequences = mixed.values.par_chunks_mut(queries.rows() * len).enumerate();
+        sequences.for_each(|(sequence, mixed)| {
+            let mixed = ArrayViewMut2::from_shape(shape, mixed).expect("sequences are whole");
+            let queries = queries.view().slice_move(s![.., sequence * len..(sequence + 1) * len]);
             let new =
                 [keys, values].map(|all| &all.values[sequence * len * width..][..len * width]);
             let Some(Cache(cache)) = caches.get(sequence) else {
@@ -96,6 +99,9 @@ impl Attention {
                 if let Some(limit) = self.wiring.attention_limit {
                     heads.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
                 }
+                if index == 0 {
+                    heads.iter_mut().for_each(|value| *value *= self.wiring.score_scale);
+                }
                 let Some(turns) = turns else { return };
                 for head in heads.chunks_exact_mut(self.head_len) {
                     turns.rotate(head, token % self.positions.len());
@@ -107,34 +113,32 @@ impl Attention {
     /// One sequence, whose keys and values are `width` long and start at its first position.
     fn attend(
         &self,
-        queries: MatRef<'_, f32>,
+        queries: ArrayView2<'_, f32>,
         earlier: [&[f32]; 2],
         width: usize,
-        mut mixed: MatMut<'_, f32>,
+        mut mixed: ArrayViewMut2<'_, f32>,
     ) {
         let (len, group) = (self.head_len, queries.nrows() / width);
+        let shape = (width, self.positions.end).f();
         let [keys, values] =
-            earlier.map(|all| MatRef::from_column_major_slice(all, width, self.positions.end));
-        let mut scores = Vec::new();
+            earlier.map(|all| ArrayView2::from_shape(shape, all).expect("no position is missing"));
+        let channels = |head: usize| head * len..(head + 1) * len;
         for head in 0..queries.nrows() / len {
             for band in cut(self.positions.clone(), QUERY_BAND) {
                 let seen = self.seen_from(band.start).start..band.end;
-                let [keys, values] = [keys, values]
-                    .map(|all| all.submatrix(head / group * len, seen.start, len, seen.len()));
-                let (row, column) = (head * len, band.start - self.positions.start);
-                let queries = queries.submatrix(row, column, len, band.len());
+                let shared = s![channels(head / group), seen.clone()];
+                let first = band.start - self.positions.start;
+                let own = s![channels(head), first..first + band.len()];
 
-                scores.resize(seen.len() * band.len(), 0.0);
-                let all = MatMut::from_column_major_slice_mut(&mut scores, seen.len(), band.len());
-                let scale = self.wiring.score_scale;
-                matmul(all, Accum::Replace, keys.transpose(), queries, scale, Par::Seq);
-                for (position, scores) in band.clone().zip(scores.chunks_mut(seen.len())) {
+                let mut scores = Matrix::zeros(seen.len(), band.len());
+                let keys = keys.slice(shared);
+                Precision::F32.add_product(scores.view_mut(), keys.t(), queries.slice(own));
+                for (position, scores) in band.zip(scores.values.chunks_mut(seen.len())) {
                     let own = self.seen_from(position);
                     self.weigh(scores, own.start - seen.start..own.end - seen.start, head);
                 }
-                let weights = MatRef::from_column_major_slice(&scores, seen.len(), band.len());
-                let own = mixed.as_mut().submatrix_mut(row, column, len, band.len());
-                matmul(own, Accum::Replace, values, weights, 1.0, Par::Seq);
+                let values = values.slice(shared);
+                Precision::F32.add_product(mixed.slice_mut(own), values, scores.view());
             }
         }
     }

@@ -22,7 +22,7 @@ impl Linear {
     pub fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
         let mut inputs = Cow::Borrowed(inputs);
         self.rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
-        let mut outputs = multiplier.product(self.weight.view().transpose(), inputs.view())?;
+        let mut outputs = multiplier.product(self.weight.view().t(), inputs.view())?;
         if let Some(bias) = &self.bias {
             outputs.edit_columns(|_, outputs| add_scaled(outputs, bias, 1.0));
         }

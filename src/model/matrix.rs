@@ -2,23 +2,23 @@
 //!
 //! Activations have one column for each token, and weights one column for each output.
 
-use faer::{MatMut, MatRef};
+use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder};
 use rayon::prelude::*;
 
 use super::vectors::{add_scaled, mean_square};
 use crate::element::FloatSlice;
 use crate::kernel::Backend;
 
-/// It has at least one row.
 #[derive(Clone)]
 pub(super) struct Matrix {
     rows: usize,
+    columns: usize,
     pub values: Vec<f32>,
 }
 
 impl Matrix {
     pub fn zeros(rows: usize, columns: usize) -> Self {
-        Self { rows, values: vec![0.0; rows * columns] }
+        Self { rows, columns, values: vec![0.0; rows * columns] }
     }
 
     /// `fill` is given each column, and its index.
@@ -33,7 +33,7 @@ impl Matrix {
     }
 
     pub fn from_values(rows: usize, values: Vec<f32>) -> Self {
-        Self { rows, values }
+        Self { rows, columns: values.len() / rows, values }
     }
 
     pub fn rows(&self) -> usize {
@@ -41,20 +41,20 @@ impl Matrix {
     }
 
     pub fn columns(&self) -> usize {
-        self.values.len() / self.rows
+        self.columns
     }
 
     pub fn column(&self, index: usize) -> &[f32] {
         &self.values[index * self.rows..][..self.rows]
     }
 
-    pub fn view(&self) -> MatRef<'_, f32> {
-        MatRef::from_column_major_slice(&self.values, self.rows, self.columns())
+    pub fn view(&self) -> ArrayView2<'_, f32> {
+        ArrayView2::from_shape((self.rows, self.columns).f(), &self.values).expect("they fill it")
     }
 
-    pub fn view_mut(&mut self) -> MatMut<'_, f32> {
-        let columns = self.columns();
-        MatMut::from_column_major_slice_mut(&mut self.values, self.rows, columns)
+    pub fn view_mut(&mut self) -> ArrayViewMut2<'_, f32> {
+        let shape = (self.rows, self.columns).f();
+        ArrayViewMut2::from_shape(shape, &mut self.values).expect("they fill it")
     }
 
     /// Edits each column, given its index.

@@ -5,6 +5,7 @@ use crate::kernel::Backend;
 /// Sums are taken in this many lanes.
 const LANES: usize = 32;
 
+#[inline(always)]
 pub(super) fn add_scaled(sums: &mut [f32], values: &[f32], scale: f32) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
 }
@@ -16,8 +17,14 @@ pub(super) fn mean_square(values: &[f32]) -> f32 {
 pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
     Backend::current().vectorized(
         #[inline(always)]
-        || fold_lanes(left, right, 0.0, |sum, left, right| sum + left * right).iter().sum(),
+        || inlined_dot(left, right),
     )
+}
+
+/// For loops that are vectorized as a whole.
+#[inline(always)]
+pub(super) fn inlined_dot(left: &[f32], right: &[f32]) -> f32 {
+    total(fold_lanes(left, right, 0.0, |sum, left, right| sum + left * right))
 }
 
 /// What [`exponentiate`] did.
@@ -39,7 +46,7 @@ pub(super) fn exponentiate(scores: &mut [f32]) -> Exponentials {
             for score in scores.iter_mut() {
                 *score = exp(*score - largest);
             }
-            let sum = fold_lanes(scores, scores, 0.0, |sum, value, _| sum + value).iter().sum();
+            let sum = total(fold_lanes(scores, scores, 0.0, |sum, value, _| sum + value));
             Exponentials { largest, sum }
         },
     )
@@ -83,6 +90,17 @@ fn exp(x: f32) -> f32 {
         series = series * rest + 1.0 / factorial;
     }
     series * f32::from_bits(shifted.to_bits() << 23)
+}
+
+/// By halves, so that the additions need not wait for each other.
+#[inline(always)]
+fn total(mut lanes: [f32; LANES]) -> f32 {
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    lanes[0]
 }
 
 #[inline(always)]

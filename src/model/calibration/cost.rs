@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use faer::Accum;
-
 use super::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::WINDOW;
 use crate::model::matrix::Matrix;
@@ -36,9 +34,7 @@ pub(super) struct Cost<'a> {
 impl Cost<'_> {
     pub fn estimate(&self) -> Estimate {
         let [fast, exact] = [Precision::fastest(), Precision::F32].map(multiplications_a_second);
-        let cores = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
-        let threads = rayon::current_num_threads().min(cores) as f64;
-        let seconds = (OVERHEAD * self.products() / fast + self.solving() / exact) / threads;
+        let seconds = OVERHEAD * self.products() / fast + self.solving() / exact;
         Estimate {
             bytes: self.bytes() as u64,
             time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
@@ -84,15 +80,17 @@ impl Cost<'_> {
     }
 }
 
-/// Of one thread, by the best of a few products.
+/// By the best of a few rounds in which all threads multiply, since they may share cores.
 fn multiplications_a_second(precision: Precision) -> f64 {
     const SIDE: usize = 384;
-    let (operand, mut product) =
-        (Matrix::from_values(SIDE, vec![1.0; SIDE * SIDE]), Matrix::zeros(SIDE, SIDE));
+    let operand = Matrix::from_values(SIDE, vec![1.0; SIDE * SIDE]);
     let time = |_| {
         let start = Instant::now();
-        precision.multiply(product.view_mut(), Accum::Replace, operand.view(), operand.view());
+        rayon::broadcast(|_| {
+            let mut product = Matrix::zeros(SIDE, SIDE);
+            precision.add_product(product.view_mut(), operand.view(), operand.view());
+        });
         start.elapsed().as_secs_f64()
     };
-    SIDE.pow(3) as f64 / (0..5).map(time).fold(f64::MAX, f64::min)
+    (rayon::current_num_threads() * SIDE.pow(3)) as f64 / (0..5).map(time).fold(f64::MAX, f64::min)
 }

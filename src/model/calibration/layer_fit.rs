@@ -139,7 +139,7 @@ impl HalfFit<'_> {
             }
         });
         inputs.scale_columns(|token| lesson.weights[token]);
-        let cross = multiplier.product(inputs.view(), gaps.view().transpose())?;
+        let cross = multiplier.product(inputs.view(), gaps.view().t())?;
         let mut problem = Problem::new(job, &inputs, self.weight_amaxes[0])?;
         drop((inputs, gaps));
 
@@ -168,7 +168,7 @@ impl HalfFit<'_> {
         linear.rounding.inspect(|rounding| rounding.apply(inputs));
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
-        let mut shortfall = multiplier.product(inputs.view(), targets.view().transpose())?;
+        let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
         let mut problem = Problem::new(job, inputs, self.weight_amaxes[1])?;
         let explained = multiplier.exact().product(problem.moments.view(), linear.weight.view())?;
         shortfall.add_scaled(&explained, -1.0);

@@ -2,6 +2,7 @@
 
 mod balance;
 mod calibrator;
+mod cholesky;
 mod cost;
 mod job;
 mod layer_fit;

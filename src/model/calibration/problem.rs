@@ -41,7 +41,7 @@ impl Problem {
                 job.network.weights.behind(&linear.stored.weight).blame(new)?
             }
         };
-        let ideal = regression.solve(&linear.weight, shortfall, monitor)?;
+        let ideal = regression.solve(&linear.weight, shortfall, job.multiplier)?;
         let tensor = round(&ideal, &regression, &encoder, monitor)?;
         self.regression = Some((block_len, regression));
 

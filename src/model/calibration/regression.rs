@@ -1,17 +1,9 @@
 //! The least-squares problem behind one set of inputs, and the order in which to round for it.
 
-use faer::Par;
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::triangular_solve::{
-    solve_lower_triangular_in_place, solve_upper_triangular_in_place,
-};
-use rayon::prelude::*;
-
+use super::cholesky::Cholesky;
 use crate::error::{Result, error};
 use crate::model::matrix::Matrix;
 use crate::model::product::Multiplier;
-use crate::progress::Monitor;
 use crate::tensor::window::cut;
 
 /// `Λ`, relative to the diagonal. It is twenty times what GPTQ usually takes, because it also keeps
@@ -19,8 +11,6 @@ use crate::tensor::window::cut;
 const DAMPING: f32 = 0.2;
 /// How much of a channel's damping goes by its own entry of the diagonal, and not by their mean.
 const OWN_SHARE: f32 = 0.25;
-/// The columns that are factored, or solved for, at a time.
-const PANEL_LEN: usize = 96;
 
 /// The inputs' second moments, damped and factored, with channels in the order of rounding.
 ///
@@ -29,8 +19,7 @@ const PANEL_LEN: usize = 96;
 pub(super) struct Regression {
     /// The channel at each position.
     pub order: Vec<usize>,
-    /// The lower Cholesky factor. What is above its diagonal means nothing.
-    pub factor: Matrix,
+    pub factor: Cholesky,
 }
 
 impl Regression {
@@ -41,7 +30,7 @@ impl Regression {
         let order = order_of_rounding(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
-            let mut factor = Matrix::by_columns(len, len, |position, column| {
+            let damped = Matrix::by_columns(len, len, |position, column| {
                 let moments = moments.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
                     *value = moments[channel];
@@ -49,7 +38,7 @@ impl Regression {
                 column[position] +=
                     ridge * ((1.0 - OWN_SHARE) * mean + OWN_SHARE * column[position]);
             });
-            if factorize(&mut factor, multiplier.exact())? {
+            if let Some(factor) = Cholesky::new(damped, multiplier.exact())? {
                 return Ok(Self { order, factor });
             }
         }
@@ -62,7 +51,7 @@ impl Regression {
         &self,
         prior: &Matrix,
         shortfall: &Matrix,
-        monitor: &Monitor<'_>,
+        multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         let ordered = |matrix: &Matrix| {
             Matrix::by_columns(matrix.rows(), matrix.columns(), |output, column| {
@@ -70,14 +59,8 @@ impl Regression {
                 column.iter_mut().zip(&self.order).for_each(|(value, &row)| *value = own[row]);
             })
         };
-        let (mut change, factor) = (ordered(shortfall), self.factor.view());
-        change.view_mut().par_col_chunks_mut(PANEL_LEN).try_for_each(|mut change| {
-            monitor.advance(0)?;
-            solve_lower_triangular_in_place(factor, change.as_mut(), Par::Seq);
-            monitor.advance(0)?;
-            solve_upper_triangular_in_place(factor.transpose(), change, Par::Seq);
-            Result::<()>::Ok(())
-        })?;
+        let mut change = ordered(shortfall);
+        self.factor.solve(&mut change, multiplier.exact())?;
         let mut ideal = ordered(prior);
         ideal.add_scaled(&change, 1.0);
         Ok(ideal)
@@ -95,32 +78,12 @@ fn order_of_rounding(activity: &[f32], block_len: usize) -> Vec<usize> {
     blocks.concat()
 }
 
-/// Cholesky's method on the lower triangle, a panel at a time so that threads share it and it can
-/// be cancelled. Returns whether the matrix was positive definite.
-fn factorize(matrix: &mut Matrix, multiplier: Multiplier<'_, '_>) -> Result<bool> {
-    let len = matrix.rows();
-    let scratch = cholesky_in_place_scratch::<f32>(PANEL_LEN, Par::Seq, Default::default());
-    let mut scratch = MemBuffer::new(scratch);
-    for columns in cut(0..len, PANEL_LEN) {
-        let (_, _, done, rest) = matrix.view_mut().split_at_mut(columns.start, columns.start);
-        let (done, mut panel) = (done.as_ref(), rest.subcols_mut(0, columns.len()));
-        panel -= multiplier.product(done, done.subrows(0, columns.len()).transpose())?.view();
-
-        let (mut corner, below) = panel.split_at_row_mut(columns.len());
-        let (stack, usual) = (MemStack::new(&mut scratch), Default::default());
-        if cholesky_in_place(corner.as_mut(), usual, Par::Seq, stack, Default::default()).is_err() {
-            return Ok(false);
-        }
-        solve_lower_triangular_in_place(corner.as_ref(), below.transpose_mut(), Par::Seq);
-    }
-    Ok(true)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::element::random_bits;
     use crate::model::product::Precision;
+    use crate::progress::Monitor;
 
     #[test]
     fn the_solution_meets_the_damped_normal_equations() {
@@ -134,7 +97,7 @@ mod tests {
             (multiplier.gram(&random(150)).unwrap(), random(3), random(5));
         let shortfall = Matrix::from_values(200, shortfall.values[..600].to_vec());
         let regression = Regression::new(&moments, 32, multiplier).unwrap();
-        let ideal = regression.solve(&prior, &shortfall, &monitor).unwrap();
+        let ideal = regression.solve(&prior, &shortfall, multiplier).unwrap();
 
         let mut change = Matrix::by_columns(200, 3, |output, column| {
             let each = regression.order.iter().zip(ideal.column(output));

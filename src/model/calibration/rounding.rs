@@ -3,8 +3,7 @@
 
 use std::ops::Range;
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, Mat, MatRef, Par};
+use ndarray::s;
 use rayon::prelude::*;
 
 use super::regression::Regression;
@@ -13,12 +12,13 @@ use crate::element::NumberType;
 use crate::error::Result;
 use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
+use crate::model::product::{PANEL_LEN, Precision};
 use crate::progress::Monitor;
 use crate::tensor::window::cut;
 use crate::tensor::{Format, MxTensor};
 
 /// The outputs that are rounded side by side, one in each vector lane.
-const LANES: usize = 32;
+const LANES: usize = PANEL_LEN;
 type Lanes = [f32; LANES];
 
 /// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
@@ -38,7 +38,7 @@ pub(super) fn round(
         encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
         grid: Grid::new(format.element_type()),
     };
-    planes.zip(ideal.view().par_col_chunks(LANES)).try_for_each(
+    planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
         |((elements, scales), ideal)| {
             let codes = rounder.round_band(ideal, scales);
             packing::pack(format.element_type().bits(), &codes, elements);
@@ -64,32 +64,26 @@ struct Trial {
 
 impl Rounder<'_> {
     /// The codes of a band of outputs, one to a byte, in padded rows.
-    fn round_band(&self, ideal: MatRef<'_, f32>, scales: &mut [u8]) -> Vec<u8> {
+    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> Vec<u8> {
         let (Regression { order, factor }, block_len) = (self.regression, self.encoder.format.len);
-        let ((inputs, outputs), factor) = (ideal.shape(), factor.view());
+        let (inputs, outputs, factor) =
+            (order.len(), ideal.len() / order.len(), factor.lower.view());
         let blocks = inputs.div_ceil(block_len);
         let mut codes = vec![0; outputs * blocks * block_len];
-        let mut errors = Mat::zeros(LANES, inputs);
+        let mut errors = Matrix::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
-            let mut inherited = Mat::zeros(LANES, block.len());
-            let coupling =
-                factor.submatrix(block.end, block.start, inputs - block.end, block.len());
-            matmul(
-                &mut inherited,
-                Accum::Replace,
-                errors.subcols(block.end, inputs - block.end),
-                coupling,
-                1.0,
-                Par::Seq,
-            );
+            let mut inherited = Matrix::zeros(LANES, block.len());
+            let earlier = errors.view().slice_move(s![.., block.end..]);
+            let coupling = factor.slice(s![block.end.., block.clone()]);
+            Precision::F32.add_product(inherited.view_mut(), earlier, coupling);
             let weight = |position: usize, lane: usize| {
-                if lane < outputs { ideal[(position, lane)] } else { 0.0 }
+                if lane < outputs { ideal[lane * inputs + position] } else { 0.0 }
             };
             let weights: Vec<Lanes> =
                 block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
             let target = |(at, weights): (usize, &Lanes)| {
                 std::array::from_fn(|lane| {
-                    weights[lane] + inherited[(lane, at - block.start)] / factor[(at, at)]
+                    weights[lane] + inherited.column(at - block.start)[lane] / factor[(at, at)]
                 })
             };
             let targets: Vec<Lanes> = block.clone().zip(&weights).map(target).collect();
@@ -99,7 +93,7 @@ impl Rounder<'_> {
                 let multiplier = self.encoder.multiplier(best.scales[lane]);
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
                 for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
-                    errors[(lane, at)] = weights[lane] - values[lane];
+                    errors.values[at * LANES + lane] = weights[lane] - values[lane];
                     codes[lane * blocks * block_len + order[at]] =
                         self.encoder.encode_under(multiplier, values[lane].into(), 0);
                 }
@@ -148,7 +142,7 @@ impl Rounder<'_> {
         scales: [u8; LANES],
     ) -> Trial {
         let (factor, multipliers) =
-            (&self.regression.factor, scales.map(|scale| self.encoder.multiplier(scale)));
+            (&self.regression.factor.lower, scales.map(|scale| self.encoder.multiplier(scale)));
         let (mut values, mut errors, mut losses) =
             (targets.to_vec(), weights.to_vec(), [0.0; LANES]);
         for (index, at) in block.clone().enumerate().rev() {
