@@ -10,7 +10,7 @@
 use rayon::prelude::*;
 
 use super::attention::{Attention, Cache};
-use super::linear::{Linear, Norm};
+use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
 use super::product::Multiplier;
 use super::routing::{Router, Share};
@@ -69,7 +69,7 @@ impl Half {
     /// What a branch's output projection reads. `caches` has one for each sequence, or none.
     pub fn combine(
         &self,
-        branch: &Branch<Linear>,
+        branch: &Branch<impl Map>,
         inputs: &Matrix,
         caches: &[Cache],
         multiplier: Multiplier<'_, '_>,
@@ -79,7 +79,7 @@ impl Half {
             Combination::Gated(..) => 1,
         };
         let tokens = CHUNK_LEN.next_multiple_of(sequence_len);
-        let mut combined = Matrix::zeros(branch.output.weight.rows(), inputs.columns());
+        let mut combined = Matrix::zeros(branch.output.inputs(), inputs.columns());
         let chunk_len = tokens * combined.rows();
         let chunks = combined.values.par_chunks_mut(chunk_len).enumerate();
         chunks.zip(inputs.values.par_chunks(tokens * inputs.rows())).try_for_each(
@@ -92,6 +92,17 @@ impl Half {
             },
         )?;
         Ok(combined)
+    }
+
+    /// What a branch gives.
+    pub fn run(
+        &self,
+        branch: &Branch<impl Map>,
+        inputs: &Matrix,
+        caches: &[Cache],
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Matrix> {
+        branch.output.apply(&self.combine(branch, inputs, caches, multiplier)?, multiplier)
     }
 
     /// Adds the sum over the branches to the residual stream.

@@ -18,8 +18,19 @@ pub(super) struct Linear {
     pub rounding: Option<InputRounding>,
 }
 
-impl Linear {
-    pub fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+/// A projection that can be applied.
+pub(super) trait Map: Sync {
+    fn inputs(&self) -> usize;
+
+    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix>;
+}
+
+impl Map for Linear {
+    fn inputs(&self) -> usize {
+        self.weight.rows()
+    }
+
+    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
         let mut inputs = Cow::Borrowed(inputs);
         self.rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
         let mut outputs = multiplier.product(self.weight.view().t(), inputs.view())?;

@@ -19,6 +19,7 @@ mod network;
 mod product;
 mod routing;
 mod sizes;
+mod streamed;
 mod text;
 mod vectors;
 mod weights;

@@ -6,9 +6,10 @@ use super::assembly::Layer;
 use super::attention::Cache;
 use super::inputs::InputRounding;
 use super::layer::{Branch, Half};
-use super::linear::{Linear, Norm};
+use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
 use super::product::Multiplier;
+use super::streamed::{FEW_TOKENS, Streamed};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
@@ -106,9 +107,12 @@ impl<'a> Network<'a> {
             if share.tokens.is_empty() {
                 continue;
             }
-            let branch = self.branch(branch)?;
-            let combined = half.combine(&branch, &share.gather(&normed), caches, multiplier)?;
-            share.add_to(&mut sum, &branch.output.apply(&combined, multiplier)?);
+            let inputs = share.gather(&normed);
+            let outputs = match inputs.columns() <= FEW_TOKENS {
+                true => half.run(&Streamed::branch(self, branch), &inputs, caches, multiplier),
+                false => half.run(&self.branch(branch)?, &inputs, caches, multiplier),
+            };
+            share.add_to(&mut sum, &outputs?);
         }
         half.finish(stream, sum);
         Ok(())
@@ -128,7 +132,10 @@ impl<'a> Network<'a> {
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         let Wiring { logit_scale, logit_cap, .. } = self.wiring;
-        let mut logits = self.linear(part)?.apply(hidden, multiplier)?;
+        let mut logits = match hidden.columns() <= FEW_TOKENS {
+            true => Streamed { network: self, stored: part }.apply(hidden, multiplier)?,
+            false => self.linear(part)?.apply(hidden, multiplier)?,
+        };
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);
             logit_cap.inspect(|&cap| soft_cap(logits, cap));

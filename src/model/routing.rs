@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use super::linear::Linear;
+use super::linear::{Linear, Map};
 use super::matrix::Matrix;
 use super::product::Multiplier;
 use super::vectors::{add_scaled, sigmoid, softmax};

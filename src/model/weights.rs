@@ -108,19 +108,24 @@ impl<'a> Weights<'a> {
     pub fn read(&self, slice: &Slice) -> Result<Matrix> {
         let Slice { view, rows } = slice;
         let row_len = view.geometry().row_len;
+        let cut_to_rows = |window: Window| {
+            let rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
+            (!rows.is_empty()).then_some(Window { rows, ..window })
+        };
+        let windows = view.windows(self.checkpoint.parts(view));
+        let windows: Vec<_> = windows.filter_map(cut_to_rows).collect();
+        if let [window] = &windows[..] {
+            let mut values = Vec::new();
+            self.read_window(view, window, &mut values)?;
+            return Ok(Matrix::from_values(row_len, values));
+        }
+
         let mut matrix = Matrix::zeros(row_len, rows.len());
         let mut rest = &mut matrix.values[..];
-        let mut pieces = Vec::new();
-        for window in view.windows(self.checkpoint.parts(view)) {
-            let shared = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
-            if !shared.is_empty() {
-                let window = Window { rows: shared, ..window };
-                let piece = rest.split_off_mut(..window.len()).expect("windows cover it once");
-                pieces.push((window, piece));
-            }
-        }
+        let mut take = |len| rest.split_off_mut(..len).expect("windows cover it once");
+        let pieces: Vec<_> = windows.iter().map(|window| (window, take(window.len()))).collect();
         let results = pieces.into_par_iter().map_init(Vec::new, |values, (window, piece)| {
-            self.read_window(view, &window, values).map(|()| piece.copy_from_slice(values))
+            self.read_window(view, window, values).map(|()| piece.copy_from_slice(values))
         });
         results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
     }
@@ -168,9 +173,12 @@ impl Projection {
         self.weight.view.geometry().row_len
     }
 
-    /// That of some outputs of a whole projection.
+    /// That of some of its outputs.
     pub fn part(&self, outputs: Range<usize>) -> Self {
-        let part = |whole: &Slice| Slice { view: whole.view.clone(), rows: outputs.clone() };
+        let part = |Slice { view, rows }: &Slice| Slice {
+            view: view.clone(),
+            rows: rows.start + outputs.start..rows.start + outputs.end,
+        };
         Self { weight: part(&self.weight), bias: self.bias.as_ref().map(part) }
     }
 }

@@ -139,7 +139,9 @@ impl Calibrating<'_> {
         let Calibrator { ref tokens, sampled, seed, precision, .. } = *self.calibrator;
         let mut tokens = tokens.clone();
         if sampled > 0 {
-            tokens.extend(sample(&self.network, sampled, seed, Multiplier { precision, monitor })?);
+            let multiplier = Multiplier { precision, monitor };
+            // Its steps are many and short. Outside the pool, each would put this thread to sleep.
+            tokens.extend(rayon::scope(|_| sample(&self.network, sampled, seed, multiplier))?);
         }
         let original = self.network.embed(&tokens)?;
         Ok(Streams { quantized: original.clone(), original })

@@ -32,7 +32,7 @@ use crate::block::nvfp4_factor;
 use crate::error::Result;
 use crate::model::inputs::InputRounding;
 use crate::model::layer::{Branch, Half};
-use crate::model::linear::Linear;
+use crate::model::linear::{Linear, Map};
 use crate::model::matrix::Matrix;
 use crate::model::routing::Share;
 use crate::tensor::Format;
