@@ -4,6 +4,7 @@ mod balance;
 mod calibrator;
 mod cholesky;
 mod cost;
+mod grid;
 mod job;
 mod layer_fit;
 mod lesson;
