@@ -43,7 +43,7 @@ fn a_run_that_never_gets_far_still_ends_in_the_bytes_and_errors_of_an_unbroken_o
     let cases = [
         ("a", Format::MXFP4.into(), 12),
         ("b.gguf", Format::NVFP4.into(), 12),
-        ("c", on_text, 140),
+        ("c", on_text, 700),
     ];
     for (name, recipe, calls) in cases {
         let scene = Scene::copy_of(LLAMA);

@@ -10,8 +10,8 @@
 //! ```
 //!
 //! with a diagonal damping `Λ`, so that it also makes up for what earlier ones lost. `V` is then
-//! [rounded](super::rounding) to a `Q` that adds little to the same sum, namely
-//! `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
+//! [rounded](super::rounding) and [polished](super::polish) to a `Q` that adds little to the same
+//! sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
 //!
 //! | Projection | Target `y` | Weight `w` |
 //! |---|---|---|

@@ -8,6 +8,7 @@ mod grid;
 mod job;
 mod layer_fit;
 mod lesson;
+mod polish;
 mod problem;
 mod regression;
 mod rounding;

@@ -32,7 +32,7 @@ impl Problem {
         shortfall: &Matrix,
     ) -> Result<()> {
         let Some(quantizer) = job.quantizer(&linear.stored) else { return Ok(()) };
-        let (encoder, monitor) = (quantizer.encoder(|| self.weight_amax)?, job.multiplier.monitor);
+        let encoder = quantizer.encoder(|| self.weight_amax)?;
         let block_len = encoder.format.len;
         let regression = match self.regression.take().filter(|(len, _)| *len == block_len) {
             Some((_, regression)) => regression,
@@ -42,7 +42,7 @@ impl Problem {
             }
         };
         let ideal = regression.solve(&linear.weight, shortfall, job.multiplier)?;
-        let tensor = round(&ideal, &regression, &encoder, monitor)?;
+        let tensor = round(&ideal, &self.moments, &regression, &encoder, job.multiplier)?;
         self.regression = Some((block_len, regression));
 
         let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();

@@ -19,6 +19,8 @@ const OWN_SHARE: f32 = 0.25;
 pub(super) struct Regression {
     /// The channel at each position.
     pub order: Vec<usize>,
+    /// The diagonal of `Λ`, by channel.
+    pub damping: Vec<f32>,
     pub factor: Cholesky,
 }
 
@@ -30,16 +32,17 @@ impl Regression {
         let order = order_of_rounding(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
+            let damp = |own: &f32| ridge * ((1.0 - OWN_SHARE) * mean + OWN_SHARE * own);
+            let damping: Vec<_> = activity.iter().map(damp).collect();
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let moments = moments.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
                     *value = moments[channel];
                 }
-                column[position] +=
-                    ridge * ((1.0 - OWN_SHARE) * mean + OWN_SHARE * column[position]);
+                column[position] += damping[order[position]];
             });
             if let Some(factor) = Cholesky::new(damped, multiplier.exact())? {
-                return Ok(Self { order, factor });
+                return Ok(Self { order, damping, factor });
             }
         }
         Err(error!(NonFinite, "its inputs are NaN or infinite on the calibration text"))

@@ -7,13 +7,13 @@ use ndarray::s;
 use rayon::prelude::*;
 
 use super::grid::Grid;
+use super::polish::{Polisher, Rounded};
 use super::regression::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
 use crate::error::Result;
 use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
-use crate::model::product::{PANEL_LEN, Precision};
-use crate::progress::Monitor;
+use crate::model::product::{Multiplier, PANEL_LEN, Precision};
 use crate::tensor::window::cut;
 use crate::tensor::{Format, MxTensor};
 
@@ -24,9 +24,10 @@ type Lanes = [f32; LANES];
 /// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
 pub(super) fn round(
     ideal: &Matrix,
+    moments: &Matrix,
     regression: &Regression,
     encoder: &Encoder,
-    monitor: &Monitor<'_>,
+    multiplier: Multiplier<'_, '_>,
 ) -> Result<MxTensor> {
     let (format, inputs, outputs) = (Format(encoder.format), ideal.rows(), ideal.columns());
     let (row_bytes, row_blocks) = format.plane_sizes(inputs);
@@ -38,11 +39,13 @@ pub(super) fn round(
         encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
         grid: Grid::new(format.element_type()),
     };
+    let polisher = Polisher { moments, damping: &regression.damping, grid: &rounder.grid };
     planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
         |((elements, scales), ideal)| {
-            let codes = rounder.round_band(ideal, scales);
+            let values = polisher.polish(rounder.round_band(ideal, scales), multiplier)?;
+            let codes = rounder.encode(&values, scales);
             packing::pack(format.element_type().bits(), &codes, elements);
-            monitor.advance(0)
+            Result::<()>::Ok(())
         },
     )?;
     MxTensor::from_planes(format, &[outputs, inputs], elements, scales)?
@@ -63,13 +66,15 @@ struct Trial {
 }
 
 impl Rounder<'_> {
-    /// The codes of a band of outputs, one to a byte, in padded rows.
-    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> Vec<u8> {
-        let (Regression { order, factor }, block_len) = (self.regression, self.encoder.format.len);
+    /// Rounds a band of outputs, and chooses their scales.
+    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> Rounded {
+        let (Regression { order, factor, .. }, block_len) =
+            (self.regression, self.encoder.format.len);
         let (inputs, outputs, factor) =
             (order.len(), ideal.len() / order.len(), factor.lower.view());
         let blocks = inputs.div_ceil(block_len);
-        let mut codes = vec![0; outputs * blocks * block_len];
+        let zeros = || Matrix::zeros(inputs, outputs);
+        let mut rounded = Rounded { values: zeros(), errors: zeros(), multipliers: zeros() };
         let mut errors = Matrix::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
             let mut inherited = Matrix::zeros(LANES, block.len());
@@ -93,10 +98,26 @@ impl Rounder<'_> {
                 let multiplier = self.encoder.multiplier(best.scales[lane]);
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
                 for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
-                    errors.values[at * LANES + lane] = weights[lane] - values[lane];
-                    codes[lane * blocks * block_len + order[at]] =
-                        self.encoder.encode_under(multiplier, values[lane].into(), 0);
+                    let (place, error) = (lane * inputs + order[at], weights[lane] - values[lane]);
+                    errors.values[at * LANES + lane] = error;
+                    rounded.values.values[place] = values[lane];
+                    rounded.errors.values[place] = error;
+                    rounded.multipliers.values[place] = multiplier;
                 }
+            }
+        }
+        rounded
+    }
+
+    /// The codes of rounded values, one to a byte, in padded rows.
+    fn encode(&self, values: &Matrix, scales: &[u8]) -> Vec<u8> {
+        let block_len = self.encoder.format.len;
+        let mut codes = vec![0; scales.len() * block_len];
+        let blocks = values.values.chunks(values.rows()).flat_map(|row| row.chunks(block_len));
+        for ((codes, values), &scale) in codes.chunks_mut(block_len).zip(blocks).zip(scales) {
+            let multiplier = self.encoder.multiplier(scale);
+            for (code, &value) in codes.iter_mut().zip(values) {
+                *code = self.encoder.encode_under(multiplier, value.into(), 0);
             }
         }
         codes

@@ -1,0 +1,104 @@
+//! Second thoughts on rounded weights: coordinate descent, under the scales that they have.
+//!
+//! GPTQ decides each weight once, before the errors of later ones are known. Few are worth moving
+//! afterwards, so keeping the slopes up to date costs little.
+
+use super::grid::Grid;
+use crate::error::Result;
+use crate::kernel::Backend;
+use crate::model::matrix::Matrix;
+use crate::model::product::Multiplier;
+use crate::model::vectors::add_scaled;
+
+/// Each gains about half of what the one before it did.
+const SWEEPS: usize = 6;
+
+/// Some outputs' weights, with a column for each and rows in their stored order.
+pub(super) struct Rounded {
+    pub values: Matrix,
+    /// What they lack of the ideal ones.
+    pub errors: Matrix,
+    /// What the elements of their blocks are multiplied by.
+    pub multipliers: Matrix,
+}
+
+pub(super) struct Polisher<'a> {
+    pub moments: &'a Matrix,
+    pub damping: &'a [f32],
+    pub grid: &'a Grid,
+}
+
+impl Polisher<'_> {
+    /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
+    pub fn polish(&self, rounded: Rounded, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        let Rounded { mut values, mut errors, multipliers } = rounded;
+        let mut slopes = multiplier.exact().product(self.moments.view(), errors.view())?;
+        errors.scale_rows(self.damping);
+        slopes.add_scaled(&errors, 1.0);
+
+        let len = values.rows();
+        let curvature =
+            |channel: usize| self.moments.column(channel)[channel] + self.damping[channel];
+        let curvatures: Vec<_> = (0..len).map(curvature).collect();
+        let outputs = values.values.chunks_mut(len).zip(slopes.values.chunks_mut(len));
+        for (output, (values, slopes)) in outputs.enumerate() {
+            multiplier.monitor.advance(0)?;
+            for _ in 0..SWEEPS {
+                if !self.sweep(values, slopes, multipliers.column(output), &curvatures) {
+                    break;
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    /// Gives each weight of one output its best value in turn. Returns whether any moved.
+    fn sweep(
+        &self,
+        values: &mut [f32],
+        slopes: &mut [f32],
+        multipliers: &[f32],
+        curvatures: &[f32],
+    ) -> bool {
+        let mut has_moved = false;
+        for (channel, (value, multiplier)) in values.iter_mut().zip(multipliers).enumerate() {
+            let wanted = *value + slopes[channel] / curvatures[channel];
+            let best = self.grid.nearest(wanted / multiplier) * multiplier;
+            if (wanted - best).abs() < (wanted - *value).abs() {
+                let step = best - *value;
+                Backend::current().vectorized(
+                    #[inline(always)]
+                    || add_scaled(slopes, self.moments.column(channel), -step),
+                );
+                slopes[channel] -= step * self.damping[channel];
+                (*value, has_moved) = (best, true);
+            }
+        }
+        has_moved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::product::Precision;
+    use crate::progress::Monitor;
+    use crate::tensor::Format;
+
+    #[test]
+    fn errors_of_channels_that_move_together_are_made_to_cancel() {
+        let monitor = Monitor::silent();
+        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+        let grid = Grid::new(Format::MXFP4.element_type());
+        let polished = |damping: f32| {
+            // Three weights of 2.4, each rounded down.
+            let [values, errors, multipliers] =
+                [2.0, 0.4, 2.0].map(|all| Matrix::from_values(3, vec![all; 3]));
+            let polisher = Polisher { moments: &moments, damping: &[damping; 3], grid: &grid };
+            polisher.polish(Rounded { values, errors, multipliers }, multiplier).unwrap().values
+        };
+        assert_eq!(polished(0.1), [3.0, 2.0, 2.0]);
+        assert_eq!(polished(10.0), [2.0, 2.0, 2.0]);
+    }
+}
