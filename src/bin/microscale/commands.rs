@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
@@ -137,7 +138,8 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
         allocator::keep_freed_memory();
-        let (time, gigabytes) = (HumanDuration(time), bytes as f64 / 1e9);
+        let (time, gigabytes) =
+            (HumanDuration(time.max(Duration::from_secs(1))), bytes as f64 / 1e9);
         if !terminal.quiet {
             complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
         }
