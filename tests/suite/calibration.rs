@@ -143,11 +143,11 @@ fn self_calibration_depends_on_its_seed_and_not_on_threads() {
 }
 
 #[test]
-fn half_of_the_windows_are_sampled_unless_that_is_turned_off() {
+fn every_third_window_is_sampled_unless_that_is_turned_off() {
     let scene = Scene::copy_of(LLAMA);
     let is_sampled = |name, calibration: Calibration| {
         let (recipe, mut stages) =
-            (Recipe::new(Format::MXFP4).calibration(calibration.windows(2)), Vec::new());
+            (Recipe::new(Format::MXFP4).calibration(calibration.windows(3)), Vec::new());
         let source = scene.open().unwrap();
         let plan = Plan::quantize(&source, scene.path(name), recipe).unwrap();
         let observe = |progress: microscale::Progress| {
@@ -172,7 +172,7 @@ fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
                 .calibration(Calibration::only_on(Text::new(&"x".repeat(600)))),
         )
         .unwrap();
-    assert!(report.warnings[0].contains("512 of 16384") && score(&scene, "out").unwrap().kl < 0.2);
+    assert!(report.warnings[0].contains("512 of 13824") && score(&scene, "out").unwrap().kl < 0.2);
 }
 
 #[test]

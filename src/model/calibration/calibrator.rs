@@ -52,7 +52,7 @@ impl Calibrator {
             Err(error) => return Err(error),
         };
         let wanted = match text {
-            Some(_) if samples => windows.div_ceil(2),
+            Some(_) if samples => windows - windows / 3,
             Some(_) => windows,
             None => 0,
         };

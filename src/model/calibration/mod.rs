@@ -8,6 +8,7 @@ mod grid;
 mod job;
 mod layer_fit;
 mod lesson;
+mod openings;
 mod polish;
 mod problem;
 mod regression;
@@ -22,7 +23,7 @@ pub(crate) use streams::Streams;
 
 use super::Text;
 
-const DEFAULT_WINDOWS: usize = 32;
+const DEFAULT_WINDOWS: usize = 27;
 const MAX_WINDOWS: usize = 4096;
 
 /// What a [`Recipe`](crate::Recipe) calibrates on.
@@ -54,8 +55,8 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// On windows of 512 tokens: half from all over `text`, which should resemble the model's real
-    /// input, and half that the model samples itself, so that it holds up on other kinds of text.
+    /// On windows of 512 tokens from all over `text`, which should resemble the model's real input.
+    /// The model samples every third window itself, so that it holds up on other kinds of text.
     pub fn on(text: Text) -> Self {
         Self { text: Some(text), ..Self::self_sampled(0) }
     }
@@ -70,7 +71,7 @@ impl Calibration {
         Self { text: None, samples: true, seed, windows: DEFAULT_WINDOWS }
     }
 
-    /// The most windows to use, from 1 to 4096; 32 by default. Time and memory grow with it.
+    /// The most windows to use, from 1 to 4096; 27 by default. Time and memory grow with it.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = count;
         self

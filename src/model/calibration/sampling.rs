@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::openings::openings;
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::model::WINDOW;
@@ -12,10 +13,11 @@ use crate::model::vectors::{Exponentials, exponentiate};
 
 /// Every step reads every layer, so many short passages cost far less than a few long ones.
 pub(super) const PASSAGE_LEN: usize = 128;
-pub(super) const BATCH: usize = 64;
+pub(super) const BATCH: usize = 96;
 
-/// Whole windows of passages. Half start as a text does, and so are like those that the model was
-/// trained on; the others start from a random token, for variety.
+/// Whole windows of passages. Every other one starts with one of the [`openings`]. Most of the rest
+/// start as a text does, and so are like those that the model was trained on; some start from a
+/// random token.
 pub(super) fn sample(
     network: &Network<'_>,
     windows: usize,
@@ -23,12 +25,17 @@ pub(super) fn sample(
     multiplier: Multiplier<'_, '_>,
 ) -> Result<Vec<u32>> {
     let model = &network.weights.architecture;
+    let openings = openings(&network.weights);
+    let mut openings = openings.iter().cycle();
     let start = |index: usize| {
         let mut random = Random(random_bits(random_bits(seed).wrapping_add(index as u64)));
         let any = (random.next() * model.vocabulary_len as f64) as u32;
-        let is_opening = random.next() < 0.5;
-        let first = model.first_token().filter(|_| is_opening).unwrap_or(any);
-        Passage { tokens: vec![first], random, total: f64::NEG_INFINITY, drawn: 0 }
+        let opening = (index % 2 == 1).then(|| openings.next()).flatten();
+        let tokens = match opening {
+            Some(opening) => opening.iter().take(PASSAGE_LEN).copied().collect(),
+            None => vec![model.first_token().filter(|_| random.next() < 0.67).unwrap_or(any)],
+        };
+        Passage { tokens, random, total: f64::NEG_INFINITY, drawn: 0 }
     };
     let mut passages: Vec<_> = (0..windows * WINDOW / PASSAGE_LEN).map(start).collect();
     let steps = passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1);
@@ -49,7 +56,7 @@ pub(super) fn sample(
                 let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut *passages);
                 each.for_each(|(logits, passage)| passage.consider(part.weight.rows.start, logits));
             }
-            passages.iter_mut().for_each(Passage::advance);
+            passages.iter_mut().for_each(|passage| passage.advance(position));
         }
     }
     Ok(passages.into_iter().flat_map(|passage| passage.tokens).collect())
@@ -81,8 +88,11 @@ impl Passage {
         self.drawn = (first + logits.iter().position(passes).unwrap_or(0)) as u32;
     }
 
-    fn advance(&mut self) {
-        self.tokens.push(self.drawn);
+    /// Takes the token that was drawn to follow `position`, unless its opening goes on.
+    fn advance(&mut self, position: usize) {
+        if self.tokens.len() <= position + 1 {
+            self.tokens.push(self.drawn);
+        }
         self.total = f64::NEG_INFINITY;
     }
 }
@@ -111,7 +121,7 @@ mod tests {
             {
                 passage.consider(2 * part, logits);
             }
-            passage.advance();
+            passage.advance(passage.tokens.len());
         }
         for (token, probability) in (0..).zip(probabilities) {
             let count = passage.tokens.iter().filter(|&&own| own == token).count();

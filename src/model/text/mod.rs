@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use records::Records;
-use tokenizer::Tokenizer;
+pub(super) use tokenizer::Tokenizer;
 
 use super::WINDOW;
 use super::weights::Weights;

@@ -7,7 +7,7 @@ use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE, read_text};
 use crate::error::{Locate, Result, error};
 use crate::model::weights::Weights;
 
-pub(super) struct Tokenizer {
+pub(in crate::model) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     path: PathBuf,
 }
