@@ -172,7 +172,7 @@ fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
                 .calibration(Calibration::only_on(Text::new(&"x".repeat(600)))),
         )
         .unwrap();
-    assert!(report.warnings[0].contains("512 of 13824") && score(&scene, "out").unwrap().kl < 0.2);
+    assert!(report.warnings[0].contains("512 of 12288") && score(&scene, "out").unwrap().kl < 0.2);
 }
 
 #[test]

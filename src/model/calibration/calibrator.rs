@@ -7,6 +7,7 @@ use super::cost::{Cost, Estimate};
 use super::job::{Job, Made, Treatment};
 use super::layer_fit::fit;
 use super::lesson::ENOUGH_TOKENS;
+use super::openings::Openings;
 use super::sampling::sample;
 use super::streams::Streams;
 use super::{Calibration, MAX_WINDOWS};
@@ -18,6 +19,7 @@ use crate::model::memory::check_room;
 use crate::model::network::Network;
 use crate::model::product::{Multiplier, Precision};
 use crate::model::sizes::Sizes;
+use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 
 #[derive(Debug)]
@@ -28,6 +30,7 @@ pub(crate) struct Calibrator {
     wanted: usize,
     /// The windows that the model writes itself.
     sampled: usize,
+    openings: Openings,
     seed: u64,
     precision: Precision,
     /// The tensors of the source that are weights of the branches.
@@ -56,10 +59,16 @@ impl Calibrator {
             Some(_) => windows,
             None => 0,
         };
-        let tokens = text.as_ref().map(|text| text.spread_windows(&network.weights, wanted));
-        let tokens = tokens.transpose()?.unwrap_or_default();
+        let (tokens, tokenizer) = match (text, Tokenizer::of(&network.weights)) {
+            (None, tokenizer) => (Vec::new(), tokenizer.ok()),
+            (Some(text), tokenizer) => {
+                let tokenizer = tokenizer?;
+                (text.spread_windows(&network.weights, &tokenizer, wanted)?, Some(tokenizer))
+            }
+        };
         let calibrator = Self {
             sampled: if samples { windows - tokens.len() / WINDOW } else { 0 },
+            openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
             tokens,
             wanted,
             seed,
@@ -136,12 +145,15 @@ impl Calibrating<'_> {
 
     /// What enters the first layer.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
-        let Calibrator { ref tokens, sampled, seed, precision, .. } = *self.calibrator;
+        let Calibrator { ref tokens, sampled, ref openings, seed, precision, .. } =
+            *self.calibrator;
         let mut tokens = tokens.clone();
         if sampled > 0 {
             let multiplier = Multiplier { precision, monitor };
             // Its steps are many and short. Outside the pool, each would put this thread to sleep.
-            tokens.extend(rayon::scope(|_| sample(&self.network, sampled, seed, multiplier))?);
+            tokens.extend(rayon::scope(|_| {
+                sample(&self.network, openings, sampled, seed, multiplier)
+            })?);
         }
         let original = self.network.embed(&tokens)?;
         Ok(Streams { quantized: original.clone(), original })

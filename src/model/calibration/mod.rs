@@ -23,7 +23,7 @@ pub(crate) use streams::Streams;
 
 use super::Text;
 
-const DEFAULT_WINDOWS: usize = 27;
+const DEFAULT_WINDOWS: usize = 24;
 const MAX_WINDOWS: usize = 4096;
 
 /// What a [`Recipe`](crate::Recipe) calibrates on.
@@ -71,7 +71,7 @@ impl Calibration {
         Self { text: None, samples: true, seed, windows: DEFAULT_WINDOWS }
     }
 
-    /// The most windows to use, from 1 to 4096; 27 by default. Time and memory grow with it.
+    /// The most windows to use, from 1 to 4096; 24 by default. Time and memory grow with it.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = count;
         self

@@ -1,13 +1,13 @@
-//! The first words of the passages that a model samples.
+//! The first tokens of the passages that a model samples.
 //!
 //! Left to itself, a model writes much the same kind of text in most passages, and which other
-//! kinds turn up is luck. These lead it into the kinds that people give to models.
+//! kinds turn up is luck. Set phrases lead it into the kinds that people give to models.
 
+use crate::family::Architecture;
 use crate::model::text::Tokenizer;
-use crate::model::weights::Weights;
 
 /// Kinds take turns, so that a few passages cover them too.
-const OPENINGS: [&str; 32] = [
+const PHRASES: [&str; 32] = [
     "import os\nimport sys\n\n\ndef",
     "Chapter 3\n\n\"Where have you been?\" she",
     "Syntax\n======\n\nThe",
@@ -42,10 +42,89 @@ const OPENINGS: [&str; 32] = [
     "В этой статье",
 ];
 
-/// Those that the model has tokens for. Sampling also works without a tokenizer, and so with none.
-pub(super) fn openings(model: &Weights<'_>) -> Vec<Vec<u32>> {
-    let Ok(tokenizer) = Tokenizer::of(model) else { return Vec::new() };
-    let is_known = |&token: &u32| (token as usize) < model.architecture.vocabulary_len;
-    let encoded = OPENINGS.iter().filter_map(|opening| tokenizer.encode(opening).ok());
-    encoded.filter(|tokens| !tokens.is_empty() && tokens.iter().all(is_known)).collect()
+#[derive(Debug)]
+pub(super) struct Openings {
+    /// What the tokenizer puts before every text.
+    prefix: Option<u32>,
+    /// What came before a document in training.
+    boundary: Vec<u32>,
+    phrases: Vec<Vec<u32>>,
+    vocabulary_len: usize,
+}
+
+impl Openings {
+    /// A model can sample without a tokenizer, so it does without what cannot be encoded.
+    pub fn new(model: &Architecture, tokenizer: Option<&Tokenizer>) -> Self {
+        let (start, vocabulary_len) = (model.first_token(), model.vocabulary_len);
+        let Some(tokenizer) = tokenizer else {
+            let boundary = Vec::from_iter(start);
+            return Self { prefix: start, boundary, phrases: Vec::new(), vocabulary_len };
+        };
+        let encode = |text| {
+            let mut tokens = tokenizer.encode(text).unwrap_or_default();
+            tokens.retain(|&token| (token as usize) < vocabulary_len);
+            tokens
+        };
+        let prefix = start.filter(|&start| tokenizer.starts_texts_with(start));
+        // A start token that the tokenizer never adds only stood between documents. As the very
+        // first token, it leaves some models without an attention sink, and they write nonsense.
+        let mut boundary = if prefix.is_some() { Vec::new() } else { encode(".") };
+        boundary.extend(start);
+        Self { prefix, boundary, phrases: PHRASES.map(encode).into(), vocabulary_len }
+    }
+
+    /// Every other passage starts with a phrase. Two thirds of the rest start as a document does,
+    /// and the others with a token that `chance`, from zero to one, picks.
+    pub fn of_passage(&self, index: usize, chance: f64) -> Vec<u32> {
+        let (turn, has_phrase) = (index / 2, index % 2 == 1);
+        let phrase = self.phrases.get(turn % PHRASES.len()).filter(|own| !own.is_empty());
+        if let Some(phrase) = phrase.filter(|_| has_phrase) {
+            return self.prefix.iter().chain(phrase).copied().collect();
+        }
+        if turn % 3 < 2 && !self.boundary.is_empty() {
+            return self.boundary.clone();
+        }
+        self.prefix.into_iter().chain([(chance * self.vocabulary_len as f64) as u32]).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::checkpoint::Checkpoint;
+    use crate::model::weights::Weights;
+
+    /// That of the fixture's config.
+    const START: u32 = 1;
+
+    fn openings_with(post_processor: Value) -> Vec<Vec<u32>> {
+        let (fixture, folder) = ("fixtures/models/llama", tempfile::tempdir().unwrap());
+        for name in ["config.json", "model.safetensors"] {
+            std::fs::copy(format!("{fixture}/{name}"), folder.path().join(name)).unwrap();
+        }
+        let text = std::fs::read(format!("{fixture}/tokenizer.json")).unwrap();
+        let mut tokenizer: Value = serde_json::from_slice(&text).unwrap();
+        tokenizer["post_processor"] = post_processor;
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let model = Weights::new(&checkpoint).unwrap();
+        let openings = Openings::new(&model.architecture, Some(&Tokenizer::of(&model).unwrap()));
+        (0..12).map(|index| openings.of_passage(index, 0.5)).collect()
+    }
+
+    #[test]
+    fn the_start_token_comes_first_only_if_the_tokenizer_puts_it_there() {
+        let bare = openings_with(Value::Null);
+        assert!(bare.iter().all(|tokens| tokens[0] != START), "{bare:?}");
+        assert_eq!(bare.iter().filter(|tokens| tokens[1..] == [START]).count(), 4);
+
+        let adds = json!({"type": "BertProcessing", "cls": ["<s>", START], "sep": ["</s>", 2]});
+        let prefixed = openings_with(adds);
+        assert!(prefixed.iter().all(|tokens| tokens[0] == START), "{prefixed:?}");
+        assert_eq!(prefixed.iter().filter(|tokens| tokens.len() == 1).count(), 4);
+        assert_eq!(prefixed[1][1..], bare[1]);
+    }
 }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::openings::openings;
+use super::openings::Openings;
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::model::WINDOW;
@@ -15,26 +15,19 @@ use crate::model::vectors::{Exponentials, exponentiate};
 pub(super) const PASSAGE_LEN: usize = 128;
 pub(super) const BATCH: usize = 96;
 
-/// Whole windows of passages. Every other one starts with one of the [`openings`]. Most of the rest
-/// start as a text does, and so are like those that the model was trained on; some start from a
-/// random token.
+/// Whole windows of passages.
 pub(super) fn sample(
     network: &Network<'_>,
+    openings: &Openings,
     windows: usize,
     seed: u64,
     multiplier: Multiplier<'_, '_>,
 ) -> Result<Vec<u32>> {
     let model = &network.weights.architecture;
-    let openings = openings(&network.weights);
-    let mut openings = openings.iter().cycle();
     let start = |index: usize| {
         let mut random = Random(random_bits(random_bits(seed).wrapping_add(index as u64)));
-        let any = (random.next() * model.vocabulary_len as f64) as u32;
-        let opening = (index % 2 == 1).then(|| openings.next()).flatten();
-        let tokens = match opening {
-            Some(opening) => opening.iter().take(PASSAGE_LEN).copied().collect(),
-            None => vec![model.first_token().filter(|_| random.next() < 0.67).unwrap_or(any)],
-        };
+        let mut tokens = openings.of_passage(index, random.next());
+        tokens.truncate(PASSAGE_LEN);
         Passage { tokens, random, total: f64::NEG_INFINITY, drawn: 0 }
     };
     let mut passages: Vec<_> = (0..windows * WINDOW / PASSAGE_LEN).map(start).collect();

@@ -89,8 +89,12 @@ impl Text {
     }
 
     /// The tokens of up to `count` windows from all over the text; at least one.
-    pub(super) fn spread_windows(&self, model: &Weights<'_>, count: usize) -> Result<Vec<u32>> {
-        let tokenizer = Tokenizer::of(model)?;
+    pub(super) fn spread_windows(
+        &self,
+        model: &Weights<'_>,
+        tokenizer: &Tokenizer,
+        count: usize,
+    ) -> Result<Vec<u32>> {
         let mut excerpt_bytes = WINDOW * TOKEN_BYTES;
         let tokens = loop {
             let bytes = count * excerpt_bytes;

@@ -41,6 +41,12 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         guarded(|| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())).in_file(&self.path)
     }
+
+    /// Whether it puts `token` first when it is asked to add special tokens.
+    pub fn starts_texts_with(&self, token: u32) -> bool {
+        let encoded = guarded(|| self.inner.encode_fast(".", true));
+        encoded.is_ok_and(|encoded| encoded.get_ids().first() == Some(&token))
+    }
 }
 
 /// `tokenizers` panics on many a malformed file.
