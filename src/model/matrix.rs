@@ -48,6 +48,10 @@ impl Matrix {
         &self.values[index * self.rows..][..self.rows]
     }
 
+    pub fn diagonal(&self) -> impl Iterator<Item = f32> {
+        self.values.iter().copied().step_by(self.rows + 1)
+    }
+
     pub fn view(&self) -> ArrayView2<'_, f32> {
         ArrayView2::from_shape((self.rows, self.columns).f(), &self.values).expect("they fill it")
     }

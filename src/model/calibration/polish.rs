@@ -9,8 +9,9 @@ use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
 use crate::model::product::Multiplier;
 use crate::model::vectors::add_scaled;
+use crate::tensor::window::cut;
 
-/// Each gains about half of what the one before it did.
+/// Each gains less than the one before it.
 const SWEEPS: usize = 6;
 
 /// Some outputs' weights, with a column for each and rows in their stored order.
@@ -18,17 +19,25 @@ pub(super) struct Rounded {
     pub values: Matrix,
     /// What they lack of the ideal ones.
     pub errors: Matrix,
-    /// What the elements of their blocks are multiplied by.
+    /// What the elements are multiplied by, with a row for each block.
     pub multipliers: Matrix,
 }
 
 pub(super) struct Polisher<'a> {
-    pub moments: &'a Matrix,
-    pub damping: &'a [f32],
-    pub grid: &'a Grid,
+    moments: &'a Matrix,
+    damping: &'a [f32],
+    /// The diagonal of `H + Λ`.
+    curvatures: Vec<f32>,
+    grid: &'a Grid,
+    block_len: usize,
 }
 
-impl Polisher<'_> {
+impl<'a> Polisher<'a> {
+    pub fn new(moments: &'a Matrix, damping: &'a [f32], grid: &'a Grid, block_len: usize) -> Self {
+        let curvatures = moments.diagonal().zip(damping).map(|(own, damping)| own + damping);
+        Self { moments, damping, curvatures: curvatures.collect(), grid, block_len }
+    }
+
     /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
     pub fn polish(&self, rounded: Rounded, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
         let Rounded { mut values, mut errors, multipliers } = rounded;
@@ -37,14 +46,11 @@ impl Polisher<'_> {
         slopes.add_scaled(&errors, 1.0);
 
         let len = values.rows();
-        let curvature =
-            |channel: usize| self.moments.column(channel)[channel] + self.damping[channel];
-        let curvatures: Vec<_> = (0..len).map(curvature).collect();
         let outputs = values.values.chunks_mut(len).zip(slopes.values.chunks_mut(len));
         for (output, (values, slopes)) in outputs.enumerate() {
             multiplier.monitor.advance(0)?;
             for _ in 0..SWEEPS {
-                if !self.sweep(values, slopes, multipliers.column(output), &curvatures) {
+                if !self.sweep(values, slopes, multipliers.column(output)) {
                     break;
                 }
             }
@@ -53,28 +59,28 @@ impl Polisher<'_> {
     }
 
     /// Gives each weight of one output its best value in turn. Returns whether any moved.
-    fn sweep(
-        &self,
-        values: &mut [f32],
-        slopes: &mut [f32],
-        multipliers: &[f32],
-        curvatures: &[f32],
-    ) -> bool {
+    fn sweep(&self, values: &mut [f32], slopes: &mut [f32], multipliers: &[f32]) -> bool {
         let mut has_moved = false;
-        for (channel, (value, multiplier)) in values.iter_mut().zip(multipliers).enumerate() {
-            let wanted = *value + slopes[channel] / curvatures[channel];
-            let best = self.grid.nearest(wanted / multiplier) * multiplier;
-            if (wanted - best).abs() < (wanted - *value).abs() {
-                let step = best - *value;
-                Backend::current().vectorized(
-                    #[inline(always)]
-                    || add_scaled(slopes, self.moments.column(channel), -step),
-                );
-                slopes[channel] -= step * self.damping[channel];
-                (*value, has_moved) = (best, true);
+        for (block, multiplier) in cut(0..values.len(), self.block_len).zip(multipliers) {
+            for (channel, value) in block.clone().zip(&mut values[block]) {
+                let wanted = *value + slopes[channel] / self.curvatures[channel];
+                let best = self.grid.nearest(wanted / multiplier) * multiplier;
+                if (wanted - best).abs() < (wanted - *value).abs() {
+                    self.follow(slopes, channel, best - *value);
+                    (*value, has_moved) = (best, true);
+                }
             }
         }
         has_moved
+    }
+
+    /// Brings the slopes up to date after one weight has moved by `step`.
+    fn follow(&self, slopes: &mut [f32], channel: usize, step: f32) {
+        Backend::current().vectorized(
+            #[inline(always)]
+            || add_scaled(slopes, self.moments.column(channel), -step),
+        );
+        slopes[channel] -= step * self.damping[channel];
     }
 }
 
@@ -93,9 +99,9 @@ mod tests {
         let grid = Grid::new(Format::MXFP4.element_type());
         let polished = |damping: f32| {
             // Three weights of 2.4, each rounded down.
-            let [values, errors, multipliers] =
-                [2.0, 0.4, 2.0].map(|all| Matrix::from_values(3, vec![all; 3]));
-            let polisher = Polisher { moments: &moments, damping: &[damping; 3], grid: &grid };
+            let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
+            let (multipliers, damping) = (Matrix::from_values(1, vec![2.0]), [damping; 3]);
+            let polisher = Polisher::new(&moments, &damping, &grid, 32);
             polisher.polish(Rounded { values, errors, multipliers }, multiplier).unwrap().values
         };
         assert_eq!(polished(0.1), [3.0, 2.0, 2.0]);

@@ -28,7 +28,7 @@ impl Regression {
     /// Damping makes it solvable with dead channels, or with fewer tokens than channels.
     pub fn new(moments: &Matrix, block_len: usize, multiplier: Multiplier<'_, '_>) -> Result<Self> {
         let len = moments.rows();
-        let activity: Vec<_> = (0..len).map(|channel| moments.column(channel)[channel]).collect();
+        let activity: Vec<_> = moments.diagonal().collect();
         let order = order_of_rounding(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {

@@ -39,7 +39,7 @@ pub(super) fn round(
         encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
         grid: Grid::new(format.element_type()),
     };
-    let polisher = Polisher { moments, damping: &regression.damping, grid: &rounder.grid };
+    let polisher = Polisher::new(moments, &regression.damping, &rounder.grid, encoder.format.len);
     planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
         |((elements, scales), ideal)| {
             let values = polisher.polish(rounder.round_band(ideal, scales), multiplier)?;
@@ -73,8 +73,8 @@ impl Rounder<'_> {
         let (inputs, outputs, factor) =
             (order.len(), ideal.len() / order.len(), factor.lower.view());
         let blocks = inputs.div_ceil(block_len);
-        let zeros = || Matrix::zeros(inputs, outputs);
-        let mut rounded = Rounded { values: zeros(), errors: zeros(), multipliers: zeros() };
+        let (mut rounded, mut rounding_errors) =
+            (Matrix::zeros(inputs, outputs), Matrix::zeros(inputs, outputs));
         let mut errors = Matrix::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
             let mut inherited = Matrix::zeros(LANES, block.len());
@@ -95,18 +95,21 @@ impl Rounder<'_> {
 
             let best = self.search(&block, &weights, &targets);
             for lane in 0..outputs {
-                let multiplier = self.encoder.multiplier(best.scales[lane]);
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
                 for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
                     let (place, error) = (lane * inputs + order[at], weights[lane] - values[lane]);
                     errors.values[at * LANES + lane] = error;
-                    rounded.values.values[place] = values[lane];
-                    rounded.errors.values[place] = error;
-                    rounded.multipliers.values[place] = multiplier;
+                    rounded.values[place] = values[lane];
+                    rounding_errors.values[place] = error;
                 }
             }
         }
-        rounded
+        let multipliers = scales.iter().map(|&scale| self.encoder.multiplier(scale)).collect();
+        Rounded {
+            values: rounded,
+            errors: rounding_errors,
+            multipliers: Matrix::from_values(blocks, multipliers),
+        }
     }
 
     /// The codes of rounded values, one to a byte, in padded rows.
