@@ -47,6 +47,13 @@ pub(super) enum Combination {
     Gated(Activation, Wiring),
 }
 
+impl<P> Branch<P> {
+    pub fn try_map<'a, Q>(&'a self, change: impl Fn(&'a P) -> Result<Q>) -> Result<Branch<Q>> {
+        let inputs = self.inputs.iter().map(&change).collect::<Result<_>>()?;
+        Ok(Branch { inputs, output: change(&self.output)? })
+    }
+}
+
 impl Half {
     /// What the routers and the branches read.
     pub fn normalize(&self, stream: &Matrix) -> Matrix {

@@ -6,7 +6,7 @@ use super::inputs::InputRounding;
 use super::matrix::Matrix;
 use super::product::Multiplier;
 use super::vectors::{add_scaled, mean_square};
-use super::weights::{Projection, Slice};
+use super::weights::{Projection, Slice, Weights};
 use crate::error::Result;
 
 #[derive(Clone)]
@@ -25,20 +25,48 @@ pub(super) trait Map: Sync {
     fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix>;
 }
 
+impl Linear {
+    /// It takes its inputs as they are.
+    pub fn read(weights: &Weights<'_>, stored: &Projection) -> Result<Self> {
+        let bias = stored.bias.as_ref().map(|bias| weights.read(bias)).transpose()?;
+        Ok(Self {
+            stored: stored.clone(),
+            weight: weights.read(&stored.weight)?,
+            bias: bias.map(|bias| bias.values),
+            rounding: None,
+        })
+    }
+}
+
 impl Map for Linear {
     fn inputs(&self) -> usize {
         self.weight.rows()
     }
 
     fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
-        let mut inputs = Cow::Borrowed(inputs);
-        self.rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
+        let inputs = rounded(inputs, self.rounding);
         let mut outputs = multiplier.product(self.weight.view().t(), inputs.view())?;
         if let Some(bias) = &self.bias {
             outputs.edit_columns(|_, outputs| add_scaled(outputs, bias, 1.0));
         }
         Ok(outputs)
     }
+}
+
+impl Map for Box<dyn Map + '_> {
+    fn inputs(&self) -> usize {
+        (**self).inputs()
+    }
+
+    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        (**self).apply(inputs, multiplier)
+    }
+}
+
+pub(super) fn rounded(inputs: &Matrix, rounding: Option<InputRounding>) -> Cow<'_, Matrix> {
+    let mut inputs = Cow::Borrowed(inputs);
+    rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
+    inputs
 }
 
 /// An RMS norm.

@@ -9,7 +9,7 @@ use super::layer::{Branch, Half};
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
 use super::product::Multiplier;
-use super::streamed::{FEW_TOKENS, Streamed};
+use super::streamed::map_for;
 use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
@@ -108,11 +108,8 @@ impl<'a> Network<'a> {
                 continue;
             }
             let inputs = share.gather(&normed);
-            let outputs = match inputs.columns() <= FEW_TOKENS {
-                true => half.run(&Streamed::branch(self, branch), &inputs, caches, multiplier),
-                false => half.run(&self.branch(branch)?, &inputs, caches, multiplier),
-            };
-            share.add_to(&mut sum, &outputs?);
+            let branch = branch.try_map(|stored| map_for(inputs.columns(), self, stored))?;
+            share.add_to(&mut sum, &half.run(&branch, &inputs, caches, multiplier)?);
         }
         half.finish(stream, sum);
         Ok(())
@@ -132,10 +129,7 @@ impl<'a> Network<'a> {
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         let Wiring { logit_scale, logit_cap, .. } = self.wiring;
-        let mut logits = match hidden.columns() <= FEW_TOKENS {
-            true => Streamed { network: self, stored: part }.apply(hidden, multiplier)?,
-            false => self.linear(part)?.apply(hidden, multiplier)?,
-        };
+        let mut logits = map_for(hidden.columns(), self, part)?.apply(hidden, multiplier)?;
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);
             logit_cap.inspect(|&cap| soft_cap(logits, cap));
@@ -144,20 +138,12 @@ impl<'a> Network<'a> {
     }
 
     pub fn branch(&self, stored: &Branch<Projection>) -> Result<Branch<Linear>> {
-        Ok(Branch {
-            inputs: stored.inputs.iter().map(|own| self.linear(own)).collect::<Result<_>>()?,
-            output: self.linear(&stored.output)?,
-        })
+        stored.try_map(|stored| self.linear(stored))
     }
 
     pub fn linear(&self, stored: &Projection) -> Result<Linear> {
-        let bias = stored.bias.as_ref().map(|bias| self.weights.read(bias)).transpose()?;
-        Ok(Linear {
-            stored: stored.clone(),
-            weight: self.weights.read(&stored.weight)?,
-            bias: bias.map(|bias| bias.values),
-            rounding: self.input_rounding(stored)?,
-        })
+        let rounding = self.input_rounding(stored)?;
+        Ok(Linear { rounding, ..Linear::read(&self.weights, stored)? })
     }
 
     pub fn norm(&self, mut stored: Slice) -> Result<Norm> {
@@ -167,7 +153,7 @@ impl<'a> Network<'a> {
         Ok(Norm { stored, weight, epsilon: architecture.norm_epsilon as f32 })
     }
 
-    fn input_rounding(&self, stored: &Projection) -> Result<Option<InputRounding>> {
+    pub fn input_rounding(&self, stored: &Projection) -> Result<Option<InputRounding>> {
         if self.activations == Activations::Dense {
             return Ok(None);
         }

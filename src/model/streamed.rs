@@ -5,8 +5,7 @@
 
 use rayon::prelude::*;
 
-use super::layer::Branch;
-use super::linear::Map;
+use super::linear::{Linear, Map, rounded};
 use super::matrix::Matrix;
 use super::network::Network;
 use super::product::{Multiplier, PANEL_LEN};
@@ -14,20 +13,25 @@ use super::weights::Projection;
 use crate::error::Result;
 use crate::tensor::window::cut;
 
-/// The most that it is quicker for.
-pub(super) const FEW_TOKENS: usize = 128;
+/// The most tokens that weights are streamed for. A batch of sampled passages is within it.
+const FEW_TOKENS: usize = 128;
 const PART_LEN: usize = 2 * PANEL_LEN;
 
-pub(super) struct Streamed<'a> {
-    pub network: &'a Network<'a>,
-    pub stored: &'a Projection,
+/// A projection that is ready for so many tokens: streamed for few, and read whole for more.
+pub(super) fn map_for<'a>(
+    tokens: usize,
+    network: &'a Network<'a>,
+    stored: &'a Projection,
+) -> Result<Box<dyn Map + 'a>> {
+    if tokens > FEW_TOKENS {
+        return Ok(Box::new(network.linear(stored)?));
+    }
+    Ok(Box::new(Streamed { network, stored }))
 }
 
-impl<'a> Streamed<'a> {
-    pub fn branch(network: &'a Network<'a>, stored: &'a Branch<Projection>) -> Branch<Self> {
-        let new = |stored| Self { network, stored };
-        Branch { inputs: stored.inputs.iter().map(new).collect(), output: new(&stored.output) }
-    }
+struct Streamed<'a> {
+    network: &'a Network<'a>,
+    stored: &'a Projection,
 }
 
 impl Map for Streamed<'_> {
@@ -37,7 +41,11 @@ impl Map for Streamed<'_> {
 
     fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
         let parts: Vec<_> = cut(0..self.stored.outputs(), PART_LEN).collect();
-        let apply = |part| self.network.linear(&self.stored.part(part))?.apply(inputs, multiplier);
+        let inputs = rounded(inputs, self.network.input_rounding(self.stored)?);
+        let apply = |part| {
+            let part = Linear::read(&self.network.weights, &self.stored.part(part))?;
+            part.apply(&inputs, multiplier)
+        };
         // In order, so that the same fault is reported every time.
         let parts: Vec<_> = parts.into_par_iter().map(apply).collect();
         let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
