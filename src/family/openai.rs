@@ -64,8 +64,9 @@ fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
     let keys = config.size("num_key_value_heads", None)?;
     let head_len = config.size("head_dim", None)?;
     let heads = queries + 2 * keys;
-    let fits = |fused: &View| matches!(fused.shape[..], [rows] | [rows, _] if Some(rows) == heads.checked_mul(head_len));
-    ensure!(fits(&fused), Shape, "is not the config's {heads} heads of {head_len}");
+    let rows = fused.shape.first().copied().filter(|_| fused.shape.len() <= 2);
+    let fits = rows.is_some() && rows == heads.checked_mul(head_len);
+    ensure!(fits, Shape, "is not the config's {heads} heads of {head_len}");
 
     let is_bias = fused.shape.len() == 1;
     let fused = fused.along(1).expect("a stored tensor is whole");
