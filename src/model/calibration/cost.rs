@@ -49,7 +49,8 @@ impl Cost<'_> {
             let streams = 7.0 * sizes.hidden * tokens;
             let of_branch = tokens * own.used / own.count * (own.combined + 2.0 * sizes.hidden);
             let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * own.combined;
-            sizes.weights(own) + cached.max(streams + of_branch + solving)
+            // Sampling is over by then, but allocators do not reuse its small pieces for these.
+            sizes.weights(own) + cached + streams + of_branch + solving
         })
     }
 
