@@ -38,6 +38,8 @@ fn text_from_windows_gives_the_same_score() {
         Evaluation::new(Text::new("xyz")).run(&model, &model),
         &["has 3 tokens", "needs 4096"],
     );
+    let evaluation = Evaluation::new(Text::new("xyzxy")).window_len(2);
+    assert_fails(evaluation.run(&model, &model), &["fewer windows, at most 2"]);
 }
 
 #[test]
@@ -92,6 +94,50 @@ fn conversations_go_through_the_models_template() {
 }
 
 #[test]
+fn content_is_given_in_the_form_that_the_template_takes() {
+    let scene = Scene::copy_of(LLAMA);
+    let expected = scored(&scene, Text::new(&TEXT.replace('\n', ""))).unwrap();
+    let as_string = lines(|line| json!({"messages": [{"role": "user", "content": line}]}));
+    let as_parts = lines(|line| {
+        let parts = json!([{"type": "image"}, {"type": "text", "text": line}]);
+        json!({"messages": [{"role": "user", "content": parts}]})
+    });
+    for content in
+        ["{{ turn.content }}", "{% for part in turn.content %}{{ part.text }}{% endfor %}"]
+    {
+        let template = format!("{{% for turn in messages %}}{content}{{% endfor %}}");
+        scene.write("chat_template.jinja", template);
+        for records in [&as_string, &as_parts] {
+            let text = read(&scene, "a.jsonl", records).unwrap();
+            assert_eq!(scored(&scene, text).unwrap(), expected, "{content}");
+        }
+    }
+}
+
+#[test]
+fn records_from_a_table_may_have_nulls_and_quoted_lists() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write("chat_template.jinja", "{{ tools[0].name }}");
+    let quoted = lines(
+        |line| json!({"text": null, "messages": [], "tools": json!([{"name": line}]).to_string()}),
+    );
+    let text = read(&scene, "a.jsonl", &format!("{{\"text\": null}}\n{quoted}")).unwrap();
+    let expected = Text::new(&format!("\n\n{}", TEXT.replace('\n', "")));
+    assert_eq!(scored(&scene, text).unwrap(), scored(&scene, expected).unwrap());
+}
+
+#[test]
+fn without_a_template_a_conversation_gives_way_to_its_text() {
+    let scene = Scene::copy_of(LLAMA);
+    std::fs::remove_file(scene.source.join("chat_template.jinja")).unwrap();
+    let both = lines(|line| json!({"text": line, "messages": conversation(line)["messages"]}));
+    assert_eq!(
+        scored(&scene, read(&scene, "a.jsonl", &both).unwrap()).unwrap(),
+        scored(&scene, Text::new(&TEXT.replace('\n', "\n\n"))).unwrap()
+    );
+}
+
+#[test]
 fn calibration_takes_records_from_all_over_the_file() {
     let scene = Scene::copy_of(LLAMA);
     let same = lines(|_| json!({"text": TEXT}))
@@ -124,12 +170,19 @@ fn a_bad_record_or_template_is_named() {
     );
     let roleless = read(&scene, "a.jsonl", r#"{"messages": [{"from": "human"}]}"#).unwrap();
     assert_fails(scored(&scene, roleless), &["a.jsonl", "record 1", "`role`"]);
+    assert_fails(read(&scene, "a.json", r#"[{"instruction": "a"}]"#), &["record 1", "`text`"]);
+    for content in [r#""a\ud83d""#, "1e999"] {
+        let record = format!(r#"{{"messages": [{{"role": "user", "content": {content}}}]}}"#);
+        let text = read(&scene, "a.jsonl", &record).unwrap();
+        assert_fails(scored(&scene, text), &["a.jsonl", "record 1", "`messages`"]);
+    }
 
     let text = read(&scene, "a.jsonl", &lines(conversation)).unwrap();
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     for (template, word) in [
         ("{{ raise_exception('no system') }}", "no system"),
         ("{% if %}", "malformed"),
+        ("{{ messages | tojson(sort_keys=true) }}", "sort_keys"),
         (endless, "fuel"),
     ] {
         scene.write("chat_template.jinja", template);

@@ -2,7 +2,7 @@
 
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::value::RawValue;
-use serde_json::{Map, json};
+use serde_json::{Map, Value as Json, json};
 
 use crate::checkpoint::{
     DEFAULT_TEMPLATE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, chat_templates, read_config,
@@ -16,15 +16,20 @@ const FUEL: u64 = 10_000_000;
 /// The name of the template for conversations with tools, where a model has one.
 const FOR_TOOLS: &str = "tool_use";
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+/// Words that no template has of its own.
+const PROBE: &str = "Does this come through";
 
 pub(super) struct Template {
     environment: Environment<'static>,
     /// What every conversation is rendered with.
-    variables: Map<String, serde_json::Value>,
+    variables: Map<String, Json>,
+    /// It passes over a `content` that is a string, as some multimodal models' do.
+    needs_parts: bool,
 }
 
 impl Template {
-    pub fn of(model: &Weights<'_>) -> Result<Self> {
+    /// `None` if the model has none.
+    pub fn of(model: &Weights<'_>) -> Result<Option<Self>> {
         let folder = model.checkpoint.folder().filter(|_| !model.is_gguf);
         let settings = match folder {
             Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
@@ -36,12 +41,9 @@ impl Template {
         sources
             .extend(model.file(TEMPLATE_FILE).map(|text| (DEFAULT_TEMPLATE.into(), text.into())));
         sources.retain(|name, _| [DEFAULT_TEMPLATE, FOR_TOOLS].contains(&&**name));
-        ensure!(
-            sources.contains_key(DEFAULT_TEMPLATE),
-            Unsupported,
-            "has `messages`, but {} has no chat template; give it `text`",
-            model.checkpoint.path().display()
-        );
+        if !sources.contains_key(DEFAULT_TEMPLATE) {
+            return Ok(None);
+        }
 
         let mut environment = environment();
         for (name, source) in sources {
@@ -55,17 +57,43 @@ impl Template {
         };
         let mut variables: Map<_, _> = SPECIAL_TOKENS.into_iter().filter_map(special).collect();
         variables.insert("add_generation_prompt".into(), false.into());
-        Ok(Self { environment, variables })
+        let mut template = Self { environment, variables, needs_parts: false };
+        template.needs_parts = !template.shows(PROBE.into()) && template.shows(as_parts(PROBE));
+        Ok(Some(template))
     }
 
     pub fn render(&self, messages: &RawValue, tools: Option<&RawValue>) -> Result<String> {
-        let (messages, tools) = (json!(messages), json!(tools));
-        let is_turn = |turn: &serde_json::Value| turn["role"].is_string();
-        ensure!(
-            messages.as_array().is_some_and(|turns| turns.iter().all(is_turn)),
-            InvalidFile,
-            "`messages` must be a list of objects, each with a `role`"
-        );
+        let mut turns = objects("messages", messages)?;
+        for turn in &mut turns {
+            let has_role = turn.get("role").is_some_and(Json::is_string);
+            ensure!(has_role, InvalidFile, "each of `messages` needs a `role`");
+            if let Some(content) = turn.get_mut("content") {
+                self.adapt(content);
+            }
+        }
+        let tools = tools.map(|tools| objects("tools", tools)).transpose()?;
+        self.apply(turns.into(), tools.into())
+    }
+
+    /// Data sets have a turn's content as a string or as a list of parts, and templates want one.
+    fn adapt(&self, content: &mut Json) {
+        match content {
+            Json::String(text) if self.needs_parts => *content = as_parts(text),
+            Json::Array(parts) if !self.needs_parts => {
+                let texts: Vec<_> = parts.iter().filter_map(|part| part["text"].as_str()).collect();
+                *content = texts.join("\n").into();
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the [`PROBE`] within a user's `content` comes out.
+    fn shows(&self, content: Json) -> bool {
+        let rendered = self.apply(json!([{"role": "user", "content": content}]), Json::Null);
+        rendered.is_ok_and(|text| text.contains(PROBE))
+    }
+
+    fn apply(&self, messages: Json, tools: Json) -> Result<String> {
         let for_tools = self.environment.get_template(FOR_TOOLS).ok().filter(|_| !tools.is_null());
         let template =
             for_tools.map_or_else(|| self.environment.get_template(DEFAULT_TEMPLATE), Ok);
@@ -74,6 +102,17 @@ impl Template {
         let rendered = template.and_then(|own| own.render(minijinja::value::Serde(&variables)));
         rendered.map_err(|cause| error!(InvalidFile, "the model's chat template fails: {cause}"))
     }
+}
+
+/// A list of objects. Tables hold one as a string of JSON.
+fn objects(key: &str, raw: &RawValue) -> Result<Vec<Map<String, Json>>> {
+    let quoted = serde_json::from_str::<String>(raw.get());
+    serde_json::from_str(quoted.as_deref().unwrap_or(raw.get()))
+        .map_err(|cause| error!(InvalidFile, "`{key}` is not a list of objects: {cause}"))
+}
+
+fn as_parts(text: &str) -> Json {
+    json!([{"type": "text", "text": text}])
 }
 
 fn environment() -> Environment<'static> {
@@ -100,6 +139,9 @@ fn fixed_date(format: &str) -> String {
 /// With Python's spaces, and without Jinja's escapes for HTML.
 fn to_json(value: &Value, options: minijinja::value::Kwargs) -> Result<String, minijinja::Error> {
     let indent = options.get::<Option<u8>>("indent")?;
+    // Templates only ever turn this off, as it is here. Any other option would change the text.
+    options.get::<Option<bool>>("ensure_ascii")?;
+    options.assert_all_used()?;
     let indented = format!("{:#}", json!(value));
     // A line break is never within a string, and a line is indented by two spaces a level.
     let lines = indented.lines().map(|line| {

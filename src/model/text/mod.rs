@@ -44,9 +44,9 @@ impl Text {
 
     /// Reads a UTF-8 file of plain text, or of JSON Lines.
     ///
-    /// It is JSON Lines if its name ends in `.jsonl` or `.ndjson`, or if it starts with a record:
-    /// an object with a `text`, or with `messages` for the model's chat template. One JSON list
-    /// of records will do too.
+    /// It is JSON Lines if its name ends in `.jsonl`, `.ndjson` or `.json`, or if it starts with a
+    /// record: an object with a `text`, or with `messages` for the model's chat template. One JSON
+    /// list of records will do too.
     ///
     /// # Errors
     ///
@@ -54,7 +54,7 @@ impl Text {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path, MAX_TEXT)?;
-        let is_named_so = ["jsonl", "ndjson"].iter().any(|own| has_extension(path, own));
+        let is_named_so = ["jsonl", "ndjson", "json"].iter().any(|own| has_extension(path, own));
         let content = match is_named_so || Records::start(&text) {
             true => Content::Records(Records::parse(&text).in_file(path)?),
             false => Content::Plain(with_line_feeds(&text)),
@@ -74,10 +74,7 @@ impl Text {
         let enough = needed.saturating_add(WINDOW);
         let mut bytes = enough.saturating_mul(TOKEN_BYTES);
         loop {
-            let text = match &*self.content {
-                Content::Plain(text) => Cow::from(text),
-                Content::Records(records) => self.locate(records.first(bytes, model))?.into(),
-            };
+            let text = self.as_plain(|records| records.first(bytes, model))?;
             let mut tokens = tokenizer.encode(&text[..text.floor_char_boundary(bytes)])?;
             if text.len() < bytes || tokens.len() >= enough {
                 self.check_len(tokens.len(), count, len)?;
@@ -98,12 +95,7 @@ impl Text {
         let mut excerpt_bytes = WINDOW * TOKEN_BYTES;
         let tokens = loop {
             let bytes = count * excerpt_bytes;
-            let text = match &*self.content {
-                Content::Plain(text) => Cow::from(text),
-                Content::Records(records) => {
-                    self.locate(records.spread(count, bytes, model))?.into()
-                }
-            };
+            let text = self.as_plain(|records| records.spread(count, bytes, model))?;
             let tokens = tokenizer.encode(&excerpts(&text, count, excerpt_bytes))?;
             if text.len() < bytes || tokens.len() >= count * WINDOW {
                 break tokens;
@@ -116,19 +108,34 @@ impl Text {
         Ok(parts.flat_map(|part| &part[..WINDOW]).copied().collect())
     }
 
+    /// All of a plain text, or those records that `join` chooses.
+    fn as_plain(&self, join: impl FnOnce(&Records) -> Result<String>) -> Result<Cow<'_, str>> {
+        match &*self.content {
+            Content::Plain(text) => Ok(text.into()),
+            Content::Records(records) => self.locate(join(records)).map(Cow::from),
+        }
+    }
+
     fn check_len(&self, found: usize, windows: usize, len: usize) -> Result<()> {
         let needed = windows.saturating_mul(len);
         if found >= needed {
             return Ok(());
         }
+        let advice = match found / len {
+            0 => String::new(),
+            fitting => format!("; ask for fewer windows, at most {fitting}"),
+        };
         self.locate(Err(error!(
             InvalidArgument,
-            "the text has {found} tokens, and needs {needed} ({windows} x {len})"
+            "the text has {found} tokens, and needs {needed} ({windows} x {len}){advice}"
         )))
     }
 
     fn locate<T>(&self, result: Result<T>) -> Result<T> {
-        self.path.iter().fold(result, |result, path| result.in_file(path))
+        match &self.path {
+            Some(path) => result.in_file(path),
+            None => result,
+        }
     }
 }
 

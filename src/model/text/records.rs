@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::chat::Template;
 use super::with_line_feeds;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::model::weights::Weights;
 
 pub(super) struct Records(Vec<Record>);
@@ -15,6 +15,7 @@ pub(super) struct Records(Vec<Record>);
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `text` or `messages`")]
 struct Record {
+    #[serde(default, deserialize_with = "empty_if_null")]
     text: Option<String>,
     messages: Option<Box<RawValue>>,
     tools: Option<Box<RawValue>>,
@@ -37,7 +38,11 @@ impl Records {
         let records: Vec<Record> = records
             .map_err(|cause| error!(InvalidFile, "is not the expected JSON Lines: {cause}"))?;
         for (record, number) in records.iter().zip(1_usize..) {
-            ensure!(record.is_whole(), InvalidFile, "record {number} has no `text` or `messages`");
+            ensure!(
+                record.is_whole(),
+                InvalidFile,
+                "record {number} has no `text` or `messages`; to read the file as plain text, name it .txt"
+            );
         }
         Ok(Self(records))
     }
@@ -69,23 +74,12 @@ impl Records {
         bytes: usize,
         model: &Weights<'_>,
     ) -> Result<String> {
-        let (mut joined, mut template) = (String::new(), None);
+        let has_conversations = self.0.iter().any(|record| record.messages.is_some());
+        let template = if has_conversations { Template::of(model)? } else { None };
+        let mut joined = String::new();
         for index in chosen {
-            match &self.0[index] {
-                Record { messages: Some(messages), tools, .. } => {
-                    let template = match &template {
-                        Some(template) => template,
-                        None => template.insert(Template::of(model)?),
-                    };
-                    let text = template.render(messages, tools.as_deref());
-                    let within = format!("record {}: ", index + 1);
-                    joined += &with_line_feeds(&text.map_err(|error| error.between(&within, ""))?);
-                }
-                Record { text, .. } => {
-                    joined += &with_line_feeds(text.as_deref().unwrap_or_default());
-                    joined += "\n\n";
-                }
-            }
+            let within = |error: Error| error.between(&format!("record {}: ", index + 1), "");
+            joined += &with_line_feeds(&self.0[index].render(template.as_ref()).map_err(within)?);
             if joined.len() >= bytes {
                 break;
             }
@@ -98,4 +92,22 @@ impl Record {
     fn is_whole(&self) -> bool {
         self.text.is_some() || self.messages.is_some()
     }
+
+    fn render(&self, template: Option<&Template>) -> Result<String> {
+        if let Some((template, messages)) = template.zip(self.messages.as_deref()) {
+            return template.render(messages, self.tools.as_deref());
+        }
+        let text = self.text.as_deref().unwrap_or_default();
+        ensure!(
+            self.messages.is_none() || !text.is_empty(),
+            Unsupported,
+            "has `messages`, but the model has no chat template; give it `text`"
+        );
+        Ok(format!("{text}\n\n"))
+    }
+}
+
+/// Tables write an empty cell as null.
+fn empty_if_null<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<String>, D::Error> {
+    Ok(Some(Option::deserialize(text)?.unwrap_or_default()))
 }
