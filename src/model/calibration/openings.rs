@@ -65,11 +65,11 @@ impl Openings {
             tokens.retain(|&token| (token as usize) < vocabulary_len);
             tokens
         };
-        let prefix = start.filter(|&start| tokenizer.starts_texts_with(start));
+        let prefix = tokenizer.prefix().filter(|&token| (token as usize) < vocabulary_len);
         // A start token that the tokenizer never adds only stood between documents. As the very
         // first token, it leaves some models without an attention sink, and they write nonsense.
         let mut boundary = if prefix.is_some() { Vec::new() } else { encode(".") };
-        boundary.extend(start);
+        boundary.extend(prefix.or(start));
         Self { prefix, boundary, phrases: PHRASES.map(encode).into(), vocabulary_len }
     }
 
@@ -126,5 +126,11 @@ mod tests {
         assert!(prefixed.iter().all(|tokens| tokens[0] == START), "{prefixed:?}");
         assert_eq!(prefixed.iter().filter(|tokens| tokens.len() == 1).count(), 4);
         assert_eq!(prefixed[1][1..], bare[1]);
+    }
+
+    #[test]
+    fn the_tokenizer_knows_the_start_token_better_than_the_config() {
+        let adds = json!({"type": "BertProcessing", "cls": ["<s>", 7], "sep": ["</s>", 2]});
+        assert!(openings_with(adds).iter().all(|tokens| tokens[0] == 7));
     }
 }

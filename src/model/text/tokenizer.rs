@@ -42,10 +42,11 @@ impl Tokenizer {
         guarded(|| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())).in_file(&self.path)
     }
 
-    /// Whether it puts `token` first when it is asked to add special tokens.
-    pub fn starts_texts_with(&self, token: u32) -> bool {
-        let encoded = guarded(|| self.inner.encode_fast(".", true));
-        encoded.is_ok_and(|encoded| encoded.get_ids().first() == Some(&token))
+    /// The token that it puts first when it is asked to add special ones, if any.
+    pub fn prefix(&self) -> Option<u32> {
+        let encoded = guarded(|| self.inner.encode_fast(".", true)).ok()?;
+        let is_added = *encoded.get_special_tokens_mask().first()? == 1;
+        is_added.then(|| encoded.get_ids()[0])
     }
 }
 
