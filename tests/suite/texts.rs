@@ -158,6 +158,19 @@ fn calibration_takes_records_from_all_over_the_file() {
 }
 
 #[test]
+fn the_seed_chooses_the_samples_that_are_mixed_with_a_text() {
+    let scene = Scene::copy_of(LLAMA);
+    let [first, second] = ["0", "1"].map(|seed| {
+        let options = ["--calibrate", "fixtures/text.txt", "--windows", "3", "--seed", seed];
+        let paths = [scene.source.clone(), scene.path(seed)];
+        let (status, text) = run(microscale().arg("quantize").args(&paths).args(options));
+        assert_eq!(status, 0, "{text}");
+        contents(&paths[1])
+    });
+    assert!(first != second);
+}
+
+#[test]
 fn a_bad_record_or_template_is_named() {
     let scene = Scene::copy_of(LLAMA);
     assert_fails(

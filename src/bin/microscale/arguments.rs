@@ -133,7 +133,7 @@ pub struct Quantize {
     /// Give matching matrices this format, even those that are kept by default
     #[arg(long, value_name = "GLOB=F", value_parser = parse_assignment)]
     pub set: Vec<(String, Format)>,
-    /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and as much that the model samples
+    /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples
     #[arg(long, value_name = "FILE", group = "calibration")]
     pub calibrate: Option<PathBuf>,
     /// Calibrate on that file alone
@@ -145,8 +145,8 @@ pub struct Quantize {
     /// The most windows of 512 tokens to calibrate on [default: 24]
     #[arg(long, value_name = "N", requires = "calibration")]
     pub windows: Option<NonZeroUsize>,
-    /// The seed of --self-calibrate
-    #[arg(long, default_value_t = 0, requires = "self_calibrate")]
+    /// The seed of the text that the model samples
+    #[arg(long, default_value_t = 0, requires = "calibration")]
     pub seed: u64,
     /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
     #[arg(long)]

@@ -123,16 +123,23 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     if options.dynamic_activations {
         recipe = recipe.activations(Activations::Dynamic);
     }
-    let on = if options.text_only { Calibration::only_on } else { Calibration::on };
-    let on_text = options.calibrate.as_ref().map(Text::read).transpose()?.map(on);
-    if let Some(calibration) =
-        on_text.or(options.self_calibrate.then(|| Calibration::self_sampled(options.seed)))
-    {
-        recipe = recipe.calibration(
-            options.windows.into_iter().map(usize::from).fold(calibration, Calibration::windows),
-        );
+    if let Some(calibration) = calibration(options)? {
+        recipe = recipe.calibration(calibration);
     }
     Ok(recipe)
+}
+
+fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
+    let mut calibration = match &options.calibrate {
+        Some(path) if options.text_only => Calibration::only_on(Text::read(path)?),
+        Some(path) => Calibration::on(Text::read(path)?).seed(options.seed),
+        None if options.self_calibrate => Calibration::self_sampled(options.seed),
+        None => return Ok(None),
+    };
+    if let Some(windows) = options.windows {
+        calibration = calibration.windows(windows.get());
+    }
+    Ok(Some(calibration))
 }
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {

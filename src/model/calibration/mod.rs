@@ -71,6 +71,12 @@ impl Calibration {
         Self { text: None, samples: true, seed, windows: DEFAULT_WINDOWS }
     }
 
+    /// The seed of the windows that the model samples; 0 by default.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
     /// The most windows to use, from 1 to 4096; 24 by default. Time and memory grow with it.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = count;
