@@ -29,15 +29,13 @@ pub(crate) struct Wiring {
 }
 
 impl Architecture {
-    /// Refuses, by name, a layer that is not causal attention.
-    pub fn wiring(&self) -> Result<Wiring> {
-        self.check_layers()?;
+    pub fn wiring(&self) -> Wiring {
         let number = |key| self.option(key).as_f64().map(|number| number as f32);
         let cap = |key| number(key).filter(|&cap| cap > 0.0);
         let usual_embedding_scale =
             if self.decoder.scales_embeddings { (self.hidden_len as f32).sqrt() } else { 1.0 };
         let query_len = number("query_pre_attn_scalar").unwrap_or(self.head_len as f32);
-        Ok(Wiring {
+        Wiring {
             embedding_scale: number("embedding_multiplier").unwrap_or(usual_embedding_scale),
             attention_limit: number("clip_qkv"),
             score_scale: number("attention_multiplier").unwrap_or(query_len.sqrt().recip()),
@@ -49,7 +47,7 @@ impl Architecture {
             residual_scale: number("residual_multiplier").unwrap_or(1.0),
             logit_scale: number("logits_scaling").map_or(1.0, f32::recip),
             logit_cap: cap("final_logit_softcapping"),
-        })
+        }
     }
 
     /// The tokens that a layer looks back over, if not all.
@@ -90,7 +88,8 @@ impl Architecture {
         }
     }
 
-    fn check_layers(&self) -> Result<()> {
+    /// Refuses, by name, a layer that is not causal attention.
+    pub fn check_layers(&self) -> Result<()> {
         for key in ["layer_types", "layers_block_type"] {
             for kind in self.settings.get(key).as_array().into_iter().flatten() {
                 ensure!(

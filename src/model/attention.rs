@@ -95,7 +95,9 @@ impl Attention {
             let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
             let turns = self.turns.as_ref().filter(|_| index < 2);
             tokens.edit_columns(|token, heads| {
-                norm.inspect(|norm| norm.normalize(heads));
+                if let Some(norm) = norm {
+                    norm.normalize(heads);
+                }
                 if let Some(limit) = self.wiring.attention_limit {
                     heads.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
                 }
@@ -152,7 +154,9 @@ impl Attention {
         scores[..visible.start].fill(0.0);
         scores[visible.end..].fill(0.0);
         let scores = &mut scores[visible];
-        self.wiring.score_cap.inspect(|&cap| soft_cap(scores, cap));
+        if let Some(cap) = self.wiring.score_cap {
+            soft_cap(scores, cap);
+        }
         softmax(scores, self.sinks.as_ref().map(|sinks| sinks[head]));
     }
 }

@@ -59,7 +59,9 @@ impl Half {
     pub fn normalize(&self, stream: &Matrix) -> Matrix {
         Matrix::by_columns(stream.rows(), stream.columns(), |token, values| {
             values.copy_from_slice(stream.column(token));
-            self.norm.as_ref().inspect(|norm| norm.normalize(values));
+            if let Some(norm) = &self.norm {
+                norm.normalize(values);
+            }
         })
     }
 
@@ -114,7 +116,9 @@ impl Half {
 
     /// Adds the sum over the branches to the residual stream.
     pub fn finish(&self, stream: &mut Matrix, mut sum: Matrix) {
-        self.output_norm.as_ref().inspect(|norm| norm.apply(&mut sum));
+        if let Some(norm) = &self.output_norm {
+            norm.apply(&mut sum);
+        }
         stream.add_scaled(&sum, self.residual_scale);
     }
 }

@@ -65,7 +65,9 @@ impl Map for Box<dyn Map + '_> {
 
 pub(super) fn rounded(inputs: &Matrix, rounding: Option<InputRounding>) -> Cow<'_, Matrix> {
     let mut inputs = Cow::Borrowed(inputs);
-    rounding.inspect(|rounding| rounding.apply(inputs.to_mut()));
+    if let Some(rounding) = rounding {
+        rounding.apply(inputs.to_mut());
+    }
     inputs
 }
 

@@ -42,7 +42,7 @@ impl<'a> Network<'a> {
     pub fn new(checkpoint: &'a Checkpoint, activations: Activations) -> Result<Self> {
         let check = || {
             let weights = Weights::new(checkpoint)?;
-            let network = Self { wiring: weights.architecture.wiring()?, weights, activations };
+            let network = Self { wiring: weights.architecture.wiring(), weights, activations };
             for projection in network.projections() {
                 network.input_rounding(&projection)?;
             }
@@ -132,7 +132,9 @@ impl<'a> Network<'a> {
         let mut logits = map_for(hidden.columns(), self, part)?.apply(hidden, multiplier)?;
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);
-            logit_cap.inspect(|&cap| soft_cap(logits, cap));
+            if let Some(cap) = logit_cap {
+                soft_cap(logits, cap);
+            }
         });
         Ok(logits)
     }

@@ -52,7 +52,7 @@ impl<'a> Weights<'a> {
             restored = openai::restore_names(&config, restored)?;
         }
         let architecture = Architecture::new(&config)?;
-        architecture.wiring()?;
+        architecture.check_layers()?;
         checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
         let views = as_decoder(&config, restored)?.into_iter();
         let views: HashMap<_, _> = views.map(|view| (view.name.clone(), view)).collect();

@@ -32,7 +32,7 @@ use crate::block::nvfp4_factor;
 use crate::error::Result;
 use crate::model::inputs::InputRounding;
 use crate::model::layer::{Branch, Half};
-use crate::model::linear::{Linear, Map};
+use crate::model::linear::{Linear, Map, rounded};
 use crate::model::matrix::Matrix;
 use crate::model::routing::Share;
 use crate::tensor::Format;
@@ -49,7 +49,7 @@ pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> 
 
     let zeros = || Matrix::zeros(original.rows(), original.columns());
     let mut sums = Streams { original: zeros(), quantized: zeros() };
-    let fit = HalfFit {
+    let half_fit = HalfFit {
         half,
         streams,
         gain_squares: gain_squares(&shares, original.columns()),
@@ -63,7 +63,7 @@ pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> 
     for (branch, share) in half.branches.iter().zip(&shares) {
         let lesson = Lesson::new(share, sums.original.columns());
         job.made.starved += usize::from(lesson.borrows);
-        fit.branch(job, job.network.branch(branch)?, &lesson, &mut sums)?;
+        half_fit.fit_branch(job, job.network.branch(branch)?, &lesson, &mut sums)?;
     }
     half.finish(&mut streams.original, sums.original);
     half.finish(&mut streams.quantized, sums.quantized);
@@ -90,7 +90,7 @@ struct HalfFit<'a> {
 
 impl HalfFit<'_> {
     /// Adds what a branch gives in each model to `sums`.
-    fn branch(
+    fn fit_branch(
         &self,
         job: &mut Job<'_, '_>,
         mut branch: Branch<Linear>,
@@ -128,9 +128,9 @@ impl HalfFit<'_> {
         let Some(first) = linears.iter().find(|own| job.quantizer(&own.stored).is_some()) else {
             return Ok(());
         };
-        let (multiplier, rounding) = (job.multiplier, input_rounding(job, first, self.input_amax));
-        let mut inputs = quantized.clone();
-        rounding.inspect(|rounding| rounding.apply(&mut inputs));
+        let multiplier = job.multiplier;
+        let mut inputs =
+            rounded(quantized, input_rounding(job, first, self.input_amax)).into_owned();
         let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
             let each =
                 original.column(token).iter().zip(&self.reciprocals).zip(inputs.column(token));
@@ -165,7 +165,9 @@ impl HalfFit<'_> {
         }
         let multiplier = job.multiplier;
         linear.rounding = input_rounding(job, linear, inputs.amax());
-        linear.rounding.inspect(|rounding| rounding.apply(inputs));
+        if let Some(rounding) = linear.rounding {
+            rounding.apply(inputs);
+        }
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
         let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
