@@ -212,13 +212,18 @@ fn check_activation(settings: &Config, decoder: &Decoder) -> Result<()> {
     Ok(())
 }
 
-/// The tokens that a layer looks back over, if in any layer that is less than the context.
+/// The [`stated_window`], if it is less than the context.
 pub(super) fn sliding_window(settings: &Config) -> Option<usize> {
+    let context_len = settings.size("max_position_embeddings", None).unwrap_or(usize::MAX);
+    stated_window(settings).filter(|&window| window < context_len)
+}
+
+/// The tokens that a layer looks back over, if any layer has a limit.
+pub(super) fn stated_window(settings: &Config) -> Option<usize> {
     let kinds = settings.get("layer_types").as_array();
     let is_used = settings.get("use_sliding_window") != false
         && kinds.is_none_or(|kinds| kinds.iter().any(|kind| kind == "sliding_attention"));
-    let context_len = settings.size("max_position_embeddings", None).unwrap_or(usize::MAX);
-    settings.size("sliding_window", None).ok().filter(|&window| is_used && window < context_len)
+    settings.size("sliding_window", None).ok().filter(|_| is_used)
 }
 
 /// `n` if every `n`th layer sees the whole context and the others a window; else `None`.

@@ -110,6 +110,12 @@ impl Rope {
             InvalidFile,
             "`partial_rotary_factor` turns {len} of a head's {head_len} channels, which cannot be"
         );
+        let local_kind = &settings.get("rope_parameters")["sliding_attention"]["rope_type"];
+        ensure!(
+            local_kind.is_null() || local_kind == "default",
+            Unsupported,
+            "rope scaling {local_kind} in the layers with a sliding window is not supported"
+        );
         let context_len = settings.size("max_position_embeddings", Some(2048))? as f64;
         Ok(Self {
             base: stated.optional("rope_theta").unwrap_or(10_000.0),
@@ -216,7 +222,12 @@ impl Stated {
     fn scaling(&self, pairs: usize, context_len: f64) -> Result<Scaling> {
         let original_len = self.optional("original_max_position_embeddings").unwrap_or(context_len);
         let implied_factor = self.optional("factor").unwrap_or(context_len / original_len);
-        Ok(match self.0["rope_type"].as_str().unwrap_or("default") {
+        let kind = match self.0["rope_type"].as_str().unwrap_or("default") {
+            // The first Phi-3 configs misnamed it.
+            "yarn" if self.0["short_factor"].is_array() => "longrope",
+            kind => kind,
+        };
+        Ok(match kind {
             "default" => Scaling::None,
             "linear" => Scaling::Linear { factor: self.number("factor")? },
             "llama3" => Scaling::Llama3 {

@@ -1,6 +1,7 @@
 //! What a decoder computes beside its products, from its description and its config.
 
 use super::Architecture;
+use super::architecture::stated_window;
 use super::decoder::Sliding;
 pub(crate) use super::rope::Rotation;
 use crate::error::{Result, ensure};
@@ -52,7 +53,7 @@ impl Architecture {
 
     /// The tokens that a layer looks back over, if not all.
     pub fn reach(&self, layer: usize) -> Option<usize> {
-        self.sliding_window.filter(|_| self.is_sliding(layer))
+        stated_window(&self.settings).filter(|_| self.is_sliding(layer))
     }
 
     /// That of a layer in a sequence of so many tokens, unless the model encodes no positions.

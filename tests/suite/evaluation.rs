@@ -98,6 +98,30 @@ fn the_language_model_of_a_multimodal_one_is_run() {
 }
 
 #[test]
+fn configs_that_mean_the_same_give_the_same_score() {
+    let rope = &config_of("fixtures/models/phi3".as_ref())["rope_parameters"];
+    let mut misnamed = rope.clone();
+    misnamed["rope_type"] = "yarn".into();
+    // A window still holds past the context that the model was trained for.
+    for (model, key, value) in
+        [("phi3", "rope_parameters", misnamed), ("gemma2", "max_position_embeddings", json!(16))]
+    {
+        let scene = with_tokenizer(model);
+        let usual = score(&scene, "the sourcé").unwrap();
+        scene.edit_config(key, value);
+        assert_eq!(score(&scene, "the sourcé").unwrap(), usual, "{model}");
+    }
+}
+
+#[test]
+fn scaled_rotation_within_a_window_is_refused() {
+    let scene = with_tokenizer("gemma3_text");
+    let scaled = json!({"sliding_attention": {"rope_type": "linear", "factor": 2.0}});
+    scene.edit_config("rope_parameters", scaled);
+    assert_fails(score(&scene, "the sourcé"), &["linear", "sliding window"]);
+}
+
+#[test]
 fn gpt_oss_under_openais_names_is_the_same_model() {
     let usual = with_tokenizer("gpt_oss");
     let checkpoint = usual.open().unwrap();
