@@ -96,6 +96,7 @@ const GRANITE_GGML: Ggml = Ggml { architecture: "granite", applies_scales: false
 
 const LLAMA: Decoder = Decoder {
     class: "LlamaForCausalLM",
+    stands_alone: true,
     layer: &[NORMS, ATTENTION, MLP],
     dense_layer: None,
     activation: Activation::Silu,
@@ -132,6 +133,7 @@ const GRANITE: Decoder = Decoder {
     ggml: Some(GRANITE_GGML),
     ..LLAMA
 };
+const QWEN_VL: Decoder = Decoder { stands_alone: false, ggml: None, ..LLAMA };
 const QWEN_MOE_OPTIONS: &[&str] = &["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"];
 const GRANITE_DEFAULTS: &str = r#"{"attention_multiplier": 1.0, "embedding_multiplier": 1.0,
     "residual_multiplier": 1.0, "logits_scaling": 1.0, "use_sliding_window": false}"#;
@@ -260,6 +262,39 @@ pub(super) const FAMILIES: &[Family] = &[
             ..LLAMA
         }),
         ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"],
+        defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "use_sliding_window": false}"#,
+        mlx: Some(MLX),
+        decoder: Some(Decoder { class: "Qwen2VLTextModel", sliding: Sliding::Late, ..QWEN_VL }),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &["qwen3_vl", "qwen3_vl_text"],
+        defaults: r#"{"rope_theta": 500000.0, "head_dim": 128, "use_sliding_window": false}"#,
+        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, ..MLX }),
+        decoder: Some(Decoder {
+            class: "Qwen3VLTextModel",
+            layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
+            ..QWEN_VL
+        }),
+        ..IN_VLLM_TOO
+    },
+    Family {
+        model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"],
+        defaults: r#"{"rope_theta": 500000.0, "use_sliding_window": false, "moe_intermediate_size": 1408}"#,
+        experts: Form::FUSED.transposed(),
+        vllm: Some(PUBLISHED_EXPERTS),
+        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, needs: r#"{"norm_topk_prob": true}"#, ..MLX }),
+        decoder: Some(Decoder {
+            class: "Qwen3VLMoeTextModel",
+            layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
+            dense_layer: Some(&[NORMS, HEAD_NORMS, ATTENTION, MLP]),
+            options: &["decoder_sparse_step", "mlp_only_layers"],
+            ..QWEN_VL
+        }),
+        ..FUSED
     },
     Family {
         model_types: &["gemma2"],
@@ -427,13 +462,6 @@ pub(super) const FAMILIES: &[Family] = &[
         ..IN_VLLM_TOO
     },
     Family {
-        model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"],
-        experts: Form::FUSED.transposed(),
-        vllm: Some(PUBLISHED_EXPERTS),
-        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, needs: r#"{"norm_topk_prob": true}"#, ..MLX }),
-        ..FUSED
-    },
-    Family {
         model_types: &["gemma4", "gemma4_text"],
         mlx: Some(Mlx { experts: Form::SWITCH_GLU, prefixes: LANGUAGE_MODEL, ..WINDOWED_MLX }),
         ..FUSED
@@ -530,11 +558,6 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     // Others with something of their own.
     Family {
-        model_types: &["qwen3_vl", "qwen3_vl_text"],
-        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, ..MLX }),
-        ..IN_VLLM_TOO
-    },
-    Family {
         model_types: &["apertus"],
         mlx: Some(Mlx {
             needs: r#"{"mlp_bias": false, "post_norm": false, "qk_norm": true}"#,
@@ -601,10 +624,6 @@ pub(super) const FAMILIES: &[Family] = &[
             "mistral3",
             "nemotron",
             "phi",
-            "qwen2_5_vl",
-            "qwen2_5_vl_text",
-            "qwen2_vl",
-            "qwen2_vl_text",
             "stablelm",
             "starcoder2",
         ],

@@ -6,6 +6,8 @@ use super::ggml::Ggml;
 pub(crate) struct Decoder {
     /// The class that transformers builds.
     pub class: &'static str,
+    /// Whether that class generates text outside a multimodal model too.
+    pub stands_alone: bool,
     pub layer: &'static [&'static [Module]],
     /// A layer that the config leaves without experts, if it can do that.
     pub dense_layer: Option<&'static [&'static [Module]]>,

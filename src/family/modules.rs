@@ -34,8 +34,9 @@ pub(crate) fn as_language_model(view: View) -> Option<View> {
 /// The config that goes with those names, if the language model is of a family that stands alone.
 pub(crate) fn language_model_config(config: &Config) -> Option<Config> {
     let family = Family::of_text(config);
+    let decoder = family.decoder.as_ref().filter(|decoder| decoder.stands_alone)?;
     let mut text = config.text();
-    text.set("architectures", [family.decoder.as_ref()?.class].into());
+    text.set("architectures", [decoder.class].into());
     text.set("model_type", family.model_types[0].into());
     for key in ["dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"] {
         if !config.get(key).is_null() {

@@ -228,7 +228,8 @@ impl Stated {
             kind => kind,
         };
         Ok(match kind {
-            "default" => Scaling::None,
+            // Text is at the same position on each of the axes that `mrope` has for images.
+            "default" | "mrope" => Scaling::None,
             "linear" => Scaling::Linear { factor: self.number("factor")? },
             "llama3" => Scaling::Llama3 {
                 factor: self.number("factor")?,

@@ -98,6 +98,21 @@ fn the_language_model_of_a_multimodal_one_is_run() {
 }
 
 #[test]
+fn on_text_a_qwen_with_vision_is_the_qwen_without() {
+    for (model, outer) in
+        [("qwen2", "qwen2_5_vl"), ("qwen3", "qwen3_vl"), ("qwen3_moe", "qwen3_vl_moe")]
+    {
+        let (alone, within) = (with_tokenizer(model), with_tokenizer(model));
+        let mut text = config_of(&alone.source);
+        text["model_type"] = format!("{outer}_text").into();
+        text["rope_parameters"]["rope_type"] = "mrope".into();
+        within.write("config.json", json!({"model_type": outer, "text_config": text}).to_string());
+        let [alone, within] = [alone, within].map(|own| score(&own, "the sourcé").unwrap());
+        assert_eq!(alone, within, "{outer}");
+    }
+}
+
+#[test]
 fn configs_that_mean_the_same_give_the_same_score() {
     let rope = &config_of("fixtures/models/phi3".as_ref())["rope_parameters"];
     let mut misnamed = rope.clone();
