@@ -31,7 +31,7 @@ pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
             ensure!(
                 format.0.is_mx(),
                 Unsupported,
-                "{format} activations need calibrated scales; calibrate on some text"
+                "{format} activations need calibrated scales; add --calibrate FILE or --self-calibrate"
             );
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = true.into();
