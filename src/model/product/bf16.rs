@@ -1,9 +1,11 @@
-//! The kernel for operands that are rounded to bf16, which AVX-512 can take twice as fast as `f32`.
+//! The kernel for operands that are rounded to bf16, on AVX-512.
 //!
 //! The instruction multiplies pairs and adds both products to one sum. Any pairing along the depth
 //! will do, so a depth goes with the one half a panel further, which needs no shuffle.
 
-use std::arch::x86_64::{__m512, __m512bh, _mm512_add_ps, _mm512_dpbf16_ps, _mm512_set1_ps};
+use std::arch::x86_64::{
+    __cpuid, __m512, __m512bh, _mm512_add_ps, _mm512_dpbf16_ps, _mm512_set1_ps,
+};
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast};
@@ -21,6 +23,12 @@ impl Kernel {
         let is_present =
             is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16");
         (is_present && crate::simd_level() == "avx512").then_some(Self(()))
+    }
+
+    /// AMD's cores multiply twice as fast this way as in `f32`, and Intel's half as fast.
+    pub fn is_faster(&self) -> bool {
+        let vendor = __cpuid(0);
+        cast::<_, [u8; 12]>([vendor.ebx, vendor.edx, vendor.ecx]) == *b"AuthenticAMD"
     }
 
     #[expect(unsafe_code, reason = "fearless_simd has no level with this instruction")]

@@ -33,7 +33,7 @@ pub(super) enum Precision {
 impl Precision {
     pub fn fastest() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if let Some(kernel) = bf16::Kernel::new() {
+        if let Some(kernel) = bf16::Kernel::new().filter(bf16::Kernel::is_faster) {
             return Self::Bf16(kernel);
         }
         Self::F32
@@ -136,7 +136,12 @@ mod tests {
     #[test]
     fn every_precision_multiplies_ragged_and_transposed_operands() {
         let monitor = Monitor::silent();
-        for precision in [Precision::F32, Precision::fastest()] {
+        let precisions = [
+            Some(Precision::F32),
+            #[cfg(target_arch = "x86_64")]
+            bf16::Kernel::new().map(Precision::Bf16),
+        ];
+        for precision in precisions.into_iter().flatten() {
             let multiplier = Multiplier { precision, monitor: &monitor };
             for [rows, depth, columns] in
                 [[1, 1, 1], [50, 257, 9], [5, 4099, 3], [70, 99, 1], [200, 7, 770]]
