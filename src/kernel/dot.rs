@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x4, f32x16, i8x64, i32x16, u8x64, u16x32, u32x16};
 
 use super::Backend;
-use super::dequantize::e8m0_values;
+use super::decode::e8m0_values;
 use super::intrinsics::{add_byte_products, decode_fp4, prefetch};
 use super::pack::table;
 use crate::element::{E2M1, E8M0, Int8};

@@ -7,6 +7,7 @@
 
 mod backend;
 mod cast;
+mod decode;
 mod dequantize;
 mod dot;
 mod encode;

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u8x64, u16x32, u32x16};
 
-use super::dequantize::e4m3_values;
+use super::decode::e4m3_values;
 use super::encode::{F32_EXPONENT, F32_MANTISSA_BITS, Grid, in_both_halves};
 use super::fold::{PerBlock, Spread, add, fold};
 use super::intrinsics::prefetch;

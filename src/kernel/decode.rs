@@ -1,0 +1,86 @@
+//! Codes to their values.
+//!
+//! A code whose fields are moved into those of an `f16` is its value times a power of two,
+//! subnormals included. So the processor's `f16` conversion decodes every element type, and the
+//! power of two is folded into the scale.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i16x32, u8x64, u16x32, u32x16};
+
+use super::encode::F32_MANTISSA_BITS;
+use super::intrinsics::widen_f16;
+use super::pack::Codes;
+use crate::element::{E4M3, E8M0, NumberType, Sign, power_of_two};
+
+/// The values of E8M0 codes, with infinity for NaN.
+#[inline(always)]
+pub(super) fn e8m0_values<S: Simd>(codes: u32x16<S>) -> f32x16<S> {
+    (codes << F32_MANTISSA_BITS).max(const { E8M0::MIN_POSITIVE.to_f32().to_bits() }).bitcast()
+}
+
+/// The values of E4M3 codes, with infinity for NaN.
+#[inline(always)]
+pub(super) fn e4m3_values<S: Simd>(simd: S, codes: u32x16<S>) -> f32x16<S> {
+    let decoder = Decoder::new(simd, E4M3::TYPE);
+    let values = decoder.decode(codes.relaxed_narrow(codes)).0 * decoder.correction;
+    (codes & 0x7F).simd_eq(0x7F).select(f32x16::splat(simd, f32::INFINITY), values)
+}
+
+/// Decodes the finite codes of one of the six MX element types.
+pub(super) struct Decoder<S: Simd> {
+    simd: S,
+    integer: bool,
+    sign_shift: u32,
+    field_shift: u32,
+    field_mask: u16x32<S>,
+    /// The largest finite magnitude, if there are codes above it.
+    last_finite: Option<u8>,
+    /// What the results of [`Self::decode`] must be multiplied by.
+    pub correction: f32,
+}
+
+impl<S: Simd> Decoder<S> {
+    #[inline(always)]
+    pub fn new(simd: S, element: NumberType) -> Self {
+        let half = NumberType::F16;
+        let integer = element.sign == Sign::TwosComplement;
+        let magnitude_mask = (1 << element.magnitude_bits()) - 1;
+        let correction = match integer {
+            true => element.epsilon(),
+            false => power_of_two(half.bias() - element.bias()),
+        };
+        Self {
+            simd,
+            integer,
+            sign_shift: half.bits() - element.bits(),
+            field_shift: half.exponent_bits() - element.exponent_bits(),
+            field_mask: u16x32::splat(
+                simd,
+                0x8000 | magnitude_mask << (half.mantissa_bits() - element.mantissa_bits()),
+            ),
+            last_finite: element.has_nan().then_some(element.max_code() as u8),
+            correction: correction as f32,
+        }
+    }
+
+    #[inline(always)]
+    pub fn any_special(&self, codes: &Codes<S>) -> bool {
+        let Some(last_finite) = self.last_finite else { return false };
+        let mut largest = u8x64::splat(self.simd, 0);
+        for &codes in codes {
+            largest = largest.max(codes & 0x7F);
+        }
+        largest.simd_gt(last_finite).any_true()
+    }
+
+    #[inline(always)]
+    pub fn decode(&self, codes: u16x32<S>) -> (f32x16<S>, f32x16<S>) {
+        let signed: i16x32<S> = (codes << self.sign_shift).bitcast();
+        if self.integer {
+            let (low, high) = (signed >> 8).widen();
+            return (low.to_float(), high.to_float());
+        }
+        let (low, high) = ((signed >> self.field_shift).cast_unsigned() & self.field_mask).split();
+        (widen_f16(self.simd, low), widen_f16(self.simd, high))
+    }
+}
