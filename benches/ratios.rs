@@ -3,13 +3,14 @@
 //! `cargo bench` runs all; `cargo bench -- WORD...` runs the rows whose names have every word.
 
 use std::hint::black_box;
+use std::sync::Mutex;
 use std::time::Instant;
 
 use microscale::element::{E2M1, E4M3, E5M2Fnuz, E8M0, Element, Float, Int8};
 use microscale::half::{bf16, f16};
 use microscale::ndarray::linalg::general_mat_mul;
-use microscale::ndarray::{Array1, Array2, Axis, s};
-use microscale::{Format, MxTensor, Quantizer, ScaleRule, cast};
+use microscale::ndarray::{Array2, ArrayView2, Axis, concatenate, s};
+use microscale::{Batch, Format, MxTensor, Quantizer, ScaleRule, cast};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 const SIDE: usize = 8192;
@@ -125,38 +126,84 @@ fn read(tensor: &MxTensor) {
     }
 }
 
-fn products(one: &ThreadPool, two: &ThreadPool) {
-    let dense = weights(32768, 4096);
-    let x: Array1<f32> = dense.row(0).to_owned();
-    let x_mx = Quantizer::new(Format::MXINT8).quantize(&x).unwrap();
-    for &format in Format::ALL {
-        let matrix = quantize(Quantizer::new(format), &dense);
-        let by_f32 = || drop(black_box(matrix.matvec(&x)));
-        one.install(|| row(&format!("matvec {format} by f32"), "read", || read(&matrix), by_f32));
-        if format == Format::MXFP4 {
-            let by_mx = || drop(black_box(matrix.matvec_mx(&x_mx)));
-            one.install(|| row("matvec mxfp4 by mxint8", "read", || read(&matrix), by_mx));
-            speedup("matvec mxfp4 by f32", one, two, by_f32);
-            speedup("matvec mxfp4 by mxint8", one, two, by_mx);
-        }
+/// A layer with its own buffers, as an engine holds it.
+struct Layer<'a> {
+    weights: &'a MxTensor,
+    x: ArrayView2<'a, f32>,
+    batch: Batch,
+    y: Array2<f32>,
+}
+
+impl<'a> Layer<'a> {
+    fn new(weights: &'a MxTensor, x: ArrayView2<'a, f32>) -> Self {
+        Self { weights, x, batch: Batch::new(), y: Array2::zeros((x.nrows(), weights.shape()[0])) }
     }
 
-    let (layer, batch) = (dense.slice(s![..16384, ..]), dense.slice(s![..256, ..]));
-    let mut y = Array2::zeros((batch.nrows(), layer.nrows()));
-    for format in [Format::MXFP4, Format::MXFP6_E2M3, Format::MXFP8_E4M3, Format::NVFP4] {
-        let matrix = Quantizer::new(format).quantize(&layer).unwrap();
-        let gemm = || general_mat_mul(1.0, &batch, &layer.t(), 0.0, black_box(&mut y));
-        let linear = || drop(black_box(matrix.linear(&batch)));
-        one.install(|| row(&format!("linear {format}, 256 rows"), "dense GEMM", gemm, linear));
-        if format == Format::MXFP4 {
-            speedup("linear mxfp4", one, two, linear);
+    fn by_f32(&mut self) {
+        self.batch.assign(&self.x);
+        self.weights.linear_into(&self.batch, black_box(&mut self.y)).unwrap();
+    }
+
+    fn by_mxint8(&mut self) {
+        self.batch.quantize(&self.x);
+        self.weights.linear_into(&self.batch, black_box(&mut self.y)).unwrap();
+    }
+}
+
+/// A matrix that is too large for any cache.
+fn repeated(format: Format, dense: &Array2<f32>, times: usize) -> MxTensor {
+    let (once, shape) =
+        (quantize(Quantizer::new(format), dense), [times * dense.nrows(), dense.ncols()]);
+    let (elements, scales) = (once.element_bytes().repeat(times), once.scale_bytes().repeat(times));
+    MxTensor::from_planes(format, &shape, elements, scales).unwrap()
+}
+
+fn products(one: &ThreadPool, two: &ThreadPool) {
+    let dense = weights(8192, 4096);
+    for &format in Format::ALL {
+        let name =
+            |operand: &str, rows: usize| format!("product {format} by {operand}, {rows} rows");
+        let names =
+            [1, 4, 16, 256].into_iter().flat_map(|rows| [name("f32", rows), name("mxint8", rows)]);
+        if !names.into_iter().any(|name| wanted(&format!("threads: {name}"))) {
+            continue;
+        }
+        let matrix = repeated(format, &dense, 16);
+        let layer = |rows: usize| Layer::new(&matrix, dense.slice(s![..rows, ..]));
+        one.install(|| {
+            let mut single = layer(1);
+            row(&name("f32", 1), "read", || read(&matrix), || single.by_f32());
+            row(&name("mxint8", 1), "read", || read(&matrix), || single.by_mxint8());
+            for rows in [4, 16] {
+                let mut layer = layer(rows);
+                row(&name("f32", rows), "one row", || single.by_f32(), || layer.by_f32());
+                row(&name("mxint8", rows), "one row", || single.by_mxint8(), || layer.by_mxint8());
+            }
+        });
+        if format != Format::MXFP4 {
+            continue;
+        }
+        let small = repeated(format, &dense, 1);
+        let mut large = Layer::new(&small, dense.slice(s![..256, ..]));
+        let mut y = large.y.clone();
+        let mut gemm = || {
+            general_mat_mul(1.0, &dense.slice(s![..256, ..]), &dense.t(), 0.0, black_box(&mut y))
+        };
+        one.install(|| row(&name("f32", 256), "dense GEMM", &mut gemm, || large.by_f32()));
+        one.install(|| row(&name("mxint8", 256), "dense GEMM", &mut gemm, || large.by_mxint8()));
+        for rows in [1, 16] {
+            let mut layer = layer(rows);
+            speedup(&name("f32", rows), one, two, || layer.by_f32());
+            speedup(&name("mxint8", rows), one, two, || layer.by_mxint8());
         }
     }
 }
 
 /// Prints how many times as fast two threads are.
-fn speedup(name: &str, one: &ThreadPool, two: &ThreadPool, work: impl Fn() + Sync) {
-    row(&format!("threads: {name}"), "two threads", || two.install(&work), || one.install(&work));
+fn speedup(name: &str, one: &ThreadPool, two: &ThreadPool, work: impl FnMut() + Send) {
+    let work = Mutex::new(work);
+    let on = |pool: &ThreadPool| pool.install(|| work.lock().unwrap()());
+    row(&format!("threads: {name}"), "two threads", || on(two), || on(one));
 }
 
 /// The rows that `scripts/peers.py` has peers for, and the crates that are peers for casts.
@@ -195,13 +242,17 @@ fn beside_peers(singles: &Array2<f32>, brains: &Array2<bf16>) {
 }
 
 fn main() {
-    println!("SIMD level {}, {SIDE} x {SIDE} elements", microscale::simd_level());
+    println!("SIMD level {}", microscale::simd_level());
     let (one, two) = (pool(1), pool(2));
+    if std::env::args().any(|word| word.contains("product")) { return products(&one, &two); }
     let singles = weights(SIDE, SIDE);
-    let (brains, halves) = (singles.mapv(bf16::from_f32), singles.mapv(f16::from_f32));
     if std::env::args().any(|word| word == "--peers") {
-        return one.install(|| beside_peers(&singles, &brains));
+        return one.install(|| beside_peers(&singles, &singles.mapv(bf16::from_f32)));
     }
+    // Each is 256 MiB, which no cache holds.
+    let twice = concatenate![Axis(0), singles, singles];
+    let (brains, halves) = (twice.mapv(bf16::from_f32), twice.mapv(f16::from_f32));
+    drop(twice);
     one.install(|| {
         tensors("bf16", &brains);
         tensors("f16", &halves);
@@ -211,15 +262,14 @@ fn main() {
     });
 
     let quantizer = Quantizer::new(Format::MXFP4);
-    let buffers = std::sync::Mutex::new((quantize(quantizer, &brains), singles));
+    let (mut tensor, mut decoded) = (quantize(quantizer, &brains), singles);
     for (name, quantizer) in [("", quantizer), (" mse", quantizer.scale_rule(ScaleRule::Mse))] {
         speedup(&format!("quantize bf16 to mxfp4{name}"), &one, &two, || {
-            quantizer.quantize_into(&brains, &mut buffers.lock().unwrap().0).unwrap();
+            quantizer.quantize_into(&brains, &mut tensor).unwrap();
         });
     }
     speedup("dequantize mxfp4 to f32", &one, &two, || {
-        let (tensor, dense) = &mut *buffers.lock().unwrap();
-        tensor.dequantize_into(dense).unwrap();
+        tensor.dequantize_into(&mut decoded).unwrap();
     });
     products(&one, &two);
 }

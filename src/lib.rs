@@ -50,7 +50,9 @@ pub use convert::{
 pub use error::{Error, ErrorKind, Result};
 pub use kernel::simd_level;
 pub use progress::Progress;
-pub use tensor::{ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales};
+pub use tensor::{
+    Batch, ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales,
+};
 pub use {half, ndarray};
 
 #[cfg(doctest)]

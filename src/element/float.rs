@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::{NumberType, Overflow, Rounding};
@@ -64,6 +65,21 @@ macro_rules! impl_float {
             }
         }
     };
+}
+
+/// Converts a slice of the same length. Only `f64` is rounded.
+pub(crate) fn widen_to_f32<T: Float>(from: &[T], to: &mut [f32]) {
+    match T::erase(from) {
+        FloatSlice::F64(from) => to.iter_mut().zip(from).for_each(|(to, &from)| *to = from as f32),
+        FloatSlice::F32(from) => to.copy_from_slice(from),
+        FloatSlice::F16(from) => from.convert_to_f32_slice(to),
+        // `half` quiets NaN on the way, which keeps its loop from being vectorized.
+        FloatSlice::Bf16(from) => {
+            for (to, from) in to.iter_mut().zip(from) {
+                *to = f32::from_bits(u32::from(from.to_bits()) << 16);
+            }
+        }
+    }
 }
 
 /// `half`'s own `from_f64` drops low bits first, and so misrounds just above a tie.

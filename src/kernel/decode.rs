@@ -5,7 +5,7 @@
 //! power of two is folded into the scale.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i16x32, u8x64, u16x32, u32x16};
+use fearless_simd::{f32x16, u8x64, u16x32, u32x16};
 
 use super::encode::F32_MANTISSA_BITS;
 use super::intrinsics::widen_f16;
@@ -75,12 +75,40 @@ impl<S: Simd> Decoder<S> {
 
     #[inline(always)]
     pub fn decode(&self, codes: u16x32<S>) -> (f32x16<S>, f32x16<S>) {
-        let signed: i16x32<S> = (codes << self.sign_shift).bitcast();
         if self.integer {
-            let (low, high) = (signed >> 8).widen();
+            let (low, high) = ((codes << 8).cast_signed() >> 8).widen();
             return (low.to_float(), high.to_float());
         }
-        let (low, high) = ((signed >> self.field_shift).cast_unsigned() & self.field_mask).split();
+        self.widen(self.f16_bits(codes))
+    }
+
+    /// Decodes the four bytes of each lane of `a`, and then those of `b`, of a float type. Codes
+    /// that are not finite stay so.
+    #[inline(always)]
+    pub fn decode_words(&self, a: u32x16<S>, b: u32x16<S>) -> [f32x16<S>; 8] {
+        let (low, high) = a.bitcast::<u16x32<S>>().deinterleave(b.bitcast::<u16x32<S>>());
+        let codes = [low, low >> 8, high, high >> 8];
+        let mut values = [f32x16::splat(self.simd, 0.0); 8];
+        for byte in 0..4 {
+            let mut bits = self.f16_bits(codes[byte]);
+            if self.last_finite == Some(const { E4M3::MAX.to_bits() }) {
+                // Only NaN carries into the bit that fills the exponent.
+                bits |= (bits + 0x80) & 0x4000;
+            }
+            (values[byte], values[byte + 4]) = self.widen(bits);
+        }
+        values
+    }
+
+    #[inline(always)]
+    fn f16_bits(&self, codes: u16x32<S>) -> u16x32<S> {
+        ((codes << self.sign_shift).cast_signed() >> self.field_shift).cast_unsigned()
+            & self.field_mask
+    }
+
+    #[inline(always)]
+    fn widen(&self, bits: u16x32<S>) -> (f32x16<S>, f32x16<S>) {
+        let (low, high) = bits.split();
         (widen_f16(self.simd, low), widen_f16(self.simd, high))
     }
 }

@@ -9,12 +9,12 @@ mod backend;
 mod cast;
 mod decode;
 mod dequantize;
-mod dot;
 mod encode;
 mod fold;
 mod intrinsics;
 mod lanes;
 mod pack;
+mod product;
 mod quantize;
 mod reduce;
 #[cfg(test)]
@@ -23,7 +23,9 @@ mod transpose;
 
 pub(crate) use backend::Backend;
 pub use backend::simd_level;
-pub(crate) use dot::Fp4Operand;
+pub(crate) use product::{
+    FloatSpan, Inputs, IntegerSpan, MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN,
+};
 pub(crate) use reduce::Deviation;
 
 /// The elements in one vector of 16-bit lanes.

@@ -2,11 +2,11 @@
 
 use half::{bf16, f16};
 
-use super::{Backend, Fp4Operand, TILE};
+use super::{Backend, FloatSpan, Inputs, Product, TILE};
 use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, NumberType, power_of_two, random_bits};
 
-fn vector_backends() -> impl Iterator<Item = Backend> {
+pub(super) fn vector_backends() -> impl Iterator<Item = Backend> {
     Backend::available().filter(|backend| backend.level.is_some())
 }
 
@@ -14,12 +14,12 @@ fn narrow_types() -> impl Iterator<Item = NumberType> {
     NumberType::ALL.iter().copied().filter(|ty| ty.bits() <= 8)
 }
 
-fn formats() -> impl Iterator<Item = BlockFormat> {
+pub(super) fn formats() -> impl Iterator<Item = BlockFormat> {
     let lens = |element| [16, 32, 64, 128].map(|len| BlockFormat::mx(element, len));
     NumberType::ALL[..6].iter().copied().flat_map(lens).chain([BlockFormat::NVFP4])
 }
 
-fn random(seed: u64) -> impl Iterator<Item = u64> {
+pub(super) fn random(seed: u64) -> impl Iterator<Item = u64> {
     (seed << 32..).map(random_bits)
 }
 
@@ -203,20 +203,10 @@ fn transpose_moves_every_value() {
 
 #[test]
 fn sums_do_not_depend_on_the_level() {
-    let (rows, len) = (5, 11 * 32);
-    let bytes = |seed, len| random(seed).take(len).map(|bits| bits as u8).collect::<Vec<_>>();
     let floats =
-        |seed| random(seed).take(len).map(|bits| bits as i32 as f32 / 1e9).collect::<Vec<_>>();
-    let scales: Vec<_> = bytes(3, rows * len / 32).iter().map(|byte| 120 + byte % 9).collect();
-    let (elements, a, b) = (bytes(4, rows * len / 2), floats(5), floats(6));
-    let operands = [Fp4Operand::from_floats(&a), Fp4Operand::from_mxint8(&bytes(7, len), &scales)];
-    let run = |backend: Backend| {
-        let mut products = [[0.0; 5]; 2];
-        for (operand, out) in operands.iter().zip(&mut products) {
-            backend.dot_fp4_rows(&elements, &scales, operand, out);
-        }
-        (products, backend.dot(&a, &b), backend.deviation(&a, &b, |value| value))
-    };
+        |seed| random(seed).take(355).map(|bits| bits as i32 as f32 / 1e9).collect::<Vec<_>>();
+    let (a, b) = (floats(5), floats(6));
+    let run = |backend: Backend| backend.deviation(&a, &b, |value| value);
     for backend in vector_backends() {
         assert_eq!(run(backend), run(Backend::SCALAR), "{}", backend.name);
     }
@@ -237,15 +227,22 @@ fn flush_subnormals_in_this_thread() {
 fn fp4_is_decoded_right_where_subnormals_are_flushed() {
     let check = || {
         flush_subnormals_in_this_thread();
-        let (ones, format) =
-            (Fp4Operand::from_floats(&[1.0; 32]), BlockFormat::mx(NumberType::E2M1, 32));
+        let format = BlockFormat::mx(NumberType::E2M1, 32);
         for (backend, code) in
             Backend::available().flat_map(|own| (0..16).map(move |code| (own, code)))
         {
             let (elements, expected) =
                 ([code * 0x11; 16], NumberType::E2M1.value(code.into()) as f32);
-            let (mut sum, mut values) = ([0.0], [0.0_f32; 32]);
-            backend.dot_fp4_rows(&elements, &[127], &ones, &mut sum);
+            let (mut sum, mut values) = (0.0, [0.0_f32; 32]);
+            let product = Product {
+                format,
+                elements: &elements,
+                scales: &[127],
+                row_len: 32,
+                rows: 0..1,
+                inputs: Inputs::Floats(&[FloatSpan([1.0; 32])]),
+            };
+            backend.multiply(&product, &mut |_, sums| sum = sums[0][0]);
             backend.dequantize(
                 format,
                 &elements,
@@ -253,7 +250,7 @@ fn fp4_is_decoded_right_where_subnormals_are_flushed() {
                 TensorFactor::ONE,
                 crate::element::FloatSliceMut::F32(&mut values),
             );
-            assert_eq!((sum, values), ([32.0 * expected], [expected; 32]), "{code}");
+            assert_eq!((sum, values), (32.0 * expected, [expected; 32]), "{code}");
         }
     };
     std::thread::spawn(check).join().unwrap();

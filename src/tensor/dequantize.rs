@@ -58,8 +58,13 @@ impl MxTensor {
         });
     }
 
+    pub(super) fn decode_row<T: Float>(&self, row: usize, values: &mut [T]) {
+        let blocks = self.row_len().div_ceil(self.format.block_len());
+        self.decode_blocks(row * blocks..(row + 1) * blocks, values);
+    }
+
     /// Decodes a run of blocks, each under its own factor.
-    pub(super) fn decode_blocks<T: Float>(&self, mut blocks: Range<usize>, mut values: &mut [T]) {
+    fn decode_blocks<T: Float>(&self, mut blocks: Range<usize>, mut values: &mut [T]) {
         let format = self.format.0;
         let blocks_per_factor = self.scales.len() / self.factors.len();
         while !blocks.is_empty() {

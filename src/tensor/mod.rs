@@ -1,5 +1,6 @@
 //! Tensors of blocks: shapes, axes, threads, products and error statistics.
 
+mod batch;
 mod dequantize;
 mod format;
 mod mx_tensor;
@@ -11,6 +12,7 @@ mod stats;
 mod swizzle;
 pub(crate) mod window;
 
+pub use batch::Batch;
 pub use format::Format;
 pub use mx_tensor::MxTensor;
 pub(crate) use plane::Plane;

@@ -250,8 +250,13 @@ impl MxTensor {
         self.shape[self.block_axis]
     }
 
+    pub(super) fn rows(&self) -> usize {
+        let others = self.shape.iter().enumerate().filter(|&(axis, _)| axis != self.block_axis);
+        others.map(|(_, len)| len).product()
+    }
+
     pub(super) fn plane_sizes(&self) -> (usize, usize) {
-        let rows = self.shape.iter().product::<usize>().checked_div(self.row_len()).unwrap_or(0);
+        let rows = self.rows();
         let (elements, scales) = self.format.plane_sizes(self.row_len());
         // On a 32-bit target, padding can pass what any plane has room for.
         (rows.saturating_mul(elements), rows * scales)

@@ -2,25 +2,23 @@
 
 use std::ops::Range;
 
-use ndarray::linalg::general_mat_mul;
-use ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, ArrayView2, Axis, s};
+use ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, ArrayViewMut2, Axis, aview1, s};
 
-use super::{Format, MxTensor, panels};
+use super::{Batch, MxTensor};
 use crate::error::{Result, ensure};
-use crate::kernel::{Backend, Fp4Operand};
+use crate::kernel::{Backend, MAX_INPUT_ROWS, PANEL_ROWS, Product};
 
-/// The weights in one task of a matrix-vector product.
-const TASK_LEN: usize = 1 << 19;
-/// The weights that such a product decodes at a time: they stay in the first-level cache.
-const DECODED_LEN: usize = 1 << 12;
-/// The rows and columns of weights that a batched product decodes at a time.
-const TILE: (usize, usize) = (256, 512);
+/// The most weights in a task. They stay in cache while a large batch passes.
+const TASK_WEIGHTS: usize = 1 << 20;
+/// The multiplications that are worth handing to another thread.
+const SHARED_WORK: usize = 1 << 18;
 
 impl MxTensor {
     /// The product of this matrix and a vector: one dot product per row.
     ///
-    /// Sums are `f32`, and have the same bits for any instruction set and number of threads.
-    /// A NaN scale makes its row's result NaN.
+    /// In this and all other products, sums are `f32`. They have the same bits for any instruction
+    /// set and number of threads, and for a row of inputs alone or in any batch. A NaN scale makes
+    /// its row's result NaN. Large products use the current rayon pool.
     ///
     /// ```
     /// use microscale::ndarray::{Array, array};
@@ -44,21 +42,18 @@ impl MxTensor {
     ///
     /// Unless this is a matrix whose block axis is as long as `x`.
     pub fn matvec(&self, x: &ArrayRef1<f32>) -> Result<Array1<f32>> {
-        let rows = self.checked_rows(x.shape(), 1)?;
-        let mut y = self.dot_rows(rows, x.to_vec());
-        self.redo_non_finite(&mut y, || x.iter().copied().map(f64::from).collect());
-        Ok(y.into())
+        self.check_operand(x.shape(), 1)?;
+        Ok(self.linear(&x.view().insert_axis(Axis(0)))?.remove_axis(Axis(0)))
     }
 
-    /// [`matvec`](Self::matvec) with a quantized vector, in any format. MXFP4 weights with an
-    /// MXINT8 vector use integer dot instructions.
+    /// [`matvec`](Self::matvec) with a quantized vector, as in [`linear_mx`](Self::linear_mx).
     ///
     /// # Errors
     ///
     /// Unless this is a matrix, and `x` a vector as long as its block axis.
     pub fn matvec_mx(&self, x: &MxTensor) -> Result<Array1<f32>> {
-        let rows = self.checked_rows(x.shape(), 1)?;
-        Ok(self.dot_rows_mx(rows, x).into())
+        self.check_operand(x.shape(), 1)?;
+        Ok(self.times_tensor(x).remove_axis(Axis(0)))
     }
 
     /// The standard's *DotGeneral* (section 6.2) of two vectors, whose formats may differ.
@@ -70,40 +65,63 @@ impl MxTensor {
         let (own, other_shape) = (self.shape(), other.shape());
         let fits = own.len() == 1 && own == other_shape;
         ensure!(fits, Shape, "a dot product takes equal vectors, not {own:?} and {other_shape:?}");
-        Ok(self.dot_rows_mx(1, other)[0])
+        Ok(self.times_tensor(other)[[0, 0]])
     }
 
     /// A linear layer without bias: `x` is `[batch, inputs]`, and the result `[batch, rows]`.
-    ///
-    /// Weights are decoded to `f32` a small tile at a time. The result does not depend on the
-    /// number of threads; its last bits may depend on the processor.
     ///
     /// # Errors
     ///
     /// Unless this is a matrix whose block axis is as long as the rows of `x`.
     pub fn linear(&self, x: &ArrayRef2<f32>) -> Result<Array2<f32>> {
-        let rows = self.checked_rows(x.shape(), 2)?;
-        let (row_len, block_len) = (self.row_len(), self.format.block_len());
-        let mut y = Array2::zeros((x.nrows(), rows));
-        let jobs = y.axis_chunks_iter_mut(Axis(1), TILE.0).enumerate().collect();
-        panels::run(jobs, |tile, (band, mut y)| {
-            for start in (0..row_len).step_by(TILE.1) {
-                let columns = start..row_len.min(start + TILE.1);
-                let blocks = start / block_len..columns.end.div_ceil(block_len);
-                tile.resize(y.ncols() * columns.len(), 0.0);
-                for (row, values) in tile.chunks_mut(columns.len()).enumerate() {
-                    let first = self.blocks_of(band * TILE.0 + row).start;
-                    self.decode_blocks(first + blocks.start..first + blocks.end, values);
-                }
-                let weights = ArrayView2::from_shape((y.ncols(), columns.len()), tile);
-                let weights = weights.expect("the tile was sized to fit");
-                general_mat_mul(1.0, &x.slice(s![.., columns]), &weights.t(), 1.0, &mut y);
-            }
-        });
-        Ok(y)
+        self.check_operand(x.shape(), 2)?;
+        let (mut batch, mut y) = (Batch::new(), Array2::zeros((x.nrows(), self.rows())));
+        batch.assign(x);
+        self.linear_into(&batch, &mut y).map(|()| y)
     }
 
-    fn checked_rows(&self, operand: &[usize], rank: usize) -> Result<usize> {
+    /// [`linear`](Self::linear) with quantized rows, in any format.
+    ///
+    /// It is fastest with MXINT8 rows and weights in MXFP4, NVFP4, MXFP6 E2M3 or MXINT8, which
+    /// meet in integer dot instructions.
+    ///
+    /// ```
+    /// use microscale::ndarray::Array;
+    /// use microscale::{Format, Quantizer};
+    ///
+    /// let weights = Quantizer::new(Format::MXFP4).quantize(&Array::from_elem((5, 64), 1.5_f32))?;
+    /// let x = Quantizer::new(Format::MXINT8).quantize(&Array::from_elem((3, 64), 0.25_f32))?;
+    /// assert_eq!(weights.linear_mx(&x)?, Array::from_elem((3, 5), 24.0));
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Unless both are matrices, and the rows of `x` are as long as this one's block axis.
+    pub fn linear_mx(&self, x: &MxTensor) -> Result<Array2<f32>> {
+        self.check_operand(x.shape(), 2)?;
+        if x.block_axis == 0 {
+            let values = x.dequantize().into_dimensionality().expect("it is a matrix");
+            return self.linear(&values);
+        }
+        Ok(self.times_tensor(x))
+    }
+
+    /// A linear layer from a prepared [`Batch`], into `y` of shape `[batch, rows]` and any strides.
+    /// It allocates nothing, unless a result is not finite.
+    ///
+    /// # Errors
+    ///
+    /// Unless this is a matrix whose block axis is as long as the rows of `x`, and `y` fits.
+    pub fn linear_into(&self, x: &Batch, y: &mut ArrayRef2<f32>) -> Result<()> {
+        self.check_operand(&x.shape(), 2)?;
+        let (found, needed) = (y.shape(), [x.shape()[0], self.rows()]);
+        ensure!(found == needed, Shape, "the product has shape {needed:?}, not {found:?}");
+        self.multiply(x, y, |row| x.row(row));
+        Ok(())
+    }
+
+    fn check_operand(&self, operand: &[usize], rank: usize) -> Result<()> {
         let (own, axis) = (self.shape(), self.block_axis);
         ensure!(
             own.len() == 2 && operand.len() == rank && operand.last() == Some(&own[axis]),
@@ -112,82 +130,102 @@ impl MxTensor {
              operand of shape {operand:?}: the weights must be a matrix, and the operand must \
              have rank {rank} and end in the length of the block axis"
         );
-        Ok(own[1 - axis])
+        Ok(())
     }
 
-    fn blocks_of(&self, row: usize) -> Range<usize> {
-        let blocks = self.row_len().div_ceil(self.format.block_len());
-        row * blocks..(row + 1) * blocks
-    }
-
-    fn dot_rows_mx(&self, rows: usize, x: &MxTensor) -> Vec<f32> {
-        // Padding from outside need not be zero, and the integer kernel would multiply it.
-        let whole_blocks = self.row_len().is_multiple_of(self.format.block_len());
-        let mut y = if (self.format, x.format) == (Format::MXFP4, Format::MXINT8) && whole_blocks {
-            self.dot_fp4_rows(rows, &Fp4Operand::from_mxint8(&x.elements, &x.scales))
-        } else {
-            self.dot_rows(rows, x.dequantize().into_raw_vec_and_offset().0)
-        };
-        self.redo_non_finite(&mut y, || x.dequantize().into_raw_vec_and_offset().0);
+    fn times_tensor(&self, x: &MxTensor) -> Array2<f32> {
+        let mut y = Array2::zeros((x.rows(), self.rows()));
+        self.multiply(&Batch::of_tensor(x), &mut y, |row| x.exact_row(row));
         y
     }
 
-    fn dot_rows(&self, rows: usize, mut x: Vec<f32>) -> Vec<f32> {
-        if self.format == Format::MXFP4 {
-            return self.dot_fp4_rows(rows, &Fp4Operand::from_floats(&x));
+    fn multiply(&self, x: &Batch, y: &mut ArrayRef2<f32>, exact_row: impl Fn(usize) -> Vec<f64>) {
+        if self.row_len() == 0 || y.is_empty() {
+            return y.fill(0.0);
         }
-        x.resize(x.len().next_multiple_of(self.format.block_len()), 0.0);
-        let rows_at_once = (DECODED_LEN / x.len().max(1)).max(1);
-        self.in_bands(rows, |decoded, first_row, y| {
-            for (group, y) in y.chunks_mut(rows_at_once).enumerate() {
-                let row = first_row + group * rows_at_once;
-                decoded.resize(y.len() * x.len(), 0.0);
-                self.decode_blocks(
-                    self.blocks_of(row).start..self.blocks_of(row + y.len()).start,
-                    decoded,
-                );
-                for (y, weights) in y.iter_mut().zip(decoded.chunks(x.len())) {
-                    *y = Backend::current().dot(weights, &x);
-                }
-            }
-        })
+        if !self.multiply_band(x, 0, y.view_mut()) {
+            self.redo_non_finite(y, exact_row);
+        }
     }
 
-    fn dot_fp4_rows(&self, rows: usize, x: &Fp4Operand) -> Vec<f32> {
-        let block_bytes = self.format.0.element_bytes();
-        self.in_bands(rows, |_, row, y| {
-            let blocks = self.blocks_of(row).start..self.blocks_of(row + y.len()).start;
-            let elements = &self.elements[blocks.start * block_bytes..blocks.end * block_bytes];
-            Backend::current().dot_fp4_rows(elements, &self.scales[blocks], x, y);
-        })
+    /// Fills `y` from the rows that start at `first`, and tells whether all results are finite.
+    fn multiply_band(&self, x: &Batch, first: usize, mut y: ArrayViewMut2<'_, f32>) -> bool {
+        let (rows, threads) = (y.ncols(), rayon::current_num_threads());
+        let is_worth_sharing = threads > 1
+            && rows * 2 * threads > self.rows()
+            && y.len().saturating_mul(self.row_len()) > SHARED_WORK;
+        if rows > PANEL_ROWS && (is_worth_sharing || rows * self.row_len() > TASK_WEIGHTS) {
+            let half = (rows / 2).next_multiple_of(PANEL_ROWS);
+            let (left, right) = y.split_at(Axis(1), half);
+            let left = || self.multiply_band(x, first, left);
+            let right = || self.multiply_band(x, first + half, right);
+            let (left, right) =
+                if threads > 1 { rayon::join(left, right) } else { (left(), right()) };
+            return left && right;
+        }
+        let mut is_finite = true;
+        for (group, mut y) in y.axis_chunks_iter_mut(Axis(0), MAX_INPUT_ROWS).enumerate() {
+            let product = Product {
+                format: self.format.0,
+                elements: &self.elements,
+                scales: &self.scales,
+                row_len: self.row_len(),
+                rows: first..first + rows,
+                inputs: x.group(group),
+            };
+            Backend::current().multiply(&product, &mut |rows, sums| {
+                let y = y.slice_mut(s![.., rows.start - first..rows.end - first]);
+                is_finite &= self.store_panel(rows, sums, y);
+            });
+        }
+        is_finite
     }
 
-    /// One result per row, from `work` on a scratch buffer, a first row, and its band's results.
-    fn in_bands(
+    /// Applies the factors, and tells whether all results are finite.
+    fn store_panel(
         &self,
-        rows: usize,
-        work: impl Fn(&mut Vec<f32>, usize, &mut [f32]) + Sync,
-    ) -> Vec<f32> {
-        let mut y = vec![0.0; rows];
-        if self.row_len() > 0 {
-            let band = TASK_LEN.div_ceil(self.row_len());
-            let jobs = y.chunks_mut(band).enumerate().collect();
-            panels::run(jobs, |scratch, (index, y)| work(scratch, index * band, y));
+        rows: Range<usize>,
+        sums: &[[f32; PANEL_ROWS]],
+        mut y: ArrayViewMut2<'_, f32>,
+    ) -> bool {
+        let mut is_finite = true;
+        for (mut y, &(mut sums)) in y.outer_iter_mut().zip(sums) {
+            match self.factors[..] {
+                [factor] => sums = sums.map(|sum| factor.apply(sum)),
+                _ => sums
+                    .iter_mut()
+                    .zip(&self.factors[rows.clone()])
+                    .for_each(|(sum, factor)| *sum = factor.apply(*sum)),
+            }
+            is_finite &= sums.iter().fold(true, |all, sum| all & sum.is_finite());
+            match y.as_slice_mut().and_then(|y| y.as_mut_array()) {
+                Some(y) => *y = sums,
+                None => y.assign(&aview1(&sums[..rows.len()])),
+            }
         }
-        y
+        is_finite
     }
 
     /// Recomputes in `f64` the results that are not finite. A huge scale may have overflowed on
-    /// its way to a small product, and the kernels do not tell a NaN scale from an infinite one.
-    fn redo_non_finite(&self, y: &mut [f32], x: impl FnOnce() -> Vec<f64>) {
-        if y.iter().all(|y| y.is_finite()) {
-            return;
+    /// its way to a small product, and the kernel does not tell a NaN scale from an infinite one.
+    fn redo_non_finite(&self, y: &mut ArrayRef2<f32>, exact_row: impl Fn(usize) -> Vec<f64>) {
+        for (index, mut y) in y.outer_iter_mut().enumerate() {
+            let x = exact_row(index);
+            if x.iter().any(|x| x.is_nan()) {
+                y.fill(f32::NAN);
+                continue;
+            }
+            for (row, y) in y.iter_mut().enumerate().filter(|(_, y)| !y.is_finite()) {
+                let sum: f64 =
+                    self.exact_row(row).iter().zip(&x).map(|(weight, x)| weight * x).sum();
+                *y = if sum.is_nan() { f32::NAN } else { sum as f32 };
+            }
         }
-        let (x, mut weights) = (x(), vec![0.0_f64; self.row_len()]);
-        for (row, y) in y.iter_mut().enumerate().filter(|(_, y)| !y.is_finite()) {
-            self.decode_blocks(self.blocks_of(row), &mut weights);
-            let sum: f64 = weights.iter().zip(&x).map(|(weight, x)| weight * x).sum();
-            *y = if sum.is_nan() { f32::NAN } else { sum as f32 };
-        }
+    }
+
+    fn exact_row(&self, row: usize) -> Vec<f64> {
+        let mut values = vec![0.0; self.row_len()];
+        self.decode_row(row, &mut values);
+        values
     }
 }

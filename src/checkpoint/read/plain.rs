@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::block::packing;
 use crate::container::{Dtype, Scalar, Stored};
-use crate::element::{Float, FloatSlice, FloatSliceMut};
+use crate::element::{Float, FloatSlice, FloatSliceMut, widen_to_f32};
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
 
@@ -91,14 +91,7 @@ fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> 
 /// Rounds each value once. A finite value beyond `T`'s range is an error.
 pub(crate) fn convert<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()> {
     match (F::erase(from), T::erase_mut(to)) {
-        (FloatSlice::Bf16(from), FloatSliceMut::F32(to)) => {
-            // `half` quiets NaN on the way, which keeps its loop from being vectorized.
-            to.iter_mut()
-                .zip(from)
-                .for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
-        }
-        (FloatSlice::F16(from), FloatSliceMut::F32(to)) => from.convert_to_f32_slice(to),
-        (FloatSlice::F32(from), FloatSliceMut::F32(to)) => to.copy_from_slice(from),
+        (_, FloatSliceMut::F32(to)) => widen_to_f32(from, to),
         (FloatSlice::F32(from), FloatSliceMut::F16(to)) => {
             <[f16]>::convert_from_f32_slice(to, from)
         }

@@ -1,10 +1,14 @@
 //! The few operations that the portable layer lacks, each with a portable twin.
 
+mod byte_dot;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub(super) use byte_dot::ByteDot;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i8x64, i16x32, i32x16, u8x64, u16x16, u32x16};
+use fearless_simd::{f32x16, u8x64, u16x16, u32x16};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -52,44 +56,82 @@ pub(super) fn narrow_f16<S: Simd>(simd: S, values: f32x16<S>) -> u16x16<S> {
     bytemuck::cast::<_, [u16; 16]>(halves).simd_into(simd)
 }
 
-/// The value of the E2M1 code in the low four bits of each lane.
+/// Whether one instruction looks bytes up in a table of 64, by the low six bits of each index.
 #[inline(always)]
-pub(super) fn decode_fp4<S: Simd>(simd: S, codes: u32x16<S>) -> f32x16<S> {
-    specialize!(simd, avx512 => x86::decode_fp4_512(avx512, codes.into()), avx2 => {
-        let (low, high) = codes.split();
-        simd.combine_f32x8(
-            x86::decode_fp4_256(avx2, low.into()).simd_into(simd),
-            x86::decode_fp4_256(avx2, high.into()).simd_into(simd),
-        )
-    });
-    // Codes 0 and 1 come out as 0.5 and 0.75 at first. No step has a subnormal, which the host
-    // may have set to be flushed.
-    let as_normal: f32x16<S> = (((codes & 7) << 22) + 0.5_f32.to_bits()).bitcast();
-    let magnitudes = as_normal.min(as_normal + as_normal - 1.0);
-    (magnitudes.bitcast::<u32x16<S>>() | (codes & 8) << 28).bitcast()
+pub(super) fn has_byte_permute<S: Simd>(simd: S) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if simd.level().as_avx512().is_some() {
+        return true;
+    }
+    let _ = simd;
+    false
 }
 
-/// Adds the products of each four neighbouring bytes to a lane of `sums`. `small` is below 128.
+/// The eight bits from each `first_bit`, if two instructions can do that. Each eight results must
+/// come from eight bytes that start with the first of them.
 #[inline(always)]
-pub(super) fn add_byte_products<S: Simd>(
+pub(super) fn pick_bytes<S: Simd>(
     simd: S,
-    sums: i32x16<S>,
-    small: u8x64<S>,
-    signed: i8x64<S>,
-) -> i32x16<S> {
-    specialize!(
-        simd,
-        avx512 => x86::add_byte_products_512(avx512, sums.into(), small.into(), signed.into()),
-        avx2 => {
-            let (small, signed) = (small.split(), signed.split());
-            sums + simd.combine_i32x8(
-                x86::byte_products_256(avx2, small.0.into(), signed.0.into()).simd_into(simd),
-                x86::byte_products_256(avx2, small.1.into(), signed.1.into()).simd_into(simd),
-            )
+    bytes: &[u8; 64],
+    first_bit: impl Fn(usize) -> usize,
+) -> Option<u8x64<S>> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        let start = |byte: usize| first_bit(byte / 8 * 8) / 8;
+        let sources = u8x64::from_fn(simd, |byte| (start(byte) + byte % 8) as u8);
+        let shifts = u8x64::from_fn(simd, |byte| (first_bit(byte) - 8 * start(byte)) as u8);
+        let groups = u8x64::load_array_ref(simd, bytes).swizzle_dyn(sources);
+        return Some(x86::multishift_512(avx512, shifts.into(), groups.into()).simd_into(simd));
+    }
+    let _ = (simd, bytes, first_bit);
+    None
+}
+
+/// The entries of `table` at the low four bits of each index.
+#[inline(always)]
+pub(super) fn look_up_words<S: Simd>(simd: S, table: f32x16<S>, indices: u32x16<S>) -> f32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        return x86::look_up_words_512(avx512, table.into(), indices.into()).simd_into(simd);
+    }
+    f32x16::from_fn(simd, |lane| table[indices[lane] as usize % 16])
+}
+
+/// Sets lane `i` of `columns[j]` to lane `j` of `row(i)`.
+#[inline(always)]
+pub(super) fn transpose_words<S: Simd>(
+    simd: S,
+    columns: &mut [u32x16<S>; 16],
+    row: impl Fn(usize) -> u32x16<S>,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if let (None, Some(avx2)) = (simd.level().as_avx512(), simd.level().as_avx2()) {
+        for half in 0..2 {
+            let mut squares = [[bytemuck::Zeroable::zeroed(); 8]; 2];
+            for i in 0..8 {
+                let (left, right) = row(8 * half + i).split();
+                (squares[0][i], squares[1][i]) = (left.into(), right.into());
+            }
+            for (columns, square) in columns.as_chunks_mut::<8>().0.iter_mut().zip(&squares) {
+                for (column, part) in columns.iter_mut().zip(&x86::transpose_256(avx2, square)) {
+                    column.as_chunks_mut::<8>().0[half] = bytemuck::cast(*part);
+                }
+            }
         }
-    );
-    let pairs: i16x32<S> = small.bitcast::<i8x64<S>>().pairwise_dot_product(signed);
-    sums + simd.pairwise_widening_add_i16x32(pairs)
+        return;
+    }
+    let mut vectors = [u32x16::splat(simd, 0); 16];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = row(index);
+    }
+    // Each round moves one bit of a word's index from the row to the column.
+    for _ in 0..4 {
+        let before = vectors;
+        for i in 0..8 {
+            (vectors[2 * i], vectors[2 * i + 1]) = before[i].interleave(before[i + 8]);
+        }
+    }
+    *columns = vectors;
 }
 
 /// Asks for the cache line `distance` bytes past `place`, which need not exist.
@@ -99,6 +141,18 @@ pub(super) fn prefetch<S: Simd, T>(simd: S, place: &T, distance: usize) {
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {
         x86::prefetch(sse2, address);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (simd, address);
+}
+
+/// As [`prefetch`], but only into the second-level cache.
+#[inline(always)]
+pub(super) fn prefetch_far<S: Simd>(simd: S, bytes: &[u8], distance: usize) {
+    let address = bytes.as_ptr().cast::<i8>().wrapping_add(distance);
+    #[cfg(target_arch = "x86_64")]
+    if let Some(sse2) = simd.level().as_sse2() {
+        x86::prefetch_far(sse2, address);
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = (simd, address);

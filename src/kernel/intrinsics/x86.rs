@@ -4,18 +4,6 @@ use std::arch::x86_64::*;
 
 use fearless_simd::kernel;
 
-use crate::element::E2M1;
-
-const FP4_VALUES: [f32; 16] = {
-    let mut values = [0.0; 16];
-    let mut code = 0;
-    while let Some(number) = E2M1::from_bits(code) {
-        values[code as usize] = number.to_f32();
-        code += 1;
-    }
-    values
-};
-
 kernel! {
     #[inline(always)]
     pub fn prefetch(token: Sse2, address: *const i8) {
@@ -53,23 +41,6 @@ kernel! {
 
 kernel! {
     #[inline(always)]
-    pub fn decode_fp4_512(token: Avx512, codes: __m512i) -> __m512 {
-        _mm512_permutexvar_ps(codes, bytemuck::cast(FP4_VALUES))
-    }
-}
-
-kernel! {
-    #[inline(always)]
-    pub fn decode_fp4_256(token: Avx2, codes: __m256i) -> __m256 {
-        // The shifted code brings the sign, and cancels the index that is mixed in here.
-        let table: [u32; 8] = std::array::from_fn(|i| FP4_VALUES[i].to_bits() ^ (i as u32) << 28);
-        let magnitudes = _mm256_permutevar8x32_epi32(bytemuck::cast(table), codes);
-        _mm256_castsi256_ps(_mm256_xor_si256(magnitudes, _mm256_slli_epi32::<28>(codes)))
-    }
-}
-
-kernel! {
-    #[inline(always)]
     pub fn add_byte_products_512(token: Avx512, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
         _mm512_dpbusd_epi32(sums, a, b)
     }
@@ -77,7 +48,51 @@ kernel! {
 
 kernel! {
     #[inline(always)]
-    pub fn byte_products_256(token: Avx2, a: __m256i, b: __m256i) -> __m256i {
-        _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1))
+    pub fn pair_products_256(token: Avx2, a: __m256i, b: __m256i) -> __m256i {
+        _mm256_maddubs_epi16(a, b)
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn look_up_words_512(token: Avx512, table: __m512, indices: __m512i) -> __m512 {
+        _mm512_permutexvar_ps(indices, table)
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn prefetch_far(token: Sse2, address: *const i8) {
+        _mm_prefetch::<_MM_HINT_T1>(address);
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn transpose_256(token: Avx2, rows: &[__m256i; 8]) -> [__m256i; 8] {
+        let mut columns = *rows;
+        for side in 0..2 {
+            let mut r = [rows[0]; 4];
+            for i in 0..4 {
+                r[i] = match side {
+                    0 => _mm256_permute2x128_si256::<0x20>(rows[i], rows[i + 4]),
+                    _ => _mm256_permute2x128_si256::<0x31>(rows[i], rows[i + 4]),
+                };
+            }
+            let low = [_mm256_unpacklo_epi32(r[0], r[1]), _mm256_unpacklo_epi32(r[2], r[3])];
+            let high = [_mm256_unpackhi_epi32(r[0], r[1]), _mm256_unpackhi_epi32(r[2], r[3])];
+            columns[4 * side] = _mm256_unpacklo_epi64(low[0], low[1]);
+            columns[4 * side + 1] = _mm256_unpackhi_epi64(low[0], low[1]);
+            columns[4 * side + 2] = _mm256_unpacklo_epi64(high[0], high[1]);
+            columns[4 * side + 3] = _mm256_unpackhi_epi64(high[0], high[1]);
+        }
+        columns
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn multishift_512(token: Avx512, shifts: __m512i, groups: __m512i) -> __m512i {
+        _mm512_multishift_epi64_epi8(shifts, groups)
     }
 }

@@ -1,0 +1,103 @@
+//! Packed weights times rows of inputs.
+//!
+//! Every format has the same kernel. Each lane of a vector belongs to one of the 16 rows of a
+//! *panel* of weights. A *span* of 32 weights of each row is decoded in registers, and then meets
+//! the same span of every row of inputs. No sum crosses lanes, and multiply-adds are fused, so a
+//! result has the same bits at every level, and whatever other rows are multiplied with it.
+
+mod codes;
+mod panel;
+mod span;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use fearless_simd::{Level, dispatch};
+pub(crate) use span::{FloatSpan, IntegerSpan};
+
+use self::codes::Codes;
+use self::span::{FloatProducts, IntegerProducts};
+use super::Backend;
+use crate::block::BlockFormat;
+use crate::element::{E2M1, E2M3, E3M2, E4M3, E5M2, Element, Int8, NumberType};
+
+pub(crate) const PANEL_ROWS: usize = 16;
+pub(crate) const SPAN_LEN: usize = 32;
+/// The most rows of inputs in one call: enough to pay for decoding, few enough to stay in cache.
+pub(crate) const MAX_INPUT_ROWS: usize = 32;
+
+/// One product: some rows of a packed matrix, by a few rows of inputs.
+pub(crate) struct Product<'a> {
+    pub format: BlockFormat,
+    /// The planes of the whole matrix.
+    pub elements: &'a [u8],
+    pub scales: &'a [u8],
+    /// Not zero.
+    pub row_len: usize,
+    pub rows: Range<usize>,
+    pub inputs: Inputs<'a>,
+}
+
+/// The first span of every row, then the second of every row, and so on.
+#[derive(Clone, Copy)]
+pub(crate) enum Inputs<'a> {
+    Floats(&'a [FloatSpan]),
+    Integers(&'a [IntegerSpan]),
+}
+
+/// Takes a panel's rows, and their results for each row of inputs.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Range<usize>, &[[f32; PANEL_ROWS]]);
+
+impl Product<'_> {
+    fn blocks(&self) -> usize {
+        self.row_len.div_ceil(self.format.len)
+    }
+
+    fn spans(&self) -> usize {
+        self.row_len.div_ceil(SPAN_LEN)
+    }
+
+    fn input_rows(&self) -> usize {
+        match self.inputs {
+            Inputs::Floats(spans) => spans.len() / self.spans(),
+            Inputs::Integers(spans) => spans.len() / self.spans(),
+        }
+    }
+}
+
+impl Backend {
+    /// Computes a product, but for NVFP4's factor. A result that is not finite may be wrong: a
+    /// NaN scale counts as infinite, and a sum can overflow on its way to a small value.
+    pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
+        let level = self.vector_level();
+        match (product.format.element, product.inputs) {
+            (NumberType::E2M1, Inputs::Integers(x)) => by_integers::<E2M1>(level, product, x, sink),
+            (NumberType::E2M3, Inputs::Integers(x)) => by_integers::<E2M3>(level, product, x, sink),
+            (NumberType::INT8, Inputs::Integers(x)) => by_integers::<Int8>(level, product, x, sink),
+            (NumberType::E2M1, _) => by_floats::<E2M1>(level, product, sink),
+            (NumberType::E2M3, _) => by_floats::<E2M3>(level, product, sink),
+            (NumberType::INT8, _) => by_floats::<Int8>(level, product, sink),
+            (NumberType::E3M2, _) => by_floats::<E3M2>(level, product, sink),
+            (NumberType::E4M3, _) => by_floats::<E4M3>(level, product, sink),
+            (NumberType::E5M2, _) => by_floats::<E5M2>(level, product, sink),
+            (other, _) => unreachable!("no format has {other} elements"),
+        }
+    }
+}
+
+#[inline(never)]
+fn by_integers<E: Element>(level: Level, product: &Product<'_>, x: &[IntegerSpan], sink: Sink<'_>) {
+    dispatch!(level, simd => {
+        let codes = Codes::<_, E>::new(simd);
+        panel::multiply(&codes, &mut IntegerProducts::new(&codes, product.format, x), product, sink);
+    });
+}
+
+#[inline(never)]
+fn by_floats<E: Element>(level: Level, product: &Product<'_>, sink: Sink<'_>) {
+    dispatch!(level, simd => {
+        let codes = Codes::<_, E>::new(simd);
+        panel::multiply(&codes, &mut FloatProducts::new(&codes, product.inputs), product, sink);
+    });
+}

@@ -1,0 +1,234 @@
+//! The innermost loops: one span of a panel, times that span of each row of inputs.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i8x32, i32x16, u8x32, u8x64, u32x16};
+
+use super::codes::{Codes, byte_at, place_of};
+use super::{Inputs, MAX_INPUT_ROWS, SPAN_LEN};
+use crate::block::BlockFormat;
+use crate::element::{E8M0, Element, Int8};
+use crate::kernel::intrinsics::ByteDot;
+
+/// The offset of E2M1's integers, which is the one worth saving an instruction for.
+const LEAST_OFFSET: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct FloatSpan(pub [f32; SPAN_LEN]);
+
+/// A block of MXINT8.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(crate) struct IntegerSpan {
+    /// In the order of [`place_of`].
+    integers: [i8; SPAN_LEN],
+    /// What cancels [`LEAST_OFFSET`] in each half of the weights, and in both.
+    half_starts: [i32; 2],
+    start: i32,
+    /// The value of the integer 1.
+    unit: f32,
+}
+
+impl IntegerSpan {
+    pub fn new(codes: &[u8; SPAN_LEN], scale: u8) -> Self {
+        let integers = std::array::from_fn(|i| codes[place_of(i)] as i8);
+        let start_of = |half: &[u8]| {
+            -(LEAST_OFFSET as i32) * half.iter().map(|&code| i32::from(code as i8)).sum::<i32>()
+        };
+        let half_starts = [&codes[..SPAN_LEN / 2], &codes[SPAN_LEN / 2..]].map(start_of);
+        let unit = (E8M0::TYPE.value(scale.into()) * Int8::TYPE.epsilon()) as f32;
+        // The scale of zeros is subnormal, and those are slow to multiply by.
+        let unit = if scale == 0 && *codes == [0; SPAN_LEN] { 0.0 } else { unit };
+        Self { integers, half_starts, start: half_starts[0] + half_starts[1], unit }
+    }
+
+    /// The values in order, exactly.
+    pub fn values(&self) -> [f64; SPAN_LEN] {
+        std::array::from_fn(|place| f64::from(self.integers[byte_at(place)]) * f64::from(self.unit))
+    }
+
+    #[inline(always)]
+    fn to_floats<S: Simd>(self, simd: S) -> FloatSpan {
+        let bytes = u8x32::from_fn(simd, |place| byte_at(place % 16) as u8);
+        let (low, high) =
+            i8x32::load_array(simd, self.integers).swizzle_dyn_within_blocks(bytes).widen();
+        let (low, high) = low.combine(high).widen();
+        let floats: [f32x16<S>; 2] = [low.to_float(), high.to_float()];
+        bytemuck::cast([*(floats[0] * self.unit), *(floats[1] * self.unit)])
+    }
+}
+
+/// A span of the weights of a panel.
+pub(super) struct Span<'a, S: Simd> {
+    /// Its place in the row.
+    pub index: usize,
+    pub words: &'a [u32x16<S>],
+    /// Those of each half.
+    pub scales: [&'a f32x16<S>; 2],
+}
+
+/// Evaluates `$body` with arrays of inputs and their sums: four rows at a time, whose chains of
+/// instructions overlap, and then the rest one by one.
+macro_rules! for_rows {
+    ($inputs:ident, $sums:ident, $body:expr) => {{
+        let (inputs, other_inputs) = $inputs.as_chunks::<4>();
+        let (sums, other_sums) = $sums.as_chunks_mut::<4>();
+        for ($inputs, $sums) in inputs.iter().zip(sums) {
+            $body;
+        }
+        for ($inputs, $sums) in
+            other_inputs.as_chunks::<1>().0.iter().zip(other_sums.as_chunks_mut::<1>().0)
+        {
+            $body;
+        }
+    }};
+}
+
+/// A way to multiply.
+pub(super) trait Products<S: Simd> {
+    /// Adds to the sums of each row of inputs.
+    fn add(&mut self, span: Span<'_, S>, sums: &mut [f32x16<S>]);
+
+    /// What the sums must be multiplied by.
+    fn unit(&self) -> f32;
+}
+
+pub(super) struct IntegerProducts<'a, S: Simd, E> {
+    codes: &'a Codes<S, E>,
+    dot: ByteDot<S>,
+    inputs: &'a [IntegerSpan],
+    has_two_scales: bool,
+}
+
+impl<'a, S: Simd, E: Element> IntegerProducts<'a, S, E> {
+    #[inline(always)]
+    pub fn new(codes: &'a Codes<S, E>, format: BlockFormat, inputs: &'a [IntegerSpan]) -> Self {
+        Self { codes, dot: ByteDot::new(codes.simd), inputs, has_two_scales: format.len < SPAN_LEN }
+    }
+
+    /// Adds the products of some halves of a span, which share a scale.
+    #[inline(always)]
+    fn add_halves<const N: usize>(
+        &self,
+        weights: &[[u8x64<S>; 4]; 2],
+        halves: Range<usize>,
+        scale: f32x16<S>,
+        inputs: &[IntegerSpan; N],
+        sums: &mut [f32x16<S>; N],
+    ) {
+        let (simd, offset) = (self.codes.simd, Codes::<S, E>::OFFSET);
+        let zero = i32x16::splat(simd, 0);
+        let mut dots = [zero; N];
+        for (dot, x) in dots.iter_mut().zip(inputs) {
+            let start = if halves.len() == 2 { x.start } else { x.half_starts[halves.start] };
+            *dot = i32x16::splat(simd, start) << (offset / LEAST_OFFSET).ilog2();
+        }
+        for half in halves {
+            for (dot, x) in dots.iter_mut().zip(inputs) {
+                let fours = &x.integers.as_chunks::<4>().0.as_chunks::<4>().0[half];
+                match N == 1 && half == 1 {
+                    // With no other row to overlap with, two short chains beat a long one.
+                    true => *dot += self.dot.add(zero, &weights[half], 2 * offset, fours),
+                    false => *dot = self.dot.add(*dot, &weights[half], 2 * offset, fours),
+                }
+            }
+        }
+        for row in 0..N {
+            let value = dots[row].to_float::<f32x16<S>>() * inputs[row].unit;
+            sums[row] = value.mul_add_precise(scale, sums[row]);
+        }
+    }
+}
+
+impl<S: Simd, E: Element> Products<S> for IntegerProducts<'_, S, E> {
+    #[inline(always)]
+    fn add(&mut self, span: Span<'_, S>, sums: &mut [f32x16<S>]) {
+        let mut weights = [[u8x64::splat(self.codes.simd, 0); 4]; 2];
+        for octet in 0..4 {
+            weights[octet / 2].as_chunks_mut().0[octet % 2] =
+                self.codes.integers::<true>(span.words, octet);
+        }
+        let inputs = &self.inputs[span.index * sums.len()..][..sums.len()];
+        if self.has_two_scales {
+            for_rows!(inputs, sums, {
+                self.add_halves(&weights, 0..1, *span.scales[0], inputs, sums);
+                self.add_halves(&weights, 1..2, *span.scales[1], inputs, sums);
+            });
+        } else {
+            for_rows!(inputs, sums, self.add_halves(&weights, 0..2, *span.scales[0], inputs, sums));
+        }
+    }
+
+    #[inline(always)]
+    fn unit(&self) -> f32 {
+        Codes::<S, E>::STEP as f32
+    }
+}
+
+pub(super) struct FloatProducts<'a, S: Simd, E> {
+    codes: &'a Codes<S, E>,
+    inputs: Inputs<'a>,
+    /// The span at hand, if the inputs are integers.
+    widened: [FloatSpan; MAX_INPUT_ROWS],
+}
+
+impl<'a, S: Simd, E: Element> FloatProducts<'a, S, E> {
+    #[inline(always)]
+    pub fn new(codes: &'a Codes<S, E>, inputs: Inputs<'a>) -> Self {
+        Self { codes, inputs, widened: Zeroable::zeroed() }
+    }
+}
+
+impl<S: Simd, E: Element> Products<S> for FloatProducts<'_, S, E> {
+    #[inline(always)]
+    fn add(&mut self, span: Span<'_, S>, sums: &mut [f32x16<S>]) {
+        let own = span.index * sums.len()..(span.index + 1) * sums.len();
+        let inputs = match self.inputs {
+            Inputs::Floats(all) => &all[own],
+            Inputs::Integers(all) => {
+                for (floats, x) in self.widened.iter_mut().zip(&all[own]) {
+                    *floats = x.to_floats(self.codes.simd);
+                }
+                &self.widened[..sums.len()]
+            }
+        };
+        for octet in 0..4 {
+            let weights = self.codes.floats(span.words, octet);
+            for_rows!(
+                inputs,
+                sums,
+                add_octet(&weights, octet, *span.scales[octet / 2], inputs, sums)
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn unit(&self) -> f32 {
+        self.codes.float_unit()
+    }
+}
+
+#[inline(always)]
+fn add_octet<S: Simd, const N: usize>(
+    weights: &[f32x16<S>; 8],
+    octet: usize,
+    scale: f32x16<S>,
+    inputs: &[FloatSpan; N],
+    sums: &mut [f32x16<S>; N],
+) {
+    let mut dots = [weights[0]; N];
+    for row in 0..N {
+        dots[row] *= inputs[row].0[8 * octet];
+    }
+    for i in 1..8 {
+        for row in 0..N {
+            dots[row] = weights[i].mul_add_precise(inputs[row].0[8 * octet + i], dots[row]);
+        }
+    }
+    for row in 0..N {
+        sums[row] = dots[row].mul_add_precise(scale, sums[row]);
+    }
+}
