@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use microscale::element::{E2M1, E4M3, E5M2Fnuz, E8M0, Element, Float, Int8};
+use microscale::element::{E2M1, E4M3, E5M2Fnuz, E8M0, Element, Float, Int8, Rounding};
 use microscale::half::{bf16, f16};
 use microscale::ndarray::linalg::general_mat_mul;
 use microscale::ndarray::{Array2, ArrayView2, Axis, concatenate, s};
@@ -71,6 +71,14 @@ fn tensors<T: Float>(float: &str, dense: &Array2<T>) {
         for (rule, quantizer) in [(" mse", own.scale_rule(ScaleRule::Mse)), ("", own)] {
             let work = || quantizer.quantize_into(dense, &mut tensor).unwrap();
             row(&format!("quantize {float} to {format}{rule}"), "copy", &mut copy, work);
+        }
+        let modes = [
+            ("stochastic", Rounding::Stochastic { seed: 1 }),
+            ("toward zero", Rounding::TowardZero),
+        ];
+        for (mode, rounding) in modes.into_iter().filter(|_| format.element_type().bits() == 4) {
+            let work = || own.rounding(rounding).quantize_into(dense, &mut tensor).unwrap();
+            row(&format!("quantize {float} to {format} {mode}"), "copy", &mut copy, work);
         }
         let name = format!("dequantize {format} to {float}");
         if wanted(&name) {
@@ -244,7 +252,9 @@ fn beside_peers(singles: &Array2<f32>, brains: &Array2<bf16>) {
 fn main() {
     println!("SIMD level {}", microscale::simd_level());
     let (one, two) = (pool(1), pool(2));
-    if std::env::args().any(|word| word.contains("product")) { return products(&one, &two); }
+    if std::env::args().any(|word| word.contains("product")) {
+        return products(&one, &two);
+    }
     let singles = weights(SIDE, SIDE);
     if std::env::args().any(|word| word == "--peers") {
         return one.install(|| beside_peers(&singles, &singles.mapv(bf16::from_f32)));

@@ -34,6 +34,7 @@ pub(crate) use number_type::{Sign, Specials};
 #[cfg(any(test, feature = "model"))]
 pub(crate) use rounding::random_bits;
 pub use rounding::{Overflow, Rounding};
+pub(crate) use rounding::{SPLIT_MIX, SPLIT_MIX_STEP};
 pub use spirv::SpirvRequirements;
 pub use storage::Element;
 pub use types::*;

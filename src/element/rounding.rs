@@ -63,15 +63,27 @@ impl Rounding {
     }
 
     /// Whether values of this sign always lose magnitude.
-    pub(super) const fn truncates(self, negative: bool) -> bool {
+    pub(crate) const fn truncates(self, negative: bool) -> bool {
         matches!((self, negative), (Self::TowardZero, _) | (Self::Up, true) | (Self::Down, false))
     }
 }
 
+pub(crate) struct MixRound {
+    pub shift: u32,
+    pub multiplier: u64,
+}
+
+pub(crate) const SPLIT_MIX_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
+pub(crate) const SPLIT_MIX: [MixRound; 2] = [
+    MixRound { shift: 30, multiplier: 0xBF58_476D_1CE4_E5B9 },
+    MixRound { shift: 27, multiplier: 0x94D0_49BB_1331_11EB },
+];
+
 /// Output number `counter` of the SplitMix64 generator.
 pub(crate) const fn random_bits(counter: u64) -> u64 {
-    let z = counter.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    let [first, second] = SPLIT_MIX;
+    let z = counter.wrapping_add(1).wrapping_mul(SPLIT_MIX_STEP);
+    let z = (z ^ (z >> first.shift)).wrapping_mul(first.multiplier);
+    let z = (z ^ (z >> second.shift)).wrapping_mul(second.multiplier);
     z ^ (z >> 31)
 }

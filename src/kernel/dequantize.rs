@@ -91,10 +91,10 @@ fn dequantize_tiles<T: Lanes>(
                 }
                 let (low, high) = codes.widen();
                 for (half, codes) in [low, high].into_iter().enumerate() {
-                    let first = (2 * index + half) * LANES;
+                    let multipliers = multipliers.halves(2 * index + half);
                     let (low, high) = decoder.decode(codes);
-                    let low = low * f32::from_bits(multipliers.at(first));
-                    let high = high * f32::from_bits(multipliers.at(first + LANES / 2));
+                    let low = low * f32::from_bits(multipliers[0]);
+                    let high = high * f32::from_bits(multipliers[1]);
                     T::store(simd, low, high, &mut two[half]);
                 }
             }

@@ -51,14 +51,28 @@ impl<S: Simd> Grid<S> {
     /// a power of two encodes under that scale, without a multiplication.
     #[inline(always)]
     pub fn encode(&self, values: Pairs<S>, min_normal: u32x16<S>) -> u16x32<S> {
+        let signs = (values.upper >> self.sign_shift) & self.sign_bit;
+        self.magnitudes(values, min_normal).min(self.max_code) | signs
+    }
+
+    /// The codes of the magnitudes, as if the exponent field had no upper end.
+    #[inline(always)]
+    pub fn magnitudes(&self, values: Pairs<S>, min_normal: u32x16<S>) -> u16x32<S> {
         let min_normal: u16x32<S> = min_normal.bitcast();
         let exponent = (values.upper & (F32_EXPONENT >> 16) as u16).max(min_normal);
         let addends: u32x16<S> = (exponent + self.addend_offset_upper).bitcast();
         let even = (values.even + (addends << 16).bitcast::<f32x16<S>>()).to_bits();
         let odd = (values.odd + (addends & UPPER_HALF).bitcast::<f32x16<S>>()).to_bits();
         let steps: u16x32<S> = ((even & 0xFFFF) | (odd << 16)).bitcast();
-        let magnitude = ((exponent - min_normal) >> self.exponent_shift) + steps;
-        magnitude.min(self.max_code) | ((values.upper >> self.sign_shift) & self.sign_bit)
+        ((exponent - min_normal) >> self.exponent_shift) + steps
+    }
+
+    /// The codes of magnitudes that are in range.
+    #[inline(always)]
+    pub fn code(&self, magnitudes: f32x16<S>) -> u32x16<S> {
+        let exponent = (magnitudes.to_bits() & F32_EXPONENT).max(self.min_normal);
+        let sum = magnitudes + (exponent + self.addend_offset).bitcast::<f32x16<S>>();
+        ((exponent - self.min_normal) >> (self.exponent_shift + 16)) + (sum.to_bits() & 0xFFFF)
     }
 
     /// The nearest values to `magnitudes`, given the smallest normal one, without saturating.

@@ -1,9 +1,10 @@
 //! One value per block, from one value per pair of elements, and back.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, u32x8, u32x16};
+use fearless_simd::{f32x16, u32x16};
 
-use super::{LANES, TILE_BLOCKS, VECTORS};
+use super::intrinsics::splat_halves;
+use super::{LANES, VECTORS};
 
 /// A 32-bit value for each block of a tile, in order. Lanes past the last block repeat others.
 pub(super) type PerBlock<S> = [u32x16<S>; 2];
@@ -16,14 +17,52 @@ pub(super) type PerBlock<S> = [u32x16<S>; 2];
 pub(super) fn fold<S: Simd>(
     simd: S,
     block_len: usize,
-    mut leaf: impl FnMut(usize) -> u32x16<S>,
+    leaf: impl Fn(usize) -> u32x16<S>,
+    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
+) -> PerBlock<S> {
+    fold_on(
+        simd,
+        block_len,
+        #[inline(always)]
+        |two| step(leaf(2 * two), leaf(2 * two + 1), combine),
+        combine,
+    )
+}
+
+/// The same where order does not matter, which saves narrow instruction sets half their shuffles.
+#[inline(always)]
+pub(super) fn fold_in_any_order<S: Simd>(
+    simd: S,
+    block_len: usize,
+    leaf: impl Fn(usize) -> u32x16<S>,
+    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
+) -> PerBlock<S> {
+    if block_len < LANES {
+        return fold(simd, block_len, leaf, combine);
+    }
+    fold_on(
+        simd,
+        block_len,
+        #[inline(always)]
+        |two| {
+            let (first, second) = (leaf(2 * two).split(), leaf(2 * two + 1).split());
+            combine(first.0.combine(second.0), first.1.combine(second.1))
+        },
+        combine,
+    )
+}
+
+/// All steps but the first, which `halved` takes for each two vectors.
+#[inline(always)]
+fn fold_on<S: Simd>(
+    simd: S,
+    block_len: usize,
+    halved: impl Fn(usize) -> u32x16<S>,
     combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
 ) -> PerBlock<S> {
     let mut fours = [u32x16::splat(simd, 0); VECTORS / 4];
     for (index, four) in fours.iter_mut().enumerate() {
-        let low = step(leaf(4 * index), leaf(4 * index + 1), combine);
-        let high = step(leaf(4 * index + 2), leaf(4 * index + 3), combine);
-        *four = step(low, high, combine);
+        *four = step(halved(2 * index), halved(2 * index + 1), combine);
     }
     let mut folded = [step(fours[0], fours[1], combine), step(fours[2], fours[3], combine)];
     let mut covered = 16;
@@ -50,28 +89,30 @@ pub(super) fn add<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> u32x16<S> {
     (a.bitcast::<f32x16<S>>() + b.bitcast::<f32x16<S>>()).to_bits()
 }
 
-/// Per-block values in memory, from where broadcasting one costs only a load.
-pub(super) struct Spread {
-    values: [u32; TILE_BLOCKS],
-    block_shift: u32,
-}
+/// Per-block values in memory, from where broadcasting one costs only a load. There is one for
+/// each half of a vector.
+pub(super) struct Spread([[u32; 2]; VECTORS]);
 
 impl Spread {
     #[inline(always)]
-    pub fn new<S: Simd>(values: PerBlock<S>, block_len: usize) -> Self {
-        Self { values: bytemuck::cast([*values[0], *values[1]]), block_shift: block_len.ilog2() }
+    pub fn new<S: Simd>(mut values: PerBlock<S>, block_len: usize) -> Self {
+        let mut covered = LANES / 2;
+        while covered < block_len {
+            values = values[0].interleave(values[0]).into();
+            covered *= 2;
+        }
+        Self(bytemuck::cast([*values[0], *values[1]]))
     }
 
-    /// The value of the block that holds this element of the tile.
+    /// The values of the blocks that hold each half of this vector of the tile.
     #[inline(always)]
-    pub fn at(&self, element: usize) -> u32 {
-        self.values[(element >> self.block_shift) % TILE_BLOCKS]
+    pub fn halves(&self, vector: usize) -> [u32; 2] {
+        self.0[vector]
     }
 
     /// For each pair of this vector of the tile, the value of its block.
     #[inline(always)]
     pub fn pairs<S: Simd>(&self, simd: S, vector: usize) -> u32x16<S> {
-        let first = vector * LANES;
-        u32x8::splat(simd, self.at(first)).combine(u32x8::splat(simd, self.at(first + LANES / 2)))
+        splat_halves(simd, &self.0[vector])
     }
 }

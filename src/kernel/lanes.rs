@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::LANES;
 use super::intrinsics::{narrow_f16, widen_f16};
-use crate::element::Float;
+use crate::element::{Float, NumberType};
 
 pub(super) const UPPER_HALF: u32 = 0xFFFF_0000;
 
@@ -40,6 +40,9 @@ impl<S: Simd> Pairs<S> {
 
 /// A float that the kernels read and write directly.
 pub(super) trait Lanes: Float {
+    /// The type, if it has 16 bits.
+    const HALF: Option<NumberType>;
+
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S>;
 
     /// Stores values that are in order, rounding with ties to even.
@@ -61,6 +64,8 @@ pub(super) trait Lanes: Float {
 }
 
 impl Lanes for bf16 {
+    const HALF: Option<NumberType> = Some(NumberType::BF16);
+
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
         let upper = u16x32::load_array(simd, cast(*values));
@@ -82,6 +87,8 @@ impl Lanes for bf16 {
 }
 
 impl Lanes for f16 {
+    const HALF: Option<NumberType> = Some(NumberType::F16);
+
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
         let (low, high) = u16x32::load_array(simd, cast(*values)).split();
@@ -102,6 +109,8 @@ impl Lanes for f16 {
 }
 
 impl Lanes for f32 {
+    const HALF: Option<NumberType> = None;
+
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
         let (low, high) = values.split_at(LANES / 2);

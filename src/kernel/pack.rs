@@ -1,9 +1,10 @@
 //! Between a tile of codes, one to a byte, and its packed bytes.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{u8x16, u8x64, u16x32, u32x16};
+use fearless_simd::{i16x32, u8x16, u8x64, u16x32, u32x16};
 
 use super::TILE;
+use super::intrinsics::pair_products;
 use crate::element::{NumberType, Sign};
 
 /// The codes of a tile.
@@ -31,15 +32,19 @@ pub(super) fn pack<S: Simd>(simd: S, element: NumberType, codes: &Codes<S>, pack
     match element.bits() {
         4 => {
             for (codes, bytes) in codes.as_chunks::<2>().0.iter().zip(packed.as_chunks_mut().0) {
-                let (even, odd) = codes[0].deinterleave(codes[1]);
-                (even | (odd.bitcast::<u16x32<S>>() << 4).bitcast::<u8x64<S>>()).store_array(bytes);
+                let pairs = [join_pairs(simd, codes[0], 4), join_pairs(simd, codes[1], 4)];
+                pairs[0]
+                    .cast_unsigned()
+                    .relaxed_narrow(pairs[1].cast_unsigned())
+                    .store_array(bytes);
             }
         }
         6 => {
             for (codes, bytes) in codes.iter().zip(packed.as_chunks_mut::<48>().0) {
-                let twos: u16x32<S> = codes.bitcast();
-                let fours: u32x16<S> = ((twos & 0x3F) | ((twos >> 2) & 0xFC0)).bitcast();
-                let triplets = ((fours & 0xFFF) | ((fours >> 4) & 0xFF_F000))
+                let places: i16x32<S> = u32x16::splat(simd, 1 | 1 << (16 + 12)).bitcast();
+                let triplets = join_pairs(simd, *codes, 6)
+                    .pairwise_dot_product(places)
+                    .cast_unsigned()
                     .swizzle_dyn_within_blocks(table(simd, DROP_FOURTH_BYTES));
                 let words: [u32; 12] =
                     std::array::from_fn(|word| triplets[word / 3 * 4 + word % 3]);
@@ -55,6 +60,11 @@ pub(super) fn pack<S: Simd>(simd: S, element: NumberType, codes: &Codes<S>, pack
             }
         }
     }
+}
+
+#[inline(always)]
+fn join_pairs<S: Simd>(simd: S, codes: u8x64<S>, bits: u32) -> i16x32<S> {
+    pair_products(simd, codes, u16x32::splat(simd, 1 | 1 << (8 + bits)).bitcast())
 }
 
 /// Unpacks codes into the low bits of bytes. The bits above them are left undefined.

@@ -4,7 +4,17 @@ use half::{bf16, f16};
 
 use super::{Backend, FloatSpan, Inputs, Product, TILE};
 use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
-use crate::element::{Float, NumberType, power_of_two, random_bits};
+use crate::element::{Float, NumberType, Overflow, Rounding, power_of_two, random_bits};
+
+const ROUNDINGS: [Rounding; 7] = [
+    Rounding::TiesToEven,
+    Rounding::TiesAway,
+    Rounding::TiesTowardZero,
+    Rounding::TowardZero,
+    Rounding::Up,
+    Rounding::Down,
+    Rounding::Stochastic { seed: 7 },
+];
 
 pub(super) fn vector_backends() -> impl Iterator<Item = Backend> {
     Backend::available().filter(|backend| backend.level.is_some())
@@ -75,12 +85,32 @@ fn check_quantize<T: Float>() {
             |rule| Encoder { factor: nvfp4_factor(amax), ..Encoder::new(BlockFormat::NVFP4, rule) };
         [None, Some(ScaleRule::Mse)].map(encoder)
     });
-    for encoder in mx.chain(nvfp4) {
+    let others = formats().filter(|format| format.len <= 32).flat_map(|format| {
+        let factor = if format.is_mx() { 1.0 } else { 0.003 };
+        let modes =
+            ROUNDINGS.map(|mode| [Overflow::Saturate, Overflow::NonFinite].map(|own| (mode, own)));
+        let modes = modes.into_iter().flatten().filter(move |&(_, overflow)| {
+            overflow == Overflow::Saturate || format.element.has_nan()
+        });
+        modes.map(move |(rounding, overflow)| Encoder {
+            rounding,
+            overflow,
+            factor,
+            ..Encoder::new(format, None)
+        })
+    });
+    for encoder in mx.chain(nvfp4).chain(others) {
         let blocks = values.len().div_ceil(encoder.format.len);
         let run = |backend: Backend| {
             let mut planes =
                 (vec![0xAA; blocks * encoder.format.element_bytes()], vec![0xAA; blocks]);
-            backend.quantize(&encoder, T::erase(&values), 0, &mut planes.0, &mut planes.1);
+            backend.quantize(
+                &encoder,
+                T::erase(&values),
+                u64::MAX - 5000,
+                &mut planes.0,
+                &mut planes.1,
+            );
             planes
         };
         let expected = run(Backend::SCALAR);

@@ -5,6 +5,7 @@ use fearless_simd::{i8x64, i16x32, i32x16, u8x64};
 
 #[cfg(target_arch = "aarch64")]
 use super::neon;
+use super::pair_products;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 
@@ -74,10 +75,13 @@ impl<S: Simd> ByteDot<S> {
         }
         // Eight such products fit 16 bits.
         if bound <= 32 {
-            return sums + pair_sums(self.simd, (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
+            return sums
+                + self
+                    .simd
+                    .pairwise_widening_add_i16x32((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
         }
         for &pairs in &pairs {
-            sums += pair_sums(self.simd, pairs);
+            sums += self.simd.pairwise_widening_add_i16x32(pairs);
         }
         sums
     }
@@ -86,23 +90,4 @@ impl<S: Simd> ByteDot<S> {
     fn repeat(&self, four: [i8; 4]) -> i8x64<S> {
         i32x16::splat(self.simd, bytemuck::cast(four)).bitcast()
     }
-}
-
-/// The sums of the products of neighbouring bytes. `small` is below 128.
-#[inline(always)]
-fn pair_products<S: Simd>(simd: S, small: u8x64<S>, signed: i8x64<S>) -> i16x32<S> {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = simd.level().as_avx2() {
-        let (small, signed) = (small.split(), signed.split());
-        return simd.combine_i16x16(
-            x86::pair_products_256(avx2, small.0.into(), signed.0.into()).simd_into(simd),
-            x86::pair_products_256(avx2, small.1.into(), signed.1.into()).simd_into(simd),
-        );
-    }
-    simd.pairwise_dot_product_i8x64(small.bitcast(), signed)
-}
-
-#[inline(always)]
-fn pair_sums<S: Simd>(simd: S, pairs: i16x32<S>) -> i32x16<S> {
-    simd.pairwise_widening_add_i16x32(pairs)
 }

@@ -8,7 +8,7 @@ mod x86;
 
 pub(super) use byte_dot::ByteDot;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, u8x64, u16x16, u32x16};
+use fearless_simd::{f32x16, i8x64, i16x32, u8x64, u16x16, u16x32, u32x8, u32x16};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -54,6 +54,53 @@ pub(super) fn narrow_f16<S: Simd>(simd: S, values: f32x16<S>) -> u16x16<S> {
     let mut halves = [f16::ZERO; 16];
     halves.convert_from_f32_slice(&*values);
     bytemuck::cast::<_, [u16; 16]>(halves).simd_into(simd)
+}
+
+/// Each of two words in its half of a vector.
+#[inline(always)]
+pub(super) fn splat_halves<S: Simd>(simd: S, words: &[u32; 2]) -> u32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        return x86::splat_halves_512(avx512, bytemuck::cast(*words)).simd_into(simd);
+    }
+    u32x8::splat(simd, words[0]).combine(u32x8::splat(simd, words[1]))
+}
+
+/// The sums of the products of neighbouring bytes. `small` is below 128.
+#[inline(always)]
+pub(super) fn pair_products<S: Simd>(simd: S, small: u8x64<S>, signed: i8x64<S>) -> i16x32<S> {
+    specialize!(simd, avx512 => x86::pair_products_512(avx512, small.into(), signed.into()), avx2 => {
+        let (small, signed) = (small.split(), signed.split());
+        simd.combine_i16x16(
+            x86::pair_products_256(avx2, small.0.into(), signed.0.into()).simd_into(simd),
+            x86::pair_products_256(avx2, small.1.into(), signed.1.into()).simd_into(simd),
+        )
+    });
+    simd.pairwise_dot_product_i8x64(small.bitcast(), signed)
+}
+
+/// Products over 2^15, with ties up, of numbers below that.
+#[inline(always)]
+pub(super) fn multiply_high_rounded<S: Simd>(simd: S, a: u16x32<S>, b: u16x32<S>) -> u16x32<S> {
+    specialize!(simd, avx512 => x86::multiply_high_rounded_512(avx512, a.into(), b.into()), avx2 => {
+        let (a, b) = (a.split(), b.split());
+        simd.combine_u16x16(
+            x86::multiply_high_rounded_256(avx2, a.0.into(), b.0.into()).simd_into(simd),
+            x86::multiply_high_rounded_256(avx2, a.1.into(), b.1.into()).simd_into(simd),
+        )
+    });
+    let (low, high) = simd.widening_mul_u16x32(a, b);
+    ((low + 0x4000) >> 15).relaxed_narrow((high + 0x4000) >> 15)
+}
+
+#[inline(always)]
+pub(super) fn has_fused_multiply_add<S: Simd>(simd: S) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if simd.level().as_avx2().is_some() {
+        return true;
+    }
+    let _ = simd;
+    cfg!(target_arch = "aarch64")
 }
 
 /// Whether one instruction looks bytes up in a table of 64, by the low six bits of each index.
@@ -148,8 +195,8 @@ pub(super) fn prefetch<S: Simd, T>(simd: S, place: &T, distance: usize) {
 
 /// As [`prefetch`], but only into the second-level cache.
 #[inline(always)]
-pub(super) fn prefetch_far<S: Simd>(simd: S, bytes: &[u8], distance: usize) {
-    let address = bytes.as_ptr().cast::<i8>().wrapping_add(distance);
+pub(super) fn prefetch_far<S: Simd, T>(simd: S, values: &[T], distance: usize) {
+    let address = values.as_ptr().cast::<i8>().wrapping_add(distance);
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {
         x86::prefetch_far(sse2, address);

@@ -96,3 +96,32 @@ kernel! {
         _mm512_multishift_epi64_epi8(shifts, groups)
     }
 }
+
+kernel! {
+    #[inline(always)]
+    pub fn pair_products_512(token: Avx512, a: __m512i, b: __m512i) -> __m512i {
+        _mm512_maddubs_epi16(a, b)
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn multiply_high_rounded_512(token: Avx512, a: __m512i, b: __m512i) -> __m512i {
+        _mm512_mulhrs_epi16(a, b)
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn multiply_high_rounded_256(token: Avx2, a: __m256i, b: __m256i) -> __m256i {
+        _mm256_mulhrs_epi16(a, b)
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn splat_halves_512(token: Avx512, words: i64) -> __m512i {
+        let halves = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+        _mm512_permutexvar_epi32(halves, _mm512_set1_epi64(words))
+    }
+}

@@ -1,0 +1,200 @@
+//! Every rounding but ties to even, for any format.
+//!
+//! A magnitude becomes a number of steps with 24 bits of fraction. The modes differ only in what
+//! they add before that fraction is dropped.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16, u16x32, u32x16, u64x8};
+
+use super::Method;
+use super::mx::{Mx, reciprocals};
+use super::nvfp4::Nvfp4;
+use super::tile::{Rounded, Tile, Writer};
+use crate::block::{BlockFormat, Encoder};
+use crate::element::{Rounding, SPLIT_MIX, SPLIT_MIX_STEP};
+use crate::kernel::LANES;
+use crate::kernel::encode::{F32_EXPONENT, F32_MANTISSA_BITS, Grid};
+use crate::kernel::fold::{PerBlock, Spread};
+use crate::kernel::lanes::Lanes;
+use crate::kernel::pack::Codes;
+
+const FRACTION_BITS: u32 = 24;
+const FRACTION: u32 = (1 << FRACTION_BITS) - 1;
+
+pub(super) struct Directed<S: Simd> {
+    writer: Writer<S>,
+    format: BlockFormat,
+    rounding: Rounding,
+    grid: Grid<S>,
+    mx: Mx<S>,
+    nvfp4: Nvfp4<S>,
+}
+
+impl<S: Simd> Method<S> for Directed<S> {
+    #[inline(always)]
+    fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
+        match self.format.is_mx() {
+            true => self.mx.scales(tile, maxima),
+            false => self.nvfp4.scales(tile, maxima),
+        }
+    }
+
+    #[inline(always)]
+    fn encode<T: Lanes>(
+        &self,
+        tile: &Tile<T>,
+        scales: PerBlock<S>,
+        position: u64,
+        codes: &mut Codes<S>,
+    ) -> bool {
+        let simd = self.writer.simd;
+        let scales = match self.format.is_mx() {
+            true => reciprocals(scales),
+            false => [
+                self.nvfp4.multipliers(scales[0]).to_bits(),
+                self.nvfp4.multipliers(scales[1]).to_bits(),
+            ],
+        };
+        let scales = Spread::new(scales, self.format.len);
+        match self.rounding.at(position) {
+            Rounding::Stochastic { seed } => {
+                // Only where the fraction equals these bits of the noise do later bits decide.
+                let mut largest_rest = u32x16::splat(simd, 0);
+                self.writer.write(
+                    tile,
+                    codes,
+                    #[inline(always)]
+                    |vector| {
+                        let (values, scale) =
+                            (T::load(simd, &tile[vector]), scales.pairs(simd, vector));
+                        let first = seed.wrapping_add((vector * LANES) as u64);
+                        let even = self.steps(
+                            values.even,
+                            scale,
+                            !noise(simd, first) >> (32 - FRACTION_BITS),
+                        );
+                        let odd = self.steps(
+                            values.odd,
+                            scale,
+                            !noise(simd, first.wrapping_add(1)) >> (32 - FRACTION_BITS),
+                        );
+                        largest_rest =
+                            largest_rest.max((even.fixed & FRACTION).max(odd.fixed & FRACTION));
+                        Rounded {
+                            magnitudes: (even.code() | (odd.code() << 16)).bitcast(),
+                            signs: values.upper,
+                        }
+                    },
+                );
+                largest_rest.simd_lt(FRACTION).all_true()
+            }
+            _ => {
+                self.encode_by_sign(tile, &scales, codes);
+                true
+            }
+        }
+    }
+}
+
+/// A magnitude in steps of its binade, and how many codes lie below that.
+struct Steps<S: Simd> {
+    fixed: u32x16<S>,
+    below: u32x16<S>,
+}
+
+impl<S: Simd> Steps<S> {
+    #[inline(always)]
+    fn code(&self) -> u32x16<S> {
+        self.below + (self.fixed >> FRACTION_BITS)
+    }
+}
+
+impl<S: Simd> Directed<S> {
+    #[inline(always)]
+    pub fn new(writer: Writer<S>, encoder: &Encoder) -> Self {
+        Self {
+            writer,
+            format: encoder.format,
+            rounding: encoder.rounding,
+            grid: Grid::new(writer.simd, encoder.format.element),
+            mx: Mx::new(writer, encoder),
+            nvfp4: Nvfp4::new(writer, encoder),
+        }
+    }
+
+    #[inline(always)]
+    fn encode_by_sign<T: Lanes>(&self, tile: &Tile<T>, scales: &Spread, codes: &mut Codes<S>) {
+        let simd = self.writer.simd;
+        let addends = [false, true].map(|negative| match self.rounding {
+            Rounding::TiesAway => FRACTION / 2 + 1,
+            Rounding::TiesTowardZero => FRACTION / 2,
+            rounding if rounding.truncates(negative) => 0,
+            _ => FRACTION,
+        });
+        let addends = [u32x16::splat(simd, addends[0]), u32x16::splat(simd, addends[1])];
+        // What is rounded toward zero never overflows.
+        let max_code = self.format.element.max_code() as u16;
+        let limits =
+            [false, true].map(|negative| max_code + u16::from(!self.rounding.truncates(negative)));
+        let limits = [u16x32::splat(simd, limits[0]), u16x32::splat(simd, limits[1])];
+        self.writer.write(
+            tile,
+            codes,
+            #[inline(always)]
+            |vector| {
+                let (values, scale) = (T::load(simd, &tile[vector]), scales.pairs(simd, vector));
+                let signs: i32x16<S> = values.upper.bitcast();
+                let even = self.steps(
+                    values.even,
+                    scale,
+                    (signs << 16).simd_lt(0).select(addends[1], addends[0]),
+                );
+                let odd =
+                    self.steps(values.odd, scale, signs.simd_lt(0).select(addends[1], addends[0]));
+                let magnitudes: u16x32<S> = (even.code() | (odd.code() << 16)).bitcast();
+                let limit = values.upper.cast_signed().simd_lt(0).select(limits[1], limits[0]);
+                Rounded { magnitudes: magnitudes.min(limit), signs: values.upper }
+            },
+        );
+    }
+
+    /// `scale` is the bits of a reciprocal for the MX formats, and of a divisor for NVFP4.
+    #[inline(always)]
+    fn steps(&self, magnitudes: f32x16<S>, scale: u32x16<S>, addend: u32x16<S>) -> Steps<S> {
+        let (scale, mantissa_bits) =
+            (scale.bitcast::<f32x16<S>>(), self.format.element.mantissa_bits());
+        let scaled = match self.format.is_mx() {
+            true => magnitudes * scale,
+            false => self.grid.saturate(magnitudes / scale),
+        };
+        let exponent = (scaled.to_bits() & F32_EXPONENT).max(self.grid.min_normal);
+        let one_step = 1.0_f32.to_bits() + ((mantissa_bits + FRACTION_BITS) << F32_MANTISSA_BITS);
+        let fixed: i32x16<S> =
+            (scaled.to_bits() + one_step - exponent).bitcast::<f32x16<S>>().to_int();
+        let mut fixed = fixed.cast_unsigned();
+        if matches!(self.rounding, Rounding::Up | Rounding::Down) {
+            // However small, a value is not zero.
+            fixed = fixed.max(magnitudes.to_bits().min(1));
+        }
+        Steps {
+            fixed: fixed + addend,
+            below: (exponent - self.grid.min_normal) >> (F32_MANTISSA_BITS - mantissa_bits),
+        }
+    }
+}
+
+/// The top bits of `random_bits`, for every other counter from `first` on.
+#[inline(always)]
+fn noise<S: Simd>(simd: S, first: u64) -> u32x16<S> {
+    let start = u64x8::splat(simd, first.wrapping_add(1).wrapping_mul(SPLIT_MIX_STEP));
+    let mut halves = [start; 2];
+    for (half, bits) in halves.iter_mut().enumerate() {
+        *bits += u64x8::from_fn(simd, |lane| {
+            ((4 * lane + 2 * half) as u64).wrapping_mul(SPLIT_MIX_STEP)
+        });
+        for round in &SPLIT_MIX {
+            *bits = (*bits ^ (*bits >> round.shift)) * round.multiplier;
+        }
+    }
+    ((halves[0] >> 32) | (halves[1] & (u64::MAX << 32))).bitcast()
+}

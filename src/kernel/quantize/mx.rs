@@ -1,0 +1,191 @@
+//! The MX formats, with ties to even.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, u16x32, u32x16};
+
+use super::Method;
+use super::halves::{FP4_FIRST_TIE, Shifter, fp4_cells, fp4_codes, fp4_origin};
+use super::tile::{Rounded, Tile, Writer};
+use crate::block::{BlockFormat, Encoder, ScaleRule};
+use crate::element::{NumberType, power_of_two};
+use crate::kernel::encode::{F32_MANTISSA_BITS, Grid, in_both_halves};
+use crate::kernel::fold::{PerBlock, Spread, add, fold};
+use crate::kernel::lanes::Lanes;
+use crate::kernel::pack::Codes;
+
+pub(super) struct Mx<S: Simd> {
+    writer: Writer<S>,
+    format: BlockFormat,
+    grid: Grid<S>,
+    search: bool,
+    /// Added to the bits of a block's maximum, it carries into the exponent when the rule doubles.
+    carry: u32,
+    max_exponent: u32,
+}
+
+impl<S: Simd> Method<S> for Mx<S> {
+    #[inline(always)]
+    fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
+        let mut scales = maxima;
+        for scale in &mut scales {
+            *scale = ((*scale + self.carry) >> F32_MANTISSA_BITS).max(self.max_exponent)
+                - self.max_exponent;
+        }
+        if self.search {
+            let gains = self.gains_from_doubling(tile, scales);
+            for (scale, gain) in scales.iter_mut().zip(gains) {
+                *scale = gain.bitcast::<f32x16<S>>().simd_gt(0.0).select(*scale + 1, *scale);
+            }
+        }
+        scales
+    }
+
+    #[inline(always)]
+    fn encode<T: Lanes>(
+        &self,
+        tile: &Tile<T>,
+        scales: PerBlock<S>,
+        _: u64,
+        codes: &mut Codes<S>,
+    ) -> bool {
+        if !T::HALF.is_some_and(
+            #[inline(always)]
+            |half| self.encode_halves(half, tile, scales, codes),
+        ) {
+            self.encode_widened(tile, scales, codes);
+        }
+        true
+    }
+}
+
+impl<S: Simd> Mx<S> {
+    #[inline(always)]
+    pub fn new(writer: Writer<S>, encoder: &Encoder) -> Self {
+        let element = encoder.format.element;
+        let threshold = encoder.rule.unwrap_or(ScaleRule::Floor).threshold(element);
+        Self {
+            writer,
+            format: encoder.format,
+            grid: Grid::new(writer.simd, element),
+            search: encoder.rule == Some(ScaleRule::Mse),
+            carry: ((2.0 - threshold) * power_of_two(F32_MANTISSA_BITS as i32)) as u32,
+            max_exponent: element.max_exponent() as u32,
+        }
+    }
+
+    /// Returns `false` if some block reaches into the subnormals of `half`, as only `f16` can.
+    #[inline(always)]
+    fn encode_halves<T: Lanes>(
+        &self,
+        half: NumberType,
+        tile: &Tile<T>,
+        scales: PerBlock<S>,
+        codes: &mut Codes<S>,
+    ) -> bool {
+        let (simd, element) = (self.writer.simd, self.format.element);
+        let is_fp4 = element.bits() == 4;
+        // The scale code at which the lowest value that must be normal is the smallest normal one.
+        let lowest = (NumberType::E8M0.bias() + half.min_exponent() - element.min_exponent())
+            as u32
+            + if is_fp4 { FP4_FIRST_TIE } else { 0 };
+        // A block of zeros wraps around, and so passes.
+        if half == NumberType::F16
+            && (scales[0] - 1).min(scales[1] - 1).simd_lt(lowest - 1).any_true()
+        {
+            return false;
+        }
+        let mut origins = scales;
+        for origin in &mut origins {
+            let bits = (origin.max(lowest) - lowest) << half.mantissa_bits();
+            let bits =
+                if is_fp4 { bits + fp4_origin(half, 1 << half.mantissa_bits()) } else { bits };
+            *origin = bits | (bits << 16);
+        }
+        let origins = Spread::new(origins, self.format.len);
+        if is_fp4 {
+            self.writer.write_through(
+                tile,
+                codes,
+                #[inline(always)]
+                |vector| {
+                    let bits = u16x32::from_slice(simd, bytemuck::cast_slice(&tile[vector]));
+                    let origin = origins.pairs(simd, vector).bitcast();
+                    Rounded { magnitudes: fp4_cells(half, bits, origin), signs: bits }
+                },
+                #[inline(always)]
+                |cells| fp4_codes(simd, cells),
+            );
+            return true;
+        }
+        let shifter = Shifter::new(simd, half, element);
+        self.writer.write(
+            tile,
+            codes,
+            #[inline(always)]
+            |vector| {
+                let bits = u16x32::from_slice(simd, bytemuck::cast_slice(&tile[vector]));
+                let origin = origins.pairs(simd, vector).bitcast();
+                Rounded { magnitudes: shifter.round(half, bits, origin), signs: bits }
+            },
+        );
+        true
+    }
+
+    #[inline(always)]
+    fn encode_widened<T: Lanes>(&self, tile: &Tile<T>, scales: PerBlock<S>, codes: &mut Codes<S>) {
+        let (simd, below) = (self.writer.simd, self.format.element.min_exponent().unsigned_abs());
+        let mut min_normals = scales;
+        for bits in &mut min_normals {
+            *bits = in_both_halves((bits.max(below) - below) << F32_MANTISSA_BITS);
+        }
+        let min_normals = Spread::new(min_normals, self.format.len);
+        self.writer.write(
+            tile,
+            codes,
+            #[inline(always)]
+            |vector| {
+                let values = T::load(simd, &tile[vector]);
+                Rounded {
+                    magnitudes: self.grid.magnitudes(values, min_normals.pairs(simd, vector)),
+                    signs: values.upper,
+                }
+            },
+        );
+    }
+
+    /// The vector form of the sum that decides `ScaleRule::Mse`.
+    #[inline(always)]
+    fn gains_from_doubling<T: Lanes>(&self, tile: &Tile<T>, scales: PerBlock<S>) -> PerBlock<S> {
+        let simd = self.writer.simd;
+        let reciprocals = Spread::new(reciprocals(scales), self.format.len);
+        fold(
+            simd,
+            self.format.len,
+            #[inline(always)]
+            |vector| {
+                let values = T::load(simd, &tile[vector]);
+                let reciprocal: f32x16<S> = reciprocals.pairs(simd, vector).bitcast();
+                (self.gain(values.even * reciprocal) + self.gain(values.odd * reciprocal)).to_bits()
+            },
+            #[inline(always)]
+            |a, b| add(a, b),
+        )
+    }
+
+    #[inline(always)]
+    fn gain(&self, scaled: f32x16<S>) -> f32x16<S> {
+        let grid = &self.grid;
+        let fine = scaled - grid.saturate(grid.round(scaled, grid.min_normal));
+        let coarse = scaled - grid.round(scaled, grid.min_normal + (1 << F32_MANTISSA_BITS));
+        (fine - coarse) * (fine + coarse)
+    }
+}
+
+/// The bits of one over each scale.
+#[inline(always)]
+pub(super) fn reciprocals<S: Simd>(mut scales: PerBlock<S>) -> PerBlock<S> {
+    for bits in &mut scales {
+        *bits = (u32x16::splat(bits.simd, 254) - *bits) << F32_MANTISSA_BITS;
+    }
+    scales
+}
