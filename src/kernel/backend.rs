@@ -48,13 +48,12 @@ impl Backend {
         fearless_simd::dispatch!(self.vector_level(), _ => work())
     }
 
-    /// Asks for some values to be brought into the cache.
-    #[cfg(feature = "model")]
+    /// Asks for the memory that lies `distance` bytes past some values, which need not exist.
     #[inline(always)]
-    pub fn prefetch(values: &[f32]) {
+    pub fn prefetch_past<T>(values: &[T], distance: usize) {
         fearless_simd::dispatch!(Level::baseline(), simd => {
             for offset in (0..=size_of_val(values)).step_by(64) {
-                super::intrinsics::prefetch(simd, &values[0], offset);
+                super::intrinsics::prefetch(simd, values, distance + offset);
             }
         });
     }

@@ -18,6 +18,7 @@ pub(super) struct Grid<S: Simd> {
     /// From the exponent field of a value to that of the addend that rounds it.
     addend_offset: u32x16<S>,
     addend_offset_upper: u16x32<S>,
+    addend_factor: f32x16<S>,
     exponent_shift: u32,
     sign_shift: u32,
     sign_bit: u16x32<S>,
@@ -36,6 +37,7 @@ impl<S: Simd> Grid<S> {
         Self {
             addend_offset: u32x16::splat(simd, addend_offset),
             addend_offset_upper: u16x32::splat(simd, (addend_offset >> 16) as u16),
+            addend_factor: f32x16::splat(simd, (1 << dropped_bits) as f32),
             exponent_shift: dropped_bits - 16,
             sign_shift: 16 - element.bits(),
             sign_bit: u16x32::splat(simd, 1 << element.magnitude_bits()),
@@ -79,8 +81,9 @@ impl<S: Simd> Grid<S> {
     #[inline(always)]
     pub fn round(&self, magnitudes: f32x16<S>, min_normal: u32x16<S>) -> f32x16<S> {
         let exponent = (magnitudes.to_bits() & F32_EXPONENT).max(min_normal);
-        let addend: f32x16<S> = (exponent + self.addend_offset).bitcast();
-        (magnitudes + addend) - addend
+        // The products are exact, so it does not matter whether they are fused.
+        let binade: f32x16<S> = exponent.bitcast();
+        (-binade).mul_add(self.addend_factor, binade.mul_add(self.addend_factor, magnitudes))
     }
 
     /// What `magnitudes` lose by becoming elements.

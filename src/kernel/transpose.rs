@@ -1,59 +1,98 @@
 //! Transposing dense values, so that blocks along an outer axis become contiguous.
 
+use bytemuck::Pod;
 use fearless_simd::prelude::*;
-use fearless_simd::{dispatch, u16x32, u32x16};
+use fearless_simd::{Level, dispatch, u16x32, u32x16};
 
 use super::Backend;
-use super::intrinsics::prefetch;
+use super::intrinsics::{prefetch_far, transpose_words};
 use crate::element::Float;
+
+/// The bytes of a vector.
+const LINE: usize = 64;
+/// How far ahead along its lines the side that is not in the cache is fetched, in bytes.
+const PREFETCH_DISTANCE: usize = 4 * LINE;
 
 impl Backend {
     /// Sets `to[j][i] = from[i][j]`, for every `i` of `from` and every `j` of `to`.
     pub fn transpose<T: Float>(self, from: &[&[T]], to: &mut [&mut [T]]) {
-        let side = if size_of::<T>() <= 4 { 64 / size_of::<T>() } else { usize::MAX };
-        let (rows, columns) = (from.len() / side * side, to.len() / side * side);
-        dispatch!(self.vector_level(), simd => match size_of::<T>() {
-            2 => squares::<_, u16x32<_>, T, 32>(simd, &from[..rows], &mut to[..columns]),
-            4 => squares::<_, u32x16<_>, T, 16>(simd, &from[..rows], &mut to[..columns]),
-            _ => {}
-        });
-        for (j, line) in to.iter_mut().enumerate() {
-            for i in if j < columns { rows } else { 0 }..from.len() {
-                line[i] = from[i][j];
+        self.transpose_from(from, 0, to);
+    }
+
+    /// Sets `to[j][i] = from[i][start + j]`, for a caller who goes on along the lines of `from`.
+    pub fn transpose_from<T: Float>(self, from: &[&[T]], start: usize, to: &mut [&mut [T]]) {
+        transpose(self.vector_level(), from, to, Start::From(start));
+    }
+
+    /// Sets `to[j][start + i] = from[i][j]`, for a caller who goes on along the lines of `to`.
+    pub fn transpose_to<T: Float>(self, from: &[&[T]], to: &mut [&mut [T]], start: usize) {
+        transpose(self.vector_level(), from, to, Start::To(start));
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Start {
+    From(usize),
+    To(usize),
+}
+
+#[inline(never)]
+fn transpose<T: Pod>(level: Level, from: &[&[T]], to: &mut [&mut [T]], start: Start) {
+    let (from_start, to_start) = match start {
+        Start::From(start) => (start, 0),
+        Start::To(start) => (0, start),
+    };
+    let side = if size_of::<T>() <= 4 { LINE / size_of::<T>() } else { usize::MAX };
+    let (rows, columns) = (from.len() / side * side, to.len() / side * side);
+    dispatch!(level, simd => {
+        let mut words = [[u32x16::splat(simd, 0); 16]; 2];
+        let mut transposed = words[0];
+        for (band, sources) in from[..rows].chunks_exact(side).enumerate() {
+            for (square, targets) in to[..columns].chunks_exact_mut(side).enumerate() {
+                let (column, row) = (from_start + square * side, to_start + band * side);
+                // The processor takes about 16 requests at once, so half wait until the end.
+                prefetch_lines(simd, start, sources, column, targets, row, 0..side / 2);
+                load_words(simd, sources, column, &mut words);
+                for (targets, words) in targets.as_chunks_mut::<16>().0.iter_mut().zip(&words) {
+                    transpose_words(simd, &mut transposed, #[inline(always)] |row| words[row]);
+                    for (target, vector) in targets.iter_mut().zip(&transposed) {
+                        vector.bitcast::<u16x32<_>>().store_slice(bytemuck::cast_slice_mut(&mut target[row..][..side]));
+                    }
+                }
+                prefetch_lines(simd, start, sources, column, targets, row, side / 2..side);
             }
+        }
+    });
+    for (j, line) in to.iter_mut().enumerate().skip(if rows == from.len() { columns } else { 0 }) {
+        for i in if j < columns { rows } else { 0 }..from.len() {
+            line[to_start + i] = from[i][from_start + j];
         }
     }
 }
 
-/// Transposes squares of `SIDE` vectors, which tile both operands.
+/// Loads a square of values as squares of words: one, or for 16-bit values one for each half of
+/// the columns, in which a word has a value from each of two rows.
 #[inline(always)]
-fn squares<S: Simd, V: SimdBase<S, Element: bytemuck::Pod>, T: Float, const SIDE: usize>(
-    simd: S,
-    from: &[&[T]],
-    to: &mut [&mut [T]],
-) {
-    let (bands, _) = from.as_chunks::<SIDE>();
-    for (band, sources) in bands.iter().enumerate() {
-        let next = bands.get(band + 1).unwrap_or(sources);
-        for (square, targets) in to.as_chunks_mut::<SIDE>().0.iter_mut().enumerate() {
-            let mut vectors =
-                [V::from_slice(simd, bytemuck::cast_slice(&sources[0][..SIDE])); SIDE];
-            for ((vector, source), next) in vectors.iter_mut().zip(sources).zip(next) {
-                prefetch(simd, &next[0], 64 * square);
-                *vector =
-                    V::from_slice(simd, bytemuck::cast_slice(&source[square * SIDE..][..SIDE]));
-            }
-            // Each round moves one bit of an element's index from the row to the column.
-            for _ in 0..SIDE.ilog2() {
-                let before = vectors;
-                for i in 0..SIDE / 2 {
-                    (vectors[2 * i], vectors[2 * i + 1]) =
-                        before[i].interleave(before[i + SIDE / 2]);
-                }
-            }
-            for (vector, target) in vectors.iter().zip(targets) {
-                vector.store_slice(bytemuck::cast_slice_mut(&mut target[band * SIDE..][..SIDE]));
-            }
+fn load_words<S: Simd, T: Pod>(simd: S, rows: &[&[T]], column: usize, words: &mut [[u32x16<S>; 16]; 2]) {
+    let side = LINE / size_of::<T>();
+    for (index, rows) in rows.chunks_exact(side.div_ceil(16)).take(16).enumerate() {
+        let first = u16x32::from_slice(simd, bytemuck::cast_slice(&rows[0][column..][..side]));
+        let Some(second) = rows.get(1) else {
+            words[0][index] = first.bitcast();
+            continue;
+        };
+        let second = u16x32::from_slice(simd, bytemuck::cast_slice(&second[column..][..side]));
+        let (left, right) = first.interleave(second);
+        (words[0][index], words[1][index]) = (left.bitcast(), right.bitcast());
+    }
+}
+
+#[inline(always)]
+fn prefetch_lines<S: Simd, T>(simd: S, start: Start, sources: &[&[T]], column: usize, targets: &[&mut [T]], row: usize, lines: std::ops::Range<usize>) {
+    for i in lines {
+        match start {
+            Start::From(_) => prefetch_far(simd, sources[i], column * size_of::<T>() + PREFETCH_DISTANCE),
+            Start::To(_) => super::intrinsics::prefetch(simd, &*targets[i], row * size_of::<T>() + 2 * 64),
         }
     }
 }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayRef, ArrayViewMutD, Dimension};
 
-use super::panels::{self, padded_size, panels, write_runs};
-use super::{MxTensor, stored_order};
+use super::panels::{self, is_transposed_matrix, padded_size, panels, write_run};
+use super::window::times;
+use super::{MxTensor, across, stored_order};
 use crate::element::Float;
 use crate::error::{Result, ensure};
 use crate::kernel::Backend;
@@ -51,10 +52,12 @@ impl MxTensor {
             jobs.push((panel, blocks));
         }
         panels::run(jobs, |scratch, (mut panel, blocks)| {
-            write_runs(&mut panel, block_len, scratch, |first, run| {
-                let first = blocks.start + first;
-                self.decode_blocks(first..first + run.len().div_ceil(block_len), run);
-            });
+            let [first, last] = [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_factor());
+            if is_transposed_matrix(&panel) && first == last {
+                let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
+                return across::dequantize(self.format.0, elements, &self.scales[blocks], self.factors[first], &mut panel);
+            }
+            write_run(&mut panel, block_len, scratch, |run| self.decode_blocks(blocks, run));
         });
     }
 
@@ -63,10 +66,14 @@ impl MxTensor {
         self.decode_blocks(row * blocks..(row + 1) * blocks, values);
     }
 
+    fn blocks_per_factor(&self) -> usize {
+        self.scales.len() / self.factors.len()
+    }
+
     /// Decodes a run of blocks, each under its own factor.
     fn decode_blocks<T: Float>(&self, mut blocks: Range<usize>, mut values: &mut [T]) {
         let format = self.format.0;
-        let blocks_per_factor = self.scales.len() / self.factors.len();
+        let blocks_per_factor = self.blocks_per_factor();
         while !blocks.is_empty() {
             let group = blocks.start / blocks_per_factor;
             let run = blocks.start..blocks.end.min((group + 1) * blocks_per_factor);

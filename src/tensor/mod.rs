@@ -1,5 +1,6 @@
 //! Tensors of blocks: shapes, axes, threads, products and error statistics.
 
+mod across;
 mod batch;
 mod dequantize;
 mod format;

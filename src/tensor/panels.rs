@@ -3,23 +3,19 @@
 //! Arrays here are in stored order. A panel is a run of whole rows, or of whole blocks of one
 //! row, so its blocks are contiguous in both planes.
 
-use std::ops::Range;
+use std::ops::RangeInclusive;
 
 use ndarray::{ArrayRefD, ArrayViewD, ArrayViewMutD, Axis};
 use rayon::prelude::*;
 
 use crate::block::MAX_BLOCK_LEN;
 use crate::element::Float;
-use crate::kernel::Backend;
 
 /// The elements of a panel: enough to be worth a task, few enough to stay in cache.
 const PANEL_LEN: usize = 1 << 17;
-/// A transposed panel is read across its rows, and needs this many to read long runs of memory.
-const TRANSPOSED_ROWS: usize = 512;
-/// It is transposed this many columns at a time, so that the result stays in cache.
-const STRIP_LEN: usize = 512;
-/// Rows of a strip are this much further apart, so that they do not compete for cache sets.
-const STRIP_GAP: usize = 32;
+/// A transposed panel is read across its rows. It is fastest with a page of them side by side, but
+/// makes do with fewer where threads would idle.
+const TRANSPOSED_BYTES: RangeInclusive<usize> = 512..=4096;
 /// Rows are cut in multiples of this, which the transposing kernel handles without a remainder.
 const ROW_GROUP: usize = 32;
 
@@ -51,8 +47,7 @@ impl_view!(ArrayViewD, ArrayViewMutD);
 
 /// The panels of a view, in stored order.
 pub(super) fn panels<V: View>(view: V) -> Vec<V> {
-    let least_rows = if is_transposed(view.array()) { TRANSPOSED_ROWS } else { 0 };
-    let limit = (least_rows * row_len(view.array())).clamp(PANEL_LEN, PANEL_LEN << 7);
+    let limit = panel_len(view.array());
     let (mut done, mut pending) = (Vec::new(), vec![view]);
     while let Some(view) = pending.pop() {
         let shape = view.array().shape();
@@ -71,6 +66,14 @@ pub(super) fn panels<V: View>(view: V) -> Vec<V> {
     done
 }
 
+fn panel_len<T>(view: &ArrayRefD<T>) -> usize {
+    if !is_transposed(view) {
+        return PANEL_LEN;
+    }
+    let [least, most] = [TRANSPOSED_BYTES.start(), TRANSPOSED_BYTES.end()].map(|bytes| (bytes / size_of::<T>()).saturating_mul(row_len(view)));
+    (view.len() / rayon::current_num_threads()).clamp(least, most).max(PANEL_LEN)
+}
+
 /// Runs `work` on each job with a scratch buffer, on the current pool unless there is one job.
 pub(super) fn run<J: Send, T>(jobs: Vec<J>, work: impl Fn(&mut Vec<T>, J) + Send + Sync) {
     if jobs.len() > 1 {
@@ -86,88 +89,36 @@ pub(super) fn padded_size<T>(panel: &ArrayRefD<T>, block_len: usize) -> (usize, 
     (panel.len() / row_len, row_len.next_multiple_of(block_len))
 }
 
-/// Hands `visit` the panel's values as runs of blocks, each with the index of its first block in
-/// the panel. Only a run's last block may be short.
-pub(super) fn read_runs<T: Float>(
-    panel: &ArrayRefD<T>,
-    block_len: usize,
-    scratch: &mut Vec<T>,
-    mut visit: impl FnMut(usize, &[T]),
-) {
+/// The panel's values as one run of blocks, of which only the last may be short.
+pub(super) fn read_run<'a, T: Float>(panel: &'a ArrayRefD<T>, block_len: usize, scratch: &'a mut Vec<T>) -> &'a [T] {
     let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
     if let Some(run) = panel.as_slice().filter(|_| rows == 1 || padded_len == row_len) {
-        return visit(0, run);
-    }
-    if is_transposed_matrix(panel) {
-        let columns = panel.lanes(Axis(panel.ndim() - 2)).into_iter();
-        let columns: Vec<_> = columns.filter_map(|column| column.to_slice()).collect();
-        let stride = strip_stride(padded_len);
-        scratch.clear();
-        scratch.resize(rows * stride, T::default());
-        for (strip, columns) in columns.chunks(STRIP_LEN).enumerate() {
-            Backend::current()
-                .transpose(columns, &mut scratch.chunks_mut(stride).collect::<Vec<_>>());
-            for (first, run) in strip_runs(rows, padded_len, strip, columns.len()) {
-                visit(first / block_len, &scratch[run]);
-            }
-        }
-        return;
+        return run;
     }
     scratch.resize(rows * padded_len, T::default());
     for (target, row) in scratch.chunks_mut(padded_len).zip(panel.rows()) {
         row.assign_to(&mut target[..row_len]);
         target[row_len..].fill(T::default());
     }
-    visit(0, scratch);
+    scratch
 }
 
-/// The counterpart of [`read_runs`]: has `fill` write each run.
-pub(super) fn write_runs<T: Float>(
+/// The counterpart of [`read_run`]: has `fill` write the run.
+pub(super) fn write_run<T: Float>(
     panel: &mut ArrayRefD<T>,
     block_len: usize,
     scratch: &mut Vec<T>,
-    mut fill: impl FnMut(usize, &mut [T]),
+    fill: impl FnOnce(&mut [T]),
 ) {
     let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
     if let Some(run) = panel.as_slice_mut().filter(|_| rows == 1 || padded_len == row_len) {
-        return fill(0, run);
-    }
-    if is_transposed_matrix(panel) {
-        let columns = panel.lanes_mut(Axis(panel.ndim() - 2)).into_iter();
-        let mut columns: Vec<_> = columns.filter_map(|column| column.into_slice()).collect();
-        let stride = strip_stride(padded_len);
-        scratch.resize(rows * stride, T::default());
-        for (strip, columns) in columns.chunks_mut(STRIP_LEN).enumerate() {
-            for (first, run) in strip_runs(rows, padded_len, strip, columns.len()) {
-                fill(first / block_len, &mut scratch[run]);
-            }
-            Backend::current().transpose(&scratch.chunks(stride).collect::<Vec<_>>(), columns);
-        }
-        return;
+        return fill(run);
     }
     scratch.resize(rows * padded_len, T::default());
-    fill(0, scratch);
+    fill(scratch);
     for (source, row) in scratch.chunks(padded_len).zip(panel.rows_mut()) {
         ndarray::aview1(&source[..row_len]).assign_to(row);
     }
-}
-
-fn strip_stride(padded_len: usize) -> usize {
-    if padded_len <= STRIP_LEN { padded_len } else { STRIP_LEN + STRIP_GAP }
-}
-
-/// For each run of a strip, its position in the padded panel and its place in the scratch buffer.
-/// A strip that holds whole rows is one run.
-fn strip_runs(
-    rows: usize,
-    padded_len: usize,
-    strip: usize,
-    width: usize,
-) -> impl Iterator<Item = (usize, Range<usize>)> {
-    let stride = strip_stride(padded_len);
-    let (runs, len) = if padded_len <= STRIP_LEN { (1, rows * stride) } else { (rows, width) };
-    (0..runs)
-        .map(move |row| (row * padded_len + strip * STRIP_LEN, row * stride..row * stride + len))
 }
 
 fn row_len<T>(panel: &ArrayRefD<T>) -> usize {
@@ -179,6 +130,6 @@ fn is_transposed<T>(view: &ArrayRefD<T>) -> bool {
     matches!(view.strides(), [.., 1, _]) && !view.is_standard_layout()
 }
 
-fn is_transposed_matrix<T>(panel: &ArrayRefD<T>) -> bool {
+pub(super) fn is_transposed_matrix<T>(panel: &ArrayRefD<T>) -> bool {
     is_transposed(panel) && panel.shape().iter().rev().skip(2).all(|&len| len == 1)
 }

@@ -4,8 +4,8 @@ use ndarray::{ArrayRef, ArrayView1, ArrayViewD, Axis, Dimension};
 use rayon::prelude::*;
 
 use super::mx_tensor::checked_axis;
-use super::panels::{self, padded_size, panels, read_runs};
-use super::{Format, MxTensor, stored_order};
+use super::panels::{self, is_transposed_matrix, padded_size, panels, read_run};
+use super::{Format, MxTensor, across, stored_order};
 use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, Overflow, Rounding};
 use crate::error::{Result, ensure};
@@ -212,18 +212,12 @@ impl Quantizer {
             position = position.wrapping_add((rows * padded_len) as u64);
         }
         panels::run(jobs, |scratch, (panel, position, elements, scales)| {
-            read_runs(&panel, format.len, scratch, |first, run| {
-                let (bytes, blocks) = Format(format).plane_sizes(run.len());
-                let elements = &mut elements[first * format.element_bytes()..][..bytes];
-                let position = position.wrapping_add((first * format.len) as u64);
-                Backend::current().quantize(
-                    &encoder,
-                    T::erase(run),
-                    position,
-                    elements,
-                    &mut scales[first..][..blocks],
-                );
-            });
+            // Stochastic rounding counts positions along a run, so it takes whole rows.
+            if is_transposed_matrix(&panel) && !matches!(encoder.rounding, Rounding::Stochastic { .. }) {
+                return across::quantize(&panel, &encoder, elements, scales);
+            }
+            let run = read_run(&panel, format.len, scratch);
+            Backend::current().quantize(&encoder, T::erase(run), position, elements, scales);
         });
         Ok(())
     }

@@ -183,7 +183,7 @@ pub(super) fn transpose_words<S: Simd>(
 
 /// Asks for the cache line `distance` bytes past `place`, which need not exist.
 #[inline(always)]
-pub(super) fn prefetch<S: Simd, T>(simd: S, place: &T, distance: usize) {
+pub(super) fn prefetch<S: Simd, T: ?Sized>(simd: S, place: &T, distance: usize) {
     let address = std::ptr::from_ref(place).cast::<i8>().wrapping_add(distance);
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {

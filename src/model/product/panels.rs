@@ -187,7 +187,7 @@ impl Precision {
     fn add(self, sums: Sums<'_, '_>, factors: Factors<'_>) {
         // They are read only when the product is done, and need not be waited for then.
         for column in sums.columns.iter() {
-            Backend::prefetch(&column[sums.top..][..PANEL_LEN]);
+            Backend::prefetch_past(&column[sums.top..][..PANEL_LEN], 0);
         }
         match self {
             Self::F32 => single::add(sums, factors),
