@@ -99,9 +99,13 @@ impl InputFile {
         result.in_file(&self.path)
     }
 
+    pub(super) fn mapped(&self) -> Option<&[u8]> {
+        self.map.as_ref().map(|map| &map[..])
+    }
+
     pub(super) fn plane(&self, offset: u64, len: usize) -> Result<Plane> {
         if let Some(map) = &self.map {
-            return Ok(Plane::mapped(map.clone(), offset as usize..offset as usize + len));
+            return Ok(Plane::foreign(map.clone()).slice(offset as usize..offset as usize + len));
         }
         let mut bytes = zeroed(len).in_file(&self.path)?;
         self.read_at(offset, &mut bytes)?;

@@ -90,6 +90,11 @@ impl Stored {
         self.file.read_at(self.offset + start as u64, buffer)
     }
 
+    /// The tensor's bytes, if the file is mapped.
+    pub fn mapped(&self) -> Option<&[u8]> {
+        Some(&self.file.mapped()?[self.offset as usize..][..self.part.bytes() as usize])
+    }
+
     /// A range of the tensor's bytes: borrowed if the file is mapped, else read.
     pub fn read(&self, bytes: Range<usize>) -> Result<Plane> {
         self.file.plane(self.offset + bytes.start as u64, bytes.len())

@@ -6,6 +6,9 @@ use super::{Backend, FloatSpan, Inputs, Product, TILE};
 use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, NumberType, Overflow, Rounding, power_of_two, random_bits};
 
+/// Positions wrap around soon after it.
+const POSITION: u64 = u64::MAX - 5000;
+
 const ROUNDINGS: [Rounding; 7] = [
     Rounding::TiesToEven,
     Rounding::TiesAway,
@@ -100,25 +103,63 @@ fn check_quantize<T: Float>() {
         })
     });
     for encoder in mx.chain(nvfp4).chain(others) {
-        let blocks = values.len().div_ceil(encoder.format.len);
-        let run = |backend: Backend| {
-            let mut planes =
-                (vec![0xAA; blocks * encoder.format.element_bytes()], vec![0xAA; blocks]);
-            backend.quantize(
-                &encoder,
-                T::erase(&values),
-                u64::MAX - 5000,
-                &mut planes.0,
-                &mut planes.1,
-            );
-            planes
-        };
-        let expected = run(Backend::SCALAR);
-        for backend in vector_backends() {
-            let found = run(backend);
-            assert_same(&found.1, &expected.1, ("scales", backend.name, encoder));
-            assert_same(&found.0, &expected.0, ("elements", backend.name, encoder));
+        check_encoder(encoder, &values);
+    }
+}
+
+fn check_encoder<T: Float>(encoder: Encoder, values: &[T]) {
+    let blocks = values.len().div_ceil(encoder.format.len);
+    let run = |backend: Backend| {
+        let mut planes = (vec![0xAA; blocks * encoder.format.element_bytes()], vec![0xAA; blocks]);
+        backend.quantize(&encoder, T::erase(values), POSITION, &mut planes.0, &mut planes.1);
+        planes
+    };
+    let expected = run(Backend::SCALAR);
+    for backend in vector_backends() {
+        let found = run(backend);
+        assert_same(&found.1, &expected.1, ("scales", backend.name, encoder));
+        assert_same(&found.0, &expected.0, ("elements", backend.name, encoder));
+    }
+}
+
+/// Every code below each of some maxima, in blocks of 16 that start with that maximum.
+fn check_every_code<T: Float>(maxima: [f64; 4]) {
+    let from_bits = |bits: u16| bytemuck::cast_slice::<_, T>(&[bits])[0];
+    let mut values = Vec::new();
+    for amax in maxima.map(T::narrow) {
+        let all = (0..0x8000).map(|bits| from_bits(bits | bits << 14 & 0x8000));
+        // Of the far smaller ones, which all vanish, a few will do.
+        let counts = |value: f64| value <= amax.widen() && value > amax.widen() * power_of_two(-36);
+        let below: Vec<_> = all
+            .enumerate()
+            .filter(|&(bits, value)| bits < 300 || counts(value.widen().abs()))
+            .map(|(_, value)| value)
+            .collect();
+        for others in below.chunks(15) {
+            values.extend(std::iter::once(amax).chain(others.iter().copied()));
         }
+        values.resize(values.len().next_multiple_of(TILE), T::default());
+    }
+    for format in formats().filter(|format| format.len == 16) {
+        let factor = if format.is_mx() { 1.0 } else { nvfp4_factor(maxima[2] as f32) };
+        check_encoder(Encoder { factor, ..Encoder::new(format, None) }, &values);
+    }
+}
+
+/// Under every scale, the values on and beside each tie of NVFP4.
+fn check_nvfp4_ties<T: Float>(factor: f32, step: f64) {
+    let mut values = Vec::new();
+    for scale in 1..0x7F {
+        let multiplier = f64::from(NumberType::E4M3.value(scale) as f32 * factor);
+        for tie in [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0] {
+            values.push(T::narrow(6.0 * multiplier));
+            values.extend(
+                (-7..8).map(|steps| T::narrow(tie * multiplier * (1.0 + f64::from(steps) * step))),
+            );
+        }
+    }
+    for rule in [None, Some(ScaleRule::Mse)] {
+        check_encoder(Encoder { factor, ..Encoder::new(BlockFormat::NVFP4, rule) }, &values);
     }
 }
 
@@ -196,6 +237,38 @@ fn quantize_matches_scalar() {
     check_quantize::<f32>();
     check_quantize::<f16>();
     check_quantize::<bf16>();
+}
+
+#[test]
+fn every_16_bit_value_is_quantized_as_scalar() {
+    check_every_code::<bf16>([3e-20, 0.0117, 1.99, 7e20]);
+    check_every_code::<f16>([0.0011, 0.0117, 1.99, 65504.0]);
+}
+
+#[test]
+fn nvfp4_ties_fall_as_division_has_them() {
+    let others = random(8).take(4).map(|bits| (bits >> 40) as f32 / 1e11);
+    for factor in [1.0 / 64.0, nvfp4_factor(0.75), 1.9999999].into_iter().chain(others) {
+        check_nvfp4_ties::<f32>(factor, power_of_two(-25));
+        check_nvfp4_ties::<f16>(factor, power_of_two(-12));
+        check_nvfp4_ties::<bf16>(factor, power_of_two(-9));
+    }
+}
+
+#[test]
+fn stochastic_rounding_heeds_the_last_bits_of_its_noise() {
+    let rounding = Rounding::Stochastic { seed: 7 };
+    let value = |index: usize| match rounding.at(POSITION.wrapping_add(index as u64)) {
+        _ if index.is_multiple_of(32) => 4.0,
+        // The nearest `f32` to the noise, in steps of 0.5. Small ones have bits past the 24th.
+        Rounding::Stochastic { seed } => (random_bits(seed) as f64 * power_of_two(-65)) as f32,
+        _ => unreachable!(),
+    };
+    let values: Vec<_> = (0..TILE).map(value).collect();
+    check_encoder(
+        Encoder { rounding, ..Encoder::new(BlockFormat::mx(NumberType::E2M1, 32), None) },
+        &values,
+    );
 }
 
 #[test]

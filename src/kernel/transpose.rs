@@ -73,7 +73,12 @@ fn transpose<T: Pod>(level: Level, from: &[&[T]], to: &mut [&mut [T]], start: St
 /// Loads a square of values as squares of words: one, or for 16-bit values one for each half of
 /// the columns, in which a word has a value from each of two rows.
 #[inline(always)]
-fn load_words<S: Simd, T: Pod>(simd: S, rows: &[&[T]], column: usize, words: &mut [[u32x16<S>; 16]; 2]) {
+fn load_words<S: Simd, T: Pod>(
+    simd: S,
+    rows: &[&[T]],
+    column: usize,
+    words: &mut [[u32x16<S>; 16]; 2],
+) {
     let side = LINE / size_of::<T>();
     for (index, rows) in rows.chunks_exact(side.div_ceil(16)).take(16).enumerate() {
         let first = u16x32::from_slice(simd, bytemuck::cast_slice(&rows[0][column..][..side]));
@@ -88,11 +93,23 @@ fn load_words<S: Simd, T: Pod>(simd: S, rows: &[&[T]], column: usize, words: &mu
 }
 
 #[inline(always)]
-fn prefetch_lines<S: Simd, T>(simd: S, start: Start, sources: &[&[T]], column: usize, targets: &[&mut [T]], row: usize, lines: std::ops::Range<usize>) {
+fn prefetch_lines<S: Simd, T>(
+    simd: S,
+    start: Start,
+    sources: &[&[T]],
+    column: usize,
+    targets: &[&mut [T]],
+    row: usize,
+    lines: std::ops::Range<usize>,
+) {
     for i in lines {
         match start {
-            Start::From(_) => prefetch_far(simd, sources[i], column * size_of::<T>() + PREFETCH_DISTANCE),
-            Start::To(_) => super::intrinsics::prefetch(simd, &*targets[i], row * size_of::<T>() + 2 * 64),
+            Start::From(_) => {
+                prefetch_far(simd, sources[i], column * size_of::<T>() + PREFETCH_DISTANCE)
+            }
+            Start::To(_) => {
+                super::intrinsics::prefetch(simd, &*targets[i], row * size_of::<T>() + 2 * 64)
+            }
         }
     }
 }

@@ -22,7 +22,12 @@ const GROUP: usize = 64;
 const STAGE_LINES: usize = 1024;
 
 /// Quantizes a panel whose last two axes are transposed, and which has no others.
-pub(super) fn quantize<T: Float>(panel: &ArrayRefD<T>, encoder: &Encoder, elements: &mut [u8], scales: &mut [u8]) {
+pub(super) fn quantize<T: Float>(
+    panel: &ArrayRefD<T>,
+    encoder: &Encoder,
+    elements: &mut [u8],
+    scales: &mut [u8],
+) {
     let lanes = panel.lanes(Axis(panel.ndim() - 2)).into_iter();
     let lines: Vec<_> = lanes.filter_map(|line| line.to_slice()).collect();
     let mut stage = Stage::new(encoder.format, lines[0].len(), lines.len());
@@ -48,7 +53,13 @@ pub(super) fn quantize<T: Float>(panel: &ArrayRefD<T>, encoder: &Encoder, elemen
 }
 
 /// The counterpart of [`quantize`].
-pub(super) fn dequantize<T: Float>(format: BlockFormat, elements: &[u8], scales: &[u8], factor: TensorFactor, panel: &mut ArrayRefD<T>) {
+pub(super) fn dequantize<T: Float>(
+    format: BlockFormat,
+    elements: &[u8],
+    scales: &[u8],
+    factor: TensorFactor,
+    panel: &mut ArrayRefD<T>,
+) {
     let lanes = panel.lanes_mut(Axis(panel.ndim() - 2)).into_iter();
     let mut lines: Vec<_> = lanes.filter_map(|line| line.into_slice()).collect();
     let mut stage = Stage::new(format, lines[0].len(), lines.len());
@@ -61,7 +72,13 @@ pub(super) fn dequantize<T: Float>(format: BlockFormat, elements: &[u8], scales:
             for rows in groups(lines[0]) {
                 let dense = &mut dense[..rows.len() * depth];
                 let (elements, scales) = stage.blocks(band, rows.clone());
-                Backend::current().dequantize(format, elements, scales, factor, T::erase_mut(dense));
+                Backend::current().dequantize(
+                    format,
+                    elements,
+                    scales,
+                    factor,
+                    T::erase_mut(dense),
+                );
                 let sources: SmallVec<[_; GROUP]> = dense.chunks_exact(depth).collect();
                 Backend::current().transpose_to(&sources, lines, rows.start);
             }
@@ -95,7 +112,8 @@ impl Stage {
     fn new(format: BlockFormat, rows: usize, row_len: usize) -> Self {
         let depth = format.len.max(BAND_LINES);
         let plane = |block_bytes: usize| {
-            let (piece, bands) = (depth / format.len * block_bytes, row_len.min(STAGE_LINES).div_ceil(depth));
+            let (piece, bands) =
+                (depth / format.len * block_bytes, row_len.min(STAGE_LINES).div_ceil(depth));
             // The odd cache line keeps the bands from competing for the same sets.
             let band_bytes = (rows * piece).next_multiple_of(2 * CACHE_LINE) + CACHE_LINE;
             let row_bytes = row_len.div_ceil(format.len) * block_bytes;
@@ -147,7 +165,8 @@ impl StagedPlane {
         for (row, bytes) in plane.chunks_exact_mut(self.row_bytes).enumerate() {
             Backend::prefetch_past(&bytes[share.clone()], 8 * self.row_bytes);
             with_known!(piece = self.piece, {
-                let (mut pieces, mut at) = (bytes[share.clone()].chunks_exact_mut(piece), row * piece);
+                let (mut pieces, mut at) =
+                    (bytes[share.clone()].chunks_exact_mut(piece), row * piece);
                 for own in &mut pieces {
                     own.copy_from_slice(&self.bytes[at..][..piece]);
                     at += self.band_bytes;

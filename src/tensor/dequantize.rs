@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayD, ArrayRef, ArrayViewMutD, Dimension};
+use ndarray::{ArrayD, ArrayRef, ArrayRef2, ArrayViewMutD, Dimension};
 
 use super::panels::{self, is_transposed_matrix, padded_size, panels, write_run};
 use super::window::times;
 use super::{MxTensor, across, stored_order};
 use crate::element::Float;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
 
 impl MxTensor {
@@ -42,6 +42,44 @@ impl MxTensor {
         Ok(())
     }
 
+    /// Writes the values of some rows of a matrix, as for the tokens of an embedding. It allocates
+    /// nothing if each row of `values` is contiguous.
+    ///
+    /// ```
+    /// use microscale::ndarray::{Array, Array2};
+    /// use microscale::{Format, Quantizer};
+    ///
+    /// let embedding = Array::from_shape_fn((5, 64), |(token, _)| token as f32);
+    /// let embedding = Quantizer::new(Format::MXFP4).quantize(&embedding)?;
+    /// let mut values = Array2::<f32>::zeros((3, 64));
+    /// embedding.gather_into(&[4, 1, 4], &mut values)?;
+    /// assert_eq!(values.column(0).to_vec(), [4.0, 1.0, 4.0]);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Unless this is a matrix that has those rows, and `values` has one as long for each.
+    pub fn gather_into<T: Float>(&self, rows: &[usize], values: &mut ArrayRef2<T>) -> Result<()> {
+        let (own, count, other) = (self.shape(), rows.len(), values.shape());
+        let fits = own.len() == 2 && other == [count, self.row_len()];
+        ensure!(
+            fits,
+            Shape,
+            "cannot decode {count} rows of shape {own:?} into an array of shape {other:?}"
+        );
+        if let Some(row) = rows.iter().find(|&&row| row >= self.rows()) {
+            return Err(error!(Shape, "shape {own:?} has no row {row}"));
+        }
+        for (&row, mut values) in rows.iter().zip(values.outer_iter_mut()) {
+            match values.as_slice_mut() {
+                Some(values) => self.decode_row(row, values),
+                None => self.index_outer(row)?.dequantize_into(&mut values)?,
+            }
+        }
+        Ok(())
+    }
+
     fn fill<T: Float>(&self, values: ArrayViewMutD<'_, T>) {
         let block_len = self.format.block_len();
         let (mut jobs, mut next_block) = (Vec::new(), 0);
@@ -52,10 +90,17 @@ impl MxTensor {
             jobs.push((panel, blocks));
         }
         panels::run(jobs, |scratch, (mut panel, blocks)| {
-            let [first, last] = [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_factor());
+            let [first, last] =
+                [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_factor());
             if is_transposed_matrix(&panel) && first == last {
                 let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
-                return across::dequantize(self.format.0, elements, &self.scales[blocks], self.factors[first], &mut panel);
+                return across::dequantize(
+                    self.format.0,
+                    elements,
+                    &self.scales[blocks],
+                    self.factors[first],
+                    &mut panel,
+                );
             }
             write_run(&mut panel, block_len, scratch, |run| self.decode_blocks(blocks, run));
         });

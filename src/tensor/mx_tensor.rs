@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use ndarray::Axis;
@@ -59,10 +61,51 @@ impl MxTensor {
         elements: impl Into<Vec<u8>>,
         scales: impl Into<Vec<u8>>,
     ) -> Result<Self> {
-        Self::from_shared_planes(format, shape, elements.into().into(), scales.into().into())
+        Self::with_planes(format, shape, elements.into().into(), scales.into().into())
     }
 
-    pub(crate) fn from_shared_planes(
+    /// Like [`from_planes`](Self::from_planes), for bytes that stay where they are, such as parts
+    /// of a file that the caller has mapped. The tensor keeps their owners alive.
+    ///
+    /// ```
+    /// use std::ops::Range;
+    /// use std::sync::Arc;
+    ///
+    /// use microscale::{Format, MxTensor};
+    ///
+    /// struct Part(Arc<[u8]>, Range<usize>);
+    ///
+    /// impl AsRef<[u8]> for Part {
+    ///     fn as_ref(&self) -> &[u8] {
+    ///         &self.0[self.1.clone()]
+    ///     }
+    /// }
+    ///
+    /// let file: Arc<[u8]> = Arc::new([127; 17]);
+    /// let (elements, scales) = (Part(file.clone(), 0..16), Part(file.clone(), 16..17));
+    /// let tensor = MxTensor::from_shared_planes(Format::MXFP4, &[32], elements, scales)?;
+    /// assert_eq!(tensor.element_bytes().as_ptr(), file.as_ptr());
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`from_planes`](Self::from_planes).
+    pub fn from_shared_planes(
+        format: Format,
+        shape: &[usize],
+        elements: impl AsRef<[u8]> + Send + Sync + RefUnwindSafe + 'static,
+        scales: impl AsRef<[u8]> + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Result<Self> {
+        Self::with_planes(
+            format,
+            shape,
+            Plane::foreign(Arc::new(elements)),
+            Plane::foreign(Arc::new(scales)),
+        )
+    }
+
+    pub(crate) fn with_planes(
         format: Format,
         shape: &[usize],
         elements: Plane,

@@ -70,7 +70,8 @@ fn panel_len<T>(view: &ArrayRefD<T>) -> usize {
     if !is_transposed(view) {
         return PANEL_LEN;
     }
-    let [least, most] = [TRANSPOSED_BYTES.start(), TRANSPOSED_BYTES.end()].map(|bytes| (bytes / size_of::<T>()).saturating_mul(row_len(view)));
+    let [least, most] = [TRANSPOSED_BYTES.start(), TRANSPOSED_BYTES.end()]
+        .map(|bytes| (bytes / size_of::<T>()).saturating_mul(row_len(view)));
     (view.len() / rayon::current_num_threads()).clamp(least, most).max(PANEL_LEN)
 }
 
@@ -90,7 +91,11 @@ pub(super) fn padded_size<T>(panel: &ArrayRefD<T>, block_len: usize) -> (usize, 
 }
 
 /// The panel's values as one run of blocks, of which only the last may be short.
-pub(super) fn read_run<'a, T: Float>(panel: &'a ArrayRefD<T>, block_len: usize, scratch: &'a mut Vec<T>) -> &'a [T] {
+pub(super) fn read_run<'a, T: Float>(
+    panel: &'a ArrayRefD<T>,
+    block_len: usize,
+    scratch: &'a mut Vec<T>,
+) -> &'a [T] {
     let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
     if let Some(run) = panel.as_slice().filter(|_| rows == 1 || padded_len == row_len) {
         return run;

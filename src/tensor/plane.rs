@@ -1,14 +1,16 @@
 //! Shared bytes that are cheap to clone and to slice.
 
 use std::ops::{Deref, Range};
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+/// Bytes that someone else made, such as a mapped file.
+type Foreign = Arc<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>;
 
 #[derive(Clone)]
 enum Owner {
     Heap(Arc<Vec<u8>>),
-    Map(Arc<Mmap>),
+    Foreign(Foreign),
 }
 
 /// The elements or the scales of a tensor.
@@ -19,8 +21,8 @@ pub(crate) struct Plane {
 }
 
 impl Plane {
-    pub fn mapped(map: Arc<Mmap>, range: Range<usize>) -> Self {
-        Self { owner: Owner::Map(map), range }
+    pub fn foreign(bytes: Foreign) -> Self {
+        Self { range: 0..(*bytes).as_ref().len(), owner: Owner::Foreign(bytes) }
     }
 
     pub fn slice(&self, part: Range<usize>) -> Self {
@@ -35,7 +37,9 @@ impl Plane {
             self.owner = Owner::Heap(Arc::new(vec![0; len]));
         }
         self.range = 0..len;
-        let Owner::Heap(bytes) = &mut self.owner else { unreachable!("a map was just replaced") };
+        let Owner::Heap(bytes) = &mut self.owner else {
+            unreachable!("any other was just replaced")
+        };
         let bytes = Arc::make_mut(bytes);
         bytes.resize(len, 0);
         bytes
@@ -54,7 +58,7 @@ impl Deref for Plane {
     fn deref(&self) -> &[u8] {
         match &self.owner {
             Owner::Heap(bytes) => &bytes[self.range.clone()],
-            Owner::Map(map) => &map[self.range.clone()],
+            Owner::Foreign(bytes) => &(**bytes).as_ref()[self.range.clone()],
         }
     }
 }

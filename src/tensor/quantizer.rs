@@ -54,7 +54,7 @@ impl Quantizer {
         self
     }
 
-    /// How elements are rounded. It does not change the scales. Only the default is vectorized.
+    /// How elements are rounded. It does not change the scales.
     pub const fn rounding(mut self, rounding: Rounding) -> Self {
         self.encoder.rounding = rounding;
         self
@@ -83,7 +83,7 @@ impl Quantizer {
         self
     }
 
-    /// What elements beyond their type's range become. Only the default is vectorized.
+    /// What elements beyond their type's range become.
     pub const fn overflow(mut self, overflow: Overflow) -> Self {
         self.encoder.overflow = overflow;
         self
@@ -160,12 +160,12 @@ impl Quantizer {
         Ok(TensorFactor::Multiply(encoder.factor))
     }
 
-    /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
     #[cfg(feature = "model")]
     pub(crate) fn format(&self) -> Format {
         Format(self.encoder.format)
     }
 
+    /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
     pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
         if self.encoder.format.is_mx() {
             return Ok(self.encoder);
@@ -213,7 +213,9 @@ impl Quantizer {
         }
         panels::run(jobs, |scratch, (panel, position, elements, scales)| {
             // Stochastic rounding counts positions along a run, so it takes whole rows.
-            if is_transposed_matrix(&panel) && !matches!(encoder.rounding, Rounding::Stochastic { .. }) {
+            if is_transposed_matrix(&panel)
+                && !matches!(encoder.rounding, Rounding::Stochastic { .. })
+            {
                 return across::quantize(&panel, &encoder, elements, scales);
             }
             let run = read_run(&panel, format.len, scratch);

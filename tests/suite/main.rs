@@ -1,6 +1,7 @@
 //! Tests through the public API and the command line, in one binary so that it is linked once.
 
 mod activations;
+mod allocations;
 mod bad_input;
 #[cfg(feature = "cli")]
 mod binary;

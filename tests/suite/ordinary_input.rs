@@ -160,6 +160,20 @@ fn misaligned_data_reads_the_same_when_mapped() {
 }
 
 #[test]
+#[expect(unsafe_code, reason = "to test the mapped constructor")]
+fn a_dense_tensor_is_borrowed_where_it_is_mapped_and_of_the_wanted_type() {
+    let (folder, name) = ("fixtures/models/llama", "model.embed_tokens.weight");
+    // SAFETY: nothing writes to these files.
+    let mapped = unsafe { Checkpoint::open_mapped(folder) }.unwrap();
+    let read = Checkpoint::open(folder).unwrap();
+    for (checkpoint, is_view) in [(&mapped, true), (&read, false)] {
+        let own = checkpoint.view_as::<microscale::half::bf16>(name).unwrap();
+        assert_eq!((own.is_view(), own.mapv(f32::from)), (is_view, read.array(name).unwrap()));
+    }
+    assert_eq!(mapped.view_as::<f32>(name).unwrap(), read.array(name).unwrap());
+}
+
+#[test]
 fn streaming_gives_the_bytes_of_quantizing_in_memory_at_any_thread_count() {
     let tensors = [dense("tall.weight", &[5000, 70]), dense("wide.weight", &[2, 300_010])];
     let scene = Scene::model(llama_config(), &tensors);

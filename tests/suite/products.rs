@@ -1,8 +1,9 @@
 //! Products against an `f64` reference that shares no code with them.
 
-use microscale::element::{E2M1, E4M3};
-use microscale::ndarray::{Array1, Array2, ArrayD, Axis, Ix2};
-use microscale::{Format, MxBlock, MxTensor, Quantizer};
+use microscale::element::{E2M1, E4M3, Float};
+use microscale::half::{bf16, f16};
+use microscale::ndarray::{Array1, Array2, ArrayD, ArrayView2, Axis, Ix2};
+use microscale::{Batch, Format, MxBlock, MxTensor, Quantizer, TensorFactor};
 
 use crate::support::{assert_fails, on_threads, random};
 
@@ -139,6 +140,131 @@ fn a_wrong_shape_is_an_error_with_both_shapes() {
         quantize(Format::MXFP4, &random(&[3, 64], 1)).matvec(&vector(63)),
         &["[3, 64]", "[63]"],
     );
+    let (weights, mut batch) = (quantize(Format::MXFP4, &random(&[3, 64], 1)), Batch::new());
+    batch.quantize(&matrix(2, 64, 2));
+    assert_fails(weights.linear_into(&batch, &mut Array2::zeros((3, 2))), &["[2, 3]", "[3, 2]"]);
     let [long, short] = [64, 32].map(|len| quantize(Format::MXFP4, &random(&[len], 1)));
     assert_fails(long.dot(&short), &["[64]", "[32]"]);
+}
+
+fn matrix(rows: usize, len: usize, seed: u64) -> Array2<f32> {
+    uneven(&[rows, len], seed).into_dimensionality().unwrap()
+}
+
+fn prepared(fill: impl FnOnce(&mut Batch), weights: &MxTensor, rows: usize) -> Array2<f32> {
+    let (mut batch, mut y) =
+        (Batch::new(), Array2::from_elem((weights.shape()[0], rows), f32::NAN));
+    // What it held before must not show.
+    batch.assign(&Array2::from_elem((40, 200), f32::NAN));
+    batch.quantize(&Array2::from_elem((40, 200), f32::NAN));
+    fill(&mut batch);
+    weights.linear_into(&batch, &mut y.view_mut().reversed_axes()).unwrap();
+    y.reversed_axes()
+}
+
+#[test]
+fn a_row_has_the_same_bits_alone_and_in_any_batch() {
+    let x = matrix(71, 1100, 2);
+    for &format in Format::ALL {
+        let weights = quantize(format, &uneven(&[21, 1100], 1));
+        for (y, x) in weights.linear(&x).unwrap().outer_iter().zip(x.outer_iter()) {
+            assert_eq!(y, weights.matvec(&x).unwrap(), "{format}");
+        }
+        for activations in [Format::MXINT8, Format::MXFP8_E4M3] {
+            let x = Quantizer::new(activations).quantize(&x).unwrap();
+            let exact = by_hand(&x);
+            for (row, y) in weights.linear_mx(&x).unwrap().outer_iter().enumerate() {
+                assert_eq!(y, weights.matvec_mx(&x.index_outer(row).unwrap()).unwrap(), "{format}");
+                if row % 35 == 0 {
+                    assert_close(&y.to_owned(), &weights, &exact.row(row).to_owned());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_prepared_batch_gives_what_the_plain_calls_give_for_any_type_and_strides() {
+    fn check<T: Float>(x: ArrayView2<'_, T>, singles: &Array2<f32>) {
+        let weights = quantize(Format::NVFP4, &uneven(&[19, x.ncols()], 1));
+        let exact = prepared(|batch| batch.assign(&x), &weights, x.nrows());
+        assert_eq!(exact, weights.linear(singles).unwrap());
+        let x_mx = Quantizer::new(Format::MXINT8).quantize(&x).unwrap();
+        let quantized = prepared(|batch| batch.quantize(&x), &weights, x.nrows());
+        assert_eq!(quantized, weights.linear_mx(&x_mx).unwrap());
+    }
+    for len in [7, 2100] {
+        let x = matrix(34, len, 2);
+        let (brains, halves) = (x.mapv(bf16::from_f32), x.mapv(f16::from_f32));
+        check(brains.view(), &brains.mapv(f32::from));
+        check(halves.view(), &halves.mapv(f32::from));
+        check(x.mapv(f64::from).view(), &x);
+        check(x.t().as_standard_layout().t(), &x);
+    }
+}
+
+#[test]
+fn inputs_with_blocks_along_the_batch_are_multiplied_as_they_read() {
+    let weights = quantize(Format::MXFP4, &uneven(&[5, 64], 1));
+    let x =
+        Quantizer::new(Format::MXINT8).block_axis(Axis(0)).quantize(&matrix(64, 64, 2)).unwrap();
+    let values = x.dequantize().into_dimensionality().unwrap();
+    assert_eq!(weights.linear_mx(&x).unwrap(), weights.linear(&values).unwrap());
+}
+
+#[test]
+fn padding_from_outside_is_not_multiplied() {
+    let ones = |format: Format, one: u8, padding: u8| {
+        let elements: Vec<_> = (0..64).map(|i| if i % 32 < 3 { one } else { padding }).collect();
+        MxTensor::from_planes(format, &[2, 3], elements, [127, 127]).unwrap()
+    };
+    let x = ones(Format::MXINT8, 64, 99);
+    for weights in [ones(Format::MXINT8, 64, 77), ones(Format::MXFP8_E4M3, 0x38, 0x7F)] {
+        assert_eq!(weights.linear_mx(&x).unwrap(), Array2::from_elem((2, 2), 3.0));
+    }
+}
+
+#[test]
+fn each_row_of_nvfp4_has_its_own_factor() {
+    let weights = Quantizer::new(Format::NVFP4)
+        .tensor_amax(2688.0)
+        .quantize(&Array2::from_elem((40, 16), 6.0_f32));
+    let factors: Vec<_> = (0..40).map(|row| TensorFactor::Multiply(row as f32)).collect();
+    let weights = weights.unwrap().with_factors(factors).unwrap();
+    assert_eq!(weights.matvec(&Array1::ones(16)).unwrap(), Array1::range(0.0, 40.0, 1.0) * 96.0);
+}
+
+#[test]
+fn inputs_that_are_not_finite_reach_only_their_own_row() {
+    let weights = quantize(Format::MXFP4, &ArrayD::from_elem(&[2, 64][..], -1.0));
+    let mut x = Array2::ones((3, 64));
+    (x[[0, 40]], x[[2, 5]]) = (f32::NAN, f32::INFINITY);
+    let text = |y: Array2<f32>| format!("{:?}", y.column(1).to_vec());
+    assert_eq!(text(weights.linear(&x).unwrap()), "[NaN, -64.0, -inf]");
+    assert_eq!(text(prepared(|batch| batch.quantize(&x), &weights, 3)), "[NaN, -64.0, NaN]");
+}
+
+#[test]
+fn empty_operands_give_empty_results_or_zeros() {
+    for [batch, rows, len] in [[0, 3, 32], [2, 0, 32], [2, 3, 0]] {
+        let weights = quantize(Format::MXFP4, &ArrayD::ones(&[rows, len][..]));
+        let x = Array2::<f32>::ones((batch, len));
+        let x_mx = quantize(Format::MXINT8, &x.clone().into_dyn());
+        let own = prepared(|batch| batch.assign(&x), &weights, batch);
+        for y in [weights.linear(&x).unwrap(), weights.linear_mx(&x_mx).unwrap(), own] {
+            assert_eq!(y, Array2::<f32>::zeros((batch, rows)));
+        }
+    }
+}
+
+#[test]
+fn gathered_rows_are_those_of_the_decoded_matrix() {
+    let embedding = quantize(Format::NVFP4, &uneven(&[9, 40], 1));
+    let expected = embedding.dequantize::<f32>().select(Axis(0), &[8, 0, 8]);
+    for mut values in [Array2::zeros((3, 40)), Array2::zeros((40, 3)).reversed_axes()] {
+        embedding.gather_into::<f32>(&[8, 0, 8], &mut values).unwrap();
+        assert_eq!(values.view().into_dyn(), expected);
+        assert_fails(embedding.gather_into(&[8, 9, 0], &mut values), &["[9, 40]", "no row 9"]);
+        assert_fails(embedding.gather_into(&[8], &mut values), &["[9, 40]", "[3, 40]"]);
+    }
 }

@@ -66,6 +66,18 @@ fn large_tensors_do_not_depend_on_threads_or_strides() {
 }
 
 #[test]
+fn blocks_of_any_length_run_across_a_long_first_axis() {
+    let values = random(&[2 * 1024 + 37, 70], 3);
+    for len in [16, 32, 64, 128] {
+        let quantizer = Quantizer::new(Format::MXFP4.with_block_len(len).unwrap());
+        let expected = quantizer.quantize(&values.t().as_standard_layout()).unwrap();
+        let found = quantizer.block_axis(Axis(0)).quantize(&values).unwrap();
+        assert_eq!(found.transposed().unwrap(), expected);
+        assert_eq!(found.dequantize::<f32>(), expected.dequantize::<f32>().t());
+    }
+}
+
+#[test]
 fn pieces_at_their_positions_round_stochastically_as_the_whole_does() {
     let values = random(&[3, 40], 5);
     let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Stochastic { seed: 7 });

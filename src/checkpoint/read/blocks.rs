@@ -145,7 +145,7 @@ impl Blocks {
         let (elements, scales) = self.planes(geometry, window)?;
         check_scales(self.format, &scales)?;
         let factors = self.factors(geometry, window.rows.clone())?;
-        MxTensor::from_shared_planes(self.format, shape, elements, scales)?.with_factors(factors)
+        MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(factors)
     }
 
     pub(crate) fn count_nan_scales(&self, geometry: Geometry, window: &Window) -> Result<usize> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
-use ndarray::{ArrayD, Axis};
+use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
@@ -211,6 +211,17 @@ impl Checkpoint {
     pub fn array_as<T: Float>(&self, name: &str) -> Result<ArrayD<T>> {
         let info = self.info(name)?;
         info.read_array(0..info.geometry().rows(), &info.shape)
+    }
+
+    /// Like [`array_as`](Self::array_as), but without a copy if the checkpoint is
+    /// [mapped](Self::open_mapped), and stores the tensor as aligned values of `T`.
+    ///
+    /// # Errors
+    ///
+    /// As [`array_as`](Self::array_as).
+    pub fn view_as<T: Float>(&self, name: &str) -> Result<CowArray<'_, T, IxDyn>> {
+        let view = self.info(name)?.mapped_view();
+        view.map_or_else(|| self.array_as(name).map(CowArray::from), |view| Ok(view.into()))
     }
 
     /// Decodes only a range of the outermost stored axis, such as some rows of an embedding.

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayD, ArrayView2, ArrayViewMut2, ArrayViewMut3, s};
+use ndarray::{ArrayD, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMut3, s};
 
 use super::companions::decode_q8_0;
-use super::plain::{convert, first_non_finite, read_plain};
+use super::plain::{convert, first_non_finite, read_plain, scalar_of};
 use super::tensor_info::{Storage, TensorInfo};
 use crate::block::MAX_BLOCK_LEN;
 use crate::container::zeroed;
@@ -133,6 +133,12 @@ impl TensorInfo {
         }
         transpose(&runs, window.rows.len(), values);
         Ok(())
+    }
+
+    /// The values where they lie, if they are mapped and need no decoding.
+    pub(super) fn mapped_view<T: Float>(&self) -> Option<ArrayViewD<'_, T>> {
+        let stored = self.plain().filter(|stored| stored.part.dtype == scalar_of::<T>())?;
+        ArrayViewD::from_shape(&*self.shape, bytemuck::try_cast_slice(stored.mapped()?).ok()?).ok()
     }
 
     /// The values of a range of rows, which are all of an array of `shape`.
