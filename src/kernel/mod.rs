@@ -53,3 +53,30 @@ macro_rules! with_lanes {
     };
 }
 use with_lanes;
+
+/// As `dispatch!`, for a kernel too large to compile for more than AVX-512, AVX2 and NEON. On any
+/// other level, or none, it evaluates the second expression.
+macro_rules! dispatch_modern {
+    ($level:expr, $simd:ident => $vector:expr, $other:expr) => {{
+        use fearless_simd::{Level, Simd};
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            Some(Level::Avx512($simd)) => $simd.vectorize(
+                #[inline(always)]
+                || $vector,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Some(Level::Avx2($simd)) => $simd.vectorize(
+                #[inline(always)]
+                || $vector,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Some(Level::Neon($simd)) => $simd.vectorize(
+                #[inline(always)]
+                || $vector,
+            ),
+            _ => $other,
+        }
+    }};
+}
+use dispatch_modern;

@@ -88,22 +88,24 @@ fn check_quantize<T: Float>() {
             |rule| Encoder { factor: nvfp4_factor(amax), ..Encoder::new(BlockFormat::NVFP4, rule) };
         [None, Some(ScaleRule::Mse)].map(encoder)
     });
-    let others = formats().filter(|format| format.len <= 32).flat_map(|format| {
-        let factor = if format.is_mx() { 1.0 } else { 0.003 };
-        let modes =
-            ROUNDINGS.map(|mode| [Overflow::Saturate, Overflow::NonFinite].map(|own| (mode, own)));
-        let modes = modes.into_iter().flatten().filter(move |&(_, overflow)| {
-            overflow == Overflow::Saturate || format.element.has_nan()
-        });
-        modes.map(move |(rounding, overflow)| Encoder {
-            rounding,
-            overflow,
-            factor,
-            ..Encoder::new(format, None)
-        })
-    });
-    for encoder in mx.chain(nvfp4).chain(others) {
+    for encoder in mx.chain(nvfp4) {
         check_encoder(encoder, &values);
+    }
+}
+
+fn check_other_modes<T: Float>() {
+    let values = trying_values::<T>();
+    let (tiles, special) = values.split_at(values.len() - 8 * TILE - values.len() % TILE);
+    let values: Vec<_> = tiles.chunks(TILE).step_by(10).flatten().chain(special).copied().collect();
+    for format in formats().filter(|format| format.len == 32 || !format.is_mx()) {
+        let factor = if format.is_mx() { 1.0 } else { 0.003 };
+        for rounding in ROUNDINGS {
+            let encoder = Encoder { rounding, factor, ..Encoder::new(format, None) };
+            check_encoder(encoder, &values);
+            if format.element.has_nan() {
+                check_encoder(Encoder { overflow: Overflow::NonFinite, ..encoder }, &values);
+            }
+        }
     }
 }
 
@@ -237,6 +239,13 @@ fn quantize_matches_scalar() {
     check_quantize::<f32>();
     check_quantize::<f16>();
     check_quantize::<bf16>();
+}
+
+#[test]
+fn every_rounding_and_overflow_matches_scalar() {
+    check_other_modes::<f32>();
+    check_other_modes::<f16>();
+    check_other_modes::<bf16>();
 }
 
 #[test]

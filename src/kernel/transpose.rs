@@ -50,8 +50,12 @@ fn transpose<T: Pod>(level: Level, from: &[&[T]], to: &mut [&mut [T]], start: St
         for (band, sources) in from[..rows].chunks_exact(side).enumerate() {
             for (square, targets) in to[..columns].chunks_exact_mut(side).enumerate() {
                 let (column, row) = (from_start + square * side, to_start + band * side);
-                // The processor takes about 16 requests at once, so half wait until the end.
-                prefetch_lines(simd, start, sources, column, targets, row, 0..side / 2);
+                for (source, target) in sources.iter().zip(&*targets) {
+                    match start {
+                        Start::From(_) => prefetch_far(simd, source, column * size_of::<T>() + PREFETCH_DISTANCE),
+                        Start::To(_) => prefetch_far(simd, target, row * size_of::<T>() + PREFETCH_DISTANCE),
+                    }
+                }
                 load_words(simd, sources, column, &mut words);
                 for (targets, words) in targets.as_chunks_mut::<16>().0.iter_mut().zip(&words) {
                     transpose_words(simd, &mut transposed, #[inline(always)] |row| words[row]);
@@ -59,7 +63,6 @@ fn transpose<T: Pod>(level: Level, from: &[&[T]], to: &mut [&mut [T]], start: St
                         vector.bitcast::<u16x32<_>>().store_slice(bytemuck::cast_slice_mut(&mut target[row..][..side]));
                     }
                 }
-                prefetch_lines(simd, start, sources, column, targets, row, side / 2..side);
             }
         }
     });
@@ -89,27 +92,5 @@ fn load_words<S: Simd, T: Pod>(
         let second = u16x32::from_slice(simd, bytemuck::cast_slice(&second[column..][..side]));
         let (left, right) = first.interleave(second);
         (words[0][index], words[1][index]) = (left.bitcast(), right.bitcast());
-    }
-}
-
-#[inline(always)]
-fn prefetch_lines<S: Simd, T>(
-    simd: S,
-    start: Start,
-    sources: &[&[T]],
-    column: usize,
-    targets: &[&mut [T]],
-    row: usize,
-    lines: std::ops::Range<usize>,
-) {
-    for i in lines {
-        match start {
-            Start::From(_) => {
-                prefetch_far(simd, sources[i], column * size_of::<T>() + PREFETCH_DISTANCE)
-            }
-            Start::To(_) => {
-                super::intrinsics::prefetch(simd, &*targets[i], row * size_of::<T>() + 2 * 64)
-            }
-        }
     }
 }

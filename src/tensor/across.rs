@@ -101,7 +101,6 @@ fn aligned<T: Float>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
 
 /// The blocks of some bands: those of the first for every row, then those of the second, and so on.
 struct Stage {
-    rows: usize,
     /// The lines of a band, which holds whole blocks.
     depth: usize,
     elements: StagedPlane,
@@ -119,7 +118,7 @@ impl Stage {
             let row_bytes = row_len.div_ceil(format.len) * block_bytes;
             StagedPlane { bytes: vec![0; bands * band_bytes], piece, band_bytes, row_bytes }
         };
-        Self { rows, depth, elements: plane(format.element_bytes()), scales: plane(1) }
+        Self { depth, elements: plane(format.element_bytes()), scales: plane(1) }
     }
 
     fn blocks(&mut self, band: usize, rows: Range<usize>) -> (&mut [u8], &mut [u8]) {

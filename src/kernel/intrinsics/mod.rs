@@ -93,8 +93,9 @@ pub(super) fn multiply_high_rounded<S: Simd>(simd: S, a: u16x32<S>, b: u16x32<S>
     ((low + 0x4000) >> 15).relaxed_narrow((high + 0x4000) >> 15)
 }
 
+/// Whether it is AVX-512, AVX2 or NEON, which have fused multiply-adds and byte shuffles.
 #[inline(always)]
-pub(super) fn has_fused_multiply_add<S: Simd>(simd: S) -> bool {
+pub(super) fn is_modern<S: Simd>(simd: S) -> bool {
     #[cfg(target_arch = "x86_64")]
     if simd.level().as_avx2().is_some() {
         return true;

@@ -10,7 +10,7 @@ use fearless_simd::{f32x16, i8x64, u8x16, u8x64, u32x16};
 
 use super::SPAN_LEN;
 use super::panel::LINE;
-use crate::element::{Element, NumberType};
+use crate::element::{Element, NumberType, power_of_two};
 use crate::kernel::decode::Decoder;
 use crate::kernel::intrinsics::{has_byte_permute, look_up_words, pick_bytes};
 use crate::kernel::pack::table;
@@ -28,6 +28,19 @@ pub(super) const fn byte_at(place: usize) -> usize {
     place / 8 * 8 + place % 2 * 4 + place % 8 / 2
 }
 
+/// Whether every value is so few times the smallest that their number fits a byte.
+pub(super) const fn is_integer(element: NumberType) -> bool {
+    element.max() / element.value(1) < 128.0
+}
+
+/// What the results of [`Codes::floats`] must be multiplied by.
+pub(super) const fn float_unit(element: NumberType) -> f32 {
+    match is_integer(element) {
+        true => element.value(1) as f32 / (1 << 24) as f32,
+        false => power_of_two(NumberType::F16.bias() - element.bias()) as f32,
+    }
+}
+
 pub(super) struct Codes<S: Simd, E> {
     pub simd: S,
     element: PhantomData<E>,
@@ -42,8 +55,7 @@ impl<S: Simd, E: Element> Codes<S, E> {
 
     /// The smallest value above zero, of which every value is a multiple.
     pub const STEP: f64 = E::TYPE.value(1);
-    /// Whether every value is so few steps that they fit a byte.
-    const IS_INTEGER: bool = E::TYPE.max() / Self::STEP < 128.0;
+    const IS_INTEGER: bool = is_integer(E::TYPE);
     /// What makes the steps unsigned, as dot instructions want them.
     pub const OFFSET: u32 = match Self::IS_INTEGER {
         true => ((E::TYPE.max() / Self::STEP) as u32).next_power_of_two(),
@@ -109,15 +121,6 @@ impl<S: Simd, E: Element> Codes<S, E> {
             .simd_gt(0x1F)
             .select(u8x64::splat(simd, 0xFF), u8x64::splat(simd, 0));
         (magnitudes ^ negative) - negative + offset
-    }
-
-    /// What the results of [`Self::floats`] must be multiplied by.
-    #[inline(always)]
-    pub fn float_unit(&self) -> f32 {
-        match Self::IS_INTEGER {
-            true => Self::STEP as f32 / (1 << 24) as f32,
-            false => Decoder::new(self.simd, E::TYPE).correction,
-        }
     }
 
     /// An octet of a span, in order.

@@ -7,18 +7,19 @@
 
 mod codes;
 mod panel;
+mod plain;
 mod span;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 pub(crate) use span::{FloatSpan, IntegerSpan};
 
 use self::codes::Codes;
 use self::span::{FloatProducts, IntegerProducts};
-use super::Backend;
+use super::{Backend, dispatch_modern};
 use crate::block::BlockFormat;
 use crate::element::{E2M1, E2M3, E3M2, E4M3, E5M2, Element, Int8, NumberType};
 
@@ -70,7 +71,7 @@ impl Backend {
     /// Computes a product, but for NVFP4's factor. A result that is not finite may be wrong: a
     /// NaN scale counts as infinite, and a sum can overflow on its way to a small value.
     pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
-        let level = self.vector_level();
+        let level = self.level;
         match (product.format.element, product.inputs) {
             (NumberType::E2M1, Inputs::Integers(x)) => by_integers::<E2M1>(level, product, x, sink),
             (NumberType::E2M3, Inputs::Integers(x)) => by_integers::<E2M3>(level, product, x, sink),
@@ -87,17 +88,23 @@ impl Backend {
 }
 
 #[inline(never)]
-fn by_integers<E: Element>(level: Level, product: &Product<'_>, x: &[IntegerSpan], sink: Sink<'_>) {
-    dispatch!(level, simd => {
+fn by_integers<E: Element>(
+    level: Option<Level>,
+    product: &Product<'_>,
+    x: &[IntegerSpan],
+    sink: Sink<'_>,
+) {
+    dispatch_modern!(level, simd => {
         let codes = Codes::<_, E>::new(simd);
-        panel::multiply(&codes, &mut IntegerProducts::new(&codes, product.format, x), product, sink);
-    });
+        let mut products = IntegerProducts::new(&codes, product.format, x);
+        panel::multiply(&codes, &mut products, product, sink);
+    }, plain::multiply(product, sink));
 }
 
 #[inline(never)]
-fn by_floats<E: Element>(level: Level, product: &Product<'_>, sink: Sink<'_>) {
-    dispatch!(level, simd => {
+fn by_floats<E: Element>(level: Option<Level>, product: &Product<'_>, sink: Sink<'_>) {
+    dispatch_modern!(level, simd => {
         let codes = Codes::<_, E>::new(simd);
         panel::multiply(&codes, &mut FloatProducts::new(&codes, product.inputs), product, sink);
-    });
+    }, plain::multiply(product, sink));
 }

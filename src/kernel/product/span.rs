@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i8x32, i32x16, u8x32, u8x64, u32x16};
 
-use super::codes::{Codes, byte_at, place_of};
+use super::codes::{Codes, byte_at, float_unit, place_of};
 use super::{Inputs, MAX_INPUT_ROWS, SPAN_LEN};
 use crate::block::BlockFormat;
 use crate::element::{E8M0, Element, Int8};
@@ -47,7 +47,15 @@ impl IntegerSpan {
 
     /// The values in order, exactly.
     pub fn values(&self) -> [f64; SPAN_LEN] {
-        std::array::from_fn(|place| f64::from(self.integers[byte_at(place)]) * f64::from(self.unit))
+        self.integers().map(|integer| f64::from(integer) * f64::from(self.unit))
+    }
+
+    pub(super) fn integers(&self) -> [i8; SPAN_LEN] {
+        std::array::from_fn(|place| self.integers[byte_at(place)])
+    }
+
+    pub(super) fn unit(&self) -> f32 {
+        self.unit
     }
 
     #[inline(always)]
@@ -207,7 +215,7 @@ impl<S: Simd, E: Element> Products<S> for FloatProducts<'_, S, E> {
 
     #[inline(always)]
     fn unit(&self) -> f32 {
-        self.codes.float_unit()
+        const { float_unit(E::TYPE) }
     }
 }
 

@@ -111,14 +111,14 @@ impl<S: Simd> Steps<S> {
 
 impl<S: Simd> Directed<S> {
     #[inline(always)]
-    pub fn new(writer: Writer<S>, encoder: &Encoder) -> Self {
+    pub fn new(simd: S, encoder: &Encoder) -> Self {
         Self {
-            writer,
+            writer: Writer::new(simd, encoder),
             format: encoder.format,
             rounding: encoder.rounding,
-            grid: Grid::new(writer.simd, encoder.format.element),
-            mx: Mx::new(writer, encoder),
-            nvfp4: Nvfp4::new(writer, encoder),
+            grid: Grid::new(simd, encoder.format.element),
+            mx: Mx::new(simd, encoder),
+            nvfp4: Nvfp4::new(simd, encoder),
         }
     }
 

@@ -13,12 +13,12 @@ use fearless_simd::{Level, dispatch, u8x64};
 use self::directed::Directed;
 use self::mx::Mx;
 use self::nvfp4::Nvfp4;
-use self::tile::{Tile, Writer, ordinary_maxima};
+use self::tile::{Tile, ordinary_maxima};
 use super::fold::PerBlock;
 use super::intrinsics::prefetch;
 use super::lanes::Lanes;
 use super::pack::{Codes, pack};
-use super::{Backend, LANES, TILE, TILE_BLOCKS, VECTORS, with_lanes};
+use super::{Backend, LANES, TILE, TILE_BLOCKS, VECTORS, dispatch_modern, with_lanes};
 use crate::block::Encoder;
 use crate::element::{FloatSlice, Rounding};
 
@@ -91,17 +91,24 @@ fn quantize_run<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
 
 #[inline(never)]
 fn mx_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
-    dispatch!(level, simd => for_tiles(simd, encoder, &Mx::new(Writer::new(simd, encoder), encoder), run));
+    dispatch!(level, simd => for_tiles(simd, encoder, &Mx::new(simd, encoder), run));
 }
 
 #[inline(never)]
 fn nvfp4_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
-    dispatch!(level, simd => for_tiles(simd, encoder, &Nvfp4::new(Writer::new(simd, encoder), encoder).with_table::<T>(run.values.len()), run));
+    dispatch!(level, simd => {
+        let method = Nvfp4::new(simd, encoder).with_table::<T>(run.values.len());
+        for_tiles(simd, encoder, &method, run);
+    });
 }
 
 #[inline(never)]
 fn directed_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
-    dispatch!(level, simd => for_tiles(simd, encoder, &Directed::new(Writer::new(simd, encoder), encoder), run));
+    dispatch_modern!(
+        Some(level),
+        simd => for_tiles(simd, encoder, &Directed::new(simd, encoder), run),
+        encoder.quantize(run.values, run.position, run.elements, run.scales)
+    );
 }
 
 #[inline(always)]

@@ -10,6 +10,7 @@ use crate::block::{BlockFormat, Encoder, ScaleRule};
 use crate::element::{NumberType, power_of_two};
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid, in_both_halves};
 use crate::kernel::fold::{PerBlock, Spread, add, fold};
+use crate::kernel::intrinsics::is_modern;
 use crate::kernel::lanes::Lanes;
 use crate::kernel::pack::Codes;
 
@@ -48,25 +49,26 @@ impl<S: Simd> Method<S> for Mx<S> {
         _: u64,
         codes: &mut Codes<S>,
     ) -> bool {
-        if !T::HALF.is_some_and(
-            #[inline(always)]
-            |half| self.encode_halves(half, tile, scales, codes),
-        ) {
-            self.encode_widened(tile, scales, codes);
+        if let Some(half) = T::HALF
+            && is_modern(self.writer.simd)
+            && self.encode_halves(half, tile, scales, codes)
+        {
+            return true;
         }
+        self.encode_widened(tile, scales, codes);
         true
     }
 }
 
 impl<S: Simd> Mx<S> {
     #[inline(always)]
-    pub fn new(writer: Writer<S>, encoder: &Encoder) -> Self {
+    pub fn new(simd: S, encoder: &Encoder) -> Self {
         let element = encoder.format.element;
         let threshold = encoder.rule.unwrap_or(ScaleRule::Floor).threshold(element);
         Self {
-            writer,
+            writer: Writer::new(simd, encoder),
             format: encoder.format,
-            grid: Grid::new(writer.simd, element),
+            grid: Grid::new(simd, element),
             search: encoder.rule == Some(ScaleRule::Mse),
             carry: ((2.0 - threshold) * power_of_two(F32_MANTISSA_BITS as i32)) as u32,
             max_exponent: element.max_exponent() as u32,

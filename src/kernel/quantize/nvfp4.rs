@@ -13,7 +13,7 @@ use crate::element::{E2M1, E4M3, exponent_of, power_of_two};
 use crate::kernel::decode::e4m3_values;
 use crate::kernel::encode::{F32_EXPONENT, Grid};
 use crate::kernel::fold::{PerBlock, Spread};
-use crate::kernel::intrinsics::{has_fused_multiply_add, transpose_words};
+use crate::kernel::intrinsics::{is_modern, transpose_words};
 use crate::kernel::lanes::Lanes;
 use crate::kernel::pack::Codes;
 
@@ -106,9 +106,9 @@ impl<S: Simd> Method<S> for Nvfp4<S> {
 
 impl<S: Simd> Nvfp4<S> {
     #[inline(always)]
-    pub fn new(writer: Writer<S>, encoder: &Encoder) -> Self {
+    pub fn new(simd: S, encoder: &Encoder) -> Self {
         Self {
-            writer,
+            writer: Writer::new(simd, encoder),
             search: encoder.rule == Some(ScaleRule::Mse),
             factor: encoder.factor,
             ties: None,
@@ -118,7 +118,7 @@ impl<S: Simd> Nvfp4<S> {
     /// Makes the table for `len` values of `T`, if they pay for it.
     #[inline(always)]
     pub fn with_table<T: Lanes>(mut self, len: usize) -> Self {
-        if T::HALF.is_some() && len >= TABLE_WORTH {
+        if T::HALF.is_some() && is_modern(self.writer.simd) && len >= TABLE_WORTH {
             self.ties = Some(Ties::new::<S, T>(self.writer.simd, self.factor));
         }
         self
@@ -137,7 +137,6 @@ impl<S: Simd> Nvfp4<S> {
         defaults: u32x16<S>,
     ) -> u32x16<S> {
         let simd = self.writer.simd;
-        let grid = Grid::new(simd, E2M1::TYPE);
         // With the factor near 1, a quotient whose square counts is exact.
         let unit = power_of_two(-exponent_of(self.factor.into())) as f32;
         // With a block to a lane, no sum crosses lanes. The even elements come before the odd.
@@ -153,26 +152,43 @@ impl<S: Simd> Nvfp4<S> {
                 if block % 2 == 0 { even.0.combine(odd.0) } else { even.1.combine(odd.1) }
             },
         );
-        let (mut best, mut least) = (defaults, u32x16::splat(simd, F32_EXPONENT));
-        for offset in [0].into_iter().chain(NVFP4_SEARCH.filter(|&offset| offset != 0)) {
-            let largest = const { E4M3::MAX.to_bits() as i32 };
-            let codes = (defaults.cast_signed() + offset).clamp(1, largest).cast_unsigned();
-            let scales = e4m3_values(simd, codes);
-            let divisor = Divisor::new(scales * (self.factor * unit));
-            let mut pairs = [scales; BLOCK_LEN / 2];
-            for (pair, sum) in pairs.iter_mut().enumerate() {
-                let even = grid.error(divisor.divide(columns[pair].bitcast()));
-                let odd = grid.error(divisor.divide(columns[pair + BLOCK_LEN / 2].bitcast()));
-                *sum = even * even + odd * odd;
-            }
-            let sum = ((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]))
-                + ((pairs[4] + pairs[5]) + (pairs[6] + pairs[7]));
-            let error = (sum * (scales * scales)).to_bits();
-            best = error.simd_lt(least).select(codes, best);
-            least = error.min(least);
-        }
-        best
+        best_scales(&columns, defaults, self.factor * unit)
     }
+}
+
+/// Compiled apart, once for all types of values.
+#[inline(never)]
+fn best_scales<S: Simd>(
+    columns: &[u32x16<S>; BLOCK_LEN],
+    defaults: u32x16<S>,
+    factor: f32,
+) -> u32x16<S> {
+    let simd = defaults.simd;
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let grid = Grid::new(simd, E2M1::TYPE);
+            let (mut best, mut least) = (defaults, u32x16::splat(simd, F32_EXPONENT));
+            for offset in [0].into_iter().chain(NVFP4_SEARCH.filter(|&offset| offset != 0)) {
+                let largest = const { E4M3::MAX.to_bits() as i32 };
+                let codes = (defaults.cast_signed() + offset).clamp(1, largest).cast_unsigned();
+                let scales = e4m3_values(simd, codes);
+                let divisor = Divisor::new(scales * factor);
+                let mut pairs = [scales; BLOCK_LEN / 2];
+                for (pair, sum) in pairs.iter_mut().enumerate() {
+                    let even = grid.error(divisor.divide(columns[pair].bitcast()));
+                    let odd = grid.error(divisor.divide(columns[pair + BLOCK_LEN / 2].bitcast()));
+                    *sum = even * even + odd * odd;
+                }
+                let sum = ((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]))
+                    + ((pairs[4] + pairs[5]) + (pairs[6] + pairs[7]));
+                let error = (sum * (scales * scales)).to_bits();
+                best = error.simd_lt(least).select(codes, best);
+                least = error.min(least);
+            }
+            best
+        },
+    )
 }
 
 /// Divides by multiplying, and corrects the result to what division gives (Markstein, 1990).
@@ -191,7 +207,7 @@ impl<S: Simd> Divisor<S> {
 
     #[inline(always)]
     fn divide(self, dividend: f32x16<S>) -> f32x16<S> {
-        if !has_fused_multiply_add(dividend.simd) {
+        if !is_modern(dividend.simd) {
             return dividend / self.value;
         }
         let estimate = dividend * self.reciprocal;
