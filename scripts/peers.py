@@ -1,20 +1,21 @@
-"""Times other libraries and tools beside microscale, and draws docs/performance.svg.
+"""Times other libraries and tools beside microscale, and draws the charts of docs/performance.md.
 
-Usage: scripts/run peers --ggml DIR --llm-compressor PYTHON, with llama-quantize on PATH. DIR holds
-ggml's shared libraries, compiled for this processor. PYTHON has llmcompressor installed.
+Usage: scripts/run peers [PART...], where the parts are products, tokens, tensors and checkpoints.
+It compiles llama.cpp on first use. With MICROSCALE_SIMD=avx2, both sides keep to AVX2.
 """
 
-import argparse
-import ctypes
+import json
 import os
 import re
 import resource
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import mlx.core as mx
@@ -22,17 +23,11 @@ import numpy as np
 import torch
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
+from ggml import Ggml, build
 from tools import binary, download, microscale, print_table, run
 
 SIDE = 8192
-ONESHOT = """
-import sys, llmcompressor, transformers
-from llmcompressor.modifiers.quantization import QuantizationModifier
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-recipe = QuantizationModifier(targets="Linear", scheme="MXFP4A16", ignore=["lm_head"])
-llmcompressor.oneshot(model=model, recipe=recipe)
-model.save_pretrained(sys.argv[2], save_compressed=True)
-"""
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Timings = dict[str, dict[str, float]]
 
 
@@ -46,10 +41,11 @@ def best(work: Callable[[], object], rounds: int = 2) -> float:
     return min(times)
 
 
-def own_timings() -> Timings:
+def own_timings(*words: str) -> Timings:
     """The rows of `cargo bench` that have a peer, and those of the peers that are crates."""
     timings: Timings = {}
-    printed = run("cargo", "bench", "--no-default-features", "--bench", "ratios", "--", "--peers")
+    bench = ["cargo", "bench", "--no-default-features", "--bench", "ratios"]
+    printed = run(*bench, "--", "--peers", *words)
     for name, peer, time_ms in re.findall(
         r"^(.+?)(?: \((\w+)\))? +[\d.]+ x .* ([\d.]+) ms$", printed, re.M
     ):
@@ -65,30 +61,63 @@ def weights(rows: int, columns: int) -> torch.Tensor:
     return torch.tensor(sums / np.float32(1e6)).view(rows, columns)
 
 
-def address(array: torch.Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.data_ptr())
+def save(figure: Any, name: str) -> None:
+    plt.rcParams["svg.fonttype"] = "none"
+    figure.savefig(f"docs/{name}.svg", metadata={"Date": None})
 
 
-def time_ggml(folder: Path, dense: torch.Tensor, timings: Timings) -> None:
-    base = ctypes.CDLL(str(folder / "libggml-base.so"), ctypes.RTLD_GLOBAL)
-    cpu = ctypes.CDLL(str(folder / "libggml-cpu.so"))
-    cpu.ggml_cpu_init()
-    count, decoded = ctypes.c_int64(dense.numel()), dense.clone()
-    packed = torch.zeros(dense.numel() // 32 * 17, dtype=torch.uint8)
-    quantize = partial(base.quantize_row_mxfp4_ref, address(dense), address(packed), count)
+def products(_: Path) -> None:
+    """Each batch size in turn for both sides, on the matrices of benches/ratios.rs."""
+    ggml, dense = Ggml(), weights(SIDE, 4096)
+    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    batches, lines = [1, 2, 4, 8, 16, 64, 256], []
+    for name in ["mxfp4", "nvfp4"]:
+        packed = ggml.quantize(dense, name)
+        times: dict[str, list[float]] = {"microscale": [], "ggml": []}
+        for batch in batches:
+            copies, row = min(16, 256 // batch), f"product {name} by mxint8, {batch} rows"
+            times["microscale"].append(own_timings(row)[row]["microscale"] / copies)
+            product = ggml.product(packed.repeat(copies), name, dense[:batch])
+            times["ggml"].append(best(product, 5) / copies)
+        for side, own in times.items():
+            axes.loglog(
+                batches, own, "o-" if side == "microscale" else "o:", label=f"{side}, {name}"
+            )
+            rates = (
+                batch * dense.numel() / ms / 1e6 for batch, ms in zip(batches, own, strict=True)
+            )
+            lines.append([f"{side}, {name}", *(f"{rate:.0f}" for rate in rates)])
+        ratios = np.divide(times["microscale"], times["ggml"])
+        lines.append(["Ratio of times", *(f"{ratio:.2f}" for ratio in ratios)])
+    print_table(["Rows of activations", *map(str, batches)], lines)
+    axes.set_xticks(batches, map(str, batches), minor=False)
+    axes.set(xlabel="Rows of activations", ylabel=f"Milliseconds for {SIDE} x 4096 weights")
+    axes.legend()
+    save(figure, "products")
+
+
+def tokens(work: Path) -> None:
+    """Greedy decoding of the same MXFP4 codes, the embedding's included."""
+    source, embedding = download(MODEL), ["--set", "*embed_tokens*=mxfp4"]
+    microscale("quantize", source, work / "packed", "--layout", "native", *embedding)
+    microscale("convert", work / "packed", work / "packed.gguf")
+    run("cargo", "build", "--release", "--example", "decode_llama")
+    peer, lines = [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128], []
+    for threads in [1, 2]:
+        example = ["env", f"RAYON_NUM_THREADS={threads}", "target/release/examples/decode_llama"]
+        own = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))
+        report = json.loads(run(*peer, "-t", threads, "-o", "jsonl").splitlines()[0])
+        lines.append([str(threads), f"{own:.0f}", f"{max(report['samples_ts']):.0f}"])
+    print_table(["Threads", "decode_llama", "llama-bench"], lines)
+
+
+def time_ggml(dense: torch.Tensor, timings: Timings) -> None:
+    ggml, decoded = Ggml(), dense.clone()
+    packed = ggml.quantize(dense, "mxfp4")
+    quantize = partial(ggml.call, "quantize_row_mxfp4_ref", dense, packed, dense.numel())
     timings["quantize f32 to mxfp4"]["ggml"] = best(quantize)
-    dequantize = partial(base.dequantize_row_mxfp4, address(packed), address(decoded), count)
+    dequantize = partial(ggml.call, "dequantize_row_mxfp4", packed, decoded, dense.numel())
     timings["dequantize mxfp4 to f32"]["ggml"] = best(dequantize, 9)
-
-    # One dot product for each 16 rows keeps Python out of the time, and its operand in cache.
-    matrix, length = packed.repeat(2).view(-1, 16 * 4096 // 32 * 17), 16 * 4096
-    x, y = torch.zeros(length // 32 * 34, dtype=torch.uint8), torch.zeros(1)
-    cpu.quantize_row_q8_0(address(dense), address(x), ctypes.c_int64(length))
-    zero, rows = ctypes.c_size_t(0), [address(row) for row in matrix]
-    before, after = (length, address(y), zero), (zero, address(x), zero, 1)
-    timings["matvec mxfp4 by mxint8"]["ggml"] = best(
-        lambda: [cpu.ggml_vec_dot_mxfp4_q8_0(*before, row, *after) for row in rows], 9
-    )
 
 
 def time_frameworks(dense: torch.Tensor, timings: Timings) -> None:
@@ -104,8 +133,8 @@ def time_frameworks(dense: torch.Tensor, timings: Timings) -> None:
     )
 
 
-def time_checkpoints(llm_compressor: str, work: Path) -> None:
-    source, out = download("HuggingFaceTB/SmolLM2-360M-Instruct"), work / "out"
+def checkpoints(work: Path) -> None:
+    source, out = download(MODEL), work / "out"
     microscale("convert", source, work / "dense.gguf")
     commands: dict[str, list[object]] = {
         "cp and sync": ["sh", "-c", 'cp -rL --reflink=never "$0" "$1" && sync', source, out],
@@ -118,8 +147,9 @@ def time_checkpoints(llm_compressor: str, work: Path) -> None:
             "MXFP4_MOE",
             2,
         ],
-        "llm-compressor": [llm_compressor, "-c", ONESHOT, source, out],
+        "llm-compressor": ["uv", "run", "scripts/llm_compressor.py", source, out, "MXFP4A16"],
     }
+    run("uv", "sync", "--script", "scripts/llm_compressor.py")
     rows = []
     for name, command in commands.items():
         times = []
@@ -133,7 +163,10 @@ def time_checkpoints(llm_compressor: str, work: Path) -> None:
     print_table(["Tool", "Seconds", "CPU seconds"], rows)
 
 
-def report(timings: Timings) -> None:
+def tensors(_: Path) -> None:
+    timings, dense = own_timings("to"), weights(SIDE, SIDE)
+    time_ggml(dense, timings)
+    time_frameworks(dense, timings)
     rows = [
         (path, peer, ms, own["microscale"])
         for path, own in timings.items()
@@ -155,19 +188,12 @@ def report(timings: Timings) -> None:
     axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.set_xlabel("The peer's time over microscale's, one thread")
-    plt.rcParams["svg.fonttype"] = "none"
-    figure.savefig("docs/performance.svg", metadata={"Date": None})
+    save(figure, "performance")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ggml", type=Path, required=True)
-    parser.add_argument("--llm-compressor", required=True)
-    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    measured, values = own_timings(), weights(SIDE, SIDE)
-    time_ggml(arguments.ggml, values, measured)
-    time_frameworks(values, measured)
-    report(measured)
-    with tempfile.TemporaryDirectory() as scratch:
-        time_checkpoints(arguments.llm_compressor, Path(scratch))
+    parts = {part.__name__: part for part in [products, tokens, tensors, checkpoints]}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
