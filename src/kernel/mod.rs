@@ -1,7 +1,7 @@
 //! Runs of blocks on SIMD, bit-identical to [`crate::block`].
 //!
-//! Each kernel is written once, on 512-bit vectors that narrower instruction sets split. It works
-//! a tile at a time, and hands a tile with NaN, infinity or an extreme magnitude to the scalar
+//! Each kernel is written once, on 512-bit vectors that narrower instruction sets split. Most work
+//! a tile at a time, and hand a tile with NaN, infinity or an extreme magnitude to the scalar
 //! code, so that the vector code needs no special cases. Helpers are `#[inline(always)]` because
 //! only inlined code gets the instruction set that was dispatched on.
 

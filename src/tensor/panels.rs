@@ -72,7 +72,7 @@ fn panel_len<T>(view: &ArrayRefD<T>) -> usize {
     }
     let [least, most] = [TRANSPOSED_BYTES.start(), TRANSPOSED_BYTES.end()]
         .map(|bytes| (bytes / size_of::<T>()).saturating_mul(row_len(view)));
-    (view.len() / rayon::current_num_threads()).clamp(least, most).max(PANEL_LEN)
+    (view.len() / rayon::current_num_threads()).clamp(least, most).clamp(PANEL_LEN, PANEL_LEN << 8)
 }
 
 /// Runs `work` on each job with a scratch buffer, on the current pool unless there is one job.

@@ -56,7 +56,7 @@ pub(super) fn narrow_f16<S: Simd>(simd: S, values: f32x16<S>) -> u16x16<S> {
     bytemuck::cast::<_, [u16; 16]>(halves).simd_into(simd)
 }
 
-/// Each of two words in its half of a vector.
+/// Each of two words in its half of a vector. Left to itself, the compiler takes four shuffles.
 #[inline(always)]
 pub(super) fn splat_halves<S: Simd>(simd: S, words: &[u32; 2]) -> u32x16<S> {
     #[cfg(target_arch = "x86_64")]

@@ -56,6 +56,7 @@ fn multiply_panels<S: Simd, E: Element>(
 
     for first_row in product.rows.clone().step_by(PANEL_ROWS) {
         let elements = Rows::new(product.elements, first_row, blocks * format.element_bytes());
+        let next_scales = (first_row + PANEL_ROWS) * blocks;
         for (stretch, first_span) in (0..spans).step_by(stretch_spans).enumerate() {
             read_scales(simd, product, first_row, stretch * LINE, &mut scales);
             for index in first_span..spans.min(first_span + stretch_spans) {
@@ -71,16 +72,13 @@ fn multiply_panels<S: Simd, E: Element>(
                     );
                 }
                 elements.prefetch_next(simd, index * span_bytes, span_bytes);
-                prefetch_far(
-                    simd,
-                    product.scales,
-                    first_row * blocks + PANEL_ROWS * (blocks + block),
-                );
+                prefetch_far(simd, product.scales, next_scales + PANEL_ROWS * block);
                 let second_block = (index * SPAN_LEN + SPAN_LEN / 2) >> block_shift;
                 let span = Span {
                     index,
                     words: &words[part * span_words..][..span_words],
                     scales: [&scales[block % LINE], &scales[second_block % LINE]],
+                    is_half: second_block == blocks,
                 };
                 products.add(span, sums);
             }

@@ -76,6 +76,8 @@ pub(super) struct Span<'a, S: Simd> {
     pub words: &'a [u32x16<S>],
     /// Those of each half.
     pub scales: [&'a f32x16<S>; 2],
+    /// Whether the row ends after the first half. The second is then of the next row.
+    pub is_half: bool,
 }
 
 /// Evaluates `$body` with arrays of inputs and their sums: four rows at a time, whose chains of
@@ -163,7 +165,9 @@ impl<S: Simd, E: Element> Products<S> for IntegerProducts<'_, S, E> {
         if self.has_two_scales {
             for_rows!(inputs, sums, {
                 self.add_halves(&weights, 0..1, *span.scales[0], inputs, sums);
-                self.add_halves(&weights, 1..2, *span.scales[1], inputs, sums);
+                if !span.is_half {
+                    self.add_halves(&weights, 1..2, *span.scales[1], inputs, sums);
+                }
             });
         } else {
             for_rows!(inputs, sums, self.add_halves(&weights, 0..2, *span.scales[0], inputs, sums));
@@ -204,6 +208,9 @@ impl<S: Simd, E: Element> Products<S> for FloatProducts<'_, S, E> {
             }
         };
         for octet in 0..4 {
+            if octet == 2 && span.is_half {
+                return;
+            }
             let weights = self.codes.floats(span.words, octet);
             for_rows!(
                 inputs,

@@ -113,11 +113,11 @@ fn the_largest_integers_do_not_overflow() {
 }
 
 #[test]
-fn a_code_that_is_not_finite_makes_its_result_so() {
-    for format in formats().filter(|format| format.len == SPAN_LEN && format.element.has_nan()) {
+fn a_code_that_is_not_finite_makes_only_its_own_result_so() {
+    for format in formats().filter(|format| format.len <= SPAN_LEN && format.element.has_nan()) {
         for code in (0..=255).filter(|&code: &u8| !format.element.value(code.into()).is_finite()) {
-            let mut matrix = Matrix::new(format, SPAN_LEN, bytes(4));
-            matrix.elements[SPAN_LEN + usize::from(code) % SPAN_LEN] = code;
+            let mut matrix = Matrix::new(format, format.len, bytes(4));
+            matrix.elements[format.len + usize::from(code) % format.len] = code;
             for backend in vector_backends() {
                 let results = matrix.times(backend, Inputs::Floats(&[FloatSpan([1.0; SPAN_LEN])]));
                 assert_eq!([0, 1, 2].map(|row| results[row][0].is_finite()), [true, false, true]);
