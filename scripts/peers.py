@@ -102,7 +102,10 @@ def tokens(work: Path) -> None:
     microscale("quantize", source, work / "packed", "--layout", "native", *embedding)
     microscale("convert", work / "packed", work / "packed.gguf")
     run("cargo", "build", "--release", "--example", "decode_llama")
-    peer, lines = [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128], []
+    peer, lines = (
+        [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128],
+        [],
+    )
     for threads in [1, 2]:
         example = ["env", f"RAYON_NUM_THREADS={threads}", "target/release/examples/decode_llama"]
         own = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))

@@ -155,12 +155,12 @@ pub(super) fn transpose_words<S: Simd>(
     #[cfg(target_arch = "x86_64")]
     if let (None, Some(avx2)) = (simd.level().as_avx512(), simd.level().as_avx2()) {
         for half in 0..2 {
-            let mut squares = [[bytemuck::Zeroable::zeroed(); 8]; 2];
+            let [mut left, mut right] = [[bytemuck::Zeroable::zeroed(); 8]; 2];
             for i in 0..8 {
-                let (left, right) = row(8 * half + i).split();
-                (squares[0][i], squares[1][i]) = (left.into(), right.into());
+                let parts = row(8 * half + i).split();
+                (left[i], right[i]) = (parts.0.into(), parts.1.into());
             }
-            for (columns, square) in columns.as_chunks_mut::<8>().0.iter_mut().zip(&squares) {
+            for (columns, square) in columns.as_chunks_mut::<8>().0.iter_mut().zip(&[left, right]) {
                 for (column, part) in columns.iter_mut().zip(&x86::transpose_256(avx2, square)) {
                     column.as_chunks_mut::<8>().0[half] = bytemuck::cast(*part);
                 }

@@ -238,9 +238,9 @@ fn add_octet<S: Simd, const N: usize>(
     for row in 0..N {
         dots[row] *= inputs[row].0[8 * octet];
     }
-    for i in 1..8 {
+    for (i, weight) in (1..).zip(&weights[1..]) {
         for row in 0..N {
-            dots[row] = weights[i].mul_add_precise(inputs[row].0[8 * octet + i], dots[row]);
+            dots[row] = weight.mul_add_precise(inputs[row].0[8 * octet + i], dots[row]);
         }
     }
     for row in 0..N {
