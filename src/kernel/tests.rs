@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Backend, FloatSpan, Inputs, Product, TILE};
+use super::{Backend, TILE};
 use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, NumberType, Overflow, Rounding, power_of_two, random_bits};
 
@@ -337,6 +337,8 @@ fn flush_subnormals_in_this_thread() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn fp4_is_decoded_right_where_subnormals_are_flushed() {
+    use super::{FloatSpan, Inputs, Product};
+
     let check = || {
         flush_subnormals_in_this_thread();
         let format = BlockFormat::mx(NumberType::E2M1, 32);

@@ -30,13 +30,14 @@ impl<S: Simd> ByteDot<S> {
     #[inline(always)]
     pub fn add(
         &self,
-        mut sums: i32x16<S>,
+        sums: i32x16<S>,
         unsigned: &[u8x64<S>; 4],
         bound: u32,
         signed: &[[i8; 4]; 4],
     ) -> i32x16<S> {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx512) = self.simd.level().as_avx512() {
+            let mut sums = sums;
             for i in 0..4 {
                 let (a, b) = (unsigned[i].into(), self.repeat(signed[i]).into());
                 sums = x86::add_byte_products_512(avx512, sums.into(), a, b).simd_into(self.simd);
