@@ -8,17 +8,14 @@ use fearless_simd::prelude::*;
 use super::panels::{Factors, GROUP_LEN, Operand, PANEL_LEN, Panels, Sums};
 use crate::kernel::Backend;
 
-/// The vectors of each column whose sums are in registers together.
-const VECTORS: usize = 3;
-
-/// A loop over up to [`GROUP_LEN`] columns, written out so that debug builds are usable too.
-macro_rules! for_columns {
-    ($column:ident < $count:expr => $body:block) => {
-        for_columns!(@each $column, $count, $body, 0 1 2 3 4 5 6 7)
+/// A loop of up to eight rounds, written out so that debug builds are usable too.
+macro_rules! unrolled {
+    ($name:ident < $count:expr => $body:block) => {
+        unrolled!(@each $name, $count, $body, 0 1 2 3 4 5 6 7)
     };
-    (@each $column:ident, $count:expr, $body:block, $($index:literal)*) => {{
+    (@each $name:ident, $count:expr, $body:block, $($index:literal)*) => {{
         $(if $index < $count {
-            let $column = $index % $count;
+            let $name = $index % $count;
             $body
         })*
     }};
@@ -47,54 +44,47 @@ pub(super) fn add(sums: Sums<'_, '_>, factors: Factors<'_>) {
 #[inline(always)]
 fn add_on<S: Simd>(simd: S, sums: Sums<'_, '_>, factors: Factors<'_>) {
     let has_32_registers = S::f32s::LEN == 16 || cfg!(target_arch = "aarch64");
+    // Each shape leaves a register to spare. Without one, a sum is spilled, at half the speed.
     match has_32_registers {
-        true => add_by_columns::<S, GROUP_LEN>(simd, sums, factors),
-        false => add_by_columns::<S, { GROUP_LEN / 2 }>(simd, sums, factors),
+        true => add_by_parts::<S, 3, GROUP_LEN>(simd, sums, factors),
+        false => add_by_parts::<S, 6, 2>(simd, sums, factors),
     }
 }
 
+/// A part is so many vectors of so many columns, whose sums are in registers together.
 #[inline(always)]
-fn add_by_columns<S: Simd, const COLUMNS: usize>(
+fn add_by_parts<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
     simd: S,
     sums: Sums<'_, '_>,
     Factors { lefts, rights, group }: Factors<'_>,
 ) {
-    let lanes = S::f32s::LEN;
+    let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let (shorter, longer) = (VECTORS.min(COLUMNS), VECTORS.max(COLUMNS));
     for (part, columns) in sums.columns.as_chunks_mut::<COLUMNS>().0.iter_mut().enumerate() {
         let first = group * GROUP_LEN + part * COLUMNS;
         for top in (0..PANEL_LEN).step_by(VECTORS * lanes) {
-            let mut new = [[S::f32s::splat(simd, 0.0); VECTORS]; COLUMNS];
+            let mut new = [[zero; VECTORS]; COLUMNS];
             for (left, right) in lefts.iter().zip(rights) {
-                let [a, b, c] = load(simd, &left.0[top..]);
-                let right = &right.0[first..][..COLUMNS];
-                for_columns!(column < COLUMNS => {
-                    let (by, [x, y, z]) = (S::f32s::splat(simd, right[column]), new[column]);
-                    new[column] = [a.mul_add(by, x), b.mul_add(by, y), c.mul_add(by, z)];
+                let (left, right) =
+                    (&left.0[top..][..VECTORS * lanes], &right.0[first..][..COLUMNS]);
+                // The shorter side stays in registers while the longer passes.
+                unrolled!(outer < longer => {
+                    unrolled!(inner < shorter => {
+                        let (vector, column) =
+                            if VECTORS > COLUMNS { (outer, inner) } else { (inner, outer) };
+                        let values = S::f32s::from_slice(simd, &left[vector * lanes..][..lanes]);
+                        let by = S::f32s::splat(simd, right[column]);
+                        new[column][vector] = values.mul_add(by, new[column][vector]);
+                    });
                 });
             }
-            for_columns!(column < COLUMNS => {
-                let own = &mut columns[column][sums.top + top..];
-                let ([a, b, c], [x, y, z]) = (load(simd, own), new[column]);
-                store::<S>([a + x, b + y, c + z], own);
+            unrolled!(column < COLUMNS => {
+                let own = &mut columns[column][sums.top + top..][..VECTORS * lanes];
+                unrolled!(vector < VECTORS => {
+                    let own = &mut own[vector * lanes..][..lanes];
+                    (S::f32s::from_slice(simd, own) + new[column][vector]).store_slice(own);
+                });
             });
         }
     }
-}
-
-#[inline(always)]
-fn load<S: Simd>(simd: S, values: &[f32]) -> [S::f32s; VECTORS] {
-    let lanes = S::f32s::LEN;
-    [
-        S::f32s::from_slice(simd, &values[..lanes]),
-        S::f32s::from_slice(simd, &values[lanes..2 * lanes]),
-        S::f32s::from_slice(simd, &values[2 * lanes..3 * lanes]),
-    ]
-}
-
-#[inline(always)]
-fn store<S: Simd>([a, b, c]: [S::f32s; VECTORS], values: &mut [f32]) {
-    let lanes = S::f32s::LEN;
-    a.store_slice(&mut values[..lanes]);
-    b.store_slice(&mut values[lanes..2 * lanes]);
-    c.store_slice(&mut values[2 * lanes..3 * lanes]);
 }
