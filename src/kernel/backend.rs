@@ -52,8 +52,8 @@ impl Backend {
     #[inline(always)]
     pub fn prefetch_past<T>(values: &[T], distance: usize) {
         fearless_simd::dispatch!(Level::baseline(), simd => {
-            for offset in (0..=size_of_val(values)).step_by(64) {
-                super::intrinsics::prefetch(simd, values, distance + offset);
+            for line in 0..size_of_val(values) / 64 + 1 {
+                super::intrinsics::prefetch(simd, values, distance + 64 * line);
             }
         });
     }

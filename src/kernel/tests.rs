@@ -229,8 +229,15 @@ fn check_transpose<T: Float>() {
     for backend in vector_backends() {
         let mut found = vec![T::default(); rows * columns];
         let sources: Vec<_> = from.chunks(columns).collect();
-        backend.transpose(&sources, &mut found.chunks_mut(rows).collect::<Vec<_>>());
+        backend.transpose_from(&sources, 0..columns, &mut found, rows);
         assert_same(&found, &expected, backend.name);
+
+        let mut back = vec![T::default(); rows * columns];
+        let mut lines: Vec<_> = back.chunks_mut(columns).collect();
+        for part in [0..3, 3..columns] {
+            backend.transpose_to(&mut lines, part.clone(), &found[part.start * rows..], rows);
+        }
+        assert_same(&back, from, backend.name);
     }
 }
 

@@ -1,96 +1,184 @@
 //! Transposing dense values, so that blocks along an outer axis become contiguous.
+//!
+//! One side is some *lines* anywhere in memory, which are fetched ahead. The other is a buffer in
+//! the cache, whose rows are `stride` apart.
 
-use bytemuck::Pod;
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, u16x32, u32x16};
+use fearless_simd::{Level, u16x32, u32x16};
 
-use super::Backend;
 use super::intrinsics::{prefetch_far, transpose_words};
-use crate::element::Float;
+use super::lanes::UPPER_HALF;
+use super::{Backend, dispatch_modern};
 
 /// The bytes of a vector.
-const LINE: usize = 64;
-/// How far ahead along its lines the side that is not in the cache is fetched, in bytes.
-const PREFETCH_DISTANCE: usize = 4 * LINE;
+const VECTOR: usize = 64;
+/// In bytes.
+const PREFETCH_DISTANCE: usize = 3 * VECTOR;
 
 impl Backend {
-    /// Sets `to[j][i] = from[i][j]`, for every `i` of `from` and every `j` of `to`.
-    pub fn transpose<T: Float>(self, from: &[&[T]], to: &mut [&mut [T]]) {
-        self.transpose_from(from, 0, to);
+    /// Sets `buffer[j * stride + i] = lines[i][columns.start + j]`.
+    pub fn transpose_from<T: Pod>(
+        self,
+        lines: &[&[T]],
+        columns: Range<usize>,
+        buffer: &mut [T],
+        stride: usize,
+    ) {
+        if squares_from(self.level, lines, columns.clone(), buffer, stride) {
+            return;
+        }
+        for (i, line) in lines.iter().enumerate() {
+            for (j, &value) in line[columns.clone()].iter().enumerate() {
+                buffer[j * stride + i] = value;
+            }
+        }
     }
 
-    /// Sets `to[j][i] = from[i][start + j]`, for a caller who goes on along the lines of `from`.
-    pub fn transpose_from<T: Float>(self, from: &[&[T]], start: usize, to: &mut [&mut [T]]) {
-        transpose(self.vector_level(), from, to, Start::From(start));
-    }
-
-    /// Sets `to[j][start + i] = from[i][j]`, for a caller who goes on along the lines of `to`.
-    pub fn transpose_to<T: Float>(self, from: &[&[T]], to: &mut [&mut [T]], start: usize) {
-        transpose(self.vector_level(), from, to, Start::To(start));
+    /// The inverse of [`Self::transpose_from`].
+    pub fn transpose_to<T: Pod>(
+        self,
+        lines: &mut [&mut [T]],
+        columns: Range<usize>,
+        buffer: &[T],
+        stride: usize,
+    ) {
+        if squares_to(self.level, lines, columns.clone(), buffer, stride) {
+            return;
+        }
+        for (i, line) in lines.iter_mut().enumerate() {
+            for (j, value) in line[columns.clone()].iter_mut().enumerate() {
+                *value = buffer[j * stride + i];
+            }
+        }
     }
 }
 
-#[derive(Clone, Copy)]
-enum Start {
-    From(usize),
-    To(usize),
+const fn side<T>() -> usize {
+    VECTOR / size_of::<T>()
+}
+
+fn fits_a_square<T>(lines: usize, columns: usize) -> bool {
+    size_of::<T>() <= 4 && lines.min(columns) >= side::<T>()
+}
+
+/// Where the squares along an edge start. The last may overlap the one before it.
+#[inline(always)]
+fn starts(len: usize, side: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(side)).map(move |index| (index * side).min(len - side))
+}
+
+/// Returns `false` to leave the work to plain loops, as does its inverse.
+#[inline(never)]
+fn squares_from<T: Pod>(
+    level: Option<Level>,
+    lines: &[&[T]],
+    columns: Range<usize>,
+    buffer: &mut [T],
+    stride: usize,
+) -> bool {
+    if !fits_a_square::<T>(lines.len(), columns.len()) {
+        return false;
+    }
+    let side = side::<T>();
+    dispatch_modern!(level, simd => {
+        for top in starts(lines.len(), side) {
+            let lines = &lines[top..][..side];
+            for first in starts(columns.len(), side) {
+                let own = columns.start + first..columns.start + first + side;
+                let corner = &mut buffer[first * stride + top..];
+                transpose_square::<_, T>(
+                    simd,
+                    #[inline(always)]
+                    |i| {
+                        let values = &lines[i][own.clone()];
+                        prefetch_far(simd, values, PREFETCH_DISTANCE);
+                        u16x32::from_slice(simd, cast_slice(values))
+                    },
+                    #[inline(always)]
+                    |j, row| row.store_slice(cast_slice_mut(&mut corner[j * stride..][..side])),
+                );
+            }
+        }
+        true
+    }, false)
 }
 
 #[inline(never)]
-fn transpose<T: Pod>(level: Level, from: &[&[T]], to: &mut [&mut [T]], start: Start) {
-    let (from_start, to_start) = match start {
-        Start::From(start) => (start, 0),
-        Start::To(start) => (0, start),
-    };
-    let side = if size_of::<T>() <= 4 { LINE / size_of::<T>() } else { usize::MAX };
-    let (rows, columns) = (from.len() / side * side, to.len() / side * side);
-    dispatch!(level, simd => {
-        let mut words = [[u32x16::splat(simd, 0); 16]; 2];
-        let mut transposed = words[0];
-        for (band, sources) in from[..rows].chunks_exact(side).enumerate() {
-            for (square, targets) in to[..columns].chunks_exact_mut(side).enumerate() {
-                let (column, row) = (from_start + square * side, to_start + band * side);
-                for (source, target) in sources.iter().zip(&*targets) {
-                    match start {
-                        Start::From(_) => prefetch_far(simd, source, column * size_of::<T>() + PREFETCH_DISTANCE),
-                        Start::To(_) => prefetch_far(simd, target, row * size_of::<T>() + PREFETCH_DISTANCE),
-                    }
-                }
-                load_words(simd, sources, column, &mut words);
-                for (targets, words) in targets.as_chunks_mut::<16>().0.iter_mut().zip(&words) {
-                    transpose_words(simd, &mut transposed, #[inline(always)] |row| words[row]);
-                    for (target, vector) in targets.iter_mut().zip(&transposed) {
-                        vector.bitcast::<u16x32<_>>().store_slice(bytemuck::cast_slice_mut(&mut target[row..][..side]));
-                    }
-                }
+fn squares_to<T: Pod>(
+    level: Option<Level>,
+    lines: &mut [&mut [T]],
+    columns: Range<usize>,
+    buffer: &[T],
+    stride: usize,
+) -> bool {
+    if !fits_a_square::<T>(lines.len(), columns.len()) {
+        return false;
+    }
+    let side = side::<T>();
+    dispatch_modern!(level, simd => {
+        for top in starts(lines.len(), side) {
+            let lines = &mut lines[top..][..side];
+            for first in starts(columns.len(), side) {
+                let own = columns.start + first..columns.start + first + side;
+                let corner = &buffer[first * stride + top..];
+                transpose_square::<_, T>(
+                    simd,
+                    #[inline(always)]
+                    |j| u16x32::from_slice(simd, cast_slice(&corner[j * stride..][..side])),
+                    #[inline(always)]
+                    |i, row| {
+                        let values = &mut lines[i][own.clone()];
+                        prefetch_far(simd, values, PREFETCH_DISTANCE);
+                        row.store_slice(cast_slice_mut(values));
+                    },
+                );
             }
         }
-    });
-    for (j, line) in to.iter_mut().enumerate().skip(if rows == from.len() { columns } else { 0 }) {
-        for i in if j < columns { rows } else { 0 }..from.len() {
-            line[to_start + i] = from[i][from_start + j];
-        }
-    }
+        true
+    }, false)
 }
 
-/// Loads a square of values as squares of words: one, or for 16-bit values one for each half of
-/// the columns, in which a word has a value from each of two rows.
+/// Stores each column of the rows that it loads.
 #[inline(always)]
-fn load_words<S: Simd, T: Pod>(
+fn transpose_square<S: Simd, T>(
     simd: S,
-    rows: &[&[T]],
-    column: usize,
-    words: &mut [[u32x16<S>; 16]; 2],
+    load: impl Fn(usize) -> u16x32<S>,
+    mut store: impl FnMut(usize, u16x32<S>),
 ) {
-    let side = LINE / size_of::<T>();
-    for (index, rows) in rows.chunks_exact(side.div_ceil(16)).take(16).enumerate() {
-        let first = u16x32::from_slice(simd, bytemuck::cast_slice(&rows[0][column..][..side]));
-        let Some(second) = rows.get(1) else {
-            words[0][index] = first.bitcast();
-            continue;
-        };
-        let second = u16x32::from_slice(simd, bytemuck::cast_slice(&second[column..][..side]));
-        let (left, right) = first.interleave(second);
-        (words[0][index], words[1][index]) = (left.bitcast(), right.bitcast());
+    let mut columns = [u32x16::splat(simd, 0); 16];
+    if size_of::<T>() == 4 {
+        transpose_words(
+            simd,
+            &mut columns,
+            #[inline(always)]
+            |row| load(row).bitcast(),
+        );
+        for (index, column) in columns.iter().enumerate() {
+            store(index, column.bitcast());
+        }
+        return;
+    }
+    // A word takes a value from each of two rows: one square of them has the even columns, and
+    // one the odd.
+    let (mut even, mut odd) = (columns, columns);
+    for pair in 0..16 {
+        let first: u32x16<S> = load(2 * pair).bitcast();
+        let second: u32x16<S> = load(2 * pair + 1).bitcast();
+        even[pair] = (first & !UPPER_HALF) | (second << 16);
+        odd[pair] = (first >> 16) | (second & UPPER_HALF);
+    }
+    for (parity, square) in [&even, &odd].into_iter().enumerate() {
+        transpose_words(
+            simd,
+            &mut columns,
+            #[inline(always)]
+            |pair| square[pair],
+        );
+        for (index, column) in columns.iter().enumerate() {
+            store(2 * index + parity, column.bitcast());
+        }
     }
 }

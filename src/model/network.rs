@@ -66,7 +66,7 @@ impl<'a> Network<'a> {
         let Slice { view, rows } = self.weights.embedding().weight;
         let (geometry, scale) = (view.geometry(), self.wiring.embedding_scale);
         let (mut stream, mut row) =
-            (Vec::with_capacity(tokens.len() * geometry.row_len), Vec::new());
+            (Vec::with_capacity(tokens.len() * geometry.row_len), vec![0.0; geometry.row_len]);
         for token in tokens.iter().map(|&token| token as usize) {
             ensure!(
                 rows.contains(&token),

@@ -1,5 +1,8 @@
 //! Arithmetic on slices, written so that it is vectorized. Every instruction set gives the same bits.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, f32x16};
+
 use crate::kernel::Backend;
 
 /// Sums are taken in this many lanes.
@@ -15,16 +18,32 @@ pub(super) fn mean_square(values: &[f32]) -> f32 {
 }
 
 pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
-    Backend::current().vectorized(
-        #[inline(always)]
-        || inlined_dot(left, right),
-    )
+    let mut sum = [0.0];
+    add_dots(&mut sum, &[left], right);
+    sum[0]
 }
 
-/// For loops that are vectorized as a whole.
-#[inline(always)]
-pub(super) fn inlined_dot(left: &[f32], right: &[f32]) -> f32 {
-    total(fold_lanes(left, right, 0.0, |sum, left, right| sum + left * right))
+/// Adds to each sum the product of its row with `vector`.
+pub(super) fn add_dots(sums: &mut [f32], rows: &[&[f32]], vector: &[f32]) {
+    let (whole, rest) = vector.as_chunks::<LANES>();
+    // Left to the compiler, short rows are multiplied one value at a time.
+    dispatch!(Backend::current().vector_level(), simd => {
+        for (sum, row) in sums.iter_mut().zip(rows) {
+            let (row, row_rest) = row.as_chunks::<LANES>();
+            let mut halves = [f32x16::splat(simd, 0.0); 2];
+            for (left, right) in row.iter().zip(whole) {
+                for (half, start) in halves.iter_mut().zip([0, LANES / 2]) {
+                    *half += f32x16::from_slice(simd, &left[start..][..LANES / 2])
+                        * f32x16::from_slice(simd, &right[start..][..LANES / 2]);
+                }
+            }
+            let mut lanes: [f32; LANES] = bytemuck::cast([*halves[0], *halves[1]]);
+            for ((lane, left), right) in lanes.iter_mut().zip(row_rest).zip(rest) {
+                *lane += left * right;
+            }
+            *sum += total(simd, &lanes);
+        }
+    });
 }
 
 /// What [`exponentiate`] did.
@@ -37,19 +56,15 @@ pub(super) struct Exponentials {
 
 /// Replaces each score by the exponential of what it has less than the largest.
 pub(super) fn exponentiate(scores: &mut [f32]) -> Exponentials {
-    Backend::current().vectorized(
-        #[inline(always)]
-        || {
-            let larger = |a: f32, b: f32| if b > a { b } else { a };
-            let lanes = fold_lanes(scores, scores, f32::MIN, |lane, score, _| larger(lane, score));
-            let largest = lanes.into_iter().fold(f32::MIN, larger);
-            for score in scores.iter_mut() {
-                *score = exp(*score - largest);
-            }
-            let sum = total(fold_lanes(scores, scores, 0.0, |sum, value, _| sum + value));
-            Exponentials { largest, sum }
-        },
-    )
+    dispatch!(Backend::current().vector_level(), simd => {
+        let larger = |a: f32, b: f32| if b > a { b } else { a };
+        let largest = fold_lanes(scores, f32::MIN, larger).into_iter().fold(f32::MIN, larger);
+        for score in scores.iter_mut() {
+            *score = exp(*score - largest);
+        }
+        let sum = total(simd, &fold_lanes(scores, 0.0, |sum, value| sum + value));
+        Exponentials { largest, sum }
+    })
 }
 
 /// Turns scores into probabilities. A `sink` is one more score, whose own is dropped.
@@ -94,31 +109,25 @@ fn exp(x: f32) -> f32 {
 
 /// By halves, so that the additions need not wait for each other.
 #[inline(always)]
-fn total(mut lanes: [f32; LANES]) -> f32 {
-    for half in [16, 8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] += lanes[lane + half];
-        }
-    }
-    lanes[0]
+fn total<S: Simd>(simd: S, lanes: &[f32; LANES]) -> f32 {
+    let (low, high) = lanes.split_at(LANES / 2);
+    let (low, high) = (f32x16::from_slice(simd, low) + f32x16::from_slice(simd, high)).split();
+    let (low, high) = (low + high).split();
+    let [a, b, c, d] = *(low + high);
+    (a + c) + (b + d)
 }
 
 #[inline(always)]
-fn fold_lanes(
-    left: &[f32],
-    right: &[f32],
-    start: f32,
-    step: impl Fn(f32, f32, f32) -> f32,
-) -> [f32; LANES] {
+fn fold_lanes(values: &[f32], start: f32, step: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
     let mut lanes = [start; LANES];
-    let [(left, left_rest), (right, right_rest)] = [left, right].map(<[_]>::as_chunks::<LANES>);
-    for (left, right) in left.iter().zip(right) {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    for values in whole {
         for lane in 0..LANES {
-            lanes[lane] = step(lanes[lane], left[lane], right[lane]);
+            lanes[lane] = step(lanes[lane], values[lane]);
         }
     }
-    for ((lane, &left), &right) in lanes.iter_mut().zip(left_rest).zip(right_rest) {
-        *lane = step(*lane, left, right);
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = step(*lane, value);
     }
     lanes
 }

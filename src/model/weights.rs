@@ -114,25 +114,18 @@ impl<'a> Weights<'a> {
         };
         let windows = view.windows(self.checkpoint.parts(view));
         let windows: Vec<_> = windows.filter_map(cut_to_rows).collect();
-        if let [window] = &windows[..] {
-            let mut values = Vec::new();
-            self.read_window(view, window, &mut values)?;
-            return Ok(Matrix::from_values(row_len, values));
-        }
-
         let mut matrix = Matrix::zeros(row_len, rows.len());
         let mut rest = &mut matrix.values[..];
         let mut take = |len| rest.split_off_mut(..len).expect("windows cover it once");
         let pieces: Vec<_> = windows.iter().map(|window| (window, take(window.len()))).collect();
-        let results = pieces.into_par_iter().map_init(Vec::new, |values, (window, piece)| {
-            self.read_window(view, window, values).map(|()| piece.copy_from_slice(values))
-        });
+        let results =
+            pieces.into_par_iter().map(|(window, piece)| self.read_window(view, window, piece));
         results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
     }
 
-    /// Replaces `values` with those of a window, which must be finite.
-    pub fn read_window(&self, view: &View, window: &Window, values: &mut Vec<f32>) -> Result<()> {
-        self.checkpoint.read_values(view, window, values)?;
+    /// Fills `values` with those of a window, which must be finite.
+    pub fn read_window(&self, view: &View, window: &Window, values: &mut [f32]) -> Result<()> {
+        self.checkpoint.fill_values(view, window, values)?;
         let Some(index) = first_non_finite(values) else { return Ok(()) };
         let (tensor, place) = self.checkpoint.locate(view, window, index);
         tensor.blame(Err(error!(NonFinite, "has {} at {place:?}", values[index])))

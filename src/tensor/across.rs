@@ -7,9 +7,8 @@
 use std::ops::Range;
 
 use ndarray::{ArrayRefD, Axis};
-use smallvec::SmallVec;
 
-use super::window::{cut, times};
+use super::window::times;
 use crate::block::{BlockFormat, Encoder, TensorFactor};
 use crate::element::Float;
 use crate::kernel::Backend;
@@ -19,7 +18,7 @@ const BAND_LINES: usize = 32;
 /// The columns that are transposed at a time.
 const GROUP: usize = 64;
 /// The lines of all the bands in a stage.
-const STAGE_LINES: usize = 1024;
+const STAGE_LINES: usize = 512;
 
 /// Quantizes a panel whose last two axes are transposed, and which has no others.
 pub(super) fn quantize<T: Float>(
@@ -32,7 +31,7 @@ pub(super) fn quantize<T: Float>(
     let lines: Vec<_> = lanes.filter_map(|line| line.to_slice()).collect();
     let mut stage = Stage::new(encoder.format, lines[0].len(), lines.len());
     let (depth, mut buffer) = (stage.depth, Vec::new());
-    let dense = aligned(&mut buffer, GROUP * depth);
+    let dense = aligned(&mut buffer, 2 * GROUP * depth);
     for (index, lines) in lines.chunks(STAGE_LINES).enumerate() {
         for (band, lines) in lines.chunks(depth).enumerate() {
             if lines.len() < depth {
@@ -40,9 +39,7 @@ pub(super) fn quantize<T: Float>(
             }
             for rows in groups(lines[0]) {
                 let dense = &mut dense[..rows.len() * depth];
-                let mut targets: SmallVec<[_; GROUP]> = dense.chunks_exact_mut(depth).collect();
-                Backend::current().transpose_from(lines, rows.start, &mut targets);
-                drop(targets);
+                Backend::current().transpose_from(lines, rows.clone(), dense, depth);
                 let (elements, scales) = stage.blocks(band, rows);
                 Backend::current().quantize(encoder, T::erase(dense), 0, elements, scales);
             }
@@ -64,7 +61,7 @@ pub(super) fn dequantize<T: Float>(
     let mut lines: Vec<_> = lanes.filter_map(|line| line.into_slice()).collect();
     let mut stage = Stage::new(format, lines[0].len(), lines.len());
     let (depth, mut buffer) = (stage.depth, Vec::new());
-    let dense = aligned(&mut buffer, GROUP * depth);
+    let dense = aligned(&mut buffer, 2 * GROUP * depth);
     for (index, lines) in lines.chunks_mut(STAGE_LINES).enumerate() {
         stage.elements.copy_from(elements, index);
         stage.scales.copy_from(scales, index);
@@ -79,17 +76,23 @@ pub(super) fn dequantize<T: Float>(
                     factor,
                     T::erase_mut(dense),
                 );
-                let sources: SmallVec<[_; GROUP]> = dense.chunks_exact(depth).collect();
-                Backend::current().transpose_to(&sources, lines, rows.start);
+                Backend::current().transpose_to(lines, rows, dense, depth);
             }
         }
     }
 }
 
-/// Ranges of columns that start with cache lines, so that none of those is fetched twice.
+/// Ranges of columns that meet where cache lines do, so that none of those is fetched twice. Those
+/// at the ends are up to twice as long, and never short.
 fn groups<T>(line: &[T]) -> impl Iterator<Item = Range<usize>> + use<T> {
-    let lead = line.as_ptr().align_offset(CACHE_LINE).min(line.len());
-    cut(0..lead, GROUP).chain(cut(lead..line.len(), GROUP))
+    let (len, lead) = (line.len(), line.as_ptr().align_offset(CACHE_LINE) % (GROUP / 2));
+    let count = ((len + GROUP / 2).saturating_sub(lead) / GROUP).max(1);
+    let border = move |index: usize| match index {
+        0 => 0,
+        _ if index == count => len,
+        _ => lead + index * GROUP,
+    };
+    (0..count).map(move |index| border(index)..border(index + 1))
 }
 
 /// `len` zeros that start with a cache line.

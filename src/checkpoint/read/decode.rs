@@ -15,16 +15,15 @@ use crate::kernel::Backend;
 use crate::tensor::window::{Geometry, Window, coordinates};
 
 impl TensorInfo {
-    /// Replaces `values` with the rows of one of [`Self::windows`].
+    /// Fills `values` with the rows of one of [`Self::windows`].
     ///
     /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
     pub(crate) fn read<T: Float>(
         &self,
         geometry: Geometry,
         window: &Window,
-        values: &mut Vec<T>,
+        values: &mut [T],
     ) -> Result<()> {
-        values.resize(window.len(), T::default());
         let decoded = self.decode(geometry, window, values).and_then(|()| {
             let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten()
             else {
@@ -158,6 +157,7 @@ impl TensorInfo {
             if window.rows.is_empty() {
                 continue;
             }
+            buffer.resize(window.len(), T::default());
             self.read(self.geometry(), &window, &mut buffer)?;
             let (first, count) = (window.rows.start - rows.start, window.rows.len());
             let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
@@ -177,5 +177,5 @@ impl TensorInfo {
 /// Transposes a matrix whose rows have `row_len` values.
 pub(crate) fn transpose<T: Float>(from: &[T], row_len: usize, to: &mut [T]) {
     let rows: Vec<_> = from.chunks(row_len).collect();
-    Backend::current().transpose(&rows, &mut to.chunks_mut(rows.len()).collect::<Vec<_>>());
+    Backend::current().transpose_from(&rows, 0..row_len, to, rows.len());
 }

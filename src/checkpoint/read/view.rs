@@ -83,13 +83,23 @@ impl Checkpoint {
         window: &Window,
         values: &mut Vec<T>,
     ) -> Result<()> {
+        values.resize(window.len(), T::default());
+        self.fill_values(view, window, values)
+    }
+
+    /// The same, for `values` that are as long as the window.
+    pub(crate) fn fill_values<T: Float>(
+        &self,
+        view: &View,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
         if view.offset == 0.0 {
             return self.gather_values(view, window, values);
         }
-        let mut stored = Vec::<f32>::new();
+        let mut stored = vec![0.0_f32; values.len()];
         self.gather_values(view, window, &mut stored)?;
         stored.iter_mut().for_each(|value| *value += view.offset);
-        values.resize(stored.len(), T::default());
         self.behind(view).blame(convert(&stored, values))
     }
 
@@ -97,18 +107,18 @@ impl Checkpoint {
         &self,
         view: &View,
         window: &Window,
-        values: &mut Vec<T>,
+        values: &mut [T],
     ) -> Result<()> {
-        let read = |span: &Span, values: &mut Vec<T>| {
+        let read = |span: &Span, values: &mut [T]| {
             self.tensors()[span.source.tensor].read(span.source.geometry, &span.window, values)
         };
         let spans = Span::all(view, window);
         if let Some(span) = Span::direct(&spans) {
             return read(span, values);
         }
-        values.resize(window.len(), T::default());
         let mut buffer = Vec::new();
         for span in &spans {
+            buffer.resize(span.window.len(), T::default());
             read(span, &mut buffer)?;
             span.scatter(&buffer, values);
         }

@@ -8,7 +8,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 
 use super::{Precision, single};
 use crate::kernel::Backend;
-use crate::model::vectors::{add_scaled, inlined_dot};
+use crate::model::vectors::{add_dots, add_scaled};
 use crate::tensor::window::cut;
 
 /// The rows of the left operand in a panel, or the columns of the right.
@@ -81,9 +81,9 @@ impl Panels {
 
     /// Gives each row a lane of one panel.
     pub fn set_panel<'a>(&mut self, panel: usize, rows: impl Iterator<Item = &'a [f32]>) {
-        let lines = self.all[panel * self.lines..][..self.lines].iter_mut();
-        let mut lines: Vec<_> = lines.map(|line| &mut line.0[..]).collect();
-        Backend::current().transpose(&rows.collect::<Vec<_>>(), &mut lines);
+        let rows: Vec<_> = rows.collect();
+        let lines = bytemuck::cast_slice_mut(&mut self.all[panel * self.lines..]);
+        Backend::current().transpose_from(&rows, 0..self.lines, lines, PANEL_LEN);
     }
 }
 
@@ -99,11 +99,7 @@ impl<'a> Operand<'a> {
     #[inline(always)]
     fn add_product_with(&self, vector: &[f32], sums: &mut [f32]) {
         match self {
-            Self::Rows(rows) => {
-                for (sum, row) in sums.iter_mut().zip(rows) {
-                    *sum += inlined_dot(row, vector);
-                }
-            }
+            Self::Rows(rows) => add_dots(sums, rows, vector),
             Self::Depths(depths) => {
                 for (values, &scale) in depths.iter().zip(vector) {
                     add_scaled(sums, values, scale);
