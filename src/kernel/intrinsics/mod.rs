@@ -154,19 +154,9 @@ pub(super) fn transpose_words<S: Simd>(
 ) {
     #[cfg(target_arch = "x86_64")]
     if let (None, Some(avx2)) = (simd.level().as_avx512(), simd.level().as_avx2()) {
-        for half in 0..2 {
-            let [mut left, mut right] = [[bytemuck::Zeroable::zeroed(); 8]; 2];
-            for i in 0..8 {
-                let parts = row(8 * half + i).split();
-                (left[i], right[i]) = (parts.0.into(), parts.1.into());
-            }
-            for (columns, square) in columns.as_chunks_mut::<8>().0.iter_mut().zip(&[left, right]) {
-                for (column, part) in columns.iter_mut().zip(&x86::transpose_256(avx2, square)) {
-                    column.as_chunks_mut::<8>().0[half] = bytemuck::cast(*part);
-                }
-            }
-        }
-        return;
+        // Not a loop, in which `row` would check its bounds every time.
+        transpose_half(avx2, columns, &row, 0);
+        return transpose_half(avx2, columns, &row, 1);
     }
     let mut vectors = [u32x16::splat(simd, 0); 16];
     for (index, vector) in vectors.iter_mut().enumerate() {
@@ -180,6 +170,26 @@ pub(super) fn transpose_words<S: Simd>(
         }
     }
     *columns = vectors;
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn transpose_half<S: Simd>(
+    avx2: fearless_simd::Avx2,
+    columns: &mut [u32x16<S>; 16],
+    row: &impl Fn(usize) -> u32x16<S>,
+    half: usize,
+) {
+    let [mut left, mut right] = [[bytemuck::Zeroable::zeroed(); 8]; 2];
+    for i in 0..8 {
+        let parts = row(8 * half + i).split();
+        (left[i], right[i]) = (parts.0.into(), parts.1.into());
+    }
+    for (columns, square) in columns.as_chunks_mut::<8>().0.iter_mut().zip(&[left, right]) {
+        for (column, part) in columns.iter_mut().zip(&x86::transpose_256(avx2, square)) {
+            column.as_chunks_mut::<8>().0[half] = bytemuck::cast(*part);
+        }
+    }
 }
 
 /// Asks for the cache line `distance` bytes past `place`, which need not exist.

@@ -17,7 +17,7 @@ use std::ops::Range;
 use fearless_simd::Level;
 pub(crate) use span::{FloatSpan, IntegerSpan};
 
-use self::codes::Codes;
+use self::codes::{Codes, is_integer};
 use self::span::{FloatProducts, IntegerProducts};
 use super::{Backend, dispatch_modern};
 use crate::block::BlockFormat;
@@ -59,6 +59,13 @@ impl Product<'_> {
         self.row_len.div_ceil(SPAN_LEN)
     }
 
+    /// The inputs, if they meet the weights in integer dot instructions.
+    fn integer_inputs(&self) -> Option<&[IntegerSpan]> {
+        let BlockFormat { element, len, .. } = self.format;
+        let Inputs::Integers(spans) = self.inputs else { return None };
+        (is_integer(element) && (element.bits() == 4 || len >= SPAN_LEN)).then_some(spans)
+    }
+
     fn input_rows(&self) -> usize {
         match self.inputs {
             Inputs::Floats(spans) => spans.len() / self.spans(),
@@ -72,10 +79,10 @@ impl Backend {
     /// NaN scale counts as infinite, and a sum can overflow on its way to a small value.
     pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
         let level = self.level;
-        match (product.format.element, product.inputs) {
-            (NumberType::E2M1, Inputs::Integers(x)) => by_integers::<E2M1>(level, product, x, sink),
-            (NumberType::E2M3, Inputs::Integers(x)) => by_integers::<E2M3>(level, product, x, sink),
-            (NumberType::INT8, Inputs::Integers(x)) => by_integers::<Int8>(level, product, x, sink),
+        match (product.format.element, product.integer_inputs()) {
+            (NumberType::E2M1, Some(x)) => by_integers::<E2M1>(level, product, x, sink),
+            (NumberType::E2M3, Some(x)) => by_integers::<E2M3>(level, product, x, sink),
+            (NumberType::INT8, Some(x)) => by_integers::<Int8>(level, product, x, sink),
             (NumberType::E2M1, _) => by_floats::<E2M1>(level, product, sink),
             (NumberType::E2M3, _) => by_floats::<E2M3>(level, product, sink),
             (NumberType::INT8, _) => by_floats::<Int8>(level, product, sink),

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16};
 
-use super::codes::{float_unit, is_integer};
+use super::codes::float_unit;
 use super::panel::LINE;
 use super::{Inputs, MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN, Sink};
 use crate::block::packing;
@@ -13,7 +13,7 @@ type Lanes = [f32; PANEL_ROWS];
 
 pub(super) fn multiply(product: &Product<'_>, sink: Sink<'_>) {
     let element = product.format.element;
-    let by_integers = is_integer(element) && matches!(product.inputs, Inputs::Integers(_));
+    let by_integers = product.integer_inputs().is_some();
     let unit = if by_integers { element.value(1) as f32 } else { float_unit(element) };
     let values = std::array::from_fn(|code| value(element, code as u8) / unit);
     let stretch_spans = LINE * product.format.len / SPAN_LEN;

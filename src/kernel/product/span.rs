@@ -1,5 +1,6 @@
 //! The innermost loops: one span of a panel, times that span of each row of inputs.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -110,13 +111,13 @@ pub(super) struct IntegerProducts<'a, S: Simd, E> {
     codes: &'a Codes<S, E>,
     dot: ByteDot<S>,
     inputs: &'a [IntegerSpan],
-    has_two_scales: bool,
+    block_len: usize,
 }
 
 impl<'a, S: Simd, E: Element> IntegerProducts<'a, S, E> {
     #[inline(always)]
     pub fn new(codes: &'a Codes<S, E>, format: BlockFormat, inputs: &'a [IntegerSpan]) -> Self {
-        Self { codes, dot: ByteDot::new(codes.simd), inputs, has_two_scales: format.len < SPAN_LEN }
+        Self { codes, dot: ByteDot::new(codes.simd), inputs, block_len: format.len }
     }
 
     /// Adds the products of some halves of a span, which share a scale.
@@ -162,7 +163,8 @@ impl<S: Simd, E: Element> Products<S> for IntegerProducts<'_, S, E> {
                 self.codes.integers::<true>(span.words, octet);
         }
         let inputs = &self.inputs[span.index * sums.len()..][..sums.len()];
-        if self.has_two_scales {
+        // Short blocks of wider elements never come here.
+        if E::TYPE.bits() == 4 && self.block_len < SPAN_LEN {
             for_rows!(inputs, sums, {
                 self.add_halves(&weights, 0..1, *span.scales[0], inputs, sums);
                 if !span.is_half {
@@ -238,7 +240,10 @@ fn add_octet<S: Simd, const N: usize>(
     for row in 0..N {
         dots[row] *= inputs[row].0[8 * octet];
     }
-    for (i, weight) in (1..).zip(&weights[1..]) {
+    // Where the weights outnumber the registers, an unrolled loop is rearranged to load them for
+    // every row anew.
+    let len = if N > 1 && S::f32s::LEN < 16 { black_box(8).min(8) } else { 8 };
+    for (i, weight) in weights.iter().enumerate().take(len).skip(1) {
         for row in 0..N {
             dots[row] = weight.mul_add_precise(inputs[row].0[8 * octet + i], dots[row]);
         }
