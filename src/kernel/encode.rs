@@ -19,6 +19,7 @@ pub(super) struct Grid<S: Simd> {
     addend_offset: u32x16<S>,
     addend_offset_upper: u16x32<S>,
     addend_factor: f32x16<S>,
+    negated_factor: f32x16<S>,
     exponent_shift: u32,
     sign_shift: u32,
     sign_bit: u16x32<S>,
@@ -38,6 +39,7 @@ impl<S: Simd> Grid<S> {
             addend_offset: u32x16::splat(simd, addend_offset),
             addend_offset_upper: u16x32::splat(simd, (addend_offset >> 16) as u16),
             addend_factor: f32x16::splat(simd, (1 << dropped_bits) as f32),
+            negated_factor: f32x16::splat(simd, -(1 << dropped_bits) as f32),
             exponent_shift: dropped_bits - 16,
             sign_shift: 16 - element.bits(),
             sign_bit: u16x32::splat(simd, 1 << element.magnitude_bits()),
@@ -83,7 +85,7 @@ impl<S: Simd> Grid<S> {
         let exponent = (magnitudes.to_bits() & F32_EXPONENT).max(min_normal);
         // The products are exact, so it does not matter whether they are fused.
         let binade: f32x16<S> = exponent.bitcast();
-        (-binade).mul_add(self.addend_factor, binade.mul_add(self.addend_factor, magnitudes))
+        binade.mul_add(self.negated_factor, binade.mul_add(self.addend_factor, magnitudes))
     }
 
     /// What `magnitudes` lose by becoming elements.

@@ -169,11 +169,11 @@ fn best_scales<S: Simd>(
         || {
             let grid = Grid::new(simd, E2M1::TYPE);
             let (mut best, mut least) = (defaults, u32x16::splat(simd, F32_EXPONENT));
-            for offset in [0].into_iter().chain(NVFP4_SEARCH.filter(|&offset| offset != 0)) {
-                let largest = const { E4M3::MAX.to_bits() as i32 };
-                let codes = (defaults.cast_signed() + offset).clamp(1, largest).cast_unsigned();
-                let scales = e4m3_values(simd, codes);
-                let divisor = Divisor::new(scales * factor);
+            let mut next = Candidate::new(defaults, 0, factor);
+            // Each is prepared a round ahead, since that is one long chain of instructions.
+            for offset in NVFP4_SEARCH.filter(|&offset| offset != 0).chain([0]) {
+                let Candidate { codes, scales, divisor } =
+                    std::mem::replace(&mut next, Candidate::new(defaults, offset, factor));
                 let mut pairs = [scales; BLOCK_LEN / 2];
                 for (pair, sum) in pairs.iter_mut().enumerate() {
                     let even = grid.error(divisor.divide(columns[pair].bitcast()));
@@ -189,6 +189,23 @@ fn best_scales<S: Simd>(
             best
         },
     )
+}
+
+/// A scale for each of 16 blocks.
+struct Candidate<S: Simd> {
+    codes: u32x16<S>,
+    scales: f32x16<S>,
+    divisor: Divisor<S>,
+}
+
+impl<S: Simd> Candidate<S> {
+    #[inline(always)]
+    fn new(defaults: u32x16<S>, offset: i32, factor: f32) -> Self {
+        let largest = const { E4M3::MAX.to_bits() as i32 };
+        let codes = (defaults.cast_signed() + offset).clamp(1, largest).cast_unsigned();
+        let scales = e4m3_values(defaults.simd, codes);
+        Self { codes, scales, divisor: Divisor::new(scales * factor) }
+    }
 }
 
 /// Divides by multiplying, and corrects the result to what division gives (Markstein, 1990).
