@@ -1,6 +1,7 @@
 //! Every hot path, as a ratio to a baseline that is timed in turn with it, on one thread.
 //!
 //! `cargo bench` runs all; `cargo bench -- WORD...` runs the rows whose names have every word.
+//! `--large` doubles the dense tensors, to 256 MiB and more, for processors with huge caches.
 
 mod peers;
 mod products;
@@ -30,7 +31,7 @@ fn quantize(quantizer: Quantizer, values: &Array2<impl Float>) -> MxTensor {
 fn main() {
     println!("SIMD level {}", microscale::simd_level());
     let pools = timing::Pools::new();
-    if std::env::args().any(|word| word == "--peers") {
+    if timing::has_flag("--peers") {
         return pools.one.install(peers::run);
     }
     tensors::run(&pools);

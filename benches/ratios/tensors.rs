@@ -4,17 +4,15 @@ use std::hint::black_box;
 
 use microscale::element::{E2M1, E4M3, E5M2Fnuz, E8M0, Element, Float, Int8, Rounding};
 use microscale::half::{bf16, f16};
-use microscale::ndarray::{Array2, Axis, concatenate, s};
+use microscale::ndarray::{Array2, Axis, s};
 use microscale::{Format, Quantizer, ScaleRule, cast};
 
-use crate::timing::{Pools, row, wanted};
+use crate::timing::{Pools, has_flag, row, wanted};
 use crate::{SIDE, quantize, weights};
 
 pub fn run(pools: &Pools) {
-    // Each takes 256 MiB, to be out of every cache.
-    let singles = weights(SIDE, SIDE);
-    let twice = concatenate![Axis(0), singles, singles];
-    let (brains, halves) = (twice.mapv(bf16::from_f32), twice.mapv(f16::from_f32));
+    let singles = weights(if has_flag("--large") { 2 * SIDE } else { SIDE }, SIDE);
+    let (brains, halves) = (singles.mapv(bf16::from_f32), singles.mapv(f16::from_f32));
     pools.one.install(|| {
         formats("bf16", &brains);
         formats("f16", &halves);
@@ -24,7 +22,7 @@ pub fn run(pools: &Pools) {
     });
 
     let quantizer = Quantizer::new(Format::MXFP4);
-    let (mut tensor, mut decoded) = (quantize(quantizer, &brains), twice);
+    let (mut tensor, mut decoded) = (quantize(quantizer, &brains), singles);
     for (name, quantizer) in [("", quantizer), (" mse", quantizer.scale_rule(ScaleRule::Mse))] {
         let work = || quantizer.quantize_into(&brains, &mut tensor).unwrap();
         pools.speedup(&format!("quantize bf16 to mxfp4{name}"), work);

@@ -7,6 +7,10 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 const ROUNDS: usize = 9;
 
+pub fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|word| word == flag)
+}
+
 pub fn wanted(name: &str) -> bool {
     std::env::args().skip(1).filter(|word| !word.starts_with("--")).all(|word| name.contains(&word))
 }
