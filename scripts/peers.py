@@ -54,7 +54,7 @@ def own_timings(*words: str) -> Timings:
 
 
 def weights(rows: int, columns: int) -> torch.Tensor:
-    """The values of benches/ratios.rs."""
+    """The values of benches/ratios."""
     multiplier = np.full(rows * columns, 6_364_136_223_846_793_005, np.uint64)
     states = np.cumsum(np.cumprod(multiplier), dtype=np.uint64) + np.uint64(1)
     sums = states.view(np.int16).reshape(-1, 4)[:, 1:].sum(1, dtype=np.float32)
@@ -67,7 +67,7 @@ def save(figure: Any, name: str) -> None:
 
 
 def products(_: Path) -> None:
-    """Each batch size in turn for both sides, on the matrices of benches/ratios.rs."""
+    """Each batch size in turn for both sides, on the matrices of benches/ratios."""
     ggml, dense = Ggml(), weights(SIDE, 4096)
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
     batches, lines = [1, 2, 4, 8, 16, 64, 256], []
