@@ -44,8 +44,7 @@ def best(work: Callable[[], object], rounds: int = 2) -> float:
 def own_timings(*words: str) -> Timings:
     """The rows of `cargo bench` that have a peer, and those of the peers that are crates."""
     timings: Timings = {}
-    bench = ["cargo", "bench", "--no-default-features", "--bench", "ratios"]
-    printed = run(*bench, "--", "--peers", *words)
+    printed = run("cargo", "bench", "--bench", "ratios", "--", "--peers", *words)
     for name, peer, time_ms in re.findall(
         r"^(.+?)(?: \((\w+)\))? +[\d.]+ x .* ([\d.]+) ms$", printed, re.M
     ):
@@ -102,10 +101,8 @@ def tokens(work: Path) -> None:
     microscale("quantize", source, work / "packed", "--layout", "native", *embedding)
     microscale("convert", work / "packed", work / "packed.gguf")
     run("cargo", "build", "--release", "--example", "decode_llama")
-    peer, lines = (
-        [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128],
-        [],
-    )
+    peer = [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128]
+    lines = []
     for threads in [1, 2]:
         example = ["env", f"RAYON_NUM_THREADS={threads}", "target/release/examples/decode_llama"]
         own = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))
