@@ -51,7 +51,7 @@ ROWS = [
     Row(DENSE, "mxfp8-e4m3", ["rounding"]),
     Row(DENSE, "mxint8", ["rounding"]),
     Row(MIXTURE, "mxfp4", ["rounding", PEER, "--calibrate"], "MXFP4A16"),
-    Row(MIXTURE, "nvfp4", ["rounding", "--calibrate"]),
+    Row(MIXTURE, "nvfp4", ["rounding"]),
     Row(MIXTURE, "mxfp8-e4m3", ["rounding"]),
 ]
 
