@@ -1,10 +1,10 @@
 //! One value per block, from one value per pair of elements, and back.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, u32x16};
+use fearless_simd::{f32x16, mask32x16, u32x16};
 
 use super::intrinsics::splat_halves;
-use super::{LANES, VECTORS};
+use super::{LANES, TILE, VECTORS};
 
 /// A 32-bit value for each block of a tile, in order. Lanes past the last block repeat others.
 pub(super) type PerBlock<S> = [u32x16<S>; 2];
@@ -87,6 +87,26 @@ fn step<S: Simd>(
 #[inline(always)]
 pub(super) fn add<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> u32x16<S> {
     (a.bitcast::<f32x16<S>>() + b.bitcast::<f32x16<S>>()).to_bits()
+}
+
+/// The blocks of a tile for which something holds.
+#[inline(always)]
+pub(super) fn set_blocks<S: Simd>([low, high]: [mask32x16<S>; 2], block_len: usize) -> SetBits {
+    SetBits((low.to_bitmask() | high.to_bitmask() << 16) & ((1 << (TILE / block_len)) - 1))
+}
+
+/// The places of the bits that are set, from the lowest.
+pub(super) struct SetBits(pub u64);
+
+impl Iterator for SetBits {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        let place = self.0.trailing_zeros();
+        self.0 &= self.0.checked_sub(1)?;
+        Some(place as usize)
+    }
 }
 
 /// Per-block values in memory, from where broadcasting one costs only a load. There is one for

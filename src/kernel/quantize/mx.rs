@@ -9,10 +9,11 @@ use super::tile::{Rounded, Tile, Writer};
 use crate::block::{BlockFormat, Encoder, ScaleRule};
 use crate::element::{NumberType, power_of_two};
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid, in_both_halves};
-use crate::kernel::fold::{PerBlock, Spread, add, fold};
+use crate::kernel::fold::{PerBlock, Spread, add, fold, set_blocks};
 use crate::kernel::intrinsics::is_modern;
 use crate::kernel::lanes::Lanes;
 use crate::kernel::pack::Codes;
+use crate::kernel::{LANES, VECTORS};
 
 pub(super) struct Mx<S: Simd> {
     writer: Writer<S>,
@@ -33,7 +34,7 @@ impl<S: Simd> Method<S> for Mx<S> {
                 - self.max_exponent;
         }
         if self.search {
-            let gains = self.gains_from_doubling(tile, scales);
+            let gains = self.gains_from_doubling(tile, maxima, scales);
             for (scale, gain) in scales.iter_mut().zip(gains) {
                 *scale = gain.bitcast::<f32x16<S>>().simd_gt(0.0).select(*scale + 1, *scale);
             }
@@ -155,20 +156,39 @@ impl<S: Simd> Mx<S> {
         );
     }
 
-    /// The vector form of the sum that decides `ScaleRule::Mse`.
+    /// The vector form of the sum that decides `ScaleRule::Mse`, or zero where it is not positive
+    /// for sure: only what clips can gain, and nothing does unless the block's maximum does.
     #[inline(always)]
-    fn gains_from_doubling<T: Lanes>(&self, tile: &Tile<T>, scales: PerBlock<S>) -> PerBlock<S> {
-        let simd = self.writer.simd;
-        let reciprocals = Spread::new(reciprocals(scales), self.format.len);
-        fold(
-            simd,
-            self.format.len,
-            #[inline(always)]
-            |vector| {
+    fn gains_from_doubling<T: Lanes>(
+        &self,
+        tile: &Tile<T>,
+        maxima: PerBlock<S>,
+        scales: PerBlock<S>,
+    ) -> PerBlock<S> {
+        let (simd, len) = (self.writer.simd, self.format.len);
+        let reciprocals = reciprocals(scales);
+        let mut may_gain = [maxima[0].simd_eq(0); 2];
+        for side in 0..2 {
+            let largest =
+                maxima[side].bitcast::<f32x16<S>>() * reciprocals[side].bitcast::<f32x16<S>>();
+            may_gain[side] = self.gain(largest).simd_gt(0.0);
+        }
+        let reciprocals = Spread::new(reciprocals, len);
+        let mut gains = [u32x16::splat(simd, 0); VECTORS];
+        for block in set_blocks(may_gain, len) {
+            for vector in block * len / LANES..((block + 1) * len).div_ceil(LANES) {
                 let values = T::load(simd, &tile[vector]);
                 let reciprocal: f32x16<S> = reciprocals.pairs(simd, vector).bitcast();
-                (self.gain(values.even * reciprocal) + self.gain(values.odd * reciprocal)).to_bits()
-            },
+                gains[vector] = (self.gain(values.even * reciprocal)
+                    + self.gain(values.odd * reciprocal))
+                .to_bits();
+            }
+        }
+        fold(
+            simd,
+            len,
+            #[inline(always)]
+            |vector| gains[vector],
             #[inline(always)]
             |a, b| add(a, b),
         )
