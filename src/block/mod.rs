@@ -14,7 +14,8 @@ pub use typed::{BlockLen, Len, MxBlock, MxElement};
 
 /// Sums neighbours, then neighbouring sums, and so on: an order that vectors of any width can
 /// follow. The length must be a power of two.
-fn pairwise_sum(terms: &mut [f32]) -> f32 {
+#[inline(always)]
+pub(crate) fn pairwise_sum(terms: &mut [f32]) -> f32 {
     let mut len = terms.len();
     while len > 1 {
         len /= 2;

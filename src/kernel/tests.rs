@@ -4,7 +4,9 @@ use half::{bf16, f16};
 
 use super::{Backend, TILE};
 use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
-use crate::element::{Float, NumberType, Overflow, Rounding, power_of_two, random_bits};
+use crate::element::{
+    Float, FloatSlice, NumberType, Overflow, Rounding, power_of_two, random_bits,
+};
 
 /// Positions wrap around soon after it.
 const POSITION: u64 = u64::MAX - 5000;
@@ -269,6 +271,35 @@ fn nvfp4_ties_fall_as_division_has_them() {
         check_nvfp4_ties::<f16>(factor, power_of_two(-12));
         check_nvfp4_ties::<bf16>(factor, power_of_two(-9));
     }
+}
+
+/// Between two blocks with different best scales lie blocks for which two are nearly as good.
+#[test]
+fn nvfp4_search_settles_close_calls_as_scalar() {
+    let encoder =
+        Encoder { factor: 3e-4, ..Encoder::new(BlockFormat::NVFP4, Some(ScaleRule::Mse)) };
+    let best_scale = |block: &[f32; 16]| {
+        let mut scale = [0];
+        Backend::SCALAR.quantize(&encoder, FloatSlice::F32(block), 0, &mut [0; 8], &mut scale);
+        scale
+    };
+    let mut values = Vec::new();
+    for seed in 0..400 {
+        let mut fractions = random(seed).map(|bits| bits as i32 as f32 / i32::MAX as f32);
+        // From the subnormal scales to past the largest.
+        let amax = 1e-5 * 1.03_f32.powi(seed as i32);
+        let mut ends = [[amax; 16]; 2];
+        for value in ends.iter_mut().flat_map(|end| &mut end[1..]) {
+            *value *= fractions.next().unwrap();
+        }
+        let first_scale = best_scale(&ends[0]);
+        for _ in 0..24 {
+            let middle = std::array::from_fn(|i| ends[0][i].midpoint(ends[1][i]));
+            ends[usize::from(best_scale(&middle) != first_scale)] = middle;
+            values.extend(middle);
+        }
+    }
+    check_encoder(encoder, &values);
 }
 
 #[test]

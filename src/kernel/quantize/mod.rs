@@ -4,6 +4,7 @@ mod directed;
 mod halves;
 mod mx;
 mod nvfp4;
+mod search;
 mod ties;
 mod tile;
 

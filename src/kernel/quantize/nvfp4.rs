@@ -6,14 +6,15 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x32, u32x16};
 
 use super::Method;
+use super::search::best_scales;
 use super::ties::Ties;
 use super::tile::{Rounded, Tile, Writer};
-use crate::block::{BlockFormat, Encoder, NVFP4_SEARCH, ScaleRule};
-use crate::element::{E2M1, E4M3, exponent_of, power_of_two};
+use crate::block::{BlockFormat, Encoder, ScaleRule};
+use crate::element::{E2M1, E4M3, power_of_two};
 use crate::kernel::decode::e4m3_values;
-use crate::kernel::encode::{F32_EXPONENT, Grid};
+use crate::kernel::encode::Grid;
 use crate::kernel::fold::{PerBlock, Spread};
-use crate::kernel::intrinsics::{is_modern, transpose_words};
+use crate::kernel::intrinsics::is_modern;
 use crate::kernel::lanes::Lanes;
 use crate::kernel::pack::Codes;
 
@@ -45,9 +46,7 @@ impl<S: Simd> Method<S> for Nvfp4<S> {
             *scale = grid.code(grid.saturate(wanted)).max(1);
         }
         if self.search {
-            for (scales, vectors) in scales.iter_mut().zip(tile.as_chunks().0) {
-                *scales = self.search(vectors, *scales);
-            }
+            return best_scales(tile, maxima, scales, self.factor);
         }
         scales
     }
@@ -127,84 +126,6 @@ impl<S: Simd> Nvfp4<S> {
     #[inline(always)]
     pub fn multipliers(&self, scales: u32x16<S>) -> f32x16<S> {
         e4m3_values(self.writer.simd, scales) * self.factor
-    }
-
-    /// The scale codes of 16 blocks with the least squared error; among equals, the first tried.
-    #[inline(always)]
-    fn search<T: Lanes>(
-        &self,
-        vectors: &[[T; 2 * BLOCK_LEN]; 8],
-        defaults: u32x16<S>,
-    ) -> u32x16<S> {
-        let simd = self.writer.simd;
-        // With the factor near 1, a quotient whose square counts is exact.
-        let unit = power_of_two(-exponent_of(self.factor.into())) as f32;
-        // With a block to a lane, no sum crosses lanes. The even elements come before the odd.
-        let mut columns = [u32x16::splat(simd, 0); BLOCK_LEN];
-        transpose_words(
-            simd,
-            &mut columns,
-            #[inline(always)]
-            |block| {
-                let pairs = T::load(simd, &vectors[block / 2]);
-                let (even, odd) =
-                    ((pairs.even * unit).to_bits().split(), (pairs.odd * unit).to_bits().split());
-                if block % 2 == 0 { even.0.combine(odd.0) } else { even.1.combine(odd.1) }
-            },
-        );
-        best_scales(&columns, defaults, self.factor * unit)
-    }
-}
-
-/// Compiled apart, once for all types of values.
-#[inline(never)]
-fn best_scales<S: Simd>(
-    columns: &[u32x16<S>; BLOCK_LEN],
-    defaults: u32x16<S>,
-    factor: f32,
-) -> u32x16<S> {
-    let simd = defaults.simd;
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let grid = Grid::new(simd, E2M1::TYPE);
-            let (mut best, mut least) = (defaults, u32x16::splat(simd, F32_EXPONENT));
-            let mut next = Candidate::new(defaults, 0, factor);
-            // Each is prepared a round ahead, since that is one long chain of instructions.
-            for offset in NVFP4_SEARCH.filter(|&offset| offset != 0).chain([0]) {
-                let Candidate { codes, scales, divisor } =
-                    std::mem::replace(&mut next, Candidate::new(defaults, offset, factor));
-                let mut pairs = [scales; BLOCK_LEN / 2];
-                for (pair, sum) in pairs.iter_mut().enumerate() {
-                    let even = grid.error(divisor.divide(columns[pair].bitcast()));
-                    let odd = grid.error(divisor.divide(columns[pair + BLOCK_LEN / 2].bitcast()));
-                    *sum = even * even + odd * odd;
-                }
-                let sum = ((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]))
-                    + ((pairs[4] + pairs[5]) + (pairs[6] + pairs[7]));
-                let error = (sum * (scales * scales)).to_bits();
-                best = error.simd_lt(least).select(codes, best);
-                least = error.min(least);
-            }
-            best
-        },
-    )
-}
-
-/// A scale for each of 16 blocks.
-struct Candidate<S: Simd> {
-    codes: u32x16<S>,
-    scales: f32x16<S>,
-    divisor: Divisor<S>,
-}
-
-impl<S: Simd> Candidate<S> {
-    #[inline(always)]
-    fn new(defaults: u32x16<S>, offset: i32, factor: f32) -> Self {
-        let largest = const { E4M3::MAX.to_bits() as i32 };
-        let codes = (defaults.cast_signed() + offset).clamp(1, largest).cast_unsigned();
-        let scales = e4m3_values(defaults.simd, codes);
-        Self { codes, scales, divisor: Divisor::new(scales * factor) }
     }
 }
 

@@ -1,0 +1,238 @@
+//! NVFP4's `Mse`: for each block, the nearby scale with the least squared error.
+//!
+//! Errors are first estimated in 16-bit integers, with a bound on how wrong they are. That leaves
+//! most blocks a single contender. Only the others get the arithmetic of the scalar code.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i16x32, i32x16, mask32x16, u8x64, u16x32, u32x16};
+
+use super::tile::Tile;
+use crate::block::{BlockFormat, NVFP4_SEARCH, pairwise_sum};
+use crate::element::{E2M1, E4M3};
+use crate::kernel::VECTORS;
+use crate::kernel::decode::e4m3_values;
+use crate::kernel::encode::{F32_MANTISSA_BITS, Grid};
+use crate::kernel::fold::{PerBlock, SetBits, Spread, set_blocks};
+use crate::kernel::intrinsics::{multiply_high_rounded, transpose_words};
+use crate::kernel::lanes::Lanes;
+use crate::kernel::pack::table;
+
+const BLOCK_LEN: usize = BlockFormat::NVFP4.len;
+const PAIRS: usize = BLOCK_LEN / 2;
+const LOWEST: i32 = *NVFP4_SEARCH.start();
+const CANDIDATES: usize = (*NVFP4_SEARCH.end() - LOWEST + 1) as usize;
+
+/// The lowest code of a normal scale.
+const FIRST_NORMAL: i32 = 1 << E4M3::TYPE.mantissa_bits();
+
+/// The element 1 as an integer. Those below 8 fit.
+const ONE: u32 = 1 << 12;
+
+/// How far the root of an estimate can be off. Three roundings move an integer by 1.5, and its
+/// distance from the nearest element by no more. That makes 6 for 16 of them; the rest is for `f32`.
+const SLACK: f32 = 6.25;
+
+/// For each half from 0 to 8, what takes the upper byte of an integer in it to the half that
+/// starts with its nearest element.
+const PULLS: [u8; 16] = {
+    let (mut pulls, mut half) = ([0; 16], 0);
+    while half < pulls.len() {
+        let middle = (half as f64 + 0.5) / 2.0;
+        let nearest = E2M1::TYPE.value(E2M1::TYPE.nearest(middle.min(E2M1::TYPE.max())));
+        // Below 2 a tie lies in the middle.
+        let pull = if middle < 2.0 { 0.25 } else { nearest - half as f64 / 2.0 };
+        pulls[half] = (pull * (ONE >> 8) as f64) as i8 as u8;
+        half += 1;
+    }
+    pulls
+};
+
+/// The best scale codes; among equals, the first that the scalar code tries.
+#[inline(always)]
+pub(super) fn best_scales<S: Simd, T: Lanes>(
+    tile: &Tile<T>,
+    maxima: PerBlock<S>,
+    defaults: PerBlock<S>,
+    factor: f32,
+) -> PerBlock<S> {
+    let contenders = contenders(tile, maxima, defaults, factor);
+    let mut best =
+        [last_contender(defaults[0], contenders[0]), last_contender(defaults[1], contenders[1])];
+    for index in set_blocks([has_several(contenders[0]), has_several(contenders[1])], BLOCK_LEN) {
+        let (side, lane) = (index / 16, index % 16);
+        let values = T::load(defaults[0].simd, &tile[index / 2]);
+        let (even, odd) = (values.even.split(), values.odd.split());
+        let block = if index % 2 == 0 { even.0.combine(odd.0) } else { even.1.combine(odd.1) };
+        best[side][lane] = decide(block, defaults[side][lane], contenders[side][lane], factor);
+    }
+    best
+}
+
+/// For each block, a bit for each candidate that may be the best.
+#[inline(always)]
+fn contenders<S: Simd, T: Lanes>(
+    tile: &Tile<T>,
+    maxima: PerBlock<S>,
+    defaults: PerBlock<S>,
+    factor: f32,
+) -> PerBlock<S> {
+    let simd = defaults[0].simd;
+    let reciprocals = [reciprocal(defaults[0], factor), reciprocal(defaults[1], factor)];
+    let columns = integer_columns(simd, tile, &Spread::new(reciprocals, BLOCK_LEN));
+    let (columns, (even, odd)) = (columns.as_chunks().0, defaults[0].deinterleave(defaults[1]));
+    let mut contenders: PerBlock<S> =
+        screen(&columns[0], even).interleave(screen(&columns[1], odd)).into();
+
+    let all = u32x16::splat(simd, (1 << CANDIDATES) - 1);
+    let only_default = u32x16::splat(simd, 1 << -LOWEST);
+    for (side, own) in contenders.iter_mut().enumerate() {
+        let largest =
+            maxima[side].bitcast::<f32x16<S>>() * reciprocals[side].bitcast::<f32x16<S>>();
+        let all_normal = defaults[side].cast_signed().simd_ge(FIRST_NORMAL - LOWEST);
+        let estimates_hold = all_normal & largest.simd_lt(f32::from(i16::MAX));
+        // Zeros lose nothing under any scale.
+        *own = maxima[side].simd_eq(0).select(only_default, estimates_hold.select(*own, all));
+    }
+    contenders
+}
+
+#[inline(always)]
+fn has_several<S: Simd>(contenders: u32x16<S>) -> mask32x16<S> {
+    (contenders & (contenders - 1)).simd_gt(0)
+}
+
+/// The code of the highest contender, whose place is the exponent of the bits as a float.
+#[inline(always)]
+fn last_contender<S: Simd>(defaults: u32x16<S>, contenders: u32x16<S>) -> u32x16<S> {
+    let floats = contenders.cast_signed().to_float::<f32x16<S>>();
+    let places = (floats.to_bits() - 1_f32.to_bits()) >> F32_MANTISSA_BITS;
+    ((defaults + places).cast_signed() + LOWEST).cast_unsigned()
+}
+
+/// The value of the scale `offset` codes above each of `scales`, where both are normal.
+#[inline(always)]
+fn shifted<S: Simd>(scales: f32x16<S>, offset: i32) -> f32x16<S> {
+    let code = 1 << (F32_MANTISSA_BITS - E4M3::TYPE.mantissa_bits());
+    (scales.bitcast::<i32x16<S>>() + offset * code).bitcast()
+}
+
+/// The scale of the integers: so little below every candidate that a default's elements fit.
+#[inline(always)]
+fn base<S: Simd>(default_scales: f32x16<S>) -> f32x16<S> {
+    shifted(default_scales, LOWEST) * (127.0 / 128.0)
+}
+
+/// The bits of what turns magnitudes into integers.
+#[inline(always)]
+fn reciprocal<S: Simd>(defaults: u32x16<S>, factor: f32) -> u32x16<S> {
+    let simd = defaults.simd;
+    (f32x16::splat(simd, ONE as f32) / (base(e4m3_values(simd, defaults)) * factor)).to_bits()
+}
+
+/// Products as the nearest integers, in the low 16 bits.
+#[inline(always)]
+fn rounded_product<S: Simd>(a: f32x16<S>, b: f32x16<S>) -> u32x16<S> {
+    a.mul_add(b, (1 << F32_MANTISSA_BITS) as f32).to_bits()
+}
+
+/// The magnitudes as pairs of integers, with a block to a lane: the even blocks, then the odd.
+#[inline(always)]
+fn integer_columns<S: Simd, T: Lanes>(
+    simd: S,
+    tile: &Tile<T>,
+    reciprocals: &Spread,
+) -> [u32x16<S>; VECTORS] {
+    let mut rows = [u32x16::splat(simd, 0); VECTORS];
+    for (vector, row) in rows.iter_mut().enumerate() {
+        let (values, reciprocal) = (T::load(simd, &tile[vector]), reciprocals.pairs(simd, vector));
+        *row = (rounded_product(values.even, reciprocal.bitcast()) & 0xFFFF)
+            | (rounded_product(values.odd, reciprocal.bitcast()) << 16);
+    }
+    let mut columns = [u32x16::splat(simd, 0); VECTORS];
+    transpose_words(
+        simd,
+        &mut columns,
+        #[inline(always)]
+        |vector| rows[vector],
+    );
+    columns
+}
+
+/// The contenders of 16 blocks, by their estimates. It is compiled apart, once for all types of
+/// values.
+#[inline(never)]
+fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>) -> u32x16<S> {
+    let simd = defaults.simd;
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let default_scales = e4m3_values(simd, defaults);
+            let infinity = f32x16::splat(simd, f32::INFINITY);
+            let mut ratios = [defaults; CANDIDATES];
+            for (ratio, offset) in ratios.iter_mut().zip(NVFP4_SEARCH) {
+                let exact = base(default_scales) / shifted(default_scales, offset);
+                let rounded = rounded_product(exact, f32x16::splat(simd, (1 << 15) as f32));
+                *ratio = (rounded & 0xFFFF) | (rounded << 16);
+            }
+            let mut errors = [defaults.cast_signed(); CANDIDATES];
+            for (error, ratio) in errors.iter_mut().zip(&ratios) {
+                *error = estimate(columns, ratio.bitcast());
+            }
+            let (mut lower_bounds, mut least_upper_bound) = ([infinity; CANDIDATES], infinity);
+            for ((lower_bound, error), offset) in
+                lower_bounds.iter_mut().zip(errors).zip(NVFP4_SEARCH)
+            {
+                let scales = shifted(default_scales, offset);
+                let exists = scales.simd_le(const { E4M3::MAX.to_f32() });
+                let root = exists.select(error.to_float::<f32x16<S>>().sqrt(), infinity);
+                *lower_bound = (root - SLACK) * scales;
+                least_upper_bound = least_upper_bound.min((root + SLACK) * scales);
+            }
+            let mut contenders = u32x16::splat(simd, 0);
+            for (bit, lower_bound) in lower_bounds.iter().enumerate() {
+                contenders = lower_bound
+                    .simd_le(least_upper_bound)
+                    .select(contenders | 1 << bit, contenders);
+            }
+            contenders
+        },
+    )
+}
+
+/// The squared error of each block, when its integers are multiplied by `ratios` over 2^15.
+#[inline(always)]
+fn estimate<S: Simd>(columns: &[u32x16<S>; PAIRS], ratios: u16x32<S>) -> i32x16<S> {
+    let simd = ratios.simd;
+    let mut sums = i32x16::splat(simd, 0);
+    for column in columns {
+        let scaled = multiply_high_rounded(simd, column.bitcast(), ratios);
+        // The upper bytes count halves. What the lower bytes look up is masked away.
+        let pulls =
+            table(simd, PULLS).swizzle_dyn_within_blocks((scaled >> 3).bitcast::<u8x64<S>>());
+        let nearest =
+            (scaled.bitcast::<u8x64<S>>() + pulls).bitcast::<u16x32<S>>() & !(ONE as u16 / 2 - 1);
+        let errors: i16x32<S> = (scaled - nearest).bitcast();
+        sums += simd.pairwise_dot_product_i16x32(errors, errors);
+    }
+    sums
+}
+
+/// The best of a block's contenders. Its even magnitudes come before the odd.
+#[inline(always)]
+fn decide<S: Simd>(block: f32x16<S>, default: u32, contenders: u32, factor: f32) -> u32 {
+    let grid = Grid::new(block.simd, E2M1::TYPE);
+    let (mut least, mut best) = ((f32::INFINITY, false), default);
+    for candidate in SetBits(contenders.into()) {
+        let offset = candidate as i32 + LOWEST;
+        let code = default.saturating_add_signed(offset).clamp(1, E4M3::MAX.to_bits().into());
+        let scale = E4M3::TYPE.value(code) as f32;
+        let errors = grid.error(block / (scale * factor));
+        let (even, odd) = (errors * errors).split();
+        let mut pairs = *(even + odd);
+        let rank = (pairwise_sum(&mut pairs) * (scale * scale), offset != 0);
+        if rank < least {
+            (least, best) = (rank, code);
+        }
+    }
+    best
+}
