@@ -28,6 +28,9 @@ const FIRST_NORMAL: i32 = 1 << E4M3::TYPE.mantissa_bits();
 /// The element 1 as an integer. Those below 8 fit.
 const ONE: u32 = 1 << 12;
 
+/// It keeps every ratio below 1.
+const BASE_BELOW_LOWEST: f32 = 127.0 / 128.0;
+
 /// How far the root of an estimate can be off. Three roundings move an integer by 1.5, and its
 /// distance from the nearest element by no more. That makes 6 for 16 of them; the rest is for `f32`.
 const SLACK: f32 = 6.25;
@@ -45,6 +48,22 @@ const PULLS: [u8; 16] = {
         half += 1;
     }
     pulls
+};
+
+/// For each candidate and each mantissa of the default scale, the [`base`] over the candidate's
+/// scale, times 2^15.
+const RATIOS: [[u16; 8]; CANDIDATES] = {
+    let (mut ratios, mut index) = ([[0; 8]; CANDIDATES], 0);
+    while index < 8 * CANDIDATES {
+        let (candidate, mantissa) = (index / 8, index % 8);
+        // Any normal default will do.
+        let lowest = (64 + mantissa as i32 + LOWEST) as u32;
+        let base = E4M3::TYPE.value(lowest) * BASE_BELOW_LOWEST as f64;
+        let ratio = base / E4M3::TYPE.value(lowest + candidate as u32);
+        ratios[candidate][mantissa] = (ratio * 32768.0).round() as u16;
+        index += 1;
+    }
+    ratios
 };
 
 /// The best scale codes; among equals, the first that the scalar code tries.
@@ -119,7 +138,7 @@ fn shifted<S: Simd>(scales: f32x16<S>, offset: i32) -> f32x16<S> {
 /// The scale of the integers: so little below every candidate that a default's elements fit.
 #[inline(always)]
 fn base<S: Simd>(default_scales: f32x16<S>) -> f32x16<S> {
-    shifted(default_scales, LOWEST) * (127.0 / 128.0)
+    shifted(default_scales, LOWEST) * BASE_BELOW_LOWEST
 }
 
 /// The bits of what turns magnitudes into integers.
@@ -168,31 +187,25 @@ fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>) -> u32x16<
         || {
             let default_scales = e4m3_values(simd, defaults);
             let infinity = f32x16::splat(simd, f32::INFINITY);
-            let mut ratios = [defaults; CANDIDATES];
-            for (ratio, offset) in ratios.iter_mut().zip(NVFP4_SEARCH) {
-                let exact = base(default_scales) / shifted(default_scales, offset);
-                let rounded = rounded_product(exact, f32x16::splat(simd, (1 << 15) as f32));
-                *ratio = (rounded & 0xFFFF) | (rounded << 16);
-            }
-            let mut errors = [defaults.cast_signed(); CANDIDATES];
-            for (error, ratio) in errors.iter_mut().zip(&ratios) {
-                *error = estimate(columns, ratio.bitcast());
-            }
-            let (mut lower_bounds, mut least_upper_bound) = ([infinity; CANDIDATES], infinity);
-            for ((lower_bound, error), offset) in
-                lower_bounds.iter_mut().zip(errors).zip(NVFP4_SEARCH)
-            {
-                let scales = shifted(default_scales, offset);
+            // The places of a ratio's two bytes, twice.
+            let places: u8x64<S> = ((defaults & 7) * 0x0202_0202 + 0x0100_0100).bitcast();
+            let (mut errors, mut least) = ([infinity; CANDIDATES], infinity);
+            for (candidate, error) in errors.iter_mut().enumerate() {
+                let ratios = table(simd, bytemuck::cast(RATIOS[candidate]));
+                let sums = estimate(columns, ratios.swizzle_dyn_within_blocks(places).bitcast());
+                let scales = shifted(default_scales, LOWEST + candidate as i32);
                 let exists = scales.simd_le(const { E4M3::MAX.to_f32() });
-                let root = exists.select(error.to_float::<f32x16<S>>().sqrt(), infinity);
-                *lower_bound = (root - SLACK) * scales;
-                least_upper_bound = least_upper_bound.min((root + SLACK) * scales);
+                *error = sums.to_float::<f32x16<S>>() * (scales * scales);
+                *error = exists.select(*error, infinity);
+                least = least.min(*error);
             }
+            // The root of the best candidate's true error is no more than this.
+            let ceiling = least.sqrt() + shifted(default_scales, *NVFP4_SEARCH.end()) * SLACK;
             let mut contenders = u32x16::splat(simd, 0);
-            for (bit, lower_bound) in lower_bounds.iter().enumerate() {
-                contenders = lower_bound
-                    .simd_le(least_upper_bound)
-                    .select(contenders | 1 << bit, contenders);
+            for (candidate, error) in errors.iter().enumerate() {
+                let reach = ceiling + shifted(default_scales, LOWEST + candidate as i32) * SLACK;
+                let may_win = error.simd_le(reach * reach);
+                contenders = may_win.select(contenders | 1 << candidate, contenders);
             }
             contenders
         },
