@@ -39,6 +39,7 @@ pub mod model;
 mod progress;
 mod tensor;
 mod text;
+mod warning;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
 pub use checkpoint::{
@@ -49,11 +50,13 @@ pub use convert::{
     TensorReport, compare,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use family::KeepCode;
 pub use kernel::simd_level;
 pub use progress::Progress;
 pub use tensor::{
     Batch, ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales,
 };
+pub use warning::WarningCode;
 pub use {half, ndarray};
 
 #[cfg(doctest)]

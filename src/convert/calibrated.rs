@@ -14,6 +14,7 @@ use crate::checkpoint::{Activations, Writer};
 use crate::error::{Locate, Result, error};
 use crate::model::{Calibrating, Calibration, Calibrator, Estimate, Made, Streams, Treatment};
 use crate::progress::Monitor;
+use crate::warning::warning;
 
 impl Plan<'_> {
     /// The memory and the time that running it will take, if it calibrates.
@@ -23,9 +24,11 @@ impl Plan<'_> {
 
     pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
         let calibrator = Calibrator::new(calibration, self.source)?;
-        self.summary.warnings.extend(calibrator.shortfall_warning());
-        let rescaled = "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor";
-        self.summary.warnings.push(rescaled.into());
+        self.summary.warn(calibrator.shortfall_warning());
+        self.summary.warn([warning!(
+            Rescaled,
+            "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor"
+        )]);
         let mut rounded = Vec::new();
         for task in &mut self.tasks {
             let Action::Quantize(method) = &mut task.action else { continue };
@@ -43,9 +46,10 @@ impl Plan<'_> {
         }
         rounded.dedup();
         if let Some(names) = first_and_more(rounded.into_iter()) {
-            self.summary.warnings.push(format!(
+            self.summary.warn([warning!(
+                NotCalibrated,
                 "calibration reaches only the layers that the model runs; it leaves {names} to rounding"
-            ));
+            )]);
         }
         (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
         Ok(())

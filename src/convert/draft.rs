@@ -17,6 +17,7 @@ use crate::checkpoint::{
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
 use crate::family::{Source, View};
+use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
 pub(super) struct Draft<'a> {
@@ -35,7 +36,7 @@ pub(super) struct Draft<'a> {
     pub keeps_codes: bool,
     /// Whether calibration finds the factors of NVFP4's inputs.
     pub measures_inputs: bool,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 impl<'a> Draft<'a> {
@@ -100,9 +101,9 @@ impl<'a> Draft<'a> {
         tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 
         let mut summary = Report::new(source, &target, layout, output.weight_bytes());
-        summary.warnings.extend(inversion_warning(&tasks, slots));
-        summary.warnings.extend([&labels.warnings[..], &model.warnings, &warnings].concat());
-        summary.warnings.extend(left_out_files(&origin, &target));
+        summary.warn(inversion_warning(&tasks, slots));
+        summary.warn([&labels.warnings[..], &model.warnings, &warnings].concat());
+        summary.warn(left_out_files(&origin, &target));
         summary.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
         let is_even = !groups(&tasks).any(|group| is_uneven(group, slots));
@@ -144,8 +145,10 @@ impl<'a> Draft<'a> {
         let left_out = &offered - &tensors_behind(&views);
         let left_out = left_out.iter().map(|&tensor| self.source.tensors()[tensor].name());
         if let Some(names) = first_and_more(left_out) {
-            self.warnings
-                .push(format!("the output leaves out {names}, which its engine has no use for"));
+            self.warnings.push(warning!(
+                TensorsLeftOut,
+                "the output leaves out {names}, which its engine has no use for"
+            ));
         }
         Ok(views)
     }
@@ -233,13 +236,14 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
     Ok(())
 }
 
-fn left_out_files(origin: &Origin, target: &Target) -> Vec<String> {
+fn left_out_files(origin: &Origin, target: &Target) -> Vec<Warning> {
     let copied = origin.side_files.copied.iter();
     let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
-    let left_out =
-        left_out.map(|path| format!("`{}` is left out of a one-file output", path.display()));
+    let left_out = left_out
+        .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()));
     let unreadable = origin.side_files.unreadable.iter().map(|path| {
-        format!("`{}` is left out: it is a dangling link, or not a regular file", path.display())
+        let path = path.display();
+        warning!(FileLeftOut, "`{path}` is left out: it is a dangling link, or not a regular file")
     });
     left_out.chain(unreadable).collect()
 }

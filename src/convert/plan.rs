@@ -5,13 +5,14 @@ use std::sync::OnceLock;
 use super::draft::Draft;
 use super::relayout::carry_over;
 use super::report::{Report, outcomes};
-use super::selection::{Choice, Reason, select};
+use super::selection::{Choice, select};
 use super::task::Task;
 use super::{DenseType, Recipe};
 use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, Writable};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::View;
+use crate::family::{Reason, View};
 use crate::tensor::ErrorStats;
+use crate::warning::warning;
 
 /// A conversion that has been checked and laid out, but not yet run.
 ///
@@ -80,13 +81,15 @@ impl<'a> Plan<'a> {
             view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
         };
         if let count @ 1.. = draft.stored.iter().zip(&choices).filter(is_kept_stack).count() {
-            draft.warnings.push(format!(
+            draft.warnings.push(warning!(ExpertsKept,
                 "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
             ));
         }
         if is_quantized(source) {
-            let warning = "the source is already quantized; quantizing twice loses more than starting from the original";
-            draft.warnings.push(warning.into());
+            draft.warnings.push(warning!(
+                QuantizedTwice,
+                "the source is already quantized; quantizing twice loses more than starting from the original"
+            ));
         }
         #[cfg_attr(not(feature = "model"), expect(unused_mut, reason = "calibration changes it"))]
         let mut plan = draft.finish(choices)?;
@@ -170,9 +173,10 @@ impl<'a> Plan<'a> {
         let mut draft = Draft::new(source, target, layout, naming)?;
         draft.dense_type = dtype.unwrap_or(draft.dense_type);
         if !is_quantized(source) {
-            draft
-                .warnings
-                .push("the source has no quantized tensors, so nothing is decoded".into());
+            draft.warnings.push(warning!(
+                NothingDecoded,
+                "the source has no quantized tensors, so nothing is decoded"
+            ));
         } else if let Some(config) = &mut draft.model.config {
             config.set_dtype(draft.dense_type.config_name());
         }

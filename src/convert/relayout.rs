@@ -7,6 +7,7 @@ use crate::block::TensorFactor;
 use crate::checkpoint::{FactorRole, Layout, Naming, Slots};
 use crate::error::{Error, Result, error};
 use crate::family::{Role, View};
+use crate::warning::{Warning, warning};
 
 /// How a tensor of the source is held in the draft's layout, without loss.
 pub(super) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
@@ -32,7 +33,7 @@ pub(super) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
         None => Ok(Choice::CarryOver),
         // MLX quantizes embeddings, which others hold dense.
         Some(_) if matches!(view.role, Role::Embedding | Role::Head) => Ok(Choice::DecodeExactly),
-        Some(objection) => Err(lossy(draft.layout, &objection)),
+        Some(objection) => Err(lossy(draft.layout, &objection.text)),
     }
 }
 
@@ -60,15 +61,18 @@ fn lossy(layout: Layout, why: &str) -> Error {
 }
 
 /// The same codes and scales may still not mean quite the same in another layout.
-pub(super) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<String> {
+pub(super) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warning> {
     let is_inverted = |task: &Task| {
         let roles =
             carried_factors(task).map(FactorRole::fitting).zip(slots[task.item].factor_role());
         roles.is_some_and(|(own, stored)| own != stored)
     };
-    let warning =
-        "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23";
-    tasks.iter().any(is_inverted).then(|| warning.into())
+    tasks.iter().any(is_inverted).then(|| {
+        warning!(
+            FactorInverted,
+            "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23"
+        )
+    })
 }
 
 /// Whether weights that an engine fuses come with different formats or factors.

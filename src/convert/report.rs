@@ -5,13 +5,13 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::selection::Reason;
 use super::task::{Action, Task};
 use crate::block::ScaleRule;
 use crate::checkpoint::{Checkpoint, Layout, Slots, Target, TensorInfo};
 use crate::error::Printable;
-use crate::family::Source;
+use crate::family::{KeepCode, Reason, Source};
 use crate::tensor::{ErrorStats, Format};
+use crate::warning::{Warning, WarningCode};
 
 /// The outcome of a [`Plan`](crate::Plan). It displays as a summary for people, and serializes as
 /// the command line's JSON.
@@ -42,6 +42,8 @@ pub struct Report {
     pub error: Option<ErrorStats>,
     /// What the user should know, in words that may change.
     pub warnings: Vec<String>,
+    /// What each of those is about.
+    pub warning_codes: Vec<WarningCode>,
     /// Second copies of the weights in the source's folder, which are neither read nor copied.
     pub skipped_files: Vec<String>,
     /// Every tensor of the source that the output holds, in order of their names.
@@ -84,6 +86,8 @@ pub struct TensorReport {
     pub bytes: u64,
     /// Why quantizing left it dense, in words that may change.
     pub kept: Option<String>,
+    /// The kind of that reason.
+    pub kept_code: Option<KeepCode>,
     /// Its error, once it has been quantized.
     pub error: Option<ErrorStats>,
 }
@@ -143,8 +147,16 @@ impl Report {
             calibrated: false,
             error: None,
             warnings: Vec::new(),
+            warning_codes: Vec::new(),
             skipped_files: Vec::new(),
             tensors: Vec::new(),
+        }
+    }
+
+    pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = Warning>) {
+        for Warning { code, text } in warnings {
+            self.warnings.push(text);
+            self.warning_codes.push(code);
         }
     }
 
@@ -164,7 +176,8 @@ impl Report {
                 format,
                 scale_rule,
                 bytes,
-                kept: reasons[index].as_deref().map(str::to_owned),
+                kept: reasons[index].as_ref().map(|reason| reason.text.to_string()),
+                kept_code: reasons[index].as_ref().map(|reason| reason.code),
                 error: errors.get(index).copied().flatten(),
             })
         };

@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::family::View;
 use crate::tensor::Format;
 use crate::tensor::window::cut;
+use crate::warning::{Warning, warning};
 
 /// The source's scales that have found a place, by their indices.
 type Placed = BTreeSet<usize>;
@@ -51,8 +52,8 @@ impl Draft<'_> {
         let loses_cache = own.cache.is_some() && cache.is_empty();
         // What is decoded has nothing left that a declaration could apply to.
         let is_quantized = items.iter().any(|item| item.format().is_some());
-        self.warnings.extend(warning("activations", of_inputs, loses_inputs && is_quantized));
-        self.warnings.extend(warning("the KV cache", of_cache, loses_cache && is_quantized));
+        self.warnings.extend(dropping("activations", of_inputs, loses_inputs && is_quantized));
+        self.warnings.extend(dropping("the KV cache", of_cache, loses_cache && is_quantized));
         Ok(())
     }
 
@@ -141,10 +142,16 @@ fn read_input_factors(
     Ok(Some(factors).filter(|factors| !factors.is_empty()))
 }
 
-fn warning(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<String> {
+fn dropping(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<Warning> {
     match first_and_more(dropped.into_iter()) {
-        Some(names) => Some(format!("the output drops scales of {subject}: {names}")),
-        None => loses_declaration
-            .then(|| format!("the source has engines quantize {subject}, and the output does not")),
+        Some(names) => {
+            Some(warning!(ScalesDropped, "the output drops scales of {subject}: {names}"))
+        }
+        None => loses_declaration.then(|| {
+            warning!(
+                ScalesDropped,
+                "the source has engines quantize {subject}, and the output does not"
+            )
+        }),
     }
 }

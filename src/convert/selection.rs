@@ -1,6 +1,5 @@
 //! Choosing a format for each tensor, or a reason to keep it.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use globset::{Glob, GlobMatcher};
@@ -9,10 +8,8 @@ use super::Recipe;
 use super::draft::Draft;
 use super::method::Method;
 use crate::error::{Result, ensure, error, near_misses};
-use crate::family::{Block, Role, View, experts_of, fused_name};
+use crate::family::{Block, KeepCode, Reason, Role, View, experts_of, fused_name};
 use crate::tensor::Format;
-
-pub(super) type Reason = Cow<'static, str>;
 
 /// What becomes of one tensor of the source.
 #[derive(Clone, Debug)]
@@ -90,13 +87,12 @@ fn choose(
     let asked = pattern.and_then(|pattern| pattern.format).filter(|_| input_axis.is_some());
     let tensor = draft.source.behind(view);
     if asked.is_none() {
-        let by_role = view.role.reason_to_keep().map(Reason::from);
-        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view).into());
+        let by_role = view.role.reason_to_keep();
+        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view));
         let by_file = || {
-            draft
-                .source
-                .extra_file_of(tensor)
-                .map(|file| format!("in `{file}`, outside the model").into())
+            draft.source.extra_file_of(tensor).map(|file| {
+                Reason::new(KeepCode::OutsideModel, format!("in `{file}`, outside the model"))
+            })
         };
         if let Some(reason) = by_role.or_else(by_pattern).or_else(by_file) {
             return Choice::Keep(reason);
@@ -106,7 +102,7 @@ fn choose(
     let format = asked.unwrap_or(recipe.format);
     let rows = view.clone().along(axis).expect("it is whole");
     match draft.writable.objection(&draft.model, &rows, format) {
-        Some(objection) => Choice::Keep(objection.into()),
+        Some(objection) => Choice::Keep(objection),
         None => Choice::Quantize { method: recipe.method(format), axis },
     }
 }
@@ -129,10 +125,13 @@ impl<'a> Pattern<'a> {
             || view.module().is_some_and(|module| self.glob.is_match(module))
     }
 
-    fn reason_to_keep(&self, view: &View) -> String {
+    fn reason_to_keep(&self, view: &View) -> Reason {
         match self.matches(view) {
-            true => format!("matches `{}`", self.text),
-            false => format!("engines fuse it with a match of `{}`", self.text),
+            true => Reason::new(KeepCode::Pattern, format!("matches `{}`", self.text)),
+            false => Reason::new(
+                KeepCode::Fused,
+                format!("engines fuse it with a match of `{}`", self.text),
+            ),
         }
     }
 }
@@ -169,8 +168,8 @@ fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
                 .rsplit('.')
                 .next()
                 .unwrap_or_default();
-            choices[tensor] =
-                Choice::Keep(format!("engines fuse it with a `{leaf}` that stays dense").into());
+            let text = format!("engines fuse it with a `{leaf}` that stays dense");
+            choices[tensor] = Choice::Keep(Reason::new(KeepCode::Fused, text));
         }
     }
 }
@@ -178,7 +177,7 @@ fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
 /// If all of these are kept, the reasons of the largest, to append to a message.
 fn all_kept(indices: &[usize], views: &[View], choices: &[Choice]) -> Option<String> {
     let reason = |&index: &usize| match &choices[index] {
-        Choice::Keep(reason) => Some((&views[index], reason)),
+        Choice::Keep(reason) => Some((&views[index], &reason.text)),
         _ => None,
     };
     let mut kept = indices.iter().map(reason).collect::<Option<Vec<_>>>()?;

@@ -11,6 +11,7 @@ use super::tally::Tally;
 use crate::checkpoint::Writer;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
+use crate::warning::warning;
 
 impl Plan<'_> {
     /// Writes the output.
@@ -44,16 +45,17 @@ fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
         None => Writer::new(&plan.output)?,
     };
     if writer.started_over {
-        let warning =
-            "the work of an interrupted run was dropped: the source or the options differ";
-        plan.summary.warnings.push(warning.into());
+        plan.summary.warn([warning!(
+            StartedOver,
+            "the work of an interrupted run was dropped: the source or the options differ"
+        )]);
     }
     let filled = fill(&plan, &writer, monitor, &mut tally);
     // A change explains any other error.
     let written = plan.source.watch.check().and(filled).and_then(|()| writer.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
-        plan.summary.warnings.extend(calibrator.starvation_warning(tally.finished.starved));
+        plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));
     }
     match (written, kept_folder) {
         (Ok(()), _) => Ok(plan.into_report(&tally.errors)),

@@ -14,6 +14,7 @@ pub(crate) mod mlx;
 pub(crate) mod modules;
 #[cfg(feature = "model")]
 pub(crate) mod openai;
+mod reason;
 mod roles;
 mod rope;
 mod view;
@@ -24,6 +25,8 @@ pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{Block, Form, reform};
+pub use reason::KeepCode;
+pub(crate) use reason::Reason;
 pub(crate) use roles::{
     Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
 };

@@ -1,6 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
-use super::{Block, Config, Family, Form};
+use super::{Block, Config, Family, Form, KeepCode, Reason};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
@@ -102,21 +102,24 @@ impl Role {
     }
 
     /// Why it stays dense unless asked for.
-    pub fn reason_to_keep(self) -> Option<&'static str> {
-        Some(match self {
+    pub fn reason_to_keep(self) -> Option<Reason> {
+        let (code, text) = match self {
             Self::Linear | Self::Conv1d | Self::Expert { .. } | Self::Stack(Some(_)) => {
                 return None;
             }
-            Self::Stack(None) => "fused experts whose input axis cannot be told",
-            Self::Embedding => "embedding",
-            Self::Head => "output head",
-            Self::Router => "router",
-            Self::Tower => "vision or audio tower",
-            Self::Convolution => "convolution",
-            Self::Parameter => "not the weight of a linear layer",
-            Self::Small => "norm, bias or scalar",
-            Self::Data => "empty, or not a wide float",
-        })
+            Self::Stack(None) => {
+                (KeepCode::UnknownAxis, "fused experts whose input axis cannot be told")
+            }
+            Self::Embedding => (KeepCode::Embedding, "embedding"),
+            Self::Head => (KeepCode::Head, "output head"),
+            Self::Router => (KeepCode::Router, "router"),
+            Self::Tower => (KeepCode::Tower, "vision or audio tower"),
+            Self::Convolution => (KeepCode::Convolution, "convolution"),
+            Self::Parameter => (KeepCode::NotLinear, "not the weight of a linear layer"),
+            Self::Small => (KeepCode::Small, "norm, bias or scalar"),
+            Self::Data => (KeepCode::Data, "empty, or not a wide float"),
+        };
+        Some(Reason::new(code, text))
     }
 }
 

@@ -12,7 +12,7 @@ use super::spelling::{Arrangement, Spelling};
 use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, Family, Form, Role, View, mlx, reform};
+use crate::family::{Config, Family, Form, Reason, Role, View, mlx, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
@@ -69,12 +69,12 @@ impl Writable for GptOss {
         Ok(())
     }
 
-    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
+    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
         match view.role {
             Role::Expert { .. } | Role::Stack(_) => {
                 misfit(view, &self.spelling(format)?, format.block_len())
             }
-            _ => Some("this layout quantizes only experts".into()),
+            _ => Some(Reason::of_layout("this layout quantizes only experts")),
         }
     }
 

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::description::Evidence;
 use crate::checkpoint::read::tensor_info::{TensorInfo, position};
+use crate::warning::{Warning, warning};
 
 /// Keys that change nothing that the stored tensors do not show, whatever their values.
 #[rustfmt::skip]
@@ -100,10 +101,11 @@ impl Findings {
         }
     }
 
-    pub fn warning(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<Warning> {
         let keys = self.unknown.join(", ");
         (!keys.is_empty()).then(|| {
-            format!(
+            warning!(
+                UnknownSettings,
                 "the source's quantization config has unknown settings, which are dropped: {keys}; \
                  the output is wrong if they change what the weights mean"
             )

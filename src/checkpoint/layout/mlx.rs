@@ -13,7 +13,7 @@ use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Role, View, experts_of, mlx};
+use crate::family::{Reason, Role, View, experts_of, mlx};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -121,9 +121,9 @@ impl Writable for Mlx {
         Ok(())
     }
 
-    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<String> {
+    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
         if mlx::is_split_on_load(&view.name) {
-            return Some("mlx-lm takes it apart as it loads it".into());
+            return Some(Reason::of_layout("mlx-lm takes it apart as it loads it"));
         }
         misfit(view, &self.spelling(format)?, format.block_len())
     }

@@ -49,6 +49,7 @@ use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
+use crate::warning::Warning;
 
 /// A convention for storing quantized tensors: their names, types and configuration.
 ///
@@ -143,7 +144,7 @@ pub(super) struct Assembled {
     pub tensors: Vec<TensorInfo>,
     pub activations: ActivationScales,
     /// What may make the values other than they seem.
-    pub doubt: Option<String>,
+    pub doubt: Option<Warning>,
 }
 
 /// Detects the layout, and groups the stored tensors into logical ones.

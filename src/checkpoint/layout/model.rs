@@ -10,6 +10,7 @@ use crate::checkpoint::provenance::Provenance;
 use crate::container::{self, Metadata};
 use crate::error::{Locate, Result, error};
 use crate::family::{Block, CONFIG_FILE, Config, Family, Form, View, mlx, modules};
+use crate::warning::{Warning, warning};
 
 /// Whose names and forms tensors have.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,7 +42,7 @@ pub(crate) struct Model<'a> {
     pub first_form: Option<Form>,
     /// What was made of a GGUF's keys beside the config.
     pub files: Vec<TextFile>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 impl<'a> Model<'a> {
@@ -103,7 +104,8 @@ impl<'a> Model<'a> {
         let config = modules::language_model_config(self.config()?)
             .ok_or_else(|| error!(Unsupported, "{lost}; start from the original model"));
         self.config = Some(config.in_file(source.path())?);
-        self.warnings.push(format!("{lost}, so the output is its language model alone"));
+        self.warnings
+            .push(warning!(TensorsLeftOut, "{lost}, so the output is its language model alone"));
         Ok(views.into_iter().filter_map(modules::as_language_model).collect())
     }
 

@@ -6,9 +6,9 @@ use super::spelling::Spelling;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Metadata, Part, gguf};
 use crate::error::{Result, error};
-use crate::family::Config;
-use crate::family::{Role, View};
+use crate::family::{Config, KeepCode, Reason, Role, View};
 use crate::tensor::Format;
+use crate::warning::Warning;
 
 /// What a checkpoint tells an engine to do with the inputs of its quantized layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,7 +35,7 @@ pub(crate) struct Labels {
     /// Small tensors that are made of the config, or of the scales of activations.
     pub derived: Vec<(Part, Vec<f32>)>,
     /// What the user must know in order to load the result.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 /// The files that a layout lives in.
@@ -104,7 +104,7 @@ pub(crate) trait Writable {
     }
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
-    fn objection(&self, _model: &Model<'_>, view: &View, format: Format) -> Option<String> {
+    fn objection(&self, _model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
         self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
     }
 
@@ -141,15 +141,15 @@ pub(crate) trait Writable {
 }
 
 /// Why a tensor does not have the name, the axis or the width that a spelling needs.
-pub(super) fn misfit(view: &View, spelling: &Spelling, unit_len: usize) -> Option<String> {
+pub(super) fn misfit(view: &View, spelling: &Spelling, unit_len: usize) -> Option<Reason> {
     let width = view.shape[view.axis];
     // The experts of a block are given the form that the layout needs.
     let is_spelled = matches!(view.role, Role::Expert { .. })
         || view.name.ends_with(spelling.dense)
             && spelling.axis(view.shape.len()) == Some(view.axis);
     if !is_spelled {
-        return Some("not a weight that this layout can hold".into());
+        return Some(Reason::of_layout("not a weight that this layout can hold"));
     }
     let message = || format!("width {width} is not a multiple of {unit_len}, as this layout needs");
-    (!width.is_multiple_of(unit_len)).then(message)
+    (!width.is_multiple_of(unit_len)).then(|| Reason::new(KeepCode::RaggedRows, message()))
 }

@@ -21,6 +21,7 @@ use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::{CONFIG_FILE, Config};
 use crate::tensor::window::times;
 use crate::tensor::{MxTensor, stored_order};
+use crate::warning::Warning;
 
 /// A model or a file of tensors, in any [`Layout`].
 ///
@@ -55,7 +56,7 @@ pub struct Checkpoint {
     pub(crate) watch: Watch,
     pub(crate) activations: ActivationScales,
     /// What may make the values other than they seem.
-    pub(crate) doubt: Option<String>,
+    pub(crate) doubt: Option<Warning>,
 }
 
 impl Checkpoint {

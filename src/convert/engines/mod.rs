@@ -11,6 +11,7 @@ use super::report::{EngineReport, Report};
 use crate::checkpoint::{Item, Model, Naming};
 use crate::family::{Block, Config, Form, Role};
 use crate::tensor::Format;
+use crate::warning::warning;
 
 /// An output, as far as engines care.
 pub(super) struct Written<'a> {
@@ -52,10 +53,10 @@ impl<'a> Written<'a> {
                         was_run: loading.was_run,
                         load_option: loading.option.map(|option| option.argument()),
                     });
-                    report.warnings.extend(loading.caveats);
+                    report.warn(loading.caveats);
                 }
                 Err(reason) if engine.is_expected => {
-                    report.warnings.push(format!("{} is left out: {reason}", engine.name));
+                    report.warn([warning!(EngineLeftOut, "{} is left out: {reason}", engine.name)]);
                 }
                 Err(_) => {}
             }
@@ -67,10 +68,10 @@ impl<'a> Written<'a> {
     fn advise_without_engine(&self, report: &mut Report) {
         let naming = self.model.naming;
         if naming != Naming::Transformers {
-            report.warnings.push(format!(
+            report.warn([warning!(ForeignNames,
                 "the output keeps {}'s tensor names and forms; `dequantize --to-transformers` gives transformers'",
                 naming.owner()
-            ));
+            )]);
         }
         let is_dense = self.formats().is_empty();
         let has_folder = self.model.config.is_some() && !report.output.ends_with(".safetensors");

@@ -7,6 +7,7 @@ use crate::family::mlx::{self, Verdict};
 use crate::family::modules::omitted_prefix;
 use crate::family::{Family, Form, Role, SplitExperts, ggml};
 use crate::tensor::Format;
+use crate::warning::{Warning, warning};
 
 pub(super) struct Engine {
     pub name: &'static str,
@@ -27,7 +28,7 @@ pub(super) struct Loading {
     pub was_run: bool,
     /// The argument of `from_pretrained` that it needs.
     pub option: Option<ConfigOption>,
-    pub caveats: Vec<String>,
+    pub caveats: Vec<Warning>,
 }
 
 /// A `quantization_config` of this class, with `dequantize=True`.
@@ -201,7 +202,8 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
     let mut caveats = Vec::new();
     match mlx::verdict(written.config()) {
         Verdict::Right => {}
-        Verdict::RightUpTo { tokens } => caveats.push(format!(
+        Verdict::RightUpTo { tokens } => caveats.push(warning!(
+            ContextLimited,
             "mlx-lm has no sliding window for this family, so it is right up to {tokens} tokens"
         )),
         Verdict::Wrong { reason } => return Err(reason),
@@ -211,9 +213,10 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
     let has_head = written.items.iter().any(|item| item.role == Role::Head);
     require(is_tied || has_head, "the model has no output head")?;
     if written.has_dense_experts() {
-        caveats.push(
-            "on a CPU, mlx-lm runs dense experts only after `model.set_dtype(mx.float32)`".into(),
-        );
+        caveats.push(warning!(
+            EngineNeedsSetting,
+            "on a CPU, mlx-lm runs dense experts only after `model.set_dtype(mx.float32)`"
+        ));
     }
     Ok(Loading { caveats, ..WAS_RUN })
 }

@@ -8,6 +8,7 @@ use crate::error::{Result, ensure, error};
 use crate::family::architecture::window_period;
 use crate::family::rope::{Scaling, yarn_amplitude};
 use crate::family::{Config, Family};
+use crate::warning::{Warning, warning};
 
 /// llama.cpp rounds every context up to a multiple of this.
 const CONTEXT_STEP: usize = 256;
@@ -19,7 +20,7 @@ pub(crate) struct Settings {
     pub keys: Vec<(&'static str, Value)>,
     /// Tensors that follow from the config.
     pub tables: Vec<(&'static str, Vec<f32>)>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 impl Settings {
@@ -85,7 +86,7 @@ impl Settings {
             Unsupported,
             "llama.cpp would ignore the config's `sliding_window` of {window}"
         );
-        self.warnings.push(format!(
+        self.warnings.push(warning!(ContextLimited,
             "llama.cpp has no sliding window for this family, so the context is cut from {} to {len} tokens, where none is needed",
             model.context_len
         ));

@@ -21,6 +21,7 @@ use crate::model::product::{Multiplier, Precision};
 use crate::model::sizes::Sizes;
 use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
+use crate::warning::{Warning, warning};
 
 #[derive(Debug)]
 pub(crate) struct Calibrator {
@@ -90,22 +91,23 @@ impl Calibrator {
     }
 
     /// Says that the text gave fewer tokens than were wanted, if it did.
-    pub fn shortfall_warning(&self) -> Option<String> {
+    pub fn shortfall_warning(&self) -> Option<Warning> {
         let (found, wanted) = (self.tokens.len(), self.wanted * WINDOW);
         let outcome = match self.sampled {
             0 => "calibrating on so few can do harm",
             _ => "the model writes the rest",
         };
-        (found < wanted).then(|| format!("the text gave {found} of {wanted} tokens; {outcome}"))
+        (found < wanted)
+            .then(|| warning!(ShortText, "the text gave {found} of {wanted} tokens; {outcome}"))
     }
 
     /// Says how many experts had too few tokens, if any did.
-    pub fn starvation_warning(&self, starved: usize) -> Option<String> {
+    pub fn starvation_warning(&self, starved: usize) -> Option<Warning> {
         let mixtures = self.sizes.branches.iter().filter(|own| own.count > 1.0);
         let experts: f64 = mixtures.map(|own| own.count).sum();
         let enough = ENOUGH_TOKENS.min(self.all_tokens());
         (starved > 0).then(|| {
-            format!(
+            warning!(ExpertsStarved,
                 "{starved} of {experts} experts saw fewer than {enough} tokens, and fell back in part on their layer's; more windows would give them more"
             )
         })

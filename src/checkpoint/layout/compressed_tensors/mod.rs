@@ -15,7 +15,7 @@ use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::modules::is_built_dense;
-use crate::family::{Block, Family, Form, Role, SplitExperts, View, pair_of_sizes, reform};
+use crate::family::{Block, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
@@ -106,18 +106,22 @@ impl Writable for CompressedTensors {
         Ok(())
     }
 
-    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<String> {
+    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
         let is_tied = || {
             model.config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == true)
         };
         match view.role {
-            Role::Head if is_tied() => Some("the output head is tied to the embeddings".into()),
+            Role::Head if is_tied() => {
+                Some(Reason::of_layout("the output head is tied to the embeddings"))
+            }
             _ if view.role == Role::Embedding
                 || view.shape.len() != 2 && !view.role.is_expert() =>
             {
-                Some("this layout holds only linear layers".into())
+                Some(Reason::of_layout("this layout holds only linear layers"))
             }
-            _ if view.module().is_some_and(is_built_dense) => Some("engines build it dense".into()),
+            _ if view.module().is_some_and(is_built_dense) => {
+                Some(Reason::of_layout("engines build it dense"))
+            }
             _ => misfit(view, &self.spelling(format)?, format.block_len()),
         }
     }

@@ -7,6 +7,7 @@ use crate::checkpoint::Checkpoint;
 use crate::checkpoint::layout::Model;
 use crate::error::Result;
 use crate::family::{Config, Role, View, ggml};
+use crate::warning::warning;
 
 /// Fills `model` in, and returns the tensors under transformers' names.
 pub(crate) fn restore(
@@ -38,7 +39,9 @@ pub(crate) fn restore(
     config.set("dtype", dtype.into());
     match tokenizer::export(&keys, &mut config) {
         Ok(files) => model.files = files,
-        Err(cause) => model.warnings.push(format!("no tokenizer is written, because {cause}")),
+        Err(cause) => model
+            .warnings
+            .push(warning!(TokenizerDiffers, "no tokenizer is written, because {cause}")),
     }
     let views = ggml::restore_names(&config, views)?;
     model.config = Some(config);

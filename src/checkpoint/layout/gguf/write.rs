@@ -10,8 +10,9 @@ use crate::container::gguf::Value;
 use crate::container::{Dtype, Part, Scalar};
 use crate::error::{Result, ensure, error};
 use crate::family::ggml::{self, Settings};
-use crate::family::{Family, Role, View};
+use crate::family::{Family, Reason, Role, View};
 use crate::tensor::Format;
+use crate::warning::warning;
 
 const FILE_TYPE_KEY: &str = "general.file_type";
 const VERSION_KEY: &str = "general.quantization_version";
@@ -43,11 +44,13 @@ impl Writable for Gguf {
         Ok(())
     }
 
-    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<String> {
+    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
         if format == Format::NVFP4 && matches!(view.role, Role::Embedding | Role::Head) {
-            return Some("llama.cpp has no nvfp4 factor for embeddings or the output head".into());
+            return Some(Reason::of_layout(
+                "llama.cpp has no nvfp4 factor for embeddings or the output head",
+            ));
         } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
-            return Some("llama.cpp may use it outside a matrix product".into());
+            return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
         }
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
     }
@@ -96,7 +99,7 @@ impl Writable for Gguf {
             .iter()
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
         if let count @ 1.. = bare.count() {
-            labels.warnings.push(format!(
+            labels.warnings.push(warning!(FactorOmitted,
                 "llama.cpp would misapply nvfp4's factor in {count} tensors, so they have none, which costs accuracy on small weights"
             ));
         }

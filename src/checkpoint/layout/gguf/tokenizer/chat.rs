@@ -7,6 +7,7 @@ use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, chat_templat
 use crate::container::gguf::Value;
 use crate::error::Result;
 use crate::family::Config;
+use crate::warning::{Warning, warning};
 
 /// llama.cpp's keys for tokens that stop it, beside `eos`.
 pub(super) const STOP_PARTS: [&str; 2] = ["eot", "eom"];
@@ -21,7 +22,7 @@ const STOPS_BY_NAME: [&str; 11] = [
 #[derive(Default)]
 pub(super) struct Chat {
     pub keys: Vec<(String, Value)>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 impl Chat {
@@ -30,15 +31,17 @@ impl Chat {
         match templates.remove(DEFAULT_TEMPLATE) {
             Some(text) => self.keys.push(("chat_template".into(), Value::string(&text))),
             None if templates.is_empty() => {}
-            None => self
-                .warnings
-                .push("no chat template is the default, so llama.cpp guesses one".into()),
+            None => self.warnings.push(warning!(
+                ChatSettingLost,
+                "no chat template is the default, so llama.cpp guesses one"
+            )),
         }
         let mut names = Vec::new();
         for (name, text) in templates {
             let key = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
             if names.contains(&key) {
-                self.warnings.push(format!(
+                self.warnings.push(warning!(
+                    ChatSettingLost,
                     "the chat template `{name}` is left out: GGUF names it as another"
                 ));
                 continue;
@@ -61,7 +64,8 @@ impl Chat {
             self.keys.push((format!("ggml.{part}_token_id"), Value::u32(id as u32)));
         }
         for id in stops.iter().skip(STOP_PARTS.len()).filter(|id| !is_known(id)) {
-            self.warnings.push(format!(
+            self.warnings.push(warning!(
+                ChatSettingLost,
                 "GGUF has no key left for the stop token `{}` ({id}), so llama.cpp may run past it",
                 tokens[*id].text
             ));
@@ -72,8 +76,10 @@ impl Chat {
         for key in ["stop_strings", "suppress_tokens", "bad_words_ids"] {
             let value = generation.get(key);
             if value.is_string() || value.as_array().is_some_and(|all| !all.is_empty()) {
-                self.warnings
-                    .push(format!("GGUF has no place for `{key}` of the generation config"));
+                self.warnings.push(warning!(
+                    ChatSettingLost,
+                    "GGUF has no place for `{key}` of the generation config"
+                ));
             }
         }
     }

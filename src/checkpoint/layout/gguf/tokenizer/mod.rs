@@ -19,6 +19,7 @@ use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Config, Family};
+use crate::warning::warning;
 
 /// What SentencePiece writes for a space.
 const SPACE: char = '▁';
@@ -101,7 +102,8 @@ pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Resu
     if vocabulary.strips_after_specials {
         labels.gguf_keys.push(("general.name".into(), Value::string(STRIPPING_NAME)));
     }
-    let differs = |text| format!("llama.cpp has no way to tokenize {text} as {file} does");
+    let differs =
+        |text| warning!(TokenizerDiffers, "llama.cpp has no way to tokenize {text} as {file} does");
     labels.warnings.extend(vocabulary.differences.iter().map(differs));
     let generation = read_config(&folder.join("generation_config.json"))?.unwrap_or_default();
     let special_ids = vocabulary.special_ids(&tokens, &settings, config);

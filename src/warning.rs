@@ -1,0 +1,66 @@
+//! What a user should know of a conversion that goes ahead.
+
+use serde::Serialize;
+
+/// What a warning of a [`Report`](crate::Report) is about. Unlike its words, this never changes.
+/// In JSON it is the variant's name in kebab case, such as `engine-left-out`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum WarningCode {
+    /// The source is quantized already.
+    QuantizedTwice,
+    /// The source has nothing to dequantize.
+    NothingDecoded,
+    /// The source's quantization config has settings that are not known.
+    UnknownSettings,
+    /// Fused experts stay dense.
+    ExpertsKept,
+    /// Tensors of the source are not in the output.
+    TensorsLeftOut,
+    /// A file beside the weights is not in the output.
+    FileLeftOut,
+    /// The scales of activations or of the cache, or their declaration, are not in the output.
+    ScalesDropped,
+    /// NVFP4's factor is stored as its reciprocal.
+    FactorInverted,
+    /// NVFP4 tensors have no factor, because the engine would misapply it.
+    FactorOmitted,
+    /// The output has another program's names and forms than transformers'.
+    ForeignNames,
+    /// An engine that usually loads this layout would not run the output right.
+    EngineLeftOut,
+    /// An engine runs the output only with a setting.
+    EngineNeedsSetting,
+    /// An engine is right only in a shorter context than the model's.
+    ContextLimited,
+    /// The tokenizer is left out, or splits some text otherwise than the source's.
+    TokenizerDiffers,
+    /// A chat template or a way to stop is not in the output.
+    ChatSettingLost,
+    /// Calibration rescales tensors, so that comparing them says little.
+    Rescaled,
+    /// Calibration leaves some tensors to rounding.
+    NotCalibrated,
+    /// The calibration text is shorter than was asked for.
+    ShortText,
+    /// Some experts saw few tokens of the calibration text.
+    ExpertsStarved,
+    /// The work of an interrupted run could not be used.
+    StartedOver,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Warning {
+    pub code: WarningCode,
+    pub text: String,
+}
+
+/// Builds a [`Warning`] from the name of its code and a format string.
+macro_rules! warning {
+    ($code:ident, $($text:tt)+) => {
+        $crate::warning::Warning { code: $crate::WarningCode::$code, text: format!($($text)+) }
+    };
+}
+
+pub(crate) use warning;
