@@ -73,11 +73,12 @@ impl Plan<'_> {
         let rounds_inputs = self.output.manifest.model.activations == Activations::Dynamic;
         let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
         for task in &self.tasks {
+            let dtype = self.slots(task).dtype();
             let treatment = match task.action {
                 Action::Quantize(method) => {
                     Treatment::Quantize { quantizer: method.quantizer(), rounds_inputs }
                 }
-                _ if self.slots(task).dtype().is_wide_float() => Treatment::Dense,
+                _ if dtype.is_wide_float() => Treatment::Dense(dtype),
                 _ => Treatment::Fixed,
             };
             task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);

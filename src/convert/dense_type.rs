@@ -1,4 +1,4 @@
-//! The types that dequantizing writes.
+//! The types that dense tensors are written in.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,7 +7,7 @@ use crate::container::Scalar;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
 
-/// The type that quantized tensors are decoded to.
+/// A type to write dense tensors in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DenseType {

@@ -14,6 +14,7 @@ use crate::checkpoint::{
     Checkpoint, Container, Content, FactorRole, Item, Layout, Manifest, Model, Naming, Origin,
     Output, Slots, Target, TensorInfo, Writable, has_extension,
 };
+use crate::container::Dtype;
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
 use crate::family::{Source, View};
@@ -32,6 +33,8 @@ pub(super) struct Draft<'a> {
     restored: Option<Vec<View>>,
     /// The type of what is decoded.
     pub dense_type: DenseType,
+    /// Whether the source's plain floats are given that type too.
+    converts_floats: bool,
     /// Whether codes are carried over, so that the scales of activations still fit them.
     pub keeps_codes: bool,
     /// Whether calibration finds the factors of NVFP4's inputs.
@@ -69,6 +72,7 @@ impl<'a> Draft<'a> {
             stored,
             restored,
             dense_type,
+            converts_floats: false,
             keeps_codes: false,
             measures_inputs: false,
             warnings: Vec::new(),
@@ -76,6 +80,14 @@ impl<'a> Draft<'a> {
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
         decoded.try_for_each(TensorInfo::check_decodable)?;
         Ok(draft)
+    }
+
+    /// Has all floats that stay dense written in one type.
+    pub fn convert_floats(&mut self, dtype: DenseType) {
+        (self.dense_type, self.converts_floats) = (dtype, true);
+        if let Some(config) = &mut self.model.config {
+            config.set_dtype(dtype.config_name());
+        }
     }
 
     /// Whether a tensor that is quantized, but not in a format, can pass as it is.
@@ -196,6 +208,10 @@ impl<'a> Draft<'a> {
     }
 
     fn dense_content(&self, view: &View) -> Content {
+        let is_float = self.source.dtype_of(view).is_none_or(Dtype::is_wide_float);
+        if self.converts_floats && is_float && self.writable.takes_any_float(&self.model, view) {
+            return Content::Plain(self.dense_type.scalar().into());
+        }
         let is_plain = |source: &Source| self.source.tensors()[source.tensor].plain().is_some();
         // Plain tensors of different types meet in the one that holds them all.
         let common =

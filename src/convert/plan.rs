@@ -72,6 +72,9 @@ impl<'a> Plan<'a> {
         layout.check_activations(recipe.activations)?;
         let mut draft = Draft::new(source, target, layout, None)?;
         draft.model.activations = recipe.activations;
+        if let Some(dtype) = recipe.dtype {
+            draft.convert_floats(dtype);
+        }
         #[cfg(feature = "model")]
         if recipe.calibration.is_some() {
             draft.measures_inputs = recipe.activations == crate::Activations::Dynamic;

@@ -1,5 +1,6 @@
 //! The options of quantizing a checkpoint.
 
+use super::DenseType;
 use super::method::Method;
 use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
@@ -23,6 +24,7 @@ pub struct Recipe {
     /// Each glob with its format, or `None` to keep.
     pub(super) patterns: Vec<(String, Option<Format>)>,
     pub(super) activations: Activations,
+    pub(super) dtype: Option<DenseType>,
     #[cfg(feature = "model")]
     pub(super) calibration: Option<Calibration>,
 }
@@ -35,6 +37,7 @@ impl Recipe {
             scale_rule: None,
             patterns: Vec::new(),
             activations: Activations::Dense,
+            dtype: None,
             #[cfg(feature = "model")]
             calibration: None,
         }
@@ -63,6 +66,13 @@ impl Recipe {
     /// What the checkpoint tells engines to do with activations.
     pub fn activations(mut self, activations: Activations) -> Self {
         self.activations = activations;
+        self
+    }
+
+    /// The type of the floats that stay dense, but for those that an engine needs in `f32`. By
+    /// default each keeps its own.
+    pub fn dtype(mut self, dtype: DenseType) -> Self {
+        self.dtype = Some(dtype);
         self
     }
 

@@ -1,7 +1,8 @@
 //! Which tensors are quantized, for real model families.
 
+use microscale::half::f16;
 use microscale::ndarray::Axis;
-use microscale::{Format, Layout, Recipe, Report, Target};
+use microscale::{Checkpoint, DenseType, Format, Layout, Plan, Recipe, Report, Target};
 use serde_json::json;
 
 use crate::support::*;
@@ -125,4 +126,65 @@ fn a_rule_for_powers_of_two_passes_nvfp4_by() {
         }
     }
     assert_fails(scene.quantize(Recipe::new(Format::NVFP4).scale_rule(Floor)), &["power-of-two"]);
+}
+
+#[test]
+fn a_dense_type_is_for_every_float_that_stays_dense() {
+    let values = random(&[64], 1).into_raw_vec_and_offset().0;
+    let tensors = |extreme: f32| {
+        [
+            in_f32("embed_tokens.weight", &[2, 32], &values),
+            in_f32("norm.weight", &[1], &[extreme]),
+            raw("positions", "I32", &[1], [1, 2, 3, 4]),
+            dense(UP, &[2, 32]),
+        ]
+    };
+    let scene = Scene::model(json!({"dtype": "float32"}), &tensors(0.1));
+    let recipe = Recipe::new(Format::MXINT8).dtype(DenseType::F16);
+    scene.quantize(recipe.clone()).unwrap();
+    let output = scene.output();
+    let encodings: Vec<_> = output.tensors().iter().map(|tensor| tensor.encoding()).collect();
+    assert_eq!(encodings, ["f16", "mxint8", "f16", "i32"]);
+    let narrowed = values.iter().map(|&value| f16::from_f32(value).to_f32());
+    assert!(output.array("embed_tokens.weight").unwrap().into_iter().eq(narrowed));
+    assert_eq!(config_of(&scene.out)["dtype"], "float16");
+
+    let scene = Scene::model(llama_config(), &tensors(1e6));
+    assert_fails(scene.quantize(recipe), &["norm.weight", "beyond the range of f16"]);
+}
+
+#[test]
+fn a_dense_type_spares_what_llama_cpp_needs_in_f32() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut source = scene.source.clone();
+    for (dtype, name) in [(DenseType::F32, "first.gguf"), (DenseType::F16, "second.gguf")] {
+        let (out, recipe) = (scene.path(name), Recipe::new(Format::MXFP4).dtype(dtype));
+        Plan::quantize(&Checkpoint::open(source).unwrap(), &out, recipe).unwrap().run().unwrap();
+        let output = Checkpoint::open(&out).unwrap();
+        let encoding = |name| output.info(name).unwrap().encoding();
+        assert_eq!(encoding("token_embd.weight"), dtype.to_string());
+        assert_eq!(encoding("output_norm.weight"), "f32");
+        source = out;
+    }
+}
+
+#[test]
+fn reasons_and_warnings_have_codes_in_json() {
+    let tensors = [
+        dense("a.k_proj.weight", &[2, 40]),
+        dense("a.q_proj.weight", &[2, 32]),
+        dense("b.weight", &[2, 32]),
+        dense("embed_tokens.weight", &[2, 32]),
+        dense("m.experts.odd", &[2, 32, 32]),
+        dense(UP, &[2, 32]),
+    ];
+    let scene = Scene::model(llama_config(), &tensors);
+    let report = json!(scene.quantize(Recipe::new(Format::MXFP4).keep("b")).unwrap());
+    let codes = report["tensors"].as_array().unwrap().iter().map(|own| &own["kept_code"]);
+    assert_eq!(
+        json!(codes.collect::<Vec<_>>()),
+        json!(["ragged-rows", "fused", "pattern", "embedding", "unknown-axis", null])
+    );
+    assert_eq!(report["warning_codes"], json!(["experts-kept"]));
+    assert_eq!(report["warnings"].as_array().unwrap().len(), 1);
 }

@@ -133,6 +133,9 @@ pub struct Quantize {
     /// Give matching matrices this format, even those that are kept by default
     #[arg(long, value_name = "GLOB=F", value_parser = parse_assignment)]
     pub set: Vec<(String, Format)>,
+    /// The type of the tensors that stay dense: bf16, f16 or f32 [default: each keeps its own]
+    #[arg(long)]
+    pub dtype: Option<DenseType>,
     /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples
     #[arg(long, value_name = "FILE", group = "calibration")]
     pub calibrate: Option<PathBuf>,

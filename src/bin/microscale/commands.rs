@@ -120,6 +120,9 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
         recipe =
             if let Some(format) = format { recipe.set(glob, format) } else { recipe.keep(glob) };
     }
+    if let Some(dtype) = options.dtype {
+        recipe = recipe.dtype(dtype);
+    }
     if options.dynamic_activations {
         recipe = recipe.activations(Activations::Dynamic);
     }

@@ -108,6 +108,11 @@ pub(crate) trait Writable {
         self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
     }
 
+    /// Whether a dense tensor may be given another float type than it has.
+    fn takes_any_float(&self, _model: &Model<'_>, _view: &View) -> bool {
+        true
+    }
+
     /// The tensors that its engines expect, made of ones that have transformers' names.
     fn arrange(
         &self,

@@ -1,7 +1,7 @@
 //! What fitting a layer is asked for, and what it makes.
 
 use crate::checkpoint::{convert, with_float};
-use crate::container::Scalar;
+use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;
 use crate::model::network::Network;
@@ -17,8 +17,8 @@ pub(crate) enum Treatment {
         /// Whether engines will round its inputs to the same format.
         rounds_inputs: bool,
     },
-    /// It is written as plain values, which may be others than the source's.
-    Dense,
+    /// It is written as plain values of this type, which may be others than the source's.
+    Dense(Dtype),
     /// Its bytes are copied, or it is left out.
     Fixed,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Fitted {
 
 pub(crate) struct Rescaled {
     pub runs: Vec<Run>,
-    /// The source's own type holds them exactly.
+    /// The output's type holds them exactly.
     pub values: Vec<f32>,
 }
 
@@ -64,7 +64,7 @@ impl Job<'_, '_> {
     pub fn quantizer(&self, projection: &Projection) -> Option<Quantizer> {
         match self.treatment(&projection.weight) {
             Treatment::Quantize { quantizer, .. } => Some(quantizer),
-            Treatment::Dense | Treatment::Fixed => None,
+            Treatment::Dense(_) | Treatment::Fixed => None,
         }
     }
 
@@ -76,14 +76,19 @@ impl Job<'_, '_> {
     }
 
     pub fn can_rescale(&self, slice: &Slice) -> bool {
-        matches!(self.treatment(slice), Treatment::Dense)
+        matches!(self.treatment(slice), Treatment::Dense(_))
     }
 
     /// Replaces dense values, and rounds them to what will be stored.
     pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
         let (tensor, offset) = (self.network.weights.behind(slice), slice.view.offset);
         let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
-        with_float!(tensor.dtype().unwrap_or(Scalar::BF16.into()), Stored => {
+        let dtype = match self.treatment(slice) {
+            Treatment::Dense(written) if written.bytes(1) <= 2 => written,
+            // What an engine needs widened may be narrowed again by a later conversion.
+            _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
+        };
+        with_float!(dtype, Stored => {
             let mut narrow = vec![Stored::default(); stored.len()];
             tensor.blame(convert(&stored, &mut narrow).and_then(|()| convert(&narrow, &mut stored)))?;
         });

@@ -55,6 +55,10 @@ impl Writable for Gguf {
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
     }
 
+    fn takes_any_float(&self, model: &Model<'_>, view: &View) -> bool {
+        model.gguf_keys.is_none() || ggml::is_multiplied(&view.name)
+    }
+
     fn input_factor(
         &self,
         model: &Model<'_>,
