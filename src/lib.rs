@@ -47,10 +47,10 @@ pub use checkpoint::{
 };
 pub use convert::{
     CodeUsage, Comparison, DenseType, EngineReport, Plan, Recipe, Report, TensorComparison,
-    TensorReport, compare,
+    TensorReport, compare, compare_where,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use family::KeepCode;
+pub use family::{KeepCode, kind_of};
 pub use kernel::simd_level;
 pub use progress::Progress;
 pub use tensor::{

@@ -38,6 +38,8 @@ pub struct TensorComparison {
     pub shape: Vec<usize>,
     /// Its format in the candidate, if it has one.
     pub format: Option<Format>,
+    /// Its size in the candidate.
+    pub bytes: u64,
     /// The candidate's error.
     pub error: ErrorStats,
     /// The share of the reference's values that exceed what their block can hold.
@@ -63,17 +65,31 @@ pub struct TensorComparison {
 /// If they have no name in common, if shapes differ, if a tensor cannot be decoded, or if a file
 /// has changed since it was opened.
 pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
-    let comparison = measure(reference, candidate);
+    compare_where(reference, candidate, |_| true)
+}
+
+/// Like [`compare`], for the tensors whose names `is_wanted` accepts. No others are read.
+///
+/// # Errors
+///
+/// As [`compare`].
+pub fn compare_where(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Comparison> {
+    let comparison = Pairing::new(reference, candidate, &is_wanted)
+        .and_then(|pairing| measure(reference, candidate, pairing));
     reference.watch.check().and(candidate.watch.check()).and(comparison)
 }
 
-fn measure(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
-    let Pairing { pairs, only_in_reference, only_in_candidate } =
-        Pairing::new(reference, candidate)?;
+fn measure(reference: &Checkpoint, candidate: &Checkpoint, pairing: Pairing) -> Result<Comparison> {
+    let Pairing { pairs, only_in_reference, only_in_candidate } = pairing;
     let blank = |pair: &Pair| TensorComparison {
         name: pair.reference.name.to_string(),
         shape: pair.reference.shape.to_vec(),
         format: candidate.format_of(&pair.candidate),
+        bytes: candidate.stored_bytes_of(&pair.candidate),
         error: ErrorStats::default(),
         clipped_share: 0.0,
     };

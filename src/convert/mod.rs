@@ -28,7 +28,7 @@ mod tally;
 mod task;
 mod usage;
 
-pub use compare::{Comparison, TensorComparison, compare};
+pub use compare::{Comparison, TensorComparison, compare, compare_where};
 pub use dense_type::DenseType;
 pub use plan::Plan;
 pub use recipe::Recipe;

@@ -31,7 +31,11 @@ struct Side<'a> {
 }
 
 impl Pairing {
-    pub fn new(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Self> {
+    pub fn new(
+        reference: &Checkpoint,
+        candidate: &Checkpoint,
+        is_wanted: &dyn Fn(&str) -> bool,
+    ) -> Result<Self> {
         let mut sides = [Side::new(reference)?, Side::new(candidate)?];
         let [first, second] = sides.each_ref().map(|side| side.model.naming);
         // What cannot be undone may still have tensors under the same names.
@@ -50,23 +54,23 @@ impl Pairing {
         views.sort_by(|a, b| a.name.cmp(&b.name));
 
         let (mut pairs, mut only_in_reference) = (Vec::new(), Vec::new());
+        let have_in_common = views.iter().any(|view| others.contains_key(key(&view.name)));
         for view in views {
             match others.remove(key(&view.name)) {
+                _ if !is_wanted(&view.name) => {}
                 Some(other) => pairs.push(Pair::new(reference, view, candidate, other)?),
                 None => only_in_reference.push(view.name.to_string()),
             }
         }
-        if pairs.is_empty() {
+        if !have_in_common {
             let [first, second] = [reference, candidate].map(|side| side.path().display());
             return Err(obstacle.unwrap_or_else(|| {
                 error!(InvalidArgument, "{first} and {second} have no tensor name in common")
             }));
         }
-        Ok(Self {
-            pairs,
-            only_in_reference,
-            only_in_candidate: others.into_values().map(|view| view.name.to_string()).collect(),
-        })
+        let others = others.into_values().map(|view| view.name.to_string());
+        let only_in_candidate = others.filter(|name| is_wanted(name)).collect();
+        Ok(Self { pairs, only_in_reference, only_in_candidate })
     }
 }
 

@@ -12,6 +12,7 @@ mod experts;
 pub(crate) mod ggml;
 pub(crate) mod mlx;
 pub(crate) mod modules;
+mod names;
 #[cfg(feature = "model")]
 pub(crate) mod openai;
 mod reason;
@@ -25,6 +26,7 @@ pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{Block, Form, reform};
+pub use names::kind_of;
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{

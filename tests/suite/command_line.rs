@@ -122,3 +122,39 @@ fn more_shards_than_open_files_are_read_and_written() {
     let comparison = json_of(limited.args([&scene.source, &scene.out]));
     assert!(comparison["error"]["snr_db"].as_f64().unwrap() > 15.0);
 }
+
+#[test]
+fn layers_and_experts_are_folded_unless_all_are_asked_for() {
+    let name = |layer, expert| format!("model.layers.{layer}.mlp.experts.{expert}.up_proj.weight");
+    let mut tensors: Vec<_> = (0..12).map(|n| dense(&name(n / 4, n % 4), &[2, 32])).collect();
+    // These values all round from 5 to 4.
+    tensors[6] = in_f32(&name(1, 2), &[2, 32], &[5.0; 64]);
+    tensors.push(dense("model.norm.weight", &[32]));
+    let scene = Scene::model(llama_config(), &tensors);
+    let paths = [&scene.source, &scene.out];
+    json_of(command("quantize --layout native --set *.layers.2.*=mxint8").args(paths));
+    let rows = |command: &mut Command| -> Vec<String> {
+        let (_, text) = run(command);
+        let rows = text.lines().filter(|line| line.starts_with("model."));
+        rows.map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+    };
+
+    let kind = "model.layers.*.mlp.experts.*.up_proj";
+    assert_eq!(
+        rows(command("inspect").arg(&scene.out)),
+        [
+            &format!("{kind} 12 [2, 32] 8 x mxfp4, 4 x mxint8 536 B 5.58"),
+            "model.norm.weight 1 [32] bf16 64 B 16.00"
+        ]
+    );
+    let compared = rows(command("compare").args(paths));
+    assert!(compared[0].starts_with(&format!("{kind} 12 8 x mxfp4, 4 x mxint8 536 B")));
+    assert!(compared.len() == 1 && compared[0].contains(" 13.98 1, 2 "), "{compared:?}");
+    assert_eq!(rows(command("inspect --all").arg(&scene.out)).len(), 13);
+    assert_eq!(rows(command("compare --all --filter *.3.up_proj").args(paths)).len(), 3);
+
+    let filtered = json_of(command("compare --filter *.1.*.2.*").args(paths));
+    assert_eq!(filtered["error"], filtered["tensors"][0]["error"]);
+    assert_eq!(json_of(command("inspect --filter *.norm").arg(&scene.out))["bytes"], 64);
+    assert_eq!(run(command("inspect --filter norm").arg(&scene.out)).0, 1);
+}

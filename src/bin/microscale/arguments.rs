@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use microscale::{DenseType, Format, IfExists, Layout, ScaleRule, Target};
 
 use crate::formats::Named;
+use crate::listing::Listing;
 
 /// Quantize, convert and measure OCP Microscaling (MX) checkpoints.
 #[derive(Parser)]
@@ -61,21 +62,27 @@ pub enum Command {
         layout: Option<Layout>,
     },
     /// Show a checkpoint's layout, formats, shapes and sizes
-    #[command(after_help = "Example:\n  microscale inspect smollm2-mxfp4 --nan-scales")]
+    #[command(after_help = "Examples:
+  microscale inspect smollm2-mxfp4
+  microscale inspect smollm2-mxfp4 --all --filter '*.mlp.*'")]
     Inspect {
         /// A folder, a .safetensors or .gguf file, or a Hugging Face id
         source: PathBuf,
         /// Also read every scale, and count those that are NaN
         #[arg(long)]
         nan_scales: bool,
+        #[command(flatten)]
+        listing: Listing,
     },
-    /// Show the error of each tensor against a reference
+    /// Show the error of each kind of tensor against a reference
     #[command(
         after_help = "Example:\n  microscale compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --html report.html"
     )]
     Compare {
         #[command(flatten)]
         pair: Pair,
+        #[command(flatten)]
+        listing: Listing,
         /// Also write a self-contained page
         #[arg(long, value_name = "FILE")]
         html: Option<PathBuf>,

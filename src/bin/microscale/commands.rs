@@ -13,8 +13,8 @@ use microscale::model::{Calibration, Estimate, Evaluation, Score, Text};
 use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
-use crate::terminal::{Terminal, complain, printable, table};
-use crate::{allocator, formats, html, inspect};
+use crate::terminal::{Terminal, complain, table};
+use crate::{allocator, comparison, formats, html, inspect};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -53,21 +53,25 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
                 Plan::relayout(&open(&paths.source)?, paths.target(Some(layout)))?,
             )
         }
-        Command::Inspect { source, nan_scales } => {
+        Command::Inspect { source, nan_scales, listing } => {
             let checkpoint = open(source)?;
-            let inspection = inspect::Inspection::new(&checkpoint, *nan_scales)?;
+            let inspection = inspect::Inspection::new(&checkpoint, *nan_scales, listing)?;
             terminal.show(&inspection, || &inspection)
         }
-        Command::Compare { pair, html, force } => {
+        Command::Compare { pair, listing, html, force } => {
             html.iter().try_for_each(|path| check_page_is_free(path, *force))?;
             let (reference, candidate) = open_both(pair)?;
-            let comparison =
-                terminal.waiting("comparing", || microscale::compare(&reference, &candidate))?;
+            let comparison = terminal.waiting("comparing", || {
+                microscale::compare_where(&reference, &candidate, |name| listing.takes(name))
+            })?;
+            let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
+            listing
+                .check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
             if let Some(path) = html {
                 write_page(path, &html::page(pair, &comparison), *force)
                     .context(path.display().to_string())?;
             }
-            terminal.show(&comparison, || comparison_text(&comparison))
+            terminal.show(&comparison, || comparison::text(&comparison, listing))
         }
         Command::Eval { pair, text, windows, window_len, max_kl } => {
             let evaluation = Evaluation::new(Text::read(text)?)
@@ -184,44 +188,6 @@ fn write_page(path: &Path, page: &str, force: bool) -> std::io::Result<()> {
         fs::remove_file(path)?;
     }
     File::create_new(path)?.write_all(page.as_bytes())
-}
-
-fn comparison_text(comparison: &Comparison) -> String {
-    let differing: Vec<_> =
-        comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
-    let rows = differing.iter().map(|tensor| {
-        let (error, format) =
-            (tensor.error, tensor.format.map_or("dense".into(), |format| format.to_string()));
-        let numbers = [
-            format!("{:.2}", error.snr_db()),
-            format!("{:.3e}", error.rmse()),
-            format!("{:.3e}", error.max_error()),
-        ];
-        [
-            vec![tensor.name.clone(), format],
-            numbers.into(),
-            vec![format!("{:.2}%", 100.0 * tensor.clipped_share)],
-        ]
-        .concat()
-    });
-    let mut lines = Vec::new();
-    if !differing.is_empty() {
-        lines.push(
-            table(&["Tensor", "Format", "SNR dB", "RMSE", "Max error", "Clipped"], rows)
-                .to_string(),
-        );
-    }
-    for (side, names) in
-        [("reference", &comparison.only_in_reference), ("candidate", &comparison.only_in_candidate)]
-    {
-        lines.extend(names.iter().map(|name| format!("Only in the {side}: {}", printable(name))));
-    }
-    let (equal, snr) = (comparison.tensors.len() - differing.len(), comparison.error.snr_db());
-    lines.push(match differing.len() {
-        0 => format!("All {equal} tensors in common are equal."),
-        count => format!("{count} tensors differ, with an SNR of {snr:.2} dB; {equal} are equal."),
-    });
-    lines.join("\n")
 }
 
 fn score_text(score: &Score) -> String {

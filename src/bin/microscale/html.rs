@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use microscale::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison};
+use microscale::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
 
 use crate::arguments::Pair;
+use crate::comparison::format_name;
 use crate::terminal::printable;
 
 const WORST_SHOWN: usize = 10;
@@ -45,21 +46,11 @@ fn escape(text: &str) -> String {
         .replace('"', "&quot;")
 }
 
-/// The first number in a name, and the rest of the name with every number as `*`.
-fn layer_and_kind(name: &str) -> Option<(u32, String)> {
-    let segments = || name.strip_suffix(".weight").unwrap_or(name).split('.');
-    let layer = segments().find_map(|segment| segment.parse().ok())?;
-    let kind: Vec<_> = segments()
-        .map(|segment| if segment.parse::<u32>().is_ok() { "*" } else { segment })
-        .collect();
-    Some((layer, kind.join(".")))
-}
-
 fn heat_map(tensors: &[&TensorComparison]) -> String {
     let mut rows = BTreeMap::<String, BTreeMap<u32, ErrorStats>>::new();
     for tensor in tensors {
-        if let Some((layer, kind)) = layer_and_kind(&tensor.name) {
-            let cell = rows.entry(kind).or_default().entry(layer).or_default();
+        if let Some(layer) = tensor.name.split('.').find_map(|part| part.parse().ok()) {
+            let cell = rows.entry(kind_of(&tensor.name)).or_default().entry(layer).or_default();
             *cell = *cell + tensor.error;
         }
     }
@@ -102,7 +93,7 @@ fn worst(tensors: &[&TensorComparison]) -> String {
     let row = |tensor: &&TensorComparison| {
         let (name, error, clipped) =
             (escape(&tensor.name), tensor.error, 100.0 * tensor.clipped_share);
-        let format = tensor.format.map_or("dense".into(), |format| format.to_string());
+        let format = format_name(tensor);
         let (snr, rmse, max) = (error.snr_db(), error.rmse(), error.max_error());
         format!(
             "<tr><th>{name}<td>{format}<td>{snr:.2}<td>{rmse:.2e}<td>{max:.2e}<td>{clipped:.2}%\n"

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use anyhow::Result;
 use indicatif::DecimalBytes;
 use microscale::{Checkpoint, Format, Layout, TensorInfo};
 use serde::{Serialize, Serializer};
 
+use crate::listing::{Fold, Listing, fold};
 use crate::terminal::table;
 
 #[derive(Serialize)]
@@ -14,18 +16,19 @@ pub struct Inspection<'a> {
     layout: Layout,
     #[serde(flatten)]
     total: Size,
-    tensors: Tensors<'a>,
+    tensors: Vec<Tensor<'a>>,
+    #[serde(skip)]
+    listing: &'a Listing,
 }
 
-/// They are described as they are shown, as there may be too many to hold.
-struct Tensors<'a> {
-    infos: &'a [TensorInfo],
-    /// One count for each, or none at all.
-    nan_scales: Vec<usize>,
+/// It is described as it is shown, as there may be too many descriptions to hold.
+struct Tensor<'a> {
+    info: &'a TensorInfo,
+    nan_scales: Option<usize>,
 }
 
 #[derive(Serialize)]
-struct Tensor<'a> {
+struct Description<'a> {
     name: &'a str,
     shape: &'a [usize],
     encoding: String,
@@ -45,84 +48,96 @@ struct Size {
 }
 
 impl Size {
-    fn new(weights: u64, bytes: u64) -> Self {
+    fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor<'a>>) -> Self {
+        let (mut weights, mut bytes) = (0, 0);
+        for Tensor { info, .. } in tensors {
+            weights += info.shape().iter().product::<usize>() as u64;
+            bytes += info.stored_bytes();
+        }
         Self { weights, bytes, bits_per_weight: 8.0 * bytes as f64 / weights.max(1) as f64 }
     }
 
-    fn of(info: &TensorInfo) -> Self {
-        Self::new(info.shape().iter().product::<usize>() as u64, info.stored_bytes())
-    }
-
-    fn and(self, other: Self) -> Self {
-        Self::new(self.weights + other.weights, self.bytes + other.bytes)
-    }
-
-    fn cells(self) -> Vec<String> {
-        vec![DecimalBytes(self.bytes).to_string(), format!("{:.2}", self.bits_per_weight)]
+    fn cells(self) -> [String; 2] {
+        [DecimalBytes(self.bytes).to_string(), format!("{:.2}", self.bits_per_weight)]
     }
 }
 
-impl Tensors<'_> {
-    fn iter(&self) -> impl Iterator<Item = Tensor<'_>> + Clone {
-        self.infos.iter().enumerate().map(|(index, info)| Tensor {
-            name: info.name(),
-            shape: info.shape(),
-            encoding: info.encoding(),
-            format: info.format(),
-            block_axis: info.block_axis().map(|axis| axis.index()),
-            size: Size::of(info),
-            nan_scales: self.nan_scales.get(index).copied(),
-        })
-    }
-}
-
-impl Serialize for Tensors<'_> {
+impl Serialize for Tensor<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.iter())
+        let description = Description {
+            name: self.info.name(),
+            shape: self.info.shape(),
+            encoding: self.info.encoding(),
+            format: self.info.format(),
+            block_axis: self.info.block_axis().map(|axis| axis.index()),
+            size: Size::of([self]),
+            nan_scales: self.nan_scales,
+        };
+        description.serialize(serializer)
     }
 }
 
 impl<'a> Inspection<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, count_nans: bool) -> microscale::Result<Self> {
-        let infos = checkpoint.tensors();
-        let counted = infos.iter().filter(|_| count_nans);
-        let nan_scales = counted.map(|info| checkpoint.count_nan_scales(info.name()));
-        let tensors = Tensors { infos, nan_scales: nan_scales.collect::<Result<_, _>>()? };
-        let total = infos.iter().map(Size::of).fold(Size::default(), Size::and);
-        Ok(Self { layout: checkpoint.layout(), total, tensors })
+    pub fn new(checkpoint: &'a Checkpoint, count_nans: bool, listing: &'a Listing) -> Result<Self> {
+        let mut tensors = Vec::new();
+        for info in checkpoint.tensors().iter().filter(|info| listing.takes(info.name())) {
+            let nan_scales = count_nans.then(|| checkpoint.count_nan_scales(info.name()));
+            tensors.push(Tensor { info, nan_scales: nan_scales.transpose()? });
+        }
+        listing.check_taken(tensors.len())?;
+        Ok(Self { layout: checkpoint.layout(), total: Size::of(&tensors), tensors, listing })
+    }
+
+    fn by_encoding(&self) -> String {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for tensor in &self.tensors {
+            groups.entry(tensor.info.encoding()).or_default().push(tensor);
+        }
+        let row = |name: &str, count: usize, size: Size| {
+            [&[name.into(), count.to_string(), size.weights.to_string()], &size.cells()[..]]
+                .concat()
+        };
+        let rows = groups.iter().map(|(name, own)| row(name, own.len(), Size::of(own.clone())));
+        let rows = rows.chain([row("all", self.tensors.len(), self.total)]);
+        table(&["Encoding", "Tensors", "Weights", "Size", "Bits per weight"], rows).to_string()
     }
 }
 
 impl fmt::Display for Inspection<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tensors { infos, nan_scales } = &self.tensors;
-        let header = ["Tensor", "Shape", "Encoding", "Size", "Bits", "NaN scales"];
-        let rows = self.tensors.iter().map(|tensor| {
-            let mut row = vec![tensor.name.into(), format!("{:?}", tensor.shape), tensor.encoding];
-            row.extend(tensor.size.cells());
-            row.extend(tensor.nan_scales.map(|count| count.to_string()));
-            row
-        });
-        let columns = header.len() - usize::from(nan_scales.is_empty());
-        writeln!(f, "{}\n", table(&header[..columns], rows))?;
-
-        let mut by_encoding = BTreeMap::<_, (usize, Size)>::new();
-        for tensor in self.tensors.iter() {
-            let (count, size) = by_encoding.entry(tensor.encoding).or_default();
-            *count += 1;
-            *size = size.and(tensor.size);
+        let nan_scales = count_nan_scales(&self.tensors);
+        let mut header = vec!["Tensor", "Count", "Shape", "Encoding", "Size", "Bits"];
+        header.extend(nan_scales.map(|_| "NaN scales"));
+        if self.listing.all {
+            let alone = |tensor| Fold { title: Tensor::name(tensor).into(), members: vec![tensor] };
+            write!(f, "{}", table(&header, self.tensors.iter().map(|own| row(&alone(own)))))?;
+        } else {
+            write!(f, "{}", table(&header, fold(&self.tensors, Tensor::name).iter().map(row)))?;
         }
-        let groups = by_encoding.iter().map(|(name, &sum)| (name.as_str(), sum));
-        let rows =
-            groups.chain([("all", (infos.len(), self.total))]).map(|(name, (count, size))| {
-                [vec![name.into(), count.to_string(), size.weights.to_string()], size.cells()]
-                    .concat()
-            });
-        let totals = table(&["Encoding", "Tensors", "Weights", "Size", "Bits per weight"], rows);
-        write!(f, "{totals}\n\nLayout: {}", self.layout)?;
-        if !nan_scales.is_empty() {
-            write!(f, "\nNaN scales: {}", nan_scales.iter().sum::<usize>())?;
-        }
-        Ok(())
+        write!(f, "\n\n{}\n\nLayout: {}", self.by_encoding(), self.layout)?;
+        nan_scales.map_or(Ok(()), |count| write!(f, "\nNaN scales: {count}"))
     }
+}
+
+impl Tensor<'_> {
+    fn name(&self) -> &str {
+        self.info.name()
+    }
+}
+
+fn row(fold: &Fold<'_, Tensor<'_>>) -> Vec<String> {
+    let mut row = vec![
+        fold.title.clone(),
+        fold.members.len().to_string(),
+        fold.tally(|tensor| format!("{:?}", tensor.info.shape())),
+        fold.tally(|tensor| tensor.info.encoding()),
+    ];
+    row.extend(Size::of(fold.members.iter().copied()).cells());
+    row.extend(count_nan_scales(fold.members.iter().copied()).map(|count| count.to_string()));
+    row
+}
+
+/// `None` if they were not counted.
+fn count_nan_scales<'a>(tensors: impl IntoIterator<Item = &'a Tensor<'a>>) -> Option<usize> {
+    tensors.into_iter().filter_map(|tensor| tensor.nan_scales).reduce(|a, b| a + b)
 }

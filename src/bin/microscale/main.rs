@@ -3,9 +3,11 @@
 mod allocator;
 mod arguments;
 mod commands;
+mod comparison;
 mod formats;
 mod html;
 mod inspect;
+mod listing;
 mod signals;
 mod terminal;
 

@@ -70,6 +70,14 @@ impl Checkpoint {
         &self.tensors()[view.first_tensor()]
     }
 
+    /// A view's share of the bytes of the tensors that it draws on.
+    pub(crate) fn stored_bytes_of(&self, view: &View) -> u64 {
+        let tensors = || view.sources().iter().map(|source| &self.tensors()[source.tensor]);
+        let len: usize = tensors().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
+        let bytes: u64 = tensors().map(TensorInfo::stored_bytes).sum();
+        (u128::from(bytes) * view.len() as u128 / len.max(1) as u128) as u64
+    }
+
     /// The equal parts of a view that no window may cross: those with a factor each, or, if rows
     /// have been moved, its matrices, whose rows may lie far apart.
     pub(crate) fn parts(&self, view: &View) -> usize {

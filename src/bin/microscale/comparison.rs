@@ -1,0 +1,79 @@
+//! What `compare` shows.
+
+use indicatif::DecimalBytes;
+use microscale::{Comparison, ErrorStats, TensorComparison};
+
+use crate::listing::{Fold, Listing, fold};
+use crate::terminal::{printable, table};
+
+pub fn text(comparison: &Comparison, listing: &Listing) -> String {
+    let differing: Vec<_> =
+        comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
+    let mut lines = Vec::new();
+    if !differing.is_empty() {
+        lines.push(if listing.all { by_tensor(&differing) } else { by_kind(&differing) });
+    }
+    lines.extend(unmatched("reference", &comparison.only_in_reference, listing));
+    lines.extend(unmatched("candidate", &comparison.only_in_candidate, listing));
+    let (equal, snr) = (comparison.tensors.len() - differing.len(), comparison.error.snr_db());
+    lines.push(match differing.len() {
+        0 => format!("All {equal} tensors in common are equal."),
+        count => format!("{count} tensors differ, with an SNR of {snr:.2} dB; {equal} are equal."),
+    });
+    lines.join("\n")
+}
+
+pub fn format_name(tensor: &TensorComparison) -> String {
+    tensor.format.map_or("dense".into(), |format| format.to_string())
+}
+
+fn by_tensor(tensors: &[&TensorComparison]) -> String {
+    let rows = tensors.iter().map(|tensor| {
+        vec![
+            tensor.name.clone(),
+            format_name(tensor),
+            format!("{:.2}", tensor.error.snr_db()),
+            format!("{:.3e}", tensor.error.rmse()),
+            format!("{:.3e}", tensor.error.max_error()),
+            format!("{:.2}%", 100.0 * tensor.clipped_share),
+        ]
+    });
+    table(&["Tensor", "Format", "SNR dB", "RMSE", "Max error", "Clipped"], rows).to_string()
+}
+
+fn by_kind(tensors: &[&TensorComparison]) -> String {
+    let folds = fold(tensors.iter().copied(), |tensor| &tensor.name);
+    let header = ["Tensor", "Count", "Format", "Size", "SNR dB", "Worst", "At", "Max error"];
+    table(&header, folds.iter().map(row_of_kind)).to_string()
+}
+
+fn row_of_kind(fold: &Fold<'_, TensorComparison>) -> Vec<String> {
+    let members = || fold.members.iter();
+    let error: ErrorStats = members().map(|tensor| tensor.error).sum();
+    // An error of NaN is the worst, whatever its sign.
+    let rank = |tensor: &TensorComparison| tensor.error.snr_db().max(f64::NEG_INFINITY);
+    let worst = members().min_by(|a, b| rank(a).total_cmp(&rank(b))).expect("a fold has members");
+    let stars = fold.title.split('.').zip(worst.name.split('.')).filter(|(part, _)| *part == "*");
+    vec![
+        fold.title.clone(),
+        fold.members.len().to_string(),
+        fold.tally(format_name),
+        DecimalBytes(members().map(|tensor| tensor.bytes).sum()).to_string(),
+        format!("{:.2}", error.snr_db()),
+        format!("{:.2}", worst.error.snr_db()),
+        stars.map(|(_, number)| number).collect::<Vec<_>>().join(", "),
+        format!("{:.3e}", error.max_error()),
+    ]
+}
+
+fn unmatched(side: &str, names: &[String], listing: &Listing) -> Vec<String> {
+    let line = |what: &str| format!("Only in the {side}: {}", printable(what));
+    if listing.all {
+        return names.iter().map(|name| line(name)).collect();
+    }
+    let of_fold = |fold: Fold<'_, String>| match fold.members.len() {
+        1 => line(&fold.title),
+        count => line(&format!("{} ({count} tensors)", fold.title)),
+    };
+    fold(names, |name| name).into_iter().map(of_fold).collect()
+}
