@@ -18,6 +18,7 @@ mod memory;
 mod network;
 mod product;
 mod routing;
+mod sampling;
 mod sizes;
 mod streamed;
 mod text;

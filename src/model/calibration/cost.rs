@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::WINDOW;
 use crate::model::matrix::Matrix;
 use crate::model::product::Precision;
+use crate::model::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::sizes::{Branches, Sizes};
 
 /// What all the work between the products adds to their time. These three are measured.

@@ -8,12 +8,10 @@ mod grid;
 mod job;
 mod layer_fit;
 mod lesson;
-mod openings;
 mod polish;
 mod problem;
 mod regression;
 mod rounding;
-mod sampling;
 mod streams;
 
 pub(crate) use calibrator::{Calibrating, Calibrator};

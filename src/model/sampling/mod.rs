@@ -1,8 +1,10 @@
-//! Text that a model writes itself, to calibrate on beside a data set or without one.
+//! Text that a model writes itself, to use beside a data set or without one.
 
+mod openings;
+
+pub(super) use openings::Openings;
 use rayon::prelude::*;
 
-use super::openings::Openings;
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::model::WINDOW;

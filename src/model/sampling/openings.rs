@@ -43,7 +43,7 @@ const PHRASES: [&str; 32] = [
 ];
 
 #[derive(Debug)]
-pub(super) struct Openings {
+pub(crate) struct Openings {
     /// What the tokenizer puts before every text.
     prefix: Option<u32>,
     /// What came before a document in training.
