@@ -1,13 +1,15 @@
 //! What fitting a layer is asked for, and what it makes.
 
+use crate::block::nvfp4_factor;
 use crate::checkpoint::{convert, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;
+use crate::model::inputs::InputRounding;
 use crate::model::network::Network;
 use crate::model::product::Multiplier;
 use crate::model::weights::{Projection, Slice};
-use crate::tensor::{ErrorStats, MxTensor, Quantizer};
+use crate::tensor::{ErrorStats, Format, MxTensor, Quantizer};
 
 /// What the output does with a tensor of the source.
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +75,14 @@ impl Job<'_, '_> {
             self.treatment(&projection.weight),
             Treatment::Quantize { rounds_inputs: true, .. }
         )
+    }
+
+    /// What engines will do to the inputs of a projection, of which `amax` is the largest.
+    pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
+        let format =
+            self.quantizer(projection).filter(|_| self.rounds_inputs(projection))?.format();
+        let factor = (format == Format::NVFP4).then(|| nvfp4_factor(amax));
+        Some(InputRounding::blocks(format, None, factor))
     }
 
     pub fn can_rescale(&self, slice: &Slice) -> bool {

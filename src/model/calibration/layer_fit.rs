@@ -27,15 +27,13 @@ use super::balance::{OUTPUT_RANGE, Survey, balance_inputs, balance_output};
 use super::job::Job;
 use super::lesson::Lesson;
 use super::problem::Problem;
+use super::readers::{Inputs, Readers};
 use super::streams::Streams;
-use crate::block::nvfp4_factor;
 use crate::error::Result;
-use crate::model::inputs::InputRounding;
 use crate::model::layer::{Branch, Half};
-use crate::model::linear::{Linear, Map, rounded};
+use crate::model::linear::{Linear, Map};
 use crate::model::matrix::Matrix;
 use crate::model::routing::Share;
-use crate::tensor::Format;
 
 /// Quantizes `half`, and advances both streams through it.
 pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> Result<()> {
@@ -128,27 +126,15 @@ impl HalfFit<'_> {
         let Some(first) = linears.iter().find(|own| job.quantizer(&own.stored).is_some()) else {
             return Ok(());
         };
-        let multiplier = job.multiplier;
-        let mut inputs =
-            rounded(quantized, input_rounding(job, first, self.input_amax)).into_owned();
-        let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
-            let each =
-                original.column(token).iter().zip(&self.reciprocals).zip(inputs.column(token));
-            for (gap, ((original, reciprocal), own)) in gaps.iter_mut().zip(each) {
-                *gap = lesson.weights[token] * (original * reciprocal - own);
-            }
-        });
-        inputs.scale_columns(|token| lesson.weights[token]);
-        let cross = multiplier.product(inputs.view(), gaps.view().t())?;
-        let mut problem = Problem::new(job, &inputs, self.weight_amaxes[0])?;
-        drop((inputs, gaps));
-
-        for linear in linears {
-            linear.rounding = input_rounding(job, linear, self.input_amax);
-            let shortfall = multiplier.product(cross.view(), linear.weight.view())?;
-            problem.solve(job, linear, &shortfall)?;
-        }
-        Ok(())
+        let inputs = Inputs {
+            original,
+            reciprocals: &self.reciprocals,
+            quantized,
+            weights: &lesson.weights,
+            amax: self.input_amax,
+        };
+        let mut readers = Readers::new(job, &first.stored, &inputs, self.weight_amaxes[0])?;
+        linears.iter_mut().try_for_each(|linear| readers.fit(job, linear))
     }
 
     /// Leaves `inputs` rounded as engines will round them.
@@ -164,7 +150,7 @@ impl HalfFit<'_> {
             return Ok(());
         }
         let multiplier = job.multiplier;
-        linear.rounding = input_rounding(job, linear, inputs.amax());
+        linear.rounding = job.input_rounding(&linear.stored, inputs.amax());
         if let Some(rounding) = linear.rounding {
             rounding.apply(inputs);
         }
@@ -222,13 +208,6 @@ impl HalfFit<'_> {
         });
         outputs
     }
-}
-
-/// What engines will do to the inputs of a projection, of which `amax` is the largest.
-fn input_rounding(job: &Job<'_, '_>, linear: &Linear, amax: f32) -> Option<InputRounding> {
-    let quantizer = job.quantizer(&linear.stored).filter(|_| job.rounds_inputs(&linear.stored))?;
-    let format = quantizer.format();
-    Some(InputRounding::blocks(format, None, (format == Format::NVFP4).then(|| nvfp4_factor(amax))))
 }
 
 fn gain_squares(shares: &[Share], tokens: usize) -> Vec<f32> {

@@ -10,6 +10,7 @@ mod layer_fit;
 mod lesson;
 mod polish;
 mod problem;
+mod readers;
 mod regression;
 mod rounding;
 mod streams;
