@@ -83,6 +83,12 @@ impl Norm {
         values.edit_columns(|_, token| self.normalize(token));
     }
 
+    pub fn applied(&self, values: &Matrix) -> Matrix {
+        let mut values = values.clone();
+        self.apply(&mut values);
+        values
+    }
+
     /// Each run as long as the weight is normalized on its own.
     pub fn normalize(&self, values: &mut [f32]) {
         for run in values.chunks_exact_mut(self.weight.len()) {

@@ -118,7 +118,7 @@ impl<'a> Network<'a> {
     /// The output head, in parts, so that memory does not grow with the vocabulary.
     pub fn head_parts(&self) -> Result<Vec<Projection>> {
         let head = self.weights.head().in_file(self.weights.checkpoint.path())?;
-        Ok(cut(0..head.outputs(), HEAD_PART_LEN).map(|tokens| head.part(tokens)).collect())
+        Ok(in_parts(&head).collect())
     }
 
     /// Those of one part of the head.
@@ -161,6 +161,10 @@ impl<'a> Network<'a> {
         }
         InputRounding::declared(&self.weights, &stored.weight)
     }
+}
+
+pub(super) fn in_parts(head: &Projection) -> impl Iterator<Item = Projection> {
+    cut(0..head.outputs(), HEAD_PART_LEN).map(|tokens| head.part(tokens))
 }
 
 #[cfg(test)]

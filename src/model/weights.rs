@@ -82,6 +82,14 @@ impl<'a> Weights<'a> {
         Ok(Projection { bias: head.bias.clone().filter(fits), ..head })
     }
 
+    /// Whatever an engine may take for the head: a tied model may store it beside the embedding.
+    pub fn heads(&self) -> Vec<Projection> {
+        let embedding = self.architecture.is_tied.then(|| self.embedding());
+        let mut heads: Vec<_> = self.head().into_iter().chain(embedding).collect();
+        heads.dedup_by_key(|head| head.weight.tensor());
+        heads
+    }
+
     pub fn projection_in(&self, layer: usize, module: &Module) -> Projection {
         self.projection(&module.in_layer(layer))
     }

@@ -1,7 +1,7 @@
 //! Calibration, on tiny models.
 
 use microscale::model::{Calibration, Text};
-use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target};
+use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target, WarningCode};
 use serde_json::json;
 
 use crate::evaluation::{FAMILIES, TEXT, score};
@@ -85,8 +85,24 @@ fn nvfp4_activations_get_a_scale_that_fused_modules_share() {
             assert_eq!(scale(module), scale(&module.replace(own, fused)));
         }
     }
-    let with_head = with_tokenizer("mistral").quantize(recipe.set("lm_head", Format::NVFP4));
-    assert_fails(with_head, &["lm_head.weight", "keep it dense"]);
+    let with_router = scene.quantize_to(scene.path("b"), recipe.set("*.mlp.gate", Format::NVFP4));
+    assert_fails(with_router, &["mlp.gate.weight", "keep it dense"]);
+}
+
+#[test]
+fn the_head_is_calibrated_whether_it_is_tied_or_not() {
+    for (model, head) in [("llama", "*.embed_tokens"), ("mistral", "lm_head")] {
+        let scene = with_tokenizer(model);
+        let recipe = Recipe::new(Format::MXINT8).set(head, Format::MXFP4);
+        scene.quantize_to(scene.path("rounded"), recipe.clone()).unwrap();
+        let report = scene.quantize(calibrated(recipe)).unwrap();
+        assert_eq!(report.warning_codes, [WarningCode::Rescaled]);
+        let [rounded, fitted] = ["rounded", "out"].map(|name| score(&scene, name).unwrap().kl);
+        assert!(fitted < 0.9 * rounded, "{model}: {fitted} against {rounded}");
+        let norms =
+            [scene.open().unwrap(), scene.output()].map(|own| own.array("model.norm.weight"));
+        assert_eq!(norms[0].as_ref().unwrap(), norms[1].as_ref().unwrap());
+    }
 }
 
 #[test]

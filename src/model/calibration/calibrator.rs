@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Read;
 
 use super::cost::{Cost, Estimate};
+use super::head_fit::fit_head;
 use super::job::{Job, Made, Treatment};
 use super::layer_fit::fit;
 use super::lesson::ENOUGH_TOKENS;
@@ -33,7 +34,7 @@ pub(crate) struct Calibrator {
     openings: Openings,
     seed: u64,
     precision: Precision,
-    /// The tensors of the source that are weights of the branches.
+    /// The tensors of the source that are weights of the branches, or the head.
     projections: BTreeSet<usize>,
     sizes: Sizes,
 }
@@ -66,6 +67,7 @@ impl Calibrator {
                 (text.spread_windows(&network.weights, &tokenizer, wanted)?, Some(tokenizer))
             }
         };
+        let projections = network.projections().chain(network.weights.heads());
         let calibrator = Self {
             sampled: if samples { windows - tokens.len() / WINDOW } else { 0 },
             openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
@@ -73,7 +75,7 @@ impl Calibrator {
             wanted,
             seed,
             precision: Precision::fastest(),
-            projections: network.projections().map(|own| own.weight.tensor()).collect(),
+            projections: projections.map(|own| own.weight.tensor()).collect(),
             sizes: Sizes::of(&network.weights.architecture),
         };
         check_room("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
@@ -140,8 +142,9 @@ pub(crate) struct Calibrating<'a> {
 }
 
 impl Calibrating<'_> {
+    /// The head counts as the last.
     pub fn layers(&self) -> usize {
-        self.network.layers().len()
+        self.network.layers().len() + 1
     }
 
     /// What enters the first layer.
@@ -179,6 +182,10 @@ impl Calibrating<'_> {
         let Self { calibrator, network, treatments } = self;
         let multiplier = Multiplier { precision: calibrator.precision, monitor };
         let mut job = Job { network, treatments, multiplier, made: Made::default() };
+        if index == network.layers().len() {
+            fit_head(&mut job, streams)?;
+            return monitor.advance(2).map(|()| job.made);
+        }
         for half in (Layer { network, index }).halves(0..WINDOW)? {
             fit(&mut job, &half, streams)?;
         }

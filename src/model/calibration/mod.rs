@@ -5,6 +5,7 @@ mod calibrator;
 mod cholesky;
 mod cost;
 mod grid;
+mod head_fit;
 mod job;
 mod layer_fit;
 mod lesson;

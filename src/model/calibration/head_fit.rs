@@ -1,0 +1,41 @@
+//! Calibrating the output head, once the streams have passed every layer.
+//!
+//! No scale is moved into the last norm, whose output other programs read too.
+
+use super::job::Job;
+use super::readers::{Inputs, Readers};
+use super::streams::Streams;
+use crate::error::Result;
+use crate::model::network::in_parts;
+
+/// How far fitting and rounding may carry a weight past the largest of the original.
+const HEADROOM: f32 = 2.0;
+
+pub(super) fn fit_head(job: &mut Job<'_, '_>, streams: &Streams) -> Result<()> {
+    let network = job.network;
+    let mut heads = network.weights.heads();
+    heads.retain(|head| job.quantizer(head).is_some());
+    let Some(first) = heads.first() else { return Ok(()) };
+
+    let norm = network.norm(network.weights.final_norm())?;
+    let quantized = norm.applied(&streams.quantized);
+    // A head that is also the embedding must stay near it, and cannot make up for the layers.
+    let is_tied = network.weights.architecture.is_tied;
+    let original = norm.applied(if is_tied { &streams.quantized } else { &streams.original });
+    let inputs = Inputs {
+        original: &original,
+        reciprocals: &vec![1.0; original.rows()],
+        quantized: &quantized,
+        weights: &vec![1.0; original.columns()],
+        amax: quantized.amax(),
+    };
+    let mut weight_amax = 0.0_f32;
+    for part in in_parts(first) {
+        weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
+    }
+    let mut readers = Readers::new(job, first, &inputs, weight_amax * HEADROOM)?;
+    for part in heads.iter().flat_map(in_parts) {
+        readers.fit(job, &mut network.linear(&part)?)?;
+    }
+    Ok(())
+}
