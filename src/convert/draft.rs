@@ -196,15 +196,8 @@ impl<'a> Draft<'a> {
         if !matches!(action, Action::Copy) {
             tensor.check_decodable()?;
         }
-        let item = Item {
-            name: view.name.clone(),
-            shape: view.shape.clone(),
-            role: view.role,
-            content,
-            has_bias,
-            extra_file: self.source.extra_file_of(tensor),
-        };
-        Ok((item, action))
+        let extra_file = self.source.extra_file_of(tensor);
+        Ok((Item { has_bias, extra_file, ..Item::of(view, content) }, action))
     }
 
     fn dense_content(&self, view: &View) -> Content {

@@ -4,9 +4,10 @@ use super::draft::Draft;
 use super::selection::Choice;
 use super::task::{Action, Task};
 use crate::block::TensorFactor;
-use crate::checkpoint::{FactorRole, Layout, Naming, Slots};
+use crate::checkpoint::{Content, FactorRole, Item, Layout, Naming, Slots};
 use crate::error::{Error, Result, error};
 use crate::family::{Role, View};
+use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
 /// How a tensor of the source is held in the draft's layout, without loss.
@@ -30,11 +31,20 @@ pub(super) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
     };
     draft.layout.check_format(format)?;
     match draft.writable.objection(&draft.model, view, format) {
+        None if view.role.is_vocabulary() && would_lose_factor(draft, view)? => {
+            Ok(Choice::DecodeExactly)
+        }
         None => Ok(Choice::CarryOver),
         // MLX quantizes embeddings, which others hold dense.
-        Some(_) if matches!(view.role, Role::Embedding | Role::Head) => Ok(Choice::DecodeExactly),
+        Some(_) if view.role.is_vocabulary() => Ok(Choice::DecodeExactly),
         Some(objection) => Err(lossy(draft.layout, &objection.text)),
     }
+}
+
+fn would_lose_factor(draft: &Draft<'_>, view: &View) -> Result<bool> {
+    let item = Item::of(view, Content::blocks(Format::NVFP4, view.axis));
+    let has_factor = draft.source.read_factors(view)?.iter().any(|own| own.apply(1.0) != 1.0);
+    Ok(has_factor && draft.writable.place(&draft.model, &item)?.factors.is_none())
 }
 
 pub(super) fn check_factors_fit(

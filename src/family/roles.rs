@@ -101,6 +101,10 @@ impl Role {
         matches!(self, Self::Expert { .. } | Self::Stack(_))
     }
 
+    pub fn is_vocabulary(self) -> bool {
+        matches!(self, Self::Embedding | Self::Head)
+    }
+
     /// Why it stays dense unless asked for.
     pub fn reason_to_keep(self) -> Option<Reason> {
         let (code, text) = match self {

@@ -1,6 +1,8 @@
 //! What the config of an output tells its engines, and what they need left dense.
 
-use microscale::{Format, Layout, Recipe, Report, Target};
+use microscale::{
+    Checkpoint, DenseType, Format, Layout, Plan, Recipe, Report, Target, TensorFactor, WarningCode,
+};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -71,13 +73,21 @@ fn a_head_without_a_tensor_is_ignored_if_anything_tells_of_a_vocabulary() {
 }
 
 #[test]
-fn gguf_has_no_nvfp4_embedding_and_only_the_formats_of_llama_cpp() {
+fn gguf_has_no_factor_for_an_embedding_and_only_the_formats_of_llama_cpp() {
     let scene = Scene::copy_of(LLAMA);
-    let embedded = |format| Recipe::new(format).set("*.embed_tokens", format);
-    let report = scene.quantize_to(scene.path("a.gguf"), embedded(Format::MXFP4)).unwrap();
-    assert!(packed(&report).contains(&"model.embed_tokens.weight"));
-    let refused = scene.quantize_to(scene.path("b.gguf"), embedded(Format::NVFP4));
-    assert!(format!("{refused:?}").contains("no nvfp4 factor"), "{refused:?}");
+    let recipe = Recipe::new(Format::NVFP4).set("*.embed_tokens", Format::NVFP4);
+    let report = scene.quantize_to(scene.path("a.gguf"), recipe.clone()).unwrap();
+    assert!(report.warning_codes.contains(&WarningCode::FactorOmitted));
+    let embedding = Checkpoint::open(scene.path("a.gguf")).unwrap().tensor("token_embd.weight");
+    assert_eq!(embedding.unwrap().factors(), [TensorFactor::Multiply(1.0)]);
+
+    // One that has a factor is converted to dense values.
+    let native = Target::new(&scene.out).layout(Layout::NATIVE);
+    scene.quantize_to(native, recipe.dtype(DenseType::F32)).unwrap();
+    Plan::relayout(&scene.output(), scene.path("b.gguf")).unwrap().run().unwrap();
+    let converted = Checkpoint::open(scene.path("b.gguf")).unwrap();
+    assert_eq!(converted.info("token_embd.weight").unwrap().format(), None);
+    assert_eq!(microscale::compare(&scene.output(), &converted).unwrap().error.max_error(), 0.0);
     assert_fails(scene.quantize_to(scene.path("c.gguf"), Format::MXFP8_E4M3), &["it holds"]);
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Dtype, Part};
-use crate::family::{Block, Form, Role};
+use crate::family::{Block, Form, Role, View};
 use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
@@ -33,6 +33,12 @@ impl Content {
 }
 
 impl Item {
+    /// Without a bias, and in the model's own files.
+    pub fn of(view: &View, content: Content) -> Self {
+        let (name, shape) = (view.name.clone(), view.shape.clone());
+        Self { name, shape, role: view.role, content, has_bias: false, extra_file: None }
+    }
+
     pub fn format(&self) -> Option<Format> {
         if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
     }

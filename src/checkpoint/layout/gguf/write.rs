@@ -45,11 +45,7 @@ impl Writable for Gguf {
     }
 
     fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
-        if format == Format::NVFP4 && matches!(view.role, Role::Embedding | Role::Head) {
-            return Some(Reason::of_layout(
-                "llama.cpp has no nvfp4 factor for embeddings or the output head",
-            ));
-        } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
+        if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
         }
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
@@ -104,7 +100,7 @@ impl Writable for Gguf {
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
         if let count @ 1.. = bare.count() {
             labels.warnings.push(warning!(FactorOmitted,
-                "llama.cpp would misapply nvfp4's factor in {count} tensors, so they have none, which costs accuracy on small weights"
+                "nvfp4 has no factor in {count} of the tensors, where llama.cpp would misapply it; that costs accuracy on small weights"
             ));
         }
         Ok(())
@@ -120,6 +116,7 @@ fn dense_type(item: &Item, dtype: Dtype) -> Result<Dtype> {
 
 fn has_factor(model: &Model<'_>, item: &Item) -> bool {
     item.format() == Some(Format::NVFP4)
+        && !item.role.is_vocabulary()
         && ggml::applies_scale(&architecture(model), &item.name, item.has_bias)
 }
 
