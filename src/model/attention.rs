@@ -49,10 +49,12 @@ impl Turns {
         Self([f64::sin, f64::cos].map(table))
     }
 
-    fn rotate(&self, head: &mut [f32], column: usize) {
+    /// Forward for a `direction` of 1, and back for -1.
+    pub fn rotate(&self, head: &mut [f32], column: usize, direction: f32) {
         let [sines, cosines] = self.0.each_ref().map(|table| table.column(column));
         let (first, second) = head.split_at_mut(sines.len());
         for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(sines.iter().zip(cosines)) {
+            let sin = direction * sin;
             (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
     }
@@ -90,7 +92,7 @@ impl Attention {
         mixed
     }
 
-    fn prepare(&self, projected: &mut [Matrix; 3]) {
+    pub fn prepare(&self, projected: &mut [Matrix; 3]) {
         for (index, tokens) in projected.iter_mut().enumerate() {
             let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
             let turns = self.turns.as_ref().filter(|_| index < 2);
@@ -106,7 +108,7 @@ impl Attention {
                 }
                 let Some(turns) = turns else { return };
                 for head in heads.chunks_exact_mut(self.head_len) {
-                    turns.rotate(head, token % self.positions.len());
+                    turns.rotate(head, token % self.positions.len(), 1.0);
                 }
             });
         }
@@ -145,12 +147,12 @@ impl Attention {
         }
     }
 
-    fn seen_from(&self, position: usize) -> Range<usize> {
+    pub fn seen_from(&self, position: usize) -> Range<usize> {
         self.reach.map_or(0, |reach| (position + 1).saturating_sub(reach))..position + 1
     }
 
     /// Turns one query's scores into weights, which are zero where it cannot see.
-    fn weigh(&self, scores: &mut [f32], visible: Range<usize>, head: usize) {
+    pub fn weigh(&self, scores: &mut [f32], visible: Range<usize>, head: usize) {
         scores[..visible.start].fill(0.0);
         scores[visible.end..].fill(0.0);
         let scores = &mut scores[visible];

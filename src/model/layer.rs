@@ -124,7 +124,7 @@ impl Half {
 }
 
 impl Combination {
-    fn apply(&self, projected: Vec<Matrix>, caches: &[Cache], combined: &mut [f32]) {
+    pub fn apply(&self, projected: Vec<Matrix>, caches: &[Cache], combined: &mut [f32]) {
         match self {
             Self::Attention(attention) => {
                 let projected = projected.try_into().ok().expect("queries, keys and values");

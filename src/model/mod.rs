@@ -7,6 +7,7 @@
 
 mod assembly;
 mod attention;
+mod backward;
 mod calibration;
 mod divergence;
 mod evaluation;

@@ -51,7 +51,7 @@ impl<'a> Network<'a> {
         check().in_file(checkpoint.path())
     }
 
-    pub fn layers(&self) -> impl ExactSizeIterator<Item = Layer<'_>> {
+    pub fn layers(&self) -> impl ExactSizeIterator<Item = Layer<'_>> + DoubleEndedIterator {
         (0..self.weights.architecture.layers).map(|index| Layer { network: self, index })
     }
 
@@ -94,25 +94,35 @@ impl<'a> Network<'a> {
         Ok(stream)
     }
 
-    fn run_half(
+    pub fn run_half(
         &self,
         half: &Half,
         stream: &mut Matrix,
         caches: &[Cache],
         multiplier: Multiplier<'_, '_>,
     ) -> Result<()> {
-        let normed = half.normalize(stream);
-        let mut sum = Matrix::zeros(stream.rows(), stream.columns());
-        for (branch, share) in half.branches.iter().zip(half.route(&normed, multiplier)?) {
+        let sum = self.sum_of_branches(half, &half.normalize(stream), caches, multiplier)?;
+        half.finish(stream, sum);
+        Ok(())
+    }
+
+    pub fn sum_of_branches(
+        &self,
+        half: &Half,
+        normed: &Matrix,
+        caches: &[Cache],
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Matrix> {
+        let mut sum = Matrix::zeros(normed.rows(), normed.columns());
+        for (branch, share) in half.branches.iter().zip(half.route(normed, multiplier)?) {
             if share.tokens.is_empty() {
                 continue;
             }
-            let inputs = share.gather(&normed);
+            let inputs = share.gather(normed);
             let branch = branch.try_map(|stored| map_for(inputs.columns(), self, stored))?;
             share.add_to(&mut sum, &half.run(&branch, &inputs, caches, multiplier)?);
         }
-        half.finish(stream, sum);
-        Ok(())
+        Ok(sum)
     }
 
     /// The output head, in parts, so that memory does not grow with the vocabulary.

@@ -70,6 +70,11 @@ impl Share {
         Ok(Self { tokens: (0..inputs.columns()).collect(), gains })
     }
 
+    /// Zero for a token that it lacks.
+    pub fn gain_of(&self, token: usize) -> f32 {
+        self.tokens.binary_search(&token).map_or(0.0, |index| self.gains[index])
+    }
+
     /// Its columns of a matrix of all tokens.
     pub fn gather<'a>(&self, all: &'a Matrix) -> Cow<'a, Matrix> {
         if self.tokens.len() == all.columns() {

@@ -115,7 +115,7 @@ pub(super) fn balance_output(
 /// What to multiply each channel's weights by, given the sums of the squares of its inputs and of
 /// its weights. Where inputs are rounded too, the powers are near the 1/4 that
 /// shares the error evenly between the two sides.
-fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: bool) -> Vec<f32> {
+pub(super) fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: bool) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);

@@ -8,12 +8,14 @@ use super::head_fit::fit_head;
 use super::job::{Job, Made, Treatment};
 use super::layer_fit::fit;
 use super::lesson::ENOUGH_TOKENS;
+use super::sensitivity::measure;
 use super::streams::Streams;
 use super::{Calibration, MAX_WINDOWS};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
 use crate::model::assembly::Layer;
+use crate::model::backward::Backward;
 use crate::model::memory::check_room;
 use crate::model::network::Network;
 use crate::model::product::{Multiplier, Precision};
@@ -23,6 +25,9 @@ use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
 
+/// The most windows that sensitivities are measured on. Each is held once for every layer.
+const MEASURED_WINDOWS: usize = 6;
+
 #[derive(Debug)]
 pub(crate) struct Calibrator {
     /// Those of the text.
@@ -31,6 +36,8 @@ pub(crate) struct Calibrator {
     wanted: usize,
     /// The windows that the model writes itself.
     sampled: usize,
+    /// Their tokens, if those are known before the run.
+    samples: Option<Vec<u32>>,
     openings: Openings,
     seed: u64,
     precision: Precision,
@@ -67,9 +74,11 @@ impl Calibrator {
                 (text.spread_windows(&network.weights, &tokenizer, wanted)?, Some(tokenizer))
             }
         };
+        let sampled = if samples { windows - tokens.len() / WINDOW } else { 0 };
         let projections = network.projections().chain(network.weights.heads());
         let calibrator = Self {
-            sampled: if samples { windows - tokens.len() / WINDOW } else { 0 },
+            sampled,
+            samples: (sampled == 0).then(Vec::new),
             openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
             tokens,
             wanted,
@@ -124,13 +133,45 @@ impl Calibrator {
         Ok(Calibrating { calibrator: self, network, treatments })
     }
 
+    /// For each tensor of the source, the KL divergence that it will cause once it is calibrated,
+    /// over the relative power of its format's error. `None` for a model without a head.
+    pub fn sensitivities(
+        &mut self,
+        checkpoint: &Checkpoint,
+        monitor: &Monitor<'_>,
+    ) -> Result<Option<Vec<f64>>> {
+        let network = Network::new(checkpoint, Activations::Dense)?;
+        if network.weights.head().is_err() {
+            return Ok(None);
+        }
+        let step = (self.all_tokens() / WINDOW).div_ceil(MEASURED_WINDOWS);
+        let measured = (self.all_tokens() / WINDOW).div_ceil(step) * WINDOW;
+        check_room("measuring", self.sizes.going_back(measured as f64), "fewer windows take less")?;
+        let tokens = self.windows(&network, monitor)?;
+        let measured: Vec<_> = tokens.chunks(WINDOW).step_by(step).flatten().copied().collect();
+        self.samples = Some(tokens[self.tokens.len()..].to_vec());
+        let multiplier = Multiplier { precision: self.precision, monitor };
+        measure(&Backward { network: &network, sequence_len: WINDOW, multiplier }, &measured)
+            .map(Some)
+    }
+
+    /// The tokens of the text, and then those that the model writes.
+    fn windows(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
+        let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
+        let samples = match &self.samples {
+            Some(samples) => samples.clone(),
+            None => sample(network, openings, sampled, seed, Multiplier { precision, monitor })?,
+        };
+        Ok([&tokens[..], &samples].concat())
+    }
+
     fn all_tokens(&self) -> usize {
         self.tokens.len() + self.sampled * WINDOW
     }
 
     fn cost(&self) -> Cost<'_> {
-        let (tokens, sampled) = (self.all_tokens() as f64, (self.sampled * WINDOW) as f64);
-        Cost { sizes: &self.sizes, tokens, sampled }
+        let sampled = if self.samples.is_some() { 0 } else { self.sampled * WINDOW };
+        Cost { sizes: &self.sizes, tokens: self.all_tokens() as f64, sampled: sampled as f64 }
     }
 }
 
@@ -149,17 +190,7 @@ impl Calibrating<'_> {
 
     /// What enters the first layer.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
-        let Calibrator { ref tokens, sampled, ref openings, seed, precision, .. } =
-            *self.calibrator;
-        let mut tokens = tokens.clone();
-        if sampled > 0 {
-            let multiplier = Multiplier { precision, monitor };
-            // Its steps are many and short. Outside the pool, each would put this thread to sleep.
-            tokens.extend(rayon::scope(|_| {
-                sample(&self.network, openings, sampled, seed, multiplier)
-            })?);
-        }
-        let original = self.network.embed(&tokens)?;
+        let original = self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?;
         Ok(Streams { quantized: original.clone(), original })
     }
 

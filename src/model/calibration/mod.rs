@@ -14,6 +14,7 @@ mod problem;
 mod readers;
 mod regression;
 mod rounding;
+mod sensitivity;
 mod streams;
 
 pub(crate) use calibrator::{Calibrating, Calibrator};

@@ -25,6 +25,17 @@ pub(super) fn sample(
     seed: u64,
     multiplier: Multiplier<'_, '_>,
 ) -> Result<Vec<u32>> {
+    // Its steps are many and short. Outside the pool, each would put this thread to sleep.
+    rayon::scope(|_| write_passages(network, openings, windows, seed, multiplier))
+}
+
+fn write_passages(
+    network: &Network<'_>,
+    openings: &Openings,
+    windows: usize,
+    seed: u64,
+    multiplier: Multiplier<'_, '_>,
+) -> Result<Vec<u32>> {
     let model = &network.weights.architecture;
     let start = |index: usize| {
         let mut random = Random(random_bits(random_bits(seed).wrapping_add(index as u64)));

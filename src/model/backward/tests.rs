@@ -1,0 +1,81 @@
+use super::*;
+use crate::checkpoint::{Activations, Checkpoint};
+use crate::element::random_bits;
+use crate::model::divergence::Comparison;
+use crate::model::product::Precision;
+use crate::progress::Monitor;
+
+const LEN: usize = 20;
+
+fn noise(like: &Matrix, seed: u64) -> Matrix {
+    let value = |index| random_bits(seed << 32 | index as u64) as i64 as f32 / 9e18;
+    Matrix::from_values(like.rows(), (0..like.values.len()).map(value).collect())
+}
+
+fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
+    let monitor = Monitor::silent();
+    let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+    let names = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
+    for name in names.tensors().iter().map(|tensor| tensor.name()) {
+        let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
+        let network = Network::new(&checkpoint, Activations::Dense).unwrap();
+        check(name, &Backward { network: &network, sequence_len: LEN, multiplier });
+    }
+}
+
+fn embedded(pass: &Backward<'_, '_>, sequences: usize) -> Matrix {
+    let tokens: Vec<_> = (0..sequences * LEN).map(|at| (at * at % 283) as u32).collect();
+    pass.network.embed(&tokens).unwrap()
+}
+
+#[test]
+fn slopes_are_the_difference_quotients_of_the_forward_pass() {
+    for_every_family(|name, pass| {
+        let stream = embedded(pass, 2);
+        let of_hidden = noise(&stream, 1);
+        let trace = pass.trace(stream.clone()).unwrap();
+        let slopes = pass.run(trace, of_hidden.clone(), &mut |_| Ok(())).unwrap();
+        let step = 2e-4 * stream.amax();
+        let usual = step * (dot(&slopes.values, &slopes.values) / 3.0).sqrt();
+        for seed in 2..5 {
+            let direction = noise(&stream, seed);
+            let [above, below] = [step, -step].map(|step| {
+                let mut moved = stream.clone();
+                moved.add_scaled(&direction, step);
+                dot(&pass.trace(moved).unwrap().hidden.values, &of_hidden.values)
+            });
+            let (found, expected) =
+                (step * dot(&slopes.values, &direction.values), (above - below) / 2.0);
+            assert!((found - expected).abs() < 0.005 * usual, "{name}: {found}, not {expected}");
+        }
+    });
+}
+
+#[test]
+fn the_slopes_of_the_head_predict_the_divergence() {
+    for_every_family(|name, pass| {
+        let hidden = noise(&Matrix::zeros(embedded(pass, 1).rows(), 1000), 1);
+        let (change, head) = (noise(&hidden, 2), pass.network.weights.head().unwrap());
+        let halves = [head.part(0..100), head.part(100..head.outputs())];
+        let slopes = pass.pull_back_head(&halves, &hidden, |_, _| ()).unwrap();
+        let effect = |token| (0.2 * dot(slopes.column(token), change.column(token))).powi(2) / 2.0;
+        let predicted: f32 = (0..hidden.columns()).map(effect).sum();
+
+        let mut moved = hidden.clone();
+        moved.add_scaled(&change, 0.2);
+        let [mut before, mut after] =
+            [&hidden, &moved].map(|own| pass.network.logits(&head, own, pass.multiplier).unwrap());
+        let both =
+            before.values.chunks_mut(head.outputs()).zip(after.values.chunks_mut(head.outputs()));
+        let divergence = |both: (&mut [f32], &mut [f32])| {
+            let mut comparison = Comparison::new(0);
+            comparison.add(0, both.into());
+            comparison.measures().kl
+        };
+        let found: f64 = both.map(divergence).sum();
+        assert!(
+            (f64::from(predicted) / found - 1.0).abs() < 0.15,
+            "{name}: {predicted}, not {found}"
+        );
+    });
+}
