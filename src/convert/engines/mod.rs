@@ -5,6 +5,7 @@ mod table;
 
 use std::sync::LazyLock;
 
+pub(super) use table::Mixing;
 use table::{ENGINES, Engine, Loading};
 
 use super::report::{EngineReport, Report};
@@ -91,16 +92,19 @@ impl<'a> Written<'a> {
 
     fn loading_in(&self, engine: &Engine) -> Result<Loading, String> {
         let loading = (engine.judge)(self)?;
-        for item in self.items {
-            let (known, kind) = match item.role.is_expert() {
-                true => (engine.experts, "experts"),
-                false => (engine.linear, "linear layers"),
-            };
-            if let Some(format) = item.format().filter(|format| !known.contains(format)) {
-                return Err(format!("it has no {format} {kind}"));
-            }
+        let refusal = |item: &Item| engine.refusal(self.model, item.role, item.format()?);
+        if let Some(refusal) = self.items.iter().find_map(refusal) {
+            return Err(refusal);
         }
-        Ok(loading)
+        match (engine.mixing)(self.model) {
+            Mixing::OneForExperts if self.expert_formats().len() > 1 => {
+                Err("it decodes all experts in one format".into())
+            }
+            Mixing::OneForAll if self.formats().len() > 1 => {
+                Err("it cannot load this family in mixed formats".into())
+            }
+            _ => Ok(loading),
+        }
     }
 
     fn config(&self) -> &Config {

@@ -2,7 +2,7 @@
 
 use super::Written;
 use super::commands;
-use crate::checkpoint::{Activations, Layout, gguf_architecture};
+use crate::checkpoint::{Activations, Layout, Model, gguf_architecture};
 use crate::family::mlx::{self, Verdict};
 use crate::family::modules::omitted_prefix;
 use crate::family::{Family, Form, Role, SplitExperts, ggml};
@@ -15,11 +15,22 @@ pub(super) struct Engine {
     /// The formats that it runs in linear layers, and in experts.
     pub linear: &'static [Format],
     pub experts: &'static [Format],
+    /// Why it does not run a tensor of this model in one of those formats.
+    pub objection: fn(&Model<'_>, Role, Format) -> Option<&'static str>,
+    pub mixing: fn(&Model<'_>) -> Mixing,
     /// Whether users expect it with this layout, and so are told why it is left out.
     pub is_expected: bool,
     /// How it loads an output in those formats, or why it does not.
     pub judge: fn(&Written<'_>) -> Result<Loading, String>,
     pub command: fn(&Written<'_>, &Loading) -> String,
+}
+
+/// Which quantized tensors must have one format, from the fewest to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Mixing {
+    Free,
+    OneForExperts,
+    OneForAll,
 }
 
 #[derive(Default)]
@@ -47,6 +58,8 @@ const TRANSFORMERS: Engine = Engine {
     layout: Layout::COMPRESSED_TENSORS,
     linear: &[MXFP4, MXFP6, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
+    objection: objection_of_transformers,
+    mixing: mixing_in_transformers,
     is_expected: true,
     judge: transformers,
     command: commands::transformers,
@@ -54,6 +67,8 @@ const TRANSFORMERS: Engine = Engine {
 const VLLM: Engine = Engine {
     name: "vLLM",
     experts: &[MXFP4, MXFP8, NVFP4],
+    objection: objection_of_vllm,
+    mixing: |_| Mixing::Free,
     judge: vllm,
     command: commands::vllm,
     ..TRANSFORMERS
@@ -63,6 +78,8 @@ const MLX_LM: Engine = Engine {
     layout: Layout::MLX,
     linear: &[MXFP4, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP8, NVFP4],
+    objection: |_, _, _| None,
+    mixing: |_| Mixing::Free,
     is_expected: true,
     judge: mlx_lm,
     command: commands::mlx_lm,
@@ -79,10 +96,15 @@ pub(super) const ENGINES: &[Engine] = &[
         is_expected: false,
         judge: sglang,
         command: commands::sglang,
+        ..VLLM
+    },
+    Engine {
+        layout: Layout::GPT_OSS,
+        objection: |_, _, _| None,
+        judge: gpt_oss_in_transformers,
         ..TRANSFORMERS
     },
-    Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_transformers, ..TRANSFORMERS },
-    Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_vllm, ..VLLM },
+    Engine { layout: Layout::GPT_OSS, objection: |_, _, _| None, judge: gpt_oss_in_vllm, ..VLLM },
     Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_mlx_lm, ..MLX_LM },
     MLX_LM,
     Engine {
@@ -90,11 +112,27 @@ pub(super) const ENGINES: &[Engine] = &[
         layout: Layout::GGUF,
         linear: &[MXFP4, NVFP4, Format::MXINT8],
         experts: &[MXFP4, NVFP4, Format::MXINT8],
+        objection: |_, _, _| None,
+        mixing: |_| Mixing::Free,
         is_expected: true,
         judge: llama_cpp,
         command: commands::llama_cpp,
     },
 ];
+
+impl Engine {
+    /// Why it does not run a tensor in a format.
+    pub fn refusal(&self, model: &Model<'_>, role: Role, format: Format) -> Option<String> {
+        if let Some(objection) = (self.objection)(model, role, format) {
+            return Some(objection.into());
+        }
+        let (known, kind) = match role.is_expert() {
+            true => (self.experts, "experts"),
+            false => (self.linear, "linear layers"),
+        };
+        (!known.contains(&format)).then(|| format!("it has no {format} {kind}"))
+    }
+}
 
 const WAS_RUN: Loading = Loading { was_run: true, option: None, caveats: Vec::new() };
 const BY_SOURCE: Loading = Loading { was_run: false, option: None, caveats: Vec::new() };
@@ -113,29 +151,40 @@ fn described<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result
     fact(Family::of_text(config)).and(fact(Family::of(config))).ok_or_else(unknown)
 }
 
+fn family_of(model: &Model<'_>) -> Option<&'static Family> {
+    model.config.as_ref().map(Family::of_text)
+}
+
+fn objection_of_transformers(
+    model: &Model<'_>,
+    role: Role,
+    format: Format,
+) -> Option<&'static str> {
+    match family_of(model)?.split_experts().filter(|_| role.is_expert())? {
+        SplitExperts::Missed => Some("it finds no quantized experts in this family"),
+        SplitExperts::Joined if format == NVFP4 => {
+            Some("it would ignore the factor of nvfp4 experts, and compute nonsense")
+        }
+        SplitExperts::Joined if format == MXFP8 => Some("it fails on mxfp8 experts"),
+        SplitExperts::Joined | SplitExperts::Linear => None,
+    }
+}
+
+fn mixing_in_transformers(model: &Model<'_>) -> Mixing {
+    match family_of(model).and_then(|family| family.transformers) {
+        Some(loader) if loader.must_dequantize => Mixing::OneForAll,
+        Some(loader) if loader.split_experts == SplitExperts::Joined => Mixing::OneForExperts,
+        _ => Mixing::Free,
+    }
+}
+
 fn transformers(written: &Written<'_>) -> Result<Loading, String> {
     let loader = described(written, |family| family.transformers)?;
     written.require_usual_roles()?;
-    let formats = written.expert_formats();
-    match loader.split_experts {
-        SplitExperts::Linear => {}
-        SplitExperts::Missed => {
-            require(formats.is_empty(), "it finds no quantized experts in this family")?
-        }
-        SplitExperts::Joined => {
-            require(
-                !formats.contains(&NVFP4),
-                "it would ignore the factor of nvfp4 experts, and compute nonsense",
-            )?;
-            require(!formats.contains(&MXFP8), "it fails on mxfp8 experts")?;
-            require(formats.len() <= 1, "it decodes all experts in one format")?;
-            let has_dense_split = written.dense_forms().any(Form::is_one_by_one);
-            require(
-                formats.is_empty() || !has_dense_split,
-                "it fails if only some experts stay dense",
-            )?;
-        }
-    }
+    let joins_both = loader.split_experts == SplitExperts::Joined
+        && !written.expert_formats().is_empty()
+        && written.dense_forms().any(Form::is_one_by_one);
+    require(!joins_both, "it fails if only some experts stay dense")?;
     // It was run with such scales on Llama alone.
     let scales = &written.model.scales;
     let loading = if scales.input_factors.is_empty() && scales.cache.is_empty() {
@@ -146,8 +195,18 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
     if !loader.must_dequantize {
         return Ok(loading);
     }
-    require(written.formats().len() == 1, "it cannot load this family in mixed formats")?;
     Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..loading })
+}
+
+fn objection_of_vllm(model: &Model<'_>, role: Role, format: Format) -> Option<&'static str> {
+    if model.activations == Activations::Dynamic && format == MXFP6 {
+        return Some("it has no mxfp6 activations");
+    } else if role == Role::Head {
+        // Only some of its models hand the config on to their head.
+        return Some("it is not known to take a quantized output head");
+    }
+    let misses_it = role.is_expert() && !family_of(model)?.vllm?.takes_split_experts;
+    misses_it.then_some("it takes no quantized experts of this family in this layout")
 }
 
 fn vllm(written: &Written<'_>) -> Result<Loading, String> {
@@ -156,16 +215,6 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     let is_bare =
         !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
     require(!is_bare, "it generates only from names that start with `model.`")?;
-    let is_dynamic = written.model.activations == Activations::Dynamic;
-    require(!(is_dynamic && written.formats().contains(&MXFP6)), "it has no mxfp6 activations")?;
-    require(
-        loader.takes_split_experts || written.expert_formats().is_empty(),
-        "it takes no quantized experts of this family in this layout",
-    )?;
-    // Only some of its models hand the config on to their head.
-    let has_packed_head =
-        written.items.iter().any(|item| item.role == Role::Head && item.format().is_some());
-    require(!has_packed_head, "it is not known to take a quantized output head")?;
     let published = written.model.published_form();
     let takes = |form: Form| {
         form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
