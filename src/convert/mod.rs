@@ -13,6 +13,7 @@ mod jobs;
 mod method;
 mod pairing;
 mod part;
+mod patterns;
 mod plan;
 mod recipe;
 mod relayout;

@@ -20,13 +20,19 @@ use crate::tensor::Format;
 #[must_use]
 pub struct Recipe {
     pub(super) format: Format,
-    scale_rule: Option<ScaleRule>,
-    /// Each glob with its format, or `None` to keep.
-    pub(super) patterns: Vec<(String, Option<Format>)>,
+    pub(super) scale_rule: Option<ScaleRule>,
+    pub(super) patterns: Vec<Pattern>,
     pub(super) activations: Activations,
     pub(super) dtype: Option<DenseType>,
     #[cfg(feature = "model")]
     pub(super) calibration: Option<Calibration>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Pattern {
+    pub glob: String,
+    /// `None` keeps.
+    pub format: Option<Format>,
 }
 
 impl Recipe {
@@ -53,13 +59,13 @@ impl Recipe {
 
     /// Leaves the matching tensors dense.
     pub fn keep(mut self, glob: impl Into<String>) -> Self {
-        self.patterns.push((glob.into(), None));
+        self.patterns.push(Pattern { glob: glob.into(), format: None });
         self
     }
 
     /// Quantizes the matching matrices to `format`, even those that are kept by default.
     pub fn set(mut self, glob: impl Into<String>, format: Format) -> Self {
-        self.patterns.push((glob.into(), Some(format)));
+        self.patterns.push(Pattern { glob: glob.into(), format: Some(format) });
         self
     }
 
@@ -99,7 +105,7 @@ impl Recipe {
 
     /// Every format that it names.
     pub(super) fn formats(&self) -> impl Iterator<Item = Format> {
-        [self.format].into_iter().chain(self.patterns.iter().filter_map(|(_, format)| *format))
+        [self.format].into_iter().chain(self.patterns.iter().filter_map(|pattern| pattern.format))
     }
 }
 

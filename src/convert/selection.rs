@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use globset::{Glob, GlobMatcher};
-
 use super::Recipe;
 use super::draft::Draft;
 use super::method::Method;
-use crate::error::{Result, ensure, error, near_misses};
+use super::patterns::last_matches;
+use super::recipe::Pattern;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, error};
 use crate::family::{Block, KeepCode, Reason, Role, View, experts_of, fused_name};
-use crate::tensor::Format;
 
 /// What becomes of one tensor of the source.
 #[derive(Clone, Debug)]
@@ -34,39 +34,35 @@ impl Choice {
     }
 }
 
-struct Pattern<'a> {
-    text: &'a str,
-    glob: GlobMatcher,
-    /// `None` keeps.
-    format: Option<Format>,
-}
-
 /// One choice for each tensor of the source.
 pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> {
     let views = &draft.stored;
-    let patterns = recipe.patterns.iter().map(|(text, format)| Pattern::new(text, *format, views));
-    let patterns = patterns.collect::<Result<Vec<_>>>()?;
-    let last_match = |view| patterns.iter().rposition(|pattern| pattern.matches(view));
-    let mut asked: Vec<_> = views.iter().map(last_match).collect();
-    let fused = fused_sets(draft);
+    let matches = last_matches(&recipe.patterns, views)?;
+    let (mut asked, fused) = (matches.clone(), fused_sets(draft));
     for set in &fused {
         let last = set.iter().map(|&tensor| asked[tensor]).max().flatten();
         set.iter().for_each(|&tensor| asked[tensor] = last);
     }
-    let choose = |(view, asked): (&View, &Option<usize>)| {
-        choose(recipe, draft, view, asked.map(|index| &patterns[index]))
+    let choose = |(tensor, view): (usize, &View)| {
+        let is_own = asked[tensor] == matches[tensor];
+        let request =
+            asked[tensor].map(|index| Request { pattern: &recipe.patterns[index], is_own });
+        choose(recipe, draft, view, request)
     };
-    let mut choices: Vec<_> = views.iter().zip(&asked).map(choose).collect();
+    let mut choices: Vec<_> = views.iter().enumerate().map(choose).collect();
     fused.iter().for_each(|set| keep_together(set, views, &mut choices));
 
-    for (index, Pattern { text, .. }) in
-        patterns.iter().enumerate().filter(|(_, pattern)| pattern.format.is_some())
-    {
-        let own: Vec<_> = (0..views.len()).filter(|&view| asked[view] == Some(index)).collect();
-        if let Some(reasons) = all_kept(&own, views, &choices).filter(|_| !own.is_empty()) {
+    let mut decided = vec![Vec::new(); recipe.patterns.len()];
+    for (tensor, index) in asked.iter().enumerate() {
+        index.inspect(|&index| decided[index].push(tensor));
+    }
+    for (Pattern { glob, format }, own) in recipe.patterns.iter().zip(&decided) {
+        if let Some(reasons) =
+            format.and_then(|_| all_kept(own, views, &choices)).filter(|_| !own.is_empty())
+        {
             return Err(error!(
                 InvalidArgument,
-                "`{text}` matches nothing that can be quantized{reasons}"
+                "`{glob}` matches nothing that can be quantized{reasons}"
             ));
         }
     }
@@ -77,67 +73,55 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> 
     }
 }
 
-fn choose(
-    recipe: &Recipe,
-    draft: &Draft<'_>,
-    view: &View,
-    pattern: Option<&Pattern<'_>>,
-) -> Choice {
-    let input_axis = view.role.input_axis(view.shape.len());
-    let asked = pattern.and_then(|pattern| pattern.format).filter(|_| input_axis.is_some());
-    let tensor = draft.source.behind(view);
+/// The pattern that decides a tensor.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    pattern: &'a Pattern,
+    /// Whether it matches the tensor itself, and not only one that is fused with it.
+    is_own: bool,
+}
+
+impl Request<'_> {
+    fn reason_to_keep(self) -> Reason {
+        let glob = &self.pattern.glob;
+        match self.is_own {
+            true => Reason::new(KeepCode::Pattern, format!("matches `{glob}`")),
+            false => {
+                Reason::new(KeepCode::Fused, format!("engines fuse it with a match of `{glob}`"))
+            }
+        }
+    }
+}
+
+fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Request<'_>>) -> Choice {
+    let asked = request.and_then(|request| request.pattern.format);
+    let asked = asked.filter(|_| view.role.input_axis(view.shape.len()).is_some());
     if asked.is_none() {
-        let by_role = view.role.reason_to_keep();
-        let by_pattern = || pattern.map(|pattern| pattern.reason_to_keep(view));
+        let by_pattern = || request.map(Request::reason_to_keep);
         let by_file = || {
-            draft.source.extra_file_of(tensor).map(|file| {
-                Reason::new(KeepCode::OutsideModel, format!("in `{file}`, outside the model"))
-            })
+            let file = draft.source.extra_file_of(draft.source.behind(view))?;
+            Some(Reason::new(KeepCode::OutsideModel, format!("in `{file}`, outside the model")))
         };
-        if let Some(reason) = by_role.or_else(by_pattern).or_else(by_file) {
+        if let Some(reason) = view.role.reason_to_keep().or_else(by_pattern).or_else(by_file) {
             return Choice::Keep(reason);
         }
     }
-    let axis = input_axis.filter(|_| tensor.format().is_none()).unwrap_or(view.axis);
-    let format = asked.unwrap_or(recipe.format);
-    let rows = view.clone().along(axis).expect("it is whole");
+    let (format, rows) = (asked.unwrap_or(recipe.format), along_inputs(draft.source, view));
     match draft.writable.objection(&draft.model, &rows, format) {
         Some(objection) => Choice::Keep(objection),
-        None => Choice::Quantize { method: recipe.method(format), axis },
+        None => Choice::Quantize { method: recipe.method(format), axis: rows.axis },
     }
 }
 
-impl<'a> Pattern<'a> {
-    fn new(text: &'a str, format: Option<Format>, views: &[View]) -> Result<Self> {
-        let glob = Glob::new(text).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
-        let pattern = Self { text, glob: glob.compile_matcher(), format };
-        ensure!(
-            views.iter().any(|view| pattern.matches(view)),
-            InvalidArgument,
-            "`{text}` matches no tensor (a pattern covers the whole name, as in `*.down_proj`){}",
-            near_misses(text, views.iter().map(|view| &*view.name))
-        );
-        Ok(pattern)
-    }
-
-    fn matches(&self, view: &View) -> bool {
-        self.glob.is_match(&*view.name)
-            || view.module().is_some_and(|module| self.glob.is_match(module))
-    }
-
-    fn reason_to_keep(&self, view: &View) -> Reason {
-        match self.matches(view) {
-            true => Reason::new(KeepCode::Pattern, format!("matches `{}`", self.text)),
-            false => Reason::new(
-                KeepCode::Fused,
-                format!("engines fuse it with a match of `{}`", self.text),
-            ),
-        }
-    }
+/// A stored tensor with the rows that it would be quantized in.
+pub(super) fn along_inputs(source: &Checkpoint, view: &View) -> View {
+    let input_axis = view.role.input_axis(view.shape.len());
+    let axis = input_axis.filter(|_| source.behind(view).format().is_none()).unwrap_or(view.axis);
+    view.clone().along(axis).expect("it is whole")
 }
 
 /// The sets of tensors that become one in the output or in its engines, and so share a format.
-fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
+pub(super) fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
     if draft.writable.naming().is_none() {
         return Vec::new();
     }
