@@ -7,6 +7,7 @@ mod read;
 mod write;
 
 pub(crate) use discover::folder::has_extension;
+pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "hub")]
 pub(crate) use discover::side_files::is_second_copy;
 #[cfg(feature = "model")]

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use crate::container::Scalar;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
+use crate::text::serde_as_text;
 
 /// A type to write dense tensors in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,3 +60,5 @@ impl FromStr for DenseType {
         })
     }
 }
+
+serde_as_text!(DenseType);

@@ -16,6 +16,7 @@ mod part;
 mod patterns;
 mod plan;
 mod recipe;
+mod recipe_file;
 mod relayout;
 mod report;
 mod scales;
