@@ -109,6 +109,7 @@ impl<'a> Draft<'a> {
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
         let output = output.in_file(source.path())?;
+        output.check_place()?;
         let Output { manifest: Manifest { model, items, labels, .. }, slots, .. } = &output;
         tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 

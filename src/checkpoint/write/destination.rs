@@ -12,15 +12,19 @@ pub(crate) struct Destination {
     /// Absolute, with links resolved.
     pub(super) place: PathBuf,
     pub(super) target: Target,
+    /// The files and the folder that the output is made from.
+    sources: Vec<PathBuf>,
 }
 
 impl Destination {
-    /// `sources` are the files and the folder that the output is made from.
-    pub fn new(target: &Target, sources: &[PathBuf]) -> Result<Self> {
+    pub fn new(target: &Target, sources: Vec<PathBuf>) -> Result<Self> {
         let place = resolve(target.path()).in_file(target.path())?;
-        let apart = sources.iter().try_for_each(|source| check_is_apart(&place, source));
-        apart.in_file(target.path())?;
-        Ok(Self { place, target: target.clone() })
+        Ok(Self { place, target: target.clone(), sources })
+    }
+
+    pub fn check_is_apart(&self) -> Result<()> {
+        let apart = self.sources.iter().try_for_each(|source| check_is_apart(&self.place, source));
+        apart.in_file(self.path())
     }
 
     /// As the caller gave it.

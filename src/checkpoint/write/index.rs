@@ -1,38 +1,30 @@
-//! Writing the index a shard at a time, as the largest ones take hundreds of megabytes.
+//! The index, made a shard at a time, as the largest ones take hundreds of megabytes.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::Path;
-
+use super::output::Output;
 use crate::checkpoint::layout::Placement;
+use crate::error::Result;
 
-pub(super) struct IndexWriter {
-    file: BufWriter<File>,
-    separator: &'static str,
-}
+impl Output<'_> {
+    /// Hands `take` the text of the index, piece by piece.
+    pub(super) fn spell_index(&self, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
+        let indexed = || self.shards.iter().filter(|shard| shard.is_indexed);
+        let members = indexed().flat_map(|shard| &shard.members);
+        let total_size: u64 = members.map(|&member| self.slots[member].bytes()).sum();
+        take(&format!("{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n"))?;
+        take("  \"weight_map\": {")?;
 
-impl IndexWriter {
-    pub fn new(path: &Path, total_size: u64) -> io::Result<Self> {
-        let mut file = BufWriter::new(File::create(path)?);
-        write!(file, "{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n")?;
-        write!(file, "  \"weight_map\": {{")?;
-        Ok(Self { file, separator: "" })
-    }
-
-    pub fn add(&mut self, shard: &str, placements: &[Placement]) -> io::Result<()> {
-        let parts = placements.iter().flat_map(Placement::parts);
-        let mut names: Vec<_> = parts.map(|part| &*part.name).collect();
-        names.sort_unstable();
-        for name in names {
-            write!(self.file, "{}\n    ", std::mem::replace(&mut self.separator, ","))?;
-            serde_json::to_writer(&mut self.file, name)?;
-            write!(self.file, ": \"{shard}\"")?;
+        let mut separator = "";
+        for shard in indexed() {
+            let placements = shard.members.iter().map(|&member| self.manifest.place(member));
+            let placements = placements.collect::<Result<Vec<_>>>()?;
+            let parts = placements.iter().flat_map(Placement::parts);
+            let mut names: Vec<_> = parts.map(|part| &*part.name).collect();
+            names.sort_unstable();
+            for name in names.into_iter().map(serde_json::Value::from) {
+                take(&format!("{separator}\n    {name}: \"{}\"", shard.name))?;
+                separator = ",";
+            }
         }
-        Ok(())
-    }
-
-    pub fn finish(mut self) -> io::Result<()> {
-        self.file.write_all(b"\n  }\n}\n")?;
-        self.file.into_inner()?.sync_all()
+        take("\n  }\n}\n")
     }
 }

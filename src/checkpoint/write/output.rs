@@ -109,8 +109,9 @@ impl Layout {
 }
 
 impl<'a> Output<'a> {
+    /// It only tells sizes until its [place is checked](Self::check_place).
     pub fn new(target: &Target, manifest: Manifest<'a>, origin: &Origin) -> Result<Self> {
-        let destination = Destination::new(target, &origin.paths)?;
+        let destination = Destination::new(target, origin.paths.clone())?;
         let (shards, slots) = deal(&manifest, target, origin.stem)?;
         let is_sharded = shards.iter().filter(|shard| shard.is_indexed).count() > 1;
         let index = is_sharded.then(|| origin.stem.index());
@@ -124,11 +125,6 @@ impl<'a> Output<'a> {
         let copied = origin.side_files.copied.iter();
         let copied = copied.filter(|path| !made.contains(&*path.to_string_lossy()));
         let incoming = Incoming { copied: copied.filter_map(side_file).collect(), made };
-
-        // What a killed run has left may be half replaced, and is judged once it is mended.
-        if !destination.staging_folder().exists() {
-            destination.replaced_by(&incoming).in_file(target.path())?;
-        }
         Ok(Self {
             manifest,
             slots,
@@ -142,6 +138,17 @@ impl<'a> Output<'a> {
         })
     }
 
+    /// Establishes that writing it harms neither the source nor anything but an old output.
+    pub fn check_place(&self) -> Result<()> {
+        let Self { destination, incoming, .. } = self;
+        destination.check_is_apart()?;
+        // What a killed run has left may be half replaced, and is judged once it is mended.
+        if !destination.staging_folder().exists() {
+            destination.replaced_by(incoming).in_file(destination.path())?;
+        }
+        Ok(())
+    }
+
     /// Where the work of a resumable output is kept.
     pub fn kept_folder(&self) -> Option<PathBuf> {
         self.destination.target.is_resumable.then(|| self.destination.staging_folder())
@@ -150,6 +157,22 @@ impl<'a> Output<'a> {
     /// The size of the files that hold tensors.
     pub fn weight_bytes(&self) -> u64 {
         self.shards.iter().map(|shard| shard.len).sum()
+    }
+
+    /// The size of all its files.
+    pub fn total_bytes(&self) -> Result<u64> {
+        let texts = self.texts.iter().map(|file| file.text.len() as u64);
+        let mut bytes = self.weight_bytes() + texts.sum::<u64>();
+        for SideFile { source, .. } in &self.incoming.copied {
+            bytes += source.metadata().in_file(source)?.len();
+        }
+        if self.index.is_some() {
+            self.spell_index(|text| {
+                bytes += text.len() as u64;
+                Ok(())
+            })?;
+        }
+        Ok(bytes)
     }
 }
 

@@ -129,6 +129,7 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     layout.check_model(target, &Model::default(), &[])?;
     let manifest = Manifest::new(layout, Model::default(), items)?;
     let output = Output::new(target, manifest, &Origin::default())?;
+    output.check_place()?;
     let writer = Writer::new(&output)?;
     for ((name, tensor), slots) in tensors.iter().zip(&output.slots) {
         tensor.0.write(&writer, slots).in_tensor(name)?;

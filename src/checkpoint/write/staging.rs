@@ -167,7 +167,7 @@ mod tests {
     fn the_lock_ends_with_its_run_even_if_a_child_has_inherited_it() {
         let root = tempfile::tempdir().unwrap();
         let target = Target::new(root.path().join("out")).resumable();
-        let destination = Destination::new(&target, &[]).unwrap();
+        let destination = Destination::new(&target, Vec::new()).unwrap();
         let staging = Staging::new(&destination).unwrap();
         staging.clear().unwrap();
         for work in [staging.journal(), staging.new_folder().join("shard")] {

@@ -1,6 +1,7 @@
 //! Filling a planned output, from any thread and in any order.
 
 use std::fs::{self, File};
+use std::io::BufWriter;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
@@ -8,7 +9,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::files::{FLUSH_BYTES, ShardFiles};
-use super::index::IndexWriter;
 use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
@@ -195,22 +195,18 @@ impl<'a> Writer<'a> {
             self.write_bytes(slots, 0, bytemuck::cast_slice(values))?;
         }
 
-        let indexed =
-            shards.iter().filter(|shard| shard.is_indexed).flat_map(|shard| &shard.members);
-        let total_size = indexed.map(|&member| slots[member].bytes()).sum();
-        let index = index.as_ref().map(|name| IndexWriter::new(&folder.join(name), total_size));
-        let mut index = index.transpose()?;
         for (number, shard) in shards.iter().enumerate() {
             monitor.advance(0)?;
             let placements = shard.members.iter().map(|&member| manifest.place(member));
             let placements = placements.collect::<Result<Vec<_>>>()?;
-            if let Some(index) = index.as_mut().filter(|_| shard.is_indexed) {
-                index.add(&shard.name, &placements)?;
-            }
             self.files.write(number, 0, &manifest.blueprint(&placements)?.header)?;
             self.files.flush(number)?;
         }
-        Ok(index.map_or(Ok(()), IndexWriter::finish)?)
+        let Some(index) = index else { return Ok(()) };
+        let mut file = BufWriter::new(File::create(folder.join(index))?);
+        self.output.spell_index(|text| Ok(file.write_all(text.as_bytes())?))?;
+        file.flush()?;
+        Ok(file.get_ref().sync_all()?)
     }
 
     /// Makes the output appear.
