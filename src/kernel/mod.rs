@@ -17,6 +17,7 @@ mod pack;
 mod product;
 mod quantize;
 mod reduce;
+mod round;
 #[cfg(test)]
 mod tests;
 mod transpose;

@@ -5,10 +5,10 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
-use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_factor};
 use crate::cast;
 use crate::checkpoint::{Declaration, Fp8Scale, Modules, Scheme, Span, TensorInfo};
-use crate::element::{E4M3, FloatSlice, FloatSliceMut};
+use crate::element::{E4M3, FloatSlice};
 use crate::error::{Result, error};
 use crate::kernel::Backend;
 use crate::tensor::Format;
@@ -85,16 +85,9 @@ impl InputRounding {
 
 fn round_to_blocks(inputs: &mut Matrix, encoder: &Encoder) {
     const TOKENS: usize = 64;
-    let (format, backend) = (encoder.format, Backend::current());
-    let tokens = if inputs.rows().is_multiple_of(format.len) { TOKENS } else { 1 };
+    let tokens = if inputs.rows().is_multiple_of(encoder.format.len) { TOKENS } else { 1 };
     let run_len = tokens * inputs.rows();
-    inputs.values.par_chunks_mut(run_len).for_each(|values| {
-        let (bytes, blocks) = Format(format).plane_sizes(values.len());
-        let (mut elements, mut scales) = (vec![0; bytes], vec![0; blocks]);
-        backend.quantize(encoder, FloatSlice::F32(values), 0, &mut elements, &mut scales);
-        let factor = TensorFactor::Multiply(encoder.factor);
-        backend.dequantize(format, &elements, &scales, factor, FloatSliceMut::F32(values));
-    });
+    inputs.values.par_chunks_mut(run_len).for_each(|run| Backend::current().round(encoder, run));
 }
 
 fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
