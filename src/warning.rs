@@ -16,6 +16,8 @@ pub enum WarningCode {
     UnknownSettings,
     /// Fused experts stay dense.
     ExpertsKept,
+    /// The output is more than 2% smaller than its target size.
+    RoomLeft,
     /// Tensors of the source are not in the output.
     TensorsLeftOut,
     /// A file beside the weights is not in the output.

@@ -12,7 +12,7 @@ use super::tally::Tally;
 use super::task::{Action, Task};
 use crate::checkpoint::{Activations, Writer};
 use crate::error::{Locate, Result, error};
-use crate::model::{Calibrating, Calibration, Calibrator, Estimate, Made, Streams, Treatment};
+use crate::model::{Calibrating, Calibrator, Estimate, Made, Streams, Treatment};
 use crate::progress::Monitor;
 use crate::warning::warning;
 
@@ -22,8 +22,7 @@ impl Plan<'_> {
         self.calibrator.as_ref().map(Calibrator::estimate)
     }
 
-    pub(super) fn prepare_calibration(&mut self, calibration: &Calibration) -> Result<()> {
-        let calibrator = Calibrator::new(calibration, self.source)?;
+    pub(super) fn prepare_calibration(&mut self, calibrator: Calibrator) -> Result<()> {
         self.summary.warn(calibrator.shortfall_warning());
         self.summary.warn([warning!(
             Rescaled,

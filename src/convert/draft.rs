@@ -96,7 +96,13 @@ impl<'a> Draft<'a> {
     }
 
     /// `choices` has one for each tensor of the source.
-    pub fn finish(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
+    pub fn finish(self, choices: Vec<Choice>) -> Result<Plan<'a>> {
+        let plan = self.lay_out(choices)?;
+        plan.output.check_place().map(|()| plan)
+    }
+
+    /// The same, for a plan that is not to be run, whatever is in its target's place.
+    pub fn lay_out(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let source = self.source;
         let views = self.arrange(&choices).in_file(source.path())?;
         let (items, mut tasks) = self.encode_all(views, &choices)?;
@@ -109,11 +115,10 @@ impl<'a> Draft<'a> {
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
         let output = output.in_file(source.path())?;
-        output.check_place()?;
         let Output { manifest: Manifest { model, items, labels, .. }, slots, .. } = &output;
         tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 
-        let mut summary = Report::new(source, &target, layout, output.weight_bytes());
+        let mut summary = Report::new(source, &target, &output)?;
         summary.warn(inversion_warning(&tasks, slots));
         summary.warn([&labels.warnings[..], &model.warnings, &warnings].concat());
         summary.warn(left_out_files(&origin, &target));
@@ -128,6 +133,7 @@ impl<'a> Draft<'a> {
             summary,
             report: OnceLock::new(),
             reasons,
+            recipe: None,
             #[cfg(feature = "model")]
             calibrator: None,
         })

@@ -3,6 +3,7 @@
 //! A [`Plan`] is made from headers alone, and then streamed in bounded pieces. Quantizing,
 //! dequantizing and changing the layout are three plans for one pipeline.
 
+mod budget;
 #[cfg(feature = "model")]
 mod calibrated;
 mod compare;
@@ -11,10 +12,12 @@ mod draft;
 mod engines;
 mod jobs;
 mod method;
+mod mix_table;
 mod pairing;
 mod part;
 mod patterns;
 mod plan;
+mod quantize;
 mod recipe;
 mod recipe_file;
 mod relayout;

@@ -28,3 +28,8 @@ pub(super) fn last_matches(patterns: &[Pattern], views: &[View]) -> Result<Vec<O
     }
     Ok(matches)
 }
+
+/// A glob that matches this text alone.
+pub(super) fn literal(text: &str) -> String {
+    globset::escape(text).replace('\\', r"[\]")
+}

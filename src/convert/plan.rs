@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 use super::draft::Draft;
 use super::relayout::carry_over;
 use super::report::{Report, outcomes};
-use super::selection::{Choice, select};
+use super::selection::Choice;
 use super::task::Task;
 use super::{DenseType, Recipe};
 use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, Writable};
-use crate::error::{Locate, Result, ensure, error};
-use crate::family::{Reason, View};
+use crate::error::{Result, ensure, error};
+use crate::family::Reason;
 use crate::tensor::ErrorStats;
 use crate::warning::warning;
 
@@ -29,80 +29,12 @@ pub struct Plan<'a> {
     pub(super) report: OnceLock<Report>,
     /// Why each tensor of the source stays dense, where the user is told.
     pub(super) reasons: Vec<Option<Reason>>,
+    pub(super) recipe: Option<Recipe>,
     #[cfg(feature = "model")]
     pub(super) calibrator: Option<crate::model::Calibrator>,
 }
 
 impl<'a> Plan<'a> {
-    /// Plans to quantize `source`; if that is quantized already, from its decoded values.
-    ///
-    /// Unless the target names a layout, it is GGUF for a `.gguf` file, gpt-oss for that model
-    /// type, compressed-tensors for another model folder if it holds the formats, and else native.
-    ///
-    /// ```
-    /// use microscale::{Checkpoint, Format, Plan, Recipe};
-    ///
-    /// # let folder = tempfile::tempdir().unwrap();
-    /// # let out = folder.path().join("out");
-    /// let source = Checkpoint::open("fixtures/models/llama")?;
-    /// let recipe = Recipe::new(Format::MXFP4).set("*.down_proj", Format::MXFP8_E4M3);
-    /// let report = Plan::quantize(&source, &out, recipe)?.run()?;
-    /// assert!(report.error.unwrap().snr_db() > 18.0);
-    ///
-    /// let down = Checkpoint::open(&out)?.tensor("model.layers.0.mlp.down_proj.weight")?;
-    /// assert_eq!(down.format(), Format::MXFP8_E4M3);
-    /// # Ok::<(), microscale::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// If the layout cannot hold the model or a format, if a pattern matches nothing, if nothing
-    /// is left to quantize, or if the target exists or overlaps the source.
-    pub fn quantize(
-        source: &'a Checkpoint,
-        target: impl Into<Target>,
-        recipe: impl Into<Recipe>,
-    ) -> Result<Self> {
-        let (target, recipe) = (target.into(), recipe.into());
-        let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, &recipe));
-        for format in recipe.formats() {
-            layout.check_format(format)?;
-            recipe.method(format).quantizer().encoder(|| 1.0)?;
-        }
-        layout.check_activations(recipe.activations)?;
-        let mut draft = Draft::new(source, target, layout, None)?;
-        draft.model.activations = recipe.activations;
-        if let Some(dtype) = recipe.dtype {
-            draft.convert_floats(dtype);
-        }
-        #[cfg(feature = "model")]
-        if recipe.calibration.is_some() {
-            draft.measures_inputs = recipe.activations == crate::Activations::Dynamic;
-        }
-        let choices = select(&recipe, &draft).in_file(source.path())?;
-        let is_kept_stack = |(view, choice): &(&View, &Choice)| {
-            view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
-        };
-        if let count @ 1.. = draft.stored.iter().zip(&choices).filter(is_kept_stack).count() {
-            draft.warnings.push(warning!(ExpertsKept,
-                "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
-            ));
-        }
-        if is_quantized(source) {
-            draft.warnings.push(warning!(
-                QuantizedTwice,
-                "the source is already quantized; quantizing twice loses more than starting from the original"
-            ));
-        }
-        #[cfg_attr(not(feature = "model"), expect(unused_mut, reason = "calibration changes it"))]
-        let mut plan = draft.finish(choices)?;
-        #[cfg(feature = "model")]
-        if let Some(calibration) = &recipe.calibration {
-            plan.prepare_calibration(calibration)?;
-        }
-        Ok(plan)
-    }
-
     /// Plans to decode every quantized tensor to `dtype`, or else to the config's type, or bf16.
     /// Other tensors stay as they are; the quantization config and activation scales are dropped.
     /// Experts that were split for an engine are joined again; all other names are the stored ones.
@@ -175,7 +107,7 @@ impl<'a> Plan<'a> {
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut draft = Draft::new(source, target, layout, naming)?;
         draft.dense_type = dtype.unwrap_or(draft.dense_type);
-        if !is_quantized(source) {
+        if !source.is_quantized() {
             draft.warnings.push(warning!(
                 NothingDecoded,
                 "the source has no quantized tensors, so nothing is decoded"
@@ -232,6 +164,12 @@ impl<'a> Plan<'a> {
         })
     }
 
+    /// The recipe that gives this output, if it quantizes. In place of a
+    /// [target size](Recipe::target_size) it has a pattern for each format that was chosen.
+    pub fn recipe(&self) -> Option<&Recipe> {
+        self.recipe.as_ref()
+    }
+
     /// `errors` has one for each tensor of the source.
     pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
         let outcomes = outcomes(self.source, &self.tasks, &self.output.slots);
@@ -242,17 +180,4 @@ impl<'a> Plan<'a> {
     pub(super) fn slots(&self, task: &Task) -> &Slots {
         &self.output.slots[task.item]
     }
-}
-
-fn is_quantized(source: &Checkpoint) -> bool {
-    source.tensors().iter().any(|tensor| tensor.plain().is_none())
-}
-
-fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
-    if target.is_gguf() {
-        return Layout::GGUF;
-    }
-    let usual = source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for);
-    let fits = !target.is_file() && recipe.formats().all(|format| usual.can_write(format));
-    if fits { usual } else { Layout::NATIVE }
 }

@@ -24,6 +24,7 @@ pub struct Recipe {
     pub(super) patterns: Vec<Pattern>,
     pub(super) activations: Activations,
     pub(super) dtype: Option<DenseType>,
+    pub(super) target_size: Option<u64>,
     #[cfg(feature = "model")]
     pub(super) calibration: Option<Calibration>,
 }
@@ -44,6 +45,7 @@ impl Recipe {
             patterns: Vec::new(),
             activations: Activations::Dense,
             dtype: None,
+            target_size: None,
             #[cfg(feature = "model")]
             calibration: None,
         }
@@ -69,6 +71,28 @@ impl Recipe {
         self
     }
 
+    /// Mixes formats so that all files of the output take at most so many bytes, and lose least.
+    ///
+    /// The recipe's format becomes the narrowest to choose from. Every weight that no pattern
+    /// decides, the embedding and the head get one that the layout holds and its engines run. The
+    /// choice goes by each one's measured effect on the predictions if the recipe calibrates, and
+    /// else by its error and its role. [`Plan::recipe`](crate::Plan::recipe) has the outcome.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out.gguf");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).target_size(60_000))?.run()?;
+    /// assert!((58_800..=60_000).contains(&out.metadata()?.len()));
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn target_size(mut self, bytes: u64) -> Self {
+        self.target_size = Some(bytes);
+        self
+    }
+
     /// What the checkpoint tells engines to do with activations.
     pub fn activations(mut self, activations: Activations) -> Self {
         self.activations = activations;
@@ -87,6 +111,14 @@ impl Recipe {
     pub fn calibration(mut self, calibration: Calibration) -> Self {
         self.calibration = Some(calibration);
         self
+    }
+
+    pub(super) fn calibrates(&self) -> bool {
+        #[cfg(feature = "model")]
+        if self.calibration.is_some() {
+            return true;
+        }
+        false
     }
 
     fn rule_for(&self, format: Format) -> Option<ScaleRule> {

@@ -5,10 +5,11 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::mix_table::mix_table;
 use super::task::{Action, Task};
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Slots, Target, TensorInfo};
-use crate::error::Printable;
+use crate::checkpoint::{Checkpoint, Layout, Output, Slots, Target, TensorInfo};
+use crate::error::{Printable, Result};
 use crate::family::{KeepCode, Reason, Source};
 use crate::tensor::{ErrorStats, Format};
 use crate::warning::{Warning, WarningCode};
@@ -32,6 +33,10 @@ pub struct Report {
     pub source_bytes: u64,
     /// The size of the output's weight files.
     pub output_bytes: u64,
+    /// The size of the whole output, with its config, tokenizer and other files.
+    pub total_bytes: u64,
+    /// The recipe's [target size](crate::Recipe::target_size).
+    pub target_bytes: Option<u64>,
     /// The bits stored for each weight of the whole model, with scales, padding and dense tensors.
     pub bits_per_weight: f64,
     /// The share of all weights that is quantized, from 0 to 1.
@@ -128,20 +133,17 @@ pub(super) fn outcomes(
 }
 
 impl Report {
-    pub(super) fn new(
-        source: &Checkpoint,
-        target: &Target,
-        layout: Layout,
-        output_bytes: u64,
-    ) -> Self {
-        Self {
+    pub(super) fn new(source: &Checkpoint, target: &Target, output: &Output<'_>) -> Result<Self> {
+        Ok(Self {
             output: target.path().display().to_string(),
-            layout,
+            layout: output.manifest.layout,
             loaded_by: Vec::new(),
             engines: Vec::new(),
             next_command: String::new(),
             source_bytes: source.files.bytes,
-            output_bytes,
+            output_bytes: output.weight_bytes(),
+            total_bytes: output.total_bytes()?,
+            target_bytes: None,
             bits_per_weight: 0.0,
             quantized_share: 0.0,
             calibrated: false,
@@ -150,7 +152,7 @@ impl Report {
             warning_codes: Vec::new(),
             skipped_files: Vec::new(),
             tensors: Vec::new(),
-        }
+        })
     }
 
     pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = Warning>) {
@@ -228,6 +230,14 @@ impl Report {
         }
     }
 
+    fn sizes(&self) -> Vec<String> {
+        let (before, after) = (size(self.source_bytes), size(self.output_bytes));
+        let of_weights =
+            format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight);
+        let of_all = |target| format!("{} in all, of {}", size(self.total_bytes), size(target));
+        [of_weights].into_iter().chain(self.target_bytes.map(of_all)).collect()
+    }
+
     fn noise(&self) -> Vec<String> {
         let mut worst: Vec<_> =
             self.tensors.iter().filter_map(|t| Some((t.error?.snr_db(), &t.name))).collect();
@@ -250,15 +260,12 @@ impl fmt::Display for Report {
                 rule.unwrap_or_else(|| if self.calibrated { ", calibrated" } else { "" }.into());
             Some(format!("{format} ({bits} bits{how})"))
         };
-        let (before, after) = (size(self.source_bytes), size(self.output_bytes));
         let sections = [
             ("Output", vec![self.output.clone()]),
             ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
-            (
-                "Size",
-                vec![format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight)],
-            ),
+            ("Size", self.sizes()),
             ("Quantized", self.groups(method)),
+            ("Mix", mix_table(&self.tensors)),
             ("SNR", self.noise()),
             ("Kept", self.groups(|tensor| tensor.kept.clone())),
             (
@@ -296,8 +303,17 @@ pub(super) fn first_and_more<'a>(mut names: impl Iterator<Item = &'a str>) -> Op
     })
 }
 
-fn size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog10() / 3).min(4);
+pub(super) fn size(bytes: u64) -> String {
+    let power = unit_power(bytes);
     let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
     format!("{:.1} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
+}
+
+/// A size that is enough to hold `bytes`.
+pub(super) fn size_rounded_up(bytes: u64) -> String {
+    size(bytes.next_multiple_of(1000_u64.pow(unit_power(bytes)).div_ceil(10)))
+}
+
+fn unit_power(bytes: u64) -> u32 {
+    (bytes.max(1).ilog10() / 3).min(4)
 }

@@ -10,6 +10,7 @@ pub(crate) mod decoder;
 mod description;
 mod experts;
 pub(crate) mod ggml;
+mod importance;
 pub(crate) mod mlx;
 pub(crate) mod modules;
 mod names;
@@ -26,7 +27,9 @@ pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{Block, Form, reform};
+pub(crate) use importance::{Weight, importances};
 pub use names::kind_of;
+pub(crate) use names::layer_of;
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{

@@ -13,6 +13,11 @@ pub fn kind_of(name: &str) -> String {
     parts.collect::<Vec<_>>().join(".")
 }
 
+/// The first number in a name.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(number)
+}
+
 fn number(part: &str) -> Option<usize> {
     part.parse().ok()
 }

@@ -36,6 +36,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
   microscale quantize ./model model.gguf --calibrate sample.txt
+  microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
   microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
     Quantize(Quantize),
     /// Decode a quantized checkpoint to a plain one
@@ -128,6 +129,15 @@ pub struct Quantize {
     /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4
     #[arg(long, value_name = "F", default_value = "mxfp4")]
     pub format: Format,
+    /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub target_size: Option<u64>,
+    /// Write the formats that were chosen to a JSON file, also in a dry run
+    #[arg(long, value_name = "FILE")]
+    pub save_recipe: Option<PathBuf>,
+    /// Take the formats from such a file; other options add to it
+    #[arg(long, value_name = "FILE", conflicts_with = "format")]
+    pub recipe: Option<PathBuf>,
     /// compressed-tensors, mlx, gpt-oss, gguf or native [default: what suits the model and format]
     #[arg(long, value_name = "L")]
     pub layout: Option<Layout>,

@@ -1,11 +1,10 @@
 //! Each command, as calls into the library.
 
-use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory};
 use indicatif::HumanDuration;
@@ -13,6 +12,7 @@ use microscale::model::{Calibration, Estimate, Evaluation, Score, Text};
 use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
+use crate::new_file::NewFile;
 use crate::terminal::{Terminal, complain, table};
 use crate::{allocator, comparison, formats, html, inspect};
 
@@ -24,13 +24,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let open = |source: &Path| open(&terminal, source);
     let open_both = |pair: &Pair| anyhow::Ok((open(&pair.reference)?, open(&pair.candidate)?));
     match &arguments.command {
-        Command::Quantize(options @ Quantize { paths, layout, .. }) => {
-            let recipe = recipe(options, matches.subcommand().map_or(matches, |(_, own)| own))?;
-            write(
-                &terminal,
-                paths,
-                Plan::quantize(&open(&paths.source)?, paths.target(*layout), recipe)?,
-            )
+        Command::Quantize(options) => {
+            quantize(&terminal, options, matches.subcommand().map_or(matches, |(_, own)| own))
         }
         Command::Dequantize { paths, dtype, to_transformers } => {
             let plan =
@@ -59,7 +54,9 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             terminal.show(&inspection, || &inspection)
         }
         Command::Compare { pair, listing, html, force } => {
-            html.iter().try_for_each(|path| check_page_is_free(path, *force))?;
+            let page =
+                html.as_ref().map(|path| NewFile::new(path, *force, "an .html file", is_page));
+            let page = page.transpose()?;
             let (reference, candidate) = open_both(pair)?;
             let comparison = terminal.waiting("comparing", || {
                 microscale::compare_where(&reference, &candidate, |name| listing.takes(name))
@@ -67,9 +64,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
             listing
                 .check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
-            if let Some(path) = html {
-                write_page(path, &html::page(pair, &comparison), *force)
-                    .context(path.display().to_string())?;
+            if let Some(page) = page {
+                page.write(&html::page(pair, &comparison))?;
             }
             terminal.show(&comparison, || comparison::text(&comparison, listing))
         }
@@ -111,6 +107,25 @@ fn open(terminal: &Terminal, source: &Path) -> microscale::Result<Checkpoint> {
     terminal.waiting("opening", || Checkpoint::open(path))
 }
 
+fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
+    let (paths, recipe) = (&options.paths, recipe(options, matches)?);
+    let is_recipe = |path: &Path| Recipe::read(path).is_ok();
+    let file = options
+        .save_recipe
+        .as_ref()
+        .map(|path| NewFile::new(path, paths.force, "a recipe", is_recipe));
+    let (file, source) = (file.transpose()?, open(terminal, &paths.source)?);
+    if options.calibrate.is_some() || options.self_calibrate {
+        allocator::keep_freed_memory();
+    }
+    let plan =
+        Plan::quantize_with(&source, paths.target(options.layout), recipe, terminal.progress())?;
+    if let Some((file, recipe)) = file.zip(plan.recipe()) {
+        file.write(&recipe.to_json())?;
+    }
+    write(terminal, paths, plan)
+}
+
 fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     let positions = |flag| matches.indices_of(flag).into_iter().flatten();
     let kept = positions("keep").zip(options.keep.iter().map(|glob| (glob, None)));
@@ -118,8 +133,13 @@ fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     let mut patterns: Vec<_> = kept.chain(set).collect();
     patterns.sort_by_key(|(position, _)| *position);
 
-    let mut recipe =
-        options.scale_rule.into_iter().fold(Recipe::new(options.format), Recipe::scale_rule);
+    let mut recipe = options.recipe.as_ref().map_or(Ok(options.format.into()), Recipe::read)?;
+    if let Some(rule) = options.scale_rule {
+        recipe = recipe.scale_rule(rule);
+    }
+    if let Some(bytes) = options.target_size {
+        recipe = recipe.target_size(bytes);
+    }
     for (_, (glob, format)) in patterns {
         recipe =
             if let Some(format) = format { recipe.set(glob, format) } else { recipe.keep(glob) };
@@ -151,7 +171,6 @@ fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
-        allocator::keep_freed_memory();
         let (time, gigabytes) =
             (HumanDuration(time.max(Duration::from_secs(1))), bytes as f64 / 1e9);
         if !terminal.quiet {
@@ -171,23 +190,8 @@ fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     terminal.show(&report, || report.to_string())
 }
 
-fn check_page_is_free(path: &Path, force: bool) -> Result<()> {
-    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
-    let is_page = path.extension().is_some_and(|found| found == "html" || found == "htm");
-    ensure!(
-        force && is_page && found.is_file(),
-        "{} already exists; --force replaces an .html file that is not a link",
-        path.display()
-    );
-    Ok(())
-}
-
-/// Never writes into an existing file, which may have other names.
-fn write_page(path: &Path, page: &str, force: bool) -> std::io::Result<()> {
-    if force && path.exists() {
-        fs::remove_file(path)?;
-    }
-    File::create_new(path)?.write_all(page.as_bytes())
+fn is_page(path: &Path) -> bool {
+    path.extension().is_some_and(|found| found == "html" || found == "htm")
 }
 
 fn score_text(score: &Score) -> String {

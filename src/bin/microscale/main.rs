@@ -8,6 +8,7 @@ mod formats;
 mod html;
 mod inspect;
 mod listing;
+mod new_file;
 mod signals;
 mod terminal;
 

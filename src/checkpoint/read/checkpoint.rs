@@ -248,6 +248,10 @@ impl Checkpoint {
         info.blame(info.windows(blocks.axis).map(count).sum())
     }
 
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.tensors.iter().any(|tensor| tensor.plain().is_none())
+    }
+
     pub(crate) fn find(&self, name: &str) -> Option<&TensorInfo> {
         position(&self.tensors, name).map(|index| &self.tensors[index])
     }

@@ -143,6 +143,28 @@ impl<'a> Written<'a> {
     }
 }
 
+/// The engines that a mix of formats is to run in.
+pub(super) struct Audience(Vec<&'static Engine>);
+
+impl Audience {
+    /// The usual engines of a report's layout that run its output, or all of them if none does.
+    pub fn of(report: &Report) -> Self {
+        let usual = ENGINES.iter().filter(|own| own.layout == report.layout && own.is_expected);
+        let runs_it = |engine: &&Engine| {
+            report.engines.is_empty() || report.engines.iter().any(|own| own.name == engine.name)
+        };
+        Self(usual.filter(runs_it).collect())
+    }
+
+    pub fn runs(&self, model: &Model<'_>, role: Role, format: Format) -> bool {
+        self.0.iter().all(|engine| engine.refusal(model, role, format).is_none())
+    }
+
+    pub fn mixing(&self, model: &Model<'_>) -> Mixing {
+        self.0.iter().map(|engine| (engine.mixing)(model)).max().unwrap_or(Mixing::Free)
+    }
+}
+
 fn distinct_formats<'a>(items: impl Iterator<Item = &'a Item>) -> Vec<Format> {
     let mut formats = Vec::new();
     for format in items.filter_map(Item::format) {

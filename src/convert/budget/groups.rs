@@ -1,0 +1,182 @@
+//! The weights that a budget is free to decide, in groups that share a format.
+
+use std::collections::BTreeMap;
+
+use crate::block::ScaleRule;
+use crate::checkpoint::{Activations, Content, Item};
+use crate::convert::Recipe;
+use crate::convert::draft::Draft;
+use crate::convert::engines::{Audience, Mixing};
+use crate::convert::method::Method;
+use crate::convert::patterns::{last_matches, literal};
+use crate::convert::plan::Plan;
+use crate::convert::selection::{along_inputs, fused_sets};
+use crate::convert::task::Task;
+use crate::error::Result;
+use crate::family::{Block, Role, View, kind_of, layer_of};
+use crate::tensor::Format;
+
+pub(super) struct Group {
+    /// Tensors of the source, with rows along their inputs.
+    pub members: Vec<View>,
+    /// The smallest first.
+    pub candidates: Vec<Candidate>,
+}
+
+pub(super) struct Candidate {
+    /// `None` leaves the group dense.
+    pub method: Option<Method>,
+    pub bytes: u64,
+}
+
+/// `plain` is the plan that the draft gives under the recipe as it stands.
+pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
+    let finder = Finder { draft, plain, recipe, audience: Audience::of(&plain.summary) };
+    let leaders = leaders(draft.stored.len(), finder.ties());
+    let mut sets = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    for (view, &leader) in draft.stored.iter().zip(&leaders) {
+        sets.entry(leader).or_default().0.push(along_inputs(draft.source, view));
+    }
+    for task in &plain.tasks {
+        sets.entry(leaders[task.view.first_tensor()]).or_default().1.push(task);
+    }
+
+    let matches = last_matches(&recipe.patterns, &draft.stored)?;
+    let vocabulary = vocabulary(draft);
+    let is_free = |view: &View| {
+        let (tensor, info) = (view.first_tensor(), draft.source.behind(view));
+        matches[tensor].is_none()
+            && (view.role.reason_to_keep().is_none() || vocabulary.contains(&tensor))
+            && draft.source.extra_file_of(info).is_none()
+            && info.check_decodable().is_ok()
+    };
+    let mut groups = Vec::new();
+    for (members, tasks) in sets.into_values() {
+        if members.iter().all(is_free) && !tasks.is_empty() {
+            groups.push(Group { candidates: finder.candidates(&members, &tasks)?, members });
+        }
+    }
+    Ok(groups)
+}
+
+struct Finder<'a> {
+    draft: &'a Draft<'a>,
+    plain: &'a Plan<'a>,
+    recipe: &'a Recipe,
+    audience: Audience,
+}
+
+impl Finder<'_> {
+    /// The sets of tensors that must share a format.
+    fn ties(&self) -> Vec<Vec<usize>> {
+        let Draft { stored, model, .. } = self.draft;
+        let mut ties = fused_sets(self.draft);
+        // Any layout's experts stay fit to be stacked.
+        let blocks = Block::among(stored, model.published_form());
+        ties.extend(blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec));
+        if model.config.as_ref().is_some_and(|own| own.get("tie_word_embeddings") == true) {
+            ties.push(vocabulary(self.draft));
+        }
+        let mixing = self.audience.mixing(model);
+        let is_bound = |&tensor: &usize| match mixing {
+            Mixing::Free => false,
+            Mixing::OneForExperts => stored[tensor].role.is_expert(),
+            Mixing::OneForAll => true,
+        };
+        let quantized = (0..stored.len()).filter(|&tensor| self.plain.reasons[tensor].is_none());
+        ties.push(quantized.filter(is_bound).collect());
+        ties
+    }
+
+    /// What the plain plan does with a group is always among them.
+    fn candidates(&self, members: &[View], tasks: &[&Task]) -> Result<Vec<Candidate>> {
+        let usual = self.plain.slots(tasks[0]).format();
+        let mut candidates = Vec::new();
+        let others = Format::ALL.iter().copied().filter(|&format| Some(format) != usual);
+        let others = others.filter(|&format| self.allows(members, format, usual.is_none()));
+        for format in usual.into_iter().chain(others) {
+            candidates.push(self.candidate(tasks, format)?);
+        }
+        if usual.is_none() {
+            let bytes = tasks.iter().map(|task| self.plain.slots(task).bytes()).sum();
+            candidates.push(Candidate { method: None, bytes });
+        }
+        candidates.sort_by_key(|candidate| candidate.bytes);
+        Ok(candidates)
+    }
+
+    fn allows(&self, members: &[View], format: Format, is_dense: bool) -> bool {
+        let Draft { writable, model, measures_inputs, .. } = self.draft;
+        let takes = |view: &View| {
+            writable.objection(model, view, format).is_none()
+                && self.audience.runs(model, view.role, format)
+        };
+        let lacks_input_factor =
+            !format.0.is_mx() && model.activations == Activations::Dynamic && !measures_inputs;
+        let would_stand_out = is_dense && self.audience.mixing(model) == Mixing::OneForAll;
+        format.bits_per_weight() >= self.recipe.format.bits_per_weight()
+            && writable.holds(format)
+            && !lacks_input_factor
+            && !would_stand_out
+            && members.iter().all(takes)
+    }
+
+    fn candidate(&self, tasks: &[&Task], format: Format) -> Result<Candidate> {
+        let (manifest, mut method) = (&self.plain.output.manifest, self.recipe.method(format));
+        if self.recipe.calibrates() {
+            // Calibration searches the scales too.
+            method.rule = Some(ScaleRule::Mse);
+        }
+        let mut bytes = 0;
+        for task in tasks {
+            let content = Content::blocks(format, task.view.axis);
+            let item = Item { content, ..manifest.items[task.item].clone() };
+            let placement = self.draft.writable.place(&manifest.model, &item)?;
+            bytes += placement.bytes();
+            method.has_factor = placement.factors.is_some();
+        }
+        Ok(Candidate { method: Some(method), bytes })
+    }
+}
+
+impl Group {
+    /// Globs that match its members: one for each, or for all experts of a layer.
+    pub fn globs(&self) -> Vec<String> {
+        let glob = |view: &View| match view.name.split_once(".experts.") {
+            Some((block, expert))
+                if matches!(view.role, Role::Expert { .. }) && layer_of(expert).is_some() =>
+            {
+                format!("{}.experts.{}.weight", literal(block), kind_of(&literal(expert)))
+            }
+            _ => literal(&view.name),
+        };
+        let mut globs: Vec<_> = self.members.iter().map(glob).collect();
+        globs.sort();
+        globs.dedup();
+        globs
+    }
+}
+
+/// The embedding of the tokens, and the heads that predict them.
+fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
+    let matrices = || draft.stored.iter().filter(|view| view.shape.len() == 2);
+    let embeddings = matrices().filter(|view| view.role == Role::Embedding);
+    let Some(largest) = embeddings.max_by_key(|view| view.len()) else { return Vec::new() };
+    let is_alike = |view: &&View| view.role.is_vocabulary() && view.shape[0] == largest.shape[0];
+    matrices().filter(is_alike).map(View::first_tensor).collect()
+}
+
+/// For each tensor, the first that it is tied to by any chain of sets.
+fn leaders(count: usize, ties: Vec<Vec<usize>>) -> Vec<usize> {
+    let mut leaders: Vec<_> = (0..count).collect();
+    let mut has_changed = true;
+    while std::mem::take(&mut has_changed) {
+        for set in &ties {
+            let Some(first) = set.iter().map(|&tensor| leaders[tensor]).min() else { continue };
+            for &tensor in set {
+                has_changed |= std::mem::replace(&mut leaders[tensor], first) != first;
+            }
+        }
+    }
+    leaders
+}

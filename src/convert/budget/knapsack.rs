@@ -1,0 +1,126 @@
+//! Taking one offer of each group, so that they fit together and lose least.
+//!
+//! Groups are added one by one, and of the partial choices of about the same size only the best is
+//! kept. They are compared at the price that bytes have in the end, so that a group far smaller
+//! than "about" is still decided right.
+
+use std::ops::RangeInclusive;
+
+/// The most sizes that are told apart, and the most for all groups together.
+const MOST_SIZES: usize = 1 << 12;
+const MOST_STEPS: usize = 1 << 22;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Offer {
+    pub bytes: u64,
+    pub loss: f64,
+}
+
+/// How a partial choice came about.
+#[derive(Clone, Copy, Default)]
+struct Step {
+    /// The size class of the one that it extends.
+    from: u16,
+    offer: u8,
+}
+
+/// The index of an offer for each group, of which the first must take no bytes. Together they
+/// never take more than `wanted`, and less only if no choice was found that takes as much.
+pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<usize> {
+    let room = *wanted.end();
+    let classes = (MOST_STEPS / groups.len().max(1)).clamp(16, MOST_SIZES);
+    let (class_bytes, price) = (room / classes as u64 + 1, price(groups, room));
+
+    let mut sums = vec![Some(Offer::default())];
+    let mut trail = Vec::new();
+    for offers in groups {
+        let (mut next, mut steps) = (vec![None::<Offer>; classes], vec![Step::default(); classes]);
+        for (from, sum) in sums.iter().enumerate().filter_map(|(at, sum)| Some((at, (*sum)?))) {
+            for (index, offer) in offers.iter().enumerate() {
+                let sum = Offer { bytes: sum.bytes + offer.bytes, loss: sum.loss + offer.loss };
+                let class = (sum.bytes / class_bytes) as usize;
+                if sum.bytes <= room
+                    && next[class].is_none_or(|own| sum.cost(price) < own.cost(price))
+                {
+                    next[class] = Some(sum);
+                    steps[class] = Step { from: from as u16, offer: index as u8 };
+                }
+            }
+        }
+        sums = next;
+        trail.push(steps);
+    }
+
+    let found = sums.iter().enumerate().filter_map(|(class, sum)| Some((class, (*sum)?)));
+    let is_short = |sum: &Offer| !wanted.contains(&sum.bytes);
+    let best = found
+        .min_by(|(_, a), (_, b)| is_short(a).cmp(&is_short(b)).then(a.loss.total_cmp(&b.loss)));
+    let (mut class, _) = best.expect("the first offers always fit");
+    let mut picks = vec![0; groups.len()];
+    for (pick, steps) in picks.iter_mut().zip(&trail).rev() {
+        (*pick, class) = (steps[class].offer.into(), steps[class].from.into());
+    }
+    picks
+}
+
+impl Offer {
+    fn cost(self, price: f64) -> f64 {
+        self.loss + price * self.bytes as f64
+    }
+}
+
+/// The lowest loss for a byte at which the groups fit, if each takes what costs it least.
+fn price(groups: &[Vec<Offer>], room: u64) -> f64 {
+    let demand = |price: f64| -> u64 {
+        let order = |a: &&Offer, b: &&Offer| a.cost(price).total_cmp(&b.cost(price));
+        groups.iter().filter_map(|offers| offers.iter().min_by(order)).map(|own| own.bytes).sum()
+    };
+    let (mut low, mut high) = (1e-40_f64, 1e40);
+    for _ in 0..40 {
+        let middle = (low * high).sqrt();
+        if demand(middle) > room { low = middle } else { high = middle }
+    }
+    high
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::element::random_bits;
+
+    fn group(seed: u64, unit: u64) -> Vec<Offer> {
+        let (len, importance) =
+            (unit * (1 + random_bits(seed) % 9), (random_bits(!seed) % 99) as f64);
+        let offer =
+            |(bits, error): (u64, f64)| Offer { bytes: bits * len, loss: importance * error };
+        [(0, 1.0), (1, 0.6), (8, 0.06), (16, 0.05)].map(offer).into()
+    }
+
+    fn sum(groups: &[Vec<Offer>], picks: impl IntoIterator<Item = usize>) -> Offer {
+        let add = |a: Offer, b: Offer| Offer { bytes: a.bytes + b.bytes, loss: a.loss + b.loss };
+        groups.iter().zip(picks).map(|(own, pick)| own[pick]).fold(Offer::default(), add)
+    }
+
+    #[test]
+    fn it_finds_what_trying_every_choice_finds() {
+        for seed in 0..20 {
+            let groups: Vec<_> = (0..6).map(|index| group(seed * 6 + index, 1000)).collect();
+            let wanted = seed * 9_000..=seed * 10_000;
+            let choices = (0..4096).map(|code| sum(&groups, (0..6).map(|at| code >> (2 * at) & 3)));
+            let least = choices.filter(|own| wanted.contains(&own.bytes)).map(|own| own.loss);
+            let found = sum(&groups, pick(&groups, wanted.clone()));
+            assert!(wanted.contains(&found.bytes), "{found:?} for {wanted:?}");
+            assert_eq!(found.loss, least.fold(f64::MAX, f64::min));
+        }
+    }
+
+    #[test]
+    fn tiny_groups_are_widened_beside_huge_ones() {
+        let unit = |index: u64| if index % 2 == 0 { 1 << 30 } else { 1 };
+        let groups: Vec<_> = (0..200).map(|index| group(index, unit(index))).collect();
+        let picks = pick(&groups, 0..=(1000 << 30) + (1 << 20));
+        for (offers, &pick) in groups.iter().zip(&picks).skip(1).step_by(2) {
+            assert_eq!(offers[pick].loss, offers[3].loss);
+        }
+    }
+}

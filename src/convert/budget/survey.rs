@@ -1,0 +1,107 @@
+//! What each format would do to each weight, from one reading and a few rounded rows.
+
+use super::groups::Group;
+use crate::checkpoint::{Checkpoint, with_float};
+use crate::container::Scalar;
+use crate::convert::jobs::in_order;
+use crate::convert::method::Method;
+use crate::convert::scratch::{Buffered, Floats};
+use crate::error::Result;
+use crate::family::View;
+use crate::kernel::Backend;
+use crate::progress::Monitor;
+
+/// About so many of a tensor's values are rounded.
+const SAMPLE_LEN: usize = 1 << 16;
+
+pub(super) struct Survey {
+    /// For each candidate of its group, the power of the error over that of the weights.
+    pub errors: Vec<f64>,
+    /// The largest magnitude over the root mean square.
+    pub peak: f64,
+}
+
+/// One for each member of each group.
+pub(super) fn take(
+    source: &Checkpoint,
+    groups: &[Group],
+    monitor: &Monitor<'_>,
+) -> Result<Vec<Vec<Survey>>> {
+    let members =
+        groups.iter().flat_map(|group| group.members.iter().map(move |view| (group, view)));
+    monitor.start("surveying", members.clone().map(|(_, view)| view.len() as u64).sum())?;
+    let work = |floats: &mut Floats, (group, view): (&Group, &View)| {
+        let dtype = source.dtype_of(view).unwrap_or(Scalar::F32.into());
+        let sample = with_float!(dtype, T => Sample::read::<T>(source, view, floats, monitor))?;
+        let errors =
+            group.candidates.iter().map(|own| own.method.map_or(Ok(0.0), |own| sample.error(own)));
+        let peak = finite_or_zero(f64::from(sample.amax) / sample.mean_square().sqrt());
+        Ok(Survey { errors: errors.collect::<Result<_>>()?, peak })
+    };
+    let mut all = Vec::new();
+    in_order(members, work, |survey| all.push(survey))?;
+    let mut all = all.into_iter();
+    Ok(groups.iter().map(|group| all.by_ref().take(group.members.len()).collect()).collect())
+}
+
+struct Sample {
+    /// Evenly spaced ones.
+    rows: Vec<Vec<f32>>,
+    /// Of the whole tensor.
+    amax: f32,
+}
+
+impl Sample {
+    fn read<T: Buffered>(
+        source: &Checkpoint,
+        view: &View,
+        floats: &mut Floats,
+        monitor: &Monitor<'_>,
+    ) -> Result<Self> {
+        let (mut sample, [values, _]) = (Self { rows: Vec::new(), amax: 0.0 }, T::buffers(floats));
+        // An odd step takes in both of two interleaved projections.
+        let step = (view.len() / SAMPLE_LEN) | 1;
+        for window in view.windows(source.parts(view)) {
+            monitor.advance(window.len() as u64)?;
+            source.read_values(view, &window, values)?;
+            // What is not finite is left to be found when it is quantized.
+            let amax = finite_or_zero(Backend::current().amax(T::erase(values)));
+            sample.amax = sample.amax.max(amax as f32);
+            let rows = window.rows.clone().zip(values.chunks(window.columns.len()));
+            let taken = rows.filter(|(row, _)| row % step == 0);
+            sample
+                .rows
+                .extend(taken.map(|(_, row)| row.iter().map(|own| own.widen() as f32).collect()));
+        }
+        Ok(sample)
+    }
+
+    fn mean_square(&self) -> f64 {
+        let values = || self.rows.iter().flatten();
+        values().map(|&value| f64::from(value).powi(2)).sum::<f64>() / values().count() as f64
+    }
+
+    fn error(&self, method: Method) -> Result<f64> {
+        let (encoder, mean_square) =
+            (method.quantizer().encoder(|| self.amax)?, self.mean_square());
+        let (mut sum, mut count) = (0.0, 0);
+        let tweak: f64 = std::env::var("TWEAK").map_or(0.0, |own| own.parse().unwrap());
+        for row in &self.rows {
+            let mut rounded = row.clone();
+            Backend::current().round(&encoder, &mut rounded);
+            let each = row.iter().zip(rounded);
+            sum += each
+                .map(|(&value, rounded)| {
+                    f64::from(value - rounded).powi(2)
+                        / (mean_square + tweak * f64::from(value).powi(2))
+                })
+                .sum::<f64>();
+            count += row.len();
+        }
+        Ok(finite_or_zero(sum / count as f64))
+    }
+}
+
+fn finite_or_zero(value: f64) -> f64 {
+    if value.is_finite() { value } else { 0.0 }
+}

@@ -1,0 +1,149 @@
+//! From a recipe to a plan.
+
+use std::ops::ControlFlow;
+
+use super::Recipe;
+use super::budget::Budget;
+use super::draft::Draft;
+use super::plan::Plan;
+use super::selection::{Choice, select};
+use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
+use crate::error::{Locate, Result};
+use crate::family::View;
+#[cfg(feature = "model")]
+use crate::model::Calibrator;
+use crate::progress::{Monitor, Progress};
+use crate::warning::warning;
+
+impl<'a> Plan<'a> {
+    /// Plans to quantize `source`; if that is quantized already, from its decoded values.
+    ///
+    /// Unless the target names a layout, it is GGUF for a `.gguf` file, gpt-oss for that model
+    /// type, compressed-tensors for another model folder if it holds the formats, and else native.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let recipe = Recipe::new(Format::MXFP4).set("*.down_proj", Format::MXFP8_E4M3);
+    /// let report = Plan::quantize(&source, &out, recipe)?.run()?;
+    /// assert!(report.error.unwrap().snr_db() > 18.0);
+    ///
+    /// let down = Checkpoint::open(&out)?.tensor("model.layers.0.mlp.down_proj.weight")?;
+    /// assert_eq!(down.format(), Format::MXFP8_E4M3);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the layout cannot hold the model or a format, if a pattern matches nothing, if nothing
+    /// is left to quantize, if no mix fits the target size, or if the target exists or overlaps the
+    /// source.
+    pub fn quantize(
+        source: &'a Checkpoint,
+        target: impl Into<Target>,
+        recipe: impl Into<Recipe>,
+    ) -> Result<Self> {
+        plan(source, target.into(), &recipe.into(), &Monitor::silent())
+    }
+
+    /// Like [`quantize`](Self::quantize), with an observer that is told the [`Progress`] and can
+    /// cancel. Planning takes time for a [target size](Recipe::target_size), which reads the
+    /// weights, and runs the model if the recipe calibrates.
+    ///
+    /// # Errors
+    ///
+    /// As [`quantize`](Self::quantize), or if it is cancelled.
+    pub fn quantize_with(
+        source: &'a Checkpoint,
+        target: impl Into<Target>,
+        recipe: impl Into<Recipe>,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Self> {
+        plan(source, target.into(), &recipe.into(), &Monitor::new(observer))
+    }
+}
+
+fn plan<'a>(
+    source: &'a Checkpoint,
+    target: Target,
+    recipe: &Recipe,
+    monitor: &Monitor<'_>,
+) -> Result<Plan<'a>> {
+    let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
+    plan.output.check_place()?;
+    #[cfg(feature = "model")]
+    let mut calibrator =
+        recipe.calibration.as_ref().map(|own| Calibrator::new(own, source)).transpose()?;
+    if let Some(size) = recipe.target_size {
+        let measure = || {
+            #[cfg(feature = "model")]
+            if let Some(calibrator) = &mut calibrator {
+                return calibrator.sensitivities(source, monitor);
+            }
+            Ok(None)
+        };
+        let fitted = Budget::new(plan, target, recipe, size)?.spend(measure, monitor);
+        plan = fitted.in_file(source.path())?;
+        plan.output.check_place()?;
+    }
+    #[cfg(feature = "model")]
+    if let Some(calibrator) = calibrator {
+        plan.prepare_calibration(calibrator)?;
+    }
+    Ok(plan)
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn for_recipe(
+        source: &'a Checkpoint,
+        target: Target,
+        recipe: &Recipe,
+    ) -> Result<Self> {
+        let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, recipe));
+        for format in recipe.formats() {
+            layout.check_format(format)?;
+            recipe.method(format).quantizer().encoder(|| 1.0)?;
+        }
+        layout.check_activations(recipe.activations)?;
+        let mut draft = Self::new(source, target, layout, None)?;
+        draft.model.activations = recipe.activations;
+        draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
+        if let Some(dtype) = recipe.dtype {
+            draft.convert_floats(dtype);
+        }
+        Ok(draft)
+    }
+
+    /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
+    pub(super) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
+        let choices = select(recipe, &self).in_file(self.source.path())?;
+        let is_kept_stack = |(view, choice): &(&View, &Choice)| {
+            view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
+        };
+        if let count @ 1.. = self.stored.iter().zip(&choices).filter(is_kept_stack).count() {
+            self.warnings.push(warning!(
+                ExpertsKept,
+                "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
+            ));
+        }
+        if self.source.is_quantized() {
+            self.warnings.push(warning!(
+                QuantizedTwice,
+                "the source is already quantized; quantizing twice loses more than starting from the original"
+            ));
+        }
+        Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })
+    }
+}
+
+fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
+    if target.is_gguf() {
+        return Layout::GGUF;
+    }
+    let usual = source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for);
+    let fits = !target.is_file() && recipe.formats().all(|format| usual.can_write(format));
+    if fits { usual } else { Layout::NATIVE }
+}

@@ -1,0 +1,80 @@
+//! How much a model suffers from noise in each weight, as far as can be told without running it.
+//!
+//! The figures are rounded from the diagonal of the Fisher information of SmolLM2 (135M and 360M)
+//! and Granite (3.1's mixture of experts, and 4.0). They are for noise of the same relative power,
+//! under which a small matrix counts about as much as a large one.
+
+use std::collections::BTreeMap;
+
+use super::{Role, View, kind_of, layer_of};
+
+const HEAD: f64 = 12.0;
+const EMBEDDING: f64 = 1.5;
+/// This and the next are for a kind of projection in all layers together.
+const USUAL: f64 = 4.0;
+#[rustfmt::skip]
+const BY_MODULE: [(f64, &[&str]); 3] = [
+    (14.0, &["v_proj", "value", "wv", "v", "attn_v", "to_v", "kv_b_proj", "attn_kv_b"]),
+    (22.0, &["qkv_proj", "qkv", "wqkv", "Wqkv", "attn_qkv", "c_attn", "query_key_value", "in_proj_qkv"]),
+    (8.0, &["gate_up_proj", "input_linear", "w13_weight", "ffn_gate_up_exps"]),
+];
+const MLP_WORDS: [&str; 5] = ["mlp", "ffn", "moe", "feed_forward", "expert"];
+/// What an MLP counts for in the last layer, and in the one before it.
+const LAST_MLPS: [f64; 2] = [10.0, 3.0];
+const FIRST_LAYER: f64 = 2.0;
+/// The most that outliers multiply a projection's importance by.
+const OUTLIERS: f64 = 10.0;
+
+pub(crate) struct Weight<'a> {
+    pub view: &'a View,
+    /// Its largest magnitude over its root mean square.
+    pub peak: f64,
+}
+
+/// One for each weight. `is_tied` says that the embedding is the head too.
+pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
+    // The experts of a layer share what one projection counts for.
+    let mut kinds = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for (index, Weight { view, .. }) in weights.iter().enumerate() {
+        let layers = kinds.entry(kind_of(&view.name)).or_default();
+        layers.entry(layer_of(&view.name)).or_default().push(index);
+    }
+    let last = kinds.values().flat_map(BTreeMap::keys).flatten().copied().max().unwrap_or(0);
+    let peak_of =
+        |members: &Vec<usize>| members.iter().map(|&own| weights[own].peak).fold(1.0, f64::max);
+
+    let mut importances = vec![0.0; weights.len()];
+    for (kind, layers) in &kinds {
+        let mut peaks: Vec<_> = layers.values().map(peak_of).collect();
+        peaks.sort_by(f64::total_cmp);
+        for (&layer, members) in layers {
+            // A few huge weights mark the layers that make a model's huge activations.
+            let outliers = (peak_of(members) / peaks[peaks.len() / 2]).powi(3).clamp(1.0, OUTLIERS);
+            let together = match weights[members[0]].view.role {
+                Role::Embedding if is_tied => EMBEDDING + HEAD,
+                Role::Embedding => EMBEDDING,
+                Role::Head => HEAD,
+                _ => {
+                    of_kind(kind) * of_depth(kind, layer, last).max(outliers) / (last as f64 + 1.0)
+                }
+            };
+            members.iter().for_each(|&own| importances[own] = together / members.len() as f64);
+        }
+    }
+    importances
+}
+
+fn of_kind(kind: &str) -> f64 {
+    let module = kind.rsplit('.').next().unwrap_or(kind);
+    BY_MODULE.iter().find(|(_, modules)| modules.contains(&module)).map_or(USUAL, |(own, _)| *own)
+}
+
+fn of_depth(kind: &str, layer: Option<usize>, last: usize) -> f64 {
+    let Some(layer) = layer else { return 1.0 };
+    let is_mlp = MLP_WORDS.iter().any(|word| kind.contains(word));
+    match LAST_MLPS.get(last - layer) {
+        Some(&importance) if is_mlp => importance,
+        _ if layer == 0 => FIRST_LAYER,
+        _ => 1.0,
+    }
+}
