@@ -58,6 +58,14 @@ impl Error {
         self.0.kind
     }
 
+    pub(crate) fn tensor(&self) -> Option<&str> {
+        self.0.tensor.as_deref()
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))

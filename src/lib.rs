@@ -19,6 +19,7 @@
 //! | multiply in an engine's inner loop | [`Batch`], [`MxTensor::linear_into`] |
 //! | read and save tensors | [`Checkpoint`], [`save`] |
 //! | quantize, decode, convert or compare whole models | [`Plan`], [`compare`] |
+//! | tell whether a download is sound | [`check`] |
 //!
 //! The feature `hub` adds downloads from Hugging Face, and `model` adds evaluation and
 //! calibration. The default feature, `cli`, adds both and the command line.
@@ -46,8 +47,8 @@ pub use checkpoint::{
     Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
 };
 pub use convert::{
-    CodeUsage, Comparison, DenseType, EngineReport, Plan, Recipe, Report, TensorComparison,
-    TensorReport, compare, compare_where,
+    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, Health, Plan, Recipe,
+    Report, TensorComparison, TensorReport, check, compare, compare_where,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::{KeepCode, kind_of};

@@ -23,15 +23,15 @@ pub(crate) use discover::{
 pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
 pub(crate) use layout::{
-    Cache, CarriedScales, Container, Content, Inputs, Item, Model, Naming, Writable, cache_places,
-    read_scale,
+    Cache, CarriedScales, Claims, Container, Content, Inputs, Item, Model, Naming, Writable,
+    cache_places, read_scale,
 };
 #[cfg(feature = "model")]
 pub(crate) use layout::{
     TextFile,
-    inputs::{Declaration, Fp8Scale, Modules, Scheme, Span},
+    inputs::{Declaration, Fp8Scale, Scheme, Span},
 };
-pub(crate) use read::blocks::FactorRole;
+pub(crate) use read::blocks::{Blocks, FactorRole};
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::plain::{convert, first_non_finite, read_plain, with_float};
 pub use read::tensor_info::TensorInfo;

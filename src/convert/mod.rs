@@ -1,4 +1,4 @@
-//! Turning one checkpoint into another, and comparing two.
+//! Turning one checkpoint into another, comparing two, and checking one.
 //!
 //! A [`Plan`] is made from headers alone, and then streamed in bounded pieces. Quantizing,
 //! dequantizing and changing the layout are three plans for one pipeline.
@@ -6,6 +6,7 @@
 mod budget;
 #[cfg(feature = "model")]
 mod calibrated;
+mod check;
 mod compare;
 mod dense_type;
 mod draft;
@@ -33,6 +34,7 @@ mod tally;
 mod task;
 mod usage;
 
+pub use check::{Finding, FindingCode, Health, check};
 pub use compare::{Comparison, TensorComparison, compare, compare_where};
 pub use dense_type::DenseType;
 pub use plan::Plan;

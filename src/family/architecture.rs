@@ -1,11 +1,14 @@
 //! The hyperparameters of a decoder, from its config.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::config::check_magnitude;
 use super::decoder::{Decoder, EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
+use super::modules::{as_decoder, without_movable_prefix};
 use super::rope::Rope;
-use super::{CONFIG_FILE, Config, Family};
+use super::{CONFIG_FILE, Config, Family, View, layer_of};
 use crate::error::{Locate, Result, ensure, error};
 
 /// Rotary tables are made from the config alone, before any tensor can contradict it.
@@ -127,6 +130,28 @@ impl Architecture {
             Len::SharedGateAndUp => 2 * self.mixture.shared_len,
         };
         module.shape.iter().map(len).collect()
+    }
+
+    /// Establishes that a model has the tensors that its config implies, and no further layer.
+    pub fn check_whole(config: &Config, views: Vec<View>) -> Result<()> {
+        let model = Self::new(config)?;
+        // Some have more layers, which guess further tokens.
+        let drafts = config.size("num_nextn_predict_layers", None).unwrap_or(0);
+        let is_extra = |view: &&View| {
+            let name = without_movable_prefix(&view.name);
+            name.starts_with("layers.") && layer_of(name) >= Some(model.layers + drafts)
+        };
+        if let Some(extra) = views.iter().find(is_extra) {
+            let layers = model.layers;
+            return Err(error!(Shape, "is past the {layers} layers that {CONFIG_FILE} implies"))
+                .in_tensor(&extra.name);
+        }
+        let views = as_decoder(config, views)?;
+        let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
+        model.check_body(|name| shapes.get(name).copied())?;
+        let head = shapes.get(HEAD.name).copied();
+        let generates = config.get("architectures")[0] == model.decoder.class;
+        if head.is_some() || generates { model.check_head(head) } else { Ok(()) }
     }
 
     /// Establishes that the output head is there or tied, in the shape that the config implies.

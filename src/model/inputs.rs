@@ -1,13 +1,12 @@
 //! Rounding the inputs of a quantized layer, as an engine does at run time.
 
-use globset::Glob;
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
 use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_factor};
 use crate::cast;
-use crate::checkpoint::{Declaration, Fp8Scale, Modules, Scheme, Span, TensorInfo};
+use crate::checkpoint::{Declaration, Fp8Scale, Scheme, Span, TensorInfo};
 use crate::element::{E4M3, FloatSlice};
 use crate::error::{Result, error};
 use crate::kernel::Backend;
@@ -119,18 +118,7 @@ fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Optio
         return Some(&first.inputs);
     }
     let module = weight.name().strip_suffix(".weight").unwrap_or(weight.name());
-    let named = fitting.iter().find(|own| own.targets.iter().any(|target| names(target, module)));
-    let found = named.or(fitting.iter().find(|own| own.targets.is_empty()));
+    let named = fitting.iter().find(|own| own.names(module));
+    let found = named.or(fitting.iter().find(|own| own.is_general()));
     found.map(|own| &own.inputs)
-}
-
-fn names(target: &Modules, module: &str) -> bool {
-    match target {
-        Modules::Glob(glob) if !glob.contains(['*', '?', '[']) => glob == module,
-        Modules::Glob(glob) => {
-            Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(module))
-        }
-        Modules::Expression(expression) => fancy_regex::Regex::new(&format!("^(?:{expression})"))
-            .is_ok_and(|expression| expression.is_match(module).unwrap_or(false)),
-    }
 }

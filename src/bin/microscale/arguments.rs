@@ -75,6 +75,15 @@ pub enum Command {
         #[command(flatten)]
         listing: Listing,
     },
+    /// Tell whether a checkpoint is sound, and exit with status 1 if it is damaged
+    #[command(after_help = "Example:\n  microscale check smollm2-mxfp4")]
+    Check {
+        /// A folder, a .safetensors or .gguf file, or a Hugging Face id
+        source: PathBuf,
+        /// List every finding, instead of the first for each kind of tensor
+        #[arg(long)]
+        all: bool,
+    },
     /// Show the error of each kind of tensor against a reference
     #[command(
         after_help = "Example:\n  microscale compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --html report.html"

@@ -14,7 +14,7 @@ use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub}
 use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
 use crate::new_file::NewFile;
 use crate::terminal::{Terminal, complain, table};
-use crate::{allocator, comparison, formats, html, inspect};
+use crate::{allocator, comparison, formats, health, html, inspect};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -52,6 +52,13 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             let checkpoint = open(source)?;
             let inspection = inspect::Inspection::new(&checkpoint, *nan_scales, listing)?;
             terminal.show(&inspection, || &inspection)
+        }
+        Command::Check { source, all } => {
+            let checkpoint = open(source)?;
+            let health = terminal.waiting("checking", || microscale::check(&checkpoint))?;
+            let shown = terminal.show(&health, || health::text(&health, *all));
+            ensure!(health.is_sound(), "{} is damaged", source.display());
+            shown
         }
         Command::Compare { pair, listing, html, force } => {
             let page =

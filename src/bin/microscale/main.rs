@@ -5,6 +5,7 @@ mod arguments;
 mod commands;
 mod comparison;
 mod formats;
+mod health;
 mod html;
 mod inspect;
 mod listing;

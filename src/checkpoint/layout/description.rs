@@ -8,6 +8,7 @@ use super::activations::ActivationScales;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
+use crate::checkpoint::TensorInfo;
 use crate::container::Metadata;
 use crate::error::Result;
 use crate::family::Config;
@@ -47,6 +48,11 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     /// The formats that the config allows for a tensor; none if it is silent.
     fn declared(&self, _evidence: &Evidence<'_>, _name: &str) -> Vec<Format> {
         Vec::new()
+    }
+
+    /// Whether the config describes a tensor in blocks as it is stored, beyond what reading needs.
+    fn agrees_with(&self, _config: &Config, _tensor: &TensorInfo) -> bool {
+        true
     }
 
     /// Groups the stored tensors that it understands.

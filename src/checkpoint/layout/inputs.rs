@@ -1,7 +1,11 @@
 //! What a config tells engines to round the inputs of quantized layers to.
 
+use std::panic::AssertUnwindSafe;
+use std::sync::OnceLock;
+
 use serde_json::Value;
 
+use super::modules::Modules;
 use crate::block::ScaleRule;
 use crate::tensor::Format;
 
@@ -48,19 +52,28 @@ pub(crate) struct Declarations(pub Vec<Declaration>);
 #[derive(Debug)]
 pub(crate) struct Declaration {
     /// The modules that it is for, unless it is for all others.
-    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
-    pub targets: Vec<Modules>,
+    targets: Vec<String>,
+    /// Few readers ask, and there may be thousands.
+    compiled: OnceLock<AssertUnwindSafe<Modules>>,
     /// Those that it is for, if it says.
     pub weights: Option<Scheme>,
     pub inputs: Scheme,
 }
 
-#[derive(Debug)]
-#[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
-pub(crate) enum Modules {
-    Glob(String),
-    /// Python's, which matches from the start.
-    Expression(String),
+impl Declaration {
+    fn new(targets: Vec<String>, weights: Option<Scheme>, inputs: Scheme) -> Self {
+        Self { targets, compiled: OnceLock::new(), weights, inputs }
+    }
+
+    /// Whether it is for a module by name.
+    pub fn names(&self, module: &str) -> bool {
+        self.compiled.get_or_init(|| AssertUnwindSafe(Modules::new(&self.targets))).contains(module)
+    }
+
+    /// Whether it is for all modules that no other names.
+    pub fn is_general(&self) -> bool {
+        self.targets.is_empty()
+    }
 }
 
 impl Declarations {
@@ -70,8 +83,8 @@ impl Declarations {
         if all.is_empty() {
             let layers = settings["quantized_layers"].as_object().into_iter().flatten();
             all.extend(layers.filter_map(|(module, own)| {
-                let targets = [module.clone(), format!("{module}.*")].map(Modules::Glob).into();
-                Some(Declaration { targets, weights: None, inputs: by_algorithm(own)? })
+                let targets = [module.clone(), format!("{module}.*")].into();
+                Some(Declaration::new(targets, None, by_algorithm(own)?))
             }));
         }
         if !all.is_empty() {
@@ -84,7 +97,7 @@ impl Declarations {
     }
 
     pub(super) fn for_all(inputs: Scheme) -> Self {
-        Self(vec![Declaration { targets: Vec::new(), weights: None, inputs }])
+        Self(vec![Declaration::new(Vec::new(), None, inputs)])
     }
 
     /// `None` where the config is silent.
@@ -102,23 +115,19 @@ impl Declarations {
 /// compressed-tensors', which ModelOpt writes too, and Quark's.
 fn by_groups(settings: &Value) -> Vec<Declaration> {
     let named = |key: &str| settings[key].as_object().into_iter().flatten();
-    let target = |text: &str| match text.strip_prefix("re:") {
-        Some(expression) => Some(Modules::Expression(expression.into())),
-        None => (text != "Linear").then(|| Modules::Glob(text.into())),
-    };
+    let target = |text: &str| (text != "Linear").then(|| text.to_owned());
     let listed = named("config_groups").map(|(_, group)| {
         let targets = group["targets"].as_array().into_iter().flatten().filter_map(Value::as_str);
         (group, targets.map(target).collect::<Option<_>>().unwrap_or_default())
     });
-    let of_layers =
-        named("layer_quant_config").map(|(glob, group)| (group, vec![Modules::Glob(glob.clone())]));
+    let of_layers = named("layer_quant_config").map(|(glob, group)| (group, vec![glob.clone()]));
     let general = named("layer_type_quant_config").map(|(_, group)| group);
     let general = general.chain(settings.get("global_quant_config"));
 
-    let declare = |(group, targets): (&Value, Vec<Modules>)| {
+    let declare = |(group, targets): (&Value, Vec<String>)| {
         let [weights, inputs] = [["weights", "weight"], ["input_activations", "input_tensors"]]
             .map(|keys| scheme(group.get(keys[0]).unwrap_or(&group[keys[1]])));
-        Declaration { targets, weights: Some(weights), inputs }
+        Declaration::new(targets, Some(weights), inputs)
     };
     listed.chain(of_layers).chain(general.map(|group| (group, Vec::new()))).map(declare).collect()
 }

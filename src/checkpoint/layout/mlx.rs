@@ -13,7 +13,7 @@ use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Reason, Role, View, experts_of, mlx};
+use crate::family::{Config, Reason, Role, View, experts_of, mlx};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -22,8 +22,7 @@ const MODES: [(Format, &str); 3] =
 pub(super) struct Mlx;
 
 /// The settings of the module that holds the tensor `name`: its own, or else the model's.
-fn settings<'a>(evidence: &Evidence<'a>, name: &str) -> &'a Value {
-    let all = evidence.config.quantization();
+fn settings<'a>(all: &'a Value, name: &str) -> &'a Value {
     let own = &all[name.strip_suffix(".weight").unwrap_or(name)];
     if own.is_object() { own } else { all }
 }
@@ -54,15 +53,27 @@ impl Description for Mlx {
     }
 
     fn declared(&self, evidence: &Evidence<'_>, name: &str) -> Vec<Format> {
-        let mode = &settings(evidence, name)["mode"];
+        let mode = &settings(evidence.config.quantization(), name)["mode"];
         MODES.iter().filter(|(_, own)| mode == own).map(|(format, _)| *format).collect()
+    }
+
+    fn agrees_with(&self, config: &Config, tensor: &TensorInfo) -> bool {
+        let Some(needed) = tensor.format().map(settings_of) else { return true };
+        // mlx-lm writes its settings twice.
+        let stated = [config.quantization(), config.get("quantization")];
+        let agrees = |all: &&Value| {
+            let own = settings(all, tensor.name());
+            ["bits", "group_size", "mode"].iter().all(|&key| own[key] == needed[key])
+        };
+        stated.iter().filter(|all| !all.is_null()).all(agrees)
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         for stem in pool.stems("biases") {
             if pool.get(&stem, "weight").is_some_and(|codes| codes.part.dtype == Scalar::U32) {
                 let name = format!("{stem}weight");
-                gather_affine(settings(evidence, &name), &stem, pool).in_tensor(&name)?;
+                gather_affine(settings(evidence.config.quantization(), &name), &stem, pool)
+                    .in_tensor(&name)?;
             }
         }
         pool.gather(&self.spellings(), |name| self.declared(evidence, name))

@@ -4,6 +4,7 @@
 //! [`Layout::ALL`]. No layout decodes anything.
 
 mod activations;
+mod claims;
 mod compressed_tensors;
 mod deepseek;
 mod description;
@@ -17,6 +18,7 @@ mod meaning;
 mod mlx;
 mod model;
 mod modelopt;
+mod modules;
 mod native;
 mod plain;
 mod pool;
@@ -32,6 +34,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub(crate) use activations::{ActivationScales, Cache, CarriedScales, cache_places, read_scale};
+pub(crate) use claims::Claims;
 use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use inputs::Inputs;

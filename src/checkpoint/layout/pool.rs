@@ -180,8 +180,7 @@ impl Pool {
     /// All logical tensors, in order of their names. What no layout grouped stands for itself.
     pub fn finish(self) -> Result<Vec<TensorInfo>> {
         let Self { ungrouped, grouped: mut tensors } = self;
-        let plain = |stored| TensorInfo::whole(stored, Storage::Plain);
-        tensors.extend(ungrouped.into_values().map(plain));
+        tensors.extend(ungrouped.into_values().map(TensorInfo::of_plain));
         tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
             return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));

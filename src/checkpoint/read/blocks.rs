@@ -142,7 +142,10 @@ impl Blocks {
         window: &Window,
         shape: &[usize],
     ) -> Result<MxTensor> {
-        let (elements, scales) = self.planes(geometry, window)?;
+        let (elements, mut scales) = self.planes(geometry, window)?;
+        if matches!(self.scales, Scales::Interleaved) {
+            scales = ggml::as_read(self.format, &scales).into();
+        }
         check_scales(self.format, &scales)?;
         let factors = self.factors(geometry, window.rows.clone())?;
         MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(factors)
@@ -152,7 +155,8 @@ impl Blocks {
         Ok(count_nans(self.format, &self.planes(geometry, window)?.1))
     }
 
-    fn planes(&self, geometry: Geometry, window: &Window) -> Result<(Plane, Plane)> {
+    /// The elements and the scales, as they are stored.
+    pub fn planes(&self, geometry: Geometry, window: &Window) -> Result<(Plane, Plane)> {
         let blocks = window.units(geometry.row_len, self.format.block_len());
         if blocks.is_empty() {
             return Ok((Vec::new().into(), Vec::new().into()));

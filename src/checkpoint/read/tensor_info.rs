@@ -58,6 +58,10 @@ impl TensorInfo {
         }
     }
 
+    pub(crate) fn of_plain(stored: Stored) -> Self {
+        Self::whole(stored, Storage::Plain)
+    }
+
     /// The name.
     pub fn name(&self) -> &str {
         &self.name
@@ -96,7 +100,7 @@ impl TensorInfo {
         self.parts().iter().map(|stored| stored.part.bytes()).sum()
     }
 
-    fn parts(&self) -> Vec<&Stored> {
+    pub(crate) fn parts(&self) -> Vec<&Stored> {
         match &self.storage {
             Storage::Plain(stored) | Storage::Q8_0(stored) => vec![stored],
             Storage::Blocks(blocks) => blocks.parts(),

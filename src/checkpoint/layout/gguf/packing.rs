@@ -75,10 +75,7 @@ pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let (mut elements, mut scales) = (Vec::with_capacity(units.len()), Vec::new());
     for unit in units.chunks_exact(blocks * (1 + block_bytes)) {
         let (unit_scales, packed) = unit.split_at(blocks);
-        // ggml's E4M3 scale is unsigned, and its NaN code reads as zero.
-        let as_ggml_reads =
-            |&scale: &u8| if format == Format::NVFP4 && scale == 0x7F { 0 } else { scale };
-        scales.extend(unit_scales.iter().map(as_ggml_reads));
+        scales.extend(unit_scales);
         for block in packed.chunks_exact(block_bytes) {
             let (pairs, _) = block.as_chunks();
             elements.extend(pairs.iter().map(|[a, b]| a & 0xF | b << 4));
@@ -86,6 +83,12 @@ pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
         }
     }
     (elements, scales)
+}
+
+/// ggml's E4M3 scale is unsigned, and its NaN code reads as zero.
+pub(crate) fn as_read(format: Format, scales: &[u8]) -> Vec<u8> {
+    let read = |&scale: &u8| if format == Format::NVFP4 && scale == 0x7F { 0 } else { scale };
+    scales.iter().map(read).collect()
 }
 
 /// The inverse of [`split`].

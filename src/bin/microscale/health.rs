@@ -1,0 +1,32 @@
+//! What `check` shows.
+
+use std::collections::HashMap;
+
+use microscale::{Finding, Health, kind_of};
+
+pub fn text(health: &Health, lists_all: bool) -> String {
+    let mut lines = Vec::new();
+    for (title, findings) in [("Damage", &health.damage), ("Warning", &health.warnings)] {
+        lines.extend(folded(findings, lists_all).into_iter().map(|own| format!("{title:9}{own}")));
+    }
+    if health.is_sound() {
+        lines.push(format!("No damage was found in {} tensors.", health.tensors));
+    }
+    lines.join("\n")
+}
+
+/// A few findings are all listed, and so is the first of each kind among many.
+fn folded(findings: &[Finding], lists_all: bool) -> Vec<String> {
+    const FEW: usize = 20;
+    if lists_all || findings.len() <= FEW {
+        return findings.iter().map(Finding::to_string).collect();
+    }
+    let kind = |finding: &Finding| (finding.code, finding.tensor.as_deref().map(kind_of));
+    let mut counts = HashMap::<_, usize>::new();
+    findings.iter().for_each(|finding| *counts.entry(kind(finding)).or_default() += 1);
+    let line = |finding: &Finding| match counts.remove(&kind(finding))? - 1 {
+        0 => Some(finding.to_string()),
+        more => Some(format!("{finding} (and {more} more of its kind)")),
+    };
+    findings.iter().filter_map(line).collect()
+}

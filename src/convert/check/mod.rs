@@ -1,0 +1,151 @@
+//! Whether a checkpoint is sound, with no original to compare it with.
+
+mod census;
+mod scan;
+mod settings;
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::checkpoint::{Checkpoint, TensorInfo};
+use crate::error::{Printable, Result};
+use crate::family::fused_name;
+
+/// What [`check`] found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// The number of tensors.
+    pub tensors: usize,
+    /// What makes the checkpoint compute something else than it was made to.
+    pub damage: Vec<Finding>,
+    /// What is unusual, and may be intended.
+    pub warnings: Vec<Finding>,
+}
+
+/// One fault of a checkpoint. It displays as a line for people.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Its kind.
+    pub code: FindingCode,
+    /// The path of the file or folder that has it, as text.
+    pub file: String,
+    /// The tensor that has it, unless it is the config's alone.
+    pub tensor: Option<String>,
+    /// What is wrong, in words that may change.
+    pub message: String,
+}
+
+/// The kind of a [`Finding`]. In JSON it is the variant's name in kebab case, such as `nan-scale`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum FindingCode {
+    /// A block's scale is NaN.
+    NanScale,
+    /// A scale is negative, or gives values that no weight has.
+    AbsurdScale,
+    /// NVFP4's factor, or a scale of activations, is not a positive number of a plausible size.
+    AbsurdFactor,
+    /// A value is NaN or infinite.
+    NonFinite,
+    /// A code is not one of its format's.
+    InvalidCode,
+    /// The config says something else than the stored tensors do.
+    ConfigMismatch,
+    /// A warning: every value is zero.
+    AllZero,
+    /// A warning: most elements have their format's largest magnitude.
+    Saturated,
+    /// A warning: weights that engines fuse have different NVFP4 factors.
+    FusedFactorsDiffer,
+    /// A warning: the tensor's scheme is not decoded, so only its floats were read.
+    Unchecked,
+}
+
+/// Reads all of a checkpoint in bounded memory, and looks for what no sound model has.
+///
+/// What the headers alone give away, such as a truncated file, is refused by
+/// [`Checkpoint::open`] already. Codes have no checksum, so a few wrong ones go unnoticed.
+///
+/// ```
+/// use microscale::{Checkpoint, check};
+///
+/// let health = check(&Checkpoint::open("fixtures/layouts/ct-mxfp4/model")?)?;
+/// assert!(health.is_sound() && health.warnings.is_empty());
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If a file cannot be read, or has changed since it was opened.
+pub fn check(checkpoint: &Checkpoint) -> Result<Health> {
+    let findings = findings(checkpoint);
+    let findings = checkpoint.watch.check().and(findings)?;
+    let (damage, warnings) = findings.into_iter().partition(|own| own.code.is_damage());
+    Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
+}
+
+fn findings(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+    let mut findings = settings::contradictions(checkpoint)?;
+    findings.extend(scan::tensors(checkpoint)?);
+    findings.extend(scan::activation_scales(checkpoint)?);
+    findings.extend(uneven_factors(checkpoint));
+    Ok(findings)
+}
+
+fn uneven_factors(checkpoint: &Checkpoint) -> Vec<Finding> {
+    let (mut firsts, mut findings) = (HashMap::new(), Vec::new());
+    for info in checkpoint.tensors() {
+        let Some((blocks, fused)) = info.blocks().zip(fused_name(info.name())) else { continue };
+        // Factors that cannot be read have been reported by now.
+        let Ok(factors) = blocks.factors(info.geometry(), 0..info.geometry().rows()) else {
+            continue;
+        };
+        if blocks.format.0.is_mx() {
+            continue;
+        }
+        let (first, usual) = firsts.entry(fused).or_insert_with(|| (info.name(), factors.clone()));
+        if *usual != factors {
+            let message = format!(
+                "has another nvfp4 factor than `{first}`; an engine that fuses the two, as vLLM does, takes one for both"
+            );
+            findings.push(Finding::new(FindingCode::FusedFactorsDiffer, info, message));
+        }
+    }
+    findings
+}
+
+impl Health {
+    /// Whether there is no damage.
+    pub fn is_sound(&self) -> bool {
+        self.damage.is_empty()
+    }
+}
+
+impl Finding {
+    fn new(code: FindingCode, info: &TensorInfo, message: impl Into<String>) -> Self {
+        let file = info.path().display().to_string();
+        Self { code, file, tensor: Some(info.name().into()), message: message.into() }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: ", Printable(&self.file))?;
+        self.tensor.iter().try_for_each(|name| write!(f, "tensor `{}`: ", Printable(name)))?;
+        Printable(&self.message).fmt(f)
+    }
+}
+
+impl FindingCode {
+    fn is_damage(self) -> bool {
+        !matches!(
+            self,
+            Self::AllZero | Self::Saturated | Self::FusedFactorsDiffer | Self::Unchecked
+        )
+    }
+}

@@ -1,0 +1,176 @@
+//! Reading every value of a checkpoint, to take its [`Census`].
+
+use super::census::{Census, PLAUSIBLE};
+use super::{Finding, FindingCode};
+use crate::block::{NVFP4_RANGE, TensorFactor};
+use crate::checkpoint::{Blocks, Checkpoint, TensorInfo, first_non_finite, with_float};
+use crate::container::Stored;
+use crate::convert::jobs::in_order;
+use crate::convert::scratch::{Buffered, Floats};
+use crate::element::{FloatSlice, FloatSliceMut};
+use crate::error::{ErrorKind, Result};
+use crate::kernel::Backend;
+use crate::tensor::window::Window;
+
+/// The values of another scheme that are taken for a block.
+const RUN_LEN: usize = 128;
+
+pub(super) fn tensors(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+    let (decodable, foreign): (Vec<_>, Vec<_>) =
+        checkpoint.tensors().iter().partition(|info| info.check_decodable().is_ok());
+    let mut findings = scan(decodable)?;
+    for info in foreign {
+        let floats = info.parts().into_iter().filter(|own| own.part.dtype.is_wide_float());
+        let floats: Vec<_> = floats.cloned().map(TensorInfo::of_plain).collect();
+        findings.extend(scan(&floats)?.into_iter().filter(|own| own.code.is_damage()));
+        let message = format!("is {}, so its codes are not checked", info.encoding());
+        findings.push(Finding::new(FindingCode::Unchecked, info, message));
+    }
+    Ok(findings)
+}
+
+pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+    let is_scale = |Stored { part, .. }: &&Stored| {
+        part.dtype.is_wide_float() && !part.name.ends_with("zero_point")
+    };
+    let mut findings = Vec::new();
+    for stored in checkpoint.activations.tensors.iter().filter(is_scale) {
+        let info = TensorInfo::of_plain(stored.clone());
+        let scales = info.read_array::<f64>(0..info.geometry().rows(), info.shape())?;
+        // Some divide where others multiply.
+        let smallest = 2_f64.powi(PLAUSIBLE.start);
+        let is_absurd = |scale: &&f64| !(smallest..smallest.recip()).contains(scale);
+        if let Some(scale) = scales.iter().find(is_absurd) {
+            let message = format!("is a scale of activations, and has the value {scale:e}");
+            findings.push(Finding::new(FindingCode::AbsurdFactor, &info, message));
+        }
+    }
+    Ok(findings)
+}
+
+fn scan<'a>(
+    tensors: impl IntoIterator<Item = &'a TensorInfo, IntoIter: Send>,
+) -> Result<Vec<Finding>> {
+    let holds_floats = |info: &&TensorInfo| {
+        info.dtype().is_none_or(|dtype| dtype.is_wide_float() || dtype.number_type().is_some())
+    };
+    let jobs = tensors.into_iter().filter(holds_floats);
+    let jobs =
+        jobs.flat_map(|info| info.windows(info.row_axis()).map(move |window| (info, window)));
+    let work = |floats: &mut Floats, (info, window): (&'a TensorInfo, Window)| {
+        let mut reader = Reader { info, window, census: Census::default() };
+        reader.read(floats).map(|()| reader)
+    };
+    let (mut findings, mut census) = (Vec::new(), Census::default());
+    in_order(jobs, work, |reader| {
+        let Reader { info, window, census: own } = reader;
+        census.merge(own);
+        let geometry = info.geometry();
+        if window.rows.end == geometry.rows() && window.columns.end == geometry.row_len {
+            findings.extend(std::mem::take(&mut census).into_findings(info));
+        }
+    })?;
+    Ok(findings)
+}
+
+/// It takes the census of one window.
+struct Reader<'a> {
+    info: &'a TensorInfo,
+    window: Window,
+    census: Census,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, floats: &mut Floats) -> Result<()> {
+        let [values, _] = f32::buffers(floats);
+        let read = match (self.info.blocks(), self.info.dtype()) {
+            (Some(blocks), _) => self.read_blocks(blocks, values),
+            (None, Some(dtype)) => with_float!(dtype, T => self.read_plain::<T>(floats)),
+            (None, None) => self.read_other(values),
+        };
+        let Err(error) = read else { return Ok(()) };
+        let code = match error.kind() {
+            ErrorKind::NonFinite if self.info.blocks().is_some() => FindingCode::AbsurdFactor,
+            ErrorKind::NonFinite => FindingCode::NonFinite,
+            ErrorKind::InvalidFile => FindingCode::InvalidCode,
+            _ => return self.info.blame(Err(error)),
+        };
+        self.census.add_fault(code, || error.cause().into());
+        Ok(())
+    }
+
+    fn read_plain<T: Buffered>(&mut self, floats: &mut Floats) -> Result<()> {
+        let [values, _] = T::buffers(floats);
+        values.resize(self.window.len(), T::default());
+        self.info.read(self.info.geometry(), &self.window, values)?;
+        let amax = Backend::current().amax(T::erase(values));
+        self.census.has_nonzero = amax != 0.0;
+        if let Some(index) = (!amax.is_finite()).then(|| first_non_finite(values)).flatten() {
+            let message = format!("has {:?} at {:?}", values[index], self.place(index));
+            self.census.add_fault(FindingCode::NonFinite, || message);
+        }
+        Ok(())
+    }
+
+    fn read_other(&mut self, values: &mut Vec<f32>) -> Result<()> {
+        values.resize(self.window.len(), 0.0);
+        self.info.read(self.info.geometry(), &self.window, values)?;
+        values.chunks(RUN_LEN).for_each(|run| self.census.add_block(amax(run).into()));
+        Ok(())
+    }
+
+    fn read_blocks(&mut self, blocks: &Blocks, elements: &mut Vec<f32>) -> Result<()> {
+        let (format, geometry) = (blocks.format.0, self.info.geometry());
+        let (codes, scales) = blocks.planes(geometry, &self.window)?;
+        let factor = blocks.factors(geometry, self.window.rows.clone())?[0].apply(1.0);
+        let one = format.scale.encode(1.0, Default::default(), Default::default()) as u8;
+        elements.resize(scales.len() * format.len, 0.0);
+        let (ones, decoded) = (vec![one; scales.len()], FloatSliceMut::F32(elements));
+        Backend::current().dequantize(format, &codes, &ones, TensorFactor::ONE, decoded);
+
+        let scale_values: Vec<_> = (0..256).map(|code| format.scale.value(code)).collect();
+        let largest = format.element.max() as f32;
+        self.census.saturated = elements.iter().filter(|own| own.abs() >= largest).count();
+        for (index, (block, &scale)) in elements.chunks(format.len).zip(&*scales).enumerate() {
+            let (scale, amax) = (scale_values[usize::from(scale)], amax(block));
+            let Some((code, what)) = fault_of_block(scale, amax) else {
+                self.census.add_block(scale * f64::from(amax) * f64::from(factor));
+                continue;
+            };
+            let place = self.place_of_block(index, format.len);
+            self.census.add_fault(code, || format!("has {what} in the block at {place:?}"));
+        }
+
+        let reach = (factor * NVFP4_RANGE).log2();
+        let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&reach);
+        if !is_plausible && Backend::current().amax(FloatSlice::F32(elements)) > 0.0 {
+            let message = || format!("has an nvfp4 factor that multiplies by {factor:e}");
+            self.census.add_fault(FindingCode::AbsurdFactor, message);
+        }
+        Ok(())
+    }
+
+    fn place(&self, index: usize) -> Vec<usize> {
+        self.info.place(self.info.geometry(), &self.window, index)
+    }
+
+    fn place_of_block(&self, index: usize, block_len: usize) -> Vec<usize> {
+        let row_len = self.window.columns.len();
+        let row_blocks = row_len.div_ceil(block_len);
+        self.place(index / row_blocks * row_len + index % row_blocks * block_len)
+    }
+}
+
+fn fault_of_block(scale: f64, amax: f32) -> Option<(FindingCode, &'static str)> {
+    if scale.is_nan() {
+        return Some((FindingCode::NanScale, "a NaN scale"));
+    } else if !amax.is_finite() {
+        return Some((FindingCode::NonFinite, "a NaN or infinite element"));
+    }
+    (scale < 0.0 && amax > 0.0).then_some((FindingCode::AbsurdScale, "a negative scale"))
+}
+
+/// By bits, so that NaN wins.
+fn amax(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
+}
