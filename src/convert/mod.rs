@@ -17,6 +17,7 @@ mod mix_table;
 mod pairing;
 mod part;
 mod patterns;
+mod pending;
 mod plan;
 mod quantize;
 mod recipe;

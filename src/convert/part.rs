@@ -1,6 +1,7 @@
 //! A run of whole groups, which depends on no other and is written on the current pool.
 
 use super::jobs::in_order;
+use super::pending::{Pending, needs_amax, prepare};
 use super::plan::Plan;
 use super::scratch::Scratch;
 use super::step::Step;
@@ -49,20 +50,10 @@ pub(super) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
     Step::total_size(plan, task) as u64 * if needs_amax(task) { 2 } else { 1 }
 }
 
-fn needs_amax(task: &Task) -> bool {
-    matches!(task.action, Action::Quantize(method) if method.has_factor)
-}
-
 pub(super) struct Part<'a, 'm> {
     pub plan: &'a Plan<'a>,
     pub writer: &'a Writer<'a>,
     pub monitor: &'a Monitor<'m>,
-}
-
-/// A task that is yet to be written, with an encoder for each of its factors if it quantizes.
-struct Pending<'a> {
-    task: &'a Task,
-    encoders: Vec<Encoder>,
 }
 
 impl Part<'_, '_> {
@@ -70,13 +61,9 @@ impl Part<'_, '_> {
         let groups: Vec<Vec<_>> = groups(tasks)
             .map(|group| group.iter().filter(|task| tally.is_pending(task)).collect())
             .collect();
-        let mut pending = Vec::new();
-        for (group, amaxes) in groups.iter().zip(self.measure(&groups)?) {
-            for task in group {
-                let encoders =
-                    self.plan.source.behind(&task.view).blame(self.start(task, &amaxes))?;
-                pending.push(Pending { task, encoders });
-            }
+        let pending = prepare(self.plan, &groups, self.monitor)?;
+        for own in &pending {
+            self.plan.source.behind(&own.task.view).blame(self.write_factors(own))?;
         }
 
         let steps = pending.iter().flat_map(|Pending { task, encoders }| {
@@ -89,46 +76,15 @@ impl Part<'_, '_> {
         in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))
     }
 
-    /// For each group, the largest magnitude under each of its factors.
-    fn measure(&self, groups: &[Vec<&Task>]) -> Result<Vec<Vec<f32>>> {
-        let mut amaxes = vec![Vec::new(); groups.len()];
-        let mut measured = Vec::new();
-        for (index, group) in groups.iter().enumerate() {
-            for task in group.iter().filter(|task| needs_amax(task)) {
-                let count = amaxes[index].len().max(self.plan.slots(task).factor_count());
-                amaxes[index].resize(count, 0.0_f32);
-                measured.push((index, task));
-            }
-        }
-        let steps = measured
-            .iter()
-            .flat_map(|&(group, task)| Step::all(self.plan, task).map(move |step| (group, step)));
-        let work = |scratch: &mut Scratch, (group, step): (usize, Step<'_>)| {
-            self.monitor.advance(step.size() as u64)?;
-            Ok((group, step.factor_index(), step.amax(scratch)?))
-        };
-        in_order(steps, work, |(group, factor, amax)| {
-            amaxes[group][factor] = amax.max(amaxes[group][factor]);
-        })?;
-        Ok(amaxes)
-    }
-
-    /// Writes a task's factors, and returns the encoders that go with them.
-    fn start(&self, task: &Task, amaxes: &[f32]) -> Result<Vec<Encoder>> {
+    fn write_factors(&self, Pending { task, encoders }: &Pending<'_>) -> Result<()> {
         let slots = self.plan.slots(task);
         match &task.action {
-            Action::Quantize(method) => {
-                let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
-                let encoders =
-                    (0..slots.factor_count()).map(encoder).collect::<Result<Vec<_>>>()?;
+            Action::Quantize(_) => {
                 let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
-                self.writer.write_factors(slots, &factors.collect::<Vec<_>>())?;
-                Ok(encoders)
+                self.writer.write_factors(slots, &factors.collect::<Vec<_>>())
             }
-            Action::Repack(factors) => {
-                self.writer.write_factors(slots, factors).map(|()| Vec::new())
-            }
-            Action::Copy | Action::Decode | Action::DecodeExactly => Ok(Vec::new()),
+            Action::Repack(factors) => self.writer.write_factors(slots, factors),
+            Action::Copy | Action::Decode | Action::DecodeExactly => Ok(()),
         }
     }
 }
