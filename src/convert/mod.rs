@@ -33,6 +33,8 @@ mod stream;
 mod substitutes;
 mod tally;
 mod task;
+#[cfg(feature = "model")]
+mod trial;
 mod usage;
 
 pub use check::{Finding, FindingCode, Health, check};

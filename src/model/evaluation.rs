@@ -3,21 +3,26 @@
 use std::ops::ControlFlow;
 
 use rayon::prelude::*;
-use serde::Serialize;
 
-use super::divergence::{Comparison, Measures};
+use super::divergence::Comparison;
+use super::matrix::Matrix;
 use super::memory::check_room;
 use super::network::{Batch, Network};
 use super::product::{Multiplier, Precision};
+use super::sampling::{Openings, sample};
 use super::sizes::Sizes;
+use super::text::Tokenizer;
 use super::weights::Projection;
-use super::{Text, WINDOW};
+use super::{Roundings, Score, Text, WINDOW};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::progress::{Monitor, Progress};
 
 /// The tokens that pass through the layers together, unless one window has more.
 const BATCH_LEN: usize = 4096;
+/// Not one that anybody calibrates with.
+const SEED: u64 = 1 << 63;
+const MAX_SAMPLED: usize = 1 << 21;
 
 /// The options for scoring a candidate against its reference.
 ///
@@ -38,40 +43,21 @@ const BATCH_LEN: usize = 4096;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Evaluation {
-    text: Text,
+    /// Without one, the reference samples its own.
+    text: Option<Text>,
     windows: usize,
     window_len: usize,
-}
-
-/// The result of an [`Evaluation`]. Standard errors treat predictions as independent, so they
-/// are a lower bound.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Score {
-    /// The perplexity of the reference.
-    pub ppl_original: f64,
-    /// Its standard error.
-    pub ppl_original_stderr: f64,
-    /// The perplexity of the candidate.
-    pub ppl: f64,
-    /// Its standard error.
-    pub ppl_stderr: f64,
-    /// The mean KL divergence of the candidate from the reference, in nats.
-    pub kl: f64,
-    /// Its standard error.
-    pub kl_stderr: f64,
-    /// The share of predictions whose most likely token is the same.
-    pub top1: f64,
-    /// Its standard error.
-    pub top1_stderr: f64,
-    /// The number of predictions.
-    pub predictions: usize,
 }
 
 impl Evaluation {
     /// On the first 8 windows of 512 tokens of `text`.
     pub fn new(text: Text) -> Self {
-        Self { text, windows: 8, window_len: WINDOW }
+        Self { text: Some(text), ..Self::self_sampled() }
+    }
+
+    /// On 8 windows of 512 tokens that the reference samples itself, the same on every run.
+    pub fn self_sampled() -> Self {
+        Self { text: None, windows: 8, window_len: WINDOW }
     }
 
     /// The number of windows.
@@ -111,98 +97,145 @@ impl Evaluation {
     }
 
     fn score(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
-        let score = self.measure(checkpoints, monitor);
+        let measure = || {
+            let [reference, candidate] =
+                checkpoints.map(|own| Network::new(own, Activations::Dynamic));
+            let (reference, candidates) = (reference?, [candidate?]);
+            self.check(&reference, &candidates[0])?;
+            let tokens = self.tokens(&reference, monitor)?;
+            Ok(self.measure(&reference, &candidates, &tokens, monitor)?[0])
+        };
+        let score = measure();
         checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch.check()).and(score)
     }
 
-    fn measure(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
-        let Self { ref text, windows, window_len } = *self;
-        ensure!(windows > 0, InvalidArgument, "evaluating needs at least one window");
-        ensure!(window_len > 1, InvalidArgument, "a window needs two tokens to predict one");
-        let [reference, candidate] = checkpoints.map(|own| Network::new(own, Activations::Dynamic));
-        let networks = [reference?, candidate?];
-        let models = networks.each_ref().map(|network| &network.weights.architecture);
-        let sizes = models.map(|model| model.vocabulary_len);
+    /// Scores a model under each of some roundings, which are not made for one that cannot be run.
+    pub(crate) fn score_rounded(
+        &self,
+        source: &Checkpoint,
+        roundings: impl FnOnce() -> Result<Vec<Roundings>>,
+        monitor: &Monitor<'_>,
+    ) -> Result<Vec<Score>> {
+        let reference = Network::new(source, Activations::Dynamic)?;
+        self.check(&reference, &reference)?;
+        let tokens = self.tokens(&reference, monitor)?;
+        let mut candidates = Vec::new();
+        for own in roundings()? {
+            let mut candidate = Network::new(source, Activations::Dense)?;
+            candidate.weights.roundings = own;
+            candidates.push(candidate);
+        }
+        self.measure(&reference, &candidates, &tokens, monitor)
+    }
+
+    fn check(&self, reference: &Network<'_>, candidate: &Network<'_>) -> Result<()> {
+        ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
+        ensure!(self.window_len > 1, InvalidArgument, "a window needs two tokens to predict one");
+        let sizes = [reference, candidate].map(|own| own.weights.architecture.vocabulary_len);
         ensure!(
             sizes[0] == sizes[1],
             Shape,
             "the two models have vocabularies of different sizes, {sizes:?}"
         );
-        let heads = [networks[0].head_parts()?, networks[1].head_parts()?];
-        let tokens = text.first_windows(&networks[0].weights, windows, window_len)?;
-        let batch_len = (BATCH_LEN / window_len).clamp(1, windows) * window_len;
-        for model in models {
+        reference.head_parts().and(candidate.head_parts()).map(drop)
+    }
+
+    fn tokens(&self, reference: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
+        let weights = &reference.weights;
+        if let Some(text) = &self.text {
+            return text.first_windows(weights, self.windows, self.window_len);
+        }
+        let len = self.windows.saturating_mul(self.window_len);
+        ensure!(
+            len <= MAX_SAMPLED,
+            InvalidArgument,
+            "a model samples at most {MAX_SAMPLED} tokens, not {len}"
+        );
+        let openings = Openings::new(&weights.architecture, Tokenizer::of(weights).ok().as_ref());
+        let multiplier = Multiplier { precision: Precision::F32, monitor };
+        let mut tokens = sample(reference, &openings, len.div_ceil(WINDOW), SEED, multiplier)?;
+        tokens.truncate(len);
+        Ok(tokens)
+    }
+
+    fn measure(
+        &self,
+        reference: &Network<'_>,
+        candidates: &[Network<'_>],
+        tokens: &[u32],
+        monitor: &Monitor<'_>,
+    ) -> Result<Vec<Score>> {
+        let window_len = self.window_len;
+        let batch_len = (BATCH_LEN / window_len).clamp(1, self.windows) * window_len;
+        let mut steps = reference.head_parts()?.len();
+        for network in [reference].into_iter().chain(candidates) {
+            let model = &network.weights.architecture;
             let bytes = Sizes::of(model).running(batch_len as f64);
             check_room("evaluating", bytes, "shorter windows take less")?;
+            steps += model.layers;
         }
-        let steps = models[0].layers + models[1].layers + heads[0].len();
         monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
 
         let multiplier = Multiplier { precision: Precision::F32, monitor };
-        let mut measures = Vec::new();
+        let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
         for tokens in tokens.chunks(batch_len) {
             let batch = Batch { tokens, positions: 0..window_len, caches: &[] };
-            let comparisons = compare(&networks, &heads, &batch, multiplier)?;
-            let predicting = comparisons.chunks(window_len).flat_map(|all| &all[..window_len - 1]);
-            measures.extend(predicting.map(Comparison::measures));
+            let all = compare(reference, candidates, &batch, multiplier)?;
+            for (measures, comparisons) in measures.iter_mut().zip(all) {
+                let predicting =
+                    comparisons.chunks(window_len).flat_map(|own| &own[..window_len - 1]);
+                measures.extend(predicting.map(Comparison::measures));
+            }
         }
-        Score::of(&measures)
+        measures.iter().map(|own| Score::of(own)).collect()
     }
 }
 
-/// The two networks' predictions at each position of a batch.
+/// A network that has run a batch up to its head.
+struct Predictor<'a> {
+    network: &'a Network<'a>,
+    head: Vec<Projection>,
+    hidden: Matrix,
+}
+
+impl<'a> Predictor<'a> {
+    fn new(
+        network: &'a Network<'a>,
+        batch: &Batch<'_>,
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Self> {
+        Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, multiplier)? })
+    }
+
+    fn logits(&self, part: usize, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        self.network.logits(&self.head[part], &self.hidden, multiplier)
+    }
+}
+
+/// For each candidate, its predictions beside the reference's at each position of a batch.
 fn compare(
-    networks: &[Network<'_>; 2],
-    heads: &[Vec<Projection>; 2],
+    reference: &Network<'_>,
+    candidates: &[Network<'_>],
     batch: &Batch<'_>,
     multiplier: Multiplier<'_, '_>,
-) -> Result<Vec<Comparison>> {
-    let hidden = [networks[0].run(batch, multiplier)?, networks[1].run(batch, multiplier)?];
+) -> Result<Vec<Vec<Comparison>>> {
+    let reference = Predictor::new(reference, batch, multiplier)?;
+    let candidates = candidates.iter().map(|own| Predictor::new(own, batch, multiplier));
+    let candidates = candidates.collect::<Result<Vec<_>>>()?;
     let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
-    let mut comparisons: Vec<_> = following.copied().map(Comparison::new).collect();
-    for parts in heads[0].iter().zip(&heads[1]).map(<[_; 2]>::from) {
-        let logits = |own: usize| networks[own].logits(parts[own], &hidden[own], multiplier);
-        let (mut reference, mut candidate) = (logits(0)?, logits(1)?);
-        let (first, len) = (parts[0].weight.rows.start, reference.rows());
-        let both = reference.values.par_chunks_mut(len).zip(candidate.values.par_chunks_mut(len));
-        both.zip(&mut comparisons)
-            .for_each(|(both, comparison)| comparison.add(first, both.into()));
+    let mut all =
+        vec![following.copied().map(Comparison::new).collect::<Vec<_>>(); candidates.len()];
+    for (part, stored) in reference.head.iter().enumerate() {
+        let expected = reference.logits(part, multiplier)?;
+        for (candidate, comparisons) in candidates.iter().zip(&mut all) {
+            let mut logits = candidate.logits(part, multiplier)?;
+            let each = logits.values.par_chunks_mut(expected.rows()).zip(comparisons).enumerate();
+            each.for_each(|(token, (logits, comparison))| {
+                comparison
+                    .add(stored.weight.rows.start, [&mut expected.column(token).to_vec(), logits]);
+            });
+        }
         multiplier.monitor.advance(1)?;
     }
-    Ok(comparisons)
-}
-
-impl Score {
-    fn of(measures: &[Measures]) -> Result<Self> {
-        ensure!(
-            measures.iter().all(|own| (own.kl + own.losses[0] + own.losses[1]).is_finite()),
-            NonFinite,
-            "a model predicts NaN or infinity"
-        );
-        let perplexity = |model: usize| {
-            let (loss, error) = mean_and_error(measures.iter().map(|own| own.losses[model]));
-            (loss.exp(), loss.exp() * error)
-        };
-        let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] = [0, 1].map(perplexity);
-        let (kl, kl_stderr) = mean_and_error(measures.iter().map(|own| own.kl));
-        let (top1, top1_stderr) = mean_and_error(measures.iter().map(|own| own.agrees.into()));
-        Ok(Self {
-            ppl_original,
-            ppl_original_stderr,
-            ppl,
-            ppl_stderr,
-            kl,
-            kl_stderr,
-            top1,
-            top1_stderr,
-            predictions: measures.len(),
-        })
-    }
-}
-
-fn mean_and_error(samples: impl ExactSizeIterator<Item = f64> + Clone) -> (f64, f64) {
-    let count = samples.len() as f64;
-    let mean = samples.clone().sum::<f64>() / count;
-    let squares: f64 = samples.map(|sample| (sample - mean).powi(2)).sum();
-    (mean, (squares / (count - 1.0).max(1.0) / count).sqrt())
+    Ok(all)
 }

@@ -18,8 +18,10 @@ mod matrix;
 mod memory;
 mod network;
 mod product;
+mod roundings;
 mod routing;
 mod sampling;
+mod score;
 mod sizes;
 mod streamed;
 mod text;
@@ -28,7 +30,9 @@ mod weights;
 
 pub(crate) use calibration::{Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Treatment};
 pub use calibration::{Calibration, Estimate};
-pub use evaluation::{Evaluation, Score};
+pub use evaluation::Evaluation;
+pub(crate) use roundings::Roundings;
+pub use score::{FormatScore, Score};
 pub use text::Text;
 
 /// The tokens that a model sees at once, unless it is told otherwise.

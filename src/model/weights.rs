@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
+use super::roundings::Roundings;
 use crate::checkpoint::{Checkpoint, Model, TensorInfo, TextFile, first_non_finite};
 use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
@@ -18,6 +19,7 @@ pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
     pub architecture: Architecture,
     pub is_gguf: bool,
+    pub roundings: Roundings,
     /// What a GGUF has in place of the files beside the weights.
     files: Vec<TextFile>,
     views: HashMap<Arc<str>, View>,
@@ -57,7 +59,14 @@ impl<'a> Weights<'a> {
         let views = as_decoder(&config, restored)?.into_iter();
         let views: HashMap<_, _> = views.map(|view| (view.name.clone(), view)).collect();
         architecture.check_body(|name| views.get(name).map(|view| &*view.shape))?;
-        Ok(Self { checkpoint, architecture, is_gguf, files: model.files, views })
+        Ok(Self {
+            checkpoint,
+            architecture,
+            is_gguf,
+            roundings: Roundings::default(),
+            files: model.files,
+            views,
+        })
     }
 
     /// The text of a file that a GGUF's keys stand for.
@@ -134,7 +143,10 @@ impl<'a> Weights<'a> {
     /// Fills `values` with those of a window, which must be finite.
     pub fn read_window(&self, view: &View, window: &Window, values: &mut [f32]) -> Result<()> {
         self.checkpoint.fill_values(view, window, values)?;
-        let Some(index) = first_non_finite(values) else { return Ok(()) };
+        let Some(index) = first_non_finite(values) else {
+            self.roundings.apply(view, window, values);
+            return Ok(());
+        };
         let (tensor, place) = self.checkpoint.locate(view, window, index);
         tensor.blame(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
     }

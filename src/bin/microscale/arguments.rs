@@ -100,26 +100,11 @@ pub enum Command {
         #[arg(long, requires = "html")]
         force: bool,
     },
-    /// Measure perplexity and KL divergence against a reference, on a text
-    #[command(
-        after_help = "Example:\n  microscale eval HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --text sample.txt --max-kl 0.5"
-    )]
-    Eval {
-        #[command(flatten)]
-        pair: Pair,
-        /// Plain text, or JSON Lines with `text` or `messages`
-        #[arg(long, value_name = "FILE")]
-        text: PathBuf,
-        /// How many windows to score, from the start of the text
-        #[arg(long, value_name = "N", default_value = "8")]
-        windows: NonZeroUsize,
-        /// The tokens in each window
-        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
-        window_len: u32,
-        /// Exit with status 1 if the mean KL divergence is above this
-        #[arg(long, value_name = "X", value_parser = parse_limit)]
-        max_kl: Option<f64>,
-    },
+    /// Measure perplexity and KL divergence against a reference, or of several formats side by side
+    #[command(after_help = "Examples:
+  microscale eval HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --text sample.txt --max-kl 0.5
+  microscale eval HuggingFaceTB/SmolLM2-135M-Instruct --formats mxfp4,nvfp4,mxfp8")]
+    Eval(Eval),
     /// Show all number types and formats, or one with every code
     #[command(after_help = "Example:\n  microscale formats e2m3")]
     Formats {
@@ -180,6 +165,30 @@ pub struct Quantize {
     /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
     #[arg(long)]
     pub dynamic_activations: bool,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// The original: a folder, a file or a Hugging Face id
+    pub reference: PathBuf,
+    /// The checkpoint to judge
+    #[arg(required_unless_present = "formats")]
+    pub candidate: Option<PathBuf>,
+    /// Judge the original rounded to each of these formats instead, and write nothing
+    #[arg(long, value_name = "F,..", value_delimiter = ',', conflicts_with_all = ["candidate", "max_kl"])]
+    pub formats: Vec<Format>,
+    /// Plain text, or JSON Lines with `text` or `messages` [default: text that the original samples]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// How many windows to score, from the start of the text
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub windows: NonZeroUsize,
+    /// The tokens in each window
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
+    pub window_len: u32,
+    /// Exit with status 1 if the mean KL divergence is above this
+    #[arg(long, value_name = "X", value_parser = parse_limit)]
+    pub max_kl: Option<f64>,
 }
 
 #[derive(Args)]

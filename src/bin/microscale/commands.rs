@@ -8,13 +8,14 @@ use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory};
 use indicatif::HumanDuration;
-use microscale::model::{Calibration, Estimate, Evaluation, Score, Text};
+use microscale::model::{Calibration, Estimate, Evaluation, Text};
 use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
-use crate::arguments::{Arguments, Command, Pair, Paths, Quantize};
+use crate::arguments::{Arguments, Command, Eval, Paths, Quantize};
 use crate::new_file::NewFile;
-use crate::terminal::{Terminal, complain, table};
-use crate::{allocator, comparison, formats, health, html, inspect};
+use crate::scores::FormatScores;
+use crate::terminal::{Terminal, complain};
+use crate::{allocator, comparison, formats, health, html, inspect, scores};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -22,7 +23,6 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
     let open = |source: &Path| open(&terminal, source);
-    let open_both = |pair: &Pair| anyhow::Ok((open(&pair.reference)?, open(&pair.candidate)?));
     match &arguments.command {
         Command::Quantize(options) => {
             quantize(&terminal, options, matches.subcommand().map_or(matches, |(_, own)| own))
@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             let page =
                 html.as_ref().map(|path| NewFile::new(path, *force, "an .html file", is_page));
             let page = page.transpose()?;
-            let (reference, candidate) = open_both(pair)?;
+            let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
             let comparison = terminal.waiting("comparing", || {
                 microscale::compare_where(&reference, &candidate, |name| listing.takes(name))
             })?;
@@ -76,22 +76,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             }
             terminal.show(&comparison, || comparison::text(&comparison, listing))
         }
-        Command::Eval { pair, text, windows, window_len, max_kl } => {
-            let evaluation = Evaluation::new(Text::read(text)?)
-                .windows(windows.get())
-                .window_len(*window_len as usize);
-            let (reference, candidate) = open_both(pair)?;
-            allocator::keep_freed_memory();
-            let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
-            let shown = terminal.show(&score, || score_text(&score));
-            let limit = max_kl.unwrap_or(f64::INFINITY);
-            ensure!(
-                score.kl <= limit,
-                "the KL divergence, {:.6}, is above --max-kl {limit}",
-                score.kl
-            );
-            shown
-        }
+        Command::Eval(options) => evaluate(&terminal, options),
         Command::Formats { name } => formats::show(&terminal, *name),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -197,23 +182,27 @@ fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     terminal.show(&report, || report.to_string())
 }
 
-fn is_page(path: &Path) -> bool {
-    path.extension().is_some_and(|found| found == "html" || found == "htm")
+fn evaluate(terminal: &Terminal, options: &Eval) -> Result<()> {
+    let text = options.text.as_ref().map(Text::read).transpose()?;
+    let evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
+    let evaluation =
+        evaluation.windows(options.windows.get()).window_len(options.window_len as usize);
+    let reference = open(terminal, &options.reference)?;
+    allocator::keep_freed_memory();
+    let Some(candidate) = &options.candidate else {
+        let formats =
+            evaluation.run_formats_with(&reference, &options.formats, terminal.progress())?;
+        let scores = FormatScores { formats };
+        return terminal.show(&scores, || scores.text());
+    };
+    let score =
+        evaluation.run_with(&reference, &open(terminal, candidate)?, terminal.progress())?;
+    let shown = terminal.show(&score, || scores::text(&score));
+    let limit = options.max_kl.unwrap_or(f64::INFINITY);
+    ensure!(score.kl <= limit, "the KL divergence, {:.6}, is above --max-kl {limit}", score.kl);
+    shown
 }
 
-fn score_text(score: &Score) -> String {
-    let rows = [
-        ("Perplexity of the reference", score.ppl_original, score.ppl_original_stderr),
-        ("Perplexity of the candidate", score.ppl, score.ppl_stderr),
-        ("KL divergence, in nats", score.kl, score.kl_stderr),
-        ("Top-1 agreement", score.top1, score.top1_stderr),
-    ];
-    let rows = rows.map(|(name, value, error)| {
-        vec![name.into(), format!("{value:.4}"), format!("{error:.4}")]
-    });
-    table(
-        &[&format!("Over {} predictions", score.predictions), "Value", "Std. error"],
-        rows.into_iter(),
-    )
-    .to_string()
+fn is_page(path: &Path) -> bool {
+    path.extension().is_some_and(|found| found == "html" || found == "htm")
 }

@@ -10,6 +10,7 @@ mod html;
 mod inspect;
 mod listing;
 mod new_file;
+mod scores;
 mod signals;
 mod terminal;
 

@@ -1,0 +1,39 @@
+//! Quantizing a model's weights in memory, as they are read.
+
+use std::collections::HashMap;
+
+use crate::block::Encoder;
+use crate::family::{Run, View};
+use crate::kernel::Backend;
+use crate::tensor::window::Window;
+
+/// They go by the index of a stored tensor.
+#[derive(Default)]
+pub(crate) struct Roundings(HashMap<usize, Rounding>);
+
+struct Rounding {
+    encoder: Encoder,
+    /// One for each stored row.
+    factors: Vec<f32>,
+}
+
+impl Roundings {
+    /// The encoders of one tensor differ at most in their factors.
+    pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
+        let new = || Rounding { encoder: *encoder, factors: vec![1.0; source.geometry.rows()] };
+        self.0.entry(source.tensor).or_insert_with(new).factors[rows].fill(encoder.factor);
+    }
+
+    pub(super) fn apply(&self, view: &View, window: &Window, values: &mut [f32]) {
+        if self.0.is_empty() {
+            return;
+        }
+        let runs = view.runs(window.rows.clone()).into_iter();
+        let rows = runs.flat_map(|run| run.rows.map(move |row| (run.source.tensor, row)));
+        for ((tensor, row), values) in rows.zip(values.chunks_mut(window.columns.len())) {
+            if let Some(Rounding { encoder, factors }) = self.0.get(&tensor) {
+                Backend::current().round(&Encoder { factor: factors[row], ..*encoder }, values);
+            }
+        }
+    }
+}

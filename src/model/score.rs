@@ -1,0 +1,85 @@
+//! What an evaluation comes to.
+
+use serde::Serialize;
+
+use super::divergence::Measures;
+use crate::checkpoint::Layout;
+use crate::error::{Result, ensure};
+use crate::tensor::Format;
+
+/// The result of an [`Evaluation`](super::Evaluation). Standard errors treat predictions as independent, so they
+/// are a lower bound.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Score {
+    /// The perplexity of the reference.
+    pub ppl_original: f64,
+    /// Its standard error.
+    pub ppl_original_stderr: f64,
+    /// The perplexity of the candidate.
+    pub ppl: f64,
+    /// Its standard error.
+    pub ppl_stderr: f64,
+    /// The mean KL divergence of the candidate from the reference, in nats.
+    pub kl: f64,
+    /// Its standard error.
+    pub kl_stderr: f64,
+    /// The share of predictions whose most likely token is the same.
+    pub top1: f64,
+    /// Its standard error.
+    pub top1_stderr: f64,
+    /// The number of predictions.
+    pub predictions: usize,
+}
+
+/// What quantizing to one format would give.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct FormatScore {
+    /// The format.
+    pub format: Format,
+    /// The layout that it would be written in.
+    pub layout: Layout,
+    /// The size of the weight files.
+    pub output_bytes: u64,
+    /// The bits stored for each weight of the whole model.
+    pub bits_per_weight: f64,
+    /// Against the original. In JSON its fields stand beside the others.
+    #[serde(flatten)]
+    pub score: Score,
+}
+
+impl Score {
+    pub(super) fn of(measures: &[Measures]) -> Result<Self> {
+        ensure!(
+            measures.iter().all(|own| (own.kl + own.losses[0] + own.losses[1]).is_finite()),
+            NonFinite,
+            "a model predicts NaN or infinity"
+        );
+        let perplexity = |model: usize| {
+            let (loss, error) = mean_and_error(measures.iter().map(|own| own.losses[model]));
+            (loss.exp(), loss.exp() * error)
+        };
+        let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] = [0, 1].map(perplexity);
+        let (kl, kl_stderr) = mean_and_error(measures.iter().map(|own| own.kl));
+        let (top1, top1_stderr) = mean_and_error(measures.iter().map(|own| own.agrees.into()));
+        Ok(Self {
+            ppl_original,
+            ppl_original_stderr,
+            ppl,
+            ppl_stderr,
+            kl,
+            kl_stderr,
+            top1,
+            top1_stderr,
+            predictions: measures.len(),
+        })
+    }
+}
+
+fn mean_and_error(samples: impl ExactSizeIterator<Item = f64> + Clone) -> (f64, f64) {
+    let count = samples.len() as f64;
+    let mean = samples.clone().sum::<f64>() / count;
+    let squares: f64 = samples.map(|sample| (sample - mean).powi(2)).sum();
+    (mean, (squares / (count - 1.0).max(1.0) / count).sqrt())
+}
