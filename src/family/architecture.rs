@@ -13,6 +13,8 @@ use crate::error::{Locate, Result, ensure, error};
 
 /// Rotary tables are made from the config alone, before any tensor can contradict it.
 const MAX_HEAD_LEN: usize = 1 << 16;
+const NEEDED_SIZES: [&str; 5] =
+    ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"];
 /// The settings that are numbers, beside sizes and a decoder's scalars.
 #[rustfmt::skip]
 const NUMBERS: [&str; 8] = [
@@ -130,6 +132,12 @@ impl Architecture {
             Len::SharedGateAndUp => 2 * self.mixture.shared_len,
         };
         module.shape.iter().map(len).collect()
+    }
+
+    /// Whether a config has every size that transformers would otherwise fill in.
+    pub fn is_stated(config: &Config) -> bool {
+        let settings = Family::settings(config);
+        NEEDED_SIZES.iter().all(|key| !settings.get(key).is_null())
     }
 
     /// Establishes that a model has the tensors that its config implies, and no further layer.

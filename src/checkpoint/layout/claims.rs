@@ -69,8 +69,8 @@ impl<'a> Claims<'a> {
         }
         let format = info.format()?;
         let declared = self.declarations_for(module);
-        let agrees = |own: &&Declaration| matches!(own.weights, Some(Scheme::Blocks(own, _)) if own == Some(format));
-        let is_declared = declared.is_empty() || declared.iter().any(agrees);
+        let mut schemes = declared.iter().flat_map(|own| &own.weights);
+        let is_declared = declared.is_empty() || schemes.any(|own| own.describes(format));
         let is_described = self.checkpoint.layout().0.agrees_with(&self.config, info);
         (!is_declared || !is_described)
             .then(|| format!("is stored as {format}, but the config gives it another scheme"))

@@ -60,6 +60,17 @@ pub(crate) struct Declaration {
     pub inputs: Scheme,
 }
 
+impl Scheme {
+    /// A config may name the elements alone.
+    pub(super) fn describes(&self, format: Format) -> bool {
+        match self {
+            Self::Blocks(own, _) => *own == Some(format),
+            Self::Unknown(element) => block_format(element, format.block_len()) == Some(format),
+            Self::Dense | Self::Fp8(..) => false,
+        }
+    }
+}
+
 impl Declaration {
     fn new(targets: Vec<String>, weights: Option<Scheme>, inputs: Scheme) -> Self {
         Self { targets, compiled: OnceLock::new(), weights, inputs }
@@ -147,7 +158,8 @@ fn scheme(stated: &Value) -> Scheme {
     if let Some(format) = group_len.and_then(|len| block_format(&element, len)) {
         return Scheme::Blocks(Some(format), rule(&stated["scale_calculation_mode"]));
     } else if !["float8", "fp8_e4m3"].contains(&&*element) {
-        return Scheme::Unknown(element);
+        let groups = group_len.map(|len| format!(" in groups of {len}"));
+        return Scheme::Unknown(element + &groups.unwrap_or_default());
     }
     let span = match either("strategy", "qscheme").as_str() {
         Some("token" | "per_channel") => Span::Token,

@@ -76,21 +76,22 @@ impl<'a> Model<'a> {
 
     /// Gives the model and its tensors the names and forms that transformers loads.
     pub fn restore(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
-        let restored = match self.naming {
-            Naming::Transformers => {
-                return Ok(match &self.config {
-                    Some(config) => modules::as_published(config, views),
-                    None => views,
-                });
-            }
-            Naming::Gguf => gguf::restore(source, self, views),
-            Naming::Mlx => self.restore_from_mlx(views),
-        };
         let before = format!("{}'s names and forms cannot be undone: ", self.naming.owner());
-        self.naming = Naming::Transformers;
-        restored
+        self.undo_naming(source, views)
             .map_err(|error| error.between(&before, "; start from the original model"))
             .in_file(source.path())
+    }
+
+    /// The same, with errors that tell only their cause.
+    pub fn undo_naming(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
+        match std::mem::replace(&mut self.naming, Naming::Transformers) {
+            Naming::Transformers => Ok(match &self.config {
+                Some(config) => modules::as_published(config, views),
+                None => views,
+            }),
+            Naming::Gguf => gguf::restore(source, self, views),
+            Naming::Mlx => self.restore_from_mlx(views),
+        }
     }
 
     /// Like [`restore`](Self::restore), and leaves no more than the language model where MLX has

@@ -62,7 +62,7 @@ pub enum FindingCode {
     Saturated,
     /// A warning: weights that engines fuse have different NVFP4 factors.
     FusedFactorsDiffer,
-    /// A warning: the tensor's scheme is not decoded, so only its floats were read.
+    /// A warning: a scheme is not decoded, or the config lacks sizes, so not all was checked.
     Unchecked,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Finding, FindingCode};
 use crate::checkpoint::{Checkpoint, Claims, Model};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Locate, Result};
 use crate::family::{Architecture, View};
 
 pub(super) fn contradictions(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
@@ -18,22 +18,29 @@ pub(super) fn contradictions(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     if checkpoint.tensors().iter().any(|info| info.check_decodable().is_err()) {
         return Ok(findings);
     }
-    match check_architecture(checkpoint, views) {
-        Err(error) if error.kind() == ErrorKind::Io => return Err(error),
-        Err(error) if error.kind() != ErrorKind::Unsupported => findings.push(Finding {
-            code: FindingCode::ConfigMismatch,
-            file: checkpoint.path().display().to_string(),
-            tensor: error.tensor().map(str::to_owned),
-            message: error.cause().into(),
-        }),
-        // Nothing is known of the shapes in other families.
-        _ => {}
-    }
+    findings.extend(misshapen(checkpoint, views)?);
     Ok(findings)
 }
 
-fn check_architecture(checkpoint: &Checkpoint, views: Vec<View>) -> Result<()> {
-    let mut model = Model::of(checkpoint, &views)?;
-    let views = model.restore(checkpoint, views)?;
-    Architecture::check_whole(model.config()?, views)
+/// The first tensor that a known family would have in another shape, or not at all.
+fn misshapen(checkpoint: &Checkpoint, views: Vec<View>) -> Result<Option<Finding>> {
+    let mut model = Model::of(checkpoint, &views).in_file(checkpoint.path())?;
+    let views = model.undo_naming(checkpoint, views);
+    let Err(error) = views.and_then(|views| Architecture::check_whole(model.config()?, views)) else {
+        return Ok(None);
+    };
+    let is_stated = model.config.as_ref().is_some_and(Architecture::is_stated);
+    let code = match error.kind() {
+        ErrorKind::Io => return Err(error),
+        ErrorKind::Unsupported => return Ok(None),
+        ErrorKind::InvalidFile if !is_stated => FindingCode::Unchecked,
+        _ => FindingCode::ConfigMismatch,
+    };
+    let outcome = if code.is_damage() { "" } else { ", so shapes are not checked" };
+    Ok(Some(Finding {
+        code,
+        file: checkpoint.path().display().to_string(),
+        tensor: error.tensor().map(str::to_owned),
+        message: format!("{}{outcome}", error.cause()),
+    }))
 }
