@@ -38,6 +38,8 @@ pub struct TensorComparison {
     pub shape: Vec<usize>,
     /// Its format in the candidate, if it has one.
     pub format: Option<Format>,
+    /// How the candidate stores it, as [`TensorInfo::encoding`](crate::TensorInfo::encoding) says.
+    pub encoding: String,
     /// Its size in the candidate.
     pub bytes: u64,
     /// The candidate's error.
@@ -89,6 +91,7 @@ fn measure(reference: &Checkpoint, candidate: &Checkpoint, pairing: Pairing) -> 
         name: pair.reference.name.to_string(),
         shape: pair.reference.shape.to_vec(),
         format: candidate.format_of(&pair.candidate),
+        encoding: candidate.behind(&pair.candidate).encoding(),
         bytes: candidate.stored_bytes_of(&pair.candidate),
         error: ErrorStats::default(),
         clipped_share: 0.0,

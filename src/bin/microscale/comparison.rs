@@ -23,15 +23,11 @@ pub fn text(comparison: &Comparison, listing: &Listing) -> String {
     lines.join("\n")
 }
 
-pub fn format_name(tensor: &TensorComparison) -> String {
-    tensor.format.map_or("dense".into(), |format| format.to_string())
-}
-
 fn by_tensor(tensors: &[&TensorComparison]) -> String {
     let rows = tensors.iter().map(|tensor| {
         vec![
             tensor.name.clone(),
-            format_name(tensor),
+            tensor.encoding.clone(),
             format!("{:.2}", tensor.error.snr_db()),
             format!("{:.3e}", tensor.error.rmse()),
             format!("{:.3e}", tensor.error.max_error()),
@@ -57,7 +53,7 @@ fn row_of_kind(fold: &Fold<'_, TensorComparison>) -> Vec<String> {
     vec![
         fold.title.clone(),
         fold.members.len().to_string(),
-        fold.tally(format_name),
+        fold.tally(|tensor| tensor.encoding.clone()),
         DecimalBytes(members().map(|tensor| tensor.bytes).sum()).to_string(),
         format!("{:.2}", error.snr_db()),
         format!("{:.2}", worst.error.snr_db()),

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use microscale::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
 
 use crate::arguments::Pair;
-use crate::comparison::format_name;
 use crate::terminal::printable;
 
 const WORST_SHOWN: usize = 10;
@@ -93,7 +92,7 @@ fn worst(tensors: &[&TensorComparison]) -> String {
     let row = |tensor: &&TensorComparison| {
         let (name, error, clipped) =
             (escape(&tensor.name), tensor.error, 100.0 * tensor.clipped_share);
-        let format = format_name(tensor);
+        let format = escape(&tensor.encoding);
         let (snr, rmse, max) = (error.snr_db(), error.rmse(), error.max_error());
         format!(
             "<tr><th>{name}<td>{format}<td>{snr:.2}<td>{rmse:.2e}<td>{max:.2e}<td>{clipped:.2}%\n"
