@@ -78,7 +78,7 @@ impl Sizes {
         let layers = self.branches.iter().filter(|own| own.attends).count() as f64;
         self.peak_bytes(|own| {
             let layer = self.weights(own) + 3.0 * tokens * (own.projected + own.combined);
-            let moments = 2.0 * own.combined.max(self.hidden).powi(2);
+            let moments = 3.0 * own.combined.max(self.hidden).powi(2);
             layer + moments + (layers + 10.0) * tokens * self.hidden
         })
     }

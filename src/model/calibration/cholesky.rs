@@ -52,14 +52,9 @@ impl Cholesky {
 
     /// Multiplies by the inverse of the matrix that this is the factor of.
     pub fn solve(&self, columns: &mut Matrix, multiplier: Multiplier<'_, '_>) -> Result<()> {
-        let (lower, mut columns) = (self.lower.view(), columns.view_mut());
-        let shares: Vec<_> = columns.axis_chunks_iter_mut(Axis(1), SHARE_LEN).collect();
-        shares.into_par_iter().try_for_each(|mut share| {
-            for Corner { band, inverse } in &self.corners {
-                let coupling = lower.slice(s![band.clone(), ..band.start]);
-                let known = multiplier.product(coupling, share.slice(s![..band.start, ..]))?;
-                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse.view(), multiplier)?;
-            }
+        self.solve_lower(columns, multiplier)?;
+        let lower = self.lower.view();
+        in_shares(columns, |mut share| {
             for Corner { band, inverse } in self.corners.iter().rev() {
                 let coupling = lower.slice(s![band.end.., band.clone()]);
                 let known = multiplier.product(coupling.t(), share.slice(s![band.end.., ..]))?;
@@ -69,6 +64,28 @@ impl Cholesky {
             Ok(())
         })
     }
+
+    /// Multiplies by the inverse of the factor itself.
+    pub fn solve_lower(&self, columns: &mut Matrix, multiplier: Multiplier<'_, '_>) -> Result<()> {
+        let lower = self.lower.view();
+        in_shares(columns, |mut share| {
+            for Corner { band, inverse } in &self.corners {
+                let coupling = lower.slice(s![band.clone(), ..band.start]);
+                let known = multiplier.product(coupling, share.slice(s![..band.start, ..]))?;
+                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse.view(), multiplier)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn in_shares(
+    columns: &mut Matrix,
+    work: impl Fn(ArrayViewMut2<'_, f32>) -> Result<()> + Sync + Send,
+) -> Result<()> {
+    let mut columns = columns.view_mut();
+    let shares: Vec<_> = columns.axis_chunks_iter_mut(Axis(1), SHARE_LEN).collect();
+    shares.into_par_iter().try_for_each(work)
 }
 
 /// Solves a band of rows, given what the rows that are already solved add to them.

@@ -48,6 +48,23 @@ impl Regression {
         Err(error!(NonFinite, "its inputs are NaN or infinite on the calibration text"))
     }
 
+    /// For each channel, what an error of power 1 in its weight adds to the squared error of the
+    /// outputs, once the channels that are rounded later have made up for it.
+    pub fn residual_activity(&self, multiplier: Multiplier<'_, '_>) -> Result<Vec<f32>> {
+        // It adds the square of the pivot to the damped sum, of which `Λ` has a share.
+        let len = self.order.len();
+        let mut roots = Matrix::by_columns(len, len, |position, column| {
+            column[position] = self.damping[self.order[position]].sqrt();
+        });
+        self.factor.solve_lower(&mut roots, multiplier.exact())?;
+        let mut activity = vec![0.0; len];
+        let each = self.factor.lower.diagonal().zip(roots.row_squares(|_| 1.0));
+        for (&channel, (pivot, share)) in self.order.iter().zip(each) {
+            activity[channel] = pivot * pivot * (1.0 - share).max(0.0);
+        }
+        Ok(activity)
+    }
+
     /// The weights near `prior` whose outputs come closest to the targets, with rows in the order
     /// of rounding. `shortfall` is the inputs' correlation with what the prior's outputs lack.
     pub fn solve(
@@ -87,6 +104,18 @@ mod tests {
     use crate::element::random_bits;
     use crate::model::product::Precision;
     use crate::progress::Monitor;
+
+    #[test]
+    fn a_channel_that_another_repeats_has_little_residual_activity() {
+        let monitor = Monitor::silent();
+        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+        let regression = Regression::new(&moments, 32, multiplier).unwrap();
+        let found = regression.residual_activity(multiplier).unwrap();
+        // The first takes over all of the second's error but the share that damping holds back.
+        let expected = [1.0, (DAMPING / (1.0 + DAMPING)).powi(2), 1.0];
+        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
+    }
 
     #[test]
     fn the_solution_meets_the_damped_normal_equations() {

@@ -2,7 +2,7 @@
 //!
 //! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
 //! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
-//! `a`: what is left of `H`'s diagonal in its Cholesky factor. With the [slopes](crate::model::backward)
+//! `a`. With the [slopes](crate::model::backward)
 //! `g` of output `i`, an error of relative power `ε` then costs each token
 //!
 //! ```text
@@ -35,7 +35,7 @@ pub(super) fn measure(pass: &Backward<'_, '_>, tokens: &[u32]) -> Result<Vec<f64
     let unscaled = vec![1.0; trace.hidden.rows()];
     let slopes = pass.pull_back_head(&network.head_parts()?, &trace.hidden, |part, slopes| {
         head.add(part, slopes, &unscaled);
-        add_column_squares(&mut token_squares, slopes);
+        add_scaled(&mut token_squares, &column_squares(slopes), 1.0);
     })?;
     let activity = residual_activity(pass, trace.hidden.clone(), &token_squares)?;
     losses[weights.head()?.weight.tensor()] += head.loss(&activity);
@@ -59,11 +59,9 @@ fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) ->
     let mut balanced = inputs.clone();
     balanced.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
 
-    let mut token_squares = vec![0.0; inputs.columns()];
-    slopes.iter().for_each(|slopes| add_column_squares(&mut token_squares, slopes));
-    let activity = residual_activity(pass, balanced, &token_squares);
-    let activity = pass.network.weights.behind(&linears[0].stored.weight).blame(activity)?;
     for (linear, slopes) in linears.iter().zip(slopes) {
+        let activity = residual_activity(pass, balanced.clone(), &column_squares(slopes));
+        let activity = pass.network.weights.behind(&linear.stored.weight).blame(activity)?;
         let mut exposure = Exposure::new(inputs.rows());
         exposure.add(linear, slopes, &scales);
         losses[linear.stored.weight.tensor()] += exposure.loss(&activity);
@@ -103,15 +101,10 @@ fn residual_activity(
 ) -> Result<Vec<f32>> {
     let total = token_squares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     inputs.scale_columns(|token| (token_squares[token] / total).sqrt());
-    let Regression { order, damping, factor } =
-        Regression::new(&pass.multiplier.gram(&inputs)?, BLOCK_LEN, pass.multiplier)?;
-    let mut activity = vec![0.0; inputs.rows()];
-    for (&channel, pivot) in order.iter().zip(factor.lower.diagonal()) {
-        activity[channel] = (pivot * pivot - damping[channel]).max(0.0);
-    }
-    Ok(activity)
+    let regression = Regression::new(&pass.multiplier.gram(&inputs)?, BLOCK_LEN, pass.multiplier)?;
+    regression.residual_activity(pass.multiplier)
 }
 
-fn add_column_squares(sums: &mut [f32], matrix: &Matrix) {
-    add_scaled(sums, &matrix.column_mean_squares(), matrix.rows() as f32);
+fn column_squares(matrix: &Matrix) -> Vec<f32> {
+    matrix.column_mean_squares().into_iter().map(|mean| mean * matrix.rows() as f32).collect()
 }
