@@ -63,7 +63,7 @@ impl Plan<'_> {
     ) -> Result<()> {
         let Some(calibrator) = &self.calibrator else { return Ok(()) };
         let calibrated = calibrator
-            .begin(self.source, self.treatments())
+            .begin(self.source, self.treatments(), monitor)
             .and_then(|calibrating| self.fit_layers(&calibrating, writer, monitor, tally));
         calibrated.in_file(self.source.path())
     }

@@ -11,7 +11,7 @@ use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
 use crate::error::{Locate, Result};
 use crate::family::View;
 #[cfg(feature = "model")]
-use crate::model::Calibrator;
+use crate::model::{Calibrator, Tokens};
 use crate::progress::{Monitor, Progress};
 use crate::warning::warning;
 
@@ -75,8 +75,7 @@ fn plan<'a>(
     let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
     plan.output.check_place()?;
     #[cfg(feature = "model")]
-    let mut calibrator =
-        recipe.calibration.as_ref().map(|own| Calibrator::new(own, source)).transpose()?;
+    let mut calibrator = calibrator_for(source, recipe)?;
     if let Some(size) = recipe.target_size {
         let measure = || {
             #[cfg(feature = "model")]
@@ -94,6 +93,12 @@ fn plan<'a>(
         plan.prepare_calibration(calibrator)?;
     }
     Ok(plan)
+}
+
+#[cfg(feature = "model")]
+fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
+    let tokens = if recipe.weighs_tokens { Tokens::ByEffect } else { Tokens::Alike };
+    recipe.calibration.as_ref().map(|own| Calibrator::new(own, tokens, source)).transpose()
 }
 
 impl<'a> Draft<'a> {

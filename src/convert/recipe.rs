@@ -25,6 +25,8 @@ pub struct Recipe {
     pub(super) activations: Activations,
     pub(super) dtype: Option<DenseType>,
     pub(super) target_size: Option<u64>,
+    /// Whether calibration has each token count by its effect, as it does for a target size.
+    pub(super) weighs_tokens: bool,
     #[cfg(feature = "model")]
     pub(super) calibration: Option<Calibration>,
 }
@@ -46,6 +48,7 @@ impl Recipe {
             activations: Activations::Dense,
             dtype: None,
             target_size: None,
+            weighs_tokens: false,
             #[cfg(feature = "model")]
             calibration: None,
         }
@@ -90,6 +93,7 @@ impl Recipe {
     /// ```
     pub fn target_size(mut self, bytes: u64) -> Self {
         self.target_size = Some(bytes);
+        self.weighs_tokens = true;
         self
     }
 

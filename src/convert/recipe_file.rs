@@ -28,6 +28,8 @@ struct RecipeFile {
     dtype: Option<DenseType>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     dynamic_activations: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    weigh_tokens: bool,
     #[serde(default)]
     patterns: Patterns,
 }
@@ -65,6 +67,7 @@ impl Recipe {
             scale_rule: self.scale_rule,
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
+            weigh_tokens: self.weighs_tokens,
             patterns: Patterns(self.patterns.clone()),
         };
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
@@ -73,7 +76,15 @@ impl Recipe {
 
 impl RecipeFile {
     fn into_recipe(self) -> Result<Recipe> {
-        let Self { version, format, scale_rule, dtype, dynamic_activations, patterns } = self;
+        let Self {
+            version,
+            format,
+            scale_rule,
+            dtype,
+            dynamic_activations,
+            weigh_tokens,
+            patterns,
+        } = self;
         ensure!(
             version == VERSION,
             Unsupported,
@@ -81,7 +92,14 @@ impl RecipeFile {
         );
         let activations =
             if dynamic_activations { Activations::Dynamic } else { Activations::Dense };
-        Ok(Recipe { scale_rule, dtype, activations, patterns: patterns.0, ..Recipe::new(format) })
+        Ok(Recipe {
+            scale_rule,
+            dtype,
+            activations,
+            weighs_tokens: weigh_tokens,
+            patterns: patterns.0,
+            ..Recipe::new(format)
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::{Role, View, kind_of, layer_of};
 
-const HEAD: f64 = 12.0;
+const HEAD: f64 = 20.0;
 const EMBEDDING: f64 = 1.5;
 /// This and the next are for a kind of projection in all layers together.
 const USUAL: f64 = 4.0;

@@ -28,7 +28,9 @@ mod text;
 mod vectors;
 mod weights;
 
-pub(crate) use calibration::{Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Treatment};
+pub(crate) use calibration::{
+    Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Tokens, Treatment,
+};
 pub use calibration::{Calibration, Estimate};
 pub use evaluation::Evaluation;
 pub(crate) use roundings::Roundings;

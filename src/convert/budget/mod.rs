@@ -97,7 +97,10 @@ impl<'a, 'r> Budget<'a, 'r> {
             let offer = |(index, candidate): (usize, &Candidate)| {
                 let members = group.members.iter().map(|view| importances[view.first_tensor()]);
                 let losses = members.zip(surveys).map(|(own, survey)| own * survey.errors[index]);
-                Offer { bytes: candidate.bytes - group.candidates[0].bytes, loss: losses.sum() }
+                Offer {
+                    bytes: candidate.bytes - group.candidates[0].bytes,
+                    loss: candidate.error_scale * losses.sum::<f64>(),
+                }
             };
             group.candidates.iter().enumerate().map(offer).collect()
         };

@@ -26,7 +26,8 @@ pub(super) fn contradictions(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
 fn misshapen(checkpoint: &Checkpoint, views: Vec<View>) -> Result<Option<Finding>> {
     let mut model = Model::of(checkpoint, &views).in_file(checkpoint.path())?;
     let views = model.undo_naming(checkpoint, views);
-    let Err(error) = views.and_then(|views| Architecture::check_whole(model.config()?, views)) else {
+    let Err(error) = views.and_then(|views| Architecture::check_whole(model.config()?, views))
+    else {
         return Ok(None);
     };
     let is_stated = model.config.as_ref().is_some_and(Architecture::is_stated);

@@ -11,13 +11,14 @@ use crate::model::routing::{Router, Share};
 use crate::model::vectors::{add_scaled, dot, softmax};
 
 /// The step of a difference quotient, relative to the value that it is taken at.
-const STEP: f32 = 1.0 / 256.0;
+const STEP: f32 = 1.0 / 4096.0;
 
 impl Backward<'_, '_> {
     /// Turns the slopes of the stream that leaves a half into those of the `stream` that enters it.
     pub(super) fn pull_back_half(
         &self,
         half: &Half,
+        number: usize,
         stream: &Matrix,
         slopes: &mut Matrix,
         visit: Visitor<'_>,
@@ -36,7 +37,7 @@ impl Backward<'_, '_> {
         let mut of_gains = Matrix::zeros(shares.len(), normed.columns());
         for (index, share) in shares.iter().enumerate().filter(|(_, own)| !own.tokens.is_empty()) {
             let branch = self.network.branch(&half.branches[index])?;
-            let inputs = share.gather(&normed);
+            let (inputs, tokens) = (share.gather(&normed), &share.tokens[..]);
             let projected = branch.inputs.iter().map(|own| own.apply(&inputs, self.multiplier));
             let projected = projected.collect::<Result<Vec<_>>>()?;
             let mut combined = Matrix::zeros(branch.output.inputs(), inputs.columns());
@@ -45,7 +46,7 @@ impl Backward<'_, '_> {
             let mut of_outputs = share.gather(&of_sum).into_owned();
             of_outputs.scale_columns(|token| share.gains[token]);
             let (linears, own) = (slice::from_ref(&branch.output), slice::from_ref(&of_outputs));
-            visit(Visit { linears, inputs: &combined, slopes: own })?;
+            visit(Visit { linears, inputs: &combined, slopes: own, tokens, reading_half: None })?;
             let of_combined = self.pull_back_linear(&branch.output, &of_outputs)?;
             for (own, &token) in share.tokens.iter().enumerate() {
                 let of_bias =
@@ -55,7 +56,13 @@ impl Backward<'_, '_> {
             }
 
             let of_projected = half.combination.pull_back(projected, &of_combined);
-            visit(Visit { linears: &branch.inputs, inputs: &inputs, slopes: &of_projected })?;
+            visit(Visit {
+                linears: &branch.inputs,
+                inputs: &inputs,
+                slopes: &of_projected,
+                tokens,
+                reading_half: Some(number),
+            })?;
             let without_gains = Share { gains: vec![1.0; inputs.columns()], ..share.clone() };
             for (linear, slopes) in branch.inputs.iter().zip(&of_projected) {
                 without_gains.add_to(&mut of_normed, &self.pull_back_linear(linear, slopes)?);

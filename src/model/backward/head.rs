@@ -43,6 +43,9 @@ impl Backward<'_, '_> {
         for part in parts {
             let mut logits = network.logits(part, hidden, multiplier)?;
             logits.edit_columns(|token, logits| {
+                if token % self.sequence_len < self.unscored {
+                    return logits.fill(0.0);
+                }
                 let of_logits = sums[token].slopes(logits, signs(token, part));
                 for (logit, slope) in logits.iter_mut().zip(of_logits) {
                     let wiring = network.wiring;

@@ -26,12 +26,18 @@ pub(super) struct Visit<'a> {
     pub inputs: &'a Matrix,
     /// Those of each one's outputs.
     pub slopes: &'a [Matrix],
+    /// The token of each column.
+    pub tokens: &'a [usize],
+    /// The number of their half among all, if they read the stream.
+    pub reading_half: Option<usize>,
 }
 
 /// A pass over sequences that start at position zero.
 pub(super) struct Backward<'a, 'm> {
     pub network: &'a Network<'a>,
     pub sequence_len: usize,
+    /// The positions at the start of a sequence whose own predictions do not count.
+    pub unscored: usize,
     pub multiplier: Multiplier<'a, 'm>,
 }
 
@@ -70,8 +76,8 @@ impl Backward<'_, '_> {
             let before = last_stream();
             let mut between = before.clone();
             self.network.run_half(&first, &mut between, &[], self.multiplier)?;
-            self.pull_back_half(&second, &between, &mut slopes, visit)?;
-            self.pull_back_half(&first, &before, &mut slopes, visit)?;
+            self.pull_back_half(&second, 2 * layer.index + 1, &between, &mut slopes, visit)?;
+            self.pull_back_half(&first, 2 * layer.index, &before, &mut slopes, visit)?;
         }
         Ok(slopes)
     }

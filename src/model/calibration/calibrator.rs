@@ -2,20 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::sync::Arc;
 
 use super::cost::{Cost, Estimate};
 use super::head_fit::fit_head;
 use super::job::{Job, Made, Treatment};
 use super::layer_fit::fit;
 use super::lesson::ENOUGH_TOKENS;
-use super::sensitivity::measure;
 use super::streams::Streams;
-use super::{Calibration, MAX_WINDOWS};
+use super::study::{BATCH_WINDOWS, Study};
+use super::{Calibration, DEFAULT_WINDOWS, MAX_WINDOWS, WEIGHED_WINDOWS};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
 use crate::model::assembly::Layer;
-use crate::model::backward::Backward;
 use crate::model::memory::check_room;
 use crate::model::network::Network;
 use crate::model::product::{Multiplier, Precision};
@@ -25,8 +25,13 @@ use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
 
-/// The most windows that sensitivities are measured on. Each is held once for every layer.
-const MEASURED_WINDOWS: usize = 6;
+/// How much each token counts in the fit.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Tokens {
+    Alike,
+    /// By its effect on the predictions, which takes a backward pass.
+    ByEffect,
+}
 
 #[derive(Debug)]
 pub(crate) struct Calibrator {
@@ -36,8 +41,9 @@ pub(crate) struct Calibrator {
     wanted: usize,
     /// The windows that the model writes itself.
     sampled: usize,
-    /// Their tokens, if those are known before the run.
-    samples: Option<Vec<u32>>,
+    weighs_tokens: bool,
+    /// If it was made before the run.
+    study: Option<Arc<Study>>,
     openings: Openings,
     seed: u64,
     precision: Precision,
@@ -48,8 +54,16 @@ pub(crate) struct Calibrator {
 
 impl Calibrator {
     /// Refuses, before any work, what cannot be run or will not fit in memory.
-    pub fn new(calibration: &Calibration, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn new(
+        calibration: &Calibration,
+        counting: Tokens,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
         let Calibration { ref text, samples, seed, windows } = *calibration;
+        let windows = windows.unwrap_or(match counting {
+            Tokens::Alike => DEFAULT_WINDOWS,
+            Tokens::ByEffect => WEIGHED_WINDOWS,
+        });
         ensure!(
             (1..=MAX_WINDOWS).contains(&windows),
             InvalidArgument,
@@ -78,7 +92,9 @@ impl Calibrator {
         let projections = network.projections().chain(network.weights.heads());
         let calibrator = Self {
             sampled,
-            samples: (sampled == 0).then(Vec::new),
+            // Without a head there are no predictions to weigh them by.
+            weighs_tokens: counting == Tokens::ByEffect && network.weights.head().is_ok(),
+            study: None,
             openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
             tokens,
             wanted,
@@ -123,46 +139,50 @@ impl Calibrator {
         })
     }
 
-    /// `treatments` has one for each tensor of the source.
-    pub fn begin<'a>(
-        &'a self,
-        checkpoint: &'a Checkpoint,
-        treatments: Vec<Treatment>,
-    ) -> Result<Calibrating<'a>> {
-        let network = Network::new(checkpoint, Activations::Dense)?;
-        Ok(Calibrating { calibrator: self, network, treatments })
-    }
-
-    /// For each tensor of the source, the KL divergence that it will cause once it is calibrated,
-    /// over the relative power of its format's error. `None` for a model without a head.
+    /// Makes the backward pass now, if there is to be one. For each tensor of the source, it gives
+    /// the KL divergence that it will cause, over the relative power of its format's error.
     pub fn sensitivities(
         &mut self,
         checkpoint: &Checkpoint,
         monitor: &Monitor<'_>,
     ) -> Result<Option<Vec<f64>>> {
+        self.study = self.study(&Network::new(checkpoint, Activations::Dense)?, monitor)?;
+        Ok(self.study.as_ref().map(|study| study.sensitivities.clone()))
+    }
+
+    /// `treatments` has one for each tensor of the source.
+    pub fn begin<'a>(
+        &'a self,
+        checkpoint: &'a Checkpoint,
+        treatments: Vec<Treatment>,
+        monitor: &Monitor<'_>,
+    ) -> Result<Calibrating<'a>> {
         let network = Network::new(checkpoint, Activations::Dense)?;
-        if network.weights.head().is_err() {
-            return Ok(None);
+        Ok(Calibrating {
+            calibrator: self,
+            study: self.study(&network, monitor)?,
+            network,
+            treatments,
+        })
+    }
+
+    fn study(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Option<Arc<Study>>> {
+        if self.study.is_some() || !self.weighs_tokens {
+            return Ok(self.study.clone());
         }
-        let step = (self.all_tokens() / WINDOW).div_ceil(MEASURED_WINDOWS);
-        let measured = (self.all_tokens() / WINDOW).div_ceil(step) * WINDOW;
-        check_room("measuring", self.sizes.going_back(measured as f64), "fewer windows take less")?;
-        let tokens = self.windows(&network, monitor)?;
-        let measured: Vec<_> = tokens.chunks(WINDOW).step_by(step).flatten().copied().collect();
-        self.samples = Some(tokens[self.tokens.len()..].to_vec());
         let multiplier = Multiplier { precision: self.precision, monitor };
-        measure(&Backward { network: &network, sequence_len: WINDOW, multiplier }, &measured)
-            .map(Some)
+        Ok(Some(Study::new(network, self.windows(network, monitor)?, multiplier)?.into()))
     }
 
     /// The tokens of the text, and then those that the model writes.
     fn windows(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
         let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
-        let samples = match &self.samples {
-            Some(samples) => samples.clone(),
-            None => sample(network, openings, sampled, seed, Multiplier { precision, monitor })?,
-        };
-        Ok([&tokens[..], &samples].concat())
+        let mut tokens = tokens.clone();
+        if sampled > 0 {
+            let multiplier = Multiplier { precision, monitor };
+            tokens.extend(sample(network, openings, sampled, seed, multiplier)?);
+        }
+        Ok(tokens)
     }
 
     fn all_tokens(&self) -> usize {
@@ -170,8 +190,14 @@ impl Calibrator {
     }
 
     fn cost(&self) -> Cost<'_> {
-        let sampled = if self.samples.is_some() { 0 } else { self.sampled * WINDOW };
-        Cost { sizes: &self.sizes, tokens: self.all_tokens() as f64, sampled: sampled as f64 }
+        let is_studied = self.study.is_some();
+        let studied = self.all_tokens().min(BATCH_WINDOWS * WINDOW);
+        Cost {
+            sizes: &self.sizes,
+            tokens: self.all_tokens() as f64,
+            sampled: if is_studied { 0.0 } else { (self.sampled * WINDOW) as f64 },
+            studied_at_once: (self.weighs_tokens && !is_studied).then_some(studied as f64),
+        }
     }
 }
 
@@ -180,6 +206,7 @@ pub(crate) struct Calibrating<'a> {
     calibrator: &'a Calibrator,
     network: Network<'a>,
     treatments: Vec<Treatment>,
+    study: Option<Arc<Study>>,
 }
 
 impl Calibrating<'_> {
@@ -190,7 +217,10 @@ impl Calibrating<'_> {
 
     /// What enters the first layer.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
-        let original = self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?;
+        let original = match &self.study {
+            Some(study) => self.network.embed(&study.tokens)?,
+            None => self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?,
+        };
         Ok(Streams { quantized: original.clone(), original })
     }
 
@@ -210,15 +240,18 @@ impl Calibrating<'_> {
         streams: &mut Streams,
         monitor: &Monitor<'_>,
     ) -> Result<Made> {
-        let Self { calibrator, network, treatments } = self;
+        let Self { calibrator, network, treatments, study } = self;
         let multiplier = Multiplier { precision: calibrator.precision, monitor };
         let mut job = Job { network, treatments, multiplier, made: Made::default() };
         if index == network.layers().len() {
             fit_head(&mut job, streams)?;
             return monitor.advance(2).map(|()| job.made);
         }
-        for half in (Layer { network, index }).halves(0..WINDOW)? {
-            fit(&mut job, &half, streams)?;
+        let alike = vec![1.0; calibrator.all_tokens()];
+        for (half, number) in (Layer { network, index }).halves(0..WINDOW)?.iter().zip(2 * index..)
+        {
+            let emphases = study.as_ref().map_or(&alike, |study| &study.emphases[number]);
+            fit(&mut job, half, emphases, streams)?;
         }
         Ok(job.made)
     }

@@ -29,12 +29,16 @@ pub(super) struct Cost<'a> {
     pub tokens: f64,
     /// Those of them that the model writes itself.
     pub sampled: f64,
+    /// Those in a batch of the backward pass, if one is yet to be made.
+    pub studied_at_once: Option<f64>,
 }
 
 impl Cost<'_> {
     pub fn estimate(&self) -> Estimate {
         let [fast, exact] = [Precision::fastest(), Precision::F32].map(multiplications_a_second);
-        let seconds = OVERHEAD * self.products() / fast + self.solving() / exact;
+        // The backward pass takes about as long as the fit.
+        let passes = if self.studied_at_once.is_some() { 2.0 } else { 1.0 };
+        let seconds = passes * (OVERHEAD * self.products() / fast + self.solving() / exact);
         Estimate {
             bytes: self.bytes() as u64,
             time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
@@ -44,14 +48,15 @@ impl Cost<'_> {
     pub fn bytes(&self) -> f64 {
         let (sizes, tokens) = (&self.sizes, self.tokens);
         let cached = sizes.cached * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
-        sizes.peak_bytes(|own| {
+        let fitting = sizes.peak_bytes(|own| {
             let widest = own.combined.max(sizes.hidden);
             let streams = 7.0 * sizes.hidden * tokens;
             let of_branch = tokens * own.used / own.count * (own.combined + 2.0 * sizes.hidden);
             let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * own.combined;
             // Sampling is over by then, but allocators do not reuse its small pieces for these.
             sizes.weights(own) + cached + streams + of_branch + solving
-        })
+        });
+        fitting.max(self.studied_at_once.map_or(0.0, |tokens| sizes.going_back(tokens)))
     }
 
     /// The multiplications that grow with the tokens.

@@ -15,11 +15,12 @@
 //!
 //! | Projection | Target `y` | Weight `w` |
 //! |---|---|---|
-//! | Reads the stream | `W x` | `g` |
+//! | Reads the stream | `W x` | `g e` |
 //! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
 //!
-//! Here `g` is the gain that the original's router gives the branch, or 1, and `r` the residual
-//! scale. The branches of a token thus share what its stream has drifted, and errors count in the
+//! Here `g` is the gain that the original's router gives the branch, or 1; `e` is the emphasis that
+//! a [study](super::study) gives the token, or 1; and `r` is the residual scale.
+//! The branches of a token thus share what its stream has drifted, and errors count in the
 //! unit that the next norm will divide by. Where a norm follows the branch, the drift is left, and
 //! `w` is divided by `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
 
@@ -36,7 +37,12 @@ use crate::model::matrix::Matrix;
 use crate::model::routing::Share;
 
 /// Quantizes `half`, and advances both streams through it.
-pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> Result<()> {
+pub(super) fn fit(
+    job: &mut Job<'_, '_>,
+    half: &Half,
+    emphases: &[f32],
+    streams: &mut Streams,
+) -> Result<()> {
     let original = half.normalize(&streams.original);
     let shares = half.route(&original, job.multiplier)?;
     let survey = Survey::of(job, half)?;
@@ -50,6 +56,7 @@ pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> 
     let half_fit = HalfFit {
         half,
         streams,
+        emphases,
         gain_squares: gain_squares(&shares, original.columns()),
         input_amax: quantized.amax(),
         normed: Streams { original, quantized },
@@ -72,6 +79,8 @@ pub(super) fn fit(job: &mut Job<'_, '_>, half: &Half, streams: &mut Streams) -> 
 struct HalfFit<'a> {
     half: &'a Half,
     streams: &'a Streams,
+    /// `e` of each token.
+    emphases: &'a [f32],
     /// What the branches read. The quantized model's is under the new norm.
     normed: Streams,
     /// What the input projections take over from the norm.
@@ -126,11 +135,13 @@ impl HalfFit<'_> {
         let Some(first) = linears.iter().find(|own| job.quantizer(&own.stored).is_some()) else {
             return Ok(());
         };
+        let each = lesson.weights.iter().zip(&lesson.share.tokens);
+        let weights: Vec<_> = each.map(|(own, &token)| own * self.emphases[token]).collect();
         let inputs = Inputs {
             original,
             reciprocals: &self.reciprocals,
             quantized,
-            weights: &lesson.weights,
+            weights: &weights,
             amax: self.input_amax,
         };
         let mut readers = Readers::new(job, &first.stored, &inputs, self.weight_amaxes[0])?;

@@ -14,10 +14,10 @@ mod problem;
 mod readers;
 mod regression;
 mod rounding;
-mod sensitivity;
 mod streams;
+mod study;
 
-pub(crate) use calibrator::{Calibrating, Calibrator};
+pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
 pub use cost::Estimate;
 pub(crate) use job::{Fitted, Made, Rescaled, Treatment};
 pub(crate) use streams::Streams;
@@ -25,6 +25,8 @@ pub(crate) use streams::Streams;
 use super::Text;
 
 const DEFAULT_WINDOWS: usize = 24;
+/// Tokens that count unequally are worth fewer.
+const WEIGHED_WINDOWS: usize = 36;
 const MAX_WINDOWS: usize = 4096;
 
 /// What a [`Recipe`](crate::Recipe) calibrates on.
@@ -52,7 +54,7 @@ pub struct Calibration {
     /// Whether the model writes some of the windows itself.
     samples: bool,
     seed: u64,
-    windows: usize,
+    windows: Option<usize>,
 }
 
 impl Calibration {
@@ -69,7 +71,7 @@ impl Calibration {
 
     /// On text that the model samples itself.
     pub fn self_sampled(seed: u64) -> Self {
-        Self { text: None, samples: true, seed, windows: DEFAULT_WINDOWS }
+        Self { text: None, samples: true, seed, windows: None }
     }
 
     /// The seed of the windows that the model samples; 0 by default.
@@ -78,9 +80,10 @@ impl Calibration {
         self
     }
 
-    /// The most windows to use, from 1 to 4096; 24 by default. Time and memory grow with it.
+    /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
+    /// or 36 for a [target size](crate::Recipe::target_size) and the recipe that it comes to.
     pub fn windows(mut self, count: usize) -> Self {
-        self.windows = count;
+        self.windows = Some(count);
         self
     }
 }

@@ -1,0 +1,186 @@
+//! Which weights and which tokens the predictions depend on, by a backward pass before calibrating.
+//!
+//! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
+//! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
+//! `a`. With the [slopes](crate::model::backward)
+//! `g` of output `i`, an error of relative power `ε` then costs each token
+//!
+//! ```text
+//! KL ≈ ε / 2  Σ mean(g²)ᵢ mᵢⱼ aⱼ
+//! ```
+//!
+//! `H` weighs each token by its slopes, so that the huge inputs of a token that hardly matters
+//! count for little.
+
+use std::ops::Range;
+
+use super::balance::channel_scales;
+use super::regression::Regression;
+use crate::error::Result;
+use crate::model::WINDOW;
+use crate::model::backward::{Backward, Visit};
+use crate::model::linear::Linear;
+use crate::model::matrix::Matrix;
+use crate::model::network::Network;
+use crate::model::product::Multiplier;
+use crate::model::vectors::{add_scaled, mean_square};
+use crate::tensor::window::cut;
+
+const BLOCK_LEN: usize = 32;
+/// The windows that go through the network together. Each is held once for every layer.
+pub(super) const BATCH_WINDOWS: usize = 6;
+/// The first tokens of a window have huge activations, and their predictions are so easily upset
+/// that they would decide the mix. In real use they are a few among thousands.
+const UNSCORED: usize = 16;
+/// The power of a token's squared slopes that its errors are multiplied by. At one half, `H` would
+/// be the true curvature, and would rest on too few tokens.
+const EMPHASIS: f32 = 0.35;
+/// What every token has beside its own squared slopes, relative to its window's mean.
+const LEAST_SLOPES: f32 = 0.02;
+
+#[derive(Debug)]
+pub(super) struct Study {
+    pub tokens: Vec<u32>,
+    /// The factor of `ε`, for each tensor of the source.
+    pub sensitivities: Vec<f64>,
+    /// For each half of a layer, how much each token counts in the projections that read the stream.
+    pub emphases: Vec<Vec<f32>>,
+}
+
+impl Study {
+    /// The model must have a head.
+    pub fn new(
+        network: &Network<'_>,
+        tokens: Vec<u32>,
+        multiplier: Multiplier<'_, '_>,
+    ) -> Result<Self> {
+        let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, multiplier };
+        let (layers, len) = (network.layers().len(), tokens.len());
+        let batches = cut(0..len, BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
+        multiplier.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
+        let mut study = Self {
+            tokens,
+            sensitivities: vec![0.0; network.weights.checkpoint.tensors().len()],
+            emphases: vec![vec![0.0; len]; 2 * layers],
+        };
+        // Losses take as long again as the pass, and half of the tokens tell them well enough.
+        let measured: usize = batches.iter().step_by(2).map(ExactSizeIterator::len).sum();
+        for (batch, measures) in batches.into_iter().zip([true, false].into_iter().cycle()) {
+            study.add_batch(pass, batch, measures)?;
+        }
+
+        study.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
+        // No window outweighs another, whatever its kind of text.
+        for squares in study.emphases.iter_mut().flat_map(|half| half.chunks_mut(WINDOW)) {
+            let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
+            squares.iter_mut().for_each(|own| *own = (*own / mean + LEAST_SLOPES).powf(EMPHASIS));
+        }
+        Ok(study)
+    }
+
+    fn add_batch(
+        &mut self,
+        pass: &Backward<'_, '_>,
+        batch: Range<usize>,
+        measures_losses: bool,
+    ) -> Result<()> {
+        let weights = &pass.network.weights;
+        let embedded = pass.network.embed(&self.tokens[batch.clone()])?;
+        let trace = pass.trace(embedded.clone())?;
+        let (slopes, of_head) = pull_back_head(pass, &trace.hidden)?;
+        let slopes = pass.run(trace, slopes, &mut |visit| {
+            self.add_emphases(&visit, batch.start);
+            if measures_losses { add_losses(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
+        })?;
+        if !measures_losses {
+            return Ok(());
+        }
+        self.sensitivities[weights.head()?.weight.tensor()] += of_head;
+        let lookups = column_squares(&slopes).into_iter().zip(embedded.column_mean_squares());
+        self.sensitivities[weights.embedding().weight.tensor()] +=
+            lookups.map(|(slopes, square)| f64::from(slopes * square)).sum::<f64>();
+        Ok(())
+    }
+
+    /// `first` is the first token of the batch.
+    fn add_emphases(&mut self, visit: &Visit<'_>, first: usize) {
+        let Some(half) = visit.reading_half else { return };
+        for (linear, slopes) in visit.linears.iter().zip(visit.slopes) {
+            let error_power = mean_square(&linear.weight.values);
+            for (token, square) in visit.tokens.iter().zip(column_squares(slopes)) {
+                self.emphases[half][first + token] += error_power * square;
+            }
+        }
+    }
+}
+
+/// The slopes of what the head reads, and the head's loss.
+fn pull_back_head(pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<(Matrix, f64)> {
+    let (mut exposure, unscaled) = (Exposure::new(hidden.rows()), vec![1.0; hidden.rows()]);
+    let mut token_squares = vec![0.0; hidden.columns()];
+    let slopes = pass.pull_back_head(&pass.network.head_parts()?, hidden, |part, slopes| {
+        exposure.add(part, slopes, &unscaled);
+        add_scaled(&mut token_squares, &column_squares(slopes), 1.0);
+    })?;
+    Ok((slopes, exposure.loss(&residual_activity(pass, hidden.clone(), &token_squares)?)))
+}
+
+fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) -> Result<()> {
+    let &Visit { linears, inputs, slopes, .. } = visit;
+    let mut weight_squares = vec![0.0; inputs.rows()];
+    for linear in linears {
+        add_scaled(&mut weight_squares, &linear.weight.row_squares(|_| 1.0), 1.0);
+    }
+    let scales = channel_scales(&inputs.row_squares(|_| 1.0), &weight_squares, false);
+    let mut balanced = inputs.clone();
+    balanced.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
+
+    for (linear, slopes) in linears.iter().zip(slopes) {
+        let activity = residual_activity(pass, balanced.clone(), &column_squares(slopes));
+        let activity = pass.network.weights.behind(&linear.stored.weight).blame(activity)?;
+        let mut exposure = Exposure::new(inputs.rows());
+        exposure.add(linear, slopes, &scales);
+        losses[linear.stored.weight.tensor()] += exposure.loss(&activity);
+    }
+    Ok(())
+}
+
+/// For each block of inputs, the sum over the outputs of `Σ g²` times `m`.
+struct Exposure(Vec<f64>);
+
+impl Exposure {
+    fn new(inputs: usize) -> Self {
+        Self(vec![0.0; inputs.div_ceil(BLOCK_LEN)])
+    }
+
+    /// `scales` are what each channel's weights will be multiplied by.
+    fn add(&mut self, linear: &Linear, slopes: &Matrix, scales: &[f32]) {
+        let of_outputs = slopes.row_squares(|_| 1.0);
+        let mut squares = linear.weight.row_squares(|output| of_outputs[output].sqrt());
+        squares.iter_mut().zip(scales).for_each(|(square, scale)| *square *= scale * scale);
+        for (sum, block) in self.0.iter_mut().zip(squares.chunks(BLOCK_LEN)) {
+            *sum += f64::from(block.iter().sum::<f32>()) / block.len() as f64;
+        }
+    }
+
+    fn loss(&self, activity: &[f32]) -> f64 {
+        let blocks = activity.chunks(BLOCK_LEN).map(|block| f64::from(block.iter().sum::<f32>()));
+        blocks.zip(&self.0).map(|(activity, exposure)| activity * exposure).sum()
+    }
+}
+
+/// `a` of each channel, with tokens weighted by their share of `token_squares`.
+fn residual_activity(
+    pass: &Backward<'_, '_>,
+    mut inputs: Matrix,
+    token_squares: &[f32],
+) -> Result<Vec<f32>> {
+    let total = token_squares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
+    inputs.scale_columns(|token| (token_squares[token] / total).sqrt());
+    let regression = Regression::new(&pass.multiplier.gram(&inputs)?, BLOCK_LEN, pass.multiplier)?;
+    regression.residual_activity(pass.multiplier)
+}
+
+fn column_squares(matrix: &Matrix) -> Vec<f32> {
+    matrix.column_mean_squares().into_iter().map(|mean| mean * matrix.rows() as f32).collect()
+}
