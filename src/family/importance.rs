@@ -20,10 +20,12 @@ const BY_MODULE: [(f64, &[&str]); 3] = [
 ];
 const MLP_WORDS: [&str; 5] = ["mlp", "ffn", "moe", "feed_forward", "expert"];
 /// What an MLP counts for in the last layer, and in the one before it.
-const LAST_MLPS: [f64; 2] = [10.0, 3.0];
+const LAST_MLPS: [f64; 2] = [25.0, 8.0];
 const FIRST_LAYER: f64 = 2.0;
-/// The most that outliers multiply a projection's importance by.
-const OUTLIERS: f64 = 10.0;
+/// A few huge weights mark the MLPs that make a model's huge activations. Such a one counts for this
+/// power of its peak over the usual peak of its kind, up to a limit.
+const OUTLIER_POWER: i32 = 6;
+const OUTLIER_LIMIT: f64 = 50.0;
 
 pub(crate) struct Weight<'a> {
     pub view: &'a View,
@@ -48,14 +50,13 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
         let mut peaks: Vec<_> = layers.values().map(peak_of).collect();
         peaks.sort_by(f64::total_cmp);
         for (&layer, members) in layers {
-            // A few huge weights mark the layers that make a model's huge activations.
-            let outliers = (peak_of(members) / peaks[peaks.len() / 2]).powi(3).clamp(1.0, OUTLIERS);
+            let relative_peak = peak_of(members) / peaks[peaks.len() / 2];
             let together = match weights[members[0]].view.role {
                 Role::Embedding if is_tied => EMBEDDING + HEAD,
                 Role::Embedding => EMBEDDING,
                 Role::Head => HEAD,
                 _ => {
-                    of_kind(kind) * of_depth(kind, layer, last).max(outliers) / (last as f64 + 1.0)
+                    of_kind(kind) * of_place(kind, layer, last, relative_peak) / (last as f64 + 1.0)
                 }
             };
             members.iter().for_each(|&own| importances[own] = together / members.len() as f64);
@@ -69,12 +70,12 @@ fn of_kind(kind: &str) -> f64 {
     BY_MODULE.iter().find(|(_, modules)| modules.contains(&module)).map_or(USUAL, |(own, _)| *own)
 }
 
-fn of_depth(kind: &str, layer: Option<usize>, last: usize) -> f64 {
+fn of_place(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {
     let Some(layer) = layer else { return 1.0 };
-    let is_mlp = MLP_WORDS.iter().any(|word| kind.contains(word));
-    match LAST_MLPS.get(last - layer) {
-        Some(&importance) if is_mlp => importance,
-        _ if layer == 0 => FIRST_LAYER,
-        _ => 1.0,
+    let usual = if layer == 0 { FIRST_LAYER } else { 1.0 };
+    if !MLP_WORDS.iter().any(|word| kind.contains(word)) {
+        return usual;
     }
+    let by_outliers = relative_peak.powi(OUTLIER_POWER).min(OUTLIER_LIMIT);
+    LAST_MLPS.get(last - layer).unwrap_or(&usual).max(by_outliers)
 }

@@ -156,7 +156,7 @@ pub struct Quantize {
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     pub self_calibrate: bool,
-    /// The most windows of 512 tokens to calibrate on [default: 24, or 36 with --target-size]
+    /// The most windows of 512 tokens to calibrate on [default: 24, or 30 with --target-size]
     #[arg(long, value_name = "N", requires = "calibration")]
     pub windows: Option<NonZeroUsize>,
     /// The seed of the text that the model samples

@@ -16,10 +16,6 @@ use crate::error::Result;
 use crate::family::{Block, Role, View, kind_of, layer_of};
 use crate::tensor::Format;
 
-/// Calibration gains less under powers of two. With it, MXFP4 of SmolLM2-135M loses 2.45 times as
-/// much as NVFP4, where their errors differ by 1.96.
-const COARSE_SCALES: f64 = 1.25;
-
 pub(super) struct Group {
     /// Tensors of the source, with rows along their inputs.
     pub members: Vec<View>,
@@ -31,8 +27,6 @@ pub(super) struct Candidate {
     /// `None` leaves the group dense.
     pub method: Option<Method>,
     pub bytes: u64,
-    /// What its error comes to, relative to that of rounding by its method.
-    pub error_scale: f64,
 }
 
 /// `plain` is the plan that the draft gives under the recipe as it stands.
@@ -105,7 +99,7 @@ impl Finder<'_> {
         }
         if usual.is_none() {
             let bytes = tasks.iter().map(|task| self.plain.slots(task).bytes()).sum();
-            candidates.push(Candidate { method: None, bytes, error_scale: 1.0 });
+            candidates.push(Candidate { method: None, bytes });
         }
         candidates.sort_by_key(|candidate| candidate.bytes);
         Ok(candidates)
@@ -129,11 +123,9 @@ impl Finder<'_> {
 
     fn candidate(&self, tasks: &[&Task], format: Format) -> Result<Candidate> {
         let (manifest, mut method) = (&self.plain.output.manifest, self.recipe.method(format));
-        let mut error_scale = 1.0;
         if self.recipe.calibrates() {
             // Calibration searches the scales too.
             method.rule = Some(ScaleRule::Mse);
-            error_scale = if format.0.is_mx() { COARSE_SCALES } else { 1.0 };
         }
         let mut bytes = 0;
         for task in tasks {
@@ -143,7 +135,7 @@ impl Finder<'_> {
             bytes += placement.bytes();
             method.has_factor = placement.factors.is_some();
         }
-        Ok(Candidate { method: Some(method), bytes, error_scale })
+        Ok(Candidate { method: Some(method), bytes })
     }
 }
 

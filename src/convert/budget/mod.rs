@@ -41,6 +41,7 @@ impl<'a, 'r> Budget<'a, 'r> {
     pub fn new(plain: Plan<'a>, target: Target, recipe: &'r Recipe, bytes: u64) -> Result<Self> {
         let (source, target) = (plain.source, target.layout(plain.summary.layout));
         let draft = Draft::for_recipe(source, target.clone(), recipe)?;
+        // Without a head, the embedding stands in for one.
         let is_tied = draft.stored.iter().all(|view| view.role != Role::Head);
         Ok(Self {
             source,
@@ -97,10 +98,7 @@ impl<'a, 'r> Budget<'a, 'r> {
             let offer = |(index, candidate): (usize, &Candidate)| {
                 let members = group.members.iter().map(|view| importances[view.first_tensor()]);
                 let losses = members.zip(surveys).map(|(own, survey)| own * survey.errors[index]);
-                Offer {
-                    bytes: candidate.bytes - group.candidates[0].bytes,
-                    loss: candidate.error_scale * losses.sum::<f64>(),
-                }
+                Offer { bytes: candidate.bytes - group.candidates[0].bytes, loss: losses.sum() }
             };
             group.candidates.iter().enumerate().map(offer).collect()
         };

@@ -10,9 +10,13 @@ use crate::error::Result;
 use crate::family::View;
 use crate::kernel::Backend;
 use crate::progress::Monitor;
+use crate::tensor::ErrorStats;
 
 /// About so many of a tensor's values are rounded.
 const SAMPLE_LEN: usize = 1 << 16;
+/// Scales that are powers of two cost more than their error shows. Calibrated or not, the KL
+/// divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
+const COARSE_SCALES: f64 = 1.25;
 
 pub(super) struct Survey {
     /// For each candidate of its group, the power of the error over that of the weights.
@@ -82,23 +86,15 @@ impl Sample {
     }
 
     fn error(&self, method: Method) -> Result<f64> {
-        let (encoder, mean_square) =
-            (method.quantizer().encoder(|| self.amax)?, self.mean_square());
-        let (mut sum, mut count) = (0.0, 0);
-        let tweak: f64 = std::env::var("TWEAK").map_or(0.0, |own| own.parse().unwrap());
-        for row in &self.rows {
+        let encoder = method.quantizer().encoder(|| self.amax)?;
+        let of_row = |row: &Vec<f32>| {
             let mut rounded = row.clone();
             Backend::current().round(&encoder, &mut rounded);
-            let each = row.iter().zip(rounded);
-            sum += each
-                .map(|(&value, rounded)| {
-                    f64::from(value - rounded).powi(2)
-                        / (mean_square + tweak * f64::from(value).powi(2))
-                })
-                .sum::<f64>();
-            count += row.len();
-        }
-        Ok(finite_or_zero(sum / count as f64))
+            ErrorStats::of_slices(row, &rounded)
+        };
+        let snr_db = self.rows.iter().map(of_row).sum::<ErrorStats>().snr_db();
+        let handicap = if method.format.0.is_mx() { COARSE_SCALES } else { 1.0 };
+        Ok(handicap * finite_or_zero(10_f64.powf(-snr_db / 10.0)))
     }
 }
 

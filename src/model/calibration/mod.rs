@@ -26,7 +26,7 @@ use super::Text;
 
 const DEFAULT_WINDOWS: usize = 24;
 /// Tokens that count unequally are worth fewer.
-const WEIGHED_WINDOWS: usize = 36;
+const WEIGHED_WINDOWS: usize = 30;
 const MAX_WINDOWS: usize = 4096;
 
 /// What a [`Recipe`](crate::Recipe) calibrates on.
@@ -81,7 +81,7 @@ impl Calibration {
     }
 
     /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
-    /// or 36 for a [target size](crate::Recipe::target_size) and the recipe that it comes to.
+    /// or 30 for a [target size](crate::Recipe::target_size) and the recipe that it comes to.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = Some(count);
         self

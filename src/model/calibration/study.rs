@@ -29,6 +29,9 @@ use crate::tensor::window::cut;
 const BLOCK_LEN: usize = 32;
 /// The windows that go through the network together. Each is held once for every layer.
 pub(super) const BATCH_WINDOWS: usize = 6;
+/// Losses add half to the time of a pass, and are measured in one of so many batches. By default
+/// that is one of the text, and one that the model has sampled.
+const MEASURED_STEP: usize = 4;
 /// The first tokens of a window have huge activations, and their predictions are so easily upset
 /// that they would decide the mix. In real use they are a few among thousands.
 const UNSCORED: usize = 16;
@@ -63,10 +66,10 @@ impl Study {
             sensitivities: vec![0.0; network.weights.checkpoint.tensors().len()],
             emphases: vec![vec![0.0; len]; 2 * layers],
         };
-        // Losses take as long again as the pass, and half of the tokens tell them well enough.
-        let measured: usize = batches.iter().step_by(2).map(ExactSizeIterator::len).sum();
-        for (batch, measures) in batches.into_iter().zip([true, false].into_iter().cycle()) {
-            study.add_batch(pass, batch, measures)?;
+        let measured: usize =
+            batches.iter().step_by(MEASURED_STEP).map(ExactSizeIterator::len).sum();
+        for (index, batch) in batches.into_iter().enumerate() {
+            study.add_batch(pass, batch, index % MEASURED_STEP == 0)?;
         }
 
         study.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
