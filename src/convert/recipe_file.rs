@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::path::Path;
+use std::str::FromStr;
 
-use serde::de::{self, Deserializer, MapAccess};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::recipe::Pattern;
 use super::{DenseType, Recipe};
 use crate::block::ScaleRule;
 use crate::checkpoint::{Activations, MAX_CONFIG, read_json};
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Format;
+use crate::text::serde_as_text;
 
 const VERSION: u32 = 1;
 /// What a pattern has in place of a format.
@@ -31,12 +32,8 @@ struct RecipeFile {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     weigh_tokens: bool,
     #[serde(default)]
-    patterns: Patterns,
+    patterns: Vec<Pattern>,
 }
-
-/// An object, in which order counts and a key may come twice.
-#[derive(Default)]
-struct Patterns(Vec<Pattern>);
 
 impl Recipe {
     /// Reads a file with the text of [`to_json`](Self::to_json).
@@ -57,7 +54,7 @@ impl Recipe {
     /// let recipe = Recipe::new(Format::NVFP4).set("*.v_proj", Format::MXINT8).keep("*.0.*");
     /// assert_eq!(
     ///     recipe.to_json().split_whitespace().collect::<String>(),
-    ///     r#"{"version":1,"format":"nvfp4","patterns":{"*.v_proj":"mxint8","*.0.*":"keep"}}"#
+    ///     r#"{"version":1,"format":"nvfp4","patterns":["*.v_proj=mxint8","*.0.*=keep"]}"#
     /// );
     /// ```
     pub fn to_json(&self) -> String {
@@ -68,7 +65,7 @@ impl Recipe {
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
             weigh_tokens: self.weighs_tokens,
-            patterns: Patterns(self.patterns.clone()),
+            patterns: self.patterns.clone(),
         };
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
     }
@@ -97,37 +94,30 @@ impl RecipeFile {
             dtype,
             activations,
             weighs_tokens: weigh_tokens,
-            patterns: patterns.0,
+            patterns,
             ..Recipe::new(format)
         })
     }
 }
 
-impl Serialize for Patterns {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let text = |format: Option<Format>| format.map_or(KEEP.into(), |own| own.to_string());
-        serializer.collect_map(self.0.iter().map(|own| (&own.glob, text(own.format))))
-    }
-}
-
-impl<'de> Deserialize<'de> for Patterns {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
-    }
-}
-
-impl<'de> de::Visitor<'de> for Patterns {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "an object that gives each glob a format or `{KEEP}`")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
-        while let Some((glob, text)) = entries.next_entry::<String, String>()? {
-            let format = (text != KEEP).then(|| text.parse().map_err(de::Error::custom));
-            self.0.push(Pattern { glob, format: format.transpose()? });
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.format {
+            Some(format) => write!(f, "{}={format}", self.glob),
+            None => write!(f, "{}={KEEP}", self.glob),
         }
-        Ok(self)
     }
 }
+
+impl FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = || error!(InvalidArgument, "`{text}` is not GLOB=FORMAT or GLOB={KEEP}");
+        let (glob, choice) = text.rsplit_once('=').ok_or_else(malformed)?;
+        let format = (!choice.eq_ignore_ascii_case(KEEP)).then(|| choice.parse());
+        Ok(Self { glob: glob.into(), format: format.transpose()? })
+    }
+}
+
+serde_as_text!(Pattern);
