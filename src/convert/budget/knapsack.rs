@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn tiny_groups_are_widened_beside_huge_ones() {
-        let unit = |index: u64| if index % 2 == 0 { 1 << 30 } else { 1 };
+        let unit = |index: u64| if index.is_multiple_of(2) { 1 << 30 } else { 1 };
         let groups: Vec<_> = (0..200).map(|index| group(index, unit(index))).collect();
         let picks = pick(&groups, 0..=(1000 << 30) + (1 << 20));
         for (offers, &pick) in groups.iter().zip(&picks).skip(1).step_by(2) {

@@ -18,7 +18,9 @@ fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
     let names = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
     for name in names.tensors().iter().map(|tensor| tensor.name()) {
         let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
-        let network = Network::new(&checkpoint, Activations::Dense).unwrap();
+        let mut network = Network::new(&checkpoint, Activations::Dense).unwrap();
+        // Of its many gates, some would be within a step of their limit, where there is no slope.
+        network.wiring.gate_limit = f32::INFINITY;
         check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, multiplier });
     }
 }
@@ -37,19 +39,22 @@ fn slopes_are_the_difference_quotients_of_the_forward_pass() {
         let slopes = pass.run(trace, of_hidden.clone(), &mut |_| Ok(())).unwrap();
         let step = 2e-4 * stream.amax();
         let usual = step * (dot(&slopes.values, &slopes.values) / 3.0).sqrt();
-        let mut errors = [2, 3, 4, 5, 6].map(|seed| {
-            let direction = noise(&stream, seed);
-            let [above, below] = [step, -step].map(|step| {
-                let mut moved = stream.clone();
-                moved.add_scaled(&direction, step);
-                dot(&pass.trace(moved).unwrap().hidden.values, &of_hidden.values)
-            });
+        let after = |direction: &Matrix, step: f32| {
+            let mut moved = stream.clone();
+            moved.add_scaled(direction, step);
+            dot(&pass.trace(moved).unwrap().hidden.values, &of_hidden.values)
+        };
+        let error_along = |direction: Matrix| {
+            let [above, between, below] = [step, 0.0, -step].map(|step| after(&direction, step));
             let found = step * dot(&slopes.values, &direction.values);
-            (found - (above - below) / 2.0).abs() / usual
-        });
-        // Now and then a step gives a token other experts, and the quotient means nothing.
+            // A step that gives a token other experts is a jump, whose quotient means nothing.
+            let is_smooth = (above + below - 2.0 * between).abs() < 0.1 * usual;
+            is_smooth.then(|| (found - (above - below) / 2.0).abs() / usual)
+        };
+        let directions = (2..20).map(|seed| noise(&stream, seed));
+        let mut errors: Vec<_> = directions.filter_map(error_along).take(3).collect();
         errors.sort_by(f32::total_cmp);
-        assert!(errors[2] < 0.005, "{name}: {errors:?}");
+        assert!(errors[1] < 0.002 && errors[2] < 0.01, "{name}: {errors:?}");
     });
 }
 
