@@ -101,6 +101,8 @@ fn open(terminal: &Terminal, source: &Path) -> microscale::Result<Checkpoint> {
 
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
     let (paths, recipe) = (&options.paths, recipe(options, matches)?);
+    let is_within = options.save_recipe.as_ref().is_some_and(|path| path.starts_with(&paths.out));
+    ensure!(!is_within, "--save-recipe needs a place outside {}", paths.out.display());
     let is_recipe = |path: &Path| Recipe::read(path).is_ok();
     let file = options
         .save_recipe

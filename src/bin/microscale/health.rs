@@ -10,7 +10,7 @@ pub fn text(health: &Health, lists_all: bool) -> String {
         lines.extend(folded(findings, lists_all).into_iter().map(|own| format!("{title:9}{own}")));
     }
     if health.is_sound() {
-        lines.push(format!("No damage was found in {} tensors.", health.tensors));
+        lines.push(format!("No damage was found. Tensors read: {}.", health.tensors));
     }
     lines.join("\n")
 }

@@ -35,7 +35,7 @@ impl Listing {
     pub fn check_taken(&self, count: usize) -> Result<()> {
         ensure!(
             count > 0 || self.filter.is_empty(),
-            "--filter matches no tensor (a pattern covers the whole name, as in `*.down_proj`)"
+            "--filter matches no tensor (a pattern covers the whole name, as the table shows it)"
         );
         Ok(())
     }

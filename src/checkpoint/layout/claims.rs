@@ -7,9 +7,9 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::MODELOPT_CONFIG_FILE;
 use super::inputs::{Declaration, Scheme};
 use super::modules::Modules;
+use super::{Container, Evidence, Layout, MODELOPT_CONFIG_FILE};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::read_config;
 use crate::error::Result;
@@ -23,7 +23,8 @@ const EXCLUDING_WITHIN: &str = "modules_to_not_convert";
 pub(crate) struct Claims<'a> {
     checkpoint: &'a Checkpoint,
     config: Config,
-    settings: Value,
+    /// ModelOpt's own file, or nothing.
+    beside: Config,
     excluded: Modules,
     /// The kinds of tensor of which some are quantized.
     quantized_kinds: HashSet<String>,
@@ -46,10 +47,10 @@ impl<'a> Claims<'a> {
         let quantized = views.iter().filter(|view| checkpoint.behind(view).plain().is_none());
         Ok(Self {
             checkpoint,
-            settings: config.quantization().clone(),
             excluded: Modules::new(excluded),
             quantized_kinds: quantized.map(|view| kind_of(&view.name)).collect(),
             config,
+            beside,
         })
     }
 
@@ -64,16 +65,33 @@ impl<'a> Claims<'a> {
             return is_claimed
                 .then(|| format!("is stored as {stored}, but the config has it quantized"));
         }
-        if self.excluded.contains(module) {
+        if self.excluded.contains(module) || self.lacks_settings() {
             return Some(format!("is stored as {}, but the config has it dense", info.encoding()));
         }
         let format = info.format()?;
         let declared = self.declarations_for(module);
         let mut schemes = declared.iter().flat_map(|own| &own.weights);
         let is_declared = declared.is_empty() || schemes.any(|own| own.describes(format));
-        let is_described = self.checkpoint.layout().0.agrees_with(&self.config, info);
+        let is_described = self.checkpoint.layout().0.agrees_with(&self.evidence(), info);
         (!is_declared || !is_described)
             .then(|| format!("is stored as {format}, but the config gives it another scheme"))
+    }
+
+    fn settings(&self) -> &Value {
+        self.config.quantization()
+    }
+
+    fn evidence(&self) -> Evidence<'_> {
+        let (config, metadata) = (&self.config, &self.checkpoint.metadata);
+        Evidence { config, modelopt: Some(&self.beside), metadata, is_gguf: false }
+    }
+
+    /// Whether there is a config that says nothing of quantizing, in a layout that needs it to.
+    fn lacks_settings(&self) -> bool {
+        let layout = self.checkpoint.layout();
+        let needs_them = layout == Layout::DENSE
+            || layout.writable().is_ok_and(|own| own.container() == Container::Folder);
+        needs_them && self.checkpoint.config.is_some() && !self.evidence().is_declared()
     }
 
     /// Those that say how a module's weight is stored.
@@ -86,7 +104,7 @@ impl<'a> Claims<'a> {
 
     /// Whether engines would look for the codes of a dense tensor, unless it is excluded.
     fn expects_quantized(&self, view: &View, module: &str) -> bool {
-        if self.settings.is_null() || self.is_simulated() || !self.is_surely_linear(view) {
+        if self.settings().is_null() || self.is_simulated() || !self.is_surely_linear(view) {
             return false;
         }
         let declared = self.declarations_for(module);
@@ -100,8 +118,8 @@ impl<'a> Claims<'a> {
 
     /// Tools also save dense weights beside the config that they are yet to be packed by.
     fn is_simulated(&self) -> bool {
-        self.settings["quantization_status"].as_str().is_some_and(|own| own != "compressed")
-            || self.settings["export"]["weight_format"] == "fake_quantized"
+        self.settings()["quantization_status"].as_str().is_some_and(|own| own != "compressed")
+            || self.settings()["export"]["weight_format"] == "fake_quantized"
     }
 
     fn is_surely_linear(&self, view: &View) -> bool {
@@ -110,7 +128,7 @@ impl<'a> Claims<'a> {
         let is_known =
             Family::of_text(&self.config).decoder.is_some() && !self.config.is_multimodal();
         match view.role {
-            Role::Head => is_known && self.settings["ignore"].is_array(),
+            Role::Head => is_known && self.settings()["ignore"].is_array(),
             Role::Linear | Role::Expert { .. } if is_run && view.shape.len() == 2 => {
                 is_known || self.quantized_kinds.contains(&kind_of(&view.name))
             }

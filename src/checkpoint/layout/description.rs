@@ -51,7 +51,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     }
 
     /// Whether the config describes a tensor in blocks as it is stored, beyond what reading needs.
-    fn agrees_with(&self, _config: &Config, _tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, _evidence: &Evidence<'_>, _tensor: &TensorInfo) -> bool {
         true
     }
 

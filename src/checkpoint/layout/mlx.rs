@@ -13,7 +13,7 @@ use crate::checkpoint::read::companions::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Config, Reason, Role, View, experts_of, mlx};
+use crate::family::{Reason, Role, View, experts_of, mlx};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -57,10 +57,10 @@ impl Description for Mlx {
         MODES.iter().filter(|(_, own)| mode == own).map(|(format, _)| *format).collect()
     }
 
-    fn agrees_with(&self, config: &Config, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
         let Some(needed) = tensor.format().map(settings_of) else { return true };
         // mlx-lm writes its settings twice.
-        let stated = [config.quantization(), config.get("quantization")];
+        let stated = [evidence.config.quantization(), evidence.config.get("quantization")];
         let agrees = |all: &&Value| {
             let own = settings(all, tensor.name());
             ["bits", "group_size", "mode"].iter().all(|&key| own[key] == needed[key])

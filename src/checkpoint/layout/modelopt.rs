@@ -3,6 +3,7 @@
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
+use crate::checkpoint::TensorInfo;
 use crate::tensor::Format;
 
 /// Older exports describe themselves only in this file.
@@ -34,6 +35,13 @@ impl Description for ModelOpt {
 
     fn mixes_in_fp8(&self) -> bool {
         true
+    }
+
+    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+        let own = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
+        let Some((_, word)) = own else { return true };
+        let mut stated = evidence.quantizations().filter_map(|own| own["quant_algo"].as_str());
+        stated.all(|algorithm| algorithm.contains(word) || algorithm == "MIXED_PRECISION")
     }
 
     fn declared(&self, evidence: &Evidence<'_>, _: &str) -> Vec<Format> {

@@ -138,6 +138,10 @@ impl TensorInfo {
         if let Storage::Blocks(blocks) = &self.storage { Some(blocks) } else { None }
     }
 
+    pub(crate) fn tile_scales(&self) -> Option<&Stored> {
+        if let Storage::Tiles(tiles) = &self.storage { Some(&tiles.scales) } else { None }
+    }
+
     pub(crate) fn plain(&self) -> Option<&Stored> {
         if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
     }

@@ -18,6 +18,8 @@ pub(super) struct Census {
     /// What is damage wherever it occurs: the first of each kind.
     faults: Vec<(FindingCode, String)>,
     pub has_nonzero: bool,
+    /// Whether any element is not zero, whatever its scale.
+    pub has_codes: bool,
     /// How many blocks have their largest magnitude in each binade; none for plain values.
     binades: BTreeMap<i32, u64>,
     /// The elements that have their type's largest magnitude.
@@ -46,6 +48,7 @@ impl Census {
             *self.binades.entry(binade).or_default() += count;
         }
         self.has_nonzero |= other.has_nonzero;
+        self.has_codes |= other.has_codes;
         self.saturated += other.saturated;
     }
 
@@ -58,6 +61,9 @@ impl Census {
     }
 
     fn absurdity(&self) -> Option<(FindingCode, String)> {
+        if self.has_codes && !self.has_nonzero {
+            return Some((FindingCode::AbsurdScale, "has elements, but no scale but zero".into()));
+        }
         let (&top, _) = self.binades.last_key_value()?;
         let mut left = self.binades.values().sum::<u64>().div_ceil(2);
         let passes_half = |(_, count): &(&i32, &u64)| {

@@ -1,5 +1,7 @@
 //! Reading every value of a checkpoint, to take its [`Census`].
 
+use ndarray::ArrayD;
+
 use super::census::{Census, PLAUSIBLE};
 use super::{Finding, FindingCode};
 use crate::block::{NVFP4_RANGE, TensorFactor};
@@ -18,7 +20,10 @@ const RUN_LEN: usize = 128;
 pub(super) fn tensors(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     let (decodable, foreign): (Vec<_>, Vec<_>) =
         checkpoint.tensors().iter().partition(|info| info.check_decodable().is_ok());
-    let mut findings = scan(decodable)?;
+    let mut findings = scan(decodable.iter().copied())?;
+    for info in decodable {
+        findings.extend(absurd_tile_scales(info)?);
+    }
     for info in foreign {
         let floats = info.parts().into_iter().filter(|own| own.part.dtype.is_wide_float());
         let floats: Vec<_> = floats.cloned().map(TensorInfo::of_plain).collect();
@@ -29,19 +34,32 @@ pub(super) fn tensors(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
+/// What decoded values would not show.
+fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
+    let stored = info.tile_scales().filter(|own| own.part.dtype.is_wide_float());
+    let Some(scales) = stored.map(read_all).transpose()? else { return Ok(None) };
+    let is_absurd = scales.iter().any(|&own| own < 0.0) || scales.iter().all(|&own| own == 0.0);
+    let message = "has a negative scale, or none but zero";
+    Ok(is_absurd.then(|| Finding::new(FindingCode::AbsurdScale, info, message)))
+}
+
+fn read_all(stored: &Stored) -> Result<ArrayD<f64>> {
+    let info = TensorInfo::of_plain(stored.clone());
+    info.read_array(0..info.geometry().rows(), info.shape())
+}
+
 pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     let is_scale = |Stored { part, .. }: &&Stored| {
         part.dtype.is_wide_float() && !part.name.ends_with("zero_point")
     };
     let mut findings = Vec::new();
     for stored in checkpoint.activations.tensors.iter().filter(is_scale) {
-        let info = TensorInfo::of_plain(stored.clone());
-        let scales = info.read_array::<f64>(0..info.geometry().rows(), info.shape())?;
         // Some divide where others multiply.
         let smallest = 2_f64.powi(PLAUSIBLE.start);
         let is_absurd = |scale: &&f64| !(smallest..smallest.recip()).contains(scale);
-        if let Some(scale) = scales.iter().find(is_absurd) {
-            let message = format!("is a scale of activations, and has the value {scale:e}");
+        if let Some(scale) = read_all(stored)?.iter().find(is_absurd) {
+            let info = TensorInfo::of_plain(stored.clone());
+            let message = format!("is a scale of activations, and has the value {scale:?}");
             findings.push(Finding::new(FindingCode::AbsurdFactor, &info, message));
         }
     }
@@ -143,8 +161,9 @@ impl Reader<'_> {
 
         let reach = (factor * NVFP4_RANGE).log2();
         let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&reach);
-        if !is_plausible && Backend::current().amax(FloatSlice::F32(elements)) > 0.0 {
-            let message = || format!("has an nvfp4 factor that multiplies by {factor:e}");
+        self.census.has_codes = Backend::current().amax(FloatSlice::F32(elements)) > 0.0;
+        if !is_plausible && self.census.has_codes {
+            let message = || format!("has an nvfp4 factor that multiplies by {factor:?}");
             self.census.add_fault(FindingCode::AbsurdFactor, message);
         }
         Ok(())

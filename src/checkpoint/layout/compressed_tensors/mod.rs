@@ -11,6 +11,7 @@ use super::model::Model;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::{IsPacked, Labels, Writable, misfit};
+use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
@@ -46,6 +47,18 @@ impl Description for CompressedTensors {
 
     fn mixes_in_fp8(&self) -> bool {
         true
+    }
+
+    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+        // Plain FP8's names serve for MXFP8 too.
+        let mut packed = FORMATS.iter().filter(|(format, _)| *format != Format::MXFP8_E4M3);
+        let own = packed.find(|(format, _)| tensor.format() == Some(*format));
+        let Some((_, needed)) = own else { return true };
+        let quantization = evidence.config.quantization();
+        let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
+        let stated = groups.chain([quantization]).filter_map(|own| own["format"].as_str());
+        let stated: Vec<_> = stated.filter(|&name| name != "mixed-precision").collect();
+        stated.is_empty() || stated.contains(needed)
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
