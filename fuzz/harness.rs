@@ -25,8 +25,9 @@ pub fn open(files: &[(&str, &[u8])]) -> Option<Checkpoint> {
     Checkpoint::open(folder).ok()
 }
 
-/// Reads every tensor both ways.
+/// Checks it, and reads every tensor both ways.
 pub fn read(checkpoint: &Checkpoint) {
+    _ = microscale::check(checkpoint);
     for info in checkpoint.tensors() {
         if let Ok(array) = checkpoint.array(info.name()) {
             assert_eq!(array.shape(), info.shape());

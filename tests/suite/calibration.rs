@@ -91,18 +91,54 @@ fn nvfp4_activations_get_a_scale_that_fused_modules_share() {
 
 #[test]
 fn the_head_is_calibrated_whether_it_is_tied_or_not() {
-    for (model, head) in [("llama", "*.embed_tokens"), ("mistral", "lm_head")] {
+    for (model, head) in [("llama", "model.embed_tokens"), ("mistral", "lm_head")] {
         let scene = with_tokenizer(model);
         let recipe = Recipe::new(Format::MXINT8).set(head, Format::MXFP4);
         scene.quantize_to(scene.path("rounded"), recipe.clone()).unwrap();
         let report = scene.quantize(calibrated(recipe)).unwrap();
         assert_eq!(report.warning_codes, [WarningCode::Rescaled]);
-        let [rounded, fitted] = ["rounded", "out"].map(|name| score(&scene, name).unwrap().kl);
+        // A random model suffers far more from its embedding than a trained one, so that stays exact.
+        let as_head = |name: &str| {
+            let quantized = Checkpoint::open(scene.path(name)).unwrap();
+            let values = quantized.array(&format!("{head}.weight")).unwrap();
+            let (untied, mut tensors) = (with_tokenizer(model), raws_of(&scene.source));
+            tensors.retain(|own| own.name != "lm_head.weight");
+            tensors.push(in_bf16("lm_head.weight", &values));
+            untied.write("model.safetensors", file_of(&tensors));
+            untied.edit_config("tie_word_embeddings", json!(false));
+            score(&scene, untied.source.to_str().unwrap()).unwrap().kl
+        };
+        let [rounded, fitted] = ["rounded", "out"].map(as_head);
         assert!(fitted < 0.9 * rounded, "{model}: {fitted} against {rounded}");
         let norms =
             [scene.open().unwrap(), scene.output()].map(|own| own.array("model.norm.weight"));
         assert_eq!(norms[0].as_ref().unwrap(), norms[1].as_ref().unwrap());
     }
+}
+
+#[test]
+fn a_measured_mix_spends_nothing_on_what_has_no_effect_and_can_be_repeated() {
+    let scene = Scene::copy_of(LLAMA);
+    let mut tensors = raws_of(&scene.source);
+    // By its role, the last MLP would be widened first.
+    let silenced = "model.layers.1.post_attention_layernorm.weight";
+    tensors.iter_mut().find(|own| own.name == silenced).unwrap().bytes.fill(0);
+    scene.write("model.safetensors", file_of(&tensors));
+    let (source, recipe) = (scene.open().unwrap(), Recipe::new(Format::MXFP4).target_size(60_000));
+    let is_widened = |plan: &Plan<'_>| {
+        let last = plan.report().tensors.iter().filter(|own| own.name.contains(".1.mlp."));
+        last.map(|own| own.format).any(|format| format == Some(Format::MXINT8))
+    };
+    assert!(is_widened(&Plan::quantize(&source, scene.path("a.gguf"), recipe.clone()).unwrap()));
+    let plan = Plan::quantize(&source, scene.path("a.gguf"), calibrated(recipe)).unwrap();
+    assert!(!is_widened(&plan), "{}", plan.report());
+
+    std::fs::write(scene.path("recipe"), plan.recipe().unwrap().to_json()).unwrap();
+    on_threads(3, || plan.run().unwrap());
+    let again = calibrated(Recipe::read(scene.path("recipe")).unwrap());
+    on_threads(1, || scene.quantize_to(scene.path("b.gguf"), again).unwrap());
+    let [first, second] = ["a.gguf", "b.gguf"].map(|name| std::fs::read(scene.path(name)).unwrap());
+    assert!(first == second);
 }
 
 #[test]

@@ -62,6 +62,9 @@ fn a_wrong_call_is_status_2_and_a_failure_status_1() {
         "quantize a b --format mxfp5",
         "quantize a b --set x",
         "convert a b",
+        "eval a",
+        "eval a b --formats mxfp4",
+        "quantize a b --target-size big",
         "formats e9m9",
         "inspect a --threads 0",
     ] {
@@ -157,4 +160,35 @@ fn layers_and_experts_are_folded_unless_all_are_asked_for() {
     assert_eq!(filtered["error"], filtered["tensors"][0]["error"]);
     assert_eq!(json_of(command("inspect --filter *.norm").arg(&scene.out))["bytes"], 64);
     assert_eq!(run(command("inspect --filter norm").arg(&scene.out)).0, 1);
+}
+
+#[test]
+fn a_mix_is_chosen_saved_repeated_and_checked() {
+    let scene = Scene::copy_of(LLAMA);
+    let (paths, recipe) = ([&scene.source, &scene.out], scene.path("recipe.json"));
+    let choose = |flags: &str| {
+        let mut line = command(&format!("quantize --dry-run --target-size 90kB {flags}"));
+        line.args(paths).arg("--save-recipe").arg(&recipe);
+        line
+    };
+    let planned = json_of(&mut choose(""));
+    assert_eq!(scene.neighbours(), ["recipe.json"]);
+    assert_eq!((run(&mut choose("")).0, run(&mut choose("--force")).0), (1, 0));
+    let report = json_of(command("quantize --recipe").arg(&recipe).args(paths));
+    assert_eq!(report["total_bytes"], planned["total_bytes"]);
+    fs::write(&recipe, "{}").unwrap();
+    assert_eq!(run(&mut choose("--force")).0, 1);
+
+    assert_eq!(json_of(command("check").arg(&scene.out))["damage"], json!([]));
+    scene.edit_config("vocab_size", json!(7));
+    let (status, text) = run(command("check").arg(&scene.source));
+    assert!(status == 1 && text.contains("model.embed_tokens.weight"), "{text}");
+}
+
+#[test]
+fn formats_are_scored_on_text_that_the_model_samples() {
+    let scores = json_of(command("eval --formats mxfp4,mxfp8 --windows 1").arg(LLAMA));
+    let [narrow, wide] = [0, 1].map(|index| &scores["formats"][index]);
+    assert_eq!((&wide["format"], &wide["predictions"]), (&json!("mxfp8-e4m3"), &json!(511)));
+    assert!(narrow["kl"].as_f64() > wide["kl"].as_f64());
 }

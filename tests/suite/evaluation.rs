@@ -211,3 +211,22 @@ fn inputs_that_cannot_be_rounded_as_declared_are_refused_by_name() {
         &["q_proj", "int8"],
     );
 }
+
+#[test]
+fn formats_score_in_memory_as_their_checkpoints_do() {
+    let evaluation = Evaluation::new(Text::new(TEXT)).windows(2).window_len(160);
+    for model in ["llama", "granitemoe", "gpt_oss"] {
+        let scene = with_tokenizer(model);
+        let source = scene.open().unwrap();
+        let found = evaluation.run_formats(&source, &[Format::MXFP4, Format::NVFP4]).unwrap();
+        assert!(scene.neighbours().is_empty());
+        for own in found {
+            let path = scene.path(&own.format.to_string());
+            let report = scene.quantize_to(&path, own.format).unwrap();
+            let score = evaluation.run(&source, &Checkpoint::open(path).unwrap()).unwrap();
+            assert_eq!(own.output_bytes, report.output_bytes);
+            // compressed-tensors stores the reciprocal of NVFP4's factor.
+            assert!((own.score.kl / score.kl - 1.0).abs() < 1e-5, "{model}: {own:?}, {score:?}");
+        }
+    }
+}

@@ -215,7 +215,9 @@ fn an_mlp_with_a_bias_gets_no_factor_and_a_stale_buffer_is_dropped() {
     let stale = "model.layers.0.self_attn.rotary_emb.inv_freq";
     let scene = llama_with(&[dense("model.layers.0.mlp.up_proj.bias", &[64]), dense(stale, &[8])]);
     let report = scene.quantize_to(scene.path("model.gguf"), Format::NVFP4).unwrap();
-    assert!(report.warnings[0].contains("1 tensors") && report.warnings[1].contains(stale));
+    assert!(
+        report.warnings[0].contains("in 1 of the tensors") && report.warnings[1].contains(stale)
+    );
     let factor = |name| opened(&scene).tensor(name).unwrap().factors()[0].apply(1.0);
     assert!(factor("blk.0.ffn_up.weight") == 1.0 && factor("blk.1.ffn_up.weight") < 0.01);
 

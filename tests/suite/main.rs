@@ -6,10 +6,12 @@ mod bad_input;
 #[cfg(feature = "cli")]
 mod binary;
 mod blocks;
+mod budget;
 #[cfg(feature = "cli")]
 mod calibration;
 #[cfg(feature = "cli")]
 mod command_line;
+mod damage;
 mod elements;
 mod engines;
 mod error_kinds;

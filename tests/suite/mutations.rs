@@ -34,6 +34,8 @@ proptest! {
             bytes[digit.unwrap_or(place)] = if digit.is_some() { b'0' + value % 10 } else { value };
         }
         scene.write(&name, bytes);
+        // Whatever it finds, it comes to an end.
+        _ = scene.open().and_then(|checkpoint| microscale::check(&checkpoint));
         match scene.open() {
             Err(error) => prop_assert!(error.to_string().contains("the sourcé")),
             Ok(checkpoint) => for tensor in checkpoint.tensors() {

@@ -185,6 +185,6 @@ fn reasons_and_warnings_have_codes_in_json() {
         json!(codes.collect::<Vec<_>>()),
         json!(["ragged-rows", "fused", "pattern", "embedding", "unknown-axis", null])
     );
-    assert_eq!(report["warning_codes"], json!(["experts-kept"]));
-    assert_eq!(report["warnings"].as_array().unwrap().len(), 1);
+    assert_eq!(report["warning_codes"], json!(["experts-kept", "engine-left-out"]));
+    assert_eq!(report["warnings"].as_array().unwrap().len(), 2);
 }
