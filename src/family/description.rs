@@ -109,6 +109,11 @@ impl Family {
         }
     }
 
+    /// Whether the embedding is the head too, whatever is stored beside it.
+    pub fn ties_head(config: &Config) -> bool {
+        Self::settings(config).get("tie_word_embeddings") == true
+    }
+
     /// The settings of a config's language model, with nothing left to transformers' defaults.
     pub fn settings(config: &Config) -> Config {
         config.text().with_defaults(Self::of_text(config).defaults)

@@ -13,7 +13,7 @@ use crate::convert::plan::Plan;
 use crate::convert::selection::{along_inputs, fused_sets};
 use crate::convert::task::Task;
 use crate::error::Result;
-use crate::family::{Block, Role, View, kind_of, layer_of};
+use crate::family::{Block, Family, Role, View, kind_of, layer_of};
 use crate::tensor::Format;
 
 pub(super) struct Group {
@@ -29,16 +29,23 @@ pub(super) struct Candidate {
     pub bytes: u64,
 }
 
+/// Tensors that share a format, and the tasks that write them.
+#[derive(Default)]
+struct Set<'a> {
+    members: Vec<View>,
+    tasks: Vec<&'a Task>,
+}
+
 /// `plain` is the plan that the draft gives under the recipe as it stands.
 pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
     let finder = Finder { draft, plain, recipe, audience: Audience::of(&plain.summary) };
     let leaders = leaders(draft.stored.len(), finder.ties());
-    let mut sets = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    let mut sets = BTreeMap::<_, Set<'_>>::new();
     for (view, &leader) in draft.stored.iter().zip(&leaders) {
-        sets.entry(leader).or_default().0.push(along_inputs(draft.source, view));
+        sets.entry(leader).or_default().members.push(along_inputs(draft.source, view));
     }
     for task in &plain.tasks {
-        sets.entry(leaders[task.view.first_tensor()]).or_default().1.push(task);
+        sets.entry(leaders[task.view.first_tensor()]).or_default().tasks.push(task);
     }
 
     let matches = last_matches(&recipe.patterns, &draft.stored)?;
@@ -51,7 +58,7 @@ pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Resu
             && info.check_decodable().is_ok()
     };
     let mut groups = Vec::new();
-    for (members, tasks) in sets.into_values() {
+    for Set { members, tasks } in sets.into_values() {
         if members.iter().all(is_free) && !tasks.is_empty() {
             groups.push(Group { candidates: finder.candidates(&members, &tasks)?, members });
         }
@@ -74,7 +81,7 @@ impl Finder<'_> {
         // Any layout's experts stay fit to be stacked.
         let blocks = Block::among(stored, model.published_form());
         ties.extend(blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec));
-        if model.config.as_ref().is_some_and(|own| own.get("tie_word_embeddings") == true) {
+        if model.config.as_ref().is_some_and(Family::ties_head) {
             ties.push(vocabulary(self.draft));
         }
         let mixing = self.audience.mixing(model);

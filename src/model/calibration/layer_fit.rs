@@ -19,10 +19,10 @@
 //! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
 //!
 //! Here `g` is the gain that the original's router gives the branch, or 1; `e` is the emphasis that
-//! a [study](super::study) gives the token, or 1; and `r` is the residual scale.
-//! The branches of a token thus share what its stream has drifted, and errors count in the
-//! unit that the next norm will divide by. Where a norm follows the branch, the drift is left, and
-//! `w` is divided by `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
+//! a [study](super::study) gives the token, or 1; and `r` is the residual scale. The branches of a
+//! token thus share what its stream has drifted, and errors count in the unit that the next norm
+//! will divide by. Where a norm follows the branch, the drift is left, and `w` is divided by
+//! `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
 
 use super::balance::{OUTPUT_RANGE, Survey, balance_inputs, balance_output};
 use super::job::Job;

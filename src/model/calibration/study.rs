@@ -2,8 +2,8 @@
 //!
 //! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
 //! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
-//! `a`. With the [slopes](crate::model::backward)
-//! `g` of output `i`, an error of relative power `ε` then costs each token
+//! `a`. With the [slopes](crate::model::backward) `g` of output `i`, an error of relative power `ε`
+//! then costs each token
 //!
 //! ```text
 //! KL ≈ ε / 2  Σ mean(g²)ᵢ mᵢⱼ aⱼ
