@@ -76,6 +76,13 @@ fn a_head_without_a_tensor_is_ignored_if_anything_tells_of_a_vocabulary() {
 fn gguf_has_no_factor_for_an_embedding_and_only_the_formats_of_llama_cpp() {
     let scene = Scene::copy_of(LLAMA);
     let recipe = Recipe::new(Format::NVFP4).set("*.embed_tokens", Format::NVFP4);
+    assert_fails(scene.quantize_to(scene.path("a.gguf"), recipe.clone()), &["the head too"]);
+
+    let mut tensors = raws_of(&scene.source);
+    let embedding = tensors.iter().find(|own| own.name.contains("embed_tokens")).unwrap();
+    tensors.push(dense("lm_head.weight", &embedding.shape));
+    scene.write("model.safetensors", file_of(&tensors));
+    scene.edit_config("tie_word_embeddings", json!(false));
     let report = scene.quantize_to(scene.path("a.gguf"), recipe.clone()).unwrap();
     assert!(report.warning_codes.contains(&WarningCode::FactorOmitted));
     let embedding = Checkpoint::open(scene.path("a.gguf")).unwrap().tensor("token_embd.weight");

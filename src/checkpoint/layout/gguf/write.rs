@@ -45,7 +45,13 @@ impl Writable for Gguf {
     }
 
     fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
-        if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
+        let may_be_head =
+            view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
+        if format == Format::NVFP4 && may_be_head {
+            return Some(Reason::of_layout(
+                "llama.cpp aborts on an nvfp4 embedding that is the head too",
+            ));
+        } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
         }
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
