@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 use super::{Role, View, kind_of, layer_of};
 
-const HEAD: f64 = 20.0;
+/// Its errors are the same for every token and so add up, which that diagonal misses. This goes by
+/// the KL divergence that rounding the head alone gives.
+const HEAD: f64 = 45.0;
 const EMBEDDING: f64 = 1.5;
 /// This and the next are for a kind of projection in all layers together.
 const USUAL: f64 = 4.0;
