@@ -25,7 +25,7 @@ FORMATS = {
     "gpt-oss": ["mxfp4"],
 }
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-RARER_SELECTIONS = ["keep kinds", "keep experts", "set layers", "set experts", "set head"]
+RARER_SELECTIONS = ["keep kinds", "set layers", "keep experts", "set experts", "set head", "mix"]
 LEAST_SHARE_OF_A_MIXTURE = 0.85
 
 
@@ -47,23 +47,27 @@ class Outcome:
     decoder_share: float = 0
 
 
+NVFP4_HEADS = [Cell(layout, "nvfp4", "narrow head") for layout in ["mlx", "gguf"]]
+
+
 def all_cells() -> list[Cell]:
     pairs = [(layout, kind) for layout, kinds in FORMATS.items() for kind in kinds]
     product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
     usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
-    return usual + [Cell(layout, "mxfp4", own) for layout in FORMATS for own in RARER_SELECTIONS]
+    rarer = [Cell(layout, "mxfp4", own) for layout in FORMATS for own in RARER_SELECTIONS]
+    return usual + rarer + NVFP4_HEADS
 
 
 def quick_cells() -> list[Cell]:
-    """Every layout, format, selection and type, but not every combination of them."""
-    cells = []
+    """Every layout, format and type, but not every combination. A mix stands for `set layers`."""
+    cells = NVFP4_HEADS[1:]
     for layout, kinds in FORMATS.items():
         cells += [Cell(layout, kind) for kind in kinds]
         cells += [
             Cell(layout, "mxfp4", "keep layers", "f32"),
             Cell(layout, "mxfp4", "keep kinds", "f16"),
         ]
-        cells += [Cell(layout, "mxfp4", selection) for selection in RARER_SELECTIONS[1:]]
+        cells += [Cell(layout, "mxfp4", selection) for selection in RARER_SELECTIONS[2:]]
     return cells
 
 
@@ -83,6 +87,9 @@ def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
         "set layers": ["--set", f"{layers}={other}"],
         "set experts": ["--format", other, "--set", f"{experts}=mxfp4"],
         "set head": ["--set", f"*{{lm_head,embed_tokens}}={other}"],
+        "narrow head": ["--set", f"*{{lm_head,embed_tokens}}={cell.format}"],
+        # A quarter more than MXFP4 takes, with room for the tokenizer.
+        "mix": ["--target-size", str(sum(tensor["bytes"] for tensor in tensors) * 5 // 4 + 30_000)],
     }[cell.selection]
 
 
