@@ -5,7 +5,6 @@ FOLDER keeps the checkpoints and their scores, and a later run makes only those 
 """
 
 import json
-import resource
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 
-from tools import microscale, print_table, run
+from tools import cpu_seconds, microscale, print_table, run
 
 DENSE = "HuggingFaceTB/SmolLM2-135M"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -54,10 +53,6 @@ ROWS = [
     Row(MIXTURE, "nvfp4", ["rounding"]),
     Row(MIXTURE, "mxfp8-e4m3", ["rounding"]),
 ]
-
-
-def cpu_seconds() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def quantize(row: Row, method: str, text: str, out: Path) -> None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ def microscale(*arguments: object) -> Any:
     if done.returncode:
         raise (Refused if done.returncode == 1 else RuntimeError)(done.stderr)
     return json.loads(done.stdout)
+
+
+def cpu_seconds() -> float:
+    """Those of all programs that have been run."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def download(model: str) -> Path:
