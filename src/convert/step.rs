@@ -5,7 +5,7 @@ use super::scratch::{Buffered, Scratch};
 use super::task::{Action, Task};
 use crate::block::{Encoder, TensorFactor};
 use crate::checkpoint::{Checkpoint, Slots, Writer, convert, first_non_finite, with_float};
-use crate::container::{Dtype, Scalar};
+use crate::container::Dtype;
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
 use crate::kernel::Backend;
@@ -85,9 +85,8 @@ impl<'a> Step<'a> {
         self.source.behind(&self.task.view).blame(done)
     }
 
-    /// The narrowest type that holds every value of the source.
     fn source_type(&self) -> Dtype {
-        self.source.dtype_of(&self.task.view).unwrap_or(Scalar::F32.into())
+        self.source.value_type_of(&self.task.view)
     }
 
     fn copy(&self, writer: &Writer<'_>, bytes: &mut Vec<u8>) -> Result<()> {

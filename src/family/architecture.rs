@@ -88,7 +88,7 @@ impl Architecture {
             context_len: settings.size("max_position_embeddings", Some(2048))?,
             sliding_window: sliding_window(&settings),
             norm_epsilon: settings.get("rms_norm_eps").as_f64().unwrap_or(1e-6),
-            is_tied: settings.get("tie_word_embeddings") == true,
+            is_tied: Family::ties_head(config),
             rope: Rope::new(&settings, head_len)?,
             mixture: Mixture::new(&settings, decoder, mlp_len)?,
             settings,
@@ -155,11 +155,18 @@ impl Architecture {
                 .in_tensor(&extra.name);
         }
         let views = as_decoder(config, views)?;
-        let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
-        model.check_body(|name| shapes.get(name).copied())?;
-        let head = shapes.get(HEAD.name).copied();
         let generates = config.get("architectures")[0] == model.decoder.class;
-        if head.is_some() || generates { model.check_head(head) } else { Ok(()) }
+        if generates || views.iter().any(|view| *view.name == *HEAD.name) {
+            return model.check_tensors(&views);
+        }
+        model.check_body(shapes_by_name(&views))
+    }
+
+    /// Establishes that the body and the head are there, in the shapes that the config implies.
+    pub(super) fn check_tensors(&self, views: &[View]) -> Result<()> {
+        let shape_of = shapes_by_name(views);
+        self.check_body(&shape_of)?;
+        self.check_head(shape_of(HEAD.name))
     }
 
     /// Establishes that the output head is there or tied, in the shape that the config implies.
@@ -185,6 +192,11 @@ impl Architecture {
         }
         Ok(())
     }
+}
+
+fn shapes_by_name<'a>(views: &'a [View]) -> impl Fn(&str) -> Option<&'a [usize]> {
+    let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
+    move |name| shapes.get(name).copied()
 }
 
 impl Mixture {

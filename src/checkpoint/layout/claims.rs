@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::inputs::{Declaration, Scheme};
 use super::modules::Modules;
-use super::{Container, Evidence, Layout, MODELOPT_CONFIG_FILE};
+use super::{Container, Evidence, MODELOPT_CONFIG_FILE};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::read_config;
 use crate::error::Result;
@@ -88,9 +88,9 @@ impl<'a> Claims<'a> {
 
     /// Whether there is a config that says nothing of quantizing, in a layout that needs it to.
     fn lacks_settings(&self) -> bool {
-        let layout = self.checkpoint.layout();
-        let needs_them = layout == Layout::DENSE
-            || layout.writable().is_ok_and(|own| own.container() == Container::Folder);
+        let layout = self.checkpoint.layout().writable();
+        let needs_them = layout
+            .is_ok_and(|own| own.holds_dense_models() || own.container() == Container::Folder);
         needs_them && self.checkpoint.config.is_some() && !self.evidence().is_declared()
     }
 

@@ -6,7 +6,7 @@ use super::checkpoint::Checkpoint;
 use super::plain::convert;
 use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
-use crate::container::Dtype;
+use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::{Result, ensure};
 use crate::family::{Source, View, roles};
@@ -138,6 +138,11 @@ impl Checkpoint {
         let dtype = self.behind(view).dtype()?;
         let agrees = |source: &Source| self.tensors()[source.tensor].dtype() == Some(dtype);
         view.sources().iter().all(agrees).then_some(dtype)
+    }
+
+    /// The narrowest type that holds every value of a view.
+    pub(crate) fn value_type_of(&self, view: &View) -> Dtype {
+        self.dtype_of(view).unwrap_or(Scalar::F32.into())
     }
 
     /// The format of a view, if all of it is stored in blocks of one format along its rows.

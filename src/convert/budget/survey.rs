@@ -2,7 +2,6 @@
 
 use super::groups::Group;
 use crate::checkpoint::{Checkpoint, with_float};
-use crate::container::Scalar;
 use crate::convert::jobs::in_order;
 use crate::convert::method::Method;
 use crate::convert::scratch::{Buffered, Floats};
@@ -35,7 +34,7 @@ pub(super) fn take(
         groups.iter().flat_map(|group| group.members.iter().map(move |view| (group, view)));
     monitor.start("surveying", members.clone().map(|(_, view)| view.len() as u64).sum())?;
     let work = |floats: &mut Floats, (group, view): (&Group, &View)| {
-        let dtype = source.dtype_of(view).unwrap_or(Scalar::F32.into());
+        let dtype = source.value_type_of(view);
         let sample = with_float!(dtype, T => Sample::read::<T>(source, view, floats, monitor))?;
         let errors =
             group.candidates.iter().map(|own| own.method.map_or(Ok(0.0), |own| sample.error(own)));

@@ -66,7 +66,7 @@ fn places(model: &Hosted, tensors: usize) -> impl Iterator<Item = Place> {
 pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
     let model = Hosted::new(config)?;
     let mut views = as_decoder(config, views)?;
-    check_tensors(&model, &views)?;
+    model.check_tensors(&views)?;
     settle_head(&model, &mut views)?;
 
     let places: HashMap<_, _> =
@@ -99,14 +99,8 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
         Ok(from_ggml(&model, place, view))
     };
     let views = views.into_iter().map(rename).collect::<Result<Vec<_>>>()?;
-    check_tensors(&model, &views)?;
+    model.check_tensors(&views)?;
     reform(config, views, |_, _| Some(Family::of_text(config).experts))
-}
-
-fn check_tensors(model: &Hosted, views: &[View]) -> Result<()> {
-    let shapes: HashMap<_, _> = views.iter().map(|view| (&*view.name, &*view.shape)).collect();
-    model.check_body(|name| shapes.get(name).copied())?;
-    model.check_head(shapes.get(HEAD.name).copied())
 }
 
 fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
