@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use super::plan::Plan;
@@ -62,9 +63,13 @@ impl Plan<'_> {
         tally: &mut Tally,
     ) -> Result<()> {
         let Some(calibrator) = &self.calibrator else { return Ok(()) };
+        let left = tally.finished.layers.unwrap_or(0)..calibrator.layers();
+        if left.is_empty() {
+            return Ok(());
+        }
         let calibrated = calibrator
             .begin(self.source, self.treatments(), monitor)
-            .and_then(|calibrating| self.fit_layers(&calibrating, writer, monitor, tally));
+            .and_then(|calibrating| self.fit_layers(&calibrating, left, writer, monitor, tally));
         calibrated.in_file(self.source.path())
     }
 
@@ -88,14 +93,11 @@ impl Plan<'_> {
     fn fit_layers(
         &self,
         calibrating: &Calibrating<'_>,
+        layers: Range<usize>,
         writer: &Writer<'_>,
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
-        let first = tally.finished.layers.unwrap_or(0);
-        if first >= calibrating.layers() {
-            return Ok(());
-        }
         let mut streams = match tally.finished.layers.and_then(|layers| self.streams_file(layers)) {
             Some(path) => {
                 let mut file = BufReader::new(File::open(&path).in_file(&path)?);
@@ -107,8 +109,8 @@ impl Plan<'_> {
             }
         };
 
-        calibrating.announce(first, monitor)?;
-        for layer in first..calibrating.layers() {
+        calibrating.announce(layers.start, monitor)?;
+        for layer in layers {
             let made = calibrating.fit_layer(layer, &mut streams, monitor)?;
             self.write_layer(&made, writer, monitor, tally)?;
             self.record_layers(layer + 1, &streams, writer, tally)?;

@@ -143,8 +143,8 @@ impl Blocks {
         shape: &[usize],
     ) -> Result<MxTensor> {
         let (elements, mut scales) = self.planes(geometry, window)?;
-        if matches!(self.scales, Scales::Interleaved) {
-            scales = ggml::as_read(self.format, &scales).into();
+        if matches!(self.scales, Scales::Interleaved) && self.format == Format::NVFP4 {
+            scales = ggml::nvfp4_scales_as_read(&scales).into();
         }
         check_scales(self.format, &scales)?;
         let factors = self.factors(geometry, window.rows.clone())?;

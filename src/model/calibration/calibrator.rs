@@ -49,6 +49,7 @@ pub(crate) struct Calibrator {
     precision: Precision,
     /// The tensors of the source that are weights of the branches, or the head.
     projections: BTreeSet<usize>,
+    layers: usize,
     sizes: Sizes,
 }
 
@@ -101,6 +102,7 @@ impl Calibrator {
             seed,
             precision: Precision::fastest(),
             projections: projections.map(|own| own.weight.tensor()).collect(),
+            layers: network.layers().len() + 1,
             sizes: Sizes::of(&network.weights.architecture),
         };
         check_room("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
@@ -110,6 +112,11 @@ impl Calibrator {
     /// Whether it chooses the codes of a tensor of the source.
     pub fn fits(&self, tensor: usize) -> bool {
         self.projections.contains(&tensor)
+    }
+
+    /// The head counts as the last.
+    pub fn layers(&self) -> usize {
+        self.layers
     }
 
     pub fn estimate(&self) -> Estimate {
@@ -210,11 +217,6 @@ pub(crate) struct Calibrating<'a> {
 }
 
 impl Calibrating<'_> {
-    /// The head counts as the last.
-    pub fn layers(&self) -> usize {
-        self.network.layers().len() + 1
-    }
-
     /// What enters the first layer.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
         let original = match &self.study {
@@ -231,7 +233,7 @@ impl Calibrating<'_> {
 
     /// Starts the stage of progress in which the layers from `first` on are fitted.
     pub fn announce(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
-        monitor.start("calibrating", 2 * (self.layers() - first) as u64)
+        monitor.start("calibrating", 2 * (self.calibrator.layers - first) as u64)
     }
 
     pub fn fit_layer(

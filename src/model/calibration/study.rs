@@ -90,7 +90,10 @@ impl Study {
         let weights = &pass.network.weights;
         let embedded = pass.network.embed(&self.tokens[batch.clone()])?;
         let trace = pass.trace(embedded.clone())?;
-        let (slopes, of_head) = pull_back_head(pass, &trace.hidden)?;
+        let slopes = match measures_losses {
+            true => self.measure_head(pass, &trace.hidden)?,
+            false => pass.pull_back_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
+        };
         let slopes = pass.run(trace, slopes, &mut |visit| {
             self.add_emphases(&visit, batch.start);
             if measures_losses { add_losses(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
@@ -98,11 +101,24 @@ impl Study {
         if !measures_losses {
             return Ok(());
         }
-        self.sensitivities[weights.head()?.weight.tensor()] += of_head;
         let lookups = column_squares(&slopes).into_iter().zip(embedded.column_mean_squares());
         self.sensitivities[weights.embedding().weight.tensor()] +=
             lookups.map(|(slopes, square)| f64::from(slopes * square)).sum::<f64>();
         Ok(())
+    }
+
+    /// Adds the head's loss, and gives the slopes of what it reads.
+    fn measure_head(&mut self, pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<Matrix> {
+        let (mut exposure, unscaled) = (Exposure::new(hidden.rows()), vec![1.0; hidden.rows()]);
+        let mut token_squares = vec![0.0; hidden.columns()];
+        let slopes = pass.pull_back_head(&pass.network.head_parts()?, hidden, |part, slopes| {
+            exposure.add(part, slopes, &unscaled);
+            add_scaled(&mut token_squares, &column_squares(slopes), 1.0);
+        })?;
+        let activity = residual_activity(pass, hidden.clone(), &token_squares)?;
+        self.sensitivities[pass.network.weights.head()?.weight.tensor()] +=
+            exposure.loss(&activity);
+        Ok(slopes)
     }
 
     /// `first` is the first token of the batch.
@@ -115,17 +131,6 @@ impl Study {
             }
         }
     }
-}
-
-/// The slopes of what the head reads, and the head's loss.
-fn pull_back_head(pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<(Matrix, f64)> {
-    let (mut exposure, unscaled) = (Exposure::new(hidden.rows()), vec![1.0; hidden.rows()]);
-    let mut token_squares = vec![0.0; hidden.columns()];
-    let slopes = pass.pull_back_head(&pass.network.head_parts()?, hidden, |part, slopes| {
-        exposure.add(part, slopes, &unscaled);
-        add_scaled(&mut token_squares, &column_squares(slopes), 1.0);
-    })?;
-    Ok((slopes, exposure.loss(&residual_activity(pass, hidden.clone(), &token_squares)?)))
 }
 
 fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) -> Result<()> {

@@ -86,9 +86,8 @@ pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// ggml's E4M3 scale is unsigned, and its NaN code reads as zero.
-pub(crate) fn as_read(format: Format, scales: &[u8]) -> Vec<u8> {
-    let read = |&scale: &u8| if format == Format::NVFP4 && scale == 0x7F { 0 } else { scale };
-    scales.iter().map(read).collect()
+pub(crate) fn nvfp4_scales_as_read(scales: &[u8]) -> Vec<u8> {
+    scales.iter().map(|&scale| if scale == 0x7F { 0 } else { scale }).collect()
 }
 
 /// The inverse of [`split`].
