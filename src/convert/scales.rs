@@ -10,7 +10,7 @@ use crate::checkpoint::{
     Activations, Cache, CarriedScales, Checkpoint, FactorRole, Inputs, Item, Naming, cache_places,
     read_scale,
 };
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::family::View;
 use crate::tensor::Format;
 use crate::tensor::window::cut;
@@ -35,10 +35,15 @@ impl Draft<'_> {
             }
             self.model.scales =
                 CarriedScales { input_factors, cache: self.cache_scales(&mut placed)? };
-        } else if self.measures_inputs {
+        } else if self.model.activations == Activations::Dynamic {
             let has_factor = |(_, item): &(usize, &Item)| item.format() == Some(Format::NVFP4);
             let unmeasured = items.iter().enumerate().filter(has_factor);
             self.model.scales.input_factors = unmeasured.map(|(at, _)| (at, Vec::new())).collect();
+            ensure!(
+                self.measures_inputs || self.model.scales.input_factors.is_empty(),
+                Unsupported,
+                "nvfp4 activations need calibrated scales; add --calibrate FILE or --self-calibrate"
+            );
         }
 
         let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));

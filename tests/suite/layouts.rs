@@ -278,10 +278,9 @@ fn what_a_layout_cannot_hold_is_refused_with_a_way_out() {
         &["mxint8", "it holds", "native"],
     );
     assert_fails(scene.quantize_to(to(Layout::GPT_OSS), Format::MXFP4), &["llama", "native"]);
-    assert_fails(
-        scene.quantize(Recipe::new(Format::NVFP4).activations(Activations::Dynamic)),
-        &["calibrated"],
-    );
+    let uncalibrated = scene.quantize(Recipe::new(Format::NVFP4).activations(Activations::Dynamic));
+    let message = uncalibrated.unwrap_err().to_string();
+    assert!(message.contains("calibrated") && !message.contains("native"), "{message}");
     assert_fails(
         relayout(&fixture("ct-nvfp4"), &scene.out, Layout::MLX),
         &["without loss", "factor"],

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{FORMATS, METHOD, scheme};
 use crate::checkpoint::layout::{Activations, Item, Model};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::family::modules::Finder;
 use crate::family::{Block, Config, Family, Role, SplitExperts, is_surely_embedding, tower_of};
 use crate::tensor::Format;
@@ -28,11 +28,6 @@ pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = "local".into();
         } else if model.activations == Activations::Dynamic {
-            ensure!(
-                format.0.is_mx(),
-                Unsupported,
-                "{format} activations need calibrated scales; add --calibrate FILE or --self-calibrate"
-            );
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = true.into();
         }
