@@ -306,7 +306,8 @@ pub(super) fn first_and_more<'a>(mut names: impl Iterator<Item = &'a str>) -> Op
 pub(super) fn size(bytes: u64) -> String {
     let power = unit_power(bytes);
     let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
-    format!("{:.1} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
+    let decimals = usize::from(power > 0);
+    format!("{:.decimals$} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
 }
 
 /// A size that is enough to hold `bytes`.
