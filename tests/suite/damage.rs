@@ -3,6 +3,7 @@
 use std::fs;
 
 use microscale::{Checkpoint, FindingCode, Format, Layout, Recipe, Target, check};
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -161,4 +162,16 @@ fn other_vendors_scales_and_settings_are_checked() {
         findings(&scene.open().unwrap()),
         [(FindingCode::ConfigMismatch, "a.weight".into())]
     );
+}
+
+#[test]
+fn a_byte_that_is_no_six_bit_code_is_damage() {
+    let scene = Scene::copy_of("fixtures/layouts/torchao/model");
+    let mut file = fs::read(scene.source.join("model.safetensors")).unwrap();
+    let (header_len, header) = SafeTensors::read_metadata(&file).unwrap();
+    let (start, _) = header.info("mxfp6-e2m3._weight_qdata").unwrap().data_offsets;
+    file[8 + header_len + start] = 0x40;
+    scene.write("model.safetensors", file);
+    let expected = (FindingCode::InvalidCode, "mxfp6-e2m3.weight".into());
+    assert_eq!(findings(&scene.open().unwrap()), [expected]);
 }
