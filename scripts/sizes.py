@@ -1,4 +1,5 @@
 """Scores GGUFs of several sizes beside llama.cpp's own mixes, and draws docs/sizes.svg.
+Then scores uncalibrated mixes beside single formats.
 
 Usage: scripts/run sizes CALIBRATION_TEXT TEST_TEXT FOLDER
 FOLDER keeps the files and their scores, and a later run makes only those that it lacks.
@@ -19,10 +20,15 @@ from tools import cpu_seconds, microscale, print_table, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROUNDED_MEGABYTES = [82, 91.7, 98, 105.4, 112]
-CALIBRATED_MEGABYTES = [91.7, 105.4]
+CALIBRATED_MEGABYTES = [91.7, 98, 105.4]
 MIXES = ["Q2_K", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_M"]
 # As many tokens as our calibration takes, and the chunks that are scored.
 CALIBRATED_CHUNKS, SCORED_CHUNKS = 30, 16
+# The sizes of the mixes that stand beside single formats.
+FOLDER_MEGABYTES = {
+    MODEL: [120, 130],
+    "ibm-granite/granite-3.1-1b-a400m-instruct": [805, 835, 1000],
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,17 @@ def draw(series: dict[str, list[Point]]) -> None:
     figure.savefig("docs/sizes.svg", metadata={"Date": None})
 
 
+def beside_single_formats(test_text: str, out: Path) -> None:
+    rows = []
+    for model, sizes in FOLDER_MEGABYTES.items():
+        choices = [["--format", "mxfp4"], ["--format", "nvfp4"]]
+        for flags in choices + [["--target-size", f"{size}MB"] for size in sizes]:
+            size = microscale("quantize", model, out, "--force", *flags)["output_bytes"]
+            kl = microscale("eval", model, out, "--text", test_text, "--windows", 4)["kl"]
+            rows.append([model, " ".join(flags), f"{size / 1e6:.1f}", f"{kl:.3f}"])
+    print_table(["Model", "Options", "MB", "KL"], rows)
+
+
 def main(text: str, test_text: str, folder: str) -> None:
     Path(folder).mkdir(exist_ok=True)
     study = Study(text, test_text, Path(folder))
@@ -107,6 +124,7 @@ def main(text: str, test_text: str, folder: str) -> None:
     ]
     print_table(["Method", "MB", "KL", "CPU seconds"], rows)
     draw(series)
+    beside_single_formats(test_text, Path(folder) / "folder")
 
 
 if __name__ == "__main__":
