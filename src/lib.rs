@@ -27,6 +27,9 @@
 mod block;
 pub mod cast;
 mod checkpoint;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod container;
 mod convert;
 pub mod element;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use clap::Args;
 use globset::{Glob, GlobMatcher};
-use microscale::kind_of;
+
+use crate::kind_of;
 
 #[derive(Args)]
 pub struct Listing {

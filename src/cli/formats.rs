@@ -3,11 +3,11 @@
 use std::str::FromStr;
 
 use anyhow::Result;
-use microscale::element::{Identifier, NumberType, System};
-use microscale::{Format, Layout};
 use serde_json::{Map, Value, json};
 
-use crate::terminal::{Terminal, table};
+use super::terminal::{Terminal, table};
+use crate::element::{Identifier, NumberType, System};
+use crate::{Format, Layout};
 
 #[derive(Clone, Copy)]
 pub enum Named {

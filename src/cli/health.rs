@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use microscale::{Finding, Health, kind_of};
+use crate::{Finding, Health, kind_of};
 
 pub fn text(health: &Health, lists_all: bool) -> String {
     let mut lines = Vec::new();

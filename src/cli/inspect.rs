@@ -5,11 +5,11 @@ use std::fmt;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use microscale::{Checkpoint, Format, Layout, TensorInfo};
 use serde::{Serialize, Serializer};
 
-use crate::listing::{Fold, Listing, fold};
-use crate::terminal::table;
+use super::listing::{Fold, Listing, fold};
+use super::terminal::table;
+use crate::{Checkpoint, Format, Layout, TensorInfo};
 
 #[derive(Serialize)]
 pub struct Inspection<'a> {

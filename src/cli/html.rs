@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use microscale::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
-
-use crate::arguments::Pair;
-use crate::terminal::printable;
+use super::arguments::Pair;
+use super::terminal::printable;
+use crate::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
 
 const WORST_SHOWN: usize = 10;
 
@@ -106,7 +105,7 @@ fn worst(tensors: &[&TensorComparison]) -> String {
 
 fn usage(format: Format, usage: &CodeUsage) -> String {
     let clipped = 100.0 * usage.clipped as f64 / usage.elements.iter().sum::<u64>().max(1) as f64;
-    let by_value = |ty: microscale::element::NumberType, counts: &[u64]| {
+    let by_value = |ty: crate::element::NumberType, counts: &[u64]| {
         let mut bars: Vec<_> = (0..)
             .zip(counts)
             .filter_map(|(code, &count)| Some((ty.decode(code)?, count)))

@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use microscale::{DenseType, Format, IfExists, Layout, ScaleRule, Target};
 
-use crate::formats::Named;
-use crate::listing::Listing;
+use super::formats::Named;
+use super::listing::Listing;
+use crate::{DenseType, Format, IfExists, Layout, ScaleRule, Target};
 
 /// Quantize, convert and measure OCP Microscaling (MX) checkpoints.
 #[derive(Parser)]

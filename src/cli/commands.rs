@@ -8,14 +8,14 @@ use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory};
 use indicatif::HumanDuration;
-use microscale::model::{Calibration, Estimate, Evaluation, Text};
-use microscale::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
-use crate::arguments::{Arguments, Command, Eval, Paths, Quantize};
-use crate::new_file::NewFile;
-use crate::scores::FormatScores;
-use crate::terminal::{Terminal, complain};
-use crate::{allocator, comparison, formats, health, html, inspect, scores};
+use super::arguments::{Arguments, Command, Eval, Paths, Quantize};
+use super::new_file::NewFile;
+use super::scores::FormatScores;
+use super::terminal::{Terminal, complain};
+use super::{allocator, comparison, formats, health, html, inspect, scores};
+use crate::model::{Calibration, Estimate, Evaluation, Text};
+use crate::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         }
         Command::Check { source, all } => {
             let checkpoint = open(source)?;
-            let health = terminal.waiting("checking", || microscale::check(&checkpoint))?;
+            let health = terminal.waiting("checking", || crate::check(&checkpoint))?;
             let shown = terminal.show(&health, || health::text(&health, *all));
             ensure!(health.is_sound(), "{} is damaged", source.display());
             shown
@@ -66,7 +66,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             let page = page.transpose()?;
             let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
             let comparison = terminal.waiting("comparing", || {
-                microscale::compare_where(&reference, &candidate, |name| listing.takes(name))
+                crate::compare_where(&reference, &candidate, |name| listing.takes(name))
             })?;
             let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
             listing
@@ -86,7 +86,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     }
 }
 
-fn open(terminal: &Terminal, source: &Path) -> microscale::Result<Checkpoint> {
+fn open(terminal: &Terminal, source: &Path) -> crate::Result<Checkpoint> {
     let path = terminal.waiting("fetching", || hub::resolve(source))?;
     let missing = hub::missing_files(&path);
     if !missing.is_empty() {

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use microscale::Progress;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use crate::signals;
+use super::signals;
+use crate::Progress;
 
 pub struct Terminal {
     pub json: bool,

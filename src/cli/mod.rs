@@ -1,4 +1,7 @@
-//! The `microscale` command. It parses arguments and shows results; the library does the work.
+//! The `microscale` command. It parses arguments and shows results; the layers above do the work.
+//!
+//! It is in the library so that the binary and the Python package run the same code. Nothing in it
+//! is for other programs, and all of it may change.
 
 mod allocator;
 mod arguments;
@@ -15,7 +18,7 @@ mod signals;
 mod terminal;
 
 use std::backtrace::Backtrace;
-use std::process::ExitCode;
+use std::ffi::OsString;
 use std::sync::{Mutex, PoisonError};
 use std::{io, panic};
 
@@ -23,33 +26,37 @@ use clap::{CommandFactory, FromArgMatches};
 
 use arguments::Arguments;
 
+const SUCCEEDED: u8 = 0;
+const FAILED: u8 = 1;
 /// What Rust's own handler exits with.
 const PANICKED: u8 = 101;
 
-/// Shows a panic only once it has come this far: the library turns some of others' into errors.
-fn main() -> ExitCode {
+/// Runs a command line, whose first word is the program's name, and gives the exit status.
+///
+/// It shows a panic only once it has come this far: the library turns some of others' into errors.
+pub fn main(words: Vec<OsString>) -> u8 {
     static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
     let last_panic = || LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner);
     panic::set_hook(Box::new(move |info| {
         *last_panic() = format!("{info}\n{}", Backtrace::capture())
     }));
-    panic::catch_unwind(run).unwrap_or_else(|_| {
+    panic::catch_unwind(|| run(words)).unwrap_or_else(|_| {
         last_panic().lines().for_each(terminal::complain);
-        ExitCode::from(PANICKED)
+        PANICKED
     })
 }
 
-fn run() -> ExitCode {
-    let matches = Arguments::command().get_matches();
+fn run(words: Vec<OsString>) -> u8 {
+    let matches = Arguments::command().get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Err(error) = commands::run(&arguments, &matches) else { return ExitCode::SUCCESS };
+    let Err(error) = commands::run(&arguments, &matches) else { return SUCCEEDED };
     // A reader such as `head` has seen all that it wants.
     if error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
     {
-        return ExitCode::SUCCESS;
+        return SUCCEEDED;
     }
     terminal::complain(&format!("error: {error:#}"));
-    ExitCode::FAILURE
+    FAILED
 }

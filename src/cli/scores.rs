@@ -1,10 +1,10 @@
 //! What `eval` shows.
 
 use indicatif::DecimalBytes;
-use microscale::model::{FormatScore, Score};
 use serde::Serialize;
 
-use crate::terminal::table;
+use super::terminal::table;
+use crate::model::{FormatScore, Score};
 
 #[derive(Serialize)]
 pub struct FormatScores {

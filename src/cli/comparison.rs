@@ -1,10 +1,10 @@
 //! What `compare` shows.
 
 use indicatif::DecimalBytes;
-use microscale::{Comparison, ErrorStats, TensorComparison};
 
-use crate::listing::{Fold, Listing, fold};
-use crate::terminal::{printable, table};
+use super::listing::{Fold, Listing, fold};
+use super::terminal::{printable, table};
+use crate::{Comparison, ErrorStats, TensorComparison};
 
 pub fn text(comparison: &Comparison, listing: &Listing) -> String {
     let differing: Vec<_> =

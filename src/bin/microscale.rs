@@ -1,0 +1,7 @@
+//! The `microscale` command.
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    microscale::cli::main(std::env::args_os().collect()).into()
+}
