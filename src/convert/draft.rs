@@ -26,7 +26,7 @@ pub(super) struct Draft<'a> {
     pub target: Target,
     pub layout: Layout,
     pub writable: &'static dyn Writable,
-    pub model: Model<'a>,
+    pub model: Model,
     /// Each tensor of the source, as it is stored.
     pub stored: Vec<View>,
     /// The same under transformers' names, if the output is not to keep the stored ones.

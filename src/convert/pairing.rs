@@ -26,7 +26,7 @@ type Key = fn(&str) -> &str;
 
 struct Side<'a> {
     checkpoint: &'a Checkpoint,
-    model: Model<'a>,
+    model: Model,
     views: Vec<View>,
 }
 

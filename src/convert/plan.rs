@@ -22,7 +22,7 @@ use crate::warning::warning;
 #[must_use = "nothing is written until it is run"]
 pub struct Plan<'a> {
     pub(super) source: &'a Checkpoint,
-    pub(super) output: Output<'a>,
+    pub(super) output: Output,
     pub(super) tasks: Vec<Task>,
     /// Without its tensors, which take as much memory as the tasks.
     pub(super) summary: Report,

@@ -133,7 +133,7 @@ pub(super) fn outcomes(
 }
 
 impl Report {
-    pub(super) fn new(source: &Checkpoint, target: &Target, output: &Output<'_>) -> Result<Self> {
+    pub(super) fn new(source: &Checkpoint, target: &Target, output: &Output) -> Result<Self> {
         Ok(Self {
             output: target.path().display().to_string(),
             layout: output.manifest.layout,

@@ -58,7 +58,7 @@ impl Writable for GptOss {
         true
     }
 
-    fn check_model(&self, model: &Model<'_>, _: &[View]) -> Result<()> {
+    fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
         let config = model.config()?;
         let found = config.model_type();
         ensure!(
@@ -69,7 +69,7 @@ impl Writable for GptOss {
         Ok(())
     }
 
-    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
+    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         match view.role {
             Role::Expert { .. } | Role::Stack(_) => {
                 misfit(view, &self.spelling(format)?, format.block_len())
@@ -78,11 +78,11 @@ impl Writable for GptOss {
         }
     }
 
-    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
         reform(model.config()?, views, |_, _| Some(Form::INTERLEAVED))
     }
 
-    fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         let kept = items.iter().filter(|item| item.role.is_expert() && item.format().is_none());
         let kept: BTreeSet<_> =
             kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();

@@ -115,7 +115,7 @@ impl Writable for Mlx {
         Some(Naming::Mlx)
     }
 
-    fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
+    fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
         model.config()?;
         for View { name, role, .. } in views {
             ensure!(
@@ -132,14 +132,14 @@ impl Writable for Mlx {
         Ok(())
     }
 
-    fn objection(&self, _: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
+    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         if mlx::is_split_on_load(&view.name) {
             return Some(Reason::of_layout("mlx-lm takes it apart as it loads it"));
         }
         misfit(view, &self.spelling(format)?, format.block_len())
     }
 
-    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
         mlx::arrange(model.config()?, views)
     }
 
@@ -149,7 +149,7 @@ impl Writable for Mlx {
         found.map(|spelling| Spelling { factor: None, ..spelling })
     }
 
-    fn label(&self, _: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         let count = |format| items.iter().filter(|item| item.format() == Some(format)).count();
         let usual = MODES.map(|(format, _)| format).into_iter().max_by_key(|&format| count(format));
         let mut quantization = settings_of(usual.unwrap_or(Format::MXFP4));

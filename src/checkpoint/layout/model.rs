@@ -1,6 +1,6 @@
 //! The model that is being written, apart from its tensors.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::activations::CarriedScales;
 use super::gguf;
@@ -28,9 +28,9 @@ pub(crate) struct TextFile {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Model<'a> {
+pub(crate) struct Model {
     pub config: Option<Config>,
-    pub folder: Option<&'a Path>,
+    pub folder: Option<PathBuf>,
     pub activations: Activations,
     pub scales: CarriedScales,
     pub naming: Naming,
@@ -45,13 +45,13 @@ pub(crate) struct Model<'a> {
     pub warnings: Vec<Warning>,
 }
 
-impl<'a> Model<'a> {
+impl Model {
     /// The model of a checkpoint as it is stored. `views` are its tensors.
-    pub fn of(source: &'a Checkpoint, views: &[View]) -> Result<Self> {
+    pub fn of(source: &Checkpoint, views: &[View]) -> Result<Self> {
         let is_sanitized = |config: &Config| mlx::is_sanitized(config, views, source.is_from_mlx);
         let mut model = Self {
             config: source.config.clone(),
-            folder: source.folder(),
+            folder: source.folder().map(Path::to_owned),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
             warnings: source.doubt.iter().cloned().collect(),

@@ -150,7 +150,7 @@ impl Writable for Native {
 
     fn input_factor(
         &self,
-        _: &Model<'_>,
+        _: &Model,
         _: &Item,
         exact: FactorRole,
     ) -> Option<(&'static str, FactorRole)> {
@@ -160,7 +160,7 @@ impl Writable for Native {
         ))
     }
 
-    fn place(&self, _: &Model<'_>, item: &Item) -> Result<Placement> {
+    fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
         let name = &item.name;
         let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
@@ -187,7 +187,7 @@ impl Writable for Native {
         })
     }
 
-    fn label(&self, model: &Model<'_>, _: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, _: &[Item], labels: &mut Labels) -> Result<()> {
         if model.activations == Activations::Dynamic {
             labels.metadata.insert(ACTIVATIONS_KEY.into(), LIKE_WEIGHTS.into());
         } else if !model.scales.input_factors.is_empty() || !model.scales.cache.is_empty() {

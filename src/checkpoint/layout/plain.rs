@@ -40,7 +40,7 @@ impl Writable for Dense {
     }
 
     /// Experts that were split for an engine go back to the form that the model's class has.
-    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
         let Some(config) = &model.config else { return Ok(views) };
         let published = model.published_form();
         let is_split =

@@ -82,7 +82,7 @@ pub(crate) trait Writable {
     /// meaning, if it has a place for them. `exact` is the meaning that would not round them.
     fn input_factor(
         &self,
-        _model: &Model<'_>,
+        _model: &Model,
         _item: &Item,
         _exact: FactorRole,
     ) -> Option<(&'static str, FactorRole)> {
@@ -99,31 +99,31 @@ pub(crate) trait Writable {
     }
 
     /// Refuses a model that it cannot hold, whichever tensors are quantized.
-    fn check_model(&self, _model: &Model<'_>, _views: &[View]) -> Result<()> {
+    fn check_model(&self, _model: &Model, _views: &[View]) -> Result<()> {
         Ok(())
     }
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
-    fn objection(&self, _model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
+    fn objection(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
         self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
     }
 
     /// Whether a dense tensor may be given another float type than it has.
-    fn takes_any_float(&self, _model: &Model<'_>, _view: &View) -> bool {
+    fn takes_any_float(&self, _model: &Model, _view: &View) -> bool {
         true
     }
 
     /// The tensors that its engines expect, made of ones that have transformers' names.
     fn arrange(
         &self,
-        _model: &Model<'_>,
+        _model: &Model,
         views: Vec<View>,
         _is_packed: IsPacked<'_>,
     ) -> Result<Vec<View>> {
         Ok(views)
     }
 
-    fn place(&self, _model: &Model<'_>, item: &Item) -> Result<Placement> {
+    fn place(&self, _model: &Model, item: &Item) -> Result<Placement> {
         match item.content {
             Content::Plain(dtype) => Ok(Part::new(item.name.clone(), dtype, &*item.shape).into()),
             Content::Blocks { format, axis, .. } => {
@@ -135,7 +135,7 @@ pub(crate) trait Writable {
         }
     }
 
-    fn label(&self, _model: &Model<'_>, _items: &[Item], _labels: &mut Labels) -> Result<()> {
+    fn label(&self, _model: &Model, _items: &[Item], _labels: &mut Labels) -> Result<()> {
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use super::output::Output;
 use crate::checkpoint::layout::Placement;
 use crate::error::Result;
 
-impl Output<'_> {
+impl Output {
     /// Hands `take` the text of the index, piece by piece.
     pub(super) fn spell_index(&self, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
         let indexed = || self.shards.iter().filter(|shard| shard.is_indexed);

@@ -12,16 +12,16 @@ use crate::family::Form;
 
 /// Its members are the items, and then the tensors that the layout derives.
 #[derive(Debug)]
-pub(crate) struct Manifest<'a> {
+pub(crate) struct Manifest {
     pub layout: Layout,
-    pub model: Model<'a>,
+    pub model: Model,
     pub items: Vec<Item>,
     pub labels: Labels,
 }
 
-impl<'a> Manifest<'a> {
+impl Manifest {
     /// The layout must have [checked](Layout::check_model) the model, and have no objections.
-    pub fn new(layout: Layout, model: Model<'a>, items: Vec<Item>) -> Result<Self> {
+    pub fn new(layout: Layout, model: Model, items: Vec<Item>) -> Result<Self> {
         let source = model.config.clone().unwrap_or_default();
         let mut labels = Labels {
             config: source.clone(),
@@ -92,11 +92,7 @@ impl<'a> Manifest<'a> {
     }
 }
 
-fn scale_tensors(
-    layout: &dyn Writable,
-    model: &Model<'_>,
-    items: &[Item],
-) -> Vec<(Part, Vec<f32>)> {
+fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<(Part, Vec<f32>)> {
     let tensor = |name: &str, values: Vec<f32>| {
         (Part::new(name, Scalar::F32, [values.len().max(1)]), values)
     };

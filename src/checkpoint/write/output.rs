@@ -19,8 +19,8 @@ use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
 
 #[derive(Debug)]
-pub(crate) struct Output<'a> {
-    pub manifest: Manifest<'a>,
+pub(crate) struct Output {
+    pub manifest: Manifest,
     /// Those of each member of the manifest.
     pub slots: Vec<Slots>,
     pub(super) destination: Destination,
@@ -64,12 +64,7 @@ impl Origin {
 
 impl Layout {
     /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
-    pub(crate) fn check_model(
-        self,
-        target: &Target,
-        model: &Model<'_>,
-        views: &[View],
-    ) -> Result<()> {
+    pub(crate) fn check_model(self, target: &Target, model: &Model, views: &[View]) -> Result<()> {
         let writable = self.writable()?;
         ensure!(
             target.is_gguf() == (writable.container() == Container::Gguf),
@@ -108,9 +103,9 @@ impl Layout {
     }
 }
 
-impl<'a> Output<'a> {
+impl Output {
     /// It only tells sizes until its [place is checked](Self::check_place).
-    pub fn new(target: &Target, manifest: Manifest<'a>, origin: &Origin) -> Result<Self> {
+    pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
         let (shards, slots) = deal(&manifest, target, origin.stem)?;
         let is_sharded = shards.iter().filter(|shard| shard.is_indexed).count() > 1;
@@ -119,7 +114,7 @@ impl<'a> Output<'a> {
 
         let mut made: BTreeSet<_> = shards.iter().map(|shard| shard.name.clone()).collect();
         made.extend(index.iter().cloned().chain(texts.iter().map(|text| text.name.into())));
-        let folder = manifest.model.folder.filter(|_| !target.is_file());
+        let folder = manifest.model.folder.as_ref().filter(|_| !target.is_file());
         let side_file =
             |path: &PathBuf| Some(SideFile { source: folder?.join(path), relative: path.clone() });
         let copied = origin.side_files.copied.iter();
@@ -177,7 +172,7 @@ impl<'a> Output<'a> {
 }
 
 /// The config, and what was made beside it.
-fn texts(manifest: &Manifest<'_>) -> Result<Vec<TextFile>> {
+fn texts(manifest: &Manifest) -> Result<Vec<TextFile>> {
     if manifest.model.config.is_none() {
         return Ok(Vec::new());
     }

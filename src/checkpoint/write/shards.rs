@@ -31,7 +31,7 @@ pub(super) struct Shard {
 
 /// The files, and the slots of each member of the manifest.
 pub(super) fn deal(
-    manifest: &Manifest<'_>,
+    manifest: &Manifest,
     target: &Target,
     stem: Stem,
 ) -> Result<(Vec<Shard>, Vec<Slots>)> {
@@ -92,14 +92,14 @@ impl Hand {
     }
 }
 
-struct Dealer<'a, 'm> {
-    manifest: &'a Manifest<'m>,
+struct Dealer<'a> {
+    manifest: &'a Manifest,
     shards: Vec<Shard>,
     slots: Vec<Slots>,
     names: Names,
 }
 
-impl Dealer<'_, '_> {
+impl Dealer<'_> {
     /// A file that has no name of its own is one of the index's.
     fn lay_out(&mut self, hand: Hand, name: Option<&str>) -> Result<()> {
         for part in hand.placements.iter().flat_map(Placement::parts) {
@@ -141,7 +141,7 @@ struct Names {
 }
 
 impl Names {
-    fn add(&mut self, name: &str, manifest: &Manifest<'_>) -> Result<()> {
+    fn add(&mut self, name: &str, manifest: &Manifest) -> Result<()> {
         let is_new = self.hashes.insert(self.hasher.hash_one(name));
         ensure!(
             is_new || manifest.count_stored_as(name) == 1,

@@ -30,7 +30,7 @@ use crate::tensor::window::{Geometry, Window, times};
 
 /// Dropping it before [`commit`](Self::commit) leaves no trace, unless it is resumable.
 pub(crate) struct Writer<'a> {
-    output: &'a Output<'a>,
+    output: &'a Output,
     files: ShardFiles<'a>,
     journal: Option<Journal>,
     /// Whether an earlier run had left work that was of no use.
@@ -40,7 +40,7 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(output: &'a Output<'a>) -> Result<Self> {
+    pub fn new(output: &'a Output) -> Result<Self> {
         let start = || Self::staged(output).and_then(|writer| writer.clear().map(|()| writer));
         start().in_file(output.destination.path())
     }
@@ -48,7 +48,7 @@ impl<'a> Writer<'a> {
     /// Goes on from an earlier run of this `identity`, and hands `replay` what that has
     /// [recorded](Self::record).
     pub fn resuming<R: DeserializeOwned>(
-        output: &'a Output<'a>,
+        output: &'a Output,
         identity: u64,
         replay: impl FnMut(R),
     ) -> Result<Self> {
@@ -69,7 +69,7 @@ impl<'a> Writer<'a> {
         start().in_file(output.destination.path())
     }
 
-    fn staged(output: &'a Output<'a>) -> Result<Self> {
+    fn staged(output: &'a Output) -> Result<Self> {
         let staging = Staging::new(&output.destination)?;
         output.destination.replaced_by(&output.incoming)?;
         let files = ShardFiles::new(staging.new_folder(), &output.shards);

@@ -17,7 +17,7 @@ use crate::warning::warning;
 /// An output, as far as engines care.
 pub(super) struct Written<'a> {
     path: String,
-    model: &'a Model<'a>,
+    model: &'a Model,
     items: &'a [Item],
     blocks: Vec<Block>,
     formats_agree_where_fused: bool,
@@ -26,7 +26,7 @@ pub(super) struct Written<'a> {
 impl<'a> Written<'a> {
     pub fn new(
         path: &str,
-        model: &'a Model<'a>,
+        model: &'a Model,
         items: &'a [Item],
         formats_agree_where_fused: bool,
     ) -> Self {
@@ -156,11 +156,11 @@ impl Audience {
         Self(usual.filter(runs_it).collect())
     }
 
-    pub fn runs(&self, model: &Model<'_>, role: Role, format: Format) -> bool {
+    pub fn runs(&self, model: &Model, role: Role, format: Format) -> bool {
         self.0.iter().all(|engine| engine.refusal(model, role, format).is_none())
     }
 
-    pub fn mixing(&self, model: &Model<'_>) -> Mixing {
+    pub fn mixing(&self, model: &Model) -> Mixing {
         self.0.iter().map(|engine| (engine.mixing)(model)).max().unwrap_or(Mixing::Free)
     }
 }

@@ -16,8 +16,8 @@ pub(super) struct Engine {
     pub linear: &'static [Format],
     pub experts: &'static [Format],
     /// Why it does not run a tensor of this model in one of those formats.
-    pub objection: fn(&Model<'_>, Role, Format) -> Option<&'static str>,
-    pub mixing: fn(&Model<'_>) -> Mixing,
+    pub objection: fn(&Model, Role, Format) -> Option<&'static str>,
+    pub mixing: fn(&Model) -> Mixing,
     /// Whether users expect it with this layout, and so are told why it is left out.
     pub is_expected: bool,
     /// How it loads an output in those formats, or why it does not.
@@ -122,7 +122,7 @@ pub(super) const ENGINES: &[Engine] = &[
 
 impl Engine {
     /// Why it does not run a tensor in a format.
-    pub fn refusal(&self, model: &Model<'_>, role: Role, format: Format) -> Option<String> {
+    pub fn refusal(&self, model: &Model, role: Role, format: Format) -> Option<String> {
         if let Some(objection) = (self.objection)(model, role, format) {
             return Some(objection.into());
         }
@@ -151,15 +151,11 @@ fn described<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result
     fact(Family::of_text(config)).and(fact(Family::of(config))).ok_or_else(unknown)
 }
 
-fn family_of(model: &Model<'_>) -> Option<&'static Family> {
+fn family_of(model: &Model) -> Option<&'static Family> {
     model.config.as_ref().map(Family::of_text)
 }
 
-fn objection_of_transformers(
-    model: &Model<'_>,
-    role: Role,
-    format: Format,
-) -> Option<&'static str> {
+fn objection_of_transformers(model: &Model, role: Role, format: Format) -> Option<&'static str> {
     match family_of(model)?.split_experts().filter(|_| role.is_expert())? {
         SplitExperts::Missed => Some("it finds no quantized experts in this family"),
         SplitExperts::Joined if format == NVFP4 => {
@@ -170,7 +166,7 @@ fn objection_of_transformers(
     }
 }
 
-fn mixing_in_transformers(model: &Model<'_>) -> Mixing {
+fn mixing_in_transformers(model: &Model) -> Mixing {
     match family_of(model).and_then(|family| family.transformers) {
         Some(loader) if loader.must_dequantize => Mixing::OneForAll,
         Some(loader) if loader.split_experts == SplitExperts::Joined => Mixing::OneForExperts,
@@ -198,7 +194,7 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
     Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..loading })
 }
 
-fn objection_of_vllm(model: &Model<'_>, role: Role, format: Format) -> Option<&'static str> {
+fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'static str> {
     if model.activations == Activations::Dynamic && format == MXFP6 {
         return Some("it has no mxfp6 activations");
     } else if role == Role::Head {

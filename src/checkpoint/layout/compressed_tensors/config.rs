@@ -11,7 +11,7 @@ use crate::family::modules::Finder;
 use crate::family::{Block, Config, Family, Role, SplitExperts, is_surely_embedding, tower_of};
 use crate::tensor::Format;
 
-pub(super) fn quantization(model: &Model<'_>, items: &[Item]) -> Result<Value> {
+pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     let modules = Modules::new(model.config()?, items);
     let is_used = |format| items.iter().any(|item| item.format() == Some(format));
     let mut used: Vec<_> = FORMATS.into_iter().filter(|&(format, _)| is_used(format)).collect();

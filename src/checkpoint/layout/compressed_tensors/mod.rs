@@ -97,7 +97,7 @@ impl Writable for CompressedTensors {
 
     fn input_factor(
         &self,
-        _: &Model<'_>,
+        _: &Model,
         _: &Item,
         _: FactorRole,
     ) -> Option<(&'static str, FactorRole)> {
@@ -108,7 +108,7 @@ impl Writable for CompressedTensors {
         true
     }
 
-    fn check_model(&self, model: &Model<'_>, views: &[View]) -> Result<()> {
+    fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
         model.config()?;
         ensure!(
             views.iter().all(|view| view.role != Role::Conv1d),
@@ -119,7 +119,7 @@ impl Writable for CompressedTensors {
         Ok(())
     }
 
-    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
+    fn objection(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
         let is_tied = || {
             model.config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == true)
         };
@@ -141,7 +141,7 @@ impl Writable for CompressedTensors {
 
     fn arrange(
         &self,
-        model: &Model<'_>,
+        model: &Model,
         views: Vec<View>,
         is_packed: IsPacked<'_>,
     ) -> Result<Vec<View>> {
@@ -159,7 +159,7 @@ impl Writable for CompressedTensors {
         })
     }
 
-    fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         labels.config.set("quantization_config", config::quantization(model, items)?);
         // transformers decodes to bf16 whatever the model's type, and then cannot multiply.
         let is_other_float = |item: &Item| matches!(item.content, Content::Plain(dtype) if dtype.is_wide_float() && dtype != Scalar::BF16);

@@ -12,7 +12,7 @@ use crate::warning::warning;
 /// Fills `model` in, and returns the tensors under transformers' names.
 pub(crate) fn restore(
     source: &Checkpoint,
-    model: &mut Model<'_>,
+    model: &mut Model,
     views: Vec<View>,
 ) -> Result<Vec<View>> {
     let stored = model.gguf_keys.take().unwrap_or_default();

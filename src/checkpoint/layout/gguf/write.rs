@@ -37,14 +37,14 @@ impl Writable for Gguf {
         packing::dtype_of(format).is_some()
     }
 
-    fn check_model(&self, model: &Model<'_>, _: &[View]) -> Result<()> {
+    fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
         if model.gguf_keys.is_none() {
             Settings::new(model.config()?)?;
         }
         Ok(())
     }
 
-    fn objection(&self, model: &Model<'_>, view: &View, format: Format) -> Option<Reason> {
+    fn objection(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
         let may_be_head =
             view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
         if format == Format::NVFP4 && may_be_head {
@@ -57,24 +57,24 @@ impl Writable for Gguf {
         misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
     }
 
-    fn takes_any_float(&self, model: &Model<'_>, view: &View) -> bool {
+    fn takes_any_float(&self, model: &Model, view: &View) -> bool {
         model.gguf_keys.is_none() || ggml::is_multiplied(&view.name)
     }
 
     fn input_factor(
         &self,
-        model: &Model<'_>,
+        model: &Model,
         item: &Item,
         _: FactorRole,
     ) -> Option<(&'static str, FactorRole)> {
         has_factor(model, item).then_some(("input_scale", FactorRole::Multiply))
     }
 
-    fn arrange(&self, model: &Model<'_>, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
         ggml::arrange(model.config()?, views)
     }
 
-    fn place(&self, model: &Model<'_>, item: &Item) -> Result<Placement> {
+    fn place(&self, model: &Model, item: &Item) -> Result<Placement> {
         let dtype = match item.content {
             Content::Blocks { format, .. } => packing::dtype_of(format)
                 .ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?,
@@ -88,7 +88,7 @@ impl Writable for Gguf {
         Ok(Placement { factors, ..Part::new(item.name.clone(), dtype, &*item.shape).into() })
     }
 
-    fn label(&self, model: &Model<'_>, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         match &model.gguf_keys {
             Some(keys) => labels
                 .gguf_keys
@@ -120,14 +120,14 @@ fn dense_type(item: &Item, dtype: Dtype) -> Result<Dtype> {
     Ok(if needs_f32 || dtype == Scalar::F64 { Scalar::F32.into() } else { dtype })
 }
 
-fn has_factor(model: &Model<'_>, item: &Item) -> bool {
+fn has_factor(model: &Model, item: &Item) -> bool {
     item.format() == Some(Format::NVFP4)
         && !item.role.is_vocabulary()
         && ggml::applies_scale(&architecture(model), &item.name, item.has_bias)
 }
 
 /// llama.cpp's name for the model's architecture.
-pub(crate) fn architecture(model: &Model<'_>) -> String {
+pub(crate) fn architecture(model: &Model) -> String {
     let stored = model.gguf_keys.iter().flatten().find(|(key, _)| key == ARCHITECTURE_KEY);
     if let Some((_, name)) = stored {
         return name.to_json().as_str().unwrap_or_default().to_owned();
@@ -136,7 +136,7 @@ pub(crate) fn architecture(model: &Model<'_>) -> String {
     ggml.map_or("", |ggml| ggml.architecture).to_owned()
 }
 
-fn label_from_folder(model: &Model<'_>, labels: &mut Labels) -> Result<()> {
+fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
     let config = model.config()?;
     let Settings { architecture, keys, tables, warnings } = Settings::new(config)?;
     labels.gguf_keys.push((ARCHITECTURE_KEY.into(), Value::string(architecture)));
@@ -148,6 +148,7 @@ fn label_from_folder(model: &Model<'_>, labels: &mut Labels) -> Result<()> {
         .map(|(name, values)| (Part::new(name, Scalar::F32, [values.len()]), values));
     labels.derived.extend(tables);
     labels.warnings.extend(warnings);
-    let folder = model.folder.ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
+    let folder =
+        model.folder.as_ref().ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
     tokenizer::label(folder, config, labels)
 }
