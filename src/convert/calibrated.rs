@@ -68,7 +68,7 @@ impl Plan<'_> {
             return Ok(());
         }
         let calibrated = calibrator
-            .begin(self.source, self.treatments(), monitor)
+            .begin(&self.source, self.treatments(), monitor)
             .and_then(|calibrating| self.fit_layers(&calibrating, left, writer, monitor, tally));
         calibrated.in_file(self.source.path())
     }

@@ -1,5 +1,6 @@
 //! From what becomes of each source tensor to the tasks that write the output.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::OnceLock;
 
@@ -127,7 +128,7 @@ impl<'a> Draft<'a> {
         let is_even = !groups(&tasks).any(|group| is_uneven(group, slots));
         Written::new(&summary.output.clone(), model, items, is_even).advise(&mut summary);
         Ok(Plan {
-            source,
+            source: Cow::Borrowed(source),
             output,
             tasks,
             summary,

@@ -1,5 +1,6 @@
 //! Deciding everything about a conversion before a byte is written.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use super::draft::Draft;
@@ -21,7 +22,7 @@ use crate::warning::warning;
 #[derive(Debug)]
 #[must_use = "nothing is written until it is run"]
 pub struct Plan<'a> {
-    pub(super) source: &'a Checkpoint,
+    pub(super) source: Cow<'a, Checkpoint>,
     pub(super) output: Output,
     pub(super) tasks: Vec<Task>,
     /// Without its tensors, which take as much memory as the tasks.
@@ -159,8 +160,8 @@ impl<'a> Plan<'a> {
     /// What running it will write. Errors are not yet measured.
     pub fn report(&self) -> &Report {
         self.report.get_or_init(|| {
-            let outcomes = outcomes(self.source, &self.tasks, &self.output.slots);
-            self.summary.clone().with_tensors(self.source, &outcomes, &self.reasons, &[])
+            let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
+            self.summary.clone().with_tensors(&self.source, &outcomes, &self.reasons, &[])
         })
     }
 
@@ -170,11 +171,38 @@ impl<'a> Plan<'a> {
         self.recipe.as_ref()
     }
 
+    /// The same plan with a copy of its source's headers, so that it can outlive that.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let plan = Plan::quantize(&source, &out, Format::MXFP4)?.into_owned();
+    /// let report = std::thread::spawn(|| plan.run()).join().unwrap()?;
+    /// assert_eq!(Checkpoint::open(&out)?.layout(), report.layout);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn into_owned(self) -> Plan<'static> {
+        Plan {
+            source: Cow::Owned(self.source.into_owned()),
+            output: self.output,
+            tasks: self.tasks,
+            summary: self.summary,
+            report: self.report,
+            reasons: self.reasons,
+            recipe: self.recipe,
+            #[cfg(feature = "model")]
+            calibrator: self.calibrator,
+        }
+    }
+
     /// `errors` has one for each tensor of the source.
     pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
-        let outcomes = outcomes(self.source, &self.tasks, &self.output.slots);
+        let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
         drop((self.tasks, self.output, self.report));
-        self.summary.with_tensors(self.source, &outcomes, &self.reasons, errors)
+        self.summary.with_tensors(&self.source, &outcomes, &self.reasons, errors)
     }
 
     pub(super) fn slots(&self, task: &Task) -> &Slots {

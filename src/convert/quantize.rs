@@ -84,7 +84,7 @@ fn plan<'a>(
             }
             Ok(None)
         };
-        let fitted = Budget::new(plan, target, recipe, size)?.spend(measure, monitor);
+        let fitted = Budget::new(source, plan, target, recipe, size)?.spend(measure, monitor);
         plan = fitted.in_file(source.path())?;
         plan.output.check_place()?;
     }

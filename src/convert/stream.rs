@@ -39,7 +39,7 @@ impl Plan<'_> {
 }
 
 fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
-    let (mut tally, kept_folder) = (Tally::new(plan.source), plan.output.kept_folder());
+    let (mut tally, kept_folder) = (Tally::new(&plan.source), plan.output.kept_folder());
     let writer = match kept_folder {
         Some(_) => Writer::resuming(&plan.output, identity(&plan), |record| tally.replay(record))?,
         None => Writer::new(&plan.output)?,

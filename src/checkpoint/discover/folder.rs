@@ -20,7 +20,7 @@ pub(crate) struct Weights {
     pub watch: Watch,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Files {
     /// The files that hold the model.
     pub main: Vec<PathBuf>,

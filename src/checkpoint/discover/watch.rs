@@ -6,7 +6,7 @@ use crate::container::Stamp;
 use crate::error::{Locate, Result};
 
 /// Files as they were before they were read; `None` for one that was absent.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Watch(Vec<(PathBuf, Option<Stamp>)>);
 
 impl Watch {

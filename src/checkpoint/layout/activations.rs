@@ -28,7 +28,7 @@ pub(crate) enum Cache {
     Other,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ActivationScales {
     pub declarations: Declarations,
     pub cache: Option<Cache>,

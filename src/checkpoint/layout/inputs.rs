@@ -1,7 +1,7 @@
 //! What a config tells engines to round the inputs of quantized layers to.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
@@ -46,15 +46,15 @@ pub(crate) enum Fp8Scale {
     PowerOfTwo,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Declarations(pub Vec<Declaration>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Declaration {
     /// The modules that it is for, unless it is for all others.
     targets: Vec<String>,
     /// Few readers ask, and there may be thousands.
-    compiled: OnceLock<AssertUnwindSafe<Modules>>,
+    compiled: OnceLock<Arc<AssertUnwindSafe<Modules>>>,
     /// Those that it is for, if it says.
     pub weights: Option<Scheme>,
     pub inputs: Scheme,
@@ -78,7 +78,8 @@ impl Declaration {
 
     /// Whether it is for a module by name.
     pub fn names(&self, module: &str) -> bool {
-        self.compiled.get_or_init(|| AssertUnwindSafe(Modules::new(&self.targets))).contains(module)
+        let compile = || Arc::new(AssertUnwindSafe(Modules::new(&self.targets)));
+        self.compiled.get_or_init(compile).contains(module)
     }
 
     /// Whether it is for all modules that no other names.

@@ -41,7 +41,7 @@ use crate::warning::Warning;
 /// assert_eq!(norm.shape(), [64]);
 /// # Ok::<(), microscale::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     path: PathBuf,
     layout: Layout,

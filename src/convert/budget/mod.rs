@@ -38,8 +38,14 @@ pub(super) struct Budget<'a, 'r> {
 
 impl<'a, 'r> Budget<'a, 'r> {
     /// `plain` is the recipe's plan without regard to the size.
-    pub fn new(plain: Plan<'a>, target: Target, recipe: &'r Recipe, bytes: u64) -> Result<Self> {
-        let (source, target) = (plain.source, target.layout(plain.summary.layout));
+    pub fn new(
+        source: &'a Checkpoint,
+        plain: Plan<'_>,
+        target: Target,
+        recipe: &'r Recipe,
+        bytes: u64,
+    ) -> Result<Self> {
+        let target = target.layout(plain.summary.layout);
         let draft = Draft::for_recipe(source, target.clone(), recipe)?;
         // Without a head, the embedding stands in for one.
         let is_tied = draft.stored.iter().all(|view| view.role != Role::Head);
