@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write as _};
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
 /// A result whose error is this crate's [`Error`].
@@ -34,13 +35,15 @@ pub enum ErrorKind {
 /// An error that names the file, the tensor and the cause, as far as they apply.
 ///
 /// The message is one line. Control characters, which a file can smuggle in through its tensor
-/// names, are escaped.
+/// names, are escaped. It includes the words of its [source](std::error::Error::source), which
+/// is the operating system's [`io::Error`] if there is one.
 ///
 /// ```
 /// use microscale::{Checkpoint, ErrorKind};
 ///
 /// let error = Checkpoint::open("no/such/model").unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::NotFound);
+/// assert_eq!((error.file(), error.tensor()), (Some("no/such/model".as_ref()), None));
 /// assert!(error.to_string().starts_with("no/such/model: "));
 /// ```
 pub struct Error(Box<Details>);
@@ -50,6 +53,8 @@ struct Details {
     file: Option<PathBuf>,
     tensor: Option<String>,
     cause: String,
+    /// Nothing changes it, so no panic can leave it half changed.
+    source: Option<AssertUnwindSafe<io::Error>>,
 }
 
 impl Error {
@@ -58,7 +63,13 @@ impl Error {
         self.0.kind
     }
 
-    pub(crate) fn tensor(&self) -> Option<&str> {
+    /// The file or folder that it is about, if it is about one.
+    pub fn file(&self) -> Option<&Path> {
+        self.0.file.as_deref()
+    }
+
+    /// The name of the tensor that it is about, if it is about one.
+    pub fn tensor(&self) -> Option<&str> {
         self.0.tensor.as_deref()
     }
 
@@ -68,7 +79,8 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))
+        let cause = cause.to_string();
+        Self(Box::new(Details { kind, file: None, tensor: None, cause, source: None }))
     }
 
     /// Surrounds the cause with what it means for the caller.
@@ -96,12 +108,19 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.source.as_ref()?.0)
+    }
+}
 
 impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        let missing = error.kind() == io::ErrorKind::NotFound;
-        Self::new(if missing { ErrorKind::NotFound } else { ErrorKind::Io }, error)
+    fn from(source: io::Error) -> Self {
+        let missing = source.kind() == io::ErrorKind::NotFound;
+        let mut error =
+            Self::new(if missing { ErrorKind::NotFound } else { ErrorKind::Io }, &source);
+        error.0.source = Some(AssertUnwindSafe(source));
+        error
     }
 }
 

@@ -57,6 +57,9 @@ fn run(words: Vec<OsString>) -> u8 {
     {
         return SUCCEEDED;
     }
-    terminal::complain(&format!("error: {error:#}"));
+    // The library's messages have the words of their sources already.
+    let message =
+        if error.is::<crate::Error>() { format!("{error}") } else { format!("{error:#}") };
+    terminal::complain(&format!("error: {message}"));
     FAILED
 }

@@ -1,6 +1,8 @@
 //! Programs act on the kind of an error, so each failure keeps its own.
 
+use std::error::Error;
 use std::fmt::Debug;
+use std::io;
 use std::ops::ControlFlow;
 
 use microscale::ndarray::Array1;
@@ -58,4 +60,17 @@ fn a_failing_run_has_its_kind() {
         kind(scene.quantize_to(scene.out.join("config.json/a"), Format::MXFP4)),
         ErrorKind::Io
     );
+}
+
+#[test]
+fn an_error_tells_its_file_its_tensor_and_its_source() {
+    let scene = Scene::model(llama_config(), &[in_f32(UP, &[1, 32], &[f32::NAN; 32])]);
+    let error = scene.quantize(Format::MXFP4).unwrap_err();
+    assert_eq!(error.file(), Some(&*scene.source.join("model.safetensors")));
+    assert_eq!(error.tensor(), Some(UP));
+    assert!(error.source().is_none());
+
+    let error = Checkpoint::open(scene.path("absent.gguf")).unwrap_err();
+    let source = error.source().unwrap().downcast_ref::<io::Error>().unwrap();
+    assert_eq!(source.kind(), io::ErrorKind::NotFound);
 }
