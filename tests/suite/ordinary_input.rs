@@ -196,3 +196,22 @@ fn streaming_gives_the_bytes_of_quantizing_in_memory_at_any_thread_count() {
         );
     }
 }
+
+#[test]
+fn a_checkpoint_shows_its_config_its_metadata_and_its_stored_types() {
+    let scene = Scene::empty();
+    let header =
+        r#"{"__metadata__":{"by":"me"},"w":{"dtype":"F16","shape":[1],"data_offsets":[0,2]}}"#;
+    scene.write("model.safetensors", with_header(header, &[0x00, 0x3C]));
+    assert_eq!(scene.open().unwrap().config_json(), None);
+    scene.write("config.json", r#"{"limit": Infinity}"#);
+
+    let checkpoint = scene.open().unwrap();
+    assert_eq!(checkpoint.config_json().unwrap(), "{\n  \"limit\": Infinity\n}\n");
+    assert_eq!(checkpoint.metadata()["by"], "me");
+    assert_eq!(checkpoint.info("w").unwrap().stored_type().unwrap(), "F16");
+
+    let packed = Checkpoint::open("fixtures/layouts/ct-mxfp4/model").unwrap();
+    assert_eq!(packed.info(UP).unwrap().stored_type(), None);
+    assert_fails(packed.bytes(UP), &[UP, "mxfp4"]);
+}

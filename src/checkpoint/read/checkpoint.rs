@@ -1,5 +1,6 @@
 //! Opening a checkpoint, and reading tensors from it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,13 +10,13 @@ use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
-use crate::checkpoint::discover::json::read_config;
+use crate::checkpoint::discover::json::{read_config, to_text};
 use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
 use crate::checkpoint::layout::{
     self, ActivationScales, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE,
 };
-use crate::container::{InputFile, Mapper, Metadata, Opener, gguf};
+use crate::container::{InputFile, Mapper, Metadata, Opener, gguf, zeroed};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::{CONFIG_FILE, Config};
@@ -149,6 +150,18 @@ impl Checkpoint {
         self.layout
     }
 
+    /// The folder's `config.json`, if it has one. As in the file, a number may be Python's `NaN`
+    /// or `Infinity`.
+    pub fn config_json(&self) -> Option<String> {
+        self.config.as_ref().map(|config| to_text(config.as_json()))
+    }
+
+    /// What the headers of safetensors files hold beside their tensors, without the layout's own
+    /// entries.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
     /// Every tensor, in order of their names. Activation scales are not among them.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.tensors
@@ -234,6 +247,23 @@ impl Checkpoint {
         let info = self.info(name)?;
         let (rows, shape) = info.blame(select(info, Some(range)))?;
         info.read_array(rows, &shape)
+    }
+
+    /// Reads the little-endian bytes of a tensor that has a [stored type](TensorInfo::stored_type).
+    ///
+    /// # Errors
+    ///
+    /// If it is missing, is quantized, or cannot be read.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let info = self.info(name)?;
+        let read = || {
+            let is_quantized =
+                || error!(Unsupported, "is {}, and not plain values", info.encoding());
+            let stored = info.plain().ok_or_else(is_quantized)?;
+            let mut bytes = zeroed(stored.part.bytes() as usize)?;
+            stored.read_into(0, &mut bytes).map(|()| bytes)
+        };
+        info.blame(read())
     }
 
     /// Counts the blocks of a tensor whose scale is NaN; 0 for a tensor that has no blocks.

@@ -82,6 +82,12 @@ impl TensorInfo {
         self.blocks().map(|blocks| Axis(blocks.axis))
     }
 
+    /// The type of its values as safetensors names it, such as `BF16` or `I64`, unless it is
+    /// quantized.
+    pub fn stored_type(&self) -> Option<String> {
+        self.dtype().map(|dtype| dtype.to_string())
+    }
+
     /// How it is stored, for people: a format, a type such as `bf16`, or another scheme's name.
     pub fn encoding(&self) -> String {
         match &self.storage {

@@ -10,13 +10,15 @@ use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::plain::scalar_of;
+use crate::container::{Part, Scalar};
 use crate::element::Float;
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::Role;
 use crate::progress::Monitor;
-use crate::tensor::MxTensor;
+use crate::tensor::{MxTensor, checked_len};
 
-/// A borrowed tensor to [`save`]: an [`MxTensor`], or an array of any [`Float`].
+/// A borrowed tensor to [`save`]: an [`MxTensor`], an array of any [`Float`], or
+/// [bytes](Self::from_bytes) of another type.
 #[derive(Debug)]
 pub struct TensorRef<'a>(Box<dyn Savable + 'a>);
 
@@ -49,6 +51,57 @@ impl<T: Float> Savable for ArrayViewD<'_, T> {
             0,
             bytemuck::cast_slice(values.as_slice().expect("in standard layout")),
         )
+    }
+}
+
+#[derive(Debug)]
+struct Bytes<'a> {
+    part: Part,
+    bytes: &'a [u8],
+}
+
+impl Savable for Bytes<'_> {
+    fn describe(&self) -> (&[usize], Content) {
+        (&self.part.shape, Content::Plain(self.part.dtype))
+    }
+
+    fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
+        writer.write_bytes(slots, 0, self.bytes)
+    }
+}
+
+impl<'a> TensorRef<'a> {
+    /// Little-endian values in standard layout, of a type as safetensors names it.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, TensorRef};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("steps.safetensors");
+    /// let bytes = i64::MAX.to_le_bytes();
+    /// microscale::save(&path, [("steps", TensorRef::from_bytes("I64", &[], &bytes)?)])?;
+    ///
+    /// let checkpoint = Checkpoint::open(&path)?;
+    /// assert_eq!(checkpoint.info("steps")?.stored_type().unwrap(), "I64");
+    /// assert_eq!(checkpoint.bytes("steps")?, bytes);
+    /// assert!(TensorRef::from_bytes("I64", &[2], &bytes).is_err());
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If safetensors has no such type, or the bytes do not fill the shape.
+    pub fn from_bytes(stored_type: &str, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        let scalar = serde_json::from_value::<Scalar>(stored_type.into());
+        let scalar = scalar.map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+        let bits = checked_len(shape).and_then(|len| len.checked_mul(scalar.bitsize()));
+        ensure!(
+            bits == Some(8 * bytes.len()),
+            Shape,
+            "{} bytes are not {scalar} values of shape {shape:?}",
+            bytes.len()
+        );
+        Ok(Self(Box::new(Bytes { part: Part::new("", scalar, shape), bytes })))
     }
 }
 
