@@ -51,7 +51,7 @@ pub use checkpoint::{
 };
 pub use convert::{
     CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, Health, Plan, Recipe,
-    Report, TensorComparison, TensorReport, check, compare, compare_where,
+    Report, TensorComparison, TensorReport, check, check_with, compare, compare_with,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::{KeepCode, kind_of};

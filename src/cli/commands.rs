@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         }
         Command::Check { source, all } => {
             let checkpoint = open(source)?;
-            let health = terminal.waiting("checking", || crate::check(&checkpoint))?;
+            let health = crate::check_with(&checkpoint, terminal.progress())?;
             let shown = terminal.show(&health, || health::text(&health, *all));
             ensure!(health.is_sound(), "{} is damaged", source.display());
             shown
@@ -65,9 +65,9 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
                 html.as_ref().map(|path| NewFile::new(path, *force, "an .html file", is_page));
             let page = page.transpose()?;
             let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
-            let comparison = terminal.waiting("comparing", || {
-                crate::compare_where(&reference, &candidate, |name| listing.takes(name))
-            })?;
+            let is_wanted = |name: &str| listing.takes(name);
+            let comparison =
+                crate::compare_with(&reference, &candidate, is_wanted, terminal.progress())?;
             let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
             listing
                 .check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;

@@ -1,6 +1,7 @@
 //! The error of one checkpoint against another, tensor by tensor.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 
 use serde::Serialize;
 
@@ -9,6 +10,7 @@ use super::jobs::in_order;
 use super::pairing::{Pair, Pairing};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::progress::{Monitor, Progress};
 use crate::tensor::window::Window;
 use crate::tensor::{ErrorStats, Format};
 
@@ -67,25 +69,32 @@ pub struct TensorComparison {
 /// If they have no name in common, if shapes differ, if a tensor cannot be decoded, or if a file
 /// has changed since it was opened.
 pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
-    compare_where(reference, candidate, |_| true)
+    compare_with(reference, candidate, |_| true, |_| ControlFlow::Continue(()))
 }
 
-/// Like [`compare`], for the tensors whose names `is_wanted` accepts. No others are read.
+/// Like [`compare`], for the tensors whose names `is_wanted` accepts; no others are read. The
+/// observer is told the [`Progress`] and can cancel.
 ///
 /// # Errors
 ///
-/// As [`compare`].
-pub fn compare_where(
+/// As [`compare`], or if it is cancelled.
+pub fn compare_with(
     reference: &Checkpoint,
     candidate: &Checkpoint,
     is_wanted: impl Fn(&str) -> bool,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Comparison> {
     let comparison = Pairing::new(reference, candidate, &is_wanted)
-        .and_then(|pairing| measure(reference, candidate, pairing));
+        .and_then(|pairing| measure(reference, candidate, pairing, &Monitor::new(observer)));
     reference.watch.check().and(candidate.watch.check()).and(comparison)
 }
 
-fn measure(reference: &Checkpoint, candidate: &Checkpoint, pairing: Pairing) -> Result<Comparison> {
+fn measure(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    pairing: Pairing,
+    monitor: &Monitor<'_>,
+) -> Result<Comparison> {
     let Pairing { pairs, only_in_reference, only_in_candidate } = pairing;
     let blank = |pair: &Pair| TensorComparison {
         name: pair.reference.name.to_string(),
@@ -98,12 +107,14 @@ fn measure(reference: &Checkpoint, candidate: &Checkpoint, pairing: Pairing) -> 
     };
     let mut tensors: Vec<_> = pairs.iter().map(blank).collect();
 
+    monitor.start("comparing", pairs.iter().map(|pair| pair.reference.len() as u64).sum())?;
     let jobs = pairs.iter().zip(&tensors).enumerate().flat_map(|(index, (pair, tensor))| {
         let has_codes = tensor.format.is_some();
         pair.windows(reference, candidate).map(move |window| (index, has_codes, window))
     });
     let work = |[expected, found]: &mut [Vec<f32>; 2],
                 (index, has_codes, window): (usize, bool, Window)| {
+        monitor.advance(window.len() as u64)?;
         let pair = &pairs[index];
         reference.read_values(&pair.reference, &window, expected)?;
         candidate.read_values(&pair.candidate, &window, found)?;

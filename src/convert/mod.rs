@@ -37,8 +37,8 @@ mod task;
 mod trial;
 mod usage;
 
-pub use check::{Finding, FindingCode, Health, check};
-pub use compare::{Comparison, TensorComparison, compare, compare_where};
+pub use check::{Finding, FindingCode, Health, check, check_with};
+pub use compare::{Comparison, TensorComparison, compare, compare_with};
 pub use dense_type::DenseType;
 pub use plan::Plan;
 pub use recipe::Recipe;

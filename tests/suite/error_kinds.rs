@@ -74,3 +74,23 @@ fn an_error_tells_its_file_its_tensor_and_its_source() {
     let source = error.source().unwrap().downcast_ref::<io::Error>().unwrap();
     assert_eq!(source.kind(), io::ErrorKind::NotFound);
 }
+
+#[test]
+fn comparing_and_checking_count_to_their_totals_and_can_be_cancelled() {
+    let source = Checkpoint::open(LLAMA).unwrap();
+    let mut last = [None; 2];
+    let note = |last: &mut Option<_>, progress| {
+        *last = Some(progress);
+        ControlFlow::Continue(())
+    };
+    microscale::compare_with(&source, &source, |_| true, |own| note(&mut last[0], own)).unwrap();
+    microscale::check_with(&source, |own| note(&mut last[1], own)).unwrap();
+    assert!(last.iter().all(|own| own.is_some_and(|own| own.done == own.total && own.done > 0)));
+
+    let cancel = |_| ControlFlow::Break(());
+    assert_eq!(
+        kind(microscale::compare_with(&source, &source, |_| true, cancel)),
+        ErrorKind::Cancelled
+    );
+    assert_eq!(kind(microscale::check_with(&source, cancel)), ErrorKind::Cancelled);
+}

@@ -6,12 +6,14 @@ mod settings;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::ControlFlow;
 
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Printable, Result};
 use crate::family::fused_name;
+use crate::progress::{Monitor, Progress};
 
 /// What [`check`] found.
 #[derive(Clone, Debug, Serialize)]
@@ -83,15 +85,27 @@ pub enum FindingCode {
 ///
 /// If a file cannot be read, or has changed since it was opened.
 pub fn check(checkpoint: &Checkpoint) -> Result<Health> {
-    let findings = findings(checkpoint);
+    check_with(checkpoint, |_| ControlFlow::Continue(()))
+}
+
+/// Like [`check`], with an observer that is told the [`Progress`] and can cancel.
+///
+/// # Errors
+///
+/// As [`check`], or if it is cancelled.
+pub fn check_with(
+    checkpoint: &Checkpoint,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+) -> Result<Health> {
+    let findings = findings(checkpoint, &Monitor::new(observer));
     let findings = checkpoint.watch.check().and(findings)?;
     let (damage, warnings) = findings.into_iter().partition(|own| own.code.is_damage());
     Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
 }
 
-fn findings(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+fn findings(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Finding>> {
     let mut findings = settings::contradictions(checkpoint)?;
-    findings.extend(scan::tensors(checkpoint)?);
+    findings.extend(scan::tensors(checkpoint, monitor)?);
     findings.extend(scan::activation_scales(checkpoint)?);
     findings.extend(uneven_factors(checkpoint));
     Ok(findings)

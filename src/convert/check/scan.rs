@@ -12,22 +12,26 @@ use crate::convert::scratch::{Buffered, Floats};
 use crate::element::{FloatSlice, FloatSliceMut};
 use crate::error::{ErrorKind, Result};
 use crate::kernel::Backend;
+use crate::progress::Monitor;
 use crate::tensor::window::Window;
 
 /// The values of another scheme that are taken for a block.
 const RUN_LEN: usize = 128;
 
-pub(super) fn tensors(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Finding>> {
     let (decodable, foreign): (Vec<_>, Vec<_>) =
         checkpoint.tensors().iter().partition(|info| info.check_decodable().is_ok());
-    let mut findings = scan(decodable.iter().copied())?;
+    let lens = decodable.iter().map(|info| info.shape().iter().product::<usize>() as u64);
+    monitor.start("checking", lens.sum())?;
+    let mut findings = scan(decodable.iter().copied(), |len| monitor.advance(len))?;
     for info in decodable {
         findings.extend(absurd_tile_scales(info)?);
     }
     for info in foreign {
         let floats = info.parts().into_iter().filter(|own| own.part.dtype.is_wide_float());
         let floats: Vec<_> = floats.cloned().map(TensorInfo::of_plain).collect();
-        findings.extend(scan(&floats)?.into_iter().filter(|own| own.code.is_damage()));
+        let found = scan(&floats, |_| monitor.advance(0))?;
+        findings.extend(found.into_iter().filter(|own| own.code.is_damage()));
         let message = format!("is {}, so its codes are not checked", info.encoding());
         findings.push(Finding::new(FindingCode::Unchecked, info, message));
     }
@@ -68,6 +72,7 @@ pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>>
 
 fn scan<'a>(
     tensors: impl IntoIterator<Item = &'a TensorInfo, IntoIter: Send>,
+    advance: impl Fn(u64) -> Result<()> + Sync,
 ) -> Result<Vec<Finding>> {
     let holds_floats = |info: &&TensorInfo| {
         info.dtype().is_none_or(|dtype| dtype.is_wide_float() || dtype.number_type().is_some())
@@ -76,6 +81,7 @@ fn scan<'a>(
     let jobs =
         jobs.flat_map(|info| info.windows(info.row_axis()).map(move |window| (info, window)));
     let work = |floats: &mut Floats, (info, window): (&'a TensorInfo, Window)| {
+        advance(window.len() as u64)?;
         let mut reader = Reader { info, window, census: Census::default() };
         reader.read(floats).map(|()| reader)
     };
