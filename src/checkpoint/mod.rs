@@ -40,6 +40,7 @@ pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};
 pub(crate) use write::slots::Slots;
 pub use write::target::{IfExists, Target};
+pub(crate) use write::transaction::Transaction;
 pub(crate) use write::writer::Writer;
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";

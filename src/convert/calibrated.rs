@@ -11,7 +11,7 @@ use super::step::Loss;
 use super::substitutes::Substitutes;
 use super::tally::Tally;
 use super::task::{Action, Task};
-use crate::checkpoint::{Activations, Writer};
+use crate::checkpoint::{Activations, Transaction};
 use crate::error::{Locate, Result, error};
 use crate::model::{Calibrating, Calibrator, Estimate, Made, Streams, Treatment};
 use crate::progress::Monitor;
@@ -58,7 +58,7 @@ impl Plan<'_> {
     /// Writes what calibration makes.
     pub(super) fn calibrate(
         &self,
-        writer: &Writer<'_>,
+        transaction: &Transaction<'_>,
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
@@ -67,9 +67,10 @@ impl Plan<'_> {
         if left.is_empty() {
             return Ok(());
         }
-        let calibrated = calibrator
-            .begin(&self.source, self.treatments(), monitor)
-            .and_then(|calibrating| self.fit_layers(&calibrating, left, writer, monitor, tally));
+        let calibrated =
+            calibrator.begin(&self.source, self.treatments(), monitor).and_then(|calibrating| {
+                self.fit_layers(&calibrating, left, transaction, monitor, tally)
+            });
         calibrated.in_file(self.source.path())
     }
 
@@ -94,7 +95,7 @@ impl Plan<'_> {
         &self,
         calibrating: &Calibrating<'_>,
         layers: Range<usize>,
-        writer: &Writer<'_>,
+        transaction: &Transaction<'_>,
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
@@ -105,15 +106,15 @@ impl Plan<'_> {
             }
             None => {
                 let streams = calibrating.first_streams(monitor)?;
-                self.record_layers(0, &streams, writer, tally).map(|()| streams)?
+                self.record_layers(0, &streams, transaction, tally).map(|()| streams)?
             }
         };
 
         calibrating.announce(layers.start, monitor)?;
         for layer in layers {
             let made = calibrating.fit_layer(layer, &mut streams, monitor)?;
-            self.write_layer(&made, writer, monitor, tally)?;
-            self.record_layers(layer + 1, &streams, writer, tally)?;
+            self.write_layer(&made, transaction, monitor, tally)?;
+            self.record_layers(layer + 1, &streams, transaction, tally)?;
         }
         Ok(())
     }
@@ -121,7 +122,7 @@ impl Plan<'_> {
     fn write_layer(
         &self,
         made: &Made,
-        writer: &Writer<'_>,
+        transaction: &Transaction<'_>,
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
@@ -131,7 +132,11 @@ impl Plan<'_> {
             |task: &&Task| task.view.sources().iter().any(|own| tensors.contains(&own.tensor));
         for task in self.tasks.iter().filter(draws_on) {
             monitor.advance(0)?;
-            self.source.behind(&task.view).blame(substitutes.write(self, task, writer))?;
+            self.source.behind(&task.view).blame(substitutes.write(
+                self,
+                task,
+                &transaction.writer,
+            ))?;
             tally.replace(task);
         }
         for fitted in &made.fitted {
@@ -150,7 +155,7 @@ impl Plan<'_> {
         &self,
         layers: usize,
         streams: &Streams,
-        writer: &Writer<'_>,
+        transaction: &Transaction<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
         if let Some(path) = self.streams_file(layers) {
@@ -162,6 +167,6 @@ impl Plan<'_> {
             save().in_file(&path)?;
         }
         tally.finished.layers = Some(layers);
-        writer.record(&tally.take_record())
+        transaction.record(&tally.take_record())
     }
 }

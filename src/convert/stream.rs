@@ -8,7 +8,7 @@ use super::Report;
 use super::part::{Part, part_len, parts, work_of};
 use super::plan::Plan;
 use super::tally::Tally;
-use crate::checkpoint::Writer;
+use crate::checkpoint::Transaction;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
 use crate::warning::warning;
@@ -40,19 +40,21 @@ impl Plan<'_> {
 
 fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
     let (mut tally, kept_folder) = (Tally::new(&plan.source), plan.output.kept_folder());
-    let writer = match kept_folder {
-        Some(_) => Writer::resuming(&plan.output, identity(&plan), |record| tally.replay(record))?,
-        None => Writer::new(&plan.output)?,
+    let transaction = match kept_folder {
+        Some(_) => {
+            Transaction::resuming(&plan.output, identity(&plan), |record| tally.replay(record))?
+        }
+        None => Transaction::new(&plan.output)?,
     };
-    if writer.started_over {
+    if transaction.started_over {
         plan.summary.warn([warning!(
             StartedOver,
             "the work of an interrupted run was dropped: the source or the options differ"
         )]);
     }
-    let filled = fill(&plan, &writer, monitor, &mut tally);
+    let filled = fill(&plan, &transaction, monitor, &mut tally);
     // A change explains any other error.
-    let written = plan.source.watch.check().and(filled).and_then(|()| writer.commit());
+    let written = plan.source.watch.check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
         plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));
@@ -68,22 +70,22 @@ fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
 
 fn fill(
     plan: &Plan<'_>,
-    writer: &Writer<'_>,
+    transaction: &Transaction<'_>,
     monitor: &Monitor<'_>,
     tally: &mut Tally,
 ) -> Result<()> {
     #[cfg(feature = "model")]
-    plan.calibrate(writer, monitor, tally)?;
+    plan.calibrate(transaction, monitor, tally)?;
 
     let left = plan.tasks.get(tally.finished.tasks..).unwrap_or_default();
     let pending = left.iter().filter(|task| tally.is_pending(task));
     monitor.start("writing", pending.map(|task| work_of(plan, task)).sum())?;
     for tasks in parts(left, part_len(plan)) {
-        Part { plan, writer, monitor }.run(tasks, tally)?;
+        Part { plan, writer: &transaction.writer, monitor }.run(tasks, tally)?;
         tally.finished.tasks += tasks.len();
-        writer.record(&tally.take_record())?;
+        transaction.record(&tally.take_record())?;
     }
-    writer.complete(monitor)
+    transaction.complete(monitor)
 }
 
 /// A hash of all that decides the bytes of the tensors.

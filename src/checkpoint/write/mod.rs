@@ -14,4 +14,5 @@ mod shards;
 pub(super) mod slots;
 mod staging;
 pub(super) mod target;
+pub(super) mod transaction;
 pub(super) mod writer;

@@ -6,6 +6,7 @@ use super::manifest::Manifest;
 use super::output::{Origin, Output};
 use super::slots::Slots;
 use super::target::Target;
+use super::transaction::Transaction;
 use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
 use crate::checkpoint::read::blocks::FactorRole;
@@ -183,10 +184,10 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     let manifest = Manifest::new(layout, Model::default(), items)?;
     let output = Output::new(target, manifest, &Origin::default())?;
     output.check_place()?;
-    let writer = Writer::new(&output)?;
+    let transaction = Transaction::new(&output)?;
     for ((name, tensor), slots) in tensors.iter().zip(&output.slots) {
-        tensor.0.write(&writer, slots).in_tensor(name)?;
+        tensor.0.write(&transaction.writer, slots).in_tensor(name)?;
     }
-    writer.complete(&Monitor::silent())?;
-    writer.commit()
+    transaction.complete(&Monitor::silent())?;
+    transaction.commit()
 }

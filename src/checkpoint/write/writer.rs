@@ -1,90 +1,28 @@
 //! Filling a planned output, from any thread and in any order.
 
-use std::fs::{self, File};
-use std::io::BufWriter;
-use std::io::{self, Read, Write};
-use std::path::Path;
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-use super::files::{FLUSH_BYTES, ShardFiles};
-use super::journal::Journal;
+use super::files::ShardFiles;
 use super::output::Output;
-#[cfg(unix)]
-use super::privacy::Privacy;
-use super::replacement::SideFile;
 use super::slots::{BlockRows, Slot, Slots};
-use super::staging::Staging;
 use crate::block::TensorFactor;
-use crate::checkpoint::layout::TextFile;
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::check_scales;
 use crate::checkpoint::read::decode::transpose;
 use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
 use crate::element::Float;
-use crate::error::{Error, Locate, Result, ensure};
-use crate::progress::Monitor;
+use crate::error::{Locate, Result, ensure};
 use crate::tensor::MxTensor;
 use crate::tensor::window::{Geometry, Window, times};
 
-/// Dropping it before [`commit`](Self::commit) leaves no trace, unless it is resumable.
 pub(crate) struct Writer<'a> {
-    output: &'a Output,
-    files: ShardFiles<'a>,
-    journal: Option<Journal>,
-    /// Whether an earlier run had left work that was of no use.
-    pub started_over: bool,
-    /// It is dropped last, once no file in it is open.
-    staging: Staging<'a>,
+    pub(super) output: &'a Output,
+    pub(super) files: ShardFiles<'a>,
 }
 
-impl<'a> Writer<'a> {
-    pub fn new(output: &'a Output) -> Result<Self> {
-        let start = || Self::staged(output).and_then(|writer| writer.clear().map(|()| writer));
-        start().in_file(output.destination.path())
-    }
-
-    /// Goes on from an earlier run of this `identity`, and hands `replay` what that has
-    /// [recorded](Self::record).
-    pub fn resuming<R: DeserializeOwned>(
-        output: &'a Output,
-        identity: u64,
-        replay: impl FnMut(R),
-    ) -> Result<Self> {
-        let start = || {
-            let mut writer = Self::staged(output)?;
-            let path = writer.staging.journal();
-            let has_earlier = path.exists() && writer.staging.new_folder().exists();
-            if has_earlier && writer.files.adopt()? {
-                writer.journal = Journal::reopen(&path, identity, replay)?;
-            }
-            if writer.journal.is_none() {
-                writer.clear()?;
-                writer.journal = Some(Journal::create(&path, identity)?);
-                writer.started_over = has_earlier;
-            }
-            Ok::<_, Error>(writer)
-        };
-        start().in_file(output.destination.path())
-    }
-
-    fn staged(output: &'a Output) -> Result<Self> {
-        let staging = Staging::new(&output.destination)?;
-        output.destination.replaced_by(&output.incoming)?;
-        let files = ShardFiles::new(staging.new_folder(), &output.shards);
-        Ok(Self { output, files, journal: None, started_over: false, staging })
-    }
-
-    fn clear(&self) -> Result<()> {
-        self.staging.clear().and_then(|()| self.files.create())
-    }
-
-    /// Makes all that is written outlast this process, and then notes what that is.
-    pub fn record(&self, record: &impl Serialize) -> Result<()> {
-        let Some(journal) = &self.journal else { return Ok(()) };
+impl Writer<'_> {
+    /// Makes all that it has written outlast a power cut.
+    pub fn flush(&self) -> Result<()> {
         let flushed = (0..self.output.shards.len()).try_for_each(|shard| self.files.flush(shard));
-        flushed.and_then(|()| Ok(journal.append(record)?)).in_file(self.output.destination.path())
+        flushed.in_file(self.output.destination.path())
     }
 
     /// Writes bytes that are already of the stored type.
@@ -169,85 +107,4 @@ impl<'a> Writer<'a> {
         let written = self.files.write(slots.file as usize, slot.offset + start, bytes);
         written.in_file(self.output.destination.path())
     }
-
-    /// Adds the side files and the headers.
-    pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
-        let path = self.output.destination.path();
-        for SideFile { source: from, relative: to } in &self.output.incoming.copied {
-            let source = File::open(from).in_file(from)?;
-            copy(source, &self.staging.new_folder().join(to), monitor).in_file(&path.join(to))?;
-        }
-        self.write_own_files(monitor).in_file(path)?;
-        monitor.advance(0)
-    }
-
-    /// Headers come last, so that not even a hidden file looks whole before it is.
-    fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
-        let Output { manifest, slots, shards, texts, index, .. } = self.output;
-        let folder = self.staging.new_folder();
-        for TextFile { name, text } in texts {
-            let mut file = File::create(folder.join(name))?;
-            file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
-        }
-        for (slots, (_, values)) in
-            slots[manifest.items.len()..].iter().zip(&manifest.labels.derived)
-        {
-            self.write_bytes(slots, 0, bytemuck::cast_slice(values))?;
-        }
-
-        for (number, shard) in shards.iter().enumerate() {
-            monitor.advance(0)?;
-            let placements = shard.members.iter().map(|&member| manifest.place(member));
-            let placements = placements.collect::<Result<Vec<_>>>()?;
-            self.files.write(number, 0, &manifest.blueprint(&placements)?.header)?;
-            self.files.flush(number)?;
-        }
-        let Some(index) = index else { return Ok(()) };
-        let mut file = BufWriter::new(File::create(folder.join(index))?);
-        self.output.spell_index(|text| Ok(file.write_all(text.as_bytes())?))?;
-        file.flush()?;
-        Ok(file.get_ref().sync_all()?)
-    }
-
-    /// Makes the output appear.
-    pub fn commit(self) -> Result<()> {
-        let Output { destination, incoming, shards, .. } = self.output;
-        let commit = || {
-            let replaced = destination.replaced_by(incoming)?;
-            #[cfg(unix)]
-            self.restrict()?;
-            // Windows renames no folder in which a file is open.
-            drop((self.files, self.journal));
-            match destination.target.is_file() {
-                true => self.staging.commit_file(&shards[0].name),
-                false => self.staging.commit_folder(replaced),
-            }
-        };
-        commit().in_file(destination.path())
-    }
-
-    /// Makes the output as private as its source, and as what it replaces.
-    #[cfg(unix)]
-    fn restrict(&self) -> io::Result<()> {
-        let Output { destination, incoming, guarded, .. } = self.output;
-        let folder = self.staging.new_folder();
-        let guarded = guarded.iter().chain([&destination.place]);
-        let privacy = guarded.fold(Privacy::within(&folder)?, |own, path| own.and_that_of(path));
-        for SideFile { source, relative } in &incoming.copied {
-            let way = source.ancestors().take(relative.components().count());
-            way.fold(privacy, Privacy::and_that_of).apply(&folder.join(relative))?;
-        }
-        privacy.apply(&folder)
-    }
-}
-
-/// Copies contents only, so that a read-only source gives an ordinary file.
-fn copy(source: File, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
-    to.parent().map(fs::create_dir_all).transpose()?;
-    let mut file = File::create_new(to)?;
-    while io::copy(&mut (&source).take(FLUSH_BYTES), &mut file)? > 0 {
-        file.sync_data()?;
-        monitor.advance(0)?;
-    }
-    Ok(())
 }
