@@ -50,8 +50,9 @@ pub use checkpoint::{
     Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
 };
 pub use convert::{
-    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, Health, Plan, Recipe,
-    Report, TensorComparison, TensorReport, check, check_with, compare, compare_with,
+    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart, Health,
+    Part, Plan, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
+    compare_with,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::{KeepCode, kind_of};

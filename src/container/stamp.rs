@@ -31,6 +31,11 @@ impl Stamp {
         }
     }
 
+    /// What every machine that mounts the file sees alike.
+    pub fn portable(self) -> (u64, Option<SystemTime>) {
+        (self.len, self.modified)
+    }
+
     /// Establishes that a file is as it was. `None` stands for one that is absent.
     pub fn check(before: Option<Self>, now: Option<Self>) -> Result<()> {
         let how = match before.zip(now) {

@@ -135,6 +135,7 @@ impl<'a> Draft<'a> {
             report: OnceLock::new(),
             reasons,
             recipe: None,
+            identity: OnceLock::new(),
             #[cfg(feature = "model")]
             calibrator: None,
         })

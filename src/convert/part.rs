@@ -17,13 +17,14 @@ const PART_LEN: u64 = 1 << 28;
 /// The least that a task counts for, which bounds the number of tasks in a part.
 const TASK_LEN: usize = 1 << 14;
 
-/// The parts of a resumable output are small enough that an interruption costs little of the run.
 pub(super) fn part_len(plan: &Plan<'_>) -> u64 {
+    if plan.output.kept_folder().is_some() { short_part_len(plan) } else { PART_LEN }
+}
+
+/// Such parts are enough for many processes, and losing one costs little of the run.
+pub(super) fn short_part_len(plan: &Plan<'_>) -> u64 {
     const FEWEST_PARTS: u64 = 64;
-    match plan.output.kept_folder() {
-        Some(_) => PART_LEN.min(len_of(&plan.tasks) / FEWEST_PARTS),
-        None => PART_LEN,
-    }
+    PART_LEN.min(len_of(&plan.tasks) / FEWEST_PARTS)
 }
 
 fn len_of(tasks: &[Task]) -> u64 {
@@ -50,13 +51,13 @@ pub(super) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
     Step::total_size(plan, task) as u64 * if needs_amax(task) { 2 } else { 1 }
 }
 
-pub(super) struct Part<'a, 'm> {
+pub(super) struct Worker<'a, 'm> {
     pub plan: &'a Plan<'a>,
     pub writer: &'a Writer<'a>,
     pub monitor: &'a Monitor<'m>,
 }
 
-impl Part<'_, '_> {
+impl Worker<'_, '_> {
     pub fn run(&self, tasks: &[Task], tally: &mut Tally) -> Result<()> {
         let groups: Vec<Vec<_>> = groups(tasks)
             .map(|group| group.iter().filter(|task| tally.is_pending(task)).collect())

@@ -31,6 +31,7 @@ pub struct Plan<'a> {
     /// Why each tensor of the source stays dense, where the user is told.
     pub(super) reasons: Vec<Option<Reason>>,
     pub(super) recipe: Option<Recipe>,
+    pub(super) identity: OnceLock<u64>,
     #[cfg(feature = "model")]
     pub(super) calibrator: Option<crate::model::Calibrator>,
 }
@@ -193,6 +194,7 @@ impl<'a> Plan<'a> {
             report: self.report,
             reasons: self.reasons,
             recipe: self.recipe,
+            identity: self.identity,
             #[cfg(feature = "model")]
             calibrator: self.calibrator,
         }

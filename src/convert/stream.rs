@@ -1,11 +1,9 @@
 //! Running a plan: one part after another.
 
-use std::fmt::{self, Write};
-use std::hash::{DefaultHasher, Hasher};
 use std::ops::ControlFlow;
 
 use super::Report;
-use super::part::{Part, part_len, parts, work_of};
+use super::part::{Worker, part_len, parts, work_of};
 use super::plan::Plan;
 use super::tally::Tally;
 use crate::checkpoint::Transaction;
@@ -22,7 +20,7 @@ impl Plan<'_> {
     /// would overflow its type, or if the source has changed since it was opened. No output
     /// is left behind, but for the hidden work of a [resumable](crate::Target::resumable) one.
     pub fn run(self) -> Result<Report> {
-        run(self, &Monitor::silent())
+        self.run_with(|_| ControlFlow::Continue(()))
     }
 
     /// Like [`run`](Self::run), with an observer that is told the [`Progress`] and can cancel.
@@ -34,16 +32,21 @@ impl Plan<'_> {
         self,
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
     ) -> Result<Report> {
-        run(self, &Monitor::new(observer))
+        let monitor = Monitor::new(observer);
+        transact(self, |plan, transaction, tally| fill(plan, transaction, &monitor, tally))
     }
 }
 
-fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
+/// Begins the output, has it filled, and commits it.
+pub(super) fn transact(
+    mut plan: Plan<'_>,
+    fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
+) -> Result<Report> {
     let (mut tally, kept_folder) = (Tally::new(&plan.source), plan.output.kept_folder());
     let transaction = match kept_folder {
-        Some(_) => {
-            Transaction::resuming(&plan.output, identity(&plan), |record| tally.replay(record))?
-        }
+        Some(_) => Transaction::resuming(&plan.output, plan.local_identity(), |record| {
+            tally.replay(record)
+        })?,
         None => Transaction::new(&plan.output)?,
     };
     if transaction.started_over {
@@ -52,7 +55,7 @@ fn run(mut plan: Plan<'_>, monitor: &Monitor<'_>) -> Result<Report> {
             "the work of an interrupted run was dropped: the source or the options differ"
         )]);
     }
-    let filled = fill(&plan, &transaction, monitor, &mut tally);
+    let filled = fill(&plan, &transaction, &mut tally);
     // A change explains any other error.
     let written = plan.source.watch.check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
@@ -81,29 +84,9 @@ fn fill(
     let pending = left.iter().filter(|task| tally.is_pending(task));
     monitor.start("writing", pending.map(|task| work_of(plan, task)).sum())?;
     for tasks in parts(left, part_len(plan)) {
-        Part { plan, writer: &transaction.writer, monitor }.run(tasks, tally)?;
+        Worker { plan, writer: &transaction.writer, monitor }.run(tasks, tally)?;
         tally.finished.tasks += tasks.len();
         transaction.record(&tally.take_record())?;
     }
     transaction.complete(monitor)
-}
-
-/// A hash of all that decides the bytes of the tensors.
-fn identity(plan: &Plan<'_>) -> u64 {
-    struct Hashing(DefaultHasher);
-
-    impl Write for Hashing {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0.write(text.as_bytes());
-            Ok(())
-        }
-    }
-
-    // A derived description leaves out no field, whichever are added.
-    let mut hashing = Hashing(DefaultHasher::new());
-    let mut add = |part: &dyn fmt::Debug| write!(hashing, "{part:?}").expect("hashing cannot fail");
-    add(&(env!("CARGO_PKG_VERSION"), &plan.source.watch, &plan.tasks, &plan.output.slots));
-    #[cfg(feature = "model")]
-    add(&plan.calibrator.as_ref().map(|calibrator| (calibrator, crate::simd_level())));
-    hashing.0.finish()
 }

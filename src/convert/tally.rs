@@ -21,7 +21,7 @@ pub(super) struct Tally {
     unrecorded: BTreeSet<usize>,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Finished {
     /// The layers that are calibrated, once there are streams to go on from.
     pub layers: Option<usize>,
@@ -31,14 +31,14 @@ pub(super) struct Finished {
 }
 
 /// How a tally has changed.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Record {
     finished: Finished,
     tensors: Vec<TensorRecord>,
     replaced: Vec<usize>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct TensorRecord {
     index: usize,
     error: Option<[u64; 4]>,
@@ -81,6 +81,15 @@ impl Tally {
             finished: self.finished,
             tensors,
             replaced: std::mem::take(&mut self.newly_replaced),
+        }
+    }
+
+    /// Adds the errors that another tally has found.
+    pub fn merge(&mut self, record: Record) {
+        for TensorRecord { index, error } in record.tensors {
+            if let Some(error) = error.filter(|_| index < self.errors.len()) {
+                self.add(Loss { tensor: index, error: ErrorStats::from_bits(error) });
+            }
         }
     }
 

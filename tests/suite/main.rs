@@ -34,6 +34,7 @@ mod mutations;
 mod native;
 mod ordinary_input;
 mod output_safety;
+mod parts;
 mod products;
 mod selection;
 mod support;

@@ -1,5 +1,6 @@
 //! Noticing that a checkpoint's files have changed since it was opened.
 
+use std::hash::{Hash, Hasher};
 use std::path::{self, Path, PathBuf};
 
 use crate::container::Stamp;
@@ -13,6 +14,11 @@ impl Watch {
     pub fn add(&mut self, path: &Path) {
         let absolute = path::absolute(path).unwrap_or_else(|_| path.to_owned());
         self.0.push((absolute, stamp(path)));
+    }
+
+    /// Hashes what every machine that mounts the files sees alike, wherever it mounts them.
+    pub fn hash_portably(&self, hasher: &mut impl Hasher) {
+        self.0.iter().for_each(|(_, stamp)| stamp.map(Stamp::portable).hash(hasher));
     }
 
     pub fn check(&self) -> Result<()> {

@@ -2,7 +2,9 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use super::admission::Admission;
 use super::replacement::{Incoming, Replaced};
+use super::staging::{ADMISSION_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
 use crate::checkpoint::discover::folder::{file_name, list};
 use crate::error::{Locate, Result, ensure};
@@ -35,6 +37,15 @@ impl Destination {
     /// The hidden folder in which the output grows.
     pub fn staging_folder(&self) -> PathBuf {
         self.place.with_file_name(format!(".{}.microscale-partial", file_name(&self.place)))
+    }
+
+    /// Where its files are written, within the hidden folder.
+    pub(super) fn new_folder(&self) -> PathBuf {
+        self.staging_folder().join(NEW_FOLDER)
+    }
+
+    pub(super) fn admission(&self, identity: u64) -> Admission {
+        Admission { path: self.staging_folder().join(ADMISSION_FILE), identity }
     }
 
     /// What must make room for the output, if it may.

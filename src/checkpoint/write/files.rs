@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use super::admission::Admission;
 use super::shards::Shard;
 use crate::checkpoint::discover::folder::{file_name, list};
 use crate::container::{Handle, Handles, write_at};
@@ -21,6 +22,8 @@ pub(super) struct ShardFiles<'a> {
     states: Vec<State>,
     handles: Handles,
     written: AtomicU64,
+    /// What a process needs that did not make the files.
+    admission: Option<Admission>,
 }
 
 #[derive(Default)]
@@ -30,9 +33,16 @@ struct State {
 }
 
 impl<'a> ShardFiles<'a> {
-    pub fn new(folder: PathBuf, shards: &'a [Shard]) -> Self {
+    pub fn new(folder: PathBuf, shards: &'a [Shard], admission: Option<Admission>) -> Self {
         let states = shards.iter().map(|_| State::default()).collect();
-        Self { folder, shards, states, handles: Handles::default(), written: AtomicU64::new(0) }
+        Self {
+            folder,
+            shards,
+            states,
+            handles: Handles::default(),
+            written: AtomicU64::new(0),
+            admission,
+        }
     }
 
     pub fn create(&self) -> Result<()> {
@@ -78,8 +88,10 @@ impl<'a> ShardFiles<'a> {
     }
 
     fn open(&self, shard: usize) -> Result<Arc<File>> {
-        let path = || self.folder.join(&self.shards[shard].name);
-        self.handles
-            .get(&self.states[shard].handle, || Ok(File::options().write(true).open(path())?))
+        self.handles.get(&self.states[shard].handle, || {
+            let file = File::options().write(true).open(self.folder.join(&self.shards[shard].name));
+            self.admission.iter().try_for_each(Admission::check)?;
+            Ok(file?)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! Laying an output out, filling it, and making it appear.
 
+mod admission;
 mod destination;
 mod files;
 mod index;

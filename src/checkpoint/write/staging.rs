@@ -12,6 +12,9 @@ use super::replacement::Replaced;
 use crate::checkpoint::discover::folder::{has_extension, list};
 use crate::error::{Locate, Result, ensure};
 
+pub(super) const NEW_FOLDER: &str = "new";
+pub(super) const ADMISSION_FILE: &str = "admission";
+
 /// The hidden folder. Dropping it removes it, unless it holds work that can be resumed.
 #[derive(Debug)]
 pub(super) struct Staging<'a> {
@@ -41,7 +44,7 @@ impl<'a> Staging<'a> {
 
     /// Where the files are written.
     pub fn new_folder(&self) -> PathBuf {
-        self.folder.join("new")
+        self.folder.join(NEW_FOLDER)
     }
 
     pub fn journal(&self) -> PathBuf {
@@ -58,10 +61,12 @@ impl<'a> Staging<'a> {
 
     /// Removes what an earlier run wrote.
     pub fn clear(&self) -> Result<()> {
-        if self.journal().exists() {
-            fs::remove_file(self.journal())?;
-            // A journal must not outlive the files that it speaks of.
-            sync_folder(&self.folder);
+        // Neither may outlive the files that it speaks of.
+        for note in [self.journal(), self.folder.join(ADMISSION_FILE)] {
+            if note.exists() {
+                fs::remove_file(note)?;
+                sync_folder(&self.folder);
+            }
         }
         remove(&self.new_folder())?;
         Ok(fs::create_dir(self.new_folder())?)

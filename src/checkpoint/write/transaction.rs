@@ -62,12 +62,18 @@ impl<'a> Transaction<'a> {
     fn staged(output: &'a Output) -> Result<Self> {
         let staging = Staging::new(&output.destination)?;
         output.destination.replaced_by(&output.incoming)?;
-        let files = ShardFiles::new(staging.new_folder(), &output.shards);
+        let files = ShardFiles::new(staging.new_folder(), &output.shards, None);
         Ok(Self { writer: Writer { output, files }, journal: None, started_over: false, staging })
     }
 
     fn clear(&self) -> Result<()> {
         self.staging.clear().and_then(|()| self.writer.files.create())
+    }
+
+    /// Lets other processes [join](Writer::joining) under this `identity`.
+    pub fn admit(&self, identity: u64) -> Result<()> {
+        let destination = &self.writer.output.destination;
+        destination.admission(identity).grant().in_file(destination.path())
     }
 
     /// Makes all that is written outlast this process, and then notes what that is.

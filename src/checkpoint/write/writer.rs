@@ -18,7 +18,15 @@ pub(crate) struct Writer<'a> {
     pub(super) files: ShardFiles<'a>,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    /// For the files of another process, which has [admitted](super::transaction::Transaction::admit)
+    /// this `identity`.
+    pub fn joining(output: &'a Output, identity: u64) -> Self {
+        let Output { destination, shards, .. } = output;
+        let admission = Some(destination.admission(identity));
+        Self { output, files: ShardFiles::new(destination.new_folder(), shards, admission) }
+    }
+
     /// Makes all that it has written outlast a power cut.
     pub fn flush(&self) -> Result<()> {
         let flushed = (0..self.output.shards.len()).try_for_each(|shard| self.files.flush(shard));
