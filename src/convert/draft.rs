@@ -6,11 +6,13 @@ use std::sync::OnceLock;
 
 use super::DenseType;
 use super::engines::Written;
+use super::given::Given;
 use super::plan::Plan;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::report::{Report, first_and_more};
 use super::selection::Choice;
 use super::task::{Action, Task, gather_groups, groups};
+use crate::block::TensorFactor;
 use crate::checkpoint::{
     Checkpoint, Container, Content, FactorRole, Item, Layout, Manifest, Model, Naming, Origin,
     Output, Slots, Target, TensorInfo, Writable, has_extension,
@@ -19,6 +21,7 @@ use crate::container::Dtype;
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
 use crate::family::{Source, View};
+use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
@@ -40,6 +43,7 @@ pub(super) struct Draft<'a> {
     pub keeps_codes: bool,
     /// Whether calibration finds the factors of NVFP4's inputs.
     pub measures_inputs: bool,
+    pub given: Given,
     pub warnings: Vec<Warning>,
 }
 
@@ -76,6 +80,7 @@ impl<'a> Draft<'a> {
             converts_floats: false,
             keeps_codes: false,
             measures_inputs: false,
+            given: Given::default(),
             warnings: Vec::new(),
         };
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
@@ -111,7 +116,7 @@ impl<'a> Draft<'a> {
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
         gather_groups(&mut tasks);
 
-        let Self { target, layout, model, warnings, .. } = self;
+        let Self { target, layout, model, given, warnings, .. } = self;
         let origin = Origin::of(source)?;
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
@@ -131,6 +136,7 @@ impl<'a> Draft<'a> {
             source: Cow::Borrowed(source),
             output,
             tasks,
+            given,
             summary,
             report: OnceLock::new(),
             reasons,
@@ -191,9 +197,12 @@ impl<'a> Draft<'a> {
             (Choice::Keep(_) | Choice::CarryOver, Some(dtype)) if self.can_copy_packed(tensor) => {
                 (Content::Plain(dtype), Action::Copy)
             }
-            (Choice::Quantize { method, .. }, _) => {
-                (Content::blocks(method.format, view.axis), Action::Quantize(*method))
-            }
+            (Choice::Quantize { method, .. }, _) => match tensor.blame(self.given.factors(view))? {
+                Some(factors) => {
+                    (existing_blocks(method.format, view, &factors), Action::Substitute(factors))
+                }
+                None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
+            },
             (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
             // Only its values in f32 are defined.
             (Choice::DecodeExactly, _) if tensor.format().is_none() => {
@@ -230,14 +239,13 @@ impl<'a> Draft<'a> {
             )
         })?;
         let factors = self.source.read_factors(view)?;
-        let content = Content::Blocks {
-            format,
-            axis: view.axis,
-            factor_count: factors.len(),
-            factor_role: FactorRole::fitting(&factors),
-        };
-        Ok((content, Action::Repack(factors)))
+        Ok((existing_blocks(format, view, &factors), Action::Repack(factors)))
     }
+}
+
+fn existing_blocks(format: Format, view: &View, factors: &[TensorFactor]) -> Content {
+    let (factor_count, factor_role) = (factors.len(), FactorRole::fitting(factors));
+    Content::Blocks { format, axis: view.axis, factor_count, factor_role }
 }
 
 /// Settles what depends on how the layout has placed the tensor.
@@ -248,7 +256,9 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
             task.action = Action::Copy;
         }
         Action::Quantize(method) => method.has_factor = slots.factor_role().is_some(),
-        Action::Repack(factors) => tensor.blame(check_factors_fit(factors, slots, layout))?,
+        Action::Repack(factors) | Action::Substitute(factors) => {
+            tensor.blame(check_factors_fit(factors, slots, layout))?
+        }
         _ => {}
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Hashes that tell whether two plans write the same bytes.
 
 use std::fmt::{self, Debug, Write};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::plan::Plan;
 
@@ -12,6 +12,7 @@ impl Plan<'_> {
             let mut hashing = Hashing::default();
             hashing.describe(&(env!("CARGO_PKG_VERSION"), &self.tasks, &self.output.slots));
             self.source.watch.hash_portably(&mut hashing.0);
+            self.given.hash(&mut hashing.0);
             hashing.0.finish()
         })
     }

@@ -11,6 +11,7 @@ mod compare;
 mod dense_type;
 mod draft;
 mod engines;
+mod given;
 mod identity;
 mod jobs;
 mod method;

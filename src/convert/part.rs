@@ -84,7 +84,9 @@ impl Worker<'_, '_> {
                 let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
                 self.writer.write_factors(slots, &factors.collect::<Vec<_>>())
             }
-            Action::Repack(factors) => self.writer.write_factors(slots, factors),
+            Action::Repack(factors) | Action::Substitute(factors) => {
+                self.writer.write_factors(slots, factors)
+            }
             Action::Copy | Action::Decode | Action::DecodeExactly => Ok(()),
         }
     }

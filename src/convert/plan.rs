@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use super::draft::Draft;
+use super::given::Given;
 use super::relayout::carry_over;
 use super::report::{Report, outcomes};
 use super::selection::Choice;
@@ -25,6 +26,7 @@ pub struct Plan<'a> {
     pub(super) source: Cow<'a, Checkpoint>,
     pub(super) output: Output,
     pub(super) tasks: Vec<Task>,
+    pub(super) given: Given,
     /// Without its tensors, which take as much memory as the tasks.
     pub(super) summary: Report,
     pub(super) report: OnceLock<Report>,
@@ -190,6 +192,7 @@ impl<'a> Plan<'a> {
             source: Cow::Owned(self.source.into_owned()),
             output: self.output,
             tasks: self.tasks,
+            given: self.given,
             summary: self.summary,
             report: self.report,
             reasons: self.reasons,

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use super::Recipe;
 use super::budget::Budget;
 use super::draft::Draft;
+use super::given::Given;
 use super::plan::Plan;
 use super::selection::{Choice, select};
 use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
@@ -124,7 +125,10 @@ impl<'a> Draft<'a> {
 
     /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
     pub(super) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
+        self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
+        self.given.check(self.source, &choices)?;
+        self.warnings.extend(self.given.rounding_warning(self.source, &choices));
         let is_kept_stack = |(view, choice): &(&View, &Choice)| {
             view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
         };

@@ -1,12 +1,15 @@
 //! The options of quantizing a checkpoint.
 
+use std::collections::BTreeMap;
+
 use super::DenseType;
 use super::method::Method;
+use super::patterns::literal;
 use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
 #[cfg(feature = "model")]
 use crate::model::Calibration;
-use crate::tensor::Format;
+use crate::tensor::{Format, MxTensor};
 
 /// Which tensors of a checkpoint are quantized, and how. A [`Format`] converts into one.
 ///
@@ -22,6 +25,8 @@ pub struct Recipe {
     pub(super) format: Format,
     pub(super) scale_rule: Option<ScaleRule>,
     pub(super) patterns: Vec<Pattern>,
+    /// Each has a pattern too.
+    pub(super) tensors: BTreeMap<String, MxTensor>,
     pub(super) activations: Activations,
     pub(super) dtype: Option<DenseType>,
     pub(super) target_size: Option<u64>,
@@ -45,6 +50,7 @@ impl Recipe {
             format,
             scale_rule: None,
             patterns: Vec::new(),
+            tensors: BTreeMap::new(),
             activations: Activations::Dense,
             dtype: None,
             target_size: None,
@@ -71,6 +77,28 @@ impl Recipe {
     /// Quantizes the matching matrices to `format`, even those that are kept by default.
     pub fn set(mut self, glob: impl Into<String>, format: Format) -> Self {
         self.patterns.push(Pattern { glob: glob.into(), format: Some(format) });
+        self
+    }
+
+    /// Writes a tensor that is quantized already, as it is, in place of the source's of this name.
+    /// It counts as a pattern that [sets](Self::set) its format.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Quantizer, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let name = "model.layers.0.mlp.down_proj.weight";
+    /// let own = Quantizer::new(Format::MXFP8_E4M3).quantize(&(source.array(name)? * 0.9))?;
+    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).tensor(name, own.clone()))?.run()?;
+    /// assert_eq!(Checkpoint::open(&out)?.tensor(name)?, own);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn tensor(mut self, name: impl Into<String>, tensor: MxTensor) -> Self {
+        let name = name.into();
+        self = self.set(literal(&name), tensor.format());
+        self.tensors.insert(name, tensor);
         self
     }
 

@@ -46,7 +46,7 @@ impl Recipe {
         read_json::<RecipeFile>(path, MAX_CONFIG)?.into_recipe().in_file(path)
     }
 
-    /// All of it but its calibration and its target size, for people to edit.
+    /// All of it but its calibration, its target size and the codes of its tensors, for people to edit.
     ///
     /// ```
     /// use microscale::{Format, Recipe};

@@ -2,7 +2,7 @@
 
 use super::draft::Draft;
 use super::selection::Choice;
-use super::task::{Action, Task};
+use super::task::Task;
 use crate::block::TensorFactor;
 use crate::checkpoint::{Content, FactorRole, Item, Layout, Naming, Slots};
 use crate::error::{Error, Result, error};
@@ -74,7 +74,7 @@ fn lossy(layout: Layout, why: &str) -> Error {
 pub(super) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warning> {
     let is_inverted = |task: &Task| {
         let roles =
-            carried_factors(task).map(FactorRole::fitting).zip(slots[task.item].factor_role());
+            task.action.factors().map(FactorRole::fitting).zip(slots[task.item].factor_role());
         roles.is_some_and(|(own, stored)| own != stored)
     };
     tasks.iter().any(is_inverted).then(|| {
@@ -88,10 +88,6 @@ pub(super) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warni
 /// Whether weights that an engine fuses come with different formats or factors.
 pub(super) fn is_uneven(group: &[Task], slots: &[Slots]) -> bool {
     group.array_windows().any(|[a, b]| {
-        slots[a.item].format() != slots[b.item].format() || carried_factors(a) != carried_factors(b)
+        slots[a.item].format() != slots[b.item].format() || a.action.factors() != b.action.factors()
     })
-}
-
-fn carried_factors(task: &Task) -> Option<&[TensorFactor]> {
-    if let Action::Repack(factors) = &task.action { Some(factors) } else { None }
 }

@@ -1,5 +1,6 @@
 //! One window of one task: read it, transform it, write it.
 
+use super::given::Given;
 use super::plan::Plan;
 use super::scratch::{Buffered, Scratch};
 use super::task::{Action, Task};
@@ -20,6 +21,7 @@ pub(super) struct Loss {
 
 pub(super) struct Step<'a> {
     source: &'a Checkpoint,
+    given: &'a Given,
     task: &'a Task,
     slots: &'a Slots,
     window: Window,
@@ -32,7 +34,7 @@ impl<'a> Step<'a> {
             Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).windows(1)),
             _ => Box::new(task.view.windows(source.parts(&task.view).max(slots.factor_count()))),
         };
-        windows.map(move |window| Self { source, task, slots, window })
+        windows.map(move |window| Self { source, given: &plan.given, task, slots, window })
     }
 
     /// The sum of the [sizes](Self::size) of a task's steps.
@@ -77,6 +79,7 @@ impl<'a> Step<'a> {
             }
             Action::Copy => self.copy(writer, &mut scratch.elements).map(|()| Vec::new()),
             Action::Repack(_) => self.repack(writer).map(|()| Vec::new()),
+            Action::Substitute(_) => self.substitute(writer, scratch),
             Action::Decode | Action::DecodeExactly => {
                 with_float!(self.slots.dtype(), T => self.decode::<T>(writer, scratch))
                     .map(|()| Vec::new())
@@ -100,6 +103,25 @@ impl<'a> Step<'a> {
     fn repack(&self, writer: &Writer<'_>) -> Result<()> {
         let read = self.source.read_codes(&self.task.view, &self.window)?;
         writer.write_blocks(self.slots, &self.window, read.element_bytes(), read.scale_bytes())
+    }
+
+    fn substitute(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<Vec<Loss>> {
+        let given = self.given.read(&self.task.view, &self.window)?;
+        let (decoded, _) = given.dequantize::<f32>().into_raw_vec_and_offset();
+        ensure!(
+            first_non_finite(&decoded).is_none(),
+            NonFinite,
+            "was given with values that are NaN or infinite"
+        );
+        writer.write_blocks(
+            self.slots,
+            &self.window,
+            given.element_bytes(),
+            given.scale_bytes(),
+        )?;
+        let [values, _] = f32::buffers(&mut scratch.floats);
+        self.source.read_values(&self.task.view, &self.window, values)?;
+        Ok(self.losses(values, &decoded))
     }
 
     fn decode<T: Buffered>(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<()> {

@@ -26,7 +26,19 @@ pub(super) enum Action {
     DecodeExactly,
     /// Its codes and scales are carried over, under these factors.
     Repack(Vec<TensorFactor>),
+    /// The same, from the tensors that the caller has given.
+    Substitute(Vec<TensorFactor>),
     Quantize(Method),
+}
+
+impl Action {
+    /// The factors of codes that exist already.
+    pub fn factors(&self) -> Option<&[TensorFactor]> {
+        match self {
+            Self::Repack(factors) | Self::Substitute(factors) => Some(factors),
+            _ => None,
+        }
+    }
 }
 
 impl Task {

@@ -19,6 +19,7 @@ mod error_kinds;
 mod evaluation;
 mod experts;
 mod gguf;
+mod given;
 #[cfg(feature = "cli")]
 mod hub;
 #[cfg(feature = "cli")]

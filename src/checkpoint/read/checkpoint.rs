@@ -173,11 +173,15 @@ impl Checkpoint {
     ///
     /// If there is no such tensor. The message suggests similar names.
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
+        Ok(&self.tensors[self.index_of(name)?])
+    }
+
+    pub(crate) fn index_of(&self, name: &str) -> Result<usize> {
         let missing = || {
             let hint = near_misses(name, self.tensors.iter().map(TensorInfo::name));
             error!(NotFound, "has no tensor `{name}`{hint}")
         };
-        self.find(name).ok_or_else(missing).in_file(&self.path)
+        position(&self.tensors, name).ok_or_else(missing).in_file(&self.path)
     }
 
     /// Reads an MX or NVFP4 tensor as it is stored.

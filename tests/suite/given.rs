@@ -1,0 +1,117 @@
+//! Tensors that the caller has quantized.
+
+use microscale::ndarray::{ArrayD, Axis};
+use microscale::{
+    Checkpoint, Format, Layout, MxTensor, Plan, Quantizer, Recipe, Target, WarningCode, compare,
+};
+
+use crate::support::*;
+
+/// Values that rounding the source would never give. All share NVFP4's factor.
+fn other_than(source: &Checkpoint, name: &str, format: Format, axis: usize) -> MxTensor {
+    let values = random(source.info(name).unwrap().shape(), name.bytes().map(u64::from).sum());
+    Quantizer::new(format).tensor_amax(2688.0).block_axis(Axis(axis)).quantize(&values).unwrap()
+}
+
+#[test]
+fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
+    for model in ["llama", "mixtral", "granitemoe", "gpt_oss"] {
+        let scene = with_tokenizer(model);
+        let source = scene.open().unwrap();
+        let native = Target::new(scene.path("native")).layout(Layout::NATIVE);
+        scene.quantize_to(native, Format::MXFP4).unwrap();
+        let rounded = Checkpoint::open(scene.path("native")).unwrap();
+        let is_wanted = |name: &str| model != "gpt_oss" || name.contains("experts");
+        let packed = rounded.tensors().iter().filter(|info| is_wanted(info.name()));
+        let axes: Vec<_> =
+            packed.filter_map(|info| Some((info.name(), info.block_axis()?))).collect();
+        assert!(!axes.is_empty());
+
+        for (out, format) in [
+            ("folder", Format::MXFP4),
+            ("a.gguf", Format::MXFP4),
+            ("b.gguf", Format::MXINT8),
+            ("other", Format::NVFP4),
+        ] {
+            if model == "gpt_oss" && out.ends_with(".gguf") {
+                continue;
+            }
+            let given = axes
+                .iter()
+                .map(|&(name, axis)| (name, other_than(&source, name, format, axis.index())));
+            let given: Vec<_> = given.collect();
+            let add =
+                |recipe: Recipe, (name, own): &(&str, MxTensor)| recipe.tensor(*name, own.clone());
+            scene
+                .quantize_to(scene.path(out), given.iter().fold(Recipe::new(format), add))
+                .unwrap();
+
+            let (written, dense) =
+                (Checkpoint::open(scene.path(out)).unwrap(), scene.path(&format!("{out}-dense")));
+            Plan::dequantize_to_transformers(&written, &dense, Some(microscale::DenseType::F32))
+                .unwrap()
+                .run()
+                .unwrap();
+            let dense = Checkpoint::open(dense).unwrap();
+            for (name, own) in &given {
+                assert_eq!(
+                    dense.array(name).unwrap(),
+                    own.dequantize::<f32>(),
+                    "{model} {out} {name}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_others_are_rounded_with_a_warning_and_errors_are_against_the_source() {
+    let scene = Scene::copy_of(LLAMA);
+    let source = scene.open().unwrap();
+    let given = other_than(&source, UP, Format::MXFP4, 1);
+    let report = scene.quantize(Recipe::new(Format::MXFP4).tensor(UP, given)).unwrap();
+    assert_eq!(report.warning_codes, [WarningCode::NotCalibrated]);
+
+    let reported = report.tensors.iter().find(|own| own.name == UP).unwrap().error.unwrap();
+    let measured = compare(&source, &scene.output()).unwrap();
+    let measured = measured.tensors.iter().find(|own| own.name == UP).unwrap().error;
+    assert!(reported.snr_db() < 0.0 && (reported.snr_db() - measured.snr_db()).abs() < 1e-3);
+}
+
+#[test]
+fn a_tensor_that_cannot_be_written_as_it_is_is_refused() {
+    let scene = Scene::copy_of(LLAMA);
+    let source = scene.open().unwrap();
+    let with = |name: &str, tensor| Recipe::new(Format::MXFP4).tensor(name, tensor);
+    let good = other_than(&source, UP, Format::MXFP4, 1);
+    let nans = ArrayD::from_elem(good.shape(), f32::NAN);
+    let gate = UP.replace("up_", "gate_");
+    let wider_gate = other_than(&source, &gate, Format::MXFP8_E4M3, 1);
+
+    let cases = [
+        (with("mlp.up_proj", good.clone()), "has no tensor"),
+        (with(UP, good.slice_outer(0..3).unwrap()), "was given with shape [3, 64]"),
+        (with(UP, other_than(&source, UP, Format::MXFP4, 0)), "along axis 1, not 0"),
+        (with(UP, good.clone()).keep("*.up_proj"), "it stays dense"),
+        (with(UP, good).tensor(gate, wider_gate), "makes it mxfp8-e4m3"),
+        (with(UP, Quantizer::new(Format::MXFP4).quantize(&nans).unwrap()), "NaN or infinite"),
+    ];
+    for (recipe, words) in cases {
+        assert_fails(scene.quantize(recipe), &["up_proj", words]);
+        assert!(scene.neighbours().is_empty());
+    }
+}
+
+#[test]
+fn work_on_other_given_tensors_is_not_resumed() {
+    let scene = Scene::copy_of(LLAMA);
+    let (source, target) = (scene.open().unwrap(), Target::new(&scene.out).resumable());
+    let plan = |seed| {
+        let values = random(source.info(UP).unwrap().shape(), seed);
+        let given = Quantizer::new(Format::MXFP4).quantize(&values).unwrap();
+        Plan::quantize(&source, target.clone(), Recipe::new(Format::MXFP4).tensor(UP, given))
+            .unwrap()
+    };
+    assert!(plan(1).run_shared(|_| []).is_err());
+    assert!(plan(2).run().unwrap().warning_codes.contains(&WarningCode::StartedOver));
+}
