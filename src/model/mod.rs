@@ -31,7 +31,7 @@ mod weights;
 pub(crate) use calibration::{
     Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Tokens, Treatment,
 };
-pub use calibration::{Calibration, Estimate};
+pub use calibration::{Calibration, Estimate, Solver};
 pub use evaluation::Evaluation;
 pub(crate) use roundings::Roundings;
 pub use score::{FormatScore, Score};

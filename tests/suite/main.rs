@@ -38,6 +38,8 @@ mod output_safety;
 mod parts;
 mod products;
 mod selection;
+#[cfg(feature = "model")]
+mod solver;
 mod support;
 mod tensors;
 #[cfg(feature = "cli")]

@@ -4,12 +4,10 @@
 
 use super::job::Job;
 use super::readers::{Inputs, Readers};
+use super::solver::HEADROOM;
 use super::streams::Streams;
 use crate::error::Result;
 use crate::model::network::in_parts;
-
-/// How far fitting and rounding may carry a weight past the largest of the original.
-const HEADROOM: f32 = 2.0;
 
 pub(super) fn fit_head(job: &mut Job<'_, '_>, streams: &Streams) -> Result<()> {
     let network = job.network;

@@ -169,7 +169,8 @@ impl HalfFit<'_> {
         targets.scale_columns(|token| weights[token]);
         let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
         let mut problem = Problem::new(job, inputs, self.weight_amaxes[1])?;
-        let explained = multiplier.exact().product(problem.moments.view(), linear.weight.view())?;
+        let explained =
+            multiplier.exact().product(problem.solver.moments.view(), linear.weight.view())?;
         shortfall.add_scaled(&explained, -1.0);
         drop((explained, targets));
         problem.solve(job, linear, &shortfall)?;

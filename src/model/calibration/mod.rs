@@ -14,12 +14,14 @@ mod problem;
 mod readers;
 mod regression;
 mod rounding;
+mod solver;
 mod streams;
 mod study;
 
 pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
 pub use cost::Estimate;
 pub(crate) use job::{Fitted, Made, Rescaled, Treatment};
+pub use solver::Solver;
 pub(crate) use streams::Streams;
 
 use super::Text;
