@@ -50,8 +50,8 @@ pub use checkpoint::{
     Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
 };
 pub use convert::{
-    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart, Health,
-    Part, Plan, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
+    Assignment, CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart,
+    Health, Part, Plan, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
     compare_with,
 };
 pub use error::{Error, ErrorKind, Result};

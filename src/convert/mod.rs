@@ -3,6 +3,7 @@
 //! A [`Plan`] is made from headers alone, and then streamed in bounded pieces. Quantizing,
 //! dequantizing and changing the layout are three plans for one pipeline.
 
+mod assignment;
 mod budget;
 #[cfg(feature = "model")]
 mod calibrated;
@@ -40,6 +41,7 @@ mod task;
 mod trial;
 mod usage;
 
+pub use assignment::Assignment;
 pub use check::{Finding, FindingCode, Health, check, check_with};
 pub use compare::{Comparison, TensorComparison, compare, compare_with};
 pub use dense_type::DenseType;

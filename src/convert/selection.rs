@@ -38,11 +38,8 @@ impl Choice {
 pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> {
     let views = &draft.stored;
     let matches = last_matches(&recipe.patterns, views)?;
-    let (mut asked, fused) = (matches.clone(), fused_sets(draft));
-    for set in &fused {
-        let last = set.iter().map(|&tensor| asked[tensor]).max().flatten();
-        set.iter().for_each(|&tensor| asked[tensor] = last);
-    }
+    let fused = fused_sets(draft);
+    let asked = spread_matches(matches.clone(), &fused);
     let choose = |(tensor, view): (usize, &View)| {
         let is_own = asked[tensor] == matches[tensor];
         let request =
@@ -71,6 +68,18 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> 
         Some(reasons) => Err(error!(InvalidArgument, "nothing is left to quantize{reasons}")),
         None => Ok(choices),
     }
+}
+
+/// Gives all tensors of a set the last pattern that matches any of them.
+pub(super) fn spread_matches(
+    mut matches: Vec<Option<usize>>,
+    sets: &[Vec<usize>],
+) -> Vec<Option<usize>> {
+    for set in sets {
+        let last = set.iter().map(|&tensor| matches[tensor]).max().flatten();
+        set.iter().for_each(|&tensor| matches[tensor] = last);
+    }
+    matches
 }
 
 /// The pattern that decides a tensor.
@@ -129,8 +138,13 @@ pub(super) fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
     if !draft.writable.fuses_layers() {
         return blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec).collect();
     }
+    fused_by_engines(&draft.stored, &blocks)
+}
+
+/// The sets that an engine runs as one, if it fuses layers and all experts of a block.
+pub(super) fn fused_by_engines(views: &[View], blocks: &[Block]) -> Vec<Vec<usize>> {
     let mut by_name = HashMap::<_, Vec<_>>::new();
-    for (tensor, view) in draft.stored.iter().enumerate() {
+    for (tensor, view) in views.iter().enumerate() {
         let name = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));
         if let Some(name) = name.filter(|_| matches!(view.role, Role::Linear | Role::Stack(_))) {
             by_name.entry(name).or_default().push(tensor);
