@@ -47,7 +47,8 @@ mod warning;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
 pub use checkpoint::{
-    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
+    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, TransformersModel,
+    save,
 };
 pub use convert::{
     Assignment, CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart,

@@ -35,6 +35,7 @@ pub(crate) use read::blocks::{Blocks, FactorRole};
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::plain::{convert, first_non_finite, read_plain, with_float};
 pub use read::tensor_info::TensorInfo;
+pub use read::transformers::TransformersModel;
 pub(crate) use write::manifest::Manifest;
 pub(crate) use write::output::{Origin, Output};
 pub use write::save::{TensorRef, save};

@@ -340,3 +340,31 @@ fn a_model_whose_tower_mlx_lm_dropped_becomes_its_language_model_or_is_refused()
     assert_eq!(config_of(&scene.path("plain")), expected);
     assert_fails(restore("llama4").1, &["towers", "original model"]);
 }
+
+#[test]
+fn any_layout_is_read_packed_as_it_would_be_decoded_for_transformers() {
+    for model in ["llama", "mixtral", "granitemoe", "gpt_oss"] {
+        let scene = with_tokenizer(model);
+        for (out, format) in [("folder", Format::NVFP4), ("model.gguf", Format::MXFP4)] {
+            scene.quantize_to(scene.path(out), format).unwrap();
+            let (source, dense) =
+                (Checkpoint::open(scene.path(out)).unwrap(), scene.path(&format!("{out}-dense")));
+            let plan =
+                Plan::dequantize_to_transformers(&source, &dense, Some(microscale::DenseType::F32));
+            plan.unwrap().run().unwrap();
+            let dense = Checkpoint::open(dense).unwrap();
+
+            let read = microscale::TransformersModel::new(source).unwrap();
+            assert!(read.tensors().map(|(name, _)| name).eq(names_of(&dense)));
+            for (name, _) in read.tensors() {
+                let expected = dense.array(name).unwrap();
+                assert_eq!(read.array_as::<f32>(name).unwrap(), expected, "{model} {out} {name}");
+                let matrices = read.matrices(name).unwrap();
+                let is_expert = name.contains("experts") && !name.ends_with("bias");
+                assert!(!(is_expert && matrices.is_empty()), "{model} {out} {name}");
+                let values = matrices.iter().flat_map(|own| own.dequantize::<f32>());
+                assert!(matrices.is_empty() || values.eq(expected), "{model} {out} {name}");
+            }
+        }
+    }
+}

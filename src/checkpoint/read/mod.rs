@@ -6,4 +6,5 @@ pub(super) mod companions;
 pub(super) mod decode;
 pub(super) mod plain;
 pub(super) mod tensor_info;
+pub(super) mod transformers;
 mod view;

@@ -1,0 +1,126 @@
+//! Reading any checkpoint as transformers would have saved it.
+
+use ndarray::{Array3, ArrayD};
+
+use super::checkpoint::Checkpoint;
+use crate::checkpoint::discover::json::to_text;
+use crate::checkpoint::layout::{Layout, Model};
+use crate::container::zeroed;
+use crate::element::Float;
+use crate::error::{Locate, Result, error, near_misses};
+use crate::family::{Config, View};
+use crate::tensor::MxTensor;
+use crate::tensor::window::{Geometry, cut};
+
+/// A [`Checkpoint`] with the names, forms and config that
+/// [`Plan::dequantize_to_transformers`](crate::Plan::dequantize_to_transformers) would write,
+/// whose tensors can still be read packed.
+///
+/// ```
+/// use microscale::{Checkpoint, Format, Plan, TransformersModel};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let [gguf, out] = ["model.gguf", "out"].map(|name| folder.path().join(name));
+/// let source = Checkpoint::open("fixtures/models/llama")?;
+/// Plan::quantize(&source, &gguf, Format::MXFP4)?.run()?;
+/// Plan::quantize(&source, &out, Format::MXFP4)?.run()?;
+///
+/// let model = TransformersModel::new(Checkpoint::open(&gguf)?)?;
+/// let name = "model.layers.0.self_attn.q_proj.weight"; // GGUF permutes its rows
+/// assert_eq!(model.array_as::<f32>(name)?, Checkpoint::open(&out)?.array(name)?);
+/// assert_eq!(model.matrices(name)?[0].dequantize::<f32>(), model.array_as::<f32>(name)?);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct TransformersModel {
+    checkpoint: Checkpoint,
+    config: Config,
+    /// In order of their names.
+    views: Vec<View>,
+}
+
+impl TransformersModel {
+    /// It reads no tensor yet.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint has no config, or if it is not known how to undo what an engine did to
+    /// this family.
+    pub fn new(checkpoint: Checkpoint) -> Result<Self> {
+        let restore = || {
+            let stored = checkpoint.views();
+            let mut model = Model::of(&checkpoint, &stored)?;
+            let views = model.restore_loadable(&checkpoint, stored)?;
+            let views = Layout::DENSE.writable()?.arrange(&model, views, &|_| false)?;
+            model.config().map(|config| (config.clone(), views))
+        };
+        let (mut config, mut views) = restore().in_file(checkpoint.path())?;
+        config.remove_quantization();
+        views.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self { checkpoint, config, views })
+    }
+
+    /// Its `config.json`, which says nothing of quantization.
+    pub fn config_json(&self) -> String {
+        to_text(self.config.as_json())
+    }
+
+    /// The name and the shape of every tensor, in order of their names.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &[usize])> {
+        self.views.iter().map(|view| (&*view.name, &*view.shape))
+    }
+
+    /// Reads a packed matrix, or each matrix of a packed stack such as a layer's experts. Any other
+    /// tensor has none.
+    ///
+    /// # Errors
+    ///
+    /// If it is missing, has NaN scales, or cannot be read.
+    pub fn matrices(&self, name: &str) -> Result<Vec<MxTensor>> {
+        let view = self.find(name)?;
+        let (rank, geometry) = (view.shape.len(), view.geometry());
+        let has_matrices = (2..=3).contains(&rank)
+            && view.axis + 2 >= rank
+            && view.len() > 0
+            && view.offset == 0.0
+            && geometry == Geometry::new(&view.shape, view.axis);
+        if !has_matrices || self.checkpoint.format_of(view).is_none() {
+            return Ok(Vec::new());
+        }
+        let read = |rows| {
+            let matrix = self.checkpoint.read_codes(view, &geometry.window_of(rows))?;
+            if view.axis + 1 == rank { Ok(matrix) } else { matrix.transposed() }
+        };
+        let count = view.shape[..rank - 2].iter().product::<usize>();
+        cut(0..geometry.rows(), geometry.rows() / count).map(read).collect()
+    }
+
+    /// Reads any tensor, decoded to `T`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::array_as`].
+    pub fn array_as<T: Float>(&self, name: &str) -> Result<ArrayD<T>> {
+        let view = self.find(name)?;
+        let stored = self.checkpoint.behind(view);
+        stored.check_decodable()?;
+        let mut rows = stored.blame(zeroed(view.len()))?;
+        let mut start = 0;
+        for window in view.windows(self.checkpoint.parts(view)) {
+            self.checkpoint.fill_values(view, &window, &mut rows[start..][..window.len()])?;
+            start += window.len();
+        }
+        let Geometry { outer, row_len, inner } = view.geometry();
+        let rows = Array3::from_shape_vec((outer, inner, row_len), rows).expect("they fill it");
+        Ok(rows.permuted_axes([0, 2, 1]).into_shape_clone(&*view.shape).expect("they fill it"))
+    }
+
+    fn find(&self, name: &str) -> Result<&View> {
+        let missing = |_| {
+            let hint = near_misses(name, self.tensors().map(|(name, _)| name));
+            error!(NotFound, "has no tensor `{name}`{hint}")
+        };
+        let index = self.views.binary_search_by(|view| (*view.name).cmp(name)).map_err(missing);
+        Ok(&self.views[index.in_file(self.checkpoint.path())?])
+    }
+}
