@@ -238,7 +238,7 @@ fn parse_limit(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("expected a number that is not negative")
 }
 
-fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);

@@ -15,7 +15,7 @@ use super::scores::FormatScores;
 use super::terminal::{Terminal, complain};
 use super::{allocator, comparison, formats, health, html, inspect, scores};
 use crate::model::{Calibration, Estimate, Evaluation, Text};
-use crate::{Activations, Checkpoint, Comparison, Layout, Plan, Recipe, hub};
+use crate::{Activations, Checkpoint, Layout, Plan, Recipe, hub};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -61,23 +61,20 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             shown
         }
         Command::Compare { pair, listing, html, force } => {
-            let page =
-                html.as_ref().map(|path| NewFile::new(path, *force, "an .html file", is_page));
-            let page = page.transpose()?;
+            let page = html.as_ref().map(|path| NewFile::page(path, *force)).transpose()?;
             let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
-            let is_wanted = |name: &str| listing.takes(name);
             let comparison =
-                crate::compare_with(&reference, &candidate, is_wanted, terminal.progress())?;
-            let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
-            listing
-                .check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
+                comparison::of_listed(&reference, &candidate, listing, terminal.progress())?;
             if let Some(page) = page {
-                page.write(&html::page(pair, &comparison))?;
+                page.write(&html::page(&pair.reference, &pair.candidate, &comparison))?;
             }
             terminal.show(&comparison, || comparison::text(&comparison, listing))
         }
         Command::Eval(options) => evaluate(&terminal, options),
-        Command::Formats { name } => formats::show(&terminal, *name),
+        Command::Formats { name } => {
+            let shown = formats::describe(*name);
+            terminal.show(&shown, || formats::to_text(&shown))
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Arguments::command(), "microscale", &mut script);
@@ -88,26 +85,24 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
 
 fn open(terminal: &Terminal, source: &Path) -> crate::Result<Checkpoint> {
     let path = terminal.waiting("fetching", || hub::resolve(source))?;
-    let missing = hub::missing_files(&path);
-    if !missing.is_empty() {
-        complain(&format!(
-            "warning: {} is cached only in part; these files are missing or damaged: {}",
-            source.display(),
-            missing.join(", ")
-        ));
+    if let Some(warning) = partial_cache_warning(source, &path) {
+        complain(&format!("warning: {warning}"));
     }
     terminal.waiting("opening", || Checkpoint::open(path))
 }
 
+/// `path` is what `source` was resolved to.
+pub fn partial_cache_warning(source: &Path, path: &Path) -> Option<String> {
+    let (source, missing) = (source.display(), hub::missing_files(path).join(", "));
+    let text =
+        format!("{source} is cached only in part; these files are missing or damaged: {missing}");
+    (!missing.is_empty()).then_some(text)
+}
+
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
     let (paths, recipe) = (&options.paths, recipe(options, matches)?);
-    let is_within = options.save_recipe.as_ref().is_some_and(|path| path.starts_with(&paths.out));
-    ensure!(!is_within, "--save-recipe needs a place outside {}", paths.out.display());
-    let is_recipe = |path: &Path| Recipe::read(path).is_ok();
-    let file = options
-        .save_recipe
-        .as_ref()
-        .map(|path| NewFile::new(path, paths.force, "a recipe", is_recipe));
+    let file =
+        options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
     let (file, source) = (file.transpose()?, open(terminal, &paths.source)?);
     if options.calibrate.is_some() || options.self_calibrate {
         allocator::keep_freed_memory();
@@ -203,8 +198,4 @@ fn evaluate(terminal: &Terminal, options: &Eval) -> Result<()> {
     let limit = options.max_kl.unwrap_or(f64::INFINITY);
     ensure!(score.kl <= limit, "the KL divergence, {:.6}, is above --max-kl {limit}", score.kl);
     shown
-}
-
-fn is_page(path: &Path) -> bool {
-    path.extension().is_some_and(|found| found == "html" || found == "htm")
 }

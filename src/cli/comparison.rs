@@ -1,10 +1,25 @@
 //! What `compare` shows.
 
+use std::ops::ControlFlow;
+
+use anyhow::Result;
 use indicatif::DecimalBytes;
 
 use super::listing::{Fold, Listing, fold};
 use super::terminal::{printable, table};
-use crate::{Comparison, ErrorStats, TensorComparison};
+use crate::{Checkpoint, Comparison, ErrorStats, Progress, TensorComparison, compare_with};
+
+pub fn of_listed(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    listing: &Listing,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+) -> Result<Comparison> {
+    let comparison = compare_with(reference, candidate, |name| listing.takes(name), observer)?;
+    let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
+    listing.check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
+    Ok(comparison)
+}
 
 pub fn text(comparison: &Comparison, listing: &Listing) -> String {
     let differing: Vec<_> =

@@ -2,14 +2,13 @@
 
 use std::str::FromStr;
 
-use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::terminal::{Terminal, table};
+use super::terminal::table;
 use crate::element::{Identifier, NumberType, System};
 use crate::{Format, Layout};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Named {
     Type(NumberType),
     Format(Format),
@@ -26,16 +25,15 @@ impl FromStr for Named {
     }
 }
 
-pub fn show(terminal: &Terminal, named: Option<Named>) -> Result<()> {
-    let shown = match named {
+pub fn describe(named: Option<Named>) -> Value {
+    match named {
         None => json!({
             "types": NumberType::ALL.iter().map(|&ty| limits(ty)).collect::<Value>(),
             "formats": Format::ALL.iter().map(|&format| format_record(format)).collect::<Value>(),
         }),
         Some(Named::Type(ty)) => with_details(limits(ty), ty),
         Some(Named::Format(format)) => with_details(format_record(format), format.element_type()),
-    };
-    terminal.show(&shown, || to_text(&shown))
+    }
 }
 
 fn limits(ty: NumberType) -> Value {
@@ -87,7 +85,7 @@ fn with_details(mut record: Value, ty: NumberType) -> Value {
 }
 
 /// Plain fields as one table, and each list of records as another.
-fn to_text(shown: &Value) -> String {
+pub fn to_text(shown: &Value) -> String {
     let is_records = |value: &Value| value[0].is_object();
     let all = || fields(shown);
     let plain: Vec<_> = all()

@@ -1,19 +1,19 @@
 //! The page that `compare --html` writes. It has no scripts and loads nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use super::arguments::Pair;
 use super::terminal::printable;
 use crate::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
 
 const WORST_SHOWN: usize = 10;
 
-pub fn page(pair: &Pair, comparison: &Comparison) -> String {
+pub fn page(reference: &Path, candidate: &Path, comparison: &Comparison) -> String {
     let mut differing: Vec<_> =
         comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
     differing.sort_by(|a, b| a.error.snr_db().total_cmp(&b.error.snr_db()));
     let [reference, candidate] =
-        [&pair.reference, &pair.candidate].map(|path| escape(&path.display().to_string()));
+        [reference, candidate].map(|path| escape(&path.display().to_string()));
     let (count, all, snr) = (differing.len(), comparison.tensors.len(), comparison.error.snr_db());
     let unmatched = comparison.only_in_reference.len() + comparison.only_in_candidate.len();
     let errors = if differing.is_empty() {

@@ -11,7 +11,7 @@ use super::listing::{Fold, Listing, fold};
 use super::terminal::table;
 use crate::{Checkpoint, Format, Layout, TensorInfo};
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Inspection<'a> {
     layout: Layout,
     #[serde(flatten)]
@@ -22,6 +22,7 @@ pub struct Inspection<'a> {
 }
 
 /// It is described as it is shown, as there may be too many descriptions to hold.
+#[derive(Debug)]
 struct Tensor<'a> {
     info: &'a TensorInfo,
     nan_scales: Option<usize>,
@@ -40,7 +41,7 @@ struct Description<'a> {
     nan_scales: Option<usize>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 struct Size {
     weights: u64,
     bytes: u64,

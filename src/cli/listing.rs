@@ -8,7 +8,7 @@ use globset::{Glob, GlobMatcher};
 
 use crate::kind_of;
 
-#[derive(Args)]
+#[derive(Args, Debug)]
 pub struct Listing {
     /// Give every tensor a row, instead of folding layers and experts
     #[arg(long)]
@@ -20,12 +20,17 @@ pub struct Listing {
 
 /// The tensors that share a row.
 #[derive(Clone)]
-pub struct Fold<'a, T> {
+pub(super) struct Fold<'a, T> {
     pub title: String,
     pub members: Vec<&'a T>,
 }
 
 impl Listing {
+    pub fn new(all: bool, globs: &[String]) -> Result<Self> {
+        let filter = globs.iter().map(|glob| parse_glob(glob)).collect::<Result<_, _>>()?;
+        Ok(Self { all, filter })
+    }
+
     pub fn takes(&self, name: &str) -> bool {
         let module = name.strip_suffix(".weight").unwrap_or(name);
         let matches = |glob: &GlobMatcher| glob.is_match(name) || glob.is_match(module);
@@ -43,7 +48,7 @@ impl Listing {
 }
 
 /// One fold for each kind of tensor. A tensor that is alone of its kind keeps its name.
-pub fn fold<'a, T>(
+pub(super) fn fold<'a, T>(
     tensors: impl IntoIterator<Item = &'a T>,
     name_of: impl Fn(&T) -> &str,
 ) -> Vec<Fold<'a, T>> {

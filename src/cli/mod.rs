@@ -6,14 +6,14 @@
 mod allocator;
 mod arguments;
 mod commands;
-mod comparison;
-mod formats;
-mod health;
-mod html;
-mod inspect;
-mod listing;
-mod new_file;
-mod scores;
+pub mod comparison;
+pub mod formats;
+pub mod health;
+pub mod html;
+pub mod inspect;
+pub mod listing;
+pub mod new_file;
+pub mod scores;
 mod signals;
 mod terminal;
 
@@ -25,6 +25,8 @@ use std::{io, panic};
 use clap::{CommandFactory, FromArgMatches};
 
 use arguments::Arguments;
+pub use arguments::parse_size;
+pub use commands::partial_cache_warning;
 
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;

@@ -1,32 +1,58 @@
 //! A small file that a command writes beside its main work.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::Recipe;
+
+#[derive(Debug)]
 pub struct NewFile<'a> {
     path: &'a Path,
     force: bool,
 }
 
 impl<'a> NewFile<'a> {
+    pub fn page(path: &'a Path, force: bool) -> Result<Self> {
+        let is_page =
+            |path: &Path| path.extension().is_some_and(|own| own == "html" || own == "htm");
+        Self::new(path, force, "an .html file", is_page)
+    }
+
+    /// For the recipe of the checkpoint at `out`.
+    pub fn recipe(path: &'a Path, out: &Path, force: bool) -> Result<Self> {
+        ensure!(!path.starts_with(out), "--save-recipe needs a place outside {}", out.display());
+        Self::new(path, force, "a recipe", |path| Recipe::read(path).is_ok())
+    }
+
     /// Refuses, before the work, a place that is taken. `force` frees it only of a plain file that
     /// `is_alike`, which `kind` describes.
-    pub fn new(
+    fn new(
         path: &'a Path,
         force: bool,
         kind: &str,
         is_alike: impl FnOnce(&Path) -> bool,
     ) -> Result<Self> {
         let folder = Path::new(".").join(path).with_file_name("");
-        ensure!(folder.is_dir(), "{}: its folder does not exist", path.display());
+        ensure!(
+            folder.is_dir(),
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("{}: its folder does not exist", path.display())
+            )
+        );
         if let Ok(found) = path.symlink_metadata() {
             ensure!(
                 force && found.is_file() && is_alike(path),
-                "{} already exists; --force replaces {kind} that is not a link",
-                path.display()
+                io::Error::new(
+                    io::ErrorKind::AlreadyExists,
+                    format!(
+                        "{} already exists; --force replaces {kind} that is not a link",
+                        path.display()
+                    )
+                )
             );
         }
         Ok(Self { path, force })

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::terminal::table;
 use crate::model::{FormatScore, Score};
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize)]
 pub struct FormatScores {
     pub formats: Vec<FormatScore>,
 }
