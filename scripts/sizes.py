@@ -101,7 +101,7 @@ def beside_single_formats(test_text: str, out: Path) -> None:
     for model, sizes in FOLDER_MEGABYTES.items():
         choices = [["--format", "mxfp4"], ["--format", "nvfp4"]]
         for flags in choices + [["--target-size", f"{size}MB"] for size in sizes]:
-            size = microscale("quantize", model, out, "--force", *flags)["output_bytes"]
+            size = microscale("quantize", model, out, "--force", *flags)["total_bytes"]
             kl = microscale("eval", model, out, "--text", test_text, "--windows", 4)["kl"]
             rows.append([model, " ".join(flags), f"{size / 1e6:.1f}", f"{kl:.3f}"])
     print_table(["Model", "Options", "MB", "KL"], rows)
