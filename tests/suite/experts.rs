@@ -344,7 +344,7 @@ fn a_model_whose_tower_mlx_lm_dropped_becomes_its_language_model_or_is_refused()
 #[test]
 fn any_layout_is_read_packed_as_it_would_be_decoded_for_transformers() {
     for model in ["llama", "mixtral", "granitemoe", "gpt_oss"] {
-        let scene = with_tokenizer(model);
+        let scene = fit_for_gguf(model);
         for (out, format) in [("folder", Format::NVFP4), ("model.gguf", Format::MXFP4)] {
             scene.quantize_to(scene.path(out), format).unwrap();
             let (source, dense) =

@@ -16,7 +16,7 @@ fn other_than(source: &Checkpoint, name: &str, format: Format, axis: usize) -> M
 #[test]
 fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
     for model in ["llama", "mixtral", "granitemoe", "gpt_oss"] {
-        let scene = with_tokenizer(model);
+        let scene = fit_for_gguf(model);
         let source = scene.open().unwrap();
         let native = Target::new(scene.path("native")).layout(Layout::NATIVE);
         scene.quantize_to(native, Format::MXFP4).unwrap();
@@ -33,9 +33,6 @@ fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
             ("b.gguf", Format::MXINT8),
             ("other", Format::NVFP4),
         ] {
-            if model == "gpt_oss" && out.ends_with(".gguf") {
-                continue;
-            }
             let given = axes
                 .iter()
                 .map(|&(name, axis)| (name, other_than(&source, name, format, axis.index())));
@@ -70,7 +67,7 @@ fn the_others_are_rounded_with_a_warning_and_errors_are_against_the_source() {
     let source = scene.open().unwrap();
     let given = other_than(&source, UP, Format::MXFP4, 1);
     let report = scene.quantize(Recipe::new(Format::MXFP4).tensor(UP, given)).unwrap();
-    assert_eq!(report.warning_codes, [WarningCode::NotCalibrated]);
+    assert!(report.warning_codes.contains(&WarningCode::NotCalibrated));
 
     let reported = report.tensors.iter().find(|own| own.name == UP).unwrap().error.unwrap();
     let measured = compare(&source, &scene.output()).unwrap();

@@ -183,6 +183,13 @@ pub fn with_tokenizer(model: &str) -> Scene {
     scene
 }
 
+/// llama.cpp takes gpt-oss's limit to be this, whatever a config says.
+pub fn fit_for_gguf(model: &str) -> Scene {
+    let scene = with_tokenizer(model);
+    scene.edit_config("swiglu_limit", json!(7.0));
+    scene
+}
+
 /// Every file under a folder, by its path within it.
 pub fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let mut files = BTreeMap::new();

@@ -156,8 +156,8 @@ impl Checkpoint {
         self.config.as_ref().map(|config| to_text(config.as_json()))
     }
 
-    /// What the headers of safetensors files hold beside their tensors, without the layout's own
-    /// entries.
+    /// What the headers of safetensors files hold beside their tensors, but for `format` and the
+    /// layout's own keys.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
