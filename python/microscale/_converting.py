@@ -1,0 +1,201 @@
+"""The commands that write a checkpoint."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+
+from . import _native
+from ._arrays import Dtype, name_of
+from ._checkpoint import opened
+from ._names import as_stored
+from ._options import (
+    Calibration,
+    Formats,
+    Globs,
+    Recipe,
+    Size,
+    StrPath,
+    Target,
+    Text,
+    check_counts,
+    patterns,
+)
+from ._reports import Report, read
+from ._tensor import MxTensor, inner_of
+from ._watching import ProgressOption, Watch, watching
+
+
+def quantize_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    format: str | None = None,
+    *,
+    layout: str | None = None,
+    scale_rule: str | None = None,
+    keep: Globs = (),
+    set: Formats = (),
+    tensors: Mapping[str, MxTensor] | None = None,
+    target_size: Size | None = None,
+    recipe: StrPath | None = None,
+    save_recipe: StrPath | None = None,
+    dtype: Dtype = None,
+    dynamic_activations: bool = False,
+    calibrate: Text | None = None,
+    self_calibrate: bool = False,
+    text_only: bool = False,
+    windows: int | None = None,
+    seed: int = 0,
+    force: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+    max_shard_size: Size = "5GB",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Report:
+    """Quantizes a model's linear layers and experts, as `microscale quantize` does.
+
+    The output appears whole or not at all, also after Ctrl-C. What the report warns of is also
+    issued as a `UserWarning`.
+
+    >>> report = ms.quantize_checkpoint("fixtures/models/llama", folder / "out", keep="*.down_proj")
+    >>> report.layout, report.error.snr_db > 18
+    ('compressed-tensors', True)
+
+    Args:
+        source: A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id.
+        out: A folder, or one file if it ends in `.safetensors` or `.gguf`.
+        format: By default `mxfp4`, or the one that most of `tensors` have.
+        layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf` or `native`. By default what suits
+            the model and the format.
+        scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. By default the one measured best.
+        keep: Globs of tensors or modules that stay dense. They win over `set`.
+        set: A format for each glob, even of matrices that are kept by default. The last one wins.
+        tensors: Written as they are, in place of the source's. They may go by the names of a torch
+            model's parameters, as those of `microscale.torch.calibrate` do.
+        target_size: Mixes `format` and wider ones so that the whole output fits and loses least.
+        recipe: A file that `save_recipe` wrote, in place of `format`.
+        save_recipe: Where to write the formats that were chosen, also in a dry run.
+        dtype: The type of the tensors that stay dense. By default each keeps its own.
+        dynamic_activations: Tells engines to quantize activations too.
+        calibrate: A file of plain text or JSON Lines, or a list of documents, to calibrate a
+            language model on. The model samples some more, unless `text_only` is set.
+        self_calibrate: Calibrates on text that the model samples, from `seed`.
+        windows: The most windows of 512 tokens to calibrate on.
+        force: Replaces the checkpoint at `out`; other files there stay.
+        resume: Keeps finished work when interrupted, and goes on from it.
+        dry_run: Only reports what would be written.
+        threads: By default `get_num_threads()`.
+        progress: Whether to draw a bar, which by default a terminal or a notebook gets; or a
+            function that is given each `Progress`, and may raise to cancel.
+    """
+    calibration = _calibration(calibrate, self_calibrate, text_only, windows, seed)
+    if calibration and scale_rule:
+        raise ValueError("calibration chooses the scales itself, so it takes no scale_rule")
+    with watching(progress, threads) as watch:
+        checkpoint = opened(source)
+        given = as_stored(checkpoint, tensors or {})
+        options = Recipe(
+            format=format_for(format, recipe, given),
+            file=recipe,
+            scale_rule=scale_rule,
+            patterns=patterns(set, keep),
+            tensors=[(name, inner_of(tensor)) for name, tensor in given.items()],
+            target_size=None if target_size is None else str(target_size),
+            dtype=None if dtype is None else name_of(dtype),
+            dynamic_activations=dynamic_activations,
+            calibration=calibration,
+        )
+        target = Target(out, layout, force, resume, str(max_shard_size))
+        plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
+        shown = _carry_out(plan, dry_run, watch)
+    return report_of(shown)
+
+
+def dequantize_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    *,
+    dtype: Dtype = None,
+    to_transformers: bool = False,
+    force: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+    max_shard_size: Size = "5GB",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Report:
+    """Decodes a quantized checkpoint to a plain one, as `microscale dequantize` does.
+
+    `dtype` is by default the config's, or else bfloat16. `to_transformers` gives a GGUF or a
+    checkpoint of mlx-lm's the names, config and tokenizer that transformers loads. The other
+    keywords are those of `quantize_checkpoint`.
+
+    >>> ms.dequantize_checkpoint("fixtures/layouts/ct-mxfp4/model", folder / "plain").layout
+    'dense'
+    """
+    target = Target(out, None, force, resume, str(max_shard_size))
+    dtype = None if dtype is None else name_of(dtype)
+    with watching(progress, threads) as watch:
+        plan = _native.Plan.dequantize(opened(source), target, dtype, to_transformers)
+        shown = _carry_out(plan, dry_run, watch)
+    return report_of(shown)
+
+
+def convert_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    layout: str | None = None,
+    *,
+    force: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+    max_shard_size: Size = "5GB",
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Report:
+    """Writes the same codes and scales in another layout, as `microscale convert` does.
+
+    A `.gguf` file needs no `layout`. The keywords are those of `quantize_checkpoint`.
+
+    >>> source = "fixtures/layouts/ct-mxfp4/model"
+    >>> ms.convert_checkpoint(source, folder / "for-mlx", "mlx").loaded_by
+    ['mlx-lm']
+    """
+    target = Target(out, layout, force, resume, str(max_shard_size))
+    with watching(progress, threads) as watch:
+        shown = _carry_out(_native.Plan.relayout(opened(source), target), dry_run, watch)
+    return report_of(shown)
+
+
+def format_for(format: str | None, recipe: StrPath | None, given: Mapping[str, MxTensor]) -> str:
+    if format is not None and recipe is not None:
+        raise ValueError(f"the recipe {os.fspath(recipe)!r} has a format, so none can be given")
+    counts = Counter(inner_of(tensor).format for tensor in given.values())
+    return max(counts, key=counts.__getitem__, default="mxfp4") if format is None else format
+
+
+def report_of(shown: dict[str, str]) -> Report:
+    report = read(Report, shown)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return report
+
+
+def _carry_out(plan: _native.Plan, dry_run: bool, watch: Watch) -> dict[str, str]:
+    return plan.report() if dry_run else plan.run(watch)
+
+
+def _calibration(
+    text: Text | None, samples: bool, text_only: bool, windows: int | None, seed: int
+) -> Calibration | None:
+    check_counts(windows=windows, seed=seed)
+    if text is not None and samples:
+        raise ValueError("calibrate and self_calibrate exclude each other")
+    if text is None and text_only:
+        raise ValueError("text_only needs a text to calibrate on")
+    if text is not None or samples:
+        return Calibration(text, text_only, windows, seed)
+    if windows is not None or seed:
+        raise ValueError("windows and seed need calibrate or self_calibrate")
+    return None

@@ -1,0 +1,141 @@
+"""The commands that read checkpoints, and write none."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, overload
+
+from . import _native
+from ._checkpoint import opened
+from ._options import Evaluation, Globs, Listing, StrPath, Text, check_counts, listed
+from ._reports import Comparison, FormatScores, Health, Inspection, Score, read
+from ._watching import ProgressOption, watching
+
+
+def inspect(
+    source: StrPath, *, filter: Globs = (), all: bool = False, nan_scales: bool = False
+) -> Inspection:
+    """A checkpoint's layout, formats, shapes and sizes, as `microscale inspect` shows them.
+
+    `filter` takes only the tensors whose name or module matches a glob. `all` gives each a row of
+    the printed table. `nan_scales` reads every scale, and counts those that are NaN.
+
+    >>> ms.inspect("fixtures/layouts/ct-mxfp4/model", filter="*.up_proj").bits_per_weight
+    4.25
+    """
+    return read(
+        Inspection, _native.inspect(opened(source), nan_scales, Listing(all, listed(filter)))
+    )
+
+
+def check(
+    source: StrPath,
+    *,
+    all: bool = False,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Health:
+    """Tells whether a checkpoint is sound, with no original at hand, as `microscale check` does.
+
+    Damage is reported, not raised, unless the headers give it away. `all` prints every finding.
+
+    >>> ms.check("fixtures/layouts/ct-mxfp4/model").is_sound
+    True
+    """
+    with watching(progress, threads) as watch:
+        return read(Health, _native.check(opened(source), all, watch))
+
+
+def compare(
+    reference: StrPath,
+    candidate: StrPath,
+    *,
+    filter: Globs = (),
+    all: bool = False,
+    html: StrPath | None = None,
+    force: bool = False,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Comparison:
+    """The error of each tensor against a reference, as `microscale compare` shows it.
+
+    `html` also writes a page, which `force` may replace. The rest is as for `inspect`.
+
+    >>> comparison = ms.compare("fixtures/models/llama", "fixtures/layouts/ct-mxfp4/model")
+    >>> 17 < comparison.error.snr_db < 20
+    True
+    """
+    listing = Listing(all, listed(filter))
+    with watching(progress, threads) as watch:
+        shown = _native.compare(opened(reference), opened(candidate), listing, html, force, watch)
+    return read(Comparison, shown)
+
+
+@overload
+def evaluate(
+    reference: StrPath,
+    candidate: StrPath,
+    *,
+    text: Text | None = None,
+    windows: int = 8,
+    window_len: int = 512,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Score: ...
+
+
+@overload
+def evaluate(
+    reference: StrPath,
+    *,
+    formats: str | Iterable[str],
+    text: Text | None = None,
+    windows: int = 8,
+    window_len: int = 512,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> FormatScores: ...
+
+
+def evaluate(
+    reference: StrPath,
+    candidate: StrPath | None = None,
+    *,
+    formats: str | Iterable[str] | None = None,
+    text: Text | None = None,
+    windows: int = 8,
+    window_len: int = 512,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Score | FormatScores:
+    """Measures a language model's perplexity and KL divergence, as `microscale eval` does.
+
+    It judges a `candidate`, or else the reference rounded to each of `formats`, on the first
+    `windows` of `text`: a file, or a list of documents. Without one, the reference samples its own.
+
+    >>> reference, text = "fixtures/models/llama", "fixtures/text.txt"
+    >>> ms.evaluate(reference, "fixtures/layouts/ct-mxfp8/model", text=text, windows=1).kl < 0.1
+    True
+    >>> four, eight = ms.evaluate(reference, formats=["mxfp4", "mxint8"], windows=1).formats
+    >>> four.output_bytes < eight.output_bytes and four.kl > eight.kl
+    True
+    """
+    check_counts(windows=windows, window_len=window_len)
+    names = [name for names in listed(formats or ()) for name in names.split(",")]
+    if (candidate is None) == (not names):
+        raise ValueError("evaluate takes either a candidate or formats")
+    options = Evaluation(text, windows, window_len)
+    with watching(progress, threads) as watch:
+        if candidate is None:
+            return read(
+                FormatScores, _native.evaluate_formats(opened(reference), names, options, watch)
+            )
+        return read(Score, _native.evaluate(opened(reference), opened(candidate), options, watch))
+
+
+def formats(name: str | None = None) -> dict[str, Any]:
+    """All number types and formats, or one with every code, as `microscale formats` shows them.
+
+    >>> ms.formats("e2m3")["max"], ms.formats("nvfp4")["block_len"]
+    (7.5, 16)
+    """
+    return dict(json.loads(_native.formats(name)))

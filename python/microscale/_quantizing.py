@@ -1,0 +1,90 @@
+"""Dense arrays to blocks."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import _native
+from ._arrays import Array, is_torch, lend, like, wide_type_of
+from ._tensor import MxTensor
+
+_Values = TypeVar("_Values")
+
+
+def quantize(
+    values: Array,
+    format: str = "mxfp4",
+    *,
+    axis: int = -1,
+    scale_rule: str | None = None,
+    rounding: str = "ties-to-even",
+    seed: int = 0,
+    tensor_amax: float | None = None,
+) -> MxTensor:
+    """Quantizes an array of floats, with the same bytes for any strides, processor and threads.
+
+    Values on the CPU are not copied, and other Python threads run meanwhile. A NaN or an infinity
+    makes its block NaN.
+
+    >>> ms.quantize(np.float32([12, -3.1, 0.2]), "mxfp4").dequantize()
+    array([12., -3.,  0.], dtype=float32)
+
+    Args:
+        values: Of numpy, torch or anything with DLPack, on any device.
+        format: `mxfp4`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp8-e4m3`, `mxfp8-e5m2`, `mxint8` or
+            `nvfp4`. A suffix as in `mxfp4-b16` sets another block length.
+        axis: The axis that blocks run along: the one that a product will contract.
+        scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. The default is the standard's
+            `floor`, and for NVFP4 ModelOpt's formula.
+        rounding: `ties-to-even`, `ties-away`, `ties-toward-zero`, `toward-zero`, `up`, `down` or
+            `stochastic`.
+        seed: Of stochastic rounding.
+        tensor_amax: The magnitude that NVFP4's factor is chosen for, instead of the largest value.
+    """
+    return MxTensor(
+        _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax)
+    )
+
+
+def fake_quantize(
+    values: _Values,
+    format: str = "mxfp4",
+    *,
+    axis: int = -1,
+    scale_rule: str | None = None,
+    rounding: str = "ties-to-even",
+    seed: int = 0,
+    tensor_amax: float | None = None,
+) -> _Values:
+    """The values that `quantize` would keep, in the same kind of array, dtype and device.
+
+    Gradients of a torch tensor pass straight through, for quantization-aware training.
+
+    >>> weight = torch.tensor([12.0, -3.1], requires_grad=True)
+    >>> rounded = ms.fake_quantize(weight, "mxfp4")
+    >>> rounded.square().sum().backward()
+    >>> rounded.tolist(), weight.grad.tolist()
+    ([12.0, -3.0], [24.0, -6.0])
+    """
+
+    def round_trip(values: Any) -> Any:
+        tensor = MxTensor(
+            _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax)
+        )
+        return _dequantize_like(tensor, values)
+
+    if not is_torch(values):
+        return round_trip(values)
+    from .torch._gradients import StraightThrough
+
+    return StraightThrough.apply(values, round_trip)
+
+
+def _dequantize_like(tensor: MxTensor, values: Any) -> Any:
+    wide_type = wide_type_of(values)
+    if is_torch(values) and values.dtype.itemsize > 1:
+        return tensor.dequantize(values.dtype).to(values.device)
+    # Outside numpy's own arrays, bfloat16 would need ml_dtypes on the way.
+    if wide_type == "bfloat16" and not isinstance(values, np.ndarray):
+        wide_type = "float32"
+    return like(values, tensor.dequantize(wide_type))

@@ -1,0 +1,33 @@
+"""What autograd makes of our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._tensor import MxTensor
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, values: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        return change(values)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class PackedProduct(torch.autograd.Function):
+    """The weights are decoded only for the way back, which contracts their other axis."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weights: MxTensor) -> torch.Tensor:
+        context.weights = weights if weights.axis == 1 else weights.T
+        return weights.linear(x.detach())
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient @ context.weights.dequantize(gradient.dtype).to(gradient.device), None

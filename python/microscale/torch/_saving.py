@@ -1,0 +1,85 @@
+"""The names and forms under which transformers saves the parameters that it has in memory."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._names import with_prefixes_of
+from .._rows import Rows
+from .._tensor import MxTensor
+
+
+def config_of(settings: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    if settings.get("model_type") not in CONFIG_MAPPING:
+        raise ValueError(f"transformers has no model type {settings.get('model_type')!r}")
+    return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+
+
+def class_of(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or []:
+        if isinstance(getattr(transformers, name, None), type):
+            return getattr(transformers, name)
+    generators = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (generators if type(config) in generators else transformers.MODEL_MAPPING)[type(config)]
+
+
+def as_saved(config_json: str, tensors: Mapping[str, MxTensor]) -> dict[str, MxTensor]:
+    """Has transformers rename, split and join the numbers of their rows, and follows those."""
+    from transformers import CONFIG_MAPPING
+    from transformers.core_model_loading import revert_weight_conversion
+
+    settings = json.loads(config_json)
+    if settings.get("model_type") not in CONFIG_MAPPING:
+        return dict(tensors)
+    settings.pop("quantization_config", None)
+    config = config_of(settings)
+    with torch.device("meta"):
+        model = class_of(config)(config)
+
+    # Numbers take more room than codes, and nothing is joined across layers.
+    layers: dict[str, dict[str, MxTensor]] = defaultdict(dict)
+    for name, tensor in with_prefixes_of(model.state_dict(), tensors).items():
+        layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = tensor
+    saved = {}
+    for layer in layers.values():
+        numbering = _Numbering(layer)
+        for name, numbers in revert_weight_conversion(model, numbering.numbers).items():
+            saved[name] = numbering.follow(name, numbers)
+    return saved
+
+
+class _Numbering:
+    """Stand-ins for some tensors, in which each value is the number of its row."""
+
+    def __init__(self, tensors: Mapping[str, MxTensor]) -> None:
+        self.tensors = list(tensors.values())
+        self.starts = np.cumsum([0, *(own.scales[..., 0].size for own in self.tensors)])
+        self.numbers = {}
+        for index, (name, tensor) in enumerate(tensors.items()):
+            rows = torch.arange(self.starts[index], self.starts[index + 1], dtype=torch.int32)
+            rows = rows.view(tensor.scales.shape[:-1]).unsqueeze(tensor.axis)
+            self.numbers[name] = rows.expand(tensor.shape)
+
+    def follow(self, name: str, numbers: torch.Tensor) -> MxTensor:
+        first, last = (
+            np.searchsorted(self.starts, [int(own) for own in numbers.aminmax()], "right") - 1
+        )
+        sources = self.tensors[first : last + 1]
+        kinds = {(own.format, own.shape[own.axis]) for own in sources}
+        for axis, row_len in reversed(list(enumerate(numbers.shape))):
+            rows = numbers.select(axis, 0)
+            if kinds == {(sources[0].format, row_len)} and torch.equal(
+                rows, numbers.select(axis, -1)
+            ):
+                indices = rows.flatten().numpy() - self.starts[first]
+                return Rows.of(sources).take(indices).as_tensor(numbers.shape, axis)
+        raise ValueError(f"{name!r} would be saved with blocks that are cut, or of two formats")

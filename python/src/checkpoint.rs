@@ -1,0 +1,181 @@
+//! Reading and saving tensors.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use microscale::cli::partial_cache_warning;
+use microscale::{TensorRef, hub};
+use numpy::{PyArray1, PyReadonlyArray1};
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+
+use crate::array::{Kind, to_numpy, with_kind};
+use crate::errors::guarded;
+use crate::options::TargetOptions;
+use crate::tensor::Tensor;
+use crate::threads::compute;
+use crate::watch::abandonable;
+
+/// Reading may wait for a disk, however little it is.
+const ANY_LEN: usize = usize::MAX;
+
+#[pyclass(frozen, module = "microscale._native")]
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub inner: microscale::Checkpoint,
+    /// As the caller named it.
+    pub source: PathBuf,
+    #[pyo3(get)]
+    warning: Option<String>,
+}
+
+#[derive(IntoPyObject)]
+struct Description<'a> {
+    name: &'a str,
+    shape: &'a [usize],
+    format: Option<String>,
+    axis: Option<usize>,
+    stored_type: Option<String>,
+    encoding: String,
+    bytes: u64,
+}
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python<'_>, source: PathBuf) -> PyResult<Self> {
+        abandonable(py, move || {
+            let path = hub::resolve(&source)?;
+            let warning = partial_cache_warning(&source, &path);
+            Ok(Self { inner: microscale::Checkpoint::open(path)?, source, warning })
+        })
+    }
+
+    #[getter]
+    fn path(&self) -> &Path {
+        self.inner.path()
+    }
+
+    #[getter]
+    fn layout(&self) -> String {
+        self.inner.layout().to_string()
+    }
+
+    fn config_json(&self) -> Option<String> {
+        self.inner.config_json()
+    }
+
+    fn metadata(&self) -> &BTreeMap<String, String> {
+        self.inner.metadata()
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.inner.tensors().iter().map(|info| info.name()).collect()
+    }
+
+    fn info(&self, name: &str) -> PyResult<Description<'_>> {
+        let info = self.inner.info(name).map_err(|error| PyKeyError::new_err(error.to_string()))?;
+        Ok(Description {
+            name: info.name(),
+            shape: info.shape(),
+            format: info.format().map(|format| format.to_string()),
+            axis: info.block_axis().map(|axis| axis.index()),
+            stored_type: info.stored_type(),
+            encoding: info.encoding(),
+            bytes: info.stored_bytes(),
+        })
+    }
+
+    fn tensor(&self, py: Python<'_>, name: &str, part: Option<Ends>) -> PyResult<Tensor> {
+        compute(py, ANY_LEN, || match part {
+            Some(ends) => Ok(Tensor(self.inner.tensor_slice(name, ends.range())?)),
+            None => Ok(Tensor(self.inner.tensor(name)?)),
+        })
+    }
+
+    fn array<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        part: Option<Ends>,
+        kind: Kind,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        with_kind!(kind, T => {
+            let values = compute(py, ANY_LEN, || match part {
+                Some(ends) => Ok(self.inner.array_slice::<T>(name, ends.range())?),
+                None => Ok(self.inner.array_as(name)?),
+            });
+            to_numpy(py, values?)
+        })
+    }
+
+    fn bytes<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyArray1<u8>>> {
+        Ok(PyArray1::from_vec(py, compute(py, ANY_LEN, || Ok(self.inner.bytes(name)?))?))
+    }
+}
+
+#[derive(Clone, Copy, FromPyObject)]
+struct Ends(usize, usize);
+
+impl Ends {
+    fn range(self) -> Range<usize> {
+        self.0..self.1
+    }
+}
+
+#[pyclass(frozen, module = "microscale._native")]
+#[derive(Debug)]
+pub struct TransformersModel(microscale::TransformersModel);
+
+#[pymethods]
+impl TransformersModel {
+    #[new]
+    fn new(py: Python<'_>, checkpoint: &Checkpoint) -> PyResult<Self> {
+        compute(py, ANY_LEN, || {
+            Ok(Self(microscale::TransformersModel::new(checkpoint.inner.clone())?))
+        })
+    }
+
+    fn config_json(&self) -> String {
+        self.0.config_json()
+    }
+
+    fn shapes(&self) -> BTreeMap<&str, &[usize]> {
+        self.0.tensors().collect()
+    }
+
+    fn matrices(&self, py: Python<'_>, name: &str) -> PyResult<Vec<Tensor>> {
+        compute(py, ANY_LEN, || Ok(self.0.matrices(name)?.into_iter().map(Tensor).collect()))
+    }
+
+    fn array<'py>(&self, py: Python<'py>, name: &str, kind: Kind) -> PyResult<Bound<'py, PyAny>> {
+        with_kind!(kind, T => to_numpy(py, compute(py, ANY_LEN, || Ok(self.0.array_as::<T>(name)?))?))
+    }
+}
+
+#[derive(FromPyObject)]
+pub enum Saved<'py> {
+    Packed(Tensor),
+    /// A type as safetensors names it, a shape, and the bytes of the values.
+    Plain(String, Vec<usize>, PyReadonlyArray1<'py, u8>),
+}
+
+#[pyfunction]
+pub fn save(
+    py: Python<'_>,
+    target: TargetOptions,
+    tensors: Vec<(String, Saved<'_>)>,
+) -> PyResult<()> {
+    let mut borrowed = Vec::new();
+    for (name, saved) in &tensors {
+        let tensor = guarded(|| match saved {
+            Saved::Packed(tensor) => Ok(TensorRef::from(&tensor.0)),
+            Saved::Plain(ty, shape, bytes) => {
+                Ok(TensorRef::from_bytes(ty, shape, bytes.as_slice()?)?)
+            }
+        });
+        borrowed.push((name, tensor?));
+    }
+    compute(py, ANY_LEN, || Ok(microscale::save(target.target()?, borrowed)?))
+}

@@ -1,0 +1,71 @@
+//! Errors and panics, as Python's built-in exceptions.
+
+use std::error::Error as _;
+use std::fmt::Display;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::str::FromStr;
+
+use anyhow::Result;
+use microscale::{Error, ErrorKind};
+use pyo3::exceptions::{
+    PyFileExistsError, PyFileNotFoundError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError,
+};
+use pyo3::prelude::*;
+
+/// Does work in Rust, whose errors and panics it raises.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let words = panic.downcast_ref::<String>().map(String::as_str);
+        let words = words.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+        PyRuntimeError::new_err(format!("microscale has a bug, please report it: {words}"))
+    });
+    outcome?.map_err(exception)
+}
+
+pub fn parse<T: FromStr<Err: Display>>(text: &str) -> PyResult<T> {
+    text.parse().map_err(|error: T::Err| PyValueError::new_err(error.to_string()))
+}
+
+/// Establishes that a result has room, as running short would abort the interpreter. An input
+/// tells nothing of that: a broadcast array of any shape is a few bytes.
+pub fn check_room(len: usize, bytes_each: usize) -> PyResult<()> {
+    const SURELY_GRANTED: usize = 1 << 26;
+    let bytes = len.saturating_mul(bytes_each);
+    let mut room = Vec::<u8>::new();
+    let is_granted = bytes < SURELY_GRANTED || room.try_reserve_exact(bytes).is_ok();
+    std::hint::black_box(room);
+    match is_granted {
+        true => Ok(()),
+        false => Err(PyMemoryError::new_err(format!("not enough memory for {len} values"))),
+    }
+}
+
+fn exception(error: anyhow::Error) -> PyErr {
+    if let Some(own) = error.downcast_ref::<Error>() {
+        return Python::attach(|py| with_place(py, own)).unwrap_or_else(|raised| raised);
+    }
+    if let Some(source) = error.downcast_ref::<io::Error>() {
+        return io::Error::new(source.kind(), format!("{error:#}")).into();
+    }
+    error.downcast().unwrap_or_else(|other| PyValueError::new_err(format!("{other:#}")))
+}
+
+fn with_place(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
+    let message = error.to_string();
+    let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    let raised = match (error.kind(), source) {
+        (ErrorKind::NotFound, _) => PyFileNotFoundError::new_err(message),
+        (ErrorKind::AlreadyExists, _) => PyFileExistsError::new_err(message),
+        (ErrorKind::Io, Some(source)) => io::Error::new(source.kind(), message).into(),
+        (ErrorKind::Io, None) => PyOSError::new_err(message),
+        (ErrorKind::Cancelled, _) => PyRuntimeError::new_err(message),
+        _ => PyValueError::new_err(message),
+    };
+    raised.value(py).setattr("file", error.file().map(|path| path.as_os_str()))?;
+    raised.value(py).setattr("tensor", error.tensor())?;
+    if let Some(number) = source.and_then(io::Error::raw_os_error) {
+        raised.value(py).setattr("errno", number)?;
+    }
+    Ok(raised)
+}

@@ -1,0 +1,133 @@
+//! Quantizing, dequantizing and converting checkpoints.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use microscale::cli::new_file::NewFile;
+use microscale::{FinishedPart, Part};
+use pyo3::prelude::*;
+use pyo3::types::PyIterator;
+
+use crate::checkpoint::Checkpoint;
+use crate::commands::Shown;
+use crate::errors::guarded;
+use crate::options::{RecipeOptions, TargetOptions};
+use crate::watch::Watch;
+
+const SPENT: &str = "the plan has been run";
+
+#[pyclass(module = "microscale._native")]
+#[derive(Debug)]
+pub struct Plan(Option<microscale::Plan<'static>>);
+
+#[pymethods]
+impl Plan {
+    #[staticmethod]
+    fn quantize(
+        py: Python<'_>,
+        source: &Checkpoint,
+        target: TargetOptions,
+        recipe: RecipeOptions,
+        save_recipe: Option<PathBuf>,
+        watch: Watch,
+    ) -> PyResult<Self> {
+        watch.run(py, |observer| {
+            let file =
+                save_recipe.as_ref().map(|path| NewFile::recipe(path, &target.out, target.force));
+            let file = file.transpose()?;
+            let plan = microscale::Plan::quantize_with(
+                &source.inner,
+                target.target()?,
+                recipe.recipe()?,
+                observer,
+            )?;
+            if let Some((file, recipe)) = file.zip(plan.recipe()) {
+                file.write(&recipe.to_json())?;
+            }
+            Ok(plan.into())
+        })
+    }
+
+    #[staticmethod]
+    fn dequantize(
+        py: Python<'_>,
+        source: &Checkpoint,
+        target: TargetOptions,
+        dtype: Option<&str>,
+        to_transformers: bool,
+    ) -> PyResult<Self> {
+        let plan = match to_transformers {
+            true => microscale::Plan::dequantize_to_transformers,
+            false => microscale::Plan::dequantize,
+        };
+        Watch::default().run(py, |_| {
+            Ok(plan(&source.inner, target.target()?, dtype.map(str::parse).transpose()?)?.into())
+        })
+    }
+
+    #[staticmethod]
+    fn relayout(py: Python<'_>, source: &Checkpoint, target: TargetOptions) -> PyResult<Self> {
+        Watch::default()
+            .run(py, |_| Ok(microscale::Plan::relayout(&source.inner, target.target()?)?.into()))
+    }
+
+    fn report(&self) -> PyResult<Shown> {
+        guarded(|| Shown::of(self.0.as_ref().context(SPENT)?.report()))
+    }
+
+    fn recipe_json(&self) -> PyResult<String> {
+        guarded(|| Ok(self.0.as_ref().and_then(|plan| plan.recipe()).context(SPENT)?.to_json()))
+    }
+
+    fn run(&mut self, py: Python<'_>, watch: Watch) -> PyResult<Shown> {
+        watch.run(py, |observer| Shown::of(&self.0.take().context(SPENT)?.run_with(observer)?))
+    }
+
+    /// `hand_out` takes a list of parts, and yields what `run_part` makes of each.
+    fn run_shared(&mut self, py: Python<'_>, hand_out: Py<PyAny>) -> PyResult<Shown> {
+        guarded(|| {
+            let (plan, mut raised) = (self.0.take().context(SPENT)?, None);
+            let report = py.detach(|| {
+                plan.run_shared(|parts| {
+                    let finished = finished_parts(&hand_out, parts);
+                    finished.map_while(|own| own.map_err(|error| raised = Some(error)).ok())
+                })
+            });
+            raised.map_or_else(|| Shown::of(&report?), Err)
+        })
+    }
+
+    fn run_part(&self, py: Python<'_>, part: &str, watch: Watch) -> PyResult<String> {
+        watch.run(py, |_| {
+            let finished =
+                self.0.as_ref().context(SPENT)?.run_part(&serde_json::from_str(part)?)?;
+            Ok(serde_json::to_string(&finished)?)
+        })
+    }
+}
+
+impl From<microscale::Plan<'_>> for Plan {
+    fn from(plan: microscale::Plan<'_>) -> Self {
+        Self(Some(plan.into_owned()))
+    }
+}
+
+fn finished_parts(
+    hand_out: &Py<PyAny>,
+    parts: Vec<Part>,
+) -> impl Iterator<Item = Result<FinishedPart>> {
+    let mut started = None::<Py<PyIterator>>;
+    let mut next = move |py: Python<'_>| {
+        let finished = match &started {
+            Some(finished) => finished,
+            None => {
+                let texts =
+                    parts.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+                started.insert(hand_out.bind(py).call1((texts,))?.try_iter()?.unbind())
+            }
+        };
+        let Some(text) = finished.bind(py).clone().next() else { return Ok(None) };
+        Ok(Some(serde_json::from_str(text?.extract()?)?))
+    };
+    std::iter::from_fn(move || Python::attach(&mut next).transpose())
+}

@@ -1,0 +1,70 @@
+//! What calibrating a model in memory needs.
+
+use microscale::Quantizer;
+use microscale::ndarray::{ArrayView2, Ix2};
+use pyo3::prelude::*;
+
+use crate::array::Lent;
+use crate::errors::{guarded, parse};
+use crate::options::RecipeOptions;
+use crate::tensor::Tensor;
+use crate::threads::compute;
+use crate::watch::Watch;
+
+#[derive(IntoPyObject)]
+pub struct Assignment {
+    format: String,
+    scale_rule: Option<String>,
+    axis: usize,
+    group: usize,
+}
+
+#[pyfunction]
+pub fn assign(
+    recipe: RecipeOptions,
+    shapes: Vec<(String, Vec<usize>)>,
+) -> PyResult<Vec<Option<Assignment>>> {
+    let convert = |own: microscale::Assignment| Assignment {
+        format: own.format.to_string(),
+        scale_rule: own.scale_rule.map(|rule| rule.to_string()),
+        axis: own.block_axis.index(),
+        group: own.group,
+    };
+    guarded(|| {
+        let assigned =
+            recipe.recipe()?.assign(shapes.iter().map(|(name, shape)| (&**name, &**shape)))?;
+        Ok(assigned.into_iter().map(|own| own.map(convert)).collect())
+    })
+}
+
+#[pyclass(module = "microscale._native")]
+#[derive(Debug)]
+pub struct Solver(microscale::model::Solver);
+
+#[pymethods]
+impl Solver {
+    #[new]
+    fn new(py: Python<'_>, moments: Lent<'_>) -> PyResult<Self> {
+        let moments = matrix(&moments)?;
+        compute(py, moments.len(), || Ok(Self(microscale::model::Solver::new(&moments)?)))
+    }
+
+    fn quantize(
+        &mut self,
+        py: Python<'_>,
+        weight: Lent<'_>,
+        shortfall: Option<Lent<'_>>,
+        format: &str,
+        tensor_amax: f32,
+    ) -> PyResult<Tensor> {
+        let quantizer = Quantizer::new(parse(format)?).tensor_amax(tensor_amax);
+        let (weight, shortfall) = (matrix(&weight)?, shortfall.as_ref().map(matrix).transpose()?);
+        Watch::default().run(py, |observer| {
+            Ok(Tensor(self.0.quantize_with(quantizer, &weight, shortfall.as_deref(), observer)?))
+        })
+    }
+}
+
+fn matrix<'a>(values: &'a Lent<'_>) -> PyResult<ArrayView2<'a, f32>> {
+    guarded(|| Ok(values.floats()?.into_dimensionality::<Ix2>()?))
+}
