@@ -1,0 +1,83 @@
+"""Any checkpoint as a transformers model, with its weights still packed."""
+
+import json
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._arrays import Dtype, as_dtype, name_of
+from .._checkpoint import EXACT_DTYPES, opened
+from .._options import StrPath
+from .._tensor import MxTensor
+from ._modules import run_experts_singly
+from ._packing import PackedWeight, swap_layers
+from ._saving import class_of, config_of
+
+#: Smaller tensors are read in float32, in which transformers keeps some routers and norms.
+_LARGE_LEN = 1 << 20
+
+
+def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **options: Any) -> Any:
+    """Loads a checkpoint in any layout into a transformers model on the CPU, as `pack` leaves one.
+
+    MX and NVFP4 weights stay packed, and are never held dense; other schemes are decoded. Inputs
+    are not rounded, whatever the checkpoint declares.
+
+    >>> model = microscale.torch.load("fixtures/layouts/ct-mxfp4/model")
+    >>> model.model.layers[0].mlp.up_proj.packed.format
+    'mxfp4'
+    >>> model.generate(torch.tensor([[1, 2]]), min_new_tokens=3, max_new_tokens=3).shape
+    torch.Size([1, 5])
+
+    Args:
+        source: A folder, a `.gguf` file, or a Hugging Face id.
+        dtype: Of the activations and the dense weights; by default the config's, or else float32.
+        model_class: By default the one that the config names.
+        options: For the class's `from_pretrained`, such as `attn_implementation`.
+    """
+    from transformers import GenerationConfig
+
+    checkpoint = opened(source)
+    stored = _native.TransformersModel(checkpoint)
+    config = config_of(json.loads(stored.config_json()))
+    dtype = getattr(torch, name_of(dtype or config.dtype or "float32"))
+    state = {name: _read(stored, name, shape, dtype) for name, shape in stored.shapes().items()}
+    state |= _integers(checkpoint)
+    if (checkpoint.path / "generation_config.json").exists():
+        options.setdefault("generation_config", GenerationConfig.from_pretrained(checkpoint.path))
+
+    model_class = model_class or class_of(config)
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, **options
+    )
+    packed = [own for own in model.parameters() if isinstance(own, PackedWeight)]
+    for weight in packed:
+        weight.requires_grad_(False)
+    if any(weight.ndim == 3 for weight in packed):
+        run_experts_singly(model, ExitStack())
+    swap_layers(model)
+    return model
+
+
+def _read(
+    stored: _native.TransformersModel, name: str, shape: list[int], dtype: torch.dtype
+) -> torch.Tensor:
+    if matrices := stored.matrices(name):
+        return PackedWeight.of([MxTensor(own) for own in matrices], shape, dtype)
+    dtype = dtype if math.prod(shape) >= _LARGE_LEN or dtype.itemsize > 4 else torch.float32
+    return as_dtype(stored.array(name, name_of(dtype)), dtype)
+
+
+def _integers(checkpoint: _native.Checkpoint) -> dict[str, torch.Tensor]:
+    """No engine renames these, and floats would round them."""
+    infos = [checkpoint.info(name) for name in checkpoint.names()]
+    return {
+        info["name"]: torch.from_numpy(checkpoint.bytes(info["name"]).view(dtype)).view(
+            info["shape"]
+        )
+        for info in infos
+        if (dtype := EXACT_DTYPES.get(info["stored_type"]))
+    }
