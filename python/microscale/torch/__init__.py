@@ -1,6 +1,7 @@
-"""Running a PyTorch model from packed weights."""
+"""Calibrating any PyTorch model, and running one from packed weights."""
 
+from ._calibration import calibrate
 from ._loading import load
 from ._packing import PackedLinear, pack
 
-__all__ = ["PackedLinear", "load", "pack"]
+__all__ = ["PackedLinear", "calibrate", "load", "pack"]
