@@ -1,0 +1,138 @@
+"""Quantizing a checkpoint on a Ray cluster, whose nodes share a file system."""
+
+import dataclasses
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import ray
+
+from . import _native
+from ._arrays import Dtype, name_of
+from ._checkpoint import opened
+from ._converting import format_for, report_of
+from ._names import as_stored
+from ._options import Formats, Globs, Recipe, Size, StrPath, Target, patterns
+from ._reports import Report
+from ._tensor import MxTensor, inner_of
+from ._watching import ProgressOption, Watch, watching
+
+__all__ = ["quantize_checkpoint"]
+
+
+def quantize_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    format: str | None = None,
+    *,
+    layout: str | None = None,
+    scale_rule: str | None = None,
+    keep: Globs = (),
+    set: Formats = (),
+    tensors: Mapping[str, MxTensor] | None = None,
+    target_size: Size | None = None,
+    recipe: StrPath | None = None,
+    save_recipe: StrPath | None = None,
+    dtype: Dtype = None,
+    dynamic_activations: bool = False,
+    force: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+    max_shard_size: Size = "5GB",
+    retries: int = 3,
+    progress: ProgressOption = None,
+) -> Report:
+    """Writes the bytes that `microscale.quantize_checkpoint` would, on the cluster of `ray.init()`.
+
+    This process plans, holds the output's lock and commits it. Each part of the plan is a task of
+    one core that writes its tensors in place, so every node needs this release, this user, and
+    `source` and `out` at these paths. A task that loses its worker or meets an `OSError` is tried
+    again, `retries` times. The other keywords are those of a single process, but for calibration,
+    which goes layer after layer.
+    """
+    with watching(progress) as watch:
+        checkpoint = opened(source)
+        given = as_stored(checkpoint, tensors or {})
+        options = Recipe(
+            format=format_for(format, recipe, given),
+            file=recipe,
+            scale_rule=scale_rule,
+            patterns=patterns(set, keep),
+            tensors=[(name, inner_of(tensor)) for name, tensor in given.items()],
+            target_size=None if target_size is None else str(target_size),
+            dtype=None if dtype is None else name_of(dtype),
+            dynamic_activations=dynamic_activations,
+        )
+        target = Target(out, layout, force, resume, str(max_shard_size))
+        plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
+        if dry_run:
+            return report_of(plan.report())
+        layout = json.loads(plan.report()["json"])["layout"]
+        job = _Job(
+            source=os.path.abspath(checkpoint.path),
+            target=dataclasses.replace(target, out=os.path.abspath(out), layout=layout),
+            recipe=_settled(plan),
+            tensors=given,
+        )
+        shown = plan.run_shared(lambda parts: _hand_out(job, parts, retries, watch))
+    return report_of(shown)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What a worker makes an equal plan of."""
+
+    source: str
+    target: Target
+    recipe: Recipe
+    tensors: dict[str, MxTensor]
+
+    def plan(self) -> _native.Plan:
+        tensors = [(name, inner_of(tensor)) for name, tensor in self.tensors.items()]
+        recipe = dataclasses.replace(self.recipe, tensors=tensors)
+        return _native.Plan.quantize(opened(self.source), self.target, recipe, None, _ONE_THREAD)
+
+
+_ONE_THREAD = Watch(threads=1, show=None)
+#: A worker plans once for all its parts of the last job.
+_plans: dict[uuid.UUID, _native.Plan] = {}
+
+
+def _settled(plan: _native.Plan) -> Recipe:
+    """The recipe with every choice made, so that no worker weighs formats again."""
+    file = json.loads(plan.recipe_json())
+    return Recipe(
+        format=file["format"],
+        scale_rule=file.get("scale_rule"),
+        patterns=patterns(file["patterns"], keep=()),
+        dtype=file.get("dtype"),
+        dynamic_activations=file.get("dynamic_activations", False),
+    )
+
+
+def _run_part(key: uuid.UUID, stored_job: list["ray.ObjectRef[_Job]"], part: str) -> str:
+    """The job is in a list, so that Ray fetches it only on request."""
+    if key not in _plans:
+        _plans.clear()
+        _plans[key] = ray.get(stored_job[0]).plan()
+    return _plans[key].run_part(part, _ONE_THREAD)
+
+
+def _hand_out(job: _Job, parts: list[str], retries: int, watch: Watch) -> Iterator[str]:
+    options = ray.remote(num_cpus=1, max_retries=retries, retry_exceptions=[OSError])
+    # Ray renames the function that it is given, and would then copy its globals into the task.
+    task = options(lambda *arguments: _run_part(*arguments))
+    key, stored_job = uuid.uuid4(), [ray.put(job)]
+    pending = [task.remote(key, stored_job, part) for part in parts]
+    try:
+        while pending:
+            (finished,), pending = ray.wait(pending)
+            result = ray.get(finished)
+            if watch.show:
+                watch.show("writing", len(parts) - len(pending), len(parts))
+            yield result
+    finally:
+        for reference in pending:
+            ray.cancel(reference)
