@@ -19,6 +19,7 @@
 //! | multiply in an engine's inner loop | [`Batch`], [`MxTensor::linear_into`] |
 //! | read and save tensors | [`Checkpoint`], [`save`] |
 //! | quantize, decode, convert or compare whole models | [`Plan`], [`compare`] |
+//! | write tensors of your own, or share a run among processes | [`Recipe::tensor`], [`Plan::run_shared`] |
 //! | tell whether a download is sound | [`check`] |
 //!
 //! The feature `hub` adds downloads from Hugging Face, and `model` adds evaluation and
