@@ -35,6 +35,4 @@ pub(crate) use reason::Reason;
 pub(crate) use roles::{
     Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
 };
-#[cfg(feature = "model")]
-pub(crate) use view::Run;
-pub(crate) use view::{Source, View};
+pub(crate) use view::{Run, Source, View};
