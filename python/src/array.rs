@@ -145,7 +145,7 @@ impl<'py> Lent<'py> {
             (DLDataTypeCode::FLOAT, 16, 1) => Some(Kind::F16),
             (DLDataTypeCode::BFLOAT, 16, 1) => Some(Kind::Bf16),
             (DLDataTypeCode::UINT, 8, 1) => None,
-            _ => return Err(wrong_type(&format!("{dtype:?}"))),
+            _ => return Err(PyTypeError::new_err("expected floats of 16, 32 or 64 bits")),
         };
         let in_bytes = |&stride: &i64| stride as isize * isize::from(dtype.bits / 8);
         Ok(Self {

@@ -37,7 +37,7 @@ pub fn check_room(len: usize, bytes_each: usize) -> PyResult<()> {
     std::hint::black_box(room);
     match is_granted {
         true => Ok(()),
-        false => Err(PyMemoryError::new_err(format!("not enough memory for {len} values"))),
+        false => Err(PyMemoryError::new_err(format!("not enough memory for {bytes} bytes"))),
     }
 }
 

@@ -36,6 +36,7 @@ mod native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         // A panic becomes an exception that has its words, so nothing need print them.
         std::panic::set_hook(Box::new(|_| {}));
+        std::sync::LazyLock::force(&super::team::FIRST_PROCESS);
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -10,7 +10,8 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use microscale::ndarray::{Array2, Axis};
 use microscale::{Batch, MxTensor, Result};
-use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::threads::keep_work_on_its_thread;
 
 /// GNU's entry to a parallel region, which LLVM's and Intel's runtimes have too.
 type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
@@ -19,11 +20,8 @@ type Work<'a> = &'a (dyn Fn() + Sync);
 /// A band of rows is a multiple of those that the kernel takes at once.
 const ROW_GROUP: usize = 64;
 
-thread_local! {
-    /// Within it, the library does all of its work on this thread.
-    static ALONE: Option<ThreadPool> =
-        ThreadPoolBuilder::new().num_threads(1).use_current_thread().build().ok();
-}
+/// The process that imported the module. A forked child has none of the runtime's threads.
+pub static FIRST_PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
 
 #[derive(Clone, Copy)]
 pub struct Team {
@@ -35,7 +33,8 @@ impl Team {
     /// `None` where torch has no such threads.
     pub fn of(threads: u16) -> Option<Self> {
         static PARALLEL: LazyLock<Option<Parallel>> = LazyLock::new(find);
-        Some(Self { parallel: (*PARALLEL)?, threads: threads.max(1) })
+        let parallel = PARALLEL.filter(|_| *FIRST_PROCESS == std::process::id())?;
+        Some(Self { parallel, threads: threads.max(1) })
     }
 
     /// As [`MxTensor::linear_into`].
@@ -54,12 +53,10 @@ impl Team {
     }
 
     fn on_each_thread(self, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+        keep_work_on_its_thread();
         let outcomes = Mutex::new(Vec::new());
         let caught = || {
-            // A thread that is in another pool already shares its work with that one.
-            let alone =
-                || ALONE.with(|own| own.as_ref().map_or_else(&work, |own| own.install(&work)));
-            let outcome = catch_unwind(AssertUnwindSafe(alone));
+            let outcome = catch_unwind(AssertUnwindSafe(&work));
             outcomes.lock().unwrap_or_else(PoisonError::into_inner).push(outcome);
         };
         let mut caught: Work<'_> = &caught;

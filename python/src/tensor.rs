@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::array::{Kind, Lent, to_numpy, with_kind};
 use crate::errors::{check_room, guarded, parse};
 use crate::team::Team;
-use crate::threads::compute;
+use crate::threads::{FEW_VALUES, compute};
 
 #[pyclass(frozen, eq, from_py_object, module = "microscale._native")]
 #[derive(Clone, Debug, PartialEq)]
@@ -192,6 +192,8 @@ impl Tensor {
         check_room(count.saturating_mul(inputs.next_multiple_of(32) + outputs), size_of::<f32>())?;
         // An error is to tell the shape of the whole matrix, and not of a band.
         let team = team.filter(|_| self.shape().len() == 2 && inputs == self.shape()[self.axis()]);
+        let len = count.saturating_mul(self.len());
+        let team = team.filter(|_| len > FEW_VALUES);
         let work = || {
             let (mut batch, mut y) = (Batch::new(), Array2::zeros((count, outputs)));
             batch.assign(&x.to_shape((count, inputs))?);
@@ -203,7 +205,7 @@ impl Tensor {
         };
         match team {
             Some(_) => guarded(|| py.detach(work)),
-            None => compute(py, count.saturating_mul(self.len()), work),
+            None => compute(py, len, work),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The threads that do the work.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::errors::guarded;
 
 /// The library starts no task for so few values, and they take less time than waking a thread.
-const FEW_VALUES: usize = 1 << 14;
+pub const FEW_VALUES: usize = 1 << 14;
 /// As much as the main thread has, on which the command makes its plans.
 const STACK_BYTES: usize = 8 << 20;
 
@@ -65,10 +65,18 @@ pub fn compute<T: Send>(
     work: impl FnOnce() -> anyhow::Result<T> + Send,
 ) -> PyResult<T> {
     if len <= FEW_VALUES {
+        keep_work_on_its_thread();
         return guarded(work);
     }
     let pool = pool(py, None)?;
     guarded(|| py.detach(|| pool.install(work)))
+}
+
+/// Outside of our pools the library would share its work with rayon's global one, unless that has
+/// a single thread. Only the command has a use for it, and calls none of this.
+pub fn keep_work_on_its_thread() {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| _ = ThreadPoolBuilder::new().num_threads(1).build_global());
 }
 
 #[pyfunction]

@@ -144,17 +144,18 @@ def test_other_threads_run_meanwhile():
         sys.setswitchinterval(interval)
 
 
-def _scales_of_a_large_array():
-    return ms.quantize(random(1024, 1024)).scales.tobytes()
+def _large_results():
+    tensor = ms.quantize(random(1024, 1024))
+    return tensor.scales.tobytes(), tensor.linear(torch.from_numpy(random(1024))).tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_any_number_of_threads_and_a_forked_child_agree():
-    expected, threads = _scales_of_a_large_array(), ms.get_num_threads()
+    expected, threads = _large_results(), ms.get_num_threads()
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(_scales_of_a_large_array).get(timeout=60) == expected
+        assert pool.apply_async(_large_results).get(timeout=60) == expected
     ms.set_num_threads(3)
-    assert (ms.get_num_threads(), _scales_of_a_large_array()) == (3, expected)
+    assert (ms.get_num_threads(), _large_results()) == (3, expected)
     ms.set_num_threads(threads)
 
 
@@ -204,6 +205,12 @@ def test_products_are_those_of_the_decoded_values(format):
     leaf = torch.tensor(x, requires_grad=True)
     weights.linear(leaf).sum().backward()
     np.testing.assert_allclose(leaf.grad[1, 2], dense.sum(0), **close)
+
+
+def test_a_product_on_torchs_threads_has_the_same_bits():
+    weights, x = ms.quantize(random(1000, 300), "nvfp4"), random(5, 300)
+    for own in [weights, weights.T]:
+        np.testing.assert_array_equal(own.linear(torch.tensor(x)), weights.linear(x))
 
 
 def test_a_tensor_survives_pickling_copying_and_its_own_planes():
