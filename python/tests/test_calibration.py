@@ -59,7 +59,7 @@ def test_any_wiring_is_calibrated_and_the_model_is_left_as_it_was():
     parameters, modes = list(model.parameters()), [own.training for own in model.modules()]
     batches = [signals(), {"x": signals(), "detour": True}, (signals(),)]
     first, threads = batches[0].clone(), threading.active_count()
-    with pytest.warns(UserWarning, match="no batch reached 1 .* 'unused.weight'"):
+    with pytest.warns(UserWarning, match="1 of the weights .* 'unused.weight'"):
         tensors = calibrate(model, iter(batches))
 
     assert all(
@@ -99,6 +99,27 @@ def test_a_layer_makes_up_for_the_stream_that_it_is_added_to():
     assert gain(model, tensors, lambda own: own(x)) > 20
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: x[torch.randperm(len(x))],
+        lambda x: x + torch.randn_like(x) / 2,
+        lambda x: x[x[:, 0].topk(300).indices],
+        torch.inference_mode()(lambda x: x * 2),
+    ],
+)
+def test_chance_and_sorting_between_layers_do_no_harm(between):
+    class Between(nn.Sequential):
+        def forward(self, x):
+            return self[1](between(self[0](x)))
+
+    model, x = Between(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(600, 64)
+    state = torch.get_rng_state()
+    fitted = calibrate(model, [x])["1.weight"].dequantize(torch.float32)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (fitted - model[1].weight).norm() < 0.2 * model[1].weight.norm()
+
+
 def test_padding_does_not_count():
     class Masked(nn.Linear):
         def forward(self, x, attention_mask=None):
@@ -109,7 +130,8 @@ def test_padding_does_not_count():
         "x": torch.cat([x, 100 * torch.randn(1, 9, 64)], 1),
         "attention_mask": (torch.arange(59) < 50)[None],
     }
-    assert calibrate(model, [padded]) == calibrate(model, [x])
+    additive = {"x": x, "attention_mask": torch.zeros(1, 1, 1, 50)}
+    assert calibrate(model, [padded]) == calibrate(model, [x]) == calibrate(model, [additive])
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "qwen2_moe"])

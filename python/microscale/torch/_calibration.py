@@ -22,7 +22,7 @@ from .._options import Formats, Globs, Recipe, patterns
 from .._tensor import MxTensor
 from .._watching import ProgressOption, Watch, watching
 from ._modules import choose, substitute
-from ._passes import Pass, copied_to
+from ._passes import Chance, Pass, copied_to
 from ._probes import Probe, probed, solution
 from ._statistics import LayerSolver, Sample
 
@@ -60,7 +60,7 @@ def calibrate(
 
     Returns:
         A tensor for each quantized parameter by its name, for the `tensors` of `pack` or of
-        `quantize_checkpoint`. A parameter that no batch reaches is left out, with a warning.
+        `quantize_checkpoint`. One that no batch uses as a linear layer is left out, with a warning.
     """
     choices = choose(model, Recipe(format, patterns=patterns(set, keep)))
     batches = _listed(batches)
@@ -72,13 +72,13 @@ def calibrate(
             undo,
         )
         _prepare(model, len(batches), undo)
-        pairs = [_Pair.of(model, batch, undo) for batch in batches]
+        pairs = [_Pair.of(model, batch, seed, undo) for seed, batch in enumerate(batches)]
         count = sum(len(weight.matrices) for weight in stand_ins)
         _solve_all(pairs, count, undo.enter_context(watching(progress)))
 
     tensors = {own.name: solution(weight) for own, weight in zip(choices, stand_ins, strict=True)}
     if missed := [name for name, tensor in tensors.items() if tensor is None]:
-        message = f"no batch reached {len(missed)} of the weights, such as {missed[0]!r}"
+        message = f"{len(missed)} of the weights ran as no linear layer, such as {missed[0]!r}"
         if len(missed) == len(tensors):
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
@@ -87,23 +87,22 @@ def calibrate(
 
 @dataclass(frozen=True)
 class _Pair:
-    """The two passes of one batch."""
+    """The two passes of one batch, which draw the same random numbers."""
 
     original: Pass
     quantized: Pass
     mask: torch.Tensor | None
 
     @staticmethod
-    def of(model: nn.Module, batch: Any, undo: ExitStack) -> "_Pair":
+    def of(model: nn.Module, batch: Any, seed: int, undo: ExitStack) -> "_Pair":
         device = next(model.parameters()).device
-        original, quantized = (
-            Pass(_call(model, copied_to(device, batch)), is_original)
-            for is_original in [True, False]
-        )
-        undo.callback(original.abandon)
-        undo.callback(quantized.abandon)
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        return _Pair(original, quantized, mask != 0 if isinstance(mask, torch.Tensor) else None)
+
+        def start(is_original: bool) -> Pass:
+            new = Pass(_call(model, copied_to(device, batch)), Chance(device, seed), is_original)
+            undo.callback(new.abandon)
+            return new
+
+        return _Pair(start(is_original=True), start(is_original=False), _padding_mask(batch))
 
     def sample_at(self, probe: Probe) -> Sample | None:
         original, quantized = self.original.visit, self.quantized.visit
@@ -136,6 +135,15 @@ def _solve_all(pairs: list[_Pair], count: int, watch: Watch) -> None:
             if done < count and own.visit and own.visit.matrix is probe:
                 own.advance()
         probe.decoded = None
+
+
+def _padding_mask(batch: Any) -> torch.Tensor | None:
+    """Other masks go by the same name, such as those that are added to attention's scores."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        return None
+    is_token = mask == 1
+    return is_token if is_token.any() and (is_token | (mask == 0)).all() else None
 
 
 def _listed(batches: Iterable[Any]) -> list[Any]:

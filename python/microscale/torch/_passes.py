@@ -27,6 +27,25 @@ class Visit:
     stream: torch.Tensor | None = None
 
 
+class Chance:
+    """The state of torch's random numbers, on the CPU and on one device."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        devices = {torch.device("cpu"), device}
+        self._states = {own: torch.Generator(own).manual_seed(seed).get_state() for own in devices}
+
+    def swap(self) -> None:
+        """Makes it the current one, and holds that in its place."""
+        for device, state in self._states.items():
+            if device.type == "cpu":
+                self._states[device] = torch.get_rng_state()
+                torch.set_rng_state(state)
+            else:
+                module = torch.get_device_module(device)
+                self._states[device] = module.get_rng_state(device)
+                module.set_rng_state(state, device)
+
+
 class _Abandoned(BaseException):
     """It unwinds a pass, past any `except Exception` of the model's."""
 
@@ -34,12 +53,13 @@ class _Abandoned(BaseException):
 class Pass(threading.Thread):
     """It is a thread only to have a stack: it runs while its owner waits, and never otherwise."""
 
-    def __init__(self, call: Callable[[], object], is_original: bool) -> None:
+    def __init__(self, call: Callable[[], object], chance: Chance, is_original: bool) -> None:
         super().__init__(daemon=True)
         self.is_original = is_original
         #: What it is held at, or is about to be.
         self.visit: Visit | None = None
         self._call = call
+        self._chance = chance
         self._may_run = threading.Semaphore(0)
         self._has_stopped = threading.Semaphore(0)
         self._is_abandoned = False
@@ -47,11 +67,15 @@ class Pass(threading.Thread):
 
     def advance(self) -> None:
         """Lets it run until it is held again or ends, and raises what it raises."""
-        if self.ident is None:
-            self.start()
-        else:
-            self._may_run.release()
-        self._has_stopped.acquire()
+        self._chance.swap()
+        try:
+            if self.ident is None:
+                self.start()
+            else:
+                self._may_run.release()
+            self._has_stopped.acquire()
+        finally:
+            self._chance.swap()
         if self._error is not None:
             raise self._error
 
@@ -71,7 +95,8 @@ class Pass(threading.Thread):
         visit, self.visit = self.visit, None
         if self._is_abandoned:
             raise _Abandoned
-        visit.mend()
+        with torch.inference_mode(visit.output.is_inference()), torch.no_grad():
+            visit.mend()
 
     def run(self) -> None:
         try:
@@ -136,4 +161,6 @@ def copied_to(device: torch.device, batch: Any) -> Any:
         return {key: copied_to(device, value) for key, value in batch.items()}
     if type(batch) in (list, tuple):
         return type(batch)(copied_to(device, value) for value in batch)
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(copied_to(device, value) for value in batch)
     return batch

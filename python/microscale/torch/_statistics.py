@@ -16,6 +16,9 @@ from .._arrays import lend
 from .._tensor import MxTensor
 from ._passes import Visit
 
+#: A squared distance, relative to that from the mean. Two unrelated tokens have about 2.
+_NEAR = 0.5
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -35,7 +38,11 @@ class Sample:
         """What the original weights fall short by on `x'`, times the same."""
         if self.original is None:
             return None
-        return self._weighed(_sum(self.original) - _sum(self.quantized))
+        original, quantized = self.original, self.quantized
+        is_same_token = _is_near(original.input, quantized.input)
+        if original.stream is not None and quantized.stream is not None:
+            is_same_token &= _is_near(original.stream, quantized.stream)
+        return self._weighed((_sum(original) - _sum(quantized)) * is_same_token)
 
     def _weighed(self, values: torch.Tensor) -> torch.Tensor:
         values = values.float()
@@ -85,12 +92,25 @@ class LayerSolver:
         return self._solver
 
 
+def _is_near(original: torch.Tensor, quantized: torch.Tensor) -> torch.Tensor:
+    """For each row, whether it is much nearer to the original's than another token would be. Where
+    a model sorts or chooses its tokens, the two passes need not agree."""
+    original = original.float()
+    mean = original.reshape(-1, original.shape[-1]).mean(0)
+    gaps, spreads = (
+        (original - other).square().sum(-1, keepdim=True) for other in [quantized, mean]
+    )
+    return gaps <= _NEAR * spreads
+
+
 def _sum(visit: Visit) -> torch.Tensor:
     return visit.output.float() if visit.stream is None else visit.output.float() + visit.stream
 
 
 def _places(samples: Sequence[Sample]) -> list[tuple[object, ...]] | None:
-    if any(sample.quantized.stream is not None for sample in samples):
-        return None
+    """What tells the inputs from any others, if they are not weighed and cannot change unseen."""
     inputs = [sample.quantized.input for sample in samples]
+    has_stream = any(sample.quantized.stream is not None for sample in samples)
+    if has_stream or any(x.is_inference() for x in inputs):
+        return None
     return [(x.data_ptr(), x.shape, x.stride(), x._version) for x in inputs]
