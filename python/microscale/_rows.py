@@ -35,6 +35,7 @@ class Rows:
         )
 
     def as_tensor(self, shape: Sequence[int], axis: int) -> MxTensor:
+        """Its factors are one for all rows if they can be, and else one for each outer index."""
         for count in [1, shape[1 if axis == 0 else 0]]:
             parts = self.factors.reshape(count, -1)
             if (parts == parts[:, :1]).all():

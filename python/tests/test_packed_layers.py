@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import microscale as ms
-from microscale.torch import PackedLinear, load, pack
+from microscale.torch import PackedLinear, load, pack, tensors_of
 from microscale.torch._packing import PackedMatrix, PackedWeight
 from support import LLAMA, dense_model, tokens
 
@@ -92,8 +92,44 @@ def test_a_packed_layer_trains_what_is_before_it_and_never_changes():
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
     assert model.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
     assert model[1].packed.format == "mxfp4"
-    with torch.no_grad(), pytest.raises(RuntimeError, match="cannot change a packed weight"):
-        model[1].weight.mul_(2)
+    weight, zeros = model[1].weight, torch.zeros(7, 40).bfloat16()
+    for change in [
+        lambda: weight.mul_(2),
+        lambda: weight.data.copy_(zeros),
+        lambda: setattr(weight, "data", zeros),
+        lambda: weight.__setitem__(0, 1.0),
+        lambda: torch._foreach_mul_([weight], 2.0),
+        lambda: torch.add(zeros, 1, out=weight),
+    ]:
+        with torch.no_grad(), pytest.raises(RuntimeError, match="cannot be changed"):
+            change()
+
+
+def test_a_packed_model_is_shared_restored_and_written(tmp_path):
+    source, ids = "fixtures/models/mixtral", tokens()
+    model = pack(dense_model(source), "nvfp4").share_memory()
+    other = pack(dense_model(source), "mxfp4")
+    other.load_state_dict(model.state_dict())
+    assert torch.equal(other(ids).logits, model(ids).logits)
+
+    with pytest.raises(RuntimeError, match="tensors_of"):
+        model.save_pretrained(tmp_path / "refused")
+    ms.quantize_checkpoint(source, tmp_path / "out", tensors=tensors_of(model), layout="native")
+    assert tensors_of(load(tmp_path / "out")) == tensors_of(model)
+
+
+def test_an_embedding_is_packed_only_on_request():
+    model = nn.ModuleDict(
+        {
+            "embed_tokens": nn.Embedding(9, 32),
+            "table": nn.Embedding(9, 32),
+            "layer": nn.Linear(32, 4),
+        }
+    )
+    assert list(tensors_of(pack(copy.deepcopy(model)))) == ["layer.weight"]
+    pack(model, set={"embed_tokens": "mxfp8"})
+    expected = tensors_of(model)["embed_tokens.weight"].dequantize(torch.float32)[[8, 0]]
+    assert torch.equal(model.embed_tokens(torch.tensor([8, 0])), expected)
 
 
 def test_what_cannot_be_packed_is_refused_and_changes_nothing():
@@ -104,6 +140,8 @@ def test_what_cannot_be_packed_is_refused_and_changes_nothing():
     ]:
         with pytest.raises(ValueError, match=words):
             pack(model, tensors=tensors)
+    with pytest.raises(ValueError, match="as they are"):
+        pack(model, "nvfp4", tensors={"0.weight": tensor})
     with pytest.raises(ValueError, match="no linear layers"):
         pack(model, keep="*")
     assert type(model[0]) is nn.Linear and type(model[0].weight) is nn.Parameter

@@ -2,6 +2,6 @@
 
 from ._calibration import calibrate
 from ._loading import load
-from ._packing import PackedLinear, pack
+from ._packing import PackedLinear, pack, tensors_of
 
-__all__ = ["PackedLinear", "calibrate", "load", "pack"]
+__all__ = ["PackedLinear", "calibrate", "load", "pack", "tensors_of"]

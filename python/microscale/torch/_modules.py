@@ -1,8 +1,10 @@
 """Which parameters of a model are quantized, and putting others in their place."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +20,7 @@ class Choice:
     parameter: nn.Parameter
     format: str
     scale_rule: str | None
-    #: That of its inputs.
+    #: The axis of its inputs.
     axis: int
     #: The largest magnitude among the weights that engines fuse it with, for NVFP4's factor.
     amax: float
@@ -28,29 +30,40 @@ def choose(model: nn.Module, recipe: Recipe) -> list[Choice]:
     """The matrices and stacks that a checkpoint of this model would have quantized, in order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    floats = {name: own for name, own in model.named_parameters() if own.is_floating_point()}
-    assigned = _native.assign(recipe, [(name, tuple(own.shape)) for name, own in floats.items()])
-    # Names alone do not always tell these from linear layers.
-    tables = {
-        id(own.weight) for own in model.modules() if isinstance(own, nn.Embedding | nn.EmbeddingBag)
+    parameters = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and not isinstance(parameter, Weight)
+    }
+    assigned = _assign(recipe, parameters)
+    for name in _disguised_tables(model, parameters):
+        assigned.pop(name, None)
+    if not assigned:
+        raise ValueError("the model has no linear layers that are left to quantize")
+
+    amaxes: dict[int, float] = defaultdict(float)
+    for name, fields in assigned.items():
+        amaxes[fields["group"]] = max(amaxes[fields["group"]], _amax(name, parameters[name]))
+    return [
+        Choice(name, parameters[name], amax=amaxes[fields.pop("group")], **fields)
+        for name, fields in assigned.items()
+    ]
+
+
+def _assign(recipe: Recipe, parameters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in parameters.items()]
+    return {
+        name: fields
+        for (name, shape), fields in zip(shapes, _native.assign(recipe, shapes), strict=True)
+        if fields is not None and len(shape) <= 3 and fields["axis"] >= len(shape) - 2
     }
 
-    chosen, amaxes = [], dict[int, float]()
-    for (name, parameter), own in zip(floats.items(), assigned, strict=True):
-        has_matrices = own is not None and parameter.ndim <= 3 and own["axis"] >= parameter.ndim - 2
-        if (
-            own is None
-            or not has_matrices
-            or id(parameter) in tables
-            or isinstance(parameter, Weight)
-        ):
-            continue
-        group = own.pop("group")
-        amaxes[group] = max(amaxes.get(group, 0.0), _amax(name, parameter))
-        chosen.append((group, {"name": name, "parameter": parameter, **own}))
-    if not chosen:
-        raise ValueError("the model has no linear layers that are left to quantize")
-    return [Choice(**fields, amax=amaxes[group]) for group, fields in chosen]
+
+def _disguised_tables(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> list[str]:
+    """The embeddings that would be taken for linear layers, by their names."""
+    kinds = nn.Embedding | nn.EmbeddingBag
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, kinds)}
+    return [name for name in _assign(Recipe("mxfp4"), parameters) if id(parameters[name]) in tables]
 
 
 def _amax(name: str, parameter: nn.Parameter) -> float:

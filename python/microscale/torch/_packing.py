@@ -96,8 +96,8 @@ PackedWeight.handlers = Weight.handlers | {
 class PackedLinear(nn.Linear):
     """What `pack` and `load` make of an `nn.Linear`.
 
-    Its `weight` poses as a frozen tensor, and is decoded for any use but a product. Gradients reach
-    the layer's inputs and its bias. Moving it off the CPU decodes it for good.
+    Its `weight` poses as a frozen tensor, and any use but a product gets a decoded copy, as a
+    slice does. Gradients reach the layer's inputs and its bias.
     """
 
     @property
@@ -122,7 +122,7 @@ class PackedLinear(nn.Linear):
 
 def pack(
     model: _Model,
-    format: str = "mxfp4",
+    format: str | None = None,
     *,
     scale_rule: str | None = None,
     keep: Globs = (),
@@ -131,8 +131,8 @@ def pack(
 ) -> _Model:
     """Swaps the linear layers and experts of a model on the CPU for packed ones, and returns it.
 
-    They are those that `quantize_checkpoint` would round, with the same keywords. If `tensors` are
-    given, as by `calibrate`, exactly the parameters of those names are replaced by them instead.
+    They are those that `quantize_checkpoint` would round, with the same keywords. Or else they
+    are exactly the parameters that `tensors` has others for, as from `calibrate`.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.ReLU())
     >>> microscale.torch.pack(model, "nvfp4")[0]
@@ -140,10 +140,11 @@ def pack(
     >>> model(torch.ones(3, 64)).shape
     torch.Size([3, 8])
     """
+    recipe = Recipe(format or "mxfp4", scale_rule=scale_rule, patterns=patterns(set, keep))
     if tensors is None:
-        tensors = _rounded(
-            model, Recipe(format, scale_rule=scale_rule, patterns=patterns(set, keep))
-        )
+        tensors = _rounded(model, recipe)
+    elif format or scale_rule or recipe.patterns:
+        raise ValueError("tensors are packed as they are, with no format, rule or pattern")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     weights = {}
     for name, tensor in tensors.items():
@@ -155,6 +156,21 @@ def pack(
         undo.pop_all()
     swap_layers(model)
     return model
+
+
+def tensors_of(model: nn.Module) -> dict[str, MxTensor]:
+    """The packed parameters of a model by their names, as `quantize_checkpoint` takes them.
+
+    >>> microscale.torch.tensors_of(microscale.torch.pack(torch.nn.Linear(64, 8)))
+    {'weight': MxTensor(format='mxfp4', shape=(8, 64), axis=1, nbytes=272)}
+    """
+    tensors = {}
+    for name, weight in model.named_parameters():
+        if isinstance(weight, PackedWeight):
+            matrices = weight.tensors()
+            axis = matrices[0].axis + weight.ndim - 2
+            tensors[name] = Rows.of(matrices).as_tensor(weight.shape, axis)
+    return tensors
 
 
 def swap_layers(model: nn.Module) -> None:

@@ -23,7 +23,7 @@ class Probe:
 
     choice: Choice
     original: torch.Tensor
-    #: That of its inputs.
+    #: The axis of its inputs.
     axis: int
     #: Whether a router chooses its tokens, and so may choose others in the original.
     is_routed: bool

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+
+_FROZEN = "a packed weight cannot be changed, nor moved off the CPU"
 
 
 class Matrix(Protocol):
@@ -59,10 +61,35 @@ class Weight(torch.Tensor):
             result = NotImplemented if handler is None else handler(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if operator._schema.is_mutable and isinstance(kwargs.get("out", args[0]), Weight):
-            raise RuntimeError(f"{operator} cannot change a packed weight")
+        if any(isinstance(own, Weight) for own in _written(operator, args, kwargs)):
+            raise RuntimeError(_FROZEN)
         args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs))
         return operator(*args, **kwargs)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise RuntimeError(_FROZEN)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        """`nn.Module.to` changes a dtype this way."""
+        if not isinstance(other, Weight):
+            raise RuntimeError(_FROZEN)
+        torch.Tensor.data.__set__(self, other)
+        self.matrices, self.is_transposed = other.matrices, other.is_transposed
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        raise RuntimeError(
+            "a packed weight has no dense storage; to write it, give microscale.torch.tensors_of(model) "
+            "to microscale.quantize_checkpoint"
+        )
+
+    def share_memory_(self) -> Weight:
+        """It never changes, so a copy in another process is as good."""
+        return self
 
     def dense(self) -> torch.Tensor:
         each = [matrix.dense(self.dtype) for matrix in self.matrices]
@@ -80,6 +107,23 @@ class Weight(torch.Tensor):
         # A view must be the same kind of tensor as its base.
         with torch.inference_mode(self.is_inference()):
             return type(self)(**fields | changes)
+
+
+def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((own.name for own in declared), args, strict=False)) | kwargs
+    names = [own.name for own in declared if own.alias_info and own.alias_info.is_write]
+    return list(tree_leaves([given.get(name) for name in names]))
+
+
+def _copy(weight: Any, other: Any, *options: Any) -> Any:
+    """`load_state_dict` does this."""
+    if not (
+        isinstance(weight, Weight) and isinstance(other, Weight) and weight.shape == other.shape
+    ):
+        return NotImplemented
+    weight.matrices, weight.is_transposed = other.matrices, other.is_transposed
+    return weight
 
 
 def _same(weight: Weight, **options: Any) -> Weight:
@@ -150,6 +194,7 @@ Weight.handlers = {
     aten.alias.default: _same,
     aten.clone.default: _same,
     aten.detach.default: _same,
+    aten.copy_.default: _copy,
     aten._to_copy.default: _to_copy,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
