@@ -1,15 +1,12 @@
 """From the names of a model's parameters to those of its checkpoint."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from . import _native
 from ._tensor import MxTensor, inner_of
-
-#: An end that more names share, such as `q_proj.weight`, tells nothing.
-_MOST_ALIKE = 16
 
 
 def as_stored(
@@ -19,49 +16,52 @@ def as_stored(
     for tensor in tensors.values():
         inner_of(tensor)
     names, config = set(checkpoint.names()), checkpoint.config_json()
-    stored = with_prefixes_of(names, tensors)
+    stored = with_prefix_of(names, tensors)
     if stored.keys() - names and config and all(map(find_spec, ["torch", "transformers"])):
         from .torch._saving import as_saved
 
-        stored = with_prefixes_of(names, as_saved(config, tensors))
+        stored = with_prefix_of(names, as_saved(config, tensors))
     for name in stored:
         checkpoint.info(name)
     return stored
 
 
-def with_prefixes_of(
-    names: Collection[str], tensors: Mapping[str, MxTensor]
-) -> dict[str, MxTensor]:
-    """Models are saved and loaded with and without their heads and wrappers, which changes how all
-    of their names start. This makes the change that finds most of them, if one does."""
+def with_prefix_of(names: Collection[str], tensors: Mapping[str, MxTensor]) -> dict[str, MxTensor]:
+    """Models are saved and loaded with and without their heads and wrappers, which adds to the
+    start of all their names. This drops or adds the prefix by which most are among `names`."""
     if all(name in names for name in tensors):
         return dict(tensors)
-    starts = defaultdict(list)
-    for name in names:
-        for start, end in _cuts(name):
-            starts[end].append(start)
-    counts = Counter(change for name in tensors for change in _changes(name, starts))
-    most = max(counts.values(), default=0)
-    best = [change for change, count in counts.items() if count == most]
-    if len(best) != 1:
-        return dict(tensors)
-    old, new = best[0]
-    return {
-        new + name.removeprefix(old) if name.startswith(old) else name: tensor
-        for name, tensor in tensors.items()
-    }
+    votes = Counter(
+        _Change(drops=prefix) for name in tensors for prefix, rest in _cuts(name) if rest in names
+    )
+    votes.update(
+        _Change(adds=prefix)
+        for name in names
+        for prefix, rest in _cuts(name)
+        if prefix and rest in tensors
+    )
+    most = max(votes.values(), default=0)
+    best = [change for change, count in votes.items() if count == most] or [_Change()]
+    renamed = [
+        {change.apply(name): tensor for name, tensor in tensors.items()} for change in best[:2]
+    ]
+    if len(best) > 1:
+        examples = " or ".join(repr(next(name for name in own if name in names)) for own in renamed)
+        raise ValueError(
+            f"the tensors fit in several places, as {examples}; give their whole names"
+        )
+    return renamed[0]
 
 
-def _changes(name: str, starts: Mapping[str, list[str]]) -> list[tuple[str, str]]:
-    """What its start may be and become, given the longest end that some others have too."""
-    for old, end in _cuts(name):
-        if 0 < len(starts.get(end, [])) <= _MOST_ALIKE:
-            # One layer never stands for another.
-            return [(old, new) for new in starts[end] if not (old and re.search(r"\b\d+\.", new))]
-    return []
+class _Change(NamedTuple):
+    drops: str = ""
+    adds: str = ""
+
+    def apply(self, name: str) -> str:
+        return self.adds + name.removeprefix(self.drops)
 
 
 def _cuts(name: str) -> list[tuple[str, str]]:
-    """Each start of a name with its end, which holds at least a module's name."""
-    places = [0, *(dot.end() for dot in re.finditer(r"\.(?=.*\.)", name))]
+    """Each prefix of a name, from the empty one on, with the rest."""
+    places = [0, *(index + 1 for index, letter in enumerate(name) if letter == ".")]
     return [(name[:place], name[place:]) for place in places]

@@ -187,8 +187,20 @@ def test_given_tensors_are_written_as_they_are_under_any_prefix(tmp_path):
             report = ms.quantize_checkpoint(LLAMA, tmp_path / str(index), tensors={name: given})
         assert ms.open(tmp_path / str(index)).tensor(UP) == given
         assert {own.format for own in report.tensors} == {None, "mxfp8-e4m3"}
+    with pytest.raises(KeyError, match="has no tensor .*tower"):
+        ms.quantize_checkpoint(
+            LLAMA, tmp_path / "out", tensors={UP.replace("model", "tower"): given}
+        )
+    with pytest.raises(ValueError, match="several places"):
+        ms.quantize_checkpoint(LLAMA, tmp_path / "out", tensors={"mlp.up_proj.weight": given})
     with pytest.raises(KeyError, match="has no tensor .*layers.7"):
         ms.quantize_checkpoint(LLAMA, tmp_path / "out", tensors={UP.replace("0", "7"): given})
+
+
+def test_keeping_all_writes_only_the_given_tensors(tmp_path):
+    tensors = {UP.replace("up_", "down_"): ms.quantize(torch.randn(64, 64))}
+    report = ms.quantize_checkpoint(LLAMA, tmp_path / "out", tensors=tensors, keep="*")
+    assert [own.name for own in report.tensors if own.format] == list(tensors)
 
 
 def test_errors_are_of_fitting_kinds_and_tell_their_place(tmp_path):

@@ -10,7 +10,7 @@ use super::selection::Choice;
 use crate::block::TensorFactor;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Result, ensure, error};
-use crate::family::{Run, View};
+use crate::family::{KeepCode, Reason, Run, View};
 use crate::tensor::window::{Geometry, Window, cut};
 use crate::tensor::{Format, MxTensor};
 use crate::warning::{Warning, warning};
@@ -36,6 +36,10 @@ impl Given {
         Ok(given)
     }
 
+    fn has(&self, tensor: usize) -> bool {
+        self.0.contains_key(&tensor)
+    }
+
     /// Establishes that each will be written as it is. `choices` go by the source's tensors.
     pub fn check(&self, source: &Checkpoint, choices: &[Choice]) -> Result<()> {
         self.0.iter().try_for_each(|(&index, tensor)| {
@@ -45,9 +49,8 @@ impl Given {
 
     /// Whoever gives some may have meant to give all.
     pub fn rounding_warning(&self, source: &Checkpoint, choices: &[Choice]) -> Option<Warning> {
-        let is_rounded = |&index: &usize| {
-            matches!(choices[index], Choice::Quantize { .. }) && !self.0.contains_key(&index)
-        };
+        let is_rounded =
+            |&index: &usize| matches!(choices[index], Choice::Quantize { .. }) && !self.has(index);
         let rounded = (0..choices.len()).filter(is_rounded);
         let names = first_and_more(rounded.map(|index| source.tensors()[index].name()));
         let names = names.filter(|_| !self.0.is_empty())?;
@@ -57,7 +60,7 @@ impl Given {
     /// The factors of a view that is made of given tensors: those of a whole one, or else one for
     /// each matrix.
     pub fn factors(&self, view: &View) -> Result<Option<Vec<TensorFactor>>> {
-        if view.sources().iter().all(|source| !self.0.contains_key(&source.tensor)) {
+        if view.sources().iter().all(|source| !self.has(source.tensor)) {
             return Ok(None);
         }
         for source in view.sources() {
@@ -160,6 +163,9 @@ fn check_choice(choice: &Choice, tensor: &MxTensor) -> Result<()> {
         }
         Choice::Quantize { axis, .. } if *axis != given_axis => {
             format!("its blocks must run along axis {axis}, not {given_axis}")
+        }
+        Choice::Keep(Reason { code: KeepCode::Layout | KeepCode::RaggedRows, text }) => {
+            format!("{text}; leave it out, or write the native layout")
         }
         Choice::Keep(reason) => format!("it stays dense: {}", reason.text),
         _ => return Ok(()),

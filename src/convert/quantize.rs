@@ -127,7 +127,6 @@ impl<'a> Draft<'a> {
     pub(super) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
         self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
-        self.given.check(self.source, &choices)?;
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
         let is_kept_stack = |(view, choice): &(&View, &Choice)| {
             view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))

@@ -49,6 +49,8 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> 
     let mut choices: Vec<_> = views.iter().enumerate().map(choose).collect();
     fused.iter().for_each(|set| keep_together(set, views, &mut choices));
 
+    draft.given.check(draft.source, &choices)?;
+
     let mut decided = vec![Vec::new(); recipe.patterns.len()];
     for (tensor, index) in asked.iter().enumerate() {
         index.inspect(|&index| decided[index].push(tensor));

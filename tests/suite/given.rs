@@ -112,3 +112,12 @@ fn work_on_other_given_tensors_is_not_resumed() {
     assert!(plan(1).run_shared(|_| []).is_err());
     assert!(plan(2).run().unwrap().warning_codes.contains(&WarningCode::StartedOver));
 }
+
+#[test]
+fn a_tensor_that_the_layout_holds_only_dense_is_refused_with_a_way_out() {
+    let (scene, name) = (with_tokenizer("gpt_oss"), "model.layers.0.self_attn.o_proj.weight");
+    let given = other_than(&scene.open().unwrap(), name, Format::MXFP4, 1);
+    let recipe = Recipe::new(Format::MXFP4).tensor(name, given);
+    assert_fails(scene.quantize(recipe.clone()), &[name, "only experts", "native"]);
+    scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), recipe).unwrap();
+}

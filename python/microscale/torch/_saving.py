@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._names import with_prefixes_of
+from .._names import with_prefix_of
 from .._rows import Rows
 from .._tensor import MxTensor
 
@@ -47,7 +47,7 @@ def as_saved(config_json: str, tensors: Mapping[str, MxTensor]) -> dict[str, MxT
 
     # Numbers take more room than codes, and nothing is joined across layers.
     layers: dict[str, dict[str, MxTensor]] = defaultdict(dict)
-    for name, tensor in with_prefixes_of(model.state_dict(), tensors).items():
+    for name, tensor in with_prefix_of(model.state_dict(), tensors).items():
         layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = tensor
     saved = {}
     for layer in layers.values():
@@ -70,16 +70,23 @@ class _Numbering:
             self.numbers[name] = rows.expand(tensor.shape)
 
     def follow(self, name: str, numbers: torch.Tensor) -> MxTensor:
-        first, last = (
-            np.searchsorted(self.starts, [int(own) for own in numbers.aminmax()], "right") - 1
-        )
+        """The tensor that has the rows of these numbers."""
+        lowest, highest = (int(end) for end in numbers.aminmax())
+        first, last = np.searchsorted(self.starts, [lowest, highest], "right") - 1
         sources = self.tensors[first : last + 1]
-        kinds = {(own.format, own.shape[own.axis]) for own in sources}
-        for axis, row_len in reversed(list(enumerate(numbers.shape))):
-            rows = numbers.select(axis, 0)
-            if kinds == {(sources[0].format, row_len)} and torch.equal(
-                rows, numbers.select(axis, -1)
-            ):
-                indices = rows.flatten().numpy() - self.starts[first]
-                return Rows.of(sources).take(indices).as_tensor(numbers.shape, axis)
-        raise ValueError(f"{name!r} would be saved with blocks that are cut, or of two formats")
+        axis = _row_axis(numbers)
+        kinds = {(source.format, source.shape[source.axis]) for source in sources}
+        if axis is None or kinds != {(sources[0].format, numbers.shape[axis])}:
+            raise ValueError(f"{name!r} would be saved with blocks that are cut, or of two formats")
+        indices = numbers.select(axis, 0).flatten().numpy() - self.starts[first]
+        return Rows.of(sources).take(indices).as_tensor(numbers.shape, axis)
+
+
+def _row_axis(numbers: torch.Tensor) -> int | None:
+    """The axis along which the numbers stay the same, and the longest if several are such."""
+    axes = [
+        axis
+        for axis in range(numbers.ndim)
+        if torch.equal(numbers.select(axis, 0), numbers.select(axis, -1))
+    ]
+    return max(axes, key=numbers.size, default=None)
