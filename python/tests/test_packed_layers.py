@@ -12,7 +12,7 @@ from torch import nn
 import microscale as ms
 from microscale.torch import PackedLinear, load, pack, tensors_of
 from microscale.torch._packing import PackedMatrix, PackedWeight
-from support import LLAMA, dense_model, tokens
+from support import LLAMA, PACKED_LLAMA, dense_model, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -50,13 +50,19 @@ def test_any_layout_loads_packed_with_the_logits_of_its_decoded_form(
     ms.dequantize_checkpoint(tmp_path / out, tmp_path / "dense", dtype="f32", to_transformers=True)
     expected = dense_model(tmp_path / "dense")(ids := tokens()).logits
 
-    # ggml's Q8_0 is read as values, and so has nothing to decode later.
     forbid_decoding(monkeypatch)
     model = load(tmp_path / out, dtype=torch.float32)
     assert any(isinstance(own, PackedWeight) for own in model.parameters())
     for mode in [torch.enable_grad, torch.no_grad, torch.inference_mode]:
         with mode():
             torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_loading_takes_the_usual_arguments_of_transformers():
+    options = {"dtype": "auto", "output_hidden_states": True, "attn_implementation": "eager"}
+    model = load(PACKED_LLAMA, model_class=transformers.AutoModel, **options)
+    assert (type(model), model.dtype) == (transformers.LlamaModel, torch.bfloat16)
+    assert len(model(tokens()).hidden_states) == model.config.num_hidden_layers + 1
 
 
 def test_packing_rounds_what_a_checkpoint_would(tmp_path):

@@ -14,7 +14,6 @@ mod importance;
 pub(crate) mod mlx;
 pub(crate) mod modules;
 mod names;
-#[cfg(feature = "model")]
 pub(crate) mod openai;
 mod reason;
 mod roles;

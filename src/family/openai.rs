@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use super::description::{Renames, rename};
-use super::{Config, View};
+use super::modules::as_generator;
+use super::{Config, Family, View, reform};
 use crate::error::{Locate, Result, ensure};
 
 const RENAMES: Renames = &[
@@ -56,6 +57,11 @@ pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<Vie
         }
     }
     Ok(restored)
+}
+
+/// Tensors with [restored](restore_names) names, as transformers saves them.
+pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
+    reform(config, as_generator(config, views), |_, _| Some(Family::of(config).experts))
 }
 
 /// The queries, keys and values of a weight or a bias that has their heads one after another.

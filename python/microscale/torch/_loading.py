@@ -35,21 +35,28 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
     Args:
         source: A folder, a `.gguf` file, or a Hugging Face id.
         dtype: Of the activations and the dense weights; by default the config's, or else float32.
-        model_class: By default the one that the config names.
+        model_class: A model's class or an `Auto` one; by default the one that the config names.
         options: For the class's `from_pretrained`, such as `attn_implementation`.
     """
     from transformers import GenerationConfig
 
     checkpoint = opened(source)
     stored = _native.TransformersModel(checkpoint)
-    config = config_of(json.loads(stored.config_json()))
-    dtype = getattr(torch, name_of(dtype or config.dtype or "float32"))
+    config = options.pop("config", None) or config_of(json.loads(stored.config_json()))
+    for key in [key for key in options if hasattr(config, key)]:
+        setattr(config, key, options.pop(key))
+    if dtype is None or dtype == "auto":
+        dtype = config.dtype or "float32"
+    dtype = getattr(torch, name_of(dtype))
     state = {name: _read(stored, name, shape, dtype) for name, shape in stored.shapes().items()}
     state |= _integers(checkpoint)
     if (checkpoint.path / "generation_config.json").exists():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(checkpoint.path))
 
-    model_class = model_class or class_of(config)
+    if model_class is None:
+        model_class = class_of(config)
+    elif hasattr(model_class, "_model_mapping"):
+        model_class = model_class._model_mapping[type(config)]
     model = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, **options
     )

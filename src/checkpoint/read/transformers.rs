@@ -8,13 +8,12 @@ use crate::checkpoint::layout::{Layout, Model};
 use crate::container::zeroed;
 use crate::element::Float;
 use crate::error::{Locate, Result, error, near_misses};
-use crate::family::{Config, View};
+use crate::family::{Config, View, openai};
 use crate::tensor::MxTensor;
 use crate::tensor::window::{Geometry, cut};
 
-/// A [`Checkpoint`] with the names, forms and config that
-/// [`Plan::dequantize_to_transformers`](crate::Plan::dequantize_to_transformers) would write,
-/// whose tensors can still be read packed.
+/// A [`Checkpoint`] in any layout with the names, forms and config that transformers loads, whose
+/// tensors can still be read packed.
 ///
 /// ```
 /// use microscale::{Checkpoint, Format, Plan, TransformersModel};
@@ -47,14 +46,7 @@ impl TransformersModel {
     /// If the checkpoint has no config, or if it is not known how to undo what an engine did to
     /// this family.
     pub fn new(checkpoint: Checkpoint) -> Result<Self> {
-        let restore = || {
-            let stored = checkpoint.views();
-            let mut model = Model::of(&checkpoint, &stored)?;
-            let views = model.restore_loadable(&checkpoint, stored)?;
-            let views = Layout::DENSE.writable()?.arrange(&model, views, &|_| false)?;
-            model.config().map(|config| (config.clone(), views))
-        };
-        let (mut config, mut views) = restore().in_file(checkpoint.path())?;
+        let (mut config, mut views) = restore(&checkpoint).in_file(checkpoint.path())?;
         config.remove_quantization();
         views.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self { checkpoint, config, views })
@@ -123,4 +115,17 @@ impl TransformersModel {
         let index = self.views.binary_search_by(|view| (*view.name).cmp(name)).map_err(missing);
         Ok(&self.views[index.in_file(self.checkpoint.path())?])
     }
+}
+
+fn restore(checkpoint: &Checkpoint) -> Result<(Config, Vec<View>)> {
+    let stored = checkpoint.views();
+    let mut model = Model::of(checkpoint, &stored)?;
+    let views = model.restore_loadable(checkpoint, stored)?;
+    let config = model.config()?;
+    if !openai::is_described_by(config) {
+        return Ok((config.clone(), Layout::DENSE.writable()?.arrange(&model, views, &|_| false)?));
+    }
+    let config = openai::restore_config(config);
+    let views = openai::as_published(&config, openai::restore_names(&config, views)?)?;
+    Ok((config, views))
 }
