@@ -24,9 +24,9 @@ def encode(values: Array, element: str) -> NDArray[np.uint8]:
 def decode(codes: Array, element: str, dtype: Dtype = np.float32) -> Any:
     """The values of `uint8` codes, as a torch tensor if `dtype` is torch's.
 
+    Bits of a byte above its code are ignored.
+
     >>> ms.decode(np.uint8([42, 254]), "e4m3").tolist()
     [0.3125, -448.0]
     """
-    if isinstance(codes, list | tuple | int):
-        codes = np.asarray(codes, np.uint8)
     return as_dtype(_native.decode(lend(codes), element, name_of(dtype)), dtype)

@@ -20,6 +20,7 @@ from ._options import (
     Text,
     check_counts,
     patterns,
+    text_of,
 )
 from ._reports import Report, read
 from ._tensor import MxTensor, inner_of
@@ -71,8 +72,8 @@ def quantize_checkpoint(
         scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. By default the one measured best.
         keep: Globs of tensors or modules that stay dense. They win over `set`.
         set: A format for each glob, even of matrices that are kept by default. The last one wins.
-        tensors: Written as they are, in place of the source's. They may go by the names of a torch
-            model's parameters, as those of `microscale.torch.calibrate` do.
+        tensors: Written as they are, in place of the source's, whatever `keep` says. They may go
+            by the names of a torch model's parameters, as those of `microscale.torch` do.
         target_size: Mixes `format` and wider ones so that the whole output fits and loses least.
         recipe: A file that `save_recipe` wrote, in place of `format`.
         save_recipe: Where to write the formats that were chosen, also in a dry run.
@@ -195,7 +196,7 @@ def _calibration(
     if text is None and text_only:
         raise ValueError("text_only needs a text to calibrate on")
     if text is not None or samples:
-        return Calibration(text, text_only, windows, seed)
+        return Calibration(text_of(text), text_only, windows, seed)
     if windows is not None or seed:
         raise ValueError("windows and seed need calibrate or self_calibrate")
     return None

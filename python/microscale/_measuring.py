@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from . import _native
 from ._checkpoint import opened
-from ._options import Evaluation, Globs, Listing, StrPath, Text, check_counts, listed
+from ._options import Evaluation, Globs, Listing, StrPath, Text, check_counts, listed, text_of
 from ._reports import Comparison, FormatScores, Health, Inspection, Score, read
 from ._watching import ProgressOption, watching
 
@@ -123,7 +123,7 @@ def evaluate(
     names = [name for names in listed(formats or ()) for name in names.split(",")]
     if (candidate is None) == (not names):
         raise ValueError("evaluate takes either a candidate or formats")
-    options = Evaluation(text, windows, window_len)
+    options = Evaluation(text_of(text), windows, window_len)
     with watching(progress, threads) as watch:
         if candidate is None:
             return read(

@@ -1,7 +1,7 @@
 """The keywords of the commands, as the native module takes them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -15,7 +15,7 @@ Globs: TypeAlias = str | Iterable[str]
 #: A format for each glob, or `None` to keep; or else the command's `"GLOB=FORMAT"` texts.
 Formats: TypeAlias = Mapping[str, str | None] | Globs
 #: A file of plain text or JSON Lines, or a list of documents.
-Text: TypeAlias = StrPath | Sequence[str]
+Text: TypeAlias = StrPath | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -65,17 +65,22 @@ def listed(texts: Globs) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
+def text_of(text: Text | None) -> Text | None:
+    return text if text is None or isinstance(text, str | os.PathLike) else list(text)
+
+
 def patterns(formats: Formats, keep: Globs) -> list[tuple[str, str | None]]:
     """The last that matches wins."""
     given = formats.items() if isinstance(formats, Mapping) else map(_split, listed(formats))
-    return [*given, *((glob, None) for glob in listed(keep))]
+    chosen = [(glob, None if format == "keep" else format) for glob, format in given]
+    return [*chosen, *((glob, None) for glob in listed(keep))]
 
 
-def _split(pattern: str) -> tuple[str, str | None]:
+def _split(pattern: str) -> tuple[str, str]:
     glob, sign, format = pattern.rpartition("=")
     if not sign:
         raise ValueError(f"{pattern!r} is not GLOB=FORMAT")
-    return glob, None if format == "keep" else format
+    return glob, format
 
 
 def check_counts(**counts: int | None) -> None:

@@ -165,7 +165,9 @@ class MxTensor:
         count = self._other_lens()[0]
         if isinstance(index, slice):
             return MxTensor(self._inner.slice_outer(*ends_of(index, count)))
-        return MxTensor(self._inner.index_outer(range(count)[operator.index(index)]))
+        if not -count <= operator.index(index) < count:
+            raise IndexError(f"index {index} is out of range for {self}")
+        return MxTensor(self._inner.index_outer(operator.index(index) % count))
 
     def __array__(self, dtype: Dtype = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -213,6 +215,8 @@ def inner_of(tensor: MxTensor) -> _native.Tensor:
 
 
 def ends_of(part: slice, count: int) -> tuple[int, int]:
+    if not isinstance(part, slice):
+        raise TypeError(f"expected a slice, not {type(part).__name__}")
     start, stop, step = part.indices(count)
     if step != 1:
         raise IndexError("a slice of packed rows takes no step")

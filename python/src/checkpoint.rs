@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use microscale::cli::partial_cache_warning;
 use microscale::{TensorRef, hub};
 use numpy::{PyArray1, PyReadonlyArray1};
-use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use crate::array::{Kind, to_numpy, with_kind};
-use crate::errors::guarded;
+use crate::errors::{guarded, missing_tensor};
 use crate::options::TargetOptions;
 use crate::tensor::Tensor;
 use crate::threads::compute;
@@ -74,8 +73,8 @@ impl Checkpoint {
         self.inner.tensors().iter().map(|info| info.name()).collect()
     }
 
-    fn info(&self, name: &str) -> PyResult<Description<'_>> {
-        let info = self.inner.info(name).map_err(|error| PyKeyError::new_err(error.to_string()))?;
+    fn info(&self, py: Python<'_>, name: &str) -> PyResult<Description<'_>> {
+        let info = self.inner.info(name).map_err(|error| missing_tensor(py, &error, name))?;
         Ok(Description {
             name: info.name(),
             shape: info.shape(),

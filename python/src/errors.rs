@@ -4,12 +4,14 @@ use std::error::Error as _;
 use std::fmt::Display;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::Result;
 use microscale::{Error, ErrorKind};
 use pyo3::exceptions::{
-    PyFileExistsError, PyFileNotFoundError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError,
+    PyFileExistsError, PyFileNotFoundError, PyKeyError, PyMemoryError, PyOSError, PyRuntimeError,
+    PyValueError,
 };
 use pyo3::prelude::*;
 
@@ -43,7 +45,7 @@ pub fn check_room(len: usize, bytes_each: usize) -> PyResult<()> {
 
 fn exception(error: anyhow::Error) -> PyErr {
     if let Some(own) = error.downcast_ref::<Error>() {
-        return Python::attach(|py| with_place(py, own)).unwrap_or_else(|raised| raised);
+        return Python::attach(|py| of_library(py, own));
     }
     if let Some(source) = error.downcast_ref::<io::Error>() {
         return io::Error::new(source.kind(), format!("{error:#}")).into();
@@ -51,7 +53,7 @@ fn exception(error: anyhow::Error) -> PyErr {
     error.downcast().unwrap_or_else(|other| PyValueError::new_err(format!("{other:#}")))
 }
 
-fn with_place(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
+fn of_library(py: Python<'_>, error: &Error) -> PyErr {
     let message = error.to_string();
     let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
     let raised = match (error.kind(), source) {
@@ -62,10 +64,20 @@ fn with_place(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
         (ErrorKind::Cancelled, _) => PyRuntimeError::new_err(message),
         _ => PyValueError::new_err(message),
     };
-    raised.value(py).setattr("file", error.file().map(|path| path.as_os_str()))?;
-    raised.value(py).setattr("tensor", error.tensor())?;
     if let Some(number) = source.and_then(io::Error::raw_os_error) {
-        raised.value(py).setattr("errno", number)?;
+        _ = raised.value(py).setattr("errno", number);
     }
-    Ok(raised)
+    with_place(py, raised, error.file(), error.tensor())
+}
+
+pub fn missing_tensor(py: Python<'_>, error: &Error, name: &str) -> PyErr {
+    with_place(py, PyKeyError::new_err(error.to_string()), error.file(), Some(name))
+}
+
+fn with_place(py: Python<'_>, raised: PyErr, file: Option<&Path>, tensor: Option<&str>) -> PyErr {
+    let value = raised.value(py);
+    let set = value
+        .setattr("file", file.map(Path::as_os_str))
+        .and_then(|()| value.setattr("tensor", tensor));
+    set.err().unwrap_or(raised)
 }

@@ -176,6 +176,7 @@ def test_fake_quantize_keeps_the_kind_and_passes_gradients_through():
     weight = torch.tensor(values, requires_grad=True)
     ms.fake_quantize(weight, "nvfp4").backward(gradient := torch.randn(4, 40))
     assert torch.equal(weight.grad, gradient)
+    assert torch.func.grad(lambda own: ms.fake_quantize(own).sum())(weight).eq(1).all()
 
 
 def test_stochastic_rounding_is_unbiased_and_seeded():

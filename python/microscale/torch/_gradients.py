@@ -11,9 +11,13 @@ from .._tensor import MxTensor
 class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, values: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
+        values: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
     ) -> torch.Tensor:
         return change(values)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: torch.Tensor) -> None:
+        """`torch.func` needs this step to stand apart, even with nothing to save."""
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
