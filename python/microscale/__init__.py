@@ -6,8 +6,8 @@
 >>> packed.linear(np.ones(64, np.float32))
 array([48., 48., 48., 48.], dtype=float32)
 
-Errors are built-in exceptions. `microscale.torch` and `microscale.ray` need their libraries; nothing
-else needs more than numpy.
+Errors are built-in exceptions. `microscale.torch` and `microscale.ray` need their libraries;
+nothing else needs more than numpy.
 """
 
 from ._casts import decode, encode

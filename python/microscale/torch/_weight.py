@@ -83,8 +83,8 @@ class Weight(torch.Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         raise RuntimeError(
-            "a packed weight has no dense storage; to write it, give microscale.torch.tensors_of(model) "
-            "to microscale.quantize_checkpoint"
+            "a packed weight has no dense storage; to write it, give "
+            "microscale.torch.tensors_of(model) to microscale.quantize_checkpoint"
         )
 
     def share_memory_(self) -> Weight:
