@@ -68,8 +68,14 @@ def fake_quantize(
     """
 
     def round_trip(values: Any) -> Any:
-        tensor = MxTensor(
-            _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax)
+        tensor = quantize(
+            values,
+            format,
+            axis=axis,
+            scale_rule=scale_rule,
+            rounding=rounding,
+            seed=seed,
+            tensor_amax=tensor_amax,
         )
         return _dequantize_like(tensor, values)
 
