@@ -4,6 +4,7 @@ pub(super) mod chat_templates;
 pub(super) mod folder;
 pub(super) mod index;
 pub(super) mod json;
+pub(super) mod sentence_model;
 pub(super) mod side_files;
 pub(super) mod stem;
 pub(super) mod watch;

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use super::sentence_model::MODULES_FILE;
 use crate::checkpoint::TOKENIZER_FILE;
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::container::InputFile;
@@ -13,7 +14,7 @@ use crate::family::CONFIG_FILE;
 /// What loaders read beside the weights, so that it is a part of the model.
 #[rustfmt::skip]
 pub(crate) const LOADER_FILES: [&str; 21] = [
-    CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", "modules.json",
+    CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", MODULES_FILE,
     TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
     "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja", "chat_template.json",

@@ -6,6 +6,7 @@ use super::activations::CarriedScales;
 use super::gguf;
 use super::writable::Activations;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::discover::sentence_model::sentence_class;
 use crate::checkpoint::provenance::Provenance;
 use crate::container::{self, Metadata};
 use crate::error::{Locate, Result, error};
@@ -31,6 +32,8 @@ pub(crate) struct TextFile {
 pub(crate) struct Model {
     pub config: Option<Config>,
     pub folder: Option<PathBuf>,
+    /// The class of sentence-transformers that loads it, if that library saved it.
+    pub sentence_class: Option<&'static str>,
     pub activations: Activations,
     pub scales: CarriedScales,
     pub naming: Naming,
@@ -52,6 +55,7 @@ impl Model {
         let mut model = Self {
             config: source.config.clone(),
             folder: source.folder().map(Path::to_owned),
+            sentence_class: source.folder().and_then(sentence_class),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
             warnings: source.doubt.iter().cloned().collect(),

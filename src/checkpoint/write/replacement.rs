@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::checkpoint::discover::folder::{file_name, has_extension, list};
+use crate::checkpoint::discover::sentence_model::MODULES_FILE;
 use crate::checkpoint::discover::side_files::{LOADER_FILES, is_training_state};
 use crate::checkpoint::discover::stem::Stem;
 use crate::error::{Error, Result, error};
@@ -77,7 +78,7 @@ fn is_precious(entry: &Path) -> bool {
     let is_model = entry.join(CONFIG_FILE).exists()
         && list(entry).is_ok_and(|inner| Stem::among(&inner) == Some(Stem::TRANSFORMERS));
     // sentence-transformers keeps the modules of one model in folders.
-    let is_module = entry.with_file_name("modules.json").exists();
+    let is_module = entry.with_file_name(MODULES_FILE).exists();
     name == ".git" || is_training_state(&name) || is_model && !is_module
 }
 

@@ -38,7 +38,8 @@ struct Set<'a> {
 
 /// `plain` is the plan that the draft gives under the recipe as it stands.
 pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
-    let finder = Finder { draft, plain, recipe, audience: Audience::of(&plain.summary) };
+    let finder =
+        Finder { draft, plain, recipe, audience: Audience::of(&plain.summary, &draft.model) };
     let leaders = leaders(draft.stored.len(), finder.ties());
     let mut sets = BTreeMap::<_, Set<'_>>::new();
     for (view, &leader) in draft.stored.iter().zip(&leaders) {

@@ -21,9 +21,15 @@ pub(super) fn transformers(written: &Written<'_>, loading: &Loading) -> String {
         }
         None => (class.to_owned(), path),
     };
-    let code =
-        format!("from transformers import {imports}; model = {class}.from_pretrained({arguments})");
-    format!("python -c {}", quoted(&code))
+    python(&format!(
+        "from transformers import {imports}; model = {class}.from_pretrained({arguments})"
+    ))
+}
+
+pub(super) fn sentence_transformers(written: &Written<'_>, _: &Loading) -> String {
+    let class = written.model.sentence_class.unwrap_or_default();
+    let path = python_text(&written.path);
+    python(&format!("from sentence_transformers import {class}; model = {class}({path})"))
 }
 
 pub(super) fn vllm(written: &Written<'_>, _: &Loading) -> String {
@@ -37,11 +43,8 @@ pub(super) fn sglang(written: &Written<'_>, _: &Loading) -> String {
 pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
     // Generating would fail on a CPU.
     if written.has_dense_experts() {
-        let code = format!(
-            "from mlx_lm import load; model, tokenizer = load({})",
-            python_text(&written.path)
-        );
-        return format!("python -c {}", quoted(&code));
+        let path = python_text(&written.path);
+        return python(&format!("from mlx_lm import load; model, tokenizer = load({path})"));
     }
     format!("mlx_lm.generate --model {} --prompt Hello --max-tokens 32", quoted(&written.path))
 }
@@ -52,6 +55,10 @@ pub(super) fn llama_cpp(written: &Written<'_>, _: &Loading) -> String {
 
 pub(super) fn inspect(written: &Written<'_>) -> String {
     format!("microscale inspect {}", quoted(&written.path))
+}
+
+fn python(code: &str) -> String {
+    format!("python -c {}", quoted(code))
 }
 
 /// Python reads a JSON string as the same text.

@@ -6,7 +6,7 @@ mod table;
 use std::sync::LazyLock;
 
 pub(super) use table::Mixing;
-use table::{ENGINES, Engine, Loading};
+use table::{Engine, Loading};
 
 use super::report::{EngineReport, Report};
 use crate::checkpoint::{Item, Model, Naming};
@@ -38,8 +38,7 @@ impl<'a> Written<'a> {
 
     /// Names the engines in a report, says why others are left out, and gives the next line.
     pub fn advise(&self, report: &mut Report) {
-        let layout = report.layout;
-        let mut candidates = ENGINES.iter().filter(|engine| engine.layout == layout).peekable();
+        let mut candidates = Engine::all_for(report.layout, self.model).peekable();
         if candidates.peek().is_none() {
             return self.advise_without_engine(report);
         }
@@ -148,8 +147,8 @@ pub(super) struct Audience(Vec<&'static Engine>);
 
 impl Audience {
     /// The usual engines of a report's layout that run its output, or all of them if none does.
-    pub fn of(report: &Report) -> Self {
-        let usual = ENGINES.iter().filter(|own| own.layout == report.layout && own.is_expected);
+    pub fn of(report: &Report, model: &Model) -> Self {
+        let usual = Engine::all_for(report.layout, model).filter(|own| own.is_expected);
         let runs_it = |engine: &&Engine| {
             report.engines.is_empty() || report.engines.iter().any(|own| own.name == engine.name)
         };

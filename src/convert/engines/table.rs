@@ -12,6 +12,8 @@ use crate::warning::{Warning, warning};
 pub(super) struct Engine {
     pub name: &'static str,
     pub layout: Layout,
+    /// Whether a model is of the kind that it runs at all.
+    pub is_for: fn(&Model) -> bool,
     /// The formats that it runs in linear layers, and in experts.
     pub linear: &'static [Format],
     pub experts: &'static [Format],
@@ -56,6 +58,7 @@ const NVFP4: Format = Format::NVFP4;
 const TRANSFORMERS: Engine = Engine {
     name: "transformers",
     layout: Layout::COMPRESSED_TENSORS,
+    is_for: |_| true,
     linear: &[MXFP4, MXFP6, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
     objection: objection_of_transformers,
@@ -76,6 +79,7 @@ const VLLM: Engine = Engine {
 const MLX_LM: Engine = Engine {
     name: "mlx-lm",
     layout: Layout::MLX,
+    is_for: |_| true,
     linear: &[MXFP4, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP8, NVFP4],
     objection: |_, _, _| None,
@@ -86,7 +90,14 @@ const MLX_LM: Engine = Engine {
 };
 
 /// The first that loads an output gives the line to type next.
-pub(super) const ENGINES: &[Engine] = &[
+const ENGINES: &[Engine] = &[
+    Engine {
+        name: "sentence-transformers",
+        is_for: |model| model.sentence_class.is_some(),
+        judge: sentence_transformers,
+        command: commands::sentence_transformers,
+        ..TRANSFORMERS
+    },
     TRANSFORMERS,
     VLLM,
     Engine {
@@ -110,6 +121,7 @@ pub(super) const ENGINES: &[Engine] = &[
     Engine {
         name: "llama.cpp",
         layout: Layout::GGUF,
+        is_for: |_| true,
         linear: &[MXFP4, NVFP4, Format::MXINT8],
         experts: &[MXFP4, NVFP4, Format::MXINT8],
         objection: |_, _, _| None,
@@ -121,6 +133,10 @@ pub(super) const ENGINES: &[Engine] = &[
 ];
 
 impl Engine {
+    pub fn all_for(layout: Layout, model: &Model) -> impl Iterator<Item = &'static Self> {
+        ENGINES.iter().filter(move |engine| engine.layout == layout && (engine.is_for)(model))
+    }
+
     /// Why it does not run a tensor in a format.
     pub fn refusal(&self, model: &Model, role: Role, format: Format) -> Option<String> {
         if let Some(objection) = (self.objection)(model, role, format) {
@@ -192,6 +208,13 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
         return Ok(loading);
     }
     Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..loading })
+}
+
+/// The config has transformers decode as it loads, so no family needs an option.
+fn sentence_transformers(written: &Written<'_>) -> Result<Loading, String> {
+    let is_weight_only = written.model.activations == Activations::Dense;
+    require(is_weight_only, "it cannot quantize activations")?;
+    Ok(Loading { option: None, ..transformers(written)? })
 }
 
 fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'static str> {

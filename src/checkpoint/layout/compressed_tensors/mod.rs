@@ -10,7 +10,7 @@ use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{IsPacked, Labels, Writable, misfit};
+use super::writable::{Activations, IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
@@ -160,7 +160,14 @@ impl Writable for CompressedTensors {
     }
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
-        labels.config.set("quantization_config", config::quantization(model, items)?);
+        let mut quantization = config::quantization(model, items)?;
+        // sentence-transformers calls `forward` itself, past the hook that would decode the weights.
+        if model.sentence_class.is_some() && model.activations == Activations::Dense {
+            quantization["dequantize"] = true.into();
+            labels.config.set("quantization_config", quantization);
+            return Ok(());
+        }
+        labels.config.set("quantization_config", quantization);
         // transformers decodes to bf16 whatever the model's type, and then cannot multiply.
         let is_other_float = |item: &Item| matches!(item.content, Content::Plain(dtype) if dtype.is_wide_float() && dtype != Scalar::BF16);
         if labels.config.dtype().is_none() && items.iter().any(is_other_float) {
