@@ -94,6 +94,11 @@ impl Dtype {
         matches!(self, Self::Scalar(Scalar::F64 | Scalar::F32 | Scalar::F16 | Scalar::BF16))
     }
 
+    /// Whether it is one of the two FP8 types that weights come in.
+    pub fn is_fp8(self) -> bool {
+        self == Scalar::F8_E4M3 || self == Scalar::F8_E5M2
+    }
+
     /// The number type, if this is a float of at most 16 bits.
     pub fn number_type(self) -> Option<NumberType> {
         // Matching names takes longer than the rest of reading a tensor's entry.

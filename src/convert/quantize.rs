@@ -8,7 +8,8 @@ use super::draft::Draft;
 use super::given::Given;
 use super::plan::Plan;
 use super::selection::{Choice, select};
-use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
+use crate::checkpoint::{Activations, Checkpoint, Layout, Target, TensorInfo};
+use crate::container::Dtype;
 use crate::error::{Locate, Result};
 use crate::family::View;
 #[cfg(feature = "model")]
@@ -137,7 +138,10 @@ impl<'a> Draft<'a> {
                 "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
             ));
         }
-        if self.source.is_quantized() {
+        let is_cast = |(tensor, choice): (&TensorInfo, &Choice)| {
+            tensor.dtype().is_some_and(Dtype::is_fp8) && matches!(choice, Choice::Quantize { .. })
+        };
+        if self.source.is_quantized() || self.source.tensors().iter().zip(&choices).any(is_cast) {
             self.warnings.push(warning!(
                 QuantizedTwice,
                 "the source is already quantized; quantizing twice loses more than starting from the original"

@@ -8,6 +8,7 @@ mod catalog;
 mod config;
 pub(crate) mod decoder;
 mod description;
+pub(crate) mod diffusion;
 mod experts;
 pub(crate) mod ggml;
 mod importance;

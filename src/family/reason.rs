@@ -10,9 +10,9 @@ use serde::Serialize;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum KeepCode {
-    /// It is an embedding.
+    /// It is an embedding, or a denoiser's embedder.
     Embedding,
-    /// It is an output head.
+    /// It is an output head, or a denoiser's final layer.
     Head,
     /// It chooses experts.
     Router,
@@ -28,7 +28,7 @@ pub enum KeepCode {
     Data,
     /// It holds fused experts whose input axis cannot be told.
     UnknownAxis,
-    /// It is in a file that is not one of the model's shards.
+    /// It is in a file that is not one of the model's shards, or is bundled with a denoiser.
     OutsideModel,
     /// A pattern of the recipe keeps it.
     Pattern,
@@ -38,6 +38,8 @@ pub enum KeepCode {
     RaggedRows,
     /// The layout, or its engine, takes such a tensor only dense.
     Layout,
+    /// The published recipes for its family keep it, such as a denoiser's modulation.
+    Sensitive,
 }
 
 #[derive(Clone, Debug)]

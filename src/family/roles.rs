@@ -1,5 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
+use super::diffusion::{Denoiser, Spared};
 use super::{Block, Config, Family, Form, KeepCode, Reason};
 
 #[rustfmt::skip]
@@ -56,7 +57,9 @@ pub(crate) enum Values {
     Floats,
     /// Weights that someone has already grouped along their input axis.
     Packed { axis: usize },
-    /// Integers, booleans, or narrow floats without a scale.
+    /// FP8 without a scale, which is a weight only in a denoiser.
+    Fp8,
+    /// Integers, booleans, or other narrow floats without a scale.
     Other,
 }
 
@@ -76,6 +79,8 @@ pub(crate) enum Role {
     Head,
     Router,
     Tower,
+    /// A weight `[out, in]` of a diffusion model.
+    Spared(Spared),
     Convolution,
     /// A matrix that is no layer's weight.
     Parameter,
@@ -83,6 +88,12 @@ pub(crate) enum Role {
     Small,
     /// Integers, booleans, narrow floats, or nothing at all.
     Data,
+}
+
+impl Values {
+    fn are_weights(self) -> bool {
+        matches!(self, Self::Floats | Self::Packed { .. })
+    }
 }
 
 impl Role {
@@ -111,6 +122,7 @@ impl Role {
             Self::Linear | Self::Conv1d | Self::Expert { .. } | Self::Stack(Some(_)) => {
                 return None;
             }
+            Self::Spared(spared) => return Some(spared.reason()),
             Self::Stack(None) => {
                 (KeepCode::UnknownAxis, "fused experts whose input axis cannot be told")
             }
@@ -129,6 +141,9 @@ impl Role {
 
 /// The role of each of a checkpoint's tensors.
 pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
+    if let Some(denoiser) = Denoiser::among(tensors.iter().map(|tensor| tensor.name), config) {
+        return tensors.iter().map(|tensor| role_beside(&denoiser, tensor)).collect();
+    }
     let is_conv1d_attention = |t: &Outline<'_>| {
         t.name.ends_with("c_attn.weight")
             && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
@@ -139,12 +154,26 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
 
     let published = config.map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts);
     for block in Block::all(tensors.iter().map(|tensor| (tensor.name, tensor.shape)), published) {
-        for tensor in block.tensors().filter(|&tensor| tensors[tensor].values != Values::Other) {
+        for tensor in block.tensors().filter(|&tensor| tensors[tensor].values.are_weights()) {
             roles[tensor] = Role::Expert { axis: block.input_axis(tensor) };
         }
     }
     mark_towers(tensors, &mut roles);
     roles
+}
+
+/// The role of a tensor in a file that holds a denoiser.
+fn role_beside(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
+    // Many denoisers are published as a plain cast to FP8.
+    let values = if tensor.values == Values::Fp8 { Values::Floats } else { tensor.values };
+    let general = role(&Outline { values, ..*tensor }, true, false);
+    let is_weight = tensor.shape.len() == 2 && tensor.name.ends_with(".weight");
+    match (general, denoiser.spares(tensor.name)) {
+        // These may be tables, which no layout for denoisers holds.
+        (Role::Embedding, Some(_)) => general,
+        (Role::Linear | Role::Head, Some(spared)) if is_weight => Role::Spared(spared),
+        _ => general,
+    }
 }
 
 fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
@@ -179,7 +208,7 @@ fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
     let leaf = leaf_of(module).to_lowercase();
     let leaf = leaf.as_str();
     let is_weight = name.ends_with("weight") && !name.ends_with("in_proj_weight");
-    if tensor.shape.contains(&0) || tensor.values == Values::Other {
+    if tensor.shape.contains(&0) || !tensor.values.are_weights() {
         Role::Data
     } else if rank < 2 || name.ends_with("bias") || leaf.contains("norm") {
         Role::Small

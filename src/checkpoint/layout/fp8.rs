@@ -24,8 +24,7 @@ pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
 
 fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
     let [outer @ .., rows, columns] = &elements.shape[..] else { return None };
-    let is_fp8 = [Scalar::F8_E4M3, Scalar::F8_E5M2].iter().any(|&dtype| elements.dtype == dtype);
-    if !is_fp8 || !scales.dtype.is_wide_float() {
+    if !elements.dtype.is_fp8() || !scales.dtype.is_wide_float() {
         return None;
     } else if scales.len() == 1 {
         return Some((WHOLE, WHOLE));

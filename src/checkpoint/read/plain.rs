@@ -52,6 +52,10 @@ pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [
         return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));
     } else if dtype.is_wide_float() {
         return with_float!(dtype, Own => convert(&read_as::<Own>(stored, first, values.len())?, values));
+    } else if let Some(fp8) = dtype.number_type().filter(|_| dtype.is_fp8()) {
+        let codes = stored.read(first..first + values.len())?;
+        Backend::current().decode(fp8, &codes, T::erase_mut(values));
+        return Ok(());
     }
     macro_rules! integers {
         ($($scalar:pat => $integer:ty),+) => {

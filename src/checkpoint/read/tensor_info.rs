@@ -129,6 +129,7 @@ impl TensorInfo {
     pub(crate) fn outline(&self) -> Outline<'_> {
         let values = match &self.storage {
             Storage::Blocks(blocks) => Values::Packed { axis: blocks.axis },
+            Storage::Plain(stored) if stored.part.dtype.is_fp8() => Values::Fp8,
             Storage::Plain(stored) if !stored.part.dtype.is_wide_float() => Values::Other,
             _ => Values::Floats,
         };
