@@ -44,7 +44,7 @@ pub(crate) use model::{Model, Naming, TextFile};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
 pub use writable::Activations;
-pub(crate) use writable::{Container, Labels, Writable};
+pub(crate) use writable::{Container, Derived, Labels, Writable};
 
 use super::read::tensor_info::TensorInfo;
 use crate::container::Stored;

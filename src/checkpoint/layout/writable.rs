@@ -4,7 +4,7 @@ use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::spelling::Spelling;
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::container::{Metadata, Part, gguf};
+use crate::container::{Metadata, Part, Scalar, gguf};
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};
 use crate::tensor::Format;
@@ -32,10 +32,25 @@ pub(crate) struct Labels {
     pub config: Config,
     pub metadata: Metadata,
     pub gguf_keys: Vec<(String, gguf::Value)>,
-    /// Small tensors that are made of the config, or of the scales of activations.
-    pub derived: Vec<(Part, Vec<f32>)>,
+    pub derived: Vec<Derived>,
     /// What the user must know in order to load the result.
     pub warnings: Vec<Warning>,
+}
+
+/// A small tensor that is made of the config, or of the scales of activations.
+#[derive(Debug)]
+pub(crate) struct Derived {
+    pub part: Part,
+    /// None, if calibration writes them.
+    pub bytes: Vec<u8>,
+}
+
+impl Derived {
+    /// It has room for one value at least.
+    pub fn floats(name: &str, values: &[f32]) -> Self {
+        let part = Part::new(name, Scalar::F32, [values.len().max(1)]);
+        Self { part, bytes: bytemuck::cast_slice(values).to_vec() }
+    }
 }
 
 /// The files that a layout lives in.

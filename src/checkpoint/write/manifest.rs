@@ -2,11 +2,11 @@
 
 use super::slots::BlockRows;
 use crate::checkpoint::layout::{
-    Container, Content, Item, Labels, Layout, Model, Naming, Placement, Writable,
+    Container, Content, Derived, Item, Labels, Layout, Model, Naming, Placement, Writable,
 };
 use crate::checkpoint::provenance::Provenance;
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::container::{Blueprint, Part, Scalar, gguf, safetensors};
+use crate::container::{Blueprint, gguf, safetensors};
 use crate::error::{Locate, Result};
 use crate::family::Form;
 
@@ -59,7 +59,7 @@ impl Manifest {
 
     pub(super) fn place(&self, member: usize) -> Result<Placement> {
         let Some(item) = self.items.get(member) else {
-            return Ok(self.labels.derived[member - self.items.len()].0.clone().into());
+            return Ok(self.labels.derived[member - self.items.len()].part.clone().into());
         };
         self.layout.explain(self.layout.writable()?.place(&self.model, item).in_tensor(&item.name))
     }
@@ -92,15 +92,13 @@ impl Manifest {
     }
 }
 
-fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<(Part, Vec<f32>)> {
-    let tensor = |name: &str, values: Vec<f32>| {
-        (Part::new(name, Scalar::F32, [values.len().max(1)]), values)
-    };
+fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<Derived> {
     let of_inputs = model.scales.input_factors.iter().map(|(item, factors)| {
         let place = layout.input_factor(model, &items[*item], FactorRole::fitting(factors));
         let (module, (leaf, role)) = items[*item].module().zip(place).expect("it was carried");
-        tensor(&format!("{module}.{leaf}"), factors.iter().map(|&own| role.store(own)).collect())
+        let stored: Vec<_> = factors.iter().map(|&own| role.store(own)).collect();
+        Derived::floats(&format!("{module}.{leaf}"), &stored)
     });
-    let of_cache = model.scales.cache.iter().map(|(name, scale)| tensor(name, vec![*scale]));
+    let of_cache = model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
     of_inputs.chain(of_cache).collect()
 }

@@ -102,10 +102,8 @@ impl<'a> Transaction<'a> {
             let mut file = File::create(folder.join(name))?;
             file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
         }
-        for (slots, (_, values)) in
-            slots[manifest.items.len()..].iter().zip(&manifest.labels.derived)
-        {
-            self.writer.write_bytes(slots, 0, bytemuck::cast_slice(values))?;
+        for (slots, derived) in slots[manifest.items.len()..].iter().zip(&manifest.labels.derived) {
+            self.writer.write_bytes(slots, 0, &derived.bytes)?;
         }
 
         for (number, shard) in shards.iter().enumerate() {

@@ -3,7 +3,7 @@
 use super::{ARCHITECTURE_KEY, Gguf, factor_name, packing, tokenizer};
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::spelling::Spelling;
-use crate::checkpoint::layout::writable::{Container, IsPacked, Labels, Writable, misfit};
+use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::layout::{Model, Naming};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::gguf::Value;
@@ -143,10 +143,7 @@ fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
     let keys =
         keys.iter().map(|(key, value)| (format!("{architecture}.{key}"), Value::scalar(value)));
     labels.gguf_keys.extend(keys);
-    let tables = tables
-        .into_iter()
-        .map(|(name, values)| (Part::new(name, Scalar::F32, [values.len()]), values));
-    labels.derived.extend(tables);
+    labels.derived.extend(tables.iter().map(|(name, values)| Derived::floats(name, values)));
     labels.warnings.extend(warnings);
     let folder =
         model.folder.as_ref().ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
