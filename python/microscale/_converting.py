@@ -66,9 +66,10 @@ def quantize_checkpoint(
     Args:
         source: A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id.
         out: A folder, or one file if it ends in `.safetensors` or `.gguf`.
-        format: By default `mxfp4`, or the one that most of `tensors` have.
-        layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf` or `native`. By default what suits
-            the model and the format.
+        format: By default the one that most of `tensors` have; else `nvfp4` for diffusers and
+            ComfyUI, and `mxfp4` for all others.
+        layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf`, `torchao`, `comfyui` or `native`. By
+            default what suits the model and the format.
         scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. By default the one measured best.
         keep: Globs of tensors or modules that stay dense. They win over `set`.
         set: A format for each glob, even of matrices that are kept by default. The last one wins.
@@ -169,11 +170,13 @@ def convert_checkpoint(
     return report_of(shown)
 
 
-def format_for(format: str | None, recipe: StrPath | None, given: Mapping[str, MxTensor]) -> str:
+def format_for(
+    format: str | None, recipe: StrPath | None, given: Mapping[str, MxTensor]
+) -> str | None:
     if format is not None and recipe is not None:
         raise ValueError(f"the recipe {os.fspath(recipe)!r} has a format, so none can be given")
     counts = Counter(inner_of(tensor).format for tensor in given.values())
-    return max(counts, key=counts.__getitem__, default="mxfp4") if format is None else format
+    return max(counts, key=counts.__getitem__, default=None) if format is None else format
 
 
 def report_of(shown: dict[str, str]) -> Report:

@@ -37,7 +37,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Recipe:
-    format: str
+    format: str | None
     file: StrPath | None = None
     scale_rule: str | None = None
     patterns: list[tuple[str, str | None]] = field(default_factory=list)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use microscale::cli::parse_size;
 use microscale::model::{Calibration, Evaluation, Text};
-use microscale::{Activations, IfExists, Recipe, Target};
+use microscale::{Activations, Format, IfExists, Recipe, Target};
 use pyo3::prelude::*;
 
 use crate::tensor::Tensor;
@@ -33,7 +33,7 @@ impl TargetOptions {
 
 #[derive(FromPyObject)]
 pub struct RecipeOptions {
-    format: String,
+    format: Option<String>,
     /// It takes the place of the format.
     file: Option<PathBuf>,
     scale_rule: Option<String>,
@@ -47,10 +47,10 @@ pub struct RecipeOptions {
 }
 
 impl RecipeOptions {
-    pub fn recipe(self) -> Result<Recipe> {
+    pub fn recipe(self, usual: Format) -> Result<Recipe> {
         let mut recipe = match &self.file {
             Some(path) => Recipe::read(path)?,
-            None => Recipe::new(self.format.parse()?),
+            None => Recipe::new(self.format.map_or(Ok(usual), |name| name.parse())?),
         };
         if let Some(rule) = &self.scale_rule {
             recipe = recipe.scale_rule(rule.parse()?);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use microscale::cli::new_file::NewFile;
+use microscale::cli::usual_format;
 use microscale::{FinishedPart, Part};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
@@ -35,12 +36,9 @@ impl Plan {
             let file =
                 save_recipe.as_ref().map(|path| NewFile::recipe(path, &target.out, target.force));
             let file = file.transpose()?;
-            let plan = microscale::Plan::quantize_with(
-                &source.inner,
-                target.target()?,
-                recipe.recipe()?,
-                observer,
-            )?;
+            let target = target.target()?;
+            let recipe = recipe.recipe(usual_format(&source.inner, &target))?;
+            let plan = microscale::Plan::quantize_with(&source.inner, target, recipe, observer)?;
             if let Some((file, recipe)) = file.zip(plan.recipe()) {
                 file.write(&recipe.to_json())?;
             }

@@ -37,6 +37,7 @@ pub enum Command {
   microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
   microscale quantize ./model model.gguf --calibrate sample.txt
   microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
+  microscale quantize flux.safetensors flux-nvfp4.safetensors --layout comfyui
   microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
     Quantize(Quantize),
     /// Decode a quantized checkpoint to a plain one
@@ -58,7 +59,7 @@ pub enum Command {
     Convert {
         #[command(flatten)]
         paths: Paths,
-        /// compressed-tensors, mlx, gpt-oss, gguf or native [default for a .gguf OUT: gguf]
+        /// compressed-tensors, mlx, gpt-oss, gguf, comfyui or native [default for a .gguf OUT: gguf]
         #[arg(long, value_name = "L")]
         layout: Option<Layout>,
     },
@@ -120,9 +121,9 @@ pub enum Command {
 pub struct Quantize {
     #[command(flatten)]
     pub paths: Paths,
-    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4
-    #[arg(long, value_name = "F", default_value = "mxfp4")]
-    pub format: Format,
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for ComfyUI]
+    #[arg(long, value_name = "F")]
+    pub format: Option<Format>,
     /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub target_size: Option<u64>,
@@ -132,7 +133,7 @@ pub struct Quantize {
     /// Take the formats from such a file; other options add to it
     #[arg(long, value_name = "FILE", conflicts_with = "format")]
     pub recipe: Option<PathBuf>,
-    /// compressed-tensors, mlx, gpt-oss, gguf or native [default: what suits the model and format]
+    /// compressed-tensors, mlx, gpt-oss, gguf, comfyui or native [default: what suits the model and format]
     #[arg(long, value_name = "L")]
     pub layout: Option<Layout>,
     /// floor, even, ceil, rceil or mse [default: even for mxfp4, mse for other MX formats]

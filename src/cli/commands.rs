@@ -13,9 +13,9 @@ use super::arguments::{Arguments, Command, Eval, Paths, Quantize};
 use super::new_file::NewFile;
 use super::scores::FormatScores;
 use super::terminal::{Terminal, complain};
-use super::{allocator, comparison, formats, health, html, inspect, scores};
+use super::{allocator, comparison, formats, health, html, inspect, scores, usual_format};
 use crate::model::{Calibration, Estimate, Evaluation, Text};
-use crate::{Activations, Checkpoint, Layout, Plan, Recipe, hub};
+use crate::{Activations, Checkpoint, Format, Layout, Plan, Recipe, hub};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -100,29 +100,30 @@ pub fn partial_cache_warning(source: &Path, path: &Path) -> Option<String> {
 }
 
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
-    let (paths, recipe) = (&options.paths, recipe(options, matches)?);
+    let (paths, target) = (&options.paths, options.paths.target(options.layout));
     let file =
         options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
     let (file, source) = (file.transpose()?, open(terminal, &paths.source)?);
+    let format = options.format.unwrap_or_else(|| usual_format(&source, &target));
+    let recipe = recipe(format, options, matches)?;
     if options.calibrate.is_some() || options.self_calibrate {
         allocator::keep_freed_memory();
     }
-    let plan =
-        Plan::quantize_with(&source, paths.target(options.layout), recipe, terminal.progress())?;
+    let plan = Plan::quantize_with(&source, target, recipe, terminal.progress())?;
     if let Some((file, recipe)) = file.zip(plan.recipe()) {
         file.write(&recipe.to_json())?;
     }
     write(terminal, paths, plan)
 }
 
-fn recipe(options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
+fn recipe(format: Format, options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
     let positions = |flag| matches.indices_of(flag).into_iter().flatten();
     let kept = positions("keep").zip(options.keep.iter().map(|glob| (glob, None)));
     let set = positions("set").zip(options.set.iter().map(|(glob, format)| (glob, Some(*format))));
     let mut patterns: Vec<_> = kept.chain(set).collect();
     patterns.sort_by_key(|(position, _)| *position);
 
-    let mut recipe = options.recipe.as_ref().map_or(Ok(options.format.into()), Recipe::read)?;
+    let mut recipe = options.recipe.as_ref().map_or(Ok(format.into()), Recipe::read)?;
     if let Some(rule) = options.scale_rule {
         recipe = recipe.scale_rule(rule);
     }

@@ -28,6 +28,8 @@ use arguments::Arguments;
 pub use arguments::parse_size;
 pub use commands::partial_cache_warning;
 
+pub use crate::convert::usual_format;
+
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;
 /// What Rust's own handler exits with.

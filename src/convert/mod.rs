@@ -46,6 +46,8 @@ pub use check::{Finding, FindingCode, Health, check, check_with};
 pub use compare::{Comparison, TensorComparison, compare, compare_with};
 pub use dense_type::DenseType;
 pub use plan::Plan;
+#[cfg(feature = "cli")]
+pub use quantize::usual_format;
 pub use recipe::Recipe;
 pub use report::{EngineReport, Report, TensorReport};
 pub use shared::{FinishedPart, Part};

@@ -8,7 +8,7 @@ use super::draft::Draft;
 use super::given::Given;
 use super::plan::Plan;
 use super::selection::{Choice, select};
-use crate::checkpoint::{Activations, Checkpoint, Layout, Target, TensorInfo};
+use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, TensorInfo, Writable};
 use crate::container::Dtype;
 use crate::error::{Locate, Result};
 use crate::family::View;
@@ -152,10 +152,26 @@ impl<'a> Draft<'a> {
 }
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
+    let usual = usual_layout(source, target);
+    let fits = target.is_gguf() || recipe.formats().all(|format| usual.can_write(format));
+    if fits { usual } else { Layout::NATIVE }
+}
+
+fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
     if target.is_gguf() {
         return Layout::GGUF;
     }
-    let usual = source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for);
-    let fits = !target.is_file() && recipe.formats().all(|format| usual.can_write(format));
-    if fits { usual } else { Layout::NATIVE }
+    if target.is_file() {
+        let is_one_file = |own: &dyn Writable| own.container() == Container::File;
+        let stays = source.layout().writable().is_ok_and(is_one_file);
+        return if stays { source.layout() } else { Layout::NATIVE };
+    }
+    source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for)
+}
+
+/// The format for a caller who has named none.
+#[cfg(feature = "cli")]
+pub fn usual_format(source: &Checkpoint, target: &Target) -> crate::Format {
+    let layout = target.layout.unwrap_or_else(|| usual_layout(source, target));
+    layout.writable().map_or(crate::Format::MXFP4, Writable::usual_format)
 }

@@ -35,7 +35,9 @@ impl Draft<'_> {
             }
             self.model.scales =
                 CarriedScales { input_factors, cache: self.cache_scales(&mut placed)? };
-        } else if self.model.activations == Activations::Dynamic {
+        } else if self.model.activations == Activations::Dynamic
+            && self.writable.needs_input_factors()
+        {
             let has_factor = |(_, item): &(usize, &Item)| item.format() == Some(Format::NVFP4);
             let unmeasured = items.iter().enumerate().filter(has_factor);
             self.model.scales.input_factors = unmeasured.map(|(at, _)| (at, Vec::new())).collect();

@@ -6,7 +6,7 @@ use super::{Config, KeepCode, Reason};
 
 /// What precedes a denoiser's names in a file that may hold more. The first that fits counts.
 #[rustfmt::skip]
-const PREFIXES: [&str; 8] = [
+pub(crate) const PREFIXES: [&str; 8] = [
     "model.diffusion_model.", "model.model.", "diffusion_model.", "transformer.", "unet.", "net.",
     "model.", "",
 ];
@@ -31,6 +31,11 @@ const FINAL_LAYERS: [&str; 7] = [
 #[rustfmt::skip]
 const MODULATIONS: [&str; 8] =
     ["img_mod", "txt_mod", "modc", "modx", "modcx", "time_emb_proj", "emb_layers", "to_gate_logits"];
+/// Modules at the top that only the names of ComfyUI's own classes have.
+#[rustfmt::skip]
+const OF_COMFYUI: [&str; 6] = [
+    "double_blocks", "joint_blocks", "input_blocks", "time_projection", "txt_norm", "patchify_proj",
+    ];
 
 /// A family whose first and last blocks stay dense.
 struct Edges {
@@ -65,6 +70,8 @@ pub(crate) struct Denoiser {
     edges: Option<&'static Edges>,
     /// The number of blocks in the stack that has those.
     depth: usize,
+    /// Whether ComfyUI takes its tensors under the names that they have.
+    pub suits_comfyui: bool,
 }
 
 impl Denoiser {
@@ -88,7 +95,7 @@ impl Denoiser {
         let edges = EDGES.iter().find(|edges| has_any(prefix, &[edges.telling]));
         let blocks = under(prefix).filter_map(|name| edges?.block_of(name));
         let depth = blocks.max().map_or(0, |last| last.saturating_add(1));
-        Some(Self { prefix, edges, depth })
+        Some(Self { prefix, edges, depth, suits_comfyui: has_any(prefix, &OF_COMFYUI) })
     }
 
     /// Why a linear layer's weight stays dense, if it does.
@@ -144,6 +151,14 @@ pub(crate) fn is_of_diffusers(config: &Config) -> bool {
 pub(crate) fn is_denoiser(config: &Config) -> bool {
     let class = config.get("_class_name").as_str().unwrap_or_default();
     ["Transformer", "UNet", "DiT"].iter().any(|word| class.contains(word))
+}
+
+/// Whether ComfyUI detects a model by the stored width of this weight, which packing would halve.
+pub(crate) fn tells_comfyui_a_width(name: &str) -> bool {
+    name.ends_with("transformer_blocks.0.attn2.to_k.weight")
+        || ["img_in.weight", "txt_in.weight", "vector_in.in_layer.weight"]
+            .iter()
+            .any(|end| name.ends_with(end))
 }
 
 fn top_of(name: &str) -> &str {

@@ -19,7 +19,7 @@ pub use mx_tensor::MxTensor;
 pub(crate) use plane::Plane;
 pub use quantizer::Quantizer;
 pub use stats::ErrorStats;
-pub(crate) use swizzle::{SWIZZLE_ROWS, swizzled_len};
+pub(crate) use swizzle::{SWIZZLE_ROWS, position_in_band, swizzled_len, swizzled_shape};
 pub use swizzle::{swizzle_scales, unswizzle_scales};
 
 /// A shape that takes no allocation for a matrix, of which a model may have a million.

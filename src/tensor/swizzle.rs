@@ -1,4 +1,4 @@
-//! The 128 x 4 tiling in which torchao stores scales for NVIDIA's block-scaled products.
+//! The 128 x 4 tiling in which torchao and ComfyUI store scales for NVIDIA's block-scaled products.
 
 use super::checked_len;
 use crate::error::{Result, ensure};
@@ -7,17 +7,27 @@ pub(crate) const SWIZZLE_ROWS: usize = 128;
 const SWIZZLE_COLUMNS: usize = 4;
 
 pub(crate) fn swizzled_len(rows: usize, columns: usize) -> usize {
-    rows.next_multiple_of(SWIZZLE_ROWS).saturating_mul(columns.next_multiple_of(SWIZZLE_COLUMNS))
+    let [rows, columns] = swizzled_shape(rows, columns);
+    rows.saturating_mul(columns)
+}
+
+/// The shape of a matrix of scales with its padding.
+pub(crate) fn swizzled_shape(rows: usize, columns: usize) -> [usize; 2] {
+    [rows.next_multiple_of(SWIZZLE_ROWS), columns.next_multiple_of(SWIZZLE_COLUMNS)]
+}
+
+/// The position of a scale within the band of [`SWIZZLE_ROWS`] rows that holds it.
+pub(crate) fn position_in_band(row: usize, column: usize) -> usize {
+    let row_in_tile = row % 32 * 4 + row % SWIZZLE_ROWS / 32;
+    let tile = column / SWIZZLE_COLUMNS;
+    (tile * SWIZZLE_ROWS + row_in_tile) * SWIZZLE_COLUMNS + column % SWIZZLE_COLUMNS
 }
 
 /// The swizzled position of every scale, in row-major order.
 fn positions(rows: usize, columns: usize) -> impl Iterator<Item = usize> {
     (0..rows * columns).map(move |index| {
         let (row, column) = (index / columns, index % columns);
-        let tile =
-            row / SWIZZLE_ROWS * columns.div_ceil(SWIZZLE_COLUMNS) + column / SWIZZLE_COLUMNS;
-        let row_in_tile = row % 32 * 4 + row % SWIZZLE_ROWS / 32;
-        (tile * SWIZZLE_ROWS + row_in_tile) * SWIZZLE_COLUMNS + column % SWIZZLE_COLUMNS
+        row / SWIZZLE_ROWS * swizzled_len(SWIZZLE_ROWS, columns) + position_in_band(row, column)
     })
 }
 

@@ -18,7 +18,8 @@ const INPUT_FACTORS: [(&str, FactorRole); 4] = [
     ("_weight_act_per_tensor_scale", FactorRole::Multiply),
 ];
 /// The other scales of a quantized module's activations, which no dense model has.
-const MODULE_SCALES: [&str; 3] = ["input_zero_point", "output_scale", "activation_scale"];
+const MODULE_SCALES: [&str; 4] =
+    ["input_zero_point", "output_scale", "activation_scale", "scale_input"];
 const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
 /// What engines are to quantize keys and values to.

@@ -71,7 +71,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     }
 
     /// Whether a key in the header describes the layout, and so must not outlive it.
-    fn owns_metadata(&self, _key: &str) -> bool {
+    fn owns_metadata(&self, _key: &str, _text: &str) -> bool {
         false
     }
 

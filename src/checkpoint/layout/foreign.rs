@@ -41,7 +41,7 @@ fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
     stems
 }
 
-fn set_aside(pool: &mut Pool, module: &str, method: &str) {
+pub(super) fn set_aside(pool: &mut Pool, module: &str, method: &str) {
     let is_codes =
         |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
     let Some(leaf) = CODES.into_iter().find(is_codes) else { return };

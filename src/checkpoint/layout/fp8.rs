@@ -22,7 +22,7 @@ pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
     Ok(())
 }
 
-fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
+pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
     let [outer @ .., rows, columns] = &elements.shape[..] else { return None };
     if !elements.dtype.is_fp8() || !scales.dtype.is_wide_float() {
         return None;
@@ -67,7 +67,12 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
     Ok(())
 }
 
-fn group(pool: &mut Pool, stem: &str, names: [&str; 2], tile: (usize, usize)) -> Result<()> {
+pub(super) fn group(
+    pool: &mut Pool,
+    stem: &str,
+    names: [&str; 2],
+    tile: (usize, usize),
+) -> Result<()> {
     let (elements, scales) = (pool.require(stem, names[0])?, pool.require(stem, names[1])?);
     let tiles = |elements| Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
     pool.add(TensorInfo::whole(elements, tiles));

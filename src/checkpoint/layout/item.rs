@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::checkpoint::read::blocks::FactorRole;
+use super::spelling::ScaleOrder;
+use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};
 use crate::family::{Block, Form, Role, View};
 use crate::tensor::{Format, Shape};
@@ -57,7 +58,9 @@ impl Item {
 /// The stored tensors that an item becomes.
 pub(crate) struct Placement {
     pub elements: Part,
+    pub packing: Packing,
     pub scales: Option<Part>,
+    pub scale_order: ScaleOrder,
     pub factors: Option<(Part, FactorRole)>,
     /// A key and its text, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
@@ -76,6 +79,13 @@ impl Placement {
 
 impl From<Part> for Placement {
     fn from(elements: Part) -> Self {
-        Self { elements, scales: None, factors: None, metadata: None }
+        Self {
+            elements,
+            packing: Packing::Blocks,
+            scales: None,
+            scale_order: ScaleOrder::Rows,
+            factors: None,
+            metadata: None,
+        }
     }
 }

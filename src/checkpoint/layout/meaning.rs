@@ -42,10 +42,10 @@ const FOLDED: [&str; 7] =
 const ONLINE: [&str; 4] = ["online_r1_rotation", "online_config", "r3", "r4"];
 /// Parts of words that speak of changing weights.
 #[rustfmt::skip]
-const SIGNS: [&str; 17] = [
+const SIGNS: [&str; 18] = [
     "rotat", "hadamard", "transform", "online", "permut", "reorder", "shuffl", "swizzl",
     "interleav", "transpos", "nibble", "spars", "lora_", "offset", "zero_point", "codebook",
-    "multiplier",
+    "multiplier", "convrot",
 ];
 /// The tensors of a module that its engine applies beside the weight.
 #[rustfmt::skip]
@@ -68,6 +68,13 @@ impl Findings {
         findings.unknown.sort();
         findings.unknown.dedup();
         findings
+    }
+
+    /// The first of one layer's settings that alters its weight.
+    pub fn alteration_in(settings: &Value) -> Option<String> {
+        let mut findings = Self::default();
+        findings.visit(settings);
+        findings.altering.into_iter().next()
     }
 
     fn visit(&mut self, settings: &Value) {

@@ -5,6 +5,7 @@
 
 mod activations;
 mod claims;
+mod comfyui;
 mod compressed_tensors;
 mod deepseek;
 mod description;
@@ -43,6 +44,7 @@ use meaning::Findings;
 pub(crate) use model::{Model, Naming, TextFile};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
+pub(crate) use spelling::ScaleOrder;
 pub use writable::Activations;
 pub(crate) use writable::{Container, Derived, Labels, Writable};
 
@@ -77,6 +79,8 @@ impl Layout {
     pub const GPT_OSS: Self = Self(&gpt_oss::GptOss);
     /// What llama.cpp loads.
     pub const GGUF: Self = Self(&gguf::Gguf);
+    /// What ComfyUI loads: one file, with NVFP4 or MXFP8.
+    pub const COMFYUI: Self = Self(&comfyui::ComfyUi);
     /// This crate's own, which holds every format, axis and shape.
     pub const NATIVE: Self = Self(&native::Native);
     /// Nothing is quantized.
@@ -88,6 +92,7 @@ impl Layout {
         Self::GGUF,
         Self::NATIVE,
         Self(&torchao::Torchao),
+        Self::COMFYUI,
         Self(&modelopt::ModelOpt),
         Self(&quark::Quark),
         Self(&deepseek::DeepSeek),
@@ -108,7 +113,8 @@ impl Layout {
 
     pub(crate) fn writable(self) -> Result<&'static dyn Writable> {
         self.0.writable().ok_or_else(|| {
-            let written: Vec<_> = Self::ALL.iter().filter(|l| l.can_write(Format::MXFP4)).collect();
+            let is_written = |own: &&Self| Format::ALL.iter().any(|&any| own.can_write(any));
+            let written: Vec<_> = Self::ALL.iter().filter(is_written).collect();
             error!(Unsupported, "layout {self} is read but not written; choose one of {written:?}")
         })
     }
@@ -136,8 +142,8 @@ impl Layout {
         self.0.writable().and_then(Writable::naming) == Some(Naming::Mlx)
     }
 
-    pub(super) fn owns_metadata(self, key: &str) -> bool {
-        key == "format" || self.0.owns_metadata(key)
+    pub(super) fn owns_metadata(self, key: &str, text: &str) -> bool {
+        key == "format" || self.0.owns_metadata(key, text)
     }
 }
 

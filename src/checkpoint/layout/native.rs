@@ -90,7 +90,7 @@ impl Description for Native {
         })
     }
 
-    fn owns_metadata(&self, key: &str) -> bool {
+    fn owns_metadata(&self, key: &str, _: &str) -> bool {
         key == VERSION_KEY || key == ACTIVATIONS_KEY || key.starts_with(TENSOR_KEY)
     }
 

@@ -141,7 +141,7 @@ impl Spelling {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ScaleOrder {
     Rows,
     Swizzled,

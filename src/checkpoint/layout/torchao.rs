@@ -57,8 +57,9 @@ impl Description for Torchao {
     }
 
     /// It has a key for every tensor.
-    fn owns_metadata(&self, _: &str) -> bool {
-        true
+    fn owns_metadata(&self, key: &str, text: &str) -> bool {
+        let is_entry = |entry: Value| entry["_type"].is_string();
+        key == NAMES_KEY || serde_json::from_str(text).is_ok_and(is_entry)
     }
 }
 

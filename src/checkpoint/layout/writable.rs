@@ -60,6 +60,8 @@ pub(crate) enum Container {
     Folder,
     /// safetensors files that describe themselves.
     FolderOrFile,
+    /// One such file.
+    File,
     Gguf,
 }
 
@@ -78,6 +80,11 @@ pub(crate) trait Writable {
         false
     }
 
+    /// The format that its engines run best.
+    fn usual_format(&self) -> Format {
+        Format::MXFP4
+    }
+
     /// Whether it is a home for a model in which nothing is quantized.
     fn holds_dense_models(&self) -> bool {
         false
@@ -86,6 +93,11 @@ pub(crate) trait Writable {
     /// Whether it can tell engines to quantize activations.
     fn declares_activations(&self) -> bool {
         false
+    }
+
+    /// Whether its engines quantize activations to NVFP4 only with factors that were measured.
+    fn needs_input_factors(&self) -> bool {
+        true
     }
 
     /// Whether it holds the scales of the cache, and what its source declared of activations.
@@ -158,6 +170,15 @@ pub(crate) trait Writable {
     fn spelling(&self, _format: Format) -> Option<Spelling> {
         None
     }
+}
+
+/// The objection of a layout whose engines replace nothing but the weights of `nn.Linear`.
+pub(super) fn unless_linear(view: &View) -> Option<Reason> {
+    let is_linear = view.module().is_some()
+        && view.shape.len() == 2
+        && view.axis == 1
+        && !matches!(view.role, Role::Embedding | Role::Convolution);
+    (!is_linear).then(|| Reason::of_layout("this layout holds only linear layers"))
 }
 
 /// Why a tensor does not have the name, the axis or the width that a spelling needs.

@@ -6,7 +6,7 @@ use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::container::Stored;
 use crate::error::{Result, ensure};
 use crate::tensor::window::{Geometry, Window, times};
-use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, swizzled_len, unswizzle_scales};
+use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
@@ -23,7 +23,9 @@ pub(crate) struct Blocks {
 pub(crate) enum Packing {
     /// As in a plane: whole blocks of one bit stream.
     Blocks,
-    /// The same, but without the padding of a short last block.
+    /// The same, with the first of two four-bit codes in the high half of their byte.
+    HighFirst,
+    /// As in a plane, but without the padding of a short last block.
     Unpadded,
     /// One code to a byte, without padding.
     Bytes,
@@ -175,8 +177,10 @@ impl Blocks {
                 return Ok((elements.into(), scales.into()));
             }
         };
+        let bytes = times(blocks, self.format.0.element_bytes());
         let elements = match self.packing {
-            Packing::Blocks => self.elements.read(times(blocks, self.format.0.element_bytes()))?,
+            Packing::Blocks => self.elements.read(bytes)?,
+            Packing::HighFirst => swap_halves(&self.elements.read(bytes)?).into(),
             Packing::Unpadded | Packing::Bytes => self.repack(geometry, window)?.into(),
         };
         Ok((elements, scales))
@@ -219,18 +223,24 @@ impl Blocks {
         let columns = geometry.row_len.div_ceil(block_len);
         let wanted = window.columns.start / block_len..window.columns.end.div_ceil(block_len);
         let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
-        let (mut plane, mut loaded) = (Vec::new(), (usize::MAX, Vec::new()));
+        let mut plane = Vec::with_capacity(window.rows.len() * wanted.len());
+        let (mut loaded, mut swizzled) = (None, Plane::from(Vec::new()));
         for row in window.rows.clone() {
             let (matrix, row) = (row / matrix_rows, row % matrix_rows);
             let band = matrix * matrix_rows.div_ceil(SWIZZLE_ROWS) + row / SWIZZLE_ROWS;
-            if loaded.0 != band {
-                let swizzled = scales.read(times(band..band + 1, band_bytes))?;
-                loaded = (band, unswizzle_scales(&swizzled, SWIZZLE_ROWS, columns)?);
+            if loaded.replace(band) != Some(band) {
+                swizzled = scales.read(times(band..band + 1, band_bytes))?;
             }
-            plane.extend_from_slice(&loaded.1[row % SWIZZLE_ROWS * columns..][wanted.clone()]);
+            let swizzled = &swizzled[..];
+            plane.extend(wanted.clone().map(|column| swizzled[position_in_band(row, column)]));
         }
         Ok(plane)
     }
+}
+
+/// From a plane to [`Packing::HighFirst`], or back.
+pub(crate) fn swap_halves(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().map(|byte| byte.rotate_left(4)).collect()
 }
 
 fn count_nans(format: Format, scales: &[u8]) -> usize {

@@ -125,7 +125,7 @@ impl Checkpoint {
         };
         let is_from_mlx =
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
-        metadata.retain(|key, _| !layout.owns_metadata(key));
+        metadata.retain(|key, text| !layout.owns_metadata(key, text));
         Ok(Self {
             path: path.to_owned(),
             layout,

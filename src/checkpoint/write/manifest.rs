@@ -9,6 +9,7 @@ use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Blueprint, gguf, safetensors};
 use crate::error::{Locate, Result};
 use crate::family::Form;
+use crate::tensor::window::Geometry;
 
 /// Its members are the items, and then the tensors that the layout derives.
 #[derive(Debug)]
@@ -85,10 +86,17 @@ impl Manifest {
         self.items.get(member)?.extra_file.as_deref()
     }
 
-    pub(super) fn block_rows(&self, member: usize) -> Option<BlockRows> {
+    pub(super) fn block_rows(&self, member: usize, placement: &Placement) -> Option<BlockRows> {
         let item = self.items.get(member)?;
         let Content::Blocks { format, axis, .. } = item.content else { return None };
-        Some(BlockRows { format, row_len: item.shape[axis] })
+        let geometry = Geometry::new(&item.shape, axis);
+        Some(BlockRows {
+            format,
+            rows: geometry.rows(),
+            row_len: geometry.row_len,
+            packing: placement.packing,
+            scale_order: placement.scale_order,
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Laying an output out, filling it, and making it appear.
 
 mod admission;
+mod bands;
 mod destination;
 mod files;
 mod index;

@@ -77,6 +77,11 @@ impl Layout {
             InvalidArgument,
             "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
         );
+        ensure!(
+            writable.container() != Container::File || target.is_file(),
+            InvalidArgument,
+            "layout {self} is one file, so the output must end in .safetensors"
+        );
         self.explain(writable.check_model(model, views))
     }
 

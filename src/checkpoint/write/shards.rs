@@ -118,7 +118,7 @@ impl Dealer<'_> {
                 elements: slot(&placement.elements),
                 scales: placement.scales.as_ref().map(&mut slot),
                 factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
-                blocks: self.manifest.block_rows(member),
+                blocks: self.manifest.block_rows(member, placement),
             };
         }
         self.shards.push(Shard {

@@ -1,7 +1,8 @@
 //! Where the bytes of one tensor go.
 
+use crate::checkpoint::layout::ScaleOrder;
 use crate::checkpoint::layout::gguf::packing;
-use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Scalar};
 use crate::tensor::Format;
 
@@ -28,7 +29,10 @@ pub(crate) struct Slots {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BlockRows {
     pub format: Format,
+    pub rows: usize,
     pub row_len: usize,
+    pub packing: Packing,
+    pub scale_order: ScaleOrder,
 }
 
 impl Slots {
@@ -44,6 +48,10 @@ impl Slots {
 
     pub fn format(&self) -> Option<Format> {
         self.blocks.map(|blocks| blocks.format)
+    }
+
+    pub(super) fn block_rows(&self) -> BlockRows {
+        self.blocks.expect("it was planned as blocks")
     }
 
     /// Rounds new blocks to the nearest that can be stored here.

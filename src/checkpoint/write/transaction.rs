@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::files::{FLUSH_BYTES, ShardFiles};
+use super::files::FLUSH_BYTES;
 use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
@@ -62,8 +62,7 @@ impl<'a> Transaction<'a> {
     fn staged(output: &'a Output) -> Result<Self> {
         let staging = Staging::new(&output.destination)?;
         output.destination.replaced_by(&output.incoming)?;
-        let files = ShardFiles::new(staging.new_folder(), &output.shards, None);
-        Ok(Self { writer: Writer { output, files }, journal: None, started_over: false, staging })
+        Ok(Self { writer: Writer::new(output, None), journal: None, started_over: false, staging })
     }
 
     fn clear(&self) -> Result<()> {

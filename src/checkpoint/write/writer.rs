@@ -1,11 +1,14 @@
 //! Filling a planned output, from any thread and in any order.
 
+use super::admission::Admission;
+use super::bands::Bands;
 use super::files::ShardFiles;
 use super::output::Output;
 use super::slots::{BlockRows, Slot, Slots};
 use crate::block::TensorFactor;
+use crate::checkpoint::layout::ScaleOrder;
 use crate::checkpoint::layout::gguf::packing as ggml;
-use crate::checkpoint::read::blocks::check_scales;
+use crate::checkpoint::read::blocks::{Packing, check_scales, swap_halves};
 use crate::checkpoint::read::decode::transpose;
 use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
 use crate::element::Float;
@@ -16,15 +19,19 @@ use crate::tensor::window::{Geometry, Window, times};
 pub(crate) struct Writer<'a> {
     pub(super) output: &'a Output,
     pub(super) files: ShardFiles<'a>,
+    bands: Bands,
 }
 
 impl<'a> Writer<'a> {
+    pub(super) fn new(output: &'a Output, admission: Option<Admission>) -> Self {
+        let files = ShardFiles::new(output.destination.new_folder(), &output.shards, admission);
+        Self { output, files, bands: Bands::default() }
+    }
+
     /// For the files of another process, which has [admitted](super::transaction::Transaction::admit)
     /// this `identity`.
     pub fn joining(output: &'a Output, identity: u64) -> Self {
-        let Output { destination, shards, .. } = output;
-        let admission = Some(destination.admission(identity));
-        Self { output, files: ShardFiles::new(destination.new_folder(), shards, admission) }
+        Self::new(output, Some(output.destination.admission(identity)))
     }
 
     /// Makes all that it has written outlast a power cut.
@@ -77,14 +84,25 @@ impl<'a> Writer<'a> {
         elements: &[u8],
         scales: &[u8],
     ) -> Result<()> {
-        let BlockRows { format, row_len } = slots.blocks.expect("it was planned as blocks");
+        let BlockRows { format, row_len, packing, scale_order, .. } = slots.block_rows();
         let Some(scale_slot) = slots.scales else {
             let start = slots.dtype().bytes(window.units(row_len, 1).start);
             return self.write_bytes(slots, start, &ggml::pack(format, elements, scales)?);
         };
         let blocks = window.units(row_len, format.block_len());
-        self.write(slots, scale_slot, blocks.start, scales)?;
-        self.write(slots, slots.elements, times(blocks, format.0.element_bytes()).start, elements)
+        match scale_order {
+            ScaleOrder::Rows => self.write(slots, scale_slot, blocks.start, scales)?,
+            ScaleOrder::Swizzled => {
+                for band in self.bands.add(slots, scale_slot, window, scales)? {
+                    self.write(slots, scale_slot, band.start, &band.bytes)?;
+                }
+            }
+        }
+        let start = times(blocks, format.0.element_bytes()).start;
+        match packing {
+            Packing::HighFirst => self.write_bytes(slots, start, &swap_halves(elements)),
+            _ => self.write_bytes(slots, start, elements),
+        }
     }
 
     /// Writes a factor for each place, or the same one in all.

@@ -119,8 +119,10 @@ impl Finder<'_> {
             writable.objection(model, view, format).is_none()
                 && self.audience.runs(model, view.role, format)
         };
-        let lacks_input_factor =
-            !format.0.is_mx() && model.activations == Activations::Dynamic && !measures_inputs;
+        let lacks_input_factor = !format.0.is_mx()
+            && model.activations == Activations::Dynamic
+            && writable.needs_input_factors()
+            && !measures_inputs;
         let would_stand_out = is_dense && self.audience.mixing(model) == Mixing::OneForAll;
         format.bits_per_weight() >= self.recipe.format.bits_per_weight()
             && writable.holds(format)

@@ -9,7 +9,8 @@ pub(super) use table::Mixing;
 use table::{Engine, Loading};
 
 use super::report::{EngineReport, Report};
-use crate::checkpoint::{Item, Model, Naming};
+use crate::checkpoint::{Item, Layout, Model, Naming};
+use crate::family::diffusion::Denoiser;
 use crate::family::{Block, Config, Form, Role};
 use crate::tensor::Format;
 use crate::warning::warning;
@@ -74,6 +75,10 @@ impl<'a> Written<'a> {
             )]);
         }
         let is_dense = self.formats().is_empty();
+        if !is_dense && self.denoiser().is_some_and(|denoiser| denoiser.suits_comfyui) {
+            let layout = Layout::COMFYUI;
+            report.warn([warning!(EngineLeftOut, "ComfyUI is left out: it needs layout {layout}")]);
+        }
         let has_folder = self.model.config.is_some() && !report.output.ends_with(".safetensors");
         report.loaded_by.push(match naming {
             Naming::Transformers if is_dense => {
@@ -109,6 +114,10 @@ impl<'a> Written<'a> {
     fn config(&self) -> &Config {
         static EMPTY: LazyLock<Config> = LazyLock::new(Config::default);
         self.model.config.as_ref().unwrap_or(&EMPTY)
+    }
+
+    fn denoiser(&self) -> Option<Denoiser> {
+        Denoiser::among(self.items.iter().map(|item| &*item.name), self.model.config.as_ref())
     }
 
     fn formats(&self) -> Vec<Format> {

@@ -130,6 +130,15 @@ const ENGINES: &[Engine] = &[
         judge: llama_cpp,
         command: commands::llama_cpp,
     },
+    Engine {
+        name: "ComfyUI",
+        layout: Layout::COMFYUI,
+        linear: &[MXFP8, NVFP4],
+        experts: &[],
+        judge: comfyui,
+        command: |written, _| commands::inspect(written),
+        ..MLX_LM
+    },
 ];
 
 impl Engine {
@@ -287,6 +296,13 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
         ));
     }
     Ok(Loading { caveats, ..WAS_RUN })
+}
+
+fn comfyui(written: &Written<'_>) -> Result<Loading, String> {
+    let denoiser = written.denoiser().ok_or("the model is not known to be a denoiser")?;
+    let otherwise = "it is not known to take these names quantized; start from a single-file model";
+    require(denoiser.suits_comfyui, otherwise)?;
+    Ok(BY_SOURCE)
 }
 
 /// A model that it would compute otherwise is refused before it is written.

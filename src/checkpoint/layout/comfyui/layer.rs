@@ -1,0 +1,141 @@
+//! Reading one layer, and the parts that it has.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::FORMATS;
+use crate::checkpoint::layout::item::Placement;
+use crate::checkpoint::layout::meaning::Findings;
+use crate::checkpoint::layout::pool::Pool;
+use crate::checkpoint::layout::spelling::{ScaleOrder, Spelling};
+use crate::checkpoint::layout::{foreign, fp8, read_scale};
+use crate::checkpoint::read::blocks::{Blocks, Packing, Scales};
+use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::container::{Part, Scalar};
+use crate::error::{Result, ensure, error};
+use crate::tensor::{Format, swizzled_shape};
+
+/// The setting that has the shape without its padding. ComfyUI itself has that from its model.
+pub(super) const SHAPE_KEY: &str = "orig_shape";
+const PLAIN_FP8: [&str; 2] = ["float8_e4m3fn", "float8_e5m2"];
+
+pub(super) struct Layer<'a> {
+    /// What precedes `weight` in its name.
+    pub stem: &'a str,
+    pub settings: &'a Value,
+    /// ModelOpt keeps its own order of codes, and does not say whether it has swizzled the scales.
+    pub is_of_modelopt: bool,
+}
+
+impl Layer<'_> {
+    pub fn gather(&self, pool: &mut Pool) -> Result<()> {
+        let name = self.settings["format"].as_str();
+        let name = name.ok_or_else(|| error!(InvalidFile, "its settings name no `format`"))?;
+        let format = FORMATS.iter().find(|(_, own)| *own == name).map(|(format, _)| *format);
+        let scheme = match (format, Findings::alteration_in(self.settings)) {
+            (_, Some(cause)) => format!("ComfyUI's {name} with {cause}"),
+            (Some(_), None) if self.is_of_modelopt => {
+                format!("ModelOpt's {name}, whose scales may be swizzled,")
+            }
+            (Some(format), None) => return self.gather_blocks(format, pool),
+            (None, None) if PLAIN_FP8.contains(&name) || self.is_of_modelopt => {
+                return gather_fp8(pool, self.stem, "weight_scale");
+            }
+            (None, None) => format!("ComfyUI's {name}"),
+        };
+        foreign::set_aside(pool, self.stem, &scheme);
+        Ok(())
+    }
+
+    fn gather_blocks(&self, format: Format, pool: &mut Pool) -> Result<()> {
+        let spelling = Spelling::usual(format);
+        let elements = pool.require(self.stem, spelling.elements.0)?;
+        let scales = pool.require(self.stem, spelling.scales.0)?;
+        let factors = spelling.factor.map(|(suffix, _)| pool.require(self.stem, suffix));
+        let factors = factors.transpose()?.zip(spelling.factor.map(|(_, role)| role));
+
+        let (found, found_scales) = (&elements.part, &scales.part);
+        let misfit = || {
+            error!(
+                InvalidFile,
+                "{} elements of shape {:?} under {} scales of shape {:?} are not ComfyUI's {format}",
+                found.dtype,
+                found.shape,
+                found_scales.dtype,
+                found_scales.shape
+            )
+        };
+        let &[rows, row_bytes] = &found.shape[..] else { return Err(misfit()) };
+        let padded = [rows, row_bytes * 8 / format.element_type().bits() as usize];
+        let shape = self.shape(padded, format, pool)?;
+        let Placement { elements: needed, scales: needed_scales, packing, .. } =
+            placement(self.stem, format, shape);
+        let are_bytes = found.dtype == needed.dtype && found_scales.dtype == Scalar::U8;
+        let fits = (are_bytes || spelling.accepts(found.dtype, found_scales.dtype))
+            && found.shape[1] == needed.shape[1]
+            && needed_scales.is_some_and(|needed| needed.len() == found_scales.len());
+        if !fits {
+            return Err(misfit());
+        }
+
+        let name = found.name.clone();
+        let scales = Scales::Swizzled(scales, shape[0]);
+        let blocks = Blocks { format, axis: 1, elements, packing, scales, factors: None };
+        let storage = Storage::Blocks(Box::new(blocks));
+        pool.add_blocks(TensorInfo { name, shape: shape.into(), storage }, factors)
+    }
+
+    /// Without the padding, as far as the settings or a bias tell.
+    fn shape(&self, padded: [usize; 2], format: Format, pool: &Pool) -> Result<[usize; 2]> {
+        let fits = |axis: usize, len: usize| {
+            len <= padded[axis] && padded[axis] - len < format.block_len()
+        };
+        let stated = &self.settings[SHAPE_KEY];
+        if stated.is_null() {
+            let outputs = pool.get(self.stem, "bias").map(|bias| bias.part.len());
+            return Ok([outputs.filter(|&len| fits(0, len)).unwrap_or(padded[0]), padded[1]]);
+        }
+        let shape = <[usize; 2]>::deserialize(stated).ok();
+        shape.filter(|&[rows, columns]| fits(0, rows) && fits(1, columns)).ok_or_else(|| {
+            error!(InvalidFile, "its `{SHAPE_KEY}` is {stated}, but it has {padded:?} elements")
+        })
+    }
+}
+
+/// Both axes are padded to whole blocks.
+pub(super) fn placement(stem: &str, format: Format, [rows, columns]: [usize; 2]) -> Placement {
+    let spelling = Spelling::usual(format);
+    let part =
+        |(suffix, dtype), shape: &[usize]| Part::new(format!("{stem}{suffix}"), dtype, shape);
+    let (row_bytes, row_blocks) = format.plane_sizes(columns);
+    Placement {
+        elements: part(spelling.elements, &[rows.next_multiple_of(format.block_len()), row_bytes]),
+        packing: if format == Format::NVFP4 { Packing::HighFirst } else { Packing::Blocks },
+        scales: Some(part(spelling.scales, &swizzled_shape(rows, row_blocks))),
+        scale_order: ScaleOrder::Swizzled,
+        factors: spelling.factor.map(|(suffix, role)| (part((suffix, Scalar::F32), &[]), role)),
+        metadata: None,
+    }
+}
+
+/// A weight without a scale stands for itself.
+pub(super) fn gather_fp8(pool: &mut Pool, stem: &str, scale: &str) -> Result<()> {
+    let Some((weight, scales)) = pool.get(stem, "weight").zip(pool.get(stem, scale)) else {
+        return Ok(());
+    };
+    if let Some(tile) = fp8::plain_tile(&weight.part, &scales.part) {
+        return fp8::group(pool, stem, ["weight", scale], tile);
+    }
+    if !weight.part.dtype.is_wide_float() {
+        foreign::set_aside(pool, stem, "ComfyUI's own scheme");
+        return Ok(());
+    }
+    // Older files give every layer a scale, even those that they leave wide.
+    ensure!(
+        scales.part.len() == 1 && read_scale(scales, 0)? == Some(1.0),
+        InvalidFile,
+        "`{stem}weight` is {}, but has a scale that is not 1",
+        weight.part.dtype
+    );
+    pool.require(stem, scale).map(drop)
+}

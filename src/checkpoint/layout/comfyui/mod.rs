@@ -1,0 +1,114 @@
+//! ComfyUI, whose files name the format of each layer.
+//!
+//! Its NVFP4 has ModelOpt's names, and neither its order of codes nor that of scales.
+
+mod layer;
+mod write;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::description::{Description, Evidence};
+use super::pool::Pool;
+use super::writable::Writable;
+use crate::container::{Scalar, Stored};
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::diffusion::PREFIXES;
+use crate::tensor::Format;
+use layer::Layer;
+
+const FORMATS: [(Format, &str); 2] = [(Format::NVFP4, "nvfp4"), (Format::MXFP8_E4M3, "mxfp8")];
+
+/// The key of the header that has the settings of all layers.
+const LAYERS_KEY: &str = "_quantization_metadata";
+/// The tensor of a layer that has its own settings, as the bytes of a JSON object.
+const MARKER: &str = "comfy_quant";
+const MAX_MARKER: u64 = 1 << 16;
+/// The empty tensor by which older files say that they hold FP8 under scales.
+const SCALED_FP8: &str = "scaled_fp8";
+/// The key under which ModelOpt puts its config, where it exports for ComfyUI.
+const MODELOPT_KEY: &str = "quantization_config";
+
+pub(super) struct ComfyUi;
+
+impl Description for ComfyUi {
+    fn name(&self) -> &'static str {
+        "comfyui"
+    }
+
+    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+        let is_marker = |leaf: &str| leaf == MARKER || leaf == SCALED_FP8;
+        evidence.metadata.contains_key(LAYERS_KEY)
+            || pool.parts().any(|part| part.name.rsplit('.').next().is_some_and(is_marker))
+    }
+
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        let mut layers = marked_layers(pool)?;
+        layers.extend(listed_layers(evidence, pool)?);
+        let is_of_modelopt =
+            evidence.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
+        for (stem, settings) in &layers {
+            let layer = Layer { stem, settings, is_of_modelopt };
+            layer.gather(pool).in_tensor(&format!("{stem}weight"))?;
+        }
+        for stem in pool.stems(SCALED_FP8) {
+            pool.take(&stem, SCALED_FP8);
+        }
+        pool.stems("scale_weight")
+            .iter()
+            .try_for_each(|stem| layer::gather_fp8(pool, stem, "scale_weight"))
+    }
+
+    fn owns_metadata(&self, key: &str, _: &str) -> bool {
+        key == LAYERS_KEY || key == MODELOPT_KEY
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+/// The settings of layers, by what precedes `weight` in their names.
+type Layers = BTreeMap<String, Value>;
+
+fn marked_layers(pool: &mut Pool) -> Result<Layers> {
+    let stems = pool.stems(MARKER);
+    let read = |stem: String| {
+        let marker = pool.require(&stem, MARKER)?;
+        let settings = read_marker(&marker).in_tensor(&marker.part.name);
+        Ok((stem, settings.in_file(&marker.file.path)?))
+    };
+    stems.into_iter().map(read).collect()
+}
+
+fn read_marker(marker: &Stored) -> Result<Value> {
+    let bytes = marker.part.bytes();
+    ensure!(
+        marker.part.dtype == Scalar::U8 && bytes <= MAX_MARKER,
+        InvalidFile,
+        "is {bytes} bytes of {}, and not a layer's settings",
+        marker.part.dtype
+    );
+    serde_json::from_slice(&marker.read(0..bytes as usize)?)
+        .map_err(|cause| error!(InvalidFile, "is not the JSON of a layer's settings: {cause}"))
+}
+
+/// The header may name a layer without its prefix, or one that another shard holds.
+fn listed_layers(evidence: &Evidence<'_>, pool: &Pool) -> Result<Layers> {
+    #[derive(Deserialize)]
+    struct Listing {
+        layers: Layers,
+    }
+
+    let Some(text) = evidence.metadata.get(LAYERS_KEY) else { return Ok(Layers::new()) };
+    let Listing { layers } = serde_json::from_str(text).map_err(|cause| {
+        error!(InvalidFile, "`{LAYERS_KEY}` in its metadata is malformed: {cause}")
+    })?;
+    let find = |(module, settings): (String, Value)| {
+        let mut stems = PREFIXES.iter().rev().map(|prefix| format!("{prefix}{module}."));
+        Some((stems.find(|stem| pool.get(stem, "weight").is_some())?, settings))
+    };
+    Ok(layers.into_iter().filter_map(find).collect())
+}

@@ -1,0 +1,96 @@
+//! Writing for ComfyUI.
+
+use serde_json::{Map, Value, json};
+
+use super::layer::{SHAPE_KEY, placement};
+use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER};
+use crate::checkpoint::layout::item::{Content, Item, Placement};
+use crate::checkpoint::layout::model::{Model, Naming};
+use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::container::{Part, Scalar};
+use crate::error::Result;
+use crate::family::diffusion::tells_comfyui_a_width;
+use crate::family::{Reason, View};
+use crate::tensor::Format;
+
+impl Writable for ComfyUi {
+    fn naming(&self) -> Option<Naming> {
+        None
+    }
+
+    fn container(&self) -> Container {
+        Container::File
+    }
+
+    fn usual_format(&self) -> Format {
+        Format::NVFP4
+    }
+
+    /// It does so unasked, on any GPU that multiplies in the format.
+    fn declares_activations(&self) -> bool {
+        true
+    }
+
+    fn needs_input_factors(&self) -> bool {
+        false
+    }
+
+    fn carries_activations(&self) -> bool {
+        false
+    }
+
+    fn input_factor(
+        &self,
+        _: &Model,
+        _: &Item,
+        _: FactorRole,
+    ) -> Option<(&'static str, FactorRole)> {
+        Some(("input_scale", FactorRole::Multiply))
+    }
+
+    fn holds(&self, format: Format) -> bool {
+        FORMATS.iter().any(|(own, _)| *own == format)
+    }
+
+    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+        if format == Format::NVFP4 && tells_comfyui_a_width(&view.name) {
+            return Some(Reason::of_layout("ComfyUI takes the model's width from its shape"));
+        }
+        unless_linear(view)
+    }
+
+    fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
+        Ok(match item.content {
+            Content::Plain(dtype) => Part::new(item.name.clone(), dtype, &*item.shape).into(),
+            Content::Blocks { format, .. } => {
+                let stem = item.name.strip_suffix("weight").expect("it had no objection");
+                placement(stem, format, [item.shape[0], item.shape[1]])
+            }
+        })
+    }
+
+    /// Tools read the header's list. Only the tensors follow a layer when ComfyUI drops a prefix.
+    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+        let mut layers = Map::new();
+        for item in items {
+            let Some((module, settings)) = item.module().zip(settings(item)) else { continue };
+            let bytes = settings.to_string().into_bytes();
+            let part = Part::new(format!("{module}.{MARKER}"), Scalar::U8, [bytes.len()]);
+            labels.derived.push(Derived { part, bytes });
+            layers.insert(module.into(), settings);
+        }
+        let listing = json!({"format_version": "1.0", "layers": layers});
+        labels.metadata.insert(LAYERS_KEY.into(), listing.to_string());
+        Ok(())
+    }
+}
+
+fn settings(item: &Item) -> Option<Value> {
+    let (format, name) = FORMATS.into_iter().find(|(own, _)| Some(*own) == item.format())?;
+    let mut settings = json!({"format": name});
+    if item.shape.iter().any(|len| !len.is_multiple_of(format.block_len())) {
+        settings[SHAPE_KEY] = json!(item.shape[..]);
+    }
+    Some(settings)
+}

@@ -1,0 +1,67 @@
+//! Swizzled scales, which wait until their band of rows is whole.
+//!
+//! Swizzling scatters a row's scales in fours, so writing a window's own would take a call for
+//! every four bytes.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Mutex, PoisonError};
+
+use super::slots::{BlockRows, Slot, Slots};
+use crate::container::zeroed;
+use crate::error::Result;
+use crate::tensor::window::Window;
+use crate::tensor::{SWIZZLE_ROWS, position_in_band, swizzled_len};
+
+/// Those that are begun, by their file and their offset in it. Windows are taken in order, so
+/// there are few.
+#[derive(Default)]
+pub(super) struct Bands(Mutex<HashMap<(u32, u64), Band>>);
+
+pub(super) struct Band {
+    /// Where it starts among the tensor's scales.
+    pub start: usize,
+    pub bytes: Vec<u8>,
+    /// The number of scales that are yet to come.
+    missing: usize,
+}
+
+impl Bands {
+    /// Takes the scales of a window of a matrix, and returns the bands that they complete.
+    pub fn add(
+        &self,
+        slots: &Slots,
+        slot: Slot,
+        window: &Window,
+        scales: &[u8],
+    ) -> Result<Vec<Band>> {
+        let BlockRows { format, rows, row_len, .. } = slots.block_rows();
+        let columns = row_len.div_ceil(format.block_len());
+        let first_column = window.columns.start / format.block_len();
+        let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
+
+        let mut begun = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut complete = Vec::new();
+        for (row, scales) in
+            window.rows.clone().zip(scales.chunks(scales.len() / window.rows.len()))
+        {
+            let start = row / SWIZZLE_ROWS * band_bytes;
+            let mut entry = match begun.entry((slots.file, slot.offset + start as u64)) {
+                Entry::Occupied(entry) => entry,
+                Entry::Vacant(entry) => {
+                    let missing = SWIZZLE_ROWS.min(rows - row + row % SWIZZLE_ROWS) * columns;
+                    entry.insert_entry(Band { start, bytes: zeroed(band_bytes)?, missing })
+                }
+            };
+            let band = entry.get_mut();
+            for (column, &scale) in (first_column..).zip(scales) {
+                band.bytes[position_in_band(row, column)] = scale;
+            }
+            band.missing -= scales.len();
+            if band.missing == 0 {
+                complete.push(entry.remove());
+            }
+        }
+        Ok(complete)
+    }
+}
