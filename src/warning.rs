@@ -50,6 +50,8 @@ pub enum WarningCode {
     ExpertsStarved,
     /// The work of an interrupted run could not be used.
     StartedOver,
+    /// An engine quantizes activations too, though that was not asked for.
+    ActivationsQuantized,
 }
 
 #[derive(Clone, Debug)]

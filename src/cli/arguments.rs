@@ -59,7 +59,7 @@ pub enum Command {
     Convert {
         #[command(flatten)]
         paths: Paths,
-        /// compressed-tensors, mlx, gpt-oss, gguf, comfyui or native [default for a .gguf OUT: gguf]
+        /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default for a .gguf OUT: gguf]
         #[arg(long, value_name = "L")]
         layout: Option<Layout>,
     },
@@ -121,7 +121,7 @@ pub enum Command {
 pub struct Quantize {
     #[command(flatten)]
     pub paths: Paths,
-    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for ComfyUI]
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for diffusers and ComfyUI]
     #[arg(long, value_name = "F")]
     pub format: Option<Format>,
     /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
@@ -133,7 +133,7 @@ pub struct Quantize {
     /// Take the formats from such a file; other options add to it
     #[arg(long, value_name = "FILE", conflicts_with = "format")]
     pub recipe: Option<PathBuf>,
-    /// compressed-tensors, mlx, gpt-oss, gguf, comfyui or native [default: what suits the model and format]
+    /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default: what suits the model and format]
     #[arg(long, value_name = "L")]
     pub layout: Option<Layout>,
     /// floor, even, ceil, rceil or mse [default: even for mxfp4, mse for other MX formats]

@@ -36,6 +36,11 @@ const MODULATIONS: [&str; 8] =
 const OF_COMFYUI: [&str; 6] = [
     "double_blocks", "joint_blocks", "input_blocks", "time_projection", "txt_norm", "patchify_proj",
     ];
+#[rustfmt::skip]
+const WAS_RUN: [&str; 5] = [
+    "FluxTransformer2DModel", "QwenImageTransformer2DModel", "SD3Transformer2DModel",
+    "UNet2DConditionModel", "WanTransformer3DModel",
+];
 
 /// A family whose first and last blocks stay dense.
 struct Edges {
@@ -143,14 +148,23 @@ impl Spared {
     }
 }
 
-/// Whether diffusers has saved a model.
+/// The class of diffusers that has saved a model.
+pub(crate) fn class_of(config: &Config) -> Option<&str> {
+    config.get("_class_name").as_str()
+}
+
 pub(crate) fn is_of_diffusers(config: &Config) -> bool {
-    config.get("_class_name").is_string()
+    class_of(config).is_some()
 }
 
 pub(crate) fn is_denoiser(config: &Config) -> bool {
-    let class = config.get("_class_name").as_str().unwrap_or_default();
+    let class = class_of(config).unwrap_or_default();
     ["Transformer", "UNet", "DiT"].iter().any(|word| class.contains(word))
+}
+
+/// Whether the tests run a class of diffusers quantized.
+pub(crate) fn was_run(class: &str) -> bool {
+    WAS_RUN.contains(&class)
 }
 
 /// Whether ComfyUI detects a model by the stored width of this weight, which packing would halve.

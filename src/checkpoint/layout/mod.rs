@@ -79,6 +79,8 @@ impl Layout {
     pub const GPT_OSS: Self = Self(&gpt_oss::GptOss);
     /// What llama.cpp loads.
     pub const GGUF: Self = Self(&gguf::Gguf);
+    /// What diffusers loads.
+    pub const TORCHAO: Self = Self(&torchao::Torchao);
     /// What ComfyUI loads: one file, with NVFP4 or MXFP8.
     pub const COMFYUI: Self = Self(&comfyui::ComfyUi);
     /// This crate's own, which holds every format, axis and shape.
@@ -91,7 +93,7 @@ impl Layout {
     pub const ALL: &'static [Self] = &[
         Self::GGUF,
         Self::NATIVE,
-        Self(&torchao::Torchao),
+        Self::TORCHAO,
         Self::COMFYUI,
         Self(&modelopt::ModelOpt),
         Self(&quark::Quark),

@@ -10,6 +10,7 @@ use crate::checkpoint::discover::sentence_model::sentence_class;
 use crate::checkpoint::provenance::Provenance;
 use crate::container::{self, Metadata};
 use crate::error::{Locate, Result, error};
+use crate::family::diffusion::is_of_diffusers;
 use crate::family::{Block, CONFIG_FILE, Config, Family, Form, View, mlx, modules};
 use crate::warning::{Warning, warning};
 
@@ -136,6 +137,10 @@ impl Model {
             self.first_form =
                 blocks.first().map(|block| block.form).filter(|&form| form != published);
         }
+    }
+
+    pub fn is_of_diffusers(&self) -> bool {
+        self.config.as_ref().is_some_and(is_of_diffusers)
     }
 
     pub fn published_form(&self) -> Form {

@@ -32,6 +32,13 @@ pub(super) fn sentence_transformers(written: &Written<'_>, _: &Loading) -> Strin
     python(&format!("from sentence_transformers import {class}; model = {class}({path})"))
 }
 
+pub(super) fn diffusers(written: &Written<'_>) -> String {
+    let (class, path) = ("AutoModel", python_text(&written.path));
+    python(&format!(
+        "import torch; from diffusers import {class}; model = {class}.from_pretrained({path}, torch_dtype=torch.bfloat16)"
+    ))
+}
+
 pub(super) fn vllm(written: &Written<'_>, _: &Loading) -> String {
     format!("vllm serve {}", quoted(&written.path))
 }

@@ -10,7 +10,7 @@ use table::{Engine, Loading};
 
 use super::report::{EngineReport, Report};
 use crate::checkpoint::{Item, Layout, Model, Naming};
-use crate::family::diffusion::Denoiser;
+use crate::family::diffusion::{Denoiser, class_of};
 use crate::family::{Block, Config, Form, Role};
 use crate::tensor::Format;
 use crate::warning::warning;
@@ -87,6 +87,12 @@ impl<'a> Written<'a> {
             _ => "microscale".into(),
         });
         report.next_command = match naming {
+            _ if is_dense && has_folder && self.model.is_of_diffusers() => {
+                commands::diffusers(self)
+            }
+            _ if is_dense && has_folder && self.model.sentence_class.is_some() => {
+                commands::sentence_transformers(self, &Loading::default())
+            }
             Naming::Transformers if is_dense && has_folder => {
                 commands::transformers(self, &Loading::default())
             }
@@ -118,6 +124,10 @@ impl<'a> Written<'a> {
 
     fn denoiser(&self) -> Option<Denoiser> {
         Denoiser::among(self.items.iter().map(|item| &*item.name), self.model.config.as_ref())
+    }
+
+    fn denoiser_classes(&self) -> impl Iterator<Item = &str> {
+        self.model.config.iter().filter_map(class_of)
     }
 
     fn formats(&self) -> Vec<Format> {

@@ -5,7 +5,7 @@ use super::commands;
 use crate::checkpoint::{Activations, Layout, Model, gguf_architecture};
 use crate::family::mlx::{self, Verdict};
 use crate::family::modules::omitted_prefix;
-use crate::family::{Family, Form, Role, SplitExperts, ggml};
+use crate::family::{Family, Form, Role, SplitExperts, diffusion, ggml};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
@@ -129,6 +129,16 @@ const ENGINES: &[Engine] = &[
         is_expected: true,
         judge: llama_cpp,
         command: commands::llama_cpp,
+    },
+    Engine {
+        name: "diffusers",
+        layout: Layout::TORCHAO,
+        is_for: Model::is_of_diffusers,
+        linear: &[MXFP4, MXFP8, Format::MXFP8_E5M2, NVFP4],
+        experts: &[],
+        judge: diffusers,
+        command: |written, _| commands::diffusers(written),
+        ..MLX_LM
     },
     Engine {
         name: "ComfyUI",
@@ -296,6 +306,18 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
         ));
     }
     Ok(Loading { caveats, ..WAS_RUN })
+}
+
+fn diffusers(written: &Written<'_>) -> Result<Loading, String> {
+    let has_mx = written.formats().iter().any(|format| format.0.is_mx());
+    let caveat = has_mx.then(|| {
+        warning!(
+            ActivationsQuantized,
+            "torchao rounds the inputs of MX layers to mxfp8, and runs them only in bf16; nvfp4 leaves inputs as they are"
+        )
+    });
+    let was_run = written.denoiser_classes().all(diffusion::was_run);
+    Ok(Loading { was_run, caveats: caveat.into_iter().collect(), ..WAS_RUN })
 }
 
 fn comfyui(written: &Written<'_>) -> Result<Loading, String> {

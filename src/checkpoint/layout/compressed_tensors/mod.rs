@@ -15,6 +15,7 @@ use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
+use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
 use crate::family::{Block, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform};
 use crate::tensor::Format;
@@ -109,7 +110,11 @@ impl Writable for CompressedTensors {
     }
 
     fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
-        model.config()?;
+        ensure!(
+            !is_of_diffusers(model.config()?),
+            Unsupported,
+            "diffusers does not load it, and does load layout torchao"
+        );
         ensure!(
             views.iter().all(|view| view.role != Role::Conv1d),
             Unsupported,

@@ -1,11 +1,14 @@
 //! torchao, which describes each tensor in the header's metadata.
 
+mod write;
+
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::{Arrangement, ScaleOrder, Spelling};
+use super::writable::Writable;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
 use crate::error::{Locate, Result, ensure, error};
@@ -60,6 +63,10 @@ impl Description for Torchao {
     fn owns_metadata(&self, key: &str, text: &str) -> bool {
         let is_entry = |entry: Value| entry["_type"].is_string();
         key == NAMES_KEY || serde_json::from_str(text).is_ok_and(is_entry)
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
     }
 }
 

@@ -1,0 +1,140 @@
+//! Writing torchao's tensors, as diffusers loads them.
+
+use serde_json::{Value, json};
+
+use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
+use crate::checkpoint::layout::item::{Content, Item, Placement};
+use crate::checkpoint::layout::model::{Model, Naming};
+use crate::checkpoint::layout::spelling::Spelling;
+use crate::checkpoint::layout::writable::{Labels, Writable, misfit, unless_linear};
+use crate::checkpoint::read::blocks::FactorRole;
+use crate::container::{Part, Scalar};
+use crate::error::Result;
+use crate::family::diffusion::is_of_diffusers;
+use crate::family::{Config, Reason, View};
+use crate::tensor::Format;
+
+const FORMATS: [Format; 4] = [Format::MXFP4, Format::MXFP8_E4M3, Format::MXFP8_E5M2, Format::NVFP4];
+/// torchao has no product of MX weights and dense inputs. It rounds those least to this format.
+const INPUTS: Format = Format::MXFP8_E4M3;
+
+impl Writable for Torchao {
+    fn naming(&self) -> Option<Naming> {
+        None
+    }
+
+    fn is_usual_for(&self, config: &Config) -> bool {
+        is_of_diffusers(config)
+    }
+
+    /// It is the one that leaves activations as they are.
+    fn usual_format(&self) -> Format {
+        Format::NVFP4
+    }
+
+    fn spelling(&self, format: Format) -> Option<Spelling> {
+        let usual = FORMATS.contains(&format).then(|| Spelling::usual(format))?;
+        let is_mx = format.0.is_mx();
+        Some(Spelling {
+            elements: ("_weight_qdata", usual.elements.1),
+            scales: ("_weight_scale", if is_mx { Scalar::F8_E8M0 } else { Scalar::F8_E4M3 }),
+            factor: (!is_mx).then_some(("_weight_per_tensor_scale", FactorRole::Multiply)),
+            ..usual
+        })
+    }
+
+    fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
+        model.config().map(drop)
+    }
+
+    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+        unless_linear(view).or_else(|| misfit(view, &self.spelling(format)?, format.block_len()))
+    }
+
+    fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
+        let (format, axis) = match item.content {
+            Content::Plain(dtype) => {
+                return Ok(Part::new(item.name.clone(), dtype, &*item.shape).into());
+            }
+            Content::Blocks { format, axis, .. } => (format, axis),
+        };
+        let spelling = self.spelling(format).expect("the format was checked");
+        let mut placement = spelling.place(&item.name, &item.shape, axis);
+        // torchao takes a factor with an axis for one of each expert.
+        placement.factors.iter_mut().for_each(|(part, _)| part.shape.clear());
+        Ok(placement)
+    }
+
+    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+        for item in items {
+            labels.metadata.insert(item.name.to_string(), entry(item.format()).to_string());
+        }
+        let names: Value = items.iter().map(|item| &*item.name).collect();
+        labels.metadata.insert(NAMES_KEY.into(), names.to_string());
+
+        // Loaders need one of torchao's configs, and then go by the tensors.
+        let of_mx = items.iter().filter_map(Item::format).find(|format| format.0.is_mx());
+        let quantization = json!({
+            "quant_method": "torchao",
+            "modules_to_not_convert": null,
+            "quant_type": {"default": of_mx.map_or_else(nvfp4_config, mx_config)},
+        });
+        labels.config.set("quantization_config", quantization);
+        Ok(())
+    }
+}
+
+/// What the header says of a tensor.
+fn entry(format: Option<Format>) -> Value {
+    let Some(format) = format else { return json!({"_type": "Tensor"}) };
+    let mut data = json!({
+        "block_size": format.block_len(),
+        "orig_dtype": object("torch.dtype", "bfloat16"),
+        "is_swizzled_scales": false,
+    });
+    if !format.0.is_mx() {
+        let parts = ["per_tensor_scale", "qdata", "scale"];
+        return json!({"_type": "NVFP4Tensor", "_data": data, "_tensor_data_names": parts});
+    }
+    let inputs = json!({
+        "elem_dtype": element_type(INPUTS),
+        "block_size": INPUTS.block_len(),
+        "scaling_mode": object("ScaleCalculationMode", "RCEIL"),
+        "kernel_preference": emulated(),
+        "is_swizzled_scales": false,
+    });
+    data["elem_dtype"] = element_type(format);
+    data["kernel_preference"] = emulated();
+    data["act_quant_kwargs"] = object("QuantizeTensorToMXKwargs", inputs);
+    json!({"_type": "MXTensor", "_data": data, "_tensor_data_names": ["qdata", "scale"]})
+}
+
+fn nvfp4_config() -> Value {
+    let data = json!({"use_dynamic_per_tensor_scale": true});
+    json!({"_type": "NVFP4WeightOnlyConfig", "_version": 1, "_data": data})
+}
+
+fn mx_config(format: Format) -> Value {
+    // The class refuses two types, which the tensors take.
+    let data = json!({
+        "block_size": format.block_len(),
+        "activation_dtype": element_type(format),
+        "weight_dtype": element_type(format),
+        "kernel_preference": emulated(),
+    });
+    json!({"_type": "MXDynamicActivationMXWeightConfig", "_version": 1, "_data": data})
+}
+
+fn element_type(format: Format) -> Value {
+    let name = ELEMENT_TYPES.iter().find(|(own, _)| *own == format).map(|(_, name)| *name);
+    object("torch.dtype", name)
+}
+
+/// The other kernels need a Blackwell GPU.
+fn emulated() -> Value {
+    object("KernelPreference", "EMULATED")
+}
+
+fn object(class: &str, data: impl Into<Value>) -> Value {
+    json!({"_type": class, "_data": data.into()})
+}
