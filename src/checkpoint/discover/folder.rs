@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::edition::{Edition, without_variant};
 use super::index::{Shards, read_index};
 use super::stem::Stem;
 use super::watch::Watch;
@@ -109,11 +110,24 @@ impl Weights {
         let mut entries = list(folder)?;
         // Hidden files include the `._` companions that macOS leaves on foreign disks.
         entries.retain(|path| !file_name(path).starts_with('.'));
+        let best = Edition::best(entries.iter().map(|path| file_name(path)));
+        let is_other = |path: &mut PathBuf| {
+            best.zip(Edition::of(&file_name(path))).is_some_and(|(best, own)| own != best)
+        };
+        let others: Vec<_> = entries.extract_if(.., is_other).collect();
+        let mut weights = Self::from_edition(folder, &entries, opener)?;
+        weights.files.second_copies.extend(others);
+        Ok(weights)
+    }
+
+    /// `entries` has no other editions of the weights.
+    fn from_edition(folder: &Path, entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
+        let plain_name = |path: &Path| without_variant(&file_name(path));
         let ending_in =
-            |suffix| entries.iter().filter(move |path| file_name(path).ends_with(suffix));
+            |suffix| entries.iter().filter(move |path| plain_name(path).ends_with(suffix));
         let candidates: Vec<_> = ending_in(".safetensors").collect();
-        let named = |name: String| entries.iter().find(|path| file_name(path) == name);
-        let own_stem = Stem::among(&entries).filter(|&stem| stem == Stem::DIFFUSERS);
+        let named = |name: String| entries.iter().find(|path| plain_name(path) == name);
+        let own_stem = Stem::among(entries).filter(|&stem| stem == Stem::DIFFUSERS);
         let stem = own_stem.unwrap_or_default();
         let usual_file = named(stem.file());
         let other_index = ending_in(".safetensors.index.json").find(|_| usual_file.is_none());
@@ -125,7 +139,7 @@ impl Weights {
         // Savers delete the shards of an earlier save, and leave its index.
         let is_stale = |shards: &Shards| {
             shards.keys().all(|shard| folder.join(shard).symlink_metadata().is_err())
-                && candidates.iter().any(|path| stem.names(&file_name(path)))
+                && candidates.iter().any(|path| stem.names(&plain_name(path)))
         };
         if let Some((index, shards)) = index.zip(shards.filter(|shards| !is_stale(shards))) {
             weights.add_indexed(index, shards, opener)?;
@@ -142,7 +156,7 @@ impl Weights {
             }
             shards.iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         } else {
-            return Self::from_folder_without_safetensors(&entries, opener);
+            return Self::from_folder_without_safetensors(entries, opener);
         }
 
         let main: HashSet<_> = weights.files.main.iter().cloned().collect();

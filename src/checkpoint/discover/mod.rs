@@ -1,6 +1,7 @@
 //! Finding what a checkpoint is made of: its shards, its config and its side files.
 
 pub(super) mod chat_templates;
+pub(super) mod edition;
 pub(super) mod folder;
 pub(super) mod index;
 pub(super) mod json;

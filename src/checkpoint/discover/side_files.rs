@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use super::edition::without_variant;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
 use super::sentence_model::MODULES_FILE;
 use crate::checkpoint::TOKENIZER_FILE;
@@ -91,7 +92,7 @@ impl SideFiles {
         for path in list(folder)? {
             let (name, relative) = (file_name(&path), path.strip_prefix(root).unwrap_or(&path));
             let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name)
-                || INDEX_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+                || INDEX_SUFFIXES.iter().any(|suffix| without_variant(&name).ends_with(suffix));
             if read.contains(&path) || NEVER_COPIED.contains(&&*name) || rewritten && folder == root
             {
                 continue;
