@@ -22,8 +22,8 @@
 //! | write tensors of your own, or share a run among processes | [`Recipe::tensor`], [`Plan::run_shared`] |
 //! | tell whether a download is sound | [`check`] |
 //!
-//! The feature `hub` adds downloads from Hugging Face, and `model` adds evaluation and
-//! calibration. The default feature, `cli`, adds both and the command line.
+//! The feature `hub` adds downloads from Hugging Face, `model` adds evaluation and calibration, and
+//! `pickle` reads PyTorch's files. The default feature, `cli`, adds them all and the command line.
 
 mod block;
 pub mod cast;

@@ -17,6 +17,7 @@ pub(crate) use discover::{
 };
 #[cfg(feature = "hub")]
 pub(crate) use discover::{
+    edition::Edition,
     index::{read_index, stays_inside},
     stem::Stem,
 };

@@ -19,6 +19,8 @@ pub(crate) type Mapper<'a> = Option<&'a dyn Fn(&File) -> io::Result<Mmap>>;
 pub(crate) struct Opener<'a> {
     mapper: Mapper<'a>,
     handles: Arc<Handles>,
+    #[cfg(feature = "pickle")]
+    pub(super) recent: Arc<super::pickle::Recent>,
 }
 
 #[derive(Debug)]
@@ -31,14 +33,30 @@ pub(crate) struct InputFile {
     handle: Handle,
     handles: Arc<Handles>,
     map: Option<Arc<Mmap>>,
+    /// What offsets count in, if not the file's own bytes.
+    #[cfg(feature = "pickle")]
+    unpickled: Option<super::pickle::Tensors>,
 }
 
 impl<'a> Opener<'a> {
     pub fn new(mapper: Mapper<'a>) -> Self {
-        Self { mapper, handles: Arc::default() }
+        Self { mapper, ..Self::default() }
     }
 
     pub fn open(&self, path: &Path) -> Result<Arc<InputFile>> {
+        self.open_alone(path).map(Arc::new)
+    }
+
+    #[cfg(feature = "pickle")]
+    pub(super) fn unpickled(
+        &self,
+        path: &Path,
+        tensors: super::pickle::Tensors,
+    ) -> Result<Arc<InputFile>> {
+        Ok(Arc::new(InputFile { map: None, unpickled: Some(tensors), ..self.open_alone(path)? }))
+    }
+
+    fn open_alone(&self, path: &Path) -> Result<InputFile> {
         let open = || {
             let handle = Handle::default();
             let file = self.handles.get(&handle, || open_regular(path))?;
@@ -52,9 +70,11 @@ impl<'a> Opener<'a> {
                 handle,
                 handles: self.handles.clone(),
                 map: mapper.map(|map| map(&file)).transpose()?.map(Arc::new),
+                #[cfg(feature = "pickle")]
+                unpickled: None,
             })
         };
-        open().map(Arc::new).in_file(path)
+        open().in_file(path)
     }
 }
 
@@ -90,6 +110,10 @@ impl InputFile {
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        #[cfg(feature = "pickle")]
+        if let Some(tensors) = &self.unpickled {
+            return tensors.read_at(offset, buffer).in_file(&self.path);
+        }
         let result = read_at(&*self.file()?, offset, buffer).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => {
                 error!(InvalidFile, "shrank from {} bytes while it was being read", self.len)
@@ -124,7 +148,7 @@ impl InputFile {
         } else if text.starts_with(b"<") {
             "an HTML page, not the weights; download the file again, from its direct link"
         } else if start.starts_with(b"PK\x03\x04") && start.get(8) != Some(&b'{') {
-            "a zip archive, probably a PyTorch pickle; save the model as safetensors"
+            "a zip archive, probably a PyTorch pickle; give it the extension .pt"
         } else {
             return Ok(());
         };

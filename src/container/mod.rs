@@ -1,9 +1,10 @@
-//! safetensors and GGUF as bytes: headers, positioned reads and positioned writes.
+//! safetensors, GGUF and pickles as bytes: headers, positioned reads and positioned writes.
 
 mod dtype;
 mod file;
 pub(crate) mod gguf;
 mod handles;
+pub(crate) mod pickle;
 pub(crate) mod safetensors;
 mod stamp;
 

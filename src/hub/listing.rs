@@ -9,7 +9,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
-use crate::checkpoint::{Stem, is_second_copy, stays_inside};
+use crate::checkpoint::{Edition, Stem, is_second_copy, stays_inside};
 use crate::error::{Result, ensure};
 
 /// In the form in which `huggingface_hub` caches it.
@@ -49,7 +49,7 @@ impl Listing {
         ensure!(
             !weights.is_empty(),
             Unsupported,
-            "has no safetensors weights, nor a single GGUF file; download the one you mean"
+            "has no safetensors or PyTorch weights, nor a single GGUF file; download the one you mean"
         );
         let files = self.files.iter().map(|(path, blob)| (path.as_str(), blob));
         Ok(files
@@ -64,12 +64,17 @@ impl Listing {
         if let Some((whole, _)) = self.files.get_key_value(&Stem::TRANSFORMERS.file()) {
             return vec![whole];
         }
-        let at_top = |extension| -> Vec<_> {
-            let paths = self.files.keys().map(String::as_str);
-            paths.filter(|path| path.ends_with(extension) && !path.contains('/')).collect()
+        let at_top = || self.files.keys().map(String::as_str).filter(|path| !path.contains('/'));
+        let best = Edition::best(at_top());
+        let is_other_edition = |name: &str| Edition::of(name).is_some_and(|own| Some(own) != best);
+        let ending_in = |extension| -> Vec<_> {
+            at_top().filter(|name| name.ends_with(extension) && !is_other_edition(name)).collect()
         };
-        let (safetensors, ggufs) = (at_top(".safetensors"), at_top(".gguf"));
-        if safetensors.is_empty() && ggufs.len() == 1 { ggufs } else { safetensors }
+        match (ending_in(".safetensors"), ending_in(".gguf")) {
+            (safetensors, _) if !safetensors.is_empty() => safetensors,
+            (_, ggufs) if ggufs.len() == 1 => ggufs,
+            _ => at_top().filter(|name| best.is_some() && Edition::of(name) == best).collect(),
+        }
     }
 }
 

@@ -5,11 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::edition::{Edition, without_variant};
+use super::edition::{Edition, is_index, without_variant};
 use super::index::{Shards, read_index};
 use super::stem::Stem;
 use super::watch::Watch;
-use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored};
+use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
 use crate::error::{Locate, Result, ensure, error};
 
 /// The stored tensors of a checkpoint, from all of its files.
@@ -83,6 +83,24 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
         )
     };
     parse().unwrap_or_else(|| vec![path.to_owned()])
+}
+
+fn check_are_one_model(files: &[&PathBuf], kind: &str) -> Result<()> {
+    let set = shard_set(files[0]);
+    let names: Vec<_> = files.iter().map(|path| file_name(path)).collect();
+    let one_model = files.iter().all(|path| set.contains(path));
+    ensure!(one_model, InvalidArgument, "holds several {kind} files; name one of {names:?}");
+    Ok(())
+}
+
+fn has_pickle_extension(path: &Path) -> bool {
+    pickle::EXTENSIONS.iter().any(|extension| has_extension(path, extension))
+}
+
+/// A training run pickles more than its model.
+fn is_pickled_model(path: &Path) -> bool {
+    let others = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
+    has_pickle_extension(path) && !others.iter().any(|start| file_name(path).starts_with(start))
 }
 
 impl Weights {
@@ -169,22 +187,34 @@ impl Weights {
     fn from_folder_without_safetensors(entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let ggufs: Vec<_> = entries.iter().filter(|path| has_extension(path, "gguf")).collect();
         if let Some(first) = ggufs.first() {
-            let (names, set): (Vec<_>, _) =
-                (ggufs.iter().map(|path| file_name(path)).collect(), shard_set(first));
-            let one_model = ggufs.iter().all(|path| set.contains(path));
-            ensure!(one_model, InvalidArgument, "holds several GGUF files; name one of {names:?}");
+            check_are_one_model(&ggufs, "GGUF")?;
             return Self::from_file(first, opener);
         }
-        let is_pickle =
-            |path: &&PathBuf| ["bin", "pt", "pth", "ckpt"].iter().any(|e| has_extension(path, e));
-        Err(match entries.iter().find(is_pickle).map(|path| file_name(path)) {
-            Some(pickle) => error!(
-                Unsupported,
-                "holds `{pickle}`, a PyTorch pickle, and no safetensors file; load the model in \
-                 transformers and call `save_pretrained` to convert it"
-            ),
-            None => error!(NotFound, "holds no .safetensors or .gguf file"),
-        })
+        Self::from_pickles(entries, opener)
+    }
+
+    fn from_pickles(entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
+        let mut weights = Self::default();
+        let is_usual = |path: &PathBuf| Edition::of(&file_name(path)).is_some();
+        if let Some(index) = entries.iter().find(|&own| is_usual(own) && is_index(&file_name(own)))
+        {
+            let shards = read_index(index)?;
+            // Savers leave the index of an earlier save.
+            if shards.keys().any(|shard| index.with_file_name(shard).exists()) {
+                weights.watch.add(index);
+                return weights.add_indexed(index, shards, opener).map(|()| weights);
+            }
+        }
+        let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
+        if pickles.iter().any(|path| is_usual(path)) {
+            pickles.retain(|path| is_usual(path));
+        }
+        let first = pickles.first();
+        let first = first
+            .ok_or_else(|| error!(NotFound, "holds no .safetensors, .gguf or PyTorch file"))?;
+        check_are_one_model(&pickles, "PyTorch")?;
+        shard_set(first).iter().try_for_each(|shard| weights.add_main(shard, opener))?;
+        Ok(weights)
     }
 
     fn add_indexed(&mut self, index: &Path, shards: Shards, opener: &Opener<'_>) -> Result<()> {
@@ -260,11 +290,13 @@ impl Weights {
     fn read(&mut self, path: &Path, opener: &Opener<'_>) -> Result<(Contents, u64)> {
         self.watch.add(path);
         let file = opener.open(path)?;
-        let read = if has_extension(path, "gguf") {
-            container::gguf::read
+        let contents = if has_extension(path, "gguf") {
+            container::gguf::read(&file)?
+        } else if has_pickle_extension(path) && pickle::is_pickle(&file)? {
+            pickle::read(&file, opener).in_file(path)?
         } else {
-            container::safetensors::read
+            container::safetensors::read(&file)?
         };
-        Ok((read(&file)?, file.len))
+        Ok((contents, file.len))
     }
 }

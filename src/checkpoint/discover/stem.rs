@@ -25,6 +25,13 @@ impl Stem {
         Self::ALL.into_iter().find(is_used)
     }
 
+    /// That under which the weights of these files are written again.
+    pub fn for_output(paths: &[PathBuf]) -> Self {
+        let is_of_diffusers = |path: &PathBuf| file_name(path).starts_with(Self::DIFFUSERS.0);
+        let of_pickles = paths.iter().any(is_of_diffusers).then_some(Self::DIFFUSERS);
+        Self::among(paths).or(of_pickles).unwrap_or_default()
+    }
+
     /// Whether a name is that of its one file, of a shard, or of their index.
     pub fn names(self, name: &str) -> bool {
         let is_number = |text: &str| text.parse::<u32>().is_ok();

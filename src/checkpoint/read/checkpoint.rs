@@ -61,7 +61,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a folder, which may be sharded, or a `.safetensors` or `.gguf` file.
+    /// Opens a folder, which may be sharded, or a `.safetensors` or `.gguf` file. With the feature
+    /// `pickle`, PyTorch's `.bin` and `.pt` state dicts are read too, and nothing in them is run.
     ///
     /// # Errors
     ///

@@ -53,12 +53,7 @@ impl Origin {
         let guarded = paths.clone();
         let beside = side_files.copied.iter().chain(&side_files.skipped);
         paths.extend(beside.map(|path| source.path().join(path)));
-        Ok(Self {
-            side_files,
-            stem: Stem::among(&source.files.main).unwrap_or_default(),
-            paths,
-            guarded,
-        })
+        Ok(Self { side_files, stem: Stem::for_output(&source.files.main), paths, guarded })
     }
 }
 
