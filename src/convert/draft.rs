@@ -265,7 +265,7 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
 }
 
 fn left_out_files(origin: &Origin, target: &Target) -> Vec<Warning> {
-    let copied = origin.side_files.copied.iter();
+    let copied = origin.side_files.copied.iter().map(|file| &file.relative);
     let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
     let left_out = left_out
         .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()));

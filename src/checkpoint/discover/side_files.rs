@@ -31,10 +31,18 @@ const COPY_EXTENSIONS: [&str; 8] =
 /// These also hold small things that are not the weights, such as `training_args.bin`.
 const AMBIGUOUS_EXTENSIONS: [&str; 4] = ["bin", "pt", "pth", "safetensors"];
 
-/// The other files of a model's folder, by their paths within it.
+/// A file that goes into the output beside the weights.
+#[derive(Clone, Debug)]
+pub(crate) struct SideFile {
+    pub source: PathBuf,
+    /// Its path within the output.
+    pub relative: PathBuf,
+}
+
+/// The other files of a model's folder. Those that are left out go by their paths within it.
 #[derive(Debug, Default)]
 pub(crate) struct SideFiles {
-    pub copied: Vec<PathBuf>,
+    pub copied: Vec<SideFile>,
     /// Second copies of the weights.
     pub skipped: Vec<PathBuf>,
     /// Dangling links, sockets and pipes that the model does not need.
@@ -105,7 +113,7 @@ impl SideFiles {
             } else {
                 // What cannot be read is found now, before anything is written.
                 InputFile::open(&path)?;
-                self.copied.push(relative.to_owned());
+                self.copied.push(SideFile { relative: relative.to_owned(), source: path });
             }
         }
         parents.pop();

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use super::destination::Destination;
 use super::manifest::Manifest;
-use super::replacement::{Incoming, SideFile};
+use super::replacement::Incoming;
 use super::shards::{Shard, deal};
 use super::slots::Slots;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
-use crate::checkpoint::discover::side_files::SideFiles;
+use crate::checkpoint::discover::side_files::{SideFile, SideFiles};
 use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::layout::{Activations, Container, Layout, Model, TextFile};
 use crate::error::{ErrorKind, Locate, Result, ensure};
@@ -51,8 +51,8 @@ impl Origin {
         let mut paths = vec![source.path().to_owned()];
         paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
         let guarded = paths.clone();
-        let beside = side_files.copied.iter().chain(&side_files.skipped);
-        paths.extend(beside.map(|path| source.path().join(path)));
+        paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
+        paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));
         Ok(Self { side_files, stem: Stem::for_output(&source.files.main), paths, guarded })
     }
 }
@@ -114,12 +114,11 @@ impl Output {
 
         let mut made: BTreeSet<_> = shards.iter().map(|shard| shard.name.clone()).collect();
         made.extend(index.iter().cloned().chain(texts.iter().map(|text| text.name.into())));
-        let folder = manifest.model.folder.as_ref().filter(|_| !target.is_file());
-        let side_file =
-            |path: &PathBuf| Some(SideFile { source: folder?.join(path), relative: path.clone() });
-        let copied = origin.side_files.copied.iter();
-        let copied = copied.filter(|path| !made.contains(&*path.to_string_lossy()));
-        let incoming = Incoming { copied: copied.filter_map(side_file).collect(), made };
+        let is_needed = |file: &&SideFile| {
+            !target.is_file() && !made.contains(&*file.relative.to_string_lossy())
+        };
+        let copied = origin.side_files.copied.iter().filter(is_needed).cloned().collect();
+        let incoming = Incoming { copied, made };
         Ok(Self {
             manifest,
             slots,

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use crate::checkpoint::discover::folder::{file_name, has_extension, list};
 use crate::checkpoint::discover::sentence_model::MODULES_FILE;
-use crate::checkpoint::discover::side_files::{LOADER_FILES, is_training_state};
+use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFile, is_training_state};
 use crate::checkpoint::discover::stem::Stem;
 use crate::error::{Error, Result, error};
 use crate::family::CONFIG_FILE;
@@ -19,13 +19,6 @@ pub(super) struct Incoming {
     /// The names of those that are made.
     pub made: BTreeSet<String>,
     pub copied: Vec<SideFile>,
-}
-
-#[derive(Debug)]
-pub(super) struct SideFile {
-    pub source: PathBuf,
-    /// Its path within the output.
-    pub relative: PathBuf,
 }
 
 pub(super) enum Replaced {
