@@ -73,6 +73,7 @@ class Report(_Printable):
     warnings: list[str]
     warning_codes: list[str]
     skipped_files: list[str]
+    copied_components: list[str]
     tensors: list[TensorReport] = field(repr=False)
 
 

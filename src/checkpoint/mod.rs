@@ -19,6 +19,7 @@ pub(crate) use discover::{
 pub(crate) use discover::{
     edition::Edition,
     index::{read_index, stays_inside},
+    pipeline::{PIPELINE_FILE, is_single_file_copy},
     stem::Stem,
 };
 pub(crate) use layout::gguf::architecture as gguf_architecture;

@@ -38,6 +38,7 @@ pub enum Command {
   microscale quantize ./model model.gguf --calibrate sample.txt
   microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
   microscale quantize flux.safetensors flux-nvfp4.safetensors --layout comfyui
+  microscale quantize ./pipeline out --set 'text_encoder*=nvfp4'
   microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
     Quantize(Quantize),
     /// Decode a quantized checkpoint to a plain one

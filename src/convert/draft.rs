@@ -91,9 +91,7 @@ impl<'a> Draft<'a> {
     /// Has all floats that stay dense written in one type.
     pub fn convert_floats(&mut self, dtype: DenseType) {
         (self.dense_type, self.converts_floats) = (dtype, true);
-        if let Some(config) = &mut self.model.config {
-            config.set_dtype(dtype.config_name());
-        }
+        self.model.set_dtype(dtype.config_name());
     }
 
     /// Whether a tensor that is quantized, but not in a format, can pass as it is.
@@ -121,12 +119,13 @@ impl<'a> Draft<'a> {
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
         let output = output.in_file(source.path())?;
-        let Output { manifest: Manifest { model, items, labels, .. }, slots, .. } = &output;
+        let Output { manifest: Manifest { model, items, warnings: of_layout, .. }, slots, .. } =
+            &output;
         tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
 
         let mut summary = Report::new(source, &target, &output)?;
         summary.warn(inversion_warning(&tasks, slots));
-        summary.warn([&labels.warnings[..], &model.warnings, &warnings].concat());
+        summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
         summary.warn(left_out_files(&origin, &target));
         summary.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();

@@ -8,14 +8,11 @@ use crate::family::View;
 
 /// For each tensor, the index of the last pattern that matches its name or its module's.
 pub(super) fn last_matches(patterns: &[Pattern], views: &[View]) -> Result<Vec<Option<usize>>> {
-    let globs = patterns.iter().map(|pattern| Glob::new(&pattern.glob));
-    let globs = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
-    let globs = globs.map_err(|cause| error!(InvalidArgument, "{cause}"))?;
-
+    let globs = glob_set(patterns)?;
     let mut is_used = vec![false; patterns.len()];
     let last_match = |view: &View| {
-        let names = [&*view.name].into_iter().chain(view.module());
-        names.flat_map(|name| globs.matches(name)).inspect(|&index| is_used[index] = true).max()
+        let matches = names_of(&view.name).flat_map(|name| globs.matches(name));
+        matches.inspect(|&index| is_used[index] = true).max()
     };
     let matches = views.iter().map(last_match).collect();
     for (Pattern { glob, .. }, is_used) in patterns.iter().zip(is_used) {
@@ -27,6 +24,21 @@ pub(super) fn last_matches(patterns: &[Pattern], views: &[View]) -> Result<Vec<O
         );
     }
     Ok(matches)
+}
+
+pub(super) fn glob_set(patterns: &[Pattern]) -> Result<GlobSet> {
+    let globs = patterns.iter().map(|pattern| Glob::new(&pattern.glob));
+    let globs = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
+    globs.map_err(|cause| error!(InvalidArgument, "{cause}"))
+}
+
+pub(super) fn matches_any(globs: &GlobSet, tensor: &str) -> bool {
+    names_of(tensor).any(|name| globs.is_match(name))
+}
+
+/// A tensor's own name, and its module's.
+fn names_of(tensor: &str) -> impl Iterator<Item = &str> {
+    [tensor].into_iter().chain(tensor.strip_suffix(".weight"))
 }
 
 /// A glob that matches this text alone.

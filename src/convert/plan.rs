@@ -10,7 +10,7 @@ use super::report::{Report, outcomes};
 use super::selection::Choice;
 use super::task::Task;
 use super::{DenseType, Recipe};
-use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, Writable};
+use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, TensorInfo, Writable};
 use crate::error::{Result, ensure, error};
 use crate::family::Reason;
 use crate::tensor::ErrorStats;
@@ -105,6 +105,9 @@ impl<'a> Plan<'a> {
         dtype: Option<DenseType>,
         naming: Option<Naming>,
     ) -> Result<Self> {
+        if let Some(narrowed) = source.narrowed(TensorInfo::is_quantized) {
+            return Plan::decode(&narrowed, target, dtype, naming).map(Plan::into_owned);
+        }
         let layout =
             target.layout.unwrap_or(if target.is_gguf() { Layout::GGUF } else { Layout::DENSE });
         let is_dense = layout.writable().is_ok_and(Writable::holds_dense_models);
@@ -116,8 +119,8 @@ impl<'a> Plan<'a> {
                 NothingDecoded,
                 "the source has no quantized tensors, so nothing is decoded"
             ));
-        } else if let Some(config) = &mut draft.model.config {
-            config.set_dtype(draft.dense_type.config_name());
+        } else {
+            draft.model.set_dtype(draft.dense_type.config_name());
         }
         draft.finish(vec![Choice::Dense; source.tensors().len()])
     }
@@ -144,6 +147,9 @@ impl<'a> Plan<'a> {
     /// target exists or overlaps the source.
     pub fn relayout(source: &'a Checkpoint, target: impl Into<Target>) -> Result<Self> {
         let target = target.into();
+        if let Some(narrowed) = source.narrowed(TensorInfo::is_quantized) {
+            return Plan::relayout(&narrowed, target).map(Plan::into_owned);
+        }
         let layout = target.layout.or(target.is_gguf().then_some(Layout::GGUF));
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
         let mut draft = Draft::new(source, target, layout, None)?;

@@ -6,6 +6,7 @@ use super::Recipe;
 use super::budget::Budget;
 use super::draft::Draft;
 use super::given::Given;
+use super::patterns::{glob_set, matches_any};
 use super::plan::Plan;
 use super::selection::{Choice, select};
 use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, TensorInfo, Writable};
@@ -21,7 +22,11 @@ impl<'a> Plan<'a> {
     /// Plans to quantize `source`; if that is quantized already, from its decoded values.
     ///
     /// Unless the target names a layout, it is GGUF for a `.gguf` file, gpt-oss for that model
-    /// type, compressed-tensors for another model folder if it holds the formats, and else native.
+    /// type, torchao for diffusers, comfyui from a file in it to another, and compressed-tensors for
+    /// any other model folder. If that does not hold the formats, it is native.
+    ///
+    /// Of a pipeline, it takes the denoisers and the components that a pattern reaches into, and
+    /// copies the others.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan, Recipe};
@@ -74,6 +79,10 @@ fn plan<'a>(
     recipe: &Recipe,
     monitor: &Monitor<'_>,
 ) -> Result<Plan<'a>> {
+    let globs = glob_set(&recipe.patterns)?;
+    if let Some(narrowed) = source.narrowed(|tensor| matches_any(&globs, tensor.name())) {
+        return plan(&narrowed, target, recipe, monitor).map(Plan::into_owned);
+    }
     let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
     plan.output.check_place()?;
     #[cfg(feature = "model")]
@@ -166,7 +175,8 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
         let stays = source.layout().writable().is_ok_and(is_one_file);
         return if stays { source.layout() } else { Layout::NATIVE };
     }
-    source.config.as_ref().map_or(Layout::NATIVE, Layout::usual_for)
+    let of_denoiser = || source.components().find(|own| own.is_denoiser())?.config.as_ref();
+    source.config.as_ref().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
 }
 
 /// The format for a caller who has named none.

@@ -51,6 +51,8 @@ pub struct Report {
     pub warning_codes: Vec<WarningCode>,
     /// Second copies of the weights in the source's folder, which are neither read nor copied.
     pub skipped_files: Vec<String>,
+    /// The models of a pipeline that are copied as they are. Only the total size counts them.
+    pub copied_components: Vec<String>,
     /// Every tensor of the source that the output holds, in order of their names.
     pub tensors: Vec<TensorReport>,
 }
@@ -151,6 +153,7 @@ impl Report {
             warnings: Vec::new(),
             warning_codes: Vec::new(),
             skipped_files: Vec::new(),
+            copied_components: source.copied_components(),
             tensors: Vec::new(),
         })
     }
@@ -268,6 +271,7 @@ impl fmt::Display for Report {
             ("Mix", mix_table(&self.tensors)),
             ("SNR", self.noise()),
             ("Kept", self.groups(|tensor| tensor.kept.clone())),
+            ("Copied", self.copied_components.clone()),
             (
                 "Skipped",
                 self.skipped_files

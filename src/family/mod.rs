@@ -33,6 +33,7 @@ pub(crate) use names::layer_of;
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{
-    Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, tower_of,
+    Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, roles_in_pipeline,
+    tower_of,
 };
 pub(crate) use view::{Run, Source, View};

@@ -1,6 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
-use super::diffusion::{Denoiser, Spared};
+use super::diffusion::{Denoiser, Spared, is_denoiser};
 use super::{Block, Config, Family, Form, KeepCode, Reason};
 
 #[rustfmt::skip]
@@ -160,6 +160,17 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
     }
     mark_towers(tensors, &mut roles);
     roles
+}
+
+/// The same for one model of a pipeline, of which only a denoiser is quantized unasked.
+pub(crate) fn roles_in_pipeline(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
+    let spare = |role| match role {
+        _ if config.is_some_and(is_denoiser) => role,
+        Role::Linear => Role::Spared(Spared::Bundled),
+        _ if role.reason_to_keep().is_none() => Role::Parameter,
+        _ => role,
+    };
+    roles(tensors, config).into_iter().map(spare).collect()
 }
 
 /// The role of a tensor in a file that holds a denoiser.

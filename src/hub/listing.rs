@@ -9,7 +9,9 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
-use crate::checkpoint::{Edition, Stem, is_second_copy, stays_inside};
+use crate::checkpoint::{
+    Edition, PIPELINE_FILE, Stem, is_second_copy, is_single_file_copy, stays_inside,
+};
 use crate::error::{Result, ensure};
 
 /// In the form in which `huggingface_hub` caches it.
@@ -45,16 +47,40 @@ impl Listing {
 
     /// All but second copies of the weights. `shards` are the files that the index names.
     pub fn wanted(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
+        if self.files.contains_key(PIPELINE_FILE) {
+            return Ok(self.those(|path| self.is_of_pipeline(path)));
+        }
         let weights = self.weights(shards);
         ensure!(
             !weights.is_empty(),
             Unsupported,
             "has no safetensors or PyTorch weights, nor a single GGUF file; download the one you mean"
         );
+        let best = self.best_edition("");
+        let is_copy = |path: &str| {
+            is_second_copy(path.as_ref()) || Edition::of(path).is_some_and(|own| Some(own) != best)
+        };
+        Ok(self.those(|path| weights.contains(&path) || !is_copy(path)))
+    }
+
+    fn those(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(&str, &Blob)> {
         let files = self.files.iter().map(|(path, blob)| (path.as_str(), blob));
-        Ok(files
-            .filter(|(path, _)| weights.contains(path) || !is_second_copy(path.as_ref()))
-            .collect())
+        files.filter(|(path, _)| is_wanted(path)).collect()
+    }
+
+    /// `folder` is empty, or ends in a slash.
+    fn best_edition(&self, folder: &str) -> Option<Edition> {
+        Edition::best(self.files.keys().filter_map(|path| path.strip_prefix(folder)))
+    }
+
+    fn is_of_pipeline(&self, path: &str) -> bool {
+        let Some((component, name)) = path.split_once('/') else {
+            return !is_second_copy(path.as_ref()) && !is_single_file_copy(path.as_ref());
+        };
+        match Edition::of(name) {
+            Some(edition) => Some(edition) == self.best_edition(&format!("{component}/")),
+            None => !is_second_copy(path.as_ref()),
+        }
     }
 
     fn weights<'a>(&'a self, shards: &'a [String]) -> Vec<&'a str> {
@@ -65,7 +91,7 @@ impl Listing {
             return vec![whole];
         }
         let at_top = || self.files.keys().map(String::as_str).filter(|path| !path.contains('/'));
-        let best = Edition::best(at_top());
+        let best = self.best_edition("");
         let is_other_edition = |name: &str| Edition::of(name).is_some_and(|own| Some(own) != best);
         let ending_in = |extension| -> Vec<_> {
             at_top().filter(|name| name.ends_with(extension) && !is_other_edition(name)).collect()

@@ -27,7 +27,7 @@ const CONNECTIONS: usize = 8;
 ///
 /// It shares the cache and the environment variables of `huggingface_hub`, such as `HF_HOME`,
 /// `HF_TOKEN` and `HF_ENDPOINT`. Downloads are retried and resumed, and checked against their
-/// hashes. Other copies of the weights, such as ONNX and pickle files, are not fetched. If the Hub
+/// hashes. Other copies of the weights, such as ONNX and variants, are not fetched. If the Hub
 /// cannot be reached, or `HF_HUB_OFFLINE` is set, a cached model is used.
 ///
 /// ```

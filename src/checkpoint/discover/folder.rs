@@ -25,6 +25,8 @@ pub(crate) struct Weights {
 pub(crate) struct Files {
     /// The files that hold the model.
     pub main: Vec<PathBuf>,
+    /// The file that names them, if one does.
+    pub index: Option<PathBuf>,
     /// Files beside them whose tensors are all their own, such as `mtp.safetensors`.
     pub extra: Vec<PathBuf>,
     /// Files beside them that hold nothing new.
@@ -220,6 +222,7 @@ impl Weights {
     fn add_indexed(&mut self, index: &Path, shards: Shards, opener: &Opener<'_>) -> Result<()> {
         let index_name = file_name(index);
         ensure!(!shards.is_empty(), InvalidFile, "{index_name} names no tensors");
+        self.files.index = Some(index.to_owned());
         for (shard, names) in shards {
             let path = index.with_file_name(shard);
             if path.symlink_metadata().is_err() {

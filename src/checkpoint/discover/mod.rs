@@ -5,6 +5,7 @@ pub(super) mod edition;
 pub(super) mod folder;
 pub(super) mod index;
 pub(super) mod json;
+pub(super) mod pipeline;
 pub(super) mod sentence_model;
 pub(super) mod side_files;
 pub(super) mod stem;

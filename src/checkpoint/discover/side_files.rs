@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::edition::without_variant;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::MODULES_FILE;
 use crate::checkpoint::TOKENIZER_FILE;
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
@@ -14,8 +15,9 @@ use crate::family::CONFIG_FILE;
 
 /// What loaders read beside the weights, so that it is a part of the model.
 #[rustfmt::skip]
-pub(crate) const LOADER_FILES: [&str; 21] = [
+pub(crate) const LOADER_FILES: [&str; 22] = [
     CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", MODULES_FILE,
+    PIPELINE_FILE,
     TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
     "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja", "chat_template.json",
@@ -49,10 +51,16 @@ pub(crate) struct SideFiles {
     pub unreadable: Vec<PathBuf>,
 }
 
-struct Tree<'a> {
-    root: &'a Path,
-    weights: &'a Files,
-    read: HashSet<&'a PathBuf>,
+/// The folder of one model, or the top of a pipeline.
+pub(crate) struct Home<'a> {
+    /// The source's folder, which the output's stands for.
+    pub root: &'a Path,
+    pub folder: &'a Path,
+    /// The folders in it that are homes of their own.
+    pub inner: &'a [PathBuf],
+    pub weights: &'a Files,
+    /// Whether its weights and its config are side files too.
+    pub is_copied: bool,
 }
 
 /// Whether a file or folder holds a training run's earlier weights, or its optimizer.
@@ -80,15 +88,20 @@ fn may_be_loaded(path: &Path) -> bool {
 }
 
 impl SideFiles {
-    pub(crate) fn find(root: &Path, weights: &Files) -> Result<Self> {
-        let mut found = Self::default();
-        let read = weights.main.iter().chain(&weights.extra).collect();
-        found.visit(&Tree { root, weights, read }, root, &mut Vec::new())?;
-        Ok(found)
+    pub(crate) fn add(&mut self, home: &Home<'_>) -> Result<()> {
+        let Files { main, index, extra, .. } = home.weights;
+        let own = main.iter().chain(extra).chain(index).collect();
+        self.visit(home, &own, home.folder, &mut Vec::new())
     }
 
-    fn visit(&mut self, tree: &Tree<'_>, folder: &Path, parents: &mut Vec<PathBuf>) -> Result<()> {
-        let &Tree { root, weights, ref read } = tree;
+    /// `own` are the files of the home's weights.
+    fn visit(
+        &mut self,
+        home: &Home<'_>,
+        own: &HashSet<&PathBuf>,
+        folder: &Path,
+        parents: &mut Vec<PathBuf>,
+    ) -> Result<()> {
         let real = folder.canonicalize().in_file(folder)?;
         ensure!(
             !parents.contains(&real),
@@ -98,25 +111,47 @@ impl SideFiles {
         );
         parents.push(real);
         for path in list(folder)? {
-            let (name, relative) = (file_name(&path), path.strip_prefix(root).unwrap_or(&path));
-            let rewritten = [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name)
-                || INDEX_SUFFIXES.iter().any(|suffix| without_variant(&name).ends_with(suffix));
-            if read.contains(&path) || NEVER_COPIED.contains(&&*name) || rewritten && folder == root
-            {
+            let relative = path.strip_prefix(home.root).unwrap_or(&path).to_owned();
+            let is_copy = is_second_copy(path.strip_prefix(home.folder).unwrap_or(&path));
+            if own.contains(&path) {
+                self.copied.extend(home.carried(path, &relative));
+            } else if home.leaves_out(&path) {
                 continue;
-            } else if path.is_dir() && !is_second_copy(relative) {
-                self.visit(tree, &path, parents)?;
-            } else if weights.second_copies.contains(&path) || is_second_copy(relative) {
-                self.skipped.push(relative.to_owned());
+            } else if path.is_dir() && !is_copy {
+                self.visit(home, own, &path, parents)?;
+            } else if is_copy || home.weights.second_copies.contains(&path) {
+                self.skipped.push(relative);
             } else if !path.is_file() && !may_be_loaded(&path) {
-                self.unreadable.push(relative.to_owned());
+                self.unreadable.push(relative);
             } else {
                 // What cannot be read is found now, before anything is written.
                 InputFile::open(&path)?;
-                self.copied.push(SideFile { relative: relative.to_owned(), source: path });
+                self.copied.push(SideFile { source: path, relative });
             }
         }
         parents.pop();
         Ok(())
+    }
+}
+
+impl Home<'_> {
+    /// A file of its weights as a side file, under the name that loaders open unasked.
+    fn carried(&self, source: PathBuf, relative: &Path) -> Option<SideFile> {
+        // Shards keep the names that their index has for them.
+        let is_entry = self.weights.index.as_ref().is_none_or(|index| *index == source);
+        let name = file_name(&source);
+        let relative =
+            relative.with_file_name(if is_entry { without_variant(&name) } else { name });
+        self.is_copied.then_some(SideFile { source, relative })
+    }
+
+    /// Whether a file that holds none of its weights is left out without a word.
+    fn leaves_out(&self, path: &PathBuf) -> bool {
+        let name = without_variant(&file_name(path));
+        let is_index = INDEX_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+        let is_rewritten = !self.is_copied && [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name);
+        NEVER_COPIED.contains(&&*name)
+            || self.inner.contains(path)
+            || (is_index || is_rewritten) && path.parent() == Some(self.folder)
     }
 }

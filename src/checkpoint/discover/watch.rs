@@ -16,6 +16,10 @@ impl Watch {
         self.0.push((absolute, stamp(path)));
     }
 
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     /// Hashes what every machine that mounts the files sees alike, wherever it mounts them.
     pub fn hash_portably(&self, hasher: &mut impl Hasher) {
         self.0.iter().for_each(|(_, stamp)| stamp.map(Stamp::portable).hash(hasher));

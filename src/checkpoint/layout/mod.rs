@@ -41,7 +41,7 @@ pub(crate) use description::Evidence;
 pub(crate) use inputs::Inputs;
 pub(crate) use item::{Content, Item, Placement};
 use meaning::Findings;
-pub(crate) use model::{Model, Naming, TextFile};
+pub(crate) use model::{Model, NamedModel, Naming, TextFile};
 pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
 pub(crate) use spelling::ScaleOrder;

@@ -7,7 +7,9 @@ use super::gguf;
 use super::writable::Activations;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::sentence_model::sentence_class;
+use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::provenance::Provenance;
+use crate::checkpoint::read::pipeline::Component;
 use crate::container::{self, Metadata};
 use crate::error::{Locate, Result, error};
 use crate::family::diffusion::is_of_diffusers;
@@ -35,6 +37,10 @@ pub(crate) struct Model {
     pub folder: Option<PathBuf>,
     /// The class of sentence-transformers that loads it, if that library saved it.
     pub sentence_class: Option<&'static str>,
+    /// What the files of its weights are called.
+    pub stem: Stem,
+    /// The models of a pipeline, in the order of their tensors, which go by their names.
+    pub components: Vec<NamedModel>,
     pub activations: Activations,
     pub scales: CarriedScales,
     pub naming: Naming,
@@ -49,6 +55,12 @@ pub(crate) struct Model {
     pub warnings: Vec<Warning>,
 }
 
+#[derive(Debug)]
+pub(crate) struct NamedModel {
+    pub name: String,
+    pub model: Model,
+}
+
 impl Model {
     /// The model of a checkpoint as it is stored. `views` are its tensors.
     pub fn of(source: &Checkpoint, views: &[View]) -> Result<Self> {
@@ -57,6 +69,8 @@ impl Model {
             config: source.config.clone(),
             folder: source.folder().map(Path::to_owned),
             sentence_class: source.folder().and_then(sentence_class),
+            stem: Stem::for_output(&source.files.main),
+            components: source.components().map(NamedModel::of).collect(),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
             warnings: source.doubt.iter().cloned().collect(),
@@ -140,11 +154,29 @@ impl Model {
     }
 
     pub fn is_of_diffusers(&self) -> bool {
-        self.config.as_ref().is_some_and(is_of_diffusers)
+        !self.components.is_empty() || self.config.as_ref().is_some_and(is_of_diffusers)
+    }
+
+    /// Has its configs name this type, where they name any.
+    pub fn set_dtype(&mut self, dtype: &str) {
+        self.config.iter_mut().for_each(|config| config.set_dtype(dtype));
+        self.components.iter_mut().for_each(|component| component.model.set_dtype(dtype));
     }
 
     pub fn published_form(&self) -> Form {
         self.config.as_ref().map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts)
+    }
+}
+
+impl NamedModel {
+    fn of(component: &Component) -> Self {
+        let model = Model {
+            config: component.config.clone(),
+            stem: Stem::for_output(&component.files.main),
+            metadata: component.metadata.clone(),
+            ..Model::default()
+        };
+        Self { name: component.name.clone(), model }
     }
 }
 

@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 
+use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
 use crate::checkpoint::discover::json::{read_config, to_text};
-use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFiles};
+use crate::checkpoint::discover::pipeline::component_folders;
+use crate::checkpoint::discover::side_files::{Home, LOADER_FILES, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
 use crate::checkpoint::layout::{
     self, ActivationScales, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE,
@@ -45,9 +47,11 @@ use crate::warning::Warning;
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     path: PathBuf,
-    layout: Layout,
+    pub(super) layout: Layout,
     /// In order of their names.
-    tensors: Vec<TensorInfo>,
+    pub(super) tensors: Vec<TensorInfo>,
+    /// Those of a pipeline, in order.
+    pub(super) components: Vec<Component>,
     pub(crate) config: Option<Config>,
     /// What the headers hold that is not the layout's own.
     pub(crate) metadata: Metadata,
@@ -63,6 +67,8 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder, which may be sharded, or a `.safetensors` or `.gguf` file. With the feature
     /// `pickle`, PyTorch's `.bin` and `.pt` state dicts are read too, and nothing in them is run.
+    ///
+    /// The tensors of a diffusers pipeline go by their components' names, as in `vae.conv_in.bias`.
     ///
     /// # Errors
     ///
@@ -90,6 +96,29 @@ impl Checkpoint {
     }
 
     fn open_with(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
+        match &component_folders(path)?[..] {
+            [] => Self::open_model(path, mapper),
+            folders => Self::open_pipeline(path, folders, mapper),
+        }
+    }
+
+    pub(super) fn empty(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            layout: Layout::DENSE,
+            tensors: Vec::new(),
+            components: Vec::new(),
+            config: None,
+            metadata: Metadata::new(),
+            is_from_mlx: false,
+            files: Files::default(),
+            watch: Watch::default(),
+            activations: ActivationScales::default(),
+            doubt: None,
+        }
+    }
+
+    pub(super) fn open_model(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
         let is_folder = path.is_dir();
         let Weights { tensors, mut metadata, files, mut watch } = match is_folder {
             true => Weights::from_folder(path, &Opener::new(mapper))?,
@@ -128,7 +157,6 @@ impl Checkpoint {
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
         metadata.retain(|key, text| !layout.owns_metadata(key, text));
         Ok(Self {
-            path: path.to_owned(),
             layout,
             tensors,
             config,
@@ -138,6 +166,7 @@ impl Checkpoint {
             watch,
             activations,
             doubt,
+            ..Self::empty(path)
         })
     }
 
@@ -284,7 +313,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
-        self.tensors.iter().any(|tensor| tensor.plain().is_none())
+        self.tensors.iter().any(TensorInfo::is_quantized)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&TensorInfo> {
@@ -312,8 +341,15 @@ impl Checkpoint {
     }
 
     pub(crate) fn side_files(&self) -> Result<SideFiles> {
-        self.folder()
-            .map_or(Ok(SideFiles::default()), |folder| SideFiles::find(folder, &self.files))
+        let mut found = SideFiles::default();
+        let Some(root) = self.folder() else { return Ok(found) };
+        let inner: Vec<_> = self.components.iter().map(|own| root.join(&own.name)).collect();
+        let (weights, is_copied) = (&self.files, !inner.is_empty());
+        found.add(&Home { root, folder: root, inner: &inner, weights, is_copied })?;
+        for (Component { files, is_copied, .. }, folder) in self.components.iter().zip(&inner) {
+            found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
+        }
+        Ok(found)
     }
 
     fn read_blocks(&self, name: &str, range: Option<Range<usize>>) -> Result<MxTensor> {

@@ -4,6 +4,7 @@ pub(super) mod blocks;
 pub(super) mod checkpoint;
 pub(super) mod companions;
 pub(super) mod decode;
+pub(super) mod pipeline;
 pub(super) mod plain;
 pub(super) mod tensor_info;
 pub(super) mod transformers;

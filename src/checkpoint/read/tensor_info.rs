@@ -149,6 +149,10 @@ impl TensorInfo {
         if let Storage::Tiles(tiles) = &self.storage { Some(&tiles.scales) } else { None }
     }
 
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.plain().is_none()
+    }
+
     pub(crate) fn plain(&self) -> Option<&Stored> {
         if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
     }

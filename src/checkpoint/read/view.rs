@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
+use super::pipeline::Component;
 use super::plain::convert;
 use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::{Result, ensure};
-use crate::family::{Source, View, roles};
+use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
 use crate::tensor::window::{Window, cut, times};
 use crate::tensor::{Format, MxTensor};
 
@@ -57,12 +58,25 @@ impl Span {
 impl Checkpoint {
     /// Each tensor as it is stored, with its role.
     pub(crate) fn views(&self) -> Vec<View> {
-        let outlines: Vec<_> = self.tensors().iter().map(TensorInfo::outline).collect();
-        let roles = roles(&outlines, self.config.as_ref());
+        let roles = self.roles();
         let view = |(index, tensor): (usize, &TensorInfo)| {
             View::new(index, tensor.name.clone(), &tensor.shape, tensor.row_axis(), roles[index])
         };
         self.tensors().iter().enumerate().map(view).collect()
+    }
+
+    fn roles(&self) -> Vec<Role> {
+        let outlines = || self.tensors().iter().map(TensorInfo::outline);
+        if self.components.is_empty() {
+            return roles(&outlines().collect::<Vec<_>>(), self.config.as_ref());
+        }
+        let of_component = |component: &Component| {
+            let own = outlines().filter_map(|outline| {
+                Some(Outline { name: component.own_name(outline.name)?, ..outline })
+            });
+            roles_in_pipeline(&own.collect::<Vec<_>>(), component.config.as_ref())
+        };
+        self.components().flat_map(of_component).collect()
     }
 
     /// The stored tensor that speaks for a view, in errors and about its type.

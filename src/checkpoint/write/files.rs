@@ -1,14 +1,14 @@
 //! The files of an output's tensors, while they grow in the hidden folder.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::admission::Admission;
 use super::shards::Shard;
-use crate::checkpoint::discover::folder::{file_name, list};
+use crate::checkpoint::discover::folder::list;
 use crate::container::{Handle, Handles, write_at};
 use crate::error::Result;
 
@@ -47,25 +47,25 @@ impl<'a> ShardFiles<'a> {
 
     pub fn create(&self) -> Result<()> {
         for shard in self.shards {
-            File::create_new(self.folder.join(&shard.name))?.set_len(shard.len)?;
+            let path = self.folder.join(&shard.name);
+            path.parent().map(fs::create_dir_all).transpose()?;
+            File::create_new(path)?.set_len(shard.len)?;
         }
         Ok(())
     }
 
     /// Whether an earlier run has left them all. Whatever else it left is removed.
     pub fn adopt(&self) -> Result<bool> {
-        let mut missing: HashMap<_, _> =
-            self.shards.iter().map(|shard| (&*shard.name, shard.len)).collect();
-        for path in list(&self.folder)? {
-            let found = path.symlink_metadata()?;
-            match missing.remove(&*file_name(&path)) {
-                Some(len) if found.is_file() && found.len() == len => {}
-                Some(_) => return Ok(false),
-                None if found.is_dir() => fs::remove_dir_all(path)?,
-                None => fs::remove_file(path)?,
-            }
+        let paths = self.shards.iter().map(|shard| self.folder.join(&shard.name));
+        let paths: Vec<_> = paths.collect();
+        let is_whole = |(path, shard): (&PathBuf, &Shard)| {
+            path.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() == shard.len)
+        };
+        if !paths.iter().zip(self.shards).all(is_whole) {
+            return Ok(false);
         }
-        Ok(missing.is_empty())
+        let kept = paths.iter().flat_map(|path| path.ancestors()).collect();
+        remove_all_but(&self.folder, &kept).map(|()| true)
     }
 
     pub fn write(&self, shard: usize, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -94,4 +94,16 @@ impl<'a> ShardFiles<'a> {
             Ok(file?)
         })
     }
+}
+
+fn remove_all_but(folder: &Path, kept: &HashSet<&Path>) -> Result<()> {
+    for path in list(folder)? {
+        match (kept.contains(&*path), path.symlink_metadata()?.is_dir()) {
+            (true, true) => remove_all_but(&path, kept)?,
+            (true, false) => {}
+            (false, true) => fs::remove_dir_all(path)?,
+            (false, false) => fs::remove_file(path)?,
+        }
+    }
+    Ok(())
 }

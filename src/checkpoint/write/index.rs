@@ -1,13 +1,19 @@
 //! The index, made a shard at a time, as the largest ones take hundreds of megabytes.
 
 use super::output::Output;
+use super::shards::Index;
+use crate::checkpoint::discover::folder::file_name;
 use crate::checkpoint::layout::Placement;
 use crate::error::Result;
 
 impl Output {
-    /// Hands `take` the text of the index, piece by piece.
-    pub(super) fn spell_index(&self, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
-        let indexed = || self.shards.iter().filter(|shard| shard.is_indexed);
+    /// Hands `take` the text of an index, piece by piece.
+    pub(super) fn spell_index(
+        &self,
+        index: &Index,
+        mut take: impl FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        let indexed = || self.shards[index.shards.clone()].iter();
         let members = indexed().flat_map(|shard| &shard.members);
         let total_size: u64 = members.map(|&member| self.slots[member].bytes()).sum();
         take(&format!("{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n"))?;
@@ -20,8 +26,9 @@ impl Output {
             let parts = placements.iter().flat_map(Placement::parts);
             let mut names: Vec<_> = parts.map(|part| &*part.name).collect();
             names.sort_unstable();
+            let file = file_name(shard.name.as_ref());
             for name in names.into_iter().map(serde_json::Value::from) {
-                take(&format!("{separator}\n    {name}: \"{}\"", shard.name))?;
+                take(&format!("{separator}\n    {name}: \"{file}\""))?;
                 separator = ",";
             }
         }

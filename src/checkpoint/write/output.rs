@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use super::destination::Destination;
 use super::manifest::Manifest;
 use super::replacement::Incoming;
-use super::shards::{Shard, deal};
+use super::shards::{Deal, Index, Shard, deal};
 use super::slots::Slots;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::checkpoint::discover::side_files::{SideFile, SideFiles};
-use crate::checkpoint::discover::stem::Stem;
-use crate::checkpoint::layout::{Activations, Container, Layout, Model, TextFile};
+use crate::checkpoint::layout::{Activations, Container, Layout, Model};
 use crate::error::{ErrorKind, Locate, Result, ensure};
 use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
@@ -25,20 +24,26 @@ pub(crate) struct Output {
     pub slots: Vec<Slots>,
     pub(super) destination: Destination,
     pub(super) shards: Vec<Shard>,
-    /// Its name, if there is one.
-    pub(super) index: Option<String>,
-    pub(super) texts: Vec<TextFile>,
+    pub(super) indices: Vec<Index>,
+    pub(super) texts: Vec<Text>,
     pub(super) incoming: Incoming,
     /// The source and its weights, which the output is as private as.
     #[cfg(unix)]
     pub(super) guarded: Vec<PathBuf>,
 }
 
+/// A config, or another file that is made whole.
+#[derive(Debug)]
+pub(super) struct Text {
+    /// Its path within the output.
+    pub name: String,
+    pub text: String,
+}
+
 /// What an output inherits from the checkpoint that it is made from.
 #[derive(Default)]
 pub(crate) struct Origin {
     pub side_files: SideFiles,
-    pub stem: Stem,
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
     /// The source itself, and the files of its weights.
@@ -53,7 +58,7 @@ impl Origin {
         let guarded = paths.clone();
         paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
         paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));
-        Ok(Self { side_files, stem: Stem::for_output(&source.files.main), paths, guarded })
+        Ok(Self { side_files, paths, guarded })
     }
 }
 
@@ -61,6 +66,14 @@ impl Layout {
     /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
     pub(crate) fn check_model(self, target: &Target, model: &Model, views: &[View]) -> Result<()> {
         let writable = self.writable()?;
+        ensure!(
+            model.components.is_empty()
+                || !target.is_file()
+                    && writable.naming().is_none()
+                    && writable.container() != Container::File,
+            InvalidArgument,
+            "is a pipeline, which is written as a folder, in layout torchao or native; name one of its components' folders instead"
+        );
         ensure!(
             target.is_gguf() == (writable.container() == Container::Gguf),
             InvalidArgument,
@@ -107,16 +120,13 @@ impl Output {
     /// It only tells sizes until its [place is checked](Self::check_place).
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
-        let (shards, slots) = deal(&manifest, target, origin.stem)?;
-        let is_sharded = shards.iter().filter(|shard| shard.is_indexed).count() > 1;
-        let index = is_sharded.then(|| origin.stem.index());
+        let Deal { shards, indices, slots } = deal(&manifest, target)?;
         let texts = if target.is_file() { Vec::new() } else { texts(&manifest)? };
 
-        let mut made: BTreeSet<_> = shards.iter().map(|shard| shard.name.clone()).collect();
-        made.extend(index.iter().cloned().chain(texts.iter().map(|text| text.name.into())));
-        let is_needed = |file: &&SideFile| {
-            !target.is_file() && !made.contains(&*file.relative.to_string_lossy())
-        };
+        let mut made: BTreeSet<_> = shards.iter().map(|shard| PathBuf::from(&shard.name)).collect();
+        made.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
+        made.extend(texts.iter().map(|text| PathBuf::from(&text.name)));
+        let is_needed = |file: &&SideFile| !target.is_file() && !made.contains(&file.relative);
         let copied = origin.side_files.copied.iter().filter(is_needed).cloned().collect();
         let incoming = Incoming { copied, made };
         Ok(Self {
@@ -124,7 +134,7 @@ impl Output {
             slots,
             destination,
             shards,
-            index,
+            indices,
             texts,
             incoming,
             #[cfg(unix)]
@@ -160,8 +170,8 @@ impl Output {
         for SideFile { source, .. } in &self.incoming.copied {
             bytes += source.metadata().in_file(source)?.len();
         }
-        if self.index.is_some() {
-            self.spell_index(|text| {
+        for index in &self.indices {
+            self.spell_index(index, |text| {
                 bytes += text.len() as u64;
                 Ok(())
             })?;
@@ -170,17 +180,21 @@ impl Output {
     }
 }
 
-/// The config, and what was made beside it.
-fn texts(manifest: &Manifest) -> Result<Vec<TextFile>> {
-    if manifest.model.config.is_none() {
-        return Ok(Vec::new());
+/// The configs, and what was made beside them.
+fn texts(manifest: &Manifest) -> Result<Vec<Text>> {
+    let beside = manifest.model.files.iter();
+    let mut texts: Vec<_> =
+        beside.map(|file| Text { name: file.name.into(), text: file.text.clone() }).collect();
+    for section in &manifest.sections {
+        let Some(config) = &section.config else { continue };
+        let text = to_text(config.as_json());
+        ensure!(
+            text.len() as u64 <= MAX_CONFIG,
+            Unsupported,
+            "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
+            text.len()
+        );
+        texts.push(Text { name: format!("{}{CONFIG_FILE}", section.folder), text });
     }
-    let config = TextFile { name: CONFIG_FILE, text: to_text(manifest.labels.config.as_json()) };
-    ensure!(
-        config.text.len() as u64 <= MAX_CONFIG,
-        Unsupported,
-        "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
-        config.text.len()
-    );
-    Ok([config].into_iter().chain(manifest.model.files.iter().cloned()).collect())
+    Ok(texts)
 }

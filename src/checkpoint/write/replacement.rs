@@ -6,7 +6,9 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use crate::checkpoint::discover::edition::Edition;
 use crate::checkpoint::discover::folder::{file_name, has_extension, list};
+use crate::checkpoint::discover::pipeline::component_folders;
 use crate::checkpoint::discover::sentence_model::MODULES_FILE;
 use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFile, is_training_state};
 use crate::checkpoint::discover::stem::Stem;
@@ -16,8 +18,8 @@ use crate::family::CONFIG_FILE;
 /// The files of a new output.
 #[derive(Debug, Default)]
 pub(super) struct Incoming {
-    /// The names of those that are made.
-    pub made: BTreeSet<String>,
+    /// The paths within it of those that are made.
+    pub made: BTreeSet<PathBuf>,
     pub copied: Vec<SideFile>,
 }
 
@@ -30,24 +32,36 @@ pub(super) enum Replaced {
 
 impl Replaced {
     pub fn in_folder(folder: &Path, incoming: &Incoming) -> Result<Self> {
-        let entries = list(folder)?;
-        let stem = Stem::among(&entries).ok_or_else(|| refusal("it has no model at its top"))?;
+        let components = component_folders(folder)?;
+        let mut entries = list(folder)?;
+        entries.retain(|entry| !components.contains(entry));
+        let mut weights = weights_among(&entries);
+        for component in &components {
+            let inner = list(component)?;
+            weights
+                .extend(inner.iter().filter(|own| Edition::of(&file_name(own)).is_some()).cloned());
+            entries.extend(inner);
+        }
+        if components.is_empty() && Stem::among(&entries).is_none() {
+            return Err(refusal("it has no model at its top"));
+        }
         if let Some(precious) = entries.iter().find(|path| is_precious(path)) {
             return Err(refusal(&format!("it holds `{}`", file_name(precious))));
         }
 
-        let names = entries.iter().map(|path| file_name(path));
-        let (weights, others): (Vec<_>, Vec<_>) = names.partition(|name| stem.names(name));
-        let saved = weights.iter().filter_map(|name| modified(&folder.join(name))).max();
+        let relative = |path: &PathBuf| path.strip_prefix(folder).unwrap_or(path).to_owned();
+        let saved = weights.iter().filter_map(|path| modified(path)).max();
         // A loader's file that came after the weights, and has no successor, is the user's.
-        let is_outdated = |name: &&String| {
-            let has_successor = || incoming.copied.iter().any(|file| file.relative == **name);
-            incoming.made.contains(*name)
-                || LOADER_FILES.contains(&name.as_str())
-                    && (has_successor() || modified(&folder.join(name)) <= saved)
+        let is_outdated = |path: &&PathBuf| {
+            let own = relative(path);
+            let has_successor = || incoming.copied.iter().any(|file| file.relative == own);
+            incoming.made.contains(&own)
+                || LOADER_FILES.contains(&&*file_name(path))
+                    && (has_successor() || modified(path) <= saved)
         };
-        let own = weights.iter().chain(others.iter().filter(is_outdated));
-        let mut replaced: Vec<_> = own.map(PathBuf::from).collect();
+        let others = entries.iter().filter(|path| !weights.contains(path));
+        let mut replaced: Vec<_> =
+            weights.iter().chain(others.filter(is_outdated)).map(relative).collect();
         replaced.iter().try_for_each(|name| check_is_file(folder, name))?;
         for file in &incoming.copied {
             if !replaced.contains(&file.relative) && is_in_the_way(folder, file, saved)? {
@@ -63,6 +77,11 @@ impl Replaced {
         }
         Ok(if staying.is_empty() { Self::All } else { Self::Files(replaced) })
     }
+}
+
+fn weights_among(entries: &[PathBuf]) -> Vec<PathBuf> {
+    let Some(stem) = Stem::among(entries) else { return Vec::new() };
+    entries.iter().filter(|path| stem.names(&file_name(path))).cloned().collect()
 }
 
 /// Whether an entry suggests a project, a training run or a folder of models.

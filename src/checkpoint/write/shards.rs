@@ -4,12 +4,12 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
-use super::manifest::Manifest;
+use super::manifest::{Manifest, Section};
 use super::slots::{Slot, Slots};
 use super::target::Target;
 use crate::checkpoint::discover::index::MAX_INDEX;
-use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::layout::Placement;
 use crate::container::{MAX_HEADER, MAX_TENSORS, Part};
 use crate::error::{Result, ensure};
@@ -22,48 +22,36 @@ const INDEX_LINE_BYTES: usize = 12;
 /// A file that holds tensors.
 #[derive(Debug)]
 pub(super) struct Shard {
+    /// Its path within the output.
     pub name: String,
     pub len: u64,
     /// Indices in the manifest.
+    pub section: usize,
     pub members: Vec<usize>,
-    pub is_indexed: bool,
 }
 
-/// The files, and the slots of each member of the manifest.
-pub(super) fn deal(
-    manifest: &Manifest,
-    target: &Target,
-    stem: Stem,
-) -> Result<(Vec<Shard>, Vec<Slots>)> {
-    let mut dealer = Dealer {
-        manifest,
-        shards: Vec::new(),
-        slots: vec![Slots::UNPLACED; manifest.len()],
-        names: Names::default(),
-    };
-    let mut extra = BTreeMap::<_, Hand>::new();
-    let mut hand = Hand::default();
-    for member in 0..manifest.len() {
-        let placement = manifest.place(member)?;
-        if let Some(name) = manifest.extra_file(member).filter(|_| !target.is_file()) {
-            extra.entry(name).or_default().add(member, placement);
-            continue;
-        }
-        if !target.is_file() && !hand.has_room_for(&placement, target.max_shard_size) {
-            dealer.lay_out(std::mem::take(&mut hand), None)?;
-        }
-        hand.add(member, placement);
+/// The file that names the shards of a section, if it has several.
+#[derive(Debug)]
+pub(super) struct Index {
+    /// Its path within the output.
+    pub name: String,
+    pub shards: Range<usize>,
+}
+
+pub(super) struct Deal {
+    pub shards: Vec<Shard>,
+    pub indices: Vec<Index>,
+    /// Those of each member of the manifest.
+    pub slots: Vec<Slots>,
+}
+
+pub(super) fn deal(manifest: &Manifest, target: &Target) -> Result<Deal> {
+    let slots = vec![Slots::UNPLACED; manifest.len()];
+    let mut deal = Deal { shards: Vec::new(), indices: Vec::new(), slots };
+    for section in 0..manifest.sections.len() {
+        Dealer { manifest, section, deal: &mut deal, names: Names::default() }.deal_out(target)?;
     }
-    dealer.lay_out(hand, None)?;
-    let count = dealer.shards.len();
-    for (shard, number) in dealer.shards.iter_mut().zip(1..) {
-        shard.name = stem.shard(number, count);
-    }
-    if count > 1 {
-        dealer.names.check_fit_an_index(&stem.shard(count, count))?;
-    }
-    extra.into_iter().try_for_each(|(name, hand)| dealer.lay_out(hand, Some(name)))?;
-    Ok((dealer.shards, dealer.slots))
+    Ok(deal)
 }
 
 /// What one file has been dealt. The parts of one tensor always share a file.
@@ -92,27 +80,59 @@ impl Hand {
     }
 }
 
+/// It deals out one section.
 struct Dealer<'a> {
     manifest: &'a Manifest,
-    shards: Vec<Shard>,
-    slots: Vec<Slots>,
+    section: usize,
+    deal: &'a mut Deal,
     names: Names,
 }
 
 impl Dealer<'_> {
-    /// A file that has no name of its own is one of the index's.
-    fn lay_out(&mut self, hand: Hand, name: Option<&str>) -> Result<()> {
-        for part in hand.placements.iter().flat_map(Placement::parts) {
-            self.names.add(&part.name, self.manifest)?;
+    fn deal_out(mut self, target: &Target) -> Result<()> {
+        let (manifest, first) = (self.manifest, self.deal.shards.len());
+        let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
+        let mut extra = BTreeMap::<_, Hand>::new();
+        let mut hand = Hand::default();
+        for member in section.members() {
+            let placement = manifest.place(member)?;
+            if let Some(name) = manifest.extra_file(member).filter(|_| !target.is_file()) {
+                extra.entry(name).or_default().add(member, placement);
+                continue;
+            }
+            if !target.is_file() && !hand.has_room_for(&placement, target.max_shard_size) {
+                self.lay_out(std::mem::take(&mut hand), String::new())?;
+            }
+            hand.add(member, placement);
         }
-        let blueprint = self.manifest.blueprint(&hand.placements)?;
-        let (file, mut offsets) = (self.shards.len() as u32, blueprint.offsets.into_iter());
+        self.lay_out(hand, String::new())?;
+
+        // Only now is it known how many they are.
+        let shards = first..self.deal.shards.len();
+        let count = shards.len();
+        for (shard, number) in self.deal.shards[first..].iter_mut().zip(1..) {
+            shard.name = format!("{folder}{}", stem.shard(number, count));
+        }
+        if count > 1 {
+            self.names.check_fit_an_index(&stem.shard(count, count))?;
+            self.deal.indices.push(Index { name: format!("{folder}{}", stem.index()), shards });
+        }
+        extra.into_iter().try_for_each(|(name, hand)| self.lay_out(hand, format!("{folder}{name}")))
+    }
+
+    fn lay_out(&mut self, hand: Hand, name: String) -> Result<()> {
+        let section = &self.manifest.sections[self.section];
+        for part in hand.placements.iter().flat_map(Placement::parts) {
+            self.names.add(&part.name, || self.manifest.count_stored_as(section, &part.name))?;
+        }
+        let blueprint = self.manifest.blueprint(section, &hand.placements)?;
+        let (file, mut offsets) = (self.deal.shards.len() as u32, blueprint.offsets.into_iter());
         let mut slot = |part: &Part| Slot {
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),
         };
         for (&member, placement) in hand.members.iter().zip(&hand.placements) {
-            self.slots[member] = Slots {
+            self.deal.slots[member] = Slots {
                 file,
                 dtype: placement.elements.dtype,
                 elements: slot(&placement.elements),
@@ -121,12 +141,9 @@ impl Dealer<'_> {
                 blocks: self.manifest.block_rows(member, placement),
             };
         }
-        self.shards.push(Shard {
-            name: name.unwrap_or_default().into(),
-            len: blueprint.len,
-            members: hand.members,
-            is_indexed: name.is_none(),
-        });
+        let shard =
+            Shard { name, len: blueprint.len, section: self.section, members: hand.members };
+        self.deal.shards.push(shard);
         Ok(())
     }
 }
@@ -141,13 +158,10 @@ struct Names {
 }
 
 impl Names {
-    fn add(&mut self, name: &str, manifest: &Manifest) -> Result<()> {
+    /// `count` tells how often the name is stored, where its hash leaves a doubt.
+    fn add(&mut self, name: &str, count: impl FnOnce() -> usize) -> Result<()> {
         let is_new = self.hashes.insert(self.hasher.hash_one(name));
-        ensure!(
-            is_new || manifest.count_stored_as(name) == 1,
-            InvalidArgument,
-            "two tensors would be stored as `{name}`"
-        );
+        ensure!(is_new || count() == 1, InvalidArgument, "two tensors would be stored as `{name}`");
         ensure!(
             self.hashes.len() <= MAX_TENSORS,
             Unsupported,

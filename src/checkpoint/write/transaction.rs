@@ -9,13 +9,12 @@ use serde::de::DeserializeOwned;
 
 use super::files::FLUSH_BYTES;
 use super::journal::Journal;
-use super::output::Output;
+use super::output::{Output, Text};
 #[cfg(unix)]
 use super::privacy::Privacy;
 use super::staging::Staging;
 use super::writer::Writer;
 use crate::checkpoint::discover::side_files::SideFile;
-use crate::checkpoint::layout::TextFile;
 use crate::error::{Error, Locate, Result};
 use crate::progress::Monitor;
 
@@ -95,13 +94,13 @@ impl<'a> Transaction<'a> {
 
     /// Headers come last, so that not even a hidden file looks whole before it is.
     fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
-        let Output { manifest, slots, shards, texts, index, .. } = self.writer.output;
+        let Output { manifest, slots, shards, texts, indices, .. } = self.writer.output;
         let folder = self.staging.new_folder();
-        for TextFile { name, text } in texts {
+        for Text { name, text } in texts {
             let mut file = File::create(folder.join(name))?;
             file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
         }
-        for (slots, derived) in slots[manifest.items.len()..].iter().zip(&manifest.labels.derived) {
+        for (slots, derived) in slots[manifest.items.len()..].iter().zip(&manifest.derived) {
             self.writer.write_bytes(slots, 0, &derived.bytes)?;
         }
 
@@ -109,14 +108,17 @@ impl<'a> Transaction<'a> {
             monitor.advance(0)?;
             let placements = shard.members.iter().map(|&member| manifest.place(member));
             let placements = placements.collect::<Result<Vec<_>>>()?;
-            self.writer.files.write(number, 0, &manifest.blueprint(&placements)?.header)?;
+            let blueprint = manifest.blueprint(&manifest.sections[shard.section], &placements)?;
+            self.writer.files.write(number, 0, &blueprint.header)?;
             self.writer.files.flush(number)?;
         }
-        let Some(index) = index else { return Ok(()) };
-        let mut file = BufWriter::new(File::create(folder.join(index))?);
-        self.writer.output.spell_index(|text| Ok(file.write_all(text.as_bytes())?))?;
-        file.flush()?;
-        Ok(file.get_ref().sync_all()?)
+        for index in indices {
+            let mut file = BufWriter::new(File::create(folder.join(&index.name))?);
+            self.writer.output.spell_index(index, |text| Ok(file.write_all(text.as_bytes())?))?;
+            file.flush()?;
+            file.get_ref().sync_all()?;
+        }
+        Ok(())
     }
 
     /// Makes the output appear.

@@ -33,9 +33,12 @@ pub(super) fn sentence_transformers(written: &Written<'_>, _: &Loading) -> Strin
 }
 
 pub(super) fn diffusers(written: &Written<'_>) -> String {
-    let (class, path) = ("AutoModel", python_text(&written.path));
+    let is_pipeline = !written.model.components.is_empty();
+    let (class, name) =
+        if is_pipeline { ("DiffusionPipeline", "pipe") } else { ("AutoModel", "model") };
+    let path = python_text(&written.path);
     python(&format!(
-        "import torch; from diffusers import {class}; model = {class}.from_pretrained({path}, torch_dtype=torch.bfloat16)"
+        "import torch; from diffusers import {class}; {name} = {class}.from_pretrained({path}, torch_dtype=torch.bfloat16)"
     ))
 }
 

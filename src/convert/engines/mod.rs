@@ -75,11 +75,15 @@ impl<'a> Written<'a> {
             )]);
         }
         let is_dense = self.formats().is_empty();
-        if !is_dense && self.denoiser().is_some_and(|denoiser| denoiser.suits_comfyui) {
+        if !is_dense
+            && !self.model.is_of_diffusers()
+            && self.denoiser().is_some_and(|denoiser| denoiser.suits_comfyui)
+        {
             let layout = Layout::COMFYUI;
             report.warn([warning!(EngineLeftOut, "ComfyUI is left out: it needs layout {layout}")]);
         }
-        let has_folder = self.model.config.is_some() && !report.output.ends_with(".safetensors");
+        let has_config = self.model.config.is_some() || !self.model.components.is_empty();
+        let has_folder = has_config && !report.output.ends_with(".safetensors");
         report.loaded_by.push(match naming {
             Naming::Transformers if is_dense => {
                 "any program that loads the unquantized model".into()
@@ -127,7 +131,8 @@ impl<'a> Written<'a> {
     }
 
     fn denoiser_classes(&self) -> impl Iterator<Item = &str> {
-        self.model.config.iter().filter_map(class_of)
+        let components = self.model.components.iter().map(|component| &component.model);
+        components.chain([self.model]).filter_map(|model| class_of(model.config.as_ref()?))
     }
 
     fn formats(&self) -> Vec<Format> {

@@ -44,7 +44,7 @@ impl Writable for Torchao {
     }
 
     fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
-        model.config().map(drop)
+        if model.is_of_diffusers() { Ok(()) } else { model.config().map(drop) }
     }
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {

@@ -1,0 +1,118 @@
+//! A diffusers pipeline as one checkpoint, whose tensors go by their components' names.
+
+use std::path::{Path, PathBuf};
+
+use super::checkpoint::Checkpoint;
+use super::tensor_info::TensorInfo;
+use crate::checkpoint::Layout;
+use crate::checkpoint::discover::folder::{Files, file_name, list};
+use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, is_single_file_copy};
+use crate::container::{Mapper, Metadata};
+use crate::error::{Locate, Result};
+use crate::family::Config;
+use crate::family::diffusion::is_denoiser;
+
+/// One model of a pipeline.
+#[derive(Clone, Debug)]
+pub(crate) struct Component {
+    /// That of its folder. With a dot, it starts the names of its tensors.
+    pub name: String,
+    pub config: Option<Config>,
+    pub metadata: Metadata,
+    pub files: Files,
+    /// Whether its tensors have been left out of the checkpoint, so that its files are side files.
+    pub is_copied: bool,
+}
+
+impl Component {
+    pub fn is_denoiser(&self) -> bool {
+        self.config.as_ref().is_some_and(is_denoiser)
+    }
+
+    /// The name that a tensor has in this component, if it is one of its own.
+    pub fn own_name<'a>(&self, name: &'a str) -> Option<&'a str> {
+        name.strip_prefix(&self.name)?.strip_prefix('.')
+    }
+}
+
+impl Checkpoint {
+    pub(super) fn open_pipeline(
+        root: &Path,
+        folders: &[PathBuf],
+        mapper: Mapper<'_>,
+    ) -> Result<Self> {
+        let mut pipeline = Self::empty(root);
+        pipeline.watch.add(&root.join(PIPELINE_FILE));
+        for folder in folders {
+            pipeline.add_component(
+                file_name(folder),
+                Self::open_model(folder, mapper).in_file(folder)?,
+            );
+        }
+        pipeline.tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        pipeline.activations.tensors.sort_unstable_by(|a, b| a.part.name.cmp(&b.part.name));
+        pipeline.files.second_copies = list(root)?;
+        pipeline.files.second_copies.retain(|path| is_single_file_copy(path));
+        pipeline.list_files();
+        Ok(pipeline)
+    }
+
+    fn add_component(&mut self, name: String, model: Self) {
+        let Self { layout, tensors, config, metadata, files, watch, activations, doubt, .. } =
+            model;
+        let named = |tensor: TensorInfo| TensorInfo {
+            name: format!("{name}.{}", tensor.name).into(),
+            ..tensor
+        };
+        self.tensors.extend(tensors.into_iter().map(named));
+        self.watch.extend(watch);
+        self.activations.tensors.extend(activations.tensors);
+        self.doubt = self.doubt.take().or(doubt);
+        let component = Component { name, config, metadata, files, is_copied: false };
+        if layout != Layout::DENSE && (self.layout == Layout::DENSE || component.is_denoiser()) {
+            self.layout = layout;
+        }
+        self.components.push(component);
+    }
+
+    /// Makes its files those of its components.
+    fn list_files(&mut self) {
+        let all = || self.components().map(|component| &component.files);
+        self.files = Files {
+            main: all().flat_map(|files| &files.main).cloned().collect(),
+            index: None,
+            extra: all().flat_map(|files| &files.extra).cloned().collect(),
+            second_copies: self.files.second_copies.clone(),
+            bytes: all().map(|files| files.bytes).sum(),
+        };
+    }
+
+    /// Those whose tensors it has.
+    pub(crate) fn components(&self) -> impl Iterator<Item = &Component> + Clone {
+        self.components.iter().filter(|component| !component.is_copied)
+    }
+
+    /// The names of the others.
+    pub(crate) fn copied_components(&self) -> Vec<String> {
+        self.components.iter().filter(|own| own.is_copied).map(|own| own.name.clone()).collect()
+    }
+
+    /// A pipeline of its denoisers and of the components that have a wanted tensor, unless those
+    /// are all that it has.
+    pub(crate) fn narrowed(&self, is_wanted: impl Fn(&TensorInfo) -> bool) -> Option<Self> {
+        let is_needed = |component: &Component| {
+            let mut own = self.tensors.iter().filter(|own| component.own_name(&own.name).is_some());
+            component.is_denoiser() || own.any(&is_wanted)
+        };
+        if self.components().all(is_needed) || !self.components().any(is_needed) {
+            return None;
+        }
+        let mut narrowed = self.clone();
+        for component in narrowed.components.iter_mut().filter(|own| !is_needed(own)) {
+            component.is_copied = true;
+            narrowed.tensors.retain(|tensor| component.own_name(&tensor.name).is_none());
+        }
+        narrowed.list_files();
+        Some(narrowed)
+    }
+}
