@@ -113,7 +113,7 @@ fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Optio
         None => true,
     };
     let fitting: Vec<_> = declarations.iter().filter(is_stored_so).collect();
-    let first = fitting.first().filter(|_| weight.plain().is_none())?;
+    let first = fitting.first().filter(|_| weight.is_quantized())?;
     if fitting.iter().all(|own| own.inputs == first.inputs) {
         return Some(&first.inputs);
     }

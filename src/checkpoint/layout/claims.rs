@@ -44,7 +44,7 @@ impl<'a> Claims<'a> {
         };
         let within = listed(EXCLUDING_WITHIN).flat_map(|own| [own.to_owned(), format!("{own}.*")]);
         let excluded = EXCLUDING.into_iter().flat_map(listed).map(str::to_owned).chain(within);
-        let quantized = views.iter().filter(|view| checkpoint.behind(view).plain().is_none());
+        let quantized = views.iter().filter(|view| checkpoint.behind(view).is_quantized());
         Ok(Self {
             checkpoint,
             excluded: Modules::new(excluded),
@@ -58,7 +58,7 @@ impl<'a> Claims<'a> {
     pub fn contradiction(&self, view: &View) -> Option<String> {
         let info = self.checkpoint.behind(view);
         let module = view.module().unwrap_or(&view.name);
-        if info.plain().is_some() {
+        if !info.is_quantized() {
             let is_claimed =
                 self.expects_quantized(view, module) && !self.excluded.contains(module);
             let stored = info.encoding();

@@ -73,7 +73,7 @@ impl Model {
             components: source.components().map(NamedModel::of).collect(),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
-            warnings: source.doubt.iter().cloned().collect(),
+            warnings: source.doubts.clone(),
             ..Self::default()
         };
         if model.gguf_keys.is_some() {

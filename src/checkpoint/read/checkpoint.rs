@@ -61,7 +61,7 @@ pub struct Checkpoint {
     pub(crate) watch: Watch,
     pub(crate) activations: ActivationScales,
     /// What may make the values other than they seem.
-    pub(crate) doubt: Option<Warning>,
+    pub(crate) doubts: Vec<Warning>,
 }
 
 impl Checkpoint {
@@ -114,7 +114,7 @@ impl Checkpoint {
             files: Files::default(),
             watch: Watch::default(),
             activations: ActivationScales::default(),
-            doubt: None,
+            doubts: Vec::new(),
         }
     }
 
@@ -165,7 +165,7 @@ impl Checkpoint {
             files,
             watch,
             activations,
-            doubt,
+            doubts: doubt.into_iter().collect(),
             ..Self::empty(path)
         })
     }

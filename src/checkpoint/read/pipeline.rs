@@ -58,7 +58,7 @@ impl Checkpoint {
     }
 
     fn add_component(&mut self, name: String, model: Self) {
-        let Self { layout, tensors, config, metadata, files, watch, activations, doubt, .. } =
+        let Self { layout, tensors, config, metadata, files, watch, activations, doubts, .. } =
             model;
         let named = |tensor: TensorInfo| TensorInfo {
             name: format!("{name}.{}", tensor.name).into(),
@@ -67,7 +67,7 @@ impl Checkpoint {
         self.tensors.extend(tensors.into_iter().map(named));
         self.watch.extend(watch);
         self.activations.tensors.extend(activations.tensors);
-        self.doubt = self.doubt.take().or(doubt);
+        self.doubts.extend(doubts);
         let component = Component { name, config, metadata, files, is_copied: false };
         if layout != Layout::DENSE && (self.layout == Layout::DENSE || component.is_denoiser()) {
             self.layout = layout;
