@@ -52,6 +52,8 @@ pub enum WarningCode {
     StartedOver,
     /// An engine quantizes activations too, though that was not asked for.
     ActivationsQuantized,
+    /// An adapter's update of the embedding or the head changes both, because they are tied.
+    TiedUpdate,
 }
 
 #[derive(Clone, Debug)]

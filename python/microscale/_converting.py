@@ -32,6 +32,7 @@ def quantize_checkpoint(
     out: StrPath,
     format: str | None = None,
     *,
+    adapter: StrPath | None = None,
     layout: str | None = None,
     scale_rule: str | None = None,
     keep: Globs = (),
@@ -64,10 +65,11 @@ def quantize_checkpoint(
     ('compressed-tensors', True)
 
     Args:
-        source: A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id.
+        source: A folder, a `.safetensors`, `.gguf` or PyTorch file, or a Hugging Face id.
         out: A folder, or one file if it ends in `.safetensors` or `.gguf`.
         format: By default the one that most of `tensors` have; else `nvfp4` for diffusers and
             ComfyUI, and `mxfp4` for all others.
+        adapter: A PEFT LoRA to merge first. One that is given as `source` finds its base model.
         layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf`, `torchao`, `comfyui` or `native`. By
             default what suits the model and the format.
         scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. By default the one measured best.
@@ -95,7 +97,7 @@ def quantize_checkpoint(
     if calibration and scale_rule:
         raise ValueError("calibration chooses the scales itself, so it takes no scale_rule")
     with watching(progress, threads) as watch:
-        checkpoint = opened(source)
+        checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
         options = Recipe(
             format=format_for(format, recipe, given),
@@ -139,7 +141,7 @@ def dequantize_checkpoint(
     target = Target(out, None, force, resume, str(max_shard_size))
     dtype = None if dtype is None else name_of(dtype)
     with watching(progress, threads) as watch:
-        plan = _native.Plan.dequantize(opened(source), target, dtype, to_transformers)
+        plan = _native.Plan.dequantize(opened(source).whole_model(), target, dtype, to_transformers)
         shown = _carry_out(plan, dry_run, watch)
     return report_of(shown)
 

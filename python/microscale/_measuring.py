@@ -66,7 +66,9 @@ def compare(
     """
     listing = Listing(all, listed(filter))
     with watching(progress, threads) as watch:
-        shown = _native.compare(opened(reference), opened(candidate), listing, html, force, watch)
+        judged = opened(candidate)
+        original = opened(reference).reference_for(judged)
+        shown = _native.compare(original, judged, listing, html, force, watch)
     return read(Comparison, shown)
 
 
@@ -126,10 +128,10 @@ def evaluate(
     options = Evaluation(text_of(text), windows, window_len)
     with watching(progress, threads) as watch:
         if candidate is None:
-            return read(
-                FormatScores, _native.evaluate_formats(opened(reference), names, options, watch)
-            )
-        return read(Score, _native.evaluate(opened(reference), opened(candidate), options, watch))
+            source = opened(reference).whole_model()
+            return read(FormatScores, _native.evaluate_formats(source, names, options, watch))
+        original, judged = opened(reference).whole_model(), opened(candidate).whole_model()
+        return read(Score, _native.evaluate(original, judged, options, watch))
 
 
 def formats(name: str | None = None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Quantizing a checkpoint on a Ray cluster, whose nodes share a file system."""
 
 import dataclasses
+import functools
 import json
 import os
 import uuid
@@ -27,6 +28,7 @@ def quantize_checkpoint(
     out: StrPath,
     format: str | None = None,
     *,
+    adapter: StrPath | None = None,
     layout: str | None = None,
     scale_rule: str | None = None,
     keep: Globs = (),
@@ -48,12 +50,12 @@ def quantize_checkpoint(
 
     This process plans, holds the output's lock and commits it. Each part of the plan is a task of
     one core that writes its tensors in place, so every node needs this release, this user, and
-    `source` and `out` at these paths. A task that loses its worker or meets an `OSError` is tried
+    `source`, `adapter` and `out` at these paths. A task that loses its worker or meets an `OSError` is tried
     again, `retries` times. The other keywords are those of a single process, but for calibration,
     which goes layer after layer.
     """
     with watching(progress) as watch:
-        checkpoint = opened(source)
+        checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
         options = Recipe(
             format=format_for(format, recipe, given),
@@ -72,6 +74,7 @@ def quantize_checkpoint(
         layout = json.loads(plan.report()["json"])["layout"]
         job = _Job(
             source=os.path.abspath(checkpoint.path),
+            adapters=[os.path.abspath(folder) for folder in checkpoint.adapters],
             target=dataclasses.replace(target, out=os.path.abspath(out), layout=layout),
             recipe=_settled(plan),
             tensors=given,
@@ -85,6 +88,7 @@ class _Job:
     """What a worker makes an equal plan of."""
 
     source: str
+    adapters: list[str]
     target: Target
     recipe: Recipe
     tensors: dict[str, MxTensor]
@@ -92,7 +96,8 @@ class _Job:
     def plan(self) -> _native.Plan:
         tensors = [(name, inner_of(tensor)) for name, tensor in self.tensors.items()]
         recipe = dataclasses.replace(self.recipe, tensors=tensors)
-        return _native.Plan.quantize(opened(self.source), self.target, recipe, None, _ONE_THREAD)
+        source = functools.reduce(_native.Checkpoint.whole_model, self.adapters, opened(self.source))
+        return _native.Plan.quantize(source, self.target, recipe, None, _ONE_THREAD)
 
 
 _ONE_THREAD = Watch(threads=1, show=None)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use microscale::cli::partial_cache_warning;
+use microscale::cli::source::{adapters_of, partial_cache_warning, reference_for, whole_model};
 use microscale::{TensorRef, hub};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -19,8 +19,8 @@ use crate::watch::abandonable;
 /// Reading may wait for a disk, however little it is.
 const ANY_LEN: usize = usize::MAX;
 
-#[pyclass(frozen, module = "microscale._native")]
-#[derive(Debug)]
+#[pyclass(frozen, skip_from_py_object, module = "microscale._native")]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub inner: microscale::Checkpoint,
     /// As the caller named it.
@@ -49,6 +49,24 @@ impl Checkpoint {
             let warning = partial_cache_warning(&source, &path);
             Ok(Self { inner: microscale::Checkpoint::open(path)?, source, warning })
         })
+    }
+
+    #[pyo3(signature = (adapter=None))]
+    fn whole_model(&self, py: Python<'_>, adapter: Option<PathBuf>) -> PyResult<Self> {
+        let own = self.clone();
+        abandonable(py, move || {
+            Ok(Self { inner: whole_model(own.inner, adapter.as_deref())?, ..own })
+        })
+    }
+
+    fn reference_for(&self, py: Python<'_>, candidate: &Self) -> PyResult<Self> {
+        let (own, candidate) = (self.clone(), candidate.inner.clone());
+        abandonable(py, move || Ok(Self { inner: reference_for(&candidate, own.inner)?, ..own }))
+    }
+
+    #[getter]
+    fn adapters(&self) -> Vec<PathBuf> {
+        adapters_of(&self.inner)
     }
 
     #[getter]

@@ -1,11 +1,14 @@
 //! Checkpoints: folders, shards, configs, and the layouts that say what stored tensors mean.
 
+mod adapter;
 mod discover;
 mod layout;
 mod provenance;
 mod read;
 mod write;
 
+#[cfg(feature = "hub")]
+pub(crate) use adapter::ADAPTER_CONFIG_FILE;
 pub(crate) use discover::folder::has_extension;
 pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "hub")]

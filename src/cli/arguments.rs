@@ -37,6 +37,7 @@ pub enum Command {
   microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
   microscale quantize ./model model.gguf --calibrate sample.txt
   microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
+  microscale quantize ./model tuned --adapter ./lora
   microscale quantize flux.safetensors flux-nvfp4.safetensors --layout comfyui
   microscale quantize ./pipeline out --set 'text_encoder*=nvfp4'
   microscale quantize ./model out --format nvfp4 --set '*.down_proj=mxfp8' --keep '*.layers.0.*'")]
@@ -125,6 +126,9 @@ pub struct Quantize {
     /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for diffusers and ComfyUI]
     #[arg(long, value_name = "F")]
     pub format: Option<Format>,
+    /// Merge this PEFT LoRA first: a folder or a Hugging Face id. One given as SOURCE finds its base model
+    #[arg(long, value_name = "FOLDER")]
+    pub adapter: Option<PathBuf>,
     /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub target_size: Option<u64>,
@@ -195,7 +199,7 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct Paths {
-    /// A folder, a .safetensors or .gguf file, or a Hugging Face id (org/name[@revision])
+    /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id (org/name[@revision])
     pub source: PathBuf,
     /// A folder, or one file if it ends in .safetensors or .gguf
     pub out: PathBuf,

@@ -12,10 +12,11 @@ use indicatif::HumanDuration;
 use super::arguments::{Arguments, Command, Eval, Paths, Quantize};
 use super::new_file::NewFile;
 use super::scores::FormatScores;
+use super::source::{open, open_model, reference_for};
 use super::terminal::{Terminal, complain};
 use super::{allocator, comparison, formats, health, html, inspect, scores, usual_format};
 use crate::model::{Calibration, Estimate, Evaluation, Text};
-use crate::{Activations, Checkpoint, Format, Layout, Plan, Recipe, hub};
+use crate::{Activations, Format, Layout, Plan, Recipe};
 
 pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -30,7 +31,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         Command::Dequantize { paths, dtype, to_transformers } => {
             let plan =
                 if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
-            write(&terminal, paths, plan(&open(&paths.source)?, paths.target(None), *dtype)?)
+            let source = open_model(&terminal, &paths.source, None)?;
+            write(&terminal, paths, plan(&source, paths.target(None), *dtype)?)
         }
         Command::Convert { paths, layout } => {
             let is_gguf = paths
@@ -63,6 +65,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         Command::Compare { pair, listing, html, force } => {
             let page = html.as_ref().map(|path| NewFile::page(path, *force)).transpose()?;
             let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
+            let reference =
+                terminal.waiting("fetching", || reference_for(&candidate, reference))?;
             let comparison =
                 comparison::of_listed(&reference, &candidate, listing, terminal.progress())?;
             if let Some(page) = page {
@@ -83,27 +87,12 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     }
 }
 
-fn open(terminal: &Terminal, source: &Path) -> crate::Result<Checkpoint> {
-    let path = terminal.waiting("fetching", || hub::resolve(source))?;
-    if let Some(warning) = partial_cache_warning(source, &path) {
-        complain(&format!("warning: {warning}"));
-    }
-    terminal.waiting("opening", || Checkpoint::open(path))
-}
-
-/// `path` is what `source` was resolved to.
-pub fn partial_cache_warning(source: &Path, path: &Path) -> Option<String> {
-    let (source, missing) = (source.display(), hub::missing_files(path).join(", "));
-    let text =
-        format!("{source} is cached only in part; these files are missing or damaged: {missing}");
-    (!missing.is_empty()).then_some(text)
-}
-
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
     let (paths, target) = (&options.paths, options.paths.target(options.layout));
     let file =
         options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
-    let (file, source) = (file.transpose()?, open(terminal, &paths.source)?);
+    let file = file.transpose()?;
+    let source = open_model(terminal, &paths.source, options.adapter.as_deref())?;
     let format = options.format.unwrap_or_else(|| usual_format(&source, &target));
     let recipe = recipe(format, options, matches)?;
     if options.calibrate.is_some() || options.self_calibrate {
@@ -185,7 +174,7 @@ fn evaluate(terminal: &Terminal, options: &Eval) -> Result<()> {
     let evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
     let evaluation =
         evaluation.windows(options.windows.get()).window_len(options.window_len as usize);
-    let reference = open(terminal, &options.reference)?;
+    let reference = open_model(terminal, &options.reference, None)?;
     allocator::keep_freed_memory();
     let Some(candidate) = &options.candidate else {
         let formats =
@@ -193,8 +182,8 @@ fn evaluate(terminal: &Terminal, options: &Eval) -> Result<()> {
         let scores = FormatScores { formats };
         return terminal.show(&scores, || scores.text());
     };
-    let score =
-        evaluation.run_with(&reference, &open(terminal, candidate)?, terminal.progress())?;
+    let candidate = open_model(terminal, candidate, None)?;
+    let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
     let shown = terminal.show(&score, || scores::text(&score));
     let limit = options.max_kl.unwrap_or(f64::INFINITY);
     ensure!(score.kl <= limit, "the KL divergence, {:.6}, is above --max-kl {limit}", score.kl);

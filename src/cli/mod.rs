@@ -15,6 +15,7 @@ pub mod listing;
 pub mod new_file;
 pub mod scores;
 mod signals;
+pub mod source;
 mod terminal;
 
 use std::backtrace::Backtrace;
@@ -26,7 +27,6 @@ use clap::{CommandFactory, FromArgMatches};
 
 use arguments::Arguments;
 pub use arguments::parse_size;
-pub use commands::partial_cache_warning;
 
 pub use crate::convert::usual_format;
 

@@ -55,6 +55,11 @@ impl<'a> Draft<'a> {
         layout: Layout,
         naming: Option<Naming>,
     ) -> Result<Self> {
+        if source.is_adapter() {
+            let alone =
+                error!(InvalidArgument, "is an adapter; merge it into its base model first");
+            return Err(alone).in_file(source.path());
+        }
         let writable = layout.writable()?;
         let stored = source.views();
         let mut model = Model::of(source, &stored).in_file(source.path())?;
@@ -218,15 +223,18 @@ impl<'a> Draft<'a> {
     }
 
     fn dense_content(&self, view: &View) -> Content {
-        let is_float = self.source.dtype_of(view).is_none_or(Dtype::is_wide_float);
+        let stored = |source: &Source| self.source.tensors()[source.tensor].unmerged().dtype();
+        let mut types = view.sources().iter().map(stored);
+        let own = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
+        let is_float = own.is_none_or(Dtype::is_wide_float);
         if self.converts_floats && is_float && self.writable.takes_any_float(&self.model, view) {
             return Content::Plain(self.dense_type.scalar().into());
         }
-        let is_plain = |source: &Source| self.source.tensors()[source.tensor].plain().is_some();
+        let is_plain = |source| stored(source).is_some();
         // Plain tensors of different types meet in the one that holds them all.
         let common =
             if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
-        Content::Plain(self.source.dtype_of(view).unwrap_or(common.scalar().into()))
+        Content::Plain(own.unwrap_or(common.scalar().into()))
     }
 
     fn carried_over(&self, view: &View) -> Result<(Content, Action)> {

@@ -114,13 +114,13 @@ impl<'a> Plan<'a> {
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut draft = Draft::new(source, target, layout, naming)?;
         draft.dense_type = dtype.unwrap_or(draft.dense_type);
-        if !source.is_quantized() {
+        if source.is_quantized() {
+            draft.model.set_dtype(draft.dense_type.config_name());
+        } else if source.adapters.is_empty() {
             draft.warnings.push(warning!(
                 NothingDecoded,
                 "the source has no quantized tensors, so nothing is decoded"
             ));
-        } else {
-            draft.model.set_dtype(draft.dense_type.config_name());
         }
         draft.finish(vec![Choice::Dense; source.tensors().len()])
     }

@@ -122,6 +122,10 @@ impl Config {
         text[key] = value;
     }
 
+    pub fn untie_head(&mut self) {
+        self.for_both_levels(|map| _ = map.insert(TIED.into(), false.into()));
+    }
+
     pub fn set_dtype(&mut self, dtype: &str) {
         self.for_both_levels(|map| {
             let present = map.iter_mut().filter(|(key, _)| DTYPE_KEYS.contains(&key.as_str()));
@@ -153,6 +157,18 @@ impl Config {
 
 fn parse_object(text: &str) -> Map<String, Value> {
     serde_json::from_str(text).expect("the catalog's JSON is tested")
+}
+
+/// Whether a setting is absent, false, zero or empty.
+pub(crate) fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(is_on) => !is_on,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty() || text.eq_ignore_ascii_case("none"),
+        Value::Array(values) => values.is_empty(),
+        Value::Object(keys) => keys.values().all(is_off),
+    }
 }
 
 /// Establishes that a setting is absent, or a number that is not negative.

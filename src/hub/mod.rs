@@ -17,8 +17,9 @@ use id::ModelId;
 use listing::Blob;
 use retry::with_retries;
 
-use crate::checkpoint::{Stem, read_index};
+use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, MAX_CONFIG, Stem, read_index, read_json};
 use crate::error::{Locate, Result, error};
+use crate::family::CONFIG_FILE;
 
 const CONNECTIONS: usize = 8;
 
@@ -47,6 +48,48 @@ pub fn resolve(source: impl AsRef<Path>) -> Result<PathBuf> {
     }
     let id = source.to_str().and_then(ModelId::parse);
     id.ok_or_else(|| error!(NotFound, "no such file or folder")).and_then(fetch).in_file(source)
+}
+
+/// The local path of the model that an adapter was trained on, as [`resolve`] finds it; `None` if
+/// the checkpoint is no adapter. [`Checkpoint::with_adapter`] then merges the two.
+///
+/// ```
+/// use microscale::{Checkpoint, hub};
+///
+/// let adapter = Checkpoint::open("fixtures/lora/adapter")?;
+/// let base = Checkpoint::open(hub::resolve_base(&adapter)?.unwrap())?;
+/// assert_eq!(hub::resolve_base(&base)?, None);
+/// let tuned = base.with_adapter(adapter.path())?;
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As [`resolve`], or if the adapter names no model.
+pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
+    #[derive(serde::Deserialize)]
+    struct Settings {
+        base_model_name_or_path: Option<String>,
+        revision: Option<String>,
+    }
+
+    if !adapter.is_adapter() {
+        return Ok(None);
+    }
+    let path = adapter.path().join(ADAPTER_CONFIG_FILE);
+    let Settings { base_model_name_or_path: base, revision } = read_json(&path, MAX_CONFIG)?;
+    let base = base.filter(|base| !base.is_empty());
+    let base = base.ok_or_else(|| error!(NotFound, "names no base model")).in_file(&path)?;
+    // A relative path starts where training ran, which is often above the adapter.
+    let absolute = std::path::absolute(adapter.path())?;
+    let mut nearby =
+        [Path::new("")].into_iter().chain(absolute.ancestors()).map(|own| own.join(&base));
+    if let Some(local) = nearby.find(|own| own.join(CONFIG_FILE).is_file()) {
+        return Ok(Some(local));
+    }
+    let id = revision.map_or(base.clone(), |revision| format!("{base}@{revision}"));
+    let of_adapter = format!("; it is the base model of {}", adapter.path().display());
+    resolve(id).map(Some).map_err(|error| error.between("", &of_adapter))
 }
 
 /// The files that [`resolve`] would download, and that a folder in the cache lacks or holds with

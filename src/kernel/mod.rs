@@ -13,6 +13,7 @@ mod encode;
 mod fold;
 mod intrinsics;
 mod lanes;
+mod low_rank;
 mod pack;
 mod product;
 mod quantize;

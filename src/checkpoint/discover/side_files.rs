@@ -7,21 +7,30 @@ use super::edition::without_variant;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
 use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::MODULES_FILE;
-use crate::checkpoint::TOKENIZER_FILE;
+use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
+use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
 
-/// What loaders read beside the weights, so that it is a part of the model.
+/// What loaders read beside the weights and the tokenizer.
 #[rustfmt::skip]
-pub(crate) const LOADER_FILES: [&str; 22] = [
+const SETTINGS_FILES: [&str; 9] = [
     CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", MODULES_FILE,
-    PIPELINE_FILE,
-    TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
-    "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja", "chat_template.json",
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    PIPELINE_FILE, "preprocessor_config.json", "processor_config.json",
+    "video_preprocessor_config.json",
+];
+/// A tokenizer has one of these at least.
+#[rustfmt::skip]
+pub(crate) const VOCABULARY_FILES: [&str; 7] = [
+    TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model",
+    "sentencepiece.bpe.model", "tekken.json",
+];
+#[rustfmt::skip]
+const OTHER_TOKENIZER_FILES: [&str; 6] = [
+    TOKENIZER_SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "chat_template.jinja", "chat_template.json",
 ];
 const INDEX_SUFFIXES: [&str; 4] =
     [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];
@@ -63,6 +72,19 @@ pub(crate) struct Home<'a> {
     pub is_copied: bool,
 }
 
+pub(crate) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
+    VOCABULARY_FILES.into_iter().chain(OTHER_TOKENIZER_FILES)
+}
+
+/// What loaders read beside the weights, so that it is a part of the model.
+pub(crate) fn loader_files() -> impl Iterator<Item = &'static str> {
+    SETTINGS_FILES.into_iter().chain(tokenizer_files())
+}
+
+pub(crate) fn is_loader_file(path: &Path) -> bool {
+    loader_files().any(|name| path.ends_with(name))
+}
+
 /// Whether a file or folder holds a training run's earlier weights, or its optimizer.
 pub(crate) fn is_training_state(name: &str) -> bool {
     name == "optimizer.pt"
@@ -83,7 +105,7 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
 }
 
 fn may_be_loaded(path: &Path) -> bool {
-    LOADER_FILES.contains(&&*file_name(path))
+    is_loader_file(path)
         || ["jinja", "py", "safetensors"].iter().any(|extension| has_extension(path, extension))
 }
 
@@ -92,6 +114,18 @@ impl SideFiles {
         let Files { main, index, extra, .. } = home.weights;
         let own = main.iter().chain(extra).chain(index).collect();
         self.visit(home, &own, home.folder, &mut Vec::new())
+    }
+
+    /// For a model with an adapter merged into it, which may bring a `tokenizer` in its folder.
+    pub(crate) fn adapt(&mut self, tokenizer: Option<&Path>) {
+        // Loaders would apply it a second time.
+        let is_adapter = |path: &Path| path == ADAPTER_CONFIG_FILE || is_of_adapter(path);
+        self.copied.retain(|file| !is_adapter(&file.relative));
+        let Some(folder) = tokenizer else { return };
+        self.copied.retain(|file| !tokenizer_files().any(|name| file.relative == *name));
+        let own = tokenizer_files()
+            .map(|name| SideFile { source: folder.join(name), relative: name.into() });
+        self.copied.extend(own.filter(|file| file.source.is_file()));
     }
 
     /// `own` are the files of the home's weights.

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::description::Evidence;
 use crate::checkpoint::read::tensor_info::{TensorInfo, position};
+use crate::family::is_off;
 use crate::warning::{Warning, warning};
 
 /// Keys that change nothing that the stored tensors do not show, whatever their values.
@@ -140,17 +141,6 @@ impl Findings {
                 tensors[weight].set_aside(&format!("{method} with `{leaf}`"));
             }
         }
-    }
-}
-
-fn is_off(value: &Value) -> bool {
-    match value {
-        Value::Null => true,
-        Value::Bool(is_on) => !is_on,
-        Value::Number(number) => number.as_f64() == Some(0.0),
-        Value::String(text) => text.is_empty() || text.eq_ignore_ascii_case("none"),
-        Value::Array(values) => values.is_empty(),
-        Value::Object(keys) => keys.values().all(is_off),
     }
 }
 

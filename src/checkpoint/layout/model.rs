@@ -35,6 +35,7 @@ pub(crate) struct TextFile {
 pub(crate) struct Model {
     pub config: Option<Config>,
     pub folder: Option<PathBuf>,
+    pub tokenizer_folder: Option<PathBuf>,
     /// The class of sentence-transformers that loads it, if that library saved it.
     pub sentence_class: Option<&'static str>,
     /// What the files of its weights are called.
@@ -68,6 +69,7 @@ impl Model {
         let mut model = Self {
             config: source.config.clone(),
             folder: source.folder().map(Path::to_owned),
+            tokenizer_folder: source.tokenizer_folder().map(Path::to_owned),
             sentence_class: source.folder().and_then(sentence_class),
             stem: Stem::for_output(&source.files.main),
             components: source.components().map(NamedModel::of).collect(),

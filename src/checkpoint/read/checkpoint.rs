@@ -10,10 +10,11 @@ use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 
 use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
+use crate::checkpoint::adapter::Adapter;
 use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
 use crate::checkpoint::discover::json::{read_config, to_text};
 use crate::checkpoint::discover::pipeline::component_folders;
-use crate::checkpoint::discover::side_files::{Home, LOADER_FILES, SideFiles};
+use crate::checkpoint::discover::side_files::{Home, SideFiles, loader_files};
 use crate::checkpoint::discover::watch::Watch;
 use crate::checkpoint::layout::{
     self, ActivationScales, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE,
@@ -49,9 +50,11 @@ pub struct Checkpoint {
     path: PathBuf,
     pub(super) layout: Layout,
     /// In order of their names.
-    pub(super) tensors: Vec<TensorInfo>,
+    pub(in crate::checkpoint) tensors: Vec<TensorInfo>,
     /// Those of a pipeline, in order.
     pub(super) components: Vec<Component>,
+    /// In the order in which they were merged.
+    pub(crate) adapters: Vec<Adapter>,
     pub(crate) config: Option<Config>,
     /// What the headers hold that is not the layout's own.
     pub(crate) metadata: Metadata,
@@ -108,6 +111,7 @@ impl Checkpoint {
             layout: Layout::DENSE,
             tensors: Vec::new(),
             components: Vec::new(),
+            adapters: Vec::new(),
             config: None,
             metadata: Metadata::new(),
             is_from_mlx: false,
@@ -125,7 +129,7 @@ impl Checkpoint {
             false => Weights::from_file(path, &Opener::new(mapper))?,
         };
         if is_folder {
-            LOADER_FILES.iter().for_each(|name| watch.add(&path.join(name)));
+            loader_files().for_each(|name| watch.add(&path.join(name)));
         }
         let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
         let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
@@ -348,6 +352,9 @@ impl Checkpoint {
         found.add(&Home { root, folder: root, inner: &inner, weights, is_copied })?;
         for (Component { files, is_copied, .. }, folder) in self.components.iter().zip(&inner) {
             found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
+        }
+        if !self.adapters.is_empty() {
+            found.adapt(self.tokenizer_folder().filter(|&folder| folder != root));
         }
         Ok(found)
     }

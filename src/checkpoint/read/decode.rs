@@ -64,7 +64,8 @@ impl TensorInfo {
         window: &Window,
         values: &mut [T],
     ) -> Result<()> {
-        if self.plain().is_none() && geometry != self.geometry() {
+        let has_any_rows = matches!(self.storage, Storage::Plain(_) | Storage::Merged(_));
+        if !has_any_rows && geometry != self.geometry() {
             return self.decode_across(geometry, window, values);
         }
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
@@ -78,6 +79,9 @@ impl TensorInfo {
             }
             Storage::Q8_0(stored) => {
                 through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values))
+            }
+            Storage::Merged(merged) => {
+                through_f32(&|values| merged.decode(geometry, window, values))
             }
             Storage::Foreign(_) => self.check_decodable(),
             Storage::Blocks(blocks) => {

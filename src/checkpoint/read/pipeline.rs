@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::checkpoint::Checkpoint;
 use super::tensor_info::TensorInfo;
 use crate::checkpoint::Layout;
+use crate::checkpoint::adapter::is_of_adapter;
 use crate::checkpoint::discover::folder::{Files, file_name, list};
 use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, is_single_file_copy};
 use crate::container::{Mapper, Metadata};
@@ -100,9 +101,13 @@ impl Checkpoint {
     /// A pipeline of its denoisers and of the components that have a wanted tensor, unless those
     /// are all that it has.
     pub(crate) fn narrowed(&self, is_wanted: impl Fn(&TensorInfo) -> bool) -> Option<Self> {
+        let is_adapted = |tensor: &TensorInfo| {
+            !self.adapters.is_empty()
+                && tensor.parts().iter().any(|own| is_of_adapter(&own.file.path))
+        };
         let is_needed = |component: &Component| {
             let mut own = self.tensors.iter().filter(|own| component.own_name(&own.name).is_some());
-            component.is_denoiser() || own.any(&is_wanted)
+            component.is_denoiser() || own.any(|tensor| is_wanted(tensor) || is_adapted(tensor))
         };
         if self.components().all(is_needed) || !self.components().any(is_needed) {
             return None;

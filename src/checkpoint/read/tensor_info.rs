@@ -7,6 +7,7 @@ use ndarray::Axis;
 
 use super::blocks::Blocks;
 use super::companions::{Affine, Tiles};
+use crate::checkpoint::adapter::update::Merged;
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
 use crate::family::{Outline, Values};
@@ -33,6 +34,7 @@ pub(crate) enum Storage {
     Affine(Box<Affine>),
     Q8_0(Stored),
     Foreign(Box<Foreign>),
+    Merged(Box<Merged>),
 }
 
 /// Quantized by a scheme that is listed but not decoded.
@@ -98,6 +100,7 @@ impl TensorInfo {
             Storage::Tiles(tiles) => tiles.encoding(),
             Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
             Storage::Foreign(foreign) => format!("{} (not decoded)", foreign.scheme),
+            Storage::Merged(merged) => format!("{} with a LoRA", merged.base.encoding()),
         }
     }
 
@@ -115,6 +118,9 @@ impl TensorInfo {
             Storage::Foreign(foreign) => {
                 [&foreign.codes].into_iter().chain(&foreign.others).collect()
             }
+            Storage::Merged(merged) => {
+                [merged.base.parts(), vec![&merged.down, &merged.up]].concat()
+            }
         }
     }
 
@@ -127,7 +133,7 @@ impl TensorInfo {
     }
 
     pub(crate) fn outline(&self) -> Outline<'_> {
-        let values = match &self.storage {
+        let values = match &self.unmerged().storage {
             Storage::Blocks(blocks) => Values::Packed { axis: blocks.axis },
             Storage::Plain(stored) if stored.part.dtype.is_fp8() => Values::Fp8,
             Storage::Plain(stored) if !stored.part.dtype.is_wide_float() => Values::Other,
@@ -150,7 +156,12 @@ impl TensorInfo {
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
-        self.plain().is_none()
+        self.unmerged().plain().is_none()
+    }
+
+    /// As it is stored, without any adapter's update.
+    pub(crate) fn unmerged(&self) -> &Self {
+        if let Storage::Merged(merged) = &self.storage { merged.base.unmerged() } else { self }
     }
 
     pub(crate) fn plain(&self) -> Option<&Stored> {
@@ -175,7 +186,7 @@ impl TensorInfo {
 
     /// The axis that it is stored along.
     pub(crate) fn row_axis(&self) -> usize {
-        self.blocks().map_or(self.shape.len().saturating_sub(1), |blocks| blocks.axis)
+        self.unmerged().blocks().map_or(self.shape.len().saturating_sub(1), |blocks| blocks.axis)
     }
 
     pub(crate) fn geometry(&self) -> Geometry {
@@ -189,7 +200,7 @@ impl TensorInfo {
     }
 
     pub(crate) fn factor_count(&self) -> usize {
-        self.blocks().map_or(1, Blocks::factor_count)
+        self.unmerged().blocks().map_or(1, Blocks::factor_count)
     }
 
     /// Names this tensor and its file in an error.

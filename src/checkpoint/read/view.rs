@@ -65,7 +65,7 @@ impl Checkpoint {
         self.tensors().iter().enumerate().map(view).collect()
     }
 
-    fn roles(&self) -> Vec<Role> {
+    pub(in crate::checkpoint) fn roles(&self) -> Vec<Role> {
         let outlines = || self.tensors().iter().map(TensorInfo::outline);
         if self.components.is_empty() {
             return roles(&outlines().collect::<Vec<_>>(), self.config.as_ref());

@@ -55,6 +55,9 @@ impl Origin {
         let side_files = source.side_files()?;
         let mut paths = vec![source.path().to_owned()];
         paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
+        paths.extend(
+            source.adapters.iter().flat_map(|own| [own.folder.clone(), own.weights.clone()]),
+        );
         let guarded = paths.clone();
         paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
         paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));

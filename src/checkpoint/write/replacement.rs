@@ -10,7 +10,7 @@ use crate::checkpoint::discover::edition::Edition;
 use crate::checkpoint::discover::folder::{file_name, has_extension, list};
 use crate::checkpoint::discover::pipeline::component_folders;
 use crate::checkpoint::discover::sentence_model::MODULES_FILE;
-use crate::checkpoint::discover::side_files::{LOADER_FILES, SideFile, is_training_state};
+use crate::checkpoint::discover::side_files::{SideFile, is_loader_file, is_training_state};
 use crate::checkpoint::discover::stem::Stem;
 use crate::error::{Error, Result, error};
 use crate::family::CONFIG_FILE;
@@ -56,8 +56,7 @@ impl Replaced {
             let own = relative(path);
             let has_successor = || incoming.copied.iter().any(|file| file.relative == own);
             incoming.made.contains(&own)
-                || LOADER_FILES.contains(&&*file_name(path))
-                    && (has_successor() || modified(path) <= saved)
+                || is_loader_file(path) && (has_successor() || modified(path) <= saved)
         };
         let others = entries.iter().filter(|path| !weights.contains(path));
         let mut replaced: Vec<_> =

@@ -30,7 +30,7 @@ pub(super) struct Template {
 impl Template {
     /// `None` if the model has none.
     pub fn of(model: &Weights<'_>) -> Result<Option<Self>> {
-        let folder = model.checkpoint.folder().filter(|_| !model.is_gguf);
+        let folder = model.checkpoint.tokenizer_folder().filter(|_| !model.is_gguf);
         let settings = match folder {
             Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
             None => {

@@ -14,7 +14,7 @@ pub(in crate::model) struct Tokenizer {
 
 impl Tokenizer {
     pub fn of(model: &Weights<'_>) -> Result<Self> {
-        let (json, path) = match model.checkpoint.folder().filter(|_| !model.is_gguf) {
+        let (json, path) = match model.checkpoint.tokenizer_folder().filter(|_| !model.is_gguf) {
             Some(folder) => {
                 let path = folder.join(TOKENIZER_FILE);
                 (read_text(&path, MAX_TOKENIZER)?, path)

@@ -145,7 +145,5 @@ fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
     labels.gguf_keys.extend(keys);
     labels.derived.extend(tables.iter().map(|(name, values)| Derived::floats(name, values)));
     labels.warnings.extend(warnings);
-    let folder =
-        model.folder.as_ref().ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
-    tokenizer::label(folder, config, labels)
+    tokenizer::label(model, labels)
 }

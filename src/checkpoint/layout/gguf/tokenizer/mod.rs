@@ -15,6 +15,7 @@ pub(super) use export::export;
 
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::layout::Labels;
+use crate::checkpoint::layout::Model;
 use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
@@ -78,8 +79,11 @@ struct Vocabulary {
     differences: Vec<&'static str>,
 }
 
-/// Adds the tokenizer of the model in `folder`.
-pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Result<()> {
+/// Adds the tokenizer of a model.
+pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
+    let folders = model.tokenizer_folder.as_deref().zip(model.folder.as_deref());
+    let (folder, home) = folders.ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
+    let config = model.config()?;
     type Reader = fn(&Path, &Config) -> Result<Vocabulary>;
     let readers: [(&str, Reader); 3] = [
         (TOKENIZER_FILE, hugging_face::read),
@@ -105,7 +109,7 @@ pub(super) fn label(folder: &Path, config: &Config, labels: &mut Labels) -> Resu
     let differs =
         |text| warning!(TokenizerDiffers, "llama.cpp has no way to tokenize {text} as {file} does");
     labels.warnings.extend(vocabulary.differences.iter().map(differs));
-    let generation = read_config(&folder.join("generation_config.json"))?.unwrap_or_default();
+    let generation = read_config(&home.join("generation_config.json"))?.unwrap_or_default();
     let special_ids = vocabulary.special_ids(&tokens, &settings, config);
     let mut stops = Vec::new();
     let declared = declared_id("eos", &tokens, &settings, config).into_iter();

@@ -1,0 +1,172 @@
+//! Finding the base's tensor for each piece of an adapter, and putting the two together.
+
+use std::collections::HashMap;
+
+use super::pieces::{Pieces, Update};
+use super::update::Merged;
+use crate::checkpoint::read::tensor_info::Storage;
+use crate::checkpoint::{Checkpoint, TensorInfo};
+use crate::container::Stored;
+use crate::error::{Error, Locate, Result, ensure, error, near_misses};
+use crate::family::lora::{BY_PEFT, Lora, common_name};
+use crate::family::{Config, Role};
+
+/// The model's tensors are out of order until it is done.
+pub(super) struct Merger<'a> {
+    pub model: &'a mut Checkpoint,
+    pub lora: &'a Lora,
+    pub config: Config,
+    /// One for each tensor.
+    pub roles: Vec<Role>,
+    by_common_name: HashMap<String, Vec<usize>>,
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(model: &'a mut Checkpoint, lora: &'a Lora) -> Self {
+        let (config, roles) = (model.config.clone().unwrap_or_default(), model.roles());
+        let mut by_common_name = HashMap::<_, Vec<_>>::new();
+        for (index, tensor) in model.tensors.iter().enumerate() {
+            by_common_name.entry(common_name(&config, tensor.name())).or_default().push(index);
+        }
+        Self { model, lora, config, roles, by_common_name }
+    }
+
+    pub fn apply(mut self, mut pieces: Pieces) -> Result<()> {
+        let vocabulary = self.prepare_vocabulary(&mut pieces);
+        for (name, stored) in pieces.whole {
+            self.replace(&name, stored).in_tensor(&name)?;
+        }
+        for update in pieces.updates {
+            let module = update.site.module.clone();
+            self.update(update).in_tensor(&module)?;
+        }
+        vocabulary.map(|own| self.settle_vocabulary(&own)).transpose()?;
+
+        let Self { model, lora, mut config, .. } = self;
+        model.tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        lora.name_task(&mut config, |name| model.find(name)?.shape().first().copied());
+        model.config.iter_mut().for_each(|own| *own = config.clone());
+        Ok(())
+    }
+
+    /// The index of the tensor that a class which loads the model has under this name.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        match &self.by_common_name.get(&common_name(&self.config, name))?[..] {
+            [only] => Some(*only),
+            several => several.iter().copied().find(|&own| self.model.tensors[own].name() == name),
+        }
+    }
+
+    /// Returns its index.
+    pub fn add(&mut self, tensor: TensorInfo, role: Role) -> usize {
+        let index = self.roles.len();
+        self.by_common_name
+            .entry(common_name(&self.config, tensor.name()))
+            .or_default()
+            .push(index);
+        self.model.tensors.push(tensor);
+        self.roles.push(role);
+        index
+    }
+
+    fn replace(&mut self, name: &str, stored: Stored) -> Result<()> {
+        let new = TensorInfo::of_plain(stored);
+        let Some(index) = self.find(name) else {
+            if !self.lora.has_task_head() || !self.lora.has_copy_of(name) {
+                return Err(self.missing(name));
+            }
+            self.add(TensorInfo { name: name.into(), ..new }, Role::Head);
+            return Ok(());
+        };
+        let weight = name.strip_suffix("bias").and_then(|stem| self.find(&format!("{stem}weight")));
+        // Tokens and labels may have been added.
+        let fixed_axes = usize::from(self.roles[weight.unwrap_or(index)].is_vocabulary());
+        let old = &mut self.model.tensors[index];
+        ensure!(
+            old.shape.get(fixed_axes..) == new.shape.get(fixed_axes..),
+            Shape,
+            "has shape {:?}, and {:?} in the base model",
+            new.shape,
+            old.shape
+        );
+        *old = TensorInfo { name: old.name.clone(), ..new };
+        Ok(())
+    }
+
+    fn update(&mut self, update: Update) -> Result<()> {
+        let (index, target) = match self.find(&update.weight) {
+            Some(index) => (index, update.site.module.clone()),
+            None => self.find_stack(&update).ok_or_else(|| self.missing(&update.weight))?,
+        };
+        let base = self.model.tensors[index].clone();
+        base.check_decodable()?;
+        let input_axis = self.input_axis(index, &update)?;
+        let rank = update.total_rank() / matrices(base.shape());
+        let scale = self.lora.scale(&target, rank)?;
+        let Update { down, up, .. } = update;
+        let merged = Merged { base, down, up, rank, scale, input_axis };
+        self.model.tensors[index].storage = Storage::Merged(Box::new(merged));
+        Ok(())
+    }
+
+    /// An update of fused experts goes by the name of their module, and only its shape tells
+    /// which of them it is for. This returns that tensor, and its name in the adapter's config.
+    fn find_stack(&self, update: &Update) -> Option<(usize, String)> {
+        let module = &update.site.module;
+        let fitting = |leaf: &str| {
+            let name = format!("{module}.{leaf}");
+            let index = self.find(&name)?;
+            let axes = fitting_axes(self.model.tensors[index].shape(), update);
+            (!axes.is_empty()).then_some((index, name))
+        };
+        let mut found = self.lora.parameters().into_iter().filter_map(fitting);
+        found.next().filter(|_| found.next().is_none())
+    }
+
+    fn input_axis(&self, index: usize, update: &Update) -> Result<usize> {
+        let (shape, role) = (self.model.tensors[index].shape(), self.roles[index]);
+        let is_transposed =
+            update.site.is_table || role == Role::Conv1d || self.lora.is_transposed();
+        match fitting_axes(shape, update)[..] {
+            [only] => Ok(only),
+            [first, last] if shape.len() == 2 => Ok(if is_transposed { first } else { last }),
+            [first, _] if role.input_axis(shape.len()) == Some(first) => Ok(first),
+            // Releases of PEFT differ in which way round they take these.
+            [_, _] => {
+                Err(error!(Unsupported, "updates square experts with their inputs last{BY_PEFT}"))
+            }
+            _ => Err(error!(
+                Shape,
+                "has {} inputs and {} outputs, and shape {shape:?} in the base model",
+                update.inputs(),
+                update.outputs()
+            )),
+        }
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        let base = self.model.path().display();
+        if self.lora.parameters().is_empty() {
+            let hint = near_misses(name, self.model.tensors.iter().map(TensorInfo::name));
+            return error!(NotFound, "is not in the base model, {base}{hint}");
+        }
+        error!(Unsupported, "has `target_parameters` that {base} stores in another form{BY_PEFT}")
+    }
+}
+
+fn matrices(shape: &[usize]) -> usize {
+    if let [count, _, _] = shape { *count } else { 1 }
+}
+
+/// Those of a tensor's last two axes that an update's inputs may run along.
+fn fitting_axes(shape: &[usize], update: &Update) -> Vec<usize> {
+    let (&[rows, columns] | &[_, rows, columns]) = shape else { return Vec::new() };
+    let sizes = [update.inputs(), update.outputs()];
+    let is_whole = update.total_rank().is_multiple_of(matrices(shape));
+    let fits = [sizes == [rows, columns], sizes == [columns, rows]];
+    (shape.len() - 2..)
+        .zip(fits)
+        .filter(|&(_, fits)| fits && is_whole)
+        .map(|(axis, _)| axis)
+        .collect()
+}

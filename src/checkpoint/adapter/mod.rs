@@ -1,0 +1,102 @@
+//! Merging a PEFT adapter into a checkpoint, whose tensors then read as the fine-tuned model's.
+
+mod merger;
+mod pieces;
+pub(super) mod update;
+mod vocabulary;
+
+use std::path::{Path, PathBuf};
+
+use super::Checkpoint;
+use super::discover::folder::{Weights, file_name};
+use super::discover::json::read_config;
+use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
+use crate::container::Opener;
+use crate::error::{Locate, Result, error};
+use crate::family::lora::Lora;
+use merger::Merger;
+use pieces::Pieces;
+
+pub(crate) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+const ADAPTER_STEM: &str = "adapter_model";
+
+/// One that has been merged.
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    pub folder: PathBuf,
+    pub weights: PathBuf,
+}
+
+impl Checkpoint {
+    /// Merges the LoRA that PEFT has saved in a folder. Nothing is read yet: the weights that it
+    /// changes are summed in `f32` whenever they are read, whether or not they are quantized.
+    ///
+    /// It follows rank and alpha patterns, rsLoRA, `modules_to_save`, embeddings and transposed
+    /// layers. A tokenizer in the folder takes the place of the model's.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let tuned = Checkpoint::open("fixtures/models/llama")?.with_adapter("fixtures/lora/adapter")?;
+    /// let name = "model.layers.0.self_attn.q_proj.weight";
+    /// let by_peft = Checkpoint::open("fixtures/lora/merged.safetensors")?.array(name)?;
+    /// assert!((tuned.array(name)? - by_peft).iter().all(|error| error.abs() < 1e-6));
+    /// Plan::quantize(&tuned, &out, Format::MXFP4)?.run()?;
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If it is another kind of adapter, such as DoRA, or does not fit this model.
+    pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        self.merge(folder).in_file(folder)
+    }
+
+    fn merge(mut self, folder: &Path) -> Result<Self> {
+        let config = folder.join(ADAPTER_CONFIG_FILE);
+        for name in tokenizer_files().chain([ADAPTER_CONFIG_FILE]) {
+            self.watch.add(&folder.join(name));
+        }
+        let missing = |name: &str| error!(NotFound, "has no {name}, so it is no adapter of PEFT's");
+        let settings = read_config(&config)?.ok_or_else(|| missing(ADAPTER_CONFIG_FILE))?;
+        let lora = Lora::new(settings).in_file(&config)?;
+
+        let paths = ["safetensors", "bin"].map(|end| folder.join(ADAPTER_STEM).with_extension(end));
+        let path = paths.iter().find(|path| path.symlink_metadata().is_ok());
+        let path = path.ok_or_else(|| missing(&file_name(&paths[0])))?;
+        let Weights { tensors, files, watch, .. } = Weights::from_file(path, &Opener::default())?;
+        self.watch.extend(watch);
+        self.files.bytes += files.bytes;
+
+        // A model's own folder may hold the adapter too.
+        let extra = &self.files.extra;
+        self.tensors.retain(|own| {
+            !is_of_adapter(own.path()) || !extra.iter().any(|path| path == own.path())
+        });
+        let pieces = Pieces::sort(tensors.into_values()).in_file(path)?;
+        Merger::new(&mut self, &lora).apply(pieces).in_file(path)?;
+        self.adapters.push(Adapter { folder: folder.to_owned(), weights: path.clone() });
+        Ok(self)
+    }
+
+    /// Whether it is nothing but an adapter, in its folder.
+    pub(crate) fn is_adapter(&self) -> bool {
+        self.folder().is_some_and(|folder| folder.join(ADAPTER_CONFIG_FILE).is_file())
+            && self.files.main.iter().all(|path| is_of_adapter(path))
+    }
+
+    /// The folder of the last adapter that has a tokenizer, or else its own.
+    pub(crate) fn tokenizer_folder(&self) -> Option<&Path> {
+        let has_one =
+            |folder: &&Path| VOCABULARY_FILES.iter().any(|own| folder.join(own).is_file());
+        let mut folders = self.adapters.iter().map(|adapter| &*adapter.folder);
+        folders.rfind(has_one).or(self.folder())
+    }
+}
+
+pub(super) fn is_of_adapter(path: &Path) -> bool {
+    file_name(path).starts_with(ADAPTER_STEM)
+}

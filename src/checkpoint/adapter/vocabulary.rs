@@ -1,0 +1,88 @@
+//! What an adapter does to the embedding and the head: it may add tokens, or untie the two.
+
+use super::merger::Merger;
+use super::pieces::Pieces;
+use crate::checkpoint::TensorInfo;
+use crate::error::{Result, ensure};
+use crate::family::lora::{common_name, is_tied};
+use crate::family::{Family, Role};
+use crate::warning::warning;
+
+/// Indices of tensors.
+pub(super) struct Vocabulary {
+    embedding: usize,
+    head: Option<usize>,
+    is_tied: bool,
+    /// The base's number of tokens.
+    tokens: usize,
+}
+
+impl Merger<'_> {
+    /// Unties the head as PEFT does, or else hands its pieces to the embedding. It returns `None`
+    /// if the adapter touches neither.
+    pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<Vocabulary> {
+        let tensors = &self.model.tensors;
+        let is_table = |&index: &usize| self.roles[index] == Role::Embedding;
+        // T5 may store it again for each stack, under longer names.
+        let size =
+            |&index: &usize| (tensors[index].shape[0], usize::MAX - tensors[index].name.len());
+        let embedding = (0..tensors.len()).filter(is_table).max_by_key(size)?;
+        let table = tensors[embedding].clone();
+        let head_name = format!("{}.weight", Family::of(&self.config).head);
+        let config = self.config.clone();
+        let is_head = |name: &str| common_name(&config, name) == common_name(&config, &head_name);
+        let is_embedding = |name: &str| self.find(name) == Some(embedding);
+        let (on_head, on_embedding) = (pieces.touch(is_head), pieces.touch(is_embedding));
+        if !on_head && !on_embedding {
+            return None;
+        }
+
+        let head = self.find(&head_name).filter(|_| !self.lora.has_task_head());
+        let is_tied = !self.lora.has_task_head() && is_tied(&config, head.is_some());
+        let vocabulary = Vocabulary { embedding, head, is_tied, tokens: table.shape[0] };
+        if !is_tied {
+            return Some(vocabulary);
+        }
+        let has_copy = self.lora.has_copy_of(&head_name) || self.lora.has_copy_of(&table.name);
+        if has_copy && !self.lora.keeps_tie() {
+            self.config.untie_head();
+            let copy = TensorInfo { name: head_name.as_str().into(), ..table };
+            let head = head.unwrap_or_else(|| self.add(copy, Role::Head));
+            return Some(Vocabulary { head: Some(head), is_tied: false, ..vocabulary });
+        }
+        if self.lora.keeps_tie() && on_embedding {
+            pieces.retain(|name| !is_head(name));
+            return Some(vocabulary);
+        }
+        pieces.redirect(is_head, &table.name);
+        if pieces.updates.iter().any(|own| self.find(&own.weight) == Some(embedding)) {
+            self.model.doubts.push(warning!(
+                TiedUpdate,
+                "the head is tied to the embedding, so the adapter's update of one changes both, as in PEFT's merge but not in training"
+            ));
+        }
+        Some(vocabulary)
+    }
+
+    /// Once all pieces are merged.
+    pub(super) fn settle_vocabulary(&mut self, vocabulary: &Vocabulary) -> Result<()> {
+        let embedding = self.model.tensors[vocabulary.embedding].clone();
+        let tokens = embedding.shape[0];
+        if tokens != vocabulary.tokens {
+            self.config.set_in_text("vocab_size", tokens.into());
+        }
+        let Some(head) = vocabulary.head.map(|head| &mut self.model.tensors[head]) else {
+            return Ok(());
+        };
+        if vocabulary.is_tied {
+            *head = TensorInfo { name: head.name.clone(), ..embedding };
+        }
+        let predicted = head.shape[0];
+        ensure!(
+            predicted == tokens || tokens == vocabulary.tokens,
+            Shape,
+            "has an embedding of {tokens} tokens, and leaves the head with {predicted}"
+        );
+        Ok(())
+    }
+}
