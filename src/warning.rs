@@ -54,6 +54,8 @@ pub enum WarningCode {
     ActivationsQuantized,
     /// An adapter's update of the embedding or the head changes both, because they are tied.
     TiedUpdate,
+    /// The source's model card could not be added to.
+    CardUnchanged,
 }
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,7 @@
 //! Checkpoints: folders, shards, configs, and the layouts that say what stored tensors mean.
 
 mod adapter;
+mod card;
 mod discover;
 mod layout;
 mod provenance;

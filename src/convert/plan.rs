@@ -114,6 +114,10 @@ impl<'a> Plan<'a> {
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut draft = Draft::new(source, target, layout, naming)?;
         draft.dense_type = dtype.unwrap_or(draft.dense_type);
+        let merged = (!source.adapters.is_empty()).then(|| "with a LoRA merged".to_owned());
+        let decoded = draft.model.card.recipe.as_ref().filter(|_| source.is_quantized());
+        let decoded = decoded.map(|recipe| format!("{recipe}; then decoded"));
+        draft.model.card.recipe = merged.or(decoded).or(draft.model.card.recipe);
         if source.is_quantized() {
             draft.model.set_dtype(draft.dense_type.config_name());
         } else if source.adapters.is_empty() {
@@ -154,6 +158,7 @@ impl<'a> Plan<'a> {
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
         let mut draft = Draft::new(source, target, layout, None)?;
         draft.keeps_codes = true;
+        draft.model.card.recipe.get_or_insert_with(|| "the source's codes and scales".into());
         let choose = |view| source.behind(view).blame(carry_over(&draft, view));
         let choices = draft.stored.iter().map(choose).collect::<Result<Vec<_>>>()?;
         ensure!(

@@ -135,6 +135,8 @@ impl<'a> Draft<'a> {
 
     /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
     pub(super) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
+        let merged = if self.source.adapters.is_empty() { "" } else { "with a LoRA merged, " };
+        self.model.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
         self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));

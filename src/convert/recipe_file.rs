@@ -1,5 +1,6 @@
-//! A recipe as JSON.
+//! A recipe as JSON, and in a line for people.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -68,6 +69,30 @@ impl Recipe {
             patterns: self.patterns.clone(),
         };
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
+    }
+
+    /// For a model card.
+    pub(super) fn to_line(&self) -> String {
+        const MOST_PATTERNS: usize = 8;
+        let mut words = vec![format!("format {}", self.format)];
+        match self.method(self.format).rule {
+            _ if self.calibrates() => words.push("calibrated".into()),
+            rule => words.extend(rule.map(|rule| format!("scale rule {rule}"))),
+        }
+        words.extend(
+            (self.activations == Activations::Dynamic).then(|| "dynamic activations".into()),
+        );
+        words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
+
+        // Given tensors repeat their patterns in a recipe that has been settled.
+        let mut seen = HashSet::new();
+        let patterns = self.patterns.iter().map(Pattern::to_string);
+        let mut patterns = patterns.filter(|pattern| seen.insert(pattern.clone()));
+        words.extend(patterns.by_ref().take(MOST_PATTERNS));
+        if let more @ 1.. = patterns.count() {
+            words.push(format!("and {more} more patterns"));
+        }
+        words.join(", ")
     }
 }
 

@@ -25,7 +25,7 @@ mod view;
 pub(crate) mod wiring;
 
 pub(crate) use architecture::Architecture;
-pub(crate) use config::{CONFIG_FILE, Config, is_off, pair_of_sizes};
+pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{Block, Form, reform};
 pub(crate) use importance::{Weight, importances};

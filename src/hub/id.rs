@@ -1,6 +1,7 @@
 //! The name of a model on the Hub.
 
 use crate::checkpoint::stays_inside;
+use crate::family::is_model_id;
 
 /// `owner/name`, or `owner/name@revision`. Each part is safe to use in a path.
 #[derive(Clone, Copy)]
@@ -14,12 +15,8 @@ impl<'a> ModelId<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
         let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, name) = id.split_once('/')?;
-        let is_word = |word: &str| {
-            word.starts_with(char::is_alphanumeric)
-                && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
         let is_file = name.ends_with(".safetensors") || name.ends_with(".gguf");
-        let is_id = is_word(owner) && is_word(name) && !is_file && stays_inside(revision);
+        let is_id = is_model_id(id) && !is_file && stays_inside(revision);
         is_id.then_some(Self { owner, name, revision })
     }
 }

@@ -1,10 +1,13 @@
 //! The files that travel with the weights: tokenizer, chat template, code, licence.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::edition::without_variant;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use super::json::{read_config, to_text};
 use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::MODULES_FILE;
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
@@ -48,6 +51,36 @@ pub(crate) struct SideFile {
     pub source: PathBuf,
     /// Its path within the output.
     pub relative: PathBuf,
+    /// What it holds in the output, if not the source's bytes. Then the source need not exist.
+    pub text: Option<String>,
+}
+
+impl SideFile {
+    /// Settings that name a local path are written without it.
+    fn new(source: PathBuf, relative: PathBuf) -> Self {
+        let may_name_paths = [CONFIG_FILE, PIPELINE_FILE, TOKENIZER_SETTINGS_FILE];
+        let cleaned = || {
+            may_name_paths.iter().find(|name| source.ends_with(name))?;
+            let mut settings = read_config(&source).ok()??;
+            settings.remove_local_paths().then(|| to_text(settings.as_json()))
+        };
+        Self { text: cleaned(), source, relative }
+    }
+
+    pub fn len(&self) -> Result<u64> {
+        match &self.text {
+            Some(text) => Ok(text.len() as u64),
+            None => Ok(self.source.metadata().in_file(&self.source)?.len()),
+        }
+    }
+
+    /// What it holds in the output.
+    pub fn open(&self) -> Result<Box<dyn Read + '_>> {
+        match &self.text {
+            Some(text) => Ok(Box::new(text.as_bytes())),
+            None => Ok(Box::new(File::open(&self.source).in_file(&self.source)?)),
+        }
+    }
 }
 
 /// The other files of a model's folder. Those that are left out go by their paths within it.
@@ -123,8 +156,7 @@ impl SideFiles {
         self.copied.retain(|file| !is_adapter(&file.relative));
         let Some(folder) = tokenizer else { return };
         self.copied.retain(|file| !tokenizer_files().any(|name| file.relative == *name));
-        let own = tokenizer_files()
-            .map(|name| SideFile { source: folder.join(name), relative: name.into() });
+        let own = tokenizer_files().map(|name| SideFile::new(folder.join(name), name.into()));
         self.copied.extend(own.filter(|file| file.source.is_file()));
     }
 
@@ -160,7 +192,7 @@ impl SideFiles {
             } else {
                 // What cannot be read is found now, before anything is written.
                 InputFile::open(&path)?;
-                self.copied.push(SideFile { source: path, relative });
+                self.copied.push(SideFile::new(path, relative));
             }
         }
         parents.pop();
@@ -176,7 +208,7 @@ impl Home<'_> {
         let name = file_name(&source);
         let relative =
             relative.with_file_name(if is_entry { without_variant(&name) } else { name });
-        self.is_copied.then_some(SideFile { source, relative })
+        self.is_copied.then_some(SideFile { source, relative, text: None })
     }
 
     /// Whether a file that holds none of its weights is left out without a word.

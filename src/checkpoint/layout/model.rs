@@ -6,6 +6,7 @@ use super::activations::CarriedScales;
 use super::gguf;
 use super::writable::Activations;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::card::Card;
 use crate::checkpoint::discover::sentence_model::sentence_class;
 use crate::checkpoint::discover::stem::Stem;
 use crate::checkpoint::provenance::Provenance;
@@ -42,6 +43,7 @@ pub(crate) struct Model {
     pub stem: Stem,
     /// The models of a pipeline, in the order of their tensors, which go by their names.
     pub components: Vec<NamedModel>,
+    pub card: Card,
     pub activations: Activations,
     pub scales: CarriedScales,
     pub naming: Naming,
@@ -78,6 +80,7 @@ impl Model {
             warnings: source.doubts.clone(),
             ..Self::default()
         };
+        model.card = Card::of(source, model.gguf_keys.as_ref());
         if model.gguf_keys.is_some() {
             model.naming = Naming::Gguf;
         } else if model.config.as_ref().is_some_and(is_sanitized) {

@@ -164,7 +164,8 @@ impl Manifest {
 }
 
 fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
-    let source = model.config.clone().unwrap_or_default();
+    let mut source = model.config.clone().unwrap_or_default();
+    source.remove_local_paths();
     let mut labels =
         Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
     labels.config.remove_quantization();

@@ -10,6 +10,7 @@ use super::shards::{Deal, Index, Shard, deal};
 use super::slots::Slots;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::card::{CARD_FILE, Card};
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::checkpoint::discover::side_files::{SideFile, SideFiles};
 use crate::checkpoint::layout::{Activations, Container, Layout, Model};
@@ -130,7 +131,11 @@ impl Output {
         made.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
         made.extend(texts.iter().map(|text| PathBuf::from(&text.name)));
         let is_needed = |file: &&SideFile| !target.is_file() && !made.contains(&file.relative);
-        let copied = origin.side_files.copied.iter().filter(is_needed).cloned().collect();
+        let mut copied: Vec<_> =
+            origin.side_files.copied.iter().filter(is_needed).cloned().collect();
+        if !target.is_file() {
+            add_card(&mut copied, &manifest.model.card, target);
+        }
         let incoming = Incoming { copied, made };
         Ok(Self {
             manifest,
@@ -170,8 +175,8 @@ impl Output {
     pub fn total_bytes(&self) -> Result<u64> {
         let texts = self.texts.iter().map(|file| file.text.len() as u64);
         let mut bytes = self.weight_bytes() + texts.sum::<u64>();
-        for SideFile { source, .. } in &self.incoming.copied {
-            bytes += source.metadata().in_file(source)?.len();
+        for file in &self.incoming.copied {
+            bytes += file.len()?;
         }
         for index in &self.indices {
             self.spell_index(index, |text| {
@@ -180,6 +185,19 @@ impl Output {
             })?;
         }
         Ok(bytes)
+    }
+}
+
+fn add_card(files: &mut Vec<SideFile>, card: &Card, target: &Target) {
+    let Some(text) = card.to_text() else { return };
+    if let Some(own) = files.iter_mut().find(|file| file.relative == *CARD_FILE) {
+        own.text = Some(text);
+        return;
+    }
+    // Where the source has no card, one that a user has put beside an earlier output stays.
+    let earlier = target.path().join(CARD_FILE);
+    if !earlier.exists() || Card::is_ours(&earlier) {
+        files.push(SideFile { source: earlier, relative: CARD_FILE.into(), text: Some(text) });
     }
 }
 

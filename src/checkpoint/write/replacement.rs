@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -105,7 +105,7 @@ fn is_in_the_way(folder: &Path, file: &SideFile, saved: Option<SystemTime>) -> R
     if old.symlink_metadata().is_err() {
         return Ok(false);
     }
-    if modified(&old) > saved && !are_equal(&old, &file.source)? {
+    if modified(&old) > saved && !holds_the_same(&old, file)? {
         let shown = file.relative.display();
         return Err(refusal(&format!(
             "its `{shown}` is newer than its weights, and would be lost"
@@ -129,9 +129,9 @@ fn modified(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|found| found.modified()).ok()
 }
 
-fn are_equal(first: &Path, second: &Path) -> io::Result<bool> {
-    let bytes = |path| File::open(path).map(|file| BufReader::new(file).bytes().map(Result::ok));
-    Ok(first.is_file() && bytes(first)?.eq(bytes(second)?))
+fn holds_the_same(old: &Path, new: &SideFile) -> Result<bool> {
+    let bytes = |contents| BufReader::<Box<dyn Read>>::new(contents).bytes().map(Result::ok);
+    Ok(old.is_file() && bytes(Box::new(File::open(old)?)).eq(bytes(new.open()?)))
 }
 
 fn refusal(reason: &str) -> Error {

@@ -84,9 +84,9 @@ impl<'a> Transaction<'a> {
     /// Adds the side files and the headers.
     pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.writer.output.destination.path();
-        for SideFile { source: from, relative: to } in &self.writer.output.incoming.copied {
-            let source = File::open(from).in_file(from)?;
-            copy(source, &self.staging.new_folder().join(to), monitor).in_file(&path.join(to))?;
+        for file @ SideFile { relative, .. } in &self.writer.output.incoming.copied {
+            let to = self.staging.new_folder().join(relative);
+            copy(file.open()?, &to, monitor).in_file(&path.join(relative))?;
         }
         self.write_own_files(monitor).in_file(path)?;
         monitor.advance(0)
@@ -145,7 +145,7 @@ impl<'a> Transaction<'a> {
         let folder = self.staging.new_folder();
         let guarded = guarded.iter().chain([&destination.place]);
         let privacy = guarded.fold(Privacy::within(&folder)?, |own, path| own.and_that_of(path));
-        for SideFile { source, relative } in &incoming.copied {
+        for SideFile { source, relative, .. } in &incoming.copied {
             let way = source.ancestors().take(relative.components().count());
             way.fold(privacy, Privacy::and_that_of).apply(&folder.join(relative))?;
         }
@@ -154,10 +154,10 @@ impl<'a> Transaction<'a> {
 }
 
 /// Copies contents only, so that a read-only source gives an ordinary file.
-fn copy(source: File, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
+fn copy(mut source: impl Read, to: &Path, monitor: &Monitor<'_>) -> Result<()> {
     to.parent().map(fs::create_dir_all).transpose()?;
     let mut file = File::create_new(to)?;
-    while io::copy(&mut (&source).take(FLUSH_BYTES), &mut file)? > 0 {
+    while io::copy(&mut source.by_ref().take(FLUSH_BYTES), &mut file)? > 0 {
         file.sync_data()?;
         monitor.advance(0)?;
     }

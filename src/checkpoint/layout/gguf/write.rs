@@ -101,6 +101,7 @@ impl Writable for Gguf {
             labels.gguf_keys.push((FILE_TYPE_KEY.into(), Value::u32(file_type)));
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
+        model.card.label_gguf(&mut labels.gguf_keys);
         let bare = items
             .iter()
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
