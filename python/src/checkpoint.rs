@@ -19,7 +19,7 @@ use crate::watch::abandonable;
 /// Reading may wait for a disk, however little it is.
 const ANY_LEN: usize = usize::MAX;
 
-#[pyclass(frozen, skip_from_py_object, module = "microscale._native")]
+#[pyclass(frozen, module = "microscale._native")]
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub inner: microscale::Checkpoint,

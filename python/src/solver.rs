@@ -1,7 +1,7 @@
 //! What calibrating a model in memory needs.
 
-use microscale::Quantizer;
 use microscale::ndarray::{ArrayView2, Ix2};
+use microscale::{Format, Quantizer};
 use pyo3::prelude::*;
 
 use crate::array::Lent;
@@ -31,8 +31,9 @@ pub fn assign(
         group: own.group,
     };
     guarded(|| {
-        let assigned =
-            recipe.recipe()?.assign(shapes.iter().map(|(name, shape)| (&**name, &**shape)))?;
+        let assigned = recipe
+            .recipe(Format::MXFP4)?
+            .assign(shapes.iter().map(|(name, shape)| (&**name, &**shape)))?;
         Ok(assigned.into_iter().map(|own| own.map(convert)).collect())
     })
 }
