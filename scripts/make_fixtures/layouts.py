@@ -1,7 +1,7 @@
 """A small checkpoint in each layout, beside the values that it must decode to.
 
-compressed-tensors, MLX, torchao and gguf write their own. The other layouts are torchao's blocks
-under the names, types and configs that their vendors use.
+compressed-tensors, MLX, torchao, gguf and comfy-kitchen write their own. The other layouts are
+torchao's blocks under the names, types and configs that their vendors use.
 """
 
 import json
@@ -12,6 +12,7 @@ import gguf
 import mlx.core as mx
 import numpy as np
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
@@ -193,6 +194,32 @@ def write_gguf(folder: Path) -> None:
     writer.close()
 
 
+def write_comfyui(folder: Path) -> None:
+    """One layer is in the header's list, and the others have a tensor that describes them."""
+    torch.manual_seed(0)
+    stored: Tensors = {}
+    expected: Tensors = {}
+    for module, name, layout, shape in [
+        ("a", "nvfp4", "TensorCoreNVFP4Layout", (130, 72)),
+        ("b", "mxfp8", "TensorCoreMXFP8Layout", (5, 40)),
+        ("c", "float8_e4m3fn", "TensorCoreFP8Layout", (3, 8)),
+    ]:
+        tensor = QuantizedTensor.from_float(weight(*shape).float(), layout)
+        parts = tensor.state_dict(f"{module}.weight")
+        stored |= {k: raw(v) if v.dtype == torch.float8_e8m0fnu else v for k, v in parts.items()}
+        stored[f"{module}.bias"] = weight(shape[0])
+        # Nothing in the file tells the columns from their padding.
+        padding = tensor.padded_shape[1] - shape[1]
+        expected[f"{module}.weight"] = torch.nn.functional.pad(tensor.dequantize(), (0, padding))
+        if module != "a":
+            settings = json.dumps({"format": name}).encode()
+            stored[f"{module}.comfy_quant"] = torch.tensor(list(settings), dtype=torch.uint8)
+    stored["a.input_scale"] = torch.tensor(0.5)
+    save(folder, None, expected)
+    listing = json.dumps({"format_version": "1.0", "layers": {"a": {"format": "nvfp4"}}})
+    save_file(stored, folder / "model/model.safetensors", {"_quantization_metadata": listing})
+
+
 def write(root: Path) -> None:
     torch.manual_seed(0)
     folder = root / "layouts"
@@ -204,3 +231,4 @@ def write(root: Path) -> None:
     write_gguf(folder / "gguf")
     for name in ["mxfp4", "mxfp6", "mxfp8", "nvfp4"]:
         write_compressed_tensors(root, name)
+    write_comfyui(folder / "comfyui")
