@@ -198,16 +198,17 @@ impl Weights {
     fn from_pickles(entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let mut weights = Self::default();
         let is_usual = |path: &PathBuf| Edition::of(&file_name(path)).is_some();
+        let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
         if let Some(index) = entries.iter().find(|&own| is_usual(own) && is_index(&file_name(own)))
         {
             let shards = read_index(index)?;
             // Savers leave the index of an earlier save.
-            if shards.keys().any(|shard| index.with_file_name(shard).exists()) {
+            if pickles.is_empty() || shards.keys().any(|shard| index.with_file_name(shard).exists())
+            {
                 weights.watch.add(index);
                 return weights.add_indexed(index, shards, opener).map(|()| weights);
             }
         }
-        let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
         if pickles.iter().any(|path| is_usual(path)) {
             pickles.retain(|path| is_usual(path));
         }
