@@ -49,7 +49,7 @@ pub enum Command {
     Dequantize {
         #[command(flatten)]
         paths: Paths,
-        /// The type of the decoded tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
+        /// The type of the decoded or merged tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
         #[arg(long)]
         dtype: Option<DenseType>,
         /// Give a GGUF or mlx-lm checkpoint the names, config and tokenizer that transformers loads

@@ -37,14 +37,22 @@ pub(super) struct Draft<'a> {
     restored: Option<Vec<View>>,
     /// The type of what is decoded.
     pub dense_type: DenseType,
-    /// Whether the source's plain floats are given that type too.
-    converts_floats: bool,
+    recast: Recast,
     /// Whether codes are carried over, so that the scales of activations still fit them.
     pub keeps_codes: bool,
     /// Whether calibration finds the factors of NVFP4's inputs.
     pub measures_inputs: bool,
     pub given: Given,
     pub warnings: Vec<Warning>,
+}
+
+/// Which of the source's plain floats are given the type of what is decoded.
+#[derive(Clone, Copy)]
+enum Recast {
+    None,
+    /// Those that an adapter changes.
+    Merged,
+    All,
 }
 
 impl<'a> Draft<'a> {
@@ -82,7 +90,7 @@ impl<'a> Draft<'a> {
             stored,
             restored,
             dense_type,
-            converts_floats: false,
+            recast: Recast::None,
             keeps_codes: false,
             measures_inputs: false,
             given: Given::default(),
@@ -95,8 +103,15 @@ impl<'a> Draft<'a> {
 
     /// Has all floats that stay dense written in one type.
     pub fn convert_floats(&mut self, dtype: DenseType) {
-        (self.dense_type, self.converts_floats) = (dtype, true);
+        self.dense_type = dtype;
+        self.recast = Recast::All;
         self.model.set_dtype(dtype.config_name());
+    }
+
+    /// Has all that is decoded or merged written in one type.
+    pub fn decode_to(&mut self, dtype: DenseType) {
+        self.dense_type = dtype;
+        self.recast = Recast::Merged;
     }
 
     /// Whether a tensor that is quantized, but not in a format, can pass as it is.
@@ -228,7 +243,13 @@ impl<'a> Draft<'a> {
         let mut types = view.sources().iter().map(stored);
         let own = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
         let is_float = own.is_none_or(Dtype::is_wide_float);
-        if self.converts_floats && is_float && self.writable.takes_any_float(&self.model, view) {
+        let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
+        let is_recast = match self.recast {
+            Recast::None => false,
+            Recast::Merged => view.sources().iter().any(is_merged),
+            Recast::All => true,
+        };
+        if is_recast && is_float && self.writable.takes_any_float(&self.model, view) {
             return Content::Plain(self.dense_type.scalar().into());
         }
         let is_plain = |source| stored(source).is_some();

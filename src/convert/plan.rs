@@ -40,6 +40,7 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     /// Plans to decode every quantized tensor to `dtype`, or else to the config's type, or bf16.
+    /// Those that an adapter changes take `dtype` too, or keep their type.
     /// Other tensors stay as they are; the quantization config and activation scales are dropped.
     /// Experts that were split for an engine are joined again; all other names are the stored ones.
     ///
@@ -113,12 +114,14 @@ impl<'a> Plan<'a> {
         let is_dense = layout.writable().is_ok_and(Writable::holds_dense_models);
         ensure!(is_dense, InvalidArgument, "layout {layout} is for quantized tensors");
         let mut draft = Draft::new(source, target, layout, naming)?;
-        draft.dense_type = dtype.unwrap_or(draft.dense_type);
+        if let Some(dtype) = dtype {
+            draft.decode_to(dtype);
+        }
         let merged = (!source.adapters.is_empty()).then(|| "with a LoRA merged".to_owned());
         let decoded = draft.model.card.recipe.as_ref().filter(|_| source.is_quantized());
         let decoded = decoded.map(|recipe| format!("{recipe}; then decoded"));
         draft.model.card.recipe = merged.or(decoded).or(draft.model.card.recipe);
-        if source.is_quantized() {
+        if source.is_quantized() || dtype.is_some() && !source.adapters.is_empty() {
             draft.model.set_dtype(draft.dense_type.config_name());
         } else if source.adapters.is_empty() {
             draft.warnings.push(warning!(

@@ -159,6 +159,10 @@ impl TensorInfo {
         self.unmerged().plain().is_none()
     }
 
+    pub(crate) fn is_merged(&self) -> bool {
+        matches!(self.storage, Storage::Merged(_))
+    }
+
     /// As it is stored, without any adapter's update.
     pub(crate) fn unmerged(&self) -> &Self {
         if let Storage::Merged(merged) = &self.storage { merged.base.unmerged() } else { self }
