@@ -61,8 +61,8 @@ fn what_stands_in_for_weights_is_recognized() {
         assert_refused(&scene, &[SHARD, cause]);
     }
     let scene = Scene::empty();
-    scene.write("pytorch_model.bin", "PK");
-    assert_refused(&scene, &["pytorch_model.bin", "save_pretrained"]);
+    scene.write("pytorch_model.bin", pointer);
+    assert_refused(&scene, &["pytorch_model.bin", "git lfs pull"]);
 }
 
 #[test]

@@ -62,7 +62,8 @@ fn all_files_fit_and_fill_the_size_in_every_layout() {
 fn a_size_with_room_for_the_widest_format_gets_it() {
     let scene = Scene::copy_of(LLAMA);
     let uniform = planned(&scene, &scene.out, Format::MXFP8_E4M3.into());
-    let exact = planned(&scene, &scene.out, within(uniform.total_bytes));
+    // The card tells of a size in more words.
+    let exact = planned(&scene, &scene.out, within(uniform.total_bytes + 50));
     assert_eq!(json!(exact.tensors), json!(uniform.tensors));
 
     let roomy = planned(&scene, scene.path("a.gguf"), within(1 << 40));

@@ -120,7 +120,7 @@ fn more_shards_than_open_files_are_read_and_written() {
     let scene = Scene::sharded(llama_config(), &tensors);
     let mut limited = in_shell("ulimit -n 100", "quantize --max-shard-size 1");
     assert_eq!(run(limited.args([&scene.source, &scene.out])).0, 0);
-    assert_eq!(contents(&scene.out).len(), 302);
+    assert_eq!(contents(&scene.out).len(), 303);
     let mut limited = in_shell("ulimit -n 100", "compare");
     let comparison = json_of(limited.args([&scene.source, &scene.out]));
     assert!(comparison["error"]["snr_db"].as_f64().unwrap() > 15.0);

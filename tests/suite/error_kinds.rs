@@ -39,7 +39,7 @@ fn a_failing_file_has_its_kind() {
     let scene = Scene::empty();
     assert_eq!(kind(Checkpoint::open(scene.path("absent"))), ErrorKind::NotFound);
     assert_eq!(kind(scene.open()), ErrorKind::NotFound);
-    scene.write("model.bin", "PK");
+    scene.write("model.bin", b"\x80\x02cmine\nModel\n)R.");
     assert_eq!(kind(scene.open()), ErrorKind::Unsupported);
     scene.write("model.safetensors", [0; 3]);
     assert_eq!(kind(scene.open()), ErrorKind::InvalidFile);

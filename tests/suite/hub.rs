@@ -70,6 +70,29 @@ fn a_model_is_fetched_once_and_without_its_second_copies() {
 }
 
 #[test]
+fn of_a_pipeline_one_edition_of_each_component_is_fetched() {
+    let needed = contents(&crate::pipelines::pipeline().source);
+    let copies = [
+        "flux1-dev.safetensors",
+        "text_encoder/model.fp16.safetensors",
+        "vae/diffusion_pytorch_model.bin",
+    ];
+    let mut files = needed.clone();
+    files.extend(copies.map(|name| (name.into(), vec![1])));
+    let download = Download::of(files);
+    assert_eq!(run(&mut download.inspect()).0, 0);
+    assert!(contents(&download.snapshot()) == needed);
+}
+
+#[test]
+fn a_pickle_is_fetched_where_there_is_nothing_else() {
+    let pickle = fs::read("fixtures/pickles/zipped.bin").unwrap();
+    let download = Download::of([("pytorch_model.bin".into(), pickle)].into());
+    let (status, text) = run(&mut download.inspect());
+    assert!(status == 0 && text.contains("model.strided.weight"), "{text}");
+}
+
+#[test]
 fn what_is_not_the_file_never_reaches_the_cache() {
     let download = Download::llama();
     for (status, words) in [(503, "503"), (429, "429"), (404, "gated"), (418, "418")] {

@@ -56,8 +56,7 @@ fn every_fixture_decodes_and_dequantizes_to_its_expected_values() {
 
 #[test]
 fn each_layout_goes_by_the_name_of_its_fixture() {
-    let names =
-        "deepseek gguf gpt-oss gpt-oss-original minimax mlx modelopt quark safetensors torchao";
+    let names = "comfyui deepseek gguf gpt-oss gpt-oss-original minimax mlx modelopt quark safetensors torchao";
     for name in names.split(' ') {
         assert_eq!(fixture(name).layout(), name.parse().unwrap());
     }

@@ -1,6 +1,7 @@
 //! Tests through the public API and the command line, in one binary so that it is linked once.
 
 mod activations;
+mod adapters;
 mod allocations;
 mod bad_input;
 #[cfg(feature = "cli")]
@@ -9,9 +10,12 @@ mod blocks;
 mod budget;
 #[cfg(feature = "cli")]
 mod calibration;
+mod cards;
+mod comfyui;
 #[cfg(feature = "cli")]
 mod command_line;
 mod damage;
+mod denoisers;
 mod elements;
 mod engines;
 mod error_kinds;
@@ -36,6 +40,8 @@ mod native;
 mod ordinary_input;
 mod output_safety;
 mod parts;
+mod pickles;
+mod pipelines;
 mod products;
 mod selection;
 #[cfg(feature = "model")]

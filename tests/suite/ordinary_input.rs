@@ -32,7 +32,7 @@ fn side_files_are_copied_and_second_copies_are_reported() {
     assert!(copied.iter().all(|name| written.remove(*name).unwrap() == name.as_bytes()));
     assert_eq!(
         written.keys().collect::<Vec<_>>(),
-        ["config.json", "model.safetensors", "mtp.safetensors"]
+        ["README.md", "config.json", "model.safetensors", "mtp.safetensors"]
     );
     assert_eq!(
         scene.output().array("mtp.fc.weight").unwrap(),
@@ -55,7 +55,7 @@ fn an_index_whose_shards_are_gone_is_passed_over() {
         scene.write("model.safetensors.index.json", &stale);
         scene.quantize(Format::MXFP4).unwrap();
         assert_eq!(names_of(&scene.output()), [UP, "norm.weight"]);
-        assert_eq!(contents(&scene.out).len(), 2);
+        assert!(contents(&scene.out).keys().all(|name| !name.contains("index")));
     }
 }
 
@@ -68,9 +68,9 @@ fn weights_keep_the_file_name_that_their_library_opens() {
     scene.quantize_to(Target::new(&scene.out).max_shard_size(1), Format::MXFP4).unwrap();
     let ends =
         ["-00001-of-00002.safetensors", "-00002-of-00002.safetensors", ".safetensors.index.json"];
-    assert!(contents(&scene.out).into_keys().eq(ends.map(|end| format!("{stem}{end}"))));
+    assert!(without_card(&scene.out).into_keys().eq(ends.map(|end| format!("{stem}{end}"))));
     Plan::dequantize(&scene.output(), scene.path("back"), None).unwrap().run().unwrap();
-    assert!(contents(&scene.path("back")).into_keys().eq([format!("{stem}.safetensors")]));
+    assert!(without_card(&scene.path("back")).into_keys().eq([format!("{stem}.safetensors")]));
 }
 
 #[cfg(unix)]
@@ -80,7 +80,7 @@ fn a_dangling_link_that_no_loader_needs_is_named_and_left_out() {
     std::os::unix::fs::symlink("logs/deleted", scene.source.join("latest")).unwrap();
     let warnings = scene.quantize(Format::MXFP4).unwrap().warnings;
     assert!(warnings.iter().any(|warning| warning.contains("`latest` is left out")));
-    assert!(contents(&scene.out).keys().eq(contents(LLAMA.as_ref()).keys()));
+    assert!(without_card(&scene.out).keys().eq(contents(LLAMA.as_ref()).keys()));
 }
 
 #[cfg(unix)]

@@ -19,7 +19,7 @@ fn existing_output_is_replaced_only_on_request_and_leaves_no_stale_file() {
     scene.quantize_to(Target::new(&scene.out).max_shard_size(20_000), Format::MXFP4).unwrap();
     assert_fails(scene.quantize(Format::MXFP4), &["already exists", "--force"]);
     scene.quantize_to(forced(&scene.out), Format::MXFP4).unwrap();
-    assert!(contents(&scene.out).keys().eq(contents(&scene.source).keys()));
+    assert!(without_card(&scene.out).keys().eq(contents(&scene.source).keys()));
     assert_eq!(scene.neighbours(), ["out"]);
 }
 

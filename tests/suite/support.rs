@@ -73,13 +73,26 @@ pub fn names_of(checkpoint: &Checkpoint) -> Vec<String> {
     checkpoint.tensors().iter().map(|tensor| tensor.name().to_owned()).collect()
 }
 
+pub fn quantized_names(report: &Report) -> Vec<&str> {
+    let quantized = report.tensors.iter().filter(|tensor| tensor.format.is_some());
+    quantized.map(|tensor| &*tensor.name).collect()
+}
+
 pub fn with_header(header: &str, data: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
 }
 
 /// A safetensors file whose data starts at an odd offset.
 pub fn file_of(tensors: &[Raw]) -> Vec<u8> {
-    let (mut header, mut data) = (Map::new(), Vec::new());
+    file_with_header(Map::new(), tensors)
+}
+
+pub fn file_with_metadata(metadata: Value, tensors: &[Raw]) -> Vec<u8> {
+    file_with_header(Map::from_iter([("__metadata__".into(), metadata)]), tensors)
+}
+
+fn file_with_header(mut header: Map<String, Value>, tensors: &[Raw]) -> Vec<u8> {
+    let mut data = Vec::new();
     for Raw { name, dtype, shape, bytes } in tensors {
         let offsets = [data.len(), data.len() + bytes.len()];
         header
@@ -128,6 +141,15 @@ impl Scene {
         }
         scene.write("config.json", config.to_string());
         scene.write("model.safetensors.index.json", json!({"weight_map": map}).to_string());
+        scene
+    }
+
+    /// One whose source is a bare file.
+    pub fn file(bytes: Vec<u8>) -> Self {
+        let mut scene = Self::empty();
+        scene.write("model.safetensors", bytes);
+        scene.source.push("model.safetensors");
+        scene.out.set_extension("safetensors");
         scene
     }
 
@@ -205,6 +227,13 @@ pub fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
             files.insert(name, fs::read(path).unwrap());
         }
     }
+    files
+}
+
+/// The files of an output, but for the model card that it must have.
+pub fn without_card(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let mut files = contents(folder);
+    files.remove("README.md").unwrap();
     files
 }
 

@@ -1,0 +1,136 @@
+//! What an output says of where it comes from.
+
+use std::fs;
+use std::path::Path;
+
+use microscale::{Checkpoint, Format, IfExists, Plan, Recipe, Target, WarningCode};
+use serde_json::json;
+
+use crate::support::*;
+
+const CARD: &str = "---
+license: other
+license_name: 'some: terms'
+tags:
+- text  # a remark
+base_model:
+- org/older
+---
+
+# Tiny
+";
+
+/// The tiny Llama, where `huggingface_hub` would keep `org/tiny`.
+fn cached() -> Scene {
+    let mut scene = Scene::empty();
+    scene.source.push("models--org--tiny/snapshots/0123");
+    contents(LLAMA.as_ref()).into_iter().for_each(|(name, bytes)| scene.write(&name, bytes));
+    scene.write("README.md", CARD);
+    scene
+}
+
+fn card_of(folder: &Path) -> String {
+    fs::read_to_string(folder.join("README.md")).unwrap()
+}
+
+#[test]
+fn a_card_names_its_base_and_recipe_and_keeps_the_rest() {
+    let scene = cached();
+    scene.write("LICENSE", "terms");
+    scene.quantize(Recipe::new(Format::MXFP4).keep("*.down_proj")).unwrap();
+    let card = card_of(&scene.out);
+    let (front, body) = card.split_once("\n---\n").unwrap();
+    let own = CARD.split_once("base_model").unwrap().0;
+    assert_eq!(front, format!("{own}base_model: org/tiny\nbase_model_relation: quantized"));
+    for words in [env!("CARGO_PKG_VERSION"), "mxfp4", "*.down_proj", "\n# Tiny\n"] {
+        assert!(body.contains(words), "{body}");
+    }
+    assert_eq!(contents(&scene.out)["LICENSE"], b"terms");
+}
+
+#[test]
+fn line_ends_and_a_byte_order_mark_change_nothing() {
+    let scene = cached();
+    scene.quantize(Format::MXFP4).unwrap();
+    scene.write("README.md", format!("\u{feff}{}", CARD.replace('\n', "\r\n")));
+    scene.quantize_to(scene.path("again"), Format::MXFP4).unwrap();
+    assert_eq!(card_of(&scene.path("again")), card_of(&scene.out));
+}
+
+#[test]
+fn a_gguf_says_the_same_and_hands_it_on() {
+    let (scene, name) = (cached(), "tiny.gguf");
+    scene.quantize_to(scene.path(name), Format::MXFP4).unwrap();
+    let gguf = Checkpoint::open(scene.path(name)).unwrap();
+    let text = String::from_utf8_lossy(&fs::read(scene.path(name)).unwrap()).into_owned();
+    for (key, value) in [
+        ("general.license.name", "some: terms"),
+        ("general.base_model.0.repo_url", "https://huggingface.co/org/tiny"),
+        ("general.quantized_by", "microscale"),
+        ("general.quantization_recipe", "format mxfp4"),
+    ] {
+        // A type and a length lie between them.
+        assert!(text.split_once(key).unwrap().1[12..].starts_with(value), "{key}");
+    }
+    Plan::dequantize_to_transformers(&gguf, &scene.out, None).unwrap().run().unwrap();
+    let card = card_of(&scene.out);
+    assert!(card.contains("base_model: org/tiny") && card.contains("\"some: terms\""), "{card}");
+}
+
+#[test]
+fn a_second_conversion_leaves_one_section() {
+    let scene = cached();
+    scene.quantize(Format::MXFP8_E4M3).unwrap();
+    Plan::quantize(&scene.output(), scene.path("again"), Format::MXFP4).unwrap().run().unwrap();
+    let card = card_of(&scene.path("again"));
+    assert_eq!([card.matches("## Quantization").count(), card.matches("org/tiny").count()], [1, 1]);
+}
+
+#[test]
+fn no_local_path_gets_into_an_output() {
+    let scene = Scene::copy_of(LLAMA);
+    let local = scene.source.to_str().unwrap();
+    scene.edit_config("_name_or_path", json!(local));
+    scene.write(
+        "tokenizer_config.json",
+        json!({"tokenizer_file": format!("{local}/tokenizer.json")}).to_string(),
+    );
+    scene.write("README.md", format!("---\nbase_model: {local}\n---\n"));
+    let adapter = std::path::absolute("fixtures/lora/adapter").unwrap();
+    let tuned = scene.open().unwrap().with_adapter(&adapter).unwrap();
+    fs::create_dir(&scene.out).unwrap();
+    for name in ["folder", "file.gguf", "file.safetensors"] {
+        Plan::quantize(&tuned, scene.out.join(name), Format::MXFP4).unwrap().run().unwrap();
+    }
+    for (name, bytes) in contents(&scene.out) {
+        let text = String::from_utf8_lossy(&bytes);
+        assert!(!text.contains("the sourc") && !text.contains("fixtures/"), "{name}");
+    }
+    assert!(card_of(&scene.out.join("folder")).contains("base_model_relation: finetune"));
+}
+
+#[test]
+fn a_pattern_stays_text() {
+    let scene = cached();
+    scene.quantize(Recipe::new(Format::MXFP4).keep("{*.down_proj,\n<script>}")).unwrap();
+    let card = card_of(&scene.out);
+    assert!(card.lines().find(|line| line.contains("<script>")).unwrap().starts_with("    "));
+}
+
+#[test]
+fn a_card_that_cannot_be_read_is_copied_with_a_warning() {
+    let scene = cached();
+    scene.write("README.md", b"caf\xe9");
+    assert!(
+        scene.quantize(Format::MXFP4).unwrap().warning_codes.contains(&WarningCode::CardUnchanged)
+    );
+    assert_eq!(contents(&scene.out)["README.md"], b"caf\xe9");
+}
+
+#[test]
+fn our_own_card_is_replaced_with_the_weights() {
+    let scene = cached();
+    scene.quantize(Format::MXFP4).unwrap();
+    scene.quantize_to(Target::new(&scene.out).if_exists(IfExists::Replace), Format::NVFP4).unwrap();
+    assert!(card_of(&scene.out).contains("nvfp4") && !card_of(&scene.out).contains("mxfp4"));
+}
