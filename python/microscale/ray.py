@@ -96,7 +96,9 @@ class _Job:
     def plan(self) -> _native.Plan:
         tensors = [(name, inner_of(tensor)) for name, tensor in self.tensors.items()]
         recipe = dataclasses.replace(self.recipe, tensors=tensors)
-        source = functools.reduce(_native.Checkpoint.whole_model, self.adapters, opened(self.source))
+        source = functools.reduce(
+            _native.Checkpoint.whole_model, self.adapters, opened(self.source)
+        )
         return _native.Plan.quantize(source, self.target, recipe, None, _ONE_THREAD)
 
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,16 @@ UP = "model.layers.0.mlp.up_proj.weight"
 def contents(path):
     if path.is_file():
         return path.read_bytes()
-    return {own.name: own.read_bytes() for own in Path(path).iterdir()}
+    return {own.name: contents(own) for own in Path(path).iterdir()}
+
+
+def run_next_line(report):
+    """The variables that the summary's line of Python leaves."""
+    program, flag, code = shlex.split(report.next_command)
+    assert (program, flag) == ("python", "-c")
+    variables = {}
+    exec(code, variables)
+    return variables
 
 
 def run_command(*words):
