@@ -6,6 +6,7 @@ such as WikiText-2: on a licence, llama.cpp's 8-bit activations alone move perpl
 
 import math
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,9 +17,11 @@ import gguf
 import mlx.core as mx
 import mlx_lm
 import numpy as np
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
@@ -150,6 +153,39 @@ def families(work: Path) -> None:
         )
 
 
+def sentence_transformers(work: Path) -> None:
+    name = "intfloat/e5-small-v2"
+    texts = [f"query: {line}" for line in TEXT.read_text().splitlines() if len(line) > 80][:64]
+    report = microscale("quantize", name, work / "packed", "--format", "mxfp8")
+    variables: dict[str, Any] = {}
+    exec(shlex.split(report["next_command"])[-1], variables)
+    models = [variables["model"], SentenceTransformer(str(download(name)))]
+    found, expected = (model.encode(texts, normalize_embeddings=True) for model in models)
+    lowest = (found * expected).sum(-1).min()
+    expect(lowest > 0.99, f"sentence-transformers, {name}: lowest cosine {lowest:.5f}")
+
+
+def lora(work: Path) -> None:
+    base = load(download("HuggingFaceTB/SmolLM2-135M"), dtype=torch.float32)
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = peft.get_peft_model(base, config)
+    torch.manual_seed(0)
+    for parameter in filter(lambda own: own.requires_grad, model.parameters()):
+        parameter += 0.02 * torch.randn_like(parameter)
+    model.save_pretrained(work / "adapter")
+    model.merge_and_unload().save_pretrained(work / "merged")
+    for name in ("mxfp4", "mxfp8", "nvfp4"):
+        stored = []
+        for source in ("adapter", "merged"):
+            out = work / f"{source}-{name}"
+            microscale("quantize", work / source, out, "--format", name, "--dtype", "bf16")
+            tensors = sorted(load_file(out / "model.safetensors").items())
+            stored.append(torch.cat([own.flatten().view(torch.uint8) for _, own in tensors]))
+        # The sums of products run in another order, which can move a value across a tie.
+        share = (stored[0] != stored[1]).float().mean()
+        expect(share < 1e-5, f"PEFT's merge, {name}: {share:.1e} of the bytes differ")
+
+
 def spec(work: Path) -> None:
     decoder: dict[str, Any] = {}
     exec(re.findall(r"```python\n(.*?)```", Path("SPEC.md").read_text(), re.DOTALL)[0], decoder)
@@ -189,6 +225,8 @@ CHECKS: list[Callable[[Path], None]] = [
     mlx,
     llama_cpp,
     families,
+    sentence_transformers,
+    lora,
     ggml,
 ]
 

@@ -57,13 +57,40 @@ def timed(*arguments: str) -> list[str]:
     return [f"{seconds:.1f}", f"{kibibytes / 1024:.0f}"]
 
 
+def quantize_and_inspect(source: str, out: str, *options: str) -> list[str]:
+    run("sync")
+    return timed("quantize", source, out, *options) + timed("inspect", out)
+
+
 def measure(case: Case) -> list[str]:
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as out:
         generate(Path(source), case)
-        run("sync")
-        return timed("quantize", source, out, "--format", case.format) + timed("inspect", out)
+        return quantize_and_inspect(source, out, "--format", case.format)
+
+
+def measure_denoiser() -> list[str]:
+    """One file of Flux's widest matrices."""
+    values = torch.randn(21504, 3072).bfloat16()
+    size, count = values.nbytes, 91
+    header = {
+        f"single_blocks.{block}.linear1.weight": {
+            "dtype": "BF16",
+            "shape": values.shape,
+            "data_offsets": [block * size, (block + 1) * size],
+        }
+        for block in range(count)
+    }
+    # safetensors would want them all in memory.
+    text = json.dumps(header).encode()
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = f"{folder}/source.safetensors", f"{folder}/out.safetensors"
+        with open(source, "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.writelines([values.view(torch.uint8).numpy().data] * count)
+        return quantize_and_inspect(source, out, "--layout", "comfyui", "--format", "nvfp4")
 
 
 if __name__ == "__main__":
     rows = [[name, *measure(case)] for name, case in CASES.items()]
+    rows.append(["One 12 GB file, to ComfyUI's NVFP4", *measure_denoiser()])
     print_table(["Source", "`quantize`, s", "Peak MiB", "`inspect` of that, s", "Peak MiB"], rows)
