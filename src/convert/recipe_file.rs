@@ -1,6 +1,6 @@
 //! A recipe as JSON, and in a line for people.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -18,6 +18,8 @@ use crate::text::serde_as_text;
 const VERSION: u32 = 1;
 /// What a pattern has in place of a format.
 const KEEP: &str = "keep";
+/// A line only counts the patterns if there are more.
+const MOST_LISTED: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with a `version` and a `format`")]
@@ -73,7 +75,6 @@ impl Recipe {
 
     /// For a model card.
     pub(super) fn to_line(&self) -> String {
-        const MOST_PATTERNS: usize = 8;
         let mut words = vec![format!("format {}", self.format)];
         match self.method(self.format).rule {
             _ if self.calibrates() => words.push("calibrated".into()),
@@ -83,16 +84,32 @@ impl Recipe {
             (self.activations == Activations::Dynamic).then(|| "dynamic activations".into()),
         );
         words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
+        words.extend(self.patterns_in_words());
+        words.join(", ")
+    }
 
+    fn patterns_in_words(&self) -> Vec<String> {
         // Given tensors repeat their patterns in a recipe that has been settled.
         let mut seen = HashSet::new();
-        let patterns = self.patterns.iter().map(Pattern::to_string);
-        let mut patterns = patterns.filter(|pattern| seen.insert(pattern.clone()));
-        words.extend(patterns.by_ref().take(MOST_PATTERNS));
-        if let more @ 1.. = patterns.count() {
-            words.push(format!("and {more} more patterns"));
+        let patterns: Vec<_> =
+            self.patterns.iter().filter(|pattern| seen.insert(pattern.to_string())).collect();
+        if patterns.len() <= MOST_LISTED {
+            return patterns.into_iter().map(Pattern::to_string).collect();
         }
-        words.join(", ")
+        let mut counts = BTreeMap::<_, usize>::new();
+        for pattern in patterns {
+            *counts.entry(pattern.choice()).or_default() += 1;
+        }
+        counts
+            .iter()
+            .map(|(choice, count)| format!("{choice} by {count} of the patterns"))
+            .collect()
+    }
+}
+
+impl Pattern {
+    fn choice(&self) -> String {
+        self.format.map_or(KEEP.into(), |format| format.to_string())
     }
 }
 
@@ -127,10 +144,7 @@ impl RecipeFile {
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.format {
-            Some(format) => write!(f, "{}={format}", self.glob),
-            None => write!(f, "{}={KEEP}", self.glob),
-        }
+        write!(f, "{}={}", self.glob, self.choice())
     }
 }
 
