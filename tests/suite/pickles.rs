@@ -57,7 +57,7 @@ mod with_the_feature {
         assert_is_the_state_dict(&scene.open().unwrap());
         assert_eq!(quantized_names(&scene.quantize(Format::MXFP4).unwrap()).len(), 2);
         let written: Vec<_> = contents(&scene.out).into_keys().collect();
-        assert_eq!(written, ["README.md", "config.json", "model.safetensors"]);
+        assert_eq!(written, ["README.md", "config.json", "model.safetensors", "training_args.bin"]);
     }
 
     #[test]
@@ -77,6 +77,13 @@ mod with_the_feature {
                 _ = read_all(&changed);
             }
         }
+    }
+
+    #[test]
+    fn a_whole_module_is_not_called_damaged() {
+        let scene = Scene::empty();
+        scene.write("model.pt", b"\x80\x02cmine\nModel\n)R.");
+        assert_fails(scene.open(), &["model.pt", "mine.Model", "state_dict()"]);
     }
 
     #[test]

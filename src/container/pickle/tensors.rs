@@ -78,6 +78,10 @@ fn state_dict(file: &InputFile) -> Result<PytorchReader, PytorchError> {
 fn explain(cause: PytorchError) -> Error {
     match cause {
         PytorchError::Pickle(cause) => refusal(format_args!("is no plain state dict ({cause})")),
+        // The reader has no kind of error for what `torch.save(model)` writes.
+        PytorchError::InvalidFormat(cause) if cause.starts_with("Expected a dictionary") => {
+            error!(Unsupported, "is no state dict ({cause}); save the model's `state_dict()`")
+        }
         cause => error!(InvalidFile, "is a damaged PyTorch file ({cause}); download it again"),
     }
 }
