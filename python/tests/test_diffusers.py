@@ -80,6 +80,7 @@ def test_text_encoders_are_quantized_on_request_from_sharded_variants(tmp_path, 
     pipeline.save_pretrained(source, variant="fp16", max_shard_size="100KB")
     ms.quantize_checkpoint(source, out, set={"text_encoder*": "nvfp4"}, max_shard_size="40KB")
     ms.dequantize_checkpoint(out, plain)
+    assert not list(out.rglob("*fp16*"))
     pipe = load(out)
     assert all(map(is_packed, [pipe.transformer, pipe.text_encoder, pipe.text_encoder_2]))
     assert torch.equal(image(pipe), image(load(plain)))

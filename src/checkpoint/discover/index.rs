@@ -6,8 +6,10 @@ use std::path::{Component, Path};
 
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
-use super::json::read_json;
+use super::edition::without_variant;
+use super::json::{read_json, to_text};
 use crate::error::{Locate, Result, error};
 
 /// The largest index, in bytes.
@@ -29,6 +31,17 @@ pub(crate) fn read_index(path: &Path) -> Result<Shards> {
         return Err(outside).in_tensor(&tensors[0]).in_file(path);
     }
     Ok(shards)
+}
+
+/// The text of an index once its shards are no variant, unless that changes nothing.
+pub(crate) fn index_without_variant(path: &Path) -> Result<Option<String>> {
+    let original: Value = read_json(path, MAX_INDEX)?;
+    let mut renamed = original.clone();
+    let shards = renamed.get_mut("weight_map").and_then(Value::as_object_mut);
+    for shard in shards.into_iter().flat_map(|map| map.values_mut()) {
+        *shard = without_variant(shard.as_str().unwrap_or_default()).into();
+    }
+    Ok((renamed != original).then(|| to_text(&renamed)))
 }
 
 /// Whether a path that a file or a server gives names something within the folder it is joined to.

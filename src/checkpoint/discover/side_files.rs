@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::edition::without_variant;
 use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use super::index::index_without_variant;
 use super::json::{read_config, to_text};
 use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::MODULES_FILE;
@@ -180,7 +181,9 @@ impl SideFiles {
             let relative = path.strip_prefix(home.root).unwrap_or(&path).to_owned();
             let is_copy = is_second_copy(path.strip_prefix(home.folder).unwrap_or(&path));
             if own.contains(&path) {
-                self.copied.extend(home.carried(path, &relative));
+                if home.is_copied {
+                    self.copied.push(home.carried(path, &relative)?);
+                }
             } else if home.leaves_out(&path) {
                 continue;
             } else if path.is_dir() && !is_copy {
@@ -202,13 +205,11 @@ impl SideFiles {
 
 impl Home<'_> {
     /// A file of its weights as a side file, under the name that loaders open unasked.
-    fn carried(&self, source: PathBuf, relative: &Path) -> Option<SideFile> {
-        // Shards keep the names that their index has for them.
-        let is_entry = self.weights.index.as_ref().is_none_or(|index| *index == source);
-        let name = file_name(&source);
-        let relative =
-            relative.with_file_name(if is_entry { without_variant(&name) } else { name });
-        self.is_copied.then_some(SideFile { source, relative, text: None })
+    fn carried(&self, source: PathBuf, relative: &Path) -> Result<SideFile> {
+        let relative = relative.with_file_name(without_variant(&file_name(&source)));
+        let is_index = self.weights.index.as_ref() == Some(&source);
+        let text = if is_index { index_without_variant(&source)? } else { None };
+        Ok(SideFile { source, relative, text })
     }
 
     /// Whether a file that holds none of its weights is left out without a word.
