@@ -15,14 +15,18 @@ GPT_OSS = "fixtures/models/gpt_oss"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def trained(base, folder, **settings):
-    """PEFT's merge of the adapter that it saves."""
+def adapted(base, folder, **settings):
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    return model.merge_and_unload().eval()
+    return model.eval()
+
+
+def trained(base, folder, **settings):
+    """PEFT's merge of the adapter that it saves."""
+    return adapted(base, folder, **settings).merge_and_unload()
 
 
 def assert_merges(tmp_path, base, kind=AutoModelForCausalLM, **settings):
@@ -59,12 +63,22 @@ def saved_in_f32(model, folder, kind=AutoModelForCausalLM, **options):
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["embed_tokens", "lm_head"]},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
-        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ],
     ids=str,
 )
 def test_an_adapter_of_a_tied_llama(tmp_path, settings):
     assert_merges(tmp_path, saved_in_f32(dense_model(LLAMA), tmp_path / "base"), **settings)
+
+
+def test_a_tied_update_counts_once_as_in_training(tmp_path):
+    # PEFT's merge adds it to the shared weight once for the embedding and once for the head.
+    base = saved_in_f32(dense_model(LLAMA), tmp_path / "base")
+    settings = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
+    unmerged = adapted(base, tmp_path / "adapter", **settings)
+    ms.dequantize_checkpoint(tmp_path / "adapter", tmp_path / "merged", dtype="float32")
+    inputs = tokens(1)
+    found = dense_model(tmp_path / "merged")(inputs).logits
+    torch.testing.assert_close(found, unmerged(inputs).logits, rtol=0, atol=1e-4)
 
 
 def test_added_tokens_widen_the_vocabulary(tmp_path):

@@ -35,7 +35,7 @@ const MODULATIONS: [&str; 8] =
 #[rustfmt::skip]
 const OF_COMFYUI: [&str; 6] = [
     "double_blocks", "joint_blocks", "input_blocks", "time_projection", "txt_norm", "patchify_proj",
-    ];
+];
 #[rustfmt::skip]
 const WAS_RUN: [&str; 5] = [
     "FluxTransformer2DModel", "QwenImageTransformer2DModel", "SD3Transformer2DModel",
