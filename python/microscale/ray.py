@@ -50,9 +50,9 @@ def quantize_checkpoint(
 
     This process plans, holds the output's lock and commits it. Each part of the plan is a task of
     one core that writes its tensors in place, so every node needs this release, this user, and
-    `source`, `adapter` and `out` at these paths. A task that loses its worker or meets an `OSError` is tried
-    again, `retries` times. The other keywords are those of a single process, but for calibration,
-    which goes layer after layer.
+    `source`, `adapter` and `out` at these paths. A task that loses its worker or meets an
+    `OSError` is tried again, `retries` times. The other keywords are those of a single process,
+    but for calibration, which goes layer after layer.
     """
     with watching(progress) as watch:
         checkpoint = opened(source).whole_model(adapter)

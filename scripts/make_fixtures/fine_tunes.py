@@ -1,4 +1,4 @@
-"""A LoRA of the tiny Llama beside PEFT's merge of it, and state dicts as `torch.save` writes them."""
+"""A LoRA of the tiny Llama beside PEFT's merge of it, and state dicts from `torch.save`."""
 
 import json
 from pathlib import Path
