@@ -101,6 +101,16 @@ def test_a_new_head_makes_a_classifier(tmp_path):
     assert found.config.architectures == ["LlamaForSequenceClassification"]
 
 
+@pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral"])
+def test_experts_that_are_stored_one_by_one(tmp_path, family):
+    sizes = {"hidden_size": 64, "intermediate_size": 24, "moe_intermediate_size": 24}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=288, **sizes, **counts, **experts)
+    base = saved_in_f32(AutoModelForCausalLM.from_config(config), tmp_path / "base")
+    assert_merges(tmp_path, base, target_modules="all-linear")
+
+
 def test_experts_of_a_base_that_is_quantized(tmp_path):
     packed, plain, adapter = (tmp_path / name for name in ["packed", "plain", "adapter"])
     ms.quantize_checkpoint(GPT_OSS, packed)

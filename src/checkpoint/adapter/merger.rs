@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::pieces::{Pieces, Update};
-use super::update::Merged;
+use super::update::{Merged, Share, Start};
 use crate::checkpoint::read::tensor_info::Storage;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Stored;
 use crate::error::{Error, Locate, Result, ensure, error, near_misses};
 use crate::family::lora::{BY_PEFT, Lora, common_name};
-use crate::family::{Config, Role};
+use crate::family::{Config, Role, View};
 
 /// The model's tensors are out of order until it is done.
 pub(super) struct Merger<'a> {
@@ -19,6 +19,8 @@ pub(super) struct Merger<'a> {
     /// One for each tensor.
     pub roles: Vec<Role>,
     by_common_name: HashMap<String, Vec<usize>>,
+    /// The base's experts as transformers holds them, by their common names, once they are needed.
+    pub stacks: Option<HashMap<String, View>>,
 }
 
 impl<'a> Merger<'a> {
@@ -28,7 +30,7 @@ impl<'a> Merger<'a> {
         for (index, tensor) in model.tensors.iter().enumerate() {
             by_common_name.entry(common_name(&config, tensor.name())).or_default().push(index);
         }
-        Self { model, lora, config, roles, by_common_name }
+        Self { model, lora, config, roles, by_common_name, stacks: None }
     }
 
     pub fn apply(mut self, mut pieces: Pieces) -> Result<()> {
@@ -36,9 +38,8 @@ impl<'a> Merger<'a> {
         for (name, stored) in pieces.whole {
             self.replace(&name, stored).in_tensor(&name)?;
         }
-        for update in pieces.updates {
-            let module = update.site.module.clone();
-            self.update(update).in_tensor(&module)?;
+        for update in &pieces.updates {
+            self.update(update).in_tensor(&update.site.module)?;
         }
         vocabulary.map(|own| self.settle_vocabulary(&own)).transpose()?;
 
@@ -93,38 +94,29 @@ impl<'a> Merger<'a> {
         Ok(())
     }
 
-    fn update(&mut self, update: Update) -> Result<()> {
-        let (index, target) = match self.find(&update.weight) {
-            Some(index) => (index, update.site.module.clone()),
-            None => self.find_stack(&update).ok_or_else(|| self.missing(&update.weight))?,
+    fn update(&mut self, update: &Update) -> Result<()> {
+        let Some(index) = self.find(&update.weight) else { return self.update_stack(update) };
+        let shape = self.model.tensors[index].shape();
+        self.model.tensors[index].check_decodable()?;
+        let rank = update.total_rank() / matrices(shape);
+        let share = Share {
+            input_axis: self.input_axis(shape, self.roles[index], update)?,
+            rank,
+            scale: self.lora.scale(&update.site.module, rank)?,
+            start: Start::default(),
         };
+        self.attach(index, update, share)
+    }
+
+    pub fn attach(&mut self, index: usize, update: &Update, share: Share) -> Result<()> {
         let base = self.model.tensors[index].clone();
         base.check_decodable()?;
-        let input_axis = self.input_axis(index, &update)?;
-        let rank = update.total_rank() / matrices(base.shape());
-        let scale = self.lora.scale(&target, rank)?;
-        let Update { down, up, .. } = update;
-        let merged = Merged { base, down, up, rank, scale, input_axis };
+        let merged = Merged { base, down: update.down.clone(), up: update.up.clone(), share };
         self.model.tensors[index].storage = Storage::Merged(Box::new(merged));
         Ok(())
     }
 
-    /// An update of fused experts goes by the name of their module, and only its shape tells
-    /// which of them it is for. This returns that tensor, and its name in the adapter's config.
-    fn find_stack(&self, update: &Update) -> Option<(usize, String)> {
-        let module = &update.site.module;
-        let fitting = |leaf: &str| {
-            let name = format!("{module}.{leaf}");
-            let index = self.find(&name)?;
-            let axes = fitting_axes(self.model.tensors[index].shape(), update);
-            (!axes.is_empty()).then_some((index, name))
-        };
-        let mut found = self.lora.parameters().into_iter().filter_map(fitting);
-        found.next().filter(|_| found.next().is_none())
-    }
-
-    fn input_axis(&self, index: usize, update: &Update) -> Result<usize> {
-        let (shape, role) = (self.model.tensors[index].shape(), self.roles[index]);
+    pub fn input_axis(&self, shape: &[usize], role: Role, update: &Update) -> Result<usize> {
         let is_transposed =
             update.site.is_table || role == Role::Conv1d || self.lora.is_transposed();
         match fitting_axes(shape, update)[..] {
@@ -144,13 +136,10 @@ impl<'a> Merger<'a> {
         }
     }
 
-    fn missing(&self, name: &str) -> Error {
+    pub fn missing(&self, name: &str) -> Error {
         let base = self.model.path().display();
-        if self.lora.parameters().is_empty() {
-            let hint = near_misses(name, self.model.tensors.iter().map(TensorInfo::name));
-            return error!(NotFound, "is not in the base model, {base}{hint}");
-        }
-        error!(Unsupported, "has `target_parameters` that {base} stores in another form{BY_PEFT}")
+        let hint = near_misses(name, self.model.tensors.iter().map(TensorInfo::name));
+        error!(NotFound, "is not in the base model, {base}{hint}")
     }
 }
 
@@ -159,7 +148,7 @@ fn matrices(shape: &[usize]) -> usize {
 }
 
 /// Those of a tensor's last two axes that an update's inputs may run along.
-fn fitting_axes(shape: &[usize], update: &Update) -> Vec<usize> {
+pub(super) fn fitting_axes(shape: &[usize], update: &Update) -> Vec<usize> {
     let (&[rows, columns] | &[_, rows, columns]) = shape else { return Vec::new() };
     let sizes = [update.inputs(), update.outputs()];
     let is_whole = update.total_rank().is_multiple_of(matrices(shape));

@@ -2,6 +2,7 @@
 
 mod merger;
 mod pieces;
+mod stacks;
 pub(super) mod update;
 mod vocabulary;
 

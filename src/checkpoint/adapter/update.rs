@@ -18,10 +18,24 @@ pub(crate) struct Merged {
     pub down: Stored,
     /// `[outputs, rank * matrices]`.
     pub up: Stored,
+    pub share: Share,
+}
+
+/// What the base takes of the product of the factors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Share {
     pub rank: usize,
     pub scale: f32,
     /// One of the base's last two.
     pub input_axis: usize,
+    pub start: Start,
+}
+
+/// Where the base lies in the stack that the factors are for, of which it may be only a part.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Start {
+    pub matrix: usize,
+    pub row: usize,
 }
 
 impl Merged {
@@ -33,35 +47,40 @@ impl Merged {
         let axis = axis.ok_or_else(|| {
             error!(Unsupported, "has an adapter's update, and is needed in another shape")
         })?;
-        let matrix_rows = geometry.rows() / self.matrices();
+        let matrix_rows = geometry.rows() / shape[..shape.len() - 2].iter().product::<usize>();
 
         let size = (window.rows.len(), window.columns.len());
         let mut values = ArrayViewMut2::from_shape(size, values).expect("sized for the window");
         for matrix in window.rows.start / matrix_rows..window.rows.end.div_ceil(matrix_rows) {
             let first = matrix * matrix_rows;
             let shared = window.rows.start.max(first)..window.rows.end.min(first + matrix_rows);
-            let (rows, columns) =
-                (shared.start - first..shared.end - first, window.columns.clone());
-            let [left, right] = match axis == self.input_axis {
+            let mut rows = shared.start - first..shared.end - first;
+            let mut columns = window.columns.clone();
+            let stored_rows = if axis == shape.len() - 1 { &mut rows } else { &mut columns };
+            *stored_rows =
+                stored_rows.start + self.share.start.row..stored_rows.end + self.share.start.row;
+            let matrix = self.share.start.matrix + matrix;
+            let [left, right] = match axis == self.share.input_axis {
                 true => [self.read_up(matrix, rows)?, self.read_down(matrix, columns)?],
                 false => [self.read_down(matrix, rows)?, self.read_up(matrix, columns)?]
                     .map(Array2::reversed_axes),
             };
             let own = shared.start - window.rows.start..shared.end - window.rows.start;
             let own = values.slice_mut(s![own, ..]);
-            Backend::current().add_product(left.view(), right.view(), self.scale, own);
+            Backend::current().add_product(left.view(), right.view(), self.share.scale, own);
         }
         Ok(())
     }
 
+    /// Those that the factors are for.
     fn matrices(&self) -> usize {
-        self.down.part.shape[0] / self.rank
+        self.down.part.shape[0] / self.share.rank
     }
 
     /// `[rank, inputs]`.
     fn read_down(&self, matrix: usize, inputs: Range<usize>) -> Result<Array2<f32>> {
-        let mut factor = Array2::zeros((self.rank, inputs.len()));
-        for (index, mut row) in (matrix * self.rank..).zip(factor.rows_mut()) {
+        let mut factor = Array2::zeros((self.share.rank, inputs.len()));
+        for (index, mut row) in (matrix * self.share.rank..).zip(factor.rows_mut()) {
             let first = index * self.down.part.shape[1] + inputs.start;
             read_plain(&self.down, first, row.as_slice_mut().expect("it is new"))?;
         }

@@ -86,6 +86,10 @@ impl Form {
         Self { is_transposed: true, ..self }
     }
 
+    pub fn is_transposed(self) -> bool {
+        self.is_transposed
+    }
+
     pub fn is_one_by_one(self) -> bool {
         self.up.contains('#')
     }
