@@ -101,6 +101,14 @@ def test_a_new_head_makes_a_classifier(tmp_path):
     assert found.config.architectures == ["LlamaForSequenceClassification"]
 
 
+def test_a_trained_copy_of_a_classifier_has_its_own_labels(tmp_path):
+    kind = transformers.BertForSequenceClassification
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    model = kind(transformers.BertConfig(vocab_size=288, num_hidden_layers=1, **sizes))
+    base = saved_in_f32(model, tmp_path / "base", kind, num_labels=7, ignore_mismatched_sizes=True)
+    assert_merges(tmp_path, base, kind, modules_to_save=["classifier"])
+
+
 @pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral"])
 def test_experts_that_are_stored_one_by_one(tmp_path, family):
     sizes = {"hidden_size": 64, "intermediate_size": 24, "moe_intermediate_size": 24}

@@ -126,14 +126,15 @@ impl Lora {
 
     /// Makes a config that of the class with such a head. `rows_of` looks a weight up.
     pub fn name_task(&self, config: &mut Config, rows_of: impl Fn(&str) -> Option<usize>) {
-        let Some(task) = self.task_class() else { return };
         let class = config.get("architectures")[0].as_str().unwrap_or_default();
         let end = ["For", "LMHead", "Model"].iter().filter_map(|word| class.rfind(word)).min();
-        if let Some(end) = end {
+        if let Some((end, task)) = end.zip(self.task_class()) {
             config.set("architectures", [format!("{}{task}", &class[..end])].into());
         }
         let stated = config.get("id2label").as_object().map_or(2, Map::len);
-        if let Some(count) = LABELLERS.into_iter().find_map(rows_of).filter(|&own| own != stated) {
+        let is_new = |name: &&str| self.has_task_head() || self.has_copy_of(name);
+        let count = LABELLERS.into_iter().filter(is_new).find_map(rows_of);
+        if let Some(count) = count.filter(|&own| own != stated) {
             let label = |id| format!("LABEL_{id}");
             config.set("id2label", (0..count).map(|id| (id.to_string(), label(id))).collect());
             config.set("label2id", (0..count).map(|id| (label(id), id)).collect());
