@@ -52,5 +52,5 @@ pub fn reference_for(candidate: &Checkpoint, reference: Checkpoint) -> Result<Ch
 
 /// The folders of those that are merged into a checkpoint, in order.
 pub fn adapters_of(checkpoint: &Checkpoint) -> Vec<PathBuf> {
-    checkpoint.adapters.iter().map(|adapter| adapter.folder.clone()).collect()
+    checkpoint.adapter_folders().map(Path::to_owned).collect()
 }

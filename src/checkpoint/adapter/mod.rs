@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use super::Checkpoint;
 use super::discover::folder::{Weights, file_name};
 use super::discover::json::read_config;
+use super::discover::sentence_model::has_modules;
 use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
 use crate::container::Opener;
 use crate::error::{Locate, Result, error};
@@ -33,7 +34,8 @@ impl Checkpoint {
     /// changes are summed in `f32` whenever they are read, whether or not they are quantized.
     ///
     /// It follows rank and alpha patterns, rsLoRA, `modules_to_save`, embeddings and transposed
-    /// layers. A tokenizer in the folder takes the place of the model's.
+    /// layers. A tokenizer in the folder takes the place of the model's, and so do the modules of
+    /// sentence-transformers.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan};
@@ -93,8 +95,16 @@ impl Checkpoint {
     pub(crate) fn tokenizer_folder(&self) -> Option<&Path> {
         let has_one =
             |folder: &&Path| VOCABULARY_FILES.iter().any(|own| folder.join(own).is_file());
-        let mut folders = self.adapters.iter().map(|adapter| &*adapter.folder);
-        folders.rfind(has_one).or(self.folder())
+        self.adapter_folders().rfind(has_one).or(self.folder())
+    }
+
+    /// The same for the modules of sentence-transformers.
+    pub(crate) fn modules_folder(&self) -> Option<&Path> {
+        self.adapter_folders().rfind(|folder| has_modules(folder)).or(self.folder())
+    }
+
+    pub(crate) fn adapter_folders(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        self.adapters.iter().map(|adapter| &*adapter.folder)
     }
 }
 

@@ -10,7 +10,7 @@ use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
 use super::index::index_without_variant;
 use super::json::{read_config, to_text};
 use super::pipeline::PIPELINE_FILE;
-use super::sentence_model::MODULES_FILE;
+use super::sentence_model::{MODULES_FILE, module_paths};
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
@@ -159,6 +159,28 @@ impl SideFiles {
         self.copied.retain(|file| !tokenizer_files().any(|name| file.relative == *name));
         let own = tokenizer_files().map(|name| SideFile::new(folder.join(name), name.into()));
         self.copied.extend(own.filter(|file| file.source.is_file()));
+    }
+
+    /// Takes an `adapter`'s pooling, heads and prompts in place of those of the model in `root`.
+    pub(crate) fn adopt_modules(&mut self, root: &Path, adapter: &Path) -> Result<()> {
+        let is_within = |paths: &[PathBuf], file: &SideFile| {
+            paths.iter().any(|path| file.relative.starts_with(path))
+        };
+        let replaced = module_paths(root)?;
+        self.copied.retain(|file| !is_within(&replaced, file));
+
+        let mut brought = Self::default();
+        let weights = &Files::default();
+        brought.add(&Home {
+            root: adapter,
+            folder: adapter,
+            inner: &[],
+            weights,
+            is_copied: false,
+        })?;
+        let wanted = module_paths(adapter)?;
+        self.copied.extend(brought.copied.into_iter().filter(|file| is_within(&wanted, file)));
+        Ok(())
     }
 
     /// `own` are the files of the home's weights.

@@ -72,7 +72,10 @@ impl Model {
             config: source.config.clone(),
             folder: source.folder().map(Path::to_owned),
             tokenizer_folder: source.tokenizer_folder().map(Path::to_owned),
-            sentence_class: source.folder().and_then(sentence_class),
+            sentence_class: source
+                .modules_folder()
+                .zip(source.config.as_ref())
+                .and_then(|(folder, config)| sentence_class(folder, config)),
             stem: Stem::for_output(&source.files.main),
             components: source.components().map(NamedModel::of).collect(),
             metadata: source.metadata.clone(),

@@ -356,6 +356,9 @@ impl Checkpoint {
         if !self.adapters.is_empty() {
             found.adapt(self.tokenizer_folder().filter(|&folder| folder != root));
         }
+        if let Some(adapter) = self.modules_folder().filter(|&folder| folder != root) {
+            found.adopt_modules(root, adapter)?;
+        }
         Ok(found)
     }
 
