@@ -50,6 +50,7 @@ pub use write::target::{IfExists, Target};
 pub(crate) use write::transaction::Transaction;
 pub(crate) use write::writer::Writer;
 
+const GENERATION_FILE: &str = "generation_config.json";
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_SETTINGS_FILE: &str = "tokenizer_config.json";
 /// The largest tokenizer, in bytes.

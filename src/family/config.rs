@@ -8,6 +8,7 @@ pub(crate) const CONFIG_FILE: &str = "config.json";
 
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "quantization"];
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+const STOPS: &str = "eos_token_id";
 const TIED: &str = "tie_word_embeddings";
 /// Where a multimodal model keeps the settings of its language model.
 const NESTED: &str = "text_config";
@@ -120,6 +121,29 @@ impl Config {
     pub fn set_in_text(&mut self, key: &str, value: Value) {
         let text = if self.0[NESTED].is_object() { &mut self.0[NESTED] } else { &mut self.0 };
         text[key] = value;
+    }
+
+    /// The text that a tokenizer's settings name for a part such as `eos`.
+    pub fn special_token(&self, part: &str) -> Option<&str> {
+        let named = self.get(&format!("{part}_token"));
+        named.get("content").unwrap_or(named).as_str()
+    }
+
+    /// The tokens that a model stops at.
+    pub fn stop_ids(&self) -> impl Iterator<Item = usize> {
+        let stated = self.get(STOPS);
+        let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);
+        ids.iter().filter_map(|id| usize::try_from(id.as_u64()?).ok())
+    }
+
+    /// Has a model that stops at any token stop at this one too. Returns whether it is new.
+    pub fn add_stop(&mut self, id: usize) -> bool {
+        let stops: Vec<_> = self.stop_ids().collect();
+        let is_new = !stops.is_empty() && !stops.contains(&id);
+        if is_new {
+            self.set(STOPS, [id].into_iter().chain(stops).collect());
+        }
+        is_new
     }
 
     pub fn untie_head(&mut self) {

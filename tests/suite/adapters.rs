@@ -109,6 +109,18 @@ fn an_adapters_tokenizer_takes_the_place_of_the_bases() {
 }
 
 #[test]
+fn generation_also_stops_at_the_end_token_of_an_adapters_tokenizer() {
+    let (base, scene) = (Scene::copy_of(LLAMA), Scene::copy_of(ADAPTER));
+    base.write("generation_config.json", r#"{"eos_token_id": 0}"#);
+    scene.write("tokenizer.json", r#"{"added_tokens": [{"id": 7, "content": "<end>"}]}"#);
+    scene.write("tokenizer_config.json", r#"{"eos_token": "<end>"}"#);
+    let tuned = base.open().unwrap().with_adapter(&scene.source).unwrap();
+    Plan::quantize(&tuned, &scene.out, Format::MXFP4).unwrap().run().unwrap();
+    let written = &contents(&scene.out)["generation_config.json"];
+    assert_eq!(serde_json::from_slice::<Value>(written).unwrap(), json!({"eos_token_id": [7, 0]}));
+}
+
+#[test]
 fn an_adapter_that_does_not_fit_is_refused() {
     let pair = |module, inputs| [factor(module, 'A', &[2, inputs]), factor(module, 'B', &[64, 2])];
     let magnitudes = dense(&format!("{QUERY}.lora_magnitude_vector"), &[64]);

@@ -3,6 +3,7 @@
 mod merger;
 mod pieces;
 mod stacks;
+mod stop;
 pub(super) mod update;
 mod vocabulary;
 
@@ -27,6 +28,8 @@ const ADAPTER_STEM: &str = "adapter_model";
 pub(crate) struct Adapter {
     pub folder: PathBuf,
     pub weights: PathBuf,
+    /// The token that ends a text, if it brings a tokenizer.
+    pub stop: Option<usize>,
 }
 
 impl Checkpoint {
@@ -81,7 +84,8 @@ impl Checkpoint {
         });
         let pieces = Pieces::sort(tensors.into_values()).in_file(path)?;
         Merger::new(&mut self, &lora).apply(pieces).in_file(path)?;
-        self.adapters.push(Adapter { folder: folder.to_owned(), weights: path.clone() });
+        let stop = stop::stop_token(folder)?;
+        self.adapters.push(Adapter { folder: folder.to_owned(), weights: path.clone(), stop });
         Ok(self)
     }
 

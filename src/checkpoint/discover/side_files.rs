@@ -13,7 +13,7 @@ use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::{MODULES_FILE, module_paths};
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
-use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
+use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
@@ -21,7 +21,7 @@ use crate::family::CONFIG_FILE;
 /// What loaders read beside the weights and the tokenizer.
 #[rustfmt::skip]
 const SETTINGS_FILES: [&str; 9] = [
-    CONFIG_FILE, MODELOPT_CONFIG_FILE, "generation_config.json", "params.json", MODULES_FILE,
+    CONFIG_FILE, MODELOPT_CONFIG_FILE, GENERATION_FILE, "params.json", MODULES_FILE,
     PIPELINE_FILE, "preprocessor_config.json", "processor_config.json",
     "video_preprocessor_config.json",
 ];
@@ -159,6 +159,19 @@ impl SideFiles {
         self.copied.retain(|file| !tokenizer_files().any(|name| file.relative == *name));
         let own = tokenizer_files().map(|name| SideFile::new(folder.join(name), name.into()));
         self.copied.extend(own.filter(|file| file.source.is_file()));
+    }
+
+    /// Has generation stop at these tokens too.
+    pub(crate) fn add_stops(&mut self, ids: impl Iterator<Item = usize>) -> Result<()> {
+        let file = self.copied.iter_mut().find(|file| file.relative == *GENERATION_FILE);
+        let Some(file) = file else { return Ok(()) };
+        let mut settings = read_config(&file.source)?.unwrap_or_default();
+        for id in ids {
+            if settings.add_stop(id) {
+                file.text = Some(to_text(settings.as_json()));
+            }
+        }
+        Ok(())
     }
 
     /// Takes an `adapter`'s pooling, heads and prompts in place of those of the model in `root`.

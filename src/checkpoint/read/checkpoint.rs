@@ -355,6 +355,7 @@ impl Checkpoint {
         }
         if !self.adapters.is_empty() {
             found.adapt(self.tokenizer_folder().filter(|&folder| folder != root));
+            found.add_stops(self.adapters.iter().filter_map(|adapter| adapter.stop))?;
         }
         if let Some(adapter) = self.modules_folder().filter(|&folder| folder != root) {
             found.adopt_modules(root, adapter)?;

@@ -84,10 +84,3 @@ impl Chat {
         }
     }
 }
-
-/// The tokens that a config stops at.
-pub(super) fn stop_ids(config: &Config) -> impl Iterator<Item = usize> {
-    let stated = config.get("eos_token_id");
-    let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);
-    ids.iter().filter_map(|id| usize::try_from(id.as_u64()?).ok())
-}

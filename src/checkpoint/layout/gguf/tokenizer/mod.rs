@@ -10,13 +10,13 @@ mod tekken;
 use std::collections::HashMap;
 use std::path::Path;
 
-use chat::{Chat, stop_ids};
+use chat::Chat;
 pub(super) use export::export;
 
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::layout::Labels;
 use crate::checkpoint::layout::Model;
-use crate::checkpoint::{TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
+use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::gguf::Value;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Config, Family};
@@ -109,11 +109,11 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     let differs =
         |text| warning!(TokenizerDiffers, "llama.cpp has no way to tokenize {text} as {file} does");
     labels.warnings.extend(vocabulary.differences.iter().map(differs));
-    let generation = read_config(&home.join("generation_config.json"))?.unwrap_or_default();
+    let generation = read_config(&home.join(GENERATION_FILE))?.unwrap_or_default();
     let special_ids = vocabulary.special_ids(&tokens, &settings, config);
     let mut stops = Vec::new();
     let declared = declared_id("eos", &tokens, &settings, config).into_iter();
-    for id in declared.chain(stop_ids(&generation)).chain(stop_ids(config)) {
+    for id in declared.chain(generation.stop_ids()).chain(config.stop_ids()) {
         if id < tokens.len() && !stops.contains(&id) && !special_ids.contains(&("eos", id)) {
             stops.push(id);
         }
@@ -207,11 +207,10 @@ impl Vocabulary {
 
 /// The token that the tokenizer's settings name for a part, or else the model's config.
 fn declared_id(part: &str, tokens: &[Token], settings: &Config, config: &Config) -> Option<usize> {
-    let named = settings.get(&format!("{part}_token"));
-    let named = named.get("content").unwrap_or(named);
+    let named = settings.special_token(part);
     let numbered = config.get(&format!("{part}_token_id"));
     let numbered = numbered.get(0).unwrap_or(numbered).as_u64().map(|id| id as usize);
-    let found = tokens.iter().position(|token| *named == *token.text);
+    let found = tokens.iter().position(|token| named == Some(&token.text));
     found.or(numbered).filter(|&id| id < tokens.len())
 }
 

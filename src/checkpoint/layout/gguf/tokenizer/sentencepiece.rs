@@ -67,8 +67,7 @@ pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
     tokens.extend(added_tokens(path, settings)?);
 
     let id_of = |part: &str, usual: &str| {
-        let named = settings.get(&format!("{part}_token"));
-        let named = named.get("content").unwrap_or(named).as_str().unwrap_or(usual);
+        let named = settings.special_token(part).unwrap_or(usual);
         tokens.iter().find(|(_, token)| token.text == named).map(|(id, _)| *id)
     };
     Ok(Vocabulary {
