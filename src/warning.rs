@@ -54,6 +54,12 @@ pub enum WarningCode {
     ActivationsQuantized,
     /// An adapter's update of the embedding or the head changes both, because they are tied.
     TiedUpdate,
+    /// An adapter is merged into quantized weights, which round back to what they were.
+    UpdateLost,
+    /// The source holds an adapter's factors, which are quantized as if they were a model.
+    UnmergedAdapter,
+    /// An adapter's card states another licence than the one that the output keeps.
+    LicenceDiffers,
     /// The source's model card could not be added to.
     CardUnchanged,
 }

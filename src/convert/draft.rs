@@ -146,7 +146,7 @@ impl<'a> Draft<'a> {
         let mut summary = Report::new(source, &target, &output)?;
         summary.warn(inversion_warning(&tasks, slots));
         summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
-        summary.warn(model.card.warning());
+        summary.warn(model.card.warnings());
         summary.warn(left_out_files(&origin, &target));
         summary.skipped_files =
             origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();

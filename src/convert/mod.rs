@@ -7,6 +7,7 @@ mod assignment;
 mod budget;
 #[cfg(feature = "model")]
 mod calibrated;
+mod cautions;
 mod check;
 mod compare;
 mod dense_type;

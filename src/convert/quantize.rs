@@ -4,19 +4,17 @@ use std::ops::ControlFlow;
 
 use super::Recipe;
 use super::budget::Budget;
+use super::cautions::cautions;
 use super::draft::Draft;
 use super::given::Given;
 use super::patterns::{glob_set, matches_any};
 use super::plan::Plan;
-use super::selection::{Choice, select};
-use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, TensorInfo, Writable};
-use crate::container::Dtype;
+use super::selection::select;
+use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, Writable};
 use crate::error::{Locate, Result};
-use crate::family::View;
 #[cfg(feature = "model")]
 use crate::model::{Calibrator, Tokens};
 use crate::progress::{Monitor, Progress};
-use crate::warning::warning;
 
 impl<'a> Plan<'a> {
     /// Plans to quantize `source`; if that is quantized already, from its decoded values.
@@ -140,24 +138,7 @@ impl<'a> Draft<'a> {
         self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
-        let is_kept_stack = |(view, choice): &(&View, &Choice)| {
-            view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
-        };
-        if let count @ 1.. = self.stored.iter().zip(&choices).filter(is_kept_stack).count() {
-            self.warnings.push(warning!(
-                ExpertsKept,
-                "{count} tensors of fused experts, usually most of such a model, were NOT quantized; see the reasons"
-            ));
-        }
-        let is_cast = |(tensor, choice): (&TensorInfo, &Choice)| {
-            tensor.dtype().is_some_and(Dtype::is_fp8) && matches!(choice, Choice::Quantize { .. })
-        };
-        if self.source.is_quantized() || self.source.tensors().iter().zip(&choices).any(is_cast) {
-            self.warnings.push(warning!(
-                QuantizedTwice,
-                "the source is already quantized; quantizing twice loses more than starting from the original"
-            ));
-        }
+        self.warnings.extend(cautions(self.source, &self.stored, &choices));
         Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })
     }
 }

@@ -201,6 +201,12 @@ impl Piece {
     }
 }
 
+/// Whether a tensor is a factor of a LoRA, under PEFT's, diffusers' or ComfyUI's names.
+pub(crate) fn is_factor(name: &str) -> bool {
+    let marks = [".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."];
+    marks.iter().any(|mark| name.contains(mark))
+}
+
 /// Whether a model predicts tokens with its embedding. Old configs leave that unsaid.
 pub(crate) fn is_tied(config: &Config, has_head: bool) -> bool {
     let class = config.get("architectures")[0].as_str().unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use microscale::{Checkpoint, DenseType, Format, Plan, Quantizer, Result};
+use microscale::{Checkpoint, DenseType, Format, Plan, Quantizer, Result, WarningCode};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -139,6 +139,31 @@ fn an_adapter_that_does_not_fit_is_refused() {
     ] {
         assert_fails(tuned_llama(&scene), words);
     }
+}
+
+#[test]
+fn what_would_lose_an_adapter_or_its_licence_gets_a_warning() {
+    let scene = Scene::copy_of(ADAPTER);
+    let codes = |source: Checkpoint| {
+        Plan::quantize(&source, &scene.out, Format::MXFP4).unwrap().report().warning_codes.clone()
+    };
+    assert_eq!(codes(tuned_llama(&scene).unwrap()), []);
+    let packed = Checkpoint::open("fixtures/layouts/ct-mxfp4/model").unwrap();
+    let pair = adapter(2, &[factor(QUERY, 'A', &[2, 64]), factor(QUERY, 'B', &[64, 2])]);
+    assert!(codes(packed.with_adapter(&pair.source).unwrap()).contains(&WarningCode::UpdateLost));
+    let factors = Checkpoint::open(scene.source.join("adapter_model.safetensors")).unwrap();
+    assert_eq!(codes(factors), [WarningCode::UnmergedAdapter]);
+    scene.write("README.md", "---\nlicense: mit\n---\n");
+    assert_eq!(codes(tuned_llama(&scene).unwrap()), [WarningCode::LicenceDiffers]);
+}
+
+#[test]
+fn a_training_run_without_a_model_names_its_last_save() {
+    let scene = Scene::empty();
+    for step in [900, 1000] {
+        scene.write(&format!("checkpoint-{step}/config.json"), "{}");
+    }
+    assert_fails(scene.open(), &["`checkpoint-1000`"]);
 }
 
 #[test]

@@ -49,6 +49,18 @@ fn a_card_names_its_base_and_recipe_and_keeps_the_rest() {
 }
 
 #[test]
+fn nothing_that_a_trainer_wrote_keeps_its_paths() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write("README.md", "---\nbase_model: /home/me/base\n---\nTuned from /home/me/base.\n");
+    scene.write("training_args.bin", "/home/me/run");
+    assert_eq!(scene.quantize(Format::MXFP4).unwrap().skipped_files, ["training_args.bin"]);
+    let card = card_of(&scene.out);
+    assert!(
+        card.contains("Tuned from") && !card.contains("/home") && !card.contains("base_model:")
+    );
+}
+
+#[test]
 fn line_ends_and_a_byte_order_mark_change_nothing() {
     let scene = cached();
     scene.quantize(Format::MXFP4).unwrap();

@@ -57,7 +57,7 @@ mod with_the_feature {
         assert_is_the_state_dict(&scene.open().unwrap());
         assert_eq!(quantized_names(&scene.quantize(Format::MXFP4).unwrap()).len(), 2);
         let written: Vec<_> = contents(&scene.out).into_keys().collect();
-        assert_eq!(written, ["README.md", "config.json", "model.safetensors", "training_args.bin"]);
+        assert_eq!(written, ["README.md", "config.json", "model.safetensors"]);
     }
 
     #[test]

@@ -10,12 +10,12 @@ mod vocabulary;
 use std::path::{Path, PathBuf};
 
 use super::Checkpoint;
-use super::discover::folder::{Weights, file_name};
+use super::discover::folder::{Weights, file_name, has_extension};
 use super::discover::json::read_config;
 use super::discover::sentence_model::has_modules;
 use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
 use crate::container::Opener;
-use crate::error::{Locate, Result, error};
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::lora::Lora;
 use merger::Merger;
 use pieces::Pieces;
@@ -66,7 +66,17 @@ impl Checkpoint {
         for name in tokenizer_files().chain([ADAPTER_CONFIG_FILE]) {
             self.watch.add(&folder.join(name));
         }
-        let missing = |name: &str| error!(NotFound, "has no {name}, so it is no adapter of PEFT's");
+        ensure!(
+            !self.files.main.iter().any(|file| has_extension(file, "gguf")),
+            Unsupported,
+            "goes by transformers' names, which a GGUF lacks; merge it into the original model"
+        );
+        let missing = |name: &str| {
+            error!(
+                NotFound,
+                "has no {name}, so it is no adapter of PEFT's; merge another kind with its own library"
+            )
+        };
         let settings = read_config(&config)?.ok_or_else(|| missing(ADAPTER_CONFIG_FILE))?;
         let lora = Lora::new(settings).in_file(&config)?;
 

@@ -17,6 +17,7 @@ use front_matter::FrontMatter;
 pub(crate) const CARD_FILE: &str = "README.md";
 
 const BASE_MODEL: &str = "base_model";
+const LICENCE: &str = "license";
 const RELATION: &str = "base_model_relation";
 const WRITER: &str = concat!("microscale ", env!("CARGO_PKG_VERSION"));
 /// The lines around our section, by which the next conversion finds it.
@@ -34,6 +35,8 @@ pub(crate) struct Card {
     pub recipe: Option<String>,
     /// Whether the source has a card that cannot be rewritten.
     is_opaque: bool,
+    /// That of an adapter, if it is not the model's.
+    other_licence: Option<String>,
 }
 
 impl Card {
@@ -47,11 +50,12 @@ impl Card {
             (None, None) => Self::default(),
         };
         card.name_base(hub_id(source.path()), !source.adapters.is_empty());
+        card.other_licence = source.adapter_folders().find_map(|own| card.licence_beside(own));
         card
     }
 
     fn read(path: &Path) -> Option<Self> {
-        let text = read_text(path, MAX_CONFIG).ok()?;
+        let text = without_local_base(read_text(path, MAX_CONFIG).ok()?);
         let lines: Vec<_> = text.lines().collect();
         let (front, body) = FrontMatter::split(&lines)?;
         let line = |wanted| body.iter().position(|&line| line == wanted);
@@ -62,12 +66,19 @@ impl Card {
             recipe = section.find_map(|line| line.strip_prefix(INDENT)).map(str::to_owned);
         }
         let body = body.join("\n").trim_matches('\n').to_owned();
-        Some(Self { front, body, recipe, is_opaque: false })
+        Some(Self { front, body, recipe, ..Self::default() })
     }
 
     /// Whether a card has our section.
     pub fn is_ours(path: &Path) -> bool {
         Self::read(path).is_some_and(|card| card.recipe.is_some())
+    }
+
+    /// The licence on the card in a folder, if it states another one.
+    fn licence_beside(&self, folder: &Path) -> Option<String> {
+        let other = Self::read(&folder.join(CARD_FILE))?;
+        let stated = other.front.get(LICENCE);
+        (!stated.is_empty() && stated != self.front.get(LICENCE)).then(|| stated.join(", "))
     }
 
     /// Without the source's `id`, what it says of its own base still holds.
@@ -100,11 +111,24 @@ impl Card {
         Some(format!("{text}{END}\n\n{}\n", self.body))
     }
 
-    pub fn warning(&self) -> Option<Warning> {
-        (self.is_opaque && self.recipe.is_some()).then(|| {
+    pub fn warnings(&self) -> impl Iterator<Item = Warning> {
+        let unchanged = (self.is_opaque && self.recipe.is_some()).then(|| {
             warning!(CardUnchanged, "the source's {CARD_FILE} is not UTF-8 with plain metadata, so the output does not say where it comes from")
-        })
+        });
+        let licence = self.other_licence.iter().map(|licence| {
+            warning!(LicenceDiffers, "the output keeps the base model's card and licence, but the adapter's is `{licence}`")
+        });
+        unchanged.into_iter().chain(licence)
     }
+}
+
+/// Trainers write the path of a local base model all over a card.
+fn without_local_base(text: String) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    let Some((front, _)) = FrontMatter::split(&lines) else { return text };
+    let is_path = |base: &&str| base.len() > 2 && base.contains(['/', '\\']) && !is_model_id(base);
+    let paths = front.get(BASE_MODEL).into_iter().filter(is_path);
+    paths.fold(text.clone(), |text, path| text.replace(path, "(a local model)"))
 }
 
 /// The id of the model that a path within the cache of `huggingface_hub` belongs to.

@@ -10,7 +10,7 @@ use super::index::{Shards, read_index};
 use super::stem::Stem;
 use super::watch::Watch;
 use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
-use crate::error::{Locate, Result, ensure, error};
+use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
@@ -103,6 +103,14 @@ fn has_pickle_extension(path: &Path) -> bool {
 fn is_pickled_model(path: &Path) -> bool {
     let others = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
     has_pickle_extension(path) && !others.iter().any(|start| file_name(path).starts_with(start))
+}
+
+fn no_weights(entries: &[PathBuf]) -> Error {
+    let step = |name: &String| name.strip_prefix("checkpoint-")?.parse::<u64>().ok();
+    let names = entries.iter().map(|path| file_name(path));
+    let last = names.filter(|name| step(name).is_some()).max_by_key(step);
+    let hint = last.map(|name| format!("; the last save of its training run is `{name}`"));
+    error!(NotFound, "holds no .safetensors, .gguf or PyTorch file{}", hint.unwrap_or_default())
 }
 
 impl Weights {
@@ -212,9 +220,7 @@ impl Weights {
         if pickles.iter().any(|path| is_usual(path)) {
             pickles.retain(|path| is_usual(path));
         }
-        let first = pickles.first();
-        let first = first
-            .ok_or_else(|| error!(NotFound, "holds no .safetensors, .gguf or PyTorch file"))?;
+        let Some(first) = pickles.first() else { return Err(no_weights(entries)) };
         check_are_one_model(&pickles, "PyTorch")?;
         shard_set(first).iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         Ok(weights)

@@ -43,7 +43,10 @@ const NEVER_COPIED: [&str; 2] = [".git", ".cache"];
 const COPY_FOLDERS: [&str; 5] = ["original", "onnx", "openvino", "coreml", "metal"];
 const COPY_EXTENSIONS: [&str; 8] =
     ["ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite"];
-/// These also hold small things that are not the weights, such as `training_args.bin`.
+/// What transformers' `Trainer` saves beside a model, with the paths of the machine in it.
+const TRAINER_FILES: [&str; 5] =
+    ["training_args.bin", "trainer_state.json", "scheduler.pt", "scaler.pt", "rng_state.pth"];
+/// These also hold small things that are not the weights, such as a head of its own.
 const AMBIGUOUS_EXTENSIONS: [&str; 4] = ["bin", "pt", "pth", "safetensors"];
 
 /// A file that goes into the output beside the weights.
@@ -133,6 +136,7 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
     // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
     let at_top = relative.components().count() == 1;
     relative.iter().next().is_some_and(|top| is_training_state(&top.to_string_lossy()))
+        || TRAINER_FILES.iter().any(|name| relative == *name)
         || is_one_of(&COPY_EXTENSIONS)
         || is_one_of(&AMBIGUOUS_EXTENSIONS)
             && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
