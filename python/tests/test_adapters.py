@@ -81,6 +81,17 @@ def test_a_tied_update_counts_once_as_in_training(tmp_path):
     torch.testing.assert_close(found, unmerged(inputs).logits, rtol=0, atol=1e-4)
 
 
+def test_a_pickled_base_has_its_tied_embedding_once(tmp_path):
+    model = dense_model(LLAMA)
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert ms.open(tmp_path).keys() == ms.open(LLAMA).keys()
+    torch.save(
+        model.state_dict() | {"lm_head.weight": torch.ones(288, 64)}, tmp_path / "pytorch_model.bin"
+    )
+    assert "lm_head.weight" in ms.open(tmp_path).keys()  # noqa: SIM118
+
+
 def test_added_tokens_widen_the_vocabulary(tmp_path):
     base = saved_in_f32(dense_model(LLAMA), tmp_path / "base")
     base.resize_token_embeddings(300, mean_resizing=False)

@@ -21,13 +21,8 @@ impl Merger<'_> {
     /// Unties the head as PEFT does, or else hands its pieces to the embedding. It returns `None`
     /// if the adapter touches neither.
     pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<Vocabulary> {
-        let tensors = &self.model.tensors;
-        let is_table = |&index: &usize| self.roles[index] == Role::Embedding;
-        // T5 may store it again for each stack, under longer names.
-        let size =
-            |&index: &usize| (tensors[index].shape[0], usize::MAX - tensors[index].name.len());
-        let embedding = (0..tensors.len()).filter(is_table).max_by_key(size)?;
-        let table = tensors[embedding].clone();
+        let embedding = self.model.token_table(&self.roles)?;
+        let table = self.model.tensors[embedding].clone();
         let head_name = format!("{}.weight", Family::of(&self.config).head);
         let config = self.config.clone();
         let is_head = |name: &str| common_name(&config, name) == common_name(&config, &head_name);

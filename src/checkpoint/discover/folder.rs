@@ -95,7 +95,7 @@ fn check_are_one_model(files: &[&PathBuf], kind: &str) -> Result<()> {
     Ok(())
 }
 
-fn has_pickle_extension(path: &Path) -> bool {
+pub(crate) fn has_pickle_extension(path: &Path) -> bool {
     pickle::EXTENSIONS.iter().any(|extension| has_extension(path, extension))
 }
 

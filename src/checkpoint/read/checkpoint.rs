@@ -11,7 +11,9 @@ use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::adapter::Adapter;
-use crate::checkpoint::discover::folder::{Files, Weights, file_name, has_extension};
+use crate::checkpoint::discover::folder::{
+    Files, Weights, file_name, has_extension, has_pickle_extension,
+};
 use crate::checkpoint::discover::json::{read_config, to_text};
 use crate::checkpoint::discover::pipeline::component_folders;
 use crate::checkpoint::discover::side_files::{Home, SideFiles, loader_files};
@@ -160,7 +162,7 @@ impl Checkpoint {
         let is_from_mlx =
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
         metadata.retain(|key, text| !layout.owns_metadata(key, text));
-        Ok(Self {
+        let mut model = Self {
             layout,
             tensors,
             config,
@@ -171,7 +173,11 @@ impl Checkpoint {
             activations,
             doubts: doubt.into_iter().collect(),
             ..Self::empty(path)
-        })
+        };
+        if model.files.main.iter().any(|file| has_pickle_extension(file)) {
+            model.drop_tied_copies()?;
+        }
+        Ok(model)
     }
 
     /// The path that it was opened from.

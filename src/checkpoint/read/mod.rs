@@ -7,5 +7,6 @@ pub(super) mod decode;
 pub(super) mod pipeline;
 pub(super) mod plain;
 pub(super) mod tensor_info;
+mod tied;
 pub(super) mod transformers;
 mod view;
