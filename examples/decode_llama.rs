@@ -121,7 +121,8 @@ impl Llama {
     /// The most likely token after `token`.
     fn step(&mut self, token: usize, position: usize, buffers: &mut Buffers) -> Result<usize> {
         let Buffers { stream, hidden, queries, gate, up, logits, scores, batch } = buffers;
-        let (epsilon, turns) = (self.config.rms_norm_eps, self.turns.row(position));
+        let epsilon = self.config.rms_norm_eps;
+        let turns = self.turns.row(position);
         self.embedding.gather_into(&[token], stream)?;
         for layer in &mut self.layers {
             let own = s![position..=position, ..];
@@ -169,7 +170,8 @@ impl Layer {
             let own = s![0, head * head_len..(head + 1) * head_len];
             let shared =
                 s![..=position, head / sharing * head_len..(head / sharing + 1) * head_len];
-            let (query, mut out) = (queries.slice(own), out.slice_mut(own));
+            let query = queries.slice(own);
+            let mut out = out.slice_mut(own);
             scores.clear();
             scores.extend(self.keys.slice(shared).outer_iter().map(|key| key.dot(&query)));
             let most = scores.iter().copied().fold(f32::MIN, f32::max);

@@ -29,8 +29,10 @@ pub fn run() {
 }
 
 fn tensors(singles: &Array2<f32>, brains: &Array2<bf16>) {
-    let (values, mut decoded) = (singles.as_slice().unwrap(), singles.clone());
-    let (mut copied, mut codes) = (values.to_vec(), vec![0; values.len()]);
+    let values = singles.as_slice().unwrap();
+    let mut decoded = singles.clone();
+    let mut copied = values.to_vec();
+    let mut codes = vec![0; values.len()];
     let mut time = |name: &str, work: &mut dyn FnMut()| {
         row(name, "copy", || black_box(&mut copied).copy_from_slice(values), work);
     };

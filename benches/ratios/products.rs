@@ -37,7 +37,8 @@ pub fn run(pools: &Pools) {
 }
 
 fn large_batch(pools: &Pools, dense: &Array2<f32>, inputs: Inputs) {
-    let (matrix, x) = (repeated(Format::MXFP4, dense, 1), dense.slice(s![..256, ..]));
+    let matrix = repeated(Format::MXFP4, dense, 1);
+    let x = dense.slice(s![..256, ..]);
     let mut layer = Layer::new(&matrix, x, inputs);
     let mut y = layer.y.clone();
     let gemm = || general_mat_mul(1.0, &x, &dense.t(), 0.0, black_box(&mut y));
@@ -46,9 +47,10 @@ fn large_batch(pools: &Pools, dense: &Array2<f32>, inputs: Inputs) {
 }
 
 pub fn repeated(format: Format, dense: &Array2<f32>, times: usize) -> MxTensor {
-    let (once, shape) =
-        (quantize(Quantizer::new(format), dense), [times * dense.nrows(), dense.ncols()]);
-    let (elements, scales) = (once.element_bytes().repeat(times), once.scale_bytes().repeat(times));
+    let once = quantize(Quantizer::new(format), dense);
+    let shape = [times * dense.nrows(), dense.ncols()];
+    let elements = once.element_bytes().repeat(times);
+    let scales = once.scale_bytes().repeat(times);
     MxTensor::from_planes(format, &shape, elements, scales).unwrap()
 }
 

@@ -12,7 +12,8 @@ use crate::{SIDE, quantize, weights};
 
 pub fn run(pools: &Pools) {
     let singles = weights(if has_flag("--large") { 2 * SIDE } else { SIDE }, SIDE);
-    let (brains, halves) = (singles.mapv(bf16::from_f32), singles.mapv(f16::from_f32));
+    let brains = singles.mapv(bf16::from_f32);
+    let halves = singles.mapv(f16::from_f32);
     pools.one.install(|| {
         formats("bf16", &brains);
         formats("f16", &halves);
@@ -22,7 +23,8 @@ pub fn run(pools: &Pools) {
     });
 
     let quantizer = Quantizer::new(Format::MXFP4);
-    let (mut tensor, mut decoded) = (quantize(quantizer, &brains), singles);
+    let mut tensor = quantize(quantizer, &brains);
+    let mut decoded = singles;
     for (name, quantizer) in [("", quantizer), (" mse", quantizer.scale_rule(ScaleRule::Mse))] {
         let work = || quantizer.quantize_into(&brains, &mut tensor).unwrap();
         pools.speedup(&format!("quantize bf16 to mxfp4{name}"), work);
@@ -31,7 +33,8 @@ pub fn run(pools: &Pools) {
 }
 
 fn formats<T: Float>(float: &str, dense: &Array2<T>) {
-    let (mut copied, mut decoded) = (dense.clone(), dense.clone());
+    let mut copied = dense.clone();
+    let mut decoded = dense.clone();
     let mut copy = || {
         black_box(copied.as_slice_mut().unwrap()).copy_from_slice(dense.as_slice().unwrap());
     };
@@ -65,10 +68,12 @@ fn formats<T: Float>(float: &str, dense: &Array2<T>) {
 }
 
 fn casts<T: Float, E: Element>(float: &str, dense: &Array2<T>, mut copy: impl FnMut()) {
-    let (values, element) = (dense.as_slice().unwrap(), E::TYPE);
+    let values = dense.as_slice().unwrap();
+    let element = E::TYPE;
     let names = [format!("cast {float} to {element}"), format!("cast {element} to {float}")];
     if names.iter().any(|name| wanted(name)) {
-        let (mut codes, mut decoded) = (vec![E::default(); values.len()], values.to_vec());
+        let mut codes = vec![E::default(); values.len()];
+        let mut decoded = values.to_vec();
         cast::encode(values, &mut codes);
         row(&names[0], "copy", &mut copy, || cast::encode(values, black_box(&mut codes)));
         row(&names[1], "copy", &mut copy, || cast::decode(&codes, black_box(&mut decoded)));
@@ -77,7 +82,8 @@ fn casts<T: Float, E: Element>(float: &str, dense: &Array2<T>, mut copy: impl Fn
 
 fn strides<T: Float>(float: &str, dense: &Array2<T>) {
     let quantizer = Quantizer::new(Format::MXFP4);
-    let (mut plain, mut other) = (quantize(quantizer, dense), quantize(quantizer, dense));
+    let mut plain = quantize(quantizer, dense);
+    let mut other = quantize(quantizer, dense);
     let cases = [
         ("transposed", quantizer, dense.t()),
         ("first axis", quantizer.block_axis(Axis(0)), dense.view()),
@@ -89,7 +95,8 @@ fn strides<T: Float>(float: &str, dense: &Array2<T>) {
         row(&format!("strides quantize {float} {case}"), "contiguous", contiguous, work);
     }
     let transposed = quantize(quantizer.block_axis(Axis(0)), dense);
-    let (mut a, mut b) = (dense.clone(), dense.clone());
+    let mut a = dense.clone();
+    let mut b = dense.clone();
     let contiguous = || plain.dequantize_into(&mut a).unwrap();
     let work = || transposed.dequantize_into(&mut b).unwrap();
     row(&format!("strides dequantize {float} first axis"), "contiguous", contiguous, work);

@@ -25,7 +25,8 @@ pub fn row(name: &str, against: &str, mut baseline: impl FnMut(), mut work: impl
         run();
         start.elapsed().as_secs_f64() * 1e3
     };
-    let (mut base, mut own) = (f64::MAX, f64::MAX);
+    let mut base = f64::MAX;
+    let mut own = f64::MAX;
     for _ in 0..ROUNDS {
         base = base.min(time(&mut baseline));
         own = own.min(time(&mut work));

@@ -40,7 +40,8 @@ unsafe impl GlobalAlloc for Advising {
 fn advised(start: *mut u8, bytes: usize) -> *mut u8 {
     if bytes >= LARGE_BYTES && !start.is_null() {
         let skipped = start.addr().next_multiple_of(HUGE_PAGE_BYTES) - start.addr();
-        let (first, len) = (start.wrapping_add(skipped), bytes - skipped);
+        let first = start.wrapping_add(skipped);
+        let len = bytes - skipped;
         // SAFETY: the range is within the allocation, and this advice changes none of its bytes.
         unsafe { libc::madvise(first.cast(), len, libc::MADV_HUGEPAGE) };
     }

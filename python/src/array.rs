@@ -128,7 +128,8 @@ impl<'py> Lent<'py> {
         // SAFETY: the pointer is to the array's own object, which is alive.
         let first =
             unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.cast_const().cast();
-        let (shape, strides) = (array.shape().to_vec(), array.strides().to_vec());
+        let shape = array.shape().to_vec();
+        let strides = array.strides().to_vec();
         Ok(Self { kind, first, shape, strides, _owner: Owner::Numpy(array) })
     }
 
@@ -183,7 +184,8 @@ impl<'py> Lent<'py> {
             return ArrayViewD::from_shape(&*self.shape, &[]).map_err(too_large);
         }
         // ndarray takes strides from the lowest address, and turns axes round afterwards.
-        let (mut lowest, mut steps) = (self.first, IxDyn::zeros(self.shape.len()));
+        let mut lowest = self.first;
+        let mut steps = IxDyn::zeros(self.shape.len());
         let mut is_aligned = self.first.cast::<T>().is_aligned();
         for (axis, (&len, &stride)) in self.shape.iter().zip(&self.strides).enumerate() {
             lowest = lowest.wrapping_offset(stride.min(0) * (len as isize - 1));

@@ -29,7 +29,8 @@ pub fn decode<'py>(
     ty: &str,
     kind: Kind,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (ty, codes) = (parse(ty)?, codes.bytes()?);
+    let ty = parse(ty)?;
+    let codes = codes.bytes()?;
     with_kind!(kind, T => {
         to_numpy::<T>(py, map(py, codes, |codes, values| Ok(decode_as(ty, codes, values)?))?)
     })

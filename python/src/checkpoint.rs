@@ -60,7 +60,8 @@ impl Checkpoint {
     }
 
     fn reference_for(&self, py: Python<'_>, candidate: &Self) -> PyResult<Self> {
-        let (own, candidate) = (self.clone(), candidate.inner.clone());
+        let own = self.clone();
+        let candidate = candidate.inner.clone();
         abandonable(py, move || Ok(Self { inner: reference_for(&candidate, own.inner)?, ..own }))
     }
 

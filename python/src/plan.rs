@@ -84,7 +84,8 @@ impl Plan {
     /// `hand_out` takes a list of parts, and yields what `run_part` makes of each.
     fn run_shared(&mut self, py: Python<'_>, hand_out: Py<PyAny>) -> PyResult<Shown> {
         guarded(|| {
-            let (plan, mut raised) = (self.0.take().context(SPENT)?, None);
+            let plan = self.0.take().context(SPENT)?;
+            let mut raised = None;
             let report = py.detach(|| {
                 plan.run_shared(|parts| {
                     let finished = finished_parts(&hand_out, parts);

@@ -59,7 +59,8 @@ impl Solver {
         tensor_amax: f32,
     ) -> PyResult<Tensor> {
         let quantizer = Quantizer::new(parse(format)?).tensor_amax(tensor_amax);
-        let (weight, shortfall) = (matrix(&weight)?, shortfall.as_ref().map(matrix).transpose()?);
+        let weight = matrix(&weight)?;
+        let shortfall = shortfall.as_ref().map(matrix).transpose()?;
         Watch::default().run(py, |observer| {
             Ok(Tensor(self.0.quantize_with(quantizer, &weight, shortfall.as_deref(), observer)?))
         })

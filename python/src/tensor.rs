@@ -39,7 +39,8 @@ pub fn quantize(
     with_kind!(values.kind()?, T => {
         let values = values.floats::<T>()?;
         let axis = axis_of(axis, values.shape())?;
-        let (row_len, len) = (values.len_of(axis), values.len());
+        let row_len = values.len_of(axis);
+        let len = values.len();
         let (elements, scales) = format.plane_sizes(row_len);
         check_room(len / row_len.max(1), elements + scales)?;
         compute(py, len, || Ok(Tensor(quantizer.block_axis(axis).quantize(&values)?)))
@@ -188,14 +189,16 @@ impl Tensor {
         let Some((&inputs, leading)) = x.shape().split_last() else {
             return Err(PyValueError::new_err("cannot multiply by a scalar"));
         };
-        let (count, outputs) = (leading.iter().product::<usize>(), self.rows());
+        let count = leading.iter().product::<usize>();
+        let outputs = self.rows();
         check_room(count.saturating_mul(inputs.next_multiple_of(32) + outputs), size_of::<f32>())?;
         // An error is to tell the shape of the whole matrix, and not of a band.
         let team = team.filter(|_| self.shape().len() == 2 && inputs == self.shape()[self.axis()]);
         let len = count.saturating_mul(self.len());
         let team = team.filter(|_| len > FEW_VALUES);
         let work = || {
-            let (mut batch, mut y) = (Batch::new(), Array2::zeros((count, outputs)));
+            let mut batch = Batch::new();
+            let mut y = Array2::zeros((count, outputs));
             batch.assign(&x.to_shape((count, inputs))?);
             match team {
                 Some(team) => team.linear_into(&self.0, &batch, &mut y)?,

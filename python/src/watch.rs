@@ -33,7 +33,8 @@ impl Watch {
         py: Python<'_>,
         work: impl FnOnce(Observer<'_>) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let (pool, raised) = (pool(py, self.threads)?, OnceLock::new());
+        let pool = pool(py, self.threads)?;
+        let raised = OnceLock::new();
         let mut observer = self.observer(&raised);
         let outcome = py.detach(|| {
             let (sender, receiver) = mpsc::channel();
@@ -54,7 +55,8 @@ impl Watch {
         &'a self,
         raised: &'a OnceLock<PyErr>,
     ) -> impl FnMut(Progress) -> ControlFlow<()> + Send + 'a {
-        let (mut last, mut shown_at) = (None::<Progress>, Instant::now());
+        let mut last = None::<Progress>;
+        let mut shown_at = Instant::now();
         move |progress| {
             let Progress { stage, done, total, .. } = progress;
             let is_due = last != Some(progress)

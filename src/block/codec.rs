@@ -84,7 +84,8 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     pub const fn new(format: BlockFormat, rule: Option<ScaleRule>) -> Self {
-        let (rounding, overflow) = (Rounding::TiesToEven, Overflow::Saturate);
+        let rounding = Rounding::TiesToEven;
+        let overflow = Overflow::Saturate;
         Self { format, rule, rounding, overflow, factor: 1.0 }
     }
 
@@ -127,8 +128,10 @@ impl Encoder {
         scales: &mut [u8],
     ) {
         let len = self.format.len;
-        let (mut wide, mut codes) = ([0.0; MAX_BLOCK_LEN], [0; MAX_BLOCK_LEN]);
-        let (wide, codes) = (&mut wide[..len], &mut codes[..len]);
+        let mut wide = [0.0; MAX_BLOCK_LEN];
+        let mut codes = [0; MAX_BLOCK_LEN];
+        let wide = &mut wide[..len];
+        let codes = &mut codes[..len];
         let blocks = elements.chunks_exact_mut(self.format.element_bytes()).zip(scales);
         for ((packed, scale), values) in blocks.zip(values.chunks(len)) {
             wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());

@@ -130,7 +130,8 @@ where
 
     /// The values, rounded once to `T`; beyond its range, infinite.
     pub fn dequantize_as<T: Float>(&self) -> [T; N] {
-        let (mut values, scale) = ([T::default(); N], self.scale.to_bits());
+        let mut values = [T::default(); N];
+        let scale = self.scale.to_bits();
         let scales = slice::from_ref(&scale);
         Self::FORMAT.dequantize(self.element_bytes(), scales, TensorFactor::ONE, &mut values);
         values
@@ -157,7 +158,8 @@ where
     ///
     /// If the numbers of blocks differ.
     pub fn dot_general<F: MxElement>(left: &[Self], right: &[MxBlock<F, N>]) -> Result<f32> {
-        let (m, n) = (left.len(), right.len());
+        let m = left.len();
+        let n = right.len();
         ensure!(m == n, Shape, "cannot multiply {m} blocks by {n} blocks");
         Ok(left.iter().zip(right).map(|(a, b)| a.wide_dot(b)).sum::<f64>() as f32)
     }

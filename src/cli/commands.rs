@@ -64,7 +64,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
         }
         Command::Compare { pair, listing, html, force } => {
             let page = html.as_ref().map(|path| NewFile::page(path, *force)).transpose()?;
-            let (reference, candidate) = (open(&pair.reference)?, open(&pair.candidate)?);
+            let reference = open(&pair.reference)?;
+            let candidate = open(&pair.candidate)?;
             let reference =
                 terminal.waiting("fetching", || reference_for(&candidate, reference))?;
             let comparison =
@@ -88,7 +89,8 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
 }
 
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
-    let (paths, target) = (&options.paths, options.paths.target(options.layout));
+    let paths = &options.paths;
+    let target = options.paths.target(options.layout);
     let file =
         options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
     let file = file.transpose()?;
@@ -150,8 +152,8 @@ fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
-        let (time, gigabytes) =
-            (HumanDuration(time.max(Duration::from_secs(1))), bytes as f64 / 1e9);
+        let time = HumanDuration(time.max(Duration::from_secs(1)));
+        let gigabytes = bytes as f64 / 1e9;
         if !terminal.quiet {
             complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
         }

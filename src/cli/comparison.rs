@@ -30,7 +30,8 @@ pub fn text(comparison: &Comparison, listing: &Listing) -> String {
     }
     lines.extend(unmatched("reference", &comparison.only_in_reference, listing));
     lines.extend(unmatched("candidate", &comparison.only_in_candidate, listing));
-    let (equal, snr) = (comparison.tensors.len() - differing.len(), comparison.error.snr_db());
+    let equal = comparison.tensors.len() - differing.len();
+    let snr = comparison.error.snr_db();
     lines.push(match differing.len() {
         0 => format!("All {equal} tensors in common are equal."),
         count => format!("{count} tensors differ, with an SNR of {snr:.2} dB; {equal} are equal."),

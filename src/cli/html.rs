@@ -14,7 +14,9 @@ pub fn page(reference: &Path, candidate: &Path, comparison: &Comparison) -> Stri
     differing.sort_by(|a, b| a.error.snr_db().total_cmp(&b.error.snr_db()));
     let [reference, candidate] =
         [reference, candidate].map(|path| escape(&path.display().to_string()));
-    let (count, all, snr) = (differing.len(), comparison.tensors.len(), comparison.error.snr_db());
+    let count = differing.len();
+    let all = comparison.tensors.len();
+    let snr = comparison.error.snr_db();
     let unmatched = comparison.only_in_reference.len() + comparison.only_in_candidate.len();
     let errors = if differing.is_empty() {
         String::new()
@@ -89,10 +91,13 @@ fn heat_map(tensors: &[&TensorComparison]) -> String {
 
 fn worst(tensors: &[&TensorComparison]) -> String {
     let row = |tensor: &&TensorComparison| {
-        let (name, error, clipped) =
-            (escape(&tensor.name), tensor.error, 100.0 * tensor.clipped_share);
+        let name = escape(&tensor.name);
+        let error = tensor.error;
+        let clipped = 100.0 * tensor.clipped_share;
         let format = escape(&tensor.encoding);
-        let (snr, rmse, max) = (error.snr_db(), error.rmse(), error.max_error());
+        let snr = error.snr_db();
+        let rmse = error.rmse();
+        let max = error.max_error();
         format!(
             "<tr><th>{name}<td>{format}<td>{snr:.2}<td>{rmse:.2e}<td>{max:.2e}<td>{clipped:.2}%\n"
         )
@@ -134,11 +139,13 @@ fn histogram(bars: &[(f64, u64)], label: impl Fn(f64) -> String) -> String {
         return String::new();
     };
     let counts = || bars.iter().map(|&(_, count)| count as f64);
-    let (total, tallest, stride) =
-        (counts().sum::<f64>(), counts().fold(0.0, f64::max), (last - first) / 16 + 1);
+    let total = counts().sum::<f64>();
+    let tallest = counts().fold(0.0, f64::max);
+    let stride = (last - first) / 16 + 1;
     let bar = |(index, &(value, count)): (usize, &(f64, u64))| {
-        let (label, share, height) =
-            (label(value), 100.0 * count as f64 / total, 100.0 * count as f64 / tallest);
+        let label = label(value);
+        let share = 100.0 * count as f64 / total;
+        let height = 100.0 * count as f64 / tallest;
         let shown = if index % stride == 0 { &*label } else { "" };
         format!(
             "<div title=\"{label}: {share:.3}%\"><i style=\"height:{height:.1}%\"></i><span>{shown}</span></div>"

@@ -50,7 +50,8 @@ struct Size {
 
 impl Size {
     fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor<'a>>) -> Self {
-        let (mut weights, mut bytes) = (0, 0);
+        let mut weights = 0;
+        let mut bytes = 0;
         for Tensor { info, .. } in tensors {
             weights += info.shape().iter().product::<usize>() as u64;
             bytes += info.stored_bytes();

@@ -17,7 +17,8 @@ pub(super) fn open(terminal: &Terminal, source: &Path) -> Result<Checkpoint> {
 
 /// `path` is what `source` was resolved to.
 pub fn partial_cache_warning(source: &Path, path: &Path) -> Option<String> {
-    let (source, missing) = (source.display(), hub::missing_files(path).join(", "));
+    let source = source.display();
+    let missing = hub::missing_files(path).join(", ");
     let text =
         format!("{source} is cached only in part; these files are missing or damaged: {missing}");
     (!missing.is_empty()).then_some(text)

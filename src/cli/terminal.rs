@@ -44,7 +44,8 @@ impl Terminal {
     }
 
     pub fn progress(&self) -> impl FnMut(Progress) -> ControlFlow<()> + Send + use<> {
-        let (bar, mut stage) = (self.bar("{msg:12} {wide_bar} {percent:>3}%, {eta} left"), "");
+        let bar = self.bar("{msg:12} {wide_bar} {percent:>3}%, {eta} left");
+        let mut stage = "";
         move |progress| {
             if std::mem::replace(&mut stage, progress.stage) != progress.stage {
                 bar.reset();
@@ -60,7 +61,8 @@ impl Terminal {
     pub fn cancellable_progress(
         &self,
     ) -> Result<impl FnMut(Progress) -> ControlFlow<()> + Send + use<>> {
-        let (is_interrupted, mut show) = (signals::interruption()?, self.progress());
+        let is_interrupted = signals::interruption()?;
+        let mut show = self.progress();
         Ok(move |progress| match is_interrupted.load(Ordering::Relaxed) {
             true => ControlFlow::Break(()),
             false => show(progress),

@@ -48,7 +48,8 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
             .map_err(|cause| error!(InvalidFile, "has a malformed header: {cause}"))?;
 
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
-    let (mut tensors, mut end) = (Vec::with_capacity(entries.len()), 0_u64);
+    let mut tensors = Vec::with_capacity(entries.len());
+    let mut end = 0_u64;
     for (name, Entry { dtype, shape, data_offsets }) in entries {
         let part = Part::new(name, dtype, shape);
         check_extent(&part, end, data_offsets).in_tensor(&part.name)?;
@@ -72,7 +73,8 @@ fn check_extent(part: &Part, previous_end: u64, (start, end): (u64, u64)) -> Res
         InvalidFile,
         "starts at byte {start}, but the tensor before it ends at {previous_end}"
     );
-    let (Part { dtype, shape, .. }, bytes) = (part, part.bytes());
+    let Part { dtype, shape, .. } = part;
+    let bytes = part.bytes();
     ensure!(
         end.checked_sub(start) == Some(bytes),
         InvalidFile,
@@ -92,7 +94,8 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
 
     let mut order: Vec<_> = (0..parts.len()).collect();
     order.sort_by_key(|&index| (Reverse(parts[index].dtype.bytes(8)), &parts[index].name));
-    let (mut offsets, mut end) = (vec![0; parts.len()], 0);
+    let mut offsets = vec![0; parts.len()];
+    let mut end = 0;
     let mut header = vec![0; PREFIX as usize];
     push_field(&mut header, b'{', METADATA_KEY, metadata);
     for index in order {

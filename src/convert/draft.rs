@@ -273,7 +273,8 @@ impl<'a> Draft<'a> {
 }
 
 fn existing_blocks(format: Format, view: &View, factors: &[TensorFactor]) -> Content {
-    let (factor_count, factor_role) = (factors.len(), FactorRole::fitting(factors));
+    let factor_count = factors.len();
+    let factor_role = FactorRole::fitting(factors);
     Content::Blocks { format, axis: view.axis, factor_count, factor_role }
 }
 

@@ -93,7 +93,9 @@ impl Given {
     /// A window of such a view, as a matrix.
     pub fn read(&self, view: &View, window: &Window) -> Result<MxTensor> {
         let format = self.0[&view.first_tensor()].format();
-        let (mut elements, mut scales, mut factors) = (Vec::new(), Vec::new(), Vec::new());
+        let mut elements = Vec::new();
+        let mut scales = Vec::new();
+        let mut factors = Vec::new();
         for row in self.rows(view, window.rows.clone()) {
             let (own_elements, own_scales) = row.planes(format, window);
             elements.extend_from_slice(own_elements);
@@ -147,7 +149,8 @@ fn geometry_of(tensor: &MxTensor) -> Geometry {
 }
 
 fn check_shape(info: &TensorInfo, tensor: &MxTensor) -> Result<()> {
-    let (stored, given) = (info.shape(), tensor.shape());
+    let stored = info.shape();
+    let given = tensor.shape();
     ensure!(stored == given, Shape, "has shape {stored:?}, but was given with shape {given:?}");
     Ok(())
 }

@@ -53,7 +53,8 @@ impl Pairing {
         let mut views = own.views;
         views.sort_by(|a, b| a.name.cmp(&b.name));
 
-        let (mut pairs, mut only_in_reference) = (Vec::new(), Vec::new());
+        let mut pairs = Vec::new();
+        let mut only_in_reference = Vec::new();
         let have_in_common = views.iter().any(|view| others.contains_key(key(&view.name)));
         for view in views {
             match others.remove(key(&view.name)) {
@@ -107,7 +108,8 @@ impl<'a> Side<'a> {
 
 impl Pair {
     fn new(reference: &Checkpoint, own: View, candidate: &Checkpoint, other: View) -> Result<Self> {
-        let (own_tensor, other_tensor) = (reference.behind(&own), candidate.behind(&other));
+        let own_tensor = reference.behind(&own);
+        let other_tensor = candidate.behind(&other);
         if own.shape != other.shape {
             own_tensor.check_decodable().and(other_tensor.check_decodable())?;
             let misfit =

@@ -34,7 +34,8 @@ fn len_of(tasks: &[Task]) -> u64 {
 /// Each ends with the group that brings it to `len` values.
 pub(super) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task]> {
     std::iter::from_fn(move || {
-        let (mut count, mut filled) = (0, 0);
+        let mut count = 0;
+        let mut filled = 0;
         for group in groups(tasks) {
             count += group.len();
             filled += len_of(group);

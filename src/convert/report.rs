@@ -121,7 +121,8 @@ pub(super) fn outcomes(
 ) -> Vec<Option<Outcome>> {
     let mut outcomes = vec![None::<Outcome>; source.tensors().len()];
     for task in tasks {
-        let (sources, slots) = (task.view.sources(), &slots[task.item]);
+        let sources = task.view.sources();
+        let slots = &slots[task.item];
         for &Source { tensor, .. } in sources {
             let outcome = outcomes[tensor].get_or_insert_default();
             outcome.format = slots.format();
@@ -234,7 +235,8 @@ impl Report {
     }
 
     fn sizes(&self) -> Vec<String> {
-        let (before, after) = (size(self.source_bytes), size(self.output_bytes));
+        let before = size(self.source_bytes);
+        let after = size(self.output_bytes);
         let of_weights =
             format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight);
         let of_all = |target| format!("{} in all, of {}", size(self.total_bytes), size(target));
@@ -257,7 +259,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let method = |tensor: &TensorReport| {
-            let (format, bits) = (tensor.format?, tensor.format?.bits_per_weight());
+            let format = tensor.format?;
+            let bits = tensor.format?.bits_per_weight();
             let rule = tensor.scale_rule.map(|rule| format!(", scale rule {rule}"));
             let how =
                 rule.unwrap_or_else(|| if self.calibrated { ", calibrated" } else { "" }.into());

@@ -22,7 +22,8 @@ type Placed = BTreeSet<usize>;
 impl Draft<'_> {
     /// `tasks` are in the order of the items.
     pub(super) fn settle_scales(&mut self, items: &[Item], tasks: &[Task]) -> Result<()> {
-        let (own, mut placed) = (&self.source.activations, Placed::new());
+        let own = &self.source.activations;
+        let mut placed = Placed::new();
         if self.keeps_codes {
             let input_factors = self.input_factors(items, tasks, &mut placed)?;
             let needs_factors = items.iter().any(|item| item.format() == Some(Format::NVFP4));
@@ -80,7 +81,8 @@ impl Draft<'_> {
         {
             return Ok(Vec::new());
         }
-        let (mut all, mut used) = (Vec::new(), Placed::new());
+        let mut all = Vec::new();
+        let mut used = Placed::new();
         for (item, task) in
             items.iter().zip(tasks).filter(|(item, _)| item.format() == Some(Format::NVFP4))
         {
@@ -104,7 +106,8 @@ impl Draft<'_> {
         if !has_place || own.cache == Some(Cache::Other) {
             return Ok(Vec::new());
         }
-        let (mut all, mut used) = (BTreeMap::new(), Placed::new());
+        let mut all = BTreeMap::new();
+        let mut used = Placed::new();
         for (index, stored) in own.tensors.iter().enumerate() {
             let is_stated = own.cache.is_some() || !stored.part.name.ends_with("output_scale");
             for name in cache_places(&stored.part.name).filter(|_| is_stated) {
@@ -137,7 +140,8 @@ fn read_input_factors(
         let mut own = Vec::new();
         for run in runs {
             let weight = &source.tensors()[run.source.tensor];
-            let (row, rows) = (run.rows.start, run.source.geometry.rows());
+            let row = run.rows.start;
+            let rows = run.source.geometry.rows();
             let Some(found) = source.activations.input_factor(weight, row, rows)? else {
                 return Ok(None);
             };

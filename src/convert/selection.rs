@@ -117,7 +117,8 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
             return Choice::Keep(reason);
         }
     }
-    let (format, rows) = (asked.unwrap_or(recipe.format), along_inputs(draft.source, view));
+    let format = asked.unwrap_or(recipe.format);
+    let rows = along_inputs(draft.source, view);
     match draft.writable.objection(&draft.model, &rows, format) {
         Some(objection) => Choice::Keep(objection),
         None => Choice::Quantize { method: recipe.method(format), axis: rows.axis },

@@ -29,7 +29,8 @@ pub(super) struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub fn all(plan: &'a Plan<'_>, task: &'a Task) -> impl Iterator<Item = Self> + Send {
-        let (source, slots) = (&*plan.source, plan.slots(task));
+        let source = &*plan.source;
+        let slots = plan.slots(task);
         let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
             Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).windows(1)),
             _ => Box::new(task.view.windows(source.parts(&task.view).max(slots.factor_count()))),

@@ -42,7 +42,8 @@ pub(super) fn transact(
     mut plan: Plan<'_>,
     fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
 ) -> Result<Report> {
-    let (mut tally, kept_folder) = (Tally::new(&plan.source), plan.output.kept_folder());
+    let mut tally = Tally::new(&plan.source);
+    let kept_folder = plan.output.kept_folder();
     let transaction = match kept_folder {
         Some(_) => Transaction::resuming(&plan.output, plan.local_identity(), |record| {
             tally.replay(record)

@@ -48,7 +48,8 @@ impl<'a> Substitutes<'a> {
         if !matches!(task.action, Action::Quantize(_)) {
             return windows.try_for_each(|window| self.write_values(plan, task, &window, writer));
         }
-        let (slots, geometry) = (plan.slots(task), task.view.geometry());
+        let slots = plan.slots(task);
+        let geometry = task.view.geometry();
         let rows = self.fitted_rows(&task.view);
         let mut landing = 0;
         for run in rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1) {
@@ -84,7 +85,8 @@ impl<'a> Substitutes<'a> {
         window: &Window,
         writer: &Writer<'_>,
     ) -> Result<()> {
-        let (view, mut values) = (&task.view, Vec::<f32>::new());
+        let view = &task.view;
+        let mut values = Vec::<f32>::new();
         plan.source.read_values(view, window, &mut values)?;
         let runs = view.runs(window.rows.clone());
         let within =

@@ -50,7 +50,8 @@ impl Evaluation {
     ) -> Result<Vec<FormatScore>> {
         let monitor = Monitor::new(observer);
         let plan = |&format: &Format| {
-            let (any_folder, recipe) = (Target::new(""), Recipe::new(format));
+            let any_folder = Target::new("");
+            let recipe = Recipe::new(format);
             Draft::for_recipe(source, any_folder, &recipe)?.follow(&recipe)
         };
         let plans = formats.iter().map(plan).collect::<Result<Vec<_>>>()?;

@@ -23,7 +23,8 @@ pub struct CodeUsage {
 impl CodeUsage {
     /// `reference` has the shape of `matrix`.
     pub(super) fn of(matrix: &MxTensor, reference: &[f32]) -> Self {
-        let (format, row_len) = (matrix.format().0, matrix.row_len());
+        let format = matrix.format().0;
+        let row_len = matrix.row_len();
         let mut usage = Self {
             elements: vec![0; 1 << format.element.bits()],
             scales: vec![0; 256],

@@ -125,7 +125,8 @@ impl NumberType {
             shift @ ..u128::BITS => aligned >> shift | (aligned.trailing_zeros() < shift) as u128,
             _ => 1,
         };
-        let (whole, fraction) = ((steps >> 64) as u64, steps as u64);
+        let whole = (steps >> 64) as u64;
+        let fraction = steps as u64;
         let rounded = whole + rounding.increments(value.is_sign_negative(), whole, fraction) as u64;
 
         // The implicit bit of `rounded`, and any carry, add themselves to the exponent field.

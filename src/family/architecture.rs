@@ -184,7 +184,8 @@ impl Architecture {
         check(FINAL_NORM.name, &self.shape(&FINAL_NORM))?;
         for layer in 0..self.layers {
             for module in self.modules(layer) {
-                let (weight, shape) = (module.in_layer(layer), self.shape(module));
+                let weight = module.in_layer(layer);
+                let shape = self.shape(module);
                 check(&weight, &shape)?;
                 let bias = bias_of(&weight);
                 shape_of(&bias).map_or(Ok(()), |_| check(&bias, &shape[..shape.len() - 1]))?;
@@ -212,8 +213,8 @@ impl Mixture {
         if settings.get(count_key) == 0 && decoder.dense_layer.is_some() {
             return Ok(Self { shared_len, ..Self::default() });
         }
-        let (experts, used) =
-            (settings.size(count_key, None)?, settings.size("num_experts_per_tok", None)?);
+        let experts = settings.size(count_key, None)?;
+        let used = settings.size("num_experts_per_tok", None)?;
         ensure!(
             used <= experts,
             InvalidFile,

@@ -62,7 +62,8 @@ pub(crate) struct Vllm {
 impl Family {
     /// A family that is not in the catalog gets the general name rules, and no engine.
     pub fn of(config: &Config) -> &'static Self {
-        let (outer, inner) = (config.model_type(), config.text_model_type());
+        let outer = config.model_type();
+        let inner = config.text_model_type();
         match Self::named(outer) {
             Some(family) if inner.is_empty() || Self::named(inner).is_some() => family,
             _ => &UNKNOWN,
@@ -99,7 +100,8 @@ impl Family {
 
     /// Says that a model is none of those.
     pub(super) fn refusal(config: &Config, test: impl Fn(&Decoder) -> bool) -> Error {
-        let (outer, inner) = (config.model_type(), config.text_model_type());
+        let outer = config.model_type();
+        let inner = config.text_model_type();
         let is_inner = Self::named(outer).is_some() && !inner.is_empty();
         let found = if is_inner { inner } else { outer };
         let listed = Self::listed(test);

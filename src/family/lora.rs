@@ -87,7 +87,8 @@ impl Lora {
 
     /// What the product of a module's factors is multiplied by.
     pub fn scale(&self, module: &str, rank: usize) -> Result<f32> {
-        let (stated, rank) = (self.ranks.of(module), rank as f64);
+        let stated = self.ranks.of(module);
+        let rank = rank as f64;
         ensure!(
             stated == rank,
             InvalidFile,

@@ -214,7 +214,8 @@ pub(super) fn is_draft(name: &str) -> bool {
 
 /// Without a config, names need not be a model's, and only those that say so are kept.
 fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
-    let (name, rank) = (tensor.name, tensor.shape.len());
+    let name = tensor.name;
+    let rank = tensor.shape.len();
     let module = name.strip_suffix(".weight").unwrap_or(name);
     let leaf = leaf_of(module).to_lowercase();
     let leaf = leaf.as_str();

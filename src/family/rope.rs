@@ -159,11 +159,13 @@ impl Rope {
     fn yarn_stretches(&self, yarn: &Yarn) -> Vec<f64> {
         let pairs = self.len as f64 / 2.0;
         let pair_with = |turns: f64| pairs * (yarn.original_len / (turns * TAU)).log(self.base);
-        let (mut first, mut last) = (pair_with(yarn.many_turns), pair_with(yarn.few_turns));
+        let mut first = pair_with(yarn.many_turns);
+        let mut last = pair_with(yarn.few_turns);
         if yarn.truncates {
             (first, last) = (first.floor(), last.ceil());
         }
-        let (first, last) = (first.max(0.0), last.min(self.len as f64 - 1.0));
+        let first = first.max(0.0);
+        let last = last.min(self.len as f64 - 1.0);
         let width = if first == last { 1e-3 } else { last - first };
         let stretch = |pair: usize| {
             let stretched = ((pair as f64 - first) / width).clamp(0.0, 1.0);

@@ -22,7 +22,8 @@ pub(super) struct Layer<'a> {
 impl Layer<'_> {
     /// For a pass in which each sequence has these positions.
     pub fn halves(&self, positions: Range<usize>) -> Result<[Half; 2]> {
-        let (wiring, architecture) = (self.network.wiring, self.architecture());
+        let wiring = self.network.wiring;
+        let architecture = self.architecture();
         let rotation = architecture.rotation(self.index, positions.end);
         let norms = self.norm(Function::QueryNorm)?.zip(self.norm(Function::KeyNorm)?);
         let attention = Attention {

@@ -72,7 +72,8 @@ impl Attention {
     pub fn mix(&self, mut projected: [Matrix; 3], caches: &[Cache]) -> Matrix {
         self.prepare(&mut projected);
         let [queries, keys, values] = &projected;
-        let (len, width) = (self.positions.len(), keys.rows());
+        let len = self.positions.len();
+        let width = keys.rows();
         let mut mixed = Matrix::zeros(queries.rows(), queries.columns());
         let shape = (queries.rows(), len).f();
         let sequences = mixed.values.par_chunks_mut(queries.rows() * len).enumerate();
@@ -122,7 +123,8 @@ impl Attention {
         width: usize,
         mut mixed: ArrayViewMut2<'_, f32>,
     ) {
-        let (len, group) = (self.head_len, queries.nrows() / width);
+        let len = self.head_len;
+        let group = queries.nrows() / width;
         let shape = (width, self.positions.end).f();
         let [keys, values] =
             earlier.map(|all| ArrayView2::from_shape(shape, all).expect("no position is missing"));

@@ -92,7 +92,8 @@ mod tests {
         let kl: f64 = p.iter().zip(&q).map(|(p, q)| p * (p / q).ln()).sum();
         let best = |all: &[f64]| (0..50).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap();
         for len in [1, 7, 50] {
-            let (mut comparison, [mut own, mut other]) = (Comparison::new(23), logits.clone());
+            let mut comparison = Comparison::new(23);
+            let [mut own, mut other] = logits.clone();
             for (part, both) in own.chunks_mut(len).zip(other.chunks_mut(len)).enumerate() {
                 comparison.add(part * len, both.into());
             }

@@ -100,7 +100,8 @@ impl Evaluation {
         let measure = || {
             let [reference, candidate] =
                 checkpoints.map(|own| Network::new(own, Activations::Dynamic));
-            let (reference, candidates) = (reference?, [candidate?]);
+            let reference = reference?;
+            let candidates = [candidate?];
             self.check(&reference, &candidates[0])?;
             let tokens = self.tokens(&reference, monitor)?;
             Ok(self.measure(&reference, &candidates, &tokens, monitor)?[0])

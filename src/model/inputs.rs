@@ -37,7 +37,8 @@ impl InputRounding {
 
     /// What the checkpoint declares for the inputs of a weight.
     pub fn declared(weights: &Weights<'_>, weight: &Slice) -> Result<Option<Self>> {
-        let (tensor, run) = (weights.behind(weight), weight.first_run());
+        let tensor = weights.behind(weight);
+        let run = weight.first_run();
         let activations = &weights.checkpoint.activations;
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
         let stored =

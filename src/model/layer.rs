@@ -141,7 +141,8 @@ impl Combination {
     pub fn linear_sources(&self, outputs: usize, channels: usize) -> Option<Vec<usize>> {
         match self {
             Self::Attention(attention) if attention.wiring.attention_limit.is_none() => {
-                let (len, group) = (attention.head_len, channels / outputs);
+                let len = attention.head_len;
+                let group = channels / outputs;
                 Some(
                     (0..channels)
                         .map(|channel| channel / len / group * len + channel % len)

@@ -64,9 +64,10 @@ impl<'a> Network<'a> {
     /// The residual stream that enters the first layer.
     pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
         let Slice { view, rows } = self.weights.embedding().weight;
-        let (geometry, scale) = (view.geometry(), self.wiring.embedding_scale);
-        let (mut stream, mut row) =
-            (Vec::with_capacity(tokens.len() * geometry.row_len), vec![0.0; geometry.row_len]);
+        let geometry = view.geometry();
+        let scale = self.wiring.embedding_scale;
+        let mut stream = Vec::with_capacity(tokens.len() * geometry.row_len);
+        let mut row = vec![0.0; geometry.row_len];
         for token in tokens.iter().map(|&token| token as usize) {
             ensure!(
                 rows.contains(&token),

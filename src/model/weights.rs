@@ -110,7 +110,8 @@ impl<'a> Weights<'a> {
     fn projection(&self, name: &str) -> Projection {
         // What is not whole has been put together along the axis that is asked for.
         let along = |view: &View, axis| Slice::of(view.clone().along(axis).unwrap_or(view.clone()));
-        let (weight, bias) = (&self.views[name], self.views.get(&*bias_of(name)));
+        let weight = &self.views[name];
+        let bias = self.views.get(&*bias_of(name));
         Projection {
             weight: along(weight, weight.shape.len() - 1),
             bias: bias.map(|bias| along(bias, bias.shape.len())),

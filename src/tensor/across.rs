@@ -30,7 +30,8 @@ pub(super) fn quantize<T: Float>(
     let lanes = panel.lanes(Axis(panel.ndim() - 2)).into_iter();
     let lines: Vec<_> = lanes.filter_map(|line| line.to_slice()).collect();
     let mut stage = Stage::new(encoder.format, lines[0].len(), lines.len());
-    let (depth, mut buffer) = (stage.depth, Vec::new());
+    let depth = stage.depth;
+    let mut buffer = Vec::new();
     let dense = aligned(&mut buffer, 2 * GROUP * depth);
     for (index, lines) in lines.chunks(STAGE_LINES).enumerate() {
         for (band, lines) in lines.chunks(depth).enumerate() {
@@ -60,7 +61,8 @@ pub(super) fn dequantize<T: Float>(
     let lanes = panel.lanes_mut(Axis(panel.ndim() - 2)).into_iter();
     let mut lines: Vec<_> = lanes.filter_map(|line| line.into_slice()).collect();
     let mut stage = Stage::new(format, lines[0].len(), lines.len());
-    let (depth, mut buffer) = (stage.depth, Vec::new());
+    let depth = stage.depth;
+    let mut buffer = Vec::new();
     let dense = aligned(&mut buffer, 2 * GROUP * depth);
     for (index, lines) in lines.chunks_mut(STAGE_LINES).enumerate() {
         stage.elements.copy_from(elements, index);
@@ -85,7 +87,8 @@ pub(super) fn dequantize<T: Float>(
 /// Ranges of columns that meet where cache lines do, so that none of those is fetched twice. Those
 /// at the ends are up to twice as long, and never short.
 fn groups<T>(line: &[T]) -> impl Iterator<Item = Range<usize>> + use<T> {
-    let (len, lead) = (line.len(), line.as_ptr().align_offset(CACHE_LINE) % (GROUP / 2));
+    let len = line.len();
+    let lead = line.as_ptr().align_offset(CACHE_LINE) % (GROUP / 2);
     let count = ((len + GROUP / 2).saturating_sub(lead) / GROUP).max(1);
     let border = move |index: usize| match index {
         0 => 0,
@@ -114,8 +117,8 @@ impl Stage {
     fn new(format: BlockFormat, rows: usize, row_len: usize) -> Self {
         let depth = format.len.max(BAND_LINES);
         let plane = |block_bytes: usize| {
-            let (piece, bands) =
-                (depth / format.len * block_bytes, row_len.min(STAGE_LINES).div_ceil(depth));
+            let piece = depth / format.len * block_bytes;
+            let bands = row_len.min(STAGE_LINES).div_ceil(depth);
             // The odd cache line keeps the bands from competing for the same sets.
             let band_bytes = (rows * piece).next_multiple_of(2 * CACHE_LINE) + CACHE_LINE;
             let row_bytes = row_len.div_ceil(format.len) * block_bytes;
@@ -167,8 +170,8 @@ impl StagedPlane {
         for (row, bytes) in plane.chunks_exact_mut(self.row_bytes).enumerate() {
             Backend::prefetch_past(&bytes[share.clone()], 8 * self.row_bytes);
             with_known!(piece = self.piece, {
-                let (mut pieces, mut at) =
-                    (bytes[share.clone()].chunks_exact_mut(piece), row * piece);
+                let mut pieces = bytes[share.clone()].chunks_exact_mut(piece);
+                let mut at = row * piece;
                 for own in &mut pieces {
                     own.copy_from_slice(&self.bytes[at..][..piece]);
                     at += self.band_bytes;
@@ -186,7 +189,8 @@ impl StagedPlane {
         for (row, bytes) in plane.chunks_exact(self.row_bytes).enumerate() {
             Backend::prefetch_past(&bytes[share.clone()], 8 * self.row_bytes);
             with_known!(piece = self.piece, {
-                let (mut pieces, mut at) = (bytes[share.clone()].chunks_exact(piece), row * piece);
+                let mut pieces = bytes[share.clone()].chunks_exact(piece);
+                let mut at = row * piece;
                 for own in &mut pieces {
                     self.bytes[at..][..piece].copy_from_slice(own);
                     at += self.band_bytes;

@@ -85,7 +85,8 @@ impl Batch {
     pub fn quantize<T: Float>(&mut self, x: &ArrayRef2<T>) {
         self.reshape(x.nrows(), x.ncols(), true);
         let encoder = Encoder::new(Format::MXINT8.0, None);
-        let (mut elements, mut scales) = ([0; PIECE_LEN], [0; PIECE_SPANS]);
+        let mut elements = [0; PIECE_LEN];
+        let mut scales = [0; PIECE_SPANS];
         for_each_piece(x, |row, first, values| {
             let elements = &mut elements[..values.len()];
             let scales = &mut scales[..values.len() / SPAN_LEN];
@@ -96,7 +97,9 @@ impl Batch {
 
     /// The rows of a vector or a matrix.
     pub(super) fn of_tensor(x: &MxTensor) -> Self {
-        let (mut batch, rows, row_len) = (Self::new(), x.rows(), x.row_len());
+        let mut batch = Self::new();
+        let rows = x.rows();
+        let row_len = x.row_len();
         if x.format != Format::MXINT8 {
             let values = x.dequantize::<f32>().into_shape_with_order((rows, row_len));
             batch.assign(&values.expect("it has no other axes"));
@@ -158,7 +161,8 @@ impl Batch {
 fn for_each_piece<T: Float>(x: &ArrayRef2<T>, mut visit: impl FnMut(usize, usize, &[T])) {
     let mut padded = [T::default(); PIECE_LEN];
     let mut visit_piece = |row, first, piece: ArrayView1<'_, T>| {
-        let (len, whole_len) = (piece.len(), piece.len().next_multiple_of(SPAN_LEN));
+        let len = piece.len();
+        let whole_len = piece.len().next_multiple_of(SPAN_LEN);
         if let Some(values) = piece.as_slice().filter(|_| len == whole_len) {
             return visit(row, first, values);
         }

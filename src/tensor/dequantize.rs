@@ -32,7 +32,8 @@ impl MxTensor {
         &self,
         values: &mut ArrayRef<T, D>,
     ) -> Result<()> {
-        let (own, other) = (self.shape(), values.shape());
+        let own = self.shape();
+        let other = values.shape();
         ensure!(
             own == other,
             Shape,
@@ -61,7 +62,9 @@ impl MxTensor {
     ///
     /// Unless this is a matrix that has those rows, and `values` has one as long for each.
     pub fn gather_into<T: Float>(&self, rows: &[usize], values: &mut ArrayRef2<T>) -> Result<()> {
-        let (own, count, other) = (self.shape(), rows.len(), values.shape());
+        let own = self.shape();
+        let count = rows.len();
+        let other = values.shape();
         let fits = own.len() == 2 && other == [count, self.row_len()];
         ensure!(
             fits,
@@ -82,7 +85,8 @@ impl MxTensor {
 
     fn fill<T: Float>(&self, values: ArrayViewMutD<'_, T>) {
         let block_len = self.format.block_len();
-        let (mut jobs, mut next_block) = (Vec::new(), 0);
+        let mut jobs = Vec::new();
+        let mut next_block = 0;
         for panel in panels(values.permuted_axes(stored_order(self.shape.len(), self.block_axis))) {
             let (rows, padded_len) = padded_size(&panel, block_len);
             let blocks = next_block..next_block + rows * padded_len / block_len;
@@ -126,7 +130,8 @@ impl MxTensor {
             (own, values) = values.split_at_mut(values.len().min(run.len() * format.len));
             let bytes = run.start * format.element_bytes()..run.end * format.element_bytes();
             blocks.start = run.end;
-            let (elements, scales) = (&self.elements[bytes], &self.scales[run]);
+            let elements = &self.elements[bytes];
+            let scales = &self.scales[run];
             Backend::current().dequantize(
                 format,
                 elements,

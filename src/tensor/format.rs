@@ -133,7 +133,8 @@ impl Format {
     }
 
     pub(super) fn check_row(self, len: usize, elements: &[u8], scales: &[u8]) -> Result<()> {
-        let (found, needed) = ((elements.len(), scales.len()), self.plane_sizes(len));
+        let found = (elements.len(), scales.len());
+        let needed = self.plane_sizes(len);
         ensure!(
             found == needed,
             Shape,

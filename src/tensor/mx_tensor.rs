@@ -115,7 +115,8 @@ impl MxTensor {
         ensure!(checked_len(shape).is_some(), Shape, "shape {shape:?} is too large");
         let factors = vec![TensorFactor::ONE];
         let tensor = Self { format, shape: shape.to_vec(), block_axis, elements, scales, factors };
-        let (found, needed) = ((tensor.elements.len(), tensor.scales.len()), tensor.plane_sizes());
+        let found = (tensor.elements.len(), tensor.scales.len());
+        let needed = tensor.plane_sizes();
         ensure!(
             found == needed,
             Shape,
@@ -161,7 +162,8 @@ impl MxTensor {
     where
         Len<N>: BlockLen,
     {
-        let (own, wanted) = (self.format, Format(MxBlock::<E, N>::FORMAT));
+        let own = self.format;
+        let wanted = Format(MxBlock::<E, N>::FORMAT);
         ensure!(own == wanted, InvalidArgument, "the tensor is {own}, but the blocks are {wanted}");
         let block = |(elements, &scale): (&[u8], _)| {
             let mut block = MxBlock::zeroed();
@@ -240,7 +242,8 @@ impl MxTensor {
     ///
     /// Unless the block axis is one of the two.
     pub fn transposed(&self) -> Result<Self> {
-        let (rank, axis) = (self.shape.len(), self.block_axis);
+        let rank = self.shape.len();
+        let axis = self.block_axis;
         ensure!(
             rank >= 2 && axis + 2 >= rank,
             Shape,
@@ -268,7 +271,8 @@ impl MxTensor {
         shape[axis] = range.len();
         let own_factors = self.factors.len() > 1 && !range.is_empty();
         let factors = self.factors[if own_factors { range.clone() } else { 0..1 }].to_vec();
-        let (elements, scales) = (slice(&self.elements), slice(&self.scales));
+        let elements = slice(&self.elements);
+        let scales = slice(&self.scales);
         Ok(Self { shape, elements, scales, factors, ..*self })
     }
 

@@ -48,7 +48,8 @@ impl_view!(ArrayViewD, ArrayViewMutD);
 /// The panels of a view, in stored order.
 pub(super) fn panels<V: View>(view: V) -> Vec<V> {
     let limit = panel_len(view.array());
-    let (mut done, mut pending) = (Vec::new(), vec![view]);
+    let mut done = Vec::new();
+    let mut pending = vec![view];
     while let Some(view) = pending.pop() {
         let shape = view.array().shape();
         match shape.iter().position(|&len| len > 1) {
@@ -96,7 +97,8 @@ pub(super) fn read_run<'a, T: Float>(
     block_len: usize,
     scratch: &'a mut Vec<T>,
 ) -> &'a [T] {
-    let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
+    let (rows, padded_len) = padded_size(panel, block_len);
+    let row_len = row_len(panel);
     if let Some(run) = panel.as_slice().filter(|_| rows == 1 || padded_len == row_len) {
         return run;
     }
@@ -115,7 +117,8 @@ pub(super) fn write_run<T: Float>(
     scratch: &mut Vec<T>,
     fill: impl FnOnce(&mut [T]),
 ) {
-    let ((rows, padded_len), row_len) = (padded_size(panel, block_len), row_len(panel));
+    let (rows, padded_len) = padded_size(panel, block_len);
+    let row_len = row_len(panel);
     if let Some(run) = panel.as_slice_mut().filter(|_| rows == 1 || padded_len == row_len) {
         return fill(run);
     }

@@ -62,7 +62,8 @@ impl MxTensor {
     ///
     /// Unless both are vectors of one length.
     pub fn dot(&self, other: &MxTensor) -> Result<f32> {
-        let (own, other_shape) = (self.shape(), other.shape());
+        let own = self.shape();
+        let other_shape = other.shape();
         let fits = own.len() == 1 && own == other_shape;
         ensure!(fits, Shape, "a dot product takes equal vectors, not {own:?} and {other_shape:?}");
         Ok(self.times_tensor(other)[[0, 0]])
@@ -75,7 +76,8 @@ impl MxTensor {
     /// Unless this is a matrix whose block axis is as long as the rows of `x`.
     pub fn linear(&self, x: &ArrayRef2<f32>) -> Result<Array2<f32>> {
         self.check_operand(x.shape(), 2)?;
-        let (mut batch, mut y) = (Batch::new(), Array2::zeros((x.nrows(), self.rows())));
+        let mut batch = Batch::new();
+        let mut y = Array2::zeros((x.nrows(), self.rows()));
         batch.assign(x);
         self.linear_into(&batch, &mut y).map(|()| y)
     }
@@ -115,14 +117,16 @@ impl MxTensor {
     /// Unless this is a matrix whose block axis is as long as the rows of `x`, and `y` fits.
     pub fn linear_into(&self, x: &Batch, y: &mut ArrayRef2<f32>) -> Result<()> {
         self.check_operand(&x.shape(), 2)?;
-        let (found, needed) = (y.shape(), [x.shape()[0], self.rows()]);
+        let found = y.shape();
+        let needed = [x.shape()[0], self.rows()];
         ensure!(found == needed, Shape, "the product has shape {needed:?}, not {found:?}");
         self.multiply(x, y, |row| x.row(row));
         Ok(())
     }
 
     fn check_operand(&self, operand: &[usize], rank: usize) -> Result<()> {
-        let (own, axis) = (self.shape(), self.block_axis);
+        let own = self.shape();
+        let axis = self.block_axis;
         ensure!(
             own.len() == 2 && operand.len() == rank && operand.last() == Some(&own[axis]),
             Shape,
@@ -150,7 +154,8 @@ impl MxTensor {
 
     /// Fills `y` from the rows that start at `first`, and tells whether all results are finite.
     fn multiply_band(&self, x: &Batch, first: usize, mut y: ArrayViewMut2<'_, f32>) -> bool {
-        let (rows, threads) = (y.ncols(), rayon::current_num_threads());
+        let rows = y.ncols();
+        let threads = rayon::current_num_threads();
         let is_worth_sharing = threads > 1
             && rows * 2 * threads > self.rows()
             && y.len().saturating_mul(self.row_len()) > SHARED_WORK;

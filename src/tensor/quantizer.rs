@@ -201,7 +201,8 @@ impl Quantizer {
         let mut elements = tensor.elements.overwrite(element_bytes);
         let mut scales = tensor.scales.overwrite(blocks);
         let order = stored_order(values.ndim(), block_axis);
-        let (mut jobs, mut position) = (Vec::new(), self.position);
+        let mut jobs = Vec::new();
+        let mut position = self.position;
         for panel in panels(values.permuted_axes(order)) {
             let (rows, padded_len) = padded_size(&panel, format.len);
             let (element_bytes, blocks) = Format(format).plane_sizes(rows * padded_len);

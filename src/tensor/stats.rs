@@ -45,8 +45,8 @@ impl ErrorStats {
             shapes.0,
             shapes.1
         );
-        let (reference, candidate) =
-            (reference.as_standard_layout(), candidate.as_standard_layout());
+        let reference = reference.as_standard_layout();
+        let candidate = candidate.as_standard_layout();
         let slices = reference.as_slice().zip(candidate.as_slice());
         Ok(slices.map(|(a, b)| Self::of_slices(a, b)).unwrap_or_default())
     }
@@ -113,7 +113,8 @@ impl Add for ErrorStats {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        let (a, b) = (self.deviation, other.deviation);
+        let a = self.deviation;
+        let b = other.deviation;
         // By bits, so that NaN wins.
         let max_error = f32::from_bits(a.max_error.to_bits().max(b.max_error.to_bits()));
         let deviation =

@@ -26,7 +26,8 @@ pub(crate) fn position_in_band(row: usize, column: usize) -> usize {
 /// The swizzled position of every scale, in row-major order.
 fn positions(rows: usize, columns: usize) -> impl Iterator<Item = usize> {
     (0..rows * columns).map(move |index| {
-        let (row, column) = (index / columns, index % columns);
+        let row = index / columns;
+        let column = index % columns;
         row / SWIZZLE_ROWS * swizzled_len(SWIZZLE_ROWS, columns) + position_in_band(row, column)
     })
 }

@@ -75,7 +75,8 @@ fn scales_reach_compressed_tensors_directly_and_by_way_of_native() {
     assert_eq!(quantization["kv_cache_scheme"]["num_bits"], 8);
 
     for (source, name) in [(&scene.source, "first"), (&scene.out, "second")] {
-        let (native, back) = (scene.path(name), scene.path(&format!("{name}-back")));
+        let native = scene.path(name);
+        let back = scene.path(&format!("{name}-back"));
         assert_eq!(convert(source, &native, Layout::NATIVE), "");
         assert_eq!(Checkpoint::open(&native).unwrap().tensors().len(), 2);
         convert(&native, &back, Layout::COMPRESSED_TENSORS);
@@ -177,7 +178,8 @@ fn only_a_static_fp8_cache_keeps_its_scales_and_native_holds_them_alone() {
     for (settings, count) in
         [(scheme("float"), 2), (scheme("int"), 0), (quark("fp8_e4m3"), 2), (quark("int8"), 0)]
     {
-        let (scene, name) = (attention(&SCALES[2..], settings), "native");
+        let scene = attention(&SCALES[2..], settings);
+        let name = "native";
         convert(&scene.source, &scene.path(name), Layout::NATIVE);
         convert(&scene.path(name), &scene.out, Layout::COMPRESSED_TENSORS);
         assert_eq!(scales_in(&scene.out).as_object().unwrap().len(), count);
@@ -187,7 +189,8 @@ fn only_a_static_fp8_cache_keeps_its_scales_and_native_holds_them_alone() {
 
 #[test]
 fn a_saved_tensor_is_never_taken_for_a_scale() {
-    let (scene, scalar) = (Scene::empty(), Array::from_elem(1, 2.0_f32));
+    let scene = Scene::empty();
+    let scalar = Array::from_elem(1, 2.0_f32);
     let weight = Quantizer::new(Format::NVFP4).quantize(&random(&[1, 16], 0)).unwrap();
     let scalars = ["p.input_scale", "p.k_scale"].map(|name| (name, TensorRef::from(&scalar)));
     microscale::save(&scene.out, scalars.into_iter().chain([("p.weight", (&weight).into())]))

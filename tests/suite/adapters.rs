@@ -110,7 +110,8 @@ fn an_adapters_tokenizer_takes_the_place_of_the_bases() {
 
 #[test]
 fn generation_also_stops_at_the_end_token_of_an_adapters_tokenizer() {
-    let (base, scene) = (Scene::copy_of(LLAMA), Scene::copy_of(ADAPTER));
+    let base = Scene::copy_of(LLAMA);
+    let scene = Scene::copy_of(ADAPTER);
     base.write("generation_config.json", r#"{"eos_token_id": 0}"#);
     scene.write("tokenizer.json", r#"{"added_tokens": [{"id": 7, "content": "<end>"}]}"#);
     scene.write("tokenizer_config.json", r#"{"eos_token": "<end>"}"#);

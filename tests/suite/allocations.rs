@@ -42,7 +42,8 @@ fn gathering_preparing_and_multiplying_allocate_nothing_after_the_first_time() {
     for &format in Format::ALL {
         let weights = random(&[1100, 1000], 1).into_dimensionality::<Ix2>().unwrap();
         let weights = Quantizer::new(format).quantize(&weights).unwrap();
-        let (mut x, mut y) = (Array2::<bf16>::default((3, 1000)), Array2::zeros((3, 1100)));
+        let mut x = Array2::<bf16>::default((3, 1000));
+        let mut y = Array2::zeros((3, 1100));
         let mut batch = Batch::new();
         let mut count = || {
             let before = ALLOCATIONS.get();

@@ -150,7 +150,8 @@ fn a_saved_recipe_gives_the_same_bytes_whatever_the_names() {
     let odd = Scene::model(llama_config(), &names.map(|own| dense(&own, &[8, 32])));
     for scene in [odd, Scene::copy_of("fixtures/models/qwen2_moe")] {
         let target = |name| Target::new(scene.path(name)).layout(Layout::NATIVE);
-        let (source, size) = (scene.open().unwrap(), smallest(&scene, &target("first")) * 5 / 4);
+        let source = scene.open().unwrap();
+        let size = smallest(&scene, &target("first")) * 5 / 4;
         let plan = Plan::quantize(&source, target("first"), within(size)).unwrap();
         fs::write(scene.path("recipe"), plan.recipe().unwrap().to_json()).unwrap();
         assert!(plan.run().unwrap().to_string().contains("Mix"));

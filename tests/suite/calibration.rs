@@ -101,7 +101,8 @@ fn the_head_is_calibrated_whether_it_is_tied_or_not() {
         let as_head = |name: &str| {
             let quantized = Checkpoint::open(scene.path(name)).unwrap();
             let values = quantized.array(&format!("{head}.weight")).unwrap();
-            let (untied, mut tensors) = (with_tokenizer(model), raws_of(&scene.source));
+            let untied = with_tokenizer(model);
+            let mut tensors = raws_of(&scene.source);
             tensors.retain(|own| own.name != "lm_head.weight");
             tensors.push(in_bf16("lm_head.weight", &values));
             untied.write("model.safetensors", file_of(&tensors));
@@ -124,7 +125,8 @@ fn a_measured_mix_spends_nothing_on_what_has_no_effect_and_can_be_repeated() {
     let silenced = "model.layers.1.post_attention_layernorm.weight";
     tensors.iter_mut().find(|own| own.name == silenced).unwrap().bytes.fill(0);
     scene.write("model.safetensors", file_of(&tensors));
-    let (source, recipe) = (scene.open().unwrap(), Recipe::new(Format::MXFP4).target_size(60_000));
+    let source = scene.open().unwrap();
+    let recipe = Recipe::new(Format::MXFP4).target_size(60_000);
     let is_widened = |plan: &Plan<'_>| {
         let last = plan.report().tensors.iter().filter(|own| own.name.contains(".1.mlp."));
         last.map(|own| own.format).any(|format| format == Some(Format::MXINT8))
@@ -198,8 +200,8 @@ fn self_calibration_depends_on_its_seed_and_not_on_threads() {
 fn every_third_window_is_sampled_unless_that_is_turned_off() {
     let scene = Scene::copy_of(LLAMA);
     let is_sampled = |name, calibration: Calibration| {
-        let (recipe, mut stages) =
-            (Recipe::new(Format::MXFP4).calibration(calibration.windows(3)), Vec::new());
+        let recipe = Recipe::new(Format::MXFP4).calibration(calibration.windows(3));
+        let mut stages = Vec::new();
         let source = scene.open().unwrap();
         let plan = Plan::quantize(&source, scene.path(name), recipe).unwrap();
         let observe = |progress: microscale::Progress| {
@@ -229,7 +231,8 @@ fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
 
 #[test]
 fn a_model_saved_without_its_prefix_is_the_same_model() {
-    let (usual, bare) = (with_tokenizer("qwen3"), with_tokenizer("qwen3"));
+    let usual = with_tokenizer("qwen3");
+    let bare = with_tokenizer("qwen3");
     let mut tensors = raws_of(&usual.source);
     tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("model.", ""));
     bare.write("model.safetensors", file_of(&tensors));
@@ -247,7 +250,8 @@ fn a_model_saved_without_its_prefix_is_the_same_model() {
 
 #[test]
 fn a_layer_that_the_model_never_runs_is_rounded_or_left_out() {
-    let (scene, extra) = (Scene::copy_of(LLAMA), "model.layers.1.");
+    let scene = Scene::copy_of(LLAMA);
+    let extra = "model.layers.1.";
     scene.edit_config("num_hidden_layers", json!(1));
     let report = scene.quantize(calibrated(Format::MXFP4)).unwrap();
     for tensor in report.tensors.iter().filter(|tensor| tensor.format.is_some()) {

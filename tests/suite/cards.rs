@@ -71,7 +71,8 @@ fn line_ends_and_a_byte_order_mark_change_nothing() {
 
 #[test]
 fn a_gguf_says_the_same_and_hands_it_on() {
-    let (scene, name) = (cached(), "tiny.gguf");
+    let scene = cached();
+    let name = "tiny.gguf";
     scene.quantize_to(scene.path(name), Format::MXFP4).unwrap();
     let gguf = Checkpoint::open(scene.path(name)).unwrap();
     let text = String::from_utf8_lossy(&fs::read(scene.path(name)).unwrap()).into_owned();

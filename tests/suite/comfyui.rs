@@ -51,8 +51,8 @@ fn codes_survive_the_way_there_and_back_on_any_threads() {
         });
         assert!(fs::read(&written[0]).unwrap() == fs::read(&written[1]).unwrap());
 
-        let (comfy, back) =
-            (Checkpoint::open(&written[0]).unwrap(), scene.path("back.safetensors"));
+        let comfy = Checkpoint::open(&written[0]).unwrap();
+        let back = scene.path("back.safetensors");
         assert_eq!(comfy.layout(), Layout::COMFYUI);
         assert!(comfy.tensor(QKV).unwrap() == scene.output().tensor(QKV).unwrap());
         let rows = |checkpoint: &Checkpoint| checkpoint.tensor_slice(QKV, 100..300).unwrap();

@@ -22,8 +22,10 @@ fn json_of(command: &mut Command) -> Value {
 #[test]
 fn a_model_goes_through_every_command() {
     let scene = Scene::copy_of(LLAMA);
-    let (source, out, mlx, plain) =
-        (&scene.source, &scene.out, &scene.path("mlx"), &scene.path("plain"));
+    let source = &scene.source;
+    let out = &scene.out;
+    let mlx = &scene.path("mlx");
+    let plain = &scene.path("plain");
     let planned =
         json_of(command("quantize --dry-run --set *=MXFP8 --keep *.mlp.*").args([source, out]));
     assert!(scene.neighbours().is_empty() && planned["error"].is_null());
@@ -91,7 +93,8 @@ fn formats_shows_limits_identifiers_and_codes() {
 fn hostile_names_stay_text() {
     let name = "layers.0.<script>\u{1b}[2J\n.weight";
     let scene = Scene::model(llama_config(), &[dense(name, &[2, 32])]);
-    let (paths, page) = ([&scene.source, &scene.out], scene.path("page.html"));
+    let paths = [&scene.source, &scene.out];
+    let page = scene.path("page.html");
     let printed = [
         run(command("quantize").args(paths)),
         run(command("inspect").arg(&scene.out)),
@@ -165,7 +168,8 @@ fn layers_and_experts_are_folded_unless_all_are_asked_for() {
 #[test]
 fn a_mix_is_chosen_saved_repeated_and_checked() {
     let scene = Scene::copy_of(LLAMA);
-    let (paths, recipe) = ([&scene.source, &scene.out], scene.path("recipe.json"));
+    let paths = [&scene.source, &scene.out];
+    let recipe = scene.path("recipe.json");
     let choose = |flags: &str| {
         let mut line = command(&format!("quantize --dry-run --target-size 90kB {flags}"));
         line.args(paths).arg("--save-recipe").arg(&recipe);

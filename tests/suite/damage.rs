@@ -58,7 +58,9 @@ fn what_other_tools_and_we_write_is_sound() {
 fn each_fault_of_a_stored_value_is_found_in_its_tensor() {
     use FindingCode::*;
 
-    let (mxfp4, mxfp8, nvfp4) = (Format::MXFP4, Format::MXFP8_E4M3, Format::NVFP4);
+    let mxfp4 = Format::MXFP4;
+    let mxfp8 = Format::MXFP8_E4M3;
+    let nvfp4 = Format::NVFP4;
     let [nan, zero, negative, tiny] = [f32::NAN, 0.0, -100.0, 1e-9].map(f32::to_le_bytes);
     let cases: [(Format, &str, &[u8], usize, FindingCode); 14] = [
         (mxfp4, "_scale", &[0xFF], 1, NanScale),
@@ -117,7 +119,8 @@ fn a_nan_scale_that_llama_cpp_reads_as_zero_is_damage() {
 
 #[test]
 fn a_config_that_contradicts_a_tensor_is_damage() {
-    let (packed, up) = (Layout::COMPRESSED_TENSORS, "model.layers.0.mlp.up_proj");
+    let packed = Layout::COMPRESSED_TENSORS;
+    let up = "model.layers.0.mlp.up_proj";
     let first = "model.layers.0.mlp.down_proj.weight";
     let cases: [(Layout, &str, Value, &str); 11] = [
         (packed, "/vocab_size", json!(100), "model.embed_tokens.weight"),

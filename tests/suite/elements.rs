@@ -137,7 +137,8 @@ fn values_round_once_and_overflow_after_rounding() {
 
 #[test]
 fn number_types_behave_like_built_in_floats() {
-    let (zero, nan) = (E4M3::default(), E4M3::from_f32(f32::NAN));
+    let zero = E4M3::default();
+    let nan = E4M3::from_f32(f32::NAN);
     assert!(zero == -zero && !zero.bits_eq(-zero) && zero.total_cmp(&-zero).is_gt());
     assert!(nan.partial_cmp(&nan).is_none() && nan.bits_eq(nan));
     assert_eq!((-E4M3Fnuz::default()).to_bits(), 0);

@@ -17,7 +17,8 @@ fn kind<T: Debug>(result: Result<T>) -> ErrorKind {
 #[test]
 fn a_wrong_call_has_its_kind() {
     let scene = Scene::copy_of(LLAMA);
-    let (source, to) = (scene.open().unwrap(), |layout| Target::new(&scene.out).layout(layout));
+    let source = scene.open().unwrap();
+    let to = |layout| Target::new(&scene.out).layout(layout);
     let packed = Checkpoint::open("fixtures/layouts/ct-mxfp4/model").unwrap().tensor(UP).unwrap();
 
     assert_eq!(kind("mxfp5".parse::<Format>()), ErrorKind::InvalidArgument);

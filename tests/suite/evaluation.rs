@@ -68,8 +68,8 @@ fn a_gguf_runs_with_its_own_tokenizer_as_the_folder_does() {
             .unwrap()
             .run()
             .unwrap();
-        let (gguf, evaluation) =
-            (Checkpoint::open(scene.path("a.gguf")).unwrap(), Evaluation::new(Text::new(TEXT)));
+        let gguf = Checkpoint::open(scene.path("a.gguf")).unwrap();
+        let evaluation = Evaluation::new(Text::new(TEXT));
         let found = evaluation.windows(2).run(&gguf, &scene.open().unwrap()).unwrap();
         let expected = score(&scene, "the sourcé").unwrap();
         assert!(
@@ -81,7 +81,8 @@ fn a_gguf_runs_with_its_own_tokenizer_as_the_folder_does() {
 
 #[test]
 fn the_language_model_of_a_multimodal_one_is_run() {
-    let (alone, within) = (with_tokenizer("gemma3_text"), with_tokenizer("gemma3_text"));
+    let alone = with_tokenizer("gemma3_text");
+    let within = with_tokenizer("gemma3_text");
     let mut tensors = raws_of(&alone.source);
     tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "language_model."));
     tensors.push(dense("vision_tower.fc1.weight", &[32, 32]));
@@ -102,7 +103,8 @@ fn on_text_a_qwen_with_vision_is_the_qwen_without() {
     for (model, outer) in
         [("qwen2", "qwen2_5_vl"), ("qwen3", "qwen3_vl"), ("qwen3_moe", "qwen3_vl_moe")]
     {
-        let (alone, within) = (with_tokenizer(model), with_tokenizer(model));
+        let alone = with_tokenizer(model);
+        let within = with_tokenizer(model);
         let mut text = config_of(&alone.source);
         text["model_type"] = format!("{outer}_text").into();
         text["rope_parameters"]["rope_type"] = "mrope".into();

@@ -267,8 +267,8 @@ fn an_incomplete_set_of_experts_is_not_stacked() {
 #[test]
 fn what_mlx_lm_did_is_undone_or_refused() {
     let layer = "model.layers.0";
-    let (norm, convolution) =
-        (format!("{layer}.input_layernorm.weight"), format!("{layer}.linear_attn.conv1d.weight"));
+    let norm = format!("{layer}.input_layernorm.weight");
+    let convolution = format!("{layer}.linear_attn.conv1d.weight");
     let (_, mut tensors) = stored_as("qwen3_moe");
     tensors.push(in_bf16(&norm, &ArrayD::from_shape_fn(vec![4], |at| at[0] as f32 / 4.0)));
     tensors.push(dense(&convolution, &[8, 1, 4]));
@@ -286,8 +286,8 @@ fn what_mlx_lm_did_is_undone_or_refused() {
     assert_eq!(names_of(&kept), names_of(&scene.output()));
     for (name, source) in [("a", scene.output()), ("b", kept)] {
         Plan::dequantize_to_transformers(&source, scene.path(name), None).unwrap().run().unwrap();
-        let (plain, original) =
-            (Checkpoint::open(scene.path(name)).unwrap(), scene.open().unwrap());
+        let plain = Checkpoint::open(scene.path(name)).unwrap();
+        let original = scene.open().unwrap();
         assert_eq!(
             (names_of(&plain), config_of(&scene.path(name))),
             (names_of(&original), config_of(&scene.source))
@@ -347,8 +347,8 @@ fn any_layout_is_read_packed_as_it_would_be_decoded_for_transformers() {
         let scene = fit_for_gguf(model);
         for (out, format) in [("folder", Format::NVFP4), ("model.gguf", Format::MXFP4)] {
             scene.quantize_to(scene.path(out), format).unwrap();
-            let (source, dense) =
-                (Checkpoint::open(scene.path(out)).unwrap(), scene.path(&format!("{out}-dense")));
+            let source = Checkpoint::open(scene.path(out)).unwrap();
+            let dense = scene.path(&format!("{out}-dense"));
             let plan =
                 Plan::dequantize_to_transformers(&source, &dense, Some(microscale::DenseType::F32));
             plan.unwrap().run().unwrap();

@@ -43,8 +43,8 @@ fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
                 .quantize_to(scene.path(out), given.iter().fold(Recipe::new(format), add))
                 .unwrap();
 
-            let (written, dense) =
-                (Checkpoint::open(scene.path(out)).unwrap(), scene.path(&format!("{out}-dense")));
+            let written = Checkpoint::open(scene.path(out)).unwrap();
+            let dense = scene.path(&format!("{out}-dense"));
             Plan::dequantize_to_transformers(&written, &dense, Some(microscale::DenseType::F32))
                 .unwrap()
                 .run()
@@ -102,7 +102,8 @@ fn a_tensor_that_cannot_be_written_as_it_is_is_refused() {
 #[test]
 fn work_on_other_given_tensors_is_not_resumed() {
     let scene = Scene::copy_of(LLAMA);
-    let (source, target) = (scene.open().unwrap(), Target::new(&scene.out).resumable());
+    let source = scene.open().unwrap();
+    let target = Target::new(&scene.out).resumable();
     let plan = |seed| {
         let values = random(source.info(UP).unwrap().shape(), seed);
         let given = Quantizer::new(Format::MXFP4).quantize(&values).unwrap();
@@ -115,7 +116,8 @@ fn work_on_other_given_tensors_is_not_resumed() {
 
 #[test]
 fn a_tensor_that_the_layout_holds_only_dense_is_refused_with_a_way_out() {
-    let (scene, name) = (with_tokenizer("gpt_oss"), "model.layers.0.self_attn.o_proj.weight");
+    let scene = with_tokenizer("gpt_oss");
+    let name = "model.layers.0.self_attn.o_proj.weight";
     let given = other_than(&scene.open().unwrap(), name, Format::MXFP4, 1);
     let recipe = Recipe::new(Format::MXFP4).tensor(name, given);
     assert_fails(scene.quantize(recipe.clone()), &[name, "only experts", "native"]);

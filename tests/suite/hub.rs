@@ -162,7 +162,8 @@ fn the_cache_is_where_the_variables_put_it() {
 
 #[test]
 fn the_token_goes_to_the_hub_alone() {
-    let (download, store) = (Download::llama(), Hub::serving(contents(LLAMA.as_ref())));
+    let download = Download::llama();
+    let store = Hub::serving(contents(LLAMA.as_ref()));
     let elsewhere = store.endpoint.clone();
     download.hub.behave(move |ask| {
         let place = match ask.path.strip_prefix("/moved") {

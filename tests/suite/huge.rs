@@ -13,7 +13,9 @@ use crate::support::*;
 #[test]
 #[ignore = "writes 2.3 GB"]
 fn a_tensor_of_more_than_2_to_the_32_elements_is_right_to_its_last_block() {
-    let (scene, rows, width) = (Scene::model(llama_config(), &[]), (1_u64 << 20) + 1, 4096);
+    let scene = Scene::model(llama_config(), &[]);
+    let rows = (1_u64 << 20) + 1;
+    let width = 4096;
     let header = json!({UP: {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, 2 * rows * width]}});
     let mut file = File::create(scene.source.join("model.safetensors")).unwrap();
     file.write_all(&with_header(&header.to_string(), &[])).unwrap();
@@ -34,9 +36,11 @@ fn runs_killed_at_random_moments_leave_no_output_or_a_whole_one() {
         let options = ["quantize", "--quiet", "--force", "--max-shard-size", "1MB"];
         microscale().args(options).args([&scene.source, &scene.out]).spawn().unwrap()
     };
-    let (source, clock) = (contents(&scene.source), Instant::now());
+    let source = contents(&scene.source);
+    let clock = Instant::now();
     assert!(start().wait().unwrap().success());
-    let (duration, whole) = (clock.elapsed(), contents(&scene.out));
+    let duration = clock.elapsed();
+    let whole = contents(&scene.out);
     for (round, moment) in random(&[100], 1).into_iter().enumerate() {
         if round % 2 == 0 {
             _ = std::fs::remove_dir_all(&scene.out);
@@ -57,7 +61,8 @@ fn runs_killed_at_random_moments_leave_no_output_or_a_whole_one() {
 #[ignore = "runs the binary 100 times"]
 fn runs_killed_at_random_moments_resume_to_the_same_bytes() {
     let tensors: Vec<_> = (0..64).map(|n| dense(&format!("{n}.weight"), &[512, 1024])).collect();
-    let (large, small) = (Scene::model(llama_config(), &tensors), Scene::copy_of(LLAMA));
+    let large = Scene::model(llama_config(), &tensors);
+    let small = Scene::copy_of(LLAMA);
     for (scene, options) in [(large, "--format=nvfp4"), (small, "--calibrate=fixtures/text.txt")] {
         let start = || {
             let options = ["quantize", "--quiet", "--resume", "--max-shard-size=5MB", options];
@@ -65,7 +70,8 @@ fn runs_killed_at_random_moments_resume_to_the_same_bytes() {
         };
         let clock = Instant::now();
         assert!(start().wait().unwrap().success());
-        let (duration, whole) = (clock.elapsed(), contents(&scene.out));
+        let duration = clock.elapsed();
+        let whole = contents(&scene.out);
         for moment in random(&[50], 2) {
             if scene.out.exists() {
                 assert!(contents(&scene.out) == whole);

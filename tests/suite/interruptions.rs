@@ -56,7 +56,8 @@ fn a_run_that_never_gets_far_still_ends_in_the_bytes_and_errors_of_an_unbroken_o
             !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled)
         };
         let (attempt, report) = attempts.find(is_over).expect("each attempt gets further");
-        let (report, expected) = (report.unwrap(), unbroken(&scene, &recipe, name));
+        let report = report.unwrap();
+        let expected = unbroken(&scene, &recipe, name);
         assert!(attempt > 1 && contents(&scene.out) == contents(&scene.path("unbroken")), "{name}");
         assert_eq!(
             (json!(report.tensors), report.error),
@@ -99,7 +100,8 @@ fn work_that_no_longer_fits_is_dropped_with_a_warning() {
 
 #[test]
 fn a_torn_record_is_passed_over() {
-    let (scene, recipe) = (Scene::copy_of(LLAMA), Format::MXFP4.into());
+    let scene = Scene::copy_of(LLAMA);
+    let recipe = Format::MXFP4.into();
     interrupt_halfway(&scene, &recipe);
     let path = scene.path(HIDDEN).join("journal");
     let journal = fs::read(&path).unwrap();

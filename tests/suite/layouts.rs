@@ -24,13 +24,15 @@ fn relayout(source: &Checkpoint, out: &Path, layout: Layout) -> Result<Checkpoin
 fn every_fixture_decodes_and_dequantizes_to_its_expected_values() {
     let mut seen = Vec::new();
     for folder in fs::read_dir("fixtures/layouts").unwrap().map(|entry| entry.unwrap().path()) {
-        let (scene, model) = (Scene::empty(), Checkpoint::open(folder.join("model")).unwrap());
+        let scene = Scene::empty();
+        let model = Checkpoint::open(folder.join("model")).unwrap();
         Plan::dequantize(&model, &scene.out, Some(DenseType::F32)).unwrap().run().unwrap();
-        let (plain, expected) =
-            (scene.output(), Checkpoint::open(folder.join("expected.safetensors")).unwrap());
+        let plain = scene.output();
+        let expected = Checkpoint::open(folder.join("expected.safetensors")).unwrap();
         assert_eq!((plain.layout(), plain.tensors().len()), (Layout::DENSE, model.tensors().len()));
         for name in expected.tensors().iter().map(|tensor| tensor.name()) {
-            let (found, expected) = (model.array(name).unwrap(), expected.array(name).unwrap());
+            let found = model.array(name).unwrap();
+            let expected = expected.array(name).unwrap();
             // compressed-tensors decodes to bf16, and others multiply NVFP4's factors in another order.
             let tolerance = match (model.info(name).unwrap().format(), model.layout()) {
                 (Some(Format::NVFP4), layout) if layout == Layout::COMPRESSED_TENSORS => {
@@ -114,7 +116,8 @@ fn mlx_stores_nvfp4s_factor_as_the_largest_magnitude() {
 
 #[test]
 fn a_users_metadata_outlives_the_native_layout() {
-    let (scene, weight) = (Scene::empty(), dense(UP, &[1, 32]));
+    let scene = Scene::empty();
+    let weight = dense(UP, &[1, 32]);
     let entry = json!({"dtype": "BF16", "shape": [1, 32], "data_offsets": [0, 64]});
     let header = json!({"__metadata__": {"author": "kept"}, UP: entry}).to_string();
     scene.write("model.safetensors", with_header(&header, &weight.bytes));
@@ -145,7 +148,8 @@ fn our_default_mxfp4_has_the_bytes_of_compressed_tensors() {
 #[test]
 fn converting_there_and_back_keeps_every_byte() {
     for name in ["ct-mxfp4", "ct-mxfp8"] {
-        let (scene, source) = (Scene::empty(), fixture(name));
+        let scene = Scene::empty();
+        let source = fixture(name);
         let mlx = relayout(&source, &scene.path("mlx"), Layout::MLX).unwrap();
         let native = relayout(&mlx, &scene.path("native"), Layout::NATIVE).unwrap();
         let back = relayout(&native, &scene.out, Layout::COMPRESSED_TENSORS).unwrap();
@@ -203,7 +207,8 @@ fn a_dense_gpt_oss_goes_back_into_its_layout() {
     ];
     let scene = Scene::model(json!({"model_type": "gpt_oss"}), &tensors);
     assert_eq!(scene.quantize(Format::MXFP4).unwrap().layout, Layout::GPT_OSS);
-    let (source, name) = (scene.open().unwrap(), &tensors[0].name);
+    let source = scene.open().unwrap();
+    let name = &tensors[0].name;
     let quantizer = microscale::Quantizer::new(Format::MXFP4)
         .scale_rule(microscale::ScaleRule::Even)
         .block_axis(Axis(1));
@@ -218,7 +223,8 @@ fn a_dense_gpt_oss_goes_back_into_its_layout() {
 
 #[test]
 fn a_range_of_rows_is_read_alone() {
-    let (torchao, name) = (fixture("torchao"), "swizzled.weight");
+    let torchao = fixture("torchao");
+    let name = "swizzled.weight";
     let expected =
         torchao.array(name).unwrap().slice_axis(Axis(0), Slice::from(120..130)).to_owned();
     assert_eq!(torchao.tensor_slice(name, 120..130).unwrap().dequantize::<f32>(), expected);
@@ -318,7 +324,8 @@ fn quantized_experts_under_other_names_never_pass_for_numbers() {
 
 #[test]
 fn converting_says_when_a_factor_is_inverted() {
-    let (scene, source) = (Scene::empty(), fixture("modelopt"));
+    let scene = Scene::empty();
+    let source = fixture("modelopt");
     let plan = Plan::relayout(&source, Target::new(&scene.out).layout(Layout::COMPRESSED_TENSORS))
         .unwrap();
     assert!(plan.report().warnings[0].contains("reciprocal"));

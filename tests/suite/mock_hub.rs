@@ -65,10 +65,12 @@ impl Hub {
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let state = State { behaviour: Box::new(|_| Answer::Usual), requests: Vec::new() };
         let hub = Self { endpoint, state: Arc::new(Mutex::new(state)) };
-        let (state, files) = (hub.state.clone(), Arc::new(files));
+        let state = hub.state.clone();
+        let files = Arc::new(files);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (state, files) = (state.clone(), files.clone());
+                let state = state.clone();
+                let files = files.clone();
                 thread::spawn(move || serve(stream, &state, &files));
             }
         });

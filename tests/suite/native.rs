@@ -25,7 +25,8 @@ fn tensors() -> Vec<(String, MxTensor)> {
 
 #[test]
 fn saved_and_frozen_files_open_whole() {
-    let (scene, tensors) = (Scene::empty(), tensors());
+    let scene = Scene::empty();
+    let tensors = tensors();
     microscale::save(&scene.out, tensors.iter().map(|(name, tensor)| (name, tensor))).unwrap();
     for checkpoint in [scene.output(), Checkpoint::open(FROZEN).unwrap()] {
         assert_eq!(checkpoint.tensors().len(), tensors.len());
@@ -44,7 +45,8 @@ fn a_sharded_model_that_version_1_wrote_opens_whole() {
         .set("*.o_proj", Format::MXINT8)
         .set("*embed_tokens", Format::MXFP4);
     scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), recipe).unwrap();
-    let (frozen, fresh) = (Checkpoint::open("fixtures/released/v1").unwrap(), scene.output());
+    let frozen = Checkpoint::open("fixtures/released/v1").unwrap();
+    let fresh = scene.output();
     assert_eq!(names_of(&frozen), names_of(&scene.open().unwrap()));
     for name in names_of(&frozen) {
         assert_eq!(frozen.tensor(&name).ok(), fresh.tensor(&name).ok());
@@ -66,7 +68,8 @@ fn a_newer_version_is_refused() {
 fn a_factor_that_could_not_be_read_again_is_not_saved() {
     use TensorFactor::{Divide, Multiply};
 
-    let (scene, tensor) = (Scene::empty(), &tensors().pop().unwrap().1);
+    let scene = Scene::empty();
+    let tensor = &tensors().pop().unwrap().1;
     for factor in [Divide(0.0), Divide(1e-45), Divide(f32::INFINITY), Multiply(f32::NAN)] {
         let spoilt = tensor.clone().with_factors([factor]).unwrap();
         assert_fails(microscale::save(&scene.out, [("w", &spoilt)]), &["`w`", "factor"]);

@@ -61,7 +61,8 @@ fn an_index_whose_shards_are_gone_is_passed_over() {
 
 #[test]
 fn weights_keep_the_file_name_that_their_library_opens() {
-    let (scene, stem) = (Scene::empty(), "diffusion_pytorch_model");
+    let scene = Scene::empty();
+    let stem = "diffusion_pytorch_model";
     let weights = file_of(&[dense("to_k.weight", &[4, 64]), dense("to_q.weight", &[4, 64])]);
     scene.write(&format!("{stem}.safetensors"), &weights);
     scene.write(&format!("{stem}.fp16.safetensors"), &weights);
@@ -88,7 +89,8 @@ fn a_dangling_link_that_no_loader_needs_is_named_and_left_out() {
 fn links_are_followed_and_a_dangling_one_is_named() {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
-    let (scene, blobs) = (Scene::empty(), Scene::copy_of(LLAMA));
+    let scene = Scene::empty();
+    let blobs = Scene::copy_of(LLAMA);
     contents(&blobs.source)
         .keys()
         .for_each(|name| symlink(blobs.source.join(name), scene.source.join(name)).unwrap());
@@ -162,7 +164,8 @@ fn misaligned_data_reads_the_same_when_mapped() {
 #[test]
 #[expect(unsafe_code, reason = "to test the mapped constructor")]
 fn a_dense_tensor_is_borrowed_where_it_is_mapped_and_of_the_wanted_type() {
-    let (folder, name) = ("fixtures/models/llama", "model.embed_tokens.weight");
+    let folder = "fixtures/models/llama";
+    let name = "model.embed_tokens.weight";
     // SAFETY: nothing writes to these files.
     let mapped = unsafe { Checkpoint::open_mapped(folder) }.unwrap();
     let read = Checkpoint::open(folder).unwrap();
@@ -177,7 +180,8 @@ fn a_dense_tensor_is_borrowed_where_it_is_mapped_and_of_the_wanted_type() {
 fn streaming_gives_the_bytes_of_quantizing_in_memory_at_any_thread_count() {
     let tensors = [dense("tall.weight", &[5000, 70]), dense("wide.weight", &[2, 300_010])];
     let scene = Scene::model(llama_config(), &tensors);
-    let (source, format) = (scene.open().unwrap(), Format::MXFP6_E3M2);
+    let source = scene.open().unwrap();
+    let format = Format::MXFP6_E3M2;
     let [one, three] = [1, 3].map(|threads| {
         let target = Target::new(scene.path(&threads.to_string())).max_shard_size(1000);
         let report = on_threads(threads, || {

@@ -25,7 +25,8 @@ fn existing_output_is_replaced_only_on_request_and_leaves_no_stale_file() {
 
 #[test]
 fn a_folder_that_is_not_a_checkpoint_is_never_replaced() {
-    let (scene, other) = (Scene::copy_of(LLAMA), Scene::empty());
+    let scene = Scene::copy_of(LLAMA);
+    let other = Scene::empty();
     for name in ["thesis.tex", "config.json", "models/a/model.safetensors"] {
         other.write(name, "mine");
         assert_fails(scene.quantize_to(forced(&other.source), Format::MXFP4), &["never replaced"]);
@@ -38,7 +39,8 @@ fn a_folder_that_is_not_a_checkpoint_is_never_replaced() {
 
 /// A scene whose source is an earlier output, and one to replace it from.
 fn earlier_output() -> (Scene, Scene) {
-    let (old, new) = (Scene::empty(), Scene::copy_of(LLAMA));
+    let old = Scene::empty();
+    let new = Scene::copy_of(LLAMA);
     new.write("README.md", "first");
     new.write("docs/card.md", "first");
     new.write("vocab.txt", "first");
@@ -134,7 +136,8 @@ fn an_output_is_as_private_as_its_source() {
         ("model.safetensors", 0o640, [0o750, 0o640, 0o640, 0o640]),
         ("tokenizer.json", 0o600, [0o755, 0o644, 0o600, 0o644]),
     ] {
-        let (scene, gguf) = (Scene::copy_of(LLAMA), "a.gguf");
+        let scene = Scene::copy_of(LLAMA);
+        let gguf = "a.gguf";
         let opened = format!("umask 022; chmod -R a+rX .; chmod {given:o} ./{restricted}");
         for out in [&scene.out, &scene.path(gguf)] {
             let mut command = in_shell(&opened, "quantize .");
@@ -172,7 +175,8 @@ fn output_that_overlaps_the_source_is_refused_even_when_forced() {
 fn cancelling_at_any_point_keeps_the_old_output_and_leaves_no_litter() {
     let scene = Scene::copy_of(LLAMA);
     scene.quantize(Format::MXFP8_E4M3).unwrap();
-    let (old, source) = (contents(&scene.out), scene.open().unwrap());
+    let old = contents(&scene.out);
+    let source = scene.open().unwrap();
     for allowed in 0.. {
         let mut calls = 0..allowed;
         let observer =

@@ -40,7 +40,8 @@ fn parts_in_any_order_and_any_number_of_times_give_the_bytes_of_one_process() {
 #[test]
 fn a_missing_part_leaves_nothing_and_a_late_one_is_refused() {
     let scene = Scene::copy_of(LLAMA);
-    let (target, recipe) = (Target::new(&scene.out), Recipe::new(Format::MXFP4));
+    let target = Target::new(&scene.out);
+    let recipe = Recipe::new(Format::MXFP4);
     let mut late = None;
     let outcome = plan(&scene, &target, &recipe).run_shared(|mut parts| {
         late = parts.pop();
@@ -50,7 +51,8 @@ fn a_missing_part_leaves_nothing_and_a_late_one_is_refused() {
     assert!(scene.neighbours().is_empty());
 
     // Another plan now has files of the same names in that place.
-    let (late, other) = (late.unwrap(), Recipe::new(Format::MXFP8_E4M3));
+    let late = late.unwrap();
+    let other = Recipe::new(Format::MXFP8_E4M3);
     let outcome = plan(&scene, &target, &other).run_shared(|parts| {
         assert_fails(work(&scene, &target, &recipe, &late), &["not being written by this plan"]);
         assert_fails(work(&scene, &target, &other, &late), &["another plan's"]);
@@ -62,7 +64,8 @@ fn a_missing_part_leaves_nothing_and_a_late_one_is_refused() {
 #[test]
 fn a_shared_run_resumes_after_the_parts_that_came_back() {
     let scene = Scene::copy_of(LLAMA);
-    let (target, recipe) = (Target::new(&scene.out).resumable(), Recipe::new(Format::MXFP4));
+    let target = Target::new(&scene.out).resumable();
+    let recipe = Recipe::new(Format::MXFP4);
     let mut counts = Vec::new();
     for most in [3, usize::MAX] {
         let outcome = plan(&scene, &target, &recipe).run_shared(|parts| {

@@ -45,7 +45,8 @@ mod with_the_feature {
 
     #[test]
     fn an_indexed_pickle_comes_out_as_safetensors() {
-        let (scene, shard) = (Scene::empty(), "pytorch_model-00001-of-00001.bin");
+        let scene = Scene::empty();
+        let shard = "pytorch_model-00001-of-00001.bin";
         let names = names_of(&Checkpoint::open(ZIPPED).unwrap());
         let map: serde_json::Value = names.iter().map(|name| (name, shard)).collect();
         scene.write("config.json", "{}");

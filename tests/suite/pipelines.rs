@@ -39,7 +39,8 @@ fn the_denoiser_is_quantized_and_the_rest_is_copied() {
     assert_eq!(report.copied_components, ["text_encoder", "vae"]);
     assert_eq!(scene.output().tensor(TO_Q).unwrap().format(), Format::NVFP4);
 
-    let (source, out) = (contents(&scene.source), contents(&scene.out));
+    let source = contents(&scene.source);
+    let out = contents(&scene.out);
     let changed: Vec<_> = out.keys().filter(|&name| source.get(name) != out.get(name)).collect();
     assert_eq!(changed, ["README.md", "model_index.json", "transformer/config.json", WEIGHTS]);
     assert_eq!(out.len(), source.len() + 1);

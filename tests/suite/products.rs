@@ -27,9 +27,10 @@ fn uneven(shape: &[usize], seed: u64) -> ArrayD<f32> {
 
 /// The rows of a tensor, from its bytes and the scalar codec alone.
 fn by_hand(tensor: &MxTensor) -> Array2<f64> {
-    let (format, row_len) = (tensor.format(), *tensor.shape().last().unwrap());
-    let (bits, padded) =
-        (format.element_type().bits() as usize, row_len.next_multiple_of(format.block_len()));
+    let format = tensor.format();
+    let row_len = *tensor.shape().last().unwrap();
+    let bits = format.element_type().bits() as usize;
+    let padded = row_len.next_multiple_of(format.block_len());
     let bit = |at: usize| u32::from(tensor.element_bytes()[at / 8] >> (at % 8) & 1);
     let rows = tensor.shape().iter().product::<usize>() / row_len;
     Array2::from_shape_fn((rows, row_len), |(row, column)| {
@@ -45,7 +46,8 @@ fn by_hand(tensor: &MxTensor) -> Array2<f64> {
 #[track_caller]
 fn assert_close(found: &Array1<f32>, weights: &MxTensor, x: &Array1<f64>) {
     let weights = by_hand(weights);
-    let (exact, bound) = (weights.dot(x), weights.abs().dot(&x.abs()) * 1e-6);
+    let exact = weights.dot(x);
+    let bound = weights.abs().dot(&x.abs()) * 1e-6;
     assert!(
         (0..exact.len()).all(|row| (f64::from(found[row]) - exact[row]).abs() <= bound[row]),
         "{found} {exact}"
@@ -59,7 +61,8 @@ fn every_product_is_close_to_the_exact_one() {
         .copied()
         .chain([16, 128].map(|len| Format::MXFP4.with_block_len(len).unwrap()));
     for (format, len) in formats.flat_map(|format| [40, 512, 1120].map(|len| (format, len))) {
-        let (weights, x) = (quantize(format, &uneven(&[37, len], 1)), vector(len));
+        let weights = quantize(format, &uneven(&[37, len], 1));
+        let x = vector(len);
         assert_close(&weights.matvec(&x).unwrap(), &weights, &x.mapv(f64::from));
         let batch = uneven(&[9, len], 3).into_dimensionality::<Ix2>().unwrap();
         for (y, x) in weights.linear(&batch).unwrap().outer_iter().zip(batch.outer_iter()) {
@@ -67,7 +70,8 @@ fn every_product_is_close_to_the_exact_one() {
         }
         for activations in [Format::MXINT8, Format::MXFP8_E5M2, Format::NVFP4] {
             let x = quantize(activations, &x.clone().into_dyn());
-            let (y, exact) = (weights.matvec_mx(&x).unwrap(), by_hand(&x).row(0).to_owned());
+            let y = weights.matvec_mx(&x).unwrap();
+            let exact = by_hand(&x).row(0).to_owned();
             assert_close(&y, &weights, &exact);
             let row = weights.slice_outer(3..4).unwrap();
             assert_close(
@@ -81,7 +85,8 @@ fn every_product_is_close_to_the_exact_one() {
 
 #[test]
 fn products_contract_the_block_axis_at_any_thread_count() {
-    let (weights, x) = (quantize(Format::MXFP4, &random(&[2100, 1024], 1)), vector(1024));
+    let weights = quantize(Format::MXFP4, &random(&[2100, 1024], 1));
+    let x = vector(1024);
     let batch = random(&[5, 1024], 3).into_dimensionality::<Ix2>().unwrap();
     let run = |weights: &MxTensor| (weights.matvec(&x).unwrap(), weights.linear(&batch).unwrap());
     assert_eq!(
@@ -92,7 +97,8 @@ fn products_contract_the_block_axis_at_any_thread_count() {
 
 #[test]
 fn rows_past_the_first_band_are_multiplied_by_their_own_weights() {
-    let (weights, x) = (quantize(Format::MXFP4, &uneven(&[530, 1024], 1)), vector(1024));
+    let weights = quantize(Format::MXFP4, &uneven(&[530, 1024], 1));
+    let x = vector(1024);
     let batch = weights.linear(&x.view().insert_axis(Axis(0))).unwrap();
     for found in [weights.matvec(&x).unwrap(), batch.row(0).to_owned()] {
         assert_close(&found, &weights, &x.mapv(f64::from));
@@ -114,7 +120,8 @@ fn a_nan_scale_reaches_only_its_row() {
     let mut values = random(&[3, 1024], 1);
     values[[1, 700]] = f32::NAN;
     for format in [Format::MXFP4, Format::MXFP8_E4M3, Format::NVFP4] {
-        let (weights, x) = (quantize(format, &values), vector(1024));
+        let weights = quantize(format, &values);
+        let x = vector(1024);
         for y in [
             weights.matvec(&x),
             weights.matvec_mx(&quantize(Format::MXINT8, &x.clone().into_dyn())),
@@ -126,8 +133,8 @@ fn a_nan_scale_reaches_only_its_row() {
 
 #[test]
 fn blocks_of_different_types_have_a_dot_product() {
-    let (left, right) =
-        (MxBlock::<E2M1>::quantize(&[1.5_f32; 32]), MxBlock::<E4M3>::quantize(&[-0.25_f32; 32]));
+    let left = MxBlock::<E2M1>::quantize(&[1.5_f32; 32]);
+    let right = MxBlock::<E4M3>::quantize(&[-0.25_f32; 32]);
     assert_eq!(
         (left.dot(&right), MxBlock::dot_general(&[left; 2], &[right; 2]).unwrap()),
         (-12.0, -24.0)
@@ -140,7 +147,8 @@ fn a_wrong_shape_is_an_error_with_both_shapes() {
         quantize(Format::MXFP4, &random(&[3, 64], 1)).matvec(&vector(63)),
         &["[3, 64]", "[63]"],
     );
-    let (weights, mut batch) = (quantize(Format::MXFP4, &random(&[3, 64], 1)), Batch::new());
+    let weights = quantize(Format::MXFP4, &random(&[3, 64], 1));
+    let mut batch = Batch::new();
     batch.quantize(&matrix(2, 64, 2));
     assert_fails(weights.linear_into(&batch, &mut Array2::zeros((3, 2))), &["[2, 3]", "[3, 2]"]);
     let [long, short] = [64, 32].map(|len| quantize(Format::MXFP4, &random(&[len], 1)));
@@ -152,8 +160,8 @@ fn matrix(rows: usize, len: usize, seed: u64) -> Array2<f32> {
 }
 
 fn prepared(fill: impl FnOnce(&mut Batch), weights: &MxTensor, rows: usize) -> Array2<f32> {
-    let (mut batch, mut y) =
-        (Batch::new(), Array2::from_elem((weights.shape()[0], rows), f32::NAN));
+    let mut batch = Batch::new();
+    let mut y = Array2::from_elem((weights.shape()[0], rows), f32::NAN);
     // What it held before must not show.
     batch.assign(&Array2::from_elem((40, 200), f32::NAN));
     batch.quantize(&Array2::from_elem((40, 200), f32::NAN));
@@ -195,7 +203,8 @@ fn a_prepared_batch_gives_what_the_plain_calls_give_for_any_type_and_strides() {
     }
     for len in [7, 2100] {
         let x = matrix(34, len, 2);
-        let (brains, halves) = (x.mapv(bf16::from_f32), x.mapv(f16::from_f32));
+        let brains = x.mapv(bf16::from_f32);
+        let halves = x.mapv(f16::from_f32);
         check(brains.view(), &brains.mapv(f32::from));
         check(halves.view(), &halves.mapv(f32::from));
         check(x.mapv(f64::from).view(), &x);

@@ -88,7 +88,8 @@ fn fused_layers_share_a_format_and_a_factor_across_shards() {
 
 #[test]
 fn the_last_pattern_wins_and_a_useless_one_is_an_error() {
-    let (scene, recipe) = (Scene::copy_of(LLAMA), || Recipe::new(Format::MXINT8));
+    let scene = Scene::copy_of(LLAMA);
+    let recipe = || Recipe::new(Format::MXINT8);
     assert_fails(scene.quantize(recipe().keep("*.up_porj")), &["*.up_porj", "up_proj"]);
     assert_fails(scene.quantize(recipe().keep("*")), &["nothing is left"]);
     assert_fails(
@@ -158,7 +159,8 @@ fn a_dense_type_spares_what_llama_cpp_needs_in_f32() {
     let scene = Scene::copy_of(LLAMA);
     let mut source = scene.source.clone();
     for (dtype, name) in [(DenseType::F32, "first.gguf"), (DenseType::F16, "second.gguf")] {
-        let (out, recipe) = (scene.path(name), Recipe::new(Format::MXFP4).dtype(dtype));
+        let out = scene.path(name);
+        let recipe = Recipe::new(Format::MXFP4).dtype(dtype);
         Plan::quantize(&Checkpoint::open(source).unwrap(), &out, recipe).unwrap().run().unwrap();
         let output = Checkpoint::open(&out).unwrap();
         let encoding = |name| output.info(name).unwrap().encoding();

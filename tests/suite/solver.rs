@@ -22,12 +22,15 @@ fn error(tensor: &MxTensor, x: &Array2<f32>, targets: &Array2<f32>) -> f32 {
 
 #[test]
 fn it_beats_rounding_in_every_format_with_the_same_bytes_on_any_threads() {
-    let (x, weight) = (inputs(), matrix(37, 70, 3));
-    let (moments, targets) = (x.t().dot(&x), x.dot(&weight.t()));
+    let x = inputs();
+    let weight = matrix(37, 70, 3);
+    let moments = x.t().dot(&x);
+    let targets = x.dot(&weight.t());
     for &format in Format::ALL {
         let quantizer = Quantizer::new(format);
         let solve = || Solver::new(&moments).unwrap().quantize(quantizer, &weight, None).unwrap();
-        let (solved, rounded) = (on_threads(1, solve), quantizer.quantize(&weight).unwrap());
+        let solved = on_threads(1, solve);
+        let rounded = quantizer.quantize(&weight).unwrap();
         assert_eq!(solved, on_threads(3, solve));
         assert!(error(&solved, &x, &targets) < error(&rounded, &x, &targets) / 3.0, "{format}");
     }
@@ -35,7 +38,8 @@ fn it_beats_rounding_in_every_format_with_the_same_bytes_on_any_threads() {
 
 #[test]
 fn a_shortfall_moves_the_outputs_to_their_targets() {
-    let (x, weight) = (inputs(), matrix(5, 70, 3));
+    let x = inputs();
+    let weight = matrix(5, 70, 3);
     let targets = x.dot(&weight.t()) * 1.25;
     let shortfall = (&targets - x.dot(&weight.t())).t().dot(&x);
     let mut solver = Solver::new(&x.t().dot(&x)).unwrap();
@@ -48,7 +52,8 @@ fn a_shortfall_moves_the_outputs_to_their_targets() {
 
 #[test]
 fn bad_statistics_are_refused_and_dead_inputs_are_not() {
-    let (quantizer, weight) = (Quantizer::new(Format::MXFP4), matrix(3, 32, 1));
+    let quantizer = Quantizer::new(Format::MXFP4);
+    let weight = matrix(3, 32, 1);
     assert_fails(Solver::new(&weight), &["[3, 32]", "square"]);
     assert_fails(Solver::new(&Array2::from_elem((2, 2), f32::NAN)), &["moments", "NaN"]);
 

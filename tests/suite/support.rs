@@ -113,7 +113,8 @@ pub struct Scene {
 impl Scene {
     pub fn empty() -> Self {
         let root = tempfile::tempdir().unwrap();
-        let (source, out) = (root.path().join("the sourcé"), root.path().join("out"));
+        let source = root.path().join("the sourcé");
+        let out = root.path().join("out");
         fs::create_dir(&source).unwrap();
         Self { root, source, out }
     }
@@ -133,7 +134,8 @@ impl Scene {
 
     /// Each tensor in a shard of its own.
     pub fn sharded(config: Value, tensors: &[Raw]) -> Self {
-        let (scene, mut map) = (Self::empty(), Map::new());
+        let scene = Self::empty();
+        let mut map = Map::new();
         for (tensor, number) in tensors.iter().zip(1..) {
             let shard = format!("model-{number:05}-of-{:05}.safetensors", tensors.len());
             scene.write(&shard, file_of(std::slice::from_ref(tensor)));
@@ -216,7 +218,8 @@ pub fn fit_for_gguf(model: &str) -> Scene {
 pub fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap()) {
-        let (path, name) = (entry.path(), entry.file_name().into_string().unwrap());
+        let path = entry.path();
+        let name = entry.file_name().into_string().unwrap();
         if path.is_dir() {
             files.extend(
                 contents(&path)

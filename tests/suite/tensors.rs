@@ -47,7 +47,8 @@ fn tensors_hold_the_blocks_of_the_scalar_code() {
 fn writing_to_a_tensor_never_changes_its_clone() {
     let quantizer = Quantizer::new(Format::MXFP4);
     let mut tensor = quantizer.quantize(&random(&[4, 32], 1)).unwrap();
-    let (clone, before) = (tensor.clone(), tensor.dequantize::<f32>());
+    let clone = tensor.clone();
+    let before = tensor.dequantize::<f32>();
     quantizer.quantize_into(&random(&[4, 32], 2), &mut tensor).unwrap();
     assert!(clone.dequantize::<f32>() == before && tensor != clone);
 }
@@ -83,9 +84,10 @@ fn pieces_at_their_positions_round_stochastically_as_the_whole_does() {
     let quantizer = Quantizer::new(Format::MXFP4).rounding(Rounding::Stochastic { seed: 7 });
     let whole = quantizer.quantize(&values).unwrap();
     for (row, values) in values.outer_iter().enumerate() {
-        let (placed, expected) =
-            (quantizer.position(64 * row as u64), whole.index_outer(row).unwrap());
-        let (mut elements, mut scales) = ([0; 32], [0; 2]);
+        let placed = quantizer.position(64 * row as u64);
+        let expected = whole.index_outer(row).unwrap();
+        let mut elements = [0; 32];
+        let mut scales = [0; 2];
         placed.quantize_slice(values.as_slice().unwrap(), &mut elements, &mut scales).unwrap();
         assert_eq!(elements, expected.element_bytes());
         assert_eq!(placed.quantize(&values).unwrap(), expected);
@@ -100,7 +102,8 @@ fn work_that_is_cut_for_threads_rounds_as_one_slice_does() {
     let long_row = random(&[64 * 4099], 6);
     for values in [long_row, random(&[1088, 600], 6).reversed_axes()] {
         let (bytes, blocks) = Format::MXFP4.plane_sizes(values.len());
-        let (mut elements, mut scales) = (vec![0; bytes], vec![0; blocks]);
+        let mut elements = vec![0; bytes];
+        let mut scales = vec![0; blocks];
         let in_order: Vec<_> = values.iter().copied().collect();
         quantizer.quantize_slice(&in_order, &mut elements, &mut scales).unwrap();
         let whole = quantizer.quantize(&values).unwrap();
@@ -149,7 +152,8 @@ fn errors_have_their_textbook_values_and_pass_over_what_both_lack() {
     let parts = between(&[12.0, 0.0, 0.0], &[12.0, 2.0, 0.0]) + between(&[16.0], &[16.0]);
     assert_eq!((parts.snr_db(), parts.rmse(), parts.max_error()), (20.0, 1.0, 2.0));
 
-    let (nan, infinity) = (f32::NAN, f32::INFINITY);
+    let nan = f32::NAN;
+    let infinity = f32::INFINITY;
     assert_eq!(between(&[nan, infinity, 10.0], &[nan, infinity, 9.0]).snr_db(), 20.0);
     for [own, other] in [[nan, 1.0], [1.0, nan], [infinity, -infinity], [infinity, nan]] {
         assert!(!between(&[nan, own], &[nan, other]).max_error().is_finite(), "{own} {other}");
@@ -169,8 +173,10 @@ fn scales_are_swizzled_in_tiles_of_128_rows_by_4_columns() {
 /// On a 32-bit target this is far from the limit too.
 #[test]
 fn a_tensor_of_2_to_the_25_elements_is_saved_and_read() {
-    let (scene, shape) = (Scene::empty(), [1 << 13, 1 << 12]);
-    let (elements, scales) = (vec![0x72; 1 << 24], vec![128; 1 << 20]);
+    let scene = Scene::empty();
+    let shape = [1 << 13, 1 << 12];
+    let elements = vec![0x72; 1 << 24];
+    let scales = vec![128; 1 << 20];
     let tensor = MxTensor::from_planes(Format::MXFP4, &shape, elements, scales).unwrap();
     microscale::save(&scene.out, [("w", &tensor)]).unwrap();
     let last = scene.output().array_slice::<f32>("w", shape[0] - 1..shape[0]).unwrap();

@@ -29,7 +29,8 @@ fn conversation(line: &str) -> Value {
 fn text_from_windows_gives_the_same_score() {
     let scene = Scene::copy_of(LLAMA);
     scene.write("text.txt", format!("\u{FEFF}{}", TEXT.replace('\n', "\r\n")));
-    let (model, text) = (scene.open().unwrap(), Text::read(scene.source.join("text.txt")).unwrap());
+    let model = scene.open().unwrap();
+    let text = Text::read(scene.source.join("text.txt")).unwrap();
     assert_eq!(
         Evaluation::new(text).windows(2).run(&model, &model).unwrap(),
         score(&scene, "the sourcé").unwrap()

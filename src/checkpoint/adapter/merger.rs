@@ -25,7 +25,8 @@ pub(super) struct Merger<'a> {
 
 impl<'a> Merger<'a> {
     pub fn new(model: &'a mut Checkpoint, lora: &'a Lora) -> Self {
-        let (config, roles) = (model.config.clone().unwrap_or_default(), model.roles());
+        let config = model.config.clone().unwrap_or_default();
+        let roles = model.roles();
         let mut by_common_name = HashMap::<_, Vec<_>>::new();
         for (index, tensor) in model.tensors.iter().enumerate() {
             by_common_name.entry(common_name(&config, tensor.name())).or_default().push(index);

@@ -23,7 +23,8 @@ pub(super) struct Update {
 
 impl Pieces {
     pub fn sort(tensors: impl Iterator<Item = Stored>) -> Result<Self> {
-        let (mut whole, mut factors) = (BTreeMap::new(), BTreeMap::<_, [_; 2]>::new());
+        let mut whole = BTreeMap::new();
+        let mut factors = BTreeMap::<_, [_; 2]>::new();
         for stored in tensors {
             match Piece::of(&stored.part.name).in_tensor(&stored.part.name)? {
                 Piece::Factor { site, is_up } => {
@@ -66,7 +67,8 @@ impl Update {
         let [Some(down), Some(up)] = factors else {
             return Err(error!(InvalidFile, "has only one of a LoRA's two factors"));
         };
-        let (first, second) = (&down.part, &up.part);
+        let first = &down.part;
+        let second = &up.part;
         ensure!(first.shape.len() <= 2, Unsupported, "is the LoRA of a convolution{BY_PEFT}");
         let fit = match (&first.shape[..], &second.shape[..]) {
             ([rank, _], [_, same]) => rank == same && *rank > 0,

@@ -27,7 +27,8 @@ impl Merger<'_> {
         let config = self.config.clone();
         let is_head = |name: &str| common_name(&config, name) == common_name(&config, &head_name);
         let is_embedding = |name: &str| self.find(name) == Some(embedding);
-        let (on_head, on_embedding) = (pieces.touch(is_head), pieces.touch(is_embedding));
+        let on_head = pieces.touch(is_head);
+        let on_embedding = pieces.touch(is_embedding);
         if !on_head && !on_embedding {
             return None;
         }

@@ -60,7 +60,8 @@ impl Card {
         let (front, body) = FrontMatter::split(&lines)?;
         let line = |wanted| body.iter().position(|&line| line == wanted);
         let ours = line(START).zip(line(END)).filter(|(start, end)| start < end);
-        let (mut body, mut recipe) = (body.to_vec(), None);
+        let mut body = body.to_vec();
+        let mut recipe = None;
         if let Some((start, end)) = ours {
             let mut section = body.drain(start..=end);
             recipe = section.find_map(|line| line.strip_prefix(INDENT)).map(str::to_owned);

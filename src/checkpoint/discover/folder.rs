@@ -72,8 +72,10 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
     let name = file_name(path);
     let parse = || {
         let (front, back) = name.rsplit_once("-of-")?;
-        let ((stem, own), (count, _)) = (front.rsplit_once('-')?, back.split_once('.')?);
-        let (count, width) = (count.parse::<u16>().ok()?, own.len());
+        let (stem, own) = front.rsplit_once('-')?;
+        let (count, _) = back.split_once('.')?;
+        let count = count.parse::<u16>().ok()?;
+        let width = own.len();
         own.parse::<u16>().ok()?;
         let shard = |number| path.with_file_name(format!("{stem}-{number:0width$}-of-{back}"));
         let first = u16::from(!shard(0).exists());

@@ -63,7 +63,9 @@ fn mask_bare_numbers(text: String) -> String {
         return text;
     }
     let mut masked = String::with_capacity(text.len());
-    let (mut rest, mut in_string, mut escaped) = (&*text, false, false);
+    let mut rest = &*text;
+    let mut in_string = false;
+    let mut escaped = false;
     while let Some(next) = rest.chars().next() {
         let bare = BARE_NUMBERS.iter().find(|&&bare| !in_string && rest.starts_with(bare));
         match bare {

@@ -128,7 +128,8 @@ pub(crate) fn cache_places(name: &str) -> impl Iterator<Item = String> {
 }
 
 fn cache(settings: &Value) -> Option<Cache> {
-    let (scheme, algorithm) = (&settings["kv_cache_scheme"], &settings["kv_cache_quant_algo"]);
+    let scheme = &settings["kv_cache_scheme"];
+    let algorithm = &settings["kv_cache_quant_algo"];
     let of_quark =
         settings["kv_cache_quant_config"].as_object().and_then(|all| all.values().next());
     let is_fp8 = scheme["num_bits"] == 8 && scheme["type"] == "float" && scheme["dynamic"] != true

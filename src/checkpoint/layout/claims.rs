@@ -82,7 +82,8 @@ impl<'a> Claims<'a> {
     }
 
     fn evidence(&self) -> Evidence<'_> {
-        let (config, metadata) = (&self.config, &self.checkpoint.metadata);
+        let config = &self.config;
+        let metadata = &self.checkpoint.metadata;
         Evidence { config, modelopt: Some(&self.beside), metadata, is_gguf: false }
     }
 

@@ -37,7 +37,8 @@ impl Description for DeepSeek {
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
-        let (config, spellings) = (evidence.config, self.spellings());
+        let config = evidence.config;
+        let spellings = self.spellings();
         let experts = [config.get("expert_dtype"), &config.quantization()["expert_dtype"]];
         ensure!(
             experts.iter().any(|&dtype| dtype == "fp4") || !pool.has_any(&spellings),

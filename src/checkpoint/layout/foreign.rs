@@ -63,8 +63,8 @@ fn group(pool: &mut Pool, stem: &str, codes: &str, others: &[String], method: &s
     let name = if codes.is_empty() { stem.to_owned() } else { format!("{stem}weight") };
     if let Some(codes) = pool.take(stem, codes) {
         let others = others.iter().filter_map(|other| pool.take(stem, other)).collect();
-        let (shape, scheme) =
-            (codes.part.shape.clone(), format!("{method} in {}", codes.part.dtype));
+        let shape = codes.part.shape.clone();
+        let scheme = format!("{method} in {}", codes.part.dtype);
         pool.add(TensorInfo {
             name: name.into(),
             shape,

@@ -47,7 +47,8 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
         let [Some(elements), Some(scales)] = names.map(|name| pool.get(&stem, name)) else {
             continue;
         };
-        let (Part { name, dtype, shape }, found) = (&elements.part, &scales.part);
+        let Part { name, dtype, shape } = &elements.part;
+        let found = &scales.part;
         let [outer @ .., rows, columns] = &shape[..] else { continue };
         if *dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
             continue;
@@ -56,7 +57,8 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
         if *found.shape == needed {
             group(pool, &stem, names, tile)?;
         } else if plain_tile(&elements.part, found).is_none() {
-            let (tile, found) = ([tile.0, tile.1], &found.shape);
+            let tile = [tile.0, tile.1];
+            let found = &found.shape;
             let misfit = error!(
                 InvalidFile,
                 "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, not {found:?}"
@@ -73,7 +75,8 @@ pub(super) fn group(
     names: [&str; 2],
     tile: (usize, usize),
 ) -> Result<()> {
-    let (elements, scales) = (pool.require(stem, names[0])?, pool.require(stem, names[1])?);
+    let elements = pool.require(stem, names[0])?;
+    let scales = pool.require(stem, names[1])?;
     let tiles = |elements| Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
     pool.add(TensorInfo::whole(elements, tiles));
     Ok(())

@@ -20,7 +20,8 @@ const ALWAYS_DENSE: [&str; 4] =
     ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];
 
 fn spelling(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> Spelling {
-    let (elements, scales) = ((elements, Scalar::U8), (scales, Scalar::U8));
+    let elements = (elements, Scalar::U8);
+    let scales = (scales, Scalar::U8);
     Spelling { dense: "", elements, scales, arrangement, ..Spelling::usual(Format::MXFP4) }
 }
 

@@ -214,7 +214,8 @@ fn by_method(settings: &Value) -> Option<Scheme> {
 /// torchao's.
 fn by_class(settings: &Value) -> Option<Scheme> {
     let default = &settings["quant_type"]["default"];
-    let (class, options) = (default["_type"].as_str()?, &default["_data"]);
+    let class = default["_type"].as_str()?;
+    let options = &default["_data"];
     let element = options["activation_dtype"]["_data"].as_str().unwrap_or_default();
     Some(match (class, block_format(element, 32)) {
         ("NVFP4DynamicActivationNVFP4WeightConfig", _) => Scheme::Blocks(None, None),

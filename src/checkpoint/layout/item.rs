@@ -36,7 +36,8 @@ impl Content {
 impl Item {
     /// Without a bias, and in the model's own files.
     pub fn of(view: &View, content: Content) -> Self {
-        let (name, shape) = (view.name.clone(), view.shape.clone());
+        let name = view.name.clone();
+        let shape = view.shape.clone();
         Self { name, shape, role: view.role, content, has_bias: false, extra_file: None }
     }
 

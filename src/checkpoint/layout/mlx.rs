@@ -87,7 +87,9 @@ impl Description for Mlx {
 fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
     let [codes, scales, biases] =
         ["weight", "scales", "biases"].map(|leaf| pool.require(stem, leaf));
-    let (codes, scales, biases) = (codes?, scales?, biases?);
+    let codes = codes?;
+    let scales = scales?;
+    let biases = biases?;
     let [bits, group_len] =
         ["bits", "group_size"].map(|key| settings[key].as_u64().unwrap_or(0) as usize);
     let known = (1..=8).contains(&bits) && [32, 64, 128].contains(&group_len);
@@ -104,7 +106,8 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
         codes.part.shape,
         scales.part.shape
     );
-    let (name, shape) = (codes.part.name.clone(), with_row(&|len| len).unwrap_or_default());
+    let name = codes.part.name.clone();
+    let shape = with_row(&|len| len).unwrap_or_default();
     let storage = Storage::Affine(Box::new(Affine { codes, scales, biases, bits, group_len }));
     pool.add(TensorInfo { name, shape: shape.into(), storage });
     Ok(())

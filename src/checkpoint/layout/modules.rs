@@ -18,7 +18,8 @@ pub(crate) struct Modules {
 
 impl Modules {
     pub fn new(entries: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let (mut modules, mut globs) = (Self::default(), Vec::new());
+        let mut modules = Self::default();
+        let mut globs = Vec::new();
         for entry in entries {
             let entry = entry.as_ref();
             if let Some(expression) = entry.strip_prefix("re:") {

@@ -124,7 +124,8 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
         );
         Ok(stored)
     });
-    let (elements, scales) = (elements?, Scales::Rows(scales?));
+    let elements = elements?;
+    let scales = Scales::Rows(scales?);
     let blocks = Blocks { format, axis, elements, packing: Packing::Blocks, scales, factors: None };
     let factors = factor.map(|_| pool.require(name, FACTORS)).transpose()?.zip(factor);
     let storage = Storage::Blocks(Box::new(blocks));

@@ -107,7 +107,8 @@ impl Pool {
                 else {
                     continue;
                 };
-                let (name, path) = (format!("{stem}{dense}"), first.file.path.clone());
+                let name = format!("{stem}{dense}");
+                let path = first.file.path.clone();
                 let group = |chosen: Option<(&Spelling, TensorInfo)>, pool: &mut Self| {
                     let Some((spelling, tensor)) = chosen else { return Ok(()) };
                     _ = (pool.take(&stem, elements), pool.take(&stem, scales));

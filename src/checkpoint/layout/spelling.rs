@@ -77,7 +77,8 @@ impl Spelling {
 
     /// The shapes of the elements and the scales, for rows of `row_len` under `outer` axes.
     fn shapes(&self, outer: &[usize], row_len: usize, elements: Dtype) -> [Vec<usize>; 2] {
-        let (block_len, (bits, stored_bits)) = (self.format.block_len(), self.bits(elements));
+        let block_len = self.format.block_len();
+        let (bits, stored_bits) = self.bits(elements);
         let blocks = row_len.div_ceil(block_len);
         let row = match self.arrangement {
             Arrangement::Rows | Arrangement::Bytes => &[row_len * bits / stored_bits][..],
@@ -102,8 +103,10 @@ impl Spelling {
 
     /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.
     pub fn read(&self, name: &str, parts: [&Stored; 2], order: ScaleOrder) -> Option<TensorInfo> {
-        let ([elements, scales], format) = (parts, self.format);
-        let (dtype, (bits, stored_bits)) = (elements.part.dtype, self.bits(elements.part.dtype));
+        let [elements, scales] = parts;
+        let format = self.format;
+        let dtype = elements.part.dtype;
+        let (bits, stored_bits) = self.bits(elements.part.dtype);
         let row_axes =
             if matches!(self.arrangement, Arrangement::Rows | Arrangement::Bytes) { 1 } else { 2 };
         let (outer, row) =
@@ -129,7 +132,8 @@ impl Spelling {
                 (scales.part.len() == len).then(|| Scales::Swizzled(scales.clone(), *rows))?
             }
         };
-        let (mut shape, axis) = (outer.to_vec(), self.axis(outer.len() + 1)?);
+        let mut shape = outer.to_vec();
+        let axis = self.axis(outer.len() + 1)?;
         shape.insert(axis, row_len);
         (element_shape == *elements.part.shape && checked_len(&shape).is_some()).then(|| {
             let blocks =

@@ -100,7 +100,9 @@ impl Blocks {
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
         let fits =
             part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
-        let (name, dtype, found) = (&part.name, part.dtype, &part.shape);
+        let name = &part.name;
+        let dtype = part.dtype;
+        let found = &part.shape;
         ensure!(
             fits,
             InvalidFile,
@@ -224,9 +226,11 @@ impl Blocks {
         let wanted = window.columns.start / block_len..window.columns.end.div_ceil(block_len);
         let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
         let mut plane = Vec::with_capacity(window.rows.len() * wanted.len());
-        let (mut loaded, mut swizzled) = (None, Plane::from(Vec::new()));
+        let mut loaded = None;
+        let mut swizzled = Plane::from(Vec::new());
         for row in window.rows.clone() {
-            let (matrix, row) = (row / matrix_rows, row % matrix_rows);
+            let matrix = row / matrix_rows;
+            let row = row % matrix_rows;
             let band = matrix * matrix_rows.div_ceil(SWIZZLE_ROWS) + row / SWIZZLE_ROWS;
             if loaded.replace(band) != Some(band) {
                 swizzled = scales.read(times(band..band + 1, band_bytes))?;

@@ -354,7 +354,8 @@ impl Checkpoint {
         let mut found = SideFiles::default();
         let Some(root) = self.folder() else { return Ok(found) };
         let inner: Vec<_> = self.components.iter().map(|own| root.join(&own.name)).collect();
-        let (weights, is_copied) = (&self.files, !inner.is_empty());
+        let weights = &self.files;
+        let is_copied = !inner.is_empty();
         found.add(&Home { root, folder: root, inner: &inner, weights, is_copied })?;
         for (Component { files, is_copied, .. }, folder) in self.components.iter().zip(&inner) {
             found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
@@ -380,7 +381,8 @@ impl Checkpoint {
                     info.encoding()
                 )
             })?;
-            let (geometry, (rows, shape)) = (info.geometry(), select(info, range)?);
+            let geometry = info.geometry();
+            let (rows, shape) = select(info, range)?;
             let stored_shape: Vec<_> =
                 stored_order(shape.len(), blocks.axis).iter().map(|&a| shape[a]).collect();
             blocks
@@ -393,7 +395,8 @@ impl Checkpoint {
 
 /// The rows and the shape of a range of the outermost stored axis, or of the whole tensor.
 fn select(info: &TensorInfo, range: Option<Range<usize>>) -> Result<(Range<usize>, Vec<usize>)> {
-    let (rows, mut shape) = (info.geometry().rows(), info.shape.to_vec());
+    let rows = info.geometry().rows();
+    let mut shape = info.shape.to_vec();
     let Some(range) = range else { return Ok((0..rows, shape)) };
     let axis = usize::from(info.row_axis() == 0);
     let inside = range.start <= range.end && shape.get(axis).is_some_and(|&len| range.end <= len);

@@ -39,7 +39,8 @@ impl Tiles {
         Backend::current().decode(element, &codes, FloatSliceMut::F32(values));
 
         let (height, width) = self.tile;
-        let (mut scales, mut loaded) = (vec![0.0; row_len.div_ceil(width)], None);
+        let mut scales = vec![0.0; row_len.div_ceil(width)];
+        let mut loaded = None;
         for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
             let band =
                 row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
@@ -79,7 +80,8 @@ pub(crate) struct Affine {
 impl Affine {
     pub(crate) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
         let groups = window.units(row_len, self.group_len);
-        let (mut scales, mut biases) = (vec![0.0_f32; groups.len()], vec![0.0_f32; groups.len()]);
+        let mut scales = vec![0.0_f32; groups.len()];
+        let mut biases = vec![0.0_f32; groups.len()];
         read_plain(&self.scales, groups.start, &mut scales)?;
         read_plain(&self.biases, groups.start, &mut biases)?;
         let packed = self.codes.read(times(groups, self.group_len * self.bits / 8))?;
@@ -101,7 +103,8 @@ pub(crate) fn decode_q8_0(
     values: &mut [f32],
 ) -> Result<()> {
     let dtype = Dtype::from(GgmlType::Q8_0);
-    let (block_len, block_bytes) = (dtype.unit_len(), dtype.bytes(dtype.unit_len()));
+    let block_len = dtype.unit_len();
+    let block_bytes = dtype.bytes(dtype.unit_len());
     let blocks = stored.read(times(window.units(row_len, block_len), block_bytes))?;
     for (block, values) in blocks.chunks_exact(block_bytes).zip(values.chunks_mut(block_len)) {
         let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();

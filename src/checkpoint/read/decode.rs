@@ -29,8 +29,9 @@ impl TensorInfo {
             else {
                 return Ok(());
             };
-            let (value, place, float) =
-                (values[index], self.place(geometry, window, index), T::NAME);
+            let value = values[index];
+            let place = self.place(geometry, window, index);
+            let float = T::NAME;
             Err(match value.widen().is_nan() {
                 true => error!(NonFinite, "decodes to NaN at {place:?}"),
                 false => error!(NonFinite, "the value at {place:?} is beyond the range of {float}"),
@@ -120,8 +121,8 @@ impl TensorInfo {
             Unsupported,
             "is quantized along another axis than it is needed along; dequantize it first"
         );
-        let (matrix, first) =
-            (window.rows.start / geometry.inner, window.rows.start % geometry.inner);
+        let matrix = window.rows.start / geometry.inner;
+        let first = window.rows.start % geometry.inner;
         let skipped = first % MAX_BLOCK_LEN;
         let end = (first + window.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
         let mut decoded = vec![T::default(); end - (first - skipped)];
@@ -151,7 +152,8 @@ impl TensorInfo {
         shape: &[usize],
     ) -> Result<ArrayD<T>> {
         self.check_decodable()?;
-        let (axis, mut values) = (self.row_axis(), self.blame(zeroed(shape.iter().product()))?);
+        let axis = self.row_axis();
+        let mut values = self.blame(zeroed(shape.iter().product()))?;
         let Geometry { outer, row_len, inner } = Geometry::new(shape, axis);
         let mut dense =
             ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
@@ -163,7 +165,8 @@ impl TensorInfo {
             }
             buffer.resize(window.len(), T::default());
             self.read(self.geometry(), &window, &mut buffer)?;
-            let (first, count) = (window.rows.start - rows.start, window.rows.len());
+            let first = window.rows.start - rows.start;
+            let count = window.rows.len();
             let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
                 .expect("sized for it");
             match inner {

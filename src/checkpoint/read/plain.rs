@@ -85,7 +85,8 @@ fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> 
     let ty = dtype
         .number_type()
         .ok_or_else(|| error!(Unsupported, "{dtype} values are not real numbers"))?;
-    let (skipped, bits) = (first % 8, ty.bits() as usize);
+    let skipped = first % 8;
+    let bits = ty.bits() as usize;
     let packed = stored.read((first - skipped) * bits / 8..((first + len) * bits).div_ceil(8))?;
     let mut codes = vec![0; skipped + len];
     packing::unpack(ty.bits(), &packed, &mut codes);

@@ -70,7 +70,8 @@ impl TransformersModel {
     /// If it is missing, has NaN scales, or cannot be read.
     pub fn matrices(&self, name: &str) -> Result<Vec<MxTensor>> {
         let view = self.find(name)?;
-        let (rank, geometry) = (view.shape.len(), view.geometry());
+        let rank = view.shape.len();
+        let geometry = view.geometry();
         let has_matrices = (2..=3).contains(&rank)
             && view.axis + 2 >= rank
             && view.len() > 0

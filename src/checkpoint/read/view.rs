@@ -47,7 +47,8 @@ impl Span {
     }
 
     fn scatter<T: Copy>(&self, read: &[T], gathered: &mut [T]) {
-        let (first, width) = (self.window.rows.start, read.len() / self.window.rows.len());
+        let first = self.window.rows.start;
+        let width = read.len() / self.window.rows.len();
         for (rows, landing) in &self.moves {
             let own = &read[times(rows.start - first..rows.end - first, width)];
             gathered[landing * width..][..own.len()].copy_from_slice(own);
@@ -203,7 +204,8 @@ impl Checkpoint {
             let blocks = tensor.blocks().expect("the view has a format");
             tensor.blame(blocks.factors(source.geometry, rows))
         };
-        let (geometry, first) = (view.geometry(), self.behind(view));
+        let geometry = view.geometry();
+        let first = self.behind(view);
         if let Some(tensor) = view.whole() {
             return stored(Source { tensor, geometry }, 0..geometry.rows());
         } else if first.format().is_some_and(|format| format.0.is_mx()) {

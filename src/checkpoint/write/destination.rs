@@ -85,7 +85,8 @@ fn check_is_apart(place: &Path, source: &Path) -> Result<()> {
     let link = source.parent().zip(source.file_name());
     let link = link.map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)));
     for real in link.into_iter().chain([resolve(source)]) {
-        let (real, shown) = (real?, source.display());
+        let real = real?;
+        let shown = source.display();
         ensure!(
             !real.starts_with(place),
             InvalidArgument,

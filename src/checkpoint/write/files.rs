@@ -69,7 +69,8 @@ impl<'a> ShardFiles<'a> {
     }
 
     pub fn write(&self, shard: usize, offset: u64, bytes: &[u8]) -> Result<()> {
-        let (file, len) = (self.open(shard)?, bytes.len() as u64);
+        let file = self.open(shard)?;
+        let len = bytes.len() as u64;
         write_at(&file, offset, bytes)?;
         self.states[shard].is_dirty.store(true, Ordering::Relaxed);
         let before = self.written.fetch_add(len, Ordering::Relaxed);

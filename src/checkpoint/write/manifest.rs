@@ -68,7 +68,8 @@ impl Manifest {
     /// Its items must be the next ones that have no section.
     fn add_component(&mut self, NamedModel { name, model }: &NamedModel) -> Result<()> {
         let first = self.sections.last().map_or(0, |section| section.members[0].end);
-        let (prefix, mut items) = (format!("{name}."), first..first);
+        let prefix = format!("{name}.");
+        let mut items = first..first;
         for item in &mut self.items[first..] {
             let Some(own) = item.name.strip_prefix(&prefix) else { break };
             item.name = own.into();

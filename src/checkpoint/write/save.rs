@@ -30,8 +30,11 @@ trait Savable: std::fmt::Debug + Send + Sync {
 
 impl Savable for &MxTensor {
     fn describe(&self) -> (&[usize], Content) {
-        let (format, axis, factors) = (self.format(), self.block_axis().index(), self.factors());
-        let (factor_count, factor_role) = (factors.len(), FactorRole::fitting(factors));
+        let format = self.format();
+        let axis = self.block_axis().index();
+        let factors = self.factors();
+        let factor_count = factors.len();
+        let factor_role = FactorRole::fitting(factors);
         (self.shape(), Content::Blocks { format, axis, factor_count, factor_role })
     }
 

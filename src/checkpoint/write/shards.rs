@@ -90,7 +90,8 @@ struct Dealer<'a> {
 
 impl Dealer<'_> {
     fn deal_out(mut self, target: &Target) -> Result<()> {
-        let (manifest, first) = (self.manifest, self.deal.shards.len());
+        let manifest = self.manifest;
+        let first = self.deal.shards.len();
         let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
         let mut extra = BTreeMap::<_, Hand>::new();
         let mut hand = Hand::default();
@@ -126,7 +127,8 @@ impl Dealer<'_> {
             self.names.add(&part.name, || self.manifest.count_stored_as(section, &part.name))?;
         }
         let blueprint = self.manifest.blueprint(section, &hand.placements)?;
-        let (file, mut offsets) = (self.deal.shards.len() as u32, blueprint.offsets.into_iter());
+        let file = self.deal.shards.len() as u32;
+        let mut offsets = blueprint.offsets.into_iter();
         let mut slot = |part: &Part| Slot {
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),

@@ -42,7 +42,8 @@ pub struct Target {
 impl Target {
     /// With the layout that suits the model, shards of 5 GB, and nothing replaced.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        let (path, if_exists) = (path.as_ref().to_owned(), IfExists::Refuse);
+        let path = path.as_ref().to_owned();
+        let if_exists = IfExists::Refuse;
         Self { path, layout: None, max_shard_size: 5_000_000_000, if_exists, is_resumable: false }
     }
 

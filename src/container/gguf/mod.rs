@@ -68,7 +68,8 @@ fn start(file: &InputFile) -> Result<(Parser<impl Read>, Counts)> {
 
 fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
     let (mut header, counts) = start(file)?;
-    let (mut alignment, mut metadata) = (DEFAULT_ALIGNMENT, Metadata::new());
+    let mut alignment = DEFAULT_ALIGNMENT;
+    let mut metadata = Metadata::new();
     for _ in 0..counts.keys {
         let (key, value) = header.key()?;
         match (key.as_str(), value.ty) {
@@ -115,7 +116,8 @@ struct Parser<R> {
 impl<R: Read> Parser<R> {
     /// Accounts for `len` more bytes, before any memory or time is spent on them.
     fn advance(&mut self, len: u64) -> Result<()> {
-        let (end, actual) = (self.position.saturating_add(len), self.file_len);
+        let end = self.position.saturating_add(len);
+        let actual = self.file_len;
         ensure!(
             end <= actual,
             InvalidFile,
@@ -177,7 +179,8 @@ impl<R: Read> Parser<R> {
                 self.copy(len, bytes)
             }),
             0 => (0..count).try_for_each(|_| {
-                let (ty, count) = (self.u32()?, self.u64()?);
+                let ty = self.u32()?;
+                let count = self.u64()?;
                 bytes.extend(ty.to_le_bytes().into_iter().chain(count.to_le_bytes()));
                 self.copy_values(ty, count, depth + 1, bytes)
             }),
@@ -208,7 +211,8 @@ pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blu
     for (key, value) in keys {
         header.string(key).u32(value.ty).bytes(&value.bytes);
     }
-    let (mut offsets, mut end) = (Vec::new(), 0_u64);
+    let mut offsets = Vec::new();
+    let mut end = 0_u64;
     for part @ Part { name, dtype, shape } in parts {
         let id = dtype.ggml_id().ok_or_else(|| error!(Unsupported, "GGUF has no type {dtype}"));
         header.string(name).u32(shape.len() as u32);

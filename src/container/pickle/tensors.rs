@@ -40,7 +40,9 @@ pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
     tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     ensure!(!tensors.is_empty(), InvalidFile, "is a pickle that holds no tensors");
 
-    let (mut places, mut entries, mut offset) = (Vec::new(), Vec::new(), 0);
+    let mut places = Vec::new();
+    let mut entries = Vec::new();
+    let mut offset = 0;
     for (name, tensor) in tensors {
         let part = Part::new(name, scalar(tensor.dtype()), tensor.shape());
         part.check().in_tensor(&part.name)?;

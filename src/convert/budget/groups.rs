@@ -52,7 +52,8 @@ pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Resu
     let matches = last_matches(&recipe.patterns, &draft.stored)?;
     let vocabulary = vocabulary(draft);
     let is_free = |view: &View| {
-        let (tensor, info) = (view.first_tensor(), draft.source.behind(view));
+        let tensor = view.first_tensor();
+        let info = draft.source.behind(view);
         matches[tensor].is_none()
             && (view.role.reason_to_keep().is_none() || vocabulary.contains(&tensor))
             && draft.source.extra_file_of(info).is_none()
@@ -132,7 +133,8 @@ impl Finder<'_> {
     }
 
     fn candidate(&self, tasks: &[&Task], format: Format) -> Result<Candidate> {
-        let (manifest, mut method) = (&self.plain.output.manifest, self.recipe.method(format));
+        let manifest = &self.plain.output.manifest;
+        let mut method = self.recipe.method(format);
         if self.recipe.calibrates() {
             // Calibration searches the scales too.
             method.rule = Some(ScaleRule::Mse);

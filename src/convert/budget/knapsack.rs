@@ -29,12 +29,14 @@ struct Step {
 pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<usize> {
     let room = *wanted.end();
     let classes = (MOST_STEPS / groups.len().max(1)).clamp(16, MOST_SIZES);
-    let (class_bytes, price) = (room / classes as u64 + 1, price(groups, room));
+    let class_bytes = room / classes as u64 + 1;
+    let price = price(groups, room);
 
     let mut sums = vec![Some(Offer::default())];
     let mut trail = Vec::new();
     for offers in groups {
-        let (mut next, mut steps) = (vec![None::<Offer>; classes], vec![Step::default(); classes]);
+        let mut next = vec![None::<Offer>; classes];
+        let mut steps = vec![Step::default(); classes];
         for (from, sum) in sums.iter().enumerate().filter_map(|(at, sum)| Some((at, (*sum)?))) {
             for (index, offer) in offers.iter().enumerate() {
                 let sum = Offer { bytes: sum.bytes + offer.bytes, loss: sum.loss + offer.loss };
@@ -75,7 +77,8 @@ fn price(groups: &[Vec<Offer>], room: u64) -> f64 {
         let order = |a: &&Offer, b: &&Offer| a.cost(price).total_cmp(&b.cost(price));
         groups.iter().filter_map(|offers| offers.iter().min_by(order)).map(|own| own.bytes).sum()
     };
-    let (mut low, mut high) = (1e-40_f64, 1e40);
+    let mut low = 1e-40_f64;
+    let mut high = 1e40;
     for _ in 0..40 {
         let middle = (low * high).sqrt();
         if demand(middle) > room { low = middle } else { high = middle }
@@ -89,8 +92,8 @@ mod tests {
     use crate::element::random_bits;
 
     fn group(seed: u64, unit: u64) -> Vec<Offer> {
-        let (len, importance) =
-            (unit * (1 + random_bits(seed) % 9), (random_bits(!seed) % 99) as f64);
+        let len = unit * (1 + random_bits(seed) % 9);
+        let importance = (random_bits(!seed) % 99) as f64;
         let offer =
             |(bits, error): (u64, f64)| Offer { bytes: bits * len, loss: importance * error };
         [(0, 1.0), (1, 0.6), (8, 0.06), (16, 0.05)].map(offer).into()

@@ -113,7 +113,8 @@ impl<'a, 'r> Budget<'a, 'r> {
 
     /// The best mix that fits, given the size of the `smallest`.
     fn fill(&self, offers: &[Vec<Offer>], smallest: u64) -> Result<Plan<'a>> {
-        let (mut best, mut best_bytes) = (vec![0; offers.len()], smallest);
+        let mut best = vec![0; offers.len()];
+        let mut best_bytes = smallest;
         let mut room = self.bytes - smallest;
         for _ in 0..ATTEMPTS {
             let picks = knapsack::pick(offers, room.saturating_sub(self.slack())..=room);

@@ -61,7 +61,8 @@ impl Sample {
         floats: &mut Floats,
         monitor: &Monitor<'_>,
     ) -> Result<Self> {
-        let (mut sample, [values, _]) = (Self { rows: Vec::new(), amax: 0.0 }, T::buffers(floats));
+        let mut sample = Self { rows: Vec::new(), amax: 0.0 };
+        let [values, _] = T::buffers(floats);
         // An odd step takes in both of two interleaved projections.
         let step = (view.len() / SAMPLE_LEN) | 1;
         for window in view.windows(source.parts(view)) {

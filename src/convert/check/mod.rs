@@ -112,7 +112,8 @@ fn findings(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Findin
 }
 
 fn uneven_factors(checkpoint: &Checkpoint) -> Vec<Finding> {
-    let (mut firsts, mut findings) = (HashMap::new(), Vec::new());
+    let mut firsts = HashMap::new();
+    let mut findings = Vec::new();
     for info in checkpoint.tensors() {
         let Some((blocks, fused)) = info.blocks().zip(fused_name(info.name())) else { continue };
         // Factors that cannot be read have been reported by now.

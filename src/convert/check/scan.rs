@@ -85,7 +85,8 @@ fn scan<'a>(
         let mut reader = Reader { info, window, census: Census::default() };
         reader.read(floats).map(|()| reader)
     };
-    let (mut findings, mut census) = (Vec::new(), Census::default());
+    let mut findings = Vec::new();
+    let mut census = Census::default();
     in_order(jobs, work, |reader| {
         let Reader { info, window, census: own } = reader;
         census.merge(own);
@@ -144,19 +145,22 @@ impl Reader<'_> {
     }
 
     fn read_blocks(&mut self, blocks: &Blocks, elements: &mut Vec<f32>) -> Result<()> {
-        let (format, geometry) = (blocks.format.0, self.info.geometry());
+        let format = blocks.format.0;
+        let geometry = self.info.geometry();
         let (codes, scales) = blocks.planes(geometry, &self.window)?;
         let factor = blocks.factors(geometry, self.window.rows.clone())?[0].apply(1.0);
         let one = format.scale.encode(1.0, Default::default(), Default::default()) as u8;
         elements.resize(scales.len() * format.len, 0.0);
-        let (ones, decoded) = (vec![one; scales.len()], FloatSliceMut::F32(elements));
+        let ones = vec![one; scales.len()];
+        let decoded = FloatSliceMut::F32(elements);
         Backend::current().dequantize(format, &codes, &ones, TensorFactor::ONE, decoded);
 
         let scale_values: Vec<_> = (0..256).map(|code| format.scale.value(code)).collect();
         let largest = format.element.max() as f32;
         self.census.saturated = elements.iter().filter(|own| own.abs() >= largest).count();
         for (index, (block, &scale)) in elements.chunks(format.len).zip(&*scales).enumerate() {
-            let (scale, amax) = (scale_values[usize::from(scale)], amax(block));
+            let scale = scale_values[usize::from(scale)];
+            let amax = amax(block);
             let Some((code, what)) = fault_of_block(scale, amax) else {
                 self.census.add_block(scale * f64::from(amax) * f64::from(factor));
                 continue;

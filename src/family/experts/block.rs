@@ -102,8 +102,10 @@ impl Lookup<'_> {
             Gate::Apart(name) | Gate::Flat(name) => find(name),
             Gate::FirstHalf | Gate::EvenRows => Vec::new(),
         };
-        let (up, down) = (find(form.up), find(form.down));
-        let (up_shape, down_shape) = (self.common_shape(&up)?, self.common_shape(&down)?);
+        let up = find(form.up);
+        let down = find(form.down);
+        let up_shape = self.common_shape(&up)?;
+        let down_shape = self.common_shape(&down)?;
         let gates_fit =
             gate.is_empty() || gate.len() == up.len() && self.common_shape(&gate)? == up_shape;
         let is_transposed = orientation(form, up_shape, down_shape)?;

@@ -148,7 +148,8 @@ impl Stack {
     }
 
     fn in_form(&self, prefix: &str, name: &str, form: Form) -> Vec<View> {
-        let (experts, outputs) = (self.experts, self.outputs());
+        let experts = self.experts;
+        let outputs = self.outputs();
         if form.is_one_by_one() {
             let expert = |number: usize| {
                 let deal = |view: &View| view.dealt(number, experts, outputs);

@@ -129,7 +129,8 @@ impl Settings {
 
     /// Returns what queries and keys are still to be multiplied by.
     fn add_rope_scaling(&mut self, model: &Hosted) -> Result<f64> {
-        let (rope, tables) = (&model.rope, model.ggml.rope_tables);
+        let rope = &model.rope;
+        let tables = model.ggml.rope_tables;
         ensure!(
             rope.len == model.head_len || tables == RopeTables::ShortAndLong,
             Unsupported,

@@ -176,7 +176,8 @@ fn join_shared_mlp(views: Vec<View>) -> Result<Vec<View>> {
             Shape,
             "`{name}` is missing, or is not like its gate"
         );
-        let (fused, rows) = (view.name.replace(gate_module, SHARED_INPUT), view.geometry().rows());
+        let fused = view.name.replace(gate_module, SHARED_INPUT);
+        let rows = view.geometry().rows();
         let halves: Vec<_> = [view].into_iter().chain(up.cloned()).collect();
         Ok(View::merged(&halves, rows).named(fused))
     };

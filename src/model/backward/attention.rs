@@ -36,10 +36,12 @@ impl Attention {
         of_mixed: ArrayView2<'_, f32>,
         [mut of_queries, mut of_keys, mut of_values]: [ArrayViewMut2<'_, f32>; 3],
     ) {
-        let (len, group) = (self.positions.len(), queries.nrows() / keys.nrows());
+        let len = self.positions.len();
+        let group = queries.nrows() / keys.nrows();
         let channels = |head: usize| s![head * self.head_len..(head + 1) * self.head_len, ..];
         for head in 0..queries.nrows() / self.head_len {
-            let (own, shared) = (channels(head), channels(head / group));
+            let own = channels(head);
+            let shared = channels(head / group);
             // These have a row for each key, and a column for each query.
             let [mut scores, mut of_weights] = [0, 0].map(|_| Matrix::zeros(len, len));
             Precision::F32.add_product(
@@ -77,7 +79,8 @@ impl Attention {
     fn pull_back_weighing(&self, mut scores: Matrix, weights: &Matrix, slopes: &Matrix) -> Matrix {
         let cap = self.wiring.score_cap;
         scores.edit_columns(|query, scores| {
-            let (weights, slopes) = (weights.column(query), slopes.column(query));
+            let weights = weights.column(query);
+            let slopes = slopes.column(query);
             let mean = dot(weights, slopes);
             cap.inspect(|&cap| soft_cap(scores, cap));
             for (score, (weight, slope)) in scores.iter_mut().zip(weights.iter().zip(slopes)) {

@@ -37,7 +37,8 @@ impl Backward<'_, '_> {
         let mut of_gains = Matrix::zeros(shares.len(), normed.columns());
         for (index, share) in shares.iter().enumerate().filter(|(_, own)| !own.tokens.is_empty()) {
             let branch = self.network.branch(&half.branches[index])?;
-            let (inputs, tokens) = (share.gather(&normed), &share.tokens[..]);
+            let inputs = share.gather(&normed);
+            let tokens = &share.tokens[..];
             let projected = branch.inputs.iter().map(|own| own.apply(&inputs, self.multiplier));
             let projected = projected.collect::<Result<Vec<_>>>()?;
             let mut combined = Matrix::zeros(branch.output.inputs(), inputs.columns());
@@ -45,7 +46,8 @@ impl Backward<'_, '_> {
 
             let mut of_outputs = share.gather(&of_sum).into_owned();
             of_outputs.scale_columns(|token| share.gains[token]);
-            let (linears, own) = (slice::from_ref(&branch.output), slice::from_ref(&of_outputs));
+            let linears = slice::from_ref(&branch.output);
+            let own = slice::from_ref(&of_outputs);
             visit(Visit { linears, inputs: &combined, slopes: own, tokens, reading_half: None })?;
             let of_combined = self.pull_back_linear(&branch.output, &of_outputs)?;
             for (own, &token) in share.tokens.iter().enumerate() {
@@ -134,7 +136,8 @@ impl Combination {
                 self.apply(own, &[], &mut combined);
                 combined
             });
-            let (values, slopes) = (projected[moved].column(token), slopes.column(token));
+            let values = projected[moved].column(token);
+            let slopes = slopes.column(token);
             for (at, result) in result.iter_mut().enumerate() {
                 *result = slopes[at] * (above[at] - below[at]) / (2.0 * step(values[at]));
             }

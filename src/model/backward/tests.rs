@@ -62,7 +62,8 @@ fn slopes_are_the_difference_quotients_of_the_forward_pass() {
 fn the_slopes_of_the_head_predict_the_divergence() {
     for_every_family(|name, pass| {
         let hidden = noise(&Matrix::zeros(embedded(pass, 1).rows(), 1000), 1);
-        let (change, head) = (noise(&hidden, 2), pass.network.weights.head().unwrap());
+        let change = noise(&hidden, 2);
+        let head = pass.network.weights.head().unwrap();
         let halves = [head.part(0..100), head.part(100..head.outputs())];
         let slopes = pass.pull_back_head(&halves, &hidden, |_, _| ()).unwrap();
         let effect = |token| (0.2 * dot(slopes.column(token), change.column(token))).powi(2) / 2.0;

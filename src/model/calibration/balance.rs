@@ -88,7 +88,8 @@ pub(super) fn balance_output(
     branch: &mut Branch<Linear>,
     activity: &[f32],
 ) -> Result<()> {
-    let (source, output) = (branch.inputs.last_mut().expect("it has some"), &mut branch.output);
+    let source = branch.inputs.last_mut().expect("it has some");
+    let output = &mut branch.output;
     let is_movable = [&*source, &*output].iter().all(|own| job.quantizer(&own.stored).is_some())
         && source.stored.bias.iter().all(|bias| job.can_rescale(bias));
     let sources = half.combination.linear_sources(source.weight.columns(), activity.len());
@@ -99,7 +100,8 @@ pub(super) fn balance_output(
         sources.iter().zip(values).for_each(|(&source, value)| sums[source] += value);
         sums
     };
-    let (activity, squares) = (by_source(activity), by_source(&output.weight.row_squares(|_| 1.0)));
+    let activity = by_source(activity);
+    let squares = by_source(&output.weight.row_squares(|_| 1.0));
     let mut scales = channel_scales(&activity, &squares, job.rounds_inputs(&output.stored));
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 

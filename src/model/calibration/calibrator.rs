@@ -125,7 +125,8 @@ impl Calibrator {
 
     /// Says that the text gave fewer tokens than were wanted, if it did.
     pub fn shortfall_warning(&self) -> Option<Warning> {
-        let (found, wanted) = (self.tokens.len(), self.wanted * WINDOW);
+        let found = self.tokens.len();
+        let wanted = self.wanted * WINDOW;
         let outcome = match self.sampled {
             0 => "calibrating on so few can do harm",
             _ => "the model writes the rest",

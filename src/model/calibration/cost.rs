@@ -46,7 +46,8 @@ impl Cost<'_> {
     }
 
     pub fn bytes(&self) -> f64 {
-        let (sizes, tokens) = (&self.sizes, self.tokens);
+        let sizes = &self.sizes;
+        let tokens = self.tokens;
         let cached = sizes.cached * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
         let fitting = sizes.peak_bytes(|own| {
             let widest = own.combined.max(sizes.hidden);
@@ -61,7 +62,8 @@ impl Cost<'_> {
 
     /// The multiplications that grow with the tokens.
     fn products(&self) -> f64 {
-        let (sizes, hidden) = (&self.sizes, self.sizes.hidden);
+        let sizes = &self.sizes;
+        let hidden = self.sizes.hidden;
         let of_branches = |&own: &Branches| {
             let attending = if own.attends { own.combined * WINDOW as f64 } else { 0.0 };
             let moments = 1.5 * hidden * hidden + own.combined * (0.5 * own.combined + hidden);
@@ -74,7 +76,8 @@ impl Cost<'_> {
 
     /// All other work, in multiplications that take as long.
     fn solving(&self) -> f64 {
-        let (sizes, hidden) = (&self.sizes, self.sizes.hidden);
+        let sizes = &self.sizes;
+        let hidden = self.sizes.hidden;
         let steps = (self.sampled / (BATCH * PASSAGE_LEN) as f64).ceil() * PASSAGE_LEN as f64;
         let problem = |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
         let of_branches = |&own: &Branches| {

@@ -13,8 +13,8 @@ pub(super) struct Grid {
 impl Grid {
     pub fn new(element: NumberType) -> Self {
         let steps = f64::from(1 << element.mantissa_bits());
-        let (smallest_binade, shift) =
-            ((element.value(1) * steps) as f32, f32::EPSILON.recip() / steps as f32);
+        let smallest_binade = (element.value(1) * steps) as f32;
+        let shift = f32::EPSILON.recip() / steps as f32;
         Self { largest: element.max() as f32, smallest_binade, shift }
     }
 

@@ -91,7 +91,8 @@ impl Job<'_, '_> {
 
     /// Replaces dense values, and rounds them to what will be stored.
     pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
-        let (tensor, offset) = (self.network.weights.behind(slice), slice.view.offset);
+        let tensor = self.network.weights.behind(slice);
+        let offset = slice.view.offset;
         let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
         let dtype = match self.treatment(slice) {
             Treatment::Dense(written) if written.bytes(1) <= 2 => written,

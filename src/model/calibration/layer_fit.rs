@@ -104,7 +104,9 @@ impl HalfFit<'_> {
         lesson: &Lesson,
         sums: &mut Streams,
     ) -> Result<()> {
-        let (half, multiplier, share) = (self.half, job.multiplier, &lesson.share);
+        let half = self.half;
+        let multiplier = job.multiplier;
+        let share = &lesson.share;
         let original = share.gather(&self.normed.original);
         let combined = half.combine(&branch, &original, &[], multiplier)?;
         let outputs = branch.output.apply(&combined, multiplier)?;

@@ -100,7 +100,8 @@ mod tests {
         let polished = |damping: f32| {
             // Three weights of 2.4, each rounded down.
             let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
-            let (multipliers, damping) = (Matrix::from_values(1, vec![2.0]), [damping; 3]);
+            let multipliers = Matrix::from_values(1, vec![2.0]);
+            let damping = [damping; 3];
             let polisher = Polisher::new(&moments, &damping, &grid, 32);
             polisher.polish(Rounded { values, errors, multipliers }, multiplier).unwrap().values
         };

@@ -125,8 +125,9 @@ mod tests {
             let value = |index: usize| random_bits((index * columns) as u64) as i64 as f32 / 9e18;
             Matrix::from_values(200, (0..200 * columns).map(value).collect())
         };
-        let (moments, prior, shortfall) =
-            (multiplier.gram(&random(150)).unwrap(), random(3), random(5));
+        let moments = multiplier.gram(&random(150)).unwrap();
+        let prior = random(3);
+        let shortfall = random(5);
         let shortfall = Matrix::from_values(200, shortfall.values[..600].to_vec());
         let regression = Regression::new(&moments, 32, multiplier).unwrap();
         let ideal = regression.solve(&prior, &shortfall, multiplier).unwrap();

@@ -29,9 +29,12 @@ pub(super) fn round(
     encoder: &Encoder,
     multiplier: Multiplier<'_, '_>,
 ) -> Result<MxTensor> {
-    let (format, inputs, outputs) = (Format(encoder.format), ideal.rows(), ideal.columns());
+    let format = Format(encoder.format);
+    let inputs = ideal.rows();
+    let outputs = ideal.columns();
     let (row_bytes, row_blocks) = format.plane_sizes(inputs);
-    let (mut elements, mut scales) = (vec![0; outputs * row_bytes], vec![0; outputs * row_blocks]);
+    let mut elements = vec![0; outputs * row_bytes];
+    let mut scales = vec![0; outputs * row_blocks];
     let planes =
         elements.par_chunks_mut(LANES * row_bytes).zip(scales.par_chunks_mut(LANES * row_blocks));
     let rounder = Rounder {
@@ -68,13 +71,14 @@ struct Trial {
 impl Rounder<'_> {
     /// Rounds a band of outputs, and chooses their scales.
     fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> Rounded {
-        let (Regression { order, factor, .. }, block_len) =
-            (self.regression, self.encoder.format.len);
-        let (inputs, outputs, factor) =
-            (order.len(), ideal.len() / order.len(), factor.lower.view());
+        let Regression { order, factor, .. } = self.regression;
+        let block_len = self.encoder.format.len;
+        let inputs = order.len();
+        let outputs = ideal.len() / order.len();
+        let factor = factor.lower.view();
         let blocks = inputs.div_ceil(block_len);
-        let (mut rounded, mut rounding_errors) =
-            (Matrix::zeros(inputs, outputs), Matrix::zeros(inputs, outputs));
+        let mut rounded = Matrix::zeros(inputs, outputs);
+        let mut rounding_errors = Matrix::zeros(inputs, outputs);
         let mut errors = Matrix::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
             let mut inherited = Matrix::zeros(LANES, block.len());
@@ -97,7 +101,8 @@ impl Rounder<'_> {
             for lane in 0..outputs {
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
                 for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
-                    let (place, error) = (lane * inputs + order[at], weights[lane] - values[lane]);
+                    let place = lane * inputs + order[at];
+                    let error = weights[lane] - values[lane];
                     errors.values[at * LANES + lane] = error;
                     rounded.values[place] = values[lane];
                     rounding_errors.values[place] = error;
@@ -165,12 +170,14 @@ impl Rounder<'_> {
         targets: &[Lanes],
         scales: [u8; LANES],
     ) -> Trial {
-        let (factor, multipliers) =
-            (&self.regression.factor.lower, scales.map(|scale| self.encoder.multiplier(scale)));
-        let (mut values, mut errors, mut losses) =
-            (targets.to_vec(), weights.to_vec(), [0.0; LANES]);
+        let factor = &self.regression.factor.lower;
+        let multipliers = scales.map(|scale| self.encoder.multiplier(scale));
+        let mut values = targets.to_vec();
+        let mut errors = weights.to_vec();
+        let mut losses = [0.0; LANES];
         for (index, at) in block.clone().enumerate().rev() {
-            let (coupling, mut target) = (&factor.column(at)[at..block.end], targets[index]);
+            let coupling = &factor.column(at)[at..block.end];
+            let mut target = targets[index];
             for (errors, share) in errors[index..].iter().zip(coupling).skip(1) {
                 let share = share / coupling[0];
                 target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);

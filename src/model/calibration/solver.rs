@@ -55,7 +55,8 @@ impl Solver {
     ///
     /// Unless it is a square of finite values, and memory has room for three of its size.
     pub fn new(moments: &ArrayRef2<f32>) -> Result<Self> {
-        let (len, shape) = (moments.nrows(), moments.shape());
+        let len = moments.nrows();
+        let shape = moments.shape();
         ensure!(len > 0 && moments.is_square(), Shape, "moments of shape {shape:?} are no square");
         check_room("solving", 3.0 * 4.0 * moments.len() as f64, "fewer inputs take less")?;
         check_finite(moments, "the moments of the inputs")?;

@@ -58,7 +58,8 @@ impl Study {
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, multiplier };
-        let (layers, len) = (network.layers().len(), tokens.len());
+        let layers = network.layers().len();
+        let len = tokens.len();
         let batches = cut(0..len, BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
         multiplier.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
         let mut study = Self {
@@ -109,7 +110,8 @@ impl Study {
 
     /// Adds the head's loss, and gives the slopes of what it reads.
     fn measure_head(&mut self, pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<Matrix> {
-        let (mut exposure, unscaled) = (Exposure::new(hidden.rows()), vec![1.0; hidden.rows()]);
+        let mut exposure = Exposure::new(hidden.rows());
+        let unscaled = vec![1.0; hidden.rows()];
         let mut token_squares = vec![0.0; hidden.columns()];
         let slopes = pass.pull_back_head(&pass.network.head_parts()?, hidden, |part, slopes| {
             exposure.add(part, slopes, &unscaled);

@@ -58,7 +58,8 @@ impl Multiplier<'_, '_> {
 
     /// `inputs` times its transpose, at little more than half the cost.
     pub fn gram(self, inputs: &Matrix) -> Result<Matrix> {
-        let (len, inputs) = (inputs.rows(), inputs.view());
+        let len = inputs.rows();
+        let inputs = inputs.view();
         let width = side(len, (len / 4).clamp(NARROW, TILE_SIDE));
         let mut gram = Matrix::zeros(len, len);
         let mut whole = gram.view_mut();
@@ -84,7 +85,8 @@ impl Multiplier<'_, '_> {
         right: ArrayView2<'_, f32>,
     ) -> Result<()> {
         let longest = if right.ncols() < NARROW { NARROW } else { TILE_SIDE };
-        let (height, width) = (side(left.nrows(), longest), side(right.ncols(), TILE_SIDE));
+        let height = side(left.nrows(), longest);
+        let width = side(right.ncols(), TILE_SIDE);
         let bands = sum.axis_chunks_iter_mut(Axis(1), width);
         let bands: Vec<_> = bands.zip(right.axis_chunks_iter(Axis(1), width)).collect();
         bands.into_par_iter().try_for_each(|(mut band, right)| {
@@ -127,7 +129,8 @@ mod tests {
 
     fn assert_is_product(found: &Matrix, left: ArrayView2<'_, f32>, right: ArrayView2<'_, f32>) {
         for (index, &found) in found.values.iter().enumerate() {
-            let (row, column) = (index % left.nrows(), index / left.nrows());
+            let row = index % left.nrows();
+            let column = index / left.nrows();
             let terms = (0..left.ncols()).map(|depth| left[(row, depth)] * right[(depth, column)]);
             assert_eq!(found, terms.sum::<f32>(), "at {row}, {column}");
         }

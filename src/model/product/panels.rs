@@ -119,7 +119,8 @@ impl Precision {
     ) {
         let columns = sum.columns_mut().into_iter().map(|column| column.into_slice());
         let mut sum: Vec<_> = columns.collect::<Option<_>>().expect("columns are contiguous");
-        let (depth, right) = (left.ncols(), right.t());
+        let depth = left.ncols();
+        let right = right.t();
         let operands = [Operand::of(&left), Operand::of(&right)];
         Backend::current().vectorized(
             #[inline(always)]

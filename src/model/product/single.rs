@@ -58,15 +58,17 @@ fn add_by_parts<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
     sums: Sums<'_, '_>,
     Factors { lefts, rights, group }: Factors<'_>,
 ) {
-    let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-    let (shorter, longer) = (VECTORS.min(COLUMNS), VECTORS.max(COLUMNS));
+    let lanes = S::f32s::LEN;
+    let zero = S::f32s::splat(simd, 0.0);
+    let shorter = VECTORS.min(COLUMNS);
+    let longer = VECTORS.max(COLUMNS);
     for (part, columns) in sums.columns.as_chunks_mut::<COLUMNS>().0.iter_mut().enumerate() {
         let first = group * GROUP_LEN + part * COLUMNS;
         for top in (0..PANEL_LEN).step_by(VECTORS * lanes) {
             let mut new = [[zero; VECTORS]; COLUMNS];
             for (left, right) in lefts.iter().zip(rights) {
-                let (left, right) =
-                    (&left.0[top..][..VECTORS * lanes], &right.0[first..][..COLUMNS]);
+                let left = &left.0[top..][..VECTORS * lanes];
+                let right = &right.0[first..][..COLUMNS];
                 // The shorter side stays in registers while the longer passes.
                 unrolled!(outer < longer => {
                     unrolled!(inner < shorter => {

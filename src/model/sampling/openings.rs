@@ -55,7 +55,8 @@ pub(crate) struct Openings {
 impl Openings {
     /// A model can sample without a tokenizer, so it does without what cannot be encoded.
     pub fn new(model: &Architecture, tokenizer: Option<&Tokenizer>) -> Self {
-        let (start, vocabulary_len) = (model.first_token(), model.vocabulary_len);
+        let start = model.first_token();
+        let vocabulary_len = model.vocabulary_len;
         let Some(tokenizer) = tokenizer else {
             let boundary = Vec::from_iter(start);
             return Self { prefix: start, boundary, phrases: Vec::new(), vocabulary_len };
@@ -76,7 +77,8 @@ impl Openings {
     /// Every other passage starts with a phrase. Two thirds of the rest start as a document does,
     /// and the others with a token that `chance`, from zero to one, picks.
     pub fn of_passage(&self, index: usize, chance: f64) -> Vec<u32> {
-        let (turn, has_phrase) = (index / 2, index % 2 == 1);
+        let turn = index / 2;
+        let has_phrase = index % 2 == 1;
         let phrase = self.phrases.get(turn % PHRASES.len()).filter(|own| !own.is_empty());
         if let Some(phrase) = phrase.filter(|_| has_phrase) {
             return self.prefix.iter().chain(phrase).copied().collect();
@@ -100,7 +102,8 @@ mod tests {
     const START: u32 = 1;
 
     fn openings_with(post_processor: Value) -> Vec<Vec<u32>> {
-        let (fixture, folder) = ("fixtures/models/llama", tempfile::tempdir().unwrap());
+        let fixture = "fixtures/models/llama";
+        let folder = tempfile::tempdir().unwrap();
         for name in ["config.json", "model.safetensors"] {
             std::fs::copy(format!("{fixture}/{name}"), folder.path().join(name)).unwrap();
         }

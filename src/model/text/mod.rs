@@ -69,7 +69,8 @@ impl Text {
         count: usize,
         len: usize,
     ) -> Result<Vec<u32>> {
-        let (tokenizer, needed) = (Tokenizer::of(model)?, count.saturating_mul(len));
+        let tokenizer = Tokenizer::of(model)?;
+        let needed = count.saturating_mul(len);
         // The margin keeps the word that was cut out of the result.
         let enough = needed.saturating_add(WINDOW);
         let mut bytes = enough.saturating_mul(TOKEN_BYTES);

@@ -54,7 +54,8 @@ impl Layer<'_> {
         let factors = spelling.factor.map(|(suffix, _)| pool.require(self.stem, suffix));
         let factors = factors.transpose()?.zip(spelling.factor.map(|(_, role)| role));
 
-        let (found, found_scales) = (&elements.part, &scales.part);
+        let found = &elements.part;
+        let found_scales = &scales.part;
         let misfit = || {
             error!(
                 InvalidFile,

@@ -46,8 +46,9 @@ impl Description for Gguf {
             let factors = has_factor.then(|| pool.take(&factor_name(&name), "")).flatten();
             let tensor = TensorInfo::whole(pool.require(&name, "")?, |elements| match format {
                 Some(format) => {
-                    let (axis, packing, scales) =
-                        (shape.len() - 1, Packing::Blocks, Scales::Interleaved);
+                    let axis = shape.len() - 1;
+                    let packing = Packing::Blocks;
+                    let scales = Scales::Interleaved;
                     Storage::Blocks(Box::new(Blocks {
                         format,
                         axis,

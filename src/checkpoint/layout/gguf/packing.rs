@@ -72,7 +72,8 @@ fn unit(format: Format) -> (usize, usize) {
 /// The element plane and the scale plane.
 pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let (blocks, block_bytes) = unit(format);
-    let (mut elements, mut scales) = (Vec::with_capacity(units.len()), Vec::new());
+    let mut elements = Vec::with_capacity(units.len());
+    let mut scales = Vec::new();
     for unit in units.chunks_exact(blocks * (1 + block_bytes)) {
         let (unit_scales, packed) = unit.split_at(blocks);
         scales.extend(unit_scales);

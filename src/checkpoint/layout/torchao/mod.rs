@@ -92,7 +92,8 @@ impl Entry {
         let Some(format) = self.format() else {
             let codes = pool.require(&stem, "qdata")?;
             let others = self.parts.iter().filter_map(|part| pool.take(&stem, part)).collect();
-            let (shape, scheme) = (codes.part.shape.clone(), format!("torchao {}", self.class));
+            let shape = codes.part.shape.clone();
+            let scheme = format!("torchao {}", self.class);
             pool.add(TensorInfo {
                 name: name.into(),
                 shape,
@@ -100,7 +101,8 @@ impl Entry {
             });
             return Ok(());
         };
-        let (elements, scales) = (pool.require(&stem, "qdata")?, pool.require(&stem, "scale")?);
+        let elements = pool.require(&stem, "qdata")?;
+        let scales = pool.require(&stem, "scale")?;
         let has_factor = self.parts.iter().any(|part| part == "per_tensor_scale");
         let factors = has_factor.then(|| pool.require(&stem, "per_tensor_scale")).transpose()?;
 
@@ -112,7 +114,8 @@ impl Entry {
         } else {
             ScaleOrder::Rows
         };
-        let (found, found_scales) = (&elements.part, &scales.part);
+        let found = &elements.part;
+        let found_scales = &scales.part;
         ensure!(
             spelling.accepts(found.dtype, found_scales.dtype),
             InvalidFile,
@@ -121,7 +124,8 @@ impl Entry {
             found_scales.dtype
         );
         let tensor = spelling.read(name, [&elements, &scales], order).ok_or_else(|| {
-            let (scales, elements) = (&found_scales.shape, &found.shape);
+            let scales = &found_scales.shape;
+            let elements = &found.shape;
             error!(
                 InvalidFile,
                 "scales of shape {scales:?} do not fit {format} elements of shape {elements:?}"

@@ -188,7 +188,8 @@ impl<'a> Keys<'a> {
         let describe = |(id, text): (usize, &str)| {
             (text.to_owned(), json!({"id": text, "ids": [id], "tokens": [text]}))
         };
-        let (single, pair) = (around("A"), [around("A"), around("B")].concat());
+        let single = around("A");
+        let pair = [around("A"), around("B")].concat();
         let specials: Map<_, _> = first.into_iter().chain(last).map(describe).collect();
         json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": specials})
     }
