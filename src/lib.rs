@@ -53,8 +53,8 @@ pub use checkpoint::{
 };
 pub use convert::{
     Assignment, CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart,
-    Health, Part, Plan, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
-    compare_with,
+    Health, Plan, PlanPart, Recipe, Report, TensorComparison, TensorReport, check, check_with,
+    compare, compare_with,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::{KeepCode, kind_of};

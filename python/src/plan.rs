@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use microscale::cli::new_file::NewFile;
 use microscale::cli::usual_format;
-use microscale::{FinishedPart, Part};
+use microscale::{FinishedPart, PlanPart};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
@@ -113,7 +113,7 @@ impl From<microscale::Plan<'_>> for Plan {
 
 fn finished_parts(
     hand_out: &Py<PyAny>,
-    parts: Vec<Part>,
+    parts: Vec<PlanPart>,
 ) -> impl Iterator<Item = Result<FinishedPart>> {
     let mut started = None::<Py<PyIterator>>;
     let mut next = move |py: Python<'_>| {

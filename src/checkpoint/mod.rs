@@ -29,17 +29,17 @@ pub(crate) use discover::{
 pub(crate) use layout::gguf::architecture as gguf_architecture;
 pub use layout::{Activations, Layout};
 pub(crate) use layout::{
-    Cache, CarriedScales, Claims, Container, Content, Inputs, Item, Model, Naming, Writable,
-    cache_places, read_scale,
+    CacheScheme, CarriedScales, Claims, Container, Content, InputSummary, Item, Model, Naming,
+    Writable, cache_places, read_scale,
 };
 #[cfg(feature = "model")]
 pub(crate) use layout::{
     TextFile,
-    inputs::{Declaration, Fp8Scale, Scheme, Span},
+    inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme},
 };
 pub(crate) use read::blocks::{Blocks, FactorRole};
 pub use read::checkpoint::Checkpoint;
-pub(crate) use read::plain::{convert, first_non_finite, read_plain, with_float};
+pub(crate) use read::scalars::{cast_floats, first_non_finite, read_plain, with_float};
 pub use read::tensor_info::TensorInfo;
 pub use read::transformers::TransformersModel;
 pub(crate) use write::manifest::Manifest;

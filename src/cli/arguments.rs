@@ -93,7 +93,7 @@ pub enum Command {
     )]
     Compare {
         #[command(flatten)]
-        pair: Pair,
+        pair: Compared,
         #[command(flatten)]
         listing: Listing,
         /// Also write a self-contained page
@@ -228,7 +228,7 @@ impl Paths {
 }
 
 #[derive(Args)]
-pub struct Pair {
+pub struct Compared {
     /// The original: a folder, a file or a Hugging Face id
     pub reference: PathBuf,
     /// The checkpoint to judge

@@ -29,7 +29,7 @@ struct Tensor<'a> {
 }
 
 #[derive(Serialize)]
-struct Description<'a> {
+struct TensorJson<'a> {
     name: &'a str,
     shape: &'a [usize],
     encoding: String,
@@ -66,7 +66,7 @@ impl Size {
 
 impl Serialize for Tensor<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let description = Description {
+        let description = TensorJson {
             name: self.info.name(),
             shape: self.info.shape(),
             encoding: self.info.encoding(),

@@ -9,7 +9,7 @@ use super::patterns::last_matches;
 use super::selection::{fused_by_engines, spread_matches};
 use crate::block::ScaleRule;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Block, Config, Form, Outline, Values, View, fused_name, roles};
+use crate::family::{Config, ExpertBlock, Form, Outline, Values, View, fused_name, roles};
 use crate::tensor::{Format, checked_len};
 
 /// How a [`Recipe`] would [quantize](Recipe::assign) one tensor.
@@ -51,7 +51,7 @@ impl Recipe {
     ) -> Result<Vec<Option<Assignment>>> {
         let outline = |(name, shape)| Outline { name, shape, values: Values::Floats };
         let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
-        let fused = fused_by_engines(&views, &Block::among(&views, Form::ONE_BY_ONE));
+        let fused = fused_by_engines(&views, &ExpertBlock::among(&views, Form::ONE_BY_ONE));
         let asked = spread_matches(last_matches(&self.patterns, &views)?, &fused);
 
         let mut groups = HashMap::new();

@@ -4,7 +4,7 @@ use super::selection::Choice;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Dtype;
 use crate::family::View;
-use crate::family::lora::is_factor;
+use crate::family::lora::is_low_rank;
 use crate::warning::{Warning, warning};
 
 /// `views` and `choices` go by the source's tensors.
@@ -36,7 +36,7 @@ pub(super) fn cautions(source: &Checkpoint, views: &[View], choices: &[Choice]) 
             "weights that were quantized before round back to their old values, which can undo most of the adapter; merge it into the dense base, or keep them dense"
         ));
     }
-    if quantizes(|tensor| is_factor(tensor.name())) {
+    if quantizes(|tensor| is_low_rank(tensor.name())) {
         warnings.push(warning!(
             UnmergedAdapter,
             "the source holds the factors of a LoRA, which no engine takes quantized; to merge one of PEFT's, name its folder"

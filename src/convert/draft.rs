@@ -102,7 +102,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Has all floats that stay dense written in one type.
-    pub fn convert_floats(&mut self, dtype: DenseType) {
+    pub fn recast_floats(&mut self, dtype: DenseType) {
         self.dense_type = dtype;
         self.recast = Recast::All;
         self.model.set_dtype(dtype.config_name());

@@ -106,10 +106,10 @@ impl Given {
         MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
     }
 
-    fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = Row<'_>> {
+    fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = GivenRow<'_>> {
         view.runs(rows).into_iter().flat_map(move |Run { source, rows }| {
             let tensor = &self.0[&source.tensor];
-            rows.map(move |index| Row { tensor, geometry: source.geometry, index })
+            rows.map(move |index| GivenRow { tensor, geometry: source.geometry, index })
         })
     }
 }
@@ -122,13 +122,13 @@ impl Hash for Given {
     }
 }
 
-struct Row<'a> {
+struct GivenRow<'a> {
     tensor: &'a MxTensor,
     geometry: Geometry,
     index: usize,
 }
 
-impl<'a> Row<'a> {
+impl<'a> GivenRow<'a> {
     fn factor(&self) -> TensorFactor {
         let factors = self.tensor.factors();
         factors[self.index / (self.geometry.rows() / factors.len())]

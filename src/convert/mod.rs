@@ -51,5 +51,5 @@ pub use plan::Plan;
 pub use quantize::usual_format;
 pub use recipe::Recipe;
 pub use report::{EngineReport, Report, TensorReport};
-pub use shared::{FinishedPart, Part};
+pub use shared::{FinishedPart, PlanPart};
 pub use usage::CodeUsage;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::checkpoint::{Checkpoint, Model, Naming};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::without_movable_prefix;
-use crate::family::{Block, Config, View, reform};
+use crate::family::{Config, ExpertBlock, View, reform};
 use crate::tensor::window::Window;
 
 pub(super) struct Pairing {
@@ -96,11 +96,11 @@ impl<'a> Side<'a> {
     }
 
     fn in_forms_of(self, reference: &Self, key: Key) -> Result<Vec<View>> {
-        let blocks = Block::among(&reference.views, reference.model.published_form());
+        let blocks = ExpertBlock::among(&reference.views, reference.model.published_form());
         let forms: HashMap<_, _> =
             blocks.iter().map(|block| (key(&block.prefix), block.form)).collect();
         let config = self.model.config.as_ref().or(reference.model.config.as_ref());
-        let choose = |block: &Block, _: &[View]| forms.get(key(&block.prefix)).copied();
+        let choose = |block: &ExpertBlock, _: &[View]| forms.get(key(&block.prefix)).copied();
         reform(config.unwrap_or(&Config::default()), self.views, choose)
             .in_file(self.checkpoint.path())
     }
@@ -138,7 +138,8 @@ impl Pair {
         reference: &Checkpoint,
         candidate: &Checkpoint,
     ) -> impl Iterator<Item = Window> + Send + use<> {
-        let parts = reference.parts(&self.reference).max(candidate.parts(&self.candidate));
+        let parts =
+            reference.equal_parts(&self.reference).max(candidate.equal_parts(&self.candidate));
         let is_strided = |view: &View| view.sources()[0].geometry.inner != 1;
         if is_strided(&self.reference) { &self.reference } else { &self.candidate }.windows(parts)
     }

@@ -126,7 +126,7 @@ impl<'a> Draft<'a> {
         draft.model.activations = recipe.activations;
         draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
         if let Some(dtype) = recipe.dtype {
-            draft.convert_floats(dtype);
+            draft.recast_floats(dtype);
         }
         Ok(draft)
     }

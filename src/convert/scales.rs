@@ -7,8 +7,8 @@ use super::report::first_and_more;
 use super::task::Task;
 use crate::block::TensorFactor;
 use crate::checkpoint::{
-    Activations, Cache, CarriedScales, Checkpoint, FactorRole, Inputs, Item, Naming, cache_places,
-    read_scale,
+    Activations, CacheScheme, CarriedScales, Checkpoint, FactorRole, InputSummary, Item, Naming,
+    cache_places, read_scale,
 };
 use crate::error::{Result, ensure};
 use crate::family::View;
@@ -28,7 +28,7 @@ impl Draft<'_> {
             let input_factors = self.input_factors(items, tasks, &mut placed)?;
             let needs_factors = items.iter().any(|item| item.format() == Some(Format::NVFP4));
             let is_served = !needs_factors || !input_factors.is_empty();
-            if own.declarations.summary() == Some(Inputs::LikeWeights)
+            if own.declarations.summary() == Some(InputSummary::LikeWeights)
                 && self.writable.carries_activations()
                 && is_served
             {
@@ -55,8 +55,8 @@ impl Draft<'_> {
             .partition(|name| cache_places(name).next().is_some());
         let CarriedScales { input_factors, cache } = &self.model.scales;
         let is_dense = self.model.activations == Activations::Dense && input_factors.is_empty();
-        let loses_inputs =
-            is_dense && own.declarations.summary().is_some_and(|inputs| inputs != Inputs::Dense);
+        let loses_inputs = is_dense
+            && own.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
         let loses_cache = own.cache.is_some() && cache.is_empty();
         // What is decoded has nothing left that a declaration could apply to.
         let is_quantized = items.iter().any(|item| item.format().is_some());
@@ -77,7 +77,7 @@ impl Draft<'_> {
             .activations
             .declarations
             .summary()
-            .is_some_and(|inputs| inputs != Inputs::LikeWeights)
+            .is_some_and(|inputs| inputs != InputSummary::LikeWeights)
         {
             return Ok(Vec::new());
         }
@@ -103,7 +103,7 @@ impl Draft<'_> {
         let own = &self.source.activations;
         let has_place =
             self.writable.carries_activations() && self.model.naming == Naming::Transformers;
-        if !has_place || own.cache == Some(Cache::Other) {
+        if !has_place || own.cache == Some(CacheScheme::Other) {
             return Ok(Vec::new());
         }
         let mut all = BTreeMap::new();

@@ -9,7 +9,7 @@ use super::patterns::last_matches;
 use super::recipe::Pattern;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, error};
-use crate::family::{Block, KeepCode, Reason, Role, View, experts_of, fused_name};
+use crate::family::{ExpertBlock, KeepCode, Reason, Role, View, experts_of, fused_name};
 
 /// What becomes of one tensor of the source.
 #[derive(Clone, Debug)]
@@ -137,15 +137,15 @@ pub(super) fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
     if draft.writable.naming().is_none() {
         return Vec::new();
     }
-    let blocks = Block::among(&draft.stored, draft.model.published_form());
+    let blocks = ExpertBlock::among(&draft.stored, draft.model.published_form());
     if !draft.writable.fuses_layers() {
-        return blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec).collect();
+        return blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec).collect();
     }
     fused_by_engines(&draft.stored, &blocks)
 }
 
 /// The sets that an engine runs as one, if it fuses layers and all experts of a block.
-pub(super) fn fused_by_engines(views: &[View], blocks: &[Block]) -> Vec<Vec<usize>> {
+pub(super) fn fused_by_engines(views: &[View], blocks: &[ExpertBlock]) -> Vec<Vec<usize>> {
     let mut by_name = HashMap::<_, Vec<_>>::new();
     for (tensor, view) in views.iter().enumerate() {
         let name = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));

@@ -9,7 +9,7 @@ use super::Report;
 use super::part::{Worker, parts, short_part_len};
 use super::plan::Plan;
 use super::stream::transact;
-use super::tally::{Record, Tally};
+use super::tally::{Note, Tally};
 use crate::checkpoint::{Transaction, Writer};
 use crate::error::{Result, ensure, error};
 use crate::progress::Monitor;
@@ -17,16 +17,16 @@ use crate::progress::Monitor;
 /// A share of a [`Plan`]'s work that depends on no other. It serializes, for another process of
 /// the same release. [`Plan::run_shared`] has an example.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct PlanPart {
     plan: u64,
     tasks: Range<usize>,
 }
 
-/// What tells [`Plan::run_shared`] that a [`Part`] is written. It serializes as that does.
+/// What tells [`Plan::run_shared`] that a [`PlanPart`] is written. It serializes as that does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FinishedPart {
-    part: Part,
-    errors: Record,
+    part: PlanPart,
+    errors: Note,
 }
 
 impl Plan<'_> {
@@ -57,7 +57,7 @@ impl Plan<'_> {
     /// never comes back, the error is [`Cancelled`](crate::ErrorKind::Cancelled).
     pub fn run_shared<I: IntoIterator<Item = FinishedPart>>(
         self,
-        hand_out: impl FnOnce(Vec<Part>) -> I,
+        hand_out: impl FnOnce(Vec<PlanPart>) -> I,
     ) -> Result<Report> {
         ensure!(
             !self.summary.calibrated,
@@ -78,7 +78,7 @@ impl Plan<'_> {
     /// # Errors
     ///
     /// As [`run`](Self::run), if the plans or their sources differ, or if that run has ended.
-    pub fn run_part(&self, part: &Part) -> Result<FinishedPart> {
+    pub fn run_part(&self, part: &PlanPart) -> Result<FinishedPart> {
         let tasks = self.tasks_of(part)?;
         let writer = Writer::joining(&self.output, part.plan);
         let worker = Worker { plan: self, writer: &writer, monitor: &Monitor::silent() };
@@ -89,17 +89,17 @@ impl Plan<'_> {
         Ok(FinishedPart { part: part.clone(), errors: tally.take_record() })
     }
 
-    fn parts_from(&self, mut first: usize) -> Vec<Part> {
+    fn parts_from(&self, mut first: usize) -> Vec<PlanPart> {
         let left = self.tasks.get(first..).unwrap_or_default();
         let each = parts(left, short_part_len(self)).map(|own| {
             let tasks = first..first + own.len();
             first = tasks.end;
-            Part { plan: self.identity(), tasks }
+            PlanPart { plan: self.identity(), tasks }
         });
         each.collect()
     }
 
-    fn tasks_of(&self, Part { plan, tasks }: &Part) -> Result<Range<usize>> {
+    fn tasks_of(&self, PlanPart { plan, tasks }: &PlanPart) -> Result<Range<usize>> {
         ensure!(
             *plan == self.identity() && self.tasks.get(tasks.clone()).is_some(),
             InvalidArgument,

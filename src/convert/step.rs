@@ -5,7 +5,7 @@ use super::plan::Plan;
 use super::scratch::{Buffered, Scratch};
 use super::task::{Action, Task};
 use crate::block::{Encoder, TensorFactor};
-use crate::checkpoint::{Checkpoint, Slots, Writer, convert, first_non_finite, with_float};
+use crate::checkpoint::{Checkpoint, Slots, Writer, cast_floats, first_non_finite, with_float};
 use crate::container::Dtype;
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
@@ -33,7 +33,9 @@ impl<'a> Step<'a> {
         let slots = plan.slots(task);
         let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
             Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).windows(1)),
-            _ => Box::new(task.view.windows(source.parts(&task.view).max(slots.factor_count()))),
+            _ => Box::new(
+                task.view.windows(source.equal_parts(&task.view).max(slots.factor_count())),
+            ),
         };
         windows.map(move |window| Self { source, given: &plan.given, task, slots, window })
     }
@@ -133,7 +135,7 @@ impl<'a> Step<'a> {
             let mut exact = Vec::<f32>::new();
             self.source.read_values(view, &self.window, &mut exact)?;
             let mut rounded = vec![0.0; values.len()];
-            convert(values, &mut rounded)?;
+            cast_floats(values, &mut rounded)?;
             ensure!(
                 exact == rounded,
                 Unsupported,

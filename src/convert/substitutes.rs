@@ -44,7 +44,7 @@ impl<'a> Substitutes<'a> {
 
     /// Carries out a task that draws on one of its tensors.
     pub fn write(&self, plan: &Plan<'_>, task: &Task, writer: &Writer<'_>) -> Result<()> {
-        let mut windows = task.view.windows(plan.source.parts(&task.view));
+        let mut windows = task.view.windows(plan.source.equal_parts(&task.view));
         if !matches!(task.action, Action::Quantize(_)) {
             return windows.try_for_each(|window| self.write_values(plan, task, &window, writer));
         }

@@ -32,7 +32,7 @@ pub(super) struct Finished {
 
 /// How a tally has changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct Note {
     finished: Finished,
     tensors: Vec<TensorRecord>,
     replaced: Vec<usize>,
@@ -71,13 +71,13 @@ impl Tally {
         !self.replaced.contains(&task.item)
     }
 
-    pub fn take_record(&mut self) -> Record {
+    pub fn take_record(&mut self) -> Note {
         let tensors = std::mem::take(&mut self.unrecorded).into_iter().map(|index| TensorRecord {
             index,
             error: self.errors[index].map(ErrorStats::to_bits),
         });
         let tensors = tensors.collect();
-        Record {
+        Note {
             finished: self.finished,
             tensors,
             replaced: std::mem::take(&mut self.newly_replaced),
@@ -85,7 +85,7 @@ impl Tally {
     }
 
     /// Adds the errors that another tally has found.
-    pub fn merge(&mut self, record: Record) {
+    pub fn merge(&mut self, record: Note) {
         for TensorRecord { index, error } in record.tensors {
             if let Some(error) = error.filter(|_| index < self.errors.len()) {
                 self.add(Loss { tensor: index, error: ErrorStats::from_bits(error) });
@@ -93,7 +93,7 @@ impl Tally {
         }
     }
 
-    pub fn replay(&mut self, record: Record) {
+    pub fn replay(&mut self, record: Note) {
         self.finished = record.finished;
         for TensorRecord { index, error } in record.tensors {
             if let Some(own) = self.errors.get_mut(index) {

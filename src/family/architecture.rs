@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::config::check_magnitude;
-use super::decoder::{Decoder, EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
+use super::decoder::{Decoder, EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use super::modules::{as_decoder, without_movable_prefix};
 use super::rope::Rope;
 use super::{CONFIG_FILE, Config, Family, View, layer_of};
@@ -115,21 +115,21 @@ impl Architecture {
     }
 
     pub fn shape(&self, module: &Module) -> Vec<usize> {
-        let len = |len: &Len| match len {
-            Len::One => 1,
-            Len::Vocabulary => self.vocabulary_len,
-            Len::Hidden => self.hidden_len,
-            Len::Heads => self.heads,
-            Len::Head => self.head_len,
-            Len::Queries => self.heads * self.head_len,
-            Len::Keys => self.kv_heads * self.head_len,
-            Len::QueriesKeysValues => (self.heads + 2 * self.kv_heads) * self.head_len,
-            Len::Mlp => self.mlp_len,
-            Len::GateAndUp => 2 * self.mlp_len,
-            Len::Experts => self.mixture.experts,
-            Len::ExpertMlp => self.mixture.mlp_len,
-            Len::SharedMlp => self.mixture.shared_len,
-            Len::SharedGateAndUp => 2 * self.mixture.shared_len,
+        let len = |len: &Extent| match len {
+            Extent::One => 1,
+            Extent::Vocabulary => self.vocabulary_len,
+            Extent::Hidden => self.hidden_len,
+            Extent::Heads => self.heads,
+            Extent::Head => self.head_len,
+            Extent::Queries => self.heads * self.head_len,
+            Extent::Keys => self.kv_heads * self.head_len,
+            Extent::QueriesKeysValues => (self.heads + 2 * self.kv_heads) * self.head_len,
+            Extent::Mlp => self.mlp_len,
+            Extent::GateAndUp => 2 * self.mlp_len,
+            Extent::Experts => self.mixture.experts,
+            Extent::ExpertMlp => self.mixture.mlp_len,
+            Extent::SharedMlp => self.mixture.shared_len,
+            Extent::SharedGateAndUp => 2 * self.mixture.shared_len,
         };
         module.shape.iter().map(len).collect()
     }
@@ -202,13 +202,13 @@ fn shapes_by_name<'a>(views: &'a [View]) -> impl Fn(&str) -> Option<&'a [usize]>
 
 impl Mixture {
     fn new(settings: &Config, decoder: &Decoder, dense_len: usize) -> Result<Self> {
-        if !decoder.uses(Len::Experts) {
+        if !decoder.uses(Extent::Experts) {
             return Ok(Self::default());
         }
         let either = |usual, other| if settings.get(other).is_null() { usual } else { other };
         let shared_key = either("shared_expert_intermediate_size", "shared_intermediate_size");
         let shared_len =
-            if decoder.uses(Len::SharedMlp) { settings.size(shared_key, None)? } else { 0 };
+            if decoder.uses(Extent::SharedMlp) { settings.size(shared_key, None)? } else { 0 };
         let count_key = either("num_experts", "num_local_experts");
         if settings.get(count_key) == 0 && decoder.dense_layer.is_some() {
             return Ok(Self { shared_len, ..Self::default() });

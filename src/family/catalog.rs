@@ -10,7 +10,7 @@ use super::decoder::{
 };
 use super::description::{Family, SplitExperts, Transformers, Vllm};
 use super::ggml::{Ggml, Head, RopeTables};
-use super::mlx::Mlx;
+use super::mlx::MlxLoader;
 
 pub(super) const UNKNOWN: Family = Family {
     model_types: &[],
@@ -38,7 +38,7 @@ const IN_TRANSFORMERS: Family = Family { transformers: Some(PACKED), ..UNKNOWN }
 const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
 const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
-pub(super) const MLX: Mlx = Mlx {
+pub(super) const MLX: MlxLoader = MlxLoader {
     experts: Form::SWITCH_MLP,
     renames: &[],
     prefixes: &[],
@@ -51,8 +51,9 @@ pub(super) const MLX: Mlx = Mlx {
     needs: "{}",
     assumes: "{}",
 };
-const SCALED_MLX: Mlx = Mlx { rope_scalings: &["linear", "llama3", "yarn", "longrope"], ..MLX };
-const WINDOWED_MLX: Mlx = Mlx { has_windows: true, ..SCALED_MLX };
+const SCALED_MLX: MlxLoader =
+    MlxLoader { rope_scalings: &["linear", "llama3", "yarn", "longrope"], ..MLX };
+const WINDOWED_MLX: MlxLoader = MlxLoader { has_windows: true, ..SCALED_MLX };
 const UNBIASED: &str = r#"{"attention_bias": false}"#;
 /// Where mlx-lm puts the language model of a multimodal family.
 const LANGUAGE_MODEL: &[(&str, &str)] =
@@ -206,7 +207,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["qwen3"],
         defaults: r#"{"head_dim": 128, "use_sliding_window": false}"#,
         sglang: true,
-        mlx: Some(Mlx { assumes: UNBIASED, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { assumes: UNBIASED, ..SCALED_MLX }),
         decoder: Some(Decoder {
             class: "Qwen3ForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
@@ -219,7 +220,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["qwen2_moe"],
         defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "moe_intermediate_size": 1408}"#,
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             assumes: r#"{"norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": [],
                 "qkv_bias": true, "tie_word_embeddings": false}"#,
             ..MLX
@@ -243,7 +244,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["qwen3_moe"],
         defaults: r#"{"use_sliding_window": false, "norm_topk_prob": false, "moe_intermediate_size": 768}"#,
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             needs: r#"{"decoder_sparse_step": 1, "mlp_only_layers": []}"#,
             assumes: UNBIASED,
             ..MLX
@@ -273,7 +274,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["qwen3_vl", "qwen3_vl_text"],
         defaults: r#"{"rope_theta": 500000.0, "head_dim": 128, "use_sliding_window": false}"#,
-        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, ..MLX }),
+        mlx: Some(MlxLoader { prefixes: LANGUAGE_MODEL, ..MLX }),
         decoder: Some(Decoder {
             class: "Qwen3VLTextModel",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
@@ -286,7 +287,11 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"rope_theta": 500000.0, "use_sliding_window": false, "moe_intermediate_size": 1408}"#,
         experts: Form::FUSED.transposed(),
         vllm: Some(PUBLISHED_EXPERTS),
-        mlx: Some(Mlx { prefixes: LANGUAGE_MODEL, needs: r#"{"norm_topk_prob": true}"#, ..MLX }),
+        mlx: Some(MlxLoader {
+            prefixes: LANGUAGE_MODEL,
+            needs: r#"{"norm_topk_prob": true}"#,
+            ..MLX
+        }),
         decoder: Some(Decoder {
             class: "Qwen3VLMoeTextModel",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
@@ -302,7 +307,7 @@ pub(super) const FAMILIES: &[Family] = &[
             "sliding_window_pattern": 2, "max_position_embeddings": 8192, "tie_word_embeddings": true,
             "hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": 50.0,
             "final_logit_softcapping": 30.0}"#,
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             assumes: r#"{"tie_word_embeddings": true, "attention_bias": false}"#,
             ..MLX
         }),
@@ -316,7 +321,7 @@ pub(super) const FAMILIES: &[Family] = &[
             "sliding_window_pattern": 6, "max_position_embeddings": 131072, "rope_theta": 1000000.0,
             "rope_local_base_freq": 10000.0, "tie_word_embeddings": true,
             "hidden_activation": "gelu_pytorch_tanh"}"#,
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             assumes: r#"{"attention_bias": false, "final_logit_softcapping": null}"#,
             ..WINDOWED_MLX
         }),
@@ -337,7 +342,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["phi3"],
         defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}"#,
-        mlx: Some(Mlx { rope_scalings: &["linear", "longrope", "su"], ..MLX }),
+        mlx: Some(MlxLoader { rope_scalings: &["linear", "longrope", "su"], ..MLX }),
         decoder: Some(Decoder {
             class: "Phi3ForCausalLM",
             layer: &[NORMS, FUSED_ATTENTION, FUSED_MLP],
@@ -377,7 +382,7 @@ pub(super) const FAMILIES: &[Family] = &[
         experts: Form::INTERLEAVED,
         vllm: Some(Vllm { takes_split_experts: false, ..PUBLISHED_EXPERTS }),
         transformers: Some(NO_SPLIT_EXPERTS),
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             experts: Form::STACKED,
             assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "tie_word_embeddings": false,
                 "attention_bias": true}"#,
@@ -431,7 +436,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["granitemoehybrid"],
         defaults: GRANITE_DEFAULTS,
         vllm: Some(Vllm { renames: &[(".mamba.", ".mixer.")], ..ANY_EXPERTS }),
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             splits_shared_mlp: true,
             layer_types: &[("linear_attention", "mamba"), ("full_attention", "attention")],
             needs: r#"{"position_embedding_type": "nope", "time_step_limit": [0.0, 1e30]}"#,
@@ -453,7 +458,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["llama4", "llama4_text"],
         experts: Form::FUSED.transposed(),
         transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..PACKED }),
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             experts: Form::STACKED,
             is_only_multimodal: true,
             assumes: r#"{"num_experts_per_tok": 1, "tie_word_embeddings": false}"#,
@@ -463,7 +468,11 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["gemma4", "gemma4_text"],
-        mlx: Some(Mlx { experts: Form::SWITCH_GLU, prefixes: LANGUAGE_MODEL, ..WINDOWED_MLX }),
+        mlx: Some(MlxLoader {
+            experts: Form::SWITCH_GLU,
+            prefixes: LANGUAGE_MODEL,
+            ..WINDOWED_MLX
+        }),
         ..FUSED
     },
     Family { model_types: &["mistral4"], transformers: None, mlx: Some(SCALED_MLX), ..FUSED },
@@ -485,13 +494,13 @@ pub(super) const FAMILIES: &[Family] = &[
     Family { model_types: &["minimax"], vllm: None, ..MIXTRAL },
     Family {
         model_types: &["minimax_m2"],
-        mlx: Some(Mlx { needs: r#"{"shared_intermediate_size": 0}"#, ..MLX }),
+        mlx: Some(MlxLoader { needs: r#"{"shared_intermediate_size": 0}"#, ..MLX }),
         ..MIXTRAL
     },
     Family {
         model_types: &["lfm2_moe"],
         renames: &[],
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             renames: &[
                 ("feed_forward.w1.", "feed_forward.gate_proj."),
                 ("feed_forward.w3.", "feed_forward.up_proj."),
@@ -503,7 +512,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["deepseek_v2"],
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             rope_scalings: &["yarn"],
             needs: r#"{"rope_scaling": {"type": "yarn", "factor": 1.0}}"#,
             assumes: r#"{"norm_topk_prob": false, "tie_word_embeddings": false}"#,
@@ -518,12 +527,12 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3_next"],
-        mlx: Some(Mlx { offsets_norms: true, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { offsets_norms: true, ..SCALED_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             prefixes: LANGUAGE_MODEL,
             offsets_norms: true,
             is_only_multimodal: true,
@@ -533,17 +542,17 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["nemotron_h"],
-        mlx: Some(Mlx { experts: Form::SWITCH_FC, ..MLX }),
+        mlx: Some(MlxLoader { experts: Form::SWITCH_FC, ..MLX }),
         ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["afmoe"],
-        mlx: Some(Mlx { experts: Form::STACKED, ..WINDOWED_MLX }),
+        mlx: Some(MlxLoader { experts: Form::STACKED, ..WINDOWED_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["dots1"],
-        mlx: Some(Mlx { experts: Form::STACKED, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { experts: Form::STACKED, ..SCALED_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -559,7 +568,7 @@ pub(super) const FAMILIES: &[Family] = &[
     // Others with something of their own.
     Family {
         model_types: &["apertus"],
-        mlx: Some(Mlx {
+        mlx: Some(MlxLoader {
             needs: r#"{"mlp_bias": false, "post_norm": false, "qk_norm": true}"#,
             ..SCALED_MLX
         }),
@@ -568,7 +577,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["cohere2"],
         defaults: r#"{"sliding_window_pattern": 4}"#,
-        mlx: Some(Mlx { has_windows: true, ..MLX }),
+        mlx: Some(MlxLoader { has_windows: true, ..MLX }),
         ..IN_VLLM_TOO
     },
     Family { model_types: &["gpt_neox"], renames: &[("embed_out.", "lm_head.")], ..IN_VLLM_TOO },

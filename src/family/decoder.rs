@@ -53,7 +53,7 @@ pub(crate) struct Module {
     /// The name of its weight. Experts go by their [stacked](super::Form::STACKED) form.
     pub name: &'static str,
     pub ggml: &'static str,
-    pub shape: &'static [Len],
+    pub shape: &'static [Extent],
 }
 
 /// What a module does. No layer has two that do the same.
@@ -88,7 +88,7 @@ pub(crate) enum Function {
 
 /// The length of an axis, which the config gives.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Len {
+pub(crate) enum Extent {
     One,
     Vocabulary,
     Hidden,
@@ -105,17 +105,17 @@ pub(crate) enum Len {
     SharedGateAndUp,
 }
 
-use Function as F;
-use Len::{
+use Extent::{
     ExpertMlp, Experts, GateAndUp, Head, Heads, Hidden, Keys, Mlp, One, Queries, QueriesKeysValues,
     SharedGateAndUp, SharedMlp, Vocabulary,
 };
+use Function as F;
 
 const fn module(
     function: Function,
     name: &'static str,
     ggml: &'static str,
-    shape: &'static [Len],
+    shape: &'static [Extent],
 ) -> Module {
     Module { function, name, ggml, shape }
 }
@@ -255,7 +255,7 @@ impl Decoder {
         self.layer.iter().copied().flatten()
     }
 
-    pub(super) fn uses(&self, len: Len) -> bool {
+    pub(super) fn uses(&self, len: Extent) -> bool {
         self.modules().any(|module| module.shape.contains(&len))
     }
 

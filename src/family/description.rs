@@ -4,7 +4,7 @@ use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
 use super::experts::Form;
 use super::ggml::Ggml;
-use super::mlx::Mlx;
+use super::mlx::MlxLoader;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Error, error};
 
@@ -26,7 +26,7 @@ pub(crate) struct Family {
     pub transformers: Option<Transformers>,
     pub vllm: Option<Vllm>,
     pub sglang: bool,
-    pub mlx: Option<Mlx>,
+    pub mlx: Option<MlxLoader>,
     pub decoder: Option<Decoder>,
 }
 

@@ -48,7 +48,7 @@ struct PerModule {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Piece {
     /// One of the two factors of an update.
-    Factor { site: Site, is_up: bool },
+    LowRank { site: Site, is_up: bool },
     /// It takes the place of the base's tensor of this name.
     Whole(String),
     /// The base's own tensor, beside the copy that was trained.
@@ -191,19 +191,19 @@ impl Piece {
             let is_original = parts.contains(&"original_module");
             return Ok(if is_original { Self::Original } else { Self::Whole(own(&parts)) });
         };
-        let (module, factor) = parts.split_at(start);
-        let is_table = match factor {
+        let (module, suffix) = parts.split_at(start);
+        let is_table = match suffix {
             ["lora_A" | "lora_B", "weight"] => false,
             ["lora_embedding_A" | "lora_embedding_B"] => true,
             _ => return Err(error!(Unsupported, "is no factor of a plain LoRA{BY_PEFT}")),
         };
         let site = Site { module: own(module), depth: start, is_table };
-        Ok(Self::Factor { site, is_up: factor[0].ends_with('B') })
+        Ok(Self::LowRank { site, is_up: suffix[0].ends_with('B') })
     }
 }
 
 /// Whether a tensor is a factor of a LoRA, under PEFT's, diffusers' or ComfyUI's names.
-pub(crate) fn is_factor(name: &str) -> bool {
+pub(crate) fn is_low_rank(name: &str) -> bool {
     let marks = [".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."];
     marks.iter().any(|mark| name.contains(mark))
 }

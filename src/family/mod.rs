@@ -27,7 +27,7 @@ pub(crate) mod wiring;
 pub(crate) use architecture::Architecture;
 pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
-pub(crate) use experts::{Block, Form, reform};
+pub(crate) use experts::{ExpertBlock, Form, reform};
 pub(crate) use importance::{Weight, importances};
 pub use names::kind_of;
 pub(crate) use names::layer_of;

@@ -1,7 +1,7 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
 use super::diffusion::{Denoiser, Spared, is_denoiser};
-use super::{Block, Config, Family, Form, KeepCode, Reason};
+use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
@@ -69,7 +69,7 @@ pub(crate) enum Role {
     Linear,
     /// GPT-2's linear weight, `[in, out]`.
     Conv1d,
-    /// The weights of one or all experts of a [`Block`].
+    /// The weights of one or all experts of a [`ExpertBlock`].
     Expert {
         axis: usize,
     },
@@ -153,7 +153,9 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
         tensors.iter().map(|tensor| role(tensor, config.is_some(), has_conv1d)).collect();
 
     let published = config.map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts);
-    for block in Block::all(tensors.iter().map(|tensor| (tensor.name, tensor.shape)), published) {
+    for block in
+        ExpertBlock::all(tensors.iter().map(|tensor| (tensor.name, tensor.shape)), published)
+    {
         for tensor in block.tensors().filter(|&tensor| tensors[tensor].values.are_weights()) {
             roles[tensor] = Role::Expert { axis: block.input_axis(tensor) };
         }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use super::client::unavailable;
 use super::id::{ModelId, is_hash};
-use super::listing::{Blob, Listing};
+use super::listing::{Blob, RemoteFiles};
 use super::settings;
 use crate::error::{Locate, Result};
 
@@ -48,7 +48,7 @@ impl Cache {
     }
 
     /// As [`note_revision`](Self::note_revision).
-    pub fn note_listing(&self, commit: &str, listing: &Listing) {
+    pub fn note_listing(&self, commit: &str, listing: &RemoteFiles) {
         let text = serde_json::to_vec(listing).expect("strings and integers always serialize");
         _ = replace(&self.folder.join("trees").join(format!("{commit}.json")), &text);
     }
@@ -104,11 +104,11 @@ impl Cache {
 }
 
 /// The files that a snapshot should have, if they are known.
-pub(super) fn listing_of(snapshot: &Path) -> Option<Listing> {
+pub(super) fn listing_of(snapshot: &Path) -> Option<RemoteFiles> {
     let model = snapshot.parent().filter(|parent| parent.ends_with("snapshots"))?.parent()?;
     let file = model.join("trees").join(snapshot.file_name()?).with_extension("json");
-    let Listing { files, .. } = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
-    Listing::new(files).ok()
+    let RemoteFiles { files, .. } = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+    RemoteFiles::new(files).ok()
 }
 
 fn open_to_append(path: &Path) -> io::Result<File> {

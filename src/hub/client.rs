@@ -15,7 +15,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::id::{ModelId, is_hash};
-use super::listing::{Blob, Listing};
+use super::listing::{Blob, RemoteFiles};
 use super::retry::{Failure, with_retries};
 use super::settings;
 use crate::error::{Error, Result, error};
@@ -92,14 +92,14 @@ impl<'a> Client<'a> {
         Ok(Some(sha))
     }
 
-    pub fn listing(&self, commit: &str) -> Result<Listing> {
+    pub fn listing(&self, commit: &str) -> Result<RemoteFiles> {
         let mut url = self.api("tree", format_args!("{commit}?recursive=true&expand=false"));
         let mut files = BTreeMap::new();
         for _ in 0..MAX_PAGES {
             let Page::<Vec<Entry>> { content, next } =
                 with_retries(|| page(self.get(&self.for_listings, &url, 0)?))?;
             files.extend(content.into_iter().filter_map(Entry::into_file));
-            let Some(next) = next else { return Listing::new(files) };
+            let Some(next) = next else { return RemoteFiles::new(files) };
             url = next;
         }
         Err(unavailable(format_args!("its list of files has more than {MAX_PAGES} pages")))

@@ -16,7 +16,7 @@ use crate::error::{Result, ensure};
 
 /// In the form in which `huggingface_hub` caches it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Listing {
+pub(super) struct RemoteFiles {
     format_version: u32,
     pub files: BTreeMap<String, Blob>,
 }
@@ -34,7 +34,7 @@ pub(super) struct Blob {
     pub xet_hash: Option<String>,
 }
 
-impl Listing {
+impl RemoteFiles {
     /// Establishes that no name leads out of the cache.
     pub fn new(files: BTreeMap<String, Blob>) -> Result<Self> {
         for (path, blob) in &files {

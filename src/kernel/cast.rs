@@ -51,7 +51,7 @@ fn encode_run<T: Lanes>(level: Level, ty: NumberType, values: &[T], codes: &mut 
     let (codes, rest_codes) = codes.as_chunks_mut::<{ 2 * LANES }>();
     encode_scalar(ty, rest, rest_codes);
     dispatch!(level, simd => {
-        let encoder = Encoder::new(simd, ty);
+        let encoder = VectorEncoder::new(simd, ty);
         for (values, codes) in values.iter().zip(codes) {
             for line in (0..size_of_val(values)).step_by(64) {
                 prefetch(simd, values, PREFETCH_DISTANCE + line);
@@ -66,7 +66,7 @@ fn encode_run<T: Lanes>(level: Level, ty: NumberType, values: &[T], codes: &mut 
     });
 }
 
-struct Encoder<S: Simd> {
+struct VectorEncoder<S: Simd> {
     simd: S,
     grid: Grid<S>,
     signed: bool,
@@ -77,7 +77,7 @@ struct Encoder<S: Simd> {
     nan_sign: u16,
 }
 
-impl<S: Simd> Encoder<S> {
+impl<S: Simd> VectorEncoder<S> {
     #[inline(always)]
     fn new(simd: S, ty: NumberType) -> Self {
         let nan = ty.nan_code(false) as u16;
@@ -132,7 +132,7 @@ fn decode_run<T: Lanes>(level: Level, ty: NumberType, codes: &[u8], values: &mut
     let (values, rest) = values.as_chunks_mut::<{ 2 * LANES }>();
     decode_scalar(ty, rest_codes, rest);
     dispatch!(level, simd => {
-        let decoder = Decoder::new(simd, ty);
+        let decoder = VectorDecoder::new(simd, ty);
         for (codes, values) in codes.iter().zip(values) {
             prefetch(simd, codes, PREFETCH_DISTANCE);
             for line in (0..size_of_val(values)).step_by(64) {
@@ -147,7 +147,7 @@ fn decode_run<T: Lanes>(level: Level, ty: NumberType, codes: &[u8], values: &mut
 }
 
 /// Decodes through `f16` bits, which hold every value of the signed float types.
-struct Decoder<S: Simd> {
+struct VectorDecoder<S: Simd> {
     simd: S,
     sign: Sign,
     sign_shift: u32,
@@ -161,7 +161,7 @@ struct Decoder<S: Simd> {
     nan: u16,
 }
 
-impl<S: Simd> Decoder<S> {
+impl<S: Simd> VectorDecoder<S> {
     #[inline(always)]
     fn new(simd: S, ty: NumberType) -> Self {
         let half = NumberType::F16;

@@ -34,7 +34,7 @@ pub(super) struct Attention {
 pub(super) struct Turns([Matrix; 2]);
 
 /// The keys and values of a sequence's earlier positions, in one layer.
-pub(super) struct Cache(Mutex<[Vec<f32>; 2]>);
+pub(super) struct KvCache(Mutex<[Vec<f32>; 2]>);
 
 impl Turns {
     pub fn new(rotation: &Rotation, positions: Range<usize>) -> Self {
@@ -60,7 +60,7 @@ impl Turns {
     }
 }
 
-impl Cache {
+impl KvCache {
     /// With room for so many keys' channels.
     pub fn with_capacity(len: usize) -> Self {
         Self(Mutex::new([Vec::with_capacity(len), Vec::with_capacity(len)]))
@@ -69,7 +69,7 @@ impl Cache {
 
 impl Attention {
     /// Takes queries, keys and values of whole sequences, and a cache for each or none at all.
-    pub fn mix(&self, mut projected: [Matrix; 3], caches: &[Cache]) -> Matrix {
+    pub fn mix(&self, mut projected: [Matrix; 3], caches: &[KvCache]) -> Matrix {
         self.prepare(&mut projected);
         let [queries, keys, values] = &projected;
         let len = self.positions.len();
@@ -82,7 +82,7 @@ impl Attention {
             let queries = queries.view().slice_move(s![.., sequence * len..(sequence + 1) * len]);
             let new =
                 [keys, values].map(|all| &all.values[sequence * len * width..][..len * width]);
-            let Some(Cache(cache)) = caches.get(sequence) else {
+            let Some(KvCache(cache)) = caches.get(sequence) else {
                 return self.attend(queries, new, width, mixed);
             };
             let [keys, values] = &mut *cache.lock().expect("attention does not panic");

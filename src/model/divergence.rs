@@ -3,7 +3,7 @@
 use super::vectors::{Exponentials, dot, exponentiate};
 
 #[derive(Clone, Copy)]
-pub(super) struct Comparison {
+pub(super) struct Divergence {
     /// The reference's, and the candidate's.
     predictions: [Prediction; 2],
     /// The sum of the gaps between their logits, each weighted as in the reference's `sum`.
@@ -21,7 +21,7 @@ struct Prediction {
     of_next: f32,
 }
 
-/// What a whole [`Comparison`] comes to.
+/// What a whole [`Divergence`] comes to.
 pub(super) struct Measures {
     /// Each model's negative log-likelihood of the next token.
     pub losses: [f64; 2],
@@ -29,7 +29,7 @@ pub(super) struct Measures {
     pub agrees: bool,
 }
 
-impl Comparison {
+impl Divergence {
     pub fn new(next: u32) -> Self {
         let unseen = Prediction { best: 0, largest: f32::MIN, sum: 0.0, of_next: f32::NAN };
         Self { predictions: [unseen; 2], gap: 0.0, next: next as usize }
@@ -92,7 +92,7 @@ mod tests {
         let kl: f64 = p.iter().zip(&q).map(|(p, q)| p * (p / q).ln()).sum();
         let best = |all: &[f64]| (0..50).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap();
         for len in [1, 7, 50] {
-            let mut comparison = Comparison::new(23);
+            let mut comparison = Divergence::new(23);
             let [mut own, mut other] = logits.clone();
             for (part, both) in own.chunks_mut(len).zip(other.chunks_mut(len)).enumerate() {
                 comparison.add(part * len, both.into());

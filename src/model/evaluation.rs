@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use rayon::prelude::*;
 
-use super::divergence::Comparison;
+use super::divergence::Divergence;
 use super::matrix::Matrix;
 use super::memory::check_room;
-use super::network::{Batch, Network};
+use super::network::{Network, Sequences};
 use super::product::{Multiplier, Precision};
 use super::sampling::{Openings, sample};
 use super::sizes::Sizes;
@@ -180,12 +180,12 @@ impl Evaluation {
         let multiplier = Multiplier { precision: Precision::F32, monitor };
         let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
         for tokens in tokens.chunks(batch_len) {
-            let batch = Batch { tokens, positions: 0..window_len, caches: &[] };
+            let batch = Sequences { tokens, positions: 0..window_len, caches: &[] };
             let all = compare(reference, candidates, &batch, multiplier)?;
             for (measures, comparisons) in measures.iter_mut().zip(all) {
                 let predicting =
                     comparisons.chunks(window_len).flat_map(|own| &own[..window_len - 1]);
-                measures.extend(predicting.map(Comparison::measures));
+                measures.extend(predicting.map(Divergence::measures));
             }
         }
         measures.iter().map(|own| Score::of(own)).collect()
@@ -202,7 +202,7 @@ struct Predictor<'a> {
 impl<'a> Predictor<'a> {
     fn new(
         network: &'a Network<'a>,
-        batch: &Batch<'_>,
+        batch: &Sequences<'_>,
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Self> {
         Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, multiplier)? })
@@ -217,15 +217,15 @@ impl<'a> Predictor<'a> {
 fn compare(
     reference: &Network<'_>,
     candidates: &[Network<'_>],
-    batch: &Batch<'_>,
+    batch: &Sequences<'_>,
     multiplier: Multiplier<'_, '_>,
-) -> Result<Vec<Vec<Comparison>>> {
+) -> Result<Vec<Vec<Divergence>>> {
     let reference = Predictor::new(reference, batch, multiplier)?;
     let candidates = candidates.iter().map(|own| Predictor::new(own, batch, multiplier));
     let candidates = candidates.collect::<Result<Vec<_>>>()?;
     let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
     let mut all =
-        vec![following.copied().map(Comparison::new).collect::<Vec<_>>(); candidates.len()];
+        vec![following.copied().map(Divergence::new).collect::<Vec<_>>(); candidates.len()];
     for (part, stored) in reference.head.iter().enumerate() {
         let expected = reference.logits(part, multiplier)?;
         for (candidate, comparisons) in candidates.iter().zip(&mut all) {

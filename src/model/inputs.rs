@@ -6,7 +6,7 @@ use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
 use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_factor};
 use crate::cast;
-use crate::checkpoint::{Declaration, Fp8Scale, Scheme, Span, TensorInfo};
+use crate::checkpoint::{Declaration, Fp8Scale, Fp8Scope, Scheme, TensorInfo};
 use crate::element::{E4M3, FloatSlice};
 use crate::error::{Result, error};
 use crate::kernel::Backend;
@@ -21,7 +21,7 @@ pub(super) enum InputRounding {
         factor: Option<f32>,
     },
     Fp8 {
-        span: Span,
+        scope: Fp8Scope,
         scale: Fp8Scale,
         stored: Option<f32>,
     },
@@ -49,7 +49,7 @@ impl InputRounding {
             Scheme::Blocks(format, rule) => {
                 format.or(tensor.format()).map(|format| Self::blocks(format, rule, stored))
             }
-            Scheme::Fp8(span, scale) => Some(Self::Fp8 { span, scale, stored }),
+            Scheme::Fp8(scope, scale) => Some(Self::Fp8 { scope, scale, stored }),
             Scheme::Unknown(ref name) => tensor.blame(Err(error!(
                 Unsupported,
                 "its inputs are declared as {name}; only MX formats, nvfp4 and FP8 can be run"
@@ -69,12 +69,12 @@ impl InputRounding {
                 let factor = if format.0 == BlockFormat::NVFP4 { of_nvfp4() } else { 1.0 };
                 round_to_blocks(inputs, &Encoder { factor, ..Encoder::new(format.0, rule) });
             }
-            Self::Fp8 { span, scale, stored } => {
+            Self::Fp8 { scope, scale, stored } => {
                 let round = |values: &mut [f32]| round_to_fp8(values, scale, stored);
-                match span {
-                    Span::All => round(&mut inputs.values),
-                    Span::Token => inputs.edit_columns(|_, token| round(token)),
-                    Span::Channels(len) => {
+                match scope {
+                    Fp8Scope::All => round(&mut inputs.values),
+                    Fp8Scope::Token => inputs.edit_columns(|_, token| round(token)),
+                    Fp8Scope::Channels(len) => {
                         inputs.edit_columns(|_, token| token.chunks_mut(len).for_each(round));
                     }
                 }

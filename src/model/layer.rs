@@ -9,7 +9,7 @@
 
 use rayon::prelude::*;
 
-use super::attention::{Attention, Cache};
+use super::attention::{Attention, KvCache};
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
 use super::product::Multiplier;
@@ -80,7 +80,7 @@ impl Half {
         &self,
         branch: &Branch<impl Map>,
         inputs: &Matrix,
-        caches: &[Cache],
+        caches: &[KvCache],
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         let sequence_len = match &self.combination {
@@ -108,7 +108,7 @@ impl Half {
         &self,
         branch: &Branch<impl Map>,
         inputs: &Matrix,
-        caches: &[Cache],
+        caches: &[KvCache],
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         branch.output.apply(&self.combine(branch, inputs, caches, multiplier)?, multiplier)
@@ -124,7 +124,7 @@ impl Half {
 }
 
 impl Combination {
-    pub fn apply(&self, projected: Vec<Matrix>, caches: &[Cache], combined: &mut [f32]) {
+    pub fn apply(&self, projected: Vec<Matrix>, caches: &[KvCache], combined: &mut [f32]) {
         match self {
             Self::Attention(attention) => {
                 let projected = projected.try_into().ok().expect("queries, keys and values");

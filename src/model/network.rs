@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::assembly::Layer;
-use super::attention::Cache;
+use super::attention::KvCache;
 use super::inputs::InputRounding;
 use super::layer::{Branch, Half};
 use super::linear::{Linear, Map, Norm};
@@ -28,13 +28,13 @@ pub(super) struct Network<'a> {
 }
 
 /// Sequences that go through a network side by side.
-pub(super) struct Batch<'a> {
+pub(super) struct Sequences<'a> {
     /// One sequence after another.
     pub tokens: &'a [u32],
     /// Those of each sequence.
     pub positions: Range<usize>,
     /// For each layer, one for each sequence. Sequences that start at zero need none.
-    pub caches: &'a [Vec<Cache>],
+    pub caches: &'a [Vec<KvCache>],
 }
 
 impl<'a> Network<'a> {
@@ -82,7 +82,7 @@ impl<'a> Network<'a> {
     }
 
     /// What the output head reads. Each layer is one unit of progress.
-    pub fn run(&self, batch: &Batch<'_>, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+    pub fn run(&self, batch: &Sequences<'_>, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
         let mut stream = self.embed(batch.tokens)?;
         for layer in self.layers() {
             let caches = batch.caches.get(layer.index).map_or(&[][..], Vec::as_slice);
@@ -99,7 +99,7 @@ impl<'a> Network<'a> {
         &self,
         half: &Half,
         stream: &mut Matrix,
-        caches: &[Cache],
+        caches: &[KvCache],
         multiplier: Multiplier<'_, '_>,
     ) -> Result<()> {
         let sum = self.sum_of_branches(half, &half.normalize(stream), caches, multiplier)?;
@@ -111,7 +111,7 @@ impl<'a> Network<'a> {
         &self,
         half: &Half,
         normed: &Matrix,
-        caches: &[Cache],
+        caches: &[KvCache],
         multiplier: Multiplier<'_, '_>,
     ) -> Result<Matrix> {
         let mut sum = Matrix::zeros(normed.rows(), normed.columns());
@@ -196,12 +196,13 @@ mod tests {
             let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
             let network = Network::new(&checkpoint, Activations::Dense).unwrap();
             let caches = network.layers().filter(|_| step < LEN);
-            let caches: Vec<_> = caches.map(|_| [0, 0].map(Cache::with_capacity).into()).collect();
+            let caches: Vec<_> =
+                caches.map(|_| [0, 0].map(KvCache::with_capacity).into()).collect();
             let mut logits = Vec::new();
             for positions in cut(0..LEN, step) {
                 let own = positions.clone().map(|position| (position * position % 283) as u32);
                 let tokens: Vec<_> = own.clone().map(|token| token / 2).chain(own).collect();
-                let batch = Batch { tokens: &tokens, positions, caches: &caches };
+                let batch = Sequences { tokens: &tokens, positions, caches: &caches };
                 let hidden = network.run(&batch, multiplier).unwrap();
                 let both = network.logits(&network.head_parts().unwrap()[0], &hidden, multiplier);
                 let both = both.unwrap().values;

@@ -9,9 +9,9 @@ use crate::tensor::window::Window;
 
 /// They go by the index of a stored tensor.
 #[derive(Default)]
-pub(crate) struct Roundings(HashMap<usize, Rounding>);
+pub(crate) struct Roundings(HashMap<usize, RowEncoders>);
 
-struct Rounding {
+struct RowEncoders {
     encoder: Encoder,
     /// One for each stored row.
     factors: Vec<f32>,
@@ -20,7 +20,7 @@ struct Rounding {
 impl Roundings {
     /// The encoders of one tensor differ at most in their factors.
     pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
-        let new = || Rounding { encoder: *encoder, factors: vec![1.0; source.geometry.rows()] };
+        let new = || RowEncoders { encoder: *encoder, factors: vec![1.0; source.geometry.rows()] };
         self.0.entry(source.tensor).or_insert_with(new).factors[rows].fill(encoder.factor);
     }
 
@@ -31,7 +31,7 @@ impl Roundings {
         let runs = view.runs(window.rows.clone()).into_iter();
         let rows = runs.flat_map(|run| run.rows.map(move |row| (run.source.tensor, row)));
         for ((tensor, row), values) in rows.zip(values.chunks_mut(window.columns.len())) {
-            if let Some(Rounding { encoder, factors }) = self.0.get(&tensor) {
+            if let Some(RowEncoders { encoder, factors }) = self.0.get(&tensor) {
                 Backend::current().round(&Encoder { factor: factors[row], ..*encoder }, values);
             }
         }

@@ -130,7 +130,7 @@ impl<'a> Weights<'a> {
             let rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
             (!rows.is_empty()).then_some(Window { rows, ..window })
         };
-        let windows = view.windows(self.checkpoint.parts(view));
+        let windows = view.windows(self.checkpoint.equal_parts(view));
         let windows: Vec<_> = windows.filter_map(cut_to_rows).collect();
         let mut matrix = Matrix::zeros(row_len, rows.len());
         let mut rest = &mut matrix.values[..];

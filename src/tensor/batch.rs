@@ -36,7 +36,7 @@ const PIECE_LEN: usize = PIECE_SPANS * SPAN_LEN;
 /// ```
 #[derive(Clone, Default)]
 pub struct Batch {
-    layout: Layout,
+    layout: Dimensions,
     is_quantized: bool,
     floats: Vec<FloatSpan>,
     integers: Vec<IntegerSpan>,
@@ -44,12 +44,12 @@ pub struct Batch {
 
 /// Rows come in groups, each of which is the [`Inputs`] of one call of the kernel.
 #[derive(Clone, Copy, Default)]
-struct Layout {
+struct Dimensions {
     rows: usize,
     row_len: usize,
 }
 
-impl Layout {
+impl Dimensions {
     fn spans(self) -> usize {
         self.row_len.div_ceil(SPAN_LEN)
     }
@@ -121,7 +121,7 @@ impl Batch {
 
     /// The rows from `index * MAX_INPUT_ROWS` on.
     pub(super) fn group(&self, index: usize) -> Inputs<'_> {
-        let Layout { rows, .. } = self.layout;
+        let Dimensions { rows, .. } = self.layout;
         let [start, end] =
             [index, index + 1].map(|group| rows.min(group * MAX_INPUT_ROWS) * self.layout.spans());
         match self.is_quantized {
@@ -139,8 +139,8 @@ impl Batch {
         self.layout.places(row, 0).flat_map(values).collect()
     }
 
-    fn reshape(&mut self, rows: usize, row_len: usize, is_quantized: bool) -> Layout {
-        (self.layout, self.is_quantized) = (Layout { rows, row_len }, is_quantized);
+    fn reshape(&mut self, rows: usize, row_len: usize, is_quantized: bool) -> Dimensions {
+        (self.layout, self.is_quantized) = (Dimensions { rows, row_len }, is_quantized);
         let len = rows * self.layout.spans();
         match is_quantized {
             true => self.integers.resize(len, IntegerSpan::zeroed()),

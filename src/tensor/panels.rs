@@ -20,7 +20,7 @@ const TRANSPOSED_BYTES: RangeInclusive<usize> = 512..=4096;
 const ROW_GROUP: usize = 32;
 
 /// A view that can be cut in two.
-pub(super) trait View: Sized {
+pub(super) trait Divisible: Sized {
     type Value;
 
     fn array(&self) -> &ArrayRefD<Self::Value>;
@@ -29,7 +29,7 @@ pub(super) trait View: Sized {
 
 macro_rules! impl_view {
     ($($view:ident),+) => {$(
-        impl<T> View for $view<'_, T> {
+        impl<T> Divisible for $view<'_, T> {
             type Value = T;
 
             fn array(&self) -> &ArrayRefD<T> {
@@ -46,7 +46,7 @@ macro_rules! impl_view {
 impl_view!(ArrayViewD, ArrayViewMutD);
 
 /// The panels of a view, in stored order.
-pub(super) fn panels<V: View>(view: V) -> Vec<V> {
+pub(super) fn panels<V: Divisible>(view: V) -> Vec<V> {
     let limit = panel_len(view.array());
     let mut done = Vec::new();
     let mut pending = vec![view];

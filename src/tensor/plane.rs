@@ -5,12 +5,12 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 /// Bytes that someone else made, such as a mapped file.
-type Foreign = Arc<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>;
+type Lent = Arc<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>;
 
 #[derive(Clone)]
 enum Owner {
     Heap(Arc<Vec<u8>>),
-    Foreign(Foreign),
+    Foreign(Lent),
 }
 
 /// The elements or the scales of a tensor.
@@ -21,7 +21,7 @@ pub(crate) struct Plane {
 }
 
 impl Plane {
-    pub fn foreign(bytes: Foreign) -> Self {
+    pub fn foreign(bytes: Lent) -> Self {
         Self { range: 0..(*bytes).as_ref().len(), owner: Owner::Foreign(bytes) }
     }
 

@@ -1,13 +1,13 @@
 //! One plan, run by several workers.
 
 use microscale::{
-    Checkpoint, ErrorKind, FinishedPart, Format, Layout, Part, Plan, Recipe, Result, Target,
+    Checkpoint, ErrorKind, FinishedPart, Format, Layout, Plan, PlanPart, Recipe, Result, Target,
 };
 
 use crate::support::*;
 
 /// As another process would: from the files, and with nothing but JSON in between.
-fn work(scene: &Scene, target: &Target, recipe: &Recipe, part: &Part) -> Result<FinishedPart> {
+fn work(scene: &Scene, target: &Target, recipe: &Recipe, part: &PlanPart) -> Result<FinishedPart> {
     let part = serde_json::from_str(&serde_json::to_string(part).unwrap()).unwrap();
     let finished = plan(scene, target, recipe).run_part(&part)?;
     Ok(serde_json::from_str(&serde_json::to_string(&finished).unwrap()).unwrap())

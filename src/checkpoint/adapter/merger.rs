@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::pieces::{Pieces, Update};
-use super::update::{Merged, Share, Start};
+use super::update::{Merged, Portion, Start};
 use crate::checkpoint::read::tensor_info::Storage;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Stored;
@@ -100,19 +100,19 @@ impl<'a> Merger<'a> {
         let shape = self.model.tensors[index].shape();
         self.model.tensors[index].check_decodable()?;
         let rank = update.total_rank() / matrices(shape);
-        let share = Share {
+        let portion = Portion {
             input_axis: self.input_axis(shape, self.roles[index], update)?,
             rank,
             scale: self.lora.scale(&update.site.module, rank)?,
             start: Start::default(),
         };
-        self.attach(index, update, share)
+        self.attach(index, update, portion)
     }
 
-    pub fn attach(&mut self, index: usize, update: &Update, share: Share) -> Result<()> {
+    pub fn attach(&mut self, index: usize, update: &Update, portion: Portion) -> Result<()> {
         let base = self.model.tensors[index].clone();
         base.check_decodable()?;
-        let merged = Merged { base, down: update.down.clone(), up: update.up.clone(), share };
+        let merged = Merged { base, down: update.down.clone(), up: update.up.clone(), portion };
         self.model.tensors[index].storage = Storage::Merged(Box::new(merged));
         Ok(())
     }

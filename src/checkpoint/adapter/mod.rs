@@ -10,7 +10,7 @@ mod vocabulary;
 use std::path::{Path, PathBuf};
 
 use super::Checkpoint;
-use super::discover::folder::{Weights, file_name, has_extension};
+use super::discover::folder::{WeightFiles, file_name, has_extension};
 use super::discover::json::read_config;
 use super::discover::sentence_model::has_modules;
 use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
@@ -83,7 +83,8 @@ impl Checkpoint {
         let paths = ["safetensors", "bin"].map(|end| folder.join(ADAPTER_STEM).with_extension(end));
         let path = paths.iter().find(|path| path.symlink_metadata().is_ok());
         let path = path.ok_or_else(|| missing(&file_name(&paths[0])))?;
-        let Weights { tensors, files, watch, .. } = Weights::from_file(path, &Opener::default())?;
+        let WeightFiles { tensors, files, watch, .. } =
+            WeightFiles::from_file(path, &Opener::default())?;
         self.watch.extend(watch);
         self.files.bytes += files.bytes;
 

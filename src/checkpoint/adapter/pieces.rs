@@ -24,22 +24,22 @@ pub(super) struct Update {
 impl Pieces {
     pub fn sort(tensors: impl Iterator<Item = Stored>) -> Result<Self> {
         let mut whole = BTreeMap::new();
-        let mut factors = BTreeMap::<_, [_; 2]>::new();
+        let mut pairs = BTreeMap::<_, [_; 2]>::new();
         for stored in tensors {
             match Piece::of(&stored.part.name).in_tensor(&stored.part.name)? {
-                Piece::Factor { site, is_up } => {
-                    factors.entry(site).or_default()[usize::from(is_up)] = Some(stored);
+                Piece::LowRank { site, is_up } => {
+                    pairs.entry(site).or_default()[usize::from(is_up)] = Some(stored);
                 }
                 Piece::Whole(name) => _ = whole.insert(name, stored),
                 Piece::Original => {}
             }
         }
-        ensure!(!whole.is_empty() || !factors.is_empty(), InvalidFile, "holds no tensors");
-        let update = |(site, factors): (Site, _)| {
+        ensure!(!whole.is_empty() || !pairs.is_empty(), InvalidFile, "holds no tensors");
+        let update = |(site, pair): (Site, _)| {
             let module = site.module.clone();
-            Update::new(site, factors).in_tensor(&module)
+            Update::new(site, pair).in_tensor(&module)
         };
-        Ok(Self { whole, updates: factors.into_iter().map(update).collect::<Result<_>>()? })
+        Ok(Self { whole, updates: pairs.into_iter().map(update).collect::<Result<_>>()? })
     }
 
     /// Whether any is for a tensor whose name passes a test.
@@ -63,8 +63,8 @@ impl Pieces {
 }
 
 impl Update {
-    fn new(site: Site, factors: [Option<Stored>; 2]) -> Result<Self> {
-        let [Some(down), Some(up)] = factors else {
+    fn new(site: Site, pair: [Option<Stored>; 2]) -> Result<Self> {
+        let [Some(down), Some(up)] = pair else {
             return Err(error!(InvalidFile, "has only one of a LoRA's two factors"));
         };
         let first = &down.part;

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use super::merger::{Merger, fitting_axes};
 use super::pieces::Update;
-use super::update::{Share, Start};
+use super::update::{Portion, Start};
 use crate::error::{Result, error};
 use crate::family::lora::{BY_PEFT, common_name};
-use crate::family::{Block, View, reform};
+use crate::family::{ExpertBlock, View, reform};
 
-struct Stack {
+struct Stacked {
     /// Its name in the adapter's config.
     parameter: String,
     view: View,
@@ -20,25 +20,25 @@ impl Merger<'_> {
         if self.lora.parameters().is_empty() {
             return Err(self.missing(&update.weight));
         }
-        let Some(Stack { parameter, view }) = self.find_stack(update)? else {
+        let Some(Stacked { parameter, view }) = self.find_stack(update)? else {
             let base = self.model.path().display();
             return Err(error!(Unsupported, "has a form that {base} does not store{BY_PEFT}"));
         };
         let rank = update.total_rank() / view.shape[0];
-        let share = Share {
+        let portion = Portion {
             input_axis: self.input_axis(&view.shape, view.role, update)?,
             rank,
             scale: self.lora.scale(&parameter, rank)?,
             start: Start::default(),
         };
         if let Some(tensor) = view.whole() {
-            return self.attach(tensor, update, share);
+            return self.attach(tensor, update, portion);
         }
         // Each run is all of one expert's gate, up or down.
         let mut row = 0;
         for run in view.runs(0..view.geometry().rows()) {
             let start = Start { matrix: row / view.shape[1], row: row % view.shape[1] };
-            let of_matrix = Share { input_axis: share.input_axis - 1, start, ..share };
+            let of_matrix = Portion { input_axis: portion.input_axis - 1, start, ..portion };
             self.attach(run.source.tensor, update, of_matrix)?;
             row += run.rows.len();
         }
@@ -47,7 +47,7 @@ impl Merger<'_> {
 
     /// An update goes by the name of the experts' module, and only its shape tells which of their
     /// stacks it is for.
-    fn find_stack(&mut self, update: &Update) -> Result<Option<Stack>> {
+    fn find_stack(&mut self, update: &Update) -> Result<Option<Stacked>> {
         if self.stacks.is_none() {
             self.stacks = Some(self.stacks_in_memory()?);
         }
@@ -55,14 +55,14 @@ impl Merger<'_> {
             let parameter = format!("{}.{leaf}", update.site.module);
             let view = self.stacks.as_ref()?.get(&common_name(&self.config, &parameter))?;
             let fits = !fitting_axes(&view.shape, update).is_empty();
-            fits.then(|| Stack { parameter, view: view.clone() })
+            fits.then(|| Stacked { parameter, view: view.clone() })
         };
         let mut found = self.lora.parameters().into_iter().filter_map(fitting);
         Ok(found.next().filter(|_| found.next().is_none()))
     }
 
     fn stacks_in_memory(&self) -> Result<HashMap<String, View>> {
-        let fuse = |block: &Block, _: &[View]| {
+        let fuse = |block: &ExpertBlock, _: &[View]| {
             (block.form.is_one_by_one() && !block.form.is_transposed()).then(|| block.fused_form())
         };
         let views = reform(&self.config, self.model.views(), fuse)?;

@@ -9,7 +9,7 @@ use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::error::Result;
 
 #[derive(Deserialize)]
-struct Tokenizer {
+struct AddedTokens {
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
 }
@@ -27,6 +27,6 @@ pub(super) fn stop_token(folder: &Path) -> Result<Option<usize>> {
     let Some(text) = settings.special_token("eos").filter(|_| path.is_file()) else {
         return Ok(None);
     };
-    let Tokenizer { added_tokens } = read_json(&path, MAX_TOKENIZER)?;
+    let AddedTokens { added_tokens } = read_json(&path, MAX_TOKENIZER)?;
     Ok(added_tokens.iter().find(|token| token.content == text).map(|token| token.id))
 }

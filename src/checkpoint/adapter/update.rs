@@ -18,12 +18,12 @@ pub(crate) struct Merged {
     pub down: Stored,
     /// `[outputs, rank * matrices]`.
     pub up: Stored,
-    pub share: Share,
+    pub portion: Portion,
 }
 
 /// What the base takes of the product of the factors.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Share {
+pub(crate) struct Portion {
     pub rank: usize,
     pub scale: f32,
     /// One of the base's last two.
@@ -57,34 +57,34 @@ impl Merged {
             let mut rows = shared.start - first..shared.end - first;
             let mut columns = window.columns.clone();
             let stored_rows = if axis == shape.len() - 1 { &mut rows } else { &mut columns };
-            *stored_rows =
-                stored_rows.start + self.share.start.row..stored_rows.end + self.share.start.row;
-            let matrix = self.share.start.matrix + matrix;
-            let [left, right] = match axis == self.share.input_axis {
+            *stored_rows = stored_rows.start + self.portion.start.row
+                ..stored_rows.end + self.portion.start.row;
+            let matrix = self.portion.start.matrix + matrix;
+            let [left, right] = match axis == self.portion.input_axis {
                 true => [self.read_up(matrix, rows)?, self.read_down(matrix, columns)?],
                 false => [self.read_down(matrix, rows)?, self.read_up(matrix, columns)?]
                     .map(Array2::reversed_axes),
             };
             let own = shared.start - window.rows.start..shared.end - window.rows.start;
             let own = values.slice_mut(s![own, ..]);
-            Backend::current().add_product(left.view(), right.view(), self.share.scale, own);
+            Backend::current().add_product(left.view(), right.view(), self.portion.scale, own);
         }
         Ok(())
     }
 
     /// Those that the factors are for.
     fn matrices(&self) -> usize {
-        self.down.part.shape[0] / self.share.rank
+        self.down.part.shape[0] / self.portion.rank
     }
 
     /// `[rank, inputs]`.
     fn read_down(&self, matrix: usize, inputs: Range<usize>) -> Result<Array2<f32>> {
-        let mut factor = Array2::zeros((self.share.rank, inputs.len()));
-        for (index, mut row) in (matrix * self.share.rank..).zip(factor.rows_mut()) {
+        let mut down = Array2::zeros((self.portion.rank, inputs.len()));
+        for (index, mut row) in (matrix * self.portion.rank..).zip(down.rows_mut()) {
             let first = index * self.down.part.shape[1] + inputs.start;
             read_plain(&self.down, first, row.as_slice_mut().expect("it is new"))?;
         }
-        Ok(factor)
+        Ok(down)
     }
 
     /// `[outputs, rank]`.

@@ -9,7 +9,7 @@ use crate::family::{Family, Role};
 use crate::warning::warning;
 
 /// Indices of tensors.
-pub(super) struct Vocabulary {
+pub(super) struct TokenTensors {
     embedding: usize,
     head: Option<usize>,
     is_tied: bool,
@@ -20,7 +20,7 @@ pub(super) struct Vocabulary {
 impl Merger<'_> {
     /// Unties the head as PEFT does, or else hands its pieces to the embedding. It returns `None`
     /// if the adapter touches neither.
-    pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<Vocabulary> {
+    pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<TokenTensors> {
         let embedding = self.model.token_table(&self.roles)?;
         let table = self.model.tensors[embedding].clone();
         let head_name = format!("{}.weight", Family::of(&self.config).head);
@@ -35,7 +35,7 @@ impl Merger<'_> {
 
         let head = self.find(&head_name).filter(|_| !self.lora.has_task_head());
         let is_tied = !self.lora.has_task_head() && is_tied(&config, head.is_some());
-        let vocabulary = Vocabulary { embedding, head, is_tied, tokens: table.shape[0] };
+        let vocabulary = TokenTensors { embedding, head, is_tied, tokens: table.shape[0] };
         if !is_tied {
             return Some(vocabulary);
         }
@@ -44,7 +44,7 @@ impl Merger<'_> {
             self.config.untie_head();
             let copy = TensorInfo { name: head_name.as_str().into(), ..table };
             let head = head.unwrap_or_else(|| self.add(copy, Role::Head));
-            return Some(Vocabulary { head: Some(head), is_tied: false, ..vocabulary });
+            return Some(TokenTensors { head: Some(head), is_tied: false, ..vocabulary });
         }
         if self.lora.keeps_tie() && on_embedding {
             pieces.retain(|name| !is_head(name));
@@ -61,7 +61,7 @@ impl Merger<'_> {
     }
 
     /// Once all pieces are merged.
-    pub(super) fn settle_vocabulary(&mut self, vocabulary: &Vocabulary) -> Result<()> {
+    pub(super) fn settle_vocabulary(&mut self, vocabulary: &TokenTensors) -> Result<()> {
         let embedding = self.model.tensors[vocabulary.embedding].clone();
         let tokens = embedding.shape[0];
         if tokens != vocabulary.tokens {

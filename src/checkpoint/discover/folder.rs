@@ -14,7 +14,7 @@ use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
-pub(crate) struct Weights {
+pub(crate) struct WeightFiles {
     pub tensors: BTreeMap<Arc<str>, Stored>,
     pub metadata: Metadata,
     pub files: Files,
@@ -115,7 +115,7 @@ fn no_weights(entries: &[PathBuf]) -> Error {
     error!(NotFound, "holds no .safetensors, .gguf or PyTorch file{}", hint.unwrap_or_default())
 }
 
-impl Weights {
+impl WeightFiles {
     pub fn from_file(path: &Path, opener: &Opener<'_>) -> Result<Self> {
         let mut weights = Self::default();
         weights.add_main(path, opener)?;

@@ -19,13 +19,13 @@ pub(crate) const MAX_INDEX: u64 = 200 << 20;
 pub(crate) type Shards = BTreeMap<String, Vec<Box<str>>>;
 
 #[derive(Deserialize)]
-struct Index {
+struct IndexFile {
     #[serde(deserialize_with = "by_shard")]
     weight_map: Shards,
 }
 
 pub(crate) fn read_index(path: &Path) -> Result<Shards> {
-    let shards = read_json::<Index>(path, MAX_INDEX)?.weight_map;
+    let shards = read_json::<IndexFile>(path, MAX_INDEX)?.weight_map;
     if let Some((file, tensors)) = shards.iter().find(|(file, _)| !stays_inside(file)) {
         let outside = error!(InvalidFile, "its file `{file}` is outside the folder");
         return Err(outside).in_tensor(&tensors[0]).in_file(path);

@@ -24,7 +24,7 @@ const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "p
 
 /// What engines are to quantize keys and values to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Cache {
+pub(crate) enum CacheScheme {
     Fp8,
     Other,
 }
@@ -32,7 +32,7 @@ pub(crate) enum Cache {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ActivationScales {
     pub declarations: Declarations,
-    pub cache: Option<Cache>,
+    pub cache: Option<CacheScheme>,
     /// In order of their names.
     pub tensors: Vec<Stored>,
 }
@@ -127,7 +127,7 @@ pub(crate) fn cache_places(name: &str) -> impl Iterator<Item = String> {
         .flat_map(|(module, leaves)| leaves.iter().map(move |leaf| [module, leaf].concat()))
 }
 
-fn cache(settings: &Value) -> Option<Cache> {
+fn cache(settings: &Value) -> Option<CacheScheme> {
     let scheme = &settings["kv_cache_scheme"];
     let algorithm = &settings["kv_cache_quant_algo"];
     let of_quark =
@@ -136,5 +136,5 @@ fn cache(settings: &Value) -> Option<Cache> {
         || algorithm == "FP8"
         || of_quark.is_some_and(|own| own["output_tensors"]["dtype"] == "fp8_e4m3");
     let is_stated = !scheme.is_null() || !algorithm.is_null() || of_quark.is_some();
-    is_stated.then_some(if is_fp8 { Cache::Fp8 } else { Cache::Other })
+    is_stated.then_some(if is_fp8 { CacheScheme::Fp8 } else { CacheScheme::Other })
 }

@@ -1,7 +1,7 @@
 //! FP8 weights under float scales: one for each tile, each row or the whole matrix.
 
 use super::pool::Pool;
-use crate::checkpoint::read::companions::{Tiles, WHOLE};
+use crate::checkpoint::read::other_schemes::{Tiles, WHOLE};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Scalar};
 use crate::error::{Locate, Result, error};

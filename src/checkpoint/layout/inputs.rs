@@ -11,7 +11,7 @@ use crate::tensor::Format;
 
 /// What all declarations of a config come to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Inputs {
+pub(crate) enum InputSummary {
     Dense,
     /// Quantized to the format of the weights.
     LikeWeights,
@@ -24,14 +24,14 @@ pub(crate) enum Scheme {
     /// In a format, or else in that of the weights; by a rule, or else by the usual one.
     Blocks(Option<Format>, Option<ScaleRule>),
     /// E4M3, under one scale for each span.
-    Fp8(Span, Fp8Scale),
+    Fp8(Fp8Scope, Fp8Scale),
     /// With the words of the config.
     Unknown(String),
 }
 
 /// The inputs that share a scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Span {
+pub(crate) enum Fp8Scope {
     All,
     Token,
     Channels(usize),
@@ -113,14 +113,16 @@ impl Declarations {
     }
 
     /// `None` where the config is silent.
-    pub fn summary(&self) -> Option<Inputs> {
+    pub fn summary(&self) -> Option<InputSummary> {
         let of_one = |own: &Declaration| match (&own.inputs, &own.weights) {
-            (Scheme::Dense, _) => Inputs::Dense,
-            (Scheme::Blocks(None, _), _) => Inputs::LikeWeights,
-            (Scheme::Blocks(a, _), Some(Scheme::Blocks(b, _))) if a == b => Inputs::LikeWeights,
-            _ => Inputs::Other,
+            (Scheme::Dense, _) => InputSummary::Dense,
+            (Scheme::Blocks(None, _), _) => InputSummary::LikeWeights,
+            (Scheme::Blocks(a, _), Some(Scheme::Blocks(b, _))) if a == b => {
+                InputSummary::LikeWeights
+            }
+            _ => InputSummary::Other,
         };
-        self.0.iter().map(of_one).reduce(|a, b| if a == b { a } else { Inputs::Other })
+        self.0.iter().map(of_one).reduce(|a, b| if a == b { a } else { InputSummary::Other })
     }
 }
 
@@ -162,12 +164,12 @@ fn scheme(stated: &Value) -> Scheme {
         let groups = group_len.map(|len| format!(" in groups of {len}"));
         return Scheme::Unknown(element + &groups.unwrap_or_default());
     }
-    let span = match either("strategy", "qscheme").as_str() {
-        Some("token" | "per_channel") => Span::Token,
-        _ => group_len.map_or(Span::All, Span::Channels),
+    let scope = match either("strategy", "qscheme").as_str() {
+        Some("token" | "per_channel") => Fp8Scope::Token,
+        _ => group_len.map_or(Fp8Scope::All, Fp8Scope::Channels),
     };
     let is_dynamic = either("dynamic", "is_dynamic") == true;
-    Scheme::Fp8(span, if is_dynamic { Fp8Scale::Fitted } else { Fp8Scale::Stored })
+    Scheme::Fp8(scope, if is_dynamic { Fp8Scale::Fitted } else { Fp8Scale::Stored })
 }
 
 fn block_format(element: &str, len: usize) -> Option<Format> {
@@ -191,8 +193,8 @@ fn by_algorithm(settings: &Value) -> Option<Scheme> {
     Some(match settings["quant_algo"].as_str()? {
         "MIXED_PRECISION" => return None,
         "NVFP4" | "MXFP4" | "MXFP8" => Scheme::Blocks(None, Some(ScaleRule::Rceil)),
-        "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Span::All, Fp8Scale::Stored),
-        "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Span::Token, Fp8Scale::Fitted),
+        "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
+        "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Fp8Scope::Token, Fp8Scale::Fitted),
         other if other.contains("A16") => Scheme::Dense,
         other => Scheme::Unknown(other.into()),
     })
@@ -201,12 +203,12 @@ fn by_algorithm(settings: &Value) -> Option<Scheme> {
 /// DeepSeek's and MiniMax's.
 fn by_method(settings: &Value) -> Option<Scheme> {
     let tile_len = settings["weight_block_size"][1].as_u64().filter(|&len| len > 0);
-    let span = tile_len.map_or(Span::Token, |len| Span::Channels(len as usize));
+    let scope = tile_len.map_or(Fp8Scope::Token, |len| Fp8Scope::Channels(len as usize));
     Some(match settings["activation_scheme"].as_str()? {
         "dynamic" if settings["quant_method"] == "mxfp8" => Scheme::Blocks(None, None),
-        "dynamic" if settings["scale_fmt"] == "ue8m0" => Scheme::Fp8(span, Fp8Scale::PowerOfTwo),
-        "dynamic" => Scheme::Fp8(span, Fp8Scale::Fitted),
-        "static" => Scheme::Fp8(Span::All, Fp8Scale::Stored),
+        "dynamic" if settings["scale_fmt"] == "ue8m0" => Scheme::Fp8(scope, Fp8Scale::PowerOfTwo),
+        "dynamic" => Scheme::Fp8(scope, Fp8Scale::Fitted),
+        "static" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
         other => Scheme::Unknown(other.into()),
     })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::spelling::ScaleOrder;
 use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};
-use crate::family::{Block, Form, Role, View};
+use crate::family::{ExpertBlock, Form, Role, View};
 use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
@@ -46,8 +46,8 @@ impl Item {
     }
 
     /// The blocks of experts among items.
-    pub fn blocks(items: &[Self], published: Form) -> Vec<Block> {
-        Block::all(items.iter().map(|item| (&*item.name, &*item.shape)), published)
+    pub fn expert_blocks(items: &[Self], published: Form) -> Vec<ExpertBlock> {
+        ExpertBlock::all(items.iter().map(|item| (&*item.name, &*item.shape)), published)
     }
 
     /// The name of its module, if it is that module's weight.

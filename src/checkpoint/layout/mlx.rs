@@ -9,7 +9,7 @@ use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::companions::Affine;
+use crate::checkpoint::read::other_schemes::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};

@@ -8,6 +8,7 @@ mod claims;
 mod comfyui;
 mod compressed_tensors;
 mod deepseek;
+mod dense;
 mod description;
 mod foreign;
 mod fp8;
@@ -21,11 +22,11 @@ mod model;
 mod modelopt;
 mod modules;
 mod native;
-mod plain;
 mod pool;
 mod quark;
 mod spelling;
 mod torchao;
+mod typed;
 mod writable;
 
 use std::collections::BTreeMap;
@@ -34,11 +35,13 @@ use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use activations::{ActivationScales, Cache, CarriedScales, cache_places, read_scale};
+pub(crate) use activations::{
+    ActivationScales, CacheScheme, CarriedScales, cache_places, read_scale,
+};
 pub(crate) use claims::Claims;
 use description::Description;
 pub(crate) use description::Evidence;
-pub(crate) use inputs::Inputs;
+pub(crate) use inputs::InputSummary;
 pub(crate) use item::{Content, Item, Placement};
 use meaning::Findings;
 pub(crate) use model::{Model, NamedModel, Naming, TextFile};
@@ -86,7 +89,7 @@ impl Layout {
     /// This crate's own, which holds every format, axis and shape.
     pub const NATIVE: Self = Self(&native::Native);
     /// Nothing is quantized.
-    pub const DENSE: Self = Self(&plain::Dense);
+    pub const DENSE: Self = Self(&dense::Dense);
 
     /// Every layout.
     // Detection tries them in this order.
@@ -104,7 +107,7 @@ impl Layout {
         Self(&gpt_oss::GptOssOriginal),
         Self::GPT_OSS,
         Self(&foreign::Other),
-        Self(&plain::Typed),
+        Self(&typed::Typed),
         Self::DENSE,
     ];
 
@@ -192,7 +195,7 @@ fn gather_leftovers(
     evidence: &Evidence<'_>,
     method: &str,
 ) -> Result<()> {
-    plain::gather_typed(pool)?;
+    typed::gather_typed(pool)?;
     if evidence.is_declared() && layout.0.mixes_in_fp8() {
         fp8::gather_plain(pool)?;
     } else if !evidence.is_declared() && evidence.modelopt.is_none() {

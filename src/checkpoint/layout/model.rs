@@ -14,7 +14,7 @@ use crate::checkpoint::read::pipeline::Component;
 use crate::container::{self, Metadata};
 use crate::error::{Locate, Result, error};
 use crate::family::diffusion::is_of_diffusers;
-use crate::family::{Block, CONFIG_FILE, Config, Family, Form, View, mlx, modules};
+use crate::family::{CONFIG_FILE, Config, ExpertBlock, Family, Form, View, mlx, modules};
 use crate::warning::{Warning, warning};
 
 /// Whose names and forms tensors have.
@@ -154,7 +154,7 @@ impl Model {
     /// Experts that stand one by one may have been split, and so tell nothing.
     fn note_first_form(&mut self, views: &[View]) {
         let published = self.published_form();
-        let blocks = Block::among(views, published);
+        let blocks = ExpertBlock::among(views, published);
         if self.first_form.is_none() && blocks.iter().all(|block| !block.form.is_one_by_one()) {
             self.first_form =
                 blocks.first().map(|block| block.form).filter(|&form| form != published);

@@ -1,6 +1,6 @@
 //! The one reader of block-scaled tensors, whatever layout named their parts.
 
-use super::plain::read_plain;
+use super::scalars::read_plain;
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::container::Stored;

@@ -12,7 +12,7 @@ use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::adapter::Adapter;
 use crate::checkpoint::discover::folder::{
-    Files, Weights, file_name, has_extension, has_pickle_extension,
+    Files, WeightFiles, file_name, has_extension, has_pickle_extension,
 };
 use crate::checkpoint::discover::json::{read_config, to_text};
 use crate::checkpoint::discover::pipeline::component_folders;
@@ -126,9 +126,9 @@ impl Checkpoint {
 
     pub(super) fn open_model(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
         let is_folder = path.is_dir();
-        let Weights { tensors, mut metadata, files, mut watch } = match is_folder {
-            true => Weights::from_folder(path, &Opener::new(mapper))?,
-            false => Weights::from_file(path, &Opener::new(mapper))?,
+        let WeightFiles { tensors, mut metadata, files, mut watch } = match is_folder {
+            true => WeightFiles::from_folder(path, &Opener::new(mapper))?,
+            false => WeightFiles::from_file(path, &Opener::new(mapper))?,
         };
         if is_folder {
             loader_files().for_each(|name| watch.add(&path.join(name)));

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMut3, s};
 
-use super::companions::decode_q8_0;
-use super::plain::{convert, first_non_finite, read_plain, scalar_of};
+use super::other_schemes::decode_q8_0;
+use super::scalars::{cast_floats, first_non_finite, read_plain, scalar_of};
 use super::tensor_info::{Storage, TensorInfo};
 use crate::block::MAX_BLOCK_LEN;
 use crate::container::zeroed;
@@ -71,7 +71,7 @@ impl TensorInfo {
         }
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
             let mut singles = vec![0.0; values.len()];
-            decode(&mut singles).and_then(|()| convert(&singles, values))
+            decode(&mut singles).and_then(|()| cast_floats(&singles, values))
         };
         match &self.storage {
             Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(window, values)),

@@ -2,10 +2,10 @@
 
 pub(super) mod blocks;
 pub(super) mod checkpoint;
-pub(super) mod companions;
 pub(super) mod decode;
+pub(super) mod other_schemes;
 pub(super) mod pipeline;
-pub(super) mod plain;
+pub(super) mod scalars;
 pub(super) mod tensor_info;
 mod tied;
 pub(super) mod transformers;

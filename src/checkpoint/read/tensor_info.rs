@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ndarray::Axis;
 
 use super::blocks::Blocks;
-use super::companions::{Affine, Tiles};
+use super::other_schemes::{Affine, Tiles};
 use crate::checkpoint::adapter::update::Merged;
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};

@@ -99,7 +99,7 @@ impl TransformersModel {
         stored.check_decodable()?;
         let mut rows = stored.blame(zeroed(view.len()))?;
         let mut start = 0;
-        for window in view.windows(self.checkpoint.parts(view)) {
+        for window in view.windows(self.checkpoint.equal_parts(view)) {
             self.checkpoint.fill_values(view, &window, &mut rows[start..][..window.len()])?;
             start += window.len();
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
 use super::pipeline::Component;
-use super::plain::convert;
+use super::scalars::cast_floats;
 use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
 use crate::container::{Dtype, Scalar};
@@ -15,35 +15,35 @@ use crate::tensor::window::{Window, cut, times};
 use crate::tensor::{Format, MxTensor};
 
 /// All that a window of a view needs of one stored tensor, so that it takes one read.
-struct Span {
+struct Fetch {
     source: Source,
     window: Window,
     /// Stored rows, and the row of the view's window at which they land.
     moves: Vec<(Range<usize>, usize)>,
 }
 
-impl Span {
+impl Fetch {
     fn all(view: &View, window: &Window) -> Vec<Self> {
-        let mut spans = Vec::<Self>::new();
+        let mut fetches = Vec::<Self>::new();
         let mut landing = 0;
         for run in view.runs(window.rows.clone()) {
             let moved = (run.rows.clone(), landing);
             landing += run.rows.len();
-            let Some(span) = spans.iter_mut().find(|span| span.source == run.source) else {
+            let Some(fetch) = fetches.iter_mut().find(|fetch| fetch.source == run.source) else {
                 let window = Window { rows: run.rows, columns: window.columns.clone() };
-                spans.push(Self { source: run.source, window, moves: vec![moved] });
+                fetches.push(Self { source: run.source, window, moves: vec![moved] });
                 continue;
             };
-            let covered = &mut span.window.rows;
+            let covered = &mut fetch.window.rows;
             *covered = covered.start.min(run.rows.start)..covered.end.max(run.rows.end);
-            span.moves.push(moved);
+            fetch.moves.push(moved);
         }
-        spans
+        fetches
     }
 
     /// The only span, if it is the view's window as it stands.
-    fn direct(spans: &[Self]) -> Option<&Self> {
-        spans.first().filter(|span| spans.len() == 1 && span.moves.len() == 1)
+    fn direct(fetches: &[Self]) -> Option<&Self> {
+        fetches.first().filter(|fetch| fetches.len() == 1 && fetch.moves.len() == 1)
     }
 
     fn scatter<T: Copy>(&self, read: &[T], gathered: &mut [T]) {
@@ -95,7 +95,7 @@ impl Checkpoint {
 
     /// The equal parts of a view that no window may cross: those with a factor each, or, if rows
     /// have been moved, its matrices, whose rows may lie far apart.
-    pub(crate) fn parts(&self, view: &View) -> usize {
+    pub(crate) fn equal_parts(&self, view: &View) -> usize {
         view.whole().map_or(view.matrices(), |tensor| self.tensors()[tensor].factor_count())
     }
 
@@ -123,7 +123,7 @@ impl Checkpoint {
         let mut stored = vec![0.0_f32; values.len()];
         self.gather_values(view, window, &mut stored)?;
         stored.iter_mut().for_each(|value| *value += view.offset);
-        self.behind(view).blame(convert(&stored, values))
+        self.behind(view).blame(cast_floats(&stored, values))
     }
 
     fn gather_values<T: Float>(
@@ -132,18 +132,18 @@ impl Checkpoint {
         window: &Window,
         values: &mut [T],
     ) -> Result<()> {
-        let read = |span: &Span, values: &mut [T]| {
-            self.tensors()[span.source.tensor].read(span.source.geometry, &span.window, values)
+        let read = |fetch: &Fetch, values: &mut [T]| {
+            self.tensors()[fetch.source.tensor].read(fetch.source.geometry, &fetch.window, values)
         };
-        let spans = Span::all(view, window);
-        if let Some(span) = Span::direct(&spans) {
-            return read(span, values);
+        let fetches = Fetch::all(view, window);
+        if let Some(fetch) = Fetch::direct(&fetches) {
+            return read(fetch, values);
         }
         let mut buffer = Vec::new();
-        for span in &spans {
-            buffer.resize(span.window.len(), T::default());
-            read(span, &mut buffer)?;
-            span.scatter(&buffer, values);
+        for fetch in &fetches {
+            buffer.resize(fetch.window.len(), T::default());
+            read(fetch, &mut buffer)?;
+            fetch.scatter(&buffer, values);
         }
         Ok(())
     }
@@ -172,26 +172,26 @@ impl Checkpoint {
 
     /// A window of a view that has a [format](Self::format_of), as a matrix.
     pub(crate) fn read_codes(&self, view: &View, window: &Window) -> Result<MxTensor> {
-        let read = |span: &Span| {
-            let tensor = &self.tensors()[span.source.tensor];
+        let read = |fetch: &Fetch| {
+            let tensor = &self.tensors()[fetch.source.tensor];
             let blocks = tensor.blocks().expect("the view has a format");
-            tensor.blame(blocks.read(span.source.geometry, &span.window))
+            tensor.blame(blocks.read(fetch.source.geometry, &fetch.window))
         };
-        let spans = Span::all(view, window);
-        if let Some(span) = Span::direct(&spans) {
-            return read(span);
+        let fetches = Fetch::all(view, window);
+        if let Some(fetch) = Fetch::direct(&fetches) {
+            return read(fetch);
         }
         let format = self.behind(view).format().expect("the view has a format");
         let (row_bytes, row_blocks) = format.plane_sizes(window.columns.len());
         let mut elements = vec![0; window.rows.len() * row_bytes];
         let mut scales = vec![0; window.rows.len() * row_blocks];
         let mut factors = vec![TensorFactor::ONE; window.rows.len()];
-        for span in &spans {
-            let matrix = read(span)?;
-            span.scatter(matrix.element_bytes(), &mut elements);
-            span.scatter(matrix.scale_bytes(), &mut scales);
-            let each_row = matrix.factors().iter().cycle().take(span.window.rows.len());
-            span.scatter(&each_row.copied().collect::<Vec<_>>(), &mut factors);
+        for fetch in &fetches {
+            let matrix = read(fetch)?;
+            fetch.scatter(matrix.element_bytes(), &mut elements);
+            fetch.scatter(matrix.scale_bytes(), &mut scales);
+            let each_row = matrix.factors().iter().cycle().take(fetch.window.rows.len());
+            fetch.scatter(&each_row.copied().collect::<Vec<_>>(), &mut factors);
         }
         let shape = [window.rows.len(), window.columns.len()];
         MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
@@ -213,8 +213,8 @@ impl Checkpoint {
         }
         let of_matrix = |rows: Range<usize>| {
             let mut factors = Vec::new();
-            for span in Span::all(view, &geometry.window_of(rows)) {
-                factors.extend(stored(span.source, span.window.rows)?);
+            for fetch in Fetch::all(view, &geometry.window_of(rows)) {
+                factors.extend(stored(fetch.source, fetch.window.rows)?);
             }
             factors.dedup();
             ensure!(

@@ -176,7 +176,7 @@ fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
     labels.derived.extend(scale_tensors(layout.writable()?, model, items));
 
     let is_changed = |&form: &Form| {
-        Item::blocks(items, model.published_form()).iter().any(|block| block.form != form)
+        Item::expert_blocks(items, model.published_form()).iter().any(|block| block.form != form)
     };
     let first_form = model.first_form.filter(is_changed).map(Form::to_text);
     Provenance::new(&source, &labels.config, first_form).store(&mut labels.metadata);

@@ -26,7 +26,7 @@ pub(crate) struct Output {
     pub(super) destination: Destination,
     pub(super) shards: Vec<Shard>,
     pub(super) indices: Vec<Index>,
-    pub(super) texts: Vec<Text>,
+    pub(super) texts: Vec<MadeFile>,
     pub(super) incoming: Incoming,
     /// The source and its weights, which the output is as private as.
     #[cfg(unix)]
@@ -35,7 +35,7 @@ pub(crate) struct Output {
 
 /// A config, or another file that is made whole.
 #[derive(Debug)]
-pub(super) struct Text {
+pub(super) struct MadeFile {
     /// Its path within the output.
     pub name: String,
     pub text: String,
@@ -202,10 +202,10 @@ fn add_card(files: &mut Vec<SideFile>, card: &Card, target: &Target) {
 }
 
 /// The configs, and what was made beside them.
-fn texts(manifest: &Manifest) -> Result<Vec<Text>> {
+fn texts(manifest: &Manifest) -> Result<Vec<MadeFile>> {
     let beside = manifest.model.files.iter();
     let mut texts: Vec<_> =
-        beside.map(|file| Text { name: file.name.into(), text: file.text.clone() }).collect();
+        beside.map(|file| MadeFile { name: file.name.into(), text: file.text.clone() }).collect();
     for section in &manifest.sections {
         let Some(config) = &section.config else { continue };
         let text = to_text(config.as_json());
@@ -215,7 +215,7 @@ fn texts(manifest: &Manifest) -> Result<Vec<Text>> {
             "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
             text.len()
         );
-        texts.push(Text { name: format!("{}{CONFIG_FILE}", section.folder), text });
+        texts.push(MadeFile { name: format!("{}{CONFIG_FILE}", section.folder), text });
     }
     Ok(texts)
 }

@@ -10,7 +10,7 @@ use super::transaction::Transaction;
 use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::plain::scalar_of;
+use crate::checkpoint::read::scalars::scalar_of;
 use crate::container::{Part, Scalar};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error};

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::files::FLUSH_BYTES;
 use super::journal::Journal;
-use super::output::{Output, Text};
+use super::output::{MadeFile, Output};
 #[cfg(unix)]
 use super::privacy::Privacy;
 use super::staging::Staging;
@@ -96,7 +96,7 @@ impl<'a> Transaction<'a> {
     fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
         let Output { manifest, slots, shards, texts, indices, .. } = self.writer.output;
         let folder = self.staging.new_folder();
-        for Text { name, text } in texts {
+        for MadeFile { name, text } in texts {
             let mut file = File::create(folder.join(name))?;
             file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
         }

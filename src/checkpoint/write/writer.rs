@@ -10,7 +10,7 @@ use crate::checkpoint::layout::ScaleOrder;
 use crate::checkpoint::layout::gguf::packing as ggml;
 use crate::checkpoint::read::blocks::{Packing, check_scales, swap_halves};
 use crate::checkpoint::read::decode::transpose;
-use crate::checkpoint::read::plain::{convert, scalar_of, with_float};
+use crate::checkpoint::read::scalars::{cast_floats, scalar_of, with_float};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
 use crate::tensor::MxTensor;
@@ -56,7 +56,7 @@ impl<'a> Writer<'a> {
         if slots.dtype() != scalar_of::<T>() {
             return with_float!(slots.dtype(), Stored => {
                 let mut converted = vec![Stored::default(); values.len()];
-                convert(values, &mut converted)?;
+                cast_floats(values, &mut converted)?;
                 self.write_values(slots, geometry, window, &converted)
             });
         }

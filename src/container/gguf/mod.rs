@@ -206,7 +206,7 @@ impl<R: Read> Parser<R> {
 }
 
 pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blueprint> {
-    let mut header = Writer(MAGIC.to_vec());
+    let mut header = HeaderWriter(MAGIC.to_vec());
     header.u32(VERSION).len(parts.len()).len(keys.len());
     for (key, value) in keys {
         header.string(key).u32(value.ty).bytes(&value.bytes);
@@ -232,9 +232,9 @@ pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blu
     Ok(Blueprint { header: header.0, offsets, len: data_start + end })
 }
 
-struct Writer(Vec<u8>);
+struct HeaderWriter(Vec<u8>);
 
-impl Writer {
+impl HeaderWriter {
     fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self

@@ -13,7 +13,7 @@ use crate::convert::plan::Plan;
 use crate::convert::selection::{along_inputs, fused_sets};
 use crate::convert::task::Task;
 use crate::error::Result;
-use crate::family::{Block, Family, Role, View, kind_of, layer_of};
+use crate::family::{ExpertBlock, Family, Role, View, kind_of, layer_of};
 use crate::tensor::Format;
 
 pub(super) struct Group {
@@ -38,9 +38,9 @@ struct Set<'a> {
 
 /// `plain` is the plan that the draft gives under the recipe as it stands.
 pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
-    let finder =
-        Finder { draft, plain, recipe, audience: Audience::of(&plain.summary, &draft.model) };
-    let leaders = leaders(draft.stored.len(), finder.ties());
+    let grouper =
+        Grouper { draft, plain, recipe, audience: Audience::of(&plain.summary, &draft.model) };
+    let leaders = leaders(draft.stored.len(), grouper.ties());
     let mut sets = BTreeMap::<_, Set<'_>>::new();
     for (view, &leader) in draft.stored.iter().zip(&leaders) {
         sets.entry(leader).or_default().members.push(along_inputs(draft.source, view));
@@ -62,27 +62,27 @@ pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Resu
     let mut groups = Vec::new();
     for Set { members, tasks } in sets.into_values() {
         if members.iter().all(is_free) && !tasks.is_empty() {
-            groups.push(Group { candidates: finder.candidates(&members, &tasks)?, members });
+            groups.push(Group { candidates: grouper.candidates(&members, &tasks)?, members });
         }
     }
     Ok(groups)
 }
 
-struct Finder<'a> {
+struct Grouper<'a> {
     draft: &'a Draft<'a>,
     plain: &'a Plan<'a>,
     recipe: &'a Recipe,
     audience: Audience,
 }
 
-impl Finder<'_> {
+impl Grouper<'_> {
     /// The sets of tensors that must share a format.
     fn ties(&self) -> Vec<Vec<usize>> {
         let Draft { stored, model, .. } = self.draft;
         let mut ties = fused_sets(self.draft);
         // Any layout's experts stay fit to be stacked.
-        let blocks = Block::among(stored, model.published_form());
-        ties.extend(blocks.iter().flat_map(Block::projections).map(<[_]>::to_vec));
+        let blocks = ExpertBlock::among(stored, model.published_form());
+        ties.extend(blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec));
         if model.config.as_ref().is_some_and(Family::ties_head) {
             ties.push(vocabulary(self.draft));
         }

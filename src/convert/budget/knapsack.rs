@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 /// The most sizes that are told apart, and the most for all groups together.
 const MOST_SIZES: usize = 1 << 12;
-const MOST_STEPS: usize = 1 << 22;
+const MOST_LINKS: usize = 1 << 22;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Offer {
@@ -18,7 +18,7 @@ pub(super) struct Offer {
 
 /// How a partial choice came about.
 #[derive(Clone, Copy, Default)]
-struct Step {
+struct Link {
     /// The size class of the one that it extends.
     from: u16,
     offer: u8,
@@ -28,7 +28,7 @@ struct Step {
 /// never take more than `wanted`, and less only if no choice was found that takes as much.
 pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<usize> {
     let room = *wanted.end();
-    let classes = (MOST_STEPS / groups.len().max(1)).clamp(16, MOST_SIZES);
+    let classes = (MOST_LINKS / groups.len().max(1)).clamp(16, MOST_SIZES);
     let class_bytes = room / classes as u64 + 1;
     let price = price(groups, room);
 
@@ -36,7 +36,7 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
     let mut trail = Vec::new();
     for offers in groups {
         let mut next = vec![None::<Offer>; classes];
-        let mut steps = vec![Step::default(); classes];
+        let mut links = vec![Link::default(); classes];
         for (from, sum) in sums.iter().enumerate().filter_map(|(at, sum)| Some((at, (*sum)?))) {
             for (index, offer) in offers.iter().enumerate() {
                 let sum = Offer { bytes: sum.bytes + offer.bytes, loss: sum.loss + offer.loss };
@@ -45,12 +45,12 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
                     && next[class].is_none_or(|own| sum.cost(price) < own.cost(price))
                 {
                     next[class] = Some(sum);
-                    steps[class] = Step { from: from as u16, offer: index as u8 };
+                    links[class] = Link { from: from as u16, offer: index as u8 };
                 }
             }
         }
         sums = next;
-        trail.push(steps);
+        trail.push(links);
     }
 
     let found = sums.iter().enumerate().filter_map(|(class, sum)| Some((class, (*sum)?)));
@@ -59,8 +59,8 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
         .min_by(|(_, a), (_, b)| is_short(a).cmp(&is_short(b)).then(a.loss.total_cmp(&b.loss)));
     let (mut class, _) = best.expect("the first offers always fit");
     let mut picks = vec![0; groups.len()];
-    for (pick, steps) in picks.iter_mut().zip(&trail).rev() {
-        (*pick, class) = (steps[class].offer.into(), steps[class].from.into());
+    for (pick, links) in picks.iter_mut().zip(&trail).rev() {
+        (*pick, class) = (links[class].offer.into(), links[class].from.into());
     }
     picks
 }

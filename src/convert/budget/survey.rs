@@ -65,7 +65,7 @@ impl Sample {
         let [values, _] = T::buffers(floats);
         // An odd step takes in both of two interleaved projections.
         let step = (view.len() / SAMPLE_LEN) | 1;
-        for window in view.windows(source.parts(view)) {
+        for window in view.windows(source.equal_parts(view)) {
             monitor.advance(window.len() as u64)?;
             source.read_values(view, &window, values)?;
             // What is not finite is left to be found when it is quantized.

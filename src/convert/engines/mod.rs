@@ -11,7 +11,7 @@ use table::{Engine, Loading};
 use super::report::{EngineReport, Report};
 use crate::checkpoint::{Item, Layout, Model, Naming};
 use crate::family::diffusion::{Denoiser, class_of};
-use crate::family::{Block, Config, Form, Role};
+use crate::family::{Config, ExpertBlock, Form, Role};
 use crate::tensor::Format;
 use crate::warning::warning;
 
@@ -20,7 +20,7 @@ pub(super) struct Written<'a> {
     path: String,
     model: &'a Model,
     items: &'a [Item],
-    blocks: Vec<Block>,
+    blocks: Vec<ExpertBlock>,
     formats_agree_where_fused: bool,
 }
 
@@ -33,7 +33,7 @@ impl<'a> Written<'a> {
     ) -> Self {
         // A path must not pass for a flag.
         let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
-        let blocks = Item::blocks(items, model.published_form());
+        let blocks = Item::expert_blocks(items, model.published_form());
         Self { path, model, items, blocks, formats_agree_where_fused }
     }
 
@@ -145,8 +145,9 @@ impl<'a> Written<'a> {
 
     /// The form of each block of experts that stays dense.
     fn dense_forms(&self) -> impl Iterator<Item = Form> {
-        let is_dense =
-            |block: &&Block| block.tensors().all(|tensor| self.items[tensor].format().is_none());
+        let is_dense = |block: &&ExpertBlock| {
+            block.tensors().all(|tensor| self.items[tensor].format().is_none())
+        };
         self.blocks.iter().filter(is_dense).map(|block| block.form)
     }
 

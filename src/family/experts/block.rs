@@ -7,7 +7,7 @@ use crate::family::View;
 
 /// The experts of one block, as indices of tensors: one for each expert, or one for all.
 #[derive(Clone, Debug)]
-pub(crate) struct Block {
+pub(crate) struct ExpertBlock {
     /// What all their names start with.
     pub prefix: String,
     pub form: Form,
@@ -19,14 +19,14 @@ pub(crate) struct Block {
 struct Lookup<'a> {
     shapes: Vec<&'a [usize]>,
     /// Names without their last number are few, however many experts there are.
-    by_pattern: HashMap<Pattern<'a>, HashMap<&'a str, usize>>,
+    by_affixes: HashMap<Affixes<'a>, HashMap<&'a str, usize>>,
 }
 
 /// What stands before and after the last part of a name that is a number.
-type Pattern<'a> = (&'a str, &'a str);
+type Affixes<'a> = (&'a str, &'a str);
 
 /// A name without a number is its own.
-fn split_at_number(name: &str) -> (Pattern<'_>, &str) {
+fn split_at_number(name: &str) -> (Affixes<'_>, &str) {
     let mut end = name.len();
     for part in name.rsplit('.') {
         let start = end - part.len();
@@ -38,19 +38,19 @@ fn split_at_number(name: &str) -> (Pattern<'_>, &str) {
     (("", ""), name)
 }
 
-impl Block {
+impl ExpertBlock {
     /// The blocks among tensors with these names and shapes.
     pub fn all<'a>(
         tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
         published: Form,
     ) -> Vec<Self> {
-        let mut lookup = Lookup { shapes: Vec::new(), by_pattern: HashMap::new() };
+        let mut lookup = Lookup { shapes: Vec::new(), by_affixes: HashMap::new() };
         let mut firsts = Vec::new();
         for (tensor, (name, shape)) in tensors.enumerate() {
-            let (pattern, number) = split_at_number(name);
+            let (affixes, number) = split_at_number(name);
             lookup.shapes.push(shape);
-            lookup.by_pattern.entry(pattern).or_default().insert(number, tensor);
-            if number == "0" || !pattern.0.ends_with("experts.") {
+            lookup.by_affixes.entry(affixes).or_default().insert(number, tensor);
+            if number == "0" || !affixes.0.ends_with("experts.") {
                 firsts.push(name);
             }
         }
@@ -96,7 +96,7 @@ impl Block {
 }
 
 impl Lookup<'_> {
-    fn block(&self, prefix: &str, form: Form) -> Option<Block> {
+    fn block(&self, prefix: &str, form: Form) -> Option<ExpertBlock> {
         let find = |name: &str| self.members(&format!("{prefix}{name}"), form);
         let gate = match form.gate {
             Gate::Apart(name) | Gate::Flat(name) => find(name),
@@ -110,7 +110,7 @@ impl Lookup<'_> {
             gate.is_empty() || gate.len() == up.len() && self.common_shape(&gate)? == up_shape;
         let is_transposed = orientation(form, up_shape, down_shape)?;
         let form = Form { is_transposed, ..form };
-        (gates_fit && up.len() == down.len()).then(|| Block {
+        (gates_fit && up.len() == down.len()).then(|| ExpertBlock {
             prefix: prefix.into(),
             form,
             gate,
@@ -121,8 +121,8 @@ impl Lookup<'_> {
 
     fn members(&self, name: &str, form: Form) -> Vec<usize> {
         let name = if form.is_one_by_one() { &name.replace('#', "0") } else { name };
-        let (pattern, number) = split_at_number(name);
-        let Some(members) = self.by_pattern.get(&pattern) else { return Vec::new() };
+        let (affixes, number) = split_at_number(name);
+        let Some(members) = self.by_affixes.get(&affixes) else { return Vec::new() };
         if !form.is_one_by_one() {
             return members.get(number).copied().into_iter().collect();
         }

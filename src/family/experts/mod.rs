@@ -4,6 +4,6 @@ mod block;
 mod form;
 mod reform;
 
-pub(crate) use block::Block;
+pub(crate) use block::ExpertBlock;
 pub(crate) use form::Form;
 pub(crate) use reform::reform;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::block::Block;
+use super::block::ExpertBlock;
 use super::form::{Form, Gate};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::bias_of;
@@ -13,13 +13,13 @@ use crate::family::{Config, Family, Role, View};
 pub(crate) fn reform(
     config: &Config,
     mut views: Vec<View>,
-    choose: impl Fn(&Block, &[View]) -> Option<Form>,
+    choose: impl Fn(&ExpertBlock, &[View]) -> Option<Form>,
 ) -> Result<Vec<View>> {
     let biases = views.iter().filter(|view| view.name.ends_with("bias"));
     let biases = biases.map(|view| (&*view.name, view)).collect();
     let mut taker = Taker { config, views: &views, biases, taken: HashSet::new() };
     let mut made = Vec::new();
-    for block in Block::among(&views, Family::of_text(config).experts) {
+    for block in ExpertBlock::among(&views, Family::of_text(config).experts) {
         if let Some(form) = choose(&block, &views).filter(|&form| form != block.form) {
             let stacks = taker.stacks(&block);
             let written = stacks.and_then(|stacks| stacks.in_form(&block.prefix, form));
@@ -54,7 +54,7 @@ struct Taker<'a> {
 }
 
 impl Taker<'_> {
-    fn stacks(&mut self, block: &Block) -> Result<Stacks> {
+    fn stacks(&mut self, block: &ExpertBlock) -> Result<Stacks> {
         let up = self.stack(block, &block.up)?;
         let down = self.stack(block, &block.down)?;
         let turn = match block.form.gate {
@@ -68,7 +68,7 @@ impl Taker<'_> {
         Ok(Stacks { gate: Some(up.half(0, turn)), up: up.half(1, turn), down })
     }
 
-    fn stack(&mut self, block: &Block, tensors: &[usize]) -> Result<Stack> {
+    fn stack(&mut self, block: &ExpertBlock, tensors: &[usize]) -> Result<Stack> {
         let weights: Vec<_> = tensors.iter().map(|&tensor| &self.views[tensor]).collect();
         let biases = weights.iter().filter_map(|weight| self.biases.get(&*bias_of(&weight.name)));
         let biases: Vec<_> = biases.copied().collect();

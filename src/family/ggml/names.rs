@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Head, Hosted};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Len, Module, bias_of};
+use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Config, Family, Form, Role, View, reform};
 
@@ -135,7 +135,7 @@ fn norm_offset(model: &Hosted, place: &Place) -> f32 {
 /// `view` has the shape that its place implies.
 fn to_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
     view.offset += norm_offset(model, place);
-    if place.module.shape[0] == Len::One {
+    if place.module.shape[0] == Extent::One {
         let len = view.len();
         return view.in_shape(vec![len], 0);
     }
@@ -145,7 +145,7 @@ fn to_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
 fn from_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
     view.offset -= norm_offset(model, place);
     let needed = model.shape(place.module);
-    if place.module.shape[0] == Len::One && *view.shape == needed[1..] {
+    if place.module.shape[0] == Extent::One && *view.shape == needed[1..] {
         view = view.in_shape(needed, 1);
     } else if is_rotated(model, place) && *view.shape == needed[..2 - usize::from(place.is_bias)] {
         view = regrouped(view, 1, model.head_len / 2);

@@ -6,7 +6,7 @@ use super::names::ROPE_TABLES;
 use super::settings::implied_query_scalar;
 use super::{Ggml, Hosted, RopeTables, families, is_hosted};
 use crate::error::{Result, ensure, error};
-use crate::family::decoder::{Decoder, HEAD, Len};
+use crate::family::decoder::{Decoder, Extent, HEAD};
 use crate::family::rope::yarn_amplitude;
 use crate::family::{Config, Family, View};
 
@@ -65,7 +65,7 @@ fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'st
     let has_window = keys.size("attention.sliding_window", None).is_ok();
     let fitting: Vec<_> = families(architecture)
         .filter_map(|family| Some((family, family.decoder.as_ref()?)))
-        .filter(|(_, decoder)| decoder.uses(Len::Experts) == has_experts)
+        .filter(|(_, decoder)| decoder.uses(Extent::Experts) == has_experts)
         .collect();
     let slides = |(family, _): &&(&Family, _)| {
         Config::default().with_defaults(family.defaults).get("use_sliding_window") != false

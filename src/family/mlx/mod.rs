@@ -12,7 +12,7 @@ use super::description::Renames;
 /// One of mlx-lm's models. As it loads, its `sanitize` renames and reshapes dense weights but
 /// mostly not their scales, so it is given what `sanitize` would make.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Mlx {
+pub(crate) struct MlxLoader {
     pub experts: Form,
     pub renames: Renames,
     /// The starts of names that `sanitize` replaces, in scales too.

@@ -1,12 +1,12 @@
 //! Tensors under mlx-lm's names and in its forms, and back.
 
-use super::Mlx;
+use super::MlxLoader;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::catalog::MLX;
 use crate::family::description::{rename, rename_back};
 use crate::family::modules::{as_generator, is_stale_buffer};
 use crate::family::roles::is_draft;
-use crate::family::{Block, Config, Family, Form, Role, View, reform};
+use crate::family::{Config, ExpertBlock, Family, Form, Role, View, reform};
 
 const OFFSET_NORMS: [&str; 5] = [
     ".input_layernorm.weight",
@@ -28,9 +28,9 @@ pub(crate) fn is_split_on_load(name: &str) -> bool {
 }
 
 /// The engine for a model as a whole, unless that leaves its language model open.
-fn described(config: &Config) -> Option<Mlx> {
+fn described(config: &Config) -> Option<MlxLoader> {
     let prefixes = Family::of(config).mlx?.prefixes;
-    Some(Mlx { prefixes, ..Family::of_text(config).mlx? })
+    Some(MlxLoader { prefixes, ..Family::of_text(config).mlx? })
 }
 
 /// Tensors that have transformers' names, as mlx-lm's own converter would leave them.
@@ -53,9 +53,10 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
 /// Whether tensors have been through a `sanitize` that changed them. `is_declared` says that the
 /// checkpoint calls itself MLX's.
 pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -> bool {
-    let is_mlx_form =
-        |block: &Block| [Form::SWITCH_MLP, Form::SWITCH_FC, Form::SWITCH_GLU].contains(&block.form);
-    let blocks = Block::among(views, Family::of_text(config).experts);
+    let is_mlx_form = |block: &ExpertBlock| {
+        [Form::SWITCH_MLP, Form::SWITCH_FC, Form::SWITCH_GLU].contains(&block.form)
+    };
+    let blocks = ExpertBlock::among(views, Family::of_text(config).experts);
     if blocks.iter().any(is_mlx_form) || views.iter().any(|view| view.name.ends_with(SPLIT_OFF)) {
         return true;
     } else if !is_declared || config.model_type().is_empty() {
@@ -82,7 +83,7 @@ pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<Vie
         return Err(split).in_tensor(&view.name);
     }
     let is_offset = mlx.offsets_norms && views.iter().any(is_moved_convolution);
-    let restore = |view: View| from_mlx(&Mlx { offsets_norms: is_offset, ..mlx }, view);
+    let restore = |view: View| from_mlx(&MlxLoader { offsets_norms: is_offset, ..mlx }, view);
     let mut views: Vec<_> = views.into_iter().map(restore).collect();
     if splits_shared_mlp(&mlx, config) {
         views = join_shared_mlp(views)?;
@@ -114,11 +115,11 @@ fn with_last_axes_swapped(view: View) -> View {
     view.clone().reread(&shape, 2).unwrap_or(view)
 }
 
-fn norm_offset(mlx: &Mlx, name: &str) -> f32 {
+fn norm_offset(mlx: &MlxLoader, name: &str) -> f32 {
     f32::from(mlx.offsets_norms && OFFSET_NORMS.iter().any(|end| name.ends_with(end)))
 }
 
-fn to_mlx(mlx: &Mlx, mut view: View) -> View {
+fn to_mlx(mlx: &MlxLoader, mut view: View) -> View {
     // A moved convolution is what tells `sanitize` that the norms have their offset already.
     if mlx.offsets_norms && view.role == Role::Convolution && matches!(view.shape[..], [_, 1, _]) {
         view = with_last_axes_swapped(view);
@@ -128,7 +129,7 @@ fn to_mlx(mlx: &Mlx, mut view: View) -> View {
     view.named(name)
 }
 
-fn from_mlx(mlx: &Mlx, mut view: View) -> View {
+fn from_mlx(mlx: &MlxLoader, mut view: View) -> View {
     if is_moved_convolution(&view) {
         view = with_last_axes_swapped(view);
     }
@@ -137,14 +138,14 @@ fn from_mlx(mlx: &Mlx, mut view: View) -> View {
     view.named(name)
 }
 
-fn restored_name(mlx: &Mlx, name: &str) -> String {
+fn restored_name(mlx: &MlxLoader, name: &str) -> String {
     let name = rename_back(name, mlx.renames);
     let restore =
         |(stored, theirs): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(theirs)?));
     mlx.prefixes.iter().find_map(restore).unwrap_or(name)
 }
 
-pub(super) fn splits_shared_mlp(mlx: &Mlx, config: &Config) -> bool {
+pub(super) fn splits_shared_mlp(mlx: &MlxLoader, config: &Config) -> bool {
     mlx.splits_shared_mlp && config.size("num_local_experts", None).is_err()
 }
 

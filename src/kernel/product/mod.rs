@@ -7,7 +7,7 @@
 
 mod codes;
 mod panel;
-mod plain;
+mod portable;
 mod span;
 #[cfg(test)]
 mod tests;
@@ -105,7 +105,7 @@ fn by_integers<E: Element>(
         let codes = Codes::<_, E>::new(simd);
         let mut products = IntegerProducts::new(&codes, product.format, x);
         panel::multiply(&codes, &mut products, product, sink);
-    }, plain::multiply(product, sink));
+    }, portable::multiply(product, sink));
 }
 
 #[inline(never)]
@@ -113,5 +113,5 @@ fn by_floats<E: Element>(level: Option<Level>, product: &Product<'_>, sink: Sink
     dispatch_modern!(level, simd => {
         let codes = Codes::<_, E>::new(simd);
         panel::multiply(&codes, &mut FloatProducts::new(&codes, product.inputs), product, sink);
-    }, plain::multiply(product, sink));
+    }, portable::multiply(product, sink));
 }

@@ -6,10 +6,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16, u16x32, u32x16, u64x8};
 
-use super::Method;
+use super::TileSteps;
 use super::mx::{Mx, reciprocals};
 use super::nvfp4::Nvfp4;
-use super::tile::{Rounded, Tile, Writer};
+use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder};
 use crate::element::{Rounding, SPLIT_MIX, SPLIT_MIX_STEP};
 use crate::kernel::LANES;
@@ -22,7 +22,7 @@ const FRACTION_BITS: u32 = 24;
 const FRACTION: u32 = (1 << FRACTION_BITS) - 1;
 
 pub(super) struct Directed<S: Simd> {
-    writer: Writer<S>,
+    writer: TileWriter<S>,
     format: BlockFormat,
     rounding: Rounding,
     grid: Grid<S>,
@@ -30,7 +30,7 @@ pub(super) struct Directed<S: Simd> {
     nvfp4: Nvfp4<S>,
 }
 
-impl<S: Simd> Method<S> for Directed<S> {
+impl<S: Simd> TileSteps<S> for Directed<S> {
     #[inline(always)]
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
         match self.format.is_mx() {
@@ -113,7 +113,7 @@ impl<S: Simd> Directed<S> {
     #[inline(always)]
     pub fn new(simd: S, encoder: &Encoder) -> Self {
         Self {
-            writer: Writer::new(simd, encoder),
+            writer: TileWriter::new(simd, encoder),
             format: encoder.format,
             rounding: encoder.rounding,
             grid: Grid::new(simd, encoder.format.element),

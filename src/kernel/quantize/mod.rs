@@ -36,14 +36,14 @@ impl Backend {
         with_lanes!(
             self.level.filter(|_| nvfp4::ORDINARY_FACTORS.contains(&encoder.factor)),
             FloatSlice(values),
-            level => quantize_run(level, encoder, Run { values, position, elements, scales }),
+            level => quantize_run(level, encoder, Stretch { values, position, elements, scales }),
             encoder.quantize(values, position, elements, scales)
         );
     }
 }
 
 /// Values, the position of the first, and the planes that they go to.
-struct Run<'a, T> {
+struct Stretch<'a, T> {
     values: &'a [T],
     position: u64,
     elements: &'a mut [u8],
@@ -51,7 +51,7 @@ struct Run<'a, T> {
 }
 
 /// The two steps from a tile to its blocks.
-trait Method<S: Simd> {
+trait TileSteps<S: Simd> {
     /// The scale codes, from the bits of each block's largest magnitude.
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S>;
 
@@ -65,7 +65,7 @@ trait Method<S: Simd> {
     ) -> bool;
 }
 
-fn quantize_run<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
+fn quantize_run<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
     let quantize_tiles = match (encoder.rounding, encoder.format.is_mx()) {
         (Rounding::TiesToEven, true) => mx_tiles,
         (Rounding::TiesToEven, false) => nvfp4_tiles,
@@ -77,26 +77,30 @@ fn quantize_run<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
         run.elements.split_at_mut(blocks * encoder.format.element_bytes());
     let (scales, rest_scales) = run.scales.split_at_mut(blocks);
     if !values.is_empty() {
-        quantize_tiles(level, encoder, Run { values, position: run.position, elements, scales });
+        quantize_tiles(
+            level,
+            encoder,
+            Stretch { values, position: run.position, elements, scales },
+        );
     }
     if !rest.is_empty() {
         let mut padded = [T::default(); TILE];
         padded[..rest.len()].copy_from_slice(rest);
         let position = run.position.wrapping_add(values.len() as u64);
         let (elements, scales) = (&mut [0; TILE], &mut [0; TILE_BLOCKS]);
-        quantize_tiles(level, encoder, Run { values: &padded, position, elements, scales });
+        quantize_tiles(level, encoder, Stretch { values: &padded, position, elements, scales });
         rest_elements.copy_from_slice(&elements[..rest_elements.len()]);
         rest_scales.copy_from_slice(&scales[..rest_scales.len()]);
     }
 }
 
 #[inline(never)]
-fn mx_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
+fn mx_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
     dispatch!(level, simd => for_tiles(simd, encoder, &Mx::new(simd, encoder), run));
 }
 
 #[inline(never)]
-fn nvfp4_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
+fn nvfp4_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
     dispatch!(level, simd => {
         let method = Nvfp4::new(simd, encoder).with_table::<T>(run.values.len());
         for_tiles(simd, encoder, &method, run);
@@ -104,7 +108,7 @@ fn nvfp4_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
 }
 
 #[inline(never)]
-fn directed_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
+fn directed_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
     dispatch_modern!(
         Some(level),
         simd => for_tiles(simd, encoder, &Directed::new(simd, encoder), run),
@@ -116,8 +120,8 @@ fn directed_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Run<'_, T>) {
 fn for_tiles<S: Simd, T: Lanes>(
     simd: S,
     encoder: &Encoder,
-    method: &impl Method<S>,
-    run: Run<'_, T>,
+    method: &impl TileSteps<S>,
+    run: Stretch<'_, T>,
 ) {
     let format = encoder.format;
     let blocks = TILE / format.len;

@@ -3,9 +3,9 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x32, u32x16};
 
-use super::Method;
+use super::TileSteps;
 use super::halves::{FP4_FIRST_TIE, Shifter, fp4_cells, fp4_codes, fp4_origin};
-use super::tile::{Rounded, Tile, Writer};
+use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder, ScaleRule};
 use crate::element::{NumberType, power_of_two};
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid, in_both_halves};
@@ -16,7 +16,7 @@ use crate::kernel::pack::Codes;
 use crate::kernel::{LANES, VECTORS};
 
 pub(super) struct Mx<S: Simd> {
-    writer: Writer<S>,
+    writer: TileWriter<S>,
     format: BlockFormat,
     grid: Grid<S>,
     search: bool,
@@ -25,7 +25,7 @@ pub(super) struct Mx<S: Simd> {
     max_exponent: u32,
 }
 
-impl<S: Simd> Method<S> for Mx<S> {
+impl<S: Simd> TileSteps<S> for Mx<S> {
     #[inline(always)]
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
         let mut scales = maxima;
@@ -67,7 +67,7 @@ impl<S: Simd> Mx<S> {
         let element = encoder.format.element;
         let threshold = encoder.rule.unwrap_or(ScaleRule::Floor).threshold(element);
         Self {
-            writer: Writer::new(simd, encoder),
+            writer: TileWriter::new(simd, encoder),
             format: encoder.format,
             grid: Grid::new(simd, element),
             search: encoder.rule == Some(ScaleRule::Mse),

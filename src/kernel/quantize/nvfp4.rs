@@ -5,10 +5,10 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x32, u32x16};
 
-use super::Method;
+use super::TileSteps;
 use super::search::best_scales;
 use super::ties::Ties;
-use super::tile::{Rounded, Tile, Writer};
+use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder, ScaleRule};
 use crate::element::{E2M1, E4M3, power_of_two};
 use crate::kernel::decode::e4m3_values;
@@ -27,13 +27,13 @@ const TABLE_WORTH: usize = 1 << 13;
 pub(super) const ORDINARY_FACTORS: Range<f32> = power_of_two(-60) as f32..power_of_two(60) as f32;
 
 pub(super) struct Nvfp4<S: Simd> {
-    writer: Writer<S>,
+    writer: TileWriter<S>,
     search: bool,
     factor: f32,
     ties: Option<Ties>,
 }
 
-impl<S: Simd> Method<S> for Nvfp4<S> {
+impl<S: Simd> TileSteps<S> for Nvfp4<S> {
     #[inline(always)]
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
         let simd = self.writer.simd;
@@ -107,7 +107,7 @@ impl<S: Simd> Nvfp4<S> {
     #[inline(always)]
     pub fn new(simd: S, encoder: &Encoder) -> Self {
         Self {
-            writer: Writer::new(simd, encoder),
+            writer: TileWriter::new(simd, encoder),
             search: encoder.rule == Some(ScaleRule::Mse),
             factor: encoder.factor,
             ties: None,

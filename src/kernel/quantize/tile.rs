@@ -52,14 +52,14 @@ pub(super) struct Rounded<S: Simd> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Writer<S: Simd> {
+pub(super) struct TileWriter<S: Simd> {
     pub simd: S,
     sign_bit: u8x64<S>,
     /// The code of a magnitude that overflows.
     limit: u8x64<S>,
 }
 
-impl<S: Simd> Writer<S> {
+impl<S: Simd> TileWriter<S> {
     #[inline(always)]
     pub fn new(simd: S, encoder: &Encoder) -> Self {
         let element = encoder.format.element;

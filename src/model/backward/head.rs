@@ -16,7 +16,7 @@ use crate::model::weights::Projection;
 
 /// The sums over one token's logits, relative to the largest.
 #[derive(Clone, Copy)]
-struct Sums {
+struct LogitSums {
     largest: f32,
     exponentials: f32,
     signed_roots: f32,
@@ -31,7 +31,7 @@ impl Backward<'_, '_> {
         mut visit: impl FnMut(&Linear, &Matrix),
     ) -> Result<Matrix> {
         let Self { network, multiplier, .. } = *self;
-        let none = Sums { largest: f32::MIN, exponentials: 0.0, signed_roots: 0.0 };
+        let none = LogitSums { largest: f32::MIN, exponentials: 0.0, signed_roots: 0.0 };
         let mut sums = vec![none; hidden.columns()];
         for part in parts {
             let mut logits = network.logits(part, hidden, multiplier)?;
@@ -60,7 +60,7 @@ impl Backward<'_, '_> {
     }
 }
 
-impl Sums {
+impl LogitSums {
     /// Spoils the logits.
     fn add(&mut self, logits: &mut [f32], signs: impl Iterator<Item = f32>) {
         let Exponentials { largest, sum } = exponentiate(logits);

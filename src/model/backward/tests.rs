@@ -1,7 +1,7 @@
 use super::*;
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::element::random_bits;
-use crate::model::divergence::Comparison;
+use crate::model::divergence::Divergence;
 use crate::model::product::Precision;
 use crate::progress::Monitor;
 
@@ -76,7 +76,7 @@ fn the_slopes_of_the_head_predict_the_divergence() {
         let both =
             before.values.chunks_mut(head.outputs()).zip(after.values.chunks_mut(head.outputs()));
         let divergence = |both: (&mut [f32], &mut [f32])| {
-            let mut comparison = Comparison::new(0);
+            let mut comparison = Divergence::new(0);
             comparison.add(0, both.into());
             comparison.measures().kl
         };

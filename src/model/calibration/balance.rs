@@ -3,7 +3,7 @@
 //! The model's function stays the same, but a block's error is shared by all its channels and
 //! costs as much as each is active. So the weights of active channels grow, and large ones shrink.
 
-use super::job::Job;
+use super::fitting::Fitting;
 use crate::error::Result;
 use crate::model::layer::{Branch, Half};
 use crate::model::linear::Linear;
@@ -13,7 +13,7 @@ use crate::model::matrix::Matrix;
 pub(super) const OUTPUT_RANGE: f32 = 6.0;
 
 /// What the weights of all branches of a half are like.
-pub(super) struct Survey {
+pub(super) struct Magnitudes {
     /// For each channel of the stream, the sum of the squares of the weights that read it.
     squares: Vec<f32>,
     /// And their largest magnitude.
@@ -22,23 +22,23 @@ pub(super) struct Survey {
     pub output_amax: f32,
 }
 
-impl Survey {
-    pub fn of(job: &Job<'_, '_>, half: &Half) -> Result<Self> {
-        let len = job.network.weights.architecture.hidden_len;
-        let mut survey =
+impl Magnitudes {
+    pub fn of(fitting: &Fitting<'_, '_>, half: &Half) -> Result<Self> {
+        let len = fitting.network.weights.architecture.hidden_len;
+        let mut magnitudes =
             Self { squares: vec![0.0; len], largest: vec![0.0; len], output_amax: 0.0 };
         for branch in &half.branches {
-            job.multiplier.monitor.advance(0)?;
-            let Branch { inputs, output } = job.network.branch(branch)?;
-            survey.output_amax = survey.output_amax.max(output.weight.amax());
+            fitting.multiplier.monitor.advance(0)?;
+            let Branch { inputs, output } = fitting.network.branch(branch)?;
+            magnitudes.output_amax = magnitudes.output_amax.max(output.weight.amax());
             for column in inputs.iter().flat_map(|linear| linear.weight.values.chunks(len)) {
-                let each = survey.squares.iter_mut().zip(&mut survey.largest).zip(column);
+                let each = magnitudes.squares.iter_mut().zip(&mut magnitudes.largest).zip(column);
                 for ((squares, largest), value) in each {
                     (*squares, *largest) = (*squares + value * value, largest.max(value.abs()));
                 }
             }
         }
-        Ok(survey)
+        Ok(magnitudes)
     }
 
     /// The largest magnitude in the input projections, once they are scaled.
@@ -50,32 +50,33 @@ impl Survey {
 /// Divides the norm by a scale for each channel, which the routers take on at once. Returns what
 /// the input projections are to be multiplied by.
 pub(super) fn balance_inputs(
-    job: &mut Job<'_, '_>,
+    fitting: &mut Fitting<'_, '_>,
     half: &Half,
-    survey: &Survey,
+    magnitudes: &Magnitudes,
     normed: &Matrix,
 ) -> Result<Vec<f32>> {
     let mut readers = half.branches.iter().flat_map(|branch| &branch.inputs);
     let routers = half.router.iter().map(|router| &router.linear).chain(&half.shared_router);
-    let is_movable = readers.all(|reader| job.quantizer(reader).is_some())
-        && routers.clone().all(|router| job.can_rescale(&router.stored.weight));
-    let Some(norm) = half.norm.as_ref().filter(|norm| is_movable && job.can_rescale(&norm.stored))
+    let is_movable = readers.all(|reader| fitting.quantizer(reader).is_some())
+        && routers.clone().all(|router| fitting.can_rescale(&router.stored.weight));
+    let Some(norm) =
+        half.norm.as_ref().filter(|norm| is_movable && fitting.can_rescale(&norm.stored))
     else {
         return Ok(vec![1.0; normed.rows()]);
     };
 
-    let rounds_inputs = job.rounds_inputs(&half.branches[0].inputs[0]);
-    let wanted = channel_scales(&normed.row_squares(|_| 1.0), &survey.squares, rounds_inputs);
+    let rounds_inputs = fitting.rounds_inputs(&half.branches[0].inputs[0]);
+    let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, rounds_inputs);
     let mut stored: Vec<_> =
         norm.weight.iter().zip(wanted).map(|(own, scale)| own / scale).collect();
-    job.rescale(&norm.stored, &mut stored)?;
+    fitting.rescale(&norm.stored, &mut stored)?;
     // The scale that the rounded norm really has keeps the model's function exact.
     let ratio = |(&old, &new): (&f32, &f32)| if old == 0.0 || new == 0.0 { 1.0 } else { old / new };
     let scales: Vec<_> = norm.weight.iter().zip(&stored).map(ratio).collect();
     for router in routers {
         let mut weight = router.weight.clone();
         weight.scale_rows(&scales);
-        job.rescale(&router.stored.weight, &mut weight.values)?;
+        fitting.rescale(&router.stored.weight, &mut weight.values)?;
     }
     Ok(scales)
 }
@@ -83,15 +84,16 @@ pub(super) fn balance_inputs(
 /// Moves a scale for each channel from the last input projection into the output projection,
 /// given the sums of the squares of the channels between them.
 pub(super) fn balance_output(
-    job: &mut Job<'_, '_>,
+    fitting: &mut Fitting<'_, '_>,
     half: &Half,
     branch: &mut Branch<Linear>,
     activity: &[f32],
 ) -> Result<()> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
-    let is_movable = [&*source, &*output].iter().all(|own| job.quantizer(&own.stored).is_some())
-        && source.stored.bias.iter().all(|bias| job.can_rescale(bias));
+    let is_movable =
+        [&*source, &*output].iter().all(|own| fitting.quantizer(&own.stored).is_some())
+            && source.stored.bias.iter().all(|bias| fitting.can_rescale(bias));
     let sources = half.combination.linear_sources(source.weight.columns(), activity.len());
     let Some(sources) = sources.filter(|_| is_movable) else { return Ok(()) };
 
@@ -102,13 +104,13 @@ pub(super) fn balance_output(
     };
     let activity = by_source(activity);
     let squares = by_source(&output.weight.row_squares(|_| 1.0));
-    let mut scales = channel_scales(&activity, &squares, job.rounds_inputs(&output.stored));
+    let mut scales = channel_scales(&activity, &squares, fitting.rounds_inputs(&output.stored));
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 
     source.weight.scale_columns(|channel| scales[channel].recip());
     if let Some((bias, stored)) = source.bias.as_mut().zip(source.stored.bias.as_ref()) {
         bias.iter_mut().zip(&scales).for_each(|(bias, scale)| *bias /= scale);
-        job.rescale(stored, bias)?;
+        fitting.rescale(stored, bias)?;
     }
     output.weight.scale_rows(&sources.iter().map(|&source| scales[source]).collect::<Vec<_>>());
     Ok(())

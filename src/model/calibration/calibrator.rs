@@ -5,8 +5,8 @@ use std::io::Read;
 use std::sync::Arc;
 
 use super::cost::{Cost, Estimate};
+use super::fitting::{Fitting, Made, Treatment};
 use super::head_fit::fit_head;
-use super::job::{Job, Made, Treatment};
 use super::layer_fit::fit;
 use super::lesson::ENOUGH_TOKENS;
 use super::streams::Streams;
@@ -245,17 +245,17 @@ impl Calibrating<'_> {
     ) -> Result<Made> {
         let Self { calibrator, network, treatments, study } = self;
         let multiplier = Multiplier { precision: calibrator.precision, monitor };
-        let mut job = Job { network, treatments, multiplier, made: Made::default() };
+        let mut fitting = Fitting { network, treatments, multiplier, made: Made::default() };
         if index == network.layers().len() {
-            fit_head(&mut job, streams)?;
-            return monitor.advance(2).map(|()| job.made);
+            fit_head(&mut fitting, streams)?;
+            return monitor.advance(2).map(|()| fitting.made);
         }
         let alike = vec![1.0; calibrator.all_tokens()];
         for (half, number) in (Layer { network, index }).halves(0..WINDOW)?.iter().zip(2 * index..)
         {
             let emphases = study.as_ref().map_or(&alike, |study| &study.emphases[number]);
-            fit(&mut job, half, emphases, streams)?;
+            fit(&mut fitting, half, emphases, streams)?;
         }
-        Ok(job.made)
+        Ok(fitting.made)
     }
 }

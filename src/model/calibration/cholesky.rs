@@ -40,9 +40,9 @@ impl Cholesky {
             own -= &multiplier.product(done.view(), done.slice(s![..band.len(), ..]).t())?.view();
 
             let (mut corner, mut below) = own.split_at(Axis(0), band.len());
-            let Some(factor) = factor_of(corner.view()) else { return Ok(None) };
-            let inverse = inverse_of(&factor);
-            corner.assign(&factor.view());
+            let Some(root) = root_of(corner.view()) else { return Ok(None) };
+            let inverse = inverse_of(&root);
+            corner.assign(&root.view());
             let solved = multiplier.product(below.view(), inverse.view().t())?;
             below.assign(&solved.view());
             corners.push(Corner { band, inverse });
@@ -101,18 +101,18 @@ fn settle(
     Ok(())
 }
 
-fn factor_of(corner: ArrayView2<'_, f32>) -> Option<Matrix> {
+fn root_of(corner: ArrayView2<'_, f32>) -> Option<Matrix> {
     let len = corner.nrows();
-    let mut factor = Matrix::zeros(len, len);
+    let mut root = Matrix::zeros(len, len);
     for index in 0..len {
-        let (done, rest) = factor.values.split_at_mut(index * len);
+        let (done, rest) = root.values.split_at_mut(index * len);
         let column = &mut rest[index..len];
         column.iter_mut().zip(corner.slice(s![index.., index])).for_each(|(to, from)| *to = *from);
         done.chunks(len).for_each(|done| add_scaled(column, &done[index..], -done[index]));
         let pivot = Some(column[0].sqrt()).filter(|pivot| pivot.is_normal())?;
         column.iter_mut().for_each(|value| *value /= pivot);
     }
-    Some(factor)
+    Some(root)
 }
 
 fn inverse_of(lower: &Matrix) -> Matrix {

@@ -2,17 +2,17 @@
 //!
 //! No scale is moved into the last norm, whose output other programs read too.
 
-use super::job::Job;
-use super::readers::{Inputs, Readers};
+use super::fitting::Fitting;
+use super::readers::{Readers, Readings};
 use super::solver::HEADROOM;
 use super::streams::Streams;
 use crate::error::Result;
 use crate::model::network::in_parts;
 
-pub(super) fn fit_head(job: &mut Job<'_, '_>, streams: &Streams) -> Result<()> {
-    let network = job.network;
+pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Result<()> {
+    let network = fitting.network;
     let mut heads = network.weights.heads();
-    heads.retain(|head| job.quantizer(head).is_some());
+    heads.retain(|head| fitting.quantizer(head).is_some());
     let Some(first) = heads.first() else { return Ok(()) };
 
     let norm = network.norm(network.weights.final_norm())?;
@@ -20,7 +20,7 @@ pub(super) fn fit_head(job: &mut Job<'_, '_>, streams: &Streams) -> Result<()> {
     // A head that is also the embedding must stay near it, and cannot make up for the layers.
     let is_tied = network.weights.architecture.is_tied;
     let original = norm.applied(if is_tied { &streams.quantized } else { &streams.original });
-    let inputs = Inputs {
+    let inputs = Readings {
         original: &original,
         reciprocals: &vec![1.0; original.rows()],
         quantized: &quantized,
@@ -31,9 +31,9 @@ pub(super) fn fit_head(job: &mut Job<'_, '_>, streams: &Streams) -> Result<()> {
     for part in in_parts(first) {
         weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
     }
-    let mut readers = Readers::new(job, first, &inputs, weight_amax * HEADROOM)?;
+    let mut readers = Readers::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
     for part in heads.iter().flat_map(in_parts) {
-        readers.fit(job, &mut network.linear(&part)?)?;
+        readers.fit(fitting, &mut network.linear(&part)?)?;
     }
     Ok(())
 }

@@ -24,11 +24,11 @@
 //! will divide by. Where a norm follows the branch, the drift is left, and `w` is divided by
 //! `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
 
-use super::balance::{OUTPUT_RANGE, Survey, balance_inputs, balance_output};
-use super::job::Job;
+use super::balance::{Magnitudes, OUTPUT_RANGE, balance_inputs, balance_output};
+use super::fitting::Fitting;
 use super::lesson::Lesson;
 use super::problem::Problem;
-use super::readers::{Inputs, Readers};
+use super::readers::{Readers, Readings};
 use super::streams::Streams;
 use crate::error::Result;
 use crate::model::layer::{Branch, Half};
@@ -38,15 +38,15 @@ use crate::model::routing::Share;
 
 /// Quantizes `half`, and advances both streams through it.
 pub(super) fn fit(
-    job: &mut Job<'_, '_>,
+    fitting: &mut Fitting<'_, '_>,
     half: &Half,
     emphases: &[f32],
     streams: &mut Streams,
 ) -> Result<()> {
     let original = half.normalize(&streams.original);
-    let shares = half.route(&original, job.multiplier)?;
-    let survey = Survey::of(job, half)?;
-    let scales = balance_inputs(job, half, &survey, &original)?;
+    let shares = half.route(&original, fitting.multiplier)?;
+    let magnitudes = Magnitudes::of(fitting, half)?;
+    let scales = balance_inputs(fitting, half, &magnitudes, &original)?;
     let reciprocals: Vec<_> = scales.iter().map(|scale| scale.recip()).collect();
     let mut quantized = half.normalize(&streams.quantized);
     quantized.scale_rows(&reciprocals);
@@ -60,19 +60,19 @@ pub(super) fn fit(
         gain_squares: gain_squares(&shares, original.columns()),
         input_amax: quantized.amax(),
         normed: Streams { original, quantized },
-        weight_amaxes: [survey.input_amax(&scales), survey.output_amax]
+        weight_amaxes: [magnitudes.input_amax(&scales), magnitudes.output_amax]
             .map(|own| own * OUTPUT_RANGE),
         scales,
         reciprocals,
     };
     for (branch, share) in half.branches.iter().zip(&shares) {
         let lesson = Lesson::new(share, sums.original.columns());
-        job.made.starved += usize::from(lesson.borrows);
-        half_fit.fit_branch(job, job.network.branch(branch)?, &lesson, &mut sums)?;
+        fitting.made.starved += usize::from(lesson.borrows);
+        half_fit.fit_branch(fitting, fitting.network.branch(branch)?, &lesson, &mut sums)?;
     }
     half.finish(&mut streams.original, sums.original);
     half.finish(&mut streams.quantized, sums.quantized);
-    job.multiplier.monitor.advance(1)
+    fitting.multiplier.monitor.advance(1)
 }
 
 /// What the branches of a half have in common.
@@ -99,13 +99,13 @@ impl HalfFit<'_> {
     /// Adds what a branch gives in each model to `sums`.
     fn fit_branch(
         &self,
-        job: &mut Job<'_, '_>,
+        fitting: &mut Fitting<'_, '_>,
         mut branch: Branch<Linear>,
         lesson: &Lesson,
         sums: &mut Streams,
     ) -> Result<()> {
         let half = self.half;
-        let multiplier = job.multiplier;
+        let multiplier = fitting.multiplier;
         let share = &lesson.share;
         let original = share.gather(&self.normed.original);
         let combined = half.combine(&branch, &original, &[], multiplier)?;
@@ -115,67 +115,68 @@ impl HalfFit<'_> {
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
         let activity = combined.row_squares(|token| lesson.weights[token]);
-        balance_output(job, half, &mut branch, &activity)?;
+        balance_output(fitting, half, &mut branch, &activity)?;
         drop(combined);
 
         let quantized = share.gather(&self.normed.quantized);
-        self.fit_inputs(job, &mut branch.inputs, [&original, &quantized], lesson)?;
+        self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], lesson)?;
         let mut combined = half.combine(&branch, &quantized, &[], multiplier)?;
         let targets = self.targets(share, outputs, &branch.output);
-        self.fit_output(job, &mut branch.output, &mut combined, targets, &weights)?;
+        self.fit_output(fitting, &mut branch.output, &mut combined, targets, &weights)?;
         share.add_to(&mut sums.quantized, &branch.output.apply(&combined, multiplier)?);
         Ok(())
     }
 
     fn fit_inputs(
         &self,
-        job: &mut Job<'_, '_>,
+        fitting: &mut Fitting<'_, '_>,
         linears: &mut [Linear],
         [original, quantized]: [&Matrix; 2],
         lesson: &Lesson,
     ) -> Result<()> {
-        let Some(first) = linears.iter().find(|own| job.quantizer(&own.stored).is_some()) else {
+        let Some(first) = linears.iter().find(|own| fitting.quantizer(&own.stored).is_some())
+        else {
             return Ok(());
         };
         let each = lesson.weights.iter().zip(&lesson.share.tokens);
         let weights: Vec<_> = each.map(|(own, &token)| own * self.emphases[token]).collect();
-        let inputs = Inputs {
+        let inputs = Readings {
             original,
             reciprocals: &self.reciprocals,
             quantized,
             weights: &weights,
             amax: self.input_amax,
         };
-        let mut readers = Readers::new(job, &first.stored, &inputs, self.weight_amaxes[0])?;
-        linears.iter_mut().try_for_each(|linear| readers.fit(job, linear))
+        let mut readers = Readers::new(fitting, &first.stored, &inputs, self.weight_amaxes[0])?;
+        linears.iter_mut().try_for_each(|linear| readers.fit(fitting, linear))
     }
 
     /// Leaves `inputs` rounded as engines will round them.
     fn fit_output(
         &self,
-        job: &mut Job<'_, '_>,
+        fitting: &mut Fitting<'_, '_>,
         linear: &mut Linear,
         inputs: &mut Matrix,
         mut targets: Matrix,
         weights: &[f32],
     ) -> Result<()> {
-        if job.quantizer(&linear.stored).is_none() {
+        if fitting.quantizer(&linear.stored).is_none() {
             return Ok(());
         }
-        let multiplier = job.multiplier;
-        linear.rounding = job.input_rounding(&linear.stored, inputs.amax());
+        let multiplier = fitting.multiplier;
+        linear.rounding = fitting.input_rounding(&linear.stored, inputs.amax());
         if let Some(rounding) = linear.rounding {
             rounding.apply(inputs);
         }
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
         let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
-        let mut problem = Problem::new(job, inputs, self.weight_amaxes[1])?;
+        let mut problem = Problem::new(fitting, inputs, self.weight_amaxes[1])?;
         let explained =
             multiplier.exact().product(problem.solver.moments.view(), linear.weight.view())?;
         shortfall.add_scaled(&explained, -1.0);
         drop((explained, targets));
-        problem.solve(job, linear, &shortfall)?;
+        problem.solve(fitting, linear, &shortfall)?;
 
         inputs.scale_columns(|token| weights[token].recip());
         linear.rounding = None;

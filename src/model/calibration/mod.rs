@@ -4,11 +4,11 @@ mod balance;
 mod calibrator;
 mod cholesky;
 mod cost;
-mod grid;
+mod fitting;
 mod head_fit;
-mod job;
 mod layer_fit;
 mod lesson;
+mod levels;
 mod polish;
 mod problem;
 mod readers;
@@ -20,7 +20,7 @@ mod study;
 
 pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
 pub use cost::Estimate;
-pub(crate) use job::{Fitted, Made, Rescaled, Treatment};
+pub(crate) use fitting::{Fitted, Made, Rescaled, Treatment};
 pub use solver::Solver;
 pub(crate) use streams::Streams;
 

@@ -3,7 +3,7 @@
 //! GPTQ decides each weight once, before the errors of later ones are known. Few are worth moving
 //! afterwards, so keeping the slopes up to date costs little.
 
-use super::grid::Grid;
+use super::levels::Levels;
 use crate::error::Result;
 use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
@@ -15,7 +15,7 @@ use crate::tensor::window::cut;
 const SWEEPS: usize = 6;
 
 /// Some outputs' weights, with a column for each and rows in their stored order.
-pub(super) struct Rounded {
+pub(super) struct RoundedBand {
     pub values: Matrix,
     /// What they lack of the ideal ones.
     pub errors: Matrix,
@@ -28,19 +28,24 @@ pub(super) struct Polisher<'a> {
     damping: &'a [f32],
     /// The diagonal of `H + Λ`.
     curvatures: Vec<f32>,
-    grid: &'a Grid,
+    levels: &'a Levels,
     block_len: usize,
 }
 
 impl<'a> Polisher<'a> {
-    pub fn new(moments: &'a Matrix, damping: &'a [f32], grid: &'a Grid, block_len: usize) -> Self {
+    pub fn new(
+        moments: &'a Matrix,
+        damping: &'a [f32],
+        levels: &'a Levels,
+        block_len: usize,
+    ) -> Self {
         let curvatures = moments.diagonal().zip(damping).map(|(own, damping)| own + damping);
-        Self { moments, damping, curvatures: curvatures.collect(), grid, block_len }
+        Self { moments, damping, curvatures: curvatures.collect(), levels, block_len }
     }
 
     /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
-    pub fn polish(&self, rounded: Rounded, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
-        let Rounded { mut values, mut errors, multipliers } = rounded;
+    pub fn polish(&self, rounded: RoundedBand, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        let RoundedBand { mut values, mut errors, multipliers } = rounded;
         let mut slopes = multiplier.exact().product(self.moments.view(), errors.view())?;
         errors.scale_rows(self.damping);
         slopes.add_scaled(&errors, 1.0);
@@ -64,7 +69,7 @@ impl<'a> Polisher<'a> {
         for (block, multiplier) in cut(0..values.len(), self.block_len).zip(multipliers) {
             for (channel, value) in block.clone().zip(&mut values[block]) {
                 let wanted = *value + slopes[channel] / self.curvatures[channel];
-                let best = self.grid.nearest(wanted / multiplier) * multiplier;
+                let best = self.levels.nearest(wanted / multiplier) * multiplier;
                 if (wanted - best).abs() < (wanted - *value).abs() {
                     self.follow(slopes, channel, best - *value);
                     (*value, has_moved) = (best, true);
@@ -96,14 +101,14 @@ mod tests {
         let monitor = Monitor::silent();
         let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
         let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let grid = Grid::new(Format::MXFP4.element_type());
+        let levels = Levels::new(Format::MXFP4.element_type());
         let polished = |damping: f32| {
             // Three weights of 2.4, each rounded down.
             let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
             let multipliers = Matrix::from_values(1, vec![2.0]);
             let damping = [damping; 3];
-            let polisher = Polisher::new(&moments, &damping, &grid, 32);
-            polisher.polish(Rounded { values, errors, multipliers }, multiplier).unwrap().values
+            let polisher = Polisher::new(&moments, &damping, &levels, 32);
+            polisher.polish(RoundedBand { values, errors, multipliers }, multiplier).unwrap().values
         };
         assert_eq!(polished(0.1), [3.0, 2.0, 2.0]);
         assert_eq!(polished(10.0), [2.0, 2.0, 2.0]);

@@ -1,6 +1,6 @@
 //! Fitting the projections that read a norm's output, toward what they give in the original.
 
-use super::job::Job;
+use super::fitting::Fitting;
 use super::problem::Problem;
 use crate::error::Result;
 use crate::model::linear::{Linear, rounded};
@@ -8,7 +8,7 @@ use crate::model::matrix::Matrix;
 use crate::model::weights::Projection;
 
 /// What the projections read in each model, with a column for each token.
-pub(super) struct Inputs<'a> {
+pub(super) struct Readings<'a> {
     pub original: &'a Matrix,
     /// What brings each channel of the original under the quantized model's norm.
     pub reciprocals: &'a [f32],
@@ -29,13 +29,13 @@ pub(super) struct Readers {
 impl Readers {
     /// The inputs are taken to be rounded as those of `first` are.
     pub fn new(
-        job: &Job<'_, '_>,
+        fitting: &Fitting<'_, '_>,
         first: &Projection,
-        inputs: &Inputs<'_>,
+        inputs: &Readings<'_>,
         weight_amax: f32,
     ) -> Result<Self> {
-        let &Inputs { original, reciprocals, quantized, weights, amax } = inputs;
-        let mut inputs = rounded(quantized, job.input_rounding(first, amax)).into_owned();
+        let &Readings { original, reciprocals, quantized, weights, amax } = inputs;
+        let mut inputs = rounded(quantized, fitting.input_rounding(first, amax)).into_owned();
         let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
             let each = original.column(token).iter().zip(reciprocals).zip(inputs.column(token));
             for (gap, ((original, reciprocal), own)) in gaps.iter_mut().zip(each) {
@@ -43,14 +43,14 @@ impl Readers {
             }
         });
         inputs.scale_columns(|token| weights[token]);
-        let cross = job.multiplier.product(inputs.view(), gaps.view().t())?;
-        Ok(Self { problem: Problem::new(job, &inputs, weight_amax)?, cross, input_amax: amax })
+        let cross = fitting.multiplier.product(inputs.view(), gaps.view().t())?;
+        Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
     }
 
     /// Replaces the weights by quantized ones, if they are to be.
-    pub fn fit(&mut self, job: &mut Job<'_, '_>, linear: &mut Linear) -> Result<()> {
-        linear.rounding = job.input_rounding(&linear.stored, self.input_amax);
-        let shortfall = job.multiplier.product(self.cross.view(), linear.weight.view())?;
-        self.problem.solve(job, linear, &shortfall)
+    pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
+        linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
+        let shortfall = fitting.multiplier.product(self.cross.view(), linear.weight.view())?;
+        self.problem.solve(fitting, linear, &shortfall)
     }
 }

@@ -21,7 +21,7 @@ pub(super) struct Regression {
     pub order: Vec<usize>,
     /// The diagonal of `Λ`, by channel.
     pub damping: Vec<f32>,
-    pub factor: Cholesky,
+    pub cholesky: Cholesky,
 }
 
 impl Regression {
@@ -41,8 +41,8 @@ impl Regression {
                 }
                 column[position] += damping[order[position]];
             });
-            if let Some(factor) = Cholesky::new(damped, multiplier.exact())? {
-                return Ok(Self { order, damping, factor });
+            if let Some(cholesky) = Cholesky::new(damped, multiplier.exact())? {
+                return Ok(Self { order, damping, cholesky });
             }
         }
         Err(error!(NonFinite, "its inputs are NaN or infinite on the calibration text"))
@@ -56,9 +56,9 @@ impl Regression {
         let mut roots = Matrix::by_columns(len, len, |position, column| {
             column[position] = self.damping[self.order[position]].sqrt();
         });
-        self.factor.solve_lower(&mut roots, multiplier.exact())?;
+        self.cholesky.solve_lower(&mut roots, multiplier.exact())?;
         let mut activity = vec![0.0; len];
-        let each = self.factor.lower.diagonal().zip(roots.row_squares(|_| 1.0));
+        let each = self.cholesky.lower.diagonal().zip(roots.row_squares(|_| 1.0));
         for (&channel, (pivot, share)) in self.order.iter().zip(each) {
             activity[channel] = pivot * pivot * (1.0 - share).max(0.0);
         }
@@ -80,7 +80,7 @@ impl Regression {
             })
         };
         let mut change = ordered(shortfall);
-        self.factor.solve(&mut change, multiplier.exact())?;
+        self.cholesky.solve(&mut change, multiplier.exact())?;
         let mut ideal = ordered(prior);
         ideal.add_scaled(&change, 1.0);
         Ok(ideal)

@@ -6,8 +6,8 @@ use std::ops::Range;
 use ndarray::s;
 use rayon::prelude::*;
 
-use super::grid::Grid;
-use super::polish::{Polisher, Rounded};
+use super::levels::Levels;
+use super::polish::{Polisher, RoundedBand};
 use super::regression::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::tensor::{Format, MxTensor};
 
 /// The outputs that are rounded side by side, one in each vector lane.
 const LANES: usize = PANEL_LEN;
-type Lanes = [f32; LANES];
+type PerLane = [f32; LANES];
 
 /// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
 pub(super) fn round(
@@ -40,9 +40,9 @@ pub(super) fn round(
     let rounder = Rounder {
         regression,
         encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
-        grid: Grid::new(format.element_type()),
+        levels: Levels::new(format.element_type()),
     };
-    let polisher = Polisher::new(moments, &regression.damping, &rounder.grid, encoder.format.len);
+    let polisher = Polisher::new(moments, &regression.damping, &rounder.levels, encoder.format.len);
     planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
         |((elements, scales), ideal)| {
             let values = polisher.polish(rounder.round_band(ideal, scales), multiplier)?;
@@ -58,24 +58,24 @@ pub(super) fn round(
 struct Rounder<'a> {
     regression: &'a Regression,
     encoder: Encoder,
-    grid: Grid,
+    levels: Levels,
 }
 
 /// One way to round a block, for each lane.
 struct Trial {
     scales: [u8; LANES],
-    values: Vec<Lanes>,
-    losses: Lanes,
+    values: Vec<PerLane>,
+    losses: PerLane,
 }
 
 impl Rounder<'_> {
     /// Rounds a band of outputs, and chooses their scales.
-    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> Rounded {
-        let Regression { order, factor, .. } = self.regression;
+    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> RoundedBand {
+        let Regression { order, cholesky, .. } = self.regression;
         let block_len = self.encoder.format.len;
         let inputs = order.len();
         let outputs = ideal.len() / order.len();
-        let factor = factor.lower.view();
+        let lower = cholesky.lower.view();
         let blocks = inputs.div_ceil(block_len);
         let mut rounded = Matrix::zeros(inputs, outputs);
         let mut rounding_errors = Matrix::zeros(inputs, outputs);
@@ -83,19 +83,19 @@ impl Rounder<'_> {
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
             let mut inherited = Matrix::zeros(LANES, block.len());
             let earlier = errors.view().slice_move(s![.., block.end..]);
-            let coupling = factor.slice(s![block.end.., block.clone()]);
+            let coupling = lower.slice(s![block.end.., block.clone()]);
             Precision::F32.add_product(inherited.view_mut(), earlier, coupling);
             let weight = |position: usize, lane: usize| {
                 if lane < outputs { ideal[lane * inputs + position] } else { 0.0 }
             };
-            let weights: Vec<Lanes> =
+            let weights: Vec<PerLane> =
                 block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
-            let target = |(at, weights): (usize, &Lanes)| {
+            let target = |(at, weights): (usize, &PerLane)| {
                 std::array::from_fn(|lane| {
-                    weights[lane] + inherited.column(at - block.start)[lane] / factor[(at, at)]
+                    weights[lane] + inherited.column(at - block.start)[lane] / lower[(at, at)]
                 })
             };
-            let targets: Vec<Lanes> = block.clone().zip(&weights).map(target).collect();
+            let targets: Vec<PerLane> = block.clone().zip(&weights).map(target).collect();
 
             let best = self.search(&block, &weights, &targets);
             for lane in 0..outputs {
@@ -110,7 +110,7 @@ impl Rounder<'_> {
             }
         }
         let multipliers = scales.iter().map(|&scale| self.encoder.multiplier(scale)).collect();
-        Rounded {
+        RoundedBand {
             values: rounded,
             errors: rounding_errors,
             multipliers: Matrix::from_values(blocks, multipliers),
@@ -132,7 +132,7 @@ impl Rounder<'_> {
     }
 
     /// Tries the scales around the plain rule's, and keeps the best for each lane.
-    fn search(&self, block: &Range<usize>, weights: &[Lanes], targets: &[Lanes]) -> Trial {
+    fn search(&self, block: &Range<usize>, weights: &[PerLane], targets: &[PerLane]) -> Trial {
         let plain: [u8; LANES] = std::array::from_fn(|lane| {
             let amax = targets.iter().fold(0.0_f32, |amax, targets| amax.max(targets[lane].abs()));
             self.encoder.choose_scale(&[amax.into()])
@@ -166,24 +166,25 @@ impl Rounder<'_> {
     fn try_scales(
         &self,
         block: &Range<usize>,
-        weights: &[Lanes],
-        targets: &[Lanes],
+        weights: &[PerLane],
+        targets: &[PerLane],
         scales: [u8; LANES],
     ) -> Trial {
-        let factor = &self.regression.factor.lower;
+        let lower = &self.regression.cholesky.lower;
         let multipliers = scales.map(|scale| self.encoder.multiplier(scale));
         let mut values = targets.to_vec();
         let mut errors = weights.to_vec();
         let mut losses = [0.0; LANES];
         for (index, at) in block.clone().enumerate().rev() {
-            let coupling = &factor.column(at)[at..block.end];
+            let coupling = &lower.column(at)[at..block.end];
             let mut target = targets[index];
             for (errors, share) in errors[index..].iter().zip(coupling).skip(1) {
                 let share = share / coupling[0];
                 target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
             }
             for lane in 0..LANES {
-                let value = self.grid.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
+                let value =
+                    self.levels.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
                 losses[lane] += ((target[lane] - value) * coupling[0]).powi(2);
                 (values[index][lane], errors[index][lane]) = (value, weights[index][lane] - value);
             }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast};
 
-use super::panels::{Factors, GROUP_LEN, Operand, PANEL_LEN, Panels, Sums};
+use super::panels::{GROUP_LEN, Operand, PANEL_LEN, PanelPair, Panels, Sums};
 
 const VECTORS: usize = PANEL_LEN / 16;
 
@@ -32,14 +32,14 @@ impl Kernel {
     }
 
     #[expect(unsafe_code, reason = "fearless_simd has no level with this instruction")]
-    pub(super) fn add(self, sums: Sums<'_, '_>, factors: Factors<'_>) {
+    pub(super) fn add(self, sums: Sums<'_, '_>, panels: PanelPair<'_>) {
         // SAFETY: a `Kernel` exists only where the features that the function enables were found.
-        unsafe { add(sums, factors) }
+        unsafe { add(sums, panels) }
     }
 }
 
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn add(sums: Sums<'_, '_>, Factors { lefts, rights, group }: Factors<'_>) {
+fn add(sums: Sums<'_, '_>, PanelPair { lefts, rights, group }: PanelPair<'_>) {
     let mut new = [[__m512::zeroed(); VECTORS]; GROUP_LEN];
     for (left, right) in lefts.iter().zip(rights) {
         let left: [__m512bh; VECTORS] = cast(*left);

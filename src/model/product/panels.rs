@@ -25,7 +25,7 @@ pub(super) struct Line(pub [f32; PANEL_LEN]);
 
 /// What a kernel multiplies: a left panel, and one group of a right panel's columns.
 #[derive(Clone, Copy)]
-pub(super) struct Factors<'a> {
+pub(super) struct PanelPair<'a> {
     pub lefts: &'a [Line],
     pub rights: &'a [Line],
     pub group: usize,
@@ -142,7 +142,7 @@ impl Precision {
             for (rows, lefts) in cut(0..height, PANEL_LEN).zip(lefts.iter()) {
                 for (columns, rights) in sum.chunks_mut(PANEL_LEN).zip(rights.iter()) {
                     for (group, columns) in columns.chunks_mut(GROUP_LEN).enumerate() {
-                        self.add_to_group(columns, &rows, Factors { lefts, rights, group });
+                        self.add_to_group(columns, &rows, PanelPair { lefts, rights, group });
                     }
                 }
             }
@@ -168,28 +168,28 @@ impl Precision {
     }
 
     #[inline(always)]
-    fn add_to_group(self, columns: &mut [&mut [f32]], rows: &Range<usize>, factors: Factors<'_>) {
+    fn add_to_group(self, columns: &mut [&mut [f32]], rows: &Range<usize>, panels: PanelPair<'_>) {
         if let (Ok(columns), PANEL_LEN) = (columns.try_into(), rows.len()) {
-            return self.add(Sums { columns, top: rows.start }, factors);
+            return self.add(Sums { columns, top: rows.start }, panels);
         }
         let mut padded = [[0.0; PANEL_LEN]; GROUP_LEN];
         let mut slices = padded.each_mut().map(|column| &mut column[..]);
-        self.add(Sums { columns: &mut slices, top: 0 }, factors);
+        self.add(Sums { columns: &mut slices, top: 0 }, panels);
         for (column, padded) in columns.iter_mut().zip(&padded) {
             add_scaled(&mut column[rows.clone()], padded, 1.0);
         }
     }
 
     #[inline(always)]
-    fn add(self, sums: Sums<'_, '_>, factors: Factors<'_>) {
+    fn add(self, sums: Sums<'_, '_>, panels: PanelPair<'_>) {
         // They are read only when the product is done, and need not be waited for then.
         for column in sums.columns.iter() {
             Backend::prefetch_past(&column[sums.top..][..PANEL_LEN], 0);
         }
         match self {
-            Self::F32 => single::add(sums, factors),
+            Self::F32 => single::add(sums, panels),
             #[cfg(target_arch = "x86_64")]
-            Self::Bf16(kernel) => kernel.add(sums, factors),
+            Self::Bf16(kernel) => kernel.add(sums, panels),
         }
     }
 }

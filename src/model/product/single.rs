@@ -5,7 +5,7 @@ use std::ops::Range;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::panels::{Factors, GROUP_LEN, Operand, PANEL_LEN, Panels, Sums};
+use super::panels::{GROUP_LEN, Operand, PANEL_LEN, PanelPair, Panels, Sums};
 use crate::kernel::Backend;
 
 /// A loop of up to eight rounds, written out so that debug builds are usable too.
@@ -37,17 +37,17 @@ pub(super) fn pack(operand: &Operand<'_>, depths: Range<usize>, panels: &mut Pan
     }
 }
 
-pub(super) fn add(sums: Sums<'_, '_>, factors: Factors<'_>) {
-    dispatch!(Backend::current().vector_level(), simd => add_on(simd, sums, factors));
+pub(super) fn add(sums: Sums<'_, '_>, panels: PanelPair<'_>) {
+    dispatch!(Backend::current().vector_level(), simd => add_on(simd, sums, panels));
 }
 
 #[inline(always)]
-fn add_on<S: Simd>(simd: S, sums: Sums<'_, '_>, factors: Factors<'_>) {
+fn add_on<S: Simd>(simd: S, sums: Sums<'_, '_>, panels: PanelPair<'_>) {
     let has_32_registers = S::f32s::LEN == 16 || cfg!(target_arch = "aarch64");
     // Each shape leaves a register to spare. Without one, a sum is spilled, at half the speed.
     match has_32_registers {
-        true => add_by_parts::<S, 3, GROUP_LEN>(simd, sums, factors),
-        false => add_by_parts::<S, 6, 2>(simd, sums, factors),
+        true => add_by_parts::<S, 3, GROUP_LEN>(simd, sums, panels),
+        false => add_by_parts::<S, 6, 2>(simd, sums, panels),
     }
 }
 
@@ -56,7 +56,7 @@ fn add_on<S: Simd>(simd: S, sums: Sums<'_, '_>, factors: Factors<'_>) {
 fn add_by_parts<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
     simd: S,
     sums: Sums<'_, '_>,
-    Factors { lefts, rights, group }: Factors<'_>,
+    PanelPair { lefts, rights, group }: PanelPair<'_>,
 ) {
     let lanes = S::f32s::LEN;
     let zero = S::f32s::splat(simd, 0.0);

@@ -8,8 +8,8 @@ use rayon::prelude::*;
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::model::WINDOW;
-use crate::model::attention::Cache;
-use crate::model::network::{Batch, Network};
+use crate::model::attention::KvCache;
+use crate::model::network::{Network, Sequences};
 use crate::model::product::Multiplier;
 use crate::model::vectors::{Exponentials, exponentiate};
 
@@ -49,13 +49,13 @@ fn write_passages(
 
     let head = network.head_parts()?;
     for passages in passages.chunks_mut(BATCH) {
-        let cache = |_| Cache::with_capacity(PASSAGE_LEN * model.kv_heads * model.head_len);
+        let cache = |_| KvCache::with_capacity(PASSAGE_LEN * model.kv_heads * model.head_len);
         let caches: Vec<_> =
             network.layers().map(|_| passages.iter().map(cache).collect()).collect();
         for position in 0..PASSAGE_LEN - 1 {
             let tokens: Vec<_> = passages.iter().map(|passage| passage.tokens[position]).collect();
             let batch =
-                Batch { tokens: &tokens, positions: position..position + 1, caches: &caches };
+                Sequences { tokens: &tokens, positions: position..position + 1, caches: &caches };
             let hidden = network.run(&batch, multiplier)?;
             for part in &head {
                 let mut logits = network.logits(part, &hidden, multiplier)?;

@@ -27,11 +27,11 @@ const TOKEN_BYTES: usize = 8;
 /// [`Evaluation`](super::Evaluation) has an example.
 #[derive(Clone)]
 pub struct Text {
-    content: Arc<Content>,
+    content: Arc<Body>,
     path: Option<PathBuf>,
 }
 
-enum Content {
+enum Body {
     Plain(String),
     Records(Records),
 }
@@ -39,7 +39,7 @@ enum Content {
 impl Text {
     /// Plain text from memory.
     pub fn new(content: &str) -> Self {
-        Self { content: Arc::new(Content::Plain(with_line_feeds(content))), path: None }
+        Self { content: Arc::new(Body::Plain(with_line_feeds(content))), path: None }
     }
 
     /// Reads a UTF-8 file of plain text, or of JSON Lines.
@@ -56,8 +56,8 @@ impl Text {
         let text = read_text(path, MAX_TEXT)?;
         let is_named_so = ["jsonl", "ndjson", "json"].iter().any(|own| has_extension(path, own));
         let content = match is_named_so || Records::start(&text) {
-            true => Content::Records(Records::parse(&text).in_file(path)?),
-            false => Content::Plain(with_line_feeds(&text)),
+            true => Body::Records(Records::parse(&text).in_file(path)?),
+            false => Body::Plain(with_line_feeds(&text)),
         };
         Ok(Self { content: Arc::new(content), path: Some(path.to_owned()) })
     }
@@ -112,8 +112,8 @@ impl Text {
     /// All of a plain text, or those records that `join` chooses.
     fn as_plain(&self, join: impl FnOnce(&Records) -> Result<String>) -> Result<Cow<'_, str>> {
         match &*self.content {
-            Content::Plain(text) => Ok(text.into()),
-            Content::Records(records) => self.locate(join(records)).map(Cow::from),
+            Body::Plain(text) => Ok(text.into()),
+            Body::Records(records) => self.locate(join(records)).map(Cow::from),
         }
     }
 

@@ -19,7 +19,7 @@ use crate::tensor::{Format, swizzled_shape};
 pub(super) const SHAPE_KEY: &str = "orig_shape";
 const PLAIN_FP8: [&str; 2] = ["float8_e4m3fn", "float8_e5m2"];
 
-pub(super) struct Layer<'a> {
+pub(super) struct MarkedLayer<'a> {
     /// What precedes `weight` in its name.
     pub stem: &'a str,
     pub settings: &'a Value,
@@ -27,7 +27,7 @@ pub(super) struct Layer<'a> {
     pub is_of_modelopt: bool,
 }
 
-impl Layer<'_> {
+impl MarkedLayer<'_> {
     pub fn gather(&self, pool: &mut Pool) -> Result<()> {
         let name = self.settings["format"].as_str();
         let name = name.ok_or_else(|| error!(InvalidFile, "its settings name no `format`"))?;

@@ -17,7 +17,7 @@ use crate::container::{Scalar, Stored};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::diffusion::PREFIXES;
 use crate::tensor::Format;
-use layer::Layer;
+use layer::MarkedLayer;
 
 const FORMATS: [(Format, &str); 2] = [(Format::NVFP4, "nvfp4"), (Format::MXFP8_E4M3, "mxfp8")];
 
@@ -50,7 +50,7 @@ impl Description for ComfyUi {
         let is_of_modelopt =
             evidence.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
         for (stem, settings) in &layers {
-            let layer = Layer { stem, settings, is_of_modelopt };
+            let layer = MarkedLayer { stem, settings, is_of_modelopt };
             layer.gather(pool).in_tensor(&format!("{stem}weight"))?;
         }
         for stem in pool.stems(SCALED_FP8) {

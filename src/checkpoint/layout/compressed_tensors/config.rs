@@ -8,11 +8,13 @@ use super::{FORMATS, METHOD, scheme};
 use crate::checkpoint::layout::{Activations, Item, Model};
 use crate::error::Result;
 use crate::family::modules::Finder;
-use crate::family::{Block, Config, Family, Role, SplitExperts, is_surely_embedding, tower_of};
+use crate::family::{
+    Config, ExpertBlock, Family, Role, SplitExperts, is_surely_embedding, tower_of,
+};
 use crate::tensor::Format;
 
 pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
-    let modules = Modules::new(model.config()?, items);
+    let modules = Targets::new(model.config()?, items);
     let is_used = |format| items.iter().any(|item| item.format() == Some(format));
     let mut used: Vec<_> = FORMATS.into_iter().filter(|&(format, _)| is_used(format)).collect();
     // transformers decodes all experts by the first group with a pattern that mentions any.
@@ -50,18 +52,18 @@ pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     Ok(quantization)
 }
 
-struct Modules<'a> {
+struct Targets<'a> {
     config: &'a Config,
     items: &'a [Item],
-    blocks: Vec<Block>,
+    blocks: Vec<ExpertBlock>,
     /// The matrices outside the blocks that may be a Linear's weight.
     linears: Vec<&'a Item>,
     finder: Finder,
 }
 
-impl<'a> Modules<'a> {
+impl<'a> Targets<'a> {
     fn new(config: &'a Config, items: &'a [Item]) -> Self {
-        let blocks = Item::blocks(items, Family::of_text(config).experts);
+        let blocks = Item::expert_blocks(items, Family::of_text(config).experts);
         let is_linear = |item: &&Item| {
             item.shape.len() == 2
                 && !matches!(item.role, Role::Expert { .. })
@@ -71,7 +73,7 @@ impl<'a> Modules<'a> {
         Self { config, items, blocks, linears, finder: Finder::new(config) }
     }
 
-    fn format_of(&self, block: &Block) -> Option<Format> {
+    fn format_of(&self, block: &ExpertBlock) -> Option<Format> {
         block.tensors().find_map(|tensor| self.items[tensor].format())
     }
 

@@ -17,7 +17,9 @@ use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
-use crate::family::{Block, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform};
+use crate::family::{
+    ExpertBlock, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform,
+};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
@@ -195,7 +197,7 @@ fn spell(format: Format) -> Spelling {
 }
 
 /// A better form for dense experts that stand one by one, if there is one.
-fn dense_form(family: &Family, block: &Block, any_packed: bool) -> Option<Form> {
+fn dense_form(family: &Family, block: &ExpertBlock, any_packed: bool) -> Option<Form> {
     if !family.experts.is_one_by_one() {
         return Some(family.experts);
     }

@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::splitter::{Splitter, Words};
-use super::{Kind, SPACE, Scheme, Token, UNSTRIPPED, Vocabulary};
+use super::splitter::{Splitter, WordRule};
+use super::{Algorithm, Kind, SPACE, Token, UNSTRIPPED, Vocabulary};
 use crate::checkpoint::MAX_TOKENIZER;
 use crate::checkpoint::discover::json::read_json;
 use crate::error::{Result, ensure, error};
@@ -62,7 +62,7 @@ struct AddedToken {
 pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let tokenizer: Tokenizer = read_json(path, MAX_TOKENIZER)?;
     let mut differences = Vec::new();
-    let scheme = match Words::of(steps(&tokenizer.pre_tokenizer, "pretokenizers")) {
+    let scheme = match WordRule::of(steps(&tokenizer.pre_tokenizer, "pretokenizers")) {
         Some(words) => tokenizer.byte_scheme(words, &mut differences),
         None => tokenizer.piece_scheme(&mut differences),
     };
@@ -81,12 +81,12 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
         differences.push("the white space around some special tokens");
     }
     let [first, last] = tokenizer.tokens_around_text()?;
-    let tokens = tokenizer.tokens(matches!(scheme, Scheme::Pieces { .. }));
+    let tokens = tokenizer.tokens(matches!(scheme, Algorithm::Pieces { .. }));
     Ok(Vocabulary { tokens, scheme, first, last, strips_after_specials, differences })
 }
 
 impl Tokenizer {
-    fn byte_scheme(&self, words: Words<'_>, differences: &mut Vec<&str>) -> Option<Scheme> {
+    fn byte_scheme(&self, words: WordRule<'_>, differences: &mut Vec<&str>) -> Option<Algorithm> {
         match steps(&self.normalizer, "normalizers") {
             [] => {}
             [only] if only["type"] == "NFC" => {
@@ -97,10 +97,10 @@ impl Tokenizer {
         let splitter = Splitter::find(words, self.model.ignore_merges)?;
         differences.extend(splitter.differences);
         let merges = self.model.merges.iter().map(|merge| merge.joined_by(" ")).collect();
-        Some(Scheme::Bytes { splitter: splitter.names[0], merges })
+        Some(Algorithm::Bytes { splitter: splitter.names[0], merges })
     }
 
-    fn piece_scheme(&self, differences: &mut Vec<&str>) -> Option<Scheme> {
+    fn piece_scheme(&self, differences: &mut Vec<&str>) -> Option<Algorithm> {
         let space = SPACE.to_string();
         let replaces = |step: &Value| step["pattern"]["String"] == " " && step["content"] == space;
         let mut splits = steps(&self.pre_tokenizer, "pretokenizers");
@@ -122,7 +122,7 @@ impl Tokenizer {
             }
             _ => return None,
         };
-        self.model.byte_fallback.then_some(Scheme::Pieces { adds_space })
+        self.model.byte_fallback.then_some(Algorithm::Pieces { adds_space })
     }
 
     /// Whether it adds a space. llama.cpp then adds one to every stretch of ordinary text.

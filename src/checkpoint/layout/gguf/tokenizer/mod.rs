@@ -59,7 +59,7 @@ struct Token {
 }
 
 #[derive(Debug)]
-enum Scheme {
+enum Algorithm {
     /// Merges of bytes, within the words that a splitter finds.
     Bytes { splitter: &'static str, merges: Vec<String> },
     /// SentencePiece's merges of characters.
@@ -70,7 +70,7 @@ enum Scheme {
 struct Vocabulary {
     /// By their ids. A later one replaces an earlier one.
     tokens: Vec<(usize, Token)>,
-    scheme: Scheme,
+    scheme: Algorithm,
     /// The tokens that are put before and after a text.
     first: Option<usize>,
     last: Option<usize>,
@@ -176,12 +176,12 @@ impl Vocabulary {
         let mut keys = Vec::new();
         let mut add = |key: &str, value| keys.push((format!("ggml.{key}"), value));
         match &self.scheme {
-            Scheme::Bytes { splitter, merges } => {
+            Algorithm::Bytes { splitter, merges } => {
                 add("model", Value::string("gpt2"));
                 add("pre", Value::string(splitter));
                 add("merges", Value::strings(merges.iter().map(String::as_str)));
             }
-            Scheme::Pieces { adds_space } => {
+            Algorithm::Pieces { adds_space } => {
                 add("model", Value::string("llama"));
                 add("pre", Value::string("default"));
                 add("add_space_prefix", Value::bool(*adds_space));

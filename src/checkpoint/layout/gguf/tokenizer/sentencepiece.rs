@@ -4,7 +4,7 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::{Kind, SPACE, Scheme, Token, Vocabulary};
+use super::{Algorithm, Kind, SPACE, Token, Vocabulary};
 use crate::checkpoint::MAX_TOKENIZER;
 use crate::checkpoint::discover::json::{read_bytes, read_config};
 use crate::error::{Result, ensure, error};
@@ -14,9 +14,9 @@ use crate::family::Config;
 const BPE: i32 = 2;
 
 #[derive(Message)]
-struct Model {
+struct ModelProto {
     #[prost(message, repeated, tag = "1")]
-    pieces: Vec<Piece>,
+    pieces: Vec<PieceProto>,
     #[prost(message, required, tag = "2")]
     trainer: Trainer,
     #[prost(message, required, tag = "3")]
@@ -24,7 +24,7 @@ struct Model {
 }
 
 #[derive(Message)]
-struct Piece {
+struct PieceProto {
     #[prost(string, tag = "1")]
     text: String,
     #[prost(float, tag = "2")]
@@ -52,7 +52,7 @@ struct Normalizer {
 }
 
 pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
-    let model = Model::decode(&*read_bytes(path, MAX_TOKENIZER)?)
+    let model = ModelProto::decode(&*read_bytes(path, MAX_TOKENIZER)?)
         .map_err(|cause| error!(InvalidFile, "is not a SentencePiece model: {cause}"))?;
     ensure!(
         model.trainer.algorithm == BPE && model.trainer.byte_fallback,
@@ -74,13 +74,13 @@ pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
         first: id_of("bos", "<s>").filter(|_| settings.get("add_bos_token") != false),
         last: id_of("eos", "</s>").filter(|_| settings.get("add_eos_token") == true),
         tokens,
-        scheme: Scheme::Pieces { adds_space: model.normalizer.adds_space() },
+        scheme: Algorithm::Pieces { adds_space: model.normalizer.adds_space() },
         strips_after_specials: false,
         differences,
     })
 }
 
-fn token_of(Piece { text, score, kind }: Piece) -> Token {
+fn token_of(PieceProto { text, score, kind }: PieceProto) -> Token {
     match Kind::from_code(kind.into()) {
         // llama.cpp looks for these before it replaces spaces.
         Kind::UserDefined => {

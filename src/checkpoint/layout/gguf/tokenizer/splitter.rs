@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 pub(super) struct Splitter {
     /// The first is the one that is written.
     pub names: &'static [&'static str],
-    pub words: Words<'static>,
+    pub words: WordRule<'static>,
     /// A word that is a token is taken whole, whatever the merges would make of it.
     pub ignores_merges: bool,
     /// The tokenizers of this kind compose accents first, which llama.cpp does not.
@@ -17,7 +17,7 @@ pub(super) struct Splitter {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Words<'a> {
+pub(super) enum WordRule<'a> {
     Gpt2,
     /// The same, with each digit alone.
     Gpt2Digits,
@@ -33,7 +33,7 @@ const MARKS: &[&str] = &["the combining marks of scripts such as Hindi's, as of 
 
 const USUAL: Splitter = Splitter {
     names: &["gpt-2"],
-    words: Words::Gpt2,
+    words: WordRule::Gpt2,
     ignores_merges: false,
     composes: false,
     differences: &[],
@@ -41,34 +41,34 @@ const USUAL: Splitter = Splitter {
 
 pub(super) const SPLITTERS: &[Splitter] = &[
     USUAL,
-    Splitter { names: &["smollm", "refact", "starcoder"], words: Words::Gpt2Digits, ..USUAL },
+    Splitter { names: &["smollm", "refact", "starcoder"], words: WordRule::Gpt2Digits, ..USUAL },
     Splitter {
         names: &["llama-bpe", "llama3", "llama-v3"],
-        words: Words::Matches(LLAMA_3),
+        words: WordRule::Matches(LLAMA_3),
         ignores_merges: true,
         ..USUAL
     },
-    Splitter { names: &["dbrx", "smaug-bpe"], words: Words::Matches(LLAMA_3), ..USUAL },
+    Splitter { names: &["dbrx", "smaug-bpe"], words: WordRule::Matches(LLAMA_3), ..USUAL },
     Splitter {
         names: &["qwen2", "deepseek-r1-qwen"],
-        words: Words::Matches(QWEN_2),
+        words: WordRule::Matches(QWEN_2),
         composes: true,
         ..USUAL
     },
     Splitter {
         names: &["tekken"],
-        words: Words::Matches(TEKKEN),
+        words: WordRule::Matches(TEKKEN),
         ignores_merges: true,
         differences: MARKS,
         ..USUAL
     },
-    Splitter { names: &["gpt-4o"], words: Words::Matches(GPT_4O), differences: MARKS, ..USUAL },
+    Splitter { names: &["gpt-4o"], words: WordRule::Matches(GPT_4O), differences: MARKS, ..USUAL },
 ];
 
 impl Splitter {
     /// Ignoring merges changes nothing where merges can make every token, as they usually can, so
     /// it only decides between two that find the same words.
-    pub fn find(words: Words<'_>, ignores_merges: bool) -> Option<&'static Self> {
+    pub fn find(words: WordRule<'_>, ignores_merges: bool) -> Option<&'static Self> {
         let alike = SPLITTERS.iter().filter(|splitter| splitter.words == words);
         alike.min_by_key(|splitter| splitter.ignores_merges != ignores_merges)
     }
@@ -79,7 +79,7 @@ impl Splitter {
     }
 }
 
-impl<'a> Words<'a> {
+impl<'a> WordRule<'a> {
     /// From the steps of a `pre_tokenizer`.
     pub fn of(steps: &'a [Value]) -> Option<Self> {
         let (bytes, before) = steps.split_last()?;

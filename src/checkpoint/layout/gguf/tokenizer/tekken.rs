@@ -5,8 +5,8 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
-use super::splitter::{Splitter, Words};
-use super::{Kind, Scheme, Token, Vocabulary, merges_in_order};
+use super::splitter::{Splitter, WordRule};
+use super::{Algorithm, Kind, Token, Vocabulary, merges_in_order};
 use crate::checkpoint::MAX_TOKENIZER;
 use crate::checkpoint::discover::json::read_json;
 use crate::error::{Result, ensure, error};
@@ -22,14 +22,14 @@ const FIRST_SPECIALS: [&str; 20] = [
 
 #[derive(Deserialize)]
 struct Tekken {
-    config: Sizes,
+    config: Header,
     /// In the order in which they are merged.
     vocab: Vec<Ordinary>,
     special_tokens: Option<Vec<Special>>,
 }
 
 #[derive(Deserialize)]
-struct Sizes {
+struct Header {
     pattern: String,
     default_vocab_size: usize,
     default_num_special_tokens: u16,
@@ -47,7 +47,7 @@ struct Special {
 
 pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let Tekken { config, vocab, special_tokens } = read_json(path, MAX_TOKENIZER)?;
-    let splitter = Splitter::find(Words::Matches(&config.pattern), true).ok_or_else(|| {
+    let splitter = Splitter::find(WordRule::Matches(&config.pattern), true).ok_or_else(|| {
         error!(Unsupported, "splits words in none of the known ways ({})", Splitter::listed())
     })?;
 
@@ -78,7 +78,7 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let ordinary = ordinary.into_iter().map(|text| Token { text, kind: Kind::Normal, score: 0.0 });
     Ok(Vocabulary {
         tokens: specials.chain(ordinary).enumerate().collect(),
-        scheme: Scheme::Bytes { splitter: splitter.names[0], merges },
+        scheme: Algorithm::Bytes { splitter: splitter.names[0], merges },
         first,
         last: None,
         strips_after_specials: false,

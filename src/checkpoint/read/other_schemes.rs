@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::plain::read_plain;
+use super::scalars::read_plain;
 use crate::block::packing;
 use crate::container::{Dtype, GgmlType, Scalar, Stored};
 use crate::element::{E8M0, FloatSliceMut, NumberType};

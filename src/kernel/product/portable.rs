@@ -9,7 +9,7 @@ use super::{Inputs, MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN, Sink};
 use crate::block::packing;
 use crate::element::NumberType;
 
-type Lanes = [f32; PANEL_ROWS];
+type PerRow = [f32; PANEL_ROWS];
 
 pub(super) fn multiply(product: &Product<'_>, sink: Sink<'_>) {
     let element = product.format.element;
@@ -23,7 +23,7 @@ pub(super) fn multiply(product: &Product<'_>, sink: Sink<'_>) {
         for first_span in (0..product.spans()).step_by(stretch_spans) {
             let sums = &mut [[0.0; PANEL_ROWS]; MAX_INPUT_ROWS][..totals.len()];
             for index in first_span..product.spans().min(first_span + stretch_spans) {
-                let mut span = Span::default();
+                let mut span = DecodedSpan::default();
                 for (lane, row) in rows.clone().enumerate() {
                     span.decode(product, &values, row, index, lane);
                 }
@@ -59,13 +59,13 @@ fn value(ty: NumberType, code: u8) -> f32 {
 
 /// A span of each row of a panel.
 #[derive(Default)]
-struct Span {
-    weights: [Lanes; SPAN_LEN],
+struct DecodedSpan {
+    weights: [PerRow; SPAN_LEN],
     /// Those of each half.
-    scales: [Lanes; 2],
+    scales: [PerRow; 2],
 }
 
-impl Span {
+impl DecodedSpan {
     fn decode(
         &mut self,
         product: &Product<'_>,
@@ -88,7 +88,7 @@ impl Span {
         }
     }
 
-    fn add_floats(&self, x: &[f32; SPAN_LEN], sum: &mut Lanes) {
+    fn add_floats(&self, x: &[f32; SPAN_LEN], sum: &mut PerRow) {
         for (octet, (weights, x)) in self.weights.chunks(8).zip(x.chunks(8)).enumerate() {
             let mut dot = weights[0].map(|weight| weight * x[0]);
             for (&weights, &x) in weights.iter().zip(x).skip(1) {
@@ -99,7 +99,7 @@ impl Span {
     }
 
     /// The dot products are whole numbers that `f32` holds exactly.
-    fn add_integers(&self, x: [i8; SPAN_LEN], unit: f32, block_len: usize, sum: &mut Lanes) {
+    fn add_integers(&self, x: [i8; SPAN_LEN], unit: f32, block_len: usize, sum: &mut PerRow) {
         for ((weights, x), &scales) in
             self.weights.chunks(block_len).zip(x.chunks(block_len)).zip(&self.scales)
         {
@@ -113,6 +113,6 @@ impl Span {
 }
 
 /// Without the instruction, this is many times faster than `f32::mul_add`.
-fn fused(a: Lanes, b: Lanes, addend: Lanes) -> Lanes {
+fn fused(a: PerRow, b: PerRow, addend: PerRow) -> PerRow {
     dispatch!(Level::baseline(), simd => *f32x16::load_array(simd, a).mul_add_precise(b, addend))
 }

@@ -2,7 +2,7 @@
 
 use crate::element::NumberType;
 
-pub(super) struct Grid {
+pub(super) struct Levels {
     largest: f32,
     /// Below this, the spacing stays the same.
     smallest_binade: f32,
@@ -10,7 +10,7 @@ pub(super) struct Grid {
     shift: f32,
 }
 
-impl Grid {
+impl Levels {
     pub fn new(element: NumberType) -> Self {
         let steps = f64::from(1 << element.mantissa_bits());
         let smallest_binade = (element.value(1) * steps) as f32;
@@ -42,7 +42,7 @@ mod tests {
             {
                 let code = element.encode(value.into(), Rounding::TiesToEven, Overflow::Saturate);
                 assert_eq!(
-                    Grid::new(element).nearest(value),
+                    Levels::new(element).nearest(value),
                     element.value(code) as f32,
                     "{value} to {element}"
                 );

@@ -1,7 +1,7 @@
 //! What fitting a layer is asked for, and what it makes.
 
 use crate::block::nvfp4_factor;
-use crate::checkpoint::{convert, with_float};
+use crate::checkpoint::{cast_floats, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;
@@ -49,7 +49,7 @@ pub(crate) struct Rescaled {
     pub values: Vec<f32>,
 }
 
-pub(super) struct Job<'a, 'm> {
+pub(super) struct Fitting<'a, 'm> {
     pub network: &'a Network<'a>,
     /// One for each tensor of the source.
     pub treatments: &'a [Treatment],
@@ -57,7 +57,7 @@ pub(super) struct Job<'a, 'm> {
     pub made: Made,
 }
 
-impl Job<'_, '_> {
+impl Fitting<'_, '_> {
     pub fn treatment(&self, slice: &Slice) -> Treatment {
         self.treatments[slice.tensor()]
     }
@@ -101,7 +101,7 @@ impl Job<'_, '_> {
         };
         with_float!(dtype, Stored => {
             let mut narrow = vec![Stored::default(); stored.len()];
-            tensor.blame(convert(&stored, &mut narrow).and_then(|()| convert(&narrow, &mut stored)))?;
+            tensor.blame(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
         });
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
         self.made.rescaled.push(Rescaled { runs: slice.runs(), values: stored });

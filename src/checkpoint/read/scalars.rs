@@ -51,7 +51,7 @@ pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [
     if dtype == scalar_of::<T>() {
         return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));
     } else if dtype.is_wide_float() {
-        return with_float!(dtype, Own => convert(&read_as::<Own>(stored, first, values.len())?, values));
+        return with_float!(dtype, Own => cast_floats(&read_as::<Own>(stored, first, values.len())?, values));
     } else if let Some(fp8) = dtype.number_type().filter(|_| dtype.is_fp8()) {
         let codes = stored.read(first..first + values.len())?;
         Backend::current().decode(fp8, &codes, T::erase_mut(values));
@@ -71,7 +71,7 @@ pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [
         Scalar::BOOL | Scalar::U8 => u8, Scalar::U16 => u16, Scalar::U32 => u32, Scalar::U64 => u64,
         Scalar::I8 => i8, Scalar::I16 => i16, Scalar::I32 => i32, Scalar::I64 => i64
     );
-    convert(&wide, values)
+    cast_floats(&wide, values)
 }
 
 fn read_as<N: Pod>(stored: &Stored, first: usize, len: usize) -> Result<Vec<N>> {
@@ -94,7 +94,7 @@ fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> 
 }
 
 /// Rounds each value once. A finite value beyond `T`'s range is an error.
-pub(crate) fn convert<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()> {
+pub(crate) fn cast_floats<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()> {
     match (F::erase(from), T::erase_mut(to)) {
         (_, FloatSliceMut::F32(to)) => widen_to_f32(from, to),
         (FloatSlice::F32(from), FloatSliceMut::F16(to)) => {

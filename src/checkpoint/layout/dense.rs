@@ -1,0 +1,51 @@
+//! Checkpoints in which nothing is quantized.
+
+use super::description::{Description, Evidence};
+use super::model::{Model, Naming};
+use super::pool::Pool;
+use super::writable::{Container, IsPacked, Writable};
+use crate::error::Result;
+use crate::family::{ExpertBlock, Family, View, reform};
+
+pub(super) struct Dense;
+
+impl Description for Dense {
+    fn name(&self) -> &'static str {
+        "dense"
+    }
+
+    fn claims(&self, _: &Evidence<'_>, _: &Pool) -> bool {
+        true
+    }
+
+    fn writable(&self) -> Option<&dyn Writable> {
+        Some(self)
+    }
+}
+
+impl Writable for Dense {
+    fn naming(&self) -> Option<Naming> {
+        None
+    }
+
+    fn container(&self) -> Container {
+        Container::FolderOrFile
+    }
+
+    fn holds_dense_models(&self) -> bool {
+        true
+    }
+
+    /// Experts that were split for an engine go back to the form that the model's class has.
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+        let Some(config) = &model.config else { return Ok(views) };
+        let published = model.published_form();
+        let is_split =
+            ExpertBlock::among(&views, published).iter().any(|block| block.form.is_one_by_one());
+        let implied = (is_split && Family::of(config).is_known()).then_some(published);
+        let form = model.first_form.or(implied);
+        reform(config, views, |block, _| {
+            form.filter(|form| !(form.is_one_by_one() && block.form.is_one_by_one()))
+        })
+    }
+}
