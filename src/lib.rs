@@ -57,7 +57,7 @@ pub use convert::{
     compare, compare_with,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use family::{KeepCode, kind_of};
+pub use family::KeepCode;
 pub use kernel::simd_level;
 pub use progress::Progress;
 pub use tensor::{

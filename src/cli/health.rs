@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::{Finding, Health, kind_of};
+use crate::family::kind_of;
+use crate::{Finding, Health};
 
 pub fn text(health: &Health, lists_all: bool) -> String {
     let mut lines = Vec::new();

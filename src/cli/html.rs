@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::terminal::printable;
-use crate::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison, kind_of};
+use crate::family::{kind_of, layer_of};
+use crate::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison};
 
 const WORST_SHOWN: usize = 10;
 
@@ -47,9 +48,9 @@ fn escape(text: &str) -> String {
 }
 
 fn heat_map(tensors: &[&TensorComparison]) -> String {
-    let mut rows = BTreeMap::<String, BTreeMap<u32, ErrorStats>>::new();
+    let mut rows = BTreeMap::<String, BTreeMap<usize, ErrorStats>>::new();
     for tensor in tensors {
-        if let Some(layer) = tensor.name.split('.').find_map(|part| part.parse().ok()) {
+        if let Some(layer) = layer_of(&tensor.name) {
             let cell = rows.entry(kind_of(&tensor.name)).or_default().entry(layer).or_default();
             *cell = *cell + tensor.error;
         }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use globset::{Glob, GlobMatcher};
 
-use crate::kind_of;
+use crate::family::{kind_of, short_name};
 
 #[derive(Args, Debug)]
 pub struct Listing {
@@ -32,7 +32,7 @@ impl Listing {
     }
 
     pub fn takes(&self, name: &str) -> bool {
-        let module = name.strip_suffix(".weight").unwrap_or(name);
+        let module = short_name(name);
         let matches = |glob: &GlobMatcher| glob.is_match(name) || glob.is_match(module);
         self.filter.is_empty() || self.filter.iter().any(matches)
     }

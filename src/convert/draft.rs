@@ -20,7 +20,7 @@ use crate::checkpoint::{
 use crate::container::Dtype;
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
-use crate::family::{Source, View};
+use crate::family::{Source, View, is_bias};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
@@ -202,7 +202,7 @@ impl<'a> Draft<'a> {
 
     fn encode_all(&self, views: Vec<View>, choices: &[Choice]) -> Result<(Vec<Item>, Vec<Task>)> {
         let names = views.iter().map(|view| &view.name);
-        let biases: HashSet<_> = names.filter(|name| name.ends_with("bias")).cloned().collect();
+        let biases: HashSet<_> = names.filter(|name| is_bias(name)).cloned().collect();
         let encode = |(index, view): (usize, View)| {
             let has_bias = !biases.is_empty() && biases.contains(&*bias_of(&view.name));
             let (item, action) = self.encode(&view, &choices[view.first_tensor()], has_bias)?;

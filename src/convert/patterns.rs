@@ -4,7 +4,7 @@ use globset::{Glob, GlobSet};
 
 use super::recipe::Pattern;
 use crate::error::{Result, ensure, error, near_misses};
-use crate::family::View;
+use crate::family::{View, module_of};
 
 /// For each tensor, the index of the last pattern that matches its name or its module's.
 pub(super) fn last_matches(patterns: &[Pattern], views: &[View]) -> Result<Vec<Option<usize>>> {
@@ -38,7 +38,7 @@ pub(super) fn matches_any(globs: &GlobSet, tensor: &str) -> bool {
 
 /// A tensor's own name, and its module's.
 fn names_of(tensor: &str) -> impl Iterator<Item = &str> {
-    [tensor].into_iter().chain(tensor.strip_suffix(".weight"))
+    [tensor].into_iter().chain(module_of(tensor))
 }
 
 /// A glob that matches this text alone.

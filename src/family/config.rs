@@ -146,6 +146,11 @@ impl Config {
         is_new
     }
 
+    /// Whether it says that the head is the embedding, if it says.
+    pub fn states_tie(&self) -> Option<bool> {
+        self.get(TIED).as_bool()
+    }
+
     pub fn untie_head(&mut self) {
         self.for_both_levels(|map| _ = map.insert(TIED.into(), false.into()));
     }

@@ -29,8 +29,7 @@ pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes}
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{ExpertBlock, Form, reform};
 pub(crate) use importance::{Weight, importances};
-pub use names::kind_of;
-pub(crate) use names::layer_of;
+pub(crate) use names::{for_all_experts, is_bias, kind_of, layer_of, module_of, short_name};
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{

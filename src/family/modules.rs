@@ -80,6 +80,18 @@ pub(crate) fn as_decoder(config: &Config, mut views: Vec<View>) -> Result<Vec<Vi
     reform(config, as_generator(config, views), |_, _| Some(Form::STACKED))
 }
 
+/// The modules that a tied `head` may be, in a model whose tensors have these names.
+pub(crate) fn places_of_head<'a>(
+    head: &str,
+    mut names: impl Iterator<Item = &'a str>,
+) -> Vec<String> {
+    let is_nested = names.any(|name| name.starts_with("language_model."));
+    [head.to_owned()]
+        .into_iter()
+        .chain(is_nested.then(|| format!("language_model.{head}")))
+        .collect()
+}
+
 pub(crate) fn is_built_dense(module: &str) -> bool {
     BUILT_DENSE.iter().any(|end| module.ends_with(end))
 }

@@ -1,14 +1,9 @@
-//! What the numbers in a tensor's name say.
+//! What a tensor's name says, in any family.
 
 /// A tensor's name with `*` for every number, and without `.weight`: what all layers and experts
-/// have in common.
-///
-/// ```
-/// let kind = microscale::kind_of("model.layers.7.mlp.experts.12.up_proj.weight");
-/// assert_eq!(kind, "model.layers.*.mlp.experts.*.up_proj");
-/// ```
-pub fn kind_of(name: &str) -> String {
-    let parts = name.strip_suffix(".weight").unwrap_or(name).split('.');
+/// have in common, such as `model.layers.*.mlp.experts.*.up_proj`.
+pub(crate) fn kind_of(name: &str) -> String {
+    let parts = short_name(name).split('.');
     let parts = parts.map(|part| if number(part).is_some() { "*" } else { part });
     parts.collect::<Vec<_>>().join(".")
 }
@@ -20,4 +15,24 @@ pub(crate) fn layer_of(name: &str) -> Option<usize> {
 
 fn number(part: &str) -> Option<usize> {
     part.parse().ok()
+}
+
+/// The name of a tensor's module, if it is that module's weight.
+pub(crate) fn module_of(name: &str) -> Option<&str> {
+    name.strip_suffix(".weight")
+}
+
+/// The name that configs and patterns know a tensor by: its module's, or else its own.
+pub(crate) fn short_name(name: &str) -> &str {
+    module_of(name).unwrap_or(name)
+}
+
+pub(crate) fn is_bias(name: &str) -> bool {
+    name.ends_with("bias")
+}
+
+/// Given a glob for the weight of one expert, that for the same weight of all in its layer.
+pub(crate) fn for_all_experts(glob: &str) -> Option<String> {
+    let (block, expert) = glob.split_once(".experts.")?;
+    layer_of(expert).map(|_| format!("{block}.experts.{}.weight", kind_of(expert)))
 }

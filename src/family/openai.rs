@@ -7,6 +7,10 @@ use super::modules::as_generator;
 use super::{Config, Family, View, reform};
 use crate::error::{Locate, Result, ensure};
 
+/// The modules that gpt-oss is published dense in, as globs of transformers' names.
+pub(crate) const ALWAYS_DENSE: [&str; 4] =
+    ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];
+
 const RENAMES: Renames = &[
     ("unembedding.", "lm_head."),
     ("embedding.", "embed_tokens."),

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Role;
+use super::{Role, module_of};
 use crate::tensor::Shape;
 use crate::tensor::window::{Geometry, Window};
 
@@ -83,7 +83,7 @@ impl View {
 
     /// The name of its module, if it is that module's weight.
     pub fn module(&self) -> Option<&str> {
-        self.name.strip_suffix(".weight")
+        module_of(&self.name)
     }
 
     /// The stored tensor, if this is all of it, with every value as it is and in its place.

@@ -9,6 +9,7 @@ use crate::cast;
 use crate::checkpoint::{Declaration, Fp8Scale, Fp8Scope, Scheme, TensorInfo};
 use crate::element::{E4M3, FloatSlice};
 use crate::error::{Result, error};
+use crate::family::short_name;
 use crate::kernel::Backend;
 use crate::tensor::Format;
 
@@ -118,7 +119,7 @@ fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Optio
     if fitting.iter().all(|own| own.inputs == first.inputs) {
         return Some(&first.inputs);
     }
-    let module = weight.name().strip_suffix(".weight").unwrap_or(weight.name());
+    let module = short_name(weight.name());
     let named = fitting.iter().find(|own| own.names(module));
     let found = named.or(fitting.iter().find(|own| own.is_general()));
     found.map(|own| &own.inputs)

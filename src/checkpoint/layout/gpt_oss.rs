@@ -12,12 +12,10 @@ use super::spelling::{Arrangement, Spelling};
 use super::writable::{IsPacked, Labels, Writable, misfit};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, Family, Form, Reason, Role, View, mlx, reform};
+use crate::family::{Config, Family, Form, Reason, Role, View, mlx, openai, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
-const ALWAYS_DENSE: [&str; 4] =
-    ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];
 
 fn spelling(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> Spelling {
     let elements = (elements, Scalar::U8);
@@ -87,7 +85,7 @@ impl Writable for GptOss {
         let kept = items.iter().filter(|item| item.role.is_expert() && item.format().is_none());
         let kept: BTreeSet<_> =
             kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
-        let dense: Vec<_> = ALWAYS_DENSE.into_iter().chain(kept).collect();
+        let dense: Vec<_> = openai::ALWAYS_DENSE.into_iter().chain(kept).collect();
         let quantization = json!({"quant_method": METHOD, "modules_to_not_convert": dense});
         mlx::complete_config(&mut labels.config, items.iter().any(|item| item.role == Role::Head));
         labels.config.set("quantization_config", quantization);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::spelling::ScaleOrder;
 use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};
-use crate::family::{ExpertBlock, Form, Role, View};
+use crate::family::{ExpertBlock, Form, Role, View, module_of};
 use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
@@ -52,7 +52,7 @@ impl Item {
 
     /// The name of its module, if it is that module's weight.
     pub fn module(&self) -> Option<&str> {
-        self.name.strip_suffix(".weight")
+        module_of(&self.name)
     }
 }
 

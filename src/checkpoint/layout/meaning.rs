@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::description::Evidence;
 use crate::checkpoint::read::tensor_info::{TensorInfo, position};
-use crate::family::is_off;
+use crate::family::decoder::HEAD;
+use crate::family::{is_off, short_name};
 use crate::warning::{Warning, warning};
 
 /// Keys that change nothing that the stored tensors do not show, whatever their values.
@@ -91,7 +92,8 @@ impl Findings {
 
     fn judge(&mut self, key: &str, value: &Value) {
         // MLX has the settings of a module under its name.
-        let is_module = key.contains('.') || key == "lm_head" || value["bits"].is_number();
+        let is_module =
+            key.contains('.') || key == short_name(HEAD.name) || value["bits"].is_number();
         match key {
             _ if is_off(value) || HARMLESS.contains(&key) || key.starts_with("kv_cache") => {}
             _ if is_module || NESTED.contains(&key) => self.visit(value),

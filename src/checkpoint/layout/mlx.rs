@@ -13,7 +13,7 @@ use crate::checkpoint::read::other_schemes::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Reason, Role, View, experts_of, mlx};
+use crate::family::{Reason, Role, View, experts_of, mlx, short_name};
 use crate::tensor::Format;
 
 const MODES: [(Format, &str); 3] =
@@ -23,7 +23,7 @@ pub(super) struct Mlx;
 
 /// The settings of the module that holds the tensor `name`: its own, or else the model's.
 fn settings<'a>(all: &'a Value, name: &str) -> &'a Value {
-    let own = &all[name.strip_suffix(".weight").unwrap_or(name)];
+    let own = &all[short_name(name)];
     if own.is_object() { own } else { all }
 }
 

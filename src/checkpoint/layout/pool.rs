@@ -11,6 +11,7 @@ use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
 use crate::error::{Error, Locate, Result, ensure, error};
+use crate::family::module_of;
 use crate::tensor::Format;
 
 pub(crate) struct Pool {
@@ -167,7 +168,7 @@ impl Pool {
 
     /// Takes out the scales of activations, which are no tensors of the model.
     pub fn take_scales(&mut self, scales: &mut ActivationScales) {
-        let weights = self.grouped.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight"));
+        let weights = self.grouped.iter().filter_map(|tensor| module_of(&tensor.name));
         let modules = LazyCell::new(|| weights.clone().collect::<HashSet<_>>());
         if weights.clone().next().is_some() {
             let is_scale = |_: &_, stored: &mut Stored| {

@@ -7,6 +7,7 @@ use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
 use crate::error::Result;
+use crate::family::short_name;
 use crate::tensor::Format;
 
 /// Each format, and its `dtype` in the config.
@@ -48,7 +49,7 @@ impl Description for Quark {
         let general =
             if by_type.is_null() { &quantization["global_quant_config"] } else { by_type };
         pool.gather(&self.spellings(), |name| {
-            let module = name.strip_suffix(".weight").unwrap_or(name);
+            let module = short_name(name);
             formats(
                 by_name
                     .iter()

@@ -13,7 +13,7 @@ use crate::convert::plan::Plan;
 use crate::convert::selection::{along_inputs, fused_sets};
 use crate::convert::task::Task;
 use crate::error::Result;
-use crate::family::{ExpertBlock, Family, Role, View, kind_of, layer_of};
+use crate::family::{ExpertBlock, Family, Role, View, for_all_experts};
 use crate::tensor::Format;
 
 pub(super) struct Group {
@@ -154,13 +154,10 @@ impl Grouper<'_> {
 impl Group {
     /// Globs that match its members: one for each, or for all experts of a layer.
     pub fn globs(&self) -> Vec<String> {
-        let glob = |view: &View| match view.name.split_once(".experts.") {
-            Some((block, expert))
-                if matches!(view.role, Role::Expert { .. }) && layer_of(expert).is_some() =>
-            {
-                format!("{}.experts.{}.weight", literal(block), kind_of(&literal(expert)))
-            }
-            _ => literal(&view.name),
+        let glob = |view: &View| {
+            let own = literal(&view.name);
+            let is_expert = matches!(view.role, Role::Expert { .. });
+            for_all_experts(&own).filter(|_| is_expert).unwrap_or(own)
         };
         let mut globs: Vec<_> = self.members.iter().map(glob).collect();
         globs.sort();

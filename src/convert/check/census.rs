@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Finding, FindingCode};
 use crate::checkpoint::TensorInfo;
+use crate::family::is_bias;
 
 /// The powers of two that the largest weight of a tensor lies between, with a wide margin.
 pub(super) const PLAUSIBLE: std::ops::Range<i32> = -40..20;
@@ -83,7 +84,7 @@ impl Census {
 
     fn oddity(&self, info: &TensorInfo) -> Option<(FindingCode, String)> {
         let len: usize = info.shape().iter().product();
-        if !self.has_nonzero && len > 1 && !info.name().ends_with("bias") {
+        if !self.has_nonzero && len > 1 && !is_bias(info.name()) {
             return Some((FindingCode::AllZero, "is all zero".into()));
         }
         let share = 100.0 * self.saturated as f64 / len as f64;

@@ -296,7 +296,7 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
         Verdict::Wrong { reason } => return Err(reason),
     }
     written.require_usual_roles()?;
-    let is_tied = written.config().text().get("tie_word_embeddings") != false;
+    let is_tied = written.config().states_tie() != Some(false);
     let has_head = written.items.iter().any(|item| item.role == Role::Head);
     require(is_tied || has_head, "the model has no output head")?;
     if written.has_dense_experts() {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::{FORMATS, METHOD, scheme};
 use crate::checkpoint::layout::{Activations, Item, Model};
 use crate::error::Result;
-use crate::family::modules::Finder;
+use crate::family::modules::{Finder, places_of_head};
 use crate::family::{
     Config, ExpertBlock, Family, Role, SplitExperts, is_surely_embedding, tower_of,
 };
@@ -131,10 +131,7 @@ impl<'a> Targets<'a> {
         let has_vocabulary = !self.config.get("vocab_size").is_null()
             || self.items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
         if has_vocabulary && !packed().any(|module| module.ends_with(head)) {
-            ignored.insert(head.to_owned());
-            if self.items.iter().any(|item| item.name.starts_with("language_model.")) {
-                ignored.insert(format!("language_model.{head}"));
-            }
+            ignored.extend(places_of_head(head, self.items.iter().map(|item| &*item.name)));
         }
         ignored
     }

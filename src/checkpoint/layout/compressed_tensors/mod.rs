@@ -15,6 +15,7 @@ use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
+use crate::family::Config;
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
 use crate::family::{
@@ -127,11 +128,9 @@ impl Writable for CompressedTensors {
     }
 
     fn objection(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
-        let is_tied = || {
-            model.config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == true)
-        };
+        let is_tied = model.config.as_ref().and_then(Config::states_tie) == Some(true);
         match view.role {
-            Role::Head if is_tied() => {
+            Role::Head if is_tied => {
                 Some(Reason::of_layout("the output head is tied to the embeddings"))
             }
             _ if view.role == Role::Embedding

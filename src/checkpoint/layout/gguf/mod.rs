@@ -15,6 +15,7 @@ use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Foreign, Storage, TensorInfo};
 use crate::container::{Dtype, GgmlType, Part};
 use crate::error::Result;
+use crate::family::short_name;
 use crate::tensor::Format;
 
 const ARCHITECTURE_KEY: &str = "general.architecture";
@@ -23,7 +24,7 @@ pub(super) struct Gguf;
 
 /// The name of the factor that belongs to a weight.
 fn factor_name(weight: &str) -> String {
-    format!("{}.scale", weight.strip_suffix(".weight").unwrap_or(weight))
+    format!("{}.scale", short_name(weight))
 }
 
 impl Description for Gguf {
