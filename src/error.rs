@@ -83,6 +83,18 @@ impl Error {
         Self(Box::new(Details { kind, file: None, tensor: None, cause, source: None }))
     }
 
+    /// Names a file, unless a more exact one is named already.
+    pub(crate) fn in_file(mut self, path: &Path) -> Self {
+        self.0.file.get_or_insert_with(|| path.to_owned());
+        self
+    }
+
+    /// The same for a tensor.
+    pub(crate) fn in_tensor(mut self, name: &str) -> Self {
+        self.0.tensor.get_or_insert_with(|| name.to_owned());
+        self
+    }
+
     /// Surrounds the cause with what it means for the caller.
     pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
         self.0.cause = format!("{before}{}{after}", self.0.cause);
@@ -151,17 +163,11 @@ pub(crate) trait Locate<T> {
 
 impl<T, E: Into<Error>> Locate<T> for Result<T, E> {
     fn in_file(self, path: &Path) -> Result<T> {
-        self.map_err(Into::into).map_err(|mut error| {
-            error.0.file.get_or_insert_with(|| path.to_owned());
-            error
-        })
+        self.map_err(|error| error.into().in_file(path))
     }
 
     fn in_tensor(self, name: &str) -> Result<T> {
-        self.map_err(Into::into).map_err(|mut error| {
-            error.0.tensor.get_or_insert_with(|| name.to_owned());
-            error
-        })
+        self.map_err(|error| error.into().in_tensor(name))
     }
 }
 
@@ -175,6 +181,11 @@ impl fmt::Display for Printable<'_> {
             false => f.write_char(c),
         })
     }
+}
+
+/// The error for a name that none of some tensors has.
+pub(crate) fn no_such_tensor<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Error {
+    error!(NotFound, "has no tensor `{name}`{}", near_misses(name, names))
 }
 
 /// A hint that lists the candidates most like `wanted`, to append to a message.

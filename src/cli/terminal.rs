@@ -13,6 +13,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::signals;
 use crate::Progress;
+use crate::error::Printable;
 
 pub struct Terminal {
     pub json: bool,
@@ -77,11 +78,7 @@ pub fn complain(message: &str) {
 
 /// Text from a file, with its control characters escaped.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown
+    Printable(text).to_string()
 }
 
 /// The rows are made twice, to measure and to show them, as there may be too many to hold.

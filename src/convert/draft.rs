@@ -12,16 +12,14 @@ use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::report::{Report, first_and_more};
 use super::selection::Choice;
 use super::task::{Action, Task, gather_groups, groups};
-use crate::block::TensorFactor;
 use crate::checkpoint::{
-    Checkpoint, Container, Content, FactorRole, Item, Layout, Manifest, Model, Naming, Origin,
-    Output, Slots, Target, TensorInfo, Writable, has_extension,
+    Checkpoint, Container, Content, Item, Layout, Manifest, Model, Naming, Origin, Output, Slots,
+    Target, TensorInfo, Writable, has_extension,
 };
 use crate::container::Dtype;
 use crate::error::{Locate, Result, error};
 use crate::family::decoder::bias_of;
 use crate::family::{Source, View, is_bias};
-use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
@@ -218,9 +216,10 @@ impl<'a> Draft<'a> {
                 (Content::Plain(dtype), Action::Copy)
             }
             (Choice::Quantize { method, .. }, _) => match tensor.blame(self.given.factors(view))? {
-                Some(factors) => {
-                    (existing_blocks(method.format, view, &factors), Action::Substitute(factors))
-                }
+                Some(factors) => (
+                    Content::under(method.format, view.axis, &factors),
+                    Action::Substitute(factors),
+                ),
                 None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
             },
             (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
@@ -268,14 +267,8 @@ impl<'a> Draft<'a> {
             )
         })?;
         let factors = self.source.read_factors(view)?;
-        Ok((existing_blocks(format, view, &factors), Action::Repack(factors)))
+        Ok((Content::under(format, view.axis, &factors), Action::Repack(factors)))
     }
-}
-
-fn existing_blocks(format: Format, view: &View, factors: &[TensorFactor]) -> Content {
-    let factor_count = factors.len();
-    let factor_role = FactorRole::fitting(factors);
-    Content::Blocks { format, axis: view.axis, factor_count, factor_role }
 }
 
 /// Settles what depends on how the layout has placed the tensor.

@@ -73,13 +73,16 @@ pub(crate) fn widen_to_f32<T: Float>(from: &[T], to: &mut [f32]) {
         FloatSlice::F64(from) => to.iter_mut().zip(from).for_each(|(to, &from)| *to = from as f32),
         FloatSlice::F32(from) => to.copy_from_slice(from),
         FloatSlice::F16(from) => from.convert_to_f32_slice(to),
-        // `half` quiets NaN on the way, which keeps its loop from being vectorized.
         FloatSlice::Bf16(from) => {
-            for (to, from) in to.iter_mut().zip(from) {
-                *to = f32::from_bits(u32::from(from.to_bits()) << 16);
-            }
+            to.iter_mut().zip(from).for_each(|(to, &from)| *to = widen_bf16(from));
         }
     }
+}
+
+/// `half` quiets NaN on the way, which keeps a loop from being vectorized.
+#[inline(always)]
+pub(crate) fn widen_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
 /// `half`'s own `from_f64` drops low bits first, and so misrounds just above a tie.

@@ -27,7 +27,7 @@ mod types;
 
 pub(crate) use codec::{exponent_of, power_of_two};
 pub use float::Float;
-pub(crate) use float::{FloatSlice, FloatSliceMut, widen_to_f32};
+pub(crate) use float::{FloatSlice, FloatSliceMut, widen_bf16, widen_to_f32};
 pub use identifiers::{Identifier, System};
 pub use number_type::NumberType;
 pub(crate) use number_type::{Sign, Specials};

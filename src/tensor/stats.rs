@@ -7,7 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use ndarray::{ArrayRef, Dimension};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use crate::element::{Float, FloatSlice};
+use crate::element::{Float, FloatSlice, widen_bf16};
 use crate::error::{Result, ensure};
 use crate::kernel::{Backend, Deviation};
 
@@ -54,9 +54,7 @@ impl ErrorStats {
     pub(crate) fn of_slices<T: Float>(reference: &[T], candidate: &[T]) -> Self {
         match (T::erase(reference), T::erase(candidate)) {
             (FloatSlice::F32(a), FloatSlice::F32(b)) => Self::measure(a, b, |value| value),
-            (FloatSlice::Bf16(a), FloatSlice::Bf16(b)) => {
-                Self::measure(a, b, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
-            }
+            (FloatSlice::Bf16(a), FloatSlice::Bf16(b)) => Self::measure(a, b, widen_bf16),
             (FloatSlice::F16(a), FloatSlice::F16(b)) => {
                 Self::of_slices(&a.to_f32_vec(), &b.to_f32_vec())
             }

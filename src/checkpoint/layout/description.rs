@@ -45,6 +45,11 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
         Vec::new()
     }
 
+    /// The first of them that is for a format.
+    fn spelling_of(&self, format: Format) -> Option<Spelling> {
+        self.spellings().into_iter().find(|spelling| spelling.format == format)
+    }
+
     /// The formats that the config allows for a tensor; none if it is silent.
     fn declared(&self, _evidence: &Evidence<'_>, _name: &str) -> Vec<Format> {
         Vec::new()

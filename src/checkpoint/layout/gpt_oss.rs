@@ -9,7 +9,7 @@ use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
 use super::spelling::{Arrangement, Spelling};
-use super::writable::{IsPacked, Labels, Writable, misfit};
+use super::writable::{IsPacked, Labels, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::{Config, Family, Form, Reason, Role, View, mlx, openai, reform};
@@ -46,7 +46,7 @@ impl Description for GptOss {
 
 impl Writable for GptOss {
     fn spelling(&self, format: Format) -> Option<Spelling> {
-        self.spellings().into_iter().find(|spelling| spelling.format == format)
+        self.spelling_of(format)
     }
 
     fn is_usual_for(&self, config: &Config) -> bool {
@@ -70,9 +70,7 @@ impl Writable for GptOss {
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         match view.role {
-            Role::Expert { .. } | Role::Stack(_) => {
-                misfit(view, &self.spelling(format)?, format.block_len())
-            }
+            Role::Expert { .. } | Role::Stack(_) => self.misspelling(view, format),
             _ => Some(Reason::of_layout("this layout quantizes only experts")),
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::spelling::ScaleOrder;
+use crate::block::TensorFactor;
 use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};
 use crate::family::{ExpertBlock, Form, Role, View, module_of};
@@ -31,6 +32,12 @@ impl Content {
     pub fn blocks(format: Format, axis: usize) -> Self {
         Self::Blocks { format, axis, factor_count: 1, factor_role: FactorRole::Multiply }
     }
+
+    /// Blocks that have these factors already.
+    pub fn under(format: Format, axis: usize, factors: &[TensorFactor]) -> Self {
+        let factor_role = FactorRole::fitting(factors);
+        Self::Blocks { format, axis, factor_count: factors.len(), factor_role }
+    }
 }
 
 impl Item {
@@ -43,6 +50,11 @@ impl Item {
 
     pub fn format(&self) -> Option<Format> {
         if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
+    }
+
+    /// Its place as one stored tensor.
+    pub fn stored_as(&self, dtype: Dtype) -> Placement {
+        Part::new(self.name.clone(), dtype, &*self.shape).into()
     }
 
     /// The blocks of experts among items.

@@ -7,7 +7,7 @@ use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{IsPacked, Labels, Writable, misfit};
+use super::writable::{IsPacked, Labels, Writable};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::other_schemes::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
@@ -139,7 +139,7 @@ impl Writable for Mlx {
         if mlx::is_split_on_load(&view.name) {
             return Some(Reason::of_layout("mlx-lm takes it apart as it loads it"));
         }
-        misfit(view, &self.spelling(format)?, format.block_len())
+        self.misspelling(view, format)
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
@@ -148,8 +148,7 @@ impl Writable for Mlx {
 
     /// mlx-lm accepts `global_scale` on stacked experts only, and there not on every device.
     fn spelling(&self, format: Format) -> Option<Spelling> {
-        let found = self.spellings().into_iter().find(|spelling| spelling.format == format);
-        found.map(|spelling| Spelling { factor: None, ..spelling })
+        self.spelling_of(format).map(|spelling| Spelling { factor: None, ..spelling })
     }
 
     fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {

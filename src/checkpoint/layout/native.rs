@@ -166,7 +166,7 @@ impl Writable for Native {
         let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
         let (format, axis, count, role) = match item.content {
-            Content::Plain(dtype) => return Ok(Part::new(name.clone(), dtype, &*item.shape).into()),
+            Content::Plain(dtype) => return Ok(item.stored_as(dtype)),
             Content::Blocks { format, axis, factor_count, factor_role } => {
                 (format, axis, factor_count, factor_role)
             }

@@ -192,7 +192,7 @@ impl Pool {
 }
 
 fn located(error: Error, stored: &Stored) -> Error {
-    Err::<(), _>(error).in_tensor(&stored.part.name).in_file(&stored.file.path).unwrap_err()
+    error.in_tensor(&stored.part.name).in_file(&stored.file.path)
 }
 
 /// The spelling that two parts follow, or `None` if their types are those of another scheme.

@@ -132,7 +132,12 @@ pub(crate) trait Writable {
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
     fn objection(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
-        self.spelling(format).and_then(|spelling| misfit(view, &spelling, format.block_len()))
+        self.misspelling(view, format)
+    }
+
+    /// The objection that its [spelling](Self::spelling) alone raises.
+    fn misspelling(&self, view: &View, format: Format) -> Option<Reason> {
+        misfit(view, &self.spelling(format)?, format.block_len())
     }
 
     /// Whether a dense tensor may be given another float type than it has.
@@ -152,14 +157,16 @@ pub(crate) trait Writable {
 
     fn place(&self, _model: &Model, item: &Item) -> Result<Placement> {
         match item.content {
-            Content::Plain(dtype) => Ok(Part::new(item.name.clone(), dtype, &*item.shape).into()),
-            Content::Blocks { format, axis, .. } => {
-                let spelling = self.spelling(format);
-                let spelling =
-                    spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
-                Ok(spelling.place(&item.name, &item.shape, axis))
-            }
+            Content::Plain(dtype) => Ok(item.stored_as(dtype)),
+            Content::Blocks { format, axis, .. } => self.place_blocks(item, format, axis),
         }
+    }
+
+    /// The same, for an item in blocks along an axis.
+    fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
+        let spelling = self.spelling(format);
+        let spelling = spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
+        Ok(spelling.place(&item.name, &item.shape, axis))
     }
 
     fn label(&self, _model: &Model, _items: &[Item], _labels: &mut Labels) -> Result<()> {

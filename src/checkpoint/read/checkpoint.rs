@@ -23,7 +23,7 @@ use crate::checkpoint::layout::{
 };
 use crate::container::{InputFile, Mapper, Metadata, Opener, gguf, zeroed};
 use crate::element::Float;
-use crate::error::{Locate, Result, ensure, error, near_misses};
+use crate::error::{Locate, Result, ensure, error, no_such_tensor};
 use crate::family::{CONFIG_FILE, Config};
 use crate::tensor::window::times;
 use crate::tensor::{MxTensor, stored_order};
@@ -217,10 +217,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn index_of(&self, name: &str) -> Result<usize> {
-        let missing = || {
-            let hint = near_misses(name, self.tensors.iter().map(TensorInfo::name));
-            error!(NotFound, "has no tensor `{name}`{hint}")
-        };
+        let missing = || no_such_tensor(name, self.tensors.iter().map(TensorInfo::name));
         position(&self.tensors, name).ok_or_else(missing).in_file(&self.path)
     }
 

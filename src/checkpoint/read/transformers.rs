@@ -7,7 +7,7 @@ use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::layout::{Layout, Model};
 use crate::container::zeroed;
 use crate::element::Float;
-use crate::error::{Locate, Result, error, near_misses};
+use crate::error::{Locate, Result, no_such_tensor};
 use crate::family::{Config, View, openai};
 use crate::tensor::MxTensor;
 use crate::tensor::window::{Geometry, cut};
@@ -109,10 +109,7 @@ impl TransformersModel {
     }
 
     fn find(&self, name: &str) -> Result<&View> {
-        let missing = |_| {
-            let hint = near_misses(name, self.tensors().map(|(name, _)| name));
-            error!(NotFound, "has no tensor `{name}`{hint}")
-        };
+        let missing = |_| no_such_tensor(name, self.tensors().map(|(name, _)| name));
         let index = self.views.binary_search_by(|view| (*view.name).cmp(name)).map_err(missing);
         Ok(&self.views[index.in_file(self.checkpoint.path())?])
     }

@@ -9,7 +9,6 @@ use super::target::Target;
 use super::transaction::Transaction;
 use super::writer::Writer;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
-use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::scalars::scalar_of;
 use crate::container::{Part, Scalar};
 use crate::element::Float;
@@ -30,12 +29,7 @@ trait Savable: std::fmt::Debug + Send + Sync {
 
 impl Savable for &MxTensor {
     fn describe(&self) -> (&[usize], Content) {
-        let format = self.format();
-        let axis = self.block_axis().index();
-        let factors = self.factors();
-        let factor_count = factors.len();
-        let factor_role = FactorRole::fitting(factors);
-        (self.shape(), Content::Blocks { format, axis, factor_count, factor_role })
+        (self.shape(), Content::under(self.format(), self.block_axis().index(), self.factors()))
     }
 
     fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
 use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER};
-use crate::checkpoint::layout::item::{Content, Item, Placement};
+use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
 use crate::checkpoint::read::blocks::FactorRole;
@@ -60,14 +60,9 @@ impl Writable for ComfyUi {
         unless_linear(view)
     }
 
-    fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
-        Ok(match item.content {
-            Content::Plain(dtype) => Part::new(item.name.clone(), dtype, &*item.shape).into(),
-            Content::Blocks { format, .. } => {
-                let stem = item.name.strip_suffix("weight").expect("it had no objection");
-                placement(stem, format, [item.shape[0], item.shape[1]])
-            }
-        })
+    fn place_blocks(&self, item: &Item, format: Format, _: usize) -> Result<Placement> {
+        let stem = item.name.strip_suffix("weight").expect("it had no objection");
+        Ok(placement(stem, format, [item.shape[0], item.shape[1]]))
     }
 
     /// Tools read the header's list. Only the tensors follow a layer when ComfyUI drops a prefix.

@@ -10,7 +10,7 @@ use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
 use super::spelling::Spelling;
-use super::writable::{Activations, IsPacked, Labels, Writable, misfit};
+use super::writable::{Activations, IsPacked, Labels, Writable};
 use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
@@ -141,7 +141,7 @@ impl Writable for CompressedTensors {
             _ if view.module().is_some_and(is_built_dense) => {
                 Some(Reason::of_layout("engines build it dense"))
             }
-            _ => misfit(view, &self.spelling(format)?, format.block_len()),
+            _ => self.misspelling(view, format),
         }
     }
 

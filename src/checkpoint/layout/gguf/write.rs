@@ -85,7 +85,7 @@ impl Writable for Gguf {
             let experts = if item.shape.len() == 3 { item.shape[0] } else { 1 };
             (Part::new(factor_name(&item.name), Scalar::F32, [experts]), FactorRole::Multiply)
         });
-        Ok(Placement { factors, ..Part::new(item.name.clone(), dtype, &*item.shape).into() })
+        Ok(Placement { factors, ..item.stored_as(dtype) })
     }
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {

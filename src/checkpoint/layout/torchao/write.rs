@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
-use crate::checkpoint::layout::item::{Content, Item, Placement};
+use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::spelling::Spelling;
-use crate::checkpoint::layout::writable::{Labels, Writable, misfit, unless_linear};
+use crate::checkpoint::layout::writable::{Labels, Writable, unless_linear};
 use crate::checkpoint::read::blocks::FactorRole;
-use crate::container::{Part, Scalar};
+use crate::container::Scalar;
 use crate::error::Result;
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::{Config, Reason, View};
@@ -48,16 +48,10 @@ impl Writable for Torchao {
     }
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
-        unless_linear(view).or_else(|| misfit(view, &self.spelling(format)?, format.block_len()))
+        unless_linear(view).or_else(|| self.misspelling(view, format))
     }
 
-    fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
-        let (format, axis) = match item.content {
-            Content::Plain(dtype) => {
-                return Ok(Part::new(item.name.clone(), dtype, &*item.shape).into());
-            }
-            Content::Blocks { format, axis, .. } => (format, axis),
-        };
+    fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
         let spelling = self.spelling(format).expect("the format was checked");
         let mut placement = spelling.place(&item.name, &item.shape, axis);
         // torchao takes a factor with an axis for one of each expert.
