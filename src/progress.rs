@@ -23,11 +23,17 @@ pub struct Progress {
 
 type Observer<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 
-pub(crate) struct Monitor<'a>(Mutex<(Progress, Observer<'a>)>);
+pub(crate) struct Monitor<'a>(Mutex<Watched<'a>>);
+
+struct Watched<'a> {
+    progress: Progress,
+    observer: Observer<'a>,
+}
 
 impl<'a> Monitor<'a> {
     pub fn new(observer: impl FnMut(Progress) -> ControlFlow<()> + Send + 'a) -> Self {
-        Self(Mutex::new((Progress { stage: "starting", done: 0, total: 0 }, Box::new(observer))))
+        let progress = Progress { stage: "starting", done: 0, total: 0 };
+        Self(Mutex::new(Watched { progress, observer: Box::new(observer) }))
     }
 
     pub fn silent() -> Self {
@@ -43,7 +49,8 @@ impl<'a> Monitor<'a> {
     }
 
     fn update(&self, change: impl FnOnce(&mut Progress)) -> Result<()> {
-        let (progress, observer) = &mut *self.0.lock().expect("the observer does not panic");
+        let Watched { progress, observer } =
+            &mut *self.0.lock().expect("the observer does not panic");
         change(progress);
         ensure!(observer(*progress).is_continue(), Cancelled, "cancelled");
         Ok(())

@@ -20,20 +20,31 @@ pub enum DenseType {
     F32,
 }
 
-/// Each type with its own name, its name in a config, and its stored type.
-const DENSE_TYPES: [(DenseType, &str, &str, Scalar); 3] = [
-    (DenseType::Bf16, "bf16", "bfloat16", Scalar::BF16),
-    (DenseType::F16, "f16", "float16", Scalar::F16),
-    (DenseType::F32, "f32", "float32", Scalar::F32),
-];
-
 impl DenseType {
+    const ALL: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::F32 => "f32",
+        }
+    }
+
     pub(super) fn config_name(self) -> &'static str {
-        DENSE_TYPES[self as usize].2
+        match self {
+            Self::Bf16 => "bfloat16",
+            Self::F16 => "float16",
+            Self::F32 => "float32",
+        }
     }
 
     pub(super) fn scalar(self) -> Scalar {
-        DENSE_TYPES[self as usize].3
+        match self {
+            Self::Bf16 => Scalar::BF16,
+            Self::F16 => Scalar::F16,
+            Self::F32 => Scalar::F32,
+        }
     }
 
     /// The type that the config states, or else bf16.
@@ -45,7 +56,7 @@ impl DenseType {
 
 impl fmt::Display for DenseType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(DENSE_TYPES[*self as usize].1)
+        f.pad(self.name())
     }
 }
 
@@ -53,9 +64,9 @@ impl FromStr for DenseType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found =
-            DENSE_TYPES.iter().find(|row| [row.1, row.2].contains(&&*text.to_ascii_lowercase()));
-        found.map(|row| row.0).ok_or_else(|| {
+        let name = text.to_ascii_lowercase();
+        let is_named = |own: &Self| name == own.name() || name == own.config_name();
+        Self::ALL.into_iter().find(is_named).ok_or_else(|| {
             error!(InvalidArgument, "unknown type `{text}`; expected bf16, f16 or f32")
         })
     }

@@ -17,7 +17,7 @@ pub(super) fn in_order<J, R: Send, S: Default>(
 ) -> Result<()> {
     const POISONED: &str = "no job panics";
     let queue = Mutex::new(Some(jobs.enumerate()));
-    let finished = Mutex::new((0, BTreeMap::new(), collect));
+    let finished = Mutex::new(Sorter { due: 0, early: BTreeMap::new(), collect });
     let worker = |_| {
         let mut scratch = S::default();
         let next = || queue.lock().expect(POISONED).as_mut()?.next();
@@ -26,16 +26,28 @@ pub(super) fn in_order<J, R: Send, S: Default>(
                 *queue.lock().expect(POISONED) = None;
                 (number, error)
             })?;
-            let (due, waiting, collect) = &mut *finished.lock().expect(POISONED);
-            waiting.insert(number, result);
-            while let Some(result) = waiting.remove(due) {
-                collect(result);
-                *due += 1;
-            }
+            finished.lock().expect(POISONED).add(number, result);
         }
         Ok(())
     };
     let workers = (0..rayon::current_num_threads()).into_par_iter().with_max_len(1);
     let failures = workers.map(worker).filter_map(Result::err);
     failures.min_by_key(|(number, _)| *number).map_or(Ok(()), |(_, error)| Err(error))
+}
+
+/// It holds results back until those before them have come.
+struct Sorter<R, C> {
+    due: usize,
+    early: BTreeMap<usize, R>,
+    collect: C,
+}
+
+impl<R, C: FnMut(R)> Sorter<R, C> {
+    fn add(&mut self, number: usize, result: R) {
+        self.early.insert(number, result);
+        while let Some(result) = self.early.remove(&self.due) {
+            (self.collect)(result);
+            self.due += 1;
+        }
+    }
 }

@@ -155,16 +155,16 @@ impl Recipe {
 
     fn rule_for(&self, format: Format) -> Option<ScaleRule> {
         let best = if format.element_type().bits() == 4 { ScaleRule::Even } else { ScaleRule::Mse };
-        if format.0.is_mx() {
+        if format.is_mx() {
             return Some(self.scale_rule.unwrap_or(best));
         }
         // A rule for powers of two is meant for the MX formats, if there are any.
-        let has_mx = self.formats().any(|format| format.0.is_mx());
+        let has_mx = self.formats().any(|format| format.is_mx());
         self.scale_rule.filter(|&rule| rule == ScaleRule::Mse || !has_mx)
     }
 
     pub(super) fn method(&self, format: Format) -> Method {
-        Method { format, rule: self.rule_for(format), has_factor: !format.0.is_mx() }
+        Method { format, rule: self.rule_for(format), has_factor: !format.is_mx() }
     }
 
     /// Every format that it names.

@@ -13,10 +13,22 @@ use crate::tensor::window::{Window, times};
 
 /// Both go by the index of a tensor of the source.
 pub(super) struct Substitutes<'a> {
-    /// For each stored row, what stands for it, and in which row.
-    fitted: HashMap<usize, Vec<Option<(&'a Fitted, usize)>>>,
+    /// What stands for each stored row.
+    fitted: HashMap<usize, Vec<Option<FittedRow<'a>>>>,
     /// For each stored value.
     rescaled: HashMap<usize, HashMap<usize, f32>>,
+}
+
+#[derive(Clone, Copy)]
+struct FittedRow<'a> {
+    of: &'a Fitted,
+    index: usize,
+}
+
+impl FittedRow<'_> {
+    fn is_followed_by(&self, next: &Self) -> bool {
+        std::ptr::eq(self.of, next.of) && self.index + 1 == next.index
+    }
 }
 
 impl<'a> Substitutes<'a> {
@@ -27,7 +39,7 @@ impl<'a> Substitutes<'a> {
             let rows = all.fitted.entry(source.tensor).or_default();
             rows.resize(source.geometry.rows(), None);
             for (row, stored) in runs.iter().flat_map(|run| run.rows.clone()).enumerate() {
-                rows[stored] = Some((own, row));
+                rows[stored] = Some(FittedRow { of: own, index: row });
             }
         }
         for Rescaled { runs, values } in &made.rescaled {
@@ -52,8 +64,8 @@ impl<'a> Substitutes<'a> {
         let geometry = task.view.geometry();
         let rows = self.fitted_rows(&task.view);
         let mut landing = 0;
-        for run in rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1) {
-            let (own, first) = run[0];
+        for run in rows.chunk_by(FittedRow::is_followed_by) {
+            let FittedRow { of: own, index: first } = run[0];
             let blocks = own.tensor.slice_outer(first..first + run.len())?;
             let mut elements = blocks.element_bytes().to_vec();
             let mut scales = blocks.scale_bytes().to_vec();
@@ -63,7 +75,7 @@ impl<'a> Substitutes<'a> {
             landing = window.rows.end;
         }
         // All that one task can hold shares its factors.
-        let (first, _) = rows[0];
+        let first = rows[0].of;
         let input_factor = first.input_factor.zip(plan.output.manifest.input_factor_of(task.item));
         if let Some((factor, (member, role))) = input_factor {
             let stored = role.store(TensorFactor::Multiply(factor));
@@ -72,7 +84,7 @@ impl<'a> Substitutes<'a> {
         writer.write_factors(slots, first.tensor.factors())
     }
 
-    fn fitted_rows(&self, view: &View) -> Vec<(&'a Fitted, usize)> {
+    fn fitted_rows(&self, view: &View) -> Vec<FittedRow<'a>> {
         let runs = view.runs(0..view.geometry().rows()).into_iter();
         let rows = runs.flat_map(|run| &self.fitted[&run.source.tensor][run.rows]);
         rows.map(|row| row.expect("a tensor is fitted whole")).collect()
@@ -89,11 +101,11 @@ impl<'a> Substitutes<'a> {
         let mut values = Vec::<f32>::new();
         plan.source.read_values(view, window, &mut values)?;
         let runs = view.runs(window.rows.clone());
-        let within =
-            |(index, _): &(usize, _)| window.columns.contains(&(index % view.geometry().row_len));
-        for (value, (_, (tensor, position))) in
-            values.iter_mut().zip(places(&runs).enumerate().filter(within))
-        {
+        let columns = (0..view.geometry().row_len).cycle();
+        let within = places(&runs)
+            .zip(columns)
+            .filter_map(|(place, column)| window.columns.contains(&column).then_some(place));
+        for (value, (tensor, position)) in values.iter_mut().zip(within) {
             if let Some(new) = self.rescaled.get(&tensor).and_then(|all| all.get(&position)) {
                 *value = new + view.offset;
             }

@@ -33,7 +33,7 @@ impl InputRounding {
     pub fn blocks(format: Format, rule: Option<ScaleRule>, factor: Option<f32>) -> Self {
         let usual =
             if format.element_type().bits() == 8 { ScaleRule::Rceil } else { ScaleRule::Even };
-        Self::Blocks { format, rule: format.0.is_mx().then(|| rule.unwrap_or(usual)), factor }
+        Self::Blocks { format, rule: format.is_mx().then(|| rule.unwrap_or(usual)), factor }
     }
 
     /// What the checkpoint declares for the inputs of a weight.

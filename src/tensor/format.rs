@@ -77,7 +77,7 @@ impl Format {
     ///
     /// Unless the length is 16, 32, 64 or 128; for NVFP4, unless it is 16.
     pub fn with_block_len(self, len: usize) -> Result<Self> {
-        let allowed = if self.0.is_mx() { &Self::BLOCK_LENS[..] } else { &[self.0.len] };
+        let allowed = if self.is_mx() { &Self::BLOCK_LENS[..] } else { &[self.0.len] };
         ensure!(
             allowed.contains(&len),
             InvalidArgument,
@@ -132,6 +132,11 @@ impl Format {
         Ok(())
     }
 
+    /// Whether its scales are powers of two, under no factor.
+    pub(crate) const fn is_mx(self) -> bool {
+        self.0.is_mx()
+    }
+
     pub(super) fn check_row(self, len: usize, elements: &[u8], scales: &[u8]) -> Result<()> {
         let found = (elements.len(), scales.len());
         let needed = self.plane_sizes(len);
@@ -144,7 +149,7 @@ impl Format {
     }
 
     pub(super) fn check_factor(self, factor: TensorFactor) -> Result<()> {
-        let allowed = !self.0.is_mx() || factor == TensorFactor::ONE;
+        let allowed = !self.is_mx() || factor == TensorFactor::ONE;
         ensure!(allowed, InvalidArgument, "{self} has no tensor factor, but was given {factor:?}");
         Ok(())
     }

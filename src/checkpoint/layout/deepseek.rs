@@ -4,7 +4,7 @@ use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
 use super::fp8;
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::spelling::{Spelled, Spelling};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::pair_of_sizes;
@@ -15,8 +15,8 @@ const SCALES: [&str; 2] = ["weight_scale_inv", "scale"];
 
 fn spelling(format: Format, elements: Scalar, scales: &'static str) -> Spelling {
     Spelling {
-        elements: ("weight", elements),
-        scales: (scales, Scalar::U8),
+        elements: Spelled::new("weight", elements),
+        scales: Spelled::new(scales, Scalar::U8),
         ..Spelling::usual(format)
     }
 }

@@ -43,6 +43,7 @@ pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize
 
 /// Groups the weights that have one scale per tile. The size of a tile cannot be told from shapes.
 pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usize)) -> Result<()> {
+    let (height, width) = tile;
     for stem in pool.stems(names[1]) {
         let [Some(elements), Some(scales)] = names.map(|name| pool.get(&stem, name)) else {
             continue;
@@ -53,11 +54,11 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
         if *dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
             continue;
         }
-        let needed = [outer, &[rows.div_ceil(tile.0), columns.div_ceil(tile.1)]].concat();
+        let needed = [outer, &[rows.div_ceil(height), columns.div_ceil(width)]].concat();
         if *found.shape == needed {
             group(pool, &stem, names, tile)?;
         } else if plain_tile(&elements.part, found).is_none() {
-            let tile = [tile.0, tile.1];
+            let tile = [height, width];
             let found = &found.shape;
             let misfit = error!(
                 InvalidFile,

@@ -8,7 +8,7 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
-use super::spelling::{Arrangement, Spelling};
+use super::spelling::{Arrangement, Spelled, Spelling};
 use super::writable::{IsPacked, Labels, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
@@ -18,8 +18,8 @@ use crate::tensor::Format;
 const METHOD: &str = "mxfp4";
 
 fn spelling(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> Spelling {
-    let elements = (elements, Scalar::U8);
-    let scales = (scales, Scalar::U8);
+    let elements = Spelled::new(elements, Scalar::U8);
+    let scales = Spelled::new(scales, Scalar::U8);
     Spelling { dense: "", elements, scales, arrangement, ..Spelling::usual(Format::MXFP4) }
 }
 

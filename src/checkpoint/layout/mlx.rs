@@ -6,7 +6,7 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::spelling::{Spelled, Spelling};
 use super::writable::{IsPacked, Labels, Writable};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::other_schemes::Affine;
@@ -44,8 +44,8 @@ impl Description for Mlx {
 
     fn spellings(&self) -> Vec<Spelling> {
         let spell = |(format, _)| Spelling {
-            elements: ("weight", Scalar::U32),
-            scales: ("scales", Scalar::U8),
+            elements: Spelled::new("weight", Scalar::U32),
+            scales: Spelled::new("scales", Scalar::U8),
             factor: (format == Format::NVFP4).then_some(("global_scale", FactorRole::Amax)),
             ..Spelling::usual(format)
         };

@@ -106,7 +106,7 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let Entry { format, ref shape, axis, factor } = entry;
     let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
     ensure!(
-        valid && factor.is_none() == format.0.is_mx(),
+        valid && factor.is_none() == format.is_mx(),
         InvalidFile,
         "its description is impossible: {text}"
     );
@@ -175,7 +175,7 @@ impl Writable for Native {
             format,
             shape: item.shape.to_vec(),
             axis,
-            factor: (!format.0.is_mx()).then_some(role),
+            factor: (!format.is_mx()).then_some(role),
         };
         let [elements, scales] = entry.parts(name);
         Ok(Placement {

@@ -6,7 +6,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::activations::ActivationScales;
-use super::spelling::{ScaleOrder, Spelling};
+use super::spelling::{ScaleOrder, Spelled, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
@@ -87,8 +87,10 @@ impl Pool {
 
     fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
         self.ungrouped.values().filter_map(|scales| {
-            let elements =
-                self.get(scales.part.name.strip_suffix(spelling.scales.0)?, spelling.elements.0)?;
+            let elements = self.get(
+                scales.part.name.strip_suffix(spelling.scales.suffix)?,
+                spelling.elements.suffix,
+            )?;
             spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])
         })
     }
@@ -150,9 +152,10 @@ impl Pool {
 
     /// Refuses elements without scales and scales without elements, which would read as numbers.
     pub fn refuse_orphans(&self, spellings: &[Spelling]) -> Result<()> {
-        let sides =
-            spellings.iter().flat_map(|s| [(s.elements, s.scales.0), (s.scales, s.elements.0)]);
-        for ((suffix, dtype), partner) in sides {
+        let sides = spellings
+            .iter()
+            .flat_map(|s| [(s.elements, s.scales.suffix), (s.scales, s.elements.suffix)]);
+        for (Spelled { suffix, dtype }, partner) in sides {
             let is_part = |part: &Part| part.dtype == dtype && part.shape.len() >= 2;
             for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
                 let stem = stored.part.name.strip_suffix(suffix);

@@ -12,10 +12,28 @@ use crate::tensor::{Format, checked_len, stored_order, swizzled_len};
 pub(crate) struct Spelling {
     pub format: Format,
     pub dense: &'static str,
-    pub elements: (&'static str, Scalar),
-    pub scales: (&'static str, Scalar),
+    pub elements: Spelled,
+    pub scales: Spelled,
     pub factor: Option<(&'static str, FactorRole)>,
     pub arrangement: Arrangement,
+}
+
+/// How one part is stored.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spelled {
+    pub suffix: &'static str,
+    pub dtype: Scalar,
+}
+
+impl Spelled {
+    pub fn new(suffix: &'static str, dtype: Scalar) -> Self {
+        Self { suffix, dtype }
+    }
+
+    /// That part of the tensor whose name starts with `stem`.
+    pub fn part(self, stem: &str, shape: &[usize]) -> Part {
+        Part::new(format!("{stem}{}", self.suffix), self.dtype, shape)
+    }
 }
 
 /// The shape of the elements of a tensor `[.., N, K]`.
@@ -43,21 +61,25 @@ impl Spelling {
         Self {
             format,
             dense: "weight",
-            elements: ("weight", elements),
-            scales: ("weight_scale", if is_nvfp4 { Scalar::F8_E4M3 } else { Scalar::U8 }),
+            elements: Spelled::new("weight", elements),
+            scales: Spelled::new(
+                "weight_scale",
+                if is_nvfp4 { Scalar::F8_E4M3 } else { Scalar::U8 },
+            ),
             factor: is_nvfp4.then_some(("weight_scale_2", FactorRole::Multiply)),
             arrangement: Arrangement::Rows,
         }
     }
 
     pub fn names(&self) -> [&'static str; 3] {
-        [self.dense, self.elements.0, self.scales.0]
+        [self.dense, self.elements.suffix, self.scales.suffix]
     }
 
     /// Whether the parts have the spelled types, or safetensors' own types for the format.
     pub fn accepts(&self, elements: Dtype, scales: Dtype) -> bool {
-        (elements == self.elements.1 || self.is_typed(elements))
-            && (scales == self.scales.1 || scales.number_type() == Some(self.format.scale_type()))
+        (elements == self.elements.dtype || self.is_typed(elements))
+            && (scales == self.scales.dtype
+                || scales.number_type() == Some(self.format.scale_type()))
     }
 
     fn is_typed(&self, elements: Dtype) -> bool {
@@ -90,15 +112,20 @@ impl Spelling {
     /// The parts to write for a tensor whose name ends in the dense suffix.
     pub fn place(&self, name: &str, shape: &[usize], axis: usize) -> Placement {
         let stem = name.strip_suffix(self.dense).unwrap_or(name);
-        let part = |(suffix, dtype), shape| Part::new(format!("{stem}{suffix}"), dtype, shape);
         let order = stored_order(shape.len(), axis);
         let outer: Vec<_> = order[..order.len() - 1].iter().map(|&axis| shape[axis]).collect();
-        let [elements, scales] = self.shapes(&outer, shape[axis], self.elements.1.into());
+        let [elements, scales] = self.shapes(&outer, shape[axis], self.elements.dtype.into());
         Placement {
-            scales: Some(part(self.scales, scales)),
-            factors: self.factor.map(|(suffix, role)| (part((suffix, Scalar::F32), vec![1]), role)),
-            ..Placement::from(part(self.elements, elements))
+            scales: Some(self.scales.part(stem, &scales)),
+            factors: self.place_factor(stem, &[1]),
+            ..Placement::from(self.elements.part(stem, &elements))
         }
+    }
+
+    /// The part that holds the factor, if there is one, and what its number means.
+    pub fn place_factor(&self, stem: &str, shape: &[usize]) -> Option<(Part, FactorRole)> {
+        let (suffix, role) = self.factor?;
+        Some((Spelled::new(suffix, Scalar::F32).part(stem, shape), role))
     }
 
     /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.

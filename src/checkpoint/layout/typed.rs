@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::spelling::{Spelled, Spelling};
 use crate::container::Scalar;
 use crate::error::Result;
 use crate::tensor::Format;
@@ -48,8 +48,8 @@ fn typed_spellings() -> Vec<Spelling> {
             let formats = [standard].into_iter().chain(others.filter(|&other| other != standard));
             spellings.extend(formats.map(|format| Spelling {
                 dense,
-                elements: (dense, dtype),
-                scales: (scales, Scalar::F8_E8M0),
+                elements: Spelled::new(dense, dtype),
+                scales: Spelled::new(scales, Scalar::F8_E8M0),
                 ..Spelling::usual(format)
             }));
         }

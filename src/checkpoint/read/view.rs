@@ -208,7 +208,7 @@ impl Checkpoint {
         let first = self.behind(view);
         if let Some(tensor) = view.whole() {
             return stored(Source { tensor, geometry }, 0..geometry.rows());
-        } else if first.format().is_some_and(|format| format.0.is_mx()) {
+        } else if first.format().is_some_and(|format| format.is_mx()) {
             return Ok(vec![TensorFactor::ONE]);
         }
         let of_matrix = |rows: Range<usize>| {

@@ -37,13 +37,15 @@ pub(super) struct Section {
     pub config: Option<Config>,
     metadata: Metadata,
     gguf_keys: Vec<(String, gguf::Value)>,
-    /// Those of the manifest's members that are its items, and those that are derived for it.
-    members: [Range<usize>; 2],
+    /// Those of the manifest's members that are its items.
+    items: Range<usize>,
+    /// And those that are derived for it.
+    derived: Range<usize>,
 }
 
 impl Section {
     pub fn members(&self) -> impl Iterator<Item = usize> {
-        self.members.iter().cloned().flatten()
+        self.items.clone().chain(self.derived.clone())
     }
 }
 
@@ -67,7 +69,7 @@ impl Manifest {
 
     /// Its items must be the next ones that have no section.
     fn add_component(&mut self, NamedModel { name, model }: &NamedModel) -> Result<()> {
-        let first = self.sections.last().map_or(0, |section| section.members[0].end);
+        let first = self.sections.last().map_or(0, |section| section.items.end);
         let prefix = format!("{name}.");
         let mut items = first..first;
         for item in &mut self.items[first..] {
@@ -98,7 +100,8 @@ impl Manifest {
             config: model.config.is_some().then_some(config),
             metadata,
             gguf_keys,
-            members: [items, first_derived..self.len()],
+            items,
+            derived: first_derived..self.len(),
         });
         Ok(())
     }

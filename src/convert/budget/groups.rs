@@ -120,7 +120,7 @@ impl Grouper<'_> {
             writable.objection(model, view, format).is_none()
                 && self.audience.runs(model, view.role, format)
         };
-        let lacks_input_factor = !format.0.is_mx()
+        let lacks_input_factor = !format.is_mx()
             && model.activations == Activations::Dynamic
             && writable.needs_input_factors()
             && !measures_inputs;

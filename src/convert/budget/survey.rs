@@ -93,7 +93,7 @@ impl Sample {
             ErrorStats::of_slices(row, &rounded)
         };
         let snr_db = self.rows.iter().map(of_row).sum::<ErrorStats>().snr_db();
-        let handicap = if method.format.0.is_mx() { COARSE_SCALES } else { 1.0 };
+        let handicap = if method.format.is_mx() { COARSE_SCALES } else { 1.0 };
         Ok(handicap * finite_or_zero(10_f64.powf(-snr_db / 10.0)))
     }
 }

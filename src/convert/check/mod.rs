@@ -120,7 +120,7 @@ fn uneven_factors(checkpoint: &Checkpoint) -> Vec<Finding> {
         let Ok(factors) = blocks.factors(info.geometry(), 0..info.geometry().rows()) else {
             continue;
         };
-        if blocks.format.0.is_mx() {
+        if blocks.format.is_mx() {
             continue;
         }
         let (first, usual) = firsts.entry(fused).or_insert_with(|| (info.name(), factors.clone()));

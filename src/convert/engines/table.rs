@@ -309,7 +309,7 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
 }
 
 fn diffusers(written: &Written<'_>) -> Result<Loading, String> {
-    let has_mx = written.formats().iter().any(|format| format.0.is_mx());
+    let has_mx = written.formats().iter().any(|format| format.is_mx());
     let caveat = has_mx.then(|| {
         warning!(
             ActivationsQuantized,

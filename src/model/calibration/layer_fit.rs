@@ -60,8 +60,8 @@ pub(super) fn fit(
         gain_squares: gain_squares(&shares, original.columns()),
         input_amax: quantized.amax(),
         normed: Streams { original, quantized },
-        weight_amaxes: [magnitudes.input_amax(&scales), magnitudes.output_amax]
-            .map(|own| own * OUTPUT_RANGE),
+        input_weight_amax: magnitudes.input_amax(&scales) * OUTPUT_RANGE,
+        output_weight_amax: magnitudes.output_amax * OUTPUT_RANGE,
         scales,
         reciprocals,
     };
@@ -90,9 +90,10 @@ struct HalfFit<'a> {
     gain_squares: Vec<f32>,
     /// The largest magnitude that the branches read.
     input_amax: f32,
-    /// A bound on the input projections, and on the output projections. They share NVFP4's factor,
-    /// as engines that fuse them need.
-    weight_amaxes: [f32; 2],
+    /// A bound on the input projections. They share NVFP4's factor, as engines that fuse them need.
+    input_weight_amax: f32,
+    /// The same for the output projections.
+    output_weight_amax: f32,
 }
 
 impl HalfFit<'_> {
@@ -147,7 +148,7 @@ impl HalfFit<'_> {
             weights: &weights,
             amax: self.input_amax,
         };
-        let mut readers = Readers::new(fitting, &first.stored, &inputs, self.weight_amaxes[0])?;
+        let mut readers = Readers::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
         linears.iter_mut().try_for_each(|linear| readers.fit(fitting, linear))
     }
 
@@ -171,7 +172,7 @@ impl HalfFit<'_> {
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
         let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
-        let mut problem = Problem::new(fitting, inputs, self.weight_amaxes[1])?;
+        let mut problem = Problem::new(fitting, inputs, self.output_weight_amax)?;
         let explained =
             multiplier.exact().product(problem.solver.moments.view(), linear.weight.view())?;
         shortfall.add_scaled(&explained, -1.0);

@@ -39,7 +39,7 @@ pub(super) fn round(
         elements.par_chunks_mut(LANES * row_bytes).zip(scales.par_chunks_mut(LANES * row_blocks));
     let rounder = Rounder {
         regression,
-        encoder: Encoder { rule: format.0.is_mx().then_some(ScaleRule::Floor), ..*encoder },
+        encoder: Encoder { rule: format.is_mx().then_some(ScaleRule::Floor), ..*encoder },
         levels: Levels::new(format.element_type()),
     };
     let polisher = Polisher::new(moments, &regression.damping, &rounder.levels, encoder.format.len);

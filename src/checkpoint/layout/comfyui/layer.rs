@@ -11,7 +11,7 @@ use crate::checkpoint::layout::spelling::{ScaleOrder, Spelling};
 use crate::checkpoint::layout::{foreign, fp8, read_scale};
 use crate::checkpoint::read::blocks::{Blocks, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
-use crate::container::{Part, Scalar};
+use crate::container::Scalar;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Format, swizzled_shape};
 
@@ -49,8 +49,8 @@ impl MarkedLayer<'_> {
 
     fn gather_blocks(&self, format: Format, pool: &mut Pool) -> Result<()> {
         let spelling = Spelling::usual(format);
-        let elements = pool.require(self.stem, spelling.elements.0)?;
-        let scales = pool.require(self.stem, spelling.scales.0)?;
+        let elements = pool.require(self.stem, spelling.elements.suffix)?;
+        let scales = pool.require(self.stem, spelling.scales.suffix)?;
         let factors = spelling.factor.map(|(suffix, _)| pool.require(self.stem, suffix));
         let factors = factors.transpose()?.zip(spelling.factor.map(|(_, role)| role));
 
@@ -106,15 +106,15 @@ impl MarkedLayer<'_> {
 /// Both axes are padded to whole blocks.
 pub(super) fn placement(stem: &str, format: Format, [rows, columns]: [usize; 2]) -> Placement {
     let spelling = Spelling::usual(format);
-    let part =
-        |(suffix, dtype), shape: &[usize]| Part::new(format!("{stem}{suffix}"), dtype, shape);
     let (row_bytes, row_blocks) = format.plane_sizes(columns);
     Placement {
-        elements: part(spelling.elements, &[rows.next_multiple_of(format.block_len()), row_bytes]),
+        elements: spelling
+            .elements
+            .part(stem, &[rows.next_multiple_of(format.block_len()), row_bytes]),
         packing: if format == Format::NVFP4 { Packing::HighFirst } else { Packing::Blocks },
-        scales: Some(part(spelling.scales, &swizzled_shape(rows, row_blocks))),
+        scales: Some(spelling.scales.part(stem, &swizzled_shape(rows, row_blocks))),
         scale_order: ScaleOrder::Swizzled,
-        factors: spelling.factor.map(|(suffix, role)| (part((suffix, Scalar::F32), &[]), role)),
+        factors: spelling.place_factor(stem, &[]),
         metadata: None,
     }
 }

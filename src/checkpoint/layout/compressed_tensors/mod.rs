@@ -9,7 +9,7 @@ use super::fp8;
 use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::spelling::{Spelled, Spelling};
 use super::writable::{Activations, IsPacked, Labels, Writable};
 use crate::checkpoint::TensorInfo;
 use crate::checkpoint::read::blocks::FactorRole;
@@ -189,7 +189,7 @@ fn spell(format: Format) -> Spelling {
         return Spelling::usual(format);
     }
     Spelling {
-        elements: ("weight_packed", Scalar::U8),
+        elements: Spelled::new("weight_packed", Scalar::U8),
         factor: (format == Format::NVFP4).then_some(("weight_global_scale", FactorRole::Divide)),
         ..Spelling::usual(format)
     }
@@ -206,7 +206,7 @@ fn dense_form(family: &Family, block: &ExpertBlock, any_packed: bool) -> Option<
 }
 
 fn scheme(format: Format) -> Value {
-    let (strategy, scale_dtype) = if format.0.is_mx() {
+    let (strategy, scale_dtype) = if format.is_mx() {
         ("group", "torch.uint8")
     } else {
         ("tensor_group", "torch.float8_e4m3fn")

@@ -43,7 +43,7 @@ pub(crate) fn pack(format: Format, elements: &[u8], scales: &[u8]) -> Result<Vec
     if format == Format::MXINT8 {
         return pack_q8_0(elements, scales);
     }
-    let is_unsigned = format.0.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
+    let is_unsigned = format.is_mx() || scales.iter().all(|scale| scale & 0x80 == 0);
     ensure!(is_unsigned, Unsupported, "has negative block scales, which GGUF cannot hold");
     Ok(interleave(format, elements, scales))
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
-use crate::checkpoint::layout::spelling::Spelling;
+use crate::checkpoint::layout::spelling::{Spelled, Spelling};
 use crate::checkpoint::layout::writable::{Labels, Writable, unless_linear};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::Scalar;
@@ -34,10 +34,13 @@ impl Writable for Torchao {
 
     fn spelling(&self, format: Format) -> Option<Spelling> {
         let usual = FORMATS.contains(&format).then(|| Spelling::usual(format))?;
-        let is_mx = format.0.is_mx();
+        let is_mx = format.is_mx();
         Some(Spelling {
-            elements: ("_weight_qdata", usual.elements.1),
-            scales: ("_weight_scale", if is_mx { Scalar::F8_E8M0 } else { Scalar::F8_E4M3 }),
+            elements: Spelled::new("_weight_qdata", usual.elements.dtype),
+            scales: Spelled::new(
+                "_weight_scale",
+                if is_mx { Scalar::F8_E8M0 } else { Scalar::F8_E4M3 },
+            ),
             factor: (!is_mx).then_some(("_weight_per_tensor_scale", FactorRole::Multiply)),
             ..usual
         })
@@ -67,7 +70,7 @@ impl Writable for Torchao {
         labels.metadata.insert(NAMES_KEY.into(), names.to_string());
 
         // Loaders need one of torchao's configs, and then go by the tensors.
-        let of_mx = items.iter().filter_map(Item::format).find(|format| format.0.is_mx());
+        let of_mx = items.iter().filter_map(Item::format).find(|format| format.is_mx());
         let quantization = json!({
             "quant_method": "torchao",
             "modules_to_not_convert": null,
@@ -86,7 +89,7 @@ fn entry(format: Option<Format>) -> Value {
         "orig_dtype": object("torch.dtype", "bfloat16"),
         "is_swizzled_scales": false,
     });
-    if !format.0.is_mx() {
+    if !format.is_mx() {
         let parts = ["per_tensor_scale", "qdata", "scale"];
         return json!({"_type": "NVFP4Tensor", "_data": data, "_tensor_data_names": parts});
     }
