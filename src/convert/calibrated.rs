@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use super::plan::Plan;
-use super::report::first_and_more;
 use super::step::Loss;
 use super::substitutes::Substitutes;
+use super::summary::first_and_more;
 use super::tally::Tally;
 use super::task::{Action, Task};
 use crate::checkpoint::{Activations, Transaction};

@@ -11,7 +11,7 @@ use crate::warning::{Warning, warning};
 pub(super) fn cautions(source: &Checkpoint, views: &[View], choices: &[Choice]) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let is_kept_stack = |(view, choice): &(&View, &Choice)| {
-        view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
+        view.role.is_expert() && view.shape.len() == 3 && choice.is_kept()
     };
     if let count @ 1.. = views.iter().zip(choices).filter(is_kept_stack).count() {
         warnings.push(warning!(
@@ -22,7 +22,7 @@ pub(super) fn cautions(source: &Checkpoint, views: &[View], choices: &[Choice]) 
 
     let quantizes = |test: fn(&TensorInfo) -> bool| {
         let mut all = source.tensors().iter().zip(choices);
-        all.any(|(tensor, choice)| matches!(choice, Choice::Quantize { .. }) && test(tensor))
+        all.any(|(tensor, choice)| choice.quantizes() && test(tensor))
     };
     if source.is_quantized() || quantizes(|tensor| tensor.dtype().is_some_and(Dtype::is_fp8)) {
         warnings.push(warning!(

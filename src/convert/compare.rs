@@ -108,41 +108,52 @@ fn measure(
     let mut tensors: Vec<_> = pairs.iter().map(blank).collect();
 
     monitor.start("comparing", pairs.iter().map(|pair| pair.reference.len() as u64).sum())?;
-    let jobs = pairs.iter().zip(&tensors).enumerate().flat_map(|(index, (pair, tensor))| {
-        let has_codes = tensor.format.is_some();
-        pair.windows(reference, candidate).map(move |window| (index, has_codes, window))
+    let windows = pairs.iter().enumerate().flat_map(|(index, pair)| {
+        pair.windows(reference, candidate).map(move |window| (index, window))
     });
-    let work = |[expected, found]: &mut [Vec<f32>; 2],
-                (index, has_codes, window): (usize, bool, Window)| {
+    let work = |buffers: &mut [Vec<f32>; 2], (index, window): (usize, Window)| {
         monitor.advance(window.len() as u64)?;
-        let pair = &pairs[index];
-        reference.read_values(&pair.reference, &window, expected)?;
-        candidate.read_values(&pair.candidate, &window, found)?;
-        let codes =
-            has_codes.then(|| candidate.read_codes(&pair.candidate, &window)).transpose()?;
-        Ok((
-            index,
-            ErrorStats::of_slices(expected, found),
-            codes.map(|codes| CodeUsage::of(&codes, expected)),
-        ))
+        Ok((index, Measured::of([reference, candidate], &pairs[index], &window, buffers)?))
     };
-    let mut measured = vec![(ErrorStats::default(), 0); pairs.len()];
+    let mut clipped = vec![0; pairs.len()];
     let mut usage = BTreeMap::<_, CodeUsage>::new();
-    in_order(jobs, work, |(index, error, used)| {
-        let (sum, clipped) = &mut measured[index];
-        *sum = *sum + error;
-        if let Some((format, used)) = tensors[index].format.zip(used) {
-            *clipped += used.clipped;
+    in_order(windows, work, |(index, measured)| {
+        let tensor = &mut tensors[index];
+        tensor.error = tensor.error + measured.error;
+        if let Some((format, used)) = tensor.format.zip(measured.usage) {
+            clipped[index] += used.clipped;
+            tensor.clipped_share = clipped[index] as f64 / pairs[index].reference.len() as f64;
             *usage.entry(format.to_string()).or_default() += &used;
         }
     })?;
-    for ((tensor, pair), (error, clipped)) in tensors.iter_mut().zip(&pairs).zip(measured) {
-        tensor.error = error;
-        tensor.clipped_share = clipped as f64 / pair.reference.len().max(1) as f64;
-    }
 
     let counted =
         tensors.iter().filter(|tensor| tensor.format.is_some() || tensor.error.max_error() != 0.0);
     let error = counted.map(|tensor| tensor.error).sum();
     Ok(Comparison { error, tensors, only_in_reference, only_in_candidate, usage })
+}
+
+/// What one window adds to a comparison.
+struct Measured {
+    error: ErrorStats,
+    /// `None` unless the candidate has codes.
+    usage: Option<CodeUsage>,
+}
+
+impl Measured {
+    fn of(
+        [reference, candidate]: [&Checkpoint; 2],
+        pair: &Pair,
+        window: &Window,
+        [expected, found]: &mut [Vec<f32>; 2],
+    ) -> Result<Self> {
+        reference.read_values(&pair.reference, window, expected)?;
+        candidate.read_values(&pair.candidate, window, found)?;
+        let error = ErrorStats::of_slices(expected, found);
+        if candidate.format_of(&pair.candidate).is_none() {
+            return Ok(Self { error, usage: None });
+        }
+        let codes = candidate.read_codes(&pair.candidate, window)?;
+        Ok(Self { error, usage: Some(CodeUsage::of(&codes, expected)) })
+    }
 }

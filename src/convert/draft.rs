@@ -1,7 +1,7 @@
 //! From what becomes of each source tensor to the tasks that write the output.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use super::DenseType;
@@ -9,17 +9,16 @@ use super::engines::Written;
 use super::given::Given;
 use super::plan::Plan;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
-use super::report::{Report, first_and_more};
+use super::report::Report;
 use super::selection::Choice;
+use super::summary::first_and_more;
 use super::task::{Action, Task, gather_groups, groups};
 use crate::checkpoint::{
-    Checkpoint, Container, Content, Item, Layout, Manifest, Model, Naming, Origin, Output, Slots,
-    Target, TensorInfo, Writable, has_extension,
+    Checkpoint, Container, Layout, Manifest, Model, Naming, Origin, Output, Slots, Target,
+    TensorInfo, Writable, has_extension,
 };
-use crate::container::Dtype;
 use crate::error::{Locate, Result, error};
-use crate::family::decoder::bias_of;
-use crate::family::{Source, View, is_bias};
+use crate::family::View;
 use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
@@ -35,7 +34,7 @@ pub(super) struct Draft<'a> {
     restored: Option<Vec<View>>,
     /// The type of what is decoded.
     pub dense_type: DenseType,
-    recast: Recast,
+    pub recast: Recast,
     /// Whether codes are carried over, so that the scales of activations still fit them.
     pub keeps_codes: bool,
     /// Whether calibration finds the factors of NVFP4's inputs.
@@ -46,7 +45,7 @@ pub(super) struct Draft<'a> {
 
 /// Which of the source's plain floats are given the type of what is decoded.
 #[derive(Clone, Copy)]
-enum Recast {
+pub(super) enum Recast {
     None,
     /// Those that an adapter changes.
     Merged,
@@ -137,18 +136,17 @@ impl<'a> Draft<'a> {
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
         let output = output.in_file(source.path())?;
-        let Output { manifest: Manifest { model, items, warnings: of_layout, .. }, slots, .. } =
-            &output;
-        tasks.iter_mut().try_for_each(|task| settle(source, task, &slots[task.item], layout))?;
+        for task in &mut tasks {
+            settle(source, task, &output.slots[task.item], layout)?;
+        }
 
-        let mut summary = Report::new(source, &target, &output)?;
-        summary.warn(inversion_warning(&tasks, slots));
+        let mut summary = Report::new(source, &target, &output, &origin)?;
+        summary.warn(inversion_warning(&tasks, &output.slots));
+        let Manifest { model, items, warnings: of_layout, .. } = &output.manifest;
         summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
         summary.warn(model.card.warnings());
         summary.warn(left_out_files(&origin, &target));
-        summary.skipped_files =
-            origin.side_files.skipped.iter().map(|path| path.display().to_string()).collect();
-        let is_even = !groups(&tasks).any(|group| is_uneven(group, slots));
+        let is_even = !groups(&tasks).any(|group| is_uneven(group, &output.slots));
         Written::new(&summary.output.clone(), model, items, is_even).advise(&mut summary);
         Ok(Plan {
             source: Cow::Borrowed(source),
@@ -196,78 +194,6 @@ impl<'a> Draft<'a> {
             ));
         }
         Ok(views)
-    }
-
-    fn encode_all(&self, views: Vec<View>, choices: &[Choice]) -> Result<(Vec<Item>, Vec<Task>)> {
-        let names = views.iter().map(|view| &view.name);
-        let biases: HashSet<_> = names.filter(|name| is_bias(name)).cloned().collect();
-        let encode = |(index, view): (usize, View)| {
-            let has_bias = !biases.is_empty() && biases.contains(&*bias_of(&view.name));
-            let (item, action) = self.encode(&view, &choices[view.first_tensor()], has_bias)?;
-            Ok((item, Task::new(view, action, index)))
-        };
-        views.into_iter().enumerate().map(encode).collect()
-    }
-
-    fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
-        let tensor = self.source.behind(view);
-        let (content, action) = match (choice, tensor.ggml_dtype()) {
-            (Choice::Keep(_) | Choice::CarryOver, Some(dtype)) if self.can_copy_packed(tensor) => {
-                (Content::Plain(dtype), Action::Copy)
-            }
-            (Choice::Quantize { method, .. }, _) => match tensor.blame(self.given.factors(view))? {
-                Some(factors) => (
-                    Content::under(method.format, view.axis, &factors),
-                    Action::Substitute(factors),
-                ),
-                None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
-            },
-            (Choice::CarryOver, _) => tensor.blame(self.carried_over(view))?,
-            // Only its values in f32 are defined.
-            (Choice::DecodeExactly, _) if tensor.format().is_none() => {
-                (Content::Plain(DenseType::F32.scalar().into()), Action::Decode)
-            }
-            (Choice::DecodeExactly, _) => (self.dense_content(view), Action::DecodeExactly),
-            (Choice::Dense | Choice::Keep(_), _) => (self.dense_content(view), Action::Decode),
-        };
-        if !matches!(action, Action::Copy) {
-            tensor.check_decodable()?;
-        }
-        let extra_file = self.source.extra_file_of(tensor);
-        Ok((Item { has_bias, extra_file, ..Item::of(view, content) }, action))
-    }
-
-    fn dense_content(&self, view: &View) -> Content {
-        let stored = |source: &Source| self.source.tensors()[source.tensor].unmerged().dtype();
-        let mut types = view.sources().iter().map(stored);
-        let own = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
-        let is_float = own.is_none_or(Dtype::is_wide_float);
-        let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
-        let is_recast = match self.recast {
-            Recast::None => false,
-            Recast::Merged => view.sources().iter().any(is_merged),
-            Recast::All => true,
-        };
-        if is_recast && is_float && self.writable.takes_any_float(&self.model, view) {
-            return Content::Plain(self.dense_type.scalar().into());
-        }
-        let is_plain = |source| stored(source).is_some();
-        // Plain tensors of different types meet in the one that holds them all.
-        let common =
-            if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
-        Content::Plain(own.unwrap_or(common.scalar().into()))
-    }
-
-    fn carried_over(&self, view: &View) -> Result<(Content, Action)> {
-        let format = self.source.format_of(view).ok_or_else(|| {
-            error!(
-                Unsupported,
-                "would share `{}` with rows of another format; `quantize` requantizes it",
-                view.name
-            )
-        })?;
-        let factors = self.source.read_factors(view)?;
-        Ok((Content::under(format, view.axis, &factors), Action::Repack(factors)))
     }
 }
 

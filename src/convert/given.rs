@@ -5,8 +5,8 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use super::Recipe;
-use super::report::first_and_more;
 use super::selection::Choice;
+use super::summary::first_and_more;
 use crate::block::TensorFactor;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Result, ensure, error};
@@ -49,11 +49,12 @@ impl Given {
 
     /// Whoever gives some may have meant to give all.
     pub fn rounding_warning(&self, source: &Checkpoint, choices: &[Choice]) -> Option<Warning> {
-        let is_rounded =
-            |&index: &usize| matches!(choices[index], Choice::Quantize { .. }) && !self.has(index);
-        let rounded = (0..choices.len()).filter(is_rounded);
-        let names = first_and_more(rounded.map(|index| source.tensors()[index].name()));
-        let names = names.filter(|_| !self.0.is_empty())?;
+        if self.0.is_empty() {
+            return None;
+        }
+        let rounded =
+            (0..choices.len()).filter(|&index| choices[index].quantizes() && !self.has(index));
+        let names = first_and_more(rounded.map(|index| source.tensors()[index].name()))?;
         Some(warning!(NotCalibrated, "the given tensors leave {names} to rounding"))
     }
 

@@ -12,6 +12,7 @@ mod check;
 mod compare;
 mod dense_type;
 mod draft;
+mod encoding;
 mod engines;
 mod given;
 mod identity;
@@ -36,6 +37,7 @@ mod step;
 mod stream;
 #[cfg(feature = "model")]
 mod substitutes;
+mod summary;
 mod tally;
 mod task;
 #[cfg(feature = "model")]

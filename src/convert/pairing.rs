@@ -36,38 +36,40 @@ impl Pairing {
         candidate: &Checkpoint,
         is_wanted: &dyn Fn(&str) -> bool,
     ) -> Result<Self> {
-        let mut sides = [Side::new(reference)?, Side::new(candidate)?];
-        let [first, second] = sides.each_ref().map(|side| side.model.naming);
+        let mut own = Side::new(reference)?;
+        let mut other = Side::new(candidate)?;
+        let has_one_naming = own.model.naming == other.model.naming;
+        let may_be_renamed = own.model.naming == Naming::Transformers && !own.has_names_of(&other);
         // What cannot be undone may still have tensors under the same names.
         let mut obstacle = None;
-        if first != second || first == Naming::Transformers && !sides[0].has_names_of(&sides[1]) {
-            obstacle = sides.iter_mut().filter_map(|side| side.restore().err()).last();
+        if !has_one_naming || may_be_renamed {
+            let of_reference = own.restore().err();
+            obstacle = other.restore().err().or(of_reference);
         }
-        let is_named_alike = first == second && sides[0].shares_a_name_with(&sides[1]);
+        let is_named_alike = has_one_naming && own.shares_a_name_with(&other);
         // Engines disagree on what the names of a language model start with.
         let key: Key = if is_named_alike { |name| name } else { without_movable_prefix };
-        let [own, other] = sides;
+
         let others = other.in_forms_of(&own, key)?.into_iter();
         let mut others: BTreeMap<_, _> =
             others.map(|view| (key(&view.name).to_owned(), view)).collect();
         let mut views = own.views;
         views.sort_by(|a, b| a.name.cmp(&b.name));
+        if !views.iter().any(|view| others.contains_key(key(&view.name))) {
+            let [first, second] = [reference, candidate].map(|side| side.path().display());
+            return Err(obstacle.unwrap_or_else(|| {
+                error!(InvalidArgument, "{first} and {second} have no tensor name in common")
+            }));
+        }
 
         let mut pairs = Vec::new();
         let mut only_in_reference = Vec::new();
-        let have_in_common = views.iter().any(|view| others.contains_key(key(&view.name)));
         for view in views {
             match others.remove(key(&view.name)) {
                 _ if !is_wanted(&view.name) => {}
                 Some(other) => pairs.push(Pair::new(reference, view, candidate, other)?),
                 None => only_in_reference.push(view.name.to_string()),
             }
-        }
-        if !have_in_common {
-            let [first, second] = [reference, candidate].map(|side| side.path().display());
-            return Err(obstacle.unwrap_or_else(|| {
-                error!(InvalidArgument, "{first} and {second} have no tensor name in common")
-            }));
         }
         let others = others.into_values().map(|view| view.name.to_string());
         let only_in_candidate = others.filter(|name| is_wanted(name)).collect();

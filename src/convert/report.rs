@@ -1,15 +1,11 @@
 //! What a conversion wrote, or would write.
 
-use std::collections::BTreeMap;
-use std::fmt;
-
 use serde::Serialize;
 
-use super::mix_table::mix_table;
 use super::task::{Action, Task};
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Output, Slots, Target, TensorInfo};
-use crate::error::{Printable, Result};
+use crate::checkpoint::{Checkpoint, Layout, Origin, Output, Slots, Target, TensorInfo};
+use crate::error::Result;
 use crate::family::{KeepCode, Reason, Source};
 use crate::tensor::{ErrorStats, Format};
 use crate::warning::{Warning, WarningCode};
@@ -69,14 +65,6 @@ pub struct EngineReport {
     pub load_option: Option<String>,
 }
 
-impl fmt::Display for EngineReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}", self.name, if self.was_run { "was run" } else { "by its source" })?;
-        self.load_option.iter().try_for_each(|option| write!(f, ", with {option}"))?;
-        f.write_str(")")
-    }
-}
-
 /// One tensor of a [`Report`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -100,7 +88,7 @@ pub struct TensorReport {
 }
 
 impl TensorReport {
-    fn weights(&self) -> f64 {
+    pub(super) fn weights(&self) -> f64 {
         self.shape.iter().product::<usize>() as f64
     }
 }
@@ -136,7 +124,13 @@ pub(super) fn outcomes(
 }
 
 impl Report {
-    pub(super) fn new(source: &Checkpoint, target: &Target, output: &Output) -> Result<Self> {
+    pub(super) fn new(
+        source: &Checkpoint,
+        target: &Target,
+        output: &Output,
+        origin: &Origin,
+    ) -> Result<Self> {
+        let skipped = origin.side_files.skipped.iter();
         Ok(Self {
             output: target.path().display().to_string(),
             layout: output.manifest.layout,
@@ -153,7 +147,7 @@ impl Report {
             error: None,
             warnings: Vec::new(),
             warning_codes: Vec::new(),
-            skipped_files: Vec::new(),
+            skipped_files: skipped.map(|path| path.display().to_string()).collect(),
             copied_components: source.copied_components(),
             tensors: Vec::new(),
         })
@@ -200,128 +194,4 @@ impl Report {
             ..self
         }
     }
-
-    /// One line for each group of tensors that `key` gives the same text, the largest first.
-    fn groups(&self, key: impl Fn(&TensorReport) -> Option<String>) -> Vec<String> {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for tensor in &self.tensors {
-            if let Some(key) = key(tensor) {
-                groups.entry(key).or_default().push(tensor);
-            }
-        }
-        let all = self.tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
-        let line = |(key, members): (String, Vec<&TensorReport>)| {
-            let share = 100.0 * members.iter().map(|tensor| tensor.weights()).sum::<f64>() / all;
-            let which = if let [only] = members[..] {
-                only.name.clone()
-            } else {
-                format!("{} tensors", members.len())
-            };
-            (share, format!("{key}: {which}, {share:.1}% of weights"))
-        };
-        let mut lines: Vec<_> = groups.into_iter().map(line).collect();
-        lines.sort_by(|a, b| b.0.total_cmp(&a.0));
-        lines.into_iter().map(|(_, line)| line).collect()
-    }
-
-    fn programs(&self) -> String {
-        match (&self.engines[..], &self.loaded_by[..]) {
-            ([], []) => "no engine that is known to run it".into(),
-            ([], others) => others.join(", "),
-            (engines, _) => {
-                engines.iter().map(EngineReport::to_string).collect::<Vec<_>>().join(", ")
-            }
-        }
-    }
-
-    fn sizes(&self) -> Vec<String> {
-        let before = size(self.source_bytes);
-        let after = size(self.output_bytes);
-        let of_weights =
-            format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight);
-        let of_all = |target| format!("{} in all, of {}", size(self.total_bytes), size(target));
-        [of_weights].into_iter().chain(self.target_bytes.map(of_all)).collect()
-    }
-
-    fn noise(&self) -> Vec<String> {
-        let mut worst: Vec<_> =
-            self.tensors.iter().filter_map(|t| Some((t.error?.snr_db(), &t.name))).collect();
-        worst.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let overall =
-            self.error.map(|error| format!("{:.1} dB overall; the worst:", error.snr_db()));
-        overall
-            .into_iter()
-            .chain(worst.iter().take(3).map(|(snr, name)| format!("{snr:.1} dB {name}")))
-            .collect()
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let method = |tensor: &TensorReport| {
-            let format = tensor.format?;
-            let bits = tensor.format?.bits_per_weight();
-            let rule = tensor.scale_rule.map(|rule| format!(", scale rule {rule}"));
-            let how =
-                rule.unwrap_or_else(|| if self.calibrated { ", calibrated" } else { "" }.into());
-            Some(format!("{format} ({bits} bits{how})"))
-        };
-        let sections = [
-            ("Output", vec![self.output.clone()]),
-            ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
-            ("Size", self.sizes()),
-            ("Quantized", self.groups(method)),
-            ("Mix", mix_table(&self.tensors)),
-            ("SNR", self.noise()),
-            ("Kept", self.groups(|tensor| tensor.kept.clone())),
-            ("Copied", self.copied_components.clone()),
-            (
-                "Skipped",
-                self.skipped_files
-                    .iter()
-                    .map(|file| format!("{file}, a second copy of the weights or training state"))
-                    .collect(),
-            ),
-            ("Warning", self.warnings.clone()),
-            ("Next", vec![self.next_command.clone()]),
-        ];
-        let mut separator = "";
-        for (title, lines) in sections {
-            for (index, line) in lines.iter().enumerate() {
-                write!(
-                    f,
-                    "{separator}{:<11}{}",
-                    if index == 0 { title } else { "" },
-                    Printable(line)
-                )?;
-                separator = "\n";
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Some tensors, for a warning.
-pub(super) fn first_and_more<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<String> {
-    let first = names.next()?;
-    Some(match names.count() {
-        0 => format!("`{first}`"),
-        more => format!("`{first}` and {more} more"),
-    })
-}
-
-pub(super) fn size(bytes: u64) -> String {
-    let power = unit_power(bytes);
-    let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
-    let decimals = usize::from(power > 0);
-    format!("{:.decimals$} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
-}
-
-/// A size that is enough to hold `bytes`.
-pub(super) fn size_rounded_up(bytes: u64) -> String {
-    size(bytes.next_multiple_of(1000_u64.pow(unit_power(bytes)).div_ceil(10)))
-}
-
-fn unit_power(bytes: u64) -> u32 {
-    (bytes.max(1).ilog10() / 3).min(4)
 }

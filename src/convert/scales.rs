@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::draft::Draft;
-use super::report::first_and_more;
+use super::summary::first_and_more;
 use super::task::Task;
 use crate::block::TensorFactor;
 use crate::checkpoint::{
@@ -22,33 +22,46 @@ type Placed = BTreeSet<usize>;
 impl Draft<'_> {
     /// `tasks` are in the order of the items.
     pub(super) fn settle_scales(&mut self, items: &[Item], tasks: &[Task]) -> Result<()> {
-        let own = &self.source.activations;
         let mut placed = Placed::new();
         if self.keeps_codes {
-            let input_factors = self.input_factors(items, tasks, &mut placed)?;
-            let needs_factors = items.iter().any(|item| item.format() == Some(Format::NVFP4));
-            let is_served = !needs_factors || !input_factors.is_empty();
-            if own.declarations.summary() == Some(InputSummary::LikeWeights)
-                && self.writable.carries_activations()
-                && is_served
-            {
-                self.model.activations = Activations::Dynamic;
-            }
-            self.model.scales =
-                CarriedScales { input_factors, cache: self.cache_scales(&mut placed)? };
+            self.carry_scales(items, tasks, &mut placed)?;
         } else if self.model.activations == Activations::Dynamic
             && self.writable.needs_input_factors()
         {
-            let has_factor = |(_, item): &(usize, &Item)| item.format() == Some(Format::NVFP4);
-            let unmeasured = items.iter().enumerate().filter(has_factor);
-            self.model.scales.input_factors = unmeasured.map(|(at, _)| (at, Vec::new())).collect();
-            ensure!(
-                self.measures_inputs || self.model.scales.input_factors.is_empty(),
-                Unsupported,
-                "nvfp4 activations need calibrated scales; add --calibrate FILE or --self-calibrate"
-            );
+            self.leave_room_for_input_factors(items)?;
         }
+        self.warn_of_dropped_scales(items, &placed);
+        Ok(())
+    }
 
+    fn carry_scales(&mut self, items: &[Item], tasks: &[Task], placed: &mut Placed) -> Result<()> {
+        let input_factors = self.input_factors(items, tasks, placed)?;
+        let is_served = !input_factors.is_empty() || !items.iter().any(is_nvfp4);
+        let declared = self.source.activations.declarations.summary();
+        if declared == Some(InputSummary::LikeWeights)
+            && self.writable.carries_activations()
+            && is_served
+        {
+            self.model.activations = Activations::Dynamic;
+        }
+        self.model.scales = CarriedScales { input_factors, cache: self.cache_scales(placed)? };
+        Ok(())
+    }
+
+    /// Calibration is to measure them.
+    fn leave_room_for_input_factors(&mut self, items: &[Item]) -> Result<()> {
+        let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
+        self.model.scales.input_factors = unmeasured.map(|item| (item, Vec::new())).collect();
+        ensure!(
+            self.measures_inputs || self.model.scales.input_factors.is_empty(),
+            Unsupported,
+            "nvfp4 activations need calibrated scales; add --calibrate FILE or --self-calibrate"
+        );
+        Ok(())
+    }
+
+    fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {
+        let own = &self.source.activations;
         let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
@@ -62,7 +75,6 @@ impl Draft<'_> {
         let is_quantized = items.iter().any(|item| item.format().is_some());
         self.warnings.extend(dropping("activations", of_inputs, loses_inputs && is_quantized));
         self.warnings.extend(dropping("the KV cache", of_cache, loses_cache && is_quantized));
-        Ok(())
     }
 
     /// Engines want them for every NVFP4 weight, or for none.
@@ -72,20 +84,13 @@ impl Draft<'_> {
         tasks: &[Task],
         placed: &mut Placed,
     ) -> Result<Vec<(usize, Vec<TensorFactor>)>> {
-        if self
-            .source
-            .activations
-            .declarations
-            .summary()
-            .is_some_and(|inputs| inputs != InputSummary::LikeWeights)
-        {
+        let declared = self.source.activations.declarations.summary();
+        if declared.is_some_and(|inputs| inputs != InputSummary::LikeWeights) {
             return Ok(Vec::new());
         }
         let mut all = Vec::new();
         let mut used = Placed::new();
-        for (item, task) in
-            items.iter().zip(tasks).filter(|(item, _)| item.format() == Some(Format::NVFP4))
-        {
+        for (item, task) in items.iter().zip(tasks).filter(|(item, _)| is_nvfp4(item)) {
             let place = self.writable.input_factor(&self.model, item, FactorRole::Multiply);
             match read_input_factors(self.source, &task.view, &mut used)? {
                 Some(factors) if place.and(item.module()).is_some() => {
@@ -124,6 +129,10 @@ impl Draft<'_> {
         placed.append(&mut used);
         Ok(all.into_iter().collect())
     }
+}
+
+fn is_nvfp4(item: &Item) -> bool {
+    item.format() == Some(Format::NVFP4)
 }
 
 /// One for each matrix of a view. Rows that are fused take the largest of theirs, as in engines.

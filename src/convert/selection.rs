@@ -9,7 +9,9 @@ use super::patterns::last_matches;
 use super::recipe::Pattern;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, error};
-use crate::family::{ExpertBlock, KeepCode, Reason, Role, View, experts_of, fused_name};
+use crate::family::{
+    ExpertBlock, KeepCode, Reason, Role, View, experts_of, fused_name, short_name,
+};
 
 /// What becomes of one tensor of the source.
 #[derive(Clone, Debug)]
@@ -29,6 +31,14 @@ pub(super) enum Choice {
 }
 
 impl Choice {
+    pub fn is_kept(&self) -> bool {
+        matches!(self, Self::Keep(_))
+    }
+
+    pub fn quantizes(&self) -> bool {
+        matches!(self, Self::Quantize { .. })
+    }
+
     pub fn into_reason(self) -> Option<Reason> {
         if let Self::Keep(reason) = self { Some(reason) } else { None }
     }
@@ -50,15 +60,28 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> 
     fused.iter().for_each(|set| keep_together(set, views, &mut choices));
 
     draft.given.check(draft.source, &choices)?;
+    check_something_is_quantized(recipe, &asked, views, &choices)?;
+    Ok(choices)
+}
 
+/// Refuses a recipe, or a pattern with a format, that leaves all its tensors dense.
+fn check_something_is_quantized(
+    recipe: &Recipe,
+    asked: &[Option<usize>],
+    views: &[View],
+    choices: &[Choice],
+) -> Result<()> {
     let mut decided = vec![Vec::new(); recipe.patterns.len()];
-    for (tensor, index) in asked.iter().enumerate() {
-        index.inspect(|&index| decided[index].push(tensor));
+    for (tensor, pattern) in asked.iter().enumerate() {
+        if let Some(pattern) = *pattern {
+            decided[pattern].push(tensor);
+        }
     }
-    for (Pattern { glob, format }, own) in recipe.patterns.iter().zip(&decided) {
-        if let Some(reasons) =
-            format.and_then(|_| all_kept(own, views, &choices)).filter(|_| !own.is_empty())
-        {
+    for (Pattern { glob, format }, tensors) in recipe.patterns.iter().zip(&decided) {
+        if format.is_none() || tensors.is_empty() {
+            continue;
+        }
+        if let Some(reasons) = all_kept(tensors, views, choices) {
             return Err(error!(
                 InvalidArgument,
                 "`{glob}` matches nothing that can be quantized{reasons}"
@@ -66,9 +89,9 @@ pub(super) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> 
         }
     }
     let all: Vec<_> = (0..views.len()).collect();
-    match all_kept(&all, views, &choices) {
+    match all_kept(&all, views, choices) {
         Some(reasons) => Err(error!(InvalidArgument, "nothing is left to quantize{reasons}")),
-        None => Ok(choices),
+        None => Ok(()),
     }
 }
 
@@ -158,17 +181,12 @@ pub(super) fn fused_by_engines(views: &[View], blocks: &[ExpertBlock]) -> Vec<Ve
 
 /// If one of a set must stay dense, all do.
 fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
-    let Some(&kept) = set.iter().find(|&&tensor| matches!(choices[tensor], Choice::Keep(_))) else {
+    let Some(&kept) = set.iter().find(|&&tensor| choices[tensor].is_kept()) else {
         return;
     };
+    let leaf = short_name(&views[kept].name).rsplit('.').next().unwrap_or_default();
     for &tensor in set {
-        if !matches!(choices[tensor], Choice::Keep(_)) {
-            let leaf = views[kept]
-                .module()
-                .unwrap_or(&views[kept].name)
-                .rsplit('.')
-                .next()
-                .unwrap_or_default();
+        if !choices[tensor].is_kept() {
             let text = format!("engines fuse it with a `{leaf}` that stays dense");
             choices[tensor] = Choice::Keep(Reason::new(KeepCode::Fused, text));
         }

@@ -63,13 +63,13 @@ pub(super) fn transact(
     if let Some(calibrator) = &plan.calibrator {
         plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));
     }
-    match (written, kept_folder) {
-        (Ok(()), _) => Ok(plan.into_report(&tally.errors)),
-        (Err(error), None) => Err(error),
-        (Err(error), Some(folder)) => {
-            Err(error.between("", &format!("; finished work is kept in {}", folder.display())))
+    written.map_err(|error| match kept_folder {
+        Some(folder) => {
+            error.between("", &format!("; finished work is kept in {}", folder.display()))
         }
-    }
+        None => error,
+    })?;
+    Ok(plan.into_report(&tally.errors))
 }
 
 fn fill(

@@ -34,14 +34,10 @@ impl CodeUsage {
         let row_blocks = row_len.div_ceil(format.len);
         let factors =
             matrix.factors().iter().cycle().flat_map(|factor| repeat_n(*factor, row_blocks));
-        let blocks = matrix
-            .element_bytes()
-            .chunks(format.element_bytes())
-            .zip(matrix.scale_bytes())
-            .zip(factors);
-        for (((packed, &scale), factor), values) in
-            blocks.zip(reference.chunks(row_len).flat_map(|row| row.chunks(format.len)))
-        {
+        let elements = matrix.element_bytes().chunks(format.element_bytes());
+        let originals = reference.chunks(row_len).flat_map(|row| row.chunks(format.len));
+        let scales = matrix.scale_bytes().iter().zip(factors);
+        for ((packed, values), (&scale, factor)) in elements.zip(originals).zip(scales) {
             packing::unpack(format.element.bits(), packed, &mut codes);
             codes[..values.len()].iter().for_each(|&code| usage.elements[usize::from(code)] += 1);
             usage.scales[usize::from(scale)] += 1;

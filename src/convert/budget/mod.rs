@@ -15,7 +15,7 @@ use super::Recipe;
 use super::draft::Draft;
 use super::plan::Plan;
 use super::recipe::Pattern;
-use super::report::{size, size_rounded_up};
+use super::summary::{size, size_rounded_up};
 use crate::checkpoint::{Checkpoint, Target};
 use crate::error::{Result, ensure};
 use crate::family::{Role, Weight, importances};

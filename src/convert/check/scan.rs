@@ -108,10 +108,12 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read(&mut self, floats: &mut Floats) -> Result<()> {
         let [values, _] = f32::buffers(floats);
-        let read = match (self.info.blocks(), self.info.dtype()) {
-            (Some(blocks), _) => self.read_blocks(blocks, values),
-            (None, Some(dtype)) => with_float!(dtype, T => self.read_plain::<T>(floats)),
-            (None, None) => self.read_other(values),
+        let read = if let Some(blocks) = self.info.blocks() {
+            self.read_blocks(blocks, values)
+        } else if let Some(dtype) = self.info.dtype() {
+            with_float!(dtype, T => self.read_plain::<T>(floats))
+        } else {
+            self.read_other(values)
         };
         let Err(error) = read else { return Ok(()) };
         let code = match error.kind() {

@@ -82,26 +82,28 @@ impl<'a> Written<'a> {
             let layout = Layout::COMFYUI;
             report.warn([warning!(EngineLeftOut, "ComfyUI is left out: it needs layout {layout}")]);
         }
+        let is_ordinary = is_dense && naming == Naming::Transformers;
+        let program =
+            if is_ordinary { "any program that loads the unquantized model" } else { "microscale" };
+        report.loaded_by.push(program.into());
+        report.next_command =
+            self.line_for_dense().filter(|_| is_dense).unwrap_or_else(|| commands::inspect(self));
+    }
+
+    /// The line that loads it with the library that it came from, if it is a folder of one.
+    fn line_for_dense(&self) -> Option<String> {
         let has_config = self.model.config.is_some() || !self.model.components.is_empty();
-        let has_folder = has_config && !report.output.ends_with(".safetensors");
-        report.loaded_by.push(match naming {
-            Naming::Transformers if is_dense => {
-                "any program that loads the unquantized model".into()
-            }
-            _ => "microscale".into(),
-        });
-        report.next_command = match naming {
-            _ if is_dense && has_folder && self.model.is_of_diffusers() => {
-                commands::diffusers(self)
-            }
-            _ if is_dense && has_folder && self.model.sentence_class.is_some() => {
-                commands::sentence_transformers(self, &Loading::default())
-            }
-            Naming::Transformers if is_dense && has_folder => {
-                commands::transformers(self, &Loading::default())
-            }
-            _ => commands::inspect(self),
-        };
+        if !has_config || self.path.ends_with(".safetensors") {
+            return None;
+        }
+        if self.model.is_of_diffusers() {
+            return Some(commands::diffusers(self));
+        }
+        if self.model.sentence_class.is_some() {
+            return Some(commands::sentence_transformers(self, &Loading::default()));
+        }
+        let has_its_names = self.model.naming == Naming::Transformers;
+        has_its_names.then(|| commands::transformers(self, &Loading::default()))
     }
 
     fn loading_in(&self, engine: &Engine) -> Result<Loading, String> {
