@@ -96,11 +96,14 @@ impl RemoteFiles {
         let ending_in = |extension| -> Vec<_> {
             at_top().filter(|name| name.ends_with(extension) && !is_other_edition(name)).collect()
         };
-        match (ending_in(".safetensors"), ending_in(".gguf")) {
-            (safetensors, _) if !safetensors.is_empty() => safetensors,
-            (_, ggufs) if ggufs.len() == 1 => ggufs,
-            _ => at_top().filter(|name| best.is_some() && Edition::of(name) == best).collect(),
+        let safetensors = ending_in(".safetensors");
+        if !safetensors.is_empty() {
+            return safetensors;
         }
+        if let [only] = ending_in(".gguf")[..] {
+            return vec![only];
+        }
+        at_top().filter(|name| best.is_some() && Edition::of(name) == best).collect()
     }
 }
 

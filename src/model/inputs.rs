@@ -47,7 +47,7 @@ impl InputRounding {
         let stored = stored.map(|found| found.factor.apply(1.0));
         Ok(match *scheme {
             Scheme::Dense => None,
-            Scheme::Blocks(format, rule) => {
+            Scheme::Blocks { format, rule } => {
                 format.or(tensor.format()).map(|format| Self::blocks(format, rule, stored))
             }
             Scheme::Fp8(scope, scale) => Some(Self::Fp8 { scope, scale, stored }),
@@ -109,7 +109,7 @@ fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
 /// A declaration is for a weight that is stored as it says. Among several, names decide.
 fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Option<&'a Scheme> {
     let is_stored_so = |own: &&Declaration| match own.weights {
-        Some(Scheme::Blocks(format, _)) => weight.format() == format,
+        Some(Scheme::Blocks { format, .. }) => weight.format() == format,
         Some(Scheme::Dense) => false,
         Some(_) => weight.format().is_none(),
         None => true,

@@ -15,7 +15,7 @@ use super::discover::json::read_config;
 use super::discover::sentence_model::has_modules;
 use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
 use crate::container::Opener;
-use crate::error::{Locate, Result, ensure, error};
+use crate::error::{Error, Locate, Result, ensure, error};
 use crate::family::lora::Lora;
 use merger::Merger;
 use pieces::Pieces;
@@ -71,18 +71,10 @@ impl Checkpoint {
             Unsupported,
             "goes by transformers' names, which a GGUF lacks; merge it into the original model"
         );
-        let missing = |name: &str| {
-            error!(
-                NotFound,
-                "has no {name}, so it is no adapter of PEFT's; merge another kind with its own library"
-            )
-        };
         let settings = read_config(&config)?.ok_or_else(|| missing(ADAPTER_CONFIG_FILE))?;
         let lora = Lora::new(settings).in_file(&config)?;
 
-        let paths = ["safetensors", "bin"].map(|end| folder.join(ADAPTER_STEM).with_extension(end));
-        let path = paths.iter().find(|path| path.symlink_metadata().is_ok());
-        let path = path.ok_or_else(|| missing(&file_name(&paths[0])))?;
+        let path = &weights_in(folder)?;
         let WeightFiles { tensors, files, watch, .. } =
             WeightFiles::from_file(path, &Opener::default())?;
         self.watch.extend(watch);
@@ -125,4 +117,18 @@ impl Checkpoint {
 
 pub(super) fn is_of_adapter(path: &Path) -> bool {
     file_name(path).starts_with(ADAPTER_STEM)
+}
+
+fn weights_in(folder: &Path) -> Result<PathBuf> {
+    let mut paths =
+        ["safetensors", "bin"].iter().map(|end| folder.join(ADAPTER_STEM).with_extension(end));
+    let found = paths.find(|path| path.symlink_metadata().is_ok());
+    found.ok_or_else(|| missing(&format!("{ADAPTER_STEM}.safetensors")))
+}
+
+fn missing(file: &str) -> Error {
+    error!(
+        NotFound,
+        "has no {file}, so it is no adapter of PEFT's; merge another kind with its own library"
+    )
 }

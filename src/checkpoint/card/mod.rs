@@ -41,17 +41,21 @@ pub(crate) struct Card {
 
 impl Card {
     pub fn of(source: &Checkpoint, gguf_keys: Option<&Vec<(String, Value)>>) -> Self {
-        let path = source.folder().map(|folder| folder.join(CARD_FILE));
-        let mut card = match (gguf_keys, path.filter(|path| path.is_file())) {
-            (Some(keys), _) => Self::from_gguf(keys),
-            (None, Some(path)) => {
-                Self::read(&path).unwrap_or(Self { is_opaque: true, ..Self::default() })
-            }
-            (None, None) => Self::default(),
+        let mut card = match gguf_keys {
+            Some(keys) => Self::from_gguf(keys),
+            None => source.folder().map(Self::in_folder).unwrap_or_default(),
         };
         card.name_base(hub_id(source.path()), !source.adapters.is_empty());
         card.other_licence = source.adapter_folders().find_map(|own| card.licence_beside(own));
         card
+    }
+
+    fn in_folder(folder: &Path) -> Self {
+        let path = folder.join(CARD_FILE);
+        if !path.is_file() {
+            return Self::default();
+        }
+        Self::read(&path).unwrap_or(Self { is_opaque: true, ..Self::default() })
     }
 
     fn read(path: &Path) -> Option<Self> {

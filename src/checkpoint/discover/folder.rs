@@ -89,6 +89,19 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
     parse().unwrap_or_else(|| vec![path.to_owned()])
 }
 
+/// The shards of a model that has no index. Mistral's own copy counts only if it is all there is.
+fn unindexed(files: &[&PathBuf]) -> BTreeSet<PathBuf> {
+    let is_mistrals = |path: &Path| file_name(path).starts_with("consolidated");
+    let has_others = files.iter().any(|path| !is_mistrals(path));
+    let mut shards = BTreeSet::new();
+    for &path in files {
+        if !(has_others && is_mistrals(path) || shards.contains(path)) {
+            shards.extend(shard_set(path));
+        }
+    }
+    shards
+}
+
 fn check_are_one_model(files: &[&PathBuf], kind: &str) -> Result<()> {
     let set = shard_set(files[0]);
     let names: Vec<_> = files.iter().map(|path| file_name(path)).collect();
@@ -119,11 +132,8 @@ impl WeightFiles {
     pub fn from_file(path: &Path, opener: &Opener<'_>) -> Result<Self> {
         let mut weights = Self::default();
         weights.add_main(path, opener)?;
-        if weights
-            .metadata
-            .remove(container::gguf::SPLIT_COUNT)
-            .is_some_and(|count| count != "0" && count != "1")
-        {
+        let count = weights.metadata.remove(container::gguf::SPLIT_COUNT);
+        if count.is_some_and(|count| count != "0" && count != "1") {
             let others: Vec<_> =
                 shard_set(path).into_iter().filter(|shard| shard != path).collect();
             ensure!(
@@ -176,15 +186,7 @@ impl WeightFiles {
         } else if let Some(path) = usual_file {
             weights.add_main(path, opener)?;
         } else if !candidates.is_empty() {
-            let own = |path: &&&PathBuf| !file_name(path).starts_with("consolidated");
-            let any_own = candidates.iter().any(|path| own(&path));
-            let mut shards = BTreeSet::new();
-            for path in candidates.iter().filter(|path| !any_own || own(path)) {
-                if !shards.contains(*path) {
-                    shards.extend(shard_set(path));
-                }
-            }
-            shards.iter().try_for_each(|shard| weights.add_main(shard, opener))?;
+            unindexed(&candidates).iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         } else {
             return Self::from_folder_without_safetensors(entries, opener);
         }

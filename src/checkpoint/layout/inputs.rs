@@ -22,7 +22,10 @@ pub(crate) enum InputSummary {
 pub(crate) enum Scheme {
     Dense,
     /// In a format, or else in that of the weights; by a rule, or else by the usual one.
-    Blocks(Option<Format>, Option<ScaleRule>),
+    Blocks {
+        format: Option<Format>,
+        rule: Option<ScaleRule>,
+    },
     /// E4M3, under one scale for each span.
     Fp8(Fp8Scope, Fp8Scale),
     /// With the words of the config.
@@ -61,10 +64,13 @@ pub(crate) struct Declaration {
 }
 
 impl Scheme {
+    /// In the format of the weights, by its usual rule.
+    pub(super) const LIKE_WEIGHTS: Self = Self::Blocks { format: None, rule: None };
+
     /// A config may name the elements alone.
     pub(super) fn describes(&self, format: Format) -> bool {
         match self {
-            Self::Blocks(own, _) => *own == Some(format),
+            Self::Blocks { format: own, .. } => *own == Some(format),
             Self::Unknown(element) => block_format(element, format.block_len()) == Some(format),
             Self::Dense | Self::Fp8(..) => false,
         }
@@ -74,6 +80,10 @@ impl Scheme {
 impl Declaration {
     fn new(targets: Vec<String>, weights: Option<Scheme>, inputs: Scheme) -> Self {
         Self { targets, compiled: OnceLock::new(), weights, inputs }
+    }
+
+    fn has_weights_in(&self, wanted: Format) -> bool {
+        matches!(self.weights, Some(Scheme::Blocks { format, .. }) if format == Some(wanted))
     }
 
     /// Whether it is for a module by name.
@@ -114,10 +124,10 @@ impl Declarations {
 
     /// `None` where the config is silent.
     pub fn summary(&self) -> Option<InputSummary> {
-        let of_one = |own: &Declaration| match (&own.inputs, &own.weights) {
-            (Scheme::Dense, _) => InputSummary::Dense,
-            (Scheme::Blocks(None, _), _) => InputSummary::LikeWeights,
-            (Scheme::Blocks(a, _), Some(Scheme::Blocks(b, _))) if a == b => {
+        let of_one = |own: &Declaration| match own.inputs {
+            Scheme::Dense => InputSummary::Dense,
+            Scheme::Blocks { format: None, .. } => InputSummary::LikeWeights,
+            Scheme::Blocks { format: Some(format), .. } if own.has_weights_in(format) => {
                 InputSummary::LikeWeights
             }
             _ => InputSummary::Other,
@@ -159,7 +169,10 @@ fn scheme(stated: &Value) -> Scheme {
     };
     let group_len = stated["group_size"].as_u64().filter(|&len| len > 0).map(|len| len as usize);
     if let Some(format) = group_len.and_then(|len| block_format(&element, len)) {
-        return Scheme::Blocks(Some(format), rule(&stated["scale_calculation_mode"]));
+        return Scheme::Blocks {
+            format: Some(format),
+            rule: rule(&stated["scale_calculation_mode"]),
+        };
     } else if !["float8", "fp8_e4m3"].contains(&&*element) {
         let groups = group_len.map(|len| format!(" in groups of {len}"));
         return Scheme::Unknown(element + &groups.unwrap_or_default());
@@ -192,7 +205,9 @@ fn rule(stated: &Value) -> Option<ScaleRule> {
 fn by_algorithm(settings: &Value) -> Option<Scheme> {
     Some(match settings["quant_algo"].as_str()? {
         "MIXED_PRECISION" => return None,
-        "NVFP4" | "MXFP4" | "MXFP8" => Scheme::Blocks(None, Some(ScaleRule::Rceil)),
+        "NVFP4" | "MXFP4" | "MXFP8" => {
+            Scheme::Blocks { format: None, rule: Some(ScaleRule::Rceil) }
+        }
         "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
         "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Fp8Scope::Token, Fp8Scale::Fitted),
         other if other.contains("A16") => Scheme::Dense,
@@ -205,7 +220,7 @@ fn by_method(settings: &Value) -> Option<Scheme> {
     let tile_len = settings["weight_block_size"][1].as_u64().filter(|&len| len > 0);
     let scope = tile_len.map_or(Fp8Scope::Token, |len| Fp8Scope::Channels(len as usize));
     Some(match settings["activation_scheme"].as_str()? {
-        "dynamic" if settings["quant_method"] == "mxfp8" => Scheme::Blocks(None, None),
+        "dynamic" if settings["quant_method"] == "mxfp8" => Scheme::LIKE_WEIGHTS,
         "dynamic" if settings["scale_fmt"] == "ue8m0" => Scheme::Fp8(scope, Fp8Scale::PowerOfTwo),
         "dynamic" => Scheme::Fp8(scope, Fp8Scale::Fitted),
         "static" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
@@ -219,10 +234,11 @@ fn by_class(settings: &Value) -> Option<Scheme> {
     let class = default["_type"].as_str()?;
     let options = &default["_data"];
     let element = options["activation_dtype"]["_data"].as_str().unwrap_or_default();
-    Some(match (class, block_format(element, 32)) {
-        ("NVFP4DynamicActivationNVFP4WeightConfig", _) => Scheme::Blocks(None, None),
-        ("MXDynamicActivationMXWeightConfig", format @ Some(_)) => {
-            Scheme::Blocks(format, rule(&options["scaling_mode"]["_data"]))
+    let format = block_format(element, 32);
+    Some(match class {
+        "NVFP4DynamicActivationNVFP4WeightConfig" => Scheme::LIKE_WEIGHTS,
+        "MXDynamicActivationMXWeightConfig" if format.is_some() => {
+            Scheme::Blocks { format, rule: rule(&options["scaling_mode"]["_data"]) }
         }
         _ if class.contains("Activation") => Scheme::Unknown(class.into()),
         _ => Scheme::Dense,

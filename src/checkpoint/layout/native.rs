@@ -82,8 +82,7 @@ impl Description for Native {
 
     fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
         let is_like_weights = evidence.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
-        let declarations =
-            is_like_weights.then(|| Declarations::for_all(Scheme::Blocks(None, None)));
+        let declarations = is_like_weights.then(|| Declarations::for_all(Scheme::LIKE_WEIGHTS));
         Some(ActivationScales {
             declarations: declarations.unwrap_or_default(),
             ..ActivationScales::default()

@@ -102,34 +102,37 @@ impl Pool {
         spellings: &[Spelling],
         declared: impl Fn(&str) -> Vec<Format>,
     ) -> Result<()> {
-        for family in spellings.chunk_by(|a, b| a.names() == b.names()) {
-            let [dense, elements, scales] = family[0].names();
+        for alike in spellings.chunk_by(|a, b| a.names() == b.names()) {
+            let [dense, elements, scales] = alike[0].names();
             for stem in self.stems(scales) {
-                let (Some(first), Some(second)) =
-                    (self.get(&stem, elements), self.get(&stem, scales))
+                let [Some(codes), Some(scales)] =
+                    [elements, scales].map(|part| self.get(&stem, part))
                 else {
                     continue;
                 };
                 let name = format!("{stem}{dense}");
-                let path = first.file.path.clone();
-                let group = |chosen: Option<(&Spelling, TensorInfo)>, pool: &mut Self| {
-                    let Some((spelling, tensor)) = chosen else { return Ok(()) };
-                    _ = (pool.take(&stem, elements), pool.take(&stem, scales));
-                    let factors = match spelling.factor {
-                        // MLX leaves the factor out more often than not.
-                        Some((suffix, role @ FactorRole::Amax)) => {
-                            pool.take(&stem, suffix).zip(Some(role))
-                        }
-                        Some((suffix, role)) => Some((pool.require(&stem, suffix)?, role)),
-                        None => None,
-                    };
-                    pool.add_blocks(tensor, factors)
-                };
-                let chosen = choose(family, &name, [first, second], &declared);
-                chosen.and_then(|chosen| group(chosen, self)).in_tensor(&name).in_file(&path)?;
+                let path = codes.file.path.clone();
+                let locate = |error: Error| error.in_tensor(&name).in_file(&path);
+                let chosen = choose(alike, &name, [codes, scales], &declared).map_err(locate)?;
+                if let Some((spelling, tensor)) = chosen {
+                    self.group(&stem, spelling, tensor).map_err(locate)?;
+                }
             }
         }
         Ok(())
+    }
+
+    /// Takes out the parts that a tensor has been read from, and its factor.
+    fn group(&mut self, stem: &str, spelling: &Spelling, tensor: TensorInfo) -> Result<()> {
+        self.take(stem, spelling.elements.suffix);
+        self.take(stem, spelling.scales.suffix);
+        let factors = match spelling.factor {
+            // MLX leaves the factor out more often than not.
+            Some((suffix, role @ FactorRole::Amax)) => self.take(stem, suffix).zip(Some(role)),
+            Some((suffix, role)) => Some((self.require(stem, suffix)?, role)),
+            None => None,
+        };
+        self.add_blocks(tensor, factors)
     }
 
     /// Refuses what looks like blocks, in a checkpoint that has no config to say which.
@@ -200,14 +203,14 @@ fn located(error: Error, stored: &Stored) -> Error {
 
 /// The spelling that two parts follow, or `None` if their types are those of another scheme.
 fn choose<'a>(
-    family: &'a [Spelling],
+    alike: &'a [Spelling],
     name: &str,
     parts: [&Stored; 2],
     declared: &impl Fn(&str) -> Vec<Format>,
 ) -> Result<Option<(&'a Spelling, TensorInfo)>> {
     let [elements, scales] = parts.map(|stored| &stored.part);
     let mut typed =
-        family.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
+        alike.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
     if typed.peek().is_none() {
         return Ok(None);
     }

@@ -11,20 +11,16 @@ use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::adapter::Adapter;
-use crate::checkpoint::discover::folder::{
-    Files, WeightFiles, file_name, has_extension, has_pickle_extension,
-};
-use crate::checkpoint::discover::json::{read_config, to_text};
+use crate::checkpoint::discover::folder::{Files, file_name, has_extension, has_pickle_extension};
+use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::pipeline::component_folders;
-use crate::checkpoint::discover::side_files::{Home, SideFiles, loader_files};
+use crate::checkpoint::discover::side_files::{Home, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
-use crate::checkpoint::layout::{
-    self, ActivationScales, Assembled, Evidence, Layout, MODELOPT_CONFIG_FILE,
-};
-use crate::container::{InputFile, Mapper, Metadata, Opener, gguf, zeroed};
+use crate::checkpoint::layout::{ActivationScales, Layout};
+use crate::container::{InputFile, Mapper, Metadata, gguf, zeroed};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error, no_such_tensor};
-use crate::family::{CONFIG_FILE, Config};
+use crate::family::Config;
 use crate::tensor::window::times;
 use crate::tensor::{MxTensor, stored_order};
 use crate::warning::Warning;
@@ -49,7 +45,7 @@ use crate::warning::Warning;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     pub(super) layout: Layout,
     /// In order of their names.
     pub(in crate::checkpoint) tensors: Vec<TensorInfo>,
@@ -122,62 +118,6 @@ impl Checkpoint {
             activations: ActivationScales::default(),
             doubts: Vec::new(),
         }
-    }
-
-    pub(super) fn open_model(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
-        let is_folder = path.is_dir();
-        let WeightFiles { tensors, mut metadata, files, mut watch } = match is_folder {
-            true => WeightFiles::from_folder(path, &Opener::new(mapper))?,
-            false => WeightFiles::from_file(path, &Opener::new(mapper))?,
-        };
-        if is_folder {
-            loader_files().for_each(|name| watch.add(&path.join(name)));
-        }
-        let is_gguf = files.main.iter().any(|file| has_extension(file, "gguf"));
-        let assemble = |config: &Option<Config>, folder: Option<&Path>, stored| {
-            let modelopt = folder.map(|folder| read_config(&folder.join(MODELOPT_CONFIG_FILE)));
-            let modelopt = modelopt.transpose()?.flatten();
-            let config = &config.clone().unwrap_or_default();
-            layout::assemble(
-                &Evidence { config, modelopt: modelopt.as_ref(), metadata: &metadata, is_gguf },
-                stored,
-            )
-        };
-        let (config, Assembled { layout, tensors, activations, doubt }) = if is_folder && !is_gguf {
-            let config = read_config(&path.join(CONFIG_FILE))?;
-            let assembled = assemble(&config, Some(path), tensors)?;
-            (config, assembled)
-        } else {
-            // A file may have been picked from a model's folder, whose config then explains it.
-            let beside = read_config(&path.with_file_name(CONFIG_FILE)).ok().flatten();
-            let beside = beside.filter(|config| !config.quantization().is_null());
-            let may_be_quantized =
-                tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
-            let assembled = match beside.is_some() && may_be_quantized {
-                true => assemble(&beside, path.parent(), tensors)?,
-                false => assemble(&None, None, tensors)?,
-            };
-            (None, assembled)
-        };
-        let is_from_mlx =
-            layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
-        metadata.retain(|key, text| !layout.owns_metadata(key, text));
-        let mut model = Self {
-            layout,
-            tensors,
-            config,
-            metadata,
-            is_from_mlx,
-            files,
-            watch,
-            activations,
-            doubts: doubt.into_iter().collect(),
-            ..Self::empty(path)
-        };
-        if model.files.main.iter().any(|file| has_pickle_extension(file)) {
-            model.drop_tied_copies()?;
-        }
-        Ok(model)
     }
 
     /// The path that it was opened from.

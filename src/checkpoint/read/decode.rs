@@ -8,7 +8,7 @@ use super::other_schemes::decode_q8_0;
 use super::scalars::{cast_floats, first_non_finite, read_plain, scalar_of};
 use super::tensor_info::{Storage, TensorInfo};
 use crate::block::MAX_BLOCK_LEN;
-use crate::container::zeroed;
+use crate::container::{Stored, zeroed};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -24,20 +24,16 @@ impl TensorInfo {
         window: &Window,
         values: &mut [T],
     ) -> Result<()> {
-        let decoded = self.decode(geometry, window, values).and_then(|()| {
-            let Some(index) = self.plain().is_none().then(|| first_non_finite(values)).flatten()
-            else {
-                return Ok(());
-            };
-            let value = values[index];
-            let place = self.place(geometry, window, index);
-            let float = T::NAME;
-            Err(match value.widen().is_nan() {
-                true => error!(NonFinite, "decodes to NaN at {place:?}"),
-                false => error!(NonFinite, "the value at {place:?} is beyond the range of {float}"),
-            })
-        });
-        self.blame(decoded)
+        self.blame(self.decode(geometry, window, values))?;
+        if self.plain().is_some() {
+            return Ok(());
+        }
+        let Some(index) = first_non_finite(values) else { return Ok(()) };
+        let place = self.place(geometry, window, index);
+        self.blame(Err(match values[index].widen().is_nan() {
+            true => error!(NonFinite, "decodes to NaN at {place:?}"),
+            false => error!(NonFinite, "the value at {place:?} is beyond the range of {}", T::NAME),
+        }))
     }
 
     /// The index along each axis of a window's element.
@@ -91,20 +87,7 @@ impl TensorInfo {
                     ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
                 blocks.read(geometry, window)?.dequantize_into(&mut view)
             }
-            Storage::Plain(stored) if geometry.inner == 1 => read_plain(
-                stored,
-                geometry.position(window.rows.start, window.columns.start),
-                values,
-            ),
-            Storage::Plain(stored) => {
-                let mut runs = vec![T::default(); values.len()];
-                for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len()))
-                {
-                    read_plain(stored, geometry.position(window.rows.start, column), run)?;
-                }
-                transpose(&runs, window.rows.len(), values);
-                Ok(())
-            }
+            Storage::Plain(stored) => read_window(stored, geometry, window, values),
         }
     }
 
@@ -179,6 +162,28 @@ impl TensorInfo {
         }
         Ok(ArrayD::from_shape_vec(shape, values).expect("sized for it"))
     }
+}
+
+/// Plain values, with rows along any axis.
+fn read_window<T: Float>(
+    stored: &Stored,
+    geometry: Geometry,
+    window: &Window,
+    values: &mut [T],
+) -> Result<()> {
+    if geometry.inner == 1 {
+        return read_plain(
+            stored,
+            geometry.position(window.rows.start, window.columns.start),
+            values,
+        );
+    }
+    let mut runs = vec![T::default(); values.len()];
+    for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len())) {
+        read_plain(stored, geometry.position(window.rows.start, column), run)?;
+    }
+    transpose(&runs, window.rows.len(), values);
+    Ok(())
 }
 
 /// Transposes a matrix whose rows have `row_len` values.

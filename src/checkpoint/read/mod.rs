@@ -3,6 +3,7 @@
 pub(super) mod blocks;
 pub(super) mod checkpoint;
 pub(super) mod decode;
+mod opening;
 pub(super) mod other_schemes;
 pub(super) mod pipeline;
 pub(super) mod scalars;

@@ -99,11 +99,15 @@ impl<'a> ShardFiles<'a> {
 
 fn remove_all_but(folder: &Path, kept: &HashSet<&Path>) -> Result<()> {
     for path in list(folder)? {
-        match (kept.contains(&*path), path.symlink_metadata()?.is_dir()) {
-            (true, true) => remove_all_but(&path, kept)?,
-            (true, false) => {}
-            (false, true) => fs::remove_dir_all(path)?,
-            (false, false) => fs::remove_file(path)?,
+        let is_folder = path.symlink_metadata()?.is_dir();
+        if kept.contains(&*path) {
+            if is_folder {
+                remove_all_but(&path, kept)?;
+            }
+        } else if is_folder {
+            fs::remove_dir_all(path)?;
+        } else {
+            fs::remove_file(path)?;
         }
     }
     Ok(())

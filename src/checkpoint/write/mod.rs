@@ -10,6 +10,7 @@ pub(super) mod manifest;
 pub(super) mod output;
 #[cfg(unix)]
 mod privacy;
+mod refusals;
 mod replacement;
 pub(super) mod save;
 mod shards;

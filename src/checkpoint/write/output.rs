@@ -13,10 +13,8 @@ use crate::checkpoint::Checkpoint;
 use crate::checkpoint::card::{CARD_FILE, Card};
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::checkpoint::discover::side_files::{SideFile, SideFiles};
-use crate::checkpoint::layout::{Activations, Container, Layout, Model};
-use crate::error::{ErrorKind, Locate, Result, ensure};
-use crate::family::{CONFIG_FILE, View};
-use crate::tensor::Format;
+use crate::error::{Locate, Result, ensure};
+use crate::family::CONFIG_FILE;
 
 #[derive(Debug)]
 pub(crate) struct Output {
@@ -63,60 +61,6 @@ impl Origin {
         paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
         paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));
         Ok(Self { side_files, paths, guarded })
-    }
-}
-
-impl Layout {
-    /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
-    pub(crate) fn check_model(self, target: &Target, model: &Model, views: &[View]) -> Result<()> {
-        let writable = self.writable()?;
-        ensure!(
-            model.components.is_empty()
-                || !target.is_file()
-                    && writable.naming().is_none()
-                    && writable.container() != Container::File,
-            InvalidArgument,
-            "is a pipeline, which is written as a folder, in layout torchao or native; name one of its components' folders instead"
-        );
-        ensure!(
-            target.is_gguf() == (writable.container() == Container::Gguf),
-            InvalidArgument,
-            "the output must end in .gguf if, and only if, its layout is gguf; it is {self}"
-        );
-        let needs_config = writable.container() == Container::Folder;
-        ensure!(
-            !(needs_config && target.is_file()),
-            InvalidArgument,
-            "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
-        );
-        ensure!(
-            writable.container() != Container::File || target.is_file(),
-            InvalidArgument,
-            "layout {self} is one file, so the output must end in .safetensors"
-        );
-        self.explain(writable.check_model(model, views))
-    }
-
-    pub(crate) fn check_activations(self, activations: Activations) -> Result<()> {
-        ensure!(
-            activations == Activations::Dense || self.writable()?.declares_activations(),
-            Unsupported,
-            "layout {self} cannot declare quantized activations; compressed-tensors can"
-        );
-        Ok(())
-    }
-
-    /// Says, of a refusal, which layout made it and what would work.
-    pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
-        let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
-        let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
-        result.map_err(|error| match error.kind() {
-            // A damaged or missing file is the source's fault, not the layout's.
-            ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io => {
-                error.between("", &format!(" (needed for layout {self})"))
-            }
-            _ => error.between(&format!("layout {self} cannot hold this model: "), way_out),
-        })
     }
 }
 

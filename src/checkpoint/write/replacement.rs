@@ -32,23 +32,53 @@ pub(super) enum Replaced {
 
 impl Replaced {
     pub fn in_folder(folder: &Path, incoming: &Incoming) -> Result<Self> {
+        let old = OldCheckpoint::in_folder(folder)?;
+        let replaced = old.files_replaced_by(incoming)?;
+
+        let is_replaced: BTreeSet<_> = replaced.iter().map(|name| folder.join(name)).collect();
+        let staying: Vec<_> =
+            old.entries.iter().filter(|path| !is_replaced.contains(*path)).collect();
+        // Loaders would take it for a part of the new model.
+        if let Some(weights) = staying.iter().find(|path| is_visible_weights(path)) {
+            return Err(refusal(&format!("it holds `{}`", file_name(weights))));
+        }
+        Ok(if staying.is_empty() { Self::All } else { Self::Files(replaced) })
+    }
+}
+
+struct OldCheckpoint<'a> {
+    folder: &'a Path,
+    /// All that is at its top, and in the folders of a pipeline's components.
+    entries: Vec<PathBuf>,
+    /// Those of them that hold its weights.
+    weights: Vec<PathBuf>,
+}
+
+impl<'a> OldCheckpoint<'a> {
+    /// Refuses a folder that is anything else, or more.
+    fn in_folder(folder: &'a Path) -> Result<Self> {
         let components = component_folders(folder)?;
         let mut entries = list(folder)?;
         entries.retain(|entry| !components.contains(entry));
+        if components.is_empty() && Stem::among(&entries).is_none() {
+            return Err(refusal("it has no model at its top"));
+        }
         let mut weights = weights_among(&entries);
         for component in &components {
             let inner = list(component)?;
-            weights
-                .extend(inner.iter().filter(|own| Edition::of(&file_name(own)).is_some()).cloned());
+            let is_weights = |path: &&PathBuf| Edition::of(&file_name(path)).is_some();
+            weights.extend(inner.iter().filter(is_weights).cloned());
             entries.extend(inner);
-        }
-        if components.is_empty() && Stem::among(&entries).is_none() {
-            return Err(refusal("it has no model at its top"));
         }
         if let Some(precious) = entries.iter().find(|path| is_precious(path)) {
             return Err(refusal(&format!("it holds `{}`", file_name(precious))));
         }
+        Ok(Self { folder, entries, weights })
+    }
 
+    /// By their paths within the folder, the weights first.
+    fn files_replaced_by(&self, incoming: &Incoming) -> Result<Vec<PathBuf>> {
+        let Self { folder, entries, weights } = self;
         let relative = |path: &PathBuf| path.strip_prefix(folder).unwrap_or(path).to_owned();
         let saved = weights.iter().filter_map(|path| modified(path)).max();
         // A loader's file that came after the weights, and has no successor, is the user's.
@@ -67,14 +97,7 @@ impl Replaced {
                 replaced.push(file.relative.clone());
             }
         }
-
-        let is_replaced: BTreeSet<_> = replaced.iter().map(|name| folder.join(name)).collect();
-        let staying: Vec<_> = entries.iter().filter(|path| !is_replaced.contains(*path)).collect();
-        // Loaders would take it for a part of the new model.
-        if let Some(weights) = staying.iter().find(|path| is_visible_weights(path)) {
-            return Err(refusal(&format!("it holds `{}`", file_name(weights))));
-        }
-        Ok(if staying.is_empty() { Self::All } else { Self::Files(replaced) })
+        Ok(replaced)
     }
 }
 

@@ -32,16 +32,17 @@ impl MarkedLayer<'_> {
         let name = self.settings["format"].as_str();
         let name = name.ok_or_else(|| error!(InvalidFile, "its settings name no `format`"))?;
         let format = FORMATS.iter().find(|(_, own)| *own == name).map(|(format, _)| *format);
-        let scheme = match (format, Findings::alteration_in(self.settings)) {
-            (_, Some(cause)) => format!("ComfyUI's {name} with {cause}"),
-            (Some(_), None) if self.is_of_modelopt => {
-                format!("ModelOpt's {name}, whose scales may be swizzled,")
+        let scheme = if let Some(cause) = Findings::alteration_in(self.settings) {
+            format!("ComfyUI's {name} with {cause}")
+        } else if let Some(format) = format {
+            if !self.is_of_modelopt {
+                return self.gather_blocks(format, pool);
             }
-            (Some(format), None) => return self.gather_blocks(format, pool),
-            (None, None) if PLAIN_FP8.contains(&name) || self.is_of_modelopt => {
-                return gather_fp8(pool, self.stem, "weight_scale");
-            }
-            (None, None) => format!("ComfyUI's {name}"),
+            format!("ModelOpt's {name}, whose scales may be swizzled,")
+        } else if PLAIN_FP8.contains(&name) || self.is_of_modelopt {
+            return gather_fp8(pool, self.stem, "weight_scale");
+        } else {
+            format!("ComfyUI's {name}")
         };
         foreign::set_aside(pool, self.stem, &scheme);
         Ok(())

@@ -13,7 +13,7 @@ use super::pool::Pool;
 use super::writable::Writable;
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
 use crate::checkpoint::read::tensor_info::{Foreign, Storage, TensorInfo};
-use crate::container::{Dtype, GgmlType, Part};
+use crate::container::{Dtype, GgmlType, Part, Stored};
 use crate::error::Result;
 use crate::family::short_name;
 use crate::tensor::Format;
@@ -38,33 +38,11 @@ impl Description for Gguf {
 
     fn gather(&self, _: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let quantized = pool.parts().filter(|part| matches!(part.dtype, Dtype::Ggml(_)));
-        for Part { name, dtype, shape } in quantized.cloned().collect::<Vec<_>>() {
-            let format = packing::TYPES
-                .iter()
-                .find(|&&(_, ty)| dtype == Dtype::from(ty))
-                .map(|(format, _)| *format);
+        for Part { name, dtype, .. } in quantized.cloned().collect::<Vec<_>>() {
+            let format = packing::format_of(dtype);
             let has_factor = format == Some(Format::NVFP4);
             let factors = has_factor.then(|| pool.take(&factor_name(&name), "")).flatten();
-            let tensor = TensorInfo::whole(pool.require(&name, "")?, |elements| match format {
-                Some(format) => {
-                    let axis = shape.len() - 1;
-                    let packing = Packing::Blocks;
-                    let scales = Scales::Interleaved;
-                    Storage::Blocks(Box::new(Blocks {
-                        format,
-                        axis,
-                        elements,
-                        packing,
-                        scales,
-                        factors: None,
-                    }))
-                }
-                None if dtype == Dtype::from(GgmlType::Q8_0) => Storage::Q8_0(elements),
-                None => {
-                    Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() }
-                        .into()
-                }
-            });
+            let tensor = TensorInfo::whole(pool.require(&name, "")?, storage_of);
             pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))?;
         }
         Ok(())
@@ -73,4 +51,23 @@ impl Description for Gguf {
     fn writable(&self) -> Option<&dyn Writable> {
         Some(self)
     }
+}
+
+fn storage_of(elements: Stored) -> Storage {
+    let dtype = elements.part.dtype;
+    if dtype == Dtype::from(GgmlType::Q8_0) {
+        return Storage::Q8_0(elements);
+    }
+    let Some(format) = packing::format_of(dtype) else {
+        return Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() }
+            .into();
+    };
+    Storage::Blocks(Box::new(Blocks {
+        format,
+        axis: elements.part.shape.len() - 1,
+        elements,
+        packing: Packing::Blocks,
+        scales: Scales::Interleaved,
+        factors: None,
+    }))
 }

@@ -9,13 +9,17 @@ use crate::container::{Dtype, GgmlType};
 use crate::error::{Result, ensure};
 use crate::tensor::Format;
 
-pub(crate) const TYPES: [(Format, GgmlType); 2] =
+const TYPES: [(Format, GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
 /// Q8_0's scale is for whole numbers, and MXINT8's for sixty-fourths.
 const Q8_0_BIAS: i32 = 127 + 6;
 /// The smallest scale code of MXINT8 that Q8_0 has an `f16` for.
 const Q8_0_SMALLEST: u8 = (Q8_0_BIAS - 24) as u8;
+
+pub(crate) fn format_of(dtype: Dtype) -> Option<Format> {
+    TYPES.into_iter().find(|&(_, ty)| dtype == Dtype::from(ty)).map(|(format, _)| format)
+}
 
 /// Q8_0 holds MXINT8 but is not read as it, since its scales need not be powers of two.
 pub(crate) fn dtype_of(format: Format) -> Option<Dtype> {

@@ -89,22 +89,26 @@ impl Entry {
         if self.parts.iter().all(|part| pool.get(&stem, part).is_none()) {
             return Ok(());
         }
-        let Some(format) = self.format() else {
-            let codes = pool.require(&stem, "qdata")?;
-            let others = self.parts.iter().filter_map(|part| pool.take(&stem, part)).collect();
-            let shape = codes.part.shape.clone();
-            let scheme = format!("torchao {}", self.class);
-            pool.add(TensorInfo {
-                name: name.into(),
-                shape,
-                storage: Foreign { scheme, codes, others }.into(),
-            });
-            return Ok(());
-        };
-        let elements = pool.require(&stem, "qdata")?;
-        let scales = pool.require(&stem, "scale")?;
+        match self.format() {
+            Some(format) => self.gather_blocks(name, &stem, format, pool),
+            None => self.set_aside(name, &stem, pool),
+        }
+    }
+
+    fn set_aside(&self, name: &str, stem: &str, pool: &mut Pool) -> Result<()> {
+        let codes = pool.require(stem, "qdata")?;
+        let others = self.parts.iter().filter_map(|part| pool.take(stem, part)).collect();
+        let shape = codes.part.shape.clone();
+        let storage = Foreign { scheme: format!("torchao {}", self.class), codes, others }.into();
+        pool.add(TensorInfo { name: name.into(), shape, storage });
+        Ok(())
+    }
+
+    fn gather_blocks(&self, name: &str, stem: &str, format: Format, pool: &mut Pool) -> Result<()> {
+        let elements = pool.require(stem, "qdata")?;
+        let scales = pool.require(stem, "scale")?;
         let has_factor = self.parts.iter().any(|part| part == "per_tensor_scale");
-        let factors = has_factor.then(|| pool.require(&stem, "per_tensor_scale")).transpose()?;
+        let factors = has_factor.then(|| pool.require(stem, "per_tensor_scale")).transpose()?;
 
         let arrangement =
             if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };

@@ -1,5 +1,6 @@
 //! What a conversation needs of a tokenizer: its templates, and the tokens that end an answer.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::Token;
@@ -56,8 +57,10 @@ impl Chat {
         Ok(())
     }
 
-    /// `stops` are those beside the one that llama.cpp has as `eos`.
-    pub fn add_stops(&mut self, mut stops: Vec<usize>, tokens: &[Token]) {
+    /// `ids` are those beside the one that llama.cpp has as `eos`. They may repeat.
+    pub fn add_stops(&mut self, ids: impl Iterator<Item = usize>, tokens: &[Token]) {
+        let mut seen = HashSet::new();
+        let mut stops: Vec<_> = ids.filter(|&id| id < tokens.len() && seen.insert(id)).collect();
         let is_known = |id: &usize| STOPS_BY_NAME.contains(&&*tokens[*id].text);
         stops.sort_by_key(is_known);
         for (part, &id) in STOP_PARTS.iter().zip(&stops) {

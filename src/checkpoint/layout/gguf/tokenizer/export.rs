@@ -24,32 +24,8 @@ pub(in crate::checkpoint::layout::gguf) fn export(
     config: &mut Config,
 ) -> Result<Vec<TextFile>> {
     let keys = Keys::new(keys);
-    let mut tokenizer = match keys.get("model").as_str().unwrap_or("none") {
-        "gpt2" => keys.bytes()?,
-        "llama" => keys.pieces(),
-        other => return Err(error!(Unsupported, "its tokenizer, `{other}`, is not a BPE")),
-    };
-    tokenizer["version"] = "1.0".into();
-    tokenizer["added_tokens"] = keys.added_tokens();
-    tokenizer["post_processor"] = keys.template();
-    tokenizer["model"]["type"] = "BPE".into();
-    let ids = keys.tokens.iter().zip(0..).map(|((text, _), id)| (text.to_string(), json!(id)));
-    tokenizer["model"]["vocab"] = ids.collect::<Map<_, _>>().into();
-
-    let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
-    for (own, theirs) in PARTS {
-        let special = keys.special(theirs);
-        special.inspect(|&(_, text)| settings[format!("{own}_token")] = text.into());
-        if own != "unk" {
-            config.set(&format!("{own}_token_id"), special.map(|(id, _)| id).into());
-        }
-    }
-    let stops = ["eos"].into_iter().chain(STOP_PARTS).filter_map(|part| keys.special(part));
-    let mut stops: Vec<_> = stops.map(|(id, _)| id).collect();
-    stops.dedup();
-    if stops.len() > 1 {
-        config.set("eos_token_id", stops.into());
-    }
+    let tokenizer = keys.tokenizer()?;
+    let mut settings = keys.name_special_tokens(config);
 
     let mut files = vec![TextFile { name: TOKENIZER_FILE, text: format!("{tokenizer}\n") }];
     match keys.chat_templates()[..] {
@@ -76,6 +52,40 @@ impl<'a> Keys<'a> {
         let mut tokens: Vec<_> = texts.map(token).collect();
         while tokens.pop_if(|(_, kind)| *kind == Kind::Unused).is_some() {}
         Self { all, tokens }
+    }
+
+    fn tokenizer(&self) -> Result<Value> {
+        let mut tokenizer = match self.get("model").as_str().unwrap_or("none") {
+            "gpt2" => self.bytes()?,
+            "llama" => self.pieces(),
+            other => return Err(error!(Unsupported, "its tokenizer, `{other}`, is not a BPE")),
+        };
+        tokenizer["version"] = "1.0".into();
+        tokenizer["added_tokens"] = self.added_tokens();
+        tokenizer["post_processor"] = self.template();
+        tokenizer["model"]["type"] = "BPE".into();
+        let ids = self.tokens.iter().zip(0..).map(|((text, _), id)| (text.to_string(), json!(id)));
+        tokenizer["model"]["vocab"] = ids.collect::<Map<_, _>>().into();
+        Ok(tokenizer)
+    }
+
+    /// Gives `config` their ids, and returns settings with their texts.
+    fn name_special_tokens(&self, config: &mut Config) -> Value {
+        let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
+        for (own, theirs) in PARTS {
+            let special = self.special(theirs);
+            special.inspect(|&(_, text)| settings[format!("{own}_token")] = text.into());
+            if own != "unk" {
+                config.set(&format!("{own}_token_id"), special.map(|(id, _)| id).into());
+            }
+        }
+        let stops = ["eos"].into_iter().chain(STOP_PARTS).filter_map(|part| self.special(part));
+        let mut stops: Vec<_> = stops.map(|(id, _)| id).collect();
+        stops.dedup();
+        if stops.len() > 1 {
+            config.set("eos_token_id", stops.into());
+        }
+        settings
     }
 
     fn get(&self, key: &str) -> &'a Value {

@@ -172,17 +172,14 @@ impl Tokenizer {
             .iter()
             .filter(|added| !(is_spaced_piece(added) || are_pieces && is_byte(&added.content)));
         let added = added.map(|added| {
-            (
-                added.id,
-                token(
-                    &added.content,
-                    if added.special { Kind::Control } else { Kind::UserDefined },
-                ),
-            )
+            let kind = if added.special { Kind::Control } else { Kind::UserDefined };
+            (added.id, token(&added.content, kind))
         });
         let mut tokens: Vec<_> = ordinary.collect();
         // The order of a map must not decide between two tokens that claim one id.
-        tokens.sort_unstable_by(|a, b| (a.0, &a.1.text).cmp(&(b.0, &b.1.text)));
+        tokens.sort_unstable_by(|(id, own), (other_id, other)| {
+            id.cmp(other_id).then(own.text.cmp(&other.text))
+        });
         tokens.extend(added);
         tokens
     }

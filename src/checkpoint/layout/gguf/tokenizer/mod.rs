@@ -84,19 +84,7 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     let folders = model.tokenizer_folder.as_deref().zip(model.folder.as_deref());
     let (folder, home) = folders.ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
     let config = model.config()?;
-    type Reader = fn(&Path, &Config) -> Result<Vocabulary>;
-    let readers: [(&str, Reader); 3] = [
-        (TOKENIZER_FILE, hugging_face::read),
-        ("tekken.json", tekken::read),
-        ("tokenizer.model", sentencepiece::read),
-    ];
-    let (file, read) =
-        readers.into_iter().find(|(file, _)| folder.join(file).exists()).ok_or_else(|| {
-            error!(
-                Unsupported,
-                "it needs the model's {TOKENIZER_FILE}, tekken.json or tokenizer.model"
-            )
-        })?;
+    let (file, read) = reader_for(folder)?;
     let path = folder.join(file);
     let settings = read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default();
     let vocabulary = read(&path, &settings).in_file(&path)?;
@@ -109,17 +97,13 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     let differs =
         |text| warning!(TokenizerDiffers, "llama.cpp has no way to tokenize {text} as {file} does");
     labels.warnings.extend(vocabulary.differences.iter().map(differs));
+
     let generation = read_config(&home.join(GENERATION_FILE))?.unwrap_or_default();
     let special_ids = vocabulary.special_ids(&tokens, &settings, config);
-    let mut stops = Vec::new();
     let declared = declared_id("eos", &tokens, &settings, config).into_iter();
-    for id in declared.chain(generation.stop_ids()).chain(config.stop_ids()) {
-        if id < tokens.len() && !stops.contains(&id) && !special_ids.contains(&("eos", id)) {
-            stops.push(id);
-        }
-    }
+    let stops = declared.chain(generation.stop_ids()).chain(config.stop_ids());
     let mut chat = Chat::default();
-    chat.add_stops(stops, &tokens);
+    chat.add_stops(stops.filter(|&id| !special_ids.contains(&("eos", id))), &tokens);
     chat.add_templates(folder, &settings)?;
     chat.note_unheard(&generation);
 
@@ -127,6 +111,22 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     let keys = vocabulary.keys(&tokens, special_ids).into_iter().chain(chat.keys);
     labels.gguf_keys.extend(keys.map(|(key, value)| (format!("tokenizer.{key}"), value)));
     Ok(())
+}
+
+/// It takes the path of a vocabulary, and the tokenizer's settings.
+type ReadVocabulary = fn(&Path, &Config) -> Result<Vocabulary>;
+
+/// The name of the best file in a folder that has a vocabulary, and what reads it.
+fn reader_for(folder: &Path) -> Result<(&'static str, ReadVocabulary)> {
+    let readers: [(&str, ReadVocabulary); 3] = [
+        (TOKENIZER_FILE, hugging_face::read),
+        ("tekken.json", tekken::read),
+        ("tokenizer.model", sentencepiece::read),
+    ];
+    let found = readers.into_iter().find(|(file, _)| folder.join(file).exists());
+    found.ok_or_else(|| {
+        error!(Unsupported, "it needs the model's {TOKENIZER_FILE}, tekken.json or tokenizer.model")
+    })
 }
 
 impl Vocabulary {

@@ -1,0 +1,90 @@
+//! From the files of one model to a checkpoint.
+
+use std::path::Path;
+
+use super::checkpoint::Checkpoint;
+use crate::checkpoint::discover::folder::{WeightFiles, has_extension, has_pickle_extension};
+use crate::checkpoint::discover::json::read_config;
+use crate::checkpoint::discover::side_files::loader_files;
+use crate::checkpoint::layout::{self, Assembled, Evidence, MODELOPT_CONFIG_FILE};
+use crate::container::{Mapper, Opener};
+use crate::error::Result;
+use crate::family::{CONFIG_FILE, Config};
+
+/// The files that say how weights are quantized.
+#[derive(Default)]
+struct Configs {
+    main: Option<Config>,
+    modelopt: Option<Config>,
+}
+
+impl Configs {
+    fn in_folder(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            main: read_config(&folder.join(CONFIG_FILE))?,
+            modelopt: read_config(&folder.join(MODELOPT_CONFIG_FILE))?,
+        })
+    }
+
+    /// A file may have been picked from a model's folder, whose config then explains it.
+    fn beside(file: &Path, weights: &WeightFiles) -> Result<Self> {
+        let main = read_config(&file.with_file_name(CONFIG_FILE)).ok().flatten();
+        let is_declared = main.as_ref().is_some_and(|config| !config.quantization().is_null());
+        let may_be_quantized = weights.tensors.values().any(|own| !own.part.dtype.is_wide_float());
+        if !is_declared || !may_be_quantized {
+            return Ok(Self::default());
+        }
+        Ok(Self { main, modelopt: read_config(&file.with_file_name(MODELOPT_CONFIG_FILE))? })
+    }
+}
+
+impl Checkpoint {
+    pub(super) fn open_model(path: &Path, mapper: Mapper<'_>) -> Result<Self> {
+        let weights = weights_at(path, mapper)?;
+        let is_gguf = weights.files.main.iter().any(|file| has_extension(file, "gguf"));
+        let owns_config = path.is_dir() && !is_gguf;
+        let configs =
+            if owns_config { Configs::in_folder(path)? } else { Configs::beside(path, &weights)? };
+
+        let WeightFiles { tensors, mut metadata, files, watch } = weights;
+        let evidence = Evidence {
+            config: &configs.main.clone().unwrap_or_default(),
+            modelopt: configs.modelopt.as_ref(),
+            metadata: &metadata,
+            is_gguf,
+        };
+        let Assembled { layout, tensors, activations, doubt } =
+            layout::assemble(&evidence, tensors)?;
+        let is_from_mlx =
+            layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
+        metadata.retain(|key, text| !layout.owns_metadata(key, text));
+
+        let mut model = Self {
+            path: path.to_owned(),
+            layout,
+            tensors,
+            components: Vec::new(),
+            adapters: Vec::new(),
+            config: configs.main.filter(|_| owns_config),
+            metadata,
+            is_from_mlx,
+            files,
+            watch,
+            activations,
+            doubts: doubt.into_iter().collect(),
+        };
+        if model.files.main.iter().any(|file| has_pickle_extension(file)) {
+            model.drop_tied_copies()?;
+        }
+        Ok(model)
+    }
+}
+
+fn weights_at(path: &Path, mapper: Mapper<'_>) -> Result<WeightFiles> {
+    if !path.is_dir() {
+        return WeightFiles::from_file(path, &Opener::new(mapper));
+    }
+    let mut weights = WeightFiles::from_folder(path, &Opener::new(mapper))?;
+    loader_files().for_each(|name| weights.watch.add(&path.join(name)));
+    Ok(weights)
+}

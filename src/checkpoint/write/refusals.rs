@@ -1,0 +1,67 @@
+//! What a layout refuses before anything is laid out, and how it says so.
+
+use super::target::Target;
+use crate::checkpoint::layout::{Activations, Container, Layout, Model, Writable};
+use crate::error::{ErrorKind, Result, ensure, error};
+use crate::family::{CONFIG_FILE, View};
+use crate::tensor::Format;
+
+impl Layout {
+    /// Refuses a target or a model that this layout cannot serve, whatever is quantized.
+    pub(crate) fn check_model(self, target: &Target, model: &Model, views: &[View]) -> Result<()> {
+        let writable = self.writable()?;
+        ensure!(
+            model.components.is_empty() || holds_pipelines(writable) && !target.is_file(),
+            InvalidArgument,
+            "is a pipeline, which is written as a folder, in layout torchao or native; name one of its components' folders instead"
+        );
+        self.check_container(writable.container(), target)?;
+        self.explain(writable.check_model(model, views))
+    }
+
+    fn check_container(self, container: Container, target: &Target) -> Result<()> {
+        ensure!(
+            target.is_gguf() == (container == Container::Gguf),
+            InvalidArgument,
+            "the output must end in .gguf if, and only if, its layout is gguf; it is {self}"
+        );
+        match container {
+            Container::Folder if target.is_file() => Err(error!(
+                InvalidArgument,
+                "layout {self} needs a {CONFIG_FILE} beside its weights; write to a folder"
+            )),
+            Container::File if !target.is_file() => Err(error!(
+                InvalidArgument,
+                "layout {self} is one file, so the output must end in .safetensors"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_activations(self, activations: Activations) -> Result<()> {
+        ensure!(
+            activations == Activations::Dense || self.writable()?.declares_activations(),
+            Unsupported,
+            "layout {self} cannot declare quantized activations; compressed-tensors can"
+        );
+        Ok(())
+    }
+
+    /// Says, of a refusal, which layout made it and what would work.
+    pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
+        let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
+        let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
+        result.map_err(|error| match error.kind() {
+            // A damaged or missing file is the source's fault, not the layout's.
+            ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io => {
+                error.between("", &format!(" (needed for layout {self})"))
+            }
+            _ => error.between(&format!("layout {self} cannot hold this model: "), way_out),
+        })
+    }
+}
+
+/// Each component needs a folder, and the names that it has.
+fn holds_pipelines(layout: &dyn Writable) -> bool {
+    layout.naming().is_none() && layout.container() != Container::File
+}
