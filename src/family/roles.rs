@@ -1,7 +1,7 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
 use super::diffusion::{Denoiser, Spared, is_denoiser};
-use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason};
+use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason, is_bias, module_of, short_name};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
@@ -25,6 +25,8 @@ const TOWERS: [&str; 14] = [
     "audio_tower", "audio_model", "audio_encoder", "multi_modal_projector", "mm_projector",
     "connector", "embed_vision", "embed_audio",
 ];
+/// Parts of the names of stacked experts.
+const STACKS: [&str; 5] = ["expert", "switch_mlp", "_exps", "moe", "mlp"];
 const CONV1D: [&str; 4] = ["c_attn", "c_proj", "c_fc", "q_attn"];
 
 /// The modules that engines run as one product, side by side.
@@ -181,12 +183,9 @@ fn role_beside(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
     let values = if tensor.values == Values::Fp8 { Values::Floats } else { tensor.values };
     let general = role(&Outline { values, ..*tensor }, true, false);
     let is_weight = tensor.shape.len() == 2 && tensor.name.ends_with(".weight");
-    match (general, denoiser.spares(tensor.name)) {
-        // These may be tables, which no layout for denoisers holds.
-        (Role::Embedding, Some(_)) => general,
-        (Role::Linear | Role::Head, Some(spared)) if is_weight => Role::Spared(spared),
-        _ => general,
-    }
+    // An embedder may be a table, which no layout for denoisers holds, and so keeps its role.
+    let is_linear = is_weight && matches!(general, Role::Linear | Role::Head);
+    denoiser.spares(tensor.name).filter(|_| is_linear).map_or(general, Role::Spared)
 }
 
 fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
@@ -216,47 +215,56 @@ pub(super) fn is_draft(name: &str) -> bool {
 
 /// Without a config, names need not be a model's, and only those that say so are kept.
 fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
+    if tensor.shape.contains(&0) || !tensor.values.are_weights() {
+        return Role::Data;
+    }
     let name = tensor.name;
     let rank = tensor.shape.len();
-    let module = name.strip_suffix(".weight").unwrap_or(name);
-    let leaf = leaf_of(module).to_lowercase();
-    let leaf = leaf.as_str();
+    let leaf = leaf_of(short_name(name)).to_lowercase();
+    if let Some(role) = role_by_name(name, &leaf, rank) {
+        return role;
+    }
     let is_weight = name.ends_with("weight") && !name.ends_with("in_proj_weight");
-    if tensor.shape.contains(&0) || !tensor.values.are_weights() {
-        Role::Data
-    } else if rank < 2 || name.ends_with("bias") || leaf.contains("norm") {
-        Role::Small
-    } else if HEADS.contains(&leaf) || TOP_LEVEL_HEADS.contains(&module) && module != name {
-        Role::Head
-    } else if EMBEDDINGS.contains(&leaf)
+    if rank == 3 && STACKS.iter().any(|word| name.contains(word)) {
+        return Role::Stack(stack_axis(tensor, is_weight).or((!has_config).then_some(2)));
+    }
+    if has_conv1d && rank == 2 && CONV1D.contains(&&*leaf) {
+        return Role::Conv1d;
+    }
+    let is_packed = matches!(tensor.values, Values::Packed { .. });
+    if !has_config || is_packed || rank == 2 && is_weight {
+        return Role::Linear;
+    }
+    if is_weight { Role::Convolution } else { Role::Parameter }
+}
+
+/// The role of a tensor whose name says that it is no linear layer's weight.
+fn role_by_name(name: &str, leaf: &str, rank: usize) -> Option<Role> {
+    if rank < 2 || is_bias(name) || leaf.contains("norm") {
+        return Some(Role::Small);
+    }
+    if HEADS.contains(&leaf) || module_of(name).is_some_and(|own| TOP_LEVEL_HEADS.contains(&own)) {
+        return Some(Role::Head);
+    }
+    if is_embedding(leaf) {
+        return Some(Role::Embedding);
+    }
+    if is_router(short_name(name), leaf, rank) {
+        return Some(Role::Router);
+    }
+    leaf.contains("conv").then_some(Role::Convolution)
+}
+
+fn is_embedding(leaf: &str) -> bool {
+    EMBEDDINGS.contains(&leaf)
         || leaf.contains("embed")
         || ["emb", "_token", "_tokens"].iter().any(|end| leaf.ends_with(end))
-    {
-        Role::Embedding
-    } else if ROUTERS.contains(&leaf) && rank == 2 && module.contains('.')
-        || module.contains(".router.")
-        // It routes sparse attention, and vLLM takes most of it only dense.
-        || module.contains(".indexer.")
-    {
-        Role::Router
-    } else if leaf.contains("conv") {
-        Role::Convolution
-    } else if rank == 3
-        && ["expert", "switch_mlp", "_exps", "moe", "mlp"].iter().any(|word| name.contains(word))
-    {
-        Role::Stack(stack_axis(tensor, is_weight).or((!has_config).then_some(2)))
-    } else if has_conv1d && CONV1D.contains(&leaf) && rank == 2 {
-        Role::Conv1d
-    } else if !has_config
-        || matches!(tensor.values, Values::Packed { .. })
-        || rank == 2 && is_weight
-    {
-        Role::Linear
-    } else if is_weight {
-        Role::Convolution
-    } else {
-        Role::Parameter
-    }
+}
+
+fn is_router(module: &str, leaf: &str, rank: usize) -> bool {
+    let is_named_so = ROUTERS.contains(&leaf) && rank == 2 && module.contains('.');
+    // An indexer routes sparse attention, and vLLM takes most of it only dense.
+    is_named_so || module.contains(".router.") || module.contains(".indexer.")
 }
 
 fn stack_axis(tensor: &Outline<'_>, is_weight: bool) -> Option<usize> {
@@ -287,7 +295,7 @@ pub(crate) fn experts_of(name: &str) -> Option<&str> {
 
 /// A name that the weights of fused modules share, and that no other tensor has.
 pub(crate) fn fused_name(name: &str) -> Option<String> {
-    let module = name.strip_suffix(".weight")?;
+    let module = module_of(name)?;
     let (parent, leaf) = module.rsplit_once('.').unwrap_or(("", module));
     FUSED
         .iter()

@@ -114,13 +114,16 @@ fn concatenated(views: &[&View], axis: usize) -> Result<View> {
 impl Stacks {
     fn in_form(self, prefix: &str, form: Form) -> Result<Vec<View>> {
         let Self { gate, up, down } = self;
-        let mut named = match (form.gate, gate) {
-            (Gate::Apart(name) | Gate::Flat(name), Some(gate)) => vec![(name, gate), (form.up, up)],
-            (Gate::Apart(_) | Gate::Flat(_), None) => vec![(form.up, up)],
-            (Gate::FirstHalf, Some(gate)) => vec![(form.up, gate.fused(&up, up.outputs())?)],
-            (Gate::EvenRows, Some(gate)) => vec![(form.up, gate.fused(&up, 1)?)],
-            (_, None) => return Err(error!(Unsupported, "its experts have no gates to fuse")),
-        };
+        let mut named = Vec::new();
+        if let Gate::Apart(name) | Gate::Flat(name) = form.gate {
+            named.extend(gate.map(|gate| (name, gate)));
+            named.push((form.up, up));
+        } else {
+            let gate =
+                gate.ok_or_else(|| error!(Unsupported, "its experts have no gates to fuse"))?;
+            let turn = if form.gate == Gate::FirstHalf { up.outputs() } else { 1 };
+            named.push((form.up, gate.fused(&up, turn)?));
+        }
         named.push((form.down, down));
         Ok(named.iter().flat_map(|(name, stack)| stack.in_form(prefix, name, form)).collect())
     }

@@ -105,13 +105,15 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
 
 fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
     let find = |module: &Module| views.iter().position(|view| *view.name == *module.name);
-    match (model.ggml.head, find(&HEAD), find(&EMBEDDING)) {
-        (Head::Always, None, Some(embedding)) => {
-            let mut head = views[embedding].clone().named(HEAD.name);
-            head.role = Role::Head;
-            views.push(head);
+    match find(&HEAD) {
+        None if model.ggml.head == Head::Always => {
+            let copy = find(&EMBEDDING).map(|embedding| views[embedding].clone().named(HEAD.name));
+            views.extend(copy.map(|mut head| {
+                head.role = Role::Head;
+                head
+            }));
         }
-        (Head::Never, Some(head), _) => {
+        Some(head) if model.ggml.head == Head::Never => {
             ensure!(
                 model.is_tied,
                 Unsupported,

@@ -146,7 +146,6 @@ fn add_rope(
         config.set("original_max_position_embeddings", original_len.into());
     }
     let factor = keys.get("rope.scaling.factor").as_f64().unwrap_or(1.0);
-    let [single, short, long] = ROPE_TABLES.map(table);
     let scaling = match keys.get("rope.scaling.type").as_str() {
         Some("yarn") => {
             let truncates =
@@ -163,14 +162,26 @@ fn add_rope(
             yarn
         }
         Some("linear") | None if factor != 1.0 => json!({"rope_type": "linear", "factor": factor}),
-        _ => match (single?, short?.zip(long?)) {
-            (Some(stretches), _) => scaling_with(config, &stretches)?,
-            (None, Some((short, long))) => long_rope(&short, &long, original_len, amplitude),
-            (None, None) => json!({"rope_type": "default"}),
-        },
+        _ => scaling_by_tables(config, original_len, amplitude, table)?,
     };
     config.set("rope_scaling", scaling);
     Ok(())
+}
+
+fn scaling_by_tables(
+    config: &Config,
+    original_len: usize,
+    amplitude: f64,
+    table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
+) -> Result<Value> {
+    let [single, short, long] = ROPE_TABLES.map(table);
+    if let Some(stretches) = single? {
+        return scaling_with(config, &stretches);
+    }
+    Ok(match short?.zip(long?) {
+        Some((short, long)) => long_rope(&short, &long, original_len, amplitude),
+        None => json!({"rope_type": "default"}),
+    })
 }
 
 /// The simplest scaling that gives these stretches.

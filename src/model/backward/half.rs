@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{Backward, Visit, Visitor};
 use crate::error::Result;
-use crate::model::layer::{Combination, Half};
+use crate::model::layer::{Branch, Combination, Half};
 use crate::model::linear::{Linear, Map};
 use crate::model::matrix::Matrix;
 use crate::model::routing::{Router, Share};
@@ -12,6 +12,15 @@ use crate::model::vectors::{add_scaled, dot, softmax};
 
 /// The step of a difference quotient, relative to the value that it is taken at.
 const STEP: f32 = 1.0 / 4096.0;
+
+/// What went into one branch of a half.
+struct BranchInputs<'a> {
+    half: &'a Half,
+    /// That of the half, among all.
+    number: usize,
+    share: &'a Share,
+    inputs: &'a Matrix,
+}
 
 impl Backward<'_, '_> {
     /// Turns the slopes of the stream that leaves a half into those of the `stream` that enters it.
@@ -36,38 +45,11 @@ impl Backward<'_, '_> {
         // The slopes of the gains' logarithms, with a row for each branch.
         let mut of_gains = Matrix::zeros(shares.len(), normed.columns());
         for (index, share) in shares.iter().enumerate().filter(|(_, own)| !own.tokens.is_empty()) {
+            let inputs = BranchInputs { half, number, share, inputs: &share.gather(&normed) };
             let branch = self.network.branch(&half.branches[index])?;
-            let inputs = share.gather(&normed);
-            let tokens = &share.tokens[..];
-            let projected = branch.inputs.iter().map(|own| own.apply(&inputs, self.multiplier));
-            let projected = projected.collect::<Result<Vec<_>>>()?;
-            let mut combined = Matrix::zeros(branch.output.inputs(), inputs.columns());
-            half.combination.apply(projected.clone(), &[], &mut combined.values);
-
-            let mut of_outputs = share.gather(&of_sum).into_owned();
-            of_outputs.scale_columns(|token| share.gains[token]);
-            let linears = slice::from_ref(&branch.output);
-            let own = slice::from_ref(&of_outputs);
-            visit(Visit { linears, inputs: &combined, slopes: own, tokens, reading_half: None })?;
-            let of_combined = self.pull_back_linear(&branch.output, &of_outputs)?;
-            for (own, &token) in share.tokens.iter().enumerate() {
-                let of_bias =
-                    branch.output.bias.iter().map(|bias| dot(bias, of_outputs.column(own)));
-                of_gains.values[token * shares.len() + index] =
-                    dot(combined.column(own), of_combined.column(own)) + of_bias.sum::<f32>();
-            }
-
-            let of_projected = half.combination.pull_back(projected, &of_combined);
-            visit(Visit {
-                linears: &branch.inputs,
-                inputs: &inputs,
-                slopes: &of_projected,
-                tokens,
-                reading_half: Some(number),
-            })?;
-            let without_gains = Share { gains: vec![1.0; inputs.columns()], ..share.clone() };
-            for (linear, slopes) in branch.inputs.iter().zip(&of_projected) {
-                without_gains.add_to(&mut of_normed, &self.pull_back_linear(linear, slopes)?);
+            let own = self.pull_back_branch(&branch, &inputs, &of_sum, &mut of_normed, visit)?;
+            for (&token, slope) in share.tokens.iter().zip(own) {
+                of_gains.values[token * shares.len() + index] = slope;
             }
         }
 
@@ -82,6 +64,48 @@ impl Backward<'_, '_> {
         }
         slopes.add_scaled(&of_normed, 1.0);
         self.multiplier.monitor.advance(1)
+    }
+
+    /// Adds to the slopes of what the half reads, and returns those of the gains' logarithms.
+    fn pull_back_branch(
+        &self,
+        branch: &Branch<Linear>,
+        &BranchInputs { half, number, share, inputs }: &BranchInputs<'_>,
+        of_sum: &Matrix,
+        of_normed: &mut Matrix,
+        visit: Visitor<'_>,
+    ) -> Result<Vec<f32>> {
+        let tokens = &share.tokens[..];
+        let projected = branch.inputs.iter().map(|own| own.apply(inputs, self.multiplier));
+        let projected = projected.collect::<Result<Vec<_>>>()?;
+        let mut combined = Matrix::zeros(branch.output.inputs(), inputs.columns());
+        half.combination.apply(projected.clone(), &[], &mut combined.values);
+
+        let mut of_outputs = share.gather(of_sum).into_owned();
+        of_outputs.scale_columns(|token| share.gains[token]);
+        let linears = slice::from_ref(&branch.output);
+        let slopes = slice::from_ref(&of_outputs);
+        visit(Visit { linears, inputs: &combined, slopes, tokens, reading_half: None })?;
+        let of_combined = self.pull_back_linear(&branch.output, &of_outputs)?;
+
+        let slopes = &half.combination.pull_back(projected, &of_combined);
+        visit(Visit {
+            linears: &branch.inputs,
+            inputs,
+            slopes,
+            tokens,
+            reading_half: Some(number),
+        })?;
+        let without_gains = Share { gains: vec![1.0; inputs.columns()], ..share.clone() };
+        for (linear, slopes) in branch.inputs.iter().zip(slopes) {
+            without_gains.add_to(of_normed, &self.pull_back_linear(linear, slopes)?);
+        }
+
+        let of_gain = |token: usize| {
+            let of_bias = branch.output.bias.iter().map(|bias| dot(bias, of_outputs.column(token)));
+            dot(combined.column(token), of_combined.column(token)) + of_bias.sum::<f32>()
+        };
+        Ok((0..tokens.len()).map(of_gain).collect())
     }
 
     /// What the slopes of its inputs gain by way of the gains. No token changes its experts.

@@ -33,6 +33,20 @@ pub(crate) enum Tokens {
     ByEffect,
 }
 
+impl Tokens {
+    /// The number of windows: that which was `asked` for, or else the usual one.
+    fn windows(self, asked: Option<usize>) -> Result<usize> {
+        let usual = if self == Self::Alike { DEFAULT_WINDOWS } else { WEIGHED_WINDOWS };
+        let windows = asked.unwrap_or(usual);
+        ensure!(
+            (1..=MAX_WINDOWS).contains(&windows),
+            InvalidArgument,
+            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
+        );
+        Ok(windows)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Calibrator {
     /// Those of the text.
@@ -61,15 +75,7 @@ impl Calibrator {
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
         let Calibration { ref text, samples, seed, windows } = *calibration;
-        let windows = windows.unwrap_or(match counting {
-            Tokens::Alike => DEFAULT_WINDOWS,
-            Tokens::ByEffect => WEIGHED_WINDOWS,
-        });
-        ensure!(
-            (1..=MAX_WINDOWS).contains(&windows),
-            InvalidArgument,
-            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
-        );
+        let windows = counting.windows(windows)?;
         let network = Network::new(checkpoint, Activations::Dense)?;
         let samples = match network.head_parts() {
             Ok(_) => samples,
@@ -82,12 +88,12 @@ impl Calibrator {
             Some(_) => windows,
             None => 0,
         };
-        let (tokens, tokenizer) = match (text, Tokenizer::of(&network.weights)) {
-            (None, tokenizer) => (Vec::new(), tokenizer.ok()),
-            (Some(text), tokenizer) => {
-                let tokenizer = tokenizer?;
-                (text.spread_windows(&network.weights, &tokenizer, wanted)?, Some(tokenizer))
-            }
+        // A model can sample without a tokenizer.
+        let tokenizer = Tokenizer::of(&network.weights);
+        let tokenizer = if text.is_some() { Some(tokenizer?) } else { tokenizer.ok() };
+        let tokens = match text.as_ref().zip(tokenizer.as_ref()) {
+            Some((text, tokenizer)) => text.spread_windows(&network.weights, tokenizer, wanted)?,
+            None => Vec::new(),
         };
         let sampled = if samples { windows - tokens.len() / WINDOW } else { 0 };
         let projections = network.projections().chain(network.weights.heads());

@@ -68,35 +68,40 @@ struct Trial {
     losses: PerLane,
 }
 
+impl Trial {
+    /// In each lane, whichever loses less.
+    fn or_better(mut self, other: Self) -> Self {
+        for lane in 0..LANES {
+            if other.losses[lane] < self.losses[lane] {
+                self.scales[lane] = other.scales[lane];
+                self.losses[lane] = other.losses[lane];
+                for (own, other) in self.values.iter_mut().zip(&other.values) {
+                    own[lane] = other[lane];
+                }
+            }
+        }
+        self
+    }
+}
+
 impl Rounder<'_> {
     /// Rounds a band of outputs, and chooses their scales.
     fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> RoundedBand {
-        let Regression { order, cholesky, .. } = self.regression;
+        let Regression { order, .. } = self.regression;
         let block_len = self.encoder.format.len;
         let inputs = order.len();
         let outputs = ideal.len() / order.len();
-        let lower = cholesky.lower.view();
         let blocks = inputs.div_ceil(block_len);
         let mut rounded = Matrix::zeros(inputs, outputs);
         let mut rounding_errors = Matrix::zeros(inputs, outputs);
         let mut errors = Matrix::zeros(LANES, inputs);
         for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
-            let mut inherited = Matrix::zeros(LANES, block.len());
-            let earlier = errors.view().slice_move(s![.., block.end..]);
-            let coupling = lower.slice(s![block.end.., block.clone()]);
-            Precision::F32.add_product(inherited.view_mut(), earlier, coupling);
             let weight = |position: usize, lane: usize| {
                 if lane < outputs { ideal[lane * inputs + position] } else { 0.0 }
             };
             let weights: Vec<PerLane> =
                 block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
-            let target = |(at, weights): (usize, &PerLane)| {
-                std::array::from_fn(|lane| {
-                    weights[lane] + inherited.column(at - block.start)[lane] / lower[(at, at)]
-                })
-            };
-            let targets: Vec<PerLane> = block.clone().zip(&weights).map(target).collect();
-
+            let targets = self.targets(&block, &weights, &errors);
             let best = self.search(&block, &weights, &targets);
             for lane in 0..outputs {
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
@@ -115,6 +120,20 @@ impl Rounder<'_> {
             errors: rounding_errors,
             multipliers: Matrix::from_values(blocks, multipliers),
         }
+    }
+
+    /// A block's weights, moved to make up for the `errors` of the blocks that are rounded already.
+    fn targets(&self, block: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
+        let lower = self.regression.cholesky.lower.view();
+        let mut inherited = Matrix::zeros(LANES, block.len());
+        let earlier = errors.view().slice_move(s![.., block.end..]);
+        let coupling = lower.slice(s![block.end.., block.clone()]);
+        Precision::F32.add_product(inherited.view_mut(), earlier, coupling);
+        let target = |(at, weights): (usize, &PerLane)| {
+            let inherited = inherited.column(at - block.start);
+            std::array::from_fn(|lane| weights[lane] + inherited[lane] / lower[(at, at)])
+        };
+        block.clone().zip(weights).map(target).collect()
     }
 
     /// The codes of rounded values, one to a byte, in padded rows.
@@ -146,20 +165,7 @@ impl Rounder<'_> {
                 || self.try_scales(block, weights, targets, scales),
             )
         });
-        let keep_better = |mut best: Trial, trial: Trial| {
-            for lane in (0..LANES)
-                .filter(|&lane| trial.losses[lane] < best.losses[lane])
-                .collect::<Vec<_>>()
-            {
-                (best.scales[lane], best.losses[lane]) = (trial.scales[lane], trial.losses[lane]);
-                best.values
-                    .iter_mut()
-                    .zip(&trial.values)
-                    .for_each(|(best, trial)| best[lane] = trial[lane]);
-            }
-            best
-        };
-        trials.reduce(keep_better).expect("some scale is tried")
+        trials.reduce(Trial::or_better).expect("some scale is tried")
     }
 
     #[inline(always)]

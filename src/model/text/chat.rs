@@ -15,7 +15,7 @@ use crate::model::weights::Weights;
 const FUEL: u64 = 10_000_000;
 /// The name of the template for conversations with tools, where a model has one.
 const FOR_TOOLS: &str = "tool_use";
-const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+const SPECIAL_TOKENS: [&str; 4] = ["bos", "eos", "unk", "pad"];
 /// Words that no template has of its own.
 const PROBE: &str = "Does this come through";
 
@@ -51,10 +51,7 @@ impl Template {
             let malformed = |cause| error!(InvalidFile, "its chat template is malformed: {cause}");
             added.map_err(malformed).in_file(model.checkpoint.path())?;
         }
-        let special = |key: &str| {
-            let stated = settings.get(key);
-            Some((key.to_owned(), stated.get("content").unwrap_or(stated).as_str()?.into()))
-        };
+        let special = |part| Some((format!("{part}_token"), settings.special_token(part)?.into()));
         let mut variables: Map<_, _> = SPECIAL_TOKENS.into_iter().filter_map(special).collect();
         variables.insert("add_generation_prompt".into(), false.into());
         let mut template = Self { environment, variables, needs_parts: false };
