@@ -46,16 +46,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   microscale dequantize smollm2-mxfp4 smollm2-plain --dtype f32
   microscale dequantize model.gguf model --to-transformers")]
-    Dequantize {
-        #[command(flatten)]
-        paths: Paths,
-        /// The type of the decoded or merged tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
-        #[arg(long)]
-        dtype: Option<DenseType>,
-        /// Give a GGUF or mlx-lm checkpoint the names, config and tokenizer that transformers loads
-        #[arg(long)]
-        to_transformers: bool,
-    },
+    Dequantize(Dequantize),
     /// Write the same codes and scales in another layout
     #[command(after_help = "Example:\n  microscale convert smollm2-mxfp4 smollm2-mlx --layout mlx")]
     Convert {
@@ -70,7 +61,7 @@ pub enum Command {
   microscale inspect smollm2-mxfp4
   microscale inspect smollm2-mxfp4 --all --filter '*.mlp.*'")]
     Inspect {
-        /// A folder, a .safetensors or .gguf file, or a Hugging Face id
+        /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id
         source: PathBuf,
         /// Also read every scale, and count those that are NaN
         #[arg(long)]
@@ -81,7 +72,7 @@ pub enum Command {
     /// Tell whether a checkpoint is sound, and exit with status 1 if it is damaged
     #[command(after_help = "Example:\n  microscale check smollm2-mxfp4")]
     Check {
-        /// A folder, a .safetensors or .gguf file, or a Hugging Face id
+        /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id
         source: PathBuf,
         /// List every finding, instead of the first for each kind of tensor
         #[arg(long)]
@@ -91,18 +82,7 @@ pub enum Command {
     #[command(
         after_help = "Example:\n  microscale compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --html report.html"
     )]
-    Compare {
-        #[command(flatten)]
-        pair: Compared,
-        #[command(flatten)]
-        listing: Listing,
-        /// Also write a self-contained page
-        #[arg(long, value_name = "FILE")]
-        html: Option<PathBuf>,
-        /// Replace that page if it exists
-        #[arg(long, requires = "html")]
-        force: bool,
-    },
+    Compare(Compare),
     /// Measure perplexity and KL divergence against a reference, or of several formats side by side
     #[command(after_help = "Examples:
   microscale eval HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --text sample.txt --max-kl 0.5
@@ -174,6 +154,34 @@ pub struct Quantize {
 }
 
 #[derive(Args)]
+pub struct Dequantize {
+    #[command(flatten)]
+    pub paths: Paths,
+    /// The type of the decoded or merged tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
+    #[arg(long)]
+    pub dtype: Option<DenseType>,
+    /// Give a GGUF or mlx-lm checkpoint the names, config and tokenizer that transformers loads
+    #[arg(long)]
+    pub to_transformers: bool,
+}
+
+#[derive(Args)]
+pub struct Compare {
+    /// The original: a folder, a file or a Hugging Face id
+    pub reference: PathBuf,
+    /// The checkpoint to judge
+    pub candidate: PathBuf,
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Also write a self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Replace that page if it exists
+    #[arg(long, requires = "html")]
+    pub force: bool,
+}
+
+#[derive(Args)]
 pub struct Eval {
     /// The original: a folder, a file or a Hugging Face id
     pub reference: PathBuf,
@@ -225,14 +233,6 @@ impl Paths {
         let target = if self.resume { target.resumable() } else { target };
         layout.into_iter().fold(target, Target::layout)
     }
-}
-
-#[derive(Args)]
-pub struct Compared {
-    /// The original: a folder, a file or a Hugging Face id
-    pub reference: PathBuf,
-    /// The checkpoint to judge
-    pub candidate: PathBuf,
 }
 
 fn parse_assignment(text: &str) -> anyhow::Result<(String, Format)> {

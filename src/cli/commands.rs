@@ -9,7 +9,7 @@ use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory};
 use indicatif::HumanDuration;
 
-use super::arguments::{Arguments, Command, Eval, Paths, Quantize};
+use super::arguments::{Arguments, Command, Compare, Dequantize, Eval, Paths, Quantize};
 use super::new_file::NewFile;
 use super::scores::FormatScores;
 use super::source::{open, open_model, reference_for};
@@ -23,58 +23,19 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     if let Some(threads) = arguments.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
-    let open = |source: &Path| open(&terminal, source);
     match &arguments.command {
         Command::Quantize(options) => {
             quantize(&terminal, options, matches.subcommand().map_or(matches, |(_, own)| own))
         }
-        Command::Dequantize { paths, dtype, to_transformers } => {
-            let plan =
-                if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
-            let source = open_model(&terminal, &paths.source, None)?;
-            write(&terminal, paths, plan(&source, paths.target(None), *dtype)?)
-        }
-        Command::Convert { paths, layout } => {
-            let is_gguf = paths
-                .out
-                .extension()
-                .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
-            let Some(layout) = layout.or(is_gguf.then_some(Layout::GGUF)) else {
-                Arguments::command()
-                    .error(ErrorKind::MissingRequiredArgument, "convert needs --layout")
-                    .exit()
-            };
-            write(
-                &terminal,
-                paths,
-                Plan::relayout(&open(&paths.source)?, paths.target(Some(layout)))?,
-            )
-        }
+        Command::Dequantize(options) => dequantize(&terminal, options),
+        Command::Convert { paths, layout } => convert(&terminal, paths, *layout),
         Command::Inspect { source, nan_scales, listing } => {
-            let checkpoint = open(source)?;
+            let checkpoint = open(&terminal, source)?;
             let inspection = inspect::Inspection::new(&checkpoint, *nan_scales, listing)?;
             terminal.show(&inspection, || &inspection)
         }
-        Command::Check { source, all } => {
-            let checkpoint = open(source)?;
-            let health = crate::check_with(&checkpoint, terminal.progress())?;
-            let shown = terminal.show(&health, || health::text(&health, *all));
-            ensure!(health.is_sound(), "{} is damaged", source.display());
-            shown
-        }
-        Command::Compare { pair, listing, html, force } => {
-            let page = html.as_ref().map(|path| NewFile::page(path, *force)).transpose()?;
-            let reference = open(&pair.reference)?;
-            let candidate = open(&pair.candidate)?;
-            let reference =
-                terminal.waiting("fetching", || reference_for(&candidate, reference))?;
-            let comparison =
-                comparison::of_listed(&reference, &candidate, listing, terminal.progress())?;
-            if let Some(page) = page {
-                page.write(&html::page(&pair.reference, &pair.candidate, &comparison))?;
-            }
-            terminal.show(&comparison, || comparison::text(&comparison, listing))
-        }
+        Command::Check { source, all } => check(&terminal, source, *all),
+        Command::Compare(options) => compare(&terminal, options),
         Command::Eval(options) => evaluate(&terminal, options),
         Command::Formats { name } => {
             let shown = formats::describe(*name);
@@ -86,6 +47,42 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
             Ok(std::io::stdout().write_all(&script)?)
         }
     }
+}
+
+fn dequantize(terminal: &Terminal, options: &Dequantize) -> Result<()> {
+    let Dequantize { paths, dtype, to_transformers } = options;
+    let plan = if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
+    let source = open_model(terminal, &paths.source, None)?;
+    write(terminal, paths, plan(&source, paths.target(None), *dtype)?)
+}
+
+fn convert(terminal: &Terminal, paths: &Paths, layout: Option<Layout>) -> Result<()> {
+    let target = paths.target(layout);
+    if layout.is_none() && !target.is_gguf() {
+        let kind = ErrorKind::MissingRequiredArgument;
+        Arguments::command().error(kind, "convert needs --layout").exit();
+    }
+    write(terminal, paths, Plan::relayout(&open(terminal, &paths.source)?, target)?)
+}
+
+fn check(terminal: &Terminal, source: &Path, lists_all: bool) -> Result<()> {
+    let health = crate::check_with(&open(terminal, source)?, terminal.progress())?;
+    let shown = terminal.show(&health, || health::text(&health, lists_all));
+    ensure!(health.is_sound(), "{} is damaged", source.display());
+    shown
+}
+
+fn compare(terminal: &Terminal, options: &Compare) -> Result<()> {
+    let listing = &options.listing;
+    let page = options.html.as_ref().map(|path| NewFile::page(path, options.force)).transpose()?;
+    let reference = open(terminal, &options.reference)?;
+    let candidate = open(terminal, &options.candidate)?;
+    let reference = terminal.waiting("fetching", || reference_for(&candidate, reference))?;
+    let comparison = comparison::of_listed(&reference, &candidate, listing, terminal.progress())?;
+    if let Some(page) = page {
+        page.write(&html::page(&options.reference, &options.candidate, &comparison))?;
+    }
+    terminal.show(&comparison, || comparison::text(&comparison, listing))
 }
 
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {

@@ -76,7 +76,9 @@ fn with_details(mut record: Value, ty: NumberType) -> Value {
     }
     // JSON has no NaN or infinity, so those are strings.
     let entry = |code| {
-        ty.decode(code).map(|v| json!({"code": code, "value": if v.is_finite() { json!(v) } else { json!(v.to_string()) }}))
+        let value = ty.decode(code)?;
+        let shown = if value.is_finite() { json!(value) } else { json!(value.to_string()) };
+        Some(json!({"code": code, "value": shown}))
     };
     if ty.bits() <= 8 {
         record["codes"] = (0..).map_while(entry).collect();
@@ -86,27 +88,21 @@ fn with_details(mut record: Value, ty: NumberType) -> Value {
 
 /// Plain fields as one table, and each list of records as another.
 pub fn to_text(shown: &Value) -> String {
-    let is_records = |value: &Value| value[0].is_object();
-    let all = || fields(shown);
-    let plain: Vec<_> = all()
-        .filter(|(_, value)| !is_records(value))
-        .map(|(key, value)| vec![key.clone(), cell(key, value)])
-        .collect();
-    let lists = all().filter_map(|(_, value)| value.as_array().filter(|_| is_records(value))).map(
-        |records| {
-            let header: Vec<_> = fields(&records[0]).map(|(key, _)| key.as_str()).collect();
-            table(
-                &header,
-                records
-                    .iter()
-                    .map(|record| fields(record).map(|(key, value)| cell(key, value)).collect()),
-            )
-            .to_string()
-        },
-    );
-    let plain =
-        (!plain.is_empty()).then(|| table(&["property", "value"], plain.into_iter()).to_string());
-    plain.into_iter().chain(lists).collect::<Vec<_>>().join("\n\n")
+    let (lists, plain): (Vec<_>, Vec<_>) =
+        fields(shown).partition(|(_, value)| value[0].is_object());
+    let mut tables = Vec::new();
+    if !plain.is_empty() {
+        let rows = plain.into_iter().map(|(key, value)| vec![key.clone(), cell(key, value)]);
+        tables.push(table(&["property", "value"], rows).to_string());
+    }
+    tables.extend(lists.into_iter().map(|(_, records)| table_of(records)));
+    tables.join("\n\n")
+}
+
+fn table_of(records: &Value) -> String {
+    let header: Vec<_> = fields(&records[0]).map(|(key, _)| key.as_str()).collect();
+    let row = |record| fields(record).map(|(key, value)| cell(key, value)).collect();
+    table(&header, records.as_array().into_iter().flatten().map(row)).to_string()
 }
 
 fn fields(record: &Value) -> impl Iterator<Item = (&String, &Value)> {

@@ -10,7 +10,7 @@ use super::spelling::{ScaleOrder, Spelled, Spelling};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
-use crate::error::{Error, Locate, Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::family::module_of;
 use crate::tensor::Format;
 

@@ -11,7 +11,7 @@ use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 use super::pipeline::Component;
 use super::tensor_info::{TensorInfo, position};
 use crate::checkpoint::adapter::Adapter;
-use crate::checkpoint::discover::folder::{Files, file_name, has_extension, has_pickle_extension};
+use crate::checkpoint::discover::folder::{Files, file_name, has_extension};
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::pipeline::component_folders;
 use crate::checkpoint::discover::side_files::{Home, SideFiles};
