@@ -5,6 +5,8 @@ use std::io;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
+use crate::remedy::Remedy;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -53,6 +55,7 @@ struct Details {
     file: Option<PathBuf>,
     tensor: Option<String>,
     cause: String,
+    remedy: Option<Remedy>,
     /// Nothing changes it, so no panic can leave it half changed.
     source: Option<AssertUnwindSafe<io::Error>>,
 }
@@ -80,7 +83,14 @@ impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { kind, file: None, tensor: None, cause, source: None }))
+        Self(Box::new(Details {
+            kind,
+            file: None,
+            tensor: None,
+            cause,
+            remedy: None,
+            source: None,
+        }))
     }
 
     /// Names a file, unless a more exact one is named already.
@@ -95,6 +105,26 @@ impl Error {
         self
     }
 
+    pub(crate) fn remedied_by(mut self, remedy: Remedy) -> Self {
+        self.0.remedy = Some(remedy);
+        self
+    }
+
+    /// Its text, in which `name_of` spells the option that would mend it.
+    pub(crate) fn message(&self, name_of: fn(Remedy) -> &'static str) -> impl fmt::Display {
+        let Details { file, tensor, cause, remedy, .. } = &*self.0;
+        fmt::from_fn(move |f| {
+            if let Some(file) = file {
+                write!(f, "{}: ", Printable(&file.to_string_lossy()))?;
+            }
+            if let Some(tensor) = tensor {
+                write!(f, "tensor `{}`: ", Printable(tensor))?;
+            }
+            write!(f, "{}", Printable(cause))?;
+            remedy.map_or(Ok(()), |own| write!(f, "; `{}` {}", name_of(own), own.effect()))
+        })
+    }
+
     /// Surrounds the cause with what it means for the caller.
     pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
         self.0.cause = format!("{before}{}{after}", self.0.cause);
@@ -104,13 +134,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(file) = &self.0.file {
-            write!(f, "{}: ", Printable(&file.to_string_lossy()))?;
-        }
-        if let Some(tensor) = &self.0.tensor {
-            write!(f, "tensor `{}`: ", Printable(tensor))?;
-        }
-        Printable(&self.0.cause).fmt(f)
+        self.message(Remedy::in_rust).fmt(f)
     }
 }
 

@@ -42,6 +42,7 @@ mod kernel;
 #[cfg(feature = "model")]
 pub mod model;
 mod progress;
+mod remedy;
 mod tensor;
 mod text;
 mod warning;

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::Result;
+use microscale::cli::advice::with_keywords;
 use microscale::{Error, ErrorKind};
 use pyo3::exceptions::{
     PyFileExistsError, PyFileNotFoundError, PyKeyError, PyMemoryError, PyOSError, PyRuntimeError,
@@ -54,7 +55,7 @@ fn exception(error: anyhow::Error) -> PyErr {
 }
 
 fn of_library(py: Python<'_>, error: &Error) -> PyErr {
-    let message = error.to_string();
+    let message = with_keywords(error);
     let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
     let raised = match (error.kind(), source) {
         (ErrorKind::NotFound, _) => PyFileNotFoundError::new_err(message),

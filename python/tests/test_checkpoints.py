@@ -312,3 +312,9 @@ def test_importing_needs_only_numpy():
         f"import sys, microscale as ms; ms.fake_quantize([1.0]); print({heavy} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_an_error_names_the_keyword_that_would_help(tmp_path):
+    ms.quantize_checkpoint(LLAMA, tmp_path / "out")
+    with pytest.raises(FileExistsError, match="`force=True` replaces it"):
+        ms.quantize_checkpoint(LLAMA, tmp_path / "out")

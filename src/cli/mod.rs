@@ -3,6 +3,7 @@
 //! It is in the library so that the binary and the Python package run the same code. Nothing in it
 //! is for other programs, and all of it may change.
 
+pub mod advice;
 mod allocator;
 mod arguments;
 mod commands;
@@ -62,8 +63,7 @@ fn run(words: Vec<OsString>) -> u8 {
         return SUCCEEDED;
     }
     // The library's messages have the words of their sources already.
-    let message =
-        if error.is::<crate::Error>() { format!("{error}") } else { format!("{error:#}") };
+    let message = error.downcast_ref().map_or_else(|| format!("{error:#}"), advice::with_flags);
     terminal::complain(&format!("error: {message}"));
     FAILED
 }

@@ -88,7 +88,7 @@ impl Draft<'_> {
         let format = self.source.format_of(view).ok_or_else(|| {
             error!(
                 Unsupported,
-                "would share `{}` with rows of another format; `quantize` requantizes it",
+                "would share `{}` with rows of another format; quantize it again instead",
                 view.name
             )
         })?;

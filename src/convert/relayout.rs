@@ -66,7 +66,7 @@ pub(super) fn check_factors_fit(
 fn lossy(layout: Layout, why: &str) -> Error {
     error!(
         Unsupported,
-        "cannot be converted to {layout} without loss: {why}; `quantize` requantizes it"
+        "cannot be converted to {layout} without loss: {why}; quantize it again instead"
     )
 }
 

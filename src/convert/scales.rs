@@ -10,8 +10,9 @@ use crate::checkpoint::{
     Activations, CacheScheme, CarriedScales, Checkpoint, FactorRole, InputSummary, Item, Naming,
     cache_places, read_scale,
 };
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 use crate::family::View;
+use crate::remedy::Remedy;
 use crate::tensor::Format;
 use crate::tensor::window::cut;
 use crate::warning::{Warning, warning};
@@ -52,12 +53,11 @@ impl Draft<'_> {
     fn leave_room_for_input_factors(&mut self, items: &[Item]) -> Result<()> {
         let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
         self.model.scales.input_factors = unmeasured.map(|item| (item, Vec::new())).collect();
-        ensure!(
-            self.measures_inputs || self.model.scales.input_factors.is_empty(),
-            Unsupported,
-            "nvfp4 activations need calibrated scales; add --calibrate FILE or --self-calibrate"
-        );
-        Ok(())
+        if self.measures_inputs || self.model.scales.input_factors.is_empty() {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "nvfp4 activations need calibrated scales")
+            .remedied_by(Remedy::Calibrate))
     }
 
     fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {

@@ -10,6 +10,7 @@ use crate::container::Dtype;
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
 use crate::kernel::Backend;
+use crate::remedy::Remedy;
 use crate::tensor::window::{Geometry, Window};
 use crate::tensor::{ErrorStats, Format};
 
@@ -185,20 +186,17 @@ impl<'a> Step<'a> {
     }
 
     fn non_finite<T: Float>(&self, values: &[T], decoded_index: usize) -> Error {
-        let (index, cause) = match first_non_finite(values) {
-            Some(index) => (
-                index,
-                "cannot be quantized; repair it, or leave the tensor dense with --keep".into(),
-            ),
-            None => (
-                decoded_index,
-                format!("would decode past the range of {}; try --scale-rule floor", T::NAME),
-            ),
+        let at = |index: usize, cause: &str| {
+            let (tensor, place) = self.source.locate(&self.task.view, &self.window, index);
+            let error = error!(NonFinite, "{:?} at {place:?} {cause}", values[index]);
+            error.in_tensor(tensor.name()).in_file(tensor.path())
         };
-        let (tensor, place) = self.source.locate(&self.task.view, &self.window, index);
-        tensor
-            .blame::<()>(Err(error!(NonFinite, "{:?} at {place:?} {cause}", values[index])))
-            .unwrap_err()
+        if let Some(index) = first_non_finite(values) {
+            return at(index, "cannot be quantized until it is repaired")
+                .remedied_by(Remedy::KeepDense);
+        }
+        let cause = format!("would decode past the range of {}", T::NAME);
+        at(decoded_index, &cause).remedied_by(Remedy::FloorRule)
     }
 
     fn losses<T: Float>(&self, values: &[T], decoded: &[T]) -> Vec<Loss> {

@@ -196,3 +196,11 @@ fn formats_are_scored_on_text_that_the_model_samples() {
     assert_eq!((&wide["format"], &wide["predictions"]), (&json!("mxfp8-e4m3"), &json!(511)));
     assert!(narrow["kl"].as_f64() > wide["kl"].as_f64());
 }
+
+#[test]
+fn an_error_names_the_flag_that_would_help() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.quantize(microscale::Format::MXFP4).unwrap();
+    let (status, text) = run(command("quantize").args([&scene.source, &scene.out]));
+    assert!(status == 1 && text.ends_with("already exists; `--force` replaces it\n"), "{text}");
+}

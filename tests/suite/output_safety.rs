@@ -17,7 +17,7 @@ fn forced(path: impl AsRef<Path>) -> Target {
 fn existing_output_is_replaced_only_on_request_and_leaves_no_stale_file() {
     let scene = Scene::copy_of(LLAMA);
     scene.quantize_to(Target::new(&scene.out).max_shard_size(20_000), Format::MXFP4).unwrap();
-    assert_fails(scene.quantize(Format::MXFP4), &["already exists", "--force"]);
+    assert_fails(scene.quantize(Format::MXFP4), &["already exists", "IfExists::Replace"]);
     scene.quantize_to(forced(&scene.out), Format::MXFP4).unwrap();
     assert!(without_card(&scene.out).keys().eq(contents(&scene.source).keys()));
     assert_eq!(scene.neighbours(), ["out"]);

@@ -66,7 +66,7 @@ fn fused_experts_are_quantized_along_their_input_axis_or_reported() {
 fn conv1d_weights_have_their_input_first() {
     let scene =
         Scene::model(json!({"model_type": "gpt2"}), &[dense("h.0.attn.c_attn.weight", &[32, 96])]);
-    assert_fails(scene.quantize(Format::MXFP4), &["Conv1D", "--layout native"]);
+    assert_fails(scene.quantize(Format::MXFP4), &["Conv1D", "Layout::NATIVE"]);
     scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::MXFP4).unwrap();
     assert_eq!(scene.output().tensors()[0].block_axis(), Some(Axis(0)));
 }

@@ -220,7 +220,7 @@ impl Checkpoint {
             ensure!(
                 factors.len() == 1,
                 Unsupported,
-                "would share `{}` with rows that have another nvfp4 factor; `quantize` requantizes it",
+                "would share `{}` with rows that have another nvfp4 factor; quantize it again instead",
                 view.name
             );
             Ok(factors[0])

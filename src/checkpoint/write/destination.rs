@@ -7,7 +7,8 @@ use super::replacement::{Incoming, Replaced};
 use super::staging::{ADMISSION_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
 use crate::checkpoint::discover::folder::{file_name, list};
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result, ensure, error};
+use crate::remedy::Remedy;
 
 #[derive(Debug)]
 pub(crate) struct Destination {
@@ -61,11 +62,9 @@ impl Destination {
         if is_folder && list(&self.place)?.is_empty() {
             return Ok(Replaced::All);
         }
-        ensure!(
-            self.target.if_exists == IfExists::Replace,
-            AlreadyExists,
-            "already exists; choose another path, or replace it with --force"
-        );
+        if self.target.if_exists != IfExists::Replace {
+            return Err(error!(AlreadyExists, "already exists").remedied_by(Remedy::Replace));
+        }
         if is_folder {
             return Replaced::in_folder(&self.place, incoming);
         }

@@ -4,6 +4,7 @@ use super::target::Target;
 use crate::checkpoint::layout::{Activations, Container, Layout, Model, Writable};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::family::{CONFIG_FILE, View};
+use crate::remedy::Remedy;
 use crate::tensor::Format;
 
 impl Layout {
@@ -49,14 +50,15 @@ impl Layout {
 
     /// Says, of a refusal, which layout made it and what would work.
     pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
-        let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
-        let way_out = if holds_all { "" } else { "; `--layout native` holds any model" };
-        result.map_err(|error| match error.kind() {
+        result.map_err(|error| {
             // A damaged or missing file is the source's fault, not the layout's.
-            ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io => {
-                error.between("", &format!(" (needed for layout {self})"))
+            if matches!(error.kind(), ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io)
+            {
+                return error.between("", &format!(" (needed for layout {self})"));
             }
-            _ => error.between(&format!("layout {self} cannot hold this model: "), way_out),
+            let refusal = error.between(&format!("layout {self} cannot hold this model: "), "");
+            let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
+            if holds_all { refusal } else { refusal.remedied_by(Remedy::NativeLayout) }
         })
     }
 }
