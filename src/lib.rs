@@ -16,6 +16,7 @@
 //! | convert single numbers, or slices of them | [`element`], [`cast`] |
 //! | work on one block | [`MxBlock`] |
 //! | quantize an array, and compute with it | [`Quantizer`], [`MxTensor`] |
+//! | quantize under scales of your own | [`Quantizer::quantize_under`], [`MxBlock::quantize_under`] |
 //! | multiply in an engine's inner loop | [`Batch`], [`MxTensor::linear_into`] |
 //! | read and save tensors | [`Checkpoint`], [`save`] |
 //! | quantize, decode, convert or compare whole models | [`Plan`], [`compare`] |

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from ._options import Evaluation, Listing, Recipe, StrPath, Target
+from ._options import Evaluation, Listing, RareOptions, Recipe, StrPath, Target
 from ._watching import Watch
 
 # A numpy array, or what DLPack can import.
@@ -119,6 +119,7 @@ def quantize(
     rounding: str,
     seed: int,
     tensor_amax: float | None,
+    rare: RareOptions | None,
 ) -> Tensor: ...
 def encode(values: _Lent, ty: str) -> NDArray[np.uint8]: ...
 def decode(codes: _Lent, ty: str, kind: str) -> np.ndarray: ...

@@ -61,6 +61,14 @@ class Listing:
     globs: list[str]
 
 
+@dataclass(frozen=True)
+class RareOptions:
+    overflow: str
+    position: int
+    scales: object
+    factor: float
+
+
 def listed(texts: Globs) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from . import _native
 from ._arrays import Array, is_torch, lend, like, wide_type_of
+from ._options import RareOptions, check_counts
 from ._tensor import MxTensor
 
 _Values = TypeVar("_Values")
@@ -19,7 +20,11 @@ def quantize(
     scale_rule: str | None = None,
     rounding: str = "ties-to-even",
     seed: int = 0,
+    position: int = 0,
+    overflow: str = "saturate",
     tensor_amax: float | None = None,
+    scales: Array | None = None,
+    factor: float = 1.0,
 ) -> MxTensor:
     """Quantizes an array of floats, with the same bytes for any strides, processor and threads.
 
@@ -39,10 +44,20 @@ def quantize(
         rounding: `ties-to-even`, `ties-away`, `ties-toward-zero`, `toward-zero`, `up`, `down` or
             `stochastic`.
         seed: Of stochastic rounding.
+        position: Where the values stand in a larger whole, whose pieces then draw their own noise.
+        overflow: What values beyond the range of their block become: `saturate`, or `non-finite`.
         tensor_amax: The magnitude that NVFP4's factor is chosen for, instead of the largest value.
+        scales: A `uint8` code for each block, as `MxTensor.scales` has them, in place of a rule.
+            `encode` makes them of floats, with `e8m0`, or with `e4m3` for NVFP4.
+        factor: What NVFP4 multiplies the given `scales` by.
     """
+    rare = None
+    if scales is not None or position or overflow != "saturate" or factor != 1.0:
+        _check_given(scales, factor, scale_rule, tensor_amax)
+        check_counts(position=position)
+        rare = RareOptions(overflow, position, None if scales is None else lend(scales), factor)
     return MxTensor(
-        _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax)
+        _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax, rare)
     )
 
 
@@ -54,7 +69,11 @@ def fake_quantize(
     scale_rule: str | None = None,
     rounding: str = "ties-to-even",
     seed: int = 0,
+    position: int = 0,
+    overflow: str = "saturate",
     tensor_amax: float | None = None,
+    scales: Array | None = None,
+    factor: float = 1.0,
 ) -> _Values:
     """The values that `quantize` would keep, in the same kind of array, dtype and device.
 
@@ -75,7 +94,11 @@ def fake_quantize(
             scale_rule=scale_rule,
             rounding=rounding,
             seed=seed,
+            position=position,
+            overflow=overflow,
             tensor_amax=tensor_amax,
+            scales=scales,
+            factor=factor,
         )
         return _dequantize_like(tensor, values)
 
@@ -84,6 +107,15 @@ def fake_quantize(
     from .torch._gradients import StraightThrough
 
     return StraightThrough.apply(values, round_trip)
+
+
+def _check_given(
+    scales: Array | None, factor: float, scale_rule: str | None, tensor_amax: float | None
+) -> None:
+    if scales is None and factor != 1.0:
+        raise ValueError("factor goes with given scales; tensor_amax chooses it for others")
+    if scales is not None and (scale_rule is not None or tensor_amax is not None):
+        raise ValueError("given scales take no scale_rule and no tensor_amax")
 
 
 def _dequantize_like(tensor: MxTensor, values: Any) -> Any:

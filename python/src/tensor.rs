@@ -1,6 +1,6 @@
 //! The quantized tensor.
 
-use microscale::element::{Float, Rounding};
+use microscale::element::{Float, Overflow, Rounding};
 use microscale::ndarray::{Array2, ArrayD, ArrayView1, ArrayViewD, Axis};
 use microscale::{Batch, MxTensor, Quantizer, TensorFactor};
 use numpy::{PyArray1, PyArrayMethods};
@@ -16,6 +16,16 @@ use crate::threads::{FEW_VALUES, compute};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor(pub MxTensor);
 
+/// What few calls of `quantize` have.
+#[derive(FromPyObject)]
+pub struct RareOptions<'py> {
+    overflow: String,
+    position: u64,
+    /// They take the place of a rule, under the factor.
+    scales: Option<Lent<'py>>,
+    factor: f32,
+}
+
 #[pyfunction]
 #[expect(clippy::too_many_arguments, reason = "an object of options would slow a small call")]
 pub fn quantize(
@@ -27,6 +37,7 @@ pub fn quantize(
     rounding: &str,
     seed: u64,
     tensor_amax: Option<f32>,
+    rare: Option<RareOptions<'_>>,
 ) -> PyResult<Tensor> {
     let format = parse(format)?;
     let mut quantizer = Quantizer::new(format).rounding(rounding_of(rounding, seed)?);
@@ -36,14 +47,24 @@ pub fn quantize(
     if let Some(amax) = tensor_amax {
         quantizer = quantizer.tensor_amax(amax);
     }
+    let mut given = None;
+    if let Some(RareOptions { overflow, position, scales, factor }) = rare {
+        quantizer = quantizer.overflow(overflow_of(&overflow)?).position(position);
+        given = scales.as_ref().map(copy_of).transpose()?.zip(Some(TensorFactor::Multiply(factor)));
+    }
     with_kind!(values.kind()?, T => {
         let values = values.floats::<T>()?;
         let axis = axis_of(axis, values.shape())?;
+        let quantizer = quantizer.block_axis(axis);
         let row_len = values.len_of(axis);
-        let len = values.len();
         let (elements, scales) = format.plane_sizes(row_len);
-        check_room(len / row_len.max(1), elements + scales)?;
-        compute(py, len, || Ok(Tensor(quantizer.block_axis(axis).quantize(&values)?)))
+        check_room(values.len() / row_len.max(1), elements + scales)?;
+        compute(py, values.len(), || {
+            Ok(Tensor(match &given {
+                Some((scales, factor)) => quantizer.quantize_under(&values, scales, *factor)?,
+                None => quantizer.quantize(&values)?,
+            }))
+        })
     })
 }
 
@@ -59,13 +80,6 @@ impl Tensor {
         factors: Vec<f32>,
         divides: Vec<bool>,
     ) -> PyResult<Self> {
-        let copy = |plane: &Lent<'_>| {
-            let bytes = plane.bytes()?;
-            check_room(bytes.len(), 1)?;
-            PyResult::Ok(
-                bytes.as_slice().map_or_else(|| bytes.iter().copied().collect(), Vec::from),
-            )
-        };
         let factor = |(factor, divides)| match divides {
             true => TensorFactor::Divide(factor),
             false => TensorFactor::Multiply(factor),
@@ -73,8 +87,12 @@ impl Tensor {
         let factors: Vec<_> = factors.into_iter().zip(divides).map(factor).collect();
         guarded(|| {
             let [elements, scales] = &planes;
-            let tensor =
-                MxTensor::from_planes(parse(format)?, &shape, copy(elements)?, copy(scales)?)?;
+            let tensor = MxTensor::from_planes(
+                parse(format)?,
+                &shape,
+                copy_of(elements)?,
+                copy_of(scales)?,
+            )?;
             Ok(Self(tensor.with_factors(factors)?.move_block_axis(Axis(axis))?))
         })
     }
@@ -235,6 +253,12 @@ fn lend<'py>(
     array
 }
 
+fn copy_of(plane: &Lent<'_>) -> PyResult<Vec<u8>> {
+    let bytes = plane.bytes()?;
+    check_room(bytes.len(), 1)?;
+    Ok(bytes.as_slice().map_or_else(|| bytes.iter().copied().collect(), Vec::from))
+}
+
 /// A negative axis counts from the last.
 fn axis_of(axis: isize, shape: &[usize]) -> PyResult<Axis> {
     let from_first = if axis < 0 { axis + shape.len() as isize } else { axis };
@@ -259,4 +283,14 @@ fn rounding_of(name: &str, seed: u64) -> PyResult<Rounding> {
         let names = all.map(|(own, _)| own).join(", ");
         PyValueError::new_err(format!("unknown rounding `{name}`; expected one of {names}"))
     })
+}
+
+fn overflow_of(name: &str) -> PyResult<Overflow> {
+    match name {
+        "saturate" => Ok(Overflow::Saturate),
+        "non-finite" => Ok(Overflow::NonFinite),
+        _ => Err(PyValueError::new_err(format!(
+            "unknown overflow `{name}`; expected saturate or non-finite"
+        ))),
+    }
 }

@@ -266,3 +266,30 @@ VAST = np.broadcast_to(np.float32(1), (1 << 30, 1 << 25))
 def test_a_wrong_call_raises_a_fitting_exception(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_given_scales_round_as_ml_dtypes_does(axis):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(6, 64)).astype(np.float32)
+    codes = generator.integers(123, 130, (6, 2), np.uint8)
+    scales = np.repeat(2.0 ** (codes - 127.0), 32, axis=1)
+    expected = (rows / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float) * scales
+    found = ms.fake_quantize(rows if axis else rows.T, "mxfp4", axis=axis, scales=codes)
+    assert np.array_equal(found if axis else found.T, expected)
+
+
+def test_given_scales_and_their_factor_give_a_tensor_again():
+    values = np.random.default_rng(0).normal(size=(4, 48)).astype(np.float32)
+    packed = ms.quantize(values, "nvfp4")
+    assert ms.quantize(values, "nvfp4", scales=packed.scales, factor=packed.factors[0]) == packed
+    for wrong in [{"factor": 2.0}, {"scales": packed.scales, "scale_rule": "mse"}]:
+        with pytest.raises(ValueError, match="given scales"):
+            ms.quantize(values, "nvfp4", **wrong)
+
+
+def test_position_and_overflow_are_those_of_the_library():
+    values, options = np.full((2, 32), 1.25, np.float32), {"rounding": "stochastic", "seed": 1}
+    assert ms.quantize(values[1], position=32, **options) == ms.quantize(values, **options)[1]
+    large = np.full(32, 500.0, np.float32)
+    assert np.isnan(ms.fake_quantize(large, "mxfp8", overflow="non-finite")).all()

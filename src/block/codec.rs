@@ -1,6 +1,6 @@
 //! Encoding and decoding one block of any format.
 
-use super::{ScaleRule, TensorFactor, nvfp4, packing};
+use super::{ScaleRule, TensorFactor, amax, nvfp4, packing};
 use crate::element::{Float, NumberType, Overflow, Rounding};
 
 pub(crate) const MAX_BLOCK_LEN: usize = 128;
@@ -123,9 +123,43 @@ impl Encoder {
     pub fn quantize<T: Float>(
         &self,
         values: &[T],
+        position: u64,
+        elements: &mut [u8],
+        scales: &mut [u8],
+    ) {
+        self.encode_blocks(values, position, elements, scales, |block, scale| {
+            *scale = self.choose_scale(block);
+            self.multiplier(*scale)
+        });
+    }
+
+    /// The same under the `scales` that are there, but for blocks that are not finite.
+    pub fn quantize_under<T: Float>(
+        &self,
+        factor: TensorFactor,
+        values: &[T],
+        position: u64,
+        elements: &mut [u8],
+        scales: &mut [u8],
+    ) {
+        self.encode_blocks(values, position, elements, scales, |block, scale| {
+            if !amax(block).is_finite() {
+                *scale = self.format.scale.nan_code(false) as u8;
+            }
+            let multiplier = self.format.multiplier(*scale, factor);
+            // Under zero, as under NaN, no code is nearer than another.
+            if multiplier == 0.0 { f32::NAN } else { multiplier }
+        });
+    }
+
+    /// `settle` leaves a block's scale code in its place, and returns the multiplier.
+    fn encode_blocks<T: Float>(
+        &self,
+        values: &[T],
         mut position: u64,
         elements: &mut [u8],
         scales: &mut [u8],
+        settle: impl Fn(&[f64], &mut u8) -> f32,
     ) {
         let len = self.format.len;
         let mut wide = [0.0; MAX_BLOCK_LEN];
@@ -136,8 +170,7 @@ impl Encoder {
         for ((packed, scale), values) in blocks.zip(values.chunks(len)) {
             wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
             wide[values.len()..].fill(0.0);
-            *scale = self.choose_scale(wide);
-            let multiplier = self.multiplier(*scale);
+            let multiplier = settle(wide, scale);
             for (code, &value) in codes.iter_mut().zip(&*wide) {
                 *code = self.encode_under(multiplier, value, position);
                 position = position.wrapping_add(1);

@@ -104,6 +104,28 @@ where
         block
     }
 
+    /// Quantizes under a scale of the caller's. What is too large for it saturates.
+    ///
+    /// ```
+    /// use microscale::MxBlock;
+    /// use microscale::element::{E2M1, E8M0};
+    ///
+    /// let block = MxBlock::<E2M1>::quantize_under(&[7.0_f32; 32], E8M0::from_f32(0.5));
+    /// assert_eq!(block.dequantize(), [3.0; 32]);
+    /// ```
+    pub fn quantize_under<T: Float>(values: &[T; N], scale: E8M0) -> Self {
+        let mut block = Self { scale, ..Self::zeroed() };
+        let (scale, elements) = bytemuck::bytes_of_mut(&mut block).split_at_mut(1);
+        Encoder::new(Self::FORMAT, None).quantize_under(
+            TensorFactor::ONE,
+            values,
+            0,
+            elements,
+            scale,
+        );
+        block
+    }
+
     /// Quantizes an array or view of any stride, under [`ScaleRule::Floor`].
     ///
     /// # Errors

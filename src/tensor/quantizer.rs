@@ -8,7 +8,7 @@ use super::panels::{self, is_transposed_matrix, padded_size, panels, read_run};
 use super::{Format, MxTensor, across, stored_order};
 use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_factor};
 use crate::element::{Float, Overflow, Rounding};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
 
 /// The options for turning dense values into blocks.
@@ -127,6 +127,58 @@ impl Quantizer {
         self.quantize_view(values.view().into_dyn(), tensor)
     }
 
+    /// Quantizes under the caller's scales, in place of any rule's.
+    ///
+    /// They are one code for each block, in [stored order](MxTensor::scale_bytes). The `factor` is
+    /// NVFP4's, and [`TensorFactor::ONE`] for an MX format. It runs on the scalar codec.
+    ///
+    /// ```
+    /// use microscale::element::E8M0;
+    /// use microscale::ndarray::Array;
+    /// use microscale::{Format, Quantizer, TensorFactor};
+    ///
+    /// let weights = Array::from_elem((2, 32), 7.0_f32);
+    /// let scales = [0.5, 2.0].map(|scale| E8M0::from_f32(scale).to_bits());
+    /// let tensor = Quantizer::new(Format::MXFP4).quantize_under(&weights, &scales, TensorFactor::ONE)?;
+    /// let rounded = tensor.dequantize::<f32>();
+    /// assert_eq!((rounded[[0, 0]], rounded[[1, 0]]), (3.0, 8.0));
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the array lacks the block axis, if the scales are not one for each block, or if a scale is
+    /// negative or the factor is not positive.
+    pub fn quantize_under<T: Float, D: Dimension>(
+        &self,
+        values: &ArrayRef<T, D>,
+        scales: &[u8],
+        factor: TensorFactor,
+    ) -> Result<MxTensor> {
+        let format = self.format();
+        let values = values.view().into_dyn();
+        check_given(format, scales, factor)?;
+        let mut tensor = MxTensor::from_planes(format, &[0], [], [])?.with_factors([factor])?;
+        tensor.block_axis = checked_axis(values.shape(), self.block_axis)?;
+        tensor.shape = values.shape().to_vec();
+        let (_, blocks) = tensor.plane_sizes();
+        ensure!(
+            scales.len() == blocks,
+            Shape,
+            "{format} of shape {:?} takes {blocks} scales, not {}",
+            tensor.shape,
+            scales.len()
+        );
+        let mut jobs = self.jobs(values, &mut tensor);
+        let places = jobs.iter_mut().flat_map(|job| &mut *job.scales);
+        places.zip(scales).for_each(|(place, &scale)| *place = scale);
+        panels::run(jobs, |scratch, job| {
+            let run = read_run(&job.panel, format.block_len(), scratch);
+            self.encoder.quantize_under(factor, run, job.position, job.elements, job.scales);
+        });
+        Ok(tensor)
+    }
+
     /// Quantizes one row into planes that the caller owns, without allocating or starting
     /// threads, and returns the factor to decode it with. For stochastic rounding, give each call
     /// its [`position`](Self::position).
@@ -160,7 +212,6 @@ impl Quantizer {
         Ok(TensorFactor::Multiply(encoder.factor))
     }
 
-    #[cfg(feature = "model")]
     pub(crate) fn format(&self) -> Format {
         Format(self.encoder.format)
     }
@@ -197,26 +248,11 @@ impl Quantizer {
         values.shape().clone_into(&mut tensor.shape);
         tensor.factors = vec![TensorFactor::Multiply(encoder.factor)];
 
-        let (element_bytes, blocks) = tensor.plane_sizes();
-        let mut elements = tensor.elements.overwrite(element_bytes);
-        let mut scales = tensor.scales.overwrite(blocks);
-        let order = stored_order(values.ndim(), block_axis);
-        let mut jobs = Vec::new();
-        let mut position = self.position;
-        for panel in panels(values.permuted_axes(order)) {
-            let (rows, padded_len) = padded_size(&panel, format.len);
-            let (element_bytes, blocks) = Format(format).plane_sizes(rows * padded_len);
-            let (own_elements, own_scales);
-            (own_elements, elements) = elements.split_at_mut(element_bytes);
-            (own_scales, scales) = scales.split_at_mut(blocks);
-            jobs.push((panel, position, own_elements, own_scales));
-            position = position.wrapping_add((rows * padded_len) as u64);
-        }
-        panels::run(jobs, |scratch, (panel, position, elements, scales)| {
-            // Stochastic rounding counts positions along a run, so it takes whole rows.
-            if is_transposed_matrix(&panel)
-                && !matches!(encoder.rounding, Rounding::Stochastic { .. })
-            {
+        // Stochastic rounding counts positions along a run, so it takes whole rows.
+        let takes_rows = matches!(encoder.rounding, Rounding::Stochastic { .. });
+        panels::run(self.jobs(values, tensor), |scratch, job| {
+            let Job { panel, position, elements, scales } = job;
+            if is_transposed_matrix(&panel) && !takes_rows {
                 return across::quantize(&panel, &encoder, elements, scales);
             }
             let run = read_run(&panel, format.len, scratch);
@@ -224,6 +260,52 @@ impl Quantizer {
         });
         Ok(())
     }
+
+    /// Shares the values out, with the planes of a tensor that has their shape.
+    fn jobs<'v, 't, T>(
+        &self,
+        values: ArrayViewD<'v, T>,
+        tensor: &'t mut MxTensor,
+    ) -> Vec<Job<'v, 't, T>> {
+        let format = tensor.format;
+        let order = stored_order(values.ndim(), tensor.block_axis);
+        let (element_bytes, blocks) = tensor.plane_sizes();
+        let mut elements = tensor.elements.overwrite(element_bytes);
+        let mut scales = tensor.scales.overwrite(blocks);
+        let mut position = self.position;
+        let job = |panel: ArrayViewD<'v, T>| {
+            let (rows, padded_len) = padded_size(&panel, format.block_len());
+            let (element_bytes, blocks) = format.plane_sizes(rows * padded_len);
+            let elements = elements.split_off_mut(..element_bytes).expect("panels fill the plane");
+            let scales = scales.split_off_mut(..blocks).expect("panels fill the plane");
+            let job = Job { panel, position, elements, scales };
+            position = position.wrapping_add((rows * padded_len) as u64);
+            job
+        };
+        panels(values.permuted_axes(order)).into_iter().map(job).collect()
+    }
+}
+
+/// One thread's share: values, the position of the first, and the planes that they go to.
+struct Job<'v, 't, T> {
+    panel: ArrayViewD<'v, T>,
+    position: u64,
+    elements: &'t mut [u8],
+    scales: &'t mut [u8],
+}
+
+fn check_given(format: Format, scales: &[u8], factor: TensorFactor) -> Result<()> {
+    let multiplier = factor.apply(1.0);
+    ensure!(
+        multiplier > 0.0 && multiplier.is_finite(),
+        InvalidArgument,
+        "{factor:?} is not a positive factor"
+    );
+    let is_negative = |&code: &u8| format.scale_type().value(code.into()) < 0.0;
+    if let Some(block) = scales.iter().position(is_negative) {
+        return Err(error!(InvalidArgument, "the scale of block {block} is negative"));
+    }
+    Ok(())
 }
 
 /// The largest magnitude that is finite as an `f32`.

@@ -39,6 +39,7 @@ mod mutations;
 mod native;
 mod ordinary_input;
 mod output_safety;
+mod own_scales;
 mod parts;
 mod pickles;
 mod pipelines;
