@@ -127,28 +127,28 @@ impl Llama {
         for layer in &mut self.layers {
             let own = s![position..=position, ..];
             normalize(stream, &layer.attention_norm, epsilon, hidden);
-            batch.quantize(hidden);
+            batch.assign_mxint8(hidden);
             layer.q.linear_into(batch, queries)?;
             layer.k.linear_into(batch, &mut layer.keys.slice_mut(own))?;
             layer.v.linear_into(batch, &mut layer.values.slice_mut(own))?;
             rotate(&mut queries.row_mut(0), &turns);
             rotate(&mut layer.keys.row_mut(position), &turns);
             layer.attend(queries, position, 2 * turns.len(), scores, hidden);
-            batch.quantize(hidden);
+            batch.assign_mxint8(hidden);
             layer.o.linear_into(batch, hidden)?;
             *stream += &*hidden;
 
             normalize(stream, &layer.mlp_norm, epsilon, hidden);
-            batch.quantize(hidden);
+            batch.assign_mxint8(hidden);
             layer.gate.linear_into(batch, gate)?;
             layer.up.linear_into(batch, up)?;
             up.zip_mut_with(gate, |up, gate| *up *= gate / (1.0 + (-gate).exp()));
-            batch.quantize(up);
+            batch.assign_mxint8(up);
             layer.down.linear_into(batch, hidden)?;
             *stream += &*hidden;
         }
         normalize(stream, &self.norm, epsilon, hidden);
-        batch.quantize(hidden);
+        batch.assign_mxint8(hidden);
         self.head.linear_into(batch, logits)?;
         let best = logits.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1));
         Ok(best.ok_or("the vocabulary is empty")?.0)

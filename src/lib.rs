@@ -50,13 +50,12 @@ mod warning;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
 pub use checkpoint::{
-    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, TransformersModel,
-    save,
+    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
 };
 pub use convert::{
-    Assignment, CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart,
-    Health, Plan, PlanPart, Recipe, Report, TensorComparison, TensorReport, check, check_with,
-    compare, compare_with,
+    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart, Health,
+    Plan, PlanPart, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
+    compare_with,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::KeepCode;
@@ -67,6 +66,13 @@ pub use tensor::{
 };
 pub use warning::WarningCode;
 pub use {half, ndarray};
+
+/// What only the Python package needs. Nothing in it is for other programs, and all of it may change.
+#[doc(hidden)]
+pub mod bindings {
+    pub use crate::checkpoint::TransformersModel;
+    pub use crate::convert::{Assignment, assign};
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,10 +1,10 @@
 //! What a user should know of a conversion that goes ahead.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What a warning of a [`Report`](crate::Report) is about. Unlike its words, this never changes.
 /// In JSON it is the variant's name in kebab case, such as `engine-left-out`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum WarningCode {
@@ -59,7 +59,7 @@ pub enum WarningCode {
     /// The source holds an adapter's factors, which are quantized as if they were a model.
     UnmergedAdapter,
     /// An adapter's card states another licence than the one that the output keeps.
-    LicenceDiffers,
+    LicenseDiffers,
     /// The source's model card could not be added to.
     CardUnchanged,
 }

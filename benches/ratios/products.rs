@@ -92,7 +92,7 @@ impl<'a> Layer<'a> {
     pub fn run(&mut self) {
         match self.inputs {
             Inputs::F32 => self.batch.assign(&self.x),
-            Inputs::Mxint8 => self.batch.quantize(&self.x),
+            Inputs::Mxint8 => self.batch.assign_mxint8(&self.x),
         }
         self.weights.linear_into(&self.batch, black_box(&mut self.y)).unwrap();
     }

@@ -144,14 +144,14 @@ impl Ends {
 
 #[pyclass(frozen, module = "microscale._native")]
 #[derive(Debug)]
-pub struct TransformersModel(microscale::TransformersModel);
+pub struct TransformersModel(microscale::bindings::TransformersModel);
 
 #[pymethods]
 impl TransformersModel {
     #[new]
     fn new(py: Python<'_>, checkpoint: &Checkpoint) -> PyResult<Self> {
         compute(py, ANY_LEN, || {
-            Ok(Self(microscale::TransformersModel::new(checkpoint.inner.clone())?))
+            Ok(Self(microscale::bindings::TransformersModel::new(checkpoint.inner.clone())?))
         })
     }
 

@@ -24,7 +24,7 @@ pub fn assign(
     recipe: RecipeOptions,
     shapes: Vec<(String, Vec<usize>)>,
 ) -> PyResult<Vec<Option<Assignment>>> {
-    let convert = |own: microscale::Assignment| Assignment {
+    let convert = |own: microscale::bindings::Assignment| Assignment {
         format: own.format.to_string(),
         scale_rule: own.scale_rule.map(|rule| rule.to_string()),
         axis: own.block_axis.index(),

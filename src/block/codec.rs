@@ -71,7 +71,7 @@ impl BlockFormat {
 }
 
 /// Every choice that quantizing a block depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Encoder {
     pub format: BlockFormat,
     /// `None` is the format's own rule.

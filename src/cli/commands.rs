@@ -148,9 +148,9 @@ fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
 }
 
 fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
-    if let Some(Estimate { bytes, time, .. }) = plan.estimate() {
+    if let Some(Estimate { memory_bytes, time, .. }) = plan.estimate() {
         let time = HumanDuration(time.max(Duration::from_secs(1)));
-        let gigabytes = bytes as f64 / 1e9;
+        let gigabytes = memory_bytes as f64 / 1e9;
         if !terminal.quiet {
             complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
         }

@@ -7,7 +7,8 @@ use indicatif::DecimalBytes;
 
 use super::listing::{Fold, Listing, fold};
 use super::terminal::{printable, table};
-use crate::{Checkpoint, Comparison, ErrorStats, Progress, TensorComparison, compare_with};
+use crate::convert::compare_some;
+use crate::{Checkpoint, Comparison, ErrorStats, Progress, TensorComparison};
 
 pub fn of_listed(
     reference: &Checkpoint,
@@ -15,7 +16,7 @@ pub fn of_listed(
     listing: &Listing,
     observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Comparison> {
-    let comparison = compare_with(reference, candidate, |name| listing.takes(name), observer)?;
+    let comparison = compare_some(reference, candidate, |name| listing.takes(name), observer)?;
     let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
     listing.check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
     Ok(comparison)

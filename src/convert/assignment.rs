@@ -12,7 +12,7 @@ use crate::error::{Locate, Result, ensure};
 use crate::family::{Config, ExpertBlock, Form, Outline, Values, View, fused_name, roles};
 use crate::tensor::{Format, checked_len};
 
-/// How a [`Recipe`] would [quantize](Recipe::assign) one tensor.
+/// How a [`Recipe`] would [quantize](assign) one tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Assignment {
@@ -26,50 +26,49 @@ pub struct Assignment {
     pub group: usize,
 }
 
-impl Recipe {
-    /// What its format and patterns make of a model's float tensors, given their names and shapes:
-    /// `None` for one that stays dense. No layout is asked whether it would hold them.
-    ///
-    /// ```
-    /// use microscale::{Format, Recipe};
-    ///
-    /// let names = ["attn.q_proj.weight", "attn.v_proj.weight", "attn.o_proj.weight", "lm_head.weight"];
-    /// let recipe = Recipe::new(Format::MXFP4).set("*.v_proj", Format::NVFP4);
-    /// let assigned = recipe.assign(names.map(|name| (name, &[64, 64][..])))?;
-    /// let [Some(q), Some(v), Some(o), None] = assigned[..] else { panic!("the head stays dense") };
-    /// assert_eq!([q.format, v.format, o.format], [Format::NVFP4, Format::NVFP4, Format::MXFP4]);
-    /// assert!(q.group == v.group && q.group != o.group);
-    /// # Ok::<(), microscale::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// If a pattern matches nothing, or if a shape is too large.
-    pub fn assign<'t>(
-        &self,
-        tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
-    ) -> Result<Vec<Option<Assignment>>> {
-        let outline = |(name, shape)| Outline { name, shape, values: Values::Floats };
-        let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
-        let fused = fused_by_engines(&views, &ExpertBlock::among(&views, Form::ONE_BY_ONE));
-        let asked = spread_matches(last_matches(&self.patterns, &views)?, &fused);
+/// What a recipe's format and patterns make of a model's float tensors, given their names and shapes:
+/// `None` for one that stays dense. No layout is asked whether it would hold them.
+///
+/// ```
+/// use microscale::bindings::assign;
+/// use microscale::{Format, Recipe};
+///
+/// let names = ["attn.q_proj.weight", "attn.v_proj.weight", "attn.o_proj.weight", "lm_head.weight"];
+/// let recipe = Recipe::new(Format::MXFP4).set("*.v_proj", Format::NVFP4);
+/// let assigned = assign(&recipe, names.map(|name| (name, &[64, 64][..])))?;
+/// let [Some(q), Some(v), Some(o), None] = assigned[..] else { panic!("the head stays dense") };
+/// assert_eq!([q.format, v.format, o.format], [Format::NVFP4, Format::NVFP4, Format::MXFP4]);
+/// assert!(q.group == v.group && q.group != o.group);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If a pattern matches nothing, or if a shape is too large.
+pub fn assign<'t>(
+    recipe: &Recipe,
+    tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
+) -> Result<Vec<Option<Assignment>>> {
+    let outline = |(name, shape)| Outline { name, shape, values: Values::Floats };
+    let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
+    let fused = fused_by_engines(&views, &ExpertBlock::among(&views, Form::ONE_BY_ONE));
+    let asked = spread_matches(last_matches(&recipe.patterns, &views)?, &fused);
 
-        let mut groups = HashMap::new();
-        let assign = |(index, view): (usize, &View)| {
-            let format = match asked[index] {
-                Some(pattern) => self.patterns[pattern].format?,
-                None => view.role.reason_to_keep().is_none().then_some(self.format)?,
-            };
-            let group = fused_name(&view.name).map(|name| *groups.entry(name).or_insert(index));
-            Some(Assignment {
-                format,
-                scale_rule: self.method(format).rule,
-                block_axis: Axis(view.role.input_axis(view.shape.len())?),
-                group: group.unwrap_or(index),
-            })
+    let mut groups = HashMap::new();
+    let assignment = |(index, view): (usize, &View)| {
+        let format = match asked[index] {
+            Some(pattern) => recipe.patterns[pattern].format?,
+            None => view.role.reason_to_keep().is_none().then_some(recipe.format)?,
         };
-        Ok(views.iter().enumerate().map(assign).collect())
-    }
+        let group = fused_name(&view.name).map(|name| *groups.entry(name).or_insert(index));
+        Some(Assignment {
+            format,
+            scale_rule: recipe.method(format).rule,
+            block_axis: Axis(view.role.input_axis(view.shape.len())?),
+            group: group.unwrap_or(index),
+        })
+    };
+    Ok(views.iter().enumerate().map(assignment).collect())
 }
 
 fn views_of(outlines: &[Outline<'_>]) -> Result<Vec<View>> {

@@ -69,16 +69,24 @@ pub struct TensorComparison {
 /// If they have no name in common, if shapes differ, if a tensor cannot be decoded, or if a file
 /// has changed since it was opened.
 pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
-    compare_with(reference, candidate, |_| true, |_| ControlFlow::Continue(()))
+    compare_with(reference, candidate, |_| ControlFlow::Continue(()))
 }
 
-/// Like [`compare`], for the tensors whose names `is_wanted` accepts; no others are read. The
-/// observer is told the [`Progress`] and can cancel.
+/// Like [`compare`], with an observer that is told the [`Progress`] and can cancel.
 ///
 /// # Errors
 ///
 /// As [`compare`], or if it is cancelled.
 pub fn compare_with(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+) -> Result<Comparison> {
+    compare_some(reference, candidate, |_| true, observer)
+}
+
+/// The same for the tensors whose names `is_wanted` accepts. No others are read.
+pub(crate) fn compare_some(
     reference: &Checkpoint,
     candidate: &Checkpoint,
     is_wanted: impl Fn(&str) -> bool,

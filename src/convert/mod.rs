@@ -44,8 +44,10 @@ mod task;
 mod trial;
 mod usage;
 
-pub use assignment::Assignment;
+pub use assignment::{Assignment, assign};
 pub use check::{Finding, FindingCode, Health, check, check_with};
+#[cfg(feature = "cli")]
+pub(crate) use compare::compare_some;
 pub use compare::{Comparison, TensorComparison, compare, compare_with};
 pub use dense_type::DenseType;
 pub use plan::Plan;

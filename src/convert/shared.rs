@@ -16,7 +16,7 @@ use crate::progress::Monitor;
 
 /// A share of a [`Plan`]'s work that depends on no other. It serializes, for another process of
 /// the same release. [`Plan::run_shared`] has an example.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PlanPart {
     plan: u64,
     tasks: Range<usize>,

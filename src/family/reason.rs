@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The kind of reason for which quantizing leaves a tensor dense. Unlike its words, this never
 /// changes. In JSON it is the variant's name in kebab case, such as `ragged-rows`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum KeepCode {
@@ -23,9 +23,9 @@ pub enum KeepCode {
     /// It is a matrix, but no linear layer's weight.
     NotLinear,
     /// It is a norm, a bias or a scalar.
-    Small,
+    NormOrBias,
     /// It is empty, or holds no wide floats.
-    Data,
+    NotFloat,
     /// It holds fused experts whose input axis cannot be told.
     UnknownAxis,
     /// It is in a file that is not one of the model's shards, or is bundled with a denoiser.

@@ -134,8 +134,8 @@ impl Role {
             Self::Tower => (KeepCode::Tower, "vision or audio tower"),
             Self::Convolution => (KeepCode::Convolution, "convolution"),
             Self::Parameter => (KeepCode::NotLinear, "not the weight of a linear layer"),
-            Self::Small => (KeepCode::Small, "norm, bias or scalar"),
-            Self::Data => (KeepCode::Data, "empty, or not a wide float"),
+            Self::Small => (KeepCode::NormOrBias, "norm, bias or scalar"),
+            Self::Data => (KeepCode::NotFloat, "empty, or not a wide float"),
         };
         Some(Reason::new(code, text))
     }

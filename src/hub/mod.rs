@@ -95,11 +95,8 @@ pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
 /// The files that [`resolve`] would download, and that a folder in the cache lacks or holds with
 /// another size. Other tools fetch only what they need, so a model that was found offline may
 /// have no tokenizer. Nothing is known to be missing from a folder outside the cache.
-///
-/// ```
-/// assert!(microscale::hub::missing_files("fixtures/models/llama").is_empty());
-/// ```
-pub fn missing_files(folder: impl AsRef<Path>) -> Vec<String> {
+#[cfg(feature = "cli")]
+pub(crate) fn missing_files(folder: impl AsRef<Path>) -> Vec<String> {
     let folder = folder.as_ref();
     let Some(listing) = cache::listing_of(folder) else { return Vec::new() };
     let shards = shards_in(&folder.join(Stem::TRANSFORMERS.index())).unwrap_or_default();

@@ -27,7 +27,7 @@ const PIECE_LEN: usize = PIECE_SPANS * SPAN_LEN;
 /// let (q, k) = (weights(1.5)?, weights(-0.5)?);
 /// let (mut batch, mut y) = (Batch::new(), Array2::zeros((3, 8)));
 ///
-/// batch.quantize(&Array::from_elem((3, 64), bf16::from_f32(0.25)));
+/// batch.assign_mxint8(&Array::from_elem((3, 64), bf16::from_f32(0.25)));
 /// q.linear_into(&batch, &mut y)?;
 /// assert_eq!(y[[2, 7]], 24.0);
 /// k.linear_into(&batch, &mut y)?;
@@ -82,7 +82,7 @@ impl Batch {
 
     /// Takes the rows of `x` as MXINT8, rounded as a default [`Quantizer`](crate::Quantizer)
     /// would, for the results of [`MxTensor::linear_mx`].
-    pub fn quantize<T: Float>(&mut self, x: &ArrayRef2<T>) {
+    pub fn assign_mxint8<T: Float>(&mut self, x: &ArrayRef2<T>) {
         self.reshape(x.nrows(), x.ncols(), true);
         let encoder = Encoder::new(Format::MXINT8.0, None);
         let mut elements = [0; PIECE_LEN];

@@ -216,6 +216,12 @@ impl Quantizer {
         Format(self.encoder.format)
     }
 
+    /// Whether nothing is set but its format and the magnitude for its factor.
+    #[cfg(feature = "model")]
+    pub(crate) fn has_only_usual_options(&self) -> bool {
+        self.encoder == Encoder::new(self.encoder.format, None) && self.block_axis.is_none()
+    }
+
     /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
     pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
         if self.encoder.format.is_mx() {

@@ -155,7 +155,7 @@ fn what_would_lose_an_adapter_or_its_licence_gets_a_warning() {
     let factors = Checkpoint::open(scene.source.join("adapter_model.safetensors")).unwrap();
     assert_eq!(codes(factors), [WarningCode::UnmergedAdapter]);
     scene.write("README.md", "---\nlicense: mit\n---\n");
-    assert_eq!(codes(tuned_llama(&scene).unwrap()), [WarningCode::LicenceDiffers]);
+    assert_eq!(codes(tuned_llama(&scene).unwrap()), [WarningCode::LicenseDiffers]);
 }
 
 #[test]

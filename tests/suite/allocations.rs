@@ -50,7 +50,7 @@ fn gathering_preparing_and_multiplying_allocate_nothing_after_the_first_time() {
             weights.gather_into(&[7, 0, 1099], &mut x).unwrap();
             batch.assign(&x);
             weights.linear_into(&batch, &mut y).unwrap();
-            batch.quantize(&x);
+            batch.assign_mxint8(&x);
             weights.linear_into(&batch, &mut y).unwrap();
             ALLOCATIONS.get() - before
         };

@@ -84,14 +84,11 @@ fn comparing_and_checking_count_to_their_totals_and_can_be_cancelled() {
         *last = Some(progress);
         ControlFlow::Continue(())
     };
-    microscale::compare_with(&source, &source, |_| true, |own| note(&mut last[0], own)).unwrap();
+    microscale::compare_with(&source, &source, |own| note(&mut last[0], own)).unwrap();
     microscale::check_with(&source, |own| note(&mut last[1], own)).unwrap();
     assert!(last.iter().all(|own| own.is_some_and(|own| own.done == own.total && own.done > 0)));
 
     let cancel = |_| ControlFlow::Break(());
-    assert_eq!(
-        kind(microscale::compare_with(&source, &source, |_| true, cancel)),
-        ErrorKind::Cancelled
-    );
+    assert_eq!(kind(microscale::compare_with(&source, &source, cancel)), ErrorKind::Cancelled);
     assert_eq!(kind(microscale::check_with(&source, cancel)), ErrorKind::Cancelled);
 }

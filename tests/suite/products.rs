@@ -149,7 +149,7 @@ fn a_wrong_shape_is_an_error_with_both_shapes() {
     );
     let weights = quantize(Format::MXFP4, &random(&[3, 64], 1));
     let mut batch = Batch::new();
-    batch.quantize(&matrix(2, 64, 2));
+    batch.assign_mxint8(&matrix(2, 64, 2));
     assert_fails(weights.linear_into(&batch, &mut Array2::zeros((3, 2))), &["[2, 3]", "[3, 2]"]);
     let [long, short] = [64, 32].map(|len| quantize(Format::MXFP4, &random(&[len], 1)));
     assert_fails(long.dot(&short), &["[64]", "[32]"]);
@@ -164,7 +164,7 @@ fn prepared(fill: impl FnOnce(&mut Batch), weights: &MxTensor, rows: usize) -> A
     let mut y = Array2::from_elem((weights.shape()[0], rows), f32::NAN);
     // What it held before must not show.
     batch.assign(&Array2::from_elem((40, 200), f32::NAN));
-    batch.quantize(&Array2::from_elem((40, 200), f32::NAN));
+    batch.assign_mxint8(&Array2::from_elem((40, 200), f32::NAN));
     fill(&mut batch);
     weights.linear_into(&batch, &mut y.view_mut().reversed_axes()).unwrap();
     y.reversed_axes()
@@ -198,7 +198,7 @@ fn a_prepared_batch_gives_what_the_plain_calls_give_for_any_type_and_strides() {
         let exact = prepared(|batch| batch.assign(&x), &weights, x.nrows());
         assert_eq!(exact, weights.linear(singles).unwrap());
         let x_mx = Quantizer::new(Format::MXINT8).quantize(&x).unwrap();
-        let quantized = prepared(|batch| batch.quantize(&x), &weights, x.nrows());
+        let quantized = prepared(|batch| batch.assign_mxint8(&x), &weights, x.nrows());
         assert_eq!(quantized, weights.linear_mx(&x_mx).unwrap());
     }
     for len in [7, 2100] {
@@ -250,7 +250,7 @@ fn inputs_that_are_not_finite_reach_only_their_own_row() {
     (x[[0, 40]], x[[2, 5]]) = (f32::NAN, f32::INFINITY);
     let text = |y: Array2<f32>| format!("{:?}", y.column(1).to_vec());
     assert_eq!(text(weights.linear(&x).unwrap()), "[NaN, -64.0, -inf]");
-    assert_eq!(text(prepared(|batch| batch.quantize(&x), &weights, 3)), "[NaN, -64.0, NaN]");
+    assert_eq!(text(prepared(|batch| batch.assign_mxint8(&x), &weights, 3)), "[NaN, -64.0, NaN]");
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl Card {
             warning!(CardUnchanged, "the source's {CARD_FILE} is not UTF-8 with plain metadata, so the output does not say where it comes from")
         });
         let licence = self.other_licence.iter().map(|licence| {
-            warning!(LicenceDiffers, "the output keeps the base model's card and licence, but the adapter's is `{licence}`")
+            warning!(LicenseDiffers, "the output keeps the base model's card and licence, but the adapter's is `{licence}`")
         });
         unchanged.into_iter().chain(licence)
     }

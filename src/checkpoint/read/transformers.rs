@@ -16,7 +16,8 @@ use crate::tensor::window::{Geometry, cut};
 /// tensors can still be read packed.
 ///
 /// ```
-/// use microscale::{Checkpoint, Format, Plan, TransformersModel};
+/// use microscale::bindings::TransformersModel;
+/// use microscale::{Checkpoint, Format, Plan};
 ///
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let [gguf, out] = ["model.gguf", "out"].map(|name| folder.path().join(name));

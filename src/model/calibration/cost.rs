@@ -19,7 +19,7 @@ const READING: f64 = 50.0;
 #[non_exhaustive]
 pub struct Estimate {
     /// The peak of memory.
-    pub bytes: u64,
+    pub memory_bytes: u64,
     /// With the threads of the current pool.
     pub time: Duration,
 }
@@ -40,7 +40,7 @@ impl Cost<'_> {
         let passes = if self.studied_at_once.is_some() { 2.0 } else { 1.0 };
         let seconds = passes * (OVERHEAD * self.products() / fast + self.solving() / exact);
         Estimate {
-            bytes: self.bytes() as u64,
+            memory_bytes: self.bytes() as u64,
             time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
         }
     }

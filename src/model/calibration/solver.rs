@@ -70,12 +70,13 @@ impl Solver {
     /// Quantizes `weight`, of shape `[outputs, inputs]`, so that its outputs change least.
     ///
     /// With a `shortfall` of the same shape, the sum of `(y - weight x) xᵀ`, the outputs aim at the
-    /// targets `y` instead, and so make up for what earlier layers have lost. Of the quantizer,
-    /// only the format and the [`tensor_amax`](Quantizer::tensor_amax) count.
+    /// targets `y` instead, and so make up for what earlier layers have lost. The quantizer
+    /// gives the format and the [`tensor_amax`](Quantizer::tensor_amax).
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, if a value is not finite, or if the moments are those of no inputs.
+    /// If the shapes do not fit, if a value is not finite, if the moments are those of no inputs,
+    /// or if the quantizer has any other option.
     pub fn quantize(
         &mut self,
         quantizer: Quantizer,
@@ -97,6 +98,11 @@ impl Solver {
         shortfall: Option<&ArrayRef2<f32>>,
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
     ) -> Result<MxTensor> {
+        ensure!(
+            quantizer.has_only_usual_options(),
+            InvalidArgument,
+            "the solver chooses scales and codes itself, so it takes no rule, rounding, overflow or axis"
+        );
         let shape = [weight.nrows(), self.moments.rows()];
         let weight = matrix_of(weight, shape, "the weights")?;
         let shortfall = match shortfall {
@@ -104,7 +110,6 @@ impl Solver {
             None => Matrix::zeros(weight.rows(), weight.columns()),
         };
         let encoder = quantizer.encoder(|| weight.amax() * HEADROOM)?;
-        let encoder = Encoder { factor: encoder.factor, ..Encoder::new(encoder.format, None) };
         let monitor = Monitor::new(observer);
         monitor.start("solving", 0)?;
         let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
