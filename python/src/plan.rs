@@ -85,14 +85,7 @@ impl Plan {
     fn run_shared(&mut self, py: Python<'_>, hand_out: Py<PyAny>) -> PyResult<Shown> {
         guarded(|| {
             let plan = self.0.take().context(SPENT)?;
-            let mut raised = None;
-            let report = py.detach(|| {
-                plan.run_shared(|parts| {
-                    let finished = finished_parts(&hand_out, parts);
-                    finished.map_while(|own| own.map_err(|error| raised = Some(error)).ok())
-                })
-            });
-            raised.map_or_else(|| Shown::of(&report?), Err)
+            Shown::of(&py.detach(|| plan.run_shared(|parts| finished_parts(&hand_out, parts)))?)
         })
     }
 

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::stream::transact;
 use super::tally::{Note, Tally};
 use crate::checkpoint::{Transaction, Writer};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::progress::Monitor;
 
 /// A share of a [`Plan`]'s work that depends on no other. It serializes, for another process of
@@ -44,18 +44,30 @@ impl Plan<'_> {
     /// let source = Checkpoint::open("fixtures/models/llama")?;
     /// let plan = || Plan::quantize(&source, &out, Format::MXFP4);
     /// let elsewhere = plan()?;
-    /// let report = plan()?.run_shared(|parts| {
-    ///     parts.into_iter().rev().map_while(|part| elsewhere.run_part(&part).ok())
-    /// })?;
+    /// let report = plan()?.run_shared(|parts| parts.into_iter().rev().map(|part| elsewhere.run_part(&part)))?;
     /// assert!(report.error.unwrap().snr_db() > 18.0);
     /// # Ok::<(), microscale::Error>(())
     /// ```
     ///
     /// # Errors
     ///
-    /// As [`run`](Self::run), or if the plan calibrates, which goes layer after layer. If a part
-    /// never comes back, the error is [`Cancelled`](crate::ErrorKind::Cancelled).
-    pub fn run_shared<I: IntoIterator<Item = FinishedPart>>(
+    /// As [`run`](Self::run), or if the plan calibrates, which goes layer after layer. The first
+    /// error among the parts ends the run. If a part never comes back, the error is
+    /// [`Cancelled`](crate::ErrorKind::Cancelled).
+    pub fn run_shared<I, E>(self, hand_out: impl FnOnce(Vec<PlanPart>) -> I) -> Result<Report, E>
+    where
+        I: IntoIterator<Item = Result<FinishedPart, E>>,
+        E: From<Error>,
+    {
+        let mut failure = None;
+        let report = self.share(|parts| {
+            let outcomes = hand_out(parts).into_iter();
+            outcomes.map_while(|outcome| outcome.map_err(|error| failure = Some(error)).ok())
+        });
+        failure.map_or_else(|| Ok(report?), Err)
+    }
+
+    fn share<I: Iterator<Item = FinishedPart>>(
         self,
         hand_out: impl FnOnce(Vec<PlanPart>) -> I,
     ) -> Result<Report> {
@@ -67,7 +79,7 @@ impl Plan<'_> {
         transact(self, |plan, transaction, tally| {
             transaction.admit(plan.identity())?;
             let parts = plan.parts_from(tally.finished.tasks);
-            plan.collect(&mut hand_out(parts).into_iter(), transaction, tally)?;
+            plan.collect(&mut hand_out(parts), transaction, tally)?;
             transaction.complete(&Monitor::silent())
         })
     }

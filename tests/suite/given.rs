@@ -110,7 +110,7 @@ fn work_on_other_given_tensors_is_not_resumed() {
         Plan::quantize(&source, target.clone(), Recipe::new(Format::MXFP4).tensor(UP, given))
             .unwrap()
     };
-    assert!(plan(1).run_shared(|_| []).is_err());
+    assert!(plan(1).run_shared(|_| None::<microscale::Result<_>>).is_err());
     assert!(plan(2).run().unwrap().warning_codes.contains(&WarningCode::StartedOver));
 }
 

@@ -29,7 +29,7 @@ fn parts_in_any_order_and_any_number_of_times_give_the_bytes_of_one_process() {
         let shared = plan(&scene, &target, &recipe).run_shared(|parts| {
             assert!(parts.len() > 4 && !scene.out.exists());
             let twice = parts.iter().rev().flat_map(|part| [part, part]);
-            twice.map(|part| work(&scene, &target, &recipe, part).unwrap()).collect::<Vec<_>>()
+            twice.map(|part| work(&scene, &target, &recipe, part)).collect::<Vec<_>>()
         });
         assert_eq!(contents(&scene.out), contents(&scene.path("alone")));
         let [shared, alone] = [shared.unwrap(), alone].map(|own| own.error.unwrap().snr_db());
@@ -45,7 +45,7 @@ fn a_missing_part_leaves_nothing_and_a_late_one_is_refused() {
     let mut late = None;
     let outcome = plan(&scene, &target, &recipe).run_shared(|mut parts| {
         late = parts.pop();
-        parts.into_iter().map(|part| work(&scene, &target, &recipe, &part).unwrap())
+        parts.into_iter().map(|part| work(&scene, &target, &recipe, &part))
     });
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cancelled);
     assert!(scene.neighbours().is_empty());
@@ -56,9 +56,18 @@ fn a_missing_part_leaves_nothing_and_a_late_one_is_refused() {
     let outcome = plan(&scene, &target, &other).run_shared(|parts| {
         assert_fails(work(&scene, &target, &recipe, &late), &["not being written by this plan"]);
         assert_fails(work(&scene, &target, &other, &late), &["another plan's"]);
-        parts.into_iter().map(|part| work(&scene, &target, &other, &part).unwrap())
+        parts.into_iter().map(|part| work(&scene, &target, &other, &part))
     });
     assert!(outcome.is_ok());
+}
+
+#[test]
+fn the_error_of_a_part_is_that_of_the_run() {
+    let scene = Scene::copy_of(LLAMA);
+    let shared = plan(&scene, &Target::new(&scene.out), &Format::MXFP4.into());
+    let lost = Box::<dyn std::error::Error>::from("a node was lost");
+    assert_eq!(shared.run_shared(|_| [Err(lost)]).unwrap_err().to_string(), "a node was lost");
+    assert!(scene.neighbours().is_empty());
 }
 
 #[test]
@@ -70,7 +79,7 @@ fn a_shared_run_resumes_after_the_parts_that_came_back() {
     for most in [3, usize::MAX] {
         let outcome = plan(&scene, &target, &recipe).run_shared(|parts| {
             counts.push(parts.len());
-            parts.into_iter().take(most).map(|part| work(&scene, &target, &recipe, &part).unwrap())
+            parts.into_iter().take(most).map(|part| work(&scene, &target, &recipe, &part))
         });
         assert_eq!(outcome.is_ok(), most > 3);
     }
