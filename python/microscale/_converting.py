@@ -120,6 +120,7 @@ def dequantize_checkpoint(
     source: StrPath,
     out: StrPath,
     *,
+    adapter: StrPath | None = None,
     dtype: Dtype = None,
     to_transformers: bool = False,
     force: bool = False,
@@ -141,7 +142,8 @@ def dequantize_checkpoint(
     target = Target(out, None, force, resume, str(max_shard_size))
     dtype = None if dtype is None else name_of(dtype)
     with watching(progress, threads) as watch:
-        plan = _native.Plan.dequantize(opened(source).whole_model(), target, dtype, to_transformers)
+        checkpoint = opened(source).whole_model(adapter)
+        plan = _native.Plan.dequantize(checkpoint, target, dtype, to_transformers)
         shown = _carry_out(plan, dry_run, watch)
     return report_of(shown)
 

@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::formats::Named;
 use super::listing::Listing;
+use crate::convert::Pattern;
 use crate::{DenseType, Format, IfExists, Layout, ScaleRule, Target};
 
 /// Quantize, convert and measure OCP Microscaling (MX) checkpoints.
@@ -127,9 +128,9 @@ pub struct Quantize {
     /// Leave matching tensors dense; among --keep and --set, the last match wins
     #[arg(long, value_name = "GLOB")]
     pub keep: Vec<String>,
-    /// Give matching matrices this format, even those that are kept by default
-    #[arg(long, value_name = "GLOB=F", value_parser = parse_assignment)]
-    pub set: Vec<(String, Format)>,
+    /// Give matching matrices this format, even those that are kept by default; F may be `keep`
+    #[arg(long, value_name = "GLOB=F")]
+    pub set: Vec<Pattern>,
     /// The type of the tensors that stay dense: bf16, f16 or f32 [default: each keeps its own]
     #[arg(long)]
     pub dtype: Option<DenseType>,
@@ -157,6 +158,9 @@ pub struct Quantize {
 pub struct Dequantize {
     #[command(flatten)]
     pub paths: Paths,
+    /// Merge this PEFT LoRA first: a folder or a Hugging Face id
+    #[arg(long, value_name = "FOLDER")]
+    pub adapter: Option<PathBuf>,
     /// The type of the decoded or merged tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
     #[arg(long)]
     pub dtype: Option<DenseType>,
@@ -233,11 +237,6 @@ impl Paths {
         let target = if self.resume { target.resumable() } else { target };
         layout.into_iter().fold(target, Target::layout)
     }
-}
-
-fn parse_assignment(text: &str) -> anyhow::Result<(String, Format)> {
-    let (glob, format) = anyhow::Context::context(text.rsplit_once('='), "expected GLOB=FORMAT")?;
-    Ok((glob.to_owned(), format.parse()?))
 }
 
 fn parse_limit(text: &str) -> Result<f64, &'static str> {

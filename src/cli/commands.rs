@@ -1,5 +1,6 @@
 //! Each command, as calls into the library.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use super::scores::FormatScores;
 use super::source::{open, open_model, reference_for};
 use super::terminal::{Terminal, complain};
 use super::{allocator, comparison, formats, health, html, inspect, scores, usual_format};
+use crate::convert::Pattern;
 use crate::model::{Calibration, Estimate, Evaluation, Text};
 use crate::{Activations, Format, Layout, Plan, Recipe};
 
@@ -50,9 +52,9 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
 }
 
 fn dequantize(terminal: &Terminal, options: &Dequantize) -> Result<()> {
-    let Dequantize { paths, dtype, to_transformers } = options;
+    let Dequantize { paths, adapter, dtype, to_transformers } = options;
     let plan = if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
-    let source = open_model(terminal, &paths.source, None)?;
+    let source = open_model(terminal, &paths.source, adapter.as_deref())?;
     write(terminal, paths, plan(&source, paths.target(None), *dtype)?)
 }
 
@@ -105,12 +107,6 @@ fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Re
 }
 
 fn recipe(format: Format, options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
-    let positions = |flag| matches.indices_of(flag).into_iter().flatten();
-    let kept = positions("keep").zip(options.keep.iter().map(|glob| (glob, None)));
-    let set = positions("set").zip(options.set.iter().map(|(glob, format)| (glob, Some(*format))));
-    let mut patterns: Vec<_> = kept.chain(set).collect();
-    patterns.sort_by_key(|(position, _)| *position);
-
     let mut recipe = options.recipe.as_ref().map_or(Ok(format.into()), Recipe::read)?;
     if let Some(rule) = options.scale_rule {
         recipe = recipe.scale_rule(rule);
@@ -118,9 +114,11 @@ fn recipe(format: Format, options: &Quantize, matches: &ArgMatches) -> Result<Re
     if let Some(bytes) = options.target_size {
         recipe = recipe.target_size(bytes);
     }
-    for (_, (glob, format)) in patterns {
-        recipe =
-            if let Some(format) = format { recipe.set(glob, format) } else { recipe.keep(glob) };
+    for Pattern { glob, format } in patterns(options, matches) {
+        recipe = match format {
+            Some(format) => recipe.set(glob, format),
+            None => recipe.keep(glob),
+        };
     }
     if let Some(dtype) = options.dtype {
         recipe = recipe.dtype(dtype);
@@ -132,6 +130,14 @@ fn recipe(format: Format, options: &Quantize, matches: &ArgMatches) -> Result<Re
         recipe = recipe.calibration(calibration);
     }
     Ok(recipe)
+}
+
+/// Those of `--keep` and of `--set`, in the order in which they were typed.
+fn patterns(options: &Quantize, matches: &ArgMatches) -> impl Iterator<Item = Pattern> {
+    let positions = |flag| matches.indices_of(flag).into_iter().flatten();
+    let kept = options.keep.iter().map(|glob| Pattern { glob: glob.clone(), format: None });
+    let set = positions("set").zip(options.set.iter().cloned());
+    positions("keep").zip(kept).chain(set).collect::<BTreeMap<_, _>>().into_values()
 }
 
 fn calibration(options: &Quantize) -> Result<Option<Calibration>> {

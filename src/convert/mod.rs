@@ -53,6 +53,8 @@ pub use dense_type::DenseType;
 pub use plan::Plan;
 #[cfg(feature = "cli")]
 pub use quantize::usual_format;
+#[cfg(feature = "cli")]
+pub(crate) use recipe::Pattern;
 pub use recipe::Recipe;
 pub use report::{EngineReport, Report, TensorReport};
 pub use shared::{FinishedPart, PlanPart};

@@ -37,7 +37,7 @@ pub struct Recipe {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     pub glob: String,
     /// `None` keeps.
     pub format: Option<Format>,

@@ -190,4 +190,12 @@ fn the_command_finds_an_adapters_base_or_says_how_to_give_it() {
     );
     assert_eq!(run(quantize(ADAPTER.as_ref()).arg(scene.path("found"))).0, 0);
     assert!(contents(&scene.path("found")) == contents(&scene.out));
+
+    let merged = scene.path("merged");
+    assert_eq!(
+        run(microscale().args(["dequantize", "--adapter", ADAPTER, LLAMA]).arg(&merged)).0,
+        0
+    );
+    assert_eq!(run(microscale().args(["dequantize", ADAPTER]).arg(scene.path("alone"))).0, 0);
+    assert!(contents(&merged) == contents(&scene.path("alone")));
 }

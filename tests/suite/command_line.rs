@@ -29,8 +29,9 @@ fn a_model_goes_through_every_command() {
     let planned =
         json_of(command("quantize --dry-run --set *=MXFP8 --keep *.mlp.*").args([source, out]));
     assert!(scene.neighbours().is_empty() && planned["error"].is_null());
-    let report =
-        json_of(command("quantize --threads 1 --set *=MXFP8 --keep *.mlp.*").args([source, out]));
+    let report = json_of(
+        command("quantize --threads 1 --set *=MXFP8 --set *.mlp.*=keep").args([source, out]),
+    );
     assert_eq!(planned["output_bytes"], out.join("model.safetensors").metadata().unwrap().len());
     assert_eq!(
         json_of(command("compare").args([source, out]))["error"]["rmse"],
