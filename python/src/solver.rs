@@ -31,9 +31,8 @@ pub fn assign(
         group: own.group,
     };
     guarded(|| {
-        let assigned = recipe
-            .recipe(Format::MXFP4)?
-            .assign(shapes.iter().map(|(name, shape)| (&**name, &**shape)))?;
+        let tensors = shapes.iter().map(|(name, shape)| (&**name, &**shape));
+        let assigned = microscale::bindings::assign(&recipe.recipe(Format::MXFP4)?, tensors)?;
         Ok(assigned.into_iter().map(|own| own.map(convert)).collect())
     })
 }

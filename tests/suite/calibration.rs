@@ -163,7 +163,8 @@ fn the_cost_is_told_before_the_work_and_grows_with_the_windows() {
         estimate(Recipe::new(Format::MXFP4).calibration(calibration)).unwrap()
     });
     assert!(
-        many.bytes > few.bytes + 400 * 512 * 64 * 8 && estimate(Format::MXFP4.into()).is_none()
+        many.memory_bytes > few.memory_bytes + 400 * 512 * 64 * 8
+            && estimate(Format::MXFP4.into()).is_none()
     );
     let arguments = ["quantize", "--self-calibrate", "--dry-run"];
     let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
