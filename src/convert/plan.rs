@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use super::draft::Draft;
-use super::given::Given;
-use super::relayout::carry_over;
+use super::planning::draft::Draft;
+use super::planning::given::Given;
+use super::planning::relayout::carry_over;
+use super::planning::selection::Choice;
 use super::report::{Report, outcomes};
-use super::selection::Choice;
 use super::task::Task;
 use super::{DenseType, Recipe};
 use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, TensorInfo, Writable};

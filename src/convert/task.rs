@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::method::Method;
+use super::recipe::method::Method;
 use crate::block::TensorFactor;
 use crate::family::{View, fused_name};
 

@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use super::Recipe;
-use super::draft::Draft;
-use super::pending::{Pending, needs_amax, prepare};
 use super::plan::Plan;
+use super::planning::draft::Draft;
+use super::running::pending::{Pending, needs_amax, prepare};
 use super::task::groups;
 use crate::checkpoint::{Checkpoint, Target};
 use crate::error::Result;

@@ -12,10 +12,10 @@ use knapsack::Offer;
 use survey::Survey;
 
 use super::Recipe;
-use super::draft::Draft;
 use super::plan::Plan;
+use super::planning::draft::Draft;
 use super::recipe::Pattern;
-use super::summary::{size, size_rounded_up};
+use super::report::summary::{size, size_rounded_up};
 use crate::checkpoint::{Checkpoint, Target};
 use crate::error::{Result, ensure};
 use crate::family::{Role, Weight, importances};

@@ -3,7 +3,7 @@
 use super::groups::Group;
 use crate::checkpoint::{Checkpoint, with_float};
 use crate::convert::jobs::in_order;
-use crate::convert::method::Method;
+use crate::convert::recipe::method::Method;
 use crate::convert::scratch::{Buffered, Floats};
 use crate::error::Result;
 use crate::family::View;

@@ -1,0 +1,170 @@
+//! The error of one checkpoint against another, tensor by tensor.
+
+pub(super) mod pairing;
+pub(super) mod usage;
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use serde::Serialize;
+
+use crate::checkpoint::Checkpoint;
+use crate::convert::CodeUsage;
+use crate::convert::jobs::in_order;
+use crate::error::Result;
+use crate::progress::{Monitor, Progress};
+use crate::tensor::window::Window;
+use crate::tensor::{ErrorStats, Format};
+use pairing::{Pair, Pairing};
+
+/// What [`compare`] found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The error over all tensors that differ or are quantized.
+    pub error: ErrorStats,
+    /// The tensors that both have, in order of their names.
+    pub tensors: Vec<TensorComparison>,
+    /// The names that the candidate lacks.
+    pub only_in_reference: Vec<String>,
+    /// The names that the reference lacks.
+    pub only_in_candidate: Vec<String>,
+    /// How the candidate uses each format, by the format's name.
+    pub usage: BTreeMap<String, CodeUsage>,
+}
+
+/// One tensor of a [`Comparison`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorComparison {
+    /// Its name.
+    pub name: String,
+    /// Its logical shape.
+    pub shape: Vec<usize>,
+    /// Its format in the candidate, if it has one.
+    pub format: Option<Format>,
+    /// How the candidate stores it, as [`TensorInfo::encoding`](crate::TensorInfo::encoding) says.
+    pub encoding: String,
+    /// Its size in the candidate.
+    pub bytes: u64,
+    /// The candidate's error.
+    pub error: ErrorStats,
+    /// The share of the reference's values that exceed what their block can hold.
+    pub clipped_share: f64,
+}
+
+/// Compares the decoded values of every tensor that two checkpoints both have, in bounded memory.
+///
+/// Experts are compared in the form that the reference has them in. If only one of the two is a
+/// GGUF or a checkpoint of mlx-lm's, it is taken under transformers' names.
+///
+/// ```
+/// use microscale::{Checkpoint, compare};
+///
+/// let reference = Checkpoint::open("fixtures/models/llama")?;
+/// let comparison = compare(&reference, &Checkpoint::open("fixtures/layouts/ct-mxfp4/model")?)?;
+/// assert!((17.0..20.0).contains(&comparison.error.snr_db()));
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If they have no name in common, if shapes differ, if a tensor cannot be decoded, or if a file
+/// has changed since it was opened.
+pub fn compare(reference: &Checkpoint, candidate: &Checkpoint) -> Result<Comparison> {
+    compare_with(reference, candidate, |_| ControlFlow::Continue(()))
+}
+
+/// Like [`compare`], with an observer that is told the [`Progress`] and can cancel.
+///
+/// # Errors
+///
+/// As [`compare`], or if it is cancelled.
+pub fn compare_with(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+) -> Result<Comparison> {
+    compare_some(reference, candidate, |_| true, observer)
+}
+
+/// The same for the tensors whose names `is_wanted` accepts. No others are read.
+pub(crate) fn compare_some(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    is_wanted: impl Fn(&str) -> bool,
+    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+) -> Result<Comparison> {
+    let comparison = Pairing::new(reference, candidate, &is_wanted)
+        .and_then(|pairing| measure(reference, candidate, pairing, &Monitor::new(observer)));
+    reference.watch.check().and(candidate.watch.check()).and(comparison)
+}
+
+fn measure(
+    reference: &Checkpoint,
+    candidate: &Checkpoint,
+    pairing: Pairing,
+    monitor: &Monitor<'_>,
+) -> Result<Comparison> {
+    let Pairing { pairs, only_in_reference, only_in_candidate } = pairing;
+    let blank = |pair: &Pair| TensorComparison {
+        name: pair.reference.name.to_string(),
+        shape: pair.reference.shape.to_vec(),
+        format: candidate.format_of(&pair.candidate),
+        encoding: candidate.behind(&pair.candidate).encoding(),
+        bytes: candidate.stored_bytes_of(&pair.candidate),
+        error: ErrorStats::default(),
+        clipped_share: 0.0,
+    };
+    let mut tensors: Vec<_> = pairs.iter().map(blank).collect();
+
+    monitor.start("comparing", pairs.iter().map(|pair| pair.reference.len() as u64).sum())?;
+    let windows = pairs.iter().enumerate().flat_map(|(index, pair)| {
+        pair.windows(reference, candidate).map(move |window| (index, window))
+    });
+    let work = |buffers: &mut [Vec<f32>; 2], (index, window): (usize, Window)| {
+        monitor.advance(window.len() as u64)?;
+        Ok((index, Measured::of([reference, candidate], &pairs[index], &window, buffers)?))
+    };
+    let mut clipped = vec![0; pairs.len()];
+    let mut usage = BTreeMap::<_, CodeUsage>::new();
+    in_order(windows, work, |(index, measured)| {
+        let tensor = &mut tensors[index];
+        tensor.error = tensor.error + measured.error;
+        if let Some((format, used)) = tensor.format.zip(measured.usage) {
+            clipped[index] += used.clipped;
+            tensor.clipped_share = clipped[index] as f64 / pairs[index].reference.len() as f64;
+            *usage.entry(format.to_string()).or_default() += &used;
+        }
+    })?;
+
+    let counted =
+        tensors.iter().filter(|tensor| tensor.format.is_some() || tensor.error.max_error() != 0.0);
+    let error = counted.map(|tensor| tensor.error).sum();
+    Ok(Comparison { error, tensors, only_in_reference, only_in_candidate, usage })
+}
+
+/// What one window adds to a comparison.
+struct Measured {
+    error: ErrorStats,
+    /// `None` unless the candidate has codes.
+    usage: Option<CodeUsage>,
+}
+
+impl Measured {
+    fn of(
+        [reference, candidate]: [&Checkpoint; 2],
+        pair: &Pair,
+        window: &Window,
+        [expected, found]: &mut [Vec<f32>; 2],
+    ) -> Result<Self> {
+        reference.read_values(&pair.reference, window, expected)?;
+        candidate.read_values(&pair.candidate, window, found)?;
+        let error = ErrorStats::of_slices(expected, found);
+        if candidate.format_of(&pair.candidate).is_none() {
+            return Ok(Self { error, usage: None });
+        }
+        let codes = candidate.read_codes(&pair.candidate, window)?;
+        Ok(Self { error, usage: Some(CodeUsage::of(&codes, expected)) })
+    }
+}

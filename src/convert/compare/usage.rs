@@ -1,0 +1,61 @@
+//! How a tensor uses its codes and scales.
+
+use std::iter::repeat_n;
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+use crate::block::packing;
+use crate::tensor::MxTensor;
+
+/// How often each element code and each scale code occurs, and how many values were clipped.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct CodeUsage {
+    /// The count of each element code, without padding.
+    pub elements: Vec<u64>,
+    /// The count of each scale code.
+    pub scales: Vec<u64>,
+    /// The reference values that exceed the largest element under their block's scale.
+    pub clipped: u64,
+}
+
+impl CodeUsage {
+    /// `reference` has the shape of `matrix`.
+    pub(in crate::convert) fn of(matrix: &MxTensor, reference: &[f32]) -> Self {
+        let format = matrix.format().0;
+        let row_len = matrix.row_len();
+        let mut usage = Self {
+            elements: vec![0; 1 << format.element.bits()],
+            scales: vec![0; 256],
+            clipped: 0,
+        };
+        let mut codes = vec![0; format.len];
+        let row_blocks = row_len.div_ceil(format.len);
+        let factors =
+            matrix.factors().iter().cycle().flat_map(|factor| repeat_n(*factor, row_blocks));
+        let elements = matrix.element_bytes().chunks(format.element_bytes());
+        let originals = reference.chunks(row_len).flat_map(|row| row.chunks(format.len));
+        let scales = matrix.scale_bytes().iter().zip(factors);
+        for ((packed, values), (&scale, factor)) in elements.zip(originals).zip(scales) {
+            packing::unpack(format.element.bits(), packed, &mut codes);
+            codes[..values.len()].iter().for_each(|&code| usage.elements[usize::from(code)] += 1);
+            usage.scales[usize::from(scale)] += 1;
+            let limit = format.element.max() as f32 * format.multiplier(scale, factor).abs();
+            usage.clipped += values.iter().filter(|value| value.abs() > limit).count() as u64;
+        }
+        usage
+    }
+}
+
+impl AddAssign<&Self> for CodeUsage {
+    fn add_assign(&mut self, other: &Self) {
+        for (own, other) in
+            [(&mut self.elements, &other.elements), (&mut self.scales, &other.scales)]
+        {
+            own.resize(own.len().max(other.len()), 0);
+            own.iter_mut().zip(other).for_each(|(own, other)| *own += other);
+        }
+        self.clipped += other.clipped;
+    }
+}

@@ -1,0 +1,230 @@
+//! From what becomes of each source tensor to the tasks that write the output.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::OnceLock;
+
+use super::given::Given;
+use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
+use super::selection::Choice;
+use crate::checkpoint::{
+    Checkpoint, Container, Layout, Manifest, Model, Naming, Origin, Output, Slots, Target,
+    TensorInfo, Writable, has_extension,
+};
+use crate::convert::DenseType;
+use crate::convert::engines::Written;
+use crate::convert::plan::Plan;
+use crate::convert::report::Report;
+use crate::convert::report::summary::first_and_more;
+use crate::convert::task::{Action, Task, gather_groups, groups};
+use crate::error::{Locate, Result, error};
+use crate::family::View;
+use crate::warning::{Warning, warning};
+
+/// A source, and a layout that has agreed to hold it.
+pub(in crate::convert) struct Draft<'a> {
+    pub source: &'a Checkpoint,
+    pub target: Target,
+    pub layout: Layout,
+    pub writable: &'static dyn Writable,
+    pub model: Model,
+    /// Each tensor of the source, as it is stored.
+    pub stored: Vec<View>,
+    /// The same under transformers' names, if the output is not to keep the stored ones.
+    restored: Option<Vec<View>>,
+    /// The type of what is decoded.
+    pub dense_type: DenseType,
+    pub recast: Recast,
+    /// Whether codes are carried over, so that the scales of activations still fit them.
+    pub keeps_codes: bool,
+    /// Whether calibration finds the factors of NVFP4's inputs.
+    pub measures_inputs: bool,
+    pub given: Given,
+    pub warnings: Vec<Warning>,
+}
+
+/// Which of the source's plain floats are given the type of what is decoded.
+#[derive(Clone, Copy)]
+pub(in crate::convert) enum Recast {
+    None,
+    /// Those that an adapter changes.
+    Merged,
+    All,
+}
+
+impl<'a> Draft<'a> {
+    /// `naming` is whose names the output has, if the layout leaves that open.
+    pub fn new(
+        source: &'a Checkpoint,
+        target: Target,
+        layout: Layout,
+        naming: Option<Naming>,
+    ) -> Result<Self> {
+        if source.is_adapter() {
+            let alone =
+                error!(InvalidArgument, "is an adapter; merge it into its base model first");
+            return Err(alone).in_file(source.path());
+        }
+        let writable = layout.writable()?;
+        let stored = source.views();
+        let mut model = Model::of(source, &stored).in_file(source.path())?;
+        let wanted = writable.naming().or(naming);
+        let restored = match wanted {
+            Some(Naming::Transformers) => Some(model.restore_loadable(source, stored.clone())?),
+            Some(other) if other != model.naming => Some(model.restore(source, stored.clone())?),
+            _ => None,
+        };
+        layout
+            .check_model(&target, &model, restored.as_ref().unwrap_or(&stored))
+            .in_file(source.path())?;
+        let dense_type = DenseType::of(model.config.as_ref());
+        let draft = Self {
+            source,
+            target,
+            layout,
+            writable,
+            model,
+            stored,
+            restored,
+            dense_type,
+            recast: Recast::None,
+            keeps_codes: false,
+            measures_inputs: false,
+            given: Given::default(),
+            warnings: Vec::new(),
+        };
+        let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
+        decoded.try_for_each(TensorInfo::check_decodable)?;
+        Ok(draft)
+    }
+
+    /// Has all floats that stay dense written in one type.
+    pub fn recast_floats(&mut self, dtype: DenseType) {
+        self.dense_type = dtype;
+        self.recast = Recast::All;
+        self.model.set_dtype(dtype.config_name());
+    }
+
+    /// Has all that is decoded or merged written in one type.
+    pub fn decode_to(&mut self, dtype: DenseType) {
+        self.dense_type = dtype;
+        self.recast = Recast::Merged;
+    }
+
+    /// Whether a tensor that is quantized, but not in a format, can pass as it is.
+    pub fn can_copy_packed(&self, tensor: &TensorInfo) -> bool {
+        self.writable.container() == Container::Gguf && tensor.ggml_dtype().is_some()
+    }
+
+    /// `choices` has one for each tensor of the source.
+    pub fn finish(self, choices: Vec<Choice>) -> Result<Plan<'a>> {
+        let plan = self.lay_out(choices)?;
+        plan.output.check_place().map(|()| plan)
+    }
+
+    /// The same, for a plan that is not to be run, whatever is in its target's place.
+    pub fn lay_out(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
+        let source = self.source;
+        let views = self.arrange(&choices).in_file(source.path())?;
+        let (items, mut tasks) = self.encode_all(views, &choices)?;
+        self.settle_scales(&items, &tasks).in_file(source.path())?;
+        let reasons = choices.into_iter().map(Choice::into_reason).collect();
+        gather_groups(&mut tasks);
+
+        let Self { target, layout, model, given, warnings, .. } = self;
+        let origin = Origin::of(source)?;
+        let manifest = Manifest::new(layout, model, items);
+        let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
+        let output = output.in_file(source.path())?;
+        for task in &mut tasks {
+            settle(source, task, &output.slots[task.item], layout)?;
+        }
+
+        let mut summary = Report::new(source, &target, &output, &origin)?;
+        summary.warn(inversion_warning(&tasks, &output.slots));
+        let Manifest { model, items, warnings: of_layout, .. } = &output.manifest;
+        summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
+        summary.warn(model.card.warnings());
+        summary.warn(left_out_files(&origin, &target));
+        let is_even = !groups(&tasks).any(|group| is_uneven(group, &output.slots));
+        Written::new(&summary.output.clone(), model, items, is_even).advise(&mut summary);
+        Ok(Plan {
+            source: Cow::Borrowed(source),
+            output,
+            tasks,
+            given,
+            summary,
+            report: OnceLock::new(),
+            reasons,
+            recipe: None,
+            identity: OnceLock::new(),
+            #[cfg(feature = "model")]
+            calibrator: None,
+        })
+    }
+
+    /// The tensors of the output, in the order in which the source holds them.
+    fn arrange(&mut self, choices: &[Choice]) -> Result<Vec<View>> {
+        let along_inputs = |view: View| match choices[view.first_tensor()] {
+            Choice::Quantize { axis, .. } if view.whole().is_some() => {
+                view.along(axis).expect("it is whole")
+            }
+            _ => view,
+        };
+        let stored = std::mem::take(&mut self.stored);
+        let views = self.restored.take().unwrap_or(stored);
+        let views: Vec<_> = views.into_iter().map(along_inputs).collect();
+        if self.model.naming != Naming::Transformers {
+            return Ok(views);
+        }
+        let offered = tensors_behind(&views);
+        let is_packed = |view: &View| {
+            matches!(choices[view.first_tensor()], Choice::Quantize { .. } | Choice::CarryOver)
+        };
+        let mut views =
+            self.layout.explain(self.writable.arrange(&self.model, views, &is_packed))?;
+        views.sort_by_cached_key(View::first_tensor);
+
+        let left_out = &offered - &tensors_behind(&views);
+        let left_out = left_out.iter().map(|&tensor| self.source.tensors()[tensor].name());
+        if let Some(names) = first_and_more(left_out) {
+            self.warnings.push(warning!(
+                TensorsLeftOut,
+                "the output leaves out {names}, which its engine has no use for"
+            ));
+        }
+        Ok(views)
+    }
+}
+
+/// Settles what depends on how the layout has placed the tensor.
+fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -> Result<()> {
+    let tensor = source.behind(&task.view);
+    match &mut task.action {
+        Action::Decode if task.view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
+            task.action = Action::Copy;
+        }
+        Action::Quantize(method) => method.has_factor = slots.factor_role().is_some(),
+        Action::Repack(factors) | Action::Substitute(factors) => {
+            tensor.blame(check_factors_fit(factors, slots, layout))?
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn left_out_files(origin: &Origin, target: &Target) -> Vec<Warning> {
+    let copied = origin.side_files.copied.iter().map(|file| &file.relative);
+    let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
+    let left_out = left_out
+        .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()));
+    let unreadable = origin.side_files.unreadable.iter().map(|path| {
+        let path = path.display();
+        warning!(FileLeftOut, "`{path}` is left out: it is a dangling link, or not a regular file")
+    });
+    left_out.chain(unreadable).collect()
+}
+
+fn tensors_behind(views: &[View]) -> BTreeSet<usize> {
+    views.iter().flat_map(View::sources).map(|source| source.tensor).collect()
+}

@@ -1,0 +1,98 @@
+//! How each tensor of an output is stored, and what it takes to write it so.
+
+use std::collections::HashSet;
+
+use super::draft::{Draft, Recast};
+use super::selection::Choice;
+use crate::checkpoint::{Content, Item};
+use crate::container::Dtype;
+use crate::convert::DenseType;
+use crate::convert::task::{Action, Task};
+use crate::error::{Result, error};
+use crate::family::decoder::bias_of;
+use crate::family::{Source, View, is_bias};
+
+impl Draft<'_> {
+    /// `choices` has one for each tensor of the source.
+    pub(in crate::convert) fn encode_all(
+        &self,
+        views: Vec<View>,
+        choices: &[Choice],
+    ) -> Result<(Vec<Item>, Vec<Task>)> {
+        let names = views.iter().map(|view| &view.name);
+        let biases: HashSet<_> = names.filter(|name| is_bias(name)).cloned().collect();
+        let encode = |(index, view): (usize, View)| {
+            let has_bias = !biases.is_empty() && biases.contains(&*bias_of(&view.name));
+            let (item, action) = self.encode(&view, &choices[view.first_tensor()], has_bias)?;
+            Ok((item, Task::new(view, action, index)))
+        };
+        views.into_iter().enumerate().map(encode).collect()
+    }
+
+    fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
+        let tensor = self.source.behind(view);
+        let (content, action) = tensor.blame(self.encoding(view, choice))?;
+        if !matches!(action, Action::Copy) {
+            tensor.check_decodable()?;
+        }
+        let extra_file = self.source.extra_file_of(tensor);
+        Ok((Item { has_bias, extra_file, ..Item::of(view, content) }, action))
+    }
+
+    fn encoding(&self, view: &View, choice: &Choice) -> Result<(Content, Action)> {
+        let tensor = self.source.behind(view);
+        let copied = tensor.ggml_dtype().filter(|_| self.can_copy_packed(tensor));
+        if let (Some(dtype), Choice::Keep(_) | Choice::CarryOver) = (copied, choice) {
+            return Ok((Content::Plain(dtype), Action::Copy));
+        }
+        Ok(match choice {
+            Choice::Quantize { method, .. } => match self.given.factors(view)? {
+                Some(factors) => (
+                    Content::under(method.format, view.axis, &factors),
+                    Action::Substitute(factors),
+                ),
+                None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
+            },
+            Choice::CarryOver => self.carried_over(view)?,
+            // Only its values in f32 are defined.
+            Choice::DecodeExactly if tensor.format().is_none() => {
+                (Content::Plain(DenseType::F32.scalar().into()), Action::Decode)
+            }
+            Choice::DecodeExactly => (self.dense_content(view), Action::DecodeExactly),
+            Choice::Dense | Choice::Keep(_) => (self.dense_content(view), Action::Decode),
+        })
+    }
+
+    fn dense_content(&self, view: &View) -> Content {
+        let stored = |source: &Source| self.source.tensors()[source.tensor].unmerged().dtype();
+        let mut types = view.sources().iter().map(stored);
+        let own = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
+        let is_float = own.is_none_or(Dtype::is_wide_float);
+        let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
+        let is_recast = match self.recast {
+            Recast::None => false,
+            Recast::Merged => view.sources().iter().any(is_merged),
+            Recast::All => true,
+        };
+        if is_recast && is_float && self.writable.takes_any_float(&self.model, view) {
+            return Content::Plain(self.dense_type.scalar().into());
+        }
+        let is_plain = |source| stored(source).is_some();
+        // Plain tensors of different types meet in the one that holds them all.
+        let common =
+            if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
+        Content::Plain(own.unwrap_or(common.scalar().into()))
+    }
+
+    fn carried_over(&self, view: &View) -> Result<(Content, Action)> {
+        let format = self.source.format_of(view).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "would share `{}` with rows of another format; quantize it again instead",
+                view.name
+            )
+        })?;
+        let factors = self.source.read_factors(view)?;
+        Ok((Content::under(format, view.axis, &factors), Action::Repack(factors)))
+    }
+}

@@ -1,0 +1,178 @@
+//! Tensors that the caller has quantized, which stand in for the source's.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+
+use super::selection::Choice;
+use crate::block::TensorFactor;
+use crate::checkpoint::{Checkpoint, TensorInfo};
+use crate::convert::Recipe;
+use crate::convert::report::summary::first_and_more;
+use crate::error::{Result, ensure, error};
+use crate::family::{KeepCode, Reason, Run, View};
+use crate::tensor::window::{Geometry, Window, cut};
+use crate::tensor::{Format, MxTensor};
+use crate::warning::{Warning, warning};
+
+/// They go by the index of a tensor of the source.
+#[derive(Debug, Default)]
+pub(in crate::convert) struct Given(BTreeMap<usize, MxTensor>);
+
+impl Given {
+    pub fn of(recipe: &Recipe, source: &Checkpoint) -> Result<Self> {
+        ensure!(
+            recipe.tensors.is_empty() || !recipe.calibrates(),
+            InvalidArgument,
+            "calibration rescales weights, so it cannot go with tensors that are quantized already"
+        );
+        let mut given = Self::default();
+        for (name, tensor) in &recipe.tensors {
+            let index = source.index_of(name)?;
+            let info = &source.tensors()[index];
+            info.blame(check_shape(info, tensor))?;
+            given.0.insert(index, tensor.clone());
+        }
+        Ok(given)
+    }
+
+    fn has(&self, tensor: usize) -> bool {
+        self.0.contains_key(&tensor)
+    }
+
+    /// Establishes that each will be written as it is. `choices` go by the source's tensors.
+    pub fn check(&self, source: &Checkpoint, choices: &[Choice]) -> Result<()> {
+        self.0.iter().try_for_each(|(&index, tensor)| {
+            source.tensors()[index].blame(check_choice(&choices[index], tensor))
+        })
+    }
+
+    /// Whoever gives some may have meant to give all.
+    pub fn rounding_warning(&self, source: &Checkpoint, choices: &[Choice]) -> Option<Warning> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let rounded =
+            (0..choices.len()).filter(|&index| choices[index].quantizes() && !self.has(index));
+        let names = first_and_more(rounded.map(|index| source.tensors()[index].name()))?;
+        Some(warning!(NotCalibrated, "the given tensors leave {names} to rounding"))
+    }
+
+    /// The factors of a view that is made of given tensors: those of a whole one, or else one for
+    /// each matrix.
+    pub fn factors(&self, view: &View) -> Result<Option<Vec<TensorFactor>>> {
+        if view.sources().iter().all(|source| !self.has(source.tensor)) {
+            return Ok(None);
+        }
+        for source in view.sources() {
+            let geometry = self.0.get(&source.tensor).map(geometry_of);
+            ensure!(
+                geometry == Some(source.geometry),
+                Unsupported,
+                "would be written in `{}`, whose rows are not all those of given tensors",
+                view.name
+            );
+        }
+        if let Some(tensor) = view.whole() {
+            return Ok(Some(self.0[&tensor].factors().to_vec()));
+        }
+        let rows = view.geometry().rows();
+        let of_matrix = |rows| {
+            let mut factors: Vec<_> = self.rows(view, rows).map(|row| row.factor()).collect();
+            factors.dedup();
+            ensure!(
+                factors.len() == 1,
+                Unsupported,
+                "would share `{}` with rows that have another nvfp4 factor",
+                view.name
+            );
+            Ok(factors[0])
+        };
+        cut(0..rows, rows / view.matrices()).map(of_matrix).collect::<Result<_>>().map(Some)
+    }
+
+    /// A window of such a view, as a matrix.
+    pub fn read(&self, view: &View, window: &Window) -> Result<MxTensor> {
+        let format = self.0[&view.first_tensor()].format();
+        let mut elements = Vec::new();
+        let mut scales = Vec::new();
+        let mut factors = Vec::new();
+        for row in self.rows(view, window.rows.clone()) {
+            let (own_elements, own_scales) = row.planes(format, window);
+            elements.extend_from_slice(own_elements);
+            scales.extend_from_slice(own_scales);
+            factors.push(row.factor());
+        }
+        let shape = [window.rows.len(), window.columns.len()];
+        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
+    }
+
+    fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = GivenRow<'_>> {
+        view.runs(rows).into_iter().flat_map(move |Run { source, rows }| {
+            let tensor = &self.0[&source.tensor];
+            rows.map(move |index| GivenRow { tensor, geometry: source.geometry, index })
+        })
+    }
+}
+
+impl Hash for Given {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        for tensor in self.0.values() {
+            (tensor.element_bytes(), tensor.scale_bytes()).hash(hasher);
+        }
+    }
+}
+
+struct GivenRow<'a> {
+    tensor: &'a MxTensor,
+    geometry: Geometry,
+    index: usize,
+}
+
+impl<'a> GivenRow<'a> {
+    fn factor(&self) -> TensorFactor {
+        let factors = self.tensor.factors();
+        factors[self.index / (self.geometry.rows() / factors.len())]
+    }
+
+    /// Its elements and its scales within the columns of a window.
+    fn planes(&self, format: Format, window: &Window) -> (&'a [u8], &'a [u8]) {
+        let row_blocks = self.geometry.row_len.div_ceil(format.block_len());
+        let first = self.index * row_blocks + window.columns.start / format.block_len();
+        let (bytes, blocks) = format.plane_sizes(window.columns.len());
+        let elements = &self.tensor.element_bytes()[first * format.0.element_bytes()..][..bytes];
+        (elements, &self.tensor.scale_bytes()[first..][..blocks])
+    }
+}
+
+fn geometry_of(tensor: &MxTensor) -> Geometry {
+    Geometry::new(tensor.shape(), tensor.block_axis().index())
+}
+
+fn check_shape(info: &TensorInfo, tensor: &MxTensor) -> Result<()> {
+    let stored = info.shape();
+    let given = tensor.shape();
+    ensure!(stored == given, Shape, "has shape {stored:?}, but was given with shape {given:?}");
+    Ok(())
+}
+
+fn check_choice(choice: &Choice, tensor: &MxTensor) -> Result<()> {
+    let given_axis = tensor.block_axis().index();
+    let why = match choice {
+        Choice::Quantize { method, .. } if method.format != tensor.format() => {
+            format!(
+                "a later pattern, or a weight that it is fused with, makes it {}",
+                method.format
+            )
+        }
+        Choice::Quantize { axis, .. } if *axis != given_axis => {
+            format!("its blocks must run along axis {axis}, not {given_axis}")
+        }
+        Choice::Keep(Reason { code: KeepCode::Layout | KeepCode::RaggedRows, text }) => {
+            format!("{text}; leave it out, or write the native layout")
+        }
+        Choice::Keep(reason) => format!("it stays dense: {}", reason.text),
+        _ => return Ok(()),
+    };
+    Err(error!(InvalidArgument, "cannot be written as it was given: {why}"))
+}

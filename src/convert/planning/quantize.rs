@@ -1,0 +1,170 @@
+//! From a recipe to a plan.
+
+use std::ops::ControlFlow;
+
+use super::cautions::cautions;
+use super::draft::Draft;
+use super::given::Given;
+use super::selection::select;
+use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, Writable};
+use crate::convert::Recipe;
+use crate::convert::budget::Budget;
+use crate::convert::plan::Plan;
+use crate::convert::recipe::patterns::{glob_set, matches_any};
+use crate::error::{Locate, Result};
+#[cfg(feature = "model")]
+use crate::model::{Calibrator, Tokens};
+use crate::progress::{Monitor, Progress};
+
+impl<'a> Plan<'a> {
+    /// Plans to quantize `source`; if that is quantized already, from its decoded values.
+    ///
+    /// Unless the target names a layout, it is GGUF for a `.gguf` file, gpt-oss for that model
+    /// type, torchao for diffusers, comfyui from a file in it to another, and compressed-tensors for
+    /// any other model folder. If that does not hold the formats, it is native.
+    ///
+    /// Of a pipeline, it takes the denoisers and the components that a pattern reaches into, and
+    /// copies the others.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let recipe = Recipe::new(Format::MXFP4).set("*.down_proj", Format::MXFP8_E4M3);
+    /// let report = Plan::quantize(&source, &out, recipe)?.run()?;
+    /// assert!(report.error.unwrap().snr_db() > 18.0);
+    ///
+    /// let down = Checkpoint::open(&out)?.tensor("model.layers.0.mlp.down_proj.weight")?;
+    /// assert_eq!(down.format(), Format::MXFP8_E4M3);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the layout cannot hold the model or a format, if a pattern matches nothing, if nothing
+    /// is left to quantize, if no mix fits the target size, or if the target exists or overlaps the
+    /// source.
+    pub fn quantize(
+        source: &'a Checkpoint,
+        target: impl Into<Target>,
+        recipe: impl Into<Recipe>,
+    ) -> Result<Self> {
+        plan(source, target.into(), &recipe.into(), &Monitor::silent())
+    }
+
+    /// Like [`quantize`](Self::quantize), with an observer that is told the [`Progress`] and can
+    /// cancel. Planning takes time for a [target size](Recipe::target_size), which reads the
+    /// weights, and runs the model if the recipe calibrates.
+    ///
+    /// # Errors
+    ///
+    /// As [`quantize`](Self::quantize), or if it is cancelled.
+    pub fn quantize_with(
+        source: &'a Checkpoint,
+        target: impl Into<Target>,
+        recipe: impl Into<Recipe>,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Self> {
+        plan(source, target.into(), &recipe.into(), &Monitor::new(observer))
+    }
+}
+
+fn plan<'a>(
+    source: &'a Checkpoint,
+    target: Target,
+    recipe: &Recipe,
+    monitor: &Monitor<'_>,
+) -> Result<Plan<'a>> {
+    let globs = glob_set(&recipe.patterns)?;
+    if let Some(narrowed) = source.narrowed(|tensor| matches_any(&globs, tensor.name())) {
+        return plan(&narrowed, target, recipe, monitor).map(Plan::into_owned);
+    }
+    let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
+    plan.output.check_place()?;
+    #[cfg(feature = "model")]
+    let mut calibrator = calibrator_for(source, recipe)?;
+    if let Some(size) = recipe.target_size {
+        let measure = || {
+            #[cfg(feature = "model")]
+            if let Some(calibrator) = &mut calibrator {
+                return calibrator.sensitivities(source, monitor);
+            }
+            Ok(None)
+        };
+        let fitted = Budget::new(source, plan, target, recipe, size)?.spend(measure, monitor);
+        plan = fitted.in_file(source.path())?;
+        plan.output.check_place()?;
+    }
+    #[cfg(feature = "model")]
+    if let Some(calibrator) = calibrator {
+        plan.prepare_calibration(calibrator)?;
+    }
+    Ok(plan)
+}
+
+#[cfg(feature = "model")]
+fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
+    let tokens = if recipe.weighs_tokens { Tokens::ByEffect } else { Tokens::Alike };
+    recipe.calibration.as_ref().map(|own| Calibrator::new(own, tokens, source)).transpose()
+}
+
+impl<'a> Draft<'a> {
+    pub(in crate::convert) fn for_recipe(
+        source: &'a Checkpoint,
+        target: Target,
+        recipe: &Recipe,
+    ) -> Result<Self> {
+        let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, recipe));
+        for format in recipe.formats() {
+            layout.check_format(format)?;
+            recipe.method(format).quantizer().encoder(|| 1.0)?;
+        }
+        layout.check_activations(recipe.activations)?;
+        let mut draft = Self::new(source, target, layout, None)?;
+        draft.model.activations = recipe.activations;
+        draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
+        if let Some(dtype) = recipe.dtype {
+            draft.recast_floats(dtype);
+        }
+        Ok(draft)
+    }
+
+    /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
+    pub(in crate::convert) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
+        let merged = if self.source.adapters.is_empty() { "" } else { "with a LoRA merged, " };
+        self.model.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
+        self.given = Given::of(recipe, self.source)?;
+        let choices = select(recipe, &self).in_file(self.source.path())?;
+        self.warnings.extend(self.given.rounding_warning(self.source, &choices));
+        self.warnings.extend(cautions(self.source, &self.stored, &choices));
+        Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })
+    }
+}
+
+fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
+    let usual = usual_layout(source, target);
+    let fits = target.is_gguf() || recipe.formats().all(|format| usual.can_write(format));
+    if fits { usual } else { Layout::NATIVE }
+}
+
+fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
+    if target.is_gguf() {
+        return Layout::GGUF;
+    }
+    if target.is_file() {
+        let is_one_file = |own: &dyn Writable| own.container() == Container::File;
+        let stays = source.layout().writable().is_ok_and(is_one_file);
+        return if stays { source.layout() } else { Layout::NATIVE };
+    }
+    let of_denoiser = || source.components().find(|own| own.is_denoiser())?.config.as_ref();
+    source.config.as_ref().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
+}
+
+/// The format for a caller who has named none.
+#[cfg(feature = "cli")]
+pub fn usual_format(source: &Checkpoint, target: &Target) -> crate::Format {
+    let layout = target.layout.unwrap_or_else(|| usual_layout(source, target));
+    layout.writable().map_or(crate::Format::MXFP4, Writable::usual_format)
+}

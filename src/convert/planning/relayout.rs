@@ -1,0 +1,93 @@
+//! What it takes for codes and scales to mean the same in another layout.
+
+use super::draft::Draft;
+use super::selection::Choice;
+use crate::block::TensorFactor;
+use crate::checkpoint::{Content, FactorRole, Item, Layout, Naming, Slots};
+use crate::convert::task::Task;
+use crate::error::{Error, Result, error};
+use crate::family::{Role, View};
+use crate::tensor::Format;
+use crate::warning::{Warning, warning};
+
+/// How a tensor of the source is held in the draft's layout, without loss.
+pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
+    let tensor = draft.source.behind(view);
+    if tensor.plain().is_some() {
+        return Ok(Choice::Dense);
+    } else if draft.can_copy_packed(tensor) {
+        return Ok(Choice::CarryOver);
+    }
+    // mlx-lm quantizes routers, often in its affine scheme, and no other engine takes them so.
+    let is_for_another_engine = draft.writable.naming().is_some_and(|naming| naming != Naming::Mlx);
+    if view.role == Role::Router && (is_for_another_engine || tensor.format().is_none()) {
+        return Ok(Choice::DecodeExactly);
+    }
+    let Some(format) = tensor.format() else {
+        return Err(lossy(
+            draft.layout,
+            &format!("it is {}, which is only read", tensor.encoding()),
+        ));
+    };
+    draft.layout.check_format(format)?;
+    match draft.writable.objection(&draft.model, view, format) {
+        None if view.role.is_vocabulary() && would_lose_factor(draft, view)? => {
+            Ok(Choice::DecodeExactly)
+        }
+        None => Ok(Choice::CarryOver),
+        // MLX quantizes embeddings, which others hold dense.
+        Some(_) if view.role.is_vocabulary() => Ok(Choice::DecodeExactly),
+        Some(objection) => Err(lossy(draft.layout, &objection.text)),
+    }
+}
+
+fn would_lose_factor(draft: &Draft<'_>, view: &View) -> Result<bool> {
+    let item = Item::of(view, Content::blocks(Format::NVFP4, view.axis));
+    let has_factor = draft.source.read_factors(view)?.iter().any(|own| own.apply(1.0) != 1.0);
+    Ok(has_factor && draft.writable.place(&draft.model, &item)?.factors.is_none())
+}
+
+pub(in crate::convert) fn check_factors_fit(
+    factors: &[TensorFactor],
+    slots: &Slots,
+    layout: Layout,
+) -> Result<()> {
+    let fit = match slots.factor_role() {
+        None => factors.iter().all(|factor| factor.apply(1.0) == 1.0),
+        Some(_) => factors.len() == 1 || factors.len() == slots.factor_count(),
+    };
+    if fit {
+        Ok(())
+    } else {
+        Err(lossy(layout, "that layout has no place for its nvfp4 tensor factor"))
+    }
+}
+
+fn lossy(layout: Layout, why: &str) -> Error {
+    error!(
+        Unsupported,
+        "cannot be converted to {layout} without loss: {why}; quantize it again instead"
+    )
+}
+
+/// The same codes and scales may still not mean quite the same in another layout.
+pub(in crate::convert) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warning> {
+    let is_inverted = |task: &Task| {
+        let roles =
+            task.action.factors().map(FactorRole::fitting).zip(slots[task.item].factor_role());
+        roles.is_some_and(|(own, stored)| own != stored)
+    };
+    tasks.iter().any(is_inverted).then(|| {
+        warning!(
+            FactorInverted,
+            "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23"
+        )
+    })
+}
+
+/// Whether weights that an engine fuses come with different formats or factors.
+pub(in crate::convert) fn is_uneven(group: &[Task], slots: &[Slots]) -> bool {
+    group.array_windows().any(|[a, b]| {
+        slots[a.item].format() != slots[b.item].format() || a.action.factors() != b.action.factors()
+    })
+}

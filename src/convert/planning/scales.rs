@@ -1,0 +1,181 @@
+//! Carrying the scales of activations and of the cache over, and saying which are dropped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::draft::Draft;
+use crate::block::TensorFactor;
+use crate::checkpoint::{
+    Activations, CacheScheme, CarriedScales, Checkpoint, FactorRole, InputSummary, Item, Naming,
+    cache_places, read_scale,
+};
+use crate::convert::report::summary::first_and_more;
+use crate::convert::task::Task;
+use crate::error::{Result, error};
+use crate::family::View;
+use crate::remedy::Remedy;
+use crate::tensor::Format;
+use crate::tensor::window::cut;
+use crate::warning::{Warning, warning};
+
+/// The source's scales that have found a place, by their indices.
+type Placed = BTreeSet<usize>;
+
+impl Draft<'_> {
+    /// `tasks` are in the order of the items.
+    pub(in crate::convert) fn settle_scales(
+        &mut self,
+        items: &[Item],
+        tasks: &[Task],
+    ) -> Result<()> {
+        let mut placed = Placed::new();
+        if self.keeps_codes {
+            self.carry_scales(items, tasks, &mut placed)?;
+        } else if self.model.activations == Activations::Dynamic
+            && self.writable.needs_input_factors()
+        {
+            self.leave_room_for_input_factors(items)?;
+        }
+        self.warn_of_dropped_scales(items, &placed);
+        Ok(())
+    }
+
+    fn carry_scales(&mut self, items: &[Item], tasks: &[Task], placed: &mut Placed) -> Result<()> {
+        let input_factors = self.input_factors(items, tasks, placed)?;
+        let is_served = !input_factors.is_empty() || !items.iter().any(is_nvfp4);
+        let declared = self.source.activations.declarations.summary();
+        if declared == Some(InputSummary::LikeWeights)
+            && self.writable.carries_activations()
+            && is_served
+        {
+            self.model.activations = Activations::Dynamic;
+        }
+        self.model.scales = CarriedScales { input_factors, cache: self.cache_scales(placed)? };
+        Ok(())
+    }
+
+    /// Calibration is to measure them.
+    fn leave_room_for_input_factors(&mut self, items: &[Item]) -> Result<()> {
+        let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
+        self.model.scales.input_factors = unmeasured.map(|item| (item, Vec::new())).collect();
+        if self.measures_inputs || self.model.scales.input_factors.is_empty() {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "nvfp4 activations need calibrated scales")
+            .remedied_by(Remedy::Calibrate))
+    }
+
+    fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {
+        let own = &self.source.activations;
+        let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
+        let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
+            .map(|(_, stored)| &*stored.part.name)
+            .partition(|name| cache_places(name).next().is_some());
+        let CarriedScales { input_factors, cache } = &self.model.scales;
+        let is_dense = self.model.activations == Activations::Dense && input_factors.is_empty();
+        let loses_inputs = is_dense
+            && own.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
+        let loses_cache = own.cache.is_some() && cache.is_empty();
+        // What is decoded has nothing left that a declaration could apply to.
+        let is_quantized = items.iter().any(|item| item.format().is_some());
+        self.warnings.extend(dropping("activations", of_inputs, loses_inputs && is_quantized));
+        self.warnings.extend(dropping("the KV cache", of_cache, loses_cache && is_quantized));
+    }
+
+    /// Engines want them for every NVFP4 weight, or for none.
+    fn input_factors(
+        &self,
+        items: &[Item],
+        tasks: &[Task],
+        placed: &mut Placed,
+    ) -> Result<Vec<(usize, Vec<TensorFactor>)>> {
+        let declared = self.source.activations.declarations.summary();
+        if declared.is_some_and(|inputs| inputs != InputSummary::LikeWeights) {
+            return Ok(Vec::new());
+        }
+        let mut all = Vec::new();
+        let mut used = Placed::new();
+        for (item, task) in items.iter().zip(tasks).filter(|(item, _)| is_nvfp4(item)) {
+            let place = self.writable.input_factor(&self.model, item, FactorRole::Multiply);
+            match read_input_factors(self.source, &task.view, &mut used)? {
+                Some(factors) if place.and(item.module()).is_some() => {
+                    all.push((task.item, factors))
+                }
+                _ => return Ok(Vec::new()),
+            }
+        }
+        placed.append(&mut used);
+        Ok(all)
+    }
+
+    /// Only FP8 with one scale for all heads, and both for keys and for values.
+    fn cache_scales(&self, placed: &mut Placed) -> Result<Vec<(String, f32)>> {
+        let own = &self.source.activations;
+        let has_place =
+            self.writable.carries_activations() && self.model.naming == Naming::Transformers;
+        if !has_place || own.cache == Some(CacheScheme::Other) {
+            return Ok(Vec::new());
+        }
+        let mut all = BTreeMap::new();
+        let mut used = Placed::new();
+        for (index, stored) in own.tensors.iter().enumerate() {
+            let is_stated = own.cache.is_some() || !stored.part.name.ends_with("output_scale");
+            for name in cache_places(&stored.part.name).filter(|_| is_stated) {
+                match read_scale(stored, 0)? {
+                    Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
+                    _ => return Ok(Vec::new()),
+                };
+                used.insert(index);
+            }
+        }
+        if 2 * all.keys().filter(|name| name.ends_with("k_scale")).count() != all.len() {
+            return Ok(Vec::new());
+        }
+        placed.append(&mut used);
+        Ok(all.into_iter().collect())
+    }
+}
+
+fn is_nvfp4(item: &Item) -> bool {
+    item.format() == Some(Format::NVFP4)
+}
+
+/// One for each matrix of a view. Rows that are fused take the largest of theirs, as in engines.
+fn read_input_factors(
+    source: &Checkpoint,
+    view: &View,
+    used: &mut Placed,
+) -> Result<Option<Vec<TensorFactor>>> {
+    let rows = view.geometry().rows();
+    let mut factors = Vec::new();
+    for matrix in cut(0..rows, (rows / view.matrices().max(1)).max(1)) {
+        let mut runs = view.runs(matrix);
+        runs.dedup_by_key(|run| run.source);
+        let mut own = Vec::new();
+        for run in runs {
+            let weight = &source.tensors()[run.source.tensor];
+            let row = run.rows.start;
+            let rows = run.source.geometry.rows();
+            let Some(found) = source.activations.input_factor(weight, row, rows)? else {
+                return Ok(None);
+            };
+            own.push(found.factor);
+            used.insert(found.tensor);
+        }
+        factors.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
+    }
+    Ok(Some(factors).filter(|factors| !factors.is_empty()))
+}
+
+fn dropping(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<Warning> {
+    match first_and_more(dropped.into_iter()) {
+        Some(names) => {
+            Some(warning!(ScalesDropped, "the output drops scales of {subject}: {names}"))
+        }
+        None => loses_declaration.then(|| {
+            warning!(
+                ScalesDropped,
+                "the source has engines quantize {subject}, and the output does not"
+            )
+        }),
+    }
+}

@@ -1,0 +1,208 @@
+//! Choosing a format for each tensor, or a reason to keep it.
+
+use std::collections::HashMap;
+
+use super::draft::Draft;
+use crate::checkpoint::Checkpoint;
+use crate::convert::Recipe;
+use crate::convert::recipe::Pattern;
+use crate::convert::recipe::method::Method;
+use crate::convert::recipe::patterns::last_matches;
+use crate::error::{Result, error};
+use crate::family::{
+    ExpertBlock, KeepCode, Reason, Role, View, experts_of, fused_name, short_name,
+};
+
+/// What becomes of one tensor of the source.
+#[derive(Clone, Debug)]
+pub(in crate::convert) enum Choice {
+    Quantize {
+        method: Method,
+        axis: usize,
+    },
+    /// It keeps its codes and scales.
+    CarryOver,
+    /// It is written as plain values.
+    Dense,
+    /// The same, for a reason that the user is told.
+    Keep(Reason),
+    /// The same, and it is an error if that rounds one.
+    DecodeExactly,
+}
+
+impl Choice {
+    pub fn is_kept(&self) -> bool {
+        matches!(self, Self::Keep(_))
+    }
+
+    pub fn quantizes(&self) -> bool {
+        matches!(self, Self::Quantize { .. })
+    }
+
+    pub fn into_reason(self) -> Option<Reason> {
+        if let Self::Keep(reason) = self { Some(reason) } else { None }
+    }
+}
+
+/// One choice for each tensor of the source.
+pub(in crate::convert) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<Vec<Choice>> {
+    let views = &draft.stored;
+    let matches = last_matches(&recipe.patterns, views)?;
+    let fused = fused_sets(draft);
+    let asked = spread_matches(matches.clone(), &fused);
+    let choose = |(tensor, view): (usize, &View)| {
+        let is_own = asked[tensor] == matches[tensor];
+        let request =
+            asked[tensor].map(|index| Request { pattern: &recipe.patterns[index], is_own });
+        choose(recipe, draft, view, request)
+    };
+    let mut choices: Vec<_> = views.iter().enumerate().map(choose).collect();
+    fused.iter().for_each(|set| keep_together(set, views, &mut choices));
+
+    draft.given.check(draft.source, &choices)?;
+    check_something_is_quantized(recipe, &asked, views, &choices)?;
+    Ok(choices)
+}
+
+/// Refuses a recipe, or a pattern with a format, that leaves all its tensors dense.
+fn check_something_is_quantized(
+    recipe: &Recipe,
+    asked: &[Option<usize>],
+    views: &[View],
+    choices: &[Choice],
+) -> Result<()> {
+    let mut decided = vec![Vec::new(); recipe.patterns.len()];
+    for (tensor, pattern) in asked.iter().enumerate() {
+        if let Some(pattern) = *pattern {
+            decided[pattern].push(tensor);
+        }
+    }
+    for (Pattern { glob, format }, tensors) in recipe.patterns.iter().zip(&decided) {
+        if format.is_none() || tensors.is_empty() {
+            continue;
+        }
+        if let Some(reasons) = all_kept(tensors, views, choices) {
+            return Err(error!(
+                InvalidArgument,
+                "`{glob}` matches nothing that can be quantized{reasons}"
+            ));
+        }
+    }
+    let all: Vec<_> = (0..views.len()).collect();
+    match all_kept(&all, views, choices) {
+        Some(reasons) => Err(error!(InvalidArgument, "nothing is left to quantize{reasons}")),
+        None => Ok(()),
+    }
+}
+
+/// Gives all tensors of a set the last pattern that matches any of them.
+pub(in crate::convert) fn spread_matches(
+    mut matches: Vec<Option<usize>>,
+    sets: &[Vec<usize>],
+) -> Vec<Option<usize>> {
+    for set in sets {
+        let last = set.iter().map(|&tensor| matches[tensor]).max().flatten();
+        set.iter().for_each(|&tensor| matches[tensor] = last);
+    }
+    matches
+}
+
+/// The pattern that decides a tensor.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    pattern: &'a Pattern,
+    /// Whether it matches the tensor itself, and not only one that is fused with it.
+    is_own: bool,
+}
+
+impl Request<'_> {
+    fn reason_to_keep(self) -> Reason {
+        let glob = &self.pattern.glob;
+        match self.is_own {
+            true => Reason::new(KeepCode::Pattern, format!("matches `{glob}`")),
+            false => {
+                Reason::new(KeepCode::Fused, format!("engines fuse it with a match of `{glob}`"))
+            }
+        }
+    }
+}
+
+fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Request<'_>>) -> Choice {
+    let asked = request.and_then(|request| request.pattern.format);
+    let asked = asked.filter(|_| view.role.input_axis(view.shape.len()).is_some());
+    if asked.is_none() {
+        let by_pattern = || request.map(Request::reason_to_keep);
+        let by_file = || {
+            let file = draft.source.extra_file_of(draft.source.behind(view))?;
+            Some(Reason::new(KeepCode::OutsideModel, format!("in `{file}`, outside the model")))
+        };
+        if let Some(reason) = view.role.reason_to_keep().or_else(by_pattern).or_else(by_file) {
+            return Choice::Keep(reason);
+        }
+    }
+    let format = asked.unwrap_or(recipe.format);
+    let rows = along_inputs(draft.source, view);
+    match draft.writable.objection(&draft.model, &rows, format) {
+        Some(objection) => Choice::Keep(objection),
+        None => Choice::Quantize { method: recipe.method(format), axis: rows.axis },
+    }
+}
+
+/// A stored tensor with the rows that it would be quantized in.
+pub(in crate::convert) fn along_inputs(source: &Checkpoint, view: &View) -> View {
+    let input_axis = view.role.input_axis(view.shape.len());
+    let axis = input_axis.filter(|_| source.behind(view).format().is_none()).unwrap_or(view.axis);
+    view.clone().along(axis).expect("it is whole")
+}
+
+/// The sets of tensors that become one in the output or in its engines, and so share a format.
+pub(in crate::convert) fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
+    if draft.writable.naming().is_none() {
+        return Vec::new();
+    }
+    let blocks = ExpertBlock::among(&draft.stored, draft.model.published_form());
+    if !draft.writable.fuses_layers() {
+        return blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec).collect();
+    }
+    fused_by_engines(&draft.stored, &blocks)
+}
+
+/// The sets that an engine runs as one, if it fuses layers and all experts of a block.
+pub(in crate::convert) fn fused_by_engines(
+    views: &[View],
+    blocks: &[ExpertBlock],
+) -> Vec<Vec<usize>> {
+    let mut by_name = HashMap::<_, Vec<_>>::new();
+    for (tensor, view) in views.iter().enumerate() {
+        let name = experts_of(&view.name).map(str::to_owned).or_else(|| fused_name(&view.name));
+        if let Some(name) = name.filter(|_| matches!(view.role, Role::Linear | Role::Stack(_))) {
+            by_name.entry(name).or_default().push(tensor);
+        }
+    }
+    blocks.iter().map(|block| block.tensors().collect()).chain(by_name.into_values()).collect()
+}
+
+/// If one of a set must stay dense, all do.
+fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
+    let Some(&kept) = set.iter().find(|&&tensor| choices[tensor].is_kept()) else {
+        return;
+    };
+    let leaf = short_name(&views[kept].name).rsplit('.').next().unwrap_or_default();
+    for &tensor in set {
+        if !choices[tensor].is_kept() {
+            let text = format!("engines fuse it with a `{leaf}` that stays dense");
+            choices[tensor] = Choice::Keep(Reason::new(KeepCode::Fused, text));
+        }
+    }
+}
+
+/// If all of these are kept, the reasons of the largest, to append to a message.
+fn all_kept(indices: &[usize], views: &[View], choices: &[Choice]) -> Option<String> {
+    let reason = |&index: &usize| match &choices[index] {
+        Choice::Keep(reason) => Some((&views[index], &reason.text)),
+        _ => None,
+    };
+    let mut kept = indices.iter().map(reason).collect::<Option<Vec<_>>>()?;
+    kept.sort_by_key(|(view, _)| std::cmp::Reverse(view.len()));
+    Some(kept.iter().take(3).map(|(view, reason)| format!("; `{}`: {reason}", view.name)).collect())
+}

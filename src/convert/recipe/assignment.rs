@@ -1,0 +1,89 @@
+//! A recipe's choices for a model that is in memory, and in no checkpoint.
+
+use std::collections::HashMap;
+
+use ndarray::Axis;
+
+use super::patterns::last_matches;
+use crate::block::ScaleRule;
+use crate::convert::Recipe;
+use crate::convert::planning::selection::{fused_by_engines, spread_matches};
+use crate::error::{Locate, Result, ensure};
+use crate::family::{Config, ExpertBlock, Form, Outline, Values, View, fused_name, roles};
+use crate::tensor::{Format, checked_len};
+
+/// How a [`Recipe`] would [quantize](assign) one tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Assignment {
+    /// Its format.
+    pub format: Format,
+    /// The rule for its scales, unless that is the format's own.
+    pub scale_rule: Option<ScaleRule>,
+    /// The axis of its inputs.
+    pub block_axis: Axis,
+    /// Engines fuse the tensors that have the same number here, which so need one NVFP4 factor.
+    pub group: usize,
+}
+
+/// What a recipe's format and patterns make of a model's float tensors, given their names and shapes:
+/// `None` for one that stays dense. No layout is asked whether it would hold them.
+///
+/// ```
+/// use microscale::bindings::assign;
+/// use microscale::{Format, Recipe};
+///
+/// let names = ["attn.q_proj.weight", "attn.v_proj.weight", "attn.o_proj.weight", "lm_head.weight"];
+/// let recipe = Recipe::new(Format::MXFP4).set("*.v_proj", Format::NVFP4);
+/// let assigned = assign(&recipe, names.map(|name| (name, &[64, 64][..])))?;
+/// let [Some(q), Some(v), Some(o), None] = assigned[..] else { panic!("the head stays dense") };
+/// assert_eq!([q.format, v.format, o.format], [Format::NVFP4, Format::NVFP4, Format::MXFP4]);
+/// assert!(q.group == v.group && q.group != o.group);
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If a pattern matches nothing, or if a shape is too large.
+pub fn assign<'t>(
+    recipe: &Recipe,
+    tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
+) -> Result<Vec<Option<Assignment>>> {
+    let outline = |(name, shape)| Outline { name, shape, values: Values::Floats };
+    let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
+    let fused = fused_by_engines(&views, &ExpertBlock::among(&views, Form::ONE_BY_ONE));
+    let asked = spread_matches(last_matches(&recipe.patterns, &views)?, &fused);
+
+    let mut groups = HashMap::new();
+    let assignment = |(index, view): (usize, &View)| {
+        let format = match asked[index] {
+            Some(pattern) => recipe.patterns[pattern].format?,
+            None => view.role.reason_to_keep().is_none().then_some(recipe.format)?,
+        };
+        let group = fused_name(&view.name).map(|name| *groups.entry(name).or_insert(index));
+        Some(Assignment {
+            format,
+            scale_rule: recipe.method(format).rule,
+            block_axis: Axis(view.role.input_axis(view.shape.len())?),
+            group: group.unwrap_or(index),
+        })
+    };
+    Ok(views.iter().enumerate().map(assignment).collect())
+}
+
+fn views_of(outlines: &[Outline<'_>]) -> Result<Vec<View>> {
+    for Outline { name, shape, .. } in outlines {
+        check_len(shape).in_tensor(name)?;
+    }
+    // Any config says that the names are a model's.
+    let roles = roles(outlines, Some(&Config::default()));
+    let view = |(index, Outline { name, shape, .. }): (usize, &Outline<'_>)| {
+        View::new(index, (*name).into(), shape, shape.len().saturating_sub(1), roles[index])
+    };
+    Ok(outlines.iter().enumerate().map(view).collect())
+}
+
+fn check_len(shape: &[usize]) -> Result<()> {
+    ensure!(checked_len(shape).is_some(), Shape, "shape {shape:?} is too large");
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! A recipe as JSON, and in a line for people.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Pattern;
+use crate::block::ScaleRule;
+use crate::checkpoint::{Activations, MAX_CONFIG, read_json};
+use crate::convert::{DenseType, Recipe};
+use crate::error::{Error, Locate, Result, ensure, error};
+use crate::tensor::Format;
+use crate::text::serde_as_text;
+
+const VERSION: u32 = 1;
+/// What a pattern has in place of a format.
+const KEEP: &str = "keep";
+/// A line only counts the patterns if there are more.
+const MOST_LISTED: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with a `version` and a `format`")]
+struct RecipeFile {
+    version: u32,
+    format: Format,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scale_rule: Option<ScaleRule>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    dtype: Option<DenseType>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    dynamic_activations: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    weigh_tokens: bool,
+    #[serde(default)]
+    patterns: Vec<Pattern>,
+}
+
+impl Recipe {
+    /// Reads a file with the text of [`to_json`](Self::to_json).
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read or exceeds 16 MiB, or if it has a key or a value that is not known.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        read_json::<RecipeFile>(path, MAX_CONFIG)?.into_recipe().in_file(path)
+    }
+
+    /// All of it but its calibration, its target size and the codes of its tensors, for people to edit.
+    ///
+    /// ```
+    /// use microscale::{Format, Recipe};
+    ///
+    /// let recipe = Recipe::new(Format::NVFP4).set("*.v_proj", Format::MXINT8).keep("*.0.*");
+    /// assert_eq!(
+    ///     recipe.to_json().split_whitespace().collect::<String>(),
+    ///     r#"{"version":1,"format":"nvfp4","patterns":["*.v_proj=mxint8","*.0.*=keep"]}"#
+    /// );
+    /// ```
+    pub fn to_json(&self) -> String {
+        let file = RecipeFile {
+            version: VERSION,
+            format: self.format,
+            scale_rule: self.scale_rule,
+            dtype: self.dtype,
+            dynamic_activations: self.activations == Activations::Dynamic,
+            weigh_tokens: self.weighs_tokens,
+            patterns: self.patterns.clone(),
+        };
+        serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
+    }
+
+    /// For a model card.
+    pub(in crate::convert) fn to_line(&self) -> String {
+        let mut words = vec![format!("format {}", self.format)];
+        match self.method(self.format).rule {
+            _ if self.calibrates() => words.push("calibrated".into()),
+            rule => words.extend(rule.map(|rule| format!("scale rule {rule}"))),
+        }
+        words.extend(
+            (self.activations == Activations::Dynamic).then(|| "dynamic activations".into()),
+        );
+        words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
+        words.extend(self.patterns_in_words());
+        words.join(", ")
+    }
+
+    fn patterns_in_words(&self) -> Vec<String> {
+        // Given tensors repeat their patterns in a recipe that has been settled.
+        let mut seen = HashSet::new();
+        let patterns: Vec<_> =
+            self.patterns.iter().filter(|pattern| seen.insert(pattern.to_string())).collect();
+        if patterns.len() <= MOST_LISTED {
+            return patterns.into_iter().map(Pattern::to_string).collect();
+        }
+        let mut counts = BTreeMap::<_, usize>::new();
+        for pattern in patterns {
+            *counts.entry(pattern.choice()).or_default() += 1;
+        }
+        counts
+            .iter()
+            .map(|(choice, count)| format!("{choice} by {count} of the patterns"))
+            .collect()
+    }
+}
+
+impl Pattern {
+    fn choice(&self) -> String {
+        self.format.map_or(KEEP.into(), |format| format.to_string())
+    }
+}
+
+impl RecipeFile {
+    fn into_recipe(self) -> Result<Recipe> {
+        let Self {
+            version,
+            format,
+            scale_rule,
+            dtype,
+            dynamic_activations,
+            weigh_tokens,
+            patterns,
+        } = self;
+        ensure!(
+            version == VERSION,
+            Unsupported,
+            "is a recipe of version {version}, and this release reads version {VERSION}"
+        );
+        let activations =
+            if dynamic_activations { Activations::Dynamic } else { Activations::Dense };
+        Ok(Recipe {
+            scale_rule,
+            dtype,
+            activations,
+            weighs_tokens: weigh_tokens,
+            patterns,
+            ..Recipe::new(format)
+        })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.glob, self.choice())
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = || error!(InvalidArgument, "`{text}` is not GLOB=FORMAT or GLOB={KEEP}");
+        let (glob, choice) = text.rsplit_once('=').ok_or_else(malformed)?;
+        let format = (!choice.eq_ignore_ascii_case(KEEP)).then(|| choice.parse());
+        Ok(Self { glob: glob.into(), format: format.transpose()? })
+    }
+}
+
+serde_as_text!(Pattern);

@@ -1,0 +1,21 @@
+//! How one tensor is quantized, in few bytes, as a plan holds one for each.
+
+use crate::block::{NVFP4_RANGE, ScaleRule};
+use crate::tensor::{Format, Quantizer};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::convert) struct Method {
+    pub format: Format,
+    /// `None` for the format's own, and where calibration chooses the scales.
+    pub rule: Option<ScaleRule>,
+    /// Whether the output has a place for NVFP4's factor, which is 1 otherwise.
+    pub has_factor: bool,
+}
+
+impl Method {
+    pub fn quantizer(self) -> Quantizer {
+        let quantizer =
+            self.rule.into_iter().fold(Quantizer::new(self.format), Quantizer::scale_rule);
+        if self.has_factor { quantizer } else { quantizer.tensor_amax(NVFP4_RANGE) }
+    }
+}

@@ -1,0 +1,186 @@
+//! The options of quantizing a checkpoint.
+
+pub(super) mod assignment;
+pub(super) mod dense_type;
+pub(super) mod file;
+pub(super) mod method;
+pub(super) mod patterns;
+
+use std::collections::BTreeMap;
+
+use crate::block::ScaleRule;
+use crate::checkpoint::Activations;
+use crate::convert::DenseType;
+#[cfg(feature = "model")]
+use crate::model::Calibration;
+use crate::tensor::{Format, MxTensor};
+use method::Method;
+use patterns::literal;
+
+/// Which tensors of a checkpoint are quantized, and how. A [`Format`] converts into one.
+///
+/// By default the weights of linear layers are quantized along their input axis. Embeddings, the
+/// output head, norms, biases, convolutions, routers, vision and audio towers, and whatever the
+/// layout cannot hold are kept as they are.
+///
+/// Patterns are globs over the name of a tensor or of its module, in which `*` also matches dots.
+/// Where several match, the last one wins. [`Plan::quantize`](crate::Plan::quantize) has an example.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Recipe {
+    pub(in crate::convert) format: Format,
+    pub(in crate::convert) scale_rule: Option<ScaleRule>,
+    pub(in crate::convert) patterns: Vec<Pattern>,
+    /// Each has a pattern too.
+    pub(in crate::convert) tensors: BTreeMap<String, MxTensor>,
+    pub(in crate::convert) activations: Activations,
+    pub(in crate::convert) dtype: Option<DenseType>,
+    pub(in crate::convert) target_size: Option<u64>,
+    /// Whether calibration has each token count by its effect, as it does for a target size.
+    pub(in crate::convert) weighs_tokens: bool,
+    #[cfg(feature = "model")]
+    pub(in crate::convert) calibration: Option<Calibration>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pattern {
+    pub glob: String,
+    /// `None` keeps.
+    pub format: Option<Format>,
+}
+
+impl Recipe {
+    /// Rounds linear weights to `format`.
+    pub fn new(format: Format) -> Self {
+        Self {
+            format,
+            scale_rule: None,
+            patterns: Vec::new(),
+            tensors: BTreeMap::new(),
+            activations: Activations::Dense,
+            dtype: None,
+            target_size: None,
+            weighs_tokens: false,
+            #[cfg(feature = "model")]
+            calibration: None,
+        }
+    }
+
+    /// Replaces the rule that was measured best: [`ScaleRule::Even`] for MXFP4,
+    /// [`ScaleRule::Mse`] for the other MX formats, and ModelOpt's formula for NVFP4. Beside MX
+    /// formats, NVFP4 keeps its formula unless the rule is `Mse`.
+    pub fn scale_rule(mut self, rule: ScaleRule) -> Self {
+        self.scale_rule = Some(rule);
+        self
+    }
+
+    /// Leaves the matching tensors dense.
+    pub fn keep(mut self, glob: impl Into<String>) -> Self {
+        self.patterns.push(Pattern { glob: glob.into(), format: None });
+        self
+    }
+
+    /// Quantizes the matching matrices to `format`, even those that are kept by default.
+    pub fn set(mut self, glob: impl Into<String>, format: Format) -> Self {
+        self.patterns.push(Pattern { glob: glob.into(), format: Some(format) });
+        self
+    }
+
+    /// Writes a tensor that is quantized already, as it is, in place of the source's of this name.
+    /// It counts as a pattern that [sets](Self::set) its format.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Quantizer, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let name = "model.layers.0.mlp.down_proj.weight";
+    /// let own = Quantizer::new(Format::MXFP8_E4M3).quantize(&(source.array(name)? * 0.9))?;
+    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).tensor(name, own.clone()))?.run()?;
+    /// assert_eq!(Checkpoint::open(&out)?.tensor(name)?, own);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn tensor(mut self, name: impl Into<String>, tensor: MxTensor) -> Self {
+        let name = name.into();
+        self = self.set(literal(&name), tensor.format());
+        self.tensors.insert(name, tensor);
+        self
+    }
+
+    /// Mixes formats so that all files of the output take at most so many bytes, and lose least.
+    ///
+    /// The recipe's format becomes the narrowest to choose from. Every weight that no pattern
+    /// decides, the embedding and the head get one that the layout holds and its engines run. The
+    /// choice goes by each one's measured effect on the predictions if the recipe calibrates, and
+    /// else by its error and its role. [`Plan::recipe`](crate::Plan::recipe) has the outcome.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Format, Plan, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out.gguf");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).target_size(60_000))?.run()?;
+    /// assert!((58_800..=60_000).contains(&out.metadata()?.len()));
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn target_size(mut self, bytes: u64) -> Self {
+        self.target_size = Some(bytes);
+        self.weighs_tokens = true;
+        self
+    }
+
+    /// What the checkpoint tells engines to do with activations.
+    pub fn activations(mut self, activations: Activations) -> Self {
+        self.activations = activations;
+        self
+    }
+
+    /// The type of the floats that stay dense, but for those that an engine needs in `f32`. By
+    /// default each keeps its own.
+    pub fn dtype(mut self, dtype: DenseType) -> Self {
+        self.dtype = Some(dtype);
+        self
+    }
+
+    /// Chooses codes and scales by their effect on a [language model](crate::model), instead of by rounding.
+    #[cfg(feature = "model")]
+    pub fn calibration(mut self, calibration: Calibration) -> Self {
+        self.calibration = Some(calibration);
+        self
+    }
+
+    pub(in crate::convert) fn calibrates(&self) -> bool {
+        #[cfg(feature = "model")]
+        if self.calibration.is_some() {
+            return true;
+        }
+        false
+    }
+
+    fn rule_for(&self, format: Format) -> Option<ScaleRule> {
+        let best = if format.element_type().bits() == 4 { ScaleRule::Even } else { ScaleRule::Mse };
+        if format.is_mx() {
+            return Some(self.scale_rule.unwrap_or(best));
+        }
+        // A rule for powers of two is meant for the MX formats, if there are any.
+        let has_mx = self.formats().any(|format| format.is_mx());
+        self.scale_rule.filter(|&rule| rule == ScaleRule::Mse || !has_mx)
+    }
+
+    pub(in crate::convert) fn method(&self, format: Format) -> Method {
+        Method { format, rule: self.rule_for(format), has_factor: !format.is_mx() }
+    }
+
+    /// Every format that it names.
+    pub(in crate::convert) fn formats(&self) -> impl Iterator<Item = Format> {
+        [self.format].into_iter().chain(self.patterns.iter().filter_map(|pattern| pattern.format))
+    }
+}
+
+impl From<Format> for Recipe {
+    fn from(format: Format) -> Self {
+        Self::new(format)
+    }
+}

@@ -1,0 +1,200 @@
+//! What a conversion wrote, or would write.
+
+pub(super) mod mix_table;
+pub(super) mod summary;
+
+use serde::Serialize;
+
+use crate::block::ScaleRule;
+use crate::checkpoint::{Checkpoint, Layout, Origin, Output, Slots, Target, TensorInfo};
+use crate::convert::task::{Action, Task};
+use crate::error::Result;
+use crate::family::{KeepCode, Reason, Source};
+use crate::tensor::{ErrorStats, Format};
+use crate::warning::{Warning, WarningCode};
+
+/// The outcome of a [`Plan`](crate::Plan). It displays as a summary for people, and serializes as
+/// the command line's JSON.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The output's path, as text.
+    pub output: String,
+    /// The layout that is written.
+    pub layout: Layout,
+    /// The programs that run this output right. The warnings say why a usual one is left out.
+    pub loaded_by: Vec<String>,
+    /// More about those of them that are inference engines.
+    pub engines: Vec<EngineReport>,
+    /// A line for a POSIX shell that loads the output in the first of them.
+    pub next_command: String,
+    /// The size of the source's weight files.
+    pub source_bytes: u64,
+    /// The size of the output's weight files.
+    pub output_bytes: u64,
+    /// The size of the whole output, with its config, tokenizer and other files.
+    pub total_bytes: u64,
+    /// The recipe's [target size](crate::Recipe::target_size).
+    pub target_bytes: Option<u64>,
+    /// The bits stored for each weight of the whole model, with scales, padding and dense tensors.
+    pub bits_per_weight: f64,
+    /// The share of all weights that is quantized, from 0 to 1.
+    pub quantized_share: f64,
+    /// Whether codes and scales are chosen by calibration.
+    pub calibrated: bool,
+    /// The error over all tensors that were quantized by this run.
+    pub error: Option<ErrorStats>,
+    /// What the user should know, in words that may change.
+    pub warnings: Vec<String>,
+    /// What each of those is about.
+    pub warning_codes: Vec<WarningCode>,
+    /// Second copies of the weights in the source's folder, which are neither read nor copied.
+    pub skipped_files: Vec<String>,
+    /// The models of a pipeline that are copied as they are. Only the total size counts them.
+    pub copied_components: Vec<String>,
+    /// Every tensor of the source that the output holds, in order of their names.
+    pub tensors: Vec<TensorReport>,
+}
+
+/// An engine that runs the output of a [`Report`] right.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EngineReport {
+    /// Its name.
+    pub name: String,
+    /// Whether it was run on this family, layout and format. If not, the claim rests on its source.
+    pub was_run: bool,
+    /// The argument that it needs in order to load the output, in Python.
+    pub load_option: Option<String>,
+}
+
+/// One tensor of a [`Report`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorReport {
+    /// Its name in the source.
+    pub name: String,
+    /// Its logical shape.
+    pub shape: Vec<usize>,
+    /// Its format in the output, unless it is dense.
+    pub format: Option<Format>,
+    /// The rule that chose its scales, unless that was calibration or NVFP4's own.
+    pub scale_rule: Option<ScaleRule>,
+    /// Its size in the output.
+    pub bytes: u64,
+    /// Why quantizing left it dense, in words that may change.
+    pub kept: Option<String>,
+    /// The kind of that reason.
+    pub kept_code: Option<KeepCode>,
+    /// Its error, once it has been quantized.
+    pub error: Option<ErrorStats>,
+}
+
+impl TensorReport {
+    pub(in crate::convert) fn weights(&self) -> f64 {
+        self.shape.iter().product::<usize>() as f64
+    }
+}
+
+/// What becomes of a tensor of the source, however it is split or joined.
+#[derive(Clone, Copy, Default)]
+pub(in crate::convert) struct Outcome {
+    format: Option<Format>,
+    scale_rule: Option<ScaleRule>,
+    bytes: u64,
+}
+
+/// One for each tensor of the source; `None` for one that is left out.
+pub(in crate::convert) fn outcomes(
+    source: &Checkpoint,
+    tasks: &[Task],
+    slots: &[Slots],
+) -> Vec<Option<Outcome>> {
+    let mut outcomes = vec![None::<Outcome>; source.tensors().len()];
+    for task in tasks {
+        let sources = task.view.sources();
+        let slots = &slots[task.item];
+        for &Source { tensor, .. } in sources {
+            let outcome = outcomes[tensor].get_or_insert_default();
+            outcome.format = slots.format();
+            outcome.bytes += slots.bytes() / sources.len() as u64;
+            if let Action::Quantize(method) = task.action {
+                outcome.scale_rule = method.rule;
+            }
+        }
+    }
+    outcomes
+}
+
+impl Report {
+    pub(in crate::convert) fn new(
+        source: &Checkpoint,
+        target: &Target,
+        output: &Output,
+        origin: &Origin,
+    ) -> Result<Self> {
+        let skipped = origin.side_files.skipped.iter();
+        Ok(Self {
+            output: target.path().display().to_string(),
+            layout: output.manifest.layout,
+            loaded_by: Vec::new(),
+            engines: Vec::new(),
+            next_command: String::new(),
+            source_bytes: source.files.bytes,
+            output_bytes: output.weight_bytes(),
+            total_bytes: output.total_bytes()?,
+            target_bytes: None,
+            bits_per_weight: 0.0,
+            quantized_share: 0.0,
+            calibrated: false,
+            error: None,
+            warnings: Vec::new(),
+            warning_codes: Vec::new(),
+            skipped_files: skipped.map(|path| path.display().to_string()).collect(),
+            copied_components: source.copied_components(),
+            tensors: Vec::new(),
+        })
+    }
+
+    pub(in crate::convert) fn warn(&mut self, warnings: impl IntoIterator<Item = Warning>) {
+        for Warning { code, text } in warnings {
+            self.warnings.push(text);
+            self.warning_codes.push(code);
+        }
+    }
+
+    /// The lists go by the tensors of the source. That of errors is empty before a run.
+    pub(in crate::convert) fn with_tensors(
+        self,
+        source: &Checkpoint,
+        outcomes: &[Option<Outcome>],
+        reasons: &[Option<Reason>],
+        errors: &[Option<ErrorStats>],
+    ) -> Self {
+        let report = |(index, info): (usize, &TensorInfo)| {
+            let Outcome { format, scale_rule, bytes } = outcomes[index]?;
+            Some(TensorReport {
+                name: info.name().into(),
+                shape: info.shape().into(),
+                format,
+                scale_rule,
+                bytes,
+                kept: reasons[index].as_ref().map(|reason| reason.text.to_string()),
+                kept_code: reasons[index].as_ref().map(|reason| reason.code),
+                error: errors.get(index).copied().flatten(),
+            })
+        };
+        let tensors: Vec<_> = source.tensors().iter().enumerate().filter_map(report).collect();
+        let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
+        let bits: f64 = tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
+        let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
+        let quantized = quantized.fold(0.0, |sum, tensor| sum + tensor.weights());
+        Self {
+            bits_per_weight: bits / weights,
+            quantized_share: quantized / weights,
+            error: errors.iter().flatten().copied().reduce(|a, b| a + b),
+            tensors,
+            ..self
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A report in words.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::mix_table::mix_table;
+use super::{EngineReport, Report, TensorReport};
+use crate::error::Printable;
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut separator = "";
+        for (mut title, lines) in self.sections() {
+            for line in lines {
+                write!(f, "{separator}{title:<11}{}", Printable(&line))?;
+                title = "";
+                separator = "\n";
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for EngineReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}", self.name, if self.was_run { "was run" } else { "by its source" })?;
+        self.load_option.iter().try_for_each(|option| write!(f, ", with {option}"))?;
+        f.write_str(")")
+    }
+}
+
+impl Report {
+    /// Each title, with its lines.
+    fn sections(&self) -> Vec<(&'static str, Vec<String>)> {
+        let skipped = |file| format!("{file}, a second copy of the weights or training state");
+        vec![
+            ("Output", vec![self.output.clone()]),
+            ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
+            ("Size", self.sizes()),
+            ("Quantized", self.groups(|tensor| self.method(tensor))),
+            ("Mix", mix_table(&self.tensors)),
+            ("SNR", self.noise()),
+            ("Kept", self.groups(|tensor| tensor.kept.clone())),
+            ("Copied", self.copied_components.clone()),
+            ("Skipped", self.skipped_files.iter().map(skipped).collect()),
+            ("Warning", self.warnings.clone()),
+            ("Next", vec![self.next_command.clone()]),
+        ]
+    }
+
+    fn method(&self, tensor: &TensorReport) -> Option<String> {
+        let format = tensor.format?;
+        let how = match tensor.scale_rule {
+            Some(rule) => format!(", scale rule {rule}"),
+            None if self.calibrated => ", calibrated".into(),
+            None => String::new(),
+        };
+        Some(format!("{format} ({} bits{how})", format.bits_per_weight()))
+    }
+
+    /// One line for each group of tensors that `key` gives the same text, the largest first.
+    fn groups(&self, key: impl Fn(&TensorReport) -> Option<String>) -> Vec<String> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for tensor in &self.tensors {
+            if let Some(key) = key(tensor) {
+                groups.entry(key).or_default().push(tensor);
+            }
+        }
+        let all = self.tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
+        let line = |(key, members): (String, Vec<&TensorReport>)| {
+            let share = 100.0 * members.iter().map(|tensor| tensor.weights()).sum::<f64>() / all;
+            let which = if let [only] = members[..] {
+                only.name.clone()
+            } else {
+                format!("{} tensors", members.len())
+            };
+            (share, format!("{key}: {which}, {share:.1}% of weights"))
+        };
+        let mut lines: Vec<_> = groups.into_iter().map(line).collect();
+        lines.sort_by(|a, b| b.0.total_cmp(&a.0));
+        lines.into_iter().map(|(_, line)| line).collect()
+    }
+
+    fn programs(&self) -> String {
+        if !self.engines.is_empty() {
+            return self.engines.iter().map(EngineReport::to_string).collect::<Vec<_>>().join(", ");
+        }
+        if self.loaded_by.is_empty() {
+            return "no engine that is known to run it".into();
+        }
+        self.loaded_by.join(", ")
+    }
+
+    fn sizes(&self) -> Vec<String> {
+        let before = size(self.source_bytes);
+        let after = size(self.output_bytes);
+        let of_weights =
+            format!("{before} -> {after}, {:.2} bits per weight", self.bits_per_weight);
+        let all = size(self.total_bytes);
+        let of_all = match self.target_bytes {
+            Some(target) => Some(format!("{all} in all, of {}", size(target))),
+            None if self.copied_components.is_empty() => None,
+            None => Some(format!("{all} in all, with what is copied")),
+        };
+        [of_weights].into_iter().chain(of_all).collect()
+    }
+
+    fn noise(&self) -> Vec<String> {
+        let mut worst: Vec<_> =
+            self.tensors.iter().filter_map(|t| Some((t.error?.snr_db(), &t.name))).collect();
+        worst.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let overall =
+            self.error.map(|error| format!("{:.1} dB overall; the worst:", error.snr_db()));
+        overall
+            .into_iter()
+            .chain(worst.iter().take(3).map(|(snr, name)| format!("{snr:.1} dB {name}")))
+            .collect()
+    }
+}
+
+/// Some tensors, for a warning.
+pub(in crate::convert) fn first_and_more<'a>(
+    mut names: impl Iterator<Item = &'a str>,
+) -> Option<String> {
+    let first = names.next()?;
+    Some(match names.count() {
+        0 => format!("`{first}`"),
+        more => format!("`{first}` and {more} more"),
+    })
+}
+
+pub(in crate::convert) fn size(bytes: u64) -> String {
+    let power = unit_power(bytes);
+    let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
+    let decimals = usize::from(power > 0);
+    format!("{:.decimals$} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
+}
+
+/// A size that is enough to hold `bytes`.
+pub(in crate::convert) fn size_rounded_up(bytes: u64) -> String {
+    size(bytes.next_multiple_of(1000_u64.pow(unit_power(bytes)).div_ceil(10)))
+}
+
+fn unit_power(bytes: u64) -> u32 {
+    (bytes.max(1).ilog10() / 3).min(4)
+}

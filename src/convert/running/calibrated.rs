@@ -1,0 +1,172 @@
+//! The part of a plan that calibration carries out.
+
+use std::fs::File;
+use std::io::{BufReader, BufWriter};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::step::Loss;
+use super::substitutes::Substitutes;
+use super::tally::Tally;
+use crate::checkpoint::{Activations, Transaction};
+use crate::convert::plan::Plan;
+use crate::convert::report::summary::first_and_more;
+use crate::convert::task::{Action, Task};
+use crate::error::{Locate, Result, error};
+use crate::model::{Calibrating, Calibrator, Estimate, Made, Streams, Treatment};
+use crate::progress::Monitor;
+use crate::warning::warning;
+
+impl Plan<'_> {
+    /// The memory and the time that running it will take, if it calibrates.
+    pub fn estimate(&self) -> Option<Estimate> {
+        self.calibrator.as_ref().map(Calibrator::estimate)
+    }
+
+    pub(in crate::convert) fn prepare_calibration(&mut self, calibrator: Calibrator) -> Result<()> {
+        self.summary.warn(calibrator.shortfall_warning());
+        self.summary.warn([warning!(
+            Rescaled,
+            "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor"
+        )]);
+        let mut rounded = Vec::new();
+        for task in &mut self.tasks {
+            let Action::Quantize(method) = &mut task.action else { continue };
+            let tensor = self.source.behind(&task.view);
+            if calibrator.fits(task.view.first_tensor()) {
+                method.rule = None;
+            } else if self.output.manifest.input_factor_of(task.item).is_some() {
+                return tensor.blame(Err(error!(
+                    Unsupported,
+                    "nvfp4 activations need a scale for its inputs, which calibration does not reach; keep it dense, or give it an MX format"
+                )));
+            } else {
+                rounded.push(tensor.name());
+            }
+        }
+        rounded.dedup();
+        if let Some(names) = first_and_more(rounded.into_iter()) {
+            self.summary.warn([warning!(
+                NotCalibrated,
+                "calibration reaches only the layers that the model runs; it leaves {names} to rounding"
+            )]);
+        }
+        (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
+        Ok(())
+    }
+
+    /// Writes what calibration makes.
+    pub(in crate::convert) fn calibrate(
+        &self,
+        transaction: &Transaction<'_>,
+        monitor: &Monitor<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let Some(calibrator) = &self.calibrator else { return Ok(()) };
+        let left = tally.finished.layers.unwrap_or(0)..calibrator.layers();
+        if left.is_empty() {
+            return Ok(());
+        }
+        let calibrated =
+            calibrator.begin(&self.source, self.treatments(), monitor).and_then(|calibrating| {
+                self.fit_layers(&calibrating, left, transaction, monitor, tally)
+            });
+        calibrated.in_file(self.source.path())
+    }
+
+    fn treatments(&self) -> Vec<Treatment> {
+        let rounds_inputs = self.output.manifest.model.activations == Activations::Dynamic;
+        let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
+        for task in &self.tasks {
+            let dtype = self.slots(task).dtype();
+            let treatment = match task.action {
+                Action::Quantize(method) => {
+                    Treatment::Quantize { quantizer: method.quantizer(), rounds_inputs }
+                }
+                _ if dtype.is_wide_float() => Treatment::Dense(dtype),
+                _ => Treatment::Fixed,
+            };
+            task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
+        }
+        treatments
+    }
+
+    fn fit_layers(
+        &self,
+        calibrating: &Calibrating<'_>,
+        layers: Range<usize>,
+        transaction: &Transaction<'_>,
+        monitor: &Monitor<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let mut streams = match tally.finished.layers.and_then(|layers| self.streams_file(layers)) {
+            Some(path) => {
+                let mut file = BufReader::new(File::open(&path).in_file(&path)?);
+                calibrating.read_streams(&mut file).in_file(&path)?
+            }
+            None => {
+                let streams = calibrating.first_streams(monitor)?;
+                self.record_layers(0, &streams, transaction, tally).map(|()| streams)?
+            }
+        };
+
+        calibrating.announce(layers.start, monitor)?;
+        for layer in layers {
+            let made = calibrating.fit_layer(layer, &mut streams, monitor)?;
+            self.write_layer(&made, transaction, monitor, tally)?;
+            self.record_layers(layer + 1, &streams, transaction, tally)?;
+        }
+        Ok(())
+    }
+
+    fn write_layer(
+        &self,
+        made: &Made,
+        transaction: &Transaction<'_>,
+        monitor: &Monitor<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let substitutes = Substitutes::new(made);
+        let tensors = substitutes.tensors();
+        let draws_on =
+            |task: &&Task| task.view.sources().iter().any(|own| tensors.contains(&own.tensor));
+        for task in self.tasks.iter().filter(draws_on) {
+            monitor.advance(0)?;
+            self.source.behind(&task.view).blame(substitutes.write(
+                self,
+                task,
+                &transaction.writer,
+            ))?;
+            tally.replace(task);
+        }
+        for fitted in &made.fitted {
+            tally.add(Loss { tensor: fitted.runs[0].source.tensor, error: fitted.error });
+        }
+        tally.finished.starved += made.starved;
+        Ok(())
+    }
+
+    /// Two files take turns, so that the last record's is whole while the next is written.
+    fn streams_file(&self, layers: usize) -> Option<PathBuf> {
+        Some(self.output.kept_folder()?.join(format!("streams-{}", layers % 2)))
+    }
+
+    fn record_layers(
+        &self,
+        layers: usize,
+        streams: &Streams,
+        transaction: &Transaction<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        if let Some(path) = self.streams_file(layers) {
+            let save = || {
+                let mut file = BufWriter::new(File::create(&path)?);
+                streams.write_to(&mut file)?;
+                file.into_inner()?.sync_all()
+            };
+            save().in_file(&path)?;
+        }
+        tally.finished.layers = Some(layers);
+        transaction.record(&tally.take_record())
+    }
+}

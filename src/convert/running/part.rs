@@ -1,0 +1,94 @@
+//! A run of whole groups, which depends on no other and is written on the current pool.
+
+use super::pending::{Pending, needs_amax, prepare};
+use super::step::Step;
+use super::tally::Tally;
+use crate::block::{Encoder, TensorFactor};
+use crate::checkpoint::Writer;
+use crate::convert::jobs::in_order;
+use crate::convert::plan::Plan;
+use crate::convert::scratch::Scratch;
+use crate::convert::task::{Action, Task, groups};
+use crate::error::Result;
+use crate::progress::Monitor;
+
+/// Enough values to keep many threads busy, and few enough to be cached when they are read twice.
+const PART_LEN: u64 = 1 << 28;
+/// The least that a task counts for, which bounds the number of tasks in a part.
+const TASK_LEN: usize = 1 << 14;
+
+pub(in crate::convert) fn part_len(plan: &Plan<'_>) -> u64 {
+    if plan.output.kept_folder().is_some() { short_part_len(plan) } else { PART_LEN }
+}
+
+/// Such parts are enough for many processes, and losing one costs little of the run.
+pub(in crate::convert) fn short_part_len(plan: &Plan<'_>) -> u64 {
+    const FEWEST_PARTS: u64 = 64;
+    PART_LEN.min(len_of(&plan.tasks) / FEWEST_PARTS)
+}
+
+fn len_of(tasks: &[Task]) -> u64 {
+    tasks.iter().map(|task| task.view.len().max(TASK_LEN) as u64).sum()
+}
+
+/// Each ends with the group that brings it to `len` values.
+pub(in crate::convert) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task]> {
+    std::iter::from_fn(move || {
+        let mut count = 0;
+        let mut filled = 0;
+        for group in groups(tasks) {
+            count += group.len();
+            filled += len_of(group);
+            if filled >= len {
+                break;
+            }
+        }
+        tasks.split_off(..count).filter(|part| !part.is_empty())
+    })
+}
+
+/// A task's share of the progress.
+pub(in crate::convert) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
+    Step::total_size(plan, task) as u64 * if needs_amax(task) { 2 } else { 1 }
+}
+
+pub(in crate::convert) struct Worker<'a, 'm> {
+    pub plan: &'a Plan<'a>,
+    pub writer: &'a Writer<'a>,
+    pub monitor: &'a Monitor<'m>,
+}
+
+impl Worker<'_, '_> {
+    pub fn run(&self, tasks: &[Task], tally: &mut Tally) -> Result<()> {
+        let groups: Vec<Vec<_>> = groups(tasks)
+            .map(|group| group.iter().filter(|task| tally.is_pending(task)).collect())
+            .collect();
+        let pending = prepare(self.plan, &groups, self.monitor)?;
+        for own in &pending {
+            self.plan.source.behind(&own.task.view).blame(self.write_factors(own))?;
+        }
+
+        let steps = pending.iter().flat_map(|Pending { task, encoders }| {
+            Step::all(self.plan, task).map(move |step| (step, encoders))
+        });
+        let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<Encoder>)| {
+            self.monitor.advance(step.size() as u64)?;
+            step.run(self.writer, encoders, scratch)
+        };
+        in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))
+    }
+
+    fn write_factors(&self, Pending { task, encoders }: &Pending<'_>) -> Result<()> {
+        let slots = self.plan.slots(task);
+        match &task.action {
+            Action::Quantize(_) => {
+                let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
+                self.writer.write_factors(slots, &factors.collect::<Vec<_>>())
+            }
+            Action::Repack(factors) | Action::Substitute(factors) => {
+                self.writer.write_factors(slots, factors)
+            }
+            Action::Copy | Action::Decode | Action::DecodeExactly => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Readying tasks: NVFP4's factors take a pass over the weights before any is quantized.
+
+use super::step::Step;
+use crate::block::Encoder;
+use crate::convert::jobs::in_order;
+use crate::convert::plan::Plan;
+use crate::convert::scratch::Scratch;
+use crate::convert::task::{Action, Task};
+use crate::error::Result;
+use crate::progress::Monitor;
+
+/// A task that is yet to be carried out, with an encoder for each of its factors if it quantizes.
+pub(in crate::convert) struct Pending<'a> {
+    pub task: &'a Task,
+    pub encoders: Vec<Encoder>,
+}
+
+pub(in crate::convert) fn needs_amax(task: &Task) -> bool {
+    matches!(task.action, Action::Quantize(method) if method.has_factor)
+}
+
+/// The tasks of each group share their factors.
+pub(in crate::convert) fn prepare<'a>(
+    plan: &Plan<'_>,
+    groups: &[Vec<&'a Task>],
+    monitor: &Monitor<'_>,
+) -> Result<Vec<Pending<'a>>> {
+    let mut pending = Vec::new();
+    for (group, amaxes) in groups.iter().zip(measure(plan, groups, monitor)?) {
+        for &task in group {
+            let mut encoders = Vec::new();
+            if let Action::Quantize(method) = task.action {
+                let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
+                let each = (0..plan.slots(task).factor_count()).map(encoder);
+                encoders = plan.source.behind(&task.view).blame(each.collect())?;
+            }
+            pending.push(Pending { task, encoders });
+        }
+    }
+    Ok(pending)
+}
+
+/// For each group, the largest magnitude under each of its factors.
+fn measure(plan: &Plan<'_>, groups: &[Vec<&Task>], monitor: &Monitor<'_>) -> Result<Vec<Vec<f32>>> {
+    let mut amaxes = vec![Vec::new(); groups.len()];
+    let mut measured = Vec::new();
+    for (index, group) in groups.iter().enumerate() {
+        for task in group.iter().filter(|task| needs_amax(task)) {
+            let count = amaxes[index].len().max(plan.slots(task).factor_count());
+            amaxes[index].resize(count, 0.0_f32);
+            measured.push((index, task));
+        }
+    }
+    let steps = measured
+        .iter()
+        .flat_map(|&(group, task)| Step::all(plan, task).map(move |step| (group, step)));
+    let work = |scratch: &mut Scratch, (group, step): (usize, Step<'_>)| {
+        monitor.advance(step.size() as u64)?;
+        Ok((group, step.factor_index(), step.amax(scratch)?))
+    };
+    in_order(steps, work, |(group, factor, amax)| {
+        amaxes[group][factor] = amax.max(amaxes[group][factor]);
+    })?;
+    Ok(amaxes)
+}

@@ -1,0 +1,93 @@
+//! Running a plan: one part after another.
+
+use std::ops::ControlFlow;
+
+use super::part::{Worker, part_len, parts, work_of};
+use super::tally::Tally;
+use crate::checkpoint::Transaction;
+use crate::convert::Report;
+use crate::convert::plan::Plan;
+use crate::error::Result;
+use crate::progress::{Monitor, Progress};
+use crate::warning::warning;
+
+impl Plan<'_> {
+    /// Writes the output.
+    ///
+    /// # Errors
+    ///
+    /// If reading or writing fails, if a weight to be quantized is NaN or infinite, if a value
+    /// would overflow its type, or if the source has changed since it was opened. No output
+    /// is left behind, but for the hidden work of a [resumable](crate::Target::resumable) one.
+    pub fn run(self) -> Result<Report> {
+        self.run_with(|_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`run`](Self::run), with an observer that is told the [`Progress`] and can cancel.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run), or if it is cancelled.
+    pub fn run_with(
+        self,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Report> {
+        let monitor = Monitor::new(observer);
+        transact(self, |plan, transaction, tally| fill(plan, transaction, &monitor, tally))
+    }
+}
+
+/// Begins the output, has it filled, and commits it.
+pub(in crate::convert) fn transact(
+    mut plan: Plan<'_>,
+    fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
+) -> Result<Report> {
+    let mut tally = Tally::new(&plan.source);
+    let kept_folder = plan.output.kept_folder();
+    let transaction = match kept_folder {
+        Some(_) => Transaction::resuming(&plan.output, plan.local_identity(), |record| {
+            tally.replay(record)
+        })?,
+        None => Transaction::new(&plan.output)?,
+    };
+    if transaction.started_over {
+        plan.summary.warn([warning!(
+            StartedOver,
+            "the work of an interrupted run was dropped: the source or the options differ"
+        )]);
+    }
+    let filled = fill(&plan, &transaction, &mut tally);
+    // A change explains any other error.
+    let written = plan.source.watch.check().and(filled).and_then(|()| transaction.commit());
+    #[cfg(feature = "model")]
+    if let Some(calibrator) = &plan.calibrator {
+        plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));
+    }
+    written.map_err(|error| match kept_folder {
+        Some(folder) => {
+            error.between("", &format!("; finished work is kept in {}", folder.display()))
+        }
+        None => error,
+    })?;
+    Ok(plan.into_report(&tally.errors))
+}
+
+fn fill(
+    plan: &Plan<'_>,
+    transaction: &Transaction<'_>,
+    monitor: &Monitor<'_>,
+    tally: &mut Tally,
+) -> Result<()> {
+    #[cfg(feature = "model")]
+    plan.calibrate(transaction, monitor, tally)?;
+
+    let left = plan.tasks.get(tally.finished.tasks..).unwrap_or_default();
+    let pending = left.iter().filter(|task| tally.is_pending(task));
+    monitor.start("writing", pending.map(|task| work_of(plan, task)).sum())?;
+    for tasks in parts(left, part_len(plan)) {
+        Worker { plan, writer: &transaction.writer, monitor }.run(tasks, tally)?;
+        tally.finished.tasks += tasks.len();
+        transaction.record(&tally.take_record())?;
+    }
+    transaction.complete(monitor)
+}

@@ -1,0 +1,125 @@
+//! Writing what calibration has made wherever the output has the source's rows.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::block::TensorFactor;
+use crate::checkpoint::Writer;
+use crate::convert::plan::Plan;
+use crate::convert::task::{Action, Task};
+use crate::error::Result;
+use crate::family::{Run, View};
+use crate::model::{Fitted, Made, Rescaled};
+use crate::tensor::window::{Window, times};
+
+/// Both go by the index of a tensor of the source.
+pub(in crate::convert) struct Substitutes<'a> {
+    /// What stands for each stored row.
+    fitted: HashMap<usize, Vec<Option<FittedRow<'a>>>>,
+    /// For each stored value.
+    rescaled: HashMap<usize, HashMap<usize, f32>>,
+}
+
+#[derive(Clone, Copy)]
+struct FittedRow<'a> {
+    of: &'a Fitted,
+    index: usize,
+}
+
+impl FittedRow<'_> {
+    fn is_followed_by(&self, next: &Self) -> bool {
+        std::ptr::eq(self.of, next.of) && self.index + 1 == next.index
+    }
+}
+
+impl<'a> Substitutes<'a> {
+    pub fn new(made: &'a Made) -> Self {
+        let mut all = Self { fitted: HashMap::new(), rescaled: HashMap::new() };
+        for own @ Fitted { runs, .. } in &made.fitted {
+            let source = runs[0].source;
+            let rows = all.fitted.entry(source.tensor).or_default();
+            rows.resize(source.geometry.rows(), None);
+            for (row, stored) in runs.iter().flat_map(|run| run.rows.clone()).enumerate() {
+                rows[stored] = Some(FittedRow { of: own, index: row });
+            }
+        }
+        for Rescaled { runs, values } in &made.rescaled {
+            for ((tensor, position), &value) in places(runs).zip(values) {
+                all.rescaled.entry(tensor).or_default().insert(position, value);
+            }
+        }
+        all
+    }
+
+    pub fn tensors(&self) -> BTreeSet<usize> {
+        self.fitted.keys().chain(self.rescaled.keys()).copied().collect()
+    }
+
+    /// Carries out a task that draws on one of its tensors.
+    pub fn write(&self, plan: &Plan<'_>, task: &Task, writer: &Writer<'_>) -> Result<()> {
+        let mut windows = task.view.windows(plan.source.equal_parts(&task.view));
+        if !matches!(task.action, Action::Quantize(_)) {
+            return windows.try_for_each(|window| self.write_values(plan, task, &window, writer));
+        }
+        let slots = plan.slots(task);
+        let geometry = task.view.geometry();
+        let rows = self.fitted_rows(&task.view);
+        let mut landing = 0;
+        for run in rows.chunk_by(FittedRow::is_followed_by) {
+            let FittedRow { of: own, index: first } = run[0];
+            let blocks = own.tensor.slice_outer(first..first + run.len())?;
+            let mut elements = blocks.element_bytes().to_vec();
+            let mut scales = blocks.scale_bytes().to_vec();
+            slots.round_to_fit(&mut elements, &mut scales);
+            let window = geometry.window_of(landing..landing + run.len());
+            writer.write_blocks(slots, &window, &elements, &scales)?;
+            landing = window.rows.end;
+        }
+        // All that one task can hold shares its factors.
+        let first = rows[0].of;
+        let input_factor = first.input_factor.zip(plan.output.manifest.input_factor_of(task.item));
+        if let Some((factor, (member, role))) = input_factor {
+            let stored = role.store(TensorFactor::Multiply(factor));
+            writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;
+        }
+        writer.write_factors(slots, first.tensor.factors())
+    }
+
+    fn fitted_rows(&self, view: &View) -> Vec<FittedRow<'a>> {
+        let runs = view.runs(0..view.geometry().rows()).into_iter();
+        let rows = runs.flat_map(|run| &self.fitted[&run.source.tensor][run.rows]);
+        rows.map(|row| row.expect("a tensor is fitted whole")).collect()
+    }
+
+    fn write_values(
+        &self,
+        plan: &Plan<'_>,
+        task: &Task,
+        window: &Window,
+        writer: &Writer<'_>,
+    ) -> Result<()> {
+        let view = &task.view;
+        let mut values = Vec::<f32>::new();
+        plan.source.read_values(view, window, &mut values)?;
+        let runs = view.runs(window.rows.clone());
+        let columns = (0..view.geometry().row_len).cycle();
+        let within = places(&runs)
+            .zip(columns)
+            .filter_map(|(place, column)| window.columns.contains(&column).then_some(place));
+        for (value, (tensor, position)) in values.iter_mut().zip(within) {
+            if let Some(new) = self.rescaled.get(&tensor).and_then(|all| all.get(&position)) {
+                *value = new + view.offset;
+            }
+        }
+        writer.write_values(plan.slots(task), view.geometry(), window, &values)
+    }
+}
+
+/// The tensor and the position of each value of some stored rows.
+fn places(runs: &[Run]) -> impl Iterator<Item = (usize, usize)> {
+    runs.iter().flat_map(|Run { source, rows }| {
+        let len = source.geometry.row_len;
+        let place =
+            move |index| (source.tensor, source.geometry.position(index / len, index % len));
+        times(rows.clone(), len).map(place)
+    })
+}

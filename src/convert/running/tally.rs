@@ -1,0 +1,105 @@
+//! What a run has written so far, and the records from which a later run learns it.
+
+use std::collections::{BTreeSet, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::step::Loss;
+use crate::checkpoint::Checkpoint;
+use crate::convert::task::Task;
+use crate::tensor::ErrorStats;
+
+/// Tensors go by their index in the source.
+pub(in crate::convert) struct Tally {
+    pub finished: Finished,
+    pub errors: Vec<Option<ErrorStats>>,
+    /// The items that calibration has written.
+    replaced: HashSet<usize>,
+    /// Those of them since the last record.
+    newly_replaced: Vec<usize>,
+    /// The tensors that have changed since the last record.
+    unrecorded: BTreeSet<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(in crate::convert) struct Finished {
+    /// The layers that are calibrated, once there are streams to go on from.
+    pub layers: Option<usize>,
+    /// The experts in those layers that had too few tokens.
+    pub starved: usize,
+    pub tasks: usize,
+}
+
+/// How a tally has changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(in crate::convert) struct Note {
+    finished: Finished,
+    tensors: Vec<TensorRecord>,
+    replaced: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct TensorRecord {
+    index: usize,
+    error: Option<[u64; 4]>,
+}
+
+impl Tally {
+    pub fn new(source: &Checkpoint) -> Self {
+        Self {
+            finished: Finished::default(),
+            errors: vec![None; source.tensors().len()],
+            replaced: HashSet::new(),
+            newly_replaced: Vec::new(),
+            unrecorded: BTreeSet::new(),
+        }
+    }
+
+    pub fn add(&mut self, Loss { tensor, error }: Loss) {
+        self.errors[tensor] = Some(self.errors[tensor].unwrap_or_default() + error);
+        self.unrecorded.insert(tensor);
+    }
+
+    #[cfg(feature = "model")]
+    pub fn replace(&mut self, task: &Task) {
+        self.replaced.insert(task.item);
+        self.newly_replaced.push(task.item);
+    }
+
+    /// Whether calibration has left a task to its part.
+    pub fn is_pending(&self, task: &Task) -> bool {
+        !self.replaced.contains(&task.item)
+    }
+
+    pub fn take_record(&mut self) -> Note {
+        let tensors = std::mem::take(&mut self.unrecorded).into_iter().map(|index| TensorRecord {
+            index,
+            error: self.errors[index].map(ErrorStats::to_bits),
+        });
+        let tensors = tensors.collect();
+        Note {
+            finished: self.finished,
+            tensors,
+            replaced: std::mem::take(&mut self.newly_replaced),
+        }
+    }
+
+    /// Adds the errors that another tally has found.
+    pub fn merge(&mut self, record: Note) {
+        for TensorRecord { index, error } in record.tensors {
+            if let Some(error) = error.filter(|_| index < self.errors.len()) {
+                self.add(Loss { tensor: index, error: ErrorStats::from_bits(error) });
+            }
+        }
+    }
+
+    pub fn replay(&mut self, record: Note) {
+        self.finished = record.finished;
+        for TensorRecord { index, error } in record.tensors {
+            if let Some(own) = self.errors.get_mut(index) {
+                *own = error.map(ErrorStats::from_bits);
+            }
+        }
+        self.replaced.extend(record.replaced);
+    }
+}
