@@ -282,7 +282,10 @@ fn what_a_layout_cannot_hold_is_refused_with_a_way_out() {
         scene.quantize_to(to(Layout::MLX), Format::MXINT8),
         &["mxint8", "it holds", "native"],
     );
-    assert_fails(scene.quantize_to(to(Layout::GPT_OSS), Format::MXFP4), &["llama", "native"]);
+    assert_fails(
+        scene.quantize_to(to(Layout::GPT_OSS), Format::MXFP4),
+        &["llama", "Layout::NATIVE"],
+    );
     let uncalibrated = scene.quantize(Recipe::new(Format::NVFP4).activations(Activations::Dynamic));
     let message = uncalibrated.unwrap_err().to_string();
     assert!(message.contains("calibrated") && !message.contains("native"), "{message}");
