@@ -46,6 +46,7 @@ pub(crate) struct Origin {
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
     /// The source itself, and the files of its weights.
+    #[cfg(unix)]
     pub guarded: Vec<PathBuf>,
 }
 
@@ -57,10 +58,16 @@ impl Origin {
         paths.extend(
             source.adapters.iter().flat_map(|own| [own.folder.clone(), own.weights.clone()]),
         );
+        #[cfg(unix)]
         let guarded = paths.clone();
         paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
         paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));
-        Ok(Self { side_files, paths, guarded })
+        Ok(Self {
+            side_files,
+            paths,
+            #[cfg(unix)]
+            guarded,
+        })
     }
 }
 
