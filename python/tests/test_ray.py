@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -104,3 +105,10 @@ def test_an_interrupted_run_resumes(tmp_path):
     report = microscale.ray.quantize_checkpoint(LLAMA, tmp_path / "out", resume=True)
     ms.quantize_checkpoint(LLAMA, tmp_path / "alone")
     assert report.warnings == [] and contents(tmp_path / "out") == contents(tmp_path / "alone")
+
+
+def test_the_example_of_the_docs(tmp_path):
+    example = Path("docs/python.md").read_text().split("```python\n")[1].split("```")[0]
+    exec(example, {"source": LLAMA, "out": tmp_path / "out"})
+    ms.quantize_checkpoint(LLAMA, tmp_path / "alone")
+    assert contents(tmp_path / "out") == contents(tmp_path / "alone")

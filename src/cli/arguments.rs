@@ -46,7 +46,7 @@ pub enum Command {
     /// Decode a quantized checkpoint to a plain one
     #[command(after_help = "Examples:
   microscale dequantize smollm2-mxfp4 smollm2-plain --dtype f32
-  microscale dequantize model.gguf model --to-transformers")]
+  microscale dequantize model.gguf restored --to-transformers")]
     Dequantize(Dequantize),
     /// Write the same codes and scales in another layout
     #[command(after_help = "Example:\n  microscale convert smollm2-mxfp4 smollm2-mlx --layout mlx")]
