@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use microscale::cli::new_file::NewFile;
-use microscale::cli::usual_format;
 use microscale::{FinishedPart, PlanPart};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
@@ -37,7 +36,7 @@ impl Plan {
                 save_recipe.as_ref().map(|path| NewFile::recipe(path, &target.out, target.force));
             let file = file.transpose()?;
             let target = target.target()?;
-            let recipe = recipe.recipe(usual_format(&source.inner, &target))?;
+            let recipe = recipe.recipe(target.usual_format(&source.inner))?;
             let plan = microscale::Plan::quantize_with(&source.inner, target, recipe, observer)?;
             if let Some((file, recipe)) = file.zip(plan.recipe()) {
                 file.write(&recipe.to_json())?;

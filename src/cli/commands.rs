@@ -15,7 +15,7 @@ use super::new_file::NewFile;
 use super::scores::FormatScores;
 use super::source::{open, open_model, reference_for};
 use super::terminal::{Terminal, complain};
-use super::{allocator, comparison, formats, health, html, inspect, scores, usual_format};
+use super::{allocator, comparison, formats, health, html, inspect, scores};
 use crate::convert::Pattern;
 use crate::model::{Calibration, Estimate, Evaluation, Text};
 use crate::{Activations, Format, Layout, Plan, Recipe};
@@ -94,7 +94,7 @@ fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Re
         options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
     let file = file.transpose()?;
     let source = open_model(terminal, &paths.source, options.adapter.as_deref())?;
-    let format = options.format.unwrap_or_else(|| usual_format(&source, &target));
+    let format = options.format.unwrap_or_else(|| target.usual_format(&source));
     let recipe = recipe(format, options, matches)?;
     if options.calibrate.is_some() || options.self_calibrate {
         allocator::keep_freed_memory();

@@ -29,8 +29,6 @@ use clap::{CommandFactory, FromArgMatches};
 use arguments::Arguments;
 pub use arguments::parse_size;
 
-pub use crate::convert::usual_format;
-
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;
 /// What Rust's own handler exits with.

@@ -25,8 +25,6 @@ pub use compare::usage::CodeUsage;
 pub use compare::{Comparison, TensorComparison, compare, compare_with};
 pub use plan::Plan;
 #[cfg(feature = "cli")]
-pub use planning::quantize::usual_format;
-#[cfg(feature = "cli")]
 pub(crate) use recipe::Pattern;
 pub use recipe::Recipe;
 pub use recipe::assignment::{Assignment, assign};

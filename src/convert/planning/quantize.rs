@@ -15,6 +15,7 @@ use crate::error::{Locate, Result};
 #[cfg(feature = "model")]
 use crate::model::{Calibrator, Tokens};
 use crate::progress::{Monitor, Progress};
+use crate::tensor::Format;
 
 impl<'a> Plan<'a> {
     /// Plans to quantize `source`; if that is quantized already, from its decoded values.
@@ -162,9 +163,11 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
     source.config.as_ref().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
 }
 
-/// The format for a caller who has named none.
-#[cfg(feature = "cli")]
-pub fn usual_format(source: &Checkpoint, target: &Target) -> crate::Format {
-    let layout = target.layout.unwrap_or_else(|| usual_layout(source, target));
-    layout.writable().map_or(crate::Format::MXFP4, Writable::usual_format)
+impl Target {
+    /// The format that the command line takes unless it is given one: NVFP4 for diffusers and
+    /// ComfyUI, and MXFP4 for all others.
+    pub fn usual_format(&self, source: &Checkpoint) -> Format {
+        let layout = self.layout.unwrap_or_else(|| usual_layout(source, self));
+        layout.writable().map_or(Format::MXFP4, Writable::usual_format)
+    }
 }
