@@ -4,13 +4,13 @@ mod adapter;
 mod card;
 mod discover;
 mod layout;
+mod paths;
 mod provenance;
 mod read;
 mod write;
 
 #[cfg(feature = "hub")]
 pub(crate) use adapter::ADAPTER_CONFIG_FILE;
-pub(crate) use discover::folder::has_extension;
 pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "hub")]
 pub(crate) use discover::side_files::is_second_copy;
@@ -37,6 +37,7 @@ pub(crate) use layout::{
     TextFile,
     inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme},
 };
+pub(crate) use paths::has_extension;
 pub(crate) use read::blocks::{Blocks, FactorRole};
 pub use read::checkpoint::Checkpoint;
 pub(crate) use read::scalars::{cast_floats, first_non_finite, read_plain, with_float};

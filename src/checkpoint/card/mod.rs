@@ -6,8 +6,8 @@ mod gguf;
 use std::path::Path;
 
 use super::Checkpoint;
-use super::discover::folder::file_name;
 use super::discover::json::{MAX_CONFIG, read_text};
+use super::paths::file_name;
 use crate::container::gguf::Value;
 use crate::error::Printable;
 use crate::family::is_model_id;

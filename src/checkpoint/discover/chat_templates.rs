@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::folder::{has_extension, list};
 use super::json::{read_config, read_text};
 use crate::checkpoint::MAX_TOKENIZER;
+use crate::checkpoint::paths::{has_extension, list};
 use crate::error::Result;
 use crate::family::Config;
 

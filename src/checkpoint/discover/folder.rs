@@ -1,7 +1,6 @@
 //! Which files of a folder hold the weights.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use super::edition::{Edition, is_index, without_variant};
 use super::index::{Shards, read_index};
 use super::stem::Stem;
 use super::watch::Watch;
+use crate::checkpoint::paths::{file_name, has_extension, list};
 use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
 use crate::error::{Error, Locate, Result, ensure, error};
 
@@ -33,22 +33,6 @@ pub(crate) struct Files {
     pub second_copies: Vec<PathBuf>,
     /// The size of the main and extra files.
     pub bytes: u64,
-}
-
-pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-}
-
-pub(crate) fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// The entries of a folder, in order.
-pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    let paths = fs::read_dir(folder).in_file(folder)?.map(|entry| Ok(entry?.path()));
-    let mut paths = paths.collect::<Result<Vec<_>>>().in_file(folder)?;
-    paths.sort();
-    Ok(paths)
 }
 
 /// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.

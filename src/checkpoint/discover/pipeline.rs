@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::edition::Edition;
-use super::folder::{file_name, has_extension, list};
+use crate::checkpoint::paths::{file_name, has_extension, list};
 use crate::error::Result;
 
 pub(crate) const PIPELINE_FILE: &str = "model_index.json";

@@ -6,13 +6,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::edition::without_variant;
-use super::folder::{Files, file_name, has_extension, is_named_as_copy, list};
+use super::folder::{Files, is_named_as_copy};
 use super::index::index_without_variant;
 use super::json::{read_config, to_text};
 use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::{MODULES_FILE, module_paths};
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
+use crate::checkpoint::paths::{file_name, has_extension, list};
 use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
 use crate::error::{Locate, Result, ensure};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::folder::file_name;
+use crate::checkpoint::paths::file_name;
 
 const EXTENSION: &str = ".safetensors";
 

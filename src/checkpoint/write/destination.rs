@@ -6,7 +6,7 @@ use super::admission::Admission;
 use super::replacement::{Incoming, Replaced};
 use super::staging::{ADMISSION_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
-use crate::checkpoint::discover::folder::{file_name, list};
+use crate::checkpoint::paths::{file_name, list};
 use crate::error::{Locate, Result, ensure, error};
 use crate::remedy::Remedy;
 
