@@ -21,13 +21,13 @@ pub(super) fn e8m0_values<S: Simd>(codes: u32x16<S>) -> f32x16<S> {
 /// The values of E4M3 codes, with infinity for NaN.
 #[inline(always)]
 pub(super) fn e4m3_values<S: Simd>(simd: S, codes: u32x16<S>) -> f32x16<S> {
-    let decoder = Decoder::new(simd, E4M3::TYPE);
+    let decoder = CodeDecoder::new(simd, E4M3::TYPE);
     let values = decoder.decode(codes.relaxed_narrow(codes)).0 * decoder.correction;
     (codes & 0x7F).simd_eq(0x7F).select(f32x16::splat(simd, f32::INFINITY), values)
 }
 
 /// Decodes the finite codes of one of the six MX element types.
-pub(super) struct Decoder<S: Simd> {
+pub(super) struct CodeDecoder<S: Simd> {
     simd: S,
     integer: bool,
     sign_shift: u32,
@@ -39,7 +39,7 @@ pub(super) struct Decoder<S: Simd> {
     pub correction: f32,
 }
 
-impl<S: Simd> Decoder<S> {
+impl<S: Simd> CodeDecoder<S> {
     #[inline(always)]
     pub fn new(simd: S, element: NumberType) -> Self {
         let half = NumberType::F16;

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x32, u8x64};
 
-use super::decode::{Decoder, e4m3_values, e8m0_values};
+use super::decode::{CodeDecoder, e4m3_values, e8m0_values};
 use super::encode::F32_EXPONENT;
 use super::fold::{PerBlock, Spread};
 use super::intrinsics::prefetch;
@@ -71,7 +71,7 @@ fn dequantize_tiles<T: Lanes>(
     let inputs =
         elements.chunks_exact(blocks * format.element_bytes()).zip(scales.chunks_exact(blocks));
     dispatch!(level, simd => {
-        let decoder = Decoder::new(simd, element);
+        let decoder = CodeDecoder::new(simd, element);
         let mut codes = [u8x64::splat(simd, 0); TILE / 64];
         for (index, ((packed, tile_scales), tile)) in inputs.zip(values.as_chunks_mut::<TILE>().0).enumerate() {
             unpack(simd, element.bits(), packed, &mut codes);

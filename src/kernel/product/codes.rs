@@ -11,7 +11,7 @@ use fearless_simd::{f32x16, i8x64, u8x16, u8x64, u32x16};
 use super::SPAN_LEN;
 use super::panel::LINE;
 use crate::element::{Element, NumberType, power_of_two};
-use crate::kernel::decode::Decoder;
+use crate::kernel::decode::CodeDecoder;
 use crate::kernel::intrinsics::{has_byte_permute, look_up_words, pick_bytes};
 use crate::kernel::pack::table;
 
@@ -33,7 +33,7 @@ pub(super) const fn is_integer(element: NumberType) -> bool {
     element.max() / element.value(1) < 128.0
 }
 
-/// What the results of [`Codes::floats`] must be multiplied by.
+/// What the results of [`Unpacker::floats`] must be multiplied by.
 pub(super) const fn float_unit(element: NumberType) -> f32 {
     match is_integer(element) {
         true => element.value(1) as f32 / (1 << 24) as f32,
@@ -41,12 +41,12 @@ pub(super) const fn float_unit(element: NumberType) -> f32 {
     }
 }
 
-pub(super) struct Codes<S: Simd, E> {
+pub(super) struct Unpacker<S: Simd, E> {
     pub simd: S,
     element: PhantomData<E>,
 }
 
-impl<S: Simd, E: Element> Codes<S, E> {
+impl<S: Simd, E: Element> Unpacker<S, E> {
     const BITS: u32 = E::TYPE.bits();
     const OCTET_WORDS: usize = if Self::BITS == 4 { 1 } else { 2 };
     pub const SPAN_WORDS: usize = SPAN_LEN / 8 * Self::OCTET_WORDS;
@@ -129,7 +129,7 @@ impl<S: Simd, E: Element> Codes<S, E> {
         let simd = self.simd;
         let mut values = [f32x16::splat(simd, 0.0); 8];
         if !Self::IS_INTEGER {
-            let bytes = Decoder::new(simd, Self::UNPACKED)
+            let bytes = CodeDecoder::new(simd, Self::UNPACKED)
                 .decode_words(span[2 * octet], span[2 * octet + 1]);
             for byte in 0..8 {
                 values[if Self::BITS == 8 { byte } else { place_of(byte) }] = bytes[byte];

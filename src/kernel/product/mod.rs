@@ -17,7 +17,7 @@ use std::ops::Range;
 use fearless_simd::Level;
 pub(crate) use span::{FloatSpan, IntegerSpan};
 
-use self::codes::{Codes, is_integer};
+use self::codes::{Unpacker, is_integer};
 use self::span::{FloatProducts, IntegerProducts};
 use super::{Backend, dispatch_modern};
 use crate::block::BlockFormat;
@@ -102,7 +102,7 @@ fn by_integers<E: Element>(
     sink: Sink<'_>,
 ) {
     dispatch_modern!(level, simd => {
-        let codes = Codes::<_, E>::new(simd);
+        let codes = Unpacker::<_, E>::new(simd);
         let mut products = IntegerProducts::new(&codes, product.format, x);
         panel::multiply(&codes, &mut products, product, sink);
     }, portable::multiply(product, sink));
@@ -111,7 +111,7 @@ fn by_integers<E: Element>(
 #[inline(never)]
 fn by_floats<E: Element>(level: Option<Level>, product: &Product<'_>, sink: Sink<'_>) {
     dispatch_modern!(level, simd => {
-        let codes = Codes::<_, E>::new(simd);
+        let codes = Unpacker::<_, E>::new(simd);
         panel::multiply(&codes, &mut FloatProducts::new(&codes, product.inputs), product, sink);
     }, portable::multiply(product, sink));
 }

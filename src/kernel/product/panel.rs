@@ -3,11 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u8x64, u32x16};
 
-use super::codes::Codes;
+use super::codes::Unpacker;
 use super::span::{Products, Span};
 use super::{MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN, Sink};
 use crate::element::{E4M3, Element};
-use crate::kernel::decode::{Decoder, e8m0_values};
+use crate::kernel::decode::{CodeDecoder, e8m0_values};
 use crate::kernel::intrinsics::{prefetch_far, transpose_words};
 
 /// The bytes of each row that are read at a time.
@@ -18,7 +18,7 @@ type Words<S> = [u32x16<S>; LINE / 4];
 
 #[inline(always)]
 pub(super) fn multiply<S: Simd, E: Element>(
-    codes: &Codes<S, E>,
+    codes: &Unpacker<S, E>,
     products: &mut impl Products<S>,
     product: &Product<'_>,
     sink: Sink<'_>,
@@ -35,14 +35,14 @@ pub(super) fn multiply<S: Simd, E: Element>(
 
 #[inline(always)]
 fn multiply_panels<S: Simd, E: Element>(
-    codes: &Codes<S, E>,
+    codes: &Unpacker<S, E>,
     products: &mut impl Products<S>,
     product: &Product<'_>,
     sums: &mut [f32x16<S>],
     sink: Sink<'_>,
 ) {
     let (simd, format) = (codes.simd, product.format);
-    let (span_bytes, span_words) = (Codes::<S, E>::SPAN_BYTES, Codes::<S, E>::SPAN_WORDS);
+    let (span_bytes, span_words) = (Unpacker::<S, E>::SPAN_BYTES, Unpacker::<S, E>::SPAN_WORDS);
     let (spans, blocks) = (product.spans(), product.blocks());
     let block_shift = format.len.ilog2();
     // A stretch is as long as one line of scales reaches. It is summed on its own, which keeps
@@ -60,7 +60,7 @@ fn multiply_panels<S: Simd, E: Element>(
         for (stretch, first_span) in (0..spans).step_by(stretch_spans).enumerate() {
             read_scales(simd, product, first_row, stretch * LINE, &mut scales);
             for index in first_span..spans.min(first_span + stretch_spans) {
-                let part = index % Codes::<S, E>::SPANS_IN_A_LINE;
+                let part = index % Unpacker::<S, E>::SPANS_IN_A_LINE;
                 let block = (index * SPAN_LEN) >> block_shift;
                 if part == 0 {
                     elements.read(
@@ -199,7 +199,7 @@ fn read_scales<S: Simd>(
                 #[inline(always)]
                 |line| u8x64::load_array_ref(simd, line),
             );
-            let decoder = Decoder::new(simd, E4M3::TYPE);
+            let decoder = CodeDecoder::new(simd, E4M3::TYPE);
             let octets = values.as_chunks_mut::<8>().0.iter_mut().zip(words.as_chunks::<2>().0);
             for (values, words) in octets.take((product.blocks() - first).div_ceil(8)) {
                 if product.format.is_mx() {

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i8x32, i32x16, u8x32, u8x64, u32x16};
 
-use super::codes::{Codes, byte_at, float_unit, place_of};
+use super::codes::{Unpacker, byte_at, float_unit, place_of};
 use super::{Inputs, MAX_INPUT_ROWS, SPAN_LEN};
 use crate::block::BlockFormat;
 use crate::element::{E8M0, Element, Int8};
@@ -108,7 +108,7 @@ pub(super) trait Products<S: Simd> {
 }
 
 pub(super) struct IntegerProducts<'a, S: Simd, E> {
-    codes: &'a Codes<S, E>,
+    codes: &'a Unpacker<S, E>,
     dot: ByteDot<S>,
     inputs: &'a [IntegerSpan],
     block_len: usize,
@@ -116,7 +116,7 @@ pub(super) struct IntegerProducts<'a, S: Simd, E> {
 
 impl<'a, S: Simd, E: Element> IntegerProducts<'a, S, E> {
     #[inline(always)]
-    pub fn new(codes: &'a Codes<S, E>, format: BlockFormat, inputs: &'a [IntegerSpan]) -> Self {
+    pub fn new(codes: &'a Unpacker<S, E>, format: BlockFormat, inputs: &'a [IntegerSpan]) -> Self {
         Self { codes, dot: ByteDot::new(codes.simd), inputs, block_len: format.len }
     }
 
@@ -130,7 +130,7 @@ impl<'a, S: Simd, E: Element> IntegerProducts<'a, S, E> {
         inputs: &[IntegerSpan; N],
         sums: &mut [f32x16<S>; N],
     ) {
-        let (simd, offset) = (self.codes.simd, Codes::<S, E>::OFFSET);
+        let (simd, offset) = (self.codes.simd, Unpacker::<S, E>::OFFSET);
         let zero = i32x16::splat(simd, 0);
         let mut dots = [zero; N];
         for (dot, x) in dots.iter_mut().zip(inputs) {
@@ -178,12 +178,12 @@ impl<S: Simd, E: Element> Products<S> for IntegerProducts<'_, S, E> {
 
     #[inline(always)]
     fn unit(&self) -> f32 {
-        Codes::<S, E>::STEP as f32
+        Unpacker::<S, E>::STEP as f32
     }
 }
 
 pub(super) struct FloatProducts<'a, S: Simd, E> {
-    codes: &'a Codes<S, E>,
+    codes: &'a Unpacker<S, E>,
     inputs: Inputs<'a>,
     /// The span at hand, if the inputs are integers.
     widened: [FloatSpan; MAX_INPUT_ROWS],
@@ -191,7 +191,7 @@ pub(super) struct FloatProducts<'a, S: Simd, E> {
 
 impl<'a, S: Simd, E: Element> FloatProducts<'a, S, E> {
     #[inline(always)]
-    pub fn new(codes: &'a Codes<S, E>, inputs: Inputs<'a>) -> Self {
+    pub fn new(codes: &'a Unpacker<S, E>, inputs: Inputs<'a>) -> Self {
         Self { codes, inputs, widened: Zeroable::zeroed() }
     }
 }

@@ -22,14 +22,14 @@ const FIRST_SPECIALS: [&str; 20] = [
 
 #[derive(Deserialize)]
 struct Tekken {
-    config: Header,
+    config: TekkenConfig,
     /// In the order in which they are merged.
     vocab: Vec<Ordinary>,
     special_tokens: Option<Vec<Special>>,
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct TekkenConfig {
     pattern: String,
     default_vocab_size: usize,
     default_num_special_tokens: u16,
