@@ -6,7 +6,7 @@ use super::names::ROPE_TABLES;
 use super::{Hosted, RopeTables};
 use crate::error::{Result, ensure, error};
 use crate::family::architecture::window_period;
-use crate::family::rope::{Scaling, yarn_amplitude};
+use crate::family::rope::{Scaling, Yarn, yarn_amplitude};
 use crate::family::{Config, Family};
 use crate::warning::{Warning, warning};
 
@@ -152,19 +152,7 @@ impl Settings {
                 Ok(1.0)
             }
             // Layers with a base of their own would get YaRN's amplitude too.
-            Scaling::Yarn(yarn) if rope.local_base.is_none() => {
-                let is_usual = (yarn.few_turns, yarn.many_turns) == (1.0, 32.0);
-                ensure!(
-                    is_usual,
-                    Unsupported,
-                    "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`"
-                );
-                self.add("rope.scaling.type", "yarn");
-                self.add("rope.scaling.factor", yarn.factor);
-                self.add("rope.scaling.original_context_length", yarn.original_len as usize);
-                self.add("rope.scaling.yarn_truncate", yarn.truncates);
-                Ok(yarn.amplitude / yarn_amplitude(yarn.factor, 1.0))
-            }
+            Scaling::Yarn(yarn) if rope.local_base.is_none() => self.add_yarn(yarn),
             Scaling::Long { short, long, original_len, amplitude }
                 if tables != RopeTables::None =>
             {
@@ -180,6 +168,16 @@ impl Settings {
                 other.name()
             )),
         }
+    }
+
+    fn add_yarn(&mut self, yarn: &Yarn) -> Result<f64> {
+        let is_usual = (yarn.few_turns, yarn.many_turns) == (1.0, 32.0);
+        ensure!(is_usual, Unsupported, "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`");
+        self.add("rope.scaling.type", "yarn");
+        self.add("rope.scaling.factor", yarn.factor);
+        self.add("rope.scaling.original_context_length", yarn.original_len as usize);
+        self.add("rope.scaling.yarn_truncate", yarn.truncates);
+        Ok(yarn.amplitude / yarn_amplitude(yarn.factor, 1.0))
     }
 }
 
