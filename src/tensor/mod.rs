@@ -1,6 +1,7 @@
 //! Tensors of blocks: shapes, axes, threads, products and error statistics.
 
 mod across;
+mod amax;
 mod batch;
 mod dequantize;
 mod format;
