@@ -275,6 +275,20 @@ fn nothing_is_guessed() {
 }
 
 #[test]
+fn codes_of_an_unknown_scheme_are_no_numbers_whatever_their_name() {
+    let config = json!({"quantization_config": {"quant_method": "zeta"}});
+    let positions = raw("position_ids", "I32", &[1, 2], [0, 0, 0, 0, 1, 0, 0, 0]);
+    for (dtype, row_len) in [("U8", 4), ("F8_E4M3", 4), ("I16", 2), ("I32", 1)] {
+        let parts = [raw("p.trellis", dtype, &[2, row_len], [33; 8]), positions.clone()];
+        let scene = Scene::model(config.clone(), &parts);
+        let source = scene.open().unwrap();
+        assert_fails(source.array("p.trellis"), &["p.trellis", "zeta"]);
+        assert_fails(Plan::dequantize(&source, &scene.out, None), &["p.trellis", "zeta"]);
+        assert_eq!(source.array("position_ids").unwrap().sum(), 1.0);
+    }
+}
+
+#[test]
 fn what_a_layout_cannot_hold_is_refused_with_a_way_out() {
     let scene = Scene::copy_of(LLAMA);
     let to = |layout| Target::new(&scene.out).layout(layout);

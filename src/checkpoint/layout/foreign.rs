@@ -3,6 +3,7 @@
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
+use crate::container::{Dtype, Part, Scalar};
 
 /// The names that codes go by, within their module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
@@ -31,7 +32,24 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
     for name in codes.map(|part| part.name.clone()).collect::<Vec<_>>() {
         let suffixes = pool.starting_with(&name).map(|other| &other[name.len()..]);
         let scales = suffixes.filter(|suffix| suffix.starts_with('_') && suffix.contains("scale"));
-        group(pool, &name, "", &scales.map(str::to_owned).collect::<Vec<_>>(), method);
+        let scales: Vec<_> = scales.map(str::to_owned).collect();
+        if !scales.is_empty() {
+            group(pool, &name, "", &scales, method);
+        }
+    }
+}
+
+/// Sets aside what is left that may be codes. An unknown scheme may give them any name.
+pub(super) fn gather_unnamed(pool: &mut Pool, method: &str) {
+    let may_be_codes = |part: &&Part| {
+        // Tables of positions and attention masks start with an axis of one.
+        let has_rows = part.shape.len() >= 2 && part.shape[0] > 1;
+        let is_table = matches!(part.dtype, Dtype::Scalar(Scalar::BOOL | Scalar::I64));
+        has_rows && !is_table && !part.dtype.is_wide_float()
+    };
+    let names: Vec<_> = pool.parts().filter(may_be_codes).map(|part| part.name.clone()).collect();
+    for name in names {
+        group(pool, &name, "", &[], method);
     }
 }
 
@@ -52,14 +70,13 @@ pub(super) fn set_aside(pool: &mut Pool, module: &str, method: &str) {
     };
     let leaves = pool.starting_with(module).map(|name| &name[module.len()..]);
     let others: Vec<_> = leaves.filter(decodes_it).map(str::to_owned).collect();
-    group(pool, module, leaf, &others, method);
+    if !others.is_empty() {
+        group(pool, module, leaf, &others, method);
+    }
 }
 
-/// Groups codes with the tensors that decode them, if there are any. All names are after `stem`.
+/// Groups codes with the tensors that decode them. All names are after `stem`.
 fn group(pool: &mut Pool, stem: &str, codes: &str, others: &[String], method: &str) {
-    if others.is_empty() {
-        return;
-    }
     let name = if codes.is_empty() { stem.to_owned() } else { format!("{stem}weight") };
     if let Some(codes) = pool.take(stem, codes) {
         let others = others.iter().filter_map(|other| pool.take(stem, other)).collect();

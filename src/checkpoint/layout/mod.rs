@@ -92,7 +92,7 @@ impl Layout {
     pub const DENSE: Self = Self(&dense::Dense);
 
     /// Every layout.
-    // Detection tries them in this order.
+    // The first claim wins, and `Other` claims any quantization config: a new layout goes before it.
     pub const ALL: &'static [Self] = &[
         Self::GGUF,
         Self::NATIVE,
@@ -203,6 +203,9 @@ fn gather_leftovers(
         pool.refuse_unexplained(&spellings)?;
     }
     foreign::gather_unknown(pool, method);
+    if layout == Layout(&foreign::Other) {
+        foreign::gather_unnamed(pool, method);
+    }
     pool.refuse_orphans(&layout.0.spellings())
 }
 
