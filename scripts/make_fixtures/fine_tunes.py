@@ -55,6 +55,5 @@ def write_pickles(folder: Path) -> None:
 
 
 def write(root: Path) -> None:
-    torch.manual_seed(0)
     write_lora(root)
     write_pickles(root / "pickles")

@@ -5,6 +5,8 @@ torchao's blocks under the names, types and configs that their vendors use.
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -196,7 +198,6 @@ def write_gguf(folder: Path) -> None:
 
 def write_comfyui(folder: Path) -> None:
     """One layer is in the header's list, and the others have a tensor that describes them."""
-    torch.manual_seed(0)
     stored: Tensors = {}
     expected: Tensors = {}
     for module, name, layout, shape in [
@@ -220,15 +221,16 @@ def write_comfyui(folder: Path) -> None:
     save_file(stored, folder / "model/model.safetensors", {"_quantization_metadata": listing})
 
 
-def write(root: Path) -> None:
-    torch.manual_seed(0)
-    folder = root / "layouts"
-    write_gpt_oss(folder)
-    write_mlx(folder / "mlx")
-    write_torchao(folder / "torchao")
-    write_quark_and_modelopt(folder)
-    write_deepseek_and_minimax(folder)
-    write_gguf(folder / "gguf")
-    for name in ["mxfp4", "mxfp6", "mxfp8", "nvfp4"]:
-        write_compressed_tensors(root, name)
-    write_comfyui(folder / "comfyui")
+WRITERS: dict[str, Callable[[Path], None]] = {
+    "gpt-oss": lambda root: write_gpt_oss(root / "layouts"),
+    "mlx": lambda root: write_mlx(root / "layouts/mlx"),
+    "torchao": lambda root: write_torchao(root / "layouts/torchao"),
+    "quark-and-modelopt": lambda root: write_quark_and_modelopt(root / "layouts"),
+    "deepseek-and-minimax": lambda root: write_deepseek_and_minimax(root / "layouts"),
+    "gguf": lambda root: write_gguf(root / "layouts/gguf"),
+    "comfyui": lambda root: write_comfyui(root / "layouts/comfyui"),
+    **{
+        f"ct-{name}": partial(write_compressed_tensors, name=name)
+        for name in ["mxfp4", "mxfp6", "mxfp8", "nvfp4"]
+    },
+}

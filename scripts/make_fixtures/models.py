@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 288
@@ -19,6 +19,7 @@ LONG_ROPE = {
     "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 8.0],
 }  # fmt: skip
 # Each option is far from its usual value, so that ignoring it shows within a few tokens.
+# A padding token must be within the vocabulary.
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "tie_word_embeddings": True}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN_MOE = SMALL | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -30,6 +31,8 @@ GRANITE = SMALL | {
 OPTIONS: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 64, "tie_word_embeddings": True, "rope_parameters": LLAMA_3_ROPE},
     "mistral": {"hidden_size": 32, "head_dim": 16, "sliding_window": None},
+    "ministral": SMALL | {"head_dim": 16, "sliding_window": 20}
+    | {"layer_types": ["full_attention", "sliding_attention"]},
     "qwen2": {"hidden_size": 32, "tie_word_embeddings": True},
     "qwen3": {"hidden_size": 32, "head_dim": 16, "tie_word_embeddings": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
@@ -86,16 +89,20 @@ def train_tokenizer(text: str) -> Any:
     )
 
 
-def write(root: Path) -> None:
+def write_text(root: Path) -> None:
     text = sample_text()
     (root / "text.txt").write_text(text, "utf-8")
-    tokens, logits = torch.arange(50)[None] ** 2 % 283, {}
-    for model_type, options in OPTIONS.items():
-        folder = root / "models" / model_type
-        tiny(model_type, **options).save_pretrained(folder)
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
-        logits[model_type] = model(tokens).logits[0, ::7].detach().contiguous()
     train_tokenizer(text).save_pretrained(root / "models/llama")
-    save_file(logits, root / "models/logits.safetensors")
+
+
+def write_model(model_type: str, root: Path) -> None:
+    folder = root / "models" / model_type
+    tiny(model_type, **OPTIONS[model_type]).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    tokens = torch.arange(50)[None] ** 2 % 283
+    file = root / "models/logits.safetensors"
+    logits = load(file.read_bytes()) if file.exists() else {}
+    logits[model_type] = model(tokens).logits[0, ::7].detach().contiguous()
+    save_file(logits, file)
