@@ -135,6 +135,7 @@ pub(super) fn rename_back(name: &str, renames: Renames) -> String {
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
+    use std::path::Path;
 
     use super::*;
 
@@ -142,12 +143,25 @@ mod tests {
     fn the_catalog_has_each_model_type_once_and_its_json_is_well_formed() {
         let mut seen = HashSet::new();
         for family in FAMILIES {
-            assert!(family.model_types.iter().all(|&name| seen.insert(name)), "{family:?}");
+            for name in family.model_types {
+                assert!(seen.insert(name), "`{name}` is in two entries of the catalog");
+            }
             let of_mlx = family.mlx.into_iter().flat_map(|mlx| [mlx.needs, mlx.assumes]);
             let of_ggml = family.ggml().map(|ggml| ggml.assumes);
             for text in of_mlx.chain(of_ggml).chain([family.defaults]) {
                 assert!(serde_json::from_str::<serde_json::Map<_, _>>(text).is_ok(), "{text}");
             }
+        }
+    }
+
+    /// Those that never stand alone are held against an equal model, in the tests of evaluation.
+    #[test]
+    fn every_decoder_has_a_tiny_model_that_pins_its_logits() {
+        let stands_alone =
+            |family: &&Family| family.decoder.as_ref().is_some_and(|own| own.stands_alone);
+        for name in FAMILIES.iter().filter(stands_alone).map(|family| family.model_types[0]) {
+            let folder = Path::new("fixtures/models").join(name);
+            assert!(folder.exists(), "add `{name}` to scripts/make_fixtures/models.py");
         }
     }
 }
