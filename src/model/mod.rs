@@ -1,9 +1,7 @@
 //! Running language models on text, to measure what quantizing loses and to lose less.
 //!
-//! The model types are `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`, `gemma2`, `gemma3`,
-//! `phi3`, `olmo2`, `granite`, `granitemoehybrid` without Mamba layers, `mixtral`, `qwen2_moe`,
-//! `qwen3_moe`, `olmoe`, `granitemoe` and `gpt_oss`, alone or within a multimodal model, in any
-//! layout. Weights are read as they are needed: a layer's attention, its MLP, or one expert.
+//! `docs/accuracy.md` lists the families, which may be in any layout. Weights are read as they are
+//! needed: a layer's attention, its MLP, or one expert.
 
 mod assembly;
 mod attention;

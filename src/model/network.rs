@@ -210,10 +210,11 @@ mod tests {
             }
             let logits = Matrix::from_values(logits.len() / LEN, logits);
             for (index, expected) in fixture.array(name).unwrap().indexed_iter() {
-                let found = logits.column(7 * index[0])[index[1]];
+                let position = 7 * index[0];
+                let found = logits.column(position)[index[1]];
                 assert!(
                     (found - expected).abs() < 2e-5,
-                    "{name}{index:?}: {found}, not {expected}"
+                    "{name} at position {position}: {found}, and transformers gives {expected}"
                 );
             }
         }

@@ -4,7 +4,7 @@ use microscale::model::{Calibration, Text};
 use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target, WarningCode};
 use serde_json::json;
 
-use crate::evaluation::{FAMILIES, TEXT, score};
+use crate::evaluation::{TEXT, score};
 use crate::support::*;
 
 fn calibrated(recipe: impl Into<Recipe>) -> Recipe {
@@ -13,7 +13,9 @@ fn calibrated(recipe: impl Into<Recipe>) -> Recipe {
 
 #[test]
 fn calibration_beats_rounding_for_every_family_and_format() {
-    for (model, &format) in FAMILIES.into_iter().zip(Format::ALL.iter().cycle()) {
+    let logits = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
+    let families = logits.tensors().iter().map(|tensor| tensor.name());
+    for (model, &format) in families.zip(Format::ALL.iter().cycle()) {
         let scene = with_tokenizer(model);
         scene.quantize_to(scene.path("rounded"), format).unwrap();
         assert!(scene.quantize(calibrated(format)).unwrap().warnings.concat().contains("rescaled"));
@@ -154,6 +156,7 @@ fn weights_that_are_fitted_to_rounded_inputs_lose_less_on_them() {
 }
 
 #[test]
+#[cfg(feature = "cli")]
 fn the_cost_is_told_before_the_work_and_grows_with_the_windows() {
     let scene = Scene::copy_of(LLAMA);
     let source = scene.open().unwrap();

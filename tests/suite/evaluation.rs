@@ -9,11 +9,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-#[rustfmt::skip]
-pub const FAMILIES: [&str; 16] = [
-    "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2", "granite",
-    "granitemoe", "granitemoehybrid", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss",
-];
 pub const TEXT: &str = include_str!("../../fixtures/text.txt");
 
 pub fn score(reference: &Scene, candidate: &str) -> Result<Score> {

@@ -51,18 +51,20 @@ fn every_fixture_decodes_and_dequantizes_to_its_expected_values() {
         assert!(plain.tensors().iter().all(|tensor| !tensor.name().contains("input_scale")));
         seen.push(model.layout());
     }
-    let unseen: Vec<_> =
-        Layout::ALL.iter().filter(|layout| !seen.contains(layout)).map(Layout::to_string).collect();
-    assert_eq!(unseen, ["native", "other", "dense"]);
+    for layout in Layout::ALL {
+        let needs_none = ["native", "other", "dense"].contains(&&*layout.to_string());
+        assert!(seen.contains(layout) != needs_none, "no fixture is detected as `{layout}`");
+    }
 }
 
 #[test]
 fn each_layout_goes_by_the_name_of_its_fixture() {
-    let names = "comfyui deepseek gguf gpt-oss gpt-oss-original minimax mlx modelopt quark safetensors torchao";
-    for name in names.split(' ') {
-        assert_eq!(fixture(name).layout(), name.parse().unwrap());
+    for entry in fs::read_dir("fixtures/layouts").unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        let expected = if name.starts_with("ct-") { "compressed-tensors" } else { &name };
+        let found = fixture(&name).layout();
+        assert_eq!(found, expected.parse().unwrap(), "the first claim in `Layout::ALL` wins");
     }
-    assert_eq!(fixture("ct-mxfp4").layout().to_string(), "compressed-tensors");
 }
 
 #[test]

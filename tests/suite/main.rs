@@ -8,7 +8,7 @@ mod bad_input;
 mod binary;
 mod blocks;
 mod budget;
-#[cfg(feature = "cli")]
+#[cfg(feature = "model")]
 mod calibration;
 mod cards;
 mod comfyui;
@@ -19,7 +19,7 @@ mod denoisers;
 mod elements;
 mod engines;
 mod error_kinds;
-#[cfg(feature = "cli")]
+#[cfg(feature = "model")]
 mod evaluation;
 mod experts;
 mod gguf;

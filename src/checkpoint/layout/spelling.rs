@@ -39,7 +39,8 @@ impl Spelled {
 /// The shape of the elements of a tensor `[.., N, K]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Arrangement {
-    /// `[.., N, K]`, with as many codes in each stored number as it has room for.
+    /// `[.., N, K]`, with as many codes in each stored number as it has room for, the first in
+    /// the low bits.
     Rows,
     /// `[.., N, K]`, with one code in each byte.
     Bytes,
