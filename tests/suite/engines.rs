@@ -65,8 +65,7 @@ fn the_summary_tells_what_was_run_and_ends_with_a_line_that_keeps_text_as_text()
     let scene = Scene::copy_of(LLAMA);
     let summary = scene.quantize(Format::MXFP4).unwrap().to_string();
     assert!(
-        summary
-            .contains("for transformers (was run), vLLM (by its source), SGLang (by its source)")
+        summary.contains("for transformers (tested), vLLM (by its source), SGLang (by its source)")
     );
     assert!(
         summary

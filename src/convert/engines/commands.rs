@@ -59,8 +59,9 @@ pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
     format!("mlx_lm.generate --model {} --prompt Hello --max-tokens 32", quoted(&written.path))
 }
 
+/// One turn of a chat if the model has a template, and else a completion.
 pub(super) fn llama_cpp(written: &Written<'_>, _: &Loading) -> String {
-    format!("llama-completion -m {} -p Hello -n 32 -no-cnv", quoted(&written.path))
+    format!("llama-completion -m {} -p Hello -n 32 --jinja -st", quoted(&written.path))
 }
 
 pub(super) fn inspect(written: &Written<'_>) -> String {

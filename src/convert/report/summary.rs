@@ -23,7 +23,7 @@ impl fmt::Display for Report {
 
 impl fmt::Display for EngineReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}", self.name, if self.was_run { "was run" } else { "by its source" })?;
+        write!(f, "{} ({}", self.name, if self.was_run { "tested" } else { "by its source" })?;
         self.load_option.iter().try_for_each(|option| write!(f, ", with {option}"))?;
         f.write_str(")")
     }
