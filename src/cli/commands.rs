@@ -98,6 +98,8 @@ fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Re
     let recipe = recipe(format, options, matches)?;
     if options.calibrate.is_some() || options.self_calibrate {
         allocator::keep_freed_memory();
+        // Planning for a size does half of the work, so the cost is that of a plan without one.
+        tell_cost(terminal, &Plan::quantize(&source, target.clone(), recipe.without_size())?);
     }
     let plan = Plan::quantize_with(&source, target, recipe, terminal.progress())?;
     if let Some((file, recipe)) = file.zip(plan.recipe()) {
@@ -153,14 +155,16 @@ fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
     Ok(Some(calibration))
 }
 
-fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
-    if let Some(Estimate { memory_bytes, time, .. }) = plan.estimate() {
-        let time = HumanDuration(time.max(Duration::from_secs(1)));
-        let gigabytes = memory_bytes as f64 / 1e9;
-        if !terminal.quiet {
-            complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
-        }
+fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
+    let Some(Estimate { memory_bytes, time, .. }) = plan.estimate() else { return };
+    let time = HumanDuration(time.max(Duration::from_secs(1)));
+    let gigabytes = memory_bytes as f64 / 1e9;
+    if !terminal.quiet {
+        complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
     }
+}
+
+fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
     if paths.dry_run {
         return terminal.show(plan.report(), || {
             format!("{}\nThis is a dry run: nothing was written.", plan.report())

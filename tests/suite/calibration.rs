@@ -172,6 +172,11 @@ fn the_cost_is_told_before_the_work_and_grows_with_the_windows() {
     let arguments = ["quantize", "--self-calibrate", "--dry-run"];
     let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
     assert!(status == 0 && text.contains("Calibrating takes about"), "{text}");
+
+    // Fitting a size starts by finding the smallest, before it measures anything.
+    let arguments = ["quantize", "--self-calibrate", "--target-size", "1kB"];
+    let (status, text) = run(microscale().args(arguments).args([&scene.source, &scene.out]));
+    assert!(status == 1 && text.starts_with("Calibrating takes about"), "{text}");
 }
 
 #[test]

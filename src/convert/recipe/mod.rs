@@ -131,6 +131,12 @@ impl Recipe {
         self
     }
 
+    /// It calibrates in the same way, but takes no time to plan.
+    #[cfg(feature = "cli")]
+    pub(crate) fn without_size(&self) -> Self {
+        Self { target_size: None, ..self.clone() }
+    }
+
     /// What the checkpoint tells engines to do with activations.
     pub fn activations(mut self, activations: Activations) -> Self {
         self.activations = activations;
