@@ -54,10 +54,12 @@ pub(crate) struct Mixture {
 impl Architecture {
     /// Refuses, by name, a family whose wiring is not known, and an option that would change it.
     pub fn new(config: &Config) -> Result<Self> {
+        let purpose =
+            "are run, to evaluate or calibrate; Python's `microscale.torch` calibrates any";
         let decoder = Family::of_text(config)
             .decoder
             .as_ref()
-            .ok_or_else(|| Family::refusal(config, |_| true))?;
+            .ok_or_else(|| Family::refusal(config, |_| true, purpose))?;
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
         check_numbers(&settings, decoder)?;

@@ -98,8 +98,12 @@ impl Family {
         passing.map(|family| family.model_types[0]).collect::<Vec<_>>().join(", ")
     }
 
-    /// Says that a model is none of those.
-    pub(super) fn refusal(config: &Config, test: impl Fn(&Decoder) -> bool) -> Error {
+    /// Says that a model is none of those, which are the ones that have a `purpose`.
+    pub(super) fn refusal(
+        config: &Config,
+        test: impl Fn(&Decoder) -> bool,
+        purpose: &str,
+    ) -> Error {
         let outer = config.model_type();
         let inner = config.text_model_type();
         let is_inner = Self::named(outer).is_some() && !inner.is_empty();
@@ -107,7 +111,9 @@ impl Family {
         let listed = Self::listed(test);
         match found {
             "" => error!(Unsupported, "{CONFIG_FILE} needs a `model_type`, one of {listed}"),
-            _ => error!(Unsupported, "model type `{found}` is not one of {listed}"),
+            _ => {
+                error!(Unsupported, "model type `{found}` is not one of {listed}, which {purpose}")
+            }
         }
     }
 

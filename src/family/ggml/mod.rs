@@ -66,8 +66,9 @@ struct Hosted {
 
 impl Hosted {
     fn new(config: &Config) -> Result<Self> {
-        let ggml =
-            Family::of_text(config).ggml().ok_or_else(|| Family::refusal(config, is_hosted))?;
+        let ggml = Family::of_text(config)
+            .ggml()
+            .ok_or_else(|| Family::refusal(config, is_hosted, "are written as GGUF"))?;
         Ok(Self { architecture: Architecture::new(config)?, ggml })
     }
 }
