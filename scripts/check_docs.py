@@ -82,8 +82,9 @@ def check_line(folder: Path, line: str) -> None:
 
 def main(folder: Path) -> None:
     prepare(folder)
-    for example in blocks(Path("README.md"), "python"):
-        check(folder, sys.executable, "-c", example)
+    for page in set(PAGES) - {Path("docs/python.md")}:
+        for example in blocks(page, "python"):
+            check(folder, sys.executable, "-c", example)
     for line in [*(line for page in PAGES for line in lines_of(page)), *lines_of_help()]:
         check_line(folder, line)
 

@@ -134,6 +134,19 @@ def test_padding_does_not_count():
     assert calibrate(model, [padded]) == calibrate(model, [x]) == calibrate(model, [additive])
 
 
+def test_nor_does_it_where_the_features_are_one_argument():
+    class OfFeatures(nn.Linear):
+        def forward(self, features):
+            return super().forward(features["x"])
+
+    model, x = OfFeatures(64, 8), signals(50)[None]
+    padded = {
+        "x": torch.cat([x, 100 * torch.randn(1, 9, 64)], 1),
+        "attention_mask": (torch.arange(59) < 50)[None],
+    }
+    assert calibrate(model, [(padded,)]) == calibrate(model, [({"x": x},)])
+
+
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "qwen2_moe"])
 def test_fused_experts_are_calibrated_and_reach_the_checkpoint(tmp_path, family):
     source, format = f"fixtures/models/{family}", "nvfp4" if family == "mixtral" else "mxfp4"

@@ -55,7 +55,7 @@ def calibrate(
     Args:
         batches: At most 1024, with a few thousand tokens in all. Each is a dict of `forward`'s
             keywords, a tuple of its arguments, or its one tensor. What an `attention_mask` hides
-            does not count.
+            does not count, among the keywords or in a dict that is the first argument.
         keep: As for `quantize_checkpoint`, as are `format`, `set` and `progress`.
 
     Returns:
@@ -139,7 +139,9 @@ def _solve_all(pairs: list[_Pair], count: int, watch: Watch) -> None:
 
 def _padding_mask(batch: Any) -> torch.Tensor | None:
     """Other masks go by the same name, such as those that are added to attention's scores."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    # sentence-transformers takes its features as one argument.
+    keywords = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    mask = keywords.get("attention_mask") if isinstance(keywords, Mapping) else None
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         return None
     is_token = mask == 1
