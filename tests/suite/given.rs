@@ -64,10 +64,13 @@ fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
 #[test]
 fn the_others_are_rounded_with_a_warning_and_errors_are_against_the_source() {
     let scene = Scene::copy_of(LLAMA);
+    scene.write("README.md", "# A model\n");
     let source = scene.open().unwrap();
     let given = other_than(&source, UP, Format::MXFP4, 1);
     let report = scene.quantize(Recipe::new(Format::MXFP4).tensor(UP, given)).unwrap();
     assert!(report.warning_codes.contains(&WarningCode::NotCalibrated));
+    let card = std::fs::read_to_string(scene.out.join("README.md")).unwrap();
+    assert!(card.contains("1 of the tensors as they were given") && !card.contains("up_proj"));
 
     let reported = report.tensors.iter().find(|own| own.name == UP).unwrap().error.unwrap();
     let measured = compare(&source, &scene.output()).unwrap();

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Pattern;
+use super::patterns::literal;
 use crate::block::ScaleRule;
 use crate::checkpoint::{Activations, MAX_CONFIG, read_json};
 use crate::convert::{DenseType, Recipe};
@@ -85,14 +86,21 @@ impl Recipe {
         );
         words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
         words.extend(self.patterns_in_words());
-        words.join(", ")
+        match self.tensors.len() {
+            0 => words.join(", "),
+            given => format!(
+                "{given} of the tensors as they were given; any others by {}",
+                words.join(", ")
+            ),
+        }
     }
 
     fn patterns_in_words(&self) -> Vec<String> {
-        // Given tensors repeat their patterns in a recipe that has been settled.
+        let of_given: HashSet<_> = self.tensors.keys().map(|name| literal(name)).collect();
         let mut seen = HashSet::new();
-        let patterns: Vec<_> =
-            self.patterns.iter().filter(|pattern| seen.insert(pattern.to_string())).collect();
+        let is_wanted =
+            |own: &&Pattern| !of_given.contains(&own.glob) && seen.insert(own.to_string());
+        let patterns: Vec<_> = self.patterns.iter().filter(is_wanted).collect();
         if patterns.len() <= MOST_LISTED {
             return patterns.into_iter().map(Pattern::to_string).collect();
         }
