@@ -186,6 +186,10 @@ def save(
 def _stored(name: str, tensor: Any) -> _native.Tensor | tuple[str, tuple[int, ...], np.ndarray]:
     if isinstance(tensor, MxTensor):
         return inner_of(tensor)
+    if _is_foreign_bfloat16(tensor):
+        # numpy takes no such type from another library, but it takes the bits.
+        bits = np.asarray(tensor.view(tensor.__array_namespace__().uint16))
+        return _FLOAT_TYPES["bfloat16"], bits.shape, _bytes_of(bits)
     if not is_torch(tensor):
         is_foreign = not hasattr(tensor, "__array__") and hasattr(tensor, "__dlpack__")
         tensor = np.from_dlpack(tensor) if is_foreign else np.asarray(tensor)
@@ -194,6 +198,12 @@ def _stored(name: str, tensor: Any) -> _native.Tensor | tuple[str, tuple[int, ..
     if stored_type is None:
         raise TypeError(f"cannot save {name!r}: safetensors has no type {dtype}")
     return stored_type, tuple(tensor.shape), _bytes_of(tensor)
+
+
+def _is_foreign_bfloat16(tensor: Any) -> bool:
+    if isinstance(tensor, np.ndarray | np.generic) or not hasattr(tensor, "__array_namespace__"):
+        return False
+    return name_of(tensor.dtype) == "bfloat16"
 
 
 def _bytes_of(tensor: Any) -> np.ndarray:

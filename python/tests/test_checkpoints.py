@@ -11,6 +11,7 @@ import sys
 import time
 
 import ml_dtypes
+import mlx.core as mx
 import numpy as np
 import pytest
 import safetensors.torch
@@ -43,6 +44,14 @@ def test_metadata_is_what_the_layout_has_not_put_there(tmp_path):
     metadata = {"format": "pt", "author": "é"}
     safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "a.safetensors", metadata)
     assert ms.open(tmp_path / "a.safetensors").metadata() == {"author": "é"}
+
+
+def test_bfloat16_of_mlx_is_saved_as_it_is(tmp_path):
+    values = torch.randn(3, 4).bfloat16()
+    array = mx.array(values.float().numpy()).astype(mx.bfloat16)
+    ms.save(tmp_path / "a.safetensors", {"turned": array.T, "scalar": array[1, 2]})
+    saved = safetensors.torch.load_file(tmp_path / "a.safetensors")
+    torch.testing.assert_close(saved, {"turned": values.T, "scalar": values[1, 2]}, rtol=0, atol=0)
 
 
 def test_arrays_of_any_type_are_saved_as_they_are(tmp_path):
