@@ -25,6 +25,9 @@ from sweep import llama_cpp, sglang_schemes, vllm_loader
 from sweep.reference import Reference, Wrong, check_outputs, relative_error, weights_of
 from sweep.tiny import TOKENS, outputs
 
+# On a CPU, MLX would run a C++ compiler for every fused operation.
+mx.disable_compile()
+
 
 def in_transformers(output: Path, line: str, reference: Reference) -> None:
     """The line is Python's to run, and leaves the model that is then checked."""
