@@ -11,7 +11,6 @@ import microscale as ms
 from support import LLAMA, run_next_line
 
 TEXTS = ["a cat sat", "the licence of this work"]
-pytestmark = pytest.mark.filterwarnings("ignore:vLLM is left out")
 
 
 def bert(kind=transformers.BertModel, **settings):
@@ -40,6 +39,7 @@ def test_it_encodes_with_no_option_as_the_decoded_model_does(tmp_path, make, for
 
     report = ms.quantize_checkpoint(source, out, format)
     assert report.loaded_by[0] == "sentence-transformers"
+    assert "engine-left-out" not in report.warning_codes
     decoded = ms.dequantize_checkpoint(out, tmp_path / "plain")
     found, expected = (run_next_line(own)["model"].encode(TEXTS) for own in [report, decoded])
     # compressed-tensors decodes NVFP4 through bf16.

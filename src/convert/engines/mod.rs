@@ -56,7 +56,7 @@ impl<'a> Written<'a> {
                     });
                     report.warn(loading.caveats);
                 }
-                Err(reason) if engine.is_expected => {
+                Err(reason) if (engine.is_expected)(self.model) => {
                     report.warn([warning!(EngineLeftOut, "{} is left out: {reason}", engine.name)]);
                 }
                 Err(_) => {}
@@ -175,7 +175,7 @@ pub(super) struct Audience(Vec<&'static Engine>);
 impl Audience {
     /// The usual engines of a report's layout that run its output, or all of them if none does.
     pub fn of(report: &Report, model: &Model) -> Self {
-        let usual = Engine::all_for(report.layout, model).filter(|own| own.is_expected);
+        let usual = Engine::all_for(report.layout, model).filter(|own| (own.is_expected)(model));
         let runs_it = |engine: &&Engine| {
             report.engines.is_empty() || report.engines.iter().any(|own| own.name == engine.name)
         };

@@ -20,8 +20,8 @@ pub(super) struct Engine {
     /// Why it does not run a tensor of this model in one of those formats.
     pub objection: fn(&Model, Role, Format) -> Option<&'static str>,
     pub mixing: fn(&Model) -> Mixing,
-    /// Whether users expect it with this layout, and so are told why it is left out.
-    pub is_expected: bool,
+    /// Whether users expect it to run a model in this layout, and so are told why it is left out.
+    pub is_expected: fn(&Model) -> bool,
     /// How it loads an output in those formats, or why it does not.
     pub judge: fn(&Written<'_>) -> Result<Loading, String>,
     pub command: fn(&Written<'_>, &Loading) -> String,
@@ -63,7 +63,7 @@ const TRANSFORMERS: Engine = Engine {
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
     objection: objection_of_transformers,
     mixing: mixing_in_transformers,
-    is_expected: true,
+    is_expected: |_| true,
     judge: transformers,
     command: commands::transformers,
 };
@@ -72,6 +72,7 @@ const VLLM: Engine = Engine {
     experts: &[MXFP4, MXFP8, NVFP4],
     objection: objection_of_vllm,
     mixing: |_| Mixing::Free,
+    is_expected: |model| model.sentence_class.is_none(),
     judge: vllm,
     command: commands::vllm,
     ..TRANSFORMERS
@@ -84,7 +85,7 @@ const MLX_LM: Engine = Engine {
     experts: &[MXFP4, MXFP8, NVFP4],
     objection: |_, _, _| None,
     mixing: |_| Mixing::Free,
-    is_expected: true,
+    is_expected: |_| true,
     judge: mlx_lm,
     command: commands::mlx_lm,
 };
@@ -104,7 +105,7 @@ const ENGINES: &[Engine] = &[
         name: "SGLang",
         linear: &[MXFP4, NVFP4],
         experts: &[],
-        is_expected: false,
+        is_expected: |_| false,
         judge: sglang,
         command: commands::sglang,
         ..VLLM
@@ -126,7 +127,7 @@ const ENGINES: &[Engine] = &[
         experts: &[MXFP4, NVFP4, Format::MXINT8],
         objection: |_, _, _| None,
         mixing: |_| Mixing::Free,
-        is_expected: true,
+        is_expected: |_| true,
         judge: llama_cpp,
         command: commands::llama_cpp,
     },
