@@ -8,8 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Role, module_of};
+use crate::block::TensorFactor;
+use crate::error::{Result, ensure};
 use crate::tensor::Shape;
-use crate::tensor::window::{Geometry, Window};
+use crate::tensor::window::{Geometry, Window, cut};
 
 #[derive(Clone, Debug)]
 pub(crate) struct View {
@@ -123,6 +125,26 @@ impl View {
             1 => 1,
             _ => self.geometry.outer,
         }
+    }
+
+    /// The one factor of each matrix, from the factors of its rows.
+    pub fn matrix_factors(
+        &self,
+        of_rows: impl Fn(Range<usize>) -> Result<Vec<TensorFactor>>,
+    ) -> Result<Vec<TensorFactor>> {
+        let of_matrix = |rows| {
+            let mut factors = of_rows(rows)?;
+            factors.dedup();
+            ensure!(
+                factors.len() == 1,
+                Unsupported,
+                "would share `{}` with rows that have another nvfp4 factor; quantize it again instead",
+                self.name
+            );
+            Ok(factors[0])
+        };
+        let rows = self.geometry.rows();
+        cut(0..rows, rows / self.matrices()).map(of_matrix).collect()
     }
 
     /// Windows that cover it. None crosses a border between `parts` equal parts.

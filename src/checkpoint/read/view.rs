@@ -9,9 +9,9 @@ use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
-use crate::tensor::window::{Window, cut, times};
+use crate::tensor::window::{Window, times};
 use crate::tensor::{Format, MxTensor};
 
 /// All that a window of a view needs of one stored tensor, so that it takes one read.
@@ -211,22 +211,14 @@ impl Checkpoint {
         } else if first.format().is_some_and(|format| format.is_mx()) {
             return Ok(vec![TensorFactor::ONE]);
         }
-        let of_matrix = |rows: Range<usize>| {
+        let of_rows = |rows| {
             let mut factors = Vec::new();
             for fetch in Fetch::all(view, &geometry.window_of(rows)) {
                 factors.extend(stored(fetch.source, fetch.window.rows)?);
             }
-            factors.dedup();
-            ensure!(
-                factors.len() == 1,
-                Unsupported,
-                "would share `{}` with rows that have another nvfp4 factor; quantize it again instead",
-                view.name
-            );
-            Ok(factors[0])
+            Ok(factors)
         };
-        let matrices = cut(0..geometry.rows(), geometry.rows() / view.matrices());
-        first.blame(matrices.map(of_matrix).collect())
+        first.blame(view.matrix_factors(of_rows))
     }
 
     /// The stored tensor that holds an element of a window, and the element's index in it.

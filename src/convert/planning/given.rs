@@ -11,7 +11,7 @@ use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
 use crate::error::{Result, ensure, error};
 use crate::family::{KeepCode, Reason, Run, View};
-use crate::tensor::window::{Geometry, Window, cut};
+use crate::tensor::window::{Geometry, Window};
 use crate::tensor::{Format, MxTensor};
 use crate::warning::{Warning, warning};
 
@@ -76,19 +76,8 @@ impl Given {
         if let Some(tensor) = view.whole() {
             return Ok(Some(self.0[&tensor].factors().to_vec()));
         }
-        let rows = view.geometry().rows();
-        let of_matrix = |rows| {
-            let mut factors: Vec<_> = self.rows(view, rows).map(|row| row.factor()).collect();
-            factors.dedup();
-            ensure!(
-                factors.len() == 1,
-                Unsupported,
-                "would share `{}` with rows that have another nvfp4 factor",
-                view.name
-            );
-            Ok(factors[0])
-        };
-        cut(0..rows, rows / view.matrices()).map(of_matrix).collect::<Result<_>>().map(Some)
+        let of_rows = |rows| Ok(self.rows(view, rows).map(|row| row.factor()).collect());
+        view.matrix_factors(of_rows).map(Some)
     }
 
     /// A window of such a view, as a matrix.
