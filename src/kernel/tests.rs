@@ -74,6 +74,10 @@ fn trying_values<T: Float>() -> Vec<T> {
 
 #[track_caller]
 fn assert_same<T: bytemuck::Pod>(found: &[T], expected: &[T], case: impl std::fmt::Debug) {
+    // Under emulation, comparing one value at a time takes longer than making it.
+    if bytemuck::cast_slice::<T, u8>(found) == bytemuck::cast_slice::<T, u8>(expected) {
+        return;
+    }
     let bytes = |value| bytemuck::bytes_of::<T>(value);
     if let Some(at) = found.iter().zip(expected).position(|(a, b)| bytes(a) != bytes(b)) {
         panic!("{case:?} at {at}: {:x?}, not {:x?}", bytes(&found[at]), bytes(&expected[at]));
