@@ -8,9 +8,11 @@ import argparse
 import collections
 import concurrent.futures
 import contextlib
+import gc
 import io
 import logging
 import multiprocessing
+import os
 import warnings
 from pathlib import Path
 
@@ -24,6 +26,8 @@ from tools import binary
 
 def quieten() -> None:
     torch.set_num_threads(1)
+    # For the engines' own processes.
+    os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()
@@ -50,6 +54,8 @@ def main() -> None:
 
     binary()
     results, counts = {}, collections.Counter[str]()
+    # Or each worker would walk, and so copy, all that the libraries have made.
+    gc.freeze()
     context = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(mp_context=context, initializer=quieten) as pool:
         kinds = [] if options.names else tokens.KINDS

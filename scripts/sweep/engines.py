@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import multiprocessing
 import os
@@ -64,13 +65,15 @@ def in_llama_cpp(output: Path, line: str, reference: Reference) -> None:
 @functools.cache
 def process_of(engine: str) -> ProcessPoolExecutor:
     """vLLM and SGLang change transformers as they are imported, so each has its own."""
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), silence)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process)
     # A worker waits for its children as it exits, and runs no `atexit` handlers.
     Finalize(pool, pool.shutdown, exitpriority=100)
     return pool
 
 
-def silence() -> None:
+def prepare_process() -> None:
+    # Importing an engine makes millions of objects that stay.
+    gc.set_threshold(100_000)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
