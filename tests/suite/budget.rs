@@ -91,8 +91,11 @@ fn patterns_bind_and_the_format_is_the_narrowest() {
 
 #[test]
 fn a_mix_runs_in_every_engine_that_its_narrowest_format_runs_in() {
-    for model in ["llama", "mistral", "qwen3_moe", "granitemoe", "gpt_oss"] {
-        let scene = Scene::copy_of(format!("fixtures/models/{model}"));
+    let copy = |model| Scene::copy_of(format!("fixtures/models/{model}"));
+    let sentence_model = copy("qwen3_moe");
+    sentence_model.write("modules.json", "[]");
+    let others = ["llama", "mistral", "qwen3_moe", "granitemoe", "gpt_oss"].map(copy);
+    for scene in others.into_iter().chain([sentence_model]) {
         for activations in [Activations::Dense, Activations::Dynamic] {
             let target = Target::new(&scene.out).layout(Layout::COMPRESSED_TENSORS);
             let recipe = Recipe::new(Format::MXFP4).activations(activations);

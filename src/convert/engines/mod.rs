@@ -173,13 +173,13 @@ impl<'a> Written<'a> {
 pub(super) struct Audience(Vec<&'static Engine>);
 
 impl Audience {
-    /// The usual engines of a report's layout that run its output, or all of them if none does.
+    /// Those that bound mixes in a report's layout and run its output, or all of them if none does.
     pub fn of(report: &Report, model: &Model) -> Self {
-        let usual = Engine::all_for(report.layout, model).filter(|own| (own.is_expected)(model));
+        let bounding = Engine::all_for(report.layout, model).filter(|own| own.bounds_mixes);
         let runs_it = |engine: &&Engine| {
             report.engines.is_empty() || report.engines.iter().any(|own| own.name == engine.name)
         };
-        Self(usual.filter(runs_it).collect())
+        Self(bounding.filter(runs_it).collect())
     }
 
     pub fn runs(&self, model: &Model, role: Role, format: Format) -> bool {

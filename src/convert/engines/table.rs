@@ -20,6 +20,8 @@ pub(super) struct Engine {
     /// Why it does not run a tensor of this model in one of those formats.
     pub objection: fn(&Model, Role, Format) -> Option<&'static str>,
     pub mixing: fn(&Model) -> Mixing,
+    /// Whether a mix of formats is kept to what it runs.
+    pub bounds_mixes: bool,
     /// Whether users expect it to run a model in this layout, and so are told why it is left out.
     pub is_expected: fn(&Model) -> bool,
     /// How it loads an output in those formats, or why it does not.
@@ -63,6 +65,7 @@ const TRANSFORMERS: Engine = Engine {
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
     objection: objection_of_transformers,
     mixing: mixing_in_transformers,
+    bounds_mixes: true,
     is_expected: |_| true,
     judge: transformers,
     command: commands::transformers,
@@ -85,6 +88,7 @@ const MLX_LM: Engine = Engine {
     experts: &[MXFP4, MXFP8, NVFP4],
     objection: |_, _, _| None,
     mixing: |_| Mixing::Free,
+    bounds_mixes: true,
     is_expected: |_| true,
     judge: mlx_lm,
     command: commands::mlx_lm,
@@ -105,6 +109,7 @@ const ENGINES: &[Engine] = &[
         name: "SGLang",
         linear: &[MXFP4, NVFP4],
         experts: &[],
+        bounds_mixes: false,
         is_expected: |_| false,
         judge: sglang,
         command: commands::sglang,
@@ -127,6 +132,7 @@ const ENGINES: &[Engine] = &[
         experts: &[MXFP4, NVFP4, Format::MXINT8],
         objection: |_, _, _| None,
         mixing: |_| Mixing::Free,
+        bounds_mixes: true,
         is_expected: |_| true,
         judge: llama_cpp,
         command: commands::llama_cpp,
