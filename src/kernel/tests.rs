@@ -79,9 +79,9 @@ fn assert_same<T: bytemuck::Pod>(found: &[T], expected: &[T], case: impl std::fm
         return;
     }
     let bytes = |value| bytemuck::bytes_of::<T>(value);
-    if let Some(at) = found.iter().zip(expected).position(|(a, b)| bytes(a) != bytes(b)) {
-        panic!("{case:?} at {at}: {:x?}, not {:x?}", bytes(&found[at]), bytes(&expected[at]));
-    }
+    let at = found.iter().zip(expected).position(|(a, b)| bytes(a) != bytes(b));
+    let at = at.unwrap_or_else(|| panic!("{case:?}: the lengths differ"));
+    panic!("{case:?} at {at}: {:x?}, not {:x?}", bytes(&found[at]), bytes(&expected[at]));
 }
 
 fn check_quantize<T: Float>() {
