@@ -60,8 +60,8 @@ pub enum WarningCode {
     UnmergedAdapter,
     /// An adapter's card states another licence than the one that the output keeps.
     LicenseDiffers,
-    /// The source's model card could not be added to.
-    CardUnchanged,
+    /// The source's model card has bytes that are not UTF-8.
+    CardNotUtf8,
 }
 
 #[derive(Clone, Debug)]

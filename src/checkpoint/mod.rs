@@ -4,6 +4,7 @@ mod adapter;
 mod card;
 mod discover;
 mod layout;
+mod local_paths;
 mod paths;
 mod provenance;
 mod read;

@@ -170,11 +170,6 @@ impl Config {
         });
     }
 
-    /// Drops what savers note of where they had a model or its files. Returns whether there was any.
-    pub fn remove_local_paths(&mut self) -> bool {
-        remove_local_paths(&mut self.0)
-    }
-
     pub fn into_map(self) -> Map<String, Value> {
         if let Value::Object(keys) = self.0 { keys } else { Map::new() }
     }
@@ -187,18 +182,6 @@ impl Config {
         self.0.get_mut(NESTED).and_then(Value::as_object_mut).map(&edit);
         self.0.as_object_mut().map(&edit);
     }
-}
-
-fn remove_local_paths(settings: &mut Value) -> bool {
-    let Some(keys) = settings.as_object_mut() else { return false };
-    let is_local = |key: &str, text: &str| {
-        key.ends_with("name_or_path") && !text.is_empty() && !is_model_id(text)
-            || key.ends_with("_file") && text.contains(['/', '\\'])
-    };
-    let before = keys.len();
-    keys.retain(|key, value| !value.as_str().is_some_and(|text| is_local(key, text)));
-    let within = keys.values_mut().map(remove_local_paths).filter(|&had_any| had_any).count();
-    keys.len() < before || within > 0
 }
 
 /// Whether a text has the form of a model's name on Hugging Face, with or without its owner.

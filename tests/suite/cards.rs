@@ -40,8 +40,11 @@ fn a_card_names_its_base_and_recipe_and_keeps_the_rest() {
     scene.quantize(Recipe::new(Format::MXFP4).keep("*.down_proj")).unwrap();
     let card = card_of(&scene.out);
     let (front, body) = card.split_once("\n---\n").unwrap();
-    let own = CARD.split_once("base_model").unwrap().0;
-    assert_eq!(front, format!("{own}base_model: org/tiny\nbase_model_relation: quantized"));
+    let expected = json!({
+    "license": "other", "license_name": "some: terms", "tags": ["text"],
+    "base_model": "org/tiny", "base_model_relation": "quantized",
+    });
+    assert_eq!(serde_saphyr::from_str::<serde_json::Value>(front).unwrap(), expected);
     for words in [env!("CARGO_PKG_VERSION"), "mxfp4", "*.down_proj", "\n# Tiny\n"] {
         assert!(body.contains(words), "{body}");
     }
@@ -130,14 +133,70 @@ fn a_pattern_stays_text() {
     assert!(card.lines().find(|line| line.contains("<script>")).unwrap().starts_with("    "));
 }
 
+/// The card of an output whose source has this one.
+fn rewritten(card: impl AsRef<[u8]>) -> String {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write("README.md", card);
+    scene.quantize(Format::MXFP4).unwrap();
+    card_of(&scene.out)
+}
+
 #[test]
-fn a_card_that_cannot_be_read_is_copied_with_a_warning() {
+fn metadata_is_read_as_yaml() {
+    let scene = Scene::copy_of(LLAMA);
+    let front = "license: ~\nbase_model: null\nlicense_link: >-\n  https://example.org/terms\nlanguage: [no]";
+    scene.write("README.md", format!("---\n{front}\n---\n"));
+    scene.quantize_to(scene.path("a.gguf"), Format::MXFP4).unwrap();
+    let gguf = Checkpoint::open(scene.path("a.gguf")).unwrap();
+    Plan::dequantize_to_transformers(&gguf, &scene.out, None).unwrap().run().unwrap();
+    let card = card_of(&scene.out);
+    assert!(card.contains("license_link: https://example.org/terms\n"), "{card}");
+    assert!(!card.contains("license:") && !card.contains("base_model:"), "{card}");
+    assert!(!rewritten(format!("---\n{front}\n---\n")).contains("false"));
+}
+
+#[test]
+fn paths_leave_a_card_and_links_stay() {
+    let links = "[a](https://example.org/home/me/base) https://example.org/runs/v1/base/LICENSE";
+    for path in ["/home/me/base", "/cluster/me/base", "runs/v1/base", r"C:\Users\me\my base"] {
+        let front = format!("base_model: '{path}'\ntags: ['base_model:adapter:{path}']");
+        let body = format!("Of [{path}](https://huggingface.co/{path}), on `/mnt/me/a.jsonl`.");
+        let card = rewritten(format!("---\n{front}\n---\n{body}\n{links}\n"));
+        assert!(card.ends_with(&format!("Of local-path, on `local-path`.\n{links}\n")), "{card}");
+        assert!(!card.split_once(links).unwrap().0.contains(path), "{card}");
+    }
+    let card = rewritten("---\nbase_model: https://example.org/a\n---\n[a](https://example.org/a)");
+    assert!(card.ends_with("[a](https://example.org/a)\n"), "{card}");
+}
+
+#[test]
+fn a_malformed_card_keeps_its_text_and_not_its_paths() {
+    let card = "---\nlicense: mit\nbase_model: /home/me/base\n---\nA café.";
+    let utf16 = [0xFEFF].into_iter().chain(card.encode_utf16()).flat_map(u16::to_le_bytes);
+    let latin1 = card.chars().map(|c| c as u8);
+    for bytes in [utf16.collect(), latin1.collect(), card.replace("mit", "mit\n[").into_bytes()] {
+        let card = rewritten(bytes);
+        assert!(card.contains("license: mit") && card.contains("A caf"), "{card}");
+        assert!(!card.contains("/home"), "{card}");
+    }
     let scene = cached();
     scene.write("README.md", b"caf\xe9");
     assert!(
-        scene.quantize(Format::MXFP4).unwrap().warning_codes.contains(&WarningCode::CardUnchanged)
+        scene.quantize(Format::MXFP4).unwrap().warning_codes.contains(&WarningCode::CardNotUtf8)
     );
-    assert_eq!(contents(&scene.out)["README.md"], b"caf\xe9");
+}
+
+#[test]
+fn a_config_loses_its_paths_and_keeps_its_labels() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.edit_config("teachers", json!([{"at": "/scratch/me/teacher"}]));
+    scene.edit_config("id2label", json!({"0": "/m/09x0r"}));
+    scene.quantize(Format::MXFP4).unwrap();
+    let config = config_of(&scene.out);
+    assert_eq!(
+        [&config["teachers"][0]["at"], &config["id2label"]["0"]],
+        ["local-path", "/m/09x0r"]
+    );
 }
 
 #[test]

@@ -6,7 +6,8 @@ mod gguf;
 use std::path::Path;
 
 use super::Checkpoint;
-use super::discover::json::{MAX_CONFIG, read_text};
+use super::discover::json::{MAX_CONFIG, read_bytes};
+use super::local_paths::{LocalPaths, is_local_model};
 use super::paths::file_name;
 use crate::container::gguf::Value;
 use crate::error::Printable;
@@ -33,8 +34,8 @@ pub(crate) struct Card {
     body: String,
     /// How the weights were made, in a line. Without one, the source's card stays as it is.
     pub recipe: Option<String>,
-    /// Whether the source has a card that cannot be rewritten.
-    is_opaque: bool,
+    /// Whether some bytes of the source's card were not UTF-8.
+    is_garbled: bool,
     /// That of an adapter, if it is not the model's.
     other_licence: Option<String>,
 }
@@ -43,25 +44,18 @@ impl Card {
     pub fn of(source: &Checkpoint, gguf_keys: Option<&Vec<(String, Value)>>) -> Self {
         let mut card = match gguf_keys {
             Some(keys) => Self::from_gguf(keys),
-            None => source.folder().map(Self::in_folder).unwrap_or_default(),
+            None => source.folder().and_then(Self::in_folder).unwrap_or_default(),
         };
         card.name_base(hub_id(source.path()), !source.adapters.is_empty());
         card.other_licence = source.adapter_folders().find_map(|own| card.licence_beside(own));
         card
     }
 
-    fn in_folder(folder: &Path) -> Self {
-        let path = folder.join(CARD_FILE);
-        if !path.is_file() {
-            return Self::default();
-        }
-        Self::read(&path).unwrap_or(Self { is_opaque: true, ..Self::default() })
-    }
-
-    fn read(path: &Path) -> Option<Self> {
-        let text = without_local_base(read_text(path, MAX_CONFIG).ok()?);
+    fn in_folder(folder: &Path) -> Option<Self> {
+        let bytes = read_bytes(&folder.join(CARD_FILE), MAX_CONFIG).ok()?;
+        let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
         let lines: Vec<_> = text.lines().collect();
-        let (front, body) = FrontMatter::split(&lines)?;
+        let (mut front, body) = FrontMatter::split(&lines);
         let line = |wanted| body.iter().position(|&line| line == wanted);
         let ours = line(START).zip(line(END)).filter(|(start, end)| start < end);
         let mut body = body.to_vec();
@@ -70,18 +64,27 @@ impl Card {
             let mut section = body.drain(start..=end);
             recipe = section.find_map(|line| line.strip_prefix(INDENT)).map(str::to_owned);
         }
-        let body = body.join("\n").trim_matches('\n').to_owned();
-        Some(Self { front, body, recipe, ..Self::default() })
+
+        // Trainers write the path of a local base model all over a card.
+        let mut bases = front.get(BASE_MODEL);
+        bases.retain(|base| is_local_model(base) && base.contains(char::is_alphanumeric));
+        let paths = LocalPaths::with(&bases);
+        if !bases.is_empty() {
+            front.remove(BASE_MODEL);
+        }
+        front.redact(&paths);
+        let body = paths.redact(body.join("\n").trim_matches('\n')).into_owned();
+        Some(Self { front, body, recipe, is_garbled, other_licence: None })
     }
 
-    /// Whether a card has our section.
-    pub fn is_ours(path: &Path) -> bool {
-        Self::read(path).is_some_and(|card| card.recipe.is_some())
+    /// Whether the card in a folder has our section.
+    pub fn is_ours(folder: &Path) -> bool {
+        Self::in_folder(folder).is_some_and(|card| card.recipe.is_some())
     }
 
     /// The licence on the card in a folder, if it states another one.
     fn licence_beside(&self, folder: &Path) -> Option<String> {
-        let other = Self::read(&folder.join(CARD_FILE))?;
+        let other = Self::in_folder(folder)?;
         let stated = other.front.get(LICENCE);
         (!stated.is_empty() && stated != self.front.get(LICENCE)).then(|| stated.join(", "))
     }
@@ -102,12 +105,14 @@ impl Card {
         }
     }
 
-    /// `None` if the source's file is to be copied.
+    /// `None` if there is nothing to say.
     pub fn to_text(&self) -> Option<String> {
-        let recipe = Printable(self.recipe.as_ref().filter(|_| !self.is_opaque)?);
+        let front = self.front.to_text();
+        let Some(recipe) = self.recipe.as_deref().map(Printable) else {
+            return (!self.body.is_empty()).then(|| format!("{front}\n{}\n", self.body));
+        };
         let mut text = format!(
-            "{}\n{START}\n## Quantization\n\nThese weights were written by {WRITER}:\n\n{INDENT}{recipe}\n\n",
-            self.front.to_text()
+            "{front}\n{START}\n## Quantization\n\nThese weights were written by {WRITER}:\n\n{INDENT}{recipe}\n\n"
         );
         if self.body.is_empty() {
             return Some(format!("{text}{END}\n"));
@@ -117,23 +122,14 @@ impl Card {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = Warning> {
-        let unchanged = (self.is_opaque && self.recipe.is_some()).then(|| {
-            warning!(CardUnchanged, "the source's {CARD_FILE} is not UTF-8 with plain metadata, so the output does not say where it comes from")
-        });
+        let garbled = self.is_garbled.then(|| {
+warning!(CardNotUtf8, "the source's {CARD_FILE} is not UTF-8, so some of its characters are replaced by U+FFFD in the output")
+});
         let licence = self.other_licence.iter().map(|licence| {
             warning!(LicenseDiffers, "the output keeps the base model's card and licence, but the adapter's is `{licence}`")
         });
-        unchanged.into_iter().chain(licence)
+        garbled.into_iter().chain(licence)
     }
-}
-
-/// Trainers write the path of a local base model all over a card.
-fn without_local_base(text: String) -> String {
-    let lines: Vec<_> = text.lines().collect();
-    let Some((front, _)) = FrontMatter::split(&lines) else { return text };
-    let is_path = |base: &&str| base.len() > 2 && base.contains(['/', '\\']) && !is_model_id(base);
-    let paths = front.get(BASE_MODEL).into_iter().filter(is_path);
-    paths.fold(text.clone(), |text, path| text.replace(path, "(a local model)"))
 }
 
 /// The id of the model that a path within the cache of `huggingface_hub` belongs to.

@@ -13,6 +13,7 @@ use super::pipeline::PIPELINE_FILE;
 use super::sentence_model::{MODULES_FILE, module_paths};
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
+use crate::checkpoint::local_paths::without_local_paths;
 use crate::checkpoint::paths::{file_name, has_extension, list};
 use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
@@ -66,8 +67,9 @@ impl SideFile {
         let may_name_paths = [CONFIG_FILE, PIPELINE_FILE, TOKENIZER_SETTINGS_FILE];
         let cleaned = || {
             may_name_paths.iter().find(|name| source.ends_with(name))?;
-            let mut settings = read_config(&source).ok()??;
-            settings.remove_local_paths().then(|| to_text(settings.as_json()))
+            let settings = read_config(&source).ok()??;
+            let cleaned = without_local_paths(settings.clone());
+            (cleaned.as_json() != settings.as_json()).then(|| to_text(cleaned.as_json()))
         };
         Self { text: cleaned(), source, relative }
     }

@@ -8,6 +8,7 @@ use crate::checkpoint::layout::{
     Container, Content, Derived, Item, Labels, Layout, Model, NamedModel, Naming, Placement,
     Writable,
 };
+use crate::checkpoint::local_paths::{LocalPaths, without_local_paths};
 use crate::checkpoint::provenance::Provenance;
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Blueprint, Metadata, gguf, safetensors};
@@ -168,11 +169,13 @@ impl Manifest {
 }
 
 fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
-    let mut source = model.config.clone().unwrap_or_default();
-    source.remove_local_paths();
+    let source = without_local_paths(model.config.clone().unwrap_or_default());
     let mut labels =
         Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
     labels.config.remove_quantization();
+    for text in labels.metadata.values_mut() {
+        *text = LocalPaths::absolute().redact(text).into_owned();
+    }
     let writer = if model.naming == Naming::Mlx { "mlx" } else { "pt" };
     labels.metadata.insert("format".into(), writer.into());
     layout.explain(layout.writable()?.label(model, items, &mut labels))?;

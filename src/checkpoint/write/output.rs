@@ -147,7 +147,7 @@ fn add_card(files: &mut Vec<SideFile>, card: &Card, target: &Target) {
     }
     // Where the source has no card, one that a user has put beside an earlier output stays.
     let earlier = target.path().join(CARD_FILE);
-    if !earlier.exists() || Card::is_ours(&earlier) {
+    if !earlier.exists() || Card::is_ours(target.path()) {
         files.push(SideFile { source: earlier, relative: CARD_FILE.into(), text: Some(text) });
     }
 }

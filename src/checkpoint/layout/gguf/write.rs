@@ -16,6 +16,7 @@ use crate::warning::warning;
 
 const FILE_TYPE_KEY: &str = "general.file_type";
 const VERSION_KEY: &str = "general.quantization_version";
+const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset"];
 /// What a file with each format calls itself; the first that it has counts.
 const FILE_TYPES: [(Format, u32); 3] =
     [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
@@ -102,6 +103,8 @@ impl Writable for Gguf {
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
         model.card.label_gguf(&mut labels.gguf_keys);
+        // llama-quantize notes the paths of its importance matrix and of the text behind that.
+        labels.gguf_keys.retain(|(key, _)| !PATH_KEYS.contains(&&**key));
         let bare = items
             .iter()
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
