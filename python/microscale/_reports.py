@@ -72,6 +72,7 @@ class Report(_Printable):
     error: ErrorStats | None
     warnings: list[str]
     warning_codes: list[str]
+    copied_files: list[str]
     skipped_files: list[str]
     copied_components: list[str]
     tensors: list[TensorReport] = field(repr=False)

@@ -12,9 +12,9 @@ mod write;
 
 #[cfg(feature = "hub")]
 pub(crate) use adapter::ADAPTER_CONFIG_FILE;
-pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "hub")]
-pub(crate) use discover::side_files::is_second_copy;
+pub(crate) use discover::file_kinds::is_second_copy;
+pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "model")]
 pub(crate) use discover::{
     chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE, chat_templates},
@@ -24,7 +24,7 @@ pub(crate) use discover::{
 pub(crate) use discover::{
     edition::Edition,
     index::{read_index, stays_inside},
-    pipeline::{PIPELINE_FILE, is_single_file_copy},
+    pipeline::{PIPELINE_FILE, may_be_single_file_copy},
     stem::Stem,
 };
 pub(crate) use layout::gguf::architecture as gguf_architecture;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
 use crate::checkpoint::{
-    Edition, PIPELINE_FILE, Stem, is_second_copy, is_single_file_copy, stays_inside,
+    Edition, PIPELINE_FILE, Stem, is_second_copy, may_be_single_file_copy, stays_inside,
 };
 use crate::error::{Result, ensure};
 
@@ -75,7 +75,12 @@ impl RemoteFiles {
 
     fn is_of_pipeline(&self, path: &str) -> bool {
         let Some((component, name)) = path.split_once('/') else {
-            return !is_second_copy(path.as_ref()) && !is_single_file_copy(path.as_ref());
+            // A smaller file may be a LoRA, which only its header tells.
+            let in_folders = self.files.iter().filter(|(path, _)| path.contains('/'));
+            let is_large =
+                || in_folders.map(|(_, blob)| blob.size / 2).max() <= Some(self.files[path].size);
+            return !(is_second_copy(path.as_ref())
+                || may_be_single_file_copy(path.as_ref()) && is_large());
         };
         match Edition::of(name) {
             Some(edition) => Some(edition) == self.best_edition(&format!("{component}/")),

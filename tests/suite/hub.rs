@@ -78,7 +78,7 @@ fn of_a_pipeline_one_edition_of_each_component_is_fetched() {
         "vae/diffusion_pytorch_model.bin",
     ];
     let mut files = needed.clone();
-    files.extend(copies.map(|name| (name.into(), vec![1])));
+    files.extend(copies.map(|name| (name.into(), vec![1; 9000])));
     let download = Download::of(files);
     assert_eq!(run(&mut download.inspect()).0, 0);
     assert!(contents(&download.snapshot()) == needed);

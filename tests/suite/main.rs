@@ -45,6 +45,7 @@ mod pickles;
 mod pipelines;
 mod products;
 mod selection;
+mod side_files;
 #[cfg(feature = "model")]
 mod solver;
 mod support;

@@ -9,38 +9,6 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn side_files_are_copied_and_second_copies_are_reported() {
-    let scene = Scene::sharded(llama_config(), &[dense(UP, &[4, 64]), dense("norm.weight", &[4])]);
-    let copied =
-        ["chat_template.jinja", "faiss.index.json", "modeling_x.py", "original/params.json"];
-    for name in copied.iter().chain(&[
-        "consolidated.safetensors",
-        "original/a.pth",
-        "checkpoint-5/config.json",
-        ".git/HEAD",
-        ".cache/x",
-    ]) {
-        scene.write(name, name);
-    }
-    scene.write("mtp.safetensors", file_of(&[dense("mtp.fc.weight", &[4, 32])]));
-    assert_eq!(
-        scene.quantize(Format::MXFP4).unwrap().skipped_files,
-        ["checkpoint-5", "consolidated.safetensors", "original/a.pth"]
-    );
-
-    let mut written = contents(&scene.out);
-    assert!(copied.iter().all(|name| written.remove(*name).unwrap() == name.as_bytes()));
-    assert_eq!(
-        written.keys().collect::<Vec<_>>(),
-        ["README.md", "config.json", "model.safetensors", "mtp.safetensors"]
-    );
-    assert_eq!(
-        scene.output().array("mtp.fc.weight").unwrap(),
-        scene.open().unwrap().array("mtp.fc.weight").unwrap()
-    );
-}
-
-#[test]
 fn a_stale_file_does_not_shadow_the_index() {
     let scene = Scene::sharded(llama_config(), &[dense(UP, &[4, 64])]);
     scene.write("model.safetensors", file_of(&[dense(UP, &[8, 32])]));
@@ -72,16 +40,6 @@ fn weights_keep_the_file_name_that_their_library_opens() {
     assert!(without_card(&scene.out).into_keys().eq(ends.map(|end| format!("{stem}{end}"))));
     Plan::dequantize(&scene.output(), scene.path("back"), None).unwrap().run().unwrap();
     assert!(without_card(&scene.path("back")).into_keys().eq([format!("{stem}.safetensors")]));
-}
-
-#[cfg(unix)]
-#[test]
-fn a_dangling_link_that_no_loader_needs_is_named_and_left_out() {
-    let scene = Scene::copy_of(LLAMA);
-    std::os::unix::fs::symlink("logs/deleted", scene.source.join("latest")).unwrap();
-    let warnings = scene.quantize(Format::MXFP4).unwrap().warnings;
-    assert!(warnings.iter().any(|warning| warning.contains("`latest` is left out")));
-    assert!(without_card(&scene.out).keys().eq(contents(LLAMA.as_ref()).keys()));
 }
 
 #[cfg(unix)]

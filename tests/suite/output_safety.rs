@@ -42,7 +42,7 @@ fn earlier_output() -> (Scene, Scene) {
     let old = Scene::empty();
     let new = Scene::copy_of(LLAMA);
     new.write("README.md", "first");
-    new.write("docs/card.md", "first");
+    new.write("docs/LICENSE", "first");
     new.write("vocab.txt", "first");
     new.quantize_to(Target::new(&old.source).max_shard_size(20_000), Format::NVFP4).unwrap();
     new.write("README.md", "second");
@@ -72,7 +72,7 @@ fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
 
 #[test]
 fn what_a_replacement_would_spoil_is_refused() {
-    for name in ["README.md", "docs/card.md", "lora.safetensors", ".git/HEAD"] {
+    for name in ["README.md", "docs/LICENSE", "lora.safetensors", ".git/HEAD"] {
         let (old, new) = earlier_output();
         add_later(&old, name);
         let before = contents(&old.source);
@@ -107,12 +107,12 @@ fn links_never_lead_to_overwriting_something_else() {
 
     let (old, new) = earlier_output();
     let precious = Scene::copy_of(LLAMA);
-    precious.write("docs/card.md", "mine");
+    precious.write("docs/LICENSE", "mine");
     let before = contents(&precious.source);
     fs::remove_dir_all(old.source.join("docs")).unwrap();
     symlink(precious.source.join("docs"), old.source.join("docs")).unwrap();
     assert_fails(new.quantize_to(forced(&old.source), Format::MXFP4), &["docs", "in the way"]);
-    symlink(precious.source.join("docs/card.md"), new.path("a.gguf")).unwrap();
+    symlink(precious.source.join("docs/LICENSE"), new.path("a.gguf")).unwrap();
     assert_fails(new.quantize_to(forced(new.path("a.gguf")), Format::MXFP4), &["never replaced"]);
 
     let weights = precious.source.join("model.safetensors");

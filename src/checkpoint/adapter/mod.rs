@@ -10,10 +10,10 @@ mod vocabulary;
 use std::path::{Path, PathBuf};
 
 use super::Checkpoint;
+use super::discover::file_kinds::{VOCABULARY_FILES, tokenizer_files};
 use super::discover::folder::WeightFiles;
 use super::discover::json::read_config;
 use super::discover::sentence_model::has_modules;
-use super::discover::side_files::{VOCABULARY_FILES, tokenizer_files};
 use super::paths::{file_name, has_extension};
 use crate::container::Opener;
 use crate::error::{Error, Locate, Result, ensure, error};

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::edition::{Edition, is_index, without_variant};
+use super::file_kinds::is_second_copy;
 use super::index::{Shards, read_index};
 use super::stem::Stem;
 use super::watch::Watch;
@@ -77,8 +78,9 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
 fn unindexed(files: &[&PathBuf]) -> BTreeSet<PathBuf> {
     let is_mistrals = |path: &Path| file_name(path).starts_with("consolidated");
     let has_others = files.iter().any(|path| !is_mistrals(path));
+    let is_optimizer = |path: &Path| file_name(path).starts_with("optimizer");
     let mut shards = BTreeSet::new();
-    for &path in files {
+    for &path in files.iter().filter(|path| !is_optimizer(path)) {
         if !(has_others && is_mistrals(path) || shards.contains(path)) {
             shards.extend(shard_set(path));
         }
@@ -247,7 +249,7 @@ impl WeightFiles {
 
     /// A file that shares only some names with the model is neither, and stays a side file.
     fn consider_extra(&mut self, path: &Path, opener: &Opener<'_>) -> Result<()> {
-        if is_named_as_copy(&file_name(path)) {
+        if is_second_copy(file_name(path).as_ref()) {
             self.files.second_copies.push(path.to_owned());
             return Ok(());
         }

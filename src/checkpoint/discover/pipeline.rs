@@ -29,7 +29,10 @@ fn holds_weights(folder: &Path) -> Result<bool> {
     Ok(list(folder)?.iter().any(|path| Edition::of(&file_name(path)).is_some()))
 }
 
-/// Whether a file at the top of a pipeline holds the model once more, for other programs.
-pub(crate) fn is_single_file_copy(path: &Path) -> bool {
+/// Whether a file at the top of a pipeline may hold its models once more, for other programs.
+/// LoRAs and learned embeddings lie there too.
+pub(crate) fn may_be_single_file_copy(path: &Path) -> bool {
+    let name = file_name(path).to_lowercase();
     ["safetensors", "sft"].iter().any(|extension| has_extension(path, extension))
+        && !["lora", "embed"].iter().any(|word| name.contains(word))
 }

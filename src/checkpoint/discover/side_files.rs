@@ -6,50 +6,25 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::edition::without_variant;
-use super::folder::{Files, is_named_as_copy};
+use super::file_kinds::{FileKind, VOCABULARY_FILES, is_left_by_run, tokenizer_files};
+use super::folder::Files;
 use super::index::index_without_variant;
 use super::json::{read_config, to_text};
-use super::pipeline::PIPELINE_FILE;
-use super::sentence_model::{MODULES_FILE, module_paths};
+use super::references::References;
+use super::sentence_model::module_paths;
+use crate::checkpoint::GENERATION_FILE;
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::checkpoint::local_paths::without_local_paths;
 use crate::checkpoint::paths::{file_name, has_extension, list};
-use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result};
 use crate::family::CONFIG_FILE;
 
-/// What loaders read beside the weights and the tokenizer.
-#[rustfmt::skip]
-const SETTINGS_FILES: [&str; 9] = [
-    CONFIG_FILE, MODELOPT_CONFIG_FILE, GENERATION_FILE, "params.json", MODULES_FILE,
-    PIPELINE_FILE, "preprocessor_config.json", "processor_config.json",
-    "video_preprocessor_config.json",
-];
-/// A tokenizer has one of these at least.
-#[rustfmt::skip]
-pub(crate) const VOCABULARY_FILES: [&str; 7] = [
-    TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model",
-    "sentencepiece.bpe.model", "tekken.json",
-];
-#[rustfmt::skip]
-const OTHER_TOKENIZER_FILES: [&str; 6] = [
-    TOKENIZER_SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json", "merges.txt",
-    "chat_template.jinja", "chat_template.json",
-];
+/// No loader looks further down than this many folders.
+const MAX_DEPTH: usize = 3;
 const INDEX_SUFFIXES: [&str; 4] =
     [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];
-const NEVER_COPIED: [&str; 2] = [".git", ".cache"];
-/// Folders in which repositories keep the weights for other runtimes.
-const COPY_FOLDERS: [&str; 5] = ["original", "onnx", "openvino", "coreml", "metal"];
-const COPY_EXTENSIONS: [&str; 8] =
-    ["ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", "tflite"];
-/// What transformers' `Trainer` saves beside a model, with the paths of the machine in it.
-const TRAINER_FILES: [&str; 5] =
-    ["training_args.bin", "trainer_state.json", "scheduler.pt", "scaler.pt", "rng_state.pth"];
-/// These also hold small things that are not the weights, such as a head of its own.
-const AMBIGUOUS_EXTENSIONS: [&str; 4] = ["bin", "pt", "pth", "safetensors"];
 
 /// A file that goes into the output beside the weights.
 #[derive(Clone, Debug)]
@@ -64,10 +39,10 @@ pub(crate) struct SideFile {
 impl SideFile {
     /// Settings that name a local path are written without it.
     fn new(source: PathBuf, relative: PathBuf) -> Self {
-        let may_name_paths = [CONFIG_FILE, PIPELINE_FILE, TOKENIZER_SETTINGS_FILE];
+        let is_vocabulary = VOCABULARY_FILES.iter().any(|name| source.ends_with(name));
+        let is_settings = has_extension(&source, "json") && !is_vocabulary;
         let cleaned = || {
-            may_name_paths.iter().find(|name| source.ends_with(name))?;
-            let settings = read_config(&source).ok()??;
+            let settings = is_settings.then(|| read_config(&source))?.ok()??;
             let cleaned = without_local_paths(settings.clone());
             (cleaned.as_json() != settings.as_json()).then(|| to_text(cleaned.as_json()))
         };
@@ -94,10 +69,8 @@ impl SideFile {
 #[derive(Debug, Default)]
 pub(crate) struct SideFiles {
     pub copied: Vec<SideFile>,
-    /// Second copies of the weights.
+    /// A folder stands for all that is in it.
     pub skipped: Vec<PathBuf>,
-    /// Dangling links, sockets and pipes that the model does not need.
-    pub unreadable: Vec<PathBuf>,
 }
 
 /// The folder of one model, or the top of a pipeline.
@@ -112,49 +85,48 @@ pub(crate) struct Home<'a> {
     pub is_copied: bool,
 }
 
-pub(crate) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
-    VOCABULARY_FILES.into_iter().chain(OTHER_TOKENIZER_FILES)
-}
-
-/// What loaders read beside the weights, so that it is a part of the model.
-pub(crate) fn loader_files() -> impl Iterator<Item = &'static str> {
-    SETTINGS_FILES.into_iter().chain(tokenizer_files())
-}
-
-pub(crate) fn is_loader_file(path: &Path) -> bool {
-    loader_files().any(|name| path.ends_with(name))
-}
-
-/// Whether a file or folder holds a training run's earlier weights, or its optimizer.
-pub(crate) fn is_training_state(name: &str) -> bool {
-    name == "optimizer.pt"
-        || name.strip_prefix("checkpoint-").is_some_and(|step| step.parse::<u64>().is_ok())
-}
-
-/// Whether a path within a model's folder looks like the weights in another form.
-pub(crate) fn is_second_copy(relative: &Path) -> bool {
-    let is_one_of =
-        |extensions: &[&str]| extensions.iter().any(|found| has_extension(relative, found));
-    let in_copy_folder = COPY_FOLDERS.iter().any(|folder| relative.starts_with(folder));
-    // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
-    let at_top = relative.components().count() == 1;
-    relative.iter().next().is_some_and(|top| is_training_state(&top.to_string_lossy()))
-        || TRAINER_FILES.iter().any(|name| relative == *name)
-        || is_one_of(&COPY_EXTENSIONS)
-        || is_one_of(&AMBIGUOUS_EXTENSIONS)
-            && (in_copy_folder || at_top && is_named_as_copy(&file_name(relative)))
-}
-
-fn may_be_loaded(path: &Path) -> bool {
-    is_loader_file(path)
-        || ["jinja", "py", "safetensors"].iter().any(|extension| has_extension(path, extension))
-}
-
 impl SideFiles {
+    /// Copies what is known to be needed, and what that refers to. The output may be published, so
+    /// all else stays behind.
     pub(crate) fn add(&mut self, home: &Home<'_>) -> Result<()> {
         let Files { main, index, extra, .. } = home.weights;
-        let own = main.iter().chain(extra).chain(index).collect();
-        self.visit(home, &own, home.folder, &mut Vec::new())
+        let own: HashSet<_> = main.iter().chain(extra).chain(index).collect();
+        let mut others = Vec::new();
+        home.visit(home.folder, 0, &mut others)?;
+        for (path, _) in others.extract_if(.., |(path, _)| own.contains(path)) {
+            if home.is_copied {
+                self.copied.push(home.carried(path)?);
+            }
+        }
+        others.retain(|(path, _)| !home.is_rewritten(path));
+
+        let mut references = References::default();
+        references.add(&home.folder.join(CONFIG_FILE));
+        let mut used_folders = HashSet::new();
+        loop {
+            let needed = others.extract_if(.., |(path, kind)| references.need(path, *kind));
+            let needed: Vec<_> = needed.collect();
+            if needed.is_empty() {
+                break;
+            }
+            for (path, _) in needed {
+                // What cannot be read is found now, before anything is written.
+                InputFile::open(&path)?;
+                references.add(&path);
+                let relative = home.relative(&path);
+                used_folders.extend(relative.ancestors().map(Path::to_owned));
+                self.copied.push(SideFile::new(path, relative));
+            }
+        }
+
+        used_folders.extend([PathBuf::new(), home.relative(home.folder)]);
+        for (path, _) in others {
+            let relative = home.relative(&path);
+            let unused = relative.ancestors().take_while(|part| !used_folders.contains(*part));
+            self.skipped.extend(unused.last().map(Path::to_owned));
+        }
+        self.skipped.dedup();
+        Ok(())
     }
 
     /// For a model with an adapter merged into it, which may bring a `tokenizer` in its folder.
@@ -202,65 +174,60 @@ impl SideFiles {
         self.copied.extend(brought.copied.into_iter().filter(|file| is_within(&wanted, file)));
         Ok(())
     }
-
-    /// `own` are the files of the home's weights.
-    fn visit(
-        &mut self,
-        home: &Home<'_>,
-        own: &HashSet<&PathBuf>,
-        folder: &Path,
-        parents: &mut Vec<PathBuf>,
-    ) -> Result<()> {
-        let real = folder.canonicalize().in_file(folder)?;
-        ensure!(
-            !parents.contains(&real),
-            InvalidFile,
-            "{} links to a folder above it",
-            folder.display()
-        );
-        parents.push(real);
-        for path in list(folder)? {
-            let relative = path.strip_prefix(home.root).unwrap_or(&path).to_owned();
-            let is_copy = is_second_copy(path.strip_prefix(home.folder).unwrap_or(&path));
-            if own.contains(&path) {
-                if home.is_copied {
-                    self.copied.push(home.carried(path, &relative)?);
-                }
-            } else if home.leaves_out(&path) {
-                continue;
-            } else if path.is_dir() && !is_copy {
-                self.visit(home, own, &path, parents)?;
-            } else if is_copy || home.weights.second_copies.contains(&path) {
-                self.skipped.push(relative);
-            } else if !path.is_file() && !may_be_loaded(&path) {
-                self.unreadable.push(relative);
-            } else {
-                // What cannot be read is found now, before anything is written.
-                InputFile::open(&path)?;
-                self.copied.push(SideFile::new(path, relative));
-            }
-        }
-        parents.pop();
-        Ok(())
-    }
 }
 
 impl Home<'_> {
+    /// Lists the files under a folder, and the folders that are not worth entering.
+    fn visit(
+        &self,
+        folder: &Path,
+        depth: usize,
+        found: &mut Vec<(PathBuf, FileKind)>,
+    ) -> Result<()> {
+        for path in list(folder)?.into_iter().filter(|path| !self.inner.contains(path)) {
+            let name = file_name(&path);
+            let kind = if self.weights.second_copies.contains(&path) {
+                FileKind::Unwanted
+            } else if !path.is_dir() {
+                FileKind::of(path.strip_prefix(self.folder).unwrap_or(&path))
+            } else if depth == MAX_DEPTH
+                || name.starts_with('.')
+                || is_left_by_run(&name)
+                || leads_up(&path)?
+            {
+                FileKind::Unwanted
+            } else {
+                self.visit(&path, depth + 1, found)?;
+                continue;
+            };
+            found.push((path, kind));
+        }
+        Ok(())
+    }
+
+    fn relative(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(self.root).unwrap_or(path).to_owned()
+    }
+
     /// A file of its weights as a side file, under the name that loaders open unasked.
-    fn carried(&self, source: PathBuf, relative: &Path) -> Result<SideFile> {
-        let relative = relative.with_file_name(without_variant(&file_name(&source)));
+    fn carried(&self, source: PathBuf) -> Result<SideFile> {
+        let relative = self.relative(&source).with_file_name(without_variant(&file_name(&source)));
         let is_index = self.weights.index.as_ref() == Some(&source);
         let text = if is_index { index_without_variant(&source)? } else { None };
         Ok(SideFile { source, relative, text })
     }
 
-    /// Whether a file that holds none of its weights is left out without a word.
-    fn leaves_out(&self, path: &PathBuf) -> bool {
+    /// Whether the output has its own version of a file, if it needs any.
+    fn is_rewritten(&self, path: &Path) -> bool {
         let name = without_variant(&file_name(path));
         let is_index = INDEX_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
-        let is_rewritten = !self.is_copied && [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name);
-        NEVER_COPIED.contains(&&*name)
-            || self.inner.contains(path)
-            || (is_index || is_rewritten) && path.parent() == Some(self.folder)
+        let is_config = !self.is_copied && [CONFIG_FILE, MODELOPT_CONFIG_FILE].contains(&&*name);
+        (is_index || is_config) && path.parent() == Some(self.folder)
     }
+}
+
+/// Whether a folder is a link to one above it.
+fn leads_up(folder: &Path) -> Result<bool> {
+    let real = |path: &Path| path.canonicalize().in_file(path);
+    Ok(real(folder.parent().unwrap_or(folder))?.starts_with(real(folder)?))
 }

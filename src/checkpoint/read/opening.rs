@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::checkpoint::Checkpoint;
+use crate::checkpoint::discover::file_kinds::loader_files;
 use crate::checkpoint::discover::folder::{WeightFiles, has_pickle_extension};
 use crate::checkpoint::discover::json::read_config;
-use crate::checkpoint::discover::side_files::loader_files;
 use crate::checkpoint::layout::{self, Assembled, Evidence, MODELOPT_CONFIG_FILE};
 use crate::checkpoint::paths::has_extension;
 use crate::container::{Mapper, Opener};

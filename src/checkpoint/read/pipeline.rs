@@ -7,12 +7,13 @@ use super::tensor_info::TensorInfo;
 use crate::checkpoint::Layout;
 use crate::checkpoint::adapter::is_of_adapter;
 use crate::checkpoint::discover::folder::Files;
-use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, is_single_file_copy};
+use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, may_be_single_file_copy};
 use crate::checkpoint::paths::{file_name, list};
 use crate::container::{Mapper, Metadata};
 use crate::error::{Locate, Result};
 use crate::family::Config;
 use crate::family::diffusion::is_denoiser;
+use crate::family::lora::is_low_rank;
 
 /// One model of a pipeline.
 #[derive(Clone, Debug)]
@@ -53,10 +54,25 @@ impl Checkpoint {
         }
         pipeline.tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         pipeline.activations.tensors.sort_unstable_by(|a, b| a.part.name.cmp(&b.part.name));
-        pipeline.files.second_copies = list(root)?;
-        pipeline.files.second_copies.retain(|path| is_single_file_copy(path));
+        let mut copies = list(root)?;
+        copies.retain(|path| may_be_single_file_copy(path) && pipeline.is_repeated_in(path));
+        pipeline.files.second_copies = copies;
         pipeline.list_files();
         Ok(pipeline)
+    }
+
+    /// Whether a file has as many weights as one of the components, or more than a denoiser.
+    fn is_repeated_in(&self, path: &Path) -> bool {
+        let Ok(file) = Self::open_model(path, None) else { return true };
+        let weights = |tensor: &TensorInfo| tensor.shape.iter().product::<usize>() as f64;
+        let in_file: f64 = file.tensors.iter().map(weights).sum();
+        let repeats = |component: &Component| {
+            let own = self.tensors.iter().filter(|own| component.own_name(&own.name).is_some());
+            let ratio = in_file / own.map(weights).sum::<f64>();
+            ratio > 0.99 && (ratio < 1.01 || component.is_denoiser())
+        };
+        self.components.iter().any(repeats)
+            && !file.tensors.iter().any(|own| is_low_rank(&own.name))
     }
 
     fn add_component(&mut self, name: String, model: Self) {

@@ -1,7 +1,7 @@
 //! The plan of an output: every file, and the place of every byte, from headers alone.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::destination::Destination;
 use super::manifest::Manifest;
@@ -110,6 +110,12 @@ impl Output {
             destination.replaced_by(incoming).in_file(destination.path())?;
         }
         Ok(())
+    }
+
+    /// The paths within it of the files that come from the source's folder.
+    pub fn copied_files(&self) -> impl Iterator<Item = &Path> {
+        let is_from_source = |file: &&SideFile| !file.source.starts_with(self.destination.path());
+        self.incoming.copied.iter().filter(is_from_source).map(|file| &*file.relative)
     }
 
     /// Where the work of a resumable output is kept.

@@ -216,13 +216,9 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
 fn left_out_files(origin: &Origin, target: &Target) -> Vec<Warning> {
     let copied = origin.side_files.copied.iter().map(|file| &file.relative);
     let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
-    let left_out = left_out
-        .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()));
-    let unreadable = origin.side_files.unreadable.iter().map(|path| {
-        let path = path.display();
-        warning!(FileLeftOut, "`{path}` is left out: it is a dangling link, or not a regular file")
-    });
-    left_out.chain(unreadable).collect()
+    left_out
+        .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()))
+        .collect()
 }
 
 fn tensors_behind(views: &[View]) -> BTreeSet<usize> {

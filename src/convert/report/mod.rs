@@ -48,7 +48,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// What each of those is about.
     pub warning_codes: Vec<WarningCode>,
-    /// Second copies of the weights in the source's folder, which are neither read nor copied.
+    /// The files beside the weights that the output has from the source.
+    pub copied_files: Vec<String>,
+    /// The files and folders of the source that no loader or reader needs, and that stay behind.
     pub skipped_files: Vec<String>,
     /// The models of a pipeline that are copied as they are. Only the total size counts them.
     pub copied_components: Vec<String>,
@@ -150,6 +152,7 @@ impl Report {
             error: None,
             warnings: Vec::new(),
             warning_codes: Vec::new(),
+            copied_files: output.copied_files().map(|path| path.display().to_string()).collect(),
             skipped_files: skipped.map(|path| path.display().to_string()).collect(),
             copied_components: source.copied_components(),
             tensors: Vec::new(),

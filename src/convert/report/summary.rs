@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 
 use super::mix_table::mix_table;
 use super::{EngineReport, Report, TensorReport};
@@ -32,7 +33,6 @@ impl fmt::Display for EngineReport {
 impl Report {
     /// Each title, with its lines.
     fn sections(&self) -> Vec<(&'static str, Vec<String>)> {
-        let skipped = |file| format!("{file}, a second copy of the weights or training state");
         vec![
             ("Output", vec![self.output.clone()]),
             ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
@@ -41,11 +41,19 @@ impl Report {
             ("Mix", mix_table(&self.tensors)),
             ("SNR", self.noise()),
             ("Kept", self.groups(|tensor| tensor.kept.clone())),
-            ("Copied", self.copied_components.clone()),
-            ("Skipped", self.skipped_files.iter().map(skipped).collect()),
+            ("Copied", self.copied()),
+            ("Skipped", file_list(self.skipped_files.iter())),
             ("Warning", self.warnings.clone()),
             ("Next", vec![self.next_command.clone()]),
         ]
+    }
+
+    /// A component that is copied whole stands for its files.
+    fn copied(&self) -> Vec<String> {
+        let components = &self.copied_components;
+        let is_apart =
+            |file: &&String| !components.iter().any(|own| Path::new(file).starts_with(own));
+        file_list(components.iter().chain(self.copied_files.iter().filter(is_apart)))
     }
 
     fn method(&self, tensor: &TensorReport) -> Option<String> {
@@ -116,6 +124,15 @@ impl Report {
             .chain(worst.iter().take(3).map(|(snr, name)| format!("{snr:.1} dB {name}")))
             .collect()
     }
+}
+
+/// A few names to a line. The JSON report has those that a screen would not hold.
+fn file_list<'a>(mut names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut shown: Vec<_> = names.by_ref().take(40).cloned().collect();
+    if let more @ 1.. = names.count() {
+        shown.push(format!("and {more} more"));
+    }
+    shown.chunks(4).map(|line| line.join(", ")).collect()
 }
 
 /// Some tensors, for a warning.
