@@ -44,6 +44,7 @@ fn earlier_output() -> (Scene, Scene) {
     new.write("README.md", "first");
     new.write("docs/LICENSE", "first");
     new.write("vocab.txt", "first");
+    new.write("chat_template.jinja", "first");
     new.quantize_to(Target::new(&old.source).max_shard_size(20_000), Format::NVFP4).unwrap();
     new.write("README.md", "second");
     fs::remove_file(new.source.join("vocab.txt")).unwrap();
@@ -62,7 +63,7 @@ fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
     let (old, new) = earlier_output();
     let mine =
         ["params.json", "docs/mine.md", "a/b/config.json", "a/b/model.safetensors", "x/.git/HEAD"];
-    mine.iter().chain(&["chat_template.jinja"]).for_each(|name| add_later(&old, name));
+    mine.iter().for_each(|name| add_later(&old, name));
     new.quantize_to(forced(&old.source), Format::MXFP4).unwrap();
     new.quantize(Format::MXFP4).unwrap();
     let mut expected = contents(&new.out);
@@ -72,7 +73,14 @@ fn replacing_a_checkpoint_leaves_other_files_where_they_are() {
 
 #[test]
 fn what_a_replacement_would_spoil_is_refused() {
-    for name in ["README.md", "docs/LICENSE", "lora.safetensors", ".git/HEAD"] {
+    for name in [
+        "README.md",
+        "docs/LICENSE",
+        "chat_template.jinja",
+        "config.json",
+        "lora.safetensors",
+        ".git/HEAD",
+    ] {
         let (old, new) = earlier_output();
         add_later(&old, name);
         let before = contents(&old.source);

@@ -24,19 +24,11 @@ pub(crate) struct Output {
     pub(super) destination: Destination,
     pub(super) shards: Vec<Shard>,
     pub(super) indices: Vec<Index>,
-    pub(super) texts: Vec<MadeFile>,
+
     pub(super) incoming: Incoming,
     /// The source and its weights, which the output is as private as.
     #[cfg(unix)]
     pub(super) guarded: Vec<PathBuf>,
-}
-
-/// A config, or another file that is made whole.
-#[derive(Debug)]
-pub(super) struct MadeFile {
-    /// Its path within the output.
-    pub name: String,
-    pub text: String,
 }
 
 /// What an output inherits from the checkpoint that it is made from.
@@ -76,25 +68,26 @@ impl Output {
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
         let Deal { shards, indices, slots } = deal(&manifest, target)?;
-        let texts = if target.is_file() { Vec::new() } else { texts(&manifest)? };
-
-        let mut made: BTreeSet<_> = shards.iter().map(|shard| PathBuf::from(&shard.name)).collect();
-        made.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
-        made.extend(texts.iter().map(|text| PathBuf::from(&text.name)));
-        let is_needed = |file: &&SideFile| !target.is_file() && !made.contains(&file.relative);
-        let mut copied: Vec<_> =
-            origin.side_files.copied.iter().filter(is_needed).cloned().collect();
+        let mut weights: BTreeSet<_> =
+            shards.iter().map(|shard| PathBuf::from(&shard.name)).collect();
+        weights.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
+        let mut side_files = Vec::new();
         if !target.is_file() {
-            add_card(&mut copied, &manifest.model.card, target);
+            side_files = texts(&manifest, target)?;
+            let made: BTreeSet<_> = side_files.iter().map(|file| file.relative.clone()).collect();
+            let is_free = |file: &&SideFile| {
+                !weights.contains(&file.relative) && !made.contains(&file.relative)
+            };
+            side_files.extend(origin.side_files.copied.iter().filter(is_free).cloned());
+            add_card(&mut side_files, &manifest.model.card, target);
         }
-        let incoming = Incoming { copied, made };
+        let incoming = Incoming { weights, side_files };
         Ok(Self {
             manifest,
             slots,
             destination,
             shards,
             indices,
-            texts,
             incoming,
             #[cfg(unix)]
             guarded: origin.guarded.clone(),
@@ -115,7 +108,7 @@ impl Output {
     /// The paths within it of the files that come from the source's folder.
     pub fn copied_files(&self) -> impl Iterator<Item = &Path> {
         let is_from_source = |file: &&SideFile| !file.source.starts_with(self.destination.path());
-        self.incoming.copied.iter().filter(is_from_source).map(|file| &*file.relative)
+        self.incoming.side_files.iter().filter(is_from_source).map(|file| &*file.relative)
     }
 
     /// Where the work of a resumable output is kept.
@@ -130,9 +123,8 @@ impl Output {
 
     /// The size of all its files.
     pub fn total_bytes(&self) -> Result<u64> {
-        let texts = self.texts.iter().map(|file| file.text.len() as u64);
-        let mut bytes = self.weight_bytes() + texts.sum::<u64>();
-        for file in &self.incoming.copied {
+        let mut bytes = self.weight_bytes();
+        for file in &self.incoming.side_files {
             bytes += file.len()?;
         }
         for index in &self.indices {
@@ -152,17 +144,16 @@ fn add_card(files: &mut Vec<SideFile>, card: &Card, target: &Target) {
         return;
     }
     // Where the source has no card, one that a user has put beside an earlier output stays.
-    let earlier = target.path().join(CARD_FILE);
-    if !earlier.exists() || Card::is_ours(target.path()) {
-        files.push(SideFile { source: earlier, relative: CARD_FILE.into(), text: Some(text) });
+    if !target.path().join(CARD_FILE).exists() || Card::is_ours(target.path()) {
+        files.push(made_file(target, CARD_FILE, text));
     }
 }
 
 /// The configs, and what was made beside them.
-fn texts(manifest: &Manifest) -> Result<Vec<MadeFile>> {
+fn texts(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>> {
     let beside = manifest.model.files.iter();
     let mut texts: Vec<_> =
-        beside.map(|file| MadeFile { name: file.name.into(), text: file.text.clone() }).collect();
+        beside.map(|file| made_file(target, file.name, file.text.clone())).collect();
     for section in &manifest.sections {
         let Some(config) = &section.config else { continue };
         let text = to_text(config.as_json());
@@ -172,7 +163,12 @@ fn texts(manifest: &Manifest) -> Result<Vec<MadeFile>> {
             "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
             text.len()
         );
-        texts.push(MadeFile { name: format!("{}{CONFIG_FILE}", section.folder), text });
+        texts.push(made_file(target, &format!("{}{CONFIG_FILE}", section.folder), text));
     }
     Ok(texts)
+}
+
+/// It is as private as the file that it replaces.
+fn made_file(target: &Target, name: &str, text: String) -> SideFile {
+    SideFile { source: target.path().join(name), relative: name.into(), text: Some(text) }
 }

@@ -19,9 +19,9 @@ use crate::family::CONFIG_FILE;
 /// The files of a new output.
 #[derive(Debug, Default)]
 pub(super) struct Incoming {
-    /// The paths within it of those that are made.
-    pub made: BTreeSet<PathBuf>,
-    pub copied: Vec<SideFile>,
+    /// The paths within it of the shards and their indices.
+    pub weights: BTreeSet<PathBuf>,
+    pub side_files: Vec<SideFile>,
 }
 
 pub(super) enum Replaced {
@@ -82,22 +82,21 @@ impl<'a> OldCheckpoint<'a> {
         let Self { folder, entries, weights } = self;
         let relative = |path: &PathBuf| path.strip_prefix(folder).unwrap_or(path).to_owned();
         let saved = weights.iter().filter_map(|path| modified(path)).max();
-        // A loader's file that came after the weights, and has no successor, is the user's.
+        // A loader's file that came after the weights is the user's.
         let is_outdated = |path: &&PathBuf| {
-            let own = relative(path);
-            let has_successor = || incoming.copied.iter().any(|file| file.relative == own);
-            incoming.made.contains(&own)
-                || is_loader_file(path) && (has_successor() || modified(path) <= saved)
+            incoming.weights.contains(&relative(path))
+                || is_loader_file(path) && modified(path) <= saved
         };
-        let others = entries.iter().filter(|path| !weights.contains(path));
         let mut replaced: Vec<_> =
-            weights.iter().chain(others.filter(is_outdated)).map(relative).collect();
+            weights.iter().chain(entries.iter().filter(is_outdated)).map(relative).collect();
         replaced.iter().try_for_each(|name| check_is_file(folder, name))?;
-        for file in &incoming.copied {
-            if !replaced.contains(&file.relative) && is_in_the_way(folder, file, saved)? {
+        for file in &incoming.side_files {
+            if is_in_the_way(folder, file, saved)? {
                 replaced.push(file.relative.clone());
             }
         }
+        let mut seen = BTreeSet::new();
+        replaced.retain(|name| seen.insert(name.clone()));
         Ok(replaced)
     }
 }
@@ -132,7 +131,7 @@ fn is_in_the_way(folder: &Path, file: &SideFile, saved: Option<SystemTime>) -> R
     if modified(&old) > saved && !holds_the_same(&old, file)? {
         let shown = file.relative.display();
         return Err(refusal(&format!(
-            "its `{shown}` is newer than its weights, and would be lost"
+            "its `{shown}` was changed after its weights were written, and would be lost; move or delete that file"
         )));
     }
     Ok(true)

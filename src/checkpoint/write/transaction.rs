@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::files::FLUSH_BYTES;
 use super::journal::Journal;
-use super::output::{MadeFile, Output};
+use super::output::Output;
 #[cfg(unix)]
 use super::privacy::Privacy;
 use super::staging::Staging;
@@ -84,7 +84,7 @@ impl<'a> Transaction<'a> {
     /// Adds the side files and the headers.
     pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.writer.output.destination.path();
-        for file @ SideFile { relative, .. } in &self.writer.output.incoming.copied {
+        for file @ SideFile { relative, .. } in &self.writer.output.incoming.side_files {
             let to = self.staging.new_folder().join(relative);
             copy(file.open()?, &to, monitor).in_file(&path.join(relative))?;
         }
@@ -94,12 +94,9 @@ impl<'a> Transaction<'a> {
 
     /// Headers come last, so that not even a hidden file looks whole before it is.
     fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
-        let Output { manifest, slots, shards, texts, indices, .. } = self.writer.output;
+        let Output { manifest, slots, shards, indices, .. } = self.writer.output;
         let folder = self.staging.new_folder();
-        for MadeFile { name, text } in texts {
-            let mut file = File::create(folder.join(name))?;
-            file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
-        }
+
         for (slots, derived) in slots[manifest.items.len()..].iter().zip(&manifest.derived) {
             self.writer.write_bytes(slots, 0, &derived.bytes)?;
         }
@@ -145,7 +142,7 @@ impl<'a> Transaction<'a> {
         let folder = self.staging.new_folder();
         let guarded = guarded.iter().chain([&destination.place]);
         let privacy = guarded.fold(Privacy::within(&folder)?, |own, path| own.and_that_of(path));
-        for SideFile { source, relative, .. } in &incoming.copied {
+        for SideFile { source, relative, .. } in &incoming.side_files {
             let way = source.ancestors().take(relative.components().count());
             way.fold(privacy, Privacy::and_that_of).apply(&folder.join(relative))?;
         }
