@@ -4,6 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Remedy {
     Replace,
+    Resume,
     KeepDense,
     FloorRule,
     NativeLayout,
@@ -14,6 +15,7 @@ impl Remedy {
     pub fn in_rust(self) -> &'static str {
         match self {
             Self::Replace => "IfExists::Replace",
+            Self::Resume => "Target::resumable",
             Self::KeepDense => "Recipe::keep",
             Self::FloorRule => "ScaleRule::Floor",
             Self::NativeLayout => "Layout::NATIVE",
@@ -25,6 +27,7 @@ impl Remedy {
     pub fn effect(self) -> &'static str {
         match self {
             Self::Replace => "replaces it",
+            Self::Resume => "goes on from it",
             Self::KeepDense => "leaves it dense",
             Self::FloorRule => "never rounds a scale up",
             Self::NativeLayout => "holds any model",

@@ -48,8 +48,7 @@ pub enum WarningCode {
     ShortText,
     /// Some experts saw few tokens of the calibration text.
     ExpertsStarved,
-    /// The work of an interrupted run could not be used.
-    StartedOver,
+
     /// An engine quantizes activations too, though that was not asked for.
     ActivationsQuantized,
     /// An adapter's update of the embedding or the head changes both, because they are tied.

@@ -15,7 +15,7 @@ pub struct TargetOptions {
     pub out: PathBuf,
     layout: Option<String>,
     pub force: bool,
-    resume: bool,
+    pub resume: bool,
     max_shard_size: String,
 }
 

@@ -32,8 +32,9 @@ impl Plan {
         watch: Watch,
     ) -> PyResult<Self> {
         watch.run(py, |observer| {
-            let file =
-                save_recipe.as_ref().map(|path| NewFile::recipe(path, &target.out, target.force));
+            let file = save_recipe
+                .as_ref()
+                .map(|path| NewFile::recipe(path, &target.out, target.force, target.resume));
             let file = file.transpose()?;
             let target = target.target()?;
             let recipe = recipe.recipe(target.usual_format(&source.inner))?;

@@ -6,6 +6,7 @@ use crate::remedy::Remedy;
 pub(super) fn with_flags(error: &Error) -> String {
     let flag = |remedy| match remedy {
         Remedy::Replace => "--force",
+        Remedy::Resume => "--resume",
         Remedy::KeepDense => "--keep",
         Remedy::FloorRule => "--scale-rule floor",
         Remedy::NativeLayout => "--layout native",
@@ -17,6 +18,7 @@ pub(super) fn with_flags(error: &Error) -> String {
 pub fn with_keywords(error: &Error) -> String {
     let keyword = |remedy| match remedy {
         Remedy::Replace => "force=True",
+        Remedy::Resume => "resume=True",
         Remedy::KeepDense => "keep=",
         Remedy::FloorRule => "scale_rule='floor'",
         Remedy::NativeLayout => "layout='native'",

@@ -90,8 +90,10 @@ fn compare(terminal: &Terminal, options: &Compare) -> Result<()> {
 fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
     let paths = &options.paths;
     let target = options.paths.target(options.layout);
-    let file =
-        options.save_recipe.as_ref().map(|path| NewFile::recipe(path, &paths.out, paths.force));
+    let file = options
+        .save_recipe
+        .as_ref()
+        .map(|path| NewFile::recipe(path, &paths.out, paths.force, paths.resume));
     let file = file.transpose()?;
     let source = open_model(terminal, &paths.source, options.adapter.as_deref())?;
     let format = options.format.unwrap_or_else(|| target.usual_format(&source));

@@ -21,10 +21,11 @@ impl<'a> NewFile<'a> {
         Self::new(path, force, "an .html file", is_page)
     }
 
-    /// For the recipe of the checkpoint at `out`.
-    pub fn recipe(path: &'a Path, out: &Path, force: bool) -> Result<Self> {
+    /// For the recipe of a conversion. One that resumes may have written it already.
+    pub fn recipe(path: &'a Path, out: &Path, force: bool, resume: bool) -> Result<Self> {
         ensure!(!path.starts_with(out), "--save-recipe needs a place outside {}", out.display());
-        Self::new(path, force, "a recipe", |path| Recipe::read(path).is_ok())
+        Self::new(path, force || resume, "a recipe", |path| Recipe::read(path).is_ok())?;
+        Ok(Self { path, force })
     }
 
     /// Refuses, before the work, a place that is taken. `force` frees it only of a plain file that
@@ -61,7 +62,9 @@ impl<'a> NewFile<'a> {
     /// Never writes into an existing file, which may have other names.
     pub fn write(self, text: &str) -> Result<()> {
         let write = || {
-            if self.force && self.path.exists() {
+            if fs::read(self.path).is_ok_and(|old| old == text.as_bytes()) {
+                return Ok(());
+            } else if self.force && self.path.exists() {
                 fs::remove_file(self.path)?;
             }
             File::create_new(self.path)?.write_all(text.as_bytes())

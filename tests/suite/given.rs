@@ -113,8 +113,12 @@ fn work_on_other_given_tensors_is_not_resumed() {
         Plan::quantize(&source, target.clone(), Recipe::new(Format::MXFP4).tensor(UP, given))
             .unwrap()
     };
-    assert!(plan(1).run_shared(|_| None::<microscale::Result<_>>).is_err());
-    assert!(plan(2).run().unwrap().warning_codes.contains(&WarningCode::StartedOver));
+    let stopped = plan(1).run_with(|progress| match 2 * progress.done > progress.total {
+        true => std::ops::ControlFlow::Break(()),
+        false => std::ops::ControlFlow::Continue(()),
+    });
+    assert_fails(stopped, &["cancelled"]);
+    assert_fails(plan(2).run(), &["other options"]);
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn a_run_that_never_gets_far_still_ends_in_the_bytes_and_errors_of_an_unbroken_o
 }
 
 #[test]
-fn work_that_no_longer_fits_is_dropped_with_a_warning() {
+fn kept_work_is_neither_mixed_with_another_runs_nor_deleted() {
     let changes: [fn(&Scene) -> Recipe; 4] = [
         |_| Recipe::new(Format::MXFP4).scale_rule(microscale::ScaleRule::Floor),
         |scene| {
@@ -81,21 +81,45 @@ fn work_that_no_longer_fits_is_dropped_with_a_warning() {
             scene.edit_config("rope_theta", json!(5));
             Format::MXFP4.into()
         },
-        |scene| {
-            let shard = fs::read_dir(scene.path(HIDDEN).join("new")).unwrap().next().unwrap();
-            fs::write(shard.unwrap().path(), "cut").unwrap();
-            Format::MXFP4.into()
-        },
+        |_| Recipe::new(Format::MXFP4).activations(microscale::Activations::Dynamic),
     ];
     for change in changes {
         let scene = Scene::copy_of(LLAMA);
         interrupt_halfway(&scene, &Format::MXFP4.into());
+        let kept = contents(&scene.path(HIDDEN));
         let recipe = change(&scene);
-        let report = resume(&scene, &scene.out, &recipe, |_| false).unwrap();
-        assert!(report.warnings.last().unwrap().contains("interrupted run was dropped"));
-        unbroken(&scene, &recipe, "");
-        assert!(contents(&scene.out) == contents(&scene.path("unbroken")));
+        assert_fails(resume(&scene, &scene.out, &recipe, |_| false), &[HIDDEN, "other options"]);
+        assert_fails(scene.quantize(recipe.clone()), &[HIDDEN, "Target::resumable"]);
+        assert!(contents(&scene.path(HIDDEN)) == kept);
+
+        fs::remove_dir_all(scene.path(HIDDEN)).unwrap();
+        resume(&scene, &scene.out, &recipe, |_| false).unwrap();
     }
+}
+
+#[test]
+fn damaged_work_is_done_again() {
+    let scene = Scene::copy_of(LLAMA);
+    let recipe = Format::MXFP4.into();
+    interrupt_halfway(&scene, &recipe);
+    let shard = fs::read_dir(scene.path(HIDDEN).join("new")).unwrap().next().unwrap();
+    fs::write(shard.unwrap().path(), "cut").unwrap();
+    resume(&scene, &scene.out, &recipe, |_| false).unwrap();
+    unbroken(&scene, &recipe, "");
+    assert!(contents(&scene.out) == contents(&scene.path("unbroken")));
+}
+
+#[test]
+fn a_resumed_run_may_have_saved_its_recipe_already() {
+    let scene = Scene::copy_of(LLAMA);
+    let quantize = |options: &[&str]| {
+        let mut command = microscale();
+        command.arg("quantize").args([&scene.source, &scene.out]).args(options);
+        run(command.arg("--save-recipe").arg(scene.path("recipe.json"))).0
+    };
+    assert_eq!(quantize(&["--dry-run"]), 0);
+    assert_eq!(quantize(&["--resume", "--format", "nvfp4"]), 1);
+    assert_eq!(quantize(&["--resume"]), 0);
 }
 
 #[test]

@@ -3,8 +3,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::admission::Admission;
+use super::journal::Journal;
 use super::replacement::{Incoming, Replaced};
-use super::staging::{ADMISSION_FILE, NEW_FOLDER};
+use super::staging::{ADMISSION_FILE, JOURNAL_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
 use crate::checkpoint::paths::{file_name, list};
 use crate::error::{Locate, Result, ensure, error};
@@ -47,6 +48,25 @@ impl Destination {
 
     pub(super) fn admission(&self, identity: u64) -> Admission {
         Admission { path: self.staging_folder().join(ADMISSION_FILE), identity }
+    }
+
+    /// Refuses a run that would delete an interrupted one's work. One that resumes has an `identity`.
+    pub(super) fn check_spares_kept_work(&self, identity: Option<u64>) -> Result<()> {
+        let folder = self.staging_folder();
+        let owner =
+            Journal::owner(&folder.join(JOURNAL_FILE)).filter(|_| self.new_folder().exists());
+        if owner.is_none() || owner == identity {
+            return Ok(());
+        }
+        let kept = format!("an interrupted run has kept its work in {}", folder.display());
+        Err(match identity {
+            None => error!(AlreadyExists, "{kept}; delete that folder to start over")
+                .remedied_by(Remedy::Resume),
+            Some(_) => error!(
+                AlreadyExists,
+                "{kept}, but with other options, another source or another version of microscale; repeat that run to finish it, or delete the folder to start over"
+            ),
+        })
     }
 
     /// What must make room for the output, if it may.

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 pub(super) struct Journal(File);
 
@@ -13,6 +13,13 @@ impl Journal {
     pub fn create(path: &Path, identity: u64) -> io::Result<Self> {
         let journal = Self(File::options().create_new(true).append(true).open(path)?);
         journal.append(&identity).map(|()| journal)
+    }
+
+    /// The identity of the run that a journal is of, if that has recorded any work.
+    pub fn owner(path: &Path) -> Option<u64> {
+        let mut lines = Lines { reader: BufReader::new(File::open(path).ok()?), whole_bytes: 0 };
+        let identity = lines.next().ok()??;
+        lines.next::<IgnoredAny>().ok()?.map(|_| identity)
     }
 
     /// Hands each record to `replay`, unless the journal is another run's.

@@ -98,6 +98,9 @@ impl Output {
     pub fn check_place(&self) -> Result<()> {
         let Self { destination, incoming, .. } = self;
         destination.check_is_apart()?;
+        if !destination.target.is_resumable {
+            destination.check_spares_kept_work(None).in_file(destination.path())?;
+        }
         // What a killed run has left may be half replaced, and is judged once it is mended.
         if !destination.staging_folder().exists() {
             destination.replaced_by(incoming).in_file(destination.path())?;

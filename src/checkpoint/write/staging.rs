@@ -13,6 +13,7 @@ use crate::checkpoint::paths::{has_extension, list};
 use crate::error::{Locate, Result, ensure};
 
 pub(super) const NEW_FOLDER: &str = "new";
+pub(super) const JOURNAL_FILE: &str = "journal";
 pub(super) const ADMISSION_FILE: &str = "admission";
 
 /// The hidden folder. Dropping it removes it, unless it holds work that can be resumed.
@@ -20,7 +21,7 @@ pub(super) const ADMISSION_FILE: &str = "admission";
 pub(super) struct Staging<'a> {
     place: &'a Path,
     folder: PathBuf,
-    is_resumable: bool,
+
     lock: File,
 }
 
@@ -32,12 +33,7 @@ impl<'a> Staging<'a> {
         // A file system without locks only loses the guard against a second run.
         let is_busy = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_busy, AlreadyExists, "is being written by another process");
-        let staging = Self {
-            place: &destination.place,
-            folder,
-            is_resumable: destination.target.is_resumable,
-            lock,
-        };
+        let staging = Self { place: &destination.place, folder, lock };
         staging.settle()?;
         Ok(staging)
     }
@@ -48,7 +44,7 @@ impl<'a> Staging<'a> {
     }
 
     pub fn journal(&self) -> PathBuf {
-        self.folder.join("journal")
+        self.folder.join(JOURNAL_FILE)
     }
 
     fn old(&self) -> PathBuf {
@@ -115,7 +111,7 @@ impl Drop for Staging<'_> {
             self.journal().exists() && list(&self.new_folder()).is_ok_and(|files| !files.is_empty())
         };
         // What cannot be removed now is cleared by the next run.
-        if self.settle().is_ok() && !(self.is_resumable && has_work()) {
+        if self.settle().is_ok() && !has_work() {
             _ = fs::remove_dir_all(&self.folder);
         }
         // Closing the file would leave it locked while a process that was forked meanwhile lives.

@@ -67,7 +67,7 @@ impl Target {
 
     /// Lets a [`Plan`](crate::Plan) that stops for any reason keep its finished parts, in a hidden
     /// folder beside the path. The same plan for a resumable target then goes on from there, to
-    /// the same bytes. After a change of the source or the options it starts over, with a warning.
+    /// the same bytes. Any other plan for that path is refused until the folder is deleted.
     pub fn resumable(mut self) -> Self {
         self.is_resumable = true;
         self

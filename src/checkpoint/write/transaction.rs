@@ -22,15 +22,14 @@ use crate::progress::Monitor;
 pub(crate) struct Transaction<'a> {
     pub writer: Writer<'a>,
     journal: Option<Journal>,
-    /// Whether an earlier run had left work that was of no use.
-    pub started_over: bool,
+
     /// It is dropped last, once no file in it is open.
     staging: Staging<'a>,
 }
 
 impl<'a> Transaction<'a> {
     pub fn new(output: &'a Output) -> Result<Self> {
-        let start = || Self::staged(output).and_then(|own| own.clear().map(|()| own));
+        let start = || Self::staged(output, None).and_then(|own| own.clear().map(|()| own));
         start().in_file(output.destination.path())
     }
 
@@ -42,26 +41,26 @@ impl<'a> Transaction<'a> {
         replay: impl FnMut(R),
     ) -> Result<Self> {
         let start = || {
-            let mut own = Self::staged(output)?;
+            let mut own = Self::staged(output, Some(identity))?;
             let path = own.staging.journal();
-            let has_earlier = path.exists() && own.staging.new_folder().exists();
-            if has_earlier && own.writer.files.adopt()? {
+            if path.exists() && own.staging.new_folder().exists() && own.writer.files.adopt()? {
                 own.journal = Journal::reopen(&path, identity, replay)?;
             }
             if own.journal.is_none() {
                 own.clear()?;
                 own.journal = Some(Journal::create(&path, identity)?);
-                own.started_over = has_earlier;
             }
             Ok::<_, Error>(own)
         };
         start().in_file(output.destination.path())
     }
 
-    fn staged(output: &'a Output) -> Result<Self> {
+    /// `identity` is that of a run that resumes.
+    fn staged(output: &'a Output, identity: Option<u64>) -> Result<Self> {
         let staging = Staging::new(&output.destination)?;
+        output.destination.check_spares_kept_work(identity)?;
         output.destination.replaced_by(&output.incoming)?;
-        Ok(Self { writer: Writer::new(output, None), journal: None, started_over: false, staging })
+        Ok(Self { writer: Writer::new(output, None), journal: None, staging })
     }
 
     fn clear(&self) -> Result<()> {

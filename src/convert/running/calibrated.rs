@@ -74,7 +74,7 @@ impl Plan<'_> {
         calibrated.in_file(self.source.path())
     }
 
-    fn treatments(&self) -> Vec<Treatment> {
+    pub(super) fn treatments(&self) -> Vec<Treatment> {
         let rounds_inputs = self.output.manifest.model.activations == Activations::Dynamic;
         let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
         for task in &self.tasks {

@@ -3,6 +3,7 @@
 use std::fmt::{self, Debug, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use crate::checkpoint::Manifest;
 use crate::convert::plan::Plan;
 
 impl Plan<'_> {
@@ -10,7 +11,9 @@ impl Plan<'_> {
     pub(in crate::convert) fn identity(&self) -> u64 {
         *self.identity.get_or_init(|| {
             let mut hashing = Hashing::default();
+            let Manifest { layout, items, model, .. } = &self.output.manifest;
             hashing.describe(&(env!("CARGO_PKG_VERSION"), &self.tasks, &self.output.slots));
+            hashing.describe(&(layout, items, &model.config, model.activations, &model.scales));
             self.source.watch.hash_portably(&mut hashing.0);
             self.given.hash(&mut hashing.0);
             hashing.0.finish()
@@ -22,7 +25,10 @@ impl Plan<'_> {
         let mut hashing = Hashing::default();
         hashing.describe(&(self.identity(), &self.source.watch));
         #[cfg(feature = "model")]
-        hashing.describe(&self.calibrator.as_ref().map(|own| (own, crate::simd_level())));
+        if let Some(calibrator) = &self.calibrator {
+            // These are all that calibration is given beside the source.
+            hashing.describe(&(calibrator, self.treatments(), crate::simd_level()));
+        }
         hashing.0.finish()
     }
 }

@@ -9,7 +9,6 @@ use crate::convert::Report;
 use crate::convert::plan::Plan;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
-use crate::warning::warning;
 
 impl Plan<'_> {
     /// Writes the output.
@@ -39,7 +38,7 @@ impl Plan<'_> {
 
 /// Begins the output, has it filled, and commits it.
 pub(in crate::convert) fn transact(
-    mut plan: Plan<'_>,
+    #[cfg_attr(not(feature = "model"), expect(unused_mut))] mut plan: Plan<'_>,
     fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
 ) -> Result<Report> {
     let mut tally = Tally::new(&plan.source);
@@ -50,12 +49,7 @@ pub(in crate::convert) fn transact(
         })?,
         None => Transaction::new(&plan.output)?,
     };
-    if transaction.started_over {
-        plan.summary.warn([warning!(
-            StartedOver,
-            "the work of an interrupted run was dropped: the source or the options differ"
-        )]);
-    }
+
     let filled = fill(&plan, &transaction, &mut tally);
     // A change explains any other error.
     let written = plan.source.watch.check().and(filled).and_then(|()| transaction.commit());
