@@ -167,7 +167,7 @@ def save(
     tensors: Mapping[str, MxTensor | Array],
     *,
     force: bool = False,
-    max_shard_size: Size = "5GB",
+    max_shard_size: Size | None = None,
 ) -> None:
     """Saves quantized tensors and arrays of any type, in the native layout.
 
@@ -179,7 +179,7 @@ def save(
     >>> ms.open(folder / "layer.safetensors").tensor("weight") == weight
     True
     """
-    target = Target(out, force=force, max_shard_size=str(max_shard_size))
+    target = Target(out, force=force, max_shard_size=max_shard_size)
     _native.save(target, [(name, _stored(name, tensor)) for name, tensor in tensors.items()])
 
 

@@ -51,7 +51,7 @@ def quantize_checkpoint(
     force: bool = False,
     resume: bool = False,
     dry_run: bool = False,
-    max_shard_size: Size = "5GB",
+    max_shard_size: Size | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Report:
@@ -110,7 +110,7 @@ def quantize_checkpoint(
             dynamic_activations=dynamic_activations,
             calibration=calibration,
         )
-        target = Target(out, layout, force, resume, str(max_shard_size))
+        target = Target(out, layout, force, resume, max_shard_size)
         plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
         shown = _carry_out(plan, dry_run, watch)
     return report_of(shown)
@@ -126,7 +126,7 @@ def dequantize_checkpoint(
     force: bool = False,
     resume: bool = False,
     dry_run: bool = False,
-    max_shard_size: Size = "5GB",
+    max_shard_size: Size | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Report:
@@ -139,7 +139,7 @@ def dequantize_checkpoint(
     >>> ms.dequantize_checkpoint("fixtures/layouts/ct-mxfp4/model", folder / "plain").layout
     'dense'
     """
-    target = Target(out, None, force, resume, str(max_shard_size))
+    target = Target(out, None, force, resume, max_shard_size)
     dtype = None if dtype is None else name_of(dtype)
     with watching(progress, threads) as watch:
         checkpoint = opened(source).whole_model(adapter)
@@ -156,7 +156,7 @@ def convert_checkpoint(
     force: bool = False,
     resume: bool = False,
     dry_run: bool = False,
-    max_shard_size: Size = "5GB",
+    max_shard_size: Size | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Report:
@@ -168,7 +168,7 @@ def convert_checkpoint(
     >>> ms.convert_checkpoint(source, folder / "for-mlx", "mlx").loaded_by
     ['mlx-lm']
     """
-    target = Target(out, layout, force, resume, str(max_shard_size))
+    target = Target(out, layout, force, resume, max_shard_size)
     with watching(progress, threads) as watch:
         shown = _carry_out(_native.Plan.relayout(opened(source), target), dry_run, watch)
     return report_of(shown)

@@ -24,7 +24,11 @@ class Target:
     layout: str | None = None
     force: bool = False
     resume: bool = False
-    max_shard_size: str = "5GB"
+    max_shard_size: Size | None = None
+
+    @property
+    def shard_size(self) -> str | None:
+        return None if self.max_shard_size is None else str(self.max_shard_size)
 
 
 @dataclass(frozen=True)

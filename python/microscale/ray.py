@@ -42,7 +42,7 @@ def quantize_checkpoint(
     force: bool = False,
     resume: bool = False,
     dry_run: bool = False,
-    max_shard_size: Size = "5GB",
+    max_shard_size: Size | None = None,
     retries: int = 3,
     progress: ProgressOption = None,
 ) -> Report:
@@ -67,7 +67,7 @@ def quantize_checkpoint(
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
         )
-        target = Target(out, layout, force, resume, str(max_shard_size))
+        target = Target(out, layout, force, resume, max_shard_size)
         plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
         if dry_run:
             return report_of(plan.report())

@@ -16,14 +16,16 @@ pub struct TargetOptions {
     layout: Option<String>,
     pub force: bool,
     pub resume: bool,
-    max_shard_size: String,
+    shard_size: Option<String>,
 }
 
 impl TargetOptions {
     pub fn target(&self) -> Result<Target> {
         let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
-        let mut target =
-            Target::new(&self.out).if_exists(if_exists).max_shard_size(size(&self.max_shard_size)?);
+        let mut target = Target::new(&self.out).if_exists(if_exists);
+        if let Some(text) = &self.shard_size {
+            target = target.max_shard_size(size(text)?);
+        }
         if let Some(layout) = &self.layout {
             target = target.layout(layout.parse()?);
         }

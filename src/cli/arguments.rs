@@ -224,16 +224,16 @@ pub struct Paths {
     /// Show what would be written, and write nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// The size of each shard, such as 500MB or 2GiB
-    #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = parse_size)]
-    pub max_shard_size: u64,
+    /// The size of each shard, such as 500MB or 2GiB [default: 5GB in a folder; a GGUF is not split]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_shard_size: Option<u64>,
 }
 
 impl Paths {
     pub fn target(&self, layout: Option<Layout>) -> Target {
         let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
-        let target =
-            Target::new(&self.out).if_exists(if_exists).max_shard_size(self.max_shard_size);
+        let target = Target::new(&self.out).if_exists(if_exists);
+        let target = self.max_shard_size.into_iter().fold(target, Target::max_shard_size);
         let target = if self.resume { target.resumable() } else { target };
         layout.into_iter().fold(target, Target::layout)
     }

@@ -223,3 +223,32 @@ fn a_failing_write_leaves_nothing() {
     let (status, text) = run(limited.args([&scene.source, &scene.out]));
     assert!(status == 1 && scene.neighbours().is_empty(), "{text}");
 }
+
+#[test]
+fn a_split_gguf_has_the_tensors_of_a_whole_one_and_replaces_all_its_old_parts() {
+    let scene = Scene::copy_of(LLAMA);
+    let path = scene.out.join("m.gguf");
+    scene.quantize_to(&path, Format::MXFP4).unwrap();
+    let arrays = |path: &Path| {
+        let gguf = microscale::Checkpoint::open(path).unwrap();
+        names_of(&gguf)
+            .into_iter()
+            .map(|name| (gguf.array(&name).unwrap(), name))
+            .collect::<Vec<_>>()
+    };
+    let whole = arrays(&path);
+    fs::write(scene.out.join("other-00001-of-00002.gguf"), "mine").unwrap();
+
+    for size in [5_000, 30_000] {
+        let refused = scene.quantize_to(Target::new(&path).max_shard_size(size), Format::MXFP4);
+        assert_fails(refused, &["already exists"]);
+        let report = scene.quantize_to(forced(&path).max_shard_size(size), Format::MXFP4).unwrap();
+        let count = contents(&scene.out).len() - 1;
+        assert!(count > 1 && report.output.ends_with(&format!("m-00001-of-{count:05}.gguf")));
+        assert!(
+            report.next_command.contains(&report.output) && arrays(report.output.as_ref()) == whole
+        );
+    }
+    let one_file = Target::new(scene.path("m.safetensors")).max_shard_size(5_000);
+    assert_fails(scene.quantize_to(one_file, Format::MXFP4), &["no shards"]);
+}

@@ -8,6 +8,7 @@ use super::replacement::{Incoming, Replaced};
 use super::staging::{ADMISSION_FILE, JOURNAL_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
 use crate::checkpoint::paths::{file_name, list};
+use crate::container::gguf::Split;
 use crate::error::{Locate, Result, ensure, error};
 use crate::remedy::Remedy;
 
@@ -34,6 +35,16 @@ impl Destination {
     /// As the caller gave it.
     pub fn path(&self) -> &Path {
         self.target.path()
+    }
+
+    /// The folder that its files end up in.
+    pub(super) fn folder(&self) -> &Path {
+        self.place.parent().filter(|_| self.target.is_file()).unwrap_or(&self.place)
+    }
+
+    /// What starts the names of a split GGUF's parts.
+    pub(super) fn stem(&self) -> String {
+        self.place.file_stem().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// The hidden folder in which the output grows.
@@ -71,6 +82,9 @@ impl Destination {
 
     /// What must make room for the output, if it may.
     pub(super) fn replaced_by(&self, incoming: &Incoming) -> Result<Replaced> {
+        if self.target.is_file() && incoming.weights.len() > 1 {
+            return self.earlier_ggufs().map(Replaced::Files);
+        }
         let Ok(found) = self.place.symlink_metadata() else { return Ok(Replaced::All) };
         #[cfg(unix)]
         ensure!(
@@ -96,6 +110,25 @@ impl Destination {
             "exists and is not a checkpoint of this kind, so it is never replaced"
         );
         Ok(Replaced::All)
+    }
+
+    /// The names of the GGUF at its path, whole or in any number of parts, if that may be replaced.
+    fn earlier_ggufs(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = if self.folder().exists() { list(self.folder())? } else { Vec::new() };
+        let stem = self.stem();
+        paths.retain(|path| *path == self.place || Split::stem_of(&file_name(path)) == Some(&stem));
+        for path in &paths {
+            self.sources
+                .iter()
+                .try_for_each(|source| check_is_apart(path, source))
+                .in_file(path)?;
+            if self.target.if_exists != IfExists::Replace {
+                return Err(error!(AlreadyExists, "already exists").remedied_by(Remedy::Replace))
+                    .in_file(path);
+            }
+            ensure!(path.is_file(), AlreadyExists, "{} is in the way", path.display());
+        }
+        Ok(paths.iter().map(|path| file_name(path).into()).collect())
     }
 }
 

@@ -134,10 +134,12 @@ impl Manifest {
         &self,
         section: &Section,
         placements: &[Placement],
+        split: Option<gguf::Split>,
     ) -> Result<Blueprint> {
         let parts: Vec<_> = placements.iter().flat_map(Placement::parts).collect();
         if self.layout.writable()?.container() == Container::Gguf {
-            return gguf::blueprint(&parts, &section.gguf_keys);
+            let of_part = split.map(|split| split.keys(&section.gguf_keys));
+            return gguf::blueprint(&parts, of_part.as_ref().unwrap_or(&section.gguf_keys));
         }
         let mut metadata = section.metadata.clone();
         metadata.extend(placements.iter().filter_map(|placement| placement.metadata.clone()));

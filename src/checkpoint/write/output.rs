@@ -67,7 +67,7 @@ impl Output {
     /// It only tells sizes until its [place is checked](Self::check_place).
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
-        let Deal { shards, indices, slots } = deal(&manifest, target)?;
+        let Deal { shards, indices, slots } = deal(&manifest, &destination)?;
         let mut weights: BTreeSet<_> =
             shards.iter().map(|shard| PathBuf::from(&shard.name)).collect();
         weights.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
@@ -106,6 +106,16 @@ impl Output {
             destination.replaced_by(incoming).in_file(destination.path())?;
         }
         Ok(())
+    }
+
+    /// What a loader is given: the target, or the first part of a split GGUF.
+    pub fn entry(&self) -> PathBuf {
+        match &self.shards[..] {
+            [Shard { name, split: Some(_), .. }, ..] => {
+                self.destination.path().with_file_name(name)
+            }
+            _ => self.destination.path().to_owned(),
+        }
     }
 
     /// The paths within it of the files that come from the source's folder.

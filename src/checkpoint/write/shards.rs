@@ -6,14 +6,17 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
+use super::destination::Destination;
 use super::manifest::{Manifest, Section};
 use super::slots::{Slot, Slots};
-use super::target::Target;
 use crate::checkpoint::discover::index::MAX_INDEX;
 use crate::checkpoint::layout::Placement;
+use crate::checkpoint::paths::file_name;
+use crate::container::gguf::Split;
 use crate::container::{MAX_HEADER, MAX_TENSORS, Part};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 
+const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 /// About what a header says of a tensor beside its name.
 const ENTRY_BYTES: u64 = 72;
 /// The quotes, indentation and punctuation of a line of the index.
@@ -28,6 +31,7 @@ pub(super) struct Shard {
     /// Indices in the manifest.
     pub section: usize,
     pub members: Vec<usize>,
+    pub split: Option<Split>,
 }
 
 /// The file that names the shards of a section, if it has several.
@@ -45,11 +49,16 @@ pub(super) struct Deal {
     pub slots: Vec<Slots>,
 }
 
-pub(super) fn deal(manifest: &Manifest, target: &Target) -> Result<Deal> {
+pub(super) fn deal(manifest: &Manifest, destination: &Destination) -> Result<Deal> {
     let slots = vec![Slots::UNPLACED; manifest.len()];
     let mut deal = Deal { shards: Vec::new(), indices: Vec::new(), slots };
     for section in 0..manifest.sections.len() {
-        Dealer { manifest, section, deal: &mut deal, names: Names::default() }.deal_out(target)?;
+        let dealer = Dealer { manifest, section, deal: &mut deal, names: Names::default() };
+        match destination.target.is_file() {
+            true => dealer.deal_file(destination)?,
+            false => dealer
+                .deal_folder(destination.target.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES))?,
+        }
     }
     Ok(deal)
 }
@@ -89,7 +98,40 @@ struct Dealer<'a> {
 }
 
 impl Dealer<'_> {
-    fn deal_out(mut self, target: &Target) -> Result<()> {
+    /// One file, or the parts of a GGUF.
+    fn deal_file(mut self, destination: &Destination) -> Result<()> {
+        let Destination { target, place, .. } = destination;
+        ensure!(
+            target.is_gguf() || target.max_shard_size.is_none(),
+            InvalidArgument,
+            "a .safetensors file has no shards; write to a folder, or give no shard size"
+        );
+        let mut hands = Vec::new();
+        let mut hand = Hand::default();
+        for member in self.manifest.sections[self.section].members() {
+            let placement = self.manifest.place(member)?;
+            if target.max_shard_size.is_some_and(|size| !hand.has_room_for(&placement, size)) {
+                hands.push(std::mem::take(&mut hand));
+            }
+            hand.add(member, placement);
+        }
+        if hands.is_empty() {
+            return self.lay_out(hand, file_name(place), None);
+        }
+        hands.push(hand);
+
+        let count = u16::try_from(hands.len()).map_err(|_| {
+            error!(InvalidArgument, "a GGUF has at most {} parts; make them larger", u16::MAX)
+        })?;
+        let tensors =
+            hands.iter().flat_map(|own| &own.placements).flat_map(Placement::parts).count() as i32;
+        hands.into_iter().zip(0..count).try_for_each(|(hand, index)| {
+            let split = Split { index, count, tensors };
+            self.lay_out(hand, split.file_name(&destination.stem()), Some(split))
+        })
+    }
+
+    fn deal_folder(mut self, max_bytes: u64) -> Result<()> {
         let manifest = self.manifest;
         let first = self.deal.shards.len();
         let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
@@ -97,16 +139,16 @@ impl Dealer<'_> {
         let mut hand = Hand::default();
         for member in section.members() {
             let placement = manifest.place(member)?;
-            if let Some(name) = manifest.extra_file(member).filter(|_| !target.is_file()) {
+            if let Some(name) = manifest.extra_file(member) {
                 extra.entry(name).or_default().add(member, placement);
                 continue;
             }
-            if !target.is_file() && !hand.has_room_for(&placement, target.max_shard_size) {
-                self.lay_out(std::mem::take(&mut hand), String::new())?;
+            if !hand.has_room_for(&placement, max_bytes) {
+                self.lay_out(std::mem::take(&mut hand), String::new(), None)?;
             }
             hand.add(member, placement);
         }
-        self.lay_out(hand, String::new())?;
+        self.lay_out(hand, String::new(), None)?;
 
         // Only now is it known how many they are.
         let shards = first..self.deal.shards.len();
@@ -118,15 +160,17 @@ impl Dealer<'_> {
             self.names.check_fit_an_index(&stem.shard(count, count))?;
             self.deal.indices.push(Index { name: format!("{folder}{}", stem.index()), shards });
         }
-        extra.into_iter().try_for_each(|(name, hand)| self.lay_out(hand, format!("{folder}{name}")))
+        extra
+            .into_iter()
+            .try_for_each(|(name, hand)| self.lay_out(hand, format!("{folder}{name}"), None))
     }
 
-    fn lay_out(&mut self, hand: Hand, name: String) -> Result<()> {
+    fn lay_out(&mut self, hand: Hand, name: String, split: Option<Split>) -> Result<()> {
         let section = &self.manifest.sections[self.section];
         for part in hand.placements.iter().flat_map(Placement::parts) {
             self.names.add(&part.name, || self.manifest.count_stored_as(section, &part.name))?;
         }
-        let blueprint = self.manifest.blueprint(section, &hand.placements)?;
+        let blueprint = self.manifest.blueprint(section, &hand.placements, split)?;
         let file = self.deal.shards.len() as u32;
         let mut offsets = blueprint.offsets.into_iter();
         let mut slot = |part: &Part| Slot {
@@ -144,7 +188,7 @@ impl Dealer<'_> {
             };
         }
         let shard =
-            Shard { name, len: blueprint.len, section: self.section, members: hand.members };
+            Shard { name, len: blueprint.len, section: self.section, members: hand.members, split };
         self.deal.shards.push(shard);
         Ok(())
     }

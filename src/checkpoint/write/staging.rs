@@ -19,6 +19,7 @@ pub(super) const ADMISSION_FILE: &str = "admission";
 /// The hidden folder. Dropping it removes it, unless it holds work that can be resumed.
 #[derive(Debug)]
 pub(super) struct Staging<'a> {
+    /// The folder that the files end up in.
     place: &'a Path,
     folder: PathBuf,
 
@@ -33,7 +34,7 @@ impl<'a> Staging<'a> {
         // A file system without locks only loses the guard against a second run.
         let is_busy = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_busy, AlreadyExists, "is being written by another process");
-        let staging = Self { place: &destination.place, folder, lock };
+        let staging = Self { place: destination.folder(), folder, lock };
         staging.settle()?;
         Ok(staging)
     }
@@ -70,12 +71,12 @@ impl<'a> Staging<'a> {
 
     /// Moves the new folder's one file into place.
     pub fn commit_file(self, name: &str) -> Result<()> {
-        fs::rename(self.new_folder().join(name), self.place)?;
-        self.place.parent().map(sync_folder);
+        fs::rename(self.new_folder().join(name), self.place.join(name))?;
+        sync_folder(self.place);
         Ok(())
     }
 
-    pub fn commit_folder(self, replaced: Replaced) -> Result<()> {
+    pub fn commit_all(self, replaced: Replaced) -> Result<()> {
         sync_folder(&self.new_folder());
         match replaced {
             Replaced::All if self.place.exists() => fs::rename(self.place, self.old())?,

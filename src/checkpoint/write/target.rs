@@ -34,17 +34,17 @@ pub enum IfExists {
 pub struct Target {
     path: PathBuf,
     pub(crate) layout: Option<Layout>,
-    pub(crate) max_shard_size: u64,
+    pub(crate) max_shard_size: Option<u64>,
     pub(crate) if_exists: IfExists,
     pub(crate) is_resumable: bool,
 }
 
 impl Target {
-    /// With the layout that suits the model, shards of 5 GB, and nothing replaced.
+    /// With the layout that suits the model, and nothing replaced.
     pub fn new(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref().to_owned();
         let if_exists = IfExists::Refuse;
-        Self { path, layout: None, max_shard_size: 5_000_000_000, if_exists, is_resumable: false }
+        Self { path, layout: None, max_shard_size: None, if_exists, is_resumable: false }
     }
 
     /// The layout to write.
@@ -53,9 +53,10 @@ impl Target {
         self
     }
 
-    /// The bytes of tensors in each file of a folder. A larger tensor gets a file to itself.
+    /// The bytes of tensors in each file. A larger tensor gets a file to itself. By default a folder has
+    /// shards of 5 GB, and a GGUF is one file. The parts of `a.gguf` are `a-00001-of-00002.gguf` and so on.
     pub fn max_shard_size(mut self, bytes: u64) -> Self {
-        self.max_shard_size = bytes;
+        self.max_shard_size = Some(bytes);
         self
     }
 

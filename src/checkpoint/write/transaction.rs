@@ -104,7 +104,8 @@ impl<'a> Transaction<'a> {
             monitor.advance(0)?;
             let placements = shard.members.iter().map(|&member| manifest.place(member));
             let placements = placements.collect::<Result<Vec<_>>>()?;
-            let blueprint = manifest.blueprint(&manifest.sections[shard.section], &placements)?;
+            let blueprint =
+                manifest.blueprint(&manifest.sections[shard.section], &placements, shard.split)?;
             self.writer.files.write(number, 0, &blueprint.header)?;
             self.writer.files.flush(number)?;
         }
@@ -126,9 +127,9 @@ impl<'a> Transaction<'a> {
             self.restrict()?;
             // Windows renames no folder in which a file is open.
             drop((self.writer.files, self.journal));
-            match destination.target.is_file() {
-                true => self.staging.commit_file(&shards[0].name),
-                false => self.staging.commit_folder(replaced),
+            match &shards[..] {
+                [only] if destination.target.is_file() => self.staging.commit_file(&only.name),
+                _ => self.staging.commit_all(replaced),
             }
         };
         commit().in_file(destination.path())

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 pub(crate) use value::Value;
-use value::{STRING, U16, U32, VALUE_BYTES};
+use value::{I32, STRING, U16, U32, VALUE_BYTES};
 
 use super::{
     Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
@@ -21,6 +21,42 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 const ALIGNMENT: &str = "general.alignment";
 /// The key whose presence says that the tensors go on in other files.
 pub(crate) const SPLIT_COUNT: &str = "split.count";
+
+/// Where a file stands among the parts of a split GGUF.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Split {
+    /// It counts from 0.
+    pub index: u16,
+    pub count: u16,
+    /// Those of all parts.
+    pub tensors: i32,
+}
+
+impl Split {
+    /// As `llama-gguf-split` writes them: only the first part has the `model`'s keys.
+    pub fn keys(self, model: &[(String, Value)]) -> Vec<(String, Value)> {
+        let u16 = |number: u16| Value { ty: U16, bytes: number.to_le_bytes().into() };
+        let tensors = Value { ty: I32, bytes: self.tensors.to_le_bytes().into() };
+        let own = [
+            ("split.no", u16(self.index)),
+            (SPLIT_COUNT, u16(self.count)),
+            ("split.tensors.count", tensors),
+        ];
+        let model = model.iter().filter(|_| self.index == 0).cloned();
+        model.chain(own.map(|(key, value)| (key.into(), value))).collect()
+    }
+
+    pub fn file_name(self, stem: &str) -> String {
+        format!("{stem}-{:05}-of-{:05}.gguf", self.index + 1, self.count)
+    }
+
+    /// The stem of a file's name, if that is a part's.
+    pub fn stem_of(name: &str) -> Option<&str> {
+        let (front, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = front.rsplit_once('-')?;
+        [number, count].iter().all(|own| own.parse::<u16>().is_ok()).then_some(stem)
+    }
+}
 
 pub(crate) fn read(file: &Arc<InputFile>) -> Result<Contents> {
     read_header(file).in_file(&file.path)

@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 // The ids of the value types.
 pub(super) const U16: u32 = 2;
 pub(super) const U32: u32 = 4;
-const I32: u32 = 5;
+pub(super) const I32: u32 = 5;
 const F32: u32 = 6;
 const BOOL: u32 = 7;
 pub(super) const STRING: u32 = 8;

@@ -140,7 +140,7 @@ impl<'a> Draft<'a> {
             settle(source, task, &output.slots[task.item], layout)?;
         }
 
-        let mut summary = Report::new(source, &target, &output, &origin)?;
+        let mut summary = Report::new(source, &output, &origin)?;
         summary.warn(inversion_warning(&tasks, &output.slots));
         let Manifest { model, items, warnings: of_layout, .. } = &output.manifest;
         summary.warn([&of_layout[..], &model.warnings, &warnings].concat());

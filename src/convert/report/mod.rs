@@ -6,7 +6,7 @@ pub(super) mod summary;
 use serde::Serialize;
 
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Origin, Output, Slots, Target, TensorInfo};
+use crate::checkpoint::{Checkpoint, Layout, Origin, Output, Slots, TensorInfo};
 use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{KeepCode, Reason, Source};
@@ -18,7 +18,7 @@ use crate::warning::{Warning, WarningCode};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The output's path, as text.
+    /// The output's path, as text. Of a split GGUF, that of its first part.
     pub output: String,
     /// The layout that is written.
     pub layout: Layout,
@@ -131,13 +131,12 @@ pub(in crate::convert) fn outcomes(
 impl Report {
     pub(in crate::convert) fn new(
         source: &Checkpoint,
-        target: &Target,
         output: &Output,
         origin: &Origin,
     ) -> Result<Self> {
         let skipped = origin.side_files.skipped.iter();
         Ok(Self {
-            output: target.path().display().to_string(),
+            output: output.entry().display().to_string(),
             layout: output.manifest.layout,
             loaded_by: Vec::new(),
             engines: Vec::new(),
