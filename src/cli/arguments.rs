@@ -211,7 +211,7 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct Paths {
-    /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id (org/name[@revision])
+    /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id (org/name[/path][@revision])
     pub source: PathBuf,
     /// A folder, or one file if it ends in .safetensors or .gguf
     pub out: PathBuf,

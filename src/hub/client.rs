@@ -69,6 +69,7 @@ struct Page<T> {
 
 impl<'a> Client<'a> {
     pub fn new(id: ModelId<'a>) -> Result<Self> {
+        settings::check_proxies()?;
         Ok(Self {
             id,
             endpoint: settings::endpoint(),
@@ -221,11 +222,25 @@ fn successful(response: Response<Body>) -> Result<Response<Body>, Failure> {
         200 | 206 => Ok(response),
         401 | 403 | 404 => Err(error!(NotFound, "{DENIED}").into()),
         408 | 429 | 500.. => {
-            let seconds = text(response.headers(), "retry-after").and_then(|s| s.parse().ok());
-            Err(Failure::Passing { error: refusal(), pause: seconds.map(Duration::from_secs) })
+            Err(Failure::Passing { error: refusal(), pause: pause(response.headers()) })
         }
         _ => Err(refusal().into()),
     }
+}
+
+/// How long the server asks us to wait. The Hub gives the seconds `t` until a quota with `r`
+/// requests left is renewed, as in `RateLimit: "resolvers";r=0;t=55`.
+fn pause(headers: &HeaderMap) -> Option<Duration> {
+    let quotas = headers.get_all("ratelimit").iter().flat_map(|value| value.to_str());
+    let until_renewed = quotas.flat_map(|value| value.split(',')).filter_map(|quota| {
+        let number = |key| {
+            quota.split(';').find_map(|own| own.trim().strip_prefix(key)?.parse::<u64>().ok())
+        };
+        // The seconds are rounded down.
+        number("t=").filter(|_| number("r=") == Some(0)).map(|seconds| seconds.saturating_add(1))
+    });
+    let asked = text(headers, "retry-after").and_then(|seconds| seconds.parse().ok());
+    until_renewed.chain(asked).max().map(Duration::from_secs)
 }
 
 fn page<T: DeserializeOwned>(response: Response<Body>) -> Result<Page<T>, Failure> {

@@ -1,23 +1,33 @@
 //! The name of a model on the Hub.
 
+use std::path::Path;
+
 use crate::checkpoint::stays_inside;
 use crate::family::is_model_id;
 
-/// `owner/name`, or `owner/name@revision`. Each part is safe to use in a path.
+/// `owner/name[/path][@revision]`. Each part is safe to use in a path.
 #[derive(Clone, Copy)]
 pub(super) struct ModelId<'a> {
     pub owner: &'a str,
     pub name: &'a str,
+    /// A file or a folder of the repository; empty for all of it.
+    pub path: &'a str,
     pub revision: &'a str,
 }
 
 impl<'a> ModelId<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
         let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
-        let (owner, name) = id.split_once('/')?;
+        let (owner, rest) = id.split_once('/')?;
+        let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
         let is_file = name.ends_with(".safetensors") || name.ends_with(".gguf");
-        let is_id = is_model_id(id) && !is_file && stays_inside(revision);
-        is_id.then_some(Self { owner, name, revision })
+        // Something is only missing from a local folder.
+        let is_local = !path.is_empty() && Path::new(owner).join(name).is_dir();
+        let path = path.trim_end_matches('/');
+        let is_id = is_model_id(&format!("{owner}/{name}"))
+            && (path.is_empty() || stays_inside(path))
+            && stays_inside(revision);
+        (is_id && !is_file && !is_local).then_some(Self { owner, name, path, revision })
     }
 }
 

@@ -12,7 +12,9 @@ use super::id::is_hash;
 use crate::checkpoint::{
     Edition, PIPELINE_FILE, Stem, is_second_copy, may_be_single_file_copy, stays_inside,
 };
+use crate::container::gguf::Split;
 use crate::error::{Result, ensure};
+use crate::family::CONFIG_FILE;
 
 /// In the form in which `huggingface_hub` caches it.
 #[derive(Serialize, Deserialize)]
@@ -22,7 +24,7 @@ pub(super) struct RemoteFiles {
 }
 
 /// The contents that a file should have.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Blob {
     pub size: u64,
     pub blob_id: String,
@@ -45,6 +47,23 @@ impl RemoteFiles {
         Ok(Self { format_version: 1, files })
     }
 
+    /// The files under a folder, by their paths within it. `folder` is empty, or ends in a slash.
+    pub fn within(&self, folder: &str) -> Self {
+        let inner = |(path, blob): (&String, &Blob)| {
+            Some((path.strip_prefix(folder)?.into(), blob.clone()))
+        };
+        Self { files: self.files.iter().filter_map(inner).collect(), ..*self }
+    }
+
+    /// A file, with the other parts of a split GGUF, or with the config that says how it is quantized.
+    pub fn needed_for(&self, file: &str) -> Vec<(&str, &Blob)> {
+        let config = Path::new(file).with_file_name(CONFIG_FILE);
+        self.those(|path| match file.ends_with(".gguf") {
+            true => whole_gguf(path) == whole_gguf(file) && path.ends_with(".gguf"),
+            false => path == file || Path::new(path) == config,
+        })
+    }
+
     /// All but second copies of the weights. `shards` are the files that the index names.
     pub fn wanted(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
         if self.files.contains_key(PIPELINE_FILE) {
@@ -54,7 +73,7 @@ impl RemoteFiles {
         ensure!(
             !weights.is_empty(),
             Unsupported,
-            "has no safetensors or PyTorch weights, nor a single GGUF file; download the one you mean"
+            "has no safetensors or PyTorch weights, nor a single GGUF; name the file or folder that you mean, as in org/name/path"
         );
         let best = self.best_edition("");
         let is_copy = |path: &str| {
@@ -105,11 +124,20 @@ impl RemoteFiles {
         if !safetensors.is_empty() {
             return safetensors;
         }
-        if let [only] = ending_in(".gguf")[..] {
-            return vec![only];
+        let ggufs = ending_in(".gguf");
+        if ggufs
+            .first()
+            .is_some_and(|first| ggufs.iter().all(|own| whole_gguf(own) == whole_gguf(first)))
+        {
+            return ggufs;
         }
         at_top().filter(|name| best.is_some() && Edition::of(name) == best).collect()
     }
+}
+
+/// What all parts of one GGUF have in common.
+fn whole_gguf(path: &str) -> &str {
+    Split::stem_of(path).unwrap_or(path)
 }
 
 impl Blob {

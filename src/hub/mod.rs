@@ -18,13 +18,13 @@ use listing::Blob;
 use retry::with_retries;
 
 use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, MAX_CONFIG, Stem, read_index, read_json};
-use crate::error::{Locate, Result, error};
+use crate::error::{Locate, Result, ensure, error, near_misses};
 use crate::family::CONFIG_FILE;
 
 const CONNECTIONS: usize = 8;
 
 /// The local path of a model: `source` itself if that exists, else a download of the Hub id
-/// `org/name` or `org/name@revision`.
+/// `org/name` or `org/name@revision`. With `org/name/path`, only that file or folder is fetched.
 ///
 /// It shares the cache and the environment variables of `huggingface_hub`, such as `HF_HOME`,
 /// `HF_TOKEN` and `HF_ENDPOINT`. Downloads are retried and resumed, and checked against their
@@ -107,7 +107,8 @@ pub(crate) fn missing_files(folder: impl AsRef<Path>) -> Vec<String> {
 
 fn fetch(id: ModelId<'_>) -> Result<PathBuf> {
     let cache = Cache::of(id);
-    let cached = cache.find(id.revision);
+    let locate = |snapshot: PathBuf| snapshot.iter().chain(Path::new(id.path)).collect::<PathBuf>();
+    let cached = cache.find(id.revision).map(locate).filter(|path| path.exists());
     if settings::is_offline() {
         return cached.ok_or_else(|| {
             error!(NotFound, "is not a local path nor cached, and HF_HUB_OFFLINE is set")
@@ -124,25 +125,36 @@ fn fetch(id: ModelId<'_>) -> Result<PathBuf> {
     };
     let commit =
         commit.ok_or_else(|| error!(NotFound, "the model on Hugging Face has no such revision"))?;
-    download(&client, &cache, &commit)?;
+    download(&client, &cache, &commit, id.path)?;
     cache.note_revision(id.revision, &commit);
-    Ok(cache.snapshot(&commit))
+    Ok(locate(cache.snapshot(&commit)))
 }
 
 /// The snapshot gets its files only once all have arrived, so that half of one never passes for it.
-fn download(client: &Client<'_>, cache: &Cache, commit: &str) -> Result<()> {
+fn download(client: &Client<'_>, cache: &Cache, commit: &str, path: &str) -> Result<()> {
     let snapshot = cache.snapshot(commit);
     let listing = cache::listing_of(&snapshot).map_or_else(|| client.listing(commit), Ok)?;
     let obtain = |name: &str, blob: &Blob| match snapshot.join(name) {
         present if blob.has_size_of(&present) => Ok(present),
         _ => cache.obtain(blob, |file| client.complete(commit, name, blob.size, file)),
     };
-    let index = Stem::TRANSFORMERS.index();
-    let shards = match listing.files.get(&index) {
-        Some(blob) => shards_in(&obtain(&index, blob)?)?,
-        None => Vec::new(),
+    let is_file = listing.files.contains_key(path);
+    let folder = if is_file || path.is_empty() { String::new() } else { format!("{path}/") };
+    let inner = listing.within(&folder);
+    ensure!(
+        folder.is_empty() || !inner.files.is_empty(),
+        NotFound,
+        "the repository has no file or folder `{path}`{}",
+        near_misses(path, listing.files.keys().map(String::as_str))
+    );
+    let index = folder.clone() + &Stem::TRANSFORMERS.index();
+    let wanted = match listing.files.get(&index) {
+        _ if is_file => inner.needed_for(path),
+        Some(blob) => inner.wanted(&shards_in(&obtain(&index, blob)?)?)?,
+        None => inner.wanted(&[])?,
     };
-    let mut lacking = listing.wanted(&shards)?;
+    let mut lacking: Vec<_> =
+        wanted.into_iter().map(|(name, blob)| (folder.clone() + name, blob)).collect();
     lacking.retain(|(name, blob)| !blob.has_size_of(&snapshot.join(name)));
     cache.note_listing(commit, &listing);
 

@@ -7,8 +7,8 @@ use crate::error::{Error, Result};
 
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-/// A server that asks for more is given up on.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// The Hub renews its quotas every five minutes. A server that asks for more is given up on.
+const LONGEST_PAUSE: Duration = Duration::from_secs(310);
 
 pub(super) enum Failure {
     /// Trying again would end the same way.

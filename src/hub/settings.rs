@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, io};
 
-use crate::error::{Locate, Result, error};
+use crate::error::{Locate, Result, ensure, error};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -85,4 +85,15 @@ fn is_true(names: &[&str]) -> bool {
 
 fn first_of(names: &[&str]) -> Option<String> {
     names.iter().find_map(|name| env::var(name).ok().filter(|text| !text.is_empty()))
+}
+
+/// Refuses a proxy that `ureq` cannot use, since it would connect without one.
+pub(super) fn check_proxies() -> Result<()> {
+    for name in ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"]
+    {
+        // The URL may hold a password, so it is not shown.
+        let is_usable = first_of(&[name]).is_none_or(|url| ureq::Proxy::new(&url).is_ok());
+        ensure!(is_usable, InvalidArgument, "{name} is not the URL of an HTTP or SOCKS proxy");
+    }
+    Ok(())
 }

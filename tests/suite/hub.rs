@@ -25,8 +25,12 @@ impl Download {
     }
 
     fn inspect(&self) -> Command {
+        self.inspect_at(MODEL)
+    }
+
+    fn inspect_at(&self, id: &str) -> Command {
         let mut command = microscale();
-        command.args(["inspect", MODEL]).env_clear().current_dir(&self.scene.source);
+        command.args(["inspect", id]).env_clear().current_dir(&self.scene.source);
         command.env("HOME", self.scene.root.path()).env("HF_ENDPOINT", &self.hub.endpoint);
         command
     }
@@ -188,4 +192,62 @@ fn a_name_that_leads_out_of_the_cache_is_refused() {
     files.insert("../../escaped".into(), vec![1]);
     let download = Download::of(files);
     download.assert_refused(&mut download.inspect(), "outside");
+}
+
+#[test]
+fn a_file_or_a_folder_is_fetched_without_the_rest() {
+    let scene = Scene::copy_of(LLAMA);
+    let split = microscale::Target::new(scene.out.join("m.gguf")).max_shard_size(30_000);
+    let first = PathBuf::from(scene.quantize_to(split, microscale::Format::MXFP4).unwrap().output);
+    let under = |folder: &str, files: Files| -> Files {
+        files.into_iter().map(|(name, bytes)| (format!("{folder}/{name}"), bytes)).collect()
+    };
+    let [ggufs, model] =
+        [under("q4", contents(&scene.out)), under("small", contents(LLAMA.as_ref()))];
+    let all: Files =
+        [ggufs.clone(), model.clone(), contents(LLAMA.as_ref())].into_iter().flatten().collect();
+
+    let part = format!("q4/{}", first.file_name().unwrap().display());
+    for (path, expected) in [(&*part, &ggufs), ("q4", &ggufs), ("small/", &model)] {
+        let download = Download::of(all.clone());
+        for is_offline in ["0", "1"] {
+            let mut command = download.inspect_at(&format!("{MODEL}/{path}@main"));
+            let (status, text) = run(command.env("HF_HUB_OFFLINE", is_offline));
+            assert!(status == 0 && contents(&download.snapshot()) == *expected, "{path}: {text}");
+        }
+    }
+    let download = Download::of(all);
+    download
+        .assert_refused(&mut download.inspect_at(&format!("{MODEL}/large")), "no file or folder");
+}
+
+#[test]
+fn a_spent_quota_is_waited_for_unless_that_takes_too_long() {
+    let limited = |seconds| {
+        Answer::Other(
+            429,
+            format!("RateLimit: \"api\";r=9;t=900, \"resolvers\";r=0;t={seconds}\r\n"),
+            Vec::new(),
+        )
+    };
+    let download = Download::llama();
+    download.spoil(TOKENIZER, move || limited(900));
+    download.assert_refused(&mut download.inspect(), "429");
+    assert_eq!(download.requests_for(TOKENIZER).len(), 1);
+
+    let mut faults = [limited(0)].into_iter();
+    download.spoil(TOKENIZER, move || faults.next().unwrap_or(Answer::Usual));
+    download.assert_whole(&mut download.inspect());
+}
+
+#[test]
+fn nothing_goes_past_a_proxy() {
+    let download = Download::llama();
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = proxy.local_addr().unwrap();
+    std::thread::spawn(move || proxy.incoming().for_each(drop));
+    for (name, scheme) in [("all_proxy", "socks5h"), ("https_proxy", "gopher")] {
+        download.assert_refused(download.inspect().env(name, format!("{scheme}://{address}")), "");
+    }
+    assert!(download.hub.requests().is_empty());
 }
