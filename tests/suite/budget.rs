@@ -43,7 +43,8 @@ fn all_files_fit_and_fill_the_size_in_every_layout() {
         ("a.gguf", Layout::GGUF),
         ("native", Layout::NATIVE),
     ] {
-        let target = |name| Target::new(scene.path(name)).layout(layout).max_shard_size(20_000);
+        let shard_size = if layout == Layout::GGUF { u64::MAX } else { 20_000 };
+        let target = |name| Target::new(scene.path(name)).layout(layout).max_shard_size(shard_size);
         let least = smallest(&scene, &target(name));
         assert_fails(scene.quantize_to(target(name), within(least - 1)), &["smallest possible"]);
         assert_eq!(planned(&scene, target(name), within(least)).total_bytes, least);

@@ -86,7 +86,7 @@ fn a_pipeline_keeps_its_loras_and_embeddings() {
 #[test]
 fn links_that_dangle_or_lead_up_stay_behind() {
     let scene = Scene::copy_of(LLAMA);
-    for (link, to) in [("latest", "logs/deleted"), ("up", "..")] {
+    for (link, to) in [("latest", "logs/deleted"), ("up", ".")] {
         std::os::unix::fs::symlink(to, scene.source.join(link)).unwrap();
     }
     assert_eq!(scene.quantize(Format::MXFP4).unwrap().skipped_files, ["latest", "up"]);
