@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
-use super::config::check_magnitude;
+use super::config::{check_magnitude, is_off};
 use super::decoder::{Decoder, EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use super::modules::{as_decoder, without_movable_prefix};
-use super::rope::Rope;
+use super::rope::{self, Rope};
 use super::{CONFIG_FILE, Config, Family, View, layer_of};
 use crate::error::{Locate, Result, ensure, error};
 
@@ -15,6 +13,7 @@ use crate::error::{Locate, Result, ensure, error};
 const MAX_HEAD_LEN: usize = 1 << 16;
 const NEEDED_SIZES: [&str; 5] =
     ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"];
+const LAYER_TYPES: [&str; 3] = ["full_attention", "attention", "sliding_attention"];
 /// The settings that are numbers, beside sizes and a decoder's scalars.
 #[rustfmt::skip]
 const NUMBERS: [&str; 8] = [
@@ -36,6 +35,8 @@ pub(crate) struct Architecture {
     pub sliding_window: Option<usize>,
     pub norm_epsilon: f64,
     pub is_tied: bool,
+    /// A token attends only to those before it.
+    pub is_causal: bool,
     pub rope: Rope,
     pub mixture: Mixture,
     /// The config of the language model, with its family's defaults.
@@ -63,6 +64,9 @@ impl Architecture {
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
         check_numbers(&settings, decoder)?;
+        if let Some(key) = per_layer_key(&settings) {
+            return Err(error!(Unsupported, "a model with `{key}` is not supported"));
+        }
         let hidden_len = settings.size("hidden_size", None)?;
         let heads = settings.size("num_attention_heads", None)?;
         let kv_heads = settings.size("num_key_value_heads", Some(heads))?;
@@ -91,24 +95,16 @@ impl Architecture {
             sliding_window: sliding_window(&settings),
             norm_epsilon: settings.get("rms_norm_eps").as_f64().unwrap_or(1e-6),
             is_tied: Family::ties_head(config),
-            rope: Rope::new(&settings, head_len)?,
+            is_causal: is_causal(config),
+            rope: Rope::new(&settings, decoder, head_len)?,
             mixture: Mixture::new(&settings, decoder, mlp_len)?,
             settings,
         })
     }
 
-    /// A setting that only some families heed; null in the others.
-    pub(super) fn option(&self, key: &str) -> &Value {
-        if self.heeds(key) { self.settings.get(key) } else { &Value::Null }
-    }
-
-    pub(super) fn heeds(&self, key: &str) -> bool {
-        self.decoder.own_keys().any(|own| own == key)
-    }
-
     pub fn modules(&self, layer: usize) -> impl Iterator<Item = &'static Module> + use<> {
-        let step = self.option("decoder_sparse_step").as_u64().unwrap_or(1);
-        let mut listed = self.option("mlp_only_layers").as_array().into_iter().flatten();
+        let step = self.settings.get("decoder_sparse_step").as_u64().unwrap_or(1);
+        let mut listed = self.settings.get("mlp_only_layers").as_array().into_iter().flatten();
         let is_dense = self.mixture.experts == 0
             || !(layer as u64 + 1).is_multiple_of(step)
             || listed.any(|listed| listed == layer);
@@ -145,6 +141,7 @@ impl Architecture {
     /// Establishes that a model has the tensors that its config implies, and no further layer.
     pub fn check_whole(config: &Config, views: Vec<View>) -> Result<()> {
         let model = Self::new(config)?;
+        model.check_layer_types()?;
         // Some have more layers, which guess further tokens.
         let drafts = config.size("num_nextn_predict_layers", None).unwrap_or(0);
         let is_extra = |view: &&View| {
@@ -190,7 +187,46 @@ impl Architecture {
                 let shape = self.shape(module);
                 check(&weight, &shape)?;
                 let bias = bias_of(&weight);
-                shape_of(&bias).map_or(Ok(()), |_| check(&bias, &shape[..shape.len() - 1]))?;
+                if shape_of(&bias).is_some() {
+                    self.check_declares_bias(module).in_tensor(&bias)?;
+                    check(&bias, &shape[..shape.len() - 1])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// transformers would pass over a bias that its config does not declare, and others would add it.
+    fn check_declares_bias(&self, module: &Module) -> Result<()> {
+        ensure!(self.has_bias(module), Shape, "is a bias, and {CONFIG_FILE} implies none");
+        Ok(())
+    }
+
+    fn has_bias(&self, module: &Module) -> bool {
+        module.bias_keys().iter().any(|key| !is_off(self.settings.get(key)))
+    }
+
+    /// Refuses, by name, a layer that is not attention.
+    pub fn check_layer_types(&self) -> Result<()> {
+        let keys = ["layer_types", "layers_block_type"];
+        ensure!(
+            !self.decoder.heeds(keys[1])
+                || keys.iter().any(|key| self.settings.get(key).is_array()),
+            Unsupported,
+            "without `layer_types` every layer is Mamba's, and only layers of plain attention can be run"
+        );
+        for key in keys {
+            for kind in self.settings.get(key).as_array().into_iter().flatten() {
+                ensure!(
+                    LAYER_TYPES.iter().any(|known| kind == known),
+                    Unsupported,
+                    "`{key}` has {kind}, and only layers of plain attention can be run"
+                );
+                ensure!(
+                    kind != "sliding_attention" || stated_window(&self.settings).is_some(),
+                    InvalidFile,
+                    "{CONFIG_FILE} has sliding layers in `{key}`, but no `sliding_window` that is in use"
+                );
             }
         }
         Ok(())
@@ -245,19 +281,41 @@ fn check_numbers(settings: &Config, decoder: &Decoder) -> Result<()> {
 }
 
 fn check_activation(settings: &Config, decoder: &Decoder) -> Result<()> {
-    // Where a config has both, the first is the one that counts.
-    let keys = ["hidden_activation", "hidden_act"];
-    let Some(key) = keys.into_iter().find(|key| !settings.get(key).is_null()) else {
-        return Ok(());
-    };
+    let Some((key, names)) = decoder.activation.setting() else { return Ok(()) };
     let found = settings.get(key);
     ensure!(
-        decoder.activation.names().iter().any(|name| found == name),
+        found.is_null() || names.iter().any(|name| found == name),
         Unsupported,
         "`{key}` is {found}, and only {} is supported",
-        decoder.activation.names()[0]
+        names[0]
     );
     Ok(())
+}
+
+/// transformers reads this key in every family.
+pub(crate) fn is_causal(config: &Config) -> bool {
+    config.in_text("is_causal").is_none_or(|value| !is_off(value))
+}
+
+/// A key by which transformers changes single layers or their caches in any family, if one is set.
+fn per_layer_key(settings: &Config) -> Option<&'static str> {
+    ["per_layer_config", "attention_chunk_size", "num_kv_shared_layers", "kv_sharing_modes"]
+        .into_iter()
+        .find(|key| !is_off(settings.get(key)))
+}
+
+/// A key that transformers ignores in this family, and that would change the model if it were read.
+pub(crate) fn ambiguous_key(config: &Config) -> Option<&'static str> {
+    let settings = Family::settings(config);
+    let decoder = Family::of_text(config).decoder.as_ref()?;
+    let stated = config.text().with_defaults(Family::of_text(config).defaults);
+    if sliding_window(&stated) != sliding_window(&settings) {
+        return Some("sliding_window");
+    }
+    let key = "partial_rotary_factor";
+    let is_partial =
+        rope::parameters(&stated).get(key).is_some_and(|share| share.as_f64() != Some(1.0));
+    (is_partial && !decoder.heeds(key)).then_some(key)
 }
 
 /// The [`stated_window`], if it is less than the context.

@@ -95,6 +95,16 @@ const GEMMA2_GGML: Ggml = Ggml {
 };
 const GRANITE_GGML: Ggml = Ggml { architecture: "granite", applies_scales: false, ..LLAMA_GGML };
 
+const ATTENTION_BIAS: &[&str] = &["attention_bias"];
+const BIASES: &[&str] = &["attention_bias", "mlp_bias"];
+const WINDOW: &[&str] = &["sliding_window"];
+const LAYER_WINDOWS: &[&str] = &["sliding_window", "layer_types"];
+const QWEN_WINDOWS: &[&str] =
+    &["sliding_window", "layer_types", "use_sliding_window", "max_window_layers"];
+const DENSE_LAYERS: &[&str] = &["decoder_sparse_step", "mlp_only_layers"];
+const GEMMA_OPTIONS: &[&str] =
+    &["attention_bias", "query_pre_attn_scalar", "use_bidirectional_attention"];
+
 const LLAMA: Decoder = Decoder {
     class: "LlamaForCausalLM",
     stands_alone: true,
@@ -119,7 +129,7 @@ const GEMMA2: Decoder = Decoder {
         ("final_logit_softcapping", "final_logit_softcapping"),
         ("attn_logit_softcapping", "attn_logit_softcapping"),
     ],
-    options: &["query_pre_attn_scalar", "use_bidirectional_attention"],
+    options: &[LAYER_WINDOWS, GEMMA_OPTIONS],
     ggml: Some(GEMMA2_GGML),
     ..LLAMA
 };
@@ -131,13 +141,14 @@ const GRANITE: Decoder = Decoder {
         ("residual_multiplier", "residual_scale"),
         ("logits_scaling", "logit_scale"),
     ],
+    options: &[BIASES],
     ggml: Some(GRANITE_GGML),
     ..LLAMA
 };
 const QWEN_VL: Decoder = Decoder { stands_alone: false, ggml: None, ..LLAMA };
-const QWEN_MOE_OPTIONS: &[&str] = &["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"];
+
 const GRANITE_DEFAULTS: &str = r#"{"attention_multiplier": 1.0, "embedding_multiplier": 1.0,
-    "residual_multiplier": 1.0, "logits_scaling": 1.0, "use_sliding_window": false}"#;
+    "residual_multiplier": 1.0, "logits_scaling": 1.0}"#;
 const GRANITE_MOE: Family = Family {
     experts: Form::GRANITE,
     renames: &[(".router.layer.weight", ".router.weight")],
@@ -158,10 +169,10 @@ pub(super) const FAMILIES: &[Family] = &[
     // Those whose wiring is known, so that they can be run, and most written as GGUF.
     Family {
         model_types: &["llama"],
-        defaults: r#"{"use_sliding_window": false}"#,
+
         sglang: true,
         mlx: Some(SCALED_MLX),
-        decoder: Some(LLAMA),
+        decoder: Some(Decoder { options: &[BIASES], ..LLAMA }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -169,22 +180,28 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
         sglang: true,
         mlx: Some(SCALED_MLX),
-        decoder: Some(Decoder { class: "MistralForCausalLM", ..LLAMA }),
+        decoder: Some(Decoder { class: "MistralForCausalLM", options: &[WINDOW], ..LLAMA }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["ministral"],
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
-        decoder: Some(Decoder { class: "MinistralForCausalLM", ..LLAMA }),
+        decoder: Some(Decoder {
+            class: "MinistralForCausalLM",
+            options: &[LAYER_WINDOWS],
+            ..LLAMA
+        }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["mixtral"],
-        defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2}"#,
+        defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2,
+            "max_position_embeddings": 131072}"#,
         mlx: Some(MLX),
         decoder: Some(Decoder {
             class: "MixtralForCausalLM",
             layer: &[NORMS, ATTENTION, MIXTRAL_MIXTURE],
+            options: &[WINDOW],
             ggml: Some(Ggml { biases: &["attn"], ..LLAMA_GGML }),
             ..LLAMA
         }),
@@ -192,12 +209,14 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen2"],
-        defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false}"#,
+        defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "sliding_window": 4096,
+            "max_position_embeddings": 32768, "qkv_bias": true}"#,
         sglang: true,
         mlx: Some(SCALED_MLX),
         decoder: Some(Decoder {
             class: "Qwen2ForCausalLM",
             sliding: Sliding::Late,
+            options: &[QWEN_WINDOWS],
             ggml: Some(QWEN2_GGML),
             ..LLAMA
         }),
@@ -205,13 +224,15 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3"],
-        defaults: r#"{"head_dim": 128, "use_sliding_window": false}"#,
+        defaults: r#"{"head_dim": 128, "use_sliding_window": false, "sliding_window": 4096,
+            "max_position_embeddings": 32768}"#,
         sglang: true,
         mlx: Some(MlxLoader { assumes: UNBIASED, ..SCALED_MLX }),
         decoder: Some(Decoder {
             class: "Qwen3ForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
             sliding: Sliding::Late,
+            options: &[QWEN_WINDOWS, ATTENTION_BIAS],
             ggml: Some(Ggml { architecture: "qwen3", applies_scales: true, ..GGML }),
             ..LLAMA
         }),
@@ -219,7 +240,8 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen2_moe"],
-        defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "moe_intermediate_size": 1408}"#,
+        defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "sliding_window": 4096,
+            "max_position_embeddings": 32768, "moe_intermediate_size": 1408, "qkv_bias": true}"#,
         mlx: Some(MlxLoader {
             assumes: r#"{"norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": [],
                 "qkv_bias": true, "tie_word_embeddings": false}"#,
@@ -230,7 +252,7 @@ pub(super) const FAMILIES: &[Family] = &[
             layer: &[NORMS, ATTENTION, QWEN_MIXTURE, SHARED_EXPERT],
             dense_layer: Some(LLAMA.layer),
             sliding: Sliding::EarlyEven,
-            options: QWEN_MOE_OPTIONS,
+            options: &[QWEN_WINDOWS, DENSE_LAYERS, &["norm_topk_prob", "qkv_bias"]],
             ggml: Some(Ggml {
                 architecture: "qwen2moe",
                 head: Head::Always,
@@ -243,7 +265,8 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3_moe"],
-        defaults: r#"{"use_sliding_window": false, "norm_topk_prob": false, "moe_intermediate_size": 768}"#,
+        defaults: r#"{"use_sliding_window": false, "sliding_window": 4096, "norm_topk_prob": false,
+            "max_position_embeddings": 32768, "moe_intermediate_size": 768}"#,
         mlx: Some(MlxLoader {
             needs: r#"{"decoder_sparse_step": 1, "mlp_only_layers": []}"#,
             assumes: UNBIASED,
@@ -253,7 +276,12 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "Qwen3MoeForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
             dense_layer: Some(&[NORMS, HEAD_NORMS, ATTENTION, MLP]),
-            options: QWEN_MOE_OPTIONS,
+            options: &[
+                WINDOW,
+                DENSE_LAYERS,
+                ATTENTION_BIAS,
+                &["use_sliding_window", "norm_topk_prob"],
+            ],
             ggml: Some(Ggml {
                 architecture: "qwen3moe",
                 applies_scales: true,
@@ -266,25 +294,34 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"],
-        defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "use_sliding_window": false}"#,
+        defaults: r#"{"rope_theta": 1000000.0, "rms_norm_eps": 1e-5, "qkv_bias": true,
+            "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 80,
+            "max_position_embeddings": 32768}"#,
         mlx: Some(MLX),
-        decoder: Some(Decoder { class: "Qwen2VLTextModel", sliding: Sliding::Late, ..QWEN_VL }),
+        decoder: Some(Decoder {
+            class: "Qwen2VLTextModel",
+            sliding: Sliding::Late,
+            options: &[QWEN_WINDOWS],
+            ..QWEN_VL
+        }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["qwen3_vl", "qwen3_vl_text"],
-        defaults: r#"{"rope_theta": 500000.0, "head_dim": 128, "use_sliding_window": false}"#,
+        defaults: r#"{"rope_theta": 500000.0, "head_dim": 128, "max_position_embeddings": 128000}"#,
         mlx: Some(MlxLoader { prefixes: LANGUAGE_MODEL, ..MLX }),
         decoder: Some(Decoder {
             class: "Qwen3VLTextModel",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
+            options: &[ATTENTION_BIAS],
             ..QWEN_VL
         }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"],
-        defaults: r#"{"rope_theta": 500000.0, "use_sliding_window": false, "moe_intermediate_size": 1408}"#,
+        defaults: r#"{"rope_theta": 500000.0, "max_position_embeddings": 128000,
+            "moe_intermediate_size": 1408}"#,
         experts: Form::FUSED.transposed(),
         vllm: Some(PUBLISHED_EXPERTS),
         mlx: Some(MlxLoader {
@@ -296,7 +333,7 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "Qwen3VLMoeTextModel",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
             dense_layer: Some(&[NORMS, HEAD_NORMS, ATTENTION, MLP]),
-            options: &["decoder_sparse_step", "mlp_only_layers"],
+            options: &[DENSE_LAYERS, ATTENTION_BIAS],
             ..QWEN_VL
         }),
         ..FUSED
@@ -308,7 +345,8 @@ pub(super) const FAMILIES: &[Family] = &[
             "hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": 50.0,
             "final_logit_softcapping": 30.0}"#,
         mlx: Some(MlxLoader {
-            assumes: r#"{"tie_word_embeddings": true, "attention_bias": false}"#,
+            assumes: r#"{"tie_word_embeddings": true, "attention_bias": false,
+                "use_bidirectional_attention": false}"#,
             ..MLX
         }),
         decoder: Some(GEMMA2),
@@ -322,13 +360,19 @@ pub(super) const FAMILIES: &[Family] = &[
             "rope_local_base_freq": 10000.0, "tie_word_embeddings": true,
             "hidden_activation": "gelu_pytorch_tanh"}"#,
         mlx: Some(MlxLoader {
-            assumes: r#"{"attention_bias": false, "final_logit_softcapping": null}"#,
+            assumes: r#"{"attention_bias": false, "final_logit_softcapping": null,
+                "use_bidirectional_attention": false}"#,
             ..WINDOWED_MLX
         }),
         decoder: Some(Decoder {
             class: "Gemma3ForCausalLM",
             layer: &[GEMMA_NORMS, OUTPUT_NORMS, HEAD_NORMS, ATTENTION, MLP],
             scalars: &[("final_logit_softcapping", "final_logit_softcapping")],
+            options: &[
+                LAYER_WINDOWS,
+                GEMMA_OPTIONS,
+                &["sliding_window_pattern", "rope_local_base_freq"],
+            ],
             ggml: Some(Ggml {
                 architecture: "gemma3",
                 head: Head::Optional,
@@ -341,11 +385,13 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["phi3"],
-        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}"#,
-        mlx: Some(MlxLoader { rope_scalings: &["linear", "longrope", "su"], ..MLX }),
+        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096}"#,
+        mlx: Some(MlxLoader { rope_scalings: &["longrope", "su"], ..MLX }),
         decoder: Some(Decoder {
             class: "Phi3ForCausalLM",
             layer: &[NORMS, FUSED_ATTENTION, FUSED_MLP],
+            options: &[WINDOW, &["partial_rotary_factor"]],
             ggml: Some(Ggml {
                 architecture: "phi3",
                 rope_tables: RopeTables::ShortAndLong,
@@ -370,6 +416,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "GraniteMoeForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE],
+            options: &[ATTENTION_BIAS],
             ggml: Some(Ggml { architecture: "granitemoe", biases: &["attn"], ..GRANITE_GGML }),
             ..GRANITE
         }),
@@ -378,7 +425,9 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["gpt_oss"],
         defaults: r#"{"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2,
-            "max_position_embeddings": 131072, "rope_theta": 150000.0, "rms_norm_eps": 1e-5}"#,
+            "max_position_embeddings": 131072, "rope_theta": 150000.0, "rms_norm_eps": 1e-5,
+            "attention_bias": true, "mlp_bias": true, "rope_parameters": {"rope_type": "yarn",
+            "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096}}"#,
         experts: Form::INTERLEAVED,
         vllm: Some(Vllm { takes_split_experts: false, ..PUBLISHED_EXPERTS }),
         transformers: Some(NO_SPLIT_EXPERTS),
@@ -393,7 +442,7 @@ pub(super) const FAMILIES: &[Family] = &[
             layer: &[GPT_OSS_NORMS, ATTENTION, SINKS, GPT_OSS_MIXTURE],
             activation: Activation::ClampedSilu,
             sliding: Sliding::Periodic,
-            options: &["swiglu_alpha", "swiglu_limit"],
+            options: &[LAYER_WINDOWS, ATTENTION_BIAS, &["swiglu_alpha", "swiglu_limit"]],
             ggml: Some(Ggml {
                 architecture: "gpt-oss",
                 biases: &["attn", "ffn"],
@@ -409,11 +458,12 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["olmo2"],
-        defaults: r#"{"rms_norm_eps": 1e-5, "use_sliding_window": false}"#,
+        defaults: r#"{"rms_norm_eps": 1e-5}"#,
         mlx: Some(SCALED_MLX),
         decoder: Some(Decoder {
             class: "Olmo2ForCausalLM",
             layer: &[OUTPUT_NORMS, QUERY_KEY_NORMS, ATTENTION, MLP],
+            options: &[ATTENTION_BIAS],
             ggml: None,
             ..LLAMA
         }),
@@ -421,12 +471,12 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["olmoe"],
-        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "use_sliding_window": false}"#,
-        mlx: Some(SCALED_MLX),
+        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}"#,
+        mlx: Some(MlxLoader { assumes: r#"{"clip_qkv": null}"#, ..SCALED_MLX }),
         decoder: Some(Decoder {
             class: "OlmoeForCausalLM",
             layer: &[NORMS, QUERY_KEY_NORMS, ATTENTION, QWEN_MIXTURE],
-            options: &["norm_topk_prob", "clip_qkv"],
+            options: &[ATTENTION_BIAS, &["norm_topk_prob", "clip_qkv"]],
             ggml: None,
             ..LLAMA
         }),
@@ -446,7 +496,10 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "GraniteMoeHybridForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE, GRANITE_SHARED_MLP],
             dense_layer: Some(&[NORMS, ATTENTION, GRANITE_SHARED_MLP]),
-            options: &["position_embedding_type"],
+            options: &[
+                ATTENTION_BIAS,
+                &["position_embedding_type", "layer_types", "layers_block_type"],
+            ],
             ggml: None,
             ..GRANITE
         }),

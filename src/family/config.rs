@@ -119,8 +119,15 @@ impl Config {
 
     /// Sets a key of the language model.
     pub fn set_in_text(&mut self, key: &str, value: Value) {
-        let text = if self.0[NESTED].is_object() { &mut self.0[NESTED] } else { &mut self.0 };
-        text[key] = value;
+        self.text_mut()[key] = value;
+    }
+
+    pub fn remove_in_text(&mut self, key: &str) {
+        self.text_mut().as_object_mut().map(|keys| keys.shift_remove(key));
+    }
+
+    fn text_mut(&mut self) -> &mut Value {
+        if self.0[NESTED].is_object() { &mut self.0[NESTED] } else { &mut self.0 }
     }
 
     /// The text that a tokenizer's settings name for a part such as `eos`.

@@ -21,8 +21,8 @@ pub(crate) struct Decoder {
     pub sliding: Sliding,
     /// The config's keys for numbers that scale or cap something, and llama.cpp's.
     pub scalars: &'static [(&'static str, &'static str)],
-    /// The other keys that it heeds, and most families do not.
-    pub options: &'static [&'static str],
+    /// The other keys that transformers reads for this family, and not for all.
+    pub options: &'static [&'static [&'static str]],
     pub ggml: Option<Ggml>,
 }
 
@@ -234,16 +234,28 @@ pub(super) const GRANITE_SHARED_MLP: &[Module] = &[
 ];
 
 impl Activation {
-    /// As configs have it.
-    pub(super) fn names(self) -> &'static [&'static str] {
+    /// The key of the config that chooses it, with its names there.
+    pub(super) fn setting(self) -> Option<(&'static str, &'static [&'static str])> {
         match self {
-            Self::Silu | Self::ClampedSilu => &["silu", "swish"],
-            Self::Gelu => &["gelu_pytorch_tanh"],
+            Self::Silu => Some(("hidden_act", &["silu", "swish"])),
+            Self::Gelu => Some(("hidden_activation", &["gelu_pytorch_tanh"])),
+            Self::ClampedSilu => None,
         }
     }
 }
 
 impl Module {
+    /// The keys of a config of which any gives it a bias.
+    pub(super) fn bias_keys(&self) -> &'static [&'static str] {
+        match self.function {
+            F::Query | F::Key | F::Value => &["attention_bias", "qkv_bias"],
+            F::AttentionOutput => &["attention_bias"],
+            F::Gate | F::Up | F::Down => &["mlp_bias"],
+            F::Router | F::ExpertGate | F::ExpertUp | F::ExpertDown => &["mlp_bias"],
+            _ => &[],
+        }
+    }
+
     /// The name of its weight in a layer.
     pub fn in_layer(&self, layer: usize) -> String {
         format!("model.layers.{layer}.{}", self.name)
@@ -261,7 +273,14 @@ impl Decoder {
 
     /// The keys of the config that only some families heed.
     pub(super) fn own_keys(&self) -> impl Iterator<Item = &'static str> {
-        self.scalars.iter().map(|(key, _)| *key).chain(self.options.iter().copied())
+        self.scalars
+            .iter()
+            .map(|(key, _)| *key)
+            .chain(self.options.iter().copied().flatten().copied())
+    }
+
+    pub(super) fn heeds(&self, key: &str) -> bool {
+        self.own_keys().any(|own| own == key)
     }
 }
 

@@ -64,6 +64,9 @@ impl Family {
     pub fn of(config: &Config) -> &'static Self {
         let outer = config.model_type();
         let inner = config.text_model_type();
+        // `AutoConfig` does the same.
+        let outer =
+            if outer == "mistral" && config.has("layer_types") { "ministral" } else { outer };
         match Self::named(outer) {
             Some(family) if inner.is_empty() || Self::named(inner).is_some() => family,
             _ => &UNKNOWN,
@@ -73,7 +76,9 @@ impl Family {
     /// The family of the language model, which a multimodal family may leave open.
     pub fn of_text(config: &Config) -> &'static Self {
         let outer = Self::of(config);
-        Self::named(config.text_model_type()).filter(|_| outer.is_known()).unwrap_or(outer)
+        Self::named(config.text_model_type())
+            .filter(|_| outer.is_known() && config.is_multimodal())
+            .unwrap_or(outer)
     }
 
     fn named(model_type: &str) -> Option<&'static Self> {
@@ -122,9 +127,23 @@ impl Family {
         Self::settings(config).get("tie_word_embeddings") == true
     }
 
-    /// The settings of a config's language model, with nothing left to transformers' defaults.
+    /// The settings of a config's language model as transformers sees them: with its defaults, and
+    /// without the keys that it reads only for other families.
     pub fn settings(config: &Config) -> Config {
-        config.text().with_defaults(Self::of_text(config).defaults)
+        let mut keys = config.text().into_map();
+        let ignored = Self::ignored_keys(config);
+        keys.retain(|key, value| {
+            !(ignored.contains(&&**key) || key == "rope_parameters" && value.is_null())
+        });
+        Config::from(keys).with_defaults(Self::of_text(config).defaults)
+    }
+
+    /// The keys of a config that change other families, and that transformers ignores in this one.
+    pub fn ignored_keys(config: &Config) -> Vec<&'static str> {
+        let Some(decoder) = &Self::of_text(config).decoder else { return Vec::new() };
+        let optional =
+            FAMILIES.iter().flat_map(|family| &family.decoder).flat_map(Decoder::own_keys);
+        optional.filter(|key| config.in_text(key).is_some() && !decoder.heeds(key)).collect()
     }
 }
 

@@ -24,7 +24,7 @@ mod view;
 #[cfg(feature = "model")]
 pub(crate) mod wiring;
 
-pub(crate) use architecture::Architecture;
+pub(crate) use architecture::{Architecture, ambiguous_key, is_causal};
 pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts};
 pub(crate) use experts::{ExpertBlock, Form, reform};

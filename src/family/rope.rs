@@ -4,7 +4,8 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, Value};
 
-use super::config::check_magnitude;
+use super::config::{check_magnitude, is_off};
+use super::decoder::Decoder;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Result, ensure, error};
 
@@ -70,19 +71,26 @@ pub(crate) struct Rotation {
     pub amplitude: f64,
 }
 
-/// The settings in one object, wherever among the places of old and new configs they stand.
+/// The settings in one object, as transformers gathers them from old and new configs.
 pub(super) fn parameters(settings: &Config) -> Map<String, Value> {
-    let mut all = Map::new();
-    let loose = ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"];
-    all.extend(loose.map(|key| (key.to_owned(), settings.get(key).clone())));
-    for stated in [settings.get("rope_parameters"), settings.get("rope_scaling")] {
-        let stated =
-            stated.get("full_attention").unwrap_or(stated).as_object().into_iter().flatten();
-        all.extend(
-            stated.filter(|(_, value)| !value.is_null()).map(|(k, v)| (k.clone(), v.clone())),
-        );
+    let object = |value: &Value| value.as_object().cloned().unwrap_or_default();
+    let mut stated = object(settings.get("rope_scaling"));
+    let newer = settings.get("rope_parameters");
+    let original = "original_max_position_embeddings";
+    if newer["full_attention"].is_object() || settings.has("rope_local_base_freq") {
+        stated = object(&newer["full_attention"]).into_iter().chain(stated).collect();
+        stated.shift_remove("truncate");
+    } else {
+        if stated.is_empty() {
+            stated = object(newer);
+        }
+        stated.extend(settings.as_json().get(original).map(|len| (original.into(), len.clone())));
+        stated.entry("truncate").and_modify(|truncates| *truncates = (!is_off(truncates)).into());
     }
-    all.retain(|_, value| !value.is_null());
+    let loose = ["rope_theta", "partial_rotary_factor"]
+        .map(|key| (key.to_owned(), settings.get(key).clone()));
+    let mut all: Map<_, _> =
+        loose.into_iter().chain(stated).filter(|(_, value)| !value.is_null()).collect();
     if let Some(kind) = all.get("rope_type").or(all.get("type")).cloned() {
         all.extend([("rope_type".to_owned(), kind.clone()), ("type".to_owned(), kind)]);
     }
@@ -100,8 +108,24 @@ pub(super) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
 }
 
 impl Rope {
-    pub(super) fn new(settings: &Config, head_len: usize) -> Result<Self> {
-        let stated = Stated(parameters(settings).into());
+    pub(super) fn new(settings: &Config, decoder: &Decoder, head_len: usize) -> Result<Self> {
+        let mut stated = Stated(parameters(settings).into());
+        // Only Phi-3 turns a part of each head, and its first configs misnamed their scaling.
+        if !decoder.heeds("partial_rotary_factor") {
+            stated.0["partial_rotary_factor"] = Value::Null;
+        } else if stated.0["rope_type"] == "yarn" {
+            stated.0["rope_type"] = "longrope".into();
+        }
+        let base = stated.optional("rope_theta").unwrap_or(10_000.0);
+        if let Some(lost) = settings.get("rope_parameters")["rope_theta"].as_f64() {
+            ensure!(
+                lost == base
+                    || is_off(settings.get("rope_scaling"))
+                    || !settings.get("rope_scaling")["rope_theta"].is_null(),
+                InvalidFile,
+                "{CONFIG_FILE} has `rope_scaling` beside `rope_parameters`, so transformers drops the latter's `rope_theta` of {lost}; move the scaling into `rope_parameters`"
+            );
+        }
         NUMBERS.iter().try_for_each(|key| check_magnitude(key, &stated.0[key]))?;
         let len =
             (head_len as f64 * stated.optional("partial_rotary_factor").unwrap_or(1.0)) as usize;
@@ -118,8 +142,8 @@ impl Rope {
         );
         let context_len = settings.size("max_position_embeddings", Some(2048))? as f64;
         Ok(Self {
-            base: stated.optional("rope_theta").unwrap_or(10_000.0),
-            local_base: local_base(settings),
+            base,
+            local_base: local_base(settings).filter(|_| decoder.heeds("rope_local_base_freq")),
             len,
             scaling: stated.scaling(len / 2, context_len)?,
         })
@@ -224,12 +248,7 @@ impl Stated {
     fn scaling(&self, pairs: usize, context_len: f64) -> Result<Scaling> {
         let original_len = self.optional("original_max_position_embeddings").unwrap_or(context_len);
         let implied_factor = self.optional("factor").unwrap_or(context_len / original_len);
-        let kind = match self.0["rope_type"].as_str().unwrap_or("default") {
-            // The first Phi-3 configs misnamed it.
-            "yarn" if self.0["short_factor"].is_array() => "longrope",
-            kind => kind,
-        };
-        Ok(match kind {
+        Ok(match self.0["rope_type"].as_str().unwrap_or("default") {
             // Text is at the same position on each of the axes that `mrope` has for images.
             "default" | "mrope" => Scaling::None,
             "linear" => Scaling::Linear { factor: self.number("factor")? },

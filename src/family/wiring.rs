@@ -6,10 +6,6 @@ use super::decoder::Sliding;
 pub(crate) use super::rope::Rotation;
 use crate::error::{Result, ensure};
 
-/// The kinds of layer that are run, as `layer_types` has them.
-const FULL: [&str; 2] = ["full_attention", "attention"];
-const SLIDING: &str = "sliding_attention";
-
 /// What is the same in every layer. A cap is soft, and a limit is hard.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wiring {
@@ -31,7 +27,7 @@ pub(crate) struct Wiring {
 
 impl Architecture {
     pub fn wiring(&self) -> Wiring {
-        let number = |key| self.option(key).as_f64().map(|number| number as f32);
+        let number = |key| self.settings.get(key).as_f64().map(|number| number as f32);
         let cap = |key| number(key).filter(|&cap| cap > 0.0);
         let usual_embedding_scale =
             if self.decoder.scales_embeddings { (self.hidden_len as f32).sqrt() } else { 1.0 };
@@ -43,8 +39,8 @@ impl Architecture {
             score_cap: cap("attn_logit_softcapping"),
             gate_slope: number("swiglu_alpha").unwrap_or(1.702),
             gate_limit: number("swiglu_limit").unwrap_or(7.0),
-            normalizes_gains: !self.heeds("norm_topk_prob")
-                || self.option("norm_topk_prob") == true,
+            normalizes_gains: !self.decoder.heeds("norm_topk_prob")
+                || self.settings.get("norm_topk_prob") == true,
             residual_scale: number("residual_multiplier").unwrap_or(1.0),
             logit_scale: number("logits_scaling").map_or(1.0, f32::recip),
             logit_cap: cap("final_logit_softcapping"),
@@ -59,7 +55,7 @@ impl Architecture {
     /// That of a layer in a sequence of so many tokens, unless the model encodes no positions.
     pub fn rotation(&self, layer: usize, tokens: usize) -> Option<Rotation> {
         let key = "position_embedding_type";
-        if self.heeds(key) && self.option(key) != "rope" {
+        if self.decoder.heeds(key) && self.settings.get(key) != "rope" {
             return None;
         }
         let local = self.rope.local_rotation().filter(|_| self.is_sliding(layer));
@@ -74,7 +70,7 @@ impl Architecture {
 
     fn is_sliding(&self, layer: usize) -> bool {
         if let Some(kind) = self.settings.get("layer_types").get(layer) {
-            return kind == SLIDING;
+            return kind == "sliding_attention";
         }
         let border = self.settings.get("max_window_layers").as_u64().unwrap_or(28);
         let is_early = (layer as u64) < border;
@@ -91,17 +87,14 @@ impl Architecture {
 
     /// Refuses, by name, a layer that is not causal attention.
     pub fn check_layers(&self) -> Result<()> {
-        for key in ["layer_types", "layers_block_type"] {
-            for kind in self.settings.get(key).as_array().into_iter().flatten() {
-                ensure!(
-                    kind == SLIDING || FULL.iter().any(|full| kind == full),
-                    Unsupported,
-                    "`{key}` has {kind}, and only layers of plain attention can be run"
-                );
-            }
-        }
+        self.check_layer_types()?;
+        ensure!(
+            self.is_causal,
+            Unsupported,
+            "a model with `is_causal` false predicts no next token, so it cannot be run"
+        );
         let key = "use_bidirectional_attention";
-        ensure!(self.option(key) != true, Unsupported, "a model with `{key}` cannot be run");
+        ensure!(self.settings.get(key) != true, Unsupported, "a model with `{key}` cannot be run");
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use super::commands;
 use crate::checkpoint::{Activations, Layout, Model, gguf_architecture};
 use crate::family::mlx::{self, Verdict};
 use crate::family::modules::omitted_prefix;
-use crate::family::{Family, Form, Role, SplitExperts, diffusion, ggml};
+use crate::family::{Family, Form, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
@@ -257,6 +257,10 @@ fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'stat
 fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     let loader = described(written, |family| family.vllm)?;
     written.require_usual_roles()?;
+    require(is_causal(written.config()), "it is not known to follow `is_causal`")?;
+    if let Some(key) = ambiguous_key(written.config()) {
+        return Err(format!("it may apply the config's `{key}` otherwise than transformers"));
+    }
     let is_bare =
         !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
     require(!is_bare, "it generates only from names that start with `model.`")?;

@@ -6,7 +6,7 @@ use super::names::ROPE_TABLES;
 use super::settings::implied_query_scalar;
 use super::{Ggml, Hosted, RopeTables, families, is_hosted};
 use crate::error::{Result, ensure, error};
-use crate::family::decoder::{Decoder, Extent, HEAD};
+use crate::family::decoder::{Decoder, Extent, HEAD, Module};
 use crate::family::rope::yarn_amplitude;
 use crate::family::{Config, Family, View};
 
@@ -46,8 +46,11 @@ pub(crate) fn restore_config(
         "head_dim",
         config.size("head_dim", Some(config.size("hidden_size", None)? / heads))?.into(),
     );
-    add_what_tensors_tell(&mut config, views);
-    add_windows(&mut config, ggml, keys, views.len())?;
+    add_what_tensors_tell(&mut config, decoder, views);
+    add_windows(&mut config, decoder, ggml, keys, views.len())?;
+    if keys.get("attention.causal") == false {
+        config.set("is_causal", false.into());
+    }
 
     let mut config = config.with_defaults(ggml.assumes);
     let amplitude = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
@@ -67,30 +70,33 @@ fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'st
         .filter_map(|family| Some((family, family.decoder.as_ref()?)))
         .filter(|(_, decoder)| decoder.uses(Extent::Experts) == has_experts)
         .collect();
-    let slides = |(family, _): &&(&Family, _)| {
-        Config::default().with_defaults(family.defaults).get("use_sliding_window") != false
-    };
-    fitting.iter().find(|own| has_window && slides(own)).or(fitting.first()).copied().ok_or_else(
-        || {
+    fitting
+        .iter()
+        .find(|(_, decoder)| has_window && always_slides(decoder))
+        .or(fitting.first())
+        .copied()
+        .ok_or_else(|| {
             let known = Family::listed(is_hosted);
             error!(Unsupported, "its architecture, `{architecture}`, is not that of {known}")
-        },
-    )
+        })
 }
 
-fn add_what_tensors_tell(config: &mut Config, views: &[View]) {
+/// Whether a window in its config is all that it takes to have one.
+fn always_slides(decoder: &Decoder) -> bool {
+    decoder.heeds("sliding_window") && !decoder.heeds("use_sliding_window")
+}
+
+fn add_what_tensors_tell(config: &mut Config, decoder: &Decoder, views: &[View]) {
     let shape =
         |name: &str| views.iter().find(|view| *view.name == *name).map(|view| &view.shape[..]);
     if let Some([tokens, _]) = shape("token_embd.weight") {
         config.set("vocab_size", (*tokens).into());
     }
     config.set("tie_word_embeddings", shape(&format!("{}.weight", HEAD.ggml)).is_none().into());
-    for (key, bias) in
-        [("attention_bias", "blk.0.attn_output.bias"), ("mlp_bias", "blk.0.ffn_down.bias")]
-    {
-        if shape(bias).is_some() {
-            config.set(key, true.into());
-        }
+    let has_bias = |module: &&Module| shape(&format!("blk.0.{}.bias", module.ggml)).is_some();
+    for module in decoder.modules().filter(has_bias) {
+        let key = module.bias_keys().iter().find(|key| decoder.heeds(key));
+        key.inspect(|key| config.set(key, true.into()));
     }
     if let Some(&[experts, _, len]) = shape("blk.0.ffn_down_exps.weight") {
         let [count_key, len_key] = match Family::settings(config).has("moe_intermediate_size") {
@@ -105,11 +111,17 @@ fn add_what_tensors_tell(config: &mut Config, views: &[View]) {
     }
 }
 
-fn add_windows(config: &mut Config, ggml: &Ggml, keys: &Config, tensors: usize) -> Result<()> {
+fn add_windows(
+    config: &mut Config,
+    decoder: &Decoder,
+    ggml: &Ggml,
+    keys: &Config,
+    tensors: usize,
+) -> Result<()> {
     let window = keys.size("attention.sliding_window", None).ok();
     if !ggml.has_windows {
         // The context has been cut to the window, if there is one.
-        if window.is_some() && Family::settings(config).get("use_sliding_window") != false {
+        if window.is_some() && always_slides(decoder) {
             config.set("sliding_window", window.into());
         }
         return Ok(());

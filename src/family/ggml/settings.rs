@@ -28,6 +28,7 @@ impl Settings {
     pub fn new(config: &Config) -> Result<Self> {
         let model = Hosted::new(config)?;
         let ggml = model.ggml;
+        model.check_layer_types()?;
         if let Some(departure) = model.settings.departure_from(ggml.assumes) {
             return Err(error!(Unsupported, "llama.cpp {departure}"));
         }
@@ -39,6 +40,14 @@ impl Settings {
         let mut settings = Self { architecture: ggml.architecture, ..Self::default() };
         settings.add_sizes(&model)?;
         settings.add_windows(&model)?;
+        if !model.is_causal {
+            ensure!(
+                model.sliding_window.is_none(),
+                Unsupported,
+                "llama.cpp has other sliding windows than transformers where `is_causal` is false"
+            );
+            settings.add("attention.causal", false);
+        }
         settings.add_scalars(&model, Family::of_text(config))?;
         let amplitude = settings.add_rope_scaling(&model)? * query_amplitude(&model);
         if amplitude != 1.0 {

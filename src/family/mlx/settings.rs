@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::names::splits_shared_mlp;
 use crate::family::architecture::{sliding_window, window_period};
 use crate::family::description::rename;
-use crate::family::{Config, Family, rope};
+use crate::family::{Architecture, Config, Family, is_causal, rope};
 
 /// Whether mlx-lm computes what transformers does.
 #[derive(Debug, PartialEq)]
@@ -23,22 +23,35 @@ pub(crate) enum Verdict {
 /// Below this, a window is met by any real prompt.
 const SHORTEST_IGNORABLE_WINDOW: usize = 256;
 
+/// What transformers takes for these keys, unless a family has other defaults.
+const DECODER_NEEDS: &str = r#"{"rms_norm_eps": 1e-6, "rope_theta": 10000.0,
+    "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false}"#;
+
 /// Adds the keys that mlx-lm reads. It knows configs as transformers 4 wrote them, and takes its
 /// own defaults, without a word, for what has moved since.
 pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
     let Some(mlx) = Family::of_text(config).mlx else { return };
     let settings = Family::settings(config);
-    let needed = Config::default().with_defaults(mlx.needs);
-    // The first value that a key gets is the one that stays.
-    let values =
-        derived_keys(&settings).into_iter().chain(settings.entries()).chain(needed.entries());
-    for (key, value) in values.filter(|(_, value)| !value.is_null()) {
-        if config.in_text(key).is_none_or(Value::is_null) {
+    let mut needed = Config::default().with_defaults(mlx.needs);
+    if Family::of_text(config).decoder.is_some() {
+        needed = needed.with_defaults(DECODER_NEEDS);
+        // Only mlx-lm reads it.
+        config.remove_in_text("rope_traditional");
+    }
+    Family::ignored_keys(config).into_iter().for_each(|key| config.remove_in_text(key));
+    // A config may have other values under these keys than transformers takes.
+    for (key, value) in derived_keys(&settings) {
+        if !value.is_null() || key == "rope_scaling" {
             config.set_in_text(key, value);
         }
     }
-    if config.in_text("rope_scaling").is_none() {
-        config.set_in_text("rope_scaling", Value::Null);
+    for (key, value) in
+        settings.entries().chain(needed.entries()).filter(|(_, value)| !value.is_null())
+    {
+        let is_unscaled = key == "rope_scaling" && settings.get(key) == &value;
+        if config.in_text(key).is_none_or(Value::is_null) && !is_unscaled {
+            config.set_in_text(key, value);
+        }
     }
     let is_tied = settings.get("tie_word_embeddings").as_bool().unwrap_or(!has_head);
     config.set_in_text("tie_word_embeddings", is_tied.into());
@@ -89,12 +102,28 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
     if let Some(departure) = settings.departure_from(mlx.assumes) {
         return wrong(format!("it {departure}"));
     }
+    if !is_causal(config) {
+        return wrong("it would ignore that `is_causal` is false".into());
+    } else if Family::of_text(config).decoder.is_some()
+        && Architecture::is_stated(config)
+        && let Err(error) = Architecture::new(config)
+    {
+        return wrong(error.cause().into());
+    }
     let rope = rope::parameters(&settings);
     let scaling = rope.get("rope_type").and_then(Value::as_str).filter(|&kind| kind != "default");
     if let Some(kind) = scaling.filter(|kind| !mlx.rope_scalings.contains(kind)) {
         return wrong(format!("it has no rope scaling `{kind}` for this family"));
     } else if scaling.is_some() && rope.contains_key("attention_factor") {
         return wrong("it would ignore the rope scaling's `attention_factor`".into());
+    } else if let Some(long) = rope.get("long_factor").filter(|_| scaling.is_some()) {
+        let number = |key| rope.get(key).unwrap_or(settings.get(key)).as_f64();
+        let implied =
+            number("max_position_embeddings").zip(number("original_max_position_embeddings"));
+        let is_implied = |factor| implied.is_some_and(|(len, original)| len / original == factor);
+        if rope.get("short_factor") != Some(long) || !number("factor").is_none_or(is_implied) {
+            return wrong("it would ignore the rope scaling's `short_factor` and `factor`".into());
+        }
     }
     let layers = settings.size("num_hidden_layers", None).unwrap_or(0);
     let has_full_layers = window_period(&settings).is_some_and(|period| period <= layers);
