@@ -136,16 +136,27 @@ impl InputFile {
         Ok(bytes.into())
     }
 
+    /// Refuses the few lines that a clone without Git LFS has in a large file's place.
+    pub fn check_is_not_a_pointer(&self) -> Result<()> {
+        let mut start = vec![0; self.len.min(64) as usize];
+        self.read_at(0, &mut start)?;
+        ensure!(
+            !start.starts_with(b"version https://git-lfs"),
+            InvalidFile,
+            "is a Git LFS pointer, not the file itself; run `git lfs pull`, or download it"
+        );
+        Ok(())
+    }
+
     /// Recognizes what people end up with in place of weights, and says what to do about it.
     pub(super) fn check_is_not_an_impostor(&self) -> Result<()> {
         ensure!(self.len > 0, InvalidFile, "is empty; download it again");
+        self.check_is_not_a_pointer()?;
         let mut start = vec![0; self.len.min(64) as usize];
         self.read_at(0, &mut start)?;
         // Both containers have a zero among their first eight bytes.
         let text = if start.contains(&0) { &[] } else { start.trim_ascii_start() };
-        let found = if text.starts_with(b"version https://git-lfs") {
-            "a Git LFS pointer, not the weights; run `git lfs pull`, or download the file itself"
-        } else if text.starts_with(b"<") {
+        let found = if text.starts_with(b"<") {
             "an HTML page, not the weights; download the file again, from its direct link"
         } else if start.starts_with(b"PK\x03\x04") && start.get(8) != Some(&b'{') {
             "a zip archive, probably a PyTorch pickle; give it the extension .pt"

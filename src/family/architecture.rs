@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use super::config::{check_magnitude, is_off};
 use super::decoder::{Decoder, EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
-use super::modules::{as_decoder, without_movable_prefix};
+use super::modules::as_decoder;
 use super::rope::{self, Rope};
-use super::{CONFIG_FILE, Config, Family, View, layer_of};
+use super::{CONFIG_FILE, Config, Family, View};
 use crate::error::{Locate, Result, ensure, error};
 
 /// Rotary tables are made from the config alone, before any tensor can contradict it.
@@ -138,27 +138,38 @@ impl Architecture {
         NEEDED_SIZES.iter().all(|key| !settings.get(key).is_null())
     }
 
-    /// Establishes that a model has the tensors that its config implies, and no further layer.
-    pub fn check_whole(config: &Config, views: Vec<View>) -> Result<()> {
+    /// Establishes that a model has the tensors that its config implies. An embedding model needs no
+    /// head, whatever class its config names.
+    pub fn check_whole(config: &Config, views: Vec<View>, is_embedder: bool) -> Result<()> {
         let model = Self::new(config)?;
         model.check_layer_types()?;
-        // Some have more layers, which guess further tokens.
-        let drafts = config.size("num_nextn_predict_layers", None).unwrap_or(0);
-        let is_extra = |view: &&View| {
-            let name = without_movable_prefix(&view.name);
-            name.starts_with("layers.") && layer_of(name) >= Some(model.layers + drafts)
-        };
-        if let Some(extra) = views.iter().find(is_extra) {
-            let layers = model.layers;
-            return Err(error!(Shape, "is past the {layers} layers that {CONFIG_FILE} implies"))
-                .in_tensor(&extra.name);
-        }
         let views = as_decoder(config, views)?;
-        let generates = config.get("architectures")[0] == model.decoder.class;
-        if generates || views.iter().any(|view| *view.name == *HEAD.name) {
-            return model.check_tensors(&views);
+        let shape_of = shapes_by_name(&views);
+        model.check_body(&shape_of)?;
+        let generates = !is_embedder && config.get("architectures")[0] == model.decoder.class;
+        if generates || shape_of(HEAD.name).is_some() {
+            model.check_head(shape_of(HEAD.name))?;
         }
-        model.check_body(shapes_by_name(&views))
+        Ok(())
+    }
+
+    /// Establishes that the biases that a config declares are there. transformers and llama.cpp take
+    /// them to be zero otherwise, and other engines fail.
+    pub fn check_biases(config: &Config, views: Vec<View>) -> Result<()> {
+        let model = Self::new(config)?;
+        let views = as_decoder(config, views)?;
+        let shape_of = shapes_by_name(&views);
+        for layer in 0..model.layers {
+            for module in model.modules(layer).filter(|module| model.has_bias(module)) {
+                let bias = bias_of(&module.in_layer(layer));
+                check_shape(
+                    &bias,
+                    shape_of(&bias),
+                    model.shape(module).split_last().map_or(&[], |own| own.1),
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// Establishes that the body and the head are there, in the shapes that the config implies.

@@ -33,7 +33,7 @@ pub(crate) use names::{for_all_experts, is_bias, kind_of, layer_of, module_of, s
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{
-    Outline, Role, Values, experts_of, fused_name, is_surely_embedding, roles, roles_in_pipeline,
-    tower_of,
+    Outline, Role, Values, experts_of, fused_name, is_draft, is_surely_embedding, roles,
+    roles_in_pipeline, tower_of,
 };
 pub(crate) use view::{Run, Source, View};

@@ -1,6 +1,6 @@
 //! The names that modules have in transformers and vLLM, which rename some as they load them.
 
-use super::decoder::EMBEDDING;
+use super::decoder::{EMBEDDING, HEAD};
 use super::description::{rename, rename_back};
 use super::{Config, Family, Form, Role, View, reform};
 use crate::error::Result;
@@ -9,6 +9,9 @@ use crate::error::Result;
 const MOVABLE: [&str; 7] =
     ["model", "language_model", "text_model", "backbone", "thinker", "llm", "transformer"];
 
+/// What `torch.compile`, FSDP, activation checkpointing and Lightning put around any module.
+const WRAPPERS: [&str; 4] =
+    ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_forward_module."];
 /// The ends of the names of linear layers that engines build dense, whatever a config says.
 const BUILT_DENSE: [&str; 5] =
     ["eh_proj", "shared_head.head", "indexer.weights_proj", "compressor.wkv", "compressor.wgate"];
@@ -23,12 +26,14 @@ pub(crate) fn without_movable_prefix(mut name: &str) -> &str {
 /// A tensor of a multimodal model, as its language model alone would name it.
 pub(crate) fn as_language_model(view: View) -> Option<View> {
     let own = without_movable_prefix(&view.name);
-    let name = match own.split('.').next()? {
-        "lm_head" => own.to_owned(),
-        "embed_tokens" | "layers" | "norm" => format!("model.{own}"),
-        _ => return None,
-    };
-    Some(view.named(name))
+    let name = if own.starts_with("lm_head.") { own.to_owned() } else { format!("model.{own}") };
+    is_of_language_model(&view.name).then(|| view.named(name))
+}
+
+/// Whether a tensor of a multimodal model is outside its towers and projectors.
+pub(crate) fn is_of_language_model(name: &str) -> bool {
+    let top = without_movable_prefix(name).split('.').next().unwrap_or_default();
+    ["lm_head", "embed_tokens", "layers", "norm"].contains(&top)
 }
 
 /// The config that goes with those names, if the language model is of a family that stands alone.
@@ -102,14 +107,38 @@ pub(super) fn is_stale_buffer(name: &str) -> bool {
 }
 
 /// Tensors under the names that their family is published with, which all engines know.
-/// transformers saves its own on request.
+/// transformers saves its own on request, and a training script those of its wrappers.
 pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Vec<View> {
     let renames = Family::of_text(config).renames;
+    let prefix = wrapper_prefix(&views);
     let rename = |view: View| {
-        let name = rename_back(&view.name, renames);
-        view.named(name)
+        let name = rename_back(&unwrapped(&view.name[prefix.len()..]), renames);
+        let is_tied_table = view.role == Role::Embedding && name == HEAD.name;
+        view.named(if is_tied_table { EMBEDDING.name } else { &name })
     };
     views.into_iter().map(rename).collect()
+}
+
+/// What the names of a model's tensors have from a wrapper, if anything.
+pub(crate) fn wrapper_of(views: &[View]) -> Option<&'static str> {
+    let within =
+        || WRAPPERS.into_iter().find(|own| views.iter().any(|view| view.name.contains(own)));
+    Some(wrapper_prefix(views)).filter(|prefix| !prefix.is_empty()).or_else(within)
+}
+
+/// That of `DistributedDataParallel`, of PEFT, or of a Lightning module around a whole model.
+fn wrapper_prefix(views: &[View]) -> &'static str {
+    let starts_all = |prefix: &&str| views.iter().all(|view| view.name.starts_with(prefix));
+    let is_nested = views.iter().any(|view| view.name.starts_with("model.model."));
+    ["module.", "base_model.model."]
+        .into_iter()
+        .chain(is_nested.then_some("model."))
+        .find(starts_all)
+        .unwrap_or_default()
+}
+
+fn unwrapped(name: &str) -> String {
+    name.split_inclusive('.').filter(|part| !WRAPPERS.contains(part)).collect()
 }
 
 /// The class of transformers that loads a model as it was saved.

@@ -1,5 +1,6 @@
 //! What each tensor does in its model, as far as names and shapes tell.
 
+use super::decoder::{FINAL_NORM, HEAD};
 use super::diffusion::{Denoiser, Spared, is_denoiser};
 use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason, is_bias, module_of, short_name};
 
@@ -163,6 +164,15 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
         }
     }
     mark_towers(tensors, &mut roles);
+    // Some savers keep only the first name of a tied table, which is the head's.
+    if let Some(head) = tensors.iter().position(|tensor| tensor.name == HEAD.name)
+        && !roles.contains(&Role::Embedding)
+        && roles[head] == Role::Head
+        && tensors.iter().any(|tensor| tensor.name == FINAL_NORM.name)
+        && config.is_some_and(Family::ties_head)
+    {
+        roles[head] = Role::Embedding;
+    }
     roles
 }
 
@@ -209,7 +219,7 @@ fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
 }
 
 /// Whether a tensor is of the layers that guess further tokens.
-pub(super) fn is_draft(name: &str) -> bool {
+pub(crate) fn is_draft(name: &str) -> bool {
     name.split('.').any(|part| part == "mtp")
 }
 

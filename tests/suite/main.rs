@@ -48,6 +48,7 @@ mod selection;
 mod side_files;
 #[cfg(feature = "model")]
 mod solver;
+mod structure;
 mod support;
 mod tensors;
 #[cfg(feature = "cli")]

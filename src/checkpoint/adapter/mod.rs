@@ -17,6 +17,7 @@ use super::discover::sentence_model::has_modules;
 use super::paths::{file_name, has_extension};
 use crate::container::Opener;
 use crate::error::{Error, Locate, Result, ensure, error};
+use crate::family::Config;
 use crate::family::lora::Lora;
 use merger::Merger;
 use pieces::Pieces;
@@ -86,6 +87,9 @@ impl Checkpoint {
         self.tensors.retain(|own| {
             !is_of_adapter(own.path()) || !extra.iter().any(|path| path == own.path())
         });
+        if self.is_falsely_tied(&self.roles())? {
+            self.config.iter_mut().for_each(Config::untie_head);
+        }
         let pieces = Pieces::sort(tensors.into_values()).in_file(path)?;
         Merger::new(&mut self, &lora).apply(pieces).in_file(path)?;
         let stop = stop::stop_token(folder)?;

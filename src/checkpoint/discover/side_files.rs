@@ -109,9 +109,12 @@ impl SideFiles {
             if needed.is_empty() {
                 break;
             }
-            for (path, _) in needed {
+            for (path, kind) in needed {
                 // What cannot be read is found now, before anything is written.
-                InputFile::open(&path)?;
+                let file = InputFile::open(&path)?;
+                if kind != FileKind::Illustration {
+                    file.check_is_not_a_pointer().in_file(&path)?;
+                }
                 references.add(&path);
                 let relative = home.relative(&path);
                 used_folders.extend(relative.ancestors().map(Path::to_owned));

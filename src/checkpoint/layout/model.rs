@@ -91,6 +91,10 @@ impl Model {
         } else {
             model.undo_provenance()?;
             model.note_first_form(views);
+            let roles: Vec<_> = views.iter().map(|view| view.role).collect();
+            if !source.is_from_mlx && source.is_falsely_tied(&roles)? {
+                model.config.iter_mut().for_each(Config::untie_head);
+            }
         }
         Ok(model)
     }

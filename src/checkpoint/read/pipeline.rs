@@ -7,13 +7,14 @@ use super::tensor_info::TensorInfo;
 use crate::checkpoint::Layout;
 use crate::checkpoint::adapter::is_of_adapter;
 use crate::checkpoint::discover::folder::Files;
+use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, may_be_single_file_copy};
 use crate::checkpoint::paths::{file_name, list};
 use crate::container::{Mapper, Metadata};
 use crate::error::{Locate, Result};
-use crate::family::Config;
 use crate::family::diffusion::is_denoiser;
 use crate::family::lora::is_low_rank;
+use crate::family::{CONFIG_FILE, Config};
 
 /// One model of a pipeline.
 #[derive(Clone, Debug)]
@@ -103,6 +104,25 @@ impl Checkpoint {
             second_copies: self.files.second_copies.clone(),
             bytes: all().map(|files| files.bytes).sum(),
         };
+    }
+
+    /// The first that a pipeline's index names, and that lacks its folder or its weights.
+    pub(crate) fn missing_component(&self) -> Result<Option<String>> {
+        if self.components.is_empty() {
+            return Ok(None);
+        }
+        let index = read_config(&self.path.join(PIPELINE_FILE))?.unwrap_or_default();
+        let is_missing = |name: &str| {
+            let folder = self.path.join(name);
+            // Schedulers, tokenizers and processors name their settings otherwise.
+            let is_model = folder.join(CONFIG_FILE).exists()
+                && !name.contains("tokenizer")
+                && !name.contains("processor");
+            !folder.is_dir() || is_model && self.components.iter().all(|own| own.name != name)
+        };
+        let mut named =
+            index.entries().filter(|(name, class)| !name.starts_with('_') && class[1].is_string());
+        Ok(named.find(|(name, _)| is_missing(name)).map(|(name, _)| name.to_owned()))
     }
 
     /// Those whose tensors it has.

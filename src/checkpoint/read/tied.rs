@@ -1,6 +1,7 @@
-//! A state dict lists tied weights under each of their names, where safetensors has them once.
+//! A head that the config ties to the embedding may be stored beside it all the same.
 
 use super::checkpoint::Checkpoint;
+use super::tensor_info::TensorInfo;
 use crate::error::Result;
 use crate::family::{Family, Role};
 
@@ -15,24 +16,58 @@ impl Checkpoint {
         })
     }
 
-    /// Leaves out the copies of the embedding that loaders tie to it anyway.
+    /// Leaves out the copies of the embedding that a state dict lists, and loaders tie to it anyway.
     pub(super) fn drop_tied_copies(&mut self) -> Result<()> {
-        if !self.config.as_ref().is_some_and(Family::ties_head) {
-            return Ok(());
-        }
-        let roles = self.roles();
-        let Some(table) = self.token_table(&roles).map(|index| self.tensors[index].clone()) else {
-            return Ok(());
-        };
         let mut copies = Vec::new();
-        for (tensor, role) in self.tensors.iter().zip(roles) {
-            let is_alike = role.is_vocabulary() && tensor.shape == table.shape;
-            let is_other = is_alike && tensor.name != table.name && !tensor.is_quantized();
-            if is_other && self.bytes(&tensor.name)? == self.bytes(&table.name)? {
+        for (tensor, _, table) in self.tied_tensors(&self.roles()) {
+            if !tensor.is_quantized() && are_equal(tensor, table)? {
                 copies.push(tensor.name.clone());
             }
         }
         self.tensors.retain(|tensor| !copies.contains(&tensor.name));
         Ok(())
     }
+
+    /// Whether the config ties a stored head that differs from the embedding. transformers then
+    /// unties the two, where other engines would drop the head. `roles` go by the tensors.
+    pub(in crate::checkpoint) fn is_falsely_tied(&self, roles: &[Role]) -> Result<bool> {
+        for (tensor, role, table) in self.tied_tensors(roles) {
+            if role == Role::Head && !are_equal(tensor, table)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Each other tensor of the embedding's shape, if the config ties them, and the embedding.
+    fn tied_tensors(&self, roles: &[Role]) -> Vec<(&TensorInfo, Role, &TensorInfo)> {
+        let is_tied = self.config.as_ref().is_some_and(Family::ties_head);
+        let Some(table) = self.token_table(roles).filter(|_| is_tied).map(|own| &self.tensors[own])
+        else {
+            return Vec::new();
+        };
+        let all = self.tensors.iter().zip(roles).map(|(tensor, &role)| (tensor, role, table));
+        all.filter(|(tensor, role, _)| {
+            role.is_vocabulary() && tensor.shape == table.shape && tensor.name != table.name
+        })
+        .collect()
+    }
+}
+
+/// Tensors that cannot be decoded are taken to be equal.
+fn are_equal(a: &TensorInfo, b: &TensorInfo) -> Result<bool> {
+    if a.check_decodable().and(b.check_decodable()).is_err() {
+        return Ok(true);
+    }
+    let [mut of_a, mut of_b] = [Vec::<f32>::new(), Vec::new()];
+    for window in a.windows(a.row_axis()) {
+        for (tensor, values) in [(a, &mut of_a), (b, &mut of_b)] {
+            values.resize(window.len(), 0.0);
+            tensor.read(a.geometry(), &window, values)?;
+        }
+        if bytemuck::cast_slice::<_, u32>(&of_a) != bytemuck::cast_slice::<_, u32>(&of_b) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

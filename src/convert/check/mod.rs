@@ -1,8 +1,10 @@
 //! Whether a checkpoint is sound, with no original to compare it with.
 
 mod census;
+mod files;
 mod scan;
 mod settings;
+pub(super) mod structure;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,7 +13,7 @@ use std::ops::ControlFlow;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::error::{Printable, Result};
+use crate::error::{Error, Printable, Result};
 use crate::family::fused_name;
 use crate::progress::{Monitor, Progress};
 
@@ -58,6 +60,8 @@ pub enum FindingCode {
     InvalidCode,
     /// The config says something else than the stored tensors do.
     ConfigMismatch,
+    /// A download or a save has left something out: a component, a tensor's values, a file's contents.
+    Incomplete,
     /// A warning: every value is zero.
     AllZero,
     /// A warning: most elements have their format's largest magnitude.
@@ -105,6 +109,8 @@ pub fn check_with(
 
 fn findings(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Finding>> {
     let mut findings = settings::contradictions(checkpoint)?;
+    findings.extend(files::broken_side_files(checkpoint)?);
+    findings.extend(files::unfilled_files(checkpoint)?);
     findings.extend(scan::tensors(checkpoint, monitor)?);
     findings.extend(scan::activation_scales(checkpoint)?);
     findings.extend(uneven_factors(checkpoint));
@@ -146,6 +152,16 @@ impl Finding {
         let file = info.path().display().to_string();
         Self { code, file, tensor: Some(info.name().into()), message: message.into() }
     }
+
+    fn about(checkpoint: &Checkpoint, code: FindingCode, error: &Error) -> Self {
+        let file = error.file().unwrap_or(checkpoint.path()).display().to_string();
+        Self {
+            code,
+            file,
+            tensor: error.tensor().map(str::to_owned),
+            message: error.cause().into(),
+        }
+    }
 }
 
 impl fmt::Display for Finding {
@@ -157,7 +173,7 @@ impl fmt::Display for Finding {
 }
 
 impl FindingCode {
-    fn is_damage(self) -> bool {
+    pub(super) fn is_damage(self) -> bool {
         !matches!(
             self,
             Self::AllZero | Self::Saturated | Self::FusedFactorsDiffer | Self::Unchecked

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 pub(super) use table::Mixing;
 use table::{Engine, Loading};
 
+use super::Finding;
 use super::report::{EngineReport, Report};
 use crate::checkpoint::{Item, Layout, Model, Naming};
 use crate::family::diffusion::{Denoiser, class_of};
@@ -38,10 +39,18 @@ impl<'a> Written<'a> {
     }
 
     /// Names the engines in a report, says why others are left out, and gives the next line.
-    pub fn advise(&self, report: &mut Report) {
+    pub fn advise(&self, report: &mut Report, damage: Option<&Finding>) {
         let mut candidates = Engine::all_for(report.layout, self.model).peekable();
         if candidates.peek().is_none() {
             return self.advise_without_engine(report);
+        }
+        if let Some(damage) = damage {
+            report.warn([warning!(
+                EngineLeftOut,
+                "no engine is named, because the source is damaged: {damage}"
+            )]);
+            report.next_command = commands::inspect(self);
+            return;
         }
         let mut command = None;
         for engine in candidates {

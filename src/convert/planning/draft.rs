@@ -11,14 +11,16 @@ use crate::checkpoint::{
     Checkpoint, Container, Layout, Manifest, Model, Naming, Origin, Output, Slots, Target,
     TensorInfo, Writable, has_extension,
 };
-use crate::convert::DenseType;
+use crate::convert::check::structure::missing_part;
 use crate::convert::engines::Written;
 use crate::convert::plan::Plan;
 use crate::convert::report::Report;
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task, gather_groups, groups};
+use crate::convert::{DenseType, Finding};
 use crate::error::{Locate, Result, error};
-use crate::family::View;
+use crate::family::modules::is_of_language_model;
+use crate::family::{Config, View, is_draft};
 use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
@@ -41,6 +43,8 @@ pub(in crate::convert) struct Draft<'a> {
     pub measures_inputs: bool,
     pub given: Given,
     pub warnings: Vec<Warning>,
+    /// What the source lacks, and the output therefore too.
+    damage: Option<Finding>,
 }
 
 /// Which of the source's plain floats are given the type of what is decoded.
@@ -92,6 +96,7 @@ impl<'a> Draft<'a> {
             measures_inputs: false,
             given: Given::default(),
             warnings: Vec::new(),
+            damage: missing_part(source)?.filter(|finding| finding.code.is_damage()),
         };
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
         decoded.try_for_each(TensorInfo::check_decodable)?;
@@ -131,7 +136,7 @@ impl<'a> Draft<'a> {
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
         gather_groups(&mut tasks);
 
-        let Self { target, layout, model, given, warnings, .. } = self;
+        let Self { target, layout, model, given, warnings, damage, .. } = self;
         let origin = Origin::of(source)?;
         let manifest = Manifest::new(layout, model, items);
         let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
@@ -147,7 +152,8 @@ impl<'a> Draft<'a> {
         summary.warn(model.card.warnings());
         summary.warn(left_out_files(&origin, &target));
         let is_even = !groups(&tasks).any(|group| is_uneven(group, &output.slots));
-        Written::new(&summary.output.clone(), model, items, is_even).advise(&mut summary);
+        Written::new(&summary.output.clone(), model, items, is_even)
+            .advise(&mut summary, damage.as_ref());
         Ok(Plan {
             source: Cow::Borrowed(source),
             output,
@@ -185,12 +191,20 @@ impl<'a> Draft<'a> {
             self.layout.explain(self.writable.arrange(&self.model, views, &is_packed))?;
         views.sort_by_cached_key(View::first_tensor);
 
+        let is_multimodal = self.model.config.as_ref().is_some_and(Config::is_multimodal);
         let left_out = &offered - &tensors_behind(&views);
-        let left_out = left_out.iter().map(|&tensor| self.source.tensors()[tensor].name());
-        if let Some(names) = first_and_more(left_out) {
+        let name = |&tensor: &usize| self.source.tensors()[tensor].name();
+        let (of_towers, unused): (Vec<_>, Vec<_>) = left_out
+            .iter()
+            .map(name)
+            .partition(|name| is_multimodal && !is_of_language_model(name) && !is_draft(name));
+        if let Some(names) = first_and_more(of_towers.into_iter()) {
+            self.warnings.push(warning!(TensorsLeftOut, "the output is the language model alone, and cannot see or hear: it leaves out {names}"));
+        }
+        if let Some(names) = first_and_more(unused.into_iter()) {
             self.warnings.push(warning!(
                 TensorsLeftOut,
-                "the output leaves out {names}, which its engine has no use for"
+                "the output leaves out {names}, which the model does not use to predict a token"
             ));
         }
         Ok(views)

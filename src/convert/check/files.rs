@@ -1,0 +1,88 @@
+//! What a download that broke off leaves, and headers do not show.
+
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+
+use super::{Finding, FindingCode};
+use crate::checkpoint::{Checkpoint, MAX_TOKENIZER, has_extension, read_json};
+use crate::container::Stored;
+use crate::error::{ErrorKind, Result};
+use crate::family::is_bias;
+
+/// Fewer zeros at the end of a file may be padding.
+const SHORTEST_GAP: u64 = 1024;
+/// So few at the end of a row may be values.
+const SLACK: u64 = 64;
+const CHUNK: usize = 1 << 20;
+
+/// A tokenizer or another file beside the weights that no loader could read.
+pub(super) fn broken_side_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+    let errors = match checkpoint.side_files() {
+        Ok(files) => {
+            let jsons = files.copied.iter().filter(|file| has_extension(&file.source, "json"));
+            jsons
+                .filter_map(|file| read_json::<IgnoredAny>(&file.source, MAX_TOKENIZER).err())
+                .collect()
+        }
+        Err(error) if error.kind() == ErrorKind::Io => return Err(error),
+        Err(error) => vec![error],
+    };
+    Ok(errors
+        .iter()
+        .map(|error| Finding::about(checkpoint, FindingCode::Incomplete, error))
+        .collect())
+}
+
+/// Downloaders give a file its full size first, so one that stops leaves zeros up to the end.
+pub(super) fn unfilled_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
+    let mut files = BTreeMap::<_, Vec<_>>::new();
+    for stored in checkpoint.tensors().iter().flat_map(|tensor| tensor.parts()) {
+        files.entry(&stored.file.path).or_default().push(stored);
+    }
+    let mut findings = Vec::new();
+    for (path, mut tensors) in files {
+        tensors.sort_by_key(|stored| stored.offset);
+        if let Some(bytes) = gap_at_end(&tensors)? {
+            findings.push(Finding {
+                code: FindingCode::Incomplete,
+                file: path.display().to_string(),
+                tensor: None,
+                message: format!(
+                    "ends in {bytes} zero bytes where weights belong; download it again"
+                ),
+            });
+        }
+    }
+    Ok(findings)
+}
+
+/// The zeros at the end of a file's tensors, unless they may be one new layer or padded rows.
+fn gap_at_end(tensors: &[&Stored]) -> Result<Option<u64>> {
+    let mut gap = 0;
+    let mut empty = 0;
+    let mut is_abrupt = false;
+    for stored in tensors.iter().rev() {
+        let part = &stored.part;
+        let zeros = trailing_zeros(stored)?;
+        gap += zeros;
+        if zeros < part.bytes() {
+            let row_bytes = part.dtype.bytes(part.shape.last().copied().unwrap_or(1)) as u64;
+            is_abrupt = zeros % row_bytes.max(1) >= SLACK || zeros >= SLACK && empty > 0;
+            break;
+        }
+        empty += usize::from(!is_bias(&part.name) && part.len() > 1);
+    }
+    Ok((gap >= SHORTEST_GAP && (is_abrupt || empty > 1)).then_some(gap))
+}
+
+fn trailing_zeros(stored: &Stored) -> Result<u64> {
+    let len = stored.part.bytes() as usize;
+    for start in (0..len).step_by(CHUNK).rev() {
+        let bytes = stored.read(start..len.min(start + CHUNK))?;
+        if let Some(last) = bytes.iter().rposition(|&byte| byte != 0) {
+            return Ok((len - start - last - 1) as u64);
+        }
+    }
+    Ok(len as u64)
+}
