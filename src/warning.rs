@@ -51,13 +51,8 @@ pub enum WarningCode {
 
     /// An engine quantizes activations too, though that was not asked for.
     ActivationsQuantized,
-    /// An adapter's update of the embedding or the head changes both, because they are tied.
-    TiedUpdate,
-    /// An adapter is merged into quantized weights, which round back to what they were.
-    UpdateLost,
-    /// The source holds an adapter's factors, which are quantized as if they were a model.
-    UnmergedAdapter,
-    /// An adapter's card states another licence than the one that the output keeps.
+
+    /// An adapter's card states another licence than the base model's. The output's states both.
     LicenseDiffers,
     /// The source's model card has bytes that are not UTF-8.
     CardNotUtf8,

@@ -56,9 +56,6 @@ def saved_in_f32(model, folder, kind=AutoModelForCausalLM, **options):
             "alpha_pattern": {"0.self_attn.v_proj": 1},
             "use_rslora": True,
         },
-        {"target_modules": ["embed_tokens"]},
-        {"target_modules": ["lm_head"]},
-        {"target_modules": ["embed_tokens", "lm_head"]},
         {"modules_to_save": ["lm_head", "input_layernorm"]},
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["embed_tokens", "lm_head"]},
@@ -70,10 +67,21 @@ def test_an_adapter_of_a_tied_llama(tmp_path, settings):
     assert_merges(tmp_path, saved_in_f32(dense_model(LLAMA), tmp_path / "base"), **settings)
 
 
-def test_a_tied_update_counts_once_as_in_training(tmp_path):
-    # PEFT's merge adds it to the shared weight once for the embedding and once for the head.
+@pytest.mark.parametrize("tokens_added", [0, 12])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+def test_an_update_of_a_tied_tensor_acts_as_in_training(tmp_path, settings, tokens_added):
+    # PEFT's own merge adds each update to the shared weight, and so to both ends of the model.
     base = saved_in_f32(dense_model(LLAMA), tmp_path / "base")
-    settings = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
+    base.resize_token_embeddings(288 + tokens_added, mean_resizing=False)
     unmerged = adapted(base, tmp_path / "adapter", **settings)
     ms.dequantize_checkpoint(tmp_path / "adapter", tmp_path / "merged", dtype="float32")
     inputs = tokens(1)
@@ -140,11 +148,8 @@ def test_experts_of_a_base_that_is_quantized(tmp_path):
     )
     merged.save_pretrained(tmp_path / "merged")
 
-    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
-    assert (
-        ms.quantize_checkpoint(packed, ours, adapter=adapter, dtype="float32").layout == "gpt-oss"
-    )
-    ms.quantize_checkpoint(tmp_path / "merged", theirs)
+    ours, theirs = tmp_path / "ours", tmp_path / "merged"
+    ms.dequantize_checkpoint(packed, ours, adapter=adapter, dtype="float32")
     assert ms.compare(theirs, ours).error.max_error < 1e-6
 
 

@@ -17,7 +17,9 @@ pub(crate) use discover::file_kinds::is_second_copy;
 pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "model")]
 pub(crate) use discover::{
-    chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE, chat_templates},
+    chat_templates::{
+        DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
+    },
     json::{read_config, read_text},
 };
 #[cfg(feature = "hub")]

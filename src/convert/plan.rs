@@ -168,7 +168,7 @@ impl<'a> Plan<'a> {
             draft.target.is_gguf()
                 || choices.iter().any(|choice| matches!(choice, Choice::CarryOver)),
             InvalidArgument,
-            "{} has no MX tensors to cast_floats; quantize it",
+            "{} has no MX tensors to convert; quantize it",
             source.path().display()
         );
         draft.finish(choices)

@@ -1,6 +1,6 @@
 //! LoRA adapters as PEFT saves them: their settings, and what the names of their tensors say.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use fancy_regex::Regex;
 use serde_json::{Map, Value};
@@ -22,7 +22,7 @@ const UNDERSTOOD: [&str; 31] = [
     "megatron_core", "qalora_group_size", "merge_weights", "runtime_config", "unsloth_fixed",
 ];
 /// The ways to start an adapter that leave the base's weights as they are.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 /// The tasks whose head is new, with what follows a family's name in their classes.
 const TASKS: [(&str, &str); 3] = [
     ("SEQ_CLS", "ForSequenceClassification"),
@@ -41,7 +41,11 @@ pub(crate) struct Lora {
 /// A number, and the first pattern that gives a module another.
 struct PerModule {
     usual: f64,
-    exceptions: Vec<(Regex, f64)>,
+    /// In the order of the patterns.
+    exceptions: Vec<f64>,
+    /// The indices of the patterns that are names. There may be one for each of many experts.
+    names: HashMap<String, usize>,
+    expressions: Vec<(usize, Regex)>,
 }
 
 /// What a tensor of an adapter is.
@@ -96,11 +100,6 @@ impl Lora {
         );
         let divisor = if self.is_on("use_rslora") { rank.sqrt() } else { rank };
         Ok((self.alphas.of(module) / divisor) as f32)
-    }
-
-    /// Whether it says that weights are `[in, out]`.
-    pub fn is_transposed(&self) -> bool {
-        self.is_on("fan_in_fan_out")
     }
 
     /// Whether the head was trained as one with the embedding, and so repeats its pieces.
@@ -161,21 +160,34 @@ impl PerModule {
                 .as_f64()
                 .ok_or_else(|| error!(InvalidFile, "needs a number for `{key}`, but has {value}"))
         };
-        let exception = |(pattern, value): (&String, &Value)| {
-            let expression = Regex::new(&format!(r"^(.*\.)?({pattern})$"));
-            let malformed = |cause| error!(InvalidFile, "`{pattern}` in `{patterns}`: {cause}");
-            Ok((expression.map_err(malformed)?, number(value)?))
-        };
-        let exceptions = settings.get(patterns).as_object().into_iter().flatten().map(exception);
-        Ok(Self {
-            usual: number(settings.get(key))?,
-            exceptions: exceptions.collect::<Result<_>>()?,
-        })
+        let (mut exceptions, mut names, mut expressions) = (Vec::new(), HashMap::new(), Vec::new());
+        for (index, (pattern, value)) in
+            settings.get(patterns).as_object().into_iter().flatten().enumerate()
+        {
+            exceptions.push(number(value)?);
+            let name = pattern.trim_end_matches('$').replace(r"\.", ".");
+            if name.trim_start_matches('^').chars().all(|c| c.is_alphanumeric() || "_.".contains(c))
+            {
+                names.entry(name).or_insert(index);
+            } else {
+                let malformed = |cause| error!(InvalidFile, "`{pattern}` in `{patterns}`: {cause}");
+                expressions.push((
+                    index,
+                    Regex::new(&format!(r"^(.*\.)?({pattern})$")).map_err(malformed)?,
+                ));
+            }
+        }
+        Ok(Self { usual: number(settings.get(key))?, exceptions, names, expressions })
     }
 
     fn of(&self, module: &str) -> f64 {
-        let found = self.exceptions.iter().find(|(own, _)| own.is_match(module).unwrap_or(false));
-        found.map_or(self.usual, |(_, number)| *number)
+        let anchored = format!("^{module}");
+        let suffixes = module.match_indices('.').map(|(dot, _)| &module[dot + 1..]);
+        let named = suffixes.chain([module, &anchored]).filter_map(|name| self.names.get(name));
+        let matched =
+            self.expressions.iter().find(|(_, own)| own.is_match(module).unwrap_or(false));
+        let first = named.chain(matched.map(|(index, _)| index)).min();
+        first.map_or(self.usual, |&index| self.exceptions[index])
     }
 }
 

@@ -42,6 +42,7 @@ pub(super) struct Projection {
 impl<'a> Weights<'a> {
     /// Checks, from headers alone, that all is there but perhaps the output head.
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
+        checkpoint.check_no_unmerged_adapter()?;
         let stored = checkpoint.views();
         let mut model = Model::of(checkpoint, &stored)?;
         let is_gguf = model.gguf_keys.is_some();

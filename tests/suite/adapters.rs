@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use microscale::{Checkpoint, DenseType, Format, Plan, Quantizer, Result, WarningCode};
+use microscale::half::bf16;
+use microscale::{Checkpoint, DenseType, Format, Plan, Quantizer, Recipe, Result, WarningCode};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -143,19 +144,122 @@ fn an_adapter_that_does_not_fit_is_refused() {
 }
 
 #[test]
-fn what_would_lose_an_adapter_or_its_licence_gets_a_warning() {
-    let scene = Scene::copy_of(ADAPTER);
-    let codes = |source: Checkpoint| {
-        Plan::quantize(&source, &scene.out, Format::MXFP4).unwrap().report().warning_codes.clone()
-    };
-    assert_eq!(codes(tuned_llama(&scene).unwrap()), []);
-    let packed = Checkpoint::open("fixtures/layouts/ct-mxfp4/model").unwrap();
-    let pair = adapter(2, &[factor(QUERY, 'A', &[2, 64]), factor(QUERY, 'B', &[64, 2])]);
-    assert!(codes(packed.with_adapter(&pair.source).unwrap()).contains(&WarningCode::UpdateLost));
+fn quantizing_is_refused_where_it_would_lose_an_adapter() {
+    let scene = adapter(2, &[factor(QUERY, 'A', &[2, 64]), factor(QUERY, 'B', &[64, 2])]);
+    let tuned = |base| Checkpoint::open(base).unwrap().with_adapter(&scene.source).unwrap();
+    let packed = tuned("fixtures/layouts/ct-mxfp4/model");
+    for format in [Format::MXFP4, Format::MXFP8_E4M3] {
+        assert_fails(Plan::quantize(&packed, &scene.out, format), &[QUERY, "undo most"]);
+    }
+    let keeping = Recipe::new(Format::MXFP4).keep(QUERY);
+    Plan::quantize(&packed, &scene.out, keeping).unwrap().run().unwrap();
+    let name = format!("{QUERY}.weight");
+    assert!(
+        scene.output().array_as::<bf16>(&name).unwrap() == packed.array_as::<bf16>(&name).unwrap()
+    );
+    assert!(
+        Plan::quantize(
+            &tuned("fixtures/layouts/ct-mxfp8/model"),
+            scene.path("coarser"),
+            Format::MXFP4
+        )
+        .is_ok()
+    );
+
     let factors = Checkpoint::open(scene.source.join("adapter_model.safetensors")).unwrap();
-    assert_eq!(codes(factors), [WarningCode::UnmergedAdapter]);
-    scene.write("README.md", "---\nlicense: mit\n---\n");
-    assert_eq!(codes(tuned_llama(&scene).unwrap()), [WarningCode::LicenseDiffers]);
+    assert_fails(
+        Plan::quantize(&factors, scene.path("factors"), Format::MXFP4),
+        &["factor of a LoRA"],
+    );
+}
+
+#[test]
+fn an_adapters_own_licence_is_on_the_card() {
+    let scene = Scene::copy_of(ADAPTER);
+    scene.write("README.md", "---\nlicense: cc-by-nc-4.0\n---\n");
+    let tuned = tuned_llama(&scene).unwrap();
+    let report = Plan::quantize(&tuned, &scene.out, Format::MXFP4).unwrap().run().unwrap();
+    assert_eq!(report.warning_codes, [WarningCode::LicenseDiffers]);
+    assert!(fs::read_to_string(scene.out.join("README.md")).unwrap().contains("cc-by-nc-4.0"));
+}
+
+#[test]
+fn an_adapter_is_merged_once() {
+    let scene = Scene::copy_of(ADAPTER);
+    let again = tuned_llama(&scene).unwrap().with_adapter(scene.source.join("."));
+    assert_fails(again, &["merged already"]);
+}
+
+#[test]
+fn an_adapter_in_the_models_folder_is_merged_on_request_or_stays_beside_it() {
+    let scene = Scene::copy_of(LLAMA);
+    for (name, bytes) in contents(ADAPTER.as_ref()) {
+        scene.write(&name, bytes);
+    }
+    let source = scene.open().unwrap();
+    let words = ["holds an adapter"];
+    assert_fails(Plan::quantize(&source, scene.path("out.gguf"), Format::MXFP4), &words);
+    assert_fails(source.clone().with_adapter(ADAPTER), &words);
+    #[cfg(feature = "model")]
+    {
+        let calibration = microscale::model::Calibration::self_sampled(0);
+        let recipe = Recipe::new(Format::MXFP4).calibration(calibration);
+        assert_fails(Plan::quantize(&source, &scene.out, recipe), &words);
+    }
+    scene.quantize(Format::MXFP4).unwrap();
+    assert!(scene.out.join("adapter_model.safetensors").exists());
+    let merged = source.with_adapter(&scene.source).unwrap();
+    assert!(Plan::quantize(&merged, scene.path("out.gguf"), Format::MXFP4).is_ok());
+}
+
+#[test]
+fn the_last_chat_template_is_the_outputs_only_one() {
+    let file = ("chat_template.jinja", "tuned words".to_owned());
+    let setting = ("tokenizer_config.json", json!({"chat_template": "tuned words"}).to_string());
+    for (name, text) in [file, setting] {
+        let (base, scene) = (Scene::copy_of(LLAMA), Scene::copy_of(ADAPTER));
+        base.write("chat_template.jinja", "base words");
+        base.write("additional_chat_templates/tool_use.jinja", "base words");
+        base.write("tokenizer_config.json", json!({"chat_template": "base words"}).to_string());
+        scene.write(name, text);
+        let tuned = base.open().unwrap().with_adapter(&scene.source).unwrap();
+        for out in [scene.out.clone(), scene.out.join("model.gguf")] {
+            Plan::quantize(&tuned, out, Format::MXFP4).unwrap().run().unwrap();
+        }
+        let having = |words| {
+            let files = contents(&scene.out).into_iter();
+            files
+                .filter(|(_, bytes)| String::from_utf8_lossy(bytes).contains(words))
+                .map(|(name, _)| name)
+                .collect::<Vec<_>>()
+        };
+        assert!(having("base words").is_empty());
+        assert!(having("tuned words").len() == 2 && having("tuned words").contains(&name.into()));
+    }
+}
+
+#[test]
+fn the_first_pattern_that_matches_gives_the_rank() {
+    let pair = [factor(QUERY, 'A', &[2, 64]), factor(QUERY, 'B', &[64, 2])];
+    let scene = adapter(2, &pair);
+    for (patterns, fits) in [
+        (json!({"q_proj": 2, QUERY: 3}), true),
+        (json!({QUERY: 3, "q_proj": 2}), false),
+        (json!({"._pro[j]": 2, "q_proj": 3}), true),
+        (json!({"proj": 3, "^q_proj": 3, r"^model\.layers\.0\.self_attn\.q_proj$": 2}), true),
+    ] {
+        let settings =
+            json!({"peft_type": "LORA", "r": 5, "lora_alpha": 1, "rank_pattern": patterns});
+        scene.write("adapter_config.json", settings.to_string());
+        assert_eq!(tuned_llama(&scene).is_ok(), fits, "{patterns}");
+    }
+}
+
+#[test]
+fn a_layers_class_says_which_way_round_it_is() {
+    let query =
+        |scene: &Scene| tuned_llama(scene).unwrap().array(&format!("{QUERY}.weight")).unwrap();
+    assert!(query(&changed("fan_in_fan_out", json!(true))) == query(&Scene::copy_of(ADAPTER)));
 }
 
 #[test]

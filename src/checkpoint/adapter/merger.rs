@@ -118,8 +118,8 @@ impl<'a> Merger<'a> {
     }
 
     pub fn input_axis(&self, shape: &[usize], role: Role, update: &Update) -> Result<usize> {
-        let is_transposed =
-            update.site.is_table || role == Role::Conv1d || self.lora.is_transposed();
+        // PEFT goes by the layer's class, whatever `fan_in_fan_out` says.
+        let is_transposed = update.site.is_table || role == Role::Conv1d;
         match fitting_axes(shape, update)[..] {
             [only] => Ok(only),
             [first, last] if shape.len() == 2 => Ok(if is_transposed { first } else { last }),

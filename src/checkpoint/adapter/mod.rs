@@ -10,6 +10,7 @@ mod vocabulary;
 use std::path::{Path, PathBuf};
 
 use super::Checkpoint;
+use super::discover::chat_templates::templates_in;
 use super::discover::file_kinds::{VOCABULARY_FILES, tokenizer_files};
 use super::discover::folder::WeightFiles;
 use super::discover::json::read_config;
@@ -32,6 +33,7 @@ pub(crate) struct Adapter {
     pub weights: PathBuf,
     /// The token that ends a text, if it brings a tokenizer.
     pub stop: Option<usize>,
+    has_template: bool,
 }
 
 impl Checkpoint {
@@ -39,8 +41,8 @@ impl Checkpoint {
     /// changes are summed in `f32` whenever they are read, whether or not they are quantized.
     ///
     /// It follows rank and alpha patterns, rsLoRA, `modules_to_save`, embeddings and transposed
-    /// layers. A tokenizer in the folder takes the place of the model's, and so do the modules of
-    /// sentence-transformers.
+    /// layers. A tokenizer or a chat template in the folder takes the place of the model's, and so
+    /// do the modules of sentence-transformers.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan};
@@ -57,7 +59,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// If it is another kind of adapter, such as DoRA, or does not fit this model.
+    /// If it is another kind of adapter, such as DoRA, does not fit this model, or is merged
+    /// already.
     pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         self.merge(folder).in_file(folder)
@@ -73,6 +76,14 @@ impl Checkpoint {
             Unsupported,
             "goes by transformers' names, which a GGUF lacks; merge it into the original model"
         );
+        ensure!(
+            !self.adapter_folders().any(|merged| is_same_folder(merged, folder)),
+            InvalidArgument,
+            "is merged already; name an adapter once"
+        );
+        if !is_same_folder(self.path(), folder) {
+            self.check_no_unmerged_adapter()?;
+        }
         let settings = read_config(&config)?.ok_or_else(|| missing(ADAPTER_CONFIG_FILE))?;
         let lora = Lora::new(settings).in_file(&config)?;
 
@@ -93,7 +104,13 @@ impl Checkpoint {
         let pieces = Pieces::sort(tensors.into_values()).in_file(path)?;
         Merger::new(&mut self, &lora).apply(pieces).in_file(path)?;
         let stop = stop::stop_token(folder)?;
-        self.adapters.push(Adapter { folder: folder.to_owned(), weights: path.clone(), stop });
+        let has_template = !templates_in(folder)?.is_empty();
+        self.adapters.push(Adapter {
+            folder: folder.to_owned(),
+            weights: path.clone(),
+            stop,
+            has_template,
+        });
         Ok(self)
     }
 
@@ -103,11 +120,30 @@ impl Checkpoint {
             && self.files.main.iter().all(|path| is_of_adapter(path))
     }
 
+    /// Refuses a model with an adapter in its folder. transformers applies that and other engines
+    /// do not, and nothing tells whether the weights have it already.
+    pub(crate) fn check_no_unmerged_adapter(&self) -> Result<()> {
+        let has_one = self.path().join(ADAPTER_CONFIG_FILE).is_file()
+            && self.files.extra.iter().any(|path| is_of_adapter(path));
+        if !has_one || self.adapter_folders().any(|merged| is_same_folder(merged, self.path())) {
+            return Ok(());
+        }
+        Err(error!(
+Unsupported,
+"holds an adapter beside the model; give this folder as the adapter too to merge it, or move {ADAPTER_CONFIG_FILE} out if the weights have it already"
+)).in_file(self.path())
+    }
+
     /// The folder of the last adapter that has a tokenizer, or else its own.
     pub(crate) fn tokenizer_folder(&self) -> Option<&Path> {
         let has_one =
             |folder: &&Path| VOCABULARY_FILES.iter().any(|own| folder.join(own).is_file());
         self.adapter_folders().rfind(has_one).or(self.folder())
+    }
+
+    /// The folder of the last adapter that has a chat template, or else its own.
+    pub(crate) fn template_folder(&self) -> Option<&Path> {
+        self.adapters.iter().rfind(|own| own.has_template).map(|own| &*own.folder).or(self.folder())
     }
 
     /// The same for the modules of sentence-transformers.
@@ -122,6 +158,10 @@ impl Checkpoint {
 
 pub(super) fn is_of_adapter(path: &Path) -> bool {
     file_name(path).starts_with(ADAPTER_STEM)
+}
+
+fn is_same_folder(a: &Path, b: &Path) -> bool {
+    a.canonicalize().ok() == b.canonicalize().ok()
 }
 
 fn weights_in(folder: &Path) -> Result<PathBuf> {

@@ -6,7 +6,6 @@ use crate::checkpoint::TensorInfo;
 use crate::error::{Result, ensure};
 use crate::family::lora::{common_name, is_tied};
 use crate::family::{Family, Role};
-use crate::warning::warning;
 
 /// Indices of tensors.
 pub(super) struct TokenTensors {
@@ -18,8 +17,8 @@ pub(super) struct TokenTensors {
 }
 
 impl Merger<'_> {
-    /// Unties the head as PEFT does, or else hands its pieces to the embedding. It returns `None`
-    /// if the adapter touches neither.
+    /// Unties the head if it was trained apart from the embedding, or else hands its pieces to the
+    /// embedding. It returns `None` if the adapter touches neither.
     pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<TokenTensors> {
         let embedding = self.model.token_table(&self.roles)?;
         let table = self.model.tensors[embedding].clone();
@@ -39,25 +38,28 @@ impl Merger<'_> {
         if !is_tied {
             return Some(vocabulary);
         }
-        let has_copy = self.lora.has_copy_of(&head_name) || self.lora.has_copy_of(&table.name);
-        if has_copy && !self.lora.keeps_tie() {
-            self.config.untie_head();
-            let copy = TensorInfo { name: head_name.as_str().into(), ..table };
-            let head = head.unwrap_or_else(|| self.add(copy, Role::Head));
-            return Some(TokenTensors { head: Some(head), is_tied: false, ..vocabulary });
-        }
         if self.lora.keeps_tie() && on_embedding {
             pieces.retain(|name| !is_head(name));
             return Some(vocabulary);
         }
-        pieces.redirect(is_head, &table.name);
-        if pieces.updates.iter().any(|own| self.find(&own.weight) == Some(embedding)) {
-            self.model.doubts.push(warning!(
-                TiedUpdate,
-                "the head is tied to the embedding, so the adapter's update of one changes both, as in PEFT's merge but not in training"
-            ));
+        let is_either = |name: &str| is_head(name) || is_embedding(name);
+        let has_update = pieces.updates.iter().any(|update| is_either(&update.weight));
+        let has_copy = self.lora.has_copy_of(&head_name) || self.lora.has_copy_of(&table.name);
+        if self.lora.keeps_tie() || !has_update && !has_copy {
+            pieces.redirect(is_head, &table.name);
+            return Some(vocabulary);
         }
-        Some(vocabulary)
+        if !has_copy {
+            // Under their updates, the two were one tensor in training.
+            let shared = pieces.whole.extract_if(.., |name, _| is_either(name)).last();
+            for name in [table.name(), &head_name] {
+                pieces.whole.extend(shared.clone().map(|(_, stored)| (name.to_owned(), stored)));
+            }
+        }
+        self.config.untie_head();
+        let copy = TensorInfo { name: head_name.as_str().into(), ..table };
+        let head = head.unwrap_or_else(|| self.add(copy, Role::Head));
+        Some(TokenTensors { head: Some(head), is_tied: false, ..vocabulary })
     }
 
     /// Once all pieces are merged.

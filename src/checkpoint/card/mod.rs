@@ -114,6 +114,11 @@ impl Card {
         let mut text = format!(
             "{front}\n{START}\n## Quantization\n\nThese weights were written by {WRITER}:\n\n{INDENT}{recipe}\n\n"
         );
+        if let Some(licence) = self.other_licence.as_deref().map(Printable) {
+            text += &format!(
+                "The adapter that was merged has a licence of its own:\n\n{INDENT}{licence}\n\n"
+            );
+        }
         if self.body.is_empty() {
             return Some(format!("{text}{END}\n"));
         }
@@ -126,7 +131,7 @@ impl Card {
 warning!(CardNotUtf8, "the source's {CARD_FILE} is not UTF-8, so some of its characters are replaced by U+FFFD in the output")
 });
         let licence = self.other_licence.iter().map(|licence| {
-            warning!(LicenseDiffers, "the output keeps the base model's card and licence, but the adapter's is `{licence}`")
+            warning!(LicenseDiffers, "the output is under the base model's licence, and also under the adapter's, `{licence}`")
         });
         garbled.into_iter().chain(licence)
     }

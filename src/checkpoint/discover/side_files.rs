@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use super::chat_templates::{
+    PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE, TEMPLATE_FOLDER, TEMPLATE_KEY,
+};
 use super::edition::without_variant;
 use super::file_kinds::{FileKind, VOCABULARY_FILES, is_left_by_run, tokenizer_files};
 use super::folder::Files;
@@ -12,11 +15,11 @@ use super::index::index_without_variant;
 use super::json::{read_config, to_text};
 use super::references::References;
 use super::sentence_model::module_paths;
-use crate::checkpoint::GENERATION_FILE;
 use crate::checkpoint::adapter::{ADAPTER_CONFIG_FILE, is_of_adapter};
 use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
 use crate::checkpoint::local_paths::without_local_paths;
 use crate::checkpoint::paths::{file_name, has_extension, list};
+use crate::checkpoint::{GENERATION_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::container::InputFile;
 use crate::error::{Locate, Result};
 use crate::family::CONFIG_FILE;
@@ -47,6 +50,10 @@ impl SideFile {
             (cleaned.as_json() != settings.as_json()).then(|| to_text(cleaned.as_json()))
         };
         Self { text: cleaned(), source, relative }
+    }
+
+    fn is_within(&self, paths: &[PathBuf]) -> bool {
+        paths.iter().any(|path| self.relative.starts_with(path))
     }
 
     pub fn len(&self) -> Result<u64> {
@@ -132,15 +139,40 @@ impl SideFiles {
         Ok(())
     }
 
-    /// For a model with an adapter merged into it, which may bring a `tokenizer` in its folder.
-    pub(crate) fn adapt(&mut self, tokenizer: Option<&Path>) {
+    /// For a model with adapters merged into it. Its `tokenizer` and its chat `templates` are those
+    /// in these folders, which may be an adapter's.
+    pub(crate) fn adapt(&mut self, root: &Path, tokenizer: &Path, templates: &Path) -> Result<()> {
         // Loaders would apply it a second time.
-        let is_adapter = |path: &Path| path == ADAPTER_CONFIG_FILE || is_of_adapter(path);
-        self.copied.retain(|file| !is_adapter(&file.relative));
-        let Some(folder) = tokenizer else { return };
-        self.copied.retain(|file| !tokenizer_files().any(|name| file.relative == *name));
-        let own = tokenizer_files().map(|name| SideFile::new(folder.join(name), name.into()));
-        self.copied.extend(own.filter(|file| file.source.is_file()));
+        self.copied
+            .retain(|file| file.relative != *ADAPTER_CONFIG_FILE && !is_of_adapter(&file.relative));
+        if tokenizer != root {
+            self.replace_with(
+                tokenizer,
+                &tokenizer_files().map(PathBuf::from).collect::<Vec<_>>(),
+            )?;
+        }
+        self.replace_with(
+            templates,
+            &[TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, TEMPLATE_FOLDER].map(PathBuf::from),
+        )?;
+        if templates == tokenizer {
+            return Ok(());
+        }
+        let [source, of_templates] =
+            [tokenizer, templates].map(|folder| folder.join(TOKENIZER_SETTINGS_FILE));
+        let mut settings = without_local_paths(read_config(&source)?.unwrap_or_default());
+        let stated = read_config(&of_templates)?.unwrap_or_default().get(TEMPLATE_KEY).clone();
+        if *settings.get(TEMPLATE_KEY) != stated {
+            settings.set(TEMPLATE_KEY, stated);
+            let relative = PathBuf::from(TOKENIZER_SETTINGS_FILE);
+            self.copied.retain(|file| file.relative != relative);
+            self.copied.push(SideFile {
+                source,
+                relative,
+                text: Some(to_text(settings.as_json())),
+            });
+        }
+        Ok(())
     }
 
     /// Has generation stop at these tokens too.
@@ -158,23 +190,18 @@ impl SideFiles {
 
     /// Takes an `adapter`'s pooling, heads and prompts in place of those of the model in `root`.
     pub(crate) fn adopt_modules(&mut self, root: &Path, adapter: &Path) -> Result<()> {
-        let is_within = |paths: &[PathBuf], file: &SideFile| {
-            paths.iter().any(|path| file.relative.starts_with(path))
-        };
         let replaced = module_paths(root)?;
-        self.copied.retain(|file| !is_within(&replaced, file));
+        self.copied.retain(|file| !file.is_within(&replaced));
+        self.replace_with(adapter, &module_paths(adapter)?)
+    }
 
+    /// Takes what another folder has under these paths, in place of its own.
+    fn replace_with(&mut self, folder: &Path, paths: &[PathBuf]) -> Result<()> {
         let mut brought = Self::default();
         let weights = &Files::default();
-        brought.add(&Home {
-            root: adapter,
-            folder: adapter,
-            inner: &[],
-            weights,
-            is_copied: false,
-        })?;
-        let wanted = module_paths(adapter)?;
-        self.copied.extend(brought.copied.into_iter().filter(|file| is_within(&wanted, file)));
+        brought.add(&Home { root: folder, folder, inner: &[], weights, is_copied: false })?;
+        self.copied.retain(|file| !file.is_within(paths));
+        self.copied.extend(brought.copied.into_iter().filter(|file| file.is_within(paths)));
         Ok(())
     }
 }

@@ -299,7 +299,8 @@ impl Checkpoint {
             found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
         }
         if !self.adapters.is_empty() {
-            found.adapt(self.tokenizer_folder().filter(|&folder| folder != root));
+            let [tokenizer, templates] = [self.tokenizer_folder(), self.template_folder()];
+            found.adapt(root, tokenizer.unwrap_or(root), templates.unwrap_or(root))?;
             found.add_stops(self.adapters.iter().filter_map(|adapter| adapter.stop))?;
         }
         if let Some(adapter) = self.modules_folder().filter(|&folder| folder != root) {

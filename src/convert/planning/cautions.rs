@@ -1,10 +1,12 @@
-//! What a user should know of a recipe's choices, which go ahead all the same.
+//! What a user should know of a recipe's choices, and which of them would lose an adapter.
 
 use super::selection::Choice;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Dtype;
+use crate::error::{Result, error};
 use crate::family::View;
 use crate::family::lora::is_low_rank;
+use crate::remedy::Remedy;
 use crate::warning::{Warning, warning};
 
 /// `views` and `choices` go by the source's tensors.
@@ -34,17 +36,25 @@ pub(in crate::convert) fn cautions(
             "the source is already quantized; quantizing twice loses more than starting from the original"
         ));
     }
-    if quantizes(|tensor| tensor.is_merged() && tensor.is_quantized()) {
-        warnings.push(warning!(
-            UpdateLost,
-            "weights that were quantized before round back to their old values, which can undo most of the adapter; merge it into the dense base, or keep them dense"
-        ));
-    }
-    if quantizes(|tensor| is_low_rank(tensor.name())) {
-        warnings.push(warning!(
-            UnmergedAdapter,
-            "the source holds the factors of a LoRA, which no engine takes quantized; to merge one of PEFT's, name its folder"
-        ));
-    }
     warnings
+}
+
+/// Refuses to quantize what would lose an adapter's update.
+pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]) -> Result<()> {
+    for (tensor, choice) in source.tensors().iter().zip(choices) {
+        let Choice::Quantize { method, .. } = choice else { continue };
+        let bits = 8.0 * tensor.unmerged().stored_bytes() as f64
+            / tensor.shape().iter().product::<usize>() as f64;
+        // Under a far coarser grid, the old one matters no more than that of bf16.
+        let is_coarser = method.format.bits_per_weight() + 2.0 <= bits;
+        let cause = if is_low_rank(tensor.name()) {
+            "is a factor of a LoRA, which no engine takes quantized; to merge one of PEFT's, name its folder"
+        } else if tensor.is_merged() && tensor.is_quantized() && !is_coarser {
+            "is quantized already, so rounding it again would undo most of the adapter's update; merge the adapter into the unquantized model"
+        } else {
+            continue;
+        };
+        return tensor.blame(Err(error!(Unsupported, "{cause}").remedied_by(Remedy::KeepDense)));
+    }
+    Ok(())
 }

@@ -70,6 +70,10 @@ impl<'a> Draft<'a> {
             return Err(alone).in_file(source.path());
         }
         let writable = layout.writable()?;
+        // Only transformers finds an adapter beside the output's weights.
+        if target.is_file() || writable.naming() == Some(Naming::Mlx) {
+            source.check_no_unmerged_adapter()?;
+        }
         let stored = source.views();
         let mut model = Model::of(source, &stored).in_file(source.path())?;
         let wanted = writable.naming().or(naming);

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::cautions::cautions;
+use super::cautions::{cautions, check_adapters};
 use super::draft::Draft;
 use super::given::Given;
 use super::selection::select;
@@ -138,6 +138,7 @@ impl<'a> Draft<'a> {
         self.model.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
         self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
+        check_adapters(self.source, &choices)?;
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
         self.warnings.extend(cautions(self.source, &self.stored, &choices));
         Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })

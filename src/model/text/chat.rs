@@ -5,7 +5,8 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json, json};
 
 use crate::checkpoint::{
-    DEFAULT_TEMPLATE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, chat_templates, read_config,
+    DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, TOKENIZER_SETTINGS_FILE, read_config,
+    stated_templates, templates_in,
 };
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::Config;
@@ -37,7 +38,10 @@ impl Template {
                 Config::default().with_defaults(model.file(TOKENIZER_SETTINGS_FILE).unwrap_or("{}"))
             }
         };
-        let mut sources = chat_templates(folder, &settings)?;
+        let mut sources = match model.checkpoint.template_folder().filter(|_| !model.is_gguf) {
+            Some(folder) => templates_in(folder)?,
+            None => stated_templates(settings.get(TEMPLATE_KEY)).collect(),
+        };
         sources
             .extend(model.file(TEMPLATE_FILE).map(|text| (DEFAULT_TEMPLATE.into(), text.into())));
         sources.retain(|name, _| [DEFAULT_TEMPLATE, FOR_TOOLS].contains(&&**name));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::Token;
-use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, chat_templates};
+use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, templates_in};
 use crate::container::gguf::Value;
 use crate::error::Result;
 use crate::family::Config;
@@ -27,8 +27,8 @@ pub(super) struct Chat {
 }
 
 impl Chat {
-    pub fn add_templates(&mut self, folder: &Path, settings: &Config) -> Result<()> {
-        let mut templates = chat_templates(Some(folder), settings)?;
+    pub fn add_templates(&mut self, folder: &Path) -> Result<()> {
+        let mut templates = templates_in(folder)?;
         match templates.remove(DEFAULT_TEMPLATE) {
             Some(text) => self.keys.push(("chat_template".into(), Value::string(&text))),
             None if templates.is_empty() => {}

@@ -104,7 +104,7 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     let stops = declared.chain(generation.stop_ids()).chain(config.stop_ids());
     let mut chat = Chat::default();
     chat.add_stops(stops.filter(|&id| !special_ids.contains(&("eos", id))), &tokens);
-    chat.add_templates(folder, &settings)?;
+    chat.add_templates(model.template_folder.as_deref().unwrap_or(folder))?;
     chat.note_unheard(&generation);
 
     labels.warnings.extend(chat.warnings);
