@@ -327,3 +327,64 @@ def test_an_error_names_the_keyword_that_would_help(tmp_path):
     ms.quantize_checkpoint(LLAMA, tmp_path / "out")
     with pytest.raises(FileExistsError, match="`force=True` replaces it"):
         ms.quantize_checkpoint(LLAMA, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "saved, names",
+    [
+        ("model_state_dict optimizer_state_dict loss", ["bias", "weight"]),
+        ("model upscaler opt", ["model.bias", "model.weight", "upscaler.bias", "upscaler.weight"]),
+        ("model logit_scale optimizer", ["logit_scale", "model.bias", "model.weight"]),
+        ("loss.weight scaler.weight", ["loss.weight", "scaler.weight"]),
+    ],
+)
+def test_a_training_checkpoint_gives_every_network_and_no_optimizer(tmp_path, saved, names):
+    layer = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(4)).sum().backward()
+    optimizer.step()
+
+    def value(key):
+        if key.startswith("opt"):
+            return optimizer.state_dict()
+        return layer.state_dict() if key.startswith(("model", "up")) else torch.tensor(0.4)
+
+    torch.save({key: value(key) for key in saved.split()}, tmp_path / "run.pt")
+    assert ms.open(tmp_path / "run.pt").keys() == names
+
+
+def test_an_open_checkpoint_notices_that_its_file_is_overwritten(tmp_path):
+    path = tmp_path / "weights.safetensors"
+    save_file({"w": torch.ones(64)}, path)
+    checkpoint = ms.open(path)
+    path.write_bytes(bytes(8) + path.read_bytes())
+    with pytest.raises(ValueError, match="changed"):
+        checkpoint.array("w")
+
+
+def test_a_progress_function_may_call_the_package(tmp_path):
+    threads = ms.get_num_threads()
+    ms.set_num_threads(1)
+    seen = set()
+
+    def show(_):
+        seen.add((threading.current_thread(), ms.open(LLAMA).array("model.norm.weight").shape))
+        ms.inspect(LLAMA)
+
+    try:
+        ms.quantize_checkpoint(LLAMA, tmp_path / "out", progress=show)
+    finally:
+        ms.set_num_threads(threads)
+    assert seen == {(threading.current_thread(), (64,))}
+
+
+def test_a_config_may_spell_infinity_as_transformers_does(tmp_path):
+    config = transformers.Mamba2Config(
+        vocab_size=64, hidden_size=64, num_hidden_layers=1, num_heads=4, head_dim=32, n_groups=1
+    )
+    model = transformers.Mamba2ForCausalLM(config)
+    model.save_pretrained(tmp_path / "dense")
+    assert "__float__" in (tmp_path / "dense/config.json").read_text()
+    ms.quantize_checkpoint(tmp_path / "dense", tmp_path / "out")
+    assert ms.open(tmp_path / "out").config()["time_step_limit"] == [0.0, float("inf")]
+    assert list(microscale.torch.load(tmp_path / "out").config.time_step_limit) == [0, float("inf")]

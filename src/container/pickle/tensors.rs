@@ -2,6 +2,7 @@
 //!
 //! They may be strided or compressed, so each is unpacked whole, and kept while it is being read.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -15,9 +16,13 @@ use crate::container::{
 use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The keys under which training runs keep a model's state dict.
-const WRAPPERS: [&str; 4] = ["state_dict.", "model_state_dict.", "model.", "module."];
-/// Parts of the keys of what they keep beside it.
-const TRAINING_STATE: [&str; 5] = ["optim", "sched", "rng", "scaler", "callback"];
+const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
+/// Words in the keys of what they keep beside it.
+const TRAINING_STATE: [&str; 5] = ["optimizer", "optimizers", "optim", "rng", "callbacks"];
+/// The same for single numbers. Under such a word, anything larger may be a network.
+#[rustfmt::skip]
+const COUNTERS: [&str; 10] =
+    ["loss", "step", "epoch", "iteration", "best", "acc", "accuracy", "metrics", "scheduler", "scaler"];
 
 /// Enough for the tensors that are joined into one, such as q, k and v.
 pub(in crate::container) type Recent = Handles<Vec<u8>, 4>;
@@ -35,9 +40,7 @@ struct Entry {
 }
 
 pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
-    let reader = state_dict(file).map_err(explain)?;
-    let mut tensors: Vec<_> = reader.into_tensors().into_iter().collect();
-    tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    let tensors = networks(file).map_err(explain)?;
     ensure!(!tensors.is_empty(), InvalidFile, "is a pickle that holds no tensors");
 
     let mut places = Vec::new();
@@ -60,21 +63,39 @@ pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
     Ok(Contents { tensors: places.into_iter().map(stored).collect(), metadata: Metadata::new() })
 }
 
-/// The model's own tensors, if all others are a training run's.
-fn state_dict(file: &InputFile) -> Result<PytorchReader, PytorchError> {
-    let whole = PytorchReader::new(&file.path)?;
-    let is_training_state = |name: &str| {
-        let top = name.split('.').next().unwrap_or(name);
-        TRAINING_STATE.iter().any(|word| top.contains(word))
-    };
-    let wraps_all = |wrapper: &&str| {
-        whole.tensors().keys().all(|name| name.starts_with(wrapper) || is_training_state(name))
-    };
-    // It is no key of the pickle where the names themselves start so.
-    let unwrap =
-        |key: &str| PytorchReader::with_top_level_key(&file.path, key.trim_end_matches('.')).ok();
-    let unwrapped = WRAPPERS.into_iter().filter(wraps_all).find_map(unwrap);
-    Ok(unwrapped.unwrap_or(whole))
+/// All tensors but a training run's own. A lone model in a wrapper loses that key.
+fn networks(file: &InputFile) -> Result<BTreeMap<String, Tensor>, PytorchError> {
+    let mut entries = BTreeMap::<_, Vec<_>>::new();
+    for (name, tensor) in PytorchReader::new(&file.path)?.into_tensors() {
+        let key = name.split('.').next().unwrap_or_default().to_owned();
+        entries.entry(key).or_default().push((name, tensor));
+    }
+    let (state, mut kept): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|(key, tensors)| is_training_state(key, tensors));
+    // In a plain state dict, these are only the starts of names, and all is the model's.
+    let nested =
+        kept.first().and_then(|(key, _)| PytorchReader::with_top_level_key(&file.path, key).ok());
+    match (nested, &kept[..]) {
+        (Some(model), [(key, _)]) if WRAPPERS.contains(&&**key) => {
+            return Ok(model.into_tensors().into_iter().collect());
+        }
+        (None, _) => kept.extend(state.into_iter().filter(|(_, tensors)| !is_optimizer(tensors))),
+        _ => {}
+    }
+    Ok(kept.into_iter().flat_map(|(_, tensors)| tensors).collect())
+}
+
+fn is_training_state(key: &str, tensors: &[(String, Tensor)]) -> bool {
+    let has_any = |words: &[&str]| key.split('_').any(|word| words.contains(&word));
+    let are_numbers = tensors.iter().all(|(_, tensor)| tensor.shape().iter().all(|&len| len == 1));
+    is_optimizer(tensors) || has_any(&TRAINING_STATE) || are_numbers && has_any(&COUNTERS)
+}
+
+fn is_optimizer(tensors: &[(String, Tensor)]) -> bool {
+    let moments = [".exp_avg", ".momentum_buffer", ".square_avg"];
+    tensors
+        .iter()
+        .any(|(name, _)| name.contains(".state.") && moments.iter().any(|end| name.ends_with(end)))
 }
 
 fn explain(cause: PytorchError) -> Error {
