@@ -110,17 +110,18 @@ impl InputFile {
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let read = self.read_unchecked(offset, buffer);
+        // A file that was replaced is still whole behind its handle; one that was overwritten is not.
+        let now = Stamp::of(&self.file()?.metadata().in_file(&self.path)?);
+        self.stamp.check_contents(now).and(read).in_file(&self.path)
+    }
+
+    fn read_unchecked(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         #[cfg(feature = "pickle")]
         if let Some(tensors) = &self.unpickled {
-            return tensors.read_at(offset, buffer).in_file(&self.path);
+            return tensors.read_at(offset, buffer);
         }
-        let result = read_at(&*self.file()?, offset, buffer).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                error!(InvalidFile, "shrank from {} bytes while it was being read", self.len)
-            }
-            _ => error.into(),
-        });
-        result.in_file(&self.path)
+        Ok(read_at(&*self.file()?, offset, buffer)?)
     }
 
     pub(super) fn mapped(&self) -> Option<&[u8]> {

@@ -36,6 +36,11 @@ impl Stamp {
         (self.len, self.modified)
     }
 
+    /// Establishes that the same file has not been written to. It may have other links by `now`.
+    pub fn check_contents(self, now: Self) -> Result<()> {
+        if self.portable() == now.portable() { Ok(()) } else { Self::check(Some(self), Some(now)) }
+    }
+
     /// Establishes that a file is as it was. `None` stands for one that is absent.
     pub fn check(before: Option<Self>, now: Option<Self>) -> Result<()> {
         let how = match before.zip(now) {
