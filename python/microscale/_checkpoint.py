@@ -52,6 +52,15 @@ class TensorInfo:
     bytes: int
 
 
+def parse_config(text: str) -> dict[str, Any]:
+    """transformers saves infinity and NaN as `{"__float__": "Infinity"}`."""
+
+    def untagged(keys: dict[str, Any]) -> Any:
+        return float(keys["__float__"]) if keys.keys() == {"__float__"} else keys
+
+    return dict(json.loads(text, object_hook=untagged))
+
+
 class Checkpoint:
     """A model or a file of tensors, in any layout. `open` makes one."""
 
@@ -71,7 +80,7 @@ class Checkpoint:
     def config(self) -> dict[str, Any] | None:
         """The folder's `config.json`, if it has one."""
         text = self._inner.config_json()
-        return None if text is None else dict(json.loads(text))
+        return None if text is None else parse_config(text)
 
     def metadata(self) -> dict[str, str]:
         """What the headers of safetensors files hold, but for `format` and a layout's own keys."""

@@ -21,7 +21,7 @@ class Progress:
 
 
 #: `None` draws a bar in a terminal or a notebook, `True` anywhere, and `False` nowhere. A function
-#: is called instead, from any thread; if it raises, the work is cancelled.
+#: is called instead, on the calling thread; if it raises, the work is cancelled.
 ProgressOption: TypeAlias = bool | Callable[[Progress], object] | None
 
 

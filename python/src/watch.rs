@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -33,16 +33,23 @@ impl Watch {
         py: Python<'_>,
         work: impl FnOnce(Observer<'_>) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let pool = pool(py, self.threads)?;
+        let mut workers = pool(py, self.threads)?;
+        if self.show.is_some() && self.threads.is_none() {
+            // They wait for `show`, which may have work of its own for the shared pool.
+            workers = pool(py, NonZeroUsize::new(workers.current_num_threads()))?;
+        }
         let raised = OnceLock::new();
-        let mut observer = self.observer(&raised);
         let outcome = py.detach(|| {
             let (sender, receiver) = mpsc::channel();
-            pool.in_place_scope(|scope| {
-                scope.spawn(move |_| _ = sender.send(guarded(|| work(&mut observer))));
+            let mut observer = self.observer(sender.clone(), &raised);
+            workers.in_place_scope(|scope| {
+                scope.spawn(move |_| _ = sender.send(Event::Done(guarded(|| work(&mut observer)))));
                 loop {
                     match receive(&receiver) {
-                        Ok(outcome) => return outcome,
+                        Ok(Event::Done(outcome)) => return outcome,
+                        Ok(Event::Progress(progress, _waiting)) => {
+                            _ = self.show(progress).map_err(|error| raised.set(error))
+                        }
                         Err(interruption) => _ = raised.set(interruption),
                     }
                 }
@@ -51,29 +58,40 @@ impl Watch {
         raised.into_inner().map_or(outcome, Err)
     }
 
-    fn observer<'a>(
+    fn show(&self, Progress { stage, done, total, .. }: Progress) -> PyResult<()> {
+        Python::attach(|py| {
+            self.show.iter().try_for_each(|show| show.call1(py, (stage, done, total)).map(drop))
+        })
+    }
+
+    fn observer<'a, T: Send + 'a>(
         &'a self,
+        events: Sender<Event<T>>,
         raised: &'a OnceLock<PyErr>,
     ) -> impl FnMut(Progress) -> ControlFlow<()> + Send + 'a {
         let mut last = None::<Progress>;
         let mut shown_at = Instant::now();
         move |progress| {
-            let Progress { stage, done, total, .. } = progress;
             let is_due = last != Some(progress)
-                && (last.is_none_or(|last| last.stage != stage)
-                    || done == total
+                && (last.is_none_or(|last| last.stage != progress.stage)
+                    || progress.done == progress.total
                     || shown_at.elapsed() >= TICK);
-            if let Some(show) = self.show.as_ref().filter(|_| is_due && raised.get().is_none()) {
-                if let Err(error) =
-                    Python::attach(|py| show.call1(py, (stage, done, total)).map(drop))
-                {
-                    _ = raised.set(error);
-                }
+            if is_due && self.show.is_some() && raised.get().is_none() {
+                let (waiting, shown) = mpsc::channel();
+                _ = events.send(Event::Progress(progress, waiting));
+                _ = shown.recv();
                 (last, shown_at) = (Some(progress), Instant::now());
             }
             if raised.get().is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         }
     }
+}
+
+/// What the work tells the thread that called for it.
+enum Event<T> {
+    /// The work goes on once the sender is dropped.
+    Progress(Progress, Sender<()>),
+    Done(PyResult<T>),
 }
 
 /// For work that cannot be cancelled and has nothing to clean up: Ctrl-C leaves it behind.

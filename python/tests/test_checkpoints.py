@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import ml_dtypes
@@ -16,8 +17,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import microscale as ms
+import microscale.torch
 from support import LLAMA, PACKED_LLAMA, UP, command_json, contents, run_command
 
 
@@ -355,7 +358,7 @@ def test_a_training_checkpoint_gives_every_network_and_no_optimizer(tmp_path, sa
 
 def test_an_open_checkpoint_notices_that_its_file_is_overwritten(tmp_path):
     path = tmp_path / "weights.safetensors"
-    save_file({"w": torch.ones(64)}, path)
+    safetensors.torch.save_file({"w": torch.ones(64)}, path)
     checkpoint = ms.open(path)
     path.write_bytes(bytes(8) + path.read_bytes())
     with pytest.raises(ValueError, match="changed"):

@@ -1,6 +1,5 @@
 """Any checkpoint as a transformers model, with its weights still packed."""
 
-import json
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from .. import _native
 from .._arrays import Dtype, as_dtype, name_of
-from .._checkpoint import EXACT_DTYPES, opened
+from .._checkpoint import EXACT_DTYPES, opened, parse_config
 from .._options import StrPath
 from .._tensor import MxTensor
 from ._modules import run_experts_singly
@@ -42,7 +41,7 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
 
     checkpoint = opened(source)
     stored = _native.TransformersModel(checkpoint)
-    config = options.pop("config", None) or config_of(json.loads(stored.config_json()))
+    config = options.pop("config", None) or config_of(parse_config(stored.config_json()))
     for key in [key for key in options if hasattr(config, key)]:
         setattr(config, key, options.pop(key))
     if dtype is None or dtype == "auto":

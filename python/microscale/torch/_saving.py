@@ -1,6 +1,5 @@
 """The names and forms under which transformers saves the parameters that it has in memory."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._checkpoint import parse_config
 from .._names import with_prefix_of
 from .._rows import Rows
 from .._tensor import MxTensor
@@ -37,7 +37,7 @@ def as_saved(config_json: str, tensors: Mapping[str, MxTensor]) -> dict[str, MxT
     from transformers import CONFIG_MAPPING
     from transformers.core_model_loading import revert_weight_conversion
 
-    settings = json.loads(config_json)
+    settings = parse_config(config_json)
     if settings.get("model_type") not in CONFIG_MAPPING:
         return dict(tensors)
     settings.pop("quantization_config", None)
