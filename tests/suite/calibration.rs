@@ -290,7 +290,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         ("model_type", json!("gemma"), "gemma"),
         ("hidden_act", json!("gelu"), "gelu"),
         ("rope_parameters", json!({"rope_type": "dynamic"}), "dynamic"),
-        ("layer_types", json!(["attention", "mamba"]), "mamba"),
+        ("is_causal", json!(false), "is_causal"),
         ("rms_norm_eps", json!(-1e-5), "rms_norm_eps"),
         ("rms_norm_eps", json!("small"), "rms_norm_eps"),
         ("rope_parameters", json!({"rope_theta": "1e4"}), "rope_theta"),

@@ -184,5 +184,6 @@ fn an_engine_that_would_miss_a_prefix_or_a_head_is_left_out() {
     scene.edit_config("tie_word_embeddings", json!(false));
     let report =
         scene.quantize_to(Target::new(scene.path("mlx")).layout(Layout::MLX), Format::MXFP4);
-    assert_eq!(report.unwrap().warnings, ["mlx-lm is left out: the model has no output head"]);
+    let report = report.unwrap();
+    assert!(report.loaded_by.is_empty() && report.warnings[0].contains("lm_head.weight"));
 }

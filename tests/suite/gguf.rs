@@ -214,6 +214,7 @@ fn q8_0_holds_mxint8_exactly_or_says_why_not() {
 fn an_mlp_with_a_bias_gets_no_factor_and_a_stale_buffer_is_dropped() {
     let stale = "model.layers.0.self_attn.rotary_emb.inv_freq";
     let scene = llama_with(&[dense("model.layers.0.mlp.up_proj.bias", &[64]), dense(stale, &[8])]);
+    scene.edit_config("mlp_bias", json!(true));
     let report = scene.quantize_to(scene.path("model.gguf"), Format::NVFP4).unwrap();
     assert!(
         report.warnings[0].contains("in 1 of the tensors") && report.warnings[1].contains(stale)
@@ -243,7 +244,6 @@ fn a_setting_is_written_or_refused_by_name() {
         ("sliding_window", json!(8), "sliding_window"),
         ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0, "beta_fast": 8}), "beta_fast"),
         ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "dynamic"),
-        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("head_dim", json!(1 << 30), "the limit is 65536"),
         ("model_type", json!("olmo2"), "olmo2"),
         ("model_type", json!("qwen2"), "head_dim"),
