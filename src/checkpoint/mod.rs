@@ -17,6 +17,7 @@ pub(crate) use discover::file_kinds::is_second_copy;
 pub(crate) use discover::json::{MAX_CONFIG, read_json};
 #[cfg(feature = "model")]
 pub(crate) use discover::{
+    added_tokens::AddedToken,
     chat_templates::{
         DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
     },

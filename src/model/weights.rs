@@ -8,11 +8,13 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::roundings::Roundings;
-use crate::checkpoint::{Checkpoint, Model, TensorInfo, TextFile, first_non_finite};
+use crate::checkpoint::{
+    Checkpoint, Model, TOKENIZER_SETTINGS_FILE, TensorInfo, TextFile, first_non_finite, read_config,
+};
 use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
-use crate::family::{Architecture, CONFIG_FILE, Run, View, openai};
+use crate::family::{Architecture, CONFIG_FILE, Config, Run, View, openai};
 use crate::tensor::window::Window;
 
 pub(super) struct Weights<'a> {
@@ -73,6 +75,15 @@ impl<'a> Weights<'a> {
     /// The text of a file that a GGUF's keys stand for.
     pub fn file(&self, name: &str) -> Option<&str> {
         self.files.iter().find(|file| file.name == name).map(|file| &*file.text)
+    }
+
+    pub fn tokenizer_settings(&self) -> Result<Config> {
+        Ok(match self.checkpoint.tokenizer_folder().filter(|_| !self.is_gguf) {
+            Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
+            None => {
+                Config::default().with_defaults(self.file(TOKENIZER_SETTINGS_FILE).unwrap_or("{}"))
+            }
+        })
     }
 
     pub fn embedding(&self) -> Projection {

@@ -401,3 +401,87 @@ fn every_stop_token_has_a_key_or_a_warning() {
     restored(&scene);
     assert_eq!(config_of(&scene.out)["eos_token_id"], json!([10, 20, 30]));
 }
+
+#[test]
+fn fp4_weights_opt_out_of_4_bit_inputs() {
+    let scene = Scene::copy_of(LLAMA);
+    let file = written(&scene, Recipe::new(Format::MXINT8).set("*.0.mlp.down_proj", Format::MXFP4));
+    let one = |ty: u32, item: &[u8]| [&ty.to_le_bytes()[..], &1_u64.to_le_bytes(), item].concat();
+    assert!(holds(
+        &file,
+        &key("general.tensor_extra.name", 9, &one(8, &text("blk.0.ffn_down.weight")))
+    ));
+    assert!(holds(&file, &key("general.tensor_extra.prec_a4", 9, &one(7, &[0]))));
+
+    Plan::quantize(&opened(&scene), scene.path("wide.gguf"), Format::MXINT8)
+        .unwrap()
+        .run()
+        .unwrap();
+    assert!(!holds(&fs::read(scene.path("wide.gguf")).unwrap(), b"tensor_extra"));
+}
+
+#[test]
+fn the_defaults_of_sampling_go_there_and_back() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.write(
+        "generation_config.json",
+        r#"{"temperature": 1, "top_k": 20, "repetition_penalty": 1.1}"#,
+    );
+    let file = written(&scene, Format::MXFP4);
+    assert!(holds(&file, &key("general.sampling.temp", 6, &1_f32.to_le_bytes())));
+    assert!(holds(&file, &key("general.sampling.top_k", 5, &20_i32.to_le_bytes())));
+    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
+    let back: Value =
+        serde_json::from_slice(&contents(&scene.out)["generation_config.json"]).unwrap();
+    assert!(back["top_k"] == 20 && back["repetition_penalty"] == 1.1 && back["eos_token_id"] == 0);
+}
+
+#[test]
+fn an_embedder_needs_no_head_and_keeps_its_pooling_or_is_refused() {
+    let embedder = |last: &str, pooling: Value| {
+        let scene = Scene::copy_of(LLAMA);
+        let module =
+            |class| json!({"path": class, "type": format!("sentence_transformers.models.{class}")});
+        scene
+            .write("modules.json", json!(["Transformer", "Pooling", last].map(module)).to_string());
+        scene.write("Pooling/config.json", pooling.to_string());
+        scene.edit_config("tie_word_embeddings", json!(false));
+        scene
+    };
+    for (pooling, code) in [
+        (json!({"pooling_mode": "lasttoken"}), 3),
+        (json!({"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}), 2),
+        (json!({"pooling_mode_mean_tokens": true}), 1),
+    ] {
+        assert!(holds(
+            &written(&embedder("Normalize", pooling), Format::MXFP4),
+            &count("llama.pooling_type", code)
+        ));
+    }
+    for (last, pooling, word) in [
+        ("Dense", json!({}), "Dense"),
+        ("Normalize", json!({"pooling_mode": ["mean", "max"]}), "mean and max"),
+        ("Normalize", json!({"include_prompt": false}), "include_prompt"),
+    ] {
+        let scene = embedder(last, pooling);
+        assert_fails(scene.quantize_to(scene.path("model.gguf"), Format::MXFP4), &[word]);
+    }
+}
+
+#[cfg(feature = "model")]
+#[test]
+fn tokens_that_only_the_settings_add_are_matched_whole() {
+    let scene = Scene::copy_of(LLAMA);
+    let free = tokenizer_of(&scene.source).get_vocab_size(true) as u32;
+    let added = json!({free.to_string(): {"content": "<plan>", "special": false}});
+    scene.write(
+        "tokenizer_config.json",
+        json!({"added_tokens_decoder": added, "pad_token": "<pad>"}).to_string(),
+    );
+    written(&scene, Format::MXFP4);
+    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
+    assert_eq!(
+        tokenizer_of(&scene.out).encode("<pad><plan>", false).unwrap().get_ids(),
+        [free + 1, free]
+    );
+}

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use crate::checkpoint::discover::added_tokens::AddedToken;
 use crate::checkpoint::discover::json::{read_config, read_json};
 use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::error::Result;
@@ -12,12 +13,6 @@ use crate::error::Result;
 struct AddedTokens {
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    id: usize,
-    content: String,
 }
 
 /// The id of the token that ends a text, by the tokenizer in a folder.

@@ -1,5 +1,6 @@
 //! Finding what a checkpoint is made of: its shards, its config and its side files.
 
+pub(super) mod added_tokens;
 pub(super) mod chat_templates;
 pub(super) mod edition;
 pub(super) mod file_kinds;

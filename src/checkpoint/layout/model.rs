@@ -38,6 +38,7 @@ pub(crate) struct Model {
     pub folder: Option<PathBuf>,
     pub tokenizer_folder: Option<PathBuf>,
     pub template_folder: Option<PathBuf>,
+    pub modules_folder: Option<PathBuf>,
     /// The class of sentence-transformers that loads it, if that library saved it.
     pub sentence_class: Option<&'static str>,
     /// What the files of its weights are called.
@@ -74,6 +75,7 @@ impl Model {
             folder: source.folder().map(Path::to_owned),
             tokenizer_folder: source.tokenizer_folder().map(Path::to_owned),
             template_folder: source.template_folder().map(Path::to_owned),
+            modules_folder: source.modules_folder().map(Path::to_owned),
             sentence_class: source
                 .modules_folder()
                 .zip(source.config.as_ref())

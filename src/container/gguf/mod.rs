@@ -6,7 +6,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 pub(crate) use value::Value;
-use value::{I32, STRING, U16, U32, VALUE_BYTES};
+use value::{STRING, U16, U32, VALUE_BYTES};
 
 use super::{
     Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
@@ -36,11 +36,11 @@ impl Split {
     /// As `llama-gguf-split` writes them: only the first part has the `model`'s keys.
     pub fn keys(self, model: &[(String, Value)]) -> Vec<(String, Value)> {
         let u16 = |number: u16| Value { ty: U16, bytes: number.to_le_bytes().into() };
-        let tensors = Value { ty: I32, bytes: self.tensors.to_le_bytes().into() };
+
         let own = [
             ("split.no", u16(self.index)),
             (SPLIT_COUNT, u16(self.count)),
-            ("split.tensors.count", tensors),
+            ("split.tensors.count", Value::i32(self.tensors)),
         ];
         let model = model.iter().filter(|_| self.index == 0).cloned();
         model.chain(own.map(|(key, value)| (key.into(), value))).collect()

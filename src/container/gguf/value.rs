@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 // The ids of the value types.
 pub(super) const U16: u32 = 2;
 pub(super) const U32: u32 = 4;
-pub(super) const I32: u32 = 5;
+const I32: u32 = 5;
 const F32: u32 = 6;
 const BOOL: u32 = 7;
 pub(super) const STRING: u32 = 8;
@@ -24,6 +24,10 @@ pub(crate) struct Value {
 impl Value {
     pub fn u32(number: u32) -> Self {
         Self { ty: U32, bytes: number.to_le_bytes().into() }
+    }
+
+    pub fn i32(number: i32) -> Self {
+        Self { ty: I32, bytes: number.to_le_bytes().into() }
     }
 
     pub fn bool(flag: bool) -> Self {
@@ -53,6 +57,10 @@ impl Value {
         let mut array = Self::array(STRING, texts.len(), &[]);
         texts.for_each(|text| array.bytes.extend(Self::string(text).bytes));
         array
+    }
+
+    pub fn bools(flags: &[bool]) -> Self {
+        Self::array(BOOL, flags.len(), bytemuck::cast_slice(flags))
     }
 
     pub fn i32s(numbers: &[i32]) -> Self {

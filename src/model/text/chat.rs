@@ -5,11 +5,10 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json, json};
 
 use crate::checkpoint::{
-    DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, TOKENIZER_SETTINGS_FILE, read_config,
-    stated_templates, templates_in,
+    DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
 };
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::Config;
+
 use crate::model::weights::Weights;
 
 /// Far more instructions than any conversation takes, so that a template cannot run for ever.
@@ -31,13 +30,7 @@ pub(super) struct Template {
 impl Template {
     /// `None` if the model has none.
     pub fn of(model: &Weights<'_>) -> Result<Option<Self>> {
-        let folder = model.checkpoint.tokenizer_folder().filter(|_| !model.is_gguf);
-        let settings = match folder {
-            Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
-            None => {
-                Config::default().with_defaults(model.file(TOKENIZER_SETTINGS_FILE).unwrap_or("{}"))
-            }
-        };
+        let settings = model.tokenizer_settings()?;
         let mut sources = match model.checkpoint.template_folder().filter(|_| !model.is_gguf) {
             Some(folder) => templates_in(folder)?,
             None => stated_templates(settings.get(TEMPLATE_KEY)).collect(),

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
-use crate::checkpoint::{MAX_TOKENIZER, TOKENIZER_FILE, read_text};
+use crate::checkpoint::{AddedToken, MAX_TOKENIZER, TOKENIZER_FILE, read_text};
 use crate::error::{Locate, Result, error};
 use crate::model::weights::Weights;
 
@@ -30,9 +30,18 @@ impl Tokenizer {
                 (json.in_file(&path)?.to_owned(), path)
             }
         };
+        let settings = model.tokenizer_settings()?;
         let load = || {
             let mut inner: tokenizers::Tokenizer = json.parse()?;
             inner.with_padding(None).with_truncation(None)?;
+            let known = inner.get_added_vocabulary().get_vocab();
+            let declared = AddedToken::declared_in(&settings, |text| known.contains_key(text));
+            inner.add_tokens(declared.into_iter().map(|own| {
+                let AddedToken {
+                    content, special, lstrip, rstrip, single_word, normalized, ..
+                } = own;
+                tokenizers::AddedToken { content, single_word, lstrip, rstrip, normalized, special }
+            }))?;
             Ok(inner)
         };
         Ok(Self { inner: guarded(load).in_file(&path)?, path })

@@ -1,6 +1,7 @@
 //! Writing GGUF: from a model whose family is known, or from any other GGUF.
 
 use super::{ARCHITECTURE_KEY, Gguf, factor_name, packing, tokenizer};
+use crate::checkpoint::discover::sentence_model::pooling_mode;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::spelling::Spelling;
 use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
@@ -20,6 +21,9 @@ const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset
 /// What a file with each format calls itself; the first that it has counts.
 const FILE_TYPES: [(Format, u32); 3] =
     [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
+
+/// llama.cpp's code for each mode of sentence-transformers that it has.
+const POOLING_TYPES: [(&str, u32); 3] = [("mean", 1), ("cls", 2), ("lasttoken", 3)];
 
 impl Writable for Gguf {
     fn container(&self) -> Container {
@@ -72,7 +76,16 @@ impl Writable for Gguf {
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
-        ggml::arrange(model.config()?, views)
+        let mut config = model.config()?.clone();
+        // An embedder uses no head, and llama.cpp loads a model without one as a tied model.
+        let is_embedder = model.sentence_class.is_some()
+            || config.get("architectures")[0]
+                .as_str()
+                .is_some_and(|class| class.ends_with("Model"));
+        if is_embedder && views.iter().all(|view| view.role != Role::Head) {
+            config.set_in_text("tie_word_embeddings", true.into());
+        }
+        ggml::arrange(&config, views)
     }
 
     fn place(&self, model: &Model, item: &Item) -> Result<Placement> {
@@ -102,6 +115,7 @@ impl Writable for Gguf {
             labels.gguf_keys.push((FILE_TYPE_KEY.into(), Value::u32(file_type)));
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
+        keep_inputs_wide(model, items, labels);
         model.card.label_gguf(&mut labels.gguf_keys);
         // llama-quantize notes the paths of its importance matrix and of the text behind that.
         labels.gguf_keys.retain(|(key, _)| !PATH_KEYS.contains(&&**key));
@@ -114,6 +128,27 @@ impl Writable for Gguf {
             ));
         }
         Ok(())
+    }
+}
+
+/// On Blackwell, llama.cpp rounds the inputs of FP4 weights to 4 bits unless they opt out.
+fn keep_inputs_wide(model: &Model, items: &[Item], labels: &mut Labels) {
+    labels.gguf_keys.retain(|(key, _)| !key.starts_with("general.tensor_extra."));
+    let is_made_for_them = |item: &Item| {
+        item.format() == Some(Format::NVFP4) && !model.scales.input_factors.is_empty()
+    };
+    let is_fp4 = |item: &&Item| [Format::MXFP4, Format::NVFP4].map(Some).contains(&item.format());
+    let names: Vec<_> = items
+        .iter()
+        .filter(is_fp4)
+        .filter(|item| !is_made_for_them(item))
+        .map(|item| &*item.name)
+        .collect();
+    if !names.is_empty() {
+        labels.gguf_keys.extend([
+            ("general.tensor_extra.prec_a4".into(), Value::bools(&vec![false; names.len()])),
+            ("general.tensor_extra.name".into(), Value::strings(names.into_iter())),
+        ]);
     }
 }
 
@@ -149,5 +184,11 @@ fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
     labels.gguf_keys.extend(keys);
     labels.derived.extend(tables.iter().map(|(name, values)| Derived::floats(name, values)));
     labels.warnings.extend(warnings);
+    if let Some(mode) = model.modules_folder.as_deref().map(pooling_mode).transpose()?.flatten() {
+        let code = POOLING_TYPES.iter().find(|(own, _)| *own == mode).map(|(_, code)| *code);
+        let code =
+            code.ok_or_else(|| error!(Unsupported, "llama.cpp has no pooling by `{mode}`"))?;
+        labels.gguf_keys.push((format!("{architecture}.pooling_type"), Value::u32(code)));
+    }
     tokenizer::label(model, labels)
 }

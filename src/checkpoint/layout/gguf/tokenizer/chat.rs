@@ -19,6 +19,24 @@ const STOPS_BY_NAME: [&str; 11] = [
     "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>", "<EOT>",
 ];
 
+/// The defaults of sampling, as transformers and as llama.cpp call them.
+pub(super) const SAMPLING: [(&str, &str); 5] = [
+    ("temperature", "general.sampling.temp"),
+    ("top_k", "general.sampling.top_k"),
+    ("top_p", "general.sampling.top_p"),
+    ("min_p", "general.sampling.min_p"),
+    ("repetition_penalty", "general.sampling.penalty_repeat"),
+];
+
+pub(super) fn sampling_keys(generation: &Config) -> impl Iterator<Item = (String, Value)> {
+    SAMPLING.into_iter().filter_map(|(own, theirs)| {
+        let number = generation.get(own).as_f64()?;
+        let value =
+            if own == "top_k" { Value::i32(number as i32) } else { Value::scalar(&number.into()) };
+        Some((theirs.into(), value))
+    })
+}
+
 /// Keys without their `tokenizer.`, and what no key can say.
 #[derive(Default)]
 pub(super) struct Chat {

@@ -2,15 +2,15 @@
 
 use serde_json::{Map, Value, json};
 
-use super::chat::STOP_PARTS;
+use super::chat::{SAMPLING, STOP_PARTS};
 use super::splitter::{SPLITTERS, Splitter};
 use super::{Kind, PARTS, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
-use crate::checkpoint::TOKENIZER_FILE;
-use crate::checkpoint::TOKENIZER_SETTINGS_FILE;
+use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
+
 use crate::checkpoint::discover::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
 use crate::checkpoint::layout::TextFile;
 use crate::error::{Result, error};
-use crate::family::Config;
+use crate::family::{Config, is_off};
 
 struct Keys<'a> {
     all: &'a Config,
@@ -39,6 +39,16 @@ pub(in crate::checkpoint::layout::gguf) fn export(
         }
     }
     files.push(TextFile { name: TOKENIZER_SETTINGS_FILE, text: format!("{settings:#}\n") });
+    let sampling = SAMPLING.into_iter().filter(|(_, theirs)| keys.all.has(theirs));
+    let mut generation: Value =
+        sampling.map(|(own, theirs)| (own, keys.all.get(theirs).clone())).collect();
+    if !is_off(&generation) {
+        generation["do_sample"] = (generation["temperature"] != 0.0).into();
+        for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
+            generation[key] = config.get(key).clone();
+        }
+        files.push(TextFile { name: GENERATION_FILE, text: format!("{generation:#}\n") });
+    }
     Ok(files)
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::splitter::{Splitter, WordRule};
 use super::{Algorithm, Kind, SPACE, Token, UNSTRIPPED, Vocabulary};
 use crate::checkpoint::MAX_TOKENIZER;
+use crate::checkpoint::discover::added_tokens::AddedToken;
 use crate::checkpoint::discover::json::read_json;
 use crate::error::{Result, ensure, error};
 use crate::family::Config;
@@ -44,23 +45,9 @@ enum Merge {
     Pair([String; 2]),
 }
 
-#[derive(Deserialize)]
-struct AddedToken {
-    id: usize,
-    content: String,
-    special: bool,
-    #[serde(default)]
-    lstrip: bool,
-    #[serde(default)]
-    rstrip: bool,
-    #[serde(default)]
-    single_word: bool,
-    #[serde(default)]
-    normalized: bool,
-}
-
-pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
-    let tokenizer: Tokenizer = read_json(path, MAX_TOKENIZER)?;
+pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
+    let mut tokenizer: Tokenizer = read_json(path, MAX_TOKENIZER)?;
+    tokenizer.add_declared_tokens(settings);
     let mut differences = Vec::new();
     let scheme = match WordRule::of(steps(&tokenizer.pre_tokenizer, "pretokenizers")) {
         Some(words) => tokenizer.byte_scheme(words, &mut differences),
@@ -86,6 +73,24 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
 }
 
 impl Tokenizer {
+    fn add_declared_tokens(&mut self, settings: &Config) {
+        let Self { added_tokens: added, model, .. } = self;
+        let mut places: HashMap<_, _> =
+            added.iter().map(|own| own.content.clone()).zip(0..).collect();
+        let mut free_ids =
+            added.iter().map(|own| own.id.saturating_add(1)).fold(model.vocab.len(), usize::max)
+                ..usize::MAX;
+        for token in AddedToken::declared_in(settings, |text| places.contains_key(text)) {
+            let place = *places.entry(token.content.clone()).or_insert(added.len());
+            if let Some(known) = added.get_mut(place) {
+                *known = AddedToken { id: known.id, ..token };
+            } else {
+                let id = model.vocab.get(&token.content).copied().or_else(|| free_ids.next());
+                added.extend(id.map(|id| AddedToken { id, ..token }));
+            }
+        }
+    }
+
     fn byte_scheme(&self, words: WordRule<'_>, differences: &mut Vec<&str>) -> Option<Algorithm> {
         match steps(&self.normalizer, "normalizers") {
             [] => {}

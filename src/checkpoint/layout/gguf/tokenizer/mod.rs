@@ -108,6 +108,7 @@ pub(super) fn label(model: &Model, labels: &mut Labels) -> Result<()> {
     chat.note_unheard(&generation);
 
     labels.warnings.extend(chat.warnings);
+    labels.gguf_keys.extend(chat::sampling_keys(&generation));
     let keys = vocabulary.keys(&tokens, special_ids).into_iter().chain(chat.keys);
     labels.gguf_keys.extend(keys.map(|(key, value)| (format!("tokenizer.{key}"), value)));
     Ok(())
