@@ -42,13 +42,13 @@ const GGML_BLOCKS: &[GgmlBlock] = &[
     ggml(17, "IQ2_XS", 256, 74), ggml(18, "IQ3_XXS", 256, 98), ggml(19, "IQ1_S", 256, 50),
     ggml(20, "IQ4_NL", 32, 18), ggml(21, "IQ3_S", 256, 110), ggml(22, "IQ2_S", 256, 82),
     ggml(23, "IQ4_XS", 256, 136), ggml(29, "IQ1_M", 256, 56), ggml(34, "TQ1_0", 256, 54),
-    ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18),
+    ggml(35, "TQ2_0", 256, 66), ggml(41, "Q1_0", 128, 18), ggml(42, "Q2_0", 64, 18),
 ];
 
 #[rustfmt::skip]
 const GGML_SCALARS: &[(u32, Scalar)] = &[
     (0, Scalar::F32), (1, Scalar::F16), (24, Scalar::I8), (25, Scalar::I16), (26, Scalar::I32),
-    (27, Scalar::I64), (28, Scalar::F64), (30, Scalar::BF16),
+    (27, Scalar::I64), (28, Scalar::F64), (30, Scalar::BF16), (43, Scalar::F8_E4M3),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,6 +22,7 @@ mod error_kinds;
 #[cfg(feature = "model")]
 mod evaluation;
 mod experts;
+mod foreign_gguf;
 mod gguf;
 mod given;
 #[cfg(feature = "cli")]

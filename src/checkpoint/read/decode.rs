@@ -80,6 +80,9 @@ impl TensorInfo {
             Storage::Merged(merged) => {
                 through_f32(&|values| merged.decode(geometry, window, values))
             }
+            Storage::Scaled(scaled) => {
+                through_f32(&|values| scaled.decode(geometry, window, values))
+            }
             Storage::Foreign(_) => self.check_decodable(),
             Storage::Blocks(blocks) => {
                 let shape = (window.rows.len(), window.columns.len());

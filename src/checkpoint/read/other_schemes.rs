@@ -3,12 +3,13 @@
 use half::f16;
 
 use super::scalars::read_plain;
+use super::tensor_info::TensorInfo;
 use crate::block::packing;
 use crate::container::{Dtype, GgmlType, Scalar, Stored};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
 use crate::kernel::Backend;
-use crate::tensor::window::{Window, times};
+use crate::tensor::window::{Geometry, Window, times};
 
 /// The side of a tile that spans its matrix.
 pub(crate) const WHOLE: usize = usize::MAX;
@@ -90,6 +91,31 @@ impl Affine {
         for (index, (value, code)) in values.iter_mut().zip(codes).enumerate() {
             *value =
                 f32::from(code) * scales[index / self.group_len] + biases[index / self.group_len];
+        }
+        Ok(())
+    }
+}
+
+/// A matrix under one more scale, or a stack of them under one each.
+#[derive(Clone, Debug)]
+pub(crate) struct Scaled {
+    pub base: TensorInfo,
+    pub scales: Stored,
+}
+
+impl Scaled {
+    pub(crate) fn decode(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [f32],
+    ) -> Result<()> {
+        self.base.read(geometry, window, values)?;
+        let mut scales = vec![0.0_f32; self.scales.part.len()];
+        read_plain(&self.scales, 0, &mut scales)?;
+        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+            let scale = scales[row * scales.len() / geometry.rows()];
+            values.iter_mut().for_each(|value| *value *= scale);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ndarray::Axis;
 
 use super::blocks::Blocks;
-use super::other_schemes::{Affine, Tiles};
+use super::other_schemes::{Affine, Scaled, Tiles};
 use crate::checkpoint::adapter::update::Merged;
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
@@ -33,6 +33,7 @@ pub(crate) enum Storage {
     Tiles(Box<Tiles>),
     Affine(Box<Affine>),
     Q8_0(Stored),
+    Scaled(Box<Scaled>),
     Foreign(Box<Foreign>),
     Merged(Box<Merged>),
 }
@@ -99,6 +100,7 @@ impl TensorInfo {
             Storage::Blocks(blocks) => blocks.format.to_string(),
             Storage::Tiles(tiles) => tiles.encoding(),
             Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
+            Storage::Scaled(scaled) => format!("{} under a scale", scaled.base.encoding()),
             Storage::Foreign(foreign) => format!("{} (not decoded)", foreign.scheme),
             Storage::Merged(merged) => format!("{} with a LoRA", merged.base.encoding()),
         }
@@ -115,6 +117,7 @@ impl TensorInfo {
             Storage::Blocks(blocks) => blocks.parts(),
             Storage::Tiles(tiles) => vec![&tiles.elements, &tiles.scales],
             Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
+            Storage::Scaled(scaled) => [scaled.base.parts(), vec![&scaled.scales]].concat(),
             Storage::Foreign(foreign) => {
                 [&foreign.codes].into_iter().chain(&foreign.others).collect()
             }

@@ -22,6 +22,9 @@ const ALIGNMENT: &str = "general.alignment";
 /// The key whose presence says that the tensors go on in other files.
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 
+/// Before a tensor's name, the key of its shape where ComfyUI-GGUF has stored it in rows of 256.
+pub(crate) const TRUE_SHAPE: &str = "comfy.gguf.orig_shape.";
+
 /// Where a file stands among the parts of a split GGUF.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split {
@@ -111,6 +114,9 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
         match (key.as_str(), value.ty) {
             (ALIGNMENT, U32) => alignment = value.to_json().as_u64().unwrap_or(0),
             (SPLIT_COUNT, U16) => _ = metadata.insert(key, value.to_json().to_string()),
+            _ if key.starts_with(TRUE_SHAPE) => {
+                _ = metadata.insert(key, value.to_json().to_string())
+            }
             _ => {}
         }
     }

@@ -89,6 +89,9 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
 pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
     let model = Hosted::new(config)?;
     views.retain(|view| !ROPE_TABLES.contains(&&*view.name));
+    if model.decoder.modules().all(|module| module.ggml != "attn_qkv") {
+        views = views.into_iter().flat_map(|view| split_attention(&model, view)).collect();
+    }
     let views = reform(config, views, |_, _| Some(Form::GGML))?;
     let places: HashMap<_, _> =
         places(&model, views.len()).map(|place| (place.ggml_name.clone(), place)).collect();
@@ -101,6 +104,26 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     let views = views.into_iter().map(rename).collect::<Result<Vec<_>>>()?;
     model.check_tensors(&views)?;
     reform(config, views, |_, _| Some(Family::of_text(config).experts))
+}
+
+/// llama.cpp takes queries, keys and values as one tensor too, in any architecture.
+fn split_attention(model: &Hosted, view: View) -> Vec<View> {
+    let heads = model.heads + 2 * model.kv_heads;
+    if !view.name.contains(".attn_qkv.") || view.shape.first() != Some(&(heads * model.head_len)) {
+        return vec![view];
+    }
+    let Some(rows) = view.clone().along(1) else { return vec![view] };
+    let mut by_head = (0..heads).map(|head| rows.dealt(head, heads, model.head_len));
+    let part = |(module, count): (&str, usize)| {
+        let own: Vec<_> = by_head.by_ref().take(count).collect();
+        let shape = [&[count * model.head_len], &view.shape[1..]].concat();
+        View::merged(&own, model.head_len)
+            .in_shape(shape, 1)
+            .named(view.name.replace("attn_qkv", module))
+    };
+    [("attn_q", model.heads), ("attn_k", model.kv_heads), ("attn_v", model.kv_heads)]
+        .map(part)
+        .into()
 }
 
 fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {

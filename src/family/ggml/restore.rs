@@ -8,7 +8,7 @@ use super::{Ggml, Hosted, RopeTables, families, is_hosted};
 use crate::error::{Result, ensure, error};
 use crate::family::decoder::{Decoder, Extent, HEAD, Module};
 use crate::family::rope::yarn_amplitude;
-use crate::family::{Config, Family, View};
+use crate::family::{Config, Family, View, is_off};
 
 /// llama.cpp's keys that a config has under another name.
 const COPIED: [(&str, &str); 10] = [
@@ -24,6 +24,24 @@ const COPIED: [(&str, &str); 10] = [
     ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
 ];
 
+/// The other keys that are read here, or that say nothing beyond what the tensors do.
+#[rustfmt::skip]
+const UNDERSTOOD: [&str; 19] = [
+    "vocab_size", "pooling_type", "expert_count", "expert_feed_forward_length", "attention.causal",
+    "attention.value_length", "attention.sliding_window", "attention.sliding_window_pattern",
+    "rope.dimension_count", "rope.freq_base", "rope.freq_base_swa", "rope.scaling.type",
+    "rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.original_context_length",
+    "rope.scaling.yarn_truncate", "rope.scaling.finetuned", "expert_group_count",
+    "expert_group_used_count",
+];
+/// Keys that change nothing at these values.
+const NEUTRAL: [(&str, f64); 4] = [
+    ("rope.scaling.yarn_beta_fast", 32.0),
+    ("rope.scaling.yarn_beta_slow", 1.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+    ("expert_weights_scale", 1.0),
+];
+
 /// `keys` lack the architecture in front, and `table` reads a small tensor if there is one.
 pub(crate) fn restore_config(
     architecture: &str,
@@ -33,6 +51,7 @@ pub(crate) fn restore_config(
 ) -> Result<Config> {
     let (family, decoder) = family_of(architecture, keys)?;
     let ggml = family.ggml().expect("it was found by its architecture");
+    check_keys(architecture, decoder, keys)?;
     let mut config = Config::default();
     config.set("architectures", json!([decoder.class]));
     config.set("model_type", family.model_types[0].into());
@@ -60,6 +79,28 @@ pub(crate) fn restore_config(
     }
     add_rope(&mut config, ggml, keys, implied.map_or(amplitude, |_| 1.0), table)?;
     Ok(config)
+}
+
+/// Refuses a key that may make llama.cpp compute something else than the config says.
+fn check_keys(architecture: &str, decoder: &Decoder, keys: &Config) -> Result<()> {
+    for (key, value) in keys.entries() {
+        let is_known = UNDERSTOOD.contains(&key)
+|| COPIED.iter().any(|&(own, _)| own == key)
+|| decoder.scalars.iter().any(|&(_, own)| own == key)
+|| NEUTRAL.iter().any(|&(own, neutral)| own == key && value == neutral)
+// Such layers would have tensors, which have no place.
+|| key.starts_with("ssm.");
+        // Granite takes this one for whether it has a rope at all.
+        let lacks_rope = architecture.starts_with("granite")
+            && key == "rope.scaling.finetuned"
+            && value == false;
+        ensure!(
+            (is_known || is_off(&value)) && !lacks_rope,
+            Unsupported,
+            "transformers has no setting for `{architecture}.{key}` = {value}"
+        );
+    }
+    Ok(())
 }
 
 /// Among the families of an architecture, the first that has what the keys describe.
@@ -152,8 +193,14 @@ fn add_rope(
     let head_len = config.size("head_dim", None)?;
     let context_len = config.size("max_position_embeddings", None)?;
     let original_len = keys.size("rope.scaling.original_context_length", Some(context_len))?;
-    if ggml.rope_tables == RopeTables::ShortAndLong {
-        let rotated = keys.size("rope.dimension_count", Some(head_len))?;
+    let rotated = keys.size("rope.dimension_count", Some(head_len))?;
+    let is_partial = ggml.rope_tables == RopeTables::ShortAndLong;
+    ensure!(
+        is_partial || rotated == head_len,
+        Unsupported,
+        "its `rope.dimension_count` is {rotated}, and transformers rotates all {head_len} channels of a head"
+    );
+    if is_partial {
         config.set("partial_rotary_factor", (rotated as f64 / head_len as f64).into());
         config.set("original_max_position_embeddings", original_len.into());
     }

@@ -12,10 +12,12 @@ use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::writable::Writable;
 use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::read::other_schemes::Scaled;
 use crate::checkpoint::read::tensor_info::{Foreign, Storage, TensorInfo};
+use crate::container::gguf::TRUE_SHAPE;
 use crate::container::{Dtype, GgmlType, Part, Stored};
 use crate::error::Result;
-use crate::family::short_name;
+use crate::family::{ggml, short_name};
 use crate::tensor::Format;
 
 const ARCHITECTURE_KEY: &str = "general.architecture";
@@ -36,16 +38,24 @@ impl Description for Gguf {
         evidence.is_gguf
     }
 
-    fn gather(&self, _: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
-        let quantized = pool.parts().filter(|part| matches!(part.dtype, Dtype::Ggml(_)));
-        for Part { name, dtype, .. } in quantized.cloned().collect::<Vec<_>>() {
-            let format = packing::format_of(dtype);
-            let has_factor = format == Some(Format::NVFP4);
-            let factors = has_factor.then(|| pool.take(&factor_name(&name), "")).flatten();
-            let tensor = TensorInfo::whole(pool.require(&name, "")?, storage_of);
-            pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))?;
+    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+        for Part { name, .. } in pool.parts().cloned().collect::<Vec<_>>() {
+            let true_shape = evidence.metadata.get(&format!("{TRUE_SHAPE}{name}"));
+            let is_scale = name.ends_with(".scale") && true_shape.is_none();
+            let Some(stored) = (!is_scale).then(|| pool.take(&name, "")).flatten() else {
+                continue;
+            };
+            let tensor = match true_shape {
+                Some(shape) => reshaped(stored, shape),
+                None => TensorInfo::whole(stored, storage_of),
+            };
+            add_with_scale(pool, tensor)?;
         }
         Ok(())
+    }
+
+    fn owns_metadata(&self, key: &str, _: &str) -> bool {
+        key.starts_with(TRUE_SHAPE)
     }
 
     fn writable(&self) -> Option<&dyn Writable> {
@@ -53,9 +63,46 @@ impl Description for Gguf {
     }
 }
 
+/// `shape` is a list in JSON.
+fn reshaped(stored: Stored, shape: &str) -> TensorInfo {
+    let Part { name, dtype, .. } = &stored.part;
+    let part = serde_json::from_str::<Vec<usize>>(shape)
+        .map(|shape| Part::new(name.clone(), *dtype, shape));
+    match part.ok().filter(|part| part.check().is_ok() && part.len() == stored.part.len()) {
+        Some(part) => TensorInfo::whole(Stored { part, ..stored }, storage_of),
+        None => {
+            let scheme = format!("ggml {dtype} across the rows of its `orig_shape`");
+            TensorInfo::whole(stored, |codes| Foreign { scheme, codes, others: Vec::new() }.into())
+        }
+    }
+}
+
+/// llama.cpp multiplies a product by the `.scale` beside its weight, of whatever type that is.
+fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
+    let name = factor_name(&tensor.name);
+    if tensor.format() == Some(Format::NVFP4) {
+        let factors = pool.take(&name, "");
+        return pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)));
+    }
+    let matrices = if let [experts, _, _] = *tensor.shape() { experts } else { 1 };
+    let is_scaled = ggml::is_multiplied(&tensor.name)
+        && tensor.check_decodable().is_ok()
+        && pool
+            .get(&name, "")
+            .is_some_and(|scales| [1, matrices.max(1)].contains(&scales.part.len()));
+    if is_scaled {
+        let scaled = Scaled { base: tensor.clone(), scales: pool.require(&name, "")? };
+        tensor.storage = Storage::Scaled(Box::new(scaled));
+    }
+    pool.add(tensor);
+    Ok(())
+}
+
 fn storage_of(elements: Stored) -> Storage {
     let dtype = elements.part.dtype;
-    if dtype == Dtype::from(GgmlType::Q8_0) {
+    if let Dtype::Scalar(_) = dtype {
+        return Storage::Plain(elements);
+    } else if dtype == Dtype::from(GgmlType::Q8_0) {
         return Storage::Q8_0(elements);
     }
     let Some(format) = packing::format_of(dtype) else {

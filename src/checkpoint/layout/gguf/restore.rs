@@ -5,7 +5,7 @@ use serde_json::Map;
 use super::{ARCHITECTURE_KEY, tokenizer};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::layout::Model;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::family::{Config, Role, View, ggml};
 use crate::warning::warning;
 
@@ -19,11 +19,15 @@ pub(crate) fn restore(
     let keys = Config::from(
         stored.into_iter().map(|(key, value)| (key, value.to_json())).collect::<Map<_, _>>(),
     );
+    let stored_keys = keys.as_json().as_object().into_iter().flatten();
+    if let Some((key, _)) = stored_keys.clone().find(|(key, _)| key.starts_with("prism.hadamard."))
+    {
+        return Err(error!(Unsupported, "by `{key}`, its weights need their inputs rotated"));
+    }
     let architecture = keys.get(ARCHITECTURE_KEY).as_str().unwrap_or_default();
     let prefix = format!("{architecture}.");
-    let own = keys.as_json().as_object().into_iter().flatten();
-    let own =
-        own.filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
+    let own = stored_keys
+        .filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
     let table = |name: &str| {
         source.find(name).map(|_| Ok(source.array(name)?.into_iter().collect())).transpose()
     };
