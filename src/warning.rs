@@ -12,8 +12,7 @@ pub enum WarningCode {
     QuantizedTwice,
     /// The source has nothing to dequantize.
     NothingDecoded,
-    /// The source's quantization config has settings that are not known.
-    UnknownSettings,
+
     /// Fused experts stay dense.
     ExpertsKept,
     /// The output is more than 2% smaller than its target size.

@@ -2,7 +2,7 @@
 //!
 //! What stays dense follows the recipes that NVIDIA's ModelOpt and SGLang publish for them.
 
-use super::{Config, KeepCode, Reason};
+use super::{Config, KeepCode, Reason, short_name};
 
 /// What precedes a denoiser's names in a file that may hold more. The first that fits counts.
 #[rustfmt::skip]
@@ -31,11 +31,15 @@ const FINAL_LAYERS: [&str; 7] = [
 #[rustfmt::skip]
 const MODULATIONS: [&str; 8] =
     ["img_mod", "txt_mod", "modc", "modx", "modcx", "time_emb_proj", "emb_layers", "to_gate_logits"];
-/// Modules at the top that only the names of ComfyUI's own classes have.
-#[rustfmt::skip]
-const OF_COMFYUI: [&str; 6] = [
-    "double_blocks", "joint_blocks", "input_blocks", "time_projection", "txt_norm", "patchify_proj",
-];
+/// Modules at the top under diffusers' names, which ComfyUI renames, leaving their scales behind.
+const OF_DIFFUSERS: [&str; 4] =
+    ["transformer_blocks", "conv_in", "condition_embedder", "all_x_embedder"];
+/// Modules of the models for which ComfyUI has those names itself.
+const OF_COMFYUI: [&str; 5] =
+    ["txt_norm", "patchify_proj", "double_blocks", "img_in", "genre_embedder"];
+/// The weights of a first block from whose width ComfyUI takes a size of the model.
+const MEASURED_IN_BLOCK: [&str; 4] =
+    ["attn2.to_k", "self_attn.to_qkv", "to_local_embed.0", "norm1.linear"];
 #[rustfmt::skip]
 const WAS_RUN: [&str; 5] = [
     "FluxTransformer2DModel", "QwenImageTransformer2DModel", "SD3Transformer2DModel",
@@ -100,7 +104,8 @@ impl Denoiser {
         let edges = EDGES.iter().find(|edges| has_any(prefix, &[edges.telling]));
         let blocks = under(prefix).filter_map(|name| edges?.block_of(name));
         let depth = blocks.max().map_or(0, |last| last.saturating_add(1));
-        Some(Self { prefix, edges, depth, suits_comfyui: has_any(prefix, &OF_COMFYUI) })
+        let suits_comfyui = has_any(prefix, &OF_COMFYUI) || !has_any(prefix, &OF_DIFFUSERS);
+        Some(Self { prefix, edges, depth, suits_comfyui })
     }
 
     /// Why a linear layer's weight stays dense, if it does.
@@ -167,12 +172,18 @@ pub(crate) fn was_run(class: &str) -> bool {
     WAS_RUN.contains(&class)
 }
 
-/// Whether ComfyUI detects a model by the stored width of this weight, which packing would halve.
-pub(crate) fn tells_comfyui_a_width(name: &str) -> bool {
-    name.ends_with("transformer_blocks.0.attn2.to_k.weight")
-        || ["img_in.weight", "txt_in.weight", "vector_in.in_layer.weight"]
-            .iter()
-            .any(|end| name.ends_with(end))
+/// Whether ComfyUI may detect a model by the stored shape of this weight, which packing changes.
+/// Each new model has other names for those outside its blocks.
+pub(crate) fn may_tell_comfyui_a_size(name: &str) -> bool {
+    let module = short_name(name);
+    !is_in_block(module)
+        || MEASURED_IN_BLOCK.iter().any(|own| module.ends_with(&format!(".0.{own}")))
+}
+
+/// Whether a module is a part of one of some numbered ones, and not only a step of a `Sequential`.
+fn is_in_block(module: &str) -> bool {
+    let is_number = |part: &&str| part.parse::<u32>().is_ok();
+    module.split('.').skip_while(|part| !is_number(part)).any(|part| !is_number(&part))
 }
 
 fn top_of(name: &str) -> &str {

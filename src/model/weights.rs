@@ -45,6 +45,7 @@ impl<'a> Weights<'a> {
     /// Checks, from headers alone, that all is there but perhaps the output head.
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         checkpoint.check_no_unmerged_adapter()?;
+        checkpoint.check_settings_are_known()?;
         let stored = checkpoint.views();
         let mut model = Model::of(checkpoint, &stored)?;
         let is_gguf = model.gguf_keys.is_some();

@@ -116,3 +116,20 @@ fn a_malformed_layer_is_named() {
         assert_fails(scene.open(), &["model.safetensors", "p.", words]);
     }
 }
+
+#[test]
+fn a_layers_settings_are_carried_over_or_refused() {
+    let settings = json!({"format": "nvfp4", "full_precision_matrix_mult": true});
+    let mut tensors = [nvfp4_parts(), vec![marker(settings.clone())]].concat();
+    tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "blocks.0."));
+    let scene = Scene::file(file_of(&tensors));
+    let out = scene.path("out.safetensors");
+    Plan::relayout(&scene.open().unwrap(), Target::new(&out).layout(Layout::COMFYUI))
+        .unwrap()
+        .run()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&fs::read(out).unwrap()).contains(&settings.to_string()));
+
+    let unknown = with_settings(json!({"format": "nvfp4", "a_later_idea": 2}));
+    assert_fails(unknown.open().unwrap().array("p.weight"), &["a_later_idea"]);
+}

@@ -71,6 +71,27 @@ fn wans_first_and_last_three_blocks_stay_dense_unless_they_are_asked_for() {
 }
 
 #[test]
-fn a_language_model_is_no_denoiser() {
-    assert_roles(&[("model.layers.0.mlp.up_proj", None), ("model.projector", None)]);
+fn only_the_blocks_of_an_unknown_model_are_packed_for_comfyui() {
+    let outside = ["first", "txtfusion.projector", "y_embedder.mlp.0", "label_emb.0.0"];
+    let within = ["blocks.0.attn.wq", "noise_refiner.1.feed_forward.w1", "blocks.3.ffn.0"];
+    let report = quantize(&[&outside[..], &within].concat(), Format::NVFP4);
+    assert!(outside.iter().all(|module| kept_as(&report, module) == Some(KeepCode::Layout)));
+    assert!(within.iter().all(|module| kept_as(&report, module).is_none()));
+}
+
+#[test]
+fn comfyui_is_left_out_only_for_names_that_it_does_not_take_quantized() {
+    for (modules, is_loaded) in [
+        (["t_embedder.mlp.0", "layers.0.attention.qkv"], true),
+        (["net.t_embedder.1.linear_1", "net.blocks.0.mlp.layer1"], true),
+        (["model.embed_tokens", "model.layers.0.mlp.up_proj"], true),
+        (["time_text_embed.linear_1", "transformer_blocks.0.attn.to_q"], false),
+    ] {
+        let report = quantize(&modules, Format::NVFP4);
+        assert_eq!(
+            (report.loaded_by == ["ComfyUI"], report.warnings.is_empty()),
+            (is_loaded, is_loaded),
+            "{modules:?}"
+        );
+    }
 }

@@ -48,16 +48,34 @@ fn a_setting_that_alters_weights_is_refused_by_name() {
 }
 
 #[test]
-fn a_setting_that_is_off_or_folded_in_passes_and_an_unknown_one_is_named() {
+fn a_setting_that_is_off_or_folded_in_passes_and_an_unknown_one_is_refused() {
     let offline =
         json!({"name": "rotation", "r1": true, "r2": true, "r4": false, "online_config": null});
     let known = json!({"algo_config": [offline, {"name": "gptq"}], "transform_config": {"a": {}}});
-    assert!(!warnings(&with_settings("quark", &known)).unwrap().contains("unknown"));
+    assert!(warnings(&with_settings("quark", &known)).is_ok());
     let unsparse = json!({"sparsity_config": {"format": "dense"}, "rotation": "None"});
-    assert!(!warnings(&with_settings("ct-mxfp4", &unsparse)).unwrap().contains("unknown"));
-    let unknown = json!({"transformers_version": "5", "note": {"text": "no rotation was used"}});
-    let warned = warnings(&with_settings("quark", &unknown)).unwrap();
-    assert!(warned.contains("`note`, `transformers_version`"), "{warned}");
+    assert!(warnings(&with_settings("ct-mxfp4", &unsparse)).is_ok());
+    let unknown =
+        with_settings("quark", &json!({"idea": 5, "note": {"text": "no rotation was used"}}));
+    assert_fails(warnings(&unknown), &["`idea`, `note`", "remove them"]);
+    assert!(unknown.open().unwrap().tensors().iter().any(|tensor| tensor.format().is_some()));
+}
+
+#[test]
+fn auto_round_has_compressed_tensors_weights_under_its_own_config() {
+    for (fixture, data_type, group_size) in [("ct-mxfp4", "mx_fp", 32), ("ct-nvfp4", "nv_fp", 16)] {
+        let scene = Scene::copy_of(format!("fixtures/layouts/{fixture}/model"));
+        let expected = scene.open().unwrap().array(UP).unwrap();
+        let mut settings = json!({
+            "quant_method": "auto-round", "packing_format": "auto_round:llm_compressor", "bits": 4,
+            "sym": true, "data_type": data_type, "group_size": group_size, "iters": 0,
+        });
+        scene.edit_config("quantization_config", settings.clone());
+        assert!(scene.open().unwrap().array(UP).unwrap() == expected && warnings(&scene).is_ok());
+        settings["data_type"] = "mx_int".into();
+        scene.edit_config("quantization_config", settings);
+        assert_fails(warnings(&scene), &["auto-round"]);
+    }
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! What a checkpoint says about quantizing activations and the key-value cache.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::description::Evidence;
@@ -35,6 +37,8 @@ pub(crate) struct ActivationScales {
     pub cache: Option<CacheScheme>,
     /// In order of their names.
     pub tensors: Vec<Stored>,
+    /// The weights whose inputs are not to be quantized, whatever is declared for all.
+    pub wide_inputs: HashSet<String>,
 }
 
 pub(crate) struct InputFactor {
@@ -59,7 +63,7 @@ impl ActivationScales {
         Self {
             declarations: evidence.quantizations().find_map(Declarations::new).unwrap_or_default(),
             cache: evidence.quantizations().find_map(cache),
-            tensors: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -90,7 +94,8 @@ impl ActivationScales {
     }
 
     fn find_input_factors(&self, weight: &str) -> Option<(usize, FactorRole)> {
-        let module = weight.strip_suffix("weight")?;
+        let module =
+            weight.strip_suffix("weight").filter(|_| !self.wide_inputs.contains(weight))?;
         INPUT_FACTORS.into_iter().find_map(|(leaf, role)| {
             let name = [module, leaf].concat();
             Some((self.tensors.binary_search_by(|own| (*own.part.name).cmp(&name)).ok()?, role))

@@ -115,6 +115,7 @@ impl Declarations {
         by_algorithm(settings)
             .or_else(|| by_method(settings))
             .or_else(|| by_class(settings))
+            .or_else(|| by_activation_bits(settings))
             .map(Self::for_all)
     }
 
@@ -225,6 +226,17 @@ fn by_method(settings: &Value) -> Option<Scheme> {
         "dynamic" => Scheme::Fp8(scope, Fp8Scale::Fitted),
         "static" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
         other => Scheme::Unknown(other.into()),
+    })
+}
+
+/// auto-round's.
+fn by_activation_bits(settings: &Value) -> Option<Scheme> {
+    let bits = settings["act_bits"].as_u64().filter(|&bits| bits < 16)?;
+    let is_alike = settings["bits"] == bits && settings["act_group_size"] == settings["group_size"];
+    Some(if is_alike {
+        Scheme::LIKE_WEIGHTS
+    } else {
+        Scheme::Unknown(format!("{bits} bits of {}", settings["act_data_type"]))
     })
 }
 

@@ -1,6 +1,6 @@
 //! Settings and tensors that make weights mean something else than they decode to.
 //!
-//! Every key of a quantization config is known to be harmless, or is refused or reported.
+//! Every key of a quantization config is known to be harmless, or is refused.
 
 use serde_json::Value;
 
@@ -8,7 +8,6 @@ use super::description::Evidence;
 use crate::checkpoint::read::tensor_info::{TensorInfo, position};
 use crate::family::decoder::HEAD;
 use crate::family::{is_off, short_name};
-use crate::warning::{Warning, warning};
 
 /// Keys that change nothing that the stored tensors do not show, whatever their values.
 #[rustfmt::skip]
@@ -18,25 +17,34 @@ const HARMLESS: &[&str] = &[
     "version", "producer", "global_compression_ratio", "dequantize", "run_compressed",
     "ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert",
     "modules_to_convert", "targets", "include_input_output_embeddings", "untie_embedding_weights",
-    "pack_method", "weight_format", "weight_merge_groups", "target_device",
+    "pack_method", "weight_format", "weight_merge_groups", "target_device", "packing_format",
+    "transformers_version", "autoround_version", "provider", "block_name_to_quantize",
     // Of its activations.
     "activation_scheme", "input_activations", "output_activations", "input_tensors",
-    "output_tensors", "bias", "softmax_quant_spec", "min_kv_scale",
+    "output_tensors", "bias", "softmax_quant_spec", "min_kv_scale", "act_bits", "act_data_type",
+    "act_group_size", "act_sym", "act_dynamic", "full_precision_matrix_mult",
     // Of its weights.
     "bits", "num_bits", "type", "dtype", "fmt", "mode", "expert_dtype", "store_dtype",
     "mx_element_dtype", "group_size", "block_size", "block_structure", "weight_block_size",
     "strategy", "qscheme", "ch_axis", "symmetric", "dynamic", "is_dynamic", "is_scale_quant",
     "scale_dtype", "scale_fmt", "scale_format", "scale_type", "zp_dtype", "zero_point_type",
-    "pre_quant_scale", "actorder",
+    "pre_quant_scale", "actorder", "data_type", "sym", "orig_shape", "orig_dtype",
     // Of how they were chosen.
     "observer", "observer_cls", "observer_kwargs", "round_method", "scale_calculation_mode",
-    "enable_buffer_reuse", "max_input_numel",
+    "enable_buffer_reuse", "max_input_numel", "amp", "batch_size", "dataset", "iters", "lr",
+    "minmax_lr", "nsamples", "seqlen", "gradient_accumulate_steps", "low_gpu_mem_usage",
+    "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",
 ];
 /// Keys that hold more settings.
 const NESTED: [&str; 4] = ["export", "global_quant_config", "weight", "weights"];
 /// Keys that hold settings under the names of modules or groups.
-const BY_NAME: [&str; 4] =
-    ["config_groups", "layer_quant_config", "layer_type_quant_config", "quantized_layers"];
+const BY_NAME: [&str; 5] = [
+    "config_groups",
+    "layer_quant_config",
+    "layer_type_quant_config",
+    "quantized_layers",
+    "extra_config",
+];
 /// Quark's algorithms that leave ordinary weights.
 const FOLDED: [&str; 7] =
     ["smooth", "autosmoothquant", "awq", "gptq", "gptaq", "autoround", "qronos"];
@@ -60,7 +68,7 @@ const APPLIED: [&str; 7] = [
 #[derive(Default)]
 pub(super) struct Findings {
     altering: Vec<String>,
-    unknown: Vec<String>,
+    pub unknown: Vec<String>,
 }
 
 impl Findings {
@@ -72,11 +80,11 @@ impl Findings {
         findings
     }
 
-    /// The first of one layer's settings that alters its weight.
+    /// The first of one layer's settings that alters its weight, or is not known.
     pub fn alteration_in(settings: &Value) -> Option<String> {
         let mut findings = Self::default();
         findings.visit(settings);
-        findings.altering.into_iter().next()
+        findings.altering.into_iter().chain(findings.unknown).next()
     }
 
     fn visit(&mut self, settings: &Value) {
@@ -95,7 +103,11 @@ impl Findings {
         let is_module =
             key.contains('.') || key == short_name(HEAD.name) || value["bits"].is_number();
         match key {
-            _ if is_off(value) || HARMLESS.contains(&key) || key.starts_with("kv_cache") => {}
+            _ if is_off(value)
+                || HARMLESS.contains(&key)
+                || ["kv_cache", "static_kv", "static_attention"]
+                    .iter()
+                    .any(|start| key.starts_with(start)) => {}
             _ if is_module || NESTED.contains(&key) => self.visit(value),
             _ if BY_NAME.contains(&key) => {
                 value.as_object().into_iter().flatten().for_each(|(_, own)| self.visit(own));
@@ -109,17 +121,6 @@ impl Findings {
             _ if is_sign(key) || has_sign(value) => self.altering.push(format!("`{key}`")),
             _ => self.unknown.push(format!("`{key}`")),
         }
-    }
-
-    pub fn warning(&self) -> Option<Warning> {
-        let keys = self.unknown.join(", ");
-        (!keys.is_empty()).then(|| {
-            warning!(
-                UnknownSettings,
-                "the source's quantization config has unknown settings, which are dropped: {keys}; \
-                 the output is wrong if they change what the weights mean"
-            )
-        })
     }
 
     /// Keeps altered weights from being decoded. `tensors` are in order of their names.

@@ -57,7 +57,6 @@ use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
-use crate::warning::Warning;
 
 /// A convention for storing quantized tensors: their names, types and configuration.
 ///
@@ -157,8 +156,8 @@ pub(super) struct Assembled {
     /// In order of their names.
     pub tensors: Vec<TensorInfo>,
     pub activations: ActivationScales,
-    /// What may make the values other than they seem.
-    pub doubt: Option<Warning>,
+    /// The keys of the quantization config that are not known to be harmless.
+    pub unknown_settings: Vec<String>,
 }
 
 /// Detects the layout, and groups the stored tensors into logical ones.
@@ -184,7 +183,7 @@ pub(super) fn assemble(
         layout,
         tensors,
         activations: activations.unwrap_or_default(),
-        doubt: findings.warning(),
+        unknown_settings: findings.unknown,
     })
 }
 

@@ -1,5 +1,6 @@
 //! The model that is being written, apart from its tensors.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::activations::CarriedScales;
@@ -48,6 +49,8 @@ pub(crate) struct Model {
     pub card: Card,
     pub activations: Activations,
     pub scales: CarriedScales,
+    /// The weights whose inputs the source keeps from being quantized.
+    pub wide_inputs: HashSet<String>,
     pub naming: Naming,
     /// What the source's safetensors headers hold that is not its layout's own.
     pub metadata: Metadata,
@@ -84,7 +87,7 @@ impl Model {
             components: source.components().map(NamedModel::of).collect(),
             metadata: source.metadata.clone(),
             gguf_keys: source.gguf_keys()?,
-            warnings: source.doubts.clone(),
+            wide_inputs: source.activations.wide_inputs.clone(),
             ..Self::default()
         };
         model.card = Card::of(source, model.gguf_keys.as_ref());

@@ -17,11 +17,13 @@ use crate::tensor::Format;
 pub(crate) struct Pool {
     ungrouped: BTreeMap<Arc<str>, Stored>,
     grouped: Vec<TensorInfo>,
+    /// The weights whose own settings say that their inputs are not to be quantized.
+    pub wide_inputs: HashSet<String>,
 }
 
 impl Pool {
     pub fn new(ungrouped: BTreeMap<Arc<str>, Stored>) -> Self {
-        Self { ungrouped, grouped: Vec::new() }
+        Self { ungrouped, grouped: Vec::new(), wide_inputs: HashSet::new() }
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
@@ -174,6 +176,7 @@ impl Pool {
 
     /// Takes out the scales of activations, which are no tensors of the model.
     pub fn take_scales(&mut self, scales: &mut ActivationScales) {
+        scales.wide_inputs = std::mem::take(&mut self.wide_inputs);
         let weights = self.grouped.iter().filter_map(|tensor| module_of(&tensor.name));
         let modules = LazyCell::new(|| weights.clone().collect::<HashSet<_>>());
         if weights.clone().next().is_some() {
@@ -187,7 +190,7 @@ impl Pool {
 
     /// All logical tensors, in order of their names. What no layout grouped stands for itself.
     pub fn finish(self) -> Result<Vec<TensorInfo>> {
-        let Self { ungrouped, grouped: mut tensors } = self;
+        let Self { ungrouped, grouped: mut tensors, .. } = self;
         tensors.extend(ungrouped.into_values().map(TensorInfo::of_plain));
         tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {

@@ -24,7 +24,6 @@ use crate::error::{Locate, Result, ensure, error, no_such_tensor};
 use crate::family::Config;
 use crate::tensor::window::times;
 use crate::tensor::{MxTensor, stored_order};
-use crate::warning::Warning;
 
 /// A model or a file of tensors, in any [`Layout`].
 ///
@@ -62,8 +61,8 @@ pub struct Checkpoint {
     pub(crate) files: Files,
     pub(crate) watch: Watch,
     pub(crate) activations: ActivationScales,
-    /// What may make the values other than they seem.
-    pub(crate) doubts: Vec<Warning>,
+    /// The keys of the quantization config that are not known to be harmless.
+    pub(super) unknown_settings: Vec<String>,
 }
 
 impl Checkpoint {
@@ -117,7 +116,7 @@ impl Checkpoint {
             files: Files::default(),
             watch: Watch::default(),
             activations: ActivationScales::default(),
-            doubts: Vec::new(),
+            unknown_settings: Vec::new(),
         }
     }
 
@@ -258,6 +257,15 @@ impl Checkpoint {
         let Some(blocks) = info.blocks() else { return Ok(0) };
         let count = |window| blocks.count_nan_scales(info.geometry(), &window);
         info.blame(info.windows(blocks.axis).map(count).sum())
+    }
+
+    /// Refuses to take the tensors for a model's weights if a setting may change what they mean.
+    pub(crate) fn check_settings_are_known(&self) -> Result<()> {
+        let keys = self.unknown_settings.join(", ");
+        if keys.is_empty() {
+            return Ok(());
+        }
+        Err(error!(Unsupported, "its quantization config has unknown settings, which may change what the weights mean: {keys}; if they do not, remove them from the config")).in_file(&self.path)
     }
 
     pub(crate) fn is_quantized(&self) -> bool {

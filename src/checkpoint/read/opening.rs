@@ -54,7 +54,7 @@ impl Checkpoint {
             metadata: &metadata,
             is_gguf,
         };
-        let Assembled { layout, tensors, activations, doubt } =
+        let Assembled { layout, tensors, activations, unknown_settings } =
             layout::assemble(&evidence, tensors)?;
         let is_from_mlx =
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
@@ -72,7 +72,7 @@ impl Checkpoint {
             files,
             watch,
             activations,
-            doubts: doubt.into_iter().collect(),
+            unknown_settings,
         };
         if model.files.main.iter().any(|file| has_pickle_extension(file)) {
             model.drop_tied_copies()?;

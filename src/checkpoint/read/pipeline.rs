@@ -77,8 +77,17 @@ impl Checkpoint {
     }
 
     fn add_component(&mut self, name: String, model: Self) {
-        let Self { layout, tensors, config, metadata, files, watch, activations, doubts, .. } =
-            model;
+        let Self {
+            layout,
+            tensors,
+            config,
+            metadata,
+            files,
+            watch,
+            activations,
+            unknown_settings,
+            ..
+        } = model;
         let named = |tensor: TensorInfo| TensorInfo {
             name: format!("{name}.{}", tensor.name).into(),
             ..tensor
@@ -86,7 +95,7 @@ impl Checkpoint {
         self.tensors.extend(tensors.into_iter().map(named));
         self.watch.extend(watch);
         self.activations.tensors.extend(activations.tensors);
-        self.doubts.extend(doubts);
+        self.unknown_settings.extend(unknown_settings);
         let component = Component { name, config, metadata, files, is_copied: false };
         if layout != Layout::DENSE && (self.layout == Layout::DENSE || component.is_denoiser()) {
             self.layout = layout;

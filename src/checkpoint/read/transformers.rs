@@ -118,6 +118,7 @@ impl TransformersModel {
 
 fn restore(checkpoint: &Checkpoint) -> Result<(Config, Vec<View>)> {
     checkpoint.check_no_unmerged_adapter()?;
+    checkpoint.check_settings_are_known()?;
     let stored = checkpoint.views();
     let mut model = Model::of(checkpoint, &stored)?;
     let views = model.restore_loadable(checkpoint, stored)?;

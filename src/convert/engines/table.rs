@@ -332,9 +332,13 @@ fn diffusers(written: &Written<'_>) -> Result<Loading, String> {
 }
 
 fn comfyui(written: &Written<'_>) -> Result<Loading, String> {
-    let denoiser = written.denoiser().ok_or("the model is not known to be a denoiser")?;
-    let otherwise = "it is not known to take these names quantized; start from a single-file model";
-    require(denoiser.suits_comfyui, otherwise)?;
+    let is_renamed = written.denoiser().is_some_and(|denoiser| !denoiser.suits_comfyui);
+    require(
+        !is_renamed,
+        "it does not take diffusers' names quantized; start from a single-file model",
+    )?;
+    let is_clip = written.items.iter().any(|item| item.name.starts_with("text_model.encoder."));
+    require(!is_clip, "it is not known to take CLIP quantized")?;
     Ok(BY_SOURCE)
 }
 

@@ -69,6 +69,7 @@ impl<'a> Draft<'a> {
                 error!(InvalidArgument, "is an adapter; merge it into its base model first");
             return Err(alone).in_file(source.path());
         }
+        source.check_settings_are_known()?;
         let writable = layout.writable()?;
         // Only transformers finds an adapter beside the output's weights.
         if target.is_file() || writable.naming() == Some(Naming::Mlx) {

@@ -26,6 +26,8 @@ const LAYERS_KEY: &str = "_quantization_metadata";
 /// The tensor of a layer that has its own settings, as the bytes of a JSON object.
 const MARKER: &str = "comfy_quant";
 const MAX_MARKER: u64 = 1 << 16;
+/// The setting by which ComfyUI leaves a layer's inputs unrounded.
+const WIDE_INPUTS_KEY: &str = "full_precision_matrix_mult";
 /// The empty tensor by which older files say that they hold FP8 under scales.
 const SCALED_FP8: &str = "scaled_fp8";
 /// The key under which ModelOpt puts its config, where it exports for ComfyUI.
@@ -50,6 +52,9 @@ impl Description for ComfyUi {
         let is_of_modelopt =
             evidence.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
         for (stem, settings) in &layers {
+            if settings[WIDE_INPUTS_KEY] == true {
+                pool.wide_inputs.insert(format!("{stem}weight"));
+            }
             let layer = MarkedLayer { stem, settings, is_of_modelopt };
             layer.gather(pool).in_tensor(&format!("{stem}weight"))?;
         }

@@ -3,14 +3,14 @@
 use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
-use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER};
+use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, WIDE_INPUTS_KEY};
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
 use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Part, Scalar};
 use crate::error::Result;
-use crate::family::diffusion::tells_comfyui_a_width;
+use crate::family::diffusion::may_tell_comfyui_a_size;
 use crate::family::{Reason, View};
 use crate::tensor::Format;
 
@@ -54,8 +54,9 @@ impl Writable for ComfyUi {
     }
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
-        if format == Format::NVFP4 && tells_comfyui_a_width(&view.name) {
-            return Some(Reason::of_layout("ComfyUI takes the model's width from its shape"));
+        let changes_shape = format == Format::NVFP4 || is_padded(&view.shape, format);
+        if changes_shape && may_tell_comfyui_a_size(&view.name) {
+            return Some(Reason::of_layout("ComfyUI may take the model's sizes from its shape"));
         }
         unless_linear(view)
     }
@@ -66,10 +67,12 @@ impl Writable for ComfyUi {
     }
 
     /// Tools read the header's list. Only the tensors follow a layer when ComfyUI drops a prefix.
-    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         let mut layers = Map::new();
         for item in items {
-            let Some((module, settings)) = item.module().zip(settings(item)) else { continue };
+            let Some((module, settings)) = item.module().zip(settings(model, item)) else {
+                continue;
+            };
             let bytes = settings.to_string().into_bytes();
             let part = Part::new(format!("{module}.{MARKER}"), Scalar::U8, [bytes.len()]);
             labels.derived.push(Derived { part, bytes });
@@ -81,11 +84,18 @@ impl Writable for ComfyUi {
     }
 }
 
-fn settings(item: &Item) -> Option<Value> {
+fn settings(model: &Model, item: &Item) -> Option<Value> {
     let (format, name) = FORMATS.into_iter().find(|(own, _)| Some(*own) == item.format())?;
     let mut settings = json!({"format": name});
-    if item.shape.iter().any(|len| !len.is_multiple_of(format.block_len())) {
+    if is_padded(&item.shape, format) {
         settings[SHAPE_KEY] = json!(item.shape[..]);
     }
+    if model.wide_inputs.contains(&*item.name) {
+        settings[WIDE_INPUTS_KEY] = true.into();
+    }
     Some(settings)
+}
+
+fn is_padded(shape: &[usize], format: Format) -> bool {
+    shape.iter().any(|len| !len.is_multiple_of(format.block_len()))
 }

@@ -42,7 +42,10 @@ impl Description for CompressedTensors {
 
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
         let by_names = || pool.parts().any(|part| part.name.ends_with("weight_packed"));
-        evidence.config.quant_method().map_or_else(by_names, |method| method == METHOD)
+        evidence
+            .config
+            .quant_method()
+            .map_or_else(by_names, |method| method == METHOD || is_of_auto_round(evidence.config))
     }
 
     fn spellings(&self) -> Vec<Spelling> {
@@ -182,6 +185,20 @@ impl Writable for CompressedTensors {
         labels.config.set_dtype(BF16);
         Ok(())
     }
+}
+
+/// auto-round stores its floats in these tensors, under a config of its own.
+fn is_of_auto_round(config: &Config) -> bool {
+    let settings = config.quantization();
+    let layers = settings["extra_config"].as_object().into_iter().flat_map(Map::values);
+    let is_float = |own: &Value| {
+        let data_type =
+            own.get("data_type").unwrap_or(&settings["data_type"]).as_str().unwrap_or_default();
+        own["bits"].as_u64() >= Some(16)
+            || ["mx_fp", "nv_fp"].iter().any(|start| data_type.starts_with(start))
+    };
+    settings["packing_format"] == "auto_round:llm_compressor"
+        && layers.chain([settings]).all(is_float)
 }
 
 fn spell(format: Format) -> Spelling {
