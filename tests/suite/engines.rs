@@ -151,7 +151,7 @@ fn the_first_group_is_the_one_that_transformers_decodes_experts_by() {
 }
 
 #[test]
-fn mlx_lm_gets_the_keys_that_it_reads_and_is_left_out_where_it_has_none() {
+fn mlx_lm_gets_the_keys_that_it_reads_and_is_refused_where_it_has_none() {
     let rope = json!({"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0});
     let scene = Scene::model(
         json!({"model_type": "qwen2", "rope_parameters": rope}),
@@ -166,12 +166,11 @@ fn mlx_lm_gets_the_keys_that_it_reads_and_is_left_out_where_it_has_none() {
     );
     assert_eq!(report.loaded_by, ["mlx-lm"]);
 
-    let report = planned(
-        &mixture(json!({"model_type": "qwen3_moe", "rope_parameters": rope})),
-        Layout::MLX,
-        Format::MXFP4,
+    let scene = mixture(json!({"model_type": "qwen3_moe", "rope_parameters": rope}));
+    assert_fails(
+        scene.quantize_to(Target::new(&scene.out).layout(Layout::MLX), Format::MXFP4),
+        &["no rope scaling `yarn`"],
     );
-    assert!(report.loaded_by.is_empty() && report.warnings[0].contains("no rope scaling `yarn`"));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::checkpoint::read::blocks::FactorRole;
 use crate::checkpoint::read::other_schemes::Affine;
 use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Reason, Role, View, experts_of, mlx, short_name};
 use crate::tensor::Format;
 
@@ -119,7 +119,9 @@ impl Writable for Mlx {
     }
 
     fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
-        model.config()?;
+        if let mlx::Verdict::Wrong { reason } = mlx::verdict(model.config()?) {
+            return Err(error!(Unsupported, "mlx-lm would compute something else: {reason}"));
+        }
         for View { name, role, .. } in views {
             ensure!(
                 *role != Role::Conv1d,

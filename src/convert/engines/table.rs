@@ -304,7 +304,7 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
             ContextLimited,
             "mlx-lm has no sliding window for this family, so it is right up to {tokens} tokens"
         )),
-        Verdict::Wrong { reason } => return Err(reason),
+        Verdict::Wrong { reason } | Verdict::Unclaimed { reason } => return Err(reason),
     }
     written.require_usual_roles()?;
     let is_tied = written.config().states_tie() != Some(false);

@@ -15,7 +15,12 @@ pub(crate) enum Verdict {
     RightUpTo {
         tokens: usize,
     },
+    /// It loads the model, and computes another.
     Wrong {
+        reason: String,
+    },
+    /// It is not known to load the model, or treats its positions otherwise, quantized or not.
+    Unclaimed {
         reason: String,
     },
 }
@@ -92,15 +97,18 @@ fn derived_keys(settings: &Config) -> Vec<(&'static str, Value)> {
 
 pub(crate) fn verdict(config: &Config) -> Verdict {
     let wrong = |reason| Verdict::Wrong { reason };
+    let unclaimed = |reason| Verdict::Unclaimed { reason };
     let Some(mlx) = Family::of(config).mlx.and(Family::of_text(config).mlx) else {
-        return wrong(format!("it is not known to run model type `{}`", config.model_type()));
+        return unclaimed(format!("it is not known to run model type `{}`", config.model_type()));
     };
     if mlx.is_only_multimodal && !config.is_multimodal() {
-        return wrong("it runs this family only within a multimodal model".into());
+        return unclaimed("it runs this family only within a multimodal model".into());
     }
     let settings = Family::settings(config);
     if let Some(departure) = settings.departure_from(mlx.assumes) {
-        return wrong(format!("it {departure}"));
+        // It does not load a model with a head more or less.
+        let verdict = if departure.contains("tie_word_embeddings") { unclaimed } else { wrong };
+        return verdict(format!("it {departure}"));
     }
     if !is_causal(config) {
         return wrong("it would ignore that `is_causal` is false".into());
@@ -122,19 +130,23 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
             number("max_position_embeddings").zip(number("original_max_position_embeddings"));
         let is_implied = |factor| implied.is_some_and(|(len, original)| len / original == factor);
         if rope.get("short_factor") != Some(long) || !number("factor").is_none_or(is_implied) {
-            return wrong("it would ignore the rope scaling's `short_factor` and `factor`".into());
+            return unclaimed(
+                "it would ignore the rope scaling's `short_factor` and `factor`".into(),
+            );
         }
     }
     let layers = settings.size("num_hidden_layers", None).unwrap_or(0);
     let has_full_layers = window_period(&settings).is_some_and(|period| period <= layers);
     if mlx.has_windows && settings.has("sliding_window_pattern") && !has_full_layers {
-        return wrong("it needs evenly spaced layers without a sliding window".into());
+        return unclaimed("it needs evenly spaced layers without a sliding window".into());
     }
     let applies_window = mlx.has_windows && (has_full_layers || has_both_kinds(&settings));
     match sliding_window(&settings).filter(|_| !applies_window) {
         None => Verdict::Right,
         Some(tokens @ SHORTEST_IGNORABLE_WINDOW..) => Verdict::RightUpTo { tokens },
-        Some(tokens) => wrong(format!("it would ignore the config's `sliding_window` of {tokens}")),
+        Some(tokens) => {
+            unclaimed(format!("it would ignore the config's `sliding_window` of {tokens}"))
+        }
     }
 }
 
