@@ -21,7 +21,7 @@ pub(crate) use discover::{
     chat_templates::{
         DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
     },
-    json::{read_config, read_text},
+    json::{bare_numbers, decode_text, read_bytes, read_config, read_text},
 };
 #[cfg(feature = "hub")]
 pub(crate) use discover::{

@@ -433,7 +433,11 @@ fn the_defaults_of_sampling_go_there_and_back() {
     Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
     let back: Value =
         serde_json::from_slice(&contents(&scene.out)["generation_config.json"]).unwrap();
-    assert!(back["top_k"] == 20 && back["repetition_penalty"] == 1.1 && back["eos_token_id"] == 0);
+    assert!(
+        back["top_k"] == 20
+            && back["repetition_penalty"] == 1.1
+            && back["eos_token_id"] == config_of(&scene.out)["eos_token_id"]
+    );
 }
 
 #[test]
@@ -471,7 +475,8 @@ fn an_embedder_needs_no_head_and_keeps_its_pooling_or_is_refused() {
 #[cfg(feature = "model")]
 #[test]
 fn tokens_that_only_the_settings_add_are_matched_whole() {
-    let scene = Scene::copy_of(LLAMA);
+    let scene = llama_with(&[dense("model.embed_tokens.weight", &[320, 64])]);
+    scene.edit_config("vocab_size", json!(320));
     let free = tokenizer_of(&scene.source).get_vocab_size(true) as u32;
     let added = json!({free.to_string(): {"content": "<plan>", "special": false}});
     scene.write(

@@ -176,7 +176,7 @@ fn a_bad_record_or_template_is_named() {
     let scene = Scene::copy_of(LLAMA);
     assert_fails(
         read(&scene, "a.jsonl", "{\"text\": \"a\"}\n{\"text\": 3}"),
-        &["a.jsonl", "line 2"],
+        &["a.jsonl", "record 2"],
     );
     assert_fails(
         read(&scene, "a.jsonl", "{\"text\": \"a\"}\n{\"body\": \"\"}"),
@@ -196,7 +196,7 @@ fn a_bad_record_or_template_is_named() {
     for (template, word) in [
         ("{{ raise_exception('no system') }}", "no system"),
         ("{% if %}", "malformed"),
-        ("{{ messages | tojson(sort_keys=true) }}", "sort_keys"),
+        ("{{ messages | tojson(skipkeys=true) }}", "skipkeys"),
         (endless, "fuel"),
     ] {
         scene.write("chat_template.jinja", template);
@@ -204,4 +204,28 @@ fn a_bad_record_or_template_is_named() {
     }
     std::fs::remove_file(scene.source.join("chat_template.jinja")).unwrap();
     assert_fails(scored(&scene, text), &["no chat template"]);
+}
+
+#[test]
+fn records_may_be_gzipped_and_have_nan_for_an_empty_cell() {
+    let scene = Scene::copy_of(LLAMA);
+    let records = lines(|line| json!({"text": format!("NaN {line}"), "score": 7}));
+    let expected = scored(&scene, read(&scene, "a.jsonl", &records).unwrap()).unwrap();
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut packer, records.replace(":7", ":NaN").as_bytes()).unwrap();
+    let packed = packer.finish().unwrap();
+    std::fs::write(scene.path("a.json.gz"), &packed).unwrap();
+    assert_eq!(scored(&scene, Text::read(scene.path("a.json.gz")).unwrap()).unwrap(), expected);
+    std::fs::write(scene.path("cut.gz"), &packed[..99]).unwrap();
+    assert_fails(Text::read(scene.path("cut.gz")), &["cut.gz", "gzip"]);
+}
+
+#[test]
+fn words_outside_a_turns_content_are_refused() {
+    let scene = Scene::copy_of(LLAMA);
+    let in_part = json!({"role": "user", "content": [{"type": "text", "value": TEXT}]});
+    for turn in [json!({"role": "user", "value": TEXT}), in_part] {
+        let text = read(&scene, "a.jsonl", &json!({"messages": [turn]}).to_string()).unwrap();
+        assert_fails(scored(&scene, text), &["record 1", "`value`", "`content`"]);
+    }
 }

@@ -118,10 +118,13 @@ fn pieces_keep_their_kinds_and_their_first_space() {
 
 #[test]
 fn white_space_after_special_tokens_is_stripped_as_for_phi_3_or_reported() {
-    for (stripping, is_phi) in [(&["</s>"][..], true), (&["<s>"], false)] {
+    for (stripping, is_phi) in [(&["</s>", "<|end|>"][..], true), (&["<s>"], false)] {
         let token = |(text, id)| json!({"id": id, "content": text, "special": true, "rstrip": stripping.contains(&text)});
-        let added: Vec<_> =
-            ["<unk>", "<s>", "</s>", "<|endoftext|>"].into_iter().zip(5..).map(token).collect();
+        let added: Vec<_> = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"]
+            .into_iter()
+            .zip(5..)
+            .map(token)
+            .collect();
         let own = pieces(replacing("▁"), Value::Null, &added).unwrap();
         assert_eq!(holds(&own.file, &key("general.name", 8, &text("Phi-3"))), is_phi);
         assert_eq!(own.warnings.contains("white space"), !is_phi);

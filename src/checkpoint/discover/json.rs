@@ -1,11 +1,13 @@
 //! Text and JSON files, as Python and editors write them.
 
+use std::ops::Range;
 use std::path::Path;
 
+use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::container::InputFile;
+use crate::container::{InputFile, zeroed};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::Config;
 
@@ -22,18 +24,21 @@ pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let file = InputFile::open(path)?;
         ensure!(file.len <= limit, InvalidFile, "has {} bytes; the limit is {limit}", file.len);
-        let mut bytes = vec![0; file.len as usize];
+        let mut bytes = zeroed(file.len as usize)?;
         file.read_at(0, &mut bytes).map(|()| bytes)
     };
     read().in_file(path)
 }
 
-/// A UTF-8 file of at most `limit` bytes, without its byte-order mark.
+/// A UTF-8 file of at most `limit` bytes.
 pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let text = String::from_utf8(read_bytes(path, limit)?);
-    let text =
-        text.map_err(|cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8"));
-    let mut text = text.in_file(path)?;
+    decode_text(read_bytes(path, limit)?).in_file(path)
+}
+
+/// UTF-8, without its byte-order mark.
+pub(crate) fn decode_text(bytes: Vec<u8>) -> Result<String> {
+    let not_utf8 = |cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8");
+    let mut text = String::from_utf8(bytes).map_err(not_utf8)?;
     if text.starts_with('\u{FEFF}') {
         text.remove(0);
     }
@@ -41,7 +46,7 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
-    let text = mask_bare_numbers(read_text(path, limit)?);
+    let text = mask_bare_numbers(&read_text(path, limit)?);
     let parsed = serde_json::from_str(&text);
     parsed.map_err(|cause| error!(InvalidFile, "is not the expected JSON: {cause}")).in_file(path)
 }
@@ -58,23 +63,25 @@ pub(crate) fn to_text(value: &Value) -> String {
     BARE_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore)
 }
 
-fn mask_bare_numbers(text: String) -> String {
+/// Where Python's bare numbers stand in JSON, outside its strings.
+pub(crate) fn bare_numbers(text: &str) -> Vec<Range<usize>> {
     if !BARE_NUMBERS.iter().any(|bare| text.contains(bare)) {
-        return text;
+        return Vec::new();
     }
-    let mut masked = String::with_capacity(text.len());
-    let mut rest = &*text;
-    let mut in_string = false;
-    let mut escaped = false;
-    while let Some(next) = rest.chars().next() {
-        let bare = BARE_NUMBERS.iter().find(|&&bare| !in_string && rest.starts_with(bare));
-        match bare {
-            Some(bare) => masked.extend(["\"", MASK, bare, "\""]),
-            None => masked.push(next),
-        }
-        in_string ^= next == '"' && !escaped;
-        escaped = next == '\\' && !escaped;
-        rest = &rest[bare.map_or(next.len_utf8(), |bare| bare.len())..];
+    let tokens = Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("it is well-formed");
+    tokens
+        .find_iter(text)
+        .filter(|token| !token.as_str().starts_with('"'))
+        .map(|token| token.range())
+        .collect()
+}
+
+fn mask_bare_numbers(text: &str) -> String {
+    let mut masked = String::new();
+    let mut copied = 0;
+    for bare in bare_numbers(text) {
+        masked.extend([&text[copied..bare.start], "\"", MASK, &text[bare.clone()], "\""]);
+        copied = bare.end;
     }
-    masked
+    masked + &text[copied..]
 }

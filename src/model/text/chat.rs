@@ -1,5 +1,6 @@
 //! Rendering a conversation as transformers does.
 
+use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json, json};
@@ -9,6 +10,7 @@ use crate::checkpoint::{
 };
 use crate::error::{Locate, Result, ensure, error};
 
+use crate::family::is_off;
 use crate::model::weights::Weights;
 
 /// Far more instructions than any conversation takes, so that a template cannot run for ever.
@@ -51,6 +53,7 @@ impl Template {
         let special = |part| Some((format!("{part}_token"), settings.special_token(part)?.into()));
         let mut variables: Map<_, _> = SPECIAL_TOKENS.into_iter().filter_map(special).collect();
         variables.insert("add_generation_prompt".into(), false.into());
+        variables.insert("documents".into(), Json::Null);
         let mut template = Self { environment, variables, needs_parts: false };
         template.needs_parts = !template.shows(PROBE.into()) && template.shows(as_parts(PROBE));
         Ok(Some(template))
@@ -61,6 +64,12 @@ impl Template {
         for turn in &mut turns {
             let has_role = turn.get("role").is_some_and(Json::is_string);
             ensure!(has_role, InvalidFile, "each of `messages` needs a `role`");
+            if let Some(key) = misplaced_words(turn) {
+                return Err(error!(
+                    InvalidFile,
+                    "a turn has `{key}`, and no text in `content`, which is what chat templates read"
+                ));
+            }
             if let Some(content) = turn.get_mut("content") {
                 self.adapt(content);
             }
@@ -98,6 +107,18 @@ impl Template {
     }
 }
 
+/// The key under which a turn, or a text part of it, has what belongs in `content`.
+fn misplaced_words(turn: &Map<String, Json>) -> Option<&String> {
+    let is_set = |key| turn.get(key).is_some_and(|value| !is_off(value));
+    let parts = turn.get("content").and_then(Json::as_array).into_iter().flatten();
+    let mut bare_parts = parts.filter(|part| part["type"] == "text" && !part["text"].is_string());
+    let is_bare = !["content", "tool_calls", "function_call"].into_iter().any(is_set);
+    let mut keys = if is_bare { turn } else { bare_parts.next()?.as_object()? }.iter();
+    let known = ["role", "type", "name", "id", "tool_call_id", "reasoning_content", "thinking"];
+    keys.find(|(key, value)| !known.contains(&key.as_str()) && !is_off(value) && !value.is_number())
+        .map(|(key, _)| key)
+}
+
 /// A list of objects. Tables hold one as a string of JSON.
 fn objects(key: &str, raw: &RawValue) -> Result<Vec<Map<String, Json>>> {
     let quoted = serde_json::from_str::<String>(raw.get());
@@ -121,6 +142,11 @@ fn environment() -> Environment<'static> {
     });
     environment.add_function("strftime_now", fixed_date);
     environment.add_filter("tojson", to_json);
+    // As in Python.
+    environment.add_test("sequence", |value: Value| {
+        [ValueKind::String, ValueKind::Seq, ValueKind::Map].contains(&value.kind())
+    });
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment
 }
 
@@ -130,26 +156,55 @@ fn fixed_date(format: &str) -> String {
     fields.into_iter().fold(format.to_owned(), |text, (field, value)| text.replace(field, value))
 }
 
-/// With Python's spaces, and without Jinja's escapes for HTML.
+/// As Python's `json.dumps`, and so without Jinja's escapes for HTML.
 fn to_json(value: &Value, options: minijinja::value::Kwargs) -> Result<String, minijinja::Error> {
     let indent = options.get::<Option<u8>>("indent")?;
-    // Templates only ever turn this off, as it is here. Any other option would change the text.
-    options.get::<Option<bool>>("ensure_ascii")?;
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let mut json = json!(value);
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        json.sort_all_objects();
+    }
+    let is_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    let indented = format!("{:#}", json!(value));
-    // A line break is never within a string, and a line is indented by two spaces a level.
-    let lines = indented.lines().map(|line| {
-        let content = line.trim_start();
-        match indent {
-            Some(indent) => {
-                let level = (line.len() - content.len()) / 2;
-                format!("{}{content}\n", " ".repeat(level * usize::from(indent)))
-            }
-            None if content.ends_with(',') => format!("{content} "),
-            None => content.to_owned(),
-        }
+    let separators = match separators.as_deref() {
+        Some([item, key]) => [&**item, key],
+        _ => [if indent.is_some() { "," } else { ", " }, ": "],
+    };
+    let text = dump(&json, separators, indent, 0);
+    if !is_ascii {
+        return Ok(text);
+    }
+    let escape = |unit| match u8::try_from(unit) {
+        Ok(ascii @ ..0x7F) => char::from(ascii).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    Ok(text.encode_utf16().map(escape).collect())
+}
+
+fn dump(
+    json: &Json,
+    separators @ [comma, colon]: [&str; 2],
+    indent: Option<u8>,
+    level: usize,
+) -> String {
+    let inner = |json| dump(json, separators, indent, level + 1);
+    let (open, items, close): (_, Vec<_>, _) = match json {
+        Json::Array(items) if !items.is_empty() => ('[', items.iter().map(inner).collect(), ']'),
+        Json::Object(keys) if !keys.is_empty() => (
+            '{',
+            keys.iter()
+                .map(|(key, value)| format!("{}{colon}{}", json!(key), inner(value)))
+                .collect(),
+            '}',
+        ),
+        _ => return json.to_string(),
+    };
+    let [outer, inner] = [level, level + 1].map(|level| {
+        indent.map_or(String::new(), |indent| {
+            format!("\n{}", " ".repeat(level * usize::from(indent)))
+        })
     });
-    Ok(lines.collect::<String>().trim_end().to_owned())
+    format!("{open}{inner}{}{outer}{close}", items.join(&format!("{comma}{inner}")))
 }
 
 /// transformers' own tag marks the answers for training, and renders what it holds.

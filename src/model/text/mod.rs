@@ -6,16 +6,18 @@ mod tokenizer;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use flate2::read::MultiGzDecoder;
 use records::Records;
 pub(super) use tokenizer::Tokenizer;
 
 use super::WINDOW;
 use super::weights::Weights;
-use crate::checkpoint::{has_extension, read_text};
-use crate::error::{Locate, Result, error};
+use crate::checkpoint::{decode_text, has_extension, read_bytes};
+use crate::error::{Locate, Result, ensure, error};
 
 /// The largest text file, in bytes.
 const MAX_TEXT: u64 = 1 << 30;
@@ -39,10 +41,10 @@ enum Body {
 impl Text {
     /// Plain text from memory.
     pub fn new(content: &str) -> Self {
-        Self { content: Arc::new(Body::Plain(with_line_feeds(content))), path: None }
+        Self { content: Arc::new(Body::Plain(with_line_feeds(content.into()))), path: None }
     }
 
-    /// Reads a UTF-8 file of plain text, or of JSON Lines.
+    /// Reads a UTF-8 file of plain text, or of JSON Lines. One whose name ends in `.gz` is unpacked.
     ///
     /// It is JSON Lines if its name ends in `.jsonl`, `.ndjson` or `.json`, or if it starts with a
     /// record: an object with a `text`, or with `messages` for the model's chat template. One JSON
@@ -53,11 +55,16 @@ impl Text {
     /// If it cannot be read, is not UTF-8 or exceeds 1 GiB, or if a line is no such record.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = read_text(path, MAX_TEXT)?;
-        let is_named_so = ["jsonl", "ndjson", "json"].iter().any(|own| has_extension(path, own));
+        let bytes = read_bytes(path, MAX_TEXT)?;
+        let (bytes, name) = match has_extension(path, "gz") {
+            true => (gunzip(&bytes).in_file(path)?, path.with_extension("")),
+            false => (bytes, path.to_owned()),
+        };
+        let text = decode_text(bytes).in_file(path)?;
+        let is_named_so = ["jsonl", "ndjson", "json"].iter().any(|own| has_extension(&name, own));
         let content = match is_named_so || Records::start(&text) {
-            true => Body::Records(Records::parse(&text).in_file(path)?),
-            false => Body::Plain(with_line_feeds(&text)),
+            true => Body::Records(Records::parse(text).in_file(path)?),
+            false => Body::Plain(with_line_feeds(text)),
         };
         Ok(Self { content: Arc::new(content), path: Some(path.to_owned()) })
     }
@@ -146,8 +153,32 @@ impl fmt::Debug for Text {
     }
 }
 
-fn with_line_feeds(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
+fn gunzip(packed: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let unpacked = MultiGzDecoder::new(packed).take(MAX_TEXT + 1).read_to_end(&mut bytes);
+    let len =
+        unpacked.map_err(|cause| error!(InvalidFile, "cannot be unpacked as gzip: {cause}"))?;
+    ensure!(
+        len as u64 <= MAX_TEXT,
+        InvalidFile,
+        "unpacks to more than the limit of {MAX_TEXT} bytes"
+    );
+    Ok(bytes)
+}
+
+/// In place, since a text may take much of the memory.
+fn with_line_feeds(text: String) -> String {
+    let mut bytes = text.into_bytes();
+    let mut follows_return = false;
+    bytes.retain_mut(|byte| {
+        let is_kept = !follows_return || *byte != b'\n';
+        follows_return = *byte == b'\r';
+        if follows_return {
+            *byte = b'\n';
+        }
+        is_kept
+    });
+    String::from_utf8(bytes).expect("only ASCII has changed")
 }
 
 /// Up to `count` evenly spaced pieces of so many bytes, joined.

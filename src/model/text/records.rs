@@ -1,24 +1,33 @@
 //! JSON Lines of documents and conversations, made into one text.
 
+use std::ops::Range;
+
 use serde::Deserialize;
 use serde_json::Deserializer;
 use serde_json::value::RawValue;
 
 use super::chat::Template;
 use super::with_line_feeds;
+use crate::checkpoint::bare_numbers;
 use crate::error::{Error, Result, ensure, error};
 use crate::model::weights::Weights;
 
-pub(super) struct Records(Vec<Record>);
+/// They stay unparsed, since few of them may be needed.
+pub(super) struct Records {
+    json: String,
+    spans: Vec<Range<usize>>,
+    has_conversations: bool,
+}
 
-/// Conversations stay unparsed, since few of them may be needed.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `text` or `messages`")]
-struct Record {
+struct Record<'a> {
     #[serde(default, deserialize_with = "empty_if_null")]
     text: Option<String>,
-    messages: Option<Box<RawValue>>,
-    tools: Option<Box<RawValue>>,
+    #[serde(borrow)]
+    messages: Option<&'a RawValue>,
+    #[serde(borrow)]
+    tools: Option<&'a RawValue>,
 }
 
 impl Records {
@@ -30,31 +39,35 @@ impl Records {
                 .is_ok_and(|own| own.is_whole())
     }
 
-    pub fn parse(text: &str) -> Result<Self> {
-        let records = match text.trim_start().starts_with('[') {
-            true => serde_json::from_str(text),
-            false => Deserializer::from_str(text).into_iter().collect(),
-        };
-        let records: Vec<Record> = records
-            .map_err(|cause| error!(InvalidFile, "is not the expected JSON Lines: {cause}"))?;
-        for (record, number) in records.iter().zip(1_usize..) {
-            ensure!(
-                record.is_whole(),
-                InvalidFile,
-                "record {number} has no `text` or `messages`; to read the file as plain text, name it .txt"
-            );
+    pub fn parse(mut json: String) -> Result<Self> {
+        // Tables write an empty cell as NaN too.
+        for bare in bare_numbers(&json) {
+            json.replace_range(bare.clone(), &format!("{:1$}", "\"\"", bare.len()));
         }
-        Ok(Self(records))
+        let records = match json.trim_start().starts_with('[') {
+            true => serde_json::from_str(&json),
+            false => Deserializer::from_str(&json).into_iter().collect(),
+        };
+        let records: Vec<&RawValue> = records
+            .map_err(|cause| error!(InvalidFile, "is not the expected JSON Lines: {cause}"))?;
+        let (mut spans, mut has_conversations) = (Vec::new(), false);
+        for (index, record) in records.into_iter().map(RawValue::get).enumerate() {
+            has_conversations |=
+                Record::parse(record).map_err(in_record(index))?.messages.is_some();
+            let start = record.as_ptr().addr() - json.as_ptr().addr();
+            spans.push(start..start + record.len());
+        }
+        Ok(Self { json, spans, has_conversations })
     }
 
     /// As many of the first as it takes to fill so many bytes, or else all.
     pub fn first(&self, bytes: usize, model: &Weights<'_>) -> Result<String> {
-        self.join(0..self.0.len(), bytes, model)
+        self.join(0..self.spans.len(), bytes, model)
     }
 
     /// At least `count` evenly spaced ones that fill so many bytes, or else all.
     pub fn spread(&self, mut count: usize, bytes: usize, model: &Weights<'_>) -> Result<String> {
-        let all = self.0.len();
+        let all = self.spans.len();
         loop {
             count = count.min(all);
             let chosen =
@@ -74,12 +87,11 @@ impl Records {
         bytes: usize,
         model: &Weights<'_>,
     ) -> Result<String> {
-        let has_conversations = self.0.iter().any(|record| record.messages.is_some());
-        let template = if has_conversations { Template::of(model)? } else { None };
+        let template = if self.has_conversations { Template::of(model)? } else { None };
         let mut joined = String::new();
         for index in chosen {
-            let within = |error: Error| error.between(&format!("record {}: ", index + 1), "");
-            joined += &with_line_feeds(&self.0[index].render(template.as_ref()).map_err(within)?);
+            let record = Record::parse(&self.json[self.spans[index].clone()])?;
+            joined += &with_line_feeds(record.render(template.as_ref()).map_err(in_record(index))?);
             if joined.len() >= bytes {
                 break;
             }
@@ -88,14 +100,29 @@ impl Records {
     }
 }
 
-impl Record {
+fn in_record(index: usize) -> impl Fn(Error) -> Error {
+    move |error| error.between(&format!("record {}: ", index + 1), "")
+}
+
+impl<'a> Record<'a> {
+    fn parse(json: &'a str) -> Result<Self> {
+        let record: Self = serde_json::from_str(json)
+            .map_err(|cause| error!(InvalidFile, "{cause} of the record"))?;
+        ensure!(
+            record.is_whole(),
+            InvalidFile,
+            "has no `text` or `messages`; to read the file as plain text, name it .txt"
+        );
+        Ok(record)
+    }
+
     fn is_whole(&self) -> bool {
         self.text.is_some() || self.messages.is_some()
     }
 
     fn render(&self, template: Option<&Template>) -> Result<String> {
-        if let Some((template, messages)) = template.zip(self.messages.as_deref()) {
-            return template.render(messages, self.tools.as_deref());
+        if let Some((template, messages)) = template.zip(self.messages) {
+            return template.render(messages, self.tools.filter(|tools| tools.get() != "\"\""));
         }
         let text = self.text.as_deref().unwrap_or_default();
         ensure!(

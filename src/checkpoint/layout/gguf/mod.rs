@@ -39,12 +39,14 @@ impl Description for Gguf {
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
-        for Part { name, .. } in pool.parts().cloned().collect::<Vec<_>>() {
+        for Part { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
             let true_shape = evidence.metadata.get(&format!("{TRUE_SHAPE}{name}"));
-            let is_scale = name.ends_with(".scale") && true_shape.is_none();
-            let Some(stored) = (!is_scale).then(|| pool.take(&name, "")).flatten() else {
+            let has_scale =
+                ggml::is_multiplied(&name) && pool.get(&factor_name(&name), "").is_some();
+            if matches!(dtype, Dtype::Scalar(_)) && true_shape.is_none() && !has_scale {
                 continue;
-            };
+            }
+            let stored = pool.require(&name, "")?;
             let tensor = match true_shape {
                 Some(shape) => reshaped(stored, shape),
                 None => TensorInfo::whole(stored, storage_of),
