@@ -229,3 +229,19 @@ fn words_outside_a_turns_content_are_refused() {
         assert_fails(scored(&scene, text), &["record 1", "`value`", "`content`"]);
     }
 }
+
+#[test]
+fn a_short_text_is_filled_up_by_sampling_or_refused() {
+    let scene = Scene::copy_of(LLAMA);
+    let quantize = |calibration: Calibration| {
+        scene.quantize(Recipe::new(Format::MXFP4).calibration(calibration.windows(9)))
+    };
+    let short = Text::new(&TEXT[..1500]);
+    assert_fails(quantize(Calibration::only_on(short.clone())), &["of 9 windows", "more text"]);
+    assert!(
+        quantize(Calibration::on(short))
+            .unwrap()
+            .warning_codes
+            .contains(&microscale::WarningCode::ShortText)
+    );
+}

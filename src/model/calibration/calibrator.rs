@@ -25,6 +25,9 @@ use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
 
+/// A text that falls short of what was asked for must still fill this many, if it stands alone.
+const FEWEST_WINDOWS: usize = 8;
+
 /// How much each token counts in the fit.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tokens {
@@ -95,7 +98,13 @@ impl Calibrator {
             Some((text, tokenizer)) => text.spread_windows(&network.weights, tokenizer, wanted)?,
             None => Vec::new(),
         };
-        let sampled = if samples { windows - tokens.len() / WINDOW } else { 0 };
+        let found = tokens.len() / WINDOW;
+        ensure!(
+            samples || found >= wanted.min(FEWEST_WINDOWS),
+            InvalidArgument,
+            "the text fills {found} of {wanted} windows of {WINDOW} tokens, and calibrating on so few can be worse than rounding; give more text, let the model sample the rest, or ask for {found} windows"
+        );
+        let sampled = if samples { windows - found } else { 0 };
         let projections = network.projections().chain(network.weights.heads());
         let calibrator = Self {
             sampled,
@@ -134,7 +143,7 @@ impl Calibrator {
         let found = self.tokens.len();
         let wanted = self.wanted * WINDOW;
         let outcome = match self.sampled {
-            0 => "calibrating on so few can do harm",
+            0 => "more would lose less",
             _ => "the model writes the rest",
         };
         (found < wanted)

@@ -66,7 +66,8 @@ impl Calibration {
         Self { text: Some(text), ..Self::self_sampled(0) }
     }
 
-    /// On windows from all over `text`, and on nothing else.
+    /// On windows from all over `text`, and on nothing else. It must fill 8, or as many as are
+    /// asked for.
     pub fn only_on(text: Text) -> Self {
         Self { samples: false, ..Self::on(text) }
     }
