@@ -83,6 +83,11 @@ impl Text {
         let mut bytes = enough.saturating_mul(TOKEN_BYTES);
         loop {
             let text = self.as_plain(|records| records.first(bytes, model))?;
+            // Counting the tokens of a long text would take minutes.
+            if (tokenizer::PIECE_BYTES..needed).contains(&text.len()) {
+                let found = text.len();
+                return self.locate(Err(error!(InvalidArgument, "the text has {found} bytes, and needs {needed} tokens ({count} x {len}); ask for fewer windows")));
+            }
             let mut tokens = tokenizer.encode(&text[..text.floor_char_boundary(bytes)])?;
             if text.len() < bytes || tokens.len() >= enough {
                 self.check_len(tokens.len(), count, len)?;

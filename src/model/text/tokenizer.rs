@@ -7,6 +7,9 @@ use crate::checkpoint::{AddedToken, MAX_TOKENIZER, TOKENIZER_FILE, read_text};
 use crate::error::{Locate, Result, error};
 use crate::model::weights::Weights;
 
+/// `tokenizers` takes a hundred times the memory of what it is given at once.
+pub(super) const PIECE_BYTES: usize = 1 << 20;
+
 pub(in crate::model) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     path: PathBuf,
@@ -47,8 +50,18 @@ impl Tokenizer {
         Ok(Self { inner: guarded(load).in_file(&path)?, path })
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        guarded(|| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())).in_file(&self.path)
+    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while !text.is_empty() {
+            let least = text.ceil_char_boundary(PIECE_BYTES);
+            let end = text[least..].find(' ').map_or(least, |space| least + space);
+            let piece;
+            (piece, text) = text.split_at(end);
+            tokens.extend(
+                guarded(|| self.inner.encode_fast(piece, false)).in_file(&self.path)?.get_ids(),
+            );
+        }
+        Ok(tokens)
     }
 
     /// The token that it puts first when it is asked to add special ones, if any.
