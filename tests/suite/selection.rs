@@ -190,3 +190,13 @@ fn reasons_and_warnings_have_codes_in_json() {
     assert_eq!(report["warning_codes"], json!(["experts-kept", "engine-left-out"]));
     assert_eq!(report["warnings"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+fn a_pattern_needs_no_plain_text() {
+    let scene = Scene::copy_of(LLAMA);
+    let recipe = Recipe::new(Format::MXFP4)
+        .keep("*")
+        .set("*{up,down}_pro[j]", Format::NVFP4)
+        .keep("*.1.*.down_????");
+    assert_eq!(quantized_names(&scene.quantize(recipe).unwrap()).len(), 5);
+}

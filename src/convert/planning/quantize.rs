@@ -10,7 +10,7 @@ use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, Writ
 use crate::convert::Recipe;
 use crate::convert::budget::Budget;
 use crate::convert::plan::Plan;
-use crate::convert::recipe::patterns::{glob_set, matches_any};
+use crate::convert::recipe::patterns::Globs;
 use crate::error::{Locate, Result};
 #[cfg(feature = "model")]
 use crate::model::{Calibrator, Tokens};
@@ -78,8 +78,9 @@ fn plan<'a>(
     recipe: &Recipe,
     monitor: &Monitor<'_>,
 ) -> Result<Plan<'a>> {
-    let globs = glob_set(&recipe.patterns)?;
-    if let Some(narrowed) = source.narrowed(|tensor| matches_any(&globs, tensor.name())) {
+    let globs = Globs::new(&recipe.patterns)?;
+    if let Some(narrowed) = source.narrowed(|tensor| globs.matches(tensor.name()).next().is_some())
+    {
         return plan(&narrowed, target, recipe, monitor).map(Plan::into_owned);
     }
     let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;

@@ -1,5 +1,9 @@
 //! Which of a recipe's patterns decides each tensor.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use aho_corasick::AhoCorasick;
 use globset::{Glob, GlobSet};
 
 use super::Pattern;
@@ -11,12 +15,10 @@ pub(in crate::convert) fn last_matches(
     patterns: &[Pattern],
     views: &[View],
 ) -> Result<Vec<Option<usize>>> {
-    let globs = glob_set(patterns)?;
+    let globs = Globs::new(patterns)?;
     let mut is_used = vec![false; patterns.len()];
-    let last_match = |view: &View| {
-        let matches = names_of(&view.name).flat_map(|name| globs.matches(name));
-        matches.inspect(|&index| is_used[index] = true).max()
-    };
+    let last_match =
+        |view: &View| globs.matches(&view.name).inspect(|&index| is_used[index] = true).max();
     let matches = views.iter().map(last_match).collect();
     for (Pattern { glob, .. }, is_used) in patterns.iter().zip(is_used) {
         ensure!(
@@ -29,19 +31,52 @@ pub(in crate::convert) fn last_matches(
     Ok(matches)
 }
 
-pub(in crate::convert) fn glob_set(patterns: &[Pattern]) -> Result<GlobSet> {
-    let globs = patterns.iter().map(|pattern| Glob::new(&pattern.glob));
-    let globs = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
-    globs.map_err(|cause| error!(InvalidArgument, "{cause}"))
+/// Patterns, sorted by a stretch of text that their matches must hold. In one [`GlobSet`], thousands
+/// of them take quadratic time and gigabytes.
+pub(in crate::convert) struct Globs {
+    anchors: AhoCorasick,
+    /// For each anchor, its patterns and their indices.
+    sets: Vec<(GlobSet, Vec<usize>)>,
 }
 
-pub(in crate::convert) fn matches_any(globs: &GlobSet, tensor: &str) -> bool {
-    names_of(tensor).any(|name| globs.is_match(name))
+impl Globs {
+    pub fn new(patterns: &[Pattern]) -> Result<Self> {
+        let mut counts = HashMap::<_, usize>::new();
+        for text in patterns.iter().flat_map(|pattern| plain_stretches(&pattern.glob)) {
+            *counts.entry(text).or_default() += 1;
+        }
+        let mut by_anchor = BTreeMap::<_, Vec<_>>::new();
+        for (index, pattern) in patterns.iter().enumerate() {
+            let rarest = plain_stretches(&pattern.glob)
+                .min_by_key(|text| (counts[text], Reverse(text.len())));
+            by_anchor.entry(rarest.unwrap_or_default()).or_default().push(index);
+        }
+        let anchors = AhoCorasick::new(by_anchor.keys())
+            .map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+        let set = |indices: Vec<usize>| {
+            let globs = indices.iter().map(|&index| Glob::new(&patterns[index].glob));
+            let set = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
+            Ok((set.map_err(|cause| error!(InvalidArgument, "{cause}"))?, indices))
+        };
+        Ok(Self { anchors, sets: by_anchor.into_values().map(set).collect::<Result<_>>()? })
+    }
+
+    /// The indices of those that match a tensor's name or its module's.
+    pub fn matches(&self, tensor: &str) -> impl Iterator<Item = usize> {
+        let found: BTreeSet<_> =
+            self.anchors.find_overlapping_iter(tensor).map(|anchor| anchor.pattern()).collect();
+        found.into_iter().flat_map(move |anchor| {
+            let (set, indices) = &self.sets[anchor];
+            let names = [tensor].into_iter().chain(module_of(tensor));
+            names.flat_map(|name| set.matches(name)).map(|own| indices[own])
+        })
+    }
 }
 
-/// A tensor's own name, and its module's.
-fn names_of(tensor: &str) -> impl Iterator<Item = &str> {
-    [tensor].into_iter().chain(module_of(tensor))
+/// The text between a glob's wildcards, up to its first class, choice or escape.
+fn plain_stretches(glob: &str) -> impl Iterator<Item = &str> {
+    let front = glob.split(['[', '{', '\\']).next().unwrap_or_default();
+    front.split(['*', '?', '/']).filter(|text| !text.is_empty())
 }
 
 /// A glob that matches this text alone.
