@@ -27,7 +27,7 @@ fn calibration_beats_rounding_for_every_family_and_format() {
 #[test]
 fn every_layout_holds_the_same_calibrated_model() {
     for model in ["gemma3_text", "phi3", "granitemoe", "qwen2_moe", "gpt_oss"] {
-        let scene = with_tokenizer(model);
+        let scene = fit_for_gguf(model);
         let to = |name, layout| {
             let target = Target::new(scene.path(name)).layout(layout);
             scene.quantize_to(target, calibrated(Format::MXFP4)).unwrap();
@@ -232,10 +232,10 @@ fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
     let report = scene
         .quantize(
             Recipe::new(Format::MXFP4)
-                .calibration(Calibration::only_on(Text::new(&"x".repeat(600)))),
+                .calibration(Calibration::only_on(Text::new(&"x".repeat(4200)))),
         )
         .unwrap();
-    assert!(report.warnings[0].contains("512 of 12288") && score(&scene, "out").unwrap().kl < 0.2);
+    assert!(report.warnings[0].contains("4096 of 12288") && score(&scene, "out").unwrap().kl < 0.2);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn what_other_tools_and_we_write_is_sound() {
         assert!(damage.is_empty(), "{damage:?}");
     }
     for model in ["llama", "gemma3_text", "phi3", "granitemoe", "qwen2_moe", "gpt_oss"] {
-        let scene = with_tokenizer(model);
+        let scene = fit_for_gguf(model);
         let recipe = Recipe::new(Format::NVFP4).keep("*.0.*").set("*.o_proj", Format::MXFP4);
         for layout in [Layout::COMPRESSED_TENSORS, Layout::MLX, Layout::NATIVE] {
             let path = scene.path(&layout.to_string());

@@ -102,7 +102,7 @@ impl Calibrator {
         ensure!(
             samples || found >= wanted.min(FEWEST_WINDOWS),
             InvalidArgument,
-            "the text fills {found} of {wanted} windows of {WINDOW} tokens, and calibrating on so few can be worse than rounding; give more text, let the model sample the rest, or ask for {found} windows"
+            "the text fills {found} of {wanted} windows of {WINDOW} tokens, and calibrating on so few can be worse than rounding; give more text, let the model sample the rest, or ask for fewer windows"
         );
         let sampled = if samples { windows - found } else { 0 };
         let projections = network.projections().chain(network.weights.heads());
