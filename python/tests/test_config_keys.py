@@ -15,9 +15,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from support import LLAMA
 
 import microscale as ms
+from support import LLAMA
 
 FAMILIES = sorted(path.parent.name for path in Path("fixtures/models").glob("*/config.json"))
 TEXT = "fixtures/text.txt"
@@ -61,7 +61,12 @@ CHOICES = {
 }
 #: Keys that only matter together.
 TOGETHER = [
-    {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": ABSENT},
+    {
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+        "layer_types": ABSENT,
+    },
     {"use_sliding_window": False, "sliding_window": 9, "layer_types": ABSENT},
     {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     {"sliding_window_pattern": 1, "layer_types": ABSENT},

@@ -10,7 +10,9 @@ import microscale as ms
 from support import LLAMA
 
 MESSAGES = [{"role": "user", "content": "When is high water? " * 9}]
-TOOLS = [{"name": "marée 🌊", "days": [1, 2.5, None, True], "empty": {}, "a": {"z": [], "b": "<'>"}}]
+TOOLS = [
+    {"name": "marée 🌊", "days": [1, 2.5, None, True], "empty": {}, "a": {"z": [], "b": "<'>"}}
+]
 
 
 @pytest.mark.parametrize(
