@@ -206,7 +206,8 @@ fn an_adapter_in_the_models_folder_is_merged_on_request_or_stays_beside_it() {
         let recipe = Recipe::new(Format::MXFP4).calibration(calibration);
         assert_fails(Plan::quantize(&source, &scene.out, recipe), &words);
     }
-    scene.quantize(Format::MXFP4).unwrap();
+    assert_fails(scene.quantize(Format::MXFP4), &words);
+    Plan::dequantize(&source, &scene.out, None).unwrap().run().unwrap();
     assert!(scene.out.join("adapter_model.safetensors").exists());
     let merged = source.with_adapter(&scene.source).unwrap();
     assert!(Plan::quantize(&merged, scene.path("out.gguf"), Format::MXFP4).is_ok());

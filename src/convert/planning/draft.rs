@@ -71,8 +71,8 @@ impl<'a> Draft<'a> {
         }
         source.check_settings_are_known()?;
         let writable = layout.writable()?;
-        // Only transformers finds an adapter beside the output's weights.
-        if target.is_file() || writable.naming() == Some(Naming::Mlx) {
+        // transformers applies an adapter beside the output's weights only if those are dense.
+        if target.is_file() || layout != Layout::DENSE {
             source.check_no_unmerged_adapter()?;
         }
         let stored = source.views();
