@@ -91,3 +91,19 @@ fn links_that_dangle_or_lead_up_stay_behind() {
     }
     assert_eq!(scene.quantize(Format::MXFP4).unwrap().skipped_files, ["latest", "up"]);
 }
+
+#[test]
+fn credentials_stay_behind_and_commands_stay_whole() {
+    let scene = Scene::copy_of(LLAMA);
+    let token = format!("hf_{}", "x".repeat(34));
+    let command = "docker run -v ~/.cache/huggingface:/root/.cache/huggingface vllm";
+    scene.edit_config("use_auth_token", "SECRET".into());
+    scene.write("README.md", format!("Log in with {token}.\n{command}\n"));
+    scene.write("aws/config.json", r#"{"region": "SECRET"}"#);
+    scene.write("license_key.txt", "SECRET");
+    scene.quantize(Format::MXFP4).unwrap();
+    let all =
+        String::from_utf8_lossy(&contents(&scene.out).into_values().collect::<Vec<_>>().concat())
+            .into_owned();
+    assert!(!all.contains("SECRET") && !all.contains(&token) && all.contains(command));
+}

@@ -53,6 +53,7 @@ const LEGAL_WORDS: [&str; 12] = [
     "readme", "license", "licence", "licenses", "copying", "copyright", "notice", "notices",
     "policy", "terms", "citation", "attribution",
 ];
+const PRIVATE_WORDS: [&str; 4] = ["key", "internal", "private", "confidential"];
 /// How the names of settings and of vocabularies in JSON end.
 const SETTINGS_WORDS: [&str; 7] =
     ["config", "configuration", "vocab", "tokenizer", "normalizer", "template", "stats"];
@@ -69,6 +70,8 @@ pub(crate) enum FileKind {
     Needed,
     /// It is needed if the card links to it.
     Illustration,
+    /// It is needed if the model's settings name its folder.
+    OfFolder,
     /// It is needed if the model's settings or code name it.
     Unknown,
     /// A hidden file, a second copy of the weights, or what a run has left.
@@ -95,7 +98,7 @@ impl FileKind {
                 || name == "__init__.py"
                 || relative.starts_with("custom_generate"));
 
-        if name.starts_with('.') {
+        if name.starts_with('.') || words.iter().any(|own| PRIVATE_WORDS.contains(&&**own)) {
             Self::Unwanted
         } else if is_legal || is_loader_file(relative) || name == "dict.txt" {
             Self::Needed

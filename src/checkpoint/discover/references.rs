@@ -54,6 +54,9 @@ impl References {
             FileKind::Unknown => {
                 path.extension().is_some() && self.loaded.contains(&file_name(path))
             }
+            FileKind::OfFolder => {
+                path.parent().is_some_and(|own| self.loaded.contains(&file_name(own)))
+            }
             FileKind::Unwanted => false,
         }
     }

@@ -106,6 +106,22 @@ impl SideFiles {
             }
         }
         others.retain(|(path, _)| !home.is_rewritten(path));
+        // Settings in a subfolder are a module's only beside its other files, or if it is named.
+        let has_more = |(path, kind): &&(PathBuf, FileKind)| {
+            *kind == FileKind::Needed && !has_extension(path, "json")
+        };
+        let filled: HashSet<_> = others
+            .iter()
+            .filter(has_more)
+            .filter_map(|(path, _)| Some(path.parent()?.to_owned()))
+            .collect();
+        for (path, kind) in &mut others {
+            let is_alone =
+                path.parent().is_some_and(|own| own != home.folder && !filled.contains(own));
+            if is_alone && *kind == FileKind::Needed && path.ends_with(CONFIG_FILE) {
+                *kind = FileKind::OfFolder;
+            }
+        }
 
         let mut references = References::default();
         references.add(&home.folder.join(CONFIG_FILE));
