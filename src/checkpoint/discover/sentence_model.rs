@@ -65,14 +65,14 @@ pub(crate) fn pooling_mode(folder: &Path) -> Result<Option<String>> {
         ensure!(
             is_plain,
             Unsupported,
-            "it has no place for the module `{class}` of {MODULES_FILE}"
+            "llama.cpp has no place for the module `{class}` of {MODULES_FILE}"
         );
     }
     let settings = read_config(&folder.join(&pooling.path).join(CONFIG_FILE))?.unwrap_or_default();
     ensure!(
         settings.get("include_prompt") != false,
         Unsupported,
-        "it pools over the prompt too, whatever `include_prompt` says"
+        "llama.cpp pools over the prompt too, whatever `include_prompt` says"
     );
     let stated = settings.get("pooling_mode");
     let listed = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);

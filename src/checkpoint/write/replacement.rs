@@ -131,7 +131,7 @@ fn is_in_the_way(folder: &Path, file: &SideFile, saved: Option<SystemTime>) -> R
     if modified(&old) > saved && !holds_the_same(&old, file)? {
         let shown = file.relative.display();
         return Err(refusal(&format!(
-            "its `{shown}` was changed after its weights were written, and would be lost; move or delete that file"
+            "its `{shown}` is newer than its weights, as if edited, and would be lost; move or delete that file"
         )));
     }
     Ok(true)
@@ -158,5 +158,5 @@ fn holds_the_same(old: &Path, new: &SideFile) -> Result<bool> {
 }
 
 fn refusal(reason: &str) -> Error {
-    error!(AlreadyExists, "exists and is not just a checkpoint, so it is never replaced: {reason}")
+    error!(AlreadyExists, "exists, and is never replaced as it is: {reason}")
 }

@@ -18,7 +18,8 @@ use crate::error::{Error, Locate, Result, ensure, error};
 /// The keys under which training runs keep a model's state dict.
 const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
 /// Words in the keys of what they keep beside it.
-const TRAINING_STATE: [&str; 5] = ["optimizer", "optimizers", "optim", "rng", "callbacks"];
+const TRAINING_STATE: [&str; 7] =
+    ["optimizer", "optimizers", "optim", "rng", "callbacks", "losses", "history"];
 /// The same for single numbers. Under such a word, anything larger may be a network.
 #[rustfmt::skip]
 const COUNTERS: [&str; 10] =

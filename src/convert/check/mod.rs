@@ -4,7 +4,7 @@ mod census;
 mod files;
 mod scan;
 mod settings;
-pub(super) mod structure;
+mod structure;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -105,6 +105,13 @@ pub fn check_with(
     let findings = checkpoint.watch.check().and(findings)?;
     let (damage, warnings) = findings.into_iter().partition(|own| own.code.is_damage());
     Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
+}
+
+/// The first damage that shows without reading all of the weights. A conversion passes it on.
+pub(super) fn evident_damage(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
+    let missing = structure::missing_part(checkpoint)?.filter(|finding| finding.code.is_damage());
+    let of_files = [files::broken_side_files(checkpoint)?, files::unfilled_files(checkpoint)?];
+    Ok(missing.or(of_files.into_iter().flatten().next()))
 }
 
 fn findings(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Finding>> {

@@ -8,8 +8,8 @@ use crate::error::{Error, ErrorKind, Locate, Result, ensure, error};
 use crate::family::modules::{without_movable_prefix, wrapper_of};
 use crate::family::{Architecture, CONFIG_FILE, Config, Family, View, layer_of};
 
-/// What no engine would load, or would fill with random values. A conversion passes it on.
-pub(in crate::convert) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
+/// What no engine would load, or would fill with random values.
+pub(super) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
     if let Some(name) = checkpoint.missing_component()? {
         let missing = error!(NotFound, "its component `{name}` is missing, or has no weights");
         return Ok(Some(Finding::about(checkpoint, FindingCode::Incomplete, &missing)));

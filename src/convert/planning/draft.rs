@@ -11,7 +11,7 @@ use crate::checkpoint::{
     Checkpoint, Container, Layout, Manifest, Model, Naming, Origin, Output, Slots, Target,
     TensorInfo, Writable, has_extension,
 };
-use crate::convert::check::structure::missing_part;
+use crate::convert::check::evident_damage;
 use crate::convert::engines::Written;
 use crate::convert::plan::Plan;
 use crate::convert::report::Report;
@@ -101,7 +101,7 @@ impl<'a> Draft<'a> {
             measures_inputs: false,
             given: Given::default(),
             warnings: Vec::new(),
-            damage: missing_part(source)?.filter(|finding| finding.code.is_damage()),
+            damage: evident_damage(source)?,
         };
         let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
         decoded.try_for_each(TensorInfo::check_decodable)?;

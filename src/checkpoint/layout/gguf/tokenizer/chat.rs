@@ -30,7 +30,8 @@ pub(super) const SAMPLING: [(&str, &str); 5] = [
 
 pub(super) fn sampling_keys(generation: &Config) -> impl Iterator<Item = (String, Value)> {
     SAMPLING.into_iter().filter_map(|(own, theirs)| {
-        let number = generation.get(own).as_f64()?;
+        let is_greedy = own == "temperature" && generation.get("do_sample") == false;
+        let number = if is_greedy { 0.0 } else { generation.get(own).as_f64()? };
         let value =
             if own == "top_k" { Value::i32(number as i32) } else { Value::scalar(&number.into()) };
         Some((theirs.into(), value))
