@@ -5,8 +5,6 @@ use std::io;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
-use crate::remedy::Remedy;
-
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -55,7 +53,7 @@ struct Details {
     file: Option<PathBuf>,
     tensor: Option<String>,
     cause: String,
-    remedy: Option<Remedy>,
+
     /// Nothing changes it, so no panic can leave it half changed.
     source: Option<AssertUnwindSafe<io::Error>>,
 }
@@ -83,14 +81,7 @@ impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details {
-            kind,
-            file: None,
-            tensor: None,
-            cause,
-            remedy: None,
-            source: None,
-        }))
+        Self(Box::new(Details { kind, file: None, tensor: None, cause, source: None }))
     }
 
     /// Names a file, unless a more exact one is named already.
@@ -105,26 +96,6 @@ impl Error {
         self
     }
 
-    pub(crate) fn remedied_by(mut self, remedy: Remedy) -> Self {
-        self.0.remedy = Some(remedy);
-        self
-    }
-
-    /// Its text, in which `name_of` spells the option that would mend it.
-    pub(crate) fn message(&self, name_of: fn(Remedy) -> &'static str) -> impl fmt::Display {
-        let Details { file, tensor, cause, remedy, .. } = &*self.0;
-        fmt::from_fn(move |f| {
-            if let Some(file) = file {
-                write!(f, "{}: ", Printable(&file.to_string_lossy()))?;
-            }
-            if let Some(tensor) = tensor {
-                write!(f, "tensor `{}`: ", Printable(tensor))?;
-            }
-            write!(f, "{}", Printable(cause))?;
-            remedy.map_or(Ok(()), |own| write!(f, "; `{}` {}", name_of(own), own.effect()))
-        })
-    }
-
     /// Surrounds the cause with what it means for the caller.
     pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
         self.0.cause = format!("{before}{}{after}", self.0.cause);
@@ -134,7 +105,14 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message(Remedy::in_rust).fmt(f)
+        let Details { file, tensor, cause, .. } = &*self.0;
+        if let Some(file) = file {
+            write!(f, "{}: ", Printable(&file.to_string_lossy()))?;
+        }
+        if let Some(tensor) = tensor {
+            write!(f, "tensor `{}`: ", Printable(tensor))?;
+        }
+        write!(f, "{}", Printable(cause))
     }
 }
 
@@ -205,22 +183,4 @@ impl fmt::Display for Printable<'_> {
             false => f.write_char(c),
         })
     }
-}
-
-/// The error for a name that none of some tensors has.
-pub(crate) fn no_such_tensor<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Error {
-    error!(NotFound, "has no tensor `{name}`{}", near_misses(name, names))
-}
-
-/// A hint that lists the candidates most like `wanted`, to append to a message.
-pub(crate) fn near_misses<'a>(wanted: &str, candidates: impl Iterator<Item = &'a str>) -> String {
-    // Similarity takes quadratic time, and real names are far shorter than this.
-    const LONGEST: usize = 256;
-    let mut scored: Vec<_> = candidates
-        .filter(|name| name.len().max(wanted.len()) <= LONGEST)
-        .map(|name| (strsim::sorensen_dice(wanted, name), name))
-        .collect();
-    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let names: Vec<_> = scored.iter().take(3).map(|(_, name)| format!("`{name}`")).collect();
-    if names.is_empty() { String::new() } else { format!("; nearest: {}", names.join(", ")) }
 }

@@ -26,6 +26,7 @@
 //! The feature `hub` adds downloads from Hugging Face, `model` adds evaluation and calibration, and
 //! `pickle` reads PyTorch's files. The default feature, `cli`, adds them all and the command line.
 
+mod adapter;
 mod block;
 pub mod cast;
 mod checkpoint;
@@ -43,10 +44,12 @@ mod kernel;
 #[cfg(feature = "model")]
 pub mod model;
 mod progress;
-mod remedy;
+mod suggestions;
 mod tensor;
 mod text;
+mod tokenizer;
 mod warning;
+mod window;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
 pub use checkpoint::{

@@ -1,28 +1,21 @@
-//! The library's errors, with its options under the names that our users know them by.
+//! The library's errors, with its options under the names that the command and Python give them.
 
 use crate::Error;
-use crate::remedy::Remedy;
+
+/// Each option that an error may suggest: in Rust, as a flag, and as a keyword.
+const OPTIONS: [[&str; 3]; 6] = [
+    ["IfExists::Replace", "--force", "force=True"],
+    ["Target::resumable", "--resume", "resume=True"],
+    ["Recipe::keep", "--keep", "keep="],
+    ["ScaleRule::Floor", "--scale-rule floor", "scale_rule='floor'"],
+    ["Layout::NATIVE", "--layout native", "layout='native'"],
+    ["Recipe::calibration", "--calibrate FILE", "calibrate="],
+];
 
 pub(super) fn with_flags(error: &Error) -> String {
-    let flag = |remedy| match remedy {
-        Remedy::Replace => "--force",
-        Remedy::Resume => "--resume",
-        Remedy::KeepDense => "--keep",
-        Remedy::FloorRule => "--scale-rule floor",
-        Remedy::NativeLayout => "--layout native",
-        Remedy::Calibrate => "--calibrate FILE",
-    };
-    error.message(flag).to_string()
+    OPTIONS.iter().fold(error.to_string(), |text, [rust, flag, _]| text.replace(rust, flag))
 }
 
 pub fn with_keywords(error: &Error) -> String {
-    let keyword = |remedy| match remedy {
-        Remedy::Replace => "force=True",
-        Remedy::Resume => "resume=True",
-        Remedy::KeepDense => "keep=",
-        Remedy::FloorRule => "scale_rule='floor'",
-        Remedy::NativeLayout => "layout='native'",
-        Remedy::Calibrate => "calibrate=",
-    };
-    error.message(keyword).to_string()
+    OPTIONS.iter().fold(error.to_string(), |text, [rust, _, keyword]| text.replace(rust, keyword))
 }

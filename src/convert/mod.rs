@@ -4,6 +4,7 @@
 //! dequantizing and changing the layout are three plans for one pipeline.
 
 mod budget;
+mod card;
 mod check;
 mod compare;
 mod engines;
@@ -14,6 +15,7 @@ mod recipe;
 mod report;
 mod running;
 mod scratch;
+mod side_files;
 mod task;
 #[cfg(feature = "model")]
 mod trial;

@@ -10,7 +10,10 @@ use super::planning::selection::Choice;
 use super::report::{Report, outcomes};
 use super::task::Task;
 use super::{DenseType, Recipe};
-use crate::checkpoint::{Checkpoint, Layout, Naming, Output, Slots, Target, TensorInfo, Writable};
+use crate::checkpoint::layout::{Naming, Writable};
+use crate::checkpoint::write::output::Output;
+use crate::checkpoint::write::slots::Slots;
+use crate::checkpoint::{Checkpoint, Layout, Target, TensorInfo};
 use crate::error::{Result, ensure, error};
 use crate::family::Reason;
 use crate::tensor::ErrorStats;
@@ -117,13 +120,13 @@ impl<'a> Plan<'a> {
         if let Some(dtype) = dtype {
             draft.decode_to(dtype);
         }
-        let merged = (!source.adapters.is_empty()).then(|| "with a LoRA merged".to_owned());
-        let decoded = draft.model.card.recipe.as_ref().filter(|_| source.is_quantized());
+        let merged = (!source.adapters().is_empty()).then(|| "with a LoRA merged".to_owned());
+        let decoded = draft.card.recipe.as_ref().filter(|_| source.is_quantized());
         let decoded = decoded.map(|recipe| format!("{recipe}; then decoded"));
-        draft.model.card.recipe = merged.or(decoded).or(draft.model.card.recipe);
-        if source.is_quantized() || dtype.is_some() && !source.adapters.is_empty() {
+        draft.card.recipe = merged.or(decoded).or(draft.card.recipe);
+        if source.is_quantized() || dtype.is_some() && !source.adapters().is_empty() {
             draft.model.set_dtype(draft.dense_type.config_name());
-        } else if source.adapters.is_empty() {
+        } else if source.adapters().is_empty() {
             draft.warnings.push(warning!(
                 NothingDecoded,
                 "the source has no quantized tensors, so nothing is decoded"
@@ -161,7 +164,7 @@ impl<'a> Plan<'a> {
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
         let mut draft = Draft::new(source, target, layout, None)?;
         draft.keeps_codes = true;
-        draft.model.card.recipe.get_or_insert_with(|| "the source's codes and scales".into());
+        draft.card.recipe.get_or_insert_with(|| "the source's codes and scales".into());
         let choose = |view| source.behind(view).blame(carry_over(&draft, view));
         let choices = draft.stored.iter().map(choose).collect::<Result<Vec<_>>>()?;
         ensure!(

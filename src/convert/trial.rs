@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::model::{Evaluation, FormatScore, Roundings};
 use crate::progress::{Monitor, Progress};
 use crate::tensor::Format;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 impl Evaluation {
     /// For each format, the size and the score that [`Plan::quantize`] to a folder would give.
@@ -57,7 +57,7 @@ impl Evaluation {
         let plans = formats.iter().map(plan).collect::<Result<Vec<_>>>()?;
         let roundings = || plans.iter().map(|plan| roundings(plan, &monitor)).collect();
         let scores = self.score_rounded(source, roundings, &monitor);
-        let scores = source.watch.check().and(scores)?;
+        let scores = source.watch().check().and(scores)?;
 
         let each = formats.iter().zip(&plans).zip(scores).map(|((&format, plan), score)| {
             let report = plan.report();

@@ -153,7 +153,7 @@ pub(super) fn rename(name: &str, renames: Renames) -> String {
 }
 
 /// The inverse of [`rename`].
-pub(super) fn rename_back(name: &str, renames: Renames) -> String {
+pub(crate) fn rename_back(name: &str, renames: Renames) -> String {
     renames.iter().fold(name.to_owned(), |name, (stored, theirs)| name.replace(theirs, stored))
 }
 

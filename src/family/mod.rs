@@ -12,7 +12,7 @@ pub(crate) mod diffusion;
 mod experts;
 pub(crate) mod ggml;
 mod importance;
-pub(crate) mod lora;
+
 pub(crate) mod mlx;
 pub(crate) mod modules;
 mod names;
@@ -26,10 +26,12 @@ pub(crate) mod wiring;
 
 pub(crate) use architecture::{Architecture, ambiguous_key, is_causal};
 pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes};
-pub(crate) use description::{Family, SplitExperts};
+pub(crate) use description::{Family, SplitExperts, rename_back};
 pub(crate) use experts::{ExpertBlock, Form, reform};
 pub(crate) use importance::{Weight, importances};
-pub(crate) use names::{for_all_experts, is_bias, kind_of, layer_of, module_of, short_name};
+pub(crate) use names::{
+    for_all_experts, is_bias, is_low_rank, kind_of, layer_of, module_of, short_name,
+};
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{

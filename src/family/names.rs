@@ -36,3 +36,9 @@ pub(crate) fn for_all_experts(glob: &str) -> Option<String> {
     let (block, expert) = glob.split_once(".experts.")?;
     layer_of(expert).map(|_| format!("{block}.experts.{}.weight", kind_of(expert)))
 }
+
+/// Whether a tensor is a factor of a LoRA, under PEFT's, diffusers' or ComfyUI's names.
+pub(crate) fn is_low_rank(name: &str) -> bool {
+    let marks = [".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."];
+    marks.iter().any(|mark| name.contains(mark))
+}

@@ -11,7 +11,7 @@ use super::{Role, module_of};
 use crate::block::TensorFactor;
 use crate::error::{Result, ensure};
 use crate::tensor::Shape;
-use crate::tensor::window::{Geometry, Window, cut};
+use crate::window::{Geometry, Window, cut};
 
 #[derive(Clone, Debug)]
 pub(crate) struct View {

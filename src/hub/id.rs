@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::checkpoint::stays_inside;
+use crate::checkpoint::discover::index::stays_inside;
 use crate::family::is_model_id;
 
 /// `owner/name[/path][@revision]`. Each part is safe to use in a path.

@@ -9,9 +9,10 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
-use crate::checkpoint::{
-    Edition, PIPELINE_FILE, Stem, is_second_copy, may_be_single_file_copy, stays_inside,
-};
+use crate::checkpoint::discover::file_kinds::is_second_copy;
+use crate::checkpoint::discover::index::stays_inside;
+use crate::checkpoint::discover::names::{Edition, PIPELINE_FILE, Stem};
+use crate::checkpoint::discover::pipeline::may_be_single_file_copy;
 use crate::container::gguf::Split;
 use crate::error::{Result, ensure};
 use crate::family::CONFIG_FILE;

@@ -11,15 +11,18 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::discover::index::read_index;
+use crate::checkpoint::discover::json::{MAX_CONFIG, read_json};
+use crate::checkpoint::discover::names::{ADAPTER_CONFIG_FILE, Stem};
+use crate::error::{Locate, Result, ensure, error};
+use crate::family::CONFIG_FILE;
+use crate::suggestions::near_misses;
 use cache::Cache;
 use client::Client;
 use id::ModelId;
 use listing::Blob;
 use retry::with_retries;
-
-use crate::checkpoint::{ADAPTER_CONFIG_FILE, Checkpoint, MAX_CONFIG, Stem, read_index, read_json};
-use crate::error::{Locate, Result, ensure, error, near_misses};
-use crate::family::CONFIG_FILE;
 
 const CONNECTIONS: usize = 8;
 

@@ -11,7 +11,7 @@ use super::weights::Projection;
 use crate::error::Result;
 use crate::family::Architecture;
 use crate::family::decoder::{Function, Module};
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// One layer of a network, as yet unread.
 pub(super) struct Layer<'a> {

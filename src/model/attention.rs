@@ -11,7 +11,7 @@ use super::matrix::Matrix;
 use super::product::{PANEL_LEN, Precision};
 use super::vectors::{soft_cap, softmax};
 use crate::family::wiring::{Rotation, Wiring};
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
 const QUERY_BAND: usize = 2 * PANEL_LEN;

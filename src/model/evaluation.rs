@@ -107,7 +107,7 @@ impl Evaluation {
             Ok(self.measure(&reference, &candidates, &tokens, monitor)?[0])
         };
         let score = measure();
-        checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch.check()).and(score)
+        checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch().check()).and(score)
     }
 
     /// Scores a model under each of some roundings, which are not made for one that cannot be run.

@@ -6,7 +6,8 @@ use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
 use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_factor};
 use crate::cast;
-use crate::checkpoint::{Declaration, Fp8Scale, Fp8Scope, Scheme, TensorInfo};
+use crate::checkpoint::TensorInfo;
+use crate::checkpoint::layout::inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme};
 use crate::element::{E4M3, FloatSlice};
 use crate::error::{Result, error};
 use crate::family::short_name;
@@ -40,7 +41,7 @@ impl InputRounding {
     pub fn declared(weights: &Weights<'_>, weight: &Slice) -> Result<Option<Self>> {
         let tensor = weights.behind(weight);
         let run = weight.first_run();
-        let activations = &weights.checkpoint.activations;
+        let activations = &weights.checkpoint.activations();
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
         let stored =
             activations.input_factor(tensor, run.rows.start, run.source.geometry.rows())?;

@@ -15,7 +15,7 @@ use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Locate, Result, ensure};
 use crate::family::wiring::Wiring;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// The tokens of the vocabulary whose logits are in memory together.
 pub(super) const HEAD_PART_LEN: usize = 2048;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::block::Encoder;
 use crate::family::{Run, View};
 use crate::kernel::Backend;
-use crate::tensor::window::Window;
+use crate::window::Window;
 
 /// They go by the index of a stored tensor.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use super::network::Network;
 use super::product::{Multiplier, PANEL_LEN};
 use super::weights::Projection;
 use crate::error::Result;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// The most tokens that weights are streamed for. A batch of sampled passages is within it.
 const FEW_TOKENS: usize = 128;

@@ -8,14 +8,16 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::roundings::Roundings;
-use crate::checkpoint::{
-    Checkpoint, Model, TOKENIZER_SETTINGS_FILE, TensorInfo, TextFile, first_non_finite, read_config,
-};
+use crate::checkpoint::decode::scalars::first_non_finite;
+use crate::checkpoint::discover::json::read_config;
+use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
+use crate::checkpoint::layout::{Model, TextFile};
+use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Architecture, CONFIG_FILE, Config, Run, View, openai};
-use crate::tensor::window::Window;
+use crate::window::Window;
 
 pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -50,6 +52,7 @@ impl<'a> Weights<'a> {
         let mut model = Model::of(checkpoint, &stored)?;
         let is_gguf = model.gguf_keys.is_some();
         let mut restored = model.restore(checkpoint, stored)?;
+        crate::tokenizer::export(&mut model);
         let mut config = model.config.ok_or_else(|| {
             error!(Unsupported, "only a GGUF, or a model folder with a {CONFIG_FILE}, can be run")
         })?;

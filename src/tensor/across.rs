@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use ndarray::{ArrayRefD, Axis};
 
-use super::window::times;
+use super::times;
 use crate::block::{BlockFormat, Encoder, TensorFactor};
 use crate::element::Float;
 use crate::kernel::Backend;

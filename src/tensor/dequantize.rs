@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayRef, ArrayRef2, ArrayViewMutD, Dimension};
 
-use super::panels::{self, is_transposed_matrix, padded_size, panels, write_run};
-use super::window::times;
-use super::{MxTensor, across, stored_order};
+use super::panels::{is_transposed_matrix, padded_size, panels, write_run};
+use super::{MxTensor, across, panels, stored_order, times};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;

@@ -12,7 +12,6 @@ mod product;
 mod quantizer;
 mod stats;
 mod swizzle;
-pub(crate) mod window;
 
 pub use batch::Batch;
 pub use format::Format;
@@ -36,4 +35,9 @@ pub(crate) fn checked_len(shape: &[usize]) -> Option<usize> {
     let nonzero = shape.iter().try_fold(1_usize, |len, &dim| len.checked_mul(dim.max(1)))?;
     // Its size as `f64` fits a `usize`, and its size in bits, even padded, a `u64`.
     (nonzero <= usize::MAX >> 3 && nonzero as u64 <= u64::MAX >> 8).then(|| shape.iter().product())
+}
+
+/// The same range in units that are `size` times smaller.
+pub(crate) fn times(range: std::ops::Range<usize>, size: usize) -> std::ops::Range<usize> {
+    range.start * size..range.end * size
 }

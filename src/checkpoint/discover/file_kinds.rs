@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use super::folder::is_named_as_copy;
-use super::pipeline::PIPELINE_FILE;
-use super::sentence_model::MODULES_FILE;
-use crate::checkpoint::layout::MODELOPT_CONFIG_FILE;
-use crate::checkpoint::paths::{file_name, has_extension};
-use crate::checkpoint::{GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE};
+use super::names::{
+    GENERATION_FILE, MODELOPT_CONFIG_FILE, MODULES_FILE, PIPELINE_FILE, TOKENIZER_FILE,
+    TOKENIZER_SETTINGS_FILE, is_named_as_copy,
+};
+use super::paths::{file_name, has_extension};
 use crate::family::CONFIG_FILE;
 
 /// What loaders read beside the weights and the tokenizer.

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::edition::{Edition, is_index, without_variant};
 use super::file_kinds::is_second_copy;
 use super::index::{Shards, read_index};
-use super::stem::Stem;
+use super::names::{Edition, Stem, has_pickle_extension, is_index, without_variant};
+use super::paths::{file_name, has_extension, list};
 use super::watch::Watch;
-use crate::checkpoint::paths::{file_name, has_extension, list};
-use crate::container::{self, Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
+use crate::container;
+use crate::container::{Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
 use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The stored tensors of a checkpoint, from all of its files.
@@ -34,22 +34,6 @@ pub(crate) struct Files {
     pub second_copies: Vec<PathBuf>,
     /// The size of the main and extra files.
     pub bytes: u64,
-}
-
-/// Whether a file, by its name, repeats the weights under other tensor names or is a stale shard.
-pub(crate) fn is_named_as_copy(name: &str) -> bool {
-    [
-        "consolidated",
-        "model-0",
-        "model.safetensors",
-        "model.fp",
-        "model.bin",
-        "model.pt",
-        "pytorch_model",
-        "diffusion_pytorch_model.bin",
-    ]
-    .iter()
-    .any(|start| name.starts_with(start))
 }
 
 /// All shards of the set that `stem-00001-of-00003.ext` belongs to; else the path alone.
@@ -94,10 +78,6 @@ fn check_are_one_model(files: &[&PathBuf], kind: &str) -> Result<()> {
     let one_model = files.iter().all(|path| set.contains(path));
     ensure!(one_model, InvalidArgument, "holds several {kind} files; name one of {names:?}");
     Ok(())
-}
-
-pub(crate) fn has_pickle_extension(path: &Path) -> bool {
-    pickle::EXTENSIONS.iter().any(|extension| has_extension(path, extension))
 }
 
 /// A training run pickles more than its model.

@@ -8,8 +8,8 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::edition::without_variant;
 use super::json::{read_json, to_text};
+use super::names::without_variant;
 use crate::error::{Locate, Result, error};
 
 /// The largest index, in bytes.

@@ -1,15 +1,11 @@
-//! Finding what a checkpoint is made of: its shards, its config and its side files.
+//! Finding which files of a folder hold the weights and the config.
 
-pub(super) mod added_tokens;
-pub(super) mod chat_templates;
-pub(super) mod edition;
-pub(super) mod file_kinds;
-pub(super) mod folder;
-pub(super) mod index;
-pub(super) mod json;
-pub(super) mod pipeline;
-mod references;
-pub(super) mod sentence_model;
-pub(super) mod side_files;
-pub(super) mod stem;
-pub(super) mod watch;
+pub(crate) mod file_kinds;
+pub(crate) mod folder;
+pub(crate) mod index;
+pub(crate) mod json;
+pub(crate) mod names;
+pub(crate) mod paths;
+pub(crate) mod pipeline;
+pub(crate) mod sentence_model;
+pub(crate) mod watch;

@@ -2,11 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::edition::Edition;
-use crate::checkpoint::paths::{file_name, has_extension, list};
+use super::names::{Edition, PIPELINE_FILE};
+use super::paths::{file_name, has_extension, list};
 use crate::error::Result;
-
-pub(crate) const PIPELINE_FILE: &str = "model_index.json";
 
 /// The folders in a pipeline that hold weights, in order. Any other folder has none.
 pub(crate) fn component_folders(root: &Path) -> Result<Vec<PathBuf>> {

@@ -6,10 +6,10 @@ use serde::Deserialize;
 
 use super::index::stays_inside;
 use super::json::{MAX_CONFIG, read_config, read_json};
+use super::names::MODULES_FILE;
 use crate::error::{Result, ensure};
 use crate::family::{CONFIG_FILE, Config};
 
-pub(crate) const MODULES_FILE: &str = "modules.json";
 const SETTINGS_FILE: &str = "config_sentence_transformers.json";
 const CROSS_ENCODER: &str = "CrossEncoder";
 /// The first is that of a folder which names none.

@@ -7,8 +7,9 @@ use serde_json::Value;
 use super::description::Evidence;
 use super::inputs::Declarations;
 use crate::block::TensorFactor;
-use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::{TensorInfo, read_plain};
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::scalars::read_plain;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::{Part, Stored};
 use crate::error::Result;
 

@@ -8,7 +8,7 @@ use super::activations::ActivationScales;
 use super::pool::Pool;
 use super::spelling::Spelling;
 use super::writable::Writable;
-use crate::checkpoint::TensorInfo;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Metadata;
 use crate::error::Result;
 use crate::family::Config;

@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
+use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};
 use crate::container::{Dtype, Part, Scalar};
 
 /// The names that codes go by, within their module.

@@ -1,8 +1,8 @@
 //! FP8 weights under float scales: one for each tile, each row or the whole matrix.
 
 use super::pool::Pool;
-use crate::checkpoint::read::other_schemes::{Tiles, WHOLE};
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::decode::other_schemes::{Tiles, WHOLE};
+use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Scalar};
 use crate::error::{Locate, Result, error};
 

@@ -68,7 +68,7 @@ impl Scheme {
     pub(super) const LIKE_WEIGHTS: Self = Self::Blocks { format: None, rule: None };
 
     /// A config may name the elements alone.
-    pub(super) fn describes(&self, format: Format) -> bool {
+    pub fn describes(&self, format: Format) -> bool {
         match self {
             Self::Blocks { format: own, .. } => *own == Some(format),
             Self::Unknown(element) => block_format(element, format.block_len()) == Some(format),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::spelling::ScaleOrder;
 use crate::block::TensorFactor;
-use crate::checkpoint::read::blocks::{FactorRole, Packing};
+use crate::checkpoint::decode::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};
 use crate::family::{ExpertBlock, Form, Role, View, module_of};
 use crate::tensor::{Format, Shape};

@@ -5,7 +5,7 @@
 use serde_json::Value;
 
 use super::description::Evidence;
-use crate::checkpoint::read::tensor_info::{TensorInfo, position};
+use crate::checkpoint::decode::tensor_info::{TensorInfo, position};
 use crate::family::decoder::HEAD;
 use crate::family::{is_off, short_name};
 

@@ -4,7 +4,7 @@
 //! [`Layout::ALL`]. No layout decodes anything.
 
 mod activations;
-mod claims;
+
 mod comfyui;
 mod compressed_tensors;
 mod deepseek;
@@ -12,17 +12,18 @@ mod dense;
 mod description;
 mod foreign;
 mod fp8;
-pub(super) mod gguf;
+pub(crate) mod gguf;
 mod gpt_oss;
-pub(super) mod inputs;
+pub(crate) mod inputs;
 mod item;
 mod meaning;
 mod mlx;
 mod model;
 mod modelopt;
-mod modules;
+pub(crate) mod modules;
 mod native;
 mod pool;
+pub(crate) mod provenance;
 mod quark;
 mod spelling;
 mod torchao;
@@ -38,25 +39,24 @@ use std::sync::Arc;
 pub(crate) use activations::{
     ActivationScales, CacheScheme, CarriedScales, cache_places, read_scale,
 };
-pub(crate) use claims::Claims;
+
+use super::decode::tensor_info::TensorInfo;
+use crate::container::Stored;
+use crate::error::{Error, Result, error};
+use crate::family::Config;
+use crate::tensor::Format;
+use crate::text::serde_as_text;
 use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use inputs::InputSummary;
 pub(crate) use item::{Content, Item, Placement};
 use meaning::Findings;
 pub(crate) use model::{Model, NamedModel, Naming, TextFile};
-pub(crate) use modelopt::MODELOPT_CONFIG_FILE;
 use pool::Pool;
+
 pub(crate) use spelling::ScaleOrder;
 pub use writable::Activations;
 pub(crate) use writable::{Container, Derived, Labels, Writable};
-
-use super::read::tensor_info::TensorInfo;
-use crate::container::Stored;
-use crate::error::{Error, Result, error};
-use crate::family::Config;
-use crate::tensor::Format;
-use crate::text::serde_as_text;
 
 /// A convention for storing quantized tensors: their names, types and configuration.
 ///
@@ -140,6 +140,11 @@ impl Layout {
     pub(crate) fn usual_for(config: &Config) -> Self {
         let is_usual = |layout: &Self| layout.writable().is_ok_and(|own| own.is_usual_for(config));
         Self::ALL.iter().copied().find(is_usual).unwrap_or(Self::COMPRESSED_TENSORS)
+    }
+
+    /// Whether a config describes a tensor as it is stored, beyond what reading it needs.
+    pub(crate) fn agrees_with(self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+        self.0.agrees_with(evidence, tensor)
     }
 
     pub(super) fn is_for_mlx(self) -> bool {

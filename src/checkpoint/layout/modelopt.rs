@@ -3,11 +3,8 @@
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::Spelling;
-use crate::checkpoint::TensorInfo;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::tensor::Format;
-
-/// Older exports describe themselves only in this file.
-pub(crate) const MODELOPT_CONFIG_FILE: &str = "hf_quant_config.json";
 
 /// Each format, and the word for it within `quant_algo`.
 const ALGORITHMS: [(Format, &str); 3] =

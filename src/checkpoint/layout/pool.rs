@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::activations::ActivationScales;
 use super::spelling::{ScaleOrder, Spelled, Spelling};
-use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
 use crate::error::{Error, Result, ensure, error};
 use crate::family::module_of;

@@ -1,8 +1,8 @@
 //! One way to store one format: the names, types and shapes of its parts.
 
 use super::item::Placement;
-use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
+use crate::checkpoint::decode::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Dtype, Part, Scalar, Stored};
 use crate::element::NumberType;
 use crate::tensor::{Format, checked_len, stored_order, swizzled_len};

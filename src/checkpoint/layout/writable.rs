@@ -3,7 +3,7 @@
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::spelling::Spelling;
-use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::FactorRole;
 use crate::container::{Metadata, Part, Scalar, gguf};
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};

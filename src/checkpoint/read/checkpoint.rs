@@ -8,22 +8,21 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use ndarray::{ArrayD, Axis, CowArray, IxDyn};
 
+use super::adapters::Adapter;
 use super::pipeline::Component;
-use super::tensor_info::{TensorInfo, position};
-use crate::checkpoint::adapter::Adapter;
+use crate::checkpoint::decode::tensor_info::{TensorInfo, position};
 use crate::checkpoint::discover::folder::Files;
 use crate::checkpoint::discover::json::to_text;
+use crate::checkpoint::discover::paths::{file_name, has_extension};
 use crate::checkpoint::discover::pipeline::component_folders;
-use crate::checkpoint::discover::side_files::{Home, SideFiles};
 use crate::checkpoint::discover::watch::Watch;
 use crate::checkpoint::layout::{ActivationScales, Layout};
-use crate::checkpoint::paths::{file_name, has_extension};
 use crate::container::{InputFile, Mapper, Metadata, gguf, zeroed};
 use crate::element::Float;
-use crate::error::{Locate, Result, ensure, error, no_such_tensor};
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::Config;
-use crate::tensor::window::times;
-use crate::tensor::{MxTensor, stored_order};
+use crate::suggestions::no_such_tensor;
+use crate::tensor::{MxTensor, stored_order, times};
 
 /// A model or a file of tensors, in any [`Layout`].
 ///
@@ -48,19 +47,19 @@ pub struct Checkpoint {
     pub(super) path: PathBuf,
     pub(super) layout: Layout,
     /// In order of their names.
-    pub(in crate::checkpoint) tensors: Vec<TensorInfo>,
+    pub(super) tensors: Vec<TensorInfo>,
     /// Those of a pipeline, in order.
     pub(super) components: Vec<Component>,
     /// In the order in which they were merged.
-    pub(crate) adapters: Vec<Adapter>,
-    pub(crate) config: Option<Config>,
+    pub(super) adapters: Vec<Adapter>,
+    pub(super) config: Option<Config>,
     /// What the headers hold that is not the layout's own.
-    pub(crate) metadata: Metadata,
+    pub(super) metadata: Metadata,
     /// Whether it says that MLX wrote it.
-    pub(crate) is_from_mlx: bool,
-    pub(crate) files: Files,
-    pub(crate) watch: Watch,
-    pub(crate) activations: ActivationScales,
+    pub(super) is_from_mlx: bool,
+    pub(super) files: Files,
+    pub(super) watch: Watch,
+    pub(super) activations: ActivationScales,
     /// The keys of the quantization config that are not known to be harmless.
     pub(super) unknown_settings: Vec<String>,
 }
@@ -268,6 +267,23 @@ impl Checkpoint {
         Err(error!(Unsupported, "its quantization config has unknown settings, which may change what the weights mean: {keys}; if they do not, remove them from the config")).in_file(&self.path)
     }
 
+    pub(crate) fn config(&self) -> Option<&Config> {
+        self.config.as_ref()
+    }
+
+    pub(crate) fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub(crate) fn activations(&self) -> &ActivationScales {
+        &self.activations
+    }
+
+    /// The files as they were when it was opened.
+    pub(crate) fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
     pub(crate) fn is_quantized(&self) -> bool {
         self.tensors.iter().any(TensorInfo::is_quantized)
     }
@@ -294,27 +310,6 @@ impl Checkpoint {
     /// The folder, if it was opened as one.
     pub(crate) fn folder(&self) -> Option<&Path> {
         Some(self.path()).filter(|path| path.is_dir())
-    }
-
-    pub(crate) fn side_files(&self) -> Result<SideFiles> {
-        let mut found = SideFiles::default();
-        let Some(root) = self.folder() else { return Ok(found) };
-        let inner: Vec<_> = self.components.iter().map(|own| root.join(&own.name)).collect();
-        let weights = &self.files;
-        let is_copied = !inner.is_empty();
-        found.add(&Home { root, folder: root, inner: &inner, weights, is_copied })?;
-        for (Component { files, is_copied, .. }, folder) in self.components.iter().zip(&inner) {
-            found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
-        }
-        if !self.adapters.is_empty() {
-            let [tokenizer, templates] = [self.tokenizer_folder(), self.template_folder()];
-            found.adapt(root, tokenizer.unwrap_or(root), templates.unwrap_or(root))?;
-            found.add_stops(self.adapters.iter().filter_map(|adapter| adapter.stop))?;
-        }
-        if let Some(adapter) = self.modules_folder().filter(|&folder| folder != root) {
-            found.adopt_modules(root, adapter)?;
-        }
-        Ok(found)
     }
 
     fn read_blocks(&self, name: &str, range: Option<Range<usize>>) -> Result<MxTensor> {

@@ -1,13 +1,11 @@
-//! Reading tensors, whatever layout named their parts.
+//! Opening a checkpoint, and reading its tensors as they are stored or under transformers' names.
 
-pub(super) mod blocks;
-pub(super) mod checkpoint;
-pub(super) mod decode;
+pub(crate) mod adapters;
+pub(crate) mod checkpoint;
+mod gguf;
+mod model;
 mod opening;
-pub(super) mod other_schemes;
-pub(super) mod pipeline;
-pub(super) mod scalars;
-pub(super) mod tensor_info;
+pub(crate) mod pipeline;
 mod tied;
-pub(super) mod transformers;
+pub(crate) mod transformers;
 mod view;

@@ -4,10 +4,12 @@ use std::path::Path;
 
 use super::checkpoint::Checkpoint;
 use crate::checkpoint::discover::file_kinds::loader_files;
-use crate::checkpoint::discover::folder::{WeightFiles, has_pickle_extension};
+use crate::checkpoint::discover::folder::WeightFiles;
 use crate::checkpoint::discover::json::read_config;
-use crate::checkpoint::layout::{self, Assembled, Evidence, MODELOPT_CONFIG_FILE};
-use crate::checkpoint::paths::has_extension;
+use crate::checkpoint::discover::names::{MODELOPT_CONFIG_FILE, has_pickle_extension};
+use crate::checkpoint::discover::paths::has_extension;
+use crate::checkpoint::layout;
+use crate::checkpoint::layout::{Assembled, Evidence};
 use crate::container::{Mapper, Opener};
 use crate::error::Result;
 use crate::family::{CONFIG_FILE, Config};

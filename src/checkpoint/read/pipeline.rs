@@ -3,18 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
-use super::tensor_info::TensorInfo;
-use crate::checkpoint::Layout;
-use crate::checkpoint::adapter::is_of_adapter;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::checkpoint::discover::folder::Files;
 use crate::checkpoint::discover::json::read_config;
-use crate::checkpoint::discover::pipeline::{PIPELINE_FILE, may_be_single_file_copy};
-use crate::checkpoint::paths::{file_name, list};
+use crate::checkpoint::discover::names::{PIPELINE_FILE, is_of_adapter};
+use crate::checkpoint::discover::paths::{file_name, list};
+use crate::checkpoint::discover::pipeline::may_be_single_file_copy;
+use crate::checkpoint::layout::Layout;
 use crate::container::{Mapper, Metadata};
 use crate::error::{Locate, Result};
 use crate::family::diffusion::is_denoiser;
-use crate::family::lora::is_low_rank;
-use crate::family::{CONFIG_FILE, Config};
+use crate::family::{CONFIG_FILE, Config, is_low_rank};
 
 /// One model of a pipeline.
 #[derive(Clone, Debug)]
@@ -132,6 +131,11 @@ impl Checkpoint {
         let mut named =
             index.entries().filter(|(name, class)| !name.starts_with('_') && class[1].is_string());
         Ok(named.find(|(name, _)| is_missing(name)).map(|(name, _)| name.to_owned()))
+    }
+
+    /// All of them, whether it has their tensors or only copies their files.
+    pub(crate) fn all_components(&self) -> &[Component] {
+        &self.components
     }
 
     /// Those whose tensors it has.

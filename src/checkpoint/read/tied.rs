@@ -1,13 +1,13 @@
 //! A head that the config ties to the embedding may be stored beside it all the same.
 
 use super::checkpoint::Checkpoint;
-use super::tensor_info::TensorInfo;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::error::Result;
 use crate::family::{Family, Role};
 
 impl Checkpoint {
     /// The index of the embedding of the tokens. `roles` go by the tensors.
-    pub(in crate::checkpoint) fn token_table(&self, roles: &[Role]) -> Option<usize> {
+    pub(crate) fn token_table(&self, roles: &[Role]) -> Option<usize> {
         let tables = (0..roles.len()).filter(|&index| roles[index] == Role::Embedding);
         // T5 may store it again for each stack, under longer names.
         tables.max_by_key(|&index| {
@@ -30,7 +30,7 @@ impl Checkpoint {
 
     /// Whether the config ties a stored head that differs from the embedding. transformers then
     /// unties the two, where other engines would drop the head. `roles` go by the tensors.
-    pub(in crate::checkpoint) fn is_falsely_tied(&self, roles: &[Role]) -> Result<bool> {
+    pub(crate) fn is_falsely_tied(&self, roles: &[Role]) -> Result<bool> {
         for (tensor, role, table) in self.tied_tensors(roles) {
             if role == Role::Head && !are_equal(tensor, table)? {
                 return Ok(true);

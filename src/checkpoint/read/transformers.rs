@@ -7,10 +7,11 @@ use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::layout::{Layout, Model};
 use crate::container::zeroed;
 use crate::element::Float;
-use crate::error::{Locate, Result, no_such_tensor};
+use crate::error::{Locate, Result};
 use crate::family::{Config, View, openai};
+use crate::suggestions::no_such_tensor;
 use crate::tensor::MxTensor;
-use crate::tensor::window::{Geometry, cut};
+use crate::window::{Geometry, cut};
 
 /// A [`Checkpoint`] in any layout with the names, forms and config that transformers loads, whose
 /// tensors can still be read packed.

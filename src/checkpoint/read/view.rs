@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
 use super::pipeline::Component;
-use super::scalars::cast_floats;
-use super::tensor_info::TensorInfo;
 use crate::block::TensorFactor;
+use crate::checkpoint::decode::scalars::cast_floats;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::Result;
 use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
-use crate::tensor::window::{Window, times};
-use crate::tensor::{Format, MxTensor};
+use crate::tensor::{Format, MxTensor, times};
+use crate::window::Window;
 
 /// All that a window of a view needs of one stored tensor, so that it takes one read.
 struct Fetch {
@@ -66,7 +66,7 @@ impl Checkpoint {
         self.tensors().iter().enumerate().map(view).collect()
     }
 
-    pub(in crate::checkpoint) fn roles(&self) -> Vec<Role> {
+    pub(crate) fn roles(&self) -> Vec<Role> {
         let outlines = || self.tensors().iter().map(TensorInfo::outline);
         if self.components.is_empty() {
             return roles(&outlines().collect::<Vec<_>>(), self.config.as_ref());

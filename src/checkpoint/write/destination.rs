@@ -7,10 +7,9 @@ use super::journal::Journal;
 use super::replacement::{Incoming, Replaced};
 use super::staging::{ADMISSION_FILE, JOURNAL_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
-use crate::checkpoint::paths::{file_name, list};
+use crate::checkpoint::discover::paths::{file_name, list};
 use crate::container::gguf::Split;
 use crate::error::{Locate, Result, ensure, error};
-use crate::remedy::Remedy;
 
 #[derive(Debug)]
 pub(crate) struct Destination {
@@ -71,8 +70,10 @@ impl Destination {
         }
         let kept = format!("an interrupted run has kept its work in {}", folder.display());
         Err(match identity {
-            None => error!(AlreadyExists, "{kept}; delete that folder to start over")
-                .remedied_by(Remedy::Resume),
+            None => error!(
+                AlreadyExists,
+                "{kept}; delete that folder to start over; `Target::resumable` goes on from it"
+            ),
             Some(_) => error!(
                 AlreadyExists,
                 "{kept}, but with other options, another source or another version of microscale; repeat that run to finish it, or delete the folder to start over"
@@ -97,7 +98,7 @@ impl Destination {
             return Ok(Replaced::All);
         }
         if self.target.if_exists != IfExists::Replace {
-            return Err(error!(AlreadyExists, "already exists").remedied_by(Remedy::Replace));
+            return Err(error!(AlreadyExists, "already exists; `IfExists::Replace` replaces it"));
         }
         if is_folder {
             return Replaced::in_folder(&self.place, incoming);
@@ -123,8 +124,11 @@ impl Destination {
                 .try_for_each(|source| check_is_apart(path, source))
                 .in_file(path)?;
             if self.target.if_exists != IfExists::Replace {
-                return Err(error!(AlreadyExists, "already exists").remedied_by(Remedy::Replace))
-                    .in_file(path);
+                return Err(error!(
+                    AlreadyExists,
+                    "already exists; `IfExists::Replace` replaces it"
+                ))
+                .in_file(path);
             }
             ensure!(path.is_file(), AlreadyExists, "{} is in the way", path.display());
         }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::admission::Admission;
 use super::shards::Shard;
-use crate::checkpoint::paths::list;
+use crate::checkpoint::discover::paths::list;
 use crate::container::{Handle, Handles, write_at};
 use crate::error::Result;
 

@@ -2,8 +2,8 @@
 
 use super::output::Output;
 use super::shards::Index;
+use crate::checkpoint::discover::paths::file_name;
 use crate::checkpoint::layout::Placement;
-use crate::checkpoint::paths::file_name;
 use crate::error::Result;
 
 impl Output {

@@ -3,19 +3,18 @@
 use std::ops::Range;
 
 use super::slots::BlockRows;
-use crate::checkpoint::discover::stem::Stem;
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::discover::names::Stem;
+use crate::checkpoint::layout::provenance::Provenance;
 use crate::checkpoint::layout::{
-    Container, Content, Derived, Item, Labels, Layout, Model, NamedModel, Naming, Placement,
-    Writable,
+    CarriedScales, Container, Content, Derived, Item, Labels, Layout, Model, NamedModel, Naming,
+    Placement, Writable,
 };
-use crate::checkpoint::local_paths::{LocalPaths, without_local_paths};
-use crate::checkpoint::provenance::Provenance;
-use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Blueprint, Metadata, gguf, safetensors};
 use crate::error::{Locate, Result};
 use crate::family::{Config, Form};
-use crate::tensor::window::Geometry;
 use crate::warning::Warning;
+use crate::window::Geometry;
 
 /// Its members are the items, and then the tensors that the layout derives.
 #[derive(Debug)]
@@ -107,10 +106,17 @@ impl Manifest {
         Ok(())
     }
 
+    /// The keys of its header, if it is a GGUF.
+    pub fn gguf_keys_mut(&mut self) -> Option<&mut Vec<(String, gguf::Value)>> {
+        self.sections
+            .first_mut()
+            .filter(|_| self.layout == Layout::GGUF)
+            .map(|section| &mut section.gguf_keys)
+    }
+
     /// The member that holds the factor of an item's inputs, and its meaning, if there is one.
-    #[cfg(feature = "model")]
     pub fn input_factor_of(&self, item: usize) -> Option<(usize, FactorRole)> {
-        let crate::checkpoint::CarriedScales { input_factors, cache } = &self.model.scales;
+        let CarriedScales { input_factors, cache } = &self.model.scales;
         let position = input_factors.binary_search_by_key(&item, |(own, _)| *own).ok()?;
         let writable = self.layout.writable().ok()?;
         let (_, role) =
@@ -171,13 +177,11 @@ impl Manifest {
 }
 
 fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
-    let source = without_local_paths(model.config.clone().unwrap_or_default());
+    let source = model.config.clone().unwrap_or_default();
     let mut labels =
         Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
     labels.config.remove_quantization();
-    for text in labels.metadata.values_mut() {
-        *text = LocalPaths::absolute().redact(text).into_owned();
-    }
+
     let writer = if model.naming == Naming::Mlx { "mlx" } else { "pt" };
     labels.metadata.insert("format".into(), writer.into());
     layout.explain(layout.writable()?.label(model, items, &mut labels))?;

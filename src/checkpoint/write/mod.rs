@@ -1,4 +1,4 @@
-//! Laying an output out, filling it, and making it appear.
+//! Sharding an output, filling its files from any thread, and committing it atomically.
 
 mod admission;
 mod bands;
@@ -6,16 +6,17 @@ mod destination;
 mod files;
 mod index;
 mod journal;
-pub(super) mod manifest;
-pub(super) mod output;
+pub(crate) mod manifest;
+pub(crate) mod output;
 #[cfg(unix)]
 mod privacy;
 mod refusals;
 mod replacement;
-pub(super) mod save;
+pub(crate) mod save;
 mod shards;
-pub(super) mod slots;
+pub(crate) mod side_file;
+pub(crate) mod slots;
 mod staging;
-pub(super) mod target;
-pub(super) mod transaction;
-pub(super) mod writer;
+pub(crate) mod target;
+pub(crate) mod transaction;
+pub(crate) mod writer;

@@ -7,12 +7,10 @@ use super::destination::Destination;
 use super::manifest::Manifest;
 use super::replacement::Incoming;
 use super::shards::{Deal, Index, Shard, deal};
+use super::side_file::SideFile;
 use super::slots::Slots;
 use super::target::Target;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::card::{CARD_FILE, Card};
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
-use crate::checkpoint::discover::side_files::{SideFile, SideFiles};
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
 
@@ -34,33 +32,11 @@ pub(crate) struct Output {
 /// What an output inherits from the checkpoint that it is made from.
 #[derive(Default)]
 pub(crate) struct Origin {
-    pub side_files: SideFiles,
+    pub side_files: Vec<SideFile>,
     /// Everything that must not be overwritten.
     pub paths: Vec<PathBuf>,
     /// The source itself, and the files of its weights.
-    #[cfg(unix)]
     pub guarded: Vec<PathBuf>,
-}
-
-impl Origin {
-    pub fn of(source: &Checkpoint) -> Result<Self> {
-        let side_files = source.side_files()?;
-        let mut paths = vec![source.path().to_owned()];
-        paths.extend(source.files.main.iter().chain(&source.files.extra).cloned());
-        paths.extend(
-            source.adapters.iter().flat_map(|own| [own.folder.clone(), own.weights.clone()]),
-        );
-        #[cfg(unix)]
-        let guarded = paths.clone();
-        paths.extend(side_files.copied.iter().map(|file| file.source.clone()));
-        paths.extend(side_files.skipped.iter().map(|path| source.path().join(path)));
-        Ok(Self {
-            side_files,
-            paths,
-            #[cfg(unix)]
-            guarded,
-        })
-    }
 }
 
 impl Output {
@@ -78,8 +54,7 @@ impl Output {
             let is_free = |file: &&SideFile| {
                 !weights.contains(&file.relative) && !made.contains(&file.relative)
             };
-            side_files.extend(origin.side_files.copied.iter().filter(is_free).cloned());
-            add_card(&mut side_files, &manifest.model.card, target);
+            side_files.extend(origin.side_files.iter().filter(is_free).cloned());
         }
         let incoming = Incoming { weights, side_files };
         Ok(Self {
@@ -147,18 +122,6 @@ impl Output {
             })?;
         }
         Ok(bytes)
-    }
-}
-
-fn add_card(files: &mut Vec<SideFile>, card: &Card, target: &Target) {
-    let Some(text) = card.to_text() else { return };
-    if let Some(own) = files.iter_mut().find(|file| file.relative == *CARD_FILE) {
-        own.text = Some(text);
-        return;
-    }
-    // Where the source has no card, one that a user has put beside an earlier output stays.
-    if !target.path().join(CARD_FILE).exists() || Card::is_ours(target.path()) {
-        files.push(made_file(target, CARD_FILE, text));
     }
 }
 

@@ -4,7 +4,6 @@ use super::target::Target;
 use crate::checkpoint::layout::{Activations, Container, Layout, Model, Writable};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::family::{CONFIG_FILE, View};
-use crate::remedy::Remedy;
 use crate::tensor::Format;
 
 impl Layout {
@@ -58,7 +57,11 @@ impl Layout {
             }
             let refusal = error.between(&format!("layout {self} cannot hold this model: "), "");
             let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
-            if holds_all { refusal } else { refusal.remedied_by(Remedy::NativeLayout) }
+            if holds_all {
+                refusal
+            } else {
+                refusal.between("", "; `Layout::NATIVE` holds any model")
+            }
         })
     }
 }

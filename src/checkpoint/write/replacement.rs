@@ -6,13 +6,11 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::checkpoint::discover::edition::Edition;
+use super::side_file::SideFile;
 use crate::checkpoint::discover::file_kinds::{is_loader_file, is_training_state};
+use crate::checkpoint::discover::names::{Edition, MODULES_FILE, Stem};
+use crate::checkpoint::discover::paths::{file_name, has_extension, list};
 use crate::checkpoint::discover::pipeline::component_folders;
-use crate::checkpoint::discover::sentence_model::MODULES_FILE;
-use crate::checkpoint::discover::side_files::SideFile;
-use crate::checkpoint::discover::stem::Stem;
-use crate::checkpoint::paths::{file_name, has_extension, list};
 use crate::error::{Error, Result, error};
 use crate::family::CONFIG_FILE;
 

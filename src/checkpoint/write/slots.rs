@@ -1,8 +1,8 @@
 //! Where the bytes of one tensor go.
 
+use crate::checkpoint::decode::blocks::{FactorRole, Packing};
+use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::ScaleOrder;
-use crate::checkpoint::layout::gguf::packing;
-use crate::checkpoint::read::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Scalar};
 use crate::tensor::Format;
 
@@ -57,7 +57,7 @@ impl Slots {
     /// Rounds new blocks to the nearest that can be stored here.
     pub fn round_to_fit(&self, elements: &mut [u8], scales: &mut [u8]) {
         if let Some(format) = self.format().filter(|_| self.scales.is_none()) {
-            packing::round_to_fit(format, elements, scales);
+            ggml_blocks::round_to_fit(format, elements, scales);
         }
     }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::destination::Destination;
 use super::replacement::Replaced;
-use crate::checkpoint::paths::{has_extension, list};
+use crate::checkpoint::discover::paths::{has_extension, list};
 use crate::error::{Locate, Result, ensure};
 
 pub(super) const NEW_FOLDER: &str = "new";

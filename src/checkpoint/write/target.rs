@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::discover::paths::has_extension;
 use crate::checkpoint::layout::Layout;
-use crate::checkpoint::paths::has_extension;
 
 /// What to do if the output is already there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

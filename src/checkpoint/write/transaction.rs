@@ -12,9 +12,9 @@ use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
 use super::privacy::Privacy;
+use super::side_file::SideFile;
 use super::staging::Staging;
 use super::writer::Writer;
-use crate::checkpoint::discover::side_files::SideFile;
 use crate::error::{Error, Locate, Result};
 use crate::progress::Monitor;
 

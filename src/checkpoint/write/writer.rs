@@ -6,15 +6,15 @@ use super::files::ShardFiles;
 use super::output::Output;
 use super::slots::{BlockRows, Slot, Slots};
 use crate::block::TensorFactor;
+use crate::checkpoint::decode::blocks::{Packing, check_scales, swap_halves};
+use crate::checkpoint::decode::ggml_blocks;
+use crate::checkpoint::decode::scalars::{cast_floats, scalar_of, with_float};
+use crate::checkpoint::decode::values::transpose;
 use crate::checkpoint::layout::ScaleOrder;
-use crate::checkpoint::layout::gguf::packing as ggml;
-use crate::checkpoint::read::blocks::{Packing, check_scales, swap_halves};
-use crate::checkpoint::read::decode::transpose;
-use crate::checkpoint::read::scalars::{cast_floats, scalar_of, with_float};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
-use crate::tensor::MxTensor;
-use crate::tensor::window::{Geometry, Window, times};
+use crate::tensor::{MxTensor, times};
+use crate::window::{Geometry, Window};
 
 pub(crate) struct Writer<'a> {
     pub(super) output: &'a Output,
@@ -87,7 +87,7 @@ impl<'a> Writer<'a> {
         let BlockRows { format, row_len, packing, scale_order, .. } = slots.block_rows();
         let Some(scale_slot) = slots.scales else {
             let start = slots.dtype().bytes(window.units(row_len, 1).start);
-            return self.write_bytes(slots, start, &ggml::pack(format, elements, scales)?);
+            return self.write_bytes(slots, start, &ggml_blocks::pack(format, elements, scales)?);
         };
         let blocks = window.units(row_len, format.block_len());
         match scale_order {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::block::ScaleRule;
-use crate::checkpoint::{Activations, Content, Item};
+use crate::checkpoint::Activations;
+use crate::checkpoint::layout::{Content, Item};
 use crate::convert::Recipe;
 use crate::convert::engines::{Audience, Mixing};
 use crate::convert::plan::Plan;

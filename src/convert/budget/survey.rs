@@ -1,7 +1,8 @@
 //! What each format would do to each weight, from one reading and a few rounded rows.
 
 use super::groups::Group;
-use crate::checkpoint::{Checkpoint, with_float};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::decode::scalars::with_float;
 use crate::convert::jobs::in_order;
 use crate::convert::recipe::method::Method;
 use crate::convert::scratch::{Buffered, Floats};

@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use serde::de::IgnoredAny;
 
 use super::{Finding, FindingCode};
-use crate::checkpoint::{Checkpoint, MAX_TOKENIZER, has_extension, read_json};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::discover::json::read_json;
+use crate::checkpoint::discover::names::MAX_TOKENIZER;
+use crate::checkpoint::discover::paths::has_extension;
 use crate::container::Stored;
+use crate::convert::side_files::SideFiles;
 use crate::error::{ErrorKind, Result};
 use crate::family::is_bias;
 
@@ -18,7 +22,7 @@ const CHUNK: usize = 1 << 20;
 
 /// A tokenizer or another file beside the weights that no loader could read.
 pub(super) fn broken_side_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
-    let errors = match checkpoint.side_files() {
+    let errors = match SideFiles::of(checkpoint) {
         Ok(files) => {
             let jsons = files.copied.iter().filter(|file| has_extension(&file.source, "json"));
             jsons

@@ -1,6 +1,7 @@
 //! Whether a checkpoint is sound, with no original to compare it with.
 
 mod census;
+mod claims;
 mod files;
 mod scan;
 mod settings;
@@ -102,7 +103,7 @@ pub fn check_with(
     observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Health> {
     let findings = findings(checkpoint, &Monitor::new(observer));
-    let findings = checkpoint.watch.check().and(findings)?;
+    let findings = checkpoint.watch().check().and(findings)?;
     let (damage, warnings) = findings.into_iter().partition(|own| own.code.is_damage());
     Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
 }

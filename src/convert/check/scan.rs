@@ -5,7 +5,9 @@ use ndarray::ArrayD;
 use super::census::{Census, PLAUSIBLE};
 use super::{Finding, FindingCode};
 use crate::block::{NVFP4_RANGE, TensorFactor};
-use crate::checkpoint::{Blocks, Checkpoint, TensorInfo, first_non_finite, with_float};
+use crate::checkpoint::decode::blocks::Blocks;
+use crate::checkpoint::decode::scalars::{first_non_finite, with_float};
+use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Stored;
 use crate::convert::jobs::in_order;
 use crate::convert::scratch::{Buffered, Floats};
@@ -13,7 +15,7 @@ use crate::element::{FloatSlice, FloatSliceMut};
 use crate::error::{ErrorKind, Result};
 use crate::kernel::Backend;
 use crate::progress::Monitor;
-use crate::tensor::window::Window;
+use crate::window::Window;
 
 /// The values of another scheme that are taken for a block.
 const RUN_LEN: usize = 128;
@@ -57,7 +59,7 @@ pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>>
         part.dtype.is_wide_float() && !part.name.ends_with("zero_point")
     };
     let mut findings = Vec::new();
-    for stored in checkpoint.activations.tensors.iter().filter(is_scale) {
+    for stored in checkpoint.activations().tensors.iter().filter(is_scale) {
         // Some divide where others multiply.
         let smallest = 2_f64.powi(PLAUSIBLE.start);
         let is_absurd = |scale: &&f64| !(smallest..smallest.recip()).contains(scale);

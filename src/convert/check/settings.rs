@@ -1,8 +1,9 @@
 //! Where a config, or a GGUF's keys, contradict the tensors.
 
+use super::claims::Claims;
 use super::structure::{misplaced_part, missing_part};
 use super::{Finding, FindingCode};
-use crate::checkpoint::{Checkpoint, Claims};
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::family::View;
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{Finding, FindingCode};
-use crate::checkpoint::{Checkpoint, Model, Naming, TensorInfo};
+use crate::checkpoint::layout::{Model, Naming};
+use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::error::{Error, ErrorKind, Locate, Result, ensure, error};
 use crate::family::modules::{without_movable_prefix, wrapper_of};
 use crate::family::{Architecture, CONFIG_FILE, Config, Family, View, layer_of};
@@ -51,7 +52,7 @@ pub(super) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
 
 /// What loaders trip over or pass over, and a conversion for an engine mends.
 pub(super) fn misplaced_part(checkpoint: &Checkpoint, views: &[View]) -> Option<Finding> {
-    let config = checkpoint.config.as_ref().filter(|config| Family::of(config).is_known())?;
+    let config = checkpoint.config().filter(|config| Family::of(config).is_known())?;
     let mismatch = |error: Error| Finding::about(checkpoint, FindingCode::ConfigMismatch, &error);
     if let Some(wrapper) = wrapper_of(views) {
         return Some(mismatch(error!(

@@ -8,13 +8,13 @@ use std::ops::ControlFlow;
 
 use serde::Serialize;
 
+use super::CodeUsage;
+use super::jobs::in_order;
 use crate::checkpoint::Checkpoint;
-use crate::convert::CodeUsage;
-use crate::convert::jobs::in_order;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
-use crate::tensor::window::Window;
 use crate::tensor::{ErrorStats, Format};
+use crate::window::Window;
 use pairing::{Pair, Pairing};
 
 /// What [`compare`] found.
@@ -97,7 +97,7 @@ pub(crate) fn compare_some(
 ) -> Result<Comparison> {
     let comparison = Pairing::new(reference, candidate, &is_wanted)
         .and_then(|pairing| measure(reference, candidate, pairing, &Monitor::new(observer)));
-    reference.watch.check().and(candidate.watch.check()).and(comparison)
+    reference.watch().check().and(candidate.watch().check()).and(comparison)
 }
 
 fn measure(

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::checkpoint::{Checkpoint, Model, Naming};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::layout::{Model, Naming};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::without_movable_prefix;
 use crate::family::{Config, ExpertBlock, View, reform};
-use crate::tensor::window::Window;
+use crate::window::Window;
 
 pub(in crate::convert) struct Pairing {
     /// In order of their names.

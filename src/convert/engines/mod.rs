@@ -5,16 +5,16 @@ mod table;
 
 use std::sync::LazyLock;
 
-pub(super) use table::Mixing;
-use table::{Engine, Loading};
-
 use super::Finding;
 use super::report::{EngineReport, Report};
-use crate::checkpoint::{Item, Layout, Model, Naming};
+use crate::checkpoint::Layout;
+use crate::checkpoint::layout::{Item, Model, Naming};
 use crate::family::diffusion::{Denoiser, class_of};
 use crate::family::{Config, ExpertBlock, Form, Role};
 use crate::tensor::Format;
 use crate::warning::warning;
+pub(super) use table::Mixing;
+use table::{Engine, Loading};
 
 /// An output, as far as engines care.
 pub(super) struct Written<'a> {

@@ -1,11 +1,14 @@
 //! What each engine loads: by layout and format here, and by family in the catalog.
 
-use super::Written;
-use super::commands;
-use crate::checkpoint::{Activations, Layout, Model, gguf_architecture};
-use crate::family::mlx::{self, Verdict};
+use super::{Written, commands};
+use crate::checkpoint::layout::Model;
+use crate::checkpoint::layout::gguf::architecture as gguf_architecture;
+use crate::checkpoint::{Activations, Layout};
+use crate::family::mlx::Verdict;
 use crate::family::modules::omitted_prefix;
-use crate::family::{Family, Form, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal};
+use crate::family::{
+    Family, Form, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal, mlx,
+};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 

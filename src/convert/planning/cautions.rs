@@ -4,9 +4,7 @@ use super::selection::Choice;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Dtype;
 use crate::error::{Result, error};
-use crate::family::View;
-use crate::family::lora::is_low_rank;
-use crate::remedy::Remedy;
+use crate::family::{View, is_low_rank};
 use crate::warning::{Warning, warning};
 
 /// `views` and `choices` go by the source's tensors.
@@ -54,7 +52,7 @@ pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]
         } else {
             continue;
         };
-        return tensor.blame(Err(error!(Unsupported, "{cause}").remedied_by(Remedy::KeepDense)));
+        return tensor.blame(Err(error!(Unsupported, "{cause}; `Recipe::keep` leaves it dense")));
     }
     Ok(())
 }

@@ -7,20 +7,27 @@ use std::sync::OnceLock;
 use super::given::Given;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::selection::Choice;
-use crate::checkpoint::{
-    Checkpoint, Container, Layout, Manifest, Model, Naming, Origin, Output, Slots, Target,
-    TensorInfo, Writable, has_extension,
-};
+use crate::checkpoint::discover::paths::has_extension;
+use crate::checkpoint::discover::sentence_model::pooling_mode;
+use crate::checkpoint::layout::{Container, Model, Naming, Writable, gguf};
+use crate::checkpoint::write::manifest::Manifest;
+use crate::checkpoint::write::output::{Origin, Output};
+use crate::checkpoint::write::slots::Slots;
+use crate::checkpoint::{Checkpoint, Layout, Target, TensorInfo};
+use crate::container::gguf::Value;
+use crate::convert::card::Card;
 use crate::convert::check::evident_damage;
 use crate::convert::engines::Written;
 use crate::convert::plan::Plan;
 use crate::convert::report::Report;
 use crate::convert::report::summary::first_and_more;
+use crate::convert::side_files::{SideFiles, remove_local_paths};
 use crate::convert::task::{Action, Task, gather_groups, groups};
 use crate::convert::{DenseType, Finding};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::is_of_language_model;
 use crate::family::{Config, View, is_draft};
+use crate::tokenizer;
 use crate::warning::{Warning, warning};
 
 /// A source, and a layout that has agreed to hold it.
@@ -30,6 +37,7 @@ pub(in crate::convert) struct Draft<'a> {
     pub layout: Layout,
     pub writable: &'static dyn Writable,
     pub model: Model,
+    pub card: Card,
     /// Each tensor of the source, as it is stored.
     pub stored: Vec<View>,
     /// The same under transformers' names, if the output is not to keep the stored ones.
@@ -77,12 +85,14 @@ impl<'a> Draft<'a> {
         }
         let stored = source.views();
         let mut model = Model::of(source, &stored).in_file(source.path())?;
+        let card = Card::of(source, model.gguf_keys.as_ref());
         let wanted = writable.naming().or(naming);
         let restored = match wanted {
             Some(Naming::Transformers) => Some(model.restore_loadable(source, stored.clone())?),
             Some(other) if other != model.naming => Some(model.restore(source, stored.clone())?),
             _ => None,
         };
+        tokenizer::export(&mut model);
         layout
             .check_model(&target, &model, restored.as_ref().unwrap_or(&stored))
             .in_file(source.path())?;
@@ -93,6 +103,7 @@ impl<'a> Draft<'a> {
             layout,
             writable,
             model,
+            card,
             stored,
             restored,
             dense_type,
@@ -141,20 +152,28 @@ impl<'a> Draft<'a> {
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
         gather_groups(&mut tasks);
 
-        let Self { target, layout, model, given, warnings, damage, .. } = self;
-        let origin = Origin::of(source)?;
-        let manifest = Manifest::new(layout, model, items);
-        let output = manifest.and_then(|manifest| Output::new(&target, manifest, &origin));
-        let output = output.in_file(source.path())?;
+        let side_files = SideFiles::of(source)?;
+        let Self { target, layout, mut model, card, given, warnings, damage, .. } = self;
+        let mut origin = side_files.origin(source);
+        card.add_to(&mut origin.side_files, target.path());
+        remove_local_paths(&mut model);
+        if layout == Layout::GGUF && model.gguf_keys.is_none() {
+            let described = add_pooling(source, &mut model)
+                .and_then(|()| tokenizer::import(source, &mut model));
+            layout.explain(described).in_file(source.path())?;
+        }
+        let mut manifest = Manifest::new(layout, model, items).in_file(source.path())?;
+        manifest.gguf_keys_mut().into_iter().for_each(|keys| card.label_gguf(keys));
+        let output = Output::new(&target, manifest, &origin).in_file(source.path())?;
         for task in &mut tasks {
             settle(source, task, &output.slots[task.item], layout)?;
         }
 
-        let mut summary = Report::new(source, &output, &origin)?;
+        let mut summary = Report::new(source, &output, &side_files)?;
         summary.warn(inversion_warning(&tasks, &output.slots));
         let Manifest { model, items, warnings: of_layout, .. } = &output.manifest;
         summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
-        summary.warn(model.card.warnings());
+        summary.warn(card.warnings());
         summary.warn(left_out_files(&origin, &target));
         let is_even = !groups(&tasks).any(|group| is_uneven(group, &output.slots));
         Written::new(&summary.output.clone(), model, items, is_even)
@@ -232,8 +251,23 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
     Ok(())
 }
 
+/// llama.cpp's code for each mode of sentence-transformers that it has.
+const POOLING_TYPES: [(&str, u32); 3] = [("mean", 1), ("cls", 2), ("lasttoken", 3)];
+
+fn add_pooling(source: &Checkpoint, model: &mut Model) -> Result<()> {
+    let Some(mode) = source.modules_folder().map(pooling_mode).transpose()?.flatten() else {
+        return Ok(());
+    };
+    let code = POOLING_TYPES.iter().find(|(name, _)| *name == mode).map(|(_, code)| *code);
+    let code = code.ok_or_else(|| error!(Unsupported, "llama.cpp has no pooling by `{mode}`"))?;
+    model
+        .extra_gguf_keys
+        .push((format!("{}.pooling_type", gguf::architecture(model)), Value::u32(code)));
+    Ok(())
+}
+
 fn left_out_files(origin: &Origin, target: &Target) -> Vec<Warning> {
-    let copied = origin.side_files.copied.iter().map(|file| &file.relative);
+    let copied = origin.side_files.iter().map(|file| &file.relative);
     let left_out = copied.filter(|path| target.is_file() && has_extension(path, "safetensors"));
     left_out
         .map(|path| warning!(FileLeftOut, "`{}` is left out of a one-file output", path.display()))

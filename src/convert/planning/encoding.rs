@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::draft::{Draft, Recast};
 use super::selection::Choice;
-use crate::checkpoint::{Content, Item};
+use crate::checkpoint::layout::{Content, Item};
 use crate::container::Dtype;
 use crate::convert::DenseType;
 use crate::convert::task::{Action, Task};

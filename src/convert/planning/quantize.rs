@@ -6,7 +6,8 @@ use super::cautions::{cautions, check_adapters};
 use super::draft::Draft;
 use super::given::Given;
 use super::selection::select;
-use crate::checkpoint::{Activations, Checkpoint, Container, Layout, Target, Writable};
+use crate::checkpoint::layout::{Container, Writable};
+use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
 use crate::convert::Recipe;
 use crate::convert::budget::Budget;
 use crate::convert::plan::Plan;
@@ -135,8 +136,8 @@ impl<'a> Draft<'a> {
 
     /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
     pub(in crate::convert) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
-        let merged = if self.source.adapters.is_empty() { "" } else { "with a LoRA merged, " };
-        self.model.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
+        let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };
+        self.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
         self.given = Given::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         check_adapters(self.source, &choices)?;
@@ -162,7 +163,7 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
         return if stays { source.layout() } else { Layout::NATIVE };
     }
     let of_denoiser = || source.components().find(|own| own.is_denoiser())?.config.as_ref();
-    source.config.as_ref().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
+    source.config().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
 }
 
 impl Target {

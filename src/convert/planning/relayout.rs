@@ -3,7 +3,10 @@
 use super::draft::Draft;
 use super::selection::Choice;
 use crate::block::TensorFactor;
-use crate::checkpoint::{Content, FactorRole, Item, Layout, Naming, Slots};
+use crate::checkpoint::Layout;
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::layout::{Content, Item, Naming};
+use crate::checkpoint::write::slots::Slots;
 use crate::convert::task::Task;
 use crate::error::{Error, Result, error};
 use crate::family::{Role, View};

@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::draft::Draft;
 use crate::block::TensorFactor;
-use crate::checkpoint::{
-    Activations, CacheScheme, CarriedScales, Checkpoint, FactorRole, InputSummary, Item, Naming,
-    cache_places, read_scale,
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::layout::{
+    CacheScheme, CarriedScales, InputSummary, Item, Naming, cache_places, read_scale,
 };
+use crate::checkpoint::{Activations, Checkpoint};
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::Task;
 use crate::error::{Result, error};
 use crate::family::View;
-use crate::remedy::Remedy;
 use crate::tensor::Format;
-use crate::tensor::window::cut;
 use crate::warning::{Warning, warning};
+use crate::window::cut;
 
 /// The source's scales that have found a place, by their indices.
 type Placed = BTreeSet<usize>;
@@ -42,7 +42,7 @@ impl Draft<'_> {
     fn carry_scales(&mut self, items: &[Item], tasks: &[Task], placed: &mut Placed) -> Result<()> {
         let input_factors = self.input_factors(items, tasks, placed)?;
         let is_served = !input_factors.is_empty() || !items.iter().any(is_nvfp4);
-        let declared = self.source.activations.declarations.summary();
+        let declared = self.source.activations().declarations.summary();
         if declared == Some(InputSummary::LikeWeights)
             && self.writable.carries_activations()
             && is_served
@@ -60,12 +60,14 @@ impl Draft<'_> {
         if self.measures_inputs || self.model.scales.input_factors.is_empty() {
             return Ok(());
         }
-        Err(error!(Unsupported, "nvfp4 activations need calibrated scales")
-            .remedied_by(Remedy::Calibrate))
+        Err(error!(
+            Unsupported,
+            "nvfp4 activations need calibrated scales; `Recipe::calibration` measures them"
+        ))
     }
 
     fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {
-        let own = &self.source.activations;
+        let own = self.source.activations();
         let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
@@ -88,7 +90,7 @@ impl Draft<'_> {
         tasks: &[Task],
         placed: &mut Placed,
     ) -> Result<Vec<(usize, Vec<TensorFactor>)>> {
-        let declared = self.source.activations.declarations.summary();
+        let declared = self.source.activations().declarations.summary();
         if declared.is_some_and(|inputs| inputs != InputSummary::LikeWeights) {
             return Ok(Vec::new());
         }
@@ -109,7 +111,7 @@ impl Draft<'_> {
 
     /// Only FP8 with one scale for all heads, and both for keys and for values.
     fn cache_scales(&self, placed: &mut Placed) -> Result<Vec<(String, f32)>> {
-        let own = &self.source.activations;
+        let own = self.source.activations();
         let has_place =
             self.writable.carries_activations() && self.model.naming == Naming::Transformers;
         if !has_place || own.cache == Some(CacheScheme::Other) {
@@ -155,7 +157,7 @@ fn read_input_factors(
             let weight = &source.tensors()[run.source.tensor];
             let row = run.rows.start;
             let rows = run.source.geometry.rows();
-            let Some(found) = source.activations.input_factor(weight, row, rows)? else {
+            let Some(found) = source.activations().input_factor(weight, row, rows)? else {
                 return Ok(None);
             };
             own.push(found.factor);

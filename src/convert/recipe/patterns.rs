@@ -7,8 +7,9 @@ use aho_corasick::AhoCorasick;
 use globset::{Glob, GlobSet};
 
 use super::Pattern;
-use crate::error::{Result, ensure, error, near_misses};
+use crate::error::{Result, ensure, error};
 use crate::family::{View, module_of};
+use crate::suggestions::near_misses;
 
 /// For each tensor, the index of the last pattern that matches its name or its module's.
 pub(in crate::convert) fn last_matches(

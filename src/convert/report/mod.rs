@@ -5,9 +5,12 @@ pub(super) mod summary;
 
 use serde::Serialize;
 
+use super::side_files::SideFiles;
+use super::task::{Action, Task};
 use crate::block::ScaleRule;
-use crate::checkpoint::{Checkpoint, Layout, Origin, Output, Slots, TensorInfo};
-use crate::convert::task::{Action, Task};
+use crate::checkpoint::write::output::Output;
+use crate::checkpoint::write::slots::Slots;
+use crate::checkpoint::{Checkpoint, Layout, TensorInfo};
 use crate::error::Result;
 use crate::family::{KeepCode, Reason, Source};
 use crate::tensor::{ErrorStats, Format};
@@ -132,16 +135,16 @@ impl Report {
     pub(in crate::convert) fn new(
         source: &Checkpoint,
         output: &Output,
-        origin: &Origin,
+        side_files: &SideFiles,
     ) -> Result<Self> {
-        let skipped = origin.side_files.skipped.iter();
+        let skipped = side_files.skipped.iter();
         Ok(Self {
             output: output.entry().display().to_string(),
             layout: output.manifest.layout,
             loaded_by: Vec::new(),
             engines: Vec::new(),
             next_command: String::new(),
-            source_bytes: source.files.bytes,
+            source_bytes: source.files().bytes,
             output_bytes: output.weight_bytes(),
             total_bytes: output.total_bytes()?,
             target_bytes: None,

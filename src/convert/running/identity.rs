@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::checkpoint::Manifest;
+use crate::checkpoint::write::manifest::Manifest;
 use crate::convert::plan::Plan;
 
 impl Plan<'_> {
@@ -14,7 +14,7 @@ impl Plan<'_> {
             let Manifest { layout, items, model, .. } = &self.output.manifest;
             hashing.describe(&(env!("CARGO_PKG_VERSION"), &self.tasks, &self.output.slots));
             hashing.describe(&(layout, items, &model.config, model.activations, &model.scales));
-            self.source.watch.hash_portably(&mut hashing.0);
+            self.source.watch().hash_portably(&mut hashing.0);
             self.given.hash(&mut hashing.0);
             hashing.0.finish()
         })
@@ -23,7 +23,7 @@ impl Plan<'_> {
     /// It also covers all that this machine knows of the source's files, and calibration.
     pub(in crate::convert) fn local_identity(&self) -> u64 {
         let mut hashing = Hashing::default();
-        hashing.describe(&(self.identity(), &self.source.watch));
+        hashing.describe(&(self.identity(), &self.source.watch()));
         #[cfg(feature = "model")]
         if let Some(calibrator) = &self.calibrator {
             // These are all that calibration is given beside the source.

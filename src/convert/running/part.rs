@@ -4,7 +4,7 @@ use super::pending::{Pending, needs_amax, prepare};
 use super::step::Step;
 use super::tally::Tally;
 use crate::block::{Encoder, TensorFactor};
-use crate::checkpoint::Writer;
+use crate::checkpoint::write::writer::Writer;
 use crate::convert::jobs::in_order;
 use crate::convert::plan::Plan;
 use crate::convert::scratch::Scratch;

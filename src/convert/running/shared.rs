@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::part::{Worker, parts, short_part_len};
 use super::stream::transact;
 use super::tally::{Note, Tally};
-use crate::checkpoint::{Transaction, Writer};
+use crate::checkpoint::write::transaction::Transaction;
+use crate::checkpoint::write::writer::Writer;
 use crate::convert::Report;
 use crate::convert::plan::Plan;
 use crate::error::{Error, Result, ensure, error};
@@ -97,7 +98,7 @@ impl Plan<'_> {
         let mut tally = Tally::new(&self.source);
         let written = worker.run(&self.tasks[tasks], &mut tally).and_then(|()| writer.flush());
         // A change explains any other error.
-        self.source.watch.check().and(written)?;
+        self.source.watch().check().and(written)?;
         Ok(FinishedPart { part: part.clone(), errors: tally.take_record() })
     }
 

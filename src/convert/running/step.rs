@@ -1,7 +1,10 @@
 //! One window of one task: read it, transform it, write it.
 
 use crate::block::{Encoder, TensorFactor};
-use crate::checkpoint::{Checkpoint, Slots, Writer, cast_floats, first_non_finite, with_float};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_float};
+use crate::checkpoint::write::slots::Slots;
+use crate::checkpoint::write::writer::Writer;
 use crate::container::Dtype;
 use crate::convert::plan::Plan;
 use crate::convert::planning::given::Given;
@@ -10,9 +13,8 @@ use crate::convert::task::{Action, Task};
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
 use crate::kernel::Backend;
-use crate::remedy::Remedy;
-use crate::tensor::window::{Geometry, Window};
 use crate::tensor::{ErrorStats, Format};
+use crate::window::{Geometry, Window};
 
 /// The error that quantizing gave some rows of a source tensor.
 pub(in crate::convert) struct Loss {
@@ -192,11 +194,16 @@ impl<'a> Step<'a> {
             error.in_tensor(tensor.name()).in_file(tensor.path())
         };
         if let Some(index) = first_non_finite(values) {
-            return at(index, "cannot be quantized until it is repaired")
-                .remedied_by(Remedy::KeepDense);
+            return at(
+                index,
+                "cannot be quantized until it is repaired; `Recipe::keep` leaves it dense",
+            );
         }
-        let cause = format!("would decode past the range of {}", T::NAME);
-        at(decoded_index, &cause).remedied_by(Remedy::FloorRule)
+        let cause = format!(
+            "would decode past the range of {}; `ScaleRule::Floor` never rounds a scale up",
+            T::NAME
+        );
+        at(decoded_index, &cause)
     }
 
     fn losses<T: Float>(&self, values: &[T], decoded: &[T]) -> Vec<Loss> {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use super::part::{Worker, part_len, parts, work_of};
 use super::tally::Tally;
-use crate::checkpoint::Transaction;
+use crate::checkpoint::write::transaction::Transaction;
 use crate::convert::Report;
 use crate::convert::plan::Plan;
 use crate::error::Result;
@@ -52,7 +52,7 @@ pub(in crate::convert) fn transact(
 
     let filled = fill(&plan, &transaction, &mut tally);
     // A change explains any other error.
-    let written = plan.source.watch.check().and(filled).and_then(|()| transaction.commit());
+    let written = plan.source.watch().check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
         plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));

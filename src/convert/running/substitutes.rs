@@ -3,13 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::block::TensorFactor;
-use crate::checkpoint::Writer;
+use crate::checkpoint::write::writer::Writer;
 use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{Run, View};
 use crate::model::{Fitted, Made, Rescaled};
-use crate::tensor::window::{Window, times};
+use crate::tensor::times;
+use crate::window::Window;
 
 /// Both go by the index of a tensor of the source.
 pub(in crate::convert) struct Substitutes<'a> {

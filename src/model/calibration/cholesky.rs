@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::model::matrix::Matrix;
 use crate::model::product::{Multiplier, PANEL_LEN};
 use crate::model::vectors::add_scaled;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 const BAND_LEN: usize = 2 * PANEL_LEN;
 /// The columns that one thread solves for.

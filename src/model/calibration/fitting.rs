@@ -1,7 +1,7 @@
 //! What fitting a layer is asked for, and what it makes.
 
 use crate::block::nvfp4_factor;
-use crate::checkpoint::{cast_floats, with_float};
+use crate::checkpoint::decode::scalars::{cast_floats, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;

@@ -9,7 +9,7 @@ use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
 use crate::model::product::Multiplier;
 use crate::model::vectors::add_scaled;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// Each gains less than the one before it.
 const SWEEPS: usize = 6;

@@ -4,7 +4,7 @@ use super::cholesky::Cholesky;
 use crate::error::{Result, error};
 use crate::model::matrix::Matrix;
 use crate::model::product::Multiplier;
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 /// `Λ`, relative to the diagonal. It is twenty times what GPTQ usually takes, because it also keeps
 /// the fit toward the original's outputs from memorizing the text.

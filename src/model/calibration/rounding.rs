@@ -14,8 +14,8 @@ use crate::error::Result;
 use crate::kernel::Backend;
 use crate::model::matrix::Matrix;
 use crate::model::product::{Multiplier, PANEL_LEN, Precision};
-use crate::tensor::window::cut;
 use crate::tensor::{Format, MxTensor};
+use crate::window::cut;
 
 /// The outputs that are rounded side by side, one in each vector lane.
 const LANES: usize = PANEL_LEN;

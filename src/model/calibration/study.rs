@@ -24,7 +24,7 @@ use crate::model::matrix::Matrix;
 use crate::model::network::Network;
 use crate::model::product::Multiplier;
 use crate::model::vectors::{add_scaled, mean_square};
-use crate::tensor::window::cut;
+use crate::window::cut;
 
 const BLOCK_LEN: usize = 32;
 /// The windows that go through the network together. Each is held once for every layer.

@@ -5,13 +5,12 @@ use minijinja::{Environment, ErrorKind, Value};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json, json};
 
-use crate::checkpoint::{
-    DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
-};
 use crate::error::{Locate, Result, ensure, error};
-
 use crate::family::is_off;
 use crate::model::weights::Weights;
+use crate::tokenizer::chat_templates::{
+    DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
+};
 
 /// Far more instructions than any conversation takes, so that a template cannot run for ever.
 const FUEL: u64 = 10_000_000;

@@ -10,14 +10,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::WINDOW;
+use super::weights::Weights;
+use crate::checkpoint::discover::json::{decode_text, read_bytes};
+use crate::checkpoint::discover::paths::has_extension;
+use crate::error::{Locate, Result, ensure, error};
 use flate2::read::MultiGzDecoder;
 use records::Records;
 pub(super) use tokenizer::Tokenizer;
-
-use super::WINDOW;
-use super::weights::Weights;
-use crate::checkpoint::{decode_text, has_extension, read_bytes};
-use crate::error::{Locate, Result, ensure, error};
 
 /// The largest text file, in bytes.
 const MAX_TEXT: u64 = 1 << 30;

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::chat::Template;
 use super::with_line_feeds;
-use crate::checkpoint::bare_numbers;
+use crate::checkpoint::discover::json::bare_numbers;
 use crate::error::{Error, Result, ensure, error};
 use crate::model::weights::Weights;
 

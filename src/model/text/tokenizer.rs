@@ -3,9 +3,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
-use crate::checkpoint::{AddedToken, MAX_TOKENIZER, TOKENIZER_FILE, read_text};
+use crate::checkpoint::discover::json::read_text;
+use crate::checkpoint::discover::names::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::error::{Locate, Result, error};
 use crate::model::weights::Weights;
+use crate::tokenizer::added_tokens::AddedToken;
 
 /// `tokenizers` takes a hundred times the memory of what it is given at once.
 pub(super) const PIECE_BYTES: usize = 1 << 20;

@@ -4,13 +4,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::FORMATS;
+use crate::checkpoint::decode::blocks::{Blocks, Packing, Scales};
+use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::checkpoint::layout::item::Placement;
 use crate::checkpoint::layout::meaning::Findings;
 use crate::checkpoint::layout::pool::Pool;
 use crate::checkpoint::layout::spelling::{ScaleOrder, Spelling};
 use crate::checkpoint::layout::{foreign, fp8, read_scale};
-use crate::checkpoint::read::blocks::{Blocks, Packing, Scales};
-use crate::checkpoint::read::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Format, swizzled_shape};

@@ -4,10 +4,10 @@ use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
 use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, WIDE_INPUTS_KEY};
+use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
-use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::{Part, Scalar};
 use crate::error::Result;
 use crate::family::diffusion::may_tell_comfyui_a_size;

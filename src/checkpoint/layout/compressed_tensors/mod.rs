@@ -11,15 +11,14 @@ use super::model::Model;
 use super::pool::Pool;
 use super::spelling::{Spelled, Spelling};
 use super::writable::{Activations, IsPacked, Labels, Writable};
-use crate::checkpoint::TensorInfo;
-use crate::checkpoint::read::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::Config;
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
 use crate::family::{
-    ExpertBlock, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform,
+    Config, ExpertBlock, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform,
 };
 use crate::tensor::Format;
 

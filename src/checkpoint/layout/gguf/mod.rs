@@ -1,26 +1,23 @@
 //! GGUF, as llama.cpp loads it.
 
-pub(crate) mod packing;
-mod restore;
-mod tokenizer;
 mod write;
 
-pub(super) use restore::restore;
 pub(crate) use write::architecture;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::writable::Writable;
-use crate::checkpoint::read::blocks::{Blocks, FactorRole, Packing, Scales};
-use crate::checkpoint::read::other_schemes::Scaled;
-use crate::checkpoint::read::tensor_info::{Foreign, Storage, TensorInfo};
+use crate::checkpoint::decode::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::decode::ggml_blocks;
+use crate::checkpoint::decode::other_schemes::Scaled;
+use crate::checkpoint::decode::tensor_info::{Foreign, Storage, TensorInfo};
 use crate::container::gguf::TRUE_SHAPE;
 use crate::container::{Dtype, GgmlType, Part, Stored};
 use crate::error::Result;
 use crate::family::{ggml, short_name};
 use crate::tensor::Format;
 
-const ARCHITECTURE_KEY: &str = "general.architecture";
+pub(crate) const ARCHITECTURE_KEY: &str = "general.architecture";
 
 pub(super) struct Gguf;
 
@@ -107,7 +104,7 @@ fn storage_of(elements: Stored) -> Storage {
     } else if dtype == Dtype::from(GgmlType::Q8_0) {
         return Storage::Q8_0(elements);
     }
-    let Some(format) = packing::format_of(dtype) else {
+    let Some(format) = ggml_blocks::format_of(dtype) else {
         return Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() }
             .into();
     };

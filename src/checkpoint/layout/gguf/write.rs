@@ -1,17 +1,17 @@
 //! Writing GGUF: from a model whose family is known, or from any other GGUF.
 
-use super::{ARCHITECTURE_KEY, Gguf, factor_name, packing, tokenizer};
-use crate::checkpoint::discover::sentence_model::pooling_mode;
+use super::{ARCHITECTURE_KEY, Gguf, factor_name};
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::spelling::Spelling;
 use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::layout::{Model, Naming};
-use crate::checkpoint::read::blocks::FactorRole;
 use crate::container::gguf::Value;
 use crate::container::{Dtype, Part, Scalar};
 use crate::error::{Result, ensure, error};
-use crate::family::ggml::{self, Settings};
-use crate::family::{Family, Reason, Role, View};
+use crate::family::ggml::Settings;
+use crate::family::{Family, Reason, Role, View, ggml};
 use crate::tensor::Format;
 use crate::warning::warning;
 
@@ -21,9 +21,6 @@ const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset
 /// What a file with each format calls itself; the first that it has counts.
 const FILE_TYPES: [(Format, u32); 3] =
     [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
-
-/// llama.cpp's code for each mode of sentence-transformers that it has.
-const POOLING_TYPES: [(&str, u32); 3] = [("mean", 1), ("cls", 2), ("lasttoken", 3)];
 
 impl Writable for Gguf {
     fn container(&self) -> Container {
@@ -39,7 +36,7 @@ impl Writable for Gguf {
     }
 
     fn holds(&self, format: Format) -> bool {
-        packing::dtype_of(format).is_some()
+        ggml_blocks::dtype_of(format).is_some()
     }
 
     fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
@@ -59,7 +56,7 @@ impl Writable for Gguf {
         } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
         }
-        misfit(view, &Spelling::usual(format), packing::dtype_of(format)?.unit_len())
+        misfit(view, &Spelling::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
     }
 
     fn takes_any_float(&self, model: &Model, view: &View) -> bool {
@@ -90,7 +87,7 @@ impl Writable for Gguf {
 
     fn place(&self, model: &Model, item: &Item) -> Result<Placement> {
         let dtype = match item.content {
-            Content::Blocks { format, .. } => packing::dtype_of(format)
+            Content::Blocks { format, .. } => ggml_blocks::dtype_of(format)
                 .ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?,
             Content::Plain(dtype) if model.gguf_keys.is_some() => dtype,
             Content::Plain(dtype) => dense_type(item, dtype)?,
@@ -107,7 +104,7 @@ impl Writable for Gguf {
             Some(keys) => labels
                 .gguf_keys
                 .extend(keys.iter().filter(|(key, _)| key != FILE_TYPE_KEY).cloned()),
-            None => label_from_folder(model, labels)?,
+            None => label_from_config(model, labels)?,
         }
         let is_used = |format| items.iter().any(|item| item.format() == Some(format));
         if let Some((_, file_type)) = FILE_TYPES.into_iter().find(|&(format, _)| is_used(format)) {
@@ -116,7 +113,7 @@ impl Writable for Gguf {
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
         keep_inputs_wide(model, items, labels);
-        model.card.label_gguf(&mut labels.gguf_keys);
+
         // llama-quantize notes the paths of its importance matrix and of the text behind that.
         labels.gguf_keys.retain(|(key, _)| !PATH_KEYS.contains(&&**key));
         let bare = items
@@ -175,7 +172,7 @@ pub(crate) fn architecture(model: &Model) -> String {
     ggml.map_or("", |ggml| ggml.architecture).to_owned()
 }
 
-fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
+fn label_from_config(model: &Model, labels: &mut Labels) -> Result<()> {
     let config = model.config()?;
     let Settings { architecture, keys, tables, warnings } = Settings::new(config)?;
     labels.gguf_keys.push((ARCHITECTURE_KEY.into(), Value::string(architecture)));
@@ -184,11 +181,6 @@ fn label_from_folder(model: &Model, labels: &mut Labels) -> Result<()> {
     labels.gguf_keys.extend(keys);
     labels.derived.extend(tables.iter().map(|(name, values)| Derived::floats(name, values)));
     labels.warnings.extend(warnings);
-    if let Some(mode) = model.modules_folder.as_deref().map(pooling_mode).transpose()?.flatten() {
-        let code = POOLING_TYPES.iter().find(|(own, _)| *own == mode).map(|(_, code)| *code);
-        let code =
-            code.ok_or_else(|| error!(Unsupported, "llama.cpp has no pooling by `{mode}`"))?;
-        labels.gguf_keys.push((format!("{architecture}.pooling_type"), Value::u32(code)));
-    }
-    tokenizer::label(model, labels)
+    labels.gguf_keys.extend_from_slice(&model.extra_gguf_keys);
+    Ok(())
 }

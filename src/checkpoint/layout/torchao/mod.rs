@@ -9,8 +9,8 @@ use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::spelling::{Arrangement, ScaleOrder, Spelling};
 use super::writable::Writable;
-use crate::checkpoint::read::blocks::FactorRole;
-use crate::checkpoint::read::tensor_info::{Foreign, TensorInfo};
+use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Format;
 

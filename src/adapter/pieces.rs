@@ -1,0 +1,101 @@
+//! An adapter's tensors, sorted by what they do.
+
+use std::collections::BTreeMap;
+
+use super::config::{BY_PEFT, Piece, Site};
+use crate::container::Stored;
+use crate::error::{Locate, Result, ensure, error};
+
+pub(super) struct Pieces {
+    /// By the names of the tensors that they replace.
+    pub whole: BTreeMap<String, Stored>,
+    pub updates: Vec<Update>,
+}
+
+/// Two matrices of floats, of which `up` has as many columns as `down` has rows.
+pub(super) struct Update {
+    pub site: Site,
+    /// The name of the tensor that it updates, unless that is a stack of experts.
+    pub weight: String,
+    pub down: Stored,
+    pub up: Stored,
+}
+
+impl Pieces {
+    pub fn sort(tensors: impl Iterator<Item = Stored>) -> Result<Self> {
+        let mut whole = BTreeMap::new();
+        let mut pairs = BTreeMap::<_, [_; 2]>::new();
+        for stored in tensors {
+            match Piece::of(&stored.part.name).in_tensor(&stored.part.name)? {
+                Piece::LowRank { site, is_up } => {
+                    pairs.entry(site).or_default()[usize::from(is_up)] = Some(stored);
+                }
+                Piece::Whole(name) => _ = whole.insert(name, stored),
+                Piece::Original => {}
+            }
+        }
+        ensure!(!whole.is_empty() || !pairs.is_empty(), InvalidFile, "holds no tensors");
+        let update = |(site, pair): (Site, _)| {
+            let module = site.module.clone();
+            Update::new(site, pair).in_tensor(&module)
+        };
+        Ok(Self { whole, updates: pairs.into_iter().map(update).collect::<Result<_>>()? })
+    }
+
+    /// Whether any is for a tensor whose name passes a test.
+    pub fn touch(&self, test: impl Fn(&str) -> bool) -> bool {
+        self.whole.keys().chain(self.updates.iter().map(|own| &own.weight)).any(|name| test(name))
+    }
+
+    pub fn retain(&mut self, test: impl Fn(&str) -> bool) {
+        self.whole.retain(|name, _| test(name));
+        self.updates.retain(|update| test(&update.weight));
+    }
+
+    /// Makes those for some tensors pieces for another.
+    pub fn redirect(&mut self, test: impl Fn(&str) -> bool, to: &str) {
+        let moved = self.whole.extract_if(.., |name, _| test(name)).last();
+        self.whole.extend(moved.map(|(_, stored)| (to.to_owned(), stored)));
+        for update in self.updates.iter_mut().filter(|update| test(&update.weight)) {
+            update.weight = to.to_owned();
+        }
+    }
+}
+
+impl Update {
+    fn new(site: Site, pair: [Option<Stored>; 2]) -> Result<Self> {
+        let [Some(down), Some(up)] = pair else {
+            return Err(error!(InvalidFile, "has only one of a LoRA's two factors"));
+        };
+        let first = &down.part;
+        let second = &up.part;
+        ensure!(first.shape.len() <= 2, Unsupported, "is the LoRA of a convolution{BY_PEFT}");
+        let fit = match (&first.shape[..], &second.shape[..]) {
+            ([rank, _], [_, same]) => rank == same && *rank > 0,
+            _ => false,
+        };
+        ensure!(
+            fit && first.dtype.is_wide_float() && second.dtype.is_wide_float(),
+            InvalidFile,
+            "its factors, {} {:?} and {} {:?}, cannot be multiplied",
+            second.dtype,
+            second.shape,
+            first.dtype,
+            first.shape
+        );
+        Ok(Self { weight: format!("{}.weight", site.module), site, down, up })
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.down.part.shape[1]
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.up.part.shape[0]
+    }
+
+    /// The sum of the ranks of all matrices that it updates.
+    pub fn total_rank(&self) -> usize {
+        self.down.part.shape[0]
+    }
+}

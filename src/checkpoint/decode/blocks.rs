@@ -1,0 +1,263 @@
+//! The one reader of block-scaled tensors, whatever layout named their parts.
+
+use super::ggml_blocks;
+use super::scalars::read_plain;
+use crate::block::{NVFP4_RANGE, TensorFactor, packing};
+use crate::container::Stored;
+use crate::error::{Result, ensure};
+use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len, times};
+use crate::window::{Geometry, Window};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Blocks {
+    pub format: Format,
+    pub axis: usize,
+    pub elements: Stored,
+    pub packing: Packing,
+    pub scales: Scales,
+    pub factors: Option<(Stored, FactorRole)>,
+}
+
+/// How a row's codes lie in the element tensor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Packing {
+    /// As in a plane: whole blocks of one bit stream.
+    Blocks,
+    /// The same, with the first of two four-bit codes in the high half of their byte.
+    HighFirst,
+    /// As in a plane, but without the padding of a short last block.
+    Unpadded,
+    /// One code to a byte, without padding.
+    Bytes,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Scales {
+    Rows(Stored),
+    /// Each matrix of this many rows is swizzled on its own.
+    Swizzled(Stored, usize),
+    /// Among the elements, in ggml's blocks.
+    Interleaved,
+}
+
+/// What the number in a factor tensor means.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum FactorRole {
+    Multiply,
+    Divide,
+    /// The tensor's largest magnitude, as in MLX.
+    #[serde(skip)]
+    Amax,
+}
+
+impl FactorRole {
+    pub(crate) fn load(self, stored: f32) -> TensorFactor {
+        match self {
+            Self::Multiply => TensorFactor::Multiply(stored),
+            Self::Divide => TensorFactor::Divide(stored),
+            Self::Amax => TensorFactor::Multiply(stored / NVFP4_RANGE),
+        }
+    }
+
+    pub(crate) fn can_load(self, stored: f32) -> bool {
+        stored.is_finite() && self.load(stored).apply(1.0).is_finite()
+    }
+
+    pub(crate) fn store(self, factor: TensorFactor) -> f32 {
+        match (self, factor) {
+            (Self::Divide, TensorFactor::Divide(divisor)) => divisor,
+            (Self::Divide, _) => factor.apply(1.0).recip(),
+            (Self::Multiply, _) => factor.apply(1.0),
+            (Self::Amax, _) => factor.apply(NVFP4_RANGE),
+        }
+    }
+
+    /// The role that stores these factors exactly.
+    pub fn fitting(factors: &[TensorFactor]) -> Self {
+        let divide = factors.iter().all(|factor| matches!(factor, TensorFactor::Divide(_)));
+        if divide { Self::Divide } else { Self::Multiply }
+    }
+}
+
+impl Blocks {
+    pub(crate) fn parts(&self) -> Vec<&Stored> {
+        let scales = match &self.scales {
+            Scales::Rows(scales) | Scales::Swizzled(scales, _) => Some(scales),
+            Scales::Interleaved => None,
+        };
+        let factors = self.factors.as_ref().map(|(stored, _)| stored);
+        [Some(&self.elements), scales, factors].into_iter().flatten().collect()
+    }
+
+    pub fn factor_count(&self) -> usize {
+        self.factors.as_ref().map_or(1, |(stored, _)| stored.part.len())
+    }
+
+    /// Establishes that there is one factor, or one per index of the outermost stored axis.
+    pub(crate) fn check_factors(&self, shape: &[usize]) -> Result<()> {
+        let Some((Stored { part, .. }, _)) = &self.factors else { return Ok(()) };
+        let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
+        let fits =
+            part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
+        let name = &part.name;
+        let dtype = part.dtype;
+        let found = &part.shape;
+        ensure!(
+            fits,
+            InvalidFile,
+            "factor `{name}` is {dtype} {found:?}, which does not fit shape {shape:?}"
+        );
+        Ok(())
+    }
+
+    /// The factors of a range of rows: at least one.
+    pub fn factors(
+        &self,
+        geometry: Geometry,
+        rows: std::ops::Range<usize>,
+    ) -> Result<Vec<TensorFactor>> {
+        let Some((stored, role)) = &self.factors else { return Ok(vec![TensorFactor::ONE]) };
+        let rows_each = (geometry.rows() / self.factor_count()).max(1);
+        let first = (rows.start / rows_each).min(self.factor_count() - 1);
+        let mut values = vec![0.0_f32; rows.len().div_ceil(rows_each).max(1)];
+        read_plain(stored, first, &mut values)?;
+        let factors: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
+        let usable = values.iter().all(|&value| role.can_load(value));
+        ensure!(
+            usable,
+            NonFinite,
+            "factor `{}` is NaN or infinite, or divides by zero",
+            stored.part.name
+        );
+        Ok(factors)
+    }
+
+    /// A window, as a matrix. It must not cross a border between factors.
+    pub fn read(&self, geometry: Geometry, window: &Window) -> Result<MxTensor> {
+        let shape = [window.rows.len(), window.columns.len()];
+        self.read_as(geometry, window, &shape)
+    }
+
+    /// A window, under a shape with as many rows, whose outermost axis is that of the factors.
+    pub(crate) fn read_as(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        shape: &[usize],
+    ) -> Result<MxTensor> {
+        let (elements, mut scales) = self.planes(geometry, window)?;
+        if matches!(self.scales, Scales::Interleaved) && self.format == Format::NVFP4 {
+            scales = ggml_blocks::nvfp4_scales_as_read(&scales).into();
+        }
+        check_scales(self.format, &scales)?;
+        let factors = self.factors(geometry, window.rows.clone())?;
+        MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(factors)
+    }
+
+    pub(crate) fn count_nan_scales(&self, geometry: Geometry, window: &Window) -> Result<usize> {
+        Ok(count_nans(self.format, &self.planes(geometry, window)?.1))
+    }
+
+    /// The elements and the scales, as they are stored.
+    pub fn planes(&self, geometry: Geometry, window: &Window) -> Result<(Plane, Plane)> {
+        let blocks = window.units(geometry.row_len, self.format.block_len());
+        if blocks.is_empty() {
+            return Ok((Vec::new().into(), Vec::new().into()));
+        }
+        let scales = match &self.scales {
+            Scales::Rows(scales) => scales.read(blocks.clone())?,
+            Scales::Swizzled(scales, matrix_rows) => {
+                self.unswizzle(scales, *matrix_rows, geometry, window)?.into()
+            }
+            Scales::Interleaved => {
+                let dtype = self.elements.part.dtype;
+                let values = window.units(geometry.row_len, 1);
+                let bytes =
+                    self.elements.read(dtype.bytes(values.start)..dtype.bytes(values.end))?;
+                let (elements, scales) = ggml_blocks::split(self.format, &bytes);
+                return Ok((elements.into(), scales.into()));
+            }
+        };
+        let bytes = times(blocks, self.format.0.element_bytes());
+        let elements = match self.packing {
+            Packing::Blocks => self.elements.read(bytes)?,
+            Packing::HighFirst => swap_halves(&self.elements.read(bytes)?).into(),
+            Packing::Unpadded | Packing::Bytes => self.repack(geometry, window)?.into(),
+        };
+        Ok((elements, scales))
+    }
+
+    fn repack(&self, geometry: Geometry, window: &Window) -> Result<Vec<u8>> {
+        let bits = self.format.element_type().bits();
+        let stored_bits = if self.packing == Packing::Bytes { 8 } else { bits as usize };
+        let codes = times(window.units(geometry.row_len, 1), stored_bits);
+        let stored = self.elements.read(codes.start / 8..codes.end / 8)?;
+        let (row_bytes, _) = self.format.plane_sizes(window.columns.len());
+        let mut plane = vec![0; window.rows.len() * row_bytes];
+        for (row, stored) in
+            plane.chunks_mut(row_bytes).zip(stored.chunks(stored.len() / window.rows.len()))
+        {
+            if self.packing == Packing::Unpadded {
+                row[..stored.len()].copy_from_slice(stored);
+            } else {
+                let fit = stored.iter().all(|&code| u32::from(code) >> bits == 0);
+                ensure!(
+                    fit,
+                    InvalidFile,
+                    "has a code of more than {bits} bits, so it is not {}",
+                    self.format
+                );
+                packing::pack(bits, stored, row);
+            }
+        }
+        Ok(plane)
+    }
+
+    fn unswizzle(
+        &self,
+        scales: &Stored,
+        matrix_rows: usize,
+        geometry: Geometry,
+        window: &Window,
+    ) -> Result<Vec<u8>> {
+        let block_len = self.format.block_len();
+        let columns = geometry.row_len.div_ceil(block_len);
+        let wanted = window.columns.start / block_len..window.columns.end.div_ceil(block_len);
+        let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
+        let mut plane = Vec::with_capacity(window.rows.len() * wanted.len());
+        let mut loaded = None;
+        let mut swizzled = Plane::from(Vec::new());
+        for row in window.rows.clone() {
+            let matrix = row / matrix_rows;
+            let row = row % matrix_rows;
+            let band = matrix * matrix_rows.div_ceil(SWIZZLE_ROWS) + row / SWIZZLE_ROWS;
+            if loaded.replace(band) != Some(band) {
+                swizzled = scales.read(times(band..band + 1, band_bytes))?;
+            }
+            let swizzled = &swizzled[..];
+            plane.extend(wanted.clone().map(|column| swizzled[position_in_band(row, column)]));
+        }
+        Ok(plane)
+    }
+}
+
+/// From a plane to [`Packing::HighFirst`], or back.
+pub(crate) fn swap_halves(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().map(|byte| byte.rotate_left(4)).collect()
+}
+
+fn count_nans(format: Format, scales: &[u8]) -> usize {
+    // Both scale types have NaN at all ones, whatever the sign.
+    let nan = format.scale_type().nan_code(false) as u8;
+    scales.iter().filter(|&&scale| scale & nan == nan).count()
+}
+
+pub(crate) fn check_scales(format: Format, scales: &[u8]) -> Result<()> {
+    ensure!(
+        count_nans(format, scales) == 0,
+        NonFinite,
+        "has NaN scales, so values were lost when it was quantized; quantize the original again"
+    );
+    Ok(())
+}

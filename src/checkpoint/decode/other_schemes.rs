@@ -1,0 +1,143 @@
+//! The other schemes that MX checkpoints carry beside MX. They decode to `f32`.
+
+use half::f16;
+
+use super::scalars::read_plain;
+use super::tensor_info::TensorInfo;
+use crate::block::packing;
+use crate::container::{Dtype, GgmlType, Scalar, Stored};
+use crate::element::{E8M0, FloatSliceMut, NumberType};
+use crate::error::Result;
+use crate::kernel::Backend;
+use crate::tensor::times;
+use crate::window::{Geometry, Window};
+
+/// The side of a tile that spans its matrix.
+pub(crate) const WHOLE: usize = usize::MAX;
+
+/// FP8 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
+#[derive(Clone, Debug)]
+pub(crate) struct Tiles {
+    pub elements: Stored,
+    pub scales: Stored,
+    /// Rows and columns.
+    pub tile: (usize, usize),
+}
+
+impl Tiles {
+    pub(crate) fn encoding(&self) -> String {
+        match self.tile {
+            (WHOLE, WHOLE) => "fp8 per tensor".into(),
+            (WHOLE, _) | (_, WHOLE) => "fp8 per channel".into(),
+            (height, width) => format!("fp8 tiles {height}x{width}"),
+        }
+    }
+
+    pub(crate) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
+        let &[.., matrix_rows, row_len] = &self.elements.part.shape[..] else { return Ok(()) };
+        let codes = self.elements.read(window.units(row_len, 1))?;
+        let is_e5m2 = self.elements.part.dtype == Scalar::F8_E5M2;
+        let element = if is_e5m2 { NumberType::E5M2 } else { NumberType::E4M3 };
+        Backend::current().decode(element, &codes, FloatSliceMut::F32(values));
+
+        let (height, width) = self.tile;
+        let mut scales = vec![0.0; row_len.div_ceil(width)];
+        let mut loaded = None;
+        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+            let band =
+                row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
+            if loaded.replace(band) != Some(band) {
+                self.read_scales(band * scales.len(), &mut scales)?;
+            }
+            let (head, rest) =
+                values.split_at_mut(values.len().min(width - window.columns.start % width));
+            let runs = [head].into_iter().chain(rest.chunks_mut(width));
+            for (run, scale) in runs.zip(&scales[window.columns.start / width..]) {
+                run.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_scales(&self, first: usize, scales: &mut [f32]) -> Result<()> {
+        // A single scale may serve a whole stack.
+        read_plain(&self.scales, first % self.scales.part.len(), scales)?;
+        if self.scales.part.dtype == Scalar::U8 {
+            scales.iter_mut().for_each(|code| *code = E8M0::TYPE.value(*code as u32) as f32);
+        }
+        Ok(())
+    }
+}
+
+/// MLX's unsigned codes, with a scale and a bias per group.
+#[derive(Clone, Debug)]
+pub(crate) struct Affine {
+    pub codes: Stored,
+    pub scales: Stored,
+    pub biases: Stored,
+    pub bits: usize,
+    pub group_len: usize,
+}
+
+impl Affine {
+    pub(crate) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
+        let groups = window.units(row_len, self.group_len);
+        let mut scales = vec![0.0_f32; groups.len()];
+        let mut biases = vec![0.0_f32; groups.len()];
+        read_plain(&self.scales, groups.start, &mut scales)?;
+        read_plain(&self.biases, groups.start, &mut biases)?;
+        let packed = self.codes.read(times(groups, self.group_len * self.bits / 8))?;
+        let mut codes = vec![0; values.len()];
+        packing::unpack(self.bits as u32, &packed, &mut codes);
+        for (index, (value, code)) in values.iter_mut().zip(codes).enumerate() {
+            *value =
+                f32::from(code) * scales[index / self.group_len] + biases[index / self.group_len];
+        }
+        Ok(())
+    }
+}
+
+/// A matrix under one more scale, or a stack of them under one each.
+#[derive(Clone, Debug)]
+pub(crate) struct Scaled {
+    pub base: TensorInfo,
+    pub scales: Stored,
+}
+
+impl Scaled {
+    pub(crate) fn decode(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [f32],
+    ) -> Result<()> {
+        self.base.read(geometry, window, values)?;
+        let mut scales = vec![0.0_f32; self.scales.part.len()];
+        read_plain(&self.scales, 0, &mut scales)?;
+        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+            let scale = scales[row * scales.len() / geometry.rows()];
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(())
+    }
+}
+
+/// ggml's Q8_0: an `f16` scale, then 32 signed bytes.
+pub(crate) fn decode_q8_0(
+    stored: &Stored,
+    row_len: usize,
+    window: &Window,
+    values: &mut [f32],
+) -> Result<()> {
+    let dtype = Dtype::from(GgmlType::Q8_0);
+    let block_len = dtype.unit_len();
+    let block_bytes = dtype.bytes(dtype.unit_len());
+    let blocks = stored.read(times(window.units(row_len, block_len), block_bytes))?;
+    for (block, values) in blocks.chunks_exact(block_bytes).zip(values.chunks_mut(block_len)) {
+        let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
+        for (value, &code) in values.iter_mut().zip(&block[2..]) {
+            *value = f32::from(code as i8) * scale;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! A logical tensor, and the stored tensors that make it up.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use ndarray::Axis;
+
+use super::blocks::Blocks;
+use super::lora::Merged;
+use super::other_schemes::{Affine, Scaled, Tiles};
+use crate::container::{Dtype, Part, Stored};
+use crate::error::{Locate, Result};
+use crate::family::{Outline, Values};
+use crate::tensor::{Format, Shape};
+use crate::window::{Geometry, Window};
+
+/// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
+///
+/// It has the name and shape that it would have in the dense form of that checkpoint, however
+/// many stored tensors hold its elements, scales and factors.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    pub(crate) name: Arc<str>,
+    pub(crate) shape: Shape,
+    pub(crate) storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Storage {
+    /// Values as they are, of any scalar type.
+    Plain(Stored),
+    Blocks(Box<Blocks>),
+    Tiles(Box<Tiles>),
+    Affine(Box<Affine>),
+    Q8_0(Stored),
+    Scaled(Box<Scaled>),
+    Foreign(Box<Foreign>),
+    Merged(Box<Merged>),
+}
+
+/// Quantized by a scheme that is listed but not decoded.
+#[derive(Clone, Debug)]
+pub(crate) struct Foreign {
+    pub scheme: String,
+    pub codes: Stored,
+    pub others: Vec<Stored>,
+}
+
+impl From<Foreign> for Storage {
+    fn from(foreign: Foreign) -> Self {
+        Self::Foreign(Box::new(foreign))
+    }
+}
+
+impl TensorInfo {
+    pub(crate) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
+        Self {
+            name: stored.part.name.clone(),
+            shape: stored.part.shape.clone(),
+            storage: storage(stored),
+        }
+    }
+
+    pub(crate) fn of_plain(stored: Stored) -> Self {
+        Self::whole(stored, Storage::Plain)
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape. For a scheme that cannot be decoded, it is that of the stored codes.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The format, if [`Checkpoint::tensor`](crate::Checkpoint::tensor) can read this tensor.
+    pub fn format(&self) -> Option<Format> {
+        self.blocks().map(|blocks| blocks.format)
+    }
+
+    /// The axis that blocks run along, if it has a [format](Self::format).
+    pub fn block_axis(&self) -> Option<Axis> {
+        self.blocks().map(|blocks| Axis(blocks.axis))
+    }
+
+    /// The type of its values as safetensors names it, such as `BF16` or `I64`, unless it is
+    /// quantized.
+    pub fn stored_type(&self) -> Option<String> {
+        self.dtype().map(|dtype| dtype.to_string())
+    }
+
+    /// How it is stored, for people: a format, a type such as `bf16`, or another scheme's name.
+    pub fn encoding(&self) -> String {
+        match &self.storage {
+            Storage::Plain(stored) | Storage::Q8_0(stored) => {
+                stored.part.dtype.to_string().to_lowercase()
+            }
+            Storage::Blocks(blocks) => blocks.format.to_string(),
+            Storage::Tiles(tiles) => tiles.encoding(),
+            Storage::Affine(affine) => format!("affine {}-bit g{}", affine.bits, affine.group_len),
+            Storage::Scaled(scaled) => format!("{} under a scale", scaled.base.encoding()),
+            Storage::Foreign(foreign) => format!("{} (not decoded)", foreign.scheme),
+            Storage::Merged(merged) => format!("{} with a LoRA", merged.base.encoding()),
+        }
+    }
+
+    /// The bytes that it takes in the files, with its scales and factors.
+    pub fn stored_bytes(&self) -> u64 {
+        self.parts().iter().map(|stored| stored.part.bytes()).sum()
+    }
+
+    pub(crate) fn parts(&self) -> Vec<&Stored> {
+        match &self.storage {
+            Storage::Plain(stored) | Storage::Q8_0(stored) => vec![stored],
+            Storage::Blocks(blocks) => blocks.parts(),
+            Storage::Tiles(tiles) => vec![&tiles.elements, &tiles.scales],
+            Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
+            Storage::Scaled(scaled) => [scaled.base.parts(), vec![&scaled.scales]].concat(),
+            Storage::Foreign(foreign) => {
+                [&foreign.codes].into_iter().chain(&foreign.others).collect()
+            }
+            Storage::Merged(merged) => {
+                [merged.base.parts(), vec![&merged.down, &merged.up]].concat()
+            }
+        }
+    }
+
+    /// Makes it one that is listed, and never decoded.
+    pub(crate) fn set_aside(&mut self, scheme: &str) {
+        let mut others: Vec<_> = self.parts().into_iter().cloned().collect();
+        let codes = others.remove(0);
+        self.shape = codes.part.shape.clone();
+        self.storage = Foreign { scheme: scheme.into(), codes, others }.into();
+    }
+
+    pub(crate) fn outline(&self) -> Outline<'_> {
+        let values = match &self.unmerged().storage {
+            Storage::Blocks(blocks) => Values::Packed { axis: blocks.axis },
+            Storage::Plain(stored) if stored.part.dtype.is_fp8() => Values::Fp8,
+            Storage::Plain(stored) if !stored.part.dtype.is_wide_float() => Values::Other,
+            _ => Values::Floats,
+        };
+        Outline { name: &self.name, shape: &self.shape, values }
+    }
+
+    /// The file that holds its elements.
+    pub(crate) fn path(&self) -> &Path {
+        &self.parts()[0].file.path
+    }
+
+    pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        if let Storage::Blocks(blocks) = &self.storage { Some(blocks) } else { None }
+    }
+
+    pub(crate) fn tile_scales(&self) -> Option<&Stored> {
+        if let Storage::Tiles(tiles) = &self.storage { Some(&tiles.scales) } else { None }
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.unmerged().plain().is_none()
+    }
+
+    pub(crate) fn is_merged(&self) -> bool {
+        matches!(self.storage, Storage::Merged(_))
+    }
+
+    /// As it is stored, without any adapter's update.
+    pub(crate) fn unmerged(&self) -> &Self {
+        if let Storage::Merged(merged) = &self.storage { merged.base.unmerged() } else { self }
+    }
+
+    pub(crate) fn plain(&self) -> Option<&Stored> {
+        if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
+    }
+
+    /// The stored tensor, if one holds all of it.
+    pub(crate) fn stored_alone(&self) -> Option<&Stored> {
+        if let [only] = self.parts()[..] { Some(only) } else { None }
+    }
+
+    /// The type, if it is one of ggml's own quantized ones, which only GGUF can hold as it is.
+    pub(crate) fn ggml_dtype(&self) -> Option<Dtype> {
+        let dtype = self.stored_alone()?.part.dtype;
+        (matches!(dtype, Dtype::Ggml(_)) && self.format().is_none()).then_some(dtype)
+    }
+
+    /// The type, if the values are stored as they are.
+    pub(crate) fn dtype(&self) -> Option<Dtype> {
+        self.plain().map(|Stored { part: Part { dtype, .. }, .. }| *dtype)
+    }
+
+    /// The axis that it is stored along.
+    pub(crate) fn row_axis(&self) -> usize {
+        self.unmerged().blocks().map_or(self.shape.len().saturating_sub(1), |blocks| blocks.axis)
+    }
+
+    pub(crate) fn geometry(&self) -> Geometry {
+        Geometry::new(&self.shape, self.row_axis())
+    }
+
+    /// The windows that it can be read in, with rows along `axis`. Only a plain tensor has a
+    /// choice of axis.
+    pub(crate) fn windows(&self, axis: usize) -> impl Iterator<Item = Window> + Send + use<> {
+        Geometry::new(&self.shape, axis).windows(self.factor_count())
+    }
+
+    pub(crate) fn factor_count(&self) -> usize {
+        self.unmerged().blocks().map_or(1, Blocks::factor_count)
+    }
+
+    /// Names this tensor and its file in an error.
+    pub(crate) fn blame<T>(&self, result: Result<T>) -> Result<T> {
+        result.or_else(|error| Err(error).in_tensor(&self.name).in_file(self.path()))
+    }
+}
+
+/// Looks a name up among tensors that are in order of their names.
+pub(crate) fn position(tensors: &[TensorInfo], name: &str) -> Option<usize> {
+    tensors.binary_search_by(|info| info.name().cmp(name)).ok()
+}

@@ -1,0 +1,196 @@
+//! The values of any tensor, a window at a time.
+
+use std::ops::Range;
+
+use ndarray::{ArrayD, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMut3, s};
+
+use super::other_schemes::decode_q8_0;
+use super::scalars::{cast_floats, first_non_finite, read_plain, scalar_of};
+use super::tensor_info::{Storage, TensorInfo};
+use crate::block::MAX_BLOCK_LEN;
+use crate::container::{Stored, zeroed};
+use crate::element::Float;
+use crate::error::{Result, ensure, error};
+use crate::kernel::Backend;
+use crate::window::{Geometry, Window, coordinates};
+
+impl TensorInfo {
+    /// Fills `values` with the rows of one of [`Self::windows`].
+    ///
+    /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
+    pub(crate) fn read<T: Float>(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
+        self.blame(self.decode(geometry, window, values))?;
+        if self.plain().is_some() {
+            return Ok(());
+        }
+        let Some(index) = first_non_finite(values) else { return Ok(()) };
+        let place = self.place(geometry, window, index);
+        self.blame(Err(match values[index].widen().is_nan() {
+            true => error!(NonFinite, "decodes to NaN at {place:?}"),
+            false => error!(NonFinite, "the value at {place:?} is beyond the range of {}", T::NAME),
+        }))
+    }
+
+    /// The index along each axis of a window's element.
+    pub(crate) fn place(&self, geometry: Geometry, window: &Window, index: usize) -> Vec<usize> {
+        let (row, column) = window.locate(index);
+        self.coordinates(geometry.position(row, column))
+    }
+
+    pub(crate) fn coordinates(&self, position: usize) -> Vec<usize> {
+        coordinates(&self.shape, position)
+    }
+
+    pub(crate) fn check_decodable(&self) -> Result<()> {
+        let Storage::Foreign(foreign) = &self.storage else { return Ok(()) };
+        let scheme = &foreign.scheme;
+        self.blame(Err(error!(
+            Unsupported,
+            "is quantized as {scheme}, which microscale does not decode; start from the original model"
+        )))
+    }
+
+    fn decode<T: Float>(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
+        let has_any_rows = matches!(self.storage, Storage::Plain(_) | Storage::Merged(_));
+        if !has_any_rows && geometry != self.geometry() {
+            return self.decode_across(geometry, window, values);
+        }
+        let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
+            let mut singles = vec![0.0; values.len()];
+            decode(&mut singles).and_then(|()| cast_floats(&singles, values))
+        };
+        match &self.storage {
+            Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(window, values)),
+            Storage::Affine(affine) => {
+                through_f32(&|values| affine.decode(geometry.row_len, window, values))
+            }
+            Storage::Q8_0(stored) => {
+                through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values))
+            }
+            Storage::Merged(merged) => {
+                through_f32(&|values| merged.decode(geometry, window, values))
+            }
+            Storage::Scaled(scaled) => {
+                through_f32(&|values| scaled.decode(geometry, window, values))
+            }
+            Storage::Foreign(_) => self.check_decodable(),
+            Storage::Blocks(blocks) => {
+                let shape = (window.rows.len(), window.columns.len());
+                let mut view =
+                    ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
+                blocks.read(geometry, window)?.dequantize_into(&mut view)
+            }
+            Storage::Plain(stored) => read_window(stored, geometry, window, values),
+        }
+    }
+
+    /// For a quantized tensor whose stored rows are the columns of the window.
+    fn decode_across<T: Float>(
+        &self,
+        geometry: Geometry,
+        window: &Window,
+        values: &mut [T],
+    ) -> Result<()> {
+        let own = self.geometry();
+        ensure!(
+            own.inner == 1 && own.row_len == geometry.inner,
+            Unsupported,
+            "is quantized along another axis than it is needed along; dequantize it first"
+        );
+        let matrix = window.rows.start / geometry.inner;
+        let first = window.rows.start % geometry.inner;
+        let skipped = first % MAX_BLOCK_LEN;
+        let end = (first + window.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
+        let mut decoded = vec![T::default(); end - (first - skipped)];
+        let mut runs = Vec::with_capacity(values.len());
+        for row in window.columns.clone().map(|column| matrix * geometry.row_len + column) {
+            self.decode(
+                own,
+                &Window { rows: row..row + 1, columns: first - skipped..end },
+                &mut decoded,
+            )?;
+            runs.extend_from_slice(&decoded[skipped..][..window.rows.len()]);
+        }
+        transpose(&runs, window.rows.len(), values);
+        Ok(())
+    }
+
+    /// The values where they lie, if they are mapped and need no decoding.
+    pub(crate) fn mapped_view<T: Float>(&self) -> Option<ArrayViewD<'_, T>> {
+        let stored = self.plain().filter(|stored| stored.part.dtype == scalar_of::<T>())?;
+        ArrayViewD::from_shape(&*self.shape, bytemuck::try_cast_slice(stored.mapped()?).ok()?).ok()
+    }
+
+    /// The values of a range of rows, which are all of an array of `shape`.
+    pub(crate) fn read_array<T: Float>(
+        &self,
+        rows: Range<usize>,
+        shape: &[usize],
+    ) -> Result<ArrayD<T>> {
+        self.check_decodable()?;
+        let axis = self.row_axis();
+        let mut values = self.blame(zeroed(shape.iter().product()))?;
+        let Geometry { outer, row_len, inner } = Geometry::new(shape, axis);
+        let mut dense =
+            ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
+        let mut buffer = Vec::new();
+        for mut window in self.windows(axis) {
+            window.rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
+            if window.rows.is_empty() {
+                continue;
+            }
+            buffer.resize(window.len(), T::default());
+            self.read(self.geometry(), &window, &mut buffer)?;
+            let first = window.rows.start - rows.start;
+            let count = window.rows.len();
+            let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
+                .expect("sized for it");
+            match inner {
+                1 => dense.slice_mut(s![first..first + count, window.columns, 0]).assign(&read),
+                _ => {
+                    let across = first % inner..first % inner + count;
+                    dense.slice_mut(s![first / inner, window.columns, across]).assign(&read.t());
+                }
+            }
+        }
+        Ok(ArrayD::from_shape_vec(shape, values).expect("sized for it"))
+    }
+}
+
+/// Plain values, with rows along any axis.
+fn read_window<T: Float>(
+    stored: &Stored,
+    geometry: Geometry,
+    window: &Window,
+    values: &mut [T],
+) -> Result<()> {
+    if geometry.inner == 1 {
+        return read_plain(
+            stored,
+            geometry.position(window.rows.start, window.columns.start),
+            values,
+        );
+    }
+    let mut runs = vec![T::default(); values.len()];
+    for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len())) {
+        read_plain(stored, geometry.position(window.rows.start, column), run)?;
+    }
+    transpose(&runs, window.rows.len(), values);
+    Ok(())
+}
+
+/// Transposes a matrix whose rows have `row_len` values.
+pub(crate) fn transpose<T: Float>(from: &[T], row_len: usize, to: &mut [T]) {
+    let rows: Vec<_> = from.chunks(row_len).collect();
+    Backend::current().transpose_from(&rows, 0..row_len, to, rows.len());
+}

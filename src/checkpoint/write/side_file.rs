@@ -1,0 +1,34 @@
+//! A file that is written beside the weights, such as a config or a tokenizer.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use crate::error::{Locate, Result};
+
+/// A file that goes into the output beside the weights.
+#[derive(Clone, Debug)]
+pub(crate) struct SideFile {
+    pub source: PathBuf,
+    /// Its path within the output.
+    pub relative: PathBuf,
+    /// What it holds in the output, if not the source's bytes. Then the source need not exist.
+    pub text: Option<String>,
+}
+
+impl SideFile {
+    pub fn len(&self) -> Result<u64> {
+        match &self.text {
+            Some(text) => Ok(text.len() as u64),
+            None => Ok(self.source.metadata().in_file(&self.source)?.len()),
+        }
+    }
+
+    /// What it holds in the output.
+    pub fn open(&self) -> Result<Box<dyn Read + '_>> {
+        match &self.text {
+            Some(text) => Ok(Box::new(text.as_bytes())),
+            None => Ok(Box::new(File::open(&self.source).in_file(&self.source)?)),
+        }
+    }
+}

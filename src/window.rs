@@ -1,0 +1,110 @@
+//! Bounded pieces of a tensor, in the order in which its blocks are stored.
+
+use std::ops::Range;
+
+/// The elements in a window: about a megabyte of dense data, which stays in cache.
+const WINDOW_LEN: usize = 1 << 18;
+/// Across a transposed tensor, each run of a window is a read of its own, so runs must be long.
+const TRANSPOSED_WINDOW_LEN: usize = 1 << 21;
+
+/// A tensor seen as `[outer, row_len, inner]`, with rows along the middle axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Geometry {
+    pub outer: usize,
+    pub row_len: usize,
+    pub inner: usize,
+}
+
+/// Whole rows, or a part of one row that starts at a multiple of every block length.
+#[derive(Clone, Debug)]
+pub(crate) struct Window {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Geometry {
+    /// With rows along `axis`. Past the last axis, as in a scalar, each element is a row.
+    pub fn new(shape: &[usize], axis: usize) -> Self {
+        let Some(&row_len) = shape.get(axis) else {
+            return Self { outer: shape.iter().product(), row_len: 1, inner: 1 };
+        };
+        Self {
+            outer: shape[..axis].iter().product(),
+            row_len,
+            inner: shape[axis + 1..].iter().product(),
+        }
+    }
+
+    /// One long row.
+    pub fn flat(row_len: usize) -> Self {
+        Self { outer: 1, row_len, inner: 1 }
+    }
+
+    pub fn rows(self) -> usize {
+        self.outer * self.inner
+    }
+
+    pub fn window_of(self, rows: Range<usize>) -> Window {
+        Window { rows, columns: 0..self.row_len }
+    }
+
+    /// Windows that cover the tensor in order. None crosses an index of `outer` where rows are
+    /// strided, nor a border between `parts` equal parts.
+    pub fn windows(self, parts: usize) -> impl Iterator<Item = Window> + Send {
+        self.windows_over(self, parts)
+    }
+
+    /// The same, in a size that also suits the tensor which the rows are read from.
+    pub fn windows_over(self, source: Self, parts: usize) -> impl Iterator<Item = Window> + Send {
+        let rows = if self.row_len == 0 { 0 } else { self.rows() };
+        let is_strided = self.inner != 1 || source.inner != 1;
+        let limit = if is_strided { TRANSPOSED_WINDOW_LEN } else { WINDOW_LEN };
+        let part = rows / parts.max(1);
+        let group = if self.inner == 1 { part } else { part.min(self.inner) };
+        let step = (limit / self.row_len.max(1)).max(1);
+        let bands = cut(0..rows, group.max(1)).flat_map(move |group| cut(group, step));
+        bands.flat_map(move |rows| {
+            cut(0..self.row_len, limit).map(move |columns| Window { rows: rows.clone(), columns })
+        })
+    }
+
+    /// The position in the dense tensor of a row's element.
+    pub fn position(self, row: usize, column: usize) -> usize {
+        (row / self.inner * self.row_len + column) * self.inner + row % self.inner
+    }
+}
+
+impl Window {
+    pub fn len(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+
+    /// The window's units in a plane that has one for each `unit_len` elements of a row.
+    pub fn units(&self, row_len: usize, unit_len: usize) -> Range<usize> {
+        let start = self.rows.start * row_len.div_ceil(unit_len) + self.columns.start / unit_len;
+        start..start + self.rows.len() * self.columns.len().div_ceil(unit_len)
+    }
+
+    /// The row and column of the window's element number `index`.
+    pub fn locate(&self, index: usize) -> (usize, usize) {
+        (
+            self.rows.start + index / self.columns.len(),
+            self.columns.start + index % self.columns.len(),
+        )
+    }
+}
+
+/// Pieces of `step`, of which the last may be short.
+pub(crate) fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Send {
+    let end = range.end;
+    range.step_by(step).map(move |start| start..end.min(start + step))
+}
+
+/// The index along each axis of the element at `position`.
+pub(crate) fn coordinates(shape: &[usize], mut position: usize) -> Vec<usize> {
+    let mut index = shape.to_vec();
+    for len in index.iter_mut().rev() {
+        (*len, position) = (position % *len, position / *len);
+    }
+    index
+}
