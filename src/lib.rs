@@ -45,6 +45,7 @@ mod kernel;
 pub mod model;
 mod progress;
 mod suggestions;
+mod table;
 mod tensor;
 mod text;
 mod tokenizer;
@@ -53,12 +54,13 @@ mod window;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
 pub use checkpoint::{
-    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, save,
+    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, TransformersModel,
+    save,
 };
 pub use convert::{
-    CodeUsage, Comparison, DenseType, EngineReport, Finding, FindingCode, FinishedPart, Health,
-    Plan, PlanPart, Recipe, Report, TensorComparison, TensorReport, check, check_with, compare,
-    compare_with,
+    Assignment, CodeUsage, Comparison, DenseType, EngineReport, Filter, Finding, FindingCode,
+    FinishedPart, Health, Inspection, Plan, PlanPart, Recipe, Report, Size, TensorComparison,
+    TensorReport, assign, check, check_with, compare, compare_filtered, compare_with, inspect,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use family::KeepCode;
@@ -69,13 +71,6 @@ pub use tensor::{
 };
 pub use warning::WarningCode;
 pub use {half, ndarray};
-
-/// What only the Python package needs. Nothing in it is for other programs, and all of it may change.
-#[doc(hidden)]
-pub mod bindings {
-    pub use crate::checkpoint::TransformersModel;
-    pub use crate::convert::{Assignment, assign};
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import _native
 from ._arrays import Array, Dtype, as_dtype, is_torch, name_of
-from ._options import Size, StrPath, Target
+from ._options import Size, StrPath, flags
 from ._tensor import MxTensor, ends_of, inner_of
 
 #: safetensors' name for each of numpy's. No float holds all values of these.
@@ -188,7 +188,7 @@ def save(
     >>> ms.open(folder / "layer.safetensors").tensor("weight") == weight
     True
     """
-    target = Target(out, force=force, max_shard_size=max_shard_size)
+    target = flags(out, force=force, max_shard_size=max_shard_size)
     _native.save(target, [(name, _stored(name, tensor)) for name, tensor in tensors.items()])
 
 

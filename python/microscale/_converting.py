@@ -1,6 +1,5 @@
 """The commands that write a checkpoint."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -9,19 +8,7 @@ from . import _native
 from ._arrays import Dtype, name_of
 from ._checkpoint import opened
 from ._names import as_stored
-from ._options import (
-    Calibration,
-    Formats,
-    Globs,
-    Recipe,
-    Size,
-    StrPath,
-    Target,
-    Text,
-    check_counts,
-    patterns,
-    text_of,
-)
+from ._options import Formats, Globs, Size, StrPath, Text, file_or_documents, flags, patterns
 from ._reports import Report, read
 from ._tensor import MxTensor, inner_of
 from ._watching import ProgressOption, Watch, watching
@@ -93,25 +80,31 @@ def quantize_checkpoint(
         progress: Whether to draw a bar, which by default a terminal or a notebook gets; or a
             function that is given each `Progress`, and may raise to cancel.
     """
-    calibration = _calibration(calibrate, self_calibrate, text_only, windows, seed)
-    if calibration and scale_rule:
-        raise ValueError("calibration chooses the scales itself, so it takes no scale_rule")
+    calibrate, documents = file_or_documents(calibrate)
     with watching(progress, threads) as watch:
         checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
-        options = Recipe(
+        options = flags(
+            out,
             format=format_for(format, recipe, given),
-            file=recipe,
+            layout=layout,
             scale_rule=scale_rule,
-            patterns=patterns(set, keep),
-            tensors=[(name, inner_of(tensor)) for name, tensor in given.items()],
-            target_size=None if target_size is None else str(target_size),
+            set=patterns(set, keep),
+            target_size=target_size,
+            recipe=recipe,
+            save_recipe=save_recipe,
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
-            calibration=calibration,
+            calibrate=calibrate,
+            self_calibrate=self_calibrate,
+            text_only=text_only,
+            windows=windows,
+            seed=seed or None,
+            force=force,
+            resume=resume,
+            max_shard_size=max_shard_size,
         )
-        target = Target(out, layout, force, resume, max_shard_size)
-        plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
+        plan = _native.Plan.quantize(checkpoint, options, inners_of(given), documents, watch)
         shown = _carry_out(plan, dry_run, watch)
     return report_of(shown)
 
@@ -139,11 +132,17 @@ def dequantize_checkpoint(
     >>> ms.dequantize_checkpoint("fixtures/layouts/ct-mxfp4/model", folder / "plain").layout
     'dense'
     """
-    target = Target(out, None, force, resume, max_shard_size)
     dtype = None if dtype is None else name_of(dtype)
+    options = flags(
+        out,
+        dtype=dtype,
+        to_transformers=to_transformers,
+        force=force,
+        resume=resume,
+        max_shard_size=max_shard_size,
+    )
     with watching(progress, threads) as watch:
-        checkpoint = opened(source).whole_model(adapter)
-        plan = _native.Plan.dequantize(checkpoint, target, dtype, to_transformers)
+        plan = _native.Plan.dequantize(opened(source).whole_model(adapter), options)
         shown = _carry_out(plan, dry_run, watch)
     return report_of(shown)
 
@@ -168,19 +167,24 @@ def convert_checkpoint(
     >>> ms.convert_checkpoint(source, folder / "for-mlx", "mlx").loaded_by
     ['mlx-lm']
     """
-    target = Target(out, layout, force, resume, max_shard_size)
+    options = flags(out, layout=layout, force=force, resume=resume, max_shard_size=max_shard_size)
     with watching(progress, threads) as watch:
-        shown = _carry_out(_native.Plan.relayout(opened(source), target), dry_run, watch)
+        shown = _carry_out(_native.Plan.convert(opened(source), options), dry_run, watch)
     return report_of(shown)
 
 
 def format_for(
     format: str | None, recipe: StrPath | None, given: Mapping[str, MxTensor]
 ) -> str | None:
-    if format is not None and recipe is not None:
-        raise ValueError(f"the recipe {os.fspath(recipe)!r} has a format, so none can be given")
+    """Without a format or a recipe, the one that most of the given tensors have."""
+    if format is not None or recipe is not None:
+        return format
     counts = Counter(inner_of(tensor).format for tensor in given.values())
-    return max(counts, key=counts.__getitem__, default=None) if format is None else format
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def inners_of(tensors: Mapping[str, MxTensor]) -> list[tuple[str, _native.Tensor]]:
+    return [(name, inner_of(tensor)) for name, tensor in tensors.items()]
 
 
 def report_of(shown: dict[str, str]) -> Report:
@@ -192,18 +196,3 @@ def report_of(shown: dict[str, str]) -> Report:
 
 def _carry_out(plan: _native.Plan, dry_run: bool, watch: Watch) -> dict[str, str]:
     return plan.report() if dry_run else plan.run(watch)
-
-
-def _calibration(
-    text: Text | None, samples: bool, text_only: bool, windows: int | None, seed: int
-) -> Calibration | None:
-    check_counts(windows=windows, seed=seed)
-    if text is not None and samples:
-        raise ValueError("calibrate and self_calibrate exclude each other")
-    if text is None and text_only:
-        raise ValueError("text_only needs a text to calibrate on")
-    if text is not None or samples:
-        return Calibration(text_of(text), text_only, windows, seed)
-    if windows is not None or seed:
-        raise ValueError("windows and seed need calibrate or self_calibrate")
-    return None

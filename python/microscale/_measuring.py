@@ -6,25 +6,21 @@ from typing import Any, overload
 
 from . import _native
 from ._checkpoint import opened
-from ._options import Evaluation, Globs, Listing, StrPath, Text, check_counts, listed, text_of
+from ._options import Globs, StrPath, Text, file_or_documents, flags, listed
 from ._reports import Comparison, FormatScores, Health, Inspection, Score, read
 from ._watching import ProgressOption, watching
 
 
-def inspect(
-    source: StrPath, *, filter: Globs = (), all: bool = False, nan_scales: bool = False
-) -> Inspection:
+def inspect(source: StrPath, *, filter: Globs = (), all: bool = False) -> Inspection:
     """A checkpoint's layout, formats, shapes and sizes, as `microscale inspect` shows them.
 
     `filter` takes only the tensors whose name or module matches a glob. `all` gives each a row of
-    the printed table. `nan_scales` reads every scale, and counts those that are NaN.
+    the printed table.
 
     >>> ms.inspect("fixtures/layouts/ct-mxfp4/model", filter="*.up_proj").bits_per_weight
     4.25
     """
-    return read(
-        Inspection, _native.inspect(opened(source), nan_scales, Listing(all, listed(filter)))
-    )
+    return read(Inspection, _native.inspect(opened(source), flags(all=all, filter=listed(filter))))
 
 
 def check(
@@ -64,11 +60,13 @@ def compare(
     >>> 17 < comparison.error.snr_db < 20
     True
     """
-    listing = Listing(all, listed(filter))
+    options = flags(all=all, filter=listed(filter), html=html, force=force and html is not None)
     with watching(progress, threads) as watch:
-        judged = opened(candidate)
-        original = opened(reference).reference_for(judged)
-        shown = _native.compare(original, judged, listing, html, force, watch)
+        original, judged = opened(reference), opened(candidate)
+        # Two adapters are compared as they are.
+        if not judged.is_adapter:
+            original = original.whole_model()
+        shown = _native.compare(original, judged, options, watch)
     return read(Comparison, shown)
 
 
@@ -121,17 +119,19 @@ def evaluate(
     >>> four.output_bytes < eight.output_bytes and four.kl > eight.kl
     True
     """
-    check_counts(windows=windows, window_len=window_len)
     names = [name for names in listed(formats or ()) for name in names.split(",")]
     if (candidate is None) == (not names):
         raise ValueError("evaluate takes either a candidate or formats")
-    options = Evaluation(text_of(text), windows, window_len)
+    text, documents = file_or_documents(text)
+    options = flags(text=text, windows=windows, window_len=window_len)
     with watching(progress, threads) as watch:
         if candidate is None:
             source = opened(reference).whole_model()
-            return read(FormatScores, _native.evaluate_formats(source, names, options, watch))
+            return read(
+                FormatScores, _native.evaluate_formats(source, names, options, documents, watch)
+            )
         original, judged = opened(reference).whole_model(), opened(candidate).whole_model()
-        return read(Score, _native.evaluate(original, judged, options, watch))
+        return read(Score, _native.evaluate(original, judged, options, documents, watch))
 
 
 def formats(name: str | None = None) -> dict[str, Any]:

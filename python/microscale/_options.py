@@ -1,11 +1,9 @@
-"""The keywords of the commands, as the native module takes them."""
+"""The keywords of the commands, as their flags."""
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
-
-from ._native import Tensor
 
 StrPath: TypeAlias = str | os.PathLike[str]
 #: Bytes, or a text such as `"85MB"` or `"4.5GiB"`.
@@ -16,53 +14,6 @@ Globs: TypeAlias = str | Iterable[str]
 Formats: TypeAlias = Mapping[str, str | None] | Globs
 #: A file of plain text or JSON Lines, or a list of documents.
 Text: TypeAlias = StrPath | Iterable[str]
-
-
-@dataclass(frozen=True)
-class Target:
-    out: StrPath
-    layout: str | None = None
-    force: bool = False
-    resume: bool = False
-    max_shard_size: Size | None = None
-
-    @property
-    def shard_size(self) -> str | None:
-        return None if self.max_shard_size is None else str(self.max_shard_size)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    text: Text | None
-    text_only: bool
-    windows: int | None
-    seed: int
-
-
-@dataclass(frozen=True)
-class Recipe:
-    format: str | None
-    file: StrPath | None = None
-    scale_rule: str | None = None
-    patterns: list[tuple[str, str | None]] = field(default_factory=list)
-    tensors: list[tuple[str, Tensor]] = field(default_factory=list)
-    target_size: str | None = None
-    dtype: str | None = None
-    dynamic_activations: bool = False
-    calibration: Calibration | None = None
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    text: Text | None
-    windows: int
-    window_len: int
-
-
-@dataclass(frozen=True)
-class Listing:
-    all: bool
-    globs: list[str]
 
 
 @dataclass(frozen=True)
@@ -77,22 +28,33 @@ def listed(texts: Globs) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
-def text_of(text: Text | None) -> Text | None:
-    return text if text is None or isinstance(text, str | os.PathLike) else list(text)
+def flags(out: StrPath | None = None, /, **keywords: object) -> list[str]:
+    """Keywords as the command's flags, so that only its parser knows their meanings and limits."""
+    words = []
+    for keyword, given in keywords.items():
+        flag = "--" + keyword.replace("_", "-")
+        for value in given if isinstance(given, list) else [given]:
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                words.append(
+                    f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
+                )
+    return words if out is None else [*words, "--", os.fspath(out)]
 
 
-def patterns(formats: Formats, keep: Globs) -> list[tuple[str, str | None]]:
-    """The last that matches wins."""
-    given = formats.items() if isinstance(formats, Mapping) else map(_split, listed(formats))
-    chosen = [(glob, None if format == "keep" else format) for glob, format in given]
-    return [*chosen, *((glob, None) for glob in listed(keep))]
+def file_or_documents(text: Text | None) -> tuple[StrPath | None, str | None]:
+    """The value of a text's flag, and the joined documents if it is no file."""
+    if text is None or isinstance(text, str | os.PathLike):
+        return text, None
+    return "documents", "\n\n".join(text)
 
 
-def _split(pattern: str) -> tuple[str, str]:
-    glob, sign, format = pattern.rpartition("=")
-    if not sign:
-        raise ValueError(f"{pattern!r} is not GLOB=FORMAT")
-    return glob, format
+def patterns(formats: Formats, keep: Globs) -> list[str]:
+    """The values of `--set`, of which the last that matches wins."""
+    if isinstance(formats, Mapping):
+        formats = [f"{glob}={format or 'keep'}" for glob, format in formats.items()]
+    return [*listed(formats), *(f"{glob}=keep" for glob in listed(keep))]
 
 
 def check_counts(**counts: int | None) -> None:

@@ -88,7 +88,6 @@ class TensorInspection:
     weights: int
     bytes: int
     bits_per_weight: float
-    nan_scales: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

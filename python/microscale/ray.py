@@ -1,6 +1,5 @@
 """Quantizing a checkpoint on a Ray cluster, whose nodes share a file system."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -13,11 +12,11 @@ import ray
 from . import _native
 from ._arrays import Dtype, name_of
 from ._checkpoint import opened
-from ._converting import format_for, report_of
+from ._converting import format_for, inners_of, report_of
 from ._names import as_stored
-from ._options import Formats, Globs, Recipe, Size, StrPath, Target, patterns
+from ._options import Formats, Globs, Size, StrPath, flags, patterns
 from ._reports import Report
-from ._tensor import MxTensor, inner_of
+from ._tensor import MxTensor
 from ._watching import ProgressOption, Watch, watching
 
 __all__ = ["quantize_checkpoint"]
@@ -57,26 +56,26 @@ def quantize_checkpoint(
     with watching(progress) as watch:
         checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
-        options = Recipe(
+        output = flags(force=force, resume=resume, max_shard_size=max_shard_size)
+        options = flags(
+            out,
             format=format_for(format, recipe, given),
-            file=recipe,
+            layout=layout,
             scale_rule=scale_rule,
-            patterns=patterns(set, keep),
-            tensors=[(name, inner_of(tensor)) for name, tensor in given.items()],
-            target_size=None if target_size is None else str(target_size),
+            set=patterns(set, keep),
+            target_size=target_size,
+            recipe=recipe,
+            save_recipe=save_recipe,
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
         )
-        target = Target(out, layout, force, resume, max_shard_size)
-        plan = _native.Plan.quantize(checkpoint, target, options, save_recipe, watch)
+        plan = _native.Plan.quantize(checkpoint, output + options, inners_of(given), None, watch)
         if dry_run:
             return report_of(plan.report())
-        layout = json.loads(plan.report()["json"])["layout"]
         job = _Job(
             source=os.path.abspath(checkpoint.path),
             adapters=[os.path.abspath(folder) for folder in checkpoint.adapters],
-            target=dataclasses.replace(target, out=os.path.abspath(out), layout=layout),
-            recipe=_settled(plan),
+            flags=output + _settled(plan, os.path.abspath(out)),
             tensors=given,
         )
         shown = plan.run_shared(lambda parts: _hand_out(job, parts, retries, watch))
@@ -89,17 +88,14 @@ class _Job:
 
     source: str
     adapters: list[str]
-    target: Target
-    recipe: Recipe
+    flags: list[str]
     tensors: dict[str, MxTensor]
 
     def plan(self) -> _native.Plan:
-        tensors = [(name, inner_of(tensor)) for name, tensor in self.tensors.items()]
-        recipe = dataclasses.replace(self.recipe, tensors=tensors)
         source = functools.reduce(
             _native.Checkpoint.whole_model, self.adapters, opened(self.source)
         )
-        return _native.Plan.quantize(source, self.target, recipe, None, _ONE_THREAD)
+        return _native.Plan.quantize(source, self.flags, inners_of(self.tensors), None, _ONE_THREAD)
 
 
 _ONE_THREAD = Watch(threads=1, show=None)
@@ -107,15 +103,13 @@ _ONE_THREAD = Watch(threads=1, show=None)
 _plans: dict[uuid.UUID, _native.Plan] = {}
 
 
-def _settled(plan: _native.Plan) -> Recipe:
-    """The recipe with every choice made, so that no worker weighs formats again."""
-    file = json.loads(plan.recipe_json())
-    return Recipe(
-        format=file["format"],
-        scale_rule=file.get("scale_rule"),
-        patterns=patterns(file["patterns"], keep=()),
-        dtype=file.get("dtype"),
-        dynamic_activations=file.get("dynamic_activations", False),
+def _settled(plan: _native.Plan, out: str) -> list[str]:
+    """The flags with every choice made, so that no worker weighs formats again."""
+    recipe = json.loads(plan.recipe_json())
+    keys = ["format", "scale_rule", "dtype", "dynamic_activations"]
+    layout = json.loads(plan.report()["json"])["layout"]
+    return flags(
+        out, layout=layout, set=recipe["patterns"], **{key: recipe.get(key) for key in keys}
     )
 
 

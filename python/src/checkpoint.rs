@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use microscale::cli::source::{adapters_of, partial_cache_warning, reference_for, whole_model};
+use microscale::cli::options::{self, Output};
 use microscale::{TensorRef, hub};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
 use crate::array::{Kind, to_numpy, with_kind};
+use crate::commands::Flags;
 use crate::errors::{guarded, missing_tensor};
-use crate::options::TargetOptions;
 use crate::tensor::Tensor;
 use crate::threads::compute;
 use crate::watch::abandonable;
@@ -46,7 +46,7 @@ impl Checkpoint {
     fn new(py: Python<'_>, source: PathBuf) -> PyResult<Self> {
         abandonable(py, move || {
             let path = hub::resolve(&source)?;
-            let warning = partial_cache_warning(&source, &path);
+            let warning = hub::partial_cache_warning(&source, &path);
             Ok(Self { inner: microscale::Checkpoint::open(path)?, source, warning })
         })
     }
@@ -55,19 +55,23 @@ impl Checkpoint {
     fn whole_model(&self, py: Python<'_>, adapter: Option<PathBuf>) -> PyResult<Self> {
         let own = self.clone();
         abandonable(py, move || {
-            Ok(Self { inner: whole_model(own.inner, adapter.as_deref())?, ..own })
+            let merge =
+                |model: microscale::Checkpoint, adapter| model.with_adapter(hub::resolve(adapter)?);
+            Ok(Self {
+                inner: adapter.into_iter().try_fold(hub::with_base(own.inner)?, merge)?,
+                ..own
+            })
         })
     }
 
-    fn reference_for(&self, py: Python<'_>, candidate: &Self) -> PyResult<Self> {
-        let own = self.clone();
-        let candidate = candidate.inner.clone();
-        abandonable(py, move || Ok(Self { inner: reference_for(&candidate, own.inner)?, ..own }))
+    #[getter]
+    fn is_adapter(&self) -> bool {
+        self.inner.is_adapter()
     }
 
     #[getter]
-    fn adapters(&self) -> Vec<PathBuf> {
-        adapters_of(&self.inner)
+    fn adapters(&self) -> Vec<&Path> {
+        self.inner.adapter_folders().collect()
     }
 
     #[getter]
@@ -144,14 +148,14 @@ impl Ends {
 
 #[pyclass(frozen, module = "microscale._native")]
 #[derive(Debug)]
-pub struct TransformersModel(microscale::bindings::TransformersModel);
+pub struct TransformersModel(microscale::TransformersModel);
 
 #[pymethods]
 impl TransformersModel {
     #[new]
     fn new(py: Python<'_>, checkpoint: &Checkpoint) -> PyResult<Self> {
         compute(py, ANY_LEN, || {
-            Ok(Self(microscale::bindings::TransformersModel::new(checkpoint.inner.clone())?))
+            Ok(Self(microscale::TransformersModel::new(checkpoint.inner.clone())?))
         })
     }
 
@@ -180,11 +184,7 @@ pub enum Saved<'py> {
 }
 
 #[pyfunction]
-pub fn save(
-    py: Python<'_>,
-    target: TargetOptions,
-    tensors: Vec<(String, Saved<'_>)>,
-) -> PyResult<()> {
+pub fn save(py: Python<'_>, flags: Flags, tensors: Vec<(String, Saved<'_>)>) -> PyResult<()> {
     let mut borrowed = Vec::new();
     for (name, saved) in &tensors {
         let tensor = guarded(|| match saved {
@@ -195,5 +195,7 @@ pub fn save(
         });
         borrowed.push((name, tensor?));
     }
-    compute(py, ANY_LEN, || Ok(microscale::save(target.target()?, borrowed)?))
+    compute(py, ANY_LEN, || {
+        Ok(microscale::save(options::parse::<Output>(flags)?.target(None), borrowed)?)
+    })
 }

@@ -2,21 +2,20 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::path::PathBuf;
 
 use anyhow::Result;
-use microscale::cli::inspect::Inspection;
-use microscale::cli::listing::Listing;
-use microscale::cli::new_file::NewFile;
-use microscale::cli::scores::FormatScores;
-use microscale::cli::{self, comparison, health, html, scores};
+use microscale::cli;
+use microscale::cli::options::{self, Compare, Eval, Listing, listed};
+use microscale::model::{Evaluation, FormatScores, Text};
 use pyo3::prelude::*;
 use serde::Serialize;
 
 use crate::checkpoint::Checkpoint;
 use crate::errors::{guarded, parse};
-use crate::options::EvaluationOptions;
 use crate::watch::Watch;
+
+/// Python's keywords, written as the command's flags.
+pub type Flags = Vec<OsString>;
 
 /// What the command prints with `--json`, and without.
 #[derive(IntoPyObject)]
@@ -27,18 +26,12 @@ pub struct Shown {
 
 impl Shown {
     pub fn of(value: &(impl Serialize + Display)) -> Result<Self> {
-        Self::new(value, value.to_string())
+        Self::listing(value, false)
     }
 
-    fn new(value: &impl Serialize, text: String) -> Result<Self> {
-        Ok(Self { json: serde_json::to_string(value)?, text })
+    fn listing(value: &(impl Serialize + Display), all: bool) -> Result<Self> {
+        Ok(Self { json: serde_json::to_string(value)?, text: listed(value, all).to_string() })
     }
-}
-
-#[derive(FromPyObject)]
-pub struct ListingOptions {
-    all: bool,
-    globs: Vec<String>,
 }
 
 #[pyfunction]
@@ -47,24 +40,16 @@ pub fn main(py: Python<'_>, words: Vec<OsString>) -> u8 {
 }
 
 #[pyfunction]
-pub fn inspect(
-    py: Python<'_>,
-    source: &Checkpoint,
-    nan_scales: bool,
-    listing: ListingOptions,
-) -> PyResult<Shown> {
+pub fn inspect(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Shown> {
     Watch::default().run(py, |_| {
-        let listing = Listing::new(listing.all, &listing.globs)?;
-        Shown::of(&Inspection::new(&source.inner, nan_scales, &listing)?)
+        let listing: Listing = options::parse(flags)?;
+        Shown::listing(&microscale::inspect(&source.inner, &listing.filter()?)?, listing.all)
     })
 }
 
 #[pyfunction]
 pub fn check(py: Python<'_>, source: &Checkpoint, all: bool, watch: Watch) -> PyResult<Shown> {
-    watch.run(py, |observer| {
-        let found = microscale::check_with(&source.inner, observer)?;
-        Shown::new(&found, health::text(&found, all))
-    })
+    watch.run(py, |observer| Shown::listing(&microscale::check_with(&source.inner, observer)?, all))
 }
 
 #[pyfunction]
@@ -72,19 +57,14 @@ pub fn compare(
     py: Python<'_>,
     reference: &Checkpoint,
     candidate: &Checkpoint,
-    listing: ListingOptions,
-    page: Option<PathBuf>,
-    force: bool,
+    flags: Flags,
     watch: Watch,
 ) -> PyResult<Shown> {
     watch.run(py, |observer| {
-        let listing = Listing::new(listing.all, &listing.globs)?;
-        let page = page.as_ref().map(|path| NewFile::page(path, force)).transpose()?;
-        let found = comparison::of_listed(&reference.inner, &candidate.inner, &listing, observer)?;
-        if let Some(page) = page {
-            page.write(&html::page(&reference.source, &candidate.source, &found))?;
-        }
-        Shown::new(&found, comparison::text(&found, &listing))
+        let options: Compare = options::parse(flags)?;
+        let names = [&*reference.source, &candidate.source];
+        let comparison = options.run([&reference.inner, &candidate.inner], names, observer)?;
+        Shown::listing(&comparison, options.listing.all)
     })
 }
 
@@ -93,12 +73,16 @@ pub fn evaluate(
     py: Python<'_>,
     reference: &Checkpoint,
     candidate: &Checkpoint,
-    options: EvaluationOptions,
+    flags: Flags,
+    documents: Option<&str>,
     watch: Watch,
 ) -> PyResult<Shown> {
     watch.run(py, |observer| {
-        let score = options.evaluation()?.run_with(&reference.inner, &candidate.inner, observer)?;
-        Shown::new(&score, scores::text(&score))
+        Shown::of(&evaluation(flags, documents)?.run_with(
+            &reference.inner,
+            &candidate.inner,
+            observer,
+        )?)
     })
 }
 
@@ -107,15 +91,22 @@ pub fn evaluate_formats(
     py: Python<'_>,
     source: &Checkpoint,
     formats: Vec<String>,
-    options: EvaluationOptions,
+    flags: Flags,
+    documents: Option<&str>,
     watch: Watch,
 ) -> PyResult<Shown> {
     let formats = formats.iter().map(|name| parse(name)).collect::<PyResult<Vec<_>>>()?;
     watch.run(py, |observer| {
-        let formats = options.evaluation()?.run_formats_with(&source.inner, &formats, observer)?;
-        let scores = FormatScores { formats };
-        Shown::new(&scores, scores.text())
+        let formats =
+            evaluation(flags, documents)?.run_formats_with(&source.inner, &formats, observer)?;
+        Shown::of(&FormatScores { formats })
     })
+}
+
+fn evaluation(flags: Flags, documents: Option<&str>) -> Result<Evaluation> {
+    let mut options: Eval = options::parse(flags)?;
+    options.documents = documents.map(Text::new);
+    options.evaluation()
 }
 
 #[pyfunction]

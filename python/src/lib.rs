@@ -9,7 +9,7 @@ mod casts;
 mod checkpoint;
 mod commands;
 mod errors;
-mod options;
+
 mod plan;
 mod solver;
 mod team;

@@ -1,17 +1,16 @@
 //! Quantizing, dequantizing and converting checkpoints.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
-use microscale::cli::new_file::NewFile;
+use microscale::cli::options::{self, Convert, Dequantize, Quantize};
+use microscale::model::Text;
 use microscale::{FinishedPart, PlanPart};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
 use crate::checkpoint::Checkpoint;
-use crate::commands::Shown;
+use crate::commands::{Flags, Shown};
 use crate::errors::guarded;
-use crate::options::{RecipeOptions, TargetOptions};
+use crate::tensor::Tensor;
 use crate::watch::Watch;
 
 const SPENT: &str = "the plan has been run";
@@ -26,47 +25,33 @@ impl Plan {
     fn quantize(
         py: Python<'_>,
         source: &Checkpoint,
-        target: TargetOptions,
-        recipe: RecipeOptions,
-        save_recipe: Option<PathBuf>,
+        flags: Flags,
+        tensors: Vec<(String, Tensor)>,
+        documents: Option<&str>,
         watch: Watch,
     ) -> PyResult<Self> {
         watch.run(py, |observer| {
-            let file = save_recipe
-                .as_ref()
-                .map(|path| NewFile::recipe(path, &target.out, target.force, target.resume));
-            let file = file.transpose()?;
-            let target = target.target()?;
-            let recipe = recipe.recipe(target.usual_format(&source.inner))?;
-            let plan = microscale::Plan::quantize_with(&source.inner, target, recipe, observer)?;
-            if let Some((file, recipe)) = file.zip(plan.recipe()) {
-                file.write(&recipe.to_json())?;
-            }
-            Ok(plan.into())
+            let mut options: Quantize = options::parse(flags)?;
+            options.recipe.documents = documents.map(Text::new);
+            let recipe = tensors
+                .into_iter()
+                .fold(options.recipe(&source.inner)?, |recipe, (name, Tensor(tensor))| {
+                    recipe.tensor(name, tensor)
+                });
+            Ok(options.plan(&source.inner, recipe, observer)?.into())
         })
     }
 
     #[staticmethod]
-    fn dequantize(
-        py: Python<'_>,
-        source: &Checkpoint,
-        target: TargetOptions,
-        dtype: Option<&str>,
-        to_transformers: bool,
-    ) -> PyResult<Self> {
-        let plan = match to_transformers {
-            true => microscale::Plan::dequantize_to_transformers,
-            false => microscale::Plan::dequantize,
-        };
-        Watch::default().run(py, |_| {
-            Ok(plan(&source.inner, target.target()?, dtype.map(str::parse).transpose()?)?.into())
-        })
-    }
-
-    #[staticmethod]
-    fn relayout(py: Python<'_>, source: &Checkpoint, target: TargetOptions) -> PyResult<Self> {
+    fn dequantize(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Self> {
         Watch::default()
-            .run(py, |_| Ok(microscale::Plan::relayout(&source.inner, target.target()?)?.into()))
+            .run(py, |_| Ok(options::parse::<Dequantize>(flags)?.plan(&source.inner)?.into()))
+    }
+
+    #[staticmethod]
+    fn convert(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Self> {
+        Watch::default()
+            .run(py, |_| Ok(options::parse::<Convert>(flags)?.plan(&source.inner)?.into()))
     }
 
     fn report(&self) -> PyResult<Shown> {

@@ -1,12 +1,13 @@
 //! What calibrating a model in memory needs.
 
+use microscale::cli::options::{self, RecipeOptions};
 use microscale::ndarray::{ArrayView2, Ix2};
 use microscale::{Format, Quantizer};
 use pyo3::prelude::*;
 
 use crate::array::Lent;
+use crate::commands::Flags;
 use crate::errors::{guarded, parse};
-use crate::options::RecipeOptions;
 use crate::tensor::Tensor;
 use crate::threads::compute;
 use crate::watch::Watch;
@@ -21,10 +22,10 @@ pub struct Assignment {
 
 #[pyfunction]
 pub fn assign(
-    recipe: RecipeOptions,
+    flags: Flags,
     shapes: Vec<(String, Vec<usize>)>,
 ) -> PyResult<Vec<Option<Assignment>>> {
-    let convert = |own: microscale::bindings::Assignment| Assignment {
+    let convert = |own: microscale::Assignment| Assignment {
         format: own.format.to_string(),
         scale_rule: own.scale_rule.map(|rule| rule.to_string()),
         axis: own.block_axis.index(),
@@ -32,7 +33,10 @@ pub fn assign(
     };
     guarded(|| {
         let tensors = shapes.iter().map(|(name, shape)| (&**name, &**shape));
-        let assigned = microscale::bindings::assign(&recipe.recipe(Format::MXFP4)?, tensors)?;
+        let assigned = microscale::assign(
+            &options::parse::<RecipeOptions>(flags)?.build(Format::MXFP4)?,
+            tensors,
+        )?;
         Ok(assigned.into_iter().map(|own| own.map(convert)).collect())
     })
 }

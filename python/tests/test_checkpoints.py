@@ -165,8 +165,8 @@ def test_a_function_measures_what_its_command_does(tmp_path):
     flags = ["--text", "fixtures/text.txt", "--windows", 1, "--window-len", 64]
     for report, words in [
         (
-            ms.inspect(PACKED_LLAMA, nan_scales=True, filter="*.mlp.*"),
-            ["inspect", PACKED_LLAMA, "--nan-scales", "--filter", "*.mlp.*"],
+            ms.inspect(PACKED_LLAMA, filter="*.mlp.*"),
+            ["inspect", PACKED_LLAMA, "--filter", "*.mlp.*"],
         ),
         (ms.check(PACKED_LLAMA), ["check", PACKED_LLAMA]),
         (

@@ -3,7 +3,8 @@
 use crate::Error;
 
 /// Each option that an error may suggest: in Rust, as a flag, and as a keyword.
-const OPTIONS: [[&str; 3]; 6] = [
+const OPTIONS: [[&str; 3]; 7] = [
+    ["Filter::new", "--filter", "filter="],
     ["IfExists::Replace", "--force", "force=True"],
     ["Target::resumable", "--resume", "resume=True"],
     ["Recipe::keep", "--keep", "keep="],

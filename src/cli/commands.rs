@@ -1,44 +1,82 @@
-//! Each command, as calls into the library.
+//! Running each command: opening its checkpoints, calling the library, and showing the result.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use clap::CommandFactory;
 use clap::error::ErrorKind;
-use clap::{ArgMatches, CommandFactory};
 use indicatif::HumanDuration;
 
-use super::arguments::{Arguments, Command, Compare, Dequantize, Eval, Paths, Quantize};
-use super::new_file::NewFile;
-use super::scores::FormatScores;
-use super::source::{open, open_model, reference_for};
+use super::arguments::{Arguments, Command};
+use super::options::{Output, Quantize, listed};
 use super::terminal::{Terminal, complain};
-use super::{allocator, comparison, formats, health, html, inspect, scores};
-use crate::convert::Pattern;
-use crate::model::{Calibration, Estimate, Evaluation, Text};
-use crate::{Activations, Format, Layout, Plan, Recipe};
+use super::{allocator, formats};
+use crate::model::{Estimate, FormatScores};
+use crate::{Checkpoint, Plan, hub};
 
-pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
-    let terminal = Terminal { json: arguments.json, quiet: arguments.quiet };
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let terminal = &Terminal { json: arguments.json, quiet: arguments.quiet };
     if let Some(threads) = arguments.threads {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
     match &arguments.command {
-        Command::Quantize(options) => {
-            quantize(&terminal, options, matches.subcommand().map_or(matches, |(_, own)| own))
+        Command::Quantize { source, options, adapter } => {
+            quantize(terminal, &open_model(terminal, source, adapter.as_deref())?, options)
         }
-        Command::Dequantize(options) => dequantize(&terminal, options),
-        Command::Convert { paths, layout } => convert(&terminal, paths, *layout),
-        Command::Inspect { source, nan_scales, listing } => {
-            let checkpoint = open(&terminal, source)?;
-            let inspection = inspect::Inspection::new(&checkpoint, *nan_scales, listing)?;
-            terminal.show(&inspection, || &inspection)
+        Command::Dequantize { source, options, adapter } => {
+            let source = open_model(terminal, source, adapter.as_deref())?;
+            write(terminal, &options.output, options.plan(&source)?)
         }
-        Command::Check { source, all } => check(&terminal, source, *all),
-        Command::Compare(options) => compare(&terminal, options),
-        Command::Eval(options) => evaluate(&terminal, options),
+        Command::Convert { options, .. } if options.lacks_layout() => Arguments::command()
+            .error(ErrorKind::MissingRequiredArgument, "convert needs --layout")
+            .exit(),
+        Command::Convert { source, options } => {
+            write(terminal, &options.output, options.plan(&open(terminal, source)?)?)
+        }
+        Command::Inspect { source, listing } => {
+            let checkpoint = open(terminal, source)?;
+            let inspection = crate::inspect(&checkpoint, &listing.filter()?)?;
+            terminal.show(&inspection, || listed(&inspection, listing.all))
+        }
+        Command::Check { source, all } => {
+            let health = crate::check_with(&open(terminal, source)?, terminal.progress())?;
+            let shown = terminal.show(&health, || listed(&health, *all));
+            ensure!(health.is_sound(), "{} is damaged", source.display());
+            shown
+        }
+        Command::Compare { reference, candidate, options } => {
+            let (mut original, judged) = (open(terminal, reference)?, open(terminal, candidate)?);
+            // Two adapters are compared as they are.
+            if !judged.is_adapter() {
+                original = terminal.waiting("fetching", || hub::with_base(original))?;
+            }
+            let comparison =
+                options.run([&original, &judged], [reference, candidate], terminal.progress())?;
+            terminal.show(&comparison, || listed(&comparison, options.listing.all))
+        }
+        Command::Eval { reference, candidate, options, formats, max_kl } => {
+            let evaluation = options.evaluation()?;
+            let reference = open_model(terminal, reference, None)?;
+            allocator::keep_freed_memory();
+            let Some(candidate) = candidate else {
+                let formats =
+                    evaluation.run_formats_with(&reference, formats, terminal.progress())?;
+                let scores = FormatScores { formats };
+                return terminal.show(&scores, || &scores);
+            };
+            let candidate = open_model(terminal, candidate, None)?;
+            let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
+            let shown = terminal.show(&score, || &score);
+            let limit = max_kl.unwrap_or(f64::INFINITY);
+            ensure!(
+                score.kl <= limit,
+                "the KL divergence, {:.6}, is above --max-kl {limit}",
+                score.kl
+            );
+            shown
+        }
         Command::Formats { name } => {
             let shown = formats::describe(*name);
             terminal.show(&shown, || formats::to_text(&shown))
@@ -51,110 +89,32 @@ pub fn run(arguments: &Arguments, matches: &ArgMatches) -> Result<()> {
     }
 }
 
-fn dequantize(terminal: &Terminal, options: &Dequantize) -> Result<()> {
-    let Dequantize { paths, adapter, dtype, to_transformers } = options;
-    let plan = if *to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
-    let source = open_model(terminal, &paths.source, adapter.as_deref())?;
-    write(terminal, paths, plan(&source, paths.target(None), *dtype)?)
-}
-
-fn convert(terminal: &Terminal, paths: &Paths, layout: Option<Layout>) -> Result<()> {
-    let target = paths.target(layout);
-    if layout.is_none() && !target.is_gguf() {
-        let kind = ErrorKind::MissingRequiredArgument;
-        Arguments::command().error(kind, "convert needs --layout").exit();
+fn open(terminal: &Terminal, source: &Path) -> Result<Checkpoint> {
+    let path = terminal.waiting("fetching", || hub::resolve(source))?;
+    if let Some(warning) = hub::partial_cache_warning(source, &path) {
+        complain(&format!("warning: {warning}"));
     }
-    write(terminal, paths, Plan::relayout(&open(terminal, &paths.source)?, target)?)
+    Ok(terminal.waiting("opening", || Checkpoint::open(path))?)
 }
 
-fn check(terminal: &Terminal, source: &Path, lists_all: bool) -> Result<()> {
-    let health = crate::check_with(&open(terminal, source)?, terminal.progress())?;
-    let shown = terminal.show(&health, || health::text(&health, lists_all));
-    ensure!(health.is_sound(), "{} is damaged", source.display());
-    shown
+/// Opens a model, or an adapter merged into its base, and merges another `adapter` into that.
+fn open_model(terminal: &Terminal, source: &Path, adapter: Option<&Path>) -> Result<Checkpoint> {
+    let source = open(terminal, source)?;
+    Ok(terminal.waiting("fetching", || {
+        adapter.into_iter().try_fold(hub::with_base(source)?, |model, adapter| {
+            model.with_adapter(hub::resolve(adapter)?)
+        })
+    })?)
 }
 
-fn compare(terminal: &Terminal, options: &Compare) -> Result<()> {
-    let listing = &options.listing;
-    let page = options.html.as_ref().map(|path| NewFile::page(path, options.force)).transpose()?;
-    let reference = open(terminal, &options.reference)?;
-    let candidate = open(terminal, &options.candidate)?;
-    let reference = terminal.waiting("fetching", || reference_for(&candidate, reference))?;
-    let comparison = comparison::of_listed(&reference, &candidate, listing, terminal.progress())?;
-    if let Some(page) = page {
-        page.write(&html::page(&options.reference, &options.candidate, &comparison))?;
-    }
-    terminal.show(&comparison, || comparison::text(&comparison, listing))
-}
-
-fn quantize(terminal: &Terminal, options: &Quantize, matches: &ArgMatches) -> Result<()> {
-    let paths = &options.paths;
-    let target = options.paths.target(options.layout);
-    let file = options
-        .save_recipe
-        .as_ref()
-        .map(|path| NewFile::recipe(path, &paths.out, paths.force, paths.resume));
-    let file = file.transpose()?;
-    let source = open_model(terminal, &paths.source, options.adapter.as_deref())?;
-    let format = options.format.unwrap_or_else(|| target.usual_format(&source));
-    let recipe = recipe(format, options, matches)?;
-    if options.calibrate.is_some() || options.self_calibrate {
+fn quantize(terminal: &Terminal, source: &Checkpoint, options: &Quantize) -> Result<()> {
+    let recipe = options.recipe(source)?;
+    if options.recipe.calibrates() {
         allocator::keep_freed_memory();
         // Planning for a size does half of the work, so the cost is that of a plan without one.
-        tell_cost(terminal, &Plan::quantize(&source, target.clone(), recipe.without_size())?);
+        tell_cost(terminal, &Plan::quantize(source, options.target(), recipe.without_size())?);
     }
-    let plan = Plan::quantize_with(&source, target, recipe, terminal.progress())?;
-    if let Some((file, recipe)) = file.zip(plan.recipe()) {
-        file.write(&recipe.to_json())?;
-    }
-    write(terminal, paths, plan)
-}
-
-fn recipe(format: Format, options: &Quantize, matches: &ArgMatches) -> Result<Recipe> {
-    let mut recipe = options.recipe.as_ref().map_or(Ok(format.into()), Recipe::read)?;
-    if let Some(rule) = options.scale_rule {
-        recipe = recipe.scale_rule(rule);
-    }
-    if let Some(bytes) = options.target_size {
-        recipe = recipe.target_size(bytes);
-    }
-    for Pattern { glob, format } in patterns(options, matches) {
-        recipe = match format {
-            Some(format) => recipe.set(glob, format),
-            None => recipe.keep(glob),
-        };
-    }
-    if let Some(dtype) = options.dtype {
-        recipe = recipe.dtype(dtype);
-    }
-    if options.dynamic_activations {
-        recipe = recipe.activations(Activations::Dynamic);
-    }
-    if let Some(calibration) = calibration(options)? {
-        recipe = recipe.calibration(calibration);
-    }
-    Ok(recipe)
-}
-
-/// Those of `--keep` and of `--set`, in the order in which they were typed.
-fn patterns(options: &Quantize, matches: &ArgMatches) -> impl Iterator<Item = Pattern> {
-    let positions = |flag| matches.indices_of(flag).into_iter().flatten();
-    let kept = options.keep.iter().map(|glob| Pattern { glob: glob.clone(), format: None });
-    let set = positions("set").zip(options.set.iter().cloned());
-    positions("keep").zip(kept).chain(set).collect::<BTreeMap<_, _>>().into_values()
-}
-
-fn calibration(options: &Quantize) -> Result<Option<Calibration>> {
-    let mut calibration = match &options.calibrate {
-        Some(path) if options.text_only => Calibration::only_on(Text::read(path)?),
-        Some(path) => Calibration::on(Text::read(path)?).seed(options.seed),
-        None if options.self_calibrate => Calibration::self_sampled(options.seed),
-        None => return Ok(None),
-    };
-    if let Some(windows) = options.windows {
-        calibration = calibration.windows(windows.get());
-    }
-    Ok(Some(calibration))
+    write(terminal, &options.output, options.plan(source, recipe, terminal.progress())?)
 }
 
 fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
@@ -166,8 +126,8 @@ fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
     }
 }
 
-fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
-    if paths.dry_run {
+fn write(terminal: &Terminal, output: &Output, plan: Plan<'_>) -> Result<()> {
+    if output.dry_run {
         return terminal.show(plan.report(), || {
             format!("{}\nThis is a dry run: nothing was written.", plan.report())
         });
@@ -178,25 +138,4 @@ fn write(terminal: &Terminal, paths: &Paths, plan: Plan<'_>) -> Result<()> {
         return Ok(());
     }
     terminal.show(&report, || report.to_string())
-}
-
-fn evaluate(terminal: &Terminal, options: &Eval) -> Result<()> {
-    let text = options.text.as_ref().map(Text::read).transpose()?;
-    let evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
-    let evaluation =
-        evaluation.windows(options.windows.get()).window_len(options.window_len as usize);
-    let reference = open_model(terminal, &options.reference, None)?;
-    allocator::keep_freed_memory();
-    let Some(candidate) = &options.candidate else {
-        let formats =
-            evaluation.run_formats_with(&reference, &options.formats, terminal.progress())?;
-        let scores = FormatScores { formats };
-        return terminal.show(&scores, || scores.text());
-    };
-    let candidate = open_model(terminal, candidate, None)?;
-    let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
-    let shown = terminal.show(&score, || scores::text(&score));
-    let limit = options.max_kl.unwrap_or(f64::INFINITY);
-    ensure!(score.kl <= limit, "the KL divergence, {:.6}, is above --max-kl {limit}", score.kl);
-    shown
 }

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value, json};
 
-use super::terminal::table;
 use crate::element::{Identifier, NumberType, System};
+use crate::table::table;
 use crate::{Format, Layout};
 
 #[derive(Clone, Copy, Debug)]

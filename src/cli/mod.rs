@@ -7,16 +7,10 @@ pub mod advice;
 mod allocator;
 mod arguments;
 mod commands;
-pub mod comparison;
 pub mod formats;
-pub mod health;
-pub mod html;
-pub mod inspect;
-pub mod listing;
-pub mod new_file;
-pub mod scores;
+mod new_file;
+pub mod options;
 mod signals;
-pub mod source;
 mod terminal;
 
 use std::backtrace::Backtrace;
@@ -26,8 +20,7 @@ use std::{io, panic};
 
 use clap::{CommandFactory, FromArgMatches};
 
-use arguments::Arguments;
-pub use arguments::parse_size;
+use arguments::{Arguments, Command};
 
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;
@@ -51,8 +44,13 @@ pub fn main(words: Vec<OsString>) -> u8 {
 
 fn run(words: Vec<OsString>) -> u8 {
     let matches = Arguments::command().get_matches_from(words);
-    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Err(error) = commands::run(&arguments, &matches) else { return SUCCEEDED };
+    let mut arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let (Command::Quantize { options, .. }, Some((_, flags))) =
+        (&mut arguments.command, matches.subcommand())
+    {
+        options.recipe.order_patterns(flags);
+    }
+    let Err(error) = commands::run(&arguments) else { return SUCCEEDED };
     // A reader such as `head` has seen all that it wants.
     if error
         .downcast_ref::<io::Error>()

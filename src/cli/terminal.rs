@@ -1,6 +1,6 @@
 //! Results on standard output; progress and complaints on standard error.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
@@ -9,11 +9,10 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use unicode_width::UnicodeWidthStr;
 
 use super::signals;
 use crate::Progress;
-use crate::error::Printable;
+use crate::table::printable;
 
 pub struct Terminal {
     pub json: bool,
@@ -74,31 +73,4 @@ impl Terminal {
 pub fn complain(message: &str) {
     // There is nowhere left to report that this failed.
     _ = writeln!(io::stderr(), "{}", printable(message));
-}
-
-/// Text from a file, with its control characters escaped.
-pub fn printable(text: &str) -> String {
-    Printable(text).to_string()
-}
-
-/// The rows are made twice, to measure and to show them, as there may be too many to hold.
-pub fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>> + Clone) -> impl Display {
-    let header: Vec<_> = header.iter().map(|&title| title.to_owned()).collect();
-    let mut widths = vec![0; header.len()];
-    let rows = [header].into_iter().chain(rows);
-    for row in rows.clone() {
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = printable(&cell).width().max(*width);
-        }
-    }
-    fmt::from_fn(move |f| {
-        for (number, row) in rows.clone().enumerate() {
-            let mut line = String::from(if number == 0 { "" } else { "\n" });
-            for (cell, width) in row.iter().map(|cell| printable(cell)).zip(&widths) {
-                line.extend([&*cell, &" ".repeat(width - cell.width() + 2)]);
-            }
-            f.write_str(line.trim_end_matches(' '))?;
-        }
-        Ok(())
-    })
 }

@@ -8,7 +8,9 @@ mod card;
 mod check;
 mod compare;
 mod engines;
+mod inspect;
 mod jobs;
+mod listing;
 mod plan;
 mod planning;
 mod recipe;
@@ -21,12 +23,11 @@ mod task;
 mod trial;
 
 pub use check::{Finding, FindingCode, Health, check, check_with};
-#[cfg(feature = "cli")]
-pub(crate) use compare::compare_some;
 pub use compare::usage::CodeUsage;
-pub use compare::{Comparison, TensorComparison, compare, compare_with};
+pub use compare::{Comparison, TensorComparison, compare, compare_filtered, compare_with};
+pub use inspect::{Inspection, Size, inspect};
+pub use listing::Filter;
 pub use plan::Plan;
-#[cfg(feature = "cli")]
 pub(crate) use recipe::Pattern;
 pub use recipe::Recipe;
 pub use recipe::assignment::{Assignment, assign};

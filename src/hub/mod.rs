@@ -95,12 +95,37 @@ pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
     resolve(id).map(Some).map_err(|error| error.between("", &of_adapter))
 }
 
-/// The files that [`resolve`] would download, and that a folder in the cache lacks or holds with
-/// another size. Other tools fetch only what they need, so a model that was found offline may
-/// have no tokenizer. Nothing is known to be missing from a folder outside the cache.
-#[cfg(feature = "cli")]
-pub(crate) fn missing_files(folder: impl AsRef<Path>) -> Vec<String> {
-    let folder = folder.as_ref();
+/// An adapter merged into the base model that it names. Any other checkpoint stays as it is.
+///
+/// ```
+/// use microscale::{Checkpoint, hub};
+///
+/// let tuned = hub::with_base(Checkpoint::open("fixtures/lora/adapter")?)?;
+/// assert!(tuned.info("model.norm.weight").is_ok());
+/// # Ok::<(), microscale::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As [`resolve_base`] and [`Checkpoint::with_adapter`].
+pub fn with_base(source: Checkpoint) -> Result<Checkpoint> {
+    let hint = "; give the base model as the source, and this folder as its adapter";
+    match resolve_base(&source).map_err(|error| error.between("", hint))? {
+        Some(base) => Checkpoint::open(base)?.with_adapter(source.path()),
+        None => Ok(source),
+    }
+}
+
+/// A warning that names the files which a model in the cache lacks, if it lacks any. Other tools
+/// fetch only what they need, so a model that [`resolve`] found offline may have no tokenizer.
+pub fn partial_cache_warning(source: &Path, resolved: &Path) -> Option<String> {
+    let (source, missing) = (source.display(), missing_files(resolved).join(", "));
+    (!missing.is_empty()).then(|| {
+        format!("{source} is cached only in part; these files are missing or damaged: {missing}")
+    })
+}
+
+fn missing_files(folder: &Path) -> Vec<String> {
     let Some(listing) = cache::listing_of(folder) else { return Vec::new() };
     let shards = shards_in(&folder.join(Stem::TRANSFORMERS.index())).unwrap_or_default();
     let wanted = listing.wanted(&shards).unwrap_or_default().into_iter();

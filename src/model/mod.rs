@@ -32,7 +32,7 @@ pub(crate) use calibration::{
 pub use calibration::{Calibration, Estimate, Solver};
 pub use evaluation::Evaluation;
 pub(crate) use roundings::Roundings;
-pub use score::{FormatScore, Score};
+pub use score::{FormatScore, FormatScores, Score};
 pub use text::Text;
 
 /// The tokens that a model sees at once, unless it is told otherwise.

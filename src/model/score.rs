@@ -2,9 +2,13 @@
 
 use serde::Serialize;
 
+use bytesize::ByteSize;
+use std::fmt;
+
 use super::divergence::Measures;
 use crate::checkpoint::Layout;
 use crate::error::{Result, ensure};
+use crate::table::table;
 use crate::tensor::Format;
 
 /// The result of an [`Evaluation`](super::Evaluation). Standard errors treat predictions as independent, so they
@@ -82,4 +86,54 @@ fn mean_and_error(samples: impl ExactSizeIterator<Item = f64> + Clone) -> (f64, 
     let mean = samples.clone().sum::<f64>() / count;
     let squares: f64 = samples.map(|sample| (sample - mean).powi(2)).sum();
     (mean, (squares / (count - 1.0).max(1.0) / count).sqrt())
+}
+
+/// The scores of several formats, which print as one table.
+#[derive(Clone, Debug, Serialize)]
+pub struct FormatScores {
+    /// One for each format.
+    pub formats: Vec<FormatScore>,
+}
+
+impl fmt::Display for FormatScores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.formats.iter().map(|own| {
+            vec![
+                own.format.to_string(),
+                ByteSize(own.output_bytes).display().si().to_string(),
+                format!("{:.2}", own.bits_per_weight),
+                format!("{:.4}", own.score.kl),
+                format!("{:.4}", own.score.kl_stderr),
+                format!("{:.4}", own.score.top1),
+                format!("{:.4}", own.score.ppl),
+            ]
+        });
+        let header = ["Format", "Size", "Bits", "KL", "Std. error", "Top-1", "Perplexity"];
+        let note = |FormatScore { score, .. }: &FormatScore| {
+            format!(
+                "\nOver {} predictions, by rounding. The original has a perplexity of {:.4}.",
+                score.predictions, score.ppl_original
+            )
+        };
+        write!(f, "{}{}", table(&header, rows), self.formats.first().map(note).unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Score {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = [
+            ("Perplexity of the reference", self.ppl_original, self.ppl_original_stderr),
+            ("Perplexity of the candidate", self.ppl, self.ppl_stderr),
+            ("KL divergence, in nats", self.kl, self.kl_stderr),
+            ("Top-1 agreement", self.top1, self.top1_stderr),
+        ];
+        let rows = rows.map(|(name, value, error)| {
+            vec![name.into(), format!("{value:.4}"), format!("{error:.4}")]
+        });
+        table(
+            &[&format!("Over {} predictions", self.predictions), "Value", "Std. error"],
+            rows.into_iter(),
+        )
+        .fmt(f)
+    }
 }

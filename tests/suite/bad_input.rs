@@ -136,7 +136,7 @@ fn nan_scales_and_values_beyond_the_output_type_are_errors() {
             Plan::dequantize(&source, &scene.out, Some(DenseType::F16)).unwrap().run(),
             &["p.weight", cause],
         );
-        assert_eq!(source.count_nan_scales("p.weight").unwrap(), usize::from(scale == 0xFF));
+
         assert!(scene.neighbours().is_empty());
     }
 }

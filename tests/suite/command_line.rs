@@ -39,7 +39,7 @@ fn a_model_goes_through_every_command() {
     );
 
     assert_eq!(run(command("convert --quiet --layout mlx").args([out, mlx])), (0, String::new()));
-    let inspected = json_of(command("inspect --nan-scales").arg(mlx));
+    let inspected = json_of(command("inspect").arg(mlx));
     let formats: Vec<_> =
         inspected["tensors"].as_array().unwrap().iter().map(|tensor| &tensor["format"]).collect();
     assert_eq!(

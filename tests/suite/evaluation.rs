@@ -177,7 +177,7 @@ fn gpt_oss_under_openais_names_is_the_same_model() {
     let original = Scene::model(config, &tensors);
     let scored = || Evaluation::new(Text::new(TEXT)).windows(1).run(&checkpoint, &original.open()?);
     assert_eq!(scored().unwrap().kl, 0.0);
-    let restored = microscale::bindings::TransformersModel::new(original.open().unwrap()).unwrap();
+    let restored = microscale::TransformersModel::new(original.open().unwrap()).unwrap();
     for name in names_of(&checkpoint) {
         assert_eq!(restored.array_as::<f32>(&name).unwrap(), checkpoint.array(&name).unwrap());
     }

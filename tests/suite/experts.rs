@@ -354,7 +354,7 @@ fn any_layout_is_read_packed_as_it_would_be_decoded_for_transformers() {
             plan.unwrap().run().unwrap();
             let dense = Checkpoint::open(dense).unwrap();
 
-            let read = microscale::bindings::TransformersModel::new(source).unwrap();
+            let read = microscale::TransformersModel::new(source).unwrap();
             assert!(read.tensors().map(|(name, _)| name).eq(names_of(&dense)));
             for (name, _) in read.tensors() {
                 let expected = dense.array(name).unwrap();

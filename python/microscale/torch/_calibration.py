@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._options import Formats, Globs, Recipe, patterns
+from .._options import Formats, Globs, flags, patterns
 from .._tensor import MxTensor
 from .._watching import ProgressOption, Watch, watching
 from ._modules import choose, substitute
@@ -62,7 +62,7 @@ def calibrate(
         A tensor for each quantized parameter by its name, for the `tensors` of `pack` or of
         `quantize_checkpoint`. One that no batch uses as a linear layer is left out, with a warning.
     """
-    choices = choose(model, Recipe(format, patterns=patterns(set, keep)))
+    choices = choose(model, flags(format=format, set=patterns(set, keep)))
     batches = _listed(batches)
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         stand_ins = probed(choices)

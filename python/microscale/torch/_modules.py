@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._options import Recipe
+from .._options import flags
 from ._weight import Weight
 
 
@@ -26,7 +26,7 @@ class Choice:
     amax: float
 
 
-def choose(model: nn.Module, recipe: Recipe) -> list[Choice]:
+def choose(model: nn.Module, recipe: list[str]) -> list[Choice]:
     """The matrices and stacks that a checkpoint of this model would have quantized, in order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -50,7 +50,7 @@ def choose(model: nn.Module, recipe: Recipe) -> list[Choice]:
     ]
 
 
-def _assign(recipe: Recipe, parameters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
+def _assign(recipe: list[str], parameters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
     shapes = [(name, tuple(parameter.shape)) for name, parameter in parameters.items()]
     return {
         name: fields
@@ -63,7 +63,7 @@ def _disguised_tables(model: nn.Module, parameters: Mapping[str, nn.Parameter]) 
     """The embeddings that would be taken for linear layers, by their names."""
     kinds = nn.Embedding | nn.EmbeddingBag
     tables = {id(module.weight) for module in model.modules() if isinstance(module, kinds)}
-    return [name for name in _assign(Recipe("mxfp4"), parameters) if id(parameters[name]) in tables]
+    return [name for name in _assign(flags(), parameters) if id(parameters[name]) in tables]
 
 
 def _amax(name: str, parameter: nn.Parameter) -> float:

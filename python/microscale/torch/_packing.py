@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._arrays import as_dtype, name_of
-from .._options import Formats, Globs, Recipe, patterns
+from .._options import Formats, Globs, flags, patterns
 from .._quantizing import quantize
 from .._rows import Rows
 from .._tensor import MxTensor, inner_of
@@ -140,7 +140,7 @@ def pack(
     >>> model(torch.ones(3, 64)).shape
     torch.Size([3, 8])
     """
-    recipe = Recipe(format or "mxfp4", scale_rule=scale_rule, patterns=patterns(set, keep))
+    recipe = flags(format=format, scale_rule=scale_rule, set=patterns(set, keep))
     if tensors is None:
         tensors = _rounded(model, recipe)
     elif format or scale_rule or recipe.patterns:
@@ -181,7 +181,7 @@ def swap_layers(model: nn.Module) -> None:
             module.__class__ = PackedLinear
 
 
-def _rounded(model: nn.Module, recipe: Recipe) -> dict[str, MxTensor]:
+def _rounded(model: nn.Module, recipe: list[str]) -> dict[str, MxTensor]:
     return {
         own.name: quantize(
             own.parameter,

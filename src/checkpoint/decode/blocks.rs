@@ -155,10 +155,6 @@ impl Blocks {
         MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(factors)
     }
 
-    pub(crate) fn count_nan_scales(&self, geometry: Geometry, window: &Window) -> Result<usize> {
-        Ok(count_nans(self.format, &self.planes(geometry, window)?.1))
-    }
-
     /// The elements and the scales, as they are stored.
     pub fn planes(&self, geometry: Geometry, window: &Window) -> Result<(Plane, Plane)> {
         let blocks = window.units(geometry.row_len, self.format.block_len());
@@ -247,15 +243,12 @@ pub(crate) fn swap_halves(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().map(|byte| byte.rotate_left(4)).collect()
 }
 
-fn count_nans(format: Format, scales: &[u8]) -> usize {
+pub(crate) fn check_scales(format: Format, scales: &[u8]) -> Result<()> {
     // Both scale types have NaN at all ones, whatever the sign.
     let nan = format.scale_type().nan_code(false) as u8;
-    scales.iter().filter(|&&scale| scale & nan == nan).count()
-}
-
-pub(crate) fn check_scales(format: Format, scales: &[u8]) -> Result<()> {
+    // Without a branch for each scale, this is vectorized.
     ensure!(
-        count_nans(format, scales) == 0,
+        !scales.iter().fold(false, |found, &scale| found | (scale & nan == nan)),
         NonFinite,
         "has NaN scales, so values were lost when it was quantized; quantize the original again"
     );

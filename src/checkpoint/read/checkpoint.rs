@@ -246,18 +246,6 @@ impl Checkpoint {
         info.blame(read())
     }
 
-    /// Counts the blocks of a tensor whose scale is NaN; 0 for a tensor that has no blocks.
-    ///
-    /// # Errors
-    ///
-    /// If it is missing or cannot be read.
-    pub fn count_nan_scales(&self, name: &str) -> Result<usize> {
-        let info = self.info(name)?;
-        let Some(blocks) = info.blocks() else { return Ok(0) };
-        let count = |window| blocks.count_nan_scales(info.geometry(), &window);
-        info.blame(info.windows(blocks.axis).map(count).sum())
-    }
-
     /// Refuses to take the tensors for a model's weights if a setting may change what they mean.
     pub(crate) fn check_settings_are_known(&self) -> Result<()> {
         let keys = self.unknown_settings.join(", ");

@@ -17,8 +17,7 @@ use crate::window::{Geometry, cut};
 /// tensors can still be read packed.
 ///
 /// ```
-/// use microscale::bindings::TransformersModel;
-/// use microscale::{Checkpoint, Format, Plan};
+/// use microscale::{Checkpoint, Format, Plan, TransformersModel};
 ///
 /// # let folder = tempfile::tempdir().unwrap();
 /// # let [gguf, out] = ["model.gguf", "out"].map(|name| folder.path().join(name));

@@ -6,6 +6,7 @@ mod files;
 mod scan;
 mod settings;
 mod structure;
+mod text;
 
 use std::collections::HashMap;
 use std::fmt;

@@ -1,6 +1,8 @@
 //! The error of one checkpoint against another, tensor by tensor.
 
+mod html;
 pub(super) mod pairing;
+mod text;
 pub(super) mod usage;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use serde::Serialize;
 
 use super::CodeUsage;
 use super::jobs::in_order;
+use super::listing::Filter;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
@@ -85,18 +88,26 @@ pub fn compare_with(
     candidate: &Checkpoint,
     observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Comparison> {
-    compare_some(reference, candidate, |_| true, observer)
+    compare_filtered(reference, candidate, &Filter::default(), observer)
 }
 
-/// The same for the tensors whose names `is_wanted` accepts. No others are read.
-pub(crate) fn compare_some(
+/// Like [`compare_with`], for the tensors that a filter takes. No others are read.
+///
+/// # Errors
+///
+/// As [`compare_with`], or if the filter matches no tensor.
+pub fn compare_filtered(
     reference: &Checkpoint,
     candidate: &Checkpoint,
-    is_wanted: impl Fn(&str) -> bool,
+    filter: &Filter,
     observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Comparison> {
-    let comparison = Pairing::new(reference, candidate, &is_wanted)
-        .and_then(|pairing| measure(reference, candidate, pairing, &Monitor::new(observer)));
+    let comparison =
+        Pairing::new(reference, candidate, &|name| filter.takes(name)).and_then(|pairing| {
+            let Pairing { pairs, only_in_reference, only_in_candidate } = &pairing;
+            filter.check_taken(pairs.len() + only_in_reference.len() + only_in_candidate.len())?;
+            measure(reference, candidate, pairing, &Monitor::new(observer))
+        });
     reference.watch().check().and(candidate.watch().check()).and(comparison)
 }
 

@@ -30,8 +30,7 @@ pub struct Assignment {
 /// `None` for one that stays dense. No layout is asked whether it would hold them.
 ///
 /// ```
-/// use microscale::bindings::assign;
-/// use microscale::{Format, Recipe};
+/// use microscale::{Format, Recipe, assign};
 ///
 /// let names = ["attn.q_proj.weight", "attn.v_proj.weight", "attn.o_proj.weight", "lm_head.weight"];
 /// let recipe = Recipe::new(Format::MXFP4).set("*.v_proj", Format::NVFP4);

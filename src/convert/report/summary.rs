@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+
+use bytesize::ByteSize;
 use std::path::Path;
 
 use super::mix_table::mix_table;
@@ -147,17 +149,10 @@ pub(in crate::convert) fn first_and_more<'a>(
 }
 
 pub(in crate::convert) fn size(bytes: u64) -> String {
-    let power = unit_power(bytes);
-    let unit = ["B", "kB", "MB", "GB", "TB"][power as usize];
-    let decimals = usize::from(power > 0);
-    format!("{:.decimals$} {unit}", bytes as f64 / 1000_f64.powi(power as i32))
+    ByteSize(bytes).display().si().to_string()
 }
 
 /// A size that is enough to hold `bytes`.
 pub(in crate::convert) fn size_rounded_up(bytes: u64) -> String {
-    size(bytes.next_multiple_of(1000_u64.pow(unit_power(bytes)).div_ceil(10)))
-}
-
-fn unit_power(bytes: u64) -> u32 {
-    (bytes.max(1).ilog10() / 3).min(4)
+    size(bytes.next_multiple_of(1000_u64.pow(bytes.max(1).ilog10() / 3).div_ceil(10)))
 }

@@ -1,22 +1,15 @@
-//! Which tensors a table shows, and which of them share a row.
+//! Which tensors a table shows, and folding the same tensor of all layers into one row.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
-use clap::Args;
-use globset::{Glob, GlobMatcher};
+use globset::{Glob, GlobSet};
 
+use crate::error::{Result, ensure, error};
 use crate::family::{kind_of, short_name};
 
-#[derive(Args, Debug)]
-pub struct Listing {
-    /// Give every tensor a row, instead of folding layers and experts
-    #[arg(long)]
-    pub all: bool,
-    /// Take only the tensors whose name or module matches, as in '*.layers.0.*'
-    #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
-    filter: Vec<GlobMatcher>,
-}
+/// The tensors to [`inspect`](crate::inspect) or [compare](crate::compare_filtered). By default, all.
+#[derive(Clone, Debug, Default)]
+pub struct Filter(GlobSet);
 
 /// The tensors that share a row.
 #[derive(Clone)]
@@ -25,23 +18,28 @@ pub(super) struct Fold<'a, T> {
     pub members: Vec<&'a T>,
 }
 
-impl Listing {
-    pub fn new(all: bool, globs: &[String]) -> Result<Self> {
-        let filter = globs.iter().map(|glob| parse_glob(glob)).collect::<Result<_, _>>()?;
-        Ok(Self { all, filter })
+impl Filter {
+    /// Takes the tensors whose whole name, or whose module's, matches a glob such as `*.layers.0.*`.
+    ///
+    /// # Errors
+    ///
+    /// If a glob is malformed.
+    pub fn new(globs: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let globs: Result<Vec<_>, _> =
+            globs.into_iter().map(|glob| Glob::new(glob.as_ref())).collect();
+        globs.and_then(GlobSet::new).map(Self).map_err(|cause| error!(InvalidArgument, "{cause}"))
     }
 
-    pub fn takes(&self, name: &str) -> bool {
-        let module = short_name(name);
-        let matches = |glob: &GlobMatcher| glob.is_match(name) || glob.is_match(module);
-        self.filter.is_empty() || self.filter.iter().any(matches)
+    pub(super) fn takes(&self, name: &str) -> bool {
+        self.0.is_empty() || self.0.is_match(name) || self.0.is_match(short_name(name))
     }
 
     /// Refuses a filter that has taken no tensor.
-    pub fn check_taken(&self, count: usize) -> Result<()> {
+    pub(super) fn check_taken(&self, count: usize) -> Result<()> {
         ensure!(
-            count > 0 || self.filter.is_empty(),
-            "--filter matches no tensor (a pattern covers the whole name, as the table shows it)"
+            count > 0 || self.0.is_empty(),
+            InvalidArgument,
+            "`Filter::new` matches no tensor (a pattern covers the whole name, as the table shows it)"
         );
         Ok(())
     }
@@ -80,8 +78,4 @@ impl<T> Fold<'_, T> {
             many => format!("{many} different"),
         }
     }
-}
-
-fn parse_glob(text: &str) -> Result<GlobMatcher, globset::Error> {
-    Ok(Glob::new(text)?.compile_matcher())
 }

@@ -1,36 +1,29 @@
-//! What `compare` shows.
+//! A comparison as a table.
 
-use std::ops::ControlFlow;
+use std::fmt;
 
-use anyhow::Result;
-use indicatif::DecimalBytes;
+use bytesize::ByteSize;
 
-use super::listing::{Fold, Listing, fold};
-use super::terminal::{printable, table};
-use crate::convert::compare_some;
-use crate::{Checkpoint, Comparison, ErrorStats, Progress, TensorComparison};
+use crate::convert::listing::{Fold, fold};
+use crate::table::{printable, table};
+use crate::{Comparison, ErrorStats, TensorComparison};
 
-pub fn of_listed(
-    reference: &Checkpoint,
-    candidate: &Checkpoint,
-    listing: &Listing,
-    observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
-) -> Result<Comparison> {
-    let comparison = compare_some(reference, candidate, |name| listing.takes(name), observer)?;
-    let Comparison { tensors, only_in_reference, only_in_candidate, .. } = &comparison;
-    listing.check_taken(tensors.len() + only_in_reference.len() + only_in_candidate.len())?;
-    Ok(comparison)
+/// A row for each kind of tensor that differs, or with `{:#}` for each tensor.
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text(self, f.alternate()))
+    }
 }
 
-pub fn text(comparison: &Comparison, listing: &Listing) -> String {
+fn text(comparison: &Comparison, lists_all: bool) -> String {
     let differing: Vec<_> =
         comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
     let mut lines = Vec::new();
     if !differing.is_empty() {
-        lines.push(if listing.all { by_tensor(&differing) } else { by_kind(&differing) });
+        lines.push(if lists_all { by_tensor(&differing) } else { by_kind(&differing) });
     }
-    lines.extend(unmatched("reference", &comparison.only_in_reference, listing));
-    lines.extend(unmatched("candidate", &comparison.only_in_candidate, listing));
+    lines.extend(unmatched("reference", &comparison.only_in_reference, lists_all));
+    lines.extend(unmatched("candidate", &comparison.only_in_candidate, lists_all));
     let equal = comparison.tensors.len() - differing.len();
     let snr = comparison.error.snr_db();
     lines.push(match differing.len() {
@@ -71,7 +64,7 @@ fn row_of_kind(fold: &Fold<'_, TensorComparison>) -> Vec<String> {
         fold.title.clone(),
         fold.members.len().to_string(),
         fold.tally(|tensor| tensor.encoding.clone()),
-        DecimalBytes(members().map(|tensor| tensor.bytes).sum()).to_string(),
+        ByteSize(members().map(|tensor| tensor.bytes).sum()).display().si().to_string(),
         format!("{:.2}", error.snr_db()),
         format!("{:.2}", worst.error.snr_db()),
         stars.map(|(_, number)| number).collect::<Vec<_>>().join(", "),
@@ -79,9 +72,9 @@ fn row_of_kind(fold: &Fold<'_, TensorComparison>) -> Vec<String> {
     ]
 }
 
-fn unmatched(side: &str, names: &[String], listing: &Listing) -> Vec<String> {
+fn unmatched(side: &str, names: &[String], lists_all: bool) -> Vec<String> {
     let line = |what: &str| format!("Only in the {side}: {}", printable(what));
-    if listing.all {
+    if lists_all {
         return names.iter().map(|name| line(name)).collect();
     }
     let of_fold = |fold: Fold<'_, String>| match fold.members.len() {

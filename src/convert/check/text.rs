@@ -1,19 +1,25 @@
-//! What `check` shows.
+//! The findings of a check, as text.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use crate::family::kind_of;
 use crate::{Finding, Health};
 
-pub fn text(health: &Health, lists_all: bool) -> String {
-    let mut lines = Vec::new();
-    for (title, findings) in [("Damage", &health.damage), ("Warning", &health.warnings)] {
-        lines.extend(folded(findings, lists_all).into_iter().map(|own| format!("{title:9}{own}")));
+/// Many findings of one kind share a line, unless it is printed with `{:#}`.
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines = Vec::new();
+        for (title, findings) in [("Damage", &self.damage), ("Warning", &self.warnings)] {
+            lines.extend(
+                folded(findings, f.alternate()).into_iter().map(|own| format!("{title:9}{own}")),
+            );
+        }
+        if self.is_sound() {
+            lines.push(format!("No damage was found. Tensors read: {}.", self.tensors));
+        }
+        f.write_str(&lines.join("\n"))
     }
-    if health.is_sound() {
-        lines.push(format!("No damage was found. Tensors read: {}.", health.tensors));
-    }
-    lines.join("\n")
 }
 
 /// A few findings are all listed, and so is the first of each kind among many.

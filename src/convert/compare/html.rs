@@ -3,13 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::terminal::printable;
 use crate::family::{kind_of, layer_of};
+use crate::table::printable;
 use crate::{CodeUsage, Comparison, ErrorStats, Format, TensorComparison};
 
 const WORST_SHOWN: usize = 10;
 
-pub fn page(reference: &Path, candidate: &Path, comparison: &Comparison) -> String {
+impl Comparison {
+    /// A self-contained page of charts, whose title names the two checkpoints by these paths.
+    pub fn to_html(&self, reference: &Path, candidate: &Path) -> String {
+        page(reference, candidate, self)
+    }
+}
+
+fn page(reference: &Path, candidate: &Path, comparison: &Comparison) -> String {
     let mut differing: Vec<_> =
         comparison.tensors.iter().filter(|tensor| tensor.error.max_error() != 0.0).collect();
     differing.sort_by(|a, b| a.error.snr_db().total_cmp(&b.error.snr_db()));

@@ -1,0 +1,324 @@
+//! The options of the commands, and the calls into the library that they stand for.
+//!
+//! They are declared here alone. The Python package writes its keywords as flags, and [`parse`]s them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use bytesize::ByteSize;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{ArgMatches, Args, Command};
+use regex::{Captures, Regex};
+
+use super::new_file::NewFile;
+use crate::convert::Pattern;
+use crate::model::{Calibration, Evaluation, Text};
+use crate::{
+    Activations, Checkpoint, Comparison, DenseType, Filter, Format, IfExists, Layout, Plan,
+    Progress, Recipe, ScaleRule, Target,
+};
+
+/// Reads options from flags. Errors name them as Python's keywords.
+pub fn parse<T: Args>(flags: Vec<OsString>) -> Result<T> {
+    let matches =
+        T::augment_args(Command::new("").no_binary_name(true)).try_get_matches_from(flags);
+    matches.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
+        let text = match (error.kind(), error.get(ContextKind::InvalidArg)) {
+            (ErrorKind::MissingRequiredArgument, Some(needed)) => {
+                format!("these keywords need {}", needed.to_string().replace('|', " or "))
+            }
+            _ => error.to_string().lines().next().unwrap_or_default().replacen("error: ", "", 1),
+        };
+        let flag = Regex::new(r"<?--([a-z-]+)( <[^>]*>)?>?").expect("it is well-formed");
+        anyhow!("{}", flag.replace_all(&text, |found: &Captures<'_>| found[1].replace('-', "_")))
+    })
+}
+
+#[derive(Args, Debug)]
+pub struct Output {
+    /// A folder, or one file if it ends in .safetensors or .gguf
+    out: PathBuf,
+    /// Replace the checkpoint at OUT; other files there stay
+    #[arg(long)]
+    force: bool,
+    /// Keep finished work when interrupted, and go on from it
+    #[arg(long)]
+    resume: bool,
+    /// Show what would be written, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The size of each shard, such as 500MB or 2GiB [default: 5GB in a folder; a GGUF is not split]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_shard_size: Option<u64>,
+}
+
+impl Output {
+    pub fn target(&self, layout: Option<Layout>) -> Target {
+        let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
+        let target = Target::new(&self.out).if_exists(if_exists);
+        let target = self.max_shard_size.into_iter().fold(target, Target::max_shard_size);
+        let target = if self.resume { target.resumable() } else { target };
+        layout.into_iter().fold(target, Target::layout)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub output: Output,
+    /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default: what suits the model and format]
+    #[arg(long, value_name = "L")]
+    layout: Option<Layout>,
+    /// Write the formats that were chosen to a JSON file, also in a dry run
+    #[arg(long, value_name = "FILE")]
+    save_recipe: Option<PathBuf>,
+    #[command(flatten)]
+    pub recipe: RecipeOptions,
+}
+
+impl Quantize {
+    pub fn recipe(&self, source: &Checkpoint) -> Result<Recipe> {
+        self.recipe.build(self.target().usual_format(source))
+    }
+
+    pub fn target(&self) -> Target {
+        self.output.target(self.layout)
+    }
+
+    /// Plans, and saves the recipe if that is asked for.
+    pub fn plan<'a>(
+        &self,
+        source: &'a Checkpoint,
+        recipe: Recipe,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Plan<'a>> {
+        let Output { ref out, force, resume, .. } = self.output;
+        let file = self
+            .save_recipe
+            .as_ref()
+            .map(|path| NewFile::recipe(path, out, force, resume))
+            .transpose()?;
+        let plan = Plan::quantize_with(source, self.target(), recipe, observer)?;
+        if let Some((file, recipe)) = file.zip(plan.recipe()) {
+            file.write(&recipe.to_json())?;
+        }
+        Ok(plan)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct RecipeOptions {
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for diffusers and ComfyUI]
+    #[arg(long, value_name = "F")]
+    format: Option<Format>,
+    /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    target_size: Option<u64>,
+    /// Take the formats from such a file; other options add to it
+    #[arg(long, value_name = "FILE", conflicts_with = "format")]
+    recipe: Option<PathBuf>,
+    /// floor, even, ceil, rceil or mse [default: even for mxfp4, mse for other MX formats]
+    #[arg(long, value_name = "R", conflicts_with = "calibration")]
+    scale_rule: Option<ScaleRule>,
+    /// Leave matching tensors dense; among --keep and --set, the last match wins
+    #[arg(long, value_name = "GLOB")]
+    keep: Vec<String>,
+    /// Give matching matrices this format, even those that are kept by default; F may be `keep`
+    #[arg(long, value_name = "GLOB=F")]
+    set: Vec<Pattern>,
+    /// The type of the tensors that stay dense: bf16, f16 or f32 [default: each keeps its own]
+    #[arg(long)]
+    dtype: Option<DenseType>,
+    /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
+    #[arg(long)]
+    dynamic_activations: bool,
+    /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples
+    #[arg(long, value_name = "FILE", group = "calibration")]
+    calibrate: Option<PathBuf>,
+    /// Calibrate on that file alone
+    #[arg(long, requires = "calibrate", conflicts_with = "self_calibrate")]
+    text_only: bool,
+    /// Calibrate on text that the model samples itself
+    #[arg(long, group = "calibration")]
+    self_calibrate: bool,
+    /// The most windows of 512 tokens to calibrate on [default: 24, or 30 with --target-size]
+    #[arg(long, value_name = "N", requires = "calibration")]
+    windows: Option<NonZeroUsize>,
+    /// The seed of the text that the model samples
+    #[arg(long, default_value_t = 0, requires = "calibration")]
+    seed: u64,
+    /// A text in memory, in place of the file to calibrate on.
+    #[arg(skip)]
+    pub documents: Option<Text>,
+}
+
+impl RecipeOptions {
+    /// Merges `--keep` into `--set`, in the order in which they were typed.
+    pub(super) fn order_patterns(&mut self, matches: &ArgMatches) {
+        let positions = |flag| matches.indices_of(flag).into_iter().flatten();
+        let kept = self.keep.drain(..).map(|glob| Pattern { glob, format: None });
+        let all: BTreeMap<_, _> =
+            positions("keep").zip(kept).chain(positions("set").zip(self.set.drain(..))).collect();
+        self.set = all.into_values().collect();
+    }
+
+    pub(super) fn calibrates(&self) -> bool {
+        self.calibrate.is_some() || self.self_calibrate
+    }
+
+    /// `usual` is the format to take if none is named.
+    pub fn build(&self, usual: Format) -> Result<Recipe> {
+        let mut recipe =
+            self.recipe.as_ref().map_or(Ok(self.format.unwrap_or(usual).into()), Recipe::read)?;
+        recipe = self.scale_rule.into_iter().fold(recipe, Recipe::scale_rule);
+        recipe = self.target_size.into_iter().fold(recipe, Recipe::target_size);
+        recipe = self.dtype.into_iter().fold(recipe, Recipe::dtype);
+        recipe = self.set.iter().fold(recipe, |recipe, Pattern { glob, format }| match *format {
+            Some(format) => recipe.set(glob, format),
+            None => recipe.keep(glob),
+        });
+        recipe = self.keep.iter().fold(recipe, Recipe::keep);
+        if self.dynamic_activations {
+            recipe = recipe.activations(Activations::Dynamic);
+        }
+        Ok(self.calibration()?.into_iter().fold(recipe, Recipe::calibration))
+    }
+
+    fn calibration(&self) -> Result<Option<Calibration>> {
+        let calibration = match text_of(self.calibrate.as_deref(), self.documents.as_ref())? {
+            Some(text) if self.text_only => Calibration::only_on(text),
+            Some(text) => Calibration::on(text).seed(self.seed),
+            None if self.self_calibrate => Calibration::self_sampled(self.seed),
+            None => return Ok(None),
+        };
+        Ok(Some(
+            self.windows.into_iter().map(NonZeroUsize::get).fold(calibration, Calibration::windows),
+        ))
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Dequantize {
+    #[command(flatten)]
+    pub output: Output,
+    /// The type of the decoded or merged tensors: bf16, f16 or f32; others stay as they are [default: the config's, else bf16]
+    #[arg(long)]
+    dtype: Option<DenseType>,
+    /// Give a GGUF or mlx-lm checkpoint the names, config and tokenizer that transformers loads
+    #[arg(long)]
+    to_transformers: bool,
+}
+
+impl Dequantize {
+    pub fn plan<'a>(&self, source: &'a Checkpoint) -> Result<Plan<'a>> {
+        let plan =
+            if self.to_transformers { Plan::dequantize_to_transformers } else { Plan::dequantize };
+        Ok(plan(source, self.output.target(None), self.dtype)?)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Convert {
+    #[command(flatten)]
+    pub output: Output,
+    /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default for a .gguf OUT: gguf]
+    #[arg(long, value_name = "L")]
+    layout: Option<Layout>,
+}
+
+impl Convert {
+    pub(super) fn lacks_layout(&self) -> bool {
+        self.layout.is_none() && !self.output.target(None).is_gguf()
+    }
+
+    pub fn plan<'a>(&self, source: &'a Checkpoint) -> Result<Plan<'a>> {
+        Ok(Plan::relayout(source, self.output.target(self.layout))?)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Listing {
+    /// Give every tensor a row, instead of folding layers and experts
+    #[arg(long)]
+    pub all: bool,
+    /// Take only the tensors whose name or module matches, as in '*.layers.0.*'
+    #[arg(long, value_name = "GLOB", value_parser = |glob: &str| Filter::new([glob]).map(|_| glob.to_owned()))]
+    filter: Vec<String>,
+}
+
+impl Listing {
+    pub fn filter(&self) -> Result<Filter> {
+        Ok(Filter::new(&self.filter)?)
+    }
+}
+
+/// A result as text, with a row for every tensor if `all` are asked for.
+pub fn listed(result: &impl Display, all: bool) -> impl Display {
+    std::fmt::from_fn(move |f| if all { write!(f, "{result:#}") } else { write!(f, "{result}") })
+}
+
+#[derive(Args, Debug)]
+pub struct Compare {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Also write a self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Replace that page if it exists
+    #[arg(long, requires = "html")]
+    force: bool,
+}
+
+impl Compare {
+    /// `names` are those under which the user gave the two checkpoints.
+    pub fn run(
+        &self,
+        [reference, candidate]: [&Checkpoint; 2],
+        names: [&Path; 2],
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Comparison> {
+        let page = self.html.as_ref().map(|path| NewFile::page(path, self.force)).transpose()?;
+        let comparison =
+            crate::compare_filtered(reference, candidate, &self.listing.filter()?, observer)?;
+        page.map(|page| page.write(&comparison.to_html(names[0], names[1]))).transpose()?;
+        Ok(comparison)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct Eval {
+    /// Plain text, or JSON Lines with `text` or `messages` [default: text that the original samples]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// How many windows to score, from the start of the text
+    #[arg(long, value_name = "N", default_value = "8")]
+    windows: NonZeroUsize,
+    /// The tokens in each window
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
+    window_len: u32,
+    /// A text in memory, in place of the file.
+    #[arg(skip)]
+    pub documents: Option<Text>,
+}
+
+impl Eval {
+    pub fn evaluation(&self) -> Result<Evaluation> {
+        let text = text_of(self.text.as_deref(), self.documents.as_ref())?;
+        let evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
+        Ok(evaluation.windows(self.windows.get()).window_len(self.window_len as usize))
+    }
+}
+
+fn text_of(file: Option<&Path>, documents: Option<&Text>) -> crate::Result<Option<Text>> {
+    documents.cloned().map(Ok).or_else(|| file.map(Text::read)).transpose()
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
+    bytes.filter(|&bytes| bytes > 0).ok_or("expected a size such as 500MB or 2GiB")
+}
