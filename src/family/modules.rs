@@ -1,5 +1,7 @@
 //! The names that modules have in transformers and vLLM, which rename some as they load them.
 
+use regex::escape;
+
 use super::decoder::{EMBEDDING, HEAD};
 use super::description::{rename, rename_back};
 use super::{Config, Family, Form, Role, View, reform};
@@ -214,10 +216,4 @@ impl Finder {
 
 fn any_prefix() -> String {
     format!(r"(({})\.)*", MOVABLE.join("|"))
-}
-
-fn escape(name: &str) -> String {
-    let escape =
-        |c: char| if c.is_ascii_punctuation() && c != '_' { format!(r"\{c}") } else { c.into() };
-    name.chars().map(escape).collect()
 }

@@ -122,8 +122,10 @@ fn create_parent(path: &Path) -> io::Result<()> {
 
 /// No reader sees half of the file.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
     create_parent(path)?;
-    fs::write(&temporary, bytes)?;
-    fs::rename(temporary, path)
+    // Other users may share the cache, so the file gets the usual permissions.
+    let mut file =
+        tempfile::Builder::new().make_in(path.with_file_name(""), |path| File::create_new(path))?;
+    io::Write::write_all(&mut file, bytes)?;
+    Ok(file.into_temp_path().persist(path)?)
 }

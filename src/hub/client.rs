@@ -7,6 +7,7 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use oxiri::{Iri, IriRef};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -162,8 +163,9 @@ impl<'a> Client<'a> {
             let is_redirect = response.status().is_redirection();
             url = match text(response.headers(), "location").filter(|_| is_redirect) {
                 None => return Ok(response),
-                Some(path) if path.starts_with('/') => origin(&url).unwrap_or_default() + path,
-                Some(other) => other.to_owned(),
+                Some(location) => Iri::parse_unchecked(url)
+                    .resolve_unchecked(&IriRef::parse_unchecked(location))
+                    .into_inner(),
             };
         }
         Err(unavailable(format_args!("it is redirected more than {MAX_REDIRECTS} times")).into())

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::divergence::Divergence;
 use super::matrix::Matrix;
-use super::memory::check_room;
+use super::memory::check_memory;
 use super::network::{Network, Sequences};
 use super::product::{Multiplier, Precision};
 use super::sampling::{Openings, sample};
@@ -172,7 +172,7 @@ impl Evaluation {
         for network in [reference].into_iter().chain(candidates) {
             let model = &network.weights.architecture;
             let bytes = Sizes::of(model).running(batch_len as f64);
-            check_room("evaluating", bytes, "shorter windows take less")?;
+            check_memory("evaluating", bytes, "shorter windows take less")?;
             steps += model.layers;
         }
         monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;

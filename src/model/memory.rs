@@ -1,21 +1,57 @@
-//! Finding out before the work whether its memory is to be had, as running short would abort.
+//! Checking before the work that its memory is available, since running out would abort the process.
 
+use std::fs;
 use std::hint::black_box;
+use std::path::Path;
+
+use bytesize::ByteSize;
 
 use crate::error::{Result, ensure};
 
-/// Where Linux shows a container its limit, which the allocator knows nothing of.
-const LIMIT_FILES: [&str; 2] =
-    ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-
-/// `way_out` says what would take less.
-pub(super) fn check_room(work: &str, bytes: f64, way_out: &str) -> Result<()> {
-    let limit = |path| std::fs::read_to_string(path).ok()?.trim().parse::<f64>().ok();
-    let mut room = Vec::<u8>::new();
-    let is_granted = LIMIT_FILES.into_iter().filter_map(limit).all(|limit| bytes <= limit)
-        && room.try_reserve_exact(bytes as usize).is_ok();
-    black_box(room);
-    let gigabytes = bytes / 1e9;
-    ensure!(is_granted, Io, "not enough memory: {work} takes about {gigabytes:.1} GB; {way_out}");
+/// `advice` says what would take less.
+pub(super) fn check_memory(work: &str, bytes: f64, advice: &str) -> Result<()> {
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limit = cgroup_limit("/sys/fs/cgroup".as_ref(), &membership);
+    let mut reserved = Vec::<u8>::new();
+    let is_granted = limit.is_none_or(|limit| bytes as u64 <= limit)
+        && reserved.try_reserve_exact(bytes as usize).is_ok();
+    black_box(reserved);
+    let size = ByteSize(bytes as u64).display().si();
+    ensure!(is_granted, Io, "not enough memory: {work} takes about {size}; {advice}");
     Ok(())
+}
+
+/// The tightest limit on a process's Linux cgroups and their parents, which the allocator knows
+/// nothing of. Containers, systemd and Slurm all set one there.
+fn cgroup_limit(root: &Path, membership: &str) -> Option<u64> {
+    let groups = membership.lines().filter_map(|line| line.split_once(":/"));
+    let files = groups.flat_map(|(_, group)| Path::new(group).ancestors()).flat_map(|group| {
+        [
+            root.join(group).join("memory.max"),
+            root.join("memory").join(group).join("memory.limit_in_bytes"),
+        ]
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_may_be_on_any_parent_in_either_version() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("slurm/job/step/memory.max", "max"),
+            ("slurm/job/memory.max", "500"),
+            ("memory/old/memory.limit_in_bytes", "700"),
+        ] {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("{limit}\n")).unwrap();
+        }
+        let limits = ["0::/slurm/job/step\n", "4:memory:/old\n", "0::/other\n"]
+            .map(|membership| cgroup_limit(root.path(), membership));
+        assert_eq!(limits, [Some(500), Some(700), None]);
+    }
 }

@@ -16,7 +16,7 @@ use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
 use crate::model::assembly::Layer;
-use crate::model::memory::check_room;
+use crate::model::memory::check_memory;
 use crate::model::network::Network;
 use crate::model::product::{Multiplier, Precision};
 use crate::model::sampling::{Openings, sample};
@@ -120,7 +120,7 @@ impl Calibrator {
             layers: network.layers().len() + 1,
             sizes: Sizes::of(&network.weights.architecture),
         };
-        check_room("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
+        check_memory("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
         Ok(calibrator)
     }
 

@@ -10,7 +10,7 @@ use super::rounding::round;
 use crate::block::Encoder;
 use crate::error::{Result, ensure};
 use crate::model::matrix::Matrix;
-use crate::model::memory::check_room;
+use crate::model::memory::check_memory;
 use crate::model::product::{Multiplier, Precision};
 use crate::progress::{Monitor, Progress};
 use crate::tensor::{MxTensor, Quantizer};
@@ -58,7 +58,7 @@ impl Solver {
         let len = moments.nrows();
         let shape = moments.shape();
         ensure!(len > 0 && moments.is_square(), Shape, "moments of shape {shape:?} are no square");
-        check_room("solving", 3.0 * 4.0 * moments.len() as f64, "fewer inputs take less")?;
+        check_memory("solving", 3.0 * 4.0 * moments.len() as f64, "fewer inputs take less")?;
         check_finite(moments, "the moments of the inputs")?;
         Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
             for (row, value) in values.iter_mut().enumerate() {
