@@ -19,58 +19,102 @@
 //! | quantize under scales of your own | [`Quantizer::quantize_under`], [`MxBlock::quantize_under`] |
 //! | multiply in an engine's inner loop | [`Batch`], [`MxTensor::linear_into`] |
 //! | read and save tensors | [`Checkpoint`], [`save`] |
-//! | quantize, decode, convert or compare whole models | [`Plan`], [`compare`] |
+//! | load a model of any layout into an engine | [`TransformersModel`] |
+//! | quantize, decode or convert whole models | [`Plan`], [`Recipe`] |
+//! | calibrate with GPTQ, or measure KL divergence | [`model`] |
 //! | write tensors of your own, or share a run among processes | [`Recipe::tensor`], [`Plan::run_shared`] |
-//! | tell whether a download is sound | [`check`] |
+//! | look at a checkpoint | [`inspect`], [`check`], [`compare`] |
 //!
-//! The feature `hub` adds downloads from Hugging Face, `model` adds evaluation and calibration, and
-//! `pickle` reads PyTorch's files. The default feature, `cli`, adds them all and the command line.
+//! # Features
+//!
+//! Each adds to those above it. The default is `cli`.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | none | [`element`], [`MxBlock`] and the scale rules, without `std` or an allocator |
+//! | `std` | SIMD kernels, [`cast`], [`Quantizer`], [`MxTensor`] and its products |
+//! | `checkpoint` | [`Checkpoint`] for every layout, and [`save`]. `pickle` adds PyTorch's files |
+//! | `convert` | [`Plan`], [`Recipe`], adapters, [`check`] and [`compare`] |
+//! | `model`, `hub` | Calibration and evaluation; downloads from Hugging Face |
+//! | `cli` | The command |
 
-mod adapter;
+#![cfg_attr(not(any(feature = "std", test)), no_std)]
+// What an inner ring offers to the outer ones alone is unused without them.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
+
 mod block;
-pub mod cast;
-mod checkpoint;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
-mod container;
-mod convert;
 pub mod element;
 mod error;
-mod family;
-#[cfg(feature = "hub")]
-pub mod hub;
-mod kernel;
-#[cfg(feature = "model")]
-pub mod model;
-mod progress;
-mod suggestions;
-mod table;
-mod tensor;
-mod text;
-mod tokenizer;
-mod warning;
-mod window;
 
 pub use block::{BlockLen, Len, MxBlock, MxElement, ScaleRule, TensorFactor};
+pub use error::{Error, ErrorKind, Result};
+pub use half;
+
+#[cfg(feature = "std")]
+pub mod cast;
+#[cfg(feature = "std")]
+mod kernel;
+#[cfg(feature = "std")]
+mod tensor;
+#[cfg(feature = "std")]
+mod text;
+
+#[cfg(feature = "std")]
+pub use {
+    kernel::simd_level,
+    ndarray,
+    tensor::{Batch, ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales},
+};
+
+#[cfg(feature = "checkpoint")]
+mod checkpoint;
+#[cfg(feature = "checkpoint")]
+mod container;
+#[cfg(feature = "checkpoint")]
+mod family;
+#[cfg(feature = "checkpoint")]
+mod progress;
+#[cfg(feature = "checkpoint")]
+mod suggestions;
+#[cfg(feature = "checkpoint")]
+mod warning;
+#[cfg(feature = "checkpoint")]
+mod window;
+
+#[cfg(feature = "checkpoint")]
 pub use checkpoint::{
     Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, TransformersModel,
     save,
 };
-pub use convert::{
-    Assignment, CodeUsage, Comparison, DenseType, EngineReport, Filter, Finding, FindingCode,
-    FinishedPart, Health, Inspection, Plan, PlanPart, Recipe, Report, Size, TensorComparison,
-    TensorReport, assign, check, check_with, compare, compare_filtered, compare_with, inspect,
+
+#[cfg(feature = "convert")]
+mod adapter;
+#[cfg(feature = "convert")]
+mod convert;
+#[cfg(feature = "convert")]
+mod table;
+#[cfg(feature = "convert")]
+mod tokenizer;
+
+#[cfg(feature = "convert")]
+pub use {
+    convert::{
+        Assignment, CodeUsage, Comparison, DenseType, EngineReport, Filter, Finding, FindingCode,
+        FinishedPart, Health, Inspection, Plan, PlanPart, Recipe, Report, Size, TensorComparison,
+        TensorReport, assign, check, check_with, compare, compare_filtered, compare_with, inspect,
+    },
+    family::KeepCode,
+    progress::Progress,
+    warning::WarningCode,
 };
-pub use error::{Error, ErrorKind, Result};
-pub use family::KeepCode;
-pub use kernel::simd_level;
-pub use progress::Progress;
-pub use tensor::{
-    Batch, ErrorStats, Format, MxTensor, Quantizer, swizzle_scales, unswizzle_scales,
-};
-pub use warning::WarningCode;
-pub use {half, ndarray};
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "hub")]
+pub mod hub;
+#[cfg(feature = "model")]
+pub mod model;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -18,3 +18,5 @@ macro_rules! serde_as_text {
 }
 
 pub(crate) use serde_as_text;
+
+serde_as_text!(crate::ScaleRule);

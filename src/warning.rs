@@ -66,7 +66,7 @@ pub(crate) struct Warning {
 /// Builds a [`Warning`] from the name of its code and a format string.
 macro_rules! warning {
     ($code:ident, $($text:tt)+) => {
-        $crate::warning::Warning { code: $crate::WarningCode::$code, text: format!($($text)+) }
+        $crate::warning::Warning { code: $crate::warning::WarningCode::$code, text: format!($($text)+) }
     };
 }
 

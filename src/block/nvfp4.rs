@@ -2,7 +2,7 @@
 //!
 //! All arithmetic is `f32`, in the order that NVIDIA's ModelOpt uses.
 
-use std::ops::RangeInclusive;
+use core::ops::RangeInclusive;
 
 use super::{BlockFormat, ScaleRule, amax, pairwise_sum};
 use crate::element::{E2M1, E4M3};

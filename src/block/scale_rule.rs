@@ -1,12 +1,11 @@
 //! Choosing the E8M0 scale of an MX block.
 
-use std::fmt;
-use std::str::FromStr;
+use core::fmt;
+use core::str::FromStr;
 
 use super::{MAX_BLOCK_LEN, amax, pairwise_sum};
 use crate::element::{NumberType, exponent_of, power_of_two};
 use crate::error::{Error, error};
-use crate::text::serde_as_text;
 
 /// How a block's scale is chosen.
 ///
@@ -41,6 +40,10 @@ pub enum ScaleRule {
 impl ScaleRule {
     /// Every rule.
     pub const ALL: &'static [Self] = &[Self::Floor, Self::Even, Self::Ceil, Self::Rceil, Self::Mse];
+
+    fn name(self) -> &'static str {
+        ["floor", "even", "ceil", "rceil", "mse"][self as usize]
+    }
 
     /// The `m` from which the scale doubles whatever the other elements are.
     pub(crate) fn threshold(self, element: NumberType) -> f64 {
@@ -90,7 +93,7 @@ fn gain_from_doubling(element: NumberType, values: &[f64], exponent: i32) -> f32
 
 impl fmt::Display for ScaleRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(self.name())
     }
 }
 
@@ -98,7 +101,7 @@ impl FromStr for ScaleRule {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let rule = Self::ALL.iter().find(|rule| rule.to_string().eq_ignore_ascii_case(name));
+        let rule = Self::ALL.iter().find(|rule| rule.name().eq_ignore_ascii_case(name));
         rule.copied().ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -107,5 +110,3 @@ impl FromStr for ScaleRule {
         })
     }
 }
-
-serde_as_text!(ScaleRule);

@@ -1,12 +1,11 @@
 //! One MX block whose element type and length are known at compile time.
 
-use std::{array, fmt, slice};
+use core::{array, fmt, slice};
 
 use bitvec::field::BitField;
 use bitvec::order::Lsb0;
 use bitvec::view::BitView;
 use bytemuck::{Pod, Zeroable};
-use ndarray::ArrayRef1;
 
 use super::{BlockFormat, Encoder, ScaleRule, TensorFactor};
 use crate::element::{E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, Element, Float, Int8};
@@ -126,25 +125,6 @@ where
         block
     }
 
-    /// Quantizes an array or view of any stride, under [`ScaleRule::Floor`].
-    ///
-    /// # Errors
-    ///
-    /// If its length is not `N`.
-    pub fn try_quantize<T: Float>(values: &ArrayRef1<T>) -> Result<Self> {
-        Self::try_quantize_with(values, ScaleRule::Floor)
-    }
-
-    /// Quantizes an array or view of any stride, under `rule`.
-    ///
-    /// # Errors
-    ///
-    /// If its length is not `N`.
-    pub fn try_quantize_with<T: Float>(values: &ArrayRef1<T>, rule: ScaleRule) -> Result<Self> {
-        ensure!(values.len() == N, Shape, "a block takes {N} values, not {}", values.len());
-        Ok(Self::quantize_with(&array::from_fn(|index| values[index]), rule))
-    }
-
     /// The values, as `f32`.
     pub fn dequantize(&self) -> [f32; N] {
         self.dequantize_as()
@@ -226,7 +206,7 @@ where
         &bytemuck::bytes_of(self)[1..]
     }
 
-    fn field(index: usize) -> std::ops::Range<usize> {
+    fn field(index: usize) -> core::ops::Range<usize> {
         assert!(index < N, "index {index} is outside a block of {N}");
         index * Self::BITS..(index + 1) * Self::BITS
     }

@@ -1,6 +1,6 @@
 //! The wide floats that values come from and go to.
 
-use std::fmt::Debug;
+use core::fmt::Debug;
 
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;

@@ -1,6 +1,6 @@
 //! What other systems call each number type.
 
-use std::fmt;
+use core::fmt;
 
 use super::NumberType;
 use crate::error::{Result, ensure, error};
@@ -210,12 +210,12 @@ impl System {
     }
 
     fn unknown(self, described: fmt::Arguments<'_>) -> crate::Error {
-        let known: Vec<_> = self.rows().map(|row| row.1.to_string()).collect();
-        error!(
-            InvalidArgument,
-            "{self} has no narrow float {described}; it has {}",
-            known.join(", ")
-        )
+        let known = fmt::from_fn(|f| {
+            self.rows().enumerate().try_for_each(|(index, (_, id))| {
+                write!(f, "{}{id}", if index == 0 { "" } else { ", " })
+            })
+        });
+        error!(InvalidArgument, "{self} has no narrow float {described}; it has {known}")
     }
 }
 

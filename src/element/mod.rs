@@ -31,7 +31,6 @@ pub(crate) use float::{FloatSlice, FloatSliceMut, widen_bf16, widen_to_f32};
 pub use identifiers::{Identifier, System};
 pub use number_type::NumberType;
 pub(crate) use number_type::{Sign, Specials};
-#[cfg(any(test, feature = "model"))]
 pub(crate) use rounding::random_bits;
 pub use rounding::{Overflow, Rounding};
 pub(crate) use rounding::{SPLIT_MIX, SPLIT_MIX_STEP};

@@ -1,7 +1,7 @@
 //! The description of an encoding, and the limits that follow from it.
 
-use std::fmt;
-use std::str::FromStr;
+use core::fmt;
+use core::str::FromStr;
 
 use super::power_of_two;
 use crate::error::{Error, error};
@@ -179,8 +179,10 @@ impl FromStr for NumberType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let letters = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
-        Self::ALL.iter().copied().find(|ty| letters(ty.name()) == letters(name)).ok_or_else(|| {
+        fn letters(name: &str) -> impl Iterator<Item = u8> {
+            name.bytes().filter(|byte| !b"-_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+        }
+        Self::ALL.iter().copied().find(|ty| letters(ty.name()).eq(letters(name))).ok_or_else(|| {
             error!(InvalidArgument, "unknown number type `{name}`; expected one of {:?}", Self::ALL)
         })
     }

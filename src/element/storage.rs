@@ -1,7 +1,7 @@
 //! What every one-byte number type can do.
 
-use std::fmt::{Debug, Display};
-use std::str::FromStr;
+use core::fmt::{Debug, Display};
+use core::str::FromStr;
 
 use bytemuck::Pod;
 

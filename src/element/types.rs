@@ -1,10 +1,10 @@
 //! The list of number types. A row here makes a descriptor, a Rust type, limits and casts.
 
-use std::cmp::Ordering;
-use std::fmt;
-use std::num::{FpCategory, ParseFloatError};
-use std::ops::Neg;
-use std::str::FromStr;
+use core::cmp::Ordering;
+use core::fmt;
+use core::num::{FpCategory, ParseFloatError};
+use core::ops::Neg;
+use core::str::FromStr;
 
 use half::{bf16, f16};
 

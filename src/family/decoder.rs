@@ -15,9 +15,7 @@ pub(crate) struct Decoder {
     /// Norms store their weight less one.
     pub offsets_norms: bool,
     /// Embeddings are multiplied by the root of their length.
-    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
     pub scales_embeddings: bool,
-    #[cfg_attr(not(feature = "model"), expect(dead_code, reason = "only running a model asks"))]
     pub sliding: Sliding,
     /// The config's keys for numbers that scale or cap something, and llama.cpp's.
     pub scalars: &'static [(&'static str, &'static str)],

@@ -21,7 +21,6 @@ mod reason;
 mod roles;
 mod rope;
 mod view;
-#[cfg(feature = "model")]
 pub(crate) mod wiring;
 
 pub(crate) use architecture::{Architecture, ambiguous_key, is_causal};

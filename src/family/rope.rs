@@ -63,7 +63,6 @@ pub(crate) struct Yarn {
 }
 
 /// How the heads of one layer turn.
-#[cfg(feature = "model")]
 pub(crate) struct Rotation {
     /// Each pair's angle for one position.
     pub frequencies: Vec<f64>,
@@ -159,7 +158,6 @@ impl Rope {
     }
 }
 
-#[cfg(feature = "model")]
 impl Rope {
     /// That of the layers with a sliding window, if they have their own.
     pub(super) fn local_rotation(&self) -> Option<Rotation> {

@@ -42,7 +42,6 @@ impl Backend {
     }
 
     /// Runs plain loops on this instruction set, if the closure is `#[inline(always)]`.
-    #[cfg(feature = "model")]
     #[inline(always)]
     pub fn vectorized<R>(self, work: impl FnOnce() -> R) -> R {
         fearless_simd::dispatch!(self.vector_level(), _ => work())

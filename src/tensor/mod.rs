@@ -3,6 +3,7 @@
 mod across;
 mod amax;
 mod batch;
+mod block;
 mod dequantize;
 mod format;
 mod mx_tensor;

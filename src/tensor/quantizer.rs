@@ -217,7 +217,6 @@ impl Quantizer {
     }
 
     /// Whether nothing is set but its format and the magnitude for its factor.
-    #[cfg(feature = "model")]
     pub(crate) fn has_only_usual_options(&self) -> bool {
         self.encoder == Encoder::new(self.encoder.format, None) && self.block_axis.is_none()
     }

@@ -132,7 +132,6 @@ impl Recipe {
     }
 
     /// It calibrates in the same way, but takes no time to plan.
-    #[cfg(feature = "cli")]
     pub(crate) fn without_size(&self) -> Self {
         Self { target_size: None, ..self.clone() }
     }

@@ -60,7 +60,6 @@ impl Tally {
         self.unrecorded.insert(tensor);
     }
 
-    #[cfg(feature = "model")]
     pub fn replace(&mut self, task: &Task) {
         self.replaced.insert(task.item);
         self.newly_replaced.push(task.item);

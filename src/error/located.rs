@@ -1,36 +1,11 @@
-//! The crate's one error type.
+//! An error with a message, and the file and the tensor that it is about.
 
 use std::fmt::{self, Write as _};
 use std::io;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
-/// A result whose error is this crate's [`Error`].
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// What went wrong, in terms that a program can act on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// An argument or option is wrong: an unknown name, a pattern that matches nothing.
-    InvalidArgument,
-    /// Shapes or lengths do not fit each other.
-    Shape,
-    /// A file, tensor or model does not exist.
-    NotFound,
-    /// The output exists, and was not to be replaced.
-    AlreadyExists,
-    /// A file is truncated, malformed, ambiguous or past a limit.
-    InvalidFile,
-    /// The input is valid, but this scheme, layout or architecture cannot serve the request.
-    Unsupported,
-    /// A value is NaN or infinite, or would become so.
-    NonFinite,
-    /// The operating system or the network failed.
-    Io,
-    /// The caller stopped the work.
-    Cancelled,
-}
+use super::{ErrorKind, Result};
 
 /// An error that names the file, the tensor and the cause, as far as they apply.
 ///
@@ -137,25 +112,6 @@ impl From<io::Error> for Error {
         error
     }
 }
-
-/// Builds an [`Error`] from the name of its kind and a format string.
-macro_rules! error {
-    ($kind:ident, $($cause:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($cause)+))
-    };
-}
-
-/// Returns an error unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $kind:ident, $($cause:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::error::error!($kind, $($cause)+));
-        }
-    };
-}
-
-pub(crate) use {ensure, error};
 
 /// Says where a failure happened. The innermost place wins, being the most exact.
 pub(crate) trait Locate<T> {
