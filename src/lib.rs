@@ -75,11 +75,11 @@ mod family;
 #[cfg(feature = "checkpoint")]
 mod progress;
 #[cfg(feature = "checkpoint")]
+mod region;
+#[cfg(feature = "checkpoint")]
 mod suggestions;
 #[cfg(feature = "checkpoint")]
 mod warning;
-#[cfg(feature = "checkpoint")]
-mod window;
 
 #[cfg(feature = "checkpoint")]
 pub use checkpoint::{

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use super::planning::draft::Draft;
-use super::planning::given::Given;
+use super::planning::prequantized::Given;
 use super::planning::relayout::carry_over;
 use super::planning::selection::Choice;
 use super::report::{Report, outcomes};

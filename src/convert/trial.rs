@@ -11,8 +11,8 @@ use crate::checkpoint::{Checkpoint, Target};
 use crate::error::Result;
 use crate::model::{Evaluation, FormatScore, Roundings};
 use crate::progress::{Monitor, Progress};
+use crate::region::cut;
 use crate::tensor::Format;
-use crate::window::cut;
 
 impl Evaluation {
     /// For each format, the size and the score that [`Plan::quantize`] to a folder would give.

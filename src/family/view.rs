@@ -10,8 +10,8 @@ use std::sync::Arc;
 use super::{Role, module_of};
 use crate::block::TensorFactor;
 use crate::error::{Result, ensure};
+use crate::region::{Geometry, Window, cut};
 use crate::tensor::Shape;
-use crate::window::{Geometry, Window, cut};
 
 #[derive(Clone, Debug)]
 pub(crate) struct View {

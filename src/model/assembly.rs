@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::attention::{Attention, Turns};
-use super::layer::{Branch, Combination, Half};
 use super::linear::{Linear, Norm};
 use super::network::Network;
 use super::routing::Router;
+use super::sublayer::{Branch, Combination, Half};
 use super::weights::Projection;
 use crate::error::Result;
 use crate::family::Architecture;
 use crate::family::decoder::{Function, Module};
-use crate::window::cut;
+use crate::region::cut;
 
 /// One layer of a network, as yet unread.
 pub(super) struct Layer<'a> {

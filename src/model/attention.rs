@@ -6,12 +6,12 @@ use std::sync::Mutex;
 use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder, s};
 use rayon::prelude::*;
 
+use super::gemm::{PANEL_LEN, Precision};
 use super::linear::Norm;
 use super::matrix::Matrix;
-use super::product::{PANEL_LEN, Precision};
 use super::vectors::{soft_cap, softmax};
 use crate::family::wiring::{Rotation, Wiring};
-use crate::window::cut;
+use crate::region::cut;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
 const QUERY_BAND: usize = 2 * PANEL_LEN;

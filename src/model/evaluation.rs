@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use rayon::prelude::*;
 
 use super::divergence::Divergence;
+use super::gemm::{Multiplier, Precision};
 use super::matrix::Matrix;
 use super::memory::check_memory;
 use super::network::{Network, Sequences};
-use super::product::{Multiplier, Precision};
 use super::sampling::{Openings, sample};
 use super::sizes::Sizes;
 use super::text::Tokenizer;

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::gemm::Multiplier;
 use super::inputs::InputRounding;
 use super::matrix::Matrix;
-use super::product::Multiplier;
 use super::vectors::{add_scaled, mean_square};
 use super::weights::{Projection, Slice, Weights};
 use crate::error::Result;

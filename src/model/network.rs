@@ -4,18 +4,18 @@ use std::ops::Range;
 
 use super::assembly::Layer;
 use super::attention::KvCache;
+use super::gemm::Multiplier;
 use super::inputs::InputRounding;
-use super::layer::{Branch, Half};
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
-use super::product::Multiplier;
 use super::streamed::map_for;
+use super::sublayer::{Branch, Half};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Locate, Result, ensure};
 use crate::family::wiring::Wiring;
-use crate::window::cut;
+use crate::region::cut;
 
 /// The tokens of the vocabulary whose logits are in memory together.
 pub(super) const HEAD_PART_LEN: usize = 2048;
@@ -181,7 +181,7 @@ pub(super) fn in_parts(head: &Projection) -> impl Iterator<Item = Projection> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::product::Precision;
+    use crate::model::gemm::Precision;
     use crate::progress::Monitor;
 
     /// The fixture has the logits of every seventh position.

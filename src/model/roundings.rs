@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::block::Encoder;
 use crate::family::{Run, View};
 use crate::kernel::Backend;
-use crate::window::Window;
+use crate::region::Window;
 
 /// They go by the index of a stored tensor.
 #[derive(Default)]

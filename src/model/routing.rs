@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 
+use super::gemm::Multiplier;
 use super::linear::{Linear, Map};
 use super::matrix::Matrix;
-use super::product::Multiplier;
 use super::vectors::{add_scaled, sigmoid, softmax};
 use crate::error::Result;
 

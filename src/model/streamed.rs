@@ -5,13 +5,13 @@
 
 use rayon::prelude::*;
 
+use super::gemm::{Multiplier, PANEL_LEN};
 use super::linear::{Linear, Map, rounded};
 use super::matrix::Matrix;
 use super::network::Network;
-use super::product::{Multiplier, PANEL_LEN};
 use super::weights::Projection;
 use crate::error::Result;
-use crate::window::cut;
+use crate::region::cut;
 
 /// The most tokens that weights are streamed for. A batch of sampled passages is within it.
 const FEW_TOKENS: usize = 128;

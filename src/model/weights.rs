@@ -17,7 +17,7 @@ use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Architecture, CONFIG_FILE, Config, Run, View, openai};
-use crate::window::Window;
+use crate::region::Window;
 
 pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,

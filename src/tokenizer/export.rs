@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::chat::SAMPLING;
 use super::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
-use super::splitter::{SPLITTERS, Splitter};
+use super::pre_tokenizer::{SPLITTERS, Splitter};
 use super::{Kind, PARTS, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::discover::names::{
     GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE,

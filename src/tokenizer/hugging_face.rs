@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::added_tokens::AddedToken;
-use super::splitter::{Splitter, WordRule};
+use super::pre_tokenizer::{Splitter, WordRule};
 use super::{Algorithm, Kind, SPACE, Token, UNSTRIPPED, Vocabulary};
 use crate::checkpoint::discover::json::read_json;
 use crate::checkpoint::discover::names::MAX_TOKENIZER;

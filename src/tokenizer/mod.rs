@@ -5,8 +5,8 @@ mod chat;
 pub(crate) mod chat_templates;
 mod export;
 mod hugging_face;
+mod pre_tokenizer;
 mod sentencepiece;
-mod splitter;
 mod tekken;
 
 use std::collections::HashMap;

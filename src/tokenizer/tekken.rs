@@ -5,7 +5,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
-use super::splitter::{Splitter, WordRule};
+use super::pre_tokenizer::{Splitter, WordRule};
 use super::{Algorithm, Kind, Token, Vocabulary, merges_in_order};
 use crate::checkpoint::discover::json::read_json;
 use crate::checkpoint::discover::names::MAX_TOKENIZER;

@@ -5,8 +5,8 @@ use super::scalars::read_plain;
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
 use crate::container::Stored;
 use crate::error::{Result, ensure};
+use crate::region::{Geometry, Window};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len, times};
-use crate::window::{Geometry, Window};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {

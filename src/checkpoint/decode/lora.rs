@@ -9,7 +9,7 @@ use super::tensor_info::TensorInfo;
 use crate::container::Stored;
 use crate::error::{Result, error};
 use crate::kernel::Backend;
-use crate::window::{Geometry, Window};
+use crate::region::{Geometry, Window};
 
 /// A matrix, or a stack of them, with its update.
 #[derive(Clone, Debug)]

@@ -9,8 +9,8 @@ use crate::container::{Dtype, GgmlType, Scalar, Stored};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
 use crate::kernel::Backend;
+use crate::region::{Geometry, Window};
 use crate::tensor::times;
-use crate::window::{Geometry, Window};
 
 /// The side of a tile that spans its matrix.
 pub(crate) const WHOLE: usize = usize::MAX;

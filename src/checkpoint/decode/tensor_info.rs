@@ -11,8 +11,8 @@ use super::other_schemes::{Affine, Scaled, Tiles};
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
 use crate::family::{Outline, Values};
+use crate::region::{Geometry, Window};
 use crate::tensor::{Format, Shape};
-use crate::window::{Geometry, Window};
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
 ///

@@ -12,7 +12,7 @@ use crate::container::{Stored, zeroed};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
-use crate::window::{Geometry, Window, coordinates};
+use crate::region::{Geometry, Window, coordinates};
 
 impl TensorInfo {
     /// Fills `values` with the rows of one of [`Self::windows`].

@@ -4,7 +4,7 @@ use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
 use super::fp8;
 use super::pool::Pool;
-use super::spelling::{Spelled, Spelling};
+use super::schema::{Spelled, Spelling};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::pair_of_sizes;

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::activations::ActivationScales;
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::schema::Spelling;
 use super::writable::Writable;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Metadata;

@@ -8,7 +8,7 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
-use super::spelling::{Arrangement, Spelled, Spelling};
+use super::schema::{Arrangement, Spelled, Spelling};
 use super::writable::{IsPacked, Labels, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::spelling::ScaleOrder;
+use super::schema::ScaleOrder;
 use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::{FactorRole, Packing};
 use crate::container::{Dtype, Part};

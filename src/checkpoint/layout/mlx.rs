@@ -6,7 +6,7 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::spelling::{Spelled, Spelling};
+use super::schema::{Spelled, Spelling};
 use super::writable::{IsPacked, Labels, Writable};
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::decode::other_schemes::Affine;

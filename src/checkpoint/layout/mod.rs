@@ -7,6 +7,7 @@ mod activations;
 
 mod comfyui;
 mod compressed_tensors;
+mod config_keys;
 mod deepseek;
 mod dense;
 mod description;
@@ -16,7 +17,6 @@ pub(crate) mod gguf;
 mod gpt_oss;
 pub(crate) mod inputs;
 mod item;
-mod meaning;
 mod mlx;
 mod model;
 mod modelopt;
@@ -25,7 +25,7 @@ mod native;
 mod pool;
 pub(crate) mod provenance;
 mod quark;
-mod spelling;
+mod schema;
 mod torchao;
 mod typed;
 mod writable;
@@ -41,6 +41,7 @@ pub(crate) use activations::{
 };
 
 use super::decode::tensor_info::TensorInfo;
+use super::layout::config_keys::Findings;
 use crate::container::Stored;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
@@ -50,11 +51,10 @@ use description::Description;
 pub(crate) use description::Evidence;
 pub(crate) use inputs::InputSummary;
 pub(crate) use item::{Content, Item, Placement};
-use meaning::Findings;
 pub(crate) use model::{Model, NamedModel, Naming, TextFile};
 use pool::Pool;
 
-pub(crate) use spelling::ScaleOrder;
+pub(crate) use schema::ScaleOrder;
 pub use writable::Activations;
 pub(crate) use writable::{Container, Derived, Labels, Writable};
 

@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::schema::Spelling;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::tensor::Format;
 

@@ -6,7 +6,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::activations::ActivationScales;
-use super::spelling::{ScaleOrder, Spelled, Spelling};
+use super::schema::{ScaleOrder, Spelled, Spelling};
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::spelling::Spelling;
+use super::schema::Spelling;
 use crate::error::Result;
 use crate::family::short_name;
 use crate::tensor::Format;

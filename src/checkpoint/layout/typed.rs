@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::spelling::{Spelled, Spelling};
+use super::schema::{Spelled, Spelling};
 use crate::container::Scalar;
 use crate::error::Result;
 use crate::tensor::Format;

@@ -2,7 +2,7 @@
 
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
-use super::spelling::Spelling;
+use super::schema::Spelling;
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::container::{Metadata, Part, Scalar, gguf};
 use crate::error::{Result, error};

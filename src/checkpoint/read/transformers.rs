@@ -9,9 +9,9 @@ use crate::container::zeroed;
 use crate::element::Float;
 use crate::error::{Locate, Result};
 use crate::family::{Config, View, openai};
+use crate::region::{Geometry, cut};
 use crate::suggestions::no_such_tensor;
 use crate::tensor::MxTensor;
-use crate::window::{Geometry, cut};
 
 /// A [`Checkpoint`] in any layout with the names, forms and config that transformers loads, whose
 /// tensors can still be read packed.

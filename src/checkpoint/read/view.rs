@@ -11,8 +11,8 @@ use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::Result;
 use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
+use crate::region::Window;
 use crate::tensor::{Format, MxTensor, times};
-use crate::window::Window;
 
 /// All that a window of a view needs of one stored tensor, so that it takes one read.
 struct Fetch {

@@ -10,8 +10,8 @@ use std::sync::{Mutex, PoisonError};
 use super::slots::{BlockRows, Slot, Slots};
 use crate::container::zeroed;
 use crate::error::Result;
+use crate::region::Window;
 use crate::tensor::{SWIZZLE_ROWS, position_in_band, swizzled_len};
-use crate::window::Window;
 
 /// Those that are begun, by their file and their offset in it. Windows are taken in order, so
 /// there are few.

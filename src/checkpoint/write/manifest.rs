@@ -13,8 +13,8 @@ use crate::checkpoint::layout::{
 use crate::container::{Blueprint, Metadata, gguf, safetensors};
 use crate::error::{Locate, Result};
 use crate::family::{Config, Form};
+use crate::region::Geometry;
 use crate::warning::Warning;
-use crate::window::Geometry;
 
 /// Its members are the items, and then the tensors that the layout derives.
 #[derive(Debug)]

@@ -9,7 +9,7 @@ mod journal;
 pub(crate) mod manifest;
 pub(crate) mod output;
 #[cfg(unix)]
-mod privacy;
+mod permissions;
 mod refusals;
 mod replacement;
 pub(crate) mod save;

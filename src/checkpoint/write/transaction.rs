@@ -11,7 +11,7 @@ use super::files::FLUSH_BYTES;
 use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
-use super::privacy::Privacy;
+use super::permissions::Privacy;
 use super::side_file::SideFile;
 use super::staging::Staging;
 use super::writer::Writer;

@@ -13,8 +13,8 @@ use crate::checkpoint::decode::values::transpose;
 use crate::checkpoint::layout::ScaleOrder;
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
+use crate::region::{Geometry, Window};
 use crate::tensor::{MxTensor, times};
-use crate::window::{Geometry, Window};
 
 pub(crate) struct Writer<'a> {
     pub(super) output: &'a Output,

@@ -1,10 +1,10 @@
 //! Whether a checkpoint is sound, with no original to compare it with.
 
-mod census;
 mod claims;
 mod files;
 mod scan;
 mod settings;
+mod statistics;
 mod structure;
 mod text;
 

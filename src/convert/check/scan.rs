@@ -2,7 +2,7 @@
 
 use ndarray::ArrayD;
 
-use super::census::{Census, PLAUSIBLE};
+use super::statistics::{Census, PLAUSIBLE};
 use super::{Finding, FindingCode};
 use crate::block::{NVFP4_RANGE, TensorFactor};
 use crate::checkpoint::decode::blocks::Blocks;
@@ -15,7 +15,7 @@ use crate::element::{FloatSlice, FloatSliceMut};
 use crate::error::{ErrorKind, Result};
 use crate::kernel::Backend;
 use crate::progress::Monitor;
-use crate::window::Window;
+use crate::region::Window;
 
 /// The values of another scheme that are taken for a block.
 const RUN_LEN: usize = 128;

@@ -16,8 +16,8 @@ use super::listing::Filter;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
+use crate::region::Window;
 use crate::tensor::{ErrorStats, Format};
-use crate::window::Window;
 use pairing::{Pair, Pairing};
 
 /// What [`compare`] found.

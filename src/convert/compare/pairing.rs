@@ -7,7 +7,7 @@ use crate::checkpoint::layout::{Model, Naming};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::without_movable_prefix;
 use crate::family::{Config, ExpertBlock, View, reform};
-use crate::window::Window;
+use crate::region::Window;
 
 pub(in crate::convert) struct Pairing {
     /// In order of their names.

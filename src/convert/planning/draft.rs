@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
-use super::given::Given;
+use super::prequantized::Given;
 use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
 use super::selection::Choice;
 use crate::checkpoint::discover::paths::has_extension;

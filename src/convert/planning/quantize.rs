@@ -2,10 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use super::cautions::{cautions, check_adapters};
 use super::draft::Draft;
-use super::given::Given;
+use super::prequantized::Given;
 use super::selection::select;
+use super::warnings::{cautions, check_adapters};
 use crate::checkpoint::layout::{Container, Writable};
 use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
 use crate::convert::Recipe;

@@ -7,14 +7,14 @@ use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::write::writer::Writer;
 use crate::container::Dtype;
 use crate::convert::plan::Plan;
-use crate::convert::planning::given::Given;
+use crate::convert::planning::prequantized::Given;
 use crate::convert::scratch::{Buffered, Scratch};
 use crate::convert::task::{Action, Task};
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
 use crate::kernel::Backend;
+use crate::region::{Geometry, Window};
 use crate::tensor::{ErrorStats, Format};
-use crate::window::{Geometry, Window};
 
 /// The error that quantizing gave some rows of a source tensor.
 pub(in crate::convert) struct Loss {

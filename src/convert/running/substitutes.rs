@@ -9,8 +9,8 @@ use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{Run, View};
 use crate::model::{Fitted, Made, Rescaled};
+use crate::region::Window;
 use crate::tensor::times;
-use crate::window::Window;
 
 /// Both go by the index of a tensor of the source.
 pub(in crate::convert) struct Substitutes<'a> {

@@ -5,8 +5,8 @@ use rayon::prelude::*;
 
 use super::cap_slope;
 use crate::model::attention::Attention;
+use crate::model::gemm::Precision;
 use crate::model::matrix::Matrix;
-use crate::model::product::Precision;
 use crate::model::vectors::{dot, soft_cap};
 
 impl Attention {

@@ -8,15 +8,15 @@
 //! ```
 
 mod attention;
-mod half;
 mod head;
+mod sublayer;
 #[cfg(test)]
 mod tests;
 
+use super::gemm::Multiplier;
 use super::linear::{Linear, Norm};
 use super::matrix::Matrix;
 use super::network::Network;
-use super::product::Multiplier;
 use super::vectors::{dot, mean_square};
 use crate::error::Result;
 

@@ -2,7 +2,7 @@ use super::*;
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::element::random_bits;
 use crate::model::divergence::Divergence;
-use crate::model::product::Precision;
+use crate::model::gemm::Precision;
 use crate::progress::Monitor;
 
 const LEN: usize = 20;

@@ -10,10 +10,10 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
 use crate::error::Result;
+use crate::model::gemm::{Multiplier, PANEL_LEN};
 use crate::model::matrix::Matrix;
-use crate::model::product::{Multiplier, PANEL_LEN};
 use crate::model::vectors::add_scaled;
-use crate::window::cut;
+use crate::region::cut;
 
 const BAND_LEN: usize = 2 * PANEL_LEN;
 /// The columns that one thread solves for.

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::model::WINDOW;
+use crate::model::gemm::Precision;
 use crate::model::matrix::Matrix;
-use crate::model::product::Precision;
 use crate::model::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::sizes::{Branches, Sizes};
 

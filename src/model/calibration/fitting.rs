@@ -1,13 +1,18 @@
 //! What fitting a layer is asked for, and what it makes.
 
+use std::io;
+use std::io::Read;
+use std::io::Write;
+
 use crate::block::nvfp4_factor;
 use crate::checkpoint::decode::scalars::{cast_floats, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;
+use crate::model::gemm::Multiplier;
 use crate::model::inputs::InputRounding;
+use crate::model::matrix::Matrix;
 use crate::model::network::Network;
-use crate::model::product::Multiplier;
 use crate::model::weights::{Projection, Slice};
 use crate::tensor::{ErrorStats, Format, MxTensor, Quantizer};
 
@@ -106,5 +111,26 @@ impl Fitting<'_, '_> {
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
         self.made.rescaled.push(Rescaled { runs: slice.runs(), values: stored });
         Ok(())
+    }
+}
+
+/// The residual streams of the original and of the quantized model.
+pub(crate) struct Streams {
+    pub(super) original: Matrix,
+    pub(super) quantized: Matrix,
+}
+
+impl Streams {
+    pub fn write_to(&self, to: &mut impl Write) -> io::Result<()> {
+        let write = |matrix: &Matrix| to.write_all(bytemuck::cast_slice(&matrix.values));
+        [&self.original, &self.quantized].into_iter().try_for_each(write)
+    }
+
+    pub(super) fn read_from(from: &mut impl Read, len: usize, tokens: usize) -> io::Result<Self> {
+        let mut read = || {
+            let mut matrix = Matrix::zeros(len, tokens);
+            from.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
+        };
+        Ok(Self { original: read()?, quantized: read()? })
     }
 }

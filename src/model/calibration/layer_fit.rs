@@ -10,7 +10,7 @@
 //! ```
 //!
 //! with a diagonal damping `Λ`, so that it also makes up for what earlier ones lost. `V` is then
-//! [rounded](super::rounding) and [polished](super::polish) to a `Q` that adds little to the same
+//! [rounded](super::gptq) and [polished](super::gptq) to a `Q` that adds little to the same
 //! sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
 //!
 //! | Projection | Target `y` | Weight `w` |
@@ -19,22 +19,24 @@
 //! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
 //!
 //! Here `g` is the gain that the original's router gives the branch, or 1; `e` is the emphasis that
-//! a [study](super::study) gives the token, or 1; and `r` is the residual scale. The branches of a
+//! a [study](super::sensitivity) gives the token, or 1; and `r` is the residual scale. The branches of a
 //! token thus share what its stream has drifted, and errors count in the unit that the next norm
 //! will divide by. Where a norm follows the branch, the drift is left, and `w` is divided by
 //! `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
 
-use super::balance::{Magnitudes, OUTPUT_RANGE, balance_inputs, balance_output};
-use super::fitting::Fitting;
-use super::lesson::Lesson;
-use super::problem::Problem;
-use super::readers::{Readers, Readings};
-use super::streams::Streams;
+use super::expert_samples::Lesson;
+use super::fitting::{Fitted, Fitting, Streams};
+use super::smoothing::{Magnitudes, OUTPUT_RANGE, balance_inputs, balance_output};
+use super::solver::{HEADROOM, Solver};
 use crate::error::Result;
-use crate::model::layer::{Branch, Half};
-use crate::model::linear::{Linear, Map};
+use crate::model::inputs::InputRounding;
+use crate::model::linear::{Linear, Map, rounded};
 use crate::model::matrix::Matrix;
+use crate::model::network::in_parts;
 use crate::model::routing::Share;
+use crate::model::sublayer::{Branch, Half};
+use crate::model::weights::Projection;
+use crate::tensor::ErrorStats;
 
 /// Quantizes `half`, and advances both streams through it.
 pub(super) fn fit(
@@ -232,4 +234,119 @@ fn gain_squares(shares: &[Share], tokens: usize) -> Vec<f32> {
         sums[token] += gain * gain;
     }
     sums
+}
+
+pub(super) struct Problem {
+    pub solver: Solver,
+    /// What NVFP4's factor is chosen for.
+    weight_amax: f32,
+}
+
+impl Problem {
+    /// `inputs` are already multiplied by `w`.
+    pub fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
+        Ok(Self { solver: Solver::of_matrix(fitting.multiplier.gram(inputs)?), weight_amax })
+    }
+
+    /// Replaces the weights by quantized ones, if they are to be.
+    pub fn solve(
+        &mut self,
+        fitting: &mut Fitting<'_, '_>,
+        linear: &mut Linear,
+        shortfall: &Matrix,
+    ) -> Result<()> {
+        let Some(quantizer) = fitting.quantizer(&linear.stored) else { return Ok(()) };
+        let encoder = quantizer.encoder(|| self.weight_amax)?;
+        let tensor = self.solver.solve(&encoder, &linear.weight, shortfall, fitting.multiplier);
+        let tensor = fitting.network.weights.behind(&linear.stored.weight).blame(tensor)?;
+
+        let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();
+        let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
+        linear.weight.values = decoded;
+        let input_factor = linear.rounding.and_then(InputRounding::factor);
+        fitting.made.fitted.push(Fitted {
+            runs: linear.stored.weight.runs(),
+            tensor,
+            error,
+            input_factor,
+        });
+        Ok(())
+    }
+}
+
+/// What the projections read in each model, with a column for each token.
+pub(super) struct Readings<'a> {
+    pub original: &'a Matrix,
+    /// What brings each channel of the original under the quantized model's norm.
+    pub reciprocals: &'a [f32],
+    pub quantized: &'a Matrix,
+    /// What the errors of each token are multiplied by.
+    pub weights: &'a [f32],
+    /// The largest magnitude that the quantized model reads.
+    pub amax: f32,
+}
+
+pub(super) struct Readers {
+    problem: Problem,
+    /// The correlation of the quantized model's inputs with what they lack of the original's.
+    cross: Matrix,
+    input_amax: f32,
+}
+
+impl Readers {
+    /// The inputs are taken to be rounded as those of `first` are.
+    pub fn new(
+        fitting: &Fitting<'_, '_>,
+        first: &Projection,
+        inputs: &Readings<'_>,
+        weight_amax: f32,
+    ) -> Result<Self> {
+        let &Readings { original, reciprocals, quantized, weights, amax } = inputs;
+        let mut inputs = rounded(quantized, fitting.input_rounding(first, amax)).into_owned();
+        let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
+            let each = original.column(token).iter().zip(reciprocals).zip(inputs.column(token));
+            for (gap, ((original, reciprocal), own)) in gaps.iter_mut().zip(each) {
+                *gap = weights[token] * (original * reciprocal - own);
+            }
+        });
+        inputs.scale_columns(|token| weights[token]);
+        let cross = fitting.multiplier.product(inputs.view(), gaps.view().t())?;
+        Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
+    }
+
+    /// Replaces the weights by quantized ones, if they are to be.
+    pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
+        linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
+        let shortfall = fitting.multiplier.product(self.cross.view(), linear.weight.view())?;
+        self.problem.solve(fitting, linear, &shortfall)
+    }
+}
+
+pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Result<()> {
+    let network = fitting.network;
+    let mut heads = network.weights.heads();
+    heads.retain(|head| fitting.quantizer(head).is_some());
+    let Some(first) = heads.first() else { return Ok(()) };
+
+    let norm = network.norm(network.weights.final_norm())?;
+    let quantized = norm.applied(&streams.quantized);
+    // A head that is also the embedding must stay near it, and cannot make up for the layers.
+    let is_tied = network.weights.architecture.is_tied;
+    let original = norm.applied(if is_tied { &streams.quantized } else { &streams.original });
+    let inputs = Readings {
+        original: &original,
+        reciprocals: &vec![1.0; original.rows()],
+        quantized: &quantized,
+        weights: &vec![1.0; original.columns()],
+        amax: quantized.amax(),
+    };
+    let mut weight_amax = 0.0_f32;
+    for part in in_parts(first) {
+        weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
+    }
+    let mut readers = Readers::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
+    for part in heads.iter().flat_map(in_parts) {
+        readers.fit(fitting, &mut network.linear(&part)?)?;
+    }
+    Ok(())
 }

@@ -1,28 +1,21 @@
 //! Choosing codes and scales by their effect on the model, one layer after another.
 
-mod balance;
 mod calibrator;
 mod cholesky;
 mod cost;
+mod expert_samples;
 mod fitting;
-mod head_fit;
+mod gptq;
 mod layer_fit;
-mod lesson;
-mod levels;
-mod polish;
-mod problem;
-mod readers;
-mod regression;
-mod rounding;
+mod sensitivity;
+mod smoothing;
 mod solver;
-mod streams;
-mod study;
 
 pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
 pub use cost::Estimate;
+pub(crate) use fitting::Streams;
 pub(crate) use fitting::{Fitted, Made, Rescaled, Treatment};
 pub use solver::Solver;
-pub(crate) use streams::Streams;
 
 use super::Text;
 

@@ -5,13 +5,13 @@ mod openings;
 pub(super) use openings::Openings;
 use rayon::prelude::*;
 
+use super::WINDOW;
+use super::attention::KvCache;
+use super::gemm::Multiplier;
+use super::network::{Network, Sequences};
+use super::vectors::{Exponentials, exponentiate};
 use crate::element::random_bits;
 use crate::error::Result;
-use crate::model::WINDOW;
-use crate::model::attention::KvCache;
-use crate::model::network::{Network, Sequences};
-use crate::model::product::Multiplier;
-use crate::model::vectors::{Exponentials, exponentiate};
 
 /// Every step reads every layer, so many short passages cost far less than a few long ones.
 pub(super) const PASSAGE_LEN: usize = 128;

@@ -9,7 +9,7 @@ use super::fp8;
 use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
-use super::spelling::{Spelled, Spelling};
+use super::schema::{Spelled, Spelling};
 use super::writable::{Activations, IsPacked, Labels, Writable};
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::decode::tensor_info::TensorInfo;

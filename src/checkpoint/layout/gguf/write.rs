@@ -4,7 +4,7 @@ use super::{ARCHITECTURE_KEY, Gguf, factor_name};
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
-use crate::checkpoint::layout::spelling::Spelling;
+use crate::checkpoint::layout::schema::Spelling;
 use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;

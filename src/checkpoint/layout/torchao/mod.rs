@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::spelling::{Arrangement, ScaleOrder, Spelling};
+use super::schema::{Arrangement, ScaleOrder, Spelling};
 use super::writable::Writable;
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};

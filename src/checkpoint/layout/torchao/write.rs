@@ -6,7 +6,7 @@ use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
 use crate::checkpoint::decode::blocks::FactorRole;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
-use crate::checkpoint::layout::spelling::{Spelled, Spelling};
+use crate::checkpoint::layout::schema::{Spelled, Spelling};
 use crate::checkpoint::layout::writable::{Labels, Writable, unless_linear};
 use crate::container::Scalar;
 use crate::error::Result;

@@ -6,16 +6,16 @@ use std::ops::Range;
 use ndarray::s;
 use rayon::prelude::*;
 
-use super::levels::Levels;
-use super::polish::{Polisher, RoundedBand};
-use super::regression::Regression;
+use super::solver::Regression;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
+use crate::element::NumberType;
 use crate::error::Result;
 use crate::kernel::Backend;
+use crate::model::gemm::{Multiplier, PANEL_LEN, Precision};
 use crate::model::matrix::Matrix;
-use crate::model::product::{Multiplier, PANEL_LEN, Precision};
+use crate::model::vectors::add_scaled;
+use crate::region::cut;
 use crate::tensor::{Format, MxTensor};
-use crate::window::cut;
 
 /// The outputs that are rounded side by side, one in each vector lane.
 const LANES: usize = PANEL_LEN;
@@ -196,5 +196,153 @@ impl Rounder<'_> {
             }
         }
         Trial { scales, values, losses }
+    }
+}
+
+pub(super) struct Levels {
+    largest: f32,
+    /// Below this, the spacing stays the same.
+    smallest_binade: f32,
+    /// A power of two times this is so large that adding it rounds to that binade's spacing.
+    shift: f32,
+}
+
+impl Levels {
+    pub fn new(element: NumberType) -> Self {
+        let steps = f64::from(1 << element.mantissa_bits());
+        let smallest_binade = (element.value(1) * steps) as f32;
+        let shift = f32::EPSILON.recip() / steps as f32;
+        Self { largest: element.max() as f32, smallest_binade, shift }
+    }
+
+    #[inline(always)]
+    pub fn nearest(&self, value: f32) -> f32 {
+        let magnitude = value.abs().min(self.largest);
+        let binade = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());
+        let offset = binade.max(self.smallest_binade) * self.shift;
+        (magnitude + offset - offset).copysign(value)
+    }
+}
+
+/// Each gains less than the one before it.
+const SWEEPS: usize = 6;
+
+/// Some outputs' weights, with a column for each and rows in their stored order.
+pub(super) struct RoundedBand {
+    pub values: Matrix,
+    /// What they lack of the ideal ones.
+    pub errors: Matrix,
+    /// What the elements are multiplied by, with a row for each block.
+    pub multipliers: Matrix,
+}
+
+pub(super) struct Polisher<'a> {
+    moments: &'a Matrix,
+    damping: &'a [f32],
+    /// The diagonal of `H + Λ`.
+    curvatures: Vec<f32>,
+    levels: &'a Levels,
+    block_len: usize,
+}
+
+impl<'a> Polisher<'a> {
+    pub fn new(
+        moments: &'a Matrix,
+        damping: &'a [f32],
+        levels: &'a Levels,
+        block_len: usize,
+    ) -> Self {
+        let curvatures = moments.diagonal().zip(damping).map(|(own, damping)| own + damping);
+        Self { moments, damping, curvatures: curvatures.collect(), levels, block_len }
+    }
+
+    /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
+    pub fn polish(&self, rounded: RoundedBand, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+        let RoundedBand { mut values, mut errors, multipliers } = rounded;
+        let mut slopes = multiplier.exact().product(self.moments.view(), errors.view())?;
+        errors.scale_rows(self.damping);
+        slopes.add_scaled(&errors, 1.0);
+
+        let len = values.rows();
+        let outputs = values.values.chunks_mut(len).zip(slopes.values.chunks_mut(len));
+        for (output, (values, slopes)) in outputs.enumerate() {
+            multiplier.monitor.advance(0)?;
+            for _ in 0..SWEEPS {
+                if !self.sweep(values, slopes, multipliers.column(output)) {
+                    break;
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    /// Gives each weight of one output its best value in turn. Returns whether any moved.
+    fn sweep(&self, values: &mut [f32], slopes: &mut [f32], multipliers: &[f32]) -> bool {
+        let mut has_moved = false;
+        for (block, multiplier) in cut(0..values.len(), self.block_len).zip(multipliers) {
+            for (channel, value) in block.clone().zip(&mut values[block]) {
+                let wanted = *value + slopes[channel] / self.curvatures[channel];
+                let best = self.levels.nearest(wanted / multiplier) * multiplier;
+                if (wanted - best).abs() < (wanted - *value).abs() {
+                    self.follow(slopes, channel, best - *value);
+                    (*value, has_moved) = (best, true);
+                }
+            }
+        }
+        has_moved
+    }
+
+    /// Brings the slopes up to date after one weight has moved by `step`.
+    fn follow(&self, slopes: &mut [f32], channel: usize, step: f32) {
+        Backend::current().vectorized(
+            #[inline(always)]
+            || add_scaled(slopes, self.moments.column(channel), -step),
+        );
+        slopes[channel] -= step * self.damping[channel];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::element::Overflow;
+    use crate::element::Rounding;
+    use crate::model::gemm::Precision;
+    use crate::progress::Monitor;
+    use crate::tensor::Format;
+
+    #[test]
+    fn the_grid_rounds_as_the_codec_does() {
+        for element in Format::ALL.iter().map(|format| format.element_type()) {
+            for value in (0..=u16::MAX)
+                .map(|bits| half::f16::from_bits(bits).to_f32())
+                .filter(|v| v.is_finite())
+            {
+                let code = element.encode(value.into(), Rounding::TiesToEven, Overflow::Saturate);
+                assert_eq!(
+                    Levels::new(element).nearest(value),
+                    element.value(code) as f32,
+                    "{value} to {element}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn errors_of_channels_that_move_together_are_made_to_cancel() {
+        let monitor = Monitor::silent();
+        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+        let levels = Levels::new(Format::MXFP4.element_type());
+        let polished = |damping: f32| {
+            // Three weights of 2.4, each rounded down.
+            let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
+            let multipliers = Matrix::from_values(1, vec![2.0]);
+            let damping = [damping; 3];
+            let polisher = Polisher::new(&moments, &damping, &levels, 32);
+            polisher.polish(RoundedBand { values, errors, multipliers }, multiplier).unwrap().values
+        };
+        assert_eq!(polished(0.1), [3.0, 2.0, 2.0]);
+        assert_eq!(polished(10.0), [2.0, 2.0, 2.0]);
     }
 }

@@ -11,9 +11,9 @@ use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
 use crate::error::{Result, ensure, error};
 use crate::family::{KeepCode, Reason, Run, View};
+use crate::region::{Geometry, Window};
 use crate::tensor::{Format, MxTensor};
 use crate::warning::{Warning, warning};
-use crate::window::{Geometry, Window};
 
 /// They go by the index of a tensor of the source.
 #[derive(Debug, Default)]

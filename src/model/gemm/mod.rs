@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::matrix::Matrix;
 use crate::error::Result;
 use crate::progress::Monitor;
-use crate::window::cut;
+use crate::region::cut;
 
 /// The longest side of a tile: long enough to pay for packing its operands.
 const TILE_SIDE: usize = 576;

@@ -10,9 +10,9 @@
 use rayon::prelude::*;
 
 use super::attention::{Attention, KvCache};
+use super::gemm::Multiplier;
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
-use super::product::Multiplier;
 use super::routing::{Router, Share};
 use super::vectors::sigmoid;
 use super::weights::Projection;

@@ -4,10 +4,10 @@ use std::slice;
 
 use super::{Backward, Visit, Visitor};
 use crate::error::Result;
-use crate::model::layer::{Branch, Combination, Half};
 use crate::model::linear::{Linear, Map};
 use crate::model::matrix::Matrix;
 use crate::model::routing::{Router, Share};
+use crate::model::sublayer::{Branch, Combination, Half};
 use crate::model::vectors::{add_scaled, dot, softmax};
 
 /// The step of a difference quotient, relative to the value that it is taken at.

@@ -14,17 +14,17 @@
 
 use std::ops::Range;
 
-use super::balance::channel_scales;
-use super::regression::Regression;
+use super::smoothing::channel_scales;
+use super::solver::Regression;
 use crate::error::Result;
 use crate::model::WINDOW;
 use crate::model::backward::{Backward, Visit};
+use crate::model::gemm::Multiplier;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
-use crate::model::product::Multiplier;
 use crate::model::vectors::{add_scaled, mean_square};
-use crate::window::cut;
+use crate::region::cut;
 
 const BLOCK_LEN: usize = 32;
 /// The windows that go through the network together. Each is held once for every layer.

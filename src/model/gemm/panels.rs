@@ -9,7 +9,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 use super::{Precision, single};
 use crate::kernel::Backend;
 use crate::model::vectors::{add_dots, add_scaled};
-use crate::window::cut;
+use crate::region::cut;
 
 /// The rows of the left operand in a panel, or the columns of the right.
 pub(in crate::model) const PANEL_LEN: usize = 48;

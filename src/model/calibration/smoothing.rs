@@ -5,9 +5,9 @@
 
 use super::fitting::Fitting;
 use crate::error::Result;
-use crate::model::layer::{Branch, Half};
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
+use crate::model::sublayer::{Branch, Half};
 
 /// The scales that are moved into an output projection stay within this factor of one.
 pub(super) const OUTPUT_RANGE: f32 = 6.0;

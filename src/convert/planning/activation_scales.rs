@@ -13,9 +13,9 @@ use crate::convert::report::summary::first_and_more;
 use crate::convert::task::Task;
 use crate::error::{Result, error};
 use crate::family::View;
+use crate::region::cut;
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
-use crate::window::cut;
 
 /// The source's scales that have found a place, by their indices.
 type Placed = BTreeSet<usize>;
