@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-/// The elements in a window: about a megabyte of dense data, which stays in cache.
-const WINDOW_LEN: usize = 1 << 18;
-/// Across a transposed tensor, each run of a window is a read of its own, so runs must be long.
-const TRANSPOSED_WINDOW_LEN: usize = 1 << 21;
+/// The elements in a region: about a megabyte of dense data, which stays in cache.
+const REGION_LEN: usize = 1 << 18;
+/// Across a transposed tensor, each run of a region is a read of its own, so runs must be long.
+const TRANSPOSED_REGION_LEN: usize = 1 << 21;
 
 /// A tensor seen as `[outer, row_len, inner]`, with rows along the middle axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub(crate) struct Geometry {
 
 /// Whole rows, or a part of one row that starts at a multiple of every block length.
 #[derive(Clone, Debug)]
-pub(crate) struct Window {
+pub(crate) struct Region {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
 }
@@ -44,27 +44,27 @@ impl Geometry {
         self.outer * self.inner
     }
 
-    pub fn window_of(self, rows: Range<usize>) -> Window {
-        Window { rows, columns: 0..self.row_len }
+    pub fn region_of(self, rows: Range<usize>) -> Region {
+        Region { rows, columns: 0..self.row_len }
     }
 
-    /// Windows that cover the tensor in order. None crosses an index of `outer` where rows are
+    /// Regions that cover the tensor in order. None crosses an index of `outer` where rows are
     /// strided, nor a border between `parts` equal parts.
-    pub fn windows(self, parts: usize) -> impl Iterator<Item = Window> + Send {
-        self.windows_over(self, parts)
+    pub fn regions(self, parts: usize) -> impl Iterator<Item = Region> + Send {
+        self.regions_over(self, parts)
     }
 
     /// The same, in a size that also suits the tensor which the rows are read from.
-    pub fn windows_over(self, source: Self, parts: usize) -> impl Iterator<Item = Window> + Send {
+    pub fn regions_over(self, source: Self, parts: usize) -> impl Iterator<Item = Region> + Send {
         let rows = if self.row_len == 0 { 0 } else { self.rows() };
         let is_strided = self.inner != 1 || source.inner != 1;
-        let limit = if is_strided { TRANSPOSED_WINDOW_LEN } else { WINDOW_LEN };
+        let limit = if is_strided { TRANSPOSED_REGION_LEN } else { REGION_LEN };
         let part = rows / parts.max(1);
         let group = if self.inner == 1 { part } else { part.min(self.inner) };
         let step = (limit / self.row_len.max(1)).max(1);
         let bands = cut(0..rows, group.max(1)).flat_map(move |group| cut(group, step));
         bands.flat_map(move |rows| {
-            cut(0..self.row_len, limit).map(move |columns| Window { rows: rows.clone(), columns })
+            cut(0..self.row_len, limit).map(move |columns| Region { rows: rows.clone(), columns })
         })
     }
 
@@ -74,18 +74,18 @@ impl Geometry {
     }
 }
 
-impl Window {
+impl Region {
     pub fn len(&self) -> usize {
         self.rows.len() * self.columns.len()
     }
 
-    /// The window's units in a plane that has one for each `unit_len` elements of a row.
+    /// The region's units in a plane that has one for each `unit_len` elements of a row.
     pub fn units(&self, row_len: usize, unit_len: usize) -> Range<usize> {
         let start = self.rows.start * row_len.div_ceil(unit_len) + self.columns.start / unit_len;
         start..start + self.rows.len() * self.columns.len().div_ceil(unit_len)
     }
 
-    /// The row and column of the window's element number `index`.
+    /// The row and column of the region's element number `index`.
     pub fn locate(&self, index: usize) -> (usize, usize) {
         (
             self.rows.start + index / self.columns.len(),

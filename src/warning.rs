@@ -23,9 +23,9 @@ pub enum WarningCode {
     FileLeftOut,
     /// The scales of activations or of the cache, or their declaration, are not in the output.
     ScalesDropped,
-    /// NVFP4's factor is stored as its reciprocal.
+    /// NVFP4's global scale is stored as its reciprocal.
     FactorInverted,
-    /// NVFP4 tensors have no factor, because the engine would misapply it.
+    /// NVFP4 tensors have no global scale, because the engine would misapply it.
     FactorOmitted,
     /// The output has another program's names and forms than transformers'.
     ForeignNames,

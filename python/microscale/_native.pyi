@@ -105,9 +105,9 @@ class Plan:
 
 @final
 class Solver:
-    def __new__(cls, moments: _Lent) -> Solver: ...
+    def __new__(cls, hessian: _Lent) -> Solver: ...
     def quantize(
-        self, weight: _Lent, shortfall: _Lent | None, format: str, tensor_amax: float
+        self, weight: _Lent, residual_correlation: _Lent | None, format: str, tensor_amax: float
     ) -> Tensor: ...
 
 def quantize(

@@ -48,24 +48,29 @@ pub struct Solver(microscale::model::Solver);
 #[pymethods]
 impl Solver {
     #[new]
-    fn new(py: Python<'_>, moments: Lent<'_>) -> PyResult<Self> {
-        let moments = matrix(&moments)?;
-        compute(py, moments.len(), || Ok(Self(microscale::model::Solver::new(&moments)?)))
+    fn new(py: Python<'_>, hessian: Lent<'_>) -> PyResult<Self> {
+        let hessian = matrix(&hessian)?;
+        compute(py, hessian.len(), || Ok(Self(microscale::model::Solver::new(&hessian)?)))
     }
 
     fn quantize(
         &mut self,
         py: Python<'_>,
         weight: Lent<'_>,
-        shortfall: Option<Lent<'_>>,
+        residual_correlation: Option<Lent<'_>>,
         format: &str,
         tensor_amax: f32,
     ) -> PyResult<Tensor> {
         let quantizer = Quantizer::new(parse(format)?).tensor_amax(tensor_amax);
         let weight = matrix(&weight)?;
-        let shortfall = shortfall.as_ref().map(matrix).transpose()?;
+        let residual_correlation = residual_correlation.as_ref().map(matrix).transpose()?;
         Watch::default().run(py, |observer| {
-            Ok(Tensor(self.0.quantize_with(quantizer, &weight, shortfall.as_deref(), observer)?))
+            Ok(Tensor(self.0.quantize_with(
+                quantizer,
+                &weight,
+                residual_correlation.as_deref(),
+                observer,
+            )?))
         })
     }
 }

@@ -32,8 +32,8 @@ impl BlockFormat {
 
     /// What the elements under this scale code are multiplied by.
     #[inline]
-    pub fn multiplier(&self, scale: u8, factor: TensorFactor) -> f32 {
-        factor.apply(self.scale.value(scale.into()) as f32)
+    pub fn multiplier(&self, scale: u8, global_scale: TensorFactor) -> f32 {
+        global_scale.apply(self.scale.value(scale.into()) as f32)
     }
 
     /// The value of one element.
@@ -55,13 +55,13 @@ impl BlockFormat {
         &self,
         elements: &[u8],
         scales: &[u8],
-        factor: TensorFactor,
+        global_scale: TensorFactor,
         values: &mut [T],
     ) {
         let mut codes = [0; MAX_BLOCK_LEN];
         let blocks = elements.chunks_exact(self.element_bytes()).zip(scales);
         for ((packed, &scale), values) in blocks.zip(values.chunks_mut(self.len)) {
-            let multiplier = self.multiplier(scale, factor);
+            let multiplier = self.multiplier(scale, global_scale);
             packing::unpack(self.element.bits(), packed, &mut codes[..self.len]);
             for (value, &code) in values.iter_mut().zip(&codes) {
                 *value = T::narrow(self.value(code, multiplier));
@@ -78,15 +78,15 @@ pub(crate) struct Encoder {
     pub rule: Option<ScaleRule>,
     pub rounding: Rounding,
     pub overflow: Overflow,
-    /// NVFP4's tensor factor, as a multiplier; else 1.
-    pub factor: f32,
+    /// NVFP4's global scale, as a multiplier; else 1.
+    pub global_scale: f32,
 }
 
 impl Encoder {
     pub const fn new(format: BlockFormat, rule: Option<ScaleRule>) -> Self {
         let rounding = Rounding::TiesToEven;
         let overflow = Overflow::Saturate;
-        Self { format, rule, rounding, overflow, factor: 1.0 }
+        Self { format, rule, rounding, overflow, global_scale: 1.0 }
     }
 
     /// The scale code for one whole block.
@@ -94,13 +94,13 @@ impl Encoder {
         if self.format.is_mx() {
             self.rule.unwrap_or(ScaleRule::Floor).choose(self.format.element, values)
         } else {
-            nvfp4::choose(self.rule, self.factor, values)
+            nvfp4::choose(self.rule, self.global_scale, values)
         }
     }
 
     /// What the elements under this scale code are multiplied by.
     pub fn multiplier(&self, scale: u8) -> f32 {
-        self.format.multiplier(scale, TensorFactor::Multiply(self.factor))
+        self.format.multiplier(scale, TensorFactor::Multiply(self.global_scale))
     }
 
     /// The code of the element at `position`, under a scale that is already chosen.
@@ -136,7 +136,7 @@ impl Encoder {
     /// The same under the `scales` that are there, but for blocks that are not finite.
     pub fn quantize_under<T: Float>(
         &self,
-        factor: TensorFactor,
+        global_scale: TensorFactor,
         values: &[T],
         position: u64,
         elements: &mut [u8],
@@ -146,7 +146,7 @@ impl Encoder {
             if !amax(block).is_finite() {
                 *scale = self.format.scale.nan_code(false) as u8;
             }
-            let multiplier = self.format.multiplier(*scale, factor);
+            let multiplier = self.format.multiplier(*scale, global_scale);
             // Under zero, as under NaN, no code is nearer than another.
             if multiplier == 0.0 { f32::NAN } else { multiplier }
         });

@@ -8,7 +8,7 @@ mod typed;
 
 pub(crate) use codec::{BlockFormat, Encoder, MAX_BLOCK_LEN};
 pub use nvfp4::TensorFactor;
-pub(crate) use nvfp4::{NVFP4_RANGE, NVFP4_SEARCH, nvfp4_factor};
+pub(crate) use nvfp4::{NVFP4_RANGE, NVFP4_SEARCH, nvfp4_global_scale};
 pub use scale_rule::ScaleRule;
 pub use typed::{BlockLen, Len, MxBlock, MxElement};
 

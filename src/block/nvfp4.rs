@@ -1,4 +1,4 @@
-//! The scales of NVFP4: an E4M3 per block, under an `f32` factor per tensor.
+//! The scales of NVFP4: an E4M3 per block, under an `f32` global scale per tensor.
 //!
 //! All arithmetic is `f32`, in the order that NVIDIA's ModelOpt uses.
 
@@ -11,15 +11,16 @@ use crate::element::{E2M1, E4M3};
 /// largest element lands near 4 rather than 6, where the grid is denser.
 pub(crate) const NVFP4_SEARCH: RangeInclusive<i32> = -2..=6;
 
-/// The largest element under the largest block scale: the magnitude whose factor is 1.
+/// The largest element under the largest block scale: the magnitude whose global scale is 1.
 pub(crate) const NVFP4_RANGE: f32 = E2M1::MAX.to_f32() * E4M3::MAX.to_f32();
 
-/// The tensor-wide factor of NVFP4.
+/// The global scale of NVFP4: `weight_scale_2` in ModelOpt, `weight_global_scale` in compressed-tensors.
 ///
 /// Vendors store it either way up. The reciprocal of an `f32` is rounded, so the direction is
 /// kept in order to decode exactly as they do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[doc(alias = "global_scale", alias = "weight_scale_2", alias = "weight_global_scale")]
 pub enum TensorFactor {
     /// Block scales are multiplied by it, as in ModelOpt, torchao and GGUF.
     Multiply(f32),
@@ -28,21 +29,21 @@ pub enum TensorFactor {
 }
 
 impl TensorFactor {
-    /// The factor of every MX format.
+    /// The global scale of every MX format.
     pub const ONE: Self = Self::Multiply(1.0);
 
     /// What an element under `block_scale` is multiplied by.
     #[inline]
     pub fn apply(self, block_scale: f32) -> f32 {
         match self {
-            Self::Multiply(factor) => block_scale * factor,
+            Self::Multiply(global_scale) => block_scale * global_scale,
             Self::Divide(divisor) => block_scale / divisor,
         }
     }
 }
 
-/// The factor that gives `amax` the largest element under the largest block scale.
-pub(crate) fn nvfp4_factor(amax: f32) -> f32 {
+/// The global scale that gives `amax` the largest element under the largest block scale.
+pub(crate) fn nvfp4_global_scale(amax: f32) -> f32 {
     if amax == 0.0 {
         return 1.0;
     }
@@ -50,20 +51,20 @@ pub(crate) fn nvfp4_factor(amax: f32) -> f32 {
 }
 
 /// The scale code for a block.
-pub(super) fn choose(rule: Option<ScaleRule>, factor: f32, values: &[f64]) -> u8 {
+pub(super) fn choose(rule: Option<ScaleRule>, global_scale: f32, values: &[f64]) -> u8 {
     let amax = amax(values) as f32;
     if !amax.is_finite() {
         return E4M3::from_f32(f32::NAN).to_bits();
     }
-    let wanted = if amax == 0.0 { 1.0 } else { amax / (E2M1::MAX.to_f32() * factor) };
+    let wanted = if amax == 0.0 { 1.0 } else { amax / (E2M1::MAX.to_f32() * global_scale) };
     let default = E4M3::from_f32(wanted).to_bits().max(1);
     if rule != Some(ScaleRule::Mse) {
         return default;
     }
-    let mut best = (squared_error(default, factor, values), default);
+    let mut best = (squared_error(default, global_scale, values), default);
     for offset in NVFP4_SEARCH {
         let code = (i32::from(default) + offset).clamp(1, E4M3::MAX.to_bits().into()) as u8;
-        let error = squared_error(code, factor, values);
+        let error = squared_error(code, global_scale, values);
         if error < best.0 {
             best = (error, code);
         }
@@ -71,12 +72,12 @@ pub(super) fn choose(rule: Option<ScaleRule>, factor: f32, values: &[f64]) -> u8
     best.1
 }
 
-/// In units of the factor, so that it neither overflows nor vanishes.
-fn squared_error(scale_code: u8, factor: f32, values: &[f64]) -> f32 {
+/// In units of the global scale, so that it neither overflows nor vanishes.
+fn squared_error(scale_code: u8, global_scale: f32, values: &[f64]) -> f32 {
     let scale = E4M3::TYPE.value(scale_code.into()) as f32;
     let mut terms = [0.0; BlockFormat::NVFP4.len];
     for (term, &value) in terms.iter_mut().zip(values) {
-        let scaled = value as f32 / (scale * factor);
+        let scaled = value as f32 / (scale * global_scale);
         let error = scaled - E2M1::from_f32(scaled).to_f32();
         *term = error * error;
     }

@@ -34,6 +34,7 @@ pub enum ScaleRule {
     /// Doubles when anything would clip: ModelOpt and MLX.
     Rceil,
     /// Doubles when that lowers the block's squared error. For NVFP4, tries nearby scales.
+    #[doc(alias = "scale_search")]
     Mse,
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use super::planning::draft::Draft;
-use super::planning::prequantized::Given;
+use super::planning::prequantized::Prequantized;
 use super::planning::relayout::carry_over;
 use super::planning::selection::Choice;
 use super::report::{Report, outcomes};
@@ -29,7 +29,7 @@ pub struct Plan<'a> {
     pub(super) source: Cow<'a, Checkpoint>,
     pub(super) output: Output,
     pub(super) tasks: Vec<Task>,
-    pub(super) given: Given,
+    pub(super) given: Prequantized,
     /// Without its tensors, which take as much memory as the tasks.
     pub(super) summary: Report,
     pub(super) report: OnceLock<Report>,

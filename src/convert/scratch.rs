@@ -1,4 +1,4 @@
-//! A thread's buffers, which stay in its cache from one window to the next.
+//! A thread's buffers, which stay in its cache from one region to the next.
 
 use half::{bf16, f16};
 

@@ -24,7 +24,7 @@ pub(super) enum Action {
     Decode,
     /// The same, and it is an error if that rounds one.
     DecodeExactly,
-    /// Its codes and scales are carried over, under these factors.
+    /// Its codes and scales are carried over, under these global scales.
     Repack(Vec<TensorFactor>),
     /// The same, from the tensors that the caller has given.
     Substitute(Vec<TensorFactor>),
@@ -32,10 +32,10 @@ pub(super) enum Action {
 }
 
 impl Action {
-    /// The factors of codes that exist already.
-    pub fn factors(&self) -> Option<&[TensorFactor]> {
+    /// The global scales of codes that exist already.
+    pub fn global_scales(&self) -> Option<&[TensorFactor]> {
         match self {
-            Self::Repack(factors) | Self::Substitute(factors) => Some(factors),
+            Self::Repack(global_scales) | Self::Substitute(global_scales) => Some(global_scales),
             _ => None,
         }
     }
@@ -61,7 +61,7 @@ pub(super) fn gather_groups(tasks: &mut [Task]) {
 
 /// Tasks that depend on nothing but the source, so that groups can run in any order.
 ///
-/// The weights that an engine fuses are one group, because they share NVFP4's factor.
+/// The weights that an engine fuses are one group, because they share NVFP4's global scale.
 pub(super) fn groups(tasks: &[Task]) -> impl Iterator<Item = &[Task]> {
     tasks.chunk_by(|a, b| a.group == b.group)
 }

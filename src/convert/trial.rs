@@ -23,7 +23,7 @@ impl Evaluation {
     /// use microscale::{Checkpoint, Format};
     ///
     /// let source = Checkpoint::open("fixtures/models/llama")?;
-    /// let evaluation = Evaluation::self_sampled().windows(1);
+    /// let evaluation = Evaluation::self_sampled().regions(1);
     /// let found = evaluation.run_formats(&source, &[Format::MXFP4, Format::MXINT8])?;
     /// assert!(found[0].output_bytes < found[1].output_bytes && found[0].score.kl > found[1].score.kl);
     /// # Ok::<(), microscale::Error>(())

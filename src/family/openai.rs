@@ -86,8 +86,8 @@ fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
         (".v_proj.", queries + keys..heads),
     ];
     Ok(parts.map(|(name, own)| {
-        let own: Vec<_> = own.map(|head| fused.dealt(head, heads, head_len)).collect();
-        let part = View::merged(&own, head_len).named(fused.name.replace(FUSED, name));
+        let own: Vec<_> = own.map(|head| fused.deinterleave(head, heads, head_len)).collect();
+        let part = View::interleave(&own, head_len).named(fused.name.replace(FUSED, name));
         if is_bias { part.in_shape(vec![own.len() * head_len], 1) } else { part }
     }))
 }

@@ -180,7 +180,7 @@ impl Rope {
     /// Like Llama 3's, but the band between the two extremes is linear in the pair's number.
     fn yarn_stretches(&self, yarn: &Yarn) -> Vec<f64> {
         let pairs = self.len as f64 / 2.0;
-        let pair_with = |turns: f64| pairs * (yarn.original_len / (turns * TAU)).log(self.base);
+        let pair_with = |chunks: f64| pairs * (yarn.original_len / (chunks * TAU)).log(self.base);
         let mut first = pair_with(yarn.many_turns);
         let mut last = pair_with(yarn.few_turns);
         if yarn.truncates {
@@ -214,8 +214,8 @@ impl Scaling {
             Self::None => Some(1.0),
             Self::Linear { factor } => Some(factor),
             Self::Llama3 { factor, few_turns, many_turns, original_len } => {
-                let turns = original_len * frequency / TAU;
-                let unstretched = ((turns - few_turns) / (many_turns - few_turns)).clamp(0.0, 1.0);
+                let chunks = original_len * frequency / TAU;
+                let unstretched = ((chunks - few_turns) / (many_turns - few_turns)).clamp(0.0, 1.0);
                 Some(((1.0 - unstretched) / factor + unstretched).recip())
             }
             Self::Yarn(_) | Self::Long { .. } => None,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::{Role, module_of};
 use crate::block::TensorFactor;
 use crate::error::{Result, ensure};
-use crate::region::{Geometry, Window, cut};
+use crate::region::{Geometry, Region, cut};
 use crate::tensor::Shape;
 
 #[derive(Clone, Debug)]
@@ -45,17 +45,17 @@ pub(crate) struct Run {
 #[derive(Clone, Debug)]
 enum Rows {
     Stored(Source),
-    /// What one of `hands` gets when rows are dealt out, `turn` at a time.
-    Dealt {
+    /// What one of `parts` gets when rows are dealt out, `chunk_rows` at a time.
+    Deinterleaved {
         from: Arc<Rows>,
-        hand: usize,
-        hands: usize,
-        turn: usize,
+        part: usize,
+        parts: usize,
+        chunk_rows: usize,
     },
-    /// `turn` rows of each part, over and over.
-    Merged {
+    /// `chunk_rows` rows of each part, over and over.
+    Interleaved {
         parts: Arc<[Rows]>,
-        turn: usize,
+        chunk_rows: usize,
     },
 }
 
@@ -127,29 +127,29 @@ impl View {
         }
     }
 
-    /// The one factor of each matrix, from the factors of its rows.
-    pub fn matrix_factors(
+    /// The one global scale of each matrix, from the global scales of its rows.
+    pub fn matrix_global_scales(
         &self,
         of_rows: impl Fn(Range<usize>) -> Result<Vec<TensorFactor>>,
     ) -> Result<Vec<TensorFactor>> {
         let of_matrix = |rows| {
-            let mut factors = of_rows(rows)?;
-            factors.dedup();
+            let mut global_scales = of_rows(rows)?;
+            global_scales.dedup();
             ensure!(
-                factors.len() == 1,
+                global_scales.len() == 1,
                 Unsupported,
                 "would share `{}` with rows that have another nvfp4 factor; quantize it again instead",
                 self.name
             );
-            Ok(factors[0])
+            Ok(global_scales[0])
         };
         let rows = self.geometry.rows();
         cut(0..rows, rows / self.matrices()).map(of_matrix).collect()
     }
 
-    /// Windows that cover it. None crosses a border between `parts` equal parts.
-    pub fn windows(&self, parts: usize) -> impl Iterator<Item = Window> + Send + use<> {
-        self.geometry.windows_over(self.sources()[0].geometry, parts)
+    /// Regions that cover it. None crosses a border between `parts` equal parts.
+    pub fn regions(&self, parts: usize) -> impl Iterator<Item = Region> + Send + use<> {
+        self.geometry.regions_over(self.sources()[0].geometry, parts)
     }
 
     pub fn named(self, name: impl AsRef<str>) -> Self {
@@ -201,16 +201,19 @@ impl View {
         Self { shape: shape.into(), axis, geometry, ..self }
     }
 
-    /// The rows that one of `hands` gets, `turn` at a time, as a matrix.
-    pub fn dealt(&self, hand: usize, hands: usize, turn: usize) -> Self {
-        let rows = Rows::Dealt { from: Arc::new(self.rows.clone()), hand, hands, turn };
-        self.with_rows(rows, self.geometry.rows() / hands)
+    /// The rows that one of `parts` gets, `chunk_rows` at a time, as a matrix.
+    pub fn deinterleave(&self, part: usize, parts: usize, chunk_rows: usize) -> Self {
+        let rows =
+            Rows::Deinterleaved { from: Arc::new(self.rows.clone()), part, parts, chunk_rows };
+        self.with_rows(rows, self.geometry.rows() / parts)
     }
 
-    /// `turn` rows of each of some views of one shape, over and over, as a matrix.
-    pub fn merged(parts: &[Self], turn: usize) -> Self {
-        let rows =
-            Rows::Merged { parts: parts.iter().map(|part| part.rows.clone()).collect(), turn };
+    /// `chunk_rows` rows of each of some views of one shape, over and over, as a matrix.
+    pub fn interleave(parts: &[Self], chunk_rows: usize) -> Self {
+        let rows = Rows::Interleaved {
+            parts: parts.iter().map(|part| part.rows.clone()).collect(),
+            chunk_rows,
+        };
         parts[0].with_rows(rows, parts.len() * parts[0].geometry.rows())
     }
 
@@ -230,15 +233,15 @@ impl Rows {
     fn visit(&self, rows: Range<usize>, found: &mut impl FnMut(Source, Range<usize>)) {
         match self {
             Self::Stored(source) => found(*source, rows),
-            Self::Dealt { from, hand, hands, turn } => {
-                for (number, within) in turns(rows, *turn) {
-                    let first = (number * hands + hand) * turn;
+            Self::Deinterleaved { from, part, parts, chunk_rows } => {
+                for (number, within) in chunks(rows, *chunk_rows) {
+                    let first = (number * parts + part) * chunk_rows;
                     from.visit(first + within.start..first + within.end, found);
                 }
             }
-            Self::Merged { parts, turn } => {
-                for (number, within) in turns(rows, *turn) {
-                    let first = number / parts.len() * turn;
+            Self::Interleaved { parts, chunk_rows } => {
+                for (number, within) in chunks(rows, *chunk_rows) {
+                    let first = number / parts.len() * chunk_rows;
                     parts[number % parts.len()]
                         .visit(first + within.start..first + within.end, found);
                 }
@@ -248,10 +251,10 @@ impl Rows {
 }
 
 /// Each turn that `rows` touch: its number, and those rows counted from its start.
-fn turns(rows: Range<usize>, turn: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (rows.start / turn..rows.end.div_ceil(turn)).map(move |number| {
-        let first = number * turn;
-        (number, rows.start.saturating_sub(first)..turn.min(rows.end - first))
+fn chunks(rows: Range<usize>, chunk_rows: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (rows.start / chunk_rows..rows.end.div_ceil(chunk_rows)).map(move |number| {
+        let first = number * chunk_rows;
+        (number, rows.start.saturating_sub(first)..chunk_rows.min(rows.end - first))
     })
 }
 
@@ -270,15 +273,15 @@ mod tests {
 
     #[test]
     fn rows_are_dealt_and_merged_in_turns() {
-        assert_eq!(origins(&stored(0, 12).dealt(1, 2, 3), 2..5), [(0, 5), (0, 9), (0, 10)]);
-        let merged = View::merged(&[stored(0, 4), stored(1, 4)], 2);
+        assert_eq!(origins(&stored(0, 12).deinterleave(1, 2, 3), 2..5), [(0, 5), (0, 9), (0, 10)]);
+        let merged = View::interleave(&[stored(0, 4), stored(1, 4)], 2);
         assert_eq!(origins(&merged, 1..5), [(0, 1), (1, 0), (1, 1), (0, 2)]);
     }
 
     #[test]
     fn merging_undoes_dealing() {
         let whole = stored(0, 24);
-        let hands = [0, 1, 2].map(|hand| whole.dealt(hand, 3, 4));
-        assert_eq!(View::merged(&hands, 4).runs(3..22), whole.runs(3..22));
+        let parts = [0, 1, 2].map(|part| whole.deinterleave(part, 3, 4));
+        assert_eq!(View::interleave(&parts, 4).runs(3..22), whole.runs(3..22));
     }
 }

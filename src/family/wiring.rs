@@ -18,7 +18,7 @@ pub(crate) struct Wiring {
     pub gate_slope: f32,
     pub gate_limit: f32,
     /// The gains of the experts that a token is routed to add up to one.
-    pub normalizes_gains: bool,
+    pub normalizes_routing_weights: bool,
     /// Of what each half of a layer adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
@@ -39,7 +39,7 @@ impl Architecture {
             score_cap: cap("attn_logit_softcapping"),
             gate_slope: number("swiglu_alpha").unwrap_or(1.702),
             gate_limit: number("swiglu_limit").unwrap_or(7.0),
-            normalizes_gains: !self.decoder.heeds("norm_topk_prob")
+            normalizes_routing_weights: !self.decoder.heeds("norm_topk_prob")
                 || self.settings.get("norm_topk_prob") == true,
             residual_scale: number("residual_multiplier").unwrap_or(1.0),
             logit_scale: number("logits_scaling").map_or(1.0, f32::recip),
@@ -48,7 +48,7 @@ impl Architecture {
     }
 
     /// The tokens that a layer looks back over, if not all.
-    pub fn reach(&self, layer: usize) -> Option<usize> {
+    pub fn sliding_window_of(&self, layer: usize) -> Option<usize> {
         stated_window(&self.settings).filter(|_| self.is_sliding(layer))
     }
 

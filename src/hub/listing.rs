@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::id::is_hash;
 use crate::checkpoint::discover::file_kinds::is_second_copy;
 use crate::checkpoint::discover::index::stays_inside;
-use crate::checkpoint::discover::names::{Edition, PIPELINE_FILE, Stem};
+use crate::checkpoint::discover::names::{PIPELINE_FILE, Stem, WeightVariant};
 use crate::checkpoint::discover::pipeline::may_be_single_file_copy;
 use crate::container::gguf::Split;
 use crate::error::{Result, ensure};
@@ -76,9 +76,10 @@ impl RemoteFiles {
             Unsupported,
             "has no safetensors or PyTorch weights, nor a single GGUF; name the file or folder that you mean, as in org/name/path"
         );
-        let best = self.best_edition("");
+        let best = self.best_variant("");
         let is_copy = |path: &str| {
-            is_second_copy(path.as_ref()) || Edition::of(path).is_some_and(|own| Some(own) != best)
+            is_second_copy(path.as_ref())
+                || WeightVariant::of(path).is_some_and(|own| Some(own) != best)
         };
         Ok(self.those(|path| weights.contains(&path) || !is_copy(path)))
     }
@@ -89,8 +90,8 @@ impl RemoteFiles {
     }
 
     /// `folder` is empty, or ends in a slash.
-    fn best_edition(&self, folder: &str) -> Option<Edition> {
-        Edition::best(self.files.keys().filter_map(|path| path.strip_prefix(folder)))
+    fn best_variant(&self, folder: &str) -> Option<WeightVariant> {
+        WeightVariant::best(self.files.keys().filter_map(|path| path.strip_prefix(folder)))
     }
 
     fn is_of_pipeline(&self, path: &str) -> bool {
@@ -102,8 +103,8 @@ impl RemoteFiles {
             return !(is_second_copy(path.as_ref())
                 || may_be_single_file_copy(path.as_ref()) && is_large());
         };
-        match Edition::of(name) {
-            Some(edition) => Some(edition) == self.best_edition(&format!("{component}/")),
+        match WeightVariant::of(name) {
+            Some(variant) => Some(variant) == self.best_variant(&format!("{component}/")),
             None => !is_second_copy(path.as_ref()),
         }
     }
@@ -116,10 +117,11 @@ impl RemoteFiles {
             return vec![whole];
         }
         let at_top = || self.files.keys().map(String::as_str).filter(|path| !path.contains('/'));
-        let best = self.best_edition("");
-        let is_other_edition = |name: &str| Edition::of(name).is_some_and(|own| Some(own) != best);
+        let best = self.best_variant("");
+        let is_other_variant =
+            |name: &str| WeightVariant::of(name).is_some_and(|own| Some(own) != best);
         let ending_in = |extension| -> Vec<_> {
-            at_top().filter(|name| name.ends_with(extension) && !is_other_edition(name)).collect()
+            at_top().filter(|name| name.ends_with(extension) && !is_other_variant(name)).collect()
         };
         let safetensors = ending_in(".safetensors");
         if !safetensors.is_empty() {
@@ -132,7 +134,7 @@ impl RemoteFiles {
         {
             return ggufs;
         }
-        at_top().filter(|name| best.is_some() && Edition::of(name) == best).collect()
+        at_top().filter(|name| best.is_some() && WeightVariant::of(name) == best).collect()
     }
 }
 

@@ -23,14 +23,14 @@ impl Backend {
         format: BlockFormat,
         elements: &[u8],
         scales: &[u8],
-        factor: TensorFactor,
+        global_scale: TensorFactor,
         values: FloatSliceMut<'_>,
     ) {
         with_lanes!(
             self.level,
             FloatSliceMut(values),
-            level => dequantize_run(level, format, elements, scales, factor, values),
-            format.dequantize(elements, scales, factor, values)
+            level => dequantize_run(level, format, elements, scales, global_scale, values),
+            format.dequantize(elements, scales, global_scale, values)
         );
     }
 }
@@ -40,20 +40,20 @@ fn dequantize_run<T: Lanes>(
     format: BlockFormat,
     elements: &[u8],
     scales: &[u8],
-    factor: TensorFactor,
+    global_scale: TensorFactor,
     values: &mut [T],
 ) {
     let (whole, rest) = values.split_at_mut(values.len() / TILE * TILE);
     let blocks = whole.len() / format.len;
     let (elements, rest_elements) = elements.split_at(blocks * format.element_bytes());
     let (scales, rest_scales) = scales.split_at(blocks);
-    dequantize_tiles(level, format, elements, scales, factor, whole);
+    dequantize_tiles(level, format, elements, scales, global_scale, whole);
     if !rest.is_empty() {
         let (mut elements, mut scales) = ([0; TILE], [0; TILE_BLOCKS]);
         elements[..rest_elements.len()].copy_from_slice(rest_elements);
         scales[..rest_scales.len()].copy_from_slice(rest_scales);
         let mut padded = [T::default(); TILE];
-        dequantize_tiles(level, format, &elements, &scales, factor, &mut padded);
+        dequantize_tiles(level, format, &elements, &scales, global_scale, &mut padded);
         rest.copy_from_slice(&padded[..rest.len()]);
     }
 }
@@ -64,7 +64,7 @@ fn dequantize_tiles<T: Lanes>(
     format: BlockFormat,
     elements: &[u8],
     scales: &[u8],
-    factor: TensorFactor,
+    global_scale: TensorFactor,
     values: &mut [T],
 ) {
     let (element, blocks) = (format.element, TILE / format.len);
@@ -76,10 +76,10 @@ fn dequantize_tiles<T: Lanes>(
         for (index, ((packed, tile_scales), tile)) in inputs.zip(values.as_chunks_mut::<TILE>().0).enumerate() {
             unpack(simd, element.bits(), packed, &mut codes);
             let bytes = first_bytes(simd, &scales[index * blocks..]);
-            let [low, high] = multipliers(simd, format, bytes, factor, decoder.correction);
+            let [low, high] = multipliers(simd, format, bytes, global_scale, decoder.correction);
             let finite = (low & F32_EXPONENT).max(high & F32_EXPONENT).simd_lt(F32_EXPONENT);
             if !finite.all_true() || decoder.any_special(&codes) {
-                format.dequantize(packed, tile_scales, factor, tile);
+                format.dequantize(packed, tile_scales, global_scale, tile);
                 continue;
             }
             let multipliers = Spread::new([low, high], format.len);
@@ -119,15 +119,15 @@ fn multipliers<S: Simd>(
     simd: S,
     format: BlockFormat,
     scales: u8x32<S>,
-    factor: TensorFactor,
+    global_scale: TensorFactor,
     correction: f32,
 ) -> PerBlock<S> {
     let (low, high) = scales.widen();
     let mut lanes: PerBlock<S> = low.combine(high).widen().into();
     for lanes in &mut lanes {
-        let multiplier = match factor {
+        let multiplier = match global_scale {
             _ if format.is_mx() => e8m0_values(*lanes),
-            TensorFactor::Multiply(factor) => e4m3_values(simd, *lanes) * factor,
+            TensorFactor::Multiply(global_scale) => e4m3_values(simd, *lanes) * global_scale,
             TensorFactor::Divide(divisor) => e4m3_values(simd, *lanes) / divisor,
         };
         *lanes = (multiplier * correction).to_bits();

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Backend, TILE};
-use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::block::{BlockFormat, Encoder, ScaleRule, TensorFactor, nvfp4_global_scale};
 use crate::element::{
     Float, FloatSlice, NumberType, Overflow, Rounding, power_of_two, random_bits,
 };
@@ -90,8 +90,10 @@ fn check_quantize<T: Float>() {
         ScaleRule::ALL.iter().map(move |&rule| Encoder::new(format, Some(rule)))
     });
     let nvfp4 = [1e-38, 3e-4, 1.0, 6e4, 3e38].into_iter().flat_map(|amax| {
-        let encoder =
-            |rule| Encoder { factor: nvfp4_factor(amax), ..Encoder::new(BlockFormat::NVFP4, rule) };
+        let encoder = |rule| Encoder {
+            global_scale: nvfp4_global_scale(amax),
+            ..Encoder::new(BlockFormat::NVFP4, rule)
+        };
         [None, Some(ScaleRule::Mse)].map(encoder)
     });
     for encoder in mx.chain(nvfp4) {
@@ -104,9 +106,9 @@ fn check_other_modes<T: Float>() {
     let (tiles, special) = values.split_at(values.len() - 8 * TILE - values.len() % TILE);
     let values: Vec<_> = tiles.chunks(TILE).step_by(10).flatten().chain(special).copied().collect();
     for format in formats().filter(|format| format.len == 32 || !format.is_mx()) {
-        let factor = if format.is_mx() { 1.0 } else { 0.003 };
+        let global_scale = if format.is_mx() { 1.0 } else { 0.003 };
         for rounding in ROUNDINGS {
-            let encoder = Encoder { rounding, factor, ..Encoder::new(format, None) };
+            let encoder = Encoder { rounding, global_scale, ..Encoder::new(format, None) };
             check_encoder(encoder, &values);
             if format.element.has_nan() {
                 check_encoder(Encoder { overflow: Overflow::NonFinite, ..encoder }, &values);
@@ -149,16 +151,16 @@ fn check_every_code<T: Float>(maxima: [f64; 4]) {
         values.resize(values.len().next_multiple_of(TILE), T::default());
     }
     for format in formats().filter(|format| format.len == 16) {
-        let factor = if format.is_mx() { 1.0 } else { nvfp4_factor(maxima[2] as f32) };
-        check_encoder(Encoder { factor, ..Encoder::new(format, None) }, &values);
+        let global_scale = if format.is_mx() { 1.0 } else { nvfp4_global_scale(maxima[2] as f32) };
+        check_encoder(Encoder { global_scale, ..Encoder::new(format, None) }, &values);
     }
 }
 
 /// Under every scale, the values on and beside each tie of NVFP4.
-fn check_nvfp4_ties<T: Float>(factor: f32, step: f64) {
+fn check_nvfp4_ties<T: Float>(global_scale: f32, step: f64) {
     let mut values = Vec::new();
     for scale in 1..0x7F {
-        let multiplier = f64::from(NumberType::E4M3.value(scale) as f32 * factor);
+        let multiplier = f64::from(NumberType::E4M3.value(scale) as f32 * global_scale);
         for tie in [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0] {
             values.push(T::narrow(6.0 * multiplier));
             values.extend(
@@ -167,17 +169,17 @@ fn check_nvfp4_ties<T: Float>(factor: f32, step: f64) {
         }
     }
     for rule in [None, Some(ScaleRule::Mse)] {
-        check_encoder(Encoder { factor, ..Encoder::new(BlockFormat::NVFP4, rule) }, &values);
+        check_encoder(Encoder { global_scale, ..Encoder::new(BlockFormat::NVFP4, rule) }, &values);
     }
 }
 
 fn check_dequantize<T: Float>() {
     let tiles = 2 * 256;
-    let nvfp4 = [1e-40, 3e-4, 7e33].into_iter().flat_map(|factor| {
-        [TensorFactor::Multiply(factor), TensorFactor::Divide(factor)]
+    let nvfp4 = [1e-40, 3e-4, 7e33].into_iter().flat_map(|global_scale| {
+        [TensorFactor::Multiply(global_scale), TensorFactor::Divide(global_scale)]
             .map(|f| (BlockFormat::NVFP4, f))
     });
-    for (format, factor) in formats().map(|format| (format, TensorFactor::ONE)).chain(nvfp4) {
+    for (format, global_scale) in formats().map(|format| (format, TensorFactor::ONE)).chain(nvfp4) {
         let len = tiles * TILE - 45;
         let (blocks, per_tile) = (len.div_ceil(format.len), TILE / format.len);
         let scales: Vec<_> =
@@ -192,12 +194,12 @@ fn check_dequantize<T: Float>() {
         }
         let run = |backend: Backend| {
             let mut values = vec![T::narrow(77.0); len];
-            backend.dequantize(format, &elements, &scales, factor, T::erase_mut(&mut values));
+            backend.dequantize(format, &elements, &scales, global_scale, T::erase_mut(&mut values));
             values
         };
         let expected = run(Backend::SCALAR);
         for backend in vector_backends() {
-            assert_same(&run(backend), &expected, (backend.name, format, factor));
+            assert_same(&run(backend), &expected, (backend.name, format, global_scale));
         }
     }
 }
@@ -270,10 +272,11 @@ fn every_16_bit_value_is_quantized_as_scalar() {
 #[test]
 fn nvfp4_ties_fall_as_division_has_them() {
     let others = random(8).take(4).map(|bits| (bits >> 40) as f32 / 1e11);
-    for factor in [1.0 / 64.0, nvfp4_factor(0.75), 1.9999999].into_iter().chain(others) {
-        check_nvfp4_ties::<f32>(factor, power_of_two(-25));
-        check_nvfp4_ties::<f16>(factor, power_of_two(-12));
-        check_nvfp4_ties::<bf16>(factor, power_of_two(-9));
+    for global_scale in [1.0 / 64.0, nvfp4_global_scale(0.75), 1.9999999].into_iter().chain(others)
+    {
+        check_nvfp4_ties::<f32>(global_scale, power_of_two(-25));
+        check_nvfp4_ties::<f16>(global_scale, power_of_two(-12));
+        check_nvfp4_ties::<bf16>(global_scale, power_of_two(-9));
     }
 }
 
@@ -281,7 +284,7 @@ fn nvfp4_ties_fall_as_division_has_them() {
 #[test]
 fn nvfp4_search_settles_close_calls_as_scalar() {
     let encoder =
-        Encoder { factor: 3e-4, ..Encoder::new(BlockFormat::NVFP4, Some(ScaleRule::Mse)) };
+        Encoder { global_scale: 3e-4, ..Encoder::new(BlockFormat::NVFP4, Some(ScaleRule::Mse)) };
     let best_scale = |block: &[f32; 16]| {
         let mut scale = [0];
         Backend::SCALAR.quantize(&encoder, FloatSlice::F32(block), 0, &mut [0; 8], &mut scale);

@@ -1,12 +1,12 @@
-//! Putting the halves of a layer together from the modules that its family describes.
+//! Putting the sublayers of a layer together from the modules that its family describes.
 
 use std::ops::Range;
 
-use super::attention::{Attention, Turns};
+use super::attention::{Attention, Rope};
 use super::linear::{Linear, Norm};
 use super::network::Network;
 use super::routing::Router;
-use super::sublayer::{Branch, Combination, Half};
+use super::sublayer::{Branch, Combination, Sublayer};
 use super::weights::Projection;
 use crate::error::Result;
 use crate::family::Architecture;
@@ -21,7 +21,7 @@ pub(super) struct Layer<'a> {
 
 impl Layer<'_> {
     /// For a pass in which each sequence has these positions.
-    pub fn halves(&self, positions: Range<usize>) -> Result<[Half; 2]> {
+    pub fn sublayers(&self, positions: Range<usize>) -> Result<[Sublayer; 2]> {
         let wiring = self.network.wiring;
         let architecture = self.architecture();
         let rotation = architecture.rotation(self.index, positions.end);
@@ -29,20 +29,20 @@ impl Layer<'_> {
         let attention = Attention {
             wiring,
             head_len: architecture.head_len,
-            turns: rotation.map(|rotation| Turns::new(&rotation, positions.clone())),
+            rope: rotation.map(|rotation| Rope::new(&rotation, positions.clone())),
             positions,
-            reach: architecture.reach(self.index),
+            sliding_window: architecture.sliding_window_of(self.index),
             norms: norms.map(Into::into),
             sinks: self.vector(Function::Sinks)?,
         };
         let router = self.linear(Function::Router)?.map(|linear| Router {
             linear,
             used: architecture.mixture.used,
-            normalizes_gains: wiring.normalizes_gains,
+            normalizes_routing_weights: wiring.normalizes_routing_weights,
         });
         let [attention_branches, mlp_branches] = self.branches();
         Ok([
-            Half {
+            Sublayer {
                 norm: self.norm(Function::NormBeforeAttention)?,
                 router: None,
                 shared_router: None,
@@ -51,7 +51,7 @@ impl Layer<'_> {
                 output_norm: self.norm(Function::NormAfterAttention)?,
                 residual_scale: wiring.residual_scale,
             },
-            Half {
+            Sublayer {
                 norm: self.norm(Function::NormBeforeMlp)?,
                 router,
                 shared_router: self.linear(Function::SharedRouter)?,

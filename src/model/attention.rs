@@ -21,9 +21,9 @@ pub(super) struct Attention {
     pub head_len: usize,
     /// Those that each sequence has in this pass.
     pub positions: Range<usize>,
-    pub turns: Option<Turns>,
+    pub rope: Option<Rope>,
     /// The tokens that a query sees, if not all before it.
-    pub reach: Option<usize>,
+    pub sliding_window: Option<usize>,
     /// For queries, and for keys.
     pub norms: Option<[Norm; 2]>,
     /// For each head, the score of attending to nothing.
@@ -31,12 +31,12 @@ pub(super) struct Attention {
 }
 
 /// The sines and cosines of each pair's angle, with a column for each position.
-pub(super) struct Turns([Matrix; 2]);
+pub(super) struct Rope([Matrix; 2]);
 
 /// The keys and values of a sequence's earlier positions, in one layer.
 pub(super) struct KvCache(Mutex<[Vec<f32>; 2]>);
 
-impl Turns {
+impl Rope {
     pub fn new(rotation: &Rotation, positions: Range<usize>) -> Self {
         let table = |function: fn(f64) -> f64| {
             Matrix::by_columns(rotation.frequencies.len(), positions.len(), |column, values| {
@@ -96,7 +96,7 @@ impl Attention {
     pub fn prepare(&self, projected: &mut [Matrix; 3]) {
         for (index, tokens) in projected.iter_mut().enumerate() {
             let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
-            let turns = self.turns.as_ref().filter(|_| index < 2);
+            let rope = self.rope.as_ref().filter(|_| index < 2);
             tokens.edit_columns(|token, heads| {
                 if let Some(norm) = norm {
                     norm.normalize(heads);
@@ -107,9 +107,9 @@ impl Attention {
                 if index == 0 {
                     heads.iter_mut().for_each(|value| *value *= self.wiring.score_scale);
                 }
-                let Some(turns) = turns else { return };
+                let Some(rope) = rope else { return };
                 for head in heads.chunks_exact_mut(self.head_len) {
-                    turns.rotate(head, token % self.positions.len(), 1.0);
+                    rope.rotate(head, token % self.positions.len(), 1.0);
                 }
             });
         }
@@ -150,7 +150,9 @@ impl Attention {
     }
 
     pub fn seen_from(&self, position: usize) -> Range<usize> {
-        self.reach.map_or(0, |reach| (position + 1).saturating_sub(reach))..position + 1
+        self.sliding_window
+            .map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window))
+            ..position + 1
     }
 
     /// Turns one query's scores into weights, which are zero where it cannot see.

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use rayon::prelude::*;
 
 use super::divergence::Divergence;
-use super::gemm::{Multiplier, Precision};
+use super::gemm::{Gemm, Precision};
 use super::matrix::Matrix;
 use super::memory::check_memory;
 use super::network::{Network, Sequences};
@@ -153,8 +153,8 @@ impl Evaluation {
             "a model samples at most {MAX_SAMPLED} tokens, not {len}"
         );
         let openings = Openings::new(&weights.architecture, Tokenizer::of(weights).ok().as_ref());
-        let multiplier = Multiplier { precision: Precision::F32, monitor };
-        let mut tokens = sample(reference, &openings, len.div_ceil(WINDOW), SEED, multiplier)?;
+        let gemm = Gemm { precision: Precision::F32, monitor };
+        let mut tokens = sample(reference, &openings, len.div_ceil(WINDOW), SEED, gemm)?;
         tokens.truncate(len);
         Ok(tokens)
     }
@@ -177,11 +177,11 @@ impl Evaluation {
         }
         monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
 
-        let multiplier = Multiplier { precision: Precision::F32, monitor };
+        let gemm = Gemm { precision: Precision::F32, monitor };
         let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
         for tokens in tokens.chunks(batch_len) {
             let batch = Sequences { tokens, positions: 0..window_len, caches: &[] };
-            let all = compare(reference, candidates, &batch, multiplier)?;
+            let all = compare(reference, candidates, &batch, gemm)?;
             for (measures, comparisons) in measures.iter_mut().zip(all) {
                 let predicting =
                     comparisons.chunks(window_len).flat_map(|own| &own[..window_len - 1]);
@@ -200,16 +200,12 @@ struct Predictor<'a> {
 }
 
 impl<'a> Predictor<'a> {
-    fn new(
-        network: &'a Network<'a>,
-        batch: &Sequences<'_>,
-        multiplier: Multiplier<'_, '_>,
-    ) -> Result<Self> {
-        Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, multiplier)? })
+    fn new(network: &'a Network<'a>, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Self> {
+        Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, gemm)? })
     }
 
-    fn logits(&self, part: usize, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
-        self.network.logits(&self.head[part], &self.hidden, multiplier)
+    fn logits(&self, part: usize, gemm: Gemm<'_, '_>) -> Result<Matrix> {
+        self.network.logits(&self.head[part], &self.hidden, gemm)
     }
 }
 
@@ -218,25 +214,25 @@ fn compare(
     reference: &Network<'_>,
     candidates: &[Network<'_>],
     batch: &Sequences<'_>,
-    multiplier: Multiplier<'_, '_>,
+    gemm: Gemm<'_, '_>,
 ) -> Result<Vec<Vec<Divergence>>> {
-    let reference = Predictor::new(reference, batch, multiplier)?;
-    let candidates = candidates.iter().map(|own| Predictor::new(own, batch, multiplier));
+    let reference = Predictor::new(reference, batch, gemm)?;
+    let candidates = candidates.iter().map(|own| Predictor::new(own, batch, gemm));
     let candidates = candidates.collect::<Result<Vec<_>>>()?;
     let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
     let mut all =
         vec![following.copied().map(Divergence::new).collect::<Vec<_>>(); candidates.len()];
     for (part, stored) in reference.head.iter().enumerate() {
-        let expected = reference.logits(part, multiplier)?;
+        let expected = reference.logits(part, gemm)?;
         for (candidate, comparisons) in candidates.iter().zip(&mut all) {
-            let mut logits = candidate.logits(part, multiplier)?;
+            let mut logits = candidate.logits(part, gemm)?;
             let each = logits.values.par_chunks_mut(expected.rows()).zip(comparisons).enumerate();
             each.for_each(|(token, (logits, comparison))| {
                 comparison
                     .add(stored.weight.rows.start, [&mut expected.column(token).to_vec(), logits]);
             });
         }
-        multiplier.monitor.advance(1)?;
+        gemm.monitor.advance(1)?;
     }
     Ok(all)
 }

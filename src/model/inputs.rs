@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
-use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_factor};
+use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_global_scale};
 use crate::cast;
 use crate::checkpoint::TensorInfo;
 use crate::checkpoint::layout::inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme};
@@ -16,11 +16,11 @@ use crate::tensor::Format;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum InputRounding {
-    /// Without a factor, NVFP4 takes one from the inputs at hand.
+    /// Without a global scale, NVFP4 takes one from the inputs at hand.
     Blocks {
         format: Format,
         rule: Option<ScaleRule>,
-        factor: Option<f32>,
+        global_scale: Option<f32>,
     },
     Fp8 {
         scope: Fp8Scope,
@@ -31,10 +31,10 @@ pub(super) enum InputRounding {
 
 impl InputRounding {
     /// By compressed-tensors' rules, unless one is named.
-    pub fn blocks(format: Format, rule: Option<ScaleRule>, factor: Option<f32>) -> Self {
+    pub fn blocks(format: Format, rule: Option<ScaleRule>, global_scale: Option<f32>) -> Self {
         let usual =
             if format.element_type().bits() == 8 { ScaleRule::Rceil } else { ScaleRule::Even };
-        Self::Blocks { format, rule: format.is_mx().then(|| rule.unwrap_or(usual)), factor }
+        Self::Blocks { format, rule: format.is_mx().then(|| rule.unwrap_or(usual)), global_scale }
     }
 
     /// What the checkpoint declares for the inputs of a weight.
@@ -44,8 +44,8 @@ impl InputRounding {
         let activations = &weights.checkpoint.activations();
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
         let stored =
-            activations.input_factor(tensor, run.rows.start, run.source.geometry.rows())?;
-        let stored = stored.map(|found| found.factor.apply(1.0));
+            activations.input_global_scale(tensor, run.rows.start, run.source.geometry.rows())?;
+        let stored = stored.map(|found| found.global_scale.apply(1.0));
         Ok(match *scheme {
             Scheme::Dense => None,
             Scheme::Blocks { format, rule } => {
@@ -60,16 +60,16 @@ impl InputRounding {
     }
 
     /// NVFP4's, if it is fixed.
-    pub fn factor(self) -> Option<f32> {
-        if let Self::Blocks { factor, .. } = self { factor } else { None }
+    pub fn global_scale(self) -> Option<f32> {
+        if let Self::Blocks { global_scale, .. } = self { global_scale } else { None }
     }
 
     pub fn apply(self, inputs: &mut Matrix) {
         match self {
-            Self::Blocks { format, rule, factor } => {
-                let of_nvfp4 = || factor.unwrap_or_else(|| nvfp4_factor(inputs.amax()));
-                let factor = if format.0 == BlockFormat::NVFP4 { of_nvfp4() } else { 1.0 };
-                round_to_blocks(inputs, &Encoder { factor, ..Encoder::new(format.0, rule) });
+            Self::Blocks { format, rule, global_scale } => {
+                let of_nvfp4 = || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
+                let global_scale = if format.0 == BlockFormat::NVFP4 { of_nvfp4() } else { 1.0 };
+                round_to_blocks(inputs, &Encoder { global_scale, ..Encoder::new(format.0, rule) });
             }
             Self::Fp8 { scope, scale, stored } => {
                 let round = |values: &mut [f32]| round_to_fp8(values, scale, stored);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::inputs::InputRounding;
 use super::matrix::Matrix;
 use super::vectors::{add_scaled, mean_square};
@@ -22,7 +22,7 @@ pub(super) struct Linear {
 pub(super) trait Map: Sync {
     fn inputs(&self) -> usize;
 
-    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix>;
+    fn apply(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix>;
 }
 
 impl Linear {
@@ -43,9 +43,9 @@ impl Map for Linear {
         self.weight.rows()
     }
 
-    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+    fn apply(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let inputs = rounded(inputs, self.rounding);
-        let mut outputs = multiplier.product(self.weight.view().t(), inputs.view())?;
+        let mut outputs = gemm.product(self.weight.view().t(), inputs.view())?;
         if let Some(bias) = &self.bias {
             outputs.edit_columns(|_, outputs| add_scaled(outputs, bias, 1.0));
         }
@@ -58,8 +58,8 @@ impl Map for Box<dyn Map + '_> {
         (**self).inputs()
     }
 
-    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
-        (**self).apply(inputs, multiplier)
+    fn apply(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
+        (**self).apply(inputs, gemm)
     }
 }
 

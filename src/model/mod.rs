@@ -27,7 +27,7 @@ mod vectors;
 mod weights;
 
 pub(crate) use calibration::{
-    Calibrating, Calibrator, Fitted, Made, Rescaled, Streams, Tokens, Treatment,
+    Calibrating, Calibrator, Fitted, LayerResult, Rescaled, Streams, Tokens, Treatment,
 };
 pub use calibration::{Calibration, Estimate, Solver};
 pub use evaluation::Evaluation;

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::assembly::Layer;
 use super::attention::KvCache;
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::inputs::InputRounding;
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
 use super::streamed::map_for;
-use super::sublayer::{Branch, Half};
+use super::sublayer::{Branch, Sublayer};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
@@ -75,53 +75,53 @@ impl<'a> Network<'a> {
                 "the tokenizer gave token {token}, but the model has {}",
                 rows.end
             );
-            self.weights.read_window(&view, &geometry.window_of(token..token + 1), &mut row)?;
+            self.weights.read_region(&view, &geometry.region_of(token..token + 1), &mut row)?;
             stream.extend(row.iter().map(|value| value * scale));
         }
         Ok(Matrix::from_values(geometry.row_len, stream))
     }
 
     /// What the output head reads. Each layer is one unit of progress.
-    pub fn run(&self, batch: &Sequences<'_>, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+    pub fn run(&self, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let mut stream = self.embed(batch.tokens)?;
         for layer in self.layers() {
             let caches = batch.caches.get(layer.index).map_or(&[][..], Vec::as_slice);
-            for half in layer.halves(batch.positions.clone())? {
-                self.run_half(&half, &mut stream, caches, multiplier)?;
+            for sublayer in layer.sublayers(batch.positions.clone())? {
+                self.run_sublayer(&sublayer, &mut stream, caches, gemm)?;
             }
-            multiplier.monitor.advance(1)?;
+            gemm.monitor.advance(1)?;
         }
         self.norm(self.weights.final_norm())?.apply(&mut stream);
         Ok(stream)
     }
 
-    pub fn run_half(
+    pub fn run_sublayer(
         &self,
-        half: &Half,
+        sublayer: &Sublayer,
         stream: &mut Matrix,
         caches: &[KvCache],
-        multiplier: Multiplier<'_, '_>,
+        gemm: Gemm<'_, '_>,
     ) -> Result<()> {
-        let sum = self.sum_of_branches(half, &half.normalize(stream), caches, multiplier)?;
-        half.finish(stream, sum);
+        let sum = self.sum_of_branches(sublayer, &sublayer.normalize(stream), caches, gemm)?;
+        sublayer.finish(stream, sum);
         Ok(())
     }
 
     pub fn sum_of_branches(
         &self,
-        half: &Half,
+        sublayer: &Sublayer,
         normed: &Matrix,
         caches: &[KvCache],
-        multiplier: Multiplier<'_, '_>,
+        gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
         let mut sum = Matrix::zeros(normed.rows(), normed.columns());
-        for (branch, share) in half.branches.iter().zip(half.route(normed, multiplier)?) {
-            if share.tokens.is_empty() {
+        for (branch, routed) in sublayer.branches.iter().zip(sublayer.route(normed, gemm)?) {
+            if routed.tokens.is_empty() {
                 continue;
             }
-            let inputs = share.gather(normed);
+            let inputs = routed.gather(normed);
             let branch = branch.try_map(|stored| map_for(inputs.columns(), self, stored))?;
-            share.add_to(&mut sum, &half.run(&branch, &inputs, caches, multiplier)?);
+            routed.add_to(&mut sum, &sublayer.run(&branch, &inputs, caches, gemm)?);
         }
         Ok(sum)
     }
@@ -133,14 +133,9 @@ impl<'a> Network<'a> {
     }
 
     /// Those of one part of the head.
-    pub fn logits(
-        &self,
-        part: &Projection,
-        hidden: &Matrix,
-        multiplier: Multiplier<'_, '_>,
-    ) -> Result<Matrix> {
+    pub fn logits(&self, part: &Projection, hidden: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let Wiring { logit_scale, logit_cap, .. } = self.wiring;
-        let mut logits = map_for(hidden.columns(), self, part)?.apply(hidden, multiplier)?;
+        let mut logits = map_for(hidden.columns(), self, part)?.apply(hidden, gemm)?;
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);
             if let Some(cap) = logit_cap {
@@ -190,7 +185,7 @@ mod tests {
     /// Runs two sequences, `step` positions at a time, and checks the second.
     fn assert_logits_are_those_of_transformers(step: usize) {
         let monitor = Monitor::silent();
-        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let fixture = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
         for name in fixture.tensors().iter().map(|tensor| tensor.name()) {
             let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
@@ -203,8 +198,8 @@ mod tests {
                 let own = positions.clone().map(|position| (position * position % 283) as u32);
                 let tokens: Vec<_> = own.clone().map(|token| token / 2).chain(own).collect();
                 let batch = Sequences { tokens: &tokens, positions, caches: &caches };
-                let hidden = network.run(&batch, multiplier).unwrap();
-                let both = network.logits(&network.head_parts().unwrap()[0], &hidden, multiplier);
+                let hidden = network.run(&batch, gemm).unwrap();
+                let both = network.logits(&network.head_parts().unwrap()[0], &hidden, gemm);
                 let both = both.unwrap().values;
                 logits.extend_from_slice(&both[both.len() / 2..]);
             }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::block::Encoder;
 use crate::family::{Run, View};
 use crate::kernel::Backend;
-use crate::region::Window;
+use crate::region::Region;
 
 /// They go by the index of a stored tensor.
 #[derive(Default)]
@@ -14,25 +14,28 @@ pub(crate) struct Roundings(HashMap<usize, RowEncoders>);
 struct RowEncoders {
     encoder: Encoder,
     /// One for each stored row.
-    factors: Vec<f32>,
+    global_scales: Vec<f32>,
 }
 
 impl Roundings {
-    /// The encoders of one tensor differ at most in their factors.
+    /// The encoders of one tensor differ at most in their global scales.
     pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
-        let new = || RowEncoders { encoder: *encoder, factors: vec![1.0; source.geometry.rows()] };
-        self.0.entry(source.tensor).or_insert_with(new).factors[rows].fill(encoder.factor);
+        let new =
+            || RowEncoders { encoder: *encoder, global_scales: vec![1.0; source.geometry.rows()] };
+        self.0.entry(source.tensor).or_insert_with(new).global_scales[rows]
+            .fill(encoder.global_scale);
     }
 
-    pub(super) fn apply(&self, view: &View, window: &Window, values: &mut [f32]) {
+    pub(super) fn apply(&self, view: &View, region: &Region, values: &mut [f32]) {
         if self.0.is_empty() {
             return;
         }
-        let runs = view.runs(window.rows.clone()).into_iter();
+        let runs = view.runs(region.rows.clone()).into_iter();
         let rows = runs.flat_map(|run| run.rows.map(move |row| (run.source.tensor, row)));
-        for ((tensor, row), values) in rows.zip(values.chunks_mut(window.columns.len())) {
-            if let Some(RowEncoders { encoder, factors }) = self.0.get(&tensor) {
-                Backend::current().round(&Encoder { factor: factors[row], ..*encoder }, values);
+        for ((tensor, row), values) in rows.zip(values.chunks_mut(region.columns.len())) {
+            if let Some(RowEncoders { encoder, global_scales }) = self.0.get(&tensor) {
+                Backend::current()
+                    .round(&Encoder { global_scale: global_scales[row], ..*encoder }, values);
             }
         }
     }

@@ -1,10 +1,10 @@
-//! Which tokens pass through which branch, and with what gain.
+//! Which tokens pass through which branch, and with what routing weight.
 
 use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::linear::{Linear, Map};
 use super::matrix::Matrix;
 use super::vectors::{add_scaled, sigmoid, softmax};
@@ -14,65 +14,61 @@ use crate::error::Result;
 pub(super) struct Router {
     pub linear: Linear,
     pub used: usize,
-    pub normalizes_gains: bool,
+    pub normalizes_routing_weights: bool,
 }
 
 /// The tokens of one branch, in order.
 #[derive(Clone, Default)]
-pub(super) struct Share {
+pub(super) struct RoutedTokens {
     pub tokens: Vec<usize>,
     /// What the branch's output is multiplied by, for each of them.
-    pub gains: Vec<f32>,
+    pub routing_weights: Vec<f32>,
 }
 
 impl Router {
     /// The share of each expert.
-    pub fn route(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Vec<Share>> {
-        let mut scores = self.linear.apply(inputs, multiplier.exact())?;
+    pub fn route(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Vec<RoutedTokens>> {
+        let mut scores = self.linear.apply(inputs, gemm.exact())?;
         let experts = scores.rows();
         let choices: Vec<_> =
             scores.values.par_chunks_mut(experts).map(|own| self.choose(own)).collect();
-        let mut shares = vec![Share::default(); experts];
+        let mut routed_tokens = vec![RoutedTokens::default(); experts];
         for (token, chosen) in choices.into_iter().enumerate() {
-            for (expert, gain) in chosen {
-                shares[expert].tokens.push(token);
-                shares[expert].gains.push(gain);
+            for (expert, routing_weight) in chosen {
+                routed_tokens[expert].tokens.push(token);
+                routed_tokens[expert].routing_weights.push(routing_weight);
             }
         }
-        Ok(shares)
+        Ok(routed_tokens)
     }
 
-    /// One token's experts, with their gains.
+    /// One token's experts, with their routing weights.
     fn choose(&self, scores: &mut [f32]) -> Vec<(usize, f32)> {
         let mut experts: Vec<_> = (0..scores.len()).collect();
         experts.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         experts.truncate(self.used);
         softmax(scores, None);
         let chosen = experts.iter().map(|&expert| scores[expert]);
-        let total = if self.normalizes_gains { chosen.sum() } else { 1.0 };
+        let total = if self.normalizes_routing_weights { chosen.sum() } else { 1.0 };
         experts.into_iter().map(|expert| (expert, scores[expert] / total)).collect()
     }
 }
 
-impl Share {
-    /// Every token, with the gain that a router of one output gives it, or else in full.
-    pub fn of_all(
-        inputs: &Matrix,
-        router: Option<&Linear>,
-        multiplier: Multiplier<'_, '_>,
-    ) -> Result<Self> {
-        let gains = match router {
+impl RoutedTokens {
+    /// Every token, with the routing weight that a router of one output gives it, or else in full.
+    pub fn of_all(inputs: &Matrix, router: Option<&Linear>, gemm: Gemm<'_, '_>) -> Result<Self> {
+        let routing_weights = match router {
             Some(router) => {
-                router.apply(inputs, multiplier.exact())?.values.into_iter().map(sigmoid).collect()
+                router.apply(inputs, gemm.exact())?.values.into_iter().map(sigmoid).collect()
             }
             None => vec![1.0; inputs.columns()],
         };
-        Ok(Self { tokens: (0..inputs.columns()).collect(), gains })
+        Ok(Self { tokens: (0..inputs.columns()).collect(), routing_weights })
     }
 
     /// Zero for a token that it lacks.
-    pub fn gain_of(&self, token: usize) -> f32 {
-        self.tokens.binary_search(&token).map_or(0.0, |index| self.gains[index])
+    pub fn routing_weight_of(&self, token: usize) -> f32 {
+        self.tokens.binary_search(&token).map_or(0.0, |index| self.routing_weights[index])
     }
 
     /// Its columns of a matrix of all tokens.
@@ -85,11 +81,11 @@ impl Share {
         Cow::Owned(Matrix::by_columns(all.rows(), self.tokens.len(), copy))
     }
 
-    /// Adds the branch's outputs, under their gains, to the sums of all tokens.
+    /// Adds the branch's outputs, under their routing weights, to the sums of all tokens.
     pub fn add_to(&self, sums: &mut Matrix, outputs: &Matrix) {
         sums.edit_columns(|token, sum| {
             if let Ok(index) = self.tokens.binary_search(&token) {
-                add_scaled(sum, outputs.column(index), self.gains[index]);
+                add_scaled(sum, outputs.column(index), self.routing_weights[index]);
             }
         });
     }

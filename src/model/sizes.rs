@@ -73,13 +73,13 @@ impl Sizes {
         OVERHEAD_BYTES + peak * size_of::<f32>() as f64
     }
 
-    /// The bytes that a backward pass over so many tokens takes, with the moments of its inputs.
+    /// The bytes that a backward pass over so many tokens takes, with the Hessian of its inputs.
     pub fn going_back(&self, tokens: f64) -> f64 {
         let layers = self.branches.iter().filter(|own| own.attends).count() as f64;
         self.peak_bytes(|own| {
             let layer = self.weights(own) + 3.0 * tokens * (own.projected + own.combined);
-            let moments = 3.0 * own.combined.max(self.hidden).powi(2);
-            layer + moments + (layers + 10.0) * tokens * self.hidden
+            let hessian = 3.0 * own.combined.max(self.hidden).powi(2);
+            layer + hessian + (layers + 10.0) * tokens * self.hidden
         })
     }
 

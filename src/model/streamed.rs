@@ -5,7 +5,7 @@
 
 use rayon::prelude::*;
 
-use super::gemm::{Multiplier, PANEL_LEN};
+use super::gemm::{Gemm, PANEL_LEN};
 use super::linear::{Linear, Map, rounded};
 use super::matrix::Matrix;
 use super::network::Network;
@@ -39,12 +39,12 @@ impl Map for Streamed<'_> {
         self.stored.inputs()
     }
 
-    fn apply(&self, inputs: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+    fn apply(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let parts: Vec<_> = cut(0..self.stored.outputs(), PART_LEN).collect();
         let inputs = rounded(inputs, self.network.input_rounding(self.stored)?);
         let apply = |part| {
             let part = Linear::read(&self.network.weights, &self.stored.part(part))?;
-            part.apply(&inputs, multiplier)
+            part.apply(&inputs, gemm)
         };
         // In order, so that the same fault is reported every time.
         let parts: Vec<_> = parts.into_par_iter().map(apply).collect();

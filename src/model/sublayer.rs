@@ -3,17 +3,17 @@
 //! Attention, a dense MLP and a mixture of experts all have one shape:
 //!
 //! ```text
-//! stream += residual_scale * output_norm(sum over branches of gain * branch(norm(stream)))
+//! stream += residual_scale * output_norm(sum over branches of routing weight * branch(norm(stream)))
 //! branch(x) = output(combine(inputs[0](x), inputs[1](x), ..))
 //! ```
 
 use rayon::prelude::*;
 
 use super::attention::{Attention, KvCache};
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::linear::{Linear, Map, Norm};
 use super::matrix::Matrix;
-use super::routing::{Router, Share};
+use super::routing::{RoutedTokens, Router};
 use super::vectors::sigmoid;
 use super::weights::Projection;
 use crate::error::Result;
@@ -24,7 +24,7 @@ use crate::kernel::Backend;
 /// The tokens whose projections are combined while they are still in the cache.
 const CHUNK_LEN: usize = 512;
 
-pub(super) struct Half {
+pub(super) struct Sublayer {
     pub norm: Option<Norm>,
     pub router: Option<Router>,
     /// It weighs the branch that every token passes through.
@@ -54,7 +54,7 @@ impl<P> Branch<P> {
     }
 }
 
-impl Half {
+impl Sublayer {
     /// What the routers and the branches read.
     pub fn normalize(&self, stream: &Matrix) -> Matrix {
         Matrix::by_columns(stream.rows(), stream.columns(), |token, values| {
@@ -66,13 +66,13 @@ impl Half {
     }
 
     /// The share of each branch.
-    pub fn route(&self, normed: &Matrix, multiplier: Multiplier<'_, '_>) -> Result<Vec<Share>> {
-        let routed = self.router.as_ref().map(|router| router.route(normed, multiplier));
-        let mut shares = routed.transpose()?.unwrap_or_default();
-        if shares.len() < self.branches.len() {
-            shares.push(Share::of_all(normed, self.shared_router.as_ref(), multiplier)?);
+    pub fn route(&self, normed: &Matrix, gemm: Gemm<'_, '_>) -> Result<Vec<RoutedTokens>> {
+        let routed = self.router.as_ref().map(|router| router.route(normed, gemm));
+        let mut routed_tokens = routed.transpose()?.unwrap_or_default();
+        if routed_tokens.len() < self.branches.len() {
+            routed_tokens.push(RoutedTokens::of_all(normed, self.shared_router.as_ref(), gemm)?);
         }
-        Ok(shares)
+        Ok(routed_tokens)
     }
 
     /// What a branch's output projection reads. `caches` has one for each sequence, or none.
@@ -81,7 +81,7 @@ impl Half {
         branch: &Branch<impl Map>,
         inputs: &Matrix,
         caches: &[KvCache],
-        multiplier: Multiplier<'_, '_>,
+        gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
         let sequence_len = match &self.combination {
             Combination::Attention(attention) => attention.positions.len(),
@@ -94,7 +94,7 @@ impl Half {
         chunks.zip(inputs.values.par_chunks(tokens * inputs.rows())).try_for_each(
             |((chunk, combined), own)| {
                 let own = Matrix::from_values(inputs.rows(), own.to_vec());
-                let projected = branch.inputs.iter().map(|linear| linear.apply(&own, multiplier));
+                let projected = branch.inputs.iter().map(|linear| linear.apply(&own, gemm));
                 let caches = caches.get(chunk * tokens / sequence_len..).unwrap_or_default();
                 self.combination.apply(projected.collect::<Result<_>>()?, caches, combined);
                 Result::<()>::Ok(())
@@ -109,9 +109,9 @@ impl Half {
         branch: &Branch<impl Map>,
         inputs: &Matrix,
         caches: &[KvCache],
-        multiplier: Multiplier<'_, '_>,
+        gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
-        branch.output.apply(&self.combine(branch, inputs, caches, multiplier)?, multiplier)
+        branch.output.apply(&self.combine(branch, inputs, caches, gemm)?, gemm)
     }
 
     /// Adds the sum over the branches to the residual stream.

@@ -30,14 +30,14 @@ pub(super) fn add_dots(sums: &mut [f32], rows: &[&[f32]], vector: &[f32]) {
     dispatch!(Backend::current().vector_level(), simd => {
         for (sum, row) in sums.iter_mut().zip(rows) {
             let (row, row_rest) = row.as_chunks::<LANES>();
-            let mut halves = [f32x16::splat(simd, 0.0); 2];
+            let mut sublayers = [f32x16::splat(simd, 0.0); 2];
             for (left, right) in row.iter().zip(whole) {
-                for (half, start) in halves.iter_mut().zip([0, LANES / 2]) {
-                    *half += f32x16::from_slice(simd, &left[start..][..LANES / 2])
+                for (sublayer, start) in sublayers.iter_mut().zip([0, LANES / 2]) {
+                    *sublayer += f32x16::from_slice(simd, &left[start..][..LANES / 2])
                         * f32x16::from_slice(simd, &right[start..][..LANES / 2]);
                 }
             }
-            let mut lanes: [f32; LANES] = bytemuck::cast([*halves[0], *halves[1]]);
+            let mut lanes: [f32; LANES] = bytemuck::cast([*sublayers[0], *sublayers[1]]);
             for ((lane, left), right) in lanes.iter_mut().zip(row_rest).zip(rest) {
                 *lane += left * right;
             }
@@ -107,7 +107,7 @@ fn exp(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits() << 23)
 }
 
-/// By halves, so that the additions need not wait for each other.
+/// By sublayers, so that the additions need not wait for each other.
 #[inline(always)]
 fn total<S: Simd>(simd: S, lanes: &[f32; LANES]) -> f32 {
     let (low, high) = lanes.split_at(LANES / 2);

@@ -17,7 +17,7 @@ use crate::error::{Result, error};
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Architecture, CONFIG_FILE, Config, Run, View, openai};
-use crate::region::Window;
+use crate::region::Region;
 
 pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -142,29 +142,29 @@ impl<'a> Weights<'a> {
     pub fn read(&self, slice: &Slice) -> Result<Matrix> {
         let Slice { view, rows } = slice;
         let row_len = view.geometry().row_len;
-        let cut_to_rows = |window: Window| {
-            let rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
-            (!rows.is_empty()).then_some(Window { rows, ..window })
+        let cut_to_rows = |region: Region| {
+            let rows = region.rows.start.max(rows.start)..region.rows.end.min(rows.end);
+            (!rows.is_empty()).then_some(Region { rows, ..region })
         };
-        let windows = view.windows(self.checkpoint.equal_parts(view));
-        let windows: Vec<_> = windows.filter_map(cut_to_rows).collect();
+        let regions = view.regions(self.checkpoint.equal_parts(view));
+        let regions: Vec<_> = regions.filter_map(cut_to_rows).collect();
         let mut matrix = Matrix::zeros(row_len, rows.len());
         let mut rest = &mut matrix.values[..];
         let mut take = |len| rest.split_off_mut(..len).expect("windows cover it once");
-        let pieces: Vec<_> = windows.iter().map(|window| (window, take(window.len()))).collect();
+        let pieces: Vec<_> = regions.iter().map(|region| (region, take(region.len()))).collect();
         let results =
-            pieces.into_par_iter().map(|(window, piece)| self.read_window(view, window, piece));
+            pieces.into_par_iter().map(|(region, piece)| self.read_region(view, region, piece));
         results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
     }
 
-    /// Fills `values` with those of a window, which must be finite.
-    pub fn read_window(&self, view: &View, window: &Window, values: &mut [f32]) -> Result<()> {
-        self.checkpoint.fill_values(view, window, values)?;
+    /// Fills `values` with those of a region, which must be finite.
+    pub fn read_region(&self, view: &View, region: &Region, values: &mut [f32]) -> Result<()> {
+        self.checkpoint.fill_values(view, region, values)?;
         let Some(index) = first_non_finite(values) else {
-            self.roundings.apply(view, window, values);
+            self.roundings.apply(view, region, values);
             return Ok(());
         };
-        let (tensor, place) = self.checkpoint.locate(view, window, index);
+        let (tensor, place) = self.checkpoint.locate(view, region, index);
         tensor.blame(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
     }
 

@@ -55,7 +55,7 @@ pub(super) fn dequantize<T: Float>(
     format: BlockFormat,
     elements: &[u8],
     scales: &[u8],
-    factor: TensorFactor,
+    global_scale: TensorFactor,
     panel: &mut ArrayRefD<T>,
 ) {
     let lanes = panel.lanes_mut(Axis(panel.ndim() - 2)).into_iter();
@@ -75,7 +75,7 @@ pub(super) fn dequantize<T: Float>(
                     format,
                     elements,
                     scales,
-                    factor,
+                    global_scale,
                     T::erase_mut(dense),
                 );
                 Backend::current().transpose_to(lines, rows, dense, depth);

@@ -94,14 +94,14 @@ impl MxTensor {
         }
         panels::run(jobs, |scratch, (mut panel, blocks)| {
             let [first, last] =
-                [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_factor());
+                [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_global_scale());
             if is_transposed_matrix(&panel) && first == last {
                 let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
                 return across::dequantize(
                     self.format.0,
                     elements,
                     &self.scales[blocks],
-                    self.factors[first],
+                    self.global_scales[first],
                     &mut panel,
                 );
             }
@@ -114,17 +114,17 @@ impl MxTensor {
         self.decode_blocks(row * blocks..(row + 1) * blocks, values);
     }
 
-    fn blocks_per_factor(&self) -> usize {
-        self.scales.len() / self.factors.len()
+    fn blocks_per_global_scale(&self) -> usize {
+        self.scales.len() / self.global_scales.len()
     }
 
-    /// Decodes a run of blocks, each under its own factor.
+    /// Decodes a run of blocks, each under its own global scale.
     fn decode_blocks<T: Float>(&self, mut blocks: Range<usize>, mut values: &mut [T]) {
         let format = self.format.0;
-        let blocks_per_factor = self.blocks_per_factor();
+        let blocks_per_global_scale = self.blocks_per_global_scale();
         while !blocks.is_empty() {
-            let group = blocks.start / blocks_per_factor;
-            let run = blocks.start..blocks.end.min((group + 1) * blocks_per_factor);
+            let group = blocks.start / blocks_per_global_scale;
+            let run = blocks.start..blocks.end.min((group + 1) * blocks_per_global_scale);
             let own;
             (own, values) = values.split_at_mut(values.len().min(run.len() * format.len));
             let bytes = run.start * format.element_bytes()..run.end * format.element_bytes();
@@ -135,7 +135,7 @@ impl MxTensor {
                 format,
                 elements,
                 scales,
-                self.factors[group],
+                self.global_scales[group],
                 T::erase_mut(own),
             );
         }

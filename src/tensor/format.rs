@@ -118,21 +118,21 @@ impl Format {
     /// # Errors
     ///
     /// If the planes do not have the [sizes](Self::plane_sizes) for `values`, or if an MX format
-    /// is given a factor other than [`TensorFactor::ONE`].
+    /// is given a global scale other than [`TensorFactor::ONE`].
     pub fn dequantize_slice<T: Float>(
         self,
         elements: &[u8],
         scales: &[u8],
-        factor: TensorFactor,
+        global_scale: TensorFactor,
         values: &mut [T],
     ) -> Result<()> {
         self.check_row(values.len(), elements, scales)?;
-        self.check_factor(factor)?;
-        Backend::current().dequantize(self.0, elements, scales, factor, T::erase_mut(values));
+        self.check_global_scale(global_scale)?;
+        Backend::current().dequantize(self.0, elements, scales, global_scale, T::erase_mut(values));
         Ok(())
     }
 
-    /// Whether its scales are powers of two, under no factor.
+    /// Whether its scales are powers of two, under no global scale.
     pub(crate) const fn is_mx(self) -> bool {
         self.0.is_mx()
     }
@@ -148,9 +148,13 @@ impl Format {
         Ok(())
     }
 
-    pub(super) fn check_factor(self, factor: TensorFactor) -> Result<()> {
-        let allowed = !self.is_mx() || factor == TensorFactor::ONE;
-        ensure!(allowed, InvalidArgument, "{self} has no tensor factor, but was given {factor:?}");
+    pub(super) fn check_global_scale(self, global_scale: TensorFactor) -> Result<()> {
+        let allowed = !self.is_mx() || global_scale == TensorFactor::ONE;
+        ensure!(
+            allowed,
+            InvalidArgument,
+            "{self} has no tensor factor, but was given {global_scale:?}"
+        );
         Ok(())
     }
 }

@@ -38,7 +38,7 @@ pub struct MxTensor {
     pub(super) elements: Plane,
     pub(super) scales: Plane,
     /// One, or one for each index of the outermost stored axis.
-    pub(super) factors: Vec<TensorFactor>,
+    pub(super) global_scales: Vec<TensorFactor>,
 }
 
 impl MxTensor {
@@ -113,8 +113,9 @@ impl MxTensor {
     ) -> Result<Self> {
         let block_axis = checked_axis(shape, None)?;
         ensure!(checked_len(shape).is_some(), Shape, "shape {shape:?} is too large");
-        let factors = vec![TensorFactor::ONE];
-        let tensor = Self { format, shape: shape.to_vec(), block_axis, elements, scales, factors };
+        let global_scales = vec![TensorFactor::ONE];
+        let tensor =
+            Self { format, shape: shape.to_vec(), block_axis, elements, scales, global_scales };
         let found = (tensor.elements.len(), tensor.scales.len());
         let needed = tensor.plane_sizes();
         ensure!(
@@ -175,20 +176,23 @@ impl MxTensor {
         Ok(self.elements.chunks(own.0.element_bytes()).zip(&*self.scales).map(block).collect())
     }
 
-    /// Sets NVFP4's factor: one for the tensor, or one for each index of the outermost stored
+    /// Sets NVFP4's global scale: one for the tensor, or one for each index of the outermost stored
     /// axis, as stacked experts have.
     ///
     /// # Errors
     ///
     /// If their number is neither, or if an MX format is given other than [`TensorFactor::ONE`].
-    pub fn with_factors(mut self, factors: impl Into<Vec<TensorFactor>>) -> Result<Self> {
-        self.factors = factors.into();
-        let count = self.factors.len();
+    #[doc(alias = "with_global_scales")]
+    pub fn with_factors(mut self, global_scales: impl Into<Vec<TensorFactor>>) -> Result<Self> {
+        self.global_scales = global_scales.into();
+        let count = self.global_scales.len();
         let fits = count == 1 || self.outer_axis().is_ok_and(|axis| self.shape[axis] == count);
         ensure!(fits, Shape, "{count} factors do not fit shape {:?}", self.shape);
-        self.factors.iter().try_for_each(|&factor| self.format.check_factor(factor))?;
+        self.global_scales
+            .iter()
+            .try_for_each(|&global_scale| self.format.check_global_scale(global_scale))?;
         if count == 0 {
-            self.factors.push(TensorFactor::ONE);
+            self.global_scales.push(TensorFactor::ONE);
         }
         Ok(self)
     }
@@ -218,9 +222,10 @@ impl MxTensor {
         &self.scales
     }
 
-    /// The [factors](Self::with_factors): at least one.
+    /// The [global scales](Self::with_factors): at least one.
+    #[doc(alias = "global_scales")]
     pub fn factors(&self) -> &[TensorFactor] {
-        &self.factors
+        &self.global_scales
     }
 
     /// The same data with the block axis at position `to`, and the other axes in their order.
@@ -269,11 +274,12 @@ impl MxTensor {
         };
         let mut shape = self.shape.clone();
         shape[axis] = range.len();
-        let own_factors = self.factors.len() > 1 && !range.is_empty();
-        let factors = self.factors[if own_factors { range.clone() } else { 0..1 }].to_vec();
+        let own_global_scales = self.global_scales.len() > 1 && !range.is_empty();
+        let global_scales =
+            self.global_scales[if own_global_scales { range.clone() } else { 0..1 }].to_vec();
         let elements = slice(&self.elements);
         let scales = slice(&self.scales);
-        Ok(Self { shape, elements, scales, factors, ..*self })
+        Ok(Self { shape, elements, scales, global_scales, ..*self })
     }
 
     /// One index of the outermost stored axis, such as one expert or one row, without a copy.

@@ -186,7 +186,7 @@ impl MxTensor {
         is_finite
     }
 
-    /// Applies the factors, and tells whether all results are finite.
+    /// Applies the global scales, and tells whether all results are finite.
     fn store_panel(
         &self,
         rows: Range<usize>,
@@ -195,12 +195,12 @@ impl MxTensor {
     ) -> bool {
         let mut is_finite = true;
         for (mut y, &(mut sums)) in y.outer_iter_mut().zip(sums) {
-            match self.factors[..] {
-                [factor] => sums = sums.map(|sum| factor.apply(sum)),
+            match self.global_scales[..] {
+                [global_scale] => sums = sums.map(|sum| global_scale.apply(sum)),
                 _ => sums
                     .iter_mut()
-                    .zip(&self.factors[rows.clone()])
-                    .for_each(|(sum, factor)| *sum = factor.apply(*sum)),
+                    .zip(&self.global_scales[rows.clone()])
+                    .for_each(|(sum, global_scale)| *sum = global_scale.apply(*sum)),
             }
             is_finite &= sums.iter().fold(true, |all, sum| all & sum.is_finite());
             match y.as_slice_mut().and_then(|y| y.as_mut_array()) {

@@ -6,7 +6,7 @@ use super::amax::{finite_amax, view_amax};
 use super::mx_tensor::checked_axis;
 use super::panels::{self, is_transposed_matrix, padded_size, panels, read_run};
 use super::{Format, MxTensor, across, stored_order};
-use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_factor};
+use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_global_scale};
 use crate::element::{Float, Overflow, Rounding};
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -95,8 +95,8 @@ impl Quantizer {
         self
     }
 
-    /// The magnitude that NVFP4's factor is chosen for, instead of the input's largest. Tensors
-    /// that an engine fuses need one factor, and so one value here. MX formats ignore it.
+    /// The magnitude that NVFP4's global scale is chosen for, instead of the input's largest. Tensors
+    /// that an engine fuses need one global scale, and so one value here. MX formats ignore it.
     pub const fn tensor_amax(mut self, amax: f32) -> Self {
         self.tensor_amax = Some(amax);
         self
@@ -129,7 +129,7 @@ impl Quantizer {
 
     /// Quantizes under the caller's scales, in place of any rule's.
     ///
-    /// They are one code for each block, in [stored order](MxTensor::scale_bytes). The `factor` is
+    /// They are one code for each block, in [stored order](MxTensor::scale_bytes). The `global_scale` is
     /// NVFP4's, and [`TensorFactor::ONE`] for an MX format. It runs on the scalar codec.
     ///
     /// ```
@@ -148,17 +148,18 @@ impl Quantizer {
     /// # Errors
     ///
     /// If the array lacks the block axis, if the scales are not one for each block, or if a scale is
-    /// negative or the factor is not positive.
+    /// negative or the global scale is not positive.
     pub fn quantize_under<T: Float, D: Dimension>(
         &self,
         values: &ArrayRef<T, D>,
         scales: &[u8],
-        factor: TensorFactor,
+        global_scale: TensorFactor,
     ) -> Result<MxTensor> {
         let format = self.format();
         let values = values.view().into_dyn();
-        check_given(format, scales, factor)?;
-        let mut tensor = MxTensor::from_planes(format, &[0], [], [])?.with_factors([factor])?;
+        check_given(format, scales, global_scale)?;
+        let mut tensor =
+            MxTensor::from_planes(format, &[0], [], [])?.with_factors([global_scale])?;
         tensor.block_axis = checked_axis(values.shape(), self.block_axis)?;
         tensor.shape = values.shape().to_vec();
         let (_, blocks) = tensor.plane_sizes();
@@ -174,24 +175,24 @@ impl Quantizer {
         places.zip(scales).for_each(|(place, &scale)| *place = scale);
         panels::run(jobs, |scratch, job| {
             let run = read_run(&job.panel, format.block_len(), scratch);
-            self.encoder.quantize_under(factor, run, job.position, job.elements, job.scales);
+            self.encoder.quantize_under(global_scale, run, job.position, job.elements, job.scales);
         });
         Ok(tensor)
     }
 
     /// Quantizes one row into planes that the caller owns, without allocating or starting
-    /// threads, and returns the factor to decode it with. For stochastic rounding, give each call
+    /// threads, and returns the global scale to decode it with. For stochastic rounding, give each call
     /// its [`position`](Self::position).
     ///
     /// ```
     /// use microscale::{Format, Quantizer};
     ///
     /// let (format, mut elements, mut scales) = (Format::MXFP4, [0; 16], [0; 1]);
-    /// let factor = Quantizer::new(format).quantize_slice(&[12.0, -3.0], &mut elements, &mut scales)?;
+    /// let global scale = Quantizer::new(format).quantize_slice(&[12.0, -3.0], &mut elements, &mut scales)?;
     /// assert_eq!((elements[0], scales[0]), (0xB7, 0x80));
     ///
     /// let mut values = [0.0_f32; 2];
-    /// format.dequantize_slice(&elements, &scales, factor, &mut values)?;
+    /// format.dequantize_slice(&elements, &scales, global scale, &mut values)?;
     /// assert_eq!(values, [12.0, -3.0]);
     /// # Ok::<(), microscale::Error>(())
     /// ```
@@ -209,14 +210,14 @@ impl Quantizer {
         Format(self.encoder.format).check_row(values.len(), elements, scales)?;
         let encoder = self.encoder(|| finite_amax(values))?;
         Backend::current().quantize(&encoder, T::erase(values), self.position, elements, scales);
-        Ok(TensorFactor::Multiply(encoder.factor))
+        Ok(TensorFactor::Multiply(encoder.global_scale))
     }
 
     pub(crate) fn format(&self) -> Format {
         Format(self.encoder.format)
     }
 
-    /// Whether nothing is set but its format and the magnitude for its factor.
+    /// Whether nothing is set but its format and the magnitude for its global scale.
     pub(crate) fn has_only_usual_options(&self) -> bool {
         self.encoder == Encoder::new(self.encoder.format, None) && self.block_axis.is_none()
     }
@@ -238,7 +239,7 @@ impl Quantizer {
             InvalidArgument,
             "{amax} is not a finite magnitude"
         );
-        Ok(Encoder { factor: nvfp4_factor(amax), ..self.encoder })
+        Ok(Encoder { global_scale: nvfp4_global_scale(amax), ..self.encoder })
     }
 
     fn quantize_view<T: Float>(
@@ -251,7 +252,7 @@ impl Quantizer {
         let format = encoder.format;
         (tensor.format, tensor.block_axis) = (Format(format), block_axis);
         values.shape().clone_into(&mut tensor.shape);
-        tensor.factors = vec![TensorFactor::Multiply(encoder.factor)];
+        tensor.global_scales = vec![TensorFactor::Multiply(encoder.global_scale)];
 
         // Stochastic rounding counts positions along a run, so it takes whole rows.
         let takes_rows = matches!(encoder.rounding, Rounding::Stochastic { .. });
@@ -299,12 +300,12 @@ struct Job<'v, 't, T> {
     scales: &'t mut [u8],
 }
 
-fn check_given(format: Format, scales: &[u8], factor: TensorFactor) -> Result<()> {
-    let multiplier = factor.apply(1.0);
+fn check_given(format: Format, scales: &[u8], global_scale: TensorFactor) -> Result<()> {
+    let multiplier = global_scale.apply(1.0);
     ensure!(
         multiplier > 0.0 && multiplier.is_finite(),
         InvalidArgument,
-        "{factor:?} is not a positive factor"
+        "{global_scale:?} is not a positive factor"
     );
     let is_negative = |&code: &u8| format.scale_type().value(code.into()) < 0.0;
     if let Some(block) = scales.iter().position(is_negative) {

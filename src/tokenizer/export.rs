@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::chat::SAMPLING;
 use super::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
-use super::pre_tokenizer::{SPLITTERS, Splitter};
+use super::pre_tokenizer::{PRE_TOKENIZERS, PreTokenizer};
 use super::{Kind, PARTS, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::discover::names::{
     GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE,
@@ -121,27 +121,27 @@ impl<'a> Keys<'a> {
         self.all.as_json().as_object().into_iter().flatten().filter_map(template).collect()
     }
 
-    fn splitter(&self) -> Option<&'static Splitter> {
+    fn pre_tokenizer(&self) -> Option<&'static PreTokenizer> {
         let name = self.get("pre").as_str()?;
-        SPLITTERS.iter().find(|splitter| splitter.names.contains(&name))
+        PRE_TOKENIZERS.iter().find(|pre_tokenizer| pre_tokenizer.names.contains(&name))
     }
 
     fn bytes(&self) -> Result<Value> {
-        let splitter = self.splitter().ok_or_else(|| {
+        let pre_tokenizer = self.pre_tokenizer().ok_or_else(|| {
             error!(
                 Unsupported,
                 "its pre-tokenizer, {}, is not one of {}",
                 self.get("pre"),
-                Splitter::listed()
+                PreTokenizer::listed()
             )
         })?;
         let merges = self.get("merges").as_array().into_iter().flatten();
         let merges: Vec<_> = merges.filter_map(|merge| merge.as_str()?.split_once(' ')).collect();
         Ok(json!({
-            "normalizer": splitter.composes.then(|| json!({"type": "NFC"})),
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitter.words.steps()},
+            "normalizer": pre_tokenizer.composes.then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.words.steps()},
             "decoder": {"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true},
-            "model": {"ignore_merges": splitter.ignores_merges, "merges": merges},
+            "model": {"ignore_merges": pre_tokenizer.ignores_merges, "merges": merges},
         }))
     }
 
@@ -194,7 +194,7 @@ impl<'a> Keys<'a> {
     fn template(&self) -> Value {
         // Unless told, llama.cpp adds a first token for just the splitters that ignore merges.
         let usually_adds =
-            self.splitter().map_or(self.get("model") == "llama", |own| own.ignores_merges);
+            self.pre_tokenizer().map_or(self.get("model") == "llama", |own| own.ignores_merges);
         let first = self
             .special("bos")
             .filter(|_| self.get("add_bos_token").as_bool().unwrap_or(usually_adds));

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::added_tokens::AddedToken;
-use super::pre_tokenizer::{Splitter, WordRule};
+use super::pre_tokenizer::{PreTokenizer, WordRule};
 use super::{Algorithm, Kind, SPACE, Token, UNSTRIPPED, Vocabulary};
 use crate::checkpoint::discover::json::read_json;
 use crate::checkpoint::discover::names::MAX_TOKENIZER;
@@ -54,7 +54,7 @@ pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
         None => tokenizer.piece_scheme(&mut differences),
     };
     let scheme = scheme.ok_or_else(|| {
-        let known = Splitter::listed();
+        let known = PreTokenizer::listed();
         error!(
             Unsupported,
             "this is neither SentencePiece's BPE nor a byte-level one of a known kind ({known})"
@@ -99,10 +99,10 @@ impl Tokenizer {
             }
             _ => return None,
         }
-        let splitter = Splitter::find(words, self.model.ignore_merges)?;
-        differences.extend(splitter.differences);
+        let pre_tokenizer = PreTokenizer::find(words, self.model.ignore_merges)?;
+        differences.extend(pre_tokenizer.differences);
         let merges = self.model.merges.iter().map(|merge| merge.joined_by(" ")).collect();
-        Some(Algorithm::Bytes { splitter: splitter.names[0], merges })
+        Some(Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges })
     }
 
     fn piece_scheme(&self, differences: &mut Vec<&str>) -> Option<Algorithm> {

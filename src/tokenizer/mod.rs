@@ -63,8 +63,8 @@ struct Token {
 
 #[derive(Debug)]
 enum Algorithm {
-    /// Merges of bytes, within the words that a splitter finds.
-    Bytes { splitter: &'static str, merges: Vec<String> },
+    /// Merges of bytes, within the words that a pre-tokenizer finds.
+    Bytes { pre_tokenizer: &'static str, merges: Vec<String> },
     /// SentencePiece's merges of characters.
     Pieces { adds_space: bool },
 }
@@ -180,9 +180,9 @@ impl Vocabulary {
         let mut keys = Vec::new();
         let mut add = |key: &str, value| keys.push((format!("ggml.{key}"), value));
         match &self.scheme {
-            Algorithm::Bytes { splitter, merges } => {
+            Algorithm::Bytes { pre_tokenizer, merges } => {
                 add("model", Value::string("gpt2"));
-                add("pre", Value::string(splitter));
+                add("pre", Value::string(pre_tokenizer));
                 add("merges", Value::strings(merges.iter().map(String::as_str)));
             }
             Algorithm::Pieces { adds_space } => {

@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-pub(super) struct Splitter {
+pub(super) struct PreTokenizer {
     /// The first is the one that is written.
     pub names: &'static [&'static str],
     pub words: WordRule<'static>,
@@ -31,7 +31,7 @@ const GPT_4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}
 
 const MARKS: &[&str] = &["the combining marks of scripts such as Hindi's, as of build b9222,"];
 
-const USUAL: Splitter = Splitter {
+const USUAL: PreTokenizer = PreTokenizer {
     names: &["gpt-2"],
     words: WordRule::Gpt2,
     ignores_merges: false,
@@ -39,43 +39,56 @@ const USUAL: Splitter = Splitter {
     differences: &[],
 };
 
-pub(super) const SPLITTERS: &[Splitter] = &[
+pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
     USUAL,
-    Splitter { names: &["smollm", "refact", "starcoder"], words: WordRule::Gpt2Digits, ..USUAL },
-    Splitter {
+    PreTokenizer {
+        names: &["smollm", "refact", "starcoder"],
+        words: WordRule::Gpt2Digits,
+        ..USUAL
+    },
+    PreTokenizer {
         names: &["llama-bpe", "llama3", "llama-v3"],
         words: WordRule::Matches(LLAMA_3),
         ignores_merges: true,
         ..USUAL
     },
-    Splitter { names: &["dbrx", "smaug-bpe"], words: WordRule::Matches(LLAMA_3), ..USUAL },
-    Splitter {
+    PreTokenizer { names: &["dbrx", "smaug-bpe"], words: WordRule::Matches(LLAMA_3), ..USUAL },
+    PreTokenizer {
         names: &["qwen2", "deepseek-r1-qwen"],
         words: WordRule::Matches(QWEN_2),
         composes: true,
         ..USUAL
     },
-    Splitter {
+    PreTokenizer {
         names: &["tekken"],
         words: WordRule::Matches(TEKKEN),
         ignores_merges: true,
         differences: MARKS,
         ..USUAL
     },
-    Splitter { names: &["gpt-4o"], words: WordRule::Matches(GPT_4O), differences: MARKS, ..USUAL },
+    PreTokenizer {
+        names: &["gpt-4o"],
+        words: WordRule::Matches(GPT_4O),
+        differences: MARKS,
+        ..USUAL
+    },
 ];
 
-impl Splitter {
+impl PreTokenizer {
     /// Ignoring merges changes nothing where merges can make every token, as they usually can, so
     /// it only decides between two that find the same words.
     pub fn find(words: WordRule<'_>, ignores_merges: bool) -> Option<&'static Self> {
-        let alike = SPLITTERS.iter().filter(|splitter| splitter.words == words);
-        alike.min_by_key(|splitter| splitter.ignores_merges != ignores_merges)
+        let alike = PRE_TOKENIZERS.iter().filter(|pre_tokenizer| pre_tokenizer.words == words);
+        alike.min_by_key(|pre_tokenizer| pre_tokenizer.ignores_merges != ignores_merges)
     }
 
     /// The names, for a message.
     pub fn listed() -> String {
-        SPLITTERS.iter().map(|splitter| splitter.names[0]).collect::<Vec<_>>().join(", ")
+        PRE_TOKENIZERS
+            .iter()
+            .map(|pre_tokenizer| pre_tokenizer.names[0])
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 

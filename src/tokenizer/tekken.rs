@@ -5,7 +5,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
-use super::pre_tokenizer::{Splitter, WordRule};
+use super::pre_tokenizer::{PreTokenizer, WordRule};
 use super::{Algorithm, Kind, Token, Vocabulary, merges_in_order};
 use crate::checkpoint::discover::json::read_json;
 use crate::checkpoint::discover::names::MAX_TOKENIZER;
@@ -47,9 +47,14 @@ struct Special {
 
 pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let Tekken { config, vocab, special_tokens } = read_json(path, MAX_TOKENIZER)?;
-    let splitter = Splitter::find(WordRule::Matches(&config.pattern), true).ok_or_else(|| {
-        error!(Unsupported, "splits words in none of the known ways ({})", Splitter::listed())
-    })?;
+    let pre_tokenizer =
+        PreTokenizer::find(WordRule::Matches(&config.pattern), true).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "splits words in none of the known ways ({})",
+                PreTokenizer::listed()
+            )
+        })?;
 
     let special_count = usize::from(config.default_num_special_tokens);
     let mut specials: Vec<_> = match special_tokens {
@@ -78,11 +83,11 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let ordinary = ordinary.into_iter().map(|text| Token { text, kind: Kind::Normal, score: 0.0 });
     Ok(Vocabulary {
         tokens: specials.chain(ordinary).enumerate().collect(),
-        scheme: Algorithm::Bytes { splitter: splitter.names[0], merges },
+        scheme: Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges },
         first,
         last: None,
         strips_after_specials: false,
-        differences: splitter.differences.to_vec(),
+        differences: pre_tokenizer.differences.to_vec(),
     })
 }
 

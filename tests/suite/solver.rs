@@ -24,11 +24,11 @@ fn error(tensor: &MxTensor, x: &Array2<f32>, targets: &Array2<f32>) -> f32 {
 fn it_beats_rounding_in_every_format_with_the_same_bytes_on_any_threads() {
     let x = inputs();
     let weight = matrix(37, 70, 3);
-    let moments = x.t().dot(&x);
+    let hessian = x.t().dot(&x);
     let targets = x.dot(&weight.t());
     for &format in Format::ALL {
         let quantizer = Quantizer::new(format);
-        let solve = || Solver::new(&moments).unwrap().quantize(quantizer, &weight, None).unwrap();
+        let solve = || Solver::new(&hessian).unwrap().quantize(quantizer, &weight, None).unwrap();
         let solved = on_threads(1, solve);
         let rounded = quantizer.quantize(&weight).unwrap();
         assert_eq!(solved, on_threads(3, solve));
@@ -37,14 +37,14 @@ fn it_beats_rounding_in_every_format_with_the_same_bytes_on_any_threads() {
 }
 
 #[test]
-fn a_shortfall_moves_the_outputs_to_their_targets() {
+fn a_residual_correlation_moves_the_outputs_to_their_targets() {
     let x = inputs();
     let weight = matrix(5, 70, 3);
     let targets = x.dot(&weight.t()) * 1.25;
-    let shortfall = (&targets - x.dot(&weight.t())).t().dot(&x);
+    let correlation = (&targets - x.dot(&weight.t())).t().dot(&x);
     let mut solver = Solver::new(&x.t().dot(&x)).unwrap();
-    let [aimed, plain] = [Some(&*shortfall), None].map(|shortfall| {
-        let tensor = solver.quantize(Quantizer::new(Format::MXINT8), &weight, shortfall);
+    let [aimed, plain] = [Some(&*correlation), None].map(|correlation| {
+        let tensor = solver.quantize(Quantizer::new(Format::MXINT8), &weight, correlation);
         error(&tensor.unwrap(), &x, &targets)
     });
     assert!(aimed < plain / 100.0, "{aimed} against {plain}");
@@ -60,7 +60,10 @@ fn bad_statistics_are_refused_and_dead_inputs_are_not() {
     let mut solver = Solver::new(&Array2::zeros((32, 32))).unwrap();
     let narrow = weight.slice(s![.., ..31]);
     assert_fails(solver.quantize(quantizer, &narrow, None), &["weights", "[3, 31]"]);
-    assert_fails(solver.quantize(quantizer, &weight, Some(&narrow)), &["shortfalls", "[3, 31]"]);
+    assert_fails(
+        solver.quantize(quantizer, &weight, Some(&narrow)),
+        &["residual correlations", "[3, 31]"],
+    );
     assert_fails(solver.quantize(quantizer, &(&weight / 0.0), None), &["weights", "infinite"]);
     let solved = solver.quantize(quantizer, &weight, None).unwrap().dequantize::<f32>();
     assert!((solved - &weight).iter().all(|error| error.abs() <= 0.25));

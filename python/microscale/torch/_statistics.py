@@ -55,7 +55,7 @@ class Sample:
 
 
 class LayerSolver:
-    """It solves one layer after another. Those that read the same inputs share their moments."""
+    """It solves one layer after another. Those that read the same inputs share their hessian."""
 
     def __init__(self) -> None:
         self._solver: _native.Solver | None = None
@@ -68,12 +68,12 @@ class LayerSolver:
     ) -> MxTensor:
         """`weight` is `[outputs, inputs]`."""
         weight = weight.float()
-        shortfall = weight.new_zeros(weight.shape)
+        residual_correlation = weight.new_zeros(weight.shape)
         for sample in samples:
             if (gaps := sample.gaps()) is not None:
-                shortfall.addmm_(gaps.T, sample.inputs())
+                residual_correlation.addmm_(gaps.T, sample.inputs())
         return MxTensor(
-            self._solver_for(samples).quantize(lend(weight), lend(shortfall), format, amax)
+            self._solver_for(samples).quantize(lend(weight), lend(residual_correlation), format, amax)
         )
 
     def _solver_for(self, samples: Sequence[Sample]) -> _native.Solver:
@@ -84,11 +84,11 @@ class LayerSolver:
         self._solver, self._places = None, places
         self._inputs = [sample.quantized.input for sample in samples]
         width = self._inputs[0].shape[-1]
-        moments = self._inputs[0].new_zeros(width, width, dtype=torch.float32)
+        hessian = self._inputs[0].new_zeros(width, width, dtype=torch.float32)
         for sample in samples:
             inputs = sample.inputs()
-            moments.addmm_(inputs.T, inputs)
-        self._solver = _native.Solver(lend(moments))
+            hessian.addmm_(inputs.T, inputs)
+        self._solver = _native.Solver(lend(hessian))
         return self._solver
 
 

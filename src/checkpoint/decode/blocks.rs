@@ -5,7 +5,7 @@ use super::scalars::read_plain;
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
 use crate::container::Stored;
 use crate::error::{Result, ensure};
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len, times};
 
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub(crate) struct Blocks {
     pub elements: Stored,
     pub packing: Packing,
     pub scales: Scales,
-    pub factors: Option<(Stored, FactorRole)>,
+    pub global_scales: Option<(Stored, GlobalScaleForm)>,
 }
 
 /// How a row's codes lie in the element tensor.
@@ -40,10 +40,10 @@ pub(crate) enum Scales {
     Interleaved,
 }
 
-/// What the number in a factor tensor means.
+/// What the number in a global scale tensor means.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum FactorRole {
+pub(crate) enum GlobalScaleForm {
     Multiply,
     Divide,
     /// The tensor's largest magnitude, as in MLX.
@@ -51,7 +51,7 @@ pub(crate) enum FactorRole {
     Amax,
 }
 
-impl FactorRole {
+impl GlobalScaleForm {
     pub(crate) fn load(self, stored: f32) -> TensorFactor {
         match self {
             Self::Multiply => TensorFactor::Multiply(stored),
@@ -64,18 +64,20 @@ impl FactorRole {
         stored.is_finite() && self.load(stored).apply(1.0).is_finite()
     }
 
-    pub(crate) fn store(self, factor: TensorFactor) -> f32 {
-        match (self, factor) {
+    pub(crate) fn store(self, global_scale: TensorFactor) -> f32 {
+        match (self, global_scale) {
             (Self::Divide, TensorFactor::Divide(divisor)) => divisor,
-            (Self::Divide, _) => factor.apply(1.0).recip(),
-            (Self::Multiply, _) => factor.apply(1.0),
-            (Self::Amax, _) => factor.apply(NVFP4_RANGE),
+            (Self::Divide, _) => global_scale.apply(1.0).recip(),
+            (Self::Multiply, _) => global_scale.apply(1.0),
+            (Self::Amax, _) => global_scale.apply(NVFP4_RANGE),
         }
     }
 
-    /// The role that stores these factors exactly.
-    pub fn fitting(factors: &[TensorFactor]) -> Self {
-        let divide = factors.iter().all(|factor| matches!(factor, TensorFactor::Divide(_)));
+    /// The role that stores these global scales exactly.
+    pub fn fitting(global_scales: &[TensorFactor]) -> Self {
+        let divide = global_scales
+            .iter()
+            .all(|global_scale| matches!(global_scale, TensorFactor::Divide(_)));
         if divide { Self::Divide } else { Self::Multiply }
     }
 }
@@ -86,17 +88,17 @@ impl Blocks {
             Scales::Rows(scales) | Scales::Swizzled(scales, _) => Some(scales),
             Scales::Interleaved => None,
         };
-        let factors = self.factors.as_ref().map(|(stored, _)| stored);
-        [Some(&self.elements), scales, factors].into_iter().flatten().collect()
+        let global_scales = self.global_scales.as_ref().map(|(stored, _)| stored);
+        [Some(&self.elements), scales, global_scales].into_iter().flatten().collect()
     }
 
-    pub fn factor_count(&self) -> usize {
-        self.factors.as_ref().map_or(1, |(stored, _)| stored.part.len())
+    pub fn global_scale_count(&self) -> usize {
+        self.global_scales.as_ref().map_or(1, |(stored, _)| stored.part.len())
     }
 
-    /// Establishes that there is one factor, or one per index of the outermost stored axis.
-    pub(crate) fn check_factors(&self, shape: &[usize]) -> Result<()> {
-        let Some((Stored { part, .. }, _)) = &self.factors else { return Ok(()) };
+    /// Establishes that there is one global scale, or one per index of the outermost stored axis.
+    pub(crate) fn check_global_scales(&self, shape: &[usize]) -> Result<()> {
+        let Some((Stored { part, .. }, _)) = &self.global_scales else { return Ok(()) };
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
         let fits =
             part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
@@ -111,18 +113,18 @@ impl Blocks {
         Ok(())
     }
 
-    /// The factors of a range of rows: at least one.
-    pub fn factors(
+    /// The global scales of a range of rows: at least one.
+    pub fn global_scales(
         &self,
         geometry: Geometry,
         rows: std::ops::Range<usize>,
     ) -> Result<Vec<TensorFactor>> {
-        let Some((stored, role)) = &self.factors else { return Ok(vec![TensorFactor::ONE]) };
-        let rows_each = (geometry.rows() / self.factor_count()).max(1);
-        let first = (rows.start / rows_each).min(self.factor_count() - 1);
+        let Some((stored, role)) = &self.global_scales else { return Ok(vec![TensorFactor::ONE]) };
+        let rows_each = (geometry.rows() / self.global_scale_count()).max(1);
+        let first = (rows.start / rows_each).min(self.global_scale_count() - 1);
         let mut values = vec![0.0_f32; rows.len().div_ceil(rows_each).max(1)];
         read_plain(stored, first, &mut values)?;
-        let factors: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
+        let global_scales: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
         let usable = values.iter().all(|&value| role.can_load(value));
         ensure!(
             usable,
@@ -130,45 +132,45 @@ impl Blocks {
             "factor `{}` is NaN or infinite, or divides by zero",
             stored.part.name
         );
-        Ok(factors)
+        Ok(global_scales)
     }
 
-    /// A window, as a matrix. It must not cross a border between factors.
-    pub fn read(&self, geometry: Geometry, window: &Window) -> Result<MxTensor> {
-        let shape = [window.rows.len(), window.columns.len()];
-        self.read_as(geometry, window, &shape)
+    /// A region, as a matrix. It must not cross a border between global scales.
+    pub fn read(&self, geometry: Geometry, region: &Region) -> Result<MxTensor> {
+        let shape = [region.rows.len(), region.columns.len()];
+        self.read_as(geometry, region, &shape)
     }
 
-    /// A window, under a shape with as many rows, whose outermost axis is that of the factors.
+    /// A region, under a shape with as many rows, whose outermost axis is that of the global scales.
     pub(crate) fn read_as(
         &self,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         shape: &[usize],
     ) -> Result<MxTensor> {
-        let (elements, mut scales) = self.planes(geometry, window)?;
+        let (elements, mut scales) = self.planes(geometry, region)?;
         if matches!(self.scales, Scales::Interleaved) && self.format == Format::NVFP4 {
             scales = ggml_blocks::nvfp4_scales_as_read(&scales).into();
         }
         check_scales(self.format, &scales)?;
-        let factors = self.factors(geometry, window.rows.clone())?;
-        MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(factors)
+        let global_scales = self.global_scales(geometry, region.rows.clone())?;
+        MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(global_scales)
     }
 
     /// The elements and the scales, as they are stored.
-    pub fn planes(&self, geometry: Geometry, window: &Window) -> Result<(Plane, Plane)> {
-        let blocks = window.units(geometry.row_len, self.format.block_len());
+    pub fn planes(&self, geometry: Geometry, region: &Region) -> Result<(Plane, Plane)> {
+        let blocks = region.units(geometry.row_len, self.format.block_len());
         if blocks.is_empty() {
             return Ok((Vec::new().into(), Vec::new().into()));
         }
         let scales = match &self.scales {
             Scales::Rows(scales) => scales.read(blocks.clone())?,
             Scales::Swizzled(scales, matrix_rows) => {
-                self.unswizzle(scales, *matrix_rows, geometry, window)?.into()
+                self.unswizzle(scales, *matrix_rows, geometry, region)?.into()
             }
             Scales::Interleaved => {
                 let dtype = self.elements.part.dtype;
-                let values = window.units(geometry.row_len, 1);
+                let values = region.units(geometry.row_len, 1);
                 let bytes =
                     self.elements.read(dtype.bytes(values.start)..dtype.bytes(values.end))?;
                 let (elements, scales) = ggml_blocks::split(self.format, &bytes);
@@ -179,20 +181,20 @@ impl Blocks {
         let elements = match self.packing {
             Packing::Blocks => self.elements.read(bytes)?,
             Packing::HighFirst => swap_halves(&self.elements.read(bytes)?).into(),
-            Packing::Unpadded | Packing::Bytes => self.repack(geometry, window)?.into(),
+            Packing::Unpadded | Packing::Bytes => self.repack(geometry, region)?.into(),
         };
         Ok((elements, scales))
     }
 
-    fn repack(&self, geometry: Geometry, window: &Window) -> Result<Vec<u8>> {
+    fn repack(&self, geometry: Geometry, region: &Region) -> Result<Vec<u8>> {
         let bits = self.format.element_type().bits();
         let stored_bits = if self.packing == Packing::Bytes { 8 } else { bits as usize };
-        let codes = times(window.units(geometry.row_len, 1), stored_bits);
+        let codes = times(region.units(geometry.row_len, 1), stored_bits);
         let stored = self.elements.read(codes.start / 8..codes.end / 8)?;
-        let (row_bytes, _) = self.format.plane_sizes(window.columns.len());
-        let mut plane = vec![0; window.rows.len() * row_bytes];
+        let (row_bytes, _) = self.format.plane_sizes(region.columns.len());
+        let mut plane = vec![0; region.rows.len() * row_bytes];
         for (row, stored) in
-            plane.chunks_mut(row_bytes).zip(stored.chunks(stored.len() / window.rows.len()))
+            plane.chunks_mut(row_bytes).zip(stored.chunks(stored.len() / region.rows.len()))
         {
             if self.packing == Packing::Unpadded {
                 row[..stored.len()].copy_from_slice(stored);
@@ -215,16 +217,16 @@ impl Blocks {
         scales: &Stored,
         matrix_rows: usize,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
     ) -> Result<Vec<u8>> {
         let block_len = self.format.block_len();
         let columns = geometry.row_len.div_ceil(block_len);
-        let wanted = window.columns.start / block_len..window.columns.end.div_ceil(block_len);
+        let wanted = region.columns.start / block_len..region.columns.end.div_ceil(block_len);
         let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
-        let mut plane = Vec::with_capacity(window.rows.len() * wanted.len());
+        let mut plane = Vec::with_capacity(region.rows.len() * wanted.len());
         let mut loaded = None;
         let mut swizzled = Plane::from(Vec::new());
-        for row in window.rows.clone() {
+        for row in region.rows.clone() {
             let matrix = row / matrix_rows;
             let row = row % matrix_rows;
             let band = matrix * matrix_rows.div_ceil(SWIZZLE_ROWS) + row / SWIZZLE_ROWS;

@@ -1,4 +1,4 @@
-//! A tensor plus the product of a LoRA's two factors, a window at a time.
+//! A tensor plus the product of a LoRA's two factors, a region at a time.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::tensor_info::TensorInfo;
 use crate::container::Stored;
 use crate::error::{Result, error};
 use crate::kernel::Backend;
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 
 /// A matrix, or a stack of them, with its update.
 #[derive(Clone, Debug)]
@@ -40,8 +40,8 @@ pub(crate) struct Start {
 }
 
 impl Merged {
-    pub fn decode(&self, geometry: Geometry, window: &Window, values: &mut [f32]) -> Result<()> {
-        self.base.read(geometry, window, values)?;
+    pub fn decode(&self, geometry: Geometry, region: &Region, values: &mut [f32]) -> Result<()> {
+        self.base.read(geometry, region, values)?;
         let shape = self.base.shape();
         let axis =
             (shape.len() - 2..shape.len()).rfind(|&own| Geometry::new(shape, own) == geometry);
@@ -50,13 +50,13 @@ impl Merged {
         })?;
         let matrix_rows = geometry.rows() / shape[..shape.len() - 2].iter().product::<usize>();
 
-        let size = (window.rows.len(), window.columns.len());
+        let size = (region.rows.len(), region.columns.len());
         let mut values = ArrayViewMut2::from_shape(size, values).expect("sized for the window");
-        for matrix in window.rows.start / matrix_rows..window.rows.end.div_ceil(matrix_rows) {
+        for matrix in region.rows.start / matrix_rows..region.rows.end.div_ceil(matrix_rows) {
             let first = matrix * matrix_rows;
-            let shared = window.rows.start.max(first)..window.rows.end.min(first + matrix_rows);
+            let shared = region.rows.start.max(first)..region.rows.end.min(first + matrix_rows);
             let mut rows = shared.start - first..shared.end - first;
-            let mut columns = window.columns.clone();
+            let mut columns = region.columns.clone();
             let stored_rows = if axis == shape.len() - 1 { &mut rows } else { &mut columns };
             *stored_rows = stored_rows.start + self.portion.start.row
                 ..stored_rows.end + self.portion.start.row;
@@ -66,7 +66,7 @@ impl Merged {
                 false => [self.read_down(matrix, rows)?, self.read_up(matrix, columns)?]
                     .map(Array2::reversed_axes),
             };
-            let own = shared.start - window.rows.start..shared.end - window.rows.start;
+            let own = shared.start - region.rows.start..shared.end - region.rows.start;
             let own = values.slice_mut(s![own, ..]);
             Backend::current().add_product(left.view(), right.view(), self.portion.scale, own);
         }

@@ -9,7 +9,7 @@ use crate::container::{Dtype, GgmlType, Scalar, Stored};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
 use crate::kernel::Backend;
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::times;
 
 /// The side of a tile that spans its matrix.
@@ -33,9 +33,9 @@ impl Tiles {
         }
     }
 
-    pub(crate) fn decode(&self, window: &Window, values: &mut [f32]) -> Result<()> {
+    pub(crate) fn decode(&self, region: &Region, values: &mut [f32]) -> Result<()> {
         let &[.., matrix_rows, row_len] = &self.elements.part.shape[..] else { return Ok(()) };
-        let codes = self.elements.read(window.units(row_len, 1))?;
+        let codes = self.elements.read(region.units(row_len, 1))?;
         let is_e5m2 = self.elements.part.dtype == Scalar::F8_E5M2;
         let element = if is_e5m2 { NumberType::E5M2 } else { NumberType::E4M3 };
         Backend::current().decode(element, &codes, FloatSliceMut::F32(values));
@@ -43,16 +43,16 @@ impl Tiles {
         let (height, width) = self.tile;
         let mut scales = vec![0.0; row_len.div_ceil(width)];
         let mut loaded = None;
-        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+        for (row, values) in region.rows.clone().zip(values.chunks_mut(region.columns.len())) {
             let band =
                 row / matrix_rows * matrix_rows.div_ceil(height) + row % matrix_rows / height;
             if loaded.replace(band) != Some(band) {
                 self.read_scales(band * scales.len(), &mut scales)?;
             }
             let (head, rest) =
-                values.split_at_mut(values.len().min(width - window.columns.start % width));
+                values.split_at_mut(values.len().min(width - region.columns.start % width));
             let runs = [head].into_iter().chain(rest.chunks_mut(width));
-            for (run, scale) in runs.zip(&scales[window.columns.start / width..]) {
+            for (run, scale) in runs.zip(&scales[region.columns.start / width..]) {
                 run.iter_mut().for_each(|value| *value *= scale);
             }
         }
@@ -80,8 +80,8 @@ pub(crate) struct Affine {
 }
 
 impl Affine {
-    pub(crate) fn decode(&self, row_len: usize, window: &Window, values: &mut [f32]) -> Result<()> {
-        let groups = window.units(row_len, self.group_len);
+    pub(crate) fn decode(&self, row_len: usize, region: &Region, values: &mut [f32]) -> Result<()> {
+        let groups = region.units(row_len, self.group_len);
         let mut scales = vec![0.0_f32; groups.len()];
         let mut biases = vec![0.0_f32; groups.len()];
         read_plain(&self.scales, groups.start, &mut scales)?;
@@ -108,13 +108,13 @@ impl Scaled {
     pub(crate) fn decode(
         &self,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         values: &mut [f32],
     ) -> Result<()> {
-        self.base.read(geometry, window, values)?;
+        self.base.read(geometry, region, values)?;
         let mut scales = vec![0.0_f32; self.scales.part.len()];
         read_plain(&self.scales, 0, &mut scales)?;
-        for (row, values) in window.rows.clone().zip(values.chunks_mut(window.columns.len())) {
+        for (row, values) in region.rows.clone().zip(values.chunks_mut(region.columns.len())) {
             let scale = scales[row * scales.len() / geometry.rows()];
             values.iter_mut().for_each(|value| *value *= scale);
         }
@@ -126,13 +126,13 @@ impl Scaled {
 pub(crate) fn decode_q8_0(
     stored: &Stored,
     row_len: usize,
-    window: &Window,
+    region: &Region,
     values: &mut [f32],
 ) -> Result<()> {
     let dtype = Dtype::from(GgmlType::Q8_0);
     let block_len = dtype.unit_len();
     let block_bytes = dtype.bytes(dtype.unit_len());
-    let blocks = stored.read(times(window.units(row_len, block_len), block_bytes))?;
+    let blocks = stored.read(times(region.units(row_len, block_len), block_bytes))?;
     for (block, values) in blocks.chunks_exact(block_bytes).zip(values.chunks_mut(block_len)) {
         let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
         for (value, &code) in values.iter_mut().zip(&block[2..]) {

@@ -11,13 +11,13 @@ use super::other_schemes::{Affine, Scaled, Tiles};
 use crate::container::{Dtype, Part, Stored};
 use crate::error::{Locate, Result};
 use crate::family::{Outline, Values};
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::{Format, Shape};
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
 ///
 /// It has the name and shape that it would have in the dense form of that checkpoint, however
-/// many stored tensors hold its elements, scales and factors.
+/// many stored tensors hold its elements, scales and global scales.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     pub(crate) name: Arc<str>,
@@ -106,7 +106,7 @@ impl TensorInfo {
         }
     }
 
-    /// The bytes that it takes in the files, with its scales and factors.
+    /// The bytes that it takes in the files, with its scales and global scales.
     pub fn stored_bytes(&self) -> u64 {
         self.parts().iter().map(|stored| stored.part.bytes()).sum()
     }
@@ -200,14 +200,14 @@ impl TensorInfo {
         Geometry::new(&self.shape, self.row_axis())
     }
 
-    /// The windows that it can be read in, with rows along `axis`. Only a plain tensor has a
+    /// The regions that it can be read in, with rows along `axis`. Only a plain tensor has a
     /// choice of axis.
-    pub(crate) fn windows(&self, axis: usize) -> impl Iterator<Item = Window> + Send + use<> {
-        Geometry::new(&self.shape, axis).windows(self.factor_count())
+    pub(crate) fn regions(&self, axis: usize) -> impl Iterator<Item = Region> + Send + use<> {
+        Geometry::new(&self.shape, axis).regions(self.global_scale_count())
     }
 
-    pub(crate) fn factor_count(&self) -> usize {
-        self.unmerged().blocks().map_or(1, Blocks::factor_count)
+    pub(crate) fn global_scale_count(&self) -> usize {
+        self.unmerged().blocks().map_or(1, Blocks::global_scale_count)
     }
 
     /// Names this tensor and its file in an error.

@@ -1,4 +1,4 @@
-//! The values of any tensor, a window at a time.
+//! The values of any tensor, a region at a time.
 
 use std::ops::Range;
 
@@ -12,33 +12,33 @@ use crate::container::{Stored, zeroed};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
-use crate::region::{Geometry, Window, coordinates};
+use crate::region::{Geometry, Region, coordinates};
 
 impl TensorInfo {
-    /// Fills `values` with the rows of one of [`Self::windows`].
+    /// Fills `values` with the rows of one of [`Self::regions`].
     ///
     /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
     pub(crate) fn read<T: Float>(
         &self,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         values: &mut [T],
     ) -> Result<()> {
-        self.blame(self.decode(geometry, window, values))?;
+        self.blame(self.decode(geometry, region, values))?;
         if self.plain().is_some() {
             return Ok(());
         }
         let Some(index) = first_non_finite(values) else { return Ok(()) };
-        let place = self.place(geometry, window, index);
+        let place = self.place(geometry, region, index);
         self.blame(Err(match values[index].widen().is_nan() {
             true => error!(NonFinite, "decodes to NaN at {place:?}"),
             false => error!(NonFinite, "the value at {place:?} is beyond the range of {}", T::NAME),
         }))
     }
 
-    /// The index along each axis of a window's element.
-    pub(crate) fn place(&self, geometry: Geometry, window: &Window, index: usize) -> Vec<usize> {
-        let (row, column) = window.locate(index);
+    /// The index along each axis of a region's element.
+    pub(crate) fn place(&self, geometry: Geometry, region: &Region, index: usize) -> Vec<usize> {
+        let (row, column) = region.locate(index);
         self.coordinates(geometry.position(row, column))
     }
 
@@ -58,47 +58,47 @@ impl TensorInfo {
     fn decode<T: Float>(
         &self,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         values: &mut [T],
     ) -> Result<()> {
         let has_any_rows = matches!(self.storage, Storage::Plain(_) | Storage::Merged(_));
         if !has_any_rows && geometry != self.geometry() {
-            return self.decode_across(geometry, window, values);
+            return self.decode_across(geometry, region, values);
         }
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
             let mut singles = vec![0.0; values.len()];
             decode(&mut singles).and_then(|()| cast_floats(&singles, values))
         };
         match &self.storage {
-            Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(window, values)),
+            Storage::Tiles(tiles) => through_f32(&|values| tiles.decode(region, values)),
             Storage::Affine(affine) => {
-                through_f32(&|values| affine.decode(geometry.row_len, window, values))
+                through_f32(&|values| affine.decode(geometry.row_len, region, values))
             }
             Storage::Q8_0(stored) => {
-                through_f32(&|values| decode_q8_0(stored, geometry.row_len, window, values))
+                through_f32(&|values| decode_q8_0(stored, geometry.row_len, region, values))
             }
             Storage::Merged(merged) => {
-                through_f32(&|values| merged.decode(geometry, window, values))
+                through_f32(&|values| merged.decode(geometry, region, values))
             }
             Storage::Scaled(scaled) => {
-                through_f32(&|values| scaled.decode(geometry, window, values))
+                through_f32(&|values| scaled.decode(geometry, region, values))
             }
             Storage::Foreign(_) => self.check_decodable(),
             Storage::Blocks(blocks) => {
-                let shape = (window.rows.len(), window.columns.len());
+                let shape = (region.rows.len(), region.columns.len());
                 let mut view =
                     ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
-                blocks.read(geometry, window)?.dequantize_into(&mut view)
+                blocks.read(geometry, region)?.dequantize_into(&mut view)
             }
-            Storage::Plain(stored) => read_window(stored, geometry, window, values),
+            Storage::Plain(stored) => read_region(stored, geometry, region, values),
         }
     }
 
-    /// For a quantized tensor whose stored rows are the columns of the window.
+    /// For a quantized tensor whose stored rows are the columns of the region.
     fn decode_across<T: Float>(
         &self,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         values: &mut [T],
     ) -> Result<()> {
         let own = self.geometry();
@@ -107,21 +107,21 @@ impl TensorInfo {
             Unsupported,
             "is quantized along another axis than it is needed along; dequantize it first"
         );
-        let matrix = window.rows.start / geometry.inner;
-        let first = window.rows.start % geometry.inner;
+        let matrix = region.rows.start / geometry.inner;
+        let first = region.rows.start % geometry.inner;
         let skipped = first % MAX_BLOCK_LEN;
-        let end = (first + window.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
+        let end = (first + region.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
         let mut decoded = vec![T::default(); end - (first - skipped)];
         let mut runs = Vec::with_capacity(values.len());
-        for row in window.columns.clone().map(|column| matrix * geometry.row_len + column) {
+        for row in region.columns.clone().map(|column| matrix * geometry.row_len + column) {
             self.decode(
                 own,
-                &Window { rows: row..row + 1, columns: first - skipped..end },
+                &Region { rows: row..row + 1, columns: first - skipped..end },
                 &mut decoded,
             )?;
-            runs.extend_from_slice(&decoded[skipped..][..window.rows.len()]);
+            runs.extend_from_slice(&decoded[skipped..][..region.rows.len()]);
         }
-        transpose(&runs, window.rows.len(), values);
+        transpose(&runs, region.rows.len(), values);
         Ok(())
     }
 
@@ -144,22 +144,22 @@ impl TensorInfo {
         let mut dense =
             ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
         let mut buffer = Vec::new();
-        for mut window in self.windows(axis) {
-            window.rows = window.rows.start.max(rows.start)..window.rows.end.min(rows.end);
-            if window.rows.is_empty() {
+        for mut region in self.regions(axis) {
+            region.rows = region.rows.start.max(rows.start)..region.rows.end.min(rows.end);
+            if region.rows.is_empty() {
                 continue;
             }
-            buffer.resize(window.len(), T::default());
-            self.read(self.geometry(), &window, &mut buffer)?;
-            let first = window.rows.start - rows.start;
-            let count = window.rows.len();
-            let read = ArrayView2::from_shape((count, window.columns.len()), &buffer)
+            buffer.resize(region.len(), T::default());
+            self.read(self.geometry(), &region, &mut buffer)?;
+            let first = region.rows.start - rows.start;
+            let count = region.rows.len();
+            let read = ArrayView2::from_shape((count, region.columns.len()), &buffer)
                 .expect("sized for it");
             match inner {
-                1 => dense.slice_mut(s![first..first + count, window.columns, 0]).assign(&read),
+                1 => dense.slice_mut(s![first..first + count, region.columns, 0]).assign(&read),
                 _ => {
                     let across = first % inner..first % inner + count;
-                    dense.slice_mut(s![first / inner, window.columns, across]).assign(&read.t());
+                    dense.slice_mut(s![first / inner, region.columns, across]).assign(&read.t());
                 }
             }
         }
@@ -168,24 +168,24 @@ impl TensorInfo {
 }
 
 /// Plain values, with rows along any axis.
-fn read_window<T: Float>(
+fn read_region<T: Float>(
     stored: &Stored,
     geometry: Geometry,
-    window: &Window,
+    region: &Region,
     values: &mut [T],
 ) -> Result<()> {
     if geometry.inner == 1 {
         return read_plain(
             stored,
-            geometry.position(window.rows.start, window.columns.start),
+            geometry.position(region.rows.start, region.columns.start),
             values,
         );
     }
     let mut runs = vec![T::default(); values.len()];
-    for (column, run) in window.columns.clone().zip(runs.chunks_mut(window.rows.len())) {
-        read_plain(stored, geometry.position(window.rows.start, column), run)?;
+    for (column, run) in region.columns.clone().zip(runs.chunks_mut(region.rows.len())) {
+        read_plain(stored, geometry.position(region.rows.start, column), run)?;
     }
-    transpose(&runs, window.rows.len(), values);
+    transpose(&runs, region.rows.len(), values);
     Ok(())
 }
 

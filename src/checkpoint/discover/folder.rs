@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::file_kinds::is_second_copy;
 use super::index::{Shards, read_index};
-use super::names::{Edition, Stem, has_pickle_extension, is_index, without_variant};
+use super::names::{Stem, WeightVariant, has_pickle_extension, is_index, without_variant};
 use super::paths::{file_name, has_extension, list};
 use super::watch::Watch;
 use crate::container;
@@ -116,18 +116,18 @@ impl WeightFiles {
         let mut entries = list(folder)?;
         // Hidden files include the `._` companions that macOS leaves on foreign disks.
         entries.retain(|path| !file_name(path).starts_with('.'));
-        let best = Edition::best(entries.iter().map(|path| file_name(path)));
+        let best = WeightVariant::best(entries.iter().map(|path| file_name(path)));
         let is_other = |path: &mut PathBuf| {
-            best.zip(Edition::of(&file_name(path))).is_some_and(|(best, own)| own != best)
+            best.zip(WeightVariant::of(&file_name(path))).is_some_and(|(best, own)| own != best)
         };
         let others: Vec<_> = entries.extract_if(.., is_other).collect();
-        let mut weights = Self::from_edition(folder, &entries, opener)?;
+        let mut weights = Self::from_variant(folder, &entries, opener)?;
         weights.files.second_copies.extend(others);
         Ok(weights)
     }
 
-    /// `entries` has no other editions of the weights.
-    fn from_edition(folder: &Path, entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
+    /// `entries` has no other variants of the weights.
+    fn from_variant(folder: &Path, entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let plain_name = |path: &Path| without_variant(&file_name(path));
         let ending_in =
             |suffix| entries.iter().filter(move |path| plain_name(path).ends_with(suffix));
@@ -175,7 +175,7 @@ impl WeightFiles {
 
     fn from_pickles(entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let mut weights = Self::default();
-        let is_usual = |path: &PathBuf| Edition::of(&file_name(path)).is_some();
+        let is_usual = |path: &PathBuf| WeightVariant::of(&file_name(path)).is_some();
         let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
         if let Some(index) = entries.iter().find(|&own| is_usual(own) && is_index(&file_name(own)))
         {

@@ -88,13 +88,13 @@ const VARIANTS: [&str; 6] = ["fp32", "ema", "non_ema", "fp16", "bf16", "fp8"];
 
 /// The files of the weights in one form, with their index. The least is the one to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Edition {
+pub(crate) struct WeightVariant {
     is_pickled: bool,
     /// Its position among the [`VARIANTS`].
     variant: Option<usize>,
 }
 
-impl Edition {
+impl WeightVariant {
     /// That of a file, if it is named as libraries name weights and their index.
     pub fn of(name: &str) -> Option<Self> {
         let rest = STEMS.iter().find_map(|stem| name.strip_prefix(stem))?;
@@ -148,7 +148,7 @@ pub(crate) fn is_index(name: &str) -> bool {
 
 /// The name that a file of weights, or an index, has where it is no variant.
 pub(crate) fn without_variant(name: &str) -> String {
-    match Edition::of(name).and_then(|edition| edition.variant) {
+    match WeightVariant::of(name).and_then(|variant| variant.variant) {
         Some(variant) => name.replacen(&format!(".{}", VARIANTS[variant]), "", 1),
         None => name.to_owned(),
     }
@@ -168,10 +168,10 @@ mod tests {
             ("diffusion_pytorch_model.non_ema.bin", "diffusion_pytorch_model.bin"),
         ] {
             assert_eq!(without_variant(name), plain);
-            assert!(Edition::of(plain).unwrap() < Edition::of(name).unwrap());
+            assert!(WeightVariant::of(plain).unwrap() < WeightVariant::of(name).unwrap());
         }
         for other in ["model.mtp.safetensors", "model_index.json", "model.onnx", "model.json"] {
-            assert_eq!(Edition::of(other), None);
+            assert_eq!(WeightVariant::of(other), None);
         }
     }
 }

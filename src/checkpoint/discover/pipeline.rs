@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::names::{Edition, PIPELINE_FILE};
+use super::names::{PIPELINE_FILE, WeightVariant};
 use super::paths::{file_name, has_extension, list};
 use crate::error::Result;
 
@@ -24,7 +24,7 @@ pub(crate) fn component_folders(root: &Path) -> Result<Vec<PathBuf>> {
 
 /// An index counts, so that missing shards are noticed.
 fn holds_weights(folder: &Path) -> Result<bool> {
-    Ok(list(folder)?.iter().any(|path| Edition::of(&file_name(path)).is_some()))
+    Ok(list(folder)?.iter().any(|path| WeightVariant::of(&file_name(path)).is_some()))
 }
 
 /// Whether a file at the top of a pipeline may hold its models once more, for other programs.

@@ -7,18 +7,18 @@ use serde_json::Value;
 use super::description::Evidence;
 use super::inputs::Declarations;
 use crate::block::TensorFactor;
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::scalars::read_plain;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::{Part, Stored};
 use crate::error::Result;
 
-/// What each vendor calls the factor of a module's NVFP4 inputs.
-const INPUT_FACTORS: [(&str, FactorRole); 4] = [
-    ("input_scale_2", FactorRole::Multiply),
-    ("input_global_scale", FactorRole::Divide),
-    ("input_scale", FactorRole::Multiply),
-    ("_weight_act_per_tensor_scale", FactorRole::Multiply),
+/// What each vendor calls the global scale of a module's NVFP4 inputs.
+const INPUT_GLOBAL_SCALES: [(&str, GlobalScaleForm); 4] = [
+    ("input_scale_2", GlobalScaleForm::Multiply),
+    ("input_global_scale", GlobalScaleForm::Divide),
+    ("input_scale", GlobalScaleForm::Multiply),
+    ("_weight_act_per_tensor_scale", GlobalScaleForm::Multiply),
 ];
 /// The other scales of a quantized module's activations, which no dense model has.
 const MODULE_SCALES: [&str; 4] =
@@ -42,18 +42,18 @@ pub(crate) struct ActivationScales {
     pub wide_inputs: HashSet<String>,
 }
 
-pub(crate) struct InputFactor {
+pub(crate) struct InputGlobalScale {
     /// Which of the [`ActivationScales`] holds it.
     pub tensor: usize,
-    pub factor: TensorFactor,
+    pub global_scale: TensorFactor,
 }
 
 /// The scales that an output is to hold.
 #[derive(Debug, Default)]
 pub(crate) struct CarriedScales {
-    /// For each item in NVFP4, the factor of each matrix's inputs; or none at all. An empty
-    /// list stands for one factor that calibration is yet to measure.
-    pub input_factors: Vec<(usize, Vec<TensorFactor>)>,
+    /// For each item in NVFP4, the global scale of each matrix's inputs; or none at all. An empty
+    /// list stands for one global scale that calibration is yet to measure.
+    pub input_global_scales: Vec<(usize, Vec<TensorFactor>)>,
     /// Named as compressed-tensors names them.
     pub cache: Vec<(String, f32)>,
 }
@@ -71,33 +71,35 @@ impl ActivationScales {
     /// Whether a tensor of a model that has quantized modules is one of the scales.
     pub(super) fn includes(&self, part: &Part, is_quantized: impl Fn(&str) -> bool) -> bool {
         let (module, leaf) = part.name.rsplit_once('.').unwrap_or_default();
-        let of_module =
-            MODULE_SCALES.contains(&leaf) || INPUT_FACTORS.iter().any(|(own, _)| *own == leaf);
+        let of_module = MODULE_SCALES.contains(&leaf)
+            || INPUT_GLOBAL_SCALES.iter().any(|(own, _)| *own == leaf);
         of_module && is_quantized(module)
             || CACHE_SCALES.contains(&leaf) && (part.len() == 1 || self.cache.is_some())
             || self.cache.is_some() && cache_places(&part.name).next().is_some()
     }
 
-    /// The factor of the inputs of a weight's row, out of `rows`, if it has one that can be used.
-    pub fn input_factor(
+    /// The global scale of the inputs of a weight's row, out of `rows`, if it has one that can be used.
+    pub fn input_global_scale(
         &self,
         weight: &TensorInfo,
         row: usize,
         rows: usize,
-    ) -> Result<Option<InputFactor>> {
-        let Some((tensor, role)) = self.find_input_factors(weight.name()) else { return Ok(None) };
+    ) -> Result<Option<InputGlobalScale>> {
+        let Some((tensor, role)) = self.find_input_global_scales(weight.name()) else {
+            return Ok(None);
+        };
         let count = self.tensors[tensor].part.len();
         if count != 1 && !matches!(weight.shape(), &[experts, _, _] if experts == count) {
             return Ok(None);
         }
         let scale = read_scale(&self.tensors[tensor], row / (rows / count))?;
-        Ok(scale.map(|scale| InputFactor { tensor, factor: role.load(scale) }))
+        Ok(scale.map(|scale| InputGlobalScale { tensor, global_scale: role.load(scale) }))
     }
 
-    fn find_input_factors(&self, weight: &str) -> Option<(usize, FactorRole)> {
+    fn find_input_global_scales(&self, weight: &str) -> Option<(usize, GlobalScaleForm)> {
         let module =
             weight.strip_suffix("weight").filter(|_| !self.wide_inputs.contains(weight))?;
-        INPUT_FACTORS.into_iter().find_map(|(leaf, role)| {
+        INPUT_GLOBAL_SCALES.into_iter().find_map(|(leaf, role)| {
             let name = [module, leaf].concat();
             Some((self.tensors.binary_search_by(|own| (*own.part.name).cmp(&name)).ok()?, role))
         })

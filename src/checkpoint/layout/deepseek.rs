@@ -4,7 +4,7 @@ use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
 use super::fp8;
 use super::pool::Pool;
-use super::schema::{Spelled, Spelling};
+use super::schema::{PartSchema, StorageSchema};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::pair_of_sizes;
@@ -13,11 +13,11 @@ use crate::tensor::Format;
 /// The scales multiply, whatever their name.
 const SCALES: [&str; 2] = ["weight_scale_inv", "scale"];
 
-fn spelling(format: Format, elements: Scalar, scales: &'static str) -> Spelling {
-    Spelling {
-        elements: Spelled::new("weight", elements),
-        scales: Spelled::new(scales, Scalar::U8),
-        ..Spelling::usual(format)
+fn schema(format: Format, elements: Scalar, scales: &'static str) -> StorageSchema {
+    StorageSchema {
+        elements: PartSchema::new("weight", elements),
+        scales: PartSchema::new(scales, Scalar::U8),
+        ..StorageSchema::usual(format)
     }
 }
 
@@ -32,20 +32,20 @@ impl Description for DeepSeek {
         evidence.config.quant_method() == Some("fp8")
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        SCALES.map(|scales| spelling(Format::MXFP4, Scalar::I8, scales)).into()
+    fn schemas(&self) -> Vec<StorageSchema> {
+        SCALES.map(|scales| schema(Format::MXFP4, Scalar::I8, scales)).into()
     }
 
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         let config = evidence.config;
-        let spellings = self.spellings();
+        let schemas = self.schemas();
         let experts = [config.get("expert_dtype"), &config.quantization()["expert_dtype"]];
         ensure!(
-            experts.iter().any(|&dtype| dtype == "fp4") || !pool.has_any(&spellings),
+            experts.iter().any(|&dtype| dtype == "fp4") || !pool.has_any(&schemas),
             InvalidFile,
             "has I8 weights under block scales, but its config has no `\"expert_dtype\": \"fp4\"`"
         );
-        pool.gather(&spellings, |_| Vec::new())?;
+        pool.gather(&schemas, |_| Vec::new())?;
         let Some(tile) = pair_of_sizes(&config.quantization()["weight_block_size"]) else {
             fp8::gather_plain(pool)?;
             let is_tiled = pool
@@ -59,13 +59,13 @@ impl Description for DeepSeek {
             return Ok(());
         };
         if tile == (1, Format::MXFP8_E4M3.block_len()) {
-            pool.gather(&MiniMax.spellings(), |_| Vec::new())?;
+            pool.gather(&MiniMax.schemas(), |_| Vec::new())?;
         }
         fp8::gather_tiles(pool, ["", "_scale_inv"], tile)?;
         fp8::gather_tiles(pool, ["weight", "scale"], tile)?;
         fp8::gather_plain(pool)?;
         // A weight without its scales must not pass for FP8 numbers.
-        pool.refuse_orphans(&MiniMax.spellings()[..1])
+        pool.refuse_orphans(&MiniMax.schemas()[..1])
     }
 }
 
@@ -85,8 +85,8 @@ impl Description for MiniMax {
     }
 
     /// Later models keep their experts as compressed-tensors does.
-    fn spellings(&self) -> Vec<Spelling> {
-        let own = spelling(Format::MXFP8_E4M3, Scalar::F8_E4M3, SCALES[0]);
-        [own].into_iter().chain(CompressedTensors.spellings()).collect()
+    fn schemas(&self) -> Vec<StorageSchema> {
+        let own = schema(Format::MXFP8_E4M3, Scalar::F8_E4M3, SCALES[0]);
+        [own].into_iter().chain(CompressedTensors.schemas()).collect()
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::activations::ActivationScales;
 use super::pool::Pool;
-use super::schema::Spelling;
+use super::schema::StorageSchema;
 use super::writable::Writable;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Metadata;
@@ -41,13 +41,13 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool;
 
     /// The ways in which it stores a block-scaled tensor.
-    fn spellings(&self) -> Vec<Spelling> {
+    fn schemas(&self) -> Vec<StorageSchema> {
         Vec::new()
     }
 
     /// The first of them that is for a format.
-    fn spelling_of(&self, format: Format) -> Option<Spelling> {
-        self.spellings().into_iter().find(|spelling| spelling.format == format)
+    fn schema_of(&self, format: Format) -> Option<StorageSchema> {
+        self.schemas().into_iter().find(|schema| schema.format == format)
     }
 
     /// The formats that the config allows for a tensor; none if it is silent.
@@ -62,7 +62,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
 
     /// Groups the stored tensors that it understands.
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
-        pool.gather(&self.spellings(), |name| self.declared(evidence, name))
+        pool.gather(&self.schemas(), |name| self.declared(evidence, name))
     }
 
     /// Whether its files may hold plain FP8 layers, whose float scales multiply.

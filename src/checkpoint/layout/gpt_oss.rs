@@ -8,7 +8,7 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
-use super::schema::{Arrangement, Spelled, Spelling};
+use super::schema::{Arrangement, PartSchema, StorageSchema};
 use super::writable::{IsPacked, Labels, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
@@ -17,10 +17,16 @@ use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
 
-fn spelling(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> Spelling {
-    let elements = Spelled::new(elements, Scalar::U8);
-    let scales = Spelled::new(scales, Scalar::U8);
-    Spelling { dense: "", elements, scales, arrangement, ..Spelling::usual(Format::MXFP4) }
+fn schema(elements: &'static str, scales: &'static str, arrangement: Arrangement) -> StorageSchema {
+    let elements = PartSchema::new(elements, Scalar::U8);
+    let scales = PartSchema::new(scales, Scalar::U8);
+    StorageSchema {
+        dense: "",
+        elements,
+        scales,
+        arrangement,
+        ..StorageSchema::usual(Format::MXFP4)
+    }
 }
 
 pub(super) struct GptOss;
@@ -31,12 +37,12 @@ impl Description for GptOss {
     }
 
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
-        let by_names = || pool.has_any(&self.spellings());
+        let by_names = || pool.has_any(&self.schemas());
         evidence.config.quant_method().map_or_else(by_names, |method| method == METHOD)
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        vec![spelling("_blocks", "_scales", Arrangement::TransposedBlocks)]
+    fn schemas(&self) -> Vec<StorageSchema> {
+        vec![schema("_blocks", "_scales", Arrangement::TransposedBlocks)]
     }
 
     fn writable(&self) -> Option<&dyn Writable> {
@@ -45,8 +51,8 @@ impl Description for GptOss {
 }
 
 impl Writable for GptOss {
-    fn spelling(&self, format: Format) -> Option<Spelling> {
-        self.spelling_of(format)
+    fn schema(&self, format: Format) -> Option<StorageSchema> {
+        self.schema_of(format)
     }
 
     fn is_usual_for(&self, config: &Config) -> bool {
@@ -70,7 +76,7 @@ impl Writable for GptOss {
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         match view.role {
-            Role::Expert { .. } | Role::Stack(_) => self.misspelling(view, format),
+            Role::Expert { .. } | Role::Stack(_) => self.check_name_and_width(view, format),
             _ => Some(Reason::of_layout("this layout quantizes only experts")),
         }
     }
@@ -102,7 +108,7 @@ impl Description for GptOssOriginal {
         pool.parts().any(|part| part.name.ends_with(".blocks") && part.dtype == Scalar::U8)
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        vec![spelling(".blocks", ".scales", Arrangement::Blocks)]
+    fn schemas(&self) -> Vec<StorageSchema> {
+        vec![schema(".blocks", ".scales", Arrangement::Blocks)]
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::schema::ScaleOrder;
 use crate::block::TensorFactor;
-use crate::checkpoint::decode::blocks::{FactorRole, Packing};
+use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::container::{Dtype, Part};
 use crate::family::{ExpertBlock, Form, Role, View, module_of};
 use crate::tensor::{Format, Shape};
@@ -24,19 +24,29 @@ pub(crate) struct Item {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Content {
     Plain(Dtype),
-    Blocks { format: Format, axis: usize, factor_count: usize, factor_role: FactorRole },
+    Blocks {
+        format: Format,
+        axis: usize,
+        global_scale_count: usize,
+        global_scale_form: GlobalScaleForm,
+    },
 }
 
 impl Content {
-    /// Blocks with a single factor that multiplies, as quantizing makes them.
+    /// Blocks with a single global scale that multiplies, as quantizing makes them.
     pub fn blocks(format: Format, axis: usize) -> Self {
-        Self::Blocks { format, axis, factor_count: 1, factor_role: FactorRole::Multiply }
+        Self::Blocks {
+            format,
+            axis,
+            global_scale_count: 1,
+            global_scale_form: GlobalScaleForm::Multiply,
+        }
     }
 
-    /// Blocks that have these factors already.
-    pub fn under(format: Format, axis: usize, factors: &[TensorFactor]) -> Self {
-        let factor_role = FactorRole::fitting(factors);
-        Self::Blocks { format, axis, factor_count: factors.len(), factor_role }
+    /// Blocks that have these global scales already.
+    pub fn under(format: Format, axis: usize, global_scales: &[TensorFactor]) -> Self {
+        let global_scale_form = GlobalScaleForm::fitting(global_scales);
+        Self::Blocks { format, axis, global_scale_count: global_scales.len(), global_scale_form }
     }
 }
 
@@ -74,15 +84,15 @@ pub(crate) struct Placement {
     pub packing: Packing,
     pub scales: Option<Part>,
     pub scale_order: ScaleOrder,
-    pub factors: Option<(Part, FactorRole)>,
+    pub global_scales: Option<(Part, GlobalScaleForm)>,
     /// A key and its text, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
 }
 
 impl Placement {
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
-        let factors = self.factors.iter().map(|(part, _)| part);
-        [&self.elements].into_iter().chain(&self.scales).chain(factors)
+        let global_scales = self.global_scales.iter().map(|(part, _)| part);
+        [&self.elements].into_iter().chain(&self.scales).chain(global_scales)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -97,7 +107,7 @@ impl From<Part> for Placement {
             packing: Packing::Blocks,
             scales: None,
             scale_order: ScaleOrder::Rows,
-            factors: None,
+            global_scales: None,
             metadata: None,
         }
     }

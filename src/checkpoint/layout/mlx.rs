@@ -6,9 +6,9 @@ use super::description::{Description, Evidence};
 use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::schema::{Spelled, Spelling};
+use super::schema::{PartSchema, StorageSchema};
 use super::writable::{IsPacked, Labels, Writable};
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::other_schemes::Affine;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
@@ -42,12 +42,13 @@ impl Description for Mlx {
         config.quant_method().is_none() && config.quantization()["bits"].is_number()
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        let spell = |(format, _)| Spelling {
-            elements: Spelled::new("weight", Scalar::U32),
-            scales: Spelled::new("scales", Scalar::U8),
-            factor: (format == Format::NVFP4).then_some(("global_scale", FactorRole::Amax)),
-            ..Spelling::usual(format)
+    fn schemas(&self) -> Vec<StorageSchema> {
+        let spell = |(format, _)| StorageSchema {
+            elements: PartSchema::new("weight", Scalar::U32),
+            scales: PartSchema::new("scales", Scalar::U8),
+            global_scale: (format == Format::NVFP4)
+                .then_some(("global_scale", GlobalScaleForm::Amax)),
+            ..StorageSchema::usual(format)
         };
         MODES.map(spell).into()
     }
@@ -76,7 +77,7 @@ impl Description for Mlx {
                     .in_tensor(&name)?;
             }
         }
-        pool.gather(&self.spellings(), |name| self.declared(evidence, name))
+        pool.gather(&self.schemas(), |name| self.declared(evidence, name))
     }
 
     fn writable(&self) -> Option<&dyn Writable> {
@@ -141,7 +142,7 @@ impl Writable for Mlx {
         if mlx::is_split_on_load(&view.name) {
             return Some(Reason::of_layout("mlx-lm takes it apart as it loads it"));
         }
-        self.misspelling(view, format)
+        self.check_name_and_width(view, format)
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
@@ -149,8 +150,8 @@ impl Writable for Mlx {
     }
 
     /// mlx-lm accepts `global_scale` on stacked experts only, and there not on every device.
-    fn spelling(&self, format: Format) -> Option<Spelling> {
-        self.spelling_of(format).map(|spelling| Spelling { factor: None, ..spelling })
+    fn schema(&self, format: Format) -> Option<StorageSchema> {
+        self.schema_of(format).map(|schema| StorageSchema { global_scale: None, ..schema })
     }
 
     fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {

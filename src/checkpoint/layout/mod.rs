@@ -203,14 +203,14 @@ fn gather_leftovers(
     if evidence.is_declared() && layout.0.mixes_in_fp8() {
         fp8::gather_plain(pool)?;
     } else if !evidence.is_declared() && evidence.modelopt.is_none() {
-        let spellings: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.spellings()).collect();
-        pool.refuse_unexplained(&spellings)?;
+        let schemas: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.schemas()).collect();
+        pool.refuse_unexplained(&schemas)?;
     }
     foreign::gather_unknown(pool, method);
     if layout == Layout(&foreign::Other) {
         foreign::gather_unnamed(pool, method);
     }
-    pool.refuse_orphans(&layout.0.spellings())
+    pool.refuse_orphans(&layout.0.schemas())
 }
 
 impl PartialEq for Layout {

@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::schema::Spelling;
+use super::schema::StorageSchema;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::tensor::Format;
 
@@ -26,8 +26,8 @@ impl Description for ModelOpt {
                 .map_or(evidence.modelopt.is_some(), |m| m.starts_with("modelopt"))
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        ALGORITHMS.map(|(format, _)| Spelling::usual(format)).into()
+    fn schemas(&self) -> Vec<StorageSchema> {
+        ALGORITHMS.map(|(format, _)| StorageSchema::usual(format)).into()
     }
 
     fn mixes_in_fp8(&self) -> bool {

@@ -10,7 +10,7 @@ use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::writable::{Activations, Container, Labels, Writable};
-use crate::checkpoint::decode::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{MAX_RANK, Part, Scalar};
 use crate::error::{Locate, Result, ensure, error};
@@ -23,7 +23,7 @@ const LIKE_WEIGHTS: &str = "like-weights";
 const TENSOR_KEY: &str = "microscale.tensor.";
 const ELEMENTS: &str = ".mx_elements";
 const SCALES: &str = ".mx_scales";
-const FACTORS: &str = ".mx_factors";
+const GLOBAL_SCALES: &str = ".mx_factors";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,7 +32,8 @@ struct Entry {
     shape: Vec<usize>,
     axis: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    factor: Option<FactorRole>,
+    #[serde(rename = "factor")]
+    global_scale: Option<GlobalScaleForm>,
 }
 
 impl Entry {
@@ -72,8 +73,9 @@ impl Description for Native {
                 gather_one(name, text, pool).in_tensor(name)?;
             }
         }
-        let is_part =
-            |part: &&Part| [ELEMENTS, SCALES, FACTORS].iter().any(|end| part.name.ends_with(end));
+        let is_part = |part: &&Part| {
+            [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| part.name.ends_with(end))
+        };
         pool.parts().find(is_part).map_or(Ok(()), |part| {
             Err(error!(InvalidFile, "the header's metadata does not describe it"))
                 .in_tensor(&part.name)
@@ -102,10 +104,10 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let entry = serde_json::from_str::<Entry>(text);
     let entry =
         entry.map_err(|cause| error!(InvalidFile, "its description is malformed: {cause}"))?;
-    let Entry { format, ref shape, axis, factor } = entry;
+    let Entry { format, ref shape, axis, global_scale } = entry;
     let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
     ensure!(
-        valid && factor.is_none() == format.is_mx(),
+        valid && global_scale.is_none() == format.is_mx(),
         InvalidFile,
         "its description is impossible: {text}"
     );
@@ -125,10 +127,15 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     });
     let elements = elements?;
     let scales = Scales::Rows(scales?);
-    let blocks = Blocks { format, axis, elements, packing: Packing::Blocks, scales, factors: None };
-    let factors = factor.map(|_| pool.require(name, FACTORS)).transpose()?.zip(factor);
+    let blocks =
+        Blocks { format, axis, elements, packing: Packing::Blocks, scales, global_scales: None };
+    let global_scales =
+        global_scale.map(|_| pool.require(name, GLOBAL_SCALES)).transpose()?.zip(global_scale);
     let storage = Storage::Blocks(Box::new(blocks));
-    pool.add_blocks(TensorInfo { name: name.into(), shape: entry.shape.into(), storage }, factors)
+    pool.add_blocks(
+        TensorInfo { name: name.into(), shape: entry.shape.into(), storage },
+        global_scales,
+    )
 }
 
 impl Writable for Native {
@@ -148,40 +155,40 @@ impl Writable for Native {
         true
     }
 
-    fn input_factor(
+    fn input_global_scale(
         &self,
         _: &Model,
         _: &Item,
-        exact: FactorRole,
-    ) -> Option<(&'static str, FactorRole)> {
+        exact: GlobalScaleForm,
+    ) -> Option<(&'static str, GlobalScaleForm)> {
         Some((
-            if exact == FactorRole::Divide { "input_global_scale" } else { "input_scale" },
+            if exact == GlobalScaleForm::Divide { "input_global_scale" } else { "input_scale" },
             exact,
         ))
     }
 
     fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
         let name = &item.name;
-        let is_reserved = [ELEMENTS, SCALES, FACTORS].iter().any(|end| name.ends_with(end));
+        let is_reserved = [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| name.ends_with(end));
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
         let (format, axis, count, role) = match item.content {
             Content::Plain(dtype) => return Ok(item.stored_as(dtype)),
-            Content::Blocks { format, axis, factor_count, factor_role } => {
-                (format, axis, factor_count, factor_role)
+            Content::Blocks { format, axis, global_scale_count, global_scale_form } => {
+                (format, axis, global_scale_count, global_scale_form)
             }
         };
         let entry = Entry {
             format,
             shape: item.shape.to_vec(),
             axis,
-            factor: (!format.is_mx()).then_some(role),
+            global_scale: (!format.is_mx()).then_some(role),
         };
         let [elements, scales] = entry.parts(name);
         Ok(Placement {
             scales: Some(scales),
-            factors: entry
-                .factor
-                .map(|role| (Part::new(format!("{name}{FACTORS}"), Scalar::F32, [count]), role)),
+            global_scales: entry.global_scale.map(|role| {
+                (Part::new(format!("{name}{GLOBAL_SCALES}"), Scalar::F32, [count]), role)
+            }),
             metadata: Some((format!("{TENSOR_KEY}{name}"), json!(entry).to_string())),
             ..elements.into()
         })
@@ -190,7 +197,7 @@ impl Writable for Native {
     fn label(&self, model: &Model, _: &[Item], labels: &mut Labels) -> Result<()> {
         if model.activations == Activations::Dynamic {
             labels.metadata.insert(ACTIVATIONS_KEY.into(), LIKE_WEIGHTS.into());
-        } else if !model.scales.input_factors.is_empty() || !model.scales.cache.is_empty() {
+        } else if !model.scales.input_global_scales.is_empty() || !model.scales.cache.is_empty() {
             labels.metadata.insert(ACTIVATIONS_KEY.into(), "scales".into());
         }
         labels.metadata.insert(VERSION_KEY.into(), VERSION.into());

@@ -6,8 +6,8 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::activations::ActivationScales;
-use super::schema::{ScaleOrder, Spelled, Spelling};
-use crate::checkpoint::decode::blocks::FactorRole;
+use super::schema::{PartSchema, ScaleOrder, StorageSchema};
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Stored};
 use crate::error::{Error, Result, ensure, error};
@@ -61,15 +61,15 @@ impl Pool {
         self.grouped.push(tensor);
     }
 
-    /// Adds a block-scaled tensor with the factor that belongs to it.
+    /// Adds a block-scaled tensor with the global scale that belongs to it.
     pub fn add_blocks(
         &mut self,
         mut tensor: TensorInfo,
-        factors: Option<(Stored, FactorRole)>,
+        global_scales: Option<(Stored, GlobalScaleForm)>,
     ) -> Result<()> {
         if let Storage::Blocks(blocks) = &mut tensor.storage {
-            blocks.factors = factors;
-            let checked = blocks.check_factors(&tensor.shape);
+            blocks.global_scales = global_scales;
+            let checked = blocks.check_global_scales(&tensor.shape);
             tensor.blame(checked)?;
         }
         self.add(tensor);
@@ -81,30 +81,29 @@ impl Pool {
         self.parts().any(|part| !part.dtype.is_wide_float())
     }
 
-    /// Whether some pair of tensors has the names and types of a spelling.
-    pub fn has_any(&self, spellings: &[Spelling]) -> bool {
-        self.has_narrow_parts()
-            && spellings.iter().any(|spelling| self.pairs(spelling).next().is_some())
+    /// Whether some pair of tensors has the names and types of a schema.
+    pub fn has_any(&self, schemas: &[StorageSchema]) -> bool {
+        self.has_narrow_parts() && schemas.iter().any(|schema| self.pairs(schema).next().is_some())
     }
 
-    fn pairs<'a>(&'a self, spelling: &'a Spelling) -> impl Iterator<Item = [&'a Stored; 2]> {
+    fn pairs<'a>(&'a self, schema: &'a StorageSchema) -> impl Iterator<Item = [&'a Stored; 2]> {
         self.ungrouped.values().filter_map(|scales| {
             let elements = self.get(
-                scales.part.name.strip_suffix(spelling.scales.suffix)?,
-                spelling.elements.suffix,
+                scales.part.name.strip_suffix(schema.scales.suffix)?,
+                schema.elements.suffix,
             )?;
-            spelling.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])
+            schema.accepts(elements.part.dtype, scales.part.dtype).then_some([elements, scales])
         })
     }
 
-    /// Groups every pair of tensors that has the names and types of a spelling. Shapes then tell
+    /// Groups every pair of tensors that has the names and types of a schema. Shapes then tell
     /// the format, and `declared` must settle what they leave open.
     pub fn gather(
         &mut self,
-        spellings: &[Spelling],
+        schemas: &[StorageSchema],
         declared: impl Fn(&str) -> Vec<Format>,
     ) -> Result<()> {
-        for alike in spellings.chunk_by(|a, b| a.names() == b.names()) {
+        for alike in schemas.chunk_by(|a, b| a.names() == b.names()) {
             let [dense, elements, scales] = alike[0].names();
             for stem in self.stems(scales) {
                 let [Some(codes), Some(scales)] =
@@ -116,31 +115,30 @@ impl Pool {
                 let path = codes.file.path.clone();
                 let locate = |error: Error| error.in_tensor(&name).in_file(&path);
                 let chosen = choose(alike, &name, [codes, scales], &declared).map_err(locate)?;
-                if let Some((spelling, tensor)) = chosen {
-                    self.group(&stem, spelling, tensor).map_err(locate)?;
+                if let Some((schema, tensor)) = chosen {
+                    self.group(&stem, schema, tensor).map_err(locate)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Takes out the parts that a tensor has been read from, and its factor.
-    fn group(&mut self, stem: &str, spelling: &Spelling, tensor: TensorInfo) -> Result<()> {
-        self.take(stem, spelling.elements.suffix);
-        self.take(stem, spelling.scales.suffix);
-        let factors = match spelling.factor {
-            // MLX leaves the factor out more often than not.
-            Some((suffix, role @ FactorRole::Amax)) => self.take(stem, suffix).zip(Some(role)),
+    /// Takes out the parts that a tensor has been read from, and its global scale.
+    fn group(&mut self, stem: &str, schema: &StorageSchema, tensor: TensorInfo) -> Result<()> {
+        self.take(stem, schema.elements.suffix);
+        self.take(stem, schema.scales.suffix);
+        let global_scales = match schema.global_scale {
+            // MLX leaves the global scale out more often than not.
+            Some((suffix, role @ GlobalScaleForm::Amax)) => self.take(stem, suffix).zip(Some(role)),
             Some((suffix, role)) => Some((self.require(stem, suffix)?, role)),
             None => None,
         };
-        self.add_blocks(tensor, factors)
+        self.add_blocks(tensor, global_scales)
     }
 
     /// Refuses what looks like blocks, in a checkpoint that has no config to say which.
-    pub fn refuse_unexplained(&self, spellings: &[Spelling]) -> Result<()> {
-        let Some([elements, scales]) =
-            spellings.iter().find_map(|spelling| self.pairs(spelling).next())
+    pub fn refuse_unexplained(&self, schemas: &[StorageSchema]) -> Result<()> {
+        let Some([elements, scales]) = schemas.iter().find_map(|schema| self.pairs(schema).next())
         else {
             return Ok(());
         };
@@ -156,11 +154,11 @@ impl Pool {
     }
 
     /// Refuses elements without scales and scales without elements, which would read as numbers.
-    pub fn refuse_orphans(&self, spellings: &[Spelling]) -> Result<()> {
-        let sides = spellings
+    pub fn refuse_orphans(&self, schemas: &[StorageSchema]) -> Result<()> {
+        let sides = schemas
             .iter()
             .flat_map(|s| [(s.elements, s.scales.suffix), (s.scales, s.elements.suffix)]);
-        for (Spelled { suffix, dtype }, partner) in sides {
+        for (PartSchema { suffix, dtype }, partner) in sides {
             let is_part = |part: &Part| part.dtype == dtype && part.shape.len() >= 2;
             for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
                 let stem = stored.part.name.strip_suffix(suffix);
@@ -204,22 +202,22 @@ fn located(error: Error, stored: &Stored) -> Error {
     error.in_tensor(&stored.part.name).in_file(&stored.file.path)
 }
 
-/// The spelling that two parts follow, or `None` if their types are those of another scheme.
+/// The schema that two parts follow, or `None` if their types are those of another scheme.
 fn choose<'a>(
-    alike: &'a [Spelling],
+    alike: &'a [StorageSchema],
     name: &str,
     parts: [&Stored; 2],
     declared: &impl Fn(&str) -> Vec<Format>,
-) -> Result<Option<(&'a Spelling, TensorInfo)>> {
+) -> Result<Option<(&'a StorageSchema, TensorInfo)>> {
     let [elements, scales] = parts.map(|stored| &stored.part);
     let mut typed =
-        alike.iter().filter(|spelling| spelling.accepts(elements.dtype, scales.dtype)).peekable();
+        alike.iter().filter(|schema| schema.accepts(elements.dtype, scales.dtype)).peekable();
     if typed.peek().is_none() {
         return Ok(None);
     }
     let mut fitting: Vec<_> =
         typed.filter_map(|s| Some((s, s.read(name, parts, ScaleOrder::Rows)?))).collect();
-    let possible: Vec<_> = fitting.iter().map(|(spelling, _)| spelling.format).collect();
+    let possible: Vec<_> = fitting.iter().map(|(schema, _)| schema.format).collect();
     ensure!(
         !possible.is_empty(),
         InvalidFile,
@@ -230,14 +228,14 @@ fn choose<'a>(
         elements.shape
     );
     let declared = declared(name);
-    fitting.retain(|(spelling, _)| declared.is_empty() || declared.contains(&spelling.format));
+    fitting.retain(|(schema, _)| declared.is_empty() || declared.contains(&schema.format));
     ensure!(
         !fitting.is_empty(),
         InvalidFile,
         "is stored as {possible:?}, but the config says {declared:?}"
     );
     let element_type = fitting[0].0.format.element_type();
-    let agree = fitting.iter().all(|(spelling, _)| spelling.format.element_type() == element_type);
+    let agree = fitting.iter().all(|(schema, _)| schema.format.element_type() == element_type);
     ensure!(agree, InvalidFile, "could be any of {possible:?}, and the config does not say which");
     Ok(fitting.into_iter().next())
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::schema::Spelling;
+use super::schema::StorageSchema;
 use crate::error::Result;
 use crate::family::short_name;
 use crate::tensor::Format;
@@ -31,8 +31,8 @@ impl Description for Quark {
         evidence.config.quant_method() == Some("quark")
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
-        DTYPES.map(|(format, _)| Spelling::usual(format)).into()
+    fn schemas(&self) -> Vec<StorageSchema> {
+        DTYPES.map(|(format, _)| StorageSchema::usual(format)).into()
     }
 
     fn mixes_in_fp8(&self) -> bool {
@@ -48,7 +48,7 @@ impl Description for Quark {
         let by_type = &quantization["layer_type_quant_config"]["Linear"];
         let general =
             if by_type.is_null() { &quantization["global_quant_config"] } else { by_type };
-        pool.gather(&self.spellings(), |name| {
+        pool.gather(&self.schemas(), |name| {
             let module = short_name(name);
             formats(
                 by_name

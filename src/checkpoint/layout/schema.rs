@@ -1,7 +1,7 @@
 //! One way to store one format: the names, types and shapes of its parts.
 
 use super::item::Placement;
-use crate::checkpoint::decode::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Dtype, Part, Scalar, Stored};
 use crate::element::NumberType;
@@ -9,23 +9,23 @@ use crate::tensor::{Format, checked_len, stored_order, swizzled_len};
 
 /// Names are suffixes, which replace the `dense` one at the end of the logical tensor's name.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Spelling {
+pub(crate) struct StorageSchema {
     pub format: Format,
     pub dense: &'static str,
-    pub elements: Spelled,
-    pub scales: Spelled,
-    pub factor: Option<(&'static str, FactorRole)>,
+    pub elements: PartSchema,
+    pub scales: PartSchema,
+    pub global_scale: Option<(&'static str, GlobalScaleForm)>,
     pub arrangement: Arrangement,
 }
 
 /// How one part is stored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Spelled {
+pub(crate) struct PartSchema {
     pub suffix: &'static str,
     pub dtype: Scalar,
 }
 
-impl Spelled {
+impl PartSchema {
     pub fn new(suffix: &'static str, dtype: Scalar) -> Self {
         Self { suffix, dtype }
     }
@@ -50,7 +50,7 @@ pub(crate) enum Arrangement {
     TransposedBlocks,
 }
 
-impl Spelling {
+impl StorageSchema {
     /// The most common one: `weight` in bytes or FP8, beside `weight_scale`.
     pub fn usual(format: Format) -> Self {
         let elements = match format.element_type() {
@@ -62,12 +62,12 @@ impl Spelling {
         Self {
             format,
             dense: "weight",
-            elements: Spelled::new("weight", elements),
-            scales: Spelled::new(
+            elements: PartSchema::new("weight", elements),
+            scales: PartSchema::new(
                 "weight_scale",
                 if is_nvfp4 { Scalar::F8_E4M3 } else { Scalar::U8 },
             ),
-            factor: is_nvfp4.then_some(("weight_scale_2", FactorRole::Multiply)),
+            global_scale: is_nvfp4.then_some(("weight_scale_2", GlobalScaleForm::Multiply)),
             arrangement: Arrangement::Rows,
         }
     }
@@ -118,15 +118,19 @@ impl Spelling {
         let [elements, scales] = self.shapes(&outer, shape[axis], self.elements.dtype.into());
         Placement {
             scales: Some(self.scales.part(stem, &scales)),
-            factors: self.place_factor(stem, &[1]),
+            global_scales: self.place_global_scale(stem, &[1]),
             ..Placement::from(self.elements.part(stem, &elements))
         }
     }
 
-    /// The part that holds the factor, if there is one, and what its number means.
-    pub fn place_factor(&self, stem: &str, shape: &[usize]) -> Option<(Part, FactorRole)> {
-        let (suffix, role) = self.factor?;
-        Some((Spelled::new(suffix, Scalar::F32).part(stem, shape), role))
+    /// The part that holds the global scale, if there is one, and what its number means.
+    pub fn place_global_scale(
+        &self,
+        stem: &str,
+        shape: &[usize],
+    ) -> Option<(Part, GlobalScaleForm)> {
+        let (suffix, role) = self.global_scale?;
+        Some((PartSchema::new(suffix, Scalar::F32).part(stem, shape), role))
     }
 
     /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.
@@ -164,8 +168,14 @@ impl Spelling {
         let axis = self.axis(outer.len() + 1)?;
         shape.insert(axis, row_len);
         (element_shape == *elements.part.shape && checked_len(&shape).is_some()).then(|| {
-            let blocks =
-                Blocks { format, axis, elements: elements.clone(), packing, scales, factors: None };
+            let blocks = Blocks {
+                format,
+                axis,
+                elements: elements.clone(),
+                packing,
+                scales,
+                global_scales: None,
+            };
             let own_name = &elements.part.name;
             let name = if **own_name == *name { own_name.clone() } else { name.into() };
             TensorInfo { name, shape: shape.into(), storage: Storage::Blocks(Box::new(blocks)) }

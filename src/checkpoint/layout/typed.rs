@@ -2,7 +2,7 @@
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::schema::{Spelled, Spelling};
+use super::schema::{PartSchema, StorageSchema};
 use crate::container::Scalar;
 use crate::error::Result;
 use crate::tensor::Format;
@@ -16,20 +16,20 @@ impl Description for Typed {
     }
 
     fn claims(&self, _: &Evidence<'_>, pool: &Pool) -> bool {
-        has_typed_scales(pool) && pool.has_any(&typed_spellings())
+        has_typed_scales(pool) && pool.has_any(&typed_schemas())
     }
 }
 
 /// Such tensors describe themselves, so they are read within any layout.
 pub(super) fn gather_typed(pool: &mut Pool) -> Result<()> {
-    if has_typed_scales(pool) { pool.gather(&typed_spellings(), |_| Vec::new()) } else { Ok(()) }
+    if has_typed_scales(pool) { pool.gather(&typed_schemas(), |_| Vec::new()) } else { Ok(()) }
 }
 
 fn has_typed_scales(pool: &Pool) -> bool {
     pool.parts().any(|part| part.dtype == Scalar::F8_E8M0)
 }
 
-fn typed_spellings() -> Vec<Spelling> {
+fn typed_schemas() -> Vec<StorageSchema> {
     let beside_any =
         ["_scale", "_scales", "_scale_inv", ".scale", ".scales"].map(|scales| ("", scales));
     let beside_weight = ["scale", "scales"].map(|scales| ("weight", scales));
@@ -40,19 +40,19 @@ fn typed_spellings() -> Vec<Spelling> {
         (Format::MXFP8_E4M3, Scalar::F8_E4M3),
         (Format::MXFP8_E5M2, Scalar::F8_E5M2),
     ];
-    let mut spellings = Vec::new();
+    let mut schemas = Vec::new();
     for (dense, scales) in beside_any.into_iter().chain(beside_weight) {
         for (standard, dtype) in types {
             let others =
                 Format::BLOCK_LENS.into_iter().flat_map(|len| standard.with_block_len(len));
             let formats = [standard].into_iter().chain(others.filter(|&other| other != standard));
-            spellings.extend(formats.map(|format| Spelling {
+            schemas.extend(formats.map(|format| StorageSchema {
                 dense,
-                elements: Spelled::new(dense, dtype),
-                scales: Spelled::new(scales, Scalar::F8_E8M0),
-                ..Spelling::usual(format)
+                elements: PartSchema::new(dense, dtype),
+                scales: PartSchema::new(scales, Scalar::F8_E8M0),
+                ..StorageSchema::usual(format)
             }));
         }
     }
-    spellings
+    schemas
 }

@@ -2,8 +2,8 @@
 
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
-use super::schema::Spelling;
-use crate::checkpoint::decode::blocks::FactorRole;
+use super::schema::StorageSchema;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::container::{Metadata, Part, Scalar, gguf};
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};
@@ -95,8 +95,8 @@ pub(crate) trait Writable {
         false
     }
 
-    /// Whether its engines quantize activations to NVFP4 only with factors that were measured.
-    fn needs_input_factors(&self) -> bool {
+    /// Whether its engines quantize activations to NVFP4 only with global scales that were measured.
+    fn needs_input_global_scales(&self) -> bool {
         true
     }
 
@@ -105,19 +105,19 @@ pub(crate) trait Writable {
         self.declares_activations()
     }
 
-    /// What replaces `weight` in the name of the factors of an NVFP4 item's inputs, and their
+    /// What replaces `weight` in the name of the global scales of an NVFP4 item's inputs, and their
     /// meaning, if it has a place for them. `exact` is the meaning that would not round them.
-    fn input_factor(
+    fn input_global_scale(
         &self,
         _model: &Model,
         _item: &Item,
-        _exact: FactorRole,
-    ) -> Option<(&'static str, FactorRole)> {
+        _exact: GlobalScaleForm,
+    ) -> Option<(&'static str, GlobalScaleForm)> {
         None
     }
 
     fn holds(&self, format: Format) -> bool {
-        self.spelling(format).is_some()
+        self.schema(format).is_some()
     }
 
     /// Whether its engines fuse layers, and all experts of a block, which must then share a format.
@@ -132,12 +132,12 @@ pub(crate) trait Writable {
 
     /// Why it cannot hold a tensor in blocks of a format that it [holds](Self::holds).
     fn objection(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
-        self.misspelling(view, format)
+        self.check_name_and_width(view, format)
     }
 
-    /// The objection that its [spelling](Self::spelling) alone raises.
-    fn misspelling(&self, view: &View, format: Format) -> Option<Reason> {
-        misfit(view, &self.spelling(format)?, format.block_len())
+    /// The objection that its [schema](Self::schema) alone raises.
+    fn check_name_and_width(&self, view: &View, format: Format) -> Option<Reason> {
+        misfit(view, &self.schema(format)?, format.block_len())
     }
 
     /// Whether a dense tensor may be given another float type than it has.
@@ -164,9 +164,9 @@ pub(crate) trait Writable {
 
     /// The same, for an item in blocks along an axis.
     fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
-        let spelling = self.spelling(format);
-        let spelling = spelling.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
-        Ok(spelling.place(&item.name, &item.shape, axis))
+        let schema = self.schema(format);
+        let schema = schema.ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?;
+        Ok(schema.place(&item.name, &item.shape, axis))
     }
 
     fn label(&self, _model: &Model, _items: &[Item], _labels: &mut Labels) -> Result<()> {
@@ -174,7 +174,7 @@ pub(crate) trait Writable {
     }
 
     /// How it writes a format, unless it [places](Self::place) blocks in a way of its own.
-    fn spelling(&self, _format: Format) -> Option<Spelling> {
+    fn schema(&self, _format: Format) -> Option<StorageSchema> {
         None
     }
 }
@@ -188,14 +188,13 @@ pub(super) fn unless_linear(view: &View) -> Option<Reason> {
     (!is_linear).then(|| Reason::of_layout("this layout holds only linear layers"))
 }
 
-/// Why a tensor does not have the name, the axis or the width that a spelling needs.
-pub(super) fn misfit(view: &View, spelling: &Spelling, unit_len: usize) -> Option<Reason> {
+/// Why a tensor does not have the name, the axis or the width that a schema needs.
+pub(super) fn misfit(view: &View, schema: &StorageSchema, unit_len: usize) -> Option<Reason> {
     let width = view.shape[view.axis];
     // The experts of a block are given the form that the layout needs.
-    let is_spelled = matches!(view.role, Role::Expert { .. })
-        || view.name.ends_with(spelling.dense)
-            && spelling.axis(view.shape.len()) == Some(view.axis);
-    if !is_spelled {
+    let has_usual_name = matches!(view.role, Role::Expert { .. })
+        || view.name.ends_with(schema.dense) && schema.axis(view.shape.len()) == Some(view.axis);
+    if !has_usual_name {
         return Some(Reason::of_layout("not a weight that this layout can hold"));
     }
     let message = || format!("width {width} is not a multiple of {unit_len}, as this layout needs");

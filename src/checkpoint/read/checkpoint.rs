@@ -316,7 +316,7 @@ impl Checkpoint {
             let stored_shape: Vec<_> =
                 stored_order(shape.len(), blocks.axis).iter().map(|&a| shape[a]).collect();
             blocks
-                .read_as(geometry, &geometry.window_of(rows), &stored_shape)?
+                .read_as(geometry, &geometry.region_of(rows), &stored_shape)?
                 .move_block_axis(Axis(blocks.axis))
         };
         info.blame(read())

@@ -60,10 +60,10 @@ fn are_equal(a: &TensorInfo, b: &TensorInfo) -> Result<bool> {
         return Ok(true);
     }
     let [mut of_a, mut of_b] = [Vec::<f32>::new(), Vec::new()];
-    for window in a.windows(a.row_axis()) {
+    for region in a.regions(a.row_axis()) {
         for (tensor, values) in [(a, &mut of_a), (b, &mut of_b)] {
-            values.resize(window.len(), 0.0);
-            tensor.read(a.geometry(), &window, values)?;
+            values.resize(region.len(), 0.0);
+            tensor.read(a.geometry(), &region, values)?;
         }
         if bytemuck::cast_slice::<_, u32>(&of_a) != bytemuck::cast_slice::<_, u32>(&of_b) {
             return Ok(false);

@@ -82,7 +82,7 @@ impl TransformersModel {
             return Ok(Vec::new());
         }
         let read = |rows| {
-            let matrix = self.checkpoint.read_codes(view, &geometry.window_of(rows))?;
+            let matrix = self.checkpoint.read_codes(view, &geometry.region_of(rows))?;
             if view.axis + 1 == rank { Ok(matrix) } else { matrix.transposed() }
         };
         let count = view.shape[..rank - 2].iter().product::<usize>();
@@ -100,9 +100,9 @@ impl TransformersModel {
         stored.check_decodable()?;
         let mut rows = stored.blame(zeroed(view.len()))?;
         let mut start = 0;
-        for window in view.windows(self.checkpoint.equal_parts(view)) {
-            self.checkpoint.fill_values(view, &window, &mut rows[start..][..window.len()])?;
-            start += window.len();
+        for region in view.regions(self.checkpoint.equal_parts(view)) {
+            self.checkpoint.fill_values(view, &region, &mut rows[start..][..region.len()])?;
+            start += region.len();
         }
         let Geometry { outer, row_len, inner } = view.geometry();
         let rows = Array3::from_shape_vec((outer, inner, row_len), rows).expect("they fill it");

@@ -11,44 +11,44 @@ use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::Result;
 use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
-use crate::region::Window;
+use crate::region::Region;
 use crate::tensor::{Format, MxTensor, times};
 
-/// All that a window of a view needs of one stored tensor, so that it takes one read.
+/// All that a region of a view needs of one stored tensor, so that it takes one read.
 struct Fetch {
     source: Source,
-    window: Window,
-    /// Stored rows, and the row of the view's window at which they land.
+    region: Region,
+    /// Stored rows, and the row of the view's region at which they land.
     moves: Vec<(Range<usize>, usize)>,
 }
 
 impl Fetch {
-    fn all(view: &View, window: &Window) -> Vec<Self> {
+    fn all(view: &View, region: &Region) -> Vec<Self> {
         let mut fetches = Vec::<Self>::new();
         let mut landing = 0;
-        for run in view.runs(window.rows.clone()) {
+        for run in view.runs(region.rows.clone()) {
             let moved = (run.rows.clone(), landing);
             landing += run.rows.len();
             let Some(fetch) = fetches.iter_mut().find(|fetch| fetch.source == run.source) else {
-                let window = Window { rows: run.rows, columns: window.columns.clone() };
-                fetches.push(Self { source: run.source, window, moves: vec![moved] });
+                let region = Region { rows: run.rows, columns: region.columns.clone() };
+                fetches.push(Self { source: run.source, region, moves: vec![moved] });
                 continue;
             };
-            let covered = &mut fetch.window.rows;
+            let covered = &mut fetch.region.rows;
             *covered = covered.start.min(run.rows.start)..covered.end.max(run.rows.end);
             fetch.moves.push(moved);
         }
         fetches
     }
 
-    /// The only span, if it is the view's window as it stands.
+    /// The only span, if it is the view's region as it stands.
     fn direct(fetches: &[Self]) -> Option<&Self> {
         fetches.first().filter(|fetch| fetches.len() == 1 && fetch.moves.len() == 1)
     }
 
     fn scatter<T: Copy>(&self, read: &[T], gathered: &mut [T]) {
-        let first = self.window.rows.start;
-        let width = read.len() / self.window.rows.len();
+        let first = self.region.rows.start;
+        let width = read.len() / self.region.rows.len();
         for (rows, landing) in &self.moves {
             let own = &read[times(rows.start - first..rows.end - first, width)];
             gathered[landing * width..][..own.len()].copy_from_slice(own);
@@ -93,35 +93,35 @@ impl Checkpoint {
         (u128::from(bytes) * view.len() as u128 / len.max(1) as u128) as u64
     }
 
-    /// The equal parts of a view that no window may cross: those with a factor each, or, if rows
+    /// The equal parts of a view that no region may cross: those with a global scale each, or, if rows
     /// have been moved, its matrices, whose rows may lie far apart.
     pub(crate) fn equal_parts(&self, view: &View) -> usize {
-        view.whole().map_or(view.matrices(), |tensor| self.tensors()[tensor].factor_count())
+        view.whole().map_or(view.matrices(), |tensor| self.tensors()[tensor].global_scale_count())
     }
 
-    /// Replaces `values` with those of a window.
+    /// Replaces `values` with those of a region.
     pub(crate) fn read_values<T: Float>(
         &self,
         view: &View,
-        window: &Window,
+        region: &Region,
         values: &mut Vec<T>,
     ) -> Result<()> {
-        values.resize(window.len(), T::default());
-        self.fill_values(view, window, values)
+        values.resize(region.len(), T::default());
+        self.fill_values(view, region, values)
     }
 
-    /// The same, for `values` that are as long as the window.
+    /// The same, for `values` that are as long as the region.
     pub(crate) fn fill_values<T: Float>(
         &self,
         view: &View,
-        window: &Window,
+        region: &Region,
         values: &mut [T],
     ) -> Result<()> {
         if view.offset == 0.0 {
-            return self.gather_values(view, window, values);
+            return self.gather_values(view, region, values);
         }
         let mut stored = vec![0.0_f32; values.len()];
-        self.gather_values(view, window, &mut stored)?;
+        self.gather_values(view, region, &mut stored)?;
         stored.iter_mut().for_each(|value| *value += view.offset);
         self.behind(view).blame(cast_floats(&stored, values))
     }
@@ -129,19 +129,19 @@ impl Checkpoint {
     fn gather_values<T: Float>(
         &self,
         view: &View,
-        window: &Window,
+        region: &Region,
         values: &mut [T],
     ) -> Result<()> {
         let read = |fetch: &Fetch, values: &mut [T]| {
-            self.tensors()[fetch.source.tensor].read(fetch.source.geometry, &fetch.window, values)
+            self.tensors()[fetch.source.tensor].read(fetch.source.geometry, &fetch.region, values)
         };
-        let fetches = Fetch::all(view, window);
+        let fetches = Fetch::all(view, region);
         if let Some(fetch) = Fetch::direct(&fetches) {
             return read(fetch, values);
         }
         let mut buffer = Vec::new();
         for fetch in &fetches {
-            buffer.resize(fetch.window.len(), T::default());
+            buffer.resize(fetch.region.len(), T::default());
             read(fetch, &mut buffer)?;
             fetch.scatter(&buffer, values);
         }
@@ -170,39 +170,39 @@ impl Checkpoint {
         view.sources().iter().all(agrees).then_some(format)
     }
 
-    /// A window of a view that has a [format](Self::format_of), as a matrix.
-    pub(crate) fn read_codes(&self, view: &View, window: &Window) -> Result<MxTensor> {
+    /// A region of a view that has a [format](Self::format_of), as a matrix.
+    pub(crate) fn read_codes(&self, view: &View, region: &Region) -> Result<MxTensor> {
         let read = |fetch: &Fetch| {
             let tensor = &self.tensors()[fetch.source.tensor];
             let blocks = tensor.blocks().expect("the view has a format");
-            tensor.blame(blocks.read(fetch.source.geometry, &fetch.window))
+            tensor.blame(blocks.read(fetch.source.geometry, &fetch.region))
         };
-        let fetches = Fetch::all(view, window);
+        let fetches = Fetch::all(view, region);
         if let Some(fetch) = Fetch::direct(&fetches) {
             return read(fetch);
         }
         let format = self.behind(view).format().expect("the view has a format");
-        let (row_bytes, row_blocks) = format.plane_sizes(window.columns.len());
-        let mut elements = vec![0; window.rows.len() * row_bytes];
-        let mut scales = vec![0; window.rows.len() * row_blocks];
-        let mut factors = vec![TensorFactor::ONE; window.rows.len()];
+        let (row_bytes, row_blocks) = format.plane_sizes(region.columns.len());
+        let mut elements = vec![0; region.rows.len() * row_bytes];
+        let mut scales = vec![0; region.rows.len() * row_blocks];
+        let mut global_scales = vec![TensorFactor::ONE; region.rows.len()];
         for fetch in &fetches {
             let matrix = read(fetch)?;
             fetch.scatter(matrix.element_bytes(), &mut elements);
             fetch.scatter(matrix.scale_bytes(), &mut scales);
-            let each_row = matrix.factors().iter().cycle().take(fetch.window.rows.len());
-            fetch.scatter(&each_row.copied().collect::<Vec<_>>(), &mut factors);
+            let each_row = matrix.factors().iter().cycle().take(fetch.region.rows.len());
+            fetch.scatter(&each_row.copied().collect::<Vec<_>>(), &mut global_scales);
         }
-        let shape = [window.rows.len(), window.columns.len()];
-        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
+        let shape = [region.rows.len(), region.columns.len()];
+        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
     }
 
-    /// A whole tensor's own factors; once rows have been moved, one for each matrix.
-    pub(crate) fn read_factors(&self, view: &View) -> Result<Vec<TensorFactor>> {
+    /// A whole tensor's own global scales; once rows have been moved, one for each matrix.
+    pub(crate) fn read_global_scales(&self, view: &View) -> Result<Vec<TensorFactor>> {
         let stored = |source: Source, rows| {
             let tensor = &self.tensors()[source.tensor];
             let blocks = tensor.blocks().expect("the view has a format");
-            tensor.blame(blocks.factors(source.geometry, rows))
+            tensor.blame(blocks.global_scales(source.geometry, rows))
         };
         let geometry = view.geometry();
         let first = self.behind(view);
@@ -212,23 +212,23 @@ impl Checkpoint {
             return Ok(vec![TensorFactor::ONE]);
         }
         let of_rows = |rows| {
-            let mut factors = Vec::new();
-            for fetch in Fetch::all(view, &geometry.window_of(rows)) {
-                factors.extend(stored(fetch.source, fetch.window.rows)?);
+            let mut global_scales = Vec::new();
+            for fetch in Fetch::all(view, &geometry.region_of(rows)) {
+                global_scales.extend(stored(fetch.source, fetch.region.rows)?);
             }
-            Ok(factors)
+            Ok(global_scales)
         };
-        first.blame(view.matrix_factors(of_rows))
+        first.blame(view.matrix_global_scales(of_rows))
     }
 
-    /// The stored tensor that holds an element of a window, and the element's index in it.
+    /// The stored tensor that holds an element of a region, and the element's index in it.
     pub(crate) fn locate(
         &self,
         view: &View,
-        window: &Window,
+        region: &Region,
         index: usize,
     ) -> (&TensorInfo, Vec<usize>) {
-        let (row, column) = window.locate(index);
+        let (row, column) = region.locate(index);
         let run = view.runs(row..row + 1).remove(0);
         let tensor = &self.tensors()[run.source.tensor];
         (tensor, tensor.coordinates(run.source.geometry.position(run.rows.start, column)))

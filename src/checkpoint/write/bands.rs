@@ -1,6 +1,6 @@
 //! Swizzled scales, which wait until their band of rows is whole.
 //!
-//! Swizzling scatters a row's scales in fours, so writing a window's own would take a call for
+//! Swizzling scatters a row's scales in fours, so writing a region's own would take a call for
 //! every four bytes.
 
 use std::collections::HashMap;
@@ -10,10 +10,10 @@ use std::sync::{Mutex, PoisonError};
 use super::slots::{BlockRows, Slot, Slots};
 use crate::container::zeroed;
 use crate::error::Result;
-use crate::region::Window;
+use crate::region::Region;
 use crate::tensor::{SWIZZLE_ROWS, position_in_band, swizzled_len};
 
-/// Those that are begun, by their file and their offset in it. Windows are taken in order, so
+/// Those that are begun, by their file and their offset in it. Regions are taken in order, so
 /// there are few.
 #[derive(Default)]
 pub(super) struct Bands(Mutex<HashMap<(u32, u64), Band>>);
@@ -27,23 +27,23 @@ pub(super) struct Band {
 }
 
 impl Bands {
-    /// Takes the scales of a window of a matrix, and returns the bands that they complete.
+    /// Takes the scales of a region of a matrix, and returns the bands that they complete.
     pub fn add(
         &self,
         slots: &Slots,
         slot: Slot,
-        window: &Window,
+        region: &Region,
         scales: &[u8],
     ) -> Result<Vec<Band>> {
         let BlockRows { format, rows, row_len, .. } = slots.block_rows();
         let columns = row_len.div_ceil(format.block_len());
-        let first_column = window.columns.start / format.block_len();
+        let first_column = region.columns.start / format.block_len();
         let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
 
         let mut begun = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut complete = Vec::new();
         for (row, scales) in
-            window.rows.clone().zip(scales.chunks(scales.len() / window.rows.len()))
+            region.rows.clone().zip(scales.chunks(scales.len() / region.rows.len()))
         {
             let start = row / SWIZZLE_ROWS * band_bytes;
             let mut entry = match begun.entry((slots.file, slot.offset + start as u64)) {

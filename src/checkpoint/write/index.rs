@@ -8,7 +8,7 @@ use crate::error::Result;
 
 impl Output {
     /// Hands `take` the text of an index, piece by piece.
-    pub(super) fn spell_index(
+    pub(super) fn write_index(
         &self,
         index: &Index,
         mut take: impl FnMut(&str) -> Result<()>,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::slots::BlockRows;
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::discover::names::Stem;
 use crate::checkpoint::layout::provenance::Provenance;
 use crate::checkpoint::layout::{
@@ -114,14 +114,17 @@ impl Manifest {
             .map(|section| &mut section.gguf_keys)
     }
 
-    /// The member that holds the factor of an item's inputs, and its meaning, if there is one.
-    pub fn input_factor_of(&self, item: usize) -> Option<(usize, FactorRole)> {
-        let CarriedScales { input_factors, cache } = &self.model.scales;
-        let position = input_factors.binary_search_by_key(&item, |(own, _)| *own).ok()?;
+    /// The member that holds the global scale of an item's inputs, and its meaning, if there is one.
+    pub fn input_global_scale_of(&self, item: usize) -> Option<(usize, GlobalScaleForm)> {
+        let CarriedScales { input_global_scales, cache } = &self.model.scales;
+        let position = input_global_scales.binary_search_by_key(&item, |(own, _)| *own).ok()?;
         let writable = self.layout.writable().ok()?;
-        let (_, role) =
-            writable.input_factor(&self.model, &self.items[item], FactorRole::Multiply)?;
-        Some((self.len() - cache.len() - input_factors.len() + position, role))
+        let (_, role) = writable.input_global_scale(
+            &self.model,
+            &self.items[item],
+            GlobalScaleForm::Multiply,
+        )?;
+        Some((self.len() - cache.len() - input_global_scales.len() + position, role))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -196,10 +199,14 @@ fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
 }
 
 fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<Derived> {
-    let of_inputs = model.scales.input_factors.iter().map(|(item, factors)| {
-        let place = layout.input_factor(model, &items[*item], FactorRole::fitting(factors));
+    let of_inputs = model.scales.input_global_scales.iter().map(|(item, global_scales)| {
+        let place = layout.input_global_scale(
+            model,
+            &items[*item],
+            GlobalScaleForm::fitting(global_scales),
+        );
         let (module, (leaf, role)) = items[*item].module().zip(place).expect("it was carried");
-        let stored: Vec<_> = factors.iter().map(|&own| role.store(own)).collect();
+        let stored: Vec<_> = global_scales.iter().map(|&own| role.store(own)).collect();
         Derived::floats(&format!("{module}.{leaf}"), &stored)
     });
     let of_cache = model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));

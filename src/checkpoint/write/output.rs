@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::destination::Destination;
 use super::manifest::Manifest;
 use super::replacement::Incoming;
-use super::shards::{Deal, Index, Shard, deal};
+use super::shards::{Index, Shard, ShardPlan, plan_shards};
 use super::side_file::SideFile;
 use super::slots::Slots;
 use super::target::Target;
@@ -43,7 +43,7 @@ impl Output {
     /// It only tells sizes until its [place is checked](Self::check_place).
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
-        let Deal { shards, indices, slots } = deal(&manifest, &destination)?;
+        let ShardPlan { shards, indices, slots } = plan_shards(&manifest, &destination)?;
         let mut weights: BTreeSet<_> =
             shards.iter().map(|shard| PathBuf::from(&shard.name)).collect();
         weights.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
@@ -116,7 +116,7 @@ impl Output {
             bytes += file.len()?;
         }
         for index in &self.indices {
-            self.spell_index(index, |text| {
+            self.write_index(index, |text| {
                 bytes += text.len() as u64;
                 Ok(())
             })?;

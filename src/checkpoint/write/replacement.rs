@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use super::side_file::SideFile;
 use crate::checkpoint::discover::file_kinds::{is_loader_file, is_training_state};
-use crate::checkpoint::discover::names::{Edition, MODULES_FILE, Stem};
+use crate::checkpoint::discover::names::{MODULES_FILE, Stem, WeightVariant};
 use crate::checkpoint::discover::paths::{file_name, has_extension, list};
 use crate::checkpoint::discover::pipeline::component_folders;
 use crate::error::{Error, Result, error};
@@ -65,7 +65,7 @@ impl<'a> OldCheckpoint<'a> {
         let mut weights = weights_among(&entries);
         for component in &components {
             let inner = list(component)?;
-            let is_weights = |path: &&PathBuf| Edition::of(&file_name(path)).is_some();
+            let is_weights = |path: &&PathBuf| WeightVariant::of(&file_name(path)).is_some();
             weights.extend(inner.iter().filter(is_weights).cloned());
             entries.extend(inner);
         }

@@ -144,7 +144,7 @@ impl<'a, T: Float, S: Data<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> fo
 /// # Errors
 ///
 /// If the target exists or asks for another layout, if names repeat, if a tensor has NaN scales
-/// or a factor that is not finite, or if writing fails. Nothing is left behind.
+/// or a global scale that is not finite, or if writing fails. Nothing is left behind.
 pub fn save<'a>(
     target: impl Into<Target>,
     tensors: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,

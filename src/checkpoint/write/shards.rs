@@ -42,25 +42,26 @@ pub(super) struct Index {
     pub shards: Range<usize>,
 }
 
-pub(super) struct Deal {
+pub(super) struct ShardPlan {
     pub shards: Vec<Shard>,
     pub indices: Vec<Index>,
     /// Those of each member of the manifest.
     pub slots: Vec<Slots>,
 }
 
-pub(super) fn deal(manifest: &Manifest, destination: &Destination) -> Result<Deal> {
+pub(super) fn plan_shards(manifest: &Manifest, destination: &Destination) -> Result<ShardPlan> {
     let slots = vec![Slots::UNPLACED; manifest.len()];
-    let mut deal = Deal { shards: Vec::new(), indices: Vec::new(), slots };
+    let mut plan_shards = ShardPlan { shards: Vec::new(), indices: Vec::new(), slots };
     for section in 0..manifest.sections.len() {
-        let dealer = Dealer { manifest, section, deal: &mut deal, names: Names::default() };
+        let sharder =
+            Sharder { manifest, section, plan_shards: &mut plan_shards, names: Names::default() };
         match destination.target.is_file() {
-            true => dealer.deal_file(destination)?,
-            false => dealer
-                .deal_folder(destination.target.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES))?,
+            true => sharder.shard_file(destination)?,
+            false => sharder
+                .shard_folder(destination.target.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES))?,
         }
     }
-    Ok(deal)
+    Ok(plan_shards)
 }
 
 /// What one file has been dealt. The parts of one tensor always share a file.
@@ -90,16 +91,16 @@ impl Hand {
 }
 
 /// It deals out one section.
-struct Dealer<'a> {
+struct Sharder<'a> {
     manifest: &'a Manifest,
     section: usize,
-    deal: &'a mut Deal,
+    plan_shards: &'a mut ShardPlan,
     names: Names,
 }
 
-impl Dealer<'_> {
+impl Sharder<'_> {
     /// One file, or the parts of a GGUF.
-    fn deal_file(mut self, destination: &Destination) -> Result<()> {
+    fn shard_file(mut self, destination: &Destination) -> Result<()> {
         let Destination { target, place, .. } = destination;
         ensure!(
             target.is_gguf() || target.max_shard_size.is_none(),
@@ -131,9 +132,9 @@ impl Dealer<'_> {
         })
     }
 
-    fn deal_folder(mut self, max_bytes: u64) -> Result<()> {
+    fn shard_folder(mut self, max_bytes: u64) -> Result<()> {
         let manifest = self.manifest;
-        let first = self.deal.shards.len();
+        let first = self.plan_shards.shards.len();
         let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
         let mut extra = BTreeMap::<_, Hand>::new();
         let mut hand = Hand::default();
@@ -151,14 +152,16 @@ impl Dealer<'_> {
         self.lay_out(hand, String::new(), None)?;
 
         // Only now is it known how many they are.
-        let shards = first..self.deal.shards.len();
+        let shards = first..self.plan_shards.shards.len();
         let count = shards.len();
-        for (shard, number) in self.deal.shards[first..].iter_mut().zip(1..) {
+        for (shard, number) in self.plan_shards.shards[first..].iter_mut().zip(1..) {
             shard.name = format!("{folder}{}", stem.shard(number, count));
         }
         if count > 1 {
             self.names.check_fit_an_index(&stem.shard(count, count))?;
-            self.deal.indices.push(Index { name: format!("{folder}{}", stem.index()), shards });
+            self.plan_shards
+                .indices
+                .push(Index { name: format!("{folder}{}", stem.index()), shards });
         }
         extra
             .into_iter()
@@ -171,25 +174,28 @@ impl Dealer<'_> {
             self.names.add(&part.name, || self.manifest.count_stored_as(section, &part.name))?;
         }
         let blueprint = self.manifest.blueprint(section, &hand.placements, split)?;
-        let file = self.deal.shards.len() as u32;
+        let file = self.plan_shards.shards.len() as u32;
         let mut offsets = blueprint.offsets.into_iter();
         let mut slot = |part: &Part| Slot {
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),
         };
         for (&member, placement) in hand.members.iter().zip(&hand.placements) {
-            self.deal.slots[member] = Slots {
+            self.plan_shards.slots[member] = Slots {
                 file,
                 dtype: placement.elements.dtype,
                 elements: slot(&placement.elements),
                 scales: placement.scales.as_ref().map(&mut slot),
-                factors: placement.factors.as_ref().map(|(part, role)| (slot(part), *role)),
+                global_scales: placement
+                    .global_scales
+                    .as_ref()
+                    .map(|(part, role)| (slot(part), *role)),
                 blocks: self.manifest.block_rows(member, placement),
             };
         }
         let shard =
             Shard { name, len: blueprint.len, section: self.section, members: hand.members, split };
-        self.deal.shards.push(shard);
+        self.plan_shards.shards.push(shard);
         Ok(())
     }
 }

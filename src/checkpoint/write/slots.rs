@@ -1,6 +1,6 @@
 //! Where the bytes of one tensor go.
 
-use crate::checkpoint::decode::blocks::{FactorRole, Packing};
+use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::ScaleOrder;
 use crate::container::{Dtype, Scalar};
@@ -22,7 +22,7 @@ pub(crate) struct Slots {
     pub(super) elements: Slot,
     /// Blocks that have none keep their scales among their elements.
     pub(super) scales: Option<Slot>,
-    pub(super) factors: Option<(Slot, FactorRole)>,
+    pub(super) global_scales: Option<(Slot, GlobalScaleForm)>,
     pub(super) blocks: Option<BlockRows>,
 }
 
@@ -42,7 +42,7 @@ impl Slots {
         dtype: Dtype::Scalar(Scalar::U8),
         elements: Slot { offset: 0, bytes: 0 },
         scales: None,
-        factors: None,
+        global_scales: None,
         blocks: None,
     };
 
@@ -68,17 +68,17 @@ impl Slots {
 
     /// The size of all parts.
     pub fn bytes(&self) -> u64 {
-        let parts = [Some(self.elements), self.scales, self.factors.map(|(slot, _)| slot)];
+        let parts = [Some(self.elements), self.scales, self.global_scales.map(|(slot, _)| slot)];
         parts.iter().flatten().map(|slot| slot.bytes).sum()
     }
 
-    /// What the numbers mean that are stored for the factors, if there is a place for any.
-    pub fn factor_role(&self) -> Option<FactorRole> {
-        self.factors.map(|(_, role)| role)
+    /// What the numbers mean that are stored for the global scales, if there is a place for any.
+    pub fn global_scale_form(&self) -> Option<GlobalScaleForm> {
+        self.global_scales.map(|(_, role)| role)
     }
 
-    /// The equal parts of the tensor that have a factor each.
-    pub fn factor_count(&self) -> usize {
-        self.factors.map_or(1, |(slot, _)| slot.bytes as usize / size_of::<f32>())
+    /// The equal parts of the tensor that have a global scale each.
+    pub fn global_scale_count(&self) -> usize {
+        self.global_scales.map_or(1, |(slot, _)| slot.bytes as usize / size_of::<f32>())
     }
 }

@@ -111,7 +111,7 @@ impl<'a> Transaction<'a> {
         }
         for index in indices {
             let mut file = BufWriter::new(File::create(folder.join(&index.name))?);
-            self.writer.output.spell_index(index, |text| Ok(file.write_all(text.as_bytes())?))?;
+            self.writer.output.write_index(index, |text| Ok(file.write_all(text.as_bytes())?))?;
             file.flush()?;
             file.get_ref().sync_all()?;
         }
@@ -125,7 +125,7 @@ impl<'a> Transaction<'a> {
             let replaced = destination.replaced_by(incoming)?;
             #[cfg(unix)]
             self.restrict()?;
-            // Windows renames no folder in which a file is open.
+            // Regions renames no folder in which a file is open.
             drop((self.writer.files, self.journal));
             match &shards[..] {
                 [only] if destination.target.is_file() => self.staging.commit_file(&only.name),

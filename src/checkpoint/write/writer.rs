@@ -13,7 +13,7 @@ use crate::checkpoint::decode::values::transpose;
 use crate::checkpoint::layout::ScaleOrder;
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure};
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::{MxTensor, times};
 
 pub(crate) struct Writer<'a> {
@@ -45,55 +45,55 @@ impl<'a> Writer<'a> {
         self.write(slots, slots.elements, start, bytes)
     }
 
-    /// Writes a window of a tensor whose stored type is a wide float.
+    /// Writes a region of a tensor whose stored type is a wide float.
     pub fn write_values<T: Float>(
         &self,
         slots: &Slots,
         geometry: Geometry,
-        window: &Window,
+        region: &Region,
         values: &[T],
     ) -> Result<()> {
         if slots.dtype() != scalar_of::<T>() {
             return with_float!(slots.dtype(), Stored => {
                 let mut converted = vec![Stored::default(); values.len()];
                 cast_floats(values, &mut converted)?;
-                self.write_values(slots, geometry, window, &converted)
+                self.write_values(slots, geometry, region, &converted)
             });
         }
         let write = |column, run: &[T]| {
-            let start = geometry.position(window.rows.start, column) * size_of::<T>();
+            let start = geometry.position(region.rows.start, column) * size_of::<T>();
             self.write_bytes(slots, start, bytemuck::cast_slice(run))
         };
         if geometry.inner == 1 {
-            return write(window.columns.start, values);
+            return write(region.columns.start, values);
         }
         let mut runs = vec![T::default(); values.len()];
-        transpose(values, window.columns.len(), &mut runs);
-        window
+        transpose(values, region.columns.len(), &mut runs);
+        region
             .columns
             .clone()
-            .zip(runs.chunks(window.rows.len()))
+            .zip(runs.chunks(region.rows.len()))
             .try_for_each(|(column, run)| write(column, run))
     }
 
-    /// Writes a window of a tensor's blocks.
+    /// Writes a region of a tensor's blocks.
     pub fn write_blocks(
         &self,
         slots: &Slots,
-        window: &Window,
+        region: &Region,
         elements: &[u8],
         scales: &[u8],
     ) -> Result<()> {
         let BlockRows { format, row_len, packing, scale_order, .. } = slots.block_rows();
         let Some(scale_slot) = slots.scales else {
-            let start = slots.dtype().bytes(window.units(row_len, 1).start);
+            let start = slots.dtype().bytes(region.units(row_len, 1).start);
             return self.write_bytes(slots, start, &ggml_blocks::pack(format, elements, scales)?);
         };
-        let blocks = window.units(row_len, format.block_len());
+        let blocks = region.units(row_len, format.block_len());
         match scale_order {
             ScaleOrder::Rows => self.write(slots, scale_slot, blocks.start, scales)?,
             ScaleOrder::Swizzled => {
-                for band in self.bands.add(slots, scale_slot, window, scales)? {
+                for band in self.bands.add(slots, scale_slot, region, scales)? {
                     self.write(slots, scale_slot, band.start, &band.bytes)?;
                 }
             }
@@ -105,15 +105,15 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Writes a factor for each place, or the same one in all.
-    pub fn write_factors(&self, slots: &Slots, factors: &[TensorFactor]) -> Result<()> {
-        let Some((slot, role)) = slots.factors else { return Ok(()) };
-        let each = factors.iter().cycle().take(slots.factor_count());
-        let stored: Vec<_> = each.map(|&factor| role.store(factor)).collect();
+    /// Writes a global scale for each place, or the same one in all.
+    pub fn write_global_scales(&self, slots: &Slots, global_scales: &[TensorFactor]) -> Result<()> {
+        let Some((slot, role)) = slots.global_scales else { return Ok(()) };
+        let each = global_scales.iter().cycle().take(slots.global_scale_count());
+        let stored: Vec<_> = each.map(|&global_scale| role.store(global_scale)).collect();
         ensure!(
-            stored.iter().all(|&factor| role.can_load(factor)),
+            stored.iter().all(|&global_scale| role.can_load(global_scale)),
             NonFinite,
-            "factors {factors:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
+            "factors {global_scales:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
         );
         self.write(slots, slot, 0, bytemuck::cast_slice(&stored))
     }
@@ -122,9 +122,9 @@ impl<'a> Writer<'a> {
     pub fn write_tensor(&self, slots: &Slots, tensor: &MxTensor) -> Result<()> {
         check_scales(tensor.format(), tensor.scale_bytes())?;
         let geometry = Geometry::new(tensor.shape(), tensor.block_axis().index());
-        let window = geometry.window_of(0..geometry.rows());
-        self.write_blocks(slots, &window, tensor.element_bytes(), tensor.scale_bytes())?;
-        self.write_factors(slots, tensor.factors())
+        let region = geometry.region_of(0..geometry.rows());
+        self.write_blocks(slots, &region, tensor.element_bytes(), tensor.scale_bytes())?;
+        self.write_global_scales(slots, tensor.factors())
     }
 
     fn write(&self, slots: &Slots, slot: Slot, start: usize, bytes: &[u8]) -> Result<()> {

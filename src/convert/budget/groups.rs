@@ -121,14 +121,14 @@ impl Grouper<'_> {
             writable.objection(model, view, format).is_none()
                 && self.audience.runs(model, view.role, format)
         };
-        let lacks_input_factor = !format.is_mx()
+        let lacks_input_global_scale = !format.is_mx()
             && model.activations == Activations::Dynamic
-            && writable.needs_input_factors()
+            && writable.needs_input_global_scales()
             && !measures_inputs;
         let would_stand_out = is_dense && self.audience.mixing(model) == Mixing::OneForAll;
         format.bits_per_weight() >= self.recipe.format.bits_per_weight()
             && writable.holds(format)
-            && !lacks_input_factor
+            && !lacks_input_global_scale
             && !would_stand_out
             && members.iter().all(takes)
     }
@@ -146,7 +146,7 @@ impl Grouper<'_> {
             let item = Item { content, ..manifest.items[task.item].clone() };
             let placement = self.draft.writable.place(&manifest.model, &item)?;
             bytes += placement.bytes();
-            method.has_factor = placement.factors.is_some();
+            method.has_global_scale = placement.global_scales.is_some();
         }
         Ok(Candidate { method: Some(method), bytes })
     }

@@ -66,13 +66,13 @@ impl Sample {
         let [values, _] = T::buffers(floats);
         // An odd step takes in both of two interleaved projections.
         let step = (view.len() / SAMPLE_LEN) | 1;
-        for window in view.windows(source.equal_parts(view)) {
-            monitor.advance(window.len() as u64)?;
-            source.read_values(view, &window, values)?;
+        for region in view.regions(source.equal_parts(view)) {
+            monitor.advance(region.len() as u64)?;
+            source.read_values(view, &region, values)?;
             // What is not finite is left to be found when it is quantized.
             let amax = finite_or_zero(Backend::current().amax(T::erase(values)));
             sample.amax = sample.amax.max(amax as f32);
-            let rows = window.rows.clone().zip(values.chunks(window.columns.len()));
+            let rows = region.rows.clone().zip(values.chunks(region.columns.len()));
             let taken = rows.filter(|(row, _)| row % step == 0);
             sample
                 .rows

@@ -54,7 +54,7 @@ pub enum FindingCode {
     NanScale,
     /// A scale is negative, or gives values that no weight has.
     AbsurdScale,
-    /// NVFP4's factor, or a scale of activations, is not a positive number of a plausible size.
+    /// NVFP4's global scale, or a scale of activations, is not a positive number of a plausible size.
     AbsurdFactor,
     /// A value is NaN or infinite.
     NonFinite,
@@ -68,7 +68,7 @@ pub enum FindingCode {
     AllZero,
     /// A warning: most elements have their format's largest magnitude.
     Saturated,
-    /// A warning: weights that engines fuse have different NVFP4 factors.
+    /// A warning: weights that engines fuse have different NVFP4 global scales.
     FusedFactorsDiffer,
     /// A warning: a scheme is not decoded, or the config lacks sizes, so not all was checked.
     Unchecked,
@@ -122,24 +122,26 @@ fn findings(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Findin
     findings.extend(files::unfilled_files(checkpoint)?);
     findings.extend(scan::tensors(checkpoint, monitor)?);
     findings.extend(scan::activation_scales(checkpoint)?);
-    findings.extend(uneven_factors(checkpoint));
+    findings.extend(uneven_global_scales(checkpoint));
     Ok(findings)
 }
 
-fn uneven_factors(checkpoint: &Checkpoint) -> Vec<Finding> {
+fn uneven_global_scales(checkpoint: &Checkpoint) -> Vec<Finding> {
     let mut firsts = HashMap::new();
     let mut findings = Vec::new();
     for info in checkpoint.tensors() {
         let Some((blocks, fused)) = info.blocks().zip(fused_name(info.name())) else { continue };
-        // Factors that cannot be read have been reported by now.
-        let Ok(factors) = blocks.factors(info.geometry(), 0..info.geometry().rows()) else {
+        // Global scales that cannot be read have been reported by now.
+        let Ok(global_scales) = blocks.global_scales(info.geometry(), 0..info.geometry().rows())
+        else {
             continue;
         };
         if blocks.format.is_mx() {
             continue;
         }
-        let (first, usual) = firsts.entry(fused).or_insert_with(|| (info.name(), factors.clone()));
-        if *usual != factors {
+        let (first, usual) =
+            firsts.entry(fused).or_insert_with(|| (info.name(), global_scales.clone()));
+        if *usual != global_scales {
             let message = format!(
                 "has another nvfp4 factor than `{first}`; an engine that fuses the two, as vLLM does, takes one for both"
             );

@@ -1,8 +1,8 @@
-//! Reading every value of a checkpoint, to take its [`Census`].
+//! Reading every value of a checkpoint, to take its [`Statistics`].
 
 use ndarray::ArrayD;
 
-use super::statistics::{Census, PLAUSIBLE};
+use super::statistics::{PLAUSIBLE, Statistics};
 use super::{Finding, FindingCode};
 use crate::block::{NVFP4_RANGE, TensorFactor};
 use crate::checkpoint::decode::blocks::Blocks;
@@ -15,7 +15,7 @@ use crate::element::{FloatSlice, FloatSliceMut};
 use crate::error::{ErrorKind, Result};
 use crate::kernel::Backend;
 use crate::progress::Monitor;
-use crate::region::Window;
+use crate::region::Region;
 
 /// The values of another scheme that are taken for a block.
 const RUN_LEN: usize = 128;
@@ -81,30 +81,30 @@ fn scan<'a>(
     };
     let jobs = tensors.into_iter().filter(holds_floats);
     let jobs =
-        jobs.flat_map(|info| info.windows(info.row_axis()).map(move |window| (info, window)));
-    let work = |floats: &mut Floats, (info, window): (&'a TensorInfo, Window)| {
-        advance(window.len() as u64)?;
-        let mut reader = Reader { info, window, census: Census::default() };
+        jobs.flat_map(|info| info.regions(info.row_axis()).map(move |region| (info, region)));
+    let work = |floats: &mut Floats, (info, region): (&'a TensorInfo, Region)| {
+        advance(region.len() as u64)?;
+        let mut reader = Reader { info, region, statistics: Statistics::default() };
         reader.read(floats).map(|()| reader)
     };
     let mut findings = Vec::new();
-    let mut census = Census::default();
+    let mut statistics = Statistics::default();
     in_order(jobs, work, |reader| {
-        let Reader { info, window, census: own } = reader;
-        census.merge(own);
+        let Reader { info, region, statistics: own } = reader;
+        statistics.merge(own);
         let geometry = info.geometry();
-        if window.rows.end == geometry.rows() && window.columns.end == geometry.row_len {
-            findings.extend(std::mem::take(&mut census).into_findings(info));
+        if region.rows.end == geometry.rows() && region.columns.end == geometry.row_len {
+            findings.extend(std::mem::take(&mut statistics).into_findings(info));
         }
     })?;
     Ok(findings)
 }
 
-/// It takes the census of one window.
+/// It takes the census of one region.
 struct Reader<'a> {
     info: &'a TensorInfo,
-    window: Window,
-    census: Census,
+    region: Region,
+    statistics: Statistics,
 }
 
 impl Reader<'_> {
@@ -124,35 +124,35 @@ impl Reader<'_> {
             ErrorKind::InvalidFile => FindingCode::InvalidCode,
             _ => return self.info.blame(Err(error)),
         };
-        self.census.add_fault(code, || error.cause().into());
+        self.statistics.add_fault(code, || error.cause().into());
         Ok(())
     }
 
     fn read_plain<T: Buffered>(&mut self, floats: &mut Floats) -> Result<()> {
         let [values, _] = T::buffers(floats);
-        values.resize(self.window.len(), T::default());
-        self.info.read(self.info.geometry(), &self.window, values)?;
+        values.resize(self.region.len(), T::default());
+        self.info.read(self.info.geometry(), &self.region, values)?;
         let amax = Backend::current().amax(T::erase(values));
-        self.census.has_nonzero = amax != 0.0;
+        self.statistics.has_nonzero = amax != 0.0;
         if let Some(index) = (!amax.is_finite()).then(|| first_non_finite(values)).flatten() {
             let message = format!("has {:?} at {:?}", values[index], self.place(index));
-            self.census.add_fault(FindingCode::NonFinite, || message);
+            self.statistics.add_fault(FindingCode::NonFinite, || message);
         }
         Ok(())
     }
 
     fn read_other(&mut self, values: &mut Vec<f32>) -> Result<()> {
-        values.resize(self.window.len(), 0.0);
-        self.info.read(self.info.geometry(), &self.window, values)?;
-        values.chunks(RUN_LEN).for_each(|run| self.census.add_block(amax(run).into()));
+        values.resize(self.region.len(), 0.0);
+        self.info.read(self.info.geometry(), &self.region, values)?;
+        values.chunks(RUN_LEN).for_each(|run| self.statistics.add_block(amax(run).into()));
         Ok(())
     }
 
     fn read_blocks(&mut self, blocks: &Blocks, elements: &mut Vec<f32>) -> Result<()> {
         let format = blocks.format.0;
         let geometry = self.info.geometry();
-        let (codes, scales) = blocks.planes(geometry, &self.window)?;
-        let factor = blocks.factors(geometry, self.window.rows.clone())?[0].apply(1.0);
+        let (codes, scales) = blocks.planes(geometry, &self.region)?;
+        let global_scale = blocks.global_scales(geometry, self.region.rows.clone())?[0].apply(1.0);
         let one = format.scale.encode(1.0, Default::default(), Default::default()) as u8;
         elements.resize(scales.len() * format.len, 0.0);
         let ones = vec![one; scales.len()];
@@ -161,34 +161,34 @@ impl Reader<'_> {
 
         let scale_values: Vec<_> = (0..256).map(|code| format.scale.value(code)).collect();
         let largest = format.element.max() as f32;
-        self.census.saturated = elements.iter().filter(|own| own.abs() >= largest).count();
+        self.statistics.saturated = elements.iter().filter(|own| own.abs() >= largest).count();
         for (index, (block, &scale)) in elements.chunks(format.len).zip(&*scales).enumerate() {
             let scale = scale_values[usize::from(scale)];
             let amax = amax(block);
             let Some((code, what)) = fault_of_block(scale, amax) else {
-                self.census.add_block(scale * f64::from(amax) * f64::from(factor));
+                self.statistics.add_block(scale * f64::from(amax) * f64::from(global_scale));
                 continue;
             };
             let place = self.place_of_block(index, format.len);
-            self.census.add_fault(code, || format!("has {what} in the block at {place:?}"));
+            self.statistics.add_fault(code, || format!("has {what} in the block at {place:?}"));
         }
 
-        let reach = (factor * NVFP4_RANGE).log2();
+        let reach = (global_scale * NVFP4_RANGE).log2();
         let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&reach);
-        self.census.has_codes = Backend::current().amax(FloatSlice::F32(elements)) > 0.0;
-        if !is_plausible && self.census.has_codes {
-            let message = || format!("has an nvfp4 factor that multiplies by {factor:?}");
-            self.census.add_fault(FindingCode::AbsurdFactor, message);
+        self.statistics.has_codes = Backend::current().amax(FloatSlice::F32(elements)) > 0.0;
+        if !is_plausible && self.statistics.has_codes {
+            let message = || format!("has an nvfp4 factor that multiplies by {global_scale:?}");
+            self.statistics.add_fault(FindingCode::AbsurdFactor, message);
         }
         Ok(())
     }
 
     fn place(&self, index: usize) -> Vec<usize> {
-        self.info.place(self.info.geometry(), &self.window, index)
+        self.info.place(self.info.geometry(), &self.region, index)
     }
 
     fn place_of_block(&self, index: usize, block_len: usize) -> Vec<usize> {
-        let row_len = self.window.columns.len();
+        let row_len = self.region.columns.len();
         let row_blocks = row_len.div_ceil(block_len);
         self.place(index / row_blocks * row_len + index % row_blocks * block_len)
     }

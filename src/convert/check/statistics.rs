@@ -13,9 +13,9 @@ pub(super) const PLAUSIBLE: std::ops::Range<i32> = -40..20;
 const OUTLYING: i32 = 14;
 const ORDINARY: i32 = 8;
 
-/// It adds up over a tensor's windows.
+/// It adds up over a tensor's regions.
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct Statistics {
     /// What is damage wherever it occurs: the first of each kind.
     faults: Vec<(FindingCode, String)>,
     pub has_nonzero: bool,
@@ -27,7 +27,7 @@ pub(super) struct Census {
     pub saturated: usize,
 }
 
-impl Census {
+impl Statistics {
     pub fn add_fault(&mut self, code: FindingCode, message: impl FnOnce() -> String) {
         if self.faults.iter().all(|(own, _)| *own != code) {
             self.faults.push((code, message()));

@@ -16,7 +16,7 @@ use super::listing::Filter;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::progress::{Monitor, Progress};
-use crate::region::Window;
+use crate::region::Region;
 use crate::tensor::{ErrorStats, Format};
 use pairing::{Pair, Pairing};
 
@@ -130,16 +130,16 @@ fn measure(
     let mut tensors: Vec<_> = pairs.iter().map(blank).collect();
 
     monitor.start("comparing", pairs.iter().map(|pair| pair.reference.len() as u64).sum())?;
-    let windows = pairs.iter().enumerate().flat_map(|(index, pair)| {
-        pair.windows(reference, candidate).map(move |window| (index, window))
+    let regions = pairs.iter().enumerate().flat_map(|(index, pair)| {
+        pair.regions(reference, candidate).map(move |region| (index, region))
     });
-    let work = |buffers: &mut [Vec<f32>; 2], (index, window): (usize, Window)| {
-        monitor.advance(window.len() as u64)?;
-        Ok((index, Measured::of([reference, candidate], &pairs[index], &window, buffers)?))
+    let work = |buffers: &mut [Vec<f32>; 2], (index, region): (usize, Region)| {
+        monitor.advance(region.len() as u64)?;
+        Ok((index, Measured::of([reference, candidate], &pairs[index], &region, buffers)?))
     };
     let mut clipped = vec![0; pairs.len()];
     let mut usage = BTreeMap::<_, CodeUsage>::new();
-    in_order(windows, work, |(index, measured)| {
+    in_order(regions, work, |(index, measured)| {
         let tensor = &mut tensors[index];
         tensor.error = tensor.error + measured.error;
         if let Some((format, used)) = tensor.format.zip(measured.usage) {
@@ -155,7 +155,7 @@ fn measure(
     Ok(Comparison { error, tensors, only_in_reference, only_in_candidate, usage })
 }
 
-/// What one window adds to a comparison.
+/// What one region adds to a comparison.
 struct Measured {
     error: ErrorStats,
     /// `None` unless the candidate has codes.
@@ -166,16 +166,16 @@ impl Measured {
     fn of(
         [reference, candidate]: [&Checkpoint; 2],
         pair: &Pair,
-        window: &Window,
+        region: &Region,
         [expected, found]: &mut [Vec<f32>; 2],
     ) -> Result<Self> {
-        reference.read_values(&pair.reference, window, expected)?;
-        candidate.read_values(&pair.candidate, window, found)?;
+        reference.read_values(&pair.reference, region, expected)?;
+        candidate.read_values(&pair.candidate, region, found)?;
         let error = ErrorStats::of_slices(expected, found);
         if candidate.format_of(&pair.candidate).is_none() {
             return Ok(Self { error, usage: None });
         }
-        let codes = candidate.read_codes(&pair.candidate, window)?;
+        let codes = candidate.read_codes(&pair.candidate, region)?;
         Ok(Self { error, usage: Some(CodeUsage::of(&codes, expected)) })
     }
 }

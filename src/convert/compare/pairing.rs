@@ -7,7 +7,7 @@ use crate::checkpoint::layout::{Model, Naming};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::without_movable_prefix;
 use crate::family::{Config, ExpertBlock, View, reform};
-use crate::region::Window;
+use crate::region::Region;
 
 pub(in crate::convert) struct Pairing {
     /// In order of their names.
@@ -136,14 +136,14 @@ impl Pair {
         other_tensor.blame(pair.ok_or_else(crossed))
     }
 
-    pub fn windows(
+    pub fn regions(
         &self,
         reference: &Checkpoint,
         candidate: &Checkpoint,
-    ) -> impl Iterator<Item = Window> + Send + use<> {
+    ) -> impl Iterator<Item = Region> + Send + use<> {
         let parts =
             reference.equal_parts(&self.reference).max(candidate.equal_parts(&self.candidate));
         let is_strided = |view: &View| view.sources()[0].geometry.inner != 1;
-        if is_strided(&self.reference) { &self.reference } else { &self.candidate }.windows(parts)
+        if is_strided(&self.reference) { &self.reference } else { &self.candidate }.regions(parts)
     }
 }

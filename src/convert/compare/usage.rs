@@ -32,16 +32,19 @@ impl CodeUsage {
         };
         let mut codes = vec![0; format.len];
         let row_blocks = row_len.div_ceil(format.len);
-        let factors =
-            matrix.factors().iter().cycle().flat_map(|factor| repeat_n(*factor, row_blocks));
+        let global_scales = matrix
+            .factors()
+            .iter()
+            .cycle()
+            .flat_map(|global_scale| repeat_n(*global_scale, row_blocks));
         let elements = matrix.element_bytes().chunks(format.element_bytes());
         let originals = reference.chunks(row_len).flat_map(|row| row.chunks(format.len));
-        let scales = matrix.scale_bytes().iter().zip(factors);
-        for ((packed, values), (&scale, factor)) in elements.zip(originals).zip(scales) {
+        let scales = matrix.scale_bytes().iter().zip(global_scales);
+        for ((packed, values), (&scale, global_scale)) in elements.zip(originals).zip(scales) {
             packing::unpack(format.element.bits(), packed, &mut codes);
             codes[..values.len()].iter().for_each(|&code| usage.elements[usize::from(code)] += 1);
             usage.scales[usize::from(scale)] += 1;
-            let limit = format.element.max() as f32 * format.multiplier(scale, factor).abs();
+            let limit = format.element.max() as f32 * format.multiplier(scale, global_scale).abs();
             usage.clipped += values.iter().filter(|value| value.abs() > limit).count() as u64;
         }
         usage

@@ -228,7 +228,7 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
     require(!joins_both, "it fails if only some experts stay dense")?;
     // It was run with such scales on Llama alone.
     let scales = &written.model.scales;
-    let loading = if scales.input_factors.is_empty() && scales.cache.is_empty() {
+    let loading = if scales.input_global_scales.is_empty() && scales.cache.is_empty() {
         WAS_RUN
     } else {
         BY_SOURCE

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::draft::Draft;
 use crate::block::TensorFactor;
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::{
     CacheScheme, CarriedScales, InputSummary, Item, Naming, cache_places, read_scale,
 };
@@ -31,17 +31,17 @@ impl Draft<'_> {
         if self.keeps_codes {
             self.carry_scales(items, tasks, &mut placed)?;
         } else if self.model.activations == Activations::Dynamic
-            && self.writable.needs_input_factors()
+            && self.writable.needs_input_global_scales()
         {
-            self.leave_room_for_input_factors(items)?;
+            self.leave_room_for_input_global_scales(items)?;
         }
         self.warn_of_dropped_scales(items, &placed);
         Ok(())
     }
 
     fn carry_scales(&mut self, items: &[Item], tasks: &[Task], placed: &mut Placed) -> Result<()> {
-        let input_factors = self.input_factors(items, tasks, placed)?;
-        let is_served = !input_factors.is_empty() || !items.iter().any(is_nvfp4);
+        let input_global_scales = self.input_global_scales(items, tasks, placed)?;
+        let is_served = !input_global_scales.is_empty() || !items.iter().any(is_nvfp4);
         let declared = self.source.activations().declarations.summary();
         if declared == Some(InputSummary::LikeWeights)
             && self.writable.carries_activations()
@@ -49,15 +49,16 @@ impl Draft<'_> {
         {
             self.model.activations = Activations::Dynamic;
         }
-        self.model.scales = CarriedScales { input_factors, cache: self.cache_scales(placed)? };
+        self.model.scales =
+            CarriedScales { input_global_scales, cache: self.cache_scales(placed)? };
         Ok(())
     }
 
     /// Calibration is to measure them.
-    fn leave_room_for_input_factors(&mut self, items: &[Item]) -> Result<()> {
+    fn leave_room_for_input_global_scales(&mut self, items: &[Item]) -> Result<()> {
         let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
-        self.model.scales.input_factors = unmeasured.map(|item| (item, Vec::new())).collect();
-        if self.measures_inputs || self.model.scales.input_factors.is_empty() {
+        self.model.scales.input_global_scales = unmeasured.map(|item| (item, Vec::new())).collect();
+        if self.measures_inputs || self.model.scales.input_global_scales.is_empty() {
             return Ok(());
         }
         Err(error!(
@@ -72,8 +73,9 @@ impl Draft<'_> {
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
             .partition(|name| cache_places(name).next().is_some());
-        let CarriedScales { input_factors, cache } = &self.model.scales;
-        let is_dense = self.model.activations == Activations::Dense && input_factors.is_empty();
+        let CarriedScales { input_global_scales, cache } = &self.model.scales;
+        let is_dense =
+            self.model.activations == Activations::Dense && input_global_scales.is_empty();
         let loses_inputs = is_dense
             && own.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
         let loses_cache = own.cache.is_some() && cache.is_empty();
@@ -84,7 +86,7 @@ impl Draft<'_> {
     }
 
     /// Engines want them for every NVFP4 weight, or for none.
-    fn input_factors(
+    fn input_global_scales(
         &self,
         items: &[Item],
         tasks: &[Task],
@@ -97,10 +99,11 @@ impl Draft<'_> {
         let mut all = Vec::new();
         let mut used = Placed::new();
         for (item, task) in items.iter().zip(tasks).filter(|(item, _)| is_nvfp4(item)) {
-            let place = self.writable.input_factor(&self.model, item, FactorRole::Multiply);
-            match read_input_factors(self.source, &task.view, &mut used)? {
-                Some(factors) if place.and(item.module()).is_some() => {
-                    all.push((task.item, factors))
+            let place =
+                self.writable.input_global_scale(&self.model, item, GlobalScaleForm::Multiply);
+            match read_input_global_scales(self.source, &task.view, &mut used)? {
+                Some(global_scales) if place.and(item.module()).is_some() => {
+                    all.push((task.item, global_scales))
                 }
                 _ => return Ok(Vec::new()),
             }
@@ -142,13 +145,13 @@ fn is_nvfp4(item: &Item) -> bool {
 }
 
 /// One for each matrix of a view. Rows that are fused take the largest of theirs, as in engines.
-fn read_input_factors(
+fn read_input_global_scales(
     source: &Checkpoint,
     view: &View,
     used: &mut Placed,
 ) -> Result<Option<Vec<TensorFactor>>> {
     let rows = view.geometry().rows();
-    let mut factors = Vec::new();
+    let mut global_scales = Vec::new();
     for matrix in cut(0..rows, (rows / view.matrices().max(1)).max(1)) {
         let mut runs = view.runs(matrix);
         runs.dedup_by_key(|run| run.source);
@@ -157,15 +160,15 @@ fn read_input_factors(
             let weight = &source.tensors()[run.source.tensor];
             let row = run.rows.start;
             let rows = run.source.geometry.rows();
-            let Some(found) = source.activations().input_factor(weight, row, rows)? else {
+            let Some(found) = source.activations().input_global_scale(weight, row, rows)? else {
                 return Ok(None);
             };
-            own.push(found.factor);
+            own.push(found.global_scale);
             used.insert(found.tensor);
         }
-        factors.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
+        global_scales.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
     }
-    Ok(Some(factors).filter(|factors| !factors.is_empty()))
+    Ok(Some(global_scales).filter(|global_scales| !global_scales.is_empty()))
 }
 
 fn dropping(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<Warning> {

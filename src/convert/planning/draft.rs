@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
-use super::prequantized::Given;
-use super::relayout::{check_factors_fit, inversion_warning, is_uneven};
+use super::prequantized::Prequantized;
+use super::relayout::{check_global_scales_fit, inversion_warning, is_uneven};
 use super::selection::Choice;
 use crate::checkpoint::discover::paths::has_extension;
 use crate::checkpoint::discover::sentence_model::pooling_mode;
@@ -47,9 +47,9 @@ pub(in crate::convert) struct Draft<'a> {
     pub recast: Recast,
     /// Whether codes are carried over, so that the scales of activations still fit them.
     pub keeps_codes: bool,
-    /// Whether calibration finds the factors of NVFP4's inputs.
+    /// Whether calibration finds the global scales of NVFP4's inputs.
     pub measures_inputs: bool,
-    pub given: Given,
+    pub given: Prequantized,
     pub warnings: Vec<Warning>,
     /// What the source lacks, and the output therefore too.
     damage: Option<Finding>,
@@ -110,7 +110,7 @@ impl<'a> Draft<'a> {
             recast: Recast::None,
             keeps_codes: false,
             measures_inputs: false,
-            given: Given::default(),
+            given: Prequantized::default(),
             warnings: Vec::new(),
             damage: evident_damage(source)?,
         };
@@ -242,9 +242,9 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
         Action::Decode if task.view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
             task.action = Action::Copy;
         }
-        Action::Quantize(method) => method.has_factor = slots.factor_role().is_some(),
-        Action::Repack(factors) | Action::Substitute(factors) => {
-            tensor.blame(check_factors_fit(factors, slots, layout))?
+        Action::Quantize(method) => method.has_global_scale = slots.global_scale_form().is_some(),
+        Action::Repack(global_scales) | Action::Substitute(global_scales) => {
+            tensor.blame(check_global_scales_fit(global_scales, slots, layout))?
         }
         _ => {}
     }

@@ -46,10 +46,10 @@ impl Draft<'_> {
             return Ok((Content::Plain(dtype), Action::Copy));
         }
         Ok(match choice {
-            Choice::Quantize { method, .. } => match self.given.factors(view)? {
-                Some(factors) => (
-                    Content::under(method.format, view.axis, &factors),
-                    Action::Substitute(factors),
+            Choice::Quantize { method, .. } => match self.given.global_scales(view)? {
+                Some(global_scales) => (
+                    Content::under(method.format, view.axis, &global_scales),
+                    Action::Substitute(global_scales),
                 ),
                 None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
             },
@@ -92,7 +92,7 @@ impl Draft<'_> {
                 view.name
             )
         })?;
-        let factors = self.source.read_factors(view)?;
-        Ok((Content::under(format, view.axis, &factors), Action::Repack(factors)))
+        let global_scales = self.source.read_global_scales(view)?;
+        Ok((Content::under(format, view.axis, &global_scales), Action::Repack(global_scales)))
     }
 }

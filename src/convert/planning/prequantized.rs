@@ -11,15 +11,15 @@ use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
 use crate::error::{Result, ensure, error};
 use crate::family::{KeepCode, Reason, Run, View};
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::{Format, MxTensor};
 use crate::warning::{Warning, warning};
 
 /// They go by the index of a tensor of the source.
 #[derive(Debug, Default)]
-pub(in crate::convert) struct Given(BTreeMap<usize, MxTensor>);
+pub(in crate::convert) struct Prequantized(BTreeMap<usize, MxTensor>);
 
-impl Given {
+impl Prequantized {
     pub fn of(recipe: &Recipe, source: &Checkpoint) -> Result<Self> {
         ensure!(
             recipe.tensors.is_empty() || !recipe.calibrates(),
@@ -58,9 +58,9 @@ impl Given {
         Some(warning!(NotCalibrated, "the given tensors leave {names} to rounding"))
     }
 
-    /// The factors of a view that is made of given tensors: those of a whole one, or else one for
+    /// The global scales of a view that is made of given tensors: those of a whole one, or else one for
     /// each matrix.
-    pub fn factors(&self, view: &View) -> Result<Option<Vec<TensorFactor>>> {
+    pub fn global_scales(&self, view: &View) -> Result<Option<Vec<TensorFactor>>> {
         if view.sources().iter().all(|source| !self.has(source.tensor)) {
             return Ok(None);
         }
@@ -76,24 +76,24 @@ impl Given {
         if let Some(tensor) = view.whole() {
             return Ok(Some(self.0[&tensor].factors().to_vec()));
         }
-        let of_rows = |rows| Ok(self.rows(view, rows).map(|row| row.factor()).collect());
-        view.matrix_factors(of_rows).map(Some)
+        let of_rows = |rows| Ok(self.rows(view, rows).map(|row| row.global_scale()).collect());
+        view.matrix_global_scales(of_rows).map(Some)
     }
 
-    /// A window of such a view, as a matrix.
-    pub fn read(&self, view: &View, window: &Window) -> Result<MxTensor> {
+    /// A region of such a view, as a matrix.
+    pub fn read(&self, view: &View, region: &Region) -> Result<MxTensor> {
         let format = self.0[&view.first_tensor()].format();
         let mut elements = Vec::new();
         let mut scales = Vec::new();
-        let mut factors = Vec::new();
-        for row in self.rows(view, window.rows.clone()) {
-            let (own_elements, own_scales) = row.planes(format, window);
+        let mut global_scales = Vec::new();
+        for row in self.rows(view, region.rows.clone()) {
+            let (own_elements, own_scales) = row.planes(format, region);
             elements.extend_from_slice(own_elements);
             scales.extend_from_slice(own_scales);
-            factors.push(row.factor());
+            global_scales.push(row.global_scale());
         }
-        let shape = [window.rows.len(), window.columns.len()];
-        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(factors)
+        let shape = [region.rows.len(), region.columns.len()];
+        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
     }
 
     fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = GivenRow<'_>> {
@@ -104,7 +104,7 @@ impl Given {
     }
 }
 
-impl Hash for Given {
+impl Hash for Prequantized {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         for tensor in self.0.values() {
             (tensor.element_bytes(), tensor.scale_bytes()).hash(hasher);
@@ -119,16 +119,16 @@ struct GivenRow<'a> {
 }
 
 impl<'a> GivenRow<'a> {
-    fn factor(&self) -> TensorFactor {
-        let factors = self.tensor.factors();
-        factors[self.index / (self.geometry.rows() / factors.len())]
+    fn global_scale(&self) -> TensorFactor {
+        let global_scales = self.tensor.factors();
+        global_scales[self.index / (self.geometry.rows() / global_scales.len())]
     }
 
-    /// Its elements and its scales within the columns of a window.
-    fn planes(&self, format: Format, window: &Window) -> (&'a [u8], &'a [u8]) {
+    /// Its elements and its scales within the columns of a region.
+    fn planes(&self, format: Format, region: &Region) -> (&'a [u8], &'a [u8]) {
         let row_blocks = self.geometry.row_len.div_ceil(format.block_len());
-        let first = self.index * row_blocks + window.columns.start / format.block_len();
-        let (bytes, blocks) = format.plane_sizes(window.columns.len());
+        let first = self.index * row_blocks + region.columns.start / format.block_len();
+        let (bytes, blocks) = format.plane_sizes(region.columns.len());
         let elements = &self.tensor.element_bytes()[first * format.0.element_bytes()..][..bytes];
         (elements, &self.tensor.scale_bytes()[first..][..blocks])
     }

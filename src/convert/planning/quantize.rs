@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use super::draft::Draft;
-use super::prequantized::Given;
+use super::prequantized::Prequantized;
 use super::selection::select;
-use super::warnings::{cautions, check_adapters};
+use super::warnings::{check_adapters, recipe_warnings};
 use crate::checkpoint::layout::{Container, Writable};
 use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
 use crate::convert::Recipe;
@@ -138,11 +138,11 @@ impl<'a> Draft<'a> {
     pub(in crate::convert) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
         let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };
         self.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
-        self.given = Given::of(recipe, self.source)?;
+        self.given = Prequantized::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         check_adapters(self.source, &choices)?;
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
-        self.warnings.extend(cautions(self.source, &self.stored, &choices));
+        self.warnings.extend(recipe_warnings(self.source, &self.stored, &choices));
         Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })
     }
 }

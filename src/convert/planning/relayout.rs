@@ -4,7 +4,7 @@ use super::draft::Draft;
 use super::selection::Choice;
 use crate::block::TensorFactor;
 use crate::checkpoint::Layout;
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::{Content, Item, Naming};
 use crate::checkpoint::write::slots::Slots;
 use crate::convert::task::Task;
@@ -34,7 +34,7 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
     };
     draft.layout.check_format(format)?;
     match draft.writable.objection(&draft.model, view, format) {
-        None if view.role.is_vocabulary() && would_lose_factor(draft, view)? => {
+        None if view.role.is_vocabulary() && would_lose_global_scale(draft, view)? => {
             Ok(Choice::DecodeExactly)
         }
         None => Ok(Choice::CarryOver),
@@ -44,20 +44,21 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
     }
 }
 
-fn would_lose_factor(draft: &Draft<'_>, view: &View) -> Result<bool> {
+fn would_lose_global_scale(draft: &Draft<'_>, view: &View) -> Result<bool> {
     let item = Item::of(view, Content::blocks(Format::NVFP4, view.axis));
-    let has_factor = draft.source.read_factors(view)?.iter().any(|own| own.apply(1.0) != 1.0);
-    Ok(has_factor && draft.writable.place(&draft.model, &item)?.factors.is_none())
+    let has_global_scale =
+        draft.source.read_global_scales(view)?.iter().any(|own| own.apply(1.0) != 1.0);
+    Ok(has_global_scale && draft.writable.place(&draft.model, &item)?.global_scales.is_none())
 }
 
-pub(in crate::convert) fn check_factors_fit(
-    factors: &[TensorFactor],
+pub(in crate::convert) fn check_global_scales_fit(
+    global_scales: &[TensorFactor],
     slots: &Slots,
     layout: Layout,
 ) -> Result<()> {
-    let fit = match slots.factor_role() {
-        None => factors.iter().all(|factor| factor.apply(1.0) == 1.0),
-        Some(_) => factors.len() == 1 || factors.len() == slots.factor_count(),
+    let fit = match slots.global_scale_form() {
+        None => global_scales.iter().all(|global_scale| global_scale.apply(1.0) == 1.0),
+        Some(_) => global_scales.len() == 1 || global_scales.len() == slots.global_scale_count(),
     };
     if fit {
         Ok(())
@@ -76,8 +77,11 @@ fn lossy(layout: Layout, why: &str) -> Error {
 /// The same codes and scales may still not mean quite the same in another layout.
 pub(in crate::convert) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warning> {
     let is_inverted = |task: &Task| {
-        let roles =
-            task.action.factors().map(FactorRole::fitting).zip(slots[task.item].factor_role());
+        let roles = task
+            .action
+            .global_scales()
+            .map(GlobalScaleForm::fitting)
+            .zip(slots[task.item].global_scale_form());
         roles.is_some_and(|(own, stored)| own != stored)
     };
     tasks.iter().any(is_inverted).then(|| {
@@ -88,9 +92,10 @@ pub(in crate::convert) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> 
     })
 }
 
-/// Whether weights that an engine fuses come with different formats or factors.
+/// Whether weights that an engine fuses come with different formats or global scales.
 pub(in crate::convert) fn is_uneven(group: &[Task], slots: &[Slots]) -> bool {
     group.array_windows().any(|[a, b]| {
-        slots[a.item].format() != slots[b.item].format() || a.action.factors() != b.action.factors()
+        slots[a.item].format() != slots[b.item].format()
+            || a.action.global_scales() != b.action.global_scales()
     })
 }

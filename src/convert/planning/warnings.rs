@@ -8,7 +8,7 @@ use crate::family::{View, is_low_rank};
 use crate::warning::{Warning, warning};
 
 /// `views` and `choices` go by the source's tensors.
-pub(in crate::convert) fn cautions(
+pub(in crate::convert) fn recipe_warnings(
     source: &Checkpoint,
     views: &[View],
     choices: &[Choice],

@@ -22,7 +22,7 @@ pub struct Assignment {
     pub scale_rule: Option<ScaleRule>,
     /// The axis of its inputs.
     pub block_axis: Axis,
-    /// Engines fuse the tensors that have the same number here, which so need one NVFP4 factor.
+    /// Engines fuse the tensors that have the same number here, which so need one NVFP4 global scale.
     pub group: usize,
 }
 

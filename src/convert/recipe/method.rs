@@ -8,14 +8,14 @@ pub(in crate::convert) struct Method {
     pub format: Format,
     /// `None` for the format's own, and where calibration chooses the scales.
     pub rule: Option<ScaleRule>,
-    /// Whether the output has a place for NVFP4's factor, which is 1 otherwise.
-    pub has_factor: bool,
+    /// Whether the output has a place for NVFP4's global scale, which is 1 otherwise.
+    pub has_global_scale: bool,
 }
 
 impl Method {
     pub fn quantizer(self) -> Quantizer {
         let quantizer =
             self.rule.into_iter().fold(Quantizer::new(self.format), Quantizer::scale_rule);
-        if self.has_factor { quantizer } else { quantizer.tensor_amax(NVFP4_RANGE) }
+        if self.has_global_scale { quantizer } else { quantizer.tensor_amax(NVFP4_RANGE) }
     }
 }

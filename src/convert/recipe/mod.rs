@@ -175,7 +175,7 @@ impl Recipe {
     }
 
     pub(in crate::convert) fn method(&self, format: Format) -> Method {
-        Method { format, rule: self.rule_for(format), has_factor: !format.is_mx() }
+        Method { format, rule: self.rule_for(format), has_global_scale: !format.is_mx() }
     }
 
     /// Every format that it names.

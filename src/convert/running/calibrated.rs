@@ -14,7 +14,7 @@ use crate::convert::plan::Plan;
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task};
 use crate::error::{Locate, Result, error};
-use crate::model::{Calibrating, Calibrator, Estimate, Made, Streams, Treatment};
+use crate::model::{Calibrating, Calibrator, Estimate, LayerResult, Streams, Treatment};
 use crate::progress::Monitor;
 use crate::warning::warning;
 
@@ -25,7 +25,7 @@ impl Plan<'_> {
     }
 
     pub(in crate::convert) fn prepare_calibration(&mut self, calibrator: Calibrator) -> Result<()> {
-        self.summary.warn(calibrator.shortfall_warning());
+        self.summary.warn(calibrator.short_text_warning());
         self.summary.warn([warning!(
             Rescaled,
             "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor"
@@ -36,7 +36,7 @@ impl Plan<'_> {
             let tensor = self.source.behind(&task.view);
             if calibrator.fits(task.view.first_tensor()) {
                 method.rule = None;
-            } else if self.output.manifest.input_factor_of(task.item).is_some() {
+            } else if self.output.manifest.input_global_scale_of(task.item).is_some() {
                 return tensor.blame(Err(error!(
                     Unsupported,
                     "nvfp4 activations need a scale for its inputs, which calibration does not reach; keep it dense, or give it an MX format"
@@ -113,8 +113,8 @@ impl Plan<'_> {
 
         calibrating.announce(layers.start, monitor)?;
         for layer in layers {
-            let made = calibrating.fit_layer(layer, &mut streams, monitor)?;
-            self.write_layer(&made, transaction, monitor, tally)?;
+            let result = calibrating.fit_layer(layer, &mut streams, monitor)?;
+            self.write_layer(&result, transaction, monitor, tally)?;
             self.record_layers(layer + 1, &streams, transaction, tally)?;
         }
         Ok(())
@@ -122,12 +122,12 @@ impl Plan<'_> {
 
     fn write_layer(
         &self,
-        made: &Made,
+        result: &LayerResult,
         transaction: &Transaction<'_>,
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
-        let substitutes = Substitutes::new(made);
+        let substitutes = Substitutes::new(result);
         let tensors = substitutes.tensors();
         let draws_on =
             |task: &&Task| task.view.sources().iter().any(|own| tensors.contains(&own.tensor));
@@ -140,10 +140,10 @@ impl Plan<'_> {
             ))?;
             tally.replace(task);
         }
-        for fitted in &made.fitted {
+        for fitted in &result.fitted {
             tally.add(Loss { tensor: fitted.runs[0].source.tensor, error: fitted.error });
         }
-        tally.finished.starved += made.starved;
+        tally.finished.starved += result.starved;
         Ok(())
     }
 

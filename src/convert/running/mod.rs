@@ -1,4 +1,4 @@
-//! Carrying a plan out: parts, of tasks, of steps that each take one window.
+//! Carrying a plan out: parts, of tasks, of steps that each take one region.
 
 #[cfg(feature = "model")]
 pub(super) mod calibrated;

@@ -65,7 +65,7 @@ impl Worker<'_, '_> {
             .collect();
         let pending = prepare(self.plan, &groups, self.monitor)?;
         for own in &pending {
-            self.plan.source.behind(&own.task.view).blame(self.write_factors(own))?;
+            self.plan.source.behind(&own.task.view).blame(self.write_global_scales(own))?;
         }
 
         let steps = pending.iter().flat_map(|Pending { task, encoders }| {
@@ -78,15 +78,16 @@ impl Worker<'_, '_> {
         in_order(steps, work, |losses| losses.into_iter().for_each(|loss| tally.add(loss)))
     }
 
-    fn write_factors(&self, Pending { task, encoders }: &Pending<'_>) -> Result<()> {
+    fn write_global_scales(&self, Pending { task, encoders }: &Pending<'_>) -> Result<()> {
         let slots = self.plan.slots(task);
         match &task.action {
             Action::Quantize(_) => {
-                let factors = encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.factor));
-                self.writer.write_factors(slots, &factors.collect::<Vec<_>>())
+                let global_scales =
+                    encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.global_scale));
+                self.writer.write_global_scales(slots, &global_scales.collect::<Vec<_>>())
             }
-            Action::Repack(factors) | Action::Substitute(factors) => {
-                self.writer.write_factors(slots, factors)
+            Action::Repack(global_scales) | Action::Substitute(global_scales) => {
+                self.writer.write_global_scales(slots, global_scales)
             }
             Action::Copy | Action::Decode | Action::DecodeExactly => Ok(()),
         }

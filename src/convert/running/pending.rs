@@ -1,4 +1,4 @@
-//! Readying tasks: NVFP4's factors take a pass over the weights before any is quantized.
+//! Readying tasks: NVFP4's global scales take a pass over the weights before any is quantized.
 
 use super::step::Step;
 use crate::block::Encoder;
@@ -9,17 +9,17 @@ use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::progress::Monitor;
 
-/// A task that is yet to be carried out, with an encoder for each of its factors if it quantizes.
+/// A task that is yet to be carried out, with an encoder for each of its global scales if it quantizes.
 pub(in crate::convert) struct Pending<'a> {
     pub task: &'a Task,
     pub encoders: Vec<Encoder>,
 }
 
 pub(in crate::convert) fn needs_amax(task: &Task) -> bool {
-    matches!(task.action, Action::Quantize(method) if method.has_factor)
+    matches!(task.action, Action::Quantize(method) if method.has_global_scale)
 }
 
-/// The tasks of each group share their factors.
+/// The tasks of each group share their global scales.
 pub(in crate::convert) fn prepare<'a>(
     plan: &Plan<'_>,
     groups: &[Vec<&'a Task>],
@@ -31,7 +31,7 @@ pub(in crate::convert) fn prepare<'a>(
             let mut encoders = Vec::new();
             if let Action::Quantize(method) = task.action {
                 let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
-                let each = (0..plan.slots(task).factor_count()).map(encoder);
+                let each = (0..plan.slots(task).global_scale_count()).map(encoder);
                 encoders = plan.source.behind(&task.view).blame(each.collect())?;
             }
             pending.push(Pending { task, encoders });
@@ -40,13 +40,13 @@ pub(in crate::convert) fn prepare<'a>(
     Ok(pending)
 }
 
-/// For each group, the largest magnitude under each of its factors.
+/// For each group, the largest magnitude under each of its global scales.
 fn measure(plan: &Plan<'_>, groups: &[Vec<&Task>], monitor: &Monitor<'_>) -> Result<Vec<Vec<f32>>> {
     let mut amaxes = vec![Vec::new(); groups.len()];
     let mut measured = Vec::new();
     for (index, group) in groups.iter().enumerate() {
         for task in group.iter().filter(|task| needs_amax(task)) {
-            let count = amaxes[index].len().max(plan.slots(task).factor_count());
+            let count = amaxes[index].len().max(plan.slots(task).global_scale_count());
             amaxes[index].resize(count, 0.0_f32);
             measured.push((index, task));
         }
@@ -56,10 +56,10 @@ fn measure(plan: &Plan<'_>, groups: &[Vec<&Task>], monitor: &Monitor<'_>) -> Res
         .flat_map(|&(group, task)| Step::all(plan, task).map(move |step| (group, step)));
     let work = |scratch: &mut Scratch, (group, step): (usize, Step<'_>)| {
         monitor.advance(step.size() as u64)?;
-        Ok((group, step.factor_index(), step.amax(scratch)?))
+        Ok((group, step.global_scale_index(), step.amax(scratch)?))
     };
-    in_order(steps, work, |(group, factor, amax)| {
-        amaxes[group][factor] = amax.max(amaxes[group][factor]);
+    in_order(steps, work, |(group, global_scale, amax)| {
+        amaxes[group][global_scale] = amax.max(amaxes[group][global_scale]);
     })?;
     Ok(amaxes)
 }

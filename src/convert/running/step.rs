@@ -1,4 +1,4 @@
-//! One window of one task: read it, transform it, write it.
+//! One region of one task: read it, transform it, write it.
 
 use crate::block::{Encoder, TensorFactor};
 use crate::checkpoint::Checkpoint;
@@ -7,13 +7,13 @@ use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::write::writer::Writer;
 use crate::container::Dtype;
 use crate::convert::plan::Plan;
-use crate::convert::planning::prequantized::Given;
+use crate::convert::planning::prequantized::Prequantized;
 use crate::convert::scratch::{Buffered, Scratch};
 use crate::convert::task::{Action, Task};
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, error};
 use crate::kernel::Backend;
-use crate::region::{Geometry, Window};
+use crate::region::{Geometry, Region};
 use crate::tensor::{ErrorStats, Format};
 
 /// The error that quantizing gave some rows of a source tensor.
@@ -24,23 +24,23 @@ pub(in crate::convert) struct Loss {
 
 pub(in crate::convert) struct Step<'a> {
     source: &'a Checkpoint,
-    given: &'a Given,
+    given: &'a Prequantized,
     task: &'a Task,
     slots: &'a Slots,
-    window: Window,
+    region: Region,
 }
 
 impl<'a> Step<'a> {
     pub fn all(plan: &'a Plan<'_>, task: &'a Task) -> impl Iterator<Item = Self> + Send {
         let source = &*plan.source;
         let slots = plan.slots(task);
-        let windows: Box<dyn Iterator<Item = Window> + Send> = match task.action {
-            Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).windows(1)),
+        let regions: Box<dyn Iterator<Item = Region> + Send> = match task.action {
+            Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).regions(1)),
             _ => Box::new(
-                task.view.windows(source.equal_parts(&task.view).max(slots.factor_count())),
+                task.view.regions(source.equal_parts(&task.view).max(slots.global_scale_count())),
             ),
         };
-        windows.map(move |window| Self { source, given: &plan.given, task, slots, window })
+        regions.map(move |region| Self { source, given: &plan.given, task, slots, region })
     }
 
     /// The sum of the [sizes](Self::size) of a task's steps.
@@ -53,25 +53,25 @@ impl<'a> Step<'a> {
 
     /// Its share of the progress.
     pub fn size(&self) -> usize {
-        self.window.len()
+        self.region.len()
     }
 
-    /// Which of the task's factors its rows are under.
-    pub fn factor_index(&self) -> usize {
-        self.window.rows.start * self.slots.factor_count() / self.task.view.geometry().rows()
+    /// Which of the task's global scales its rows are under.
+    pub fn global_scale_index(&self) -> usize {
+        self.region.rows.start * self.slots.global_scale_count() / self.task.view.geometry().rows()
     }
 
     /// The largest magnitude. What is not finite is left to be found when it is quantized.
     pub fn amax(&self, scratch: &mut Scratch) -> Result<f32> {
         let amax = with_float!(self.source_type(), T => {
             let [values, _] = T::buffers(&mut scratch.floats);
-            self.source.read_values(&self.task.view, &self.window, values)?;
+            self.source.read_values(&self.task.view, &self.region, values)?;
             largest_magnitude(values)
         });
         Ok(if amax.is_finite() { amax } else { 0.0 })
     }
 
-    /// `encoders` has one for each factor of a task that quantizes.
+    /// `encoders` has one for each global scale of a task that quantizes.
     pub fn run(
         &self,
         writer: &Writer<'_>,
@@ -80,7 +80,7 @@ impl<'a> Step<'a> {
     ) -> Result<Vec<Loss>> {
         let done = match self.task.action {
             Action::Quantize(_) => {
-                let encoder = &encoders[self.factor_index()];
+                let encoder = &encoders[self.global_scale_index()];
                 with_float!(self.source_type(), T => self.quantize::<T>(writer, encoder, scratch))
             }
             Action::Copy => self.copy(writer, &mut scratch.elements).map(|()| Vec::new()),
@@ -101,18 +101,18 @@ impl<'a> Step<'a> {
     fn copy(&self, writer: &Writer<'_>, bytes: &mut Vec<u8>) -> Result<()> {
         let stored =
             self.source.behind(&self.task.view).stored_alone().expect("it was planned as a copy");
-        bytes.resize(self.window.len(), 0);
-        stored.read_into(self.window.columns.start, bytes)?;
-        writer.write_bytes(self.slots, self.window.columns.start, bytes)
+        bytes.resize(self.region.len(), 0);
+        stored.read_into(self.region.columns.start, bytes)?;
+        writer.write_bytes(self.slots, self.region.columns.start, bytes)
     }
 
     fn repack(&self, writer: &Writer<'_>) -> Result<()> {
-        let read = self.source.read_codes(&self.task.view, &self.window)?;
-        writer.write_blocks(self.slots, &self.window, read.element_bytes(), read.scale_bytes())
+        let read = self.source.read_codes(&self.task.view, &self.region)?;
+        writer.write_blocks(self.slots, &self.region, read.element_bytes(), read.scale_bytes())
     }
 
     fn substitute(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<Vec<Loss>> {
-        let given = self.given.read(&self.task.view, &self.window)?;
+        let given = self.given.read(&self.task.view, &self.region)?;
         let (decoded, _) = given.dequantize::<f32>().into_raw_vec_and_offset();
         ensure!(
             first_non_finite(&decoded).is_none(),
@@ -121,22 +121,22 @@ impl<'a> Step<'a> {
         );
         writer.write_blocks(
             self.slots,
-            &self.window,
+            &self.region,
             given.element_bytes(),
             given.scale_bytes(),
         )?;
         let [values, _] = f32::buffers(&mut scratch.floats);
-        self.source.read_values(&self.task.view, &self.window, values)?;
+        self.source.read_values(&self.task.view, &self.region, values)?;
         Ok(self.losses(values, &decoded))
     }
 
     fn decode<T: Buffered>(&self, writer: &Writer<'_>, scratch: &mut Scratch) -> Result<()> {
         let Task { view, action, .. } = self.task;
         let [values, _] = T::buffers(&mut scratch.floats);
-        self.source.read_values(view, &self.window, values)?;
+        self.source.read_values(view, &self.region, values)?;
         if matches!(action, Action::DecodeExactly) {
             let mut exact = Vec::<f32>::new();
-            self.source.read_values(view, &self.window, &mut exact)?;
+            self.source.read_values(view, &self.region, &mut exact)?;
             let mut rounded = vec![0.0; values.len()];
             cast_floats(values, &mut rounded)?;
             ensure!(
@@ -146,7 +146,7 @@ impl<'a> Step<'a> {
                 T::NAME
             );
         }
-        writer.write_values(self.slots, view.geometry(), &self.window, values)
+        writer.write_values(self.slots, view.geometry(), &self.region, values)
     }
 
     fn quantize<T: Buffered>(
@@ -157,39 +157,39 @@ impl<'a> Step<'a> {
     ) -> Result<Vec<Loss>> {
         let Scratch { floats, elements, scales } = scratch;
         let [values, decoded] = T::buffers(floats);
-        self.source.read_values(&self.task.view, &self.window, values)?;
+        self.source.read_values(&self.task.view, &self.region, values)?;
         decoded.resize(values.len(), T::default());
 
         // Rows of whole blocks are one run; a ragged row is a run of its own.
         let format = Format(encoder.format);
-        let row_len = self.window.columns.len();
+        let row_len = self.region.columns.len();
         let run_len =
             if row_len.is_multiple_of(format.block_len()) { values.len() } else { row_len };
         let (run_bytes, run_blocks) = format.plane_sizes(run_len);
         elements.resize(values.len() / run_len * run_bytes, 0);
         scales.resize(values.len() / run_len * run_blocks, 0);
         let backend = Backend::current();
-        let factor = TensorFactor::Multiply(encoder.factor);
+        let global_scale = TensorFactor::Multiply(encoder.global_scale);
         let planes = elements.chunks_mut(run_bytes).zip(scales.chunks_mut(run_blocks));
         for ((elements, scales), (values, decoded)) in
             planes.zip(values.chunks(run_len).zip(decoded.chunks_mut(run_len)))
         {
             backend.quantize(encoder, T::erase(values), 0, elements, scales);
             self.slots.round_to_fit(elements, scales);
-            backend.dequantize(format.0, elements, scales, factor, T::erase_mut(decoded));
+            backend.dequantize(format.0, elements, scales, global_scale, T::erase_mut(decoded));
         }
 
         // One scan finds both a bad weight and one that rounds past its own type.
         if let Some(index) = first_non_finite(decoded) {
             return Err(self.non_finite(values, index));
         }
-        writer.write_blocks(self.slots, &self.window, elements, scales)?;
+        writer.write_blocks(self.slots, &self.region, elements, scales)?;
         Ok(self.losses(values, decoded))
     }
 
     fn non_finite<T: Float>(&self, values: &[T], decoded_index: usize) -> Error {
         let at = |index: usize, cause: &str| {
-            let (tensor, place) = self.source.locate(&self.task.view, &self.window, index);
+            let (tensor, place) = self.source.locate(&self.task.view, &self.region, index);
             let error = error!(NonFinite, "{:?} at {place:?} {cause}", values[index]);
             error.in_tensor(tensor.name()).in_file(tensor.path())
         };
@@ -207,11 +207,11 @@ impl<'a> Step<'a> {
     }
 
     fn losses<T: Float>(&self, values: &[T], decoded: &[T]) -> Vec<Loss> {
-        let runs = self.task.view.runs(self.window.rows.clone());
+        let runs = self.task.view.runs(self.region.rows.clone());
         let mut start = 0;
         let by_tensor = runs.chunk_by(|a, b| a.source.tensor == b.source.tensor).map(|runs| {
             let rows: usize = runs.iter().map(|run| run.rows.len()).sum();
-            let own = start..start + rows * self.window.columns.len();
+            let own = start..start + rows * self.region.columns.len();
             start = own.end;
             let error = ErrorStats::of_slices(&values[own.clone()], &decoded[own]);
             Loss { tensor: runs[0].source.tensor, error }

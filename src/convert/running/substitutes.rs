@@ -8,8 +8,8 @@ use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{Run, View};
-use crate::model::{Fitted, Made, Rescaled};
-use crate::region::Window;
+use crate::model::{Fitted, LayerResult, Rescaled};
+use crate::region::Region;
 use crate::tensor::times;
 
 /// Both go by the index of a tensor of the source.
@@ -33,9 +33,9 @@ impl FittedRow<'_> {
 }
 
 impl<'a> Substitutes<'a> {
-    pub fn new(made: &'a Made) -> Self {
+    pub fn new(result: &'a LayerResult) -> Self {
         let mut all = Self { fitted: HashMap::new(), rescaled: HashMap::new() };
-        for own @ Fitted { runs, .. } in &made.fitted {
+        for own @ Fitted { runs, .. } in &result.fitted {
             let source = runs[0].source;
             let rows = all.fitted.entry(source.tensor).or_default();
             rows.resize(source.geometry.rows(), None);
@@ -43,7 +43,7 @@ impl<'a> Substitutes<'a> {
                 rows[stored] = Some(FittedRow { of: own, index: row });
             }
         }
-        for Rescaled { runs, values } in &made.rescaled {
+        for Rescaled { runs, values } in &result.rescaled {
             for ((tensor, position), &value) in places(runs).zip(values) {
                 all.rescaled.entry(tensor).or_default().insert(position, value);
             }
@@ -57,9 +57,9 @@ impl<'a> Substitutes<'a> {
 
     /// Carries out a task that draws on one of its tensors.
     pub fn write(&self, plan: &Plan<'_>, task: &Task, writer: &Writer<'_>) -> Result<()> {
-        let mut windows = task.view.windows(plan.source.equal_parts(&task.view));
+        let mut regions = task.view.regions(plan.source.equal_parts(&task.view));
         if !matches!(task.action, Action::Quantize(_)) {
-            return windows.try_for_each(|window| self.write_values(plan, task, &window, writer));
+            return regions.try_for_each(|region| self.write_values(plan, task, &region, writer));
         }
         let slots = plan.slots(task);
         let geometry = task.view.geometry();
@@ -71,18 +71,19 @@ impl<'a> Substitutes<'a> {
             let mut elements = blocks.element_bytes().to_vec();
             let mut scales = blocks.scale_bytes().to_vec();
             slots.round_to_fit(&mut elements, &mut scales);
-            let window = geometry.window_of(landing..landing + run.len());
-            writer.write_blocks(slots, &window, &elements, &scales)?;
-            landing = window.rows.end;
+            let region = geometry.region_of(landing..landing + run.len());
+            writer.write_blocks(slots, &region, &elements, &scales)?;
+            landing = region.rows.end;
         }
-        // All that one task can hold shares its factors.
+        // All that one task can hold shares its global scales.
         let first = rows[0].of;
-        let input_factor = first.input_factor.zip(plan.output.manifest.input_factor_of(task.item));
-        if let Some((factor, (member, role))) = input_factor {
-            let stored = role.store(TensorFactor::Multiply(factor));
+        let input_global_scale =
+            first.input_global_scale.zip(plan.output.manifest.input_global_scale_of(task.item));
+        if let Some((global_scale, (member, role))) = input_global_scale {
+            let stored = role.store(TensorFactor::Multiply(global_scale));
             writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;
         }
-        writer.write_factors(slots, first.tensor.factors())
+        writer.write_global_scales(slots, first.tensor.factors())
     }
 
     fn fitted_rows(&self, view: &View) -> Vec<FittedRow<'a>> {
@@ -95,23 +96,23 @@ impl<'a> Substitutes<'a> {
         &self,
         plan: &Plan<'_>,
         task: &Task,
-        window: &Window,
+        region: &Region,
         writer: &Writer<'_>,
     ) -> Result<()> {
         let view = &task.view;
         let mut values = Vec::<f32>::new();
-        plan.source.read_values(view, window, &mut values)?;
-        let runs = view.runs(window.rows.clone());
+        plan.source.read_values(view, region, &mut values)?;
+        let runs = view.runs(region.rows.clone());
         let columns = (0..view.geometry().row_len).cycle();
         let within = places(&runs)
             .zip(columns)
-            .filter_map(|(place, column)| window.columns.contains(&column).then_some(place));
+            .filter_map(|(place, column)| region.columns.contains(&column).then_some(place));
         for (value, (tensor, position)) in values.iter_mut().zip(within) {
             if let Some(new) = self.rescaled.get(&tensor).and_then(|all| all.get(&position)) {
                 *value = new + view.offset;
             }
         }
-        writer.write_values(plan.slots(task), view.geometry(), window, &values)
+        writer.write_values(plan.slots(task), view.geometry(), region, &values)
     }
 }
 

@@ -57,7 +57,7 @@ impl Taker<'_> {
     fn stacks(&mut self, block: &ExpertBlock) -> Result<Stacks> {
         let up = self.stack(block, &block.up)?;
         let down = self.stack(block, &block.down)?;
-        let turn = match block.form.gate {
+        let chunk_rows = match block.form.gate {
             Gate::FirstHalf => up.outputs() / 2,
             Gate::EvenRows => 1,
             Gate::Apart(_) | Gate::Flat(_) => {
@@ -65,7 +65,7 @@ impl Taker<'_> {
                 return Ok(Stacks { gate: gate.transpose()?, up, down });
             }
         };
-        Ok(Stacks { gate: Some(up.half(0, turn)), up: up.half(1, turn), down })
+        Ok(Stacks { gate: Some(up.half(0, chunk_rows)), up: up.half(1, chunk_rows), down })
     }
 
     fn stack(&mut self, block: &ExpertBlock, tensors: &[usize]) -> Result<Stack> {
@@ -108,7 +108,7 @@ fn concatenated(views: &[&View], axis: usize) -> Result<View> {
     let rows = views.iter().map(|&view| view.clone().along(axis)).collect::<Option<Vec<_>>>();
     let rows =
         rows.ok_or_else(|| error!(Shape, "its experts are not the way round that they should be"))?;
-    Ok(View::merged(&rows, rows[0].geometry().rows()))
+    Ok(View::interleave(&rows, rows[0].geometry().rows()))
 }
 
 impl Stacks {
@@ -121,8 +121,8 @@ impl Stacks {
         } else {
             let gate =
                 gate.ok_or_else(|| error!(Unsupported, "its experts have no gates to fuse"))?;
-            let turn = if form.gate == Gate::FirstHalf { up.outputs() } else { 1 };
-            named.push((form.up, gate.fused(&up, turn)?));
+            let chunk_rows = if form.gate == Gate::FirstHalf { up.outputs() } else { 1 };
+            named.push((form.up, gate.fused(&up, chunk_rows)?));
         }
         named.push((form.down, down));
         Ok(named.iter().flat_map(|(name, stack)| stack.in_form(prefix, name, form)).collect())
@@ -134,18 +134,18 @@ impl Stack {
         self.weight.geometry().rows() / self.experts
     }
 
-    fn half(&self, hand: usize, turn: usize) -> Self {
-        let deal = |view: &View| view.dealt(hand, 2, turn);
+    fn half(&self, part: usize, chunk_rows: usize) -> Self {
+        let plan_shards = |view: &View| view.deinterleave(part, 2, chunk_rows);
         Self {
             experts: self.experts,
-            weight: deal(&self.weight),
-            bias: self.bias.as_ref().map(deal),
+            weight: plan_shards(&self.weight),
+            bias: self.bias.as_ref().map(plan_shards),
         }
     }
 
-    fn fused(self, up: &Self, turn: usize) -> Result<Self> {
+    fn fused(self, up: &Self, chunk_rows: usize) -> Result<Self> {
         ensure!(self.bias.is_some() == up.bias.is_some(), Shape, "only half of it has biases");
-        let merge = |gate, up: &View| View::merged(&[gate, up.clone()], turn);
+        let merge = |gate, up: &View| View::interleave(&[gate, up.clone()], chunk_rows);
         let bias = self.bias.zip(up.bias.as_ref()).map(|(gate, up)| merge(gate, up));
         Ok(Self { experts: self.experts, weight: merge(self.weight, &up.weight), bias })
     }
@@ -155,10 +155,11 @@ impl Stack {
         let outputs = self.outputs();
         if form.is_one_by_one() {
             let expert = |number: usize| {
-                let deal = |view: &View| view.dealt(number, experts, outputs);
-                let bias = self.bias.as_ref().map(|bias| deal(bias).in_shape(vec![outputs], 1));
+                let plan_shards = |view: &View| view.deinterleave(number, experts, outputs);
+                let bias =
+                    self.bias.as_ref().map(|bias| plan_shards(bias).in_shape(vec![outputs], 1));
                 let name = format!("{prefix}{}", name.replace('#', &number.to_string()));
-                module(name, deal(&self.weight), bias)
+                module(name, plan_shards(&self.weight), bias)
             };
             return (0..experts).flat_map(expert).collect();
         }

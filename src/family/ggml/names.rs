@@ -113,11 +113,11 @@ fn split_attention(model: &Hosted, view: View) -> Vec<View> {
         return vec![view];
     }
     let Some(rows) = view.clone().along(1) else { return vec![view] };
-    let mut by_head = (0..heads).map(|head| rows.dealt(head, heads, model.head_len));
+    let mut by_head = (0..heads).map(|head| rows.deinterleave(head, heads, model.head_len));
     let part = |(module, count): (&str, usize)| {
         let own: Vec<_> = by_head.by_ref().take(count).collect();
         let shape = [&[count * model.head_len], &view.shape[1..]].concat();
-        View::merged(&own, model.head_len)
+        View::interleave(&own, model.head_len)
             .in_shape(shape, 1)
             .named(view.name.replace("attn_qkv", module))
     };
@@ -179,8 +179,8 @@ fn from_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
 }
 
 /// Deals the outputs of a weight or a bias into two hands, and merges those in other turns.
-fn regrouped(view: View, dealt: usize, merged: usize) -> View {
+fn regrouped(view: View, deinterleave: usize, merged: usize) -> View {
     let rows = view.along(1).expect("a bias is whole, and a weight has these rows already");
-    let hands = [0, 1].map(|hand| rows.dealt(hand, 2, dealt));
-    View::merged(&hands, merged).in_shape(rows.shape.to_vec(), 1)
+    let parts = [0, 1].map(|part| rows.deinterleave(part, 2, deinterleave));
+    View::interleave(&parts, merged).in_shape(rows.shape.to_vec(), 1)
 }

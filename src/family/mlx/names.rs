@@ -155,8 +155,8 @@ fn split_shared_mlp(view: View) -> Vec<View> {
         let name = rename(&view.name, SHARED_OUTPUT);
         return vec![view.named(name)];
     }
-    let half = |(hand, module)| {
-        view.dealt(hand, 2, view.shape[0] / 2).named(view.name.replace(SHARED_INPUT, module))
+    let half = |(part, module)| {
+        view.deinterleave(part, 2, view.shape[0] / 2).named(view.name.replace(SHARED_INPUT, module))
     };
     SHARED_HALVES.into_iter().enumerate().map(half).collect()
 }
@@ -180,7 +180,7 @@ fn join_shared_mlp(views: Vec<View>) -> Result<Vec<View>> {
         let fused = view.name.replace(gate_module, SHARED_INPUT);
         let rows = view.geometry().rows();
         let halves: Vec<_> = [view].into_iter().chain(up.cloned()).collect();
-        Ok(View::merged(&halves, rows).named(fused))
+        Ok(View::interleave(&halves, rows).named(fused))
     };
     others.into_iter().map(join).collect()
 }

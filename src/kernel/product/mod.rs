@@ -75,7 +75,7 @@ impl Product<'_> {
 }
 
 impl Backend {
-    /// Computes a product, but for NVFP4's factor. A result that is not finite may be wrong: a
+    /// Computes a product, but for NVFP4's global scale. A result that is not finite may be wrong: a
     /// NaN scale counts as infinite, and a sum can overflow on its way to a small value.
     pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
         let level = self.level;

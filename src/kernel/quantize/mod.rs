@@ -34,7 +34,7 @@ impl Backend {
         scales: &mut [u8],
     ) {
         with_lanes!(
-            self.level.filter(|_| nvfp4::ORDINARY_FACTORS.contains(&encoder.factor)),
+            self.level.filter(|_| nvfp4::ORDINARY_GLOBAL_SCALES.contains(&encoder.global_scale)),
             FloatSlice(values),
             level => quantize_run(level, encoder, Stretch { values, position, elements, scales }),
             encoder.quantize(values, position, elements, scales)

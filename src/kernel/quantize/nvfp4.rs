@@ -23,13 +23,14 @@ const BLOCK_LEN: usize = BlockFormat::NVFP4.len;
 /// The fewest values that make up for the time that [`Ties`] take to find.
 const TABLE_WORTH: usize = 1 << 13;
 
-/// The factors under which a [`Divisor`] neither overflows nor underflows.
-pub(super) const ORDINARY_FACTORS: Range<f32> = power_of_two(-60) as f32..power_of_two(60) as f32;
+/// The global scales under which a [`Divisor`] neither overflows nor underflows.
+pub(super) const ORDINARY_GLOBAL_SCALES: Range<f32> =
+    power_of_two(-60) as f32..power_of_two(60) as f32;
 
 pub(super) struct Nvfp4<S: Simd> {
     writer: TileWriter<S>,
     search: bool,
-    factor: f32,
+    global_scale: f32,
     ties: Option<Ties>,
 }
 
@@ -41,12 +42,12 @@ impl<S: Simd> TileSteps<S> for Nvfp4<S> {
         let mut scales = maxima;
         for scale in &mut scales {
             let wanted =
-                scale.bitcast::<f32x16<S>>() / (const { E2M1::MAX.to_f32() } * self.factor);
+                scale.bitcast::<f32x16<S>>() / (const { E2M1::MAX.to_f32() } * self.global_scale);
             let wanted = scale.simd_eq(0).select(f32x16::splat(simd, 1.0), wanted);
             *scale = grid.code(grid.saturate(wanted)).max(1);
         }
         if self.search {
-            return best_scales(tile, maxima, scales, self.factor);
+            return best_scales(tile, maxima, scales, self.global_scale);
         }
         scales
     }
@@ -109,7 +110,7 @@ impl<S: Simd> Nvfp4<S> {
         Self {
             writer: TileWriter::new(simd, encoder),
             search: encoder.rule == Some(ScaleRule::Mse),
-            factor: encoder.factor,
+            global_scale: encoder.global_scale,
             ties: None,
         }
     }
@@ -118,14 +119,14 @@ impl<S: Simd> Nvfp4<S> {
     #[inline(always)]
     pub fn with_table<T: Lanes>(mut self, len: usize) -> Self {
         if T::HALF.is_some() && is_modern(self.writer.simd) && len >= TABLE_WORTH {
-            self.ties = Some(Ties::new::<S, T>(self.writer.simd, self.factor));
+            self.ties = Some(Ties::new::<S, T>(self.writer.simd, self.global_scale));
         }
         self
     }
 
     #[inline(always)]
     pub fn multipliers(&self, scales: u32x16<S>) -> f32x16<S> {
-        e4m3_values(self.writer.simd, scales) * self.factor
+        e4m3_values(self.writer.simd, scales) * self.global_scale
     }
 }
 

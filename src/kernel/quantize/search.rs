@@ -72,9 +72,9 @@ pub(super) fn best_scales<S: Simd, T: Lanes>(
     tile: &Tile<T>,
     maxima: PerBlock<S>,
     defaults: PerBlock<S>,
-    factor: f32,
+    global_scale: f32,
 ) -> PerBlock<S> {
-    let contenders = contenders(tile, maxima, defaults, factor);
+    let contenders = contenders(tile, maxima, defaults, global_scale);
     let mut best =
         [last_contender(defaults[0], contenders[0]), last_contender(defaults[1], contenders[1])];
     for index in set_blocks([has_several(contenders[0]), has_several(contenders[1])], BLOCK_LEN) {
@@ -82,7 +82,8 @@ pub(super) fn best_scales<S: Simd, T: Lanes>(
         let values = T::load(defaults[0].simd, &tile[index / 2]);
         let (even, odd) = (values.even.split(), values.odd.split());
         let block = if index % 2 == 0 { even.0.combine(odd.0) } else { even.1.combine(odd.1) };
-        best[side][lane] = decide(block, defaults[side][lane], contenders[side][lane], factor);
+        best[side][lane] =
+            decide(block, defaults[side][lane], contenders[side][lane], global_scale);
     }
     best
 }
@@ -93,10 +94,11 @@ fn contenders<S: Simd, T: Lanes>(
     tile: &Tile<T>,
     maxima: PerBlock<S>,
     defaults: PerBlock<S>,
-    factor: f32,
+    global_scale: f32,
 ) -> PerBlock<S> {
     let simd = defaults[0].simd;
-    let reciprocals = [reciprocal(defaults[0], factor), reciprocal(defaults[1], factor)];
+    let reciprocals =
+        [reciprocal(defaults[0], global_scale), reciprocal(defaults[1], global_scale)];
     let columns = integer_columns(simd, tile, &Spread::new(reciprocals, BLOCK_LEN));
     let (columns, (even, odd)) = (columns.as_chunks().0, defaults[0].deinterleave(defaults[1]));
     let mut contenders: PerBlock<S> =
@@ -143,9 +145,9 @@ fn base<S: Simd>(default_scales: f32x16<S>) -> f32x16<S> {
 
 /// The bits of what turns magnitudes into integers.
 #[inline(always)]
-fn reciprocal<S: Simd>(defaults: u32x16<S>, factor: f32) -> u32x16<S> {
+fn reciprocal<S: Simd>(defaults: u32x16<S>, global_scale: f32) -> u32x16<S> {
     let simd = defaults.simd;
-    (f32x16::splat(simd, ONE as f32) / (base(e4m3_values(simd, defaults)) * factor)).to_bits()
+    (f32x16::splat(simd, ONE as f32) / (base(e4m3_values(simd, defaults)) * global_scale)).to_bits()
 }
 
 /// Products as the nearest integers, in the low 16 bits.
@@ -232,14 +234,14 @@ fn estimate<S: Simd>(columns: &[u32x16<S>; PAIRS], ratios: u16x32<S>) -> i32x16<
 
 /// The best of a block's contenders. Its even magnitudes come before the odd.
 #[inline(always)]
-fn decide<S: Simd>(block: f32x16<S>, default: u32, contenders: u32, factor: f32) -> u32 {
+fn decide<S: Simd>(block: f32x16<S>, default: u32, contenders: u32, global_scale: f32) -> u32 {
     let grid = Grid::new(block.simd, E2M1::TYPE);
     let (mut least, mut best) = ((f32::INFINITY, false), default);
     for candidate in SetBits(contenders.into()) {
         let offset = candidate as i32 + LOWEST;
         let code = default.saturating_add_signed(offset).clamp(1, E4M3::MAX.to_bits().into());
         let scale = E4M3::TYPE.value(code) as f32;
-        let errors = grid.error(block / (scale * factor));
+        let errors = grid.error(block / (scale * global_scale));
         let (even, odd) = (errors * errors).split();
         let mut pairs = *(even + odd);
         let rank = (pairwise_sum(&mut pairs) * (scale * scale), offset != 0);

@@ -27,7 +27,7 @@ pub(super) struct Ties([[u16; 8]; SCALES]);
 
 impl Ties {
     #[inline(always)]
-    pub fn new<S: Simd, T: Lanes>(simd: S, factor: f32) -> Self {
+    pub fn new<S: Simd, T: Lanes>(simd: S, global_scale: f32) -> Self {
         let tie = |code: usize| {
             (E2M1::TYPE.value(code as u32) + E2M1::TYPE.value(code as u32 + 1)) as f32 / 2.0
         };
@@ -37,7 +37,7 @@ impl Ties {
         for (rows, scales) in
             table.as_chunks_mut::<4>().0.iter_mut().zip(SCALE_VALUES.as_chunks::<4>().0)
         {
-            let multipliers = f32x16::from_fn(simd, |pair| scales[pair / 4]) * factor;
+            let multipliers = f32x16::from_fn(simd, |pair| scales[pair / 4]) * global_scale;
             let (low, high) = (even_ties * multipliers).interleave(odd_ties * multipliers);
             // Only the nearest value can fall on either side. Ties go up from odd codes.
             let mut nearest = [T::default(); LANES];

@@ -10,13 +10,13 @@ use crate::model::matrix::Matrix;
 use crate::model::vectors::{dot, soft_cap};
 
 impl Attention {
-    /// The slopes of queries, keys and values, given those of their mix.
-    pub(super) fn pull_back(&self, projected: [Matrix; 3], of_mixed: &Matrix) -> [Matrix; 3] {
+    /// The gradients of queries, keys and values, given those of their mix.
+    pub(super) fn backward(&self, projected: [Matrix; 3], of_mixed: &Matrix) -> [Matrix; 3] {
         let mut prepared = projected.clone();
         self.prepare(&mut prepared);
-        let mut slopes = prepared.each_ref().map(|own| Matrix::zeros(own.rows(), own.columns()));
+        let mut gradients = prepared.each_ref().map(|own| Matrix::zeros(own.rows(), own.columns()));
         let len = self.positions.len();
-        let mut views = slopes.each_mut().map(Matrix::view_mut);
+        let mut views = gradients.each_mut().map(Matrix::view_mut);
         let [queries, keys, values] =
             views.each_mut().map(|own| own.axis_chunks_iter_mut(Axis(1), len));
         let sequences: Vec<_> = queries.zip(keys).zip(values).collect();
@@ -24,13 +24,13 @@ impl Attention {
             let tokens = s![.., sequence * len..(sequence + 1) * len];
             let prepared = prepared.each_ref().map(|own| own.view().slice_move(tokens));
             let of_mixed = of_mixed.view().slice_move(tokens);
-            self.pull_back_sequence(prepared, of_mixed, [queries, keys, values]);
+            self.backward_sequence(prepared, of_mixed, [queries, keys, values]);
         });
-        self.pull_back_preparation(&projected, &mut slopes);
-        slopes
+        self.backward_preparation(&projected, &mut gradients);
+        gradients
     }
 
-    fn pull_back_sequence(
+    fn backward_sequence(
         &self,
         [queries, keys, values]: [ArrayView2<'_, f32>; 3],
         of_mixed: ArrayView2<'_, f32>,
@@ -56,7 +56,7 @@ impl Attention {
             );
             let mut weights = scores.clone();
             weights.edit_columns(|query, own| self.weigh(own, self.seen_from(query), head));
-            let of_scores = self.pull_back_weighing(scores, &weights, &of_weights);
+            let of_scores = self.backward_weighing(scores, &weights, &of_weights);
 
             Precision::F32.add_product(
                 of_values.slice_mut(shared),
@@ -76,14 +76,19 @@ impl Attention {
         }
     }
 
-    fn pull_back_weighing(&self, mut scores: Matrix, weights: &Matrix, slopes: &Matrix) -> Matrix {
+    fn backward_weighing(
+        &self,
+        mut scores: Matrix,
+        weights: &Matrix,
+        gradients: &Matrix,
+    ) -> Matrix {
         let cap = self.wiring.score_cap;
         scores.edit_columns(|query, scores| {
             let weights = weights.column(query);
-            let slopes = slopes.column(query);
-            let mean = dot(weights, slopes);
+            let gradients = gradients.column(query);
+            let mean = dot(weights, gradients);
             cap.inspect(|&cap| soft_cap(scores, cap));
-            for (score, (weight, slope)) in scores.iter_mut().zip(weights.iter().zip(slopes)) {
+            for (score, (weight, slope)) in scores.iter_mut().zip(weights.iter().zip(gradients)) {
                 *score = weight * (slope - mean) * cap_slope(*score, cap);
             }
         });
@@ -91,28 +96,28 @@ impl Attention {
     }
 
     /// Goes through the steps of [`prepare`](Self::prepare) from the last to the first.
-    fn pull_back_preparation(&self, projected: &[Matrix; 3], slopes: &mut [Matrix; 3]) {
-        for (index, (projected, slopes)) in projected.iter().zip(slopes).enumerate() {
+    fn backward_preparation(&self, projected: &[Matrix; 3], gradients: &mut [Matrix; 3]) {
+        for (index, (projected, gradients)) in projected.iter().zip(gradients).enumerate() {
             let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
-            let turns = self.turns.as_ref().filter(|_| index < 2);
-            slopes.edit_columns(|token, slopes| {
-                if let Some(turns) = turns {
-                    for head in slopes.chunks_exact_mut(self.head_len) {
-                        turns.rotate(head, token % self.positions.len(), -1.0);
+            let rope = self.rope.as_ref().filter(|_| index < 2);
+            gradients.edit_columns(|token, gradients| {
+                if let Some(rope) = rope {
+                    for head in gradients.chunks_exact_mut(self.head_len) {
+                        rope.rotate(head, token % self.positions.len(), -1.0);
                     }
                 }
                 if index == 0 {
-                    slopes.iter_mut().for_each(|slope| *slope *= self.wiring.score_scale);
+                    gradients.iter_mut().for_each(|slope| *slope *= self.wiring.score_scale);
                 }
                 if let Some(limit) = self.wiring.attention_limit {
                     let mut values = projected.column(token).to_vec();
                     norm.inspect(|norm| norm.normalize(&mut values));
                     let clamped =
-                        slopes.iter_mut().zip(values).filter(|(_, own)| own.abs() > limit);
+                        gradients.iter_mut().zip(values).filter(|(_, own)| own.abs() > limit);
                     clamped.for_each(|(slope, _)| *slope = 0.0);
                 }
                 if let Some(norm) = norm {
-                    norm.pull_back(projected.column(token), slopes);
+                    norm.backward(projected.column(token), gradients);
                 }
             });
         }

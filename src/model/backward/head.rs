@@ -1,4 +1,4 @@
-//! Where the backward pass starts: random slopes for the logits.
+//! Where the backward pass starts: random gradients for the logits.
 //!
 //! With probabilities `p` and random signs `ξ`, they are `√p ξ - p Σ √p ξ`. Their covariance is
 //! `diag(p) - p pᵀ`, the curvature of the KL divergence. A sampled token would give the same, with
@@ -23,30 +23,30 @@ struct LogitSums {
 }
 
 impl Backward<'_, '_> {
-    /// The slopes of what the head reads. `visit` is given each part, and the slopes of its outputs.
-    pub fn pull_back_head(
+    /// The gradients of what the head reads. `visit` is given each part, and the gradients of its outputs.
+    pub fn backward_head(
         &self,
         parts: &[Projection],
         hidden: &Matrix,
         mut visit: impl FnMut(&Linear, &Matrix),
     ) -> Result<Matrix> {
-        let Self { network, multiplier, .. } = *self;
+        let Self { network, gemm, .. } = *self;
         let none = LogitSums { largest: f32::MIN, exponentials: 0.0, signed_roots: 0.0 };
         let mut sums = vec![none; hidden.columns()];
         for part in parts {
-            let mut logits = network.logits(part, hidden, multiplier)?;
+            let mut logits = network.logits(part, hidden, gemm)?;
             let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut sums).enumerate();
             each.for_each(|(token, (logits, sums))| sums.add(logits, signs(token, part)));
         }
 
-        let mut slopes = Matrix::zeros(hidden.rows(), hidden.columns());
+        let mut gradients = Matrix::zeros(hidden.rows(), hidden.columns());
         for part in parts {
-            let mut logits = network.logits(part, hidden, multiplier)?;
+            let mut logits = network.logits(part, hidden, gemm)?;
             logits.edit_columns(|token, logits| {
                 if token % self.sequence_len < self.unscored {
                     return logits.fill(0.0);
                 }
-                let of_logits = sums[token].slopes(logits, signs(token, part));
+                let of_logits = sums[token].gradients(logits, signs(token, part));
                 for (logit, slope) in logits.iter_mut().zip(of_logits) {
                     let wiring = network.wiring;
                     *logit = slope * wiring.logit_scale * cap_slope(*logit, wiring.logit_cap);
@@ -54,9 +54,9 @@ impl Backward<'_, '_> {
             });
             let linear = network.linear(part)?;
             visit(&linear, &logits);
-            slopes.add_scaled(&self.pull_back_linear(&linear, &logits)?, 1.0);
+            gradients.add_scaled(&self.backward_linear(&linear, &logits)?, 1.0);
         }
-        Ok(slopes)
+        Ok(gradients)
     }
 }
 
@@ -75,16 +75,16 @@ impl LogitSums {
     }
 
     /// Those of some of the logits that were added.
-    fn slopes(self, logits: &[f32], signs: impl Iterator<Item = f32>) -> Vec<f32> {
-        let mut slopes = logits.to_vec();
-        let share = (exponentiate(&mut slopes).largest - self.largest).exp() / self.exponentials;
+    fn gradients(self, logits: &[f32], signs: impl Iterator<Item = f32>) -> Vec<f32> {
+        let mut gradients = logits.to_vec();
+        let share = (exponentiate(&mut gradients).largest - self.largest).exp() / self.exponentials;
         let total = self.signed_roots / self.exponentials.sqrt();
-        for (slope, sign) in slopes.iter_mut().zip(signs) {
+        for (slope, sign) in gradients.iter_mut().zip(signs) {
             // Smaller ones would give subnormal squares, which slow every later step.
             let probability = (*slope * share).max(1e-20);
             *slope = probability.sqrt() * sign - probability * total;
         }
-        slopes
+        gradients
     }
 }
 

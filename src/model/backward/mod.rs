@@ -4,7 +4,7 @@
 //! random sum of all logits, drawn so that for a small change `δ` of any values
 //!
 //! ```text
-//! KL(original ‖ changed) ≈ E[(slopes · δ)²] / 2
+//! KL(original ‖ changed) ≈ E[(gradients · δ)²] / 2
 //! ```
 
 mod attention;
@@ -13,7 +13,7 @@ mod sublayer;
 #[cfg(test)]
 mod tests;
 
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::linear::{Linear, Norm};
 use super::matrix::Matrix;
 use super::network::Network;
@@ -25,11 +25,11 @@ pub(super) struct Visit<'a> {
     pub linears: &'a [Linear],
     pub inputs: &'a Matrix,
     /// Those of each one's outputs.
-    pub slopes: &'a [Matrix],
+    pub gradients: &'a [Matrix],
     /// The token of each column.
     pub tokens: &'a [usize],
     /// The number of their half among all, if they read the stream.
-    pub reading_half: Option<usize>,
+    pub reading_sublayer: Option<usize>,
 }
 
 /// A pass over sequences that start at position zero.
@@ -38,7 +38,7 @@ pub(super) struct Backward<'a, 'm> {
     pub sequence_len: usize,
     /// The positions at the start of a sequence whose own predictions do not count.
     pub unscored: usize,
-    pub multiplier: Multiplier<'a, 'm>,
+    pub gemm: Gemm<'a, 'm>,
 }
 
 /// What the forward pass leaves for the backward one.
@@ -56,55 +56,60 @@ impl Backward<'_, '_> {
     pub fn trace(&self, mut stream: Matrix) -> Result<Trace> {
         let mut streams = vec![stream.clone()];
         for layer in self.network.layers() {
-            for half in layer.halves(0..self.sequence_len)? {
-                self.network.run_half(&half, &mut stream, &[], self.multiplier)?;
+            for sublayer in layer.sublayers(0..self.sequence_len)? {
+                self.network.run_sublayer(&sublayer, &mut stream, &[], self.gemm)?;
             }
             streams.push(stream.clone());
-            self.multiplier.monitor.advance(1)?;
+            self.gemm.monitor.advance(1)?;
         }
         self.final_norm()?.apply(&mut stream);
         Ok(Trace { streams, hidden: stream })
     }
 
-    /// From the slopes of what the head reads to those of the embedded tokens. Each half of a layer
+    /// From the gradients of what the head reads to those of the embedded tokens. Each half of a layer
     /// is one unit of progress.
-    pub fn run(&self, mut trace: Trace, mut slopes: Matrix, visit: Visitor<'_>) -> Result<Matrix> {
+    pub fn run(
+        &self,
+        mut trace: Trace,
+        mut gradients: Matrix,
+        visit: Visitor<'_>,
+    ) -> Result<Matrix> {
         let mut last_stream = || trace.streams.pop().expect("one more than there are layers");
-        self.final_norm()?.pull_back_all(&last_stream(), &mut slopes);
+        self.final_norm()?.backward_all(&last_stream(), &mut gradients);
         for layer in self.network.layers().rev() {
-            let [first, second] = layer.halves(0..self.sequence_len)?;
+            let [first, second] = layer.sublayers(0..self.sequence_len)?;
             let before = last_stream();
             let mut between = before.clone();
-            self.network.run_half(&first, &mut between, &[], self.multiplier)?;
-            self.pull_back_half(&second, 2 * layer.index + 1, &between, &mut slopes, visit)?;
-            self.pull_back_half(&first, 2 * layer.index, &before, &mut slopes, visit)?;
+            self.network.run_sublayer(&first, &mut between, &[], self.gemm)?;
+            self.backward_half(&second, 2 * layer.index + 1, &between, &mut gradients, visit)?;
+            self.backward_half(&first, 2 * layer.index, &before, &mut gradients, visit)?;
         }
-        Ok(slopes)
+        Ok(gradients)
     }
 
     fn final_norm(&self) -> Result<Norm> {
         self.network.norm(self.network.weights.final_norm())
     }
 
-    /// The slopes of a projection's inputs, given those of its outputs.
-    fn pull_back_linear(&self, linear: &Linear, slopes: &Matrix) -> Result<Matrix> {
-        self.multiplier.product(linear.weight.view(), slopes.view())
+    /// The gradients of a projection's inputs, given those of its outputs.
+    fn backward_linear(&self, linear: &Linear, gradients: &Matrix) -> Result<Matrix> {
+        self.gemm.product(linear.weight.view(), gradients.view())
     }
 }
 
 impl Norm {
-    fn pull_back_all(&self, inputs: &Matrix, slopes: &mut Matrix) {
-        slopes.edit_columns(|token, slopes| self.pull_back(inputs.column(token), slopes));
+    fn backward_all(&self, inputs: &Matrix, gradients: &mut Matrix) {
+        gradients.edit_columns(|token, gradients| self.backward(inputs.column(token), gradients));
     }
 
-    /// Turns the slopes of one token's outputs into those of its inputs.
-    fn pull_back(&self, inputs: &[f32], slopes: &mut [f32]) {
+    /// Turns the gradients of one token's outputs into those of its inputs.
+    fn backward(&self, inputs: &[f32], gradients: &mut [f32]) {
         let len = self.weight.len();
-        for (inputs, slopes) in inputs.chunks_exact(len).zip(slopes.chunks_exact_mut(len)) {
+        for (inputs, gradients) in inputs.chunks_exact(len).zip(gradients.chunks_exact_mut(len)) {
             let square = mean_square(inputs) + self.epsilon;
-            slopes.iter_mut().zip(&self.weight).for_each(|(slope, weight)| *slope *= weight);
-            let along = dot(slopes, inputs) / (len as f32 * square);
-            for (slope, input) in slopes.iter_mut().zip(inputs) {
+            gradients.iter_mut().zip(&self.weight).for_each(|(slope, weight)| *slope *= weight);
+            let along = dot(gradients, inputs) / (len as f32 * square);
+            for (slope, input) in gradients.iter_mut().zip(inputs) {
                 *slope = (*slope - along * input) / square.sqrt();
             }
         }

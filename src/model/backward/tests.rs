@@ -14,14 +14,14 @@ fn noise(like: &Matrix, seed: u64) -> Matrix {
 
 fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
     let monitor = Monitor::silent();
-    let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+    let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
     let names = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
     for name in names.tensors().iter().map(|tensor| tensor.name()) {
         let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
         let mut network = Network::new(&checkpoint, Activations::Dense).unwrap();
         // Of its many gates, some would be within a step of their limit, where there is no slope.
         network.wiring.gate_limit = f32::INFINITY;
-        check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, multiplier });
+        check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, gemm });
     }
 }
 
@@ -31,14 +31,14 @@ fn embedded(pass: &Backward<'_, '_>, sequences: usize) -> Matrix {
 }
 
 #[test]
-fn slopes_are_the_difference_quotients_of_the_forward_pass() {
+fn gradients_are_the_difference_quotients_of_the_forward_pass() {
     for_every_family(|name, pass| {
         let stream = embedded(pass, 2);
         let of_hidden = noise(&stream, 1);
         let trace = pass.trace(stream.clone()).unwrap();
-        let slopes = pass.run(trace, of_hidden.clone(), &mut |_| Ok(())).unwrap();
+        let gradients = pass.run(trace, of_hidden.clone(), &mut |_| Ok(())).unwrap();
         let step = 2e-4 * stream.amax();
-        let usual = step * (dot(&slopes.values, &slopes.values) / 3.0).sqrt();
+        let usual = step * (dot(&gradients.values, &gradients.values) / 3.0).sqrt();
         let after = |direction: &Matrix, step: f32| {
             let mut moved = stream.clone();
             moved.add_scaled(direction, step);
@@ -46,7 +46,7 @@ fn slopes_are_the_difference_quotients_of_the_forward_pass() {
         };
         let error_along = |direction: Matrix| {
             let [above, between, below] = [step, 0.0, -step].map(|step| after(&direction, step));
-            let found = step * dot(&slopes.values, &direction.values);
+            let found = step * dot(&gradients.values, &direction.values);
             // A step that gives a token other experts is a jump, whose quotient means nothing.
             let is_smooth = (above + below - 2.0 * between).abs() < 0.1 * usual;
             is_smooth.then(|| (found - (above - below) / 2.0).abs() / usual)
@@ -59,20 +59,21 @@ fn slopes_are_the_difference_quotients_of_the_forward_pass() {
 }
 
 #[test]
-fn the_slopes_of_the_head_predict_the_divergence() {
+fn the_gradients_of_the_head_predict_the_divergence() {
     for_every_family(|name, pass| {
         let hidden = noise(&Matrix::zeros(embedded(pass, 1).rows(), 1000), 1);
         let change = noise(&hidden, 2);
         let head = pass.network.weights.head().unwrap();
-        let halves = [head.part(0..100), head.part(100..head.outputs())];
-        let slopes = pass.pull_back_head(&halves, &hidden, |_, _| ()).unwrap();
-        let effect = |token| (0.2 * dot(slopes.column(token), change.column(token))).powi(2) / 2.0;
+        let sublayers = [head.part(0..100), head.part(100..head.outputs())];
+        let gradients = pass.backward_head(&sublayers, &hidden, |_, _| ()).unwrap();
+        let effect =
+            |token| (0.2 * dot(gradients.column(token), change.column(token))).powi(2) / 2.0;
         let predicted: f32 = (0..hidden.columns()).map(effect).sum();
 
         let mut moved = hidden.clone();
         moved.add_scaled(&change, 0.2);
         let [mut before, mut after] =
-            [&hidden, &moved].map(|own| pass.network.logits(&head, own, pass.multiplier).unwrap());
+            [&hidden, &moved].map(|own| pass.network.logits(&head, own, pass.gemm).unwrap());
         let both =
             before.values.chunks_mut(head.outputs()).zip(after.values.chunks_mut(head.outputs()));
         let divergence = |both: (&mut [f32], &mut [f32])| {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use super::cost::{Cost, Estimate};
 use super::expert_samples::ENOUGH_TOKENS;
-use super::fitting::{Fitting, Made, Streams, Treatment};
+use super::fitting::{Fitting, LayerResult, Streams, Treatment};
 use super::layer_fit::{fit, fit_head};
-use super::sensitivity::{BATCH_WINDOWS, Study};
+use super::sensitivity::{BATCH_WINDOWS, Sensitivity};
 use super::{Calibration, DEFAULT_WINDOWS, MAX_WINDOWS, WEIGHED_WINDOWS};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
 use crate::model::assembly::Layer;
-use crate::model::gemm::{Multiplier, Precision};
+use crate::model::gemm::{Gemm, Precision};
 use crate::model::memory::check_memory;
 use crate::model::network::Network;
 use crate::model::sampling::{Openings, sample};
@@ -58,7 +58,7 @@ pub(crate) struct Calibrator {
     sampled: usize,
     weighs_tokens: bool,
     /// If it was made before the run.
-    study: Option<Arc<Study>>,
+    sensitivity: Option<Arc<Sensitivity>>,
     openings: Openings,
     seed: u64,
     precision: Precision,
@@ -108,7 +108,7 @@ impl Calibrator {
             sampled,
             // Without a head there are no predictions to weigh them by.
             weighs_tokens: counting == Tokens::ByEffect && network.weights.head().is_ok(),
-            study: None,
+            sensitivity: None,
             openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
             tokens,
             wanted,
@@ -137,7 +137,7 @@ impl Calibrator {
     }
 
     /// Says that the text gave fewer tokens than were wanted, if it did.
-    pub fn shortfall_warning(&self) -> Option<Warning> {
+    pub fn short_text_warning(&self) -> Option<Warning> {
         let found = self.tokens.len();
         let wanted = self.wanted * WINDOW;
         let outcome = match self.sampled {
@@ -167,8 +167,9 @@ impl Calibrator {
         checkpoint: &Checkpoint,
         monitor: &Monitor<'_>,
     ) -> Result<Option<Vec<f64>>> {
-        self.study = self.study(&Network::new(checkpoint, Activations::Dense)?, monitor)?;
-        Ok(self.study.as_ref().map(|study| study.sensitivities.clone()))
+        self.sensitivity =
+            self.sensitivity(&Network::new(checkpoint, Activations::Dense)?, monitor)?;
+        Ok(self.sensitivity.as_ref().map(|sensitivity| sensitivity.sensitivities.clone()))
     }
 
     /// `treatments` has one for each tensor of the source.
@@ -181,18 +182,22 @@ impl Calibrator {
         let network = Network::new(checkpoint, Activations::Dense)?;
         Ok(Calibrating {
             calibrator: self,
-            study: self.study(&network, monitor)?,
+            sensitivity: self.sensitivity(&network, monitor)?,
             network,
             treatments,
         })
     }
 
-    fn study(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Option<Arc<Study>>> {
-        if self.study.is_some() || !self.weighs_tokens {
-            return Ok(self.study.clone());
+    fn sensitivity(
+        &self,
+        network: &Network<'_>,
+        monitor: &Monitor<'_>,
+    ) -> Result<Option<Arc<Sensitivity>>> {
+        if self.sensitivity.is_some() || !self.weighs_tokens {
+            return Ok(self.sensitivity.clone());
         }
-        let multiplier = Multiplier { precision: self.precision, monitor };
-        Ok(Some(Study::new(network, self.windows(network, monitor)?, multiplier)?.into()))
+        let gemm = Gemm { precision: self.precision, monitor };
+        Ok(Some(Sensitivity::new(network, self.windows(network, monitor)?, gemm)?.into()))
     }
 
     /// The tokens of the text, and then those that the model writes.
@@ -200,8 +205,8 @@ impl Calibrator {
         let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
         let mut tokens = tokens.clone();
         if sampled > 0 {
-            let multiplier = Multiplier { precision, monitor };
-            tokens.extend(sample(network, openings, sampled, seed, multiplier)?);
+            let gemm = Gemm { precision, monitor };
+            tokens.extend(sample(network, openings, sampled, seed, gemm)?);
         }
         Ok(tokens)
     }
@@ -211,13 +216,14 @@ impl Calibrator {
     }
 
     fn cost(&self) -> Cost<'_> {
-        let is_studied = self.study.is_some();
-        let studied = self.all_tokens().min(BATCH_WINDOWS * WINDOW);
+        let has_sensitivity = self.sensitivity.is_some();
+        let backward_tokens = self.all_tokens().min(BATCH_WINDOWS * WINDOW);
         Cost {
             sizes: &self.sizes,
             tokens: self.all_tokens() as f64,
-            sampled: if is_studied { 0.0 } else { (self.sampled * WINDOW) as f64 },
-            studied_at_once: (self.weighs_tokens && !is_studied).then_some(studied as f64),
+            sampled: if has_sensitivity { 0.0 } else { (self.sampled * WINDOW) as f64 },
+            backward_tokens: (self.weighs_tokens && !has_sensitivity)
+                .then_some(backward_tokens as f64),
         }
     }
 }
@@ -227,14 +233,14 @@ pub(crate) struct Calibrating<'a> {
     calibrator: &'a Calibrator,
     network: Network<'a>,
     treatments: Vec<Treatment>,
-    study: Option<Arc<Study>>,
+    sensitivity: Option<Arc<Sensitivity>>,
 }
 
 impl Calibrating<'_> {
     /// What enters the first layer.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
-        let original = match &self.study {
-            Some(study) => self.network.embed(&study.tokens)?,
+        let original = match &self.sensitivity {
+            Some(sensitivity) => self.network.embed(&sensitivity.tokens)?,
             None => self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?,
         };
         Ok(Streams { quantized: original.clone(), original })
@@ -255,20 +261,23 @@ impl Calibrating<'_> {
         index: usize,
         streams: &mut Streams,
         monitor: &Monitor<'_>,
-    ) -> Result<Made> {
-        let Self { calibrator, network, treatments, study } = self;
-        let multiplier = Multiplier { precision: calibrator.precision, monitor };
-        let mut fitting = Fitting { network, treatments, multiplier, made: Made::default() };
+    ) -> Result<LayerResult> {
+        let Self { calibrator, network, treatments, sensitivity } = self;
+        let gemm = Gemm { precision: calibrator.precision, monitor };
+        let mut fitting = Fitting { network, treatments, gemm, result: LayerResult::default() };
         if index == network.layers().len() {
             fit_head(&mut fitting, streams)?;
-            return monitor.advance(2).map(|()| fitting.made);
+            return monitor.advance(2).map(|()| fitting.result);
         }
         let alike = vec![1.0; calibrator.all_tokens()];
-        for (half, number) in (Layer { network, index }).halves(0..WINDOW)?.iter().zip(2 * index..)
+        for (sublayer, number) in
+            (Layer { network, index }).sublayers(0..WINDOW)?.iter().zip(2 * index..)
         {
-            let emphases = study.as_ref().map_or(&alike, |study| &study.emphases[number]);
-            fit(&mut fitting, half, emphases, streams)?;
+            let token_weights = sensitivity
+                .as_ref()
+                .map_or(&alike, |sensitivity| &sensitivity.token_weights[number]);
+            fit(&mut fitting, sublayer, token_weights, streams)?;
         }
-        Ok(fitting.made)
+        Ok(fitting.result)
     }
 }

@@ -10,7 +10,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::model::gemm::{Multiplier, PANEL_LEN};
+use crate::model::gemm::{Gemm, PANEL_LEN};
 use crate::model::matrix::Matrix;
 use crate::model::vectors::add_scaled;
 use crate::region::cut;
@@ -32,18 +32,18 @@ struct Corner {
 
 impl Cholesky {
     /// Reads the lower triangle. `None` if the matrix is not positive definite.
-    pub fn new(mut lower: Matrix, multiplier: Multiplier<'_, '_>) -> Result<Option<Self>> {
+    pub fn new(mut lower: Matrix, gemm: Gemm<'_, '_>) -> Result<Option<Self>> {
         let mut corners = Vec::new();
         for band in cut(0..lower.rows(), BAND_LEN) {
             let rest = lower.view_mut().slice_move(s![band.start.., ..band.end]);
             let (done, mut own) = rest.split_at(Axis(1), band.start);
-            own -= &multiplier.product(done.view(), done.slice(s![..band.len(), ..]).t())?.view();
+            own -= &gemm.product(done.view(), done.slice(s![..band.len(), ..]).t())?.view();
 
             let (mut corner, mut below) = own.split_at(Axis(0), band.len());
             let Some(root) = root_of(corner.view()) else { return Ok(None) };
             let inverse = inverse_of(&root);
             corner.assign(&root.view());
-            let solved = multiplier.product(below.view(), inverse.view().t())?;
+            let solved = gemm.product(below.view(), inverse.view().t())?;
             below.assign(&solved.view());
             corners.push(Corner { band, inverse });
         }
@@ -51,28 +51,28 @@ impl Cholesky {
     }
 
     /// Multiplies by the inverse of the matrix that this is the factor of.
-    pub fn solve(&self, columns: &mut Matrix, multiplier: Multiplier<'_, '_>) -> Result<()> {
-        self.solve_lower(columns, multiplier)?;
+    pub fn solve(&self, columns: &mut Matrix, gemm: Gemm<'_, '_>) -> Result<()> {
+        self.solve_lower(columns, gemm)?;
         let lower = self.lower.view();
         in_shares(columns, |mut share| {
             for Corner { band, inverse } in self.corners.iter().rev() {
                 let coupling = lower.slice(s![band.end.., band.clone()]);
-                let known = multiplier.product(coupling.t(), share.slice(s![band.end.., ..]))?;
+                let known = gemm.product(coupling.t(), share.slice(s![band.end.., ..]))?;
                 let inverse = inverse.view().reversed_axes();
-                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse, multiplier)?;
+                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse, gemm)?;
             }
             Ok(())
         })
     }
 
     /// Multiplies by the inverse of the factor itself.
-    pub fn solve_lower(&self, columns: &mut Matrix, multiplier: Multiplier<'_, '_>) -> Result<()> {
+    pub fn solve_lower(&self, columns: &mut Matrix, gemm: Gemm<'_, '_>) -> Result<()> {
         let lower = self.lower.view();
         in_shares(columns, |mut share| {
             for Corner { band, inverse } in &self.corners {
                 let coupling = lower.slice(s![band.clone(), ..band.start]);
-                let known = multiplier.product(coupling, share.slice(s![..band.start, ..]))?;
-                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse.view(), multiplier)?;
+                let known = gemm.product(coupling, share.slice(s![..band.start, ..]))?;
+                settle(share.slice_mut(s![band.clone(), ..]), &known, inverse.view(), gemm)?;
             }
             Ok(())
         })
@@ -93,10 +93,10 @@ fn settle(
     mut band: ArrayViewMut2<'_, f32>,
     known: &Matrix,
     inverse: ArrayView2<'_, f32>,
-    multiplier: Multiplier<'_, '_>,
+    gemm: Gemm<'_, '_>,
 ) -> Result<()> {
     band -= &known.view();
-    let solved = multiplier.product(inverse, band.view())?;
+    let solved = gemm.product(inverse, band.view())?;
     band.assign(&solved.view());
     Ok(())
 }

@@ -30,14 +30,14 @@ pub(super) struct Cost<'a> {
     /// Those of them that the model writes itself.
     pub sampled: f64,
     /// Those in a batch of the backward pass, if one is yet to be made.
-    pub studied_at_once: Option<f64>,
+    pub backward_tokens: Option<f64>,
 }
 
 impl Cost<'_> {
     pub fn estimate(&self) -> Estimate {
         let [fast, exact] = [Precision::fastest(), Precision::F32].map(multiplications_a_second);
         // The backward pass takes about as long as the fit.
-        let passes = if self.studied_at_once.is_some() { 2.0 } else { 1.0 };
+        let passes = if self.backward_tokens.is_some() { 2.0 } else { 1.0 };
         let seconds = passes * (OVERHEAD * self.products() / fast + self.solving() / exact);
         Estimate {
             memory_bytes: self.bytes() as u64,
@@ -57,7 +57,7 @@ impl Cost<'_> {
             // Sampling is over by then, but allocators do not reuse its small pieces for these.
             sizes.weights(own) + cached + streams + of_branch + solving
         });
-        fitting.max(self.studied_at_once.map_or(0.0, |tokens| sizes.going_back(tokens)))
+        fitting.max(self.backward_tokens.map_or(0.0, |tokens| sizes.going_back(tokens)))
     }
 
     /// The multiplications that grow with the tokens.
@@ -66,8 +66,8 @@ impl Cost<'_> {
         let hidden = self.sizes.hidden;
         let of_branches = |&own: &Branches| {
             let attending = if own.attends { own.combined * WINDOW as f64 } else { 0.0 };
-            let moments = 1.5 * hidden * hidden + own.combined * (0.5 * own.combined + hidden);
-            let fitting = 2.0 * (sizes.weights(own) + attending) + moments;
+            let hessian = 1.5 * hidden * hidden + own.combined * (0.5 * own.combined + hidden);
+            let fitting = 2.0 * (sizes.weights(own) + attending) + hessian;
             own.used * (self.tokens * fitting + self.sampled * sizes.weights(own))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()

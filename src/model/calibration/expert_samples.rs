@@ -1,40 +1,46 @@
 //! The tokens that one branch learns from, and how much each counts.
 
-use crate::model::routing::Share;
+use crate::model::routing::RoutedTokens;
 
 /// An expert with fewer tokens than this borrows the rest.
 pub(super) const ENOUGH_TOKENS: usize = 1024;
 /// Relative to the mean of its own tokens.
 const BORROWED_WEIGHT: f32 = 0.5;
 
-pub(super) struct Lesson {
-    /// The branch's own tokens, and borrowed ones, whose gain is zero.
-    pub share: Share,
+pub(super) struct ExpertSamples {
+    /// The branch's own tokens, and borrowed ones, whose routing weight is zero.
+    pub routed: RoutedTokens,
     /// What the errors of each token are multiplied by.
     pub weights: Vec<f32>,
     pub borrows: bool,
 }
 
-impl Lesson {
-    /// A token counts as much as its gain. Borrowed ones are spread over all of the layer's
+impl ExpertSamples {
+    /// A token counts as much as its routing weight. Borrowed ones are spread over all of the layer's
     /// `tokens`, so that the fewer an expert has, the more it learns from the layer's statistics.
-    pub fn new(own: &Share, tokens: usize) -> Self {
+    pub fn new(own: &RoutedTokens, tokens: usize) -> Self {
         let enough = ENOUGH_TOKENS.min(tokens);
         let lacking = enough.saturating_sub(own.tokens.len());
-        let mut gains = vec![None; tokens];
+        let mut routing_weights = vec![None; tokens];
         for index in 0..lacking {
-            gains[(index as u64 * tokens as u64 / lacking as u64) as usize] = Some(0.0);
+            routing_weights[(index as u64 * tokens as u64 / lacking as u64) as usize] = Some(0.0);
         }
-        own.tokens.iter().zip(&own.gains).for_each(|(&token, &gain)| gains[token] = Some(gain));
-        let present =
-            gains.into_iter().enumerate().filter_map(|(token, gain)| Some((token, gain?)));
-        let (tokens, gains): (Vec<_>, Vec<f32>) = present.unzip();
+        own.tokens
+            .iter()
+            .zip(&own.routing_weights)
+            .for_each(|(&token, &routing_weight)| routing_weights[token] = Some(routing_weight));
+        let present = routing_weights
+            .into_iter()
+            .enumerate()
+            .filter_map(|(token, routing_weight)| Some((token, routing_weight?)));
+        let (tokens, routing_weights): (Vec<_>, Vec<f32>) = present.unzip();
 
-        let total: f32 = own.gains.iter().sum();
-        let usual = if total > 0.0 { total / own.gains.len() as f32 } else { 1.0 };
-        let weight =
-            |&gain: &f32| if gain == 0.0 { BORROWED_WEIGHT } else { (gain / usual).max(1e-6) };
-        let weights = gains.iter().map(weight).collect();
-        Self { share: Share { tokens, gains }, weights, borrows: lacking > 0 }
+        let total: f32 = own.routing_weights.iter().sum();
+        let usual = if total > 0.0 { total / own.routing_weights.len() as f32 } else { 1.0 };
+        let weight = |&routing_weight: &f32| {
+            if routing_weight == 0.0 { BORROWED_WEIGHT } else { (routing_weight / usual).max(1e-6) }
+        };
+        let weights = routing_weights.iter().map(weight).collect();
+        Self { routed: RoutedTokens { tokens, routing_weights }, weights, borrows: lacking > 0 }
     }
 }

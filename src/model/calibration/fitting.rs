@@ -4,12 +4,12 @@ use std::io;
 use std::io::Read;
 use std::io::Write;
 
-use crate::block::nvfp4_factor;
+use crate::block::nvfp4_global_scale;
 use crate::checkpoint::decode::scalars::{cast_floats, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::error::Result;
 use crate::family::Run;
-use crate::model::gemm::Multiplier;
+use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
@@ -32,7 +32,7 @@ pub(crate) enum Treatment {
 
 /// All that fitting a layer has made, to be written in place of the source's values.
 #[derive(Default)]
-pub(crate) struct Made {
+pub(crate) struct LayerResult {
     pub fitted: Vec<Fitted>,
     pub rescaled: Vec<Rescaled>,
     /// The experts that had too few tokens of their own.
@@ -45,7 +45,7 @@ pub(crate) struct Fitted {
     pub tensor: MxTensor,
     pub error: ErrorStats,
     /// NVFP4's, as a multiplier, if the inputs are rounded to that.
-    pub input_factor: Option<f32>,
+    pub input_global_scale: Option<f32>,
 }
 
 pub(crate) struct Rescaled {
@@ -58,8 +58,8 @@ pub(super) struct Fitting<'a, 'm> {
     pub network: &'a Network<'a>,
     /// One for each tensor of the source.
     pub treatments: &'a [Treatment],
-    pub multiplier: Multiplier<'a, 'm>,
-    pub made: Made,
+    pub gemm: Gemm<'a, 'm>,
+    pub result: LayerResult,
 }
 
 impl Fitting<'_, '_> {
@@ -86,8 +86,8 @@ impl Fitting<'_, '_> {
     pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
         let format =
             self.quantizer(projection).filter(|_| self.rounds_inputs(projection))?.format();
-        let factor = (format == Format::NVFP4).then(|| nvfp4_factor(amax));
-        Some(InputRounding::blocks(format, None, factor))
+        let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
+        Some(InputRounding::blocks(format, None, global_scale))
     }
 
     pub fn can_rescale(&self, slice: &Slice) -> bool {
@@ -109,7 +109,7 @@ impl Fitting<'_, '_> {
             tensor.blame(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
         });
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
-        self.made.rescaled.push(Rescaled { runs: slice.runs(), values: stored });
+        self.result.rescaled.push(Rescaled { runs: slice.runs(), values: stored });
         Ok(())
     }
 }

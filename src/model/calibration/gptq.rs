@@ -6,12 +6,12 @@ use std::ops::Range;
 use ndarray::s;
 use rayon::prelude::*;
 
-use super::solver::Regression;
+use super::solver::DampedHessian;
 use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
 use crate::element::NumberType;
 use crate::error::Result;
 use crate::kernel::Backend;
-use crate::model::gemm::{Multiplier, PANEL_LEN, Precision};
+use crate::model::gemm::{Gemm, PANEL_LEN, Precision};
 use crate::model::matrix::Matrix;
 use crate::model::vectors::add_scaled;
 use crate::region::cut;
@@ -24,10 +24,10 @@ type PerLane = [f32; LANES];
 /// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
 pub(super) fn round(
     ideal: &Matrix,
-    moments: &Matrix,
-    regression: &Regression,
+    hessian: &Matrix,
+    damped: &DampedHessian,
     encoder: &Encoder,
-    multiplier: Multiplier<'_, '_>,
+    gemm: Gemm<'_, '_>,
 ) -> Result<MxTensor> {
     let format = Format(encoder.format);
     let inputs = ideal.rows();
@@ -38,27 +38,28 @@ pub(super) fn round(
     let planes =
         elements.par_chunks_mut(LANES * row_bytes).zip(scales.par_chunks_mut(LANES * row_blocks));
     let rounder = Rounder {
-        regression,
+        damped,
         encoder: Encoder { rule: format.is_mx().then_some(ScaleRule::Floor), ..*encoder },
-        levels: Levels::new(format.element_type()),
+        grid: Grid::new(format.element_type()),
     };
-    let polisher = Polisher::new(moments, &regression.damping, &rounder.levels, encoder.format.len);
+    let descent =
+        CoordinateDescent::new(hessian, &damped.damping, &rounder.grid, encoder.format.len);
     planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
         |((elements, scales), ideal)| {
-            let values = polisher.polish(rounder.round_band(ideal, scales), multiplier)?;
+            let values = descent.refine(rounder.round_band(ideal, scales), gemm)?;
             let codes = rounder.encode(&values, scales);
             packing::pack(format.element_type().bits(), &codes, elements);
             Result::<()>::Ok(())
         },
     )?;
     MxTensor::from_planes(format, &[outputs, inputs], elements, scales)?
-        .with_factors([TensorFactor::Multiply(encoder.factor)])
+        .with_factors([TensorFactor::Multiply(encoder.global_scale)])
 }
 
 struct Rounder<'a> {
-    regression: &'a Regression,
+    damped: &'a DampedHessian,
     encoder: Encoder,
-    levels: Levels,
+    grid: Grid,
 }
 
 /// One way to round a block, for each lane.
@@ -87,7 +88,7 @@ impl Trial {
 impl Rounder<'_> {
     /// Rounds a band of outputs, and chooses their scales.
     fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> RoundedBand {
-        let Regression { order, .. } = self.regression;
+        let DampedHessian { order, .. } = self.damped;
         let block_len = self.encoder.format.len;
         let inputs = order.len();
         let outputs = ideal.len() / order.len();
@@ -124,7 +125,7 @@ impl Rounder<'_> {
 
     /// A block's weights, moved to make up for the `errors` of the blocks that are rounded already.
     fn targets(&self, block: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
-        let lower = self.regression.cholesky.lower.view();
+        let lower = self.damped.cholesky.lower.view();
         let mut inherited = Matrix::zeros(LANES, block.len());
         let earlier = errors.view().slice_move(s![.., block.end..]);
         let coupling = lower.slice(s![block.end.., block.clone()]);
@@ -176,7 +177,7 @@ impl Rounder<'_> {
         targets: &[PerLane],
         scales: [u8; LANES],
     ) -> Trial {
-        let lower = &self.regression.cholesky.lower;
+        let lower = &self.damped.cholesky.lower;
         let multipliers = scales.map(|scale| self.encoder.multiplier(scale));
         let mut values = targets.to_vec();
         let mut errors = weights.to_vec();
@@ -189,8 +190,7 @@ impl Rounder<'_> {
                 target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
             }
             for lane in 0..LANES {
-                let value =
-                    self.levels.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
+                let value = self.grid.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
                 losses[lane] += ((target[lane] - value) * coupling[0]).powi(2);
                 (values[index][lane], errors[index][lane]) = (value, weights[index][lane] - value);
             }
@@ -199,7 +199,7 @@ impl Rounder<'_> {
     }
 }
 
-pub(super) struct Levels {
+pub(super) struct Grid {
     largest: f32,
     /// Below this, the spacing stays the same.
     smallest_binade: f32,
@@ -207,7 +207,7 @@ pub(super) struct Levels {
     shift: f32,
 }
 
-impl Levels {
+impl Grid {
     pub fn new(element: NumberType) -> Self {
         let steps = f64::from(1 << element.mantissa_bits());
         let smallest_binade = (element.value(1) * steps) as f32;
@@ -224,7 +224,7 @@ impl Levels {
     }
 }
 
-/// Each gains less than the one before it.
+/// Each routing weights less than the one before it.
 const SWEEPS: usize = 6;
 
 /// Some outputs' weights, with a column for each and rows in their stored order.
@@ -236,39 +236,34 @@ pub(super) struct RoundedBand {
     pub multipliers: Matrix,
 }
 
-pub(super) struct Polisher<'a> {
-    moments: &'a Matrix,
+pub(super) struct CoordinateDescent<'a> {
+    hessian: &'a Matrix,
     damping: &'a [f32],
     /// The diagonal of `H + Λ`.
     curvatures: Vec<f32>,
-    levels: &'a Levels,
+    grid: &'a Grid,
     block_len: usize,
 }
 
-impl<'a> Polisher<'a> {
-    pub fn new(
-        moments: &'a Matrix,
-        damping: &'a [f32],
-        levels: &'a Levels,
-        block_len: usize,
-    ) -> Self {
-        let curvatures = moments.diagonal().zip(damping).map(|(own, damping)| own + damping);
-        Self { moments, damping, curvatures: curvatures.collect(), levels, block_len }
+impl<'a> CoordinateDescent<'a> {
+    pub fn new(hessian: &'a Matrix, damping: &'a [f32], grid: &'a Grid, block_len: usize) -> Self {
+        let curvatures = hessian.diagonal().zip(damping).map(|(own, damping)| own + damping);
+        Self { hessian, damping, curvatures: curvatures.collect(), grid, block_len }
     }
 
     /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
-    pub fn polish(&self, rounded: RoundedBand, multiplier: Multiplier<'_, '_>) -> Result<Matrix> {
+    pub fn refine(&self, rounded: RoundedBand, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let RoundedBand { mut values, mut errors, multipliers } = rounded;
-        let mut slopes = multiplier.exact().product(self.moments.view(), errors.view())?;
+        let mut gradients = gemm.exact().product(self.hessian.view(), errors.view())?;
         errors.scale_rows(self.damping);
-        slopes.add_scaled(&errors, 1.0);
+        gradients.add_scaled(&errors, 1.0);
 
         let len = values.rows();
-        let outputs = values.values.chunks_mut(len).zip(slopes.values.chunks_mut(len));
-        for (output, (values, slopes)) in outputs.enumerate() {
-            multiplier.monitor.advance(0)?;
+        let outputs = values.values.chunks_mut(len).zip(gradients.values.chunks_mut(len));
+        for (output, (values, gradients)) in outputs.enumerate() {
+            gemm.monitor.advance(0)?;
             for _ in 0..SWEEPS {
-                if !self.sweep(values, slopes, multipliers.column(output)) {
+                if !self.sweep(values, gradients, multipliers.column(output)) {
                     break;
                 }
             }
@@ -277,14 +272,14 @@ impl<'a> Polisher<'a> {
     }
 
     /// Gives each weight of one output its best value in turn. Returns whether any moved.
-    fn sweep(&self, values: &mut [f32], slopes: &mut [f32], multipliers: &[f32]) -> bool {
+    fn sweep(&self, values: &mut [f32], gradients: &mut [f32], multipliers: &[f32]) -> bool {
         let mut has_moved = false;
         for (block, multiplier) in cut(0..values.len(), self.block_len).zip(multipliers) {
             for (channel, value) in block.clone().zip(&mut values[block]) {
-                let wanted = *value + slopes[channel] / self.curvatures[channel];
-                let best = self.levels.nearest(wanted / multiplier) * multiplier;
+                let wanted = *value + gradients[channel] / self.curvatures[channel];
+                let best = self.grid.nearest(wanted / multiplier) * multiplier;
                 if (wanted - best).abs() < (wanted - *value).abs() {
-                    self.follow(slopes, channel, best - *value);
+                    self.follow(gradients, channel, best - *value);
                     (*value, has_moved) = (best, true);
                 }
             }
@@ -292,13 +287,13 @@ impl<'a> Polisher<'a> {
         has_moved
     }
 
-    /// Brings the slopes up to date after one weight has moved by `step`.
-    fn follow(&self, slopes: &mut [f32], channel: usize, step: f32) {
+    /// Brings the gradients up to date after one weight has moved by `step`.
+    fn follow(&self, gradients: &mut [f32], channel: usize, step: f32) {
         Backend::current().vectorized(
             #[inline(always)]
-            || add_scaled(slopes, self.moments.column(channel), -step),
+            || add_scaled(gradients, self.hessian.column(channel), -step),
         );
-        slopes[channel] -= step * self.damping[channel];
+        gradients[channel] -= step * self.damping[channel];
     }
 }
 
@@ -320,7 +315,7 @@ mod tests {
             {
                 let code = element.encode(value.into(), Rounding::TiesToEven, Overflow::Saturate);
                 assert_eq!(
-                    Levels::new(element).nearest(value),
+                    Grid::new(element).nearest(value),
                     element.value(code) as f32,
                     "{value} to {element}"
                 );
@@ -329,20 +324,20 @@ mod tests {
     }
 
     #[test]
-    fn errors_of_channels_that_move_together_are_made_to_cancel() {
+    fn errors_of_channels_that_move_together_are_result_to_cancel() {
         let monitor = Monitor::silent();
-        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
-        let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let levels = Levels::new(Format::MXFP4.element_type());
-        let polished = |damping: f32| {
+        let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
+        let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+        let grid = Grid::new(Format::MXFP4.element_type());
+        let refined = |damping: f32| {
             // Three weights of 2.4, each rounded down.
             let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
             let multipliers = Matrix::from_values(1, vec![2.0]);
             let damping = [damping; 3];
-            let polisher = Polisher::new(&moments, &damping, &levels, 32);
-            polisher.polish(RoundedBand { values, errors, multipliers }, multiplier).unwrap().values
+            let descent = CoordinateDescent::new(&hessian, &damping, &grid, 32);
+            descent.refine(RoundedBand { values, errors, multipliers }, gemm).unwrap().values
         };
-        assert_eq!(polished(0.1), [3.0, 2.0, 2.0]);
-        assert_eq!(polished(10.0), [2.0, 2.0, 2.0]);
+        assert_eq!(refined(0.1), [3.0, 2.0, 2.0]);
+        assert_eq!(refined(10.0), [2.0, 2.0, 2.0]);
     }
 }

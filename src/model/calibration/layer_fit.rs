@@ -18,48 +18,48 @@
 //! | Reads the stream | `W x` | `g e` |
 //! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
 //!
-//! Here `g` is the gain that the original's router gives the branch, or 1; `e` is the emphasis that
+//! Here `g` is the routing weight that the original's router gives the branch, or 1; `e` is the emphasis that
 //! a [study](super::sensitivity) gives the token, or 1; and `r` is the residual scale. The branches of a
 //! token thus share what its stream has drifted, and errors count in the unit that the next norm
 //! will divide by. Where a norm follows the branch, the drift is left, and `w` is divided by
-//! `rms(W x)` too. Projections that read the same inputs share `H` and its factor.
+//! `rms(W x)` too. Projections that read the same inputs share `H` and its Cholesky factor.
 
-use super::expert_samples::Lesson;
+use super::expert_samples::ExpertSamples;
 use super::fitting::{Fitted, Fitting, Streams};
-use super::smoothing::{Magnitudes, OUTPUT_RANGE, balance_inputs, balance_output};
+use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 use crate::error::Result;
 use crate::model::inputs::InputRounding;
 use crate::model::linear::{Linear, Map, rounded};
 use crate::model::matrix::Matrix;
 use crate::model::network::in_parts;
-use crate::model::routing::Share;
-use crate::model::sublayer::{Branch, Half};
+use crate::model::routing::RoutedTokens;
+use crate::model::sublayer::{Branch, Sublayer};
 use crate::model::weights::Projection;
 use crate::tensor::ErrorStats;
 
-/// Quantizes `half`, and advances both streams through it.
+/// Quantizes `sublayer`, and advances both streams through it.
 pub(super) fn fit(
     fitting: &mut Fitting<'_, '_>,
-    half: &Half,
-    emphases: &[f32],
+    sublayer: &Sublayer,
+    token_weights: &[f32],
     streams: &mut Streams,
 ) -> Result<()> {
-    let original = half.normalize(&streams.original);
-    let shares = half.route(&original, fitting.multiplier)?;
-    let magnitudes = Magnitudes::of(fitting, half)?;
-    let scales = balance_inputs(fitting, half, &magnitudes, &original)?;
+    let original = sublayer.normalize(&streams.original);
+    let routed_tokens = sublayer.route(&original, fitting.gemm)?;
+    let magnitudes = Magnitudes::of(fitting, sublayer)?;
+    let scales = smooth_inputs(fitting, sublayer, &magnitudes, &original)?;
     let reciprocals: Vec<_> = scales.iter().map(|scale| scale.recip()).collect();
-    let mut quantized = half.normalize(&streams.quantized);
+    let mut quantized = sublayer.normalize(&streams.quantized);
     quantized.scale_rows(&reciprocals);
 
     let zeros = || Matrix::zeros(original.rows(), original.columns());
     let mut sums = Streams { original: zeros(), quantized: zeros() };
-    let half_fit = HalfFit {
-        half,
+    let sublayer_fit = SublayerFit {
+        sublayer,
         streams,
-        emphases,
-        gain_squares: gain_squares(&shares, original.columns()),
+        token_weights,
+        routing_weight_squares: routing_weight_squares(&routed_tokens, original.columns()),
         input_amax: quantized.amax(),
         normed: Streams { original, quantized },
         input_weight_amax: magnitudes.input_amax(&scales) * OUTPUT_RANGE,
@@ -67,66 +67,66 @@ pub(super) fn fit(
         scales,
         reciprocals,
     };
-    for (branch, share) in half.branches.iter().zip(&shares) {
-        let lesson = Lesson::new(share, sums.original.columns());
-        fitting.made.starved += usize::from(lesson.borrows);
-        half_fit.fit_branch(fitting, fitting.network.branch(branch)?, &lesson, &mut sums)?;
+    for (branch, routed) in sublayer.branches.iter().zip(&routed_tokens) {
+        let samples = ExpertSamples::new(routed, sums.original.columns());
+        fitting.result.starved += usize::from(samples.borrows);
+        sublayer_fit.fit_branch(fitting, fitting.network.branch(branch)?, &samples, &mut sums)?;
     }
-    half.finish(&mut streams.original, sums.original);
-    half.finish(&mut streams.quantized, sums.quantized);
-    fitting.multiplier.monitor.advance(1)
+    sublayer.finish(&mut streams.original, sums.original);
+    sublayer.finish(&mut streams.quantized, sums.quantized);
+    fitting.gemm.monitor.advance(1)
 }
 
 /// What the branches of a half have in common.
-struct HalfFit<'a> {
-    half: &'a Half,
+struct SublayerFit<'a> {
+    sublayer: &'a Sublayer,
     streams: &'a Streams,
     /// `e` of each token.
-    emphases: &'a [f32],
+    token_weights: &'a [f32],
     /// What the branches read. The quantized model's is under the new norm.
     normed: Streams,
     /// What the input projections take over from the norm.
     scales: Vec<f32>,
     reciprocals: Vec<f32>,
     /// For each token, the sum over its branches.
-    gain_squares: Vec<f32>,
+    routing_weight_squares: Vec<f32>,
     /// The largest magnitude that the branches read.
     input_amax: f32,
-    /// A bound on the input projections. They share NVFP4's factor, as engines that fuse them need.
+    /// A bound on the input projections. They share NVFP4's global scale, as engines that fuse them need.
     input_weight_amax: f32,
     /// The same for the output projections.
     output_weight_amax: f32,
 }
 
-impl HalfFit<'_> {
+impl SublayerFit<'_> {
     /// Adds what a branch gives in each model to `sums`.
     fn fit_branch(
         &self,
         fitting: &mut Fitting<'_, '_>,
         mut branch: Branch<Linear>,
-        lesson: &Lesson,
+        samples: &ExpertSamples,
         sums: &mut Streams,
     ) -> Result<()> {
-        let half = self.half;
-        let multiplier = fitting.multiplier;
-        let share = &lesson.share;
-        let original = share.gather(&self.normed.original);
-        let combined = half.combine(&branch, &original, &[], multiplier)?;
-        let outputs = branch.output.apply(&combined, multiplier)?;
-        share.add_to(&mut sums.original, &outputs);
-        let weights = self.output_weights(lesson, &outputs);
+        let sublayer = self.sublayer;
+        let gemm = fitting.gemm;
+        let routed = &samples.routed;
+        let original = routed.gather(&self.normed.original);
+        let combined = sublayer.combine(&branch, &original, &[], gemm)?;
+        let outputs = branch.output.apply(&combined, gemm)?;
+        routed.add_to(&mut sums.original, &outputs);
+        let weights = self.output_weights(samples, &outputs);
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
-        let activity = combined.row_squares(|token| lesson.weights[token]);
-        balance_output(fitting, half, &mut branch, &activity)?;
+        let activity = combined.row_squares(|token| samples.weights[token]);
+        smooth_output(fitting, sublayer, &mut branch, &activity)?;
         drop(combined);
 
-        let quantized = share.gather(&self.normed.quantized);
-        self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], lesson)?;
-        let mut combined = half.combine(&branch, &quantized, &[], multiplier)?;
-        let targets = self.targets(share, outputs, &branch.output);
+        let quantized = routed.gather(&self.normed.quantized);
+        self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], samples)?;
+        let mut combined = sublayer.combine(&branch, &quantized, &[], gemm)?;
+        let targets = self.targets(routed, outputs, &branch.output);
         self.fit_output(fitting, &mut branch.output, &mut combined, targets, &weights)?;
-        share.add_to(&mut sums.quantized, &branch.output.apply(&combined, multiplier)?);
+        routed.add_to(&mut sums.quantized, &branch.output.apply(&combined, gemm)?);
         Ok(())
     }
 
@@ -135,23 +135,24 @@ impl HalfFit<'_> {
         fitting: &mut Fitting<'_, '_>,
         linears: &mut [Linear],
         [original, quantized]: [&Matrix; 2],
-        lesson: &Lesson,
+        samples: &ExpertSamples,
     ) -> Result<()> {
         let Some(first) = linears.iter().find(|own| fitting.quantizer(&own.stored).is_some())
         else {
             return Ok(());
         };
-        let each = lesson.weights.iter().zip(&lesson.share.tokens);
-        let weights: Vec<_> = each.map(|(own, &token)| own * self.emphases[token]).collect();
-        let inputs = Readings {
+        let each = samples.weights.iter().zip(&samples.routed.tokens);
+        let weights: Vec<_> = each.map(|(own, &token)| own * self.token_weights[token]).collect();
+        let inputs = SublayerInputs {
             original,
             reciprocals: &self.reciprocals,
             quantized,
             weights: &weights,
             amax: self.input_amax,
         };
-        let mut readers = Readers::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
-        linears.iter_mut().try_for_each(|linear| readers.fit(fitting, linear))
+        let mut projections =
+            InputSolver::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
+        linears.iter_mut().try_for_each(|linear| projections.fit(fitting, linear))
     }
 
     /// Leaves `inputs` rounded as engines will round them.
@@ -166,20 +167,20 @@ impl HalfFit<'_> {
         if fitting.quantizer(&linear.stored).is_none() {
             return Ok(());
         }
-        let multiplier = fitting.multiplier;
+        let gemm = fitting.gemm;
         linear.rounding = fitting.input_rounding(&linear.stored, inputs.amax());
         if let Some(rounding) = linear.rounding {
             rounding.apply(inputs);
         }
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
-        let mut shortfall = multiplier.product(inputs.view(), targets.view().t())?;
+        let mut residual_correlation = gemm.product(inputs.view(), targets.view().t())?;
         let mut problem = Problem::new(fitting, inputs, self.output_weight_amax)?;
         let explained =
-            multiplier.exact().product(problem.solver.moments.view(), linear.weight.view())?;
-        shortfall.add_scaled(&explained, -1.0);
+            gemm.exact().product(problem.solver.hessian.view(), linear.weight.view())?;
+        residual_correlation.add_scaled(&explained, -1.0);
         drop((explained, targets));
-        problem.solve(fitting, linear, &shortfall)?;
+        problem.solve(fitting, linear, &residual_correlation)?;
 
         inputs.scale_columns(|token| weights[token].recip());
         linear.rounding = None;
@@ -187,33 +188,33 @@ impl HalfFit<'_> {
     }
 
     /// `w` of the projection that writes to the stream, given the original's outputs.
-    fn output_weights(&self, lesson: &Lesson, outputs: &Matrix) -> Vec<f32> {
-        let gains = &lesson.share.gains;
+    fn output_weights(&self, samples: &ExpertSamples, outputs: &Matrix) -> Vec<f32> {
+        let routing_weights = &samples.routed.routing_weights;
         let mut added = outputs.clone();
-        added.scale_columns(|token| gains[token]);
-        let mut stream = lesson.share.gather(&self.streams.original).into_owned();
-        self.half.finish(&mut stream, added);
+        added.scale_columns(|token| routing_weights[token]);
+        let mut stream = samples.routed.gather(&self.streams.original).into_owned();
+        self.sublayer.finish(&mut stream, added);
 
         let unit = |square: f32| (square + 1e-12).sqrt().recip();
         let mut units: Vec<_> = stream.column_mean_squares().into_iter().map(unit).collect();
-        if self.half.output_norm.is_some() {
+        if self.sublayer.output_norm.is_some() {
             let each = units.iter_mut().zip(outputs.column_mean_squares());
             each.for_each(|(own, square)| *own *= unit(square));
         }
-        units.iter().zip(&lesson.weights).map(|(unit, weight)| unit * weight).collect()
+        units.iter().zip(&samples.weights).map(|(unit, weight)| unit * weight).collect()
     }
 
     /// `y` of the projection that writes to the stream, given the original's outputs.
-    fn targets(&self, share: &Share, mut outputs: Matrix, linear: &Linear) -> Matrix {
+    fn targets(&self, routed: &RoutedTokens, mut outputs: Matrix, linear: &Linear) -> Matrix {
         outputs.edit_columns(|index, targets| {
             let bias = linear.bias.iter().flatten();
             targets.iter_mut().zip(bias).for_each(|(target, bias)| *target -= bias);
-            if self.half.output_norm.is_some() {
+            if self.sublayer.output_norm.is_some() {
                 return;
             }
-            let token = share.tokens[index];
-            let portion =
-                share.gains[index] / (self.half.residual_scale * self.gain_squares[token]);
+            let token = routed.tokens[index];
+            let portion = routed.routing_weights[index]
+                / (self.sublayer.residual_scale * self.routing_weight_squares[token]);
             let each = self
                 .streams
                 .original
@@ -228,24 +229,26 @@ impl HalfFit<'_> {
     }
 }
 
-fn gain_squares(shares: &[Share], tokens: usize) -> Vec<f32> {
+fn routing_weight_squares(routed_tokens: &[RoutedTokens], tokens: usize) -> Vec<f32> {
     let mut sums = vec![f32::MIN_POSITIVE; tokens];
-    for (&token, gain) in shares.iter().flat_map(|share| share.tokens.iter().zip(&share.gains)) {
-        sums[token] += gain * gain;
+    for (&token, routing_weight) in
+        routed_tokens.iter().flat_map(|routed| routed.tokens.iter().zip(&routed.routing_weights))
+    {
+        sums[token] += routing_weight * routing_weight;
     }
     sums
 }
 
 pub(super) struct Problem {
     pub solver: Solver,
-    /// What NVFP4's factor is chosen for.
+    /// What NVFP4's global scale is chosen for.
     weight_amax: f32,
 }
 
 impl Problem {
     /// `inputs` are already multiplied by `w`.
     pub fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
-        Ok(Self { solver: Solver::of_matrix(fitting.multiplier.gram(inputs)?), weight_amax })
+        Ok(Self { solver: Solver::of_matrix(fitting.gemm.gram(inputs)?), weight_amax })
     }
 
     /// Replaces the weights by quantized ones, if they are to be.
@@ -253,29 +256,30 @@ impl Problem {
         &mut self,
         fitting: &mut Fitting<'_, '_>,
         linear: &mut Linear,
-        shortfall: &Matrix,
+        residual_correlation: &Matrix,
     ) -> Result<()> {
         let Some(quantizer) = fitting.quantizer(&linear.stored) else { return Ok(()) };
         let encoder = quantizer.encoder(|| self.weight_amax)?;
-        let tensor = self.solver.solve(&encoder, &linear.weight, shortfall, fitting.multiplier);
+        let tensor =
+            self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
         let tensor = fitting.network.weights.behind(&linear.stored.weight).blame(tensor)?;
 
         let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();
         let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
         linear.weight.values = decoded;
-        let input_factor = linear.rounding.and_then(InputRounding::factor);
-        fitting.made.fitted.push(Fitted {
+        let input_global_scale = linear.rounding.and_then(InputRounding::global_scale);
+        fitting.result.fitted.push(Fitted {
             runs: linear.stored.weight.runs(),
             tensor,
             error,
-            input_factor,
+            input_global_scale,
         });
         Ok(())
     }
 }
 
 /// What the projections read in each model, with a column for each token.
-pub(super) struct Readings<'a> {
+pub(super) struct SublayerInputs<'a> {
     pub original: &'a Matrix,
     /// What brings each channel of the original under the quantized model's norm.
     pub reciprocals: &'a [f32],
@@ -286,22 +290,22 @@ pub(super) struct Readings<'a> {
     pub amax: f32,
 }
 
-pub(super) struct Readers {
+pub(super) struct InputSolver {
     problem: Problem,
     /// The correlation of the quantized model's inputs with what they lack of the original's.
     cross: Matrix,
     input_amax: f32,
 }
 
-impl Readers {
+impl InputSolver {
     /// The inputs are taken to be rounded as those of `first` are.
     pub fn new(
         fitting: &Fitting<'_, '_>,
         first: &Projection,
-        inputs: &Readings<'_>,
+        inputs: &SublayerInputs<'_>,
         weight_amax: f32,
     ) -> Result<Self> {
-        let &Readings { original, reciprocals, quantized, weights, amax } = inputs;
+        let &SublayerInputs { original, reciprocals, quantized, weights, amax } = inputs;
         let mut inputs = rounded(quantized, fitting.input_rounding(first, amax)).into_owned();
         let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
             let each = original.column(token).iter().zip(reciprocals).zip(inputs.column(token));
@@ -310,15 +314,15 @@ impl Readers {
             }
         });
         inputs.scale_columns(|token| weights[token]);
-        let cross = fitting.multiplier.product(inputs.view(), gaps.view().t())?;
+        let cross = fitting.gemm.product(inputs.view(), gaps.view().t())?;
         Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
     }
 
     /// Replaces the weights by quantized ones, if they are to be.
     pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
         linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
-        let shortfall = fitting.multiplier.product(self.cross.view(), linear.weight.view())?;
-        self.problem.solve(fitting, linear, &shortfall)
+        let residual_correlation = fitting.gemm.product(self.cross.view(), linear.weight.view())?;
+        self.problem.solve(fitting, linear, &residual_correlation)
     }
 }
 
@@ -333,7 +337,7 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Resu
     // A head that is also the embedding must stay near it, and cannot make up for the layers.
     let is_tied = network.weights.architecture.is_tied;
     let original = norm.applied(if is_tied { &streams.quantized } else { &streams.original });
-    let inputs = Readings {
+    let inputs = SublayerInputs {
         original: &original,
         reciprocals: &vec![1.0; original.rows()],
         quantized: &quantized,
@@ -344,9 +348,9 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Resu
     for part in in_parts(first) {
         weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
     }
-    let mut readers = Readers::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
+    let mut projections = InputSolver::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
     for part in heads.iter().flat_map(in_parts) {
-        readers.fit(fitting, &mut network.linear(&part)?)?;
+        projections.fit(fitting, &mut network.linear(&part)?)?;
     }
     Ok(())
 }

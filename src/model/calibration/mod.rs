@@ -14,7 +14,7 @@ mod solver;
 pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
 pub use cost::Estimate;
 pub(crate) use fitting::Streams;
-pub(crate) use fitting::{Fitted, Made, Rescaled, Treatment};
+pub(crate) use fitting::{Fitted, LayerResult, Rescaled, Treatment};
 pub use solver::Solver;
 
 use super::Text;
@@ -44,6 +44,7 @@ const MAX_WINDOWS: usize = 4096;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias = "GPTQ", alias = "AWQ")]
 pub struct Calibration {
     text: Option<Text>,
     /// Whether the model writes some of the windows itself.

@@ -2,24 +2,24 @@
 //!
 //! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
 //! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
-//! `a`. With the [slopes](crate::model::backward) `g` of output `i`, an error of relative power `ε`
+//! `a`. With the [gradients](crate::model::backward) `g` of output `i`, an error of relative power `ε`
 //! then costs each token
 //!
 //! ```text
 //! KL ≈ ε / 2  Σ mean(g²)ᵢ mᵢⱼ aⱼ
 //! ```
 //!
-//! `H` weighs each token by its slopes, so that the huge inputs of a token that hardly matters
+//! `H` weighs each token by its gradients, so that the huge inputs of a token that hardly matters
 //! count for little.
 
 use std::ops::Range;
 
 use super::smoothing::channel_scales;
-use super::solver::Regression;
+use super::solver::DampedHessian;
 use crate::error::Result;
 use crate::model::WINDOW;
 use crate::model::backward::{Backward, Visit};
-use crate::model::gemm::Multiplier;
+use crate::model::gemm::Gemm;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
@@ -35,51 +35,50 @@ const MEASURED_STEP: usize = 4;
 /// The first tokens of a window have huge activations, and their predictions are so easily upset
 /// that they would decide the mix. In real use they are a few among thousands.
 const UNSCORED: usize = 16;
-/// The power of a token's squared slopes that its errors are multiplied by. At one half, `H` would
+/// The power of a token's squared gradients that its errors are multiplied by. At one half, `H` would
 /// be the true curvature, and would rest on too few tokens.
-const EMPHASIS: f32 = 0.35;
-/// What every token has beside its own squared slopes, relative to its window's mean.
-const LEAST_SLOPES: f32 = 0.02;
+const TOKEN_WEIGHT_POWER: f32 = 0.35;
+/// What every token has beside its own squared gradients, relative to its window's mean.
+const GRADIENT_FLOOR: f32 = 0.02;
 
 #[derive(Debug)]
-pub(super) struct Study {
+pub(super) struct Sensitivity {
     pub tokens: Vec<u32>,
     /// The factor of `ε`, for each tensor of the source.
     pub sensitivities: Vec<f64>,
     /// For each half of a layer, how much each token counts in the projections that read the stream.
-    pub emphases: Vec<Vec<f32>>,
+    pub token_weights: Vec<Vec<f32>>,
 }
 
-impl Study {
+impl Sensitivity {
     /// The model must have a head.
-    pub fn new(
-        network: &Network<'_>,
-        tokens: Vec<u32>,
-        multiplier: Multiplier<'_, '_>,
-    ) -> Result<Self> {
-        let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, multiplier };
+    pub fn new(network: &Network<'_>, tokens: Vec<u32>, gemm: Gemm<'_, '_>) -> Result<Self> {
+        let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
         let layers = network.layers().len();
         let len = tokens.len();
         let batches = cut(0..len, BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
-        multiplier.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
-        let mut study = Self {
+        gemm.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
+        let mut sensitivity = Self {
             tokens,
             sensitivities: vec![0.0; network.weights.checkpoint.tensors().len()],
-            emphases: vec![vec![0.0; len]; 2 * layers],
+            token_weights: vec![vec![0.0; len]; 2 * layers],
         };
         let measured: usize =
             batches.iter().step_by(MEASURED_STEP).map(ExactSizeIterator::len).sum();
         for (index, batch) in batches.into_iter().enumerate() {
-            study.add_batch(pass, batch, index % MEASURED_STEP == 0)?;
+            sensitivity.add_batch(pass, batch, index % MEASURED_STEP == 0)?;
         }
 
-        study.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
+        sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
         // No window outweighs another, whatever its kind of text.
-        for squares in study.emphases.iter_mut().flat_map(|half| half.chunks_mut(WINDOW)) {
+        for squares in sensitivity.token_weights.iter_mut().flat_map(|half| half.chunks_mut(WINDOW))
+        {
             let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
-            squares.iter_mut().for_each(|own| *own = (*own / mean + LEAST_SLOPES).powf(EMPHASIS));
+            squares
+                .iter_mut()
+                .for_each(|own| *own = (*own / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER));
         }
-        Ok(study)
+        Ok(sensitivity)
     }
 
     fn add_batch(
@@ -91,65 +90,66 @@ impl Study {
         let weights = &pass.network.weights;
         let embedded = pass.network.embed(&self.tokens[batch.clone()])?;
         let trace = pass.trace(embedded.clone())?;
-        let slopes = match measures_losses {
+        let gradients = match measures_losses {
             true => self.measure_head(pass, &trace.hidden)?,
-            false => pass.pull_back_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
+            false => pass.backward_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
         };
-        let slopes = pass.run(trace, slopes, &mut |visit| {
-            self.add_emphases(&visit, batch.start);
+        let gradients = pass.run(trace, gradients, &mut |visit| {
+            self.add_token_weights(&visit, batch.start);
             if measures_losses { add_losses(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
         })?;
         if !measures_losses {
             return Ok(());
         }
-        let lookups = column_squares(&slopes).into_iter().zip(embedded.column_mean_squares());
+        let lookups = column_squares(&gradients).into_iter().zip(embedded.column_mean_squares());
         self.sensitivities[weights.embedding().weight.tensor()] +=
-            lookups.map(|(slopes, square)| f64::from(slopes * square)).sum::<f64>();
+            lookups.map(|(gradients, square)| f64::from(gradients * square)).sum::<f64>();
         Ok(())
     }
 
-    /// Adds the head's loss, and gives the slopes of what it reads.
+    /// Adds the head's loss, and gives the gradients of what it reads.
     fn measure_head(&mut self, pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<Matrix> {
         let mut exposure = Exposure::new(hidden.rows());
         let unscaled = vec![1.0; hidden.rows()];
         let mut token_squares = vec![0.0; hidden.columns()];
-        let slopes = pass.pull_back_head(&pass.network.head_parts()?, hidden, |part, slopes| {
-            exposure.add(part, slopes, &unscaled);
-            add_scaled(&mut token_squares, &column_squares(slopes), 1.0);
-        })?;
+        let gradients =
+            pass.backward_head(&pass.network.head_parts()?, hidden, |part, gradients| {
+                exposure.add(part, gradients, &unscaled);
+                add_scaled(&mut token_squares, &column_squares(gradients), 1.0);
+            })?;
         let activity = residual_activity(pass, hidden.clone(), &token_squares)?;
         self.sensitivities[pass.network.weights.head()?.weight.tensor()] +=
             exposure.loss(&activity);
-        Ok(slopes)
+        Ok(gradients)
     }
 
     /// `first` is the first token of the batch.
-    fn add_emphases(&mut self, visit: &Visit<'_>, first: usize) {
-        let Some(half) = visit.reading_half else { return };
-        for (linear, slopes) in visit.linears.iter().zip(visit.slopes) {
+    fn add_token_weights(&mut self, visit: &Visit<'_>, first: usize) {
+        let Some(half) = visit.reading_sublayer else { return };
+        for (linear, gradients) in visit.linears.iter().zip(visit.gradients) {
             let error_power = mean_square(&linear.weight.values);
-            for (token, square) in visit.tokens.iter().zip(column_squares(slopes)) {
-                self.emphases[half][first + token] += error_power * square;
+            for (token, square) in visit.tokens.iter().zip(column_squares(gradients)) {
+                self.token_weights[half][first + token] += error_power * square;
             }
         }
     }
 }
 
 fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) -> Result<()> {
-    let &Visit { linears, inputs, slopes, .. } = visit;
+    let &Visit { linears, inputs, gradients, .. } = visit;
     let mut weight_squares = vec![0.0; inputs.rows()];
     for linear in linears {
         add_scaled(&mut weight_squares, &linear.weight.row_squares(|_| 1.0), 1.0);
     }
     let scales = channel_scales(&inputs.row_squares(|_| 1.0), &weight_squares, false);
-    let mut balanced = inputs.clone();
-    balanced.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
+    let mut smoothed = inputs.clone();
+    smoothed.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
 
-    for (linear, slopes) in linears.iter().zip(slopes) {
-        let activity = residual_activity(pass, balanced.clone(), &column_squares(slopes));
+    for (linear, gradients) in linears.iter().zip(gradients) {
+        let activity = residual_activity(pass, smoothed.clone(), &column_squares(gradients));
         let activity = pass.network.weights.behind(&linear.stored.weight).blame(activity)?;
         let mut exposure = Exposure::new(inputs.rows());
-        exposure.add(linear, slopes, &scales);
+        exposure.add(linear, gradients, &scales);
         losses[linear.stored.weight.tensor()] += exposure.loss(&activity);
     }
     Ok(())
@@ -164,8 +164,8 @@ impl Exposure {
     }
 
     /// `scales` are what each channel's weights will be multiplied by.
-    fn add(&mut self, linear: &Linear, slopes: &Matrix, scales: &[f32]) {
-        let of_outputs = slopes.row_squares(|_| 1.0);
+    fn add(&mut self, linear: &Linear, gradients: &Matrix, scales: &[f32]) {
+        let of_outputs = gradients.row_squares(|_| 1.0);
         let mut squares = linear.weight.row_squares(|output| of_outputs[output].sqrt());
         squares.iter_mut().zip(scales).for_each(|(square, scale)| *square *= scale * scale);
         for (sum, block) in self.0.iter_mut().zip(squares.chunks(BLOCK_LEN)) {
@@ -187,8 +187,8 @@ fn residual_activity(
 ) -> Result<Vec<f32>> {
     let total = token_squares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     inputs.scale_columns(|token| (token_squares[token] / total).sqrt());
-    let regression = Regression::new(&pass.multiplier.gram(&inputs)?, BLOCK_LEN, pass.multiplier)?;
-    regression.residual_activity(pass.multiplier)
+    let damped = DampedHessian::new(&pass.gemm.gram(&inputs)?, BLOCK_LEN, pass.gemm)?;
+    damped.residual_activity(pass.gemm)
 }
 
 fn column_squares(matrix: &Matrix) -> Vec<f32> {

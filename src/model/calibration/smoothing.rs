@@ -7,7 +7,7 @@ use super::fitting::Fitting;
 use crate::error::Result;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
-use crate::model::sublayer::{Branch, Half};
+use crate::model::sublayer::{Branch, Sublayer};
 
 /// The scales that are moved into an output projection stay within this factor of one.
 pub(super) const OUTPUT_RANGE: f32 = 6.0;
@@ -23,12 +23,12 @@ pub(super) struct Magnitudes {
 }
 
 impl Magnitudes {
-    pub fn of(fitting: &Fitting<'_, '_>, half: &Half) -> Result<Self> {
+    pub fn of(fitting: &Fitting<'_, '_>, sublayer: &Sublayer) -> Result<Self> {
         let len = fitting.network.weights.architecture.hidden_len;
         let mut magnitudes =
             Self { squares: vec![0.0; len], largest: vec![0.0; len], output_amax: 0.0 };
-        for branch in &half.branches {
-            fitting.multiplier.monitor.advance(0)?;
+        for branch in &sublayer.branches {
+            fitting.gemm.monitor.advance(0)?;
             let Branch { inputs, output } = fitting.network.branch(branch)?;
             magnitudes.output_amax = magnitudes.output_amax.max(output.weight.amax());
             for column in inputs.iter().flat_map(|linear| linear.weight.values.chunks(len)) {
@@ -49,23 +49,24 @@ impl Magnitudes {
 
 /// Divides the norm by a scale for each channel, which the routers take on at once. Returns what
 /// the input projections are to be multiplied by.
-pub(super) fn balance_inputs(
+pub(super) fn smooth_inputs(
     fitting: &mut Fitting<'_, '_>,
-    half: &Half,
+    sublayer: &Sublayer,
     magnitudes: &Magnitudes,
     normed: &Matrix,
 ) -> Result<Vec<f32>> {
-    let mut readers = half.branches.iter().flat_map(|branch| &branch.inputs);
-    let routers = half.router.iter().map(|router| &router.linear).chain(&half.shared_router);
-    let is_movable = readers.all(|reader| fitting.quantizer(reader).is_some())
+    let mut projections = sublayer.branches.iter().flat_map(|branch| &branch.inputs);
+    let routers =
+        sublayer.router.iter().map(|router| &router.linear).chain(&sublayer.shared_router);
+    let is_movable = projections.all(|reader| fitting.quantizer(reader).is_some())
         && routers.clone().all(|router| fitting.can_rescale(&router.stored.weight));
     let Some(norm) =
-        half.norm.as_ref().filter(|norm| is_movable && fitting.can_rescale(&norm.stored))
+        sublayer.norm.as_ref().filter(|norm| is_movable && fitting.can_rescale(&norm.stored))
     else {
         return Ok(vec![1.0; normed.rows()]);
     };
 
-    let rounds_inputs = fitting.rounds_inputs(&half.branches[0].inputs[0]);
+    let rounds_inputs = fitting.rounds_inputs(&sublayer.branches[0].inputs[0]);
     let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, rounds_inputs);
     let mut stored: Vec<_> =
         norm.weight.iter().zip(wanted).map(|(own, scale)| own / scale).collect();
@@ -83,9 +84,9 @@ pub(super) fn balance_inputs(
 
 /// Moves a scale for each channel from the last input projection into the output projection,
 /// given the sums of the squares of the channels between them.
-pub(super) fn balance_output(
+pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
-    half: &Half,
+    sublayer: &Sublayer,
     branch: &mut Branch<Linear>,
     activity: &[f32],
 ) -> Result<()> {
@@ -94,7 +95,7 @@ pub(super) fn balance_output(
     let is_movable =
         [&*source, &*output].iter().all(|own| fitting.quantizer(&own.stored).is_some())
             && source.stored.bias.iter().all(|bias| fitting.can_rescale(bias));
-    let sources = half.combination.linear_sources(source.weight.columns(), activity.len());
+    let sources = sublayer.combination.linear_sources(source.weight.columns(), activity.len());
     let Some(sources) = sources.filter(|_| is_movable) else { return Ok(()) };
 
     let by_source = |values: &[f32]| {

@@ -9,7 +9,7 @@ use super::cholesky::Cholesky;
 use super::gptq::round;
 use crate::block::Encoder;
 use crate::error::{Result, ensure, error};
-use crate::model::gemm::{Multiplier, Precision};
+use crate::model::gemm::{Gemm, Precision};
 use crate::model::matrix::Matrix;
 use crate::model::memory::check_memory;
 use crate::progress::{Monitor, Progress};
@@ -42,49 +42,50 @@ pub(super) const HEADROOM: f32 = 2.0;
 /// assert!(error(solved) < error(quantizer.quantize(&weight)?) / 4.0);
 /// # Ok::<(), microscale::Error>(())
 /// ```
+#[doc(alias = "GPTQ", alias = "Hessian")]
 pub struct Solver {
-    pub(super) moments: Matrix,
+    pub(super) hessian: Matrix,
     /// With the block length that it is ordered for.
-    regression: Option<(usize, Regression)>,
+    damped: Option<(usize, DampedHessian)>,
 }
 
 impl Solver {
-    /// `moments` is the sum of `x xᵀ` over the layer's inputs `x`, of which only the lower triangle
+    /// `hessian` is the sum of `x xᵀ` over the layer's inputs `x`, of which only the lower triangle
     /// is used. In a model that is quantized layer after layer, they are the quantized model's.
     ///
     /// # Errors
     ///
     /// Unless it is a square of finite values, and memory has room for three of its size.
-    pub fn new(moments: &ArrayRef2<f32>) -> Result<Self> {
-        let len = moments.nrows();
-        let shape = moments.shape();
-        ensure!(len > 0 && moments.is_square(), Shape, "moments of shape {shape:?} are no square");
-        check_memory("solving", 3.0 * 4.0 * moments.len() as f64, "fewer inputs take less")?;
-        check_finite(moments, "the moments of the inputs")?;
+    pub fn new(hessian: &ArrayRef2<f32>) -> Result<Self> {
+        let len = hessian.nrows();
+        let shape = hessian.shape();
+        ensure!(len > 0 && hessian.is_square(), Shape, "a Hessian of shape {shape:?} is no square");
+        check_memory("solving", 3.0 * 4.0 * hessian.len() as f64, "fewer inputs take less")?;
+        check_finite(hessian, "the second moments in the Hessian")?;
         Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
             for (row, value) in values.iter_mut().enumerate() {
-                *value = moments[(row.max(column), row.min(column))];
+                *value = hessian[(row.max(column), row.min(column))];
             }
         })))
     }
 
     /// Quantizes `weight`, of shape `[outputs, inputs]`, so that its outputs change least.
     ///
-    /// With a `shortfall` of the same shape, the sum of `(y - weight x) xᵀ`, the outputs aim at the
+    /// With a `residual_correlation` of the same shape, the sum of `(y - weight x) xᵀ`, the outputs aim at the
     /// targets `y` instead, and so make up for what earlier layers have lost. The quantizer
     /// gives the format and the [`tensor_amax`](Quantizer::tensor_amax).
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, if a value is not finite, if the moments are those of no inputs,
+    /// If the shapes do not fit, if a value is not finite, if the Hessian are those of no inputs,
     /// or if the quantizer has any other option.
     pub fn quantize(
         &mut self,
         quantizer: Quantizer,
         weight: &ArrayRef2<f32>,
-        shortfall: Option<&ArrayRef2<f32>>,
+        residual_correlation: Option<&ArrayRef2<f32>>,
     ) -> Result<MxTensor> {
-        self.quantize_with(quantizer, weight, shortfall, |_| ControlFlow::Continue(()))
+        self.quantize_with(quantizer, weight, residual_correlation, |_| ControlFlow::Continue(()))
     }
 
     /// Like [`quantize`](Self::quantize), with an observer that can cancel.
@@ -96,7 +97,7 @@ impl Solver {
         &mut self,
         quantizer: Quantizer,
         weight: &ArrayRef2<f32>,
-        shortfall: Option<&ArrayRef2<f32>>,
+        residual_correlation: Option<&ArrayRef2<f32>>,
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
     ) -> Result<MxTensor> {
         ensure!(
@@ -104,45 +105,47 @@ impl Solver {
             InvalidArgument,
             "the solver chooses scales and codes itself, so it takes no rule, rounding, overflow or axis"
         );
-        let shape = [weight.nrows(), self.moments.rows()];
+        let shape = [weight.nrows(), self.hessian.rows()];
         let weight = matrix_of(weight, shape, "the weights")?;
-        let shortfall = match shortfall {
-            Some(shortfall) => matrix_of(shortfall, shape, "the shortfalls")?,
+        let residual_correlation = match residual_correlation {
+            Some(residual_correlation) => {
+                matrix_of(residual_correlation, shape, "the residual correlations")?
+            }
             None => Matrix::zeros(weight.rows(), weight.columns()),
         };
         let encoder = quantizer.encoder(|| weight.amax() * HEADROOM)?;
         let monitor = Monitor::new(observer);
         monitor.start("solving", 0)?;
-        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
-        self.solve(&encoder, &weight, &shortfall, multiplier)
+        let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
+        self.solve(&encoder, &weight, &residual_correlation, gemm)
     }
 
-    pub(super) fn of_matrix(moments: Matrix) -> Self {
-        Self { moments, regression: None }
+    pub(super) fn of_matrix(hessian: Matrix) -> Self {
+        Self { hessian, damped: None }
     }
 
     pub(super) fn solve(
         &mut self,
         encoder: &Encoder,
         weight: &Matrix,
-        shortfall: &Matrix,
-        multiplier: Multiplier<'_, '_>,
+        residual_correlation: &Matrix,
+        gemm: Gemm<'_, '_>,
     ) -> Result<MxTensor> {
         let block_len = encoder.format.len;
-        let regression = match self.regression.take().filter(|(len, _)| *len == block_len) {
-            Some((_, regression)) => regression,
-            None => Regression::new(&self.moments, block_len, multiplier)?,
+        let damped = match self.damped.take().filter(|(len, _)| *len == block_len) {
+            Some((_, damped)) => damped,
+            None => DampedHessian::new(&self.hessian, block_len, gemm)?,
         };
-        let ideal = regression.solve(weight, shortfall, multiplier)?;
-        let tensor = round(&ideal, &self.moments, &regression, encoder, multiplier)?;
-        self.regression = Some((block_len, regression));
+        let ideal = damped.solve(weight, residual_correlation, gemm)?;
+        let tensor = round(&ideal, &self.hessian, &damped, encoder, gemm)?;
+        self.damped = Some((block_len, damped));
         Ok(tensor)
     }
 }
 
 impl fmt::Debug for Solver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Solver").field("inputs", &self.moments.rows()).finish_non_exhaustive()
+        f.debug_struct("Solver").field("inputs", &self.hessian.rows()).finish_non_exhaustive()
     }
 }
 
@@ -165,11 +168,11 @@ const DAMPING: f32 = 0.2;
 /// How much of a channel's damping goes by its own entry of the diagonal, and not by their mean.
 const OWN_SHARE: f32 = 0.25;
 
-/// The inputs' second moments, damped and factored, with channels in the order of rounding.
+/// The inputs' second Hessian, damped and factored, with channels in the order of rounding.
 ///
 /// Rounding starts at the last channel, and passes each error on to those before it. So the
 /// blocks, and the channels within each, are sorted to have the most active last.
-pub(super) struct Regression {
+pub(super) struct DampedHessian {
     /// The channel at each position.
     pub order: Vec<usize>,
     /// The diagonal of `Λ`, by channel.
@@ -177,24 +180,24 @@ pub(super) struct Regression {
     pub cholesky: Cholesky,
 }
 
-impl Regression {
+impl DampedHessian {
     /// Damping makes it solvable with dead channels, or with fewer tokens than channels.
-    pub fn new(moments: &Matrix, block_len: usize, multiplier: Multiplier<'_, '_>) -> Result<Self> {
-        let len = moments.rows();
-        let activity: Vec<_> = moments.diagonal().collect();
+    pub fn new(hessian: &Matrix, block_len: usize, gemm: Gemm<'_, '_>) -> Result<Self> {
+        let len = hessian.rows();
+        let activity: Vec<_> = hessian.diagonal().collect();
         let order = order_of_rounding(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
             let damp = |own: &f32| ridge * ((1.0 - OWN_SHARE) * mean + OWN_SHARE * own);
             let damping: Vec<_> = activity.iter().map(damp).collect();
             let damped = Matrix::by_columns(len, len, |position, column| {
-                let moments = moments.column(order[position]);
+                let hessian = hessian.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
-                    *value = moments[channel];
+                    *value = hessian[channel];
                 }
                 column[position] += damping[order[position]];
             });
-            if let Some(cholesky) = Cholesky::new(damped, multiplier.exact())? {
+            if let Some(cholesky) = Cholesky::new(damped, gemm.exact())? {
                 return Ok(Self { order, damping, cholesky });
             }
         }
@@ -203,13 +206,13 @@ impl Regression {
 
     /// For each channel, what an error of power 1 in its weight adds to the squared error of the
     /// outputs, once the channels that are rounded later have made up for it.
-    pub fn residual_activity(&self, multiplier: Multiplier<'_, '_>) -> Result<Vec<f32>> {
+    pub fn residual_activity(&self, gemm: Gemm<'_, '_>) -> Result<Vec<f32>> {
         // It adds the square of the pivot to the damped sum, of which `Λ` has a share.
         let len = self.order.len();
         let mut roots = Matrix::by_columns(len, len, |position, column| {
             column[position] = self.damping[self.order[position]].sqrt();
         });
-        self.cholesky.solve_lower(&mut roots, multiplier.exact())?;
+        self.cholesky.solve_lower(&mut roots, gemm.exact())?;
         let mut activity = vec![0.0; len];
         let each = self.cholesky.lower.diagonal().zip(roots.row_squares(|_| 1.0));
         for (&channel, (pivot, share)) in self.order.iter().zip(each) {
@@ -219,12 +222,12 @@ impl Regression {
     }
 
     /// The weights near `prior` whose outputs come closest to the targets, with rows in the order
-    /// of rounding. `shortfall` is the inputs' correlation with what the prior's outputs lack.
+    /// of rounding. `residual_correlation` is the inputs' correlation with what the prior's outputs lack.
     pub fn solve(
         &self,
         prior: &Matrix,
-        shortfall: &Matrix,
-        multiplier: Multiplier<'_, '_>,
+        residual_correlation: &Matrix,
+        gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
         let ordered = |matrix: &Matrix| {
             Matrix::by_columns(matrix.rows(), matrix.columns(), |output, column| {
@@ -232,8 +235,8 @@ impl Regression {
                 column.iter_mut().zip(&self.order).for_each(|(value, &row)| *value = own[row]);
             })
         };
-        let mut change = ordered(shortfall);
-        self.cholesky.solve(&mut change, multiplier.exact())?;
+        let mut change = ordered(residual_correlation);
+        self.cholesky.solve(&mut change, gemm.exact())?;
         let mut ideal = ordered(prior);
         ideal.add_scaled(&change, 1.0);
         Ok(ideal)
@@ -261,10 +264,10 @@ mod tests {
     #[test]
     fn a_channel_that_another_repeats_has_little_residual_activity() {
         let monitor = Monitor::silent();
-        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
-        let moments = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let regression = Regression::new(&moments, 32, multiplier).unwrap();
-        let found = regression.residual_activity(multiplier).unwrap();
+        let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
+        let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+        let damped = DampedHessian::new(&hessian, 32, gemm).unwrap();
+        let found = damped.residual_activity(gemm).unwrap();
         // The first takes over all of the second's error but the share that damping holds back.
         let expected = [1.0, (DAMPING / (1.0 + DAMPING)).powi(2), 1.0];
         assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
@@ -273,30 +276,31 @@ mod tests {
     #[test]
     fn the_solution_meets_the_damped_normal_equations() {
         let monitor = Monitor::silent();
-        let multiplier = Multiplier { precision: Precision::F32, monitor: &monitor };
+        let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let random = |columns: usize| {
             let value = |index: usize| random_bits((index * columns) as u64) as i64 as f32 / 9e18;
             Matrix::from_values(200, (0..200 * columns).map(value).collect())
         };
-        let moments = multiplier.gram(&random(150)).unwrap();
+        let hessian = gemm.gram(&random(150)).unwrap();
         let prior = random(3);
-        let shortfall = random(5);
-        let shortfall = Matrix::from_values(200, shortfall.values[..600].to_vec());
-        let regression = Regression::new(&moments, 32, multiplier).unwrap();
-        let ideal = regression.solve(&prior, &shortfall, multiplier).unwrap();
+        let residual_correlation = random(5);
+        let residual_correlation =
+            Matrix::from_values(200, residual_correlation.values[..600].to_vec());
+        let damped = DampedHessian::new(&hessian, 32, gemm).unwrap();
+        let ideal = damped.solve(&prior, &residual_correlation, gemm).unwrap();
 
         let mut change = Matrix::by_columns(200, 3, |output, column| {
-            let each = regression.order.iter().zip(ideal.column(output));
+            let each = damped.order.iter().zip(ideal.column(output));
             each.for_each(|(&channel, &value)| column[channel] = value);
         });
         change.add_scaled(&prior, -1.0);
-        let mut explained = multiplier.product(moments.view(), change.view()).unwrap();
-        let trace: f32 = (0..200).map(|channel| moments.column(channel)[channel]).sum();
-        let entry = |channel: usize| moments.column(channel)[channel];
+        let mut explained = gemm.product(hessian.view(), change.view()).unwrap();
+        let trace: f32 = (0..200).map(|channel| hessian.column(channel)[channel]).sum();
+        let entry = |channel: usize| hessian.column(channel)[channel];
         let mixed = |channel| (1.0 - OWN_SHARE) * trace / 200.0 + OWN_SHARE * entry(channel);
         change.scale_rows(&(0..200).map(mixed).collect::<Vec<_>>());
         explained.add_scaled(&change, DAMPING);
-        explained.add_scaled(&shortfall, -1.0);
+        explained.add_scaled(&residual_correlation, -1.0);
         assert!(explained.amax() < 1e-4, "{}", explained.amax());
     }
 }

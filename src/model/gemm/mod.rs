@@ -41,12 +41,12 @@ impl Precision {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Multiplier<'a, 'm> {
+pub(super) struct Gemm<'a, 'm> {
     pub precision: Precision,
     pub monitor: &'a Monitor<'m>,
 }
 
-impl Multiplier<'_, '_> {
+impl Gemm<'_, '_> {
     pub fn exact(self) -> Self {
         Self { precision: Precision::F32, ..self }
     }
@@ -145,7 +145,7 @@ mod tests {
             bf16::Kernel::new().map(Precision::Bf16),
         ];
         for precision in precisions.into_iter().flatten() {
-            let multiplier = Multiplier { precision, monitor: &monitor };
+            let gemm = Gemm { precision, monitor: &monitor };
             for [rows, depth, columns] in
                 [[1, 1, 1], [50, 257, 9], [5, 4099, 3], [70, 99, 1], [200, 7, 770]]
             {
@@ -153,11 +153,11 @@ mod tests {
                 let rights = [whole_numbers(depth, columns), whole_numbers(columns, depth)];
                 for left in [lefts[0].view(), lefts[1].view().reversed_axes()] {
                     for right in [rights[0].view(), rights[1].view().reversed_axes()] {
-                        assert_is_product(&multiplier.product(left, right).unwrap(), left, right);
+                        assert_is_product(&gemm.product(left, right).unwrap(), left, right);
                     }
                 }
                 let inputs = lefts[0].view();
-                assert_is_product(&multiplier.gram(&lefts[0]).unwrap(), inputs, inputs.t());
+                assert_is_product(&gemm.gram(&lefts[0]).unwrap(), inputs, inputs.t());
             }
         }
     }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::WINDOW;
 use super::attention::KvCache;
-use super::gemm::Multiplier;
+use super::gemm::Gemm;
 use super::network::{Network, Sequences};
 use super::vectors::{Exponentials, exponentiate};
 use crate::element::random_bits;
@@ -23,10 +23,10 @@ pub(super) fn sample(
     openings: &Openings,
     windows: usize,
     seed: u64,
-    multiplier: Multiplier<'_, '_>,
+    gemm: Gemm<'_, '_>,
 ) -> Result<Vec<u32>> {
     // Its steps are many and short. Outside the pool, each would put this thread to sleep.
-    rayon::scope(|_| write_passages(network, openings, windows, seed, multiplier))
+    rayon::scope(|_| write_passages(network, openings, windows, seed, gemm))
 }
 
 fn write_passages(
@@ -34,7 +34,7 @@ fn write_passages(
     openings: &Openings,
     windows: usize,
     seed: u64,
-    multiplier: Multiplier<'_, '_>,
+    gemm: Gemm<'_, '_>,
 ) -> Result<Vec<u32>> {
     let model = &network.weights.architecture;
     let start = |index: usize| {
@@ -45,7 +45,7 @@ fn write_passages(
     };
     let mut passages: Vec<_> = (0..windows * WINDOW / PASSAGE_LEN).map(start).collect();
     let steps = passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1);
-    multiplier.monitor.start("sampling", (steps * model.layers) as u64)?;
+    gemm.monitor.start("sampling", (steps * model.layers) as u64)?;
 
     let head = network.head_parts()?;
     for passages in passages.chunks_mut(BATCH) {
@@ -56,9 +56,9 @@ fn write_passages(
             let tokens: Vec<_> = passages.iter().map(|passage| passage.tokens[position]).collect();
             let batch =
                 Sequences { tokens: &tokens, positions: position..position + 1, caches: &caches };
-            let hidden = network.run(&batch, multiplier)?;
+            let hidden = network.run(&batch, gemm)?;
             for part in &head {
-                let mut logits = network.logits(part, &hidden, multiplier)?;
+                let mut logits = network.logits(part, &hidden, gemm)?;
                 let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut *passages);
                 each.for_each(|(logits, passage)| passage.consider(part.weight.rows.start, logits));
             }

@@ -59,8 +59,8 @@ impl Template {
     }
 
     pub fn render(&self, messages: &RawValue, tools: Option<&RawValue>) -> Result<String> {
-        let mut turns = objects("messages", messages)?;
-        for turn in &mut turns {
+        let mut rope = objects("messages", messages)?;
+        for turn in &mut rope {
             let has_role = turn.get("role").is_some_and(Json::is_string);
             ensure!(has_role, InvalidFile, "each of `messages` needs a `role`");
             if let Some(key) = misplaced_words(turn) {
@@ -74,7 +74,7 @@ impl Template {
             }
         }
         let tools = tools.map(|tools| objects("tools", tools)).transpose()?;
-        self.apply(turns.into(), tools.into())
+        self.apply(rope.into(), tools.into())
     }
 
     /// Data sets have a turn's content as a string or as a list of parts, and templates want one.

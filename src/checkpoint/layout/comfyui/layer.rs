@@ -9,7 +9,7 @@ use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::checkpoint::layout::config_keys::Findings;
 use crate::checkpoint::layout::item::Placement;
 use crate::checkpoint::layout::pool::Pool;
-use crate::checkpoint::layout::schema::{ScaleOrder, Spelling};
+use crate::checkpoint::layout::schema::{ScaleOrder, StorageSchema};
 use crate::checkpoint::layout::{foreign, fp8, read_scale};
 use crate::container::Scalar;
 use crate::error::{Result, ensure, error};
@@ -49,11 +49,12 @@ impl MarkedLayer<'_> {
     }
 
     fn gather_blocks(&self, format: Format, pool: &mut Pool) -> Result<()> {
-        let spelling = Spelling::usual(format);
-        let elements = pool.require(self.stem, spelling.elements.suffix)?;
-        let scales = pool.require(self.stem, spelling.scales.suffix)?;
-        let factors = spelling.factor.map(|(suffix, _)| pool.require(self.stem, suffix));
-        let factors = factors.transpose()?.zip(spelling.factor.map(|(_, role)| role));
+        let schema = StorageSchema::usual(format);
+        let elements = pool.require(self.stem, schema.elements.suffix)?;
+        let scales = pool.require(self.stem, schema.scales.suffix)?;
+        let global_scales = schema.global_scale.map(|(suffix, _)| pool.require(self.stem, suffix));
+        let global_scales =
+            global_scales.transpose()?.zip(schema.global_scale.map(|(_, role)| role));
 
         let found = &elements.part;
         let found_scales = &scales.part;
@@ -73,7 +74,7 @@ impl MarkedLayer<'_> {
         let Placement { elements: needed, scales: needed_scales, packing, .. } =
             placement(self.stem, format, shape);
         let are_bytes = found.dtype == needed.dtype && found_scales.dtype == Scalar::U8;
-        let fits = (are_bytes || spelling.accepts(found.dtype, found_scales.dtype))
+        let fits = (are_bytes || schema.accepts(found.dtype, found_scales.dtype))
             && found.shape[1] == needed.shape[1]
             && needed_scales.is_some_and(|needed| needed.len() == found_scales.len());
         if !fits {
@@ -82,9 +83,9 @@ impl MarkedLayer<'_> {
 
         let name = found.name.clone();
         let scales = Scales::Swizzled(scales, shape[0]);
-        let blocks = Blocks { format, axis: 1, elements, packing, scales, factors: None };
+        let blocks = Blocks { format, axis: 1, elements, packing, scales, global_scales: None };
         let storage = Storage::Blocks(Box::new(blocks));
-        pool.add_blocks(TensorInfo { name, shape: shape.into(), storage }, factors)
+        pool.add_blocks(TensorInfo { name, shape: shape.into(), storage }, global_scales)
     }
 
     /// Without the padding, as far as the settings or a bias tell.
@@ -106,16 +107,16 @@ impl MarkedLayer<'_> {
 
 /// Both axes are padded to whole blocks.
 pub(super) fn placement(stem: &str, format: Format, [rows, columns]: [usize; 2]) -> Placement {
-    let spelling = Spelling::usual(format);
+    let schema = StorageSchema::usual(format);
     let (row_bytes, row_blocks) = format.plane_sizes(columns);
     Placement {
-        elements: spelling
+        elements: schema
             .elements
             .part(stem, &[rows.next_multiple_of(format.block_len()), row_bytes]),
         packing: if format == Format::NVFP4 { Packing::HighFirst } else { Packing::Blocks },
-        scales: Some(spelling.scales.part(stem, &swizzled_shape(rows, row_blocks))),
+        scales: Some(schema.scales.part(stem, &swizzled_shape(rows, row_blocks))),
         scale_order: ScaleOrder::Swizzled,
-        factors: spelling.place_factor(stem, &[]),
+        global_scales: schema.place_global_scale(stem, &[]),
         metadata: None,
     }
 }

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
 use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, WIDE_INPUTS_KEY};
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
@@ -32,7 +32,7 @@ impl Writable for ComfyUi {
         true
     }
 
-    fn needs_input_factors(&self) -> bool {
+    fn needs_input_global_scales(&self) -> bool {
         false
     }
 
@@ -40,13 +40,13 @@ impl Writable for ComfyUi {
         false
     }
 
-    fn input_factor(
+    fn input_global_scale(
         &self,
         _: &Model,
         _: &Item,
-        _: FactorRole,
-    ) -> Option<(&'static str, FactorRole)> {
-        Some(("input_scale", FactorRole::Multiply))
+        _: GlobalScaleForm,
+    ) -> Option<(&'static str, GlobalScaleForm)> {
+        Some(("input_scale", GlobalScaleForm::Multiply))
     }
 
     fn holds(&self, format: Format) -> bool {

@@ -26,7 +26,7 @@ pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     for &(format, name) in &used {
         let targets = if used.len() == 1 { modules.all_targets() } else { modules.targets(format) };
         let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
-        if format == Format::NVFP4 && !model.scales.input_factors.is_empty() {
+        if format == Format::NVFP4 && !model.scales.input_global_scales.is_empty() {
             group["input_activations"] = scheme(format);
             group["input_activations"]["dynamic"] = "local".into();
         } else if model.activations == Activations::Dynamic {

@@ -9,9 +9,9 @@ use super::fp8;
 use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
-use super::schema::{Spelled, Spelling};
+use super::schema::{PartSchema, StorageSchema};
 use super::writable::{Activations, IsPacked, Labels, Writable};
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
@@ -47,7 +47,7 @@ impl Description for CompressedTensors {
             .map_or_else(by_names, |method| method == METHOD || is_of_auto_round(evidence.config))
     }
 
-    fn spellings(&self) -> Vec<Spelling> {
+    fn schemas(&self) -> Vec<StorageSchema> {
         [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(spell).into()
     }
 
@@ -78,11 +78,10 @@ impl Description for CompressedTensors {
         };
         let declared: Vec<_> =
             FORMATS.iter().map(|(format, _)| *format).filter(is_declared).collect();
-        let mut spellings = self.spellings();
+        let mut schemas = self.schemas();
         // Without a config, FP8 under these names could be several other layouts.
-        spellings
-            .retain(|spelling| !quantization.is_null() || spelling.format != Format::MXFP8_E4M3);
-        pool.gather(&spellings, |_| declared.clone())?;
+        schemas.retain(|schema| !quantization.is_null() || schema.format != Format::MXFP8_E4M3);
+        pool.gather(&schemas, |_| declared.clone())?;
         let tile = schemes.iter().find_map(|scheme| pair_of_sizes(&scheme["block_structure"]));
         tile.map_or(Ok(()), |tile| fp8::gather_tiles(pool, ["weight", "weight_scale"], tile))
     }
@@ -93,7 +92,7 @@ impl Description for CompressedTensors {
 }
 
 impl Writable for CompressedTensors {
-    fn spelling(&self, format: Format) -> Option<Spelling> {
+    fn schema(&self, format: Format) -> Option<StorageSchema> {
         FORMATS.iter().any(|(own, _)| *own == format).then(|| spell(format))
     }
 
@@ -101,13 +100,13 @@ impl Writable for CompressedTensors {
         true
     }
 
-    fn input_factor(
+    fn input_global_scale(
         &self,
         _: &Model,
         _: &Item,
-        _: FactorRole,
-    ) -> Option<(&'static str, FactorRole)> {
-        Some(("input_global_scale", FactorRole::Divide))
+        _: GlobalScaleForm,
+    ) -> Option<(&'static str, GlobalScaleForm)> {
+        Some(("input_global_scale", GlobalScaleForm::Divide))
     }
 
     fn fuses_layers(&self) -> bool {
@@ -143,7 +142,7 @@ impl Writable for CompressedTensors {
             _ if view.module().is_some_and(is_built_dense) => {
                 Some(Reason::of_layout("engines build it dense"))
             }
-            _ => self.misspelling(view, format),
+            _ => self.check_name_and_width(view, format),
         }
     }
 
@@ -200,14 +199,15 @@ fn is_of_auto_round(config: &Config) -> bool {
         && layers.chain([settings]).all(is_float)
 }
 
-fn spell(format: Format) -> Spelling {
+fn spell(format: Format) -> StorageSchema {
     if format == Format::MXFP8_E4M3 {
-        return Spelling::usual(format);
+        return StorageSchema::usual(format);
     }
-    Spelling {
-        elements: Spelled::new("weight_packed", Scalar::U8),
-        factor: (format == Format::NVFP4).then_some(("weight_global_scale", FactorRole::Divide)),
-        ..Spelling::usual(format)
+    StorageSchema {
+        elements: PartSchema::new("weight_packed", Scalar::U8),
+        global_scale: (format == Format::NVFP4)
+            .then_some(("weight_global_scale", GlobalScaleForm::Divide)),
+        ..StorageSchema::usual(format)
     }
 }
 

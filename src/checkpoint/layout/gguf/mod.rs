@@ -7,7 +7,7 @@ pub(crate) use write::architecture;
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use super::writable::Writable;
-use crate::checkpoint::decode::blocks::{Blocks, FactorRole, Packing, Scales};
+use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::decode::other_schemes::Scaled;
 use crate::checkpoint::decode::tensor_info::{Foreign, Storage, TensorInfo};
@@ -21,8 +21,8 @@ pub(crate) const ARCHITECTURE_KEY: &str = "general.architecture";
 
 pub(super) struct Gguf;
 
-/// The name of the factor that belongs to a weight.
-fn factor_name(weight: &str) -> String {
+/// The name of the global scale that belongs to a weight.
+fn global_scale_name(weight: &str) -> String {
     format!("{}.scale", short_name(weight))
 }
 
@@ -39,7 +39,7 @@ impl Description for Gguf {
         for Part { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
             let true_shape = evidence.metadata.get(&format!("{TRUE_SHAPE}{name}"));
             let has_scale =
-                ggml::is_multiplied(&name) && pool.get(&factor_name(&name), "").is_some();
+                ggml::is_multiplied(&name) && pool.get(&global_scale_name(&name), "").is_some();
             if matches!(dtype, Dtype::Scalar(_)) && true_shape.is_none() && !has_scale {
                 continue;
             }
@@ -78,10 +78,10 @@ fn reshaped(stored: Stored, shape: &str) -> TensorInfo {
 
 /// llama.cpp multiplies a product by the `.scale` beside its weight, of whatever type that is.
 fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
-    let name = factor_name(&tensor.name);
+    let name = global_scale_name(&tensor.name);
     if tensor.format() == Some(Format::NVFP4) {
-        let factors = pool.take(&name, "");
-        return pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)));
+        let global_scales = pool.take(&name, "");
+        return pool.add_blocks(tensor, global_scales.zip(Some(GlobalScaleForm::Multiply)));
     }
     let matrices = if let [experts, _, _] = *tensor.shape() { experts } else { 1 };
     let is_scaled = ggml::is_multiplied(&tensor.name)
@@ -114,6 +114,6 @@ fn storage_of(elements: Stored) -> Storage {
         elements,
         packing: Packing::Blocks,
         scales: Scales::Interleaved,
-        factors: None,
+        global_scales: None,
     }))
 }

@@ -1,10 +1,10 @@
 //! Writing GGUF: from a model whose family is known, or from any other GGUF.
 
-use super::{ARCHITECTURE_KEY, Gguf, factor_name};
-use crate::checkpoint::decode::blocks::FactorRole;
+use super::{ARCHITECTURE_KEY, Gguf, global_scale_name};
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
-use crate::checkpoint::layout::schema::Spelling;
+use crate::checkpoint::layout::schema::StorageSchema;
 use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;
@@ -56,20 +56,20 @@ impl Writable for Gguf {
         } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
         }
-        misfit(view, &Spelling::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
+        misfit(view, &StorageSchema::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
     }
 
     fn takes_any_float(&self, model: &Model, view: &View) -> bool {
         model.gguf_keys.is_none() || ggml::is_multiplied(&view.name)
     }
 
-    fn input_factor(
+    fn input_global_scale(
         &self,
         model: &Model,
         item: &Item,
-        _: FactorRole,
-    ) -> Option<(&'static str, FactorRole)> {
-        has_factor(model, item).then_some(("input_scale", FactorRole::Multiply))
+        _: GlobalScaleForm,
+    ) -> Option<(&'static str, GlobalScaleForm)> {
+        has_global_scale(model, item).then_some(("input_scale", GlobalScaleForm::Multiply))
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
@@ -92,11 +92,14 @@ impl Writable for Gguf {
             Content::Plain(dtype) if model.gguf_keys.is_some() => dtype,
             Content::Plain(dtype) => dense_type(item, dtype)?,
         };
-        let factors = has_factor(model, item).then(|| {
+        let global_scales = has_global_scale(model, item).then(|| {
             let experts = if item.shape.len() == 3 { item.shape[0] } else { 1 };
-            (Part::new(factor_name(&item.name), Scalar::F32, [experts]), FactorRole::Multiply)
+            (
+                Part::new(global_scale_name(&item.name), Scalar::F32, [experts]),
+                GlobalScaleForm::Multiply,
+            )
         });
-        Ok(Placement { factors, ..item.stored_as(dtype) })
+        Ok(Placement { global_scales, ..item.stored_as(dtype) })
     }
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
@@ -118,7 +121,7 @@ impl Writable for Gguf {
         labels.gguf_keys.retain(|(key, _)| !PATH_KEYS.contains(&&**key));
         let bare = items
             .iter()
-            .filter(|item| item.format() == Some(Format::NVFP4) && !has_factor(model, item));
+            .filter(|item| item.format() == Some(Format::NVFP4) && !has_global_scale(model, item));
         if let count @ 1.. = bare.count() {
             labels.warnings.push(warning!(FactorOmitted,
                 "nvfp4 has no factor in {count} of the tensors, where llama.cpp would misapply it; that costs accuracy on small weights"
@@ -132,7 +135,7 @@ impl Writable for Gguf {
 fn keep_inputs_wide(model: &Model, items: &[Item], labels: &mut Labels) {
     labels.gguf_keys.retain(|(key, _)| !key.starts_with("general.tensor_extra."));
     let is_made_for_them = |item: &Item| {
-        item.format() == Some(Format::NVFP4) && !model.scales.input_factors.is_empty()
+        item.format() == Some(Format::NVFP4) && !model.scales.input_global_scales.is_empty()
     };
     let is_fp4 = |item: &&Item| [Format::MXFP4, Format::NVFP4].map(Some).contains(&item.format());
     let names: Vec<_> = items
@@ -156,7 +159,7 @@ fn dense_type(item: &Item, dtype: Dtype) -> Result<Dtype> {
     Ok(if needs_f32 || dtype == Scalar::F64 { Scalar::F32.into() } else { dtype })
 }
 
-fn has_factor(model: &Model, item: &Item) -> bool {
+fn has_global_scale(model: &Model, item: &Item) -> bool {
     item.format() == Some(Format::NVFP4)
         && !item.role.is_vocabulary()
         && ggml::applies_scale(&architecture(model), &item.name, item.has_bias)

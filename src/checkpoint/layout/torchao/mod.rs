@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
-use super::schema::{Arrangement, ScaleOrder, Spelling};
+use super::schema::{Arrangement, ScaleOrder, StorageSchema};
 use super::writable::Writable;
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Format;
@@ -107,12 +107,13 @@ impl Entry {
     fn gather_blocks(&self, name: &str, stem: &str, format: Format, pool: &mut Pool) -> Result<()> {
         let elements = pool.require(stem, "qdata")?;
         let scales = pool.require(stem, "scale")?;
-        let has_factor = self.parts.iter().any(|part| part == "per_tensor_scale");
-        let factors = has_factor.then(|| pool.require(stem, "per_tensor_scale")).transpose()?;
+        let has_global_scale = self.parts.iter().any(|part| part == "per_tensor_scale");
+        let global_scales =
+            has_global_scale.then(|| pool.require(stem, "per_tensor_scale")).transpose()?;
 
         let arrangement =
             if format.element_type().bits() == 6 { Arrangement::Bytes } else { Arrangement::Rows };
-        let spelling = Spelling { arrangement, ..Spelling::usual(format) };
+        let schema = StorageSchema { arrangement, ..StorageSchema::usual(format) };
         let order = if self.data["is_swizzled_scales"] == true {
             ScaleOrder::Swizzled
         } else {
@@ -121,13 +122,13 @@ impl Entry {
         let found = &elements.part;
         let found_scales = &scales.part;
         ensure!(
-            spelling.accepts(found.dtype, found_scales.dtype),
+            schema.accepts(found.dtype, found_scales.dtype),
             InvalidFile,
             "{format} cannot be {} elements under {} scales",
             found.dtype,
             found_scales.dtype
         );
-        let tensor = spelling.read(name, [&elements, &scales], order).ok_or_else(|| {
+        let tensor = schema.read(name, [&elements, &scales], order).ok_or_else(|| {
             let scales = &found_scales.shape;
             let elements = &found.shape;
             error!(
@@ -135,6 +136,6 @@ impl Entry {
                 "scales of shape {scales:?} do not fit {format} elements of shape {elements:?}"
             )
         })?;
-        pool.add_blocks(tensor, factors.zip(Some(FactorRole::Multiply)))
+        pool.add_blocks(tensor, global_scales.zip(Some(GlobalScaleForm::Multiply)))
     }
 }

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
-use crate::checkpoint::decode::blocks::FactorRole;
+use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
-use crate::checkpoint::layout::schema::{Spelled, Spelling};
+use crate::checkpoint::layout::schema::{PartSchema, StorageSchema};
 use crate::checkpoint::layout::writable::{Labels, Writable, unless_linear};
 use crate::container::Scalar;
 use crate::error::Result;
@@ -32,16 +32,17 @@ impl Writable for Torchao {
         Format::NVFP4
     }
 
-    fn spelling(&self, format: Format) -> Option<Spelling> {
-        let usual = FORMATS.contains(&format).then(|| Spelling::usual(format))?;
+    fn schema(&self, format: Format) -> Option<StorageSchema> {
+        let usual = FORMATS.contains(&format).then(|| StorageSchema::usual(format))?;
         let is_mx = format.is_mx();
-        Some(Spelling {
-            elements: Spelled::new("_weight_qdata", usual.elements.dtype),
-            scales: Spelled::new(
+        Some(StorageSchema {
+            elements: PartSchema::new("_weight_qdata", usual.elements.dtype),
+            scales: PartSchema::new(
                 "_weight_scale",
                 if is_mx { Scalar::F8_E8M0 } else { Scalar::F8_E4M3 },
             ),
-            factor: (!is_mx).then_some(("_weight_per_tensor_scale", FactorRole::Multiply)),
+            global_scale: (!is_mx)
+                .then_some(("_weight_per_tensor_scale", GlobalScaleForm::Multiply)),
             ..usual
         })
     }
@@ -51,14 +52,14 @@ impl Writable for Torchao {
     }
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
-        unless_linear(view).or_else(|| self.misspelling(view, format))
+        unless_linear(view).or_else(|| self.check_name_and_width(view, format))
     }
 
     fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
-        let spelling = self.spelling(format).expect("the format was checked");
-        let mut placement = spelling.place(&item.name, &item.shape, axis);
-        // torchao takes a factor with an axis for one of each expert.
-        placement.factors.iter_mut().for_each(|(part, _)| part.shape.clear());
+        let schema = self.schema(format).expect("the format was checked");
+        let mut placement = schema.place(&item.name, &item.shape, axis);
+        // torchao takes a global scale with an axis for one of each expert.
+        placement.global_scales.iter_mut().for_each(|(part, _)| part.shape.clear());
         Ok(placement)
     }
 
