@@ -1,5 +1,7 @@
 //! The one reader of block-scaled tensors, whatever layout named their parts.
 
+use std::borrow::Cow;
+
 use super::ggml_blocks;
 use super::scalars::read_plain;
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
@@ -29,6 +31,31 @@ pub(crate) enum Packing {
     Unpadded,
     /// One code to a byte, without padding.
     Bytes,
+    /// In ggml's blocks, each of which has its scales too.
+    Ggml,
+}
+
+impl Packing {
+    /// The bytes that are stored for whole blocks of the two planes.
+    pub fn store<'a>(
+        self,
+        format: Format,
+        elements: &'a [u8],
+        scales: &[u8],
+    ) -> Result<Cow<'a, [u8]>> {
+        Ok(match self {
+            Self::Ggml => ggml_blocks::pack(format, elements, scales)?.into(),
+            Self::HighFirst => swap_halves(elements).into(),
+            Self::Blocks | Self::Unpadded | Self::Bytes => elements.into(),
+        })
+    }
+
+    /// Rounds new blocks to the nearest that it can store.
+    pub fn round_to_fit(self, format: Format, elements: &mut [u8], scales: &mut [u8]) {
+        if self == Self::Ggml {
+            ggml_blocks::round_to_fit(format, elements, scales);
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -179,7 +206,7 @@ impl Blocks {
         };
         let bytes = times(blocks, self.format.0.element_bytes());
         let elements = match self.packing {
-            Packing::Blocks => self.elements.read(bytes)?,
+            Packing::Blocks | Packing::Ggml => self.elements.read(bytes)?,
             Packing::HighFirst => swap_halves(&self.elements.read(bytes)?).into(),
             Packing::Unpadded | Packing::Bytes => self.repack(geometry, region)?.into(),
         };
@@ -241,7 +268,7 @@ impl Blocks {
 }
 
 /// From a plane to [`Packing::HighFirst`], or back.
-pub(crate) fn swap_halves(bytes: &[u8]) -> Vec<u8> {
+fn swap_halves(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().map(|byte| byte.rotate_left(4)).collect()
 }
 

@@ -1,7 +1,6 @@
 //! Where the bytes of one tensor go.
 
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
-use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::ScaleOrder;
 use crate::container::{Dtype, Scalar};
 use crate::tensor::Format;
@@ -56,9 +55,7 @@ impl Slots {
 
     /// Rounds new blocks to the nearest that can be stored here.
     pub fn round_to_fit(&self, elements: &mut [u8], scales: &mut [u8]) {
-        if let Some(format) = self.format().filter(|_| self.scales.is_none()) {
-            ggml_blocks::round_to_fit(format, elements, scales);
-        }
+        self.blocks.inspect(|blocks| blocks.packing.round_to_fit(blocks.format, elements, scales));
     }
 
     /// The type that the elements are stored in.

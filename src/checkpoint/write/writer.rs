@@ -6,8 +6,7 @@ use super::files::ShardFiles;
 use super::output::Output;
 use super::slots::{BlockRows, Slot, Slots};
 use crate::block::TensorFactor;
-use crate::checkpoint::decode::blocks::{Packing, check_scales, swap_halves};
-use crate::checkpoint::decode::ggml_blocks;
+use crate::checkpoint::decode::blocks::check_scales;
 use crate::checkpoint::decode::scalars::{cast_floats, scalar_of, with_float};
 use crate::checkpoint::decode::values::transpose;
 use crate::checkpoint::layout::ScaleOrder;
@@ -85,9 +84,10 @@ impl<'a> Writer<'a> {
         scales: &[u8],
     ) -> Result<()> {
         let BlockRows { format, row_len, packing, scale_order, .. } = slots.block_rows();
+        let stored = packing.store(format, elements, scales)?;
         let Some(scale_slot) = slots.scales else {
             let start = slots.dtype().bytes(region.units(row_len, 1).start);
-            return self.write_bytes(slots, start, &ggml_blocks::pack(format, elements, scales)?);
+            return self.write_bytes(slots, start, &stored);
         };
         let blocks = region.units(row_len, format.block_len());
         match scale_order {
@@ -99,10 +99,7 @@ impl<'a> Writer<'a> {
             }
         }
         let start = times(blocks, format.0.element_bytes()).start;
-        match packing {
-            Packing::HighFirst => self.write_bytes(slots, start, &swap_halves(elements)),
-            _ => self.write_bytes(slots, start, elements),
-        }
+        self.write_bytes(slots, start, &stored)
     }
 
     /// Writes a global scale for each place, or the same one in all.

@@ -112,7 +112,7 @@ fn storage_of(elements: Stored) -> Storage {
         format,
         axis: elements.part.shape.len() - 1,
         elements,
-        packing: Packing::Blocks,
+        packing: Packing::Ggml,
         scales: Scales::Interleaved,
         global_scales: None,
     }))

@@ -1,7 +1,7 @@
 //! Writing GGUF: from a model whose family is known, or from any other GGUF.
 
 use super::{ARCHITECTURE_KEY, Gguf, global_scale_name};
-use crate::checkpoint::decode::blocks::GlobalScaleForm;
+use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::schema::StorageSchema;
@@ -99,7 +99,7 @@ impl Writable for Gguf {
                 GlobalScaleForm::Multiply,
             )
         });
-        Ok(Placement { global_scales, ..item.stored_as(dtype) })
+        Ok(Placement { global_scales, packing: Packing::Ggml, ..item.stored_as(dtype) })
     }
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
