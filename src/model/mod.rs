@@ -27,9 +27,9 @@ mod vectors;
 mod weights;
 
 pub(crate) use calibration::{
-    Calibrating, Calibrator, Fitted, LayerResult, Rescaled, Streams, Tokens, Treatment,
+    Calibrating, Calibrator, Fitted, LayerResult, Rescaled, Streams, Treatment,
 };
-pub use calibration::{Calibration, Estimate, Solver};
+pub use calibration::{Calibration, Estimate, Solver, TokenWeights};
 pub use evaluation::Evaluation;
 pub(crate) use roundings::Roundings;
 pub use score::{FormatScore, FormatScores, Score};

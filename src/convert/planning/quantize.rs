@@ -14,7 +14,7 @@ use crate::convert::plan::Plan;
 use crate::convert::recipe::patterns::Globs;
 use crate::error::{Locate, Result};
 #[cfg(feature = "model")]
-use crate::model::{Calibrator, Tokens};
+use crate::model::Calibrator;
 use crate::progress::{Monitor, Progress};
 use crate::tensor::Format;
 
@@ -109,8 +109,7 @@ fn plan<'a>(
 
 #[cfg(feature = "model")]
 fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
-    let tokens = if recipe.weighs_tokens { Tokens::ByEffect } else { Tokens::Alike };
-    recipe.calibration.as_ref().map(|own| Calibrator::new(own, tokens, source)).transpose()
+    recipe.calibration.as_ref().map(|own| Calibrator::new(own, recipe.is_mix, source)).transpose()
 }
 
 impl<'a> Draft<'a> {

@@ -35,7 +35,8 @@ struct RecipeFile {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     dynamic_activations: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    weigh_tokens: bool,
+    #[serde(rename = "weigh_tokens")]
+    is_mix: bool,
     #[serde(default)]
     patterns: Vec<Pattern>,
 }
@@ -69,7 +70,7 @@ impl Recipe {
             scale_rule: self.scale_rule,
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
-            weigh_tokens: self.weighs_tokens,
+            is_mix: self.is_mix,
             patterns: self.patterns.clone(),
         };
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
@@ -124,15 +125,8 @@ impl Pattern {
 
 impl RecipeFile {
     fn into_recipe(self) -> Result<Recipe> {
-        let Self {
-            version,
-            format,
-            scale_rule,
-            dtype,
-            dynamic_activations,
-            weigh_tokens,
-            patterns,
-        } = self;
+        let Self { version, format, scale_rule, dtype, dynamic_activations, is_mix, patterns } =
+            self;
         ensure!(
             version == VERSION,
             Unsupported,
@@ -140,14 +134,7 @@ impl RecipeFile {
         );
         let activations =
             if dynamic_activations { Activations::Dynamic } else { Activations::Dense };
-        Ok(Recipe {
-            scale_rule,
-            dtype,
-            activations,
-            weighs_tokens: weigh_tokens,
-            patterns,
-            ..Recipe::new(format)
-        })
+        Ok(Recipe { scale_rule, dtype, activations, is_mix, patterns, ..Recipe::new(format) })
     }
 }
 

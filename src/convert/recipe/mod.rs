@@ -36,8 +36,8 @@ pub struct Recipe {
     pub(in crate::convert) activations: Activations,
     pub(in crate::convert) dtype: Option<DenseType>,
     pub(in crate::convert) target_size: Option<u64>,
-    /// Whether calibration has each token count by its effect, as it does for a target size.
-    pub(in crate::convert) weighs_tokens: bool,
+    /// Whether its formats are, or were, chosen for a target size.
+    pub(in crate::convert) is_mix: bool,
     #[cfg(feature = "model")]
     pub(in crate::convert) calibration: Option<Calibration>,
 }
@@ -60,7 +60,7 @@ impl Recipe {
             activations: Activations::Dense,
             dtype: None,
             target_size: None,
-            weighs_tokens: false,
+            is_mix: false,
             #[cfg(feature = "model")]
             calibration: None,
         }
@@ -127,7 +127,7 @@ impl Recipe {
     /// ```
     pub fn target_size(mut self, bytes: u64) -> Self {
         self.target_size = Some(bytes);
-        self.weighs_tokens = true;
+        self.is_mix = true;
         self
     }
 

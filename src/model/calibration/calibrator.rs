@@ -9,7 +9,7 @@ use super::expert_samples::ENOUGH_TOKENS;
 use super::fitting::{Fitting, LayerResult, Streams, Treatment};
 use super::layer_fit::{fit, fit_head};
 use super::sensitivity::{BATCH_WINDOWS, Sensitivity};
-use super::{Calibration, DEFAULT_WINDOWS, MAX_WINDOWS, WEIGHED_WINDOWS};
+use super::{Calibration, TokenWeights};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
@@ -25,28 +25,6 @@ use crate::warning::{Warning, warning};
 
 /// A text that falls short of what was asked for must still fill this many, if it stands alone.
 const FEWEST_WINDOWS: usize = 8;
-
-/// How much each token counts in the fit.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Tokens {
-    Alike,
-    /// By its effect on the predictions, which takes a backward pass.
-    ByEffect,
-}
-
-impl Tokens {
-    /// The number of windows: that which was `asked` for, or else the usual one.
-    fn windows(self, asked: Option<usize>) -> Result<usize> {
-        let usual = if self == Self::Alike { DEFAULT_WINDOWS } else { WEIGHED_WINDOWS };
-        let windows = asked.unwrap_or(usual);
-        ensure!(
-            (1..=MAX_WINDOWS).contains(&windows),
-            InvalidArgument,
-            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
-        );
-        Ok(windows)
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Calibrator {
@@ -69,14 +47,11 @@ pub(crate) struct Calibrator {
 }
 
 impl Calibrator {
-    /// Refuses, before any work, what cannot be run or will not fit in memory.
-    pub fn new(
-        calibration: &Calibration,
-        counting: Tokens,
-        checkpoint: &Checkpoint,
-    ) -> Result<Self> {
-        let Calibration { ref text, samples, seed, windows } = *calibration;
-        let windows = counting.windows(windows)?;
+    /// Refuses, before any work, what cannot be run or will not fit in memory. `is_mix` tells
+    /// whether the formats are chosen for a size.
+    pub fn new(calibration: &Calibration, is_mix: bool, checkpoint: &Checkpoint) -> Result<Self> {
+        let Calibration { ref text, samples, seed, .. } = *calibration;
+        let (token_weights, windows) = calibration.settle(is_mix)?;
         let network = Network::new(checkpoint, Activations::Dense)?;
         let samples = match network.head_parts() {
             Ok(_) => samples,
@@ -107,7 +82,8 @@ impl Calibrator {
         let calibrator = Self {
             sampled,
             // Without a head there are no predictions to weigh them by.
-            weighs_tokens: counting == Tokens::ByEffect && network.weights.head().is_ok(),
+            weighs_tokens: token_weights == TokenWeights::ByGradient
+                && network.weights.head().is_ok(),
             sensitivity: None,
             openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
             tokens,

@@ -11,16 +11,17 @@ mod sensitivity;
 mod smoothing;
 mod solver;
 
-pub(crate) use calibrator::{Calibrating, Calibrator, Tokens};
+pub(crate) use calibrator::{Calibrating, Calibrator};
 pub use cost::Estimate;
 pub(crate) use fitting::Streams;
 pub(crate) use fitting::{Fitted, LayerResult, Rescaled, Treatment};
 pub use solver::Solver;
 
 use super::Text;
+use crate::error::{Result, ensure};
 
 const DEFAULT_WINDOWS: usize = 24;
-/// Tokens that count unequally are worth fewer.
+/// that count unequally are worth fewer.
 const WEIGHED_WINDOWS: usize = 30;
 const MAX_WINDOWS: usize = 4096;
 
@@ -51,6 +52,17 @@ pub struct Calibration {
     samples: bool,
     seed: u64,
     windows: Option<usize>,
+    token_weights: Option<TokenWeights>,
+}
+
+/// How much each token counts in a layer's Hessian.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TokenWeights {
+    /// All alike, as in GPTQ.
+    Uniform,
+    /// By the gradient of the model's predictions, which takes a backward pass and twice the time.
+    ByGradient,
 }
 
 impl Calibration {
@@ -68,7 +80,7 @@ impl Calibration {
 
     /// On text that the model samples itself.
     pub fn self_sampled(seed: u64) -> Self {
-        Self { text: None, samples: true, seed, windows: None }
+        Self { text: None, samples: true, seed, windows: None, token_weights: None }
     }
 
     /// The seed of the windows that the model samples; 0 by default.
@@ -78,9 +90,36 @@ impl Calibration {
     }
 
     /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
-    /// or 30 for a [target size](crate::Recipe::target_size) and the recipe that it comes to.
+    /// or 30 where tokens count [by their gradients](Self::token_weights).
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = Some(count);
         self
+    }
+
+    /// By default they are uniform, but by gradient for a [target size](crate::Recipe::target_size)
+    /// and for the recipe that it gives. Only a backward pass measures each tensor's sensitivity.
+    pub fn token_weights(mut self, weights: TokenWeights) -> Self {
+        self.token_weights = Some(weights);
+        self
+    }
+
+    /// The token weights and the number of windows, with their defaults filled in.
+    fn settle(&self, is_mix: bool) -> Result<(TokenWeights, usize)> {
+        let weights = self.token_weights.unwrap_or(if is_mix {
+            TokenWeights::ByGradient
+        } else {
+            TokenWeights::Uniform
+        });
+        let windows = self.windows.unwrap_or(if weights == TokenWeights::Uniform {
+            DEFAULT_WINDOWS
+        } else {
+            WEIGHED_WINDOWS
+        });
+        ensure!(
+            (1..=MAX_WINDOWS).contains(&windows),
+            InvalidArgument,
+            "calibration takes 1 to {MAX_WINDOWS} windows, not {windows}"
+        );
+        Ok((weights, windows))
     }
 }
