@@ -1,4 +1,4 @@
-"""Arrays from one number type to another, with no block scale."""
+"""`encode` and `decode`: casting arrays between number types, with no block scale."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reading tensors from any checkpoint, and saving some."""
+"""`open` reads tensors from a checkpoint in any layout, and `save` writes safetensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ._arrays import Array, Dtype, as_dtype, is_torch, name_of
 from ._options import Size, StrPath, flags
 from ._tensor import MxTensor, ends_of, inner_of
 
-#: safetensors' name for each of numpy's. No float holds all values of these.
+#: safetensors' name for each numpy dtype. No float holds all values of these.
 _EXACT_TYPES = {"bool": "BOOL", "complex64": "C64"} | {
     f"{sign}int{bits}": f"{sign.upper() or 'I'}{bits}"
     for sign in ["", "u"]

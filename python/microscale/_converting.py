@@ -1,4 +1,4 @@
-"""The commands that write a checkpoint."""
+"""The commands that write a checkpoint: quantize, dequantize, and convert to another layout."""
 
 import warnings
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The commands that read checkpoints, and write none."""
+"""The commands that write no checkpoint: inspect, check, compare, evaluate and formats."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""From the names of a model's parameters to those of its checkpoint."""
+"""Mapping a torch model's parameter names to its checkpoint's tensor names."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -12,7 +12,7 @@ from ._tensor import MxTensor, inner_of
 def as_stored(
     checkpoint: _native.Checkpoint, tensors: Mapping[str, MxTensor]
 ) -> dict[str, MxTensor]:
-    """The same rows under the checkpoint's names. What it has no place for is a `KeyError`."""
+    """`tensors` under the checkpoint's names. One that it has no place for is a `KeyError`."""
     for tensor in tensors.values():
         inner_of(tensor)
     names, config = set(checkpoint.names()), checkpoint.config_json()
@@ -46,9 +46,9 @@ def with_prefix_of(names: Collection[str], tensors: Mapping[str, MxTensor]) -> d
         {change.apply(name): tensor for name, tensor in tensors.items()} for change in best[:2]
     ]
     if len(best) > 1:
-        examples = " or ".join(repr(next(name for name in own if name in names)) for own in renamed)
+        examples = " or ".join(repr(next(name for name in fit if name in names)) for fit in renamed)
         raise ValueError(
-            f"the tensors fit in several places, as {examples}; give their whole names"
+            f"the tensor names match in several places, such as {examples}; give them in full"
         )
     return renamed[0]
 

@@ -1,4 +1,4 @@
-"""The keywords of the commands, as their flags."""
+"""Turning Python keywords into command-line flags, which the Rust side parses."""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Dense arrays to blocks."""
+"""`quantize` and `fake_quantize`: round-to-nearest quantization of one dense array."""
 
 from typing import Any, TypeVar
 
@@ -40,16 +40,16 @@ def quantize(
             `nvfp4`. A suffix as in `mxfp4-b16` sets another block length.
         axis: The axis that blocks run along: the one that a product will contract.
         scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. The default is the standard's
-            `floor`, and for NVFP4 ModelOpt's formula.
+            `floor`, and for NVFP4 ModelOpt's formula. `mse` is a scale search.
         rounding: `ties-to-even`, `ties-away`, `ties-toward-zero`, `toward-zero`, `up`, `down` or
             `stochastic`.
         seed: Of stochastic rounding.
         position: Where the values stand in a larger whole, whose pieces then draw their own noise.
         overflow: What values beyond the range of their block become: `saturate`, or `non-finite`.
-        tensor_amax: The magnitude that NVFP4's factor is chosen for, instead of the largest value.
+        tensor_amax: The magnitude that NVFP4's global scale is chosen for, instead of the largest.
         scales: A `uint8` code for each block, as `MxTensor.scales` has them, in place of a rule.
             `encode` makes them of floats, with `e8m0`, or with `e4m3` for NVFP4.
-        factor: What NVFP4 multiplies the given `scales` by.
+        factor: NVFP4's global scale, which multiplies the given `scales`.
     """
     rare = None
     if scales is not None or position or overflow != "saturate" or factor != 1.0:
@@ -113,7 +113,7 @@ def _check_given(
     scales: Array | None, factor: float, scale_rule: str | None, tensor_amax: float | None
 ) -> None:
     if scales is None and factor != 1.0:
-        raise ValueError("factor goes with given scales; tensor_amax chooses it for others")
+        raise ValueError("factor needs given scales; without them, set tensor_amax instead")
     if scales is not None and (scale_rule is not None or tensor_amax is not None):
         raise ValueError("given scales take no scale_rule and no tensor_amax")
 

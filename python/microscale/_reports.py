@@ -32,7 +32,7 @@ class ErrorStats:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineReport:
-    """An engine that runs the output right. Unless it `was_run`, that rests on its source."""
+    """An engine that runs the output right. Unless it `was_run`, only its code was checked."""
 
     name: str
     was_run: bool
@@ -203,11 +203,11 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin is types.UnionType:
         return _typed(arguments[0], value)
     if origin is dict:
-        return {key: _typed(arguments[1], own) for key, own in value.items()}
+        return {key: _typed(arguments[1], item) for key, item in value.items()}
     if origin is not None:
-        return origin(_typed(arguments[0], own) for own in value)
+        return origin(_typed(arguments[0], item) for item in value)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{own.name: _typed(own.type, value.get(own.name)) for own in fields(kind)})
+        return kind(**{f.name: _typed(f.type, value.get(f.name)) for f in fields(kind)})
     return value
 
 

@@ -1,4 +1,4 @@
-"""Moving whole rows of quantized tensors, which never cuts a block."""
+"""Concatenating and gathering whole rows of quantized tensors, which never cuts a block."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FACTOR = np.dtype([("value", np.float32), ("divides", bool)])
 
 @dataclass(frozen=True)
 class Rows:
-    """Each array has an entry for each row."""
+    """Quantized rows. Each array has an entry for each row; `factors` are the global scales."""
 
     format: str
     elements: np.ndarray
@@ -24,9 +24,11 @@ class Rows:
     @staticmethod
     def of(tensors: Sequence[MxTensor]) -> Rows:
         """The rows of one tensor after another, which have the same format and row length."""
-        elements = [own.elements.reshape(-1, own.elements.shape[-1]) for own in tensors]
-        scales = [own.scales.reshape(-1, own.scales.shape[-1]) for own in tensors]
-        factors = [_factors(own, len(rows)) for own, rows in zip(tensors, scales, strict=True)]
+        elements = [tensor.elements.reshape(-1, tensor.elements.shape[-1]) for tensor in tensors]
+        scales = [tensor.scales.reshape(-1, tensor.scales.shape[-1]) for tensor in tensors]
+        factors = [
+            _factors(tensor, len(rows)) for tensor, rows in zip(tensors, scales, strict=True)
+        ]
         return Rows(tensors[0].format, *map(np.concatenate, [elements, scales, factors]))
 
     def take(self, indices: np.ndarray) -> Rows:
@@ -35,13 +37,15 @@ class Rows:
         )
 
     def as_tensor(self, shape: Sequence[int], axis: int) -> MxTensor:
-        """Its factors are one for all rows if they can be, and else one for each outer index."""
+        """A tensor with one global scale if the rows allow it, else one for each outer index."""
         for count in [1, shape[1 if axis == 0 else 0]]:
             parts = self.factors.reshape(count, -1)
             if (parts == parts[:, :1]).all():
                 factors = parts[:, 0]["value"].tolist(), parts[:, 0]["divides"].tolist()
                 return assemble(self.format, shape, axis, self.elements, self.scales, *factors)
-        raise ValueError("rows with different nvfp4 factors cannot share one matrix of a stack")
+        raise ValueError(
+            "rows with different nvfp4 global scale factors cannot share one matrix of a stack"
+        )
 
 
 def _factors(tensor: MxTensor, rows: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The quantized tensor."""
+"""`MxTensor`, the quantized tensor: its codes and scales, dequantizing, and matrix products."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class MxTensor:
 
     @property
     def factors(self) -> NDArray[np.float32]:
-        """What NVFP4's scales are multiplied by: one number, or one for each `self[index]`."""
+        """NVFP4's global scale, as a multiplier: one number, or one for each `self[index]`."""
         stored, divides = self._inner.factors()
         factors = np.array(stored, np.float32)
         return np.reciprocal(factors, out=factors, where=divides)
@@ -131,7 +131,7 @@ class MxTensor:
         return as_dtype(self._inner.dequantize(name_of(dtype)), dtype)
 
     def linear(self, x: Array | MxTensor) -> Any:
-        """A linear layer without bias, straight from this matrix's packed weights.
+        """A linear layer without bias, straight from this matrix's quantized weights.
 
         It contracts `axis` with the last axis of `x`, in `float32`, with the same bits on any
         processor and in any batch. The result has the kind, dtype and device of `x`. For a
@@ -161,7 +161,9 @@ class MxTensor:
     def __getitem__(self, index: SupportsIndex | slice) -> MxTensor:
         """An index or a range of the first axis that is not `axis`, without a copy."""
         if self.ndim < 2:
-            raise IndexError("a vector has no axis but that of its blocks")
+            raise IndexError(
+                "a quantized vector cannot be indexed: its only axis is the block axis"
+            )
         count = self._other_lens()[0]
         if isinstance(index, slice):
             return MxTensor(self._inner.slice_outer(*ends_of(index, count)))
@@ -219,5 +221,5 @@ def ends_of(part: slice, count: int) -> tuple[int, int]:
         raise TypeError(f"expected a slice, not {type(part).__name__}")
     start, stop, step = part.indices(count)
     if step != 1:
-        raise IndexError("a slice of packed rows takes no step")
+        raise IndexError("a slice of quantized rows takes no step")
     return start, max(start, stop)

@@ -1,4 +1,4 @@
-"""Threads, and the progress of long work."""
+"""The thread count, and the progress bars and callbacks of long calls."""
 
 import shutil
 import sys
@@ -37,6 +37,8 @@ def get_num_threads() -> int:
 
 @dataclass(frozen=True)
 class Watch:
+    """The thread count and the progress callback of one native call."""
+
     threads: int | None
     show: Callable[[str, int, int], object] | None
 

@@ -84,7 +84,7 @@ def quantize_checkpoint(
 
 @dataclass(frozen=True)
 class _Job:
-    """What a worker makes an equal plan of."""
+    """What a worker needs to rebuild the driver's plan."""
 
     source: str
     adapters: list[str]

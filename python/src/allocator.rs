@@ -1,5 +1,5 @@
-//! Huge pages for large results, as numpy asks for. In small ones, page faults take as long as the
-//! kernels that fill them.
+//! The extension's allocator, which asks for huge pages for large results, as numpy does. In small
+//! pages, page faults take as long as the kernels that fill them.
 #![cfg(target_os = "linux")]
 #![expect(unsafe_code, reason = "an allocator is an unsafe trait")]
 

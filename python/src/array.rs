@@ -1,4 +1,4 @@
-//! Arrays that Python lends, from numpy or by DLPack, and those that it gets back.
+//! Borrowing Python's arrays without a copy, from numpy or by DLPack, and returning numpy arrays.
 
 use bytemuck::Pod;
 use dlpark::ffi::{DLDataTypeCode, DLDeviceType};
@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 /// numpy's own limit, before its second version.
 const MAX_RANK: usize = 32;
 
-/// A type of dense values. Python names it as numpy does.
+/// The dtype of dense values. Python names it as numpy does.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     F64,
@@ -83,7 +83,7 @@ pub fn to_numpy<T: Dense>(py: Python<'_>, values: ArrayD<T>) -> PyResult<Bound<'
     Ok(PyArray::from_owned_array(py, bits).into_any())
 }
 
-/// Someone else's values in the CPU's memory, of any strides.
+/// An array borrowed from Python, in the CPU's memory, of any strides.
 pub struct Lent<'py> {
     /// `None` for bytes.
     kind: Option<Kind>,

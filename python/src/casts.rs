@@ -1,4 +1,4 @@
-//! Arrays from one number type to another, with no block scale.
+//! Bindings of `encode` and `decode`: casting arrays between number types, with no block scale.
 
 use anyhow::Result;
 use microscale::cast::{decode_as, encode_as};

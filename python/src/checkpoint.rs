@@ -1,4 +1,4 @@
-//! Reading and saving tensors.
+//! Bindings for opening a checkpoint, reading its tensors, and saving tensors as safetensors.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,7 +23,7 @@ const ANY_LEN: usize = usize::MAX;
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub inner: microscale::Checkpoint,
-    /// As the caller named it.
+    /// The path or Hugging Face id, as the caller gave it.
     pub source: PathBuf,
     #[pyo3(get)]
     warning: Option<String>,
@@ -53,13 +53,13 @@ impl Checkpoint {
 
     #[pyo3(signature = (adapter=None))]
     fn whole_model(&self, py: Python<'_>, adapter: Option<PathBuf>) -> PyResult<Self> {
-        let own = self.clone();
+        let this = self.clone();
         abandonable(py, move || {
             let merge =
                 |model: microscale::Checkpoint, adapter| model.with_adapter(hub::resolve(adapter)?);
             Ok(Self {
-                inner: adapter.into_iter().try_fold(hub::with_base(own.inner)?, merge)?,
-                ..own
+                inner: adapter.into_iter().try_fold(hub::with_base(this.inner)?, merge)?,
+                ..this
             })
         })
     }

@@ -1,4 +1,4 @@
-//! The commands that write no checkpoint, and the command line itself.
+//! Bindings of `inspect`, `check`, `compare`, `eval` and `formats`, and of the command line itself.
 
 use std::ffi::OsString;
 use std::fmt::Display;

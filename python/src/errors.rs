@@ -16,7 +16,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 
-/// Does work in Rust, whose errors and panics it raises.
+/// Runs `work`, and turns its errors and panics into Python exceptions.
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         let words = panic.downcast_ref::<String>().map(String::as_str);
@@ -45,8 +45,8 @@ pub fn check_room(len: usize, bytes_each: usize) -> PyResult<()> {
 }
 
 fn exception(error: anyhow::Error) -> PyErr {
-    if let Some(own) = error.downcast_ref::<Error>() {
-        return Python::attach(|py| of_library(py, own));
+    if let Some(error) = error.downcast_ref::<Error>() {
+        return Python::attach(|py| of_library(py, error));
     }
     if let Some(source) = error.downcast_ref::<io::Error>() {
         return io::Error::new(source.kind(), format!("{error:#}")).into();

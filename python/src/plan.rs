@@ -1,4 +1,4 @@
-//! Quantizing, dequantizing and converting checkpoints.
+//! Bindings of `Plan`, which quantizes, dequantizes or converts a checkpoint, whole or in parts.
 
 use anyhow::{Context, Result};
 use microscale::cli::options::{self, Convert, Dequantize, Quantize};

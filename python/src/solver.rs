@@ -1,4 +1,5 @@
-//! What calibrating a model in memory needs.
+//! Bindings for `microscale.torch`: which format each parameter gets, and the GPTQ-style solver,
+//! which quantizes one weight from its Hessian.
 
 use microscale::cli::options::{self, RecipeOptions};
 use microscale::ndarray::{ArrayView2, Ix2};
@@ -25,11 +26,11 @@ pub fn assign(
     flags: Flags,
     shapes: Vec<(String, Vec<usize>)>,
 ) -> PyResult<Vec<Option<Assignment>>> {
-    let convert = |own: microscale::Assignment| Assignment {
-        format: own.format.to_string(),
-        scale_rule: own.scale_rule.map(|rule| rule.to_string()),
-        axis: own.block_axis.index(),
-        group: own.group,
+    let convert = |assigned: microscale::Assignment| Assignment {
+        format: assigned.format.to_string(),
+        scale_rule: assigned.scale_rule.map(|rule| rule.to_string()),
+        axis: assigned.block_axis.index(),
+        group: assigned.group,
     };
     guarded(|| {
         let tensors = shapes.iter().map(|(name, shape)| (&**name, &**shape));
@@ -37,7 +38,7 @@ pub fn assign(
             &options::parse::<RecipeOptions>(flags)?.build(Format::MXFP4)?,
             tensors,
         )?;
-        Ok(assigned.into_iter().map(|own| own.map(convert)).collect())
+        Ok(assigned.into_iter().map(|entry| entry.map(convert)).collect())
     })
 }
 

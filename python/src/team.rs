@@ -1,4 +1,4 @@
-//! Products on torch's own OpenMP threads.
+//! Running quantized matrix products on torch's own OpenMP threads.
 //!
 //! After each of torch's operators they spin for milliseconds. So between two such operators, a
 //! pool of ours would wait for the cores, and gain nothing over one thread.
@@ -64,7 +64,7 @@ impl Team {
         // shared and never unwinds.
         unsafe { (self.parallel)(enter, (&raw mut caught).cast(), self.threads.into(), 0) };
         let outcomes = outcomes.into_inner().unwrap_or_else(PoisonError::into_inner);
-        outcomes.into_iter().try_for_each(|own| own.unwrap_or_else(|panic| resume_unwind(panic)))
+        outcomes.into_iter().try_for_each(|end| end.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The quantized tensor.
+//! Bindings of `quantize` and of the quantized tensor, which Python's `MxTensor` wraps.
 
 use microscale::element::{Float, Overflow, Rounding};
 use microscale::ndarray::{Array2, ArrayD, ArrayView1, ArrayViewD, Axis};
@@ -16,12 +16,12 @@ use crate::threads::{FEW_VALUES, compute};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor(pub MxTensor);
 
-/// What few calls of `quantize` have.
+/// The options of `quantize` that few calls set.
 #[derive(FromPyObject)]
 pub struct RareOptions<'py> {
     overflow: String,
     position: u64,
-    /// They take the place of a rule, under the factor.
+    /// Given scales, in place of a rule. `factor` is their global scale.
     scales: Option<Lent<'py>>,
     factor: f32,
 }
@@ -126,7 +126,7 @@ impl Tensor {
         lend(this, MxTensor::scale_bytes)
     }
 
-    /// Each factor, and whether it divides.
+    /// Each global scale, and whether it divides.
     fn factors(&self) -> (Vec<f32>, Vec<bool>) {
         let split = |factor: &TensorFactor| match *factor {
             TensorFactor::Divide(divisor) => (divisor, true),
@@ -158,7 +158,7 @@ impl Tensor {
         })
     }
 
-    /// `x` has any axes before its last, and so has the result. `team` is a number of torch's threads.
+    /// `x` has any axes before its last, and so has the result. `team` counts torch's threads.
     fn linear<'py>(
         &self,
         py: Python<'py>,
@@ -278,9 +278,9 @@ fn rounding_of(name: &str, seed: u64) -> PyResult<Rounding> {
         ("down", Rounding::Down),
         ("stochastic", Rounding::Stochastic { seed }),
     ];
-    let found = all.iter().find(|(own, _)| *own == name).map(|&(_, rounding)| rounding);
+    let found = all.iter().find(|(known, _)| *known == name).map(|&(_, rounding)| rounding);
     found.ok_or_else(|| {
-        let names = all.map(|(own, _)| own).join(", ");
+        let names = all.map(|(known, _)| known).join(", ");
         PyValueError::new_err(format!("unknown rounding `{name}`; expected one of {names}"))
     })
 }

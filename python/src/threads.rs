@@ -1,4 +1,4 @@
-//! The threads that do the work.
+//! The extension's rayon thread pool, which survives a fork, and running work without the GIL.
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, Once, PoisonError};
@@ -14,7 +14,7 @@ pub const FEW_VALUES: usize = 1 << 14;
 /// As much as the main thread has, on which the command makes its plans.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Unlike rayon's global pool, it can be resized, and made anew in a forked child.
+/// The shared pool. Unlike rayon's global one, it can be resized, and made anew in a forked child.
 static SHARED: Mutex<Option<Pool>> = Mutex::new(None);
 
 struct Pool {

@@ -1,4 +1,4 @@
-//! Long work, which shows its progress and ends on Ctrl-C.
+//! Running long work on other threads, while the calling one shows its progress and handles Ctrl-C.
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -22,7 +22,7 @@ pub type Observer<'a> = &'a mut (dyn FnMut(Progress) -> ControlFlow<()> + Send);
 #[derive(Default, FromPyObject)]
 pub struct Watch {
     threads: Option<NonZeroUsize>,
-    /// It is called with a stage, the work done and the total, and may raise.
+    /// The progress callback. It takes a stage, the work done and the total, and may raise.
     show: Option<Py<PyAny>>,
 }
 

@@ -1,11 +1,12 @@
-//! Encoding and decoding one block of any format.
+//! The scalar reference for quantizing and dequantizing MX and NVFP4 blocks. The SIMD kernels match
+//! it bit for bit, and fall back on it for special values.
 
 use super::{ScaleRule, TensorFactor, amax, nvfp4, packing};
 use crate::element::{Float, NumberType, Overflow, Rounding};
 
 pub(crate) const MAX_BLOCK_LEN: usize = 128;
 
-/// What a block holds.
+/// A block's element type, scale type and length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BlockFormat {
     pub element: NumberType,
@@ -133,7 +134,7 @@ impl Encoder {
         });
     }
 
-    /// The same under the `scales` that are there, but for blocks that are not finite.
+    /// Encodes a run of blocks under the given `scales`. A block that is not finite gets a NaN one.
     pub fn quantize_under<T: Float>(
         &self,
         global_scale: TensorFactor,

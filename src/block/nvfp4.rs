@@ -1,4 +1,5 @@
-//! The scales of NVFP4: an E4M3 per block, under an `f32` global scale per tensor.
+//! NVFP4's scales: an E4M3 per block, by ModelOpt's formula or by scale search (`ScaleRule::Mse`),
+//! under an `f32` global scale per tensor.
 //!
 //! All arithmetic is `f32`, in the order that NVIDIA's ModelOpt uses.
 
@@ -7,14 +8,15 @@ use core::ops::RangeInclusive;
 use super::{BlockFormat, ScaleRule, amax, pairwise_sum};
 use crate::element::{E2M1, E4M3};
 
-/// The scale codes that `Mse` tries, relative to the default one. Six codes up, the block's
-/// largest element lands near 4 rather than 6, where the grid is denser.
+/// The scale codes that the scale search tries, relative to the default one. Six codes up, the
+/// block's largest element lands near 4 rather than 6, where the grid is denser.
 pub(crate) const NVFP4_SEARCH: RangeInclusive<i32> = -2..=6;
 
 /// The largest element under the largest block scale: the magnitude whose global scale is 1.
 pub(crate) const NVFP4_RANGE: f32 = E2M1::MAX.to_f32() * E4M3::MAX.to_f32();
 
-/// The global scale of NVFP4: `weight_scale_2` in ModelOpt, `weight_global_scale` in compressed-tensors.
+/// The global scale of NVFP4: `weight_scale_2` in ModelOpt, `weight_global_scale` in
+/// compressed-tensors.
 ///
 /// Vendors store it either way up. The reciprocal of an `f32` is rounded, so the direction is
 /// kept in order to decode exactly as they do.
@@ -50,7 +52,7 @@ pub(crate) fn nvfp4_global_scale(amax: f32) -> f32 {
     (amax / NVFP4_RANGE).max(f32::MIN_POSITIVE)
 }
 
-/// The scale code for a block.
+/// The scale code for a block: ModelOpt's, or under `Mse` the best of the scale search.
 pub(super) fn choose(rule: Option<ScaleRule>, global_scale: f32, values: &[f64]) -> u8 {
     let amax = amax(values) as f32;
     if !amax.is_finite() {
@@ -72,7 +74,7 @@ pub(super) fn choose(rule: Option<ScaleRule>, global_scale: f32, values: &[f64])
     best.1
 }
 
-/// In units of the global scale, so that it neither overflows nor vanishes.
+/// A block's squared error. In units of the global scale, it neither overflows nor vanishes.
 fn squared_error(scale_code: u8, global_scale: f32, values: &[f64]) -> f32 {
     let scale = E4M3::TYPE.value(scale_code.into()) as f32;
     let mut terms = [0.0; BlockFormat::NVFP4.len];

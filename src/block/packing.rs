@@ -1,4 +1,5 @@
-//! Codes as one LSB-first bit stream. Eight codes of `bits` bits fill `bits` bytes.
+//! Scalar bit packing of codes, as one LSB-first stream. Eight codes of `bits` bits fill `bits`
+//! bytes.
 
 /// Packs one code per byte of `codes`, whose length is a multiple of eight.
 pub(crate) fn pack(bits: u32, codes: &[u8], packed: &mut [u8]) {

@@ -1,4 +1,5 @@
-//! Choosing the E8M0 scale of an MX block.
+//! Choosing the E8M0 scale of an MX block: from its largest magnitude (amax), or by a scale search
+//! for the least squared error (`ScaleRule::Mse`).
 
 use core::fmt;
 use core::str::FromStr;
@@ -33,7 +34,7 @@ pub enum ScaleRule {
     Ceil,
     /// Doubles when anything would clip: ModelOpt and MLX.
     Rceil,
-    /// Doubles when that lowers the block's squared error. For NVFP4, tries nearby scales.
+    /// Scale search: doubles if that lowers the squared error. For NVFP4, tries nearby scales.
     #[doc(alias = "scale_search")]
     Mse,
 }
@@ -76,7 +77,8 @@ impl ScaleRule {
     }
 }
 
-/// How much the squared error falls, in units of the scale, when `2^exponent` is doubled.
+/// The MX scale search: how much the squared error falls, in units of the scale, when
+/// `2^exponent` is doubled.
 ///
 /// Each term is a difference of squares, so that errors which both scales share cancel exactly
 /// instead of drowning the rest.

@@ -1,4 +1,4 @@
-//! The library's errors, with its options under the names that the command and Python give them.
+//! Rewrites the Rust options that an error suggests as command-line flags or Python keywords.
 
 use crate::Error;
 

@@ -1,4 +1,4 @@
-//! Tuning the allocator for running a model.
+//! Tuning glibc's allocator for calibration and evaluation, which run a model.
 
 /// Keeps freed memory for reuse. Every layer takes and frees the same large matrices, and glibc
 /// would return each to the system, whose page faults then add half to the time.

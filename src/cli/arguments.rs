@@ -1,4 +1,4 @@
-//! The commands, their arguments and their examples.
+//! The command line's subcommands, with their arguments, help and examples, as clap declares them.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! What `formats` shows. Each table is made from the same records as the JSON.
+//! The output of `microscale formats`. Each table is made from the same records as the JSON.
 
 use std::str::FromStr;
 

@@ -1,4 +1,4 @@
-//! The `microscale` command. It parses arguments and shows results; the layers above do the work.
+//! The `microscale` command. It parses arguments and shows results; the library does the work.
 //!
 //! It is in the library so that the binary and the Python package run the same code. Nothing in it
 //! is for other programs, and all of it may change.
@@ -29,7 +29,7 @@ const PANICKED: u8 = 101;
 
 /// Runs a command line, whose first word is the program's name, and gives the exit status.
 ///
-/// It shows a panic only once it has come this far: the library turns some of others' into errors.
+/// A panic is shown only if it gets this far: the library turns some in dependencies into errors.
 pub fn main(words: Vec<OsString>) -> u8 {
     static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
     let last_panic = || LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,4 +1,4 @@
-//! A small file that a command writes beside its main work.
+//! Writing a command's side file (`--html`, `--save-recipe`), overwriting only with `--force`.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -17,11 +17,11 @@ pub struct NewFile<'a> {
 impl<'a> NewFile<'a> {
     pub fn page(path: &'a Path, force: bool) -> Result<Self> {
         let is_page =
-            |path: &Path| path.extension().is_some_and(|own| own == "html" || own == "htm");
+            |path: &Path| path.extension().is_some_and(|ext| ext == "html" || ext == "htm");
         Self::new(path, force, "an .html file", is_page)
     }
 
-    /// For the recipe of a conversion. One that resumes may have written it already.
+    /// The file for `--save-recipe`. A run that resumes may have written it already.
     pub fn recipe(path: &'a Path, out: &Path, force: bool, resume: bool) -> Result<Self> {
         ensure!(!path.starts_with(out), "--save-recipe needs a place outside {}", out.display());
         Self::new(path, force || resume, "a recipe", |path| Recipe::read(path).is_ok())?;

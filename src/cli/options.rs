@@ -1,6 +1,6 @@
 //! The options of the commands, and the calls into the library that they stand for.
 //!
-//! They are declared here alone. The Python package writes its keywords as flags, and [`parse`]s them.
+//! They are declared here alone. The Python package writes its keywords as flags for [`parse`].
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -1,4 +1,4 @@
-//! Letting the work clean up when the process is asked to end.
+//! Signal handling (Ctrl-C, SIGTERM, SIGHUP), so that an interrupted command can clean up.
 
 use std::ffi::c_int;
 use std::io;

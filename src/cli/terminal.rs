@@ -1,4 +1,5 @@
-//! Results on standard output; progress and complaints on standard error.
+//! The command's output: results on standard output; progress, warnings and errors on standard
+//! error.
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};

@@ -1,4 +1,4 @@
-//! The one encoder and the one decoder.
+//! The scalar encoder and decoder of every number type: the reference for all rounding.
 //!
 //! Both work through `f64`, which holds every source and every result exactly, so a value is
 //! rounded once.
@@ -113,15 +113,15 @@ impl NumberType {
         if value == 0.0 {
             return 0;
         }
-        let own_exponent = exponent_of(value);
+        let value_exponent = exponent_of(value);
         let exponent =
-            if own_exponent > self.min_exponent() { own_exponent } else { self.min_exponent() };
+            if value_exponent > self.min_exponent() { value_exponent } else { self.min_exponent() };
 
         // Count the magnitude in steps of the type at that exponent, with 64 bits of fraction.
         // Only values far below one step lose bits, and a sticky bit keeps those inexact.
         let significand = value.to_bits() % (1 << F64_MANTISSA_BITS) + (1 << F64_MANTISSA_BITS);
         let aligned = (significand as u128) << (64 + self.mantissa_bits() - F64_MANTISSA_BITS);
-        let steps = match (exponent - own_exponent) as u32 {
+        let steps = match (exponent - value_exponent) as u32 {
             shift @ ..u128::BITS => aligned >> shift | (aligned.trailing_zeros() < shift) as u128,
             _ => 1,
         };

@@ -1,4 +1,4 @@
-//! The wide floats that values come from and go to.
+//! The dense float types (`f64`, `f32`, `f16`, `bf16`) that are quantized from and dequantized to.
 
 use core::fmt::Debug;
 
@@ -79,7 +79,7 @@ pub(crate) fn widen_to_f32<T: Float>(from: &[T], to: &mut [f32]) {
     }
 }
 
-/// `half` quiets NaN on the way, which keeps a loop from being vectorized.
+/// Widens by a shift: `half` quiets NaN, which keeps a loop from being vectorized.
 #[inline(always)]
 pub(crate) fn widen_bf16(value: bf16) -> f32 {
     f32::from_bits(u32::from(value.to_bits()) << 16)

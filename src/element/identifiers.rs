@@ -1,4 +1,4 @@
-//! What other systems call each number type.
+//! The names and numbers of each number type in PyTorch, safetensors, ONNX, XLA and other systems.
 
 use core::fmt;
 

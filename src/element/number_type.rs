@@ -1,4 +1,4 @@
-//! The description of an encoding, and the limits that follow from it.
+//! [`NumberType`]: the bit fields of a type such as FP8 E4M3, and the limits that follow from them.
 
 use core::fmt;
 use core::str::FromStr;
@@ -68,7 +68,7 @@ impl NumberType {
         Self { exponent_bits, mantissa_bits, bias, sign, specials }
     }
 
-    /// It is looked up, to keep a type small: a plan holds several for each tensor.
+    /// The name is looked up, to keep a type small: a plan holds several for each tensor.
     pub(super) fn name(self) -> &'static str {
         Self::NAMES[Self::ALL.iter().position(|&ty| ty == self).expect("every type is listed")]
     }

@@ -1,4 +1,4 @@
-//! The options of the encoder.
+//! Rounding and overflow modes of the encoder, and the SplitMix64 noise of stochastic rounding.
 
 /// Which neighbour a value between two codes becomes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,4 +1,4 @@
-//! What every one-byte number type can do.
+//! The [`Element`] trait, and the macro that defines each one-byte number type, such as `E4M3`.
 
 use core::fmt::{Debug, Display};
 use core::str::FromStr;

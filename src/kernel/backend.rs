@@ -1,4 +1,4 @@
-//! Choosing the instruction set.
+//! Run-time choice of the SIMD instruction set. Every kernel is a method of [`Backend`].
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
-    /// The best one, unless `MICROSCALE_SIMD` names a lower one.
+    /// The best backend, unless `MICROSCALE_SIMD` names a lower one.
     pub fn current() -> Self {
         static CURRENT: LazyLock<Backend> = LazyLock::new(|| {
             let wanted = std::env::var("MICROSCALE_SIMD").unwrap_or_default();
@@ -24,7 +24,7 @@ impl Backend {
 
     pub(super) const SCALAR: Self = Self { name: "scalar", level: None };
 
-    /// All that this processor has, the best first.
+    /// All backends that this processor has, the best first.
     pub(super) fn available() -> impl Iterator<Item = Self> {
         let levels = [
             #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]

@@ -1,4 +1,5 @@
-//! Between dense values and codes that have no scale, one to a byte.
+//! SIMD casts between dense floats and unscaled codes (FP8, FP6, FP4, E8M0), one to a byte, for
+//! [`crate::cast`].
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64, u16x32, u32x16};

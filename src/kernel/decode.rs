@@ -1,4 +1,4 @@
-//! Codes to their values.
+//! SIMD decoding of element and scale codes to `f32`, for the dequantize and product kernels.
 //!
 //! A code whose fields are moved into those of an `f16` is its value times a power of two,
 //! subnormals included. So the processor's `f16` conversion decodes every element type, and the

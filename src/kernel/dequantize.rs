@@ -1,4 +1,4 @@
-//! Blocks to dense values.
+//! The SIMD dequantize kernel: a run of MX or NVFP4 blocks to dense values.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x32, u8x64};

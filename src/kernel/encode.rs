@@ -1,4 +1,4 @@
-//! Rounding to an element type, with ties to even, saturating.
+//! SIMD rounding of `f32` to an element type, with ties to even, saturating, for quantize and cast.
 //!
 //! Adding a power of two that is 2^23 times the type's step makes the processor round to that
 //! step, and leaves the number of steps in the low bits of the sum.

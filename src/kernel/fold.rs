@@ -1,4 +1,5 @@
-//! One value per block, from one value per pair of elements, and back.
+//! Per-block reductions over a tile (maxima, error sums), and broadcasting a per-block value back
+//! to the block's elements, for the quantize and dequantize kernels.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16, u32x16};
@@ -29,7 +30,7 @@ pub(super) fn fold<S: Simd>(
     )
 }
 
-/// The same where order does not matter, which saves narrow instruction sets half their shuffles.
+/// [`fold`] where order does not matter, which saves narrow instruction sets half their shuffles.
 #[inline(always)]
 pub(super) fn fold_in_any_order<S: Simd>(
     simd: S,

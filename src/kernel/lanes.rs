@@ -1,4 +1,4 @@
-//! Loading and storing 32 dense values at a time.
+//! SIMD loads and stores of 32 dense values (`f32`, `f16` or `bf16`) at a time.
 
 use bytemuck::cast;
 use fearless_simd::prelude::*;

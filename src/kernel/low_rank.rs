@@ -1,4 +1,5 @@
-//! Adding the product of two thin matrices, with the same bits on every instruction set.
+//! Adding a low-rank product to a matrix, to merge a LoRA, with the same bits on every instruction
+//! set.
 
 use fearless_simd::dispatch;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};

@@ -1,4 +1,5 @@
-//! Runs of blocks on SIMD, bit-identical to [`crate::block`].
+//! SIMD kernels for quantizing, dequantizing and matrix products, which [`crate::tensor`] calls on
+//! runs of blocks. Quantizing and dequantizing are bit-identical to [`crate::block`].
 //!
 //! Each kernel is written once, on 512-bit vectors that narrower instruction sets split. Most work
 //! a tile at a time, and hand a tile with NaN, infinity or an extreme magnitude to the scalar

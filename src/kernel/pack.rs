@@ -1,4 +1,4 @@
-//! Between a tile of codes, one to a byte, and its packed bytes.
+//! SIMD bit packing and unpacking of a tile's 4-, 6- or 8-bit codes.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{i16x32, u8x16, u8x64, u16x32, u32x16};

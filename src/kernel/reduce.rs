@@ -1,4 +1,5 @@
-//! Maxima and sums over dense values. Plain loops, compiled for each instruction set.
+//! The largest magnitude (amax) and the error sums of dense values. Plain loops, compiled for each
+//! instruction set.
 
 use fearless_simd::dispatch;
 

@@ -1,4 +1,4 @@
-//! Quantizing and decoding in one step.
+//! Fake quantization: quantizing and dequantizing a run of values in place.
 
 use super::Backend;
 use crate::block::{Encoder, TensorFactor};

@@ -388,7 +388,7 @@ fn fp4_is_decoded_right_where_subnormals_are_flushed() {
         flush_subnormals_in_this_thread();
         let format = BlockFormat::mx(NumberType::E2M1, 32);
         for (backend, code) in
-            Backend::available().flat_map(|own| (0..16).map(move |code| (own, code)))
+            Backend::available().flat_map(|backend| (0..16).map(move |code| (backend, code)))
         {
             let (elements, expected) =
                 ([code * 0x11; 16], NumberType::E2M1.value(code.into()) as f32);

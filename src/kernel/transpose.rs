@@ -1,7 +1,7 @@
-//! Transposing dense values, so that blocks along an outer axis become contiguous.
+//! SIMD transposes of dense values, so that blocks along an outer axis become contiguous.
 //!
 //! One side is some *lines* anywhere in memory, which are fetched ahead. The other is a buffer in
-//! the cache, whose rows are `stride` apart.
+//! the CPU cache, whose rows are `stride` apart.
 
 use std::ops::Range;
 
@@ -87,13 +87,13 @@ fn squares_from<T: Pod>(
         for top in starts(lines.len(), side) {
             let lines = &lines[top..][..side];
             for first in starts(columns.len(), side) {
-                let own = columns.start + first..columns.start + first + side;
+                let part = columns.start + first..columns.start + first + side;
                 let corner = &mut buffer[first * stride + top..];
                 transpose_square::<_, T>(
                     simd,
                     #[inline(always)]
                     |i| {
-                        let values = &lines[i][own.clone()];
+                        let values = &lines[i][part.clone()];
                         prefetch_far(simd, values, PREFETCH_DISTANCE);
                         u16x32::from_slice(simd, cast_slice(values))
                     },
@@ -122,7 +122,7 @@ fn squares_to<T: Pod>(
         for top in starts(lines.len(), side) {
             let lines = &mut lines[top..][..side];
             for first in starts(columns.len(), side) {
-                let own = columns.start + first..columns.start + first + side;
+                let part = columns.start + first..columns.start + first + side;
                 let corner = &buffer[first * stride + top..];
                 transpose_square::<_, T>(
                     simd,
@@ -130,7 +130,7 @@ fn squares_to<T: Pod>(
                     |j| u16x32::from_slice(simd, cast_slice(&corner[j * stride..][..side])),
                     #[inline(always)]
                     |i, row| {
-                        let values = &mut lines[i][own.clone()];
+                        let values = &mut lines[i][part.clone()];
                         prefetch_far(simd, values, PREFETCH_DISTANCE);
                         row.store_slice(cast_slice_mut(values));
                     },

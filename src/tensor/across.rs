@@ -1,4 +1,5 @@
-//! Blocks that run across the rows of memory, as along a first axis or in a transposed view.
+//! Quantizing and dequantizing blocks that are strided in memory, as along a first axis or in a
+//! transposed view.
 //!
 //! Memory is fast only in a few long streams. So the dense values are taken in *bands* of 32 lines,
 //! and transposed a few columns at a time, within the cache. The blocks of many bands wait in a
@@ -172,8 +173,8 @@ impl StagedPlane {
             with_known!(piece = self.piece, {
                 let mut pieces = bytes[share.clone()].chunks_exact_mut(piece);
                 let mut at = row * piece;
-                for own in &mut pieces {
-                    own.copy_from_slice(&self.bytes[at..][..piece]);
+                for part in &mut pieces {
+                    part.copy_from_slice(&self.bytes[at..][..piece]);
                     at += self.band_bytes;
                 }
                 let rest = pieces.into_remainder();
@@ -191,8 +192,8 @@ impl StagedPlane {
             with_known!(piece = self.piece, {
                 let mut pieces = bytes[share.clone()].chunks_exact(piece);
                 let mut at = row * piece;
-                for own in &mut pieces {
-                    self.bytes[at..][..piece].copy_from_slice(own);
+                for part in &mut pieces {
+                    self.bytes[at..][..piece].copy_from_slice(part);
                     at += self.band_bytes;
                 }
                 let rest = pieces.remainder();

@@ -1,4 +1,4 @@
-//! The largest finite magnitude of dense values.
+//! The largest finite magnitude (amax) of dense values, from which NVFP4's global scale is chosen.
 
 use ndarray::{ArrayView1, ArrayViewD, Axis};
 use rayon::prelude::*;

@@ -1,4 +1,4 @@
-//! Rows of inputs, laid out for the kernel of products.
+//! [`Batch`]: rows of activations, as `f32` or MXINT8, in the order that the product kernel reads.
 
 use std::fmt;
 
@@ -63,7 +63,7 @@ impl Dimensions {
 }
 
 impl Batch {
-    /// One without rows.
+    /// A batch without rows.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,4 +1,4 @@
-//! Tensors to dense arrays.
+//! Dequantizing an [`MxTensor`] to a dense array: all of it, or some rows (an embedding lookup).
 
 use std::ops::Range;
 
@@ -31,12 +31,12 @@ impl MxTensor {
         &self,
         values: &mut ArrayRef<T, D>,
     ) -> Result<()> {
-        let own = self.shape();
+        let shape = self.shape();
         let other = values.shape();
         ensure!(
-            own == other,
+            shape == other,
             Shape,
-            "cannot decode shape {own:?} into an array of shape {other:?}"
+            "cannot decode shape {shape:?} into an array of shape {other:?}"
         );
         self.fill(values.view_mut().into_dyn());
         Ok(())
@@ -61,17 +61,17 @@ impl MxTensor {
     ///
     /// Unless this is a matrix that has those rows, and `values` has one as long for each.
     pub fn gather_into<T: Float>(&self, rows: &[usize], values: &mut ArrayRef2<T>) -> Result<()> {
-        let own = self.shape();
+        let shape = self.shape();
         let count = rows.len();
         let other = values.shape();
-        let fits = own.len() == 2 && other == [count, self.row_len()];
+        let fits = shape.len() == 2 && other == [count, self.row_len()];
         ensure!(
             fits,
             Shape,
-            "cannot decode {count} rows of shape {own:?} into an array of shape {other:?}"
+            "cannot decode {count} rows of shape {shape:?} into an array of shape {other:?}"
         );
         if let Some(row) = rows.iter().find(|&&row| row >= self.rows()) {
-            return Err(error!(Shape, "shape {own:?} has no row {row}"));
+            return Err(error!(Shape, "shape {shape:?} has no row {row}"));
         }
         for (&row, mut values) in rows.iter().zip(values.outer_iter_mut()) {
             match values.as_slice_mut() {
@@ -125,8 +125,8 @@ impl MxTensor {
         while !blocks.is_empty() {
             let group = blocks.start / blocks_per_global_scale;
             let run = blocks.start..blocks.end.min((group + 1) * blocks_per_global_scale);
-            let own;
-            (own, values) = values.split_at_mut(values.len().min(run.len() * format.len));
+            let run_values;
+            (run_values, values) = values.split_at_mut(values.len().min(run.len() * format.len));
             let bytes = run.start * format.element_bytes()..run.end * format.element_bytes();
             blocks.start = run.end;
             let elements = &self.elements[bytes];
@@ -136,7 +136,7 @@ impl MxTensor {
                 elements,
                 scales,
                 self.global_scales[group],
-                T::erase_mut(own),
+                T::erase_mut(run_values),
             );
         }
     }

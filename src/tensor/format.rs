@@ -1,4 +1,4 @@
-//! The block formats, by name.
+//! [`Format`]: the block formats (MXFP4, MXFP6, MXFP8, MXINT8, NVFP4), their names and their sizes.
 
 use std::fmt;
 use std::str::FromStr;
@@ -51,7 +51,7 @@ impl Format {
     pub const MXFP8_E5M2: Self = Self::mx(NumberType::E5M2);
     /// 32 8-bit integers under an E8M0 scale.
     pub const MXINT8: Self = Self::mx(NumberType::INT8);
-    /// 16 E2M1 elements under an E4M3 scale, and a [`TensorFactor`] over all.
+    /// 16 E2M1 elements under an E4M3 scale, and a global scale ([`TensorFactor`]) over all.
     pub const NVFP4: Self = Self(BlockFormat::NVFP4);
 
     /// Every format, at its standard block length.
@@ -153,7 +153,7 @@ impl Format {
         ensure!(
             allowed,
             InvalidArgument,
-            "{self} has no tensor factor, but was given {global_scale:?}"
+            "{self} has no tensor factor (global scale factor), but was given {global_scale:?}"
         );
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Tensors of blocks: shapes, axes, threads, products and error statistics.
+//! Quantized tensors: quantizing and dequantizing arrays on threads, matrix products, and error
+//! statistics. This layer handles shapes and axes, and hands runs of blocks to [`crate::kernel`].
 
 mod across;
 mod amax;

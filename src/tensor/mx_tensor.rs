@@ -1,4 +1,4 @@
-//! The quantized tensor: its storage, and the views of it that cost nothing.
+//! [`MxTensor`], the quantized tensor: its codes and scales, and zero-copy slices and transposes.
 
 use std::fmt;
 use std::ops::Range;
@@ -163,9 +163,13 @@ impl MxTensor {
     where
         Len<N>: BlockLen,
     {
-        let own = self.format;
+        let format = self.format;
         let wanted = Format(MxBlock::<E, N>::FORMAT);
-        ensure!(own == wanted, InvalidArgument, "the tensor is {own}, but the blocks are {wanted}");
+        ensure!(
+            format == wanted,
+            InvalidArgument,
+            "the tensor is {format}, but the blocks are {wanted}"
+        );
         let block = |(elements, &scale): (&[u8], _)| {
             let mut block = MxBlock::zeroed();
             let bytes = bytemuck::bytes_of_mut(&mut block);
@@ -173,11 +177,11 @@ impl MxTensor {
             bytes[1..].copy_from_slice(elements);
             block
         };
-        Ok(self.elements.chunks(own.0.element_bytes()).zip(&*self.scales).map(block).collect())
+        Ok(self.elements.chunks(format.0.element_bytes()).zip(&*self.scales).map(block).collect())
     }
 
-    /// Sets NVFP4's global scale: one for the tensor, or one for each index of the outermost stored
-    /// axis, as stacked experts have.
+    /// Sets NVFP4's global scale: one for the tensor, or one for each index of the outermost
+    /// stored axis, as stacked experts have.
     ///
     /// # Errors
     ///
@@ -187,7 +191,7 @@ impl MxTensor {
         self.global_scales = global_scales.into();
         let count = self.global_scales.len();
         let fits = count == 1 || self.outer_axis().is_ok_and(|axis| self.shape[axis] == count);
-        ensure!(fits, Shape, "{count} factors do not fit shape {:?}", self.shape);
+        ensure!(fits, Shape, "{count} global scale factors do not fit shape {:?}", self.shape);
         self.global_scales
             .iter()
             .try_for_each(|&global_scale| self.format.check_global_scale(global_scale))?;
@@ -274,9 +278,9 @@ impl MxTensor {
         };
         let mut shape = self.shape.clone();
         shape[axis] = range.len();
-        let own_global_scales = self.global_scales.len() > 1 && !range.is_empty();
+        let is_per_index = self.global_scales.len() > 1 && !range.is_empty();
         let global_scales =
-            self.global_scales[if own_global_scales { range.clone() } else { 0..1 }].to_vec();
+            self.global_scales[if is_per_index { range.clone() } else { 0..1 }].to_vec();
         let elements = slice(&self.elements);
         let scales = slice(&self.scales);
         Ok(Self { shape, elements, scales, global_scales, ..*self })

@@ -1,4 +1,5 @@
-//! Cutting an array into panels for threads, and moving a panel to and from padded rows.
+//! Cutting an array into panels, one task each, to quantize or dequantize it on threads; and moving
+//! a panel to and from padded rows.
 //!
 //! Arrays here are in stored order. A panel is a run of whole rows, or of whole blocks of one
 //! row, so its blocks are contiguous in both planes.

@@ -1,4 +1,4 @@
-//! Shared bytes that are cheap to clone and to slice.
+//! [`Plane`]: all of a tensor's codes, or all its scales, as bytes that clones and slices share.
 
 use std::ops::{Deref, Range};
 use std::panic::RefUnwindSafe;

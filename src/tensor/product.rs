@@ -1,4 +1,5 @@
-//! Products straight from packed weights. All contract the block axis.
+//! Matrix products (matvec, linear layers, dot) straight from quantized weights, split among
+//! threads. All contract the block axis.
 
 use std::ops::Range;
 
@@ -62,10 +63,14 @@ impl MxTensor {
     ///
     /// Unless both are vectors of one length.
     pub fn dot(&self, other: &MxTensor) -> Result<f32> {
-        let own = self.shape();
+        let shape = self.shape();
         let other_shape = other.shape();
-        let fits = own.len() == 1 && own == other_shape;
-        ensure!(fits, Shape, "a dot product takes equal vectors, not {own:?} and {other_shape:?}");
+        let fits = shape.len() == 1 && shape == other_shape;
+        ensure!(
+            fits,
+            Shape,
+            "a dot product takes vectors of equal length, not {shape:?} and {other_shape:?}"
+        );
         Ok(self.times_tensor(other)[[0, 0]])
     }
 
@@ -125,12 +130,12 @@ impl MxTensor {
     }
 
     fn check_operand(&self, operand: &[usize], rank: usize) -> Result<()> {
-        let own = self.shape();
+        let shape = self.shape();
         let axis = self.block_axis;
         ensure!(
-            own.len() == 2 && operand.len() == rank && operand.last() == Some(&own[axis]),
+            shape.len() == 2 && operand.len() == rank && operand.last() == Some(&shape[axis]),
             Shape,
-            "cannot multiply weights of shape {own:?}, with blocks along axis {axis}, by an \
+            "cannot multiply weights of shape {shape:?}, with blocks along axis {axis}, by an \
              operand of shape {operand:?}: the weights must be a matrix, and the operand must \
              have rank {rank} and end in the length of the block axis"
         );

@@ -1,4 +1,5 @@
-//! Dense arrays to tensors.
+//! [`Quantizer`]: round-to-nearest (RTN) quantization of a dense array to an [`MxTensor`], with the
+//! choice of scale rule, rounding and block axis.
 
 use ndarray::{ArrayRef, ArrayViewD, Axis, Dimension};
 
@@ -37,7 +38,8 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    /// With the format's own scale rule, ties to even, saturation, and blocks along the last axis.
+    /// A quantizer with the format's default scale rule, ties to even, saturation, and blocks along
+    /// the last axis.
     pub const fn new(format: Format) -> Self {
         Self {
             encoder: Encoder::new(format.0, None),
@@ -47,8 +49,9 @@ impl Quantizer {
         }
     }
 
-    /// Replaces the format's own rule: [`ScaleRule::Floor`] for MX, and for NVFP4 the formula of
-    /// NVIDIA's ModelOpt, to which [`ScaleRule::Mse`] is the only alternative.
+    /// Replaces the format's default rule: [`ScaleRule::Floor`] for MX, and for NVFP4 the formula
+    /// of NVIDIA's ModelOpt, to which the scale search, [`ScaleRule::Mse`], is the only
+    /// alternative.
     pub const fn scale_rule(mut self, rule: ScaleRule) -> Self {
         self.encoder.rule = Some(rule);
         self
@@ -95,8 +98,9 @@ impl Quantizer {
         self
     }
 
-    /// The magnitude that NVFP4's global scale is chosen for, instead of the input's largest. Tensors
-    /// that an engine fuses need one global scale, and so one value here. MX formats ignore it.
+    /// The magnitude that NVFP4's global scale is chosen for, instead of the input's largest.
+    /// Tensors that an engine fuses need one global scale, and so one value here. MX formats ignore
+    /// it.
     pub const fn tensor_amax(mut self, amax: f32) -> Self {
         self.tensor_amax = Some(amax);
         self
@@ -129,8 +133,9 @@ impl Quantizer {
 
     /// Quantizes under the caller's scales, in place of any rule's.
     ///
-    /// They are one code for each block, in [stored order](MxTensor::scale_bytes). The `global_scale` is
-    /// NVFP4's, and [`TensorFactor::ONE`] for an MX format. It runs on the scalar codec.
+    /// `scales` has one code for each block, in [stored order](MxTensor::scale_bytes).
+    /// `global_scale` is NVFP4's, and [`TensorFactor::ONE`] for an MX format. It runs on the scalar
+    /// codec.
     ///
     /// ```
     /// use microscale::element::E8M0;
@@ -147,8 +152,8 @@ impl Quantizer {
     ///
     /// # Errors
     ///
-    /// If the array lacks the block axis, if the scales are not one for each block, or if a scale is
-    /// negative or the global scale is not positive.
+    /// If the array lacks the block axis, if the scales are not one for each block, or if a scale
+    /// is negative or the global scale is not positive.
     pub fn quantize_under<T: Float, D: Dimension>(
         &self,
         values: &ArrayRef<T, D>,
@@ -181,18 +186,19 @@ impl Quantizer {
     }
 
     /// Quantizes one row into planes that the caller owns, without allocating or starting
-    /// threads, and returns the global scale to decode it with. For stochastic rounding, give each call
-    /// its [`position`](Self::position).
+    /// threads, and returns the global scale to decode it with. For stochastic rounding, give each
+    /// call its [`position`](Self::position).
     ///
     /// ```
     /// use microscale::{Format, Quantizer};
     ///
     /// let (format, mut elements, mut scales) = (Format::MXFP4, [0; 16], [0; 1]);
-    /// let global scale = Quantizer::new(format).quantize_slice(&[12.0, -3.0], &mut elements, &mut scales)?;
+    /// let quantizer = Quantizer::new(format);
+    /// let global_scale = quantizer.quantize_slice(&[12.0, -3.0], &mut elements, &mut scales)?;
     /// assert_eq!((elements[0], scales[0]), (0xB7, 0x80));
     ///
     /// let mut values = [0.0_f32; 2];
-    /// format.dequantize_slice(&elements, &scales, global scale, &mut values)?;
+    /// format.dequantize_slice(&elements, &scales, global_scale, &mut values)?;
     /// assert_eq!(values, [12.0, -3.0]);
     /// # Ok::<(), microscale::Error>(())
     /// ```
@@ -237,7 +243,7 @@ impl Quantizer {
         ensure!(
             amax.is_finite() && amax >= 0.0,
             InvalidArgument,
-            "{amax} is not a finite magnitude"
+            "tensor_amax must be finite and not negative, but is {amax}"
         );
         Ok(Encoder { global_scale: nvfp4_global_scale(amax), ..self.encoder })
     }
@@ -305,7 +311,7 @@ fn check_given(format: Format, scales: &[u8], global_scale: TensorFactor) -> Res
     ensure!(
         multiplier > 0.0 && multiplier.is_finite(),
         InvalidArgument,
-        "{global_scale:?} is not a positive factor"
+        "{global_scale:?} is not a positive global scale factor"
     );
     let is_negative = |&code: &u8| format.scale_type().value(code.into()) < 0.0;
     if let Some(block) = scales.iter().position(is_negative) {

@@ -1,4 +1,4 @@
-//! How far a tensor is from its reference.
+//! [`ErrorStats`]: the quantization error (SNR, RMSE, largest error) of values against a reference.
 
 use std::iter::Sum;
 use std::ops::Add;
@@ -78,7 +78,7 @@ impl ErrorStats {
         Self { count: reference.len() as u64, deviation }
     }
 
-    /// Exactly, for a later process.
+    /// The exact state, for a later process.
     pub(crate) fn to_bits(self) -> [u64; 4] {
         let Deviation { signal, noise, max_error } = self.deviation;
         [self.count, signal.to_bits(), noise.to_bits(), max_error.to_bits().into()]

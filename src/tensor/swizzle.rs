@@ -1,4 +1,5 @@
-//! The 128 x 4 tiling in which torchao and ComfyUI store scales for NVIDIA's block-scaled products.
+//! Swizzled scales: the 128 x 4 tiling in which torchao and ComfyUI store scales for NVIDIA's
+//! block-scaled GEMMs.
 
 use super::checked_len;
 use crate::error::{Result, ensure};

@@ -1,4 +1,4 @@
-"""Calibrating any PyTorch model, and running one from packed weights."""
+"""Calibrating any PyTorch model (GPTQ-style), and running one from quantized weights."""
 
 from ._calibration import calibrate
 from ._loading import load

@@ -1,4 +1,4 @@
-"""Calibrating a model of which nothing is known but how to call it.
+"""GPTQ-style calibration of any PyTorch model, of which nothing is known but how to call it.
 
 Each batch goes through the model twice, side by side: through the original, and through the model
 as it is quantized so far. Every pass is held when it first multiplies by a matrix that is yet to be
@@ -22,7 +22,7 @@ from .._options import Formats, Globs, flags, patterns
 from .._tensor import MxTensor
 from .._watching import ProgressOption, Watch, watching
 from ._modules import choose, substitute
-from ._passes import Chance, Pass, copied_to
+from ._passes import Pass, RngState, copied_to
 from ._probes import Probe, probed, solution
 from ._statistics import LayerSolver, Sample
 
@@ -68,7 +68,10 @@ def calibrate(
         stand_ins = probed(choices)
         substitute(
             model,
-            {id(own.parameter): weight for own, weight in zip(choices, stand_ins, strict=True)},
+            {
+                id(choice.parameter): weight
+                for choice, weight in zip(choices, stand_ins, strict=True)
+            },
             undo,
         )
         _prepare(model, len(batches), undo)
@@ -76,9 +79,11 @@ def calibrate(
         count = sum(len(weight.matrices) for weight in stand_ins)
         _solve_all(pairs, count, undo.enter_context(watching(progress)))
 
-    tensors = {own.name: solution(weight) for own, weight in zip(choices, stand_ins, strict=True)}
+    tensors = {
+        choice.name: solution(weight) for choice, weight in zip(choices, stand_ins, strict=True)
+    }
     if missed := [name for name, tensor in tensors.items() if tensor is None]:
-        message = f"{len(missed)} of the weights ran as no linear layer, such as {missed[0]!r}"
+        message = f"{len(missed)} of the weights never ran as a linear layer, such as {missed[0]!r}"
         if len(missed) == len(tensors):
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
@@ -98,7 +103,7 @@ class _Pair:
         device = next(model.parameters()).device
 
         def start(is_original: bool) -> Pass:
-            new = Pass(_call(model, copied_to(device, batch)), Chance(device, seed), is_original)
+            new = Pass(_call(model, copied_to(device, batch)), RngState(device, seed), is_original)
             undo.callback(new.abandon)
             return new
 
@@ -118,27 +123,27 @@ class _Pair:
 
 
 def _solve_all(pairs: list[_Pair], count: int, watch: Watch) -> None:
-    passes = [own for pair in pairs for own in [pair.original, pair.quantized]]
+    passes = [pass_ for pair in pairs for pass_ in [pair.original, pair.quantized]]
     show = watch.show or (lambda *progress: None)
     show("calibrating", 0, count)
-    for own in passes:
-        own.advance()
+    for pass_ in passes:
+        pass_.advance()
     solver = LayerSolver()
     for done in range(1, count + 1):
         held_at = [pair.quantized.visit.matrix for pair in pairs if pair.quantized.visit]
         if not held_at:
             return
-        probe = min(held_at, key=lambda own: own.rank)
+        probe = min(held_at, key=lambda probe: probe.rank)
         probe.solve(solver, [sample for pair in pairs if (sample := pair.sample_at(probe))])
         show("calibrating", done, count)
-        for own in passes:
-            if done < count and own.visit and own.visit.matrix is probe:
-                own.advance()
+        for pass_ in passes:
+            if done < count and pass_.visit and pass_.visit.matrix is probe:
+                pass_.advance()
         probe.decoded = None
 
 
 def _padding_mask(batch: Any) -> torch.Tensor | None:
-    """Other masks go by the same name, such as those that are added to attention's scores."""
+    """The batch's `attention_mask` if it marks padding. Additive masks go by the same name."""
     # sentence-transformers takes its features as one argument.
     keywords = batch[0] if isinstance(batch, list | tuple) and batch else batch
     mask = keywords.get("attention_mask") if isinstance(keywords, Mapping) else None
@@ -170,7 +175,7 @@ def _prepare(model: nn.Module, batches: int, undo: ExitStack) -> None:
 def _call(model: nn.Module, batch: Any) -> Callable[[], object]:
     if not isinstance(batch, dict):
         return partial(model, *batch) if isinstance(batch, list | tuple) else partial(model, batch)
-    # A cache would hold the keys and values of all layers.
+    # A KV cache would hold the keys and values of all layers.
     if "use_cache" in inspect.signature(model.forward).parameters:
         batch.setdefault("use_cache", False)
     return partial(model, **batch)

@@ -1,4 +1,4 @@
-"""What autograd makes of our kernels."""
+"""Autograd functions: the straight-through estimator, and the backward of a quantized product."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ class StraightThrough(torch.autograd.Function):
 
 
 class PackedProduct(torch.autograd.Function):
-    """The weights are decoded only for the way back, which contracts their other axis."""
+    """A product whose weights are dequantized only in backward, to contract their other axis."""
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weights: MxTensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Any checkpoint as a transformers model, with its weights still packed."""
+"""`load`: any checkpoint as a transformers model, with its weights still quantized."""
 
 import math
 from contextlib import ExitStack
@@ -59,7 +59,7 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
     model = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, **options
     )
-    packed = [own for own in model.parameters() if isinstance(own, PackedWeight)]
+    packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
     for weight in packed:
         weight.requires_grad_(False)
     if any(weight.ndim == 3 for weight in packed):
@@ -72,13 +72,13 @@ def _read(
     stored: _native.TransformersModel, name: str, shape: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
     if matrices := stored.matrices(name):
-        return PackedWeight.of([MxTensor(own) for own in matrices], shape, dtype)
+        return PackedWeight.of([MxTensor(matrix) for matrix in matrices], shape, dtype)
     dtype = dtype if math.prod(shape) >= _LARGE_LEN or dtype.itemsize > 4 else torch.float32
     return as_dtype(stored.array(name, name_of(dtype)), dtype)
 
 
 def _integers(checkpoint: _native.Checkpoint) -> dict[str, torch.Tensor]:
-    """No engine renames these, and floats would round them."""
+    """The integer tensors as stored: no engine renames them, and floats would round them."""
     infos = [checkpoint.info(name) for name in checkpoint.names()]
     return {
         info["name"]: torch.from_numpy(checkpoint.bytes(info["name"]).view(dtype)).view(

@@ -1,4 +1,4 @@
-"""Which parameters of a model are quantized, and putting others in their place."""
+"""Choosing which parameters of a torch model to quantize, and swapping them for stand-ins."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,13 +16,15 @@ from ._weight import Weight
 
 @dataclass(frozen=True)
 class Choice:
+    """A parameter to quantize, and its format."""
+
     name: str
     parameter: nn.Parameter
     format: str
     scale_rule: str | None
     #: The axis of its inputs.
     axis: int
-    #: The largest magnitude among the weights that engines fuse it with, for NVFP4's factor.
+    #: The largest magnitude among the weights that engines fuse it with, for NVFP4's global scale.
     amax: float
 
 
@@ -88,7 +90,7 @@ def substitute(model: nn.Module, weights: Mapping[int, Weight], undo: ExitStack)
 
 
 def run_experts_singly(model: nn.Module, undo: ExitStack) -> None:
-    """transformers' other ways hand a whole stack to a kernel of their own."""
+    """Selects eager MoE experts: transformers' other modes hand a whole stack to one kernel."""
     for module in model.modules():
         if hasattr(module, "set_experts_implementation"):
             undo.callback(module.set_experts_implementation, module.get_experts_implementation())

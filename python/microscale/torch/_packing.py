@@ -1,4 +1,4 @@
-"""Models that compute straight from packed weights."""
+"""`pack`: making a torch model compute straight from quantized weights, on the CPU."""
 
 from __future__ import annotations
 
@@ -35,16 +35,18 @@ class PackedMatrix:
 
 
 class PackedWeight(Weight):
-    """It also stays packed as an embedding, and while transformers fuses its experts."""
+    """A quantized weight. It stays so as an embedding, and while transformers fuses experts."""
 
     @staticmethod
     def of(matrices: Sequence[MxTensor], shape: Sequence[int], dtype: torch.dtype) -> Weight:
         return PackedWeight(
-            [PackedMatrix(own) for own in matrices], shape, dtype, torch.device("cpu")
+            [PackedMatrix(matrix) for matrix in matrices], shape, dtype, torch.device("cpu")
         )
 
     def tensors(self) -> list[MxTensor]:
-        return [own.tensor.T if self.is_transposed else own.tensor for own in self.matrices]
+        return [
+            matrix.tensor.T if self.is_transposed else matrix.tensor for matrix in self.matrices
+        ]
 
 
 def _embedding(weight: PackedWeight, tokens: torch.Tensor, *options: Any) -> Any:
@@ -52,7 +54,7 @@ def _embedding(weight: PackedWeight, tokens: torch.Tensor, *options: Any) -> Any
     if table.axis != 1:
         return NotImplemented
     if tokens.numel() and not 0 <= tokens.min() <= tokens.max() < len(weight):
-        raise IndexError(f"a token is outside the {len(weight)} of the embedding")
+        raise IndexError(f"a token id is outside the embedding's {len(weight)} rows")
     rows = inner_of(table).gather(tokens.flatten().tolist(), name_of(weight.dtype))
     return as_dtype(rows, weight.dtype).view(*tokens.shape, weight.shape[1])
 
@@ -60,28 +62,29 @@ def _embedding(weight: PackedWeight, tokens: torch.Tensor, *options: Any) -> Any
 def _stack(weights: list[Any], axis: int = 0) -> Any:
     first = weights[0]
     if axis != 0 or not all(
-        isinstance(own, PackedWeight) and own.shape == first.shape[-2:] for own in weights
+        isinstance(weight, PackedWeight) and weight.shape == first.shape[-2:] for weight in weights
     ):
         return NotImplemented
     return PackedWeight.of(
-        [own.tensors()[0] for own in weights], [len(weights), *first.shape], first.dtype
+        [weight.tensors()[0] for weight in weights], [len(weights), *first.shape], first.dtype
     )
 
 
 def _cat(weights: list[Any], axis: int = 0) -> Any:
     """Matrices side by side along their outputs keep their rows."""
     if not all(
-        isinstance(own, PackedWeight) and own.shape[:-2] == weights[0].shape[:-2] for own in weights
+        isinstance(weight, PackedWeight) and weight.shape[:-2] == weights[0].shape[:-2]
+        for weight in weights
     ):
         return NotImplemented
     outputs = axis % weights[0].ndim - (weights[0].ndim - 2)
     joined = []
-    for parts in zip(*(own.tensors() for own in weights), strict=True):
-        kinds = {(own.format, own.axis, own.shape[own.axis]) for own in parts}
+    for parts in zip(*(weight.tensors() for weight in weights), strict=True):
+        kinds = {(part.format, part.axis, part.shape[part.axis]) for part in parts}
         if len(kinds) > 1 or parts[0].axis != 1 - outputs:
             return NotImplemented
         shape = list(parts[0].shape)
-        shape[outputs] = sum(own.shape[outputs] for own in parts)
+        shape[outputs] = sum(part.shape[outputs] for part in parts)
         joined.append(Rows.of(parts).as_tensor(shape, parts[0].axis))
     return PackedWeight.of(joined, [*weights[0].shape[:-2], *joined[0].shape], weights[0].dtype)
 
@@ -183,14 +186,14 @@ def swap_layers(model: nn.Module) -> None:
 
 def _rounded(model: nn.Module, recipe: list[str]) -> dict[str, MxTensor]:
     return {
-        own.name: quantize(
-            own.parameter,
-            own.format,
-            axis=own.axis,
-            scale_rule=own.scale_rule,
-            tensor_amax=own.amax,
+        choice.name: quantize(
+            choice.parameter,
+            choice.format,
+            axis=choice.axis,
+            scale_rule=choice.scale_rule,
+            tensor_amax=choice.amax,
         )
-        for own in choose(model, recipe)
+        for choice in choose(model, recipe)
     }
 
 

@@ -1,4 +1,4 @@
-"""Calls of a model that can be held at any layer, and let go on from there."""
+"""Forward passes that calibration can pause at any linear layer, and resume from there."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -21,21 +21,23 @@ class Visit:
     input: torch.Tensor
     #: By the original matrix, and with the layer's bias once that has been added.
     output: torch.Tensor
-    #: It is called when the pass goes on, and may mend the output in place.
+    #: Called when the pass goes on, and may mend the output in place.
     mend: Callable[[], object]
     #: What the output is about to be added to, such as a residual stream.
     stream: torch.Tensor | None = None
 
 
-class Chance:
+class RngState:
     """The state of torch's random numbers, on the CPU and on one device."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
         devices = {torch.device("cpu"), device}
-        self._states = {own: torch.Generator(own).manual_seed(seed).get_state() for own in devices}
+        self._states = {
+            device: torch.Generator(device).manual_seed(seed).get_state() for device in devices
+        }
 
     def swap(self) -> None:
-        """Makes it the current one, and holds that in its place."""
+        """Exchanges this state with torch's current one."""
         for device, state in self._states.items():
             if device.type == "cpu":
                 self._states[device] = torch.get_rng_state()
@@ -47,19 +49,19 @@ class Chance:
 
 
 class _Abandoned(BaseException):
-    """It unwinds a pass, past any `except Exception` of the model's."""
+    """Unwinds a pass, past any `except Exception` of the model's."""
 
 
 class Pass(threading.Thread):
-    """It is a thread only to have a stack: it runs while its owner waits, and never otherwise."""
+    """One forward pass. It is a thread only to have a stack: it runs only while its owner waits."""
 
-    def __init__(self, call: Callable[[], object], chance: Chance, is_original: bool) -> None:
+    def __init__(self, call: Callable[[], object], rng: RngState, is_original: bool) -> None:
         super().__init__(daemon=True)
         self.is_original = is_original
-        #: What it is held at, or is about to be.
+        #: The product that the pass is held at, or is about to be.
         self.visit: Visit | None = None
         self._call = call
-        self._chance = chance
+        self._rng = rng
         self._may_run = threading.Semaphore(0)
         self._has_stopped = threading.Semaphore(0)
         self._is_abandoned = False
@@ -67,7 +69,7 @@ class Pass(threading.Thread):
 
     def advance(self) -> None:
         """Lets it run until it is held again or ends, and raises what it raises."""
-        self._chance.swap()
+        self._rng.swap()
         try:
             if self.ident is None:
                 self.start()
@@ -75,7 +77,7 @@ class Pass(threading.Thread):
                 self._may_run.release()
             self._has_stopped.acquire()
         finally:
-            self._chance.swap()
+            self._rng.swap()
         if self._error is not None:
             raise self._error
 
@@ -113,16 +115,16 @@ class Pass(threading.Thread):
 
 
 class _HoldingAtFirstUse(TorchFunctionMode):
-    """Only the call after a product tells whether that is added to something."""
+    """Holds a pass at the call after a product, which alone shows an add to a residual stream."""
 
-    def __init__(self, own: Pass) -> None:
+    def __init__(self, owner: Pass) -> None:
         super().__init__()
-        self.own = own
+        self.owner = owner
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        visit, kwargs = self.own.visit, kwargs or {}
+        visit, kwargs = self.owner.visit, kwargs or {}
         if visit is None:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
@@ -132,13 +134,13 @@ class _HoldingAtFirstUse(TorchFunctionMode):
                 return result
         elif name in _SUMS and len(args) == 2 and not kwargs:
             visit.stream = _other_term(args[0], args[1], visit.output)
-        self.own.hold()
+        self.owner.hold()
         return function(*args, **kwargs)
 
 
 def _other_term(first: Any, second: Any, output: torch.Tensor) -> torch.Tensor | None:
-    own, other = (first, second) if _is_view(first, output) else (second, first)
-    is_sum = _is_view(own, output) and type(other) is torch.Tensor and other.shape == own.shape
+    term, other = (first, second) if _is_view(first, output) else (second, first)
+    is_sum = _is_view(term, output) and type(other) is torch.Tensor and other.shape == term.shape
     return other.reshape(output.shape) if is_sum else None
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the weights that are being calibrated."""
+"""Stand-ins for the weights being calibrated, which capture each layer's inputs for the solver."""
 
 import threading
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ._passes import Pass, Visit
 from ._statistics import LayerSolver, Sample
 from ._weight import Weight
 
-#: NVFP4's factor leaves this room above the largest weight, which fitting may exceed.
+#: NVFP4's global scale leaves this room above the largest weight, which fitting may exceed.
 _HEADROOM = 2.0
 
 
@@ -25,7 +25,7 @@ class Probe:
     original: torch.Tensor
     #: The axis of its inputs.
     axis: int
-    #: Whether a router chooses its tokens, and so may choose others in the original.
+    #: Whether a MoE router chooses its tokens, and so may choose others in the original.
     is_routed: bool
     #: Of passes that are held at different matrices, those at the least are behind.
     rank: tuple[int, ...]

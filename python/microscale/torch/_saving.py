@@ -1,4 +1,4 @@
-"""The names and forms under which transformers saves the parameters that it has in memory."""
+"""Mapping quantized parameters to the tensor names and shapes that transformers saves."""
 
 import re
 from collections import defaultdict
@@ -62,7 +62,7 @@ class _Numbering:
 
     def __init__(self, tensors: Mapping[str, MxTensor]) -> None:
         self.tensors = list(tensors.values())
-        self.starts = np.cumsum([0, *(own.scales[..., 0].size for own in self.tensors)])
+        self.starts = np.cumsum([0, *(tensor.scales[..., 0].size for tensor in self.tensors)])
         self.numbers = {}
         for index, (name, tensor) in enumerate(tensors.items()):
             rows = torch.arange(self.starts[index], self.starts[index + 1], dtype=torch.int32)

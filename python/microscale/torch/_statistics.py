@@ -1,9 +1,9 @@
-"""What the solver needs to know of a layer, from the products that the passes bring.
+"""A layer's Hessian (H = XᵀX) and residual correlation, for the GPTQ-style solver.
 
 With `x'` for a token's input in the model as it is quantized so far, the layer is to give what it
-gives in the original. If that is added to a stream, it is the sum that is to be the same, so the
-layer also makes up for what the stream has drifted. Errors then count relative to the size of that
-sum, which a norm is likely to divide them by.
+gives in the original. If that is added to a residual stream, it is the sum that is to be the same,
+so the layer also makes up for what the stream has drifted. Errors then count relative to the size
+of that sum, which a norm is likely to divide them by.
 """
 
 from collections.abc import Sequence
@@ -31,11 +31,11 @@ class Sample:
     mask: torch.Tensor | None
 
     def inputs(self) -> torch.Tensor:
-        """`x'`, times what each token counts for."""
+        """`x'`, times each token's weight."""
         return self._weighed(self.quantized.input)
 
     def gaps(self) -> torch.Tensor | None:
-        """What the original weights fall short by on `x'`, times the same."""
+        """What the original weights fall short by on `x'`, times each token's weight."""
         if self.original is None:
             return None
         original, quantized = self.original, self.quantized
@@ -55,7 +55,7 @@ class Sample:
 
 
 class LayerSolver:
-    """It solves one layer after another. Those that read the same inputs share their hessian."""
+    """Solves one layer after another. Layers that read the same inputs share their Hessian."""
 
     def __init__(self) -> None:
         self._solver: _native.Solver | None = None
@@ -73,7 +73,9 @@ class LayerSolver:
             if (gaps := sample.gaps()) is not None:
                 residual_correlation.addmm_(gaps.T, sample.inputs())
         return MxTensor(
-            self._solver_for(samples).quantize(lend(weight), lend(residual_correlation), format, amax)
+            self._solver_for(samples).quantize(
+                lend(weight), lend(residual_correlation), format, amax
+            )
         )
 
     def _solver_for(self, samples: Sequence[Sample]) -> _native.Solver:

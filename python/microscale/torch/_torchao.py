@@ -1,4 +1,4 @@
-"""To and from torchao's tensors, which hold the same codes."""
+"""Converting to and from torchao's `MXTensor` and `NVFP4Tensor`, which hold the same codes."""
 
 import math
 from typing import Any
@@ -33,7 +33,7 @@ def from_torchao(tensor: Any) -> MxTensor:
     if isinstance(tensor, NVFP4Tensor):
         name, factors = "nvfp4", tensor.per_tensor_scale
     else:
-        name, factors = next(own for own in _ELEMENTS if _ELEMENTS[own] == tensor.elem_dtype), None
+        name, factors = next(key for key in _ELEMENTS if _ELEMENTS[key] == tensor.elem_dtype), None
     *leading, row_bytes = codes.shape
     row_len = row_bytes * 2 if name.endswith("fp4") else row_bytes
     if tensor.is_swizzled_scales:
@@ -61,7 +61,7 @@ def to_torchao(tensor: MxTensor, dtype_name: str) -> Any:
         factors = torch.tensor(tensor.factors)
         if tensor.ndim not in ([2, 3] if len(factors) == 1 else [3]):
             raise ValueError(
-                f"torchao takes a matrix or a stack with one factor each, not {tensor}"
+                f"torchao takes a matrix or a stack with one global scale factor each, not {tensor}"
             )
         factors = factors[0] if len(factors) == 1 else factors.view(-1, 1, 1)
         return NVFP4Tensor(codes, scales.view(torch.float8_e4m3fn), block_len, dtype, factors)

@@ -1,4 +1,4 @@
-"""A tensor that hands its products to its own matrices.
+"""`Weight`, a tensor subclass that intercepts matrix products, for `pack` and for calibration.
 
 Models multiply by their weights in many ways: in `nn.Linear`, by `@`, by `addmm`, or with one
 expert of a stack. All of them come down to a few of ATen's operators, on a few kinds of view.
@@ -61,7 +61,7 @@ class Weight(torch.Tensor):
             result = NotImplemented if handler is None else handler(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if any(isinstance(own, Weight) for own in _written(operator, args, kwargs)):
+        if any(isinstance(target, Weight) for target in _written(operator, args, kwargs)):
             raise RuntimeError(_FROZEN)
         args, kwargs = tree_map_only(Weight, Weight.dense, (args, kwargs))
         return operator(*args, **kwargs)
@@ -111,8 +111,8 @@ class Weight(torch.Tensor):
 
 def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     declared = operator._schema.arguments
-    given = dict(zip((own.name for own in declared), args, strict=False)) | kwargs
-    names = [own.name for own in declared if own.alias_info and own.alias_info.is_write]
+    given = dict(zip((arg.name for arg in declared), args, strict=False)) | kwargs
+    names = [arg.name for arg in declared if arg.alias_info and arg.alias_info.is_write]
     return list(tree_leaves([given.get(name) for name in names]))
 
 

@@ -1,4 +1,5 @@
-//! Dot products of bytes, by the best instructions of each level.
+//! Int8 dot products for the integer product kernel: VNNI on AVX-512, `sdot` on NEON, else pairwise
+//! multiply-adds.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{i8x64, i16x32, i32x16, u8x64};

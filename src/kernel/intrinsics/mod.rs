@@ -1,4 +1,4 @@
-//! The few operations that the portable layer lacks, each with a portable twin.
+//! The few SIMD operations that `fearless_simd` lacks, each with a portable fallback.
 
 mod byte_dot;
 #[cfg(target_arch = "aarch64")]
@@ -93,7 +93,7 @@ pub(super) fn multiply_high_rounded<S: Simd>(simd: S, a: u16x32<S>, b: u16x32<S>
     ((low + 0x4000) >> 15).relaxed_narrow((high + 0x4000) >> 15)
 }
 
-/// Whether it is AVX-512, AVX2 or NEON, which have fused multiply-adds and byte shuffles.
+/// Whether `simd` is AVX-512, AVX2 or NEON, which have fused multiply-adds and byte shuffles.
 #[inline(always)]
 pub(super) fn is_modern<S: Simd>(simd: S) -> bool {
     #[cfg(target_arch = "x86_64")]

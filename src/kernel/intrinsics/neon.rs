@@ -1,4 +1,4 @@
-//! The versions for NEON.
+//! NEON's `sdot` instruction, for the int8 dot products of `byte_dot.rs`.
 
 use std::arch::aarch64::{int8x16_t, int32x4_t};
 

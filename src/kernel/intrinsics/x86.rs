@@ -1,4 +1,4 @@
-//! The versions for AVX-512 and AVX2.
+//! Safe wrappers of the AVX-512, AVX2 and prefetch intrinsics that the parent module dispatches to.
 
 use std::arch::x86_64::*;
 

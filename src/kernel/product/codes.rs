@@ -1,4 +1,5 @@
-//! From packed elements to the integers or floats that are multiplied.
+//! Unpacking quantized weights in registers, to the integers or floats that the product kernel
+//! multiplies.
 //!
 //! A *word* is a vector with four bytes of each row. It holds eight 4-bit codes, or four wider
 //! ones. Eight codes in a row are an *octet*.

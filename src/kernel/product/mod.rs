@@ -1,4 +1,4 @@
-//! Packed weights times rows of inputs.
+//! The quantized matrix product (GEMV and GEMM): MX or NVFP4 weights times rows of activations.
 //!
 //! Every format has the same kernel. Each lane of a vector belongs to one of the 16 rows of a
 //! *panel* of weights. A *span* of 32 weights of each row is decoded in registers, and then meets
@@ -28,7 +28,7 @@ pub(crate) const SPAN_LEN: usize = 32;
 /// The most rows of inputs in one call: enough to pay for decoding, few enough to stay in cache.
 pub(crate) const MAX_INPUT_ROWS: usize = 32;
 
-/// One product: some rows of a packed matrix, by a few rows of inputs.
+/// One product: some rows of a quantized matrix, by a few rows of inputs.
 pub(crate) struct Product<'a> {
     pub format: BlockFormat,
     /// The planes of the whole matrix.
@@ -75,7 +75,7 @@ impl Product<'_> {
 }
 
 impl Backend {
-    /// Computes a product, but for NVFP4's global scale. A result that is not finite may be wrong: a
+    /// Computes a product without NVFP4's global scale. A result that is not finite may be wrong: a
     /// NaN scale counts as infinite, and a sum can overflow on its way to a small value.
     pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
         let level = self.level;

@@ -1,4 +1,5 @@
-//! The walk over the planes, which turns rows of bytes into lanes.
+//! The outer loops of the product kernel: reading the codes and scales of a panel (16 rows of
+//! weights), transposed so that each row has a SIMD lane.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u8x64, u32x16};

@@ -1,4 +1,5 @@
-//! The same sums with one code decoded at a time, for instruction sets that have no kernel.
+//! The fallback product for instruction sets that have no kernel. It decodes one code at a time,
+//! and makes the same sums as the SIMD kernel.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16};
@@ -61,7 +62,7 @@ fn value(ty: NumberType, code: u8) -> f32 {
 #[derive(Default)]
 struct DecodedSpan {
     weights: [PerRow; SPAN_LEN],
-    /// Those of each half.
+    /// The scales of each half of the span.
     scales: [PerRow; 2],
 }
 

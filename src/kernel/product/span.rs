@@ -1,4 +1,5 @@
-//! The innermost loops: one span of a panel, times that span of each row of inputs.
+//! The innermost loops of the product kernel: one span (32 weights) of each row of a panel, times
+//! that span of each row of activations, in `f32` or by int8 dot products.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -72,10 +73,10 @@ impl IntegerSpan {
 
 /// A span of the weights of a panel.
 pub(super) struct Span<'a, S: Simd> {
-    /// Its place in the row.
+    /// The span's place in the row.
     pub index: usize,
     pub words: &'a [u32x16<S>],
-    /// Those of each half.
+    /// The scales of each half of the span.
     pub scales: [&'a f32x16<S>; 2],
     /// Whether the row ends after the first half. The second is then of the next row.
     pub is_half: bool,
@@ -98,7 +99,7 @@ macro_rules! for_rows {
     }};
 }
 
-/// A way to multiply.
+/// The arithmetic of a product: integer or float.
 pub(super) trait Products<S: Simd> {
     /// Adds to the sums of each row of inputs.
     fn add(&mut self, span: Span<'_, S>, sums: &mut [f32x16<S>]);
@@ -199,11 +200,11 @@ impl<'a, S: Simd, E: Element> FloatProducts<'a, S, E> {
 impl<S: Simd, E: Element> Products<S> for FloatProducts<'_, S, E> {
     #[inline(always)]
     fn add(&mut self, span: Span<'_, S>, sums: &mut [f32x16<S>]) {
-        let own = span.index * sums.len()..(span.index + 1) * sums.len();
+        let of_span = span.index * sums.len()..(span.index + 1) * sums.len();
         let inputs = match self.inputs {
-            Inputs::Floats(all) => &all[own],
+            Inputs::Floats(all) => &all[of_span],
             Inputs::Integers(all) => {
-                for (floats, x) in self.widened.iter_mut().zip(&all[own]) {
+                for (floats, x) in self.widened.iter_mut().zip(&all[of_span]) {
                     *floats = x.to_floats(self.codes.simd);
                 }
                 &self.widened[..sums.len()]

@@ -54,7 +54,7 @@ impl Matrix {
                 assert!(error <= 1e-6 * size, "{:?}, row {row}: {error} of {size}", self.format);
             }
         }
-        for backend in vector_backends().filter(|own| !["sse4.2", "baseline"].contains(&own.name)) {
+        for backend in vector_backends().filter(|b| !["sse4.2", "baseline"].contains(&b.name)) {
             assert_eq!(self.times(backend, inputs), found, "{} {:?}", backend.name, self.format);
         }
     }

@@ -1,4 +1,4 @@
-//! Every rounding but ties to even, for any format.
+//! The SIMD quantize kernel for directed and stochastic rounding: every mode but ties to even.
 //!
 //! A magnitude becomes a number of steps with 24 bits of fraction. The modes differ only in what
 //! they add before that fraction is dropped.

@@ -1,4 +1,4 @@
-//! Rounding 16-bit floats by tables, with ties to even, without widening them.
+//! The MX kernel's fast path: rounding `f16` and `bf16` by tables, with ties to even, unwidened.
 //!
 //! Under a power of two as the scale, the bits of a magnitude less those of a fixed element are
 //! all that decides its code.

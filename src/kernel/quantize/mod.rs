@@ -1,4 +1,4 @@
-//! Dense values to blocks.
+//! The SIMD quantize kernel: dense values to MX or NVFP4 blocks, a tile (512 values) at a time.
 
 mod directed;
 mod halves;

@@ -1,4 +1,5 @@
-//! The MX formats, with ties to even.
+//! The SIMD quantize kernel for the MX formats, with ties to even, and their scale search
+//! (`ScaleRule::Mse`).
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x32, u32x16};
@@ -156,7 +157,7 @@ impl<S: Simd> Mx<S> {
         );
     }
 
-    /// The vector form of the sum that decides `ScaleRule::Mse`, or zero where it is not positive
+    /// The vector form of the sum that decides the scale search, or zero where it is not positive
     /// for sure: only what clips can gain, and nothing does unless the block's maximum does.
     #[inline(always)]
     fn gains_from_doubling<T: Lanes>(

@@ -1,4 +1,4 @@
-//! NVFP4, with ties to even.
+//! The SIMD quantize kernel for NVFP4, with ties to even. Its scale search is in `search.rs`.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! NVFP4's `Mse`: for each block, the nearby scale with the least squared error.
+//! NVFP4's scale search (`ScaleRule::Mse`) in SIMD: for each block, the nearby scale with the least
+//! squared error.
 //!
 //! Errors are first estimated in 16-bit integers, with a bound on how wrong they are. That leaves
 //! most blocks a single contender. Only the others get the arithmetic of the scalar code.
@@ -28,7 +29,7 @@ const FIRST_NORMAL: i32 = 1 << E4M3::TYPE.mantissa_bits();
 /// The element 1 as an integer. Those below 8 fit.
 const ONE: u32 = 1 << 12;
 
-/// It keeps every ratio below 1.
+/// The [`base`] over the lowest candidate's scale, which keeps every ratio below 1.
 const BASE_BELOW_LOWEST: f32 = 127.0 / 128.0;
 
 /// How far the root of an estimate can be off. Three roundings move an integer by 1.5, and its
@@ -106,13 +107,13 @@ fn contenders<S: Simd, T: Lanes>(
 
     let all = u32x16::splat(simd, (1 << CANDIDATES) - 1);
     let only_default = u32x16::splat(simd, 1 << -LOWEST);
-    for (side, own) in contenders.iter_mut().enumerate() {
+    for (side, bits) in contenders.iter_mut().enumerate() {
         let largest =
             maxima[side].bitcast::<f32x16<S>>() * reciprocals[side].bitcast::<f32x16<S>>();
         let all_normal = defaults[side].cast_signed().simd_ge(FIRST_NORMAL - LOWEST);
         let estimates_hold = all_normal & largest.simd_lt(f32::from(i16::MAX));
         // Zeros lose nothing under any scale.
-        *own = maxima[side].simd_eq(0).select(only_default, estimates_hold.select(*own, all));
+        *bits = maxima[side].simd_eq(0).select(only_default, estimates_hold.select(*bits, all));
     }
     contenders
 }

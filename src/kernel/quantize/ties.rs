@@ -1,4 +1,4 @@
-//! Rounding 16-bit floats to NVFP4 by a table, without dividing them.
+//! The NVFP4 kernel's fast path: rounding `f16` and `bf16` by a table of thresholds, undivided.
 //!
 //! A tensor has only 126 scales. Under each, the code of a magnitude is the number of E2M1's seven
 //! ties that it passes, and the bits of magnitudes are in the order of their values.

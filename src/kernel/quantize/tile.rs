@@ -1,4 +1,5 @@
-//! What every method does with a tile: finding its maxima, and giving its codes their signs.
+//! The steps that all quantize kernels share: finding each block's largest magnitude (amax) in a
+//! tile, and giving the codes their signs.
 
 use std::ops::Range;
 
@@ -88,7 +89,7 @@ impl<S: Simd> TileWriter<S> {
         );
     }
 
-    /// The same, where it is `finish` that turns the magnitudes into codes. Later tiles are
+    /// [`Self::write`], where `finish` turns the magnitudes into codes. Later tiles are
     /// fetched meanwhile.
     #[inline(always)]
     pub fn write_through<T>(
