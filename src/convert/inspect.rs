@@ -1,4 +1,5 @@
-//! A checkpoint's layout, formats, shapes and sizes, from its headers alone.
+//! `microscale inspect`: a checkpoint's layout, formats, shapes and sizes, from its safetensors or
+//! GGUF headers alone.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,7 +23,7 @@ pub struct Inspection<'a> {
     /// The size of all of `tensors`.
     #[serde(flatten)]
     pub total: Size,
-    /// Those that the filter took, in order of their names.
+    /// The tensors that match the filter, sorted by name.
     #[serde(serialize_with = "describe")]
     pub tensors: Vec<&'a TensorInfo>,
 }
@@ -35,11 +36,11 @@ pub struct Size {
     pub weights: u64,
     /// The bytes in the files, scales included.
     pub bytes: u64,
-    /// Those bytes, in bits for each value.
+    /// The stored bits per weight, scales included.
     pub bits_per_weight: f64,
 }
 
-/// Sums up the tensors of a checkpoint, as `microscale inspect` does.
+/// Summarizes the tensors of a checkpoint, as `microscale inspect` does.
 ///
 /// ```
 /// use microscale::{Checkpoint, Filter, inspect};
@@ -72,7 +73,7 @@ impl Size {
     }
 }
 
-/// One at a time, as there may be too many descriptions to hold.
+/// Serializes the tensors one at a time, as there may be too many descriptions to hold in memory.
 fn describe<S: Serializer>(tensors: &[&TensorInfo], serializer: S) -> Result<S::Ok, S::Error> {
     #[derive(Serialize)]
     struct Description<'a> {

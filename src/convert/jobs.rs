@@ -1,4 +1,5 @@
-//! Running many small jobs on the current pool, with results that do not depend on its size.
+//! An ordered parallel map on the current rayon pool, whose results do not depend on the thread
+//! count. Conversion, `compare` and `check` run their regions through it.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -17,7 +18,7 @@ pub(super) fn in_order<J, R: Send, S: Default>(
 ) -> Result<()> {
     const POISONED: &str = "no job panics";
     let queue = Mutex::new(Some(jobs.enumerate()));
-    let finished = Mutex::new(Sorter { due: 0, early: BTreeMap::new(), collect });
+    let finished = Mutex::new(ReorderBuffer { due: 0, early: BTreeMap::new(), collect });
     let worker = |_| {
         let mut scratch = S::default();
         let next = || queue.lock().expect(POISONED).as_mut()?.next();
@@ -35,14 +36,14 @@ pub(super) fn in_order<J, R: Send, S: Default>(
     failures.min_by_key(|(number, _)| *number).map_or(Ok(()), |(_, error)| Err(error))
 }
 
-/// It holds results back until those before them have come.
-struct Sorter<R, C> {
+/// Holds each result back until those of all earlier jobs have been collected.
+struct ReorderBuffer<R, C> {
     due: usize,
     early: BTreeMap<usize, R>,
     collect: C,
 }
 
-impl<R, C: FnMut(R)> Sorter<R, C> {
+impl<R, C: FnMut(R)> ReorderBuffer<R, C> {
     fn add(&mut self, number: usize, result: R) {
         self.early.insert(number, result);
         while let Some(result) = self.early.remove(&self.due) {

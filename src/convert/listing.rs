@@ -1,4 +1,5 @@
-//! Which tensors a table shows, and folding the same tensor of all layers into one row.
+//! Helpers for the tables of `inspect` and `compare`: a glob filter on tensor names, and folding
+//! the same tensor of all layers into one row.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,8 @@ use globset::{Glob, GlobSet};
 use crate::error::{Result, ensure, error};
 use crate::family::{kind_of, short_name};
 
-/// The tensors to [`inspect`](crate::inspect) or [compare](crate::compare_filtered). By default, all.
+/// The tensors to [`inspect`](crate::inspect) or [compare](crate::compare_filtered). By default,
+/// all.
 #[derive(Clone, Debug, Default)]
 pub struct Filter(GlobSet);
 
@@ -19,7 +21,7 @@ pub(super) struct Fold<'a, T> {
 }
 
 impl Filter {
-    /// Takes the tensors whose whole name, or whose module's, matches a glob such as `*.layers.0.*`.
+    /// Selects the tensors whose full name or module name matches a glob such as `*.layers.0.*`.
     ///
     /// # Errors
     ///
@@ -34,7 +36,7 @@ impl Filter {
         self.0.is_empty() || self.0.is_match(name) || self.0.is_match(short_name(name))
     }
 
-    /// Refuses a filter that has taken no tensor.
+    /// Fails if the filter has matched no tensor.
     pub(super) fn check_taken(&self, count: usize) -> Result<()> {
         ensure!(
             count > 0 || self.0.is_empty(),
@@ -45,7 +47,8 @@ impl Filter {
     }
 }
 
-/// One fold for each kind of tensor. A tensor that is alone of its kind keeps its name.
+/// Groups tensors by kind: the name without layer and expert numbers. A tensor that is alone of its
+/// kind keeps its full name.
 pub(super) fn fold<'a, T>(
     tensors: impl IntoIterator<Item = &'a T>,
     name_of: impl Fn(&T) -> &str,

@@ -1,7 +1,7 @@
-//! Turning one checkpoint into another, comparing two, and checking one.
+//! Whole-checkpoint operations: quantize, dequantize, convert the layout, inspect, compare, check.
 //!
-//! A [`Plan`] is made from headers alone, and then streamed in bounded pieces. Quantizing,
-//! dequantizing and changing the layout are three plans for one pipeline.
+//! A [`Plan`] is made from headers alone (`planning`), and then streamed in bounded regions
+//! (`running`). Quantizing, dequantizing and changing the layout are three plans for one pipeline.
 
 mod budget;
 mod card;

@@ -1,4 +1,5 @@
-//! Deciding everything about a conversion before a byte is written.
+//! [`Plan`]: a conversion, decided in full before a byte is written. Plans to dequantize and to
+//! change the layout are made here, and plans to quantize in `planning::quantize`.
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
@@ -30,10 +31,10 @@ pub struct Plan<'a> {
     pub(super) output: Output,
     pub(super) tasks: Vec<Task>,
     pub(super) given: Prequantized,
-    /// Without its tensors, which take as much memory as the tasks.
+    /// The report without its per-tensor list, which takes as much memory as the tasks.
     pub(super) summary: Report,
     pub(super) report: OnceLock<Report>,
-    /// Why each tensor of the source stays dense, where the user is told.
+    /// Why each source tensor stays dense, if that is reported to the user.
     pub(super) reasons: Vec<Option<Reason>>,
     pub(super) recipe: Option<Recipe>,
     pub(super) identity: OnceLock<u64>,
@@ -42,10 +43,10 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Plans to decode every quantized tensor to `dtype`, or else to the config's type, or bf16.
-    /// Those that an adapter changes take `dtype` too, or keep their type.
-    /// Other tensors stay as they are; the quantization config and activation scales are dropped.
-    /// Experts that were split for an engine are joined again; all other names are the stored ones.
+    /// Plans to dequantize every quantized tensor to `dtype`, or else to the config's dtype, or
+    /// bf16. Tensors that a LoRA adapter changes take `dtype` too, or keep their dtype. Other
+    /// tensors stay as they are; the quantization config and activation scales are dropped. Experts
+    /// that were split for an engine are joined again; all other names are the stored ones.
     ///
     /// ```
     /// use microscale::{Checkpoint, DenseType, Layout, Plan};
@@ -60,7 +61,8 @@ impl<'a> Plan<'a> {
     ///
     /// # Errors
     ///
-    /// If a tensor's scheme is not decoded, or if the target exists or overlaps the source.
+    /// If a tensor's quantization scheme cannot be decoded, or if the target exists or overlaps the
+    /// source.
     pub fn dequantize(
         source: &'a Checkpoint,
         target: impl Into<Target>,
@@ -69,8 +71,8 @@ impl<'a> Plan<'a> {
         Self::decode(source, target.into(), dtype, None)
     }
 
-    /// Like [`dequantize`](Self::dequantize), and gives a GGUF or a checkpoint of mlx-lm's the
-    /// names, forms, config and tokenizer that transformers loads.
+    /// Like [`dequantize`](Self::dequantize), and gives a GGUF or an mlx-lm checkpoint the tensor
+    /// names, weight arrangement, config and tokenizer that transformers loads.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan};
@@ -136,7 +138,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Plans to write the same codes and scales in the target's layout, without requantizing.
-    /// The scales of activations and of the cache go along where it has a place for them.
+    /// Activation scales and KV cache scales are carried over if that layout can store them.
     ///
     /// ```
     /// use microscale::{Checkpoint, Layout, Plan, Target};
@@ -177,7 +179,7 @@ impl<'a> Plan<'a> {
         draft.finish(choices)
     }
 
-    /// What running it will write. Errors are not yet measured.
+    /// The report of what running the plan will write. Quantization errors are not yet measured.
     pub fn report(&self) -> &Report {
         self.report.get_or_init(|| {
             let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
@@ -191,7 +193,7 @@ impl<'a> Plan<'a> {
         self.recipe.as_ref()
     }
 
-    /// The same plan with a copy of its source's headers, so that it can outlive that.
+    /// Copies the source's headers into the plan, so that the plan can outlive the source.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan};
@@ -220,7 +222,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// `errors` has one for each tensor of the source.
+    /// The final report. `errors` has one entry per source tensor.
     pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
         let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
         drop((self.tasks, self.output, self.report));

@@ -1,4 +1,5 @@
-//! A thread's buffers, which stay in its cache from one region to the next.
+//! Per-thread scratch buffers, reused from one region to the next so that they stay in the CPU
+//! cache.
 
 use half::{bf16, f16};
 
@@ -11,7 +12,7 @@ pub(super) struct Scratch {
     pub scales: Vec<u8>,
 }
 
-/// Two buffers of each type.
+/// Two buffers of each float type: for the source's values, and for dequantized ones.
 #[derive(Default)]
 pub(super) struct Floats {
     bf16: [Vec<bf16>; 2],

@@ -1,4 +1,4 @@
-//! One output tensor: what it is made of, how it is encoded, and where its bytes go.
+//! The unit of work of a plan: one output tensor, its source rows, and how it is encoded.
 
 use std::collections::HashMap;
 
@@ -6,27 +6,29 @@ use super::recipe::method::Method;
 use crate::block::TensorFactor;
 use crate::family::{View, fused_name};
 
+/// The work of writing one output tensor.
 #[derive(Debug)]
 pub(super) struct Task {
     pub view: View,
     pub action: Action,
-    /// Which of the output's items it fills.
+    /// The index of the output item that the task fills.
     pub item: usize,
     /// The first item of its [group](groups).
     group: usize,
 }
 
+/// How a task turns source data into output bytes.
 #[derive(Clone, Debug)]
 pub(super) enum Action {
-    /// Its bytes are copied.
+    /// Copy the stored bytes.
     Copy,
-    /// Its values are written in a wide float type.
+    /// Write dense values in a wide float dtype.
     Decode,
-    /// The same, and it is an error if that rounds one.
+    /// Write dense values, and fail if the dtype would round any.
     DecodeExactly,
-    /// Its codes and scales are carried over, under these global scales.
+    /// Carry the source's codes and scales over, under these global scales.
     Repack(Vec<TensorFactor>),
-    /// The same, from the tensors that the caller has given.
+    /// Write the codes and scales of the caller's prequantized tensors, under these global scales.
     Substitute(Vec<TensorFactor>),
     Quantize(Method),
 }
@@ -42,13 +44,13 @@ impl Action {
 }
 
 impl Task {
-    /// It is a group of its own until [`gather_groups`].
+    /// A task that is alone in its group until [`gather_groups`].
     pub fn new(view: View, action: Action, item: usize) -> Self {
         Self { view, action, item, group: item }
     }
 }
 
-/// Puts the tasks of a group side by side, where the first of them is.
+/// Sorts the tasks of each group side by side, at the position of the first.
 pub(super) fn gather_groups(tasks: &mut [Task]) {
     let mut first_by_name = HashMap::new();
     for task in &mut *tasks {
@@ -59,9 +61,10 @@ pub(super) fn gather_groups(tasks: &mut [Task]) {
     tasks.sort_unstable_by_key(|task| (task.group, task.item));
 }
 
-/// Tasks that depend on nothing but the source, so that groups can run in any order.
+/// Groups of tasks. Each depends only on the source, so groups can run in any order.
 ///
-/// The weights that an engine fuses are one group, because they share NVFP4's global scale.
+/// Weights that an engine fuses (QKV, gate and up) are one group, because they share NVFP4's global
+/// scale.
 pub(super) fn groups(tasks: &[Task]) -> impl Iterator<Item = &[Task]> {
     tasks.chunk_by(|a, b| a.group == b.group)
 }

@@ -1,4 +1,4 @@
-//! Scoring formats on a model without writing it.
+//! Evaluates several formats on a model by fake quantization, without writing a checkpoint.
 
 use std::ops::ControlFlow;
 
@@ -23,7 +23,7 @@ impl Evaluation {
     /// use microscale::{Checkpoint, Format};
     ///
     /// let source = Checkpoint::open("fixtures/models/llama")?;
-    /// let evaluation = Evaluation::self_sampled().regions(1);
+    /// let evaluation = Evaluation::self_sampled().windows(1);
     /// let found = evaluation.run_formats(&source, &[Format::MXFP4, Format::MXINT8])?;
     /// assert!(found[0].output_bytes < found[1].output_bytes && found[0].score.kl > found[1].score.kl);
     /// # Ok::<(), microscale::Error>(())
@@ -73,7 +73,7 @@ impl Evaluation {
     }
 }
 
-/// What running a plan would do to each row of its source.
+/// The fake quantization that running a plan would apply to each source row.
 fn roundings(plan: &Plan<'_>, monitor: &Monitor<'_>) -> Result<Roundings> {
     let measured = plan.tasks.iter().filter(|task| needs_amax(task));
     monitor.start("reading", measured.map(|task| task.view.len() as u64).sum())?;

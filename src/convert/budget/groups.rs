@@ -1,4 +1,5 @@
-//! The weights that a budget is free to decide, in groups that share a format.
+//! Finds the weights whose format a target size may choose, groups those that must share a format
+//! (fused weights, MoE experts, tied embeddings), and lists each group's candidate formats.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,7 @@ use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
 use crate::checkpoint::layout::{Content, Item};
 use crate::convert::Recipe;
-use crate::convert::engines::{Audience, Mixing};
+use crate::convert::engines::{TargetEngines, Mixing};
 use crate::convert::plan::Plan;
 use crate::convert::planning::draft::Draft;
 use crate::convert::planning::selection::{along_inputs, fused_sets};
@@ -17,10 +18,11 @@ use crate::error::Result;
 use crate::family::{ExpertBlock, Family, Role, View, for_all_experts};
 use crate::tensor::Format;
 
+/// Tensors that get one format together.
 pub(super) struct Group {
     /// Tensors of the source, with rows along their inputs.
     pub members: Vec<View>,
-    /// The smallest first.
+    /// The formats that the group may take, the smallest first.
     pub candidates: Vec<Candidate>,
 }
 
@@ -37,16 +39,16 @@ struct Set<'a> {
     tasks: Vec<&'a Task>,
 }
 
-/// `plain` is the plan that the draft gives under the recipe as it stands.
-pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
+/// Finds the groups. `baseline` is the recipe's plan without regard to the target size.
+pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
     let grouper =
-        Grouper { draft, plain, recipe, audience: Audience::of(&plain.summary, &draft.model) };
+        Grouper { draft, baseline, recipe, engines: TargetEngines::of(&baseline.summary, &draft.model) };
     let leaders = leaders(draft.stored.len(), grouper.ties());
     let mut sets = BTreeMap::<_, Set<'_>>::new();
     for (view, &leader) in draft.stored.iter().zip(&leaders) {
         sets.entry(leader).or_default().members.push(along_inputs(draft.source, view));
     }
-    for task in &plain.tasks {
+    for task in &baseline.tasks {
         sets.entry(leaders[task.view.first_tensor()]).or_default().tasks.push(task);
     }
 
@@ -71,9 +73,9 @@ pub(super) fn find(draft: &Draft<'_>, plain: &Plan<'_>, recipe: &Recipe) -> Resu
 
 struct Grouper<'a> {
     draft: &'a Draft<'a>,
-    plain: &'a Plan<'a>,
+    baseline: &'a Plan<'a>,
     recipe: &'a Recipe,
-    audience: Audience,
+    engines: TargetEngines,
 }
 
 impl Grouper<'_> {
@@ -81,26 +83,26 @@ impl Grouper<'_> {
     fn ties(&self) -> Vec<Vec<usize>> {
         let Draft { stored, model, .. } = self.draft;
         let mut ties = fused_sets(self.draft);
-        // Any layout's experts stay fit to be stacked.
+        // In every layout, experts share a format so that they can still be stacked.
         let blocks = ExpertBlock::among(stored, model.published_form());
         ties.extend(blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec));
         if model.config.as_ref().is_some_and(Family::ties_head) {
             ties.push(vocabulary(self.draft));
         }
-        let mixing = self.audience.mixing(model);
+        let mixing = self.engines.mixing(model);
         let is_bound = |&tensor: &usize| match mixing {
             Mixing::Free => false,
             Mixing::OneForExperts => stored[tensor].role.is_expert(),
             Mixing::OneForAll => true,
         };
-        let quantized = (0..stored.len()).filter(|&tensor| self.plain.reasons[tensor].is_none());
+        let quantized = (0..stored.len()).filter(|&tensor| self.baseline.reasons[tensor].is_none());
         ties.push(quantized.filter(is_bound).collect());
         ties
     }
 
-    /// What the plain plan does with a group is always among them.
+    /// The candidates of a group, which always include the baseline plan's choice.
     fn candidates(&self, members: &[View], tasks: &[&Task]) -> Result<Vec<Candidate>> {
-        let usual = self.plain.slots(tasks[0]).format();
+        let usual = self.baseline.slots(tasks[0]).format();
         let mut candidates = Vec::new();
         let others = Format::ALL.iter().copied().filter(|&format| Some(format) != usual);
         let others = others.filter(|&format| self.allows(members, format, usual.is_none()));
@@ -108,7 +110,7 @@ impl Grouper<'_> {
             candidates.push(self.candidate(tasks, format)?);
         }
         if usual.is_none() {
-            let bytes = tasks.iter().map(|task| self.plain.slots(task).bytes()).sum();
+            let bytes = tasks.iter().map(|task| self.baseline.slots(task).bytes()).sum();
             candidates.push(Candidate { method: None, bytes });
         }
         candidates.sort_by_key(|candidate| candidate.bytes);
@@ -119,13 +121,13 @@ impl Grouper<'_> {
         let Draft { writable, model, measures_inputs, .. } = self.draft;
         let takes = |view: &View| {
             writable.objection(model, view, format).is_none()
-                && self.audience.runs(model, view.role, format)
+                && self.engines.runs(model, view.role, format)
         };
         let lacks_input_global_scale = !format.is_mx()
             && model.activations == Activations::Dynamic
             && writable.needs_input_global_scales()
             && !measures_inputs;
-        let would_stand_out = is_dense && self.audience.mixing(model) == Mixing::OneForAll;
+        let would_stand_out = is_dense && self.engines.mixing(model) == Mixing::OneForAll;
         format.bits_per_weight() >= self.recipe.format.bits_per_weight()
             && writable.holds(format)
             && !lacks_input_global_scale
@@ -134,7 +136,7 @@ impl Grouper<'_> {
     }
 
     fn candidate(&self, tasks: &[&Task], format: Format) -> Result<Candidate> {
-        let manifest = &self.plain.output.manifest;
+        let manifest = &self.baseline.output.manifest;
         let mut method = self.recipe.method(format);
         if self.recipe.calibrates() {
             // Calibration searches the scales too.
@@ -153,12 +155,12 @@ impl Grouper<'_> {
 }
 
 impl Group {
-    /// Globs that match its members: one for each, or for all experts of a layer.
+    /// Globs that match the members: one for each, or one for all experts of a layer.
     pub fn globs(&self) -> Vec<String> {
         let glob = |view: &View| {
-            let own = literal(&view.name);
+            let exact = literal(&view.name);
             let is_expert = matches!(view.role, Role::Expert { .. });
-            for_all_experts(&own).filter(|_| is_expert).unwrap_or(own)
+            for_all_experts(&exact).filter(|_| is_expert).unwrap_or(exact)
         };
         let mut globs: Vec<_> = self.members.iter().map(glob).collect();
         globs.sort();
@@ -167,7 +169,7 @@ impl Group {
     }
 }
 
-/// The embedding of the tokens, and the heads that predict them.
+/// The token embedding and the output heads (`lm_head`).
 fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
     let matrices = || draft.stored.iter().filter(|view| view.shape.len() == 2);
     let embeddings = matrices().filter(|view| view.role == Role::Embedding);
@@ -176,7 +178,7 @@ fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
     matrices().filter(is_alike).map(View::first_tensor).collect()
 }
 
-/// For each tensor, the first that it is tied to by any chain of sets.
+/// Connected components: for each tensor, the lowest index that a chain of sets ties it to.
 fn leaders(count: usize, ties: Vec<Vec<usize>>) -> Vec<usize> {
     let mut leaders: Vec<_> = (0..count).collect();
     let mut has_changed = true;

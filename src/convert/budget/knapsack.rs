@@ -1,31 +1,33 @@
-//! Taking one offer of each group, so that they fit together and lose least.
+//! A multiple-choice knapsack solver for the target size: picks one offer (bytes and loss) per
+//! group, so that they fit together with the least loss.
 //!
-//! Groups are added one by one, and of the partial choices of about the same size only the best is
-//! kept. They are compared at the price that bytes have in the end, so that a group far smaller
-//! than "about" is still decided right.
+//! Dynamic programming adds the groups one by one, and keeps only the best partial choice in each
+//! size class. Choices are compared at the final price of a byte (a Lagrange multiplier), so that a
+//! group far smaller than a size class is still decided correctly.
 
 use std::ops::RangeInclusive;
 
-/// The most sizes that are told apart, and the most for all groups together.
+/// The most size classes per group, and the most for all groups together.
 const MOST_SIZES: usize = 1 << 12;
 const MOST_LINKS: usize = 1 << 22;
 
+/// One candidate format of a group: its extra bytes, and its loss.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Offer {
     pub bytes: u64,
     pub loss: f64,
 }
 
-/// How a partial choice came about.
+/// A back-pointer: how a partial choice came about.
 #[derive(Clone, Copy, Default)]
 struct Link {
-    /// The size class of the one that it extends.
+    /// The size class of the partial choice that this one extends.
     from: u16,
     offer: u8,
 }
 
-/// The index of an offer for each group, of which the first must take no bytes. Together they
-/// never take more than `wanted`, and less only if no choice was found that takes as much.
+/// Picks the index of an offer for each group. A group's first offer must take no bytes. The total
+/// never exceeds `wanted`, and is below it only if no choice within it was found.
 pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<usize> {
     let room = *wanted.end();
     let classes = (MOST_LINKS / groups.len().max(1)).clamp(16, MOST_SIZES);
@@ -42,7 +44,7 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
                 let sum = Offer { bytes: sum.bytes + offer.bytes, loss: sum.loss + offer.loss };
                 let class = (sum.bytes / class_bytes) as usize;
                 if sum.bytes <= room
-                    && next[class].is_none_or(|own| sum.cost(price) < own.cost(price))
+                    && next[class].is_none_or(|best| sum.cost(price) < best.cost(price))
                 {
                     next[class] = Some(sum);
                     links[class] = Link { from: from as u16, offer: index as u8 };
@@ -71,11 +73,12 @@ impl Offer {
     }
 }
 
-/// The lowest loss for a byte at which the groups fit, if each takes what costs it least.
+/// Bisects for the lowest price, in loss per byte, at which the groups fit if each takes its
+/// cheapest offer.
 fn price(groups: &[Vec<Offer>], room: u64) -> f64 {
     let demand = |price: f64| -> u64 {
         let order = |a: &&Offer, b: &&Offer| a.cost(price).total_cmp(&b.cost(price));
-        groups.iter().filter_map(|offers| offers.iter().min_by(order)).map(|own| own.bytes).sum()
+        groups.iter().filter_map(|offers| offers.iter().min_by(order)).map(|offer| offer.bytes).sum()
     };
     let mut low = 1e-40_f64;
     let mut high = 1e40;
@@ -101,7 +104,7 @@ mod tests {
 
     fn sum(groups: &[Vec<Offer>], picks: impl IntoIterator<Item = usize>) -> Offer {
         let add = |a: Offer, b: Offer| Offer { bytes: a.bytes + b.bytes, loss: a.loss + b.loss };
-        groups.iter().zip(picks).map(|(own, pick)| own[pick]).fold(Offer::default(), add)
+        groups.iter().zip(picks).map(|(offers, pick)| offers[pick]).fold(Offer::default(), add)
     }
 
     #[test]
@@ -110,7 +113,7 @@ mod tests {
             let groups: Vec<_> = (0..6).map(|index| group(seed * 6 + index, 1000)).collect();
             let wanted = seed * 9_000..=seed * 10_000;
             let choices = (0..4096).map(|code| sum(&groups, (0..6).map(|at| code >> (2 * at) & 3)));
-            let least = choices.filter(|own| wanted.contains(&own.bytes)).map(|own| own.loss);
+            let least = choices.filter(|total| wanted.contains(&total.bytes)).map(|total| total.loss);
             let found = sum(&groups, pick(&groups, wanted.clone()));
             assert!(wanted.contains(&found.bytes), "{found:?} for {wanted:?}");
             assert_eq!(found.loss, least.fold(f64::MAX, f64::min));

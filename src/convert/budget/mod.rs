@@ -1,7 +1,8 @@
-//! Choosing a format for each group of weights, so that the output fits a size and loses least.
+//! Mixed-precision bit allocation for `Recipe::target_size`: chooses a format for each group of
+//! weights, so that the output fits the size with the least loss.
 //!
-//! The loss is taken to be a sum over the tensors, of each one's importance times the relative
-//! power of its format's error. The outcome is an ordinary recipe, with a pattern for each choice.
+//! The loss is modelled as a sum over the tensors of importance (sensitivity) times relative
+//! squared quantization error. The outcome is an ordinary recipe, with a pattern for each choice.
 
 mod groups;
 mod knapsack;
@@ -24,9 +25,11 @@ use crate::warning::warning;
 
 /// The share of the size that may stay unused, if some mix comes as close.
 const SLACK: f64 = 0.02;
-/// Headers and configs change with the mix, so that its size is known only once it is laid out.
+/// The most mixes to try. Headers and configs change with the mix, so its size is known only once
+/// it is laid out.
 const ATTEMPTS: usize = 8;
 
+/// A target size, and the groups of weights that it is spent on.
 pub(super) struct Budget<'a, 'r> {
     source: &'a Checkpoint,
     target: Target,
@@ -37,15 +40,15 @@ pub(super) struct Budget<'a, 'r> {
 }
 
 impl<'a, 'r> Budget<'a, 'r> {
-    /// `plain` is the recipe's plan without regard to the size.
+    /// `baseline` is the recipe's plan without regard to the size.
     pub fn new(
         source: &'a Checkpoint,
-        plain: Plan<'_>,
+        baseline: Plan<'_>,
         target: Target,
         recipe: &'r Recipe,
         bytes: u64,
     ) -> Result<Self> {
-        let target = target.layout(plain.summary.layout);
+        let target = target.layout(baseline.summary.layout);
         let draft = Draft::for_recipe(source, target.clone(), recipe)?;
         // Without a head, the embedding stands in for one.
         let is_tied = draft.stored.iter().all(|view| view.role != Role::Head);
@@ -54,12 +57,12 @@ impl<'a, 'r> Budget<'a, 'r> {
             target,
             recipe,
             bytes,
-            groups: groups::find(&draft, &plain, recipe)?,
+            groups: groups::find(&draft, &baseline, recipe)?,
             is_tied,
         })
     }
 
-    /// `measure` gives the importance of each tensor of the source, if it can.
+    /// Plans the best mix that fits. `measure` gives each source tensor's importance, if it can.
     pub fn spend(
         self,
         measure: impl FnOnce() -> Result<Option<Vec<f64>>>,
@@ -75,7 +78,7 @@ impl<'a, 'r> Budget<'a, 'r> {
         );
         let surveys = survey::take(self.source, &self.groups, monitor)?;
         let guessed = self.offers(&surveys, &self.guess_importances(&surveys));
-        let mut plan = self.lay_out(&guessed.iter().map(|own| widest(own)).collect::<Vec<_>>())?;
+        let mut plan = self.lay_out(&guessed.iter().map(|offers| widest(offers)).collect::<Vec<_>>())?;
         if plan.summary.total_bytes > self.bytes {
             drop(plan);
             let measured = measure()?.map(|importances| self.offers(&surveys, &importances));
@@ -92,18 +95,18 @@ impl<'a, 'r> Budget<'a, 'r> {
             .map(|(view, survey)| Weight { view, peak: survey.peak })
             .collect();
         let mut by_tensor = vec![0.0; self.source.tensors().len()];
-        for (Weight { view, .. }, own) in weights.iter().zip(importances(&weights, self.is_tied)) {
-            by_tensor[view.first_tensor()] = own;
+        for (Weight { view, .. }, value) in weights.iter().zip(importances(&weights, self.is_tied)) {
+            by_tensor[view.first_tensor()] = value;
         }
         by_tensor
     }
 
-    /// One for each candidate of each group.
+    /// An offer for each candidate of each group.
     fn offers(&self, surveys: &[Vec<Survey>], importances: &[f64]) -> Vec<Vec<Offer>> {
         let of_group = |(group, surveys): (&Group, &Vec<Survey>)| {
             let offer = |(index, candidate): (usize, &Candidate)| {
                 let members = group.members.iter().map(|view| importances[view.first_tensor()]);
-                let losses = members.zip(surveys).map(|(own, survey)| own * survey.errors[index]);
+                let losses = members.zip(surveys).map(|(importance, survey)| importance * survey.errors[index]);
                 Offer { bytes: candidate.bytes - group.candidates[0].bytes, loss: losses.sum() }
             };
             group.candidates.iter().enumerate().map(offer).collect()
@@ -123,7 +126,7 @@ impl<'a, 'r> Budget<'a, 'r> {
             if (self.bytes - self.slack()..=self.bytes).contains(&bytes) {
                 return Ok(plan);
             }
-            let used: u64 = offers.iter().zip(&picks).map(|(own, &pick)| own[pick].bytes).sum();
+            let used: u64 = offers.iter().zip(&picks).map(|(offers, &pick)| offers[pick].bytes).sum();
             if (best_bytes..=self.bytes).contains(&bytes) {
                 (best, best_bytes) = (picks, bytes);
             }

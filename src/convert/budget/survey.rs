@@ -1,4 +1,5 @@
-//! What each format would do to each weight, from one reading and a few rounded rows.
+//! Estimates each weight's quantization error in each candidate format, for the target size, from
+//! one read of the tensor and a sample of its rows.
 
 use super::groups::Group;
 use crate::checkpoint::Checkpoint;
@@ -12,20 +13,20 @@ use crate::kernel::Backend;
 use crate::progress::Monitor;
 use crate::tensor::ErrorStats;
 
-/// About so many of a tensor's values are rounded.
+/// About how many of a tensor's values are sampled.
 const SAMPLE_LEN: usize = 1 << 16;
-/// Scales that are powers of two cost more than their error shows. Calibrated or not, the KL
-/// divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
+/// A penalty on MX formats: power-of-two scales cost more than their error shows. Calibrated or
+/// not, the KL divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
 const COARSE_SCALES: f64 = 1.25;
 
 pub(super) struct Survey {
-    /// For each candidate of its group, the power of the error over that of the weights.
+    /// The squared error relative to the squared weights, for each candidate of the tensor's group.
     pub errors: Vec<f64>,
     /// The largest magnitude over the root mean square.
     pub peak: f64,
 }
 
-/// One for each member of each group.
+/// Surveys each member of each group.
 pub(super) fn take(
     source: &Checkpoint,
     groups: &[Group],
@@ -38,7 +39,7 @@ pub(super) fn take(
         let dtype = source.value_type_of(view);
         let sample = with_float!(dtype, T => Sample::read::<T>(source, view, floats, monitor))?;
         let errors =
-            group.candidates.iter().map(|own| own.method.map_or(Ok(0.0), |own| sample.error(own)));
+            group.candidates.iter().map(|candidate| candidate.method.map_or(Ok(0.0), |method| sample.error(method)));
         let peak = finite_or_zero(f64::from(sample.amax) / sample.mean_square().sqrt());
         Ok(Survey { errors: errors.collect::<Result<_>>()?, peak })
     };
@@ -49,9 +50,9 @@ pub(super) fn take(
 }
 
 struct Sample {
-    /// Evenly spaced ones.
+    /// Evenly spaced rows.
     rows: Vec<Vec<f32>>,
-    /// Of the whole tensor.
+    /// The largest magnitude of the whole tensor.
     amax: f32,
 }
 
@@ -69,14 +70,14 @@ impl Sample {
         for region in view.regions(source.equal_parts(view)) {
             monitor.advance(region.len() as u64)?;
             source.read_values(view, &region, values)?;
-            // What is not finite is left to be found when it is quantized.
+            // NaN and infinity are reported later, by quantizing.
             let amax = finite_or_zero(Backend::current().amax(T::erase(values)));
             sample.amax = sample.amax.max(amax as f32);
             let rows = region.rows.clone().zip(values.chunks(region.columns.len()));
             let taken = rows.filter(|(row, _)| row % step == 0);
             sample
                 .rows
-                .extend(taken.map(|(_, row)| row.iter().map(|own| own.widen() as f32).collect()));
+                .extend(taken.map(|(_, row)| row.iter().map(|value| value.widen() as f32).collect()));
         }
         Ok(sample)
     }
@@ -94,8 +95,8 @@ impl Sample {
             ErrorStats::of_slices(row, &rounded)
         };
         let snr_db = self.rows.iter().map(of_row).sum::<ErrorStats>().snr_db();
-        let handicap = if method.format.is_mx() { COARSE_SCALES } else { 1.0 };
-        Ok(handicap * finite_or_zero(10_f64.powf(-snr_db / 10.0)))
+        let penalty = if method.format.is_mx() { COARSE_SCALES } else { 1.0 };
+        Ok(penalty * finite_or_zero(10_f64.powf(-snr_db / 10.0)))
     }
 }
 

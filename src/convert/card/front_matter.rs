@@ -1,4 +1,4 @@
-//! The YAML at the top of a model card.
+//! Reads and writes the YAML front matter of a Hugging Face model card.
 
 use serde_json::{Map, Value};
 
@@ -10,7 +10,8 @@ const FENCE: &str = "---";
 pub(super) struct FrontMatter(Map<String, Value>);
 
 impl FrontMatter {
-    /// That of a card, and the lines after it. Malformed YAML stays among those lines.
+    /// Splits a card into its front matter and the lines after it. Malformed YAML stays in those
+    /// lines.
     pub fn split<'a>(lines: &'a [&'a str]) -> (Self, &'a [&'a str]) {
         let is_fence = |line: &&str| line.trim_end() == FENCE;
         let split = || {
@@ -24,7 +25,7 @@ impl FrontMatter {
 
     fn parse(yaml: &str) -> Option<Self> {
         let options = serde_saphyr::options! {
-            // `no` is Norwegian.
+            // `no` is the language code of Norwegian, not `false`.
             strict_booleans: true,
             duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         };

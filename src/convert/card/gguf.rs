@@ -1,4 +1,4 @@
-//! What a card says, as a GGUF's `general` keys.
+//! Maps a model card's licence, base model and recipe to and from a GGUF's `general.*` metadata.
 
 use super::{BASE_MODEL, Card, RELATION, WRITER};
 use crate::container::gguf::Value;
@@ -19,14 +19,14 @@ const HUB: &str = "https://huggingface.co/";
 impl Card {
     pub(super) fn from_gguf(keys: &Keys) -> Self {
         let mut card = Self { recipe: text_of(keys, RECIPE_KEY), ..Self::default() };
-        for (own, key) in LICENCE_KEYS.into_iter().chain([(RELATION, RELATION_KEY)]) {
-            text_of(keys, key).inspect(|text| card.front.set(own, text));
+        for (card_key, key) in LICENCE_KEYS.into_iter().chain([(RELATION, RELATION_KEY)]) {
+            text_of(keys, key).inspect(|text| card.front.set(card_key, text));
         }
         base_of(keys).inspect(|id| card.front.set(BASE_MODEL, id));
         card
     }
 
-    /// Adds to the keys that a source has had.
+    /// Adds the card's facts to the GGUF metadata that came from the source.
     pub fn label_gguf(&self, keys: &mut Keys) {
         let Some(recipe) = &self.recipe else { return };
         let bases = self.front.get(BASE_MODEL);
@@ -40,8 +40,8 @@ impl Card {
                 set(keys, &format!("{BASE_KEYS}.{number}.repo_url"), &format!("{HUB}{id}"));
             }
         }
-        for (own, key) in LICENCE_KEYS.into_iter().chain([(RELATION, RELATION_KEY)]) {
-            set(keys, key, &self.front.get(own).join(", "));
+        for (card_key, key) in LICENCE_KEYS.into_iter().chain([(RELATION, RELATION_KEY)]) {
+            set(keys, key, &self.front.get(card_key).join(", "));
         }
         set(keys, WRITER_KEY, WRITER);
         set(keys, RECIPE_KEY, recipe);
@@ -57,9 +57,9 @@ fn base_of(keys: &Keys) -> Option<String> {
     text_of(keys, &format!("{BASE_KEYS}.0.repo_url"))?.strip_prefix(HUB).map(str::to_owned)
 }
 
-/// An empty text changes nothing.
+/// Sets a string key, unless the text is empty.
 fn set(keys: &mut Keys, key: &str, text: &str) {
-    match keys.iter_mut().find(|(own, _)| own == key) {
+    match keys.iter_mut().find(|(name, _)| name == key) {
         _ if text.is_empty() => {}
         Some((_, value)) => *value = Value::string(text),
         None => keys.push((key.into(), Value::string(text))),

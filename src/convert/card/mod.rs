@@ -1,4 +1,5 @@
-//! The model card: what an output is made of, how, and under which licence.
+//! The output's Hugging Face model card (README.md): the source's card with local paths redacted,
+//! plus the base model, the quantization recipe and the licences.
 
 mod front_matter;
 mod gguf;
@@ -24,19 +25,20 @@ const WRITER: &str = concat!("microscale ", env!("CARGO_PKG_VERSION"));
 /// The lines around our section, by which the next conversion finds it.
 const START: &str = "<!-- microscale -->";
 const END: &str = "<!-- /microscale -->";
-/// It makes the recipe a block of code, in which no text has a meaning.
+/// The indent that makes the recipe a Markdown code block, in which no text is markup.
 const INDENT: &str = "    ";
 
+/// A model card: read from the source, and written to the output's README or GGUF metadata.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Card {
     front: FrontMatter,
-    /// Without our section.
+    /// The Markdown after the front matter, without our section.
     body: String,
     /// How the weights were made, in a line. Without one, the source's card stays as it is.
     pub recipe: Option<String>,
     /// Whether some bytes of the source's card were not UTF-8.
     is_garbled: bool,
-    /// That of an adapter, if it is not the model's.
+    /// A merged adapter's licence, if it differs from the model's.
     other_licence: Option<String>,
 }
 
@@ -47,7 +49,7 @@ impl Card {
             None => source.folder().and_then(Self::in_folder).unwrap_or_default(),
         };
         card.name_base(hub_id(source.path()), !source.adapters().is_empty());
-        card.other_licence = source.adapter_folders().find_map(|own| card.licence_beside(own));
+        card.other_licence = source.adapter_folders().find_map(|folder| card.licence_beside(folder));
         card
     }
 
@@ -89,7 +91,8 @@ impl Card {
         (!stated.is_empty() && stated != self.front.get(LICENCE)).then(|| stated.join(", "))
     }
 
-    /// Without the source's `id`, what it says of its own base still holds.
+    /// Sets `base_model` and its relation. Without the source's Hub `id`, the base model on the
+    /// source's card still holds.
     fn name_base(&mut self, id: Option<String>, is_tuned: bool) {
         let stated = self.front.get(BASE_MODEL);
         let has_base = !stated.is_empty() && stated.into_iter().all(is_model_id);
@@ -105,7 +108,7 @@ impl Card {
         }
     }
 
-    /// `None` if there is nothing to say.
+    /// The README's text, or `None` if there is nothing to say.
     fn to_text(&self) -> Option<String> {
         let front = self.front.to_text();
         let Some(recipe) = self.recipe.as_deref().map(Printable) else {
@@ -126,7 +129,7 @@ impl Card {
         Some(format!("{text}{END}\n\n{}\n", self.body))
     }
 
-    /// Makes it the README among the files of an output folder.
+    /// Adds the card as the README among the files of an output folder.
     pub fn add_to(&self, files: &mut Vec<SideFile>, folder: &Path) {
         let Some(text) = self.to_text() else { return };
         let path = folder.join(CARD_FILE);
@@ -140,8 +143,8 @@ impl Card {
 
     pub fn warnings(&self) -> impl Iterator<Item = Warning> {
         let garbled = self.is_garbled.then(|| {
-warning!(CardNotUtf8, "the source's {CARD_FILE} is not UTF-8, so some of its characters are replaced by U+FFFD in the output")
-});
+            warning!(CardNotUtf8, "the source's {CARD_FILE} is not UTF-8, so some of its characters are replaced by U+FFFD in the output")
+        });
         let licence = self.other_licence.iter().map(|licence| {
             warning!(LicenseDiffers, "the output is under the base model's licence, and also under the adapter's, `{licence}`")
         });
@@ -149,7 +152,7 @@ warning!(CardNotUtf8, "the source's {CARD_FILE} is not UTF-8, so some of its cha
     }
 }
 
-/// The id of the model that a path within the cache of `huggingface_hub` belongs to.
+/// The Hub id of the model that a path within `huggingface_hub`'s download cache belongs to.
 fn hub_id(path: &Path) -> Option<String> {
     let absolute = std::path::absolute(path).ok()?;
     let snapshots = absolute.ancestors().find(|folder| folder.ends_with("snapshots"))?;

@@ -1,4 +1,5 @@
-//! What a download that broke off leaves, and headers do not show.
+//! Detects interrupted downloads that headers do not show: unreadable JSON side files, and
+//! safetensors shards or GGUFs that end in zeros.
 
 use std::collections::BTreeMap;
 
@@ -16,11 +17,11 @@ use crate::family::is_bias;
 
 /// Fewer zeros at the end of a file may be padding.
 const SHORTEST_GAP: u64 = 1024;
-/// So few at the end of a row may be values.
+/// Fewer zero bytes at the end of a row may be real values.
 const SLACK: u64 = 64;
 const CHUNK: usize = 1 << 20;
 
-/// A tokenizer or another file beside the weights that no loader could read.
+/// Finds a tokenizer or other side file that no loader could read.
 pub(super) fn broken_side_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     let errors = match SideFiles::of(checkpoint) {
         Ok(files) => {
@@ -38,7 +39,8 @@ pub(super) fn broken_side_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>>
         .collect())
 }
 
-/// Downloaders give a file its full size first, so one that stops leaves zeros up to the end.
+/// Finds weight files that end in zeros. Downloaders preallocate a file, so one that stops leaves
+/// zeros up to the end.
 pub(super) fn unfilled_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     let mut files = BTreeMap::<_, Vec<_>>::new();
     for stored in checkpoint.tensors().iter().flat_map(|tensor| tensor.parts()) {
@@ -61,7 +63,8 @@ pub(super) fn unfilled_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// The zeros at the end of a file's tensors, unless they may be one new layer or padded rows.
+/// The zero bytes at the end of a file's tensors, unless they may be one zero-initialized layer or
+/// padded rows.
 fn gap_at_end(tensors: &[&Stored]) -> Result<Option<u64>> {
     let mut gap = 0;
     let mut empty = 0;

@@ -1,4 +1,5 @@
-//! Whether a checkpoint is sound, with no original to compare it with.
+//! `microscale check`: validates a checkpoint with no original to compare it with. Looks for NaNs,
+//! implausible scales, incomplete downloads, and a config that contradicts the tensors.
 
 mod claims;
 mod files;
@@ -35,11 +36,11 @@ pub struct Health {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// Its kind.
+    /// The kind of fault.
     pub code: FindingCode,
-    /// The path of the file or folder that has it, as text.
+    /// The path of the file or folder with the fault, as text.
     pub file: String,
-    /// The tensor that has it, unless it is the config's alone.
+    /// The tensor with the fault, unless it is the config's alone.
     pub tensor: Option<String>,
     /// What is wrong, in words that may change.
     pub message: String,
@@ -54,7 +55,7 @@ pub enum FindingCode {
     NanScale,
     /// A scale is negative, or gives values that no weight has.
     AbsurdScale,
-    /// NVFP4's global scale, or a scale of activations, is not a positive number of a plausible size.
+    /// NVFP4's global scale, or an activation scale, is not a positive number of a plausible size.
     AbsurdFactor,
     /// A value is NaN or infinite.
     NonFinite,
@@ -62,7 +63,7 @@ pub enum FindingCode {
     InvalidCode,
     /// The config says something else than the stored tensors do.
     ConfigMismatch,
-    /// A download or a save has left something out: a component, a tensor's values, a file's contents.
+    /// A download or a save has left out a component, a tensor's values or a file's contents.
     Incomplete,
     /// A warning: every value is zero.
     AllZero,
@@ -105,11 +106,11 @@ pub fn check_with(
 ) -> Result<Health> {
     let findings = findings(checkpoint, &Monitor::new(observer));
     let findings = checkpoint.watch().check().and(findings)?;
-    let (damage, warnings) = findings.into_iter().partition(|own| own.code.is_damage());
+    let (damage, warnings) = findings.into_iter().partition(|finding| finding.code.is_damage());
     Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
 }
 
-/// The first damage that shows without reading all of the weights. A conversion passes it on.
+/// The first damage that shows without reading all weights. A conversion's output inherits it.
 pub(super) fn evident_damage(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
     let missing = structure::missing_part(checkpoint)?.filter(|finding| finding.code.is_damage());
     let of_files = [files::broken_side_files(checkpoint)?, files::unfilled_files(checkpoint)?];
@@ -143,7 +144,7 @@ fn uneven_global_scales(checkpoint: &Checkpoint) -> Vec<Finding> {
             firsts.entry(fused).or_insert_with(|| (info.name(), global_scales.clone()));
         if *usual != global_scales {
             let message = format!(
-                "has another nvfp4 factor than `{first}`; an engine that fuses the two, as vLLM does, takes one for both"
+                "has a different nvfp4 global scale factor than `{first}`; an engine that fuses the two, as vLLM does, takes one for both"
             );
             findings.push(Finding::new(FindingCode::FusedFactorsDiffer, info, message));
         }

@@ -1,4 +1,5 @@
-//! Reading every value of a checkpoint, to take its [`Statistics`].
+//! Reads every value of a checkpoint for `check`, to gather [`Statistics`] and to find NaNs,
+//! invalid codes, and implausible scales or global scales.
 
 use ndarray::ArrayD;
 
@@ -17,7 +18,7 @@ use crate::kernel::Backend;
 use crate::progress::Monitor;
 use crate::region::Region;
 
-/// The values of another scheme that are taken for a block.
+/// The number of values that count as a block in a scheme that is not MX or NVFP4.
 const RUN_LEN: usize = 128;
 
 pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<Vec<Finding>> {
@@ -30,22 +31,22 @@ pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<
         findings.extend(absurd_tile_scales(info)?);
     }
     for info in foreign {
-        let floats = info.parts().into_iter().filter(|own| own.part.dtype.is_wide_float());
+        let floats = info.parts().into_iter().filter(|stored| stored.part.dtype.is_wide_float());
         let floats: Vec<_> = floats.cloned().map(TensorInfo::of_plain).collect();
         let found = scan(&floats, |_| monitor.advance(0))?;
-        findings.extend(found.into_iter().filter(|own| own.code.is_damage()));
+        findings.extend(found.into_iter().filter(|finding| finding.code.is_damage()));
         let message = format!("is {}, so its codes are not checked", info.encoding());
         findings.push(Finding::new(FindingCode::Unchecked, info, message));
     }
     Ok(findings)
 }
 
-/// What decoded values would not show.
+/// Finds negative or all-zero FP8 tile scales, which dequantized values would not show.
 fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
-    let stored = info.tile_scales().filter(|own| own.part.dtype.is_wide_float());
+    let stored = info.tile_scales().filter(|stored| stored.part.dtype.is_wide_float());
     let Some(scales) = stored.map(read_all).transpose()? else { return Ok(None) };
-    let is_absurd = scales.iter().any(|&own| own < 0.0) || scales.iter().all(|&own| own == 0.0);
-    let message = "has a negative scale, or none but zero";
+    let is_absurd = scales.iter().any(|&scale| scale < 0.0) || scales.iter().all(|&scale| scale == 0.0);
+    let message = "has a negative scale, or only zero scales";
     Ok(is_absurd.then(|| Finding::new(FindingCode::AbsurdScale, info, message)))
 }
 
@@ -60,12 +61,12 @@ pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>>
     };
     let mut findings = Vec::new();
     for stored in checkpoint.activations().tensors.iter().filter(is_scale) {
-        // Some divide where others multiply.
+        // Some layouts divide by a scale where others multiply.
         let smallest = 2_f64.powi(PLAUSIBLE.start);
         let is_absurd = |scale: &&f64| !(smallest..smallest.recip()).contains(scale);
         if let Some(scale) = read_all(stored)?.iter().find(is_absurd) {
             let info = TensorInfo::of_plain(stored.clone());
-            let message = format!("is a scale of activations, and has the value {scale:?}");
+            let message = format!("is a scale of activations with the implausible value {scale:?}");
             findings.push(Finding::new(FindingCode::AbsurdFactor, &info, message));
         }
     }
@@ -90,8 +91,8 @@ fn scan<'a>(
     let mut findings = Vec::new();
     let mut statistics = Statistics::default();
     in_order(jobs, work, |reader| {
-        let Reader { info, region, statistics: own } = reader;
-        statistics.merge(own);
+        let Reader { info, region, statistics: of_region } = reader;
+        statistics.merge(of_region);
         let geometry = info.geometry();
         if region.rows.end == geometry.rows() && region.columns.end == geometry.row_len {
             findings.extend(std::mem::take(&mut statistics).into_findings(info));
@@ -100,7 +101,7 @@ fn scan<'a>(
     Ok(findings)
 }
 
-/// It takes the census of one region.
+/// Gathers the statistics of one region.
 struct Reader<'a> {
     info: &'a TensorInfo,
     region: Region,
@@ -161,7 +162,7 @@ impl Reader<'_> {
 
         let scale_values: Vec<_> = (0..256).map(|code| format.scale.value(code)).collect();
         let largest = format.element.max() as f32;
-        self.statistics.saturated = elements.iter().filter(|own| own.abs() >= largest).count();
+        self.statistics.saturated = elements.iter().filter(|value| value.abs() >= largest).count();
         for (index, (block, &scale)) in elements.chunks(format.len).zip(&*scales).enumerate() {
             let scale = scale_values[usize::from(scale)];
             let amax = amax(block);
@@ -173,11 +174,11 @@ impl Reader<'_> {
             self.statistics.add_fault(code, || format!("has {what} in the block at {place:?}"));
         }
 
-        let reach = (global_scale * NVFP4_RANGE).log2();
-        let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&reach);
+        let log2_amax = (global_scale * NVFP4_RANGE).log2();
+        let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&log2_amax);
         self.statistics.has_codes = Backend::current().amax(FloatSlice::F32(elements)) > 0.0;
         if !is_plausible && self.statistics.has_codes {
-            let message = || format!("has an nvfp4 factor that multiplies by {global_scale:?}");
+            let message = || format!("has an nvfp4 global scale factor that multiplies by {global_scale:?}");
             self.statistics.add_fault(FindingCode::AbsurdFactor, message);
         }
         Ok(())
@@ -203,7 +204,7 @@ fn fault_of_block(scale: f64, amax: f32) -> Option<(FindingCode, &'static str)> 
     (scale < 0.0 && amax > 0.0).then_some((FindingCode::AbsurdScale, "a negative scale"))
 }
 
-/// By bits, so that NaN wins.
+/// The largest magnitude, compared by bits so that NaN wins.
 fn amax(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
 }

@@ -1,4 +1,4 @@
-//! Where a config, or a GGUF's keys, contradict the tensors.
+//! Collects the findings of `check` where config.json or GGUF metadata contradicts the tensors.
 
 use super::claims::Claims;
 use super::structure::{misplaced_part, missing_part};

@@ -1,4 +1,5 @@
-//! What a tensor's values are like, and what that says of it.
+//! Per-tensor statistics that `scan` gathers for `check`, and the findings drawn from them:
+//! implausible scales, all-zero tensors and saturated elements.
 
 use std::collections::BTreeMap;
 
@@ -13,15 +14,15 @@ pub(super) const PLAUSIBLE: std::ops::Range<i32> = -40..20;
 const OUTLYING: i32 = 14;
 const ORDINARY: i32 = 8;
 
-/// It adds up over a tensor's regions.
+/// The statistics of a region, or of a tensor once its regions are merged.
 #[derive(Default)]
 pub(super) struct Statistics {
-    /// What is damage wherever it occurs: the first of each kind.
+    /// Faults that are damage wherever they occur: the first of each kind.
     faults: Vec<(FindingCode, String)>,
     pub has_nonzero: bool,
     /// Whether any element is not zero, whatever its scale.
     pub has_codes: bool,
-    /// How many blocks have their largest magnitude in each binade; none for plain values.
+    /// How many blocks have their amax in each binade (power of two); empty for dense tensors.
     binades: BTreeMap<i32, u64>,
     /// The elements that have their type's largest magnitude.
     pub saturated: usize,
@@ -29,7 +30,7 @@ pub(super) struct Statistics {
 
 impl Statistics {
     pub fn add_fault(&mut self, code: FindingCode, message: impl FnOnce() -> String) {
-        if self.faults.iter().all(|(own, _)| *own != code) {
+        if self.faults.iter().all(|(known, _)| *known != code) {
             self.faults.push((code, message()));
         }
     }
@@ -56,14 +57,14 @@ impl Statistics {
     pub fn into_findings(mut self, info: &TensorInfo) -> Vec<Finding> {
         // A fault explains whatever else is odd.
         if self.faults.is_empty() {
-            self.faults.extend(self.absurdity().or_else(|| self.oddity(info)));
+            self.faults.extend(self.implausible_scale().or_else(|| self.unusual_values(info)));
         }
         self.faults.into_iter().map(|(code, text)| Finding::new(code, info, text)).collect()
     }
 
-    fn absurdity(&self) -> Option<(FindingCode, String)> {
+    fn implausible_scale(&self) -> Option<(FindingCode, String)> {
         if self.has_codes && !self.has_nonzero {
-            return Some((FindingCode::AbsurdScale, "has elements, but no scale but zero".into()));
+            return Some((FindingCode::AbsurdScale, "has nonzero elements, but all their scales are zero".into()));
         }
         let (&top, _) = self.binades.last_key_value()?;
         let mut left = self.binades.values().sum::<u64>().div_ceil(2);
@@ -75,14 +76,14 @@ impl Statistics {
         let message = if top >= ORDINARY && top >= median + OUTLYING {
             format!("has a block whose scale gives values of 2^{top}, where most have 2^{median}")
         } else if !PLAUSIBLE.contains(&top) {
-            format!("has scales that make its largest value about 2^{top}, which no weight is")
+            format!("has scales that make its largest value about 2^{top}, which is implausible for a weight")
         } else {
             return None;
         };
         Some((FindingCode::AbsurdScale, message))
     }
 
-    fn oddity(&self, info: &TensorInfo) -> Option<(FindingCode, String)> {
+    fn unusual_values(&self, info: &TensorInfo) -> Option<(FindingCode, String)> {
         let len: usize = info.shape().iter().product();
         if !self.has_nonzero && len > 1 && !is_bias(info.name()) {
             return Some((FindingCode::AllZero, "is all zero".into()));

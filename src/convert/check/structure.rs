@@ -1,4 +1,5 @@
-//! Whether a checkpoint has the tensors that its config implies, from headers alone.
+//! Checks, from headers alone, that a checkpoint has the layers, tensors and shapes that its config
+//! implies.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +10,7 @@ use crate::error::{Error, ErrorKind, Locate, Result, ensure, error};
 use crate::family::modules::{without_movable_prefix, wrapper_of};
 use crate::family::{Architecture, CONFIG_FILE, Config, Family, View, layer_of};
 
-/// What no engine would load, or would fill with random values.
+/// Finds a missing or misshapen part, which engines would refuse or fill with random values.
 pub(super) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
     if let Some(name) = checkpoint.missing_component()? {
         let missing = error!(NotFound, "its component `{name}` is missing, or has no weights");
@@ -50,7 +51,8 @@ pub(super) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
     })
 }
 
-/// What loaders trip over or pass over, and a conversion for an engine mends.
+/// Finds tensors under a wrapper's prefix or past the last layer. Loaders fail on them or skip
+/// them, and a conversion for an engine fixes them.
 pub(super) fn misplaced_part(checkpoint: &Checkpoint, views: &[View]) -> Option<Finding> {
     let config = checkpoint.config().filter(|config| Family::of(config).is_known())?;
     let mismatch = |error: Error| Finding::about(checkpoint, FindingCode::ConfigMismatch, &error);
@@ -62,9 +64,9 @@ pub(super) fn misplaced_part(checkpoint: &Checkpoint, views: &[View]) -> Option<
     }
     Family::of_text(config).decoder.as_ref()?;
     let layers = config.size("num_hidden_layers", None).ok()?;
-    // Some have more layers, which guess further tokens.
-    let drafts = config.size("num_nextn_predict_layers", None).unwrap_or(0);
-    let extra = views.iter().find(|view| layer(view) >= Some(layers + drafts))?;
+    // Some models have extra layers for multi-token prediction (MTP).
+    let mtp_layers = config.size("num_nextn_predict_layers", None).unwrap_or(0);
+    let extra = views.iter().find(|view| layer(view) >= Some(layers + mtp_layers))?;
     let error = error!(Shape, "is past the {layers} layers that {CONFIG_FILE} implies");
     Some(mismatch(error.in_tensor(&extra.name)))
 }
@@ -75,7 +77,8 @@ fn layer(view: &View) -> Option<usize> {
         .and_then(layer_of)
 }
 
-/// For a family whose wiring is not known: that each layer is there, with a norm if it is to have any.
+/// Checks a family whose architecture is not known in detail: each layer must be there, with a norm
+/// if the family has norms.
 fn check_layers(config: &Config, views: &[View]) -> Result<()> {
     let family = Family::of_text(config);
     let stored: BTreeSet<_> = views.iter().filter_map(layer).collect();
@@ -84,7 +87,7 @@ fn check_layers(config: &Config, views: &[View]) -> Result<()> {
         return Ok(());
     }
     let is_layer_norm = |view: &&View| {
-        without_movable_prefix(&view.name).split('.').nth(2).is_some_and(|own| own.contains("norm"))
+        without_movable_prefix(&view.name).split('.').nth(2).is_some_and(|part| part.contains("norm"))
     };
     let normed: BTreeSet<_> = views.iter().filter(is_layer_norm).filter_map(layer).collect();
     let has_norms = family.mlx.is_some() && !config.get("rms_norm_eps").is_null();

@@ -1,4 +1,4 @@
-//! The findings of a check, as text.
+//! The text that `microscale check` prints.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -12,7 +12,7 @@ impl fmt::Display for Health {
         let mut lines = Vec::new();
         for (title, findings) in [("Damage", &self.damage), ("Warning", &self.warnings)] {
             lines.extend(
-                folded(findings, f.alternate()).into_iter().map(|own| format!("{title:9}{own}")),
+                folded(findings, f.alternate()).into_iter().map(|line| format!("{title:9}{line}")),
             );
         }
         if self.is_sound() {
@@ -22,7 +22,7 @@ impl fmt::Display for Health {
     }
 }
 
-/// A few findings are all listed, and so is the first of each kind among many.
+/// One line per finding if there are few, or else one for the first of each kind.
 fn folded(findings: &[Finding], lists_all: bool) -> Vec<String> {
     const FEW: usize = 20;
     if lists_all || findings.len() <= FEW {

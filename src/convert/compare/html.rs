@@ -1,4 +1,5 @@
-//! The page that `compare --html` writes. It has no scripts and loads nothing.
+//! The page that `compare --html` writes: an SNR heat map by layer, the worst tensors, and
+//! histograms of codes and scales. It has no scripts and loads nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -34,7 +35,7 @@ fn page(reference: &Path, candidate: &Path, comparison: &Comparison) -> String {
     let usage: String = comparison
         .usage
         .iter()
-        .filter_map(|(name, own)| Some(usage(name.parse().ok()?, own)))
+        .filter_map(|(name, counts)| Some(usage(name.parse().ok()?, counts)))
         .collect();
     format!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">\n\
@@ -83,11 +84,11 @@ fn heat_map(tensors: &[&TensorComparison]) -> String {
         })
     };
     let header: String = layers.iter().map(|layer| format!("<th>{layer}")).collect();
-    let row = |(kind, own): (&String, &BTreeMap<_, _>)| {
+    let row = |(kind, by_layer): (&String, &BTreeMap<_, _>)| {
         format!(
             "<tr><th>{}{}\n",
             escape(kind),
-            layers.iter().map(|layer| cell(own.get(*layer))).collect::<String>()
+            layers.iter().map(|layer| cell(by_layer.get(*layer))).collect::<String>()
         )
     };
     format!(

@@ -1,4 +1,5 @@
-//! The error of one checkpoint against another, tensor by tensor.
+//! `microscale compare`: the error (SNR, RMSE, clipping) of a candidate checkpoint against a
+//! reference, tensor by tensor.
 
 mod html;
 pub(super) mod pairing;
@@ -40,15 +41,15 @@ pub struct Comparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TensorComparison {
-    /// Its name.
+    /// The tensor's name.
     pub name: String,
-    /// Its logical shape.
+    /// The logical shape.
     pub shape: Vec<usize>,
-    /// Its format in the candidate, if it has one.
+    /// The format in the candidate, if it has one.
     pub format: Option<Format>,
     /// How the candidate stores it, as [`TensorInfo::encoding`](crate::TensorInfo::encoding) says.
     pub encoding: String,
-    /// Its size in the candidate.
+    /// The size in the candidate.
     pub bytes: u64,
     /// The candidate's error.
     pub error: ErrorStats,
@@ -58,8 +59,8 @@ pub struct TensorComparison {
 
 /// Compares the decoded values of every tensor that two checkpoints both have, in bounded memory.
 ///
-/// Experts are compared in the form that the reference has them in. If only one of the two is a
-/// GGUF or a checkpoint of mlx-lm's, it is taken under transformers' names.
+/// MoE experts are compared in the reference's form, fused or split. If only one of the two is a
+/// GGUF or an mlx-lm checkpoint, it is read under transformers' names.
 ///
 /// ```
 /// use microscale::{Checkpoint, compare};

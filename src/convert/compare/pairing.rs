@@ -1,4 +1,5 @@
-//! Which rows of one checkpoint stand for which of another.
+//! Pairs the tensors of two checkpoints for `compare`, across different tensor names (GGUF, mlx-lm,
+//! transformers) and fused or split experts.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,8 +10,9 @@ use crate::family::modules::without_movable_prefix;
 use crate::family::{Config, ExpertBlock, View, reform};
 use crate::region::Region;
 
+/// The tensors that two checkpoints have in common, and the names of the others.
 pub(in crate::convert) struct Pairing {
-    /// In order of their names.
+    /// The common tensors, sorted by name.
     pub pairs: Vec<Pair>,
     pub only_in_reference: Vec<String>,
     pub only_in_candidate: Vec<String>,
@@ -37,24 +39,24 @@ impl Pairing {
         candidate: &Checkpoint,
         is_wanted: &dyn Fn(&str) -> bool,
     ) -> Result<Self> {
-        let mut own = Side::new(reference)?;
+        let mut base = Side::new(reference)?;
         let mut other = Side::new(candidate)?;
-        let has_one_naming = own.model.naming == other.model.naming;
-        let may_be_renamed = own.model.naming == Naming::Transformers && !own.has_names_of(&other);
-        // What cannot be undone may still have tensors under the same names.
+        let has_one_naming = base.model.naming == other.model.naming;
+        let may_be_renamed = base.model.naming == Naming::Transformers && !base.has_names_of(&other);
+        // A checkpoint whose names cannot be restored may still share some with the other.
         let mut obstacle = None;
         if !has_one_naming || may_be_renamed {
-            let of_reference = own.restore().err();
+            let of_reference = base.restore().err();
             obstacle = other.restore().err().or(of_reference);
         }
-        let is_named_alike = has_one_naming && own.shares_a_name_with(&other);
+        let is_named_alike = has_one_naming && base.shares_a_name_with(&other);
         // Engines disagree on what the names of a language model start with.
         let key: Key = if is_named_alike { |name| name } else { without_movable_prefix };
 
-        let others = other.in_forms_of(&own, key)?.into_iter();
+        let others = other.in_forms_of(&base, key)?.into_iter();
         let mut others: BTreeMap<_, _> =
             others.map(|view| (key(&view.name).to_owned(), view)).collect();
-        let mut views = own.views;
+        let mut views = base.views;
         views.sort_by(|a, b| a.name.cmp(&b.name));
         if !views.iter().any(|view| others.contains_key(key(&view.name))) {
             let [first, second] = [reference, candidate].map(|side| side.path().display());
@@ -110,22 +112,22 @@ impl<'a> Side<'a> {
 }
 
 impl Pair {
-    fn new(reference: &Checkpoint, own: View, candidate: &Checkpoint, other: View) -> Result<Self> {
-        let own_tensor = reference.behind(&own);
+    fn new(reference: &Checkpoint, view: View, candidate: &Checkpoint, other: View) -> Result<Self> {
+        let tensor = reference.behind(&view);
         let other_tensor = candidate.behind(&other);
-        if own.shape != other.shape {
-            own_tensor.check_decodable().and(other_tensor.check_decodable())?;
+        if view.shape != other.shape {
+            tensor.check_decodable().and(other_tensor.check_decodable())?;
             let misfit =
-                error!(Shape, "has shape {:?}, but {:?} in the reference", other.shape, own.shape);
+                error!(Shape, "has shape {:?}, but {:?} in the reference", other.shape, view.shape);
             return other_tensor.blame(Err(misfit));
         }
-        // Only a plain tensor whose rows have not been moved can follow the other's.
+        // Only a dense tensor whose rows have not been moved can be viewed along the other's axis.
         let is_free = |view: &View, checkpoint: &Checkpoint| {
             view.whole().is_some() && checkpoint.dtype_of(view).is_some()
         };
         let pair = match is_free(&other, candidate) {
-            true => other.with_rows_of(&own).map(|candidate| Self { reference: own, candidate }),
-            false => own.with_rows_of(&other).map(|reference| Self { reference, candidate: other }),
+            true => other.with_rows_of(&view).map(|candidate| Self { reference: view, candidate }),
+            false => view.with_rows_of(&other).map(|reference| Self { reference, candidate: other }),
         };
         let crossed = || {
             error!(

@@ -1,4 +1,4 @@
-//! A comparison as a table.
+//! The text table that `microscale compare` prints.
 
 use std::fmt;
 

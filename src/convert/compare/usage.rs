@@ -1,4 +1,5 @@
-//! How a tensor uses its codes and scales.
+//! Histograms of a tensor's element codes and scale codes, and a count of clipped values, for
+//! `compare`.
 
 use std::iter::repeat_n;
 use std::ops::AddAssign;
@@ -21,7 +22,7 @@ pub struct CodeUsage {
 }
 
 impl CodeUsage {
-    /// `reference` has the shape of `matrix`.
+    /// Counts the codes of `matrix`. `reference` has the original values, in the same shape.
     pub(in crate::convert) fn of(matrix: &MxTensor, reference: &[f32]) -> Self {
         let format = matrix.format().0;
         let row_len = matrix.row_len();
@@ -53,11 +54,11 @@ impl CodeUsage {
 
 impl AddAssign<&Self> for CodeUsage {
     fn add_assign(&mut self, other: &Self) {
-        for (own, other) in
+        for (counts, other) in
             [(&mut self.elements, &other.elements), (&mut self.scales, &other.scales)]
         {
-            own.resize(own.len().max(other.len()), 0);
-            own.iter_mut().zip(other).for_each(|(own, other)| *own += other);
+            counts.resize(counts.len().max(other.len()), 0);
+            counts.iter_mut().zip(other).for_each(|(sum, count)| *sum += count);
         }
         self.clipped += other.clipped;
     }

@@ -1,4 +1,4 @@
-//! The lines that load an output, for a POSIX shell.
+//! The POSIX shell command that loads an output in each engine, for the report's "Next" line.
 
 use serde_json::Value;
 
@@ -51,7 +51,7 @@ pub(super) fn sglang(written: &Written<'_>, _: &Loading) -> String {
 }
 
 pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
-    // Generating would fail on a CPU.
+    // Generating with dense experts would fail on a CPU, so this only loads.
     if written.has_dense_experts() {
         let path = python_text(&written.path);
         return python(&format!("from mlx_lm import load; model, tokenizer = load({path})"));

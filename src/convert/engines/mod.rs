@@ -1,4 +1,5 @@
-//! Which engines run an output right, and how they load it.
+//! Engine compatibility: which inference engines (transformers, vLLM, SGLang, mlx-lm, llama.cpp and
+//! others) run an output correctly, and how they load it. The rules are in `table`.
 
 mod commands;
 mod table;
@@ -16,7 +17,7 @@ use crate::warning::warning;
 pub(super) use table::Mixing;
 use table::{Engine, Loading};
 
-/// An output, as far as engines care.
+/// A planned output, reduced to what decides whether an engine can load it.
 pub(super) struct Written<'a> {
     path: String,
     model: &'a Model,
@@ -38,7 +39,7 @@ impl<'a> Written<'a> {
         Self { path, model, items, blocks, formats_agree_where_fused }
     }
 
-    /// Names the engines in a report, says why others are left out, and gives the next line.
+    /// Fills in a report's engines and next command, and warns of the engines that are left out.
     pub fn advise(&self, report: &mut Report, damage: Option<&Finding>) {
         let mut candidates = Engine::all_for(report.layout, self.model).peekable();
         if candidates.peek().is_none() {
@@ -74,12 +75,12 @@ impl<'a> Written<'a> {
         report.next_command = command.unwrap_or_else(|| commands::inspect(self));
     }
 
-    /// For the layouts that no engine has made, whose tensors keep the names that they came with.
+    /// Fills in a report for a layout that belongs to no engine, and so keeps the source's names.
     fn advise_without_engine(&self, report: &mut Report) {
         let naming = self.model.naming;
         if naming != Naming::Transformers {
             report.warn([warning!(ForeignNames,
-                "the output keeps {}'s tensor names and forms; `dequantize --to-transformers` gives transformers'",
+                "the output keeps {}'s tensor names and forms; `dequantize --to-transformers` restores transformers' names",
                 naming.owner()
             )]);
         }
@@ -99,7 +100,7 @@ impl<'a> Written<'a> {
             self.line_for_dense().filter(|_| is_dense).unwrap_or_else(|| commands::inspect(self));
     }
 
-    /// The line that loads it with the library that it came from, if it is a folder of one.
+    /// The command that loads a dense output in its source's library, if it is a model folder.
     fn line_for_dense(&self) -> Option<String> {
         let has_config = self.model.config.is_some() || !self.model.components.is_empty();
         if !has_config || self.path.ends_with(".safetensors") {
@@ -166,7 +167,8 @@ impl<'a> Written<'a> {
         self.items.iter().any(|item| item.role.is_expert() && item.format().is_none())
     }
 
-    /// Engines build routers and towers in too many ways to say which they would take packed.
+    /// Rejects quantized MoE routers and vision or audio towers: engines build those in too many
+    /// ways to say which they would load.
     fn require_usual_roles(&self) -> Result<(), String> {
         let is_usual = |role| {
             matches!(role, Role::Linear | Role::Expert { .. } | Role::Embedding | Role::Head)
@@ -178,17 +180,18 @@ impl<'a> Written<'a> {
     }
 }
 
-/// The engines that a mix of formats is to run in.
-pub(super) struct Audience(Vec<&'static Engine>);
+/// The engines that a mixed-precision output for a target size must run in.
+pub(super) struct TargetEngines(Vec<&'static Engine>);
 
-impl Audience {
-    /// Those that bound mixes in a report's layout and run its output, or all of them if none does.
+impl TargetEngines {
+    /// The engines of a report's layout that limit mixes and run its output, or all that limit
+    /// mixes if the report names no engine.
     pub fn of(report: &Report, model: &Model) -> Self {
-        let bounding = Engine::all_for(report.layout, model).filter(|own| own.bounds_mixes);
+        let limiting = Engine::all_for(report.layout, model).filter(|engine| engine.limits_mixes);
         let runs_it = |engine: &&Engine| {
-            report.engines.is_empty() || report.engines.iter().any(|own| own.name == engine.name)
+            report.engines.is_empty() || report.engines.iter().any(|named| named.name == engine.name)
         };
-        Self(bounding.filter(runs_it).collect())
+        Self(limiting.filter(runs_it).collect())
     }
 
     pub fn runs(&self, model: &Model, role: Role, format: Format) -> bool {

@@ -1,4 +1,5 @@
-//! What each engine loads: by layout and format here, and by family in the catalog.
+//! The compatibility table: the layouts and formats that each inference engine loads, and its known
+//! restrictions. Facts about model families are in `crate::family`.
 
 use super::{Written, commands};
 use crate::checkpoint::layout::Model;
@@ -12,22 +13,23 @@ use crate::family::{
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
+/// What one inference engine supports in one layout.
 pub(super) struct Engine {
     pub name: &'static str,
     pub layout: Layout,
-    /// Whether a model is of the kind that it runs at all.
+    /// Whether the engine is meant for this kind of model at all.
     pub is_for: fn(&Model) -> bool,
-    /// The formats that it runs in linear layers, and in experts.
+    /// The formats that the engine runs in linear layers, and in MoE experts.
     pub linear: &'static [Format],
     pub experts: &'static [Format],
-    /// Why it does not run a tensor of this model in one of those formats.
+    /// Why the engine cannot run a tensor of this model, even in a listed format.
     pub objection: fn(&Model, Role, Format) -> Option<&'static str>,
     pub mixing: fn(&Model) -> Mixing,
-    /// Whether a mix of formats is kept to what it runs.
-    pub bounds_mixes: bool,
-    /// Whether users expect it to run a model in this layout, and so are told why it is left out.
+    /// Whether a mix for a target size is limited to the formats that the engine runs.
+    pub limits_mixes: bool,
+    /// Whether users expect the engine to run this model, and so are told why it is left out.
     pub is_expected: fn(&Model) -> bool,
-    /// How it loads an output in those formats, or why it does not.
+    /// How the engine loads an output whose formats it supports, or why it cannot.
     pub judge: fn(&Written<'_>) -> Result<Loading, String>,
     pub command: fn(&Written<'_>, &Loading) -> String,
 }
@@ -40,11 +42,12 @@ pub(crate) enum Mixing {
     OneForAll,
 }
 
+/// How an engine loads an output.
 #[derive(Default)]
 pub(super) struct Loading {
-    /// Whether the claim rests on running the engine, and not only on its loader's source.
+    /// Whether the engine was run, and not only checked against its loader's code.
     pub was_run: bool,
-    /// The argument of `from_pretrained` that it needs.
+    /// The argument of `from_pretrained` that the engine needs.
     pub option: Option<ConfigOption>,
     pub caveats: Vec<Warning>,
 }
@@ -68,7 +71,7 @@ const TRANSFORMERS: Engine = Engine {
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
     objection: objection_of_transformers,
     mixing: mixing_in_transformers,
-    bounds_mixes: true,
+    limits_mixes: true,
     is_expected: |_| true,
     judge: transformers,
     command: commands::transformers,
@@ -91,13 +94,13 @@ const MLX_LM: Engine = Engine {
     experts: &[MXFP4, MXFP8, NVFP4],
     objection: |_, _, _| None,
     mixing: |_| Mixing::Free,
-    bounds_mixes: true,
+    limits_mixes: true,
     is_expected: |_| true,
     judge: mlx_lm,
     command: commands::mlx_lm,
 };
 
-/// The first that loads an output gives the line to type next.
+/// The first engine that loads an output gives the report's next command.
 const ENGINES: &[Engine] = &[
     Engine {
         name: "sentence-transformers",
@@ -112,7 +115,7 @@ const ENGINES: &[Engine] = &[
         name: "SGLang",
         linear: &[MXFP4, NVFP4],
         experts: &[],
-        bounds_mixes: false,
+        limits_mixes: false,
         is_expected: |_| false,
         judge: sglang,
         command: commands::sglang,
@@ -135,7 +138,7 @@ const ENGINES: &[Engine] = &[
         experts: &[MXFP4, NVFP4, Format::MXINT8],
         objection: |_, _, _| None,
         mixing: |_| Mixing::Free,
-        bounds_mixes: true,
+        limits_mixes: true,
         is_expected: |_| true,
         judge: llama_cpp,
         command: commands::llama_cpp,
@@ -166,7 +169,7 @@ impl Engine {
         ENGINES.iter().filter(move |engine| engine.layout == layout && (engine.is_for)(model))
     }
 
-    /// Why it does not run a tensor in a format.
+    /// Why the engine cannot run a tensor in a format, if it cannot.
     pub fn refusal(&self, model: &Model, role: Role, format: Format) -> Option<String> {
         if let Some(objection) = (self.objection)(model, role, format) {
             return Some(objection.into());
@@ -180,14 +183,14 @@ impl Engine {
 }
 
 const WAS_RUN: Loading = Loading { was_run: true, option: None, caveats: Vec::new() };
-const BY_SOURCE: Loading = Loading { was_run: false, option: None, caveats: Vec::new() };
+const NOT_RUN: Loading = Loading { was_run: false, option: None, caveats: Vec::new() };
 
 fn require(holds: bool, otherwise: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise.into()) }
 }
 
-/// What a family says of an engine, which must hold both for a model and for its language model.
-fn described<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result<T, String> {
+/// A family's entry for an engine, which must exist both for a model and for its language model.
+fn family_support<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result<T, String> {
     let config = written.config();
     let unknown = || match config.model_type() {
         "" => "the config names no `model_type`".to_owned(),
@@ -204,7 +207,7 @@ fn objection_of_transformers(model: &Model, role: Role, format: Format) -> Optio
     match family_of(model)?.split_experts().filter(|_| role.is_expert())? {
         SplitExperts::Missed => Some("it finds no quantized experts in this family"),
         SplitExperts::Joined if format == NVFP4 => {
-            Some("it would ignore the factor of nvfp4 experts, and compute nonsense")
+            Some("it would ignore the factor (global scale) of nvfp4 experts, and compute nonsense")
         }
         SplitExperts::Joined if format == MXFP8 => Some("it fails on mxfp8 experts"),
         SplitExperts::Joined | SplitExperts::Linear => None,
@@ -220,18 +223,18 @@ fn mixing_in_transformers(model: &Model) -> Mixing {
 }
 
 fn transformers(written: &Written<'_>) -> Result<Loading, String> {
-    let loader = described(written, |family| family.transformers)?;
+    let loader = family_support(written, |family| family.transformers)?;
     written.require_usual_roles()?;
     let joins_both = loader.split_experts == SplitExperts::Joined
         && !written.expert_formats().is_empty()
         && written.dense_forms().any(Form::is_one_by_one);
     require(!joins_both, "it fails if only some experts stay dense")?;
-    // It was run with such scales on Llama alone.
+    // transformers was run with activation or KV cache scales only on Llama.
     let scales = &written.model.scales;
     let loading = if scales.input_global_scales.is_empty() && scales.cache.is_empty() {
         WAS_RUN
     } else {
-        BY_SOURCE
+        NOT_RUN
     };
     if !loader.must_dequantize {
         return Ok(loading);
@@ -250,7 +253,7 @@ fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'stat
     if model.activations == Activations::Dynamic && format == MXFP6 {
         return Some("it has no mxfp6 activations");
     } else if role == Role::Head {
-        // Only some of its models hand the config on to their head.
+        // Only some of vLLM's models pass the quantization config on to `lm_head`.
         return Some("it is not known to take a quantized output head");
     }
     let misses_it = role.is_expert() && !family_of(model)?.vllm?.takes_split_experts;
@@ -258,32 +261,32 @@ fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'stat
 }
 
 fn vllm(written: &Written<'_>) -> Result<Loading, String> {
-    let loader = described(written, |family| family.vllm)?;
+    let loader = family_support(written, |family| family.vllm)?;
     written.require_usual_roles()?;
     require(is_causal(written.config()), "it is not known to follow `is_causal`")?;
     if let Some(key) = ambiguous_key(written.config()) {
-        return Err(format!("it may apply the config's `{key}` otherwise than transformers"));
+        return Err(format!("it may apply the config's `{key}` differently from transformers"));
     }
     let is_bare =
         !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
-    require(!is_bare, "it generates only from names that start with `model.`")?;
+    require(!is_bare, "it generates only if tensor names start with `model.`")?;
     let published = written.model.published_form();
     let takes = |form: Form| {
         form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
     };
     require(written.dense_forms().all(takes), "it does not take dense experts in this form")?;
-    require(written.formats_agree_where_fused, "weights that it fuses differ in format or factor")?;
-    Ok(BY_SOURCE)
+    require(written.formats_agree_where_fused, "weights that it fuses differ in format or global scale factor")?;
+    Ok(NOT_RUN)
 }
 
 fn sglang(written: &Written<'_>) -> Result<Loading, String> {
-    described(written, |family| family.sglang.then_some(()))?;
+    family_support(written, |family| family.sglang.then_some(()))?;
     vllm(written)?;
-    // Not all of its models say which weights they fuse, so it would not find those by name.
+    // Not all SGLang models list their fused weights, so it would not find those by name.
     let is_uniform = written.formats().len() == 1
         && written.items.iter().all(|item| item.role != Role::Linear || item.format().is_some());
     require(is_uniform, "it may miss the format of fused weights")?;
-    Ok(BY_SOURCE)
+    Ok(NOT_RUN)
 }
 
 fn gpt_oss_in_transformers(_: &Written<'_>) -> Result<Loading, String> {
@@ -291,8 +294,8 @@ fn gpt_oss_in_transformers(_: &Written<'_>) -> Result<Loading, String> {
 }
 
 fn gpt_oss_in_vllm(written: &Written<'_>) -> Result<Loading, String> {
-    require(!written.has_dense_experts(), "it takes all experts for packed")?;
-    Ok(BY_SOURCE)
+    require(!written.has_dense_experts(), "it expects all experts to be quantized")?;
+    Ok(NOT_RUN)
 }
 
 fn gpt_oss_in_mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
@@ -305,7 +308,7 @@ fn mlx_lm(written: &Written<'_>) -> Result<Loading, String> {
         Verdict::Right => {}
         Verdict::RightUpTo { tokens } => caveats.push(warning!(
             ContextLimited,
-            "mlx-lm has no sliding window for this family, so it is right up to {tokens} tokens"
+            "mlx-lm has no sliding window for this family, so it is correct only up to {tokens} tokens"
         )),
         Verdict::Wrong { reason } | Verdict::Unclaimed { reason } => return Err(reason),
     }
@@ -342,10 +345,10 @@ fn comfyui(written: &Written<'_>) -> Result<Loading, String> {
     )?;
     let is_clip = written.items.iter().any(|item| item.name.starts_with("text_model.encoder."));
     require(!is_clip, "it is not known to take CLIP quantized")?;
-    Ok(BY_SOURCE)
+    Ok(NOT_RUN)
 }
 
-/// A model that it would compute otherwise is refused before it is written.
+/// Always loads: a model that llama.cpp would compute wrongly is refused before it is written.
 fn llama_cpp(written: &Written<'_>) -> Result<Loading, String> {
     let was_run = ggml::families(&gguf_architecture(written.model)).next().is_some();
     Ok(Loading { was_run, ..WAS_RUN })

@@ -1,4 +1,5 @@
-//! Carrying the scales of activations and of the cache over, and saying which are dropped.
+//! Static activation scales (NVFP4 input global scales) and KV cache scales: carries them into the
+//! output, or reserves them for calibration, and warns of those that are dropped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,11 +18,11 @@ use crate::region::cut;
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
-/// The source's scales that have found a place, by their indices.
+/// The indices of the source's scale tensors that the output stores.
 type Placed = BTreeSet<usize>;
 
 impl Draft<'_> {
-    /// `tasks` are in the order of the items.
+    /// Decides the output's activation and KV cache scales. `tasks` are in the order of `items`.
     pub(in crate::convert) fn settle_scales(
         &mut self,
         items: &[Item],
@@ -54,7 +55,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Calibration is to measure them.
+    /// Reserves an input global scale for each NVFP4 weight, for calibration to measure.
     fn leave_room_for_input_global_scales(&mut self, items: &[Item]) -> Result<()> {
         let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
         self.model.scales.input_global_scales = unmeasured.map(|item| (item, Vec::new())).collect();
@@ -68,8 +69,8 @@ impl Draft<'_> {
     }
 
     fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {
-        let own = self.source.activations();
-        let dropped = own.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
+        let activations = self.source.activations();
+        let dropped = activations.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
             .partition(|name| cache_places(name).next().is_some());
@@ -77,15 +78,15 @@ impl Draft<'_> {
         let is_dense =
             self.model.activations == Activations::Dense && input_global_scales.is_empty();
         let loses_inputs = is_dense
-            && own.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
-        let loses_cache = own.cache.is_some() && cache.is_empty();
-        // What is decoded has nothing left that a declaration could apply to.
+            && activations.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
+        let loses_kv_cache = activations.cache.is_some() && cache.is_empty();
+        // A dequantized output has nothing left that a quantization config could apply to.
         let is_quantized = items.iter().any(|item| item.format().is_some());
-        self.warnings.extend(dropping("activations", of_inputs, loses_inputs && is_quantized));
-        self.warnings.extend(dropping("the KV cache", of_cache, loses_cache && is_quantized));
+        self.warnings.extend(drop_warning("activations", of_inputs, loses_inputs && is_quantized));
+        self.warnings.extend(drop_warning("the KV cache", of_cache, loses_kv_cache && is_quantized));
     }
 
-    /// Engines want them for every NVFP4 weight, or for none.
+    /// The input global scales by item. Engines want them for every NVFP4 weight, or for none.
     fn input_global_scales(
         &self,
         items: &[Item],
@@ -112,18 +113,18 @@ impl Draft<'_> {
         Ok(all)
     }
 
-    /// Only FP8 with one scale for all heads, and both for keys and for values.
+    /// The KV cache scales by name, if they are per-tensor FP8 scales for both keys and values.
     fn cache_scales(&self, placed: &mut Placed) -> Result<Vec<(String, f32)>> {
-        let own = self.source.activations();
+        let activations = self.source.activations();
         let has_place =
             self.writable.carries_activations() && self.model.naming == Naming::Transformers;
-        if !has_place || own.cache == Some(CacheScheme::Other) {
+        if !has_place || activations.cache == Some(CacheScheme::Other) {
             return Ok(Vec::new());
         }
         let mut all = BTreeMap::new();
         let mut used = Placed::new();
-        for (index, stored) in own.tensors.iter().enumerate() {
-            let is_stated = own.cache.is_some() || !stored.part.name.ends_with("output_scale");
+        for (index, stored) in activations.tensors.iter().enumerate() {
+            let is_stated = activations.cache.is_some() || !stored.part.name.ends_with("output_scale");
             for name in cache_places(&stored.part.name).filter(|_| is_stated) {
                 match read_scale(stored, 0)? {
                     Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
@@ -144,7 +145,7 @@ fn is_nvfp4(item: &Item) -> bool {
     item.format() == Some(Format::NVFP4)
 }
 
-/// One for each matrix of a view. Rows that are fused take the largest of theirs, as in engines.
+/// Reads one input global scale per matrix of a view. Fused rows take the largest, as in engines.
 fn read_input_global_scales(
     source: &Checkpoint,
     view: &View,
@@ -155,7 +156,7 @@ fn read_input_global_scales(
     for matrix in cut(0..rows, (rows / view.matrices().max(1)).max(1)) {
         let mut runs = view.runs(matrix);
         runs.dedup_by_key(|run| run.source);
-        let mut own = Vec::new();
+        let mut of_runs = Vec::new();
         for run in runs {
             let weight = &source.tensors()[run.source.tensor];
             let row = run.rows.start;
@@ -163,15 +164,15 @@ fn read_input_global_scales(
             let Some(found) = source.activations().input_global_scale(weight, row, rows)? else {
                 return Ok(None);
             };
-            own.push(found.global_scale);
+            of_runs.push(found.global_scale);
             used.insert(found.tensor);
         }
-        global_scales.extend(own.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
+        global_scales.extend(of_runs.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
     }
     Ok(Some(global_scales).filter(|global_scales| !global_scales.is_empty()))
 }
 
-fn dropping(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<Warning> {
+fn drop_warning(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Option<Warning> {
     match first_and_more(dropped.into_iter()) {
         Some(names) => {
             Some(warning!(ScalesDropped, "the output drops scales of {subject}: {names}"))
@@ -179,7 +180,7 @@ fn dropping(subject: &str, dropped: Vec<&str>, loses_declaration: bool) -> Optio
         None => loses_declaration.then(|| {
             warning!(
                 ScalesDropped,
-                "the source has engines quantize {subject}, and the output does not"
+                "the source tells engines to quantize {subject}, and the output does not"
             )
         }),
     }

@@ -1,4 +1,5 @@
-//! From what becomes of each source tensor to the tasks that write the output.
+//! [`Draft`], the builder of every [`Plan`]: from a [`Choice`] for each source tensor to the
+//! output's tensors, config, side files and warnings, and the tasks that write them.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -30,7 +31,7 @@ use crate::family::{Config, View, is_draft};
 use crate::tokenizer;
 use crate::warning::{Warning, warning};
 
-/// A source, and a layout that has agreed to hold it.
+/// A plan under construction: a source, and an output layout that has been checked to hold it.
 pub(in crate::convert) struct Draft<'a> {
     pub source: &'a Checkpoint,
     pub target: Target,
@@ -40,32 +41,33 @@ pub(in crate::convert) struct Draft<'a> {
     pub card: Card,
     /// Each tensor of the source, as it is stored.
     pub stored: Vec<View>,
-    /// The same under transformers' names, if the output is not to keep the stored ones.
+    /// The `stored` views under transformers' names, unless the output keeps the stored names.
     restored: Option<Vec<View>>,
-    /// The type of what is decoded.
+    /// The dtype of dequantized tensors.
     pub dense_type: DenseType,
     pub recast: Recast,
-    /// Whether codes are carried over, so that the scales of activations still fit them.
+    /// Whether codes are carried over unchanged, so that the source's activation scales still
+    /// apply.
     pub keeps_codes: bool,
-    /// Whether calibration finds the global scales of NVFP4's inputs.
+    /// Whether calibration measures the global scales of NVFP4 activations.
     pub measures_inputs: bool,
     pub given: Prequantized,
     pub warnings: Vec<Warning>,
-    /// What the source lacks, and the output therefore too.
+    /// Damage in the source, such as a missing tensor, which the output inherits.
     damage: Option<Finding>,
 }
 
-/// Which of the source's plain floats are given the type of what is decoded.
+/// Which of the source's dense float tensors are cast to [`Draft::dense_type`].
 #[derive(Clone, Copy)]
 pub(in crate::convert) enum Recast {
     None,
-    /// Those that an adapter changes.
+    /// The tensors that a LoRA adapter is merged into.
     Merged,
     All,
 }
 
 impl<'a> Draft<'a> {
-    /// `naming` is whose names the output has, if the layout leaves that open.
+    /// Starts a plan. `naming` picks the output's tensor names, if the layout leaves that open.
     pub fn new(
         source: &'a Checkpoint,
         target: Target,
@@ -114,36 +116,37 @@ impl<'a> Draft<'a> {
             warnings: Vec::new(),
             damage: evident_damage(source)?,
         };
-        let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_packed(tensor));
+        let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_ggml_blocks(tensor));
         decoded.try_for_each(TensorInfo::check_decodable)?;
         Ok(draft)
     }
 
-    /// Has all floats that stay dense written in one type.
+    /// Casts all float tensors that stay dense to `dtype`.
     pub fn recast_floats(&mut self, dtype: DenseType) {
         self.dense_type = dtype;
         self.recast = Recast::All;
         self.model.set_dtype(dtype.config_name());
     }
 
-    /// Has all that is decoded or merged written in one type.
+    /// Casts dequantized and LoRA-merged tensors to `dtype`.
     pub fn decode_to(&mut self, dtype: DenseType) {
         self.dense_type = dtype;
         self.recast = Recast::Merged;
     }
 
-    /// Whether a tensor that is quantized, but not in a format, can pass as it is.
-    pub fn can_copy_packed(&self, tensor: &TensorInfo) -> bool {
+    /// Whether a tensor in a ggml quantization type, such as Q4_K, can be copied as it is.
+    pub fn can_copy_ggml_blocks(&self, tensor: &TensorInfo) -> bool {
         self.writable.container() == Container::Gguf && tensor.ggml_dtype().is_some()
     }
 
-    /// `choices` has one for each tensor of the source.
+    /// Builds the plan, and checks that the target path can be written. `choices` has one entry per
+    /// source tensor.
     pub fn finish(self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let plan = self.lay_out(choices)?;
         plan.output.check_place().map(|()| plan)
     }
 
-    /// The same, for a plan that is not to be run, whatever is in its target's place.
+    /// Like [`finish`](Self::finish), without checking the target path: for a plan that is not run.
     pub fn lay_out(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let source = self.source;
         let views = self.arrange(&choices).in_file(source.path())?;
@@ -208,11 +211,11 @@ impl<'a> Draft<'a> {
             return Ok(views);
         }
         let offered = tensors_behind(&views);
-        let is_packed = |view: &View| {
+        let is_quantized = |view: &View| {
             matches!(choices[view.first_tensor()], Choice::Quantize { .. } | Choice::CarryOver)
         };
         let mut views =
-            self.layout.explain(self.writable.arrange(&self.model, views, &is_packed))?;
+            self.layout.explain(self.writable.arrange(&self.model, views, &is_quantized))?;
         views.sort_by_cached_key(View::first_tensor);
 
         let is_multimodal = self.model.config.as_ref().is_some_and(Config::is_multimodal);
@@ -223,7 +226,7 @@ impl<'a> Draft<'a> {
             .map(name)
             .partition(|name| is_multimodal && !is_of_language_model(name) && !is_draft(name));
         if let Some(names) = first_and_more(of_towers.into_iter()) {
-            self.warnings.push(warning!(TensorsLeftOut, "the output is the language model alone, and cannot see or hear: it leaves out {names}"));
+            self.warnings.push(warning!(TensorsLeftOut, "the output is the language model alone, without vision or audio: it leaves out {names}"));
         }
         if let Some(names) = first_and_more(unused.into_iter()) {
             self.warnings.push(warning!(
@@ -235,7 +238,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Settles what depends on how the layout has placed the tensor.
+/// Finalizes the parts of a task's action that depend on how the layout stores the tensor.
 fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -> Result<()> {
     let tensor = source.behind(&task.view);
     match &mut task.action {
@@ -251,7 +254,7 @@ fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -
     Ok(())
 }
 
-/// llama.cpp's code for each mode of sentence-transformers that it has.
+/// llama.cpp's `pooling_type` for each sentence-transformers pooling mode that it supports.
 const POOLING_TYPES: [(&str, u32); 3] = [("mean", 1), ("cls", 2), ("lasttoken", 3)];
 
 fn add_pooling(source: &Checkpoint, model: &mut Model) -> Result<()> {
@@ -259,7 +262,7 @@ fn add_pooling(source: &Checkpoint, model: &mut Model) -> Result<()> {
         return Ok(());
     };
     let code = POOLING_TYPES.iter().find(|(name, _)| *name == mode).map(|(_, code)| *code);
-    let code = code.ok_or_else(|| error!(Unsupported, "llama.cpp has no pooling by `{mode}`"))?;
+    let code = code.ok_or_else(|| error!(Unsupported, "llama.cpp has no pooling mode `{mode}`"))?;
     model
         .extra_gguf_keys
         .push((format!("{}.pooling_type", gguf::architecture(model)), Value::u32(code)));

@@ -1,4 +1,5 @@
-//! How each tensor of an output is stored, and what it takes to write it so.
+//! Turns each [`Choice`] into the output tensor's storage (dense dtype or block format) and the
+//! [`Action`] that writes it.
 
 use std::collections::HashSet;
 
@@ -13,7 +14,7 @@ use crate::family::decoder::bias_of;
 use crate::family::{Source, View, is_bias};
 
 impl Draft<'_> {
-    /// `choices` has one for each tensor of the source.
+    /// An output item and a task for each view. `choices` has one entry per source tensor.
     pub(in crate::convert) fn encode_all(
         &self,
         views: Vec<View>,
@@ -41,7 +42,7 @@ impl Draft<'_> {
 
     fn encoding(&self, view: &View, choice: &Choice) -> Result<(Content, Action)> {
         let tensor = self.source.behind(view);
-        let copied = tensor.ggml_dtype().filter(|_| self.can_copy_packed(tensor));
+        let copied = tensor.ggml_dtype().filter(|_| self.can_copy_ggml_blocks(tensor));
         if let (Some(dtype), Choice::Keep(_) | Choice::CarryOver) = (copied, choice) {
             return Ok((Content::Plain(dtype), Action::Copy));
         }
@@ -54,7 +55,7 @@ impl Draft<'_> {
                 None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
             },
             Choice::CarryOver => self.carried_over(view)?,
-            // Only its values in f32 are defined.
+            // A scheme that is no `Format` defines its values only in f32.
             Choice::DecodeExactly if tensor.format().is_none() => {
                 (Content::Plain(DenseType::F32.scalar().into()), Action::Decode)
             }
@@ -66,8 +67,8 @@ impl Draft<'_> {
     fn dense_content(&self, view: &View) -> Content {
         let stored = |source: &Source| self.source.tensors()[source.tensor].unmerged().dtype();
         let mut types = view.sources().iter().map(stored);
-        let own = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
-        let is_float = own.is_none_or(Dtype::is_wide_float);
+        let shared = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
+        let is_float = shared.is_none_or(Dtype::is_wide_float);
         let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
         let is_recast = match self.recast {
             Recast::None => false,
@@ -78,10 +79,10 @@ impl Draft<'_> {
             return Content::Plain(self.dense_type.scalar().into());
         }
         let is_plain = |source| stored(source).is_some();
-        // Plain tensors of different types meet in the one that holds them all.
+        // Dense tensors of different dtypes are joined in f32, which holds them all.
         let common =
             if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
-        Content::Plain(own.unwrap_or(common.scalar().into()))
+        Content::Plain(shared.unwrap_or(common.scalar().into()))
     }
 
     fn carried_over(&self, view: &View) -> Result<(Content, Action)> {

@@ -1,4 +1,5 @@
-//! From a source and what is asked of it to a [`Plan`](super::Plan), by headers alone.
+//! Builds a [`Plan`](super::Plan) from headers alone: `selection` chooses each tensor's format,
+//! `encoding` its storage, and `draft` lays out the output.
 
 pub(super) mod activation_scales;
 pub(super) mod draft;

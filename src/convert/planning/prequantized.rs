@@ -1,4 +1,5 @@
-//! Tensors that the caller has quantized, which stand in for the source's.
+//! Tensors that the caller has already quantized (`Recipe::tensor`), which are written in place of
+//! the source's.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -15,7 +16,7 @@ use crate::region::{Geometry, Region};
 use crate::tensor::{Format, MxTensor};
 use crate::warning::{Warning, warning};
 
-/// They go by the index of a tensor of the source.
+/// The caller's quantized ("given") tensors, keyed by source tensor index.
 #[derive(Debug, Default)]
 pub(in crate::convert) struct Prequantized(BTreeMap<usize, MxTensor>);
 
@@ -24,7 +25,7 @@ impl Prequantized {
         ensure!(
             recipe.tensors.is_empty() || !recipe.calibrates(),
             InvalidArgument,
-            "calibration rescales weights, so it cannot go with tensors that are quantized already"
+            "calibration rescales weights, so it cannot be combined with tensors that are quantized already"
         );
         let mut given = Self::default();
         for (name, tensor) in &recipe.tensors {
@@ -40,14 +41,14 @@ impl Prequantized {
         self.0.contains_key(&tensor)
     }
 
-    /// Establishes that each will be written as it is. `choices` go by the source's tensors.
+    /// Checks that each given tensor will be written unchanged. `choices` is per source tensor.
     pub fn check(&self, source: &Checkpoint, choices: &[Choice]) -> Result<()> {
         self.0.iter().try_for_each(|(&index, tensor)| {
             source.tensors()[index].blame(check_choice(&choices[index], tensor))
         })
     }
 
-    /// Whoever gives some may have meant to give all.
+    /// Warns of tensors left to round-to-nearest, since the caller may have meant to give all.
     pub fn rounding_warning(&self, source: &Checkpoint, choices: &[Choice]) -> Option<Warning> {
         if self.0.is_empty() {
             return None;
@@ -58,8 +59,8 @@ impl Prequantized {
         Some(warning!(NotCalibrated, "the given tensors leave {names} to rounding"))
     }
 
-    /// The global scales of a view that is made of given tensors: those of a whole one, or else one for
-    /// each matrix.
+    /// The global scales of a view made of given tensors: the tensor's, if the view is one whole
+    /// tensor, or else one per matrix.
     pub fn global_scales(&self, view: &View) -> Result<Option<Vec<TensorFactor>>> {
         if view.sources().iter().all(|source| !self.has(source.tensor)) {
             return Ok(None);
@@ -69,7 +70,7 @@ impl Prequantized {
             ensure!(
                 geometry == Some(source.geometry),
                 Unsupported,
-                "would be written in `{}`, whose rows are not all those of given tensors",
+                "would be written in `{}`, whose rows do not all come from given tensors",
                 view.name
             );
         }
@@ -80,16 +81,16 @@ impl Prequantized {
         view.matrix_global_scales(of_rows).map(Some)
     }
 
-    /// A region of such a view, as a matrix.
+    /// Reads a region of a view made of given tensors, as a matrix.
     pub fn read(&self, view: &View, region: &Region) -> Result<MxTensor> {
         let format = self.0[&view.first_tensor()].format();
         let mut elements = Vec::new();
         let mut scales = Vec::new();
         let mut global_scales = Vec::new();
         for row in self.rows(view, region.rows.clone()) {
-            let (own_elements, own_scales) = row.planes(format, region);
-            elements.extend_from_slice(own_elements);
-            scales.extend_from_slice(own_scales);
+            let (row_elements, row_scales) = row.planes(format, region);
+            elements.extend_from_slice(row_elements);
+            scales.extend_from_slice(row_scales);
             global_scales.push(row.global_scale());
         }
         let shape = [region.rows.len(), region.columns.len()];
@@ -124,7 +125,7 @@ impl<'a> GivenRow<'a> {
         global_scales[self.index / (self.geometry.rows() / global_scales.len())]
     }
 
-    /// Its elements and its scales within the columns of a region.
+    /// The row's element bytes and scale bytes within the columns of a region.
     fn planes(&self, format: Format, region: &Region) -> (&'a [u8], &'a [u8]) {
         let row_blocks = self.geometry.row_len.div_ceil(format.block_len());
         let first = self.index * row_blocks + region.columns.start / format.block_len();

@@ -1,4 +1,5 @@
-//! From a recipe to a plan.
+//! `Plan::quantize`: picks the default layout and applies a recipe, with its target size and
+//! calibration if it has them.
 
 use std::ops::ControlFlow;
 
@@ -22,11 +23,11 @@ impl<'a> Plan<'a> {
     /// Plans to quantize `source`; if that is quantized already, from its decoded values.
     ///
     /// Unless the target names a layout, it is GGUF for a `.gguf` file, gpt-oss for that model
-    /// type, torchao for diffusers, comfyui from a file in it to another, and compressed-tensors for
-    /// any other model folder. If that does not hold the formats, it is native.
+    /// type, torchao for diffusers, comfyui from a file in it to another, and compressed-tensors
+    /// for any other model folder. If that does not hold the formats, it is native.
     ///
-    /// Of a pipeline, it takes the denoisers and the components that a pattern reaches into, and
-    /// copies the others.
+    /// In a diffusers pipeline, the denoisers and any component that a pattern matches are
+    /// quantized, and the other components are copied.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan, Recipe};
@@ -109,7 +110,7 @@ fn plan<'a>(
 
 #[cfg(feature = "model")]
 fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
-    recipe.calibration.as_ref().map(|own| Calibrator::new(own, recipe.is_mix, source)).transpose()
+    recipe.calibration.as_ref().map(|options| Calibrator::new(options, recipe.is_mix, source)).transpose()
 }
 
 impl<'a> Draft<'a> {
@@ -157,11 +158,11 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
         return Layout::GGUF;
     }
     if target.is_file() {
-        let is_one_file = |own: &dyn Writable| own.container() == Container::File;
+        let is_one_file = |layout: &dyn Writable| layout.container() == Container::File;
         let stays = source.layout().writable().is_ok_and(is_one_file);
         return if stays { source.layout() } else { Layout::NATIVE };
     }
-    let of_denoiser = || source.components().find(|own| own.is_denoiser())?.config.as_ref();
+    let of_denoiser = || source.components().find(|component| component.is_denoiser())?.config.as_ref();
     source.config().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
 }
 

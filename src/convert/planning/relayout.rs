@@ -1,4 +1,5 @@
-//! What it takes for codes and scales to mean the same in another layout.
+//! Checks for `Plan::relayout`: whether a tensor's codes, scales and NVFP4 global scales can be
+//! carried into another layout without loss.
 
 use super::draft::Draft;
 use super::selection::Choice;
@@ -13,15 +14,15 @@ use crate::family::{Role, View};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
-/// How a tensor of the source is held in the draft's layout, without loss.
+/// Chooses how the draft's layout stores a source tensor without loss.
 pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
     let tensor = draft.source.behind(view);
     if tensor.plain().is_some() {
         return Ok(Choice::Dense);
-    } else if draft.can_copy_packed(tensor) {
+    } else if draft.can_copy_ggml_blocks(tensor) {
         return Ok(Choice::CarryOver);
     }
-    // mlx-lm quantizes routers, often in its affine scheme, and no other engine takes them so.
+    // mlx-lm quantizes MoE routers, often in its affine scheme; other engines need them dense.
     let is_for_another_engine = draft.writable.naming().is_some_and(|naming| naming != Naming::Mlx);
     if view.role == Role::Router && (is_for_another_engine || tensor.format().is_none()) {
         return Ok(Choice::DecodeExactly);
@@ -29,7 +30,7 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
     let Some(format) = tensor.format() else {
         return Err(lossy(
             draft.layout,
-            &format!("it is {}, which is only read", tensor.encoding()),
+            &format!("it is {}, which can be read but not written", tensor.encoding()),
         ));
     };
     draft.layout.check_format(format)?;
@@ -47,7 +48,7 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
 fn would_lose_global_scale(draft: &Draft<'_>, view: &View) -> Result<bool> {
     let item = Item::of(view, Content::blocks(Format::NVFP4, view.axis));
     let has_global_scale =
-        draft.source.read_global_scales(view)?.iter().any(|own| own.apply(1.0) != 1.0);
+        draft.source.read_global_scales(view)?.iter().any(|scale| scale.apply(1.0) != 1.0);
     Ok(has_global_scale && draft.writable.place(&draft.model, &item)?.global_scales.is_none())
 }
 
@@ -63,7 +64,7 @@ pub(in crate::convert) fn check_global_scales_fit(
     if fit {
         Ok(())
     } else {
-        Err(lossy(layout, "that layout has no place for its nvfp4 tensor factor"))
+        Err(lossy(layout, "that layout has no place for its nvfp4 global scale factor"))
     }
 }
 
@@ -74,20 +75,21 @@ fn lossy(layout: Layout, why: &str) -> Error {
     )
 }
 
-/// The same codes and scales may still not mean quite the same in another layout.
+/// Warns if global scales are inverted, because one layout multiplies by them and the other
+/// divides.
 pub(in crate::convert) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> Option<Warning> {
     let is_inverted = |task: &Task| {
-        let roles = task
+        let forms = task
             .action
             .global_scales()
             .map(GlobalScaleForm::fitting)
             .zip(slots[task.item].global_scale_form());
-        roles.is_some_and(|(own, stored)| own != stored)
+        forms.is_some_and(|(given, stored)| given != stored)
     };
     tasks.iter().any(is_inverted).then(|| {
         warning!(
             FactorInverted,
-            "this layout stores the reciprocal of nvfp4's factor, which can move values by 2^-23"
+            "this layout stores the reciprocal of nvfp4's global scale factor, which can move values by 2^-23 of their size"
         )
     })
 }

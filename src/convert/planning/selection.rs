@@ -1,4 +1,5 @@
-//! Choosing a format for each tensor, or a reason to keep it.
+//! Applies a recipe to each source tensor: a format, or a reason to keep it dense. Weights that
+//! engines fuse (QKV, gate and up, MoE experts) get the same choice.
 
 use std::collections::HashMap;
 
@@ -20,13 +21,13 @@ pub(in crate::convert) enum Choice {
         method: Method,
         axis: usize,
     },
-    /// It keeps its codes and scales.
+    /// Keep the source's codes and scales.
     CarryOver,
-    /// It is written as plain values.
+    /// Write dense values.
     Dense,
-    /// The same, for a reason that the user is told.
+    /// Write dense values, for a reason that is reported to the user.
     Keep(Reason),
-    /// The same, and it is an error if that rounds one.
+    /// Write dense values, and fail if the dtype would round any.
     DecodeExactly,
 }
 
@@ -51,9 +52,9 @@ pub(in crate::convert) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<V
     let fused = fused_sets(draft);
     let asked = spread_matches(matches.clone(), &fused);
     let choose = |(tensor, view): (usize, &View)| {
-        let is_own = asked[tensor] == matches[tensor];
+        let is_direct = asked[tensor] == matches[tensor];
         let request =
-            asked[tensor].map(|index| Request { pattern: &recipe.patterns[index], is_own });
+            asked[tensor].map(|index| Request { pattern: &recipe.patterns[index], is_direct });
         choose(recipe, draft, view, request)
     };
     let mut choices: Vec<_> = views.iter().enumerate().map(choose).collect();
@@ -111,14 +112,14 @@ pub(in crate::convert) fn spread_matches(
 #[derive(Clone, Copy)]
 struct Request<'a> {
     pattern: &'a Pattern,
-    /// Whether it matches the tensor itself, and not only one that is fused with it.
-    is_own: bool,
+    /// Whether the pattern matches the tensor itself, and not only one that is fused with it.
+    is_direct: bool,
 }
 
 impl Request<'_> {
     fn reason_to_keep(self) -> Reason {
         let glob = &self.pattern.glob;
-        match self.is_own {
+        match self.is_direct {
             true => Reason::new(KeepCode::Pattern, format!("matches `{glob}`")),
             false => {
                 Reason::new(KeepCode::Fused, format!("engines fuse it with a match of `{glob}`"))
@@ -148,7 +149,7 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
     }
 }
 
-/// A stored tensor with the rows that it would be quantized in.
+/// The view of a stored tensor whose rows run along the axis that it would be quantized along.
 pub(in crate::convert) fn along_inputs(source: &Checkpoint, view: &View) -> View {
     let input_axis = view.role.input_axis(view.shape.len());
     let axis = input_axis.filter(|_| source.behind(view).format().is_none()).unwrap_or(view.axis);
@@ -182,7 +183,7 @@ pub(in crate::convert) fn fused_by_engines(
     blocks.iter().map(|block| block.tensors().collect()).chain(by_name.into_values()).collect()
 }
 
-/// If one of a set must stay dense, all do.
+/// Keeps all tensors of a fused set dense if any one must stay dense.
 fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
     let Some(&kept) = set.iter().find(|&&tensor| choices[tensor].is_kept()) else {
         return;
@@ -196,7 +197,7 @@ fn keep_together(set: &[usize], views: &[View], choices: &mut [Choice]) {
     }
 }
 
-/// If all of these are kept, the reasons of the largest, to append to a message.
+/// The reasons of the largest tensors, to append to a message, if all these tensors stay dense.
 fn all_kept(indices: &[usize], views: &[View], choices: &[Choice]) -> Option<String> {
     let reason = |&index: &usize| match &choices[index] {
         Choice::Keep(reason) => Some((&views[index], &reason.text)),

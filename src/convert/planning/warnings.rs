@@ -1,4 +1,5 @@
-//! What a user should know of a recipe's choices, and which of them would lose an adapter.
+//! Checks on a recipe's choices: warnings about dense MoE experts and double quantization, and
+//! errors where quantizing would lose a LoRA adapter's update.
 
 use super::selection::Choice;
 use crate::checkpoint::{Checkpoint, TensorInfo};
@@ -7,7 +8,7 @@ use crate::error::{Result, error};
 use crate::family::{View, is_low_rank};
 use crate::warning::{Warning, warning};
 
-/// `views` and `choices` go by the source's tensors.
+/// Warns of unquantized experts and of requantizing. `views` and `choices` are per source tensor.
 pub(in crate::convert) fn recipe_warnings(
     source: &Checkpoint,
     views: &[View],
@@ -43,10 +44,10 @@ pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]
         let Choice::Quantize { method, .. } = choice else { continue };
         let bits = 8.0 * tensor.unmerged().stored_bytes() as f64
             / tensor.shape().iter().product::<usize>() as f64;
-        // Under a far coarser grid, the old one matters no more than that of bf16.
+        // If the new format is far coarser, the old rounding matters no more than bf16's.
         let is_coarser = method.format.bits_per_weight() + 2.0 <= bits;
         let cause = if is_low_rank(tensor.name()) {
-            "is a factor of a LoRA, which no engine takes quantized; to merge one of PEFT's, name its folder"
+            "is a factor of a LoRA, which no engine takes quantized; to merge a PEFT adapter, name its folder"
         } else if tensor.is_merged() && tensor.is_quantized() && !is_coarser {
             "is quantized already, so rounding it again would undo most of the adapter's update; merge the adapter into the unquantized model"
         } else {

@@ -1,4 +1,5 @@
-//! A recipe's choices for a model that is in memory, and in no checkpoint.
+//! Applies a recipe to the tensor names and shapes of an in-memory model, such as a PyTorch module,
+//! without a checkpoint.
 
 use std::collections::HashMap;
 
@@ -16,18 +17,19 @@ use crate::tensor::{Format, checked_len};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Assignment {
-    /// Its format.
+    /// The tensor's format.
     pub format: Format,
-    /// The rule for its scales, unless that is the format's own.
+    /// The scale rule, or `None` for the format's default.
     pub scale_rule: Option<ScaleRule>,
-    /// The axis of its inputs.
+    /// The input axis, along which blocks run.
     pub block_axis: Axis,
-    /// Engines fuse the tensors that have the same number here, which so need one NVFP4 global scale.
+    /// The fusion group: engines fuse tensors with the same number, so they share one NVFP4 global
+    /// scale.
     pub group: usize,
 }
 
-/// What a recipe's format and patterns make of a model's float tensors, given their names and shapes:
-/// `None` for one that stays dense. No layout is asked whether it would hold them.
+/// Assigns a format to each float tensor of a model, given its name and shape: `None` for one that
+/// stays dense. Whether a layout could store the result is not checked.
 ///
 /// ```
 /// use microscale::{Format, Recipe, assign};
@@ -74,7 +76,7 @@ fn views_of(outlines: &[Outline<'_>]) -> Result<Vec<View>> {
     for Outline { name, shape, .. } in outlines {
         check_len(shape).in_tensor(name)?;
     }
-    // Any config says that the names are a model's.
+    // Passing a config, even an empty one, has the names read as those of a model.
     let roles = roles(outlines, Some(&Config::default()));
     let view = |(index, Outline { name, shape, .. }): (usize, &Outline<'_>)| {
         View::new(index, (*name).into(), shape, shape.len().saturating_sub(1), roles[index])

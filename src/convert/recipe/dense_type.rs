@@ -1,4 +1,5 @@
-//! The types that dense tensors are written in.
+//! [`DenseType`]: the dtypes (bf16, f16, f32) that unquantized and dequantized tensors are written
+//! in.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,7 +9,7 @@ use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::text::serde_as_text;
 
-/// A type to write dense tensors in.
+/// A dtype to write dense tensors in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DenseType {
@@ -47,7 +48,7 @@ impl DenseType {
         }
     }
 
-    /// The type that the config states, or else bf16.
+    /// The dtype that the config states, or else bf16.
     pub(in crate::convert) fn of(config: Option<&Config>) -> Self {
         let stated = config.and_then(Config::dtype);
         stated.and_then(|name| name.parse().ok()).unwrap_or(Self::Bf16)
@@ -65,7 +66,7 @@ impl FromStr for DenseType {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.to_ascii_lowercase();
-        let is_named = |own: &Self| name == own.name() || name == own.config_name();
+        let is_named = |dtype: &Self| name == dtype.name() || name == dtype.config_name();
         Self::ALL.into_iter().find(is_named).ok_or_else(|| {
             error!(InvalidArgument, "unknown type `{text}`; expected bf16, f16 or f32")
         })

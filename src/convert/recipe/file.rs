@@ -1,4 +1,5 @@
-//! A recipe as JSON, and in a line for people.
+//! Recipe serialization: the JSON recipe file, and the one-line description in model cards and GGUF
+//! metadata.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -18,9 +19,9 @@ use crate::tensor::Format;
 use crate::text::serde_as_text;
 
 const VERSION: u32 = 1;
-/// What a pattern has in place of a format.
+/// The word that a pattern has in place of a format, to keep tensors dense.
 const KEEP: &str = "keep";
-/// A line only counts the patterns if there are more.
+/// The most patterns that the one-line description lists; above that it counts them.
 const MOST_LISTED: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +53,8 @@ impl Recipe {
         read_json::<RecipeFile>(path, MAX_CONFIG)?.into_recipe().in_file(path)
     }
 
-    /// All of it but its calibration, its target size and the codes of its tensors, for people to edit.
+    /// The recipe as JSON for people to edit, without its calibration, target size and prequantized
+    /// tensors.
     ///
     /// ```
     /// use microscale::{Format, Recipe};
@@ -76,7 +78,7 @@ impl Recipe {
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
     }
 
-    /// For a model card.
+    /// The recipe in one line, for a model card.
     pub(in crate::convert) fn to_line(&self) -> String {
         let mut words = vec![format!("format {}", self.format)];
         match self.method(self.format).rule {
@@ -101,7 +103,7 @@ impl Recipe {
         let of_given: HashSet<_> = self.tensors.keys().map(|name| literal(name)).collect();
         let mut seen = HashSet::new();
         let is_wanted =
-            |own: &&Pattern| !of_given.contains(&own.glob) && seen.insert(own.to_string());
+            |pattern: &&Pattern| !of_given.contains(&pattern.glob) && seen.insert(pattern.to_string());
         let patterns: Vec<_> = self.patterns.iter().filter(is_wanted).collect();
         if patterns.len() <= MOST_LISTED {
             return patterns.into_iter().map(Pattern::to_string).collect();

@@ -1,4 +1,5 @@
-//! How one tensor is quantized, in few bytes, as a plan holds one for each.
+//! [`Method`]: how one tensor is quantized. It is smaller than a `Quantizer`, since a plan holds
+//! one per tensor.
 
 use crate::block::{NVFP4_RANGE, ScaleRule};
 use crate::tensor::{Format, Quantizer};
@@ -6,7 +7,7 @@ use crate::tensor::{Format, Quantizer};
 #[derive(Clone, Copy, Debug)]
 pub(in crate::convert) struct Method {
     pub format: Format,
-    /// `None` for the format's own, and where calibration chooses the scales.
+    /// The scale rule; `None` for the format's default, and where calibration chooses the scales.
     pub rule: Option<ScaleRule>,
     /// Whether the output has a place for NVFP4's global scale, which is 1 otherwise.
     pub has_global_scale: bool,

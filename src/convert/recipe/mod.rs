@@ -1,4 +1,5 @@
-//! The options of quantizing a checkpoint.
+//! [`Recipe`]: the options for quantizing a checkpoint, such as formats, glob patterns, scale rule,
+//! target size and calibration.
 
 pub(super) mod assignment;
 pub(super) mod dense_type;
@@ -24,28 +25,30 @@ use patterns::literal;
 /// layout cannot hold are kept as they are.
 ///
 /// Patterns are globs over the name of a tensor or of its module, in which `*` also matches dots.
-/// Where several match, the last one wins. [`Plan::quantize`](crate::Plan::quantize) has an example.
+/// Where several match, the last one wins. [`Plan::quantize`](crate::Plan::quantize) has an
+/// example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Recipe {
     pub(in crate::convert) format: Format,
     pub(in crate::convert) scale_rule: Option<ScaleRule>,
     pub(in crate::convert) patterns: Vec<Pattern>,
-    /// Each has a pattern too.
+    /// Prequantized tensors by name. Each also has an entry in `patterns`.
     pub(in crate::convert) tensors: BTreeMap<String, MxTensor>,
     pub(in crate::convert) activations: Activations,
     pub(in crate::convert) dtype: Option<DenseType>,
     pub(in crate::convert) target_size: Option<u64>,
-    /// Whether its formats are, or were, chosen for a target size.
+    /// Whether the formats are, or were, chosen for a target size.
     pub(in crate::convert) is_mix: bool,
     #[cfg(feature = "model")]
     pub(in crate::convert) calibration: Option<Calibration>,
 }
 
+/// A glob over tensor names, and the format of its matches.
 #[derive(Clone, Debug)]
 pub(crate) struct Pattern {
     pub glob: String,
-    /// `None` keeps.
+    /// `None` keeps the matches dense.
     pub format: Option<Format>,
 }
 
@@ -86,8 +89,8 @@ impl Recipe {
         self
     }
 
-    /// Writes a tensor that is quantized already, as it is, in place of the source's of this name.
-    /// It counts as a pattern that [sets](Self::set) its format.
+    /// Writes a prequantized tensor unchanged, in place of the source's tensor of this name. It
+    /// counts as a pattern that [sets](Self::set) its format.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan, Quantizer, Recipe};
@@ -96,9 +99,9 @@ impl Recipe {
     /// # let out = folder.path().join("out");
     /// let source = Checkpoint::open("fixtures/models/llama")?;
     /// let name = "model.layers.0.mlp.down_proj.weight";
-    /// let own = Quantizer::new(Format::MXFP8_E4M3).quantize(&(source.array(name)? * 0.9))?;
-    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).tensor(name, own.clone()))?.run()?;
-    /// assert_eq!(Checkpoint::open(&out)?.tensor(name)?, own);
+    /// let given = Quantizer::new(Format::MXFP8_E4M3).quantize(&(source.array(name)? * 0.9))?;
+    /// Plan::quantize(&source, &out, Recipe::new(Format::MXFP4).tensor(name, given.clone()))?.run()?;
+    /// assert_eq!(Checkpoint::open(&out)?.tensor(name)?, given);
     /// # Ok::<(), microscale::Error>(())
     /// ```
     pub fn tensor(mut self, name: impl Into<String>, tensor: MxTensor) -> Self {
@@ -108,12 +111,12 @@ impl Recipe {
         self
     }
 
-    /// Mixes formats so that all files of the output take at most so many bytes, and lose least.
+    /// Mixes formats so that all files of the output take at most `bytes`, with the least loss.
     ///
     /// The recipe's format becomes the narrowest to choose from. Every weight that no pattern
-    /// decides, the embedding and the head get one that the layout holds and its engines run. The
-    /// choice goes by each one's measured effect on the predictions if the recipe calibrates, and
-    /// else by its error and its role. [`Plan::recipe`](crate::Plan::recipe) has the outcome.
+    /// decides, the embedding and the head get a format that the layout holds and its engines run.
+    /// The choice goes by each tensor's measured sensitivity if the recipe calibrates, and else by
+    /// its quantization error and its role. [`Plan::recipe`](crate::Plan::recipe) has the outcome.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan, Recipe};
@@ -131,7 +134,8 @@ impl Recipe {
         self
     }
 
-    /// It calibrates in the same way, but takes no time to plan.
+    /// The recipe without its target size. It calibrates in the same way, but takes no time to
+    /// plan.
     pub(crate) fn without_size(&self) -> Self {
         Self { target_size: None, ..self.clone() }
     }
@@ -142,14 +146,15 @@ impl Recipe {
         self
     }
 
-    /// The type of the floats that stay dense, but for those that an engine needs in `f32`. By
-    /// default each keeps its own.
+    /// The dtype of the floats that stay dense, except those that an engine needs in `f32`. By
+    /// default each keeps its dtype.
     pub fn dtype(mut self, dtype: DenseType) -> Self {
         self.dtype = Some(dtype);
         self
     }
 
-    /// Chooses codes and scales by their effect on a [language model](crate::model), instead of by rounding.
+    /// Chooses codes and scales by their effect on a [language model](crate::model), with GPTQ and
+    /// smoothing, instead of by rounding to nearest.
     #[cfg(feature = "model")]
     pub fn calibration(mut self, calibration: Calibration) -> Self {
         self.calibration = Some(calibration);
@@ -178,7 +183,7 @@ impl Recipe {
         Method { format, rule: self.rule_for(format), has_global_scale: !format.is_mx() }
     }
 
-    /// Every format that it names.
+    /// Every format that the recipe names.
     pub(in crate::convert) fn formats(&self) -> impl Iterator<Item = Format> {
         [self.format].into_iter().chain(self.patterns.iter().filter_map(|pattern| pattern.format))
     }

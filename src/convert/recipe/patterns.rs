@@ -1,4 +1,4 @@
-//! Which of a recipe's patterns decides each tensor.
+//! Matches a recipe's glob patterns against tensor and module names. The last match wins.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -32,8 +32,8 @@ pub(in crate::convert) fn last_matches(
     Ok(matches)
 }
 
-/// Patterns, sorted by a stretch of text that their matches must hold. In one [`GlobSet`], thousands
-/// of them take quadratic time and gigabytes.
+/// Globs, indexed by an anchor: a literal substring that their matches must contain. In one
+/// [`GlobSet`], thousands of globs take quadratic time and gigabytes.
 pub(in crate::convert) struct Globs {
     anchors: AhoCorasick,
     /// For each anchor, its patterns and their indices.
@@ -43,12 +43,12 @@ pub(in crate::convert) struct Globs {
 impl Globs {
     pub fn new(patterns: &[Pattern]) -> Result<Self> {
         let mut counts = HashMap::<_, usize>::new();
-        for text in patterns.iter().flat_map(|pattern| plain_stretches(&pattern.glob)) {
+        for text in patterns.iter().flat_map(|pattern| literal_parts(&pattern.glob)) {
             *counts.entry(text).or_default() += 1;
         }
         let mut by_anchor = BTreeMap::<_, Vec<_>>::new();
         for (index, pattern) in patterns.iter().enumerate() {
-            let rarest = plain_stretches(&pattern.glob)
+            let rarest = literal_parts(&pattern.glob)
                 .min_by_key(|text| (counts[text], Reverse(text.len())));
             by_anchor.entry(rarest.unwrap_or_default()).or_default().push(index);
         }
@@ -62,20 +62,20 @@ impl Globs {
         Ok(Self { anchors, sets: by_anchor.into_values().map(set).collect::<Result<_>>()? })
     }
 
-    /// The indices of those that match a tensor's name or its module's.
+    /// The indices of the patterns that match a tensor's name or its module's.
     pub fn matches(&self, tensor: &str) -> impl Iterator<Item = usize> {
         let found: BTreeSet<_> =
             self.anchors.find_overlapping_iter(tensor).map(|anchor| anchor.pattern()).collect();
         found.into_iter().flat_map(move |anchor| {
             let (set, indices) = &self.sets[anchor];
             let names = [tensor].into_iter().chain(module_of(tensor));
-            names.flat_map(|name| set.matches(name)).map(|own| indices[own])
+            names.flat_map(|name| set.matches(name)).map(|in_set| indices[in_set])
         })
     }
 }
 
 /// The text between a glob's wildcards, up to its first class, choice or escape.
-fn plain_stretches(glob: &str) -> impl Iterator<Item = &str> {
+fn literal_parts(glob: &str) -> impl Iterator<Item = &str> {
     let front = glob.split(['[', '{', '\\']).next().unwrap_or_default();
     front.split(['*', '?', '/']).filter(|text| !text.is_empty())
 }

@@ -1,4 +1,5 @@
-//! A mix of formats at a glance: a row for each kind of tensor, and a letter for each layer.
+//! The summary's table of mixed-precision formats: a row for each kind of tensor, and a letter for
+//! each layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +10,7 @@ use crate::tensor::Format;
 
 const MOST_KINDS: usize = 32;
 const MOST_LAYERS: usize = 130;
-/// The layers between two gaps.
+/// The number of layers between two spaces in a row.
 const RUN_LEN: usize = 10;
 const DENSE: char = '.';
 const SEVERAL: char = '+';
@@ -17,16 +18,16 @@ const SEVERAL: char = '+';
 /// The letter of each layer.
 type Row = BTreeMap<Option<usize>, char>;
 
-/// Nothing, unless there are several formats.
+/// The table's lines, or none unless there are several formats.
 pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
     let formats = tensors.iter().filter_map(|tensor| tensor.format);
-    let mut legend: BTreeMap<_, _> = formats.map(|own| (letter(own), own.to_string())).collect();
+    let mut legend: BTreeMap<_, _> = formats.map(|format| (letter(format), format.to_string())).collect();
     if legend.len() < 2 {
         return Vec::new();
     }
     let rows = rows(tensors);
     for (letter, meaning) in [(DENSE, "dense"), (SEVERAL, "several")] {
-        if rows.values().flat_map(Row::values).any(|&own| own == letter) {
+        if rows.values().flat_map(Row::values).any(|&cell| cell == letter) {
             legend.insert(letter, meaning.into());
         }
     }
@@ -42,7 +43,7 @@ pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
         lines.push(line("layer", firsts.collect()));
     }
     for (kind, row) in rows.iter().take(MOST_KINDS) {
-        let cells = row.get(&None).map_or_else(|| letters(row, &layers), |own| legend[own].clone());
+        let cells = row.get(&None).map_or_else(|| letters(row, &layers), |cell| legend[cell].clone());
         lines.push(line(kind, cells));
     }
     if rows.len() > MOST_KINDS {
@@ -51,14 +52,14 @@ pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
     lines
 }
 
-/// Those of the kinds of which anything is quantized.
+/// A row for each kind of tensor that is quantized in some layer.
 fn rows(tensors: &[TensorReport]) -> BTreeMap<String, Row> {
     let mut rows = BTreeMap::<_, Row>::new();
     for tensor in tensors {
-        let own = tensor.format.map_or(DENSE, letter);
+        let symbol = tensor.format.map_or(DENSE, letter);
         let row = rows.entry(kind_of(&tensor.name)).or_default();
-        let cell = row.entry(layer_of(&tensor.name)).or_insert(own);
-        if *cell != own {
+        let cell = row.entry(layer_of(&tensor.name)).or_insert(symbol);
+        if *cell != symbol {
             *cell = SEVERAL;
         }
     }

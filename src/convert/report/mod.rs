@@ -1,4 +1,5 @@
-//! What a conversion wrote, or would write.
+//! [`Report`]: what a conversion wrote or would write, with sizes, per-tensor formats and errors,
+//! warnings, and the engines that load it.
 
 pub(super) mod mix_table;
 pub(super) mod summary;
@@ -21,15 +22,15 @@ use crate::warning::{Warning, WarningCode};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The output's path, as text. Of a split GGUF, that of its first part.
+    /// The output's path, as text. For a split GGUF, the path of its first shard.
     pub output: String,
     /// The layout that is written.
     pub layout: Layout,
-    /// The programs that run this output right. The warnings say why a usual one is left out.
+    /// The programs that run this output correctly. The warnings say why a usual one is left out.
     pub loaded_by: Vec<String>,
-    /// More about those of them that are inference engines.
+    /// Details of the inference engines among `loaded_by`.
     pub engines: Vec<EngineReport>,
-    /// A line for a POSIX shell that loads the output in the first of them.
+    /// A POSIX shell command that loads the output in the first of `loaded_by`.
     pub next_command: String,
     /// The size of the source's weight files.
     pub source_bytes: u64,
@@ -49,9 +50,9 @@ pub struct Report {
     pub error: Option<ErrorStats>,
     /// What the user should know, in words that may change.
     pub warnings: Vec<String>,
-    /// What each of those is about.
+    /// The code of each of `warnings`.
     pub warning_codes: Vec<WarningCode>,
-    /// The files beside the weights that the output has from the source.
+    /// The side files, such as the tokenizer, that are copied from the source.
     pub copied_files: Vec<String>,
     /// The files and folders of the source that no loader or reader needs, and that stay behind.
     pub skipped_files: Vec<String>,
@@ -61,15 +62,16 @@ pub struct Report {
     pub tensors: Vec<TensorReport>,
 }
 
-/// An engine that runs the output of a [`Report`] right.
+/// An inference engine that runs the output of a [`Report`] correctly.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct EngineReport {
-    /// Its name.
+    /// The engine's name.
     pub name: String,
-    /// Whether it was run on this family, layout and format. If not, the claim rests on its source.
+    /// Whether the engine was run on this family, layout and format. If not, the claim was only
+    /// checked against its code.
     pub was_run: bool,
-    /// The argument that it needs in order to load the output, in Python.
+    /// The Python argument that the engine needs in order to load the output.
     pub load_option: Option<String>,
 }
 
@@ -77,21 +79,21 @@ pub struct EngineReport {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TensorReport {
-    /// Its name in the source.
+    /// The tensor's name in the source.
     pub name: String,
-    /// Its logical shape.
+    /// The logical shape.
     pub shape: Vec<usize>,
-    /// Its format in the output, unless it is dense.
+    /// The format in the output, or `None` if the tensor is dense.
     pub format: Option<Format>,
-    /// The rule that chose its scales, unless that was calibration or NVFP4's own.
+    /// The scale rule, or `None` if calibration or NVFP4's default formula chose the scales.
     pub scale_rule: Option<ScaleRule>,
-    /// Its size in the output.
+    /// The size in the output.
     pub bytes: u64,
-    /// Why quantizing left it dense, in words that may change.
+    /// Why the tensor was kept dense, in words that may change.
     pub kept: Option<String>,
-    /// The kind of that reason.
+    /// The code of the reason in `kept`.
     pub kept_code: Option<KeepCode>,
-    /// Its error, once it has been quantized.
+    /// The quantization error, once the plan has run.
     pub error: Option<ErrorStats>,
 }
 
@@ -109,7 +111,7 @@ pub(in crate::convert) struct Outcome {
     bytes: u64,
 }
 
-/// One for each tensor of the source; `None` for one that is left out.
+/// The outcome of each source tensor; `None` for one that is left out.
 pub(in crate::convert) fn outcomes(
     source: &Checkpoint,
     tasks: &[Task],
@@ -168,7 +170,8 @@ impl Report {
         }
     }
 
-    /// The lists go by the tensors of the source. That of errors is empty before a run.
+    /// Adds the per-tensor list and its totals. The slices are per source tensor; `errors` is empty
+    /// before a run.
     pub(in crate::convert) fn with_tensors(
         self,
         source: &Checkpoint,

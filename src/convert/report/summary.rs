@@ -1,4 +1,4 @@
-//! A report in words.
+//! The text summary of a [`Report`], which the command line prints after a conversion.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,7 +26,8 @@ impl fmt::Display for Report {
 
 impl fmt::Display for EngineReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}", self.name, if self.was_run { "tested" } else { "by its source" })?;
+        let basis = if self.was_run { "tested" } else { "checked against its code, not run" };
+        write!(f, "{} ({basis}", self.name)?;
         self.load_option.iter().try_for_each(|option| write!(f, ", with {option}"))?;
         f.write_str(")")
     }
@@ -41,7 +42,7 @@ impl Report {
             ("Size", self.sizes()),
             ("Quantized", self.groups(|tensor| self.method(tensor))),
             ("Mix", mix_table(&self.tensors)),
-            ("SNR", self.noise()),
+            ("SNR", self.snr_lines()),
             ("Kept", self.groups(|tensor| tensor.kept.clone())),
             ("Copied", self.copied()),
             ("Skipped", file_list(self.skipped_files.iter())),
@@ -50,11 +51,11 @@ impl Report {
         ]
     }
 
-    /// A component that is copied whole stands for its files.
+    /// The copied files. A pipeline component that is copied whole is listed in place of its files.
     fn copied(&self) -> Vec<String> {
         let components = &self.copied_components;
         let is_apart =
-            |file: &&String| !components.iter().any(|own| Path::new(file).starts_with(own));
+            |file: &&String| !components.iter().any(|dir| Path::new(file).starts_with(dir));
         file_list(components.iter().chain(self.copied_files.iter().filter(is_apart)))
     }
 
@@ -115,7 +116,7 @@ impl Report {
         [of_weights].into_iter().chain(of_all).collect()
     }
 
-    fn noise(&self) -> Vec<String> {
+    fn snr_lines(&self) -> Vec<String> {
         let mut worst: Vec<_> =
             self.tensors.iter().filter_map(|t| Some((t.error?.snr_db(), &t.name))).collect();
         worst.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -128,7 +129,7 @@ impl Report {
     }
 }
 
-/// A few names to a line. The JSON report has those that a screen would not hold.
+/// Lists file names, a few to a line. The JSON report has those that a screen would not hold.
 fn file_list<'a>(mut names: impl Iterator<Item = &'a String>) -> Vec<String> {
     let mut shown: Vec<_> = names.by_ref().take(40).cloned().collect();
     if let more @ 1.. = names.count() {
@@ -137,7 +138,7 @@ fn file_list<'a>(mut names: impl Iterator<Item = &'a String>) -> Vec<String> {
     shown.chunks(4).map(|line| line.join(", ")).collect()
 }
 
-/// Some tensors, for a warning.
+/// Names the first tensor and counts the others, for a warning.
 pub(in crate::convert) fn first_and_more<'a>(
     mut names: impl Iterator<Item = &'a str>,
 ) -> Option<String> {
@@ -152,7 +153,7 @@ pub(in crate::convert) fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
-/// A size that is enough to hold `bytes`.
+/// Formats `bytes` rounded up, so that the printed size is enough to hold them.
 pub(in crate::convert) fn size_rounded_up(bytes: u64) -> String {
     size(bytes.next_multiple_of(1000_u64.pow(bytes.max(1).ilog10() / 3).div_ceil(10)))
 }

@@ -1,4 +1,5 @@
-//! The part of a plan that calibration carries out.
+//! Runs calibration (GPTQ and smoothing, in `crate::model`) for a plan, layer by layer. Writes each
+//! layer's weights, and saves the residual streams so that a run can be resumed.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
@@ -19,7 +20,7 @@ use crate::progress::Monitor;
 use crate::warning::warning;
 
 impl Plan<'_> {
-    /// The memory and the time that running it will take, if it calibrates.
+    /// The memory and the time that running the plan will take, if it calibrates.
     pub fn estimate(&self) -> Option<Estimate> {
         self.calibrator.as_ref().map(Calibrator::estimate)
     }
@@ -39,7 +40,7 @@ impl Plan<'_> {
             } else if self.output.manifest.input_global_scale_of(task.item).is_some() {
                 return tensor.blame(Err(error!(
                     Unsupported,
-                    "nvfp4 activations need a scale for its inputs, which calibration does not reach; keep it dense, or give it an MX format"
+                    "nvfp4 activations need a scale for its inputs, but calibration does not reach this tensor; keep it dense, or give it an MX format"
                 )));
             } else {
                 rounded.push(tensor.name());
@@ -56,7 +57,7 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// Writes what calibration makes.
+    /// Calibrates and writes the layers that are not finished yet.
     pub(in crate::convert) fn calibrate(
         &self,
         transaction: &Transaction<'_>,
@@ -130,7 +131,7 @@ impl Plan<'_> {
         let substitutes = Substitutes::new(result);
         let tensors = substitutes.tensors();
         let draws_on =
-            |task: &&Task| task.view.sources().iter().any(|own| tensors.contains(&own.tensor));
+            |task: &&Task| task.view.sources().iter().any(|source| tensors.contains(&source.tensor));
         for task in self.tasks.iter().filter(draws_on) {
             monitor.advance(0)?;
             self.source.behind(&task.view).blame(substitutes.write(
@@ -147,7 +148,8 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// Two files take turns, so that the last record's is whole while the next is written.
+    /// The file of saved residual streams. Two files alternate, so that the last record's stays
+    /// intact while the next is written.
     fn streams_file(&self, layers: usize) -> Option<PathBuf> {
         Some(self.output.kept_folder()?.join(format!("streams-{}", layers % 2)))
     }

@@ -1,4 +1,5 @@
-//! Carrying a plan out: parts, of tasks, of steps that each take one region.
+//! Runs a plan. A plan is cut into parts, a part has tasks (one per output tensor), and a task has
+//! steps (one per region).
 
 #[cfg(feature = "model")]
 pub(super) mod calibrated;

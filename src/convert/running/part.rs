@@ -1,4 +1,5 @@
-//! A run of whole groups, which depends on no other and is written on the current pool.
+//! Cuts a plan's tasks into parts, and writes a part on the current rayon pool. A part is a run of
+//! whole task groups, so it depends on no other; it is the unit of resuming and of distribution.
 
 use super::pending::{Pending, needs_amax, prepare};
 use super::step::Step;
@@ -12,7 +13,8 @@ use crate::convert::task::{Action, Task, groups};
 use crate::error::Result;
 use crate::progress::Monitor;
 
-/// Enough values to keep many threads busy, and few enough to be cached when they are read twice.
+/// The values in a part: enough to keep many threads busy, and few enough to stay in the page cache
+/// when they are read twice.
 const PART_LEN: u64 = 1 << 28;
 /// The least that a task counts for, which bounds the number of tasks in a part.
 const TASK_LEN: usize = 1 << 14;
@@ -21,7 +23,7 @@ pub(in crate::convert) fn part_len(plan: &Plan<'_>) -> u64 {
     if plan.output.kept_folder().is_some() { short_part_len(plan) } else { PART_LEN }
 }
 
-/// Such parts are enough for many processes, and losing one costs little of the run.
+/// A part length that gives enough parts for many processes, and loses little work with each.
 pub(in crate::convert) fn short_part_len(plan: &Plan<'_>) -> u64 {
     const FEWEST_PARTS: u64 = 64;
     PART_LEN.min(len_of(&plan.tasks) / FEWEST_PARTS)
@@ -31,7 +33,7 @@ fn len_of(tasks: &[Task]) -> u64 {
     tasks.iter().map(|task| task.view.len().max(TASK_LEN) as u64).sum()
 }
 
-/// Each ends with the group that brings it to `len` values.
+/// Cuts tasks into parts. Each part ends with the group that brings it to `len` values.
 pub(in crate::convert) fn parts(mut tasks: &[Task], len: u64) -> impl Iterator<Item = &[Task]> {
     std::iter::from_fn(move || {
         let mut count = 0;
@@ -52,6 +54,7 @@ pub(in crate::convert) fn work_of(plan: &Plan<'_>, task: &Task) -> u64 {
     Step::total_size(plan, task) as u64 * if needs_amax(task) { 2 } else { 1 }
 }
 
+/// Writes the tasks of a part.
 pub(in crate::convert) struct Worker<'a, 'm> {
     pub plan: &'a Plan<'a>,
     pub writer: &'a Writer<'a>,
@@ -64,8 +67,8 @@ impl Worker<'_, '_> {
             .map(|group| group.iter().filter(|task| tally.is_pending(task)).collect())
             .collect();
         let pending = prepare(self.plan, &groups, self.monitor)?;
-        for own in &pending {
-            self.plan.source.behind(&own.task.view).blame(self.write_global_scales(own))?;
+        for ready in &pending {
+            self.plan.source.behind(&ready.task.view).blame(self.write_global_scales(ready))?;
         }
 
         let steps = pending.iter().flat_map(|Pending { task, encoders }| {

@@ -1,4 +1,5 @@
-//! Readying tasks: NVFP4's global scales take a pass over the weights before any is quantized.
+//! Prepares tasks for quantizing: an amax pass over the weights gives NVFP4's global scales, and
+//! with them the encoders.
 
 use super::step::Step;
 use crate::block::Encoder;
@@ -9,7 +10,7 @@ use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::progress::Monitor;
 
-/// A task that is yet to be carried out, with an encoder for each of its global scales if it quantizes.
+/// A task that is ready to run, with an encoder for each global scale if it quantizes.
 pub(in crate::convert) struct Pending<'a> {
     pub task: &'a Task,
     pub encoders: Vec<Encoder>,
@@ -19,7 +20,7 @@ pub(in crate::convert) fn needs_amax(task: &Task) -> bool {
     matches!(task.action, Action::Quantize(method) if method.has_global_scale)
 }
 
-/// The tasks of each group share their global scales.
+/// Makes each task's encoders. The tasks of a group share their global scales.
 pub(in crate::convert) fn prepare<'a>(
     plan: &Plan<'_>,
     groups: &[Vec<&'a Task>],
@@ -40,7 +41,7 @@ pub(in crate::convert) fn prepare<'a>(
     Ok(pending)
 }
 
-/// For each group, the largest magnitude under each of its global scales.
+/// The amax (largest magnitude) under each global scale of each group.
 fn measure(plan: &Plan<'_>, groups: &[Vec<&Task>], monitor: &Monitor<'_>) -> Result<Vec<Vec<f32>>> {
     let mut amaxes = vec![Vec::new(); groups.len()];
     let mut measured = Vec::new();

@@ -1,4 +1,5 @@
-//! Running a plan in several processes, which share a file system.
+//! Distributed conversion: runs the parts of a plan in several processes, such as Ray workers,
+//! which share a file system.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::part::{Worker, parts, short_part_len};
 use super::stream::transact;
-use super::tally::{Note, Tally};
+use super::tally::{TallyRecord, Tally};
 use crate::checkpoint::write::transaction::Transaction;
 use crate::checkpoint::write::writer::Writer;
 use crate::convert::Report;
@@ -23,15 +24,15 @@ pub struct PlanPart {
     tasks: Range<usize>,
 }
 
-/// What tells [`Plan::run_shared`] that a [`PlanPart`] is written. It serializes as that does.
+/// The receipt that tells [`Plan::run_shared`] that a [`PlanPart`] is written. It serializes too.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FinishedPart {
     part: PlanPart,
-    errors: Note,
+    errors: TallyRecord,
 }
 
 impl Plan<'_> {
-    /// Writes the same bytes as [`run`](Self::run), but leaves the tensors to others.
+    /// Writes the same bytes as [`run`](Self::run), but has other workers write the tensors.
     ///
     /// It makes the output's hidden files and gives `hand_out` the parts. Each is to go to
     /// [`run_part`](Self::run_part) of an equal plan, in any process that sees the same files, in
@@ -97,15 +98,15 @@ impl Plan<'_> {
         let worker = Worker { plan: self, writer: &writer, monitor: &Monitor::silent() };
         let mut tally = Tally::new(&self.source);
         let written = worker.run(&self.tasks[tasks], &mut tally).and_then(|()| writer.flush());
-        // A change explains any other error.
+        // A changed source file explains any other error, so it is reported first.
         self.source.watch().check().and(written)?;
         Ok(FinishedPart { part: part.clone(), errors: tally.take_record() })
     }
 
     fn parts_from(&self, mut first: usize) -> Vec<PlanPart> {
         let left = self.tasks.get(first..).unwrap_or_default();
-        let each = parts(left, short_part_len(self)).map(|own| {
-            let tasks = first..first + own.len();
+        let each = parts(left, short_part_len(self)).map(|part| {
+            let tasks = first..first + part.len();
             first = tasks.end;
             PlanPart { plan: self.identity(), tasks }
         });
@@ -122,7 +123,8 @@ impl Plan<'_> {
         Ok(tasks.clone())
     }
 
-    /// Parts are noted in order, so that neither the report nor the journal depends on their pace.
+    /// Records finished parts in plan order, so that neither the report nor the journal depends on
+    /// which finishes first.
     fn collect(
         &self,
         finished: &mut dyn Iterator<Item = FinishedPart>,
@@ -133,7 +135,7 @@ impl Plan<'_> {
         while tally.finished.tasks < self.tasks.len() {
             let Some(FinishedPart { part, errors }) = early.remove(&tally.finished.tasks) else {
                 let next = finished.next();
-                let next = next.ok_or_else(|| error!(Cancelled, "not all parts have come back"))?;
+                let next = next.ok_or_else(|| error!(Cancelled, "not all parts have come back from the workers"))?;
                 early.insert(self.tasks_of(&next.part)?.start, next);
                 continue;
             };

@@ -1,4 +1,5 @@
-//! One region of one task: read it, transform it, write it.
+//! The inner loop of a conversion: reads one region of one task, quantizes, dequantizes, repacks or
+//! copies it, writes it, and measures the quantization error.
 
 use crate::block::{Encoder, TensorFactor};
 use crate::checkpoint::Checkpoint;
@@ -16,12 +17,13 @@ use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
 use crate::tensor::{ErrorStats, Format};
 
-/// The error that quantizing gave some rows of a source tensor.
+/// The quantization error of some rows of a source tensor.
 pub(in crate::convert) struct Loss {
     pub tensor: usize,
     pub error: ErrorStats,
 }
 
+/// One region of one task: the job that a thread takes.
 pub(in crate::convert) struct Step<'a> {
     source: &'a Checkpoint,
     given: &'a Prequantized,
@@ -51,17 +53,17 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Its share of the progress.
+    /// The step's share of the progress.
     pub fn size(&self) -> usize {
         self.region.len()
     }
 
-    /// Which of the task's global scales its rows are under.
+    /// The index of the task's global scale that applies to this region.
     pub fn global_scale_index(&self) -> usize {
         self.region.rows.start * self.slots.global_scale_count() / self.task.view.geometry().rows()
     }
 
-    /// The largest magnitude. What is not finite is left to be found when it is quantized.
+    /// The region's largest magnitude, or 0 if that is not finite, which quantizing reports later.
     pub fn amax(&self, scratch: &mut Scratch) -> Result<f32> {
         let amax = with_float!(self.source_type(), T => {
             let [values, _] = T::buffers(&mut scratch.floats);
@@ -71,7 +73,7 @@ impl<'a> Step<'a> {
         Ok(if amax.is_finite() { amax } else { 0.0 })
     }
 
-    /// `encoders` has one for each global scale of a task that quantizes.
+    /// Writes the region. `encoders` has one entry per global scale of a task that quantizes.
     pub fn run(
         &self,
         writer: &Writer<'_>,
@@ -142,7 +144,7 @@ impl<'a> Step<'a> {
             ensure!(
                 exact == rounded,
                 Unsupported,
-                "this layout holds it dense, and {} would round it",
+                "this layout stores it dense, and {} would round it",
                 T::NAME
             );
         }
@@ -211,9 +213,9 @@ impl<'a> Step<'a> {
         let mut start = 0;
         let by_tensor = runs.chunk_by(|a, b| a.source.tensor == b.source.tensor).map(|runs| {
             let rows: usize = runs.iter().map(|run| run.rows.len()).sum();
-            let own = start..start + rows * self.region.columns.len();
-            start = own.end;
-            let error = ErrorStats::of_slices(&values[own.clone()], &decoded[own]);
+            let range = start..start + rows * self.region.columns.len();
+            start = range.end;
+            let error = ErrorStats::of_slices(&values[range.clone()], &decoded[range]);
             Loss { tensor: runs[0].source.tensor, error }
         });
         by_tensor.collect()

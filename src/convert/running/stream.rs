@@ -1,4 +1,5 @@
-//! Running a plan: one part after another.
+//! `Plan::run`: calibrates if asked, and then writes one part after another, in a transaction that
+//! is committed only if all succeed.
 
 use std::ops::ControlFlow;
 
@@ -36,7 +37,7 @@ impl Plan<'_> {
     }
 }
 
-/// Begins the output, has it filled, and commits it.
+/// Begins or resumes the output's transaction, calls `fill` to write it, and commits it.
 pub(in crate::convert) fn transact(
     #[cfg_attr(not(feature = "model"), expect(unused_mut))] mut plan: Plan<'_>,
     fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
@@ -51,7 +52,7 @@ pub(in crate::convert) fn transact(
     };
 
     let filled = fill(&plan, &transaction, &mut tally);
-    // A change explains any other error.
+    // A changed source file explains any other error, so it is reported first.
     let written = plan.source.watch().check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {

@@ -1,4 +1,5 @@
-//! Writing what calibration has made wherever the output has the source's rows.
+//! Writes a calibrated layer into the output in place of the source's rows: GPTQ's codes and
+//! scales, and the dense tensors that smoothing has rescaled.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,11 +13,11 @@ use crate::model::{Fitted, LayerResult, Rescaled};
 use crate::region::Region;
 use crate::tensor::times;
 
-/// Both go by the index of a tensor of the source.
+/// One layer's calibration results, keyed by source tensor index.
 pub(in crate::convert) struct Substitutes<'a> {
-    /// What stands for each stored row.
+    /// The quantized row that replaces each stored row.
     fitted: HashMap<usize, Vec<Option<FittedRow<'a>>>>,
-    /// For each stored value.
+    /// The smoothed values, by their position in the stored tensor.
     rescaled: HashMap<usize, HashMap<usize, f32>>,
 }
 
@@ -35,12 +36,12 @@ impl FittedRow<'_> {
 impl<'a> Substitutes<'a> {
     pub fn new(result: &'a LayerResult) -> Self {
         let mut all = Self { fitted: HashMap::new(), rescaled: HashMap::new() };
-        for own @ Fitted { runs, .. } in &result.fitted {
+        for fitted @ Fitted { runs, .. } in &result.fitted {
             let source = runs[0].source;
             let rows = all.fitted.entry(source.tensor).or_default();
             rows.resize(source.geometry.rows(), None);
             for (row, stored) in runs.iter().flat_map(|run| run.rows.clone()).enumerate() {
-                rows[stored] = Some(FittedRow { of: own, index: row });
+                rows[stored] = Some(FittedRow { of: fitted, index: row });
             }
         }
         for Rescaled { runs, values } in &result.rescaled {
@@ -55,7 +56,7 @@ impl<'a> Substitutes<'a> {
         self.fitted.keys().chain(self.rescaled.keys()).copied().collect()
     }
 
-    /// Carries out a task that draws on one of its tensors.
+    /// Writes a task that has rows of one of [`tensors`](Self::tensors).
     pub fn write(&self, plan: &Plan<'_>, task: &Task, writer: &Writer<'_>) -> Result<()> {
         let mut regions = task.view.regions(plan.source.equal_parts(&task.view));
         if !matches!(task.action, Action::Quantize(_)) {
@@ -64,23 +65,23 @@ impl<'a> Substitutes<'a> {
         let slots = plan.slots(task);
         let geometry = task.view.geometry();
         let rows = self.fitted_rows(&task.view);
-        let mut landing = 0;
+        let mut next_row = 0;
         for run in rows.chunk_by(FittedRow::is_followed_by) {
-            let FittedRow { of: own, index: first } = run[0];
-            let blocks = own.tensor.slice_outer(first..first + run.len())?;
+            let FittedRow { of: fitted, index: first } = run[0];
+            let blocks = fitted.tensor.slice_outer(first..first + run.len())?;
             let mut elements = blocks.element_bytes().to_vec();
             let mut scales = blocks.scale_bytes().to_vec();
             slots.round_to_fit(&mut elements, &mut scales);
-            let region = geometry.region_of(landing..landing + run.len());
+            let region = geometry.region_of(next_row..next_row + run.len());
             writer.write_blocks(slots, &region, &elements, &scales)?;
-            landing = region.rows.end;
+            next_row = region.rows.end;
         }
-        // All that one task can hold shares its global scales.
+        // All rows of one task share their global scales.
         let first = rows[0].of;
         let input_global_scale =
             first.input_global_scale.zip(plan.output.manifest.input_global_scale_of(task.item));
-        if let Some((global_scale, (member, role))) = input_global_scale {
-            let stored = role.store(TensorFactor::Multiply(global_scale));
+        if let Some((global_scale, (member, form))) = input_global_scale {
+            let stored = form.store(TensorFactor::Multiply(global_scale));
             writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;
         }
         writer.write_global_scales(slots, first.tensor.factors())

@@ -1,4 +1,5 @@
-//! What a run has written so far, and the records from which a later run learns it.
+//! A run's progress and per-tensor quantization errors, and the journal records from which an
+//! interrupted run resumes.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -9,13 +10,13 @@ use crate::checkpoint::Checkpoint;
 use crate::convert::task::Task;
 use crate::tensor::ErrorStats;
 
-/// Tensors go by their index in the source.
+/// What a run has written so far. Tensors are identified by their index in the source.
 pub(in crate::convert) struct Tally {
     pub finished: Finished,
     pub errors: Vec<Option<ErrorStats>>,
     /// The items that calibration has written.
     replaced: HashSet<usize>,
-    /// Those of them since the last record.
+    /// The items that calibration has written since the last record.
     newly_replaced: Vec<usize>,
     /// The tensors that have changed since the last record.
     unrecorded: BTreeSet<usize>,
@@ -23,16 +24,16 @@ pub(in crate::convert) struct Tally {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(in crate::convert) struct Finished {
-    /// The layers that are calibrated, once there are streams to go on from.
+    /// The number of calibrated layers, once there are saved residual streams to resume from.
     pub layers: Option<usize>,
-    /// The experts in those layers that had too few tokens.
+    /// The number of MoE experts in those layers that had too few calibration tokens.
     pub starved: usize,
     pub tasks: usize,
 }
 
-/// How a tally has changed.
+/// A journal record: how a tally has changed since the last one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(in crate::convert) struct Note {
+pub(in crate::convert) struct TallyRecord {
     finished: Finished,
     tensors: Vec<TensorRecord>,
     replaced: Vec<usize>,
@@ -65,18 +66,18 @@ impl Tally {
         self.newly_replaced.push(task.item);
     }
 
-    /// Whether calibration has left a task to its part.
+    /// Whether a task still has to be run, because calibration has not written it.
     pub fn is_pending(&self, task: &Task) -> bool {
         !self.replaced.contains(&task.item)
     }
 
-    pub fn take_record(&mut self) -> Note {
+    pub fn take_record(&mut self) -> TallyRecord {
         let tensors = std::mem::take(&mut self.unrecorded).into_iter().map(|index| TensorRecord {
             index,
             error: self.errors[index].map(ErrorStats::to_bits),
         });
         let tensors = tensors.collect();
-        Note {
+        TallyRecord {
             finished: self.finished,
             tensors,
             replaced: std::mem::take(&mut self.newly_replaced),
@@ -84,7 +85,7 @@ impl Tally {
     }
 
     /// Adds the errors that another tally has found.
-    pub fn merge(&mut self, record: Note) {
+    pub fn merge(&mut self, record: TallyRecord) {
         for TensorRecord { index, error } in record.tensors {
             if let Some(error) = error.filter(|_| index < self.errors.len()) {
                 self.add(Loss { tensor: index, error: ErrorStats::from_bits(error) });
@@ -92,11 +93,11 @@ impl Tally {
         }
     }
 
-    pub fn replay(&mut self, record: Note) {
+    pub fn replay(&mut self, record: TallyRecord) {
         self.finished = record.finished;
         for TensorRecord { index, error } in record.tensors {
-            if let Some(own) = self.errors.get_mut(index) {
-                *own = error.map(ErrorStats::from_bits);
+            if let Some(slot) = self.errors.get_mut(index) {
+                *slot = error.map(ErrorStats::from_bits);
             }
         }
         self.replaced.extend(record.replaced);

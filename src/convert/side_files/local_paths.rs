@@ -1,4 +1,5 @@
-//! Keeping the paths of the user's machine out of an output, which may be published.
+//! Redacts local paths and credentials, such as Hugging Face tokens, from model cards, configs and
+//! metadata, because an output may be published.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -10,7 +11,7 @@ use crate::checkpoint::layout::Model;
 use crate::family::{Config, is_model_id};
 
 const PLACEHOLDER: &str = "local-path";
-/// Many cards have it in a command, and it tells nothing of anyone.
+/// Not redacted: many cards have this path in a Docker command, and it identifies nobody.
 const DOCKER_CACHE: &str = "/root/.cache/huggingface";
 /// The keys under which libraries note the credentials that they were given.
 const CREDENTIALS: [&str; 5] = ["token", "use_auth_token", "hub_token", "hf_token", "api_key"];
@@ -19,7 +20,7 @@ const ROOTS: &str = r"(?:file://)?/(?:home|Users|root|mnt|media|Volumes|data\d*|
 /// The rest of a path within text, without the punctuation after it.
 const REST: &str = r#"(?:[^\s"'`<>()\[\]|]*[\w/])?"#;
 
-/// Finds absolute paths and tokens of the Hub within text, and some other paths that are known.
+/// A regex for absolute paths, Hugging Face tokens and any other given paths within text.
 pub(crate) struct LocalPaths(Regex);
 
 impl LocalPaths {
@@ -78,7 +79,7 @@ fn remove_paths(value: &mut Value) {
     match value {
         Value::Object(keys) => {
             keys.retain(|key, value| !value.as_str().is_some_and(|text| is_note(key, text)));
-            // The model was trained on these as they are.
+            // Templates and special tokens stay unchanged, since the model was trained on them.
             let is_prompt =
                 |key: &str| ["template", "token", "stop"].iter().any(|word| key.contains(word));
             let others = keys.iter_mut().filter(|(key, _)| !is_prompt(key) || key.contains("path"));
@@ -89,7 +90,7 @@ fn remove_paths(value: &mut Value) {
     }
 }
 
-/// Cleans what a model's config and the headers of its weights will say.
+/// Redacts a model's config and the metadata in its weight files' headers.
 pub(crate) fn remove_local_paths(model: &mut Model) {
     model.config = model.config.take().map(without_local_paths);
     for text in model.metadata.values_mut() {

@@ -1,4 +1,5 @@
-//! The files that travel with the weights: tokenizer, chat template, code, licence.
+//! Selects the side files that are copied into an output with the weights: tokenizer, chat
+//! template, generation config, custom code, licence.
 
 mod local_paths;
 mod references;
@@ -38,7 +39,7 @@ const INDEX_SUFFIXES: [&str; 4] =
     [".safetensors.index.json", ".bin.index.json", ".h5.index.json", ".msgpack.index.json"];
 
 impl SideFile {
-    /// Settings that name a local path are written without it.
+    /// A side file to copy. JSON configs are written without their local paths.
     fn new(source: PathBuf, relative: PathBuf) -> Self {
         let is_vocabulary = VOCABULARY_FILES.iter().any(|name| source.ends_with(name));
         let is_settings = has_extension(&source, "json") && !is_vocabulary;
@@ -55,7 +56,7 @@ impl SideFile {
     }
 }
 
-/// The other files of a model's folder. Those that are left out go by their paths within it.
+/// The files of a model's folder other than its weights. Skipped paths are relative to the folder.
 #[derive(Debug, Default)]
 pub(crate) struct SideFiles {
     pub copied: Vec<SideFile>,
@@ -64,14 +65,14 @@ pub(crate) struct SideFiles {
 }
 
 /// The folder of one model, or the top of a pipeline.
-struct Home<'a> {
-    /// The source's folder, which the output's stands for.
+struct ModelFolder<'a> {
+    /// The source's root folder, which paths in the output are relative to.
     pub root: &'a Path,
     pub folder: &'a Path,
-    /// The folders in it that are homes of their own.
+    /// The subfolders that are pipeline components, which are visited separately.
     pub inner: &'a [PathBuf],
     pub weights: &'a Files,
-    /// Whether its weights and its config are side files too.
+    /// Whether the folder is copied unconverted, so that its weights and config are side files too.
     pub is_copied: bool,
 }
 
@@ -80,14 +81,14 @@ impl SideFiles {
         let mut found = Self::default();
         let Some(root) = source.folder() else { return Ok(found) };
         let inner: Vec<_> =
-            source.all_components().iter().map(|own| root.join(&own.name)).collect();
+            source.all_components().iter().map(|component| root.join(&component.name)).collect();
         let weights = source.files();
         let is_copied = !inner.is_empty();
-        found.add(&Home { root, folder: root, inner: &inner, weights, is_copied })?;
+        found.add(&ModelFolder { root, folder: root, inner: &inner, weights, is_copied })?;
         for (Component { files, is_copied, .. }, folder) in
             source.all_components().iter().zip(&inner)
         {
-            found.add(&Home { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
+            found.add(&ModelFolder { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
         }
         if !source.adapters().is_empty() {
             let [tokenizer, templates] = [source.tokenizer_folder(), source.template_folder()];
@@ -100,7 +101,7 @@ impl SideFiles {
         Ok(found)
     }
 
-    /// What an output inherits from the `source` that these are of.
+    /// The files that an output inherits from `source`, whose side files these are.
     pub fn origin(&self, source: &Checkpoint) -> Origin {
         let mut weights = vec![source.path().to_owned()];
         weights.extend(source.files().main.iter().chain(&source.files().extra).cloned());
@@ -118,18 +119,19 @@ impl SideFiles {
 
     /// Copies what is known to be needed, and what that refers to. The output may be published, so
     /// all else stays behind.
-    fn add(&mut self, home: &Home<'_>) -> Result<()> {
-        let Files { main, index, extra, .. } = home.weights;
-        let own: HashSet<_> = main.iter().chain(extra).chain(index).collect();
+    fn add(&mut self, model: &ModelFolder<'_>) -> Result<()> {
+        let Files { main, index, extra, .. } = model.weights;
+        let weight_files: HashSet<_> = main.iter().chain(extra).chain(index).collect();
         let mut others = Vec::new();
-        home.visit(home.folder, 0, &mut others)?;
-        for (path, _) in others.extract_if(.., |(path, _)| own.contains(path)) {
-            if home.is_copied {
-                self.copied.push(home.carried(path)?);
+        model.visit(model.folder, 0, &mut others)?;
+        for (path, _) in others.extract_if(.., |(path, _)| weight_files.contains(path)) {
+            if model.is_copied {
+                self.copied.push(model.weight_file(path)?);
             }
         }
-        others.retain(|(path, _)| !home.is_rewritten(path));
-        // Settings in a subfolder are a module's only beside its other files, or if it is named.
+        others.retain(|(path, _)| !model.is_rewritten(path));
+        // A subfolder's config is needed only beside other needed files, or if the folder is
+        // referenced.
         let has_more = |(path, kind): &&(PathBuf, FileKind)| {
             *kind == FileKind::Needed && !has_extension(path, "json")
         };
@@ -140,14 +142,14 @@ impl SideFiles {
             .collect();
         for (path, kind) in &mut others {
             let is_alone =
-                path.parent().is_some_and(|own| own != home.folder && !filled.contains(own));
+                path.parent().is_some_and(|dir| dir != model.folder && !filled.contains(dir));
             if is_alone && *kind == FileKind::Needed && path.ends_with(CONFIG_FILE) {
                 *kind = FileKind::OfFolder;
             }
         }
 
         let mut references = References::default();
-        references.add(&home.folder.join(CONFIG_FILE));
+        references.add(&model.folder.join(CONFIG_FILE));
         let mut used_folders = HashSet::new();
         loop {
             let needed = others.extract_if(.., |(path, kind)| references.need(path, *kind));
@@ -162,15 +164,15 @@ impl SideFiles {
                     file.check_is_not_a_pointer().in_file(&path)?;
                 }
                 references.add(&path);
-                let relative = home.relative(&path);
+                let relative = model.relative(&path);
                 used_folders.extend(relative.ancestors().map(Path::to_owned));
                 self.copied.push(SideFile::new(path, relative));
             }
         }
 
-        used_folders.extend([PathBuf::new(), home.relative(home.folder)]);
+        used_folders.extend([PathBuf::new(), model.relative(model.folder)]);
         for (path, _) in others {
-            let relative = home.relative(&path);
+            let relative = model.relative(&path);
             let unused = relative.ancestors().take_while(|part| !used_folders.contains(*part));
             self.skipped.extend(unused.last().map(Path::to_owned));
         }
@@ -178,10 +180,10 @@ impl SideFiles {
         Ok(())
     }
 
-    /// For a model with adapters merged into it. Its `tokenizer` and its chat `templates` are those
-    /// in these folders, which may be an adapter's.
+    /// Adjusts the files for merged LoRA adapters. The tokenizer and the chat templates come from
+    /// the folders `tokenizer` and `templates`, which may be an adapter's.
     fn adapt(&mut self, root: &Path, tokenizer: &Path, templates: &Path) -> Result<()> {
-        // Loaders would apply it a second time.
+        // Loaders would apply the adapter a second time.
         self.copied
             .retain(|file| file.relative != *ADAPTER_CONFIG_FILE && !is_of_adapter(&file.relative));
         if tokenizer != root {
@@ -214,7 +216,7 @@ impl SideFiles {
         Ok(())
     }
 
-    /// Has generation stop at these tokens too.
+    /// Adds these stop token ids to the generation config.
     fn add_stops(&mut self, ids: impl Iterator<Item = usize>) -> Result<()> {
         let file = self.copied.iter_mut().find(|file| file.relative == *GENERATION_FILE);
         let Some(file) = file else { return Ok(()) };
@@ -227,25 +229,26 @@ impl SideFiles {
         Ok(())
     }
 
-    /// Takes an `adapter`'s pooling, heads and prompts in place of those of the model in `root`.
+    /// Takes an `adapter`'s sentence-transformers modules (pooling, heads and prompts) in place of
+    /// those of the model in `root`.
     fn adopt_modules(&mut self, root: &Path, adapter: &Path) -> Result<()> {
         let replaced = module_paths(root)?;
         self.copied.retain(|file| !file.is_within(&replaced));
         self.replace_with(adapter, &module_paths(adapter)?)
     }
 
-    /// Takes what another folder has under these paths, in place of its own.
+    /// Replaces the files under `paths` with those of another folder.
     fn replace_with(&mut self, folder: &Path, paths: &[PathBuf]) -> Result<()> {
         let mut brought = Self::default();
         let weights = &Files::default();
-        brought.add(&Home { root: folder, folder, inner: &[], weights, is_copied: false })?;
+        brought.add(&ModelFolder { root: folder, folder, inner: &[], weights, is_copied: false })?;
         self.copied.retain(|file| !file.is_within(paths));
         self.copied.extend(brought.copied.into_iter().filter(|file| file.is_within(paths)));
         Ok(())
     }
 }
 
-impl Home<'_> {
+impl ModelFolder<'_> {
     /// Lists the files under a folder, and the folders that are not worth entering.
     fn visit(
         &self,
@@ -262,7 +265,7 @@ impl Home<'_> {
             } else if depth == MAX_DEPTH
                 || name.starts_with('.')
                 || is_left_by_run(&name)
-                || leads_up(&path)?
+                || links_to_ancestor(&path)?
             {
                 FileKind::Unwanted
             } else {
@@ -278,8 +281,8 @@ impl Home<'_> {
         path.strip_prefix(self.root).unwrap_or(path).to_owned()
     }
 
-    /// A file of its weights as a side file, under the name that loaders open unasked.
-    fn carried(&self, source: PathBuf) -> Result<SideFile> {
+    /// A weight file as a side file, renamed without its variant (`fp16`) so that loaders find it.
+    fn weight_file(&self, source: PathBuf) -> Result<SideFile> {
         let relative = self.relative(&source).with_file_name(without_variant(&file_name(&source)));
         let is_index = self.weights.index.as_ref() == Some(&source);
         let text = if is_index { index_without_variant(&source)? } else { None };
@@ -295,8 +298,8 @@ impl Home<'_> {
     }
 }
 
-/// Whether a folder is a link to one above it.
-fn leads_up(folder: &Path) -> Result<bool> {
+/// Whether a folder is a symlink to one of its ancestors.
+fn links_to_ancestor(folder: &Path) -> Result<bool> {
     let real = |path: &Path| path.canonicalize().in_file(path);
     Ok(real(folder.parent().unwrap_or(folder))?.starts_with(real(folder)?))
 }

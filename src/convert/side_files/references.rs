@@ -1,4 +1,5 @@
-//! The files that a model's card, settings and code refer to.
+//! Collects the file names that a model's card, JSON configs and Python code refer to, so that
+//! those files are copied too.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -14,17 +15,17 @@ use crate::checkpoint::discover::paths::{file_name, has_extension};
 pub(super) struct References {
     /// Whatever may be a file's name in the card.
     linked: HashSet<String>,
-    /// The same in settings and code, with a `.py` for each module that they import.
+    /// Whatever may be a file's name in configs and code, and a `.py` for each imported module.
     loaded: HashSet<String>,
 }
 
 impl References {
-    /// Notes those of a file that goes into the output.
+    /// Records the references in a file that goes into the output.
     pub fn add(&mut self, path: &Path) {
         let is_card = path.ends_with(CARD_FILE);
         let is_code = has_extension(path, "py");
         let is_settings =
-            has_extension(path, "json") && !VOCABULARY_FILES.iter().any(|own| path.ends_with(own));
+            has_extension(path, "json") && !VOCABULARY_FILES.iter().any(|name| path.ends_with(name));
         if !(is_card || is_code || is_settings) {
             return;
         }
@@ -36,7 +37,7 @@ impl References {
                 self.linked.extend(names.map(decoded));
                 continue;
             }
-            // Settings name a class as `module.Class`, or a pipeline's module alone.
+            // Configs name a class as `module.Class`, or a pipeline's module alone.
             let imports = is_settings || line.split_whitespace().any(|word| word == "import");
             for name in names {
                 let modules = name.split('.').filter(|_| imports);
@@ -50,12 +51,12 @@ impl References {
         match kind {
             FileKind::Needed => true,
             FileKind::Illustration => self.linked.contains(&file_name(path)),
-            // A plain word is too easily met by chance.
+            // A name without an extension would too easily match by chance.
             FileKind::Unknown => {
                 path.extension().is_some() && self.loaded.contains(&file_name(path))
             }
             FileKind::OfFolder => {
-                path.parent().is_some_and(|own| self.loaded.contains(&file_name(own)))
+                path.parent().is_some_and(|folder| self.loaded.contains(&file_name(folder)))
             }
             FileKind::Unwanted => false,
         }
