@@ -1,4 +1,4 @@
-//! Watching and cancelling long work.
+//! Progress reporting and cancellation for long calls, such as quantizing and calibrating.
 
 use std::ops::ControlFlow;
 use std::sync::Mutex;
@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What is being done, as a word for people. Each stage counts from zero.
+    /// The current stage, as a word to display. Each stage counts from zero.
     pub stage: &'static str,
     /// The work done in this stage, in units that take about equally long.
     pub done: u64,
@@ -23,9 +23,10 @@ pub struct Progress {
 
 type Observer<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 
-pub(crate) struct Monitor<'a>(Mutex<Watched<'a>>);
+/// Counts work from any thread and calls the observer. Updates fail if the observer cancels.
+pub(crate) struct Monitor<'a>(Mutex<State<'a>>);
 
-struct Watched<'a> {
+struct State<'a> {
     progress: Progress,
     observer: Observer<'a>,
 }
@@ -33,7 +34,7 @@ struct Watched<'a> {
 impl<'a> Monitor<'a> {
     pub fn new(observer: impl FnMut(Progress) -> ControlFlow<()> + Send + 'a) -> Self {
         let progress = Progress { stage: "starting", done: 0, total: 0 };
-        Self(Mutex::new(Watched { progress, observer: Box::new(observer) }))
+        Self(Mutex::new(State { progress, observer: Box::new(observer) }))
     }
 
     pub fn silent() -> Self {
@@ -49,7 +50,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn update(&self, change: impl FnOnce(&mut Progress)) -> Result<()> {
-        let Watched { progress, observer } =
+        let State { progress, observer } =
             &mut *self.0.lock().expect("the observer does not panic");
         change(progress);
         ensure!(observer(*progress).is_continue(), Cancelled, "cancelled");

@@ -1,10 +1,12 @@
-//! Bounded pieces of a tensor, in the order in which its blocks are stored.
+//! Splitting a tensor into regions: bounded pieces that are read, quantized and written at once, so
+//! that memory does not grow with the tensor. They come in the order in which blocks are stored.
 
 use std::ops::Range;
 
-/// The elements in a region: about a megabyte of dense data, which stays in cache.
+/// The most elements in a region: about a megabyte of dense data, which stays in the CPU cache.
 const REGION_LEN: usize = 1 << 18;
-/// Across a transposed tensor, each run of a region is a read of its own, so runs must be long.
+/// The limit for a transposed tensor, where each contiguous run is a separate read, and so must be
+/// long.
 const TRANSPOSED_REGION_LEN: usize = 1 << 21;
 
 /// A tensor seen as `[outer, row_len, inner]`, with rows along the middle axis.
@@ -23,7 +25,8 @@ pub(crate) struct Region {
 }
 
 impl Geometry {
-    /// With rows along `axis`. Past the last axis, as in a scalar, each element is a row.
+    /// The geometry with rows along `axis`. Past the last axis, as in a scalar, each element is a
+    /// row.
     pub fn new(shape: &[usize], axis: usize) -> Self {
         let Some(&row_len) = shape.get(axis) else {
             return Self { outer: shape.iter().product(), row_len: 1, inner: 1 };
@@ -35,7 +38,7 @@ impl Geometry {
         }
     }
 
-    /// One long row.
+    /// The geometry of one long row.
     pub fn flat(row_len: usize) -> Self {
         Self { outer: 1, row_len, inner: 1 }
     }
@@ -54,7 +57,7 @@ impl Geometry {
         self.regions_over(self, parts)
     }
 
-    /// The same, in a size that also suits the tensor which the rows are read from.
+    /// Like [`Self::regions`], in a size that also suits the `source` that the rows are read from.
     pub fn regions_over(self, source: Self, parts: usize) -> impl Iterator<Item = Region> + Send {
         let rows = if self.row_len == 0 { 0 } else { self.rows() };
         let is_strided = self.inner != 1 || source.inner != 1;
@@ -79,7 +82,8 @@ impl Region {
         self.rows.len() * self.columns.len()
     }
 
-    /// The region's units in a plane that has one for each `unit_len` elements of a row.
+    /// The region's index range in a plane with one entry per `unit_len` elements of a row, such as
+    /// the scales, with one per block.
     pub fn units(&self, row_len: usize, unit_len: usize) -> Range<usize> {
         let start = self.rows.start * row_len.div_ceil(unit_len) + self.columns.start / unit_len;
         start..start + self.rows.len() * self.columns.len().div_ceil(unit_len)
@@ -94,7 +98,7 @@ impl Region {
     }
 }
 
-/// Pieces of `step`, of which the last may be short.
+/// Splits a range into chunks of `step`, of which the last may be short.
 pub(crate) fn cut(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Send {
     let end = range.end;
     range.step_by(step).map(move |start| start..end.min(start + step))

@@ -1,4 +1,4 @@
-//! "Did you mean" for the names of tensors and files.
+//! "Did you mean" hints in error messages, for mistyped tensor names and file names.
 
 use crate::error::{Error, error};
 

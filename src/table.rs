@@ -1,4 +1,4 @@
-//! Plain-text tables with aligned columns.
+//! Plain-text tables with aligned columns, for the command line and the text of reports.
 
 use std::fmt::{self, Display};
 
@@ -6,12 +6,13 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::error::Printable;
 
-/// Text from a file, with its control characters escaped.
+/// Escapes the control characters in untrusted text, such as a tensor name.
 pub(crate) fn printable(text: &str) -> String {
     Printable(text).to_string()
 }
 
-/// The rows are made twice, to measure and to show them, as there may be too many to hold.
+/// Formats a table. `rows` is iterated twice, to measure and to print, as it may be too large to
+/// hold.
 pub(crate) fn table(
     header: &[&str],
     rows: impl Iterator<Item = Vec<String>> + Clone,

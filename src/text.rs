@@ -1,4 +1,5 @@
-//! Values that are stored and shown as text.
+//! A macro that serializes a type, such as a format or a layout, as its name in recipes and
+//! reports.
 
 /// Implements serde's traits through `Display` and `FromStr`.
 macro_rules! serde_as_text {

@@ -1,8 +1,9 @@
-//! What a user should know of a conversion that goes ahead.
+//! Warnings about a conversion that still goes ahead: a stable code and a message, for the
+//! `Report`.
 
 use serde::{Deserialize, Serialize};
 
-/// What a warning of a [`Report`](crate::Report) is about. Unlike its words, this never changes.
+/// The subject of a warning in a [`Report`](crate::Report). Unlike the message, it never changes.
 /// In JSON it is the variant's name in kebab case, such as `engine-left-out`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -13,7 +14,7 @@ pub enum WarningCode {
     /// The source has nothing to dequantize.
     NothingDecoded,
 
-    /// Fused experts stay dense.
+    /// Fused MoE experts stay dense.
     ExpertsKept,
     /// The output is more than 2% smaller than its target size.
     RoomLeft,
@@ -21,31 +22,31 @@ pub enum WarningCode {
     TensorsLeftOut,
     /// A file beside the weights is not in the output.
     FileLeftOut,
-    /// The scales of activations or of the cache, or their declaration, are not in the output.
+    /// Activation or KV cache scales, or the config that declares them, are not in the output.
     ScalesDropped,
     /// NVFP4's global scale is stored as its reciprocal.
     FactorInverted,
     /// NVFP4 tensors have no global scale, because the engine would misapply it.
     FactorOmitted,
-    /// The output has another program's names and forms than transformers'.
+    /// The output keeps another program's tensor names and forms instead of transformers'.
     ForeignNames,
-    /// An engine that usually loads this layout would not run the output right.
+    /// An engine that usually loads this layout would not run the output correctly.
     EngineLeftOut,
     /// An engine runs the output only with a setting.
     EngineNeedsSetting,
-    /// An engine is right only in a shorter context than the model's.
+    /// An engine is correct only up to a shorter context length than the model's.
     ContextLimited,
-    /// The tokenizer is left out, or splits some text otherwise than the source's.
+    /// The tokenizer is left out, or tokenizes some text differently from the source's.
     TokenizerDiffers,
-    /// A chat template or a way to stop is not in the output.
+    /// A chat template, stop token or generation setting is not in the output.
     ChatSettingLost,
-    /// Calibration rescales tensors, so that comparing them says little.
+    /// Smoothing rescales norms and weights, so comparing them with the source's says little.
     Rescaled,
-    /// Calibration leaves some tensors to rounding.
+    /// Calibration skips some tensors, which are rounded to nearest (RTN).
     NotCalibrated,
     /// The calibration text is shorter than was asked for.
     ShortText,
-    /// Some experts saw few tokens of the calibration text.
+    /// Some MoE experts saw few tokens of the calibration text.
     ExpertsStarved,
 
     /// An engine quantizes activations too, though that was not asked for.

@@ -1,4 +1,5 @@
-//! The element types that headers name.
+//! The dtypes of stored tensors: safetensors' scalar types and ggml's block types (Q8_0, Q4_K,
+//! MXFP4, ...), with their sizes and GGUF type ids.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -51,6 +52,7 @@ const GGML_SCALARS: &[(u32, Scalar)] = &[
     (27, Scalar::I64), (28, Scalar::F64), (30, Scalar::BF16), (43, Scalar::F8_E4M3),
 ];
 
+/// The dtype of a stored tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dtype {
     Scalar(Scalar),
@@ -89,7 +91,7 @@ impl Dtype {
         }
     }
 
-    /// Whether this is one of the types of dense weights.
+    /// Whether this is a dtype of dense weights: F16, BF16, F32 or F64.
     pub fn is_wide_float(self) -> bool {
         matches!(self, Self::Scalar(Scalar::F64 | Scalar::F32 | Scalar::F16 | Scalar::BF16))
     }

@@ -1,4 +1,5 @@
-//! Reads and writes at a position, which threads can share a file for.
+//! File I/O under every format: positioned reads and writes, so that threads can share a file,
+//! optional mmap, and checks for files that changed or are not weights (Git LFS pointers, HTML).
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
@@ -11,7 +12,7 @@ use super::{Handle, Handles, Stamp};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Plane;
 
-/// Maps a file. Only a caller who vouches for the file can supply one.
+/// A function that memory-maps a file. Only a caller who vouches for the file can supply one.
 pub(crate) type Mapper<'a> = Option<&'a dyn Fn(&File) -> io::Result<Mmap>>;
 
 /// Opens the files of one checkpoint.
@@ -23,17 +24,18 @@ pub(crate) struct Opener<'a> {
     pub(super) recent: Arc<super::pickle::Recent>,
 }
 
+/// A file to read from. Its descriptor may be closed, and is then reopened on demand.
 #[derive(Debug)]
 pub(crate) struct InputFile {
     pub path: PathBuf,
     pub len: u64,
-    /// Where it is opened again, wherever the process has moved since.
+    /// The path for reopening, which still holds if the working directory changes.
     absolute: PathBuf,
     stamp: Stamp,
     handle: Handle,
     handles: Arc<Handles>,
     map: Option<Arc<Mmap>>,
-    /// What offsets count in, if not the file's own bytes.
+    /// For a pickle, its tensors. Offsets then refer to these laid end to end, not to the file.
     #[cfg(feature = "pickle")]
     unpickled: Option<super::pickle::Tensors>,
 }
@@ -44,7 +46,7 @@ impl<'a> Opener<'a> {
     }
 
     pub fn open(&self, path: &Path) -> Result<Arc<InputFile>> {
-        self.open_alone(path).map(Arc::new)
+        self.open_unshared(path).map(Arc::new)
     }
 
     #[cfg(feature = "pickle")]
@@ -53,10 +55,10 @@ impl<'a> Opener<'a> {
         path: &Path,
         tensors: super::pickle::Tensors,
     ) -> Result<Arc<InputFile>> {
-        Ok(Arc::new(InputFile { map: None, unpickled: Some(tensors), ..self.open_alone(path)? }))
+        Ok(Arc::new(InputFile { map: None, unpickled: Some(tensors), ..self.open_unshared(path)? }))
     }
 
-    fn open_alone(&self, path: &Path) -> Result<InputFile> {
+    fn open_unshared(&self, path: &Path) -> Result<InputFile> {
         let open = || {
             let handle = Handle::default();
             let file = self.handles.get(&handle, || open_regular(path))?;
@@ -89,7 +91,7 @@ fn open_regular(path: &Path) -> Result<File> {
 }
 
 impl InputFile {
-    /// Opens a file that stands alone.
+    /// Opens a single file, without mmap or a shared pool of descriptors.
     pub fn open(path: &Path) -> Result<Arc<Self>> {
         Opener::default().open(path)
     }
@@ -102,7 +104,8 @@ impl InputFile {
         self.handles.get(&self.handle, reopen).in_file(&self.path)
     }
 
-    /// Reads on from the start, for a header whose length is not known beforehand.
+    /// A sequential reader from the file's start, for a header whose length is not known
+    /// beforehand.
     pub(super) fn reader(&self) -> Result<impl Read> {
         let mut file = self.file()?;
         file.rewind()?;
@@ -111,7 +114,7 @@ impl InputFile {
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = self.read_unchecked(offset, buffer);
-        // A file that was replaced is still whole behind its handle; one that was overwritten is not.
+        // An open file survives being replaced by a rename, but not being overwritten in place.
         let now = Stamp::of(&self.file()?.metadata().in_file(&self.path)?);
         self.stamp.check_contents(now).and(read).in_file(&self.path)
     }
@@ -137,7 +140,7 @@ impl InputFile {
         Ok(bytes.into())
     }
 
-    /// Refuses the few lines that a clone without Git LFS has in a large file's place.
+    /// Refuses a Git LFS pointer, which a clone without Git LFS has in place of a large file.
     pub fn check_is_not_a_pointer(&self) -> Result<()> {
         let mut start = vec![0; self.len.min(64) as usize];
         self.read_at(0, &mut start)?;
@@ -149,13 +152,14 @@ impl InputFile {
         Ok(())
     }
 
-    /// Recognizes what people end up with in place of weights, and says what to do about it.
-    pub(super) fn check_is_not_an_impostor(&self) -> Result<()> {
+    /// Refuses what often ends up in place of weights (an empty file, an LFS pointer, an HTML page,
+    /// a zip archive), and says what to do about it.
+    pub(super) fn check_is_not_wrong_file_type(&self) -> Result<()> {
         ensure!(self.len > 0, InvalidFile, "is empty; download it again");
         self.check_is_not_a_pointer()?;
         let mut start = vec![0; self.len.min(64) as usize];
         self.read_at(0, &mut start)?;
-        // Both containers have a zero among their first eight bytes.
+        // Both safetensors and GGUF have a zero among their first eight bytes.
         let text = if start.contains(&0) { &[] } else { start.trim_ascii_start() };
         let found = if text.starts_with(b"<") {
             "an HTML page, not the weights; download the file again, from its direct link"
@@ -168,7 +172,8 @@ impl InputFile {
     }
 }
 
-/// A buffer whose size a file dictates, so that too little memory is an error and not an abort.
+/// Allocates a zeroed buffer whose size comes from a file: too little memory is an error, not an
+/// abort.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| error!(Io, "not enough memory for {len} values"))
 }

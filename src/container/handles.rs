@@ -1,4 +1,5 @@
-//! Keeping the last few of many things that can be opened again, such as the files of shards.
+//! A small FIFO cache of things that can be reopened. It bounds the file descriptors of a
+//! checkpoint with many shards, and the unpacked tensors of a pickle.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -6,20 +7,21 @@ use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use crate::error::Result;
 
-/// Two checkpoints and an output together stay well within macOS's limit of 256.
+/// The files that one pool keeps open. Two checkpoints and an output together stay well within
+/// macOS's limit of 256.
 const OPEN_FILES: usize = 32;
 const POISONED: &str = "nothing panics under these locks";
 
-/// What was opened last.
+/// A pool that keeps the `KEPT` most recently opened items alive.
 #[derive(Debug)]
 pub(crate) struct Handles<T = File, const KEPT: usize = OPEN_FILES>(Mutex<VecDeque<Arc<T>>>);
 
-/// What is open for as long as [`Handles`] or a user keeps it.
+/// A weak reference to an item, which stays open while [`Handles`] or a caller holds it.
 #[derive(Debug)]
 pub(crate) struct Handle<T = File>(RwLock<Weak<T>>);
 
 impl<T, const KEPT: usize> Handles<T, KEPT> {
-    /// What a handle stands for. If that is closed, one thread calls `open` and the others wait.
+    /// The item behind a handle. If it is closed, one thread calls `open` and the others wait.
     pub fn get(&self, handle: &Handle<T>, open: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         if let Some(found) = handle.0.read().expect(POISONED).upgrade() {
             return Ok(found);

@@ -1,4 +1,5 @@
-//! safetensors, GGUF and pickles as bytes: headers, positioned reads and positioned writes.
+//! The file formats (safetensors, GGUF, PyTorch pickles) at the byte level: headers, and positioned
+//! reads and writes. `checkpoint` builds on this, and gives the tensors their meaning.
 
 mod dtype;
 mod file;
@@ -28,10 +29,10 @@ pub(crate) const MAX_TENSORS: usize = 2_000_000;
 /// The most axes of one tensor.
 pub(crate) const MAX_RANK: usize = 16;
 
-/// The free-form text in a header, in a fixed order.
+/// The string metadata of a header (`__metadata__` in safetensors), sorted by key.
 pub(crate) type Metadata = BTreeMap<String, String>;
 
-/// A tensor as a header describes it.
+/// A stored tensor's header entry: name, dtype and shape. A quantized tensor may have several.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
     pub name: Arc<str>,
@@ -56,7 +57,7 @@ impl Part {
         self.dtype.bytes(self.len()) as u64
     }
 
-    /// Establishes that sizes can be computed without overflow, and are whole bytes.
+    /// Checks that sizes can be computed without overflow, and are whole bytes.
     pub fn check(&self) -> Result<()> {
         let Self { dtype, shape, .. } = self;
         let rank = shape.len();
@@ -77,7 +78,7 @@ impl Part {
     }
 }
 
-/// A tensor in a file.
+/// A stored tensor: its header entry, its file, and the offset of its data.
 #[derive(Clone, Debug)]
 pub(crate) struct Stored {
     pub part: Part,
@@ -102,7 +103,7 @@ impl Stored {
     }
 }
 
-/// What a file holds.
+/// The tensors and metadata that one file's header lists.
 pub(crate) struct Contents {
     pub tensors: Vec<Stored>,
     pub metadata: Metadata,

@@ -1,4 +1,4 @@
-//! The safetensors header.
+//! Reading, validating and writing the JSON header of a safetensors file.
 //!
 //! The `safetensors` crate wants a whole file in memory, lets duplicate names pass, and writes
 //! metadata in hash order, so only its list of types is used.
@@ -26,7 +26,7 @@ pub(crate) fn read(file: &Arc<InputFile>) -> Result<Contents> {
 }
 
 fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
-    file.check_is_not_an_impostor()?;
+    file.check_is_not_wrong_file_type()?;
     let actual = file.len;
     ensure!(actual >= PREFIX, InvalidFile, "is truncated: {actual} bytes cannot hold a header");
     let mut prefix = [0; PREFIX as usize];
@@ -130,7 +130,7 @@ fn push_field(header: &mut Vec<u8>, separator: u8, key: &str, value: &impl Seria
     serde_json::to_writer(header, value).expect(PLAIN);
 }
 
-/// The entries in file order, so that duplicates stay visible.
+/// A parsed header. Entries stay in file order, so that duplicate names can be detected.
 struct Header {
     entries: Vec<(Arc<str>, Entry)>,
     metadata: Metadata,
@@ -173,7 +173,7 @@ impl<'de> Visitor<'de> for Header {
     }
 }
 
-/// Stops at the limit, before a shape of millions of axes is in memory.
+/// Parses a shape, and stops at [`MAX_RANK`] before millions of axes are in memory.
 fn bounded_shape<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Shape, D::Error> {
     struct Axes(Shape);
 

@@ -1,4 +1,4 @@
-//! Telling whether a file is still the one that was read.
+//! Detecting from its metadata (size, mtime, inode, ctime) that a file changed while being read.
 
 use std::fs::Metadata;
 #[cfg(unix)]
@@ -7,14 +7,14 @@ use std::time::SystemTime;
 
 use crate::error::{Result, error};
 
-/// What changes when a file is written or replaced.
+/// The file metadata that changes when a file is written or replaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Stamp {
     len: u64,
     modified: Option<SystemTime>,
     #[cfg(unix)]
     inode: u64,
-    /// Unlike the time of modification, a copying tool cannot set it back.
+    /// The ctime. Unlike the mtime, a copying tool cannot set it back.
     #[cfg(unix)]
     changed: (i64, i64),
 }
@@ -31,23 +31,24 @@ impl Stamp {
         }
     }
 
-    /// What every machine that mounts the file sees alike.
+    /// The size and mtime, which are the same on every machine that mounts the file.
     pub fn portable(self) -> (u64, Option<SystemTime>) {
         (self.len, self.modified)
     }
 
-    /// Establishes that the same file has not been written to. It may have other links by `now`.
+    /// Checks that an open file has not been written to. Ignores ctime, which a change of links
+    /// moves.
     pub fn check_contents(self, now: Self) -> Result<()> {
         if self.portable() == now.portable() { Ok(()) } else { Self::check(Some(self), Some(now)) }
     }
 
-    /// Establishes that a file is as it was. `None` stands for one that is absent.
+    /// Checks that a file is unchanged. `None` stands for an absent file.
     pub fn check(before: Option<Self>, now: Option<Self>) -> Result<()> {
         let how = match before.zip(now) {
             _ if before == now => return Ok(()),
             Some((before, now)) if now.len < before.len => "changed (it shrank)",
             _ => "changed",
         };
-        Err(error!(InvalidFile, "{how} while it was being read; try again once it is left alone"))
+        Err(error!(InvalidFile, "{how} while it was being read; retry once nothing writes to it"))
     }
 }

@@ -1,10 +1,10 @@
-//! An error without an allocator, which has no room for a message.
+//! The `no_std` version of `Error`: only an `ErrorKind`, since a message would need an allocator.
 
 use core::fmt;
 
 use super::ErrorKind;
 
-/// A wrong argument. With the feature `std`, it also has a message.
+/// An error from a wrong argument. With the feature `std`, it also has a message.
 #[derive(Debug)]
 pub struct Error(ErrorKind);
 

@@ -1,4 +1,5 @@
-//! An error with a message, and the file and the tensor that it is about.
+//! The `std` version of `Error`: a message, with the file and the tensor that it is about, which
+//! callers attach through `Locate`.
 
 use std::fmt::{self, Write as _};
 use std::io;
@@ -29,7 +30,7 @@ struct Details {
     tensor: Option<String>,
     cause: String,
 
-    /// Nothing changes it, so no panic can leave it half changed.
+    /// The underlying I/O error. It is never mutated, so no panic can leave it half changed.
     source: Option<AssertUnwindSafe<io::Error>>,
 }
 
@@ -39,12 +40,12 @@ impl Error {
         self.0.kind
     }
 
-    /// The file or folder that it is about, if it is about one.
+    /// The file or folder that the error is about, if any.
     pub fn file(&self) -> Option<&Path> {
         self.0.file.as_deref()
     }
 
-    /// The name of the tensor that it is about, if it is about one.
+    /// The name of the tensor that the error is about, if any.
     pub fn tensor(&self) -> Option<&str> {
         self.0.tensor.as_deref()
     }
@@ -65,13 +66,13 @@ impl Error {
         self
     }
 
-    /// The same for a tensor.
+    /// Names a tensor, unless one is named already.
     pub(crate) fn in_tensor(mut self, name: &str) -> Self {
         self.0.tensor.get_or_insert_with(|| name.to_owned());
         self
     }
 
-    /// Surrounds the cause with what it means for the caller.
+    /// Adds context before and after the message.
     pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
         self.0.cause = format!("{before}{}{after}", self.0.cause);
         self
@@ -113,7 +114,7 @@ impl From<io::Error> for Error {
     }
 }
 
-/// Says where a failure happened. The innermost place wins, being the most exact.
+/// Attaches a file or tensor name to an error. The innermost call wins, being the most exact.
 pub(crate) trait Locate<T> {
     fn in_file(self, path: &Path) -> Result<T>;
     fn in_tensor(self, name: &str) -> Result<T>;

@@ -1,4 +1,5 @@
-//! The crate's one error type, and the macros that make it.
+//! The crate's one error type, its `ErrorKind`, and the `error!` and `ensure!` macros that build
+//! it.
 
 #[cfg_attr(not(feature = "std"), path = "bare.rs")]
 mod located;

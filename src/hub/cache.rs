@@ -1,4 +1,4 @@
-//! One model in the cache that `huggingface_hub` and other tools share.
+//! One model's folder in the Hugging Face cache, which `huggingface_hub` and other tools share.
 //!
 //! `blobs/` holds contents under their hashes, `snapshots/COMMIT/` links names to them,
 //! `trees/COMMIT.json` lists a commit's files, and `refs/` maps revisions to commits.
@@ -33,31 +33,32 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// The snapshot that a revision last stood for.
+    /// The cached snapshot that a revision last resolved to.
     pub fn find(&self, revision: &str) -> Option<PathBuf> {
         let noted = fs::read_to_string(self.folder.join("refs").join(revision));
         let commit = noted.as_deref().unwrap_or(revision).trim();
         Some(self.snapshot(commit)).filter(|snapshot| is_hash(commit) && snapshot.is_dir())
     }
 
-    /// A cache that is only read still serves, so this may fail.
-    pub fn note_revision(&self, revision: &str, commit: &str) {
+    /// Records a revision's commit in `refs/`. Errors are ignored: a read-only cache still works.
+    pub fn save_revision(&self, revision: &str, commit: &str) {
         if revision != commit {
             _ = replace(&self.folder.join("refs").join(revision), commit.as_bytes());
         }
     }
 
-    /// As [`note_revision`](Self::note_revision).
-    pub fn note_listing(&self, commit: &str, listing: &RemoteFiles) {
+    /// Records a commit's file list in `trees/`. Errors are ignored: a read-only cache still works.
+    pub fn save_listing(&self, commit: &str, listing: &RemoteFiles) {
         let text = serde_json::to_vec(listing).expect("strings and integers always serialize");
         _ = replace(&self.folder.join("trees").join(format!("{commit}.json")), &text);
     }
 
-    /// The path of a blob, which `complete` appends the rest to if it is not whole yet.
+    /// The path of a blob. If it is incomplete, `download` appends the rest, and its hash is
+    /// checked.
     pub fn obtain(
         &self,
         blob: &Blob,
-        complete: impl Fn(&mut File) -> Result<()>,
+        download: impl Fn(&mut File) -> Result<()>,
     ) -> Result<PathBuf> {
         let path = self.folder.join("blobs").join(blob.name());
         let _lock = self.lock(blob).in_file(&self.locks)?;
@@ -68,17 +69,18 @@ impl Cache {
         // What an earlier run left may be damaged, so a second try starts from nothing.
         for _ in 0..2 {
             let mut file = open_to_append(&partial).in_file(&partial)?;
-            complete(&mut file)?;
+            download(&mut file)?;
             if blob.has_hash_of(&partial).in_file(&partial)? {
                 file.sync_all().and_then(|()| fs::rename(&partial, &path)).in_file(&path)?;
                 return Ok(path);
             }
             fs::remove_file(&partial).in_file(&partial)?;
         }
-        Err(unavailable(format_args!("what came does not have the hash {}", blob.name())))
+        Err(unavailable(format_args!("the downloaded file does not have the hash {}", blob.name())))
     }
 
-    /// Gives an [obtained](Self::obtain) blob its name in a snapshot.
+    /// Links an [obtained](Self::obtain) blob into a snapshot, or copies it if symlinks are
+    /// unavailable.
     pub fn link(&self, commit: &str, name: &str, blob: &Blob) -> Result<()> {
         let path = self.snapshot(commit).join(name);
         let _lock = self.lock(blob).in_file(&self.locks)?;
@@ -120,7 +122,7 @@ fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-/// No reader sees half of the file.
+/// Writes a file atomically, so that no reader sees half of it.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     create_parent(path)?;
     // Other users may share the cache, so the file gets the usual permissions.

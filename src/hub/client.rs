@@ -1,4 +1,5 @@
-//! Requests to the Hub about one model.
+//! The HTTP client for one model on the Hugging Face Hub: resolves a revision, lists the files, and
+//! downloads them, resuming with range requests.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -26,7 +27,7 @@ pub(super) const DENIED: &str = "is not a local path, and on Hugging Face it is 
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
-/// The Hub lists a thousand files on each.
+/// The most pages of a file listing. The Hub lists a thousand files per page.
 const MAX_PAGES: usize = 1000;
 const MAX_REDIRECTS: usize = 10;
 
@@ -80,7 +81,8 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Asks once for the commit that the revision stands for; `None` if there is no such revision.
+    /// The commit that the revision resolves to, without retries; `None` if there is no such
+    /// revision.
     pub fn commit(&self) -> Result<Option<String>, Failure> {
         let url = self.api("revision", utf8_percent_encode(self.id.revision, SEGMENT));
         let response = self.get(&self.for_listings, &url, 0)?;
@@ -107,8 +109,8 @@ impl<'a> Client<'a> {
         Err(unavailable(format_args!("its list of files has more than {MAX_PAGES} pages")))
     }
 
-    /// Appends what `file` lacks of the `size` bytes at `path`.
-    pub fn complete(&self, commit: &str, path: &str, size: u64, file: &mut File) -> Result<()> {
+    /// Downloads the `size` bytes at `path` into `file`, resuming after what it already holds.
+    pub fn download(&self, commit: &str, path: &str, size: u64, file: &mut File) -> Result<()> {
         let Self { endpoint, id: ModelId { owner, name, .. }, .. } = self;
         let encoded = utf8_percent_encode(path, PATH);
         let url = format!("{endpoint}/{owner}/{name}/resolve/{commit}/{encoded}");
@@ -116,9 +118,9 @@ impl<'a> Client<'a> {
         let completed = with_retries(|| {
             let result = self.append(&url, size, file);
             let len = file.metadata()?.len();
-            if len > furthest && matches!(result, Err(Failure::Passing { pause: None, .. })) {
+            if len > furthest && matches!(result, Err(Failure::Transient { pause: None, .. })) {
                 furthest = len;
-                return Err(Failure::Partway);
+                return Err(Failure::Progressed);
             }
             result
         });
@@ -134,7 +136,7 @@ impl<'a> Client<'a> {
         let is_partial = response.status() == StatusCode::PARTIAL_CONTENT;
         let start = if is_partial { len } else { 0 };
         let wrong_size = |sent: u64| {
-            Failure::passing(unavailable(format_args!("{sent} bytes came instead of {size}")))
+            Failure::transient(unavailable(format_args!("received {sent} bytes instead of {size}")))
         };
         if let Some(sent) = response.body().content_length().filter(|&sent| sent != size - start) {
             return Err(wrong_size(start.saturating_add(sent)));
@@ -143,7 +145,7 @@ impl<'a> Client<'a> {
         file.set_len(len)?;
         let mut body = response.into_body().into_reader().take(size - start);
         let mut buffer = vec![0; 1 << 17];
-        while let read @ 1.. = body.read(&mut buffer).map_err(|cause| broken(cause.into()))? {
+        while let read @ 1.. = body.read(&mut buffer).map_err(|cause| transport_failure(cause.into()))? {
             file.write_all(&buffer[..read])?;
             len += read as u64;
         }
@@ -155,11 +157,11 @@ impl<'a> Client<'a> {
         format!("{endpoint}/api/models/{owner}/{name}/{what}/{argument}")
     }
 
-    /// Follows redirects itself, because `ureq` would pass the token on to another port.
+    /// Sends a GET and follows redirects here, because `ureq` would pass the token to another port.
     fn get(&self, agent: &Agent, url: &str, start: u64) -> Result<Response<Body>, Failure> {
         let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.ask(agent, &url, start)?;
+            let response = self.send(agent, &url, start)?;
             let is_redirect = response.status().is_redirection();
             url = match text(response.headers(), "location").filter(|_| is_redirect) {
                 None => return Ok(response),
@@ -168,10 +170,10 @@ impl<'a> Client<'a> {
                     .into_inner(),
             };
         }
-        Err(unavailable(format_args!("it is redirected more than {MAX_REDIRECTS} times")).into())
+        Err(unavailable(format_args!("there were more than {MAX_REDIRECTS} redirects")).into())
     }
 
-    fn ask(&self, agent: &Agent, url: &str, start: u64) -> Result<Response<Body>, Failure> {
+    fn send(&self, agent: &Agent, url: &str, start: u64) -> Result<Response<Body>, Failure> {
         let mut request = agent.get(url);
         if let Some(token) = self.token.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
@@ -179,7 +181,7 @@ impl<'a> Client<'a> {
         if start > 0 {
             request = request.header(header::RANGE, format!("bytes={start}-"));
         }
-        request.call().map_err(broken)
+        request.call().map_err(transport_failure)
     }
 }
 
@@ -192,7 +194,7 @@ impl Entry {
     }
 }
 
-/// The timeout is for each step, so a slow download goes on for as long as bytes arrive.
+/// An HTTP agent whose timeout is per step, so that a slow download lasts as long as bytes arrive.
 fn agent(timeout: Duration) -> Agent {
     #[expect(deprecated, reason = "the other provider is a C library that takes minutes to build")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
@@ -211,7 +213,7 @@ fn agent(timeout: Duration) -> Agent {
     config.build().into()
 }
 
-/// The scheme, host and port.
+/// The scheme, host and port of a URL.
 fn origin(url: &str) -> Option<String> {
     let url: Uri = url.parse().ok()?;
     Some(format!("{}://{}", url.scheme()?, url.authority()?).to_ascii_lowercase())
@@ -219,12 +221,12 @@ fn origin(url: &str) -> Option<String> {
 
 fn successful(response: Response<Body>) -> Result<Response<Body>, Failure> {
     let status = response.status();
-    let refusal = || unavailable(format_args!("the answer was {status}"));
+    let refusal = || unavailable(format_args!("the server answered {status}"));
     match status.as_u16() {
         200 | 206 => Ok(response),
         401 | 403 | 404 => Err(error!(NotFound, "{DENIED}").into()),
         408 | 429 | 500.. => {
-            Err(Failure::Passing { error: refusal(), pause: pause(response.headers()) })
+            Err(Failure::Transient { error: refusal(), pause: pause(response.headers()) })
         }
         _ => Err(refusal().into()),
     }
@@ -236,7 +238,7 @@ fn pause(headers: &HeaderMap) -> Option<Duration> {
     let quotas = headers.get_all("ratelimit").iter().flat_map(|value| value.to_str());
     let until_renewed = quotas.flat_map(|value| value.split(',')).filter_map(|quota| {
         let number = |key| {
-            quota.split(';').find_map(|own| own.trim().strip_prefix(key)?.parse::<u64>().ok())
+            quota.split(';').find_map(|field| field.trim().strip_prefix(key)?.parse::<u64>().ok())
         };
         // The seconds are rounded down.
         number("t=").filter(|_| number("r=") == Some(0)).map(|seconds| seconds.saturating_add(1))
@@ -247,9 +249,9 @@ fn pause(headers: &HeaderMap) -> Option<Duration> {
 
 fn page<T: DeserializeOwned>(response: Response<Body>) -> Result<Page<T>, Failure> {
     let (head, mut body) = successful(response)?.into_parts();
-    let bytes = body.read_to_vec().map_err(broken)?;
+    let bytes = body.read_to_vec().map_err(transport_failure)?;
     let content = serde_json::from_slice(&bytes)
-        .map_err(|cause| unavailable(format_args!("the answer is not the Hub's: {cause}")))?;
+        .map_err(|cause| unavailable(format_args!("unexpected JSON response: {cause}")))?;
     let mut links = text(&head.headers, "link").unwrap_or_default().split('<');
     let next = links.find_map(|link| link.split_once('>').filter(|(_, how)| how.contains("next")));
     Ok(Page { content, next: next.map(|(url, _)| url.to_owned()) })
@@ -259,10 +261,10 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-fn broken(cause: ureq::Error) -> Failure {
+fn transport_failure(cause: ureq::Error) -> Failure {
     use ureq::Error::{ConnectionFailed, Io, Protocol, Timeout};
     match cause {
-        ConnectionFailed | Io(_) | Protocol(_) | Timeout(_) => Failure::passing(unavailable(cause)),
+        ConnectionFailed | Io(_) | Protocol(_) | Timeout(_) => Failure::transient(unavailable(cause)),
         _ => unavailable(cause).into(),
     }
 }

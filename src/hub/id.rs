@@ -1,4 +1,4 @@
-//! The name of a model on the Hub.
+//! Parsing a Hugging Face model id, and telling it from a mistyped local path.
 
 use std::path::Path;
 
@@ -21,7 +21,7 @@ impl<'a> ModelId<'a> {
         let (owner, rest) = id.split_once('/')?;
         let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
         let is_file = name.ends_with(".safetensors") || name.ends_with(".gguf");
-        // Something is only missing from a local folder.
+        // If `owner/name` is a local folder, the text is a missing path in it, not an id.
         let is_local = !path.is_empty() && Path::new(owner).join(name).is_dir();
         let path = path.trim_end_matches('/');
         let is_id = is_model_id(&format!("{owner}/{name}"))

@@ -1,4 +1,5 @@
-//! The files of one commit, and which of them are worth downloading.
+//! The file list of one commit on the Hub, and the choice of files to download: one copy of the
+//! weights, with configs and tokenizer, but no other variants or exports such as ONNX.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,14 +18,14 @@ use crate::container::gguf::Split;
 use crate::error::{Result, ensure};
 use crate::family::CONFIG_FILE;
 
-/// In the form in which `huggingface_hub` caches it.
+/// The files of a commit, in the JSON form in which `huggingface_hub` caches them.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RemoteFiles {
     format_version: u32,
     pub files: BTreeMap<String, Blob>,
 }
 
-/// The contents that a file should have.
+/// The expected size and hashes of a file.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Blob {
     pub size: u64,
@@ -38,7 +39,7 @@ pub(super) struct Blob {
 }
 
 impl RemoteFiles {
-    /// Establishes that no name leads out of the cache.
+    /// Checks that no file name or hash leads out of the cache.
     pub fn new(files: BTreeMap<String, Blob>) -> Result<Self> {
         for (path, blob) in &files {
             ensure!(stays_inside(path), InvalidFile, "its file `{path}` is outside its folder");
@@ -56,19 +57,21 @@ impl RemoteFiles {
         Self { files: self.files.iter().filter_map(inner).collect(), ..*self }
     }
 
-    /// A file, with the other parts of a split GGUF, or with the config that says how it is quantized.
+    /// The files to download for `file`: all parts of a split GGUF, or else the file and the
+    /// `config.json` that says how it is quantized.
     pub fn needed_for(&self, file: &str) -> Vec<(&str, &Blob)> {
         let config = Path::new(file).with_file_name(CONFIG_FILE);
-        self.those(|path| match file.ends_with(".gguf") {
+        self.filter(|path| match file.ends_with(".gguf") {
             true => whole_gguf(path) == whole_gguf(file) && path.ends_with(".gguf"),
             false => path == file || Path::new(path) == config,
         })
     }
 
-    /// All but second copies of the weights. `shards` are the files that the index names.
+    /// The files to download: all but second copies of the weights. `shards` are those in the
+    /// index.
     pub fn wanted(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
         if self.files.contains_key(PIPELINE_FILE) {
-            return Ok(self.those(|path| self.is_of_pipeline(path)));
+            return Ok(self.filter(|path| self.is_needed_by_pipeline(path)));
         }
         let weights = self.weights(shards);
         ensure!(
@@ -79,22 +82,22 @@ impl RemoteFiles {
         let best = self.best_variant("");
         let is_copy = |path: &str| {
             is_second_copy(path.as_ref())
-                || WeightVariant::of(path).is_some_and(|own| Some(own) != best)
+                || WeightVariant::of(path).is_some_and(|variant| Some(variant) != best)
         };
-        Ok(self.those(|path| weights.contains(&path) || !is_copy(path)))
+        Ok(self.filter(|path| weights.contains(&path) || !is_copy(path)))
     }
 
-    fn those(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(&str, &Blob)> {
+    fn filter(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<(&str, &Blob)> {
         let files = self.files.iter().map(|(path, blob)| (path.as_str(), blob));
         files.filter(|(path, _)| is_wanted(path)).collect()
     }
 
-    /// `folder` is empty, or ends in a slash.
+    /// The preferred weight variant in `folder`, which is empty or ends in a slash.
     fn best_variant(&self, folder: &str) -> Option<WeightVariant> {
         WeightVariant::best(self.files.keys().filter_map(|path| path.strip_prefix(folder)))
     }
 
-    fn is_of_pipeline(&self, path: &str) -> bool {
+    fn is_needed_by_pipeline(&self, path: &str) -> bool {
         let Some((component, name)) = path.split_once('/') else {
             // A smaller file may be a LoRA, which only its header tells.
             let in_folders = self.files.iter().filter(|(path, _)| path.contains('/'));
@@ -119,7 +122,7 @@ impl RemoteFiles {
         let at_top = || self.files.keys().map(String::as_str).filter(|path| !path.contains('/'));
         let best = self.best_variant("");
         let is_other_variant =
-            |name: &str| WeightVariant::of(name).is_some_and(|own| Some(own) != best);
+            |name: &str| WeightVariant::of(name).is_some_and(|variant| Some(variant) != best);
         let ending_in = |extension| -> Vec<_> {
             at_top().filter(|name| name.ends_with(extension) && !is_other_variant(name)).collect()
         };
@@ -130,7 +133,7 @@ impl RemoteFiles {
         let ggufs = ending_in(".gguf");
         if ggufs
             .first()
-            .is_some_and(|first| ggufs.iter().all(|own| whole_gguf(own) == whole_gguf(first)))
+            .is_some_and(|first| ggufs.iter().all(|name| whole_gguf(name) == whole_gguf(first)))
         {
             return ggufs;
         }
@@ -138,13 +141,13 @@ impl RemoteFiles {
     }
 }
 
-/// What all parts of one GGUF have in common.
+/// The name that all parts of a split GGUF share.
 fn whole_gguf(path: &str) -> &str {
     Split::stem_of(path).unwrap_or(path)
 }
 
 impl Blob {
-    /// The hash that it is cached under.
+    /// The hash that the blob is cached under.
     pub fn name(&self) -> &str {
         self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
     }

@@ -1,4 +1,5 @@
-//! From a Hugging Face id to a local folder.
+//! Downloading models from the Hugging Face Hub: resolves a model id, or a LoRA adapter's base
+//! model, to a local path in the cache that `huggingface_hub` uses.
 
 mod cache;
 mod client;
@@ -54,7 +55,7 @@ pub fn resolve(source: impl AsRef<Path>) -> Result<PathBuf> {
 }
 
 /// The local path of the model that an adapter was trained on, as [`resolve`] finds it; `None` if
-/// the checkpoint is no adapter. [`Checkpoint::with_adapter`] then merges the two.
+/// the checkpoint is not an adapter. [`Checkpoint::with_adapter`] then merges the two.
 ///
 /// ```
 /// use microscale::{Checkpoint, hub};
@@ -86,8 +87,8 @@ pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
     // A relative path starts where training ran, which is often above the adapter.
     let absolute = std::path::absolute(adapter.path())?;
     let mut nearby =
-        [Path::new("")].into_iter().chain(absolute.ancestors()).map(|own| own.join(&base));
-    if let Some(local) = nearby.find(|own| own.join(CONFIG_FILE).is_file()) {
+        [Path::new("")].into_iter().chain(absolute.ancestors()).map(|folder| folder.join(&base));
+    if let Some(local) = nearby.find(|folder| folder.join(CONFIG_FILE).is_file()) {
         return Ok(Some(local));
     }
     let id = revision.map_or(base.clone(), |revision| format!("{base}@{revision}"));
@@ -145,7 +146,7 @@ fn fetch(id: ModelId<'_>) -> Result<PathBuf> {
     let client = Client::new(id)?;
     let commit = match &cached {
         None => with_retries(|| client.commit())?,
-        // With a copy at hand, nobody waits for the Hub to recover.
+        // With a cached copy, fall back to it at once instead of retrying.
         Some(snapshot) => match client.commit() {
             Ok(commit) => commit,
             Err(_) => return Ok(snapshot.clone()),
@@ -154,17 +155,18 @@ fn fetch(id: ModelId<'_>) -> Result<PathBuf> {
     let commit =
         commit.ok_or_else(|| error!(NotFound, "the model on Hugging Face has no such revision"))?;
     download(&client, &cache, &commit, id.path)?;
-    cache.note_revision(id.revision, &commit);
+    cache.save_revision(id.revision, &commit);
     Ok(locate(cache.snapshot(&commit)))
 }
 
-/// The snapshot gets its files only once all have arrived, so that half of one never passes for it.
+/// Downloads the needed files of a commit. They are linked into the snapshot only once all have
+/// arrived, so that a partial download never passes for a model.
 fn download(client: &Client<'_>, cache: &Cache, commit: &str, path: &str) -> Result<()> {
     let snapshot = cache.snapshot(commit);
     let listing = cache::listing_of(&snapshot).map_or_else(|| client.listing(commit), Ok)?;
     let obtain = |name: &str, blob: &Blob| match snapshot.join(name) {
         present if blob.has_size_of(&present) => Ok(present),
-        _ => cache.obtain(blob, |file| client.complete(commit, name, blob.size, file)),
+        _ => cache.obtain(blob, |file| client.download(commit, name, blob.size, file)),
     };
     let is_file = listing.files.contains_key(path);
     let folder = if is_file || path.is_empty() { String::new() } else { format!("{path}/") };
@@ -181,16 +183,16 @@ fn download(client: &Client<'_>, cache: &Cache, commit: &str, path: &str) -> Res
         Some(blob) => inner.wanted(&shards_in(&obtain(&index, blob)?)?)?,
         None => inner.wanted(&[])?,
     };
-    let mut lacking: Vec<_> =
+    let mut missing: Vec<_> =
         wanted.into_iter().map(|(name, blob)| (folder.clone() + name, blob)).collect();
-    lacking.retain(|(name, blob)| !blob.has_size_of(&snapshot.join(name)));
-    cache.note_listing(commit, &listing);
+    missing.retain(|(name, blob)| !blob.has_size_of(&snapshot.join(name)));
+    cache.save_listing(commit, &listing);
 
     let pool = rayon::ThreadPoolBuilder::new().num_threads(CONNECTIONS).build();
     pool.map_err(|cause| error!(Io, "{cause}"))?.install(|| {
-        lacking.par_iter().with_max_len(1).try_for_each(|(name, blob)| obtain(name, blob).map(drop))
+        missing.par_iter().with_max_len(1).try_for_each(|(name, blob)| obtain(name, blob).map(drop))
     })?;
-    lacking.iter().try_for_each(|(name, blob)| cache.link(commit, name, blob))
+    missing.iter().try_for_each(|(name, blob)| cache.link(commit, name, blob))
 }
 
 fn shards_in(index: &Path) -> Result<Vec<String>> {

@@ -1,4 +1,5 @@
-//! The environment variables of `huggingface_hub`, read as it reads them.
+//! Hub settings (endpoint, cache folder, token, timeouts, offline mode), read from environment
+//! variables such as `HF_HOME` and `HF_TOKEN` as `huggingface_hub` reads them.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -63,7 +64,7 @@ fn path(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(|value| expand(value.as_ref()))
 }
 
-/// With `~` and `$NAME` replaced.
+/// Expands `~` and `$NAME` in a path.
 fn expand(path: &Path) -> PathBuf {
     let Some(text) = path.to_str() else { return path.to_owned() };
     let home = || env::home_dir()?.into_os_string().into_string().ok();

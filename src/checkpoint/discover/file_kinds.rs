@@ -1,4 +1,5 @@
-//! What a file in a model's folder is for, as far as its path tells.
+//! Classifying the files of a model folder by path: configs, tokenizer, licences, copies of the
+//! weights, training leftovers. This decides which are copied to an output, replaced or downloaded.
 
 use std::path::Path;
 
@@ -9,14 +10,14 @@ use super::names::{
 use super::paths::{file_name, has_extension};
 use crate::family::CONFIG_FILE;
 
-/// What loaders read beside the weights and the tokenizer.
+/// The config files that loaders read.
 #[rustfmt::skip]
 const SETTINGS_FILES: [&str; 9] = [
     CONFIG_FILE, MODELOPT_CONFIG_FILE, GENERATION_FILE, "params.json", MODULES_FILE,
     PIPELINE_FILE, "preprocessor_config.json", "processor_config.json",
     "video_preprocessor_config.json",
 ];
-/// A tokenizer has one of these at least.
+/// Vocabulary files. A tokenizer has at least one.
 #[rustfmt::skip]
 pub(crate) const VOCABULARY_FILES: [&str; 7] = [
     TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model",
@@ -53,43 +54,44 @@ const LEGAL_WORDS: [&str; 12] = [
     "policy", "terms", "citation", "attribution",
 ];
 const PRIVATE_WORDS: [&str; 4] = ["key", "internal", "private", "confidential"];
-/// How the names of settings and of vocabularies in JSON end.
+/// The last words in the names of JSON configs and vocabularies.
 const SETTINGS_WORDS: [&str; 7] =
     ["config", "configuration", "vocab", "tokenizer", "normalizer", "template", "stats"];
-/// How the names of the Python files start that loaders import.
+/// The first words in the names of Python files that loaders import (`trust_remote_code`).
 #[rustfmt::skip]
 const CODE_WORDS: [&str; 10] = [
     "modeling", "modular", "configuration", "tokenization", "processing", "image", "video",
     "feature", "pipeline", "handler",
 ];
 
+/// Whether, or on what condition, a side file is copied to the output.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum FileKind {
-    /// A loader reads it, or it is the card or a licence.
+    /// A file that a loader reads, the model card, or a licence.
     Needed,
-    /// It is needed if the card links to it.
+    /// An image or document: needed if the model card links to it.
     Illustration,
-    /// It is needed if the model's settings name its folder.
+    /// A file that is needed if the model's configs name its folder.
     OfFolder,
-    /// It is needed if the model's settings or code name it.
+    /// Any other file: needed if the model's configs or code name it.
     Unknown,
-    /// A hidden file, a second copy of the weights, or what a run has left.
+    /// A hidden file, a second copy of the weights, or a training run's leftovers.
     Unwanted,
 }
 
 impl FileKind {
-    /// `relative` is a path within the folder of one model.
+    /// Classifies a file by its path within the folder of one model.
     pub fn of(relative: &Path) -> Self {
-        let has = |extensions: &[&str]| extensions.iter().any(|own| has_extension(relative, own));
+        let has = |extensions: &[&str]| extensions.iter().any(|ext| has_extension(relative, ext));
         let name = file_name(relative);
         let words = words_of(&name);
         let is_among =
-            |word: Option<&String>, known: &[&str]| word.is_some_and(|own| known.contains(&&**own));
+            |word: Option<&String>, known: &[&str]| word.is_some_and(|word| known.contains(&&**word));
         let is_text = has(&DOCUMENT_EXTENSIONS) || has(&["txt", "cff", "bib"]);
         let is_legal = (is_text || relative.extension().is_none())
             && words_of(&relative.to_string_lossy())
                 .iter()
-                .any(|own| LEGAL_WORDS.contains(&&**own));
+                .any(|word| LEGAL_WORDS.contains(&&**word));
         let is_settings = has(&["json"])
             && (is_among(words.last(), &SETTINGS_WORDS) || is_among(words.first(), &["config"]));
         let is_code = has(&["py"])
@@ -97,7 +99,7 @@ impl FileKind {
                 || name == "__init__.py"
                 || relative.starts_with("custom_generate"));
 
-        if name.starts_with('.') || words.iter().any(|own| PRIVATE_WORDS.contains(&&**own)) {
+        if name.starts_with('.') || words.iter().any(|word| PRIVATE_WORDS.contains(&&**word)) {
             Self::Unwanted
         } else if is_legal || is_loader_file(relative) || name == "dict.txt" {
             Self::Needed
@@ -119,19 +121,19 @@ fn words_of(name: &str) -> Vec<String> {
     stem.split(|c: char| !c.is_alphabetic()).filter(|w| !w.is_empty()).map(Into::into).collect()
 }
 
-/// Whether a file or a folder is named as a run's state, log or data.
+/// Whether a file or folder is named like a training run's state, log or data.
 pub(crate) fn is_left_by_run(name: &str) -> bool {
     let words = words_of(name);
     // diffusers has a folder of this name.
     words == ["scheduler"] && name.contains('.')
-        || words.iter().any(|own| RUN_WORDS.contains(&&**own))
+        || words.iter().any(|word| RUN_WORDS.contains(&&**word))
 }
 
 pub(crate) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
     VOCABULARY_FILES.into_iter().chain(OTHER_TOKENIZER_FILES)
 }
 
-/// What loaders read beside the weights, so that it is a part of the model.
+/// The config and tokenizer files that loaders read, and that are thus part of the model.
 pub(crate) fn loader_files() -> impl Iterator<Item = &'static str> {
     SETTINGS_FILES.into_iter().chain(tokenizer_files())
 }
@@ -146,9 +148,9 @@ pub(crate) fn is_training_state(name: &str) -> bool {
         || name.strip_prefix("checkpoint-").is_some_and(|step| step.parse::<u64>().is_ok())
 }
 
-/// Whether a path within a model's folder looks like the weights in another form or at another step.
+/// Whether a relative path looks like the weights in another format or from another training step.
 pub(crate) fn is_second_copy(relative: &Path) -> bool {
-    let has = |extensions: &[&str]| extensions.iter().any(|own| has_extension(relative, own));
+    let has = |extensions: &[&str]| extensions.iter().any(|ext| has_extension(relative, ext));
     let in_copy_folder = COPY_FOLDERS.iter().any(|folder| relative.starts_with(folder));
     // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
     let at_top = relative.components().count() == 1;

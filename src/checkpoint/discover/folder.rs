@@ -1,4 +1,5 @@
-//! Which files of a folder hold the weights.
+//! Finding the weight files of a checkpoint or LoRA adapter when it is opened, and reading their
+//! headers. Safetensors shards, with or without an index, come first, then GGUF, then pickles.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -22,15 +23,16 @@ pub(crate) struct WeightFiles {
     pub watch: Watch,
 }
 
+/// The paths of a checkpoint's weight files, by role.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Files {
     /// The files that hold the model.
     pub main: Vec<PathBuf>,
-    /// The file that names them, if one does.
+    /// The shard index, if there is one.
     pub index: Option<PathBuf>,
-    /// Files beside them whose tensors are all their own, such as `mtp.safetensors`.
+    /// Other files whose tensors are all new, such as `mtp.safetensors`.
     pub extra: Vec<PathBuf>,
-    /// Files beside them that hold nothing new.
+    /// Other files that only repeat the weights.
     pub second_copies: Vec<PathBuf>,
     /// The size of the main and extra files.
     pub bytes: u64,
@@ -41,11 +43,11 @@ fn shard_set(path: &Path) -> Vec<PathBuf> {
     let name = file_name(path);
     let parse = || {
         let (front, back) = name.rsplit_once("-of-")?;
-        let (stem, own) = front.rsplit_once('-')?;
+        let (stem, digits) = front.rsplit_once('-')?;
         let (count, _) = back.split_once('.')?;
         let count = count.parse::<u16>().ok()?;
-        let width = own.len();
-        own.parse::<u16>().ok()?;
+        let width = digits.len();
+        digits.parse::<u16>().ok()?;
         let shard = |number| path.with_file_name(format!("{stem}-{number:0width$}-of-{back}"));
         let first = u16::from(!shard(0).exists());
         Some(
@@ -80,7 +82,7 @@ fn check_are_one_model(files: &[&PathBuf], kind: &str) -> Result<()> {
     Ok(())
 }
 
-/// A training run pickles more than its model.
+/// Whether a file is a pickle of weights, and not of a training run's state.
 fn is_pickled_model(path: &Path) -> bool {
     let others = ["training_args", "optimizer", "scheduler", "scaler", "rng_state"];
     has_pickle_extension(path) && !others.iter().any(|start| file_name(path).starts_with(start))
@@ -90,7 +92,7 @@ fn no_weights(entries: &[PathBuf]) -> Error {
     let step = |name: &String| name.strip_prefix("checkpoint-")?.parse::<u64>().ok();
     let names = entries.iter().map(|path| file_name(path));
     let last = names.filter(|name| step(name).is_some()).max_by_key(step);
-    let hint = last.map(|name| format!("; the last save of its training run is `{name}`"));
+    let hint = last.map(|name| format!("; the latest checkpoint of its training run is `{name}`"));
     error!(NotFound, "holds no .safetensors, .gguf or PyTorch file{}", hint.unwrap_or_default())
 }
 
@@ -105,7 +107,7 @@ impl WeightFiles {
             ensure!(
                 !others.is_empty(),
                 InvalidFile,
-                "is one part of a split GGUF, but is not named as one"
+                "is one part of a split GGUF, but is not named like `a-00001-of-00002.gguf`"
             );
             others.iter().try_for_each(|shard| weights.add_main(shard, opener))?;
         }
@@ -118,7 +120,7 @@ impl WeightFiles {
         entries.retain(|path| !file_name(path).starts_with('.'));
         let best = WeightVariant::best(entries.iter().map(|path| file_name(path)));
         let is_other = |path: &mut PathBuf| {
-            best.zip(WeightVariant::of(&file_name(path))).is_some_and(|(best, own)| own != best)
+            best.zip(WeightVariant::of(&file_name(path))).is_some_and(|(best, variant)| variant != best)
         };
         let others: Vec<_> = entries.extract_if(.., is_other).collect();
         let mut weights = Self::from_variant(folder, &entries, opener)?;
@@ -126,15 +128,15 @@ impl WeightFiles {
         Ok(weights)
     }
 
-    /// `entries` has no other variants of the weights.
+    /// Reads a folder whose `entries` hold only one weight variant (fp32, fp16, ...).
     fn from_variant(folder: &Path, entries: &[PathBuf], opener: &Opener<'_>) -> Result<Self> {
         let plain_name = |path: &Path| without_variant(&file_name(path));
         let ending_in =
             |suffix| entries.iter().filter(move |path| plain_name(path).ends_with(suffix));
         let candidates: Vec<_> = ending_in(".safetensors").collect();
         let named = |name: String| entries.iter().find(|path| plain_name(path) == name);
-        let own_stem = Stem::among(entries).filter(|&stem| stem == Stem::DIFFUSERS);
-        let stem = own_stem.unwrap_or_default();
+        let diffusers_stem = Stem::among(entries).filter(|&stem| stem == Stem::DIFFUSERS);
+        let stem = diffusers_stem.unwrap_or_default();
         let usual_file = named(stem.file());
         let other_index = ending_in(".safetensors.index.json").find(|_| usual_file.is_none());
 
@@ -159,7 +161,7 @@ impl WeightFiles {
 
         let main: HashSet<_> = weights.files.main.iter().cloned().collect();
         for path in candidates.into_iter().filter(|path| !main.contains(*path)) {
-            weights.consider_extra(path, opener)?;
+            weights.classify_extra(path, opener)?;
         }
         Ok(weights)
     }
@@ -177,7 +179,7 @@ impl WeightFiles {
         let mut weights = Self::default();
         let is_usual = |path: &PathBuf| WeightVariant::of(&file_name(path)).is_some();
         let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
-        if let Some(index) = entries.iter().find(|&own| is_usual(own) && is_index(&file_name(own)))
+        if let Some(index) = entries.iter().find(|&path| is_usual(path) && is_index(&file_name(path)))
         {
             let shards = read_index(index)?;
             // Savers leave the index of an earlier save.
@@ -214,7 +216,7 @@ impl WeightFiles {
                     .is_some_and(|found| found.file.path.as_os_str() == path.as_os_str())
             };
             if let Some(name) = names.iter().find(|name| !is_here(name)) {
-                let absent = error!(InvalidFile, "is not in this file, where {index_name} puts it");
+                let absent = error!(InvalidFile, "is not in this file, although {index_name} says so");
                 return Err(absent).in_tensor(name).in_file(&path);
             }
         }
@@ -227,15 +229,16 @@ impl WeightFiles {
         self.add(contents, bytes).in_file(path)
     }
 
-    /// A file that shares only some names with the model is neither, and stays a side file.
-    fn consider_extra(&mut self, path: &Path, opener: &Opener<'_>) -> Result<()> {
+    /// Classifies a safetensors file outside the main shards as extra weights or as a second copy.
+    /// One that shares only some tensor names with the model is neither, and stays a side file.
+    fn classify_extra(&mut self, path: &Path, opener: &Opener<'_>) -> Result<()> {
         if is_second_copy(file_name(path).as_ref()) {
             self.files.second_copies.push(path.to_owned());
             return Ok(());
         }
         let (contents, bytes) = self.read(path, opener)?;
         let existing: Vec<_> =
-            contents.tensors.iter().filter_map(|own| self.tensors.get(&own.part.name)).collect();
+            contents.tensors.iter().filter_map(|new| self.tensors.get(&new.part.name)).collect();
         let are_main = existing.iter().all(|other| !self.files.extra.contains(&other.file.path));
         if existing.len() == contents.tensors.len() && are_main {
             self.files.second_copies.push(path.to_owned());

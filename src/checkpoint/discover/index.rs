@@ -1,4 +1,5 @@
-//! The file that says which shard holds each tensor.
+//! Reading the shard index (`model.safetensors.index.json`), whose `weight_map` says which shard
+//! holds each tensor.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -33,7 +34,8 @@ pub(crate) fn read_index(path: &Path) -> Result<Shards> {
     Ok(shards)
 }
 
-/// The text of an index once its shards are no variant, unless that changes nothing.
+/// An index's text with the variant (such as `.fp16`) removed from its shard names; `None` if that
+/// changes nothing.
 pub(crate) fn index_without_variant(path: &Path) -> Result<Option<String>> {
     let original: Value = read_json(path, MAX_INDEX)?;
     let mut renamed = original.clone();
@@ -44,13 +46,13 @@ pub(crate) fn index_without_variant(path: &Path) -> Result<Option<String>> {
     Ok((renamed != original).then(|| to_text(&renamed)))
 }
 
-/// Whether a path that a file or a server gives names something within the folder it is joined to.
+/// Whether an untrusted path, from a file or a server, stays inside the folder it is joined to.
 pub(crate) fn stays_inside(path: &str) -> bool {
     let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     !path.is_empty() && Path::new(path).components().all(is_plain)
 }
 
-/// Groups while it reads, so that a file's name is not held once for each tensor.
+/// Groups tensor names by shard while parsing, so that a shard's name is not held once per tensor.
 fn by_shard<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Shards, D::Error> {
     struct Grouping;
 

@@ -1,4 +1,5 @@
-//! Text and JSON files, as Python and editors write them.
+//! Reading and writing configs and other text files, with size limits. Accepts a byte-order mark,
+//! and the `NaN` and `Infinity` that Python's `json` writes.
 
 use std::ops::Range;
 use std::path::Path;
@@ -19,7 +20,7 @@ pub(crate) const MAX_CONFIG: u64 = 16 << 20;
 const BARE_NUMBERS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 const MASK: &str = "\u{FDD0}";
 
-/// A file of at most `limit` bytes.
+/// Reads a file of at most `limit` bytes.
 pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let file = InputFile::open(path)?;
@@ -30,12 +31,12 @@ pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     read().in_file(path)
 }
 
-/// A UTF-8 file of at most `limit` bytes.
+/// Reads a UTF-8 file of at most `limit` bytes.
 pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
     decode_text(read_bytes(path, limit)?).in_file(path)
 }
 
-/// UTF-8, without its byte-order mark.
+/// Decodes UTF-8, and drops a byte-order mark.
 pub(crate) fn decode_text(bytes: Vec<u8>) -> Result<String> {
     let not_utf8 = |cause| error!(InvalidFile, "is not UTF-8 ({cause}); save it as UTF-8");
     let mut text = String::from_utf8(bytes).map_err(not_utf8)?;
@@ -51,19 +52,19 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<
     parsed.map_err(|cause| error!(InvalidFile, "is not the expected JSON: {cause}")).in_file(path)
 }
 
-/// The file's settings, or `None` if there is no such file, nor a dangling link.
+/// Reads a JSON config; `None` if the file is absent. A dangling symlink is an error.
 pub(crate) fn read_config(path: &Path) -> Result<Option<Config>> {
     let read = |_| read_json::<Map<_, _>>(path, MAX_CONFIG).map(Config::from);
     path.symlink_metadata().ok().map(read).transpose()
 }
 
-/// Indented, with Python's bare numbers restored.
+/// Formats JSON with indentation, and with `NaN` and `Infinity` unquoted again.
 pub(crate) fn to_text(value: &Value) -> String {
     let restore = |text: String, bare| text.replace(&format!("\"{MASK}{bare}\""), bare);
     BARE_NUMBERS.into_iter().fold(format!("{value:#}\n"), restore)
 }
 
-/// Where Python's bare numbers stand in JSON, outside its strings.
+/// The byte ranges of unquoted `NaN` and `Infinity` in JSON text.
 pub(crate) fn bare_numbers(text: &str) -> Vec<Range<usize>> {
     if !BARE_NUMBERS.iter().any(|bare| text.contains(bare)) {
         return Vec::new();

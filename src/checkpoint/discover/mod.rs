@@ -1,4 +1,5 @@
-//! Finding which files of a folder hold the weights and the config.
+//! File discovery: which files of a model folder are the weights (safetensors shards, GGUF, PyTorch
+//! pickles), the index, the configs and the tokenizer. Reading, writing and `hub` all use it.
 
 pub(crate) mod file_kinds;
 pub(crate) mod folder;

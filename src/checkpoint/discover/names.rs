@@ -1,4 +1,5 @@
-//! The file names that transformers, diffusers, PEFT and others give to a model's weights and configs.
+//! The file names that transformers, diffusers, PEFT and others use for a model's weights and
+//! configs, including shard names and weight variants such as `model.fp16.safetensors`.
 
 use std::path::{Path, PathBuf};
 
@@ -22,18 +23,18 @@ pub(crate) const MAX_TOKENIZER: u64 = 200 << 20;
 
 const EXTENSION: &str = ".safetensors";
 
-/// The start of those names.
+/// The stem of safetensors file names, such as `model` in `model-00001-of-00002.safetensors`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Stem(&'static str);
 
 impl Stem {
     pub const TRANSFORMERS: Self = Self("model");
     pub const DIFFUSERS: Self = Self("diffusion_pytorch_model");
-    /// In a folder that has several, the first counts.
+    /// The known stems. If a folder has several, the first one counts.
     const ALL: [Self; 4] =
         [Self::TRANSFORMERS, Self::DIFFUSERS, Self("open_clip_model"), Self("consolidated")];
 
-    /// That of the weights among some files, variants such as `.fp16` included.
+    /// The stem of the weight files among `paths`, variants such as `.fp16` included.
     pub fn among(paths: &[PathBuf]) -> Option<Self> {
         let is_weights =
             |stem: Self, name: String| name.starts_with(stem.0) && name.ends_with(EXTENSION);
@@ -41,14 +42,14 @@ impl Stem {
         Self::ALL.into_iter().find(is_used)
     }
 
-    /// That under which the weights of these files are written again.
+    /// The stem to use when the weights of these files are written to an output.
     pub fn for_output(paths: &[PathBuf]) -> Self {
         let is_of_diffusers = |path: &PathBuf| file_name(path).starts_with(Self::DIFFUSERS.0);
         let of_pickles = paths.iter().any(is_of_diffusers).then_some(Self::DIFFUSERS);
         Self::among(paths).or(of_pickles).unwrap_or_default()
     }
 
-    /// Whether a name is that of its one file, of a shard, or of their index.
+    /// Whether `name` is this stem's single file, one of its shards, or its index.
     pub fn names(self, name: &str) -> bool {
         let is_number = |text: &str| text.parse::<u32>().is_ok();
         let numbers = || name.strip_prefix(self.0)?.strip_prefix('-')?.strip_suffix(EXTENSION);
@@ -62,7 +63,7 @@ impl Stem {
         format!("{}{EXTENSION}", self.0)
     }
 
-    /// Shards count from 1.
+    /// The file name of a shard. `number` counts from 1.
     pub fn shard(self, number: usize, count: usize) -> String {
         match count {
             1 => self.file(),
@@ -81,21 +82,22 @@ impl Default for Stem {
     }
 }
 
-/// What the names of such files start with.
+/// The stems of the weight files that may have variants.
 const STEMS: [&str; 4] = ["model", "pytorch_model", "diffusion_pytorch_model", ADAPTER_STEM];
-/// From the most precise to the least. Any other word may name weights of their own.
+/// Variant names, most precise first. Any other word may name different weights.
 const VARIANTS: [&str; 6] = ["fp32", "ema", "non_ema", "fp16", "bf16", "fp8"];
 
-/// The files of the weights in one form, with their index. The least is the one to read.
+/// One saved form of the weights: safetensors or pickle, and a variant such as `fp16`. The one that
+/// sorts first is preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WeightVariant {
     is_pickled: bool,
-    /// Its position among the [`VARIANTS`].
+    /// The position in [`VARIANTS`]; `None` if the name has no variant.
     variant: Option<usize>,
 }
 
 impl WeightVariant {
-    /// That of a file, if it is named as libraries name weights and their index.
+    /// The variant of a file, if it is named as libraries name weights or their index.
     pub fn of(name: &str) -> Option<Self> {
         let rest = STEMS.iter().find_map(|stem| name.strip_prefix(stem))?;
         let mut is_pickled = None;
@@ -111,7 +113,7 @@ impl WeightVariant {
         Some(Self { is_pickled: is_pickled?, variant })
     }
 
-    /// The one to read, of those whose weights are among these names.
+    /// The preferred variant among the weight files in `names`.
     pub fn best(names: impl IntoIterator<Item = impl AsRef<str>>) -> Option<Self> {
         let of_weights = |name: &str| Self::of(name).filter(|_| !is_index(name));
         names.into_iter().filter_map(|name| of_weights(name.as_ref())).min()
@@ -146,7 +148,7 @@ pub(crate) fn is_index(name: &str) -> bool {
     name.contains(".index.") && name.ends_with(".json")
 }
 
-/// The name that a file of weights, or an index, has where it is no variant.
+/// The name of a weight file or index with its variant, such as `.fp16`, removed.
 pub(crate) fn without_variant(name: &str) -> String {
     match WeightVariant::of(name).and_then(|variant| variant.variant) {
         Some(variant) => name.replacen(&format!(".{}", VARIANTS[variant]), "", 1),

@@ -1,4 +1,5 @@
-//! Folders that sentence-transformers has saved.
+//! Reading the settings of a sentence-transformers folder (`modules.json`): its model class, the
+//! files of its modules, and the pooling mode that a GGUF embedding model needs.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,7 @@ use crate::family::{CONFIG_FILE, Config};
 
 const SETTINGS_FILE: &str = "config_sentence_transformers.json";
 const CROSS_ENCODER: &str = "CrossEncoder";
-/// The first is that of a folder which names none.
+/// The model classes. The first is the default, for a folder that names none.
 const CLASSES: [&str; 3] = ["SentenceTransformer", CROSS_ENCODER, "SparseEncoder"];
 /// Older cross-encoders have no files of the library's, and one of these keys in their config.
 const CROSS_ENCODER_KEYS: [&str; 2] =
@@ -38,7 +39,7 @@ pub(crate) fn has_modules(folder: &Path) -> bool {
     folder.join(MODULES_FILE).is_file()
 }
 
-/// The files and folders, within a model's, that say what is done around the transformer.
+/// The relative paths of the files and folders that configure the modules around the transformer.
 pub(crate) fn module_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     if !has_modules(folder) {
         return Ok(Vec::new());
@@ -49,7 +50,8 @@ pub(crate) fn module_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files.into_iter().chain(folders.filter(|&path| path != ".")).map(PathBuf::from).collect())
 }
 
-/// How an embedder makes one vector of a text's, such as `mean`. It is an error if it does more.
+/// The pooling mode of an embedding model, such as `mean`. Modules and settings that llama.cpp
+/// cannot reproduce are an error.
 pub(crate) fn pooling_mode(folder: &Path) -> Result<Option<String>> {
     let modules: Vec<Module> = if has_modules(folder) {
         read_json(&folder.join(MODULES_FILE), MAX_CONFIG)?
@@ -65,7 +67,7 @@ pub(crate) fn pooling_mode(folder: &Path) -> Result<Option<String>> {
         ensure!(
             is_plain,
             Unsupported,
-            "llama.cpp has no place for the module `{class}` of {MODULES_FILE}"
+            "llama.cpp does not support the module `{class}` of {MODULES_FILE}"
         );
     }
     let settings = read_config(&folder.join(&pooling.path).join(CONFIG_FILE))?.unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Noticing that a checkpoint's files have changed since it was opened.
+//! Detecting that a checkpoint's files have changed since it was opened, by comparing file
+//! metadata.
 
 use std::hash::{Hash, Hasher};
 use std::path::{self, Path, PathBuf};
@@ -6,7 +7,7 @@ use std::path::{self, Path, PathBuf};
 use crate::container::Stamp;
 use crate::error::{Locate, Result};
 
-/// Files as they were before they were read; `None` for one that was absent.
+/// The stamp of each file from before it was read; `None` for a file that was absent.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Watch(Vec<(PathBuf, Option<Stamp>)>);
 
@@ -20,7 +21,8 @@ impl Watch {
         self.0.extend(other.0);
     }
 
-    /// Hashes what every machine that mounts the files sees alike, wherever it mounts them.
+    /// Hashes only sizes and modification times, which are the same on every machine and mount
+    /// point.
     pub fn hash_portably(&self, hasher: &mut impl Hasher) {
         self.0.iter().for_each(|(_, stamp)| stamp.map(Stamp::portable).hash(hasher));
     }

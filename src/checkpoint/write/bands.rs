@@ -1,7 +1,7 @@
-//! Swizzled scales, which wait until their band of rows is whole.
+//! Buffering of swizzled scales for `Writer`, until a band of `SWIZZLE_ROWS` rows is complete.
 //!
-//! Swizzling scatters a row's scales in fours, so writing a region's own would take a call for
-//! every four bytes.
+//! Swizzling scatters a row's scales in groups of four, so writing a region's scales directly would
+//! take a system call for every four bytes.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,13 +13,14 @@ use crate::error::Result;
 use crate::region::Region;
 use crate::tensor::{SWIZZLE_ROWS, position_in_band, swizzled_len};
 
-/// Those that are begun, by their file and their offset in it. Regions are taken in order, so
-/// there are few.
+/// The incomplete bands, by shard and byte offset. Regions are processed in order, so there are
+/// few.
 #[derive(Default)]
 pub(super) struct Bands(Mutex<HashMap<(u32, u64), Band>>);
 
+/// The swizzled scales of [`SWIZZLE_ROWS`] consecutive rows.
 pub(super) struct Band {
-    /// Where it starts among the tensor's scales.
+    /// The band's byte offset within the tensor's scales.
     pub start: usize,
     pub bytes: Vec<u8>,
     /// The number of scales that are yet to come.
@@ -40,13 +41,13 @@ impl Bands {
         let first_column = region.columns.start / format.block_len();
         let band_bytes = swizzled_len(SWIZZLE_ROWS, columns);
 
-        let mut begun = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pending = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut complete = Vec::new();
         for (row, scales) in
             region.rows.clone().zip(scales.chunks(scales.len() / region.rows.len()))
         {
             let start = row / SWIZZLE_ROWS * band_bytes;
-            let mut entry = match begun.entry((slots.file, slot.offset + start as u64)) {
+            let mut entry = match pending.entry((slots.file, slot.offset + start as u64)) {
                 Entry::Occupied(entry) => entry,
                 Entry::Vacant(entry) => {
                     let missing = SWIZZLE_ROWS.min(rows - row + row % SWIZZLE_ROWS) * columns;

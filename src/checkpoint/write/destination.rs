@@ -1,19 +1,21 @@
-//! A place that may be written without harm to the source, or to anything but an old output.
+//! The resolved output path, and the checks that writing there overwrites neither the source, nor
+//! an interrupted run's work, nor anything else but an old output.
 
 use std::path::{Component, Path, PathBuf};
 
 use super::admission::Admission;
 use super::journal::Journal;
-use super::replacement::{Incoming, Replaced};
+use super::replacement::{NewFiles, Replaced};
 use super::staging::{ADMISSION_FILE, JOURNAL_FILE, NEW_FOLDER};
 use super::target::{IfExists, Target};
 use crate::checkpoint::discover::paths::{file_name, list};
 use crate::container::gguf::Split;
 use crate::error::{Locate, Result, ensure, error};
 
+/// A [`Target`] with its path resolved, and the source paths that it must not overlap.
 #[derive(Debug)]
 pub(crate) struct Destination {
-    /// Absolute, with links resolved.
+    /// The absolute output path, with symlinks resolved.
     pub(super) place: PathBuf,
     pub(super) target: Target,
     /// The files and the folder that the output is made from.
@@ -26,32 +28,32 @@ impl Destination {
         Ok(Self { place, target: target.clone(), sources })
     }
 
-    pub fn check_is_apart(&self) -> Result<()> {
-        let apart = self.sources.iter().try_for_each(|source| check_is_apart(&self.place, source));
-        apart.in_file(self.path())
+    pub fn check_no_overlap(&self) -> Result<()> {
+        let check = |source: &PathBuf| check_no_overlap(&self.place, source);
+        self.sources.iter().try_for_each(check).in_file(self.path())
     }
 
-    /// As the caller gave it.
+    /// The output path as the caller gave it, for messages.
     pub fn path(&self) -> &Path {
         self.target.path()
     }
 
-    /// The folder that its files end up in.
+    /// The folder that the output files end up in.
     pub(super) fn folder(&self) -> &Path {
         self.place.parent().filter(|_| self.target.is_file()).unwrap_or(&self.place)
     }
 
-    /// What starts the names of a split GGUF's parts.
+    /// The file name prefix of a split GGUF's parts.
     pub(super) fn stem(&self) -> String {
         self.place.file_stem().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// The hidden folder in which the output grows.
+    /// The hidden folder that holds the output until it is committed.
     pub fn staging_folder(&self) -> PathBuf {
         self.place.with_file_name(format!(".{}.microscale-partial", file_name(&self.place)))
     }
 
-    /// Where its files are written, within the hidden folder.
+    /// The folder, inside the staging folder, that the output files are written to.
     pub(super) fn new_folder(&self) -> PathBuf {
         self.staging_folder().join(NEW_FOLDER)
     }
@@ -60,8 +62,9 @@ impl Destination {
         Admission { path: self.staging_folder().join(ADMISSION_FILE), identity }
     }
 
-    /// Refuses a run that would delete an interrupted one's work. One that resumes has an `identity`.
-    pub(super) fn check_spares_kept_work(&self, identity: Option<u64>) -> Result<()> {
+    /// Refuses a run that would delete an interrupted run's work. `identity` is `Some` for a
+    /// resumable run, which may continue work of the same identity.
+    pub(super) fn check_no_interrupted_run(&self, identity: Option<u64>) -> Result<()> {
         let folder = self.staging_folder();
         let owner =
             Journal::owner(&folder.join(JOURNAL_FILE)).filter(|_| self.new_folder().exists());
@@ -72,7 +75,7 @@ impl Destination {
         Err(match identity {
             None => error!(
                 AlreadyExists,
-                "{kept}; delete that folder to start over; `Target::resumable` goes on from it"
+                "{kept}; delete that folder to start over; `Target::resumable` continues that run"
             ),
             Some(_) => error!(
                 AlreadyExists,
@@ -81,10 +84,10 @@ impl Destination {
         })
     }
 
-    /// What must make room for the output, if it may.
-    pub(super) fn replaced_by(&self, incoming: &Incoming) -> Result<Replaced> {
-        if self.target.is_file() && incoming.weights.len() > 1 {
-            return self.earlier_ggufs().map(Replaced::Files);
+    /// The existing files that the output would replace, or an error if they may not be replaced.
+    pub(super) fn replaced_by(&self, new_files: &NewFiles) -> Result<Replaced> {
+        if self.target.is_file() && new_files.weights.len() > 1 {
+            return self.existing_ggufs().map(Replaced::Files);
         }
         let Ok(found) = self.place.symlink_metadata() else { return Ok(Replaced::All) };
         #[cfg(unix)]
@@ -101,9 +104,9 @@ impl Destination {
             return Err(error!(AlreadyExists, "already exists; `IfExists::Replace` replaces it"));
         }
         if is_folder {
-            return Replaced::in_folder(&self.place, incoming);
+            return Replaced::in_folder(&self.place, new_files);
         }
-        // A link may lead to a file of any kind.
+        // A symlink may lead to a file of any kind.
         let is_alike = found.is_file() && self.place.extension() == self.path().extension();
         ensure!(
             is_alike && self.target.is_file(),
@@ -113,15 +116,15 @@ impl Destination {
         Ok(Replaced::All)
     }
 
-    /// The names of the GGUF at its path, whole or in any number of parts, if that may be replaced.
-    fn earlier_ggufs(&self) -> Result<Vec<PathBuf>> {
+    /// The file names of an existing GGUF at this path, whole or split, if it may be replaced.
+    fn existing_ggufs(&self) -> Result<Vec<PathBuf>> {
         let mut paths = if self.folder().exists() { list(self.folder())? } else { Vec::new() };
         let stem = self.stem();
         paths.retain(|path| *path == self.place || Split::stem_of(&file_name(path)) == Some(&stem));
         for path in &paths {
             self.sources
                 .iter()
-                .try_for_each(|source| check_is_apart(path, source))
+                .try_for_each(|source| check_no_overlap(path, source))
                 .in_file(path)?;
             if self.target.if_exists != IfExists::Replace {
                 return Err(error!(
@@ -136,8 +139,9 @@ impl Destination {
     }
 }
 
-/// A link in the source must survive, and so must what it points to.
-fn check_is_apart(place: &Path, source: &Path) -> Result<()> {
+/// Checks that neither path contains the other. A source that is a symlink counts both as the link
+/// and as its target.
+fn check_no_overlap(place: &Path, source: &Path) -> Result<()> {
     let link = source.parent().zip(source.file_name());
     let link = link.map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)));
     for real in link.into_iter().chain([resolve(source)]) {

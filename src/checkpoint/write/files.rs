@@ -1,4 +1,5 @@
-//! The files of an output's tensors, while they grow in the hidden folder.
+//! The shard files in the staging folder: created at their final size, filled by `Writer` with
+//! positioned writes from any thread, and flushed to disk at intervals.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -22,7 +23,7 @@ pub(super) struct ShardFiles<'a> {
     states: Vec<State>,
     handles: Handles,
     written: AtomicU64,
-    /// What a process needs that did not make the files.
+    /// The permit to check at each open, if another process created the files.
     admission: Option<Admission>,
 }
 
@@ -54,7 +55,7 @@ impl<'a> ShardFiles<'a> {
         Ok(())
     }
 
-    /// Whether an earlier run has left them all. Whatever else it left is removed.
+    /// Reuses an earlier run's shards, if all exist at the right size, and removes its other files.
     pub fn adopt(&self) -> Result<bool> {
         let paths = self.shards.iter().map(|shard| self.folder.join(&shard.name));
         let paths: Vec<_> = paths.collect();
@@ -80,7 +81,7 @@ impl<'a> ShardFiles<'a> {
         Ok(())
     }
 
-    /// Makes one file's contents outlast a power cut.
+    /// Syncs one shard to disk, if it was written to since its last flush.
     pub fn flush(&self, shard: usize) -> Result<()> {
         if self.states[shard].is_dirty.swap(false, Ordering::Relaxed) {
             self.open(shard)?.sync_all()?;

@@ -1,4 +1,5 @@
-//! The index, made a shard at a time, as the largest ones take hundreds of megabytes.
+//! Writing the shard index (`model.safetensors.index.json`). It is streamed one shard at a time,
+//! because the largest indices emit hundreds of megabytes.
 
 use super::output::Output;
 use super::shards::Index;
@@ -7,17 +8,17 @@ use crate::checkpoint::layout::Placement;
 use crate::error::Result;
 
 impl Output {
-    /// Hands `take` the text of an index, piece by piece.
+    /// Passes the JSON text of an index to `emit`, piece by piece.
     pub(super) fn write_index(
         &self,
         index: &Index,
-        mut take: impl FnMut(&str) -> Result<()>,
+        mut emit: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
         let indexed = || self.shards[index.shards.clone()].iter();
         let members = indexed().flat_map(|shard| &shard.members);
         let total_size: u64 = members.map(|&member| self.slots[member].bytes()).sum();
-        take(&format!("{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n"))?;
-        take("  \"weight_map\": {")?;
+        emit(&format!("{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n"))?;
+        emit("  \"weight_map\": {")?;
 
         let mut separator = "";
         for shard in indexed() {
@@ -28,10 +29,10 @@ impl Output {
             names.sort_unstable();
             let file = file_name(shard.name.as_ref());
             for name in names.into_iter().map(serde_json::Value::from) {
-                take(&format!("{separator}\n    {name}: \"{file}\""))?;
+                emit(&format!("{separator}\n    {name}: \"{file}\""))?;
                 separator = ",";
             }
         }
-        take("\n  }\n}\n")
+        emit("\n  }\n}\n")
     }
 }

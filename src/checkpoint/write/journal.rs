@@ -1,4 +1,5 @@
-//! What an unfinished output is known to hold: a line that says whose it is, then lines of JSON.
+//! The journal of a resumable run, in JSON Lines: the run's identity (a hash of its plan), then
+//! records of finished work. `Transaction` appends to it, and replays it to resume.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -15,33 +16,33 @@ impl Journal {
         journal.append(&identity).map(|()| journal)
     }
 
-    /// The identity of the run that a journal is of, if that has recorded any work.
+    /// The identity of the run that wrote a journal, if the journal records any work.
     pub fn owner(path: &Path) -> Option<u64> {
-        let mut lines = Lines { reader: BufReader::new(File::open(path).ok()?), whole_bytes: 0 };
+        let mut lines = Lines { reader: BufReader::new(File::open(path).ok()?), valid_bytes: 0 };
         let identity = lines.next().ok()??;
         lines.next::<IgnoredAny>().ok()?.map(|_| identity)
     }
 
-    /// Hands each record to `replay`, unless the journal is another run's.
+    /// Passes each record to `replay`, and reopens for appending. `None` for another run's journal.
     pub fn reopen<R: DeserializeOwned>(
         path: &Path,
         identity: u64,
         mut replay: impl FnMut(R),
     ) -> io::Result<Option<Self>> {
         let file = File::options().read(true).append(true).open(path)?;
-        let mut lines = Lines { reader: BufReader::new(&file), whole_bytes: 0 };
+        let mut lines = Lines { reader: BufReader::new(&file), valid_bytes: 0 };
         if lines.next()? != Some(identity) {
             return Ok(None);
         }
         while let Some(record) = lines.next()? {
             replay(record);
         }
-        // A run may have been killed within a line.
-        file.set_len(lines.whole_bytes)?;
+        // Drop the partial line that a killed run may have left.
+        file.set_len(lines.valid_bytes)?;
         Ok(Some(Self(file)))
     }
 
-    /// It is not flushed: a record that is lost only has its work done again.
+    /// Appends a record without fsync: if the record is lost, its work is only done again.
     pub fn append(&self, record: &impl Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
@@ -51,7 +52,8 @@ impl Journal {
 
 struct Lines<R> {
     reader: R,
-    whole_bytes: u64,
+    /// The length of the complete records read so far.
+    valid_bytes: u64,
 }
 
 impl<R: BufRead> Lines<R> {
@@ -59,6 +61,6 @@ impl<R: BufRead> Lines<R> {
         let mut line = Vec::new();
         self.reader.read_until(b'\n', &mut line)?;
         let record = line.strip_suffix(b"\n").and_then(|text| serde_json::from_slice(text).ok());
-        Ok(record.inspect(|_| self.whole_bytes += line.len() as u64))
+        Ok(record.inspect(|_| self.valid_bytes += line.len() as u64))
     }
 }

@@ -1,4 +1,5 @@
-//! All that an output holds, from which the header of any of its files can be made.
+//! The contents of an output: its tensors, configs, and safetensors or GGUF metadata. The header of
+//! any shard can be built from it, which `shards` and `Transaction` do.
 
 use std::ops::Range;
 
@@ -16,12 +17,13 @@ use crate::family::{Config, Form};
 use crate::region::Geometry;
 use crate::warning::Warning;
 
-/// Its members are the items, and then the tensors that the layout derives.
+/// Everything that an output holds. Its *members* are numbered: first `items`, the model's tensors,
+/// then `derived`, the tensors that the layout adds, such as activation and KV cache scales.
 #[derive(Debug)]
 pub(crate) struct Manifest {
     pub layout: Layout,
     pub model: Model,
-    /// Under the names that they have in their sections.
+    /// The model's tensors, named as within their sections: without a component's prefix.
     pub items: Vec<Item>,
     pub(super) derived: Vec<Derived>,
     pub(super) sections: Vec<Section>,
@@ -31,15 +33,15 @@ pub(crate) struct Manifest {
 /// The part of an output that is one model: all of it, or a component of a pipeline.
 #[derive(Debug)]
 pub(super) struct Section {
-    /// What starts the paths of its files: nothing, or a folder and a slash.
+    /// The prefix of the section's file paths: empty, or a folder and a slash.
     pub folder: String,
     pub stem: Stem,
     pub config: Option<Config>,
     metadata: Metadata,
     gguf_keys: Vec<(String, gguf::Value)>,
-    /// Those of the manifest's members that are its items.
+    /// The member indices of the section's items.
     items: Range<usize>,
-    /// And those that are derived for it.
+    /// The member indices of the section's derived tensors.
     derived: Range<usize>,
 }
 
@@ -67,14 +69,15 @@ impl Manifest {
         Ok(Self { model, ..manifest })
     }
 
-    /// Its items must be the next ones that have no section.
+    /// Adds a section for a pipeline component, whose items must be the next ones without a
+    /// section.
     fn add_component(&mut self, NamedModel { name, model }: &NamedModel) -> Result<()> {
         let first = self.sections.last().map_or(0, |section| section.items.end);
         let prefix = format!("{name}.");
         let mut items = first..first;
         for item in &mut self.items[first..] {
-            let Some(own) = item.name.strip_prefix(&prefix) else { break };
-            item.name = own.into();
+            let Some(local_name) = item.name.strip_prefix(&prefix) else { break };
+            item.name = local_name.into();
             items.end += 1;
         }
         let is_dense = self.items[items.clone()].iter().all(|item| item.format().is_none());
@@ -106,7 +109,7 @@ impl Manifest {
         Ok(())
     }
 
-    /// The keys of its header, if it is a GGUF.
+    /// The GGUF metadata, if the output is a GGUF.
     pub fn gguf_keys_mut(&mut self) -> Option<&mut Vec<(String, gguf::Value)>> {
         self.sections
             .first_mut()
@@ -114,17 +117,18 @@ impl Manifest {
             .map(|section| &mut section.gguf_keys)
     }
 
-    /// The member that holds the global scale of an item's inputs, and its meaning, if there is one.
+    /// The member that stores an item's input (activation) global scale, if there is one, and
+    /// whether that scale multiplies or divides.
     pub fn input_global_scale_of(&self, item: usize) -> Option<(usize, GlobalScaleForm)> {
         let CarriedScales { input_global_scales, cache } = &self.model.scales;
-        let position = input_global_scales.binary_search_by_key(&item, |(own, _)| *own).ok()?;
+        let position = input_global_scales.binary_search_by_key(&item, |(index, _)| *index).ok()?;
         let writable = self.layout.writable().ok()?;
-        let (_, role) = writable.input_global_scale(
+        let (_, form) = writable.input_global_scale(
             &self.model,
             &self.items[item],
             GlobalScaleForm::Multiply,
         )?;
-        Some((self.len() - cache.len() - input_global_scales.len() + position, role))
+        Some((self.len() - cache.len() - input_global_scales.len() + position, form))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -138,7 +142,7 @@ impl Manifest {
         self.layout.explain(self.layout.writable()?.place(&self.model, item).in_tensor(&item.name))
     }
 
-    /// A file of a section that holds these members.
+    /// The header and tensor offsets of a section's shard that holds `placements`.
     pub(super) fn blueprint(
         &self,
         section: &Section,
@@ -147,8 +151,8 @@ impl Manifest {
     ) -> Result<Blueprint> {
         let parts: Vec<_> = placements.iter().flat_map(Placement::parts).collect();
         if self.layout.writable()?.container() == Container::Gguf {
-            let of_part = split.map(|split| split.keys(&section.gguf_keys));
-            return gguf::blueprint(&parts, of_part.as_ref().unwrap_or(&section.gguf_keys));
+            let split_keys = split.map(|split| split.keys(&section.gguf_keys));
+            return gguf::blueprint(&parts, split_keys.as_ref().unwrap_or(&section.gguf_keys));
         }
         let mut metadata = section.metadata.clone();
         metadata.extend(placements.iter().filter_map(|placement| placement.metadata.clone()));
@@ -156,11 +160,11 @@ impl Manifest {
     }
 
     pub(super) fn count_stored_as(&self, section: &Section, name: &str) -> usize {
-        let count = |own: Placement| own.parts().filter(|part| *part.name == *name).count();
+        let count = |placed: Placement| placed.parts().filter(|part| *part.name == *name).count();
         section.members().flat_map(|member| self.place(member)).map(count).sum()
     }
 
-    /// The name of a member's file, if that stands outside the index.
+    /// The name of a member's file, if the index does not list it, as with `mtp.safetensors`.
     pub(super) fn extra_file(&self, member: usize) -> Option<&str> {
         self.items.get(member)?.extra_file.as_deref()
     }
@@ -179,6 +183,7 @@ impl Manifest {
     }
 }
 
+/// The config, metadata and derived tensors that `layout` writes for one model.
 fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
     let source = model.config.clone().unwrap_or_default();
     let mut labels =
@@ -198,17 +203,18 @@ fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
     Ok(labels)
 }
 
+/// The tensors that store the input global scales, followed by the KV cache scales.
 fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<Derived> {
-    let of_inputs = model.scales.input_global_scales.iter().map(|(item, global_scales)| {
+    let input_scales = model.scales.input_global_scales.iter().map(|(item, global_scales)| {
         let place = layout.input_global_scale(
             model,
             &items[*item],
             GlobalScaleForm::fitting(global_scales),
         );
-        let (module, (leaf, role)) = items[*item].module().zip(place).expect("it was carried");
-        let stored: Vec<_> = global_scales.iter().map(|&own| role.store(own)).collect();
+        let (module, (leaf, form)) = items[*item].module().zip(place).expect("it was carried");
+        let stored: Vec<_> = global_scales.iter().map(|&scale| form.store(scale)).collect();
         Derived::floats(&format!("{module}.{leaf}"), &stored)
     });
-    let of_cache = model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
-    of_inputs.chain(of_cache).collect()
+    let kv_cache_scales = model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
+    input_scales.chain(kv_cache_scales).collect()
 }

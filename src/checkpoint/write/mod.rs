@@ -1,4 +1,5 @@
-//! Sharding an output, filling its files from any thread, and committing it atomically.
+//! Writing a checkpoint as safetensors shards or GGUF: plan the files (`output`), fill them from
+//! any thread (`writer`), and commit them atomically (`transaction`). `convert` and `save` use it.
 
 mod admission;
 mod bands;

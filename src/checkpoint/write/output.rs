@@ -1,11 +1,12 @@
-//! The plan of an output: every file, and the place of every byte, from headers alone.
+//! The plan of an output checkpoint: its shards, indices and side files, and the byte offset of
+//! every tensor. It is made from headers alone, and a `Transaction` then writes it.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::destination::Destination;
 use super::manifest::Manifest;
-use super::replacement::Incoming;
+use super::replacement::NewFiles;
 use super::shards::{Index, Shard, ShardPlan, plan_shards};
 use super::side_file::SideFile;
 use super::slots::Slots;
@@ -14,17 +15,18 @@ use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::error::{Locate, Result, ensure};
 use crate::family::CONFIG_FILE;
 
+/// A planned output. Making one writes nothing.
 #[derive(Debug)]
 pub(crate) struct Output {
     pub manifest: Manifest,
-    /// Those of each member of the manifest.
+    /// The byte ranges of each member of the manifest.
     pub slots: Vec<Slots>,
     pub(super) destination: Destination,
     pub(super) shards: Vec<Shard>,
     pub(super) indices: Vec<Index>,
 
-    pub(super) incoming: Incoming,
-    /// The source and its weights, which the output is as private as.
+    pub(super) new_files: NewFiles,
+    /// The source and its weight files. The output's permissions are no wider than theirs.
     #[cfg(unix)]
     pub(super) guarded: Vec<PathBuf>,
 }
@@ -33,14 +35,14 @@ pub(crate) struct Output {
 #[derive(Default)]
 pub(crate) struct Origin {
     pub side_files: Vec<SideFile>,
-    /// Everything that must not be overwritten.
+    /// The source paths, which must not be overwritten.
     pub paths: Vec<PathBuf>,
-    /// The source itself, and the files of its weights.
+    /// The source and its weight files, whose permissions limit the output's.
     pub guarded: Vec<PathBuf>,
 }
 
 impl Output {
-    /// It only tells sizes until its [place is checked](Self::check_place).
+    /// Plans the files. Until [`Self::check_place`] passes, the result is only good for sizes.
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
         let ShardPlan { shards, indices, slots } = plan_shards(&manifest, &destination)?;
@@ -49,41 +51,42 @@ impl Output {
         weights.extend(indices.iter().map(|index| PathBuf::from(&index.name)));
         let mut side_files = Vec::new();
         if !target.is_file() {
-            side_files = texts(&manifest, target)?;
+            side_files = generated_files(&manifest, target)?;
             let made: BTreeSet<_> = side_files.iter().map(|file| file.relative.clone()).collect();
             let is_free = |file: &&SideFile| {
                 !weights.contains(&file.relative) && !made.contains(&file.relative)
             };
             side_files.extend(origin.side_files.iter().filter(is_free).cloned());
         }
-        let incoming = Incoming { weights, side_files };
+        let new_files = NewFiles { weights, side_files };
         Ok(Self {
             manifest,
             slots,
             destination,
             shards,
             indices,
-            incoming,
+            new_files,
             #[cfg(unix)]
             guarded: origin.guarded.clone(),
         })
     }
 
-    /// Establishes that writing it harms neither the source nor anything but an old output.
+    /// Checks that writing would overwrite neither the source nor anything but an old output.
     pub fn check_place(&self) -> Result<()> {
-        let Self { destination, incoming, .. } = self;
-        destination.check_is_apart()?;
+        let Self { destination, new_files, .. } = self;
+        destination.check_no_overlap()?;
         if !destination.target.is_resumable {
-            destination.check_spares_kept_work(None).in_file(destination.path())?;
+            destination.check_no_interrupted_run(None).in_file(destination.path())?;
         }
-        // What a killed run has left may be half replaced, and is judged once it is mended.
+        // A killed run may have left a half-done commit, so the check waits until that is
+        // recovered.
         if !destination.staging_folder().exists() {
-            destination.replaced_by(incoming).in_file(destination.path())?;
+            destination.replaced_by(new_files).in_file(destination.path())?;
         }
         Ok(())
     }
 
-    /// What a loader is given: the target, or the first part of a split GGUF.
+    /// The path to give to a loader: the target, or the first part of a split GGUF.
     pub fn entry(&self) -> PathBuf {
         match &self.shards[..] {
             [Shard { name, split: Some(_), .. }, ..] => {
@@ -93,13 +96,13 @@ impl Output {
         }
     }
 
-    /// The paths within it of the files that come from the source's folder.
+    /// The relative paths of the side files that are copied from the source's folder.
     pub fn copied_files(&self) -> impl Iterator<Item = &Path> {
         let is_from_source = |file: &&SideFile| !file.source.starts_with(self.destination.path());
-        self.incoming.side_files.iter().filter(is_from_source).map(|file| &*file.relative)
+        self.new_files.side_files.iter().filter(is_from_source).map(|file| &*file.relative)
     }
 
-    /// Where the work of a resumable output is kept.
+    /// The staging folder, if the output is resumable and so keeps its work there.
     pub fn kept_folder(&self) -> Option<PathBuf> {
         self.destination.target.is_resumable.then(|| self.destination.staging_folder())
     }
@@ -109,10 +112,10 @@ impl Output {
         self.shards.iter().map(|shard| shard.len).sum()
     }
 
-    /// The size of all its files.
+    /// The size of all output files, including side files and indices.
     pub fn total_bytes(&self) -> Result<u64> {
         let mut bytes = self.weight_bytes();
-        for file in &self.incoming.side_files {
+        for file in &self.new_files.side_files {
             bytes += file.len()?;
         }
         for index in &self.indices {
@@ -125,11 +128,11 @@ impl Output {
     }
 }
 
-/// The configs, and what was made beside them.
-fn texts(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>> {
+/// The generated side files: the model's extra text files, and each section's `config.json`.
+fn generated_files(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>> {
     let beside = manifest.model.files.iter();
     let mut texts: Vec<_> =
-        beside.map(|file| made_file(target, file.name, file.text.clone())).collect();
+        beside.map(|file| generated_file(target, file.name, file.text.clone())).collect();
     for section in &manifest.sections {
         let Some(config) = &section.config else { continue };
         let text = to_text(config.as_json());
@@ -139,12 +142,12 @@ fn texts(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>> {
             "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
             text.len()
         );
-        texts.push(made_file(target, &format!("{}{CONFIG_FILE}", section.folder), text));
+        texts.push(generated_file(target, &format!("{}{CONFIG_FILE}", section.folder), text));
     }
     Ok(texts)
 }
 
-/// It is as private as the file that it replaces.
-fn made_file(target: &Target, name: &str, text: String) -> SideFile {
+/// A generated side file. Its `source` is the file that it replaces, whose permissions it keeps.
+fn generated_file(target: &Target, name: &str, text: String) -> SideFile {
     SideFile { source: target.path().join(name), relative: name.into(), text: Some(text) }
 }

@@ -1,4 +1,5 @@
-//! Keeping an output from those who cannot read what it was made of.
+//! Unix permissions of an output: whoever cannot read the source cannot read the output either.
+//! `Transaction` applies them just before it commits.
 
 use std::fs::{self, Metadata, Permissions};
 use std::io;
@@ -8,27 +9,27 @@ use std::path::Path;
 const GROUP: u32 = 0o070;
 const OTHERS: u32 = 0o007;
 
-/// The permissions that an output must not have.
+/// The permission bits that an output must not have, like a umask.
 #[derive(Clone, Copy)]
-pub(super) struct Privacy {
+pub(super) struct PermissionMask {
     denied: u32,
     /// The group that new files get.
     group: u32,
 }
 
-impl Privacy {
-    /// For files that are made in `folder`.
+impl PermissionMask {
+    /// An empty mask, for files that are created in `folder`.
     pub fn within(folder: &Path) -> io::Result<Self> {
         Ok(Self { denied: 0, group: folder.metadata()?.gid() })
     }
 
-    /// Also shuts out whoever cannot read this file, or enter this folder, if it exists.
-    pub fn and_that_of(self, path: &Path) -> Self {
-        let denied = path.metadata().map_or(0, |found| self.shut_out_of(&found));
+    /// Extends the mask to whoever cannot read this file, or enter this folder, if it exists.
+    pub fn limited_by(self, path: &Path) -> Self {
+        let denied = path.metadata().map_or(0, |found| self.denied_by(&found));
         Self { denied: self.denied | denied, ..self }
     }
 
-    fn shut_out_of(self, found: &Metadata) -> u32 {
+    fn denied_by(self, found: &Metadata) -> u32 {
         let granted = found.mode() & if found.is_dir() { 0o111 } else { 0o444 };
         // To a file of another group, the members of ours are just others.
         let ours = if found.gid() == self.group { GROUP } else { OTHERS };

@@ -1,4 +1,5 @@
-//! What a layout refuses before anything is laid out, and how it says so.
+//! Checks that a layout can write a given model to a given target, made before any shard is
+//! planned, and the wording of a layout's errors.
 
 use super::target::Target;
 use crate::checkpoint::layout::{Activations, Container, Layout, Model, Writable};
@@ -13,7 +14,7 @@ impl Layout {
         ensure!(
             model.components.is_empty() || holds_pipelines(writable) && !target.is_file(),
             InvalidArgument,
-            "is a pipeline, which is written as a folder, in layout torchao or native; name one of its components' folders instead"
+            "is a diffusers pipeline, which can only be written to a folder, in layout torchao or native; name one of its components' folders instead"
         );
         self.check_container(writable.container(), target)?;
         self.explain(writable.check_model(model, views))
@@ -23,7 +24,7 @@ impl Layout {
         ensure!(
             target.is_gguf() == (container == Container::Gguf),
             InvalidArgument,
-            "the output must end in .gguf if, and only if, its layout is gguf; it is {self}"
+            "the output path does not match layout {self}: it must end in .gguf for layout gguf, and for no other"
         );
         match container {
             Container::Folder if target.is_file() => Err(error!(
@@ -47,7 +48,7 @@ impl Layout {
         Ok(())
     }
 
-    /// Says, of a refusal, which layout made it and what would work.
+    /// Adds to an error which layout raised it, and which layout would work instead.
     pub(crate) fn explain<T>(self, result: Result<T>) -> Result<T> {
         result.map_err(|error| {
             // A damaged or missing file is the source's fault, not the layout's.
@@ -66,7 +67,8 @@ impl Layout {
     }
 }
 
-/// Each component needs a folder, and the names that it has.
+/// Whether a layout can hold a diffusers pipeline, whose components each need a folder and their
+/// original tensor names.
 fn holds_pipelines(layout: &dyn Writable) -> bool {
     layout.naming().is_none() && layout.container() != Container::File
 }

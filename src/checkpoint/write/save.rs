@@ -1,4 +1,5 @@
-//! Saving tensors from memory.
+//! `save`, the public function that writes in-memory tensors, quantized or dense, to safetensors in
+//! the native layout.
 
 use ndarray::{ArrayBase, ArrayRef, ArrayViewD, Data, Dimension};
 
@@ -69,7 +70,7 @@ impl Savable for Bytes<'_> {
 }
 
 impl<'a> TensorRef<'a> {
-    /// Little-endian values in standard layout, of a type as safetensors names it.
+    /// A tensor from little-endian, row-major bytes and a safetensors dtype name such as `I64`.
     ///
     /// ```
     /// use microscale::{Checkpoint, TensorRef};
@@ -159,7 +160,7 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     ensure!(
         layout == Layout::NATIVE,
         Unsupported,
-        "tensors are saved as native; {layout} needs a whole model"
+        "individual tensors can only be saved in layout native; {layout} needs a whole model"
     );
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     for [(name, _), (next, _)] in tensors.array_windows() {

@@ -1,6 +1,7 @@
-//! Dealing tensors out to files, and giving each its place in one.
+//! Sharding: assigns each tensor of a `Manifest` to a safetensors shard or a part of a split GGUF,
+//! and to a byte offset in it. `Output::new` calls it.
 //!
-//! A model may have a million stored tensors, so only one file's are spelled out at a time.
+//! A model may have a million stored tensors, so only one shard's entries are built at a time.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -17,7 +18,7 @@ use crate::container::{MAX_HEADER, MAX_TENSORS, Part};
 use crate::error::{Result, ensure, error};
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
-/// About what a header says of a tensor beside its name.
+/// The approximate size of a tensor's header entry, without its name.
 const ENTRY_BYTES: u64 = 72;
 /// The quotes, indentation and punctuation of a line of the index.
 const INDEX_LINE_BYTES: usize = 12;
@@ -25,19 +26,19 @@ const INDEX_LINE_BYTES: usize = 12;
 /// A file that holds tensors.
 #[derive(Debug)]
 pub(super) struct Shard {
-    /// Its path within the output.
+    /// The file's path within the output.
     pub name: String,
     pub len: u64,
-    /// Indices in the manifest.
+    /// The index of the shard's section in the manifest. `members` index the manifest too.
     pub section: usize,
     pub members: Vec<usize>,
     pub split: Option<Split>,
 }
 
-/// The file that names the shards of a section, if it has several.
+/// The `*.safetensors.index.json` of a section that has several shards.
 #[derive(Debug)]
 pub(super) struct Index {
-    /// Its path within the output.
+    /// The file's path within the output.
     pub name: String,
     pub shards: Range<usize>,
 }
@@ -45,36 +46,37 @@ pub(super) struct Index {
 pub(super) struct ShardPlan {
     pub shards: Vec<Shard>,
     pub indices: Vec<Index>,
-    /// Those of each member of the manifest.
+    /// The byte ranges of each member of the manifest.
     pub slots: Vec<Slots>,
 }
 
 pub(super) fn plan_shards(manifest: &Manifest, destination: &Destination) -> Result<ShardPlan> {
     let slots = vec![Slots::UNPLACED; manifest.len()];
-    let mut plan_shards = ShardPlan { shards: Vec::new(), indices: Vec::new(), slots };
+    let mut plan = ShardPlan { shards: Vec::new(), indices: Vec::new(), slots };
     for section in 0..manifest.sections.len() {
         let sharder =
-            Sharder { manifest, section, plan_shards: &mut plan_shards, names: Names::default() };
+            Sharder { manifest, section, plan: &mut plan, names: StoredNames::default() };
         match destination.target.is_file() {
             true => sharder.shard_file(destination)?,
             false => sharder
                 .shard_folder(destination.target.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES))?,
         }
     }
-    Ok(plan_shards)
+    Ok(plan)
 }
 
-/// What one file has been dealt. The parts of one tensor always share a file.
+/// The tensors assigned to one shard so far. A tensor's codes and scales always share a shard.
 #[derive(Default)]
-struct Hand {
+struct ShardDraft {
     members: Vec<usize>,
     placements: Vec<Placement>,
     bytes: u64,
     header_bytes: u64,
 }
 
-impl Hand {
-    /// A header stays far below its limit, because all that it says is in memory at once.
+impl ShardDraft {
+    /// Whether a tensor still fits. Headers stay far below their limit, because all entries of one
+    /// are in memory at once.
     fn has_room_for(&self, placement: &Placement, max_bytes: u64) -> bool {
         (self.bytes == 0 || self.bytes + placement.bytes() <= max_bytes)
             && self.header_bytes <= MAX_HEADER / 6
@@ -90,16 +92,16 @@ impl Hand {
     }
 }
 
-/// It deals out one section.
+/// Splits one section of the manifest into shards.
 struct Sharder<'a> {
     manifest: &'a Manifest,
     section: usize,
-    plan_shards: &'a mut ShardPlan,
-    names: Names,
+    plan: &'a mut ShardPlan,
+    names: StoredNames,
 }
 
 impl Sharder<'_> {
-    /// One file, or the parts of a GGUF.
+    /// Plans a single file, or the parts of a split GGUF.
     fn shard_file(mut self, destination: &Destination) -> Result<()> {
         let Destination { target, place, .. } = destination;
         ensure!(
@@ -107,81 +109,81 @@ impl Sharder<'_> {
             InvalidArgument,
             "a .safetensors file has no shards; write to a folder, or give no shard size"
         );
-        let mut hands = Vec::new();
-        let mut hand = Hand::default();
+        let mut drafts = Vec::new();
+        let mut draft = ShardDraft::default();
         for member in self.manifest.sections[self.section].members() {
             let placement = self.manifest.place(member)?;
-            if target.max_shard_size.is_some_and(|size| !hand.has_room_for(&placement, size)) {
-                hands.push(std::mem::take(&mut hand));
+            if target.max_shard_size.is_some_and(|size| !draft.has_room_for(&placement, size)) {
+                drafts.push(std::mem::take(&mut draft));
             }
-            hand.add(member, placement);
+            draft.add(member, placement);
         }
-        if hands.is_empty() {
-            return self.lay_out(hand, file_name(place), None);
+        if drafts.is_empty() {
+            return self.lay_out(draft, file_name(place), None);
         }
-        hands.push(hand);
+        drafts.push(draft);
 
-        let count = u16::try_from(hands.len()).map_err(|_| {
-            error!(InvalidArgument, "a GGUF has at most {} parts; make them larger", u16::MAX)
+        let count = u16::try_from(drafts.len()).map_err(|_| {
+            error!(InvalidArgument, "a GGUF has at most {} parts; use larger shards", u16::MAX)
         })?;
         let tensors =
-            hands.iter().flat_map(|own| &own.placements).flat_map(Placement::parts).count() as i32;
-        hands.into_iter().zip(0..count).try_for_each(|(hand, index)| {
+            drafts.iter().flat_map(|draft| &draft.placements).flat_map(Placement::parts).count() as i32;
+        drafts.into_iter().zip(0..count).try_for_each(|(draft, index)| {
             let split = Split { index, count, tensors };
-            self.lay_out(hand, split.file_name(&destination.stem()), Some(split))
+            self.lay_out(draft, split.file_name(&destination.stem()), Some(split))
         })
     }
 
     fn shard_folder(mut self, max_bytes: u64) -> Result<()> {
         let manifest = self.manifest;
-        let first = self.plan_shards.shards.len();
+        let first = self.plan.shards.len();
         let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
-        let mut extra = BTreeMap::<_, Hand>::new();
-        let mut hand = Hand::default();
+        let mut extra = BTreeMap::<_, ShardDraft>::new();
+        let mut draft = ShardDraft::default();
         for member in section.members() {
             let placement = manifest.place(member)?;
             if let Some(name) = manifest.extra_file(member) {
                 extra.entry(name).or_default().add(member, placement);
                 continue;
             }
-            if !hand.has_room_for(&placement, max_bytes) {
-                self.lay_out(std::mem::take(&mut hand), String::new(), None)?;
+            if !draft.has_room_for(&placement, max_bytes) {
+                self.lay_out(std::mem::take(&mut draft), String::new(), None)?;
             }
-            hand.add(member, placement);
+            draft.add(member, placement);
         }
-        self.lay_out(hand, String::new(), None)?;
+        self.lay_out(draft, String::new(), None)?;
 
-        // Only now is it known how many they are.
-        let shards = first..self.plan_shards.shards.len();
+        // Shard names include the shard count, which is only known now.
+        let shards = first..self.plan.shards.len();
         let count = shards.len();
-        for (shard, number) in self.plan_shards.shards[first..].iter_mut().zip(1..) {
+        for (shard, number) in self.plan.shards[first..].iter_mut().zip(1..) {
             shard.name = format!("{folder}{}", stem.shard(number, count));
         }
         if count > 1 {
             self.names.check_fit_an_index(&stem.shard(count, count))?;
-            self.plan_shards
+            self.plan
                 .indices
                 .push(Index { name: format!("{folder}{}", stem.index()), shards });
         }
         extra
             .into_iter()
-            .try_for_each(|(name, hand)| self.lay_out(hand, format!("{folder}{name}"), None))
+            .try_for_each(|(name, draft)| self.lay_out(draft, format!("{folder}{name}"), None))
     }
 
-    fn lay_out(&mut self, hand: Hand, name: String, split: Option<Split>) -> Result<()> {
+    fn lay_out(&mut self, draft: ShardDraft, name: String, split: Option<Split>) -> Result<()> {
         let section = &self.manifest.sections[self.section];
-        for part in hand.placements.iter().flat_map(Placement::parts) {
+        for part in draft.placements.iter().flat_map(Placement::parts) {
             self.names.add(&part.name, || self.manifest.count_stored_as(section, &part.name))?;
         }
-        let blueprint = self.manifest.blueprint(section, &hand.placements, split)?;
-        let file = self.plan_shards.shards.len() as u32;
+        let blueprint = self.manifest.blueprint(section, &draft.placements, split)?;
+        let file = self.plan.shards.len() as u32;
         let mut offsets = blueprint.offsets.into_iter();
         let mut slot = |part: &Part| Slot {
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),
         };
-        for (&member, placement) in hand.members.iter().zip(&hand.placements) {
-            self.plan_shards.slots[member] = Slots {
+        for (&member, placement) in draft.members.iter().zip(&draft.placements) {
+            self.plan.slots[member] = Slots {
                 file,
                 dtype: placement.elements.dtype,
                 elements: slot(&placement.elements),
@@ -194,23 +196,24 @@ impl Sharder<'_> {
             };
         }
         let shard =
-            Shard { name, len: blueprint.len, section: self.section, members: hand.members, split };
-        self.plan_shards.shards.push(shard);
+            Shard { name, len: blueprint.len, section: self.section, members: draft.members, split };
+        self.plan.shards.push(shard);
         Ok(())
     }
 }
 
-/// As much of the stored names as it takes to establish that the output can be read again.
+/// Hashes and total size of the stored tensor names: enough to check for duplicates, and for the
+/// limits that reading the output would enforce.
 #[derive(Default)]
-struct Names {
+struct StoredNames {
     hasher: RandomState,
     hashes: HashSet<u64>,
-    /// At least their size in JSON.
+    /// An upper bound on the size of the names in JSON.
     bytes: usize,
 }
 
-impl Names {
-    /// `count` tells how often the name is stored, where its hash leaves a doubt.
+impl StoredNames {
+    /// Adds a name. If its hash is known already, `count` tells a duplicate from a collision.
     fn add(&mut self, name: &str, count: impl FnOnce() -> usize) -> Result<()> {
         let is_new = self.hashes.insert(self.hasher.hash_one(name));
         ensure!(is_new || count() == 1, InvalidArgument, "two tensors would be stored as `{name}`");

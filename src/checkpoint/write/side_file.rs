@@ -1,4 +1,5 @@
-//! A file that is written beside the weights, such as a config or a tokenizer.
+//! Side files: the configs, tokenizer files and others that are copied or generated into an output
+//! folder beside the weights.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,9 +11,9 @@ use crate::error::{Locate, Result};
 #[derive(Clone, Debug)]
 pub(crate) struct SideFile {
     pub source: PathBuf,
-    /// Its path within the output.
+    /// The file's path within the output.
     pub relative: PathBuf,
-    /// What it holds in the output, if not the source's bytes. Then the source need not exist.
+    /// The text to write in place of the source's bytes. If set, the source need not exist.
     pub text: Option<String>,
 }
 
@@ -24,7 +25,7 @@ impl SideFile {
         }
     }
 
-    /// What it holds in the output.
+    /// Opens the contents to write.
     pub fn open(&self) -> Result<Box<dyn Read + '_>> {
         match &self.text {
             Some(text) => Ok(Box::new(text.as_bytes())),

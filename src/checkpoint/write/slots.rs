@@ -1,30 +1,32 @@
-//! Where the bytes of one tensor go.
+//! The byte ranges of one tensor's codes, scales and global scales in an output shard. `shards`
+//! assigns them, and `Writer` fills them.
 
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::layout::ScaleOrder;
 use crate::container::{Dtype, Scalar};
 use crate::tensor::Format;
 
-/// The place of one stored tensor.
+/// The byte range of one stored tensor in its file.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
     pub offset: u64,
     pub bytes: u64,
 }
 
-/// The places of an item's parts.
+/// The byte ranges of the stored tensors that make up one dense or quantized tensor.
 #[derive(Clone, Debug)]
 pub(crate) struct Slots {
-    /// Which shard holds them all.
+    /// The index of the shard that holds all of them.
     pub(super) file: u32,
     pub(super) dtype: Dtype,
     pub(super) elements: Slot,
-    /// Blocks that have none keep their scales among their elements.
+    /// `None` for dense tensors, and where scales are interleaved with the codes, as in GGUF.
     pub(super) scales: Option<Slot>,
     pub(super) global_scales: Option<(Slot, GlobalScaleForm)>,
     pub(super) blocks: Option<BlockRows>,
 }
 
+/// The format, matrix shape and storage order of a quantized tensor.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BlockRows {
     pub format: Format,
@@ -35,7 +37,7 @@ pub(super) struct BlockRows {
 }
 
 impl Slots {
-    /// Room for nothing.
+    /// A placeholder for a tensor that is not yet assigned to a shard.
     pub(super) const UNPLACED: Self = Self {
         file: 0,
         dtype: Dtype::Scalar(Scalar::U8),
@@ -53,28 +55,28 @@ impl Slots {
         self.blocks.expect("it was planned as blocks")
     }
 
-    /// Rounds new blocks to the nearest that can be stored here.
+    /// Rounds newly quantized blocks to the nearest ones that this tensor's packing can store.
     pub fn round_to_fit(&self, elements: &mut [u8], scales: &mut [u8]) {
         self.blocks.inspect(|blocks| blocks.packing.round_to_fit(blocks.format, elements, scales));
     }
 
-    /// The type that the elements are stored in.
+    /// The dtype that the elements are stored in.
     pub fn dtype(&self) -> Dtype {
         self.dtype
     }
 
-    /// The size of all parts.
+    /// The total size of the elements, scales and global scales.
     pub fn bytes(&self) -> u64 {
         let parts = [Some(self.elements), self.scales, self.global_scales.map(|(slot, _)| slot)];
         parts.iter().flatten().map(|slot| slot.bytes).sum()
     }
 
-    /// What the numbers mean that are stored for the global scales, if there is a place for any.
+    /// Whether the stored global scales multiply or divide; `None` if none are stored.
     pub fn global_scale_form(&self) -> Option<GlobalScaleForm> {
-        self.global_scales.map(|(_, role)| role)
+        self.global_scales.map(|(_, form)| form)
     }
 
-    /// The equal parts of the tensor that have a global scale each.
+    /// The number of global scales, each of which covers an equal part of the tensor.
     pub fn global_scale_count(&self) -> usize {
         self.global_scales.map_or(1, |(slot, _)| slot.bytes as usize / size_of::<f32>())
     }

@@ -1,8 +1,8 @@
-//! Making output appear whole or not at all.
+//! The staging folder, with which a `Transaction` makes an output appear atomically.
 //!
-//! Output grows in `new`, within a hidden folder beside its place. To commit, what it replaces
-//! moves to `old`, `new` becomes `ready`, and that moves into place. The hidden folder has a fixed
-//! name and a lock, so the next run can tell how far a killed one came, and mend it.
+//! Files are written to `new`, in a hidden folder beside the destination. A commit moves the
+//! replaced files to `old`, renames `new` to `ready`, and moves that into place. The folder has a
+//! fixed name and a lock, so the next run can tell how far a killed one got, and recover.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ pub(super) const NEW_FOLDER: &str = "new";
 pub(super) const JOURNAL_FILE: &str = "journal";
 pub(super) const ADMISSION_FILE: &str = "admission";
 
-/// The hidden folder. Dropping it removes it, unless it holds work that can be resumed.
+/// The locked staging folder. It is removed on drop, unless it holds work that can be resumed.
 #[derive(Debug)]
 pub(super) struct Staging<'a> {
     /// The folder that the files end up in.
@@ -35,11 +35,11 @@ impl<'a> Staging<'a> {
         let is_busy = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_busy, AlreadyExists, "is being written by another process");
         let staging = Self { place: destination.folder(), folder, lock };
-        staging.settle()?;
+        staging.recover()?;
         Ok(staging)
     }
 
-    /// Where the files are written.
+    /// The folder that the output files are written to.
     pub fn new_folder(&self) -> PathBuf {
         self.folder.join(NEW_FOLDER)
     }
@@ -58,10 +58,10 @@ impl<'a> Staging<'a> {
 
     /// Removes what an earlier run wrote.
     pub fn clear(&self) -> Result<()> {
-        // Neither may outlive the files that it speaks of.
-        for note in [self.journal(), self.folder.join(ADMISSION_FILE)] {
-            if note.exists() {
-                fs::remove_file(note)?;
+        // Neither the journal nor the admission file may outlive the files that it describes.
+        for record in [self.journal(), self.folder.join(ADMISSION_FILE)] {
+            if record.exists() {
+                fs::remove_file(record)?;
                 sync_folder(&self.folder);
             }
         }
@@ -96,7 +96,7 @@ impl<'a> Staging<'a> {
     }
 
     /// Finishes or undoes a commit that stopped halfway.
-    fn settle(&self) -> Result<()> {
+    fn recover(&self) -> Result<()> {
         if self.ready().exists() {
             move_into(&self.ready(), self.place)?;
         } else if self.old().exists() && self.new_folder().exists() {
@@ -112,7 +112,7 @@ impl Drop for Staging<'_> {
             self.journal().exists() && list(&self.new_folder()).is_ok_and(|files| !files.is_empty())
         };
         // What cannot be removed now is cleared by the next run.
-        if self.settle().is_ok() && !has_work() {
+        if self.recover().is_ok() && !has_work() {
             _ = fs::remove_dir_all(&self.folder);
         }
         // Closing the file would leave it locked while a process that was forked meanwhile lives.
@@ -120,7 +120,7 @@ impl Drop for Staging<'_> {
     }
 }
 
-/// In one step if `to` is free, and else file by file. It never overwrites.
+/// Moves `from` to `to`: by one rename if `to` is unused, else file by file. Never overwrites.
 fn move_into(from: &Path, to: &Path) -> Result<()> {
     let Ok(found) = to.symlink_metadata() else { return Ok(fs::rename(from, to)?) };
     ensure!(
@@ -131,7 +131,7 @@ fn move_into(from: &Path, to: &Path) -> Result<()> {
         from.display()
     );
     let mut entries = list(from)?;
-    // Until the last of the weights is there, no loader takes the folder for a model.
+    // Weights move last, so that no loader takes a half-moved folder for a model.
     entries.sort_by_key(|entry| has_extension(entry, "safetensors"));
     for entry in entries {
         move_into(&entry, &to.join(entry.file_name().expect("it was listed")))?;
@@ -140,7 +140,7 @@ fn move_into(from: &Path, to: &Path) -> Result<()> {
     Ok(fs::remove_dir(from)?)
 }
 
-/// Nobody else reads a private model before it has its permissions.
+/// Creates a folder with mode 0700, so that nobody reads a model before its permissions are set.
 fn create_private(folder: &Path) -> Result<()> {
     folder.parent().map(fs::create_dir_all).transpose()?;
     let mut builder = DirBuilder::new();

@@ -1,4 +1,4 @@
-//! Where and how a checkpoint is written.
+//! `Target`, the public options of an output: path, layout, shard size, overwriting and resuming.
 
 use std::path::{Path, PathBuf};
 
@@ -12,16 +12,16 @@ pub enum IfExists {
     /// Return an error.
     #[default]
     Refuse,
-    /// Replace it once the new one is whole. Other files in its folder stay, and a folder that is
-    /// not a checkpoint is still refused.
+    /// Replace the old output once the new one is complete. Other files in its folder stay, and a
+    /// folder that is not a checkpoint is still refused.
     Replace,
 }
 
 /// A place to write a checkpoint: one file if the path ends in `.safetensors` or `.gguf`, else a
 /// folder. Any path converts into one with the default options.
 ///
-/// Output appears whole or not at all, and is flushed before it appears. On Unix, nobody can read
-/// it who cannot read its source.
+/// The output appears atomically, after it is flushed to disk. On Unix, whoever cannot read the
+/// source cannot read the output.
 ///
 /// ```
 /// use microscale::{IfExists, Layout, Target};
@@ -40,7 +40,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// With the layout that suits the model, and nothing replaced.
+    /// A target with the default options: the layout that suits the model, and no overwriting.
     pub fn new(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref().to_owned();
         let if_exists = IfExists::Refuse;
@@ -53,8 +53,9 @@ impl Target {
         self
     }
 
-    /// The bytes of tensors in each file. A larger tensor gets a file to itself. By default a folder has
-    /// shards of 5 GB, and a GGUF is one file. The parts of `a.gguf` are `a-00001-of-00002.gguf` and so on.
+    /// The most bytes of tensor data in one shard. A larger tensor gets a shard to itself. By
+    /// default a folder has shards of 5 GB, and a GGUF is one file. The parts of `a.gguf` are
+    /// `a-00001-of-00002.gguf` and so on.
     pub fn max_shard_size(mut self, bytes: u64) -> Self {
         self.max_shard_size = Some(bytes);
         self
@@ -67,14 +68,14 @@ impl Target {
     }
 
     /// Lets a [`Plan`](crate::Plan) that stops for any reason keep its finished parts, in a hidden
-    /// folder beside the path. The same plan for a resumable target then goes on from there, to
+    /// folder beside the path. The same plan for a resumable target then resumes, and writes
     /// the same bytes. Any other plan for that path is refused until the folder is deleted.
     pub fn resumable(mut self) -> Self {
         self.is_resumable = true;
         self
     }
 
-    /// The path.
+    /// The output path.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -1,4 +1,5 @@
-//! An output, from its empty files to the moment when it appears.
+//! The life cycle of an output: create or resume its files in the staging folder, journal finished
+//! work, add side files and headers, and commit atomically. `convert` and `save` drive it.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
@@ -11,55 +12,56 @@ use super::files::FLUSH_BYTES;
 use super::journal::Journal;
 use super::output::Output;
 #[cfg(unix)]
-use super::permissions::Privacy;
+use super::permissions::PermissionMask;
 use super::side_file::SideFile;
 use super::staging::Staging;
 use super::writer::Writer;
 use crate::error::{Error, Locate, Result};
 use crate::progress::Monitor;
 
-/// Dropping it before [`commit`](Self::commit) leaves no trace, unless it is resumable.
+/// An output that is being written. Dropping it before [`commit`](Self::commit) leaves no trace,
+/// unless the target is resumable.
 pub(crate) struct Transaction<'a> {
     pub writer: Writer<'a>,
     journal: Option<Journal>,
 
-    /// It is dropped last, once no file in it is open.
+    /// The staging folder. It is the last field, so that it is dropped after its files are closed.
     staging: Staging<'a>,
 }
 
 impl<'a> Transaction<'a> {
     pub fn new(output: &'a Output) -> Result<Self> {
-        let start = || Self::staged(output, None).and_then(|own| own.clear().map(|()| own));
+        let start = || Self::staged(output, None).and_then(|new| new.clear().map(|()| new));
         start().in_file(output.destination.path())
     }
 
-    /// Goes on from an earlier run of this `identity`, and hands `replay` what that has
-    /// [recorded](Self::record).
+    /// Resumes an earlier run of this `identity`, if there is one, and passes what it has
+    /// [recorded](Self::record) to `replay`.
     pub fn resuming<R: DeserializeOwned>(
         output: &'a Output,
         identity: u64,
         replay: impl FnMut(R),
     ) -> Result<Self> {
         let start = || {
-            let mut own = Self::staged(output, Some(identity))?;
-            let path = own.staging.journal();
-            if path.exists() && own.staging.new_folder().exists() && own.writer.files.adopt()? {
-                own.journal = Journal::reopen(&path, identity, replay)?;
+            let mut staged = Self::staged(output, Some(identity))?;
+            let path = staged.staging.journal();
+            if path.exists() && staged.staging.new_folder().exists() && staged.writer.files.adopt()? {
+                staged.journal = Journal::reopen(&path, identity, replay)?;
             }
-            if own.journal.is_none() {
-                own.clear()?;
-                own.journal = Some(Journal::create(&path, identity)?);
+            if staged.journal.is_none() {
+                staged.clear()?;
+                staged.journal = Some(Journal::create(&path, identity)?);
             }
-            Ok::<_, Error>(own)
+            Ok::<_, Error>(staged)
         };
         start().in_file(output.destination.path())
     }
 
-    /// `identity` is that of a run that resumes.
+    /// Locks the staging folder and checks the destination. `identity` is `Some` if resumable.
     fn staged(output: &'a Output, identity: Option<u64>) -> Result<Self> {
         let staging = Staging::new(&output.destination)?;
-        output.destination.check_spares_kept_work(identity)?;
-        output.destination.replaced_by(&output.incoming)?;
+        output.destination.check_no_interrupted_run(identity)?;
+        output.destination.replaced_by(&output.new_files)?;
         Ok(Self { writer: Writer::new(output, None), journal: None, staging })
     }
 
@@ -73,7 +75,7 @@ impl<'a> Transaction<'a> {
         destination.admission(identity).grant().in_file(destination.path())
     }
 
-    /// Makes all that is written outlast this process, and then notes what that is.
+    /// Flushes the shards to disk, and then appends `record` to the journal, if there is one.
     pub fn record(&self, record: &impl Serialize) -> Result<()> {
         let Some(journal) = &self.journal else { return Ok(()) };
         self.writer.flush()?;
@@ -83,16 +85,17 @@ impl<'a> Transaction<'a> {
     /// Adds the side files and the headers.
     pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.writer.output.destination.path();
-        for file @ SideFile { relative, .. } in &self.writer.output.incoming.side_files {
+        for file @ SideFile { relative, .. } in &self.writer.output.new_files.side_files {
             let to = self.staging.new_folder().join(relative);
             copy(file.open()?, &to, monitor).in_file(&path.join(relative))?;
         }
-        self.write_own_files(monitor).in_file(path)?;
+        self.write_headers_and_indices(monitor).in_file(path)?;
         monitor.advance(0)
     }
 
-    /// Headers come last, so that not even a hidden file looks whole before it is.
-    fn write_own_files(&self, monitor: &Monitor<'_>) -> Result<()> {
+    /// Writes the derived tensors, headers and indices. Headers come last, so that not even a
+    /// staged file looks valid before it is complete.
+    fn write_headers_and_indices(&self, monitor: &Monitor<'_>) -> Result<()> {
         let Output { manifest, slots, shards, indices, .. } = self.writer.output;
         let folder = self.staging.new_folder();
 
@@ -118,14 +121,14 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Makes the output appear.
+    /// Moves the finished output into place.
     pub fn commit(self) -> Result<()> {
-        let Output { destination, incoming, shards, .. } = self.writer.output;
+        let Output { destination, new_files, shards, .. } = self.writer.output;
         let commit = || {
-            let replaced = destination.replaced_by(incoming)?;
+            let replaced = destination.replaced_by(new_files)?;
             #[cfg(unix)]
-            self.restrict()?;
-            // Regions renames no folder in which a file is open.
+            self.restrict_permissions()?;
+            // Windows cannot rename a folder in which a file is open.
             drop((self.writer.files, self.journal));
             match &shards[..] {
                 [only] if destination.target.is_file() => self.staging.commit_file(&only.name),
@@ -135,18 +138,18 @@ impl<'a> Transaction<'a> {
         commit().in_file(destination.path())
     }
 
-    /// Makes the output as private as its source, and as what it replaces.
+    /// Restricts the output's permissions to those of its source, and of what it replaces.
     #[cfg(unix)]
-    fn restrict(&self) -> io::Result<()> {
-        let Output { destination, incoming, guarded, .. } = self.writer.output;
+    fn restrict_permissions(&self) -> io::Result<()> {
+        let Output { destination, new_files, guarded, .. } = self.writer.output;
         let folder = self.staging.new_folder();
         let guarded = guarded.iter().chain([&destination.place]);
-        let privacy = guarded.fold(Privacy::within(&folder)?, |own, path| own.and_that_of(path));
-        for SideFile { source, relative, .. } in &incoming.side_files {
-            let way = source.ancestors().take(relative.components().count());
-            way.fold(privacy, Privacy::and_that_of).apply(&folder.join(relative))?;
+        let mask = guarded.fold(PermissionMask::within(&folder)?, |mask, path| mask.limited_by(path));
+        for SideFile { source, relative, .. } in &new_files.side_files {
+            let ancestors = source.ancestors().take(relative.components().count());
+            ancestors.fold(mask, PermissionMask::limited_by).apply(&folder.join(relative))?;
         }
-        privacy.apply(&folder)
+        mask.apply(&folder)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Filling a planned output, from any thread and in any order.
+//! Writing tensor data (dense values, or codes, scales and global scales) into the shards of a
+//! planned `Output`, one region at a time, from any thread and in any order.
 
 use super::admission::Admission;
 use super::bands::Bands;
@@ -27,24 +28,24 @@ impl<'a> Writer<'a> {
         Self { output, files, bands: Bands::default() }
     }
 
-    /// For the files of another process, which has [admitted](super::transaction::Transaction::admit)
-    /// this `identity`.
+    /// A writer into the files of another process, which has
+    /// [admitted](super::transaction::Transaction::admit) this `identity`.
     pub fn joining(output: &'a Output, identity: u64) -> Self {
         Self::new(output, Some(output.destination.admission(identity)))
     }
 
-    /// Makes all that it has written outlast a power cut.
+    /// Syncs everything written so far to disk.
     pub fn flush(&self) -> Result<()> {
         let flushed = (0..self.output.shards.len()).try_for_each(|shard| self.files.flush(shard));
         flushed.in_file(self.output.destination.path())
     }
 
-    /// Writes bytes that are already of the stored type.
+    /// Writes bytes that already have the stored dtype.
     pub fn write_bytes(&self, slots: &Slots, start: usize, bytes: &[u8]) -> Result<()> {
         self.write(slots, slots.elements, start, bytes)
     }
 
-    /// Writes a region of a tensor whose stored type is a wide float.
+    /// Writes a region of a dense tensor, cast to its stored dtype (F16, BF16, F32 or F64).
     pub fn write_values<T: Float>(
         &self,
         slots: &Slots,
@@ -75,7 +76,7 @@ impl<'a> Writer<'a> {
             .try_for_each(|(column, run)| write(column, run))
     }
 
-    /// Writes a region of a tensor's blocks.
+    /// Writes the codes and scales of a region of a quantized tensor.
     pub fn write_blocks(
         &self,
         slots: &Slots,
@@ -102,20 +103,20 @@ impl<'a> Writer<'a> {
         self.write_bytes(slots, start, &stored)
     }
 
-    /// Writes a global scale for each place, or the same one in all.
+    /// Writes a tensor's global scales. A single one is repeated if the layout stores several.
     pub fn write_global_scales(&self, slots: &Slots, global_scales: &[TensorFactor]) -> Result<()> {
-        let Some((slot, role)) = slots.global_scales else { return Ok(()) };
+        let Some((slot, form)) = slots.global_scales else { return Ok(()) };
         let each = global_scales.iter().cycle().take(slots.global_scale_count());
-        let stored: Vec<_> = each.map(|&global_scale| role.store(global_scale)).collect();
+        let stored: Vec<_> = each.map(|&global_scale| form.store(global_scale)).collect();
         ensure!(
-            stored.iter().all(|&global_scale| role.can_load(global_scale)),
+            stored.iter().all(|&global_scale| form.can_load(global_scale)),
             NonFinite,
-            "factors {global_scales:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
+            "global scale factors {global_scales:?}, stored as {stored:?}, would be NaN or infinite or divide by zero"
         );
         self.write(slots, slot, 0, bytemuck::cast_slice(&stored))
     }
 
-    /// Writes all of a tensor.
+    /// Writes a whole quantized tensor.
     pub fn write_tensor(&self, slots: &Slots, tensor: &MxTensor) -> Result<()> {
         check_scales(tensor.format(), tensor.scale_bytes())?;
         let geometry = Geometry::new(tensor.shape(), tensor.block_axis().index());

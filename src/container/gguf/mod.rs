@@ -1,4 +1,5 @@
-//! The GGUF header, versions 2 and 3, little-endian.
+//! Reading and writing the GGUF header (versions 2 and 3, little-endian): metadata key-value pairs,
+//! tensor infos, and the keys and file names of split GGUFs.
 
 mod value;
 
@@ -19,45 +20,46 @@ const VERSION: u32 = 3;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 const ALIGNMENT: &str = "general.alignment";
-/// The key whose presence says that the tensors go on in other files.
+/// The metadata key that gives the number of files in a split GGUF.
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 
-/// Before a tensor's name, the key of its shape where ComfyUI-GGUF has stored it in rows of 256.
+/// The prefix of the key that holds a tensor's original shape, where ComfyUI-GGUF has reshaped it
+/// to rows of 256. The tensor name follows.
 pub(crate) const TRUE_SHAPE: &str = "comfy.gguf.orig_shape.";
 
-/// Where a file stands among the parts of a split GGUF.
+/// One file's position among the parts of a split GGUF.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split {
-    /// It counts from 0.
+    /// The part's number, from 0.
     pub index: u16,
     pub count: u16,
-    /// Those of all parts.
+    /// The number of tensors in all parts together.
     pub tensors: i32,
 }
 
 impl Split {
-    /// As `llama-gguf-split` writes them: only the first part has the `model`'s keys.
+    /// This part's metadata, as `llama-gguf-split` writes it: only the first has the `model` keys.
     pub fn keys(self, model: &[(String, Value)]) -> Vec<(String, Value)> {
         let u16 = |number: u16| Value { ty: U16, bytes: number.to_le_bytes().into() };
 
-        let own = [
+        let split_keys = [
             ("split.no", u16(self.index)),
             (SPLIT_COUNT, u16(self.count)),
             ("split.tensors.count", Value::i32(self.tensors)),
         ];
         let model = model.iter().filter(|_| self.index == 0).cloned();
-        model.chain(own.map(|(key, value)| (key.into(), value))).collect()
+        model.chain(split_keys.map(|(key, value)| (key.into(), value))).collect()
     }
 
     pub fn file_name(self, stem: &str) -> String {
         format!("{stem}-{:05}-of-{:05}.gguf", self.index + 1, self.count)
     }
 
-    /// The stem of a file's name, if that is a part's.
+    /// The stem of a name like `stem-00001-of-00002.gguf`; `None` for any other name.
     pub fn stem_of(name: &str) -> Option<&str> {
         let (front, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, number) = front.rsplit_once('-')?;
-        [number, count].iter().all(|own| own.parse::<u16>().is_ok()).then_some(stem)
+        [number, count].iter().all(|digits| digits.parse::<u16>().is_ok()).then_some(stem)
     }
 }
 
@@ -65,7 +67,7 @@ pub(crate) fn read(file: &Arc<InputFile>) -> Result<Contents> {
     read_header(file).in_file(&file.path)
 }
 
-/// The keys that describe the model, and not the file.
+/// Reads the GGUF metadata that describes the model: all but the alignment and `split.*` keys.
 pub(crate) fn read_keys(file: &InputFile) -> Result<Vec<(String, Value)>> {
     let read = || {
         let (mut header, Counts { keys, .. }) = start(file)?;
@@ -82,7 +84,7 @@ struct Counts {
 }
 
 fn start(file: &InputFile) -> Result<(Parser<impl Read>, Counts)> {
-    file.check_is_not_an_impostor()?;
+    file.check_is_not_wrong_file_type()?;
     let mut header = Parser { reader: file.reader()?, position: 0, file_len: file.len };
     ensure!(
         header.array()? == MAGIC,
@@ -247,6 +249,7 @@ impl<R: Read> Parser<R> {
     }
 }
 
+/// Builds the header of a GGUF file, and assigns each tensor an aligned offset.
 pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blueprint> {
     let mut header = HeaderWriter(MAGIC.to_vec());
     header.u32(VERSION).len(parts.len()).len(keys.len());

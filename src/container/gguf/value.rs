@@ -1,4 +1,4 @@
-//! The value of a key in a GGUF header.
+//! GGUF metadata values: their type ids, their encoding, and conversion to and from JSON.
 
 use serde_json::Value as Json;
 
@@ -13,11 +13,11 @@ const ARRAY: u32 = 9;
 /// The size of a value, by the id of its type; 0 for strings and arrays.
 pub(super) const VALUE_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8];
 
-/// It stays as it is encoded, so that it passes from file to file unchanged.
+/// A GGUF metadata value. It stays encoded, so that it is copied between files unchanged.
 #[derive(Clone, Debug)]
 pub(crate) struct Value {
     pub(super) ty: u32,
-    /// Well-formed for the type.
+    /// The encoded value, which is well-formed for `ty`.
     pub(super) bytes: Vec<u8>,
 }
 
@@ -38,7 +38,7 @@ impl Value {
         Self { ty: STRING, bytes: [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat() }
     }
 
-    /// In the types that llama.cpp reads settings in.
+    /// Converts a JSON scalar to the type that llama.cpp expects: bool, string, u32 or f32.
     pub fn scalar(json: &Json) -> Self {
         match json {
             Json::Bool(flag) => Self::bool(*flag),

@@ -1,4 +1,5 @@
-//! The state dicts that `torch.save` writes. Nothing in one is ever run.
+//! Reading PyTorch pickles (`pytorch_model.bin`, `.pt`): the state dicts that `torch.save` writes.
+//! No code in a pickle is ever run.
 
 #[cfg(feature = "pickle")]
 mod tensors;
@@ -29,8 +30,10 @@ pub(crate) fn read(_: &InputFile, _: &super::Opener<'_>) -> Result<super::Conten
 fn refusal(cause: impl std::fmt::Display) -> Error {
     error!(
         Unsupported,
-        "{cause}; this converts it: python -c \"import sys, torch, safetensors.torch as st; \
-         st.save_file({{name: own.contiguous().clone() for name, own in torch.load(sys.argv[1], \
-         map_location='cpu', weights_only=True).items()}}, 'model.safetensors')\" FILE"
+        "{cause}; to convert it to safetensors, run: \
+         python -c \"import sys, torch, safetensors.torch as st; \
+         st.save_file({{name: tensor.contiguous().clone() for name, tensor in \
+         torch.load(sys.argv[1], map_location='cpu', weights_only=True).items()}}, \
+         'model.safetensors')\" FILE"
     )
 }

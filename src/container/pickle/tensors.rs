@@ -1,4 +1,5 @@
-//! The tensors of a pickle, as if they lay one after another in a file.
+//! The model tensors of a PyTorch pickle, presented as if they lay end to end in a file, so that
+//! they are read like safetensors. Optimizer and other training state is left out.
 //!
 //! They may be strided or compressed, so each is unpacked whole, and kept while it is being read.
 
@@ -17,15 +18,15 @@ use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The keys under which training runs keep a model's state dict.
 const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
-/// Words in the keys of what they keep beside it.
+/// Words in the keys of the training state that is saved beside the model.
 const TRAINING_STATE: [&str; 7] =
     ["optimizer", "optimizers", "optim", "rng", "callbacks", "losses", "history"];
-/// The same for single numbers. Under such a word, anything larger may be a network.
+/// Words in the keys of scalar training state. Under such a word, anything larger may be a model.
 #[rustfmt::skip]
 const COUNTERS: [&str; 10] =
     ["loss", "step", "epoch", "iteration", "best", "acc", "accuracy", "metrics", "scheduler", "scaler"];
 
-/// Enough for the tensors that are joined into one, such as q, k and v.
+/// The cache of unpacked tensors: enough for those that are fused into one, such as q, k and v.
 pub(in crate::container) type Recent = Handles<Vec<u8>, 4>;
 
 pub(in crate::container) struct Tensors {
@@ -35,13 +36,13 @@ pub(in crate::container) struct Tensors {
 
 struct Entry {
     offset: u64,
-    /// It only reads a file, so no panic can leave it half changed.
+    /// The lazy tensor. It only reads a file, so no panic can leave it half changed.
     tensor: AssertUnwindSafe<Tensor>,
     unpacked: Handle<Vec<u8>>,
 }
 
 pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
-    let tensors = networks(file).map_err(explain)?;
+    let tensors = model_tensors(file).map_err(explain)?;
     ensure!(!tensors.is_empty(), InvalidFile, "is a pickle that holds no tensors");
 
     let mut places = Vec::new();
@@ -64,8 +65,9 @@ pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
     Ok(Contents { tensors: places.into_iter().map(stored).collect(), metadata: Metadata::new() })
 }
 
-/// All tensors but a training run's own. A lone model in a wrapper loses that key.
-fn networks(file: &InputFile) -> Result<BTreeMap<String, Tensor>, PytorchError> {
+/// All tensors but training state. If a lone model is under a key such as `state_dict`, that prefix
+/// is dropped from its tensor names.
+fn model_tensors(file: &InputFile) -> Result<BTreeMap<String, Tensor>, PytorchError> {
     let mut entries = BTreeMap::<_, Vec<_>>::new();
     for (name, tensor) in PytorchReader::new(&file.path)?.into_tensors() {
         let key = name.split('.').next().unwrap_or_default().to_owned();
@@ -73,7 +75,7 @@ fn networks(file: &InputFile) -> Result<BTreeMap<String, Tensor>, PytorchError> 
     }
     let (state, mut kept): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|(key, tensors)| is_training_state(key, tensors));
-    // In a plain state dict, these are only the starts of names, and all is the model's.
+    // In a flat state dict these keys are only name prefixes, so they do not mark training state.
     let nested =
         kept.first().and_then(|(key, _)| PytorchReader::with_top_level_key(&file.path, key).ok());
     match (nested, &kept[..]) {
@@ -101,10 +103,10 @@ fn is_optimizer(tensors: &[(String, Tensor)]) -> bool {
 
 fn explain(cause: PytorchError) -> Error {
     match cause {
-        PytorchError::Pickle(cause) => refusal(format_args!("is no plain state dict ({cause})")),
+        PytorchError::Pickle(cause) => refusal(format_args!("is not a plain state dict ({cause})")),
         // The reader has no kind of error for what `torch.save(model)` writes.
         PytorchError::InvalidFormat(cause) if cause.starts_with("Expected a dictionary") => {
-            error!(Unsupported, "is no state dict ({cause}); save the model's `state_dict()`")
+            error!(Unsupported, "is not a state dict ({cause}); save the model's `state_dict()`")
         }
         cause => error!(InvalidFile, "is a damaged PyTorch file ({cause}); download it again"),
     }
@@ -129,12 +131,12 @@ fn scalar(dtype: DType) -> Scalar {
 }
 
 impl Tensors {
-    /// The bytes must be those of one tensor.
+    /// Fills `buffer` from `offset`. The range must lie within one tensor.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         if buffer.is_empty() {
             return Ok(());
         }
-        let entry = &self.entries[self.entries.partition_point(|own| own.offset <= offset) - 1];
+        let entry = &self.entries[self.entries.partition_point(|entry| entry.offset <= offset) - 1];
         let damaged = |cause| error!(InvalidFile, "cannot be unpacked: {cause}");
         let bytes = self.recent.get(&entry.unpacked, || entry.tensor.read().map_err(damaged))?;
         buffer.copy_from_slice(&bytes[(offset - entry.offset) as usize..][..buffer.len()]);
