@@ -1,4 +1,5 @@
-//! Putting the sublayers of a layer together from the modules that its family describes.
+//! Building a decoder layer's two sublayers (attention, and MLP or MoE) from the modules that its
+//! model family lists. Fused QKV, fused gate/up and stacked experts are split into projections.
 
 use std::ops::Range;
 
@@ -13,14 +14,14 @@ use crate::family::Architecture;
 use crate::family::decoder::{Function, Module};
 use crate::region::cut;
 
-/// One layer of a network, as yet unread.
+/// One decoder layer of a network, whose weights have not been read yet.
 pub(super) struct Layer<'a> {
     pub network: &'a Network<'a>,
     pub index: usize,
 }
 
 impl Layer<'_> {
-    /// For a pass in which each sequence has these positions.
+    /// The attention and MLP sublayers, for a pass in which each sequence has these positions.
     pub fn sublayers(&self, positions: Range<usize>) -> Result<[Sublayer; 2]> {
         let wiring = self.network.wiring;
         let architecture = self.architecture();
@@ -37,7 +38,7 @@ impl Layer<'_> {
         };
         let router = self.linear(Function::Router)?.map(|linear| Router {
             linear,
-            used: architecture.mixture.used,
+            top_k: architecture.mixture.used,
             normalizes_routing_weights: wiring.normalizes_routing_weights,
         });
         let [attention_branches, mlp_branches] = self.branches();
@@ -63,7 +64,7 @@ impl Layer<'_> {
         ])
     }
 
-    /// Those of each half, from headers alone.
+    /// The branches of the attention and MLP sublayers, from headers alone.
     pub fn branches(&self) -> [Vec<Branch<Projection>>; 2] {
         let Architecture { heads, kv_heads, head_len, .. } = *self.architecture();
         let attention = self.projection(Function::AttentionOutput).map(|output| Branch {
@@ -73,14 +74,14 @@ impl Layer<'_> {
             },
             output,
         });
-        let for_all = self.projection(Function::Down).map(|output| Branch {
+        let shared_mlp = self.projection(Function::Down).map(|output| Branch {
             inputs: match self.projection(Function::GateUp) {
                 Some(fused) => split(&fused, [output.inputs(); 2]),
                 None => self.projections([Function::Gate, Function::Up]),
             },
             output,
         });
-        [attention.into_iter().collect(), self.experts().into_iter().chain(for_all).collect()]
+        [attention.into_iter().collect(), self.experts().into_iter().chain(shared_mlp).collect()]
     }
 
     fn experts(&self) -> Vec<Branch<Projection>> {
@@ -117,7 +118,7 @@ impl Layer<'_> {
 
     fn norm(&self, function: Function) -> Result<Option<Norm>> {
         let stored =
-            self.module(function).map(|own| self.network.weights.vector_in(self.index, own));
+            self.module(function).map(|module| self.network.weights.vector_in(self.index, module));
         stored.map(|stored| self.network.norm(stored)).transpose()
     }
 
@@ -128,7 +129,7 @@ impl Layer<'_> {
     }
 }
 
-/// The projections that stand one below the other in `fused`, given their outputs.
+/// Splits a fused projection by rows, given the number of output channels of each part.
 fn split<const N: usize>(fused: &Projection, outputs: [usize; N]) -> Vec<Projection> {
     let mut start = 0;
     let next = |len: usize| {

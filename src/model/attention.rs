@@ -1,4 +1,5 @@
-//! Causal attention with rotary positions and grouped key heads.
+//! The forward pass of causal grouped-query attention (GQA), between the QKV and output
+//! projections: QK norms, RoPE, the KV cache, sliding windows, soft-capping and attention sinks.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -16,21 +17,22 @@ use crate::region::cut;
 /// Queries are taken in bands, so that most of the masked half is never computed.
 const QUERY_BAND: usize = 2 * PANEL_LEN;
 
+/// One layer's attention settings, for one pass.
 pub(super) struct Attention {
     pub wiring: Wiring,
     pub head_len: usize,
-    /// Those that each sequence has in this pass.
+    /// The positions that every sequence has in this pass.
     pub positions: Range<usize>,
     pub rope: Option<Rope>,
-    /// The tokens that a query sees, if not all before it.
+    /// The number of tokens that a query attends to, if not all before it.
     pub sliding_window: Option<usize>,
-    /// For queries, and for keys.
+    /// The QK norms: one for queries, and one for keys.
     pub norms: Option<[Norm; 2]>,
-    /// For each head, the score of attending to nothing.
+    /// The attention sinks: for each head, the score of attending to nothing.
     pub sinks: Option<Vec<f32>>,
 }
 
-/// The sines and cosines of each pair's angle, with a column for each position.
+/// RoPE's tables: the sine and cosine of each channel pair's angle, with a column per position.
 pub(super) struct Rope([Matrix; 2]);
 
 /// The keys and values of a sequence's earlier positions, in one layer.
@@ -49,7 +51,7 @@ impl Rope {
         Self([f64::sin, f64::cos].map(table))
     }
 
-    /// Forward for a `direction` of 1, and back for -1.
+    /// Rotates one head at the position of `column`: forward for a `direction` of 1, back for -1.
     pub fn rotate(&self, head: &mut [f32], column: usize, direction: f32) {
         let [sines, cosines] = self.0.each_ref().map(|table| table.column(column));
         let (first, second) = head.split_at_mut(sines.len());
@@ -61,38 +63,39 @@ impl Rope {
 }
 
 impl KvCache {
-    /// With room for so many keys' channels.
+    /// An empty KV cache with room for `len` floats of keys, and as many of values.
     pub fn with_capacity(len: usize) -> Self {
         Self(Mutex::new([Vec::with_capacity(len), Vec::with_capacity(len)]))
     }
 }
 
 impl Attention {
-    /// Takes queries, keys and values of whole sequences, and a cache for each or none at all.
-    pub fn mix(&self, mut projected: [Matrix; 3], caches: &[KvCache]) -> Matrix {
+    /// Attends over a batch's queries, keys and values. `kv_caches` has one per sequence, or none.
+    pub fn forward(&self, mut projected: [Matrix; 3], kv_caches: &[KvCache]) -> Matrix {
         self.prepare(&mut projected);
         let [queries, keys, values] = &projected;
         let len = self.positions.len();
         let width = keys.rows();
-        let mut mixed = Matrix::zeros(queries.rows(), queries.columns());
+        let mut outputs = Matrix::zeros(queries.rows(), queries.columns());
         let shape = (queries.rows(), len).f();
-        let sequences = mixed.values.par_chunks_mut(queries.rows() * len).enumerate();
-        sequences.for_each(|(sequence, mixed)| {
-            let mixed = ArrayViewMut2::from_shape(shape, mixed).expect("sequences are whole");
+        let sequences = outputs.values.par_chunks_mut(queries.rows() * len).enumerate();
+        sequences.for_each(|(sequence, outputs)| {
+            let outputs = ArrayViewMut2::from_shape(shape, outputs).expect("sequences are whole");
             let queries = queries.view().slice_move(s![.., sequence * len..(sequence + 1) * len]);
             let new =
                 [keys, values].map(|all| &all.values[sequence * len * width..][..len * width]);
-            let Some(KvCache(cache)) = caches.get(sequence) else {
-                return self.attend(queries, new, width, mixed);
+            let Some(KvCache(kv_cache)) = kv_caches.get(sequence) else {
+                return self.attend(queries, new, width, outputs);
             };
-            let [keys, values] = &mut *cache.lock().expect("attention does not panic");
+            let [keys, values] = &mut *kv_cache.lock().expect("attention does not panic");
             keys.extend(new[0]);
             values.extend(new[1]);
-            self.attend(queries, [keys, values], width, mixed);
+            self.attend(queries, [keys, values], width, outputs);
         });
-        mixed
+        outputs
     }
 
+    /// Applies QK norms, clamping, the score scale and RoPE to the queries, keys and values.
     pub fn prepare(&self, projected: &mut [Matrix; 3]) {
         for (index, tokens) in projected.iter_mut().enumerate() {
             let norm = self.norms.as_ref().and_then(|norms| norms.get(index));
@@ -115,13 +118,13 @@ impl Attention {
         }
     }
 
-    /// One sequence, whose keys and values are `width` long and start at its first position.
+    /// Attends over one sequence, whose keys and values are `width` long and start at position 0.
     fn attend(
         &self,
         queries: ArrayView2<'_, f32>,
         earlier: [&[f32]; 2],
         width: usize,
-        mut mixed: ArrayViewMut2<'_, f32>,
+        mut outputs: ArrayViewMut2<'_, f32>,
     ) {
         let len = self.head_len;
         let group = queries.nrows() / width;
@@ -131,32 +134,32 @@ impl Attention {
         let channels = |head: usize| head * len..(head + 1) * len;
         for head in 0..queries.nrows() / len {
             for band in cut(self.positions.clone(), QUERY_BAND) {
-                let seen = self.seen_from(band.start).start..band.end;
-                let shared = s![channels(head / group), seen.clone()];
+                let seen = self.visible_range(band.start).start..band.end;
+                let kv_part = s![channels(head / group), seen.clone()];
                 let first = band.start - self.positions.start;
-                let own = s![channels(head), first..first + band.len()];
+                let query_part = s![channels(head), first..first + band.len()];
 
                 let mut scores = Matrix::zeros(seen.len(), band.len());
-                let keys = keys.slice(shared);
-                Precision::F32.add_product(scores.view_mut(), keys.t(), queries.slice(own));
+                let keys = keys.slice(kv_part);
+                Precision::F32.add_product(scores.view_mut(), keys.t(), queries.slice(query_part));
                 for (position, scores) in band.zip(scores.values.chunks_mut(seen.len())) {
-                    let own = self.seen_from(position);
-                    self.weigh(scores, own.start - seen.start..own.end - seen.start, head);
+                    let visible = self.visible_range(position);
+                    self.masked_softmax(scores, visible.start - seen.start..visible.end - seen.start, head);
                 }
-                let values = values.slice(shared);
-                Precision::F32.add_product(mixed.slice_mut(own), values, scores.view());
+                let values = values.slice(kv_part);
+                Precision::F32.add_product(outputs.slice_mut(query_part), values, scores.view());
             }
         }
     }
 
-    pub fn seen_from(&self, position: usize) -> Range<usize> {
+    pub fn visible_range(&self, position: usize) -> Range<usize> {
         self.sliding_window
             .map_or(0, |sliding_window| (position + 1).saturating_sub(sliding_window))
             ..position + 1
     }
 
-    /// Turns one query's scores into weights, which are zero where it cannot see.
-    pub fn weigh(&self, scores: &mut [f32], visible: Range<usize>, head: usize) {
+    /// Turns one query's scores into attention weights, which are zero outside `visible`.
+    pub fn masked_softmax(&self, scores: &mut [f32], visible: Range<usize>, head: usize) {
         scores[..visible.start].fill(0.0);
         scores[visible.end..].fill(0.0);
         let scores = &mut scores[visible];

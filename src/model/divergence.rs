@@ -1,27 +1,30 @@
-//! Two models' predictions of one token, compared a part of the vocabulary at a time.
+//! The KL divergence, losses and top-1 agreement of two models at one position, for evaluation.
+//! They are accumulated one part of the vocabulary at a time, as in an online softmax.
 
 use super::vectors::{Exponentials, dot, exponentiate};
 
+/// The running comparison of two models' predictions of one token.
 #[derive(Clone, Copy)]
 pub(super) struct Divergence {
-    /// The reference's, and the candidate's.
+    /// The reference's prediction, then the candidate's.
     predictions: [Prediction; 2],
-    /// The sum of the gaps between their logits, each weighted as in the reference's `sum`.
+    /// The sum of the logit differences, each weighted by its term in the reference's `sum`.
     gap: f64,
-    /// The token that does follow.
+    /// The true next token.
     next: usize,
 }
 
+/// One model's running softmax statistics.
 #[derive(Clone, Copy)]
 struct Prediction {
-    best: usize,
+    argmax: usize,
     largest: f32,
-    /// Of the exponentials of what the logits have less than the largest.
+    /// The sum of `exp(logit - largest)`.
     sum: f64,
-    of_next: f32,
+    next_logit: f32,
 }
 
-/// What a whole [`Divergence`] comes to.
+/// The metrics of one position, once its [`Divergence`] has seen the whole vocabulary.
 pub(super) struct Measures {
     /// Each model's negative log-likelihood of the next token.
     pub losses: [f64; 2],
@@ -31,14 +34,14 @@ pub(super) struct Measures {
 
 impl Divergence {
     pub fn new(next: u32) -> Self {
-        let unseen = Prediction { best: 0, largest: f32::MIN, sum: 0.0, of_next: f32::NAN };
+        let unseen = Prediction { argmax: 0, largest: f32::MIN, sum: 0.0, next_logit: f32::NAN };
         Self { predictions: [unseen; 2], gap: 0.0, next: next as usize }
     }
 
-    /// Takes in each model's logits of the tokens from `first` on, and spoils them.
+    /// Adds each model's logits for the token ids from `first` on, and overwrites them.
     pub fn add(&mut self, first: usize, [reference, candidate]: [&mut [f32]; 2]) {
         let gaps: Vec<_> =
-            reference.iter().zip(&*candidate).map(|(own, other)| own - other).collect();
+            reference.iter().zip(&*candidate).map(|(logit, candidate)| logit - candidate).collect();
         let [earlier, new] = self.predictions[0].add(first, reference, self.next);
         self.gap = earlier * self.gap + new * f64::from(dot(reference, &gaps));
         self.predictions[1].add(first, candidate, self.next);
@@ -47,31 +50,31 @@ impl Divergence {
     pub fn measures(&self) -> Measures {
         let [reference, candidate] = self.predictions;
         Measures {
-            losses: self.predictions.map(|own| own.log_total() - f64::from(own.of_next)),
-            kl: self.gap / reference.sum - (reference.log_total() - candidate.log_total()),
-            agrees: reference.best == candidate.best,
+            losses: self.predictions.map(|prediction| prediction.log_sum_exp() - f64::from(prediction.next_logit)),
+            kl: self.gap / reference.sum - (reference.log_sum_exp() - candidate.log_sum_exp()),
+            agrees: reference.argmax == candidate.argmax,
         }
     }
 }
 
 impl Prediction {
-    /// Exponentiates the logits. Returns what earlier sums, and sums over these, are to be
-    /// multiplied by in order to be relative to the largest logit so far.
+    /// Exponentiates the logits. Returns the multipliers that make earlier sums, and sums over
+    /// these logits, relative to the largest logit so far.
     fn add(&mut self, first: usize, logits: &mut [f32], next: usize) -> [f64; 2] {
         if let Some(&logit) = next.checked_sub(first).and_then(|index| logits.get(index)) {
-            self.of_next = logit;
+            self.next_logit = logit;
         }
         let Exponentials { largest, sum } = exponentiate(logits);
         let overall = largest.max(self.largest);
-        let [earlier, new] = [self.largest, largest].map(|own| f64::from(own - overall).exp());
+        let [earlier, new] = [self.largest, largest].map(|largest| f64::from(largest - overall).exp());
         if largest > self.largest {
-            self.best = first + logits.iter().position(|&share| share >= 1.0).unwrap_or(0);
+            self.argmax = first + logits.iter().position(|&share| share >= 1.0).unwrap_or(0);
         }
         (self.largest, self.sum) = (overall, earlier * self.sum + new * f64::from(sum));
         [earlier, new]
     }
 
-    fn log_total(&self) -> f64 {
+    fn log_sum_exp(&self) -> f64 {
         f64::from(self.largest) + self.sum.ln()
     }
 }
@@ -90,11 +93,11 @@ mod tests {
             logits.iter().map(|&logit| f64::from(logit).exp() / total).collect::<Vec<_>>()
         });
         let kl: f64 = p.iter().zip(&q).map(|(p, q)| p * (p / q).ln()).sum();
-        let best = |all: &[f64]| (0..50).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap();
+        let argmax = |all: &[f64]| (0..50).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap();
         for len in [1, 7, 50] {
             let mut comparison = Divergence::new(23);
-            let [mut own, mut other] = logits.clone();
-            for (part, both) in own.chunks_mut(len).zip(other.chunks_mut(len)).enumerate() {
+            let [mut reference, mut candidate] = logits.clone();
+            for (part, both) in reference.chunks_mut(len).zip(candidate.chunks_mut(len)).enumerate() {
                 comparison.add(part * len, both.into());
             }
             let found = comparison.measures();
@@ -102,7 +105,7 @@ mod tests {
             assert!(
                 (found.losses[0] + p[23].ln()).abs() + (found.losses[1] + q[23].ln()).abs() < 1e-5
             );
-            assert_eq!(comparison.predictions.map(|own| own.best), [best(&p), best(&q)]);
+            assert_eq!(comparison.predictions.map(|prediction| prediction.argmax), [argmax(&p), argmax(&q)]);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! How closely one model predicts as another does.
+//! `Evaluation`: scoring a candidate (quantized) model against its reference by perplexity, KL
+//! divergence and top-1 agreement, on a text or on tokens that the reference samples.
 
 use std::ops::ControlFlow;
 
@@ -18,9 +19,9 @@ use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::progress::{Monitor, Progress};
 
-/// The tokens that pass through the layers together, unless one window has more.
+/// The number of tokens in a batch, unless one window has more.
 const BATCH_LEN: usize = 4096;
-/// Not one that anybody calibrates with.
+/// The sampling seed, far from any likely calibration seed so that the two texts differ.
 const SEED: u64 = 1 << 63;
 const MAX_SAMPLED: usize = 1 << 21;
 
@@ -28,7 +29,7 @@ const MAX_SAMPLED: usize = 1 << 21;
 ///
 /// The text is tokenized by the reference, without special tokens, and cut into windows, in which
 /// every token but the first is predicted. Arithmetic is `f32`. The inputs of quantized layers are
-/// rounded as each checkpoint declares; keys and values never are.
+/// rounded as each checkpoint declares; the KV cache never is.
 ///
 /// ```
 /// use microscale::Checkpoint;
@@ -43,19 +44,19 @@ const MAX_SAMPLED: usize = 1 << 21;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Evaluation {
-    /// Without one, the reference samples its own.
+    /// The text to score on. Without one, the reference samples its own.
     text: Option<Text>,
     windows: usize,
     window_len: usize,
 }
 
 impl Evaluation {
-    /// On the first 8 windows of 512 tokens of `text`.
+    /// Evaluates on the first 8 windows of 512 tokens of `text`.
     pub fn new(text: Text) -> Self {
         Self { text: Some(text), ..Self::self_sampled() }
     }
 
-    /// On 8 windows of 512 tokens that the reference samples itself, the same on every run.
+    /// Evaluates on 8 windows of 512 tokens that the reference samples, the same on every run.
     pub fn self_sampled() -> Self {
         Self { text: None, windows: 8, window_len: WINDOW }
     }
@@ -66,7 +67,7 @@ impl Evaluation {
         self
     }
 
-    /// The tokens in each window; at least two.
+    /// The number of tokens in each window; at least two.
     pub fn window_len(mut self, tokens: usize) -> Self {
         self.window_len = tokens;
         self
@@ -99,7 +100,7 @@ impl Evaluation {
     fn score(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
         let measure = || {
             let [reference, candidate] =
-                checkpoints.map(|own| Network::new(own, Activations::Dynamic));
+                checkpoints.map(|checkpoint| Network::new(checkpoint, Activations::Dynamic));
             let reference = reference?;
             let candidates = [candidate?];
             self.check(&reference, &candidates[0])?;
@@ -110,7 +111,8 @@ impl Evaluation {
         checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch().check()).and(score)
     }
 
-    /// Scores a model under each of some roundings, which are not made for one that cannot be run.
+    /// Scores `source` against itself under each fake quantization. `roundings` is called only once
+    /// the model is known to run.
     pub(crate) fn score_rounded(
         &self,
         source: &Checkpoint,
@@ -121,9 +123,9 @@ impl Evaluation {
         self.check(&reference, &reference)?;
         let tokens = self.tokens(&reference, monitor)?;
         let mut candidates = Vec::new();
-        for own in roundings()? {
+        for rounding in roundings()? {
             let mut candidate = Network::new(source, Activations::Dense)?;
-            candidate.weights.roundings = own;
+            candidate.weights.roundings = rounding;
             candidates.push(candidate);
         }
         self.measure(&reference, &candidates, &tokens, monitor)
@@ -131,8 +133,8 @@ impl Evaluation {
 
     fn check(&self, reference: &Network<'_>, candidate: &Network<'_>) -> Result<()> {
         ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
-        ensure!(self.window_len > 1, InvalidArgument, "a window needs two tokens to predict one");
-        let sizes = [reference, candidate].map(|own| own.weights.architecture.vocabulary_len);
+        ensure!(self.window_len > 1, InvalidArgument, "a window needs at least two tokens");
+        let sizes = [reference, candidate].map(|network| network.weights.architecture.vocabulary_len);
         ensure!(
             sizes[0] == sizes[1],
             Shape,
@@ -150,7 +152,7 @@ impl Evaluation {
         ensure!(
             len <= MAX_SAMPLED,
             InvalidArgument,
-            "a model samples at most {MAX_SAMPLED} tokens, not {len}"
+            "too many tokens to sample: {len}, and the limit is {MAX_SAMPLED}; ask for fewer windows"
         );
         let openings = Openings::new(&weights.architecture, Tokenizer::of(weights).ok().as_ref());
         let gemm = Gemm { precision: Precision::F32, monitor };
@@ -171,8 +173,8 @@ impl Evaluation {
         let mut steps = reference.head_parts()?.len();
         for network in [reference].into_iter().chain(candidates) {
             let model = &network.weights.architecture;
-            let bytes = Sizes::of(model).running(batch_len as f64);
-            check_memory("evaluating", bytes, "shorter windows take less")?;
+            let bytes = Sizes::of(model).forward_bytes(batch_len as f64);
+            check_memory("evaluating", bytes, "use shorter windows")?;
             steps += model.layers;
         }
         monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
@@ -180,19 +182,19 @@ impl Evaluation {
         let gemm = Gemm { precision: Precision::F32, monitor };
         let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
         for tokens in tokens.chunks(batch_len) {
-            let batch = Sequences { tokens, positions: 0..window_len, caches: &[] };
+            let batch = Sequences { tokens, positions: 0..window_len, kv_caches: &[] };
             let all = compare(reference, candidates, &batch, gemm)?;
             for (measures, comparisons) in measures.iter_mut().zip(all) {
                 let predicting =
-                    comparisons.chunks(window_len).flat_map(|own| &own[..window_len - 1]);
+                    comparisons.chunks(window_len).flat_map(|window| &window[..window_len - 1]);
                 measures.extend(predicting.map(Divergence::measures));
             }
         }
-        measures.iter().map(|own| Score::of(own)).collect()
+        measures.iter().map(|measures| Score::of(measures)).collect()
     }
 }
 
-/// A network that has run a batch up to its head.
+/// A network with the final hidden states of a batch, from which it computes logits by parts.
 struct Predictor<'a> {
     network: &'a Network<'a>,
     head: Vec<Projection>,
@@ -209,7 +211,7 @@ impl<'a> Predictor<'a> {
     }
 }
 
-/// For each candidate, its predictions beside the reference's at each position of a batch.
+/// Compares each candidate's prediction with the reference's, at every position of a batch.
 fn compare(
     reference: &Network<'_>,
     candidates: &[Network<'_>],
@@ -217,7 +219,7 @@ fn compare(
     gemm: Gemm<'_, '_>,
 ) -> Result<Vec<Vec<Divergence>>> {
     let reference = Predictor::new(reference, batch, gemm)?;
-    let candidates = candidates.iter().map(|own| Predictor::new(own, batch, gemm));
+    let candidates = candidates.iter().map(|candidate| Predictor::new(candidate, batch, gemm));
     let candidates = candidates.collect::<Result<Vec<_>>>()?;
     let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
     let mut all =

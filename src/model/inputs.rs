@@ -1,4 +1,5 @@
-//! Rounding the inputs of a quantized layer, as an engine does at run time.
+//! Activation quantization: fake-quantizing the inputs of a linear layer to MX, NVFP4 or FP8, as an
+//! inference engine does at run time. Evaluation and calibration both simulate it.
 
 use rayon::prelude::*;
 
@@ -14,9 +15,10 @@ use crate::family::short_name;
 use crate::kernel::Backend;
 use crate::tensor::Format;
 
+/// How the inputs of one linear layer are quantized and dequantized again.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum InputRounding {
-    /// Without a global scale, NVFP4 takes one from the inputs at hand.
+    /// An MX format or NVFP4. Without a global scale, NVFP4 computes one from the current inputs.
     Blocks {
         format: Format,
         rule: Option<ScaleRule>,
@@ -30,16 +32,16 @@ pub(super) enum InputRounding {
 }
 
 impl InputRounding {
-    /// By compressed-tensors' rules, unless one is named.
+    /// Rounding to a block format. `rule` defaults to compressed-tensors' scale rule for it.
     pub fn blocks(format: Format, rule: Option<ScaleRule>, global_scale: Option<f32>) -> Self {
         let usual =
             if format.element_type().bits() == 8 { ScaleRule::Rceil } else { ScaleRule::Even };
         Self::Blocks { format, rule: format.is_mx().then(|| rule.unwrap_or(usual)), global_scale }
     }
 
-    /// What the checkpoint declares for the inputs of a weight.
+    /// The activation quantization that the checkpoint's config declares for a weight's layer.
     pub fn declared(weights: &Weights<'_>, weight: &Slice) -> Result<Option<Self>> {
-        let tensor = weights.behind(weight);
+        let tensor = weights.stored_tensor(weight);
         let run = weight.first_run();
         let activations = &weights.checkpoint.activations();
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
@@ -54,12 +56,12 @@ impl InputRounding {
             Scheme::Fp8(scope, scale) => Some(Self::Fp8 { scope, scale, stored }),
             Scheme::Unknown(ref name) => tensor.blame(Err(error!(
                 Unsupported,
-                "its inputs are declared as {name}; only MX formats, nvfp4 and FP8 can be run"
+                "{name} activations cannot be simulated; only MX formats, nvfp4 and FP8 can"
             )))?,
         })
     }
 
-    /// NVFP4's, if it is fixed.
+    /// NVFP4's input global scale, if it is static.
     pub fn global_scale(self) -> Option<f32> {
         if let Self::Blocks { global_scale, .. } = self { global_scale } else { None }
     }
@@ -67,8 +69,8 @@ impl InputRounding {
     pub fn apply(self, inputs: &mut Matrix) {
         match self {
             Self::Blocks { format, rule, global_scale } => {
-                let of_nvfp4 = || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
-                let global_scale = if format.0 == BlockFormat::NVFP4 { of_nvfp4() } else { 1.0 };
+                let static_or_dynamic = || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
+                let global_scale = if format.0 == BlockFormat::NVFP4 { static_or_dynamic() } else { 1.0 };
                 round_to_blocks(inputs, &Encoder { global_scale, ..Encoder::new(format.0, rule) });
             }
             Self::Fp8 { scope, scale, stored } => {
@@ -107,21 +109,22 @@ fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
     values.iter_mut().for_each(|value| *value *= scale);
 }
 
-/// A declaration is for a weight that is stored as it says. Among several, names decide.
+/// The input scheme of the declaration (config group) whose weight scheme matches how `weight` is
+/// stored. If several match and disagree, their target module names decide.
 fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Option<&'a Scheme> {
-    let is_stored_so = |own: &&Declaration| match own.weights {
+    let matches_weight = |declaration: &&Declaration| match declaration.weights {
         Some(Scheme::Blocks { format, .. }) => weight.format() == format,
         Some(Scheme::Dense) => false,
         Some(_) => weight.format().is_none(),
         None => true,
     };
-    let fitting: Vec<_> = declarations.iter().filter(is_stored_so).collect();
-    let first = fitting.first().filter(|_| weight.is_quantized())?;
-    if fitting.iter().all(|own| own.inputs == first.inputs) {
+    let matching: Vec<_> = declarations.iter().filter(matches_weight).collect();
+    let first = matching.first().filter(|_| weight.is_quantized())?;
+    if matching.iter().all(|declaration| declaration.inputs == first.inputs) {
         return Some(&first.inputs);
     }
     let module = short_name(weight.name());
-    let named = fitting.iter().find(|own| own.names(module));
-    let found = named.or(fitting.iter().find(|own| own.is_general()));
-    found.map(|own| &own.inputs)
+    let named = matching.iter().find(|declaration| declaration.names(module));
+    let found = named.or(matching.iter().find(|declaration| declaration.is_general()));
+    found.map(|declaration| &declaration.inputs)
 }

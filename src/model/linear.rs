@@ -1,4 +1,4 @@
-//! The two kinds of module that have weights.
+//! Linear layers and RMSNorm: the two kinds of module in the forward pass that have weights.
 
 use std::borrow::Cow;
 
@@ -9,24 +9,25 @@ use super::vectors::{add_scaled, mean_square};
 use super::weights::{Projection, Slice, Weights};
 use crate::error::Result;
 
+/// A linear layer with its weights in memory as `f32`, and its activation quantization, if any.
 #[derive(Clone)]
 pub(super) struct Linear {
     pub stored: Projection,
-    /// One column for each output.
+    /// The weights, with one column for each output channel.
     pub weight: Matrix,
     pub bias: Option<Vec<f32>>,
     pub rounding: Option<InputRounding>,
 }
 
-/// A projection that can be applied.
-pub(super) trait Map: Sync {
+/// A linear layer that can be applied, whether its weights are in memory or streamed.
+pub(super) trait LinearOp: Sync {
     fn inputs(&self) -> usize;
 
     fn apply(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix>;
 }
 
 impl Linear {
-    /// It takes its inputs as they are.
+    /// Reads the weight and the bias. The result does not quantize its inputs.
     pub fn read(weights: &Weights<'_>, stored: &Projection) -> Result<Self> {
         let bias = stored.bias.as_ref().map(|bias| weights.read(bias)).transpose()?;
         Ok(Self {
@@ -38,7 +39,7 @@ impl Linear {
     }
 }
 
-impl Map for Linear {
+impl LinearOp for Linear {
     fn inputs(&self) -> usize {
         self.weight.rows()
     }
@@ -53,7 +54,7 @@ impl Map for Linear {
     }
 }
 
-impl Map for Box<dyn Map + '_> {
+impl LinearOp for Box<dyn LinearOp + '_> {
     fn inputs(&self) -> usize {
         (**self).inputs()
     }
@@ -71,7 +72,7 @@ pub(super) fn rounded(inputs: &Matrix, rounding: Option<InputRounding>) -> Cow<'
     inputs
 }
 
-/// An RMS norm.
+/// An RMSNorm.
 pub(super) struct Norm {
     pub stored: Slice,
     pub weight: Vec<f32>,
@@ -89,7 +90,7 @@ impl Norm {
         values
     }
 
-    /// Each run as long as the weight is normalized on its own.
+    /// Normalizes each chunk of the weight's length separately, as per-head QK norms need.
     pub fn normalize(&self, values: &mut [f32]) {
         for run in values.chunks_exact_mut(self.weight.len()) {
             let scale = (mean_square(run) + self.epsilon).sqrt().recip();

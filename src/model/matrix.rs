@@ -1,4 +1,4 @@
-//! A matrix whose columns follow each other in memory.
+//! The column-major `f32` matrix that holds activations, weights, gradients and Hessians.
 //!
 //! Activations have one column for each token, and weights one column for each output.
 
@@ -21,7 +21,7 @@ impl Matrix {
         Self { rows, columns, values: vec![0.0; rows * columns] }
     }
 
-    /// `fill` is given each column, and its index.
+    /// Builds a matrix in parallel. `fill` is given the index and the values of each column.
     pub fn by_columns(
         rows: usize,
         columns: usize,
@@ -61,13 +61,13 @@ impl Matrix {
         ArrayViewMut2::from_shape(shape, &mut self.values).expect("they fill it")
     }
 
-    /// Edits each column, given its index.
+    /// Edits the columns in parallel. `edit` is given the index and the values of each.
     pub fn edit_columns(&mut self, edit: impl Fn(usize, &mut [f32]) + Sync) {
         // Waking another thread costs as much as this many values.
-        const SHARED_FROM: usize = 1 << 15;
+        const MIN_VALUES_PER_TASK: usize = 1 << 15;
         let columns = self.values.par_chunks_mut(self.rows).enumerate();
         columns
-            .with_min_len(SHARED_FROM.div_ceil(self.rows))
+            .with_min_len(MIN_VALUES_PER_TASK.div_ceil(self.rows))
             .for_each(|(index, column)| edit(index, column));
     }
 

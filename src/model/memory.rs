@@ -1,4 +1,5 @@
-//! Checking before the work that its memory is available, since running out would abort the process.
+//! Checking that evaluation or calibration will fit in memory before it starts, since running out
+//! would abort the process.
 
 use std::fs;
 use std::hint::black_box;
@@ -8,7 +9,7 @@ use bytesize::ByteSize;
 
 use crate::error::{Result, ensure};
 
-/// `advice` says what would take less.
+/// Fails unless `bytes` fit the cgroup limit and can be allocated. `advice` says how to need less.
 pub(super) fn check_memory(work: &str, bytes: f64, advice: &str) -> Result<()> {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limit = cgroup_limit("/sys/fs/cgroup".as_ref(), &membership);

@@ -1,7 +1,8 @@
-//! Running language models on text, to measure what quantizing loses and to lose less.
+//! Running language models on the CPU: evaluation (perplexity, KL divergence) and calibration (GPTQ
+//! with AWQ-style smoothing).
 //!
-//! `docs/accuracy.md` lists the families, which may be in any layout. Weights are read as they are
-//! needed: a layer's attention, its MLP, or one expert.
+//! `docs/accuracy.md` lists the supported model families, which may be in any layout. Weights are
+//! read as they are needed: a layer's attention, its MLP, or one expert.
 
 mod assembly;
 mod attention;
@@ -35,5 +36,5 @@ pub(crate) use roundings::Roundings;
 pub use score::{FormatScore, FormatScores, Score};
 pub use text::Text;
 
-/// The tokens that a model sees at once, unless it is told otherwise.
+/// The default window length: the number of tokens that a model sees at once.
 const WINDOW: usize = 512;

@@ -1,4 +1,5 @@
-//! The forward pass of a decoder, from tokens to logits.
+//! The forward pass of a decoder-only transformer, from tokens to logits. Evaluation, sampling and
+//! calibration all run it; weights are read from the checkpoint one sublayer at a time.
 
 use std::ops::Range;
 
@@ -6,9 +7,9 @@ use super::assembly::Layer;
 use super::attention::KvCache;
 use super::gemm::Gemm;
 use super::inputs::InputRounding;
-use super::linear::{Linear, Map, Norm};
+use super::linear::{Linear, LinearOp, Norm};
 use super::matrix::Matrix;
-use super::streamed::map_for;
+use super::streamed::linear_op_for;
 use super::sublayer::{Branch, Sublayer};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
@@ -17,9 +18,10 @@ use crate::error::{Locate, Result, ensure};
 use crate::family::wiring::Wiring;
 use crate::region::cut;
 
-/// The tokens of the vocabulary whose logits are in memory together.
+/// The number of vocabulary rows in one part of the output head (`lm_head`).
 pub(super) const HEAD_PART_LEN: usize = 2048;
 
+/// A checkpoint that has been checked to be a supported decoder, and can be run.
 pub(super) struct Network<'a> {
     pub weights: Weights<'a>,
     pub wiring: Wiring,
@@ -27,14 +29,14 @@ pub(super) struct Network<'a> {
     activations: Activations,
 }
 
-/// Sequences that go through a network side by side.
+/// A batch of sequences of equal length.
 pub(super) struct Sequences<'a> {
-    /// One sequence after another.
+    /// The token ids, one sequence after another.
     pub tokens: &'a [u32],
-    /// Those of each sequence.
+    /// The positions that every sequence has in this pass.
     pub positions: Range<usize>,
-    /// For each layer, one for each sequence. Sequences that start at zero need none.
-    pub caches: &'a [Vec<KvCache>],
+    /// The KV caches, by layer and then by sequence. Empty for a single pass from position zero.
+    pub kv_caches: &'a [Vec<KvCache>],
 }
 
 impl<'a> Network<'a> {
@@ -55,7 +57,7 @@ impl<'a> Network<'a> {
         (0..self.weights.architecture.layers).map(|index| Layer { network: self, index })
     }
 
-    /// Those of every branch.
+    /// The projections of every attention, MLP and expert, without routers or the head.
     pub fn projections(&self) -> impl Iterator<Item = Projection> {
         let branches = self.layers().flat_map(|layer| layer.branches()).flatten();
         branches.flat_map(|branch| branch.inputs.into_iter().chain([branch.output]))
@@ -72,7 +74,7 @@ impl<'a> Network<'a> {
             ensure!(
                 rows.contains(&token),
                 InvalidFile,
-                "the tokenizer gave token {token}, but the model has {}",
+                "the tokenizer gave token id {token}, but the model's vocabulary has only {} tokens",
                 rows.end
             );
             self.weights.read_region(&view, &geometry.region_of(token..token + 1), &mut row)?;
@@ -81,13 +83,13 @@ impl<'a> Network<'a> {
         Ok(Matrix::from_values(geometry.row_len, stream))
     }
 
-    /// What the output head reads. Each layer is one unit of progress.
+    /// Returns the hidden states after the final norm. Each layer is one unit of progress.
     pub fn run(&self, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let mut stream = self.embed(batch.tokens)?;
         for layer in self.layers() {
-            let caches = batch.caches.get(layer.index).map_or(&[][..], Vec::as_slice);
+            let kv_caches = batch.kv_caches.get(layer.index).map_or(&[][..], Vec::as_slice);
             for sublayer in layer.sublayers(batch.positions.clone())? {
-                self.run_sublayer(&sublayer, &mut stream, caches, gemm)?;
+                self.run_sublayer(&sublayer, &mut stream, kv_caches, gemm)?;
             }
             gemm.monitor.advance(1)?;
         }
@@ -99,10 +101,10 @@ impl<'a> Network<'a> {
         &self,
         sublayer: &Sublayer,
         stream: &mut Matrix,
-        caches: &[KvCache],
+        kv_caches: &[KvCache],
         gemm: Gemm<'_, '_>,
     ) -> Result<()> {
-        let sum = self.sum_of_branches(sublayer, &sublayer.normalize(stream), caches, gemm)?;
+        let sum = self.sum_of_branches(sublayer, &sublayer.normalize(stream), kv_caches, gemm)?;
         sublayer.finish(stream, sum);
         Ok(())
     }
@@ -111,7 +113,7 @@ impl<'a> Network<'a> {
         &self,
         sublayer: &Sublayer,
         normed: &Matrix,
-        caches: &[KvCache],
+        kv_caches: &[KvCache],
         gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
         let mut sum = Matrix::zeros(normed.rows(), normed.columns());
@@ -120,8 +122,8 @@ impl<'a> Network<'a> {
                 continue;
             }
             let inputs = routed.gather(normed);
-            let branch = branch.try_map(|stored| map_for(inputs.columns(), self, stored))?;
-            routed.add_to(&mut sum, &sublayer.run(&branch, &inputs, caches, gemm)?);
+            let branch = branch.try_map(|stored| linear_op_for(inputs.columns(), self, stored))?;
+            routed.add_to(&mut sum, &sublayer.run(&branch, &inputs, kv_caches, gemm)?);
         }
         Ok(sum)
     }
@@ -129,13 +131,13 @@ impl<'a> Network<'a> {
     /// The output head, in parts, so that memory does not grow with the vocabulary.
     pub fn head_parts(&self) -> Result<Vec<Projection>> {
         let head = self.weights.head().in_file(self.weights.checkpoint.path())?;
-        Ok(in_parts(&head).collect())
+        Ok(split_head(&head).collect())
     }
 
-    /// Those of one part of the head.
+    /// The logits of one part of the output head.
     pub fn logits(&self, part: &Projection, hidden: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let Wiring { logit_scale, logit_cap, .. } = self.wiring;
-        let mut logits = map_for(hidden.columns(), self, part)?.apply(hidden, gemm)?;
+        let mut logits = linear_op_for(hidden.columns(), self, part)?.apply(hidden, gemm)?;
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);
             if let Some(cap) = logit_cap {
@@ -169,7 +171,7 @@ impl<'a> Network<'a> {
     }
 }
 
-pub(super) fn in_parts(head: &Projection) -> impl Iterator<Item = Projection> {
+pub(super) fn split_head(head: &Projection) -> impl Iterator<Item = Projection> {
     cut(0..head.outputs(), HEAD_PART_LEN).map(|tokens| head.part(tokens))
 }
 
@@ -190,14 +192,14 @@ mod tests {
         for name in fixture.tensors().iter().map(|tensor| tensor.name()) {
             let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
             let network = Network::new(&checkpoint, Activations::Dense).unwrap();
-            let caches = network.layers().filter(|_| step < LEN);
-            let caches: Vec<_> =
-                caches.map(|_| [0, 0].map(KvCache::with_capacity).into()).collect();
+            let kv_caches = network.layers().filter(|_| step < LEN);
+            let kv_caches: Vec<_> =
+                kv_caches.map(|_| [0, 0].map(KvCache::with_capacity).into()).collect();
             let mut logits = Vec::new();
             for positions in cut(0..LEN, step) {
-                let own = positions.clone().map(|position| (position * position % 283) as u32);
-                let tokens: Vec<_> = own.clone().map(|token| token / 2).chain(own).collect();
-                let batch = Sequences { tokens: &tokens, positions, caches: &caches };
+                let second = positions.clone().map(|position| (position * position % 283) as u32);
+                let tokens: Vec<_> = second.clone().map(|token| token / 2).chain(second).collect();
+                let batch = Sequences { tokens: &tokens, positions, kv_caches: &kv_caches };
                 let hidden = network.run(&batch, gemm).unwrap();
                 let both = network.logits(&network.head_parts().unwrap()[0], &hidden, gemm);
                 let both = both.unwrap().values;
@@ -221,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn so_do_steps_from_a_cache() {
+    fn decoding_with_a_kv_cache_gives_the_logits_of_transformers() {
         assert_logits_are_those_of_transformers(1);
     }
 }

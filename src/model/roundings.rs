@@ -1,4 +1,5 @@
-//! Quantizing a model's weights in memory, as they are read.
+//! Fake quantization of weights: round-to-nearest in memory as they are read, so that a format can
+//! be scored without writing a checkpoint.
 
 use std::collections::HashMap;
 
@@ -7,18 +8,18 @@ use crate::family::{Run, View};
 use crate::kernel::Backend;
 use crate::region::Region;
 
-/// They go by the index of a stored tensor.
+/// The encoder of each tensor that is to be fake-quantized, by its index in the checkpoint.
 #[derive(Default)]
 pub(crate) struct Roundings(HashMap<usize, RowEncoders>);
 
 struct RowEncoders {
     encoder: Encoder,
-    /// One for each stored row.
+    /// The global scale of each stored row.
     global_scales: Vec<f32>,
 }
 
 impl Roundings {
-    /// The encoders of one tensor differ at most in their global scales.
+    /// Sets the encoder of some rows. One tensor's encoders differ at most in their global scales.
     pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
         let new =
             || RowEncoders { encoder: *encoder, global_scales: vec![1.0; source.geometry.rows()] };

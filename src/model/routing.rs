@@ -1,37 +1,38 @@
-//! Which tokens pass through which branch, and with what routing weight.
+//! MoE routing: the router's top-k choice of experts for each token, with their routing weights,
+//! and gathering and scattering each expert's tokens.
 
 use std::borrow::Cow;
 
 use rayon::prelude::*;
 
 use super::gemm::Gemm;
-use super::linear::{Linear, Map};
+use super::linear::{Linear, LinearOp};
 use super::matrix::Matrix;
 use super::vectors::{add_scaled, sigmoid, softmax};
 use crate::error::Result;
 
-/// Chooses some experts for each token.
+/// A MoE router, which chooses `top_k` experts for each token.
 pub(super) struct Router {
     pub linear: Linear,
-    pub used: usize,
+    pub top_k: usize,
     pub normalizes_routing_weights: bool,
 }
 
-/// The tokens of one branch, in order.
+/// The tokens that are routed to one branch (an expert, an MLP or attention), in ascending order.
 #[derive(Clone, Default)]
 pub(super) struct RoutedTokens {
     pub tokens: Vec<usize>,
-    /// What the branch's output is multiplied by, for each of them.
+    /// The multiplier of the branch's output, for each token.
     pub routing_weights: Vec<f32>,
 }
 
 impl Router {
-    /// The share of each expert.
+    /// The tokens of each expert, with their routing weights.
     pub fn route(&self, inputs: &Matrix, gemm: Gemm<'_, '_>) -> Result<Vec<RoutedTokens>> {
         let mut scores = self.linear.apply(inputs, gemm.exact())?;
         let experts = scores.rows();
         let choices: Vec<_> =
-            scores.values.par_chunks_mut(experts).map(|own| self.choose(own)).collect();
+            scores.values.par_chunks_mut(experts).map(|scores| self.choose(scores)).collect();
         let mut routed_tokens = vec![RoutedTokens::default(); experts];
         for (token, chosen) in choices.into_iter().enumerate() {
             for (expert, routing_weight) in chosen {
@@ -46,7 +47,7 @@ impl Router {
     fn choose(&self, scores: &mut [f32]) -> Vec<(usize, f32)> {
         let mut experts: Vec<_> = (0..scores.len()).collect();
         experts.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        experts.truncate(self.used);
+        experts.truncate(self.top_k);
         softmax(scores, None);
         let chosen = experts.iter().map(|&expert| scores[expert]);
         let total = if self.normalizes_routing_weights { chosen.sum() } else { 1.0 };
@@ -55,7 +56,7 @@ impl Router {
 }
 
 impl RoutedTokens {
-    /// Every token, with the routing weight that a router of one output gives it, or else in full.
+    /// All tokens, with routing weights from the shared expert's sigmoid gate, or else of 1.
     pub fn of_all(inputs: &Matrix, router: Option<&Linear>, gemm: Gemm<'_, '_>) -> Result<Self> {
         let routing_weights = match router {
             Some(router) => {
@@ -66,22 +67,22 @@ impl RoutedTokens {
         Ok(Self { tokens: (0..inputs.columns()).collect(), routing_weights })
     }
 
-    /// Zero for a token that it lacks.
+    /// The routing weight of a token, which is zero if it is not routed here.
     pub fn routing_weight_of(&self, token: usize) -> f32 {
         self.tokens.binary_search(&token).map_or(0.0, |index| self.routing_weights[index])
     }
 
-    /// Its columns of a matrix of all tokens.
+    /// Gathers the routed tokens' columns from a matrix of all tokens.
     pub fn gather<'a>(&self, all: &'a Matrix) -> Cow<'a, Matrix> {
         if self.tokens.len() == all.columns() {
             return Cow::Borrowed(all);
         }
         let copy =
-            |index: usize, own: &mut [f32]| own.copy_from_slice(all.column(self.tokens[index]));
+            |index: usize, column: &mut [f32]| column.copy_from_slice(all.column(self.tokens[index]));
         Cow::Owned(Matrix::by_columns(all.rows(), self.tokens.len(), copy))
     }
 
-    /// Adds the branch's outputs, under their routing weights, to the sums of all tokens.
+    /// Adds the branch's outputs, times their routing weights, to the sums of all tokens.
     pub fn add_to(&self, sums: &mut Matrix, outputs: &Matrix) {
         sums.edit_columns(|token, sum| {
             if let Ok(index) = self.tokens.binary_search(&token) {

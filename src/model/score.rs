@@ -1,4 +1,4 @@
-//! What an evaluation comes to.
+//! The results of an evaluation (perplexity, KL divergence, top-1 agreement), and their tables.
 
 use serde::Serialize;
 
@@ -11,44 +11,44 @@ use crate::error::{Result, ensure};
 use crate::table::table;
 use crate::tensor::Format;
 
-/// The result of an [`Evaluation`](super::Evaluation). Standard errors treat predictions as independent, so they
-/// are a lower bound.
+/// The result of an [`Evaluation`](super::Evaluation). Standard errors treat predictions as
+/// independent, so they are a lower bound.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Score {
     /// The perplexity of the reference.
     pub ppl_original: f64,
-    /// Its standard error.
+    /// The standard error of `ppl_original`.
     pub ppl_original_stderr: f64,
     /// The perplexity of the candidate.
     pub ppl: f64,
-    /// Its standard error.
+    /// The standard error of `ppl`.
     pub ppl_stderr: f64,
     /// The mean KL divergence of the candidate from the reference, in nats.
     pub kl: f64,
-    /// Its standard error.
+    /// The standard error of `kl`.
     pub kl_stderr: f64,
     /// The share of predictions whose most likely token is the same.
     pub top1: f64,
-    /// Its standard error.
+    /// The standard error of `top1`.
     pub top1_stderr: f64,
     /// The number of predictions.
     pub predictions: usize,
 }
 
-/// What quantizing to one format would give.
+/// The size and the score that quantizing to one format would give.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FormatScore {
     /// The format.
     pub format: Format,
-    /// The layout that it would be written in.
+    /// The layout that the checkpoint would be written in.
     pub layout: Layout,
     /// The size of the weight files.
     pub output_bytes: u64,
     /// The bits stored for each weight of the whole model.
     pub bits_per_weight: f64,
-    /// Against the original. In JSON its fields stand beside the others.
+    /// The score against the original. In JSON its fields are flattened into this object.
     #[serde(flatten)]
     pub score: Score,
 }
@@ -56,17 +56,17 @@ pub struct FormatScore {
 impl Score {
     pub(super) fn of(measures: &[Measures]) -> Result<Self> {
         ensure!(
-            measures.iter().all(|own| (own.kl + own.losses[0] + own.losses[1]).is_finite()),
+            measures.iter().all(|token| (token.kl + token.losses[0] + token.losses[1]).is_finite()),
             NonFinite,
-            "a model predicts NaN or infinity"
+            "one of the models gives NaN or infinite logits"
         );
         let perplexity = |model: usize| {
-            let (loss, error) = mean_and_error(measures.iter().map(|own| own.losses[model]));
+            let (loss, error) = mean_and_error(measures.iter().map(|token| token.losses[model]));
             (loss.exp(), loss.exp() * error)
         };
         let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] = [0, 1].map(perplexity);
-        let (kl, kl_stderr) = mean_and_error(measures.iter().map(|own| own.kl));
-        let (top1, top1_stderr) = mean_and_error(measures.iter().map(|own| own.agrees.into()));
+        let (kl, kl_stderr) = mean_and_error(measures.iter().map(|token| token.kl));
+        let (top1, top1_stderr) = mean_and_error(measures.iter().map(|token| token.agrees.into()));
         Ok(Self {
             ppl_original,
             ppl_original_stderr,
@@ -91,21 +91,21 @@ fn mean_and_error(samples: impl ExactSizeIterator<Item = f64> + Clone) -> (f64, 
 /// The scores of several formats, which print as one table.
 #[derive(Clone, Debug, Serialize)]
 pub struct FormatScores {
-    /// One for each format.
+    /// The score of each format.
     pub formats: Vec<FormatScore>,
 }
 
 impl fmt::Display for FormatScores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rows = self.formats.iter().map(|own| {
+        let rows = self.formats.iter().map(|row| {
             vec![
-                own.format.to_string(),
-                ByteSize(own.output_bytes).display().si().to_string(),
-                format!("{:.2}", own.bits_per_weight),
-                format!("{:.4}", own.score.kl),
-                format!("{:.4}", own.score.kl_stderr),
-                format!("{:.4}", own.score.top1),
-                format!("{:.4}", own.score.ppl),
+                row.format.to_string(),
+                ByteSize(row.output_bytes).display().si().to_string(),
+                format!("{:.2}", row.bits_per_weight),
+                format!("{:.4}", row.score.kl),
+                format!("{:.4}", row.score.kl_stderr),
+                format!("{:.4}", row.score.top1),
+                format!("{:.4}", row.score.ppl),
             ]
         });
         let header = ["Format", "Size", "Bits", "KL", "Std. error", "Top-1", "Perplexity"];

@@ -1,31 +1,33 @@
-//! The sizes of a model that decide the memory and the time that running it takes.
+//! A model's dimensions, and the peak memory of a forward or backward pass over it. Evaluation and
+//! calibration use them to check memory and estimate time before they start.
 
 use super::network::HEAD_PART_LEN;
 use crate::family::Architecture;
 use crate::family::decoder::Function;
 
-/// What a process takes before it runs a model, with a large tokenizer.
+/// The memory that the process takes before it runs a model, with a large tokenizer.
 const OVERHEAD_BYTES: f64 = 80e6;
 
+/// The dimensions that memory and time depend on, as `f64` for estimates.
 #[derive(Debug)]
 pub(super) struct Sizes {
     pub hidden: f64,
     pub vocabulary: f64,
-    /// The keys and values of one token, in all layers.
-    pub cached: f64,
-    /// Those of every layer.
+    /// The number of values that one token adds to the KV cache, over all layers.
+    pub kv_cache_per_token: f64,
+    /// The branches of all layers.
     pub branches: Vec<Branches>,
 }
 
-/// The branches of one kind in one layer.
+/// The branches of one kind in one layer: its attention, its MLP, or its routed experts.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Branches {
     pub count: f64,
-    /// How many of them a token passes through.
+    /// The number of these branches that a token passes through (top-k, for experts).
     pub used: f64,
-    /// The outputs of one's input projections, together.
+    /// The output channels of one branch's input projections, together.
     pub projected: f64,
-    /// The inputs of one's output projection.
+    /// The input channels of one branch's output projection.
     pub combined: f64,
     pub attends: bool,
 }
@@ -57,36 +59,36 @@ impl Sizes {
         Self {
             hidden: model.hidden_len as f64,
             vocabulary: model.vocabulary_len as f64,
-            cached: 2.0 * keys * model.layers as f64,
+            kv_cache_per_token: 2.0 * keys * model.layers as f64,
             branches: branches.collect(),
         }
     }
 
-    /// The weights of one branch.
-    pub fn weights(&self, own: Branches) -> f64 {
-        self.hidden * (own.projected + own.combined)
+    /// The number of weights in one branch.
+    pub fn weights(&self, branch: Branches) -> f64 {
+        self.hidden * (branch.projected + branch.combined)
     }
 
-    /// The bytes of a process that holds, at its peak, so many values for some kind of branch.
+    /// The peak bytes of the process, given the number of `f32` values that each branch needs.
     pub fn peak_bytes(&self, values: impl Fn(Branches) -> f64) -> f64 {
         let peak = self.branches.iter().copied().map(values).fold(0.0, f64::max);
         OVERHEAD_BYTES + peak * size_of::<f32>() as f64
     }
 
-    /// The bytes that a backward pass over so many tokens takes, with the Hessian of its inputs.
-    pub fn going_back(&self, tokens: f64) -> f64 {
-        let layers = self.branches.iter().filter(|own| own.attends).count() as f64;
-        self.peak_bytes(|own| {
-            let layer = self.weights(own) + 3.0 * tokens * (own.projected + own.combined);
-            let hessian = 3.0 * own.combined.max(self.hidden).powi(2);
+    /// The peak bytes of a backward pass over `tokens` tokens, including an input Hessian.
+    pub fn backward_bytes(&self, tokens: f64) -> f64 {
+        let layers = self.branches.iter().filter(|branch| branch.attends).count() as f64;
+        self.peak_bytes(|branch| {
+            let layer = self.weights(branch) + 3.0 * tokens * (branch.projected + branch.combined);
+            let hessian = 3.0 * branch.combined.max(self.hidden).powi(2);
             layer + hessian + (layers + 10.0) * tokens * self.hidden
         })
     }
 
-    /// The bytes that a forward pass over so many tokens takes.
-    pub fn running(&self, tokens: f64) -> f64 {
-        self.peak_bytes(|own| {
-            let layer = self.weights(own) + tokens * (own.projected + own.combined);
+    /// The peak bytes of a forward pass over `tokens` tokens.
+    pub fn forward_bytes(&self, tokens: f64) -> f64 {
+        self.peak_bytes(|branch| {
+            let layer = self.weights(branch) + tokens * (branch.projected + branch.combined);
             layer.max(2.0 * tokens * HEAD_PART_LEN as f64) + 5.0 * tokens * self.hidden
         })
     }

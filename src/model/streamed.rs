@@ -1,28 +1,29 @@
-//! A projection whose weights are read while it is applied, a part at a time.
+//! A linear layer whose weights are read a few rows at a time while it is applied, for the small
+//! batches of token-by-token sampling.
 //!
-//! With few tokens, getting at a weight takes longer than using it. A part is decoded, used and
-//! dropped without leaving the cache.
+//! With few tokens, reading a weight takes longer than multiplying by it. So each part is decoded,
+//! used and dropped while it is still in the CPU cache.
 
 use rayon::prelude::*;
 
 use super::gemm::{Gemm, PANEL_LEN};
-use super::linear::{Linear, Map, rounded};
+use super::linear::{Linear, LinearOp, rounded};
 use super::matrix::Matrix;
 use super::network::Network;
 use super::weights::Projection;
 use crate::error::Result;
 use crate::region::cut;
 
-/// The most tokens that weights are streamed for. A batch of sampled passages is within it.
+/// The most tokens for which weights are streamed. One decoding step of a sampling batch fits.
 const FEW_TOKENS: usize = 128;
 const PART_LEN: usize = 2 * PANEL_LEN;
 
-/// A projection that is ready for so many tokens: streamed for few, and read whole for more.
-pub(super) fn map_for<'a>(
+/// A linear layer for a batch of `tokens`: streamed for few tokens, and read whole for more.
+pub(super) fn linear_op_for<'a>(
     tokens: usize,
     network: &'a Network<'a>,
     stored: &'a Projection,
-) -> Result<Box<dyn Map + 'a>> {
+) -> Result<Box<dyn LinearOp + 'a>> {
     if tokens > FEW_TOKENS {
         return Ok(Box::new(network.linear(stored)?));
     }
@@ -34,7 +35,7 @@ struct Streamed<'a> {
     stored: &'a Projection,
 }
 
-impl Map for Streamed<'_> {
+impl LinearOp for Streamed<'_> {
     fn inputs(&self) -> usize {
         self.stored.inputs()
     }
@@ -46,7 +47,7 @@ impl Map for Streamed<'_> {
             let part = Linear::read(&self.network.weights, &self.stored.part(part))?;
             part.apply(&inputs, gemm)
         };
-        // In order, so that the same fault is reported every time.
+        // In order, so that the same error is reported every time.
         let parts: Vec<_> = parts.into_par_iter().map(apply).collect();
         let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
         Ok(Matrix::by_columns(self.stored.outputs(), inputs.columns(), |token, outputs| {

@@ -1,9 +1,10 @@
-//! Half a decoder layer, in steps that calibration can come between.
+//! The forward pass of a sublayer (attention or MLP, with its norms), split into steps so that
+//! calibration can quantize projections between them.
 //!
-//! Attention, a dense MLP and a mixture of experts all have one shape:
+//! Attention, a plain MLP and a mixture of experts (MoE) all have one shape:
 //!
 //! ```text
-//! stream += residual_scale * output_norm(sum over branches of routing weight * branch(norm(stream)))
+//! stream += residual_scale * output_norm(Σ routing_weight * branch(norm(stream)))
 //! branch(x) = output(combine(inputs[0](x), inputs[1](x), ..))
 //! ```
 
@@ -11,7 +12,7 @@ use rayon::prelude::*;
 
 use super::attention::{Attention, KvCache};
 use super::gemm::Gemm;
-use super::linear::{Linear, Map, Norm};
+use super::linear::{Linear, LinearOp, Norm};
 use super::matrix::Matrix;
 use super::routing::{RoutedTokens, Router};
 use super::vectors::sigmoid;
@@ -21,27 +22,30 @@ use crate::family::decoder::Activation;
 use crate::family::wiring::Wiring;
 use crate::kernel::Backend;
 
-/// The tokens whose projections are combined while they are still in the cache.
+/// The number of tokens whose projections are combined while they are still in the CPU cache.
 const CHUNK_LEN: usize = 512;
 
+/// Attention or an MLP, with its norms and MoE routers.
 pub(super) struct Sublayer {
     pub norm: Option<Norm>,
     pub router: Option<Router>,
-    /// It weighs the branch that every token passes through.
+    /// The sigmoid gate of the shared expert, which every token passes through.
     pub shared_router: Option<Linear>,
-    /// The experts, and then that branch. They are read one at a time.
+    /// The routed experts, if any, then the branch that all tokens take. Each is read when it runs.
     pub branches: Vec<Branch<Projection>>,
     pub combination: Combination,
     pub output_norm: Option<Norm>,
     pub residual_scale: f32,
 }
 
+/// The projections of one attention, one MLP or one expert.
 pub(super) struct Branch<P> {
-    /// Queries, keys and values; or gate and up.
+    /// The query, key and value projections; or the gate and up projections.
     pub inputs: Vec<P>,
     pub output: P,
 }
 
+/// The step between a branch's input and output projections: attention, or a GLU such as SwiGLU.
 pub(super) enum Combination {
     Attention(Box<Attention>),
     Gated(Activation, Wiring),
@@ -55,7 +59,7 @@ impl<P> Branch<P> {
 }
 
 impl Sublayer {
-    /// What the routers and the branches read.
+    /// The normalized residual stream, which the routers and the branches read.
     pub fn normalize(&self, stream: &Matrix) -> Matrix {
         Matrix::by_columns(stream.rows(), stream.columns(), |token, values| {
             values.copy_from_slice(stream.column(token));
@@ -65,7 +69,7 @@ impl Sublayer {
         })
     }
 
-    /// The share of each branch.
+    /// The tokens of each branch, with their routing weights.
     pub fn route(&self, normed: &Matrix, gemm: Gemm<'_, '_>) -> Result<Vec<RoutedTokens>> {
         let routed = self.router.as_ref().map(|router| router.route(normed, gemm));
         let mut routed_tokens = routed.transpose()?.unwrap_or_default();
@@ -75,12 +79,12 @@ impl Sublayer {
         Ok(routed_tokens)
     }
 
-    /// What a branch's output projection reads. `caches` has one for each sequence, or none.
+    /// The inputs of a branch's output projection. `kv_caches` has one per sequence, or is empty.
     pub fn combine(
         &self,
-        branch: &Branch<impl Map>,
+        branch: &Branch<impl LinearOp>,
         inputs: &Matrix,
-        caches: &[KvCache],
+        kv_caches: &[KvCache],
         gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
         let sequence_len = match &self.combination {
@@ -92,26 +96,26 @@ impl Sublayer {
         let chunk_len = tokens * combined.rows();
         let chunks = combined.values.par_chunks_mut(chunk_len).enumerate();
         chunks.zip(inputs.values.par_chunks(tokens * inputs.rows())).try_for_each(
-            |((chunk, combined), own)| {
-                let own = Matrix::from_values(inputs.rows(), own.to_vec());
-                let projected = branch.inputs.iter().map(|linear| linear.apply(&own, gemm));
-                let caches = caches.get(chunk * tokens / sequence_len..).unwrap_or_default();
-                self.combination.apply(projected.collect::<Result<_>>()?, caches, combined);
+            |((chunk, combined), chunk_inputs)| {
+                let chunk_inputs = Matrix::from_values(inputs.rows(), chunk_inputs.to_vec());
+                let projected = branch.inputs.iter().map(|linear| linear.apply(&chunk_inputs, gemm));
+                let kv_caches = kv_caches.get(chunk * tokens / sequence_len..).unwrap_or_default();
+                self.combination.apply(projected.collect::<Result<_>>()?, kv_caches, combined);
                 Result::<()>::Ok(())
             },
         )?;
         Ok(combined)
     }
 
-    /// What a branch gives.
+    /// The outputs of a branch, before routing weights.
     pub fn run(
         &self,
-        branch: &Branch<impl Map>,
+        branch: &Branch<impl LinearOp>,
         inputs: &Matrix,
-        caches: &[KvCache],
+        kv_caches: &[KvCache],
         gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
-        branch.output.apply(&self.combine(branch, inputs, caches, gemm)?, gemm)
+        branch.output.apply(&self.combine(branch, inputs, kv_caches, gemm)?, gemm)
     }
 
     /// Adds the sum over the branches to the residual stream.
@@ -124,11 +128,11 @@ impl Sublayer {
 }
 
 impl Combination {
-    pub fn apply(&self, projected: Vec<Matrix>, caches: &[KvCache], combined: &mut [f32]) {
+    pub fn apply(&self, projected: Vec<Matrix>, kv_caches: &[KvCache], combined: &mut [f32]) {
         match self {
             Self::Attention(attention) => {
                 let projected = projected.try_into().ok().expect("queries, keys and values");
-                combined.copy_from_slice(&attention.mix(projected, caches).values);
+                combined.copy_from_slice(&attention.forward(projected, kv_caches).values);
             }
             Self::Gated(activation, wiring) => {
                 gate(*activation, wiring, [&projected[0].values, &projected[1].values], combined);
@@ -136,8 +140,8 @@ impl Combination {
         }
     }
 
-    /// For each channel of the result, the output of the last input projection that it is
-    /// proportional to, if there is such a thing.
+    /// For each channel of the result, the output channel of the last input projection (value or
+    /// up) that it is linear in. Smoothing folds scales into those. `None` if a clamp is between.
     pub fn linear_sources(&self, outputs: usize, channels: usize) -> Option<Vec<usize>> {
         match self {
             Self::Attention(attention) if attention.wiring.attention_limit.is_none() => {
@@ -156,7 +160,7 @@ impl Combination {
 }
 
 fn gate(activation: Activation, wiring: &Wiring, [gates, ups]: [&[f32]; 2], combined: &mut [f32]) {
-    /// Twice the root of two over pi: GELU's usual approximation is a sigmoid of a cubic.
+    /// `2 √(2/π)`: GELU's tanh approximation, written as a sigmoid of a cubic.
     const GELU_SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
     let Wiring { gate_slope, gate_limit, .. } = *wiring;
     let each = combined.iter_mut().zip(gates.iter().zip(ups));

@@ -1,4 +1,5 @@
-//! Arithmetic on slices, written so that it is vectorized. Every instruction set gives the same bits.
+//! Vectorized arithmetic on `f32` slices for the forward and backward passes: dot products,
+//! softmax, sigmoid and soft-capping. Every instruction set gives the same bits.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x16};
@@ -23,38 +24,38 @@ pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
     sum[0]
 }
 
-/// Adds to each sum the product of its row with `vector`.
+/// Adds to each sum the dot product of its row with `vector`.
 pub(super) fn add_dots(sums: &mut [f32], rows: &[&[f32]], vector: &[f32]) {
     let (whole, rest) = vector.as_chunks::<LANES>();
     // Left to the compiler, short rows are multiplied one value at a time.
     dispatch!(Backend::current().vector_level(), simd => {
         for (sum, row) in sums.iter_mut().zip(rows) {
             let (row, row_rest) = row.as_chunks::<LANES>();
-            let mut sublayers = [f32x16::splat(simd, 0.0); 2];
+            let mut accumulators = [f32x16::splat(simd, 0.0); 2];
             for (left, right) in row.iter().zip(whole) {
-                for (sublayer, start) in sublayers.iter_mut().zip([0, LANES / 2]) {
-                    *sublayer += f32x16::from_slice(simd, &left[start..][..LANES / 2])
+                for (accumulator, start) in accumulators.iter_mut().zip([0, LANES / 2]) {
+                    *accumulator += f32x16::from_slice(simd, &left[start..][..LANES / 2])
                         * f32x16::from_slice(simd, &right[start..][..LANES / 2]);
                 }
             }
-            let mut lanes: [f32; LANES] = bytemuck::cast([*sublayers[0], *sublayers[1]]);
+            let mut lanes: [f32; LANES] = bytemuck::cast([*accumulators[0], *accumulators[1]]);
             for ((lane, left), right) in lanes.iter_mut().zip(row_rest).zip(rest) {
                 *lane += left * right;
             }
-            *sum += total(simd, &lanes);
+            *sum += horizontal_sum(simd, &lanes);
         }
     });
 }
 
-/// What [`exponentiate`] did.
+/// The softmax statistics that [`exponentiate`] returns.
 #[derive(Clone, Copy)]
 pub(super) struct Exponentials {
     pub largest: f32,
-    /// Of the results.
+    /// The sum of `exp(score - largest)`.
     pub sum: f32,
 }
 
-/// Replaces each score by the exponential of what it has less than the largest.
+/// Replaces each score by `exp(score - largest)`.
 pub(super) fn exponentiate(scores: &mut [f32]) -> Exponentials {
     dispatch!(Backend::current().vector_level(), simd => {
         let larger = |a: f32, b: f32| if b > a { b } else { a };
@@ -62,19 +63,19 @@ pub(super) fn exponentiate(scores: &mut [f32]) -> Exponentials {
         for score in scores.iter_mut() {
             *score = exp(*score - largest);
         }
-        let sum = total(simd, &fold_lanes(scores, 0.0, |sum, value| sum + value));
+        let sum = horizontal_sum(simd, &fold_lanes(scores, 0.0, |sum, value| sum + value));
         Exponentials { largest, sum }
     })
 }
 
-/// Turns scores into probabilities. A `sink` is one more score, whose own is dropped.
+/// Turns scores into probabilities. An attention `sink` is a score only in the denominator.
 pub(super) fn softmax(scores: &mut [f32], sink: Option<f32>) {
     let Exponentials { largest, sum } = exponentiate(scores);
     let reciprocal = (sum + sink.map_or(0.0, |sink| exp(sink - largest))).recip();
     scores.iter_mut().for_each(|score| *score *= reciprocal);
 }
 
-/// Bends values so that they stay within `cap` of zero.
+/// Soft-capping, as in Gemma 2: `cap * tanh(value / cap)`.
 pub(super) fn soft_cap(values: &mut [f32], cap: f32) {
     Backend::current().vectorized(
         #[inline(always)]
@@ -91,8 +92,8 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// `e^x` without a call. `x` is held within 60 of zero, since subnormal results would slow every
-/// later product and change nothing.
+/// `e^x` without a libm call. `x` is clamped to ±60, since subnormal results would slow every later
+/// product and change nothing.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     // Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
@@ -107,9 +108,9 @@ fn exp(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits() << 23)
 }
 
-/// By sublayers, so that the additions need not wait for each other.
+/// Sums the lanes pairwise, so that the additions need not wait for each other.
 #[inline(always)]
-fn total<S: Simd>(simd: S, lanes: &[f32; LANES]) -> f32 {
+fn horizontal_sum<S: Simd>(simd: S, lanes: &[f32; LANES]) -> f32 {
     let (low, high) = lanes.split_at(LANES / 2);
     let (low, high) = (f32x16::from_slice(simd, low) + f32x16::from_slice(simd, high)).split();
     let (low, high) = (low + high).split();

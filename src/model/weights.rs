@@ -1,4 +1,5 @@
-//! A checkpoint in any layout as the tensors of a decoder, which are read as they are needed.
+//! A checkpoint in any layout (GGUF, compressed-tensors, ...) seen as a decoder's tensors under
+//! their Hugging Face names. The forward pass reads them on demand, dequantized to `f32`.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -19,24 +20,25 @@ use crate::family::modules::as_decoder;
 use crate::family::{Architecture, CONFIG_FILE, Config, Run, View, openai};
 use crate::region::Region;
 
+/// A checkpoint's architecture, and a view of each of its decoder's tensors.
 pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
     pub architecture: Architecture,
     pub is_gguf: bool,
     pub roundings: Roundings,
-    /// What a GGUF has in place of the files beside the weights.
+    /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
     views: HashMap<Arc<str>, View>,
 }
 
-/// Some rows of a tensor, all of which are stored in one.
+/// A range of a view's rows, which all lie in one stored tensor.
 #[derive(Clone)]
 pub(super) struct Slice {
     pub view: View,
     pub rows: Range<usize>,
 }
 
-/// Where a linear map is stored. Its weight and its bias have a row for each output.
+/// The location of a linear layer's weight and bias, which have a row for each output channel.
 #[derive(Clone)]
 pub(super) struct Projection {
     pub weight: Slice,
@@ -44,7 +46,7 @@ pub(super) struct Projection {
 }
 
 impl<'a> Weights<'a> {
-    /// Checks, from headers alone, that all is there but perhaps the output head.
+    /// Checks, from headers alone, that every tensor is present, except perhaps the output head.
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         checkpoint.check_no_unmerged_adapter()?;
         checkpoint.check_settings_are_known()?;
@@ -54,7 +56,7 @@ impl<'a> Weights<'a> {
         let mut restored = model.restore(checkpoint, stored)?;
         crate::tokenizer::export(&mut model);
         let mut config = model.config.ok_or_else(|| {
-            error!(Unsupported, "only a GGUF, or a model folder with a {CONFIG_FILE}, can be run")
+            error!(Unsupported, "evaluating or calibrating needs a GGUF, or a model folder with a {CONFIG_FILE}")
         })?;
         if openai::is_described_by(&config) {
             config = openai::restore_config(&config);
@@ -76,7 +78,7 @@ impl<'a> Weights<'a> {
         })
     }
 
-    /// The text of a file that a GGUF's keys stand for.
+    /// The text of a side file that was rebuilt from GGUF metadata.
     pub fn file(&self, name: &str) -> Option<&str> {
         self.files.iter().find(|file| file.name == name).map(|file| &*file.text)
     }
@@ -98,16 +100,16 @@ impl<'a> Weights<'a> {
         self.vector(FINAL_NORM.name)
     }
 
-    /// An embedding model may have none.
+    /// The output head (`lm_head`, or the tied embedding). An embedding model may have none.
     pub fn head(&self) -> Result<Projection> {
-        let own = self.views.get(HEAD.name);
-        self.architecture.check_head(own.map(|view| &*view.shape))?;
-        let head = self.projection(if own.is_some() { HEAD.name } else { EMBEDDING.name });
+        let stored_head = self.views.get(HEAD.name);
+        self.architecture.check_head(stored_head.map(|view| &*view.shape))?;
+        let head = self.projection(if stored_head.is_some() { HEAD.name } else { EMBEDDING.name });
         let fits = |bias: &Slice| bias.rows == head.weight.rows;
         Ok(Projection { bias: head.bias.clone().filter(fits), ..head })
     }
 
-    /// Whatever an engine may take for the head: a tied model may store it beside the embedding.
+    /// Every tensor that an engine may use as the head: a tied model may store it twice.
     pub fn heads(&self) -> Vec<Projection> {
         let embedding = self.architecture.is_tied.then(|| self.embedding());
         let mut heads: Vec<_> = self.head().into_iter().chain(embedding).collect();
@@ -124,7 +126,7 @@ impl<'a> Weights<'a> {
     }
 
     fn projection(&self, name: &str) -> Projection {
-        // What is not whole has been put together along the axis that is asked for.
+        // `along` fails only for an assembled view, which already has the axis that is asked for.
         let along = |view: &View, axis| Slice::of(view.clone().along(axis).unwrap_or(view.clone()));
         let weight = &self.views[name];
         let bias = self.views.get(&*bias_of(name));
@@ -138,7 +140,7 @@ impl<'a> Weights<'a> {
         Slice::of(self.views[name].clone())
     }
 
-    /// With its rows as columns.
+    /// Reads a slice as `f32`. Each of its rows becomes a column of the matrix.
     pub fn read(&self, slice: &Slice) -> Result<Matrix> {
         let Slice { view, rows } = slice;
         let row_len = view.geometry().row_len;
@@ -150,14 +152,14 @@ impl<'a> Weights<'a> {
         let regions: Vec<_> = regions.filter_map(cut_to_rows).collect();
         let mut matrix = Matrix::zeros(row_len, rows.len());
         let mut rest = &mut matrix.values[..];
-        let mut take = |len| rest.split_off_mut(..len).expect("windows cover it once");
+        let mut take = |len| rest.split_off_mut(..len).expect("regions cover it once");
         let pieces: Vec<_> = regions.iter().map(|region| (region, take(region.len()))).collect();
         let results =
             pieces.into_par_iter().map(|(region, piece)| self.read_region(view, region, piece));
         results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
     }
 
-    /// Fills `values` with those of a region, which must be finite.
+    /// Reads a region into `values`, and fake-quantizes it if asked. NaN or infinity is an error.
     pub fn read_region(&self, view: &View, region: &Region, values: &mut [f32]) -> Result<()> {
         self.checkpoint.fill_values(view, region, values)?;
         let Some(index) = first_non_finite(values) else {
@@ -169,7 +171,7 @@ impl<'a> Weights<'a> {
     }
 
     /// The stored tensor that holds a slice.
-    pub fn behind(&self, slice: &Slice) -> &'a TensorInfo {
+    pub fn stored_tensor(&self, slice: &Slice) -> &'a TensorInfo {
         &self.checkpoint.tensors()[slice.tensor()]
     }
 }
@@ -179,7 +181,7 @@ impl Slice {
         Self { rows: 0..view.geometry().rows(), view }
     }
 
-    /// Where its rows are stored, in order.
+    /// The runs of stored rows that make up the slice, in order.
     pub fn runs(&self) -> Vec<Run> {
         self.view.runs(self.rows.clone())
     }
@@ -203,7 +205,7 @@ impl Projection {
         self.weight.view.geometry().row_len
     }
 
-    /// That of some of its outputs.
+    /// The projection onto a range of the output channels.
     pub fn part(&self, outputs: Range<usize>) -> Self {
         let part = |Slice { view, rows }: &Slice| Slice {
             view: view.clone(),

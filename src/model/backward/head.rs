@@ -1,12 +1,13 @@
-//! Where the backward pass starts: random gradients for the logits.
+//! The start of the backward pass: random gradients for the logits, backpropagated through the
+//! output head (`lm_head`) one part of the vocabulary at a time.
 //!
-//! With probabilities `p` and random signs `ξ`, they are `√p ξ - p Σ √p ξ`. Their covariance is
-//! `diag(p) - p pᵀ`, the curvature of the KL divergence. A sampled token would give the same, with
-//! far more noise.
+//! With probabilities `p` and random signs `ξ`, the gradients are `√p ξ - p Σ √p ξ`. Their
+//! covariance is `diag(p) - p pᵀ`, the Fisher information, which is the curvature of the KL
+//! divergence. A sampled token's cross-entropy would give the same, with far more noise.
 
 use rayon::prelude::*;
 
-use super::{Backward, cap_slope};
+use super::{Backward, soft_cap_derivative};
 use crate::element::random_bits;
 use crate::error::Result;
 use crate::model::linear::Linear;
@@ -14,7 +15,7 @@ use crate::model::matrix::Matrix;
 use crate::model::vectors::{Exponentials, exponentiate};
 use crate::model::weights::Projection;
 
-/// The sums over one token's logits, relative to the largest.
+/// Running sums over one token's logits, relative to the largest, as in an online softmax.
 #[derive(Clone, Copy)]
 struct LogitSums {
     largest: f32,
@@ -23,7 +24,8 @@ struct LogitSums {
 }
 
 impl Backward<'_, '_> {
-    /// The gradients of what the head reads. `visit` is given each part, and the gradients of its outputs.
+    /// The gradients of the final hidden states. `visit` is given each part of the head, and the
+    /// gradients of its outputs.
     pub fn backward_head(
         &self,
         parts: &[Projection],
@@ -46,10 +48,10 @@ impl Backward<'_, '_> {
                 if token % self.sequence_len < self.unscored {
                     return logits.fill(0.0);
                 }
-                let of_logits = sums[token].gradients(logits, signs(token, part));
-                for (logit, slope) in logits.iter_mut().zip(of_logits) {
+                let grad_logits = sums[token].gradients(logits, signs(token, part));
+                for (logit, gradient) in logits.iter_mut().zip(grad_logits) {
                     let wiring = network.wiring;
-                    *logit = slope * wiring.logit_scale * cap_slope(*logit, wiring.logit_cap);
+                    *logit = gradient * wiring.logit_scale * soft_cap_derivative(*logit, wiring.logit_cap);
                 }
             });
             let linear = network.linear(part)?;
@@ -61,12 +63,12 @@ impl Backward<'_, '_> {
 }
 
 impl LogitSums {
-    /// Spoils the logits.
+    /// Adds one part of the logits to the sums, and overwrites that part.
     fn add(&mut self, logits: &mut [f32], signs: impl Iterator<Item = f32>) {
         let Exponentials { largest, sum } = exponentiate(logits);
-        let roots: f32 = logits.iter().zip(signs).map(|(own, sign)| own.sqrt() * sign).sum();
+        let roots: f32 = logits.iter().zip(signs).map(|(exponential, sign)| exponential.sqrt() * sign).sum();
         let overall = largest.max(self.largest);
-        let [earlier, new] = [self.largest, largest].map(|own| (own - overall).exp());
+        let [earlier, new] = [self.largest, largest].map(|largest| (largest - overall).exp());
         *self = Self {
             largest: overall,
             exponentials: earlier * self.exponentials + new * sum,
@@ -74,15 +76,15 @@ impl LogitSums {
         };
     }
 
-    /// Those of some of the logits that were added.
+    /// The gradients of one part of the logits, once all parts have been added.
     fn gradients(self, logits: &[f32], signs: impl Iterator<Item = f32>) -> Vec<f32> {
         let mut gradients = logits.to_vec();
         let share = (exponentiate(&mut gradients).largest - self.largest).exp() / self.exponentials;
         let total = self.signed_roots / self.exponentials.sqrt();
-        for (slope, sign) in gradients.iter_mut().zip(signs) {
-            // Smaller ones would give subnormal squares, which slow every later step.
-            let probability = (*slope * share).max(1e-20);
-            *slope = probability.sqrt() * sign - probability * total;
+        for (gradient, sign) in gradients.iter_mut().zip(signs) {
+            // Smaller probabilities would give subnormal squares, which slow every later step.
+            let probability = (*gradient * share).max(1e-20);
+            *gradient = probability.sqrt() * sign - probability * total;
         }
         gradients
     }

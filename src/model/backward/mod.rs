@@ -1,7 +1,8 @@
-//! The backward pass: how much a change in the outputs of each projection moves the predictions.
+//! The backward pass (backpropagation), by which calibration measures how much a change in each
+//! projection's outputs moves the predictions.
 //!
-//! A *slope* is the derivative of one number by some values, and has their shape. That number is a
-//! random sum of all logits, drawn so that for a small change `δ` of any values
+//! The gradients are those of a sampled Fisher loss: a random weighted sum of all logits, drawn so
+//! that for a small change `δ` of any activations
 //!
 //! ```text
 //! KL(original ‖ changed) ≈ E[(gradients · δ)²] / 2
@@ -20,39 +21,39 @@ use super::network::Network;
 use super::vectors::{dot, mean_square};
 use crate::error::Result;
 
-/// Projections that read the same inputs, as the pass finds them.
+/// Projections that share their inputs, with their gradients, as reported to a [`Visitor`].
 pub(super) struct Visit<'a> {
     pub linears: &'a [Linear],
     pub inputs: &'a Matrix,
-    /// Those of each one's outputs.
+    /// The gradients of each projection's outputs.
     pub gradients: &'a [Matrix],
-    /// The token of each column.
+    /// The index in the batch of each column's token.
     pub tokens: &'a [usize],
-    /// The number of their half among all, if they read the stream.
+    /// The index of their sublayer in the model, if the projections read the residual stream.
     pub reading_sublayer: Option<usize>,
 }
 
-/// A pass over sequences that start at position zero.
+/// A forward and backward pass over sequences that start at position zero.
 pub(super) struct Backward<'a, 'm> {
     pub network: &'a Network<'a>,
     pub sequence_len: usize,
-    /// The positions at the start of a sequence whose own predictions do not count.
+    /// The number of positions at the start of a sequence whose predictions are not in the loss.
     pub unscored: usize,
     pub gemm: Gemm<'a, 'm>,
 }
 
-/// What the forward pass leaves for the backward one.
+/// The activation checkpoints that the forward pass saves for the backward pass.
 pub(super) struct Trace {
-    /// The stream that enters each layer, and the one that leaves the last.
+    /// The residual stream that enters each layer, and the one that leaves the last.
     streams: Vec<Matrix>,
-    /// What the head reads.
+    /// The hidden states after the final norm, which the head reads.
     pub hidden: Matrix,
 }
 
 type Visitor<'a> = &'a mut dyn FnMut(Visit<'_>) -> Result<()>;
 
 impl Backward<'_, '_> {
-    /// Each layer is one unit of progress.
+    /// Runs the forward pass from the embedded tokens. Each layer is one unit of progress.
     pub fn trace(&self, mut stream: Matrix) -> Result<Trace> {
         let mut streams = vec![stream.clone()];
         for layer in self.network.layers() {
@@ -66,8 +67,8 @@ impl Backward<'_, '_> {
         Ok(Trace { streams, hidden: stream })
     }
 
-    /// From the gradients of what the head reads to those of the embedded tokens. Each half of a layer
-    /// is one unit of progress.
+    /// Backpropagates the gradients of the final hidden states to the embedded tokens. Each
+    /// sublayer is one unit of progress.
     pub fn run(
         &self,
         mut trace: Trace,
@@ -77,12 +78,12 @@ impl Backward<'_, '_> {
         let mut last_stream = || trace.streams.pop().expect("one more than there are layers");
         self.final_norm()?.backward_all(&last_stream(), &mut gradients);
         for layer in self.network.layers().rev() {
-            let [first, second] = layer.sublayers(0..self.sequence_len)?;
+            let [attention, mlp] = layer.sublayers(0..self.sequence_len)?;
             let before = last_stream();
             let mut between = before.clone();
-            self.network.run_sublayer(&first, &mut between, &[], self.gemm)?;
-            self.backward_half(&second, 2 * layer.index + 1, &between, &mut gradients, visit)?;
-            self.backward_half(&first, 2 * layer.index, &before, &mut gradients, visit)?;
+            self.network.run_sublayer(&attention, &mut between, &[], self.gemm)?;
+            self.backward_sublayer(&mlp, 2 * layer.index + 1, &between, &mut gradients, visit)?;
+            self.backward_sublayer(&attention, 2 * layer.index, &before, &mut gradients, visit)?;
         }
         Ok(gradients)
     }
@@ -107,16 +108,16 @@ impl Norm {
         let len = self.weight.len();
         for (inputs, gradients) in inputs.chunks_exact(len).zip(gradients.chunks_exact_mut(len)) {
             let square = mean_square(inputs) + self.epsilon;
-            gradients.iter_mut().zip(&self.weight).for_each(|(slope, weight)| *slope *= weight);
+            gradients.iter_mut().zip(&self.weight).for_each(|(gradient, weight)| *gradient *= weight);
             let along = dot(gradients, inputs) / (len as f32 * square);
-            for (slope, input) in gradients.iter_mut().zip(inputs) {
-                *slope = (*slope - along * input) / square.sqrt();
+            for (gradient, input) in gradients.iter_mut().zip(inputs) {
+                *gradient = (*gradient - along * input) / square.sqrt();
             }
         }
     }
 }
 
 /// The derivative of [`soft_cap`](super::vectors::soft_cap), given its result.
-fn cap_slope(capped: f32, cap: Option<f32>) -> f32 {
+fn soft_cap_derivative(capped: f32, cap: Option<f32>) -> f32 {
     cap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2))
 }

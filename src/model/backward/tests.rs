@@ -1,3 +1,5 @@
+//! Tests of the backward pass against finite differences and measured KL divergence.
+
 use super::*;
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::element::random_bits;
@@ -19,7 +21,7 @@ fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
     for name in names.tensors().iter().map(|tensor| tensor.name()) {
         let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
         let mut network = Network::new(&checkpoint, Activations::Dense).unwrap();
-        // Of its many gates, some would be within a step of their limit, where there is no slope.
+        // Some gate values would be within a step of their clamp, where there is no derivative.
         network.wiring.gate_limit = f32::INFINITY;
         check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, gemm });
     }
@@ -31,18 +33,18 @@ fn embedded(pass: &Backward<'_, '_>, sequences: usize) -> Matrix {
 }
 
 #[test]
-fn gradients_are_the_difference_quotients_of_the_forward_pass() {
+fn gradients_match_finite_differences_of_the_forward_pass() {
     for_every_family(|name, pass| {
         let stream = embedded(pass, 2);
-        let of_hidden = noise(&stream, 1);
+        let grad_hidden = noise(&stream, 1);
         let trace = pass.trace(stream.clone()).unwrap();
-        let gradients = pass.run(trace, of_hidden.clone(), &mut |_| Ok(())).unwrap();
+        let gradients = pass.run(trace, grad_hidden.clone(), &mut |_| Ok(())).unwrap();
         let step = 2e-4 * stream.amax();
         let usual = step * (dot(&gradients.values, &gradients.values) / 3.0).sqrt();
         let after = |direction: &Matrix, step: f32| {
             let mut moved = stream.clone();
             moved.add_scaled(direction, step);
-            dot(&pass.trace(moved).unwrap().hidden.values, &of_hidden.values)
+            dot(&pass.trace(moved).unwrap().hidden.values, &grad_hidden.values)
         };
         let error_along = |direction: Matrix| {
             let [above, between, below] = [step, 0.0, -step].map(|step| after(&direction, step));
@@ -64,8 +66,8 @@ fn the_gradients_of_the_head_predict_the_divergence() {
         let hidden = noise(&Matrix::zeros(embedded(pass, 1).rows(), 1000), 1);
         let change = noise(&hidden, 2);
         let head = pass.network.weights.head().unwrap();
-        let sublayers = [head.part(0..100), head.part(100..head.outputs())];
-        let gradients = pass.backward_head(&sublayers, &hidden, |_, _| ()).unwrap();
+        let parts = [head.part(0..100), head.part(100..head.outputs())];
+        let gradients = pass.backward_head(&parts, &hidden, |_, _| ()).unwrap();
         let effect =
             |token| (0.2 * dot(gradients.column(token), change.column(token))).powi(2) / 2.0;
         let predicted: f32 = (0..hidden.columns()).map(effect).sum();
@@ -73,7 +75,7 @@ fn the_gradients_of_the_head_predict_the_divergence() {
         let mut moved = hidden.clone();
         moved.add_scaled(&change, 0.2);
         let [mut before, mut after] =
-            [&hidden, &moved].map(|own| pass.network.logits(&head, own, pass.gemm).unwrap());
+            [&hidden, &moved].map(|states| pass.network.logits(&head, states, pass.gemm).unwrap());
         let both =
             before.values.chunks_mut(head.outputs()).zip(after.values.chunks_mut(head.outputs()));
         let divergence = |both: (&mut [f32], &mut [f32])| {

@@ -1,4 +1,5 @@
-//! A calibration that has been checked against its model, and its steps.
+//! Running a calibration. `Calibrator` checks the options against the model and tokenizes the text
+//! when a conversion is planned; `Calibrating` then quantizes one layer at a time as it runs.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -23,39 +24,41 @@ use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
 
-/// A text that falls short of what was asked for must still fill this many, if it stands alone.
+/// The fewest windows that a text shorter than requested must fill, if the model samples none.
 const FEWEST_WINDOWS: usize = 8;
 
+/// A [`Calibration`] that has been checked against its model, with its text tokenized.
 #[derive(Debug)]
 pub(crate) struct Calibrator {
-    /// Those of the text.
+    /// The tokens of the text's windows.
     tokens: Vec<u32>,
-    /// The windows that the text was to give.
+    /// The number of windows that were wanted from the text.
     wanted: usize,
-    /// The windows that the model writes itself.
+    /// The number of windows that the model samples itself.
     sampled: usize,
     weighs_tokens: bool,
-    /// If it was made before the run.
+    /// The results of the backward pass, if planning has already made it.
     sensitivity: Option<Arc<Sensitivity>>,
     openings: Openings,
     seed: u64,
     precision: Precision,
-    /// The tensors of the source that are weights of the branches, or the head.
+    /// The indices of the source's tensors that are weights of attention, MLPs, experts or the
+    /// head.
     projections: BTreeSet<usize>,
     layers: usize,
     sizes: Sizes,
 }
 
 impl Calibrator {
-    /// Refuses, before any work, what cannot be run or will not fit in memory. `is_mix` tells
-    /// whether the formats are chosen for a size.
-    pub fn new(calibration: &Calibration, is_mix: bool, checkpoint: &Checkpoint) -> Result<Self> {
+    /// Refuses, before any work, a model that cannot be run or will not fit in memory.
+    /// `is_mixed_precision` tells whether the formats are chosen for a target size.
+    pub fn new(calibration: &Calibration, is_mixed_precision: bool, checkpoint: &Checkpoint) -> Result<Self> {
         let Calibration { ref text, samples, seed, .. } = *calibration;
-        let (token_weights, windows) = calibration.settle(is_mix)?;
+        let (token_weights, windows) = calibration.resolve_defaults(is_mixed_precision)?;
         let network = Network::new(checkpoint, Activations::Dense)?;
         let samples = match network.head_parts() {
             Ok(_) => samples,
-            // An embedding model has no head to write with.
+            // An embedding model has no head to sample with.
             Err(_) if text.is_some() => false,
             Err(error) => return Err(error),
         };
@@ -75,13 +78,13 @@ impl Calibrator {
         ensure!(
             samples || found >= wanted.min(FEWEST_WINDOWS),
             InvalidArgument,
-            "the text fills {found} of {wanted} windows of {WINDOW} tokens, and calibrating on so few can be worse than rounding; give more text, let the model sample the rest, or ask for fewer windows"
+            "the calibration text fills only {found} of {wanted} windows of {WINDOW} tokens, which can be worse than not calibrating; give more text, let the model sample the rest, or ask for fewer windows"
         );
         let sampled = if samples { windows - found } else { 0 };
         let projections = network.projections().chain(network.weights.heads());
         let calibrator = Self {
             sampled,
-            // Without a head there are no predictions to weigh them by.
+            // Without a head there are no predictions to weight tokens by.
             weighs_tokens: token_weights == TokenWeights::ByGradient
                 && network.weights.head().is_ok(),
             sensitivity: None,
@@ -90,20 +93,20 @@ impl Calibrator {
             wanted,
             seed,
             precision: Precision::fastest(),
-            projections: projections.map(|own| own.weight.tensor()).collect(),
+            projections: projections.map(|projection| projection.weight.tensor()).collect(),
             layers: network.layers().len() + 1,
             sizes: Sizes::of(&network.weights.architecture),
         };
-        check_memory("calibrating", calibrator.cost().bytes(), "fewer windows take less")?;
+        check_memory("calibrating", calibrator.cost().bytes(), "use fewer windows")?;
         Ok(calibrator)
     }
 
-    /// Whether it chooses the codes of a tensor of the source.
+    /// Whether calibration chooses the codes of the source's tensor with this index.
     pub fn fits(&self, tensor: usize) -> bool {
         self.projections.contains(&tensor)
     }
 
-    /// The head counts as the last.
+    /// The number of layers to calibrate, with the head counted as the last.
     pub fn layers(&self) -> usize {
         self.layers
     }
@@ -112,32 +115,32 @@ impl Calibrator {
         self.cost().estimate()
     }
 
-    /// Says that the text gave fewer tokens than were wanted, if it did.
+    /// The warning that the text gave fewer tokens than were wanted, if it did.
     pub fn short_text_warning(&self) -> Option<Warning> {
         let found = self.tokens.len();
         let wanted = self.wanted * WINDOW;
         let outcome = match self.sampled {
-            0 => "more would lose less",
-            _ => "the model writes the rest",
+            0 => "more text would improve accuracy",
+            _ => "the model samples the rest",
         };
         (found < wanted)
-            .then(|| warning!(ShortText, "the text gave {found} of {wanted} tokens; {outcome}"))
+            .then(|| warning!(ShortText, "the calibration text gave only {found} of {wanted} tokens; {outcome}"))
     }
 
-    /// Says how many experts had too few tokens, if any did.
+    /// The warning that `starved` experts were routed too few tokens, if any were.
     pub fn starvation_warning(&self, starved: usize) -> Option<Warning> {
-        let mixtures = self.sizes.branches.iter().filter(|own| own.count > 1.0);
-        let experts: f64 = mixtures.map(|own| own.count).sum();
+        let mixtures = self.sizes.branches.iter().filter(|branches| branches.count > 1.0);
+        let experts: f64 = mixtures.map(|branches| branches.count).sum();
         let enough = ENOUGH_TOKENS.min(self.all_tokens());
         (starved > 0).then(|| {
             warning!(ExpertsStarved,
-                "{starved} of {experts} experts saw fewer than {enough} tokens, and fell back in part on their layer's; more windows would give them more"
+                "{starved} of {experts} experts saw fewer than {enough} calibration tokens, so they were also calibrated on tokens routed to other experts; use more windows to give them more"
             )
         })
     }
 
-    /// Makes the backward pass now, if there is to be one. For each tensor of the source, it gives
-    /// the KL divergence that it will cause, over the relative power of its format's error.
+    /// Makes the backward pass now, if there is to be one. Returns, for each tensor of the source,
+    /// the KL divergence that quantizing it will cause per unit of relative error power.
     pub fn sensitivities(
         &mut self,
         checkpoint: &Checkpoint,
@@ -148,7 +151,7 @@ impl Calibrator {
         Ok(self.sensitivity.as_ref().map(|sensitivity| sensitivity.sensitivities.clone()))
     }
 
-    /// `treatments` has one for each tensor of the source.
+    /// Prepares to calibrate the layers. `treatments` has one entry for each tensor of the source.
     pub fn begin<'a>(
         &'a self,
         checkpoint: &'a Checkpoint,
@@ -176,7 +179,7 @@ impl Calibrator {
         Ok(Some(Sensitivity::new(network, self.windows(network, monitor)?, gemm)?.into()))
     }
 
-    /// The tokens of the text, and then those that the model writes.
+    /// The tokens of the text, and then those that the model samples.
     fn windows(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
         let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
         let mut tokens = tokens.clone();
@@ -204,7 +207,7 @@ impl Calibrator {
     }
 }
 
-/// The steps of a calibration, between which all its state is in the [`Streams`].
+/// A calibration in progress. Between layers, all its state is in the residual [`Streams`].
 pub(crate) struct Calibrating<'a> {
     calibrator: &'a Calibrator,
     network: Network<'a>,
@@ -213,7 +216,7 @@ pub(crate) struct Calibrating<'a> {
 }
 
 impl Calibrating<'_> {
-    /// What enters the first layer.
+    /// The residual streams that enter the first layer: the embedded calibration tokens.
     pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
         let original = match &self.sensitivity {
             Some(sensitivity) => self.network.embed(&sensitivity.tokens)?,
@@ -227,7 +230,7 @@ impl Calibrating<'_> {
         Ok(Streams::read_from(from, len, self.calibrator.all_tokens())?)
     }
 
-    /// Starts the stage of progress in which the layers from `first` on are fitted.
+    /// Starts the progress stage in which the layers from `first` on are calibrated.
     pub fn announce(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
         monitor.start("calibrating", 2 * (self.calibrator.layers - first) as u64)
     }
@@ -245,13 +248,13 @@ impl Calibrating<'_> {
             fit_head(&mut fitting, streams)?;
             return monitor.advance(2).map(|()| fitting.result);
         }
-        let alike = vec![1.0; calibrator.all_tokens()];
+        let uniform = vec![1.0; calibrator.all_tokens()];
         for (sublayer, number) in
             (Layer { network, index }).sublayers(0..WINDOW)?.iter().zip(2 * index..)
         {
             let token_weights = sensitivity
                 .as_ref()
-                .map_or(&alike, |sensitivity| &sensitivity.token_weights[number]);
+                .map_or(&uniform, |sensitivity| &sensitivity.token_weights[number]);
             fit(&mut fitting, sublayer, token_weights, streams)?;
         }
         Ok(fitting.result)

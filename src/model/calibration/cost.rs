@@ -1,4 +1,5 @@
-//! The memory and the time that a calibration will take.
+//! Estimating the peak memory and the time of a calibration before it starts, from the model's
+//! dimensions and a short GEMM benchmark.
 
 use std::time::{Duration, Instant};
 
@@ -8,28 +9,29 @@ use crate::model::matrix::Matrix;
 use crate::model::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::sizes::{Branches, Sizes};
 
-/// What all the work between the products adds to their time. These three are measured.
+/// The factor by which other work lengthens the GEMMs' time. All three constants are measured.
 const OVERHEAD: f64 = 1.6;
-/// The multiplications in `f32` that take as long as rounding a weight, and as reading one.
+/// The time to round one weight, and to read one, in `f32` multiplications.
 const ROUNDING: f64 = 1500.0;
 const READING: f64 = 50.0;
 
-/// What calibrating will take on this machine, within a factor of about two.
+/// The memory and time that calibrating will take on this machine, within a factor of about two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The peak of memory.
+    /// The peak memory, in bytes.
     pub memory_bytes: u64,
-    /// With the threads of the current pool.
+    /// The wall-clock time, with the threads of the current pool.
     pub time: Duration,
 }
 
+/// The model dimensions and token counts that an [`Estimate`] is computed from.
 pub(super) struct Cost<'a> {
     pub sizes: &'a Sizes,
     pub tokens: f64,
-    /// Those of them that the model writes itself.
+    /// The number of `tokens` that the model must sample itself.
     pub sampled: f64,
-    /// Those in a batch of the backward pass, if one is yet to be made.
+    /// The number of tokens in a batch of the backward pass, if one is yet to be made.
     pub backward_tokens: Option<f64>,
 }
 
@@ -48,48 +50,48 @@ impl Cost<'_> {
     pub fn bytes(&self) -> f64 {
         let sizes = &self.sizes;
         let tokens = self.tokens;
-        let cached = sizes.cached * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
-        let fitting = sizes.peak_bytes(|own| {
-            let widest = own.combined.max(sizes.hidden);
+        let kv_cache = sizes.kv_cache_per_token * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
+        let fitting = sizes.peak_bytes(|branch| {
+            let widest = branch.combined.max(sizes.hidden);
             let streams = 7.0 * sizes.hidden * tokens;
-            let of_branch = tokens * own.used / own.count * (own.combined + 2.0 * sizes.hidden);
-            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * own.combined;
-            // Sampling is over by then, but allocators do not reuse its small pieces for these.
-            sizes.weights(own) + cached + streams + of_branch + solving
+            let of_branch = tokens * branch.used / branch.count * (branch.combined + 2.0 * sizes.hidden);
+            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * branch.combined;
+            // The KV cache is freed by then, but allocators do not reuse its small pieces.
+            sizes.weights(branch) + kv_cache + streams + of_branch + solving
         });
-        fitting.max(self.backward_tokens.map_or(0.0, |tokens| sizes.going_back(tokens)))
+        fitting.max(self.backward_tokens.map_or(0.0, |tokens| sizes.backward_bytes(tokens)))
     }
 
     /// The multiplications that grow with the tokens.
     fn products(&self) -> f64 {
         let sizes = &self.sizes;
         let hidden = self.sizes.hidden;
-        let of_branches = |&own: &Branches| {
-            let attending = if own.attends { own.combined * WINDOW as f64 } else { 0.0 };
-            let hessian = 1.5 * hidden * hidden + own.combined * (0.5 * own.combined + hidden);
-            let fitting = 2.0 * (sizes.weights(own) + attending) + hessian;
-            own.used * (self.tokens * fitting + self.sampled * sizes.weights(own))
+        let of_branches = |&branch: &Branches| {
+            let attending = if branch.attends { branch.combined * WINDOW as f64 } else { 0.0 };
+            let hessian = 1.5 * hidden * hidden + branch.combined * (0.5 * branch.combined + hidden);
+            let fitting = 2.0 * (sizes.weights(branch) + attending) + hessian;
+            branch.used * (self.tokens * fitting + self.sampled * sizes.weights(branch))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + self.sampled * sizes.vocabulary * hidden
     }
 
-    /// All other work, in multiplications that take as long.
+    /// The work of Cholesky, GPTQ and reading weights, in multiplications that take as long.
     fn solving(&self) -> f64 {
         let sizes = &self.sizes;
         let hidden = self.sizes.hidden;
         let steps = (self.sampled / (BATCH * PASSAGE_LEN) as f64).ceil() * PASSAGE_LEN as f64;
         let problem = |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
-        let of_branches = |&own: &Branches| {
-            let problems = problem(hidden, own.projected) + problem(own.combined, hidden);
-            own.count * (OVERHEAD * problems + sizes.weights(own) * (ROUNDING + steps * READING))
+        let of_branches = |&branch: &Branches| {
+            let problems = problem(hidden, branch.projected) + problem(branch.combined, hidden);
+            branch.count * (OVERHEAD * problems + sizes.weights(branch) * (ROUNDING + steps * READING))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + steps * READING * sizes.vocabulary * hidden
     }
 }
 
-/// By the best of a few rounds in which all threads multiply, since they may share cores.
+/// Measures GEMM speed: the best of a few rounds on all threads at once, as they may share cores.
 fn multiplications_a_second(precision: Precision) -> f64 {
     const SIDE: usize = 384;
     let operand = Matrix::from_values(SIDE, vec![1.0; SIDE * SIDE]);

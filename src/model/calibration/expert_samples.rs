@@ -1,33 +1,35 @@
-//! The tokens that one branch learns from, and how much each counts.
+//! The calibration tokens of one branch, and their weights in its Hessian. A MoE expert that the
+//! router sends too few tokens borrows others from its layer.
 
 use crate::model::routing::RoutedTokens;
 
 /// An expert with fewer tokens than this borrows the rest.
 pub(super) const ENOUGH_TOKENS: usize = 1024;
-/// Relative to the mean of its own tokens.
+/// The weight of a borrowed token, relative to the mean weight of the routed tokens.
 const BORROWED_WEIGHT: f32 = 0.5;
 
+/// The tokens that one expert, MLP or attention is calibrated on.
 pub(super) struct ExpertSamples {
-    /// The branch's own tokens, and borrowed ones, whose routing weight is zero.
+    /// The routed tokens, and borrowed ones, whose routing weight is zero.
     pub routed: RoutedTokens,
-    /// What the errors of each token are multiplied by.
+    /// The multiplier of each token's errors.
     pub weights: Vec<f32>,
     pub borrows: bool,
 }
 
 impl ExpertSamples {
-    /// A token counts as much as its routing weight. Borrowed ones are spread over all of the layer's
-    /// `tokens`, so that the fewer an expert has, the more it learns from the layer's statistics.
-    pub fn new(own: &RoutedTokens, tokens: usize) -> Self {
+    /// Weights each routed token by its routing weight. Borrowed tokens are spread over all of the
+    /// layer's `tokens`, so the fewer an expert has, the more it relies on the layer's statistics.
+    pub fn new(routed: &RoutedTokens, tokens: usize) -> Self {
         let enough = ENOUGH_TOKENS.min(tokens);
-        let lacking = enough.saturating_sub(own.tokens.len());
+        let lacking = enough.saturating_sub(routed.tokens.len());
         let mut routing_weights = vec![None; tokens];
         for index in 0..lacking {
             routing_weights[(index as u64 * tokens as u64 / lacking as u64) as usize] = Some(0.0);
         }
-        own.tokens
+        routed.tokens
             .iter()
-            .zip(&own.routing_weights)
+            .zip(&routed.routing_weights)
             .for_each(|(&token, &routing_weight)| routing_weights[token] = Some(routing_weight));
         let present = routing_weights
             .into_iter()
@@ -35,8 +37,8 @@ impl ExpertSamples {
             .filter_map(|(token, routing_weight)| Some((token, routing_weight?)));
         let (tokens, routing_weights): (Vec<_>, Vec<f32>) = present.unzip();
 
-        let total: f32 = own.routing_weights.iter().sum();
-        let usual = if total > 0.0 { total / own.routing_weights.len() as f32 } else { 1.0 };
+        let total: f32 = routed.routing_weights.iter().sum();
+        let usual = if total > 0.0 { total / routed.routing_weights.len() as f32 } else { 1.0 };
         let weight = |&routing_weight: &f32| {
             if routing_weight == 0.0 { BORROWED_WEIGHT } else { (routing_weight / usual).max(1e-6) }
         };

@@ -1,4 +1,5 @@
-//! What fitting a layer is asked for, and what it makes.
+//! The inputs and results of calibrating one layer: how each tensor will be written, the quantized
+//! and smoothed tensors that come out, and the residual streams that pass to the next layer.
 
 use std::io;
 use std::io::Read;
@@ -16,47 +17,50 @@ use crate::model::network::Network;
 use crate::model::weights::{Projection, Slice};
 use crate::tensor::{ErrorStats, Format, MxTensor, Quantizer};
 
-/// What the output does with a tensor of the source.
+/// How a tensor of the source is written to the output checkpoint.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Treatment {
     Quantize {
         quantizer: Quantizer,
-        /// Whether engines will round its inputs to the same format.
+        /// Whether engines will quantize the layer's activations to the same format.
         rounds_inputs: bool,
     },
-    /// It is written as plain values of this type, which may be others than the source's.
+    /// The tensor is written dense in this dtype, so smoothing may change its values.
     Dense(Dtype),
-    /// Its bytes are copied, or it is left out.
+    /// The tensor's bytes are copied, or it is left out, so its values cannot change.
     Fixed,
 }
 
-/// All that fitting a layer has made, to be written in place of the source's values.
+/// The tensors that calibrating one layer produced, to be written in place of the source's.
 #[derive(Default)]
 pub(crate) struct LayerResult {
     pub fitted: Vec<Fitted>,
     pub rescaled: Vec<Rescaled>,
-    /// The experts that had too few tokens of their own.
+    /// The number of experts that were routed too few tokens, and borrowed some.
     pub starved: usize,
 }
 
+/// One projection's weights, quantized by GPTQ.
 pub(crate) struct Fitted {
-    /// The stored rows that it stands for, which are of one tensor.
+    /// The stored rows that it replaces, all of one tensor.
     pub runs: Vec<Run>,
     pub tensor: MxTensor,
     pub error: ErrorStats,
-    /// NVFP4's, as a multiplier, if the inputs are rounded to that.
+    /// The input global scale, as a multiplier, if activations are quantized to NVFP4.
     pub input_global_scale: Option<f32>,
 }
 
+/// A dense norm weight, router weight or bias with smoothing scales folded in.
 pub(crate) struct Rescaled {
     pub runs: Vec<Run>,
-    /// The output's type holds them exactly.
+    /// The new values, which the output's dtype holds exactly.
     pub values: Vec<f32>,
 }
 
+/// The context for calibrating one layer, and its results so far.
 pub(super) struct Fitting<'a, 'm> {
     pub network: &'a Network<'a>,
-    /// One for each tensor of the source.
+    /// The treatment of each tensor of the source.
     pub treatments: &'a [Treatment],
     pub gemm: Gemm<'a, 'm>,
     pub result: LayerResult,
@@ -67,7 +71,7 @@ impl Fitting<'_, '_> {
         self.treatments[slice.tensor()]
     }
 
-    /// `None` for a projection that is not quantized.
+    /// The quantizer of a projection, or `None` if it is not quantized.
     pub fn quantizer(&self, projection: &Projection) -> Option<Quantizer> {
         match self.treatment(&projection.weight) {
             Treatment::Quantize { quantizer, .. } => Some(quantizer),
@@ -82,7 +86,7 @@ impl Fitting<'_, '_> {
         )
     }
 
-    /// What engines will do to the inputs of a projection, of which `amax` is the largest.
+    /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
         let format =
             self.quantizer(projection).filter(|_| self.rounds_inputs(projection))?.format();
@@ -94,14 +98,14 @@ impl Fitting<'_, '_> {
         matches!(self.treatment(slice), Treatment::Dense(_))
     }
 
-    /// Replaces dense values, and rounds them to what will be stored.
+    /// Records new values for a dense tensor, and rounds `values` to what will be stored.
     pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
-        let tensor = self.network.weights.behind(slice);
+        let tensor = self.network.weights.stored_tensor(slice);
         let offset = slice.view.offset;
         let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
         let dtype = match self.treatment(slice) {
             Treatment::Dense(written) if written.bytes(1) <= 2 => written,
-            // What an engine needs widened may be narrowed again by a later conversion.
+            // A tensor that is widened for an engine may be narrowed by a later conversion.
             _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
         };
         with_float!(dtype, Stored => {

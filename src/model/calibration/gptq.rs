@@ -1,5 +1,5 @@
-//! Rounding weights so that their errors cancel in the outputs: GPTQ, with a search of each
-//! block's scale inside its loop.
+//! GPTQ: rounding weights so that their errors cancel in the outputs, with a scale search for each
+//! block inside its loop, and then coordinate descent on the codes. `Solver` calls it.
 
 use std::ops::Range;
 
@@ -17,11 +17,11 @@ use crate::model::vectors::add_scaled;
 use crate::region::cut;
 use crate::tensor::{Format, MxTensor};
 
-/// The outputs that are rounded side by side, one in each vector lane.
+/// The number of output channels that are rounded side by side, one in each SIMD lane.
 const LANES: usize = PANEL_LEN;
 type PerLane = [f32; LANES];
 
-/// Rounds `ideal`, whose rows are in the regression's order, to a tensor `[outputs, inputs]`.
+/// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`, to `[outputs, inputs]`.
 pub(super) fn round(
     ideal: &Matrix,
     hessian: &Matrix,
@@ -56,13 +56,14 @@ pub(super) fn round(
         .with_factors([TensorFactor::Multiply(encoder.global_scale)])
 }
 
+/// The GPTQ loop for one weight matrix, run on `LANES` output channels at a time.
 struct Rounder<'a> {
     damped: &'a DampedHessian,
     encoder: Encoder,
     grid: Grid,
 }
 
-/// One way to round a block, for each lane.
+/// A block rounded under one candidate scale in each lane, with the resulting losses.
 struct Trial {
     scales: [u8; LANES],
     values: Vec<PerLane>,
@@ -70,14 +71,14 @@ struct Trial {
 }
 
 impl Trial {
-    /// In each lane, whichever loses less.
+    /// Keeps, in each lane, the trial with the lower loss.
     fn or_better(mut self, other: Self) -> Self {
         for lane in 0..LANES {
             if other.losses[lane] < self.losses[lane] {
                 self.scales[lane] = other.scales[lane];
                 self.losses[lane] = other.losses[lane];
-                for (own, other) in self.values.iter_mut().zip(&other.values) {
-                    own[lane] = other[lane];
+                for (best, other) in self.values.iter_mut().zip(&other.values) {
+                    best[lane] = other[lane];
                 }
             }
         }
@@ -103,7 +104,7 @@ impl Rounder<'_> {
             let weights: Vec<PerLane> =
                 block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
             let targets = self.targets(&block, &weights, &errors);
-            let best = self.search(&block, &weights, &targets);
+            let best = self.search_scales(&block, &weights, &targets);
             for lane in 0..outputs {
                 scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
                 for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
@@ -123,7 +124,7 @@ impl Rounder<'_> {
         }
     }
 
-    /// A block's weights, moved to make up for the `errors` of the blocks that are rounded already.
+    /// GPTQ's error feedback: a block's weights, moved to offset the `errors` of finished blocks.
     fn targets(&self, block: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
         let lower = self.damped.cholesky.lower.view();
         let mut inherited = Matrix::zeros(LANES, block.len());
@@ -151,8 +152,8 @@ impl Rounder<'_> {
         codes
     }
 
-    /// Tries the scales around the plain rule's, and keeps the best for each lane.
-    fn search(&self, block: &Range<usize>, weights: &[PerLane], targets: &[PerLane]) -> Trial {
+    /// The scale search: tries the scales around the absmax scale, and keeps each lane's best.
+    fn search_scales(&self, block: &Range<usize>, weights: &[PerLane], targets: &[PerLane]) -> Trial {
         let plain: [u8; LANES] = std::array::from_fn(|lane| {
             let amax = targets.iter().fold(0.0_f32, |amax, targets| amax.max(targets[lane].abs()));
             self.encoder.choose_scale(&[amax.into()])
@@ -199,9 +200,10 @@ impl Rounder<'_> {
     }
 }
 
+/// The values of an element type, for fast round-to-nearest in `f32`.
 pub(super) struct Grid {
     largest: f32,
-    /// Below this, the spacing stays the same.
+    /// The smallest normal value, below which the spacing stays the same.
     smallest_binade: f32,
     /// A power of two times this is so large that adding it rounds to that binade's spacing.
     shift: f32,
@@ -224,18 +226,19 @@ impl Grid {
     }
 }
 
-/// Each routing weights less than the one before it.
+/// The most sweeps of coordinate descent. Each gains less than the one before it.
 const SWEEPS: usize = 6;
 
-/// Some outputs' weights, with a column for each and rows in their stored order.
+/// The rounded weights of some output channels, with a column for each and rows in stored order.
 pub(super) struct RoundedBand {
     pub values: Matrix,
-    /// What they lack of the ideal ones.
+    /// The ideal weights minus `values`.
     pub errors: Matrix,
-    /// What the elements are multiplied by, with a row for each block.
+    /// The decoded scales, times any global scale, with a row for each block.
     pub multipliers: Matrix,
 }
 
+/// The refinement after GPTQ, which re-rounds one weight at a time under fixed scales.
 pub(super) struct CoordinateDescent<'a> {
     hessian: &'a Matrix,
     damping: &'a [f32],
@@ -247,11 +250,11 @@ pub(super) struct CoordinateDescent<'a> {
 
 impl<'a> CoordinateDescent<'a> {
     pub fn new(hessian: &'a Matrix, damping: &'a [f32], grid: &'a Grid, block_len: usize) -> Self {
-        let curvatures = hessian.diagonal().zip(damping).map(|(own, damping)| own + damping);
+        let curvatures = hessian.diagonal().zip(damping).map(|(entry, damping)| entry + damping);
         Self { hessian, damping, curvatures: curvatures.collect(), grid, block_len }
     }
 
-    /// The values, with a loss `eᵀ (H + Λ) e` that is no larger for any output.
+    /// Returns refined values, whose loss `eᵀ (H + Λ) e` is no larger for any output channel.
     pub fn refine(&self, rounded: RoundedBand, gemm: Gemm<'_, '_>) -> Result<Matrix> {
         let RoundedBand { mut values, mut errors, multipliers } = rounded;
         let mut gradients = gemm.exact().product(self.hessian.view(), errors.view())?;
@@ -279,7 +282,7 @@ impl<'a> CoordinateDescent<'a> {
                 let wanted = *value + gradients[channel] / self.curvatures[channel];
                 let best = self.grid.nearest(wanted / multiplier) * multiplier;
                 if (wanted - best).abs() < (wanted - *value).abs() {
-                    self.follow(gradients, channel, best - *value);
+                    self.update_gradients(gradients, channel, best - *value);
                     (*value, has_moved) = (best, true);
                 }
             }
@@ -288,7 +291,7 @@ impl<'a> CoordinateDescent<'a> {
     }
 
     /// Brings the gradients up to date after one weight has moved by `step`.
-    fn follow(&self, gradients: &mut [f32], channel: usize, step: f32) {
+    fn update_gradients(&self, gradients: &mut [f32], channel: usize, step: f32) {
         Backend::current().vectorized(
             #[inline(always)]
             || add_scaled(gradients, self.hessian.column(channel), -step),
@@ -324,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn errors_of_channels_that_move_together_are_result_to_cancel() {
+    fn errors_of_channels_that_move_together_are_made_to_cancel() {
         let monitor = Monitor::silent();
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);

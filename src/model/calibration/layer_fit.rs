@@ -1,28 +1,30 @@
-//! Calibrating half a layer: each projection of each branch in turn.
+//! Calibrating one sublayer (attention or MLP), or the output head: smoothing, then a least-squares
+//! fit and GPTQ for each projection in turn. `Calibrating::fit_layer` calls it.
 //!
 //! Two residual streams run side by side, the original's `h` and the quantized model's `h'`. A
 //! projection with weights `W` reads `x` in the one and `x'` in the other, where `x'` is rounded if
-//! engines will round it. Over the tokens `t`, with weights `w` and targets `y`, its new weights are
+//! engines will round it. Over all tokens, with weights `w` and targets `y`, its new weights are
 //!
 //! ```text
 //! V = argmin  Σ w² ‖V x' - y‖²  +  trace((V - W) Λ (V - W)ᵀ)
 //!   = W + Σ w² (y - W x') x'ᵀ (H + Λ)⁻¹          where H = Σ w² x' x'ᵀ
 //! ```
 //!
-//! with a diagonal damping `Λ`, so that it also makes up for what earlier ones lost. `V` is then
-//! [rounded](super::gptq) and [polished](super::gptq) to a `Q` that adds little to the same
-//! sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
+//! with the Hessian `H` and a diagonal damping `Λ`, so that it also makes up for what earlier
+//! projections lost. [GPTQ and coordinate descent](super::gptq) then round `V` to a `Q` that adds
+//! little to the same sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
 //!
 //! | Projection | Target `y` | Weight `w` |
 //! |---|---|---|
-//! | Reads the stream | `W x` | `g e` |
+//! | Reads the residual stream | `W x` | `g e` |
 //! | Writes to it | `W x + (h - h') g / (r Σ g²)` | `g / rms(h + r g W x)` |
 //!
-//! Here `g` is the routing weight that the original's router gives the branch, or 1; `e` is the emphasis that
-//! a [study](super::sensitivity) gives the token, or 1; and `r` is the residual scale. The branches of a
-//! token thus share what its stream has drifted, and errors count in the unit that the next norm
-//! will divide by. Where a norm follows the branch, the drift is left, and `w` is divided by
-//! `rms(W x)` too. Projections that read the same inputs share `H` and its Cholesky factor.
+//! Here `g` is the routing weight that the original's router gives the branch, or 1; `e` is the
+//! token's weight from the [backward pass](super::sensitivity), or 1; and `r` is the residual
+//! scale. A token's branches thus share the correction of its drift `h - h'`, and errors count in
+//! the unit that the next norm will divide by. Where a norm follows the branch, the drift is not
+//! corrected, and `w` is divided by `rms(W x)` too. Projections that read the same inputs share `H`
+//! and its Cholesky factor.
 
 use super::expert_samples::ExpertSamples;
 use super::fitting::{Fitted, Fitting, Streams};
@@ -30,15 +32,15 @@ use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 use crate::error::Result;
 use crate::model::inputs::InputRounding;
-use crate::model::linear::{Linear, Map, rounded};
+use crate::model::linear::{Linear, LinearOp, rounded};
 use crate::model::matrix::Matrix;
-use crate::model::network::in_parts;
+use crate::model::network::split_head;
 use crate::model::routing::RoutedTokens;
 use crate::model::sublayer::{Branch, Sublayer};
 use crate::model::weights::Projection;
 use crate::tensor::ErrorStats;
 
-/// Quantizes `sublayer`, and advances both streams through it.
+/// Quantizes `sublayer`, and advances both residual streams through it.
 pub(super) fn fit(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
@@ -77,29 +79,30 @@ pub(super) fn fit(
     fitting.gemm.monitor.advance(1)
 }
 
-/// What the branches of a half have in common.
+/// The inputs and statistics that all branches of a sublayer are calibrated with.
 struct SublayerFit<'a> {
     sublayer: &'a Sublayer,
     streams: &'a Streams,
-    /// `e` of each token.
+    /// The token weights `e`.
     token_weights: &'a [f32],
-    /// What the branches read. The quantized model's is under the new norm.
+    /// The normalized residual streams. The quantized model's uses the smoothed norm.
     normed: Streams,
-    /// What the input projections take over from the norm.
+    /// The smoothing scales that the input projections are multiplied by.
     scales: Vec<f32>,
     reciprocals: Vec<f32>,
-    /// For each token, the sum over its branches.
+    /// `Σ g²` of each token, over its branches.
     routing_weight_squares: Vec<f32>,
     /// The largest magnitude that the branches read.
     input_amax: f32,
-    /// A bound on the input projections. They share NVFP4's global scale, as engines that fuse them need.
+    /// A bound on the input projections' weights. They share NVFP4's global scale, as engines that
+    /// fuse them need.
     input_weight_amax: f32,
-    /// The same for the output projections.
+    /// A bound on the output projections' weights, which share a global scale too.
     output_weight_amax: f32,
 }
 
 impl SublayerFit<'_> {
-    /// Adds what a branch gives in each model to `sums`.
+    /// Smooths and quantizes a branch, and adds its outputs in each model to `sums`.
     fn fit_branch(
         &self,
         fitting: &mut Fitting<'_, '_>,
@@ -137,12 +140,12 @@ impl SublayerFit<'_> {
         [original, quantized]: [&Matrix; 2],
         samples: &ExpertSamples,
     ) -> Result<()> {
-        let Some(first) = linears.iter().find(|own| fitting.quantizer(&own.stored).is_some())
+        let Some(first) = linears.iter().find(|linear| fitting.quantizer(&linear.stored).is_some())
         else {
             return Ok(());
         };
         let each = samples.weights.iter().zip(&samples.routed.tokens);
-        let weights: Vec<_> = each.map(|(own, &token)| own * self.token_weights[token]).collect();
+        let weights: Vec<_> = each.map(|(weight, &token)| weight * self.token_weights[token]).collect();
         let inputs = SublayerInputs {
             original,
             reciprocals: &self.reciprocals,
@@ -150,12 +153,12 @@ impl SublayerFit<'_> {
             weights: &weights,
             amax: self.input_amax,
         };
-        let mut projections =
+        let mut solver =
             InputSolver::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
-        linears.iter_mut().try_for_each(|linear| projections.fit(fitting, linear))
+        linears.iter_mut().try_for_each(|linear| solver.fit(fitting, linear))
     }
 
-    /// Leaves `inputs` rounded as engines will round them.
+    /// Quantizes the output projection, and leaves `inputs` rounded as engines will round them.
     fn fit_output(
         &self,
         fitting: &mut Fitting<'_, '_>,
@@ -187,7 +190,7 @@ impl SublayerFit<'_> {
         Ok(())
     }
 
-    /// `w` of the projection that writes to the stream, given the original's outputs.
+    /// The weights `w` of the output projection's tokens, given the original's outputs.
     fn output_weights(&self, samples: &ExpertSamples, outputs: &Matrix) -> Vec<f32> {
         let routing_weights = &samples.routed.routing_weights;
         let mut added = outputs.clone();
@@ -199,12 +202,12 @@ impl SublayerFit<'_> {
         let mut units: Vec<_> = stream.column_mean_squares().into_iter().map(unit).collect();
         if self.sublayer.output_norm.is_some() {
             let each = units.iter_mut().zip(outputs.column_mean_squares());
-            each.for_each(|(own, square)| *own *= unit(square));
+            each.for_each(|(combined_unit, square)| *combined_unit *= unit(square));
         }
         units.iter().zip(&samples.weights).map(|(unit, weight)| unit * weight).collect()
     }
 
-    /// `y` of the projection that writes to the stream, given the original's outputs.
+    /// The targets `y` of the output projection, given the original's outputs.
     fn targets(&self, routed: &RoutedTokens, mut outputs: Matrix, linear: &Linear) -> Matrix {
         outputs.edit_columns(|index, targets| {
             let bias = linear.bias.iter().flatten();
@@ -239,19 +242,20 @@ fn routing_weight_squares(routed_tokens: &[RoutedTokens], tokens: usize) -> Vec<
     sums
 }
 
+/// The least-squares problem of projections that share one Hessian and one global scale.
 pub(super) struct Problem {
     pub solver: Solver,
-    /// What NVFP4's global scale is chosen for.
+    /// The largest weight magnitude that NVFP4's global scale must cover.
     weight_amax: f32,
 }
 
 impl Problem {
-    /// `inputs` are already multiplied by `w`.
+    /// Computes the Hessian of `inputs`, which are already multiplied by `w`.
     pub fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
         Ok(Self { solver: Solver::of_matrix(fitting.gemm.gram(inputs)?), weight_amax })
     }
 
-    /// Replaces the weights by quantized ones, if they are to be.
+    /// Quantizes `linear` in place and records the result, unless it stays dense.
     pub fn solve(
         &mut self,
         fitting: &mut Fitting<'_, '_>,
@@ -262,7 +266,7 @@ impl Problem {
         let encoder = quantizer.encoder(|| self.weight_amax)?;
         let tensor =
             self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
-        let tensor = fitting.network.weights.behind(&linear.stored.weight).blame(tensor)?;
+        let tensor = fitting.network.weights.stored_tensor(&linear.stored.weight).blame(tensor)?;
 
         let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();
         let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
@@ -278,27 +282,28 @@ impl Problem {
     }
 }
 
-/// What the projections read in each model, with a column for each token.
+/// The inputs of some projections in each model, with a column for each token.
 pub(super) struct SublayerInputs<'a> {
     pub original: &'a Matrix,
-    /// What brings each channel of the original under the quantized model's norm.
+    /// The reciprocals of the smoothing scales, which make `original` comparable to `quantized`.
     pub reciprocals: &'a [f32],
     pub quantized: &'a Matrix,
-    /// What the errors of each token are multiplied by.
+    /// The multiplier `w` of each token's errors.
     pub weights: &'a [f32],
     /// The largest magnitude that the quantized model reads.
     pub amax: f32,
 }
 
+/// The solver for projections that read the residual stream: QKV, gate and up, or the head.
 pub(super) struct InputSolver {
     problem: Problem,
-    /// The correlation of the quantized model's inputs with what they lack of the original's.
+    /// `Σ w² x' (x - x')ᵀ`, which times a weight matrix gives its residual correlation.
     cross: Matrix,
     input_amax: f32,
 }
 
 impl InputSolver {
-    /// The inputs are taken to be rounded as those of `first` are.
+    /// Gathers the statistics, assuming that all projections round their inputs as `first` does.
     pub fn new(
         fitting: &Fitting<'_, '_>,
         first: &Projection,
@@ -309,8 +314,8 @@ impl InputSolver {
         let mut inputs = rounded(quantized, fitting.input_rounding(first, amax)).into_owned();
         let gaps = Matrix::by_columns(inputs.rows(), inputs.columns(), |token, gaps| {
             let each = original.column(token).iter().zip(reciprocals).zip(inputs.column(token));
-            for (gap, ((original, reciprocal), own)) in gaps.iter_mut().zip(each) {
-                *gap = weights[token] * (original * reciprocal - own);
+            for (gap, ((original, reciprocal), rounded_input)) in gaps.iter_mut().zip(each) {
+                *gap = weights[token] * (original * reciprocal - rounded_input);
             }
         });
         inputs.scale_columns(|token| weights[token]);
@@ -318,7 +323,7 @@ impl InputSolver {
         Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
     }
 
-    /// Replaces the weights by quantized ones, if they are to be.
+    /// Quantizes `linear` in place and records the result, unless it stays dense.
     pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
         linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
         let residual_correlation = fitting.gemm.product(self.cross.view(), linear.weight.view())?;
@@ -326,6 +331,7 @@ impl InputSolver {
     }
 }
 
+/// Quantizes the output head (`lm_head`), unless it stays dense.
 pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Result<()> {
     let network = fitting.network;
     let mut heads = network.weights.heads();
@@ -345,12 +351,12 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Resu
         amax: quantized.amax(),
     };
     let mut weight_amax = 0.0_f32;
-    for part in in_parts(first) {
+    for part in split_head(first) {
         weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
     }
-    let mut projections = InputSolver::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
-    for part in heads.iter().flat_map(in_parts) {
-        projections.fit(fitting, &mut network.linear(&part)?)?;
+    let mut solver = InputSolver::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
+    for part in heads.iter().flat_map(split_head) {
+        solver.fit(fitting, &mut network.linear(&part)?)?;
     }
     Ok(())
 }

@@ -1,4 +1,6 @@
-//! Choosing codes and scales by their effect on the model, one layer after another.
+//! Calibration: GPTQ with AWQ-style smoothing, which chooses codes and scales by their effect on
+//! the model's outputs, one layer after another. This file has the public options; `calibrator`
+//! runs them, and `layer_fit` has the equations.
 
 mod calibrator;
 mod cholesky;
@@ -21,13 +23,13 @@ use super::Text;
 use crate::error::{Result, ensure};
 
 const DEFAULT_WINDOWS: usize = 24;
-/// that count unequally are worth fewer.
-const WEIGHED_WINDOWS: usize = 30;
+/// The default with token weights by gradient, since unequally weighted tokens are worth fewer.
+const GRADIENT_WEIGHTED_WINDOWS: usize = 30;
 const MAX_WINDOWS: usize = 4096;
 
-/// What a [`Recipe`](crate::Recipe) calibrates on.
+/// The calibration data and options of a [`Recipe`](crate::Recipe).
 ///
-/// The result is an ordinary checkpoint that needs nothing at run time. Channel scales are folded
+/// The result is an ordinary checkpoint that needs nothing at run time. Smoothing scales are folded
 /// into the norms, so its tensors differ from the original's by more than its outputs do. On one
 /// kind of processor it is the same bytes on every run, for any number of threads.
 ///
@@ -48,7 +50,7 @@ const MAX_WINDOWS: usize = 4096;
 #[doc(alias = "GPTQ", alias = "AWQ")]
 pub struct Calibration {
     text: Option<Text>,
-    /// Whether the model writes some of the windows itself.
+    /// Whether the model samples some of the windows itself.
     samples: bool,
     seed: u64,
     windows: Option<usize>,
@@ -59,26 +61,26 @@ pub struct Calibration {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TokenWeights {
-    /// All alike, as in GPTQ.
+    /// Every token counts the same, as in GPTQ.
     Uniform,
-    /// By the gradient of the model's predictions, which takes a backward pass and twice the time.
+    /// Tokens count by the gradient of the predictions. The backward pass doubles the time.
     ByGradient,
 }
 
 impl Calibration {
-    /// On windows of 512 tokens from all over `text`, which should resemble the model's real input.
+    /// Calibrates on windows of 512 tokens from all over `text`, which should resemble real input.
     /// The model samples every third window itself, so that it holds up on other kinds of text.
     pub fn on(text: Text) -> Self {
         Self { text: Some(text), ..Self::self_sampled(0) }
     }
 
-    /// On windows from all over `text`, and on nothing else. It must fill 8, or as many as are
-    /// asked for.
+    /// Calibrates only on windows from all over `text`, which must fill 8 windows, or as many as
+    /// are asked for if that is fewer.
     pub fn only_on(text: Text) -> Self {
         Self { samples: false, ..Self::on(text) }
     }
 
-    /// On text that the model samples itself.
+    /// Calibrates on text that the model samples itself.
     pub fn self_sampled(seed: u64) -> Self {
         Self { text: None, samples: true, seed, windows: None, token_weights: None }
     }
@@ -96,16 +98,17 @@ impl Calibration {
         self
     }
 
-    /// By default they are uniform, but by gradient for a [target size](crate::Recipe::target_size)
-    /// and for the recipe that it gives. Only a backward pass measures each tensor's sensitivity.
+    /// The weighting of tokens in the Hessians: by default uniform, but by gradient for a
+    /// [target size](crate::Recipe::target_size) and for the recipe that it gives. Only a backward
+    /// pass measures each tensor's sensitivity.
     pub fn token_weights(mut self, weights: TokenWeights) -> Self {
         self.token_weights = Some(weights);
         self
     }
 
     /// The token weights and the number of windows, with their defaults filled in.
-    fn settle(&self, is_mix: bool) -> Result<(TokenWeights, usize)> {
-        let weights = self.token_weights.unwrap_or(if is_mix {
+    fn resolve_defaults(&self, is_mixed_precision: bool) -> Result<(TokenWeights, usize)> {
+        let weights = self.token_weights.unwrap_or(if is_mixed_precision {
             TokenWeights::ByGradient
         } else {
             TokenWeights::Uniform
@@ -113,7 +116,7 @@ impl Calibration {
         let windows = self.windows.unwrap_or(if weights == TokenWeights::Uniform {
             DEFAULT_WINDOWS
         } else {
-            WEIGHED_WINDOWS
+            GRADIENT_WEIGHTED_WINDOWS
         });
         ensure!(
             (1..=MAX_WINDOWS).contains(&windows),

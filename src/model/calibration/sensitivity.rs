@@ -1,16 +1,17 @@
-//! Which weights and which tokens the predictions depend on, by a backward pass before calibrating.
+//! Each tensor's sensitivity (for mixed precision) and each token's weight (for the Hessians),
+//! measured by a backward pass before calibrating.
 //!
 //! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
 //! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
-//! `a`. With the [gradients](crate::model::backward) `g` of output `i`, an error of relative power `ε`
-//! then costs each token
+//! `a`. With the [gradients](crate::model::backward) `g` of output `i`, an error of relative power
+//! `ε` then costs each token
 //!
 //! ```text
 //! KL ≈ ε / 2  Σ mean(g²)ᵢ mᵢⱼ aⱼ
 //! ```
 //!
-//! `H` weighs each token by its gradients, so that the huge inputs of a token that hardly matters
-//! count for little.
+//! The Hessian `H` weights each token by its gradients, so that the huge inputs of a token that
+//! hardly matters count for little.
 
 use std::ops::Range;
 
@@ -27,31 +28,33 @@ use crate::model::vectors::{add_scaled, mean_square};
 use crate::region::cut;
 
 const BLOCK_LEN: usize = 32;
-/// The windows that go through the network together. Each is held once for every layer.
+/// The number of windows in a batch. The residual stream of each is held once for every layer.
 pub(super) const BATCH_WINDOWS: usize = 6;
-/// Losses add half to the time of a pass, and are measured in one of so many batches. By default
-/// that is one of the text, and one that the model has sampled.
+/// Sensitivities add half to a batch's time, so they are measured in one batch of this many. By
+/// default that is one batch of the text, and one that the model has sampled.
 const MEASURED_STEP: usize = 4;
-/// The first tokens of a window have huge activations, and their predictions are so easily upset
-/// that they would decide the mix. In real use they are a few among thousands.
+/// The number of tokens at the start of a window that are left out of the loss. They have huge
+/// activations, and their predictions are so easily upset that they would decide the mix of
+/// formats. In real use they are a few among thousands.
 const UNSCORED: usize = 16;
-/// The power of a token's squared gradients that its errors are multiplied by. At one half, `H` would
-/// be the true curvature, and would rest on too few tokens.
+/// The exponent that turns a token's squared gradients into the multiplier of its errors. At one
+/// half, `H` would be the true curvature, and would rest on too few tokens.
 const TOKEN_WEIGHT_POWER: f32 = 0.35;
-/// What every token has beside its own squared gradients, relative to its window's mean.
+/// The floor added to each token's squared gradients, relative to its window's mean.
 const GRADIENT_FLOOR: f32 = 0.02;
 
+/// The results of the backward pass, with the calibration tokens that it ran on.
 #[derive(Debug)]
 pub(super) struct Sensitivity {
     pub tokens: Vec<u32>,
-    /// The factor of `ε`, for each tensor of the source.
+    /// For each tensor of the source, the KL divergence per unit of relative error power `ε`.
     pub sensitivities: Vec<f64>,
-    /// For each half of a layer, how much each token counts in the projections that read the stream.
+    /// For each sublayer, each token's weight in the projections that read the residual stream.
     pub token_weights: Vec<Vec<f32>>,
 }
 
 impl Sensitivity {
-    /// The model must have a head.
+    /// Runs the forward and backward passes over `tokens`. The model must have an output head.
     pub fn new(network: &Network<'_>, tokens: Vec<u32>, gemm: Gemm<'_, '_>) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
         let layers = network.layers().len();
@@ -71,12 +74,12 @@ impl Sensitivity {
 
         sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
         // No window outweighs another, whatever its kind of text.
-        for squares in sensitivity.token_weights.iter_mut().flat_map(|half| half.chunks_mut(WINDOW))
+        for squares in sensitivity.token_weights.iter_mut().flat_map(|sublayer| sublayer.chunks_mut(WINDOW))
         {
             let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
             squares
                 .iter_mut()
-                .for_each(|own| *own = (*own / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER));
+                .for_each(|square| *square = (*square / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER));
         }
         Ok(sensitivity)
     }
@@ -85,20 +88,20 @@ impl Sensitivity {
         &mut self,
         pass: &Backward<'_, '_>,
         batch: Range<usize>,
-        measures_losses: bool,
+        measures_sensitivities: bool,
     ) -> Result<()> {
         let weights = &pass.network.weights;
         let embedded = pass.network.embed(&self.tokens[batch.clone()])?;
         let trace = pass.trace(embedded.clone())?;
-        let gradients = match measures_losses {
+        let gradients = match measures_sensitivities {
             true => self.measure_head(pass, &trace.hidden)?,
             false => pass.backward_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
         };
         let gradients = pass.run(trace, gradients, &mut |visit| {
             self.add_token_weights(&visit, batch.start);
-            if measures_losses { add_losses(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
+            if measures_sensitivities { add_sensitivities(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
         })?;
-        if !measures_losses {
+        if !measures_sensitivities {
             return Ok(());
         }
         let lookups = column_squares(&gradients).into_iter().zip(embedded.column_mean_squares());
@@ -107,7 +110,7 @@ impl Sensitivity {
         Ok(())
     }
 
-    /// Adds the head's loss, and gives the gradients of what it reads.
+    /// Adds the head's sensitivity, and returns the gradients of the final hidden states.
     fn measure_head(&mut self, pass: &Backward<'_, '_>, hidden: &Matrix) -> Result<Matrix> {
         let mut exposure = Exposure::new(hidden.rows());
         let unscaled = vec![1.0; hidden.rows()];
@@ -123,19 +126,19 @@ impl Sensitivity {
         Ok(gradients)
     }
 
-    /// `first` is the first token of the batch.
+    /// Adds a visit's squared gradients to the token weights. The batch starts at token `first`.
     fn add_token_weights(&mut self, visit: &Visit<'_>, first: usize) {
-        let Some(half) = visit.reading_sublayer else { return };
+        let Some(sublayer) = visit.reading_sublayer else { return };
         for (linear, gradients) in visit.linears.iter().zip(visit.gradients) {
             let error_power = mean_square(&linear.weight.values);
             for (token, square) in visit.tokens.iter().zip(column_squares(gradients)) {
-                self.token_weights[half][first + token] += error_power * square;
+                self.token_weights[sublayer][first + token] += error_power * square;
             }
         }
     }
 }
 
-fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) -> Result<()> {
+fn add_sensitivities(pass: &Backward<'_, '_>, visit: &Visit<'_>, sensitivities: &mut [f64]) -> Result<()> {
     let &Visit { linears, inputs, gradients, .. } = visit;
     let mut weight_squares = vec![0.0; inputs.rows()];
     for linear in linears {
@@ -147,10 +150,10 @@ fn add_losses(pass: &Backward<'_, '_>, visit: &Visit<'_>, losses: &mut [f64]) ->
 
     for (linear, gradients) in linears.iter().zip(gradients) {
         let activity = residual_activity(pass, smoothed.clone(), &column_squares(gradients));
-        let activity = pass.network.weights.behind(&linear.stored.weight).blame(activity)?;
+        let activity = pass.network.weights.stored_tensor(&linear.stored.weight).blame(activity)?;
         let mut exposure = Exposure::new(inputs.rows());
         exposure.add(linear, gradients, &scales);
-        losses[linear.stored.weight.tensor()] += exposure.loss(&activity);
+        sensitivities[linear.stored.weight.tensor()] += exposure.loss(&activity);
     }
     Ok(())
 }
@@ -163,7 +166,7 @@ impl Exposure {
         Self(vec![0.0; inputs.div_ceil(BLOCK_LEN)])
     }
 
-    /// `scales` are what each channel's weights will be multiplied by.
+    /// Adds a projection, whose weights are to be multiplied by the smoothing `scales`.
     fn add(&mut self, linear: &Linear, gradients: &Matrix, scales: &[f32]) {
         let of_outputs = gradients.row_squares(|_| 1.0);
         let mut squares = linear.weight.row_squares(|output| of_outputs[output].sqrt());
@@ -179,7 +182,8 @@ impl Exposure {
     }
 }
 
-/// `a` of each channel, with tokens weighted by their share of `token_squares`.
+/// The residual activity `a` of each channel, with tokens weighted in proportion to
+/// `token_squares`.
 fn residual_activity(
     pass: &Backward<'_, '_>,
     mut inputs: Matrix,

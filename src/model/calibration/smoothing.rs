@@ -1,7 +1,8 @@
-//! Scales for each channel, moved between a projection and what comes before it.
+//! AWQ-style smoothing: per-channel scales that multiply a projection's weights, and whose inverses
+//! are folded into the preceding norm or projection. `layer_fit` applies them before GPTQ.
 //!
-//! The model's function stays the same, but a block's error is shared by all its channels and
-//! costs as much as each is active. So the weights of active channels grow, and large ones shrink.
+//! The model's function stays the same, but a block's error is shared by all its channels, and
+//! costs more in those with large activations. So their weights grow, and large weights shrink.
 
 use super::fitting::Fitting;
 use crate::error::Result;
@@ -9,14 +10,14 @@ use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
 use crate::model::sublayer::{Branch, Sublayer};
 
-/// The scales that are moved into an output projection stay within this factor of one.
+/// The smoothing scales of an output projection stay between `1 / OUTPUT_RANGE` and this.
 pub(super) const OUTPUT_RANGE: f32 = 6.0;
 
-/// What the weights of all branches of a half are like.
+/// Weight statistics over all branches of a sublayer.
 pub(super) struct Magnitudes {
-    /// For each channel of the stream, the sum of the squares of the weights that read it.
+    /// For each channel of the residual stream, the sum of the squares of the weights that read it.
     squares: Vec<f32>,
-    /// And their largest magnitude.
+    /// For each channel of the residual stream, the largest magnitude of the weights that read it.
     largest: Vec<f32>,
     /// The largest magnitude in the output projections.
     pub output_amax: f32,
@@ -43,12 +44,12 @@ impl Magnitudes {
 
     /// The largest magnitude in the input projections, once they are scaled.
     pub fn input_amax(&self, scales: &[f32]) -> f32 {
-        self.largest.iter().zip(scales).map(|(own, scale)| own * scale.abs()).fold(0.0, f32::max)
+        self.largest.iter().zip(scales).map(|(amax, scale)| amax * scale.abs()).fold(0.0, f32::max)
     }
 }
 
-/// Divides the norm by a scale for each channel, which the routers take on at once. Returns what
-/// the input projections are to be multiplied by.
+/// Divides the norm's weight by the smoothing scales, and multiplies the routers' weights by them.
+/// Returns the scales, which the caller must multiply the input projections by.
 pub(super) fn smooth_inputs(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
@@ -58,10 +59,10 @@ pub(super) fn smooth_inputs(
     let mut projections = sublayer.branches.iter().flat_map(|branch| &branch.inputs);
     let routers =
         sublayer.router.iter().map(|router| &router.linear).chain(&sublayer.shared_router);
-    let is_movable = projections.all(|reader| fitting.quantizer(reader).is_some())
+    let can_fold = projections.all(|reader| fitting.quantizer(reader).is_some())
         && routers.clone().all(|router| fitting.can_rescale(&router.stored.weight));
     let Some(norm) =
-        sublayer.norm.as_ref().filter(|norm| is_movable && fitting.can_rescale(&norm.stored))
+        sublayer.norm.as_ref().filter(|norm| can_fold && fitting.can_rescale(&norm.stored))
     else {
         return Ok(vec![1.0; normed.rows()]);
     };
@@ -69,7 +70,7 @@ pub(super) fn smooth_inputs(
     let rounds_inputs = fitting.rounds_inputs(&sublayer.branches[0].inputs[0]);
     let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, rounds_inputs);
     let mut stored: Vec<_> =
-        norm.weight.iter().zip(wanted).map(|(own, scale)| own / scale).collect();
+        norm.weight.iter().zip(wanted).map(|(weight, scale)| weight / scale).collect();
     fitting.rescale(&norm.stored, &mut stored)?;
     // The scale that the rounded norm really has keeps the model's function exact.
     let ratio = |(&old, &new): (&f32, &f32)| if old == 0.0 || new == 0.0 { 1.0 } else { old / new };
@@ -82,8 +83,8 @@ pub(super) fn smooth_inputs(
     Ok(scales)
 }
 
-/// Moves a scale for each channel from the last input projection into the output projection,
-/// given the sums of the squares of the channels between them.
+/// Multiplies the output projection by smoothing scales, and divides the last input projection
+/// (value or up) by them. `activity` is the sum of squared activations of each channel between.
 pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
@@ -92,11 +93,11 @@ pub(super) fn smooth_output(
 ) -> Result<()> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
-    let is_movable =
-        [&*source, &*output].iter().all(|own| fitting.quantizer(&own.stored).is_some())
+    let can_fold =
+        [&*source, &*output].iter().all(|linear| fitting.quantizer(&linear.stored).is_some())
             && source.stored.bias.iter().all(|bias| fitting.can_rescale(bias));
     let sources = sublayer.combination.linear_sources(source.weight.columns(), activity.len());
-    let Some(sources) = sources.filter(|_| is_movable) else { return Ok(()) };
+    let Some(sources) = sources.filter(|_| can_fold) else { return Ok(()) };
 
     let by_source = |values: &[f32]| {
         let mut sums = vec![0.0; source.weight.columns()];
@@ -117,9 +118,9 @@ pub(super) fn smooth_output(
     Ok(())
 }
 
-/// What to multiply each channel's weights by, given the sums of the squares of its inputs and of
-/// its weights. Where inputs are rounded too, the powers are near the 1/4 that
-/// shares the error evenly between the two sides.
+/// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and
+/// of its weights. Where activations are quantized too, the exponents are near the 1/4 that shares
+/// the error evenly between the two sides.
 pub(super) fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: bool) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
@@ -127,7 +128,7 @@ pub(super) fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: b
         let median = sorted[sorted.len() / 2].max(f32::MIN_POSITIVE);
         values.iter().map(|value| (value / median).clamp(1e-2, 1e3)).collect::<Vec<_>>()
     };
-    let (of_activity, of_size) = if rounds_inputs { (0.25, 0.2) } else { (0.2, 0.1) };
+    let (activity_exponent, size_exponent) = if rounds_inputs { (0.25, 0.2) } else { (0.2, 0.1) };
     let each = relative(activity).into_iter().zip(relative(squares));
-    each.map(|(activity, size)| activity.powf(of_activity) / size.powf(of_size)).collect()
+    each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent)).collect()
 }

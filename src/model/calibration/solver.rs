@@ -1,4 +1,5 @@
-//! Choosing the codes of one weight from the statistics of its inputs.
+//! `Solver`: quantizing one weight matrix, given the Hessian (H = XᵀX) of its inputs. This file
+//! damps, orders and factors H and fits the weights by least squares; `gptq` then rounds them.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -16,14 +17,14 @@ use crate::progress::{Monitor, Progress};
 use crate::region::cut;
 use crate::tensor::{MxTensor, Quantizer};
 
-/// How far fitting and rounding may carry a weight past the largest of the original.
+/// The factor by which fitting and rounding may exceed the original weights' largest magnitude.
 pub(super) const HEADROOM: f32 = 2.0;
 
-/// What [`Calibration`](super::Calibration) quantizes each projection with, for any linear layer
-/// whose inputs the caller has seen.
+/// The GPTQ solver that [`Calibration`](super::Calibration) quantizes each projection with. It
+/// works on any linear layer whose inputs the caller has seen.
 ///
-/// It fits the weights by damped least squares, rounds them by GPTQ with a search of each block's
-/// scale, and polishes the result. Layers that read the same inputs can share one.
+/// The solver fits the weights by damped least squares, rounds them by GPTQ with a scale search for
+/// each block, and refines them by coordinate descent. Layers with the same inputs can share one.
 ///
 /// ```
 /// use microscale::model::Solver;
@@ -45,22 +46,22 @@ pub(super) const HEADROOM: f32 = 2.0;
 #[doc(alias = "GPTQ", alias = "Hessian")]
 pub struct Solver {
     pub(super) hessian: Matrix,
-    /// With the block length that it is ordered for.
+    /// The cached factorization, with the block length that it is ordered for.
     damped: Option<(usize, DampedHessian)>,
 }
 
 impl Solver {
-    /// `hessian` is the sum of `x xᵀ` over the layer's inputs `x`, of which only the lower triangle
-    /// is used. In a model that is quantized layer after layer, they are the quantized model's.
+    /// Makes a solver from `hessian`, the sum of `x xᵀ` over the layer's inputs `x`. Only its lower
+    /// triangle is used. When quantizing layer after layer, take `x` from the quantized model.
     ///
     /// # Errors
     ///
-    /// Unless it is a square of finite values, and memory has room for three of its size.
+    /// If `hessian` is not square or not finite, or memory has no room for three of its size.
     pub fn new(hessian: &ArrayRef2<f32>) -> Result<Self> {
         let len = hessian.nrows();
         let shape = hessian.shape();
-        ensure!(len > 0 && hessian.is_square(), Shape, "a Hessian of shape {shape:?} is no square");
-        check_memory("solving", 3.0 * 4.0 * hessian.len() as f64, "fewer inputs take less")?;
+        ensure!(len > 0 && hessian.is_square(), Shape, "the Hessian must be square and not empty, but has shape {shape:?}");
+        check_memory("solving", 3.0 * 4.0 * hessian.len() as f64, "use a layer with fewer input channels")?;
         check_finite(hessian, "the second moments in the Hessian")?;
         Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
             for (row, value) in values.iter_mut().enumerate() {
@@ -71,14 +72,14 @@ impl Solver {
 
     /// Quantizes `weight`, of shape `[outputs, inputs]`, so that its outputs change least.
     ///
-    /// With a `residual_correlation` of the same shape, the sum of `(y - weight x) xᵀ`, the outputs aim at the
-    /// targets `y` instead, and so make up for what earlier layers have lost. The quantizer
-    /// gives the format and the [`tensor_amax`](Quantizer::tensor_amax).
+    /// With a `residual_correlation` of the same shape, the sum of `(y - weight x) xᵀ`, the outputs
+    /// aim at the targets `y` instead, and so make up for what earlier layers have lost. The
+    /// quantizer gives the format and the [`tensor_amax`](Quantizer::tensor_amax).
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit, if a value is not finite, if the Hessian are those of no inputs,
-    /// or if the quantizer has any other option.
+    /// If the shapes do not fit, if a value is not finite, if the Hessian is not positive definite
+    /// even when damped, or if the quantizer has any other option.
     pub fn quantize(
         &mut self,
         quantizer: Quantizer,
@@ -162,16 +163,17 @@ fn check_finite(values: &ArrayRef2<f32>, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// `Λ`, relative to the diagonal. It is twenty times what GPTQ usually takes, because it also keeps
-/// the fit toward the original's outputs from memorizing the text.
+/// The damping `Λ`, relative to the Hessian's diagonal. It is twenty times GPTQ's usual `percdamp`,
+/// because it also keeps the fit toward the original's outputs from memorizing the text.
 const DAMPING: f32 = 0.2;
-/// How much of a channel's damping goes by its own entry of the diagonal, and not by their mean.
-const OWN_SHARE: f32 = 0.25;
+/// The share of a channel's damping that follows its own diagonal entry, rather than the mean.
+const PER_CHANNEL_SHARE: f32 = 0.25;
 
-/// The inputs' second Hessian, damped and factored, with channels in the order of rounding.
+/// The damped Hessian `H + Λ` and its Cholesky factor, with channels in the order of rounding.
 ///
-/// Rounding starts at the last channel, and passes each error on to those before it. So the
-/// blocks, and the channels within each, are sorted to have the most active last.
+/// Rounding starts at the last channel, and passes each error on to those before it. So the blocks,
+/// and the channels within each, are sorted to have the largest diagonal entry (their *activity*)
+/// last. This is GPTQ's act-order, with blocks kept whole.
 pub(super) struct DampedHessian {
     /// The channel at each position.
     pub order: Vec<usize>,
@@ -181,14 +183,15 @@ pub(super) struct DampedHessian {
 }
 
 impl DampedHessian {
-    /// Damping makes it solvable with dead channels, or with fewer tokens than channels.
+    /// Damps and factors `hessian`. Damping copes with dead channels, or fewer tokens than
+    /// channels.
     pub fn new(hessian: &Matrix, block_len: usize, gemm: Gemm<'_, '_>) -> Result<Self> {
         let len = hessian.rows();
         let activity: Vec<_> = hessian.diagonal().collect();
-        let order = order_of_rounding(&activity, block_len);
+        let order = act_order(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
-            let damp = |own: &f32| ridge * ((1.0 - OWN_SHARE) * mean + OWN_SHARE * own);
+            let damp = |entry: &f32| ridge * ((1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry);
             let damping: Vec<_> = activity.iter().map(damp).collect();
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let hessian = hessian.column(order[position]);
@@ -207,7 +210,7 @@ impl DampedHessian {
     /// For each channel, what an error of power 1 in its weight adds to the squared error of the
     /// outputs, once the channels that are rounded later have made up for it.
     pub fn residual_activity(&self, gemm: Gemm<'_, '_>) -> Result<Vec<f32>> {
-        // It adds the square of the pivot to the damped sum, of which `Λ` has a share.
+        // The error adds the pivot's square to the damped loss, of which `Λ`'s share is taken off.
         let len = self.order.len();
         let mut roots = Matrix::by_columns(len, len, |position, column| {
             column[position] = self.damping[self.order[position]].sqrt();
@@ -222,7 +225,7 @@ impl DampedHessian {
     }
 
     /// The weights near `prior` whose outputs come closest to the targets, with rows in the order
-    /// of rounding. `residual_correlation` is the inputs' correlation with what the prior's outputs lack.
+    /// of rounding. `residual_correlation` is the inputs' correlation with the prior's residuals.
     pub fn solve(
         &self,
         prior: &Matrix,
@@ -231,8 +234,8 @@ impl DampedHessian {
     ) -> Result<Matrix> {
         let ordered = |matrix: &Matrix| {
             Matrix::by_columns(matrix.rows(), matrix.columns(), |output, column| {
-                let own = matrix.column(output);
-                column.iter_mut().zip(&self.order).for_each(|(value, &row)| *value = own[row]);
+                let source = matrix.column(output);
+                column.iter_mut().zip(&self.order).for_each(|(value, &row)| *value = source[row]);
             })
         };
         let mut change = ordered(residual_correlation);
@@ -243,7 +246,7 @@ impl DampedHessian {
     }
 }
 
-fn order_of_rounding(activity: &[f32], block_len: usize) -> Vec<usize> {
+fn act_order(activity: &[f32], block_len: usize) -> Vec<usize> {
     let mut blocks: Vec<Vec<_>> = cut(0..activity.len(), block_len).map(Vec::from_iter).collect();
     for block in &mut blocks {
         block.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));
@@ -297,7 +300,7 @@ mod tests {
         let mut explained = gemm.product(hessian.view(), change.view()).unwrap();
         let trace: f32 = (0..200).map(|channel| hessian.column(channel)[channel]).sum();
         let entry = |channel: usize| hessian.column(channel)[channel];
-        let mixed = |channel| (1.0 - OWN_SHARE) * trace / 200.0 + OWN_SHARE * entry(channel);
+        let mixed = |channel| (1.0 - PER_CHANNEL_SHARE) * trace / 200.0 + PER_CHANNEL_SHARE * entry(channel);
         change.scale_rows(&(0..200).map(mixed).collect::<Vec<_>>());
         explained.add_scaled(&change, DAMPING);
         explained.add_scaled(&residual_correlation, -1.0);

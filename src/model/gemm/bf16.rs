@@ -1,7 +1,7 @@
-//! The kernel for operands that are rounded to bf16, on AVX-512.
+//! The GEMM microkernel for operands that are rounded to bf16, on AVX-512 BF16.
 //!
-//! The instruction multiplies pairs and adds both products to one sum. Any pairing along the depth
-//! will do, so a depth goes with the one half a panel further, which needs no shuffle.
+//! `vdpbf16ps` multiplies two pairs and adds both products to one sum. Any pairing along the depth
+//! (the K dimension) will do, so index `k` is paired with `k + depth / 2`, which needs no shuffle.
 
 use std::arch::x86_64::{
     __cpuid, __m512, __m512bh, _mm512_add_ps, _mm512_dpbf16_ps, _mm512_set1_ps,
@@ -14,7 +14,7 @@ use super::panels::{GROUP_LEN, Operand, PANEL_LEN, PanelPair, Panels, Sums};
 
 const VECTORS: usize = PANEL_LEN / 16;
 
-/// Proof that the processor has the instruction.
+/// Proof that the processor has AVX-512 BF16.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::model) struct Kernel(());
 
@@ -25,7 +25,7 @@ impl Kernel {
         (is_present && crate::simd_level() == "avx512").then_some(Self(()))
     }
 
-    /// AMD's cores multiply twice as fast this way as in `f32`, and Intel's half as fast.
+    /// Whether bf16 beats `f32`: it is twice as fast on AMD's cores, and half as fast on Intel's.
     pub fn is_faster(&self) -> bool {
         let vendor = __cpuid(0);
         cast::<_, [u8; 12]>([vendor.ebx, vendor.edx, vendor.ecx]) == *b"AuthenticAMD"
@@ -51,15 +51,15 @@ fn add(sums: Sums<'_, '_>, PanelPair { lefts, rights, group }: PanelPair<'_>) {
         }
     }
     for (column, new) in sums.columns.iter_mut().zip(&new) {
-        for (own, &new) in
+        for (sum, &new) in
             column[sums.top..][..PANEL_LEN].as_chunks_mut::<16>().0.iter_mut().zip(new)
         {
-            *own = cast(_mm512_add_ps(cast(*own), new));
+            *sum = cast(_mm512_add_ps(cast(*sum), new));
         }
     }
 }
 
-/// Each lane of a line holds the bits of a pair.
+/// Packs an operand into panels. Each `f32` lane of a line holds the bits of two bf16 values.
 #[inline(always)]
 pub(super) fn pack(operand: &Operand<'_>, depths: Range<usize>, panels: &mut Panels) {
     let lines = panels.lines;
@@ -85,7 +85,7 @@ pub(super) fn pack(operand: &Operand<'_>, depths: Range<usize>, panels: &mut Pan
     }
 }
 
-/// Where `second` is the shorter, zeros follow it.
+/// Rounds both slices to bf16 and packs them in pairs. A shorter `second` is padded with zeros.
 #[inline(always)]
 fn pair_up(first: &[f32], second: &[f32], pairs: &mut [f32]) {
     // Ties go away from zero, which is as good here as to even.

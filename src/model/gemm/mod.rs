@@ -1,4 +1,5 @@
-//! Matrix products on the current pool, which can be cancelled between tiles.
+//! GEMM for the forward and backward passes and for Hessians: tiled matrix products on the current
+//! rayon pool, which can be cancelled between tiles.
 //!
 //! Tiles depend on shapes alone, so that any number of threads gives the same bits.
 
@@ -18,7 +19,7 @@ use crate::region::cut;
 
 /// The longest side of a tile: long enough to pay for packing its operands.
 const TILE_SIDE: usize = 576;
-/// Beside so few columns packing is most of the work, so tiles may as well be many.
+/// With fewer columns than this, packing is most of the work, so tiles may as well be small.
 const NARROW: usize = 192;
 const TILE_DEPTH: usize = 4096;
 
@@ -40,6 +41,7 @@ impl Precision {
     }
 }
 
+/// A parallel matrix multiplier: its precision, and the monitor that can cancel it.
 #[derive(Clone, Copy)]
 pub(super) struct Gemm<'a, 'm> {
     pub precision: Precision,
@@ -56,7 +58,7 @@ impl Gemm<'_, '_> {
         self.add(product.view_mut(), left, right).map(|()| product)
     }
 
-    /// `inputs` times its transpose, at little more than half the cost.
+    /// The Gram matrix `inputs · inputsᵀ` (a Hessian), at little more than half a product's cost.
     pub fn gram(self, inputs: &Matrix) -> Result<Matrix> {
         let len = inputs.rows();
         let inputs = inputs.view();
@@ -66,8 +68,8 @@ impl Gemm<'_, '_> {
         let bands: Vec<_> = whole.axis_chunks_iter_mut(Axis(1), width).enumerate().collect();
         bands.into_par_iter().try_for_each(|(band, columns)| {
             let below = inputs.slice(s![band * width.., ..]);
-            let own = below.slice(s![..columns.ncols(), ..]);
-            self.add(columns.slice_move(s![band * width.., ..]), below, own.t())
+            let band_rows = below.slice(s![..columns.ncols(), ..]);
+            self.add(columns.slice_move(s![band * width.., ..]), below, band_rows.t())
         })?;
         for band in cut(0..len, width) {
             self.monitor.advance(0)?;
@@ -111,7 +113,7 @@ impl Gemm<'_, '_> {
     }
 }
 
-/// The side that cuts `len` into the fewest pieces of about equal length.
+/// The tile side that cuts `len` into the fewest pieces of about equal length.
 fn side(len: usize, longest: usize) -> usize {
     len.max(1).div_ceil(len.max(1).div_ceil(longest)).next_multiple_of(PANEL_LEN)
 }

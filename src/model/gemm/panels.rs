@@ -1,5 +1,6 @@
-//! One product on one thread. Operands are first copied into panels that the kernels read in order,
-//! so that their strides, often powers of two, do not matter to the caches.
+//! Single-threaded GEMM of one tile. Operands are first packed into panels that the microkernels
+//! read in order, so that their strides, often powers of two, do not matter to the CPU caches.
+//! "Depth" is the K dimension, which the product sums over.
 
 use std::ops::Range;
 
@@ -13,9 +14,9 @@ use crate::region::cut;
 
 /// The rows of the left operand in a panel, or the columns of the right.
 pub(in crate::model) const PANEL_LEN: usize = 48;
-/// The columns that a kernel takes together.
+/// The number of columns that a microkernel computes together.
 pub(super) const GROUP_LEN: usize = 8;
-/// A panel of so many lines leaves room in the first cache.
+/// The most lines in a panel, chosen to leave room in the L1 cache.
 const LINES: usize = 128;
 
 /// One step along the depth, for each row or column of a panel.
@@ -23,7 +24,7 @@ const LINES: usize = 128;
 #[repr(C, align(64))]
 pub(super) struct Line(pub [f32; PANEL_LEN]);
 
-/// What a kernel multiplies: a left panel, and one group of a right panel's columns.
+/// A microkernel's operands: a left panel, and one group of a right panel's columns.
 #[derive(Clone, Copy)]
 pub(super) struct PanelPair<'a> {
     pub lefts: &'a [Line],
@@ -31,7 +32,7 @@ pub(super) struct PanelPair<'a> {
     pub group: usize,
 }
 
-/// What it adds their product to: a panel's rows of these columns, from `top` on.
+/// A microkernel's destination: `PANEL_LEN` rows of these columns, from row `top` on.
 pub(super) struct Sums<'a, 'c> {
     pub columns: &'a mut [&'c mut [f32]; GROUP_LEN],
     pub top: usize,
@@ -49,7 +50,7 @@ pub(super) enum Operand<'a> {
 pub(super) struct Panels {
     all: Vec<Line>,
     count: usize,
-    /// Those of each panel.
+    /// The number of lines in each panel.
     pub lines: usize,
 }
 
@@ -110,7 +111,8 @@ impl<'a> Operand<'a> {
 }
 
 impl Precision {
-    /// Each operand must be contiguous one way, and `sum` along its columns.
+    /// Computes `sum += left · right`. Each operand must be contiguous along one axis, and `sum`
+    /// along its columns.
     pub fn add_product(
         self,
         mut sum: ArrayViewMut2<'_, f32>,
@@ -182,7 +184,7 @@ impl Precision {
 
     #[inline(always)]
     fn add(self, sums: Sums<'_, '_>, panels: PanelPair<'_>) {
-        // They are read only when the product is done, and need not be waited for then.
+        // The sums are read only when the product is done; prefetching hides that wait.
         for column in sums.columns.iter() {
             Backend::prefetch_past(&column[sums.top..][..PANEL_LEN], 0);
         }

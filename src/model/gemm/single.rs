@@ -1,4 +1,4 @@
-//! The kernel for operands in `f32`.
+//! The GEMM microkernel for single-precision (`f32`) operands, in portable SIMD.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use super::panels::{GROUP_LEN, Operand, PANEL_LEN, PanelPair, Panels, Sums};
 use crate::kernel::Backend;
 
-/// A loop of up to eight rounds, written out so that debug builds are usable too.
+/// A loop of up to eight iterations, unrolled by hand so that debug builds are usable too.
 macro_rules! unrolled {
     ($name:ident < $count:expr => $body:block) => {
         unrolled!(@each $name, $count, $body, 0 1 2 3 4 5 6 7)
@@ -46,14 +46,14 @@ fn add_on<S: Simd>(simd: S, sums: Sums<'_, '_>, panels: PanelPair<'_>) {
     let has_32_registers = S::f32s::LEN == 16 || cfg!(target_arch = "aarch64");
     // Each shape leaves a register to spare. Without one, a sum is spilled, at half the speed.
     match has_32_registers {
-        true => add_by_parts::<S, 3, GROUP_LEN>(simd, sums, panels),
-        false => add_by_parts::<S, 6, 2>(simd, sums, panels),
+        true => add_by_register_tiles::<S, 3, GROUP_LEN>(simd, sums, panels),
+        false => add_by_register_tiles::<S, 6, 2>(simd, sums, panels),
     }
 }
 
-/// A part is so many vectors of so many columns, whose sums are in registers together.
+/// Multiplies in register tiles of `VECTORS` vectors by `COLUMNS` columns of accumulators.
 #[inline(always)]
-fn add_by_parts<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
+fn add_by_register_tiles<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
     simd: S,
     sums: Sums<'_, '_>,
     PanelPair { lefts, rights, group }: PanelPair<'_>,
@@ -81,10 +81,10 @@ fn add_by_parts<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
                 });
             }
             unrolled!(column < COLUMNS => {
-                let own = &mut columns[column][sums.top + top..][..VECTORS * lanes];
+                let column_sums = &mut columns[column][sums.top + top..][..VECTORS * lanes];
                 unrolled!(vector < VECTORS => {
-                    let own = &mut own[vector * lanes..][..lanes];
-                    (S::f32s::from_slice(simd, own) + new[column][vector]).store_slice(own);
+                    let lane_sums = &mut column_sums[vector * lanes..][..lanes];
+                    (S::f32s::from_slice(simd, lane_sums) + new[column][vector]).store_slice(lane_sums);
                 });
             });
         }

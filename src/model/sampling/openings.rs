@@ -1,4 +1,4 @@
-//! The first tokens of the passages that a model samples.
+//! The prompts that start the passages which a model samples for calibration or evaluation.
 //!
 //! Left to itself, a model writes much the same kind of text in most passages, and which other
 //! kinds turn up is luck. Set phrases lead it into the kinds that people give to models.
@@ -6,7 +6,7 @@
 use crate::family::Architecture;
 use crate::model::text::Tokenizer;
 
-/// Kinds take turns, so that a few passages cover them too.
+/// Prompts for many kinds of text, interleaved so that even a few passages cover several kinds.
 const PHRASES: [&str; 32] = [
     "import os\nimport sys\n\n\ndef",
     "Chapter 3\n\n\"Where have you been?\" she",
@@ -42,18 +42,19 @@ const PHRASES: [&str; 32] = [
     "В этой статье",
 ];
 
+/// The tokenized prompts of one model.
 #[derive(Debug)]
 pub(crate) struct Openings {
-    /// What the tokenizer puts before every text.
+    /// The token (usually BOS) that the tokenizer puts before every text.
     prefix: Option<u32>,
-    /// What came before a document in training.
+    /// The tokens that came before a document in training.
     boundary: Vec<u32>,
     phrases: Vec<Vec<u32>>,
     vocabulary_len: usize,
 }
 
 impl Openings {
-    /// A model can sample without a tokenizer, so it does without what cannot be encoded.
+    /// Tokenizes the prompts. Phrases that cannot be encoded, as without a tokenizer, are left out.
     pub fn new(model: &Architecture, tokenizer: Option<&Tokenizer>) -> Self {
         let start = model.first_token();
         let vocabulary_len = model.vocabulary_len;
@@ -74,12 +75,13 @@ impl Openings {
         Self { prefix, boundary, phrases: PHRASES.map(encode).into(), vocabulary_len }
     }
 
-    /// Every other passage starts with a phrase. Two thirds of the rest start as a document does,
-    /// and the others with a token that `chance`, from zero to one, picks.
+    /// The prompt of passage `index`. Every other passage starts with a phrase. Two thirds of the
+    /// rest start as a document does, and the others with a token that `chance`, in `[0, 1)`,
+    /// picks.
     pub fn of_passage(&self, index: usize, chance: f64) -> Vec<u32> {
         let turn = index / 2;
         let has_phrase = index % 2 == 1;
-        let phrase = self.phrases.get(turn % PHRASES.len()).filter(|own| !own.is_empty());
+        let phrase = self.phrases.get(turn % PHRASES.len()).filter(|phrase| !phrase.is_empty());
         if let Some(phrase) = phrase.filter(|_| has_phrase) {
             return self.prefix.iter().chain(phrase).copied().collect();
         }
@@ -98,7 +100,7 @@ mod tests {
     use crate::checkpoint::Checkpoint;
     use crate::model::weights::Weights;
 
-    /// That of the fixture's config.
+    /// The `bos_token_id` of the fixture's config.
     const START: u32 = 1;
 
     fn openings_with(post_processor: Value) -> Vec<Vec<u32>> {

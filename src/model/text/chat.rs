@@ -1,4 +1,5 @@
-//! Rendering a conversation as transformers does.
+//! Rendering a conversation through the model's Jinja chat template, as transformers'
+//! `apply_chat_template` does. Used for evaluation and calibration records that have `messages`.
 
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
@@ -17,19 +18,20 @@ const FUEL: u64 = 10_000_000;
 /// The name of the template for conversations with tools, where a model has one.
 const FOR_TOOLS: &str = "tool_use";
 const SPECIAL_TOKENS: [&str; 4] = ["bos", "eos", "unk", "pad"];
-/// Words that no template has of its own.
+/// A test message whose words no template contains.
 const PROBE: &str = "Does this come through";
 
+/// A model's compiled chat templates: the default one, and the one for tools if there is one.
 pub(super) struct Template {
     environment: Environment<'static>,
-    /// What every conversation is rendered with.
+    /// The template variables that all conversations share, such as `bos_token`.
     variables: Map<String, Json>,
-    /// It passes over a `content` that is a string, as some multimodal models' do.
+    /// Whether the template ignores a string `content`, as some multimodal models' templates do.
     needs_parts: bool,
 }
 
 impl Template {
-    /// `None` if the model has none.
+    /// Loads the model's chat template. `None` if it has none.
     pub fn of(model: &Weights<'_>) -> Result<Option<Self>> {
         let settings = model.tokenizer_settings()?;
         let mut sources = match model.checkpoint.template_folder().filter(|_| !model.is_gguf) {
@@ -46,7 +48,7 @@ impl Template {
         let mut environment = environment();
         for (name, source) in sources {
             let added = environment.add_template_owned(name, without_generation_tags(&source));
-            let malformed = |cause| error!(InvalidFile, "its chat template is malformed: {cause}");
+            let malformed = |cause| error!(InvalidFile, "the chat template is malformed: {cause}");
             added.map_err(malformed).in_file(model.checkpoint.path())?;
         }
         let special = |part| Some((format!("{part}_token"), settings.special_token(part)?.into()));
@@ -54,31 +56,31 @@ impl Template {
         variables.insert("add_generation_prompt".into(), false.into());
         variables.insert("documents".into(), Json::Null);
         let mut template = Self { environment, variables, needs_parts: false };
-        template.needs_parts = !template.shows(PROBE.into()) && template.shows(as_parts(PROBE));
+        template.needs_parts = !template.renders_probe(PROBE.into()) && template.renders_probe(as_parts(PROBE));
         Ok(Some(template))
     }
 
     pub fn render(&self, messages: &RawValue, tools: Option<&RawValue>) -> Result<String> {
-        let mut rope = objects("messages", messages)?;
-        for turn in &mut rope {
+        let mut turns = objects("messages", messages)?;
+        for turn in &mut turns {
             let has_role = turn.get("role").is_some_and(Json::is_string);
-            ensure!(has_role, InvalidFile, "each of `messages` needs a `role`");
-            if let Some(key) = misplaced_words(turn) {
+            ensure!(has_role, InvalidFile, "every turn in `messages` needs a `role`");
+            if let Some(key) = misplaced_text_key(turn) {
                 return Err(error!(
                     InvalidFile,
-                    "a turn has `{key}`, and no text in `content`, which is what chat templates read"
+                    "a turn has `{key}` but no text in `content`, where chat templates read it"
                 ));
             }
             if let Some(content) = turn.get_mut("content") {
-                self.adapt(content);
+                self.adapt_content(content);
             }
         }
         let tools = tools.map(|tools| objects("tools", tools)).transpose()?;
-        self.apply(rope.into(), tools.into())
+        self.apply(turns.into(), tools.into())
     }
 
-    /// Data sets have a turn's content as a string or as a list of parts, and templates want one.
-    fn adapt(&self, content: &mut Json) {
+    /// Converts a turn's content to the form that the template reads: a string, or a list of parts.
+    fn adapt_content(&self, content: &mut Json) {
         match content {
             Json::String(text) if self.needs_parts => *content = as_parts(text),
             Json::Array(parts) if !self.needs_parts => {
@@ -89,8 +91,8 @@ impl Template {
         }
     }
 
-    /// Whether the [`PROBE`] within a user's `content` comes out.
-    fn shows(&self, content: Json) -> bool {
+    /// Whether the [`PROBE`] in a user's `content` appears in the rendered text.
+    fn renders_probe(&self, content: Json) -> bool {
         let rendered = self.apply(json!([{"role": "user", "content": content}]), Json::Null);
         rendered.is_ok_and(|text| text.contains(PROBE))
     }
@@ -101,13 +103,13 @@ impl Template {
             for_tools.map_or_else(|| self.environment.get_template(DEFAULT_TEMPLATE), Ok);
         let mut variables = self.variables.clone();
         variables.extend([("messages".into(), messages), ("tools".into(), tools)]);
-        let rendered = template.and_then(|own| own.render(minijinja::value::Serde(&variables)));
+        let rendered = template.and_then(|template| template.render(minijinja::value::Serde(&variables)));
         rendered.map_err(|cause| error!(InvalidFile, "the model's chat template fails: {cause}"))
     }
 }
 
-/// The key under which a turn, or a text part of it, has what belongs in `content`.
-fn misplaced_words(turn: &Map<String, Json>) -> Option<&String> {
+/// The key under which a turn, or a text part of it, has text that belongs in `content`.
+fn misplaced_text_key(turn: &Map<String, Json>) -> Option<&String> {
     let is_set = |key| turn.get(key).is_some_and(|value| !is_off(value));
     let parts = turn.get("content").and_then(Json::as_array).into_iter().flatten();
     let mut bare_parts = parts.filter(|part| part["type"] == "text" && !part["text"].is_string());
@@ -118,7 +120,7 @@ fn misplaced_words(turn: &Map<String, Json>) -> Option<&String> {
         .map(|(key, _)| key)
 }
 
-/// A list of objects. Tables hold one as a string of JSON.
+/// Parses a list of objects, which tabular data sets may hold as a string of JSON.
 fn objects(key: &str, raw: &RawValue) -> Result<Vec<Map<String, Json>>> {
     let quoted = serde_json::from_str::<String>(raw.get());
     serde_json::from_str(quoted.as_deref().unwrap_or(raw.get()))
@@ -141,7 +143,7 @@ fn environment() -> Environment<'static> {
     });
     environment.add_function("strftime_now", fixed_date);
     environment.add_filter("tojson", to_json);
-    // As in Python.
+    // These two tests accept what they do in Python's Jinja.
     environment.add_test("sequence", |value: Value| {
         [ValueKind::String, ValueKind::Seq, ValueKind::Map].contains(&value.kind())
     });
@@ -149,13 +151,13 @@ fn environment() -> Environment<'static> {
     environment
 }
 
-/// Always the same day, so that the same command gives the same bytes.
+/// `strftime_now` with a fixed date, so that the same command gives the same bytes.
 fn fixed_date(format: &str) -> String {
     let fields = [("%Y", "2025"), ("%m", "01"), ("%d", "15"), ("%b", "Jan"), ("%B", "January")];
     fields.into_iter().fold(format.to_owned(), |text, (field, value)| text.replace(field, value))
 }
 
-/// As Python's `json.dumps`, and so without Jinja's escapes for HTML.
+/// The `tojson` filter, which matches Python's `json.dumps` and so does not escape HTML.
 fn to_json(value: &Value, options: minijinja::value::Kwargs) -> Result<String, minijinja::Error> {
     let indent = options.get::<Option<u8>>("indent")?;
     let separators = options.get::<Option<Vec<String>>>("separators")?;
@@ -206,7 +208,8 @@ fn dump(
     format!("{open}{inner}{}{outer}{close}", items.join(&format!("{comma}{inner}")))
 }
 
-/// transformers' own tag marks the answers for training, and renders what it holds.
+/// Turns transformers' `{% generation %}` tags into plain `with` blocks. They only mark the answers
+/// for training, and render their body unchanged.
 fn without_generation_tags(source: &str) -> String {
     let mut pieces = source.split("{%").map(str::to_owned).collect::<Vec<_>>();
     for piece in pieces.iter_mut().skip(1) {

@@ -1,4 +1,5 @@
-//! Text, and the windows of tokens that are taken from it.
+//! Evaluation and calibration text: reading plain text or JSON Lines, tokenizing it, and cutting
+//! the tokens into windows.
 
 mod chat;
 mod records;
@@ -21,7 +22,7 @@ pub(super) use tokenizer::Tokenizer;
 
 /// The largest text file, in bytes.
 const MAX_TEXT: u64 = 1 << 30;
-/// More bytes than a token of ordinary text has. Tokenizing no more than needed saves minutes.
+/// A generous estimate of the bytes per token. Tokenizing no more text than needed saves minutes.
 const TOKEN_BYTES: usize = 8;
 
 /// Text to evaluate or calibrate on. Every kind of line ending counts as a line feed.
@@ -44,15 +45,15 @@ impl Text {
         Self { content: Arc::new(Body::Plain(with_line_feeds(content.into()))), path: None }
     }
 
-    /// Reads a UTF-8 file of plain text, or of JSON Lines. One whose name ends in `.gz` is unpacked.
+    /// Reads a UTF-8 file of plain text or JSON Lines, decompressing it if its name ends in `.gz`.
     ///
-    /// It is JSON Lines if its name ends in `.jsonl`, `.ndjson` or `.json`, or if it starts with a
-    /// record: an object with a `text`, or with `messages` for the model's chat template. One JSON
-    /// list of records will do too.
+    /// The file is JSON Lines if its name ends in `.jsonl`, `.ndjson` or `.json`, or if it starts
+    /// with a record: an object with a `text`, or with `messages` for the model's chat template. A
+    /// single JSON list of records is accepted too.
     ///
     /// # Errors
     ///
-    /// If it cannot be read, is not UTF-8 or exceeds 1 GiB, or if a line is no such record.
+    /// If the file cannot be read, is not UTF-8 or exceeds 1 GiB, or if a line is not a record.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = read_bytes(path, MAX_TEXT)?;
@@ -61,15 +62,15 @@ impl Text {
             false => (bytes, path.to_owned()),
         };
         let text = decode_text(bytes).in_file(path)?;
-        let is_named_so = ["jsonl", "ndjson", "json"].iter().any(|own| has_extension(&name, own));
-        let content = match is_named_so || Records::start(&text) {
+        let has_json_extension = ["jsonl", "ndjson", "json"].iter().any(|extension| has_extension(&name, extension));
+        let content = match has_json_extension || Records::starts_with_record(&text) {
             true => Body::Records(Records::parse(text).in_file(path)?),
             false => Body::Plain(with_line_feeds(text)),
         };
         Ok(Self { content: Arc::new(content), path: Some(path.to_owned()) })
     }
 
-    /// The tokens of the first `count` windows of `len`.
+    /// The tokens of the first `count` windows of `len` tokens, for evaluation.
     pub(super) fn first_windows(
         &self,
         model: &Weights<'_>,
@@ -78,7 +79,7 @@ impl Text {
     ) -> Result<Vec<u32>> {
         let tokenizer = Tokenizer::of(model)?;
         let needed = count.saturating_mul(len);
-        // The margin keeps the word that was cut out of the result.
+        // The margin keeps a word that the byte limit splits out of the result.
         let enough = needed.saturating_add(WINDOW);
         let mut bytes = enough.saturating_mul(TOKEN_BYTES);
         loop {
@@ -86,7 +87,7 @@ impl Text {
             // Counting the tokens of a long text would take minutes.
             if (tokenizer::PIECE_BYTES..needed).contains(&text.len()) {
                 let found = text.len();
-                return self.locate(Err(error!(InvalidArgument, "the text has {found} bytes, and needs {needed} tokens ({count} x {len}); ask for fewer windows")));
+                return self.locate(Err(error!(InvalidArgument, "the text is too short: it has {found} bytes, and needs {needed} tokens ({count} x {len}); ask for fewer windows")));
             }
             let mut tokens = tokenizer.encode(&text[..text.floor_char_boundary(bytes)])?;
             if text.len() < bytes || tokens.len() >= enough {
@@ -98,7 +99,7 @@ impl Text {
         }
     }
 
-    /// The tokens of up to `count` windows from all over the text; at least one.
+    /// The tokens of 1 to `count` windows from all over the text, for calibration.
     pub(super) fn spread_windows(
         &self,
         model: &Weights<'_>,
@@ -136,11 +137,11 @@ impl Text {
         }
         let advice = match found / len {
             0 => String::new(),
-            fitting => format!("; ask for fewer windows, at most {fitting}"),
+            most => format!("; ask for fewer windows, at most {most}"),
         };
         self.locate(Err(error!(
             InvalidArgument,
-            "the text has {found} tokens, and needs {needed} ({windows} x {len}){advice}"
+            "the text is too short: it has {found} tokens, and needs {needed} ({windows} x {len}){advice}"
         )))
     }
 
@@ -158,20 +159,20 @@ impl fmt::Debug for Text {
     }
 }
 
-fn gunzip(packed: &[u8]) -> Result<Vec<u8>> {
+fn gunzip(compressed: &[u8]) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let unpacked = MultiGzDecoder::new(packed).take(MAX_TEXT + 1).read_to_end(&mut bytes);
+    let read = MultiGzDecoder::new(compressed).take(MAX_TEXT + 1).read_to_end(&mut bytes);
     let len =
-        unpacked.map_err(|cause| error!(InvalidFile, "cannot be unpacked as gzip: {cause}"))?;
+        read.map_err(|cause| error!(InvalidFile, "cannot be decompressed as gzip: {cause}"))?;
     ensure!(
         len as u64 <= MAX_TEXT,
         InvalidFile,
-        "unpacks to more than the limit of {MAX_TEXT} bytes"
+        "decompresses to more than the limit of {MAX_TEXT} bytes"
     );
     Ok(bytes)
 }
 
-/// In place, since a text may take much of the memory.
+/// Converts CRLF and CR to LF, in place, since a text may take much of the memory.
 fn with_line_feeds(text: String) -> String {
     let mut bytes = text.into_bytes();
     let mut follows_return = false;
@@ -186,7 +187,7 @@ fn with_line_feeds(text: String) -> String {
     String::from_utf8(bytes).expect("only ASCII has changed")
 }
 
-/// Up to `count` evenly spaced pieces of so many bytes, joined.
+/// Up to `count` evenly spaced excerpts of `bytes` bytes each, joined.
 fn excerpts(text: &str, count: usize, bytes: usize) -> String {
     let boundary = |position| text.floor_char_boundary(position);
     let starts = (0..text.len()).step_by(text.len().div_ceil(count).max(bytes));

@@ -1,4 +1,5 @@
-//! JSON Lines of documents and conversations, made into one text.
+//! JSON Lines data sets: documents (`text`) and conversations (`messages`), which `Text` joins into
+//! one string to evaluate or calibrate on.
 
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ use crate::checkpoint::discover::json::bare_numbers;
 use crate::error::{Error, Result, ensure, error};
 use crate::model::weights::Weights;
 
-/// They stay unparsed, since few of them may be needed.
+/// The records of a file, kept as spans of its JSON, since few of them may be needed.
 pub(super) struct Records {
     json: String,
     spans: Vec<Range<usize>>,
@@ -32,15 +33,15 @@ struct Record<'a> {
 
 impl Records {
     /// Whether a text starts with a record, or with a list that does.
-    pub fn start(text: &str) -> bool {
+    pub fn starts_with_record(text: &str) -> bool {
         let first = text.trim_start().strip_prefix('[').unwrap_or(text).trim_start();
         first.starts_with('{')
             && Record::deserialize(&mut Deserializer::from_str(first))
-                .is_ok_and(|own| own.is_whole())
+                .is_ok_and(|record| record.has_content())
     }
 
     pub fn parse(mut json: String) -> Result<Self> {
-        // Tables write an empty cell as NaN too.
+        // Tabular data sets may write an empty cell as a bare NaN, which is not JSON.
         for bare in bare_numbers(&json) {
             json.replace_range(bare.clone(), &format!("{:1$}", "\"\"", bare.len()));
         }
@@ -49,7 +50,7 @@ impl Records {
             false => Deserializer::from_str(&json).into_iter().collect(),
         };
         let records: Vec<&RawValue> = records
-            .map_err(|cause| error!(InvalidFile, "is not the expected JSON Lines: {cause}"))?;
+            .map_err(|cause| error!(InvalidFile, "is not valid JSON Lines: {cause}"))?;
         let (mut spans, mut has_conversations) = (Vec::new(), false);
         for (index, record) in records.into_iter().map(RawValue::get).enumerate() {
             has_conversations |=
@@ -60,12 +61,12 @@ impl Records {
         Ok(Self { json, spans, has_conversations })
     }
 
-    /// As many of the first as it takes to fill so many bytes, or else all.
+    /// Joins records from the start until the text has `bytes` bytes, or all are used.
     pub fn first(&self, bytes: usize, model: &Weights<'_>) -> Result<String> {
         self.join(0..self.spans.len(), bytes, model)
     }
 
-    /// At least `count` evenly spaced ones that fill so many bytes, or else all.
+    /// Joins at least `count` evenly spaced records that fill `bytes` bytes, or else all records.
     pub fn spread(&self, mut count: usize, bytes: usize, model: &Weights<'_>) -> Result<String> {
         let all = self.spans.len();
         loop {
@@ -80,7 +81,7 @@ impl Records {
         }
     }
 
-    /// It stops once it has so many bytes.
+    /// Renders and joins the `chosen` records, stopping once the text has `bytes` bytes.
     fn join(
         &self,
         chosen: impl Iterator<Item = usize>,
@@ -109,14 +110,14 @@ impl<'a> Record<'a> {
         let record: Self = serde_json::from_str(json)
             .map_err(|cause| error!(InvalidFile, "{cause} of the record"))?;
         ensure!(
-            record.is_whole(),
+            record.has_content(),
             InvalidFile,
             "has no `text` or `messages`; to read the file as plain text, name it .txt"
         );
         Ok(record)
     }
 
-    fn is_whole(&self) -> bool {
+    fn has_content(&self) -> bool {
         self.text.is_some() || self.messages.is_some()
     }
 
@@ -128,13 +129,13 @@ impl<'a> Record<'a> {
         ensure!(
             self.messages.is_none() || !text.is_empty(),
             Unsupported,
-            "has `messages`, but the model has no chat template; give it `text`"
+            "has `messages`, but the model has no chat template; use `text` instead"
         );
         Ok(format!("{text}\n\n"))
     }
 }
 
-/// Tables write an empty cell as null.
+/// Reads null, which tabular data sets write for an empty cell, as an empty string.
 fn empty_if_null<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<String>, D::Error> {
     Ok(Some(Option::deserialize(text)?.unwrap_or_default()))
 }

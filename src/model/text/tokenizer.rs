@@ -1,4 +1,5 @@
-//! A model's tokenizer, without special tokens, truncation or padding.
+//! A model's tokenizer, loaded from `tokenizer.json` or GGUF metadata and run by the `tokenizers`
+//! crate, without special tokens, truncation or padding.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use crate::error::{Locate, Result, error};
 use crate::model::weights::Weights;
 use crate::tokenizer::added_tokens::AddedToken;
 
-/// `tokenizers` takes a hundred times the memory of what it is given at once.
+/// The bytes encoded in one call: `tokenizers` takes a hundred times the memory of its input.
 pub(super) const PIECE_BYTES: usize = 1 << 20;
 
 pub(in crate::model) struct Tokenizer {
@@ -29,7 +30,7 @@ impl Tokenizer {
                 let json = model.file(TOKENIZER_FILE).ok_or_else(|| {
                     error!(
                         Unsupported,
-                        "holds no tokenizer that can be run; use the original model"
+                        "has no supported tokenizer to encode the text with; use the original model"
                     )
                 });
                 (json.in_file(&path)?.to_owned(), path)
@@ -41,15 +42,15 @@ impl Tokenizer {
             inner.with_padding(None).with_truncation(None)?;
             let known = inner.get_added_vocabulary().get_vocab();
             let declared = AddedToken::declared_in(&settings, |text| known.contains_key(text));
-            inner.add_tokens(declared.into_iter().map(|own| {
+            inner.add_tokens(declared.into_iter().map(|token| {
                 let AddedToken {
                     content, special, lstrip, rstrip, single_word, normalized, ..
-                } = own;
+                } = token;
                 tokenizers::AddedToken { content, single_word, lstrip, rstrip, normalized, special }
             }))?;
             Ok(inner)
         };
-        Ok(Self { inner: guarded(load).in_file(&path)?, path })
+        Ok(Self { inner: catch_panic(load).in_file(&path)?, path })
     }
 
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
@@ -60,22 +61,22 @@ impl Tokenizer {
             let piece;
             (piece, text) = text.split_at(end);
             tokens.extend(
-                guarded(|| self.inner.encode_fast(piece, false)).in_file(&self.path)?.get_ids(),
+                catch_panic(|| self.inner.encode_fast(piece, false)).in_file(&self.path)?.get_ids(),
             );
         }
         Ok(tokens)
     }
 
-    /// The token that it puts first when it is asked to add special ones, if any.
+    /// The token (usually BOS) that the tokenizer puts first when it adds special tokens, if any.
     pub fn prefix(&self) -> Option<u32> {
-        let encoded = guarded(|| self.inner.encode_fast(".", true)).ok()?;
+        let encoded = catch_panic(|| self.inner.encode_fast(".", true)).ok()?;
         let is_added = *encoded.get_special_tokens_mask().first()? == 1;
         is_added.then(|| encoded.get_ids()[0])
     }
 }
 
-/// `tokenizers` panics on many a malformed file.
-fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+/// Turns a panic into an error, since `tokenizers` panics on many malformed files.
+fn catch_panic<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     let done = catch_unwind(AssertUnwindSafe(work));
     done.unwrap_or_else(|_| Err("it is cut short, or a part of it is malformed".into()))
         .map_err(|cause| error!(InvalidFile, "is not a usable tokenizer: {cause}"))
