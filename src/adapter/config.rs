@@ -1,4 +1,4 @@
-//! LoRA adapters as PEFT saves them: their settings, and what the names of their tensors say.
+//! Parses a PEFT LoRA adapter's `adapter_config.json` (rank, alpha, rsLoRA, task) and tensor names.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,27 +19,28 @@ const UNDERSTOOD: [&str; 31] = [
     "layers_pattern", "modules_to_tie", "target_modules_to_tie", "lora_dropout", "eva_config",
     "megatron_core", "qalora_group_size", "merge_weights", "runtime_config", "unsloth_fixed",
 ];
-/// The ways to start an adapter that leave the base's weights as they are.
-const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
-/// The tasks whose head is new, with what follows a family's name in their classes.
+/// The values of `init_lora_weights` that leave the base weights unchanged.
+const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+/// The tasks whose head is new, with the suffix of their transformers classes.
 const TASKS: [(&str, &str); 3] = [
     ("SEQ_CLS", "ForSequenceClassification"),
     ("TOKEN_CLS", "ForTokenClassification"),
     ("QUESTION_ANS", "ForQuestionAnswering"),
 ];
 /// The weights that have a row for each label.
-const LABELLERS: [&str; 3] = ["score.weight", "classifier.weight", "classifier.out_proj.weight"];
+const CLASSIFIER_WEIGHTS: [&str; 3] = ["score.weight", "classifier.weight", "classifier.out_proj.weight"];
 
+/// A validated `adapter_config.json`.
 pub(crate) struct Lora {
     settings: Config,
     ranks: PerModule,
     alphas: PerModule,
 }
 
-/// A number, and the first pattern that gives a module another.
+/// A default rank or alpha, with overrides by module pattern. The first matching pattern wins.
 struct PerModule {
     usual: f64,
-    /// In the order of the patterns.
+    /// The overrides, in the order of the patterns.
     exceptions: Vec<f64>,
     /// The indices of the patterns that are names. There may be one for each of many experts.
     names: HashMap<String, usize>,
@@ -49,32 +50,33 @@ struct PerModule {
 /// What a tensor of an adapter is.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Piece {
-    /// One of the two factors of an update.
+    /// A LoRA matrix: A (down) or B (up).
     LowRank { site: Site, is_up: bool },
-    /// It takes the place of the base's tensor of this name.
+    /// A full replacement for the base tensor of this name.
     Whole(String),
     /// The base's own tensor, beside the copy that was trained.
     Original,
 }
 
+/// The module that a LoRA update applies to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Site {
     pub module: String,
     /// Tells the updates of one module's parameters apart.
     depth: usize,
-    /// Whether the weight is a table, with a row for each input.
+    /// Whether the weight is an embedding table, with a row for each input.
     pub is_table: bool,
 }
 
 impl Lora {
-    /// Refuses whatever a sum of products does not express.
+    /// Refuses any adapter that is not a plain W + scale * BA, such as DoRA.
     pub fn new(settings: Config) -> Result<Self> {
         let kind = settings.get("peft_type");
         ensure!(kind == "LORA", Unsupported, "has `peft_type` {kind}, and only LORA is merged");
         ensure!(is_off(settings.get("use_dora")), Unsupported, "is DoRA (`use_dora`){BY_PEFT}");
         let start = settings.get("init_lora_weights");
         ensure!(
-            start.as_str().is_none_or(|start| PLAIN_STARTS.contains(&start)),
+            start.as_str().is_none_or(|start| PLAIN_INITS.contains(&start)),
             Unsupported,
             "has `init_lora_weights` {start}, which changes the base too{BY_PEFT}"
         );
@@ -87,7 +89,7 @@ impl Lora {
         Ok(Self { settings, ranks, alphas })
     }
 
-    /// What the product of a module's factors is multiplied by.
+    /// The multiplier of a module's BA: alpha / rank, or alpha / sqrt(rank) for rsLoRA.
     pub fn scale(&self, module: &str, rank: usize) -> Result<f32> {
         let stated = self.ranks.of(module);
         let rank = rank as f64;
@@ -100,7 +102,7 @@ impl Lora {
         Ok((self.alphas.of(module) / divisor) as f32)
     }
 
-    /// Whether the head was trained as one with the embedding, and so repeats its pieces.
+    /// Whether the head was trained tied to the embedding, and so repeats its adapter tensors.
     pub fn keeps_tie(&self) -> bool {
         self.is_on("ensure_weight_tying")
     }
@@ -111,18 +113,19 @@ impl Lora {
         saved.filter_map(Value::as_str).any(|module| name.contains(&format!("{module}.")))
     }
 
-    /// The last parts of the names of the parameters that it updates without a layer of theirs.
+    /// The last name parts of `target_parameters`: parameters updated directly, such as experts.
     pub fn parameters(&self) -> BTreeSet<&str> {
         let targets = self.settings.get("target_parameters").as_array().into_iter().flatten();
         targets.filter_map(|target| target.as_str()?.rsplit('.').next()).collect()
     }
 
-    /// Whether it gives the base another head than it has for tokens.
+    /// Whether the adapter adds a task head, such as a classifier, in place of the LM head.
     pub fn has_task_head(&self) -> bool {
         self.task_class().is_some()
     }
 
-    /// Makes a config that of the class with such a head. `rows_of` looks a weight up.
+    /// Sets a config's `architectures` and labels for the task head. `rows_of` gives a weight's
+    /// rows.
     pub fn name_task(&self, config: &mut Config, rows_of: impl Fn(&str) -> Option<usize>) {
         let class = config.get("architectures")[0].as_str().unwrap_or_default();
         let end = ["For", "LMHead", "Model"].iter().filter_map(|word| class.rfind(word)).min();
@@ -131,8 +134,8 @@ impl Lora {
         }
         let stated = config.get("id2label").as_object().map_or(2, Map::len);
         let is_new = |name: &&str| self.has_task_head() || self.has_copy_of(name);
-        let count = LABELLERS.into_iter().filter(is_new).find_map(rows_of);
-        if let Some(count) = count.filter(|&own| own != stated) {
+        let count = CLASSIFIER_WEIGHTS.into_iter().filter(is_new).find_map(rows_of);
+        if let Some(count) = count.filter(|&count| count != stated) {
             let label = |id| format!("LABEL_{id}");
             config.set("id2label", (0..count).map(|id| (id.to_string(), label(id))).collect());
             config.set("label2id", (0..count).map(|id| (label(id), id)).collect());
@@ -141,7 +144,7 @@ impl Lora {
 
     fn task_class(&self) -> Option<&'static str> {
         let task = self.settings.get("task_type");
-        TASKS.iter().find(|(own, _)| task == own).map(|(_, class)| *class)
+        TASKS.iter().find(|(name, _)| task == name).map(|(_, class)| *class)
     }
 
     fn is_on(&self, key: &str) -> bool {
@@ -183,7 +186,7 @@ impl PerModule {
         let suffixes = module.match_indices('.').map(|(dot, _)| &module[dot + 1..]);
         let named = suffixes.chain([module, &anchored]).filter_map(|name| self.names.get(name));
         let matched =
-            self.expressions.iter().find(|(_, own)| own.is_match(module).unwrap_or(false));
+            self.expressions.iter().find(|(_, regex)| regex.is_match(module).unwrap_or(false));
         let first = named.chain(matched.map(|(index, _)| index)).min();
         first.map_or(self.usual, |&index| self.exceptions[index])
     }
@@ -193,21 +196,21 @@ impl Piece {
     pub fn of(name: &str) -> Result<Self> {
         let name = name.strip_prefix("base_model.model.").unwrap_or(name);
         let parts: Vec<_> = name.split('.').collect();
-        let own = |parts: &[&str]| {
+        let unwrapped = |parts: &[&str]| {
             let is_wrapper = |part: &&str| ["base_layer", "modules_to_save"].contains(part);
             parts.iter().copied().filter(|part| !is_wrapper(part)).collect::<Vec<_>>().join(".")
         };
         let Some(start) = parts.iter().position(|part| part.starts_with("lora_")) else {
             let is_original = parts.contains(&"original_module");
-            return Ok(if is_original { Self::Original } else { Self::Whole(own(&parts)) });
+            return Ok(if is_original { Self::Original } else { Self::Whole(unwrapped(&parts)) });
         };
         let (module, suffix) = parts.split_at(start);
         let is_table = match suffix {
             ["lora_A" | "lora_B", "weight"] => false,
             ["lora_embedding_A" | "lora_embedding_B"] => true,
-            _ => return Err(error!(Unsupported, "is no factor of a plain LoRA{BY_PEFT}")),
+            _ => return Err(error!(Unsupported, "is not the A or B matrix of a plain LoRA{BY_PEFT}")),
         };
-        let site = Site { module: own(module), depth: start, is_table };
+        let site = Site { module: unwrapped(module), depth: start, is_table };
         Ok(Self::LowRank { site, is_up: suffix[0].ends_with('B') })
     }
 }
@@ -219,7 +222,7 @@ pub(crate) fn is_tied(config: &Config, has_head: bool) -> bool {
     Family::ties_head(config) || predicts && !has_head
 }
 
-/// What a tensor's name is alike in a checkpoint and in any class that loads it.
+/// A tensor's canonical name: the same in a checkpoint and in any class that loads it.
 pub(crate) fn common_name(config: &Config, name: &str) -> String {
     let name = rename_back(name, Family::of_text(config).renames);
     let is_encoder =

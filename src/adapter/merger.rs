@@ -1,4 +1,5 @@
-//! Finding the base's tensor for each piece of an adapter, and putting the two together.
+//! Matches each tensor of a LoRA adapter to its base tensor, and replaces that tensor or attaches
+//! the low-rank update to it. The sum is computed later, when the tensor is read.
 
 use std::collections::HashMap;
 
@@ -12,13 +13,14 @@ use crate::error::{Error, Locate, Result, ensure, error};
 use crate::family::{Config, Role, View};
 use crate::suggestions::near_misses;
 
+/// The base model's tensors and config while an adapter is merged into them.
 pub(super) struct Merger<'a> {
     pub base: &'a Checkpoint,
-    /// Those of the base, and then any new ones.
+    /// The base model's tensors, followed by any new ones.
     pub tensors: Vec<TensorInfo>,
     pub lora: &'a Lora,
     pub config: Config,
-    /// One for each tensor.
+    /// The role of each of `tensors`.
     pub roles: Vec<Role>,
     by_common_name: HashMap<String, Vec<usize>>,
     /// The base's experts as transformers holds them, by their common names, once they are needed.
@@ -52,7 +54,7 @@ impl<'a> Merger<'a> {
         for update in &pieces.updates {
             self.update(update).in_tensor(&update.site.module)?;
         }
-        vocabulary.map(|own| self.settle_vocabulary(&own)).transpose()?;
+        vocabulary.map(|tensors| self.settle_vocabulary(&tensors)).transpose()?;
 
         let Self { tensors, lora, mut config, .. } = self;
         lora.name_task(&mut config, |name| {
@@ -61,15 +63,15 @@ impl<'a> Merger<'a> {
         Ok((tensors, config))
     }
 
-    /// The index of the tensor that a class which loads the model has under this name.
+    /// The index of the tensor that has this name in a transformers class that loads the model.
     pub fn find(&self, name: &str) -> Option<usize> {
         match &self.by_common_name.get(&common_name(&self.config, name))?[..] {
             [only] => Some(*only),
-            several => several.iter().copied().find(|&own| self.tensors[own].name() == name),
+            several => several.iter().copied().find(|&index| self.tensors[index].name() == name),
         }
     }
 
-    /// Returns its index.
+    /// Adds a tensor, and returns its index.
     pub fn add(&mut self, tensor: TensorInfo, role: Role) -> usize {
         let index = self.roles.len();
         self.by_common_name
@@ -97,7 +99,7 @@ impl<'a> Merger<'a> {
         ensure!(
             old.shape.get(fixed_axes..) == new.shape.get(fixed_axes..),
             Shape,
-            "has shape {:?}, and {:?} in the base model",
+            "has shape {:?} in the adapter, but {:?} in the base model",
             new.shape,
             old.shape
         );
@@ -134,13 +136,13 @@ impl<'a> Merger<'a> {
             [only] => Ok(only),
             [first, last] if shape.len() == 2 => Ok(if is_transposed { first } else { last }),
             [first, _] if role.input_axis(shape.len()) == Some(first) => Ok(first),
-            // Releases of PEFT differ in which way round they take these.
+            // Releases of PEFT differ in which axis of a square expert they take as the input.
             [_, _] => {
                 Err(error!(Unsupported, "updates square experts with their inputs last{BY_PEFT}"))
             }
             _ => Err(error!(
                 Shape,
-                "has {} inputs and {} outputs, and shape {shape:?} in the base model",
+                "has {} inputs and {} outputs in the adapter, but shape {shape:?} in the base model",
                 update.inputs(),
                 update.outputs()
             )),
@@ -158,7 +160,7 @@ fn matrices(shape: &[usize]) -> usize {
     if let [count, _, _] = shape { *count } else { 1 }
 }
 
-/// Those of a tensor's last two axes that an update's inputs may run along.
+/// The axes, among a tensor's last two, that can be the update's input axis.
 pub(super) fn fitting_axes(shape: &[usize], update: &Update) -> Vec<usize> {
     let (&[rows, columns] | &[_, rows, columns]) = shape else { return Vec::new() };
     let sizes = [update.inputs(), update.outputs()];

@@ -1,4 +1,4 @@
-//! Merging a PEFT adapter into a checkpoint, whose tensors then read as the fine-tuned model's.
+//! Merges a PEFT LoRA adapter into a checkpoint, whose tensors then read as the fine-tuned model's.
 
 mod config;
 mod merger;
@@ -27,9 +27,9 @@ impl Checkpoint {
     /// Merges the LoRA that PEFT has saved in a folder. Nothing is read yet: the weights that it
     /// changes are summed in `f32` whenever they are read, whether or not they are quantized.
     ///
-    /// It follows rank and alpha patterns, rsLoRA, `modules_to_save`, embeddings and transposed
-    /// layers. A tokenizer or a chat template in the folder takes the place of the model's, and so
-    /// do the modules of sentence-transformers.
+    /// Merging supports rank and alpha patterns, rsLoRA, `modules_to_save`, embeddings and
+    /// transposed layers. A tokenizer or a chat template in the folder takes the place of the
+    /// model's, and so do the modules of sentence-transformers.
     ///
     /// ```
     /// use microscale::{Checkpoint, Format, Plan};
@@ -46,7 +46,7 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// If it is another kind of adapter, such as DoRA, does not fit this model, or is merged
+    /// If the adapter is of another kind, such as DoRA, does not fit this model, or is merged
     /// already.
     pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
@@ -58,7 +58,7 @@ impl Checkpoint {
         ensure!(
             !base.files().main.iter().any(|file| has_extension(file, "gguf")),
             Unsupported,
-            "goes by transformers' names, which a GGUF lacks; merge it into the original model"
+            "cannot be merged into a GGUF, which lacks transformers' tensor names; merge it into the original model"
         );
         let config = folder.join(ADAPTER_CONFIG_FILE);
         let settings = read_config(&config)?.ok_or_else(|| missing(ADAPTER_CONFIG_FILE))?;

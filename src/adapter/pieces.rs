@@ -1,4 +1,4 @@
-//! An adapter's tensors, sorted by what they do.
+//! Sorts a PEFT adapter's tensors into LoRA A/B pairs and full replacements (`modules_to_save`).
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,14 @@ use super::config::{BY_PEFT, Piece, Site};
 use crate::container::Stored;
 use crate::error::{Locate, Result, ensure, error};
 
+/// The tensors of an adapter: full replacements, and low-rank updates.
 pub(super) struct Pieces {
-    /// By the names of the tensors that they replace.
+    /// Full replacements, by the name of the base tensor.
     pub whole: BTreeMap<String, Stored>,
     pub updates: Vec<Update>,
 }
 
-/// Two matrices of floats, of which `up` has as many columns as `down` has rows.
+/// One module's LoRA update, `up` × `down`: float matrices B `[out, rank]` and A `[rank, in]`.
 pub(super) struct Update {
     pub site: Site,
     /// The name of the tensor that it updates, unless that is a stack of experts.
@@ -42,9 +43,9 @@ impl Pieces {
         Ok(Self { whole, updates: pairs.into_iter().map(update).collect::<Result<_>>()? })
     }
 
-    /// Whether any is for a tensor whose name passes a test.
+    /// Whether the adapter replaces or updates any tensor whose name passes `test`.
     pub fn touch(&self, test: impl Fn(&str) -> bool) -> bool {
-        self.whole.keys().chain(self.updates.iter().map(|own| &own.weight)).any(|name| test(name))
+        self.whole.keys().chain(self.updates.iter().map(|update| &update.weight)).any(|name| test(name))
     }
 
     pub fn retain(&mut self, test: impl Fn(&str) -> bool) {
@@ -52,7 +53,7 @@ impl Pieces {
         self.updates.retain(|update| test(&update.weight));
     }
 
-    /// Makes those for some tensors pieces for another.
+    /// Retargets the replacements and updates of the tensors that pass `test` to the tensor `to`.
     pub fn redirect(&mut self, test: impl Fn(&str) -> bool, to: &str) {
         let moved = self.whole.extract_if(.., |name, _| test(name)).last();
         self.whole.extend(moved.map(|(_, stored)| (to.to_owned(), stored)));
@@ -65,7 +66,7 @@ impl Pieces {
 impl Update {
     fn new(site: Site, pair: [Option<Stored>; 2]) -> Result<Self> {
         let [Some(down), Some(up)] = pair else {
-            return Err(error!(InvalidFile, "has only one of a LoRA's two factors"));
+            return Err(error!(InvalidFile, "has only one of a LoRA's two matrices, A and B"));
         };
         let first = &down.part;
         let second = &up.part;
@@ -77,7 +78,7 @@ impl Update {
         ensure!(
             fit && first.dtype.is_wide_float() && second.dtype.is_wide_float(),
             InvalidFile,
-            "its factors, {} {:?} and {} {:?}, cannot be multiplied",
+            "its LoRA matrices, {} {:?} and {} {:?}, cannot be multiplied",
             second.dtype,
             second.shape,
             first.dtype,

@@ -1,4 +1,5 @@
-//! Updates of experts, which PEFT trains as transformers holds them: fused and stacked.
+//! Merges LoRA updates of MoE experts (`target_parameters`). PEFT trains experts fused and stacked,
+//! as transformers holds them, while the base checkpoint may store them one by one.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use crate::error::{Result, error};
 use crate::family::{ExpertBlock, View, reform};
 
 struct Stacked {
-    /// Its name in the adapter's config.
+    /// The parameter's name in the adapter's config.
     parameter: String,
     view: View,
 }
@@ -22,7 +23,7 @@ impl Merger<'_> {
         }
         let Some(Stacked { parameter, view }) = self.find_stack(update)? else {
             let base = self.base.path().display();
-            return Err(error!(Unsupported, "has a form that {base} does not store{BY_PEFT}"));
+            return Err(error!(Unsupported, "updates experts in a form that {base} does not store{BY_PEFT}"));
         };
         let rank = update.total_rank() / view.shape[0];
         let portion = Portion {
@@ -45,8 +46,8 @@ impl Merger<'_> {
         Ok(())
     }
 
-    /// An update goes by the name of the experts' module, and only its shape tells which of their
-    /// stacks it is for.
+    /// The stack of experts that an update is for. The update is named after the experts' module,
+    /// so only its shape tells which projection it belongs to.
     fn find_stack(&mut self, update: &Update) -> Result<Option<Stacked>> {
         if self.stacks.is_none() {
             self.stacks = Some(self.stacks_in_memory()?);

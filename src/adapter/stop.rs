@@ -1,4 +1,5 @@
-//! An adapter that brings a tokenizer may have been trained to end its answers with another token.
+//! Finds the EOS token of an adapter's tokenizer: the fine-tune may have been trained to end its
+//! answers with another token than the base model's.
 
 use std::path::Path;
 

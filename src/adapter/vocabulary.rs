@@ -1,4 +1,4 @@
-//! What an adapter does to the embedding and the head: it may add tokens, or untie the two.
+//! Merges an adapter's changes to the embedding and the output head: added tokens, and untying.
 
 use super::config::{common_name, is_tied};
 use super::merger::Merger;
@@ -7,7 +7,7 @@ use crate::checkpoint::TensorInfo;
 use crate::error::{Result, ensure};
 use crate::family::{Family, Role};
 
-/// Indices of tensors.
+/// The embedding and the output head, as indices of tensors.
 pub(super) struct TokenTensors {
     embedding: usize,
     head: Option<usize>,
@@ -17,8 +17,8 @@ pub(super) struct TokenTensors {
 }
 
 impl Merger<'_> {
-    /// Unties the head if it was trained apart from the embedding, or else hands its pieces to the
-    /// embedding. It returns `None` if the adapter touches neither.
+    /// Unties the head if it was trained apart from the embedding, or else retargets its adapter
+    /// tensors to the embedding. Returns `None` if the adapter touches neither.
     pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<TokenTensors> {
         let embedding = self.base.token_table(&self.roles)?;
         let table = self.tensors[embedding].clone();
@@ -62,7 +62,7 @@ impl Merger<'_> {
         Some(TokenTensors { head: Some(head), is_tied: false, ..vocabulary })
     }
 
-    /// Once all pieces are merged.
+    /// Updates `vocab_size` and a tied head once all is merged, and checks that the head fits.
     pub(super) fn settle_vocabulary(&mut self, vocabulary: &TokenTensors) -> Result<()> {
         let embedding = self.tensors[vocabulary.embedding].clone();
         let tokens = embedding.shape[0];
@@ -79,7 +79,7 @@ impl Merger<'_> {
         ensure!(
             predicted == tokens || tokens == vocabulary.tokens,
             Shape,
-            "has an embedding of {tokens} tokens, and leaves the head with {predicted}"
+            "resizes the embedding to {tokens} tokens, but leaves the output head with {predicted}"
         );
         Ok(())
     }

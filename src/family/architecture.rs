@@ -1,4 +1,5 @@
-//! The hyperparameters of a decoder, from its config.
+//! Reads and validates a decoder's hyperparameters from `config.json`, and checks a checkpoint's
+//! tensor shapes against them. Used to run a model, to write GGUF, and by `check`.
 
 use std::collections::HashMap;
 
@@ -9,18 +10,20 @@ use super::rope::{self, Rope};
 use super::{CONFIG_FILE, Config, Family, View};
 use crate::error::{Locate, Result, ensure, error};
 
-/// Rotary tables are made from the config alone, before any tensor can contradict it.
+/// Bounds `head_dim`: RoPE tables are allocated from the config alone, before any tensor can
+/// contradict it.
 const MAX_HEAD_LEN: usize = 1 << 16;
 const NEEDED_SIZES: [&str; 5] =
     ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"];
 const LAYER_TYPES: [&str; 3] = ["full_attention", "attention", "sliding_attention"];
-/// The settings that are numbers, beside sizes and a decoder's scalars.
+/// The numeric config keys, apart from sizes and a decoder's scalars.
 #[rustfmt::skip]
 const NUMBERS: [&str; 8] = [
     "rms_norm_eps", "rope_local_base_freq", "query_pre_attn_scalar", "clip_qkv", "swiglu_alpha",
     "swiglu_limit", "decoder_sparse_step", "max_window_layers",
 ];
 
+/// The hyperparameters of one model, with its family's [`Decoder`].
 #[derive(Clone, Debug)]
 pub(crate) struct Architecture {
     pub decoder: &'static Decoder,
@@ -43,7 +46,7 @@ pub(crate) struct Architecture {
     pub(super) settings: Config,
 }
 
-/// What a model lacks is zero.
+/// MoE sizes, zero where a model has no such part. `used` is the top-k of experts per token.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mixture {
     pub experts: usize,
@@ -53,14 +56,16 @@ pub(crate) struct Mixture {
 }
 
 impl Architecture {
-    /// Refuses, by name, a family whose wiring is not known, and an option that would change it.
+    /// Refuses a model type without a known decoder, and a config key that would change the forward
+    /// pass in an unsupported way.
     pub fn new(config: &Config) -> Result<Self> {
-        let purpose =
-            "are run, to evaluate or calibrate; Python's `microscale.torch` calibrates any";
+        let problem = "cannot be calibrated or evaluated by the built-in forward pass; to \
+            calibrate it, install the Python package with torch and use \
+            `microscale.torch.calibrate`, or quantize it without calibration";
         let decoder = Family::of_text(config)
             .decoder
             .as_ref()
-            .ok_or_else(|| Family::refusal(config, |_| true, purpose))?;
+            .ok_or_else(|| Family::refusal(config, |_| true, problem))?;
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
         check_numbers(&settings, decoder)?;
@@ -74,7 +79,7 @@ impl Architecture {
         ensure!(
             heads.is_multiple_of(kv_heads) && head_len > 0 && head_len.is_multiple_of(2),
             InvalidFile,
-            "{CONFIG_FILE} has {heads} heads of {head_len} over {kv_heads} key heads, which cannot be"
+            "{CONFIG_FILE} has {heads} heads of {head_len} channels and {kv_heads} KV heads; the heads must be a multiple of the KV heads, and `head_dim` positive and even"
         );
         ensure!(
             head_len <= MAX_HEAD_LEN,
@@ -138,7 +143,7 @@ impl Architecture {
         NEEDED_SIZES.iter().all(|key| !settings.get(key).is_null())
     }
 
-    /// Establishes that a model has the tensors that its config implies. An embedding model needs no
+    /// Checks that a model has the tensors that its config implies. An embedding model needs no
     /// head, whatever class its config names.
     pub fn check_whole(config: &Config, views: Vec<View>, is_embedder: bool) -> Result<()> {
         let model = Self::new(config)?;
@@ -153,7 +158,7 @@ impl Architecture {
         Ok(())
     }
 
-    /// Establishes that the biases that a config declares are there. transformers and llama.cpp take
+    /// Checks that the biases that a config declares are there. transformers and llama.cpp take
     /// them to be zero otherwise, and other engines fail.
     pub fn check_biases(config: &Config, views: Vec<View>) -> Result<()> {
         let model = Self::new(config)?;
@@ -165,21 +170,21 @@ impl Architecture {
                 check_shape(
                     &bias,
                     shape_of(&bias),
-                    model.shape(module).split_last().map_or(&[], |own| own.1),
+                    model.shape(module).split_last().map_or(&[], |(_, outer)| outer),
                 )?;
             }
         }
         Ok(())
     }
 
-    /// Establishes that the body and the head are there, in the shapes that the config implies.
+    /// Checks that the body and the head are there, in the shapes that the config implies.
     pub(super) fn check_tensors(&self, views: &[View]) -> Result<()> {
         let shape_of = shapes_by_name(views);
         self.check_body(&shape_of)?;
         self.check_head(shape_of(HEAD.name))
     }
 
-    /// Establishes that the output head is there or tied, in the shape that the config implies.
+    /// Checks that the output head is there or tied, in the shape that the config implies.
     pub fn check_head(&self, shape: Option<&[usize]>) -> Result<()> {
         if self.is_tied && shape.is_none() {
             return Ok(());
@@ -187,7 +192,7 @@ impl Architecture {
         check_shape(HEAD.name, shape, &self.shape(&HEAD))
     }
 
-    /// Establishes that every other tensor is there, in the shape that the config implies.
+    /// Checks that every tensor but the output head is there, in the shape that the config implies.
     pub fn check_body<'a>(&self, shape_of: impl Fn(&str) -> Option<&'a [usize]>) -> Result<()> {
         let check = |name: &str, needed: &[usize]| check_shape(name, shape_of(name), needed);
         check(EMBEDDING.name, &self.shape(&EMBEDDING))?;
@@ -207,7 +212,8 @@ impl Architecture {
         Ok(())
     }
 
-    /// transformers would pass over a bias that its config does not declare, and others would add it.
+    /// transformers would ignore a bias that the config does not declare; other engines would add
+    /// it.
     fn check_declares_bias(&self, module: &Module) -> Result<()> {
         ensure!(self.has_bias(module), Shape, "is a bias, and {CONFIG_FILE} implies none");
         Ok(())
@@ -217,14 +223,14 @@ impl Architecture {
         module.bias_keys().iter().any(|key| !is_off(self.settings.get(key)))
     }
 
-    /// Refuses, by name, a layer that is not attention.
+    /// Refuses any layer type other than attention, such as Mamba.
     pub fn check_layer_types(&self) -> Result<()> {
         let keys = ["layer_types", "layers_block_type"];
         ensure!(
-            !self.decoder.heeds(keys[1])
+            !self.decoder.reads_key(keys[1])
                 || keys.iter().any(|key| self.settings.get(key).is_array()),
             Unsupported,
-            "without `layer_types` every layer is Mamba's, and only layers of plain attention can be run"
+            "without `layer_types` every layer is a Mamba layer, and only layers of plain attention can be run"
         );
         for key in keys {
             for kind in self.settings.get(key).as_array().into_iter().flatten() {
@@ -234,7 +240,7 @@ impl Architecture {
                     "`{key}` has {kind}, and only layers of plain attention can be run"
                 );
                 ensure!(
-                    kind != "sliding_attention" || stated_window(&self.settings).is_some(),
+                    kind != "sliding_attention" || stated_sliding_window(&self.settings).is_some(),
                     InvalidFile,
                     "{CONFIG_FILE} has sliding layers in `{key}`, but no `sliding_window` that is in use"
                 );
@@ -267,7 +273,7 @@ impl Mixture {
         ensure!(
             used <= experts,
             InvalidFile,
-            "{CONFIG_FILE} gives each token {used} of {experts} experts, which cannot be"
+            "{CONFIG_FILE} routes each token to {used} of {experts} experts; `num_experts_per_tok` cannot exceed the number of experts"
         );
         let mlp_len = settings.size("moe_intermediate_size", Some(dense_len))?;
         Ok(Self { experts, used, mlp_len, shared_len })
@@ -283,7 +289,7 @@ fn check_shape(name: &str, found: Option<&[usize]>, needed: &[usize]) -> Result<
     Err(fault).in_tensor(name)
 }
 
-/// A number that cannot be must not pass for one that is absent.
+/// Refuses invalid numbers, which would otherwise be treated as absent.
 fn check_numbers(settings: &Config, decoder: &Decoder) -> Result<()> {
     for key in NUMBERS.into_iter().chain(decoder.scalars.iter().map(|(key, _)| *key)) {
         check_magnitude(key, settings.get(key))?;
@@ -303,12 +309,13 @@ fn check_activation(settings: &Config, decoder: &Decoder) -> Result<()> {
     Ok(())
 }
 
-/// transformers reads this key in every family.
+/// Whether attention is causal. transformers reads `is_causal` in every family.
 pub(crate) fn is_causal(config: &Config) -> bool {
     config.in_text("is_causal").is_none_or(|value| !is_off(value))
 }
 
-/// A key by which transformers changes single layers or their caches in any family, if one is set.
+/// A key by which transformers changes single layers or their KV caches in any family, if one is
+/// set.
 fn per_layer_key(settings: &Config) -> Option<&'static str> {
     ["per_layer_config", "attention_chunk_size", "num_kv_shared_layers", "kv_sharing_modes"]
         .into_iter()
@@ -326,25 +333,25 @@ pub(crate) fn ambiguous_key(config: &Config) -> Option<&'static str> {
     let key = "partial_rotary_factor";
     let is_partial =
         rope::parameters(&stated).get(key).is_some_and(|share| share.as_f64() != Some(1.0));
-    (is_partial && !decoder.heeds(key)).then_some(key)
+    (is_partial && !decoder.reads_key(key)).then_some(key)
 }
 
-/// The [`stated_window`], if it is less than the context.
+/// The [`stated_sliding_window`], if it is less than the context.
 pub(super) fn sliding_window(settings: &Config) -> Option<usize> {
     let context_len = settings.size("max_position_embeddings", None).unwrap_or(usize::MAX);
-    stated_window(settings).filter(|&window| window < context_len)
+    stated_sliding_window(settings).filter(|&window| window < context_len)
 }
 
-/// The tokens that a layer looks back over, if any layer has a limit.
-pub(super) fn stated_window(settings: &Config) -> Option<usize> {
+/// The config's sliding window in tokens, if any layer uses it.
+pub(super) fn stated_sliding_window(settings: &Config) -> Option<usize> {
     let kinds = settings.get("layer_types").as_array();
     let is_used = settings.get("use_sliding_window") != false
         && kinds.is_none_or(|kinds| kinds.iter().any(|kind| kind == "sliding_attention"));
     settings.size("sliding_window", None).ok().filter(|_| is_used)
 }
 
-/// `n` if every `n`th layer sees the whole context and the others a window; else `None`.
-pub(super) fn window_period(settings: &Config) -> Option<usize> {
+/// `n` if every `n`th layer has full attention and the others a sliding window; else `None`.
+pub(super) fn sliding_window_period(settings: &Config) -> Option<usize> {
     let Some(kinds) = settings.get("layer_types").as_array() else {
         return settings.size("sliding_window_pattern", None).ok();
     };

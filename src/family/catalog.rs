@@ -1,6 +1,7 @@
-//! Every family, as data. This is the one file to change for a model that is like one of these.
+//! The table of model families by `model_type`: config defaults, MoE expert form, decoder, and
+//! support in transformers, vLLM, SGLang, mlx-lm and llama.cpp. Add a similar model here.
 //!
-//! An entry names an engine only if `scripts/run sweep` finds the family right in it.
+//! An entry names an engine only if `scripts/run sweep` verifies the family in that engine.
 
 use super::Form;
 use super::decoder::{
@@ -25,16 +26,16 @@ pub(super) const UNKNOWN: Family = Family {
     decoder: None,
 };
 
-const PACKED: Transformers =
+const QUANTIZED: Transformers =
     Transformers { must_dequantize: false, split_experts: SplitExperts::Joined };
-const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..PACKED };
+const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..QUANTIZED };
 const NO_SPLIT_EXPERTS: Transformers =
-    Transformers { split_experts: SplitExperts::Missed, ..PACKED };
+    Transformers { split_experts: SplitExperts::Missed, ..QUANTIZED };
 const ANY_EXPERTS: Vllm =
     Vllm { renames: &[], takes_split_experts: true, takes_fused_experts: true };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 
-const IN_TRANSFORMERS: Family = Family { transformers: Some(PACKED), ..UNKNOWN };
+const IN_TRANSFORMERS: Family = Family { transformers: Some(QUANTIZED), ..UNKNOWN };
 const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
 const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
@@ -45,15 +46,15 @@ pub(super) const MLX: MlxLoader = MlxLoader {
     offsets_norms: false,
     splits_shared_mlp: false,
     rope_scalings: &[],
-    has_windows: false,
+    has_sliding_window: false,
     is_only_multimodal: false,
     layer_types: &[],
     needs: "{}",
     assumes: "{}",
 };
-const SCALED_MLX: MlxLoader =
+const ROPE_SCALING_MLX: MlxLoader =
     MlxLoader { rope_scalings: &["linear", "llama3", "yarn", "longrope"], ..MLX };
-const WINDOWED_MLX: MlxLoader = MlxLoader { has_windows: true, ..SCALED_MLX };
+const SLIDING_MLX: MlxLoader = MlxLoader { has_sliding_window: true, ..ROPE_SCALING_MLX };
 const UNBIASED: &str = r#"{"attention_bias": false}"#;
 /// Where mlx-lm puts the language model of a multimodal family.
 const LANGUAGE_MODEL: &[(&str, &str)] =
@@ -64,12 +65,12 @@ const GGML: Ggml = Ggml {
     rotates_neighbours: false,
     biases: &[],
     head: Head::Optional,
-    has_windows: false,
+    has_sliding_window: false,
     rope_tables: RopeTables::None,
     truncates_yarn: true,
     has_square_queries: false,
     applies_scales: false,
-    depth_with_stream_scale: None,
+    layers_of_gemma_27b: None,
     assumes: "{}",
 };
 const LLAMA_GGML: Ggml = Ggml {
@@ -88,8 +89,8 @@ const QWEN2_GGML: Ggml = Ggml {
 const GEMMA2_GGML: Ggml = Ggml {
     architecture: "gemma2",
     head: Head::Never,
-    has_windows: true,
-    depth_with_stream_scale: Some(46),
+    has_sliding_window: true,
+    layers_of_gemma_27b: Some(46),
     assumes: r#"{"use_bidirectional_attention": false}"#,
     ..GGML
 };
@@ -97,9 +98,9 @@ const GRANITE_GGML: Ggml = Ggml { architecture: "granite", applies_scales: false
 
 const ATTENTION_BIAS: &[&str] = &["attention_bias"];
 const BIASES: &[&str] = &["attention_bias", "mlp_bias"];
-const WINDOW: &[&str] = &["sliding_window"];
-const LAYER_WINDOWS: &[&str] = &["sliding_window", "layer_types"];
-const QWEN_WINDOWS: &[&str] =
+const SLIDING_WINDOW: &[&str] = &["sliding_window"];
+const SLIDING_LAYERS: &[&str] = &["sliding_window", "layer_types"];
+const QWEN_SLIDING: &[&str] =
     &["sliding_window", "layer_types", "use_sliding_window", "max_window_layers"];
 const DENSE_LAYERS: &[&str] = &["decoder_sparse_step", "mlp_only_layers"];
 const GEMMA_OPTIONS: &[&str] =
@@ -129,7 +130,7 @@ const GEMMA2: Decoder = Decoder {
         ("final_logit_softcapping", "final_logit_softcapping"),
         ("attn_logit_softcapping", "attn_logit_softcapping"),
     ],
-    options: &[LAYER_WINDOWS, GEMMA_OPTIONS],
+    options: &[SLIDING_LAYERS, GEMMA_OPTIONS],
     ggml: Some(GEMMA2_GGML),
     ..LLAMA
 };
@@ -166,12 +167,12 @@ const MIXTRAL: Family = Family {
 };
 
 pub(super) const FAMILIES: &[Family] = &[
-    // Those whose wiring is known, so that they can be run, and most written as GGUF.
+    // Families with a known decoder: all can be evaluated and calibrated, and most written as GGUF.
     Family {
         model_types: &["llama"],
 
         sglang: true,
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder { options: &[BIASES], ..LLAMA }),
         ..IN_VLLM_TOO
     },
@@ -179,8 +180,8 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["mistral"],
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
         sglang: true,
-        mlx: Some(SCALED_MLX),
-        decoder: Some(Decoder { class: "MistralForCausalLM", options: &[WINDOW], ..LLAMA }),
+        mlx: Some(ROPE_SCALING_MLX),
+        decoder: Some(Decoder { class: "MistralForCausalLM", options: &[SLIDING_WINDOW], ..LLAMA }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -188,7 +189,7 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
         decoder: Some(Decoder {
             class: "MinistralForCausalLM",
-            options: &[LAYER_WINDOWS],
+            options: &[SLIDING_LAYERS],
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -201,7 +202,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "MixtralForCausalLM",
             layer: &[NORMS, ATTENTION, MIXTRAL_MIXTURE],
-            options: &[WINDOW],
+            options: &[SLIDING_WINDOW],
             ggml: Some(Ggml { biases: &["attn"], ..LLAMA_GGML }),
             ..LLAMA
         }),
@@ -212,11 +213,11 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "sliding_window": 4096,
             "max_position_embeddings": 32768, "qkv_bias": true}"#,
         sglang: true,
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder {
             class: "Qwen2ForCausalLM",
             sliding: Sliding::Late,
-            options: &[QWEN_WINDOWS],
+            options: &[QWEN_SLIDING],
             ggml: Some(QWEN2_GGML),
             ..LLAMA
         }),
@@ -227,12 +228,12 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: r#"{"head_dim": 128, "use_sliding_window": false, "sliding_window": 4096,
             "max_position_embeddings": 32768}"#,
         sglang: true,
-        mlx: Some(MlxLoader { assumes: UNBIASED, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { assumes: UNBIASED, ..ROPE_SCALING_MLX }),
         decoder: Some(Decoder {
             class: "Qwen3ForCausalLM",
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
             sliding: Sliding::Late,
-            options: &[QWEN_WINDOWS, ATTENTION_BIAS],
+            options: &[QWEN_SLIDING, ATTENTION_BIAS],
             ggml: Some(Ggml { architecture: "qwen3", applies_scales: true, ..GGML }),
             ..LLAMA
         }),
@@ -252,7 +253,7 @@ pub(super) const FAMILIES: &[Family] = &[
             layer: &[NORMS, ATTENTION, QWEN_MIXTURE, SHARED_EXPERT],
             dense_layer: Some(LLAMA.layer),
             sliding: Sliding::EarlyEven,
-            options: &[QWEN_WINDOWS, DENSE_LAYERS, &["norm_topk_prob", "qkv_bias"]],
+            options: &[QWEN_SLIDING, DENSE_LAYERS, &["norm_topk_prob", "qkv_bias"]],
             ggml: Some(Ggml {
                 architecture: "qwen2moe",
                 head: Head::Always,
@@ -277,7 +278,7 @@ pub(super) const FAMILIES: &[Family] = &[
             layer: &[NORMS, HEAD_NORMS, ATTENTION, QWEN_MIXTURE],
             dense_layer: Some(&[NORMS, HEAD_NORMS, ATTENTION, MLP]),
             options: &[
-                WINDOW,
+                SLIDING_WINDOW,
                 DENSE_LAYERS,
                 ATTENTION_BIAS,
                 &["use_sliding_window", "norm_topk_prob"],
@@ -301,7 +302,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Qwen2VLTextModel",
             sliding: Sliding::Late,
-            options: &[QWEN_WINDOWS],
+            options: &[QWEN_SLIDING],
             ..QWEN_VL
         }),
         ..IN_VLLM_TOO
@@ -362,21 +363,21 @@ pub(super) const FAMILIES: &[Family] = &[
         mlx: Some(MlxLoader {
             assumes: r#"{"attention_bias": false, "final_logit_softcapping": null,
                 "use_bidirectional_attention": false}"#,
-            ..WINDOWED_MLX
+            ..SLIDING_MLX
         }),
         decoder: Some(Decoder {
             class: "Gemma3ForCausalLM",
             layer: &[GEMMA_NORMS, OUTPUT_NORMS, HEAD_NORMS, ATTENTION, MLP],
             scalars: &[("final_logit_softcapping", "final_logit_softcapping")],
             options: &[
-                LAYER_WINDOWS,
+                SLIDING_LAYERS,
                 GEMMA_OPTIONS,
                 &["sliding_window_pattern", "rope_local_base_freq"],
             ],
             ggml: Some(Ggml {
                 architecture: "gemma3",
                 head: Head::Optional,
-                depth_with_stream_scale: Some(62),
+                layers_of_gemma_27b: Some(62),
                 ..GEMMA2_GGML
             }),
             ..GEMMA2
@@ -391,7 +392,7 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Phi3ForCausalLM",
             layer: &[NORMS, FUSED_ATTENTION, FUSED_MLP],
-            options: &[WINDOW, &["partial_rotary_factor"]],
+            options: &[SLIDING_WINDOW, &["partial_rotary_factor"]],
             ggml: Some(Ggml {
                 architecture: "phi3",
                 rope_tables: RopeTables::ShortAndLong,
@@ -405,14 +406,14 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["granite"],
         defaults: GRANITE_DEFAULTS,
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(GRANITE),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["granitemoe"],
         defaults: GRANITE_DEFAULTS,
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder {
             class: "GraniteMoeForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE],
@@ -435,19 +436,19 @@ pub(super) const FAMILIES: &[Family] = &[
             experts: Form::STACKED,
             assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "tie_word_embeddings": false,
                 "attention_bias": true}"#,
-            ..WINDOWED_MLX
+            ..SLIDING_MLX
         }),
         decoder: Some(Decoder {
             class: "GptOssForCausalLM",
             layer: &[GPT_OSS_NORMS, ATTENTION, SINKS, GPT_OSS_MIXTURE],
             activation: Activation::ClampedSilu,
             sliding: Sliding::Periodic,
-            options: &[LAYER_WINDOWS, ATTENTION_BIAS, &["swiglu_alpha", "swiglu_limit"]],
+            options: &[SLIDING_LAYERS, ATTENTION_BIAS, &["swiglu_alpha", "swiglu_limit"]],
             ggml: Some(Ggml {
                 architecture: "gpt-oss",
                 biases: &["attn", "ffn"],
                 head: Head::Always,
-                has_windows: true,
+                has_sliding_window: true,
                 truncates_yarn: false,
                 assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": true}"#,
                 ..GGML
@@ -459,7 +460,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["olmo2"],
         defaults: r#"{"rms_norm_eps": 1e-5}"#,
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder {
             class: "Olmo2ForCausalLM",
             layer: &[OUTPUT_NORMS, QUERY_KEY_NORMS, ATTENTION, MLP],
@@ -472,7 +473,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["olmoe"],
         defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}"#,
-        mlx: Some(MlxLoader { assumes: r#"{"clip_qkv": null}"#, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { assumes: r#"{"clip_qkv": null}"#, ..ROPE_SCALING_MLX }),
         decoder: Some(Decoder {
             class: "OlmoeForCausalLM",
             layer: &[NORMS, QUERY_KEY_NORMS, ATTENTION, QWEN_MIXTURE],
@@ -510,12 +511,12 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["llama4", "llama4_text"],
         experts: Form::FUSED.transposed(),
-        transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..PACKED }),
+        transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..QUANTIZED }),
         mlx: Some(MlxLoader {
             experts: Form::STACKED,
             is_only_multimodal: true,
             assumes: r#"{"num_experts_per_tok": 1, "tie_word_embeddings": false}"#,
-            ..SCALED_MLX
+            ..ROPE_SCALING_MLX
         }),
         ..IN_VLLM_TOO
     },
@@ -524,11 +525,11 @@ pub(super) const FAMILIES: &[Family] = &[
         mlx: Some(MlxLoader {
             experts: Form::SWITCH_GLU,
             prefixes: LANGUAGE_MODEL,
-            ..WINDOWED_MLX
+            ..SLIDING_MLX
         }),
         ..FUSED
     },
-    Family { model_types: &["mistral4"], transformers: None, mlx: Some(SCALED_MLX), ..FUSED },
+    Family { model_types: &["mistral4"], transformers: None, mlx: Some(ROPE_SCALING_MLX), ..FUSED },
     Family { model_types: &["granitemoe_swa"], ..FUSED },
     Family { model_types: &["inkling_text"], vllm: None, ..FUSED },
     Family { model_types: &["aria", "aria_text"], experts: Form::ARIA, vllm: None, ..FUSED },
@@ -575,12 +576,12 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"],
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["qwen3_next"],
-        mlx: Some(MlxLoader { offsets_norms: true, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { offsets_norms: true, ..ROPE_SCALING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -589,7 +590,7 @@ pub(super) const FAMILIES: &[Family] = &[
             prefixes: LANGUAGE_MODEL,
             offsets_norms: true,
             is_only_multimodal: true,
-            ..SCALED_MLX
+            ..ROPE_SCALING_MLX
         }),
         ..IN_VLLM_TOO
     },
@@ -600,12 +601,12 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["afmoe"],
-        mlx: Some(MlxLoader { experts: Form::STACKED, ..WINDOWED_MLX }),
+        mlx: Some(MlxLoader { experts: Form::STACKED, ..SLIDING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["dots1"],
-        mlx: Some(MlxLoader { experts: Form::STACKED, ..SCALED_MLX }),
+        mlx: Some(MlxLoader { experts: Form::STACKED, ..ROPE_SCALING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
@@ -618,19 +619,19 @@ pub(super) const FAMILIES: &[Family] = &[
         renames: &[(".mlp.shared_expert.", ".mlp.shared_experts.")],
         ..IN_TRANSFORMERS
     },
-    // Others with something of their own.
+    // Other families that need special handling.
     Family {
         model_types: &["apertus"],
         mlx: Some(MlxLoader {
             needs: r#"{"mlp_bias": false, "post_norm": false, "qk_norm": true}"#,
-            ..SCALED_MLX
+            ..ROPE_SCALING_MLX
         }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["cohere2"],
         defaults: r#"{"sliding_window_pattern": 4}"#,
-        mlx: Some(MlxLoader { has_windows: true, ..MLX }),
+        mlx: Some(MlxLoader { has_sliding_window: true, ..MLX }),
         ..IN_VLLM_TOO
     },
     Family { model_types: &["gpt_neox"], renames: &[("embed_out.", "lm_head.")], ..IN_VLLM_TOO },
@@ -662,15 +663,15 @@ pub(super) const FAMILIES: &[Family] = &[
         ],
         ..IN_TRANSFORMERS
     },
-    // Those that the general rules serve.
+    // Families that need only the general name rules.
     Family {
         model_types: &["mellum", "ministral3", "olmo3"],
-        mlx: Some(WINDOWED_MLX),
+        mlx: Some(SLIDING_MLX),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["ernie4_5", "internlm3", "iquestcoder", "seed_oss", "smollm3"],
-        mlx: Some(SCALED_MLX),
+        mlx: Some(ROPE_SCALING_MLX),
         ..IN_VLLM_TOO
     },
     Family {

@@ -1,4 +1,5 @@
-//! A model's `config.json`.
+//! Reads and edits a model's `config.json`, including a multimodal model's `text_config`. The same
+//! type holds other JSON settings: tokenizer, generation and adapter configs, and GGUF metadata.
 
 use serde_json::{Map, Value};
 
@@ -60,7 +61,7 @@ impl Config {
         text
     }
 
-    /// With the keys of a JSON object from the catalog, where it lacks them.
+    /// Fills in missing keys from `defaults`, a JSON object from the catalog.
     pub fn with_defaults(mut self, defaults: &str) -> Self {
         for (key, value) in parse_object(defaults) {
             if !self.has(&key) {
@@ -70,8 +71,8 @@ impl Config {
         self
     }
 
-    /// The first setting that differs from those of a JSON object from the catalog, for a message.
-    pub fn departure_from(&self, assumed: &str) -> Option<String> {
+    /// Describes the first key that differs from `assumed`, a JSON object from the catalog.
+    pub fn mismatch_with(&self, assumed: &str) -> Option<String> {
         let differs =
             |(key, value): &(String, Value)| !self.get(key).is_null() && self.get(key) != value;
         let (key, value) = parse_object(assumed).into_iter().find(differs)?;
@@ -130,20 +131,20 @@ impl Config {
         if self.0[NESTED].is_object() { &mut self.0[NESTED] } else { &mut self.0 }
     }
 
-    /// The text that a tokenizer's settings name for a part such as `eos`.
+    /// The text that a tokenizer's settings name for a special token such as `eos`.
     pub fn special_token(&self, part: &str) -> Option<&str> {
         let named = self.get(&format!("{part}_token"));
         named.get("content").unwrap_or(named).as_str()
     }
 
-    /// The tokens that a model stops at.
+    /// The stop tokens (`eos_token_id`).
     pub fn stop_ids(&self) -> impl Iterator<Item = usize> {
         let stated = self.get(STOPS);
         let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);
         ids.iter().filter_map(|id| usize::try_from(id.as_u64()?).ok())
     }
 
-    /// Has a model that stops at any token stop at this one too. Returns whether it is new.
+    /// Adds a stop token, unless the config has none at all. Returns whether it was added.
     pub fn add_stop(&mut self, id: usize) -> bool {
         let stops: Vec<_> = self.stop_ids().collect();
         let is_new = !stops.is_empty() && !stops.contains(&id);
@@ -153,7 +154,7 @@ impl Config {
         is_new
     }
 
-    /// Whether it says that the head is the embedding, if it says.
+    /// The value of `tie_word_embeddings`, if the config has one.
     pub fn states_tie(&self) -> Option<bool> {
         self.get(TIED).as_bool()
     }
@@ -216,7 +217,7 @@ pub(crate) fn is_off(value: &Value) -> bool {
     }
 }
 
-/// Establishes that a setting is absent, or a number that is not negative.
+/// Checks that a setting is absent, or a number that is not negative.
 pub(super) fn check_magnitude(key: &str, value: &Value) -> Result<()> {
     ensure!(
         value.is_null() || value.as_f64().is_some_and(|number| number >= 0.0),
@@ -232,7 +233,7 @@ pub(crate) fn pair_of_sizes(value: &Value) -> Option<(usize, usize)> {
     as_size(first).zip(as_size(second))
 }
 
-/// The bound keeps products of two sizes in range.
+/// A positive integer below 2^31, so that a product of two sizes cannot overflow.
 fn as_size(value: &Value) -> Option<usize> {
     value.as_u64().filter(|size| (1..1 << 31).contains(size)).map(|size| size as usize)
 }

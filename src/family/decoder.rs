@@ -1,7 +1,9 @@
-//! The wiring of a decoder: the modules of a layer, their shapes, and their names in llama.cpp.
+//! The structure of a decoder-only transformer: the modules of a layer, their shapes, and their
+//! tensor names in transformers and llama.cpp. The catalog builds each family from these parts.
 
 use super::ggml::Ggml;
 
+/// A family's decoder, described well enough to run it and to check a checkpoint against it.
 #[derive(Debug)]
 pub(crate) struct Decoder {
     /// The class that transformers builds.
@@ -9,17 +11,17 @@ pub(crate) struct Decoder {
     /// Whether that class generates text outside a multimodal model too.
     pub stands_alone: bool,
     pub layer: &'static [&'static [Module]],
-    /// A layer that the config leaves without experts, if it can do that.
+    /// The modules of a layer without experts, in an MoE family whose config allows such layers.
     pub dense_layer: Option<&'static [&'static [Module]]>,
     pub activation: Activation,
-    /// Norms store their weight less one.
+    /// Norms store weight - 1, as in Gemma.
     pub offsets_norms: bool,
-    /// Embeddings are multiplied by the root of their length.
+    /// Embeddings are multiplied by sqrt(hidden_size).
     pub scales_embeddings: bool,
     pub sliding: Sliding,
-    /// The config's keys for numbers that scale or cap something, and llama.cpp's.
+    /// Multipliers and soft caps, as pairs of a config key and a GGUF metadata key.
     pub scalars: &'static [(&'static str, &'static str)],
-    /// The other keys that transformers reads for this family, and not for all.
+    /// The other config keys that transformers reads for this family, but not for every family.
     pub options: &'static [&'static [&'static str]],
     pub ggml: Option<Ggml>,
 }
@@ -29,7 +31,7 @@ pub(crate) struct Decoder {
 pub(crate) enum Activation {
     Silu,
     Gelu,
-    /// gpt-oss's, which clamps both, and adds one to the second.
+    /// gpt-oss's SwiGLU, which clamps gate and up, and adds one to up.
     ClampedSilu,
 }
 
@@ -39,12 +41,13 @@ pub(crate) enum Sliding {
     All,
     /// All but the last of every `sliding_window_pattern`.
     Periodic,
-    /// Those from `max_window_layers` on.
+    /// The layers from `max_window_layers` on.
     Late,
-    /// The even ones below `max_window_layers`.
+    /// The even layers below `max_window_layers`.
     EarlyEven,
 }
 
+/// One weight of a decoder: its function, its names in transformers and GGUF, and its shape.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Module {
     pub function: Function,
@@ -57,7 +60,7 @@ pub(crate) struct Module {
 /// What a module does. No layer has two that do the same.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
-    /// It is in no layer.
+    /// Outside the layers: the embedding, the final norm or the output head.
     Outer,
     NormBeforeAttention,
     NormAfterAttention,
@@ -71,12 +74,12 @@ pub(crate) enum Function {
     KeyNorm,
     Sinks,
     AttentionOutput,
-    /// These four are of the MLP that every token passes through.
+    /// `Gate` to `Down` belong to the MLP that every token passes through: plain, or shared expert.
     Gate,
     Up,
     GateUp,
     Down,
-    /// It weighs that MLP against the experts.
+    /// The gate that weighs the shared expert against the routed experts.
     SharedRouter,
     Router,
     ExpertGate,
@@ -130,22 +133,22 @@ const ATTENTION_OUTPUT: Module =
     module(F::AttentionOutput, "self_attn.o_proj.weight", "attn_output", &[Hidden, Queries]);
 const DOWN: Module = module(F::Down, "mlp.down_proj.weight", "ffn_down", &[Hidden, Mlp]);
 
-/// Before attention, and before the MLP.
+/// The norms before attention and before the MLP.
 pub(super) const NORMS: &[Module] = &[
     ATTENTION_NORM,
     module(F::NormBeforeMlp, "post_attention_layernorm.weight", "ffn_norm", &[Hidden]),
 ];
-/// The same, as llama.cpp names them for gpt-oss.
+/// [`NORMS`], as llama.cpp names them for gpt-oss.
 pub(super) const GPT_OSS_NORMS: &[Module] = &[
     ATTENTION_NORM,
     module(F::NormBeforeMlp, "post_attention_layernorm.weight", "post_attention_norm", &[Hidden]),
 ];
-/// The same, where the usual name of the second is taken by one of the [`OUTPUT_NORMS`].
+/// [`NORMS`] for Gemma, where the usual name of the second is taken by one of the [`OUTPUT_NORMS`].
 pub(super) const GEMMA_NORMS: &[Module] = &[
     ATTENTION_NORM,
     module(F::NormBeforeMlp, "pre_feedforward_layernorm.weight", "ffn_norm", &[Hidden]),
 ];
-/// After attention, and after the MLP.
+/// The norms after attention and after the MLP.
 pub(super) const OUTPUT_NORMS: &[Module] = &[
     module(
         F::NormAfterAttention,
@@ -155,12 +158,12 @@ pub(super) const OUTPUT_NORMS: &[Module] = &[
     ),
     module(F::NormAfterMlp, "post_feedforward_layernorm.weight", "post_ffw_norm", &[Hidden]),
 ];
-/// Of each head of the queries, and of the keys.
+/// QK norms over each head separately.
 pub(super) const HEAD_NORMS: &[Module] = &[
     module(F::QueryNorm, "self_attn.q_norm.weight", "attn_q_norm", &[Head]),
     module(F::KeyNorm, "self_attn.k_norm.weight", "attn_k_norm", &[Head]),
 ];
-/// Of all heads together.
+/// QK norms over all heads together.
 pub(super) const QUERY_KEY_NORMS: &[Module] =
     &[Module { shape: &[Queries], ..HEAD_NORMS[0] }, Module { shape: &[Keys], ..HEAD_NORMS[1] }];
 
@@ -232,7 +235,7 @@ pub(super) const GRANITE_SHARED_MLP: &[Module] = &[
 ];
 
 impl Activation {
-    /// The key of the config that chooses it, with its names there.
+    /// The config key that selects the activation, and the values that mean this one.
     pub(super) fn setting(self) -> Option<(&'static str, &'static [&'static str])> {
         match self {
             Self::Silu => Some(("hidden_act", &["silu", "swish"])),
@@ -243,7 +246,7 @@ impl Activation {
 }
 
 impl Module {
-    /// The keys of a config of which any gives it a bias.
+    /// The config keys, any of which gives the module a bias.
     pub(super) fn bias_keys(&self) -> &'static [&'static str] {
         match self.function {
             F::Query | F::Key | F::Value => &["attention_bias", "qkv_bias"],
@@ -269,16 +272,16 @@ impl Decoder {
         self.modules().any(|module| module.shape.contains(&len))
     }
 
-    /// The keys of the config that only some families heed.
-    pub(super) fn own_keys(&self) -> impl Iterator<Item = &'static str> {
+    /// The config keys that transformers reads for this family, but not for every family.
+    pub(super) fn specific_keys(&self) -> impl Iterator<Item = &'static str> {
         self.scalars
             .iter()
             .map(|(key, _)| *key)
             .chain(self.options.iter().copied().flatten().copied())
     }
 
-    pub(super) fn heeds(&self, key: &str) -> bool {
-        self.own_keys().any(|own| own == key)
+    pub(super) fn reads_key(&self, key: &str) -> bool {
+        self.specific_keys().any(|known| known == key)
     }
 }
 

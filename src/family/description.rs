@@ -1,4 +1,5 @@
-//! What an entry of the [catalog](super::catalog) says about a family.
+//! The fields of a [catalog](super::catalog) entry, and the lookup of a config's family by its
+//! `model_type`.
 
 use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
@@ -8,18 +9,19 @@ use super::mlx::MlxLoader;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Error, error};
 
-/// Pairs of a piece of a name as checkpoints store it, and as an engine has it.
+/// Substring replacements in tensor names: (as checkpoints store it, as an engine names it).
 pub(crate) type Renames = &'static [(&'static str, &'static str)];
 
+/// A model family: its config defaults, its tensor conventions, and the engines that load it.
 #[derive(Debug)]
 pub(crate) struct Family {
-    /// With those of their language models, for multimodal ones.
+    /// The `model_type` values. A multimodal family lists that of its language model too.
     pub model_types: &'static [&'static str],
-    /// What transformers takes for the keys that a config leaves out, as a JSON object.
+    /// transformers' defaults for the keys that a config omits, as a JSON object.
     pub defaults: &'static str,
     /// The module of the output head.
     pub head: &'static str,
-    /// How its publishers store experts.
+    /// The form in which published checkpoints store MoE experts.
     pub experts: Form,
     /// The modules that transformers renames within a layer as it loads them.
     pub renames: Renames,
@@ -30,10 +32,10 @@ pub(crate) struct Family {
     pub decoder: Option<Decoder>,
 }
 
-/// How transformers loads a checkpoint with packed linear layers.
+/// How transformers loads a checkpoint with quantized linear layers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Transformers {
-    /// Its initializer reaches for dense weights, so it must be told to decode while it loads.
+    /// The model's weight initializer accesses dense weights, so it must dequantize on load.
     pub must_dequantize: bool,
     pub split_experts: SplitExperts,
 }
@@ -41,26 +43,28 @@ pub(crate) struct Transformers {
 /// What transformers does with experts that are stored one by one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SplitExperts {
-    /// It decodes them and joins them into one tensor, with a routine of its own.
+    /// transformers dequantizes them and fuses them into one tensor, with a dedicated routine.
     Joined,
-    /// They stay linear layers, and it takes them in no other form.
+    /// The experts stay separate linear layers, and transformers accepts no other form.
     Linear,
-    /// It does not see them.
+    /// transformers does not load them.
     Missed,
 }
 
+/// How vLLM loads a family.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Vllm {
-    /// The modules that it looks up in a quantization config under another name.
+    /// The modules that vLLM looks up in a quantization config under another name.
     pub renames: Renames,
-    /// Whether it takes quantized experts one by one.
+    /// Whether vLLM loads quantized experts that are stored one by one.
     pub takes_split_experts: bool,
-    /// Whether it takes dense experts [fused](Form::FUSED), as well as in the published form.
+    /// Whether vLLM loads dense experts [fused](Form::FUSED), as well as in the published form.
     pub takes_fused_experts: bool,
 }
 
 impl Family {
-    /// A family that is not in the catalog gets the general name rules, and no engine.
+    /// The family of a config. A model type outside the catalog gets the general name rules, and no
+    /// engine.
     pub fn of(config: &Config) -> &'static Self {
         let outer = config.model_type();
         let inner = config.text_model_type();
@@ -103,11 +107,12 @@ impl Family {
         passing.map(|family| family.model_types[0]).collect::<Vec<_>>().join(", ")
     }
 
-    /// Says that a model is none of those, which are the ones that have a `purpose`.
+    /// The error for a model type whose decoder is unknown or fails `test`. `problem` follows the
+    /// type's name: what cannot be done, and what works instead.
     pub(super) fn refusal(
         config: &Config,
         test: impl Fn(&Decoder) -> bool,
-        purpose: &str,
+        problem: &str,
     ) -> Error {
         let outer = config.model_type();
         let inner = config.text_model_type();
@@ -116,13 +121,11 @@ impl Family {
         let listed = Self::listed(test);
         match found {
             "" => error!(Unsupported, "{CONFIG_FILE} needs a `model_type`, one of {listed}"),
-            _ => {
-                error!(Unsupported, "model type `{found}` is not one of {listed}, which {purpose}")
-            }
+            _ => error!(Unsupported, "model type `{found}` {problem} (supported types: {listed})"),
         }
     }
 
-    /// Whether the embedding is the head too, whatever is stored beside it.
+    /// Whether the config ties the output head to the embedding, even if a head is stored.
     pub fn ties_head(config: &Config) -> bool {
         Self::settings(config).get("tie_word_embeddings") == true
     }
@@ -138,16 +141,16 @@ impl Family {
         Config::from(keys).with_defaults(Self::of_text(config).defaults)
     }
 
-    /// The keys of a config that change other families, and that transformers ignores in this one.
+    /// The keys in a config that transformers reads for other families, but ignores in this one.
     pub fn ignored_keys(config: &Config) -> Vec<&'static str> {
         let Some(decoder) = &Self::of_text(config).decoder else { return Vec::new() };
         let optional =
-            FAMILIES.iter().flat_map(|family| &family.decoder).flat_map(Decoder::own_keys);
-        optional.filter(|key| config.in_text(key).is_some() && !decoder.heeds(key)).collect()
+            FAMILIES.iter().flat_map(|family| &family.decoder).flat_map(Decoder::specific_keys);
+        optional.filter(|key| config.in_text(key).is_some() && !decoder.reads_key(key)).collect()
     }
 }
 
-/// A name with each stored piece replaced by the engine's.
+/// A stored tensor name, as the engine has it.
 pub(super) fn rename(name: &str, renames: Renames) -> String {
     renames.iter().fold(name.to_owned(), |name, (stored, theirs)| name.replace(stored, theirs))
 }
@@ -179,11 +182,12 @@ mod tests {
         }
     }
 
-    /// Those that never stand alone are held against an equal model, in the tests of evaluation.
+    /// Decoders that never stand alone are compared with an equivalent model in the evaluation
+    /// tests.
     #[test]
     fn every_decoder_has_a_tiny_model_that_pins_its_logits() {
         let stands_alone =
-            |family: &&Family| family.decoder.as_ref().is_some_and(|own| own.stands_alone);
+            |family: &&Family| family.decoder.as_ref().is_some_and(|decoder| decoder.stands_alone);
         for name in FAMILIES.iter().filter(stands_alone).map(|family| family.model_types[0]) {
             let folder = Path::new("fixtures/models").join(name);
             assert!(folder.exists(), "add `{name}` to scripts/make_fixtures/models.py");

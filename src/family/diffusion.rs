@@ -1,18 +1,19 @@
-//! The denoisers of diffusion models, under diffusers' names and under those of single files.
+//! Recognizes a diffusion model's denoiser (DiT or UNet) by its tensor names, in diffusers folders
+//! and single-file (ComfyUI) checkpoints, and decides which of its linear layers stay dense.
 //!
 //! What stays dense follows the recipes that NVIDIA's ModelOpt and SGLang publish for them.
 
 use super::{Config, KeepCode, Reason, short_name};
 
-/// What precedes a denoiser's names in a file that may hold more. The first that fits counts.
+/// Prefixes of a denoiser's tensor names in a file that may bundle more models. First match wins.
 #[rustfmt::skip]
 pub(crate) const PREFIXES: [&str; 8] = [
     "model.diffusion_model.", "model.model.", "diffusion_model.", "transformer.", "unet.", "net.",
     "model.", "",
 ];
-/// Modules at the top of a denoiser that other models lack. Most embed the time step.
+/// Top-level modules that only denoisers have. Most embed the time step.
 #[rustfmt::skip]
-const TELLING: [&str; 15] = [
+const MARKER_MODULES: [&str; 15] = [
     "time_in", "t_embedder", "time_embed", "time_embedder", "time_embedding", "time_text_embed",
     "time_guidance_embed", "time_caption_embed", "condition_embedder", "adaln_single", "img_in",
     "txt_in", "x_embedder", "double_blocks", "joint_blocks",
@@ -27,46 +28,46 @@ const FINAL_LAYERS: [&str; 7] = [
     "final_layer", "all_final_layer", "final_linear", "head", "norm_out", "proj_out",
     "audio_proj_out",
 ];
-/// The modules in a block that make its shifts, scales and gates of the time step, in lower case.
+/// AdaLN modulation layers, in lower case: a block's shifts, scales and gates from the time step.
 #[rustfmt::skip]
 const MODULATIONS: [&str; 8] =
     ["img_mod", "txt_mod", "modc", "modx", "modcx", "time_emb_proj", "emb_layers", "to_gate_logits"];
-/// Modules at the top under diffusers' names, which ComfyUI renames, leaving their scales behind.
+/// Top-level modules under diffusers' names. ComfyUI renames their weights, but not their scales.
 const OF_DIFFUSERS: [&str; 4] =
     ["transformer_blocks", "conv_in", "condition_embedder", "all_x_embedder"];
-/// Modules of the models for which ComfyUI has those names itself.
+/// Top-level modules of the models for which ComfyUI itself uses diffusers' names.
 const OF_COMFYUI: [&str; 5] =
     ["txt_norm", "patchify_proj", "double_blocks", "img_in", "genre_embedder"];
-/// The weights of a first block from whose width ComfyUI takes a size of the model.
+/// The weights of block 0 from whose width ComfyUI infers a model dimension.
 const MEASURED_IN_BLOCK: [&str; 4] =
     ["attn2.to_k", "self_attn.to_qkv", "to_local_embed.0", "norm1.linear"];
 #[rustfmt::skip]
-const WAS_RUN: [&str; 5] = [
+const TESTED_CLASSES: [&str; 5] = [
     "FluxTransformer2DModel", "QwenImageTransformer2DModel", "SD3Transformer2DModel",
     "UNet2DConditionModel", "WanTransformer3DModel",
 ];
 
 /// A family whose first and last blocks stay dense.
-struct Edges {
-    /// A module at its top.
-    telling: &'static str,
+struct EdgeBlocks {
+    /// A top-level module that identifies the family.
+    marker: &'static str,
     stack: &'static str,
-    /// The blocks at each end.
+    /// The number of blocks kept dense at each end of `stack`.
     count: usize,
 }
 
-const EDGES: [Edges; 3] = [
+const EDGE_BLOCKS: [EdgeBlocks; 3] = [
     // Wan
-    Edges { telling: "patch_embedding", stack: "blocks", count: 3 },
+    EdgeBlocks { marker: "patch_embedding", stack: "blocks", count: 3 },
     // Qwen-Image
-    Edges { telling: "txt_norm", stack: "transformer_blocks", count: 2 },
+    EdgeBlocks { marker: "txt_norm", stack: "transformer_blocks", count: 2 },
     // LTX-Video
-    Edges { telling: "patchify_proj", stack: "transformer_blocks", count: 3 },
+    EdgeBlocks { marker: "patchify_proj", stack: "transformer_blocks", count: 3 },
 ];
 
 /// Why a matrix of a diffusion model stays dense, though it is a linear layer's weight.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Spared {
+pub(crate) enum KeptDense {
     Embedder,
     FinalLayer,
     Modulation,
@@ -74,17 +75,18 @@ pub(crate) enum Spared {
     Bundled,
 }
 
+/// A denoiser that was found among a checkpoint's tensors.
 pub(crate) struct Denoiser {
     prefix: &'static str,
-    edges: Option<&'static Edges>,
-    /// The number of blocks in the stack that has those.
+    edges: Option<&'static EdgeBlocks>,
+    /// The number of blocks in the stack that `edges` names.
     depth: usize,
-    /// Whether ComfyUI takes its tensors under the names that they have.
+    /// Whether ComfyUI loads the tensors without renaming them.
     pub suits_comfyui: bool,
 }
 
 impl Denoiser {
-    /// `None` unless some of these tensors are a denoiser's.
+    /// Finds the denoiser among these tensor names, if there is one.
     pub fn among<'a>(
         names: impl Iterator<Item = &'a str> + Clone,
         config: Option<&Config>,
@@ -98,10 +100,10 @@ impl Denoiser {
         let has_any =
             |prefix, modules: &[&str]| under(prefix).any(|name| modules.contains(&top_of(name)));
         let stated = config.is_some_and(is_denoiser).then_some("");
-        let prefix = stated.or_else(|| PREFIXES.into_iter().find(|&own| has_any(own, &TELLING)))?;
+        let prefix = stated.or_else(|| PREFIXES.into_iter().find(|&prefix| has_any(prefix, &MARKER_MODULES)))?;
         under(prefix).find(|name| is_stack(top_of(name)))?;
 
-        let edges = EDGES.iter().find(|edges| has_any(prefix, &[edges.telling]));
+        let edges = EDGE_BLOCKS.iter().find(|edges| has_any(prefix, &[edges.marker]));
         let blocks = under(prefix).filter_map(|name| edges?.block_of(name));
         let depth = blocks.max().map_or(0, |last| last.saturating_add(1));
         let suits_comfyui = has_any(prefix, &OF_COMFYUI) || !has_any(prefix, &OF_DIFFUSERS);
@@ -109,22 +111,22 @@ impl Denoiser {
     }
 
     /// Why a linear layer's weight stays dense, if it does.
-    pub fn spares(&self, name: &str) -> Option<Spared> {
-        let own = name.strip_prefix(self.prefix).filter(|own| !BUNDLED.contains(&top_of(own)));
-        let Some(name) = own else { return Some(Spared::Bundled) };
+    pub fn keeps_dense(&self, name: &str) -> Option<KeptDense> {
+        let inner = name.strip_prefix(self.prefix).filter(|rest| !BUNDLED.contains(&top_of(rest)));
+        let Some(name) = inner else { return Some(KeptDense::Bundled) };
         if FINAL_LAYERS.contains(&top_of(name)) {
-            Some(Spared::FinalLayer)
+            Some(KeptDense::FinalLayer)
         } else if !is_stack(top_of(name)) {
-            Some(Spared::Embedder)
+            Some(KeptDense::Embedder)
         } else if is_modulation(name) {
-            Some(Spared::Modulation)
+            Some(KeptDense::Modulation)
         } else {
-            self.is_at_an_edge(name).then_some(Spared::EdgeBlock)
+            self.is_at_an_edge(name).then_some(KeptDense::EdgeBlock)
         }
     }
 
     fn is_at_an_edge(&self, name: &str) -> bool {
-        // The recipes are for deep models, of which this spares a fifth at most.
+        // The recipes are for deep models, of which this keeps at most a fifth dense.
         let Some(edges) = self.edges.filter(|edges| self.depth >= 10 * edges.count) else {
             return false;
         };
@@ -133,13 +135,13 @@ impl Denoiser {
     }
 }
 
-impl Edges {
+impl EdgeBlocks {
     fn block_of(&self, name: &str) -> Option<usize> {
         top_of(name.strip_prefix(self.stack)?.strip_prefix('.')?).parse().ok()
     }
 }
 
-impl Spared {
+impl KeptDense {
     pub fn reason(self) -> Reason {
         match self {
             Self::Embedder => Reason::new(KeepCode::Embedding, "embedder, outside the blocks"),
@@ -153,7 +155,7 @@ impl Spared {
     }
 }
 
-/// The class of diffusers that has saved a model.
+/// The diffusers class that saved a model.
 pub(crate) fn class_of(config: &Config) -> Option<&str> {
     config.get("_class_name").as_str()
 }
@@ -167,20 +169,21 @@ pub(crate) fn is_denoiser(config: &Config) -> bool {
     ["Transformer", "UNet", "DiT"].iter().any(|word| class.contains(word))
 }
 
-/// Whether the tests run a class of diffusers quantized.
+/// Whether the tests run this diffusers class with quantized weights.
 pub(crate) fn was_run(class: &str) -> bool {
-    WAS_RUN.contains(&class)
+    TESTED_CLASSES.contains(&class)
 }
 
-/// Whether ComfyUI may detect a model by the stored shape of this weight, which packing changes.
-/// Each new model has other names for those outside its blocks.
+/// Whether ComfyUI may detect a model by the stored shape of this weight, which bit packing
+/// changes. Any weight outside the blocks may be used so, since each new model names those
+/// differently.
 pub(crate) fn may_tell_comfyui_a_size(name: &str) -> bool {
     let module = short_name(name);
     !is_in_block(module)
-        || MEASURED_IN_BLOCK.iter().any(|own| module.ends_with(&format!(".0.{own}")))
+        || MEASURED_IN_BLOCK.iter().any(|suffix| module.ends_with(&format!(".0.{suffix}")))
 }
 
-/// Whether a module is a part of one of some numbered ones, and not only a step of a `Sequential`.
+/// Whether a module is inside a numbered block, and not merely a step of a `Sequential`.
 fn is_in_block(module: &str) -> bool {
     let is_number = |part: &&str| part.parse::<u32>().is_ok();
     module.split('.').skip_while(|part| !is_number(part)).any(|part| !is_number(&part))
@@ -197,7 +200,7 @@ fn is_stack(module: &str) -> bool {
 fn is_modulation(name: &str) -> bool {
     let name = name.to_lowercase();
     let modules: Vec<_> = name.split('.').collect();
-    // diffusers has it within the norm that it modulates.
+    // diffusers nests the modulation layer in the norm that it modulates.
     let is_in_norm =
         |[outer, inner]: &[&str; 2]| outer.contains("norm") && inner.contains("linear");
     modules.iter().any(|module| module.contains("modulation") || MODULATIONS.contains(module))

@@ -1,4 +1,5 @@
-//! How much a model suffers from noise in each weight, as far as can be told without running it.
+//! Estimates each weight's sensitivity to quantization noise without running the model, for
+//! choosing mixed precision.
 //!
 //! The figures are rounded from the diagonal of the Fisher information of SmolLM2 (135M and 360M)
 //! and Granite (3.1's mixture of experts, and 4.0). They are for noise of the same relative power,
@@ -8,11 +9,11 @@ use std::collections::BTreeMap;
 
 use super::{Role, View, kind_of, layer_of};
 
-/// Its errors are the same for every token and so add up, which that diagonal misses. This goes by
-/// the KL divergence that rounding the head alone gives.
+/// The output head's errors are the same for every token and so add up, which the Fisher diagonal
+/// misses. This figure comes from the KL divergence of quantizing the head alone.
 const HEAD: f64 = 45.0;
 const EMBEDDING: f64 = 1.5;
-/// This and the next are for a kind of projection in all layers together.
+/// The importance of one kind of projection, summed over all layers, unless [`BY_MODULE`] has it.
 const USUAL: f64 = 4.0;
 #[rustfmt::skip]
 const BY_MODULE: [(f64, &[&str]); 3] = [
@@ -21,23 +22,23 @@ const BY_MODULE: [(f64, &[&str]); 3] = [
     (8.0, &["gate_up_proj", "input_linear", "w13_weight", "ffn_gate_up_exps"]),
 ];
 const MLP_WORDS: [&str; 5] = ["mlp", "ffn", "moe", "feed_forward", "expert"];
-/// What an MLP counts for in the last layer, and in the one before it.
+/// Multipliers for the MLP of the last layer, and of the one before it.
 const LAST_MLPS: [f64; 2] = [25.0, 8.0];
 const FIRST_LAYER: f64 = 2.0;
-/// A few huge weights mark the MLPs that make a model's huge activations. Such a one counts for this
-/// power of its peak over the usual peak of its kind, up to a limit.
+/// Outlier weights mark the MLPs that produce a model's massive activations. Such an MLP's
+/// multiplier is (its peak / the median peak of its kind) to this power, up to the limit.
 const OUTLIER_POWER: i32 = 6;
 const OUTLIER_LIMIT: f64 = 50.0;
 
 pub(crate) struct Weight<'a> {
     pub view: &'a View,
-    /// Its largest magnitude over its root mean square.
+    /// The weight's largest magnitude over its root mean square.
     pub peak: f64,
 }
 
-/// One for each weight. `is_tied` says that the embedding is the head too.
+/// The importance of each weight. `is_tied` says that the embedding is also the output head.
 pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
-    // The experts of a layer share what one projection counts for.
+    // The experts of a layer share the importance of one projection.
     let mut kinds = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
     for (index, Weight { view, .. }) in weights.iter().enumerate() {
         let layers = kinds.entry(kind_of(&view.name)).or_default();
@@ -45,7 +46,7 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
     }
     let last = kinds.values().flat_map(BTreeMap::keys).flatten().copied().max().unwrap_or(0);
     let peak_of =
-        |members: &Vec<usize>| members.iter().map(|&own| weights[own].peak).fold(1.0, f64::max);
+        |members: &Vec<usize>| members.iter().map(|&index| weights[index].peak).fold(1.0, f64::max);
 
     let mut importances = vec![0.0; weights.len()];
     for (kind, layers) in &kinds {
@@ -58,21 +59,21 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
                 Role::Embedding => EMBEDDING,
                 Role::Head => HEAD,
                 _ => {
-                    of_kind(kind) * of_place(kind, layer, last, relative_peak) / (last as f64 + 1.0)
+                    kind_importance(kind) * layer_multiplier(kind, layer, last, relative_peak) / (last as f64 + 1.0)
                 }
             };
-            members.iter().for_each(|&own| importances[own] = together / members.len() as f64);
+            members.iter().for_each(|&index| importances[index] = together / members.len() as f64);
         }
     }
     importances
 }
 
-fn of_kind(kind: &str) -> f64 {
+fn kind_importance(kind: &str) -> f64 {
     let module = kind.rsplit('.').next().unwrap_or(kind);
-    BY_MODULE.iter().find(|(_, modules)| modules.contains(&module)).map_or(USUAL, |(own, _)| *own)
+    BY_MODULE.iter().find(|(_, modules)| modules.contains(&module)).map_or(USUAL, |(importance, _)| *importance)
 }
 
-fn of_place(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {
+fn layer_multiplier(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {
     let Some(layer) = layer else { return 1.0 };
     let usual = if layer == 0 { FIRST_LAYER } else { 1.0 };
     if !MLP_WORDS.iter().any(|word| kind.contains(word)) {

@@ -1,7 +1,8 @@
-//! All that is known about models. It knows nothing of MX or of files.
+//! Model families: architectures, config keys, tensor names and roles, and what each inference
+//! engine expects of them. Independent of number formats and file formats.
 //!
-//! A family is an entry in [`catalog`]. The rest is what those entries are made of, and the rules
-//! that hold for any model.
+//! A family is an entry in [`catalog`]. The other modules define the fields of an entry, and the
+//! rules that hold for any model.
 
 mod architecture;
 mod catalog;

@@ -1,4 +1,5 @@
-//! The names that modules have in transformers and vLLM, which rename some as they load them.
+//! Maps module names between checkpoints, transformers and vLLM, which add prefixes and rename some
+//! modules on load. Also builds the regular expressions that match them in a quantization config.
 
 use regex::escape;
 
@@ -7,14 +8,14 @@ use super::description::{rename, rename_back};
 use super::{Config, Family, Form, Role, View, reform};
 use crate::error::Result;
 
-/// What loaders add to, drop from and reorder in the start of a language model's names.
+/// Prefixes that loaders add, drop or reorder at the start of a language model's tensor names.
 const MOVABLE: [&str; 7] =
     ["model", "language_model", "text_model", "backbone", "thinker", "llm", "transformer"];
 
-/// What `torch.compile`, FSDP, activation checkpointing and Lightning put around any module.
+/// Name segments that `torch.compile`, FSDP, activation checkpointing and Lightning insert.
 const WRAPPERS: [&str; 4] =
     ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_forward_module."];
-/// The ends of the names of linear layers that engines build dense, whatever a config says.
+/// Name suffixes of linear layers that engines build dense, whatever a config says.
 const BUILT_DENSE: [&str; 5] =
     ["eh_proj", "shared_head.head", "indexer.weights_proj", "compressor.wkv", "compressor.wgate"];
 
@@ -27,8 +28,8 @@ pub(crate) fn without_movable_prefix(mut name: &str) -> &str {
 
 /// A tensor of a multimodal model, as its language model alone would name it.
 pub(crate) fn as_language_model(view: View) -> Option<View> {
-    let own = without_movable_prefix(&view.name);
-    let name = if own.starts_with("lm_head.") { own.to_owned() } else { format!("model.{own}") };
+    let bare = without_movable_prefix(&view.name);
+    let name = if bare.starts_with("lm_head.") { bare.to_owned() } else { format!("model.{bare}") };
     is_of_language_model(&view.name).then(|| view.named(name))
 }
 
@@ -38,7 +39,7 @@ pub(crate) fn is_of_language_model(name: &str) -> bool {
     ["lm_head", "embed_tokens", "layers", "norm"].contains(&top)
 }
 
-/// The config that goes with those names, if the language model is of a family that stands alone.
+/// The config of a multimodal model's language model alone, if its family can stand alone.
 pub(crate) fn language_model_config(config: &Config) -> Option<Config> {
     let family = Family::of_text(config);
     let decoder = family.decoder.as_ref().filter(|decoder| decoder.stands_alone)?;
@@ -53,13 +54,14 @@ pub(crate) fn language_model_config(config: &Config) -> Option<Config> {
     Some(text)
 }
 
-/// What the names of a decoder lack if it was saved without its head, as embedding models are.
+/// The prefix that a decoder's tensor names lack if it was saved without its head, as embedding
+/// models are.
 pub(crate) fn omitted_prefix(has: impl Fn(&str) -> bool) -> &'static str {
     if has("embed_tokens.weight") && !has(EMBEDDING.name) { "model." } else { "" }
 }
 
-/// The tensors of a decoder as its class for generating has them: with their prefix, and without
-/// the layers past the config's last, which guess further tokens.
+/// The tensors of a decoder as its `ForCausalLM` class names them: with the `model.` prefix, and
+/// without the multi-token prediction layers past `num_hidden_layers`.
 pub(super) fn as_generator(config: &Config, mut views: Vec<View>) -> Vec<View> {
     if !omitted_prefix(|name| views.iter().any(|view| *view.name == *name)).is_empty() {
         let prefixed = |view: View| match view.role {
@@ -103,13 +105,13 @@ pub(crate) fn is_built_dense(module: &str) -> bool {
     BUILT_DENSE.iter().any(|end| module.ends_with(end))
 }
 
-/// Whether old savers stored a tensor that every engine derives from the config.
+/// Whether a tensor is a RoPE buffer that old checkpoints store and every engine recomputes.
 pub(super) fn is_stale_buffer(name: &str) -> bool {
     name.ends_with(".inv_freq")
 }
 
 /// Tensors under the names that their family is published with, which all engines know.
-/// transformers saves its own on request, and a training script those of its wrappers.
+/// transformers can save its in-memory names instead, and a training script those of its wrappers.
 pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Vec<View> {
     let renames = Family::of_text(config).renames;
     let prefix = wrapper_prefix(&views);
@@ -121,14 +123,15 @@ pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Vec<View> {
     views.into_iter().map(rename).collect()
 }
 
-/// What the names of a model's tensors have from a wrapper, if anything.
+/// The prefix or segment that a training wrapper left in the tensor names, if any.
 pub(crate) fn wrapper_of(views: &[View]) -> Option<&'static str> {
     let within =
-        || WRAPPERS.into_iter().find(|own| views.iter().any(|view| view.name.contains(own)));
+        || WRAPPERS.into_iter().find(|part| views.iter().any(|view| view.name.contains(part)));
     Some(wrapper_prefix(views)).filter(|prefix| !prefix.is_empty()).or_else(within)
 }
 
-/// That of `DistributedDataParallel`, of PEFT, or of a Lightning module around a whole model.
+/// The name prefix of `DistributedDataParallel`, of PEFT, or of a Lightning module around a whole
+/// model.
 fn wrapper_prefix(views: &[View]) -> &'static str {
     let starts_all = |prefix: &&str| views.iter().all(|view| view.name.starts_with(prefix));
     let is_nested = views.iter().any(|view| view.name.starts_with("model.model."));
@@ -172,21 +175,21 @@ impl Finder {
         Self { family: Family::of_text(config), is_multimodal: config.is_multimodal() }
     }
 
-    /// For a module whose own name may not find it.
+    /// Patterns for a module that its stored name may not match after loading.
     pub fn renamed(&self, module: &str) -> Vec<String> {
-        let own = without_movable_prefix(module);
-        let has_usual_start = match &module[..module.len() - own.len()] {
-            "" => !own.starts_with("layers."),
+        let bare = without_movable_prefix(module);
+        let has_usual_start = match &module[..module.len() - bare.len()] {
+            "" => !bare.starts_with("layers."),
             start => start == "model.",
         };
         let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
         let loaded =
-            [self.family.renames, of_vllm].map(|renames| rename(&format!("{own}.weight"), renames));
+            [self.family.renames, of_vllm].map(|renames| rename(&format!("{bare}.weight"), renames));
         let loaded = loaded
             .iter()
             .filter_map(|weight| weight.strip_suffix(".weight"))
-            .filter(|&name| name != own);
-        let moved = (self.is_multimodal || !has_usual_start).then_some(own);
+            .filter(|&name| name != bare);
+        let moved = (self.is_multimodal || !has_usual_start).then_some(bare);
         moved
             .into_iter()
             .chain(loaded)
@@ -194,7 +197,7 @@ impl Finder {
             .collect()
     }
 
-    /// For all experts of the block whose tensors start with `prefix`.
+    /// A pattern for all experts of the block whose tensors start with `prefix`.
     pub fn experts(&self, prefix: &str) -> String {
         let parts: Vec<_> = without_movable_prefix(prefix).split_inclusive('.').collect();
         let is_number = |part: &&str| part.trim_end_matches('.').parse::<u32>().is_ok();
@@ -202,8 +205,8 @@ impl Finder {
         format!(r"{}{}(.*\.)?experts\..*", any_prefix(), escape(&parts[..layer].concat()))
     }
 
-    /// For all that lies beside the parts of a multimodal model that hold these modules: its
-    /// towers, under whatever name.
+    /// A pattern for everything outside the parts of a multimodal model that hold `modules`: its
+    /// vision and audio towers, under any name.
     pub fn beside<'a>(&self, modules: impl Iterator<Item = &'a str>) -> Option<String> {
         let root = |module| without_movable_prefix(module).split('.').next().map(escape);
         let mut roots: Vec<_> = modules.filter_map(root).collect();

@@ -1,4 +1,4 @@
-//! What a tensor's name says, in any family.
+//! Parses tensor names in any model family: layer number, module, bias, LoRA matrix.
 
 /// A tensor's name with `*` for every number, and without `.weight`: what all layers and experts
 /// have in common, such as `model.layers.*.mlp.experts.*.up_proj`.
@@ -8,7 +8,7 @@ pub(crate) fn kind_of(name: &str) -> String {
     parts.collect::<Vec<_>>().join(".")
 }
 
-/// The first number in a name.
+/// The layer index: the first number in a tensor name.
 pub(crate) fn layer_of(name: &str) -> Option<usize> {
     name.split('.').find_map(number)
 }
@@ -31,13 +31,13 @@ pub(crate) fn is_bias(name: &str) -> bool {
     name.ends_with("bias")
 }
 
-/// Given a glob for the weight of one expert, that for the same weight of all in its layer.
+/// Widens a glob for one expert's weight to the same weight of every expert in its layer.
 pub(crate) fn for_all_experts(glob: &str) -> Option<String> {
     let (block, expert) = glob.split_once(".experts.")?;
     layer_of(expert).map(|_| format!("{block}.experts.{}.weight", kind_of(expert)))
 }
 
-/// Whether a tensor is a factor of a LoRA, under PEFT's, diffusers' or ComfyUI's names.
+/// Whether a tensor is a LoRA's A or B matrix, under PEFT's, diffusers' or ComfyUI's names.
 pub(crate) fn is_low_rank(name: &str) -> bool {
     let marks = [".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."];
     marks.iter().any(|mark| name.contains(mark))

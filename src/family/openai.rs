@@ -1,4 +1,5 @@
-//! gpt-oss as OpenAI's own code names it, put into transformers' terms so that it can be run.
+//! Translates OpenAI's original gpt-oss checkpoint (config keys, tensor names, fused QKV) into
+//! transformers' conventions, so that it can be run.
 
 use serde_json::json;
 
@@ -28,7 +29,7 @@ const RENAMES: Renames = &[
 ];
 const FUSED: &str = ".qkv.";
 
-/// Its config names no model type.
+/// Whether a config is in OpenAI's original format, which has no `model_type`.
 pub(crate) fn is_described_by(config: &Config) -> bool {
     config.model_type().is_empty() && config.has("experts_per_token")
 }
@@ -68,7 +69,7 @@ pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Result<Vec<View
     reform(config, as_generator(config, views), |_, _| Some(Family::of(config).experts))
 }
 
-/// The queries, keys and values of a weight or a bias that has their heads one after another.
+/// Splits a fused QKV weight or bias, whose heads are concatenated, into Q, K and V.
 fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
     let queries = config.size("num_attention_heads", None)?;
     let keys = config.size("num_key_value_heads", None)?;
@@ -76,7 +77,7 @@ fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
     let heads = queries + 2 * keys;
     let rows = fused.shape.first().copied().filter(|_| fused.shape.len() <= 2);
     let fits = rows.is_some() && rows == heads.checked_mul(head_len);
-    ensure!(fits, Shape, "is not the config's {heads} heads of {head_len}");
+    ensure!(fits, Shape, "does not match the config's {heads} heads of {head_len} channels");
 
     let is_bias = fused.shape.len() == 1;
     let fused = fused.along(1).expect("a stored tensor is whole");
@@ -85,9 +86,9 @@ fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
         (".k_proj.", queries..queries + keys),
         (".v_proj.", queries + keys..heads),
     ];
-    Ok(parts.map(|(name, own)| {
-        let own: Vec<_> = own.map(|head| fused.deinterleave(head, heads, head_len)).collect();
-        let part = View::interleave(&own, head_len).named(fused.name.replace(FUSED, name));
-        if is_bias { part.in_shape(vec![own.len() * head_len], 1) } else { part }
+    Ok(parts.map(|(name, range)| {
+        let by_head: Vec<_> = range.map(|head| fused.deinterleave(head, heads, head_len)).collect();
+        let part = View::interleave(&by_head, head_len).named(fused.name.replace(FUSED, name));
+        if is_bias { part.in_shape(vec![by_head.len() * head_len], 1) } else { part }
     }))
 }

@@ -1,47 +1,49 @@
-//! Why a tensor stays dense.
+//! Why a tensor stays dense (not quantized): the codes and texts that plans and reports show.
 
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-/// The kind of reason for which quantizing leaves a tensor dense. Unlike its words, this never
-/// changes. In JSON it is the variant's name in kebab case, such as `ragged-rows`.
+/// The kind of reason for which quantizing leaves a tensor dense. Unlike the reason's text, the
+/// code is stable. In JSON it is the variant's name in kebab case, such as `ragged-rows`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum KeepCode {
-    /// It is an embedding, or a denoiser's embedder.
+    /// An embedding, or a denoiser's embedder.
     Embedding,
-    /// It is an output head, or a denoiser's final layer.
+    /// An output head, or a denoiser's final layer.
     Head,
-    /// It chooses experts.
+    /// An MoE router.
     Router,
-    /// It is in a vision or audio tower.
+    /// A weight of a vision or audio tower.
     Tower,
-    /// It is the weight of a convolution.
+    /// The weight of a convolution.
     Convolution,
-    /// It is a matrix, but no linear layer's weight.
+    /// A matrix that is not the weight of a linear layer.
     NotLinear,
-    /// It is a norm, a bias or a scalar.
+    /// A norm, a bias or a scalar.
     NormOrBias,
-    /// It is empty, or holds no wide floats.
+    /// An empty tensor, or one of integers, booleans or narrow floats.
     NotFloat,
-    /// It holds fused experts whose input axis cannot be told.
+    /// Fused experts whose input axis cannot be determined.
     UnknownAxis,
-    /// It is in a file that is not one of the model's shards, or is bundled with a denoiser.
+    /// A tensor in a file that is not one of the model's shards, or one bundled with a denoiser.
     OutsideModel,
-    /// A pattern of the recipe keeps it.
+    /// A tensor that a pattern of the recipe keeps dense.
     Pattern,
-    /// Engines fuse it with a tensor that is kept.
+    /// A weight that engines fuse with one that is kept dense.
     Fused,
-    /// Its rows are not whole blocks, which the layout needs.
+    /// A tensor whose rows are not a whole number of blocks, which the layout requires.
     RaggedRows,
-    /// The layout, or its engine, takes such a tensor only dense.
+    /// A tensor that the layout, or its engine, accepts only dense.
     Layout,
-    /// The published recipes for its family keep it, such as a denoiser's modulation.
+    /// A weight that the published recipes for its family keep dense, such as a denoiser's
+    /// modulation.
     Sensitive,
 }
 
+/// Why a tensor stays dense: a stable code, and a text for the user.
 #[derive(Clone, Debug)]
 pub(crate) struct Reason {
     pub code: KeepCode,

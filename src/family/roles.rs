@@ -1,7 +1,8 @@
-//! What each tensor does in its model, as far as names and shapes tell.
+//! Classifies tensors by name and shape (linear weight, embedding, output head, MoE router, expert,
+//! vision tower, ...). The role sets a tensor's input axis, and whether it is quantized by default.
 
 use super::decoder::{FINAL_NORM, HEAD};
-use super::diffusion::{Denoiser, Spared, is_denoiser};
+use super::diffusion::{Denoiser, KeptDense, is_denoiser};
 use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason, is_bias, module_of, short_name};
 
 #[rustfmt::skip]
@@ -15,7 +16,7 @@ const HEADS: [&str; 9] = [
     "lm_head", "lm_heads", "embed_out", "unembedding", "vocab_projector", "classifier", "score", "qa_outputs",
     "seq_relationship",
 ];
-/// These are heads only under their whole name.
+/// Modules that are output heads only if this is their full name.
 const TOP_LEVEL_HEADS: [&str; 6] =
     ["output", "head", "proj_out", "decoder", "cls.predictions.decoder", "lm_head.decoder"];
 const ROUTERS: [&str; 6] =
@@ -30,7 +31,7 @@ const TOWERS: [&str; 14] = [
 const STACKS: [&str; 5] = ["expert", "switch_mlp", "_exps", "moe", "mlp"];
 const CONV1D: [&str; 4] = ["c_attn", "c_proj", "c_fc", "q_attn"];
 
-/// The modules that engines run as one product, side by side.
+/// Groups of modules that engines fuse into one matrix product, such as QKV and gate/up.
 const FUSED: [&[&str]; 12] = [
     &["q_proj", "k_proj", "v_proj"],
     &["query", "key", "value"],
@@ -46,7 +47,7 @@ const FUSED: [&[&str]; 12] = [
     &["w1", "w3"],
 ];
 
-/// What a header says about a tensor.
+/// A tensor's name, shape and kind of values: what a file header tells without reading data.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outline<'a> {
     pub name: &'a str,
@@ -58,7 +59,7 @@ pub(crate) struct Outline<'a> {
 pub(crate) enum Values {
     /// Weights that can be read along any axis.
     Floats,
-    /// Weights that someone has already grouped along their input axis.
+    /// Weights that are already quantized, in blocks along their input axis.
     Packed { axis: usize },
     /// FP8 without a scale, which is a weight only in a denoiser.
     Fp8,
@@ -66,30 +67,31 @@ pub(crate) enum Values {
     Other,
 }
 
+/// What a tensor does in its model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
     /// A weight `[.., out, in]`.
     Linear,
     /// GPT-2's linear weight, `[in, out]`.
     Conv1d,
-    /// The weights of one or all experts of a [`ExpertBlock`].
+    /// The weights of one or all experts of an [`ExpertBlock`].
     Expert {
         axis: usize,
     },
-    /// Other stacked weights, with their input axis if it can be told.
+    /// Other stacked weights, with their input axis if it can be determined.
     Stack(Option<usize>),
     Embedding,
     Head,
     Router,
     Tower,
-    /// A weight `[out, in]` of a diffusion model.
-    Spared(Spared),
+    /// A linear weight `[out, in]` of a diffusion model that stays dense by default.
+    KeptDense(KeptDense),
     Convolution,
     /// A matrix that is no layer's weight.
     Parameter,
     /// A norm, a bias or a scalar.
     Small,
-    /// Integers, booleans, narrow floats, or nothing at all.
+    /// Integers, booleans, narrow floats, or an empty tensor.
     Data,
 }
 
@@ -119,13 +121,13 @@ impl Role {
         matches!(self, Self::Embedding | Self::Head)
     }
 
-    /// Why it stays dense unless asked for.
+    /// Why a tensor with this role stays dense by default, if it does.
     pub fn reason_to_keep(self) -> Option<Reason> {
         let (code, text) = match self {
             Self::Linear | Self::Conv1d | Self::Expert { .. } | Self::Stack(Some(_)) => {
                 return None;
             }
-            Self::Spared(spared) => return Some(spared.reason()),
+            Self::KeptDense(kept) => return Some(kept.reason()),
             Self::Stack(None) => {
                 (KeepCode::UnknownAxis, "fused experts whose input axis cannot be told")
             }
@@ -145,7 +147,7 @@ impl Role {
 /// The role of each of a checkpoint's tensors.
 pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
     if let Some(denoiser) = Denoiser::among(tensors.iter().map(|tensor| tensor.name), config) {
-        return tensors.iter().map(|tensor| role_beside(&denoiser, tensor)).collect();
+        return tensors.iter().map(|tensor| role_in_diffusion_model(&denoiser, tensor)).collect();
     }
     let is_conv1d_attention = |t: &Outline<'_>| {
         t.name.ends_with("c_attn.weight")
@@ -164,7 +166,7 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
         }
     }
     mark_towers(tensors, &mut roles);
-    // Some savers keep only the first name of a tied table, which is the head's.
+    // Some savers keep only the first name of a tied embedding, which is the head's.
     if let Some(head) = tensors.iter().position(|tensor| tensor.name == HEAD.name)
         && !roles.contains(&Role::Embedding)
         && roles[head] == Role::Head
@@ -176,26 +178,27 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
     roles
 }
 
-/// The same for one model of a pipeline, of which only a denoiser is quantized unasked.
+/// [`roles`] for a component of a diffusers pipeline. Only the denoiser is quantized by default.
 pub(crate) fn roles_in_pipeline(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
-    let spare = |role| match role {
+    let keep_dense = |role| match role {
         _ if config.is_some_and(is_denoiser) => role,
-        Role::Linear => Role::Spared(Spared::Bundled),
+        Role::Linear => Role::KeptDense(KeptDense::Bundled),
         _ if role.reason_to_keep().is_none() => Role::Parameter,
         _ => role,
     };
-    roles(tensors, config).into_iter().map(spare).collect()
+    roles(tensors, config).into_iter().map(keep_dense).collect()
 }
 
 /// The role of a tensor in a file that holds a denoiser.
-fn role_beside(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
+fn role_in_diffusion_model(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
     // Many denoisers are published as a plain cast to FP8.
     let values = if tensor.values == Values::Fp8 { Values::Floats } else { tensor.values };
     let general = role(&Outline { values, ..*tensor }, true, false);
     let is_weight = tensor.shape.len() == 2 && tensor.name.ends_with(".weight");
-    // An embedder may be a table, which no layout for denoisers holds, and so keeps its role.
+    // An embedder may be a lookup table, which no layout for denoisers holds, and so keeps its
+    // role.
     let is_linear = is_weight && matches!(general, Role::Linear | Role::Head);
-    denoiser.spares(tensor.name).filter(|_| is_linear).map_or(general, Role::Spared)
+    denoiser.keeps_dense(tensor.name).filter(|_| is_linear).map_or(general, Role::KeptDense)
 }
 
 fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
@@ -218,12 +221,13 @@ fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
     }
 }
 
-/// Whether a tensor is of the layers that guess further tokens.
+/// Whether a tensor belongs to the multi-token prediction (MTP) layers.
 pub(crate) fn is_draft(name: &str) -> bool {
     name.split('.').any(|part| part == "mtp")
 }
 
-/// Without a config, names need not be a model's, and only those that say so are kept.
+/// The role of one tensor. Without a config the file may not be a model, so a matrix stays dense
+/// only if its name calls for that.
 fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
     if tensor.shape.contains(&0) || !tensor.values.are_weights() {
         return Role::Data;
@@ -253,7 +257,7 @@ fn role_by_name(name: &str, leaf: &str, rank: usize) -> Option<Role> {
     if rank < 2 || is_bias(name) || leaf.contains("norm") {
         return Some(Role::Small);
     }
-    if HEADS.contains(&leaf) || module_of(name).is_some_and(|own| TOP_LEVEL_HEADS.contains(&own)) {
+    if HEADS.contains(&leaf) || module_of(name).is_some_and(|module| TOP_LEVEL_HEADS.contains(&module)) {
         return Some(Role::Head);
     }
     if is_embedding(leaf) {

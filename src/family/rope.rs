@@ -1,4 +1,5 @@
-//! Rotary position embedding, and the ways in which configs stretch it.
+//! Rotary position embedding (RoPE) and its scalings (linear, Llama 3, YaRN, LongRoPE), parsed from
+//! a config as transformers does. Gives the frequencies for the forward pass and for GGUF.
 
 use std::f64::consts::TAU;
 
@@ -9,19 +10,20 @@ use super::decoder::Decoder;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Result, ensure, error};
 
-/// The settings that have a default.
+/// The numeric RoPE keys that have a default.
 #[rustfmt::skip]
 const NUMBERS: [&str; 9] = [
     "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor",
     "attention_factor", "beta_slow", "beta_fast", "mscale", "mscale_all_dim",
 ];
 
+/// A model's RoPE settings. `base` is `rope_theta`.
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
     pub base: f64,
     /// The base of the layers with a sliding window, if they have their own. They are not scaled.
     pub local_base: Option<f64>,
-    /// The channels of a head that turn.
+    /// The number of rotated channels in a head (the rotary dimension).
     pub len: usize,
     pub scaling: Scaling,
 }
@@ -32,16 +34,16 @@ pub(crate) enum Scaling {
     Linear {
         factor: f64,
     },
-    /// Pairs that turn less than `few_turns` over the original context are stretched by the whole
-    /// factor, and those that turn more than `many_turns` not at all.
+    /// Channel pairs with fewer than `low_rotations` over the original context have their frequency
+    /// divided by the whole factor. Those with more than `high_rotations` are not scaled.
     Llama3 {
         factor: f64,
-        few_turns: f64,
-        many_turns: f64,
+        low_rotations: f64,
+        high_rotations: f64,
         original_len: f64,
     },
     Yarn(Yarn),
-    /// One stretch for each pair, from one list within the original context and another past it.
+    /// LongRoPE: a frequency divisor per pair, `short` within the original context, else `long`.
     Long {
         short: Vec<f64>,
         long: Vec<f64>,
@@ -54,23 +56,23 @@ pub(crate) enum Scaling {
 pub(crate) struct Yarn {
     pub factor: f64,
     pub original_len: f64,
-    /// What queries and keys are multiplied by.
+    /// The multiplier of queries and keys (`attention_factor`, or mscale).
     pub amplitude: f64,
-    pub few_turns: f64,
-    pub many_turns: f64,
-    /// The band between the two is widened to whole pairs.
+    pub low_rotations: f64,
+    pub high_rotations: f64,
+    /// Whether the ramp between the two rotation counts is widened to whole pairs.
     pub truncates: bool,
 }
 
-/// How the heads of one layer turn.
+/// The RoPE of one layer, with scaling applied.
 pub(crate) struct Rotation {
-    /// Each pair's angle for one position.
+    /// Each channel pair's angle per position (`inv_freq`).
     pub frequencies: Vec<f64>,
-    /// What the channels that turn are multiplied by.
+    /// The multiplier of the rotated channels (`attention_factor`).
     pub amplitude: f64,
 }
 
-/// The settings in one object, as transformers gathers them from old and new configs.
+/// The RoPE parameters in one object, as transformers gathers them from old and new configs.
 pub(super) fn parameters(settings: &Config) -> Map<String, Value> {
     let object = |value: &Value| value.as_object().cloned().unwrap_or_default();
     let mut stated = object(settings.get("rope_scaling"));
@@ -101,16 +103,16 @@ pub(super) fn local_base(settings: &Config) -> Option<f64> {
     stated.as_f64().or(settings.get("rope_local_base_freq").as_f64())
 }
 
-/// What YaRN multiplies queries and keys by, unless the config says otherwise.
+/// YaRN's mscale: the multiplier of queries and keys, unless the config says otherwise.
 pub(super) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 impl Rope {
     pub(super) fn new(settings: &Config, decoder: &Decoder, head_len: usize) -> Result<Self> {
-        let mut stated = Stated(parameters(settings).into());
-        // Only Phi-3 turns a part of each head, and its first configs misnamed their scaling.
-        if !decoder.heeds("partial_rotary_factor") {
+        let mut stated = RopeParameters(parameters(settings).into());
+        // Only Phi-3 rotates part of each head, and its first configs misnamed their scaling.
+        if !decoder.reads_key("partial_rotary_factor") {
             stated.0["partial_rotary_factor"] = Value::Null;
         } else if stated.0["rope_type"] == "yarn" {
             stated.0["rope_type"] = "longrope".into();
@@ -131,7 +133,7 @@ impl Rope {
         ensure!(
             (2..=head_len).contains(&len) && len.is_multiple_of(2),
             InvalidFile,
-            "`partial_rotary_factor` turns {len} of a head's {head_len} channels, which cannot be"
+            "`partial_rotary_factor` rotates {len} of a head's {head_len} channels; that must be an even number from 2 to {head_len}"
         );
         let local_kind = &settings.get("rope_parameters")["sliding_attention"]["rope_type"];
         ensure!(
@@ -142,15 +144,15 @@ impl Rope {
         let context_len = settings.size("max_position_embeddings", Some(2048))? as f64;
         Ok(Self {
             base,
-            local_base: local_base(settings).filter(|_| decoder.heeds("rope_local_base_freq")),
+            local_base: local_base(settings).filter(|_| decoder.reads_key("rope_local_base_freq")),
             len,
             scaling: stated.scaling(len / 2, context_len)?,
         })
     }
 
     /// What each pair's frequency is divided by, if that is all that the scaling changes.
-    pub fn stretches(&self) -> Option<Vec<f64>> {
-        self.frequencies(self.base).map(|frequency| self.scaling.stretch(frequency)).collect()
+    pub fn freq_factors(&self) -> Option<Vec<f64>> {
+        self.frequencies(self.base).map(|frequency| self.scaling.freq_factor(frequency)).collect()
     }
 
     fn frequencies(&self, base: f64) -> impl Iterator<Item = f64> {
@@ -159,46 +161,46 @@ impl Rope {
 }
 
 impl Rope {
-    /// That of the layers with a sliding window, if they have their own.
+    /// The rotation of the sliding-window layers, if they have their own base.
     pub(super) fn local_rotation(&self) -> Option<Rotation> {
         Some(Rotation { frequencies: self.frequencies(self.local_base?).collect(), amplitude: 1.0 })
     }
 
-    /// In a sequence of so many tokens.
+    /// The rotation for a sequence of `tokens`, whose length matters only to LongRoPE.
     pub(super) fn rotation(&self, tokens: usize) -> Rotation {
-        let (stretches, amplitude) = match &self.scaling {
-            Scaling::Yarn(yarn) => (self.yarn_stretches(yarn), yarn.amplitude),
+        let (freq_factors, amplitude) = match &self.scaling {
+            Scaling::Yarn(yarn) => (self.yarn_freq_factors(yarn), yarn.amplitude),
             Scaling::Long { short, long, original_len, amplitude } => {
                 (if tokens as f64 > *original_len { long } else { short }.clone(), *amplitude)
             }
-            _ => (self.stretches().expect("the other scalings only stretch"), 1.0),
+            _ => (self.freq_factors().expect("the other scalings only divide frequencies"), 1.0),
         };
-        let pairs = self.frequencies(self.base).zip(stretches);
-        Rotation { frequencies: pairs.map(|(plain, stretch)| plain / stretch).collect(), amplitude }
+        let pairs = self.frequencies(self.base).zip(freq_factors);
+        Rotation { frequencies: pairs.map(|(plain, freq_factor)| plain / freq_factor).collect(), amplitude }
     }
 
-    /// Like Llama 3's, but the band between the two extremes is linear in the pair's number.
-    fn yarn_stretches(&self, yarn: &Yarn) -> Vec<f64> {
+    /// YaRN's frequency divisors: like Llama 3's, but the ramp is linear in the pair's index.
+    fn yarn_freq_factors(&self, yarn: &Yarn) -> Vec<f64> {
         let pairs = self.len as f64 / 2.0;
-        let pair_with = |chunks: f64| pairs * (yarn.original_len / (chunks * TAU)).log(self.base);
-        let mut first = pair_with(yarn.many_turns);
-        let mut last = pair_with(yarn.few_turns);
+        let pair_with = |rotations: f64| pairs * (yarn.original_len / (rotations * TAU)).log(self.base);
+        let mut first = pair_with(yarn.high_rotations);
+        let mut last = pair_with(yarn.low_rotations);
         if yarn.truncates {
             (first, last) = (first.floor(), last.ceil());
         }
         let first = first.max(0.0);
         let last = last.min(self.len as f64 - 1.0);
         let width = if first == last { 1e-3 } else { last - first };
-        let stretch = |pair: usize| {
-            let stretched = ((pair as f64 - first) / width).clamp(0.0, 1.0);
-            (stretched / yarn.factor + 1.0 - stretched).recip()
+        let freq_factor = |pair: usize| {
+            let interpolated = ((pair as f64 - first) / width).clamp(0.0, 1.0);
+            (interpolated / yarn.factor + 1.0 - interpolated).recip()
         };
-        (0..self.len / 2).map(stretch).collect()
+        (0..self.len / 2).map(freq_factor).collect()
     }
 }
 
 impl Scaling {
-    /// As configs have it.
+    /// The `rope_type` that configs use.
     pub fn name(&self) -> &'static str {
         match self {
             Self::None => "default",
@@ -209,14 +211,14 @@ impl Scaling {
         }
     }
 
-    fn stretch(&self, frequency: f64) -> Option<f64> {
+    fn freq_factor(&self, frequency: f64) -> Option<f64> {
         match *self {
             Self::None => Some(1.0),
             Self::Linear { factor } => Some(factor),
-            Self::Llama3 { factor, few_turns, many_turns, original_len } => {
-                let chunks = original_len * frequency / TAU;
-                let unstretched = ((chunks - few_turns) / (many_turns - few_turns)).clamp(0.0, 1.0);
-                Some(((1.0 - unstretched) / factor + unstretched).recip())
+            Self::Llama3 { factor, low_rotations, high_rotations, original_len } => {
+                let rotations = original_len * frequency / TAU;
+                let extrapolated = ((rotations - low_rotations) / (high_rotations - low_rotations)).clamp(0.0, 1.0);
+                Some(((1.0 - extrapolated) / factor + extrapolated).recip())
             }
             Self::Yarn(_) | Self::Long { .. } => None,
         }
@@ -224,9 +226,9 @@ impl Scaling {
 }
 
 /// The [`parameters`] of a config.
-struct Stated(Value);
+struct RopeParameters(Value);
 
-impl Stated {
+impl RopeParameters {
     fn optional(&self, key: &str) -> Option<f64> {
         self.0[key].as_f64().filter(|&number| number > 0.0)
     }
@@ -252,8 +254,8 @@ impl Stated {
             "linear" => Scaling::Linear { factor: self.number("factor")? },
             "llama3" => Scaling::Llama3 {
                 factor: self.number("factor")?,
-                few_turns: self.number("low_freq_factor")?,
-                many_turns: self.number("high_freq_factor")?,
+                low_rotations: self.number("low_freq_factor")?,
+                high_rotations: self.number("high_freq_factor")?,
                 original_len,
             },
             "yarn" => Scaling::Yarn(self.yarn(implied_factor, original_len)),
@@ -271,15 +273,15 @@ impl Stated {
 
     fn yarn(&self, factor: f64, original_len: f64) -> Yarn {
         let usual = match self.optional("mscale").zip(self.optional("mscale_all_dim")) {
-            Some((own, all)) => yarn_amplitude(factor, own) / yarn_amplitude(factor, all),
+            Some((mscale, all)) => yarn_amplitude(factor, mscale) / yarn_amplitude(factor, all),
             None => yarn_amplitude(factor, 1.0),
         };
         Yarn {
             factor,
             original_len,
             amplitude: self.optional("attention_factor").unwrap_or(usual),
-            few_turns: self.optional("beta_slow").unwrap_or(1.0),
-            many_turns: self.optional("beta_fast").unwrap_or(32.0),
+            low_rotations: self.optional("beta_slow").unwrap_or(1.0),
+            high_rotations: self.optional("beta_fast").unwrap_or(32.0),
             truncates: self.0["truncate"] != false,
         }
     }

@@ -1,8 +1,8 @@
-//! A tensor made of rows of stored tensors.
+//! Views: tensors made of rows of stored tensors, to split, fuse or permute weights lazily.
 //!
-//! A row is one output channel of a weight, so moving whole rows never cuts a block. Every way in
-//! which engines arrange weights is built from two inverse steps: dealing rows out in turns, and
-//! taking them back in turns.
+//! A row is one output channel of a weight, so moving whole rows never cuts a block. Every weight
+//! arrangement of an engine (fused QKV, stacked experts, llama.cpp's Q/K permutation) is built from
+//! two inverse steps: deinterleaving chunks of rows, and interleaving them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use crate::error::{Result, ensure};
 use crate::region::{Geometry, Region, cut};
 use crate::tensor::Shape;
 
+/// A named tensor whose rows come from one or more stored tensors. It holds no values.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
     pub name: Arc<str>,
@@ -20,7 +21,7 @@ pub(crate) struct View {
     /// The axis that rows run along. Past the last one, as for a bias, each value is a row.
     pub axis: usize,
     pub role: Role,
-    /// What is added to every value.
+    /// Added to every value, for norms that are stored as weight - 1.
     pub offset: f32,
     geometry: Geometry,
     rows: Rows,
@@ -35,7 +36,7 @@ pub(crate) struct Source {
     pub geometry: Geometry,
 }
 
-/// Rows that follow each other both in a view and in its source.
+/// Rows that are contiguous both in a view and in its source.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Run {
     pub source: Source,
@@ -45,14 +46,14 @@ pub(crate) struct Run {
 #[derive(Clone, Debug)]
 enum Rows {
     Stored(Source),
-    /// What one of `parts` gets when rows are dealt out, `chunk_rows` at a time.
+    /// Every `parts`th chunk of `chunk_rows` rows, starting with chunk number `part`.
     Deinterleaved {
         from: Arc<Rows>,
         part: usize,
         parts: usize,
         chunk_rows: usize,
     },
-    /// `chunk_rows` rows of each part, over and over.
+    /// `chunk_rows` rows from each part, round-robin.
     Interleaved {
         parts: Arc<[Rows]>,
         chunk_rows: usize,
@@ -60,7 +61,7 @@ enum Rows {
 }
 
 impl View {
-    /// A stored tensor as it is.
+    /// A view of a whole stored tensor, unchanged.
     pub fn new(tensor: usize, name: Arc<str>, shape: &[usize], axis: usize, role: Role) -> Self {
         let geometry = Geometry::new(shape, axis);
         Self {
@@ -88,13 +89,13 @@ impl View {
         module_of(&self.name)
     }
 
-    /// The stored tensor, if this is all of it, with every value as it is and in its place.
+    /// The index of the stored tensor, if the view is all of it, with values and order unchanged.
     pub fn whole(&self) -> Option<usize> {
         let Rows::Stored(source) = self.rows else { return None };
         (source.geometry == self.geometry && self.offset == 0.0).then_some(source.tensor)
     }
 
-    /// The stored tensors that it draws on, each as much as the others.
+    /// The stored tensors that the view reads, each in equal share.
     pub fn sources(&self) -> &[Source] {
         match &self.rows {
             Rows::Stored(source) => std::slice::from_ref(source),
@@ -106,7 +107,7 @@ impl View {
         self.sources()[0].tensor
     }
 
-    /// Where a range of its rows comes from, in order.
+    /// The stored rows behind a range of the view's rows, in order.
     pub fn runs(&self, rows: Range<usize>) -> Vec<Run> {
         let mut runs = Vec::<Run>::new();
         self.rows.visit(rows, &mut |source, rows| match runs.last_mut() {
@@ -118,7 +119,7 @@ impl View {
         runs
     }
 
-    /// The matrices that it is a stack of.
+    /// The number of matrices stacked in the view, such as one per expert.
     pub fn matrices(&self) -> usize {
         match self.geometry.inner {
             1 if self.shape.len() == 3 => self.shape[0],
@@ -138,7 +139,7 @@ impl View {
             ensure!(
                 global_scales.len() == 1,
                 Unsupported,
-                "would share `{}` with rows that have another nvfp4 factor; quantize it again instead",
+                "would share `{}` with rows that have another nvfp4 global scale factor; quantize it again instead",
                 self.name
             );
             Ok(global_scales[0])
@@ -147,7 +148,7 @@ impl View {
         cut(0..rows, rows / self.matrices()).map(of_matrix).collect()
     }
 
-    /// Regions that cover it. None crosses a border between `parts` equal parts.
+    /// Regions that cover the view. None crosses a border between `parts` equal parts.
     pub fn regions(&self, parts: usize) -> impl Iterator<Item = Region> + Send + use<> {
         self.geometry.regions_over(self.sources()[0].geometry, parts)
     }
@@ -161,7 +162,7 @@ impl View {
         }
     }
 
-    /// With rows along another axis, which only a whole tensor has a choice of.
+    /// The view with rows along `axis`. `None` if that is a change and the view is not whole.
     pub fn along(self, axis: usize) -> Option<Self> {
         if axis == self.axis {
             return Some(self);
@@ -170,7 +171,8 @@ impl View {
         self.reread(&shape, axis)
     }
 
-    /// With the rows of another view of its shape, if it has them or is whole.
+    /// The view with the row geometry of `other`, which has the same shape. `None` if that is a
+    /// change and the view is not whole.
     pub fn with_rows_of(self, other: &Self) -> Option<Self> {
         if self.geometry == other.geometry {
             return Some(self);
@@ -184,7 +186,7 @@ impl View {
         })
     }
 
-    /// A whole tensor, taken for one of another shape with as many values.
+    /// Reshapes a whole stored tensor to another shape with as many values.
     pub fn reread(self, shape: &[usize], axis: usize) -> Option<Self> {
         Some(Self::new(self.whole()?, self.name, shape, axis, self.role))
     }
@@ -201,14 +203,15 @@ impl View {
         Self { shape: shape.into(), axis, geometry, ..self }
     }
 
-    /// The rows that one of `parts` gets, `chunk_rows` at a time, as a matrix.
+    /// A matrix of every `parts`th chunk of `chunk_rows` rows, starting with chunk number `part`.
     pub fn deinterleave(&self, part: usize, parts: usize, chunk_rows: usize) -> Self {
         let rows =
             Rows::Deinterleaved { from: Arc::new(self.rows.clone()), part, parts, chunk_rows };
         self.with_rows(rows, self.geometry.rows() / parts)
     }
 
-    /// `chunk_rows` rows of each of some views of one shape, over and over, as a matrix.
+    /// A matrix that takes `chunk_rows` rows from each of `parts`, round-robin. They have one
+    /// shape.
     pub fn interleave(parts: &[Self], chunk_rows: usize) -> Self {
         let rows = Rows::Interleaved {
             parts: parts.iter().map(|part| part.rows.clone()).collect(),
@@ -250,7 +253,7 @@ impl Rows {
     }
 }
 
-/// Each turn that `rows` touch: its number, and those rows counted from its start.
+/// Each chunk that `rows` touch: its number, and those rows counted from its start.
 fn chunks(rows: Range<usize>, chunk_rows: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     (rows.start / chunk_rows..rows.end.div_ceil(chunk_rows)).map(move |number| {
         let first = number * chunk_rows;
@@ -272,14 +275,14 @@ mod tests {
     }
 
     #[test]
-    fn rows_are_dealt_and_merged_in_turns() {
+    fn rows_are_deinterleaved_and_interleaved_in_chunks() {
         assert_eq!(origins(&stored(0, 12).deinterleave(1, 2, 3), 2..5), [(0, 5), (0, 9), (0, 10)]);
         let merged = View::interleave(&[stored(0, 4), stored(1, 4)], 2);
         assert_eq!(origins(&merged, 1..5), [(0, 1), (1, 0), (1, 1), (0, 2)]);
     }
 
     #[test]
-    fn merging_undoes_dealing() {
+    fn interleaving_undoes_deinterleaving() {
         let whole = stored(0, 24);
         let parts = [0, 1, 2].map(|part| whole.deinterleave(part, 3, 4));
         assert_eq!(View::interleave(&parts, 4).runs(3..22), whole.runs(3..22));

@@ -1,25 +1,28 @@
-//! What a decoder computes beside its products, from its description and its config.
+//! The forward pass's settings apart from its matrix products: scaling, soft caps, sliding windows
+//! and RoPE per layer. Read from the catalog entry and the config, for `crate::model`.
 
 use super::Architecture;
-use super::architecture::stated_window;
+use super::architecture::stated_sliding_window;
 use super::decoder::Sliding;
 pub(crate) use super::rope::Rotation;
 use crate::error::{Result, ensure};
 
-/// What is the same in every layer. A cap is soft, and a limit is hard.
+/// Constants of the forward pass, the same in every layer. A cap is a tanh soft cap, and a limit is
+/// a hard clamp.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wiring {
     pub embedding_scale: f32,
-    /// Of queries, keys and values.
+    /// Clamps queries, keys and values (`clip_qkv`).
     pub attention_limit: Option<f32>,
     pub score_scale: f32,
     pub score_cap: Option<f32>,
-    /// These two are for [`ClampedSilu`](super::decoder::Activation::ClampedSilu).
+    /// `gate_slope` and `gate_limit` are for
+    /// [`ClampedSilu`](super::decoder::Activation::ClampedSilu).
     pub gate_slope: f32,
     pub gate_limit: f32,
-    /// The gains of the experts that a token is routed to add up to one.
+    /// Whether a token's top-k routing weights are renormalized to sum to one.
     pub normalizes_routing_weights: bool,
-    /// Of what each half of a layer adds to the residual stream.
+    /// Multiplies what each sublayer adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
     pub logit_cap: Option<f32>,
@@ -39,7 +42,7 @@ impl Architecture {
             score_cap: cap("attn_logit_softcapping"),
             gate_slope: number("swiglu_alpha").unwrap_or(1.702),
             gate_limit: number("swiglu_limit").unwrap_or(7.0),
-            normalizes_routing_weights: !self.decoder.heeds("norm_topk_prob")
+            normalizes_routing_weights: !self.decoder.reads_key("norm_topk_prob")
                 || self.settings.get("norm_topk_prob") == true,
             residual_scale: number("residual_multiplier").unwrap_or(1.0),
             logit_scale: number("logits_scaling").map_or(1.0, f32::recip),
@@ -47,22 +50,22 @@ impl Architecture {
         }
     }
 
-    /// The tokens that a layer looks back over, if not all.
+    /// The sliding window of a layer in tokens, or `None` for full attention.
     pub fn sliding_window_of(&self, layer: usize) -> Option<usize> {
-        stated_window(&self.settings).filter(|_| self.is_sliding(layer))
+        stated_sliding_window(&self.settings).filter(|_| self.is_sliding(layer))
     }
 
-    /// That of a layer in a sequence of so many tokens, unless the model encodes no positions.
+    /// The RoPE of a layer for a sequence of `tokens`, or `None` if the model has none (NoPE).
     pub fn rotation(&self, layer: usize, tokens: usize) -> Option<Rotation> {
         let key = "position_embedding_type";
-        if self.decoder.heeds(key) && self.settings.get(key) != "rope" {
+        if self.decoder.reads_key(key) && self.settings.get(key) != "rope" {
             return None;
         }
         let local = self.rope.local_rotation().filter(|_| self.is_sliding(layer));
         Some(local.unwrap_or_else(|| self.rope.rotation(tokens)))
     }
 
-    /// The token that starts a text, if the config names one that exists.
+    /// The BOS token, if the config names one that is in the vocabulary.
     pub fn first_token(&self) -> Option<u32> {
         let stated = self.settings.get("bos_token_id").as_u64()?;
         (stated < self.vocabulary_len as u64).then_some(stated as u32)
@@ -85,7 +88,7 @@ impl Architecture {
         }
     }
 
-    /// Refuses, by name, a layer that is not causal attention.
+    /// Refuses any layer that is not causal attention, naming the config key.
     pub fn check_layers(&self) -> Result<()> {
         self.check_layer_types()?;
         ensure!(

@@ -1,4 +1,4 @@
-//! The tokens that a tokenizer matches whole, before it splits a text.
+//! Added tokens: those that a Hugging Face tokenizer matches whole, before it splits a text.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -20,8 +20,8 @@ pub(crate) struct AddedToken {
 }
 
 impl AddedToken {
-    /// Those that transformers adds to a tokenizer from its `settings`, in order. Each takes the id
-    /// that its text has already, or else the next free one.
+    /// The tokens that transformers adds to a tokenizer from its `settings`, in order. Each takes
+    /// the id that its text has already, or else the next free one.
     pub fn declared_in(settings: &Config, is_added: impl Fn(&str) -> bool) -> Vec<Self> {
         let by_id = BTreeMap::<usize, Self>::deserialize(settings.get("added_tokens_decoder"));
         let mut tokens: Vec<_> = by_id.unwrap_or_default().into_values().collect();

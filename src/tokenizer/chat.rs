@@ -1,4 +1,4 @@
-//! What a conversation needs of a tokenizer: its templates, and the tokens that end an answer.
+//! GGUF metadata for chat: chat templates, stop tokens (EOT, EOM) and sampling defaults.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -11,8 +11,8 @@ use crate::family::Config;
 use crate::warning::{Warning, warning};
 
 /// llama.cpp's keys for tokens that stop it, beside `eos`.
-pub(super) const STOP_PARTS: [&str; 2] = ["eot", "eom"];
-/// It stops at these without being told.
+pub(super) const STOP_ROLES: [&str; 2] = ["eot", "eom"];
+/// Tokens that llama.cpp recognizes as stop tokens by their text alone.
 #[rustfmt::skip]
 const STOPS_BY_NAME: [&str; 11] = [
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>",
@@ -29,16 +29,16 @@ pub(super) const SAMPLING: [(&str, &str); 5] = [
 ];
 
 pub(super) fn sampling_keys(generation: &Config) -> impl Iterator<Item = (String, Value)> {
-    SAMPLING.into_iter().filter_map(|(own, theirs)| {
-        let is_greedy = own == "temperature" && generation.get("do_sample") == false;
-        let number = if is_greedy { 0.0 } else { generation.get(own).as_f64()? };
+    SAMPLING.into_iter().filter_map(|(key, gguf_key)| {
+        let is_greedy = key == "temperature" && generation.get("do_sample") == false;
+        let number = if is_greedy { 0.0 } else { generation.get(key).as_f64()? };
         let value =
-            if own == "top_k" { Value::i32(number as i32) } else { Value::scalar(&number.into()) };
-        Some((theirs.into(), value))
+            if key == "top_k" { Value::i32(number as i32) } else { Value::scalar(&number.into()) };
+        Some((gguf_key.into(), value))
     })
 }
 
-/// Keys without their `tokenizer.`, and what no key can say.
+/// GGUF keys without their `tokenizer.` prefix, and warnings for settings that GGUF cannot hold.
 #[derive(Default)]
 pub(super) struct Chat {
     pub keys: Vec<(String, Value)>,
@@ -62,7 +62,7 @@ impl Chat {
             if names.contains(&key) {
                 self.warnings.push(warning!(
                     ChatSettingLost,
-                    "the chat template `{name}` is left out: GGUF names it as another"
+                    "the chat template `{name}` is left out: its GGUF key would be the same as another template's"
                 ));
                 continue;
             }
@@ -76,16 +76,16 @@ impl Chat {
         Ok(())
     }
 
-    /// `ids` are those beside the one that llama.cpp has as `eos`. They may repeat.
+    /// Adds the stop tokens other than llama.cpp's `eos`. `ids` may repeat.
     pub fn add_stops(&mut self, ids: impl Iterator<Item = usize>, tokens: &[Token]) {
         let mut seen = HashSet::new();
         let mut stops: Vec<_> = ids.filter(|&id| id < tokens.len() && seen.insert(id)).collect();
         let is_known = |id: &usize| STOPS_BY_NAME.contains(&&*tokens[*id].text);
         stops.sort_by_key(is_known);
-        for (part, &id) in STOP_PARTS.iter().zip(&stops) {
+        for (part, &id) in STOP_ROLES.iter().zip(&stops) {
             self.keys.push((format!("ggml.{part}_token_id"), Value::u32(id as u32)));
         }
-        for id in stops.iter().skip(STOP_PARTS.len()).filter(|id| !is_known(id)) {
+        for id in stops.iter().skip(STOP_ROLES.len()).filter(|id| !is_known(id)) {
             self.warnings.push(warning!(
                 ChatSettingLost,
                 "GGUF has no key left for the stop token `{}` ({id}), so llama.cpp may run past it",
@@ -94,7 +94,7 @@ impl Chat {
         }
     }
 
-    pub fn note_unheard(&mut self, generation: &Config) {
+    pub fn warn_of_lost_settings(&mut self, generation: &Config) {
         for key in ["stop_strings", "suppress_tokens", "bad_words_ids"] {
             let value = generation.get(key);
             if value.is_string() || value.as_array().is_some_and(|all| !all.is_empty()) {

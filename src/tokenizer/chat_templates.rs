@@ -1,4 +1,4 @@
-//! A model's chat templates, wherever among its files they are.
+//! Collects a model's Jinja chat templates from all the files that transformers reads them from.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,7 +14,7 @@ pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 pub(crate) const TEMPLATE_KEY: &str = "chat_template";
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 
-/// By their names. As in transformers, files of their own come before the settings.
+/// The chat templates in a folder, by name. As in transformers, `.jinja` files override JSON ones.
 pub(crate) fn templates_in(folder: &Path) -> Result<BTreeMap<String, String>> {
     let mut templates = BTreeMap::new();
     for file in [PROCESSOR_TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE] {
@@ -36,7 +36,7 @@ pub(crate) fn templates_in(folder: &Path) -> Result<BTreeMap<String, String>> {
     Ok(templates)
 }
 
-/// Settings hold one template, a list of named ones, or a map.
+/// The named templates in a `chat_template` value: one template, a list of named ones, or a map.
 pub(crate) fn stated_templates(
     stated: &serde_json::Value,
 ) -> impl Iterator<Item = (String, String)> {

@@ -1,11 +1,12 @@
-//! The files that transformers needs, from llama.cpp's keys.
+//! Rebuilds `tokenizer.json`, `tokenizer_config.json`, chat templates and `generation_config.json`
+//! from GGUF metadata, so that transformers can load a model restored from GGUF.
 
 use serde_json::{Map, Value, json};
 
 use super::chat::SAMPLING;
 use super::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
 use super::pre_tokenizer::{PRE_TOKENIZERS, PreTokenizer};
-use super::{Kind, PARTS, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
+use super::{Kind, SPECIAL_ROLES, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::discover::names::{
     GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE,
 };
@@ -14,6 +15,7 @@ use crate::error::{Result, error};
 use crate::family::{Config, is_off};
 use crate::warning::warning;
 
+/// The metadata of a GGUF, with its vocabulary parsed.
 struct Keys<'a> {
     all: &'a Config,
     /// Each token's text and kind, without the unused ones at the end.
@@ -52,7 +54,7 @@ fn files(keys: &Config, config: &Config) -> Result<Vec<TextFile>> {
     files.push(TextFile { name: TOKENIZER_SETTINGS_FILE, text: format!("{settings:#}\n") });
     let sampling = SAMPLING.into_iter().filter(|(_, theirs)| keys.all.has(theirs));
     let mut generation: Value =
-        sampling.map(|(own, theirs)| (own, keys.all.get(theirs).clone())).collect();
+        sampling.map(|(key, gguf_key)| (key, keys.all.get(gguf_key).clone())).collect();
     if !is_off(&generation) {
         generation["do_sample"] = (generation["temperature"] != 0.0).into();
         for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
@@ -93,7 +95,7 @@ impl<'a> Keys<'a> {
     /// A `tokenizer_config.json` that names the special tokens.
     fn settings(&self) -> Value {
         let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
-        for (ours, theirs) in PARTS {
+        for (ours, theirs) in SPECIAL_ROLES {
             self.special(theirs)
                 .inspect(|&(_, text)| settings[format!("{ours}_token")] = text.into());
         }
@@ -109,7 +111,7 @@ impl<'a> Keys<'a> {
         self.tokens.get(id).map(|&(text, _)| (id, text))
     }
 
-    /// Each name, with its text.
+    /// The name and the text of each chat template.
     fn chat_templates(&self) -> Vec<(&'a str, &'a str)> {
         let template = |(key, text): (&'a String, &'a Value)| {
             let name = match key.strip_prefix("tokenizer.chat_template")? {
@@ -192,9 +194,9 @@ impl<'a> Keys<'a> {
     }
 
     fn template(&self) -> Value {
-        // Unless told, llama.cpp adds a first token for just the splitters that ignore merges.
+        // Unless told, llama.cpp adds BOS for just the pre-tokenizers that ignore merges.
         let usually_adds =
-            self.pre_tokenizer().map_or(self.get("model") == "llama", |own| own.ignores_merges);
+            self.pre_tokenizer().map_or(self.get("model") == "llama", |pre| pre.ignores_merges);
         let first = self
             .special("bos")
             .filter(|_| self.get("add_bos_token").as_bool().unwrap_or(usually_adds));

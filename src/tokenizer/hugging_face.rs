@@ -1,4 +1,5 @@
-//! The vocabulary of a `tokenizer.json`.
+//! Reads a Hugging Face `tokenizer.json` (byte-level or SentencePiece-style BPE) for conversion to
+//! GGUF, and notes where llama.cpp would tokenize differently.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -49,36 +50,36 @@ pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
     let mut tokenizer: Tokenizer = read_json(path, MAX_TOKENIZER)?;
     tokenizer.add_declared_tokens(settings);
     let mut differences = Vec::new();
-    let scheme = match WordRule::of(steps(&tokenizer.pre_tokenizer, "pretokenizers")) {
-        Some(words) => tokenizer.byte_scheme(words, &mut differences),
-        None => tokenizer.piece_scheme(&mut differences),
+    let algorithm = match WordRule::of(steps(&tokenizer.pre_tokenizer, "pretokenizers")) {
+        Some(words) => tokenizer.byte_level_algorithm(words, &mut differences),
+        None => tokenizer.sentencepiece_algorithm(&mut differences),
     };
-    let scheme = scheme.ok_or_else(|| {
+    let algorithm = algorithm.ok_or_else(|| {
         let known = PreTokenizer::listed();
         error!(
             Unsupported,
-            "this is neither SentencePiece's BPE nor a byte-level one of a known kind ({known})"
+            "the tokenizer is neither SentencePiece's BPE nor a byte-level BPE of a known kind ({known})"
         )
     })?;
     let strips_after_specials = tokenizer.strips_as_llama_cpp_can();
-    let is_picky = |token: &AddedToken| {
+    let has_whitespace_rule = |token: &AddedToken| {
         token.lstrip || token.single_word || token.rstrip && !strips_after_specials
     };
-    if tokenizer.added_tokens.iter().any(is_picky) {
+    if tokenizer.added_tokens.iter().any(has_whitespace_rule) {
         differences.push("the white space around some special tokens");
     }
     let [first, last] = tokenizer.tokens_around_text()?;
-    let tokens = tokenizer.tokens(matches!(scheme, Algorithm::Pieces { .. }));
-    Ok(Vocabulary { tokens, scheme, first, last, strips_after_specials, differences })
+    let tokens = tokenizer.tokens(matches!(algorithm, Algorithm::Pieces { .. }));
+    Ok(Vocabulary { tokens, algorithm, first, last, strips_after_specials, differences })
 }
 
 impl Tokenizer {
     fn add_declared_tokens(&mut self, settings: &Config) {
         let Self { added_tokens: added, model, .. } = self;
         let mut places: HashMap<_, _> =
-            added.iter().map(|own| own.content.clone()).zip(0..).collect();
+            added.iter().map(|token| token.content.clone()).zip(0..).collect();
         let mut free_ids =
-            added.iter().map(|own| own.id.saturating_add(1)).fold(model.vocab.len(), usize::max)
+            added.iter().map(|token| token.id.saturating_add(1)).fold(model.vocab.len(), usize::max)
                 ..usize::MAX;
         for token in AddedToken::declared_in(settings, |text| places.contains_key(text)) {
             let place = *places.entry(token.content.clone()).or_insert(added.len());
@@ -91,7 +92,7 @@ impl Tokenizer {
         }
     }
 
-    fn byte_scheme(&self, words: WordRule<'_>, differences: &mut Vec<&str>) -> Option<Algorithm> {
+    fn byte_level_algorithm(&self, words: WordRule<'_>, differences: &mut Vec<&str>) -> Option<Algorithm> {
         match steps(&self.normalizer, "normalizers") {
             [] => {}
             [only] if only["type"] == "NFC" => {
@@ -105,7 +106,7 @@ impl Tokenizer {
         Some(Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges })
     }
 
-    fn piece_scheme(&self, differences: &mut Vec<&str>) -> Option<Algorithm> {
+    fn sentencepiece_algorithm(&self, differences: &mut Vec<&str>) -> Option<Algorithm> {
         let space = SPACE.to_string();
         let replaces = |step: &Value| step["pattern"]["String"] == " " && step["content"] == space;
         let mut splits = steps(&self.pre_tokenizer, "pretokenizers");
@@ -130,7 +131,8 @@ impl Tokenizer {
         self.model.byte_fallback.then_some(Algorithm::Pieces { adds_space })
     }
 
-    /// Whether it adds a space. llama.cpp then adds one to every stretch of ordinary text.
+    /// Whether a Metaspace step adds a prefix space. llama.cpp then adds one to every stretch of
+    /// ordinary text.
     fn metaspace(&self, step: &Value, differences: &mut Vec<&str>) -> bool {
         let has_inner_space = |text: &String| text.chars().skip(1).any(|c| c == SPACE);
         if step["split"] != false && self.model.vocab.keys().any(has_inner_space) {
@@ -182,15 +184,16 @@ impl Tokenizer {
         });
         let mut tokens: Vec<_> = ordinary.collect();
         // The order of a map must not decide between two tokens that claim one id.
-        tokens.sort_unstable_by(|(id, own), (other_id, other)| {
-            id.cmp(other_id).then(own.text.cmp(&other.text))
+        tokens.sort_unstable_by(|(id, token), (other_id, other)| {
+            id.cmp(other_id).then(token.text.cmp(&other.text))
         });
         tokens.extend(added);
         tokens
     }
 
-    /// What the template puts before and after a text. Like transformers, this takes no notice of
-    /// `add_bos_token` and `add_eos_token` in the settings beside the file.
+    /// The tokens that the post-processor adds before and after a text (BOS and EOS). Like
+    /// transformers, this takes no notice of `add_bos_token` and `add_eos_token` in the settings
+    /// beside the file.
     fn tokens_around_text(&self) -> Result<[Option<usize>; 2]> {
         let mut sides = [Vec::new(), Vec::new()];
         for step in steps(&self.post_processor, "processors") {
@@ -212,7 +215,7 @@ impl Tokenizer {
         ensure!(
             is_single,
             Unsupported,
-            "adds several tokens to one end of a text, and llama.cpp only one"
+            "adds several tokens to one end of a text, but llama.cpp can add only one"
         );
         Ok(sides.map(|ids| ids.first().and_then(|id| id.as_u64()).map(|id| id as usize)))
     }

@@ -1,4 +1,5 @@
-//! A model's tokenizer as the keys that llama.cpp reads, and back.
+//! Converts a model's tokenizer (`tokenizer.json`, `tekken.json` or SentencePiece) into GGUF's
+//! `tokenizer.*` metadata for llama.cpp, and back.
 
 pub(crate) mod added_tokens;
 mod chat;
@@ -27,14 +28,15 @@ pub(crate) use export::export;
 
 /// What SentencePiece writes for a space.
 const SPACE: char = '▁';
-/// The tokens with a part to play, as transformers and as llama.cpp call them.
-const PARTS: [(&str, &str); 4] =
+/// The special tokens' roles, as transformers and as llama.cpp call them.
+const SPECIAL_ROLES: [(&str, &str); 4] =
     [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
 /// In a model whose name has this in it, llama.cpp drops the white space after special tokens,
 /// except after [`UNSTRIPPED`]. It fails unless they and `</s>` are in the vocabulary.
 const STRIPPING_NAME: &str = "Phi-3";
 const UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
+/// A token's type, as in `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Normal = 1,
@@ -57,32 +59,33 @@ impl Kind {
 struct Token {
     text: String,
     kind: Kind,
-    /// Among pieces, the pair that makes the token with the highest score is merged first.
+    /// In SentencePiece, the pair that makes the token with the highest score is merged first.
     score: f32,
 }
 
 #[derive(Debug)]
 enum Algorithm {
-    /// Merges of bytes, within the words that a pre-tokenizer finds.
+    /// Byte-level BPE, within the words that a pre-tokenizer finds.
     Bytes { pre_tokenizer: &'static str, merges: Vec<String> },
-    /// SentencePiece's merges of characters.
+    /// SentencePiece's BPE over characters.
     Pieces { adds_space: bool },
 }
 
+/// A tokenizer as read from any of the supported files.
 #[derive(Debug)]
 struct Vocabulary {
-    /// By their ids. A later one replaces an earlier one.
+    /// Tokens with their ids. A later entry replaces an earlier one with the same id.
     tokens: Vec<(usize, Token)>,
-    scheme: Algorithm,
-    /// The tokens that are put before and after a text.
+    algorithm: Algorithm,
+    /// The tokens that are added before and after every text (BOS and EOS).
     first: Option<usize>,
     last: Option<usize>,
     strips_after_specials: bool,
-    /// The kinds of text that llama.cpp has no way to split alike.
+    /// The kinds of text that llama.cpp tokenizes differently, for warnings.
     differences: Vec<&'static str>,
 }
 
-/// Gives a model that becomes a GGUF the keys of its `source`'s tokenizer.
+/// Adds the GGUF metadata of `source`'s tokenizer to a model that is written as GGUF.
 pub(crate) fn import(source: &Checkpoint, model: &mut Model) -> Result<()> {
     let folders = source.tokenizer_folder().zip(source.folder());
     let (folder, home) = folders.ok_or_else(|| error!(Unsupported, "it needs a model folder"))?;
@@ -108,7 +111,7 @@ pub(crate) fn import(source: &Checkpoint, model: &mut Model) -> Result<()> {
     let mut chat = Chat::default();
     chat.add_stops(stops.filter(|&id| !special_ids.contains(&("eos", id))), &tokens);
     chat.add_templates(source.template_folder().unwrap_or(folder))?;
-    chat.note_unheard(&generation);
+    chat.warn_of_lost_settings(&generation);
 
     model.warnings.extend(chat.warnings);
     model.extra_gguf_keys.extend(chat::sampling_keys(&generation));
@@ -117,7 +120,7 @@ pub(crate) fn import(source: &Checkpoint, model: &mut Model) -> Result<()> {
     Ok(())
 }
 
-/// It takes the path of a vocabulary, and the tokenizer's settings.
+/// Reads a vocabulary file, given its path and the `tokenizer_config.json`.
 type ReadVocabulary = fn(&Path, &Config) -> Result<Vocabulary>;
 
 /// The name of the best file in a folder that has a vocabulary, and what reads it.
@@ -146,7 +149,7 @@ impl Vocabulary {
                 None => {
                     return Err(error!(
                         InvalidFile,
-                        "has token {id}, but the model's vocabulary has {len}"
+                        "has token {id}, but the model's vocabulary has only {len} tokens"
                     ));
                 }
             }
@@ -155,7 +158,7 @@ impl Vocabulary {
         ensure!(
             added.all(|id| id < len),
             InvalidFile,
-            "adds a token that the model lacks to every text"
+            "adds a BOS or EOS token to every text that is outside the model's vocabulary"
         );
         Ok(tokens)
     }
@@ -169,17 +172,17 @@ impl Vocabulary {
         let declared = |part| declared_id(part, tokens, settings, config);
         // llama.cpp can add no other tokens to a text than those that it calls bos and eos.
         let added = [self.first, self.last, None, None];
-        PARTS
+        SPECIAL_ROLES
             .into_iter()
             .zip(added)
-            .filter_map(|((own, theirs), added)| Some((theirs, added.or(declared(own))?)))
+            .filter_map(|((role, gguf_role), added)| Some((gguf_role, added.or(declared(role))?)))
             .collect()
     }
 
     fn keys(&self, tokens: &[Token], special_ids: Vec<(&str, usize)>) -> Vec<(String, Value)> {
         let mut keys = Vec::new();
         let mut add = |key: &str, value| keys.push((format!("ggml.{key}"), value));
-        match &self.scheme {
+        match &self.algorithm {
             Algorithm::Bytes { pre_tokenizer, merges } => {
                 add("model", Value::string("gpt2"));
                 add("pre", Value::string(pre_tokenizer));
@@ -209,7 +212,8 @@ impl Vocabulary {
     }
 }
 
-/// The token that the tokenizer's settings name for a part, or else the model's config.
+/// The token that the tokenizer's settings name for a role such as `eos`, or else the model's
+/// config.
 fn declared_id(part: &str, tokens: &[Token], settings: &Config, config: &Config) -> Option<usize> {
     let named = settings.special_token(part);
     let numbered = config.get(&format!("{part}_token_id"));
@@ -218,8 +222,8 @@ fn declared_id(part: &str, tokens: &[Token], settings: &Config, config: &Config)
     found.or(numbered).filter(|&id| id < tokens.len())
 }
 
-/// Every way to make each token of two others, for a vocabulary that gives only the order in which
-/// its tokens are made.
+/// Derives BPE merges from a vocabulary that gives only token ranks: every way to form each token
+/// from two others.
 fn merges_in_order<'a>(tokens: &[&'a str]) -> Vec<[&'a str; 2]> {
     let ranks: HashMap<_, _> = tokens.iter().copied().zip(0_usize..).collect();
     let merges_of = |token: &&'a str| {

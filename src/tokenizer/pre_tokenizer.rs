@@ -1,16 +1,17 @@
-//! The ways to cut text into words before bytes are merged.
+//! Pre-tokenizers of byte-level BPE: the regular expressions that split text into words, with their
+//! names in GGUF's `tokenizer.ggml.pre`.
 //!
 //! llama.cpp knows them by name only, and a wrong name still runs.
 
 use serde_json::{Value, json};
 
 pub(super) struct PreTokenizer {
-    /// The first is the one that is written.
+    /// llama.cpp's names for the pre-tokenizer. The first is the one that is written.
     pub names: &'static [&'static str],
     pub words: WordRule<'static>,
     /// A word that is a token is taken whole, whatever the merges would make of it.
     pub ignores_merges: bool,
-    /// The tokenizers of this kind compose accents first, which llama.cpp does not.
+    /// The tokenizers of this kind apply NFC normalization first, which llama.cpp does not.
     pub composes: bool,
     /// The kinds of text that llama.cpp's version of the pattern cuts elsewhere.
     pub differences: &'static [&'static str],
@@ -19,7 +20,7 @@ pub(super) struct PreTokenizer {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum WordRule<'a> {
     Gpt2,
-    /// The same, with each digit alone.
+    /// GPT-2's pattern, with each digit split off.
     Gpt2Digits,
     Matches(&'a str),
 }
@@ -75,8 +76,8 @@ pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
 ];
 
 impl PreTokenizer {
-    /// Ignoring merges changes nothing where merges can make every token, as they usually can, so
-    /// it only decides between two that find the same words.
+    /// The pre-tokenizer with this rule. `ignores_merges` changes nothing where merges can make
+    /// every token, as they usually can, so it only decides between two that find the same words.
     pub fn find(words: WordRule<'_>, ignores_merges: bool) -> Option<&'static Self> {
         let alike = PRE_TOKENIZERS.iter().filter(|pre_tokenizer| pre_tokenizer.words == words);
         alike.min_by_key(|pre_tokenizer| pre_tokenizer.ignores_merges != ignores_merges)
@@ -93,7 +94,7 @@ impl PreTokenizer {
 }
 
 impl<'a> WordRule<'a> {
-    /// From the steps of a `pre_tokenizer`.
+    /// Recognizes the rule from the steps of a `pre_tokenizer` in `tokenizer.json`.
     pub fn of(steps: &'a [Value]) -> Option<Self> {
         let (bytes, before) = steps.split_last()?;
         if bytes["type"] != "ByteLevel" || bytes["add_prefix_space"] == true {

@@ -1,4 +1,4 @@
-//! The vocabulary of SentencePiece's own `tokenizer.model`.
+//! Reads SentencePiece's `tokenizer.model` (protobuf) for conversion to GGUF.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::checkpoint::discover::names::MAX_TOKENIZER;
 use crate::error::{Result, ensure, error};
 use crate::family::Config;
 
-/// The trainer's code for merges of pairs, which is all that llama.cpp does with pieces.
+/// The trainer's `model_type` code for BPE, the only one that llama.cpp applies to these pieces.
 const BPE: i32 = 2;
 
 #[derive(Message)]
@@ -74,7 +74,7 @@ pub(super) fn read(path: &Path, settings: &Config) -> Result<Vocabulary> {
         first: id_of("bos", "<s>").filter(|_| settings.get("add_bos_token") != false),
         last: id_of("eos", "</s>").filter(|_| settings.get("add_eos_token") == true),
         tokens,
-        scheme: Algorithm::Pieces { adds_space: model.normalizer.adds_space() },
+        algorithm: Algorithm::Pieces { adds_space: model.normalizer.adds_space() },
         strips_after_specials: false,
         differences,
     })

@@ -1,4 +1,4 @@
-//! The vocabulary of Mistral's own `tekken.json`.
+//! Reads Mistral's `tekken.json`, a byte-level BPE vocabulary, for conversion to GGUF.
 
 use std::path::Path;
 
@@ -23,7 +23,7 @@ const FIRST_SPECIALS: [&str; 20] = [
 #[derive(Deserialize)]
 struct Tekken {
     config: TekkenConfig,
-    /// In the order in which they are merged.
+    /// The ordinary tokens, by merge rank.
     vocab: Vec<Ordinary>,
     special_tokens: Option<Vec<Special>>,
 }
@@ -51,7 +51,7 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
         PreTokenizer::find(WordRule::Matches(&config.pattern), true).ok_or_else(|| {
             error!(
                 Unsupported,
-                "splits words in none of the known ways ({})",
+                "has a pre-tokenizer pattern that splits words in none of the known ways ({})",
                 PreTokenizer::listed()
             )
         })?;
@@ -83,7 +83,7 @@ pub(super) fn read(path: &Path, _settings: &Config) -> Result<Vocabulary> {
     let ordinary = ordinary.into_iter().map(|text| Token { text, kind: Kind::Normal, score: 0.0 });
     Ok(Vocabulary {
         tokens: specials.chain(ordinary).enumerate().collect(),
-        scheme: Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges },
+        algorithm: Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges },
         first,
         last: None,
         strips_after_specials: false,

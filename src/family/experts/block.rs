@@ -1,14 +1,15 @@
-//! Finding the experts among a model's tensors, by names and shapes.
+//! Finds each MoE block's experts among a model's tensors, and their [`Form`], by names and shapes.
 
 use std::collections::HashMap;
 
 use super::form::{Form, Gate};
 use crate::family::View;
 
-/// The experts of one block, as indices of tensors: one for each expert, or one for all.
+/// The experts of one MoE block. Each projection lists tensor indices: one per expert, or one
+/// stack.
 #[derive(Clone, Debug)]
 pub(crate) struct ExpertBlock {
-    /// What all their names start with.
+    /// The common prefix of the block's tensor names.
     pub prefix: String,
     pub form: Form,
     pub(super) gate: Vec<usize>,
@@ -25,7 +26,7 @@ struct Lookup<'a> {
 /// What stands before and after the last part of a name that is a number.
 type Affixes<'a> = (&'a str, &'a str);
 
-/// A name without a number is its own.
+/// Splits a name around its last number. A name without one is returned whole, with empty affixes.
 fn split_at_number(name: &str) -> (Affixes<'_>, &str) {
     let mut end = name.len();
     for part in name.rsplit('.') {
@@ -70,7 +71,7 @@ impl ExpertBlock {
         Self::all(views.iter().map(|view| (&*view.name, &*view.shape)), published)
     }
 
-    /// The tensors of the gates, of the ups and of the downs.
+    /// The tensors of the gate, up and down projections.
     pub fn projections(&self) -> [&[usize]; 3] {
         [&self.gate, &self.up, &self.down]
     }

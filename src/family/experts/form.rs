@@ -1,8 +1,9 @@
-//! The forms in which checkpoints store the experts of a layer.
+//! The forms in which checkpoints store a layer's MoE experts: one tensor per expert or stacked,
+//! gate and up projections separate or fused, transposed or not.
 
 const TRANSPOSED: &str = ", transposed";
 
-/// The names of a block's experts, after that of the block. `#` stands for an expert's number.
+/// How an MoE block stores its experts. Names follow the block's prefix; `#` is an expert's index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Form {
     pub(super) gate: Gate,
@@ -12,6 +13,7 @@ pub(crate) struct Form {
     pub(super) is_transposed: bool,
 }
 
+/// Where the gate projection is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Gate {
     /// In a tensor of its own, if the model has gates at all.
@@ -20,8 +22,8 @@ pub(super) enum Gate {
     FirstHalf,
     /// In the even rows of `up`.
     EvenRows,
-    /// Apart, and every tensor has its experts one below the other, as DBRX does. Only `down` is
-    /// transposed.
+    /// In a tensor of its own, with all experts concatenated into one matrix per projection, as in
+    /// DBRX. Only `down` is transposed.
     Flat(&'static str),
 }
 
@@ -58,7 +60,7 @@ impl Form {
     pub(super) const UNGATED: Self =
         Self { gate: Gate::Apart("experts.gate_proj"), up: "experts.up_proj", ..Self::FUSED };
 
-    /// Each has its own name for `up`.
+    /// Every form that is detected. No two have the same name for `up`.
     pub(super) const ALL: [Self; 16] = [
         Self::ONE_BY_ONE,
         Self::NUMBERED,
@@ -94,17 +96,17 @@ impl Form {
         self.up.contains('#')
     }
 
-    /// Whether it is how transformers holds experts in memory.
+    /// Whether this form is how transformers holds experts in memory.
     pub fn is_fused(self) -> bool {
         [Self::FUSED, Self::UNGATED].contains(&self)
     }
 
-    /// What names cannot tell, from the form that the family is published in.
+    /// Takes the gate's position, which names cannot tell, from the family's published form.
     pub(super) fn refined(self, published: Self) -> Self {
         if self.up == published.up { Self { gate: published.gate, ..self } } else { self }
     }
 
-    /// A text that [`parse`](Self::parse) makes the same form of.
+    /// The form as text, which [`parse`](Self::parse) reads back.
     pub fn to_text(self) -> String {
         format!("{}{}", self.up, if self.is_transposed { TRANSPOSED } else { "" })
     }

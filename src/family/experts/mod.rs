@@ -1,4 +1,5 @@
-//! Experts: the forms that they are stored in, and the way from any of them to any other.
+//! MoE experts: the forms that checkpoints store them in (one by one, stacked, gate and up fused),
+//! how to detect a form, and how to convert between forms.
 
 mod block;
 mod form;

@@ -1,4 +1,5 @@
-//! From one form of experts to another, by way of one stack for each projection.
+//! Converts MoE experts from one storage [`Form`] to another (split, stack, fuse, transpose), by
+//! way of one stack per projection. Only views change; no values are read.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -17,16 +18,16 @@ pub(crate) fn reform(
 ) -> Result<Vec<View>> {
     let biases = views.iter().filter(|view| view.name.ends_with("bias"));
     let biases = biases.map(|view| (&*view.name, view)).collect();
-    let mut taker = Taker { config, views: &views, biases, taken: HashSet::new() };
+    let mut builder = StackBuilder { config, views: &views, biases, taken: HashSet::new() };
     let mut made = Vec::new();
     for block in ExpertBlock::among(&views, Family::of_text(config).experts) {
         if let Some(form) = choose(&block, &views).filter(|&form| form != block.form) {
-            let stacks = taker.stacks(&block);
+            let stacks = builder.stacks(&block);
             let written = stacks.and_then(|stacks| stacks.in_form(&block.prefix, form));
             made.extend(written.in_tensor(&views[block.up[0]].name)?);
         }
     }
-    let taken = taker.taken;
+    let taken = builder.taken;
     views.retain(|view| !taken.contains(&view.name));
     views.append(&mut made);
     Ok(views)
@@ -45,15 +46,15 @@ struct Stack {
     bias: Option<View>,
 }
 
-/// Takes the tensors of blocks out of a model.
-struct Taker<'a> {
+/// Gathers the tensors of MoE blocks into stacks, and records which it has taken.
+struct StackBuilder<'a> {
     config: &'a Config,
     views: &'a [View],
     biases: HashMap<&'a str, &'a View>,
     taken: HashSet<Arc<str>>,
 }
 
-impl Taker<'_> {
+impl StackBuilder<'_> {
     fn stacks(&mut self, block: &ExpertBlock) -> Result<Stacks> {
         let up = self.stack(block, &block.up)?;
         let down = self.stack(block, &block.down)?;
@@ -98,7 +99,7 @@ impl Taker<'_> {
         let &[rows, columns] = &flat.shape[..] else { unreachable!("a flat block has matrices") };
         let stack = rows.is_multiple_of(experts).then(|| [experts, rows / experts, columns]);
         let stack = stack.and_then(|shape| flat.clone().reread(&shape, axis + 1));
-        let stack = stack.ok_or_else(|| error!(Shape, "is not the config's {experts} experts"))?;
+        let stack = stack.ok_or_else(|| error!(Shape, "cannot be split into the config's {experts} experts"))?;
         Ok((experts, stack))
     }
 }
@@ -107,7 +108,7 @@ impl Taker<'_> {
 fn concatenated(views: &[&View], axis: usize) -> Result<View> {
     let rows = views.iter().map(|&view| view.clone().along(axis)).collect::<Option<Vec<_>>>();
     let rows =
-        rows.ok_or_else(|| error!(Shape, "its experts are not the way round that they should be"))?;
+        rows.ok_or_else(|| error!(Shape, "its experts have their inputs along an unexpected axis"))?;
     Ok(View::interleave(&rows, rows[0].geometry().rows()))
 }
 
@@ -120,7 +121,7 @@ impl Stacks {
             named.push((form.up, up));
         } else {
             let gate =
-                gate.ok_or_else(|| error!(Unsupported, "its experts have no gates to fuse"))?;
+                gate.ok_or_else(|| error!(Unsupported, "its experts have no gate projections to fuse"))?;
             let chunk_rows = if form.gate == Gate::FirstHalf { up.outputs() } else { 1 };
             named.push((form.up, gate.fused(&up, chunk_rows)?));
         }
@@ -135,16 +136,16 @@ impl Stack {
     }
 
     fn half(&self, part: usize, chunk_rows: usize) -> Self {
-        let plan_shards = |view: &View| view.deinterleave(part, 2, chunk_rows);
+        let select_rows = |view: &View| view.deinterleave(part, 2, chunk_rows);
         Self {
             experts: self.experts,
-            weight: plan_shards(&self.weight),
-            bias: self.bias.as_ref().map(plan_shards),
+            weight: select_rows(&self.weight),
+            bias: self.bias.as_ref().map(select_rows),
         }
     }
 
     fn fused(self, up: &Self, chunk_rows: usize) -> Result<Self> {
-        ensure!(self.bias.is_some() == up.bias.is_some(), Shape, "only half of it has biases");
+        ensure!(self.bias.is_some() == up.bias.is_some(), Shape, "cannot fuse its experts' gate and up projections: only one of them has biases");
         let merge = |gate, up: &View| View::interleave(&[gate, up.clone()], chunk_rows);
         let bias = self.bias.zip(up.bias.as_ref()).map(|(gate, up)| merge(gate, up));
         Ok(Self { experts: self.experts, weight: merge(self.weight, &up.weight), bias })
@@ -155,11 +156,11 @@ impl Stack {
         let outputs = self.outputs();
         if form.is_one_by_one() {
             let expert = |number: usize| {
-                let plan_shards = |view: &View| view.deinterleave(number, experts, outputs);
+                let select_rows = |view: &View| view.deinterleave(number, experts, outputs);
                 let bias =
-                    self.bias.as_ref().map(|bias| plan_shards(bias).in_shape(vec![outputs], 1));
+                    self.bias.as_ref().map(|bias| select_rows(bias).in_shape(vec![outputs], 1));
                 let name = format!("{prefix}{}", name.replace('#', &number.to_string()));
-                module(name, plan_shards(&self.weight), bias)
+                module(name, select_rows(&self.weight), bias)
             };
             return (0..experts).flat_map(expert).collect();
         }

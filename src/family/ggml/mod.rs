@@ -1,4 +1,5 @@
-//! A model as llama.cpp has it.
+//! llama.cpp's conventions for each family: architecture names, GGUF metadata and tensor names.
+//! Used to write a transformers model as GGUF, and to restore one from GGUF.
 
 mod names;
 mod restore;
@@ -19,24 +20,26 @@ use crate::error::Result;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ggml {
     pub architecture: &'static str,
-    /// It rotates neighbouring channels of a head, where transformers rotates its halves.
+    /// llama.cpp's RoPE pairs adjacent channels, where transformers pairs the two halves of a head,
+    /// so the rows of Q and K are permuted.
     pub rotates_neighbours: bool,
-    /// The starts of the names of the modules that may have a bias.
+    /// Name prefixes of the modules that may have a bias.
     pub biases: &'static [&'static str],
     pub head: Head,
-    /// It applies a sliding window.
-    pub has_windows: bool,
+    /// llama.cpp applies a sliding window.
+    pub has_sliding_window: bool,
     pub rope_tables: RopeTables,
-    /// What YaRN's `truncate` was in the original of a file that does not say.
+    /// The value of YaRN's `truncate` to assume for a GGUF that does not state it.
     pub truncates_yarn: bool,
-    /// It takes the queries to be as long as the residual stream.
+    /// llama.cpp assumes that heads * head_dim = hidden_size.
     pub has_square_queries: bool,
-    /// It applies the `.scale` tensor beside a weight. Up to build 9222 at least, the other
-    /// architectures load that tensor and pass it over.
+    /// llama.cpp applies the `.scale` tensor (NVFP4's global scale) beside a weight. Up to build
+    /// 9222 at least, the other architectures load that tensor and ignore it.
     pub applies_scales: bool,
-    /// With this many layers, it scales scores by the stream's share for a head, not by its length.
-    pub depth_with_stream_scale: Option<usize>,
-    /// The settings that it has no key for, as a JSON object.
+    /// The layer count of Gemma 27B, for which llama.cpp scales attention by 1/sqrt(hidden/heads),
+    /// not 1/sqrt(head_dim).
+    pub layers_of_gemma_27b: Option<usize>,
+    /// The config values that llama.cpp hard-codes, having no GGUF key for them, as a JSON object.
     pub assumes: &'static str,
 }
 
@@ -48,32 +51,32 @@ pub(crate) enum Head {
     Never,
 }
 
-/// The tensors with a stretch for each rotated pair that it reads.
+/// The tensors of RoPE frequency factors (`rope_freqs`, `rope_factors_*`) that llama.cpp reads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RopeTables {
     None,
     /// One list, or one for short and one for long contexts.
     Any,
-    /// Only the latter, which may be for part of a head.
+    /// Only the short and long lists (LongRoPE), which may cover part of a head.
     ShortAndLong,
 }
 
 /// The architecture of a model that llama.cpp runs.
-struct Hosted {
+struct GgmlModel {
     architecture: Architecture,
     ggml: &'static Ggml,
 }
 
-impl Hosted {
+impl GgmlModel {
     fn new(config: &Config) -> Result<Self> {
         let ggml = Family::of_text(config)
             .ggml()
-            .ok_or_else(|| Family::refusal(config, is_hosted, "are written as GGUF"))?;
+            .ok_or_else(|| Family::refusal(config, supports_gguf, "cannot be written as GGUF"))?;
         Ok(Self { architecture: Architecture::new(config)?, ggml })
     }
 }
 
-impl Deref for Hosted {
+impl Deref for GgmlModel {
     type Target = Architecture;
 
     fn deref(&self) -> &Architecture {
@@ -81,7 +84,7 @@ impl Deref for Hosted {
     }
 }
 
-fn is_hosted(decoder: &Decoder) -> bool {
+fn supports_gguf(decoder: &Decoder) -> bool {
     decoder.ggml.is_some()
 }
 
@@ -94,7 +97,7 @@ pub(crate) fn families(architecture: &str) -> impl Iterator<Item = &'static Fami
 
 /// Whether llama.cpp multiplies a module's product by its `.scale` tensor, before any bias.
 pub(crate) fn applies_scale(architecture: &str, module: &str, has_bias: bool) -> bool {
-    // It scales the biases of an MLP too.
+    // llama.cpp scales the biases of an MLP too.
     families(architecture).find_map(Family::ggml).is_some_and(|ggml| ggml.applies_scales)
         && !(has_bias && module.contains(".ffn_"))
 }

@@ -1,15 +1,17 @@
-//! Tensors under llama.cpp's names and in its forms, and back.
+//! Converts tensors between transformers and GGUF: names, stacked experts, norm offsets, and the
+//! permutation of Q and K rows for llama.cpp's RoPE.
 
 use std::collections::HashMap;
 
-use super::{Head, Hosted};
+use super::{Head, GgmlModel};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Config, Family, Form, Role, View, reform};
 
 const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
-/// What [`Settings`](super::Settings) derives from a config.
+/// The tensors of RoPE frequency factors, which [`Settings`](super::Settings) derives from a
+/// config.
 pub(super) const ROPE_TABLES: [&str; 3] =
     ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
 
@@ -32,7 +34,7 @@ pub(crate) fn is_multiplied(name: &str) -> bool {
     module.is_some_and(|module| MULTIPLIED.contains(&module))
 }
 
-/// A tensor's place in the decoder.
+/// A weight or bias of the decoder, with its names in transformers and in GGUF.
 struct Place {
     module: &'static Module,
     is_bias: bool,
@@ -41,7 +43,7 @@ struct Place {
 }
 
 /// Every place that a model of this many tensors can fill.
-fn places(model: &Hosted, tensors: usize) -> impl Iterator<Item = Place> {
+fn places(model: &GgmlModel, tensors: usize) -> impl Iterator<Item = Place> {
     let outer = OUTER.map(|module| (module, module.name.to_owned(), module.ggml.to_owned()));
     let inner = (0..model.layers.min(tensors)).flat_map(|layer| {
         let named = move |module: &'static Module| {
@@ -62,12 +64,13 @@ fn places(model: &Hosted, tensors: usize) -> impl Iterator<Item = Place> {
     })
 }
 
-/// The language model among tensors that have transformers' names.
+/// Selects the language model's tensors, and converts them from transformers' conventions to
+/// GGUF's.
 pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
-    let model = Hosted::new(config)?;
+    let model = GgmlModel::new(config)?;
     let mut views = as_decoder(config, views)?;
     model.check_tensors(&views)?;
-    settle_head(&model, &mut views)?;
+    add_or_drop_head(&model, &mut views)?;
 
     let places: HashMap<_, _> =
         places(&model, views.len()).map(|place| (place.name.clone(), place)).collect();
@@ -77,7 +80,7 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
     };
     let rename = |view: View| {
         let unknown =
-            || error!(Unsupported, "llama.cpp's {} has no place for it", ggml.architecture);
+            || error!(Unsupported, "is not a tensor of llama.cpp's {} architecture", ggml.architecture);
         let place =
             places.get(&*view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
         Ok(to_ggml(&model, place, view).named(&*place.ggml_name))
@@ -87,7 +90,7 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
 
 /// The inverse of [`arrange`], with experts as their family is published.
 pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec<View>> {
-    let model = Hosted::new(config)?;
+    let model = GgmlModel::new(config)?;
     views.retain(|view| !ROPE_TABLES.contains(&&*view.name));
     if model.decoder.modules().all(|module| module.ggml != "attn_qkv") {
         views = views.into_iter().flat_map(|view| split_attention(&model, view)).collect();
@@ -97,7 +100,7 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
         places(&model, views.len()).map(|place| (place.ggml_name.clone(), place)).collect();
     let rename = |view: View| {
         let unknown =
-            || error!(Unsupported, "transformers' {} has no place for it", model.decoder.class);
+            || error!(Unsupported, "is not a tensor of transformers' {}", model.decoder.class);
         let place = places.get(&*view.name).ok_or_else(unknown).in_tensor(&view.name)?;
         Ok(from_ggml(&model, place, view))
     };
@@ -106,8 +109,8 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     reform(config, views, |_, _| Some(Family::of_text(config).experts))
 }
 
-/// llama.cpp takes queries, keys and values as one tensor too, in any architecture.
-fn split_attention(model: &Hosted, view: View) -> Vec<View> {
+/// Splits a fused `attn_qkv`, which llama.cpp accepts in any architecture, into Q, K and V.
+fn split_attention(model: &GgmlModel, view: View) -> Vec<View> {
     let heads = model.heads + 2 * model.kv_heads;
     if !view.name.contains(".attn_qkv.") || view.shape.first() != Some(&(heads * model.head_len)) {
         return vec![view];
@@ -115,9 +118,9 @@ fn split_attention(model: &Hosted, view: View) -> Vec<View> {
     let Some(rows) = view.clone().along(1) else { return vec![view] };
     let mut by_head = (0..heads).map(|head| rows.deinterleave(head, heads, model.head_len));
     let part = |(module, count): (&str, usize)| {
-        let own: Vec<_> = by_head.by_ref().take(count).collect();
+        let part_heads: Vec<_> = by_head.by_ref().take(count).collect();
         let shape = [&[count * model.head_len], &view.shape[1..]].concat();
-        View::interleave(&own, model.head_len)
+        View::interleave(&part_heads, model.head_len)
             .in_shape(shape, 1)
             .named(view.name.replace("attn_qkv", module))
     };
@@ -126,7 +129,7 @@ fn split_attention(model: &Hosted, view: View) -> Vec<View> {
         .into()
 }
 
-fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
+fn add_or_drop_head(model: &GgmlModel, views: &mut Vec<View>) -> Result<()> {
     let find = |module: &Module| views.iter().position(|view| *view.name == *module.name);
     match find(&HEAD) {
         None if model.ggml.head == Head::Always => {
@@ -140,7 +143,7 @@ fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
             ensure!(
                 model.is_tied,
                 Unsupported,
-                "llama.cpp would take the embedding for its output head"
+                "llama.cpp would ignore this model's untied output head, and use the embedding instead"
             );
             views.remove(head);
         }
@@ -149,38 +152,39 @@ fn settle_head(model: &Hosted, views: &mut Vec<View>) -> Result<()> {
     Ok(())
 }
 
-fn is_rotated(model: &Hosted, place: &Place) -> bool {
+fn needs_rope_permutation(model: &GgmlModel, place: &Place) -> bool {
     model.ggml.rotates_neighbours && ["attn_q", "attn_k"].contains(&place.module.ggml)
 }
 
-fn norm_offset(model: &Hosted, place: &Place) -> f32 {
+fn norm_offset(model: &GgmlModel, place: &Place) -> f32 {
     f32::from(model.decoder.offsets_norms && place.module.ggml.ends_with("norm"))
 }
 
 /// `view` has the shape that its place implies.
-fn to_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
+fn to_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
     view.offset += norm_offset(model, place);
     if place.module.shape[0] == Extent::One {
         let len = view.len();
         return view.in_shape(vec![len], 0);
     }
-    if is_rotated(model, place) { regrouped(view, model.head_len / 2, 1) } else { view }
+    if needs_rope_permutation(model, place) { permute_for_rope(view, model.head_len / 2, 1) } else { view }
 }
 
-fn from_ggml(model: &Hosted, place: &Place, mut view: View) -> View {
+fn from_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
     view.offset -= norm_offset(model, place);
     let needed = model.shape(place.module);
     if place.module.shape[0] == Extent::One && *view.shape == needed[1..] {
         view = view.in_shape(needed, 1);
-    } else if is_rotated(model, place) && *view.shape == needed[..2 - usize::from(place.is_bias)] {
-        view = regrouped(view, 1, model.head_len / 2);
+    } else if needs_rope_permutation(model, place) && *view.shape == needed[..2 - usize::from(place.is_bias)] {
+        view = permute_for_rope(view, 1, model.head_len / 2);
     }
     view.named(&*place.name)
 }
 
-/// Deals the outputs of a weight or a bias into two hands, and merges those in other turns.
-fn regrouped(view: View, deinterleave: usize, merged: usize) -> View {
+/// Permutes the rows of a Q or K weight or bias between the two RoPE conventions: deinterleaves
+/// chunks of `split_rows` into two parts, and interleaves those in chunks of `merged_rows`.
+fn permute_for_rope(view: View, split_rows: usize, merged_rows: usize) -> View {
     let rows = view.along(1).expect("a bias is whole, and a weight has these rows already");
-    let parts = [0, 1].map(|part| rows.deinterleave(part, 2, deinterleave));
-    View::interleave(&parts, merged).in_shape(rows.shape.to_vec(), 1)
+    let parts = [0, 1].map(|part| rows.deinterleave(part, 2, split_rows));
+    View::interleave(&parts, merged_rows).in_shape(rows.shape.to_vec(), 1)
 }

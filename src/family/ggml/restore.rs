@@ -1,16 +1,16 @@
-//! A config from llama.cpp's keys: the inverse of [`Settings`](super::Settings).
+//! Rebuilds a transformers config from GGUF metadata: the inverse of [`Settings`](super::Settings).
 
 use serde_json::{Value, json};
 
 use super::names::ROPE_TABLES;
 use super::settings::implied_query_scalar;
-use super::{Ggml, Hosted, RopeTables, families, is_hosted};
+use super::{Ggml, GgmlModel, RopeTables, families, supports_gguf};
 use crate::error::{Result, ensure, error};
 use crate::family::decoder::{Decoder, Extent, HEAD, Module};
 use crate::family::rope::yarn_amplitude;
 use crate::family::{Config, Family, View, is_off};
 
-/// llama.cpp's keys that a config has under another name.
+/// GGUF metadata keys that are copied as they are, each with its config key.
 const COPIED: [(&str, &str); 10] = [
     ("block_count", "num_hidden_layers"),
     ("context_length", "max_position_embeddings"),
@@ -42,7 +42,8 @@ const NEUTRAL: [(&str, f64); 4] = [
     ("expert_weights_scale", 1.0),
 ];
 
-/// `keys` lack the architecture in front, and `table` reads a small tensor if there is one.
+/// The config of a GGUF. `keys` is its metadata without the architecture prefix, and `table` reads
+/// a RoPE table by name, if the file has it.
 pub(crate) fn restore_config(
     architecture: &str,
     keys: &Config,
@@ -55,9 +56,9 @@ pub(crate) fn restore_config(
     let mut config = Config::default();
     config.set("architectures", json!([decoder.class]));
     config.set("model_type", family.model_types[0].into());
-    let scalars = decoder.scalars.iter().map(|&(own, theirs)| (theirs, own));
-    for (theirs, own) in COPIED.into_iter().chain(scalars).filter(|(theirs, _)| keys.has(theirs)) {
-        config.set(own, keys.get(theirs).clone());
+    let scalars = decoder.scalars.iter().map(|&(key, gguf_key)| (gguf_key, key));
+    for (gguf_key, key) in COPIED.into_iter().chain(scalars).filter(|(key, _)| keys.has(key)) {
+        config.set(key, keys.get(gguf_key).clone());
     }
     let heads = config.size("num_attention_heads", None)?;
     config.set("num_key_value_heads", config.size("num_key_value_heads", Some(heads))?.into());
@@ -65,15 +66,15 @@ pub(crate) fn restore_config(
         "head_dim",
         config.size("head_dim", Some(config.size("hidden_size", None)? / heads))?.into(),
     );
-    add_what_tensors_tell(&mut config, decoder, views);
-    add_windows(&mut config, decoder, ggml, keys, views.len())?;
+    infer_from_tensors(&mut config, decoder, views);
+    add_sliding_window(&mut config, decoder, ggml, keys, views.len())?;
     if keys.get("attention.causal") == false {
         config.set("is_causal", false.into());
     }
 
     let mut config = config.with_defaults(ggml.assumes);
     let amplitude = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
-    let implied = implied_query_scalar(&Hosted::new(&config)?);
+    let implied = implied_query_scalar(&GgmlModel::new(&config)?);
     if let Some(implied) = implied {
         config.set("query_pre_attn_scalar", ((implied / amplitude.powi(4)).round() as u64).into());
     }
@@ -85,12 +86,12 @@ pub(crate) fn restore_config(
 fn check_keys(architecture: &str, decoder: &Decoder, keys: &Config) -> Result<()> {
     for (key, value) in keys.entries() {
         let is_known = UNDERSTOOD.contains(&key)
-|| COPIED.iter().any(|&(own, _)| own == key)
-|| decoder.scalars.iter().any(|&(_, own)| own == key)
-|| NEUTRAL.iter().any(|&(own, neutral)| own == key && value == neutral)
-// Such layers would have tensors, which have no place.
-|| key.starts_with("ssm.");
-        // Granite takes this one for whether it has a rope at all.
+            || COPIED.iter().any(|&(known, _)| known == key)
+            || decoder.scalars.iter().any(|&(_, known)| known == key)
+            || NEUTRAL.iter().any(|&(known, neutral)| known == key && value == neutral)
+            // State-space layers would have tensors, which are refused by name.
+            || key.starts_with("ssm.");
+        // Granite uses this key to say whether it has RoPE at all.
         let lacks_rope = architecture.starts_with("granite")
             && key == "rope.scaling.finetuned"
             && value == false;
@@ -117,17 +118,21 @@ fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'st
         .or(fitting.first())
         .copied()
         .ok_or_else(|| {
-            let known = Family::listed(is_hosted);
-            error!(Unsupported, "its architecture, `{architecture}`, is not that of {known}")
+            let known = Family::listed(supports_gguf);
+            error!(
+                Unsupported,
+                "GGUF architecture `{architecture}` has no known equivalent in transformers \
+                 (supported types: {known})"
+            )
         })
 }
 
-/// Whether a window in its config is all that it takes to have one.
+/// Whether `sliding_window` alone turns the sliding window on, without `use_sliding_window`.
 fn always_slides(decoder: &Decoder) -> bool {
-    decoder.heeds("sliding_window") && !decoder.heeds("use_sliding_window")
+    decoder.reads_key("sliding_window") && !decoder.reads_key("use_sliding_window")
 }
 
-fn add_what_tensors_tell(config: &mut Config, decoder: &Decoder, views: &[View]) {
+fn infer_from_tensors(config: &mut Config, decoder: &Decoder, views: &[View]) {
     let shape =
         |name: &str| views.iter().find(|view| *view.name == *name).map(|view| &view.shape[..]);
     if let Some([tokens, _]) = shape("token_embd.weight") {
@@ -136,7 +141,7 @@ fn add_what_tensors_tell(config: &mut Config, decoder: &Decoder, views: &[View])
     config.set("tie_word_embeddings", shape(&format!("{}.weight", HEAD.ggml)).is_none().into());
     let has_bias = |module: &&Module| shape(&format!("blk.0.{}.bias", module.ggml)).is_some();
     for module in decoder.modules().filter(has_bias) {
-        let key = module.bias_keys().iter().find(|key| decoder.heeds(key));
+        let key = module.bias_keys().iter().find(|key| decoder.reads_key(key));
         key.inspect(|key| config.set(key, true.into()));
     }
     if let Some(&[experts, _, len]) = shape("blk.0.ffn_down_exps.weight") {
@@ -152,7 +157,7 @@ fn add_what_tensors_tell(config: &mut Config, decoder: &Decoder, views: &[View])
     }
 }
 
-fn add_windows(
+fn add_sliding_window(
     config: &mut Config,
     decoder: &Decoder,
     ggml: &Ggml,
@@ -160,8 +165,8 @@ fn add_windows(
     tensors: usize,
 ) -> Result<()> {
     let window = keys.size("attention.sliding_window", None).ok();
-    if !ggml.has_windows {
-        // The context has been cut to the window, if there is one.
+    if !ggml.has_sliding_window {
+        // The context has been cut to the sliding window, if there is one.
         if window.is_some() && always_slides(decoder) {
             config.set("sliding_window", window.into());
         }
@@ -234,8 +239,8 @@ fn scaling_by_tables(
     table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
 ) -> Result<Value> {
     let [single, short, long] = ROPE_TABLES.map(table);
-    if let Some(stretches) = single? {
-        return scaling_with(config, &stretches);
+    if let Some(freq_factors) = single? {
+        return scaling_with(config, &freq_factors);
     }
     Ok(match short?.zip(long?) {
         Some((short, long)) => long_rope(&short, &long, original_len, amplitude),
@@ -243,9 +248,9 @@ fn scaling_by_tables(
     })
 }
 
-/// The simplest scaling that gives these stretches.
-fn scaling_with(config: &Config, stretches: &[f32]) -> Result<Value> {
-    let factor = stretches.last().copied().unwrap_or(1.0);
+/// The simplest RoPE scaling that gives these frequency factors.
+fn scaling_with(config: &Config, freq_factors: &[f32]) -> Result<Value> {
+    let factor = freq_factors.last().copied().unwrap_or(1.0);
     let linear = json!({"rope_type": "linear", "factor": factor});
     let llama3 = json!({
         "rope_type": "llama3",
@@ -257,13 +262,13 @@ fn scaling_with(config: &Config, stretches: &[f32]) -> Result<Value> {
     for candidate in [linear, llama3] {
         let mut scaled = config.clone();
         scaled.set("rope_scaling", candidate.clone());
-        let own = Hosted::new(&scaled)?.rope.stretches().unwrap_or_default();
-        if own.iter().zip(stretches).all(|(&own, stored)| (own as f32 / stored - 1.0).abs() < 1e-4)
+        let computed = GgmlModel::new(&scaled)?.rope.freq_factors().unwrap_or_default();
+        if computed.iter().zip(freq_factors).all(|(&value, stored)| (value as f32 / stored - 1.0).abs() < 1e-4)
         {
             return Ok(candidate);
         }
     }
-    Ok(long_rope(stretches, stretches, config.size("max_position_embeddings", None)?, 1.0))
+    Ok(long_rope(freq_factors, freq_factors, config.size("max_position_embeddings", None)?, 1.0))
 }
 
 fn long_rope(short: &[f32], long: &[f32], original_len: usize, amplitude: f64) -> Value {

@@ -1,11 +1,11 @@
-//! A config as llama.cpp's keys.
+//! Translates a transformers config into GGUF metadata and RoPE tables, for the GGUF writer.
 
 use serde_json::Value;
 
 use super::names::ROPE_TABLES;
-use super::{Hosted, RopeTables};
+use super::{GgmlModel, RopeTables};
 use crate::error::{Result, ensure, error};
-use crate::family::architecture::window_period;
+use crate::family::architecture::sliding_window_period;
 use crate::family::rope::{Scaling, Yarn, yarn_amplitude};
 use crate::family::{Config, Family};
 use crate::warning::{Warning, warning};
@@ -13,24 +13,25 @@ use crate::warning::{Warning, warning};
 /// llama.cpp rounds every context up to a multiple of this.
 const CONTEXT_STEP: usize = 256;
 
+/// The GGUF metadata of a model's architecture.
 #[derive(Debug, Default)]
 pub(crate) struct Settings {
     pub architecture: &'static str,
-    /// Without the architecture in front. A number is an integer only where llama.cpp wants one.
+    /// Keys without the architecture prefix. A number is an integer only where llama.cpp wants one.
     pub keys: Vec<(&'static str, Value)>,
-    /// Tensors that follow from the config.
+    /// Tensors of RoPE frequency factors, derived from the config.
     pub tables: Vec<(&'static str, Vec<f32>)>,
     pub warnings: Vec<Warning>,
 }
 
 impl Settings {
-    /// Refuses a config of which llama.cpp would compute something else.
+    /// Refuses a config for which llama.cpp would compute something else.
     pub fn new(config: &Config) -> Result<Self> {
-        let model = Hosted::new(config)?;
+        let model = GgmlModel::new(config)?;
         let ggml = model.ggml;
         model.check_layer_types()?;
-        if let Some(departure) = model.settings.departure_from(ggml.assumes) {
-            return Err(error!(Unsupported, "llama.cpp {departure}"));
+        if let Some(mismatch) = model.settings.mismatch_with(ggml.assumes) {
+            return Err(error!(Unsupported, "llama.cpp {mismatch}"));
         }
         ensure!(
             !ggml.has_square_queries || model.heads * model.head_len == model.hidden_len,
@@ -39,7 +40,7 @@ impl Settings {
         );
         let mut settings = Self { architecture: ggml.architecture, ..Self::default() };
         settings.add_sizes(&model)?;
-        settings.add_windows(&model)?;
+        settings.add_sliding_window(&model)?;
         if !model.is_causal {
             ensure!(
                 model.sliding_window.is_none(),
@@ -60,7 +61,7 @@ impl Settings {
         self.keys.push((key, value.into()));
     }
 
-    fn add_sizes(&mut self, model: &Hosted) -> Result<()> {
+    fn add_sizes(&mut self, model: &GgmlModel) -> Result<()> {
         let context_len = self.context_len(model)?;
         self.add("block_count", model.layers);
         self.add("context_length", context_len);
@@ -84,9 +85,9 @@ impl Settings {
         Ok(())
     }
 
-    /// Where llama.cpp has no sliding window, a context within the window needs none.
-    fn context_len(&mut self, model: &Hosted) -> Result<usize> {
-        let Some(window) = model.sliding_window.filter(|_| !model.ggml.has_windows) else {
+    /// The context length, cut to the sliding window if llama.cpp applies none for this family.
+    fn context_len(&mut self, model: &GgmlModel) -> Result<usize> {
+        let Some(window) = model.sliding_window.filter(|_| !model.ggml.has_sliding_window) else {
             return Ok(model.context_len);
         };
         let len = window - window % CONTEXT_STEP;
@@ -102,13 +103,13 @@ impl Settings {
         Ok(len)
     }
 
-    fn add_windows(&mut self, model: &Hosted) -> Result<()> {
-        if !model.ggml.has_windows {
+    fn add_sliding_window(&mut self, model: &GgmlModel) -> Result<()> {
+        if !model.ggml.has_sliding_window {
             model.sliding_window.inspect(|&window| self.add("attention.sliding_window", window));
             return Ok(());
         }
-        let period = window_period(&model.settings).ok_or_else(|| {
-            error!(Unsupported, "llama.cpp needs the full layers among `layer_types` evenly spaced")
+        let period = sliding_window_period(&model.settings).ok_or_else(|| {
+            error!(Unsupported, "llama.cpp needs the full-attention layers among `layer_types` evenly spaced")
         })?;
         self.add(
             "attention.sliding_window",
@@ -119,7 +120,7 @@ impl Settings {
         Ok(())
     }
 
-    fn add_scalars(&mut self, model: &Hosted, family: &Family) -> Result<()> {
+    fn add_scalars(&mut self, model: &GgmlModel, family: &Family) -> Result<()> {
         let defaults = Config::default().with_defaults(family.defaults);
         for &(key, ggml_key) in model.decoder.scalars {
             match model.settings.get(key).as_f64() {
@@ -136,8 +137,9 @@ impl Settings {
         Ok(())
     }
 
-    /// Returns what queries and keys are still to be multiplied by.
-    fn add_rope_scaling(&mut self, model: &Hosted) -> Result<f64> {
+    /// Adds the RoPE scaling, and returns the multiplier of queries and keys that is still to
+    /// apply.
+    fn add_rope_scaling(&mut self, model: &GgmlModel) -> Result<f64> {
         let rope = &model.rope;
         let tables = model.ggml.rope_tables;
         ensure!(
@@ -146,10 +148,10 @@ impl Settings {
             "llama.cpp would ignore the config's `partial_rotary_factor`"
         );
         let [single, short_table, long_table] = ROPE_TABLES;
-        let narrow = |list: &[f64]| list.iter().map(|&stretch| stretch as f32).collect();
-        if let Some(stretches) = rope.stretches().filter(|_| tables == RopeTables::Any) {
-            if stretches.iter().any(|&stretch| stretch != 1.0) {
-                self.tables.push((single, narrow(&stretches)));
+        let narrow = |list: &[f64]| list.iter().map(|&freq_factor| freq_factor as f32).collect();
+        if let Some(freq_factors) = rope.freq_factors().filter(|_| tables == RopeTables::Any) {
+            if freq_factors.iter().any(|&freq_factor| freq_factor != 1.0) {
+                self.tables.push((single, narrow(&freq_factors)));
             }
             return Ok(1.0);
         }
@@ -180,7 +182,7 @@ impl Settings {
     }
 
     fn add_yarn(&mut self, yarn: &Yarn) -> Result<f64> {
-        let is_usual = (yarn.few_turns, yarn.many_turns) == (1.0, 32.0);
+        let is_usual = (yarn.low_rotations, yarn.high_rotations) == (1.0, 32.0);
         ensure!(is_usual, Unsupported, "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`");
         self.add("rope.scaling.type", "yarn");
         self.add("rope.scaling.factor", yarn.factor);
@@ -190,14 +192,15 @@ impl Settings {
     }
 }
 
-/// The number whose root llama.cpp divides scores by, in a family whose config may name another.
-pub(super) fn implied_query_scalar(model: &Hosted) -> Option<f64> {
-    let depth = model.ggml.depth_with_stream_scale?;
+/// The `query_pre_attn_scalar` that llama.cpp hard-codes for Gemma: it divides scores by its root.
+pub(super) fn implied_query_scalar(model: &GgmlModel) -> Option<f64> {
+    let depth = model.ggml.layers_of_gemma_27b?;
     Some(if model.layers == depth { model.hidden_len / model.heads } else { model.head_len } as f64)
 }
 
-/// llama.cpp has no key for that number, but its rope can scale both queries and keys.
-fn query_amplitude(model: &Hosted) -> f64 {
+/// The RoPE `attn_factor` that makes up for another `query_pre_attn_scalar` in the config. GGUF has
+/// no key for that scalar, but RoPE can scale both queries and keys.
+fn query_amplitude(model: &GgmlModel) -> f64 {
     let scalars =
         implied_query_scalar(model).zip(model.settings.get("query_pre_attn_scalar").as_f64());
     scalars.map_or(1.0, |(implied, stated)| (implied / stated).powf(0.25))

@@ -1,4 +1,5 @@
-//! A model as mlx-lm has it.
+//! mlx-lm's conventions for each family: tensor names, MoE expert forms and config keys. Used to
+//! read and write the MLX layout.
 
 mod names;
 mod settings;
@@ -9,28 +10,28 @@ pub(crate) use settings::{Verdict, complete_config, verdict};
 use super::Form;
 use super::description::Renames;
 
-/// One of mlx-lm's models. As it loads, its `sanitize` renames and reshapes dense weights but
-/// mostly not their scales, so it is given what `sanitize` would make.
+/// How mlx-lm loads a family. Its `sanitize` renames and reshapes dense weights on load, but mostly
+/// not their scales, so tensors are written as `sanitize` would leave them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlxLoader {
     pub experts: Form,
     pub renames: Renames,
-    /// The starts of names that `sanitize` replaces, in scales too.
+    /// The name prefixes that `sanitize` replaces, in scales too.
     pub prefixes: Renames,
-    /// It wants norms with the one added that checkpoints leave out.
+    /// mlx-lm expects full norm weights, where checkpoints store weight - 1.
     pub offsets_norms: bool,
-    /// In a model without experts, it wants the fused MLP split, under the usual names.
+    /// In a model without experts, mlx-lm expects the fused MLP split, under the usual names.
     pub splits_shared_mlp: bool,
-    /// The kinds of rope scaling that it applies.
+    /// The kinds of RoPE scaling that mlx-lm applies.
     pub rope_scalings: &'static [&'static str],
-    /// It applies a sliding window, as long as some layer has none.
-    pub has_windows: bool,
-    /// The model type of the language model alone stands for another model there.
+    /// mlx-lm applies a sliding window, as long as some layer has full attention.
+    pub has_sliding_window: bool,
+    /// In mlx-lm, the model type of the language model alone means a different model.
     pub is_only_multimodal: bool,
-    /// Its own words for the kinds of layer.
+    /// mlx-lm's names for the values of `layer_types`.
     pub layer_types: Renames,
-    /// The keys that it needs, with the values that transformers takes without them, as a JSON object.
+    /// The config keys that mlx-lm requires, with transformers' defaults, as a JSON object.
     pub needs: &'static str,
-    /// The settings that it does not read, as a JSON object.
+    /// The config values that mlx-lm hard-codes instead of reading, as a JSON object.
     pub assumes: &'static str,
 }

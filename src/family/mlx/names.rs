@@ -1,4 +1,4 @@
-//! Tensors under mlx-lm's names and in its forms, and back.
+//! Converts tensor names, MoE expert forms and norm offsets between transformers and mlx-lm.
 
 use super::MlxLoader;
 use crate::error::{Locate, Result, ensure, error};
@@ -27,15 +27,15 @@ pub(crate) fn is_split_on_load(name: &str) -> bool {
     name.ends_with(".kv_b_proj.weight")
 }
 
-/// The engine for a model as a whole, unless that leaves its language model open.
-fn described(config: &Config) -> Option<MlxLoader> {
+/// The mlx-lm loader of the language model, with the whole model's prefixes, if both are known.
+fn loader_of(config: &Config) -> Option<MlxLoader> {
     let prefixes = Family::of(config).mlx?.prefixes;
     Some(MlxLoader { prefixes, ..Family::of_text(config).mlx? })
 }
 
 /// Tensors that have transformers' names, as mlx-lm's own converter would leave them.
 pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
-    let mlx = described(config).unwrap_or(MLX);
+    let mlx = loader_of(config).unwrap_or(MLX);
     let mut views = if Family::of(config).is_known() { as_generator(config, views) } else { views };
     let is_tied = config.text().get("tie_word_embeddings") == true;
     let has_embedding = views.iter().any(|view| view.role == Role::Embedding);
@@ -62,27 +62,31 @@ pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -
     } else if !is_declared || config.model_type().is_empty() {
         return false;
     }
-    let Some(mlx) = described(config) else { return !views.iter().all(is_plain) };
+    let Some(mlx) = loader_of(config) else { return !views.iter().all(is_plain) };
     let is_renamed = |view: &View| restored_name(&mlx, &view.name) != *view.name;
     let is_split =
         |view: &View| splits_shared_mlp(&mlx, config) && view.name.contains(SHARED_HALVES[0]);
     blocks.iter().any(|block| block.form == mlx.experts)
-        || views.iter().any(|view| is_renamed(view) || is_split(view) || is_moved_convolution(view))
+        || views.iter().any(|view| is_renamed(view) || is_split(view) || is_channels_last_conv(view))
         || has_lost_tower(config, views)
 }
 
 /// The inverse of [`arrange`] and of `sanitize`, with experts as their family is published.
 pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
     let kind = config.model_type();
-    let mlx = described(config).ok_or_else(|| {
-        error!(Unsupported, "what mlx-lm changes in model type `{kind}` is not known")
+    let mlx = loader_of(config).ok_or_else(|| {
+        error!(
+            Unsupported,
+            "model type `{kind}` cannot be restored from MLX: how mlx-lm changes its tensors is \
+             not known"
+        )
     })?;
     if let Some(view) = views.iter().find(|view| view.name.ends_with(SPLIT_OFF)) {
         let split =
-            error!(Unsupported, "is what mlx-lm made of `kv_b_proj`, which cannot be joined again");
+            error!(Unsupported, "was split from `kv_b_proj` by mlx-lm, and cannot be joined again");
         return Err(split).in_tensor(&view.name);
     }
-    let is_offset = mlx.offsets_norms && views.iter().any(is_moved_convolution);
+    let is_offset = mlx.offsets_norms && views.iter().any(is_channels_last_conv);
     let restore = |view: View| from_mlx(&MlxLoader { offsets_norms: is_offset, ..mlx }, view);
     let mut views: Vec<_> = views.into_iter().map(restore).collect();
     if splits_shared_mlp(&mlx, config) {
@@ -91,7 +95,7 @@ pub(crate) fn restore_names(config: &Config, views: Vec<View>) -> Result<Vec<Vie
     reform(config, views, |_, _| Some(Family::of_text(config).experts))
 }
 
-/// mlx-lm drops the towers of a multimodal model, and mlx-vlm puts their channels last.
+/// Whether a multimodal model's towers were dropped (by mlx-lm) or made channels-last (by mlx-vlm).
 pub(crate) fn has_lost_tower(config: &Config, views: &[View]) -> bool {
     let has_channels_last =
         |view: &View| view.shape.len() > 3 && view.shape.last() == Some(&3) && view.shape[1] != 3;
@@ -105,8 +109,8 @@ fn is_plain(view: &View) -> bool {
     view.shape.len() <= 2 && starts.iter().any(|start| view.name.starts_with(start))
 }
 
-/// MLX's convolutions have their channels last, which for one filter a channel moves no value.
-fn is_moved_convolution(view: &View) -> bool {
+/// Whether a depthwise convolution has MLX's channels-last shape, which reorders no values.
+fn is_channels_last_conv(view: &View) -> bool {
     view.role == Role::Convolution && matches!(view.shape[..], [_, taps, 1] if taps > 1)
 }
 
@@ -120,7 +124,8 @@ fn norm_offset(mlx: &MlxLoader, name: &str) -> f32 {
 }
 
 fn to_mlx(mlx: &MlxLoader, mut view: View) -> View {
-    // A moved convolution is what tells `sanitize` that the norms have their offset already.
+    // A channels-last convolution is what tells `sanitize` that the norms have their offset
+    // already.
     if mlx.offsets_norms && view.role == Role::Convolution && matches!(view.shape[..], [_, 1, _]) {
         view = with_last_axes_swapped(view);
     }
@@ -130,7 +135,7 @@ fn to_mlx(mlx: &MlxLoader, mut view: View) -> View {
 }
 
 fn from_mlx(mlx: &MlxLoader, mut view: View) -> View {
-    if is_moved_convolution(&view) {
+    if is_channels_last_conv(&view) {
         view = with_last_axes_swapped(view);
     }
     view.offset -= norm_offset(mlx, &view.name);
@@ -175,7 +180,7 @@ fn join_shared_mlp(views: Vec<View>) -> Result<Vec<View>> {
         ensure!(
             up.is_some() && view.len() > 0,
             Shape,
-            "`{name}` is missing, or is not like its gate"
+            "`{name}` is missing, or does not match the shape of its gate projection"
         );
         let fused = view.name.replace(gate_module, SHARED_INPUT);
         let rows = view.geometry().rows();

@@ -1,9 +1,9 @@
-//! A config as mlx-lm reads it.
+//! Completes `config.json` for mlx-lm, and decides whether mlx-lm would run the model correctly.
 
 use serde_json::Value;
 
 use super::names::splits_shared_mlp;
-use crate::family::architecture::{sliding_window, window_period};
+use crate::family::architecture::{sliding_window, sliding_window_period};
 use crate::family::description::rename;
 use crate::family::{Architecture, Config, Family, is_causal, rope};
 
@@ -11,29 +11,29 @@ use crate::family::{Architecture, Config, Family, is_causal, rope};
 #[derive(Debug, PartialEq)]
 pub(crate) enum Verdict {
     Right,
-    /// It has no sliding window for this family.
+    /// mlx-lm has no sliding window for this family, so it is right only up to that length.
     RightUpTo {
         tokens: usize,
     },
-    /// It loads the model, and computes another.
+    /// mlx-lm loads the model, but computes something else.
     Wrong {
         reason: String,
     },
-    /// It is not known to load the model, or treats its positions otherwise, quantized or not.
+    /// mlx-lm is not known to load the model, or handles positions differently, quantized or not.
     Unclaimed {
         reason: String,
     },
 }
 
-/// Below this, a window is met by any real prompt.
+/// Any real prompt exceeds a sliding window shorter than this.
 const SHORTEST_IGNORABLE_WINDOW: usize = 256;
 
-/// What transformers takes for these keys, unless a family has other defaults.
+/// transformers' defaults for keys that mlx-lm needs, unless a family has others.
 const DECODER_NEEDS: &str = r#"{"rms_norm_eps": 1e-6, "rope_theta": 10000.0,
     "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false}"#;
 
-/// Adds the keys that mlx-lm reads. It knows configs as transformers 4 wrote them, and takes its
-/// own defaults, without a word, for what has moved since.
+/// Adds the keys that mlx-lm reads. It knows configs as transformers 4 wrote them, and silently
+/// uses its own defaults for keys that have moved since.
 pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
     let Some(mlx) = Family::of_text(config).mlx else { return };
     let settings = Family::settings(config);
@@ -64,10 +64,10 @@ pub(crate) fn complete_config(config: &mut Config, has_head: bool) {
         config.set_in_text("intermediate_size", settings.get("shared_intermediate_size").clone());
     }
     if let Some(kinds) = settings.get("layer_types").as_array() {
-        let own = |kind: &Value| {
+        let to_mlx = |kind: &Value| {
             kind.as_str().map_or(kind.clone(), |kind| rename(kind, mlx.layer_types).into())
         };
-        config.set_in_text("layer_types", kinds.iter().map(own).collect());
+        config.set_in_text("layer_types", kinds.iter().map(to_mlx).collect());
     }
     if config.is_multimodal() {
         config.set("vocab_size", settings.get("vocab_size").clone());
@@ -91,7 +91,7 @@ fn derived_keys(settings: &Config) -> Vec<(&'static str, Value)> {
             size("head_dim").or(head_len.filter(|_| !settings.has("kv_lora_rank"))).into(),
         ),
         ("num_experts", size("num_local_experts").into()),
-        ("sliding_window_pattern", window_period(settings).filter(|_| has_period).into()),
+        ("sliding_window_pattern", sliding_window_period(settings).filter(|_| has_period).into()),
     ]
 }
 
@@ -105,10 +105,10 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
         return unclaimed("it runs this family only within a multimodal model".into());
     }
     let settings = Family::settings(config);
-    if let Some(departure) = settings.departure_from(mlx.assumes) {
-        // It does not load a model with a head more or less.
-        let verdict = if departure.contains("tie_word_embeddings") { unclaimed } else { wrong };
-        return verdict(format!("it {departure}"));
+    if let Some(mismatch) = settings.mismatch_with(mlx.assumes) {
+        // mlx-lm fails to load a model with an extra or a missing output head.
+        let verdict = if mismatch.contains("tie_word_embeddings") { unclaimed } else { wrong };
+        return verdict(format!("it {mismatch}"));
     }
     if !is_causal(config) {
         return wrong("it would ignore that `is_causal` is false".into());
@@ -136,11 +136,11 @@ pub(crate) fn verdict(config: &Config) -> Verdict {
         }
     }
     let layers = settings.size("num_hidden_layers", None).unwrap_or(0);
-    let has_full_layers = window_period(&settings).is_some_and(|period| period <= layers);
-    if mlx.has_windows && settings.has("sliding_window_pattern") && !has_full_layers {
+    let has_full_layers = sliding_window_period(&settings).is_some_and(|period| period <= layers);
+    if mlx.has_sliding_window && settings.has("sliding_window_pattern") && !has_full_layers {
         return unclaimed("it needs evenly spaced layers without a sliding window".into());
     }
-    let applies_window = mlx.has_windows && (has_full_layers || has_both_kinds(&settings));
+    let applies_window = mlx.has_sliding_window && (has_full_layers || has_both_kinds(&settings));
     match sliding_window(&settings).filter(|_| !applies_window) {
         None => Verdict::Right,
         Some(tokens @ SHORTEST_IGNORABLE_WINDOW..) => Verdict::RightUpTo { tokens },
