@@ -1,4 +1,5 @@
-//! The one reader of block-scaled tensors, whatever layout named their parts.
+//! Reading the codes, scales and global scales of an MX or NVFP4 tensor into an [`MxTensor`], for
+//! every layout. Undoes each layout's nibble order, padding, scale swizzling or ggml interleaving.
 
 use std::borrow::Cow;
 
@@ -10,6 +11,7 @@ use crate::error::{Result, ensure};
 use crate::region::{Geometry, Region};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len, times};
 
+/// The stored tensors of a block-scaled tensor, and how they are packed.
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
     pub format: Format,
@@ -20,12 +22,12 @@ pub(crate) struct Blocks {
     pub global_scales: Option<(Stored, GlobalScaleForm)>,
 }
 
-/// How a row's codes lie in the element tensor.
+/// How a row's codes are packed in the element tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Packing {
     /// As in a plane: whole blocks of one bit stream.
     Blocks,
-    /// The same, with the first of two four-bit codes in the high half of their byte.
+    /// As `Blocks`, but with the first of two 4-bit codes in the high nibble.
     HighFirst,
     /// As in a plane, but without the padding of a short last block.
     Unpadded,
@@ -36,7 +38,7 @@ pub(crate) enum Packing {
 }
 
 impl Packing {
-    /// The bytes that are stored for whole blocks of the two planes.
+    /// The bytes to store for whole blocks of the element and scale planes.
     pub fn store<'a>(
         self,
         format: Format,
@@ -45,12 +47,12 @@ impl Packing {
     ) -> Result<Cow<'a, [u8]>> {
         Ok(match self {
             Self::Ggml => ggml_blocks::pack(format, elements, scales)?.into(),
-            Self::HighFirst => swap_halves(elements).into(),
+            Self::HighFirst => swap_nibbles(elements).into(),
             Self::Blocks | Self::Unpadded | Self::Bytes => elements.into(),
         })
     }
 
-    /// Rounds new blocks to the nearest that it can store.
+    /// Rounds newly quantized blocks to the nearest that this packing can store.
     pub fn round_to_fit(self, format: Format, elements: &mut [u8], scales: &mut [u8]) {
         if self == Self::Ggml {
             ggml_blocks::round_to_fit(format, elements, scales);
@@ -58,6 +60,7 @@ impl Packing {
     }
 }
 
+/// Where the block scales are stored, and in what order.
 #[derive(Clone, Debug)]
 pub(crate) enum Scales {
     Rows(Stored),
@@ -67,7 +70,8 @@ pub(crate) enum Scales {
     Interleaved,
 }
 
-/// What the number in a global scale tensor means.
+/// How a stored global scale is applied: ModelOpt's `weight_scale_2` multiplies, and
+/// compressed-tensors' `weight_global_scale` divides.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum GlobalScaleForm {
@@ -100,7 +104,7 @@ impl GlobalScaleForm {
         }
     }
 
-    /// The role that stores these global scales exactly.
+    /// The form that stores these global scales exactly.
     pub fn fitting(global_scales: &[TensorFactor]) -> Self {
         let divide = global_scales
             .iter()
@@ -123,7 +127,7 @@ impl Blocks {
         self.global_scales.as_ref().map_or(1, |(stored, _)| stored.part.len())
     }
 
-    /// Establishes that there is one global scale, or one per index of the outermost stored axis.
+    /// Checks that there is one global scale, or one per index of the outermost stored axis.
     pub(crate) fn check_global_scales(&self, shape: &[usize]) -> Result<()> {
         let Some((Stored { part, .. }, _)) = &self.global_scales else { return Ok(()) };
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
@@ -135,7 +139,8 @@ impl Blocks {
         ensure!(
             fits,
             InvalidFile,
-            "factor `{name}` is {dtype} {found:?}, which does not fit shape {shape:?}"
+            "global scale factor `{name}` is {dtype} {found:?}, \
+             which does not fit shape {shape:?}"
         );
         Ok(())
     }
@@ -146,29 +151,30 @@ impl Blocks {
         geometry: Geometry,
         rows: std::ops::Range<usize>,
     ) -> Result<Vec<TensorFactor>> {
-        let Some((stored, role)) = &self.global_scales else { return Ok(vec![TensorFactor::ONE]) };
+        let Some((stored, form)) = &self.global_scales else { return Ok(vec![TensorFactor::ONE]) };
         let rows_each = (geometry.rows() / self.global_scale_count()).max(1);
         let first = (rows.start / rows_each).min(self.global_scale_count() - 1);
         let mut values = vec![0.0_f32; rows.len().div_ceil(rows_each).max(1)];
         read_plain(stored, first, &mut values)?;
-        let global_scales: Vec<_> = values.iter().map(|&value| role.load(value)).collect();
-        let usable = values.iter().all(|&value| role.can_load(value));
+        let global_scales: Vec<_> = values.iter().map(|&value| form.load(value)).collect();
+        let usable = values.iter().all(|&value| form.can_load(value));
         ensure!(
             usable,
             NonFinite,
-            "factor `{}` is NaN or infinite, or divides by zero",
+            "global scale factor `{}` is NaN or infinite, or divides by zero",
             stored.part.name
         );
         Ok(global_scales)
     }
 
-    /// A region, as a matrix. It must not cross a border between global scales.
+    /// Reads a region as a matrix. The region must not cross a boundary between global scales.
     pub fn read(&self, geometry: Geometry, region: &Region) -> Result<MxTensor> {
         let shape = [region.rows.len(), region.columns.len()];
         self.read_as(geometry, region, &shape)
     }
 
-    /// A region, under a shape with as many rows, whose outermost axis is that of the global scales.
+    /// Reads a region as `shape`, which has as many rows, and whose outermost axis indexes the
+    /// global scales.
     pub(crate) fn read_as(
         &self,
         geometry: Geometry,
@@ -184,7 +190,7 @@ impl Blocks {
         MxTensor::with_planes(self.format, shape, elements, scales)?.with_factors(global_scales)
     }
 
-    /// The elements and the scales, as they are stored.
+    /// Reads a region's element and scale planes, with the stored codes unchanged and unchecked.
     pub fn planes(&self, geometry: Geometry, region: &Region) -> Result<(Plane, Plane)> {
         let blocks = region.units(geometry.row_len, self.format.block_len());
         if blocks.is_empty() {
@@ -207,7 +213,7 @@ impl Blocks {
         let bytes = times(blocks, self.format.0.element_bytes());
         let elements = match self.packing {
             Packing::Blocks | Packing::Ggml => self.elements.read(bytes)?,
-            Packing::HighFirst => swap_halves(&self.elements.read(bytes)?).into(),
+            Packing::HighFirst => swap_nibbles(&self.elements.read(bytes)?).into(),
             Packing::Unpadded | Packing::Bytes => self.repack(geometry, region)?.into(),
         };
         Ok((elements, scales))
@@ -267,8 +273,8 @@ impl Blocks {
     }
 }
 
-/// From a plane to [`Packing::HighFirst`], or back.
-fn swap_halves(bytes: &[u8]) -> Vec<u8> {
+/// Swaps each byte's nibbles: from a plane to [`Packing::HighFirst`], or back.
+fn swap_nibbles(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().map(|byte| byte.rotate_left(4)).collect()
 }
 

@@ -1,7 +1,7 @@
-//! Between our planes and ggml's blocks.
-//!
-//! ggml puts the scales first, then each block's bytes, in which byte `j` holds element `j` and
-//! the element half a block after it. An NVFP4 unit has four blocks, and an MXFP4 unit one.
+//! Converting between this crate's planes and GGUF's ggml blocks (MXFP4, NVFP4, and Q8_0 for
+//! MXINT8). A *unit* is ggml's block struct: one MXFP4 block, or four NVFP4 blocks. It has the
+//! scales first, then each block's bytes, in which byte `j` holds element `j` and the element half
+//! a block after it.
 
 use half::f16;
 
@@ -12,7 +12,8 @@ use crate::tensor::Format;
 const TYPES: [(Format, GgmlType); 2] =
     [(Format::MXFP4, GgmlType::MXFP4), (Format::NVFP4, GgmlType::NVFP4)];
 
-/// Q8_0's scale is for whole numbers, and MXINT8's for sixty-fourths.
+/// The bias from an MXINT8 scale code to Q8_0's exponent: Q8_0's codes count in ones, and MXINT8's
+/// in sixty-fourths.
 const Q8_0_BIAS: i32 = 127 + 6;
 /// The smallest scale code of MXINT8 that Q8_0 has an `f16` for.
 const Q8_0_SMALLEST: u8 = (Q8_0_BIAS - 24) as u8;
@@ -21,13 +22,14 @@ pub(crate) fn format_of(dtype: Dtype) -> Option<Format> {
     TYPES.into_iter().find(|&(_, ty)| dtype == Dtype::from(ty)).map(|(format, _)| format)
 }
 
-/// Q8_0 holds MXINT8 but is not read as it, since its scales need not be powers of two.
+/// The ggml type to write for a format. MXINT8 is written as Q8_0, but Q8_0 is not read as MXINT8,
+/// since its scales need not be powers of two.
 pub(crate) fn dtype_of(format: Format) -> Option<Dtype> {
     let mut written = TYPES.into_iter().chain([(Format::MXINT8, GgmlType::Q8_0)]);
-    written.find(|&(own, _)| own == format).map(|(_, ty)| ty.into())
+    written.find(|&(known, _)| known == format).map(|(_, ty)| ty.into())
 }
 
-/// Rounds the blocks of MXINT8 that are too faint for Q8_0 to its smallest scale.
+/// Requantizes MXINT8 blocks whose scale underflows Q8_0's `f16` to its smallest scale.
 pub(crate) fn round_to_fit(format: Format, elements: &mut [u8], scales: &mut [u8]) {
     if format != Format::MXINT8 {
         return;
@@ -42,7 +44,7 @@ pub(crate) fn round_to_fit(format: Format, elements: &mut [u8], scales: &mut [u8
     }
 }
 
-/// ggml's blocks, with exactly the values of the planes.
+/// Packs planes into ggml blocks that have exactly the same values.
 pub(crate) fn pack(format: Format, elements: &[u8], scales: &[u8]) -> Result<Vec<u8>> {
     if format == Format::MXINT8 {
         return pack_q8_0(elements, scales);
@@ -60,7 +62,7 @@ fn pack_q8_0(elements: &[u8], scales: &[u8]) -> Result<Vec<u8>> {
         ensure!(
             fits || codes.iter().all(|&code| code == 0),
             Unsupported,
-            "has a block in steps of 2^{exponent}, which Q8_0's f16 cannot hold"
+            "has a block scale of 2^{exponent}, which Q8_0's f16 cannot hold"
         );
         blocks.extend(f16::from_f32(if fits { 2_f32.powi(exponent) } else { 0.0 }).to_le_bytes());
         blocks.extend_from_slice(codes);
@@ -73,7 +75,7 @@ fn unit(format: Format) -> (usize, usize) {
     (if format == Format::NVFP4 { 4 } else { 1 }, format.0.element_bytes())
 }
 
-/// The element plane and the scale plane.
+/// Splits ggml units into the element plane and the scale plane.
 pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let (blocks, block_bytes) = unit(format);
     let mut elements = Vec::with_capacity(units.len());
@@ -90,7 +92,7 @@ pub(crate) fn split(format: Format, units: &[u8]) -> (Vec<u8>, Vec<u8>) {
     (elements, scales)
 }
 
-/// ggml's E4M3 scale is unsigned, and its NaN code reads as zero.
+/// NVFP4 scales as ggml reads them: its E4M3 is unsigned, and the NaN code reads as zero.
 pub(crate) fn nvfp4_scales_as_read(scales: &[u8]) -> Vec<u8> {
     scales.iter().map(|&scale| if scale == 0x7F { 0 } else { scale }).collect()
 }

@@ -1,4 +1,5 @@
-//! A tensor plus the product of a LoRA's two factors, a region at a time.
+//! Merging a LoRA on read: a region of the base weight plus `scale * B @ A`, so that the merged
+//! tensor is never held whole. The `adapter` module decides which tensors get an update.
 
 use std::ops::Range;
 
@@ -11,28 +12,29 @@ use crate::error::{Result, error};
 use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
 
-/// A matrix, or a stack of them, with its update.
+/// A base matrix, or a stack of them, with its LoRA update.
 #[derive(Clone, Debug)]
 pub(crate) struct Merged {
     pub base: TensorInfo,
-    /// `[matrices * rank, inputs]`.
+    /// LoRA's A matrix, `[matrices * rank, inputs]`.
     pub down: Stored,
-    /// `[outputs, rank * matrices]`.
+    /// LoRA's B matrix, `[outputs, rank * matrices]`.
     pub up: Stored,
     pub portion: Portion,
 }
 
-/// What the base takes of the product of the factors.
+/// How `B @ A` applies to the base: its rank, scale, orientation and offset.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portion {
     pub rank: usize,
     pub scale: f32,
-    /// One of the base's last two.
+    /// The base's input axis, which is one of its last two.
     pub input_axis: usize,
     pub start: Start,
 }
 
-/// Where the base lies in the stack that the factors are for, of which it may be only a part.
+/// The base's offset within the stack that the LoRA was trained for, of which it may be only a
+/// part.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Start {
     pub matrix: usize,
@@ -44,14 +46,14 @@ impl Merged {
         self.base.read(geometry, region, values)?;
         let shape = self.base.shape();
         let axis =
-            (shape.len() - 2..shape.len()).rfind(|&own| Geometry::new(shape, own) == geometry);
+            (shape.len() - 2..shape.len()).rfind(|&axis| Geometry::new(shape, axis) == geometry);
         let axis = axis.ok_or_else(|| {
-            error!(Unsupported, "has an adapter's update, and is needed in another shape")
+            error!(Unsupported, "cannot be reshaped while a LoRA update is merged into it")
         })?;
         let matrix_rows = geometry.rows() / shape[..shape.len() - 2].iter().product::<usize>();
 
         let size = (region.rows.len(), region.columns.len());
-        let mut values = ArrayViewMut2::from_shape(size, values).expect("sized for the window");
+        let mut values = ArrayViewMut2::from_shape(size, values).expect("sized for the region");
         for matrix in region.rows.start / matrix_rows..region.rows.end.div_ceil(matrix_rows) {
             let first = matrix * matrix_rows;
             let shared = region.rows.start.max(first)..region.rows.end.min(first + matrix_rows);
@@ -66,19 +68,19 @@ impl Merged {
                 false => [self.read_down(matrix, rows)?, self.read_up(matrix, columns)?]
                     .map(Array2::reversed_axes),
             };
-            let own = shared.start - region.rows.start..shared.end - region.rows.start;
-            let own = values.slice_mut(s![own, ..]);
-            Backend::current().add_product(left.view(), right.view(), self.portion.scale, own);
+            let region_rows = shared.start - region.rows.start..shared.end - region.rows.start;
+            let target = values.slice_mut(s![region_rows, ..]);
+            Backend::current().add_product(left.view(), right.view(), self.portion.scale, target);
         }
         Ok(())
     }
 
-    /// Those that the factors are for.
+    /// The number of stacked matrices that the LoRA covers.
     fn matrices(&self) -> usize {
         self.down.part.shape[0] / self.portion.rank
     }
 
-    /// `[rank, inputs]`.
+    /// Reads one matrix's A for a range of inputs, as `[rank, inputs]`.
     fn read_down(&self, matrix: usize, inputs: Range<usize>) -> Result<Array2<f32>> {
         let mut down = Array2::zeros((self.portion.rank, inputs.len()));
         for (index, mut row) in (matrix * self.portion.rank..).zip(down.rows_mut()) {
@@ -88,7 +90,7 @@ impl Merged {
         Ok(down)
     }
 
-    /// `[outputs, rank]`.
+    /// Reads one matrix's B for a range of outputs, as `[outputs, rank]`.
     fn read_up(&self, matrix: usize, outputs: Range<usize>) -> Result<Array2<f32>> {
         let width = self.up.part.shape[1];
         let mut all = Array2::zeros((outputs.len(), width));

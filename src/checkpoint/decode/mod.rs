@@ -1,4 +1,5 @@
-//! Decoding a logical tensor from its stored parts, whatever layout named them.
+//! Decoding a logical tensor's values from its stored codes and scales. `layout` groups those
+//! parts, and `read` calls this module, which knows nothing of any vendor's tensor names.
 
 pub(crate) mod blocks;
 pub(crate) mod ggml_blocks;

@@ -1,4 +1,5 @@
-//! The other schemes that MX checkpoints carry beside MX. They decode to `f32`.
+//! Dequantizing, to `f32`, the schemes other than MX and NVFP4 that can be read: scaled FP8, MLX's
+//! affine quantization, GGUF weights with a `.scale` tensor, and ggml's Q8_0.
 
 use half::f16;
 
@@ -12,7 +13,7 @@ use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
 use crate::tensor::times;
 
-/// The side of a tile that spans its matrix.
+/// The height or width of a tile that spans the whole matrix.
 pub(crate) const WHOLE: usize = usize::MAX;
 
 /// FP8 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
@@ -20,7 +21,7 @@ pub(crate) const WHOLE: usize = usize::MAX;
 pub(crate) struct Tiles {
     pub elements: Stored,
     pub scales: Stored,
-    /// Rows and columns.
+    /// The rows and columns of one tile.
     pub tile: (usize, usize),
 }
 
@@ -60,7 +61,7 @@ impl Tiles {
     }
 
     fn read_scales(&self, first: usize, scales: &mut [f32]) -> Result<()> {
-        // A single scale may serve a whole stack.
+        // A single scale may serve a whole stack of experts.
         read_plain(&self.scales, first % self.scales.part.len(), scales)?;
         if self.scales.part.dtype == Scalar::U8 {
             scales.iter_mut().for_each(|code| *code = E8M0::TYPE.value(*code as u32) as f32);
@@ -69,7 +70,7 @@ impl Tiles {
     }
 }
 
-/// MLX's unsigned codes, with a scale and a bias per group.
+/// MLX's affine quantization: unsigned codes, with a scale and a bias per group.
 #[derive(Clone, Debug)]
 pub(crate) struct Affine {
     pub codes: Stored,
@@ -97,7 +98,7 @@ impl Affine {
     }
 }
 
-/// A matrix under one more scale, or a stack of them under one each.
+/// A matrix times one extra scale, or a stack of matrices with one each: GGUF's `.scale` tensor.
 #[derive(Clone, Debug)]
 pub(crate) struct Scaled {
     pub base: TensorInfo,
@@ -122,7 +123,7 @@ impl Scaled {
     }
 }
 
-/// ggml's Q8_0: an `f16` scale, then 32 signed bytes.
+/// Dequantizes ggml's Q8_0, whose blocks are an `f16` scale and then 32 signed bytes.
 pub(crate) fn decode_q8_0(
     stored: &Stored,
     row_len: usize,

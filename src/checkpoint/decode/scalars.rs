@@ -1,4 +1,5 @@
-//! Reading values that are stored as they are, of any scalar type, as any float.
+//! Reading unscaled stored values of any safetensors dtype (floats, FP8, FP6, FP4, integers) as any
+//! float type, with overflow checks. Used for dense tensors and for float scales.
 
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
@@ -10,7 +11,7 @@ use crate::element::{Float, FloatSlice, FloatSliceMut, widen_to_f32};
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
 
-/// The safetensors type of `T`.
+/// The safetensors dtype of `T`.
 pub(crate) fn scalar_of<T: Float>() -> Scalar {
     match T::erase(&[]) {
         FloatSlice::F64(_) => Scalar::F64,
@@ -20,7 +21,7 @@ pub(crate) fn scalar_of<T: Float>() -> Scalar {
     }
 }
 
-/// Evaluates an expression with `$float` as the type for a wide float [`Dtype`]; `f32` for others.
+/// Evaluates `$body` with `$float` as the Rust type of a BF16, F16 or F64 [`Dtype`], or else `f32`.
 macro_rules! with_float {
     ($dtype:expr, $float:ident => $body:expr) => {
         match $crate::container::Dtype::from($dtype) {
@@ -51,7 +52,7 @@ pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [
     if dtype == scalar_of::<T>() {
         return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));
     } else if dtype.is_wide_float() {
-        return with_float!(dtype, Own => cast_floats(&read_as::<Own>(stored, first, values.len())?, values));
+        return with_float!(dtype, Source => cast_floats(&read_as::<Source>(stored, first, values.len())?, values));
     } else if let Some(fp8) = dtype.number_type().filter(|_| dtype.is_fp8()) {
         let codes = stored.read(first..first + values.len())?;
         Backend::current().decode(fp8, &codes, T::erase_mut(values));
@@ -93,7 +94,7 @@ fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> 
     Ok(codes[skipped..].iter().map(|&code| ty.value(code.into())).collect())
 }
 
-/// Rounds each value once. A finite value beyond `T`'s range is an error.
+/// Casts floats, rounding each value once. A finite value beyond `T`'s range is an error.
 pub(crate) fn cast_floats<F: Float, T: Float>(from: &[F], to: &mut [T]) -> Result<()> {
     match (F::erase(from), T::erase_mut(to)) {
         (_, FloatSliceMut::F32(to)) => widen_to_f32(from, to),

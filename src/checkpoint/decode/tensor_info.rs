@@ -1,4 +1,5 @@
-//! A logical tensor, and the stored tensors that make it up.
+//! [`TensorInfo`]: a logical tensor's name and shape, and the stored tensors (codes, scales, global
+//! scales) that make it up. Layouts build these from the file headers; `values` decodes them.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use crate::tensor::{Format, Shape};
 
 /// What the headers say about one tensor of a [`Checkpoint`](crate::Checkpoint).
 ///
-/// It has the name and shape that it would have in the dense form of that checkpoint, however
-/// many stored tensors hold its elements, scales and global scales.
+/// The name and shape are the ones that the tensor would have in the dense form of that checkpoint,
+/// however many stored tensors hold its elements, scales and global scales.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     pub(crate) name: Arc<str>,
@@ -25,9 +26,10 @@ pub struct TensorInfo {
     pub(crate) storage: Storage,
 }
 
+/// How a logical tensor is stored, which decides how it is decoded.
 #[derive(Clone, Debug)]
 pub(crate) enum Storage {
-    /// Values as they are, of any scalar type.
+    /// Unscaled values of any scalar dtype.
     Plain(Stored),
     Blocks(Box<Blocks>),
     Tiles(Box<Tiles>),
@@ -38,7 +40,7 @@ pub(crate) enum Storage {
     Merged(Box<Merged>),
 }
 
-/// Quantized by a scheme that is listed but not decoded.
+/// A tensor in a quantization scheme that is listed but not decoded, such as GPTQ's.
 #[derive(Clone, Debug)]
 pub(crate) struct Foreign {
     pub scheme: String,
@@ -65,7 +67,7 @@ impl TensorInfo {
         Self::whole(stored, Storage::Plain)
     }
 
-    /// The name.
+    /// The tensor name.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -85,13 +87,12 @@ impl TensorInfo {
         self.blocks().map(|blocks| Axis(blocks.axis))
     }
 
-    /// The type of its values as safetensors names it, such as `BF16` or `I64`, unless it is
-    /// quantized.
+    /// The safetensors dtype, such as `BF16` or `I64`, unless the tensor is quantized.
     pub fn stored_type(&self) -> Option<String> {
         self.dtype().map(|dtype| dtype.to_string())
     }
 
-    /// How it is stored, for people: a format, a type such as `bf16`, or another scheme's name.
+    /// A label for display: a format, a dtype such as `bf16`, or another scheme's name.
     pub fn encoding(&self) -> String {
         match &self.storage {
             Storage::Plain(stored) | Storage::Q8_0(stored) => {
@@ -106,7 +107,7 @@ impl TensorInfo {
         }
     }
 
-    /// The bytes that it takes in the files, with its scales and global scales.
+    /// The tensor's size in the files, in bytes, including its scales and global scales.
     pub fn stored_bytes(&self) -> u64 {
         self.parts().iter().map(|stored| stored.part.bytes()).sum()
     }
@@ -127,8 +128,8 @@ impl TensorInfo {
         }
     }
 
-    /// Makes it one that is listed, and never decoded.
-    pub(crate) fn set_aside(&mut self, scheme: &str) {
+    /// Turns the tensor into a [`Foreign`] one, which is listed but never decoded.
+    pub(crate) fn mark_undecodable(&mut self, scheme: &str) {
         let mut others: Vec<_> = self.parts().into_iter().cloned().collect();
         let codes = others.remove(0);
         self.shape = codes.part.shape.clone();
@@ -145,7 +146,7 @@ impl TensorInfo {
         Outline { name: &self.name, shape: &self.shape, values }
     }
 
-    /// The file that holds its elements.
+    /// The file that holds the tensor's elements.
     pub(crate) fn path(&self) -> &Path {
         &self.parts()[0].file.path
     }
@@ -166,7 +167,7 @@ impl TensorInfo {
         matches!(self.storage, Storage::Merged(_))
     }
 
-    /// As it is stored, without any adapter's update.
+    /// The base tensor, without any LoRA update.
     pub(crate) fn unmerged(&self) -> &Self {
         if let Storage::Merged(merged) = &self.storage { merged.base.unmerged() } else { self }
     }
@@ -175,23 +176,23 @@ impl TensorInfo {
         if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
     }
 
-    /// The stored tensor, if one holds all of it.
+    /// The stored tensor, if the logical tensor has only one.
     pub(crate) fn stored_alone(&self) -> Option<&Stored> {
         if let [only] = self.parts()[..] { Some(only) } else { None }
     }
 
-    /// The type, if it is one of ggml's own quantized ones, which only GGUF can hold as it is.
+    /// The dtype, if it is one of ggml's own quantized types, which only GGUF can hold unchanged.
     pub(crate) fn ggml_dtype(&self) -> Option<Dtype> {
         let dtype = self.stored_alone()?.part.dtype;
         (matches!(dtype, Dtype::Ggml(_)) && self.format().is_none()).then_some(dtype)
     }
 
-    /// The type, if the values are stored as they are.
+    /// The dtype, if the tensor is stored as plain values.
     pub(crate) fn dtype(&self) -> Option<Dtype> {
         self.plain().map(|Stored { part: Part { dtype, .. }, .. }| *dtype)
     }
 
-    /// The axis that it is stored along.
+    /// The axis that stored rows run along: the block axis, or else the last.
     pub(crate) fn row_axis(&self) -> usize {
         self.unmerged().blocks().map_or(self.shape.len().saturating_sub(1), |blocks| blocks.axis)
     }
@@ -200,8 +201,8 @@ impl TensorInfo {
         Geometry::new(&self.shape, self.row_axis())
     }
 
-    /// The regions that it can be read in, with rows along `axis`. Only a plain tensor has a
-    /// choice of axis.
+    /// The regions to read the tensor in, with rows along `axis`. Only a plain tensor has a choice
+    /// of axis.
     pub(crate) fn regions(&self, axis: usize) -> impl Iterator<Item = Region> + Send + use<> {
         Geometry::new(&self.shape, axis).regions(self.global_scale_count())
     }
@@ -216,7 +217,7 @@ impl TensorInfo {
     }
 }
 
-/// Looks a name up among tensors that are in order of their names.
+/// Finds a name among tensors that are sorted by name.
 pub(crate) fn position(tensors: &[TensorInfo], name: &str) -> Option<usize> {
     tensors.binary_search_by(|info| info.name().cmp(name)).ok()
 }

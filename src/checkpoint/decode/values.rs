@@ -1,4 +1,5 @@
-//! The values of any tensor, a region at a time.
+//! Reading any logical tensor as floats, a region at a time: dispatches on its [`Storage`] to the
+//! right dequantizer, and rejects NaN and overflow in quantized tensors.
 
 use std::ops::Range;
 
@@ -17,7 +18,7 @@ use crate::region::{Geometry, Region, coordinates};
 impl TensorInfo {
     /// Fills `values` with the rows of one of [`Self::regions`].
     ///
-    /// Plain tensors may hold NaN and infinity. From a quantized one, they are an error.
+    /// Plain tensors may hold NaN and infinity. In a quantized tensor they are an error.
     pub(crate) fn read<T: Float>(
         &self,
         geometry: Geometry,
@@ -51,7 +52,8 @@ impl TensorInfo {
         let scheme = &foreign.scheme;
         self.blame(Err(error!(
             Unsupported,
-            "is quantized as {scheme}, which microscale does not decode; start from the original model"
+            "is quantized as {scheme}, which microscale does not decode; \
+             start from the original model"
         )))
     }
 
@@ -61,9 +63,9 @@ impl TensorInfo {
         region: &Region,
         values: &mut [T],
     ) -> Result<()> {
-        let has_any_rows = matches!(self.storage, Storage::Plain(_) | Storage::Merged(_));
-        if !has_any_rows && geometry != self.geometry() {
-            return self.decode_across(geometry, region, values);
+        let reads_any_axis = matches!(self.storage, Storage::Plain(_) | Storage::Merged(_));
+        if !reads_any_axis && geometry != self.geometry() {
+            return self.decode_transposed(geometry, region, values);
         }
         let mut through_f32 = |decode: &dyn Fn(&mut [f32]) -> Result<()>| {
             let mut singles = vec![0.0; values.len()];
@@ -87,35 +89,35 @@ impl TensorInfo {
             Storage::Blocks(blocks) => {
                 let shape = (region.rows.len(), region.columns.len());
                 let mut view =
-                    ArrayViewMut2::from_shape(shape, values).expect("sized for the window");
+                    ArrayViewMut2::from_shape(shape, values).expect("sized for the region");
                 blocks.read(geometry, region)?.dequantize_into(&mut view)
             }
             Storage::Plain(stored) => read_region(stored, geometry, region, values),
         }
     }
 
-    /// For a quantized tensor whose stored rows are the columns of the region.
-    fn decode_across<T: Float>(
+    /// Decodes a quantized tensor whose stored rows are the columns of the region.
+    fn decode_transposed<T: Float>(
         &self,
         geometry: Geometry,
         region: &Region,
         values: &mut [T],
     ) -> Result<()> {
-        let own = self.geometry();
+        let stored = self.geometry();
         ensure!(
-            own.inner == 1 && own.row_len == geometry.inner,
+            stored.inner == 1 && stored.row_len == geometry.inner,
             Unsupported,
             "is quantized along another axis than it is needed along; dequantize it first"
         );
         let matrix = region.rows.start / geometry.inner;
         let first = region.rows.start % geometry.inner;
         let skipped = first % MAX_BLOCK_LEN;
-        let end = (first + region.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(own.row_len);
+        let end = (first + region.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(stored.row_len);
         let mut decoded = vec![T::default(); end - (first - skipped)];
         let mut runs = Vec::with_capacity(values.len());
         for row in region.columns.clone().map(|column| matrix * geometry.row_len + column) {
             self.decode(
-                own,
+                stored,
                 &Region { rows: row..row + 1, columns: first - skipped..end },
                 &mut decoded,
             )?;
@@ -125,13 +127,13 @@ impl TensorInfo {
         Ok(())
     }
 
-    /// The values where they lie, if they are mapped and need no decoding.
+    /// A zero-copy view of the values, if they are memory-mapped and need no decoding.
     pub(crate) fn mapped_view<T: Float>(&self) -> Option<ArrayViewD<'_, T>> {
         let stored = self.plain().filter(|stored| stored.part.dtype == scalar_of::<T>())?;
         ArrayViewD::from_shape(&*self.shape, bytemuck::try_cast_slice(stored.mapped()?).ok()?).ok()
     }
 
-    /// The values of a range of rows, which are all of an array of `shape`.
+    /// Decodes a range of rows, which together make up an array of `shape`.
     pub(crate) fn read_array<T: Float>(
         &self,
         rows: Range<usize>,
@@ -167,7 +169,7 @@ impl TensorInfo {
     }
 }
 
-/// Plain values, with rows along any axis.
+/// Reads a region of a plain tensor, with rows along any axis.
 fn read_region<T: Float>(
     stored: &Stored,
     geometry: Geometry,

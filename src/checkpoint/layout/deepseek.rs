@@ -1,4 +1,5 @@
-//! DeepSeek's FP8 tiles with FP4 experts, and MiniMax's MXFP8, which grew out of them.
+//! Reading DeepSeek checkpoints (`quant_method: fp8`: block-wise FP8, optionally with MXFP4
+//! experts) and MiniMax's MXFP8 variant of that layout (`quant_method: mxfp8`).
 
 use super::compressed_tensors::CompressedTensors;
 use super::description::{Description, Evidence};
@@ -10,7 +11,7 @@ use crate::error::{Result, ensure};
 use crate::family::pair_of_sizes;
 use crate::tensor::Format;
 
-/// The scales multiply, whatever their name.
+/// Tensor names of the scales. They multiply, despite the `_inv`.
 const SCALES: [&str; 2] = ["weight_scale_inv", "scale"];
 
 fn schema(format: Format, elements: Scalar, scales: &'static str) -> StorageSchema {
@@ -43,7 +44,7 @@ impl Description for DeepSeek {
         ensure!(
             experts.iter().any(|&dtype| dtype == "fp4") || !pool.has_any(&schemas),
             InvalidFile,
-            "has I8 weights under block scales, but its config has no `\"expert_dtype\": \"fp4\"`"
+            "has I8 weights with block scales, but its config has no `\"expert_dtype\": \"fp4\"`"
         );
         pool.gather(&schemas, |_| Vec::new())?;
         let Some(tile) = pair_of_sizes(&config.quantization()["weight_block_size"]) else {
@@ -54,7 +55,7 @@ impl Description for DeepSeek {
             ensure!(
                 !is_tiled,
                 InvalidFile,
-                "has FP8 tiles, but its config has no `weight_block_size`"
+                "has block-wise FP8 weights, but its config has no `weight_block_size`"
             );
             return Ok(());
         };
@@ -64,7 +65,7 @@ impl Description for DeepSeek {
         fp8::gather_tiles(pool, ["", "_scale_inv"], tile)?;
         fp8::gather_tiles(pool, ["weight", "scale"], tile)?;
         fp8::gather_plain(pool)?;
-        // A weight without its scales must not pass for FP8 numbers.
+        // A weight whose scales are missing must not be read as unscaled FP8.
         pool.refuse_orphans(&MiniMax.schemas()[..1])
     }
 }
@@ -84,9 +85,9 @@ impl Description for MiniMax {
         true
     }
 
-    /// Later models keep their experts as compressed-tensors does.
+    /// Includes compressed-tensors' schemas, which later MiniMax models use for their experts.
     fn schemas(&self) -> Vec<StorageSchema> {
-        let own = schema(Format::MXFP8_E4M3, Scalar::F8_E4M3, SCALES[0]);
-        [own].into_iter().chain(CompressedTensors.schemas()).collect()
+        let mxfp8 = schema(Format::MXFP8_E4M3, Scalar::F8_E4M3, SCALES[0]);
+        [mxfp8].into_iter().chain(CompressedTensors.schemas()).collect()
     }
 }

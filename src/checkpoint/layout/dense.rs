@@ -1,9 +1,10 @@
-//! Checkpoints in which nothing is quantized.
+//! The dense layout: checkpoints in which nothing is quantized. Detection falls back to it, and
+//! dequantizing writes it.
 
 use super::description::{Description, Evidence};
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::writable::{Container, IsPacked, Writable};
+use super::writable::{Container, IsQuantized, Writable};
 use crate::error::Result;
 use crate::family::{ExpertBlock, Family, View, reform};
 
@@ -36,8 +37,8 @@ impl Writable for Dense {
         true
     }
 
-    /// Experts that were split for an engine go back to the form that the model's class has.
-    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    /// Restores MoE experts that were split for an engine to the form of the model's class.
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
         let Some(config) = &model.config else { return Ok(views) };
         let published = model.published_form();
         let is_split =

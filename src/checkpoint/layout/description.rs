@@ -1,4 +1,5 @@
-//! What a layout says about itself, so that it can be detected and read.
+//! The [`Description`] trait, which every layout implements so that it can be detected and read
+//! when a checkpoint is opened. [`Writable`] adds what writing needs.
 
 use std::panic::RefUnwindSafe;
 
@@ -14,7 +15,7 @@ use crate::error::Result;
 use crate::family::Config;
 use crate::tensor::Format;
 
-/// What a checkpoint offers beside its tensors.
+/// The configs and header metadata from which a checkpoint's layout is detected.
 pub(crate) struct Evidence<'a> {
     pub config: &'a Config,
     pub modelopt: Option<&'a Config>,
@@ -23,59 +24,62 @@ pub(crate) struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
+    /// Whether the checkpoint has a quantization config.
     pub fn is_declared(&self) -> bool {
         self.quantizations().next().is_some()
     }
 
-    /// The settings of the quantization, from each file that has any.
+    /// The quantization config of each config file that has one.
     pub fn quantizations(&self) -> impl Iterator<Item = &Value> {
         let configs = [self.config].into_iter().chain(self.modelopt);
         configs.map(Config::quantization).filter(|settings| !settings.is_null())
     }
 }
 
+/// How to detect one layout and group its stored tensors.
 pub(crate) trait Description: Sync + RefUnwindSafe {
     fn name(&self) -> &'static str;
 
     /// Whether a checkpoint is in this layout, given that no earlier layout claimed it.
     fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool;
 
-    /// The ways in which it stores a block-scaled tensor.
+    /// The layout's schemas: its tensor names and dtypes for each format.
     fn schemas(&self) -> Vec<StorageSchema> {
         Vec::new()
     }
 
-    /// The first of them that is for a format.
+    /// The first of the layout's schemas for a format.
     fn schema_of(&self, format: Format) -> Option<StorageSchema> {
         self.schemas().into_iter().find(|schema| schema.format == format)
     }
 
-    /// The formats that the config allows for a tensor; none if it is silent.
+    /// The formats that the config allows for a tensor; empty if it does not say.
     fn declared(&self, _evidence: &Evidence<'_>, _name: &str) -> Vec<Format> {
         Vec::new()
     }
 
-    /// Whether the config describes a tensor in blocks as it is stored, beyond what reading needs.
+    /// Whether the config matches a quantized tensor, in details that reading does not need.
     fn agrees_with(&self, _evidence: &Evidence<'_>, _tensor: &TensorInfo) -> bool {
         true
     }
 
-    /// Groups the stored tensors that it understands.
+    /// Groups the stored codes and scales that the layout recognizes into logical tensors.
     fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
         pool.gather(&self.schemas(), |name| self.declared(evidence, name))
     }
 
-    /// Whether its files may hold plain FP8 layers, whose float scales multiply.
+    /// Whether the layout may also hold plain FP8 layers, whose float scales multiply.
     fn mixes_in_fp8(&self) -> bool {
         false
     }
 
-    /// What it declares of activations; `None` if no tensor is to be taken for their scale.
+    /// The declared activation quantization; `None` if no tensor is to be read as an activation
+    /// scale.
     fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
         Some(ActivationScales::declared(evidence))
     }
 
-    /// Whether a key in the header describes the layout, and so must not outlive it.
+    /// Whether a metadata key describes the layout, and so must not be copied to another layout.
     fn owns_metadata(&self, _key: &str, _text: &str) -> bool {
         false
     }

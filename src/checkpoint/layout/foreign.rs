@@ -1,14 +1,16 @@
-//! Weights quantized by schemes that are listed, and never decoded or taken for numbers.
+//! Weights in quantization schemes that this crate does not decode, such as GPTQ, AWQ or
+//! bitsandbytes. Their codes are grouped with their scales and zero points, so that they can be
+//! listed and are never misread as plain values.
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
 use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};
 use crate::container::{Dtype, Part, Scalar};
 
-/// The names that codes go by, within their module.
+/// The tensor names that quantized codes have within a module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
 
-/// A `quant_method` such as GPTQ, AWQ or bitsandbytes.
+/// The fallback layout for any other `quant_method`, such as GPTQ, AWQ or bitsandbytes.
 pub(super) struct Other;
 
 impl Description for Other {
@@ -21,13 +23,13 @@ impl Description for Other {
     }
 }
 
-/// Sets aside every module whose weight is codes, with other tensors to decode them by.
+/// Marks as undecodable every module whose weight is codes with companion tensors, such as scales.
 pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
     for module in CODES.into_iter().flat_map(|codes| modules_with(pool, codes)).collect::<Vec<_>>()
     {
-        set_aside(pool, &module, method);
+        mark_undecodable(pool, &module, method);
     }
-    // Stacked experts are no module's weight, and have their scales under their own name.
+    // Stacked MoE experts are not named `weight`; their scales add a suffix to their own name.
     let codes = pool.parts().filter(|part| !part.dtype.is_wide_float() && part.shape.len() >= 2);
     for name in codes.map(|part| part.name.clone()).collect::<Vec<_>>() {
         let suffixes = pool.starting_with(&name).map(|other| &other[name.len()..]);
@@ -39,10 +41,10 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
     }
 }
 
-/// Sets aside what is left that may be codes. An unknown scheme may give them any name.
+/// Marks as undecodable any remaining tensor that may be codes: an unknown scheme may use any name.
 pub(super) fn gather_unnamed(pool: &mut Pool, method: &str) {
     let may_be_codes = |part: &&Part| {
-        // Tables of positions and attention masks start with an axis of one.
+        // Position tables and attention masks have a leading axis of length 1.
         let has_rows = part.shape.len() >= 2 && part.shape[0] > 1;
         let is_table = matches!(part.dtype, Dtype::Scalar(Scalar::BOOL | Scalar::I64));
         has_rows && !is_table && !part.dtype.is_wide_float()
@@ -59,7 +61,7 @@ fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
     stems
 }
 
-pub(super) fn set_aside(pool: &mut Pool, module: &str, method: &str) {
+pub(super) fn mark_undecodable(pool: &mut Pool, module: &str, method: &str) {
     let is_codes =
         |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
     let Some(leaf) = CODES.into_iter().find(is_codes) else { return };
@@ -75,7 +77,7 @@ pub(super) fn set_aside(pool: &mut Pool, module: &str, method: &str) {
     }
 }
 
-/// Groups codes with the tensors that decode them. All names are after `stem`.
+/// Groups codes with the tensors that decode them. `codes` and `others` are suffixes of `stem`.
 fn group(pool: &mut Pool, stem: &str, codes: &str, others: &[String], method: &str) {
     let name = if codes.is_empty() { stem.to_owned() } else { format!("{stem}weight") };
     if let Some(codes) = pool.take(stem, codes) {

@@ -1,4 +1,5 @@
-//! FP8 weights under float scales: one for each tile, each row or the whole matrix.
+//! Grouping FP8 weights with their float scales: per tensor, per channel, or per 2-D tile
+//! (DeepSeek's block-wise FP8). Used by every layout that may hold such layers.
 
 use super::pool::Pool;
 use crate::checkpoint::decode::other_schemes::{Tiles, WHOLE};
@@ -6,14 +7,14 @@ use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Part, Scalar};
 use crate::error::{Locate, Result, error};
 
-/// Groups the weights that have a scale for a whole row, column or matrix, which shapes tell.
+/// Groups the weights with per-tensor or per-channel scales, which shapes alone identify.
 pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
     for suffix in ["_scale", "_scale_inv"] {
         for name in pool.stems(suffix) {
             let has_more =
                 ["_scale_2", "_zero_point"].iter().any(|end| pool.get(&name, end).is_some());
             let parts = pool.get(&name, "").zip(pool.get(&name, suffix)).filter(|_| !has_more);
-            if let Some(tile) = parts.and_then(|(own, scales)| plain_tile(&own.part, &scales.part))
+            if let Some(tile) = parts.and_then(|(codes, scales)| plain_tile(&codes.part, &scales.part))
             {
                 group(pool, &name, ["", suffix], tile)?;
             }
@@ -22,6 +23,7 @@ pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
     Ok(())
 }
 
+/// The rows and columns that share a scale, if the scales are per tensor or per channel.
 pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
     let [outer @ .., rows, columns] = &elements.shape[..] else { return None };
     if !elements.dtype.is_fp8() || !scales.dtype.is_wide_float() {
@@ -33,7 +35,7 @@ pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize
         [] | [1] | [1, 1] => Some((WHOLE, WHOLE)),
         [len, 1] if len == rows => Some((1, WHOLE)),
         [1, len] if len == columns => Some((WHOLE, 1)),
-        // Other stacks may have their outputs last.
+        // A stack of experts that is not named `weight` may have its output axis last.
         [len] if len == rows && (outer.is_empty() || elements.name.ends_with("weight")) => {
             Some((1, WHOLE))
         }
@@ -41,7 +43,7 @@ pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize
     }
 }
 
-/// Groups the weights that have one scale per tile. The size of a tile cannot be told from shapes.
+/// Groups the weights that have one scale per tile. Shapes do not determine the tile size.
 pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usize)) -> Result<()> {
     let (height, width) = tile;
     for stem in pool.stems(names[1]) {
@@ -62,7 +64,8 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
             let found = &found.shape;
             let misfit = error!(
                 InvalidFile,
-                "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, not {found:?}"
+                "shape {shape:?} in tiles of {tile:?} needs scales of shape {needed:?}, \
+                 not {found:?}"
             );
             return Err(misfit).in_tensor(name).in_file(&scales.file.path);
         }

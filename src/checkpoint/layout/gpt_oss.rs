@@ -1,4 +1,6 @@
-//! gpt-oss, whose stacked experts are MXFP4, under Hugging Face's names and under OpenAI's.
+//! The gpt-oss layouts, in which only the stacked MoE experts are quantized, to MXFP4: Hugging
+//! Face's tensor names (`_blocks`, `_scales`; read and written) and OpenAI's original ones (read
+//! only).
 
 use std::collections::BTreeSet;
 
@@ -9,7 +11,7 @@ use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{Arrangement, PartSchema, StorageSchema};
-use super::writable::{IsPacked, Labels, Writable};
+use super::writable::{IsQuantized, Labels, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
 use crate::family::{Config, Family, Form, Reason, Role, View, mlx, openai, reform};
@@ -69,7 +71,7 @@ impl Writable for GptOss {
         ensure!(
             self.is_usual_for(config),
             Unsupported,
-            "it is for gpt-oss, not for model type `{found}`"
+            "the layout is only for gpt-oss, not for model type `{found}`"
         );
         Ok(())
     }
@@ -81,7 +83,7 @@ impl Writable for GptOss {
         }
     }
 
-    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
         reform(model.config()?, views, |_, _| Some(Form::INTERLEAVED))
     }
 

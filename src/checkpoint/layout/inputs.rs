@@ -1,4 +1,6 @@
-//! What a config tells engines to round the inputs of quantized layers to.
+//! Parsing the activation quantization that a config declares for the inputs of quantized layers
+//! (compressed-tensors, Quark, ModelOpt, DeepSeek, torchao, auto-round), so that evaluation can
+//! simulate it and a conversion can carry it over.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
@@ -9,7 +11,7 @@ use super::modules::Modules;
 use crate::block::ScaleRule;
 use crate::tensor::Format;
 
-/// What all declarations of a config come to.
+/// A summary of all of a config's activation declarations.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum InputSummary {
     Dense,
@@ -18,21 +20,22 @@ pub(crate) enum InputSummary {
     Other,
 }
 
+/// The quantization scheme that a config declares for weights or activations.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scheme {
     Dense,
-    /// In a format, or else in that of the weights; by a rule, or else by the usual one.
+    /// Block-scaled. `format` defaults to the weights' format, and `rule` to the usual scale rule.
     Blocks {
         format: Option<Format>,
         rule: Option<ScaleRule>,
     },
-    /// E4M3, under one scale for each span.
+    /// FP8 E4M3, with one scale per [`Fp8Scope`].
     Fp8(Fp8Scope, Fp8Scale),
-    /// With the words of the config.
+    /// An unsupported scheme, in the config's own words.
     Unknown(String),
 }
 
-/// The inputs that share a scale.
+/// The activations that share an FP8 scale: per tensor, per token, or per group of channels.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fp8Scope {
     All,
@@ -40,37 +43,40 @@ pub(crate) enum Fp8Scope {
     Channels(usize),
 }
 
+/// Where an FP8 activation scale comes from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fp8Scale {
+    /// Static: read from the checkpoint.
     Stored,
-    /// It gives the largest input the largest code.
+    /// Dynamic: maps the activations' amax to the largest code.
     Fitted,
-    /// The same, rounded up.
+    /// Dynamic, and rounded up to a power of two.
     PowerOfTwo,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Declarations(pub Vec<Declaration>);
 
+/// The weight and activation schemes of one config group.
 #[derive(Clone, Debug)]
 pub(crate) struct Declaration {
-    /// The modules that it is for, unless it is for all others.
+    /// The target modules. Empty means every module that no other declaration names.
     targets: Vec<String>,
-    /// Few readers ask, and there may be thousands.
+    /// `targets`, compiled lazily: few callers need it, and there may be thousands.
     compiled: OnceLock<Arc<AssertUnwindSafe<Modules>>>,
-    /// Those that it is for, if it says.
+    /// The scheme of the weights that the declaration applies to, if stated.
     pub weights: Option<Scheme>,
     pub inputs: Scheme,
 }
 
 impl Scheme {
-    /// In the format of the weights, by its usual rule.
+    /// Quantized to the weights' format, with its usual scale rule.
     pub(super) const LIKE_WEIGHTS: Self = Self::Blocks { format: None, rule: None };
 
-    /// A config may name the elements alone.
+    /// Whether the scheme matches `format`. A config may name only the element type.
     pub fn describes(&self, format: Format) -> bool {
         match self {
-            Self::Blocks { format: own, .. } => *own == Some(format),
+            Self::Blocks { format: declared, .. } => *declared == Some(format),
             Self::Unknown(element) => block_format(element, format.block_len()) == Some(format),
             Self::Dense | Self::Fp8(..) => false,
         }
@@ -86,27 +92,27 @@ impl Declaration {
         matches!(self.weights, Some(Scheme::Blocks { format, .. }) if format == Some(wanted))
     }
 
-    /// Whether it is for a module by name.
+    /// Whether `targets` matches a module.
     pub fn names(&self, module: &str) -> bool {
         let compile = || Arc::new(AssertUnwindSafe(Modules::new(&self.targets)));
         self.compiled.get_or_init(compile).contains(module)
     }
 
-    /// Whether it is for all modules that no other names.
+    /// Whether this is the default for modules that no other declaration names.
     pub fn is_general(&self) -> bool {
         self.targets.is_empty()
     }
 }
 
 impl Declarations {
-    /// `None` if the settings of a quantization are silent.
+    /// Parses a quantization config. `None` if it says nothing about activations.
     pub(super) fn new(settings: &Value) -> Option<Self> {
         let mut all = by_groups(settings);
         if all.is_empty() {
             let layers = settings["quantized_layers"].as_object().into_iter().flatten();
-            all.extend(layers.filter_map(|(module, own)| {
+            all.extend(layers.filter_map(|(module, layer)| {
                 let targets = [module.clone(), format!("{module}.*")].into();
-                Some(Declaration::new(targets, None, by_algorithm(own)?))
+                Some(Declaration::new(targets, None, by_algorithm(layer)?))
             }));
         }
         if !all.is_empty() {
@@ -123,12 +129,12 @@ impl Declarations {
         Self(vec![Declaration::new(Vec::new(), None, inputs)])
     }
 
-    /// `None` where the config is silent.
+    /// Summarizes the declarations. `None` if there are none.
     pub fn summary(&self) -> Option<InputSummary> {
-        let of_one = |own: &Declaration| match own.inputs {
+        let of_one = |declaration: &Declaration| match declaration.inputs {
             Scheme::Dense => InputSummary::Dense,
             Scheme::Blocks { format: None, .. } => InputSummary::LikeWeights,
-            Scheme::Blocks { format: Some(format), .. } if own.has_weights_in(format) => {
+            Scheme::Blocks { format: Some(format), .. } if declaration.has_weights_in(format) => {
                 InputSummary::LikeWeights
             }
             _ => InputSummary::Other,
@@ -137,7 +143,8 @@ impl Declarations {
     }
 }
 
-/// compressed-tensors', which ModelOpt writes too, and Quark's.
+/// Parses compressed-tensors' `config_groups`, which ModelOpt writes too, and Quark's layer
+/// configs.
 fn by_groups(settings: &Value) -> Vec<Declaration> {
     let named = |key: &str| settings[key].as_object().into_iter().flatten();
     let target = |text: &str| (text != "Linear").then(|| text.to_owned());
@@ -202,7 +209,7 @@ fn rule(stated: &Value) -> Option<ScaleRule> {
     stated.as_str()?.parse().ok()
 }
 
-/// ModelOpt's.
+/// Parses ModelOpt's `quant_algo`.
 fn by_algorithm(settings: &Value) -> Option<Scheme> {
     Some(match settings["quant_algo"].as_str()? {
         "MIXED_PRECISION" => return None,
@@ -216,7 +223,7 @@ fn by_algorithm(settings: &Value) -> Option<Scheme> {
     })
 }
 
-/// DeepSeek's and MiniMax's.
+/// Parses DeepSeek's and MiniMax's `activation_scheme`.
 fn by_method(settings: &Value) -> Option<Scheme> {
     let tile_len = settings["weight_block_size"][1].as_u64().filter(|&len| len > 0);
     let scope = tile_len.map_or(Fp8Scope::Token, |len| Fp8Scope::Channels(len as usize));
@@ -229,7 +236,7 @@ fn by_method(settings: &Value) -> Option<Scheme> {
     })
 }
 
-/// auto-round's.
+/// Parses auto-round's `act_bits`.
 fn by_activation_bits(settings: &Value) -> Option<Scheme> {
     let bits = settings["act_bits"].as_u64().filter(|&bits| bits < 16)?;
     let is_alike = settings["bits"] == bits && settings["act_group_size"] == settings["group_size"];
@@ -240,7 +247,7 @@ fn by_activation_bits(settings: &Value) -> Option<Scheme> {
     })
 }
 
-/// torchao's.
+/// Parses torchao's `quant_type` class.
 fn by_class(settings: &Value) -> Option<Scheme> {
     let default = &settings["quant_type"]["default"];
     let class = default["_type"].as_str()?;

@@ -1,4 +1,5 @@
-//! A tensor that is to be written, and the stored tensors that it becomes.
+//! A logical tensor to be written ([`Item`]), and the stored tensors (codes, scales, global scales)
+//! that a layout turns it into ([`Placement`]).
 
 use std::sync::Arc;
 
@@ -17,10 +18,11 @@ pub(crate) struct Item {
     pub role: Role,
     pub content: Content,
     pub has_bias: bool,
-    /// The name of its file, if that stands outside the index.
+    /// The name of the tensor's file, if the safetensors index does not list that file.
     pub extra_file: Option<Box<str>>,
 }
 
+/// How an item is encoded: as plain values of a dtype, or as quantized blocks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Content {
     Plain(Dtype),
@@ -43,7 +45,7 @@ impl Content {
         }
     }
 
-    /// Blocks that have these global scales already.
+    /// Blocks whose global scales are already known.
     pub fn under(format: Format, axis: usize, global_scales: &[TensorFactor]) -> Self {
         let global_scale_form = GlobalScaleForm::fitting(global_scales);
         Self::Blocks { format, axis, global_scale_count: global_scales.len(), global_scale_form }
@@ -51,7 +53,7 @@ impl Content {
 }
 
 impl Item {
-    /// Without a bias, and in the model's own files.
+    /// The item for a view, with no bias and no extra file.
     pub fn of(view: &View, content: Content) -> Self {
         let name = view.name.clone();
         let shape = view.shape.clone();
@@ -62,17 +64,17 @@ impl Item {
         if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
     }
 
-    /// Its place as one stored tensor.
+    /// The placement of the item as a single stored tensor.
     pub fn stored_as(&self, dtype: Dtype) -> Placement {
         Part::new(self.name.clone(), dtype, &*self.shape).into()
     }
 
-    /// The blocks of experts among items.
+    /// The MoE expert blocks among `items`.
     pub fn expert_blocks(items: &[Self], published: Form) -> Vec<ExpertBlock> {
         ExpertBlock::all(items.iter().map(|item| (&*item.name, &*item.shape)), published)
     }
 
-    /// The name of its module, if it is that module's weight.
+    /// The module name, if the item is a module's `weight`.
     pub fn module(&self) -> Option<&str> {
         module_of(&self.name)
     }
@@ -85,7 +87,7 @@ pub(crate) struct Placement {
     pub scales: Option<Part>,
     pub scale_order: ScaleOrder,
     pub global_scales: Option<(Part, GlobalScaleForm)>,
-    /// A key and its text, for the header of the file that holds the item.
+    /// A metadata key and value, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
 }
 

@@ -1,4 +1,5 @@
-//! MLX, as mlx-lm writes and loads it.
+//! The MLX layout, as mlx-lm writes and loads it: codes packed into U32 `weight` beside `scales`.
+//! MXFP4, MXFP8 and NVFP4 are read and written; MLX's affine quantization is only read.
 
 use serde_json::{Value, json};
 
@@ -7,7 +8,7 @@ use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{IsPacked, Labels, Writable};
+use super::writable::{IsQuantized, Labels, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::other_schemes::Affine;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
@@ -23,12 +24,12 @@ pub(super) struct Mlx;
 
 /// The settings of the module that holds the tensor `name`: its own, or else the model's.
 fn settings<'a>(all: &'a Value, name: &str) -> &'a Value {
-    let own = &all[short_name(name)];
-    if own.is_object() { own } else { all }
+    let of_module = &all[short_name(name)];
+    if of_module.is_object() { of_module } else { all }
 }
 
 fn settings_of(format: Format) -> Value {
-    let mode = MODES.iter().find(|(own, _)| *own == format).map(|(_, mode)| mode);
+    let mode = MODES.iter().find(|(known, _)| *known == format).map(|(_, mode)| mode);
     json!({"group_size": format.block_len(), "bits": format.element_type().bits(), "mode": mode})
 }
 
@@ -43,19 +44,19 @@ impl Description for Mlx {
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
-        let spell = |(format, _)| StorageSchema {
+        let schema = |(format, _)| StorageSchema {
             elements: PartSchema::new("weight", Scalar::U32),
             scales: PartSchema::new("scales", Scalar::U8),
             global_scale: (format == Format::NVFP4)
                 .then_some(("global_scale", GlobalScaleForm::Amax)),
             ..StorageSchema::usual(format)
         };
-        MODES.map(spell).into()
+        MODES.map(schema).into()
     }
 
     fn declared(&self, evidence: &Evidence<'_>, name: &str) -> Vec<Format> {
         let mode = &settings(evidence.config.quantization(), name)["mode"];
-        MODES.iter().filter(|(_, own)| mode == own).map(|(format, _)| *format).collect()
+        MODES.iter().filter(|(_, name)| mode == name).map(|(format, _)| *format).collect()
     }
 
     fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
@@ -63,8 +64,8 @@ impl Description for Mlx {
         // mlx-lm writes its settings twice.
         let stated = [evidence.config.quantization(), evidence.config.get("quantization")];
         let agrees = |all: &&Value| {
-            let own = settings(all, tensor.name());
-            ["bits", "group_size", "mode"].iter().all(|&key| own[key] == needed[key])
+            let found = settings(all, tensor.name());
+            ["bits", "group_size", "mode"].iter().all(|&key| found[key] == needed[key])
         };
         stated.iter().filter(|all| !all.is_null()).all(agrees)
     }
@@ -103,7 +104,8 @@ fn gather_affine(settings: &Value, stem: &str, pool: &mut Pool) -> Result<()> {
     ensure!(
         fits,
         InvalidFile,
-        "codes of shape {:?} and scales of shape {:?} do not fit {bits} bits in groups of {group_len}",
+        "codes of shape {:?} and scales of shape {:?} do not fit {bits} bits in \
+         groups of {group_len}",
         codes.part.shape,
         scales.part.shape
     );
@@ -121,13 +123,13 @@ impl Writable for Mlx {
 
     fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
         if let mlx::Verdict::Wrong { reason } = mlx::verdict(model.config()?) {
-            return Err(error!(Unsupported, "mlx-lm would compute something else: {reason}"));
+            return Err(error!(Unsupported, "mlx-lm would run it incorrectly: {reason}"));
         }
         for View { name, role, .. } in views {
             ensure!(
                 *role != Role::Conv1d,
                 Unsupported,
-                "mlx-lm transposes `{name}` as it loads it"
+                "mlx-lm transposes `{name}` on load"
             );
             ensure!(
                 *role != Role::Linear || experts_of(name).is_none(),
@@ -140,12 +142,12 @@ impl Writable for Mlx {
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         if mlx::is_split_on_load(&view.name) {
-            return Some(Reason::of_layout("mlx-lm takes it apart as it loads it"));
+            return Some(Reason::of_layout("mlx-lm splits this tensor on load"));
         }
         self.check_name_and_width(view, format)
     }
 
-    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
         mlx::arrange(model.config()?, views)
     }
 

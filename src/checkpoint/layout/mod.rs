@@ -1,7 +1,7 @@
-//! Layouts: which stored tensors make up one logical tensor.
-//!
-//! Each is a [`Description`] in its own file. To add one, write that file and list it in
-//! [`Layout::ALL`]. No layout decodes anything.
+//! Layouts: each vendor's checkpoint convention (compressed-tensors, ModelOpt, GGUF, MLX, ...).
+//! Opening a checkpoint detects its layout, which groups stored codes and scales into logical
+//! tensors; no layout decodes anything. To add one, implement [`Description`] in a new file and
+//! list it in [`Layout::ALL`].
 
 mod activations;
 
@@ -41,7 +41,7 @@ pub(crate) use activations::{
 };
 
 use super::decode::tensor_info::TensorInfo;
-use super::layout::config_keys::Findings;
+use super::layout::config_keys::ConfigAudit;
 use crate::container::Stored;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
@@ -58,9 +58,9 @@ pub(crate) use schema::ScaleOrder;
 pub use writable::Activations;
 pub(crate) use writable::{Container, Derived, Labels, Writable};
 
-/// A convention for storing quantized tensors: their names, types and configuration.
+/// A convention for storing quantized tensors: their names, dtypes and quantization config.
 ///
-/// Every layout is read; those with a constant here are also written.
+/// Every layout can be read; the ones with a constant here can also be written.
 ///
 /// ```
 /// use microscale::{Format, Layout};
@@ -73,25 +73,26 @@ pub(crate) use writable::{Container, Derived, Labels, Writable};
 pub struct Layout(&'static dyn Description);
 
 impl Layout {
-    /// What transformers and vLLM load.
+    /// The layout that transformers and vLLM load.
     pub const COMPRESSED_TENSORS: Self = Self(&compressed_tensors::CompressedTensors);
-    /// What mlx-lm loads.
+    /// The layout that mlx-lm loads.
     pub const MLX: Self = Self(&mlx::Mlx);
     /// The MXFP4 experts of gpt-oss, under their Hugging Face names.
     pub const GPT_OSS: Self = Self(&gpt_oss::GptOss);
-    /// What llama.cpp loads.
+    /// The layout that llama.cpp loads.
     pub const GGUF: Self = Self(&gguf::Gguf);
-    /// What diffusers loads.
+    /// The layout that diffusers loads.
     pub const TORCHAO: Self = Self(&torchao::Torchao);
-    /// What ComfyUI loads: one file, with NVFP4 or MXFP8.
+    /// The layout that ComfyUI loads: one file, with NVFP4 or MXFP8.
     pub const COMFYUI: Self = Self(&comfyui::ComfyUi);
-    /// This crate's own, which holds every format, axis and shape.
+    /// This crate's own layout, which holds every format, axis and shape.
     pub const NATIVE: Self = Self(&native::Native);
-    /// Nothing is quantized.
+    /// The layout of a checkpoint in which nothing is quantized.
     pub const DENSE: Self = Self(&dense::Dense);
 
     /// Every layout.
-    // The first claim wins, and `Other` claims any quantization config: a new layout goes before it.
+    // Detection takes the first layout that claims a checkpoint, and `Other` claims any
+    // quantization config, so a new layout goes before it.
     pub const ALL: &'static [Self] = &[
         Self::GGUF,
         Self::NATIVE,
@@ -117,9 +118,9 @@ impl Layout {
 
     pub(crate) fn writable(self) -> Result<&'static dyn Writable> {
         self.0.writable().ok_or_else(|| {
-            let is_written = |own: &&Self| Format::ALL.iter().any(|&any| own.can_write(any));
+            let is_written = |layout: &&Self| Format::ALL.iter().any(|&any| layout.can_write(any));
             let written: Vec<_> = Self::ALL.iter().filter(is_written).collect();
-            error!(Unsupported, "layout {self} is read but not written; choose one of {written:?}")
+            error!(Unsupported, "layout {self} can be read but not written; choose one of {written:?}")
         })
     }
 
@@ -128,21 +129,23 @@ impl Layout {
         if self.writable()?.holds(format) {
             return Ok(());
         }
-        let formats: Vec<_> = Format::ALL.iter().filter(|&&own| self.can_write(own)).collect();
+        let formats: Vec<_> = Format::ALL.iter().filter(|&&format| self.can_write(format)).collect();
         let layouts: Vec<_> = Self::ALL.iter().filter(|other| other.can_write(format)).collect();
         Err(error!(
             Unsupported,
-            "layout {self} cannot hold {format}; it holds {formats:?}, and {format} fits {layouts:?}"
+            "layout {self} cannot hold {format}; it holds {formats:?}, \
+             and {format} fits {layouts:?}"
         ))
     }
 
-    /// The layout that was made for a model, or else the one that most engines load.
+    /// The default output layout: the one made for this model, or else compressed-tensors, which
+    /// most engines load.
     pub(crate) fn usual_for(config: &Config) -> Self {
-        let is_usual = |layout: &Self| layout.writable().is_ok_and(|own| own.is_usual_for(config));
+        let is_usual = |layout: &Self| layout.writable().is_ok_and(|writable| writable.is_usual_for(config));
         Self::ALL.iter().copied().find(is_usual).unwrap_or(Self::COMPRESSED_TENSORS)
     }
 
-    /// Whether a config describes a tensor as it is stored, beyond what reading it needs.
+    /// Whether the config matches how a tensor is stored, in details that reading does not need.
     pub(crate) fn agrees_with(self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
         self.0.agrees_with(evidence, tensor)
     }
@@ -156,9 +159,10 @@ impl Layout {
     }
 }
 
+/// A checkpoint's detected layout and logical tensors.
 pub(super) struct Assembled {
     pub layout: Layout,
-    /// In order of their names.
+    /// Sorted by name.
     pub tensors: Vec<TensorInfo>,
     pub activations: ActivationScales,
     /// The keys of the quantization config that are not known to be harmless.
@@ -176,23 +180,23 @@ pub(super) fn assemble(
     let method = evidence.config.quant_method().unwrap_or(layout.0.name());
 
     layout.0.gather(evidence, &mut pool)?;
-    if pool.has_narrow_parts() {
+    if pool.may_have_codes() {
         gather_leftovers(&mut pool, layout, evidence, method)?;
     }
     let mut activations = layout.0.activations(evidence);
     activations.iter_mut().for_each(|scales| pool.take_scales(scales));
     let mut tensors = pool.finish()?;
-    let findings = Findings::of(evidence);
-    findings.set_aside(&mut tensors, method, evidence.is_declared());
+    let audit = ConfigAudit::of(evidence);
+    audit.mark_undecodable(&mut tensors, method, evidence.is_declared());
     Ok(Assembled {
         layout,
         tensors,
         activations: activations.unwrap_or_default(),
-        unknown_settings: findings.unknown,
+        unknown_settings: audit.unknown,
     })
 }
 
-/// Groups or refuses the codes that a layout has left, so that none passes for a number.
+/// Groups or refuses the codes that the layout left ungrouped, so that none is read as a weight.
 fn gather_leftovers(
     pool: &mut Pool,
     layout: Layout,
@@ -204,7 +208,7 @@ fn gather_leftovers(
         fp8::gather_plain(pool)?;
     } else if !evidence.is_declared() && evidence.modelopt.is_none() {
         let schemas: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.schemas()).collect();
-        pool.refuse_unexplained(&schemas)?;
+        pool.refuse_undeclared(&schemas)?;
     }
     foreign::gather_unknown(pool, method);
     if layout == Layout(&foreign::Other) {

@@ -1,4 +1,5 @@
-//! The model that is being written, apart from its tensors.
+//! Everything about a model that a layout needs to write it, apart from the tensors: its config,
+//! metadata, GGUF keys and activation scales. `read::model` builds it from the source checkpoint.
 
 use std::collections::HashSet;
 
@@ -12,7 +13,7 @@ use crate::family::diffusion::is_of_diffusers;
 use crate::family::{CONFIG_FILE, Config, Family, Form};
 use crate::warning::Warning;
 
-/// Whose names and forms tensors have.
+/// The library whose tensor names and tensor arrangement a model follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Naming {
     #[default]
@@ -27,33 +28,35 @@ pub(crate) struct TextFile {
     pub text: String,
 }
 
+/// A model's config and metadata, on their way from the source checkpoint to the output.
 #[derive(Debug, Default)]
 pub(crate) struct Model {
     pub config: Option<Config>,
 
-    /// The class of sentence-transformers that loads it, if that library saved it.
+    /// The sentence-transformers class that loads the model, if that library saved it.
     pub sentence_class: Option<&'static str>,
-    /// What the files of its weights are called.
+    /// The stem of the weight files' names.
     pub stem: Stem,
-    /// The models of a pipeline, in the order of their tensors, which go by their names.
+    /// The components of a diffusers pipeline, in tensor order. Their names prefix the tensor
+    /// names.
     pub components: Vec<NamedModel>,
 
     pub activations: Activations,
     pub scales: CarriedScales,
-    /// The weights whose inputs the source keeps from being quantized.
-    pub wide_inputs: HashSet<String>,
+    /// The weights whose input activations the source keeps dense.
+    pub dense_inputs: HashSet<String>,
     pub naming: Naming,
-    /// What the source's safetensors headers hold that is not its layout's own.
+    /// The source's safetensors metadata, without the keys of its layout.
     pub metadata: Metadata,
-    /// All keys of a source that is, and stays, a GGUF.
+    /// All GGUF metadata of a GGUF source, while its tensors keep llama.cpp's names.
     pub gguf_keys: Option<Vec<(String, container::gguf::Value)>>,
-    /// All keys of a source that was a GGUF, once its tensors have transformers' names again.
+    /// All GGUF metadata of a GGUF source, once its tensors have transformers' names again.
     pub restored_keys: Option<Config>,
-    /// The keys of a new GGUF that do not follow from the config, such as its tokenizer.
+    /// Metadata for a new GGUF that does not follow from the config, such as the tokenizer.
     pub extra_gguf_keys: Vec<(String, container::gguf::Value)>,
-    /// The form that the experts first had, if their family does not imply it.
+    /// The original form of the MoE experts, if the model family does not imply it.
     pub first_form: Option<Form>,
-    /// What was made of a GGUF's keys beside the config.
+    /// Files other than the config that were generated from GGUF metadata.
     pub files: Vec<TextFile>,
     pub warnings: Vec<Warning>,
 }
@@ -68,14 +71,14 @@ impl Model {
     pub fn config(&self) -> Result<&Config> {
         self.config
             .as_ref()
-            .ok_or_else(|| error!(Unsupported, "it needs a model folder with a {CONFIG_FILE}"))
+            .ok_or_else(|| error!(Unsupported, "the source must be a model folder with a {CONFIG_FILE}"))
     }
 
     pub fn is_of_diffusers(&self) -> bool {
         !self.components.is_empty() || self.config.as_ref().is_some_and(is_of_diffusers)
     }
 
-    /// Has its configs name this type, where they name any.
+    /// Sets the dtype in the model's and its components' configs, wherever one is stated.
     pub fn set_dtype(&mut self, dtype: &str) {
         self.config.iter_mut().for_each(|config| config.set_dtype(dtype));
         self.components.iter_mut().for_each(|component| component.model.set_dtype(dtype));

@@ -1,4 +1,5 @@
-//! NVIDIA's ModelOpt.
+//! Reading NVIDIA ModelOpt checkpoints: `weight`, `weight_scale` and, for NVFP4, the global scale
+//! `weight_scale_2`. The config's `quant_algo` names the format.
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
@@ -35,9 +36,9 @@ impl Description for ModelOpt {
     }
 
     fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
-        let own = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
-        let Some((_, word)) = own else { return true };
-        let mut stated = evidence.quantizations().filter_map(|own| own["quant_algo"].as_str());
+        let entry = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
+        let Some((_, word)) = entry else { return true };
+        let mut stated = evidence.quantizations().filter_map(|settings| settings["quant_algo"].as_str());
         stated.all(|algorithm| algorithm.contains(word) || algorithm == "MIXED_PRECISION")
     }
 

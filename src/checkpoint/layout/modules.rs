@@ -1,4 +1,4 @@
-//! The modules that a list in a quantization config names.
+//! Matching module names against a list in a quantization config, such as `targets` or `ignore`.
 
 use std::collections::HashSet;
 
@@ -7,10 +7,10 @@ use globset::{Glob, GlobSet};
 
 use crate::family::modules::without_movable_prefix;
 
-/// Names, globs, and Python's expressions after `re:`. What is malformed matches nothing.
+/// A list of module names, globs and `re:` Python regexes. A malformed entry matches nothing.
 #[derive(Debug, Default)]
 pub(crate) struct Modules {
-    /// Without the prefixes that loaders move.
+    /// Exact names, without the prefixes that loaders add or drop, such as `model.`.
     names: HashSet<String>,
     globs: GlobSet,
     expressions: Vec<Regex>,
@@ -36,6 +36,6 @@ impl Modules {
     pub fn contains(&self, module: &str) -> bool {
         self.names.contains(without_movable_prefix(module))
             || self.globs.is_match(module)
-            || self.expressions.iter().any(|own| own.is_match(module).unwrap_or(false))
+            || self.expressions.iter().any(|regex| regex.is_match(module).unwrap_or(false))
     }
 }

@@ -1,4 +1,5 @@
-//! This crate's own layout, which SPEC.md defines.
+//! This crate's own safetensors layout, defined in SPEC.md. It holds every format, axis and shape,
+//! and describes each quantized tensor in the header metadata.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -25,6 +26,7 @@ const ELEMENTS: &str = ".mx_elements";
 const SCALES: &str = ".mx_scales";
 const GLOBAL_SCALES: &str = ".mx_factors";
 
+/// The JSON that describes one quantized tensor in the header metadata.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
@@ -37,7 +39,7 @@ struct Entry {
 }
 
 impl Entry {
-    /// The elements and the scales.
+    /// The stored tensors for the codes and the scales.
     fn parts(&self, name: &str) -> [Part; 2] {
         let mut outer = self.shape.clone();
         let (bytes, blocks) = self.format.plane_sizes(outer.remove(self.axis));
@@ -66,7 +68,8 @@ impl Description for Native {
         ensure!(
             version == VERSION,
             Unsupported,
-            "has version {version} of the native layout, and this release reads version {VERSION}; upgrade microscale"
+            "has version {version} of the native layout, and this release reads version \
+             {VERSION}; upgrade microscale"
         );
         for (key, text) in evidence.metadata {
             if let Some(name) = key.strip_prefix(TENSOR_KEY) {
@@ -77,7 +80,7 @@ impl Description for Native {
             [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| part.name.ends_with(end))
         };
         pool.parts().find(is_part).map_or(Ok(()), |part| {
-            Err(error!(InvalidFile, "the header's metadata does not describe it"))
+            Err(error!(InvalidFile, "is quantized, but has no header metadata entry"))
                 .in_tensor(&part.name)
         })
     }
@@ -103,13 +106,13 @@ impl Description for Native {
 fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let entry = serde_json::from_str::<Entry>(text);
     let entry =
-        entry.map_err(|cause| error!(InvalidFile, "its description is malformed: {cause}"))?;
+        entry.map_err(|cause| error!(InvalidFile, "its metadata entry is malformed: {cause}"))?;
     let Entry { format, ref shape, axis, global_scale } = entry;
     let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
     ensure!(
         valid && global_scale.is_none() == format.is_mx(),
         InvalidFile,
-        "its description is impossible: {text}"
+        "its metadata entry is invalid: {text}"
     );
     let [elements, scales] = entry.parts(name).map(|needed| {
         let stored = pool.require(&needed.name, "")?;
@@ -170,8 +173,8 @@ impl Writable for Native {
     fn place(&self, _: &Model, item: &Item) -> Result<Placement> {
         let name = &item.name;
         let is_reserved = [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| name.ends_with(end));
-        ensure!(!is_reserved, InvalidArgument, "the native layout reserves the end of this name");
-        let (format, axis, count, role) = match item.content {
+        ensure!(!is_reserved, InvalidArgument, "the native layout reserves this name's suffix");
+        let (format, axis, count, form) = match item.content {
             Content::Plain(dtype) => return Ok(item.stored_as(dtype)),
             Content::Blocks { format, axis, global_scale_count, global_scale_form } => {
                 (format, axis, global_scale_count, global_scale_form)
@@ -181,13 +184,13 @@ impl Writable for Native {
             format,
             shape: item.shape.to_vec(),
             axis,
-            global_scale: (!format.is_mx()).then_some(role),
+            global_scale: (!format.is_mx()).then_some(form),
         };
         let [elements, scales] = entry.parts(name);
         Ok(Placement {
             scales: Some(scales),
-            global_scales: entry.global_scale.map(|role| {
-                (Part::new(format!("{name}{GLOBAL_SCALES}"), Scalar::F32, [count]), role)
+            global_scales: entry.global_scale.map(|form| {
+                (Part::new(format!("{name}{GLOBAL_SCALES}"), Scalar::F32, [count]), form)
             }),
             metadata: Some((format!("{TENSOR_KEY}{name}"), json!(entry).to_string())),
             ..elements.into()

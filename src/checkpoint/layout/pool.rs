@@ -1,4 +1,5 @@
-//! The stored tensors of a checkpoint, while they are being grouped into logical ones.
+//! Grouping a checkpoint's stored tensors (codes, scales, global scales) into logical tensors as it
+//! is opened. The detected layout takes what it recognizes out of the [`Pool`].
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashSet};
@@ -14,23 +15,24 @@ use crate::error::{Error, Result, ensure, error};
 use crate::family::module_of;
 use crate::tensor::Format;
 
+/// The stored tensors still to be grouped, and the logical tensors made so far.
 pub(crate) struct Pool {
     ungrouped: BTreeMap<Arc<str>, Stored>,
     grouped: Vec<TensorInfo>,
-    /// The weights whose own settings say that their inputs are not to be quantized.
-    pub wide_inputs: HashSet<String>,
+    /// The weights whose per-layer settings keep their input activations dense.
+    pub dense_inputs: HashSet<String>,
 }
 
 impl Pool {
     pub fn new(ungrouped: BTreeMap<Arc<str>, Stored>) -> Self {
-        Self { ungrouped, grouped: Vec::new(), wide_inputs: HashSet::new() }
+        Self { ungrouped, grouped: Vec::new(), dense_inputs: HashSet::new() }
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
         self.ungrouped.values().map(|stored| &stored.part)
     }
 
-    /// What precedes `suffix` in each name that ends in it.
+    /// The stem of each ungrouped tensor name that ends in `suffix`.
     pub fn stems(&self, suffix: &str) -> Vec<String> {
         self.ungrouped
             .keys()
@@ -54,7 +56,7 @@ impl Pool {
 
     pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
         self.take(stem, suffix)
-            .ok_or_else(|| error!(InvalidFile, "its part `{stem}{suffix}` is missing"))
+            .ok_or_else(|| error!(InvalidFile, "`{stem}{suffix}` is missing, and is needed to decode it"))
     }
 
     pub fn add(&mut self, tensor: TensorInfo) {
@@ -76,14 +78,14 @@ impl Pool {
         Ok(())
     }
 
-    /// Whether anything is left that may be codes or their scales.
-    pub fn has_narrow_parts(&self) -> bool {
+    /// Whether any ungrouped tensor has a dtype that could be codes or their scales.
+    pub fn may_have_codes(&self) -> bool {
         self.parts().any(|part| !part.dtype.is_wide_float())
     }
 
-    /// Whether some pair of tensors has the names and types of a schema.
+    /// Whether some pair of tensors has the names and dtypes of a schema.
     pub fn has_any(&self, schemas: &[StorageSchema]) -> bool {
-        self.has_narrow_parts() && schemas.iter().any(|schema| self.pairs(schema).next().is_some())
+        self.may_have_codes() && schemas.iter().any(|schema| self.pairs(schema).next().is_some())
     }
 
     fn pairs<'a>(&'a self, schema: &'a StorageSchema) -> impl Iterator<Item = [&'a Stored; 2]> {
@@ -96,8 +98,8 @@ impl Pool {
         })
     }
 
-    /// Groups every pair of tensors that has the names and types of a schema. Shapes then tell
-    /// the format, and `declared` must settle what they leave open.
+    /// Groups every pair of tensors that has the names and dtypes of a schema. Shapes then
+    /// determine the format, and `declared`, the config's formats for a tensor, breaks ties.
     pub fn gather(
         &mut self,
         schemas: &[StorageSchema],
@@ -123,21 +125,21 @@ impl Pool {
         Ok(())
     }
 
-    /// Takes out the parts that a tensor has been read from, and its global scale.
+    /// Adds `tensor`, and removes its codes, scales and global scale from the ungrouped tensors.
     fn group(&mut self, stem: &str, schema: &StorageSchema, tensor: TensorInfo) -> Result<()> {
         self.take(stem, schema.elements.suffix);
         self.take(stem, schema.scales.suffix);
         let global_scales = match schema.global_scale {
             // MLX leaves the global scale out more often than not.
-            Some((suffix, role @ GlobalScaleForm::Amax)) => self.take(stem, suffix).zip(Some(role)),
-            Some((suffix, role)) => Some((self.require(stem, suffix)?, role)),
+            Some((suffix, form @ GlobalScaleForm::Amax)) => self.take(stem, suffix).zip(Some(form)),
+            Some((suffix, form)) => Some((self.require(stem, suffix)?, form)),
             None => None,
         };
         self.add_blocks(tensor, global_scales)
     }
 
-    /// Refuses what looks like blocks, in a checkpoint that has no config to say which.
-    pub fn refuse_unexplained(&self, schemas: &[StorageSchema]) -> Result<()> {
+    /// Refuses tensors that look quantized in a checkpoint that has no quantization config.
+    pub fn refuse_undeclared(&self, schemas: &[StorageSchema]) -> Result<()> {
         let Some([elements, scales]) = schemas.iter().find_map(|schema| self.pairs(schema).next())
         else {
             return Ok(());
@@ -146,14 +148,14 @@ impl Pool {
         Err(located(
             error!(
                 InvalidFile,
-                "looks quantized, with scales in `{scales}`, but no `quantization_config` says how; \
-                 put the model's config.json beside the weights"
+                "looks quantized, with scales in `{scales}`, but no `quantization_config` says \
+                 how; put the model's config.json beside the weights"
             ),
             elements,
         ))
     }
 
-    /// Refuses elements without scales and scales without elements, which would read as numbers.
+    /// Refuses codes without scales and scales without codes, which would be misread as weights.
     pub fn refuse_orphans(&self, schemas: &[StorageSchema]) -> Result<()> {
         let sides = schemas
             .iter()
@@ -164,7 +166,7 @@ impl Pool {
                 let stem = stored.part.name.strip_suffix(suffix);
                 if let Some(stem) = stem.filter(|stem| self.get(stem, partner).is_none()) {
                     let missing =
-                        error!(InvalidFile, "its other part, `{stem}{partner}`, is missing");
+                        error!(InvalidFile, "`{stem}{partner}` is missing, and is needed to decode it");
                     return Err(located(missing, stored));
                 }
             }
@@ -172,9 +174,9 @@ impl Pool {
         Ok(())
     }
 
-    /// Takes out the scales of activations, which are no tensors of the model.
+    /// Moves the activation and KV cache scales, which are not model tensors, into `scales`.
     pub fn take_scales(&mut self, scales: &mut ActivationScales) {
-        scales.wide_inputs = std::mem::take(&mut self.wide_inputs);
+        scales.dense_inputs = std::mem::take(&mut self.dense_inputs);
         let weights = self.grouped.iter().filter_map(|tensor| module_of(&tensor.name));
         let modules = LazyCell::new(|| weights.clone().collect::<HashSet<_>>());
         if weights.clone().next().is_some() {
@@ -186,7 +188,7 @@ impl Pool {
         }
     }
 
-    /// All logical tensors, in order of their names. What no layout grouped stands for itself.
+    /// All logical tensors, sorted by name. Each ungrouped tensor becomes a plain one.
     pub fn finish(self) -> Result<Vec<TensorInfo>> {
         let Self { ungrouped, grouped: mut tensors, .. } = self;
         tensors.extend(ungrouped.into_values().map(TensorInfo::of_plain));
@@ -202,7 +204,7 @@ fn located(error: Error, stored: &Stored) -> Error {
     error.in_tensor(&stored.part.name).in_file(&stored.file.path)
 }
 
-/// The schema that two parts follow, or `None` if their types are those of another scheme.
+/// The schema that codes and scales follow, or `None` if their dtypes belong to another scheme.
 fn choose<'a>(
     alike: &'a [StorageSchema],
     name: &str,

@@ -1,4 +1,5 @@
-//! What a layout changed for the sake of its engines, so that the next conversion can undo it.
+//! The `microscale.source` metadata key: a record of the config and MoE expert changes that a
+//! layout made for its engines, so that the next conversion can undo them.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -9,9 +10,10 @@ use crate::family::Config;
 
 const KEY: &str = "microscale.source";
 
+/// How the source model differed from the written one.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Provenance {
-    /// The keys that differ in the source's config, with null for those that it lacks.
+    /// The source's values of the config keys that changed; null for keys that it lacked.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     config: Map<String, Value>,
     /// The form of the source's experts, if their family does not imply it.
@@ -29,7 +31,7 @@ impl Provenance {
         Self { config: differences(&source, &written), experts }
     }
 
-    /// Takes it out of a header's metadata.
+    /// Removes the record from header metadata and parses it.
     pub fn take(metadata: &mut Metadata) -> Result<Self> {
         let Some(text) = metadata.remove(KEY) else { return Ok(Self::default()) };
         serde_json::from_str(&text)

@@ -1,4 +1,5 @@
-//! AMD's Quark. Only its config tells the two kinds of FP6 apart.
+//! Reading AMD Quark checkpoints (`quant_method: quark`). Only the config tells MXFP6 E2M3 from
+//! E3M2.
 
 use globset::Glob;
 use serde_json::Value;
@@ -43,7 +44,7 @@ impl Description for Quark {
         let quantization = evidence.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
         let by_name: Vec<_> = by_name
-            .filter_map(|(glob, own)| Some((Glob::new(glob).ok()?.compile_matcher(), own)))
+            .filter_map(|(glob, settings)| Some((Glob::new(glob).ok()?.compile_matcher(), settings)))
             .collect();
         let by_type = &quantization["layer_type_quant_config"]["Linear"];
         let general =
@@ -54,14 +55,14 @@ impl Description for Quark {
                 by_name
                     .iter()
                     .find(|(glob, _)| glob.is_match(module))
-                    .map_or(general, |(_, own)| own),
+                    .map_or(general, |(_, settings)| settings),
             )
         })
     }
 }
 
 fn formats(settings: &Value) -> Vec<Format> {
-    // NVFP4 is a list of two stages, of which the first is the elements'.
+    // NVFP4 is a list of two stages, of which the first describes the elements.
     let weight = settings["weight"].get(0).unwrap_or(&settings["weight"]);
     DTYPES
         .iter()

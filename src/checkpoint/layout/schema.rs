@@ -1,4 +1,5 @@
-//! One way to store one format: the names, types and shapes of its parts.
+//! Storage schemas: a layout's tensor names, dtypes and shapes for one format. The same schema
+//! recognizes a quantized tensor on reading and names its parts on writing.
 
 use super::item::Placement;
 use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
@@ -7,7 +8,8 @@ use crate::container::{Dtype, Part, Scalar, Stored};
 use crate::element::NumberType;
 use crate::tensor::{Format, checked_len, stored_order, swizzled_len};
 
-/// Names are suffixes, which replace the `dense` one at the end of the logical tensor's name.
+/// The tensor names and dtypes of one format's codes, scales and global scale. Names are suffixes,
+/// which replace the `dense` suffix at the end of the logical tensor's name.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StorageSchema {
     pub format: Format,
@@ -18,7 +20,7 @@ pub(crate) struct StorageSchema {
     pub arrangement: Arrangement,
 }
 
-/// How one part is stored.
+/// The name suffix and dtype of one stored tensor.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PartSchema {
     pub suffix: &'static str,
@@ -30,7 +32,7 @@ impl PartSchema {
         Self { suffix, dtype }
     }
 
-    /// That part of the tensor whose name starts with `stem`.
+    /// The stored tensor for the logical tensor whose name starts with `stem`.
     pub fn part(self, stem: &str, shape: &[usize]) -> Part {
         Part::new(format!("{stem}{}", self.suffix), self.dtype, shape)
     }
@@ -46,12 +48,12 @@ pub(crate) enum Arrangement {
     Bytes,
     /// `[.., N, blocks, bytes]`.
     Blocks,
-    /// The same, for a logical tensor `[.., K, N]`.
+    /// `[.., N, blocks, bytes]`, but for a logical tensor `[.., K, N]`.
     TransposedBlocks,
 }
 
 impl StorageSchema {
-    /// The most common one: `weight` in bytes or FP8, beside `weight_scale`.
+    /// The most common schema: `weight` in bytes or FP8, beside `weight_scale`.
     pub fn usual(format: Format) -> Self {
         let elements = match format.element_type() {
             NumberType::E4M3 => Scalar::F8_E4M3,
@@ -76,7 +78,7 @@ impl StorageSchema {
         [self.dense, self.elements.suffix, self.scales.suffix]
     }
 
-    /// Whether the parts have the spelled types, or safetensors' own types for the format.
+    /// Whether the parts have the schema's dtypes, or safetensors' own dtypes for the format.
     pub fn accepts(&self, elements: Dtype, scales: Dtype) -> bool {
         (elements == self.elements.dtype || self.is_typed(elements))
             && (scales == self.scales.dtype
@@ -92,10 +94,10 @@ impl StorageSchema {
         rank.checked_sub(if self.arrangement == Arrangement::TransposedBlocks { 2 } else { 1 })
     }
 
-    /// The bits that each element takes, and those of each stored number.
+    /// The bits per element, and the bits per stored number.
     fn bits(&self, elements: Dtype) -> (usize, usize) {
-        let own = self.format.element_type().bits() as usize;
-        (if self.arrangement == Arrangement::Bytes { 8 } else { own }, elements.bytes(8))
+        let bits = self.format.element_type().bits() as usize;
+        (if self.arrangement == Arrangement::Bytes { 8 } else { bits }, elements.bytes(8))
     }
 
     /// The shapes of the elements and the scales, for rows of `row_len` under `outer` axes.
@@ -123,14 +125,14 @@ impl StorageSchema {
         }
     }
 
-    /// The part that holds the global scale, if there is one, and what its number means.
+    /// The stored tensor for the global scale, if the format has one, and its form.
     pub fn place_global_scale(
         &self,
         stem: &str,
         shape: &[usize],
     ) -> Option<(Part, GlobalScaleForm)> {
-        let (suffix, role) = self.global_scale?;
-        Some((PartSchema::new(suffix, Scalar::F32).part(stem, shape), role))
+        let (suffix, form) = self.global_scale?;
+        Some((PartSchema::new(suffix, Scalar::F32).part(stem, shape), form))
     }
 
     /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.
@@ -146,7 +148,7 @@ impl StorageSchema {
         let row_len = row.iter().product::<usize>().checked_mul(stored_bits)? / bits;
         let [element_shape, scale_shape] = self.shapes(outer, row_len, dtype);
 
-        // Only a type that counts elements tells how long a short last block is.
+        // Only a dtype whose shape counts elements, not bytes, reveals a short last block.
         let may_be_ragged =
             self.is_typed(dtype) && format.block_len() == 32 && (row_len * bits).is_multiple_of(8);
         let packing = match row_len.is_multiple_of(format.block_len()) {
@@ -176,13 +178,14 @@ impl StorageSchema {
                 scales,
                 global_scales: None,
             };
-            let own_name = &elements.part.name;
-            let name = if **own_name == *name { own_name.clone() } else { name.into() };
+            let stored_name = &elements.part.name;
+            let name = if **stored_name == *name { stored_name.clone() } else { name.into() };
             TensorInfo { name, shape: shape.into(), storage: Storage::Blocks(Box::new(blocks)) }
         })
     }
 }
 
+/// The order of stored scales: row-major, or swizzled into tiles for GPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ScaleOrder {
     Rows,

@@ -1,4 +1,5 @@
-//! Files in safetensors' own narrow types, which need no config.
+//! Reading MX tensors stored in safetensors' own F4, F6, F8 and F8_E8M0 dtypes. The dtypes identify
+//! the format, so no quantization config is needed.
 
 use super::description::{Description, Evidence};
 use super::pool::Pool;
@@ -7,7 +8,7 @@ use crate::container::Scalar;
 use crate::error::Result;
 use crate::tensor::Format;
 
-/// Elements of type F4, F6 or F8, beside scales of type F8_E8M0.
+/// The layout with F4, F6 or F8 elements beside F8_E8M0 scales.
 pub(super) struct Typed;
 
 impl Description for Typed {
@@ -20,7 +21,8 @@ impl Description for Typed {
     }
 }
 
-/// Such tensors describe themselves, so they are read within any layout.
+/// Groups the tensors that have F8_E8M0 scales. They describe themselves, so any layout may hold
+/// them.
 pub(super) fn gather_typed(pool: &mut Pool) -> Result<()> {
     if has_typed_scales(pool) { pool.gather(&typed_schemas(), |_| Vec::new()) } else { Ok(()) }
 }

@@ -1,4 +1,5 @@
-//! The LoRA adapters that have been merged into a checkpoint, and the files that they override.
+//! Tracking the LoRA (PEFT) adapters merged into a checkpoint, and which folder then supplies the
+//! tokenizer and the chat template. The merging itself is in the `adapter` module.
 
 use std::path::{Path, PathBuf};
 
@@ -11,18 +12,18 @@ use crate::checkpoint::discover::sentence_model::has_modules;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::Config;
 
-/// One that has been merged.
+/// A LoRA adapter that has been merged.
 #[derive(Clone, Debug)]
 pub(crate) struct Adapter {
     pub folder: PathBuf,
     pub weights: PathBuf,
-    /// The token that ends a text, if it brings a tokenizer.
+    /// The stop token's ID, if the adapter brings a tokenizer.
     pub stop: Option<usize>,
     pub has_template: bool,
 }
 
 impl Checkpoint {
-    /// The tensors and the config to merge the adapter in `folder` into.
+    /// Prepares this checkpoint as the base model for the adapter in `folder`.
     pub(crate) fn base_for(mut self, folder: &Path) -> Result<Self> {
         ensure!(
             !self.adapter_folders().any(|merged| is_same_folder(merged, folder)),
@@ -46,7 +47,7 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// The same checkpoint with the `tensors` and the `config` that merging an adapter's `weights` gave.
+    /// Records a merged adapter, and takes the `tensors` and `config` that merging it gave.
     pub(crate) fn adapted(
         mut self,
         adapter: Adapter,
@@ -65,14 +66,14 @@ impl Checkpoint {
         &self.adapters
     }
 
-    /// Whether it is only a PEFT adapter, which must be merged into its base to make a model.
+    /// Whether the checkpoint is only a PEFT adapter, which must be merged into its base model.
     pub fn is_adapter(&self) -> bool {
         self.folder().is_some_and(|folder| folder.join(ADAPTER_CONFIG_FILE).is_file())
             && self.files.main.iter().all(|path| is_of_adapter(path))
     }
 
-    /// Refuses a model with an adapter in its folder. transformers applies that and other engines
-    /// do not, and nothing tells whether the weights have it already.
+    /// Refuses a model with an unmerged adapter in its folder. transformers applies the adapter and
+    /// other engines do not, and nothing tells whether the weights already include it.
     pub(crate) fn check_no_unmerged_adapter(&self) -> Result<()> {
         let has_one = self.path().join(ADAPTER_CONFIG_FILE).is_file()
             && self.files.extra.iter().any(|path| is_of_adapter(path));
@@ -80,29 +81,31 @@ impl Checkpoint {
             return Ok(());
         }
         Err(error!(
-Unsupported,
-"holds an adapter beside the model; give this folder as the adapter too to merge it, or move {ADAPTER_CONFIG_FILE} out if the weights have it already"
-)).in_file(self.path())
+            Unsupported,
+            "holds an adapter beside the model; give this folder as the adapter too to merge it, \
+             or move {ADAPTER_CONFIG_FILE} out if the weights have it already"
+        ))
+        .in_file(self.path())
     }
 
-    /// The folder of the last adapter that has a tokenizer, or else its own.
+    /// The folder of the last adapter that has a tokenizer, or else the model's.
     pub(crate) fn tokenizer_folder(&self) -> Option<&Path> {
         let has_one =
-            |folder: &&Path| VOCABULARY_FILES.iter().any(|own| folder.join(own).is_file());
+            |folder: &&Path| VOCABULARY_FILES.iter().any(|name| folder.join(name).is_file());
         self.adapter_folders().rfind(has_one).or(self.folder())
     }
 
-    /// The folder of the last adapter that has a chat template, or else its own.
+    /// The folder of the last adapter that has a chat template, or else the model's.
     pub(crate) fn template_folder(&self) -> Option<&Path> {
-        self.adapters.iter().rfind(|own| own.has_template).map(|own| &*own.folder).or(self.folder())
+        self.adapters.iter().rfind(|adapter| adapter.has_template).map(|adapter| &*adapter.folder).or(self.folder())
     }
 
-    /// The same for the modules of sentence-transformers.
+    /// The folder of the last adapter that has sentence-transformers modules, or else the model's.
     pub(crate) fn modules_folder(&self) -> Option<&Path> {
         self.adapter_folders().rfind(|folder| has_modules(folder)).or(self.folder())
     }
 
-    /// The folders of the adapters that have been merged into it, in order.
+    /// The folders of the merged adapters, in order.
     pub fn adapter_folders(&self) -> impl DoubleEndedIterator<Item = &Path> {
         self.adapters.iter().map(|adapter| &*adapter.folder)
     }

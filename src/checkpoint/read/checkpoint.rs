@@ -1,4 +1,5 @@
-//! Opening a checkpoint, and reading tensors from it.
+//! [`Checkpoint`], the public reader: opens a safetensors folder or file, or a GGUF, in any layout,
+//! and reads its tensors quantized or dequantized. Every conversion starts from one.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -46,16 +47,16 @@ use crate::tensor::{MxTensor, stored_order, times};
 pub struct Checkpoint {
     pub(super) path: PathBuf,
     pub(super) layout: Layout,
-    /// In order of their names.
+    /// Sorted by name.
     pub(super) tensors: Vec<TensorInfo>,
-    /// Those of a pipeline, in order.
+    /// The components of a diffusers pipeline, in order.
     pub(super) components: Vec<Component>,
-    /// In the order in which they were merged.
+    /// LoRA adapters, in the order in which they were merged.
     pub(super) adapters: Vec<Adapter>,
     pub(super) config: Option<Config>,
-    /// What the headers hold that is not the layout's own.
+    /// The header metadata, without the layout's own keys.
     pub(super) metadata: Metadata,
-    /// Whether it says that MLX wrote it.
+    /// Whether the layout or the metadata says that MLX wrote the checkpoint.
     pub(super) is_from_mlx: bool,
     pub(super) files: Files,
     pub(super) watch: Watch,
@@ -68,7 +69,7 @@ impl Checkpoint {
     /// Opens a folder, which may be sharded, or a `.safetensors` or `.gguf` file. With the feature
     /// `pickle`, PyTorch's `.bin` and `.pt` state dicts are read too, and nothing in them is run.
     ///
-    /// The tensors of a diffusers pipeline go by their components' names, as in `vae.conv_in.bias`.
+    /// A diffusers pipeline's tensor names start with the component, as in `vae.conv_in.bias`.
     ///
     /// # Errors
     ///
@@ -119,7 +120,7 @@ impl Checkpoint {
         }
     }
 
-    /// The path that it was opened from.
+    /// The path that the checkpoint was opened from.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -135,13 +136,12 @@ impl Checkpoint {
         self.config.as_ref().map(|config| to_text(config.as_json()))
     }
 
-    /// What the headers of safetensors files hold beside their tensors, but for `format` and the
-    /// layout's own keys.
+    /// The metadata of the safetensors headers, without `format` and the layout's own keys.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
 
-    /// Every tensor, in order of their names. Activation scales are not among them.
+    /// Every tensor, sorted by name. Activation scales are not included.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.tensors
     }
@@ -164,7 +164,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// If it is missing, is in no [`Format`](crate::Format), has NaN scales, or cannot be read.
+    /// If the tensor is missing, has no [`Format`](crate::Format), has NaN scales, or cannot be
+    /// read.
     pub fn tensor(&self, name: &str) -> Result<MxTensor> {
         self.read_blocks(name, None)
     }
@@ -200,8 +201,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// If it is missing or cannot be read, if its scheme is not one that is decoded, if a value
-    /// is beyond the range of `T`, or if a quantized value is NaN.
+    /// If the tensor is missing or cannot be read, if its quantization scheme is not supported, if
+    /// a value is beyond the range of `T`, or if a quantized value is NaN.
     pub fn array_as<T: Float>(&self, name: &str) -> Result<ArrayD<T>> {
         let info = self.info(name)?;
         info.read_array(0..info.geometry().rows(), &info.shape)
@@ -233,12 +234,12 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// If it is missing, is quantized, or cannot be read.
+    /// If the tensor is missing, is quantized, or cannot be read.
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let info = self.info(name)?;
         let read = || {
             let is_quantized =
-                || error!(Unsupported, "is {}, and not plain values", info.encoding());
+                || error!(Unsupported, "is {}, not plain values; read it as an array", info.encoding());
             let stored = info.plain().ok_or_else(is_quantized)?;
             let mut bytes = zeroed(stored.part.bytes() as usize)?;
             stored.read_into(0, &mut bytes).map(|()| bytes)
@@ -246,13 +247,18 @@ impl Checkpoint {
         info.blame(read())
     }
 
-    /// Refuses to take the tensors for a model's weights if a setting may change what they mean.
+    /// Refuses a quantization config with unknown keys, which may change what the weights mean.
     pub(crate) fn check_settings_are_known(&self) -> Result<()> {
         let keys = self.unknown_settings.join(", ");
         if keys.is_empty() {
             return Ok(());
         }
-        Err(error!(Unsupported, "its quantization config has unknown settings, which may change what the weights mean: {keys}; if they do not, remove them from the config")).in_file(&self.path)
+        Err(error!(
+            Unsupported,
+            "its quantization config has unknown settings, which may change what the weights \
+             mean: {keys}; if they do not, remove them from the config"
+        ))
+        .in_file(&self.path)
     }
 
     pub(crate) fn config(&self) -> Option<&Config> {
@@ -267,7 +273,7 @@ impl Checkpoint {
         &self.activations
     }
 
-    /// The files as they were when it was opened.
+    /// The state of the files when the checkpoint was opened, for detecting changes.
     pub(crate) fn watch(&self) -> &Watch {
         &self.watch
     }
@@ -280,13 +286,13 @@ impl Checkpoint {
         position(&self.tensors, name).map(|index| &self.tensors[index])
     }
 
-    /// The keys of a GGUF, which the first of its parts holds.
+    /// The GGUF metadata, which the first part of a split GGUF holds.
     pub(crate) fn gguf_keys(&self) -> Result<Option<Vec<(String, gguf::Value)>>> {
         let first = self.files.main.iter().filter(|file| has_extension(file, "gguf")).min();
         first.map(|path| gguf::read_keys(&*InputFile::open(path)?)).transpose()
     }
 
-    /// The name of a tensor's file, if that stands outside the index.
+    /// The name of a tensor's file, if the safetensors index does not list that file.
     pub(crate) fn extra_file_of(&self, tensor: &TensorInfo) -> Option<Box<str>> {
         self.files
             .extra
@@ -295,7 +301,7 @@ impl Checkpoint {
             .map(|path| file_name(path).into())
     }
 
-    /// The folder, if it was opened as one.
+    /// The checkpoint's path, if it is a folder.
     pub(crate) fn folder(&self) -> Option<&Path> {
         Some(self.path()).filter(|path| path.is_dir())
     }

@@ -1,4 +1,5 @@
-//! The config that transformers needs, from a GGUF's keys.
+//! Rebuilding a transformers config and tensor names from GGUF metadata, when a GGUF is converted
+//! to another layout or evaluated.
 
 use serde_json::Map;
 
@@ -8,7 +9,7 @@ use crate::checkpoint::layout::gguf::ARCHITECTURE_KEY;
 use crate::error::{Result, error};
 use crate::family::{Config, Role, View, ggml};
 
-/// Fills `model` in, and returns the tensors under transformers' names.
+/// Sets `model`'s config from its GGUF metadata, and returns the tensors under transformers' names.
 pub(crate) fn restore(
     source: &Checkpoint,
     model: &mut Model,
@@ -21,17 +22,20 @@ pub(crate) fn restore(
     let stored_keys = keys.as_json().as_object().into_iter().flatten();
     if let Some((key, _)) = stored_keys.clone().find(|(key, _)| key.starts_with("prism.hadamard."))
     {
-        return Err(error!(Unsupported, "by `{key}`, its weights need their inputs rotated"));
+        return Err(error!(
+            Unsupported,
+            "its weights need their inputs rotated at run time (`{key}`), which is not supported"
+        ));
     }
     let architecture = keys.get(ARCHITECTURE_KEY).as_str().unwrap_or_default();
     let prefix = format!("{architecture}.");
-    let own = stored_keys
+    let model_keys = stored_keys
         .filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
     let table = |name: &str| {
         source.find(name).map(|_| Ok(source.array(name)?.into_iter().collect())).transpose()
     };
     let mut config =
-        ggml::restore_config(architecture, &own.collect::<Map<_, _>>().into(), &views, table)?;
+        ggml::restore_config(architecture, &model_keys.collect::<Map<_, _>>().into(), &views, table)?;
 
     let embedding = views.iter().find(|view| view.role == Role::Embedding);
     let dtype = match embedding.map(|view| source.behind(view).encoding()).as_deref() {

@@ -1,4 +1,6 @@
-//! The [`Model`] in a checkpoint, and undoing the names and forms that GGUF and mlx-lm give its tensors.
+//! Building the [`Model`] (config and metadata) of a checkpoint, and restoring transformers' tensor
+//! names and arrangement from GGUF's or mlx-lm's. Conversion does this before applying a new
+//! layout.
 
 use super::checkpoint::Checkpoint;
 use super::gguf;
@@ -25,7 +27,7 @@ impl Model {
             components: source.components().map(NamedModel::of).collect(),
             metadata: source.metadata().clone(),
             gguf_keys: source.gguf_keys()?,
-            wide_inputs: source.activations().wide_inputs.clone(),
+            dense_inputs: source.activations().dense_inputs.clone(),
             ..Self::default()
         };
 
@@ -46,13 +48,13 @@ impl Model {
 
     /// Gives the model and its tensors the names and forms that transformers loads.
     pub fn restore(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
-        let before = format!("{}'s names and forms cannot be undone: ", self.naming.owner());
+        let before = format!("{}'s renaming of the tensors cannot be undone: ", self.naming.owner());
         self.undo_naming(source, views)
             .map_err(|error| error.between(&before, "; start from the original model"))
             .in_file(source.path())
     }
 
-    /// The same, with errors that tell only their cause.
+    /// Like [`restore`](Self::restore), but errors give only the cause.
     pub fn undo_naming(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
         match std::mem::replace(&mut self.naming, Naming::Transformers) {
             Naming::Transformers => Ok(match &self.config {
@@ -64,14 +66,14 @@ impl Model {
         }
     }
 
-    /// Like [`restore`](Self::restore), and leaves no more than the language model where MLX has
-    /// left no more of a multimodal one that transformers could use.
+    /// Like [`restore`](Self::restore), but keeps only the language model of a multimodal one whose
+    /// towers MLX has dropped or rearranged, since transformers could not load them.
     pub fn restore_loadable(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
         if self.naming != Naming::Mlx || !mlx::has_lost_tower(self.config()?, &views) {
             return self.restore(source, views);
         }
         let views = self.restore(source, views)?;
-        let lost = "the model's towers were dropped or rearranged for MLX";
+        let lost = "the model's vision or audio towers were dropped or rearranged for MLX";
         let config = modules::language_model_config(self.config()?)
             .ok_or_else(|| error!(Unsupported, "{lost}; start from the original model"));
         self.config = Some(config.in_file(source.path())?);
@@ -94,7 +96,8 @@ impl Model {
         Ok(())
     }
 
-    /// Experts that stand one by one may have been split, and so tell nothing.
+    /// Records the experts' form if it is not the family's usual one. Per-expert tensors may be the
+    /// result of a split, so they say nothing about the original form.
     fn note_first_form(&mut self, views: &[View]) {
         let published = self.published_form();
         let blocks = ExpertBlock::among(views, published);

@@ -1,4 +1,5 @@
-//! From the files of one model to a checkpoint.
+//! Opening a single model: finds its weight files and configs, detects the layout, and builds the
+//! [`Checkpoint`]. A diffusers pipeline does this once per component.
 
 use std::path::Path;
 
@@ -14,7 +15,7 @@ use crate::container::{Mapper, Opener};
 use crate::error::Result;
 use crate::family::{CONFIG_FILE, Config};
 
-/// The files that say how weights are quantized.
+/// The config files that say how weights are quantized: `config.json` and ModelOpt's.
 #[derive(Default)]
 struct Configs {
     main: Option<Config>,
@@ -29,11 +30,12 @@ impl Configs {
         })
     }
 
-    /// A file may have been picked from a model's folder, whose config then explains it.
+    /// The configs beside a single weight file, if it needs them: the file may be one shard of a
+    /// quantized model's folder.
     fn beside(file: &Path, weights: &WeightFiles) -> Result<Self> {
         let main = read_config(&file.with_file_name(CONFIG_FILE)).ok().flatten();
         let is_declared = main.as_ref().is_some_and(|config| !config.quantization().is_null());
-        let may_be_quantized = weights.tensors.values().any(|own| !own.part.dtype.is_wide_float());
+        let may_be_quantized = weights.tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
         if !is_declared || !may_be_quantized {
             return Ok(Self::default());
         }

@@ -1,4 +1,5 @@
-//! A diffusers pipeline as one checkpoint, whose tensors go by their components' names.
+//! Opening a diffusers pipeline as one [`Checkpoint`]. Each tensor name is prefixed with its
+//! component's, as in `vae.conv_in.bias`.
 
 use std::path::{Path, PathBuf};
 
@@ -18,12 +19,12 @@ use crate::family::{CONFIG_FILE, Config, is_low_rank};
 /// One model of a pipeline.
 #[derive(Clone, Debug)]
 pub(crate) struct Component {
-    /// That of its folder. With a dot, it starts the names of its tensors.
+    /// The component's folder name. Followed by a dot, it prefixes the component's tensor names.
     pub name: String,
     pub config: Option<Config>,
     pub metadata: Metadata,
     pub files: Files,
-    /// Whether its tensors have been left out of the checkpoint, so that its files are side files.
+    /// Whether the component's tensors are left out of the checkpoint, and its files just copied.
     pub is_copied: bool,
 }
 
@@ -32,8 +33,8 @@ impl Component {
         self.config.as_ref().is_some_and(is_denoiser)
     }
 
-    /// The name that a tensor has in this component, if it is one of its own.
-    pub fn own_name<'a>(&self, name: &'a str) -> Option<&'a str> {
+    /// A tensor name without the component prefix, if the tensor belongs to this component.
+    pub fn local_name<'a>(&self, name: &'a str) -> Option<&'a str> {
         name.strip_prefix(&self.name)?.strip_prefix('.')
     }
 }
@@ -61,18 +62,19 @@ impl Checkpoint {
         Ok(pipeline)
     }
 
-    /// Whether a file has as many weights as one of the components, or more than a denoiser.
+    /// Whether a file looks like a single-file copy: it has as many weights as a component, or more
+    /// than a denoiser.
     fn is_repeated_in(&self, path: &Path) -> bool {
         let Ok(file) = Self::open_model(path, None) else { return true };
         let weights = |tensor: &TensorInfo| tensor.shape.iter().product::<usize>() as f64;
         let in_file: f64 = file.tensors.iter().map(weights).sum();
         let repeats = |component: &Component| {
-            let own = self.tensors.iter().filter(|own| component.own_name(&own.name).is_some());
-            let ratio = in_file / own.map(weights).sum::<f64>();
+            let tensors = self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
+            let ratio = in_file / tensors.map(weights).sum::<f64>();
             ratio > 0.99 && (ratio < 1.01 || component.is_denoiser())
         };
         self.components.iter().any(repeats)
-            && !file.tensors.iter().any(|own| is_low_rank(&own.name))
+            && !file.tensors.iter().any(|tensor| is_low_rank(&tensor.name))
     }
 
     fn add_component(&mut self, name: String, model: Self) {
@@ -102,7 +104,7 @@ impl Checkpoint {
         self.components.push(component);
     }
 
-    /// Makes its files those of its components.
+    /// Rebuilds the pipeline's file list from its components' files.
     fn list_files(&mut self) {
         let all = || self.components().map(|component| &component.files);
         self.files = Files {
@@ -114,7 +116,7 @@ impl Checkpoint {
         };
     }
 
-    /// The first that a pipeline's index names, and that lacks its folder or its weights.
+    /// The first component that the pipeline's index names but whose folder or weights are missing.
     pub(crate) fn missing_component(&self) -> Result<Option<String>> {
         if self.components.is_empty() {
             return Ok(None);
@@ -122,50 +124,50 @@ impl Checkpoint {
         let index = read_config(&self.path.join(PIPELINE_FILE))?.unwrap_or_default();
         let is_missing = |name: &str| {
             let folder = self.path.join(name);
-            // Schedulers, tokenizers and processors name their settings otherwise.
+            // Schedulers, tokenizers and processors have no weights, and other config file names.
             let is_model = folder.join(CONFIG_FILE).exists()
                 && !name.contains("tokenizer")
                 && !name.contains("processor");
-            !folder.is_dir() || is_model && self.components.iter().all(|own| own.name != name)
+            !folder.is_dir() || is_model && self.components.iter().all(|component| component.name != name)
         };
         let mut named =
             index.entries().filter(|(name, class)| !name.starts_with('_') && class[1].is_string());
         Ok(named.find(|(name, _)| is_missing(name)).map(|(name, _)| name.to_owned()))
     }
 
-    /// All of them, whether it has their tensors or only copies their files.
+    /// All components, including the ones whose files are only copied.
     pub(crate) fn all_components(&self) -> &[Component] {
         &self.components
     }
 
-    /// Those whose tensors it has.
+    /// The components whose tensors are in the checkpoint.
     pub(crate) fn components(&self) -> impl Iterator<Item = &Component> + Clone {
         self.components.iter().filter(|component| !component.is_copied)
     }
 
-    /// The names of the others.
+    /// The names of the components whose files are only copied.
     pub(crate) fn copied_components(&self) -> Vec<String> {
-        self.components.iter().filter(|own| own.is_copied).map(|own| own.name.clone()).collect()
+        self.components.iter().filter(|component| component.is_copied).map(|component| component.name.clone()).collect()
     }
 
-    /// A pipeline of its denoisers and of the components that have a wanted tensor, unless those
-    /// are all that it has.
+    /// The pipeline narrowed to its denoisers and the components with a wanted or LoRA-merged
+    /// tensor. `None` if that is all of the components, or none.
     pub(crate) fn narrowed(&self, is_wanted: impl Fn(&TensorInfo) -> bool) -> Option<Self> {
         let is_adapted = |tensor: &TensorInfo| {
             !self.adapters.is_empty()
-                && tensor.parts().iter().any(|own| is_of_adapter(&own.file.path))
+                && tensor.parts().iter().any(|stored| is_of_adapter(&stored.file.path))
         };
         let is_needed = |component: &Component| {
-            let mut own = self.tensors.iter().filter(|own| component.own_name(&own.name).is_some());
-            component.is_denoiser() || own.any(|tensor| is_wanted(tensor) || is_adapted(tensor))
+            let mut tensors = self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
+            component.is_denoiser() || tensors.any(|tensor| is_wanted(tensor) || is_adapted(tensor))
         };
         if self.components().all(is_needed) || !self.components().any(is_needed) {
             return None;
         }
         let mut narrowed = self.clone();
-        for component in narrowed.components.iter_mut().filter(|own| !is_needed(own)) {
+        for component in narrowed.components.iter_mut().filter(|component| !is_needed(component)) {
             component.is_copied = true;
-            narrowed.tensors.retain(|tensor| component.own_name(&tensor.name).is_none());
+            narrowed.tensors.retain(|tensor| component.local_name(&tensor.name).is_none());
         }
         narrowed.list_files();
         Some(narrowed)

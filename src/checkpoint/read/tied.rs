@@ -1,4 +1,5 @@
-//! A head that the config ties to the embedding may be stored beside it all the same.
+//! Tied embeddings (`tie_word_embeddings`) in a checkpoint that stores the output head anyway:
+//! dropping identical copies, and detecting a head that differs from the embedding.
 
 use super::checkpoint::Checkpoint;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
@@ -6,7 +7,7 @@ use crate::error::Result;
 use crate::family::{Family, Role};
 
 impl Checkpoint {
-    /// The index of the embedding of the tokens. `roles` go by the tensors.
+    /// The index of the token embedding. `roles` has one entry per tensor.
     pub(crate) fn token_table(&self, roles: &[Role]) -> Option<usize> {
         let tables = (0..roles.len()).filter(|&index| roles[index] == Role::Embedding);
         // T5 may store it again for each stack, under longer names.
@@ -16,7 +17,7 @@ impl Checkpoint {
         })
     }
 
-    /// Leaves out the copies of the embedding that a state dict lists, and loaders tie to it anyway.
+    /// Drops the copies of the embedding that a PyTorch state dict lists; loaders tie them anyway.
     pub(super) fn drop_tied_copies(&mut self) -> Result<()> {
         let mut copies = Vec::new();
         for (tensor, _, table) in self.tied_tensors(&self.roles()) {
@@ -29,7 +30,7 @@ impl Checkpoint {
     }
 
     /// Whether the config ties a stored head that differs from the embedding. transformers then
-    /// unties the two, where other engines would drop the head. `roles` go by the tensors.
+    /// unties the two, whereas other engines would drop the head. `roles` has one entry per tensor.
     pub(crate) fn is_falsely_tied(&self, roles: &[Role]) -> Result<bool> {
         for (tensor, role, table) in self.tied_tensors(roles) {
             if role == Role::Head && !are_equal(tensor, table)? {
@@ -39,10 +40,10 @@ impl Checkpoint {
         Ok(false)
     }
 
-    /// Each other tensor of the embedding's shape, if the config ties them, and the embedding.
+    /// Each tensor that the config may tie to the embedding, as (tensor, role, embedding).
     fn tied_tensors(&self, roles: &[Role]) -> Vec<(&TensorInfo, Role, &TensorInfo)> {
         let is_tied = self.config.as_ref().is_some_and(Family::ties_head);
-        let Some(table) = self.token_table(roles).filter(|_| is_tied).map(|own| &self.tensors[own])
+        let Some(table) = self.token_table(roles).filter(|_| is_tied).map(|index| &self.tensors[index])
         else {
             return Vec::new();
         };
@@ -54,7 +55,7 @@ impl Checkpoint {
     }
 }
 
-/// Tensors that cannot be decoded are taken to be equal.
+/// Whether two tensors decode to the same bits. Undecodable tensors count as equal.
 fn are_equal(a: &TensorInfo, b: &TensorInfo) -> Result<bool> {
     if a.check_decodable().and(b.check_decodable()).is_err() {
         return Ok(true);

@@ -1,4 +1,5 @@
-//! Reading any checkpoint as transformers would have saved it.
+//! [`TransformersModel`]: any checkpoint, including GGUF and MLX, under the tensor names and config
+//! that transformers would have saved.
 
 use ndarray::{Array3, ArrayD};
 
@@ -13,8 +14,8 @@ use crate::region::{Geometry, cut};
 use crate::suggestions::no_such_tensor;
 use crate::tensor::MxTensor;
 
-/// A [`Checkpoint`] in any layout with the names, forms and config that transformers loads, whose
-/// tensors can still be read packed.
+/// A [`Checkpoint`] in any layout, with the tensor names, arrangement and config that transformers
+/// loads. Quantized tensors can still be read without dequantizing them.
 ///
 /// ```
 /// use microscale::{Checkpoint, Format, Plan, TransformersModel};
@@ -35,17 +36,17 @@ use crate::tensor::MxTensor;
 pub struct TransformersModel {
     checkpoint: Checkpoint,
     config: Config,
-    /// In order of their names.
+    /// Sorted by name.
     views: Vec<View>,
 }
 
 impl TransformersModel {
-    /// It reads no tensor yet.
+    /// Wraps a checkpoint, without loading its tensors.
     ///
     /// # Errors
     ///
-    /// If the checkpoint has no config, or if it is not known how to undo what an engine did to
-    /// this family.
+    /// If the checkpoint has no config, or if an engine's renaming cannot be undone for this model
+    /// family.
     pub fn new(checkpoint: Checkpoint) -> Result<Self> {
         let (mut config, mut views) = restore(&checkpoint).in_file(checkpoint.path())?;
         config.remove_quantization();
@@ -53,22 +54,22 @@ impl TransformersModel {
         Ok(Self { checkpoint, config, views })
     }
 
-    /// Its `config.json`, which says nothing of quantization.
+    /// The model's `config.json`, without a quantization config.
     pub fn config_json(&self) -> String {
         to_text(self.config.as_json())
     }
 
-    /// The name and the shape of every tensor, in order of their names.
+    /// The name and the shape of every tensor, sorted by name.
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &[usize])> {
         self.views.iter().map(|view| (&*view.name, &*view.shape))
     }
 
-    /// Reads a packed matrix, or each matrix of a packed stack such as a layer's experts. Any other
-    /// tensor has none.
+    /// Reads a quantized matrix, or each matrix of a quantized stack such as a layer's experts. The
+    /// result is empty for any other tensor.
     ///
     /// # Errors
     ///
-    /// If it is missing, has NaN scales, or cannot be read.
+    /// If the tensor is missing, has NaN scales, or cannot be read.
     pub fn matrices(&self, name: &str) -> Result<Vec<MxTensor>> {
         let view = self.find(name)?;
         let rank = view.shape.len();
@@ -105,8 +106,8 @@ impl TransformersModel {
             start += region.len();
         }
         let Geometry { outer, row_len, inner } = view.geometry();
-        let rows = Array3::from_shape_vec((outer, inner, row_len), rows).expect("they fill it");
-        Ok(rows.permuted_axes([0, 2, 1]).into_shape_clone(&*view.shape).expect("they fill it"))
+        let rows = Array3::from_shape_vec((outer, inner, row_len), rows).expect("sized for the view");
+        Ok(rows.permuted_axes([0, 2, 1]).into_shape_clone(&*view.shape).expect("sized for the view"))
     }
 
     fn find(&self, name: &str) -> Result<&View> {

@@ -1,4 +1,6 @@
-//! Reading a [`View`], by gathering its rows from the stored tensors.
+//! Reading a [`View`] (a tensor made of rows of stored tensors, such as split or stacked MoE
+//! experts) as floats or as quantized codes. Conversion and evaluation read their weights through
+//! this.
 
 use std::ops::Range;
 
@@ -14,21 +16,21 @@ use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
 use crate::region::Region;
 use crate::tensor::{Format, MxTensor, times};
 
-/// All that a region of a view needs of one stored tensor, so that it takes one read.
+/// The rows that a view's region needs from one stored tensor, combined into one read.
 struct Fetch {
     source: Source,
     region: Region,
-    /// Stored rows, and the row of the view's region at which they land.
+    /// Ranges of stored rows, each with its destination row in the view's region.
     moves: Vec<(Range<usize>, usize)>,
 }
 
 impl Fetch {
     fn all(view: &View, region: &Region) -> Vec<Self> {
         let mut fetches = Vec::<Self>::new();
-        let mut landing = 0;
+        let mut destination = 0;
         for run in view.runs(region.rows.clone()) {
-            let moved = (run.rows.clone(), landing);
-            landing += run.rows.len();
+            let moved = (run.rows.clone(), destination);
+            destination += run.rows.len();
             let Some(fetch) = fetches.iter_mut().find(|fetch| fetch.source == run.source) else {
                 let region = Region { rows: run.rows, columns: region.columns.clone() };
                 fetches.push(Self { source: run.source, region, moves: vec![moved] });
@@ -41,7 +43,7 @@ impl Fetch {
         fetches
     }
 
-    /// The only span, if it is the view's region as it stands.
+    /// The only fetch, if it is exactly the view's region and so needs no scatter.
     fn direct(fetches: &[Self]) -> Option<&Self> {
         fetches.first().filter(|fetch| fetches.len() == 1 && fetch.moves.len() == 1)
     }
@@ -49,15 +51,15 @@ impl Fetch {
     fn scatter<T: Copy>(&self, read: &[T], gathered: &mut [T]) {
         let first = self.region.rows.start;
         let width = read.len() / self.region.rows.len();
-        for (rows, landing) in &self.moves {
-            let own = &read[times(rows.start - first..rows.end - first, width)];
-            gathered[landing * width..][..own.len()].copy_from_slice(own);
+        for (rows, destination) in &self.moves {
+            let rows_read = &read[times(rows.start - first..rows.end - first, width)];
+            gathered[destination * width..][..rows_read.len()].copy_from_slice(rows_read);
         }
     }
 }
 
 impl Checkpoint {
-    /// Each tensor as it is stored, with its role.
+    /// One view of each whole tensor as it is stored, with its role.
     pub(crate) fn views(&self) -> Vec<View> {
         let roles = self.roles();
         let view = |(index, tensor): (usize, &TensorInfo)| {
@@ -72,15 +74,15 @@ impl Checkpoint {
             return roles(&outlines().collect::<Vec<_>>(), self.config.as_ref());
         }
         let of_component = |component: &Component| {
-            let own = outlines().filter_map(|outline| {
-                Some(Outline { name: component.own_name(outline.name)?, ..outline })
+            let in_component = outlines().filter_map(|outline| {
+                Some(Outline { name: component.local_name(outline.name)?, ..outline })
             });
-            roles_in_pipeline(&own.collect::<Vec<_>>(), component.config.as_ref())
+            roles_in_pipeline(&in_component.collect::<Vec<_>>(), component.config.as_ref())
         };
         self.components().flat_map(of_component).collect()
     }
 
-    /// The stored tensor that speaks for a view, in errors and about its type.
+    /// The view's first source tensor, which represents it in errors and for its dtype.
     pub(crate) fn behind(&self, view: &View) -> &TensorInfo {
         &self.tensors()[view.first_tensor()]
     }
@@ -93,13 +95,13 @@ impl Checkpoint {
         (u128::from(bytes) * view.len() as u128 / len.max(1) as u128) as u64
     }
 
-    /// The equal parts of a view that no region may cross: those with a global scale each, or, if rows
-    /// have been moved, its matrices, whose rows may lie far apart.
+    /// The number of equal parts of a view that no region may cross: one per global scale or, if
+    /// rows have been rearranged, one per matrix, since matrices may be stored far apart.
     pub(crate) fn equal_parts(&self, view: &View) -> usize {
         view.whole().map_or(view.matrices(), |tensor| self.tensors()[tensor].global_scale_count())
     }
 
-    /// Replaces `values` with those of a region.
+    /// Reads a region into `values`, which is resized to fit.
     pub(crate) fn read_values<T: Float>(
         &self,
         view: &View,
@@ -110,7 +112,7 @@ impl Checkpoint {
         self.fill_values(view, region, values)
     }
 
-    /// The same, for `values` that are as long as the region.
+    /// Reads a region into `values`, which must be as long as the region.
     pub(crate) fn fill_values<T: Float>(
         &self,
         view: &View,
@@ -148,14 +150,14 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The type of a view, if all of it is stored as plain values of one type.
+    /// The dtype of a view, if all of it is stored as plain values of one dtype.
     pub(crate) fn dtype_of(&self, view: &View) -> Option<Dtype> {
         let dtype = self.behind(view).dtype()?;
         let agrees = |source: &Source| self.tensors()[source.tensor].dtype() == Some(dtype);
         view.sources().iter().all(agrees).then_some(dtype)
     }
 
-    /// The narrowest type that holds every value of a view.
+    /// The narrowest dtype that holds every value of a view.
     pub(crate) fn value_type_of(&self, view: &View) -> Dtype {
         self.dtype_of(view).unwrap_or(Scalar::F32.into())
     }
@@ -170,7 +172,8 @@ impl Checkpoint {
         view.sources().iter().all(agrees).then_some(format)
     }
 
-    /// A region of a view that has a [format](Self::format_of), as a matrix.
+    /// Reads the codes and scales of a region as a matrix. The view must have a
+    /// [format](Self::format_of).
     pub(crate) fn read_codes(&self, view: &View, region: &Region) -> Result<MxTensor> {
         let read = |fetch: &Fetch| {
             let tensor = &self.tensors()[fetch.source.tensor];
@@ -197,7 +200,8 @@ impl Checkpoint {
         MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
     }
 
-    /// A whole tensor's own global scales; once rows have been moved, one for each matrix.
+    /// Reads a view's global scales: the stored ones for a whole tensor, or one per matrix if rows
+    /// have been rearranged.
     pub(crate) fn read_global_scales(&self, view: &View) -> Result<Vec<TensorFactor>> {
         let stored = |source: Source, rows| {
             let tensor = &self.tensors()[source.tensor];

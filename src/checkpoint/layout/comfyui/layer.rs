@@ -1,4 +1,5 @@
-//! Reading one layer, and the parts that it has.
+//! Reading one ComfyUI layer (NVFP4, MXFP8 or scaled FP8), and the padded shapes and swizzled
+//! scales of its stored tensors, which writing uses too.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -6,7 +7,7 @@ use serde_json::Value;
 use super::FORMATS;
 use crate::checkpoint::decode::blocks::{Blocks, Packing, Scales};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
-use crate::checkpoint::layout::config_keys::Findings;
+use crate::checkpoint::layout::config_keys::ConfigAudit;
 use crate::checkpoint::layout::item::Placement;
 use crate::checkpoint::layout::pool::Pool;
 use crate::checkpoint::layout::schema::{ScaleOrder, StorageSchema};
@@ -15,24 +16,26 @@ use crate::container::Scalar;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Format, swizzled_shape};
 
-/// The setting that has the shape without its padding. ComfyUI itself has that from its model.
+/// The setting that holds the unpadded shape. ComfyUI itself takes the shape from its model.
 pub(super) const SHAPE_KEY: &str = "orig_shape";
 const PLAIN_FP8: [&str; 2] = ["float8_e4m3fn", "float8_e5m2"];
 
+/// A layer that has ComfyUI quantization settings.
 pub(super) struct MarkedLayer<'a> {
-    /// What precedes `weight` in its name.
+    /// The weight's name without the final `weight`.
     pub stem: &'a str,
     pub settings: &'a Value,
-    /// ModelOpt keeps its own order of codes, and does not say whether it has swizzled the scales.
+    /// Whether ModelOpt exported the file. It keeps its own order of codes, and does not say
+    /// whether the scales are swizzled.
     pub is_of_modelopt: bool,
 }
 
 impl MarkedLayer<'_> {
     pub fn gather(&self, pool: &mut Pool) -> Result<()> {
         let name = self.settings["format"].as_str();
-        let name = name.ok_or_else(|| error!(InvalidFile, "its settings name no `format`"))?;
-        let format = FORMATS.iter().find(|(_, own)| *own == name).map(|(format, _)| *format);
-        let scheme = if let Some(cause) = Findings::alteration_in(self.settings) {
+        let name = name.ok_or_else(|| error!(InvalidFile, "its ComfyUI settings have no `format`"))?;
+        let format = FORMATS.iter().find(|(_, known)| *known == name).map(|(format, _)| *format);
+        let scheme = if let Some(cause) = ConfigAudit::alteration_in(self.settings) {
             format!("ComfyUI's {name} with {cause}")
         } else if let Some(format) = format {
             if !self.is_of_modelopt {
@@ -44,7 +47,7 @@ impl MarkedLayer<'_> {
         } else {
             format!("ComfyUI's {name}")
         };
-        foreign::set_aside(pool, self.stem, &scheme);
+        foreign::mark_undecodable(pool, self.stem, &scheme);
         Ok(())
     }
 
@@ -54,14 +57,14 @@ impl MarkedLayer<'_> {
         let scales = pool.require(self.stem, schema.scales.suffix)?;
         let global_scales = schema.global_scale.map(|(suffix, _)| pool.require(self.stem, suffix));
         let global_scales =
-            global_scales.transpose()?.zip(schema.global_scale.map(|(_, role)| role));
+            global_scales.transpose()?.zip(schema.global_scale.map(|(_, form)| form));
 
         let found = &elements.part;
         let found_scales = &scales.part;
         let misfit = || {
             error!(
                 InvalidFile,
-                "{} elements of shape {:?} under {} scales of shape {:?} are not ComfyUI's {format}",
+                "{} elements of shape {:?} with {} scales of shape {:?} are not ComfyUI's {format}",
                 found.dtype,
                 found.shape,
                 found_scales.dtype,
@@ -88,7 +91,7 @@ impl MarkedLayer<'_> {
         pool.add_blocks(TensorInfo { name, shape: shape.into(), storage }, global_scales)
     }
 
-    /// Without the padding, as far as the settings or a bias tell.
+    /// The unpadded shape, as far as the settings or the bias length reveal it.
     fn shape(&self, padded: [usize; 2], format: Format, pool: &Pool) -> Result<[usize; 2]> {
         let fits = |axis: usize, len: usize| {
             len <= padded[axis] && padded[axis] - len < format.block_len()
@@ -105,7 +108,7 @@ impl MarkedLayer<'_> {
     }
 }
 
-/// Both axes are padded to whole blocks.
+/// The stored tensors of a quantized layer. Both axes are padded to whole blocks.
 pub(super) fn placement(stem: &str, format: Format, [rows, columns]: [usize; 2]) -> Placement {
     let schema = StorageSchema::usual(format);
     let (row_bytes, row_blocks) = format.plane_sizes(columns);
@@ -121,7 +124,7 @@ pub(super) fn placement(stem: &str, format: Format, [rows, columns]: [usize; 2])
     }
 }
 
-/// A weight without a scale stands for itself.
+/// Groups an FP8 weight with its scale. A weight without a scale is left as a plain tensor.
 pub(super) fn gather_fp8(pool: &mut Pool, stem: &str, scale: &str) -> Result<()> {
     let Some((weight, scales)) = pool.get(stem, "weight").zip(pool.get(stem, scale)) else {
         return Ok(());
@@ -130,10 +133,10 @@ pub(super) fn gather_fp8(pool: &mut Pool, stem: &str, scale: &str) -> Result<()>
         return fp8::group(pool, stem, ["weight", scale], tile);
     }
     if !weight.part.dtype.is_wide_float() {
-        foreign::set_aside(pool, stem, "ComfyUI's own scheme");
+        foreign::mark_undecodable(pool, stem, "ComfyUI's own scheme");
         return Ok(());
     }
-    // Older files give every layer a scale, even those that they leave wide.
+    // Older files give every layer a scale, even the dense ones.
     ensure!(
         scales.part.len() == 1 && read_scale(scales, 0)? == Some(1.0),
         InvalidFile,

@@ -1,6 +1,7 @@
-//! ComfyUI, whose files name the format of each layer.
+//! The ComfyUI layout, whose files name each layer's format in a `comfy_quant` tensor or in the
+//! header metadata. This file detects it and finds those per-layer settings.
 //!
-//! Its NVFP4 has ModelOpt's names, and neither its order of codes nor that of scales.
+//! ComfyUI's NVFP4 has ModelOpt's tensor names, but a different order of codes and of scales.
 
 mod layer;
 mod write;
@@ -21,16 +22,16 @@ use layer::MarkedLayer;
 
 const FORMATS: [(Format, &str); 2] = [(Format::NVFP4, "nvfp4"), (Format::MXFP8_E4M3, "mxfp8")];
 
-/// The key of the header that has the settings of all layers.
+/// The metadata key that holds the settings of all layers.
 const LAYERS_KEY: &str = "_quantization_metadata";
-/// The tensor of a layer that has its own settings, as the bytes of a JSON object.
+/// The name of the per-layer tensor that holds the layer's settings, as the bytes of a JSON object.
 const MARKER: &str = "comfy_quant";
 const MAX_MARKER: u64 = 1 << 16;
-/// The setting by which ComfyUI leaves a layer's inputs unrounded.
-const WIDE_INPUTS_KEY: &str = "full_precision_matrix_mult";
-/// The empty tensor by which older files say that they hold FP8 under scales.
+/// The setting that makes ComfyUI keep a layer's input activations dense.
+const DENSE_INPUTS_KEY: &str = "full_precision_matrix_mult";
+/// The name of the empty tensor that marks older files as scaled FP8.
 const SCALED_FP8: &str = "scaled_fp8";
-/// The key under which ModelOpt puts its config, where it exports for ComfyUI.
+/// The metadata key of ModelOpt's config, in its exports for ComfyUI.
 const MODELOPT_KEY: &str = "quantization_config";
 
 pub(super) struct ComfyUi;
@@ -52,8 +53,8 @@ impl Description for ComfyUi {
         let is_of_modelopt =
             evidence.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
         for (stem, settings) in &layers {
-            if settings[WIDE_INPUTS_KEY] == true {
-                pool.wide_inputs.insert(format!("{stem}weight"));
+            if settings[DENSE_INPUTS_KEY] == true {
+                pool.dense_inputs.insert(format!("{stem}weight"));
             }
             let layer = MarkedLayer { stem, settings, is_of_modelopt };
             layer.gather(pool).in_tensor(&format!("{stem}weight"))?;
@@ -75,7 +76,7 @@ impl Description for ComfyUi {
     }
 }
 
-/// The settings of layers, by what precedes `weight` in their names.
+/// Per-layer settings, keyed by the weight's name without the final `weight`.
 type Layers = BTreeMap<String, Value>;
 
 fn marked_layers(pool: &mut Pool) -> Result<Layers> {
@@ -100,7 +101,8 @@ fn read_marker(marker: &Stored) -> Result<Value> {
         .map_err(|cause| error!(InvalidFile, "is not the JSON of a layer's settings: {cause}"))
 }
 
-/// The header may name a layer without its prefix, or one that another shard holds.
+/// The layers listed in the header metadata. The list may omit a layer's prefix, or name a layer
+/// that another shard holds.
 fn listed_layers(evidence: &Evidence<'_>, pool: &Pool) -> Result<Layers> {
     #[derive(Deserialize)]
     struct Listing {

@@ -1,9 +1,10 @@
-//! Writing for ComfyUI.
+//! Writing the ComfyUI layout: one safetensors file of NVFP4 or MXFP8 Linear weights, with each
+//! layer's settings in a `comfy_quant` tensor and in the header metadata.
 
 use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
-use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, WIDE_INPUTS_KEY};
+use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, DENSE_INPUTS_KEY};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
@@ -27,7 +28,7 @@ impl Writable for ComfyUi {
         Format::NVFP4
     }
 
-    /// It does so unasked, on any GPU that multiplies in the format.
+    /// ComfyUI quantizes activations by default, on any GPU with a matmul in the format.
     fn declares_activations(&self) -> bool {
         true
     }
@@ -50,23 +51,24 @@ impl Writable for ComfyUi {
     }
 
     fn holds(&self, format: Format) -> bool {
-        FORMATS.iter().any(|(own, _)| *own == format)
+        FORMATS.iter().any(|(known, _)| *known == format)
     }
 
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         let changes_shape = format == Format::NVFP4 || is_padded(&view.shape, format);
         if changes_shape && may_tell_comfyui_a_size(&view.name) {
-            return Some(Reason::of_layout("ComfyUI may take the model's sizes from its shape"));
+            return Some(Reason::of_layout("ComfyUI may detect the model from this tensor's shape"));
         }
         unless_linear(view)
     }
 
     fn place_blocks(&self, item: &Item, format: Format, _: usize) -> Result<Placement> {
-        let stem = item.name.strip_suffix("weight").expect("it had no objection");
+        let stem = item.name.strip_suffix("weight").expect("only Linear weights are quantized");
         Ok(placement(stem, format, [item.shape[0], item.shape[1]]))
     }
 
-    /// Tools read the header's list. Only the tensors follow a layer when ComfyUI drops a prefix.
+    /// Writes the settings twice: tools read the header's list, but only the `comfy_quant` tensors
+    /// follow a layer when ComfyUI drops a prefix.
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         let mut layers = Map::new();
         for item in items {
@@ -85,13 +87,13 @@ impl Writable for ComfyUi {
 }
 
 fn settings(model: &Model, item: &Item) -> Option<Value> {
-    let (format, name) = FORMATS.into_iter().find(|(own, _)| Some(*own) == item.format())?;
+    let (format, name) = FORMATS.into_iter().find(|(known, _)| Some(*known) == item.format())?;
     let mut settings = json!({"format": name});
     if is_padded(&item.shape, format) {
         settings[SHAPE_KEY] = json!(item.shape[..]);
     }
-    if model.wide_inputs.contains(&*item.name) {
-        settings[WIDE_INPUTS_KEY] = true.into();
+    if model.dense_inputs.contains(&*item.name) {
+        settings[DENSE_INPUTS_KEY] = true.into();
     }
     Some(settings)
 }

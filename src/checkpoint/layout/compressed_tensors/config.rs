@@ -1,4 +1,5 @@
-//! The `quantization_config` that tells engines which modules are packed, and how.
+//! Building compressed-tensors' `quantization_config`: the `config_groups`, `targets` and `ignore`
+//! list that tell transformers and vLLM which modules are quantized, and how.
 
 use std::collections::BTreeSet;
 
@@ -52,11 +53,12 @@ pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     Ok(quantization)
 }
 
+/// The modules of a model, for listing in `targets` and `ignore`.
 struct Targets<'a> {
     config: &'a Config,
     items: &'a [Item],
     blocks: Vec<ExpertBlock>,
-    /// The matrices outside the blocks that may be a Linear's weight.
+    /// The matrices outside the MoE expert blocks that may be a Linear's weight.
     linears: Vec<&'a Item>,
     finder: Finder,
 }
@@ -86,7 +88,7 @@ impl<'a> Targets<'a> {
             .collect()
     }
 
-    /// Those of every module in a format, or of every dense one.
+    /// The names and patterns of every module in a format or, for `None`, of every dense module.
     fn targets(&self, format: impl Into<Option<Format>> + Copy) -> Vec<String> {
         let linears = self.linears.iter().filter(|item| item.format() == format.into());
         let blocks = self.blocks.iter().filter(|block| self.format_of(block) == format.into());
@@ -94,15 +96,17 @@ impl<'a> Targets<'a> {
         linears.flat_map(|item| self.names(item)).chain(blocks).collect()
     }
 
-    /// vLLM's output head is no Linear, so it is named if it is packed.
+    /// The targets when one format is used. vLLM's output head is not a Linear, so it is named if
+    /// it is quantized.
     fn all_targets(&self) -> Vec<String> {
         let heads =
             self.linears.iter().filter(|item| item.role == Role::Head && item.format().is_some());
         ["Linear".to_owned()].into_iter().chain(heads.flat_map(|item| self.names(item))).collect()
     }
 
-    /// transformers joins experts that stand one by one with its decoder, which lets dense ones
-    /// pass only if it takes them for FP8. Other engines go by `ignore`.
+    /// An MXFP8 config group for dense per-expert tensors. transformers fuses those with its
+    /// decompressor, which passes dense ones through only if it takes them for FP8. Other engines
+    /// follow `ignore`.
     fn group_for_dense_experts(&self) -> Option<Value> {
         let is_needed = Family::of_text(self.config).split_experts() == Some(SplitExperts::Joined)
             && self.blocks.iter().any(|block| block.form.is_one_by_one())
@@ -113,24 +117,25 @@ impl<'a> Targets<'a> {
         is_needed.then(|| json!({"targets": targets, "format": name, "weights": scheme(format)}))
     }
 
-    /// Every module that may be a dense Linear. One that is left out loads as garbage, silently.
+    /// The `ignore` list: every module that may be a dense Linear. One that is left out silently
+    /// loads as garbage.
     fn ignored(&self) -> BTreeSet<String> {
         let mut ignored: BTreeSet<_> = self.targets(None).into_iter().collect();
-        let packed =
+        let quantized =
             || self.items.iter().filter(|item| item.format().is_some()).filter_map(Item::module);
 
-        // Loaders move a tower to another prefix, so it is also named wherever it may be.
+        // Loaders move a vision or audio tower to another prefix, so match it under any.
         let mut towers: BTreeSet<_> =
             self.linears.iter().filter_map(|item| tower_of(&item.name)).collect();
-        packed().filter_map(tower_of).for_each(|tower| _ = towers.remove(tower));
+        quantized().filter_map(tower_of).for_each(|tower| _ = towers.remove(tower));
         ignored.extend(towers.iter().map(|tower| pattern(format!(r"(.*\.)?{tower}\..*"))));
-        ignored.extend(self.finder.beside(packed()).map(pattern));
+        ignored.extend(self.finder.beside(quantized()).map(pattern));
 
         // A tied head is a Linear, but has no tensor.
         let head = Family::of(self.config).head;
         let has_vocabulary = !self.config.get("vocab_size").is_null()
             || self.items.iter().any(|item| item.role == Role::Embedding && item.shape.len() == 2);
-        if has_vocabulary && !packed().any(|module| module.ends_with(head)) {
+        if has_vocabulary && !quantized().any(|module| module.ends_with(head)) {
             ignored.extend(places_of_head(head, self.items.iter().map(|item| &*item.name)));
         }
         ignored

@@ -1,4 +1,5 @@
-//! compressed-tensors, as llm-compressor writes it and transformers and vLLM load it.
+//! The compressed-tensors layout, as llm-compressor writes it and transformers and vLLM load it:
+//! `weight_packed`, `weight_scale` and, for NVFP4, `weight_global_scale`. Read and written.
 
 mod config;
 
@@ -10,7 +11,7 @@ use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{Activations, IsPacked, Labels, Writable};
+use super::writable::{Activations, IsQuantized, Labels, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Scalar;
@@ -48,7 +49,7 @@ impl Description for CompressedTensors {
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
-        [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(spell).into()
+        [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(schema_for).into()
     }
 
     fn mixes_in_fp8(&self) -> bool {
@@ -56,13 +57,13 @@ impl Description for CompressedTensors {
     }
 
     fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
-        // Plain FP8's names serve for MXFP8 too.
+        // MXFP8 is not checked: plain FP8's format names are valid for it too.
         let mut packed = FORMATS.iter().filter(|(format, _)| *format != Format::MXFP8_E4M3);
-        let own = packed.find(|(format, _)| tensor.format() == Some(*format));
-        let Some((_, needed)) = own else { return true };
+        let entry = packed.find(|(format, _)| tensor.format() == Some(*format));
+        let Some((_, needed)) = entry else { return true };
         let quantization = evidence.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
-        let stated = groups.chain([quantization]).filter_map(|own| own["format"].as_str());
+        let stated = groups.chain([quantization]).filter_map(|settings| settings["format"].as_str());
         let stated: Vec<_> = stated.filter(|&name| name != "mixed-precision").collect();
         stated.is_empty() || stated.contains(needed)
     }
@@ -93,7 +94,7 @@ impl Description for CompressedTensors {
 
 impl Writable for CompressedTensors {
     fn schema(&self, format: Format) -> Option<StorageSchema> {
-        FORMATS.iter().any(|(own, _)| *own == format).then(|| spell(format))
+        FORMATS.iter().any(|(known, _)| *known == format).then(|| schema_for(format))
     }
 
     fn declares_activations(&self) -> bool {
@@ -117,7 +118,7 @@ impl Writable for CompressedTensors {
         ensure!(
             !is_of_diffusers(model.config()?),
             Unsupported,
-            "diffusers does not load it, and does load layout torchao"
+            "diffusers does not load compressed-tensors; use layout torchao"
         );
         ensure!(
             views.iter().all(|view| view.role != Role::Conv1d),
@@ -137,10 +138,10 @@ impl Writable for CompressedTensors {
             _ if view.role == Role::Embedding
                 || view.shape.len() != 2 && !view.role.is_expert() =>
             {
-                Some(Reason::of_layout("this layout holds only linear layers"))
+                Some(Reason::of_layout("this layout quantizes only linear layers"))
             }
             _ if view.module().is_some_and(is_built_dense) => {
-                Some(Reason::of_layout("engines build it dense"))
+                Some(Reason::of_layout("engines always load this layer unquantized"))
             }
             _ => self.check_name_and_width(view, format),
         }
@@ -150,17 +151,17 @@ impl Writable for CompressedTensors {
         &self,
         model: &Model,
         views: Vec<View>,
-        is_packed: IsPacked<'_>,
+        is_quantized: IsQuantized<'_>,
     ) -> Result<Vec<View>> {
         let family = Family::of_text(model.config()?);
         let split = if family.experts.is_one_by_one() { family.experts } else { Form::ONE_BY_ONE };
-        let any_packed = views.iter().any(|view| view.role.is_expert() && is_packed(view));
+        let any_quantized = views.iter().any(|view| view.role.is_expert() && is_quantized(view));
         reform(model.config()?, views, |block, views| {
-            let must_split = block.tensors().any(|tensor| is_packed(&views[tensor]))
+            let must_split = block.tensors().any(|tensor| is_quantized(&views[tensor]))
                 || family.split_experts() == Some(SplitExperts::Linear);
             match block.form.is_one_by_one() {
                 true if must_split => None,
-                true => dense_form(family, block, any_packed),
+                true => dense_form(family, block, any_quantized),
                 false => must_split.then_some(split),
             }
         })
@@ -168,14 +169,15 @@ impl Writable for CompressedTensors {
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
         let mut quantization = config::quantization(model, items)?;
-        // sentence-transformers calls `forward` itself, past the hook that would decode the weights.
+        // sentence-transformers calls `forward` directly, bypassing the dequantization hook.
         if model.sentence_class.is_some() && model.activations == Activations::Dense {
             quantization["dequantize"] = true.into();
             labels.config.set("quantization_config", quantization);
             return Ok(());
         }
         labels.config.set("quantization_config", quantization);
-        // transformers decodes to bf16 whatever the model's type, and then cannot multiply.
+        // transformers dequantizes to bf16 whatever the model's dtype, so any other dtype fails in
+        // the matmul.
         let is_other_float = |item: &Item| matches!(item.content, Content::Plain(dtype) if dtype.is_wide_float() && dtype != Scalar::BF16);
         if labels.config.dtype().is_none() && items.iter().any(is_other_float) {
             labels.config.set("dtype", BF16.into());
@@ -185,21 +187,22 @@ impl Writable for CompressedTensors {
     }
 }
 
-/// auto-round stores its floats in these tensors, under a config of its own.
+/// Whether this is an auto-round MX or NVFP4 export, which has compressed-tensors' tensor names but
+/// a config of its own.
 fn is_of_auto_round(config: &Config) -> bool {
     let settings = config.quantization();
     let layers = settings["extra_config"].as_object().into_iter().flat_map(Map::values);
-    let is_float = |own: &Value| {
+    let is_float = |layer: &Value| {
         let data_type =
-            own.get("data_type").unwrap_or(&settings["data_type"]).as_str().unwrap_or_default();
-        own["bits"].as_u64() >= Some(16)
+            layer.get("data_type").unwrap_or(&settings["data_type"]).as_str().unwrap_or_default();
+        layer["bits"].as_u64() >= Some(16)
             || ["mx_fp", "nv_fp"].iter().any(|start| data_type.starts_with(start))
     };
     settings["packing_format"] == "auto_round:llm_compressor"
         && layers.chain([settings]).all(is_float)
 }
 
-fn spell(format: Format) -> StorageSchema {
+fn schema_for(format: Format) -> StorageSchema {
     if format == Format::MXFP8_E4M3 {
         return StorageSchema::usual(format);
     }
@@ -211,14 +214,14 @@ fn spell(format: Format) -> StorageSchema {
     }
 }
 
-/// A better form for dense experts that stand one by one, if there is one.
-fn dense_form(family: &Family, block: &ExpertBlock, any_packed: bool) -> Option<Form> {
+/// The fused form to give dense per-expert tensors, if fusing them is better.
+fn dense_form(family: &Family, block: &ExpertBlock, any_quantized: bool) -> Option<Form> {
     if !family.experts.is_one_by_one() {
         return Some(family.experts);
     }
-    // transformers would try to decode them like the others; fused ones it leaves alone.
+    // transformers would try to dequantize them like the other experts, but skips fused ones.
     let suits_all = family.vllm.is_none_or(|vllm| vllm.takes_fused_experts);
-    (any_packed && suits_all && family.is_known()).then(|| block.fused_form())
+    (any_quantized && suits_all && family.is_known()).then(|| block.fused_form())
 }
 
 fn scheme(format: Format) -> Value {

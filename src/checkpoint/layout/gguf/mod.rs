@@ -1,4 +1,5 @@
-//! GGUF, as llama.cpp loads it.
+//! The GGUF layout, as llama.cpp loads it. This file reads: it maps ggml types to formats, and
+//! pairs each weight with its `.scale` tensor, which is the global scale for NVFP4.
 
 mod write;
 
@@ -62,7 +63,7 @@ impl Description for Gguf {
     }
 }
 
-/// `shape` is a list in JSON.
+/// Gives a tensor the original shape that the metadata records. `shape` is a JSON list.
 fn reshaped(stored: Stored, shape: &str) -> TensorInfo {
     let Part { name, dtype, .. } = &stored.part;
     let part = serde_json::from_str::<Vec<usize>>(shape)
@@ -76,7 +77,8 @@ fn reshaped(stored: Stored, shape: &str) -> TensorInfo {
     }
 }
 
-/// llama.cpp multiplies a product by the `.scale` beside its weight, of whatever type that is.
+/// Adds a weight with its `.scale` tensor. llama.cpp multiplies the matmul's output by that scale,
+/// whatever the weight's type.
 fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
     let name = global_scale_name(&tensor.name);
     if tensor.format() == Some(Format::NVFP4) {

@@ -1,11 +1,12 @@
-//! Writing GGUF: from a model whose family is known, or from any other GGUF.
+//! Writing the GGUF layout: the ggml type of each tensor, and the GGUF metadata that llama.cpp
+//! needs. The source is a model of a known family, or any other GGUF.
 
 use super::{ARCHITECTURE_KEY, Gguf, global_scale_name};
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::schema::StorageSchema;
-use crate::checkpoint::layout::writable::{Container, Derived, IsPacked, Labels, Writable, misfit};
+use crate::checkpoint::layout::writable::{Container, Derived, IsQuantized, Labels, Writable, misfit};
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;
 use crate::container::{Dtype, Part, Scalar};
@@ -18,7 +19,7 @@ use crate::warning::warning;
 const FILE_TYPE_KEY: &str = "general.file_type";
 const VERSION_KEY: &str = "general.quantization_version";
 const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset"];
-/// What a file with each format calls itself; the first that it has counts.
+/// The `general.file_type` for each format. The first format that a file uses decides.
 const FILE_TYPES: [(Format, u32); 3] =
     [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
 
@@ -51,10 +52,10 @@ impl Writable for Gguf {
             view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
         if format == Format::NVFP4 && may_be_head {
             return Some(Reason::of_layout(
-                "llama.cpp aborts on an nvfp4 embedding that is the head too",
+                "llama.cpp aborts on a tied nvfp4 embedding, which is the head too",
             ));
         } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
-            return Some(Reason::of_layout("llama.cpp may use it outside a matrix product"));
+            return Some(Reason::of_layout("llama.cpp may use this tensor outside a matmul"));
         }
         misfit(view, &StorageSchema::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
     }
@@ -72,9 +73,9 @@ impl Writable for Gguf {
         has_global_scale(model, item).then_some(("input_scale", GlobalScaleForm::Multiply))
     }
 
-    fn arrange(&self, model: &Model, views: Vec<View>, _: IsPacked<'_>) -> Result<Vec<View>> {
+    fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
         let mut config = model.config()?.clone();
-        // An embedder uses no head, and llama.cpp loads a model without one as a tied model.
+        // An embedding model has no output head, and llama.cpp loads such a model as tied.
         let is_embedder = model.sentence_class.is_some()
             || config.get("architectures")[0]
                 .as_str()
@@ -88,7 +89,7 @@ impl Writable for Gguf {
     fn place(&self, model: &Model, item: &Item) -> Result<Placement> {
         let dtype = match item.content {
             Content::Blocks { format, .. } => ggml_blocks::dtype_of(format)
-                .ok_or_else(|| error!(Unsupported, "it cannot hold {format}"))?,
+                .ok_or_else(|| error!(Unsupported, "GGUF cannot hold {format}"))?,
             Content::Plain(dtype) if model.gguf_keys.is_some() => dtype,
             Content::Plain(dtype) => dense_type(item, dtype)?,
         };
@@ -115,33 +116,34 @@ impl Writable for Gguf {
             labels.gguf_keys.push((FILE_TYPE_KEY.into(), Value::u32(file_type)));
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
-        keep_inputs_wide(model, items, labels);
+        keep_inputs_dense(model, items, labels);
 
-        // llama-quantize notes the paths of its importance matrix and of the text behind that.
+        // llama-quantize records the local paths of its imatrix and of the calibration text.
         labels.gguf_keys.retain(|(key, _)| !PATH_KEYS.contains(&&**key));
-        let bare = items
+        let unscaled = items
             .iter()
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_global_scale(model, item));
-        if let count @ 1.. = bare.count() {
+        if let count @ 1.. = unscaled.count() {
             labels.warnings.push(warning!(FactorOmitted,
-                "nvfp4 has no factor in {count} of the tensors, where llama.cpp would misapply it; that costs accuracy on small weights"
+                "nvfp4 has no global scale factor in {count} of the tensors, because llama.cpp \
+                 would misapply it there; that costs accuracy on small weights"
             ));
         }
         Ok(())
     }
 }
 
-/// On Blackwell, llama.cpp rounds the inputs of FP4 weights to 4 bits unless they opt out.
-fn keep_inputs_wide(model: &Model, items: &[Item], labels: &mut Labels) {
+/// Opts FP4 weights out of the 4-bit activations that llama.cpp otherwise uses on Blackwell.
+fn keep_inputs_dense(model: &Model, items: &[Item], labels: &mut Labels) {
     labels.gguf_keys.retain(|(key, _)| !key.starts_with("general.tensor_extra."));
-    let is_made_for_them = |item: &Item| {
+    let has_input_scales = |item: &Item| {
         item.format() == Some(Format::NVFP4) && !model.scales.input_global_scales.is_empty()
     };
     let is_fp4 = |item: &&Item| [Format::MXFP4, Format::NVFP4].map(Some).contains(&item.format());
     let names: Vec<_> = items
         .iter()
         .filter(is_fp4)
-        .filter(|item| !is_made_for_them(item))
+        .filter(|item| !has_input_scales(item))
         .map(|item| &*item.name)
         .collect();
     if !names.is_empty() {

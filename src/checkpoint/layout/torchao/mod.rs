@@ -1,4 +1,5 @@
-//! torchao, which describes each tensor in the header's metadata.
+//! The torchao layout, which describes each tensor subclass (`MXTensor`, `NVFP4Tensor`) as JSON in
+//! the safetensors metadata. This file reads it; other subclasses are listed but not decoded.
 
 mod write;
 
@@ -24,6 +25,7 @@ const ELEMENT_TYPES: [(Format, &str); 5] = [
     (Format::MXFP8_E5M2, "float8_e5m2"),
 ];
 
+/// The JSON that describes one quantized tensor in the header metadata.
 #[derive(Deserialize)]
 struct Entry {
     #[serde(rename = "_type")]
@@ -54,12 +56,12 @@ impl Description for Torchao {
         }
         let undescribed = pool.parts().find(|part| part.name.ends_with("_qdata"));
         undescribed.map_or(Ok(()), |part| {
-            Err(error!(InvalidFile, "the header's metadata does not describe it"))
+            Err(error!(InvalidFile, "is quantized, but has no header metadata entry"))
                 .in_tensor(&part.name)
         })
     }
 
-    /// It has a key for every tensor.
+    /// torchao writes a metadata key for every tensor.
     fn owns_metadata(&self, key: &str, text: &str) -> bool {
         let is_entry = |entry: Value| entry["_type"].is_string();
         key == NAMES_KEY || serde_json::from_str(text).is_ok_and(is_entry)
@@ -91,11 +93,11 @@ impl Entry {
         }
         match self.format() {
             Some(format) => self.gather_blocks(name, &stem, format, pool),
-            None => self.set_aside(name, &stem, pool),
+            None => self.mark_undecodable(name, &stem, pool),
         }
     }
 
-    fn set_aside(&self, name: &str, stem: &str, pool: &mut Pool) -> Result<()> {
+    fn mark_undecodable(&self, name: &str, stem: &str, pool: &mut Pool) -> Result<()> {
         let codes = pool.require(stem, "qdata")?;
         let others = self.parts.iter().filter_map(|part| pool.take(stem, part)).collect();
         let shape = codes.part.shape.clone();
@@ -124,7 +126,7 @@ impl Entry {
         ensure!(
             schema.accepts(found.dtype, found_scales.dtype),
             InvalidFile,
-            "{format} cannot be {} elements under {} scales",
+            "{format} cannot be stored as {} elements with {} scales",
             found.dtype,
             found_scales.dtype
         );

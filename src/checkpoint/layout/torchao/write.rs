@@ -1,4 +1,5 @@
-//! Writing torchao's tensors, as diffusers loads them.
+//! Writing the torchao layout as diffusers loads it: the tensor names, the per-tensor JSON metadata
+//! and the `quantization_config`.
 
 use serde_json::{Value, json};
 
@@ -15,7 +16,8 @@ use crate::family::{Config, Reason, View};
 use crate::tensor::Format;
 
 const FORMATS: [Format; 4] = [Format::MXFP4, Format::MXFP8_E4M3, Format::MXFP8_E5M2, Format::NVFP4];
-/// torchao has no product of MX weights and dense inputs. It rounds those least to this format.
+/// The activation format for MX weights. torchao has no matmul of MX weights with dense
+/// activations, and this format rounds them least.
 const INPUTS: Format = Format::MXFP8_E4M3;
 
 impl Writable for Torchao {
@@ -27,7 +29,7 @@ impl Writable for Torchao {
         is_of_diffusers(config)
     }
 
-    /// It is the one that leaves activations as they are.
+    /// NVFP4 is the only torchao format that leaves activations dense.
     fn usual_format(&self) -> Format {
         Format::NVFP4
     }
@@ -58,7 +60,7 @@ impl Writable for Torchao {
     fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
         let schema = self.schema(format).expect("the format was checked");
         let mut placement = schema.place(&item.name, &item.shape, axis);
-        // torchao takes a global scale with an axis for one of each expert.
+        // The global scale must be 0-D: torchao reads one that has an axis as per-expert.
         placement.global_scales.iter_mut().for_each(|(part, _)| part.shape.clear());
         Ok(placement)
     }
@@ -70,7 +72,7 @@ impl Writable for Torchao {
         let names: Value = items.iter().map(|item| &*item.name).collect();
         labels.metadata.insert(NAMES_KEY.into(), names.to_string());
 
-        // Loaders need one of torchao's configs, and then go by the tensors.
+        // Loaders require some torchao config class, but then follow the per-tensor metadata.
         let of_mx = items.iter().filter_map(Item::format).find(|format| format.is_mx());
         let quantization = json!({
             "quant_method": "torchao",
@@ -82,7 +84,7 @@ impl Writable for Torchao {
     }
 }
 
-/// What the header says of a tensor.
+/// The metadata entry for a tensor.
 fn entry(format: Option<Format>) -> Value {
     let Some(format) = format else { return json!({"_type": "Tensor"}) };
     let mut data = json!({
@@ -113,7 +115,7 @@ fn nvfp4_config() -> Value {
 }
 
 fn mx_config(format: Format) -> Value {
-    // The class refuses two types, which the tensors take.
+    // The config class rejects differing weight and activation dtypes; the tensors allow them.
     let data = json!({
         "block_size": format.block_len(),
         "activation_dtype": element_type(format),
@@ -124,11 +126,11 @@ fn mx_config(format: Format) -> Value {
 }
 
 fn element_type(format: Format) -> Value {
-    let name = ELEMENT_TYPES.iter().find(|(own, _)| *own == format).map(|(_, name)| *name);
+    let name = ELEMENT_TYPES.iter().find(|(known, _)| *known == format).map(|(_, name)| *name);
     object("torch.dtype", name)
 }
 
-/// The other kernels need a Blackwell GPU.
+/// The emulated kernel preference. The other kernels need a Blackwell GPU.
 fn emulated() -> Value {
     object("KernelPreference", "EMULATED")
 }
