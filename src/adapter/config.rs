@@ -28,7 +28,8 @@ const TASKS: [(&str, &str); 3] = [
     ("QUESTION_ANS", "ForQuestionAnswering"),
 ];
 /// The weights that have a row for each label.
-const CLASSIFIER_WEIGHTS: [&str; 3] = ["score.weight", "classifier.weight", "classifier.out_proj.weight"];
+const CLASSIFIER_WEIGHTS: [&str; 3] =
+    ["score.weight", "classifier.weight", "classifier.out_proj.weight"];
 
 /// A validated `adapter_config.json`.
 pub(crate) struct Lora {
@@ -208,7 +209,12 @@ impl Piece {
         let is_table = match suffix {
             ["lora_A" | "lora_B", "weight"] => false,
             ["lora_embedding_A" | "lora_embedding_B"] => true,
-            _ => return Err(error!(Unsupported, "is not the A or B matrix of a plain LoRA{BY_PEFT}")),
+            _ => {
+                return Err(error!(
+                    Unsupported,
+                    "is not the A or B matrix of a plain LoRA{BY_PEFT}"
+                ));
+            }
         };
         let site = Site { module: unwrapped(module), depth: start, is_table };
         Ok(Self::LowRank { site, is_up: suffix[0].ends_with('B') })

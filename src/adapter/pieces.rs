@@ -45,7 +45,10 @@ impl Pieces {
 
     /// Whether the adapter replaces or updates any tensor whose name passes `test`.
     pub fn touch(&self, test: impl Fn(&str) -> bool) -> bool {
-        self.whole.keys().chain(self.updates.iter().map(|update| &update.weight)).any(|name| test(name))
+        self.whole
+            .keys()
+            .chain(self.updates.iter().map(|update| &update.weight))
+            .any(|name| test(name))
     }
 
     pub fn retain(&mut self, test: impl Fn(&str) -> bool) {

@@ -23,7 +23,10 @@ impl Merger<'_> {
         }
         let Some(Stacked { parameter, view }) = self.find_stack(update)? else {
             let base = self.base.path().display();
-            return Err(error!(Unsupported, "updates experts in a form that {base} does not store{BY_PEFT}"));
+            return Err(error!(
+                Unsupported,
+                "updates experts in a form that {base} does not store{BY_PEFT}"
+            ));
         };
         let rank = update.total_rank() / view.shape[0];
         let portion = Portion {

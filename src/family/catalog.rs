@@ -522,11 +522,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["gemma4", "gemma4_text"],
-        mlx: Some(MlxLoader {
-            experts: Form::SWITCH_GLU,
-            prefixes: LANGUAGE_MODEL,
-            ..SLIDING_MLX
-        }),
+        mlx: Some(MlxLoader { experts: Form::SWITCH_GLU, prefixes: LANGUAGE_MODEL, ..SLIDING_MLX }),
         ..FUSED
     },
     Family { model_types: &["mistral4"], transformers: None, mlx: Some(ROPE_SCALING_MLX), ..FUSED },

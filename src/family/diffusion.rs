@@ -100,7 +100,8 @@ impl Denoiser {
         let has_any =
             |prefix, modules: &[&str]| under(prefix).any(|name| modules.contains(&top_of(name)));
         let stated = config.is_some_and(is_denoiser).then_some("");
-        let prefix = stated.or_else(|| PREFIXES.into_iter().find(|&prefix| has_any(prefix, &MARKER_MODULES)))?;
+        let prefix = stated
+            .or_else(|| PREFIXES.into_iter().find(|&prefix| has_any(prefix, &MARKER_MODULES)))?;
         under(prefix).find(|name| is_stack(top_of(name)))?;
 
         let edges = EDGE_BLOCKS.iter().find(|edges| has_any(prefix, &[edges.marker]));

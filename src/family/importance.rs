@@ -59,7 +59,8 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
                 Role::Embedding => EMBEDDING,
                 Role::Head => HEAD,
                 _ => {
-                    kind_importance(kind) * layer_multiplier(kind, layer, last, relative_peak) / (last as f64 + 1.0)
+                    kind_importance(kind) * layer_multiplier(kind, layer, last, relative_peak)
+                        / (last as f64 + 1.0)
                 }
             };
             members.iter().for_each(|&index| importances[index] = together / members.len() as f64);
@@ -70,7 +71,10 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
 
 fn kind_importance(kind: &str) -> f64 {
     let module = kind.rsplit('.').next().unwrap_or(kind);
-    BY_MODULE.iter().find(|(_, modules)| modules.contains(&module)).map_or(USUAL, |(importance, _)| *importance)
+    BY_MODULE
+        .iter()
+        .find(|(_, modules)| modules.contains(&module))
+        .map_or(USUAL, |(importance, _)| *importance)
 }
 
 fn layer_multiplier(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {

@@ -183,8 +183,8 @@ impl Finder {
             start => start == "model.",
         };
         let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
-        let loaded =
-            [self.family.renames, of_vllm].map(|renames| rename(&format!("{bare}.weight"), renames));
+        let loaded = [self.family.renames, of_vllm]
+            .map(|renames| rename(&format!("{bare}.weight"), renames));
         let loaded = loaded
             .iter()
             .filter_map(|weight| weight.strip_suffix(".weight"))

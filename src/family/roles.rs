@@ -257,7 +257,9 @@ fn role_by_name(name: &str, leaf: &str, rank: usize) -> Option<Role> {
     if rank < 2 || is_bias(name) || leaf.contains("norm") {
         return Some(Role::Small);
     }
-    if HEADS.contains(&leaf) || module_of(name).is_some_and(|module| TOP_LEVEL_HEADS.contains(&module)) {
+    if HEADS.contains(&leaf)
+        || module_of(name).is_some_and(|module| TOP_LEVEL_HEADS.contains(&module))
+    {
         return Some(Role::Head);
     }
     if is_embedding(leaf) {

@@ -176,13 +176,17 @@ impl Rope {
             _ => (self.freq_factors().expect("the other scalings only divide frequencies"), 1.0),
         };
         let pairs = self.frequencies(self.base).zip(freq_factors);
-        Rotation { frequencies: pairs.map(|(plain, freq_factor)| plain / freq_factor).collect(), amplitude }
+        Rotation {
+            frequencies: pairs.map(|(plain, freq_factor)| plain / freq_factor).collect(),
+            amplitude,
+        }
     }
 
     /// YaRN's frequency divisors: like Llama 3's, but the ramp is linear in the pair's index.
     fn yarn_freq_factors(&self, yarn: &Yarn) -> Vec<f64> {
         let pairs = self.len as f64 / 2.0;
-        let pair_with = |rotations: f64| pairs * (yarn.original_len / (rotations * TAU)).log(self.base);
+        let pair_with =
+            |rotations: f64| pairs * (yarn.original_len / (rotations * TAU)).log(self.base);
         let mut first = pair_with(yarn.high_rotations);
         let mut last = pair_with(yarn.low_rotations);
         if yarn.truncates {
@@ -217,7 +221,8 @@ impl Scaling {
             Self::Linear { factor } => Some(factor),
             Self::Llama3 { factor, low_rotations, high_rotations, original_len } => {
                 let rotations = original_len * frequency / TAU;
-                let extrapolated = ((rotations - low_rotations) / (high_rotations - low_rotations)).clamp(0.0, 1.0);
+                let extrapolated = ((rotations - low_rotations) / (high_rotations - low_rotations))
+                    .clamp(0.0, 1.0);
                 Some(((1.0 - extrapolated) / factor + extrapolated).recip())
             }
             Self::Yarn(_) | Self::Long { .. } => None,

@@ -145,7 +145,9 @@ impl<'a> Client<'a> {
         file.set_len(len)?;
         let mut body = response.into_body().into_reader().take(size - start);
         let mut buffer = vec![0; 1 << 17];
-        while let read @ 1.. = body.read(&mut buffer).map_err(|cause| transport_failure(cause.into()))? {
+        while let read @ 1.. =
+            body.read(&mut buffer).map_err(|cause| transport_failure(cause.into()))?
+        {
             file.write_all(&buffer[..read])?;
             len += read as u64;
         }
@@ -264,7 +266,9 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 fn transport_failure(cause: ureq::Error) -> Failure {
     use ureq::Error::{ConnectionFailed, Io, Protocol, Timeout};
     match cause {
-        ConnectionFailed | Io(_) | Protocol(_) | Timeout(_) => Failure::transient(unavailable(cause)),
+        ConnectionFailed | Io(_) | Protocol(_) | Timeout(_) => {
+            Failure::transient(unavailable(cause))
+        }
         _ => unavailable(cause).into(),
     }
 }

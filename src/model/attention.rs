@@ -144,7 +144,11 @@ impl Attention {
                 Precision::F32.add_product(scores.view_mut(), keys.t(), queries.slice(query_part));
                 for (position, scores) in band.zip(scores.values.chunks_mut(seen.len())) {
                     let visible = self.visible_range(position);
-                    self.masked_softmax(scores, visible.start - seen.start..visible.end - seen.start, head);
+                    self.masked_softmax(
+                        scores,
+                        visible.start - seen.start..visible.end - seen.start,
+                        head,
+                    );
                 }
                 let values = values.slice(kv_part);
                 Precision::F32.add_product(outputs.slice_mut(query_part), values, scores.view());

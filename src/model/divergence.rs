@@ -50,7 +50,9 @@ impl Divergence {
     pub fn measures(&self) -> Measures {
         let [reference, candidate] = self.predictions;
         Measures {
-            losses: self.predictions.map(|prediction| prediction.log_sum_exp() - f64::from(prediction.next_logit)),
+            losses: self
+                .predictions
+                .map(|prediction| prediction.log_sum_exp() - f64::from(prediction.next_logit)),
             kl: self.gap / reference.sum - (reference.log_sum_exp() - candidate.log_sum_exp()),
             agrees: reference.argmax == candidate.argmax,
         }
@@ -66,7 +68,8 @@ impl Prediction {
         }
         let Exponentials { largest, sum } = exponentiate(logits);
         let overall = largest.max(self.largest);
-        let [earlier, new] = [self.largest, largest].map(|largest| f64::from(largest - overall).exp());
+        let [earlier, new] =
+            [self.largest, largest].map(|largest| f64::from(largest - overall).exp());
         if largest > self.largest {
             self.argmax = first + logits.iter().position(|&share| share >= 1.0).unwrap_or(0);
         }
@@ -97,7 +100,8 @@ mod tests {
         for len in [1, 7, 50] {
             let mut comparison = Divergence::new(23);
             let [mut reference, mut candidate] = logits.clone();
-            for (part, both) in reference.chunks_mut(len).zip(candidate.chunks_mut(len)).enumerate() {
+            for (part, both) in reference.chunks_mut(len).zip(candidate.chunks_mut(len)).enumerate()
+            {
                 comparison.add(part * len, both.into());
             }
             let found = comparison.measures();
@@ -105,7 +109,10 @@ mod tests {
             assert!(
                 (found.losses[0] + p[23].ln()).abs() + (found.losses[1] + q[23].ln()).abs() < 1e-5
             );
-            assert_eq!(comparison.predictions.map(|prediction| prediction.argmax), [argmax(&p), argmax(&q)]);
+            assert_eq!(
+                comparison.predictions.map(|prediction| prediction.argmax),
+                [argmax(&p), argmax(&q)]
+            );
         }
     }
 }

@@ -134,7 +134,8 @@ impl Evaluation {
     fn check(&self, reference: &Network<'_>, candidate: &Network<'_>) -> Result<()> {
         ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
         ensure!(self.window_len > 1, InvalidArgument, "a window needs at least two tokens");
-        let sizes = [reference, candidate].map(|network| network.weights.architecture.vocabulary_len);
+        let sizes =
+            [reference, candidate].map(|network| network.weights.architecture.vocabulary_len);
         ensure!(
             sizes[0] == sizes[1],
             Shape,

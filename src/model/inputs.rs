@@ -69,8 +69,10 @@ impl InputRounding {
     pub fn apply(self, inputs: &mut Matrix) {
         match self {
             Self::Blocks { format, rule, global_scale } => {
-                let static_or_dynamic = || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
-                let global_scale = if format.0 == BlockFormat::NVFP4 { static_or_dynamic() } else { 1.0 };
+                let static_or_dynamic =
+                    || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
+                let global_scale =
+                    if format.0 == BlockFormat::NVFP4 { static_or_dynamic() } else { 1.0 };
                 round_to_blocks(inputs, &Encoder { global_scale, ..Encoder::new(format.0, rule) });
             }
             Self::Fp8 { scope, scale, stored } => {

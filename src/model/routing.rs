@@ -77,8 +77,9 @@ impl RoutedTokens {
         if self.tokens.len() == all.columns() {
             return Cow::Borrowed(all);
         }
-        let copy =
-            |index: usize, column: &mut [f32]| column.copy_from_slice(all.column(self.tokens[index]));
+        let copy = |index: usize, column: &mut [f32]| {
+            column.copy_from_slice(all.column(self.tokens[index]))
+        };
         Cow::Owned(Matrix::by_columns(all.rows(), self.tokens.len(), copy))
     }
 

@@ -98,7 +98,8 @@ impl Sublayer {
         chunks.zip(inputs.values.par_chunks(tokens * inputs.rows())).try_for_each(
             |((chunk, combined), chunk_inputs)| {
                 let chunk_inputs = Matrix::from_values(inputs.rows(), chunk_inputs.to_vec());
-                let projected = branch.inputs.iter().map(|linear| linear.apply(&chunk_inputs, gemm));
+                let projected =
+                    branch.inputs.iter().map(|linear| linear.apply(&chunk_inputs, gemm));
                 let kv_caches = kv_caches.get(chunk * tokens / sequence_len..).unwrap_or_default();
                 self.combination.apply(projected.collect::<Result<_>>()?, kv_caches, combined);
                 Result::<()>::Ok(())

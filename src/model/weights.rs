@@ -56,7 +56,10 @@ impl<'a> Weights<'a> {
         let mut restored = model.restore(checkpoint, stored)?;
         crate::tokenizer::export(&mut model);
         let mut config = model.config.ok_or_else(|| {
-            error!(Unsupported, "evaluating or calibrating needs a GGUF, or a model folder with a {CONFIG_FILE}")
+            error!(
+                Unsupported,
+                "evaluating or calibrating needs a GGUF, or a model folder with a {CONFIG_FILE}"
+            )
         })?;
         if openai::is_described_by(&config) {
             config = openai::restore_config(&config);

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::chat::SAMPLING;
 use super::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
 use super::pre_tokenizer::{PRE_TOKENIZERS, PreTokenizer};
-use super::{Kind, SPECIAL_ROLES, SPACE, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
+use super::{Kind, SPACE, SPECIAL_ROLES, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::discover::names::{
     GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE,
 };

@@ -78,9 +78,10 @@ impl Tokenizer {
         let Self { added_tokens: added, model, .. } = self;
         let mut places: HashMap<_, _> =
             added.iter().map(|token| token.content.clone()).zip(0..).collect();
-        let mut free_ids =
-            added.iter().map(|token| token.id.saturating_add(1)).fold(model.vocab.len(), usize::max)
-                ..usize::MAX;
+        let mut free_ids = added
+            .iter()
+            .map(|token| token.id.saturating_add(1))
+            .fold(model.vocab.len(), usize::max)..usize::MAX;
         for token in AddedToken::declared_in(settings, |text| places.contains_key(text)) {
             let place = *places.entry(token.content.clone()).or_insert(added.len());
             if let Some(known) = added.get_mut(place) {
@@ -92,7 +93,11 @@ impl Tokenizer {
         }
     }
 
-    fn byte_level_algorithm(&self, words: WordRule<'_>, differences: &mut Vec<&str>) -> Option<Algorithm> {
+    fn byte_level_algorithm(
+        &self,
+        words: WordRule<'_>,
+        differences: &mut Vec<&str>,
+    ) -> Option<Algorithm> {
         match steps(&self.normalizer, "normalizers") {
             [] => {}
             [only] if only["type"] == "NFC" => {

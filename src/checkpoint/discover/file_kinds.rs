@@ -85,8 +85,9 @@ impl FileKind {
         let has = |extensions: &[&str]| extensions.iter().any(|ext| has_extension(relative, ext));
         let name = file_name(relative);
         let words = words_of(&name);
-        let is_among =
-            |word: Option<&String>, known: &[&str]| word.is_some_and(|word| known.contains(&&**word));
+        let is_among = |word: Option<&String>, known: &[&str]| {
+            word.is_some_and(|word| known.contains(&&**word))
+        };
         let is_text = has(&DOCUMENT_EXTENSIONS) || has(&["txt", "cff", "bib"]);
         let is_legal = (is_text || relative.extension().is_none())
             && words_of(&relative.to_string_lossy())

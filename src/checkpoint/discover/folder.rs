@@ -120,7 +120,8 @@ impl WeightFiles {
         entries.retain(|path| !file_name(path).starts_with('.'));
         let best = WeightVariant::best(entries.iter().map(|path| file_name(path)));
         let is_other = |path: &mut PathBuf| {
-            best.zip(WeightVariant::of(&file_name(path))).is_some_and(|(best, variant)| variant != best)
+            best.zip(WeightVariant::of(&file_name(path)))
+                .is_some_and(|(best, variant)| variant != best)
         };
         let others: Vec<_> = entries.extract_if(.., is_other).collect();
         let mut weights = Self::from_variant(folder, &entries, opener)?;
@@ -179,7 +180,8 @@ impl WeightFiles {
         let mut weights = Self::default();
         let is_usual = |path: &PathBuf| WeightVariant::of(&file_name(path)).is_some();
         let mut pickles: Vec<_> = entries.iter().filter(|path| is_pickled_model(path)).collect();
-        if let Some(index) = entries.iter().find(|&path| is_usual(path) && is_index(&file_name(path)))
+        if let Some(index) =
+            entries.iter().find(|&path| is_usual(path) && is_index(&file_name(path)))
         {
             let shards = read_index(index)?;
             // Savers leave the index of an earlier save.
@@ -216,7 +218,8 @@ impl WeightFiles {
                     .is_some_and(|found| found.file.path.as_os_str() == path.as_os_str())
             };
             if let Some(name) = names.iter().find(|name| !is_here(name)) {
-                let absent = error!(InvalidFile, "is not in this file, although {index_name} says so");
+                let absent =
+                    error!(InvalidFile, "is not in this file, although {index_name} says so");
                 return Err(absent).in_tensor(name).in_file(&path);
             }
         }

@@ -25,7 +25,8 @@ const INPUT_GLOBAL_SCALES: [(&str, GlobalScaleForm); 4] = [
 /// Names of a quantized module's other activation scales, which no dense model has.
 const MODULE_SCALES: [&str; 4] =
     ["input_zero_point", "output_scale", "activation_scale", "scale_input"];
-const KV_CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
+const KV_CACHE_SCALES: [&str; 5] =
+    ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale"];
 
 /// The KV cache quantization that a config declares.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +106,10 @@ impl ActivationScales {
             weight.strip_suffix("weight").filter(|_| !self.dense_inputs.contains(weight))?;
         INPUT_GLOBAL_SCALES.into_iter().find_map(|(leaf, form)| {
             let name = [module, leaf].concat();
-            Some((self.tensors.binary_search_by(|stored| (*stored.part.name).cmp(&name)).ok()?, form))
+            Some((
+                self.tensors.binary_search_by(|stored| (*stored.part.name).cmp(&name)).ok()?,
+                form,
+            ))
         })
     }
 }

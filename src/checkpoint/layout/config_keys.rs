@@ -112,15 +112,22 @@ impl ConfigAudit {
                     .any(|start| key.starts_with(start)) => {}
             _ if is_module || NESTED.contains(&key) => self.visit(value),
             _ if BY_NAME.contains(&key) => {
-                value.as_object().into_iter().flatten().for_each(|(_, settings)| self.visit(settings));
+                value
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .for_each(|(_, settings)| self.visit(settings));
             }
             "algo_config" => {
                 let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
                 let online = all.iter().filter(|algorithm| !is_folded(algorithm));
-                self.altering.extend(online.map(|algorithm| format!("{} in `{key}`", algorithm["name"])));
+                self.altering
+                    .extend(online.map(|algorithm| format!("{} in `{key}`", algorithm["name"])));
             }
             "sparsity_config" if value["format"] == "dense" => {}
-            _ if is_transform_hint(key) || has_transform_hint(value) => self.altering.push(format!("`{key}`")),
+            _ if is_transform_hint(key) || has_transform_hint(value) => {
+                self.altering.push(format!("`{key}`"))
+            }
             _ => self.unknown.push(format!("`{key}`")),
         }
     }
@@ -134,7 +141,10 @@ impl ConfigAudit {
                 false => tensor.shape.len() >= 2,
             };
             let scheme = format!("{method} with {cause}");
-            tensors.iter_mut().filter(is_altered).for_each(|tensor| tensor.mark_undecodable(&scheme));
+            tensors
+                .iter_mut()
+                .filter(is_altered)
+                .for_each(|tensor| tensor.mark_undecodable(&scheme));
         }
         let applied = |tensor: &TensorInfo| {
             let (module, leaf) = tensor.name.rsplit_once('.')?;
@@ -166,9 +176,9 @@ fn has_transform_hint(value: &Value) -> bool {
     match value {
         Value::String(text) => !text.contains([' ', '.', '/']) && is_transform_hint(text),
         Value::Array(values) => values.iter().any(has_transform_hint),
-        Value::Object(keys) => {
-            keys.iter().any(|(key, value)| !is_off(value) && (is_transform_hint(key) || has_transform_hint(value)))
-        }
+        Value::Object(keys) => keys.iter().any(|(key, value)| {
+            !is_off(value) && (is_transform_hint(key) || has_transform_hint(value))
+        }),
         _ => false,
     }
 }

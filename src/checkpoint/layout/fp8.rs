@@ -14,7 +14,8 @@ pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
             let has_more =
                 ["_scale_2", "_zero_point"].iter().any(|end| pool.get(&name, end).is_some());
             let parts = pool.get(&name, "").zip(pool.get(&name, suffix)).filter(|_| !has_more);
-            if let Some(tile) = parts.and_then(|(codes, scales)| plain_tile(&codes.part, &scales.part))
+            if let Some(tile) =
+                parts.and_then(|(codes, scales)| plain_tile(&codes.part, &scales.part))
             {
                 group(pool, &name, ["", suffix], tile)?;
             }

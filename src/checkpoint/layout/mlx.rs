@@ -126,11 +126,7 @@ impl Writable for Mlx {
             return Err(error!(Unsupported, "mlx-lm would run it incorrectly: {reason}"));
         }
         for View { name, role, .. } in views {
-            ensure!(
-                *role != Role::Conv1d,
-                Unsupported,
-                "mlx-lm transposes `{name}` on load"
-            );
+            ensure!(*role != Role::Conv1d, Unsupported, "mlx-lm transposes `{name}` on load");
             ensure!(
                 *role != Role::Linear || experts_of(name).is_none(),
                 Unsupported,

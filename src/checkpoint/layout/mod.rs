@@ -120,7 +120,10 @@ impl Layout {
         self.0.writable().ok_or_else(|| {
             let is_written = |layout: &&Self| Format::ALL.iter().any(|&any| layout.can_write(any));
             let written: Vec<_> = Self::ALL.iter().filter(is_written).collect();
-            error!(Unsupported, "layout {self} can be read but not written; choose one of {written:?}")
+            error!(
+                Unsupported,
+                "layout {self} can be read but not written; choose one of {written:?}"
+            )
         })
     }
 
@@ -129,7 +132,8 @@ impl Layout {
         if self.writable()?.holds(format) {
             return Ok(());
         }
-        let formats: Vec<_> = Format::ALL.iter().filter(|&&format| self.can_write(format)).collect();
+        let formats: Vec<_> =
+            Format::ALL.iter().filter(|&&format| self.can_write(format)).collect();
         let layouts: Vec<_> = Self::ALL.iter().filter(|other| other.can_write(format)).collect();
         Err(error!(
             Unsupported,
@@ -141,7 +145,8 @@ impl Layout {
     /// The default output layout: the one made for this model, or else compressed-tensors, which
     /// most engines load.
     pub(crate) fn usual_for(config: &Config) -> Self {
-        let is_usual = |layout: &Self| layout.writable().is_ok_and(|writable| writable.is_usual_for(config));
+        let is_usual =
+            |layout: &Self| layout.writable().is_ok_and(|writable| writable.is_usual_for(config));
         Self::ALL.iter().copied().find(is_usual).unwrap_or(Self::COMPRESSED_TENSORS)
     }
 

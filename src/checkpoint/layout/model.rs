@@ -69,9 +69,9 @@ pub(crate) struct NamedModel {
 
 impl Model {
     pub fn config(&self) -> Result<&Config> {
-        self.config
-            .as_ref()
-            .ok_or_else(|| error!(Unsupported, "the source must be a model folder with a {CONFIG_FILE}"))
+        self.config.as_ref().ok_or_else(|| {
+            error!(Unsupported, "the source must be a model folder with a {CONFIG_FILE}")
+        })
     }
 
     pub fn is_of_diffusers(&self) -> bool {

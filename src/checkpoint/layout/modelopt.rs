@@ -38,7 +38,8 @@ impl Description for ModelOpt {
     fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
         let entry = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
         let Some((_, word)) = entry else { return true };
-        let mut stated = evidence.quantizations().filter_map(|settings| settings["quant_algo"].as_str());
+        let mut stated =
+            evidence.quantizations().filter_map(|settings| settings["quant_algo"].as_str());
         stated.all(|algorithm| algorithm.contains(word) || algorithm == "MIXED_PRECISION")
     }
 

@@ -55,8 +55,9 @@ impl Pool {
     }
 
     pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
-        self.take(stem, suffix)
-            .ok_or_else(|| error!(InvalidFile, "`{stem}{suffix}` is missing, and is needed to decode it"))
+        self.take(stem, suffix).ok_or_else(|| {
+            error!(InvalidFile, "`{stem}{suffix}` is missing, and is needed to decode it")
+        })
     }
 
     pub fn add(&mut self, tensor: TensorInfo) {
@@ -165,8 +166,10 @@ impl Pool {
             for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
                 let stem = stored.part.name.strip_suffix(suffix);
                 if let Some(stem) = stem.filter(|stem| self.get(stem, partner).is_none()) {
-                    let missing =
-                        error!(InvalidFile, "`{stem}{partner}` is missing, and is needed to decode it");
+                    let missing = error!(
+                        InvalidFile,
+                        "`{stem}{partner}` is missing, and is needed to decode it"
+                    );
                     return Err(located(missing, stored));
                 }
             }

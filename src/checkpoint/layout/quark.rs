@@ -44,7 +44,9 @@ impl Description for Quark {
         let quantization = evidence.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
         let by_name: Vec<_> = by_name
-            .filter_map(|(glob, settings)| Some((Glob::new(glob).ok()?.compile_matcher(), settings)))
+            .filter_map(|(glob, settings)| {
+                Some((Glob::new(glob).ok()?.compile_matcher(), settings))
+            })
             .collect();
         let by_type = &quantization["layer_type_quant_config"]["Linear"];
         let general =

@@ -173,7 +173,8 @@ pub(crate) trait Writable {
     /// The stored tensors to write for an item quantized along `axis`.
     fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
         let schema = self.schema(format);
-        let schema = schema.ok_or_else(|| error!(Unsupported, "this layout cannot hold {format}"))?;
+        let schema =
+            schema.ok_or_else(|| error!(Unsupported, "this layout cannot hold {format}"))?;
         Ok(schema.place(&item.name, &item.shape, axis))
     }
 

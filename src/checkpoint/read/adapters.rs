@@ -97,7 +97,11 @@ impl Checkpoint {
 
     /// The folder of the last adapter that has a chat template, or else the model's.
     pub(crate) fn template_folder(&self) -> Option<&Path> {
-        self.adapters.iter().rfind(|adapter| adapter.has_template).map(|adapter| &*adapter.folder).or(self.folder())
+        self.adapters
+            .iter()
+            .rfind(|adapter| adapter.has_template)
+            .map(|adapter| &*adapter.folder)
+            .or(self.folder())
     }
 
     /// The folder of the last adapter that has sentence-transformers modules, or else the model's.

@@ -238,8 +238,9 @@ impl Checkpoint {
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let info = self.info(name)?;
         let read = || {
-            let is_quantized =
-                || error!(Unsupported, "is {}, not plain values; read it as an array", info.encoding());
+            let is_quantized = || {
+                error!(Unsupported, "is {}, not plain values; read it as an array", info.encoding())
+            };
             let stored = info.plain().ok_or_else(is_quantized)?;
             let mut bytes = zeroed(stored.part.bytes() as usize)?;
             stored.read_into(0, &mut bytes).map(|()| bytes)

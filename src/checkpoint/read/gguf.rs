@@ -34,8 +34,12 @@ pub(crate) fn restore(
     let table = |name: &str| {
         source.find(name).map(|_| Ok(source.array(name)?.into_iter().collect())).transpose()
     };
-    let mut config =
-        ggml::restore_config(architecture, &model_keys.collect::<Map<_, _>>().into(), &views, table)?;
+    let mut config = ggml::restore_config(
+        architecture,
+        &model_keys.collect::<Map<_, _>>().into(),
+        &views,
+        table,
+    )?;
 
     let embedding = views.iter().find(|view| view.role == Role::Embedding);
     let dtype = match embedding.map(|view| source.behind(view).encoding()).as_deref() {

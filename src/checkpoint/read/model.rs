@@ -48,7 +48,8 @@ impl Model {
 
     /// Gives the model and its tensors the names and forms that transformers loads.
     pub fn restore(&mut self, source: &Checkpoint, views: Vec<View>) -> Result<Vec<View>> {
-        let before = format!("{}'s renaming of the tensors cannot be undone: ", self.naming.owner());
+        let before =
+            format!("{}'s renaming of the tensors cannot be undone: ", self.naming.owner());
         self.undo_naming(source, views)
             .map_err(|error| error.between(&before, "; start from the original model"))
             .in_file(source.path())

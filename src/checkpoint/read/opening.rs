@@ -35,7 +35,8 @@ impl Configs {
     fn beside(file: &Path, weights: &WeightFiles) -> Result<Self> {
         let main = read_config(&file.with_file_name(CONFIG_FILE)).ok().flatten();
         let is_declared = main.as_ref().is_some_and(|config| !config.quantization().is_null());
-        let may_be_quantized = weights.tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
+        let may_be_quantized =
+            weights.tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
         if !is_declared || !may_be_quantized {
             return Ok(Self::default());
         }

@@ -69,7 +69,8 @@ impl Checkpoint {
         let weights = |tensor: &TensorInfo| tensor.shape.iter().product::<usize>() as f64;
         let in_file: f64 = file.tensors.iter().map(weights).sum();
         let repeats = |component: &Component| {
-            let tensors = self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
+            let tensors =
+                self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
             let ratio = in_file / tensors.map(weights).sum::<f64>();
             ratio > 0.99 && (ratio < 1.01 || component.is_denoiser())
         };
@@ -128,7 +129,8 @@ impl Checkpoint {
             let is_model = folder.join(CONFIG_FILE).exists()
                 && !name.contains("tokenizer")
                 && !name.contains("processor");
-            !folder.is_dir() || is_model && self.components.iter().all(|component| component.name != name)
+            !folder.is_dir()
+                || is_model && self.components.iter().all(|component| component.name != name)
         };
         let mut named =
             index.entries().filter(|(name, class)| !name.starts_with('_') && class[1].is_string());
@@ -147,7 +149,11 @@ impl Checkpoint {
 
     /// The names of the components whose files are only copied.
     pub(crate) fn copied_components(&self) -> Vec<String> {
-        self.components.iter().filter(|component| component.is_copied).map(|component| component.name.clone()).collect()
+        self.components
+            .iter()
+            .filter(|component| component.is_copied)
+            .map(|component| component.name.clone())
+            .collect()
     }
 
     /// The pipeline narrowed to its denoisers and the components with a wanted or LoRA-merged
@@ -158,7 +164,8 @@ impl Checkpoint {
                 && tensor.parts().iter().any(|stored| is_of_adapter(&stored.file.path))
         };
         let is_needed = |component: &Component| {
-            let mut tensors = self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
+            let mut tensors =
+                self.tensors.iter().filter(|info| component.local_name(&info.name).is_some());
             component.is_denoiser() || tensors.any(|tensor| is_wanted(tensor) || is_adapted(tensor))
         };
         if self.components().all(is_needed) || !self.components().any(is_needed) {

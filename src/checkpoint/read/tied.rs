@@ -43,7 +43,8 @@ impl Checkpoint {
     /// Each tensor that the config may tie to the embedding, as (tensor, role, embedding).
     fn tied_tensors(&self, roles: &[Role]) -> Vec<(&TensorInfo, Role, &TensorInfo)> {
         let is_tied = self.config.as_ref().is_some_and(Family::ties_head);
-        let Some(table) = self.token_table(roles).filter(|_| is_tied).map(|index| &self.tensors[index])
+        let Some(table) =
+            self.token_table(roles).filter(|_| is_tied).map(|index| &self.tensors[index])
         else {
             return Vec::new();
         };

@@ -106,8 +106,12 @@ impl TransformersModel {
             start += region.len();
         }
         let Geometry { outer, row_len, inner } = view.geometry();
-        let rows = Array3::from_shape_vec((outer, inner, row_len), rows).expect("sized for the view");
-        Ok(rows.permuted_axes([0, 2, 1]).into_shape_clone(&*view.shape).expect("sized for the view"))
+        let rows =
+            Array3::from_shape_vec((outer, inner, row_len), rows).expect("sized for the view");
+        Ok(rows
+            .permuted_axes([0, 2, 1])
+            .into_shape_clone(&*view.shape)
+            .expect("sized for the view"))
     }
 
     fn find(&self, name: &str) -> Result<&View> {

@@ -215,6 +215,7 @@ fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<De
         let stored: Vec<_> = global_scales.iter().map(|&scale| form.store(scale)).collect();
         Derived::floats(&format!("{module}.{leaf}"), &stored)
     });
-    let kv_cache_scales = model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
+    let kv_cache_scales =
+        model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
     input_scales.chain(kv_cache_scales).collect()
 }

@@ -54,8 +54,7 @@ pub(super) fn plan_shards(manifest: &Manifest, destination: &Destination) -> Res
     let slots = vec![Slots::UNPLACED; manifest.len()];
     let mut plan = ShardPlan { shards: Vec::new(), indices: Vec::new(), slots };
     for section in 0..manifest.sections.len() {
-        let sharder =
-            Sharder { manifest, section, plan: &mut plan, names: StoredNames::default() };
+        let sharder = Sharder { manifest, section, plan: &mut plan, names: StoredNames::default() };
         match destination.target.is_file() {
             true => sharder.shard_file(destination)?,
             false => sharder
@@ -127,7 +126,8 @@ impl Sharder<'_> {
             error!(InvalidArgument, "a GGUF has at most {} parts; use larger shards", u16::MAX)
         })?;
         let tensors =
-            drafts.iter().flat_map(|draft| &draft.placements).flat_map(Placement::parts).count() as i32;
+            drafts.iter().flat_map(|draft| &draft.placements).flat_map(Placement::parts).count()
+                as i32;
         drafts.into_iter().zip(0..count).try_for_each(|(draft, index)| {
             let split = Split { index, count, tensors };
             self.lay_out(draft, split.file_name(&destination.stem()), Some(split))
@@ -161,9 +161,7 @@ impl Sharder<'_> {
         }
         if count > 1 {
             self.names.check_fit_an_index(&stem.shard(count, count))?;
-            self.plan
-                .indices
-                .push(Index { name: format!("{folder}{}", stem.index()), shards });
+            self.plan.indices.push(Index { name: format!("{folder}{}", stem.index()), shards });
         }
         extra
             .into_iter()
@@ -195,8 +193,13 @@ impl Sharder<'_> {
                 blocks: self.manifest.block_rows(member, placement),
             };
         }
-        let shard =
-            Shard { name, len: blueprint.len, section: self.section, members: draft.members, split };
+        let shard = Shard {
+            name,
+            len: blueprint.len,
+            section: self.section,
+            members: draft.members,
+            split,
+        };
         self.plan.shards.push(shard);
         Ok(())
     }

@@ -45,7 +45,10 @@ impl<'a> Transaction<'a> {
         let start = || {
             let mut staged = Self::staged(output, Some(identity))?;
             let path = staged.staging.journal();
-            if path.exists() && staged.staging.new_folder().exists() && staged.writer.files.adopt()? {
+            if path.exists()
+                && staged.staging.new_folder().exists()
+                && staged.writer.files.adopt()?
+            {
                 staged.journal = Journal::reopen(&path, identity, replay)?;
             }
             if staged.journal.is_none() {
@@ -144,7 +147,8 @@ impl<'a> Transaction<'a> {
         let Output { destination, new_files, guarded, .. } = self.writer.output;
         let folder = self.staging.new_folder();
         let guarded = guarded.iter().chain([&destination.place]);
-        let mask = guarded.fold(PermissionMask::within(&folder)?, |mask, path| mask.limited_by(path));
+        let mask =
+            guarded.fold(PermissionMask::within(&folder)?, |mask, path| mask.limited_by(path));
         for SideFile { source, relative, .. } in &new_files.side_files {
             let ancestors = source.ancestors().take(relative.components().count());
             ancestors.fold(mask, PermissionMask::limited_by).apply(&folder.join(relative))?;

@@ -7,7 +7,7 @@ use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
 use crate::checkpoint::layout::{Content, Item};
 use crate::convert::Recipe;
-use crate::convert::engines::{TargetEngines, Mixing};
+use crate::convert::engines::{Mixing, TargetEngines};
 use crate::convert::plan::Plan;
 use crate::convert::planning::draft::Draft;
 use crate::convert::planning::selection::{along_inputs, fused_sets};
@@ -41,8 +41,12 @@ struct Set<'a> {
 
 /// Finds the groups. `baseline` is the recipe's plan without regard to the target size.
 pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> Result<Vec<Group>> {
-    let grouper =
-        Grouper { draft, baseline, recipe, engines: TargetEngines::of(&baseline.summary, &draft.model) };
+    let grouper = Grouper {
+        draft,
+        baseline,
+        recipe,
+        engines: TargetEngines::of(&baseline.summary, &draft.model),
+    };
     let leaders = leaders(draft.stored.len(), grouper.ties());
     let mut sets = BTreeMap::<_, Set<'_>>::new();
     for (view, &leader) in draft.stored.iter().zip(&leaders) {

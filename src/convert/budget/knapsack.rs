@@ -78,7 +78,11 @@ impl Offer {
 fn price(groups: &[Vec<Offer>], room: u64) -> f64 {
     let demand = |price: f64| -> u64 {
         let order = |a: &&Offer, b: &&Offer| a.cost(price).total_cmp(&b.cost(price));
-        groups.iter().filter_map(|offers| offers.iter().min_by(order)).map(|offer| offer.bytes).sum()
+        groups
+            .iter()
+            .filter_map(|offers| offers.iter().min_by(order))
+            .map(|offer| offer.bytes)
+            .sum()
     };
     let mut low = 1e-40_f64;
     let mut high = 1e40;
@@ -113,7 +117,8 @@ mod tests {
             let groups: Vec<_> = (0..6).map(|index| group(seed * 6 + index, 1000)).collect();
             let wanted = seed * 9_000..=seed * 10_000;
             let choices = (0..4096).map(|code| sum(&groups, (0..6).map(|at| code >> (2 * at) & 3)));
-            let least = choices.filter(|total| wanted.contains(&total.bytes)).map(|total| total.loss);
+            let least =
+                choices.filter(|total| wanted.contains(&total.bytes)).map(|total| total.loss);
             let found = sum(&groups, pick(&groups, wanted.clone()));
             assert!(wanted.contains(&found.bytes), "{found:?} for {wanted:?}");
             assert_eq!(found.loss, least.fold(f64::MAX, f64::min));

@@ -78,7 +78,8 @@ impl<'a, 'r> Budget<'a, 'r> {
         );
         let surveys = survey::take(self.source, &self.groups, monitor)?;
         let guessed = self.offers(&surveys, &self.guess_importances(&surveys));
-        let mut plan = self.lay_out(&guessed.iter().map(|offers| widest(offers)).collect::<Vec<_>>())?;
+        let mut plan =
+            self.lay_out(&guessed.iter().map(|offers| widest(offers)).collect::<Vec<_>>())?;
         if plan.summary.total_bytes > self.bytes {
             drop(plan);
             let measured = measure()?.map(|importances| self.offers(&surveys, &importances));
@@ -95,7 +96,8 @@ impl<'a, 'r> Budget<'a, 'r> {
             .map(|(view, survey)| Weight { view, peak: survey.peak })
             .collect();
         let mut by_tensor = vec![0.0; self.source.tensors().len()];
-        for (Weight { view, .. }, value) in weights.iter().zip(importances(&weights, self.is_tied)) {
+        for (Weight { view, .. }, value) in weights.iter().zip(importances(&weights, self.is_tied))
+        {
             by_tensor[view.first_tensor()] = value;
         }
         by_tensor
@@ -106,7 +108,9 @@ impl<'a, 'r> Budget<'a, 'r> {
         let of_group = |(group, surveys): (&Group, &Vec<Survey>)| {
             let offer = |(index, candidate): (usize, &Candidate)| {
                 let members = group.members.iter().map(|view| importances[view.first_tensor()]);
-                let losses = members.zip(surveys).map(|(importance, survey)| importance * survey.errors[index]);
+                let losses = members
+                    .zip(surveys)
+                    .map(|(importance, survey)| importance * survey.errors[index]);
                 Offer { bytes: candidate.bytes - group.candidates[0].bytes, loss: losses.sum() }
             };
             group.candidates.iter().enumerate().map(offer).collect()
@@ -126,7 +130,8 @@ impl<'a, 'r> Budget<'a, 'r> {
             if (self.bytes - self.slack()..=self.bytes).contains(&bytes) {
                 return Ok(plan);
             }
-            let used: u64 = offers.iter().zip(&picks).map(|(offers, &pick)| offers[pick].bytes).sum();
+            let used: u64 =
+                offers.iter().zip(&picks).map(|(offers, &pick)| offers[pick].bytes).sum();
             if (best_bytes..=self.bytes).contains(&bytes) {
                 (best, best_bytes) = (picks, bytes);
             }

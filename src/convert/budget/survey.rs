@@ -38,8 +38,10 @@ pub(super) fn take(
     let work = |floats: &mut Floats, (group, view): (&Group, &View)| {
         let dtype = source.value_type_of(view);
         let sample = with_float!(dtype, T => Sample::read::<T>(source, view, floats, monitor))?;
-        let errors =
-            group.candidates.iter().map(|candidate| candidate.method.map_or(Ok(0.0), |method| sample.error(method)));
+        let errors = group
+            .candidates
+            .iter()
+            .map(|candidate| candidate.method.map_or(Ok(0.0), |method| sample.error(method)));
         let peak = finite_or_zero(f64::from(sample.amax) / sample.mean_square().sqrt());
         Ok(Survey { errors: errors.collect::<Result<_>>()?, peak })
     };
@@ -75,9 +77,9 @@ impl Sample {
             sample.amax = sample.amax.max(amax as f32);
             let rows = region.rows.clone().zip(values.chunks(region.columns.len()));
             let taken = rows.filter(|(row, _)| row % step == 0);
-            sample
-                .rows
-                .extend(taken.map(|(_, row)| row.iter().map(|value| value.widen() as f32).collect()));
+            sample.rows.extend(
+                taken.map(|(_, row)| row.iter().map(|value| value.widen() as f32).collect()),
+            );
         }
         Ok(sample)
     }

@@ -49,7 +49,8 @@ impl Card {
             None => source.folder().and_then(Self::in_folder).unwrap_or_default(),
         };
         card.name_base(hub_id(source.path()), !source.adapters().is_empty());
-        card.other_licence = source.adapter_folders().find_map(|folder| card.licence_beside(folder));
+        card.other_licence =
+            source.adapter_folders().find_map(|folder| card.licence_beside(folder));
         card
     }
 

@@ -44,7 +44,8 @@ impl<'a> Claims<'a> {
                 .flatten()
                 .filter_map(Value::as_str)
         };
-        let within = listed(EXCLUDING_WITHIN).flat_map(|name| [name.to_owned(), format!("{name}.*")]);
+        let within =
+            listed(EXCLUDING_WITHIN).flat_map(|name| [name.to_owned(), format!("{name}.*")]);
         let excluded = EXCLUDING.into_iter().flat_map(listed).map(str::to_owned).chain(within);
         let quantized = views.iter().filter(|view| checkpoint.behind(view).is_quantized());
         Ok(Self {
@@ -68,7 +69,10 @@ impl<'a> Claims<'a> {
                 .then(|| format!("is stored as {stored}, but the config says it is quantized"));
         }
         if self.excluded.contains(module) || self.lacks_settings() {
-            return Some(format!("is stored as {}, but the config says it is dense", info.encoding()));
+            return Some(format!(
+                "is stored as {}, but the config says it is dense",
+                info.encoding()
+            ));
         }
         let format = info.format()?;
         let declared = self.declarations_for(module);
@@ -92,8 +96,9 @@ impl<'a> Claims<'a> {
     /// Whether the config has no quantization settings, in a layout that needs them.
     fn lacks_settings(&self) -> bool {
         let layout = self.checkpoint.layout().writable();
-        let needs_them = layout
-            .is_ok_and(|layout| layout.holds_dense_models() || layout.container() == Container::Folder);
+        let needs_them = layout.is_ok_and(|layout| {
+            layout.holds_dense_models() || layout.container() == Container::Folder
+        });
         needs_them && self.checkpoint.config().is_some() && !self.evidence().is_declared()
     }
 
@@ -128,7 +133,8 @@ impl<'a> Claims<'a> {
 
     fn is_surely_linear(&self, view: &View) -> bool {
         let layers = self.config.size("num_hidden_layers", None).unwrap_or(usize::MAX);
-        let is_run = view.module().is_some() && layer_of(&view.name).is_none_or(|layer| layer < layers);
+        let is_run =
+            view.module().is_some() && layer_of(&view.name).is_none_or(|layer| layer < layers);
         let is_known =
             Family::of_text(&self.config).decoder.is_some() && !self.config.is_multimodal();
         match view.role {

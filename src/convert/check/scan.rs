@@ -45,7 +45,8 @@ pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<
 fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
     let stored = info.tile_scales().filter(|stored| stored.part.dtype.is_wide_float());
     let Some(scales) = stored.map(read_all).transpose()? else { return Ok(None) };
-    let is_absurd = scales.iter().any(|&scale| scale < 0.0) || scales.iter().all(|&scale| scale == 0.0);
+    let is_absurd =
+        scales.iter().any(|&scale| scale < 0.0) || scales.iter().all(|&scale| scale == 0.0);
     let message = "has a negative scale, or only zero scales";
     Ok(is_absurd.then(|| Finding::new(FindingCode::AbsurdScale, info, message)))
 }
@@ -178,7 +179,8 @@ impl Reader<'_> {
         let is_plausible = (PLAUSIBLE.start as f32..PLAUSIBLE.end as f32).contains(&log2_amax);
         self.statistics.has_codes = Backend::current().amax(FloatSlice::F32(elements)) > 0.0;
         if !is_plausible && self.statistics.has_codes {
-            let message = || format!("has an nvfp4 global scale factor that multiplies by {global_scale:?}");
+            let message =
+                || format!("has an nvfp4 global scale factor that multiplies by {global_scale:?}");
             self.statistics.add_fault(FindingCode::AbsurdFactor, message);
         }
         Ok(())

@@ -64,7 +64,10 @@ impl Statistics {
 
     fn implausible_scale(&self) -> Option<(FindingCode, String)> {
         if self.has_codes && !self.has_nonzero {
-            return Some((FindingCode::AbsurdScale, "has nonzero elements, but all their scales are zero".into()));
+            return Some((
+                FindingCode::AbsurdScale,
+                "has nonzero elements, but all their scales are zero".into(),
+            ));
         }
         let (&top, _) = self.binades.last_key_value()?;
         let mut left = self.binades.values().sum::<u64>().div_ceil(2);
@@ -76,7 +79,9 @@ impl Statistics {
         let message = if top >= ORDINARY && top >= median + OUTLYING {
             format!("has a block whose scale gives values of 2^{top}, where most have 2^{median}")
         } else if !PLAUSIBLE.contains(&top) {
-            format!("has scales that make its largest value about 2^{top}, which is implausible for a weight")
+            format!(
+                "has scales that make its largest value about 2^{top}, which is implausible for a weight"
+            )
         } else {
             return None;
         };

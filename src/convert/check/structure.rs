@@ -87,7 +87,10 @@ fn check_layers(config: &Config, views: &[View]) -> Result<()> {
         return Ok(());
     }
     let is_layer_norm = |view: &&View| {
-        without_movable_prefix(&view.name).split('.').nth(2).is_some_and(|part| part.contains("norm"))
+        without_movable_prefix(&view.name)
+            .split('.')
+            .nth(2)
+            .is_some_and(|part| part.contains("norm"))
     };
     let normed: BTreeSet<_> = views.iter().filter(is_layer_norm).filter_map(layer).collect();
     let has_norms = family.mlx.is_some() && !config.get("rms_norm_eps").is_null();

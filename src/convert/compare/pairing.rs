@@ -42,7 +42,8 @@ impl Pairing {
         let mut base = Side::new(reference)?;
         let mut other = Side::new(candidate)?;
         let has_one_naming = base.model.naming == other.model.naming;
-        let may_be_renamed = base.model.naming == Naming::Transformers && !base.has_names_of(&other);
+        let may_be_renamed =
+            base.model.naming == Naming::Transformers && !base.has_names_of(&other);
         // A checkpoint whose names cannot be restored may still share some with the other.
         let mut obstacle = None;
         if !has_one_naming || may_be_renamed {
@@ -112,7 +113,12 @@ impl<'a> Side<'a> {
 }
 
 impl Pair {
-    fn new(reference: &Checkpoint, view: View, candidate: &Checkpoint, other: View) -> Result<Self> {
+    fn new(
+        reference: &Checkpoint,
+        view: View,
+        candidate: &Checkpoint,
+        other: View,
+    ) -> Result<Self> {
         let tensor = reference.behind(&view);
         let other_tensor = candidate.behind(&other);
         if view.shape != other.shape {
@@ -127,7 +133,9 @@ impl Pair {
         };
         let pair = match is_free(&other, candidate) {
             true => other.with_rows_of(&view).map(|candidate| Self { reference: view, candidate }),
-            false => view.with_rows_of(&other).map(|reference| Self { reference, candidate: other }),
+            false => {
+                view.with_rows_of(&other).map(|reference| Self { reference, candidate: other })
+            }
         };
         let crossed = || {
             error!(

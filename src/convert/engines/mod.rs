@@ -189,7 +189,8 @@ impl TargetEngines {
     pub fn of(report: &Report, model: &Model) -> Self {
         let limiting = Engine::all_for(report.layout, model).filter(|engine| engine.limits_mixes);
         let runs_it = |engine: &&Engine| {
-            report.engines.is_empty() || report.engines.iter().any(|named| named.name == engine.name)
+            report.engines.is_empty()
+                || report.engines.iter().any(|named| named.name == engine.name)
         };
         Self(limiting.filter(runs_it).collect())
     }

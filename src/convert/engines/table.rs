@@ -275,7 +275,10 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
         form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
     };
     require(written.dense_forms().all(takes), "it does not take dense experts in this form")?;
-    require(written.formats_agree_where_fused, "weights that it fuses differ in format or global scale factor")?;
+    require(
+        written.formats_agree_where_fused,
+        "weights that it fuses differ in format or global scale factor",
+    )?;
     Ok(NOT_RUN)
 }
 

@@ -70,7 +70,8 @@ impl Draft<'_> {
 
     fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {
         let activations = self.source.activations();
-        let dropped = activations.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
+        let dropped =
+            activations.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
             .partition(|name| cache_places(name).next().is_some());
@@ -78,12 +79,19 @@ impl Draft<'_> {
         let is_dense =
             self.model.activations == Activations::Dense && input_global_scales.is_empty();
         let loses_inputs = is_dense
-            && activations.declarations.summary().is_some_and(|inputs| inputs != InputSummary::Dense);
+            && activations
+                .declarations
+                .summary()
+                .is_some_and(|inputs| inputs != InputSummary::Dense);
         let loses_kv_cache = activations.cache.is_some() && cache.is_empty();
         // A dequantized output has nothing left that a quantization config could apply to.
         let is_quantized = items.iter().any(|item| item.format().is_some());
         self.warnings.extend(drop_warning("activations", of_inputs, loses_inputs && is_quantized));
-        self.warnings.extend(drop_warning("the KV cache", of_cache, loses_kv_cache && is_quantized));
+        self.warnings.extend(drop_warning(
+            "the KV cache",
+            of_cache,
+            loses_kv_cache && is_quantized,
+        ));
     }
 
     /// The input global scales by item. Engines want them for every NVFP4 weight, or for none.
@@ -124,7 +132,8 @@ impl Draft<'_> {
         let mut all = BTreeMap::new();
         let mut used = Placed::new();
         for (index, stored) in activations.tensors.iter().enumerate() {
-            let is_stated = activations.cache.is_some() || !stored.part.name.ends_with("output_scale");
+            let is_stated =
+                activations.cache.is_some() || !stored.part.name.ends_with("output_scale");
             for name in cache_places(&stored.part.name).filter(|_| is_stated) {
                 match read_scale(stored, 0)? {
                     Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
@@ -167,7 +176,8 @@ fn read_input_global_scales(
             of_runs.push(found.global_scale);
             used.insert(found.tensor);
         }
-        global_scales.extend(of_runs.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
+        global_scales
+            .extend(of_runs.into_iter().max_by(|a, b| a.apply(1.0).total_cmp(&b.apply(1.0))));
     }
     Ok(Some(global_scales).filter(|global_scales| !global_scales.is_empty()))
 }

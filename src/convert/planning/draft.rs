@@ -116,7 +116,8 @@ impl<'a> Draft<'a> {
             warnings: Vec::new(),
             damage: evident_damage(source)?,
         };
-        let mut decoded = source.tensors().iter().filter(|tensor| !draft.can_copy_ggml_blocks(tensor));
+        let mut decoded =
+            source.tensors().iter().filter(|tensor| !draft.can_copy_ggml_blocks(tensor));
         decoded.try_for_each(TensorInfo::check_decodable)?;
         Ok(draft)
     }

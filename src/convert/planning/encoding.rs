@@ -67,7 +67,8 @@ impl Draft<'_> {
     fn dense_content(&self, view: &View) -> Content {
         let stored = |source: &Source| self.source.tensors()[source.tensor].unmerged().dtype();
         let mut types = view.sources().iter().map(stored);
-        let shared = types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
+        let shared =
+            types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
         let is_float = shared.is_none_or(Dtype::is_wide_float);
         let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
         let is_recast = match self.recast {

@@ -110,7 +110,11 @@ fn plan<'a>(
 
 #[cfg(feature = "model")]
 fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
-    recipe.calibration.as_ref().map(|options| Calibrator::new(options, recipe.is_mix, source)).transpose()
+    recipe
+        .calibration
+        .as_ref()
+        .map(|options| Calibrator::new(options, recipe.is_mix, source))
+        .transpose()
 }
 
 impl<'a> Draft<'a> {
@@ -162,7 +166,8 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
         let stays = source.layout().writable().is_ok_and(is_one_file);
         return if stays { source.layout() } else { Layout::NATIVE };
     }
-    let of_denoiser = || source.components().find(|component| component.is_denoiser())?.config.as_ref();
+    let of_denoiser =
+        || source.components().find(|component| component.is_denoiser())?.config.as_ref();
     source.config().or_else(of_denoiser).map_or(Layout::NATIVE, Layout::usual_for)
 }
 

@@ -102,8 +102,9 @@ impl Recipe {
     fn patterns_in_words(&self) -> Vec<String> {
         let of_given: HashSet<_> = self.tensors.keys().map(|name| literal(name)).collect();
         let mut seen = HashSet::new();
-        let is_wanted =
-            |pattern: &&Pattern| !of_given.contains(&pattern.glob) && seen.insert(pattern.to_string());
+        let is_wanted = |pattern: &&Pattern| {
+            !of_given.contains(&pattern.glob) && seen.insert(pattern.to_string())
+        };
         let patterns: Vec<_> = self.patterns.iter().filter(is_wanted).collect();
         if patterns.len() <= MOST_LISTED {
             return patterns.into_iter().map(Pattern::to_string).collect();

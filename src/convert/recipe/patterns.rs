@@ -48,8 +48,8 @@ impl Globs {
         }
         let mut by_anchor = BTreeMap::<_, Vec<_>>::new();
         for (index, pattern) in patterns.iter().enumerate() {
-            let rarest = literal_parts(&pattern.glob)
-                .min_by_key(|text| (counts[text], Reverse(text.len())));
+            let rarest =
+                literal_parts(&pattern.glob).min_by_key(|text| (counts[text], Reverse(text.len())));
             by_anchor.entry(rarest.unwrap_or_default()).or_default().push(index);
         }
         let anchors = AhoCorasick::new(by_anchor.keys())

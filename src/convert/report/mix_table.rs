@@ -21,7 +21,8 @@ type Row = BTreeMap<Option<usize>, char>;
 /// The table's lines, or none unless there are several formats.
 pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
     let formats = tensors.iter().filter_map(|tensor| tensor.format);
-    let mut legend: BTreeMap<_, _> = formats.map(|format| (letter(format), format.to_string())).collect();
+    let mut legend: BTreeMap<_, _> =
+        formats.map(|format| (letter(format), format.to_string())).collect();
     if legend.len() < 2 {
         return Vec::new();
     }
@@ -43,7 +44,8 @@ pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
         lines.push(line("layer", firsts.collect()));
     }
     for (kind, row) in rows.iter().take(MOST_KINDS) {
-        let cells = row.get(&None).map_or_else(|| letters(row, &layers), |cell| legend[cell].clone());
+        let cells =
+            row.get(&None).map_or_else(|| letters(row, &layers), |cell| legend[cell].clone());
         lines.push(line(kind, cells));
     }
     if rows.len() > MOST_KINDS {

@@ -130,8 +130,9 @@ impl Plan<'_> {
     ) -> Result<()> {
         let substitutes = Substitutes::new(result);
         let tensors = substitutes.tensors();
-        let draws_on =
-            |task: &&Task| task.view.sources().iter().any(|source| tensors.contains(&source.tensor));
+        let draws_on = |task: &&Task| {
+            task.view.sources().iter().any(|source| tensors.contains(&source.tensor))
+        };
         for task in self.tasks.iter().filter(draws_on) {
             monitor.advance(0)?;
             self.source.behind(&task.view).blame(substitutes.write(

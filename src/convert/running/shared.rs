@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::part::{Worker, parts, short_part_len};
 use super::stream::transact;
-use super::tally::{TallyRecord, Tally};
+use super::tally::{Tally, TallyRecord};
 use crate::checkpoint::write::transaction::Transaction;
 use crate::checkpoint::write::writer::Writer;
 use crate::convert::Report;
@@ -135,7 +135,9 @@ impl Plan<'_> {
         while tally.finished.tasks < self.tasks.len() {
             let Some(FinishedPart { part, errors }) = early.remove(&tally.finished.tasks) else {
                 let next = finished.next();
-                let next = next.ok_or_else(|| error!(Cancelled, "not all parts have come back from the workers"))?;
+                let next = next.ok_or_else(|| {
+                    error!(Cancelled, "not all parts have come back from the workers")
+                })?;
                 early.insert(self.tasks_of(&next.part)?.start, next);
                 continue;
             };

@@ -88,7 +88,13 @@ impl SideFiles {
         for (Component { files, is_copied, .. }, folder) in
             source.all_components().iter().zip(&inner)
         {
-            found.add(&ModelFolder { root, folder, inner: &[], weights: files, is_copied: *is_copied })?;
+            found.add(&ModelFolder {
+                root,
+                folder,
+                inner: &[],
+                weights: files,
+                is_copied: *is_copied,
+            })?;
         }
         if !source.adapters().is_empty() {
             let [tokenizer, templates] = [source.tokenizer_folder(), source.template_folder()];
@@ -241,7 +247,13 @@ impl SideFiles {
     fn replace_with(&mut self, folder: &Path, paths: &[PathBuf]) -> Result<()> {
         let mut brought = Self::default();
         let weights = &Files::default();
-        brought.add(&ModelFolder { root: folder, folder, inner: &[], weights, is_copied: false })?;
+        brought.add(&ModelFolder {
+            root: folder,
+            folder,
+            inner: &[],
+            weights,
+            is_copied: false,
+        })?;
         self.copied.retain(|file| !file.is_within(paths));
         self.copied.extend(brought.copied.into_iter().filter(|file| file.is_within(paths)));
         Ok(())

@@ -24,8 +24,8 @@ impl References {
     pub fn add(&mut self, path: &Path) {
         let is_card = path.ends_with(CARD_FILE);
         let is_code = has_extension(path, "py");
-        let is_settings =
-            has_extension(path, "json") && !VOCABULARY_FILES.iter().any(|name| path.ends_with(name));
+        let is_settings = has_extension(path, "json")
+            && !VOCABULARY_FILES.iter().any(|name| path.ends_with(name));
         if !(is_card || is_code || is_settings) {
             return;
         }

@@ -99,7 +99,8 @@ impl StackBuilder<'_> {
         let &[rows, columns] = &flat.shape[..] else { unreachable!("a flat block has matrices") };
         let stack = rows.is_multiple_of(experts).then(|| [experts, rows / experts, columns]);
         let stack = stack.and_then(|shape| flat.clone().reread(&shape, axis + 1));
-        let stack = stack.ok_or_else(|| error!(Shape, "cannot be split into the config's {experts} experts"))?;
+        let stack = stack
+            .ok_or_else(|| error!(Shape, "cannot be split into the config's {experts} experts"))?;
         Ok((experts, stack))
     }
 }
@@ -107,8 +108,8 @@ impl StackBuilder<'_> {
 /// The rows of views of one shape, one view after another.
 fn concatenated(views: &[&View], axis: usize) -> Result<View> {
     let rows = views.iter().map(|&view| view.clone().along(axis)).collect::<Option<Vec<_>>>();
-    let rows =
-        rows.ok_or_else(|| error!(Shape, "its experts have their inputs along an unexpected axis"))?;
+    let rows = rows
+        .ok_or_else(|| error!(Shape, "its experts have their inputs along an unexpected axis"))?;
     Ok(View::interleave(&rows, rows[0].geometry().rows()))
 }
 
@@ -120,8 +121,9 @@ impl Stacks {
             named.extend(gate.map(|gate| (name, gate)));
             named.push((form.up, up));
         } else {
-            let gate =
-                gate.ok_or_else(|| error!(Unsupported, "its experts have no gate projections to fuse"))?;
+            let gate = gate.ok_or_else(|| {
+                error!(Unsupported, "its experts have no gate projections to fuse")
+            })?;
             let chunk_rows = if form.gate == Gate::FirstHalf { up.outputs() } else { 1 };
             named.push((form.up, gate.fused(&up, chunk_rows)?));
         }
@@ -145,7 +147,11 @@ impl Stack {
     }
 
     fn fused(self, up: &Self, chunk_rows: usize) -> Result<Self> {
-        ensure!(self.bias.is_some() == up.bias.is_some(), Shape, "cannot fuse its experts' gate and up projections: only one of them has biases");
+        ensure!(
+            self.bias.is_some() == up.bias.is_some(),
+            Shape,
+            "cannot fuse its experts' gate and up projections: only one of them has biases"
+        );
         let merge = |gate, up: &View| View::interleave(&[gate, up.clone()], chunk_rows);
         let bias = self.bias.zip(up.bias.as_ref()).map(|(gate, up)| merge(gate, up));
         Ok(Self { experts: self.experts, weight: merge(self.weight, &up.weight), bias })

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Head, GgmlModel};
+use super::{GgmlModel, Head};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
@@ -79,8 +79,9 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
         !place.is_bias || ggml.biases.iter().any(|start| place.module.ggml.starts_with(start))
     };
     let rename = |view: View| {
-        let unknown =
-            || error!(Unsupported, "is not a tensor of llama.cpp's {} architecture", ggml.architecture);
+        let unknown = || {
+            error!(Unsupported, "is not a tensor of llama.cpp's {} architecture", ggml.architecture)
+        };
         let place =
             places.get(&*view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
         Ok(to_ggml(&model, place, view).named(&*place.ggml_name))
@@ -167,7 +168,11 @@ fn to_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
         let len = view.len();
         return view.in_shape(vec![len], 0);
     }
-    if needs_rope_permutation(model, place) { permute_for_rope(view, model.head_len / 2, 1) } else { view }
+    if needs_rope_permutation(model, place) {
+        permute_for_rope(view, model.head_len / 2, 1)
+    } else {
+        view
+    }
 }
 
 fn from_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
@@ -175,7 +180,9 @@ fn from_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
     let needed = model.shape(place.module);
     if place.module.shape[0] == Extent::One && *view.shape == needed[1..] {
         view = view.in_shape(needed, 1);
-    } else if needs_rope_permutation(model, place) && *view.shape == needed[..2 - usize::from(place.is_bias)] {
+    } else if needs_rope_permutation(model, place)
+        && *view.shape == needed[..2 - usize::from(place.is_bias)]
+    {
         view = permute_for_rope(view, 1, model.head_len / 2);
     }
     view.named(&*place.name)

@@ -263,7 +263,10 @@ fn scaling_with(config: &Config, freq_factors: &[f32]) -> Result<Value> {
         let mut scaled = config.clone();
         scaled.set("rope_scaling", candidate.clone());
         let computed = GgmlModel::new(&scaled)?.rope.freq_factors().unwrap_or_default();
-        if computed.iter().zip(freq_factors).all(|(&value, stored)| (value as f32 / stored - 1.0).abs() < 1e-4)
+        if computed
+            .iter()
+            .zip(freq_factors)
+            .all(|(&value, stored)| (value as f32 / stored - 1.0).abs() < 1e-4)
         {
             return Ok(candidate);
         }

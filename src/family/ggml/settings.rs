@@ -109,7 +109,10 @@ impl Settings {
             return Ok(());
         }
         let period = sliding_window_period(&model.settings).ok_or_else(|| {
-            error!(Unsupported, "llama.cpp needs the full-attention layers among `layer_types` evenly spaced")
+            error!(
+                Unsupported,
+                "llama.cpp needs the full-attention layers among `layer_types` evenly spaced"
+            )
         })?;
         self.add(
             "attention.sliding_window",

@@ -67,7 +67,9 @@ pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -
     let is_split =
         |view: &View| splits_shared_mlp(&mlx, config) && view.name.contains(SHARED_HALVES[0]);
     blocks.iter().any(|block| block.form == mlx.experts)
-        || views.iter().any(|view| is_renamed(view) || is_split(view) || is_channels_last_conv(view))
+        || views
+            .iter()
+            .any(|view| is_renamed(view) || is_split(view) || is_channels_last_conv(view))
         || has_lost_tower(config, views)
 }
 

@@ -15,7 +15,8 @@ impl Attention {
     pub(super) fn backward(&self, projected: [Matrix; 3], grad_outputs: &Matrix) -> [Matrix; 3] {
         let mut prepared = projected.clone();
         self.prepare(&mut prepared);
-        let mut gradients = prepared.each_ref().map(|matrix| Matrix::zeros(matrix.rows(), matrix.columns()));
+        let mut gradients =
+            prepared.each_ref().map(|matrix| Matrix::zeros(matrix.rows(), matrix.columns()));
         let len = self.positions.len();
         let mut views = gradients.each_mut().map(Matrix::view_mut);
         let [queries, keys, values] =
@@ -56,7 +57,9 @@ impl Attention {
                 grad_outputs.slice(query_head),
             );
             let mut weights = scores.clone();
-            weights.edit_columns(|query, scores| self.masked_softmax(scores, self.visible_range(query), head));
+            weights.edit_columns(|query, scores| {
+                self.masked_softmax(scores, self.visible_range(query), head)
+            });
             let grad_scores = self.backward_softmax(scores, &weights, &grad_weights);
 
             Precision::F32.add_product(
@@ -77,19 +80,15 @@ impl Attention {
         }
     }
 
-    fn backward_softmax(
-        &self,
-        mut scores: Matrix,
-        weights: &Matrix,
-        gradients: &Matrix,
-    ) -> Matrix {
+    fn backward_softmax(&self, mut scores: Matrix, weights: &Matrix, gradients: &Matrix) -> Matrix {
         let cap = self.wiring.score_cap;
         scores.edit_columns(|query, scores| {
             let weights = weights.column(query);
             let gradients = gradients.column(query);
             let mean = dot(weights, gradients);
             cap.inspect(|&cap| soft_cap(scores, cap));
-            for (score, (weight, gradient)) in scores.iter_mut().zip(weights.iter().zip(gradients)) {
+            for (score, (weight, gradient)) in scores.iter_mut().zip(weights.iter().zip(gradients))
+            {
                 *score = weight * (gradient - mean) * soft_cap_derivative(*score, cap);
             }
         });

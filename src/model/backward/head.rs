@@ -51,7 +51,9 @@ impl Backward<'_, '_> {
                 let grad_logits = sums[token].gradients(logits, signs(token, part));
                 for (logit, gradient) in logits.iter_mut().zip(grad_logits) {
                     let wiring = network.wiring;
-                    *logit = gradient * wiring.logit_scale * soft_cap_derivative(*logit, wiring.logit_cap);
+                    *logit = gradient
+                        * wiring.logit_scale
+                        * soft_cap_derivative(*logit, wiring.logit_cap);
                 }
             });
             let linear = network.linear(part)?;
@@ -66,7 +68,8 @@ impl LogitSums {
     /// Adds one part of the logits to the sums, and overwrites that part.
     fn add(&mut self, logits: &mut [f32], signs: impl Iterator<Item = f32>) {
         let Exponentials { largest, sum } = exponentiate(logits);
-        let roots: f32 = logits.iter().zip(signs).map(|(exponential, sign)| exponential.sqrt() * sign).sum();
+        let roots: f32 =
+            logits.iter().zip(signs).map(|(exponential, sign)| exponential.sqrt() * sign).sum();
         let overall = largest.max(self.largest);
         let [earlier, new] = [self.largest, largest].map(|largest| (largest - overall).exp());
         *self = Self {

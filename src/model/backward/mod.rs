@@ -108,7 +108,10 @@ impl Norm {
         let len = self.weight.len();
         for (inputs, gradients) in inputs.chunks_exact(len).zip(gradients.chunks_exact_mut(len)) {
             let square = mean_square(inputs) + self.epsilon;
-            gradients.iter_mut().zip(&self.weight).for_each(|(gradient, weight)| *gradient *= weight);
+            gradients
+                .iter_mut()
+                .zip(&self.weight)
+                .for_each(|(gradient, weight)| *gradient *= weight);
             let along = dot(gradients, inputs) / (len as f32 * square);
             for (gradient, input) in gradients.iter_mut().zip(inputs) {
                 *gradient = (*gradient - along * input) / square.sqrt();

@@ -49,7 +49,8 @@ impl Backward<'_, '_> {
         {
             let inputs = BranchInputs { sublayer, number, routed, inputs: &routed.gather(&normed) };
             let branch = self.network.branch(&sublayer.branches[index])?;
-            let grad_log_weights = self.backward_branch(&branch, &inputs, &grad_sum, &mut grad_normed, visit)?;
+            let grad_log_weights =
+                self.backward_branch(&branch, &inputs, &grad_sum, &mut grad_normed, visit)?;
             for (&token, gradient) in routed.tokens.iter().zip(grad_log_weights) {
                 grad_routing_weights.values[token * routed_tokens.len() + index] = gradient;
             }
@@ -109,7 +110,8 @@ impl Backward<'_, '_> {
         }
 
         let grad_routing_weight = |token: usize| {
-            let grad_bias = branch.output.bias.iter().map(|bias| dot(bias, grad_outputs.column(token)));
+            let grad_bias =
+                branch.output.bias.iter().map(|bias| dot(bias, grad_outputs.column(token)));
             dot(combined.column(token), grad_combined.column(token)) + grad_bias.sum::<f32>()
         };
         Ok((0..tokens.len()).map(grad_routing_weight).collect())
@@ -151,7 +153,8 @@ fn backward_shared_router(
     gradients: &mut Matrix,
 ) {
     gradients.edit_columns(|token, gradients| {
-        let grad_routing_weight = grad_routing_weights.column(token)[grad_routing_weights.rows() - 1];
+        let grad_routing_weight =
+            grad_routing_weights.column(token)[grad_routing_weights.rows() - 1];
         add_scaled(
             gradients,
             router.weight.column(0),

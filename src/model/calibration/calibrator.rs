@@ -52,7 +52,11 @@ pub(crate) struct Calibrator {
 impl Calibrator {
     /// Refuses, before any work, a model that cannot be run or will not fit in memory.
     /// `is_mixed_precision` tells whether the formats are chosen for a target size.
-    pub fn new(calibration: &Calibration, is_mixed_precision: bool, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn new(
+        calibration: &Calibration,
+        is_mixed_precision: bool,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
         let Calibration { ref text, samples, seed, .. } = *calibration;
         let (token_weights, windows) = calibration.resolve_defaults(is_mixed_precision)?;
         let network = Network::new(checkpoint, Activations::Dense)?;
@@ -123,8 +127,12 @@ impl Calibrator {
             0 => "more text would improve accuracy",
             _ => "the model samples the rest",
         };
-        (found < wanted)
-            .then(|| warning!(ShortText, "the calibration text gave only {found} of {wanted} tokens; {outcome}"))
+        (found < wanted).then(|| {
+            warning!(
+                ShortText,
+                "the calibration text gave only {found} of {wanted} tokens; {outcome}"
+            )
+        })
     }
 
     /// The warning that `starved` experts were routed too few tokens, if any were.

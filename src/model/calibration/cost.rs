@@ -54,7 +54,8 @@ impl Cost<'_> {
         let fitting = sizes.peak_bytes(|branch| {
             let widest = branch.combined.max(sizes.hidden);
             let streams = 7.0 * sizes.hidden * tokens;
-            let of_branch = tokens * branch.used / branch.count * (branch.combined + 2.0 * sizes.hidden);
+            let of_branch =
+                tokens * branch.used / branch.count * (branch.combined + 2.0 * sizes.hidden);
             let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * branch.combined;
             // The KV cache is freed by then, but allocators do not reuse its small pieces.
             sizes.weights(branch) + kv_cache + streams + of_branch + solving
@@ -68,7 +69,8 @@ impl Cost<'_> {
         let hidden = self.sizes.hidden;
         let of_branches = |&branch: &Branches| {
             let attending = if branch.attends { branch.combined * WINDOW as f64 } else { 0.0 };
-            let hessian = 1.5 * hidden * hidden + branch.combined * (0.5 * branch.combined + hidden);
+            let hessian =
+                1.5 * hidden * hidden + branch.combined * (0.5 * branch.combined + hidden);
             let fitting = 2.0 * (sizes.weights(branch) + attending) + hessian;
             branch.used * (self.tokens * fitting + self.sampled * sizes.weights(branch))
         };
@@ -84,7 +86,8 @@ impl Cost<'_> {
         let problem = |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
         let of_branches = |&branch: &Branches| {
             let problems = problem(hidden, branch.projected) + problem(branch.combined, hidden);
-            branch.count * (OVERHEAD * problems + sizes.weights(branch) * (ROUNDING + steps * READING))
+            branch.count
+                * (OVERHEAD * problems + sizes.weights(branch) * (ROUNDING + steps * READING))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + steps * READING * sizes.vocabulary * hidden

@@ -27,7 +27,8 @@ impl ExpertSamples {
         for index in 0..lacking {
             routing_weights[(index as u64 * tokens as u64 / lacking as u64) as usize] = Some(0.0);
         }
-        routed.tokens
+        routed
+            .tokens
             .iter()
             .zip(&routed.routing_weights)
             .for_each(|(&token, &routing_weight)| routing_weights[token] = Some(routing_weight));

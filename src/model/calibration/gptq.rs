@@ -153,7 +153,12 @@ impl Rounder<'_> {
     }
 
     /// The scale search: tries the scales around the absmax scale, and keeps each lane's best.
-    fn search_scales(&self, block: &Range<usize>, weights: &[PerLane], targets: &[PerLane]) -> Trial {
+    fn search_scales(
+        &self,
+        block: &Range<usize>,
+        weights: &[PerLane],
+        targets: &[PerLane],
+    ) -> Trial {
         let plain: [u8; LANES] = std::array::from_fn(|lane| {
             let amax = targets.iter().fold(0.0_f32, |amax, targets| amax.max(targets[lane].abs()));
             self.encoder.choose_scale(&[amax.into()])

@@ -145,7 +145,8 @@ impl SublayerFit<'_> {
             return Ok(());
         };
         let each = samples.weights.iter().zip(&samples.routed.tokens);
-        let weights: Vec<_> = each.map(|(weight, &token)| weight * self.token_weights[token]).collect();
+        let weights: Vec<_> =
+            each.map(|(weight, &token)| weight * self.token_weights[token]).collect();
         let inputs = SublayerInputs {
             original,
             reciprocals: &self.reciprocals,
@@ -153,8 +154,7 @@ impl SublayerFit<'_> {
             weights: &weights,
             amax: self.input_amax,
         };
-        let mut solver =
-            InputSolver::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
+        let mut solver = InputSolver::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
         linears.iter_mut().try_for_each(|linear| solver.fit(fitting, linear))
     }
 

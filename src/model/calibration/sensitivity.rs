@@ -74,12 +74,13 @@ impl Sensitivity {
 
         sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
         // No window outweighs another, whatever its kind of text.
-        for squares in sensitivity.token_weights.iter_mut().flat_map(|sublayer| sublayer.chunks_mut(WINDOW))
+        for squares in
+            sensitivity.token_weights.iter_mut().flat_map(|sublayer| sublayer.chunks_mut(WINDOW))
         {
             let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
-            squares
-                .iter_mut()
-                .for_each(|square| *square = (*square / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER));
+            squares.iter_mut().for_each(|square| {
+                *square = (*square / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER)
+            });
         }
         Ok(sensitivity)
     }
@@ -99,7 +100,11 @@ impl Sensitivity {
         };
         let gradients = pass.run(trace, gradients, &mut |visit| {
             self.add_token_weights(&visit, batch.start);
-            if measures_sensitivities { add_sensitivities(pass, &visit, &mut self.sensitivities) } else { Ok(()) }
+            if measures_sensitivities {
+                add_sensitivities(pass, &visit, &mut self.sensitivities)
+            } else {
+                Ok(())
+            }
         })?;
         if !measures_sensitivities {
             return Ok(());
@@ -138,7 +143,11 @@ impl Sensitivity {
     }
 }
 
-fn add_sensitivities(pass: &Backward<'_, '_>, visit: &Visit<'_>, sensitivities: &mut [f64]) -> Result<()> {
+fn add_sensitivities(
+    pass: &Backward<'_, '_>,
+    visit: &Visit<'_>,
+    sensitivities: &mut [f64],
+) -> Result<()> {
     let &Visit { linears, inputs, gradients, .. } = visit;
     let mut weight_squares = vec![0.0; inputs.rows()];
     for linear in linears {

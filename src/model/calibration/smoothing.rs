@@ -130,5 +130,6 @@ pub(super) fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: b
     };
     let (activity_exponent, size_exponent) = if rounds_inputs { (0.25, 0.2) } else { (0.2, 0.1) };
     let each = relative(activity).into_iter().zip(relative(squares));
-    each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent)).collect()
+    each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent))
+        .collect()
 }

@@ -60,8 +60,16 @@ impl Solver {
     pub fn new(hessian: &ArrayRef2<f32>) -> Result<Self> {
         let len = hessian.nrows();
         let shape = hessian.shape();
-        ensure!(len > 0 && hessian.is_square(), Shape, "the Hessian must be square and not empty, but has shape {shape:?}");
-        check_memory("solving", 3.0 * 4.0 * hessian.len() as f64, "use a layer with fewer input channels")?;
+        ensure!(
+            len > 0 && hessian.is_square(),
+            Shape,
+            "the Hessian must be square and not empty, but has shape {shape:?}"
+        );
+        check_memory(
+            "solving",
+            3.0 * 4.0 * hessian.len() as f64,
+            "use a layer with fewer input channels",
+        )?;
         check_finite(hessian, "the second moments in the Hessian")?;
         Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
             for (row, value) in values.iter_mut().enumerate() {
@@ -191,7 +199,9 @@ impl DampedHessian {
         let order = act_order(&activity, block_len);
         let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
         for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
-            let damp = |entry: &f32| ridge * ((1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry);
+            let damp = |entry: &f32| {
+                ridge * ((1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry)
+            };
             let damping: Vec<_> = activity.iter().map(damp).collect();
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let hessian = hessian.column(order[position]);
@@ -300,7 +310,9 @@ mod tests {
         let mut explained = gemm.product(hessian.view(), change.view()).unwrap();
         let trace: f32 = (0..200).map(|channel| hessian.column(channel)[channel]).sum();
         let entry = |channel: usize| hessian.column(channel)[channel];
-        let mixed = |channel| (1.0 - PER_CHANNEL_SHARE) * trace / 200.0 + PER_CHANNEL_SHARE * entry(channel);
+        let mixed = |channel| {
+            (1.0 - PER_CHANNEL_SHARE) * trace / 200.0 + PER_CHANNEL_SHARE * entry(channel)
+        };
         change.scale_rows(&(0..200).map(mixed).collect::<Vec<_>>());
         explained.add_scaled(&change, DAMPING);
         explained.add_scaled(&residual_correlation, -1.0);

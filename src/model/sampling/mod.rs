@@ -57,13 +57,18 @@ fn sample_passages(
             network.layers().map(|_| passages.iter().map(kv_cache).collect()).collect();
         for position in 0..PASSAGE_LEN - 1 {
             let tokens: Vec<_> = passages.iter().map(|passage| passage.tokens[position]).collect();
-            let batch =
-                Sequences { tokens: &tokens, positions: position..position + 1, kv_caches: &kv_caches };
+            let batch = Sequences {
+                tokens: &tokens,
+                positions: position..position + 1,
+                kv_caches: &kv_caches,
+            };
             let hidden = network.run(&batch, gemm)?;
             for part in &head {
                 let mut logits = network.logits(part, &hidden, gemm)?;
                 let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut *passages);
-                each.for_each(|(logits, passage)| passage.add_logits(part.weight.rows.start, logits));
+                each.for_each(|(logits, passage)| {
+                    passage.add_logits(part.weight.rows.start, logits)
+                });
             }
             passages.iter_mut().for_each(|passage| passage.advance(position));
         }
@@ -87,7 +92,8 @@ impl Passage {
     fn add_logits(&mut self, first: usize, logits: &mut [f32]) {
         let Exponentials { largest, sum } = exponentiate(logits);
         let part_log_sum = f64::from(largest) + f64::from(sum).ln();
-        self.log_sum_exp = part_log_sum.max(self.log_sum_exp) + (-(part_log_sum - self.log_sum_exp).abs()).exp().ln_1p();
+        self.log_sum_exp = part_log_sum.max(self.log_sum_exp)
+            + (-(part_log_sum - self.log_sum_exp).abs()).exp().ln_1p();
         if self.random.next() >= (part_log_sum - self.log_sum_exp).exp() {
             return;
         }
@@ -125,11 +131,14 @@ mod tests {
     #[test]
     fn tokens_are_drawn_by_their_probabilities_across_parts() {
         let probabilities = [0.1_f32, 0.3, 0.05, 0.15, 0.4];
-        let mut passage =
-            Passage { tokens: Vec::new(), random: Random(0), log_sum_exp: f64::NEG_INFINITY, drawn: 0 };
+        let mut passage = Passage {
+            tokens: Vec::new(),
+            random: Random(0),
+            log_sum_exp: f64::NEG_INFINITY,
+            drawn: 0,
+        };
         for _ in 0..20_000 {
-            for (part, logits) in probabilities.map(|p| p.ln() + 7.0).chunks_mut(2).enumerate()
-            {
+            for (part, logits) in probabilities.map(|p| p.ln() + 7.0).chunks_mut(2).enumerate() {
                 passage.add_logits(2 * part, logits);
             }
             passage.advance(passage.tokens.len());

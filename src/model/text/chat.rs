@@ -56,7 +56,8 @@ impl Template {
         variables.insert("add_generation_prompt".into(), false.into());
         variables.insert("documents".into(), Json::Null);
         let mut template = Self { environment, variables, needs_parts: false };
-        template.needs_parts = !template.renders_probe(PROBE.into()) && template.renders_probe(as_parts(PROBE));
+        template.needs_parts =
+            !template.renders_probe(PROBE.into()) && template.renders_probe(as_parts(PROBE));
         Ok(Some(template))
     }
 
@@ -103,7 +104,8 @@ impl Template {
             for_tools.map_or_else(|| self.environment.get_template(DEFAULT_TEMPLATE), Ok);
         let mut variables = self.variables.clone();
         variables.extend([("messages".into(), messages), ("tools".into(), tools)]);
-        let rendered = template.and_then(|template| template.render(minijinja::value::Serde(&variables)));
+        let rendered =
+            template.and_then(|template| template.render(minijinja::value::Serde(&variables)));
         rendered.map_err(|cause| error!(InvalidFile, "the model's chat template fails: {cause}"))
     }
 }

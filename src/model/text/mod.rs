@@ -62,7 +62,8 @@ impl Text {
             false => (bytes, path.to_owned()),
         };
         let text = decode_text(bytes).in_file(path)?;
-        let has_json_extension = ["jsonl", "ndjson", "json"].iter().any(|extension| has_extension(&name, extension));
+        let has_json_extension =
+            ["jsonl", "ndjson", "json"].iter().any(|extension| has_extension(&name, extension));
         let content = match has_json_extension || Records::starts_with_record(&text) {
             true => Body::Records(Records::parse(text).in_file(path)?),
             false => Body::Plain(with_line_feeds(text)),

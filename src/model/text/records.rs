@@ -49,8 +49,8 @@ impl Records {
             true => serde_json::from_str(&json),
             false => Deserializer::from_str(&json).into_iter().collect(),
         };
-        let records: Vec<&RawValue> = records
-            .map_err(|cause| error!(InvalidFile, "is not valid JSON Lines: {cause}"))?;
+        let records: Vec<&RawValue> =
+            records.map_err(|cause| error!(InvalidFile, "is not valid JSON Lines: {cause}"))?;
         let (mut spans, mut has_conversations) = (Vec::new(), false);
         for (index, record) in records.into_iter().map(RawValue::get).enumerate() {
             has_conversations |=

@@ -33,7 +33,8 @@ pub(super) struct MarkedLayer<'a> {
 impl MarkedLayer<'_> {
     pub fn gather(&self, pool: &mut Pool) -> Result<()> {
         let name = self.settings["format"].as_str();
-        let name = name.ok_or_else(|| error!(InvalidFile, "its ComfyUI settings have no `format`"))?;
+        let name =
+            name.ok_or_else(|| error!(InvalidFile, "its ComfyUI settings have no `format`"))?;
         let format = FORMATS.iter().find(|(_, known)| *known == name).map(|(format, _)| *format);
         let scheme = if let Some(cause) = ConfigAudit::alteration_in(self.settings) {
             format!("ComfyUI's {name} with {cause}")

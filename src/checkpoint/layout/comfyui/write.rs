@@ -4,7 +4,7 @@
 use serde_json::{Map, Value, json};
 
 use super::layer::{SHAPE_KEY, placement};
-use super::{ComfyUi, FORMATS, LAYERS_KEY, MARKER, DENSE_INPUTS_KEY};
+use super::{ComfyUi, DENSE_INPUTS_KEY, FORMATS, LAYERS_KEY, MARKER};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
@@ -57,7 +57,9 @@ impl Writable for ComfyUi {
     fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         let changes_shape = format == Format::NVFP4 || is_padded(&view.shape, format);
         if changes_shape && may_tell_comfyui_a_size(&view.name) {
-            return Some(Reason::of_layout("ComfyUI may detect the model from this tensor's shape"));
+            return Some(Reason::of_layout(
+                "ComfyUI may detect the model from this tensor's shape",
+            ));
         }
         unless_linear(view)
     }

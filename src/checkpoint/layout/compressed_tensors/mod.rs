@@ -49,7 +49,9 @@ impl Description for CompressedTensors {
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
-        [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3].map(schema_for).into()
+        [Format::MXFP4, Format::MXFP6_E2M3, Format::NVFP4, Format::MXFP8_E4M3]
+            .map(schema_for)
+            .into()
     }
 
     fn mixes_in_fp8(&self) -> bool {
@@ -63,7 +65,8 @@ impl Description for CompressedTensors {
         let Some((_, needed)) = entry else { return true };
         let quantization = evidence.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
-        let stated = groups.chain([quantization]).filter_map(|settings| settings["format"].as_str());
+        let stated =
+            groups.chain([quantization]).filter_map(|settings| settings["format"].as_str());
         let stated: Vec<_> = stated.filter(|&name| name != "mixed-precision").collect();
         stated.is_empty() || stated.contains(needed)
     }

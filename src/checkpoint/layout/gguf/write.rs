@@ -6,7 +6,9 @@ use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::schema::StorageSchema;
-use crate::checkpoint::layout::writable::{Container, Derived, IsQuantized, Labels, Writable, misfit};
+use crate::checkpoint::layout::writable::{
+    Container, Derived, IsQuantized, Labels, Writable, misfit,
+};
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;
 use crate::container::{Dtype, Part, Scalar};
@@ -124,7 +126,8 @@ impl Writable for Gguf {
             .iter()
             .filter(|item| item.format() == Some(Format::NVFP4) && !has_global_scale(model, item));
         if let count @ 1.. = unscaled.count() {
-            labels.warnings.push(warning!(FactorOmitted,
+            labels.warnings.push(warning!(
+                FactorOmitted,
                 "nvfp4 has no global scale factor in {count} of the tensors, because llama.cpp \
                  would misapply it there; that costs accuracy on small weights"
             ));
