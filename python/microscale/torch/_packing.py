@@ -146,7 +146,7 @@ def pack(
     recipe = flags(format=format, scale_rule=scale_rule, set=patterns(set, keep))
     if tensors is None:
         tensors = _rounded(model, recipe)
-    elif format or scale_rule or recipe.patterns:
+    elif recipe:
         raise ValueError("tensors are packed as they are, with no format, rule or pattern")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     weights = {}
