@@ -10,6 +10,7 @@ Errors are built-in exceptions. `microscale.torch` and `microscale.ray` need the
 nothing else needs more than numpy.
 """
 
+from ._callbacks import Progress, get_num_threads, set_num_threads
 from ._casts import decode, encode
 from ._checkpoint import Checkpoint, TensorInfo, open, save
 from ._converting import convert_checkpoint, dequantize_checkpoint, quantize_checkpoint
@@ -33,7 +34,6 @@ from ._reports import (
     TensorReport,
 )
 from ._tensor import MxTensor
-from ._watching import Progress, get_num_threads, set_num_threads
 
 __all__ = [
     "Checkpoint", "CodeUsage", "Comparison", "EngineReport", "ErrorStats", "Finding", "FormatScore",

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from . import _native
 from ._arrays import Dtype, name_of
+from ._callbacks import Callbacks, ProgressOption, monitoring
 from ._checkpoint import opened
 from ._names import as_stored
 from ._options import Formats, Globs, Size, StrPath, Text, file_or_documents, flags, patterns
 from ._reports import Report, read
 from ._tensor import MxTensor, inner_of
-from ._watching import ProgressOption, Watch, watching
 
 
 def quantize_checkpoint(
@@ -81,7 +81,7 @@ def quantize_checkpoint(
             function that is given each `Progress`, and may raise to cancel.
     """
     calibrate, documents = file_or_documents(calibrate)
-    with watching(progress, threads) as watch:
+    with monitoring(progress, threads) as callbacks:
         checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
         options = flags(
@@ -104,8 +104,8 @@ def quantize_checkpoint(
             resume=resume,
             max_shard_size=max_shard_size,
         )
-        plan = _native.Plan.quantize(checkpoint, options, inners_of(given), documents, watch)
-        shown = _carry_out(plan, dry_run, watch)
+        plan = _native.Plan.quantize(checkpoint, options, inners_of(given), documents, callbacks)
+        shown = _carry_out(plan, dry_run, callbacks)
     return report_of(shown)
 
 
@@ -141,9 +141,9 @@ def dequantize_checkpoint(
         resume=resume,
         max_shard_size=max_shard_size,
     )
-    with watching(progress, threads) as watch:
+    with monitoring(progress, threads) as callbacks:
         plan = _native.Plan.dequantize(opened(source).whole_model(adapter), options)
-        shown = _carry_out(plan, dry_run, watch)
+        shown = _carry_out(plan, dry_run, callbacks)
     return report_of(shown)
 
 
@@ -168,8 +168,8 @@ def convert_checkpoint(
     ['mlx-lm']
     """
     options = flags(out, layout=layout, force=force, resume=resume, max_shard_size=max_shard_size)
-    with watching(progress, threads) as watch:
-        shown = _carry_out(_native.Plan.convert(opened(source), options), dry_run, watch)
+    with monitoring(progress, threads) as callbacks:
+        shown = _carry_out(_native.Plan.convert(opened(source), options), dry_run, callbacks)
     return report_of(shown)
 
 
@@ -194,5 +194,5 @@ def report_of(shown: dict[str, str]) -> Report:
     return report
 
 
-def _carry_out(plan: _native.Plan, dry_run: bool, watch: Watch) -> dict[str, str]:
-    return plan.report() if dry_run else plan.run(watch)
+def _carry_out(plan: _native.Plan, dry_run: bool, callbacks: Callbacks) -> dict[str, str]:
+    return plan.report() if dry_run else plan.run(callbacks)

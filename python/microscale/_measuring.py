@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, overload
 
 from . import _native
+from ._callbacks import ProgressOption, monitoring
 from ._checkpoint import opened
 from ._options import Globs, StrPath, Text, file_or_documents, flags, listed
 from ._reports import Comparison, FormatScores, Health, Inspection, Score, read
-from ._watching import ProgressOption, watching
 
 
 def inspect(source: StrPath, *, filter: Globs = (), all: bool = False) -> Inspection:
@@ -37,8 +37,8 @@ def check(
     >>> ms.check("fixtures/layouts/ct-mxfp4/model").is_sound
     True
     """
-    with watching(progress, threads) as watch:
-        return read(Health, _native.check(opened(source), all, watch))
+    with monitoring(progress, threads) as callbacks:
+        return read(Health, _native.check(opened(source), all, callbacks))
 
 
 def compare(
@@ -61,12 +61,12 @@ def compare(
     True
     """
     options = flags(all=all, filter=listed(filter), html=html, force=force and html is not None)
-    with watching(progress, threads) as watch:
+    with monitoring(progress, threads) as callbacks:
         original, judged = opened(reference), opened(candidate)
         # Two adapters are compared as they are.
         if not judged.is_adapter:
             original = original.whole_model()
-        shown = _native.compare(original, judged, options, watch)
+        shown = _native.compare(original, judged, options, callbacks)
     return read(Comparison, shown)
 
 
@@ -124,14 +124,14 @@ def evaluate(
         raise ValueError("evaluate takes either a candidate or formats")
     text, documents = file_or_documents(text)
     options = flags(text=text, windows=windows, window_len=window_len)
-    with watching(progress, threads) as watch:
+    with monitoring(progress, threads) as callbacks:
         if candidate is None:
             source = opened(reference).whole_model()
             return read(
-                FormatScores, _native.evaluate_formats(source, names, options, documents, watch)
+                FormatScores, _native.evaluate_formats(source, names, options, documents, callbacks)
             )
         original, judged = opened(reference).whole_model(), opened(candidate).whole_model()
-        return read(Score, _native.evaluate(original, judged, options, documents, watch))
+        return read(Score, _native.evaluate(original, judged, options, documents, callbacks))
 
 
 def formats(name: str | None = None) -> dict[str, Any]:

@@ -11,13 +11,13 @@ import ray
 
 from . import _native
 from ._arrays import Dtype, name_of
+from ._callbacks import Callbacks, ProgressOption, monitoring
 from ._checkpoint import opened
 from ._converting import format_for, inners_of, report_of
 from ._names import as_stored
 from ._options import Formats, Globs, Size, StrPath, flags, patterns
 from ._reports import Report
 from ._tensor import MxTensor
-from ._watching import ProgressOption, Watch, watching
 
 __all__ = ["quantize_checkpoint"]
 
@@ -53,7 +53,7 @@ def quantize_checkpoint(
     `OSError` is tried again, `retries` times. The other keywords are those of a single process,
     but for calibration, which goes layer after layer.
     """
-    with watching(progress) as watch:
+    with monitoring(progress) as callbacks:
         checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
         output = flags(force=force, resume=resume, max_shard_size=max_shard_size)
@@ -69,7 +69,9 @@ def quantize_checkpoint(
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
         )
-        plan = _native.Plan.quantize(checkpoint, output + options, inners_of(given), None, watch)
+        plan = _native.Plan.quantize(
+            checkpoint, output + options, inners_of(given), None, callbacks
+        )
         if dry_run:
             return report_of(plan.report())
         job = _Job(
@@ -78,7 +80,7 @@ def quantize_checkpoint(
             flags=output + _settled(plan, os.path.abspath(out)),
             tensors=given,
         )
-        shown = plan.run_shared(lambda parts: _hand_out(job, parts, retries, watch))
+        shown = plan.run_shared(lambda parts: _hand_out(job, parts, retries, callbacks))
     return report_of(shown)
 
 
@@ -98,7 +100,7 @@ class _Job:
         return _native.Plan.quantize(source, self.flags, inners_of(self.tensors), None, _ONE_THREAD)
 
 
-_ONE_THREAD = Watch(threads=1, show=None)
+_ONE_THREAD = Callbacks(threads=1, show=None)
 #: A worker plans once for all its parts of the last job.
 _plans: dict[uuid.UUID, _native.Plan] = {}
 
@@ -121,7 +123,7 @@ def _run_part(key: uuid.UUID, stored_job: list["ray.ObjectRef[_Job]"], part: str
     return _plans[key].run_part(part, _ONE_THREAD)
 
 
-def _hand_out(job: _Job, parts: list[str], retries: int, watch: Watch) -> Iterator[str]:
+def _hand_out(job: _Job, parts: list[str], retries: int, callbacks: Callbacks) -> Iterator[str]:
     options = ray.remote(num_cpus=1, max_retries=retries, retry_exceptions=[OSError])
     # Ray renames the function that it is given, and would then copy its globals into the task.
     task = options(lambda *arguments: _run_part(*arguments))
@@ -131,8 +133,8 @@ def _hand_out(job: _Job, parts: list[str], retries: int, watch: Watch) -> Iterat
         while pending:
             (finished,), pending = ray.wait(pending)
             result = ray.get(finished)
-            if watch.show:
-                watch.show("writing", len(parts) - len(pending), len(parts))
+            if callbacks.show:
+                callbacks.show("writing", len(parts) - len(pending), len(parts))
             yield result
     finally:
         for reference in pending:

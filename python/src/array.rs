@@ -84,7 +84,7 @@ pub fn to_numpy<T: Dense>(py: Python<'_>, values: ArrayD<T>) -> PyResult<Bound<'
 }
 
 /// An array borrowed from Python, in the CPU's memory, of any strides.
-pub struct Lent<'py> {
+pub struct BorrowedArray<'py> {
     /// `None` for bytes.
     kind: Option<Kind>,
     first: *const u8,
@@ -100,7 +100,7 @@ enum Owner<'py> {
     Dlpack(ImportedDlpack),
 }
 
-impl<'py> FromPyObject<'_, 'py> for Lent<'py> {
+impl<'py> FromPyObject<'_, 'py> for BorrowedArray<'py> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
@@ -112,7 +112,7 @@ impl<'py> FromPyObject<'_, 'py> for Lent<'py> {
     }
 }
 
-impl<'py> Lent<'py> {
+impl<'py> BorrowedArray<'py> {
     fn of_numpy(array: Bound<'py, PyUntypedArray>) -> PyResult<Self> {
         let dtype = array.dtype();
         let kind = match dtype.char() {

@@ -6,7 +6,7 @@ use microscale::ndarray::{ArrayD, ArrayViewD, Axis};
 use numpy::PyArray;
 use pyo3::prelude::*;
 
-use crate::array::{Kind, Lent, to_numpy, with_kind};
+use crate::array::{BorrowedArray, Kind, to_numpy, with_kind};
 use crate::errors::{check_room, parse};
 use crate::threads::compute;
 
@@ -14,7 +14,11 @@ use crate::threads::compute;
 const PIECE_LEN: usize = 1 << 16;
 
 #[pyfunction]
-pub fn encode<'py>(py: Python<'py>, values: Lent<'py>, ty: &str) -> PyResult<Bound<'py, PyAny>> {
+pub fn encode<'py>(
+    py: Python<'py>,
+    values: BorrowedArray<'py>,
+    ty: &str,
+) -> PyResult<Bound<'py, PyAny>> {
     let ty = parse(ty)?;
     let codes = with_kind!(values.kind()?, T => {
         map(py, values.floats::<T>()?, |values, codes| Ok(encode_as(ty, values, codes)?))
@@ -25,7 +29,7 @@ pub fn encode<'py>(py: Python<'py>, values: Lent<'py>, ty: &str) -> PyResult<Bou
 #[pyfunction]
 pub fn decode<'py>(
     py: Python<'py>,
-    codes: Lent<'py>,
+    codes: BorrowedArray<'py>,
     ty: &str,
     kind: Kind,
 ) -> PyResult<Bound<'py, PyAny>> {

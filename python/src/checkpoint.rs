@@ -10,11 +10,11 @@ use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
 use crate::array::{Kind, to_numpy, with_kind};
+use crate::callbacks::abandonable;
 use crate::commands::Flags;
 use crate::errors::{guarded, missing_tensor};
 use crate::tensor::Tensor;
 use crate::threads::compute;
-use crate::watch::abandonable;
 
 /// Reading may wait for a disk, however little it is.
 const ANY_LEN: usize = usize::MAX;

@@ -10,21 +10,21 @@ use microscale::model::{Evaluation, FormatScores, Text};
 use pyo3::prelude::*;
 use serde::Serialize;
 
+use crate::callbacks::Callbacks;
 use crate::checkpoint::Checkpoint;
 use crate::errors::{guarded, parse};
-use crate::watch::Watch;
 
 /// Python's keywords, written as the command's flags.
 pub type Flags = Vec<OsString>;
 
 /// What the command prints with `--json`, and without.
 #[derive(IntoPyObject)]
-pub struct Shown {
+pub struct CommandOutput {
     json: String,
     text: String,
 }
 
-impl Shown {
+impl CommandOutput {
     pub fn of(value: &(impl Serialize + Display)) -> Result<Self> {
         Self::listing(value, false)
     }
@@ -40,16 +40,26 @@ pub fn main(py: Python<'_>, words: Vec<OsString>) -> u8 {
 }
 
 #[pyfunction]
-pub fn inspect(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Shown> {
-    Watch::default().run(py, |_| {
+pub fn inspect(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<CommandOutput> {
+    Callbacks::default().run(py, |_| {
         let listing: Listing = options::parse(flags)?;
-        Shown::listing(&microscale::inspect(&source.inner, &listing.filter()?)?, listing.all)
+        CommandOutput::listing(
+            &microscale::inspect(&source.inner, &listing.filter()?)?,
+            listing.all,
+        )
     })
 }
 
 #[pyfunction]
-pub fn check(py: Python<'_>, source: &Checkpoint, all: bool, watch: Watch) -> PyResult<Shown> {
-    watch.run(py, |observer| Shown::listing(&microscale::check_with(&source.inner, observer)?, all))
+pub fn check(
+    py: Python<'_>,
+    source: &Checkpoint,
+    all: bool,
+    callbacks: Callbacks,
+) -> PyResult<CommandOutput> {
+    callbacks.run(py, |observer| {
+        CommandOutput::listing(&microscale::check_with(&source.inner, observer)?, all)
+    })
 }
 
 #[pyfunction]
@@ -58,13 +68,13 @@ pub fn compare(
     reference: &Checkpoint,
     candidate: &Checkpoint,
     flags: Flags,
-    watch: Watch,
-) -> PyResult<Shown> {
-    watch.run(py, |observer| {
+    callbacks: Callbacks,
+) -> PyResult<CommandOutput> {
+    callbacks.run(py, |observer| {
         let options: Compare = options::parse(flags)?;
         let names = [&*reference.source, &candidate.source];
         let comparison = options.run([&reference.inner, &candidate.inner], names, observer)?;
-        Shown::listing(&comparison, options.listing.all)
+        CommandOutput::listing(&comparison, options.listing.all)
     })
 }
 
@@ -75,10 +85,10 @@ pub fn evaluate(
     candidate: &Checkpoint,
     flags: Flags,
     documents: Option<&str>,
-    watch: Watch,
-) -> PyResult<Shown> {
-    watch.run(py, |observer| {
-        Shown::of(&evaluation(flags, documents)?.run_with(
+    callbacks: Callbacks,
+) -> PyResult<CommandOutput> {
+    callbacks.run(py, |observer| {
+        CommandOutput::of(&evaluation(flags, documents)?.run_with(
             &reference.inner,
             &candidate.inner,
             observer,
@@ -93,13 +103,13 @@ pub fn evaluate_formats(
     formats: Vec<String>,
     flags: Flags,
     documents: Option<&str>,
-    watch: Watch,
-) -> PyResult<Shown> {
+    callbacks: Callbacks,
+) -> PyResult<CommandOutput> {
     let formats = formats.iter().map(|name| parse(name)).collect::<PyResult<Vec<_>>>()?;
-    watch.run(py, |observer| {
+    callbacks.run(py, |observer| {
         let formats =
             evaluation(flags, documents)?.run_formats_with(&source.inner, &formats, observer)?;
-        Shown::of(&FormatScores { formats })
+        CommandOutput::of(&FormatScores { formats })
     })
 }
 

@@ -10,12 +10,12 @@ mod checkpoint;
 mod commands;
 mod errors;
 
+mod callbacks;
 mod plan;
 mod solver;
 mod team;
 mod tensor;
 mod threads;
-mod watch;
 
 #[pyo3::pymodule(name = "_native")]
 mod native {

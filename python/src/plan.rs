@@ -7,11 +7,11 @@ use microscale::{FinishedPart, PlanPart};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
+use crate::callbacks::Callbacks;
 use crate::checkpoint::Checkpoint;
-use crate::commands::{Flags, Shown};
+use crate::commands::{CommandOutput, Flags};
 use crate::errors::guarded;
 use crate::tensor::Tensor;
-use crate::watch::Watch;
 
 const SPENT: &str = "the plan has been run";
 
@@ -28,9 +28,9 @@ impl Plan {
         flags: Flags,
         tensors: Vec<(String, Tensor)>,
         documents: Option<&str>,
-        watch: Watch,
+        callbacks: Callbacks,
     ) -> PyResult<Self> {
-        watch.run(py, |observer| {
+        callbacks.run(py, |observer| {
             let mut options: Quantize = options::parse(flags)?;
             options.recipe.documents = documents.map(Text::new);
             let recipe = tensors
@@ -44,38 +44,42 @@ impl Plan {
 
     #[staticmethod]
     fn dequantize(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Self> {
-        Watch::default()
+        Callbacks::default()
             .run(py, |_| Ok(options::parse::<Dequantize>(flags)?.plan(&source.inner)?.into()))
     }
 
     #[staticmethod]
     fn convert(py: Python<'_>, source: &Checkpoint, flags: Flags) -> PyResult<Self> {
-        Watch::default()
+        Callbacks::default()
             .run(py, |_| Ok(options::parse::<Convert>(flags)?.plan(&source.inner)?.into()))
     }
 
-    fn report(&self) -> PyResult<Shown> {
-        guarded(|| Shown::of(self.0.as_ref().context(SPENT)?.report()))
+    fn report(&self) -> PyResult<CommandOutput> {
+        guarded(|| CommandOutput::of(self.0.as_ref().context(SPENT)?.report()))
     }
 
     fn recipe_json(&self) -> PyResult<String> {
         guarded(|| Ok(self.0.as_ref().and_then(|plan| plan.recipe()).context(SPENT)?.to_json()))
     }
 
-    fn run(&mut self, py: Python<'_>, watch: Watch) -> PyResult<Shown> {
-        watch.run(py, |observer| Shown::of(&self.0.take().context(SPENT)?.run_with(observer)?))
-    }
-
-    /// `hand_out` takes a list of parts, and yields what `run_part` makes of each.
-    fn run_shared(&mut self, py: Python<'_>, hand_out: Py<PyAny>) -> PyResult<Shown> {
-        guarded(|| {
-            let plan = self.0.take().context(SPENT)?;
-            Shown::of(&py.detach(|| plan.run_shared(|parts| finished_parts(&hand_out, parts)))?)
+    fn run(&mut self, py: Python<'_>, callbacks: Callbacks) -> PyResult<CommandOutput> {
+        callbacks.run(py, |observer| {
+            CommandOutput::of(&self.0.take().context(SPENT)?.run_with(observer)?)
         })
     }
 
-    fn run_part(&self, py: Python<'_>, part: &str, watch: Watch) -> PyResult<String> {
-        watch.run(py, |_| {
+    /// `hand_out` takes a list of parts, and yields what `run_part` makes of each.
+    fn run_shared(&mut self, py: Python<'_>, hand_out: Py<PyAny>) -> PyResult<CommandOutput> {
+        guarded(|| {
+            let plan = self.0.take().context(SPENT)?;
+            CommandOutput::of(
+                &py.detach(|| plan.run_shared(|parts| finished_parts(&hand_out, parts)))?,
+            )
+        })
+    }
+
+    fn run_part(&self, py: Python<'_>, part: &str, callbacks: Callbacks) -> PyResult<String> {
+        callbacks.run(py, |_| {
             let finished =
                 self.0.as_ref().context(SPENT)?.run_part(&serde_json::from_str(part)?)?;
             Ok(serde_json::to_string(&finished)?)

@@ -6,12 +6,12 @@ use microscale::ndarray::{ArrayView2, Ix2};
 use microscale::{Format, Quantizer};
 use pyo3::prelude::*;
 
-use crate::array::Lent;
+use crate::array::BorrowedArray;
+use crate::callbacks::Callbacks;
 use crate::commands::Flags;
 use crate::errors::{guarded, parse};
 use crate::tensor::Tensor;
 use crate::threads::compute;
-use crate::watch::Watch;
 
 #[derive(IntoPyObject)]
 pub struct Assignment {
@@ -49,7 +49,7 @@ pub struct Solver(microscale::model::Solver);
 #[pymethods]
 impl Solver {
     #[new]
-    fn new(py: Python<'_>, hessian: Lent<'_>) -> PyResult<Self> {
+    fn new(py: Python<'_>, hessian: BorrowedArray<'_>) -> PyResult<Self> {
         let hessian = matrix(&hessian)?;
         compute(py, hessian.len(), || Ok(Self(microscale::model::Solver::new(&hessian)?)))
     }
@@ -57,15 +57,15 @@ impl Solver {
     fn quantize(
         &mut self,
         py: Python<'_>,
-        weight: Lent<'_>,
-        residual_correlation: Option<Lent<'_>>,
+        weight: BorrowedArray<'_>,
+        residual_correlation: Option<BorrowedArray<'_>>,
         format: &str,
         tensor_amax: f32,
     ) -> PyResult<Tensor> {
         let quantizer = Quantizer::new(parse(format)?).tensor_amax(tensor_amax);
         let weight = matrix(&weight)?;
         let residual_correlation = residual_correlation.as_ref().map(matrix).transpose()?;
-        Watch::default().run(py, |observer| {
+        Callbacks::default().run(py, |observer| {
             Ok(Tensor(self.0.quantize_with(
                 quantizer,
                 &weight,
@@ -76,6 +76,6 @@ impl Solver {
     }
 }
 
-fn matrix<'a>(values: &'a Lent<'_>) -> PyResult<ArrayView2<'a, f32>> {
+fn matrix<'a>(values: &'a BorrowedArray<'_>) -> PyResult<ArrayView2<'a, f32>> {
     guarded(|| Ok(values.floats()?.into_dimensionality::<Ix2>()?))
 }

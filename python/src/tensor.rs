@@ -7,7 +7,7 @@ use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::array::{Kind, Lent, to_numpy, with_kind};
+use crate::array::{BorrowedArray, Kind, to_numpy, with_kind};
 use crate::errors::{check_room, guarded, parse};
 use crate::team::Team;
 use crate::threads::{FEW_VALUES, compute};
@@ -22,7 +22,7 @@ pub struct RareOptions<'py> {
     overflow: String,
     position: u64,
     /// Given scales, in place of a rule. `factor` is their global scale.
-    scales: Option<Lent<'py>>,
+    scales: Option<BorrowedArray<'py>>,
     factor: f32,
 }
 
@@ -30,7 +30,7 @@ pub struct RareOptions<'py> {
 #[expect(clippy::too_many_arguments, reason = "an object of options would slow a small call")]
 pub fn quantize(
     py: Python<'_>,
-    values: Lent<'_>,
+    values: BorrowedArray<'_>,
     format: &str,
     axis: isize,
     scale_rule: Option<&str>,
@@ -76,7 +76,7 @@ impl Tensor {
         format: &str,
         shape: Vec<usize>,
         axis: usize,
-        planes: [Lent<'_>; 2],
+        planes: [BorrowedArray<'_>; 2],
         factors: Vec<f32>,
         divides: Vec<bool>,
     ) -> PyResult<Self> {
@@ -119,11 +119,11 @@ impl Tensor {
     }
 
     fn elements<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray1<u8>> {
-        lend(this, MxTensor::element_bytes)
+        borrow(this, MxTensor::element_bytes)
     }
 
     fn scales<'py>(this: &Bound<'py, Self>) -> Bound<'py, PyArray1<u8>> {
-        lend(this, MxTensor::scale_bytes)
+        borrow(this, MxTensor::scale_bytes)
     }
 
     /// Each global scale, and whether it divides.
@@ -162,7 +162,7 @@ impl Tensor {
     fn linear<'py>(
         &self,
         py: Python<'py>,
-        x: Lent<'py>,
+        x: BorrowedArray<'py>,
         team: Option<u16>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let team = team.and_then(Team::of);
@@ -242,7 +242,7 @@ impl Tensor {
 
 /// A plane as a read-only array, which keeps the tensor alive.
 #[expect(unsafe_code, reason = "numpy can only be told that the bytes will stay")]
-fn lend<'py>(
+fn borrow<'py>(
     tensor: &Bound<'py, Tensor>,
     plane: fn(&MxTensor) -> &[u8],
 ) -> Bound<'py, PyArray1<u8>> {
@@ -253,7 +253,7 @@ fn lend<'py>(
     array
 }
 
-fn copy_of(plane: &Lent<'_>) -> PyResult<Vec<u8>> {
+fn copy_of(plane: &BorrowedArray<'_>) -> PyResult<Vec<u8>> {
     let bytes = plane.bytes()?;
     check_room(bytes.len(), 1)?;
     Ok(bytes.as_slice().map_or_else(|| bytes.iter().copied().collect(), Vec::from))

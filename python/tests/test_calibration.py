@@ -52,7 +52,7 @@ class Tangle(nn.Module):
         return self.last(self.attention(x[None])[0] + x)
 
 
-def test_any_wiring_is_calibrated_and_the_model_is_left_as_it_was():
+def test_any_architecture_is_calibrated_and_the_model_is_left_as_it_was():
     model = Tangle()
     model.norm.eval()
     before = copy.deepcopy(model.state_dict())

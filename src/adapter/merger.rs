@@ -5,10 +5,10 @@ use std::collections::HashMap;
 
 use super::config::{BY_PEFT, Lora, common_name};
 use super::pieces::{Pieces, Update};
-use crate::checkpoint::decode::lora::{Merged, Portion, Start};
+use crate::checkpoint::decode::lora::{LoraParams, Merged, Start};
 use crate::checkpoint::decode::tensor_info::Storage;
 use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::family::{Config, Role, View};
 use crate::suggestions::near_misses;
@@ -83,7 +83,7 @@ impl<'a> Merger<'a> {
         index
     }
 
-    fn replace(&mut self, name: &str, stored: Stored) -> Result<()> {
+    fn replace(&mut self, name: &str, stored: StoredTensor) -> Result<()> {
         let new = TensorInfo::of_plain(stored);
         let Some(index) = self.find(name) else {
             if !self.lora.has_task_head() || !self.lora.has_copy_of(name) {
@@ -112,7 +112,7 @@ impl<'a> Merger<'a> {
         let shape = self.tensors[index].shape();
         self.tensors[index].check_decodable()?;
         let rank = update.total_rank() / matrices(shape);
-        let portion = Portion {
+        let portion = LoraParams {
             input_axis: self.input_axis(shape, self.roles[index], update)?,
             rank,
             scale: self.lora.scale(&update.site.module, rank)?,
@@ -121,7 +121,7 @@ impl<'a> Merger<'a> {
         self.attach(index, update, portion)
     }
 
-    pub fn attach(&mut self, index: usize, update: &Update, portion: Portion) -> Result<()> {
+    pub fn attach(&mut self, index: usize, update: &Update, portion: LoraParams) -> Result<()> {
         let base = self.tensors[index].clone();
         base.check_decodable()?;
         let merged = Merged { base, down: update.down.clone(), up: update.up.clone(), portion };

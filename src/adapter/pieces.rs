@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::config::{BY_PEFT, Piece, Site};
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::error::{Locate, Result, ensure, error};
 
 /// The tensors of an adapter: full replacements, and low-rank updates.
 pub(super) struct Pieces {
     /// Full replacements, by the name of the base tensor.
-    pub whole: BTreeMap<String, Stored>,
+    pub whole: BTreeMap<String, StoredTensor>,
     pub updates: Vec<Update>,
 }
 
@@ -18,12 +18,12 @@ pub(super) struct Update {
     pub site: Site,
     /// The name of the tensor that it updates, unless that is a stack of experts.
     pub weight: String,
-    pub down: Stored,
-    pub up: Stored,
+    pub down: StoredTensor,
+    pub up: StoredTensor,
 }
 
 impl Pieces {
-    pub fn sort(tensors: impl Iterator<Item = Stored>) -> Result<Self> {
+    pub fn sort(tensors: impl Iterator<Item = StoredTensor>) -> Result<Self> {
         let mut whole = BTreeMap::new();
         let mut pairs = BTreeMap::<_, [_; 2]>::new();
         for stored in tensors {
@@ -67,7 +67,7 @@ impl Pieces {
 }
 
 impl Update {
-    fn new(site: Site, pair: [Option<Stored>; 2]) -> Result<Self> {
+    fn new(site: Site, pair: [Option<StoredTensor>; 2]) -> Result<Self> {
         let [Some(down), Some(up)] = pair else {
             return Err(error!(InvalidFile, "has only one of a LoRA's two matrices, A and B"));
         };
@@ -79,7 +79,7 @@ impl Update {
             _ => false,
         };
         ensure!(
-            fit && first.dtype.is_wide_float() && second.dtype.is_wide_float(),
+            fit && first.dtype.is_dense_float() && second.dtype.is_dense_float(),
             InvalidFile,
             "its LoRA matrices, {} {:?} and {} {:?}, cannot be multiplied",
             second.dtype,

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::config::{BY_PEFT, common_name};
 use super::merger::{Merger, fitting_axes};
 use super::pieces::Update;
-use crate::checkpoint::decode::lora::{Portion, Start};
+use crate::checkpoint::decode::lora::{LoraParams, Start};
 use crate::error::{Result, error};
 use crate::family::{ExpertBlock, View, reform};
 
@@ -29,7 +29,7 @@ impl Merger<'_> {
             ));
         };
         let rank = update.total_rank() / view.shape[0];
-        let portion = Portion {
+        let portion = LoraParams {
             input_axis: self.input_axis(&view.shape, view.role, update)?,
             rank,
             scale: self.lora.scale(&parameter, rank)?,
@@ -42,7 +42,7 @@ impl Merger<'_> {
         let mut row = 0;
         for run in view.runs(0..view.geometry().rows()) {
             let start = Start { matrix: row / view.shape[1], row: row % view.shape[1] };
-            let of_matrix = Portion { input_axis: portion.input_axis - 1, start, ..portion };
+            let of_matrix = LoraParams { input_axis: portion.input_axis - 1, start, ..portion };
             self.attach(run.source.tensor, update, of_matrix)?;
             row += run.rows.len();
         }

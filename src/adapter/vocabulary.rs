@@ -20,7 +20,7 @@ impl Merger<'_> {
     /// Unties the head if it was trained apart from the embedding, or else retargets its adapter
     /// tensors to the embedding. Returns `None` if the adapter touches neither.
     pub(super) fn prepare_vocabulary(&mut self, pieces: &mut Pieces) -> Option<TokenTensors> {
-        let embedding = self.base.token_table(&self.roles)?;
+        let embedding = self.base.token_embedding(&self.roles)?;
         let table = self.tensors[embedding].clone();
         let head_name = format!("{}.weight", Family::of(&self.config).head);
         let config = self.config.clone();

@@ -11,7 +11,7 @@ use indicatif::HumanDuration;
 
 use super::arguments::{Arguments, Command};
 use super::options::{Output, Quantize, listed};
-use super::terminal::{Terminal, complain};
+use super::terminal::{Terminal, print_stderr};
 use super::{allocator, formats};
 use crate::model::{Estimate, FormatScores};
 use crate::{Checkpoint, Plan, hub};
@@ -92,7 +92,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn open(terminal: &Terminal, source: &Path) -> Result<Checkpoint> {
     let path = terminal.waiting("fetching", || hub::resolve(source))?;
     if let Some(warning) = hub::partial_cache_warning(source, &path) {
-        complain(&format!("warning: {warning}"));
+        print_stderr(&format!("warning: {warning}"));
     }
     Ok(terminal.waiting("opening", || Checkpoint::open(path))?)
 }
@@ -122,7 +122,7 @@ fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
     let time = HumanDuration(time.max(Duration::from_secs(1)));
     let gigabytes = memory_bytes as f64 / 1e9;
     if !terminal.quiet {
-        complain(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
+        print_stderr(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
     }
 }
 
@@ -134,7 +134,7 @@ fn write(terminal: &Terminal, output: &Output, plan: Plan<'_>) -> Result<()> {
     }
     let report = plan.run_with(terminal.cancellable_progress()?)?;
     if terminal.quiet && !terminal.json {
-        report.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+        report.warnings.iter().for_each(|warning| print_stderr(&format!("warning: {warning}")));
         return Ok(());
     }
     terminal.show(&report, || report.to_string())

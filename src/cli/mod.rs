@@ -37,7 +37,7 @@ pub fn main(words: Vec<OsString>) -> u8 {
         *last_panic() = format!("{info}\n{}", Backtrace::capture())
     }));
     panic::catch_unwind(|| run(words)).unwrap_or_else(|_| {
-        last_panic().lines().for_each(terminal::complain);
+        last_panic().lines().for_each(terminal::print_stderr);
         PANICKED
     })
 }
@@ -60,6 +60,6 @@ fn run(words: Vec<OsString>) -> u8 {
     }
     // The library's messages have the words of their sources already.
     let message = error.downcast_ref().map_or_else(|| format!("{error:#}"), advice::with_flags);
-    terminal::complain(&format!("error: {message}"));
+    terminal::print_stderr(&format!("error: {message}"));
     FAILED
 }

@@ -71,7 +71,7 @@ impl Terminal {
     }
 }
 
-pub fn complain(message: &str) {
+pub fn print_stderr(message: &str) {
     // There is nowhere left to report that this failed.
     _ = writeln!(io::stderr(), "{}", printable(message));
 }

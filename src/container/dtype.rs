@@ -92,7 +92,7 @@ impl Dtype {
     }
 
     /// Whether this is a dtype of dense weights: F16, BF16, F32 or F64.
-    pub fn is_wide_float(self) -> bool {
+    pub fn is_dense_float(self) -> bool {
         matches!(self, Self::Scalar(Scalar::F64 | Scalar::F32 | Scalar::F16 | Scalar::BF16))
     }
 

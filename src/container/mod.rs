@@ -34,13 +34,13 @@ pub(crate) type Metadata = BTreeMap<String, String>;
 
 /// A stored tensor's header entry: name, dtype and shape. A quantized tensor may have several.
 #[derive(Clone, Debug)]
-pub(crate) struct Part {
+pub(crate) struct TensorEntry {
     pub name: Arc<str>,
     pub dtype: Dtype,
     pub shape: Shape,
 }
 
-impl Part {
+impl TensorEntry {
     pub fn new(
         name: impl Into<Arc<str>>,
         dtype: impl Into<Dtype>,
@@ -80,13 +80,13 @@ impl Part {
 
 /// A stored tensor: its header entry, its file, and the offset of its data.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    pub part: Part,
+pub(crate) struct StoredTensor {
+    pub part: TensorEntry,
     pub file: Arc<InputFile>,
     pub offset: u64,
 }
 
-impl Stored {
+impl StoredTensor {
     /// Fills `buffer` from byte `start` of the tensor.
     pub fn read_into(&self, start: usize, buffer: &mut [u8]) -> Result<()> {
         self.file.read_at(self.offset + start as u64, buffer)
@@ -105,12 +105,12 @@ impl Stored {
 
 /// The tensors and metadata that one file's header lists.
 pub(crate) struct Contents {
-    pub tensors: Vec<Stored>,
+    pub tensors: Vec<StoredTensor>,
     pub metadata: Metadata,
 }
 
 /// A file to be written: its header, and where each tensor's bytes go.
-pub(crate) struct Blueprint {
+pub(crate) struct FilePlan {
     pub header: Vec<u8>,
     pub offsets: Vec<u64>,
     pub len: u64,

@@ -11,8 +11,8 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
-    Scalar, Stored,
+    Contents, Dtype, FilePlan, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Scalar,
+    StoredTensor, TensorEntry,
 };
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::Shape;
@@ -51,9 +51,13 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
     let mut tensors = Vec::with_capacity(entries.len());
     let mut end = 0_u64;
     for (name, Entry { dtype, shape, data_offsets }) in entries {
-        let part = Part::new(name, dtype, shape);
+        let part = TensorEntry::new(name, dtype, shape);
         check_extent(&part, end, data_offsets).in_tensor(&part.name)?;
-        tensors.push(Stored { part, file: file.clone(), offset: data_start.saturating_add(end) });
+        tensors.push(StoredTensor {
+            part,
+            file: file.clone(),
+            offset: data_start.saturating_add(end),
+        });
         end = data_offsets.1;
     }
     let expected = data_start.saturating_add(end);
@@ -66,14 +70,14 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
     Ok(Contents { tensors, metadata })
 }
 
-fn check_extent(part: &Part, previous_end: u64, (start, end): (u64, u64)) -> Result<()> {
+fn check_extent(part: &TensorEntry, previous_end: u64, (start, end): (u64, u64)) -> Result<()> {
     part.check()?;
     ensure!(
         start == previous_end,
         InvalidFile,
         "starts at byte {start}, but the tensor before it ends at {previous_end}"
     );
-    let Part { dtype, shape, .. } = part;
+    let TensorEntry { dtype, shape, .. } = part;
     let bytes = part.bytes();
     ensure!(
         end.checked_sub(start) == Some(bytes),
@@ -84,7 +88,7 @@ fn check_extent(part: &Part, previous_end: u64, (start, end): (u64, u64)) -> Res
 }
 
 /// Lays a file out as the reference writer does: widest type first, so that all data is aligned.
-pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprint> {
+pub(crate) fn blueprint(parts: &[&TensorEntry], metadata: &Metadata) -> Result<FilePlan> {
     #[derive(Serialize)]
     struct Written<'a> {
         dtype: Scalar,
@@ -99,7 +103,7 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     let mut header = vec![0; PREFIX as usize];
     push_field(&mut header, b'{', METADATA_KEY, metadata);
     for index in order {
-        let part @ Part { name, dtype, shape } = parts[index];
+        let part @ TensorEntry { name, dtype, shape } = parts[index];
         part.check().in_tensor(name)?;
         let Dtype::Scalar(dtype) = *dtype else {
             return Err(error!(Unsupported, "safetensors has no type {dtype}")).in_tensor(name);
@@ -119,7 +123,7 @@ pub(crate) fn blueprint(parts: &[&Part], metadata: &Metadata) -> Result<Blueprin
     );
     offsets.iter_mut().for_each(|offset| *offset += PREFIX + header_len);
     header[..PREFIX as usize].copy_from_slice(&header_len.to_le_bytes());
-    Ok(Blueprint { header, offsets, len: PREFIX + header_len + end })
+    Ok(FilePlan { header, offsets, len: PREFIX + header_len + end })
 }
 
 fn push_field(header: &mut Vec<u8>, separator: u8, key: &str, value: &impl Serialize) {
@@ -164,8 +168,9 @@ impl<'de> Visitor<'de> for Header {
             } else if self.entries.len() == MAX_TENSORS {
                 return Err(de::Error::custom(format_args!("more than {MAX_TENSORS} tensors")));
             } else {
-                let blame = |cause| de::Error::custom(format_args!("tensor `{name}`: {cause}"));
-                let entry = map.next_value().map_err(blame)?;
+                let locate_error =
+                    |cause| de::Error::custom(format_args!("tensor `{name}`: {cause}"));
+                let entry = map.next_value().map_err(locate_error)?;
                 self.entries.push((name.into(), entry));
             }
         }

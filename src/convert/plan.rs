@@ -111,8 +111,8 @@ impl<'a> Plan<'a> {
         dtype: Option<DenseType>,
         naming: Option<Naming>,
     ) -> Result<Self> {
-        if let Some(narrowed) = source.narrowed(TensorInfo::is_quantized) {
-            return Plan::decode(&narrowed, target, dtype, naming).map(Plan::into_owned);
+        if let Some(select_components) = source.select_components(TensorInfo::is_quantized) {
+            return Plan::decode(&select_components, target, dtype, naming).map(Plan::into_owned);
         }
         let layout =
             target.layout.unwrap_or(if target.is_gguf() { Layout::GGUF } else { Layout::DENSE });
@@ -159,15 +159,15 @@ impl<'a> Plan<'a> {
     /// target exists or overlaps the source.
     pub fn relayout(source: &'a Checkpoint, target: impl Into<Target>) -> Result<Self> {
         let target = target.into();
-        if let Some(narrowed) = source.narrowed(TensorInfo::is_quantized) {
-            return Plan::relayout(&narrowed, target).map(Plan::into_owned);
+        if let Some(select_components) = source.select_components(TensorInfo::is_quantized) {
+            return Plan::relayout(&select_components, target).map(Plan::into_owned);
         }
         let layout = target.layout.or(target.is_gguf().then_some(Layout::GGUF));
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
         let mut draft = Draft::new(source, target, layout, None)?;
         draft.keeps_codes = true;
         draft.card.recipe.get_or_insert_with(|| "the source's codes and scales".into());
-        let choose = |view| source.behind(view).blame(carry_over(&draft, view));
+        let choose = |view| source.tensor_of(view).locate_error(carry_over(&draft, view));
         let choices = draft.stored.iter().map(choose).collect::<Result<Vec<_>>>()?;
         ensure!(
             draft.target.is_gguf()

@@ -9,7 +9,7 @@ use super::running::pending::{Pending, needs_amax, prepare};
 use super::task::groups;
 use crate::checkpoint::{Checkpoint, Target};
 use crate::error::Result;
-use crate::model::{Evaluation, FormatScore, Roundings};
+use crate::model::{Evaluation, FakeQuantizers, FormatScore};
 use crate::progress::{Monitor, Progress};
 use crate::region::cut;
 use crate::tensor::Format;
@@ -57,7 +57,7 @@ impl Evaluation {
         let plans = formats.iter().map(plan).collect::<Result<Vec<_>>>()?;
         let roundings = || plans.iter().map(|plan| roundings(plan, &monitor)).collect();
         let scores = self.score_rounded(source, roundings, &monitor);
-        let scores = source.watch().check().and(scores)?;
+        let scores = source.stamps().check().and(scores)?;
 
         let each = formats.iter().zip(&plans).zip(scores).map(|((&format, plan), score)| {
             let report = plan.report();
@@ -74,11 +74,11 @@ impl Evaluation {
 }
 
 /// The fake quantization that running a plan would apply to each source row.
-fn roundings(plan: &Plan<'_>, monitor: &Monitor<'_>) -> Result<Roundings> {
+fn roundings(plan: &Plan<'_>, monitor: &Monitor<'_>) -> Result<FakeQuantizers> {
     let measured = plan.tasks.iter().filter(|task| needs_amax(task));
     monitor.start("reading", measured.map(|task| task.view.len() as u64).sum())?;
     let groups: Vec<Vec<_>> = groups(&plan.tasks).map(Vec::from_iter).collect();
-    let mut roundings = Roundings::default();
+    let mut roundings = FakeQuantizers::default();
     for Pending { task, encoders } in prepare(plan, &groups, monitor)? {
         let rows = task.view.geometry().rows();
         let parts = cut(0..rows, (rows / encoders.len().max(1)).max(1));

@@ -73,7 +73,7 @@ impl Error {
     }
 
     /// Adds context before and after the message.
-    pub(crate) fn between(mut self, before: &str, after: &str) -> Self {
+    pub(crate) fn wrap_message(mut self, before: &str, after: &str) -> Self {
         self.0.cause = format!("{before}{}{after}", self.0.cause);
         self
     }

@@ -28,11 +28,11 @@ const NUMBERS: [&str; 8] = [
 pub(crate) struct Architecture {
     pub decoder: &'static Decoder,
     pub layers: usize,
-    pub hidden_len: usize,
+    pub hidden_size: usize,
     pub mlp_len: usize,
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     pub vocabulary_len: usize,
     pub context_len: usize,
     pub sliding_window: Option<usize>,
@@ -72,36 +72,36 @@ impl Architecture {
         if let Some(key) = per_layer_key(&settings) {
             return Err(error!(Unsupported, "a model with `{key}` is not supported"));
         }
-        let hidden_len = settings.size("hidden_size", None)?;
+        let hidden_size = settings.size("hidden_size", None)?;
         let heads = settings.size("num_attention_heads", None)?;
         let kv_heads = settings.size("num_key_value_heads", Some(heads))?;
-        let head_len = settings.size("head_dim", Some(hidden_len / heads))?;
+        let head_dim = settings.size("head_dim", Some(hidden_size / heads))?;
         ensure!(
-            heads.is_multiple_of(kv_heads) && head_len > 0 && head_len.is_multiple_of(2),
+            heads.is_multiple_of(kv_heads) && head_dim > 0 && head_dim.is_multiple_of(2),
             InvalidFile,
-            "{CONFIG_FILE} has {heads} heads of {head_len} channels and {kv_heads} KV heads; the heads must be a multiple of the KV heads, and `head_dim` positive and even"
+            "{CONFIG_FILE} has {heads} heads of {head_dim} channels and {kv_heads} KV heads; the heads must be a multiple of the KV heads, and `head_dim` positive and even"
         );
         ensure!(
-            head_len <= MAX_HEAD_LEN,
+            head_dim <= MAX_HEAD_LEN,
             InvalidFile,
-            "{CONFIG_FILE} has a `head_dim` of {head_len}; the limit is {MAX_HEAD_LEN}"
+            "{CONFIG_FILE} has a `head_dim` of {head_dim}; the limit is {MAX_HEAD_LEN}"
         );
         let mlp_len = settings.size("intermediate_size", None)?;
         Ok(Self {
             decoder,
             layers: settings.size("num_hidden_layers", None)?,
-            hidden_len,
+            hidden_size,
             mlp_len,
             heads,
             kv_heads,
-            head_len,
+            head_dim,
             vocabulary_len: settings.size("vocab_size", None)?,
             context_len: settings.size("max_position_embeddings", Some(2048))?,
             sliding_window: sliding_window(&settings),
             norm_epsilon: settings.get("rms_norm_eps").as_f64().unwrap_or(1e-6),
             is_tied: Family::ties_head(config),
             is_causal: is_causal(config),
-            rope: Rope::new(&settings, decoder, head_len)?,
+            rope: Rope::new(&settings, decoder, head_dim)?,
             mixture: Mixture::new(&settings, decoder, mlp_len)?,
             settings,
         })
@@ -121,12 +121,12 @@ impl Architecture {
         let len = |len: &Extent| match len {
             Extent::One => 1,
             Extent::Vocabulary => self.vocabulary_len,
-            Extent::Hidden => self.hidden_len,
+            Extent::Hidden => self.hidden_size,
             Extent::Heads => self.heads,
-            Extent::Head => self.head_len,
-            Extent::Queries => self.heads * self.head_len,
-            Extent::Keys => self.kv_heads * self.head_len,
-            Extent::QueriesKeysValues => (self.heads + 2 * self.kv_heads) * self.head_len,
+            Extent::Head => self.head_dim,
+            Extent::Queries => self.heads * self.head_dim,
+            Extent::Keys => self.kv_heads * self.head_dim,
+            Extent::QueriesKeysValues => (self.heads + 2 * self.kv_heads) * self.head_dim,
             Extent::Mlp => self.mlp_len,
             Extent::GateAndUp => 2 * self.mlp_len,
             Extent::Experts => self.mixture.experts,

@@ -3,7 +3,7 @@
 //!
 //! An entry names an engine only if `scripts/run sweep` verifies the family in that engine.
 
-use super::Form;
+use super::ExpertForm;
 use super::decoder::{
     ATTENTION, Activation, Decoder, FUSED_ATTENTION, FUSED_MLP, GEMMA_NORMS, GPT_OSS_MIXTURE,
     GPT_OSS_NORMS, GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS, MIXTRAL_MIXTURE, MLP, NORMS,
@@ -17,7 +17,7 @@ pub(super) const UNKNOWN: Family = Family {
     model_types: &[],
     defaults: "{}",
     head: "lm_head",
-    experts: Form::ONE_BY_ONE,
+    experts: ExpertForm::ONE_BY_ONE,
     renames: &[],
     transformers: None,
     vllm: None,
@@ -40,7 +40,7 @@ const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS 
 const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
 pub(super) const MLX: MlxLoader = MlxLoader {
-    experts: Form::SWITCH_MLP,
+    experts: ExpertForm::SWITCH_MLP,
     renames: &[],
     prefixes: &[],
     offsets_norms: false,
@@ -151,16 +151,16 @@ const QWEN_VL: Decoder = Decoder { stands_alone: false, ggml: None, ..LLAMA };
 const GRANITE_DEFAULTS: &str = r#"{"attention_multiplier": 1.0, "embedding_multiplier": 1.0,
     "residual_multiplier": 1.0, "logits_scaling": 1.0}"#;
 const GRANITE_MOE: Family = Family {
-    experts: Form::GRANITE,
+    experts: ExpertForm::GRANITE,
     renames: &[(".router.layer.weight", ".router.weight")],
     transformers: Some(NO_SPLIT_EXPERTS),
     ..IN_VLLM_TOO
 };
 const FUSED: Family =
-    Family { experts: Form::FUSED, transformers: Some(NO_SPLIT_EXPERTS), ..IN_VLLM_TOO };
+    Family { experts: ExpertForm::FUSED, transformers: Some(NO_SPLIT_EXPERTS), ..IN_VLLM_TOO };
 const IN_VLLM_AS_PUBLISHED: Family = Family { vllm: Some(PUBLISHED_EXPERTS), ..IN_TRANSFORMERS };
 const MIXTRAL: Family = Family {
-    experts: Form::NUMBERED,
+    experts: ExpertForm::NUMBERED,
     renames: &[(".block_sparse_moe.", ".mlp.")],
     vllm: Some(PUBLISHED_EXPERTS),
     ..IN_TRANSFORMERS
@@ -323,7 +323,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"],
         defaults: r#"{"rope_theta": 500000.0, "max_position_embeddings": 128000,
             "moe_intermediate_size": 1408}"#,
-        experts: Form::FUSED.transposed(),
+        experts: ExpertForm::FUSED.transposed(),
         vllm: Some(PUBLISHED_EXPERTS),
         mlx: Some(MlxLoader {
             prefixes: LANGUAGE_MODEL,
@@ -429,11 +429,11 @@ pub(super) const FAMILIES: &[Family] = &[
             "max_position_embeddings": 131072, "rope_theta": 150000.0, "rms_norm_eps": 1e-5,
             "attention_bias": true, "mlp_bias": true, "rope_parameters": {"rope_type": "yarn",
             "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096}}"#,
-        experts: Form::INTERLEAVED,
+        experts: ExpertForm::INTERLEAVED,
         vllm: Some(Vllm { takes_split_experts: false, ..PUBLISHED_EXPERTS }),
         transformers: Some(NO_SPLIT_EXPERTS),
         mlx: Some(MlxLoader {
-            experts: Form::STACKED,
+            experts: ExpertForm::STACKED,
             assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "tie_word_embeddings": false,
                 "attention_bias": true}"#,
             ..SLIDING_MLX
@@ -510,10 +510,10 @@ pub(super) const FAMILIES: &[Family] = &[
     Family { model_types: &["granitemoeshared"], ..GRANITE_MOE },
     Family {
         model_types: &["llama4", "llama4_text"],
-        experts: Form::FUSED.transposed(),
+        experts: ExpertForm::FUSED.transposed(),
         transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..QUANTIZED }),
         mlx: Some(MlxLoader {
-            experts: Form::STACKED,
+            experts: ExpertForm::STACKED,
             is_only_multimodal: true,
             assumes: r#"{"num_experts_per_tok": 1, "tie_word_embeddings": false}"#,
             ..ROPE_SCALING_MLX
@@ -522,15 +522,19 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["gemma4", "gemma4_text"],
-        mlx: Some(MlxLoader { experts: Form::SWITCH_GLU, prefixes: LANGUAGE_MODEL, ..SLIDING_MLX }),
+        mlx: Some(MlxLoader {
+            experts: ExpertForm::SWITCH_GLU,
+            prefixes: LANGUAGE_MODEL,
+            ..SLIDING_MLX
+        }),
         ..FUSED
     },
     Family { model_types: &["mistral4"], transformers: None, mlx: Some(ROPE_SCALING_MLX), ..FUSED },
     Family { model_types: &["granitemoe_swa"], ..FUSED },
     Family { model_types: &["inkling_text"], vllm: None, ..FUSED },
-    Family { model_types: &["aria", "aria_text"], experts: Form::ARIA, vllm: None, ..FUSED },
-    Family { model_types: &["dbrx"], experts: Form::DBRX, vllm: None, ..FUSED },
-    Family { model_types: &["jetmoe"], experts: Form::GRANITE, vllm: None, ..FUSED },
+    Family { model_types: &["aria", "aria_text"], experts: ExpertForm::ARIA, vllm: None, ..FUSED },
+    Family { model_types: &["dbrx"], experts: ExpertForm::DBRX, vllm: None, ..FUSED },
+    Family { model_types: &["jetmoe"], experts: ExpertForm::GRANITE, vllm: None, ..FUSED },
     // Mixtures of experts that are published one by one.
     Family {
         model_types: &["phimoe"],
@@ -592,17 +596,17 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["nemotron_h"],
-        mlx: Some(MlxLoader { experts: Form::SWITCH_FC, ..MLX }),
+        mlx: Some(MlxLoader { experts: ExpertForm::SWITCH_FC, ..MLX }),
         ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["afmoe"],
-        mlx: Some(MlxLoader { experts: Form::STACKED, ..SLIDING_MLX }),
+        mlx: Some(MlxLoader { experts: ExpertForm::STACKED, ..SLIDING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["dots1"],
-        mlx: Some(MlxLoader { experts: Form::STACKED, ..ROPE_SCALING_MLX }),
+        mlx: Some(MlxLoader { experts: ExpertForm::STACKED, ..ROPE_SCALING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {

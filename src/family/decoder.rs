@@ -51,7 +51,7 @@ pub(crate) enum Sliding {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Module {
     pub function: Function,
-    /// The name of its weight. Experts go by their [stacked](super::Form::STACKED) form.
+    /// The name of its weight. Experts go by their [stacked](super::ExpertForm::STACKED) form.
     pub name: &'static str,
     pub ggml: &'static str,
     pub shape: &'static [Extent],

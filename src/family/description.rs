@@ -3,7 +3,7 @@
 
 use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
-use super::experts::Form;
+use super::experts::ExpertForm;
 use super::ggml::Ggml;
 use super::mlx::MlxLoader;
 use super::{CONFIG_FILE, Config};
@@ -22,7 +22,7 @@ pub(crate) struct Family {
     /// The module of the output head.
     pub head: &'static str,
     /// The form in which published checkpoints store MoE experts.
-    pub experts: Form,
+    pub experts: ExpertForm,
     /// The modules that transformers renames within a layer as it loads them.
     pub renames: Renames,
     pub transformers: Option<Transformers>,
@@ -58,7 +58,7 @@ pub(crate) struct Vllm {
     pub renames: Renames,
     /// Whether vLLM loads quantized experts that are stored one by one.
     pub takes_split_experts: bool,
-    /// Whether vLLM loads dense experts [fused](Form::FUSED), as well as in the published form.
+    /// Whether vLLM loads dense experts [fused](ExpertForm::FUSED), as well as in the published form.
     pub takes_fused_experts: bool,
 }
 

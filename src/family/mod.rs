@@ -14,6 +14,7 @@ mod experts;
 pub(crate) mod ggml;
 mod importance;
 
+pub(crate) mod forward_config;
 pub(crate) mod mlx;
 pub(crate) mod modules;
 mod names;
@@ -22,12 +23,11 @@ mod reason;
 mod roles;
 mod rope;
 mod view;
-pub(crate) mod wiring;
 
 pub(crate) use architecture::{Architecture, ambiguous_key, is_causal};
 pub(crate) use config::{CONFIG_FILE, Config, is_model_id, is_off, pair_of_sizes};
 pub(crate) use description::{Family, SplitExperts, rename_back};
-pub(crate) use experts::{ExpertBlock, Form, reform};
+pub(crate) use experts::{ExpertBlock, ExpertForm, reform};
 pub(crate) use importance::{Weight, importances};
 pub(crate) use names::{
     for_all_experts, is_bias, is_low_rank, kind_of, layer_of, module_of, short_name,
@@ -35,7 +35,7 @@ pub(crate) use names::{
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;
 pub(crate) use roles::{
-    Outline, Role, Values, experts_of, fused_name, is_draft, is_surely_embedding, roles,
+    Role, TensorHeader, Values, experts_of, fused_name, is_mtp_layer, is_surely_embedding, roles,
     roles_in_pipeline, tower_of,
 };
 pub(crate) use view::{Run, Source, View};

@@ -5,7 +5,7 @@ use regex::escape;
 
 use super::decoder::{EMBEDDING, HEAD};
 use super::description::{rename, rename_back};
-use super::{Config, Family, Form, Role, View, reform};
+use super::{Config, ExpertForm, Family, Role, View, reform};
 use crate::error::Result;
 
 /// Prefixes that loaders add, drop or reorder at the start of a language model's tensor names.
@@ -86,7 +86,7 @@ pub(crate) fn as_decoder(config: &Config, mut views: Vec<View>) -> Result<Vec<Vi
     if config.is_multimodal() {
         views = views.into_iter().filter_map(as_language_model).collect();
     }
-    reform(config, as_generator(config, views), |_, _| Some(Form::STACKED))
+    reform(config, as_generator(config, views), |_, _| Some(ExpertForm::STACKED))
 }
 
 /// The modules that a tied `head` may be, in a model whose tensors have these names.

@@ -73,11 +73,11 @@ pub(crate) fn as_published(config: &Config, views: Vec<View>) -> Result<Vec<View
 fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
     let queries = config.size("num_attention_heads", None)?;
     let keys = config.size("num_key_value_heads", None)?;
-    let head_len = config.size("head_dim", None)?;
+    let head_dim = config.size("head_dim", None)?;
     let heads = queries + 2 * keys;
     let rows = fused.shape.first().copied().filter(|_| fused.shape.len() <= 2);
-    let fits = rows.is_some() && rows == heads.checked_mul(head_len);
-    ensure!(fits, Shape, "does not match the config's {heads} heads of {head_len} channels");
+    let fits = rows.is_some() && rows == heads.checked_mul(head_dim);
+    ensure!(fits, Shape, "does not match the config's {heads} heads of {head_dim} channels");
 
     let is_bias = fused.shape.len() == 1;
     let fused = fused.along(1).expect("a stored tensor is whole");
@@ -87,8 +87,8 @@ fn split_attention(config: &Config, fused: View) -> Result<[View; 3]> {
         (".v_proj.", queries + keys..heads),
     ];
     Ok(parts.map(|(name, range)| {
-        let by_head: Vec<_> = range.map(|head| fused.deinterleave(head, heads, head_len)).collect();
-        let part = View::interleave(&by_head, head_len).named(fused.name.replace(FUSED, name));
-        if is_bias { part.in_shape(vec![by_head.len() * head_len], 1) } else { part }
+        let by_head: Vec<_> = range.map(|head| fused.deinterleave(head, heads, head_dim)).collect();
+        let part = View::interleave(&by_head, head_dim).named(fused.name.replace(FUSED, name));
+        if is_bias { part.in_shape(vec![by_head.len() * head_dim], 1) } else { part }
     }))
 }

@@ -3,7 +3,9 @@
 
 use super::decoder::{FINAL_NORM, HEAD};
 use super::diffusion::{Denoiser, KeptDense, is_denoiser};
-use super::{Config, ExpertBlock, Family, Form, KeepCode, Reason, is_bias, module_of, short_name};
+use super::{
+    Config, ExpertBlock, ExpertForm, Family, KeepCode, Reason, is_bias, module_of, short_name,
+};
 
 #[rustfmt::skip]
 const EMBEDDINGS: [&str; 12] = [
@@ -49,7 +51,7 @@ const FUSED: [&[&str]; 12] = [
 
 /// A tensor's name, shape and kind of values: what a file header tells without reading data.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Outline<'a> {
+pub(crate) struct TensorHeader<'a> {
     pub name: &'a str,
     pub shape: &'a [usize],
     pub values: Values,
@@ -60,7 +62,7 @@ pub(crate) enum Values {
     /// Weights that can be read along any axis.
     Floats,
     /// Weights that are already quantized, in blocks along their input axis.
-    Packed { axis: usize },
+    Quantized { axis: usize },
     /// FP8 without a scale, which is a weight only in a denoiser.
     Fp8,
     /// Integers, booleans, or other narrow floats without a scale.
@@ -97,7 +99,7 @@ pub(crate) enum Role {
 
 impl Values {
     fn are_weights(self) -> bool {
-        matches!(self, Self::Floats | Self::Packed { .. })
+        matches!(self, Self::Floats | Self::Quantized { .. })
     }
 }
 
@@ -145,11 +147,11 @@ impl Role {
 }
 
 /// The role of each of a checkpoint's tensors.
-pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
+pub(crate) fn roles(tensors: &[TensorHeader<'_>], config: Option<&Config>) -> Vec<Role> {
     if let Some(denoiser) = Denoiser::among(tensors.iter().map(|tensor| tensor.name), config) {
         return tensors.iter().map(|tensor| role_in_diffusion_model(&denoiser, tensor)).collect();
     }
-    let is_conv1d_attention = |t: &Outline<'_>| {
+    let is_conv1d_attention = |t: &TensorHeader<'_>| {
         t.name.ends_with("c_attn.weight")
             && matches!(t.shape[..], [inputs, outputs] if outputs == 3 * inputs)
     };
@@ -157,7 +159,7 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
     let mut roles: Vec<_> =
         tensors.iter().map(|tensor| role(tensor, config.is_some(), has_conv1d)).collect();
 
-    let published = config.map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts);
+    let published = config.map_or(ExpertForm::ONE_BY_ONE, |config| Family::of_text(config).experts);
     for block in
         ExpertBlock::all(tensors.iter().map(|tensor| (tensor.name, tensor.shape)), published)
     {
@@ -179,7 +181,10 @@ pub(crate) fn roles(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Rol
 }
 
 /// [`roles`] for a component of a diffusers pipeline. Only the denoiser is quantized by default.
-pub(crate) fn roles_in_pipeline(tensors: &[Outline<'_>], config: Option<&Config>) -> Vec<Role> {
+pub(crate) fn roles_in_pipeline(
+    tensors: &[TensorHeader<'_>],
+    config: Option<&Config>,
+) -> Vec<Role> {
     let keep_dense = |role| match role {
         _ if config.is_some_and(is_denoiser) => role,
         Role::Linear => Role::KeptDense(KeptDense::Bundled),
@@ -190,10 +195,10 @@ pub(crate) fn roles_in_pipeline(tensors: &[Outline<'_>], config: Option<&Config>
 }
 
 /// The role of a tensor in a file that holds a denoiser.
-fn role_in_diffusion_model(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
+fn role_in_diffusion_model(denoiser: &Denoiser, tensor: &TensorHeader<'_>) -> Role {
     // Many denoisers are published as a plain cast to FP8.
     let values = if tensor.values == Values::Fp8 { Values::Floats } else { tensor.values };
-    let general = role(&Outline { values, ..*tensor }, true, false);
+    let general = role(&TensorHeader { values, ..*tensor }, true, false);
     let is_weight = tensor.shape.len() == 2 && tensor.name.ends_with(".weight");
     // An embedder may be a lookup table, which no layout for denoisers holds, and so keeps its
     // role.
@@ -201,13 +206,13 @@ fn role_in_diffusion_model(denoiser: &Denoiser, tensor: &Outline<'_>) -> Role {
     denoiser.keeps_dense(tensor.name).filter(|_| is_linear).map_or(general, Role::KeptDense)
 }
 
-fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
+fn mark_towers(tensors: &[TensorHeader<'_>], roles: &mut [Role]) {
     let in_language_model =
-        |tensor: &Outline<'_>| tensor.name.split('.').any(|part| part == "language_model");
+        |tensor: &TensorHeader<'_>| tensor.name.split('.').any(|part| part == "language_model");
     let has_language_model = tensors.iter().any(in_language_model);
-    let in_tower = |tensor: &Outline<'_>| {
+    let in_tower = |tensor: &TensorHeader<'_>| {
         tower_of(tensor.name).is_some()
-            || has_language_model && !in_language_model(tensor) && !is_draft(tensor.name)
+            || has_language_model && !in_language_model(tensor) && !is_mtp_layer(tensor.name)
     };
     // A model that is nothing but a tower is not multimodal.
     if !tensors.iter().zip(&*roles).any(|(tensor, &role)| role == Role::Linear && !in_tower(tensor))
@@ -222,13 +227,13 @@ fn mark_towers(tensors: &[Outline<'_>], roles: &mut [Role]) {
 }
 
 /// Whether a tensor belongs to the multi-token prediction (MTP) layers.
-pub(crate) fn is_draft(name: &str) -> bool {
+pub(crate) fn is_mtp_layer(name: &str) -> bool {
     name.split('.').any(|part| part == "mtp")
 }
 
 /// The role of one tensor. Without a config the file may not be a model, so a matrix stays dense
 /// only if its name calls for that.
-fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
+fn role(tensor: &TensorHeader<'_>, has_config: bool, has_conv1d: bool) -> Role {
     if tensor.shape.contains(&0) || !tensor.values.are_weights() {
         return Role::Data;
     }
@@ -245,7 +250,7 @@ fn role(tensor: &Outline<'_>, has_config: bool, has_conv1d: bool) -> Role {
     if has_conv1d && rank == 2 && CONV1D.contains(&&*leaf) {
         return Role::Conv1d;
     }
-    let is_packed = matches!(tensor.values, Values::Packed { .. });
+    let is_packed = matches!(tensor.values, Values::Quantized { .. });
     if !has_config || is_packed || rank == 2 && is_weight {
         return Role::Linear;
     }
@@ -283,9 +288,9 @@ fn is_router(module: &str, leaf: &str, rank: usize) -> bool {
     is_named_so || module.contains(".router.") || module.contains(".indexer.")
 }
 
-fn stack_axis(tensor: &Outline<'_>, is_weight: bool) -> Option<usize> {
+fn stack_axis(tensor: &TensorHeader<'_>, is_weight: bool) -> Option<usize> {
     match tensor.values {
-        Values::Packed { axis } => Some(axis),
+        Values::Quantized { axis } => Some(axis),
         _ => is_weight.then_some(2),
     }
 }

@@ -48,7 +48,7 @@ pub(crate) enum Scaling {
         short: Vec<f64>,
         long: Vec<f64>,
         original_len: f64,
-        amplitude: f64,
+        attention_factor: f64,
     },
 }
 
@@ -57,7 +57,7 @@ pub(crate) struct Yarn {
     pub factor: f64,
     pub original_len: f64,
     /// The multiplier of queries and keys (`attention_factor`, or mscale).
-    pub amplitude: f64,
+    pub attention_factor: f64,
     pub low_rotations: f64,
     pub high_rotations: f64,
     /// Whether the ramp between the two rotation counts is widened to whole pairs.
@@ -65,11 +65,11 @@ pub(crate) struct Yarn {
 }
 
 /// The RoPE of one layer, with scaling applied.
-pub(crate) struct Rotation {
+pub(crate) struct RopeFrequencies {
     /// Each channel pair's angle per position (`inv_freq`).
     pub frequencies: Vec<f64>,
     /// The multiplier of the rotated channels (`attention_factor`).
-    pub amplitude: f64,
+    pub attention_factor: f64,
 }
 
 /// The RoPE parameters in one object, as transformers gathers them from old and new configs.
@@ -104,12 +104,12 @@ pub(super) fn local_base(settings: &Config) -> Option<f64> {
 }
 
 /// YaRN's mscale: the multiplier of queries and keys, unless the config says otherwise.
-pub(super) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
+pub(super) fn yarn_mscale(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 impl Rope {
-    pub(super) fn new(settings: &Config, decoder: &Decoder, head_len: usize) -> Result<Self> {
+    pub(super) fn new(settings: &Config, decoder: &Decoder, head_dim: usize) -> Result<Self> {
         let mut stated = RopeParameters(parameters(settings).into());
         // Only Phi-3 rotates part of each head, and its first configs misnamed their scaling.
         if !decoder.reads_key("partial_rotary_factor") {
@@ -129,11 +129,11 @@ impl Rope {
         }
         NUMBERS.iter().try_for_each(|key| check_magnitude(key, &stated.0[key]))?;
         let len =
-            (head_len as f64 * stated.optional("partial_rotary_factor").unwrap_or(1.0)) as usize;
+            (head_dim as f64 * stated.optional("partial_rotary_factor").unwrap_or(1.0)) as usize;
         ensure!(
-            (2..=head_len).contains(&len) && len.is_multiple_of(2),
+            (2..=head_dim).contains(&len) && len.is_multiple_of(2),
             InvalidFile,
-            "`partial_rotary_factor` rotates {len} of a head's {head_len} channels; that must be an even number from 2 to {head_len}"
+            "`partial_rotary_factor` rotates {len} of a head's {head_dim} channels; that must be an even number from 2 to {head_dim}"
         );
         let local_kind = &settings.get("rope_parameters")["sliding_attention"]["rope_type"];
         ensure!(
@@ -162,23 +162,27 @@ impl Rope {
 
 impl Rope {
     /// The rotation of the sliding-window layers, if they have their own base.
-    pub(super) fn local_rotation(&self) -> Option<Rotation> {
-        Some(Rotation { frequencies: self.frequencies(self.local_base?).collect(), amplitude: 1.0 })
+    pub(super) fn local_rotation(&self) -> Option<RopeFrequencies> {
+        Some(RopeFrequencies {
+            frequencies: self.frequencies(self.local_base?).collect(),
+            attention_factor: 1.0,
+        })
     }
 
     /// The rotation for a sequence of `tokens`, whose length matters only to LongRoPE.
-    pub(super) fn rotation(&self, tokens: usize) -> Rotation {
-        let (freq_factors, amplitude) = match &self.scaling {
-            Scaling::Yarn(yarn) => (self.yarn_freq_factors(yarn), yarn.amplitude),
-            Scaling::Long { short, long, original_len, amplitude } => {
-                (if tokens as f64 > *original_len { long } else { short }.clone(), *amplitude)
-            }
+    pub(super) fn rotation(&self, tokens: usize) -> RopeFrequencies {
+        let (freq_factors, attention_factor) = match &self.scaling {
+            Scaling::Yarn(yarn) => (self.yarn_freq_factors(yarn), yarn.attention_factor),
+            Scaling::Long { short, long, original_len, attention_factor } => (
+                if tokens as f64 > *original_len { long } else { short }.clone(),
+                *attention_factor,
+            ),
             _ => (self.freq_factors().expect("the other scalings only divide frequencies"), 1.0),
         };
         let pairs = self.frequencies(self.base).zip(freq_factors);
-        Rotation {
+        RopeFrequencies {
             frequencies: pairs.map(|(plain, freq_factor)| plain / freq_factor).collect(),
-            amplitude,
+            attention_factor,
         }
     }
 
@@ -268,7 +272,7 @@ impl RopeParameters {
                 short: self.list("short_factor", pairs)?,
                 long: self.list("long_factor", pairs)?,
                 original_len,
-                amplitude: self.optional("attention_factor").unwrap_or_else(|| {
+                attention_factor: self.optional("attention_factor").unwrap_or_else(|| {
                     (1.0 + implied_factor.max(1.0).ln() / original_len.ln()).sqrt()
                 }),
             },
@@ -278,13 +282,13 @@ impl RopeParameters {
 
     fn yarn(&self, factor: f64, original_len: f64) -> Yarn {
         let usual = match self.optional("mscale").zip(self.optional("mscale_all_dim")) {
-            Some((mscale, all)) => yarn_amplitude(factor, mscale) / yarn_amplitude(factor, all),
-            None => yarn_amplitude(factor, 1.0),
+            Some((mscale, all)) => yarn_mscale(factor, mscale) / yarn_mscale(factor, all),
+            None => yarn_mscale(factor, 1.0),
         };
         Yarn {
             factor,
             original_len,
-            amplitude: self.optional("attention_factor").unwrap_or(usual),
+            attention_factor: self.optional("attention_factor").unwrap_or(usual),
             low_rotations: self.optional("beta_slow").unwrap_or(1.0),
             high_rotations: self.optional("beta_fast").unwrap_or(32.0),
             truncates: self.0["truncate"] != false,

@@ -168,7 +168,7 @@ impl View {
             return Some(self);
         }
         let shape = self.shape.clone();
-        self.reread(&shape, axis)
+        self.reshaped(&shape, axis)
     }
 
     /// The view with the row geometry of `other`, which has the same shape. `None` if that is a
@@ -187,7 +187,7 @@ impl View {
     }
 
     /// Reshapes a whole stored tensor to another shape with as many values.
-    pub fn reread(self, shape: &[usize], axis: usize) -> Option<Self> {
+    pub fn reshaped(self, shape: &[usize], axis: usize) -> Option<Self> {
         Some(Self::new(self.whole()?, self.name, shape, axis, self.role))
     }
 

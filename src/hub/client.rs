@@ -124,7 +124,7 @@ impl<'a> Client<'a> {
             }
             result
         });
-        completed.map_err(|error| error.between("", &format!(" (at `{path}`)")))
+        completed.map_err(|error| error.wrap_message("", &format!(" (at `{path}`)")))
     }
 
     fn append(&self, url: &str, size: u64, file: &mut File) -> Result<(), Failure> {

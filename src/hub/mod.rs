@@ -93,7 +93,7 @@ pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
     }
     let id = revision.map_or(base.clone(), |revision| format!("{base}@{revision}"));
     let of_adapter = format!("; it is the base model of {}", adapter.path().display());
-    resolve(id).map(Some).map_err(|error| error.between("", &of_adapter))
+    resolve(id).map(Some).map_err(|error| error.wrap_message("", &of_adapter))
 }
 
 /// An adapter merged into the base model that it names. Any other checkpoint stays as it is.
@@ -111,7 +111,7 @@ pub fn resolve_base(adapter: &Checkpoint) -> Result<Option<PathBuf>> {
 /// As [`resolve_base`] and [`Checkpoint::with_adapter`].
 pub fn with_base(source: Checkpoint) -> Result<Checkpoint> {
     let hint = "; give the base model as the source, and this folder as its adapter";
-    match resolve_base(&source).map_err(|error| error.between("", hint))? {
+    match resolve_base(&source).map_err(|error| error.wrap_message("", hint))? {
         Some(base) => Checkpoint::open(base)?.with_adapter(source.path()),
         None => Ok(source),
     }

@@ -12,7 +12,7 @@ const WIDTH: usize = 64;
 impl Backend {
     /// Adds `scale` times the product of `left` and `right`. Each sum is a chain of fused
     /// multiply-adds in order, as BLAS libraries make it.
-    pub fn add_product(
+    pub fn add_low_rank(
         self,
         left: ArrayView2<'_, f32>,
         right: ArrayView2<'_, f32>,
@@ -63,7 +63,7 @@ mod tests {
         });
         for backend in Backend::available() {
             let mut values = start.clone();
-            backend.add_product(left.t(), right.t(), 0.3, values.view_mut());
+            backend.add_low_rank(left.t(), right.t(), 0.3, values.view_mut());
             assert_eq!(values, expected, "{backend:?}");
         }
     }

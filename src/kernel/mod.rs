@@ -29,7 +29,7 @@ pub use backend::simd_level;
 pub(crate) use product::{
     FloatSpan, Inputs, IntegerSpan, MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN,
 };
-pub(crate) use reduce::Deviation;
+pub(crate) use reduce::ErrorSums;
 
 /// The elements in one vector of 16-bit lanes.
 const LANES: usize = 32;

@@ -8,7 +8,7 @@ use crate::element::{Float, FloatSlice};
 
 /// How two runs of values differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Deviation {
+pub(crate) struct ErrorSums {
     /// The sum of the squared reference values.
     pub signal: f64,
     /// The sum of the squared differences.
@@ -48,7 +48,7 @@ impl Backend {
         reference: &[T],
         candidate: &[T],
         widen: impl Fn(T) -> f32,
-    ) -> Deviation {
+    ) -> ErrorSums {
         const WIDTH: usize = 16;
         let (mut signal, mut noise, mut worst) = ([0.0_f64; WIDTH], [0.0_f64; WIDTH], [0; WIDTH]);
         let (whole, rest) = reference.as_chunks::<WIDTH>();
@@ -69,6 +69,6 @@ impl Backend {
             }
         });
         let max_error = f32::from_bits(worst.into_iter().fold(0, u32::max));
-        Deviation { signal: signal.iter().sum(), noise: noise.iter().sum(), max_error }
+        ErrorSums { signal: signal.iter().sum(), noise: noise.iter().sum(), max_error }
     }
 }

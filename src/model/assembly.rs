@@ -23,13 +23,13 @@ pub(super) struct Layer<'a> {
 impl Layer<'_> {
     /// The attention and MLP sublayers, for a pass in which each sequence has these positions.
     pub fn sublayers(&self, positions: Range<usize>) -> Result<[Sublayer; 2]> {
-        let wiring = self.network.wiring;
+        let config = self.network.config;
         let architecture = self.architecture();
         let rotation = architecture.rotation(self.index, positions.end);
         let norms = self.norm(Function::QueryNorm)?.zip(self.norm(Function::KeyNorm)?);
         let attention = Attention {
-            wiring,
-            head_len: architecture.head_len,
+            config,
+            head_dim: architecture.head_dim,
             rope: rotation.map(|rotation| Rope::new(&rotation, positions.clone())),
             positions,
             sliding_window: architecture.sliding_window_of(self.index),
@@ -39,7 +39,7 @@ impl Layer<'_> {
         let router = self.linear(Function::Router)?.map(|linear| Router {
             linear,
             top_k: architecture.mixture.used,
-            normalizes_routing_weights: wiring.normalizes_routing_weights,
+            normalizes_routing_weights: config.normalizes_routing_weights,
         });
         let [attention_branches, mlp_branches] = self.branches();
         Ok([
@@ -50,26 +50,26 @@ impl Layer<'_> {
                 branches: attention_branches,
                 combination: Combination::Attention(Box::new(attention)),
                 output_norm: self.norm(Function::NormAfterAttention)?,
-                residual_scale: wiring.residual_scale,
+                residual_scale: config.residual_scale,
             },
             Sublayer {
                 norm: self.norm(Function::NormBeforeMlp)?,
                 router,
                 shared_router: self.linear(Function::SharedRouter)?,
                 branches: mlp_branches,
-                combination: Combination::Gated(architecture.decoder.activation, wiring),
+                combination: Combination::Gated(architecture.decoder.activation, config),
                 output_norm: self.norm(Function::NormAfterMlp)?,
-                residual_scale: wiring.residual_scale,
+                residual_scale: config.residual_scale,
             },
         ])
     }
 
     /// The branches of the attention and MLP sublayers, from headers alone.
     pub fn branches(&self) -> [Vec<Branch<Projection>>; 2] {
-        let Architecture { heads, kv_heads, head_len, .. } = *self.architecture();
+        let Architecture { heads, kv_heads, head_dim, .. } = *self.architecture();
         let attention = self.projection(Function::AttentionOutput).map(|output| Branch {
             inputs: match self.projection(Function::QueryKeyValue) {
-                Some(fused) => split(&fused, [heads, kv_heads, kv_heads].map(|n| n * head_len)),
+                Some(fused) => split(&fused, [heads, kv_heads, kv_heads].map(|n| n * head_dim)),
                 None => self.projections([Function::Query, Function::Key, Function::Value]),
             },
             output,
@@ -87,13 +87,13 @@ impl Layer<'_> {
     fn experts(&self) -> Vec<Branch<Projection>> {
         let Some(downs) = self.projection(Function::ExpertDown) else { return Vec::new() };
         let inputs = self.projections([Function::ExpertGate, Function::ExpertUp]);
-        let Architecture { hidden_len, mixture, .. } = *self.architecture();
+        let Architecture { hidden_size, mixture, .. } = *self.architecture();
         let rows = cut(0..inputs[0].outputs(), mixture.mlp_len);
         let expert = |(rows, down_rows): (Range<usize>, Range<usize>)| Branch {
             inputs: inputs.iter().map(|stack| stack.part(rows.clone())).collect(),
             output: downs.part(down_rows),
         };
-        rows.zip(cut(0..downs.outputs(), hidden_len)).map(expert).collect()
+        rows.zip(cut(0..downs.outputs(), hidden_size)).map(expert).collect()
     }
 
     fn architecture(&self) -> &Architecture {

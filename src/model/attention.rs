@@ -11,7 +11,7 @@ use super::gemm::{PANEL_LEN, Precision};
 use super::linear::Norm;
 use super::matrix::Matrix;
 use super::vectors::{soft_cap, softmax};
-use crate::family::wiring::{Rotation, Wiring};
+use crate::family::forward_config::{ForwardConfig, RopeFrequencies};
 use crate::region::cut;
 
 /// Queries are taken in bands, so that most of the masked half is never computed.
@@ -19,8 +19,8 @@ const QUERY_BAND: usize = 2 * PANEL_LEN;
 
 /// One layer's attention settings, for one pass.
 pub(super) struct Attention {
-    pub wiring: Wiring,
-    pub head_len: usize,
+    pub config: ForwardConfig,
+    pub head_dim: usize,
     /// The positions that every sequence has in this pass.
     pub positions: Range<usize>,
     pub rope: Option<Rope>,
@@ -39,12 +39,12 @@ pub(super) struct Rope([Matrix; 2]);
 pub(super) struct KvCache(Mutex<[Vec<f32>; 2]>);
 
 impl Rope {
-    pub fn new(rotation: &Rotation, positions: Range<usize>) -> Self {
+    pub fn new(rotation: &RopeFrequencies, positions: Range<usize>) -> Self {
         let table = |function: fn(f64) -> f64| {
             Matrix::by_columns(rotation.frequencies.len(), positions.len(), |column, values| {
                 let position = (positions.start + column) as f64;
                 for (value, frequency) in values.iter_mut().zip(&rotation.frequencies) {
-                    *value = (rotation.amplitude * function(position * frequency)) as f32;
+                    *value = (rotation.attention_factor * function(position * frequency)) as f32;
                 }
             })
         };
@@ -104,14 +104,14 @@ impl Attention {
                 if let Some(norm) = norm {
                     norm.normalize(heads);
                 }
-                if let Some(limit) = self.wiring.attention_limit {
+                if let Some(limit) = self.config.clip_qkv {
                     heads.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
                 }
                 if index == 0 {
-                    heads.iter_mut().for_each(|value| *value *= self.wiring.score_scale);
+                    heads.iter_mut().for_each(|value| *value *= self.config.score_scale);
                 }
                 let Some(rope) = rope else { return };
-                for head in heads.chunks_exact_mut(self.head_len) {
+                for head in heads.chunks_exact_mut(self.head_dim) {
                     rope.rotate(head, token % self.positions.len(), 1.0);
                 }
             });
@@ -126,7 +126,7 @@ impl Attention {
         width: usize,
         mut outputs: ArrayViewMut2<'_, f32>,
     ) {
-        let len = self.head_len;
+        let len = self.head_dim;
         let group = queries.nrows() / width;
         let shape = (width, self.positions.end).f();
         let [keys, values] =
@@ -141,7 +141,7 @@ impl Attention {
 
                 let mut scores = Matrix::zeros(seen.len(), band.len());
                 let keys = keys.slice(kv_part);
-                Precision::F32.add_product(scores.view_mut(), keys.t(), queries.slice(query_part));
+                Precision::F32.add_low_rank(scores.view_mut(), keys.t(), queries.slice(query_part));
                 for (position, scores) in band.zip(scores.values.chunks_mut(seen.len())) {
                     let visible = self.visible_range(position);
                     self.masked_softmax(
@@ -151,7 +151,7 @@ impl Attention {
                     );
                 }
                 let values = values.slice(kv_part);
-                Precision::F32.add_product(outputs.slice_mut(query_part), values, scores.view());
+                Precision::F32.add_low_rank(outputs.slice_mut(query_part), values, scores.view());
             }
         }
     }
@@ -167,7 +167,7 @@ impl Attention {
         scores[..visible.start].fill(0.0);
         scores[visible.end..].fill(0.0);
         let scores = &mut scores[visible];
-        if let Some(cap) = self.wiring.score_cap {
+        if let Some(cap) = self.config.score_cap {
             soft_cap(scores, cap);
         }
         softmax(scores, self.sinks.as_ref().map(|sinks| sinks[head]));

@@ -14,7 +14,7 @@ use super::sampling::{Openings, sample};
 use super::sizes::Sizes;
 use super::text::Tokenizer;
 use super::weights::Projection;
-use super::{Roundings, Score, Text, WINDOW};
+use super::{FakeQuantizers, Score, Text, WINDOW};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::progress::{Monitor, Progress};
@@ -108,7 +108,7 @@ impl Evaluation {
             Ok(self.measure(&reference, &candidates, &tokens, monitor)?[0])
         };
         let score = measure();
-        checkpoints.iter().try_for_each(|checkpoint| checkpoint.watch().check()).and(score)
+        checkpoints.iter().try_for_each(|checkpoint| checkpoint.stamps().check()).and(score)
     }
 
     /// Scores `source` against itself under each fake quantization. `roundings` is called only once
@@ -116,7 +116,7 @@ impl Evaluation {
     pub(crate) fn score_rounded(
         &self,
         source: &Checkpoint,
-        roundings: impl FnOnce() -> Result<Vec<Roundings>>,
+        roundings: impl FnOnce() -> Result<Vec<FakeQuantizers>>,
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
         let reference = Network::new(source, Activations::Dynamic)?;

@@ -54,7 +54,7 @@ impl InputRounding {
                 format.or(tensor.format()).map(|format| Self::blocks(format, rule, stored))
             }
             Scheme::Fp8(scope, scale) => Some(Self::Fp8 { scope, scale, stored }),
-            Scheme::Unknown(ref name) => tensor.blame(Err(error!(
+            Scheme::Unknown(ref name) => tensor.locate_error(Err(error!(
                 Unsupported,
                 "{name} activations cannot be simulated; only MX formats, nvfp4 and FP8 can"
             )))?,
@@ -100,8 +100,8 @@ fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
     let amax = Backend::current().amax(FloatSlice::F32(values)) as f32;
     let fitted = (amax / E4M3::MAX.to_f32()).max(f32::MIN_POSITIVE);
     let scale = match kind {
-        Fp8Scale::Stored => stored.unwrap_or(fitted),
-        Fp8Scale::Fitted => fitted,
+        Fp8Scale::Static => stored.unwrap_or(fitted),
+        Fp8Scale::Dynamic => fitted,
         Fp8Scale::PowerOfTwo => f64::from(fitted).log2().ceil().exp2() as f32,
     };
     let mut codes = vec![E4M3::default(); values.len()];

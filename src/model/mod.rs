@@ -27,12 +27,13 @@ mod text;
 mod vectors;
 mod weights;
 
-pub(crate) use calibration::{
-    Calibrating, Calibrator, Fitted, LayerResult, Rescaled, Streams, Treatment,
-};
 pub use calibration::{Calibration, Estimate, Solver, TokenWeights};
+pub(crate) use calibration::{
+    CalibrationRun, Calibrator, LayerResult, QuantizedProjection, ResidualStreams, SmoothedTensor,
+    Treatment,
+};
 pub use evaluation::Evaluation;
-pub(crate) use roundings::Roundings;
+pub(crate) use roundings::FakeQuantizers;
 pub use score::{FormatScore, FormatScores, Score};
 pub use text::Text;
 

@@ -15,7 +15,7 @@ use super::vectors::soft_cap;
 use super::weights::{Projection, Slice, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Locate, Result, ensure};
-use crate::family::wiring::Wiring;
+use crate::family::forward_config::ForwardConfig;
 use crate::region::cut;
 
 /// The number of vocabulary rows in one part of the output head (`lm_head`).
@@ -24,7 +24,7 @@ pub(super) const HEAD_PART_LEN: usize = 2048;
 /// A checkpoint that has been checked to be a supported decoder, and can be run.
 pub(super) struct Network<'a> {
     pub weights: Weights<'a>,
-    pub wiring: Wiring,
+    pub config: ForwardConfig,
     /// Whether inputs are rounded as the checkpoint declares.
     activations: Activations,
 }
@@ -44,7 +44,8 @@ impl<'a> Network<'a> {
     pub fn new(checkpoint: &'a Checkpoint, activations: Activations) -> Result<Self> {
         let check = || {
             let weights = Weights::new(checkpoint)?;
-            let network = Self { wiring: weights.architecture.wiring(), weights, activations };
+            let network =
+                Self { config: weights.architecture.forward_config(), weights, activations };
             for projection in network.projections() {
                 network.input_rounding(&projection)?;
             }
@@ -67,7 +68,7 @@ impl<'a> Network<'a> {
     pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
         let Slice { view, rows } = self.weights.embedding().weight;
         let geometry = view.geometry();
-        let scale = self.wiring.embedding_scale;
+        let scale = self.config.embedding_scale;
         let mut stream = Vec::with_capacity(tokens.len() * geometry.row_len);
         let mut row = vec![0.0; geometry.row_len];
         for token in tokens.iter().map(|&token| token as usize) {
@@ -136,7 +137,7 @@ impl<'a> Network<'a> {
 
     /// The logits of one part of the output head.
     pub fn logits(&self, part: &Projection, hidden: &Matrix, gemm: Gemm<'_, '_>) -> Result<Matrix> {
-        let Wiring { logit_scale, logit_cap, .. } = self.wiring;
+        let ForwardConfig { logit_scale, logit_cap, .. } = self.config;
         let mut logits = linear_op_for(hidden.columns(), self, part)?.apply(hidden, gemm)?;
         logits.edit_columns(|_, logits| {
             logits.iter_mut().for_each(|logit| *logit *= logit_scale);

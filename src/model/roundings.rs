@@ -10,7 +10,7 @@ use crate::region::Region;
 
 /// The encoder of each tensor that is to be fake-quantized, by its index in the checkpoint.
 #[derive(Default)]
-pub(crate) struct Roundings(HashMap<usize, RowEncoders>);
+pub(crate) struct FakeQuantizers(HashMap<usize, RowEncoders>);
 
 struct RowEncoders {
     encoder: Encoder,
@@ -18,7 +18,7 @@ struct RowEncoders {
     global_scales: Vec<f32>,
 }
 
-impl Roundings {
+impl FakeQuantizers {
     /// Sets the encoder of some rows. One tensor's encoders differ at most in their global scales.
     pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
         let new =

@@ -34,8 +34,8 @@ pub(super) struct Branches {
 
 impl Sizes {
     pub fn of(model: &Architecture) -> Self {
-        let queries = model.heads as f64 * model.head_len as f64;
-        let keys = model.kv_heads as f64 * model.head_len as f64;
+        let queries = model.heads as f64 * model.head_dim as f64;
+        let keys = model.kv_heads as f64 * model.head_dim as f64;
         let gated = |count: usize, used: usize, len: usize| Branches {
             count: count as f64,
             used: used as f64,
@@ -57,7 +57,7 @@ impl Sizes {
             _ => None,
         });
         Self {
-            hidden: model.hidden_len as f64,
+            hidden: model.hidden_size as f64,
             vocabulary: model.vocabulary_len as f64,
             kv_cache_per_token: 2.0 * keys * model.layers as f64,
             branches: branches.collect(),

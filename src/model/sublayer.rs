@@ -19,7 +19,7 @@ use super::vectors::sigmoid;
 use super::weights::Projection;
 use crate::error::Result;
 use crate::family::decoder::Activation;
-use crate::family::wiring::Wiring;
+use crate::family::forward_config::ForwardConfig;
 use crate::kernel::Backend;
 
 /// The number of tokens whose projections are combined while they are still in the CPU cache.
@@ -48,7 +48,7 @@ pub(super) struct Branch<P> {
 /// The step between a branch's input and output projections: attention, or a GLU such as SwiGLU.
 pub(super) enum Combination {
     Attention(Box<Attention>),
-    Gated(Activation, Wiring),
+    Gated(Activation, ForwardConfig),
 }
 
 impl<P> Branch<P> {
@@ -135,8 +135,8 @@ impl Combination {
                 let projected = projected.try_into().ok().expect("queries, keys and values");
                 combined.copy_from_slice(&attention.forward(projected, kv_caches).values);
             }
-            Self::Gated(activation, wiring) => {
-                gate(*activation, wiring, [&projected[0].values, &projected[1].values], combined);
+            Self::Gated(activation, config) => {
+                gate(*activation, config, [&projected[0].values, &projected[1].values], combined);
             }
         }
     }
@@ -145,8 +145,8 @@ impl Combination {
     /// up) that it is linear in. Smoothing folds scales into those. `None` if a clamp is between.
     pub fn linear_sources(&self, outputs: usize, channels: usize) -> Option<Vec<usize>> {
         match self {
-            Self::Attention(attention) if attention.wiring.attention_limit.is_none() => {
-                let len = attention.head_len;
+            Self::Attention(attention) if attention.config.clip_qkv.is_none() => {
+                let len = attention.head_dim;
                 let group = channels / outputs;
                 Some(
                     (0..channels)
@@ -160,10 +160,15 @@ impl Combination {
     }
 }
 
-fn gate(activation: Activation, wiring: &Wiring, [gates, ups]: [&[f32]; 2], combined: &mut [f32]) {
+fn gate(
+    activation: Activation,
+    config: &ForwardConfig,
+    [gates, ups]: [&[f32]; 2],
+    combined: &mut [f32],
+) {
     /// `2 √(2/π)`: GELU's tanh approximation, written as a sigmoid of a cubic.
     const GELU_SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-    let Wiring { gate_slope, gate_limit, .. } = *wiring;
+    let ForwardConfig { gate_slope, gate_limit, .. } = *config;
     let each = combined.iter_mut().zip(gates.iter().zip(ups));
     Backend::current().vectorized(
         #[inline(always)]

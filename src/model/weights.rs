@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::roundings::Roundings;
+use super::roundings::FakeQuantizers;
 use crate::checkpoint::decode::scalars::first_non_finite;
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
@@ -25,7 +25,7 @@ pub(super) struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
     pub architecture: Architecture,
     pub is_gguf: bool,
-    pub roundings: Roundings,
+    pub roundings: FakeQuantizers,
     /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
     views: HashMap<Arc<str>, View>,
@@ -75,7 +75,7 @@ impl<'a> Weights<'a> {
             checkpoint,
             architecture,
             is_gguf,
-            roundings: Roundings::default(),
+            roundings: FakeQuantizers::default(),
             files: model.files,
             views,
         })
@@ -170,7 +170,7 @@ impl<'a> Weights<'a> {
             return Ok(());
         };
         let (tensor, place) = self.checkpoint.locate(view, region, index);
-        tensor.blame(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
+        tensor.locate_error(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
     }
 
     /// The stored tensor that holds a slice.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ndarray::{ArrayD, ArrayRef, ArrayRef2, ArrayViewMutD, Dimension};
 
 use super::panels::{is_transposed_matrix, padded_size, panels, write_run};
-use super::{MxTensor, across, panels, stored_order, times};
+use super::{MxTensor, panels, stored_order, strided, times};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -97,7 +97,7 @@ impl MxTensor {
                 [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_global_scale());
             if is_transposed_matrix(&panel) && first == last {
                 let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
-                return across::dequantize(
+                return strided::dequantize(
                     self.format.0,
                     elements,
                     &self.scales[blocks],

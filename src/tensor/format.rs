@@ -153,7 +153,7 @@ impl Format {
         ensure!(
             allowed,
             InvalidArgument,
-            "{self} has no tensor factor (global scale factor), but was given {global_scale:?}"
+            "{self} has no global scale, but was given {global_scale:?}"
         );
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Quantized tensors: quantizing and dequantizing arrays on threads, matrix products, and error
 //! statistics. This layer handles shapes and axes, and hands runs of blocks to [`crate::kernel`].
 
-mod across;
 mod amax;
 mod batch;
 mod block;
@@ -13,6 +12,7 @@ mod plane;
 mod product;
 mod quantizer;
 mod stats;
+mod strided;
 mod swizzle;
 
 pub use batch::Batch;

@@ -6,7 +6,7 @@ use ndarray::{ArrayRef, ArrayViewD, Axis, Dimension};
 use super::amax::{finite_amax, view_amax};
 use super::mx_tensor::checked_axis;
 use super::panels::{self, is_transposed_matrix, padded_size, panels, read_run};
-use super::{Format, MxTensor, across, stored_order};
+use super::{Format, MxTensor, stored_order, strided};
 use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_global_scale};
 use crate::element::{Float, Overflow, Rounding};
 use crate::error::{Result, ensure, error};
@@ -265,7 +265,7 @@ impl Quantizer {
         panels::run(self.jobs(values, tensor), |scratch, job| {
             let Job { panel, position, elements, scales } = job;
             if is_transposed_matrix(&panel) && !takes_rows {
-                return across::quantize(&panel, &encoder, elements, scales);
+                return strided::quantize(&panel, &encoder, elements, scales);
             }
             let run = read_run(&panel, format.len, scratch);
             Backend::current().quantize(&encoder, T::erase(run), position, elements, scales);

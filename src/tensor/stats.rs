@@ -9,7 +9,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::element::{Float, FloatSlice, widen_bf16};
 use crate::error::{Result, ensure};
-use crate::kernel::{Backend, Deviation};
+use crate::kernel::{Backend, ErrorSums};
 
 /// The error of some values against their reference. Statistics add up, to cover many tensors.
 ///
@@ -24,7 +24,7 @@ use crate::kernel::{Backend, Deviation};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ErrorStats {
     count: u64,
-    deviation: Deviation,
+    sums: ErrorSums,
 }
 
 impl ErrorStats {
@@ -67,43 +67,43 @@ impl ErrorStats {
         candidate: &[T],
         widen: impl Fn(T) -> f32 + Copy,
     ) -> Self {
-        let mut deviation = Backend::current().deviation(reference, candidate, widen);
-        if deviation.noise.is_nan() {
+        let mut sums = Backend::current().deviation(reference, candidate, widen);
+        if sums.noise.is_nan() {
             let shared = |a: f32, b: f32| !a.is_finite() && (a == b || a.is_nan() && b.is_nan());
             let pairs =
                 reference.iter().zip(candidate).filter(|(a, b)| !shared(widen(**a), widen(**b)));
             let (a, b): (Vec<T>, Vec<T>) = pairs.unzip();
-            deviation = Backend::current().deviation(&a, &b, widen);
+            sums = Backend::current().deviation(&a, &b, widen);
         }
-        Self { count: reference.len() as u64, deviation }
+        Self { count: reference.len() as u64, sums }
     }
 
     /// The exact state, for a later process.
     pub(crate) fn to_bits(self) -> [u64; 4] {
-        let Deviation { signal, noise, max_error } = self.deviation;
+        let ErrorSums { signal, noise, max_error } = self.sums;
         [self.count, signal.to_bits(), noise.to_bits(), max_error.to_bits().into()]
     }
 
     pub(crate) fn from_bits([count, signal, noise, max_error]: [u64; 4]) -> Self {
         let [signal, noise] = [signal, noise].map(f64::from_bits);
         let max_error = f32::from_bits(max_error as u32);
-        Self { count, deviation: Deviation { signal, noise, max_error } }
+        Self { count, sums: ErrorSums { signal, noise, max_error } }
     }
 
     /// The ratio of signal to noise in decibels: infinite without error, and about 6 per bit.
     pub fn snr_db(&self) -> f64 {
-        let Deviation { signal, noise, .. } = self.deviation;
+        let ErrorSums { signal, noise, .. } = self.sums;
         if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
     }
 
     /// The root of the mean squared error.
     pub fn rmse(&self) -> f64 {
-        (self.deviation.noise / self.count.max(1) as f64).sqrt()
+        (self.sums.noise / self.count.max(1) as f64).sqrt()
     }
 
     /// The largest absolute error.
     pub fn max_error(&self) -> f64 {
-        self.deviation.max_error.into()
+        self.sums.max_error.into()
     }
 }
 
@@ -111,13 +111,12 @@ impl Add for ErrorStats {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        let a = self.deviation;
-        let b = other.deviation;
+        let a = self.sums;
+        let b = other.sums;
         // By bits, so that NaN wins.
         let max_error = f32::from_bits(a.max_error.to_bits().max(b.max_error.to_bits()));
-        let deviation =
-            Deviation { signal: a.signal + b.signal, noise: a.noise + b.noise, max_error };
-        Self { count: self.count + other.count, deviation }
+        let sums = ErrorSums { signal: a.signal + b.signal, noise: a.noise + b.noise, max_error };
+        Self { count: self.count + other.count, sums }
     }
 }
 

@@ -36,7 +36,11 @@ fn an_engine_is_named_only_where_it_is_right_and_else_gets_a_reason() {
     let cases: [(Recipe, &[&str], &str); 7] = [
         (mxfp4(), &["transformers", "vLLM"], ""),
         (mxfp4().keep("*.layers.0.*"), &["transformers", "vLLM"], ""),
-        (Format::NVFP4.into(), &["vLLM"], "transformers is left out: it would ignore the factor"),
+        (
+            Format::NVFP4.into(),
+            &["vLLM"],
+            "transformers is left out: it would ignore the global scale",
+        ),
         (Format::MXFP8_E4M3.into(), &["vLLM"], "transformers is left out: it fails on mxfp8"),
         (
             Format::MXFP6_E2M3.into(),
@@ -65,7 +69,7 @@ fn the_summary_tells_what_was_run_and_ends_with_a_line_that_keeps_text_as_text()
     let scene = Scene::copy_of(LLAMA);
     let summary = scene.quantize(Format::MXFP4).unwrap().to_string();
     assert!(
-        summary.contains("for transformers (tested), vLLM (by its source), SGLang (by its source)")
+        summary.contains("for transformers (tested), vLLM (checked against its code, not run), SGLang (checked against its code, not run)")
     );
     assert!(
         summary

@@ -55,7 +55,7 @@ fn bad_statistics_are_refused_and_dead_inputs_are_not() {
     let quantizer = Quantizer::new(Format::MXFP4);
     let weight = matrix(3, 32, 1);
     assert_fails(Solver::new(&weight), &["[3, 32]", "square"]);
-    assert_fails(Solver::new(&Array2::from_elem((2, 2), f32::NAN)), &["moments", "NaN"]);
+    assert_fails(Solver::new(&Array2::from_elem((2, 2), f32::NAN)), &["Hessian", "NaN"]);
 
     let mut solver = Solver::new(&Array2::zeros((32, 32))).unwrap();
     let narrow = weight.slice(s![.., ..31]);

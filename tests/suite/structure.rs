@@ -83,7 +83,7 @@ fn no_engine_is_named_for_a_model_that_lacks_a_part() {
             .filter(|own| own.name == UP)
             .for_each(|own| *own = raw(UP, "BF16", &[0], []));
     };
-    // Only the first family's wiring is known.
+    // Only the first family's architecture is known.
     for family in ["llama", "smollm3"] {
         for (scene, words) in [
             (llama_with(without("layernorm")), "layernorm"),

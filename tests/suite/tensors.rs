@@ -119,7 +119,7 @@ fn slices_are_decoded_only_from_planes_and_factors_that_fit() {
     };
     assert_eq!(decode(&[128], TensorFactor::ONE).unwrap(), [2.0, -12.0]);
     assert_fails(decode(&[128; 2], TensorFactor::ONE), &["(16, 1)", "(16, 2)"]);
-    assert_fails(decode(&[128], TensorFactor::Divide(2.0)), &["no tensor factor"]);
+    assert_fails(decode(&[128], TensorFactor::Divide(2.0)), &["no global scale"]);
 }
 
 #[test]

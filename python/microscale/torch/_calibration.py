@@ -3,7 +3,7 @@
 Each batch goes through the model twice, side by side: through the original, and through the model
 as it is quantized so far. Every pass is held when it first multiplies by a matrix that is yet to be
 quantized. Once all are held, the earliest such matrix is solved for the inputs that they have
-brought, and they go on. So the model runs each batch once in each form, whatever its wiring.
+brought, and they go on. So the model runs each batch once in each form, whatever its architecture.
 """
 
 import inspect
@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._callbacks import Callbacks, ProgressOption, monitoring
 from .._options import Formats, Globs, flags, patterns
 from .._tensor import MxTensor
-from .._watching import ProgressOption, Watch, watching
 from ._modules import choose, substitute
 from ._passes import Pass, RngState, copied_to
 from ._probes import Probe, probed, solution
@@ -77,7 +77,7 @@ def calibrate(
         _prepare(model, len(batches), undo)
         pairs = [_Pair.of(model, batch, seed, undo) for seed, batch in enumerate(batches)]
         count = sum(len(weight.matrices) for weight in stand_ins)
-        _solve_all(pairs, count, undo.enter_context(watching(progress)))
+        _solve_all(pairs, count, undo.enter_context(monitoring(progress)))
 
     tensors = {
         choice.name: solution(weight) for choice, weight in zip(choices, stand_ins, strict=True)
@@ -122,9 +122,9 @@ class _Pair:
         return Sample(quantized, original if is_paired else None, self.mask)
 
 
-def _solve_all(pairs: list[_Pair], count: int, watch: Watch) -> None:
+def _solve_all(pairs: list[_Pair], count: int, callbacks: Callbacks) -> None:
     passes = [pass_ for pair in pairs for pass_ in [pair.original, pair.quantized]]
-    show = watch.show or (lambda *progress: None)
+    show = callbacks.show or (lambda *progress: None)
     show("calibrating", 0, count)
     for pass_ in passes:
         pass_.advance()

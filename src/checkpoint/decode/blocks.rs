@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use super::ggml_blocks;
 use super::scalars::read_plain;
 use crate::block::{NVFP4_RANGE, TensorFactor, packing};
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::error::{Result, ensure};
 use crate::region::{Geometry, Region};
 use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swizzled_len, times};
@@ -16,10 +16,10 @@ use crate::tensor::{Format, MxTensor, Plane, SWIZZLE_ROWS, position_in_band, swi
 pub(crate) struct Blocks {
     pub format: Format,
     pub axis: usize,
-    pub elements: Stored,
+    pub elements: StoredTensor,
     pub packing: Packing,
     pub scales: Scales,
-    pub global_scales: Option<(Stored, GlobalScaleForm)>,
+    pub global_scales: Option<(StoredTensor, GlobalScaleForm)>,
 }
 
 /// How a row's codes are packed in the element tensor.
@@ -63,9 +63,9 @@ impl Packing {
 /// Where the block scales are stored, and in what order.
 #[derive(Clone, Debug)]
 pub(crate) enum Scales {
-    Rows(Stored),
+    Rows(StoredTensor),
     /// Each matrix of this many rows is swizzled on its own.
-    Swizzled(Stored, usize),
+    Swizzled(StoredTensor, usize),
     /// Among the elements, in ggml's blocks.
     Interleaved,
 }
@@ -114,7 +114,7 @@ impl GlobalScaleForm {
 }
 
 impl Blocks {
-    pub(crate) fn parts(&self) -> Vec<&Stored> {
+    pub(crate) fn parts(&self) -> Vec<&StoredTensor> {
         let scales = match &self.scales {
             Scales::Rows(scales) | Scales::Swizzled(scales, _) => Some(scales),
             Scales::Interleaved => None,
@@ -129,10 +129,10 @@ impl Blocks {
 
     /// Checks that there is one global scale, or one per index of the outermost stored axis.
     pub(crate) fn check_global_scales(&self, shape: &[usize]) -> Result<()> {
-        let Some((Stored { part, .. }, _)) = &self.global_scales else { return Ok(()) };
+        let Some((StoredTensor { part, .. }, _)) = &self.global_scales else { return Ok(()) };
         let outermost = shape.get(usize::from(self.axis == 0)).filter(|&&len| len > 0);
         let fits =
-            part.dtype.is_wide_float() && (part.len() == 1 || Some(&part.len()) == outermost);
+            part.dtype.is_dense_float() && (part.len() == 1 || Some(&part.len()) == outermost);
         let name = &part.name;
         let dtype = part.dtype;
         let found = &part.shape;
@@ -247,7 +247,7 @@ impl Blocks {
 
     fn unswizzle(
         &self,
-        scales: &Stored,
+        scales: &StoredTensor,
         matrix_rows: usize,
         geometry: Geometry,
         region: &Region,

@@ -7,7 +7,7 @@ use ndarray::{Array2, ArrayViewMut2, s};
 
 use super::scalars::read_plain;
 use super::tensor_info::TensorInfo;
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::error::{Result, error};
 use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
@@ -17,15 +17,15 @@ use crate::region::{Geometry, Region};
 pub(crate) struct Merged {
     pub base: TensorInfo,
     /// LoRA's A matrix, `[matrices * rank, inputs]`.
-    pub down: Stored,
+    pub down: StoredTensor,
     /// LoRA's B matrix, `[outputs, rank * matrices]`.
-    pub up: Stored,
-    pub portion: Portion,
+    pub up: StoredTensor,
+    pub portion: LoraParams,
 }
 
 /// How `B @ A` applies to the base: its rank, scale, orientation and offset.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Portion {
+pub(crate) struct LoraParams {
     pub rank: usize,
     pub scale: f32,
     /// The base's input axis, which is one of its last two.
@@ -70,7 +70,7 @@ impl Merged {
             };
             let region_rows = shared.start - region.rows.start..shared.end - region.rows.start;
             let target = values.slice_mut(s![region_rows, ..]);
-            Backend::current().add_product(left.view(), right.view(), self.portion.scale, target);
+            Backend::current().add_low_rank(left.view(), right.view(), self.portion.scale, target);
         }
         Ok(())
     }

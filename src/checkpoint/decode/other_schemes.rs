@@ -6,7 +6,7 @@ use half::f16;
 use super::scalars::read_plain;
 use super::tensor_info::TensorInfo;
 use crate::block::packing;
-use crate::container::{Dtype, GgmlType, Scalar, Stored};
+use crate::container::{Dtype, GgmlType, Scalar, StoredTensor};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
 use crate::kernel::Backend;
@@ -19,8 +19,8 @@ pub(crate) const WHOLE: usize = usize::MAX;
 /// FP8 elements with one scale per tile of a matrix. Tiles at the edges are cut short.
 #[derive(Clone, Debug)]
 pub(crate) struct Tiles {
-    pub elements: Stored,
-    pub scales: Stored,
+    pub elements: StoredTensor,
+    pub scales: StoredTensor,
     /// The rows and columns of one tile.
     pub tile: (usize, usize),
 }
@@ -73,9 +73,9 @@ impl Tiles {
 /// MLX's affine quantization: unsigned codes, with a scale and a bias per group.
 #[derive(Clone, Debug)]
 pub(crate) struct Affine {
-    pub codes: Stored,
-    pub scales: Stored,
-    pub biases: Stored,
+    pub codes: StoredTensor,
+    pub scales: StoredTensor,
+    pub biases: StoredTensor,
     pub bits: usize,
     pub group_len: usize,
 }
@@ -102,7 +102,7 @@ impl Affine {
 #[derive(Clone, Debug)]
 pub(crate) struct Scaled {
     pub base: TensorInfo,
-    pub scales: Stored,
+    pub scales: StoredTensor,
 }
 
 impl Scaled {
@@ -125,7 +125,7 @@ impl Scaled {
 
 /// Dequantizes ggml's Q8_0, whose blocks are an `f16` scale and then 32 signed bytes.
 pub(crate) fn decode_q8_0(
-    stored: &Stored,
+    stored: &StoredTensor,
     row_len: usize,
     region: &Region,
     values: &mut [f32],

@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::block::packing;
-use crate::container::{Dtype, Scalar, Stored};
+use crate::container::{Dtype, Scalar, StoredTensor};
 use crate::element::{Float, FloatSlice, FloatSliceMut, widen_to_f32};
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -47,11 +47,15 @@ macro_rules! with_float {
 pub(crate) use with_float;
 
 /// Fills `values` from the element at `first`. A finite value beyond `T`'s range is an error.
-pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [T]) -> Result<()> {
+pub(crate) fn read_plain<T: Float>(
+    stored: &StoredTensor,
+    first: usize,
+    values: &mut [T],
+) -> Result<()> {
     let dtype = stored.part.dtype;
     if dtype == scalar_of::<T>() {
         return stored.read_into(dtype.bytes(first), bytemuck::cast_slice_mut(values));
-    } else if dtype.is_wide_float() {
+    } else if dtype.is_dense_float() {
         return with_float!(dtype, Source => cast_floats(&read_as::<Source>(stored, first, values.len())?, values));
     } else if let Some(fp8) = dtype.number_type().filter(|_| dtype.is_fp8()) {
         let codes = stored.read(first..first + values.len())?;
@@ -75,13 +79,13 @@ pub(crate) fn read_plain<T: Float>(stored: &Stored, first: usize, values: &mut [
     cast_floats(&wide, values)
 }
 
-fn read_as<N: Pod>(stored: &Stored, first: usize, len: usize) -> Result<Vec<N>> {
+fn read_as<N: Pod>(stored: &StoredTensor, first: usize, len: usize) -> Result<Vec<N>> {
     let mut numbers = bytemuck::zeroed_vec(len);
     stored.read_into(first * size_of::<N>(), bytemuck::cast_slice_mut(&mut numbers))?;
     Ok(numbers)
 }
 
-fn narrow_floats(stored: &Stored, first: usize, len: usize) -> Result<Vec<f64>> {
+fn narrow_floats(stored: &StoredTensor, first: usize, len: usize) -> Result<Vec<f64>> {
     let dtype = stored.part.dtype;
     let ty = dtype
         .number_type()

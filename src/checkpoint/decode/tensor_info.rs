@@ -9,9 +9,9 @@ use ndarray::Axis;
 use super::blocks::Blocks;
 use super::lora::Merged;
 use super::other_schemes::{Affine, Scaled, Tiles};
-use crate::container::{Dtype, Part, Stored};
+use crate::container::{Dtype, StoredTensor, TensorEntry};
 use crate::error::{Locate, Result};
-use crate::family::{Outline, Values};
+use crate::family::{TensorHeader, Values};
 use crate::region::{Geometry, Region};
 use crate::tensor::{Format, Shape};
 
@@ -30,11 +30,11 @@ pub struct TensorInfo {
 #[derive(Clone, Debug)]
 pub(crate) enum Storage {
     /// Unscaled values of any scalar dtype.
-    Plain(Stored),
+    Plain(StoredTensor),
     Blocks(Box<Blocks>),
     Tiles(Box<Tiles>),
     Affine(Box<Affine>),
-    Q8_0(Stored),
+    Q8_0(StoredTensor),
     Scaled(Box<Scaled>),
     Foreign(Box<Foreign>),
     Merged(Box<Merged>),
@@ -44,8 +44,8 @@ pub(crate) enum Storage {
 #[derive(Clone, Debug)]
 pub(crate) struct Foreign {
     pub scheme: String,
-    pub codes: Stored,
-    pub others: Vec<Stored>,
+    pub codes: StoredTensor,
+    pub others: Vec<StoredTensor>,
 }
 
 impl From<Foreign> for Storage {
@@ -55,7 +55,10 @@ impl From<Foreign> for Storage {
 }
 
 impl TensorInfo {
-    pub(crate) fn whole(stored: Stored, storage: impl FnOnce(Stored) -> Storage) -> Self {
+    pub(crate) fn whole(
+        stored: StoredTensor,
+        storage: impl FnOnce(StoredTensor) -> Storage,
+    ) -> Self {
         Self {
             name: stored.part.name.clone(),
             shape: stored.part.shape.clone(),
@@ -63,7 +66,7 @@ impl TensorInfo {
         }
     }
 
-    pub(crate) fn of_plain(stored: Stored) -> Self {
+    pub(crate) fn of_plain(stored: StoredTensor) -> Self {
         Self::whole(stored, Storage::Plain)
     }
 
@@ -112,7 +115,7 @@ impl TensorInfo {
         self.parts().iter().map(|stored| stored.part.bytes()).sum()
     }
 
-    pub(crate) fn parts(&self) -> Vec<&Stored> {
+    pub(crate) fn parts(&self) -> Vec<&StoredTensor> {
         match &self.storage {
             Storage::Plain(stored) | Storage::Q8_0(stored) => vec![stored],
             Storage::Blocks(blocks) => blocks.parts(),
@@ -136,14 +139,14 @@ impl TensorInfo {
         self.storage = Foreign { scheme: scheme.into(), codes, others }.into();
     }
 
-    pub(crate) fn outline(&self) -> Outline<'_> {
+    pub(crate) fn outline(&self) -> TensorHeader<'_> {
         let values = match &self.unmerged().storage {
-            Storage::Blocks(blocks) => Values::Packed { axis: blocks.axis },
+            Storage::Blocks(blocks) => Values::Quantized { axis: blocks.axis },
             Storage::Plain(stored) if stored.part.dtype.is_fp8() => Values::Fp8,
-            Storage::Plain(stored) if !stored.part.dtype.is_wide_float() => Values::Other,
+            Storage::Plain(stored) if !stored.part.dtype.is_dense_float() => Values::Other,
             _ => Values::Floats,
         };
-        Outline { name: &self.name, shape: &self.shape, values }
+        TensorHeader { name: &self.name, shape: &self.shape, values }
     }
 
     /// The file that holds the tensor's elements.
@@ -155,7 +158,7 @@ impl TensorInfo {
         if let Storage::Blocks(blocks) = &self.storage { Some(blocks) } else { None }
     }
 
-    pub(crate) fn tile_scales(&self) -> Option<&Stored> {
+    pub(crate) fn tile_scales(&self) -> Option<&StoredTensor> {
         if let Storage::Tiles(tiles) = &self.storage { Some(&tiles.scales) } else { None }
     }
 
@@ -172,12 +175,12 @@ impl TensorInfo {
         if let Storage::Merged(merged) = &self.storage { merged.base.unmerged() } else { self }
     }
 
-    pub(crate) fn plain(&self) -> Option<&Stored> {
+    pub(crate) fn plain(&self) -> Option<&StoredTensor> {
         if let Storage::Plain(stored) = &self.storage { Some(stored) } else { None }
     }
 
     /// The stored tensor, if the logical tensor has only one.
-    pub(crate) fn stored_alone(&self) -> Option<&Stored> {
+    pub(crate) fn stored_alone(&self) -> Option<&StoredTensor> {
         if let [only] = self.parts()[..] { Some(only) } else { None }
     }
 
@@ -189,7 +192,7 @@ impl TensorInfo {
 
     /// The dtype, if the tensor is stored as plain values.
     pub(crate) fn dtype(&self) -> Option<Dtype> {
-        self.plain().map(|Stored { part: Part { dtype, .. }, .. }| *dtype)
+        self.plain().map(|StoredTensor { part: TensorEntry { dtype, .. }, .. }| *dtype)
     }
 
     /// The axis that stored rows run along: the block axis, or else the last.
@@ -212,7 +215,7 @@ impl TensorInfo {
     }
 
     /// Names this tensor and its file in an error.
-    pub(crate) fn blame<T>(&self, result: Result<T>) -> Result<T> {
+    pub(crate) fn locate_error<T>(&self, result: Result<T>) -> Result<T> {
         result.or_else(|error| Err(error).in_tensor(&self.name).in_file(self.path()))
     }
 }

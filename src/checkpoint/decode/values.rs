@@ -9,7 +9,7 @@ use super::other_schemes::decode_q8_0;
 use super::scalars::{cast_floats, first_non_finite, read_plain, scalar_of};
 use super::tensor_info::{Storage, TensorInfo};
 use crate::block::MAX_BLOCK_LEN;
-use crate::container::{Stored, zeroed};
+use crate::container::{StoredTensor, zeroed};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -25,13 +25,13 @@ impl TensorInfo {
         region: &Region,
         values: &mut [T],
     ) -> Result<()> {
-        self.blame(self.decode(geometry, region, values))?;
+        self.locate_error(self.decode(geometry, region, values))?;
         if self.plain().is_some() {
             return Ok(());
         }
         let Some(index) = first_non_finite(values) else { return Ok(()) };
         let place = self.place(geometry, region, index);
-        self.blame(Err(match values[index].widen().is_nan() {
+        self.locate_error(Err(match values[index].widen().is_nan() {
             true => error!(NonFinite, "decodes to NaN at {place:?}"),
             false => error!(NonFinite, "the value at {place:?} is beyond the range of {}", T::NAME),
         }))
@@ -50,7 +50,7 @@ impl TensorInfo {
     pub(crate) fn check_decodable(&self) -> Result<()> {
         let Storage::Foreign(foreign) = &self.storage else { return Ok(()) };
         let scheme = &foreign.scheme;
-        self.blame(Err(error!(
+        self.locate_error(Err(error!(
             Unsupported,
             "is quantized as {scheme}, which microscale does not decode; \
              start from the original model"
@@ -141,7 +141,7 @@ impl TensorInfo {
     ) -> Result<ArrayD<T>> {
         self.check_decodable()?;
         let axis = self.row_axis();
-        let mut values = self.blame(zeroed(shape.iter().product()))?;
+        let mut values = self.locate_error(zeroed(shape.iter().product()))?;
         let Geometry { outer, row_len, inner } = Geometry::new(shape, axis);
         let mut dense =
             ArrayViewMut3::from_shape((outer, row_len, inner), &mut values).expect("sized for it");
@@ -171,7 +171,7 @@ impl TensorInfo {
 
 /// Reads a region of a plain tensor, with rows along any axis.
 fn read_region<T: Float>(
-    stored: &Stored,
+    stored: &StoredTensor,
     geometry: Geometry,
     region: &Region,
     values: &mut [T],

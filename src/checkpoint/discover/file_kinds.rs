@@ -72,7 +72,7 @@ pub(crate) enum FileKind {
     /// An image or document: needed if the model card links to it.
     Illustration,
     /// A file that is needed if the model's configs name its folder.
-    OfFolder,
+    NeededWithFolder,
     /// Any other file: needed if the model's configs or code name it.
     Unknown,
     /// A hidden file, a second copy of the weights, or a training run's leftovers.
@@ -106,7 +106,7 @@ impl FileKind {
             Self::Needed
         } else if has(&IMAGE_EXTENSIONS) || has(&DOCUMENT_EXTENSIONS) {
             Self::Illustration
-        } else if is_second_copy(relative) || is_left_by_run(&name) || has(&DATA_EXTENSIONS) {
+        } else if is_second_copy(relative) || is_training_artifact(&name) || has(&DATA_EXTENSIONS) {
             Self::Unwanted
         } else if is_settings || is_code || has(&TENSOR_EXTENSIONS) || has(&TOKENIZER_EXTENSIONS) {
             Self::Needed
@@ -123,7 +123,7 @@ fn words_of(name: &str) -> Vec<String> {
 }
 
 /// Whether a file or folder is named like a training run's state, log or data.
-pub(crate) fn is_left_by_run(name: &str) -> bool {
+pub(crate) fn is_training_artifact(name: &str) -> bool {
     let words = words_of(name);
     // diffusers has a folder of this name.
     words == ["scheduler"] && name.contains('.')
@@ -155,7 +155,7 @@ pub(crate) fn is_second_copy(relative: &Path) -> bool {
     let in_copy_folder = COPY_FOLDERS.iter().any(|folder| relative.starts_with(folder));
     // A subfolder's `model.safetensors` is another module, as in sentence-transformers.
     let at_top = relative.components().count() == 1;
-    let is_of_run = relative.iter().any(|part| is_left_by_run(&part.to_string_lossy()));
+    let is_of_run = relative.iter().any(|part| is_training_artifact(&part.to_string_lossy()));
     has(&COPY_EXTENSIONS)
         || has(&TENSOR_EXTENSIONS)
             && (in_copy_folder || is_of_run || at_top && is_named_as_copy(&file_name(relative)))

@@ -9,18 +9,18 @@ use super::file_kinds::is_second_copy;
 use super::index::{Shards, read_index};
 use super::names::{Stem, WeightVariant, has_pickle_extension, is_index, without_variant};
 use super::paths::{file_name, has_extension, list};
-use super::watch::Watch;
+use super::stamps::FileStamps;
 use crate::container;
-use crate::container::{Contents, MAX_TENSORS, Metadata, Opener, Stored, pickle};
+use crate::container::{Contents, MAX_TENSORS, Metadata, Opener, StoredTensor, pickle};
 use crate::error::{Error, Locate, Result, ensure, error};
 
 /// The stored tensors of a checkpoint, from all of its files.
 #[derive(Debug, Default)]
 pub(crate) struct WeightFiles {
-    pub tensors: BTreeMap<Arc<str>, Stored>,
+    pub tensors: BTreeMap<Arc<str>, StoredTensor>,
     pub metadata: Metadata,
     pub files: Files,
-    pub watch: Watch,
+    pub stamps: FileStamps,
 }
 
 /// The paths of a checkpoint's weight files, by role.
@@ -143,7 +143,7 @@ impl WeightFiles {
 
         let mut weights = Self::default();
         let index = named(stem.index()).or(other_index);
-        index.inspect(|index| weights.watch.add(index));
+        index.inspect(|index| weights.stamps.add(index));
         let shards = index.map(|index| read_index(index)).transpose()?;
         // Savers delete the shards of an earlier save, and leave its index.
         let is_stale = |shards: &Shards| {
@@ -187,7 +187,7 @@ impl WeightFiles {
             // Savers leave the index of an earlier save.
             if pickles.is_empty() || shards.keys().any(|shard| index.with_file_name(shard).exists())
             {
-                weights.watch.add(index);
+                weights.stamps.add(index);
                 return weights.add_indexed(index, shards, opener).map(|()| weights);
             }
         }
@@ -274,7 +274,7 @@ impl WeightFiles {
     }
 
     fn read(&mut self, path: &Path, opener: &Opener<'_>) -> Result<(Contents, u64)> {
-        self.watch.add(path);
+        self.stamps.add(path);
         let file = opener.open(path)?;
         let contents = if has_extension(path, "gguf") {
             container::gguf::read(&file)?

@@ -9,4 +9,4 @@ pub(crate) mod names;
 pub(crate) mod paths;
 pub(crate) mod pipeline;
 pub(crate) mod sentence_model;
-pub(crate) mod watch;
+pub(crate) mod stamps;

@@ -6,13 +6,13 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::description::Evidence;
+use super::description::LayoutHints;
 use super::inputs::Declarations;
 use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::scalars::read_plain;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
-use crate::container::{Part, Stored};
+use crate::container::{StoredTensor, TensorEntry};
 use crate::error::Result;
 
 /// Each vendor's tensor name for the global scale of a module's NVFP4 input activations.
@@ -30,7 +30,7 @@ const KV_CACHE_SCALES: [&str; 5] =
 
 /// The KV cache quantization that a config declares.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum CacheScheme {
+pub(crate) enum KvCacheScheme {
     Fp8,
     Other,
 }
@@ -39,9 +39,9 @@ pub(crate) enum CacheScheme {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ActivationScales {
     pub declarations: Declarations,
-    pub cache: Option<CacheScheme>,
+    pub cache: Option<KvCacheScheme>,
     /// The scale tensors, sorted by name.
-    pub tensors: Vec<Stored>,
+    pub tensors: Vec<StoredTensor>,
     /// The weights whose input activations stay dense, whatever is declared for the whole model.
     pub dense_inputs: HashSet<String>,
 }
@@ -64,7 +64,7 @@ pub(crate) struct CarriedScales {
 
 impl ActivationScales {
     /// Reads the config's declarations. `tensors` is filled later, by the pool.
-    pub(super) fn declared(evidence: &Evidence<'_>) -> Self {
+    pub(super) fn declared(evidence: &LayoutHints<'_>) -> Self {
         Self {
             declarations: evidence.quantizations().find_map(Declarations::new).unwrap_or_default(),
             cache: evidence.quantizations().find_map(kv_cache_scheme),
@@ -73,13 +73,13 @@ impl ActivationScales {
     }
 
     /// Whether a stored tensor of a quantized model is an activation or KV cache scale.
-    pub(super) fn includes(&self, part: &Part, is_quantized: impl Fn(&str) -> bool) -> bool {
+    pub(super) fn includes(&self, part: &TensorEntry, is_quantized: impl Fn(&str) -> bool) -> bool {
         let (module, leaf) = part.name.rsplit_once('.').unwrap_or_default();
         let of_module = MODULE_SCALES.contains(&leaf)
             || INPUT_GLOBAL_SCALES.iter().any(|(known, _)| *known == leaf);
         of_module && is_quantized(module)
             || KV_CACHE_SCALES.contains(&leaf) && (part.len() == 1 || self.cache.is_some())
-            || self.cache.is_some() && cache_places(&part.name).next().is_some()
+            || self.cache.is_some() && kv_scale_names(&part.name).next().is_some()
     }
 
     /// The input global scale that applies to `row` of a weight with `rows` rows, if a usable one
@@ -115,8 +115,8 @@ impl ActivationScales {
 }
 
 /// Reads one scale. `None` unless it is positive, and both it and its reciprocal are finite.
-pub(crate) fn read_scale(stored: &Stored, index: usize) -> Result<Option<f32>> {
-    if index >= stored.part.len() || !stored.part.dtype.is_wide_float() {
+pub(crate) fn read_scale(stored: &StoredTensor, index: usize) -> Result<Option<f32>> {
+    if index >= stored.part.len() || !stored.part.dtype.is_dense_float() {
         return Ok(None);
     }
     let mut scale = [0.0_f32];
@@ -125,7 +125,7 @@ pub(crate) fn read_scale(stored: &Stored, index: usize) -> Result<Option<f32>> {
 }
 
 /// The names that compressed-tensors gives a KV cache scale; empty for any other tensor.
-pub(crate) fn cache_places(name: &str) -> impl Iterator<Item = String> {
+pub(crate) fn kv_scale_names(name: &str) -> impl Iterator<Item = String> {
     let ends: [(&str, &[&str]); 7] = [
         ("k_proj.k_scale", &["k_scale"]),
         ("v_proj.v_scale", &["v_scale"]),
@@ -143,7 +143,7 @@ pub(crate) fn cache_places(name: &str) -> impl Iterator<Item = String> {
         .flat_map(|(module, leaves)| leaves.iter().map(move |leaf| [module, leaf].concat()))
 }
 
-fn kv_cache_scheme(settings: &Value) -> Option<CacheScheme> {
+fn kv_cache_scheme(settings: &Value) -> Option<KvCacheScheme> {
     let scheme = &settings["kv_cache_scheme"];
     let algorithm = &settings["kv_cache_quant_algo"];
     let of_quark =
@@ -152,5 +152,5 @@ fn kv_cache_scheme(settings: &Value) -> Option<CacheScheme> {
         || algorithm == "FP8"
         || of_quark.is_some_and(|entry| entry["output_tensors"]["dtype"] == "fp8_e4m3");
     let is_stated = !scheme.is_null() || !algorithm.is_null() || of_quark.is_some();
-    is_stated.then_some(if is_fp8 { CacheScheme::Fp8 } else { CacheScheme::Other })
+    is_stated.then_some(if is_fp8 { KvCacheScheme::Fp8 } else { KvCacheScheme::Other })
 }

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::description::Evidence;
+use super::description::LayoutHints;
 use crate::checkpoint::decode::tensor_info::{TensorInfo, position};
 use crate::family::decoder::HEAD;
 use crate::family::{is_off, short_name};
@@ -74,7 +74,7 @@ pub(super) struct ConfigAudit {
 }
 
 impl ConfigAudit {
-    pub fn of(evidence: &Evidence<'_>) -> Self {
+    pub fn of(evidence: &LayoutHints<'_>) -> Self {
         let mut audit = Self::default();
         evidence.quantizations().for_each(|settings| audit.visit(settings));
         audit.unknown.sort();

@@ -2,7 +2,7 @@
 //! experts) and MiniMax's MXFP8 variant of that layout (`quant_method: mxfp8`).
 
 use super::compressed_tensors::CompressedTensors;
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::fp8;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
@@ -29,7 +29,7 @@ impl Description for DeepSeek {
         "deepseek"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         evidence.config.quant_method() == Some("fp8")
     }
 
@@ -37,7 +37,7 @@ impl Description for DeepSeek {
         SCALES.map(|scales| schema(Format::MXFP4, Scalar::I8, scales)).into()
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let config = evidence.config;
         let schemas = self.schemas();
         let experts = [config.get("expert_dtype"), &config.quantization()["expert_dtype"]];
@@ -77,7 +77,7 @@ impl Description for MiniMax {
         "minimax"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         evidence.config.quant_method() == Some("mxfp8")
     }
 

@@ -1,7 +1,7 @@
 //! The dense layout: checkpoints in which nothing is quantized. Detection falls back to it, and
 //! dequantizing writes it.
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::writable::{Container, IsQuantized, Writable};
@@ -15,7 +15,7 @@ impl Description for Dense {
         "dense"
     }
 
-    fn claims(&self, _: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, _: &LayoutHints<'_>, _: &Pool) -> bool {
         true
     }
 

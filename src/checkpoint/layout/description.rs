@@ -16,14 +16,14 @@ use crate::family::Config;
 use crate::tensor::Format;
 
 /// The configs and header metadata from which a checkpoint's layout is detected.
-pub(crate) struct Evidence<'a> {
+pub(crate) struct LayoutHints<'a> {
     pub config: &'a Config,
     pub modelopt: Option<&'a Config>,
     pub metadata: &'a Metadata,
     pub is_gguf: bool,
 }
 
-impl Evidence<'_> {
+impl LayoutHints<'_> {
     /// Whether the checkpoint has a quantization config.
     pub fn is_declared(&self) -> bool {
         self.quantizations().next().is_some()
@@ -41,7 +41,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     fn name(&self) -> &'static str;
 
     /// Whether a checkpoint is in this layout, given that no earlier layout claimed it.
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool;
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool;
 
     /// The layout's schemas: its tensor names and dtypes for each format.
     fn schemas(&self) -> Vec<StorageSchema> {
@@ -54,17 +54,17 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     }
 
     /// The formats that the config allows for a tensor; empty if it does not say.
-    fn declared(&self, _evidence: &Evidence<'_>, _name: &str) -> Vec<Format> {
+    fn declared(&self, _evidence: &LayoutHints<'_>, _name: &str) -> Vec<Format> {
         Vec::new()
     }
 
     /// Whether the config matches a quantized tensor, in details that reading does not need.
-    fn agrees_with(&self, _evidence: &Evidence<'_>, _tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, _evidence: &LayoutHints<'_>, _tensor: &TensorInfo) -> bool {
         true
     }
 
     /// Groups the stored codes and scales that the layout recognizes into logical tensors.
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         pool.gather(&self.schemas(), |name| self.declared(evidence, name))
     }
 
@@ -75,7 +75,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
 
     /// The declared activation quantization; `None` if no tensor is to be read as an activation
     /// scale.
-    fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
+    fn activations(&self, evidence: &LayoutHints<'_>) -> Option<ActivationScales> {
         Some(ActivationScales::declared(evidence))
     }
 

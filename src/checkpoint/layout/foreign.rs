@@ -2,10 +2,10 @@
 //! bitsandbytes. Their codes are grouped with their scales and zero points, so that they can be
 //! listed and are never misread as plain values.
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use crate::checkpoint::decode::tensor_info::{Foreign, TensorInfo};
-use crate::container::{Dtype, Part, Scalar};
+use crate::container::{Dtype, Scalar, TensorEntry};
 
 /// The tensor names that quantized codes have within a module.
 const CODES: [&str; 4] = ["weight", "weight_packed", "qweight", "W_q"];
@@ -18,7 +18,7 @@ impl Description for Other {
         "other"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         !evidence.config.quantization().is_null()
     }
 }
@@ -30,7 +30,7 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
         mark_undecodable(pool, &module, method);
     }
     // Stacked MoE experts are not named `weight`; their scales add a suffix to their own name.
-    let codes = pool.parts().filter(|part| !part.dtype.is_wide_float() && part.shape.len() >= 2);
+    let codes = pool.parts().filter(|part| !part.dtype.is_dense_float() && part.shape.len() >= 2);
     for name in codes.map(|part| part.name.clone()).collect::<Vec<_>>() {
         let suffixes = pool.starting_with(&name).map(|other| &other[name.len()..]);
         let scales = suffixes.filter(|suffix| suffix.starts_with('_') && suffix.contains("scale"));
@@ -43,11 +43,11 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
 
 /// Marks as undecodable any remaining tensor that may be codes: an unknown scheme may use any name.
 pub(super) fn gather_unnamed(pool: &mut Pool, method: &str) {
-    let may_be_codes = |part: &&Part| {
+    let may_be_codes = |part: &&TensorEntry| {
         // Position tables and attention masks have a leading axis of length 1.
         let has_rows = part.shape.len() >= 2 && part.shape[0] > 1;
         let is_table = matches!(part.dtype, Dtype::Scalar(Scalar::BOOL | Scalar::I64));
-        has_rows && !is_table && !part.dtype.is_wide_float()
+        has_rows && !is_table && !part.dtype.is_dense_float()
     };
     let names: Vec<_> = pool.parts().filter(may_be_codes).map(|part| part.name.clone()).collect();
     for name in names {
@@ -63,7 +63,7 @@ fn modules_with(pool: &Pool, leaf: &str) -> Vec<String> {
 
 pub(super) fn mark_undecodable(pool: &mut Pool, module: &str, method: &str) {
     let is_codes =
-        |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_wide_float());
+        |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_dense_float());
     let Some(leaf) = CODES.into_iter().find(is_codes) else { return };
     let decodes_it = |other: &&str| {
         let known =

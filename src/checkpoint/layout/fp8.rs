@@ -4,7 +4,7 @@
 use super::pool::Pool;
 use crate::checkpoint::decode::other_schemes::{Tiles, WHOLE};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
-use crate::container::{Part, Scalar};
+use crate::container::{Scalar, TensorEntry};
 use crate::error::{Locate, Result, error};
 
 /// Groups the weights with per-tensor or per-channel scales, which shapes alone identify.
@@ -25,9 +25,9 @@ pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
 }
 
 /// The rows and columns that share a scale, if the scales are per tensor or per channel.
-pub(super) fn plain_tile(elements: &Part, scales: &Part) -> Option<(usize, usize)> {
+pub(super) fn plain_tile(elements: &TensorEntry, scales: &TensorEntry) -> Option<(usize, usize)> {
     let [outer @ .., rows, columns] = &elements.shape[..] else { return None };
-    if !elements.dtype.is_fp8() || !scales.dtype.is_wide_float() {
+    if !elements.dtype.is_fp8() || !scales.dtype.is_dense_float() {
         return None;
     } else if scales.len() == 1 {
         return Some((WHOLE, WHOLE));
@@ -51,7 +51,7 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
         let [Some(elements), Some(scales)] = names.map(|name| pool.get(&stem, name)) else {
             continue;
         };
-        let Part { name, dtype, shape } = &elements.part;
+        let TensorEntry { name, dtype, shape } = &elements.part;
         let found = &scales.part;
         let [outer @ .., rows, columns] = &shape[..] else { continue };
         if *dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {

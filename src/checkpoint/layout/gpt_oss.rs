@@ -6,15 +6,15 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::item::Item;
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{Arrangement, PartSchema, StorageSchema};
-use super::writable::{IsQuantized, Labels, Writable};
+use super::writable::{IsQuantized, OutputMetadata, Writable};
 use crate::container::Scalar;
 use crate::error::{Result, ensure};
-use crate::family::{Config, Family, Form, Reason, Role, View, mlx, openai, reform};
+use crate::family::{Config, ExpertForm, Family, Reason, Role, View, mlx, openai, reform};
 use crate::tensor::Format;
 
 const METHOD: &str = "mxfp4";
@@ -38,7 +38,7 @@ impl Description for GptOss {
         "gpt-oss"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
         let by_names = || pool.has_any(&self.schemas());
         evidence.config.quant_method().map_or_else(by_names, |method| method == METHOD)
     }
@@ -58,7 +58,7 @@ impl Writable for GptOss {
     }
 
     fn is_usual_for(&self, config: &Config) -> bool {
-        Family::of(config).experts == Form::INTERLEAVED
+        Family::of(config).experts == ExpertForm::INTERLEAVED
     }
 
     fn fuses_layers(&self) -> bool {
@@ -76,7 +76,7 @@ impl Writable for GptOss {
         Ok(())
     }
 
-    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         match view.role {
             Role::Expert { .. } | Role::Stack(_) => self.check_name_and_width(view, format),
             _ => Some(Reason::of_layout("this layout quantizes only experts")),
@@ -84,10 +84,10 @@ impl Writable for GptOss {
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
-        reform(model.config()?, views, |_, _| Some(Form::INTERLEAVED))
+        reform(model.config()?, views, |_, _| Some(ExpertForm::INTERLEAVED))
     }
 
-    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, _: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let kept = items.iter().filter(|item| item.role.is_expert() && item.format().is_none());
         let kept: BTreeSet<_> =
             kept.filter_map(|item| Some(item.name.rsplit_once('.')?.0)).collect();
@@ -106,7 +106,7 @@ impl Description for GptOssOriginal {
         "gpt-oss-original"
     }
 
-    fn claims(&self, _: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, _: &LayoutHints<'_>, pool: &Pool) -> bool {
         pool.parts().any(|part| part.name.ends_with(".blocks") && part.dtype == Scalar::U8)
     }
 

@@ -47,9 +47,9 @@ pub(crate) enum Fp8Scope {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fp8Scale {
     /// Static: read from the checkpoint.
-    Stored,
+    Static,
     /// Dynamic: maps the activations' amax to the largest code.
-    Fitted,
+    Dynamic,
     /// Dynamic, and rounded up to a power of two.
     PowerOfTwo,
 }
@@ -190,7 +190,7 @@ fn scheme(stated: &Value) -> Scheme {
         _ => group_len.map_or(Fp8Scope::All, Fp8Scope::Channels),
     };
     let is_dynamic = either("dynamic", "is_dynamic") == true;
-    Scheme::Fp8(scope, if is_dynamic { Fp8Scale::Fitted } else { Fp8Scale::Stored })
+    Scheme::Fp8(scope, if is_dynamic { Fp8Scale::Dynamic } else { Fp8Scale::Static })
 }
 
 fn block_format(element: &str, len: usize) -> Option<Format> {
@@ -216,8 +216,8 @@ fn by_algorithm(settings: &Value) -> Option<Scheme> {
         "NVFP4" | "MXFP4" | "MXFP8" => {
             Scheme::Blocks { format: None, rule: Some(ScaleRule::Rceil) }
         }
-        "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
-        "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Fp8Scope::Token, Fp8Scale::Fitted),
+        "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Static),
+        "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Fp8Scope::Token, Fp8Scale::Dynamic),
         other if other.contains("A16") => Scheme::Dense,
         other => Scheme::Unknown(other.into()),
     })
@@ -230,8 +230,8 @@ fn by_method(settings: &Value) -> Option<Scheme> {
     Some(match settings["activation_scheme"].as_str()? {
         "dynamic" if settings["quant_method"] == "mxfp8" => Scheme::LIKE_WEIGHTS,
         "dynamic" if settings["scale_fmt"] == "ue8m0" => Scheme::Fp8(scope, Fp8Scale::PowerOfTwo),
-        "dynamic" => Scheme::Fp8(scope, Fp8Scale::Fitted),
-        "static" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Stored),
+        "dynamic" => Scheme::Fp8(scope, Fp8Scale::Dynamic),
+        "static" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Static),
         other => Scheme::Unknown(other.into()),
     })
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::schema::ScaleOrder;
 use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
-use crate::container::{Dtype, Part};
-use crate::family::{ExpertBlock, Form, Role, View, module_of};
+use crate::container::{Dtype, TensorEntry};
+use crate::family::{ExpertBlock, ExpertForm, Role, View, module_of};
 use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
@@ -25,7 +25,7 @@ pub(crate) struct Item {
 /// How an item is encoded: as plain values of a dtype, or as quantized blocks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Content {
-    Plain(Dtype),
+    Dense(Dtype),
     Blocks {
         format: Format,
         axis: usize,
@@ -46,7 +46,7 @@ impl Content {
     }
 
     /// Blocks whose global scales are already known.
-    pub fn under(format: Format, axis: usize, global_scales: &[TensorFactor]) -> Self {
+    pub fn with_global_scales(format: Format, axis: usize, global_scales: &[TensorFactor]) -> Self {
         let global_scale_form = GlobalScaleForm::fitting(global_scales);
         Self::Blocks { format, axis, global_scale_count: global_scales.len(), global_scale_form }
     }
@@ -66,11 +66,11 @@ impl Item {
 
     /// The placement of the item as a single stored tensor.
     pub fn stored_as(&self, dtype: Dtype) -> Placement {
-        Part::new(self.name.clone(), dtype, &*self.shape).into()
+        TensorEntry::new(self.name.clone(), dtype, &*self.shape).into()
     }
 
     /// The MoE expert blocks among `items`.
-    pub fn expert_blocks(items: &[Self], published: Form) -> Vec<ExpertBlock> {
+    pub fn expert_blocks(items: &[Self], published: ExpertForm) -> Vec<ExpertBlock> {
         ExpertBlock::all(items.iter().map(|item| (&*item.name, &*item.shape)), published)
     }
 
@@ -82,28 +82,28 @@ impl Item {
 
 /// The stored tensors that an item becomes.
 pub(crate) struct Placement {
-    pub elements: Part,
+    pub elements: TensorEntry,
     pub packing: Packing,
-    pub scales: Option<Part>,
+    pub scales: Option<TensorEntry>,
     pub scale_order: ScaleOrder,
-    pub global_scales: Option<(Part, GlobalScaleForm)>,
+    pub global_scales: Option<(TensorEntry, GlobalScaleForm)>,
     /// A metadata key and value, for the header of the file that holds the item.
     pub metadata: Option<(String, String)>,
 }
 
 impl Placement {
-    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+    pub fn parts(&self) -> impl Iterator<Item = &TensorEntry> {
         let global_scales = self.global_scales.iter().map(|(part, _)| part);
         [&self.elements].into_iter().chain(&self.scales).chain(global_scales)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.parts().map(Part::bytes).sum()
+        self.parts().map(TensorEntry::bytes).sum()
     }
 }
 
-impl From<Part> for Placement {
-    fn from(elements: Part) -> Self {
+impl From<TensorEntry> for Placement {
+    fn from(elements: TensorEntry) -> Self {
         Self {
             elements,
             packing: Packing::Blocks,

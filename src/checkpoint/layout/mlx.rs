@@ -3,12 +3,12 @@
 
 use serde_json::{Value, json};
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{IsQuantized, Labels, Writable};
+use super::writable::{IsQuantized, OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::other_schemes::Affine;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
@@ -38,7 +38,7 @@ impl Description for Mlx {
         "mlx"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         let config = evidence.config;
         config.quant_method().is_none() && config.quantization()["bits"].is_number()
     }
@@ -54,12 +54,12 @@ impl Description for Mlx {
         MODES.map(schema).into()
     }
 
-    fn declared(&self, evidence: &Evidence<'_>, name: &str) -> Vec<Format> {
+    fn declared(&self, evidence: &LayoutHints<'_>, name: &str) -> Vec<Format> {
         let mode = &settings(evidence.config.quantization(), name)["mode"];
         MODES.iter().filter(|(_, name)| mode == name).map(|(format, _)| *format).collect()
     }
 
-    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         let Some(needed) = tensor.format().map(settings_of) else { return true };
         // mlx-lm writes its settings twice.
         let stated = [evidence.config.quantization(), evidence.config.get("quantization")];
@@ -70,7 +70,7 @@ impl Description for Mlx {
         stated.iter().filter(|all| !all.is_null()).all(agrees)
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         for stem in pool.stems("biases") {
             if pool.get(&stem, "weight").is_some_and(|codes| codes.part.dtype == Scalar::U32) {
                 let name = format!("{stem}weight");
@@ -136,7 +136,7 @@ impl Writable for Mlx {
         Ok(())
     }
 
-    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         if mlx::is_split_on_load(&view.name) {
             return Some(Reason::of_layout("mlx-lm splits this tensor on load"));
         }
@@ -152,7 +152,7 @@ impl Writable for Mlx {
         self.schema_of(format).map(|schema| StorageSchema { global_scale: None, ..schema })
     }
 
-    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, _: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let count = |format| items.iter().filter(|item| item.format() == Some(format)).count();
         let usual = MODES.map(|(format, _)| format).into_iter().max_by_key(|&format| count(format));
         let mut quantization = settings_of(usual.unwrap_or(Format::MXFP4));

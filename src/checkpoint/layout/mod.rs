@@ -37,18 +37,18 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub(crate) use activations::{
-    ActivationScales, CacheScheme, CarriedScales, cache_places, read_scale,
+    ActivationScales, CarriedScales, KvCacheScheme, kv_scale_names, read_scale,
 };
 
 use super::decode::tensor_info::TensorInfo;
 use super::layout::config_keys::ConfigAudit;
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
 use description::Description;
-pub(crate) use description::Evidence;
+pub(crate) use description::LayoutHints;
 pub(crate) use inputs::InputSummary;
 pub(crate) use item::{Content, Item, Placement};
 pub(crate) use model::{Model, NamedModel, Naming, TextFile};
@@ -56,7 +56,7 @@ use pool::Pool;
 
 pub(crate) use schema::ScaleOrder;
 pub use writable::Activations;
-pub(crate) use writable::{Container, Derived, Labels, Writable};
+pub(crate) use writable::{Container, Derived, OutputMetadata, Writable};
 
 /// A convention for storing quantized tensors: their names, dtypes and quantization config.
 ///
@@ -151,7 +151,7 @@ impl Layout {
     }
 
     /// Whether the config matches how a tensor is stored, in details that reading does not need.
-    pub(crate) fn agrees_with(self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+    pub(crate) fn agrees_with(self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         self.0.agrees_with(evidence, tensor)
     }
 
@@ -176,8 +176,8 @@ pub(super) struct Assembled {
 
 /// Detects the layout, and groups the stored tensors into logical ones.
 pub(super) fn assemble(
-    evidence: &Evidence<'_>,
-    stored: BTreeMap<Arc<str>, Stored>,
+    evidence: &LayoutHints<'_>,
+    stored: BTreeMap<Arc<str>, StoredTensor>,
 ) -> Result<Assembled> {
     let mut pool = Pool::new(stored);
     let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);
@@ -205,7 +205,7 @@ pub(super) fn assemble(
 fn gather_leftovers(
     pool: &mut Pool,
     layout: Layout,
-    evidence: &Evidence<'_>,
+    evidence: &LayoutHints<'_>,
     method: &str,
 ) -> Result<()> {
     typed::gather_typed(pool)?;

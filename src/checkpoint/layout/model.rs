@@ -10,7 +10,7 @@ use crate::container;
 use crate::container::Metadata;
 use crate::error::{Result, error};
 use crate::family::diffusion::is_of_diffusers;
-use crate::family::{CONFIG_FILE, Config, Family, Form};
+use crate::family::{CONFIG_FILE, Config, ExpertForm, Family};
 use crate::warning::Warning;
 
 /// The library whose tensor names and tensor arrangement a model follows.
@@ -55,7 +55,7 @@ pub(crate) struct Model {
     /// Metadata for a new GGUF that does not follow from the config, such as the tokenizer.
     pub extra_gguf_keys: Vec<(String, container::gguf::Value)>,
     /// The original form of the MoE experts, if the model family does not imply it.
-    pub first_form: Option<Form>,
+    pub first_form: Option<ExpertForm>,
     /// Files other than the config that were generated from GGUF metadata.
     pub files: Vec<TextFile>,
     pub warnings: Vec<Warning>,
@@ -84,8 +84,10 @@ impl Model {
         self.components.iter_mut().for_each(|component| component.model.set_dtype(dtype));
     }
 
-    pub fn published_form(&self) -> Form {
-        self.config.as_ref().map_or(Form::ONE_BY_ONE, |config| Family::of_text(config).experts)
+    pub fn published_form(&self) -> ExpertForm {
+        self.config
+            .as_ref()
+            .map_or(ExpertForm::ONE_BY_ONE, |config| Family::of_text(config).experts)
     }
 }
 

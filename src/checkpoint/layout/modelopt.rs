@@ -1,7 +1,7 @@
 //! Reading NVIDIA ModelOpt checkpoints: `weight`, `weight_scale` and, for NVFP4, the global scale
 //! `weight_scale_2`. The config's `quant_algo` names the format.
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::schema::StorageSchema;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
@@ -18,7 +18,7 @@ impl Description for ModelOpt {
         "modelopt"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         let quantization = evidence.config.quantization();
         quantization["producer"]["name"] == "modelopt"
             || evidence
@@ -35,7 +35,7 @@ impl Description for ModelOpt {
         true
     }
 
-    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         let entry = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
         let Some((_, word)) = entry else { return true };
         let mut stated =
@@ -43,7 +43,7 @@ impl Description for ModelOpt {
         stated.all(|algorithm| algorithm.contains(word) || algorithm == "MIXED_PRECISION")
     }
 
-    fn declared(&self, evidence: &Evidence<'_>, _: &str) -> Vec<Format> {
+    fn declared(&self, evidence: &LayoutHints<'_>, _: &str) -> Vec<Format> {
         let algorithms: Vec<_> = evidence
             .quantizations()
             .filter_map(|settings| settings["quant_algo"].as_str())

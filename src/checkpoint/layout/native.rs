@@ -5,15 +5,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::activations::ActivationScales;
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::inputs::{Declarations, Scheme};
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::pool::Pool;
-use super::writable::{Activations, Container, Labels, Writable};
+use super::writable::{Activations, Container, OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
-use crate::container::{MAX_RANK, Part, Scalar};
+use crate::container::{MAX_RANK, Scalar, TensorEntry};
 use crate::error::{Locate, Result, ensure, error};
 use crate::tensor::{Format, checked_len};
 
@@ -40,11 +40,11 @@ struct Entry {
 
 impl Entry {
     /// The stored tensors for the codes and the scales.
-    fn parts(&self, name: &str) -> [Part; 2] {
+    fn parts(&self, name: &str) -> [TensorEntry; 2] {
         let mut outer = self.shape.clone();
         let (bytes, blocks) = self.format.plane_sizes(outer.remove(self.axis));
         [(ELEMENTS, bytes), (SCALES, blocks)].map(|(suffix, len)| {
-            Part::new(format!("{name}{suffix}"), Scalar::U8, [&outer, &[len][..]].concat())
+            TensorEntry::new(format!("{name}{suffix}"), Scalar::U8, [&outer, &[len][..]].concat())
         })
     }
 }
@@ -56,12 +56,12 @@ impl Description for Native {
         "native"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
         evidence.metadata.contains_key(VERSION_KEY)
             || pool.parts().any(|part| part.name.ends_with(ELEMENTS))
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let version = evidence.metadata.get(VERSION_KEY);
         let version =
             version.ok_or_else(|| error!(InvalidFile, "its metadata lacks `{VERSION_KEY}`"))?;
@@ -76,7 +76,7 @@ impl Description for Native {
                 gather_one(name, text, pool).in_tensor(name)?;
             }
         }
-        let is_part = |part: &&Part| {
+        let is_part = |part: &&TensorEntry| {
             [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| part.name.ends_with(end))
         };
         pool.parts().find(is_part).map_or(Ok(()), |part| {
@@ -85,7 +85,7 @@ impl Description for Native {
         })
     }
 
-    fn activations(&self, evidence: &Evidence<'_>) -> Option<ActivationScales> {
+    fn activations(&self, evidence: &LayoutHints<'_>) -> Option<ActivationScales> {
         let is_like_weights = evidence.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
         let declarations = is_like_weights.then(|| Declarations::for_all(Scheme::LIKE_WEIGHTS));
         Some(ActivationScales {
@@ -175,7 +175,7 @@ impl Writable for Native {
         let is_reserved = [ELEMENTS, SCALES, GLOBAL_SCALES].iter().any(|end| name.ends_with(end));
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves this name's suffix");
         let (format, axis, count, form) = match item.content {
-            Content::Plain(dtype) => return Ok(item.stored_as(dtype)),
+            Content::Dense(dtype) => return Ok(item.stored_as(dtype)),
             Content::Blocks { format, axis, global_scale_count, global_scale_form } => {
                 (format, axis, global_scale_count, global_scale_form)
             }
@@ -190,14 +190,14 @@ impl Writable for Native {
         Ok(Placement {
             scales: Some(scales),
             global_scales: entry.global_scale.map(|form| {
-                (Part::new(format!("{name}{GLOBAL_SCALES}"), Scalar::F32, [count]), form)
+                (TensorEntry::new(format!("{name}{GLOBAL_SCALES}"), Scalar::F32, [count]), form)
             }),
             metadata: Some((format!("{TENSOR_KEY}{name}"), json!(entry).to_string())),
             ..elements.into()
         })
     }
 
-    fn label(&self, model: &Model, _: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, _: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         if model.activations == Activations::Dynamic {
             labels.metadata.insert(ACTIVATIONS_KEY.into(), LIKE_WEIGHTS.into());
         } else if !model.scales.input_global_scales.is_empty() || !model.scales.cache.is_empty() {

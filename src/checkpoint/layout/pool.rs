@@ -10,25 +10,25 @@ use super::activations::ActivationScales;
 use super::schema::{PartSchema, ScaleOrder, StorageSchema};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
-use crate::container::{Part, Stored};
+use crate::container::{StoredTensor, TensorEntry};
 use crate::error::{Error, Result, ensure, error};
 use crate::family::module_of;
 use crate::tensor::Format;
 
 /// The stored tensors still to be grouped, and the logical tensors made so far.
 pub(crate) struct Pool {
-    ungrouped: BTreeMap<Arc<str>, Stored>,
+    ungrouped: BTreeMap<Arc<str>, StoredTensor>,
     grouped: Vec<TensorInfo>,
     /// The weights whose per-layer settings keep their input activations dense.
     pub dense_inputs: HashSet<String>,
 }
 
 impl Pool {
-    pub fn new(ungrouped: BTreeMap<Arc<str>, Stored>) -> Self {
+    pub fn new(ungrouped: BTreeMap<Arc<str>, StoredTensor>) -> Self {
         Self { ungrouped, grouped: Vec::new(), dense_inputs: HashSet::new() }
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+    pub fn parts(&self) -> impl Iterator<Item = &TensorEntry> {
         self.ungrouped.values().map(|stored| &stored.part)
     }
 
@@ -46,15 +46,15 @@ impl Pool {
         from.map(|(name, _)| &**name).take_while(move |name| name.starts_with(stem))
     }
 
-    pub fn get(&self, stem: &str, suffix: &str) -> Option<&Stored> {
+    pub fn get(&self, stem: &str, suffix: &str) -> Option<&StoredTensor> {
         self.ungrouped.get(&*[stem, suffix].concat())
     }
 
-    pub fn take(&mut self, stem: &str, suffix: &str) -> Option<Stored> {
+    pub fn take(&mut self, stem: &str, suffix: &str) -> Option<StoredTensor> {
         self.ungrouped.remove(&*[stem, suffix].concat())
     }
 
-    pub fn require(&mut self, stem: &str, suffix: &str) -> Result<Stored> {
+    pub fn require(&mut self, stem: &str, suffix: &str) -> Result<StoredTensor> {
         self.take(stem, suffix).ok_or_else(|| {
             error!(InvalidFile, "`{stem}{suffix}` is missing, and is needed to decode it")
         })
@@ -68,12 +68,12 @@ impl Pool {
     pub fn add_blocks(
         &mut self,
         mut tensor: TensorInfo,
-        global_scales: Option<(Stored, GlobalScaleForm)>,
+        global_scales: Option<(StoredTensor, GlobalScaleForm)>,
     ) -> Result<()> {
         if let Storage::Blocks(blocks) = &mut tensor.storage {
             blocks.global_scales = global_scales;
             let checked = blocks.check_global_scales(&tensor.shape);
-            tensor.blame(checked)?;
+            tensor.locate_error(checked)?;
         }
         self.add(tensor);
         Ok(())
@@ -81,7 +81,7 @@ impl Pool {
 
     /// Whether any ungrouped tensor has a dtype that could be codes or their scales.
     pub fn may_have_codes(&self) -> bool {
-        self.parts().any(|part| !part.dtype.is_wide_float())
+        self.parts().any(|part| !part.dtype.is_dense_float())
     }
 
     /// Whether some pair of tensors has the names and dtypes of a schema.
@@ -89,7 +89,10 @@ impl Pool {
         self.may_have_codes() && schemas.iter().any(|schema| self.pairs(schema).next().is_some())
     }
 
-    fn pairs<'a>(&'a self, schema: &'a StorageSchema) -> impl Iterator<Item = [&'a Stored; 2]> {
+    fn pairs<'a>(
+        &'a self,
+        schema: &'a StorageSchema,
+    ) -> impl Iterator<Item = [&'a StoredTensor; 2]> {
         self.ungrouped.values().filter_map(|scales| {
             let elements = self.get(
                 scales.part.name.strip_suffix(schema.scales.suffix)?,
@@ -162,7 +165,7 @@ impl Pool {
             .iter()
             .flat_map(|s| [(s.elements, s.scales.suffix), (s.scales, s.elements.suffix)]);
         for (PartSchema { suffix, dtype }, partner) in sides {
-            let is_part = |part: &Part| part.dtype == dtype && part.shape.len() >= 2;
+            let is_part = |part: &TensorEntry| part.dtype == dtype && part.shape.len() >= 2;
             for stored in self.ungrouped.values().filter(|stored| is_part(&stored.part)) {
                 let stem = stored.part.name.strip_suffix(suffix);
                 if let Some(stem) = stem.filter(|stem| self.get(stem, partner).is_none()) {
@@ -183,7 +186,7 @@ impl Pool {
         let weights = self.grouped.iter().filter_map(|tensor| module_of(&tensor.name));
         let modules = LazyCell::new(|| weights.clone().collect::<HashSet<_>>());
         if weights.clone().next().is_some() {
-            let is_scale = |_: &_, stored: &mut Stored| {
+            let is_scale = |_: &_, stored: &mut StoredTensor| {
                 scales.includes(&stored.part, |module| modules.contains(module))
             };
             let taken = self.ungrouped.extract_if(.., is_scale).map(|(_, stored)| stored).collect();
@@ -197,13 +200,14 @@ impl Pool {
         tensors.extend(ungrouped.into_values().map(TensorInfo::of_plain));
         tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         if let Some([first, _]) = tensors.array_windows().find(|[a, b]| a.name == b.name) {
-            return first.blame(Err(error!(InvalidFile, "is stored twice, in different forms")));
+            return first
+                .locate_error(Err(error!(InvalidFile, "is stored twice, in different forms")));
         }
         Ok(tensors)
     }
 }
 
-fn located(error: Error, stored: &Stored) -> Error {
+fn located(error: Error, stored: &StoredTensor) -> Error {
     error.in_tensor(&stored.part.name).in_file(&stored.file.path)
 }
 
@@ -211,7 +215,7 @@ fn located(error: Error, stored: &Stored) -> Error {
 fn choose<'a>(
     alike: &'a [StorageSchema],
     name: &str,
-    parts: [&Stored; 2],
+    parts: [&StoredTensor; 2],
     declared: &impl Fn(&str) -> Vec<Format>,
 ) -> Result<Option<(&'a StorageSchema, TensorInfo)>> {
     let [elements, scales] = parts.map(|stored| &stored.part);

@@ -4,7 +4,7 @@
 use globset::Glob;
 use serde_json::Value;
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::schema::StorageSchema;
 use crate::error::Result;
@@ -28,7 +28,7 @@ impl Description for Quark {
         "quark"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         evidence.config.quant_method() == Some("quark")
     }
 
@@ -40,7 +40,7 @@ impl Description for Quark {
         true
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let quantization = evidence.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
         let by_name: Vec<_> = by_name

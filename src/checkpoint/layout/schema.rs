@@ -4,7 +4,7 @@
 use super::item::Placement;
 use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
-use crate::container::{Dtype, Part, Scalar, Stored};
+use crate::container::{Dtype, Scalar, StoredTensor, TensorEntry};
 use crate::element::NumberType;
 use crate::tensor::{Format, checked_len, stored_order, swizzled_len};
 
@@ -33,8 +33,8 @@ impl PartSchema {
     }
 
     /// The stored tensor for the logical tensor whose name starts with `stem`.
-    pub fn part(self, stem: &str, shape: &[usize]) -> Part {
-        Part::new(format!("{stem}{}", self.suffix), self.dtype, shape)
+    pub fn part(self, stem: &str, shape: &[usize]) -> TensorEntry {
+        TensorEntry::new(format!("{stem}{}", self.suffix), self.dtype, shape)
     }
 }
 
@@ -130,13 +130,18 @@ impl StorageSchema {
         &self,
         stem: &str,
         shape: &[usize],
-    ) -> Option<(Part, GlobalScaleForm)> {
+    ) -> Option<(TensorEntry, GlobalScaleForm)> {
         let (suffix, form) = self.global_scale?;
         Some((PartSchema::new(suffix, Scalar::F32).part(stem, shape), form))
     }
 
     /// The tensor that the parts make up, if their shapes fit. Scales may be swizzled.
-    pub fn read(&self, name: &str, parts: [&Stored; 2], order: ScaleOrder) -> Option<TensorInfo> {
+    pub fn read(
+        &self,
+        name: &str,
+        parts: [&StoredTensor; 2],
+        order: ScaleOrder,
+    ) -> Option<TensorInfo> {
         let [elements, scales] = parts;
         let format = self.format;
         let dtype = elements.part.dtype;

@@ -1,7 +1,7 @@
 //! Reading MX tensors stored in safetensors' own F4, F6, F8 and F8_E8M0 dtypes. The dtypes identify
 //! the format, so no quantization config is needed.
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
 use crate::container::Scalar;
@@ -16,7 +16,7 @@ impl Description for Typed {
         "safetensors"
     }
 
-    fn claims(&self, _: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, _: &LayoutHints<'_>, pool: &Pool) -> bool {
         has_typed_scales(pool) && pool.has_any(&typed_schemas())
     }
 }

@@ -5,7 +5,7 @@ use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::schema::StorageSchema;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
-use crate::container::{Metadata, Part, Scalar, gguf};
+use crate::container::{Metadata, Scalar, TensorEntry, gguf};
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};
 use crate::tensor::Format;
@@ -18,9 +18,9 @@ pub enum Activations {
     /// Keep activations dense: only weights are quantized.
     #[default]
     Dense,
-    /// Quantize activations at run time, to the format of the weights. Only compressed-tensors can
-    /// declare this. NVFP4 needs calibration, which measures a global scale for each layer's
-    /// inputs.
+    /// Quantize activations at run time, to the format of the weights. Of the engines' layouts,
+    /// compressed-tensors and ComfyUI's declare this. NVFP4 needs calibration, which measures a
+    /// global scale for each layer's inputs.
     Dynamic,
 }
 
@@ -29,7 +29,7 @@ pub(crate) type IsQuantized<'a> = &'a dyn Fn(&View) -> bool;
 
 /// The config and metadata that tell a loader how to read the tensors.
 #[derive(Debug, Default)]
-pub(crate) struct Labels {
+pub(crate) struct OutputMetadata {
     /// The output's config. It starts as the source's, without the quantization config.
     pub config: Config,
     pub metadata: Metadata,
@@ -42,7 +42,7 @@ pub(crate) struct Labels {
 /// A small tensor generated from the config or from activation scales.
 #[derive(Debug)]
 pub(crate) struct Derived {
-    pub part: Part,
+    pub part: TensorEntry,
     /// Empty if calibration writes the values later.
     pub bytes: Vec<u8>,
 }
@@ -50,7 +50,7 @@ pub(crate) struct Derived {
 impl Derived {
     /// An F32 vector, with room for at least one value.
     pub fn floats(name: &str, values: &[f32]) -> Self {
-        let part = Part::new(name, Scalar::F32, [values.len().max(1)]);
+        let part = TensorEntry::new(name, Scalar::F32, [values.len().max(1)]);
         Self { part, bytes: bytemuck::cast_slice(values).to_vec() }
     }
 }
@@ -136,7 +136,7 @@ pub(crate) trait Writable {
 
     /// The reason, if any, why a tensor cannot be quantized to a format that the layout
     /// [holds](Self::holds).
-    fn objection(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
         self.check_name_and_width(view, format)
     }
 
@@ -165,7 +165,7 @@ pub(crate) trait Writable {
     /// The stored tensors to write for an item.
     fn place(&self, _model: &Model, item: &Item) -> Result<Placement> {
         match item.content {
-            Content::Plain(dtype) => Ok(item.stored_as(dtype)),
+            Content::Dense(dtype) => Ok(item.stored_as(dtype)),
             Content::Blocks { format, axis, .. } => self.place_blocks(item, format, axis),
         }
     }
@@ -179,7 +179,7 @@ pub(crate) trait Writable {
     }
 
     /// Fills in the quantization config and header metadata that describe the items.
-    fn label(&self, _model: &Model, _items: &[Item], _labels: &mut Labels) -> Result<()> {
+    fn label(&self, _model: &Model, _items: &[Item], _labels: &mut OutputMetadata) -> Result<()> {
         Ok(())
     }
 

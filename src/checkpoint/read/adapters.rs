@@ -34,7 +34,7 @@ impl Checkpoint {
             self.check_no_unmerged_adapter()?;
         }
         for name in tokenizer_files().chain([ADAPTER_CONFIG_FILE]) {
-            self.watch.add(&folder.join(name));
+            self.stamps.add(&folder.join(name));
         }
         // A model's own folder may hold the adapter too.
         let extra = &self.files.extra;
@@ -55,7 +55,7 @@ impl Checkpoint {
         mut tensors: Vec<TensorInfo>,
         config: Config,
     ) -> Self {
-        self.watch.extend(weights.watch);
+        self.stamps.extend(weights.stamps);
         self.files.bytes += weights.files.bytes;
         self.adapters.push(adapter);
         tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));

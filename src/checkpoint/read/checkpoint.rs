@@ -16,7 +16,7 @@ use crate::checkpoint::discover::folder::Files;
 use crate::checkpoint::discover::json::to_text;
 use crate::checkpoint::discover::paths::{file_name, has_extension};
 use crate::checkpoint::discover::pipeline::component_folders;
-use crate::checkpoint::discover::watch::Watch;
+use crate::checkpoint::discover::stamps::FileStamps;
 use crate::checkpoint::layout::{ActivationScales, Layout};
 use crate::container::{InputFile, Mapper, Metadata, gguf, zeroed};
 use crate::element::Float;
@@ -59,7 +59,7 @@ pub struct Checkpoint {
     /// Whether the layout or the metadata says that MLX wrote the checkpoint.
     pub(super) is_from_mlx: bool,
     pub(super) files: Files,
-    pub(super) watch: Watch,
+    pub(super) stamps: FileStamps,
     pub(super) activations: ActivationScales,
     /// The keys of the quantization config that are not known to be harmless.
     pub(super) unknown_settings: Vec<String>,
@@ -114,7 +114,7 @@ impl Checkpoint {
             metadata: Metadata::new(),
             is_from_mlx: false,
             files: Files::default(),
-            watch: Watch::default(),
+            stamps: FileStamps::default(),
             activations: ActivationScales::default(),
             unknown_settings: Vec::new(),
         }
@@ -226,7 +226,7 @@ impl Checkpoint {
     /// As [`array_as`](Self::array_as), or if there is no such range.
     pub fn array_slice<T: Float>(&self, name: &str, range: Range<usize>) -> Result<ArrayD<T>> {
         let info = self.info(name)?;
-        let (rows, shape) = info.blame(select(info, Some(range)))?;
+        let (rows, shape) = info.locate_error(select(info, Some(range)))?;
         info.read_array(rows, &shape)
     }
 
@@ -245,7 +245,7 @@ impl Checkpoint {
             let mut bytes = zeroed(stored.part.bytes() as usize)?;
             stored.read_into(0, &mut bytes).map(|()| bytes)
         };
-        info.blame(read())
+        info.locate_error(read())
     }
 
     /// Refuses a quantization config with unknown keys, which may change what the weights mean.
@@ -275,8 +275,8 @@ impl Checkpoint {
     }
 
     /// The state of the files when the checkpoint was opened, for detecting changes.
-    pub(crate) fn watch(&self) -> &Watch {
-        &self.watch
+    pub(crate) fn stamps(&self) -> &FileStamps {
+        &self.stamps
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
@@ -326,7 +326,7 @@ impl Checkpoint {
                 .read_as(geometry, &geometry.region_of(rows), &stored_shape)?
                 .move_block_axis(Axis(blocks.axis))
         };
-        info.blame(read())
+        info.locate_error(read())
     }
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn restore(
     )?;
 
     let embedding = views.iter().find(|view| view.role == Role::Embedding);
-    let dtype = match embedding.map(|view| source.behind(view).encoding()).as_deref() {
+    let dtype = match embedding.map(|view| source.tensor_of(view).encoding()).as_deref() {
         Some("f32") => "float32",
         Some("f16") => "float16",
         _ => "bfloat16",

@@ -10,7 +10,7 @@ use crate::checkpoint::discover::sentence_model::sentence_class;
 use crate::checkpoint::layout::provenance::Provenance;
 use crate::checkpoint::layout::{Model, NamedModel, Naming};
 use crate::error::{Locate, Result, error};
-use crate::family::{Config, ExpertBlock, Form, View, mlx, modules};
+use crate::family::{Config, ExpertBlock, ExpertForm, View, mlx, modules};
 use crate::warning::warning;
 
 impl Model {
@@ -51,7 +51,7 @@ impl Model {
         let before =
             format!("{}'s renaming of the tensors cannot be undone: ", self.naming.owner());
         self.undo_naming(source, views)
-            .map_err(|error| error.between(&before, "; start from the original model"))
+            .map_err(|error| error.wrap_message(&before, "; start from the original model"))
             .in_file(source.path())
     }
 
@@ -92,7 +92,7 @@ impl Model {
     fn undo_provenance(&mut self) -> Result<()> {
         let provenance = Provenance::take(&mut self.metadata)?;
         self.config = self.config.take().map(|config| provenance.restored(config));
-        let parse = |text: &str| Form::parse(text, self.published_form());
+        let parse = |text: &str| ExpertForm::parse(text, self.published_form());
         self.first_form = provenance.experts.as_deref().and_then(parse);
         Ok(())
     }

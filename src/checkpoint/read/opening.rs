@@ -10,7 +10,7 @@ use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::names::{MODELOPT_CONFIG_FILE, has_pickle_extension};
 use crate::checkpoint::discover::paths::has_extension;
 use crate::checkpoint::layout;
-use crate::checkpoint::layout::{Assembled, Evidence};
+use crate::checkpoint::layout::{Assembled, LayoutHints};
 use crate::container::{Mapper, Opener};
 use crate::error::Result;
 use crate::family::{CONFIG_FILE, Config};
@@ -36,7 +36,7 @@ impl Configs {
         let main = read_config(&file.with_file_name(CONFIG_FILE)).ok().flatten();
         let is_declared = main.as_ref().is_some_and(|config| !config.quantization().is_null());
         let may_be_quantized =
-            weights.tensors.values().any(|stored| !stored.part.dtype.is_wide_float());
+            weights.tensors.values().any(|stored| !stored.part.dtype.is_dense_float());
         if !is_declared || !may_be_quantized {
             return Ok(Self::default());
         }
@@ -52,8 +52,8 @@ impl Checkpoint {
         let configs =
             if owns_config { Configs::in_folder(path)? } else { Configs::beside(path, &weights)? };
 
-        let WeightFiles { tensors, mut metadata, files, watch } = weights;
-        let evidence = Evidence {
+        let WeightFiles { tensors, mut metadata, files, stamps } = weights;
+        let evidence = LayoutHints {
             config: &configs.main.clone().unwrap_or_default(),
             modelopt: configs.modelopt.as_ref(),
             metadata: &metadata,
@@ -75,7 +75,7 @@ impl Checkpoint {
             metadata,
             is_from_mlx,
             files,
-            watch,
+            stamps,
             activations,
             unknown_settings,
         };
@@ -91,6 +91,6 @@ fn weights_at(path: &Path, mapper: Mapper<'_>) -> Result<WeightFiles> {
         return WeightFiles::from_file(path, &Opener::new(mapper));
     }
     let mut weights = WeightFiles::from_folder(path, &Opener::new(mapper))?;
-    loader_files().for_each(|name| weights.watch.add(&path.join(name)));
+    loader_files().for_each(|name| weights.stamps.add(&path.join(name)));
     Ok(weights)
 }

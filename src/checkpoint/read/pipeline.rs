@@ -46,7 +46,7 @@ impl Checkpoint {
         mapper: Mapper<'_>,
     ) -> Result<Self> {
         let mut pipeline = Self::empty(root);
-        pipeline.watch.add(&root.join(PIPELINE_FILE));
+        pipeline.stamps.add(&root.join(PIPELINE_FILE));
         for folder in folders {
             pipeline.add_component(
                 file_name(folder),
@@ -85,7 +85,7 @@ impl Checkpoint {
             config,
             metadata,
             files,
-            watch,
+            stamps,
             activations,
             unknown_settings,
             ..
@@ -95,7 +95,7 @@ impl Checkpoint {
             ..tensor
         };
         self.tensors.extend(tensors.into_iter().map(named));
-        self.watch.extend(watch);
+        self.stamps.extend(stamps);
         self.activations.tensors.extend(activations.tensors);
         self.unknown_settings.extend(unknown_settings);
         let component = Component { name, config, metadata, files, is_copied: false };
@@ -158,7 +158,10 @@ impl Checkpoint {
 
     /// The pipeline narrowed to its denoisers and the components with a wanted or LoRA-merged
     /// tensor. `None` if that is all of the components, or none.
-    pub(crate) fn narrowed(&self, is_wanted: impl Fn(&TensorInfo) -> bool) -> Option<Self> {
+    pub(crate) fn select_components(
+        &self,
+        is_wanted: impl Fn(&TensorInfo) -> bool,
+    ) -> Option<Self> {
         let is_adapted = |tensor: &TensorInfo| {
             !self.adapters.is_empty()
                 && tensor.parts().iter().any(|stored| is_of_adapter(&stored.file.path))
@@ -171,12 +174,14 @@ impl Checkpoint {
         if self.components().all(is_needed) || !self.components().any(is_needed) {
             return None;
         }
-        let mut narrowed = self.clone();
-        for component in narrowed.components.iter_mut().filter(|component| !is_needed(component)) {
+        let mut select_components = self.clone();
+        for component in
+            select_components.components.iter_mut().filter(|component| !is_needed(component))
+        {
             component.is_copied = true;
-            narrowed.tensors.retain(|tensor| component.local_name(&tensor.name).is_none());
+            select_components.tensors.retain(|tensor| component.local_name(&tensor.name).is_none());
         }
-        narrowed.list_files();
-        Some(narrowed)
+        select_components.list_files();
+        Some(select_components)
     }
 }

@@ -8,7 +8,7 @@ use crate::family::{Family, Role};
 
 impl Checkpoint {
     /// The index of the token embedding. `roles` has one entry per tensor.
-    pub(crate) fn token_table(&self, roles: &[Role]) -> Option<usize> {
+    pub(crate) fn token_embedding(&self, roles: &[Role]) -> Option<usize> {
         let tables = (0..roles.len()).filter(|&index| roles[index] == Role::Embedding);
         // T5 may store it again for each stack, under longer names.
         tables.max_by_key(|&index| {
@@ -44,7 +44,7 @@ impl Checkpoint {
     fn tied_tensors(&self, roles: &[Role]) -> Vec<(&TensorInfo, Role, &TensorInfo)> {
         let is_tied = self.config.as_ref().is_some_and(Family::ties_head);
         let Some(table) =
-            self.token_table(roles).filter(|_| is_tied).map(|index| &self.tensors[index])
+            self.token_embedding(roles).filter(|_| is_tied).map(|index| &self.tensors[index])
         else {
             return Vec::new();
         };

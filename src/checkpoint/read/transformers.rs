@@ -97,9 +97,9 @@ impl TransformersModel {
     /// As [`Checkpoint::array_as`].
     pub fn array_as<T: Float>(&self, name: &str) -> Result<ArrayD<T>> {
         let view = self.find(name)?;
-        let stored = self.checkpoint.behind(view);
+        let stored = self.checkpoint.tensor_of(view);
         stored.check_decodable()?;
-        let mut rows = stored.blame(zeroed(view.len()))?;
+        let mut rows = stored.locate_error(zeroed(view.len()))?;
         let mut start = 0;
         for region in view.regions(self.checkpoint.equal_parts(view)) {
             self.checkpoint.fill_values(view, &region, &mut rows[start..][..region.len()])?;

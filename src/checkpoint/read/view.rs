@@ -12,7 +12,7 @@ use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
 use crate::error::Result;
-use crate::family::{Outline, Role, Source, View, roles, roles_in_pipeline};
+use crate::family::{Role, Source, TensorHeader, View, roles, roles_in_pipeline};
 use crate::region::Region;
 use crate::tensor::{Format, MxTensor, times};
 
@@ -75,7 +75,7 @@ impl Checkpoint {
         }
         let of_component = |component: &Component| {
             let in_component = outlines().filter_map(|outline| {
-                Some(Outline { name: component.local_name(outline.name)?, ..outline })
+                Some(TensorHeader { name: component.local_name(outline.name)?, ..outline })
             });
             roles_in_pipeline(&in_component.collect::<Vec<_>>(), component.config.as_ref())
         };
@@ -83,7 +83,7 @@ impl Checkpoint {
     }
 
     /// The view's first source tensor, which represents it in errors and for its dtype.
-    pub(crate) fn behind(&self, view: &View) -> &TensorInfo {
+    pub(crate) fn tensor_of(&self, view: &View) -> &TensorInfo {
         &self.tensors()[view.first_tensor()]
     }
 
@@ -125,7 +125,7 @@ impl Checkpoint {
         let mut stored = vec![0.0_f32; values.len()];
         self.gather_values(view, region, &mut stored)?;
         stored.iter_mut().for_each(|value| *value += view.offset);
-        self.behind(view).blame(cast_floats(&stored, values))
+        self.tensor_of(view).locate_error(cast_floats(&stored, values))
     }
 
     fn gather_values<T: Float>(
@@ -152,7 +152,7 @@ impl Checkpoint {
 
     /// The dtype of a view, if all of it is stored as plain values of one dtype.
     pub(crate) fn dtype_of(&self, view: &View) -> Option<Dtype> {
-        let dtype = self.behind(view).dtype()?;
+        let dtype = self.tensor_of(view).dtype()?;
         let agrees = |source: &Source| self.tensors()[source.tensor].dtype() == Some(dtype);
         view.sources().iter().all(agrees).then_some(dtype)
     }
@@ -164,7 +164,7 @@ impl Checkpoint {
 
     /// The format of a view, if all of it is stored in blocks of one format along its rows.
     pub(crate) fn format_of(&self, view: &View) -> Option<Format> {
-        let format = self.behind(view).format()?;
+        let format = self.tensor_of(view).format()?;
         let agrees = |source: &Source| {
             let tensor = &self.tensors()[source.tensor];
             tensor.format() == Some(format) && tensor.geometry() == source.geometry
@@ -178,13 +178,13 @@ impl Checkpoint {
         let read = |fetch: &Fetch| {
             let tensor = &self.tensors()[fetch.source.tensor];
             let blocks = tensor.blocks().expect("the view has a format");
-            tensor.blame(blocks.read(fetch.source.geometry, &fetch.region))
+            tensor.locate_error(blocks.read(fetch.source.geometry, &fetch.region))
         };
         let fetches = Fetch::all(view, region);
         if let Some(fetch) = Fetch::direct(&fetches) {
             return read(fetch);
         }
-        let format = self.behind(view).format().expect("the view has a format");
+        let format = self.tensor_of(view).format().expect("the view has a format");
         let (row_bytes, row_blocks) = format.plane_sizes(region.columns.len());
         let mut elements = vec![0; region.rows.len() * row_bytes];
         let mut scales = vec![0; region.rows.len() * row_blocks];
@@ -206,10 +206,10 @@ impl Checkpoint {
         let stored = |source: Source, rows| {
             let tensor = &self.tensors()[source.tensor];
             let blocks = tensor.blocks().expect("the view has a format");
-            tensor.blame(blocks.global_scales(source.geometry, rows))
+            tensor.locate_error(blocks.global_scales(source.geometry, rows))
         };
         let geometry = view.geometry();
-        let first = self.behind(view);
+        let first = self.tensor_of(view);
         if let Some(tensor) = view.whole() {
             return stored(Source { tensor, geometry }, 0..geometry.rows());
         } else if first.format().is_some_and(|format| format.is_mx()) {
@@ -222,7 +222,7 @@ impl Checkpoint {
             }
             Ok(global_scales)
         };
-        first.blame(view.matrix_global_scales(of_rows))
+        first.locate_error(view.matrix_global_scales(of_rows))
     }
 
     /// The stored tensor that holds an element of a region, and the element's index in it.

@@ -8,12 +8,12 @@ use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::discover::names::Stem;
 use crate::checkpoint::layout::provenance::Provenance;
 use crate::checkpoint::layout::{
-    CarriedScales, Container, Content, Derived, Item, Labels, Layout, Model, NamedModel, Naming,
-    Placement, Writable,
+    CarriedScales, Container, Content, Derived, Item, Layout, Model, NamedModel, Naming,
+    OutputMetadata, Placement, Writable,
 };
-use crate::container::{Blueprint, Metadata, gguf, safetensors};
+use crate::container::{FilePlan, Metadata, gguf, safetensors};
 use crate::error::{Locate, Result};
-use crate::family::{Config, Form};
+use crate::family::{Config, ExpertForm};
 use crate::region::Geometry;
 use crate::warning::Warning;
 
@@ -92,7 +92,7 @@ impl Manifest {
         model: &Model,
         items: Range<usize>,
     ) -> Result<()> {
-        let Labels { config, metadata, gguf_keys, derived, warnings } =
+        let OutputMetadata { config, metadata, gguf_keys, derived, warnings } =
             label(layout, model, &self.items[items.clone()])?;
         let first_derived = self.len();
         self.derived.extend(derived);
@@ -148,7 +148,7 @@ impl Manifest {
         section: &Section,
         placements: &[Placement],
         split: Option<gguf::Split>,
-    ) -> Result<Blueprint> {
+    ) -> Result<FilePlan> {
         let parts: Vec<_> = placements.iter().flat_map(Placement::parts).collect();
         if self.layout.writable()?.container() == Container::Gguf {
             let split_keys = split.map(|split| split.keys(&section.gguf_keys));
@@ -184,10 +184,13 @@ impl Manifest {
 }
 
 /// The config, metadata and derived tensors that `layout` writes for one model.
-fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
+fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<OutputMetadata> {
     let source = model.config.clone().unwrap_or_default();
-    let mut labels =
-        Labels { config: source.clone(), metadata: model.metadata.clone(), ..Labels::default() };
+    let mut labels = OutputMetadata {
+        config: source.clone(),
+        metadata: model.metadata.clone(),
+        ..OutputMetadata::default()
+    };
     labels.config.remove_quantization();
 
     let writer = if model.naming == Naming::Mlx { "mlx" } else { "pt" };
@@ -195,10 +198,10 @@ fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<Labels> {
     layout.explain(layout.writable()?.label(model, items, &mut labels))?;
     labels.derived.extend(scale_tensors(layout.writable()?, model, items));
 
-    let is_changed = |&form: &Form| {
+    let is_changed = |&form: &ExpertForm| {
         Item::expert_blocks(items, model.published_form()).iter().any(|block| block.form != form)
     };
-    let first_form = model.first_form.filter(is_changed).map(Form::to_text);
+    let first_form = model.first_form.filter(is_changed).map(ExpertForm::to_text);
     Provenance::new(&source, &labels.config, first_form).store(&mut labels.metadata);
     Ok(labels)
 }

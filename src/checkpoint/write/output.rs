@@ -28,7 +28,7 @@ pub(crate) struct Output {
     pub(super) new_files: NewFiles,
     /// The source and its weight files. The output's permissions are no wider than theirs.
     #[cfg(unix)]
-    pub(super) guarded: Vec<PathBuf>,
+    pub(super) permission_sources: Vec<PathBuf>,
 }
 
 /// What an output inherits from the checkpoint that it is made from.
@@ -38,11 +38,11 @@ pub(crate) struct Origin {
     /// The source paths, which must not be overwritten.
     pub paths: Vec<PathBuf>,
     /// The source and its weight files, whose permissions limit the output's.
-    pub guarded: Vec<PathBuf>,
+    pub permission_sources: Vec<PathBuf>,
 }
 
 impl Output {
-    /// Plans the files. Until [`Self::check_place`] passes, the result is only good for sizes.
+    /// Plans the files. Until [`Self::check_destination`] passes, the result is only good for sizes.
     pub fn new(target: &Target, manifest: Manifest, origin: &Origin) -> Result<Self> {
         let destination = Destination::new(target, origin.paths.clone())?;
         let ShardPlan { shards, indices, slots } = plan_shards(&manifest, &destination)?;
@@ -67,12 +67,12 @@ impl Output {
             indices,
             new_files,
             #[cfg(unix)]
-            guarded: origin.guarded.clone(),
+            permission_sources: origin.permission_sources.clone(),
         })
     }
 
     /// Checks that writing would overwrite neither the source nor anything but an old output.
-    pub fn check_place(&self) -> Result<()> {
+    pub fn check_destination(&self) -> Result<()> {
         let Self { destination, new_files, .. } = self;
         destination.check_no_overlap()?;
         if !destination.target.is_resumable {
@@ -103,7 +103,7 @@ impl Output {
     }
 
     /// The staging folder, if the output is resumable and so keeps its work there.
-    pub fn kept_folder(&self) -> Option<PathBuf> {
+    pub fn resume_folder(&self) -> Option<PathBuf> {
         self.destination.target.is_resumable.then(|| self.destination.staging_folder())
     }
 

@@ -54,14 +54,15 @@ impl Layout {
             // A damaged or missing file is the source's fault, not the layout's.
             if matches!(error.kind(), ErrorKind::InvalidFile | ErrorKind::NotFound | ErrorKind::Io)
             {
-                return error.between("", &format!(" (needed for layout {self})"));
+                return error.wrap_message("", &format!(" (needed for layout {self})"));
             }
-            let refusal = error.between(&format!("layout {self} cannot hold this model: "), "");
+            let refusal =
+                error.wrap_message(&format!("layout {self} cannot hold this model: "), "");
             let holds_all = Format::ALL.iter().all(|&format| self.can_write(format));
             if holds_all {
                 refusal
             } else {
-                refusal.between("", "; `Layout::NATIVE` holds any model")
+                refusal.wrap_message("", "; `Layout::NATIVE` holds any model")
             }
         })
     }

@@ -11,7 +11,7 @@ use super::transaction::Transaction;
 use super::writer::Writer;
 use crate::checkpoint::decode::scalars::scalar_of;
 use crate::checkpoint::layout::{Content, Item, Layout, Model};
-use crate::container::{Part, Scalar};
+use crate::container::{Scalar, TensorEntry};
 use crate::element::Float;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::Role;
@@ -30,7 +30,10 @@ trait Savable: std::fmt::Debug + Send + Sync {
 
 impl Savable for &MxTensor {
     fn describe(&self) -> (&[usize], Content) {
-        (self.shape(), Content::under(self.format(), self.block_axis().index(), self.factors()))
+        (
+            self.shape(),
+            Content::with_global_scales(self.format(), self.block_axis().index(), self.factors()),
+        )
     }
 
     fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
@@ -40,7 +43,7 @@ impl Savable for &MxTensor {
 
 impl<T: Float> Savable for ArrayViewD<'_, T> {
     fn describe(&self) -> (&[usize], Content) {
-        (self.shape(), Content::Plain(scalar_of::<T>().into()))
+        (self.shape(), Content::Dense(scalar_of::<T>().into()))
     }
 
     fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
@@ -55,13 +58,13 @@ impl<T: Float> Savable for ArrayViewD<'_, T> {
 
 #[derive(Debug)]
 struct Bytes<'a> {
-    part: Part,
+    part: TensorEntry,
     bytes: &'a [u8],
 }
 
 impl Savable for Bytes<'_> {
     fn describe(&self) -> (&[usize], Content) {
-        (&self.part.shape, Content::Plain(self.part.dtype))
+        (&self.part.shape, Content::Dense(self.part.dtype))
     }
 
     fn write(&self, writer: &Writer<'_>, slots: &Slots) -> Result<()> {
@@ -100,7 +103,7 @@ impl<'a> TensorRef<'a> {
             "{} bytes are not {scalar} values of shape {shape:?}",
             bytes.len()
         );
-        Ok(Self(Box::new(Bytes { part: Part::new("", scalar, shape), bytes })))
+        Ok(Self(Box::new(Bytes { part: TensorEntry::new("", scalar, shape), bytes })))
     }
 }
 
@@ -181,7 +184,7 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     layout.check_model(target, &Model::default(), &[])?;
     let manifest = Manifest::new(layout, Model::default(), items)?;
     let output = Output::new(target, manifest, &Origin::default())?;
-    output.check_place()?;
+    output.check_destination()?;
     let transaction = Transaction::new(&output)?;
     for ((name, tensor), slots) in tensors.iter().zip(&output.slots) {
         tensor.0.write(&transaction.writer, slots).in_tensor(name)?;

@@ -14,7 +14,7 @@ use crate::checkpoint::discover::index::MAX_INDEX;
 use crate::checkpoint::discover::paths::file_name;
 use crate::checkpoint::layout::Placement;
 use crate::container::gguf::Split;
-use crate::container::{MAX_HEADER, MAX_TENSORS, Part};
+use crate::container::{MAX_HEADER, MAX_TENSORS, TensorEntry};
 use crate::error::{Result, ensure, error};
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
@@ -176,7 +176,7 @@ impl Sharder<'_> {
         let blueprint = self.manifest.blueprint(section, &draft.placements, split)?;
         let file = self.plan.shards.len() as u32;
         let mut offsets = blueprint.offsets.into_iter();
-        let mut slot = |part: &Part| Slot {
+        let mut slot = |part: &TensorEntry| Slot {
             offset: offsets.next().expect("one for each part"),
             bytes: part.bytes(),
         };

@@ -73,7 +73,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Lets other processes [join](Writer::joining) under this `identity`.
-    pub fn admit(&self, identity: u64) -> Result<()> {
+    pub fn allow_workers(&self, identity: u64) -> Result<()> {
         let destination = &self.writer.output.destination;
         destination.admission(identity).grant().in_file(destination.path())
     }
@@ -144,11 +144,11 @@ impl<'a> Transaction<'a> {
     /// Restricts the output's permissions to those of its source, and of what it replaces.
     #[cfg(unix)]
     fn restrict_permissions(&self) -> io::Result<()> {
-        let Output { destination, new_files, guarded, .. } = self.writer.output;
+        let Output { destination, new_files, permission_sources, .. } = self.writer.output;
         let folder = self.staging.new_folder();
-        let guarded = guarded.iter().chain([&destination.place]);
-        let mask =
-            guarded.fold(PermissionMask::within(&folder)?, |mask, path| mask.limited_by(path));
+        let permission_sources = permission_sources.iter().chain([&destination.place]);
+        let mask = permission_sources
+            .fold(PermissionMask::within(&folder)?, |mask, path| mask.limited_by(path));
         for SideFile { source, relative, .. } in &new_files.side_files {
             let ancestors = source.ancestors().take(relative.components().count());
             ancestors.fold(mask, PermissionMask::limited_by).apply(&folder.join(relative))?;

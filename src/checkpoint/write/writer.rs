@@ -29,7 +29,7 @@ impl<'a> Writer<'a> {
     }
 
     /// A writer into the files of another process, which has
-    /// [admitted](super::transaction::Transaction::admit) this `identity`.
+    /// [admitted](super::transaction::Transaction::allow_workers) this `identity`.
     pub fn joining(output: &'a Output, identity: u64) -> Self {
         Self::new(output, Some(output.destination.admission(identity)))
     }
@@ -54,8 +54,8 @@ impl<'a> Writer<'a> {
         values: &[T],
     ) -> Result<()> {
         if slots.dtype() != scalar_of::<T>() {
-            return with_float!(slots.dtype(), Stored => {
-                let mut converted = vec![Stored::default(); values.len()];
+            return with_float!(slots.dtype(), StoredTensor => {
+                let mut converted = vec![StoredTensor::default(); values.len()];
                 cast_floats(values, &mut converted)?;
                 self.write_values(slots, geometry, region, &converted)
             });

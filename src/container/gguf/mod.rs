@@ -10,8 +10,8 @@ pub(crate) use value::Value;
 use value::{STRING, U16, U32, VALUE_BYTES};
 
 use super::{
-    Blueprint, Contents, Dtype, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata, Part,
-    Stored,
+    Contents, Dtype, FilePlan, InputFile, MAX_HEADER, MAX_RANK, MAX_TENSORS, Metadata,
+    StoredTensor, TensorEntry,
 };
 use crate::error::{Locate, Result, ensure, error};
 
@@ -132,12 +132,12 @@ fn read_header(file: &Arc<InputFile>) -> Result<Contents> {
     for _ in 0..counts.tensors {
         let name = header.string()?;
         let (part, offset) = header.tensor(&name).in_tensor(&name)?;
-        tensors.push(Stored { part, file: file.clone(), offset });
+        tensors.push(StoredTensor { part, file: file.clone(), offset });
     }
     tensors.sort_by_key(|tensor| (tensor.offset, tensor.part.bytes()));
     let data_start = header.position.next_multiple_of(alignment);
     let mut end = header.position;
-    for Stored { part, offset, .. } in &mut tensors {
+    for StoredTensor { part, offset, .. } in &mut tensors {
         *offset = offset.saturating_add(data_start);
         ensure!(*offset >= end, InvalidFile, "tensor `{}` overlaps the one before it", part.name);
         end = offset.saturating_add(part.bytes());
@@ -232,7 +232,7 @@ impl<R: Read> Parser<R> {
         }
     }
 
-    fn tensor(&mut self, name: &str) -> Result<(Part, u64)> {
+    fn tensor(&mut self, name: &str) -> Result<(TensorEntry, u64)> {
         let rank = self.u32()?;
         ensure!(rank as usize <= MAX_RANK, InvalidFile, "has {rank} axes; the limit is {MAX_RANK}");
         let mut shape = Vec::new();
@@ -243,14 +243,14 @@ impl<R: Read> Parser<R> {
         let id = self.u32()?;
         let dtype =
             Dtype::from_ggml_id(id).ok_or_else(|| error!(Unsupported, "unknown ggml type {id}"))?;
-        let part = Part::new(name, dtype, shape);
+        let part = TensorEntry::new(name, dtype, shape);
         part.check()?;
         Ok((part, self.u64()?))
     }
 }
 
 /// Builds the header of a GGUF file, and assigns each tensor an aligned offset.
-pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blueprint> {
+pub(crate) fn blueprint(parts: &[&TensorEntry], keys: &[(String, Value)]) -> Result<FilePlan> {
     let mut header = HeaderWriter(MAGIC.to_vec());
     header.u32(VERSION).len(parts.len()).len(keys.len());
     for (key, value) in keys {
@@ -258,7 +258,7 @@ pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blu
     }
     let mut offsets = Vec::new();
     let mut end = 0_u64;
-    for part @ Part { name, dtype, shape } in parts {
+    for part @ TensorEntry { name, dtype, shape } in parts {
         let id = dtype.ggml_id().ok_or_else(|| error!(Unsupported, "GGUF has no type {dtype}"));
         header.string(name).u32(shape.len() as u32);
         shape.iter().rev().fold(&mut header, |header, &len| header.len(len));
@@ -274,7 +274,7 @@ pub(crate) fn blueprint(parts: &[&Part], keys: &[(String, Value)]) -> Result<Blu
     );
     let data_start = (header.0.len() as u64).next_multiple_of(DEFAULT_ALIGNMENT);
     offsets.iter_mut().for_each(|offset| *offset += data_start);
-    Ok(Blueprint { header: header.0, offsets, len: data_start + end })
+    Ok(FilePlan { header: header.0, offsets, len: data_start + end })
 }
 
 struct HeaderWriter(Vec<u8>);

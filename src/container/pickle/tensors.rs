@@ -12,7 +12,7 @@ use pytorch_reader::{DType, PytorchError, PytorchReader, Tensor};
 
 use super::refusal;
 use crate::container::{
-    Contents, Handle, Handles, InputFile, Metadata, Opener, Part, Scalar, Stored,
+    Contents, Handle, Handles, InputFile, Metadata, Opener, Scalar, StoredTensor, TensorEntry,
 };
 use crate::error::{Error, Locate, Result, ensure, error};
 
@@ -49,7 +49,7 @@ pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
     let mut entries = Vec::new();
     let mut offset = 0;
     for (name, tensor) in tensors {
-        let part = Part::new(name, scalar(tensor.dtype()), tensor.shape());
+        let part = TensorEntry::new(name, scalar(tensor.dtype()), tensor.shape());
         part.check().in_tensor(&part.name)?;
         let end = offset + part.bytes();
         entries.push(Entry {
@@ -61,7 +61,7 @@ pub(crate) fn read(file: &InputFile, opener: &Opener<'_>) -> Result<Contents> {
         offset = end;
     }
     let file = opener.unpickled(&file.path, Tensors { entries, recent: opener.recent.clone() })?;
-    let stored = |(part, offset)| Stored { part, file: file.clone(), offset };
+    let stored = |(part, offset)| StoredTensor { part, file: file.clone(), offset };
     Ok(Contents { tensors: places.into_iter().map(stored).collect(), metadata: Metadata::new() })
 }
 

@@ -60,7 +60,7 @@ pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> R
     let vocabulary = vocabulary(draft);
     let is_free = |view: &View| {
         let tensor = view.first_tensor();
-        let info = draft.source.behind(view);
+        let info = draft.source.tensor_of(view);
         matches[tensor].is_none()
             && (view.role.reason_to_keep().is_none() || vocabulary.contains(&tensor))
             && draft.source.extra_file_of(info).is_none()
@@ -124,7 +124,7 @@ impl Grouper<'_> {
     fn allows(&self, members: &[View], format: Format, is_dense: bool) -> bool {
         let Draft { writable, model, measures_inputs, .. } = self.draft;
         let takes = |view: &View| {
-            writable.objection(model, view, format).is_none()
+            writable.unsupported_reason(model, view, format).is_none()
                 && self.engines.runs(model, view.role, format)
         };
         let lacks_input_global_scale = !format.is_mx()

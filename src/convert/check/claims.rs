@@ -12,7 +12,7 @@ use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::names::MODELOPT_CONFIG_FILE;
 use crate::checkpoint::layout::inputs::{Declaration, Scheme};
 use crate::checkpoint::layout::modules::Modules;
-use crate::checkpoint::layout::{Container, Evidence};
+use crate::checkpoint::layout::{Container, LayoutHints};
 use crate::error::Result;
 use crate::family::{Config, Family, Role, View, kind_of, layer_of};
 
@@ -47,7 +47,7 @@ impl<'a> Claims<'a> {
         let within =
             listed(EXCLUDING_WITHIN).flat_map(|name| [name.to_owned(), format!("{name}.*")]);
         let excluded = EXCLUDING.into_iter().flat_map(listed).map(str::to_owned).chain(within);
-        let quantized = views.iter().filter(|view| checkpoint.behind(view).is_quantized());
+        let quantized = views.iter().filter(|view| checkpoint.tensor_of(view).is_quantized());
         Ok(Self {
             checkpoint,
             excluded: Modules::new(excluded),
@@ -59,7 +59,7 @@ impl<'a> Claims<'a> {
 
     /// Describes how a stored tensor contradicts the config, if it does.
     pub fn contradiction(&self, view: &View) -> Option<String> {
-        let info = self.checkpoint.behind(view);
+        let info = self.checkpoint.tensor_of(view);
         let module = view.module().unwrap_or(&view.name);
         if !info.is_quantized() {
             let is_claimed =
@@ -87,10 +87,10 @@ impl<'a> Claims<'a> {
         self.config.quantization()
     }
 
-    fn evidence(&self) -> Evidence<'_> {
+    fn evidence(&self) -> LayoutHints<'_> {
         let config = &self.config;
         let metadata = self.checkpoint.metadata();
-        Evidence { config, modelopt: Some(&self.modelopt), metadata, is_gguf: false }
+        LayoutHints { config, modelopt: Some(&self.modelopt), metadata, is_gguf: false }
     }
 
     /// Whether the config has no quantization settings, in a layout that needs them.

@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::read_json;
 use crate::checkpoint::discover::names::MAX_TOKENIZER;
 use crate::checkpoint::discover::paths::has_extension;
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::convert::side_files::SideFiles;
 use crate::error::{ErrorKind, Result};
 use crate::family::is_bias;
@@ -65,7 +65,7 @@ pub(super) fn unfilled_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
 
 /// The zero bytes at the end of a file's tensors, unless they may be one zero-initialized layer or
 /// padded rows.
-fn gap_at_end(tensors: &[&Stored]) -> Result<Option<u64>> {
+fn gap_at_end(tensors: &[&StoredTensor]) -> Result<Option<u64>> {
     let mut gap = 0;
     let mut empty = 0;
     let mut is_abrupt = false;
@@ -83,7 +83,7 @@ fn gap_at_end(tensors: &[&Stored]) -> Result<Option<u64>> {
     Ok((gap >= SHORTEST_GAP && (is_abrupt || empty > 1)).then_some(gap))
 }
 
-fn trailing_zeros(stored: &Stored) -> Result<u64> {
+fn trailing_zeros(stored: &StoredTensor) -> Result<u64> {
     let len = stored.part.bytes() as usize;
     for start in (0..len).step_by(CHUNK).rev() {
         let bytes = stored.read(start..len.min(start + CHUNK))?;

@@ -105,7 +105,7 @@ pub fn check_with(
     observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
 ) -> Result<Health> {
     let findings = findings(checkpoint, &Monitor::new(observer));
-    let findings = checkpoint.watch().check().and(findings)?;
+    let findings = checkpoint.stamps().check().and(findings)?;
     let (damage, warnings) = findings.into_iter().partition(|finding| finding.code.is_damage());
     Ok(Health { tensors: checkpoint.tensors().len(), damage, warnings })
 }

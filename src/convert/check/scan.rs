@@ -9,7 +9,7 @@ use crate::block::{NVFP4_RANGE, TensorFactor};
 use crate::checkpoint::decode::blocks::Blocks;
 use crate::checkpoint::decode::scalars::{first_non_finite, with_float};
 use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::container::Stored;
+use crate::container::StoredTensor;
 use crate::convert::jobs::in_order;
 use crate::convert::scratch::{Buffered, Floats};
 use crate::element::{FloatSlice, FloatSliceMut};
@@ -31,7 +31,7 @@ pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<
         findings.extend(absurd_tile_scales(info)?);
     }
     for info in foreign {
-        let floats = info.parts().into_iter().filter(|stored| stored.part.dtype.is_wide_float());
+        let floats = info.parts().into_iter().filter(|stored| stored.part.dtype.is_dense_float());
         let floats: Vec<_> = floats.cloned().map(TensorInfo::of_plain).collect();
         let found = scan(&floats, |_| monitor.advance(0))?;
         findings.extend(found.into_iter().filter(|finding| finding.code.is_damage()));
@@ -43,7 +43,7 @@ pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<
 
 /// Finds negative or all-zero FP8 tile scales, which dequantized values would not show.
 fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
-    let stored = info.tile_scales().filter(|stored| stored.part.dtype.is_wide_float());
+    let stored = info.tile_scales().filter(|stored| stored.part.dtype.is_dense_float());
     let Some(scales) = stored.map(read_all).transpose()? else { return Ok(None) };
     let is_absurd =
         scales.iter().any(|&scale| scale < 0.0) || scales.iter().all(|&scale| scale == 0.0);
@@ -51,14 +51,14 @@ fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
     Ok(is_absurd.then(|| Finding::new(FindingCode::AbsurdScale, info, message)))
 }
 
-fn read_all(stored: &Stored) -> Result<ArrayD<f64>> {
+fn read_all(stored: &StoredTensor) -> Result<ArrayD<f64>> {
     let info = TensorInfo::of_plain(stored.clone());
     info.read_array(0..info.geometry().rows(), info.shape())
 }
 
 pub(super) fn activation_scales(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
-    let is_scale = |Stored { part, .. }: &&Stored| {
-        part.dtype.is_wide_float() && !part.name.ends_with("zero_point")
+    let is_scale = |StoredTensor { part, .. }: &&StoredTensor| {
+        part.dtype.is_dense_float() && !part.name.ends_with("zero_point")
     };
     let mut findings = Vec::new();
     for stored in checkpoint.activations().tensors.iter().filter(is_scale) {
@@ -79,7 +79,7 @@ fn scan<'a>(
     advance: impl Fn(u64) -> Result<()> + Sync,
 ) -> Result<Vec<Finding>> {
     let holds_floats = |info: &&TensorInfo| {
-        info.dtype().is_none_or(|dtype| dtype.is_wide_float() || dtype.number_type().is_some())
+        info.dtype().is_none_or(|dtype| dtype.is_dense_float() || dtype.number_type().is_some())
     };
     let jobs = tensors.into_iter().filter(holds_floats);
     let jobs =
@@ -124,7 +124,7 @@ impl Reader<'_> {
             ErrorKind::NonFinite if self.info.blocks().is_some() => FindingCode::AbsurdFactor,
             ErrorKind::NonFinite => FindingCode::NonFinite,
             ErrorKind::InvalidFile => FindingCode::InvalidCode,
-            _ => return self.info.blame(Err(error)),
+            _ => return self.info.locate_error(Err(error)),
         };
         self.statistics.add_fault(code, || error.cause().into());
         Ok(())

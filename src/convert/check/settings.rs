@@ -12,7 +12,7 @@ pub(super) fn contradictions(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
     let claims = Claims::of(checkpoint, &views)?;
     let contradiction = |view: &View| {
         let message = claims.contradiction(view)?;
-        Some(Finding::new(FindingCode::ConfigMismatch, checkpoint.behind(view), message))
+        Some(Finding::new(FindingCode::ConfigMismatch, checkpoint.tensor_of(view), message))
     };
     let mut findings: Vec<_> = views.iter().filter_map(contradiction).collect();
     findings.extend(misplaced_part(checkpoint, &views));

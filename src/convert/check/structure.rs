@@ -44,7 +44,7 @@ pub(super) fn missing_part(checkpoint: &Checkpoint) -> Result<Option<Finding>> {
         ErrorKind::Io => return Err(error),
         ErrorKind::Unsupported => None,
         ErrorKind::InvalidFile if !is_stated => {
-            let error = error.between("", ", so shapes are not checked");
+            let error = error.wrap_message("", ", so shapes are not checked");
             Some(Finding::about(checkpoint, FindingCode::Unchecked, &error))
         }
         _ => Some(Finding::about(checkpoint, FindingCode::ConfigMismatch, &error)),

@@ -109,7 +109,7 @@ pub fn compare_filtered(
             filter.check_taken(pairs.len() + only_in_reference.len() + only_in_candidate.len())?;
             measure(reference, candidate, pairing, &Monitor::new(observer))
         });
-    reference.watch().check().and(candidate.watch().check()).and(comparison)
+    reference.stamps().check().and(candidate.stamps().check()).and(comparison)
 }
 
 fn measure(
@@ -123,7 +123,7 @@ fn measure(
         name: pair.reference.name.to_string(),
         shape: pair.reference.shape.to_vec(),
         format: candidate.format_of(&pair.candidate),
-        encoding: candidate.behind(&pair.candidate).encoding(),
+        encoding: candidate.tensor_of(&pair.candidate).encoding(),
         bytes: candidate.stored_bytes_of(&pair.candidate),
         error: ErrorStats::default(),
         clipped_share: 0.0,

@@ -119,13 +119,13 @@ impl Pair {
         candidate: &Checkpoint,
         other: View,
     ) -> Result<Self> {
-        let tensor = reference.behind(&view);
-        let other_tensor = candidate.behind(&other);
+        let tensor = reference.tensor_of(&view);
+        let other_tensor = candidate.tensor_of(&other);
         if view.shape != other.shape {
             tensor.check_decodable().and(other_tensor.check_decodable())?;
             let misfit =
                 error!(Shape, "has shape {:?}, but {:?} in the reference", other.shape, view.shape);
-            return other_tensor.blame(Err(misfit));
+            return other_tensor.locate_error(Err(misfit));
         }
         // Only a dense tensor whose rows have not been moved can be viewed along the other's axis.
         let is_free = |view: &View, checkpoint: &Checkpoint| {
@@ -143,7 +143,7 @@ impl Pair {
                 "has blocks along another axis than in the reference; dequantize one"
             )
         };
-        other_tensor.blame(pair.ok_or_else(crossed))
+        other_tensor.locate_error(pair.ok_or_else(crossed))
     }
 
     pub fn regions(

@@ -11,7 +11,7 @@ use super::report::{EngineReport, Report};
 use crate::checkpoint::Layout;
 use crate::checkpoint::layout::{Item, Model, Naming};
 use crate::family::diffusion::{Denoiser, class_of};
-use crate::family::{Config, ExpertBlock, Form, Role};
+use crate::family::{Config, ExpertBlock, ExpertForm, Role};
 use crate::tensor::Format;
 use crate::warning::warning;
 pub(super) use table::Mixing;
@@ -156,7 +156,7 @@ impl<'a> Written<'a> {
     }
 
     /// The form of each block of experts that stays dense.
-    fn dense_forms(&self) -> impl Iterator<Item = Form> {
+    fn dense_forms(&self) -> impl Iterator<Item = ExpertForm> {
         let is_dense = |block: &&ExpertBlock| {
             block.tensors().all(|tensor| self.items[tensor].format().is_none())
         };

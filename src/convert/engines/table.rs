@@ -8,7 +8,7 @@ use crate::checkpoint::{Activations, Layout};
 use crate::family::mlx::Verdict;
 use crate::family::modules::omitted_prefix;
 use crate::family::{
-    Family, Form, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal, mlx,
+    ExpertForm, Family, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal, mlx,
 };
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
@@ -23,7 +23,7 @@ pub(super) struct Engine {
     pub linear: &'static [Format],
     pub experts: &'static [Format],
     /// Why the engine cannot run a tensor of this model, even in a listed format.
-    pub objection: fn(&Model, Role, Format) -> Option<&'static str>,
+    pub unsupported_reason: fn(&Model, Role, Format) -> Option<&'static str>,
     pub mixing: fn(&Model) -> Mixing,
     /// Whether a mix for a target size is limited to the formats that the engine runs.
     pub limits_mixes: bool,
@@ -69,7 +69,7 @@ const TRANSFORMERS: Engine = Engine {
     is_for: |_| true,
     linear: &[MXFP4, MXFP6, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
-    objection: objection_of_transformers,
+    unsupported_reason: objection_of_transformers,
     mixing: mixing_in_transformers,
     limits_mixes: true,
     is_expected: |_| true,
@@ -79,7 +79,7 @@ const TRANSFORMERS: Engine = Engine {
 const VLLM: Engine = Engine {
     name: "vLLM",
     experts: &[MXFP4, MXFP8, NVFP4],
-    objection: objection_of_vllm,
+    unsupported_reason: objection_of_vllm,
     mixing: |_| Mixing::Free,
     is_expected: |model| model.sentence_class.is_none(),
     judge: vllm,
@@ -92,7 +92,7 @@ const MLX_LM: Engine = Engine {
     is_for: |_| true,
     linear: &[MXFP4, MXFP8, NVFP4],
     experts: &[MXFP4, MXFP8, NVFP4],
-    objection: |_, _, _| None,
+    unsupported_reason: |_, _, _| None,
     mixing: |_| Mixing::Free,
     limits_mixes: true,
     is_expected: |_| true,
@@ -123,11 +123,16 @@ const ENGINES: &[Engine] = &[
     },
     Engine {
         layout: Layout::GPT_OSS,
-        objection: |_, _, _| None,
+        unsupported_reason: |_, _, _| None,
         judge: gpt_oss_in_transformers,
         ..TRANSFORMERS
     },
-    Engine { layout: Layout::GPT_OSS, objection: |_, _, _| None, judge: gpt_oss_in_vllm, ..VLLM },
+    Engine {
+        layout: Layout::GPT_OSS,
+        unsupported_reason: |_, _, _| None,
+        judge: gpt_oss_in_vllm,
+        ..VLLM
+    },
     Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_mlx_lm, ..MLX_LM },
     MLX_LM,
     Engine {
@@ -136,7 +141,7 @@ const ENGINES: &[Engine] = &[
         is_for: |_| true,
         linear: &[MXFP4, NVFP4, Format::MXINT8],
         experts: &[MXFP4, NVFP4, Format::MXINT8],
-        objection: |_, _, _| None,
+        unsupported_reason: |_, _, _| None,
         mixing: |_| Mixing::Free,
         limits_mixes: true,
         is_expected: |_| true,
@@ -171,8 +176,8 @@ impl Engine {
 
     /// Why the engine cannot run a tensor in a format, if it cannot.
     pub fn refusal(&self, model: &Model, role: Role, format: Format) -> Option<String> {
-        if let Some(objection) = (self.objection)(model, role, format) {
-            return Some(objection.into());
+        if let Some(unsupported_reason) = (self.unsupported_reason)(model, role, format) {
+            return Some(unsupported_reason.into());
         }
         let (known, kind) = match role.is_expert() {
             true => (self.experts, "experts"),
@@ -207,7 +212,7 @@ fn objection_of_transformers(model: &Model, role: Role, format: Format) -> Optio
     match family_of(model)?.split_experts().filter(|_| role.is_expert())? {
         SplitExperts::Missed => Some("it finds no quantized experts in this family"),
         SplitExperts::Joined if format == NVFP4 => {
-            Some("it would ignore the factor (global scale) of nvfp4 experts, and compute nonsense")
+            Some("it would ignore the global scales of nvfp4 experts, and compute nonsense")
         }
         SplitExperts::Joined if format == MXFP8 => Some("it fails on mxfp8 experts"),
         SplitExperts::Joined | SplitExperts::Linear => None,
@@ -227,7 +232,7 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
     written.require_usual_roles()?;
     let joins_both = loader.split_experts == SplitExperts::Joined
         && !written.expert_formats().is_empty()
-        && written.dense_forms().any(Form::is_one_by_one);
+        && written.dense_forms().any(ExpertForm::is_one_by_one);
     require(!joins_both, "it fails if only some experts stay dense")?;
     // transformers was run with activation or KV cache scales only on Llama.
     let scales = &written.model.scales;
@@ -271,7 +276,7 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
         !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
     require(!is_bare, "it generates only if tensor names start with `model.`")?;
     let published = written.model.published_form();
-    let takes = |form: Form| {
+    let takes = |form: ExpertForm| {
         form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
     };
     require(written.dense_forms().all(takes), "it does not take dense experts in this form")?;

@@ -7,7 +7,7 @@ use super::draft::Draft;
 use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::{
-    CacheScheme, CarriedScales, InputSummary, Item, Naming, cache_places, read_scale,
+    CarriedScales, InputSummary, Item, KvCacheScheme, Naming, kv_scale_names, read_scale,
 };
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::convert::report::summary::first_and_more;
@@ -74,7 +74,7 @@ impl Draft<'_> {
             activations.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
-            .partition(|name| cache_places(name).next().is_some());
+            .partition(|name| kv_scale_names(name).next().is_some());
         let CarriedScales { input_global_scales, cache } = &self.model.scales;
         let is_dense =
             self.model.activations == Activations::Dense && input_global_scales.is_empty();
@@ -126,7 +126,7 @@ impl Draft<'_> {
         let activations = self.source.activations();
         let has_place =
             self.writable.carries_activations() && self.model.naming == Naming::Transformers;
-        if !has_place || activations.cache == Some(CacheScheme::Other) {
+        if !has_place || activations.cache == Some(KvCacheScheme::Other) {
             return Ok(Vec::new());
         }
         let mut all = BTreeMap::new();
@@ -134,7 +134,7 @@ impl Draft<'_> {
         for (index, stored) in activations.tensors.iter().enumerate() {
             let is_stated =
                 activations.cache.is_some() || !stored.part.name.ends_with("output_scale");
-            for name in cache_places(&stored.part.name).filter(|_| is_stated) {
+            for name in kv_scale_names(&stored.part.name).filter(|_| is_stated) {
                 match read_scale(stored, 0)? {
                     Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
                     _ => return Ok(Vec::new()),

@@ -27,7 +27,7 @@ use crate::convert::task::{Action, Task, gather_groups, groups};
 use crate::convert::{DenseType, Finding};
 use crate::error::{Locate, Result, error};
 use crate::family::modules::is_of_language_model;
-use crate::family::{Config, View, is_draft};
+use crate::family::{Config, View, is_mtp_layer};
 use crate::tokenizer;
 use crate::warning::{Warning, warning};
 
@@ -144,7 +144,7 @@ impl<'a> Draft<'a> {
     /// source tensor.
     pub fn finish(self, choices: Vec<Choice>) -> Result<Plan<'a>> {
         let plan = self.lay_out(choices)?;
-        plan.output.check_place().map(|()| plan)
+        plan.output.check_destination().map(|()| plan)
     }
 
     /// Like [`finish`](Self::finish), without checking the target path: for a plan that is not run.
@@ -225,7 +225,7 @@ impl<'a> Draft<'a> {
         let (of_towers, unused): (Vec<_>, Vec<_>) = left_out
             .iter()
             .map(name)
-            .partition(|name| is_multimodal && !is_of_language_model(name) && !is_draft(name));
+            .partition(|name| is_multimodal && !is_of_language_model(name) && !is_mtp_layer(name));
         if let Some(names) = first_and_more(of_towers.into_iter()) {
             self.warnings.push(warning!(TensorsLeftOut, "the output is the language model alone, without vision or audio: it leaves out {names}"));
         }
@@ -241,14 +241,14 @@ impl<'a> Draft<'a> {
 
 /// Finalizes the parts of a task's action that depend on how the layout stores the tensor.
 fn settle(source: &Checkpoint, task: &mut Task, slots: &Slots, layout: Layout) -> Result<()> {
-    let tensor = source.behind(&task.view);
+    let tensor = source.tensor_of(&task.view);
     match &mut task.action {
         Action::Decode if task.view.whole().is_some() && tensor.dtype() == Some(slots.dtype()) => {
             task.action = Action::Copy;
         }
         Action::Quantize(method) => method.has_global_scale = slots.global_scale_form().is_some(),
         Action::Repack(global_scales) | Action::Substitute(global_scales) => {
-            tensor.blame(check_global_scales_fit(global_scales, slots, layout))?
+            tensor.locate_error(check_global_scales_fit(global_scales, slots, layout))?
         }
         _ => {}
     }

@@ -31,8 +31,8 @@ impl Draft<'_> {
     }
 
     fn encode(&self, view: &View, choice: &Choice, has_bias: bool) -> Result<(Item, Action)> {
-        let tensor = self.source.behind(view);
-        let (content, action) = tensor.blame(self.encoding(view, choice))?;
+        let tensor = self.source.tensor_of(view);
+        let (content, action) = tensor.locate_error(self.encoding(view, choice))?;
         if !matches!(action, Action::Copy) {
             tensor.check_decodable()?;
         }
@@ -41,15 +41,15 @@ impl Draft<'_> {
     }
 
     fn encoding(&self, view: &View, choice: &Choice) -> Result<(Content, Action)> {
-        let tensor = self.source.behind(view);
+        let tensor = self.source.tensor_of(view);
         let copied = tensor.ggml_dtype().filter(|_| self.can_copy_ggml_blocks(tensor));
         if let (Some(dtype), Choice::Keep(_) | Choice::CarryOver) = (copied, choice) {
-            return Ok((Content::Plain(dtype), Action::Copy));
+            return Ok((Content::Dense(dtype), Action::Copy));
         }
         Ok(match choice {
             Choice::Quantize { method, .. } => match self.given.global_scales(view)? {
                 Some(global_scales) => (
-                    Content::under(method.format, view.axis, &global_scales),
+                    Content::with_global_scales(method.format, view.axis, &global_scales),
                     Action::Substitute(global_scales),
                 ),
                 None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
@@ -57,7 +57,7 @@ impl Draft<'_> {
             Choice::CarryOver => self.carried_over(view)?,
             // A scheme that is no `Format` defines its values only in f32.
             Choice::DecodeExactly if tensor.format().is_none() => {
-                (Content::Plain(DenseType::F32.scalar().into()), Action::Decode)
+                (Content::Dense(DenseType::F32.scalar().into()), Action::Decode)
             }
             Choice::DecodeExactly => (self.dense_content(view), Action::DecodeExactly),
             Choice::Dense | Choice::Keep(_) => (self.dense_content(view), Action::Decode),
@@ -69,7 +69,7 @@ impl Draft<'_> {
         let mut types = view.sources().iter().map(stored);
         let shared =
             types.next().flatten().filter(|&first| types.all(|other| other == Some(first)));
-        let is_float = shared.is_none_or(Dtype::is_wide_float);
+        let is_float = shared.is_none_or(Dtype::is_dense_float);
         let is_merged = |source: &Source| self.source.tensors()[source.tensor].is_merged();
         let is_recast = match self.recast {
             Recast::None => false,
@@ -77,13 +77,13 @@ impl Draft<'_> {
             Recast::All => true,
         };
         if is_recast && is_float && self.writable.takes_any_float(&self.model, view) {
-            return Content::Plain(self.dense_type.scalar().into());
+            return Content::Dense(self.dense_type.scalar().into());
         }
         let is_plain = |source| stored(source).is_some();
         // Dense tensors of different dtypes are joined in f32, which holds them all.
         let common =
             if view.sources().iter().any(is_plain) { DenseType::F32 } else { self.dense_type };
-        Content::Plain(shared.unwrap_or(common.scalar().into()))
+        Content::Dense(shared.unwrap_or(common.scalar().into()))
     }
 
     fn carried_over(&self, view: &View) -> Result<(Content, Action)> {
@@ -95,6 +95,9 @@ impl Draft<'_> {
             )
         })?;
         let global_scales = self.source.read_global_scales(view)?;
-        Ok((Content::under(format, view.axis, &global_scales), Action::Repack(global_scales)))
+        Ok((
+            Content::with_global_scales(format, view.axis, &global_scales),
+            Action::Repack(global_scales),
+        ))
     }
 }

@@ -31,7 +31,7 @@ impl Prequantized {
         for (name, tensor) in &recipe.tensors {
             let index = source.index_of(name)?;
             let info = &source.tensors()[index];
-            info.blame(check_shape(info, tensor))?;
+            info.locate_error(check_shape(info, tensor))?;
             given.0.insert(index, tensor.clone());
         }
         Ok(given)
@@ -44,7 +44,7 @@ impl Prequantized {
     /// Checks that each given tensor will be written unchanged. `choices` is per source tensor.
     pub fn check(&self, source: &Checkpoint, choices: &[Choice]) -> Result<()> {
         self.0.iter().try_for_each(|(&index, tensor)| {
-            source.tensors()[index].blame(check_choice(&choices[index], tensor))
+            source.tensors()[index].locate_error(check_choice(&choices[index], tensor))
         })
     }
 

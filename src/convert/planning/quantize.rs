@@ -81,12 +81,13 @@ fn plan<'a>(
     monitor: &Monitor<'_>,
 ) -> Result<Plan<'a>> {
     let globs = Globs::new(&recipe.patterns)?;
-    if let Some(narrowed) = source.narrowed(|tensor| globs.matches(tensor.name()).next().is_some())
+    if let Some(select_components) =
+        source.select_components(|tensor| globs.matches(tensor.name()).next().is_some())
     {
-        return plan(&narrowed, target, recipe, monitor).map(Plan::into_owned);
+        return plan(&select_components, target, recipe, monitor).map(Plan::into_owned);
     }
     let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
-    plan.output.check_place()?;
+    plan.output.check_destination()?;
     #[cfg(feature = "model")]
     let mut calibrator = calibrator_for(source, recipe)?;
     if let Some(size) = recipe.target_size {
@@ -99,7 +100,7 @@ fn plan<'a>(
         };
         let fitted = Budget::new(source, plan, target, recipe, size)?.spend(measure, monitor);
         plan = fitted.in_file(source.path())?;
-        plan.output.check_place()?;
+        plan.output.check_destination()?;
     }
     #[cfg(feature = "model")]
     if let Some(calibrator) = calibrator {

@@ -16,7 +16,7 @@ use crate::warning::{Warning, warning};
 
 /// Chooses how the draft's layout stores a source tensor without loss.
 pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<Choice> {
-    let tensor = draft.source.behind(view);
+    let tensor = draft.source.tensor_of(view);
     if tensor.plain().is_some() {
         return Ok(Choice::Dense);
     } else if draft.can_copy_ggml_blocks(tensor) {
@@ -34,14 +34,14 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
         ));
     };
     draft.layout.check_format(format)?;
-    match draft.writable.objection(&draft.model, view, format) {
+    match draft.writable.unsupported_reason(&draft.model, view, format) {
         None if view.role.is_vocabulary() && would_lose_global_scale(draft, view)? => {
             Ok(Choice::DecodeExactly)
         }
         None => Ok(Choice::CarryOver),
         // MLX quantizes embeddings, which others hold dense.
         Some(_) if view.role.is_vocabulary() => Ok(Choice::DecodeExactly),
-        Some(objection) => Err(lossy(draft.layout, &objection.text)),
+        Some(unsupported_reason) => Err(lossy(draft.layout, &unsupported_reason.text)),
     }
 }
 

@@ -134,7 +134,7 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
     if asked.is_none() {
         let by_pattern = || request.map(Request::reason_to_keep);
         let by_file = || {
-            let file = draft.source.extra_file_of(draft.source.behind(view))?;
+            let file = draft.source.extra_file_of(draft.source.tensor_of(view))?;
             Some(Reason::new(KeepCode::OutsideModel, format!("in `{file}`, outside the model")))
         };
         if let Some(reason) = view.role.reason_to_keep().or_else(by_pattern).or_else(by_file) {
@@ -143,8 +143,8 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
     }
     let format = asked.unwrap_or(recipe.format);
     let rows = along_inputs(draft.source, view);
-    match draft.writable.objection(&draft.model, &rows, format) {
-        Some(objection) => Choice::Keep(objection),
+    match draft.writable.unsupported_reason(&draft.model, &rows, format) {
+        Some(unsupported_reason) => Choice::Keep(unsupported_reason),
         None => Choice::Quantize { method: recipe.method(format), axis: rows.axis },
     }
 }
@@ -152,7 +152,8 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
 /// The view of a stored tensor whose rows run along the axis that it would be quantized along.
 pub(in crate::convert) fn along_inputs(source: &Checkpoint, view: &View) -> View {
     let input_axis = view.role.input_axis(view.shape.len());
-    let axis = input_axis.filter(|_| source.behind(view).format().is_none()).unwrap_or(view.axis);
+    let axis =
+        input_axis.filter(|_| source.tensor_of(view).format().is_none()).unwrap_or(view.axis);
     view.clone().along(axis).expect("it is whole")
 }
 

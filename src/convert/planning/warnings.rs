@@ -53,7 +53,8 @@ pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]
         } else {
             continue;
         };
-        return tensor.blame(Err(error!(Unsupported, "{cause}; `Recipe::keep` leaves it dense")));
+        return tensor
+            .locate_error(Err(error!(Unsupported, "{cause}; `Recipe::keep` leaves it dense")));
     }
     Ok(())
 }

@@ -10,7 +10,9 @@ use crate::block::ScaleRule;
 use crate::convert::Recipe;
 use crate::convert::planning::selection::{fused_by_engines, spread_matches};
 use crate::error::{Locate, Result, ensure};
-use crate::family::{Config, ExpertBlock, Form, Outline, Values, View, fused_name, roles};
+use crate::family::{
+    Config, ExpertBlock, ExpertForm, TensorHeader, Values, View, fused_name, roles,
+};
 use crate::tensor::{Format, checked_len};
 
 /// How a [`Recipe`] would [quantize](assign) one tensor.
@@ -50,9 +52,9 @@ pub fn assign<'t>(
     recipe: &Recipe,
     tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
 ) -> Result<Vec<Option<Assignment>>> {
-    let outline = |(name, shape)| Outline { name, shape, values: Values::Floats };
+    let outline = |(name, shape)| TensorHeader { name, shape, values: Values::Floats };
     let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
-    let fused = fused_by_engines(&views, &ExpertBlock::among(&views, Form::ONE_BY_ONE));
+    let fused = fused_by_engines(&views, &ExpertBlock::among(&views, ExpertForm::ONE_BY_ONE));
     let asked = spread_matches(last_matches(&recipe.patterns, &views)?, &fused);
 
     let mut groups = HashMap::new();
@@ -72,13 +74,13 @@ pub fn assign<'t>(
     Ok(views.iter().enumerate().map(assignment).collect())
 }
 
-fn views_of(outlines: &[Outline<'_>]) -> Result<Vec<View>> {
-    for Outline { name, shape, .. } in outlines {
+fn views_of(outlines: &[TensorHeader<'_>]) -> Result<Vec<View>> {
+    for TensorHeader { name, shape, .. } in outlines {
         check_len(shape).in_tensor(name)?;
     }
     // Passing a config, even an empty one, has the names read as those of a model.
     let roles = roles(outlines, Some(&Config::default()));
-    let view = |(index, Outline { name, shape, .. }): (usize, &Outline<'_>)| {
+    let view = |(index, TensorHeader { name, shape, .. }): (usize, &TensorHeader<'_>)| {
         View::new(index, (*name).into(), shape, shape.len().saturating_sub(1), roles[index])
     };
     Ok(outlines.iter().enumerate().map(view).collect())

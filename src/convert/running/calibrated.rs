@@ -15,7 +15,7 @@ use crate::convert::plan::Plan;
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task};
 use crate::error::{Locate, Result, error};
-use crate::model::{Calibrating, Calibrator, Estimate, LayerResult, Streams, Treatment};
+use crate::model::{CalibrationRun, Calibrator, Estimate, LayerResult, ResidualStreams, Treatment};
 use crate::progress::Monitor;
 use crate::warning::warning;
 
@@ -34,11 +34,11 @@ impl Plan<'_> {
         let mut rounded = Vec::new();
         for task in &mut self.tasks {
             let Action::Quantize(method) = &mut task.action else { continue };
-            let tensor = self.source.behind(&task.view);
+            let tensor = self.source.tensor_of(&task.view);
             if calibrator.fits(task.view.first_tensor()) {
                 method.rule = None;
             } else if self.output.manifest.input_global_scale_of(task.item).is_some() {
-                return tensor.blame(Err(error!(
+                return tensor.locate_error(Err(error!(
                     Unsupported,
                     "nvfp4 activations need a scale for its inputs, but calibration does not reach this tensor; keep it dense, or give it an MX format"
                 )));
@@ -77,15 +77,15 @@ impl Plan<'_> {
     }
 
     pub(super) fn treatments(&self) -> Vec<Treatment> {
-        let rounds_inputs = self.output.manifest.model.activations == Activations::Dynamic;
+        let quantizes_activations = self.output.manifest.model.activations == Activations::Dynamic;
         let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
         for task in &self.tasks {
             let dtype = self.slots(task).dtype();
             let treatment = match task.action {
                 Action::Quantize(method) => {
-                    Treatment::Quantize { quantizer: method.quantizer(), rounds_inputs }
+                    Treatment::Quantize { quantizer: method.quantizer(), quantizes_activations }
                 }
-                _ if dtype.is_wide_float() => Treatment::Dense(dtype),
+                _ if dtype.is_dense_float() => Treatment::Dense(dtype),
                 _ => Treatment::Fixed,
             };
             task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
@@ -95,7 +95,7 @@ impl Plan<'_> {
 
     fn fit_layers(
         &self,
-        calibrating: &Calibrating<'_>,
+        calibrating: &CalibrationRun<'_>,
         layers: Range<usize>,
         transaction: &Transaction<'_>,
         monitor: &Monitor<'_>,
@@ -112,7 +112,7 @@ impl Plan<'_> {
             }
         };
 
-        calibrating.announce(layers.start, monitor)?;
+        calibrating.start_progress(layers.start, monitor)?;
         for layer in layers {
             let result = calibrating.fit_layer(layer, &mut streams, monitor)?;
             self.write_layer(&result, transaction, monitor, tally)?;
@@ -135,7 +135,7 @@ impl Plan<'_> {
         };
         for task in self.tasks.iter().filter(draws_on) {
             monitor.advance(0)?;
-            self.source.behind(&task.view).blame(substitutes.write(
+            self.source.tensor_of(&task.view).locate_error(substitutes.write(
                 self,
                 task,
                 &transaction.writer,
@@ -145,20 +145,20 @@ impl Plan<'_> {
         for fitted in &result.fitted {
             tally.add(Loss { tensor: fitted.runs[0].source.tensor, error: fitted.error });
         }
-        tally.finished.starved += result.starved;
+        tally.finished.undersampled += result.undersampled;
         Ok(())
     }
 
     /// The file of saved residual streams. Two files alternate, so that the last record's stays
     /// intact while the next is written.
     fn streams_file(&self, layers: usize) -> Option<PathBuf> {
-        Some(self.output.kept_folder()?.join(format!("streams-{}", layers % 2)))
+        Some(self.output.resume_folder()?.join(format!("streams-{}", layers % 2)))
     }
 
     fn record_layers(
         &self,
         layers: usize,
-        streams: &Streams,
+        streams: &ResidualStreams,
         transaction: &Transaction<'_>,
         tally: &mut Tally,
     ) -> Result<()> {

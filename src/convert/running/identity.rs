@@ -15,7 +15,7 @@ impl Plan<'_> {
             let Manifest { layout, items, model, .. } = &self.output.manifest;
             hasher.describe(&(env!("CARGO_PKG_VERSION"), &self.tasks, &self.output.slots));
             hasher.describe(&(layout, items, &model.config, model.activations, &model.scales));
-            self.source.watch().hash_portably(&mut hasher.0);
+            self.source.stamps().hash_portably(&mut hasher.0);
             self.given.hash(&mut hasher.0);
             hasher.0.finish()
         })
@@ -24,7 +24,7 @@ impl Plan<'_> {
     /// A hash that also covers this machine's metadata of the source's files, and calibration.
     pub(in crate::convert) fn local_identity(&self) -> u64 {
         let mut hasher = DebugHasher::default();
-        hasher.describe(&(self.identity(), &self.source.watch()));
+        hasher.describe(&(self.identity(), &self.source.stamps()));
         #[cfg(feature = "model")]
         if let Some(calibrator) = &self.calibrator {
             // These are all that calibration is given beside the source.

@@ -20,7 +20,7 @@ const PART_LEN: u64 = 1 << 28;
 const TASK_LEN: usize = 1 << 14;
 
 pub(in crate::convert) fn part_len(plan: &Plan<'_>) -> u64 {
-    if plan.output.kept_folder().is_some() { short_part_len(plan) } else { PART_LEN }
+    if plan.output.resume_folder().is_some() { short_part_len(plan) } else { PART_LEN }
 }
 
 /// A part length that gives enough parts for many processes, and loses little work with each.
@@ -68,7 +68,10 @@ impl Worker<'_, '_> {
             .collect();
         let pending = prepare(self.plan, &groups, self.monitor)?;
         for ready in &pending {
-            self.plan.source.behind(&ready.task.view).blame(self.write_global_scales(ready))?;
+            self.plan
+                .source
+                .tensor_of(&ready.task.view)
+                .locate_error(self.write_global_scales(ready))?;
         }
 
         let steps = pending.iter().flat_map(|Pending { task, encoders }| {

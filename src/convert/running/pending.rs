@@ -33,7 +33,7 @@ pub(in crate::convert) fn prepare<'a>(
             if let Action::Quantize(method) = task.action {
                 let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
                 let each = (0..plan.slots(task).global_scale_count()).map(encoder);
-                encoders = plan.source.behind(&task.view).blame(each.collect())?;
+                encoders = plan.source.tensor_of(&task.view).locate_error(each.collect())?;
             }
             pending.push(Pending { task, encoders });
         }

@@ -79,7 +79,7 @@ impl Plan<'_> {
             "calibration goes layer after layer, so it cannot be shared among processes"
         );
         transact(self, |plan, transaction, tally| {
-            transaction.admit(plan.identity())?;
+            transaction.allow_workers(plan.identity())?;
             let parts = plan.parts_from(tally.finished.tasks);
             plan.collect(&mut hand_out(parts), transaction, tally)?;
             transaction.complete(&Monitor::silent())
@@ -99,7 +99,7 @@ impl Plan<'_> {
         let mut tally = Tally::new(&self.source);
         let written = worker.run(&self.tasks[tasks], &mut tally).and_then(|()| writer.flush());
         // A changed source file explains any other error, so it is reported first.
-        self.source.watch().check().and(written)?;
+        self.source.stamps().check().and(written)?;
         Ok(FinishedPart { part: part.clone(), errors: tally.take_record() })
     }
 

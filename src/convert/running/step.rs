@@ -93,7 +93,7 @@ impl<'a> Step<'a> {
                     .map(|()| Vec::new())
             }
         };
-        self.source.behind(&self.task.view).blame(done)
+        self.source.tensor_of(&self.task.view).locate_error(done)
     }
 
     fn source_type(&self) -> Dtype {
@@ -101,8 +101,11 @@ impl<'a> Step<'a> {
     }
 
     fn copy(&self, writer: &Writer<'_>, bytes: &mut Vec<u8>) -> Result<()> {
-        let stored =
-            self.source.behind(&self.task.view).stored_alone().expect("it was planned as a copy");
+        let stored = self
+            .source
+            .tensor_of(&self.task.view)
+            .stored_alone()
+            .expect("it was planned as a copy");
         bytes.resize(self.region.len(), 0);
         stored.read_into(self.region.columns.start, bytes)?;
         writer.write_bytes(self.slots, self.region.columns.start, bytes)

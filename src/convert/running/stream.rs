@@ -43,8 +43,8 @@ pub(in crate::convert) fn transact(
     fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
 ) -> Result<Report> {
     let mut tally = Tally::new(&plan.source);
-    let kept_folder = plan.output.kept_folder();
-    let transaction = match kept_folder {
+    let resume_folder = plan.output.resume_folder();
+    let transaction = match resume_folder {
         Some(_) => Transaction::resuming(&plan.output, plan.local_identity(), |record| {
             tally.replay(record)
         })?,
@@ -53,14 +53,14 @@ pub(in crate::convert) fn transact(
 
     let filled = fill(&plan, &transaction, &mut tally);
     // A changed source file explains any other error, so it is reported first.
-    let written = plan.source.watch().check().and(filled).and_then(|()| transaction.commit());
+    let written = plan.source.stamps().check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
-        plan.summary.warn(calibrator.starvation_warning(tally.finished.starved));
+        plan.summary.warn(calibrator.undersampling_warning(tally.finished.undersampled));
     }
-    written.map_err(|error| match kept_folder {
+    written.map_err(|error| match resume_folder {
         Some(folder) => {
-            error.between("", &format!("; finished work is kept in {}", folder.display()))
+            error.wrap_message("", &format!("; finished work is kept in {}", folder.display()))
         }
         None => error,
     })?;

@@ -9,7 +9,7 @@ use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{Run, View};
-use crate::model::{Fitted, LayerResult, Rescaled};
+use crate::model::{LayerResult, QuantizedProjection, SmoothedTensor};
 use crate::region::Region;
 use crate::tensor::times;
 
@@ -23,7 +23,7 @@ pub(in crate::convert) struct Substitutes<'a> {
 
 #[derive(Clone, Copy)]
 struct FittedRow<'a> {
-    of: &'a Fitted,
+    of: &'a QuantizedProjection,
     index: usize,
 }
 
@@ -36,7 +36,7 @@ impl FittedRow<'_> {
 impl<'a> Substitutes<'a> {
     pub fn new(result: &'a LayerResult) -> Self {
         let mut all = Self { fitted: HashMap::new(), rescaled: HashMap::new() };
-        for fitted @ Fitted { runs, .. } in &result.fitted {
+        for fitted @ QuantizedProjection { runs, .. } in &result.fitted {
             let source = runs[0].source;
             let rows = all.fitted.entry(source.tensor).or_default();
             rows.resize(source.geometry.rows(), None);
@@ -44,7 +44,7 @@ impl<'a> Substitutes<'a> {
                 rows[stored] = Some(FittedRow { of: fitted, index: row });
             }
         }
-        for Rescaled { runs, values } in &result.rescaled {
+        for SmoothedTensor { runs, values } in &result.rescaled {
             for ((tensor, position), &value) in places(runs).zip(values) {
                 all.rescaled.entry(tensor).or_default().insert(position, value);
             }

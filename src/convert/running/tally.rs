@@ -27,7 +27,7 @@ pub(in crate::convert) struct Finished {
     /// The number of calibrated layers, once there are saved residual streams to resume from.
     pub layers: Option<usize>,
     /// The number of MoE experts in those layers that had too few calibration tokens.
-    pub starved: usize,
+    pub undersampled: usize,
     pub tasks: usize,
 }
 

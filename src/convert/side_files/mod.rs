@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::file_kinds::{
-    FileKind, VOCABULARY_FILES, is_left_by_run, tokenizer_files,
+    FileKind, VOCABULARY_FILES, is_training_artifact, tokenizer_files,
 };
 use crate::checkpoint::discover::folder::Files;
 use crate::checkpoint::discover::index::index_without_variant;
@@ -120,7 +120,7 @@ impl SideFiles {
         let copied = self.copied.iter().map(|file| file.source.clone());
         let skipped = self.skipped.iter().map(|path| source.path().join(path));
         let paths = weights.iter().cloned().chain(copied).chain(skipped).collect();
-        Origin { side_files: self.copied.clone(), paths, guarded: weights }
+        Origin { side_files: self.copied.clone(), paths, permission_sources: weights }
     }
 
     /// Copies what is known to be needed, and what that refers to. The output may be published, so
@@ -150,7 +150,7 @@ impl SideFiles {
             let is_alone =
                 path.parent().is_some_and(|dir| dir != model.folder && !filled.contains(dir));
             if is_alone && *kind == FileKind::Needed && path.ends_with(CONFIG_FILE) {
-                *kind = FileKind::OfFolder;
+                *kind = FileKind::NeededWithFolder;
             }
         }
 
@@ -276,7 +276,7 @@ impl ModelFolder<'_> {
                 FileKind::of(path.strip_prefix(self.folder).unwrap_or(&path))
             } else if depth == MAX_DEPTH
                 || name.starts_with('.')
-                || is_left_by_run(&name)
+                || is_training_artifact(&name)
                 || links_to_ancestor(&path)?
             {
                 FileKind::Unwanted

@@ -55,7 +55,7 @@ impl References {
             FileKind::Unknown => {
                 path.extension().is_some() && self.loaded.contains(&file_name(path))
             }
-            FileKind::OfFolder => {
+            FileKind::NeededWithFolder => {
                 path.parent().is_some_and(|folder| self.loaded.contains(&file_name(folder)))
             }
             FileKind::Unwanted => false,

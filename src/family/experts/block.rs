@@ -1,8 +1,8 @@
-//! Finds each MoE block's experts among a model's tensors, and their [`Form`], by names and shapes.
+//! Finds each MoE block's experts among a model's tensors, and their [`ExpertForm`], by names and shapes.
 
 use std::collections::HashMap;
 
-use super::form::{Form, Gate};
+use super::form::{ExpertForm, Gate};
 use crate::family::View;
 
 /// The experts of one MoE block. Each projection lists tensor indices: one per expert, or one
@@ -11,7 +11,7 @@ use crate::family::View;
 pub(crate) struct ExpertBlock {
     /// The common prefix of the block's tensor names.
     pub prefix: String,
-    pub form: Form,
+    pub form: ExpertForm,
     pub(super) gate: Vec<usize>,
     pub(super) up: Vec<usize>,
     pub(super) down: Vec<usize>,
@@ -43,7 +43,7 @@ impl ExpertBlock {
     /// The blocks among tensors with these names and shapes.
     pub fn all<'a>(
         tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
-        published: Form,
+        published: ExpertForm,
     ) -> Vec<Self> {
         let mut lookup = Lookup { shapes: Vec::new(), by_affixes: HashMap::new() };
         let mut firsts = Vec::new();
@@ -56,7 +56,7 @@ impl ExpertBlock {
             }
         }
         let mut blocks = Vec::new();
-        for form in Form::ALL {
+        for form in ExpertForm::ALL {
             let first = form.up.replace('#', "0");
             let prefixes = firsts.iter().filter_map(|name| name.strip_suffix(&first));
             let prefixes = prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.'));
@@ -67,7 +67,7 @@ impl ExpertBlock {
         blocks
     }
 
-    pub fn among(views: &[View], published: Form) -> Vec<Self> {
+    pub fn among(views: &[View], published: ExpertForm) -> Vec<Self> {
         Self::all(views.iter().map(|view| (&*view.name, &*view.shape)), published)
     }
 
@@ -90,14 +90,14 @@ impl ExpertBlock {
     }
 
     /// The form in which transformers holds these experts in memory.
-    pub fn fused_form(&self) -> Form {
+    pub fn fused_form(&self) -> ExpertForm {
         let has_gates = !self.gate.is_empty() || !matches!(self.form.gate, Gate::Apart(_));
-        if has_gates { Form::FUSED } else { Form::UNGATED }
+        if has_gates { ExpertForm::FUSED } else { ExpertForm::UNGATED }
     }
 }
 
 impl Lookup<'_> {
-    fn block(&self, prefix: &str, form: Form) -> Option<ExpertBlock> {
+    fn block(&self, prefix: &str, form: ExpertForm) -> Option<ExpertBlock> {
         let find = |name: &str| self.members(&format!("{prefix}{name}"), form);
         let gate = match form.gate {
             Gate::Apart(name) | Gate::Flat(name) => find(name),
@@ -110,7 +110,7 @@ impl Lookup<'_> {
         let gates_fit =
             gate.is_empty() || gate.len() == up.len() && self.common_shape(&gate)? == up_shape;
         let is_transposed = orientation(form, up_shape, down_shape)?;
-        let form = Form { is_transposed, ..form };
+        let form = ExpertForm { is_transposed, ..form };
         (gates_fit && up.len() == down.len()).then(|| ExpertBlock {
             prefix: prefix.into(),
             form,
@@ -120,7 +120,7 @@ impl Lookup<'_> {
         })
     }
 
-    fn members(&self, name: &str, form: Form) -> Vec<usize> {
+    fn members(&self, name: &str, form: ExpertForm) -> Vec<usize> {
         let name = if form.is_one_by_one() { &name.replace('#', "0") } else { name };
         let (affixes, number) = split_at_number(name);
         let Some(members) = self.by_affixes.get(&affixes) else { return Vec::new() };
@@ -139,7 +139,7 @@ impl Lookup<'_> {
 
 /// Whether matrices are transposed, or `None` if the shapes are not those of this form. Families
 /// stack fused experts either way round, and only the two shapes together tell which.
-fn orientation(form: Form, up: &[usize], down: &[usize]) -> Option<bool> {
+fn orientation(form: ExpertForm, up: &[usize], down: &[usize]) -> Option<bool> {
     let ups_in_down = match form.gate {
         Gate::Flat(_) => return (up.len() == 2 && up == down).then_some(false),
         Gate::Apart(_) => 1,

@@ -5,7 +5,7 @@ const TRANSPOSED: &str = ", transposed";
 
 /// How an MoE block stores its experts. Names follow the block's prefix; `#` is an expert's index.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Form {
+pub(crate) struct ExpertForm {
     pub(super) gate: Gate,
     pub(super) up: &'static str,
     pub(super) down: &'static str,
@@ -29,7 +29,7 @@ pub(super) enum Gate {
 
 macro_rules! apart {
     ($module:literal, $gate:literal, $up:literal, $down:literal) => {
-        Form {
+        ExpertForm {
             gate: Gate::Apart(concat!($module, $gate, ".weight")),
             up: concat!($module, $up, ".weight"),
             down: concat!($module, $down, ".weight"),
@@ -38,7 +38,7 @@ macro_rules! apart {
     };
 }
 
-impl Form {
+impl ExpertForm {
     pub const ONE_BY_ONE: Self = apart!("experts.#.", "gate_proj", "up_proj", "down_proj");
     pub const NUMBERED: Self = apart!("experts.#.", "w1", "w3", "w2");
     pub const STACKED: Self = apart!("experts.", "gate_proj", "up_proj", "down_proj");

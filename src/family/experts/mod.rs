@@ -6,5 +6,5 @@ mod form;
 mod reform;
 
 pub(crate) use block::ExpertBlock;
-pub(crate) use form::Form;
+pub(crate) use form::ExpertForm;
 pub(crate) use reform::reform;

@@ -1,11 +1,11 @@
-//! Converts MoE experts from one storage [`Form`] to another (split, stack, fuse, transpose), by
+//! Converts MoE experts from one storage [`ExpertForm`] to another (split, stack, fuse, transpose), by
 //! way of one stack per projection. Only views change; no values are read.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::block::ExpertBlock;
-use super::form::{Form, Gate};
+use super::form::{ExpertForm, Gate};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::bias_of;
 use crate::family::{Config, Family, Role, View};
@@ -14,7 +14,7 @@ use crate::family::{Config, Family, Role, View};
 pub(crate) fn reform(
     config: &Config,
     mut views: Vec<View>,
-    choose: impl Fn(&ExpertBlock, &[View]) -> Option<Form>,
+    choose: impl Fn(&ExpertBlock, &[View]) -> Option<ExpertForm>,
 ) -> Result<Vec<View>> {
     let biases = views.iter().filter(|view| view.name.ends_with("bias"));
     let biases = biases.map(|view| (&*view.name, view)).collect();
@@ -98,7 +98,7 @@ impl StackBuilder<'_> {
             self.config.get("ffn_config")["moe_num_experts"].as_u64().unwrap_or(0) as usize;
         let &[rows, columns] = &flat.shape[..] else { unreachable!("a flat block has matrices") };
         let stack = rows.is_multiple_of(experts).then(|| [experts, rows / experts, columns]);
-        let stack = stack.and_then(|shape| flat.clone().reread(&shape, axis + 1));
+        let stack = stack.and_then(|shape| flat.clone().reshaped(&shape, axis + 1));
         let stack = stack
             .ok_or_else(|| error!(Shape, "cannot be split into the config's {experts} experts"))?;
         Ok((experts, stack))
@@ -114,7 +114,7 @@ fn concatenated(views: &[&View], axis: usize) -> Result<View> {
 }
 
 impl Stacks {
-    fn in_form(self, prefix: &str, form: Form) -> Result<Vec<View>> {
+    fn in_form(self, prefix: &str, form: ExpertForm) -> Result<Vec<View>> {
         let Self { gate, up, down } = self;
         let mut named = Vec::new();
         if let Gate::Apart(name) | Gate::Flat(name) = form.gate {
@@ -157,7 +157,7 @@ impl Stack {
         Ok(Self { experts: self.experts, weight: merge(self.weight, &up.weight), bias })
     }
 
-    fn in_form(&self, prefix: &str, name: &str, form: Form) -> Vec<View> {
+    fn in_form(&self, prefix: &str, name: &str, form: ExpertForm) -> Vec<View> {
         let experts = self.experts;
         let outputs = self.outputs();
         if form.is_one_by_one() {

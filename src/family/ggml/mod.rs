@@ -5,7 +5,7 @@ mod names;
 mod restore;
 mod settings;
 
-pub(crate) use names::{arrange, is_multiplied, restore_names};
+pub(crate) use names::{arrange, is_matmul_weight, restore_names};
 pub(crate) use restore::restore_config;
 pub(crate) use settings::Settings;
 

@@ -7,7 +7,7 @@ use super::{GgmlModel, Head};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
-use crate::family::{Config, Family, Form, Role, View, reform};
+use crate::family::{Config, ExpertForm, Family, Role, View, reform};
 
 const OUTER: [&Module; 3] = [&EMBEDDING, &FINAL_NORM, &HEAD];
 /// The tensors of RoPE frequency factors, which [`Settings`](super::Settings) derives from a
@@ -28,7 +28,7 @@ const MULTIPLIED: [&str; 43] = [
 ];
 
 /// Whether a tensor with llama.cpp's name may be of a quantized type.
-pub(crate) fn is_multiplied(name: &str) -> bool {
+pub(crate) fn is_matmul_weight(name: &str) -> bool {
     let in_layer = name.split_once("blk.").and_then(|(_, numbered)| numbered.split_once('.'));
     let module = in_layer.map_or(name, |(_, rest)| rest).strip_suffix(".weight");
     module.is_some_and(|module| MULTIPLIED.contains(&module))
@@ -96,7 +96,7 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     if model.decoder.modules().all(|module| module.ggml != "attn_qkv") {
         views = views.into_iter().flat_map(|view| split_attention(&model, view)).collect();
     }
-    let views = reform(config, views, |_, _| Some(Form::GGML))?;
+    let views = reform(config, views, |_, _| Some(ExpertForm::GGML))?;
     let places: HashMap<_, _> =
         places(&model, views.len()).map(|place| (place.ggml_name.clone(), place)).collect();
     let rename = |view: View| {
@@ -113,15 +113,15 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
 /// Splits a fused `attn_qkv`, which llama.cpp accepts in any architecture, into Q, K and V.
 fn split_attention(model: &GgmlModel, view: View) -> Vec<View> {
     let heads = model.heads + 2 * model.kv_heads;
-    if !view.name.contains(".attn_qkv.") || view.shape.first() != Some(&(heads * model.head_len)) {
+    if !view.name.contains(".attn_qkv.") || view.shape.first() != Some(&(heads * model.head_dim)) {
         return vec![view];
     }
     let Some(rows) = view.clone().along(1) else { return vec![view] };
-    let mut by_head = (0..heads).map(|head| rows.deinterleave(head, heads, model.head_len));
+    let mut by_head = (0..heads).map(|head| rows.deinterleave(head, heads, model.head_dim));
     let part = |(module, count): (&str, usize)| {
         let part_heads: Vec<_> = by_head.by_ref().take(count).collect();
-        let shape = [&[count * model.head_len], &view.shape[1..]].concat();
-        View::interleave(&part_heads, model.head_len)
+        let shape = [&[count * model.head_dim], &view.shape[1..]].concat();
+        View::interleave(&part_heads, model.head_dim)
             .in_shape(shape, 1)
             .named(view.name.replace("attn_qkv", module))
     };
@@ -169,7 +169,7 @@ fn to_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
         return view.in_shape(vec![len], 0);
     }
     if needs_rope_permutation(model, place) {
-        permute_for_rope(view, model.head_len / 2, 1)
+        permute_for_rope(view, model.head_dim / 2, 1)
     } else {
         view
     }
@@ -183,7 +183,7 @@ fn from_ggml(model: &GgmlModel, place: &Place, mut view: View) -> View {
     } else if needs_rope_permutation(model, place)
         && *view.shape == needed[..2 - usize::from(place.is_bias)]
     {
-        view = permute_for_rope(view, 1, model.head_len / 2);
+        view = permute_for_rope(view, 1, model.head_dim / 2);
     }
     view.named(&*place.name)
 }

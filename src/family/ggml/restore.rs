@@ -7,7 +7,7 @@ use super::settings::implied_query_scalar;
 use super::{Ggml, GgmlModel, RopeTables, families, supports_gguf};
 use crate::error::{Result, ensure, error};
 use crate::family::decoder::{Decoder, Extent, HEAD, Module};
-use crate::family::rope::yarn_amplitude;
+use crate::family::rope::yarn_mscale;
 use crate::family::{Config, Family, View, is_off};
 
 /// GGUF metadata keys that are copied as they are, each with its config key.
@@ -73,12 +73,15 @@ pub(crate) fn restore_config(
     }
 
     let mut config = config.with_defaults(ggml.assumes);
-    let amplitude = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
+    let attention_factor = keys.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
     let implied = implied_query_scalar(&GgmlModel::new(&config)?);
     if let Some(implied) = implied {
-        config.set("query_pre_attn_scalar", ((implied / amplitude.powi(4)).round() as u64).into());
+        config.set(
+            "query_pre_attn_scalar",
+            ((implied / attention_factor.powi(4)).round() as u64).into(),
+        );
     }
-    add_rope(&mut config, ggml, keys, implied.map_or(amplitude, |_| 1.0), table)?;
+    add_rope(&mut config, ggml, keys, implied.map_or(attention_factor, |_| 1.0), table)?;
     Ok(config)
 }
 
@@ -188,25 +191,25 @@ fn add_rope(
     config: &mut Config,
     ggml: &Ggml,
     keys: &Config,
-    amplitude: f64,
+    attention_factor: f64,
     table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
 ) -> Result<()> {
     config.set("rope_theta", keys.get("rope.freq_base").as_f64().unwrap_or(10_000.0).into());
     if Family::settings(config).has("rope_local_base_freq") && keys.has("rope.freq_base_swa") {
         config.set("rope_local_base_freq", keys.get("rope.freq_base_swa").clone());
     }
-    let head_len = config.size("head_dim", None)?;
+    let head_dim = config.size("head_dim", None)?;
     let context_len = config.size("max_position_embeddings", None)?;
     let original_len = keys.size("rope.scaling.original_context_length", Some(context_len))?;
-    let rotated = keys.size("rope.dimension_count", Some(head_len))?;
+    let rotated = keys.size("rope.dimension_count", Some(head_dim))?;
     let is_partial = ggml.rope_tables == RopeTables::ShortAndLong;
     ensure!(
-        is_partial || rotated == head_len,
+        is_partial || rotated == head_dim,
         Unsupported,
-        "its `rope.dimension_count` is {rotated}, and transformers rotates all {head_len} channels of a head"
+        "its `rope.dimension_count` is {rotated}, and transformers rotates all {head_dim} channels of a head"
     );
     if is_partial {
-        config.set("partial_rotary_factor", (rotated as f64 / head_len as f64).into());
+        config.set("partial_rotary_factor", (rotated as f64 / head_dim as f64).into());
         config.set("original_max_position_embeddings", original_len.into());
     }
     let factor = keys.get("rope.scaling.factor").as_f64().unwrap_or(1.0);
@@ -220,13 +223,13 @@ fn add_rope(
                 "original_max_position_embeddings": original_len,
                 "truncate": truncates,
             });
-            if amplitude != 1.0 {
-                yarn["attention_factor"] = (amplitude * yarn_amplitude(factor, 1.0)).into();
+            if attention_factor != 1.0 {
+                yarn["attention_factor"] = (attention_factor * yarn_mscale(factor, 1.0)).into();
             }
             yarn
         }
         Some("linear") | None if factor != 1.0 => json!({"rope_type": "linear", "factor": factor}),
-        _ => scaling_by_tables(config, original_len, amplitude, table)?,
+        _ => scaling_by_tables(config, original_len, attention_factor, table)?,
     };
     config.set("rope_scaling", scaling);
     Ok(())
@@ -235,7 +238,7 @@ fn add_rope(
 fn scaling_by_tables(
     config: &Config,
     original_len: usize,
-    amplitude: f64,
+    attention_factor: f64,
     table: impl Fn(&str) -> Result<Option<Vec<f32>>>,
 ) -> Result<Value> {
     let [single, short, long] = ROPE_TABLES.map(table);
@@ -243,7 +246,7 @@ fn scaling_by_tables(
         return scaling_with(config, &freq_factors);
     }
     Ok(match short?.zip(long?) {
-        Some((short, long)) => long_rope(&short, &long, original_len, amplitude),
+        Some((short, long)) => long_rope(&short, &long, original_len, attention_factor),
         None => json!({"rope_type": "default"}),
     })
 }
@@ -274,12 +277,12 @@ fn scaling_with(config: &Config, freq_factors: &[f32]) -> Result<Value> {
     Ok(long_rope(freq_factors, freq_factors, config.size("max_position_embeddings", None)?, 1.0))
 }
 
-fn long_rope(short: &[f32], long: &[f32], original_len: usize, amplitude: f64) -> Value {
+fn long_rope(short: &[f32], long: &[f32], original_len: usize, attention_factor: f64) -> Value {
     json!({
         "rope_type": "longrope",
         "short_factor": short,
         "long_factor": long,
         "original_max_position_embeddings": original_len,
-        "attention_factor": amplitude,
+        "attention_factor": attention_factor,
     })
 }

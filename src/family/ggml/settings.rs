@@ -6,7 +6,7 @@ use super::names::ROPE_TABLES;
 use super::{GgmlModel, RopeTables};
 use crate::error::{Result, ensure, error};
 use crate::family::architecture::sliding_window_period;
-use crate::family::rope::{Scaling, Yarn, yarn_amplitude};
+use crate::family::rope::{Scaling, Yarn, yarn_mscale};
 use crate::family::{Config, Family};
 use crate::warning::{Warning, warning};
 
@@ -34,7 +34,7 @@ impl Settings {
             return Err(error!(Unsupported, "llama.cpp {mismatch}"));
         }
         ensure!(
-            !ggml.has_square_queries || model.heads * model.head_len == model.hidden_len,
+            !ggml.has_square_queries || model.heads * model.head_dim == model.hidden_size,
             Unsupported,
             "llama.cpp takes `head_dim` to be `hidden_size` over the number of heads"
         );
@@ -50,9 +50,9 @@ impl Settings {
             settings.add("attention.causal", false);
         }
         settings.add_scalars(&model, Family::of_text(config))?;
-        let amplitude = settings.add_rope_scaling(&model)? * query_amplitude(&model);
-        if amplitude != 1.0 {
-            settings.add("rope.scaling.attn_factor", amplitude);
+        let attention_factor = settings.add_rope_scaling(&model)? * query_scale(&model);
+        if attention_factor != 1.0 {
+            settings.add("rope.scaling.attn_factor", attention_factor);
         }
         Ok(settings)
     }
@@ -65,12 +65,12 @@ impl Settings {
         let context_len = self.context_len(model)?;
         self.add("block_count", model.layers);
         self.add("context_length", context_len);
-        self.add("embedding_length", model.hidden_len);
+        self.add("embedding_length", model.hidden_size);
         self.add("feed_forward_length", model.mlp_len);
         self.add("attention.head_count", model.heads);
         self.add("attention.head_count_kv", model.kv_heads);
-        self.add("attention.key_length", model.head_len);
-        self.add("attention.value_length", model.head_len);
+        self.add("attention.key_length", model.head_dim);
+        self.add("attention.value_length", model.head_dim);
         self.add("rope.dimension_count", model.rope.len);
         self.add("vocab_size", model.vocabulary_len);
         self.add("rope.freq_base", model.rope.base);
@@ -146,7 +146,7 @@ impl Settings {
         let rope = &model.rope;
         let tables = model.ggml.rope_tables;
         ensure!(
-            rope.len == model.head_len || tables == RopeTables::ShortAndLong,
+            rope.len == model.head_dim || tables == RopeTables::ShortAndLong,
             Unsupported,
             "llama.cpp would ignore the config's `partial_rotary_factor`"
         );
@@ -165,15 +165,15 @@ impl Settings {
                 self.add("rope.scaling.factor", *factor);
                 Ok(1.0)
             }
-            // Layers with a base of their own would get YaRN's amplitude too.
+            // Layers with a base of their own would get YaRN's attention factor too.
             Scaling::Yarn(yarn) if rope.local_base.is_none() => self.add_yarn(yarn),
-            Scaling::Long { short, long, original_len, amplitude }
+            Scaling::Long { short, long, original_len, attention_factor }
                 if tables != RopeTables::None =>
             {
                 self.add("rope.scaling.type", "longrope");
                 self.add("rope.scaling.original_context_length", *original_len as usize);
                 self.tables.extend([(short_table, narrow(short)), (long_table, narrow(long))]);
-                Ok(*amplitude)
+                Ok(*attention_factor)
             }
             other => Err(error!(
                 Unsupported,
@@ -191,19 +191,19 @@ impl Settings {
         self.add("rope.scaling.factor", yarn.factor);
         self.add("rope.scaling.original_context_length", yarn.original_len as usize);
         self.add("rope.scaling.yarn_truncate", yarn.truncates);
-        Ok(yarn.amplitude / yarn_amplitude(yarn.factor, 1.0))
+        Ok(yarn.attention_factor / yarn_mscale(yarn.factor, 1.0))
     }
 }
 
 /// The `query_pre_attn_scalar` that llama.cpp hard-codes for Gemma: it divides scores by its root.
 pub(super) fn implied_query_scalar(model: &GgmlModel) -> Option<f64> {
     let depth = model.ggml.layers_of_gemma_27b?;
-    Some(if model.layers == depth { model.hidden_len / model.heads } else { model.head_len } as f64)
+    Some(if model.layers == depth { model.hidden_size / model.heads } else { model.head_dim } as f64)
 }
 
 /// The RoPE `attn_factor` that makes up for another `query_pre_attn_scalar` in the config. GGUF has
 /// no key for that scalar, but RoPE can scale both queries and keys.
-fn query_amplitude(model: &GgmlModel) -> f64 {
+fn query_scale(model: &GgmlModel) -> f64 {
     let scalars =
         implied_query_scalar(model).zip(model.settings.get("query_pre_attn_scalar").as_f64());
     scalars.map_or(1.0, |(implied, stated)| (implied / stated).powf(0.25))

@@ -7,14 +7,14 @@ mod settings;
 pub(crate) use names::{arrange, has_lost_tower, is_sanitized, is_split_on_load, restore_names};
 pub(crate) use settings::{Verdict, complete_config, verdict};
 
-use super::Form;
+use super::ExpertForm;
 use super::description::Renames;
 
 /// How mlx-lm loads a family. Its `sanitize` renames and reshapes dense weights on load, but mostly
 /// not their scales, so tensors are written as `sanitize` would leave them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlxLoader {
-    pub experts: Form,
+    pub experts: ExpertForm,
     pub renames: Renames,
     /// The name prefixes that `sanitize` replaces, in scales too.
     pub prefixes: Renames,

@@ -5,8 +5,8 @@ use crate::error::{Locate, Result, ensure, error};
 use crate::family::catalog::MLX;
 use crate::family::description::{rename, rename_back};
 use crate::family::modules::{as_generator, is_stale_buffer};
-use crate::family::roles::is_draft;
-use crate::family::{Config, ExpertBlock, Family, Form, Role, View, reform};
+use crate::family::roles::is_mtp_layer;
+use crate::family::{Config, ExpertBlock, ExpertForm, Family, Role, View, reform};
 
 const OFFSET_NORMS: [&str; 5] = [
     ".input_layernorm.weight",
@@ -41,7 +41,7 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
     let has_embedding = views.iter().any(|view| view.role == Role::Embedding);
     views.retain(|view| {
         let is_spare_head = is_tied && has_embedding && view.name.ends_with("lm_head.weight");
-        !(is_spare_head || is_stale_buffer(&view.name) || is_draft(&view.name))
+        !(is_spare_head || is_stale_buffer(&view.name) || is_mtp_layer(&view.name))
     });
     let mut views = reform(config, views, |_, _| Some(mlx.experts))?;
     if splits_shared_mlp(&mlx, config) {
@@ -54,7 +54,8 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
 /// checkpoint calls itself MLX's.
 pub(crate) fn is_sanitized(config: &Config, views: &[View], is_declared: bool) -> bool {
     let is_mlx_form = |block: &ExpertBlock| {
-        [Form::SWITCH_MLP, Form::SWITCH_FC, Form::SWITCH_GLU].contains(&block.form)
+        [ExpertForm::SWITCH_MLP, ExpertForm::SWITCH_FC, ExpertForm::SWITCH_GLU]
+            .contains(&block.form)
     };
     let blocks = ExpertBlock::among(views, Family::of_text(config).experts);
     if blocks.iter().any(is_mlx_form) || views.iter().any(|view| view.name.ends_with(SPLIT_OFF)) {
@@ -118,7 +119,7 @@ fn is_channels_last_conv(view: &View) -> bool {
 
 fn with_last_axes_swapped(view: View) -> View {
     let shape = [view.shape[0], view.shape[2], view.shape[1]];
-    view.clone().reread(&shape, 2).unwrap_or(view)
+    view.clone().reshaped(&shape, 2).unwrap_or(view)
 }
 
 fn norm_offset(mlx: &MlxLoader, name: &str) -> f32 {

@@ -78,7 +78,7 @@ fn derived_keys(settings: &Config) -> Vec<(&'static str, Value)> {
     let rope = Value::from(rope::parameters(settings));
     let is_scaled = rope["rope_type"].as_str().is_some_and(|kind| kind != "default");
     let size = |key| settings.size(key, None).ok();
-    let head_len =
+    let head_dim =
         size("hidden_size").zip(size("num_attention_heads")).map(|(all, heads)| all / heads);
     let has_period = settings.has("sliding_window_pattern");
     vec![
@@ -88,7 +88,7 @@ fn derived_keys(settings: &Config) -> Vec<(&'static str, Value)> {
         ("rope_scaling", is_scaled.then_some(rope).into()),
         (
             "head_dim",
-            size("head_dim").or(head_len.filter(|_| !settings.has("kv_lora_rank"))).into(),
+            size("head_dim").or(head_dim.filter(|_| !settings.has("kv_lora_rank"))).into(),
         ),
         ("num_experts", size("num_local_experts").into()),
         ("sliding_window_pattern", sliding_window_period(settings).filter(|_| has_period).into()),

@@ -40,18 +40,18 @@ impl Attention {
     ) {
         let len = self.positions.len();
         let group = queries.nrows() / keys.nrows();
-        let channels = |head: usize| s![head * self.head_len..(head + 1) * self.head_len, ..];
-        for head in 0..queries.nrows() / self.head_len {
+        let channels = |head: usize| s![head * self.head_dim..(head + 1) * self.head_dim, ..];
+        for head in 0..queries.nrows() / self.head_dim {
             let query_head = channels(head);
             let kv_head = channels(head / group);
             // Both matrices have a row for each key, and a column for each query.
             let [mut scores, mut grad_weights] = [0, 0].map(|_| Matrix::zeros(len, len));
-            Precision::F32.add_product(
+            Precision::F32.add_low_rank(
                 scores.view_mut(),
                 keys.slice(kv_head).t(),
                 queries.slice(query_head),
             );
-            Precision::F32.add_product(
+            Precision::F32.add_low_rank(
                 grad_weights.view_mut(),
                 values.slice(kv_head).t(),
                 grad_outputs.slice(query_head),
@@ -62,17 +62,17 @@ impl Attention {
             });
             let grad_scores = self.backward_softmax(scores, &weights, &grad_weights);
 
-            Precision::F32.add_product(
+            Precision::F32.add_low_rank(
                 grad_values.slice_mut(kv_head),
                 grad_outputs.slice(query_head),
                 weights.view().t(),
             );
-            Precision::F32.add_product(
+            Precision::F32.add_low_rank(
                 grad_keys.slice_mut(kv_head),
                 queries.slice(query_head),
                 grad_scores.view().t(),
             );
-            Precision::F32.add_product(
+            Precision::F32.add_low_rank(
                 grad_queries.slice_mut(query_head),
                 keys.slice(kv_head),
                 grad_scores.view(),
@@ -81,7 +81,7 @@ impl Attention {
     }
 
     fn backward_softmax(&self, mut scores: Matrix, weights: &Matrix, gradients: &Matrix) -> Matrix {
-        let cap = self.wiring.score_cap;
+        let cap = self.config.score_cap;
         scores.edit_columns(|query, scores| {
             let weights = weights.column(query);
             let gradients = gradients.column(query);
@@ -102,14 +102,14 @@ impl Attention {
             let rope = self.rope.as_ref().filter(|_| index < 2);
             gradients.edit_columns(|token, gradients| {
                 if let Some(rope) = rope {
-                    for head in gradients.chunks_exact_mut(self.head_len) {
+                    for head in gradients.chunks_exact_mut(self.head_dim) {
                         rope.rotate(head, token % self.positions.len(), -1.0);
                     }
                 }
                 if index == 0 {
-                    gradients.iter_mut().for_each(|gradient| *gradient *= self.wiring.score_scale);
+                    gradients.iter_mut().for_each(|gradient| *gradient *= self.config.score_scale);
                 }
-                if let Some(limit) = self.wiring.attention_limit {
+                if let Some(limit) = self.config.clip_qkv {
                     let mut values = projected.column(token).to_vec();
                     norm.inspect(|norm| norm.normalize(&mut values));
                     let clamped =

@@ -50,10 +50,10 @@ impl Backward<'_, '_> {
                 }
                 let grad_logits = sums[token].gradients(logits, signs(token, part));
                 for (logit, gradient) in logits.iter_mut().zip(grad_logits) {
-                    let wiring = network.wiring;
+                    let config = network.config;
                     *logit = gradient
-                        * wiring.logit_scale
-                        * soft_cap_derivative(*logit, wiring.logit_cap);
+                        * config.logit_scale
+                        * soft_cap_derivative(*logit, config.logit_cap);
                 }
             });
             let linear = network.linear(part)?;

@@ -22,7 +22,7 @@ fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
         let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
         let mut network = Network::new(&checkpoint, Activations::Dense).unwrap();
         // Some gate values would be within a step of their clamp, where there is no derivative.
-        network.wiring.gate_limit = f32::INFINITY;
+        network.config.gate_limit = f32::INFINITY;
         check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, gemm });
     }
 }

@@ -1,5 +1,5 @@
 //! Running a calibration. `Calibrator` checks the options against the model and tokenizes the text
-//! when a conversion is planned; `Calibrating` then quantizes one layer at a time as it runs.
+//! when a conversion is planned; `CalibrationRun` then quantizes one layer at a time as it runs.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::cost::{Cost, Estimate};
 use super::expert_samples::ENOUGH_TOKENS;
-use super::fitting::{Fitting, LayerResult, Streams, Treatment};
+use super::fitting::{Fitting, LayerResult, ResidualStreams, Treatment};
 use super::layer_fit::{fit, fit_head};
 use super::sensitivity::{BATCH_WINDOWS, Sensitivity};
 use super::{Calibration, TokenWeights};
@@ -135,14 +135,14 @@ impl Calibrator {
         })
     }
 
-    /// The warning that `starved` experts were routed too few tokens, if any were.
-    pub fn starvation_warning(&self, starved: usize) -> Option<Warning> {
+    /// The warning that `undersampled` experts were routed too few tokens, if any were.
+    pub fn undersampling_warning(&self, undersampled: usize) -> Option<Warning> {
         let mixtures = self.sizes.branches.iter().filter(|branches| branches.count > 1.0);
         let experts: f64 = mixtures.map(|branches| branches.count).sum();
         let enough = ENOUGH_TOKENS.min(self.all_tokens());
-        (starved > 0).then(|| {
+        (undersampled > 0).then(|| {
             warning!(ExpertsStarved,
-                "{starved} of {experts} experts saw fewer than {enough} calibration tokens, so they were also calibrated on tokens routed to other experts; use more windows to give them more"
+                "{undersampled} of {experts} experts saw fewer than {enough} calibration tokens, so they were also calibrated on tokens routed to other experts; use more windows to give them more"
             )
         })
     }
@@ -165,9 +165,9 @@ impl Calibrator {
         checkpoint: &'a Checkpoint,
         treatments: Vec<Treatment>,
         monitor: &Monitor<'_>,
-    ) -> Result<Calibrating<'a>> {
+    ) -> Result<CalibrationRun<'a>> {
         let network = Network::new(checkpoint, Activations::Dense)?;
-        Ok(Calibrating {
+        Ok(CalibrationRun {
             calibrator: self,
             sensitivity: self.sensitivity(&network, monitor)?,
             network,
@@ -215,38 +215,38 @@ impl Calibrator {
     }
 }
 
-/// A calibration in progress. Between layers, all its state is in the residual [`Streams`].
-pub(crate) struct Calibrating<'a> {
+/// A calibration in progress. Between layers, all its state is in the residual [`ResidualStreams`].
+pub(crate) struct CalibrationRun<'a> {
     calibrator: &'a Calibrator,
     network: Network<'a>,
     treatments: Vec<Treatment>,
     sensitivity: Option<Arc<Sensitivity>>,
 }
 
-impl Calibrating<'_> {
+impl CalibrationRun<'_> {
     /// The residual streams that enter the first layer: the embedded calibration tokens.
-    pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<Streams> {
+    pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<ResidualStreams> {
         let original = match &self.sensitivity {
             Some(sensitivity) => self.network.embed(&sensitivity.tokens)?,
             None => self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?,
         };
-        Ok(Streams { quantized: original.clone(), original })
+        Ok(ResidualStreams { quantized: original.clone(), original })
     }
 
-    pub fn read_streams(&self, from: &mut impl Read) -> Result<Streams> {
-        let len = self.network.weights.architecture.hidden_len;
-        Ok(Streams::read_from(from, len, self.calibrator.all_tokens())?)
+    pub fn read_streams(&self, from: &mut impl Read) -> Result<ResidualStreams> {
+        let len = self.network.weights.architecture.hidden_size;
+        Ok(ResidualStreams::read_from(from, len, self.calibrator.all_tokens())?)
     }
 
     /// Starts the progress stage in which the layers from `first` on are calibrated.
-    pub fn announce(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
+    pub fn start_progress(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
         monitor.start("calibrating", 2 * (self.calibrator.layers - first) as u64)
     }
 
     pub fn fit_layer(
         &self,
         index: usize,
-        streams: &mut Streams,
+        streams: &mut ResidualStreams,
         monitor: &Monitor<'_>,
     ) -> Result<LayerResult> {
         let Self { calibrator, network, treatments, sensitivity } = self;

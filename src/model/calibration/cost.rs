@@ -102,7 +102,7 @@ fn multiplications_a_second(precision: Precision) -> f64 {
         let start = Instant::now();
         rayon::broadcast(|_| {
             let mut product = Matrix::zeros(SIDE, SIDE);
-            precision.add_product(product.view_mut(), operand.view(), operand.view());
+            precision.add_low_rank(product.view_mut(), operand.view(), operand.view());
         });
         start.elapsed().as_secs_f64()
     };

@@ -23,7 +23,7 @@ pub(crate) enum Treatment {
     Quantize {
         quantizer: Quantizer,
         /// Whether engines will quantize the layer's activations to the same format.
-        rounds_inputs: bool,
+        quantizes_activations: bool,
     },
     /// The tensor is written dense in this dtype, so smoothing may change its values.
     Dense(Dtype),
@@ -34,14 +34,14 @@ pub(crate) enum Treatment {
 /// The tensors that calibrating one layer produced, to be written in place of the source's.
 #[derive(Default)]
 pub(crate) struct LayerResult {
-    pub fitted: Vec<Fitted>,
-    pub rescaled: Vec<Rescaled>,
+    pub fitted: Vec<QuantizedProjection>,
+    pub rescaled: Vec<SmoothedTensor>,
     /// The number of experts that were routed too few tokens, and borrowed some.
-    pub starved: usize,
+    pub undersampled: usize,
 }
 
 /// One projection's weights, quantized by GPTQ.
-pub(crate) struct Fitted {
+pub(crate) struct QuantizedProjection {
     /// The stored rows that it replaces, all of one tensor.
     pub runs: Vec<Run>,
     pub tensor: MxTensor,
@@ -51,7 +51,7 @@ pub(crate) struct Fitted {
 }
 
 /// A dense norm weight, router weight or bias with smoothing scales folded in.
-pub(crate) struct Rescaled {
+pub(crate) struct SmoothedTensor {
     pub runs: Vec<Run>,
     /// The new values, which the output's dtype holds exactly.
     pub values: Vec<f32>,
@@ -79,17 +79,17 @@ impl Fitting<'_, '_> {
         }
     }
 
-    pub fn rounds_inputs(&self, projection: &Projection) -> bool {
+    pub fn quantizes_activations(&self, projection: &Projection) -> bool {
         matches!(
             self.treatment(&projection.weight),
-            Treatment::Quantize { rounds_inputs: true, .. }
+            Treatment::Quantize { quantizes_activations: true, .. }
         )
     }
 
     /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
         let format =
-            self.quantizer(projection).filter(|_| self.rounds_inputs(projection))?.format();
+            self.quantizer(projection).filter(|_| self.quantizes_activations(projection))?.format();
         let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
         Some(InputRounding::blocks(format, None, global_scale))
     }
@@ -108,23 +108,23 @@ impl Fitting<'_, '_> {
             // A tensor that is widened for an engine may be narrowed by a later conversion.
             _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
         };
-        with_float!(dtype, Stored => {
-            let mut narrow = vec![Stored::default(); stored.len()];
-            tensor.blame(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
+        with_float!(dtype, StoredTensor => {
+            let mut narrow = vec![StoredTensor::default(); stored.len()];
+            tensor.locate_error(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
         });
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
-        self.result.rescaled.push(Rescaled { runs: slice.runs(), values: stored });
+        self.result.rescaled.push(SmoothedTensor { runs: slice.runs(), values: stored });
         Ok(())
     }
 }
 
 /// The residual streams of the original and of the quantized model.
-pub(crate) struct Streams {
+pub(crate) struct ResidualStreams {
     pub(super) original: Matrix,
     pub(super) quantized: Matrix,
 }
 
-impl Streams {
+impl ResidualStreams {
     pub fn write_to(&self, to: &mut impl Write) -> io::Result<()> {
         let write = |matrix: &Matrix| to.write_all(bytemuck::cast_slice(&matrix.values));
         [&self.original, &self.quantized].into_iter().try_for_each(write)

@@ -130,7 +130,7 @@ impl Rounder<'_> {
         let mut inherited = Matrix::zeros(LANES, block.len());
         let earlier = errors.view().slice_move(s![.., block.end..]);
         let coupling = lower.slice(s![block.end.., block.clone()]);
-        Precision::F32.add_product(inherited.view_mut(), earlier, coupling);
+        Precision::F32.add_low_rank(inherited.view_mut(), earlier, coupling);
         let target = |(at, weights): (usize, &PerLane)| {
             let inherited = inherited.column(at - block.start);
             std::array::from_fn(|lane| weights[lane] + inherited[lane] / lower[(at, at)])

@@ -1,5 +1,5 @@
 //! Calibrating one sublayer (attention or MLP), or the output head: smoothing, then a least-squares
-//! fit and GPTQ for each projection in turn. `Calibrating::fit_layer` calls it.
+//! fit and GPTQ for each projection in turn. `CalibrationRun::fit_layer` calls it.
 //!
 //! Two residual streams run side by side, the original's `h` and the quantized model's `h'`. A
 //! projection with weights `W` reads `x` in the one and `x'` in the other, where `x'` is rounded if
@@ -27,7 +27,7 @@
 //! and its Cholesky factor.
 
 use super::expert_samples::ExpertSamples;
-use super::fitting::{Fitted, Fitting, Streams};
+use super::fitting::{Fitting, QuantizedProjection, ResidualStreams};
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 use crate::error::Result;
@@ -45,7 +45,7 @@ pub(super) fn fit(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
     token_weights: &[f32],
-    streams: &mut Streams,
+    streams: &mut ResidualStreams,
 ) -> Result<()> {
     let original = sublayer.normalize(&streams.original);
     let routed_tokens = sublayer.route(&original, fitting.gemm)?;
@@ -56,14 +56,14 @@ pub(super) fn fit(
     quantized.scale_rows(&reciprocals);
 
     let zeros = || Matrix::zeros(original.rows(), original.columns());
-    let mut sums = Streams { original: zeros(), quantized: zeros() };
+    let mut sums = ResidualStreams { original: zeros(), quantized: zeros() };
     let sublayer_fit = SublayerFit {
         sublayer,
         streams,
         token_weights,
         routing_weight_squares: routing_weight_squares(&routed_tokens, original.columns()),
         input_amax: quantized.amax(),
-        normed: Streams { original, quantized },
+        normed: ResidualStreams { original, quantized },
         input_weight_amax: magnitudes.input_amax(&scales) * OUTPUT_RANGE,
         output_weight_amax: magnitudes.output_amax * OUTPUT_RANGE,
         scales,
@@ -71,7 +71,7 @@ pub(super) fn fit(
     };
     for (branch, routed) in sublayer.branches.iter().zip(&routed_tokens) {
         let samples = ExpertSamples::new(routed, sums.original.columns());
-        fitting.result.starved += usize::from(samples.borrows);
+        fitting.result.undersampled += usize::from(samples.borrows);
         sublayer_fit.fit_branch(fitting, fitting.network.branch(branch)?, &samples, &mut sums)?;
     }
     sublayer.finish(&mut streams.original, sums.original);
@@ -82,11 +82,11 @@ pub(super) fn fit(
 /// The inputs and statistics that all branches of a sublayer are calibrated with.
 struct SublayerFit<'a> {
     sublayer: &'a Sublayer,
-    streams: &'a Streams,
+    streams: &'a ResidualStreams,
     /// The token weights `e`.
     token_weights: &'a [f32],
     /// The normalized residual streams. The quantized model's uses the smoothed norm.
-    normed: Streams,
+    normed: ResidualStreams,
     /// The smoothing scales that the input projections are multiplied by.
     scales: Vec<f32>,
     reciprocals: Vec<f32>,
@@ -108,7 +108,7 @@ impl SublayerFit<'_> {
         fitting: &mut Fitting<'_, '_>,
         mut branch: Branch<Linear>,
         samples: &ExpertSamples,
-        sums: &mut Streams,
+        sums: &mut ResidualStreams,
     ) -> Result<()> {
         let sublayer = self.sublayer;
         let gemm = fitting.gemm;
@@ -266,13 +266,14 @@ impl Problem {
         let encoder = quantizer.encoder(|| self.weight_amax)?;
         let tensor =
             self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
-        let tensor = fitting.network.weights.stored_tensor(&linear.stored.weight).blame(tensor)?;
+        let tensor =
+            fitting.network.weights.stored_tensor(&linear.stored.weight).locate_error(tensor)?;
 
         let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();
         let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
         linear.weight.values = decoded;
         let input_global_scale = linear.rounding.and_then(InputRounding::global_scale);
-        fitting.result.fitted.push(Fitted {
+        fitting.result.fitted.push(QuantizedProjection {
             runs: linear.stored.weight.runs(),
             tensor,
             error,
@@ -332,7 +333,7 @@ impl InputSolver {
 }
 
 /// Quantizes the output head (`lm_head`), unless it stays dense.
-pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &Streams) -> Result<()> {
+pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams) -> Result<()> {
     let network = fitting.network;
     let mut heads = network.weights.heads();
     heads.retain(|head| fitting.quantizer(head).is_some());

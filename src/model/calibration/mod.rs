@@ -13,10 +13,10 @@ mod sensitivity;
 mod smoothing;
 mod solver;
 
-pub(crate) use calibrator::{Calibrating, Calibrator};
+pub(crate) use calibrator::{CalibrationRun, Calibrator};
 pub use cost::Estimate;
-pub(crate) use fitting::Streams;
-pub(crate) use fitting::{Fitted, LayerResult, Rescaled, Treatment};
+pub(crate) use fitting::ResidualStreams;
+pub(crate) use fitting::{LayerResult, QuantizedProjection, SmoothedTensor, Treatment};
 pub use solver::Solver;
 
 use super::Text;

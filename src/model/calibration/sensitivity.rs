@@ -159,7 +159,8 @@ fn add_sensitivities(
 
     for (linear, gradients) in linears.iter().zip(gradients) {
         let activity = residual_activity(pass, smoothed.clone(), &column_squares(gradients));
-        let activity = pass.network.weights.stored_tensor(&linear.stored.weight).blame(activity)?;
+        let activity =
+            pass.network.weights.stored_tensor(&linear.stored.weight).locate_error(activity)?;
         let mut exposure = Exposure::new(inputs.rows());
         exposure.add(linear, gradients, &scales);
         sensitivities[linear.stored.weight.tensor()] += exposure.loss(&activity);

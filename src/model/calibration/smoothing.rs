@@ -25,7 +25,7 @@ pub(super) struct Magnitudes {
 
 impl Magnitudes {
     pub fn of(fitting: &Fitting<'_, '_>, sublayer: &Sublayer) -> Result<Self> {
-        let len = fitting.network.weights.architecture.hidden_len;
+        let len = fitting.network.weights.architecture.hidden_size;
         let mut magnitudes =
             Self { squares: vec![0.0; len], largest: vec![0.0; len], output_amax: 0.0 };
         for branch in &sublayer.branches {
@@ -67,8 +67,9 @@ pub(super) fn smooth_inputs(
         return Ok(vec![1.0; normed.rows()]);
     };
 
-    let rounds_inputs = fitting.rounds_inputs(&sublayer.branches[0].inputs[0]);
-    let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, rounds_inputs);
+    let quantizes_activations = fitting.quantizes_activations(&sublayer.branches[0].inputs[0]);
+    let wanted =
+        channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, quantizes_activations);
     let mut stored: Vec<_> =
         norm.weight.iter().zip(wanted).map(|(weight, scale)| weight / scale).collect();
     fitting.rescale(&norm.stored, &mut stored)?;
@@ -106,7 +107,8 @@ pub(super) fn smooth_output(
     };
     let activity = by_source(activity);
     let squares = by_source(&output.weight.row_squares(|_| 1.0));
-    let mut scales = channel_scales(&activity, &squares, fitting.rounds_inputs(&output.stored));
+    let mut scales =
+        channel_scales(&activity, &squares, fitting.quantizes_activations(&output.stored));
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 
     source.weight.scale_columns(|channel| scales[channel].recip());
@@ -121,14 +123,19 @@ pub(super) fn smooth_output(
 /// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and
 /// of its weights. Where activations are quantized too, the exponents are near the 1/4 that shares
 /// the error evenly between the two sides.
-pub(super) fn channel_scales(activity: &[f32], squares: &[f32], rounds_inputs: bool) -> Vec<f32> {
+pub(super) fn channel_scales(
+    activity: &[f32],
+    squares: &[f32],
+    quantizes_activations: bool,
+) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);
         let median = sorted[sorted.len() / 2].max(f32::MIN_POSITIVE);
         values.iter().map(|value| (value / median).clamp(1e-2, 1e3)).collect::<Vec<_>>()
     };
-    let (activity_exponent, size_exponent) = if rounds_inputs { (0.25, 0.2) } else { (0.2, 0.1) };
+    let (activity_exponent, size_exponent) =
+        if quantizes_activations { (0.25, 0.2) } else { (0.2, 0.1) };
     let each = relative(activity).into_iter().zip(relative(squares));
     each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent))
         .collect()

@@ -70,7 +70,7 @@ impl Solver {
             3.0 * 4.0 * hessian.len() as f64,
             "use a layer with fewer input channels",
         )?;
-        check_finite(hessian, "the second moments in the Hessian")?;
+        check_finite(hessian, "the Hessian's entries")?;
         Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
             for (row, value) in values.iter_mut().enumerate() {
                 *value = hessian[(row.max(column), row.min(column))];
@@ -214,7 +214,10 @@ impl DampedHessian {
                 return Ok(Self { order, damping, cholesky });
             }
         }
-        Err(error!(NonFinite, "its inputs are NaN or infinite on the calibration text"))
+        Err(error!(
+            NonFinite,
+            "the Hessian is not positive definite: its inputs may be NaN or infinite"
+        ))
     }
 
     /// For each channel, what an error of power 1 in its weight adds to the squared error of the

@@ -107,7 +107,7 @@ impl Gemm<'_, '_> {
         let lefts = left.axis_chunks_iter(Axis(1), TILE_DEPTH);
         for (left, right) in lefts.zip(right.axis_chunks_iter(Axis(0), TILE_DEPTH)) {
             self.monitor.advance(0)?;
-            self.precision.add_product(tile.view_mut(), left, right);
+            self.precision.add_low_rank(tile.view_mut(), left, right);
         }
         Ok(())
     }

@@ -113,7 +113,7 @@ impl<'a> Operand<'a> {
 impl Precision {
     /// Computes `sum += left · right`. Each operand must be contiguous along one axis, and `sum`
     /// along its columns.
-    pub fn add_product(
+    pub fn add_low_rank(
         self,
         mut sum: ArrayViewMut2<'_, f32>,
         left: ArrayView2<'_, f32>,

@@ -52,7 +52,7 @@ fn sample_passages(
 
     let head = network.head_parts()?;
     for passages in passages.chunks_mut(BATCH) {
-        let kv_cache = |_| KvCache::with_capacity(PASSAGE_LEN * model.kv_heads * model.head_len);
+        let kv_cache = |_| KvCache::with_capacity(PASSAGE_LEN * model.kv_heads * model.head_dim);
         let kv_caches: Vec<_> =
             network.layers().map(|_| passages.iter().map(kv_cache).collect()).collect();
         for position in 0..PASSAGE_LEN - 1 {

@@ -56,7 +56,7 @@ pub(crate) struct Openings {
 impl Openings {
     /// Tokenizes the prompts. Phrases that cannot be encoded, as without a tokenizer, are left out.
     pub fn new(model: &Architecture, tokenizer: Option<&Tokenizer>) -> Self {
-        let start = model.first_token();
+        let start = model.bos_token();
         let vocabulary_len = model.vocabulary_len;
         let Some(tokenizer) = tokenizer else {
             let boundary = Vec::from_iter(start);

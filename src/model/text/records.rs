@@ -102,7 +102,7 @@ impl Records {
 }
 
 fn in_record(index: usize) -> impl Fn(Error) -> Error {
-    move |error| error.between(&format!("record {}: ", index + 1), "")
+    move |error| error.wrap_message(&format!("record {}: ", index + 1), "")
 }
 
 impl<'a> Record<'a> {

@@ -133,7 +133,7 @@ pub(super) fn gather_fp8(pool: &mut Pool, stem: &str, scale: &str) -> Result<()>
     if let Some(tile) = fp8::plain_tile(&weight.part, &scales.part) {
         return fp8::group(pool, stem, ["weight", scale], tile);
     }
-    if !weight.part.dtype.is_wide_float() {
+    if !weight.part.dtype.is_dense_float() {
         foreign::mark_undecodable(pool, stem, "ComfyUI's own scheme");
         return Ok(());
     }

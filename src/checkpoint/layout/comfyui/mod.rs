@@ -11,10 +11,10 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::writable::Writable;
-use crate::container::{Scalar, Stored};
+use crate::container::{Scalar, StoredTensor};
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::diffusion::PREFIXES;
 use crate::tensor::Format;
@@ -41,13 +41,13 @@ impl Description for ComfyUi {
         "comfyui"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
         let is_marker = |leaf: &str| leaf == MARKER || leaf == SCALED_FP8;
         evidence.metadata.contains_key(LAYERS_KEY)
             || pool.parts().any(|part| part.name.rsplit('.').next().is_some_and(is_marker))
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let mut layers = marked_layers(pool)?;
         layers.extend(listed_layers(evidence, pool)?);
         let is_of_modelopt =
@@ -89,7 +89,7 @@ fn marked_layers(pool: &mut Pool) -> Result<Layers> {
     stems.into_iter().map(read).collect()
 }
 
-fn read_marker(marker: &Stored) -> Result<Value> {
+fn read_marker(marker: &StoredTensor) -> Result<Value> {
     let bytes = marker.part.bytes();
     ensure!(
         marker.part.dtype == Scalar::U8 && bytes <= MAX_MARKER,
@@ -103,7 +103,7 @@ fn read_marker(marker: &Stored) -> Result<Value> {
 
 /// The layers listed in the header metadata. The list may omit a layer's prefix, or name a layer
 /// that another shard holds.
-fn listed_layers(evidence: &Evidence<'_>, pool: &Pool) -> Result<Layers> {
+fn listed_layers(evidence: &LayoutHints<'_>, pool: &Pool) -> Result<Layers> {
     #[derive(Deserialize)]
     struct Listing {
         layers: Layers,

@@ -8,8 +8,10 @@ use super::{ComfyUi, DENSE_INPUTS_KEY, FORMATS, LAYERS_KEY, MARKER};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
-use crate::checkpoint::layout::writable::{Container, Derived, Labels, Writable, unless_linear};
-use crate::container::{Part, Scalar};
+use crate::checkpoint::layout::writable::{
+    Container, Derived, OutputMetadata, Writable, unless_linear,
+};
+use crate::container::{Scalar, TensorEntry};
 use crate::error::Result;
 use crate::family::diffusion::may_tell_comfyui_a_size;
 use crate::family::{Reason, View};
@@ -54,7 +56,7 @@ impl Writable for ComfyUi {
         FORMATS.iter().any(|(known, _)| *known == format)
     }
 
-    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         let changes_shape = format == Format::NVFP4 || is_padded(&view.shape, format);
         if changes_shape && may_tell_comfyui_a_size(&view.name) {
             return Some(Reason::of_layout(
@@ -71,14 +73,14 @@ impl Writable for ComfyUi {
 
     /// Writes the settings twice: tools read the header's list, but only the `comfy_quant` tensors
     /// follow a layer when ComfyUI drops a prefix.
-    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let mut layers = Map::new();
         for item in items {
             let Some((module, settings)) = item.module().zip(settings(model, item)) else {
                 continue;
             };
             let bytes = settings.to_string().into_bytes();
-            let part = Part::new(format!("{module}.{MARKER}"), Scalar::U8, [bytes.len()]);
+            let part = TensorEntry::new(format!("{module}.{MARKER}"), Scalar::U8, [bytes.len()]);
             labels.derived.push(Derived { part, bytes });
             layers.insert(module.into(), settings);
         }

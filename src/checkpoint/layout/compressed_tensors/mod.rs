@@ -5,13 +5,13 @@ mod config;
 
 use serde_json::{Map, Value, json};
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::fp8;
 use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{Activations, IsQuantized, Labels, Writable};
+use super::writable::{Activations, IsQuantized, OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Scalar;
@@ -19,7 +19,8 @@ use crate::error::{Result, ensure};
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
 use crate::family::{
-    Config, ExpertBlock, Family, Form, Reason, Role, SplitExperts, View, pair_of_sizes, reform,
+    Config, ExpertBlock, ExpertForm, Family, Reason, Role, SplitExperts, View, pair_of_sizes,
+    reform,
 };
 use crate::tensor::Format;
 
@@ -40,7 +41,7 @@ impl Description for CompressedTensors {
         METHOD
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
         let by_names = || pool.parts().any(|part| part.name.ends_with("weight_packed"));
         evidence
             .config
@@ -58,7 +59,7 @@ impl Description for CompressedTensors {
         true
     }
 
-    fn agrees_with(&self, evidence: &Evidence<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         // MXFP8 is not checked: plain FP8's format names are valid for it too.
         let mut packed = FORMATS.iter().filter(|(format, _)| *format != Format::MXFP8_E4M3);
         let entry = packed.find(|(format, _)| tensor.format() == Some(*format));
@@ -71,7 +72,7 @@ impl Description for CompressedTensors {
         stated.is_empty() || stated.contains(needed)
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let quantization = evidence.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
         let schemes: Vec<_> = groups.map(|group| &group["weights"]).collect();
@@ -132,7 +133,7 @@ impl Writable for CompressedTensors {
         Ok(())
     }
 
-    fn objection(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
         let is_tied = model.config.as_ref().and_then(Config::states_tie) == Some(true);
         match view.role {
             Role::Head if is_tied => {
@@ -157,7 +158,8 @@ impl Writable for CompressedTensors {
         is_quantized: IsQuantized<'_>,
     ) -> Result<Vec<View>> {
         let family = Family::of_text(model.config()?);
-        let split = if family.experts.is_one_by_one() { family.experts } else { Form::ONE_BY_ONE };
+        let split =
+            if family.experts.is_one_by_one() { family.experts } else { ExpertForm::ONE_BY_ONE };
         let any_quantized = views.iter().any(|view| view.role.is_expert() && is_quantized(view));
         reform(model.config()?, views, |block, views| {
             let must_split = block.tensors().any(|tensor| is_quantized(&views[tensor]))
@@ -170,7 +172,7 @@ impl Writable for CompressedTensors {
         })
     }
 
-    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let mut quantization = config::quantization(model, items)?;
         // sentence-transformers calls `forward` directly, bypassing the dequantization hook.
         if model.sentence_class.is_some() && model.activations == Activations::Dense {
@@ -181,7 +183,7 @@ impl Writable for CompressedTensors {
         labels.config.set("quantization_config", quantization);
         // transformers dequantizes to bf16 whatever the model's dtype, so any other dtype fails in
         // the matmul.
-        let is_other_float = |item: &Item| matches!(item.content, Content::Plain(dtype) if dtype.is_wide_float() && dtype != Scalar::BF16);
+        let is_other_float = |item: &Item| matches!(item.content, Content::Dense(dtype) if dtype.is_dense_float() && dtype != Scalar::BF16);
         if labels.config.dtype().is_none() && items.iter().any(is_other_float) {
             labels.config.set("dtype", BF16.into());
         }
@@ -218,7 +220,7 @@ fn schema_for(format: Format) -> StorageSchema {
 }
 
 /// The fused form to give dense per-expert tensors, if fusing them is better.
-fn dense_form(family: &Family, block: &ExpertBlock, any_quantized: bool) -> Option<Form> {
+fn dense_form(family: &Family, block: &ExpertBlock, any_quantized: bool) -> Option<ExpertForm> {
     if !family.experts.is_one_by_one() {
         return Some(family.experts);
     }

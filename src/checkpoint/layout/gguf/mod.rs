@@ -5,7 +5,7 @@ mod write;
 
 pub(crate) use write::architecture;
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::writable::Writable;
 use crate::checkpoint::decode::blocks::{Blocks, GlobalScaleForm, Packing, Scales};
@@ -13,7 +13,7 @@ use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::decode::other_schemes::Scaled;
 use crate::checkpoint::decode::tensor_info::{Foreign, Storage, TensorInfo};
 use crate::container::gguf::TRUE_SHAPE;
-use crate::container::{Dtype, GgmlType, Part, Stored};
+use crate::container::{Dtype, GgmlType, StoredTensor, TensorEntry};
 use crate::error::Result;
 use crate::family::{ggml, short_name};
 use crate::tensor::Format;
@@ -32,15 +32,15 @@ impl Description for Gguf {
         "gguf"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, _: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
         evidence.is_gguf
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
-        for Part { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        for TensorEntry { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
             let true_shape = evidence.metadata.get(&format!("{TRUE_SHAPE}{name}"));
             let has_scale =
-                ggml::is_multiplied(&name) && pool.get(&global_scale_name(&name), "").is_some();
+                ggml::is_matmul_weight(&name) && pool.get(&global_scale_name(&name), "").is_some();
             if matches!(dtype, Dtype::Scalar(_)) && true_shape.is_none() && !has_scale {
                 continue;
             }
@@ -64,12 +64,12 @@ impl Description for Gguf {
 }
 
 /// Gives a tensor the original shape that the metadata records. `shape` is a JSON list.
-fn reshaped(stored: Stored, shape: &str) -> TensorInfo {
-    let Part { name, dtype, .. } = &stored.part;
+fn reshaped(stored: StoredTensor, shape: &str) -> TensorInfo {
+    let TensorEntry { name, dtype, .. } = &stored.part;
     let part = serde_json::from_str::<Vec<usize>>(shape)
-        .map(|shape| Part::new(name.clone(), *dtype, shape));
+        .map(|shape| TensorEntry::new(name.clone(), *dtype, shape));
     match part.ok().filter(|part| part.check().is_ok() && part.len() == stored.part.len()) {
-        Some(part) => TensorInfo::whole(Stored { part, ..stored }, storage_of),
+        Some(part) => TensorInfo::whole(StoredTensor { part, ..stored }, storage_of),
         None => {
             let scheme = format!("ggml {dtype} across the rows of its `orig_shape`");
             TensorInfo::whole(stored, |codes| Foreign { scheme, codes, others: Vec::new() }.into())
@@ -86,7 +86,7 @@ fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
         return pool.add_blocks(tensor, global_scales.zip(Some(GlobalScaleForm::Multiply)));
     }
     let matrices = if let [experts, _, _] = *tensor.shape() { experts } else { 1 };
-    let is_scaled = ggml::is_multiplied(&tensor.name)
+    let is_scaled = ggml::is_matmul_weight(&tensor.name)
         && tensor.check_decodable().is_ok()
         && pool
             .get(&name, "")
@@ -99,7 +99,7 @@ fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
     Ok(())
 }
 
-fn storage_of(elements: Stored) -> Storage {
+fn storage_of(elements: StoredTensor) -> Storage {
     let dtype = elements.part.dtype;
     if let Dtype::Scalar(_) = dtype {
         return Storage::Plain(elements);

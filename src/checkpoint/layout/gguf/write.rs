@@ -7,11 +7,11 @@ use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::schema::StorageSchema;
 use crate::checkpoint::layout::writable::{
-    Container, Derived, IsQuantized, Labels, Writable, misfit,
+    Container, Derived, IsQuantized, OutputMetadata, Writable, misfit,
 };
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;
-use crate::container::{Dtype, Part, Scalar};
+use crate::container::{Dtype, Scalar, TensorEntry};
 use crate::error::{Result, ensure, error};
 use crate::family::ggml::Settings;
 use crate::family::{Family, Reason, Role, View, ggml};
@@ -49,21 +49,21 @@ impl Writable for Gguf {
         Ok(())
     }
 
-    fn objection(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
         let may_be_head =
             view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
         if format == Format::NVFP4 && may_be_head {
             return Some(Reason::of_layout(
                 "llama.cpp aborts on a tied nvfp4 embedding, which is the head too",
             ));
-        } else if model.gguf_keys.is_some() && !ggml::is_multiplied(&view.name) {
+        } else if model.gguf_keys.is_some() && !ggml::is_matmul_weight(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use this tensor outside a matmul"));
         }
         misfit(view, &StorageSchema::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
     }
 
     fn takes_any_float(&self, model: &Model, view: &View) -> bool {
-        model.gguf_keys.is_none() || ggml::is_multiplied(&view.name)
+        model.gguf_keys.is_none() || ggml::is_matmul_weight(&view.name)
     }
 
     fn input_global_scale(
@@ -92,20 +92,20 @@ impl Writable for Gguf {
         let dtype = match item.content {
             Content::Blocks { format, .. } => ggml_blocks::dtype_of(format)
                 .ok_or_else(|| error!(Unsupported, "GGUF cannot hold {format}"))?,
-            Content::Plain(dtype) if model.gguf_keys.is_some() => dtype,
-            Content::Plain(dtype) => dense_type(item, dtype)?,
+            Content::Dense(dtype) if model.gguf_keys.is_some() => dtype,
+            Content::Dense(dtype) => dense_type(item, dtype)?,
         };
         let global_scales = has_global_scale(model, item).then(|| {
             let experts = if item.shape.len() == 3 { item.shape[0] } else { 1 };
             (
-                Part::new(global_scale_name(&item.name), Scalar::F32, [experts]),
+                TensorEntry::new(global_scale_name(&item.name), Scalar::F32, [experts]),
                 GlobalScaleForm::Multiply,
             )
         });
         Ok(Placement { global_scales, packing: Packing::Ggml, ..item.stored_as(dtype) })
     }
 
-    fn label(&self, model: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         match &model.gguf_keys {
             Some(keys) => labels
                 .gguf_keys
@@ -137,7 +137,7 @@ impl Writable for Gguf {
 }
 
 /// Opts FP4 weights out of the 4-bit activations that llama.cpp otherwise uses on Blackwell.
-fn keep_inputs_dense(model: &Model, items: &[Item], labels: &mut Labels) {
+fn keep_inputs_dense(model: &Model, items: &[Item], labels: &mut OutputMetadata) {
     labels.gguf_keys.retain(|(key, _)| !key.starts_with("general.tensor_extra."));
     let has_input_scales = |item: &Item| {
         item.format() == Some(Format::NVFP4) && !model.scales.input_global_scales.is_empty()
@@ -158,7 +158,7 @@ fn keep_inputs_dense(model: &Model, items: &[Item], labels: &mut Labels) {
 }
 
 fn dense_type(item: &Item, dtype: Dtype) -> Result<Dtype> {
-    ensure!(dtype.is_wide_float(), Unsupported, "llama.cpp cannot compute with {dtype}");
+    ensure!(dtype.is_dense_float(), Unsupported, "llama.cpp cannot compute with {dtype}");
     // llama.cpp aborts on norms and biases of any other type, and would round a router's inputs.
     let needs_f32 = item.shape.len() == 1 || matches!(item.role, Role::Small | Role::Router);
     Ok(if needs_f32 || dtype == Scalar::F64 { Scalar::F32.into() } else { dtype })
@@ -180,7 +180,7 @@ pub(crate) fn architecture(model: &Model) -> String {
     ggml.map_or("", |ggml| ggml.architecture).to_owned()
 }
 
-fn label_from_config(model: &Model, labels: &mut Labels) -> Result<()> {
+fn label_from_config(model: &Model, labels: &mut OutputMetadata) -> Result<()> {
     let config = model.config()?;
     let Settings { architecture, keys, tables, warnings } = Settings::new(config)?;
     labels.gguf_keys.push((ARCHITECTURE_KEY.into(), Value::string(architecture)));

@@ -6,7 +6,7 @@ mod write;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::description::{Description, Evidence};
+use super::description::{Description, LayoutHints};
 use super::pool::Pool;
 use super::schema::{Arrangement, ScaleOrder, StorageSchema};
 use super::writable::Writable;
@@ -43,12 +43,12 @@ impl Description for Torchao {
         "torchao"
     }
 
-    fn claims(&self, evidence: &Evidence<'_>, pool: &Pool) -> bool {
+    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
         evidence.metadata.contains_key(NAMES_KEY)
             || pool.parts().any(|part| part.name.ends_with("._weight_qdata"))
     }
 
-    fn gather(&self, evidence: &Evidence<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         for (name, text) in evidence.metadata {
             if let Ok(entry) = serde_json::from_str::<Entry>(text) {
                 entry.gather(name, pool).in_tensor(name)?;

@@ -8,7 +8,7 @@ use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::item::{Item, Placement};
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::schema::{PartSchema, StorageSchema};
-use crate::checkpoint::layout::writable::{Labels, Writable, unless_linear};
+use crate::checkpoint::layout::writable::{OutputMetadata, Writable, unless_linear};
 use crate::container::Scalar;
 use crate::error::Result;
 use crate::family::diffusion::is_of_diffusers;
@@ -53,7 +53,7 @@ impl Writable for Torchao {
         if model.is_of_diffusers() { Ok(()) } else { model.config().map(drop) }
     }
 
-    fn objection(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
+    fn unsupported_reason(&self, _: &Model, view: &View, format: Format) -> Option<Reason> {
         unless_linear(view).or_else(|| self.check_name_and_width(view, format))
     }
 
@@ -65,7 +65,7 @@ impl Writable for Torchao {
         Ok(placement)
     }
 
-    fn label(&self, _: &Model, items: &[Item], labels: &mut Labels) -> Result<()> {
+    fn label(&self, _: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         for item in items {
             labels.metadata.insert(item.name.to_string(), entry(item.format()).to_string());
         }

@@ -36,7 +36,7 @@ def get_num_threads() -> int:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Callbacks:
     """The thread count and the progress callback of one native call."""
 
     threads: int | None
@@ -44,12 +44,12 @@ class Watch:
 
 
 @contextmanager
-def watching(progress: ProgressOption, threads: int | None = None) -> Iterator[Watch]:
+def monitoring(progress: ProgressOption, threads: int | None = None) -> Iterator[Callbacks]:
     if threads is not None:
         _checked(threads)
     if callable(progress):
         show = progress
-        yield Watch(threads, lambda *fields: show(Progress(*fields)))
+        yield Callbacks(threads, lambda *fields: show(Progress(*fields)))
         return
     # A notebook shows standard error as if something had gone wrong.
     in_notebook = "ipykernel" in sys.modules
@@ -57,11 +57,11 @@ def watching(progress: ProgressOption, threads: int | None = None) -> Iterator[W
     if progress is None:
         progress = in_notebook or (stream is not None and stream.isatty())
     if not progress:
-        yield Watch(threads, None)
+        yield Callbacks(threads, None)
         return
     bar = _Bar(stream)
     try:
-        yield Watch(threads, bar.show)
+        yield Callbacks(threads, bar.show)
     finally:
         bar.draw("")
 

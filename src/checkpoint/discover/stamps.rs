@@ -9,9 +9,9 @@ use crate::error::{Locate, Result};
 
 /// The stamp of each file from before it was read; `None` for a file that was absent.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Watch(Vec<(PathBuf, Option<Stamp>)>);
+pub(crate) struct FileStamps(Vec<(PathBuf, Option<Stamp>)>);
 
-impl Watch {
+impl FileStamps {
     pub fn add(&mut self, path: &Path) {
         let absolute = path::absolute(path).unwrap_or_else(|_| path.to_owned());
         self.0.push((absolute, stamp(path)));

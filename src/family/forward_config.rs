@@ -4,16 +4,16 @@
 use super::Architecture;
 use super::architecture::stated_sliding_window;
 use super::decoder::Sliding;
-pub(crate) use super::rope::Rotation;
+pub(crate) use super::rope::RopeFrequencies;
 use crate::error::{Result, ensure};
 
 /// Constants of the forward pass, the same in every layer. A cap is a tanh soft cap, and a limit is
 /// a hard clamp.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Wiring {
+pub(crate) struct ForwardConfig {
     pub embedding_scale: f32,
     /// Clamps queries, keys and values (`clip_qkv`).
-    pub attention_limit: Option<f32>,
+    pub clip_qkv: Option<f32>,
     pub score_scale: f32,
     pub score_cap: Option<f32>,
     /// `gate_slope` and `gate_limit` are for
@@ -29,15 +29,15 @@ pub(crate) struct Wiring {
 }
 
 impl Architecture {
-    pub fn wiring(&self) -> Wiring {
+    pub fn forward_config(&self) -> ForwardConfig {
         let number = |key| self.settings.get(key).as_f64().map(|number| number as f32);
         let cap = |key| number(key).filter(|&cap| cap > 0.0);
         let usual_embedding_scale =
-            if self.decoder.scales_embeddings { (self.hidden_len as f32).sqrt() } else { 1.0 };
-        let query_len = number("query_pre_attn_scalar").unwrap_or(self.head_len as f32);
-        Wiring {
+            if self.decoder.scales_embeddings { (self.hidden_size as f32).sqrt() } else { 1.0 };
+        let query_len = number("query_pre_attn_scalar").unwrap_or(self.head_dim as f32);
+        ForwardConfig {
             embedding_scale: number("embedding_multiplier").unwrap_or(usual_embedding_scale),
-            attention_limit: number("clip_qkv"),
+            clip_qkv: number("clip_qkv"),
             score_scale: number("attention_multiplier").unwrap_or(query_len.sqrt().recip()),
             score_cap: cap("attn_logit_softcapping"),
             gate_slope: number("swiglu_alpha").unwrap_or(1.702),
@@ -56,7 +56,7 @@ impl Architecture {
     }
 
     /// The RoPE of a layer for a sequence of `tokens`, or `None` if the model has none (NoPE).
-    pub fn rotation(&self, layer: usize, tokens: usize) -> Option<Rotation> {
+    pub fn rotation(&self, layer: usize, tokens: usize) -> Option<RopeFrequencies> {
         let key = "position_embedding_type";
         if self.decoder.reads_key(key) && self.settings.get(key) != "rope" {
             return None;
@@ -66,7 +66,7 @@ impl Architecture {
     }
 
     /// The BOS token, if the config names one that is in the vocabulary.
-    pub fn first_token(&self) -> Option<u32> {
+    pub fn bos_token(&self) -> Option<u32> {
         let stated = self.settings.get("bos_token_id").as_u64()?;
         (stated < self.vocabulary_len as u64).then_some(stated as u32)
     }

@@ -20,13 +20,13 @@ const TICK: Duration = Duration::from_millis(100);
 pub type Observer<'a> = &'a mut (dyn FnMut(Progress) -> ControlFlow<()> + Send);
 
 #[derive(Default, FromPyObject)]
-pub struct Watch {
+pub struct Callbacks {
     threads: Option<NonZeroUsize>,
     /// The progress callback. It takes a stage, the work done and the total, and may raise.
     show: Option<Py<PyAny>>,
 }
 
-impl Watch {
+impl Callbacks {
     /// An exception cancels the work, and is raised once that has cleaned up.
     pub fn run<T: Send>(
         &self,
