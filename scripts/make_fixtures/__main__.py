@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import fine_tunes, layouts, models, numbers, scores
+from . import fine_tunes, frozen, layouts, models, numbers, scores, trained
 
 # Later ones build on earlier ones.
 WRITERS: dict[str, Callable[[Path], None]] = {
@@ -17,6 +17,8 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     **layouts.WRITERS,
     "scores": scores.write,
     "fine-tunes": fine_tunes.write,
+    "trained": trained.write,
+    "frozen": frozen.write,
 }
 
 if unknown := set(sys.argv[1:]) - set(WRITERS):

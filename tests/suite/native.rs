@@ -1,13 +1,11 @@
 //! The native layout, whose version 1 every release must open.
 
 use microscale::ndarray::Axis;
-use microscale::{Checkpoint, Format, Layout, MxTensor, Quantizer, Recipe, Target, TensorFactor};
+use microscale::{Checkpoint, Format, MxTensor, Quantizer, TensorFactor};
 
 use crate::support::*;
 
-const FROZEN: &str = "fixtures/native/v1.safetensors";
-
-/// What the frozen file was saved from.
+/// One of each format, block length, axis and kind of global scale.
 fn tensors() -> Vec<(String, MxTensor)> {
     let values = random(&[2, 3, 40], 1);
     let quantize =
@@ -24,33 +22,34 @@ fn tensors() -> Vec<(String, MxTensor)> {
 }
 
 #[test]
-fn saved_and_frozen_files_open_whole() {
+fn a_saved_file_opens_whole() {
     let scene = Scene::empty();
     let tensors = tensors();
     microscale::save(&scene.out, tensors.iter().map(|(name, tensor)| (name, tensor))).unwrap();
-    for checkpoint in [scene.output(), Checkpoint::open(FROZEN).unwrap()] {
-        assert_eq!(checkpoint.tensors().len(), tensors.len());
-        for (name, tensor) in &tensors {
-            assert_eq!(&checkpoint.tensor(name).unwrap(), tensor);
-            assert_eq!(checkpoint.array(name).unwrap(), tensor.dequantize::<f32>());
-        }
+    let checkpoint = scene.output();
+    assert_eq!(checkpoint.tensors().len(), tensors.len());
+    for (name, tensor) in &tensors {
+        assert_eq!(&checkpoint.tensor(name).unwrap(), tensor);
+        assert_eq!(checkpoint.array(name).unwrap(), tensor.dequantize::<f32>());
     }
 }
 
+/// The expected values come from the decoder in SPEC.md, so the quantizer is free to change.
 #[test]
-fn a_sharded_model_that_version_1_wrote_opens_whole() {
-    let scene = Scene::copy_of("fixtures/models/qwen3");
-    let recipe = Recipe::new(Format::NVFP4)
-        .set("*.0.mlp.*", Format::MXFP6_E3M2)
-        .set("*.o_proj", Format::MXINT8)
-        .set("*embed_tokens", Format::MXFP4);
-    scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), recipe).unwrap();
-    let frozen = Checkpoint::open("fixtures/released/v1").unwrap();
-    let fresh = scene.output();
-    assert_eq!(names_of(&frozen), names_of(&scene.open().unwrap()));
-    for name in names_of(&frozen) {
-        assert_eq!(frozen.tensor(&name).ok(), fresh.tensor(&name).ok());
-        assert_eq!(frozen.array(&name).unwrap(), fresh.array(&name).unwrap());
+fn what_version_1_wrote_opens_whole() {
+    let open = |path: &str| Checkpoint::open(format!("fixtures/{path}")).unwrap();
+    let [file, file_values] = ["native/v1.safetensors", "frozen/native.safetensors"].map(open);
+    assert_eq!(names_of(&file).len(), names_of(&file_values).len());
+    for name in names_of(&file_values) {
+        assert_eq!(file.array(&name).unwrap(), file_values.array(&name).unwrap(), "{name}");
+    }
+
+    let [model, quantized_values, source] =
+        ["released/v1", "frozen/released.safetensors", "models/qwen3"].map(open);
+    assert_eq!(names_of(&model), names_of(&source));
+    for name in names_of(&source) {
+        let expected = quantized_values.array(&name).or_else(|_| source.array(&name));
+        assert_eq!(model.array(&name).unwrap(), expected.unwrap(), "{name}");
     }
 }
 
@@ -65,7 +64,7 @@ fn a_newer_version_is_refused() {
 }
 
 #[test]
-fn a_factor_that_could_not_be_read_again_is_not_saved() {
+fn a_global_scale_that_could_not_be_read_again_is_not_saved() {
     use TensorFactor::{Divide, Multiply};
 
     let scene = Scene::empty();

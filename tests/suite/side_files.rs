@@ -10,12 +10,12 @@ use crate::support::*;
 const NEEDED: &[&str] = &[
     "LICENSE", "NOTICE.txt", "USE_POLICY.md", "licenses/third_party.txt", "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja", "generation_config.json", "normalizer.json",
-    "qwen.tiktoken", "source.spm", "1_Pooling/config.json", "2_Dense/pytorch_model.bin",
-    "speech_tokenizer/config.json", "sparse_linear.pt", "modeling_x.py", "original/params.json",
+    "qwen.tiktoken", "source.spm", "2_Dense/config.json", "2_Dense/pytorch_model.bin",
+    "speech_tokenizer/model.safetensors", "sparse_linear.pt", "modeling_x.py", "original/params.json",
 ];
 #[rustfmt::skip]
 const PRIVATE: &[&str] = &[
-    ".env", ".ssh/id_ed25519", ".git/config.json", "1_Pooling/.netrc", "id_rsa", "hf_token.txt",
+    ".env", ".ssh/id_ed25519", ".git/config.json", "2_Dense/.netrc", "id_rsa", "hf_token.txt",
     "notes.md", "photo.png", "chats.txt", "chats.jsonl", "chats.json", "config.yaml", "upload.py",
     "train.py", "zero_to_fp32.py", "slurm-7.out", "train.log", "all_results.json", "args.json",
     "ds_config.json", "wandb/run-1/files/config.json", "runs/events.out.tfevents.1",

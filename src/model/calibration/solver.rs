@@ -290,6 +290,11 @@ mod tests {
     }
 
     #[test]
+    fn the_most_active_channels_are_rounded_first_and_blocks_stay_whole() {
+        assert_eq!(act_order(&[9.0, 1.0, 2.0, 3.0, 0.5], 2), [2, 3, 1, 0, 4]);
+    }
+
+    #[test]
     fn the_solution_meets_the_damped_normal_equations() {
         let monitor = Monitor::silent();
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
