@@ -1,6 +1,6 @@
 """Builds a tiny model of each family, and checks every output in every engine that it names.
 
-Usage: scripts/run sweep [--quick] [--table FILE] [NAME ...]. It needs llama.cpp on PATH. A name
+Usage: scripts/run sweep [--quick] [--table] [NAME ...]. It needs llama.cpp on PATH. A name
 is a model type of transformers, in the catalog or not; the default is all of the catalog.
 """
 
@@ -14,7 +14,6 @@ import logging
 import multiprocessing
 import os
 import warnings
-from pathlib import Path
 
 import torch
 import transformers
@@ -45,11 +44,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--quick", action="store_true", help="fewer families and combinations")
-    parser.add_argument("--table", type=Path, help="the page whose table of families to rewrite")
+    parser.add_argument("--table", action="store_true", help="rewrite the docs' table to match")
     options = parser.parse_args()
     names = options.names or (families.QUICK if options.quick else [])
     subjects = [families.named(name) for name in names] or families.in_catalog()
-    is_thorough = [not options.quick and (options.names or own.is_core) for own in subjects]
+    is_thorough = [not options.quick and (options.names or subject.is_core) for subject in subjects]
     cells = [all_cells() if thorough else quick_cells() for thorough in is_thorough]
 
     binary()
@@ -64,17 +63,20 @@ def main() -> None:
             counts["wrong"] += len(faults)
         for subject, outcomes in zip(subjects, pool.map(run_quietly, subjects, cells), strict=True):
             results[subject.name] = outcomes
-            own = collections.Counter(map(table.verdict, outcomes))
-            counts += own
-            print(subject.name, dict(own), flush=True)
+            verdicts = collections.Counter(map(table.verdict, outcomes))
+            counts += verdicts
+            print(subject.name, dict(verdicts), flush=True)
             for outcome in outcomes:
                 for fault in outcome.faults:
                     print("  WRONG", *vars(outcome.cell).values(), "|", fault, flush=True)
+            for departure in [] if options.table else table.departures(subject.name, outcomes):
+                print("  WRONG", departure, flush=True)
+                counts["wrong"] += 1
     print(len(subjects), "models:", dict(counts))
     if counts["wrong"]:
         raise SystemExit(1)
     if options.table:
-        table.rewrite(options.table, results)
+        table.rewrite(results)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Cell:
 @dataclass
 class Outcome:
     cell: Cell
-    is_refused: bool = False
+    refusal: str | None = None
     # The engines that the summary names, and the option of each.
     engines: dict[str, str | None] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
@@ -141,8 +141,8 @@ class Bench:
                 cell.layout,
                 *flags,
             )
-        except Refused:
-            return Outcome(cell, is_refused=True)
+        except Refused as error:
+            return Outcome(cell, refusal=str(error))
         engines = {engine["name"]: engine["load_option"] for engine in report["engines"]}
         outcome = Outcome(cell, engines=engines, decoder_share=decoder_share(report["tensors"]))
         is_default = cell.selection == "default" and cell.layout != "gpt-oss"
