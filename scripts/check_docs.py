@@ -1,7 +1,7 @@
 """Runs every command and Python example of the docs and of `--help`, on real and tiny models.
 
 Usage: scripts/run check_docs, after `scripts/run pip install -e .`.
-`cargo test` runs the Rust examples, and pytest those of docs/python.md.
+`cargo test` runs the Rust examples, and pytest those of the pages on Python.
 """
 
 import os
@@ -18,9 +18,9 @@ import transformers
 
 from tools import binary, run
 
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
-# Without these, a line would install the checkout anew, or run the tests that this is not.
-NOT_RUN = ("cargo install", "pip install", "cargo test")
+PAGES = [Path("README.md"), *sorted(Path("docs").rglob("*.md"))]
+# These would install or test the checkout anew, or start a server.
+NOT_RUN = ("cargo install", "pip install", "cargo test", "vllm serve", "ollama")
 
 
 def blocks(page: Path, languages: str) -> list[str]:
@@ -74,7 +74,7 @@ def check(folder: Path, *command: str) -> None:
 def check_line(folder: Path, line: str) -> None:
     """Several examples write to one place, so what an earlier one left there is removed."""
     words = line.split()
-    if words[1] in ("quantize", "dequantize", "convert"):
+    if words[0] == "microscale" and words[1] in ("quantize", "dequantize", "convert"):
         out = folder / words[3]
         shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
     check(folder, "bash", "-c", line)
