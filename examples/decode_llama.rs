@@ -125,12 +125,12 @@ impl Llama {
         let turns = self.turns.row(position);
         self.embedding.gather_into(&[token], stream)?;
         for layer in &mut self.layers {
-            let own = s![position..=position, ..];
+            let entry = s![position..=position, ..];
             normalize(stream, &layer.attention_norm, epsilon, hidden);
             batch.assign_mxint8(hidden);
             layer.q.linear_into(batch, queries)?;
-            layer.k.linear_into(batch, &mut layer.keys.slice_mut(own))?;
-            layer.v.linear_into(batch, &mut layer.values.slice_mut(own))?;
+            layer.k.linear_into(batch, &mut layer.keys.slice_mut(entry))?;
+            layer.v.linear_into(batch, &mut layer.values.slice_mut(entry))?;
             rotate(&mut queries.row_mut(0), &turns);
             rotate(&mut layer.keys.row_mut(position), &turns);
             layer.attend(queries, position, 2 * turns.len(), scores, hidden);
@@ -167,11 +167,11 @@ impl Layer {
         let sharing = queries.ncols() / self.keys.ncols();
         out.fill(0.0);
         for head in 0..queries.ncols() / head_len {
-            let own = s![0, head * head_len..(head + 1) * head_len];
+            let entry = s![0, head * head_len..(head + 1) * head_len];
             let shared =
                 s![..=position, head / sharing * head_len..(head / sharing + 1) * head_len];
-            let query = queries.slice(own);
-            let mut out = out.slice_mut(own);
+            let query = queries.slice(entry);
+            let mut out = out.slice_mut(entry);
             scores.clear();
             scores.extend(self.keys.slice(shared).outer_iter().map(|key| key.dot(&query)));
             let most = scores.iter().copied().fold(f32::MIN, f32::max);

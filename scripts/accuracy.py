@@ -86,14 +86,14 @@ def cell(result: Result | None) -> str:
 
 def draw(results: list[dict[str, Result]]) -> None:
     """The rows in which methods compete, as bars."""
-    shown = [(row, own) for row, own in zip(ROWS, results, strict=True) if len(own) > 1]
+    shown = [(row, entry) for row, entry in zip(ROWS, results, strict=True) if len(entry) > 1]
     figure, panels = plt.subplots(1, 2, figsize=(8, 4), sharey=True, layout="constrained")
     for text, axes in enumerate(panels):
         for slot, method in enumerate(METHODS):
             bars = {
-                place + (slot - 1.5) / 5: own[method].divergences[text]
-                for place, (_, own) in enumerate(shown)
-                if method in own
+                place + (slot - 1.5) / 5: entry[method].divergences[text]
+                for place, (_, entry) in enumerate(shown)
+                if method in entry
             }
             axes.barh(list(bars), list(bars.values()), height=0.2, label=method)
         axes.set(title=TEXTS[text], xlabel="KL divergence from the original")
@@ -115,8 +115,8 @@ def main(text: str, test_text: str, folder_name: str) -> None:
         for row in ROWS
     ]
     lines = [
-        [row.model_name(), row.label(), *(cell(own.get(method)) for method in METHODS)]
-        for row, own in zip(ROWS, results, strict=True)
+        [row.model_name(), row.label(), *(cell(entry.get(method)) for method in METHODS)]
+        for row, entry in zip(ROWS, results, strict=True)
     ]
     print_table(["Model", "Format", *METHODS], lines)
     draw(results)

@@ -139,9 +139,12 @@ def families(work: Path) -> None:
         )
         original, rounded = load(download(name), kind), load(plain, kind)
         sizes = [
-            (own.weight.numel(), not torch.equal(own.weight, rounded.get_submodule(path).weight))
-            for path, own in original.named_modules()
-            if isinstance(own, torch.nn.Linear) and own is not original.get_output_embeddings()
+            (
+                entry.weight.numel(),
+                not torch.equal(entry.weight, rounded.get_submodule(path).weight),
+            )
+            for path, entry in original.named_modules()
+            if isinstance(entry, torch.nn.Linear) and entry is not original.get_output_embeddings()
         ]
         share = sum(size for size, changed in sizes if changed) / sum(size for size, _ in sizes)
         if "t5" not in name:
@@ -170,7 +173,7 @@ def lora(work: Path) -> None:
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     model = peft.get_peft_model(base, config)
     torch.manual_seed(0)
-    for parameter in filter(lambda own: own.requires_grad, model.parameters()):
+    for parameter in filter(lambda entry: entry.requires_grad, model.parameters()):
         parameter += 0.02 * torch.randn_like(parameter)
     model.save_pretrained(work / "adapter")
     model.merge_and_unload().save_pretrained(work / "merged")
@@ -180,7 +183,7 @@ def lora(work: Path) -> None:
             out = work / f"{source}-{name}"
             microscale("quantize", work / source, out, "--format", name, "--dtype", "bf16")
             tensors = sorted(load_file(out / "model.safetensors").items())
-            stored.append(torch.cat([own.flatten().view(torch.uint8) for _, own in tensors]))
+            stored.append(torch.cat([entry.flatten().view(torch.uint8) for _, entry in tensors]))
         # The sums of products run in another order, which can move a value across a tie.
         share = (stored[0] != stored[1]).float().mean()
         expect(share < 1e-5, f"PEFT's merge, {name}: {share:.1e} of the bytes differ")

@@ -38,8 +38,8 @@ class Texts:
 
 def sentences(text: Path, count: int) -> list[str]:
     """From all over a text."""
-    found = [own.strip() for own in text.read_text().split(" . ") if 60 < len(own) < 200]
-    found = [own for own in found if "\n" not in own and "<unk>" not in own]
+    found = [entry.strip() for entry in text.read_text().split(" . ") if 60 < len(entry) < 200]
+    found = [entry for entry in found if "\n" not in entry and "<unk>" not in entry]
     return found[:: len(found) // count][:count]
 
 
@@ -76,8 +76,8 @@ def judge(model: Any, batches: list[Any], loss: Callable[[Any], float]) -> None:
     tensors = calibrate(model, batches)
     seconds = time.perf_counter() - started
     with torch.no_grad():
-        losses = [loss(pack(copy.deepcopy(model), tensors=own)) for own in [None, tensors]]
-    row = [model.name_or_path, *(f"{own:.4f}" for own in losses), f"{seconds:.0f}"]
+        losses = [loss(pack(copy.deepcopy(model), tensors=entry)) for entry in [None, tensors]]
+    row = [model.name_or_path, *(f"{entry:.4f}" for entry in losses), f"{seconds:.0f}"]
     print_table(["Model", "Rounded", "Calibrated", "Seconds"], [row])
 
 
@@ -120,13 +120,15 @@ def speech(texts: Texts) -> None:
         clips = [
             f"{first}. {second}." for first, second in zip(found[::2], found[1::2], strict=True)
         ]
-        heard = [processor(spoken(own), sampling_rate=16000, return_tensors="pt") for own in clips]
+        heard = [
+            processor(spoken(entry), sampling_rate=16000, return_tensors="pt") for entry in clips
+        ]
         return [
             {
                 **features,
-                "decoder_input_ids": processor.tokenizer(own, return_tensors="pt").input_ids,
+                "decoder_input_ids": processor.tokenizer(entry, return_tensors="pt").input_ids,
             }
-            for features, own in zip(heard, clips, strict=True)
+            for features, entry in zip(heard, clips, strict=True)
         ]
 
     unseen = batches(texts.unseen, 8)
@@ -136,7 +138,9 @@ def speech(texts: Texts) -> None:
 def divergence(reference: Any, candidate: Any, batches: list[Any]) -> float:
     each = []
     for batch in batches:
-        expected, found = (own(**batch).logits.log_softmax(-1) for own in [reference, candidate])
+        expected, found = (
+            entry(**batch).logits.log_softmax(-1) for entry in [reference, candidate]
+        )
         each.append((expected.exp() * (expected - found)).sum(-1).flatten())
     return float(torch.cat(each).mean())
 
@@ -149,7 +153,9 @@ def language(texts: Texts) -> None:
     )
     windows = tokens.input_ids.split(512, dim=1)[:-1]
     started = time.perf_counter()
-    tensors = calibrate(model, [{"input_ids": own} for own in windows[:: len(windows) // 16][:16]])
+    tensors = calibrate(
+        model, [{"input_ids": entry} for entry in windows[:: len(windows) // 16][:16]]
+    )
     seconds = time.perf_counter() - started
     with tempfile.TemporaryDirectory() as folder:
         ms.quantize_checkpoint(name, f"{folder}/out", tensors=tensors)
@@ -190,7 +196,7 @@ def tokens(_: Texts) -> None:
 
 
 def main(seen: str, unseen: str, *names: str) -> None:
-    parts = {own.__name__: own for own in [arrays, embeddings, speech, language, tokens]}
+    parts = {entry.__name__: entry for entry in [arrays, embeddings, speech, language, tokens]}
     for name in names or parts:
         parts[name](Texts(Path(seen), Path(unseen)))
 

@@ -54,7 +54,9 @@ class Ggml:
         """Plain integers are passed as 64 bits, and tensors as the addresses of their values."""
         function = getattr(self.library, name)
         function.restype = returns
-        words = [own.data_ptr() if isinstance(own, torch.Tensor) else own for own in arguments]
+        words = [
+            entry.data_ptr() if isinstance(entry, torch.Tensor) else entry for entry in arguments
+        ]
         return function(*(c_int64(word) if isinstance(word, int) else word for word in words))
 
     def quantize(self, dense: torch.Tensor, name: str) -> torch.Tensor:

@@ -78,12 +78,12 @@ def products(_: Path) -> None:
             times["microscale"].append(own_timings(row)[row]["microscale"] / copies)
             product = ggml.product(packed.repeat(copies), name, dense[:batch])
             times["ggml"].append(best(product, 5) / copies)
-        for side, own in times.items():
+        for side, entry in times.items():
             axes.loglog(
-                batches, own, "o-" if side == "microscale" else "o:", label=f"{side}, {name}"
+                batches, entry, "o-" if side == "microscale" else "o:", label=f"{side}, {name}"
             )
             rates = (
-                batch * dense.numel() / ms / 1e6 for batch, ms in zip(batches, own, strict=True)
+                batch * dense.numel() / ms / 1e6 for batch, ms in zip(batches, entry, strict=True)
             )
             lines.append([f"{side}, {name}", *(f"{rate:.0f}" for rate in rates)])
         ratios = np.divide(times["microscale"], times["ggml"])
@@ -105,9 +105,9 @@ def tokens(work: Path) -> None:
     lines = []
     for threads in [1, 2]:
         example = ["env", f"RAYON_NUM_THREADS={threads}", "target/release/examples/decode_llama"]
-        own = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))
+        entry = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))
         report = json.loads(run(*peer, "-t", threads, "-o", "jsonl").splitlines()[0])
-        lines.append([str(threads), f"{own:.0f}", f"{max(report['samples_ts']):.0f}"])
+        lines.append([str(threads), f"{entry:.0f}", f"{max(report['samples_ts']):.0f}"])
     print_table(["Threads", "decode_llama", "llama-bench"], lines)
 
 
@@ -168,19 +168,20 @@ def tensors(_: Path) -> None:
     time_ggml(dense, timings)
     time_frameworks(dense, timings)
     rows = [
-        (path, peer, ms, own["microscale"])
-        for path, own in timings.items()
-        for peer, ms in own.items()
+        (path, peer, ms, entry["microscale"])
+        for path, entry in timings.items()
+        for peer, ms in entry.items()
         if peer != "microscale"
     ]
     cells = [
-        [path, f"{own:.1f}", peer, f"{ms:.1f}", f"{ms / own:.1f}"] for path, peer, ms, own in rows
+        [path, f"{entry:.1f}", peer, f"{ms:.1f}", f"{ms / own:.1f}"]
+        for path, peer, ms, entry in rows
     ]
     print_table(["Path", "microscale, ms", "Peer", "Peer, ms", "Ratio"], cells)
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
     bars = axes.barh(
         [f"{path}: {peer}" for path, peer, _, _ in rows],
-        [ms / own for _, _, ms, own in rows],
+        [ms / entry for _, _, ms, entry in rows],
         log=True,
     )
     axes.bar_label(bars, fmt=" %.1f")

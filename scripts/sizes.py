@@ -84,9 +84,13 @@ class Study:
 def draw(series: dict[str, list[Point]]) -> None:
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for name, points in series.items():
-        axes.plot([own.megabytes for own in points], [own.kl for own in points], "o-", label=name)
-        for own in points:
-            axes.annotate(own.label, (own.megabytes, own.kl), (5, 5), textcoords="offset points")
+        axes.plot(
+            [entry.megabytes for entry in points], [entry.kl for entry in points], "o-", label=name
+        )
+        for entry in points:
+            axes.annotate(
+                entry.label, (entry.megabytes, entry.kl), (5, 5), textcoords="offset points"
+            )
     axes.set(xlabel="File size, MB", ylabel="KL divergence from the original", yscale="log")
     ticks = [0.01, 0.02, 0.05, 0.1, 0.2]
     axes.set_yticks(ticks, map(str, ticks))
@@ -118,9 +122,14 @@ def main(text: str, test_text: str, folder: str) -> None:
         ],
     }
     rows = [
-        [own.label or name, f"{own.megabytes:.1f}", f"{own.kl:.4f}", f"{own.cpu_seconds:.0f}"]
+        [
+            entry.label or name,
+            f"{entry.megabytes:.1f}",
+            f"{entry.kl:.4f}",
+            f"{entry.cpu_seconds:.0f}",
+        ]
         for name, points in series.items()
-        for own in points
+        for entry in points
     ]
     print_table(["Method", "MB", "KL", "CPU seconds"], rows)
     draw(series)

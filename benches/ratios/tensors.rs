@@ -40,14 +40,14 @@ fn formats<T: Float>(float: &str, dense: &Array2<T>) {
     };
     let mut tensor = quantize(Quantizer::new(Format::MXINT8), dense);
     for &format in Format::ALL {
-        let own = Quantizer::new(format);
-        let mut variants = vec![("", own), (" mse", own.scale_rule(ScaleRule::Mse))];
+        let entry = Quantizer::new(format);
+        let mut variants = vec![("", entry), (" mse", entry.scale_rule(ScaleRule::Mse))];
         if format.element_type().bits() == 4 {
-            variants.push((" stochastic", own.rounding(Rounding::Stochastic { seed: 1 })));
-            variants.push((" toward zero", own.rounding(Rounding::TowardZero)));
+            variants.push((" stochastic", entry.rounding(Rounding::Stochastic { seed: 1 })));
+            variants.push((" toward zero", entry.rounding(Rounding::TowardZero)));
         }
         if format == Format::NVFP4 {
-            variants.push((" known amax", own.tensor_amax(0.1)));
+            variants.push((" known amax", entry.tensor_amax(0.1)));
         }
         for (variant, quantizer) in variants {
             let work = || quantizer.quantize_into(dense, &mut tensor).unwrap();
@@ -55,7 +55,7 @@ fn formats<T: Float>(float: &str, dense: &Array2<T>) {
         }
         let name = format!("dequantize {format} to {float}");
         if wanted(&name) {
-            own.quantize_into(dense, &mut tensor).unwrap();
+            entry.quantize_into(dense, &mut tensor).unwrap();
             row(&name, "copy", &mut copy, || tensor.dequantize_into(&mut decoded).unwrap());
         }
     }

@@ -26,16 +26,16 @@ pub fn row(name: &str, against: &str, mut baseline: impl FnMut(), mut work: impl
         start.elapsed().as_secs_f64() * 1e3
     };
     let mut base = f64::MAX;
-    let mut own = f64::MAX;
+    let mut entry = f64::MAX;
     for _ in 0..ROUNDS {
         base = base.min(time(&mut baseline));
-        own = own.min(time(&mut work));
+        entry = entry.min(time(&mut work));
         // A second is long enough to measure once.
-        if own > 1e3 {
+        if entry > 1e3 {
             break;
         }
     }
-    println!("{name:<44} {:>5.2} x {against:<12} {own:>7.2} ms", own / base);
+    println!("{name:<44} {:>5.2} x {against:<12} {entry:>7.2} ms", entry / base);
 }
 
 pub struct Pools {

@@ -15,7 +15,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 def contents(path):
     if path.is_file():
         return path.read_bytes()
-    return {own.name: contents(own) for own in Path(path).iterdir()}
+    return {entry.name: contents(entry) for entry in Path(path).iterdir()}
 
 
 def run_next_line(report):

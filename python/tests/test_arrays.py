@@ -24,7 +24,7 @@ ELEMENTS = {
     "e3m4": ml_dtypes.float8_e3m4,
     "e4m3-fnuz": ml_dtypes.float8_e4m3fnuz,
 }
-FORMATS = [own["name"] for own in ms.formats()["formats"]]
+FORMATS = [entry["name"] for entry in ms.formats()["formats"]]
 
 
 def random(*shape):
@@ -78,7 +78,7 @@ def test_any_kind_type_and_strides_give_the_same_tensor(format):
     tensor, brain = torch.from_numpy(values), torch.from_numpy(values).bfloat16()
     unaligned = np.frombuffer(b"." + values.tobytes(), np.float32, offset=1).reshape(values.shape)
     alike = [
-        *(values.astype(own) for own in [np.float64, np.float16, ml_dtypes.bfloat16, ">f4"]),
+        *(values.astype(entry) for entry in [np.float64, np.float16, ml_dtypes.bfloat16, ">f4"]),
         np.asfortranarray(values),
         values[::-1, :, ::-1].copy()[::-1, :, ::-1],
         np.repeat(values, 2, axis=2)[:, :, ::2],
@@ -94,9 +94,9 @@ def test_any_kind_type_and_strides_give_the_same_tensor(format):
     ]
     for axis in [-1, 1]:
         expected = ms.quantize(values, format, axis=axis)
-        assert [ms.quantize(own, format, axis=axis) == expected for own in alike] == [True] * len(
-            alike
-        )
+        assert [ms.quantize(entry, format, axis=axis) == expected for entry in alike] == [
+            True
+        ] * len(alike)
 
 
 def test_narrow_floats_broadcasts_and_empty_arrays_are_read():
@@ -162,27 +162,27 @@ def test_any_number_of_threads_and_a_forked_child_agree():
 def test_fake_quantize_keeps_the_kind_and_passes_gradients_through():
     values = random(4, 40)
     expected = ms.quantize(values, "mxfp4", axis=0).dequantize()
-    for own in [
+    for entry in [
         values.astype(ml_dtypes.bfloat16),
         values.astype(np.float16),
         torch.tensor(values).bfloat16(),
         torch.tensor(values).double(),
         mx.array(values).astype(mx.bfloat16),
     ]:
-        rounded = ms.fake_quantize(own, "mxfp4", axis=0)
-        assert (type(rounded), rounded.dtype) == (type(own), own.dtype)
+        rounded = ms.fake_quantize(entry, "mxfp4", axis=0)
+        assert (type(rounded), rounded.dtype) == (type(entry), entry.dtype)
         assert rounded.tolist() == expected.tolist()
 
     weight = torch.tensor(values, requires_grad=True)
     ms.fake_quantize(weight, "nvfp4").backward(gradient := torch.randn(4, 40))
     assert torch.equal(weight.grad, gradient)
-    assert torch.func.grad(lambda own: ms.fake_quantize(own).sum())(weight).eq(1).all()
+    assert torch.func.grad(lambda entry: ms.fake_quantize(entry).sum())(weight).eq(1).all()
 
 
 def test_stochastic_rounding_is_unbiased_and_seeded():
     values = np.tile(np.float32([6, 1.1]), (2000, 16))
     first, again, other = (
-        ms.fake_quantize(values, rounding="stochastic", seed=own) for own in [1, 1, 2]
+        ms.fake_quantize(values, rounding="stochastic", seed=entry) for entry in [1, 1, 2]
     )
     assert (first == again).all() and (first != other).any()
     assert first[:, 1::2].mean() == pytest.approx(1.1, abs=0.01)
@@ -210,8 +210,8 @@ def test_products_are_those_of_the_decoded_values(format):
 
 def test_a_product_on_torchs_threads_has_the_same_bits():
     weights, x = ms.quantize(random(1000, 300), "nvfp4"), random(5, 300)
-    for own in [weights, weights.T]:
-        np.testing.assert_array_equal(own.linear(torch.tensor(x)), weights.linear(x))
+    for entry in [weights, weights.T]:
+        np.testing.assert_array_equal(entry.linear(torch.tensor(x)), weights.linear(x))
 
 
 def test_a_tensor_survives_pickling_copying_and_its_own_planes():

@@ -56,7 +56,7 @@ def test_any_architecture_is_calibrated_and_the_model_is_left_as_it_was():
     model = Tangle()
     model.norm.eval()
     before = copy.deepcopy(model.state_dict())
-    parameters, modes = list(model.parameters()), [own.training for own in model.modules()]
+    parameters, modes = list(model.parameters()), [entry.training for entry in model.modules()]
     batches = [signals(), {"x": signals(), "detour": True}, (signals(),)]
     first, threads = batches[0].clone(), threading.active_count()
     with pytest.warns(UserWarning, match="1 of the weights .* 'unused.weight'"):
@@ -65,20 +65,20 @@ def test_any_architecture_is_calibrated_and_the_model_is_left_as_it_was():
     assert all(
         a is b and a.requires_grad for a, b in zip(model.parameters(), parameters, strict=True)
     )
-    assert [own.training for own in model.modules()] == modes
+    assert [entry.training for entry in model.modules()] == modes
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(batches[0], first) and threading.active_count() == threads
     assert "attention.self_attn.out_proj.weight" in tensors
     x = signals()
-    assert gain(model, tensors, lambda own: own(x.clone(), detour=True)) > 3
+    assert gain(model, tensors, lambda entry: entry(x.clone(), detour=True)) > 3
 
 
 def test_a_later_layer_makes_up_for_an_earlier_one():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), signals(2000)
     tensors = calibrate(model, [x], set={"1": "mxint8"})
     first_alone = {"0.weight": tensors["0.weight"]}
-    assert gain(model, tensors, lambda own: own(x)) > 1.5 * gain(
-        model, first_alone, lambda own: own(x)
+    assert gain(model, tensors, lambda entry: entry(x)) > 1.5 * gain(
+        model, first_alone, lambda entry: entry(x)
     )
 
 
@@ -96,7 +96,7 @@ def test_a_layer_makes_up_for_the_stream_that_it_is_added_to():
     # The branch's own inputs are exact, so only the sum can tell it of the stream's error.
     model, x = Residual(), torch.randn(4, 500, 64) / 10
     tensors = calibrate(model, [x], set={"branch": "mxint8"})
-    assert gain(model, tensors, lambda own: own(x)) > 20
+    assert gain(model, tensors, lambda entry: entry(x)) > 20
 
 
 @pytest.mark.parametrize(
@@ -154,9 +154,9 @@ def test_fused_experts_are_calibrated_and_reach_the_checkpoint(tmp_path, family)
     implementation = model.get_experts_implementation()
     tensors = calibrate(model, batches, format, keep="*.self_attn.*")
     assert model.get_experts_implementation() == implementation
-    assert sum(own.ndim == 3 for own in tensors.values()) == 2 * model.config.num_hidden_layers
+    assert sum(entry.ndim == 3 for entry in tensors.values()) == 2 * model.config.num_hidden_layers
     ids = batches[0]["input_ids"]
-    assert gain(model, tensors, lambda own: own(ids).logits) > 1.3
+    assert gain(model, tensors, lambda entry: entry(ids).logits) > 1.3
 
     report = ms.quantize_checkpoint(source, tmp_path / "out", tensors=tensors, keep="*.self_attn.*")
     assert "not-calibrated" not in report.warning_codes
@@ -214,5 +214,5 @@ def test_a_failure_is_raised_and_leaves_the_model_as_it_was():
     ]:
         with pytest.raises(kind, match=words):
             calibrate(model, batches, **options)
-        assert all(type(own) is nn.Parameter for own in model.parameters()) and model.training
+        assert all(type(entry) is nn.Parameter for entry in model.parameters()) and model.training
         assert threading.active_count() == threads

@@ -75,9 +75,9 @@ def test_arrays_of_any_type_are_saved_as_they_are(tmp_path):
     ms.save(tmp_path / "a.safetensors", tensors | arrays | {"packed": packed})
 
     read = safetensors.torch.load_file(tmp_path / "a.safetensors")
-    for name, own in (tensors | arrays).items():
-        assert (read[name].tolist(), read[name].shape) == (own.tolist(), own.shape)
-    assert [read[name].dtype for name in tensors] == [own.dtype for own in tensors.values()]
+    for name, entry in (tensors | arrays).items():
+        assert (read[name].tolist(), read[name].shape) == (entry.tolist(), entry.shape)
+    assert [read[name].dtype for name in tensors] == [entry.dtype for entry in tensors.values()]
     with ms.open(tmp_path / "a.safetensors") as checkpoint:
         assert checkpoint.tensor("packed") == packed
         assert checkpoint.array("steps") == 2**62 + 1
@@ -93,11 +93,11 @@ def assert_is_json(report, expected):
 
     def plain(value):
         if dataclasses.is_dataclass(value):
-            return {name: plain(own) for name, own in vars(value).items() if name != "_text"}
+            return {name: plain(entry) for name, entry in vars(value).items() if name != "_text"}
         if isinstance(value, dict):
-            return {name: plain(own) for name, own in value.items()}
+            return {name: plain(entry) for name, entry in value.items()}
         if isinstance(value, list | tuple):
-            return [plain(own) for own in value]
+            return [plain(entry) for entry in value]
         return None if value == math.inf else value
 
     assert plain(report) == expected
@@ -198,7 +198,7 @@ def test_given_tensors_are_written_as_they_are_under_any_prefix(tmp_path):
         with pytest.warns(UserWarning, match="leave .* to rounding"):
             report = ms.quantize_checkpoint(LLAMA, tmp_path / str(index), tensors={name: given})
         assert ms.open(tmp_path / str(index)).tensor(UP) == given
-        assert {own.format for own in report.tensors} == {None, "mxfp8-e4m3"}
+        assert {entry.format for entry in report.tensors} == {None, "mxfp8-e4m3"}
     with pytest.raises(KeyError, match="has no tensor .*tower"):
         ms.quantize_checkpoint(
             LLAMA, tmp_path / "out", tensors={UP.replace("model", "tower"): given}
@@ -212,7 +212,7 @@ def test_given_tensors_are_written_as_they_are_under_any_prefix(tmp_path):
 def test_keeping_all_writes_only_the_given_tensors(tmp_path):
     tensors = {UP.replace("up_", "down_"): ms.quantize(torch.randn(64, 64))}
     report = ms.quantize_checkpoint(LLAMA, tmp_path / "out", tensors=tensors, keep="*")
-    assert [own.name for own in report.tensors if own.format] == list(tensors)
+    assert [entry.name for entry in report.tensors if entry.format] == list(tensors)
 
 
 def test_errors_are_of_fitting_kinds_and_tell_their_place(tmp_path):
@@ -222,7 +222,7 @@ def test_errors_are_of_fitting_kinds_and_tell_their_place(tmp_path):
         ms.quantize_checkpoint(broken, out)
     error = pickle.loads(pickle.dumps(raised.value))
     assert (error.file, error.tensor) == (str(broken), "w.weight")
-    assert [own.tensor for own in ms.check(broken).damage] == ["w.weight"]
+    assert [entry.tensor for entry in ms.check(broken).damage] == ["w.weight"]
 
     broken.write_bytes(broken.read_bytes()[:-1])
     for call, kind, words in [
@@ -264,7 +264,7 @@ def test_progress_is_told_and_an_exception_there_cancels(tmp_path):
     ms.quantize_checkpoint(LLAMA, tmp_path / "whole", progress=told.append)
     assert (told[0].done, told[-1].stage, told[-1].done) == (0, "writing", told[0].total)
     with pytest.raises(ZeroDivisionError):
-        ms.quantize_checkpoint(LLAMA, tmp_path / "cancelled", progress=lambda own: 1 / 0)
+        ms.quantize_checkpoint(LLAMA, tmp_path / "cancelled", progress=lambda entry: 1 / 0)
     assert os.listdir(tmp_path) == ["whole"]
 
 

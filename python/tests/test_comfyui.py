@@ -92,7 +92,7 @@ def test_we_decode_comfy_kitchens_files_to_its_values(tmp_path, format):
     tensors = {
         k: QuantizedTensor.from_float(v.float(), LAYOUTS[format]) for k, v in weights.items()
     }
-    stored = {k: v for name, own in tensors.items() for k, v in own.state_dict(name).items()}
+    stored = {k: v for name, entry in tensors.items() for k, v in entry.state_dict(name).items()}
     layers = {name.removesuffix(".weight"): {"format": format} for name in tensors}
     path = tmp_path / "theirs.safetensors"
     save_file(stored, path, {"_quantization_metadata": json.dumps({"layers": layers})})

@@ -89,11 +89,11 @@ def other_values(value):
 
 def changes_of(family):
     """Each of its own keys left out, null or changed, and each key of any other family added."""
-    own = transformers.AutoConfig.from_pretrained(f"fixtures/models/{family}").to_dict()
+    entry = transformers.AutoConfig.from_pretrained(f"fixtures/models/{family}").to_dict()
     of_others = {key: value for other in FAMILIES for key, value in stored_config(other).items()}
     for key in stored_config(family).keys() - {"model_type", "architectures"}:
         yield from ({key: ABSENT}, {key: None})
-    for key, value in (of_others | own).items():
+    for key, value in (of_others | entry).items():
         if not key.endswith("_token_id") and not key.startswith(("output_", "mamba_")):
             yield from ({key: other} for other in other_values(value))
     for key, values in CHOICES.items():

@@ -55,7 +55,7 @@ def image(pipe):
 
 
 def is_packed(model):
-    return any(isinstance(own, TorchAOBaseTensor) for own in model.parameters())
+    return any(isinstance(entry, TorchAOBaseTensor) for entry in model.parameters())
 
 
 def test_a_pipeline_gives_one_image_quantized_and_decoded_again(tmp_path, pipeline):
@@ -147,6 +147,6 @@ def test_other_denoisers_compute_what_they_decode_to(tmp_path, make, format):
     inputs = {"encoder_hidden_states": noise(1, 3, 32), "timestep": torch.ones(1), **more}
     reports = [report, ms.dequantize_checkpoint(out, plain)]
     with torch.no_grad():
-        found, expected = (run_next_line(own)["model"](latents, **inputs)[0] for own in reports)
+        found, expected = (run_next_line(entry)["model"](latents, **inputs)[0] for entry in reports)
     tolerance = 0 if format == "nvfp4" else 0.03
     assert (found - expected).norm() <= tolerance * expected.norm()

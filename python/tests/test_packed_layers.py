@@ -20,8 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def decoded(packed):
     dense = copy.deepcopy(packed)
     for module in dense.modules():
-        for name, own in module.named_parameters(recurse=False):
-            setattr(module, name, nn.Parameter(own + 0))
+        for name, entry in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(entry + 0))
     return dense
 
 
@@ -52,7 +52,7 @@ def test_any_layout_loads_packed_with_the_logits_of_its_decoded_form(
 
     forbid_decoding(monkeypatch)
     model = load(tmp_path / out, dtype=torch.float32)
-    assert any(isinstance(own, PackedWeight) for own in model.parameters())
+    assert any(isinstance(entry, PackedWeight) for entry in model.parameters())
     for mode in [torch.enable_grad, torch.no_grad, torch.inference_mode]:
         with mode():
             torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
@@ -90,8 +90,8 @@ def test_layers_that_reach_for_their_weights_work_too():
 def test_a_packed_layer_trains_what_is_before_it_and_never_changes():
     model = pack(nn.Sequential(nn.LayerNorm(40), nn.Linear(40, 7)))
     dense, x = decoded(model), torch.randn(3, 40)
-    for own in [model, dense]:
-        own(x).square().sum().backward()
+    for entry in [model, dense]:
+        entry(x).square().sum().backward()
     torch.testing.assert_close(model[0].weight.grad, dense[0].weight.grad)
     torch.testing.assert_close(model[1].bias.grad, dense[1].bias.grad)
 

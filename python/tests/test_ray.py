@@ -65,7 +65,7 @@ def writers_of(folder):
     found = []
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if any(own.path.startswith(str(folder)) for own in child.open_files()):
+            if any(entry.path.startswith(str(folder)) for entry in child.open_files()):
                 found.append(child)
     return found
 

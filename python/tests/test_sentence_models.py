@@ -41,7 +41,7 @@ def test_it_encodes_with_no_option_as_the_decoded_model_does(tmp_path, make, for
     assert report.loaded_by[0] == "sentence-transformers"
     assert "engine-left-out" not in report.warning_codes
     decoded = ms.dequantize_checkpoint(out, tmp_path / "plain")
-    found, expected = (run_next_line(own)["model"].encode(TEXTS) for own in [report, decoded])
+    found, expected = (run_next_line(entry)["model"].encode(TEXTS) for entry in [report, decoded])
     # compressed-tensors decodes NVFP4 through bf16.
     assert abs(found - expected).max() <= (0.01 if format == "nvfp4" else 0)
 

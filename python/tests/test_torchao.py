@@ -40,7 +40,7 @@ def test_swizzled_transposed_and_stacked_tensors_keep_their_values():
     ]
     for theirs in [
         *swizzled,
-        *(own.t() for own in swizzled),
+        *(entry.t() for entry in swizzled),
         MXTensor.to_mx(stack, torch.float8_e4m3fn, 16),
         NVFP4Tensor.to_nvfp4(matrix),
         NVFP4Tensor.to_nvfp4(stack, per_tensor_scale=factors),

@@ -101,21 +101,21 @@ def write_mlx(folder: Path) -> None:
     stored: Tensors = {}
     expected: Tensors = {}
     settings: dict[str, Any] = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
-    for name, own in {
+    for name, entry in {
         "experts": settings.copy(),
         "eight": {"group_size": 32, "bits": 8, "mode": "mxfp8"},
         "nvidia": {"group_size": 16, "bits": 4, "mode": "nvfp4"},
         "router": {"group_size": 64, "bits": 6},
     }.items():
-        parts = mx.quantize(mx.array(weight(2, 3, 64).float().numpy()), **own)
+        parts = mx.quantize(mx.array(weight(2, 3, 64).float().numpy()), **entry)
         stored |= dict(
             zip([f"{name}.weight", f"{name}.scales", f"{name}.biases"], parts, strict=False)
         )
         expected[f"{name}.weight"] = torch.tensor(
-            np.array(mx.dequantize(*parts, **own, dtype=mx.float32))
+            np.array(mx.dequantize(*parts, **entry, dtype=mx.float32))
         )
         if name != "experts":
-            settings[name] = own
+            settings[name] = entry
     save(folder, None, expected, {"quantization": settings})
     mx.save_safetensors(str(folder / "model/model.safetensors"), stored, {"format": "mlx"})
 

@@ -54,7 +54,7 @@ def all_cells() -> list[Cell]:
     pairs = [(layout, kind) for layout, kinds in FORMATS.items() for kind in kinds]
     product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
     usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
-    rarer = [Cell(layout, "mxfp4", own) for layout in FORMATS for own in RARER_SELECTIONS]
+    rarer = [Cell(layout, "mxfp4", entry) for layout in FORMATS for entry in RARER_SELECTIONS]
     return usual + rarer + NVFP4_HEADS
 
 
@@ -103,7 +103,9 @@ def decoder_share(tensors: list[dict[str, Any]]) -> float:
 def transpose_experts(file: Path) -> None:
     """For a family that is published the other way round than transformers saves it."""
     tensors = load_file(file)
-    tensors |= {name: own.mT.contiguous() for name, own in tensors.items() if ".experts." in name}
+    tensors |= {
+        name: entry.mT.contiguous() for name, entry in tensors.items() if ".experts." in name
+    }
     save_file(tensors, file, {"format": "pt"})
 
 

@@ -69,12 +69,12 @@ def config_of(model_type: str, options: dict[str, Any]) -> Any:
         if part is None and name == "vision_config":
             part = usual.sub_configs[name]()
         if part is not None:
-            own = (
+            entry = (
                 shrunk(part, SIZES) | options
                 if name == "text_config"
                 else shrunk(part, TOWER_SIZES)
             )
-            parts[name] = {"model_type": part.model_type} | own
+            parts[name] = {"model_type": part.model_type} | entry
     return AutoConfig.for_model(model_type, **parts)
 
 

@@ -83,7 +83,7 @@ def load(folder: Path) -> dict[str, Any]:
         for parameter in model.parameters():
             parameter.data.reshape(-1).view(torch.uint8).fill_(0xFF)
         DefaultModelLoader(config.load_config).load_weights(model, described)
-    return {name: own.data for name, own in model.named_parameters() if not own.is_meta}
+    return {name: entry.data for name, entry in model.named_parameters() if not entry.is_meta}
 
 
 def decoded(parameters: dict[str, Any], name: str) -> Any:

@@ -67,9 +67,9 @@ fn a_tensor_of_many_windows_is_the_same_sum_on_any_threads() {
     assert!(one == three);
 
     let stored = scene.open().unwrap();
-    let [down, up] = factors.map(|own| {
+    let [down, up] = factors.map(|entry| {
         stored
-            .array_as::<f64>(&own.name)
+            .array_as::<f64>(&entry.name)
             .unwrap()
             .into_dimensionality::<microscale::ndarray::Ix2>()
             .unwrap()
@@ -98,15 +98,15 @@ fn gguf_permutes_the_rows_of_the_sum() {
 #[test]
 fn an_adapters_tokenizer_takes_the_place_of_the_bases() {
     let scene = Scene::copy_of(ADAPTER);
-    let own = fs::read_to_string(format!("{LLAMA}/tokenizer.json")).unwrap() + "\n\n";
-    scene.write("tokenizer.json", &own);
+    let entry = fs::read_to_string(format!("{LLAMA}/tokenizer.json")).unwrap() + "\n\n";
+    scene.write("tokenizer.json", &entry);
     scene.write("chat_template.jinja", "{{ messages }}");
     Plan::quantize(&tuned_llama(&scene).unwrap(), &scene.out, Format::MXFP4)
         .unwrap()
         .run()
         .unwrap();
     let out = contents(&scene.out);
-    assert!(out["tokenizer.json"] == own.as_bytes() && out.contains_key("chat_template.jinja"));
+    assert!(out["tokenizer.json"] == entry.as_bytes() && out.contains_key("chat_template.jinja"));
 }
 
 #[test]

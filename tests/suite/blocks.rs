@@ -42,13 +42,14 @@ fn blocks_equal_those_of_other_implementations() {
             let is_minus_two = |block: &[f32], v: f32| {
                 v < 0.0 && (-v).log2().fract() == 0.0 && block.iter().all(|b| b.abs() < -v)
             };
-            for (own, block) in expected
+            for (entry, block) in expected
                 .as_slice_mut()
                 .unwrap()
                 .chunks_mut(32)
                 .zip(source.as_slice().unwrap().chunks(32))
             {
-                own.iter_mut()
+                entry
+                    .iter_mut()
                     .filter(|v| is_minus_two(block, **v))
                     .for_each(|v| *v *= 127.0 / 128.0);
             }

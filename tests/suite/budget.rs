@@ -81,7 +81,8 @@ fn patterns_bind_and_the_format_is_the_narrowest() {
     let plain = planned(&scene, &scene.out, recipe.clone());
     let report = planned(&scene, &scene.out, recipe.target_size(plain.total_bytes + 8000));
     for (tensor, before) in report.tensors.iter().zip(&plain.tensors) {
-        let is_bound = ["q_proj", "k_proj", "v_proj"].iter().any(|own| tensor.name.contains(own));
+        let is_bound =
+            ["q_proj", "k_proj", "v_proj"].iter().any(|entry| tensor.name.contains(entry));
         match is_bound {
             true => assert_eq!(tensor.format, before.format, "{}", tensor.name),
             false => assert_ne!(tensor.format, Some(Format::MXFP4), "{}", tensor.name),
@@ -120,7 +121,8 @@ fn room_goes_first_to_values_to_the_last_layers_and_to_outliers() {
         in_bf16(&name(layer, module), &values)
     };
     let modules = ["self_attn.o_proj", "self_attn.v_proj", "mlp.down_proj"];
-    let tensors: Vec<_> = (0..6).flat_map(|layer| modules.map(|own| weight(layer, own))).collect();
+    let tensors: Vec<_> =
+        (0..6).flat_map(|layer| modules.map(|entry| weight(layer, entry))).collect();
     let scene = Scene::model(llama_config(), &tensors);
     let target = Target::new(&scene.out).layout(Layout::MLX);
     let size = smallest(&scene, &target) + 21_500;
@@ -150,8 +152,8 @@ Mix        . = dense, 4 = mxfp4, I = mxint8, n = nvfp4
 
 #[test]
 fn a_saved_recipe_gives_the_same_bytes_whatever_the_names() {
-    let names = [r"a\b[1]", "{c,d}", "e*", "e?"].map(|own| format!("{own}.weight"));
-    let odd = Scene::model(llama_config(), &names.map(|own| dense(&own, &[8, 32])));
+    let names = [r"a\b[1]", "{c,d}", "e*", "e?"].map(|entry| format!("{entry}.weight"));
+    let odd = Scene::model(llama_config(), &names.map(|entry| dense(&entry, &[8, 32])));
     for scene in [odd, Scene::copy_of("fixtures/models/qwen2_moe")] {
         let target = |name| Target::new(scene.path(name)).layout(Layout::NATIVE);
         let source = scene.open().unwrap();

@@ -95,14 +95,16 @@ fn nvfp4_activations_get_a_scale_that_fused_modules_share() {
     assert_eq!(group["input_activations"]["dynamic"], "local");
     let tensors = raws_of(&scene.out);
     let scale = |module: &str| {
-        let own = tensors.iter().find(|own| own.name == format!("{module}input_global_scale"));
-        f32::from_le_bytes(own.unwrap().bytes[..].try_into().unwrap())
+        let entry =
+            tensors.iter().find(|entry| entry.name == format!("{module}input_global_scale"));
+        f32::from_le_bytes(entry.unwrap().bytes[..].try_into().unwrap())
     };
-    for module in tensors.iter().filter_map(|own| own.name.strip_suffix("weight_packed")) {
+    for module in tensors.iter().filter_map(|entry| entry.name.strip_suffix("weight_packed")) {
         // The inputs of these models reach between a tenth and twenty.
         assert!((0.1..20.0).contains(&(2688.0 / scale(module))), "{module}: {}", scale(module));
-        for [own, fused] in [["k_proj", "q_proj"], ["v_proj", "q_proj"], ["up_proj", "gate_proj"]] {
-            assert_eq!(scale(module), scale(&module.replace(own, fused)));
+        for [entry, fused] in [["k_proj", "q_proj"], ["v_proj", "q_proj"], ["up_proj", "gate_proj"]]
+        {
+            assert_eq!(scale(module), scale(&module.replace(entry, fused)));
         }
     }
     let with_router = scene.quantize_to(scene.path("b"), recipe.set("*.mlp.gate", Format::NVFP4));
@@ -123,7 +125,7 @@ fn the_head_is_calibrated_whether_it_is_tied_or_not() {
             let values = quantized.array(&format!("{head}.weight")).unwrap();
             let untied = with_tokenizer(model);
             let mut tensors = raws_of(&scene.source);
-            tensors.retain(|own| own.name != "lm_head.weight");
+            tensors.retain(|entry| entry.name != "lm_head.weight");
             tensors.push(in_bf16("lm_head.weight", &values));
             untied.write("model.safetensors", file_of(&tensors));
             untied.edit_config("tie_word_embeddings", json!(false));
@@ -132,7 +134,7 @@ fn the_head_is_calibrated_whether_it_is_tied_or_not() {
         let [rounded, fitted] = ["rounded", "out"].map(as_head);
         assert!(fitted < 0.9 * rounded, "{model}: {fitted} against {rounded}");
         let norms =
-            [scene.open().unwrap(), scene.output()].map(|own| own.array("model.norm.weight"));
+            [scene.open().unwrap(), scene.output()].map(|entry| entry.array("model.norm.weight"));
         assert_eq!(norms[0].as_ref().unwrap(), norms[1].as_ref().unwrap());
     }
 }
@@ -143,13 +145,13 @@ fn a_measured_mix_spends_nothing_on_what_has_no_effect_and_can_be_repeated() {
     let mut tensors = raws_of(&scene.source);
     // By its role, the last MLP would be widened first.
     let silenced = "model.layers.1.post_attention_layernorm.weight";
-    tensors.iter_mut().find(|own| own.name == silenced).unwrap().bytes.fill(0);
+    tensors.iter_mut().find(|entry| entry.name == silenced).unwrap().bytes.fill(0);
     scene.write("model.safetensors", file_of(&tensors));
     let source = scene.open().unwrap();
     let recipe = Recipe::new(Format::MXFP4).target_size(60_000);
     let is_widened = |plan: &Plan<'_>| {
-        let last = plan.report().tensors.iter().filter(|own| own.name.contains(".1.mlp."));
-        last.map(|own| own.format).any(|format| format == Some(Format::MXINT8))
+        let last = plan.report().tensors.iter().filter(|entry| entry.name.contains(".1.mlp."));
+        last.map(|entry| entry.format).any(|format| format == Some(Format::MXINT8))
     };
     assert!(is_widened(&Plan::quantize(&source, scene.path("a.gguf"), recipe.clone()).unwrap()));
     let plan = Plan::quantize(&source, scene.path("a.gguf"), calibrated(recipe)).unwrap();

@@ -102,7 +102,7 @@ fn a_malformed_layer_is_named() {
     let nvfp4 = marker(json!({"format": "nvfp4"}));
     let replaced = |part: Raw| {
         let mut parts = [nvfp4_parts(), vec![nvfp4.clone()]].concat();
-        parts.retain(|own| own.name != part.name);
+        parts.retain(|entry| entry.name != part.name);
         Scene::file(file_of(&[parts, vec![part]].concat()))
     };
     for (scene, words) in [

@@ -14,7 +14,7 @@ const DOWN: &str = "model.layers.1.mlp.down_proj.weight";
 fn findings(checkpoint: &Checkpoint) -> Vec<(FindingCode, String)> {
     let health = check(checkpoint).unwrap();
     let all = health.damage.into_iter().chain(health.warnings);
-    all.map(|own| (own.code, own.tensor.unwrap_or_default())).collect()
+    all.map(|item| (item.code, item.tensor.unwrap_or_default())).collect()
 }
 
 /// A scene whose source is the tiny Llama, quantized.
@@ -27,8 +27,8 @@ fn quantized(format: Format, layout: Layout) -> Scene {
 /// Writes `pattern` over the start of a stored tensor, `times` times or until it ends.
 fn overwrite(scene: &Scene, name: &str, pattern: &[u8], times: usize) {
     let mut tensors = raws_of(&scene.source);
-    let bytes = &mut tensors.iter_mut().find(|own| own.name == name).unwrap().bytes;
-    bytes.chunks_mut(pattern.len()).take(times).for_each(|own| own.copy_from_slice(pattern));
+    let bytes = &mut tensors.iter_mut().find(|item| item.name == name).unwrap().bytes;
+    bytes.chunks_mut(pattern.len()).take(times).for_each(|item| item.copy_from_slice(pattern));
     scene.write("model.safetensors", file_of(&tensors));
 }
 
@@ -38,8 +38,8 @@ fn what_other_tools_and_we_write_is_sound() {
     for model in layouts.map(|entry| entry.unwrap().path().join("model")) {
         let mut damage = check(&Checkpoint::open(&model).unwrap()).unwrap().damage;
         // That fixture has random bytes for NVFP4.
-        damage.retain(|own| {
-            !(model.ends_with("gguf/model") && own.code != FindingCode::ConfigMismatch)
+        damage.retain(|item| {
+            !(model.ends_with("gguf/model") && item.code != FindingCode::ConfigMismatch)
         });
         assert!(damage.is_empty(), "{damage:?}");
     }
@@ -110,7 +110,7 @@ fn a_nan_scale_that_llama_cpp_reads_as_zero_is_damage() {
     overwrite(&scene, UP, &[0x80, 0x3F], usize::MAX);
     scene.quantize_to(scene.path("a.gguf"), Format::NVFP4).unwrap();
     let mut file = fs::read(scene.path("a.gguf")).unwrap();
-    let start = file.windows(5).position(|own| own == [0x7E, 0x7E, 0x7E, 0x7E, 0x77]).unwrap();
+    let start = file.windows(5).position(|item| item == [0x7E, 0x7E, 0x7E, 0x7E, 0x77]).unwrap();
     file[start] = 0x7F;
     fs::write(scene.path("a.gguf"), file).unwrap();
     let found = findings(&Checkpoint::open(scene.path("a.gguf")).unwrap());

@@ -63,7 +63,8 @@ fn wans_first_and_last_three_blocks_stay_dense_unless_they_are_asked_for() {
     let mut modules = vec!["patch_embedding", "time_embedding.0"];
     modules.extend(blocks.iter().map(String::as_str));
     let report = quantize(&modules, Format::NVFP4);
-    let kept: Vec<_> = (0..30).filter(|&own| kept_as(&report, &blocks[own]).is_some()).collect();
+    let kept: Vec<_> =
+        (0..30).filter(|&entry| kept_as(&report, &blocks[entry]).is_some()).collect();
     assert_eq!(kept, [0, 1, 2, 27, 28, 29]);
 
     let all = Recipe::new(Format::NVFP4).set("blocks.*", Format::NVFP4);

@@ -84,9 +84,12 @@ fn comparing_and_checking_count_to_their_totals_and_can_be_cancelled() {
         *last = Some(progress);
         ControlFlow::Continue(())
     };
-    microscale::compare_with(&source, &source, |own| note(&mut last[0], own)).unwrap();
-    microscale::check_with(&source, |own| note(&mut last[1], own)).unwrap();
-    assert!(last.iter().all(|own| own.is_some_and(|own| own.done == own.total && own.done > 0)));
+    microscale::compare_with(&source, &source, |entry| note(&mut last[0], entry)).unwrap();
+    microscale::check_with(&source, |entry| note(&mut last[1], entry)).unwrap();
+    assert!(
+        last.iter()
+            .all(|entry| entry.is_some_and(|entry| entry.done == entry.total && entry.done > 0))
+    );
 
     let cancel = |_| ControlFlow::Break(());
     assert_eq!(kind(microscale::compare_with(&source, &source, cancel)), ErrorKind::Cancelled);

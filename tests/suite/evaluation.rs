@@ -104,7 +104,7 @@ fn on_text_a_qwen_with_vision_is_the_qwen_without() {
         text["model_type"] = format!("{outer}_text").into();
         text["rope_parameters"]["rope_type"] = "mrope".into();
         within.write("config.json", json!({"model_type": outer, "text_config": text}).to_string());
-        let [alone, within] = [alone, within].map(|own| score(&own, "the sourcé").unwrap());
+        let [alone, within] = [alone, within].map(|entry| score(&entry, "the sourcé").unwrap());
         assert_eq!(alone, within, "{outer}");
     }
 }
@@ -146,11 +146,11 @@ fn gpt_oss_under_openais_names_is_the_same_model() {
     for layer in 0..2 {
         let read = |name: &str| read(&format!("layers.{layer}.{name}"));
         let fused = |end: &str| {
-            let parts = ["q", "k", "v"].map(|own| read(&format!("self_attn.{own}_proj.{end}")));
+            let parts = ["q", "k", "v"].map(|entry| read(&format!("self_attn.{entry}_proj.{end}")));
             concatenate(Axis(0), &parts.each_ref().map(|part| part.view())).unwrap()
         };
         let turned = |name: &str| read(name).permuted_axes(&[0, 2, 1][..]);
-        let own = [
+        let entry = [
             ("attn.norm.scale", read("input_layernorm.weight")),
             ("attn.qkv.weight", fused("weight")),
             ("attn.qkv.bias", fused("bias")),
@@ -165,7 +165,8 @@ fn gpt_oss_under_openais_names_is_the_same_model() {
             ("mlp.mlp2_weight", turned("mlp.experts.down_proj")),
             ("mlp.mlp2_bias", read("mlp.experts.down_proj_bias")),
         ];
-        tensors.extend(own.map(|(name, own)| in_bf16(&format!("block.{layer}.{name}"), &own)));
+        tensors
+            .extend(entry.map(|(name, entry)| in_bf16(&format!("block.{layer}.{name}"), &entry)));
     }
     let config = json!({
         "num_hidden_layers": 2, "num_experts": 3, "experts_per_token": 2, "vocab_size": 288,
@@ -221,13 +222,16 @@ fn formats_score_in_memory_as_their_checkpoints_do() {
         let source = scene.open().unwrap();
         let found = evaluation.run_formats(&source, &[Format::MXFP4, Format::NVFP4]).unwrap();
         assert!(scene.neighbours().is_empty());
-        for own in found {
-            let path = scene.path(&own.format.to_string());
-            let report = scene.quantize_to(&path, own.format).unwrap();
+        for entry in found {
+            let path = scene.path(&entry.format.to_string());
+            let report = scene.quantize_to(&path, entry.format).unwrap();
             let score = evaluation.run(&source, &Checkpoint::open(path).unwrap()).unwrap();
-            assert_eq!(own.output_bytes, report.output_bytes);
+            assert_eq!(entry.output_bytes, report.output_bytes);
             // compressed-tensors stores the reciprocal of NVFP4's factor.
-            assert!((own.score.kl / score.kl - 1.0).abs() < 1e-5, "{model}: {own:?}, {score:?}");
+            assert!(
+                (entry.score.kl / score.kl - 1.0).abs() < 1e-5,
+                "{model}: {entry:?}, {score:?}"
+            );
         }
     }
 }

@@ -147,7 +147,7 @@ fn every_form_is_stacked_for_mlx_and_converts_without_loss() {
                 found
                     .outer_iter()
                     .zip(stack.outer_iter())
-                    .all(|(found, own)| found == rounded(own))
+                    .all(|(found, entry)| found == rounded(entry))
             );
         }
 
@@ -216,12 +216,14 @@ fn the_gate_and_up_of_an_expert_share_a_factor_that_is_theirs_alone() {
     scene.quantize(Format::NVFP4).unwrap();
     let [gates, ups, _] = projections();
     for expert in 0..EXPERTS {
-        let own = [&gates, &ups]
+        let entry = [&gates, &ups]
             .map(|stack| stack.index_axis(Axis(0), expert).fold(0.0_f32, |a, v| a.max(v.abs())));
         for name in &NAMES[..2] {
             let tensor =
                 scene.output().tensor(&format!("{BLOCK}.experts.{expert}.{name}.weight")).unwrap();
-            assert!((tensor.factors()[0].apply(2688.0) / own[0].max(own[1]) - 1.0).abs() < 1e-6);
+            assert!(
+                (tensor.factors()[0].apply(2688.0) / entry[0].max(entry[1]) - 1.0).abs() < 1e-6
+            );
         }
     }
 }
@@ -362,7 +364,7 @@ fn any_layout_is_read_packed_as_it_would_be_decoded_for_transformers() {
                 let matrices = read.matrices(name).unwrap();
                 let is_expert = name.contains("experts") && !name.ends_with("bias");
                 assert!(!(is_expert && matrices.is_empty()), "{model} {out} {name}");
-                let values = matrices.iter().flat_map(|own| own.dequantize::<f32>());
+                let values = matrices.iter().flat_map(|entry| entry.dequantize::<f32>());
                 assert!(matrices.is_empty() || values.eq(expected), "{model} {out} {name}");
             }
         }

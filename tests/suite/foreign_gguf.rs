@@ -64,7 +64,7 @@ fn restored(more_keys: &[Vec<u8>], change: impl Fn(&mut Arrays)) -> Result<Array
     keys.push(key("general.architecture", 8, &text("llama")));
     keys.extend_from_slice(more_keys);
     let tensors: Vec<_> =
-        arrays.iter().map(|(name, own)| (&**name, own.shape(), 0, bytes_of(own))).collect();
+        arrays.iter().map(|(name, entry)| (&**name, entry.shape(), 0, bytes_of(entry))).collect();
     Plan::dequantize_to_transformers(
         &gguf_of(&scene, &keys, &tensors),
         &scene.out,
@@ -79,7 +79,7 @@ fn fused_attention_and_scaled_weights_are_the_same_model() {
     let found = restored(&[], |arrays| {
         let mut take = |module: &str| {
             let name = format!("blk.0.{module}.weight");
-            arrays.extract_if(.., |(own, _)| *own == name).next().unwrap().1
+            arrays.extract_if(.., |(entry, _)| *entry == name).next().unwrap().1
         };
         let [q, k, v, down] = ["attn_q", "attn_k", "attn_v", "ffn_down"].map(&mut take);
         let fused = concatenate(Axis(0), &[q.view(), k.view(), v.view()]).unwrap();

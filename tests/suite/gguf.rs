@@ -51,10 +51,10 @@ pub fn edit_tokenizer(scene: &Scene, edit: impl FnOnce(&mut Value)) {
 fn llama_with(tensors: &[Raw]) -> Scene {
     let scene = Scene::copy_of(LLAMA);
     let source = scene.open().unwrap();
-    let own =
+    let entry =
         names_of(&source).into_iter().filter(|name| tensors.iter().all(|new| new.name != *name));
-    let own: Vec<_> = own.map(|name| in_bf16(&name, &source.array(&name).unwrap())).collect();
-    scene.write("model.safetensors", file_of(&[&own, tensors].concat()));
+    let entry: Vec<_> = entry.map(|name| in_bf16(&name, &source.array(&name).unwrap())).collect();
+    scene.write("model.safetensors", file_of(&[&entry, tensors].concat()));
     scene
 }
 
@@ -286,9 +286,9 @@ fn nvfp4s_nan_scale_reads_as_zero_as_it_does_in_llama_cpp() {
 fn a_head_too_long_to_make_tables_for_is_refused() {
     let scene = Scene::copy_of(LLAMA);
     let mut file = written(&scene, Format::MXFP4);
-    let [own, huge] = [16, 1 << 30].map(|len| count("llama.attention.key_length", len));
-    let start = file.windows(own.len()).position(|window| window == own).unwrap();
-    file[start..][..own.len()].copy_from_slice(&huge);
+    let [entry, huge] = [16, 1 << 30].map(|len| count("llama.attention.key_length", len));
+    let start = file.windows(entry.len()).position(|window| window == entry).unwrap();
+    file[start..][..entry.len()].copy_from_slice(&huge);
     fs::write(scene.path("model.gguf"), file).unwrap();
     assert_fails(
         Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None),

@@ -37,8 +37,9 @@ fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
                 .iter()
                 .map(|&(name, axis)| (name, other_than(&source, name, format, axis.index())));
             let given: Vec<_> = given.collect();
-            let add =
-                |recipe: Recipe, (name, own): &(&str, MxTensor)| recipe.tensor(*name, own.clone());
+            let add = |recipe: Recipe, (name, entry): &(&str, MxTensor)| {
+                recipe.tensor(*name, entry.clone())
+            };
             scene
                 .quantize_to(scene.path(out), given.iter().fold(Recipe::new(format), add))
                 .unwrap();
@@ -50,10 +51,10 @@ fn given_tensors_reach_every_layout_as_they_are_however_it_moves_their_rows() {
                 .run()
                 .unwrap();
             let dense = Checkpoint::open(dense).unwrap();
-            for (name, own) in &given {
+            for (name, entry) in &given {
                 assert_eq!(
                     dense.array(name).unwrap(),
-                    own.dequantize::<f32>(),
+                    entry.dequantize::<f32>(),
                     "{model} {out} {name}"
                 );
             }
@@ -72,9 +73,9 @@ fn the_others_are_rounded_with_a_warning_and_errors_are_against_the_source() {
     let card = std::fs::read_to_string(scene.out.join("README.md")).unwrap();
     assert!(card.contains("1 of the tensors as they were given") && !card.contains("up_proj"));
 
-    let reported = report.tensors.iter().find(|own| own.name == UP).unwrap().error.unwrap();
+    let reported = report.tensors.iter().find(|entry| entry.name == UP).unwrap().error.unwrap();
     let measured = compare(&source, &scene.output()).unwrap();
-    let measured = measured.tensors.iter().find(|own| own.name == UP).unwrap().error;
+    let measured = measured.tensors.iter().find(|entry| entry.name == UP).unwrap().error;
     assert!(reported.snr_db() < 0.0 && (reported.snr_db() - measured.snr_db()).abs() < 1e-3);
 }
 

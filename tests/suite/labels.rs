@@ -27,16 +27,17 @@ fn compressed_tensors_gets_the_groups_that_it_writes_itself() {
         let scene = Scene::copy_of(LLAMA);
         scene.quantize(format).unwrap();
         let theirs = config_of(format!("fixtures/layouts/{fixture}/model").as_ref());
-        let [own, theirs] = [&quantization(&scene), &theirs["quantization_config"]];
+        let [entry, theirs] = [&quantization(&scene), &theirs["quantization_config"]];
         for key in ["quant_method", "format", "quantization_status", "ignore"] {
-            assert_eq!(own[key], theirs[key], "{format} {key}");
+            assert_eq!(entry[key], theirs[key], "{format} {key}");
         }
-        let [own, theirs] = [own, theirs].map(|all| &all["config_groups"]["group_0"]);
+        let [entry, theirs] = [entry, theirs].map(|all| &all["config_groups"]["group_0"]);
         for key in ["targets", "format", "weights", "input_activations"] {
-            assert_eq!(own[key], theirs[key], "{format} {key}");
+            assert_eq!(entry[key], theirs[key], "{format} {key}");
         }
         let types = |folder: &std::path::Path| {
-            let all = raws_of(folder).into_iter().map(|own| (own.name, (own.dtype, own.shape)));
+            let all =
+                raws_of(folder).into_iter().map(|entry| (entry.name, (entry.dtype, entry.shape)));
             all.collect::<std::collections::BTreeMap<_, _>>()
         };
         assert_eq!(types(&scene.out), types(format!("fixtures/layouts/{fixture}/model").as_ref()));
@@ -49,9 +50,9 @@ fn a_head_is_packed_and_named_unless_it_is_tied() {
     let recipe = Recipe::new(Format::MXFP4).set("lm_head", Format::MXFP4);
     let scene = Scene::model(llama_config(), &tensors);
     assert_eq!(packed(&scene.quantize(recipe.clone()).unwrap()), ["lm_head.weight", UP]);
-    let own = quantization(&scene);
-    assert_eq!(own["config_groups"]["group_0"]["targets"], json!(["Linear", "lm_head"]));
-    assert_eq!(own["ignore"], json!([]));
+    let entry = quantization(&scene);
+    assert_eq!(entry["config_groups"]["group_0"]["targets"], json!(["Linear", "lm_head"]));
+    assert_eq!(entry["ignore"], json!([]));
 
     scene.edit_config("tie_word_embeddings", json!(true));
     let tied = scene.quantize_to(scene.path("tied"), recipe);
@@ -79,7 +80,7 @@ fn gguf_has_no_factor_for_an_embedding_and_only_the_formats_of_llama_cpp() {
     assert_fails(scene.quantize_to(scene.path("a.gguf"), recipe.clone()), &["the head too"]);
 
     let mut tensors = raws_of(&scene.source);
-    let embedding = tensors.iter().find(|own| own.name.contains("embed_tokens")).unwrap();
+    let embedding = tensors.iter().find(|entry| entry.name.contains("embed_tokens")).unwrap();
     tensors.push(dense("lm_head.weight", &embedding.shape));
     scene.write("model.safetensors", file_of(&tensors));
     scene.edit_config("tie_word_embeddings", json!(false));

@@ -182,9 +182,9 @@ fn gguf_has_the_same_values_with_the_rows_of_keys_interleaved() {
             .unwrap();
         let gguf = relayout(&scene.output(), &scene.path("model.gguf"), Layout::GGUF).unwrap();
         assert_eq!(gguf.tensor("blk.0.ffn_up.weight").unwrap(), scene.output().tensor(UP).unwrap());
-        for (own, theirs) in [("q_proj", "attn_q"), ("k_proj", "attn_k")] {
+        for (item, theirs) in [("q_proj", "attn_q"), ("k_proj", "attn_k")] {
             let rows =
-                scene.output().array(&format!("model.layers.1.self_attn.{own}.weight")).unwrap();
+                scene.output().array(&format!("model.layers.1.self_attn.{item}.weight")).unwrap();
             let order: Vec<_> = (0..rows.shape()[0])
                 .map(|row| row / 16 * 16 + row % 2 * 8 + row % 16 / 2)
                 .collect();

@@ -132,7 +132,7 @@ fn fp8_under_scales_that_fit_neither_rows_nor_columns_is_not_decoded() {
             ];
             let config = json!({"quantization_config": {"quant_method": method}});
             let values =
-                Scene::model(config, &tensors).open().and_then(|own| own.array("p.weight"));
+                Scene::model(config, &tensors).open().and_then(|entry| entry.array("p.weight"));
             assert!(values.is_err(), "{method} {shape:?}");
         }
     }

@@ -128,8 +128,8 @@ fn a_dense_tensor_is_borrowed_where_it_is_mapped_and_of_the_wanted_type() {
     let mapped = unsafe { Checkpoint::open_mapped(folder) }.unwrap();
     let read = Checkpoint::open(folder).unwrap();
     for (checkpoint, is_view) in [(&mapped, true), (&read, false)] {
-        let own = checkpoint.view_as::<microscale::half::bf16>(name).unwrap();
-        assert_eq!((own.is_view(), own.mapv(f32::from)), (is_view, read.array(name).unwrap()));
+        let entry = checkpoint.view_as::<microscale::half::bf16>(name).unwrap();
+        assert_eq!((entry.is_view(), entry.mapv(f32::from)), (is_view, read.array(name).unwrap()));
     }
     assert_eq!(mapped.view_as::<f32>(name).unwrap(), read.array(name).unwrap());
 }

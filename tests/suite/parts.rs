@@ -32,7 +32,7 @@ fn parts_in_any_order_and_any_number_of_times_give_the_bytes_of_one_process() {
             twice.map(|part| work(&scene, &target, &recipe, part)).collect::<Vec<_>>()
         });
         assert_eq!(contents(&scene.out), contents(&scene.path("alone")));
-        let [shared, alone] = [shared.unwrap(), alone].map(|own| own.error.unwrap().snr_db());
+        let [shared, alone] = [shared.unwrap(), alone].map(|entry| entry.error.unwrap().snr_db());
         assert!((shared - alone).abs() < 1e-9);
     }
 }

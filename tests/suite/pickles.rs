@@ -26,9 +26,9 @@ mod with_the_feature {
         let expected = Checkpoint::open("fixtures/pickles/expected.safetensors").unwrap();
         assert_eq!(names_of(found), names_of(&expected));
         for name in names_of(found) {
-            let [found, expected] = [found, &expected].map(|own| {
-                let info = own.info(&name).unwrap();
-                (info.shape(), info.stored_type(), own.bytes(&name).unwrap())
+            let [found, expected] = [found, &expected].map(|entry| {
+                let info = entry.info(&name).unwrap();
+                (info.shape(), info.stored_type(), entry.bytes(&name).unwrap())
             });
             assert_eq!(found, expected, "{name}");
         }

@@ -259,8 +259,8 @@ fn empty_operands_give_empty_results_or_zeros() {
         let weights = quantize(Format::MXFP4, &ArrayD::ones(&[rows, len][..]));
         let x = Array2::<f32>::ones((batch, len));
         let x_mx = quantize(Format::MXINT8, &x.clone().into_dyn());
-        let own = prepared(|batch| batch.assign(&x), &weights, batch);
-        for y in [weights.linear(&x).unwrap(), weights.linear_mx(&x_mx).unwrap(), own] {
+        let entry = prepared(|batch| batch.assign(&x), &weights, batch);
+        for y in [weights.linear(&x).unwrap(), weights.linear_mx(&x_mx).unwrap(), entry] {
             assert_eq!(y, Array2::<f32>::zeros((batch, rows)));
         }
     }

@@ -182,7 +182,7 @@ fn reasons_and_warnings_have_codes_in_json() {
     ];
     let scene = Scene::model(llama_config(), &tensors);
     let report = json!(scene.quantize(Recipe::new(Format::MXFP4).keep("b")).unwrap());
-    let codes = report["tensors"].as_array().unwrap().iter().map(|own| &own["kept_code"]);
+    let codes = report["tensors"].as_array().unwrap().iter().map(|entry| &entry["kept_code"]);
     assert_eq!(
         json!(codes.collect::<Vec<_>>()),
         json!(["ragged-rows", "fused", "pattern", "embedding", "unknown-axis", null])

@@ -37,7 +37,7 @@ fn only_what_is_needed_is_copied_and_the_report_names_both_kinds() {
     }
     assert_eq!(written.keys().collect::<Vec<_>>(), ["config.json", "model.safetensors"]);
     for name in PRIVATE {
-        assert!(report.skipped_files.iter().any(|own| name.starts_with(own)), "{name}");
+        assert!(report.skipped_files.iter().any(|entry| name.starts_with(entry)), "{name}");
     }
     let summary = report.to_string();
     assert!(summary.contains("LICENSE") && summary.contains(".env"), "{summary}");
@@ -63,7 +63,7 @@ fn a_file_of_further_tensors_stays_a_file_of_its_own() {
     scene.write("mtp.safetensors", file_of(&[dense("mtp.fc.weight", &[4, 32])]));
     scene.quantize(Format::MXFP4).unwrap();
     let [before, after] =
-        [scene.open().unwrap(), scene.output()].map(|own| own.array("mtp.fc.weight"));
+        [scene.open().unwrap(), scene.output()].map(|entry| entry.array("mtp.fc.weight"));
     assert!(scene.out.join("mtp.safetensors").exists() && before.unwrap() == after.unwrap());
 }
 

@@ -20,7 +20,7 @@ fn llama_with(change: impl FnOnce(&mut Vec<Raw>)) -> Scene {
 }
 
 fn renamed(rename: impl Fn(&str) -> String) -> Scene {
-    llama_with(|all| all.iter_mut().for_each(|own| own.name = rename(&own.name)))
+    llama_with(|all| all.iter_mut().for_each(|entry| entry.name = rename(&entry.name)))
 }
 
 /// The values of a model's GGUF, by name.
@@ -61,7 +61,7 @@ fn a_tied_table_may_be_stored_as_the_head() {
 fn a_stored_head_is_tied_only_if_it_equals_the_embedding() {
     for is_equal in [true, false] {
         let scene = llama_with(|all| {
-            let mut head = all.iter().find(|own| own.name == EMBEDDING).unwrap().clone();
+            let mut head = all.iter().find(|entry| entry.name == EMBEDDING).unwrap().clone();
             *head.bytes.last_mut().unwrap() ^= u8::from(!is_equal);
             all.push(Raw { name: HEAD.into(), ..head });
         });
@@ -76,12 +76,13 @@ fn a_stored_head_is_tied_only_if_it_equals_the_embedding() {
 
 #[test]
 fn no_engine_is_named_for_a_model_that_lacks_a_part() {
-    let without =
-        |part: &'static str| move |all: &mut Vec<Raw>| all.retain(|own| !own.name.contains(part));
+    let without = |part: &'static str| {
+        move |all: &mut Vec<Raw>| all.retain(|entry| !entry.name.contains(part))
+    };
     let emptied = |all: &mut Vec<Raw>| {
         all.iter_mut()
-            .filter(|own| own.name == UP)
-            .for_each(|own| *own = raw(UP, "BF16", &[0], []));
+            .filter(|entry| entry.name == UP)
+            .for_each(|entry| *entry = raw(UP, "BF16", &[0], []));
     };
     // Only the first family's architecture is known.
     for family in ["llama", "smollm3"] {
@@ -95,7 +96,7 @@ fn no_engine_is_named_for_a_model_that_lacks_a_part() {
             let report = scene.quantize(Format::MXFP4).unwrap();
             assert!(
                 report.loaded_by.is_empty()
-                    && report.warnings.iter().any(|own| own.contains(words)),
+                    && report.warnings.iter().any(|entry| entry.contains(words)),
                 "{report}"
             );
         }

@@ -65,7 +65,7 @@ pub fn raws_of(folder: &Path) -> Vec<Raw> {
     let bytes = fs::read(folder.join("model.safetensors")).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
     tensors
-        .map(|(name, own)| raw(&name, own.dtype().to_string().leak(), own.shape(), own.data()))
+        .map(|(name, item)| raw(&name, item.dtype().to_string().leak(), item.shape(), item.data()))
         .collect()
 }
 

@@ -155,8 +155,8 @@ fn errors_have_their_textbook_values_and_pass_over_what_both_lack() {
     let nan = f32::NAN;
     let infinity = f32::INFINITY;
     assert_eq!(between(&[nan, infinity, 10.0], &[nan, infinity, 9.0]).snr_db(), 20.0);
-    for [own, other] in [[nan, 1.0], [1.0, nan], [infinity, -infinity], [infinity, nan]] {
-        assert!(!between(&[nan, own], &[nan, other]).max_error().is_finite(), "{own} {other}");
+    for [entry, other] in [[nan, 1.0], [1.0, nan], [infinity, -infinity], [infinity, nan]] {
+        assert!(!between(&[nan, entry], &[nan, other]).max_error().is_finite(), "{entry} {other}");
     }
 }
 
@@ -203,7 +203,7 @@ proptest! {
         prop_assert_eq!(&tensor.move_block_axis(Axis(2)).unwrap(), &expected);
 
         let mut decoded = ArrayD::<f32>::zeros(expected.shape());
-        let back: Vec<_> = (0..3).map(|own| order.iter().position(|&other| other == own).unwrap()).collect();
+        let back: Vec<_> = (0..3).map(|entry| order.iter().position(|&other| other == entry).unwrap()).collect();
         tensor.dequantize_into(&mut decoded.view_mut().permuted_axes(back)).unwrap();
         prop_assert_eq!(decoded, expected.dequantize::<f32>());
     }

@@ -31,7 +31,7 @@ impl Written {
         let list = |name, ty: u32, items: Vec<u8>| {
             key(name, 9, &[&ty.to_le_bytes()[..], &288_u64.to_le_bytes(), &items].concat())
         };
-        let texts = tokens.iter().flat_map(|(own, _)| text(own)).collect();
+        let texts = tokens.iter().flat_map(|(entry, _)| text(entry)).collect();
         let kinds = tokens.iter().flat_map(|(_, kind)| kind.to_le_bytes()).collect();
         holds(&self.file, &list("tokenizer.ggml.tokens", 8, texts))
             && holds(&self.file, &list("tokenizer.ggml.token_type", 5, kinds))
@@ -109,10 +109,10 @@ fn pieces_keep_their_kinds_and_their_first_space() {
         ("first", false, "the text right after"),
     ] {
         let metaspace = json!({"replacement": "▁", "prepend_scheme": scheme, "split": splits});
-        let own = pieces(Value::Null, metaspace, &[]).unwrap();
-        assert_eq!(own.is_on("add_space_prefix"), scheme == "first");
-        assert_eq!(own.warnings.contains("no way"), !warning.is_empty(), "{}", own.warnings);
-        assert!(own.warnings.contains(warning));
+        let entry = pieces(Value::Null, metaspace, &[]).unwrap();
+        assert_eq!(entry.is_on("add_space_prefix"), scheme == "first");
+        assert_eq!(entry.warnings.contains("no way"), !warning.is_empty(), "{}", entry.warnings);
+        assert!(entry.warnings.contains(warning));
     }
 }
 
@@ -125,9 +125,9 @@ fn white_space_after_special_tokens_is_stripped_as_for_phi_3_or_reported() {
             .zip(5..)
             .map(token)
             .collect();
-        let own = pieces(replacing("▁"), Value::Null, &added).unwrap();
-        assert_eq!(holds(&own.file, &key("general.name", 8, &text("Phi-3"))), is_phi);
-        assert_eq!(own.warnings.contains("white space"), !is_phi);
+        let entry = pieces(replacing("▁"), Value::Null, &added).unwrap();
+        assert_eq!(holds(&entry.file, &key("general.name", 8, &text("Phi-3"))), is_phi);
+        assert_eq!(entry.warnings.contains("white space"), !is_phi);
     }
 }
 
@@ -139,7 +139,7 @@ fn tekkens_bytes_become_printable_and_follow_its_special_tokens() {
         "special_tokens": [{"token_str": "<s>"}],
         "vocab": bytes.map(|bytes| json!({"token_bytes": BASE64_STANDARD.encode(bytes)})),
     });
-    let own = Written::of(&with_file("tekken.json", tekken.to_string())).unwrap();
+    let entry = Written::of(&with_file("tekken.json", tekken.to_string())).unwrap();
     let tokens = [
         ("<s>", 3),
         ("<SPECIAL_1>", 3),
@@ -151,9 +151,11 @@ fn tekkens_bytes_become_printable_and_follow_its_special_tokens() {
         ("Ġa", 1),
     ];
     assert!(
-        own.starts_with(&tokens) && own.is_on("add_bos_token") && holds(&own.file, &text("Ġ a"))
+        entry.starts_with(&tokens)
+            && entry.is_on("add_bos_token")
+            && holds(&entry.file, &text("Ġ a"))
     );
-    assert!(holds(&own.file, &count("tokenizer.ggml.bos_token_id", 0)));
+    assert!(holds(&entry.file, &count("tokenizer.ggml.bos_token_id", 0)));
 }
 
 #[test]
@@ -170,8 +172,8 @@ fn sentencepieces_own_file_is_read_with_the_tokens_beside_it() {
     let described = json!({"added_tokens_decoder": {"5": {"content": "<new>", "special": true}}});
     scene.write("tokenizer_config.json", described.to_string());
 
-    let own = Written::of(&scene).unwrap();
-    assert!(own.starts_with(&[
+    let entry = Written::of(&scene).unwrap();
+    assert!(entry.starts_with(&[
         ("<unk>", 2),
         ("<s>", 3),
         ("</s>", 3),
@@ -180,10 +182,12 @@ fn sentencepieces_own_file_is_read_with_the_tokens_beside_it() {
         ("<new>", 3)
     ]));
     assert!(
-        own.is_on("add_bos_token") && !own.is_on("add_eos_token") && own.is_on("add_space_prefix")
+        entry.is_on("add_bos_token")
+            && !entry.is_on("add_eos_token")
+            && entry.is_on("add_space_prefix")
     );
     assert!(
-        holds(&own.file, &count("tokenizer.ggml.bos_token_id", 1))
-            && !own.warnings.contains("no way")
+        holds(&entry.file, &count("tokenizer.ggml.bos_token_id", 1))
+            && !entry.warnings.contains("no way")
     );
 }
