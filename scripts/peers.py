@@ -174,8 +174,8 @@ def tensors(_: Path) -> None:
         if peer != "microscale"
     ]
     cells = [
-        [path, f"{entry:.1f}", peer, f"{ms:.1f}", f"{ms / own:.1f}"]
-        for path, peer, ms, entry in rows
+        [path, f"{our_ms:.1f}", peer, f"{ms:.1f}", f"{ms / our_ms:.1f}"]
+        for path, peer, ms, our_ms in rows
     ]
     print_table(["Path", "microscale, ms", "Peer", "Peer, ms", "Ratio"], cells)
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")

@@ -41,12 +41,12 @@ pub(crate) use activations::{
 };
 
 use super::decode::tensor_info::TensorInfo;
-use super::layout::config_keys::ConfigAudit;
 use crate::container::StoredTensor;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
+use config_keys::ConfigAudit;
 use description::Description;
 pub(crate) use description::LayoutHints;
 pub(crate) use inputs::InputSummary;
