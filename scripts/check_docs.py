@@ -56,6 +56,7 @@ def prepare(folder: Path) -> None:
     shutil.copytree("fixtures/models/llama", folder / "model")
     shutil.copytree("fixtures/lora/adapter", folder / "lora")
     (folder / "sample.txt").write_text("".join(page.read_text() for page in PAGES))
+    shutil.copy("fixtures/trained/held-out.txt", folder)
     save_pipeline(folder / "pipeline")
     denoiser = folder / "pipeline/transformer/diffusion_pytorch_model.safetensors"
     shutil.copy(denoiser, folder / "flux.safetensors")

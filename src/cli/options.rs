@@ -320,5 +320,6 @@ fn text_of(file: Option<&Path>, documents: Option<&Text>) -> crate::Result<Optio
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
     let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
-    bytes.filter(|&bytes| bytes > 0).ok_or("expected a size such as 500MB or 2GiB")
+    let lacks_unit = text.contains('.') && !text.contains(char::is_alphabetic);
+    bytes.filter(|&bytes| bytes > 0 && !lacks_unit).ok_or("expected a size such as 500MB or 2GiB")
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use super::{Handle, Handles, Stamp};
+use super::{Handle, HandleCache, Stamp};
 use crate::error::{Error, Locate, Result, ensure, error};
 use crate::tensor::Plane;
 
@@ -19,7 +19,7 @@ pub(crate) type Mapper<'a> = Option<&'a dyn Fn(&File) -> io::Result<Mmap>>;
 #[derive(Default)]
 pub(crate) struct Opener<'a> {
     mapper: Mapper<'a>,
-    handles: Arc<Handles>,
+    handles: Arc<HandleCache>,
     #[cfg(feature = "pickle")]
     pub(super) recent: Arc<super::pickle::Recent>,
 }
@@ -33,7 +33,7 @@ pub(crate) struct InputFile {
     absolute: PathBuf,
     stamp: Stamp,
     handle: Handle,
-    handles: Arc<Handles>,
+    handles: Arc<HandleCache>,
     map: Option<Arc<Mmap>>,
     /// For a pickle, its tensors. Offsets then refer to these laid end to end, not to the file.
     #[cfg(feature = "pickle")]

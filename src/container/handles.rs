@@ -10,17 +10,17 @@ use crate::error::Result;
 /// The files that one pool keeps open. Two checkpoints and an output together stay well within
 /// macOS's limit of 256.
 const OPEN_FILES: usize = 32;
-const POISONED: &str = "nothing panics under these locks";
+const POISONED: &str = "a thread panicked while it opened a file";
 
 /// A pool that keeps the `KEPT` most recently opened items alive.
 #[derive(Debug)]
-pub(crate) struct Handles<T = File, const KEPT: usize = OPEN_FILES>(Mutex<VecDeque<Arc<T>>>);
+pub(crate) struct HandleCache<T = File, const KEPT: usize = OPEN_FILES>(Mutex<VecDeque<Arc<T>>>);
 
-/// A weak reference to an item, which stays open while [`Handles`] or a caller holds it.
+/// A weak reference to an item, which stays open while [`HandleCache`] or a caller holds it.
 #[derive(Debug)]
 pub(crate) struct Handle<T = File>(RwLock<Weak<T>>);
 
-impl<T, const KEPT: usize> Handles<T, KEPT> {
+impl<T, const KEPT: usize> HandleCache<T, KEPT> {
     /// The item behind a handle. If it is closed, one thread calls `open` and the others wait.
     pub fn get(&self, handle: &Handle<T>, open: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         if let Some(found) = handle.0.read().expect(POISONED).upgrade() {
@@ -39,7 +39,7 @@ impl<T, const KEPT: usize> Handles<T, KEPT> {
     }
 }
 
-impl<T, const KEPT: usize> Default for Handles<T, KEPT> {
+impl<T, const KEPT: usize> Default for HandleCache<T, KEPT> {
     fn default() -> Self {
         Self(Mutex::default())
     }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub(crate) use ::safetensors::Dtype as Scalar;
 pub(crate) use dtype::{Dtype, GgmlType};
 pub(crate) use file::{InputFile, Mapper, Opener, write_at, zeroed};
-pub(crate) use handles::{Handle, Handles};
+pub(crate) use handles::{Handle, HandleCache};
 pub(crate) use stamp::Stamp;
 
 use crate::error::{Result, ensure, error};

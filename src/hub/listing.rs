@@ -39,7 +39,7 @@ pub(super) struct Blob {
 }
 
 impl RemoteFiles {
-    /// Checks that no file name or hash leads out of the cache.
+    /// Checks that no file name or hash leads out of the cache, and that the model is not gated.
     pub fn new(files: BTreeMap<String, Blob>) -> Result<Self> {
         for (path, blob) in &files {
             ensure!(stays_inside(path), InvalidFile, "its file `{path}` is outside its folder");
@@ -59,7 +59,7 @@ impl RemoteFiles {
 
     /// The files to download for `file`: all parts of a split GGUF, or else the file and the
     /// `config.json` that says how it is quantized.
-    pub fn needed_for(&self, file: &str) -> Vec<(&str, &Blob)> {
+    pub fn files_for_path(&self, file: &str) -> Vec<(&str, &Blob)> {
         let config = Path::new(file).with_file_name(CONFIG_FILE);
         self.filter(|path| match file.ends_with(".gguf") {
             true => whole_gguf(path) == whole_gguf(file) && path.ends_with(".gguf"),
@@ -69,7 +69,7 @@ impl RemoteFiles {
 
     /// The files to download: all but second copies of the weights. `shards` are those in the
     /// index.
-    pub fn wanted(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
+    pub fn files_for_model(&self, shards: &[String]) -> Result<Vec<(&str, &Blob)>> {
         if self.files.contains_key(PIPELINE_FILE) {
             return Ok(self.filter(|path| self.is_needed_by_pipeline(path)));
         }
@@ -99,7 +99,7 @@ impl RemoteFiles {
 
     fn is_needed_by_pipeline(&self, path: &str) -> bool {
         let Some((component, name)) = path.split_once('/') else {
-            // A smaller file may be a LoRA, which only its header tells.
+            // A file under half the size of the largest component may be a LoRA, so keep it.
             let in_folders = self.files.iter().filter(|(path, _)| path.contains('/'));
             let is_large =
                 || in_folders.map(|(_, blob)| blob.size / 2).max() <= Some(self.files[path].size);

@@ -129,7 +129,7 @@ pub fn partial_cache_warning(source: &Path, resolved: &Path) -> Option<String> {
 fn missing_files(folder: &Path) -> Vec<String> {
     let Some(listing) = cache::listing_of(folder) else { return Vec::new() };
     let shards = shards_in(&folder.join(Stem::TRANSFORMERS.index())).unwrap_or_default();
-    let wanted = listing.wanted(&shards).unwrap_or_default().into_iter();
+    let wanted = listing.files_for_model(&shards).unwrap_or_default().into_iter();
     let missing = wanted.filter(|(name, blob)| !blob.has_size_of(&folder.join(name)));
     missing.map(|(name, _)| name.to_owned()).collect()
 }
@@ -179,9 +179,9 @@ fn download(client: &Client<'_>, cache: &Cache, commit: &str, path: &str) -> Res
     );
     let index = folder.clone() + &Stem::TRANSFORMERS.index();
     let wanted = match listing.files.get(&index) {
-        _ if is_file => inner.needed_for(path),
-        Some(blob) => inner.wanted(&shards_in(&obtain(&index, blob)?)?)?,
-        None => inner.wanted(&[])?,
+        _ if is_file => inner.files_for_path(path),
+        Some(blob) => inner.files_for_model(&shards_in(&obtain(&index, blob)?)?)?,
+        None => inner.files_for_model(&[])?,
     };
     let mut missing: Vec<_> =
         wanted.into_iter().map(|(name, blob)| (folder.clone() + name, blob)).collect();

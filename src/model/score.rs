@@ -111,7 +111,7 @@ impl fmt::Display for FormatScores {
         let header = ["Format", "Size", "Bits", "KL", "Std. error", "Top-1", "Perplexity"];
         let note = |FormatScore { score, .. }: &FormatScore| {
             format!(
-                "\nOver {} predictions, by rounding. The original has a perplexity of {:.4}.",
+                "\nOver {} predictions, rounded to nearest, without calibration. The original has a perplexity of {:.4}.",
                 score.predictions, score.ppl_original
             )
         };

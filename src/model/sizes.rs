@@ -24,11 +24,11 @@ pub(super) struct Sizes {
 pub(super) struct Branches {
     pub count: f64,
     /// The number of these branches that a token passes through (top-k, for experts).
-    pub used: f64,
+    pub active_per_token: f64,
     /// The output channels of one branch's input projections, together.
-    pub projected: f64,
+    pub projected_width: f64,
     /// The input channels of one branch's output projection.
-    pub combined: f64,
+    pub inner_width: f64,
     pub attends: bool,
 }
 
@@ -38,17 +38,17 @@ impl Sizes {
         let keys = model.kv_heads as f64 * model.head_dim as f64;
         let gated = |count: usize, used: usize, len: usize| Branches {
             count: count as f64,
-            used: used as f64,
-            projected: 2.0 * len as f64,
-            combined: len as f64,
+            active_per_token: used as f64,
+            projected_width: 2.0 * len as f64,
+            inner_width: len as f64,
             attends: false,
         };
         let mixture = model.mixture;
         let modules = (0..model.layers).flat_map(|layer| model.modules(layer));
         let branches = modules.filter_map(|module| match module.function {
             Function::AttentionOutput => Some(Branches {
-                projected: queries + 2.0 * keys,
-                combined: queries,
+                projected_width: queries + 2.0 * keys,
+                inner_width: queries,
                 attends: true,
                 ..gated(1, 1, 0)
             }),
@@ -66,7 +66,7 @@ impl Sizes {
 
     /// The number of weights in one branch.
     pub fn weights(&self, branch: Branches) -> f64 {
-        self.hidden * (branch.projected + branch.combined)
+        self.hidden * (branch.projected_width + branch.inner_width)
     }
 
     /// The peak bytes of the process, given the number of `f32` values that each branch needs.
@@ -79,8 +79,9 @@ impl Sizes {
     pub fn backward_bytes(&self, tokens: f64) -> f64 {
         let layers = self.branches.iter().filter(|branch| branch.attends).count() as f64;
         self.peak_bytes(|branch| {
-            let layer = self.weights(branch) + 3.0 * tokens * (branch.projected + branch.combined);
-            let hessian = 3.0 * branch.combined.max(self.hidden).powi(2);
+            let layer =
+                self.weights(branch) + 3.0 * tokens * (branch.projected_width + branch.inner_width);
+            let hessian = 3.0 * branch.inner_width.max(self.hidden).powi(2);
             layer + hessian + (layers + 10.0) * tokens * self.hidden
         })
     }
@@ -88,7 +89,8 @@ impl Sizes {
     /// The peak bytes of a forward pass over `tokens` tokens.
     pub fn forward_bytes(&self, tokens: f64) -> f64 {
         self.peak_bytes(|branch| {
-            let layer = self.weights(branch) + tokens * (branch.projected + branch.combined);
+            let layer =
+                self.weights(branch) + tokens * (branch.projected_width + branch.inner_width);
             layer.max(2.0 * tokens * HEAD_PART_LEN as f64) + 5.0 * tokens * self.hidden
         })
     }

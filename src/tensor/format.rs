@@ -81,7 +81,7 @@ impl Format {
         ensure!(
             allowed.contains(&len),
             InvalidArgument,
-            "{self} has blocks of {allowed:?}, not {len}"
+            "{self}'s block length must be one of {allowed:?}, not {len}"
         );
         Ok(Self(BlockFormat { len, ..self.0 }))
     }

@@ -68,7 +68,7 @@ pub(crate) fn read_plain<T: Float>(
                 $(Dtype::Scalar($scalar) => {
                     read_as::<$integer>(stored, first, values.len())?.into_iter().map(|n| n as f64).collect()
                 })+
-                _ => narrow_floats(stored, first, values.len())?,
+                _ => read_sub_byte_floats(stored, first, values.len())?,
             }
         };
     }
@@ -85,11 +85,11 @@ fn read_as<N: Pod>(stored: &StoredTensor, first: usize, len: usize) -> Result<Ve
     Ok(numbers)
 }
 
-fn narrow_floats(stored: &StoredTensor, first: usize, len: usize) -> Result<Vec<f64>> {
+fn read_sub_byte_floats(stored: &StoredTensor, first: usize, len: usize) -> Result<Vec<f64>> {
     let dtype = stored.part.dtype;
     let ty = dtype
         .number_type()
-        .ok_or_else(|| error!(Unsupported, "{dtype} values are not real numbers"))?;
+        .ok_or_else(|| error!(Unsupported, "{dtype} values cannot be read as floats"))?;
     let skipped = first % 8;
     let bits = ty.bits() as usize;
     let packed = stored.read((first - skipped) * bits / 8..((first + len) * bits).div_ceil(8))?;

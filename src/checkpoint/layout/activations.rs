@@ -64,10 +64,10 @@ pub(crate) struct CarriedScales {
 
 impl ActivationScales {
     /// Reads the config's declarations. `tensors` is filled later, by the pool.
-    pub(super) fn declared(evidence: &LayoutHints<'_>) -> Self {
+    pub(super) fn declared(hints: &LayoutHints<'_>) -> Self {
         Self {
-            declarations: evidence.quantizations().find_map(Declarations::new).unwrap_or_default(),
-            cache: evidence.quantizations().find_map(kv_cache_scheme),
+            declarations: hints.quantizations().find_map(Declarations::new).unwrap_or_default(),
+            cache: hints.quantizations().find_map(kv_cache_scheme),
             ..Self::default()
         }
     }

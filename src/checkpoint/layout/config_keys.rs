@@ -74,9 +74,9 @@ pub(super) struct ConfigAudit {
 }
 
 impl ConfigAudit {
-    pub fn of(evidence: &LayoutHints<'_>) -> Self {
+    pub fn of(hints: &LayoutHints<'_>) -> Self {
         let mut audit = Self::default();
-        evidence.quantizations().for_each(|settings| audit.visit(settings));
+        hints.quantizations().for_each(|settings| audit.visit(settings));
         audit.unknown.sort();
         audit.unknown.dedup();
         audit

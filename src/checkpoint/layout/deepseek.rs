@@ -29,16 +29,16 @@ impl Description for DeepSeek {
         "deepseek"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        evidence.config.quant_method() == Some("fp8")
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        hints.config.quant_method() == Some("fp8")
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
         SCALES.map(|scales| schema(Format::MXFP4, Scalar::I8, scales)).into()
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        let config = evidence.config;
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        let config = hints.config;
         let schemas = self.schemas();
         let experts = [config.get("expert_dtype"), &config.quantization()["expert_dtype"]];
         ensure!(
@@ -77,8 +77,8 @@ impl Description for MiniMax {
         "minimax"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        evidence.config.quant_method() == Some("mxfp8")
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        hints.config.quant_method() == Some("mxfp8")
     }
 
     fn mixes_in_fp8(&self) -> bool {

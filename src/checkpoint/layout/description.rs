@@ -41,7 +41,7 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     fn name(&self) -> &'static str;
 
     /// Whether a checkpoint is in this layout, given that no earlier layout claimed it.
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool;
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool;
 
     /// The layout's schemas: its tensor names and dtypes for each format.
     fn schemas(&self) -> Vec<StorageSchema> {
@@ -64,8 +64,8 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
     }
 
     /// Groups the stored codes and scales that the layout recognizes into logical tensors.
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        pool.gather(&self.schemas(), |name| self.declared(evidence, name))
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        pool.gather(&self.schemas(), |name| self.declared(hints, name))
     }
 
     /// Whether the layout may also hold plain FP8 layers, whose float scales multiply.
@@ -75,8 +75,8 @@ pub(crate) trait Description: Sync + RefUnwindSafe {
 
     /// The declared activation quantization; `None` if no tensor is to be read as an activation
     /// scale.
-    fn activations(&self, evidence: &LayoutHints<'_>) -> Option<ActivationScales> {
-        Some(ActivationScales::declared(evidence))
+    fn activations(&self, hints: &LayoutHints<'_>) -> Option<ActivationScales> {
+        Some(ActivationScales::declared(hints))
     }
 
     /// Whether a metadata key describes the layout, and so must not be copied to another layout.

@@ -18,13 +18,14 @@ impl Description for Other {
         "other"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        !evidence.config.quantization().is_null()
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        !hints.config.quantization().is_null()
     }
 }
 
 /// Marks as undecodable every module whose weight is codes with companion tensors, such as scales.
-pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
+/// It runs in every layout, on what that layout has left ungrouped.
+pub(super) fn group_codes_with_scales(pool: &mut Pool, method: &str) {
     for module in CODES.into_iter().flat_map(|codes| modules_with(pool, codes)).collect::<Vec<_>>()
     {
         mark_undecodable(pool, &module, method);
@@ -42,12 +43,12 @@ pub(super) fn gather_unknown(pool: &mut Pool, method: &str) {
 }
 
 /// Marks as undecodable any remaining tensor that may be codes: an unknown scheme may use any name.
-pub(super) fn gather_unnamed(pool: &mut Pool, method: &str) {
+pub(super) fn mark_remaining_codes(pool: &mut Pool, method: &str) {
     let may_be_codes = |part: &&TensorEntry| {
         // Position tables and attention masks have a leading axis of length 1.
         let has_rows = part.shape.len() >= 2 && part.shape[0] > 1;
-        let is_table = matches!(part.dtype, Dtype::Scalar(Scalar::BOOL | Scalar::I64));
-        has_rows && !is_table && !part.dtype.is_dense_float()
+        let is_mask_or_index = matches!(part.dtype, Dtype::Scalar(Scalar::BOOL | Scalar::I64));
+        has_rows && !is_mask_or_index && !part.dtype.is_dense_float()
     };
     let names: Vec<_> = pool.parts().filter(may_be_codes).map(|part| part.name.clone()).collect();
     for name in names {
@@ -65,13 +66,13 @@ pub(super) fn mark_undecodable(pool: &mut Pool, module: &str, method: &str) {
     let is_codes =
         |leaf: &&str| pool.get(module, leaf).is_some_and(|t| !t.part.dtype.is_dense_float());
     let Some(leaf) = CODES.into_iter().find(is_codes) else { return };
-    let decodes_it = |other: &&str| {
+    let is_companion = |other: &&str| {
         let known =
             ["scale", "zero", "g_idx", "biases", "SCB"].iter().any(|word| other.contains(word));
         *other != leaf && (other.starts_with("weight") || known && !other.contains('.'))
     };
     let leaves = pool.starting_with(module).map(|name| &name[module.len()..]);
-    let others: Vec<_> = leaves.filter(decodes_it).map(str::to_owned).collect();
+    let others: Vec<_> = leaves.filter(is_companion).map(str::to_owned).collect();
     if !others.is_empty() {
         group(pool, module, leaf, &others, method);
     }

@@ -38,9 +38,9 @@ impl Description for GptOss {
         "gpt-oss"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool {
         let by_names = || pool.has_any(&self.schemas());
-        evidence.config.quant_method().map_or_else(by_names, |method| method == METHOD)
+        hints.config.quant_method().map_or_else(by_names, |method| method == METHOD)
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {

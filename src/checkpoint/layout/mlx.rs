@@ -38,8 +38,8 @@ impl Description for Mlx {
         "mlx"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        let config = evidence.config;
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        let config = hints.config;
         config.quant_method().is_none() && config.quantization()["bits"].is_number()
     }
 
@@ -54,15 +54,15 @@ impl Description for Mlx {
         MODES.map(schema).into()
     }
 
-    fn declared(&self, evidence: &LayoutHints<'_>, name: &str) -> Vec<Format> {
-        let mode = &settings(evidence.config.quantization(), name)["mode"];
+    fn declared(&self, hints: &LayoutHints<'_>, name: &str) -> Vec<Format> {
+        let mode = &settings(hints.config.quantization(), name)["mode"];
         MODES.iter().filter(|(_, name)| mode == name).map(|(format, _)| *format).collect()
     }
 
-    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, hints: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         let Some(needed) = tensor.format().map(settings_of) else { return true };
         // mlx-lm writes its settings twice.
-        let stated = [evidence.config.quantization(), evidence.config.get("quantization")];
+        let stated = [hints.config.quantization(), hints.config.get("quantization")];
         let agrees = |all: &&Value| {
             let found = settings(all, tensor.name());
             ["bits", "group_size", "mode"].iter().all(|&key| found[key] == needed[key])
@@ -70,15 +70,15 @@ impl Description for Mlx {
         stated.iter().filter(|all| !all.is_null()).all(agrees)
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         for stem in pool.stems("biases") {
             if pool.get(&stem, "weight").is_some_and(|codes| codes.part.dtype == Scalar::U32) {
                 let name = format!("{stem}weight");
-                gather_affine(settings(evidence.config.quantization(), &name), &stem, pool)
+                gather_affine(settings(hints.config.quantization(), &name), &stem, pool)
                     .in_tensor(&name)?;
             }
         }
-        pool.gather(&self.schemas(), |name| self.declared(evidence, name))
+        pool.gather(&self.schemas(), |name| self.declared(hints, name))
     }
 
     fn writable(&self) -> Option<&dyn Writable> {

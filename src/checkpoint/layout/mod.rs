@@ -151,8 +151,8 @@ impl Layout {
     }
 
     /// Whether the config matches how a tensor is stored, in details that reading does not need.
-    pub(crate) fn agrees_with(self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
-        self.0.agrees_with(evidence, tensor)
+    pub(crate) fn agrees_with(self, hints: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
+        self.0.agrees_with(hints, tensor)
     }
 
     pub(super) fn is_for_mlx(self) -> bool {
@@ -176,23 +176,23 @@ pub(super) struct Assembled {
 
 /// Detects the layout, and groups the stored tensors into logical ones.
 pub(super) fn assemble(
-    evidence: &LayoutHints<'_>,
+    hints: &LayoutHints<'_>,
     stored: BTreeMap<Arc<str>, StoredTensor>,
 ) -> Result<Assembled> {
     let mut pool = Pool::new(stored);
-    let claims = |layout: &&Layout| layout.0.claims(evidence, &pool);
+    let claims = |layout: &&Layout| layout.0.claims(hints, &pool);
     let layout = *Layout::ALL.iter().find(claims).unwrap_or(&Layout::DENSE);
-    let method = evidence.config.quant_method().unwrap_or(layout.0.name());
+    let method = hints.config.quant_method().unwrap_or(layout.0.name());
 
-    layout.0.gather(evidence, &mut pool)?;
+    layout.0.gather(hints, &mut pool)?;
     if pool.may_have_codes() {
-        gather_leftovers(&mut pool, layout, evidence, method)?;
+        gather_leftovers(&mut pool, layout, hints, method)?;
     }
-    let mut activations = layout.0.activations(evidence);
+    let mut activations = layout.0.activations(hints);
     activations.iter_mut().for_each(|scales| pool.take_scales(scales));
     let mut tensors = pool.finish()?;
-    let audit = ConfigAudit::of(evidence);
-    audit.mark_undecodable(&mut tensors, method, evidence.is_declared());
+    let audit = ConfigAudit::of(hints);
+    audit.mark_undecodable(&mut tensors, method, hints.is_declared());
     Ok(Assembled {
         layout,
         tensors,
@@ -205,19 +205,19 @@ pub(super) fn assemble(
 fn gather_leftovers(
     pool: &mut Pool,
     layout: Layout,
-    evidence: &LayoutHints<'_>,
+    hints: &LayoutHints<'_>,
     method: &str,
 ) -> Result<()> {
     typed::gather_typed(pool)?;
-    if evidence.is_declared() && layout.0.mixes_in_fp8() {
+    if hints.is_declared() && layout.0.mixes_in_fp8() {
         fp8::gather_plain(pool)?;
-    } else if !evidence.is_declared() && evidence.modelopt.is_none() {
+    } else if !hints.is_declared() && hints.modelopt.is_none() {
         let schemas: Vec<_> = Layout::ALL.iter().flat_map(|any| any.0.schemas()).collect();
         pool.refuse_undeclared(&schemas)?;
     }
-    foreign::gather_unknown(pool, method);
+    foreign::group_codes_with_scales(pool, method);
     if layout == Layout(&foreign::Other) {
-        foreign::gather_unnamed(pool, method);
+        foreign::mark_remaining_codes(pool, method);
     }
     pool.refuse_orphans(&layout.0.schemas())
 }

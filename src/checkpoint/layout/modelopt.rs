@@ -18,13 +18,13 @@ impl Description for ModelOpt {
         "modelopt"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        let quantization = evidence.config.quantization();
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        let quantization = hints.config.quantization();
         quantization["producer"]["name"] == "modelopt"
-            || evidence
+            || hints
                 .config
                 .quant_method()
-                .map_or(evidence.modelopt.is_some(), |m| m.starts_with("modelopt"))
+                .map_or(hints.modelopt.is_some(), |m| m.starts_with("modelopt"))
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
@@ -35,19 +35,17 @@ impl Description for ModelOpt {
         true
     }
 
-    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, hints: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         let entry = ALGORITHMS.iter().find(|(format, _)| tensor.format() == Some(*format));
         let Some((_, word)) = entry else { return true };
         let mut stated =
-            evidence.quantizations().filter_map(|settings| settings["quant_algo"].as_str());
+            hints.quantizations().filter_map(|settings| settings["quant_algo"].as_str());
         stated.all(|algorithm| algorithm.contains(word) || algorithm == "MIXED_PRECISION")
     }
 
-    fn declared(&self, evidence: &LayoutHints<'_>, _: &str) -> Vec<Format> {
-        let algorithms: Vec<_> = evidence
-            .quantizations()
-            .filter_map(|settings| settings["quant_algo"].as_str())
-            .collect();
+    fn declared(&self, hints: &LayoutHints<'_>, _: &str) -> Vec<Format> {
+        let algorithms: Vec<_> =
+            hints.quantizations().filter_map(|settings| settings["quant_algo"].as_str()).collect();
         let is_named = |word: &str| algorithms.iter().any(|algorithm| algorithm.contains(word));
         ALGORITHMS.iter().filter(|(_, word)| is_named(word)).map(|(format, _)| *format).collect()
     }

@@ -56,13 +56,13 @@ impl Description for Native {
         "native"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
-        evidence.metadata.contains_key(VERSION_KEY)
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool {
+        hints.metadata.contains_key(VERSION_KEY)
             || pool.parts().any(|part| part.name.ends_with(ELEMENTS))
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        let version = evidence.metadata.get(VERSION_KEY);
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        let version = hints.metadata.get(VERSION_KEY);
         let version =
             version.ok_or_else(|| error!(InvalidFile, "its metadata lacks `{VERSION_KEY}`"))?;
         ensure!(
@@ -71,7 +71,7 @@ impl Description for Native {
             "has version {version} of the native layout, and this release reads version \
              {VERSION}; upgrade microscale"
         );
-        for (key, text) in evidence.metadata {
+        for (key, text) in hints.metadata {
             if let Some(name) = key.strip_prefix(TENSOR_KEY) {
                 gather_one(name, text, pool).in_tensor(name)?;
             }
@@ -85,8 +85,8 @@ impl Description for Native {
         })
     }
 
-    fn activations(&self, evidence: &LayoutHints<'_>) -> Option<ActivationScales> {
-        let is_like_weights = evidence.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
+    fn activations(&self, hints: &LayoutHints<'_>) -> Option<ActivationScales> {
+        let is_like_weights = hints.metadata.get(ACTIVATIONS_KEY)? == LIKE_WEIGHTS;
         let declarations = is_like_weights.then(|| Declarations::for_all(Scheme::LIKE_WEIGHTS));
         Some(ActivationScales {
             declarations: declarations.unwrap_or_default(),

@@ -28,8 +28,8 @@ impl Description for Quark {
         "quark"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        evidence.config.quant_method() == Some("quark")
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        hints.config.quant_method() == Some("quark")
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
@@ -40,8 +40,8 @@ impl Description for Quark {
         true
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        let quantization = evidence.config.quantization();
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        let quantization = hints.config.quantization();
         let by_name = quantization["layer_quant_config"].as_object().into_iter().flatten();
         let by_name: Vec<_> = by_name
             .filter_map(|(glob, settings)| {

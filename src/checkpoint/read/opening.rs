@@ -53,14 +53,14 @@ impl Checkpoint {
             if owns_config { Configs::in_folder(path)? } else { Configs::beside(path, &weights)? };
 
         let WeightFiles { tensors, mut metadata, files, stamps } = weights;
-        let evidence = LayoutHints {
+        let hints = LayoutHints {
             config: &configs.main.clone().unwrap_or_default(),
             modelopt: configs.modelopt.as_ref(),
             metadata: &metadata,
             is_gguf,
         };
         let Assembled { layout, tensors, activations, unknown_settings } =
-            layout::assemble(&evidence, tensors)?;
+            layout::assemble(&hints, tensors)?;
         let is_from_mlx =
             layout.is_for_mlx() || metadata.get("format").is_some_and(|writer| writer == "mlx");
         metadata.retain(|key, text| !layout.owns_metadata(key, text));

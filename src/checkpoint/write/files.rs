@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use super::admission::Admission;
 use super::shards::Shard;
 use crate::checkpoint::discover::paths::list;
-use crate::container::{Handle, Handles, write_at};
+use crate::container::{Handle, HandleCache, write_at};
 use crate::error::Result;
 
 /// Flushing this often keeps the last flush short, and so keeps cancelling quick.
@@ -21,7 +21,7 @@ pub(super) struct ShardFiles<'a> {
     shards: &'a [Shard],
     /// One for each shard.
     states: Vec<State>,
-    handles: Handles,
+    handles: HandleCache,
     written: AtomicU64,
     /// The permit to check at each open, if another process created the files.
     admission: Option<Admission>,
@@ -40,7 +40,7 @@ impl<'a> ShardFiles<'a> {
             folder,
             shards,
             states,
-            handles: Handles::default(),
+            handles: HandleCache::default(),
             written: AtomicU64::new(0),
             admission,
         }

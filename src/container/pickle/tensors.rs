@@ -12,7 +12,7 @@ use pytorch_reader::{DType, PytorchError, PytorchReader, Tensor};
 
 use super::refusal;
 use crate::container::{
-    Contents, Handle, Handles, InputFile, Metadata, Opener, Scalar, StoredTensor, TensorEntry,
+    Contents, Handle, HandleCache, InputFile, Metadata, Opener, Scalar, StoredTensor, TensorEntry,
 };
 use crate::error::{Error, Locate, Result, ensure, error};
 
@@ -27,7 +27,7 @@ const COUNTERS: [&str; 10] =
     ["loss", "step", "epoch", "iteration", "best", "acc", "accuracy", "metrics", "scheduler", "scaler"];
 
 /// The cache of unpacked tensors: enough for those that are fused into one, such as q, k and v.
-pub(in crate::container) type Recent = Handles<Vec<u8>, 4>;
+pub(in crate::container) type Recent = HandleCache<Vec<u8>, 4>;
 
 pub(in crate::container) struct Tensors {
     entries: Vec<Entry>,

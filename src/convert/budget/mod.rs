@@ -164,7 +164,7 @@ impl<'a, 'r> Budget<'a, 'r> {
         if left > self.slack() {
             plan.summary.warn([warning!(
                 RoomLeft,
-                "{} of the target size stay unused: no larger mix that the layout holds and its engines run fits",
+                "the output is {} under the target size: no wider mix is both supported and small enough",
                 size(left)
             )]);
         }

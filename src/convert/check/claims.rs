@@ -78,7 +78,7 @@ impl<'a> Claims<'a> {
         let declared = self.declarations_for(module);
         let mut schemes = declared.iter().flat_map(|entry| &entry.weights);
         let is_declared = declared.is_empty() || schemes.any(|scheme| scheme.describes(format));
-        let is_described = self.checkpoint.layout().agrees_with(&self.evidence(), info);
+        let is_described = self.checkpoint.layout().agrees_with(&self.hints(), info);
         (!is_declared || !is_described)
             .then(|| format!("is stored as {format}, but the config gives it another scheme"))
     }
@@ -87,7 +87,7 @@ impl<'a> Claims<'a> {
         self.config.quantization()
     }
 
-    fn evidence(&self) -> LayoutHints<'_> {
+    fn hints(&self) -> LayoutHints<'_> {
         let config = &self.config;
         let metadata = self.checkpoint.metadata();
         LayoutHints { config, modelopt: Some(&self.modelopt), metadata, is_gguf: false }
@@ -99,7 +99,7 @@ impl<'a> Claims<'a> {
         let needs_them = layout.is_ok_and(|layout| {
             layout.holds_dense_models() || layout.container() == Container::Folder
         });
-        needs_them && self.checkpoint.config().is_some() && !self.evidence().is_declared()
+        needs_them && self.checkpoint.config().is_some() && !self.hints().is_declared()
     }
 
     /// The config's declarations of how a module's weight is stored.

@@ -29,7 +29,7 @@ impl Plan<'_> {
         self.summary.warn(calibrator.short_text_warning());
         self.summary.warn([warning!(
             Rescaled,
-            "norms and weights are rescaled together, so judge the result with `eval`, not tensor by tensor"
+            "calibration has rescaled norms and weights together and lowers their SNR on purpose, so judge the result with `eval`"
         )]);
         let mut rounded = Vec::new();
         for task in &mut self.tasks {

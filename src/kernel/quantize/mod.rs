@@ -4,7 +4,7 @@ mod directed;
 mod halves;
 mod mx;
 mod nvfp4;
-mod search;
+mod nvfp4_search;
 mod ties;
 mod tile;
 

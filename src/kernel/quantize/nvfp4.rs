@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x32, u32x16};
 
 use super::TileSteps;
-use super::search::best_scales;
+use super::nvfp4_search::best_scales;
 use super::ties::Ties;
 use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder, ScaleRule};

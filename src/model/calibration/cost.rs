@@ -31,16 +31,17 @@ pub(super) struct Cost<'a> {
     pub tokens: f64,
     /// The number of `tokens` that the model must sample itself.
     pub sampled: f64,
-    /// The number of tokens in a batch of the backward pass, if one is yet to be made.
+    /// The number of tokens in a batch of the backward pass, or `None` if none is needed.
     pub backward_tokens: Option<f64>,
 }
 
 impl Cost<'_> {
     pub fn estimate(&self) -> Estimate {
-        let [fast, exact] = [Precision::fastest(), Precision::F32].map(multiplications_a_second);
+        let [fast_rate, f32_rate] =
+            [Precision::fastest(), Precision::F32].map(multiplications_a_second);
         // The backward pass takes about as long as the fit.
         let passes = if self.backward_tokens.is_some() { 2.0 } else { 1.0 };
-        let seconds = passes * (OVERHEAD * self.products() / fast + self.solving() / exact);
+        let seconds = passes * (OVERHEAD * self.products() / fast_rate + self.solving() / f32_rate);
         Estimate {
             memory_bytes: self.bytes() as u64,
             time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
@@ -52,13 +53,15 @@ impl Cost<'_> {
         let tokens = self.tokens;
         let kv_cache = sizes.kv_cache_per_token * self.sampled.min((BATCH * PASSAGE_LEN) as f64);
         let fitting = sizes.peak_bytes(|branch| {
-            let widest = branch.combined.max(sizes.hidden);
-            let streams = 7.0 * sizes.hidden * tokens;
-            let of_branch =
-                tokens * branch.used / branch.count * (branch.combined + 2.0 * sizes.hidden);
-            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * branch.combined;
+            let widest = branch.inner_width.max(sizes.hidden);
+            // Both streams, each also normalized and summed, and one temporary.
+            let residual_streams = 7.0 * sizes.hidden * tokens;
+            let of_branch = tokens * branch.active_per_token / branch.count
+                * (branch.inner_width + 2.0 * sizes.hidden);
+            // The Hessian and its factor; the weights, their fit and its residual correlation.
+            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * branch.inner_width;
             // The KV cache is freed by then, but allocators do not reuse its small pieces.
-            sizes.weights(branch) + kv_cache + streams + of_branch + solving
+            sizes.weights(branch) + kv_cache + residual_streams + of_branch + solving
         });
         fitting.max(self.backward_tokens.map_or(0.0, |tokens| sizes.backward_bytes(tokens)))
     }
@@ -68,11 +71,12 @@ impl Cost<'_> {
         let sizes = &self.sizes;
         let hidden = self.sizes.hidden;
         let of_branches = |&branch: &Branches| {
-            let attending = if branch.attends { branch.combined * WINDOW as f64 } else { 0.0 };
+            let attending = if branch.attends { branch.inner_width * WINDOW as f64 } else { 0.0 };
+            // A symmetric product counts half, and a cross-correlation whole.
             let hessian =
-                1.5 * hidden * hidden + branch.combined * (0.5 * branch.combined + hidden);
+                1.5 * hidden * hidden + branch.inner_width * (0.5 * branch.inner_width + hidden);
             let fitting = 2.0 * (sizes.weights(branch) + attending) + hessian;
-            branch.used * (self.tokens * fitting + self.sampled * sizes.weights(branch))
+            branch.active_per_token * (self.tokens * fitting + self.sampled * sizes.weights(branch))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + self.sampled * sizes.vocabulary * hidden
@@ -83,11 +87,14 @@ impl Cost<'_> {
         let sizes = &self.sizes;
         let hidden = self.sizes.hidden;
         let steps = (self.sampled / (BATCH * PASSAGE_LEN) as f64).ceil() * PASSAGE_LEN as f64;
-        let problem = |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
+        // Cholesky; then two triangular solves, GPTQ's feedback and the gradients.
+        let solve_multiplications =
+            |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);
         let of_branches = |&branch: &Branches| {
-            let problems = problem(hidden, branch.projected) + problem(branch.combined, hidden);
+            let solves = solve_multiplications(hidden, branch.projected_width)
+                + solve_multiplications(branch.inner_width, hidden);
             branch.count
-                * (OVERHEAD * problems + sizes.weights(branch) * (ROUNDING + steps * READING))
+                * (OVERHEAD * solves + sizes.weights(branch) * (ROUNDING + steps * READING))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + steps * READING * sizes.vocabulary * hidden

@@ -1,5 +1,6 @@
 //! `Solver`: quantizing one weight matrix, given the Hessian (H = XᵀX) of its inputs. This file
 //! damps, orders and factors H and fits the weights by least squares; `gptq` then rounds them.
+//! In a calibration, H is built by `layer_fit::Problem::new`.
 
 use std::fmt;
 use std::ops::ControlFlow;

@@ -41,17 +41,17 @@ impl Description for ComfyUi {
         "comfyui"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool {
         let is_marker = |leaf: &str| leaf == MARKER || leaf == SCALED_FP8;
-        evidence.metadata.contains_key(LAYERS_KEY)
+        hints.metadata.contains_key(LAYERS_KEY)
             || pool.parts().any(|part| part.name.rsplit('.').next().is_some_and(is_marker))
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         let mut layers = marked_layers(pool)?;
-        layers.extend(listed_layers(evidence, pool)?);
+        layers.extend(listed_layers(hints, pool)?);
         let is_of_modelopt =
-            evidence.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
+            hints.metadata.get(MODELOPT_KEY).is_some_and(|config| config.contains("modelopt"));
         for (stem, settings) in &layers {
             if settings[DENSE_INPUTS_KEY] == true {
                 pool.dense_inputs.insert(format!("{stem}weight"));
@@ -103,13 +103,13 @@ fn read_marker(marker: &StoredTensor) -> Result<Value> {
 
 /// The layers listed in the header metadata. The list may omit a layer's prefix, or name a layer
 /// that another shard holds.
-fn listed_layers(evidence: &LayoutHints<'_>, pool: &Pool) -> Result<Layers> {
+fn listed_layers(hints: &LayoutHints<'_>, pool: &Pool) -> Result<Layers> {
     #[derive(Deserialize)]
     struct Listing {
         layers: Layers,
     }
 
-    let Some(text) = evidence.metadata.get(LAYERS_KEY) else { return Ok(Layers::new()) };
+    let Some(text) = hints.metadata.get(LAYERS_KEY) else { return Ok(Layers::new()) };
     let Listing { layers } = serde_json::from_str(text).map_err(|cause| {
         error!(InvalidFile, "`{LAYERS_KEY}` in its metadata is malformed: {cause}")
     })?;

@@ -41,12 +41,12 @@ impl Description for CompressedTensors {
         METHOD
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool {
         let by_names = || pool.parts().any(|part| part.name.ends_with("weight_packed"));
-        evidence
+        hints
             .config
             .quant_method()
-            .map_or_else(by_names, |method| method == METHOD || is_of_auto_round(evidence.config))
+            .map_or_else(by_names, |method| method == METHOD || is_of_auto_round(hints.config))
     }
 
     fn schemas(&self) -> Vec<StorageSchema> {
@@ -59,12 +59,12 @@ impl Description for CompressedTensors {
         true
     }
 
-    fn agrees_with(&self, evidence: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
+    fn agrees_with(&self, hints: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         // MXFP8 is not checked: plain FP8's format names are valid for it too.
         let mut packed = FORMATS.iter().filter(|(format, _)| *format != Format::MXFP8_E4M3);
         let entry = packed.find(|(format, _)| tensor.format() == Some(*format));
         let Some((_, needed)) = entry else { return true };
-        let quantization = evidence.config.quantization();
+        let quantization = hints.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
         let stated =
             groups.chain([quantization]).filter_map(|settings| settings["format"].as_str());
@@ -72,8 +72,8 @@ impl Description for CompressedTensors {
         stated.is_empty() || stated.contains(needed)
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        let quantization = evidence.config.quantization();
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        let quantization = hints.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
         let schemes: Vec<_> = groups.map(|group| &group["weights"]).collect();
         let is_declared = |format: &Format| {

@@ -32,13 +32,13 @@ impl Description for Gguf {
         "gguf"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, _: &Pool) -> bool {
-        evidence.is_gguf
+    fn claims(&self, hints: &LayoutHints<'_>, _: &Pool) -> bool {
+        hints.is_gguf
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         for TensorEntry { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
-            let true_shape = evidence.metadata.get(&format!("{TRUE_SHAPE}{name}"));
+            let true_shape = hints.metadata.get(&format!("{TRUE_SHAPE}{name}"));
             let has_scale =
                 ggml::is_matmul_weight(&name) && pool.get(&global_scale_name(&name), "").is_some();
             if matches!(dtype, Dtype::Scalar(_)) && true_shape.is_none() && !has_scale {

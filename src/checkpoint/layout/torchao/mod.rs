@@ -43,13 +43,13 @@ impl Description for Torchao {
         "torchao"
     }
 
-    fn claims(&self, evidence: &LayoutHints<'_>, pool: &Pool) -> bool {
-        evidence.metadata.contains_key(NAMES_KEY)
+    fn claims(&self, hints: &LayoutHints<'_>, pool: &Pool) -> bool {
+        hints.metadata.contains_key(NAMES_KEY)
             || pool.parts().any(|part| part.name.ends_with("._weight_qdata"))
     }
 
-    fn gather(&self, evidence: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
-        for (name, text) in evidence.metadata {
+    fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
+        for (name, text) in hints.metadata {
             if let Ok(entry) = serde_json::from_str::<Entry>(text) {
                 entry.gather(name, pool).in_tensor(name)?;
             }
