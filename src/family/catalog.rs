@@ -6,8 +6,9 @@
 use super::ExpertForm;
 use super::decoder::{
     ATTENTION, Activation, Decoder, FUSED_ATTENTION, FUSED_MLP, GEMMA_NORMS, GPT_OSS_MIXTURE,
-    GPT_OSS_NORMS, GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS, MIXTRAL_MIXTURE, MLP, NORMS,
-    OUTPUT_NORMS, QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS, Sliding,
+    GPT_OSS_NORMS, GRANITE_DENSE_MLP, GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS,
+    MIXTRAL_MIXTURE, MLP, NORMS, OUTPUT_NORMS, QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS,
+    Sliding,
 };
 use super::description::{Family, SplitExperts, Transformers, Vllm};
 use super::ggml::{Ggml, Head, RopeTables};
@@ -70,6 +71,7 @@ const GGML: Ggml = Ggml {
     truncates_yarn: true,
     has_square_queries: false,
     applies_scales: false,
+    splits_gate_and_up: false,
     layers_of_gemma_27b: None,
     assumes: "{}",
 };
@@ -496,12 +498,12 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "GraniteMoeHybridForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE, GRANITE_SHARED_MLP],
-            dense_layer: Some(&[NORMS, ATTENTION, GRANITE_SHARED_MLP]),
+            dense_layer: Some(&[NORMS, ATTENTION, GRANITE_DENSE_MLP]),
             options: &[
                 ATTENTION_BIAS,
                 &["position_embedding_type", "layer_types", "layers_block_type"],
             ],
-            ggml: None,
+            ggml: Some(Ggml { biases: &["attn"], splits_gate_and_up: true, ..GRANITE_GGML }),
             ..GRANITE
         }),
         ..GRANITE_MOE

@@ -234,6 +234,12 @@ pub(super) const GRANITE_SHARED_MLP: &[Module] = &[
     module(F::Down, "shared_mlp.output_linear.weight", "ffn_down_shexp", &[Hidden, SharedMlp]),
 ];
 
+/// The same modules in a model without experts, where they are llama.cpp's plain MLP.
+pub(super) const GRANITE_DENSE_MLP: &[Module] = &[
+    Module { ggml: "ffn_up", ..GRANITE_SHARED_MLP[0] },
+    Module { ggml: "ffn_down", ..GRANITE_SHARED_MLP[1] },
+];
+
 impl Activation {
     /// The config key that selects the activation, and the values that mean this one.
     pub(super) fn setting(self) -> Option<(&'static str, &'static [&'static str])> {

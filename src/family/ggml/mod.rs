@@ -12,7 +12,7 @@ pub(crate) use settings::Settings;
 use std::ops::Deref;
 
 use super::catalog::FAMILIES;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Module};
 use super::{Architecture, Config, Family};
 use crate::error::Result;
 
@@ -36,6 +36,8 @@ pub(crate) struct Ggml {
     /// llama.cpp applies the `.scale` tensor (NVFP4's global scale) beside a weight. Up to build
     /// 9222 at least, the other architectures load that tensor and ignore it.
     pub applies_scales: bool,
+    /// llama.cpp takes apart the gate and up projections that transformers fuses, as in Granite 4.
+    pub splits_gate_and_up: bool,
     /// The layer count of Gemma 27B, for which llama.cpp scales attention by 1/sqrt(hidden/heads),
     /// not 1/sqrt(head_dim).
     pub layers_of_gemma_27b: Option<usize>,
@@ -73,6 +75,19 @@ impl GgmlModel {
             .ggml()
             .ok_or_else(|| Family::refusal(config, supports_gguf, "cannot be written as GGUF"))?;
         Ok(Self { architecture: Architecture::new(config)?, ggml })
+    }
+
+    /// The modules of a layer. llama.cpp has no dense layers among a mixture's, but Granite 4 may have
+    /// no experts at all.
+    fn layer_modules(&self) -> impl Iterator<Item = &'static Module> + use<> {
+        let is_dense = self.ggml.splits_gate_and_up && self.mixture.experts == 0;
+        self.decoder
+            .dense_layer
+            .filter(|_| is_dense)
+            .unwrap_or(self.decoder.layer)
+            .iter()
+            .copied()
+            .flatten()
     }
 }
 

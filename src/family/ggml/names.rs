@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::{GgmlModel, Head};
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, HEAD, Module, bias_of};
+use crate::family::decoder::{EMBEDDING, Extent, FINAL_NORM, Function, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
 use crate::family::{Config, ExpertForm, Family, Role, View, reform};
 
@@ -49,7 +49,7 @@ fn places(model: &GgmlModel, tensors: usize) -> impl Iterator<Item = Place> {
         let named = move |module: &'static Module| {
             (module, module.in_layer(layer), format!("blk.{layer}.{}", module.ggml))
         };
-        model.decoder.modules().map(named)
+        model.layer_modules().map(named)
     });
     outer.into_iter().chain(inner).flat_map(|(module, name, ggml)| {
         [
@@ -84,9 +84,43 @@ pub(crate) fn arrange(config: &Config, views: Vec<View>) -> Result<Vec<View>> {
         };
         let place =
             places.get(&*view.name).filter(is_taken).ok_or_else(unknown).in_tensor(&view.name)?;
-        Ok(to_ggml(&model, place, view).named(&*place.ggml_name))
+        let view = to_ggml(&model, place, view).named(&*place.ggml_name);
+        let is_split = ggml.splits_gate_and_up && place.module.function == Function::GateUp;
+        Ok(if is_split { split_gate_and_up(view).into() } else { vec![view] })
     };
-    views.into_iter().map(rename).collect()
+    Ok(views.into_iter().map(rename).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn split_gate_and_up(fused: View) -> [View; 2] {
+    let fused = fused.clone().along(1).unwrap_or(fused);
+    let shape = vec![fused.shape[0] / 2, fused.shape[1]];
+    let half = |part| fused.deinterleave(part, 2, shape[0]).in_shape(shape.clone(), 1);
+    [half(0).named(fused.name.replace("ffn_up", "ffn_gate")), half(1)]
+}
+
+/// The inverse of [`split_gate_and_up`], for every plain or shared MLP.
+fn join_gates_and_ups(mut views: Vec<View>) -> Result<Vec<View>> {
+    let is_gate = |view: &mut View| {
+        [".ffn_gate.weight", ".ffn_gate_shexp.weight"].iter().any(|end| view.name.ends_with(end))
+    };
+    let gates =
+        views.extract_if(.., is_gate).map(|gate| (gate.name.replace("ffn_gate", "ffn_up"), gate));
+    let mut gates: HashMap<_, _> = gates.collect();
+    for up in &mut views {
+        let Some(gate) = gates.remove(&*up.name) else { continue };
+        let &[rows, inputs] = &*up.shape else { continue };
+        ensure!(
+            gate.shape == up.shape && rows * inputs > 0,
+            Shape,
+            "`{}` does not fit `{}`",
+            gate.name,
+            up.name
+        );
+        *up = View::interleave(&[gate, up.clone()], rows)
+            .in_shape(vec![2 * rows, inputs], 1)
+            .named(&up.name);
+    }
+    Ok(views)
 }
 
 /// The inverse of [`arrange`], with experts as their family is published.
@@ -95,6 +129,9 @@ pub(crate) fn restore_names(config: &Config, mut views: Vec<View>) -> Result<Vec
     views.retain(|view| !ROPE_TABLES.contains(&&*view.name));
     if model.decoder.modules().all(|module| module.ggml != "attn_qkv") {
         views = views.into_iter().flat_map(|view| split_attention(&model, view)).collect();
+    }
+    if model.ggml.splits_gate_and_up {
+        views = join_gates_and_ups(views)?;
     }
     let views = reform(config, views, |_, _| Some(ExpertForm::GGML))?;
     let places: HashMap<_, _> =

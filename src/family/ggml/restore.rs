@@ -42,6 +42,11 @@ const NEUTRAL: [(&str, f64); 4] = [
     ("expert_weights_scale", 1.0),
 ];
 
+/// The GGUF key by which Granite says whether it has RoPE at all, and Granite 4's config key for that.
+const HAS_ROPE: &str = "rope.scaling.finetuned";
+const ROPE_SWITCH: &str = "position_embedding_type";
+const SHARED_LEN: &str = "expert_shared_feed_forward_length";
+
 /// The config of a GGUF. `keys` is its metadata without the architecture prefix, and `table` reads
 /// a RoPE table by name, if the file has it.
 pub(crate) fn restore_config(
@@ -58,7 +63,10 @@ pub(crate) fn restore_config(
     config.set("model_type", family.model_types[0].into());
     let scalars = decoder.scalars.iter().map(|&(key, gguf_key)| (gguf_key, key));
     for (gguf_key, key) in COPIED.into_iter().chain(scalars).filter(|(key, _)| keys.has(key)) {
-        config.set(key, keys.get(gguf_key).clone());
+        // llama.cpp's converter lists a value for each layer of a hybrid family.
+        let value = keys.get(gguf_key);
+        let alike = value.as_array().filter(|each| each.iter().all(|one| *one == each[0]));
+        config.set(key, alike.and_then(|each| each.first()).unwrap_or(value).clone());
     }
     let heads = config.size("num_attention_heads", None)?;
     config.set("num_key_value_heads", config.size("num_key_value_heads", Some(heads))?.into());
@@ -68,6 +76,9 @@ pub(crate) fn restore_config(
     );
     infer_from_tensors(&mut config, decoder, views);
     add_sliding_window(&mut config, decoder, ggml, keys, views.len())?;
+    if decoder.reads_key(ROPE_SWITCH) {
+        add_granite_4(&mut config, keys, views.len())?;
+    }
     if keys.get("attention.causal") == false {
         config.set("is_causal", false.into());
     }
@@ -94,10 +105,11 @@ fn check_keys(architecture: &str, decoder: &Decoder, keys: &Config) -> Result<()
             || NEUTRAL.iter().any(|&(known, neutral)| known == key && value == neutral)
             // State-space layers would have tensors, which are refused by name.
             || key.starts_with("ssm.");
-        // Granite uses this key to say whether it has RoPE at all.
+
         let lacks_rope = architecture.starts_with("granite")
-            && key == "rope.scaling.finetuned"
-            && value == false;
+            && key == HAS_ROPE
+            && value == false
+            && !decoder.reads_key(ROPE_SWITCH);
         ensure!(
             (is_known || is_off(&value)) && !lacks_rope,
             Unsupported,
@@ -111,9 +123,13 @@ fn check_keys(architecture: &str, decoder: &Decoder, keys: &Config) -> Result<()
 fn family_of(architecture: &str, keys: &Config) -> Result<(&'static Family, &'static Decoder)> {
     let has_experts = keys.size("expert_count", None).is_ok();
     let has_window = keys.size("attention.sliding_window", None).is_ok();
+    let is_granite_4 = architecture == "granite" && keys.size(SHARED_LEN, None).is_ok();
     let fitting: Vec<_> = families(architecture)
         .filter_map(|family| Some((family, family.decoder.as_ref()?)))
-        .filter(|(_, decoder)| decoder.uses(Extent::Experts) == has_experts)
+        .filter(|(_, decoder)| match decoder.reads_key(ROPE_SWITCH) {
+            true => is_granite_4,
+            false => decoder.uses(Extent::Experts) == has_experts && !is_granite_4,
+        })
         .collect();
     fitting
         .iter()
@@ -158,6 +174,20 @@ fn infer_from_tensors(config: &mut Config, decoder: &Decoder, views: &[View]) {
     if let Some(&[_, len]) = shape("blk.0.ffn_down_shexp.weight") {
         config.set("shared_expert_intermediate_size", len.into());
     }
+}
+
+/// Granite 4's keys, for a model of attention layers alone.
+fn add_granite_4(config: &mut Config, keys: &Config, tensors: usize) -> Result<()> {
+    let layers = config.size("num_hidden_layers", None)?;
+    ensure!(layers <= tensors, InvalidFile, "claims {layers} layers, but has {tensors} tensors");
+    config.set("layer_types", vec!["attention"; layers].into());
+    config.set(ROPE_SWITCH, if keys.get(HAS_ROPE) == false { "nope" } else { "rope" }.into());
+    config.set("shared_intermediate_size", keys.get(SHARED_LEN).clone());
+    if !config.has("num_local_experts") {
+        config.set("num_local_experts", 0.into());
+        config.set("num_experts_per_tok", 0.into());
+    }
+    Ok(())
 }
 
 fn add_sliding_window(

@@ -49,6 +49,10 @@ impl Settings {
             );
             settings.add("attention.causal", false);
         }
+        if model.rotation(0, 1).is_none() {
+            // Granite uses this key to say whether it has RoPE at all.
+            settings.add("rope.scaling.finetuned", false);
+        }
         settings.add_scalars(&model, Family::of_text(config))?;
         let attention_factor = settings.add_rope_scaling(&model)? * query_scale(&model);
         if attention_factor != 1.0 {
@@ -66,7 +70,11 @@ impl Settings {
         self.add("block_count", model.layers);
         self.add("context_length", context_len);
         self.add("embedding_length", model.hidden_size);
-        self.add("feed_forward_length", model.mlp_len);
+        let is_shared_alone = model.mixture.experts == 0 && model.mixture.shared_len > 0;
+        self.add(
+            "feed_forward_length",
+            if is_shared_alone { model.mixture.shared_len } else { model.mlp_len },
+        );
         self.add("attention.head_count", model.heads);
         self.add("attention.head_count_kv", model.kv_heads);
         self.add("attention.key_length", model.head_dim);
