@@ -1,34 +1,43 @@
 //! Estimates each weight's sensitivity to quantization noise without running the model, for
 //! choosing mixed precision.
 //!
-//! The figures are rounded from the diagonal of the Fisher information of SmolLM2 (135M and 360M)
-//! and Granite (3.1's mixture of experts, and 4.0). They are for noise of the same relative power,
+//! The figures are rounded from the diagonal of the Fisher information of SmolLM2 (360M and 1.7B)
+//! and Granite 4.0 (350M). They are for noise of the same relative power,
 //! under which a small matrix counts about as much as a large one.
 
 use std::collections::BTreeMap;
 
 use super::{Role, View, kind_of, layer_of};
 
-/// The output head's errors are the same for every token and so add up, which the Fisher diagonal
-/// misses. This figure comes from the KL divergence of quantizing the head alone.
-const HEAD: f64 = 45.0;
+/// Between what was measured for Granite, 8, and for SmolLM2, 35.
+const HEAD: f64 = 18.0;
 const EMBEDDING: f64 = 1.5;
 /// The importance of one kind of projection, summed over all layers, unless [`BY_MODULE`] has it.
-const USUAL: f64 = 4.0;
+const USUAL: f64 = 5.0;
 #[rustfmt::skip]
-const BY_MODULE: [(f64, &[&str]); 3] = [
-    (14.0, &["v_proj", "value", "wv", "v", "attn_v", "to_v", "kv_b_proj", "attn_kv_b"]),
-    (22.0, &["qkv_proj", "qkv", "wqkv", "Wqkv", "attn_qkv", "c_attn", "query_key_value", "in_proj_qkv"]),
-    (8.0, &["gate_up_proj", "input_linear", "w13_weight", "ffn_gate_up_exps"]),
+const BY_MODULE: [(f64, &[&str]); 6] = [
+    (3.5, &["o_proj", "attn_output", "out_proj"]),
+    (8.0, &["up_proj", "w3", "ffn_up", "ffn_up_exps", "ffn_up_shexp"]),
+    (8.0, &DOWN),
+    (10.0, &["v_proj", "value", "wv", "v", "attn_v", "to_v", "kv_b_proj", "attn_kv_b"]),
+    (13.0, &["gate_up_proj", "input_linear", "w13_weight", "ffn_gate_up_exps"]),
+    (20.0, &["qkv_proj", "qkv", "wqkv", "Wqkv", "attn_qkv", "c_attn", "query_key_value", "in_proj_qkv"]),
+];
+#[rustfmt::skip]
+const DOWN: [&str; 8] = [
+    "down_proj", "w2", "fc2", "output_linear", "dense_4h_to_h", "ffn_down", "ffn_down_exps", "ffn_down_shexp",
 ];
 const MLP_WORDS: [&str; 5] = ["mlp", "ffn", "moe", "feed_forward", "expert"];
-/// Multipliers for the MLP of the last layer, and of the one before it.
-const LAST_MLPS: [f64; 2] = [25.0, 8.0];
-const FIRST_LAYER: f64 = 2.0;
-/// Outlier weights mark the MLPs that produce a model's massive activations. Such an MLP's
-/// multiplier is (its peak / the median peak of its kind) to this power, up to the limit.
-const OUTLIER_POWER: i32 = 6;
+/// Multipliers for the last layer and the one before it: of the down projection, and of the MLP's rest.
+const LAST_DOWNS: [f64; 2] = [14.0, 2.0];
+const LAST_MLPS: [f64; 2] = [5.0, 1.4];
+const FIRST_MLP: f64 = 2.0;
+/// A model's massive activations come from the down projection of an early layer, whose outlier
+/// weights mark it. Its multiplier is (its peak / the median peak of its kind) to this power, up to
+/// the limit. The mark can be faint, so the first few count more in any case.
+const OUTLIER_POWER: i32 = 5;
 const OUTLIER_LIMIT: f64 = 50.0;
+const EARLY_DOWNS: [f64; 4] = [4.0; 4];
 
 pub(crate) struct Weight<'a> {
     pub view: &'a View,
@@ -69,20 +78,22 @@ pub(crate) fn importances(weights: &[Weight<'_>], is_tied: bool) -> Vec<f64> {
     importances
 }
 
+fn module_of(kind: &str) -> &str {
+    kind.rsplit('.').next().unwrap_or(kind)
+}
+
 fn kind_importance(kind: &str) -> f64 {
-    let module = kind.rsplit('.').next().unwrap_or(kind);
-    BY_MODULE
-        .iter()
-        .find(|(_, modules)| modules.contains(&module))
-        .map_or(USUAL, |(importance, _)| *importance)
+    let listed = BY_MODULE.iter().find(|(_, modules)| modules.contains(&module_of(kind)));
+    listed.map_or(USUAL, |(importance, _)| *importance)
 }
 
 fn layer_multiplier(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {
-    let Some(layer) = layer else { return 1.0 };
-    let usual = if layer == 0 { FIRST_LAYER } else { 1.0 };
-    if !MLP_WORDS.iter().any(|word| kind.contains(word)) {
-        return usual;
+    let Some(layer) = layer.filter(|_| MLP_WORDS.iter().any(|word| kind.contains(word))) else {
+        return 1.0;
+    };
+    if !DOWN.contains(&module_of(kind)) {
+        return *LAST_MLPS.get(last - layer).unwrap_or(if layer == 0 { &FIRST_MLP } else { &1.0 });
     }
     let by_outliers = relative_peak.powi(OUTLIER_POWER).min(OUTLIER_LIMIT);
-    LAST_MLPS.get(last - layer).unwrap_or(&usual).max(by_outliers)
+    LAST_DOWNS.get(last - layer).or(EARLY_DOWNS.get(layer)).unwrap_or(&1.0).max(by_outliers)
 }
