@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import fine_tunes, frozen, layouts, models, numbers, scores, trained
+from . import fine_tunes, frozen, ggml_types, layouts, models, numbers, scores, trained
 
 # Later ones build on earlier ones.
 WRITERS: dict[str, Callable[[Path], None]] = {
@@ -18,6 +18,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "scores": scores.write,
     "fine-tunes": fine_tunes.write,
     "trained": trained.write,
+    "ggml-types": ggml_types.write,
     "frozen": frozen.write,
 }
 
