@@ -71,7 +71,11 @@ mod checkpoint;
 #[cfg(feature = "checkpoint")]
 mod container;
 #[cfg(feature = "checkpoint")]
+mod encoding;
+#[cfg(feature = "checkpoint")]
 mod family;
+#[cfg(feature = "checkpoint")]
+mod ggml;
 #[cfg(feature = "checkpoint")]
 mod progress;
 #[cfg(feature = "checkpoint")]
@@ -82,9 +86,13 @@ mod suggestions;
 mod warning;
 
 #[cfg(feature = "checkpoint")]
-pub use checkpoint::{
-    Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef, TransformersModel,
-    save,
+pub use {
+    checkpoint::{
+        Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef,
+        TransformersModel, save,
+    },
+    encoding::Encoding,
+    ggml::GgmlFormat,
 };
 
 #[cfg(feature = "convert")]
@@ -100,8 +108,9 @@ mod tokenizer;
 pub use {
     convert::{
         Assignment, CodeUsage, Comparison, DenseType, EngineReport, Filter, Finding, FindingCode,
-        FinishedPart, Health, Inspection, Plan, PlanPart, Recipe, Report, Size, TensorComparison,
-        TensorReport, assign, check, check_with, compare, compare_filtered, compare_with, inspect,
+        FinishedPart, Health, ImportanceMatrix, Inspection, Plan, PlanPart, Recipe, Report, Size,
+        TensorComparison, TensorReport, assign, check, check_with, compare, compare_filtered,
+        compare_with, inspect,
     },
     family::KeepCode,
     progress::Progress,

@@ -56,6 +56,8 @@ pub enum WarningCode {
     LicenseDiffers,
     /// The source's model card has bytes that are not UTF-8.
     CardNotUtf8,
+    /// Some rows do not fit the blocks of one of ggml's types, and take a wider one.
+    FormatWidened,
 }
 
 #[derive(Clone, Debug)]

@@ -18,6 +18,8 @@ from ._measuring import check, compare, evaluate, formats, inspect
 from ._native import VERSION as __version__
 from ._quantizing import fake_quantize, quantize
 from ._reports import (
+    CandidateScore,
+    CandidateScores,
     CodeUsage,
     Comparison,
     EngineReport,
@@ -36,6 +38,7 @@ from ._reports import (
 from ._tensor import MxTensor
 
 __all__ = [
+    "CandidateScore", "CandidateScores",
     "Checkpoint", "CodeUsage", "Comparison", "EngineReport", "ErrorStats", "Finding", "FormatScore",
     "FormatScores", "Health", "Inspection", "MxTensor", "Progress", "Report", "Score",
     "TensorComparison", "TensorInfo", "TensorInspection", "TensorReport", "__version__", "check",

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any, overload
 
 from . import _native
 from ._arrays import Dtype, name_of
@@ -14,7 +15,29 @@ from ._reports import Report, read
 from ._tensor import MxTensor, inner_of
 
 
+@overload
 def quantize_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    format: str | None = None,
+    *,
+    bits: list[float] | tuple[float, ...],
+    **keywords: Any,
+) -> list[Report]: ...
+
+
+@overload
+def quantize_checkpoint(
+    source: StrPath,
+    out: StrPath,
+    format: str | None = None,
+    *,
+    bits: float | None = None,
+    **keywords: Any,
+) -> Report: ...
+
+
+def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywords to this.
     source: StrPath,
     out: StrPath,
     format: str | None = None,
@@ -26,12 +49,14 @@ def quantize_checkpoint(
     set: Formats = (),
     tensors: Mapping[str, MxTensor] | None = None,
     target_size: Size | None = None,
+    bits: float | list[float] | tuple[float, ...] | None = None,
     recipe: StrPath | None = None,
     save_recipe: StrPath | None = None,
     dtype: Dtype = None,
     dynamic_activations: bool = False,
     calibrate: Text | None = None,
     self_calibrate: bool = False,
+    imatrix: StrPath | None = None,
     text_only: bool = False,
     windows: int | None = None,
     seed: int = 0,
@@ -39,9 +64,10 @@ def quantize_checkpoint(
     resume: bool = False,
     dry_run: bool = False,
     max_shard_size: Size | None = None,
+    base_model: str | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
-) -> Report:
+) -> Report | list[Report]:
     """Quantizes a model's linear layers and experts, as `microscale quantize` does.
 
     The output appears whole or not at all, also after Ctrl-C. What the report warns of is also
@@ -54,8 +80,9 @@ def quantize_checkpoint(
     Args:
         source: A folder, a `.safetensors`, `.gguf` or PyTorch file, or a Hugging Face id.
         out: A folder, or one file if it ends in `.safetensors` or `.gguf`.
-        format: By default the one that most of `tensors` have; else `nvfp4` for diffusers and
-            ComfyUI, and `mxfp4` for all others.
+        format: An MX format, `nvfp4`, or in a GGUF one of ggml's, such as `q4_k`. By default the
+            one that most of `tensors` have; else a mix at the usual 4-bit size for GGUF and MLX,
+            `nvfp4` for diffusers and ComfyUI, and `mxfp4` for all others.
         adapter: A PEFT LoRA to merge first. One that is given as `source` finds its base model.
         layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf`, `torchao`, `comfyui` or `native`. By
             default what suits the model and the format.
@@ -64,7 +91,10 @@ def quantize_checkpoint(
         set: A format for each glob, even of matrices that are kept by default. The last one wins.
         tensors: Written as they are, in place of the source's, whatever `keep` says. They may go
             by the names of a torch model's parameters, as those of `microscale.torch` do.
-        target_size: Mixes `format` and wider ones so that the whole output fits and loses least.
+        target_size: Mixes formats so that the whole output fits and loses least. A `format` is
+            then the narrowest.
+        bits: The same, for so many bits a weight. A list of sizes needs `{bits}` in `out`, and
+            gives a list of reports.
         recipe: A file that `save_recipe` wrote, in place of `format`.
         save_recipe: Where to write the formats that were chosen, also in a dry run.
         dtype: The type of the tensors that stay dense. By default each keeps its own.
@@ -72,10 +102,12 @@ def quantize_checkpoint(
         calibrate: A file of plain text or JSON Lines, or a list of documents, to calibrate a
             language model on. The model samples some more, unless `text_only` is set.
         self_calibrate: Calibrates on text that the model samples, from `seed`.
+        imatrix: llama.cpp's importance matrix, for a GGUF of any architecture.
         windows: The most windows of 512 tokens to calibrate on.
         force: Replaces the checkpoint at `out`; other files there stay.
         resume: Keeps finished work when interrupted, and goes on from it.
         dry_run: Only reports what would be written.
+        base_model: The source's Hugging Face id, for the card, where the source is a local folder.
         threads: By default `get_num_threads()`.
         progress: Whether to draw a bar, which by default a terminal or a notebook gets; or a
             function that is given each `Progress`, and may raise to cancel.
@@ -91,6 +123,9 @@ def quantize_checkpoint(
             scale_rule=scale_rule,
             set=patterns(set, keep),
             target_size=target_size,
+            bits=list(bits) if isinstance(bits, tuple) else bits,
+            imatrix=imatrix,
+            base_model=base_model,
             recipe=recipe,
             save_recipe=save_recipe,
             dtype=None if dtype is None else name_of(dtype),
@@ -104,9 +139,10 @@ def quantize_checkpoint(
             resume=resume,
             max_shard_size=max_shard_size,
         )
-        plan = _native.Plan.quantize(checkpoint, options, inners_of(given), documents, callbacks)
-        shown = _carry_out(plan, dry_run, callbacks)
-    return report_of(shown)
+        plans = _native.Plan.quantize(checkpoint, options, inners_of(given), documents, callbacks)
+        shown = [_carry_out(plan, dry_run, callbacks) for plan in plans]
+    reports = list(map(report_of, shown))
+    return reports if isinstance(bits, list | tuple) else reports[0]
 
 
 def dequantize_checkpoint(
@@ -120,6 +156,7 @@ def dequantize_checkpoint(
     resume: bool = False,
     dry_run: bool = False,
     max_shard_size: Size | None = None,
+    base_model: str | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Report:
@@ -140,6 +177,7 @@ def dequantize_checkpoint(
         force=force,
         resume=resume,
         max_shard_size=max_shard_size,
+        base_model=base_model,
     )
     with monitoring(progress, threads) as callbacks:
         plan = _native.Plan.dequantize(opened(source).whole_model(adapter), options)
@@ -156,6 +194,7 @@ def convert_checkpoint(
     resume: bool = False,
     dry_run: bool = False,
     max_shard_size: Size | None = None,
+    base_model: str | None = None,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Report:
@@ -167,7 +206,14 @@ def convert_checkpoint(
     >>> ms.convert_checkpoint(source, folder / "for-mlx", "mlx").loaded_by
     ['mlx-lm']
     """
-    options = flags(out, layout=layout, force=force, resume=resume, max_shard_size=max_shard_size)
+    options = flags(
+        out,
+        layout=layout,
+        force=force,
+        resume=resume,
+        max_shard_size=max_shard_size,
+        base_model=base_model,
+    )
     with monitoring(progress, threads) as callbacks:
         shown = _carry_out(_native.Plan.convert(opened(source), options), dry_run, callbacks)
     return report_of(shown)

@@ -8,7 +8,7 @@ from . import _native
 from ._callbacks import ProgressOption, monitoring
 from ._checkpoint import opened
 from ._options import Globs, StrPath, Text, file_or_documents, flags, listed
-from ._reports import Comparison, FormatScores, Health, Inspection, Score, read
+from ._reports import CandidateScores, Comparison, FormatScores, Health, Inspection, Score, read
 
 
 def inspect(source: StrPath, *, filter: Globs = (), all: bool = False) -> Inspection:
@@ -86,6 +86,19 @@ def evaluate(
 @overload
 def evaluate(
     reference: StrPath,
+    candidate: list[StrPath] | tuple[StrPath, ...],
+    *,
+    text: Text | None = None,
+    windows: int = 8,
+    window_len: int = 512,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> CandidateScores: ...
+
+
+@overload
+def evaluate(
+    reference: StrPath,
     *,
     formats: str | Iterable[str],
     text: Text | None = None,
@@ -98,7 +111,7 @@ def evaluate(
 
 def evaluate(
     reference: StrPath,
-    candidate: StrPath | None = None,
+    candidate: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
     *,
     formats: str | Iterable[str] | None = None,
     text: Text | None = None,
@@ -106,11 +119,12 @@ def evaluate(
     window_len: int = 512,
     threads: int | None = None,
     progress: ProgressOption = None,
-) -> Score | FormatScores:
+) -> Score | CandidateScores | FormatScores:
     """Measures a language model's perplexity and KL divergence, as `microscale eval` does.
 
-    It judges a `candidate`, or else the reference rounded to each of `formats`, on the first
-    `windows` of `text`: a file, or a list of documents. Without one, the reference samples its own.
+    It judges a `candidate`, a list of them, or else the reference rounded to each of `formats`, on
+    the first `windows` of `text`: a file, or a list of documents. Without one, the reference
+    samples its own.
 
     >>> reference, text = "fixtures/models/llama", "fixtures/text.txt"
     >>> ms.evaluate(reference, "fixtures/layouts/ct-mxfp8/model", text=text, windows=1).kl < 0.1
@@ -130,7 +144,12 @@ def evaluate(
             return read(
                 FormatScores, _native.evaluate_formats(source, names, options, documents, callbacks)
             )
-        original, judged = opened(reference).whole_model(), opened(candidate).whole_model()
+        original = opened(reference).whole_model()
+        if isinstance(candidate, list | tuple):
+            several = [opened(path).whole_model() for path in candidate]
+            shown = _native.evaluate_candidates(original, several, options, documents, callbacks)
+            return read(CandidateScores, shown)
+        judged = opened(candidate).whole_model()
         return read(Score, _native.evaluate(original, judged, options, documents, callbacks))
 
 

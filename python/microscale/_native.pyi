@@ -92,7 +92,7 @@ class Plan:
         tensors: list[tuple[str, Tensor]],
         documents: str | None,
         callbacks: Callbacks,
-    ) -> Plan: ...
+    ) -> list[Plan]: ...
     @staticmethod
     def dequantize(source: Checkpoint, flags: list[str]) -> Plan: ...
     @staticmethod
@@ -139,6 +139,13 @@ def compare(
 def evaluate(
     reference: Checkpoint,
     candidate: Checkpoint,
+    flags: list[str],
+    documents: str | None,
+    callbacks: Callbacks,
+) -> _Shown: ...
+def evaluate_candidates(
+    reference: Checkpoint,
+    candidates: list[Checkpoint],
     flags: list[str],
     documents: str | None,
     callbacks: Callbacks,

@@ -167,6 +167,7 @@ class Score(_Printable):
     ppl_stderr: float
     kl: float
     kl_stderr: float
+    kl_p99: float
     top1: float
     top1_stderr: float
     predictions: int
@@ -185,6 +186,20 @@ class FormatScore(Score):
 @dataclass(frozen=True, kw_only=True)
 class FormatScores(_Printable):
     formats: list[FormatScore]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateScore(Score):
+    """The size and the score of one of several candidates."""
+
+    candidate: str
+    bytes: int
+    bits_per_weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateScores(_Printable):
+    candidates: list[CandidateScore]
 
 
 def read(kind: type[_Outcome], shown: dict[str, str]) -> _Outcome:

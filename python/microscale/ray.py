@@ -3,9 +3,11 @@
 import functools
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
 
@@ -34,6 +36,8 @@ def quantize_checkpoint(
     set: Formats = (),
     tensors: Mapping[str, MxTensor] | None = None,
     target_size: Size | None = None,
+    bits: float | None = None,
+    imatrix: StrPath | None = None,
     recipe: StrPath | None = None,
     save_recipe: StrPath | None = None,
     dtype: Dtype = None,
@@ -42,6 +46,7 @@ def quantize_checkpoint(
     resume: bool = False,
     dry_run: bool = False,
     max_shard_size: Size | None = None,
+    base_model: str | None = None,
     retries: int = 3,
     progress: ProgressOption = None,
 ) -> Report:
@@ -49,14 +54,20 @@ def quantize_checkpoint(
 
     This process plans, holds the output's lock and commits it. Each part of the plan is a task of
     one core that writes its tensors in place, so every node needs this release, this user, and
-    `source`, `adapter` and `out` at these paths. A task that loses its worker or meets an
-    `OSError` is tried again, `retries` times. The other keywords are those of a single process,
+    `source`, `adapter`, `imatrix` and `out` at these paths. A task that loses its worker or meets
+    an `OSError` is tried again, `retries` times. The other keywords are those of a single process,
     but for calibration, which goes layer after layer.
     """
     with monitoring(progress) as callbacks:
         checkpoint = opened(source).whole_model(adapter)
         given = as_stored(checkpoint, tensors or {})
-        output = flags(force=force, resume=resume, max_shard_size=max_shard_size)
+        output = flags(
+            force=force,
+            resume=resume,
+            max_shard_size=max_shard_size,
+            base_model=base_model,
+            imatrix=imatrix and os.path.abspath(imatrix),
+        )
         options = flags(
             out,
             format=format_for(format, recipe, given),
@@ -64,12 +75,13 @@ def quantize_checkpoint(
             scale_rule=scale_rule,
             set=patterns(set, keep),
             target_size=target_size,
+            bits=bits,
             recipe=recipe,
             save_recipe=save_recipe,
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
         )
-        plan = _native.Plan.quantize(
+        [plan] = _native.Plan.quantize(
             checkpoint, output + options, inners_of(given), None, callbacks
         )
         if dry_run:
@@ -77,7 +89,9 @@ def quantize_checkpoint(
         job = _Job(
             source=os.path.abspath(checkpoint.path),
             adapters=[os.path.abspath(folder) for folder in checkpoint.adapters],
-            flags=output + _settled(plan, os.path.abspath(out)),
+            flags=output
+            + flags(os.path.abspath(out), layout=json.loads(plan.report()["json"])["layout"]),
+            recipe=plan.recipe_json(),
             tensors=given,
         )
         shown = plan.run_shared(lambda parts: _hand_out(job, parts, retries, callbacks))
@@ -91,28 +105,26 @@ class _Job:
     source: str
     adapters: list[str]
     flags: list[str]
+    #: It has every choice made, so that no worker weighs formats again.
+    recipe: str
     tensors: dict[str, MxTensor]
 
     def plan(self) -> _native.Plan:
         source = functools.reduce(
             _native.Checkpoint.whole_model, self.adapters, opened(self.source)
         )
-        return _native.Plan.quantize(source, self.flags, inners_of(self.tensors), None, _ONE_THREAD)
+        with tempfile.TemporaryDirectory() as folder:
+            recipe = Path(folder, "recipe.json")
+            recipe.write_text(self.recipe, "utf-8")
+            options = flags(recipe=recipe) + self.flags
+            return _native.Plan.quantize(
+                source, options, inners_of(self.tensors), None, _ONE_THREAD
+            )[0]
 
 
 _ONE_THREAD = Callbacks(threads=1, show=None)
 #: A worker plans once for all its parts of the last job.
 _plans: dict[uuid.UUID, _native.Plan] = {}
-
-
-def _settled(plan: _native.Plan, out: str) -> list[str]:
-    """The flags with every choice made, so that no worker weighs formats again."""
-    recipe = json.loads(plan.recipe_json())
-    keys = ["format", "scale_rule", "dtype", "dynamic_activations"]
-    layout = json.loads(plan.report()["json"])["layout"]
-    return flags(
-        out, layout=layout, set=recipe["patterns"], **{key: recipe.get(key) for key in keys}
-    )
 
 
 def _run_part(key: uuid.UUID, stored_job: list["ray.ObjectRef[_Job]"], part: str) -> str:

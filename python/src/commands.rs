@@ -97,6 +97,27 @@ pub fn evaluate(
 }
 
 #[pyfunction]
+pub fn evaluate_candidates(
+    py: Python<'_>,
+    reference: &Checkpoint,
+    candidates: Vec<PyRef<'_, Checkpoint>>,
+    flags: Flags,
+    documents: Option<&str>,
+    callbacks: Callbacks,
+) -> PyResult<CommandOutput> {
+    let (names, opened): (Vec<_>, Vec<_>) =
+        candidates.iter().map(|candidate| (&candidate.source, &candidate.inner)).unzip();
+    callbacks.run(py, |observer| {
+        let mut scores =
+            evaluation(flags, documents)?.run_candidates(&reference.inner, &opened, observer)?;
+        for (row, name) in scores.candidates.iter_mut().zip(names) {
+            row.candidate = name.display().to_string();
+        }
+        CommandOutput::of(&scores)
+    })
+}
+
+#[pyfunction]
 pub fn evaluate_formats(
     py: Python<'_>,
     source: &Checkpoint,

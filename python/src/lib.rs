@@ -25,7 +25,9 @@ mod native {
     use super::{
         casts::{decode, encode},
         checkpoint::{Checkpoint, TransformersModel, save},
-        commands::{check, compare, evaluate, evaluate_formats, formats, inspect, main},
+        commands::{
+            check, compare, evaluate, evaluate_candidates, evaluate_formats, formats, inspect, main,
+        },
         plan::Plan,
         solver::{Solver, assign},
         tensor::{Tensor, quantize},

@@ -29,16 +29,20 @@ impl Plan {
         tensors: Vec<(String, Tensor)>,
         documents: Option<&str>,
         callbacks: Callbacks,
-    ) -> PyResult<Self> {
+    ) -> PyResult<Vec<Self>> {
         callbacks.run(py, |observer| {
             let mut options: Quantize = options::parse(flags)?;
             options.recipe.documents = documents.map(Text::new);
             let recipe = tensors
                 .into_iter()
-                .fold(options.recipe(&source.inner)?, |recipe, (name, Tensor(tensor))| {
+                .fold(options.recipe.build()?, |recipe, (name, Tensor(tensor))| {
                     recipe.tensor(name, tensor)
                 });
-            Ok(options.plan(&source.inner, recipe, observer)?.into())
+            Ok(options
+                .plans(&source.inner, recipe, observer)?
+                .into_iter()
+                .map(Self::from)
+                .collect())
         })
     }
 

@@ -1,9 +1,9 @@
 //! Bindings for `microscale.torch`: which format each parameter gets, and the GPTQ-style solver,
 //! which quantizes one weight from its Hessian.
 
+use microscale::Quantizer;
 use microscale::cli::options::{self, RecipeOptions};
 use microscale::ndarray::{ArrayView2, Ix2};
-use microscale::{Format, Quantizer};
 use pyo3::prelude::*;
 
 use crate::array::BorrowedArray;
@@ -34,10 +34,8 @@ pub fn assign(
     };
     guarded(|| {
         let tensors = shapes.iter().map(|(name, shape)| (&**name, &**shape));
-        let assigned = microscale::assign(
-            &options::parse::<RecipeOptions>(flags)?.build(Format::MXFP4)?,
-            tensors,
-        )?;
+        let assigned =
+            microscale::assign(&options::parse::<RecipeOptions>(flags)?.build()?, tensors)?;
         Ok(assigned.into_iter().map(|entry| entry.map(convert)).collect())
     })
 }

@@ -391,3 +391,12 @@ def test_a_config_may_spell_infinity_as_transformers_does(tmp_path):
     ms.quantize_checkpoint(tmp_path / "dense", tmp_path / "out")
     assert ms.open(tmp_path / "out").config()["time_step_limit"] == [0.0, float("inf")]
     assert list(microscale.torch.load(tmp_path / "out").config.time_step_limit) == [0, float("inf")]
+
+
+def test_several_sizes_give_a_report_each_and_one_table(tmp_path):
+    reports = ms.quantize_checkpoint(LLAMA, tmp_path / "{bits}.gguf", bits=[5, 7.5])
+    files = [tmp_path / "5.gguf", tmp_path / "7.5.gguf"]
+    assert [report.output for report in reports] == list(map(str, files))
+    assert "q8_0" in {tensor.format for tensor in reports[1].tensors}
+    small, large = ms.evaluate(LLAMA, files, text="fixtures/text.txt", windows=1).candidates
+    assert small.bits_per_weight <= 5 < large.bits_per_weight and small.kl_p99 > small.kl > large.kl

@@ -33,10 +33,15 @@ def forbid_decoding(monkeypatch):
     ("family", "out", "options"),
     [
         ("llama", "out", {"format": "nvfp4"}),
-        ("llama", "out.gguf", {"set": {"*embed_tokens": "mxint8", "*.v_proj": "mxfp4"}}),
+        (
+            "llama",
+            "out.gguf",
+            {"format": "mxfp4", "set": {"*embed_tokens": "mxint8", "*.v_proj": "mxfp4"}},
+        ),
         ("gemma2", "out", {"layout": "mlx", "set": {"*embed_tokens": "mxfp8"}}),
         ("mixtral", "out", {"format": "nvfp4"}),
         ("qwen2_moe", "out", {"layout": "mlx"}),
+        ("granitemoe", "out.gguf", {"format": "mxfp4"}),
         ("granitemoe", "out.gguf", {}),
         ("gpt_oss", "out", {}),
     ],

@@ -41,6 +41,7 @@ def cluster(tmp_path_factory):
     [
         ("fixtures/models/mixtral", "out", {"format": "nvfp4", "max_shard_size": "20kB"}),
         (LLAMA, "out.gguf", {"target_size": "60kB"}),
+        (LLAMA, "out.gguf", {"base_model": "org/name"}),
         (
             LLAMA,
             "out",

@@ -37,6 +37,7 @@ pub enum Command {
   microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
   microscale quantize ./model model.gguf --calibrate sample.txt
   microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
+  microscale quantize ./model 'model-{bits}.gguf' --bits 5,6.5
   microscale quantize ./model tuned --adapter ./lora
   microscale quantize flux.safetensors flux-nvfp4.safetensors --layout comfyui
   microscale quantize ./pipeline out --set 'text_encoder*=nvfp4'
@@ -45,7 +46,7 @@ pub enum Command {
         /// A folder, a .safetensors, .gguf or PyTorch file, or a Hugging Face id (org/name[/path][@revision])
         source: PathBuf,
         #[command(flatten)]
-        options: Quantize,
+        options: Box<Quantize>,
         /// Merge this PEFT LoRA first: a folder or a Hugging Face id. One given as SOURCE finds its base model
         #[arg(long, value_name = "FOLDER")]
         adapter: Option<PathBuf>,
@@ -110,13 +111,13 @@ pub enum Command {
     Eval {
         /// The original: a folder, a file or a Hugging Face id
         reference: PathBuf,
-        /// The checkpoint to judge
-        #[arg(required_unless_present = "formats")]
-        candidate: Option<PathBuf>,
+        /// The checkpoints to judge; several share one table
+        #[arg(required_unless_present = "formats", value_name = "CANDIDATE")]
+        candidates: Vec<PathBuf>,
         #[command(flatten)]
         options: Eval,
         /// Judge the original rounded to each of these formats instead, and write nothing
-        #[arg(long, value_name = "F,..", value_delimiter = ',', conflicts_with_all = ["candidate", "max_kl"])]
+        #[arg(long, value_name = "F,..", value_delimiter = ',', conflicts_with_all = ["candidates", "max_kl"])]
         formats: Vec<Format>,
         /// Exit with status 1 if the mean KL divergence is above this
         #[arg(long, value_name = "X", value_parser = parse_limit)]

@@ -8,13 +8,15 @@ use anyhow::{Result, ensure};
 use clap::CommandFactory;
 use clap::error::ErrorKind;
 use indicatif::HumanDuration;
+use serde::Serialize;
+use serde_json::json;
 
 use super::arguments::{Arguments, Command};
 use super::options::{Output, Quantize, listed};
 use super::terminal::{Terminal, print_stderr};
 use super::{allocator, formats};
-use crate::model::{Estimate, FormatScores};
-use crate::{Checkpoint, Plan, hub};
+use crate::model::{CandidateScore, Estimate, FormatScores};
+use crate::{Checkpoint, Plan, Report, hub};
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let terminal = &Terminal { json: arguments.json, quiet: arguments.quiet };
@@ -56,25 +58,38 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 options.run([&original, &judged], [reference, candidate], terminal.progress())?;
             terminal.show(&comparison, || listed(&comparison, options.listing.all))
         }
-        Command::Eval { reference, candidate, options, formats, max_kl } => {
+        Command::Eval { reference, candidates, options, formats, max_kl } => {
             let evaluation = options.evaluation()?;
             let reference = open_model(terminal, reference, None)?;
             allocator::keep_freed_memory();
-            let Some(candidate) = candidate else {
+            if candidates.is_empty() {
                 let formats =
                     evaluation.run_formats_with(&reference, formats, terminal.progress())?;
                 let scores = FormatScores { formats };
                 return terminal.show(&scores, || &scores);
+            }
+            let opened = candidates.iter().map(|candidate| open_model(terminal, candidate, None));
+            let opened = opened.collect::<Result<Vec<_>>>()?;
+            let mut scores = evaluation.run_candidates(
+                &reference,
+                &Vec::from_iter(&opened),
+                terminal.progress(),
+            )?;
+            for (row, name) in scores.candidates.iter_mut().zip(candidates) {
+                row.candidate = name.display().to_string();
+            }
+            let shown = match &scores.candidates[..] {
+                [only] => terminal.show(&only.score, || &only.score),
+                _ => terminal.show(&scores, || &scores),
             };
-            let candidate = open_model(terminal, candidate, None)?;
-            let score = evaluation.run_with(&reference, &candidate, terminal.progress())?;
-            let shown = terminal.show(&score, || &score);
             let limit = max_kl.unwrap_or(f64::INFINITY);
-            ensure!(
-                score.kl <= limit,
-                "the KL divergence, {:.6}, is above --max-kl {limit}",
-                score.kl
-            );
+            for CandidateScore { candidate, score, .. } in &scores.candidates {
+                ensure!(
+                    score.kl <= limit,
+                    "the KL divergence of {candidate}, {:.6}, is above --max-kl {limit}",
+                    score.kl
+                );
+            }
             shown
         }
         Command::Formats { name } => {
@@ -108,17 +123,21 @@ fn open_model(terminal: &Terminal, source: &Path, adapter: Option<&Path>) -> Res
 }
 
 fn quantize(terminal: &Terminal, source: &Checkpoint, options: &Quantize) -> Result<()> {
-    let recipe = options.recipe(source)?;
-    if options.recipe.calibrates() {
+    let recipe = options.recipe.build()?;
+    if let Some(estimate) = options.estimate(source, &recipe)? {
         allocator::keep_freed_memory();
-        // Planning for a size does half of the work, so the cost is that of a plan without one.
-        tell_cost(terminal, &Plan::quantize(source, options.target(), recipe.without_size())?);
+        tell_cost(terminal, estimate);
     }
-    write(terminal, &options.output, options.plan(source, recipe, terminal.progress())?)
+    let mut plans = options.plans(source, recipe, terminal.progress())?;
+    if !options.has_several_outputs() {
+        return write(terminal, &options.output, plans.remove(0));
+    }
+    let reports = plans.into_iter().map(|plan| carry_out(terminal, &options.output, plan));
+    let reports = reports.collect::<Result<Vec<_>>>()?;
+    show(terminal, &options.output, &json!({ "reports": reports }), &reports)
 }
 
-fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
-    let Some(Estimate { memory_bytes, time, .. }) = plan.estimate() else { return };
+fn tell_cost(terminal: &Terminal, Estimate { memory_bytes, time, .. }: Estimate) {
     let time = HumanDuration(time.max(Duration::from_secs(1)));
     let gigabytes = memory_bytes as f64 / 1e9;
     if !terminal.quiet {
@@ -127,15 +146,31 @@ fn tell_cost(terminal: &Terminal, plan: &Plan<'_>) {
 }
 
 fn write(terminal: &Terminal, output: &Output, plan: Plan<'_>) -> Result<()> {
-    if output.dry_run {
-        return terminal.show(plan.report(), || {
-            format!("{}\nThis is a dry run: nothing was written.", plan.report())
-        });
-    }
-    let report = plan.run_with(terminal.cancellable_progress()?)?;
-    if terminal.quiet && !terminal.json {
-        report.warnings.iter().for_each(|warning| print_stderr(&format!("warning: {warning}")));
+    let report = carry_out(terminal, output, plan)?;
+    show(terminal, output, &report, std::slice::from_ref(&report))
+}
+
+fn carry_out(terminal: &Terminal, output: &Output, plan: Plan<'_>) -> Result<Report> {
+    Ok(if output.dry_run {
+        plan.report().clone()
+    } else {
+        plan.run_with(terminal.cancellable_progress()?)?
+    })
+}
+
+fn show(
+    terminal: &Terminal,
+    output: &Output,
+    json: &impl Serialize,
+    reports: &[Report],
+) -> Result<()> {
+    if terminal.quiet && !terminal.json && !output.dry_run {
+        let warnings = reports.iter().flat_map(|report| &report.warnings);
+        warnings.for_each(|warning| print_stderr(&format!("warning: {warning}")));
         return Ok(());
     }
-    terminal.show(&report, || report.to_string())
+    let note = if output.dry_run { "\nThis is a dry run: nothing was written." } else { "" };
+    terminal.show(json, || {
+        reports.iter().map(Report::to_string).collect::<Vec<_>>().join("\n\n") + note
+    })
 }

@@ -2,25 +2,26 @@
 //!
 //! They are declared here alone. The Python package writes its keywords as flags for [`parse`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, Command};
 use regex::{Captures, Regex};
 
 use super::new_file::NewFile;
+use super::terminal::print_stderr;
 use crate::convert::Pattern;
-use crate::model::{Calibration, Evaluation, Text};
+use crate::model::{Calibration, Estimate, Evaluation, Text};
 use crate::{
-    Activations, Checkpoint, Comparison, DenseType, Filter, Format, IfExists, Layout, Plan,
-    Progress, Recipe, ScaleRule, Target,
+    Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, IfExists, ImportanceMatrix,
+    Layout, Plan, Progress, Recipe, ScaleRule, Target,
 };
 
 /// Reads options from flags. Errors name them as Python's keywords.
@@ -55,12 +56,20 @@ pub struct Output {
     /// The size of each shard, such as 500MB or 2GiB [default: 5GB in a folder; a GGUF is not split]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_shard_size: Option<u64>,
+    /// The source's Hugging Face id, for the card, where the source is a local folder
+    #[arg(long, value_name = "ID")]
+    base_model: Option<String>,
 }
 
 impl Output {
     pub fn target(&self, layout: Option<Layout>) -> Target {
+        self.target_at(&self.out, layout)
+    }
+
+    fn target_at(&self, out: &Path, layout: Option<Layout>) -> Target {
         let if_exists = if self.force { IfExists::Replace } else { IfExists::Refuse };
-        let target = Target::new(&self.out).if_exists(if_exists);
+        let target = Target::new(out).if_exists(if_exists);
+        let target = self.base_model.iter().fold(target, Target::base_model);
         let target = self.max_shard_size.into_iter().fold(target, Target::max_shard_size);
         let target = if self.resume { target.resumable() } else { target };
         layout.into_iter().fold(target, Target::layout)
@@ -79,44 +88,109 @@ pub struct Quantize {
     save_recipe: Option<PathBuf>,
     #[command(flatten)]
     pub recipe: RecipeOptions,
+    /// Mix formats to so many bits a weight; several sizes, such as 3.5,4.5, need {bits} in OUT
+    #[arg(long, value_name = "B,..", value_delimiter = ',', value_parser = parse_bits, conflicts_with = "target_size")]
+    bits: Vec<f64>,
 }
 
 impl Quantize {
-    pub fn recipe(&self, source: &Checkpoint) -> Result<Recipe> {
-        self.recipe.build(self.target().usual_format(source))
+    pub fn has_several_outputs(&self) -> bool {
+        self.bits.len() > 1
     }
 
-    pub fn target(&self) -> Target {
-        self.output.target(self.layout)
+    /// What calibrating all outputs will take. It is known before planning, which does half the work.
+    pub(super) fn estimate(
+        &self,
+        source: &Checkpoint,
+        recipe: &Recipe,
+    ) -> Result<Option<Estimate>> {
+        let recipe = self.bits.iter().copied().fold(recipe.clone(), Recipe::bits);
+        let calibrator =
+            recipe.for_output(source, &self.output.target(self.layout)).calibrator(source)?;
+        Ok(calibrator.map(|calibrator| calibrator.estimate_for(self.bits.len().max(1))))
     }
 
-    /// Plans, and saves the recipe if that is asked for.
-    pub fn plan<'a>(
+    /// A plan for each output that is still to be written. Saves its recipe if that is asked for.
+    pub fn plans<'a>(
         &self,
         source: &'a Checkpoint,
         recipe: Recipe,
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
-    ) -> Result<Plan<'a>> {
+    ) -> Result<Vec<Plan<'a>>> {
         let Output { ref out, force, resume, .. } = self.output;
-        let file = self
+        let mut sizes: Vec<_> = self.bits.iter().copied().map(Some).collect();
+        sizes.extend(self.bits.is_empty().then_some(None));
+        let has_bits = |path: &Path| path.to_string_lossy().contains(BITS);
+        ensure!(
+            !has_bits(out) || !self.bits.is_empty(),
+            "{BITS} in {} needs --bits",
+            out.display()
+        );
+        if self.has_several_outputs() {
+            for path in [out].into_iter().chain(&self.save_recipe) {
+                ensure!(has_bits(path), "several sizes need {BITS} in {}", path.display());
+            }
+            let distinct: HashSet<_> = self.bits.iter().map(|bits| bits.to_bits()).collect();
+            ensure!(distinct.len() == sizes.len(), "a size is given twice");
+            // An interrupted run has finished some sizes.
+            for bits in
+                sizes.extract_if(.., |&mut bits| resume && !force && with_bits(out, bits).exists())
+            {
+                let path = with_bits(out, bits);
+                print_stderr(&format!(
+                    "{} exists, and is left as it is, whatever options made it",
+                    path.display()
+                ));
+            }
+        }
+        let outs: Vec<_> = sizes.iter().map(|&bits| with_bits(out, bits)).collect();
+        let recipe_paths: Vec<_> = self
             .save_recipe
-            .as_ref()
-            .map(|path| NewFile::recipe(path, out, force, resume))
-            .transpose()?;
-        let plan = Plan::quantize_with(source, self.target(), recipe, observer)?;
-        if let Some((file, recipe)) = file.zip(plan.recipe()) {
+            .iter()
+            .flat_map(|path| sizes.iter().map(|&bits| with_bits(path, bits)))
+            .collect();
+        let files = recipe_paths
+            .iter()
+            .zip(&outs)
+            .map(|(path, out)| NewFile::recipe(path, out, force, resume));
+        let files = files.collect::<Result<Vec<_>>>()?;
+
+        let targets = outs.iter().map(|out| self.output.target_at(out, self.layout));
+        let plans = match self.bits.is_empty() {
+            true => vec![Plan::quantize_with(
+                source,
+                self.output.target(self.layout),
+                recipe,
+                observer,
+            )?],
+            false => Plan::quantize_to_bits(
+                source,
+                targets.zip(sizes.iter().flatten().copied()),
+                recipe,
+                observer,
+            )?,
+        };
+        for (file, recipe) in files.into_iter().zip(plans.iter().filter_map(Plan::recipe)) {
             file.write(&recipe.to_json())?;
         }
-        Ok(plan)
+        Ok(plans)
     }
+}
+
+/// What stands for `--bits` in a path.
+const BITS: &str = "{bits}";
+
+fn with_bits(path: &Path, bits: Option<f64>) -> PathBuf {
+    let named = path.to_str().zip(bits).map(|(path, bits)| path.replace(BITS, &bits.to_string()));
+    named.map_or_else(|| path.into(), PathBuf::from)
 }
 
 #[derive(Args, Debug)]
 pub struct RecipeOptions {
-    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4 [default: mxfp4, or nvfp4 for diffusers and ComfyUI]
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8 or nvfp4; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, nvfp4 for diffusers and ComfyUI, else mxfp4]
     #[arg(long, value_name = "F")]
-    format: Option<Format>,
-    /// Mix --format and wider ones so that the whole output fits, such as 85MB or 4.5GiB, and loses least
+    format: Option<Encoding>,
+    /// Mix formats so that the whole output fits, such as 85MB or 4.5GiB, and loses least; --format is then the narrowest
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     target_size: Option<u64>,
     /// Take the formats from such a file; other options add to it
@@ -140,13 +214,16 @@ pub struct RecipeOptions {
     /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples
     #[arg(long, value_name = "FILE", group = "calibration")]
     calibrate: Option<PathBuf>,
-    /// Calibrate on that file alone
+    /// Lose less in a GGUF of any architecture, by llama.cpp's importance matrix
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["calibration", "scale_rule"])]
+    imatrix: Option<PathBuf>,
+    /// Calibrate on the file of --calibrate alone
     #[arg(long, requires = "calibrate", conflicts_with = "self_calibrate")]
     text_only: bool,
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
-    /// The most windows of 512 tokens to calibrate on [default: 24, or 30 with --target-size]
+    /// The most windows of 512 tokens to calibrate on [default: 24, or 30 for a mix]
     #[arg(long, value_name = "N", requires = "calibration")]
     windows: Option<NonZeroUsize>,
     /// The seed of the text that the model samples
@@ -167,14 +244,11 @@ impl RecipeOptions {
         self.set = all.into_values().collect();
     }
 
-    pub(super) fn calibrates(&self) -> bool {
-        self.calibrate.is_some() || self.self_calibrate
-    }
-
-    /// `usual` is the format to take if none is named.
-    pub fn build(&self, usual: Format) -> Result<Recipe> {
-        let mut recipe =
-            self.recipe.as_ref().map_or(Ok(self.format.unwrap_or(usual).into()), Recipe::read)?;
+    pub fn build(&self) -> Result<Recipe> {
+        let named = || Ok(self.format.map(Recipe::new).unwrap_or_default());
+        let mut recipe = self.recipe.as_ref().map_or_else(named, Recipe::read)?;
+        let matrix = self.imatrix.as_ref().map(ImportanceMatrix::read).transpose()?;
+        recipe = matrix.into_iter().fold(recipe, Recipe::importance_matrix);
         recipe = self.scale_rule.into_iter().fold(recipe, Recipe::scale_rule);
         recipe = self.target_size.into_iter().fold(recipe, Recipe::target_size);
         recipe = self.dtype.into_iter().fold(recipe, Recipe::dtype);
@@ -322,4 +396,11 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
     let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
     let lacks_unit = text.contains('.') && !text.contains(char::is_alphabetic);
     bytes.filter(|&bytes| bytes > 0 && !lacks_unit).ok_or("expected a size such as 500MB or 2GiB")
+}
+
+fn parse_bits(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|bits| (1.0..=32.0).contains(bits))
+        .ok_or("expected bits a weight, such as 4.5")
 }

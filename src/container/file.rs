@@ -106,7 +106,7 @@ impl InputFile {
 
     /// A sequential reader from the file's start, for a header whose length is not known
     /// beforehand.
-    pub(super) fn reader(&self) -> Result<impl Read> {
+    pub fn reader(&self) -> Result<impl Read> {
         let mut file = self.file()?;
         file.rewind()?;
         Ok(BufReader::new(file))

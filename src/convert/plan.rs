@@ -10,7 +10,7 @@ use super::planning::relayout::carry_over;
 use super::planning::selection::Choice;
 use super::report::{Report, outcomes};
 use super::task::Task;
-use super::{DenseType, Recipe};
+use super::{DenseType, ImportanceMatrix, Recipe};
 use crate::checkpoint::layout::{Naming, Writable};
 use crate::checkpoint::write::output::Output;
 use crate::checkpoint::write::slots::Slots;
@@ -111,8 +111,8 @@ impl<'a> Plan<'a> {
         dtype: Option<DenseType>,
         naming: Option<Naming>,
     ) -> Result<Self> {
-        if let Some(select_components) = source.select_components(TensorInfo::is_quantized) {
-            return Plan::decode(&select_components, target, dtype, naming).map(Plan::into_owned);
+        if let Some(selected) = source.select_components(TensorInfo::is_quantized) {
+            return Plan::decode(&selected, target, dtype, naming).map(Plan::into_owned);
         }
         let layout =
             target.layout.unwrap_or(if target.is_gguf() { Layout::GGUF } else { Layout::DENSE });
@@ -159,8 +159,8 @@ impl<'a> Plan<'a> {
     /// target exists or overlaps the source.
     pub fn relayout(source: &'a Checkpoint, target: impl Into<Target>) -> Result<Self> {
         let target = target.into();
-        if let Some(select_components) = source.select_components(TensorInfo::is_quantized) {
-            return Plan::relayout(&select_components, target).map(Plan::into_owned);
+        if let Some(selected) = source.select_components(TensorInfo::is_quantized) {
+            return Plan::relayout(&selected, target).map(Plan::into_owned);
         }
         let layout = target.layout.or(target.is_gguf().then_some(Layout::GGUF));
         let layout = layout.ok_or_else(|| error!(InvalidArgument, "the target needs a layout"))?;
@@ -182,7 +182,7 @@ impl<'a> Plan<'a> {
     /// The report of what running the plan will write. Quantization errors are not yet measured.
     pub fn report(&self) -> &Report {
         self.report.get_or_init(|| {
-            let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
+            let outcomes = outcomes(&self.source, &self.tasks, &self.output);
             self.summary.clone().with_tensors(&self.source, &outcomes, &self.reasons, &[])
         })
     }
@@ -224,9 +224,13 @@ impl<'a> Plan<'a> {
 
     /// The final report. `errors` has one entry per source tensor.
     pub(super) fn into_report(self, errors: &[Option<ErrorStats>]) -> Report {
-        let outcomes = outcomes(&self.source, &self.tasks, &self.output.slots);
+        let outcomes = outcomes(&self.source, &self.tasks, &self.output);
         drop((self.tasks, self.output, self.report));
         self.summary.with_tensors(&self.source, &outcomes, &self.reasons, errors)
+    }
+
+    pub(super) fn importance_matrix(&self) -> Option<&ImportanceMatrix> {
+        self.recipe.as_ref()?.importance_matrix.as_ref()
     }
 
     pub(super) fn slots(&self, task: &Task) -> &Slots {

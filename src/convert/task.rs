@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::recipe::method::Method;
 use crate::block::TensorFactor;
+use crate::encoding::method::Method;
 use crate::family::{View, fused_name};
 
 /// The work of writing one output tensor.

@@ -8,6 +8,7 @@ use super::planning::draft::Draft;
 use super::running::pending::{Pending, needs_amax, prepare};
 use super::task::groups;
 use crate::checkpoint::{Checkpoint, Target};
+use crate::encoding::method::BlockEncoder;
 use crate::error::Result;
 use crate::model::{Evaluation, FakeQuantizers, FormatScore};
 use crate::progress::{Monitor, Progress};
@@ -83,6 +84,9 @@ fn roundings(plan: &Plan<'_>, monitor: &Monitor<'_>) -> Result<FakeQuantizers> {
         let rows = task.view.geometry().rows();
         let parts = cut(0..rows, (rows / encoders.len().max(1)).max(1));
         for (rows, encoder) in parts.zip(&encoders) {
+            let BlockEncoder::Mx(encoder) = encoder else {
+                unreachable!("a folder holds no other")
+            };
             task.view.runs(rows).into_iter().for_each(|run| roundings.add(run, encoder));
         }
     }

@@ -11,12 +11,13 @@ use super::matrix::Matrix;
 use super::memory::check_memory;
 use super::network::{Network, Sequences};
 use super::sampling::{Openings, sample};
+use super::score::{CandidateScore, CandidateScores};
 use super::sizes::Sizes;
 use super::text::Tokenizer;
 use super::weights::Projection;
 use super::{FakeQuantizers, Score, Text, WINDOW};
-use crate::checkpoint::{Activations, Checkpoint};
-use crate::error::{Result, ensure};
+use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
+use crate::error::{Locate, Result, ensure};
 use crate::progress::{Monitor, Progress};
 
 /// The number of tokens in a batch, unless one window has more.
@@ -80,7 +81,7 @@ impl Evaluation {
     /// If either is not a supported model, if their vocabularies differ, if the text is too short,
     /// if a weight or a prediction is not finite, or if a file has changed since it was opened.
     pub fn run(&self, reference: &Checkpoint, candidate: &Checkpoint) -> Result<Score> {
-        self.score([reference, candidate], &Monitor::silent())
+        Ok(self.score(reference, &[candidate], &Monitor::silent())?[0])
     }
 
     /// Like [`run`](Self::run), with an observer that is told the [`Progress`] and can cancel.
@@ -94,21 +95,59 @@ impl Evaluation {
         candidate: &Checkpoint,
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
     ) -> Result<Score> {
-        self.score([reference, candidate], &Monitor::new(observer))
+        Ok(self.score(reference, &[candidate], &Monitor::new(observer))?[0])
     }
 
-    fn score(&self, checkpoints: [&Checkpoint; 2], monitor: &Monitor<'_>) -> Result<Score> {
-        let measure = || {
-            let [reference, candidate] =
-                checkpoints.map(|checkpoint| Network::new(checkpoint, Activations::Dynamic));
-            let reference = reference?;
-            let candidates = [candidate?];
-            self.check(&reference, &candidates[0])?;
-            let tokens = self.tokens(&reference, monitor)?;
-            Ok(self.measure(&reference, &candidates, &tokens, monitor)?[0])
+    /// Like [`run_with`](Self::run_with), for several candidates. The reference runs only once.
+    ///
+    /// # Errors
+    ///
+    /// As [`run_with`](Self::run_with).
+    pub fn run_candidates(
+        &self,
+        reference: &Checkpoint,
+        candidates: &[&Checkpoint],
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<CandidateScores> {
+        let scores = self.score(reference, candidates, &Monitor::new(observer))?;
+        let row = |(candidate, score): (&&Checkpoint, Score)| {
+            let tensors = candidate.tensors().iter();
+            let weights: usize =
+                tensors.clone().map(|tensor| tensor.shape().iter().product::<usize>()).sum();
+            CandidateScore {
+                candidate: candidate.path().display().to_string(),
+                bytes: candidate.files().bytes,
+                bits_per_weight: 8.0 * tensors.map(TensorInfo::stored_bytes).sum::<u64>() as f64
+                    / weights as f64,
+                score,
+            }
         };
-        let score = measure();
-        checkpoints.iter().try_for_each(|checkpoint| checkpoint.stamps().check()).and(score)
+        Ok(CandidateScores { candidates: candidates.iter().zip(scores).map(row).collect() })
+    }
+
+    fn score(
+        &self,
+        reference: &Checkpoint,
+        candidates: &[&Checkpoint],
+        monitor: &Monitor<'_>,
+    ) -> Result<Vec<Score>> {
+        let measure = || {
+            let reference = Network::new(reference, Activations::Dynamic)?;
+            let mut networks = Vec::new();
+            for candidate in candidates {
+                let network = Network::new(candidate, Activations::Dynamic)?;
+                self.check(&reference, &network).in_file(candidate.path())?;
+                networks.push(network);
+            }
+            self.check(&reference, &reference)?;
+            self.measure(&reference, &networks, &self.tokens(&reference, monitor)?, monitor)
+        };
+        let scores = measure();
+        [&reference]
+            .into_iter()
+            .chain(candidates)
+            .try_for_each(|checkpoint| checkpoint.stamps().check())
+            .and(scores)
     }
 
     /// Scores `source` against itself under each fake quantization. `roundings` is called only once

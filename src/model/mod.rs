@@ -29,12 +29,12 @@ mod weights;
 
 pub use calibration::{Calibration, Estimate, Solver, TokenWeights};
 pub(crate) use calibration::{
-    CalibrationRun, Calibrator, LayerResult, QuantizedProjection, ResidualStreams, SmoothedTensor,
-    Treatment,
+    CalibrationRun, Calibrator, LayerResult, Quantized, QuantizedProjection, ResidualStreams,
+    SmoothedTensor, Treatment,
 };
 pub use evaluation::Evaluation;
 pub(crate) use roundings::FakeQuantizers;
-pub use score::{FormatScore, FormatScores, Score};
+pub use score::{CandidateScore, CandidateScores, FormatScore, FormatScores, Score};
 pub use text::Text;
 
 /// The default window length: the number of tokens that a model sees at once.

@@ -28,6 +28,8 @@ pub struct Score {
     pub kl: f64,
     /// The standard error of `kl`.
     pub kl_stderr: f64,
+    /// The KL divergence that 99% of predictions stay within.
+    pub kl_p99: f64,
     /// The share of predictions whose most likely token is the same.
     pub top1: f64,
     /// The standard error of `top1`.
@@ -67,7 +69,10 @@ impl Score {
         let [(ppl_original, ppl_original_stderr), (ppl, ppl_stderr)] = [0, 1].map(perplexity);
         let (kl, kl_stderr) = mean_and_error(measures.iter().map(|token| token.kl));
         let (top1, top1_stderr) = mean_and_error(measures.iter().map(|token| token.agrees.into()));
+        let mut sorted: Vec<_> = measures.iter().map(|token| token.kl).collect();
+        sorted.sort_by(f64::total_cmp);
         Ok(Self {
+            kl_p99: sorted[(99 * sorted.len()).div_ceil(100) - 1],
             ppl_original,
             ppl_original_stderr,
             ppl,
@@ -95,28 +100,66 @@ pub struct FormatScores {
     pub formats: Vec<FormatScore>,
 }
 
+/// The size and the score of one of several candidates.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct CandidateScore {
+    /// The candidate's path, as text.
+    pub candidate: String,
+    /// The size of its weight files.
+    pub bytes: u64,
+    /// The bits stored for each weight of the whole model.
+    pub bits_per_weight: f64,
+    /// The score against the reference. In JSON its fields are flattened into this object.
+    #[serde(flatten)]
+    pub score: Score,
+}
+
+/// The scores of several candidates, which print as one table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CandidateScores {
+    /// The score of each candidate.
+    pub candidates: Vec<CandidateScore>,
+}
+
 impl fmt::Display for FormatScores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rows = self.formats.iter().map(|row| {
-            vec![
-                row.format.to_string(),
-                ByteSize(row.output_bytes).display().si().to_string(),
-                format!("{:.2}", row.bits_per_weight),
-                format!("{:.4}", row.score.kl),
-                format!("{:.4}", row.score.kl_stderr),
-                format!("{:.4}", row.score.top1),
-                format!("{:.4}", row.score.ppl),
-            ]
-        });
-        let header = ["Format", "Size", "Bits", "KL", "Std. error", "Top-1", "Perplexity"];
-        let note = |FormatScore { score, .. }: &FormatScore| {
-            format!(
-                "\nOver {} predictions, rounded to nearest, without calibration. The original has a perplexity of {:.4}.",
-                score.predictions, score.ppl_original
-            )
+        let row = |row: &FormatScore| {
+            (row.format.to_string(), row.output_bytes, row.bits_per_weight, row.score)
         };
-        write!(f, "{}{}", table(&header, rows), self.formats.first().map(note).unwrap_or_default())
+        write_rows(f, "Format, uncalibrated", &self.formats.iter().map(row).collect::<Vec<_>>())
     }
+}
+
+impl fmt::Display for CandidateScores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |row: &CandidateScore| {
+            (row.candidate.clone(), row.bytes, row.bits_per_weight, row.score)
+        };
+        write_rows(f, "Candidate", &self.candidates.iter().map(row).collect::<Vec<_>>())
+    }
+}
+
+/// A table of names, each with its bytes, its bits a weight and its score.
+fn write_rows(
+    f: &mut fmt::Formatter<'_>,
+    title: &str,
+    rows: &[(String, u64, f64, Score)],
+) -> fmt::Result {
+    let cells = rows.iter().map(|(name, bytes, bits, score)| {
+        let sizes =
+            [name.clone(), ByteSize(*bytes).display().si().to_string(), format!("{bits:.2}")];
+        let scores = [score.kl, score.kl_stderr, score.kl_p99, score.top1, score.ppl];
+        sizes.into_iter().chain(scores.map(|value| format!("{value:.4}"))).collect()
+    });
+    let header = [title, "Size", "Bits", "KL", "Std. error", "99% KL", "Top-1", "Perplexity"];
+    write!(f, "{}", table(&header, cells))?;
+    let Some((.., Score { predictions, ppl_original, .. })) = rows.first() else { return Ok(()) };
+    write!(
+        f,
+        "\nOver {predictions} predictions. The original has a perplexity of {ppl_original:.4}."
+    )
 }
 
 impl fmt::Display for Score {
@@ -130,9 +173,11 @@ impl fmt::Display for Score {
         let rows = rows.map(|(name, value, error)| {
             vec![name.into(), format!("{value:.4}"), format!("{error:.4}")]
         });
+        let p99 =
+            vec!["99th percentile of KL".into(), format!("{:.4}", self.kl_p99), String::new()];
         table(
             &[&format!("Over {} predictions", self.predictions), "Value", "Std. error"],
-            rows.into_iter(),
+            rows.into_iter().chain([p99]),
         )
         .fmt(f)
     }

@@ -9,7 +9,7 @@ use crate::family::decoder::Function;
 const OVERHEAD_BYTES: f64 = 80e6;
 
 /// The dimensions that memory and time depend on, as `f64` for estimates.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Sizes {
     pub hidden: f64,
     pub vocabulary: f64,

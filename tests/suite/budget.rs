@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use microscale::{Activations, Format, Layout, Plan, Recipe, Report, Target, WarningCode};
+use microscale::{
+    Activations, Encoding, Format, GgmlFormat, Layout, Plan, Recipe, Report, Target, WarningCode,
+};
 use serde_json::json;
 
 use crate::support::*;
@@ -29,8 +31,8 @@ fn bytes_at(path: &Path) -> u64 {
     }
 }
 
-fn format_of(report: &Report, end: &str) -> Option<Format> {
-    report.tensors.iter().find(|tensor| tensor.name.ends_with(end)).unwrap().format
+fn format_of(report: &Report, end: &str) -> Option<Encoding> {
+    report.tensors.iter().find(|tensor| tensor.name.ends_with(end)).unwrap().encoding
 }
 
 #[test]
@@ -68,7 +70,7 @@ fn a_size_with_room_for_the_widest_format_gets_it() {
     assert_eq!(json!(exact.tensors), json!(uniform.tensors));
 
     let roomy = planned(&scene, scene.path("a.gguf"), within(1 << 40));
-    assert_eq!(format_of(&roomy, UP), Some(Format::MXINT8));
+    assert_eq!(format_of(&roomy, UP), Some(GgmlFormat::Q8_0.into()));
     assert_eq!(format_of(&roomy, "embed_tokens.weight"), None);
     assert!(roomy.warning_codes.contains(&WarningCode::RoomLeft));
 }
@@ -111,26 +113,30 @@ fn a_mix_runs_in_every_engine_that_its_narrowest_format_runs_in() {
 }
 
 #[test]
-fn room_goes_first_to_values_to_the_last_layers_and_to_outliers() {
+fn room_goes_first_to_values_to_the_first_and_last_layers_and_to_outliers() {
     let name = |layer: usize, module: &str| format!("model.layers.{layer}.{module}.weight");
     let weight = |layer, module| {
         let mut values = random(&[64, 64], layer as u64);
-        if (layer, module) == (2, "mlp.down_proj") {
+        if (layer, module) == (4, "mlp.down_proj") {
             values[[5, 5]] = 8.0;
         }
         in_bf16(&name(layer, module), &values)
     };
     let modules = ["self_attn.o_proj", "self_attn.v_proj", "mlp.down_proj"];
     let tensors: Vec<_> =
-        (0..6).flat_map(|layer| modules.map(|entry| weight(layer, entry))).collect();
+        (0..8).flat_map(|layer| modules.map(|entry| weight(layer, entry))).collect();
     let scene = Scene::model(llama_config(), &tensors);
     let target = Target::new(&scene.out).layout(Layout::MLX);
-    let size = smallest(&scene, &target) + 21_500;
+    let size = smallest(&scene, &target) + 28_000;
     let report = planned(&scene, target, within(size));
     let is_wide =
-        |layer, module| format_of(&report, &name(layer, module)) == Some(Format::MXFP8_E4M3);
-    assert!(is_wide(3, modules[1]) && is_wide(5, modules[2]) && is_wide(2, modules[2]), "{report}");
-    assert!(!is_wide(3, modules[0]) && !is_wide(3, modules[2]), "{report}");
+        |layer, module| format_of(&report, &name(layer, module)) == Some(Format::MXFP8_E4M3.into());
+    let values = (0..8).filter(|&layer| is_wide(layer, modules[1])).count();
+    assert!(values >= 4 && is_wide(7, modules[2]) && is_wide(4, modules[2]), "{report}");
+    assert!(
+        !is_wide(5, modules[0]) && !is_wide(5, modules[2]) && is_wide(1, modules[2]),
+        "{report}"
+    );
 }
 
 #[test]
@@ -139,7 +145,7 @@ fn the_summary_has_a_letter_for_each_kind_and_layer() {
     let recipe = Recipe::new(Format::MXINT8).keep("*.self_attn.*").keep("*.1.mlp.up_proj");
     let recipe = recipe.set("*.0.mlp.down_proj", Format::NVFP4).set("*embed*", Format::MXFP4);
     let expected = "
-Mix        . = dense, 4 = mxfp4, I = mxint8, n = nvfp4
+Mix        . = dense, I = mxint8, m = mxfp4, n = nvfp4
            layer                         0
            model.embed_tokens            mxfp4
            model.layers.*.mlp.down_proj  nI
@@ -176,7 +182,7 @@ fn a_recipe_file_is_read_in_order_or_refused_by_its_fault() {
     let start = r#"{"version": 1, "format": "mxfp4", "#;
     let twice = r#""patterns": ["*.up_proj=keep", "*.mlp.*=nvfp4", "*.up_proj=mxint8"]}"#;
     let report = planned(&scene, &scene.out, read(&format!("\u{FEFF}{start}{twice}")).unwrap());
-    assert_eq!(format_of(&report, UP), Some(Format::MXINT8));
+    assert_eq!(format_of(&report, UP), Some(Format::MXINT8.into()));
 
     let whole = r#"{"version":1,"format":"mxfp8-e4m3","scale_rule":"ceil","dtype":"f16","dynamic_activations":true,"weigh_tokens":true,"patterns":["a=b=keep"]}"#;
     assert_eq!(read(whole).unwrap().to_json().split_whitespace().collect::<String>(), whole);

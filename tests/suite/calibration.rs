@@ -48,7 +48,7 @@ fn every_layout_holds_the_same_calibrated_model() {
         let scene = fit_for_gguf(model);
         let to = |name, layout| {
             let target = Target::new(scene.path(name)).layout(layout);
-            scene.quantize_to(target, calibrated(Format::MXFP4)).unwrap();
+            scene.quantize_to(target, calibrated(layers_in(Format::MXFP4))).unwrap();
             score(&scene, name).unwrap().kl
         };
         let expected = to("native", Layout::NATIVE);
@@ -151,7 +151,7 @@ fn a_measured_mix_spends_nothing_on_what_has_no_effect_and_can_be_repeated() {
     let recipe = Recipe::new(Format::MXFP4).target_size(60_000);
     let is_widened = |plan: &Plan<'_>| {
         let last = plan.report().tensors.iter().filter(|entry| entry.name.contains(".1.mlp."));
-        last.map(|entry| entry.format).any(|format| format == Some(Format::MXINT8))
+        last.filter_map(|entry| entry.encoding).any(|encoding| encoding.bits_per_weight() > 5.0)
     };
     assert!(is_widened(&Plan::quantize(&source, scene.path("a.gguf"), recipe.clone()).unwrap()));
     let plan = Plan::quantize(&source, scene.path("a.gguf"), calibrated(recipe)).unwrap();

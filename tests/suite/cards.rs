@@ -41,7 +41,7 @@ fn a_card_names_its_base_and_recipe_and_keeps_the_rest() {
     let card = card_of(&scene.out);
     let (front, body) = card.split_once("\n---\n").unwrap();
     let expected = json!({
-    "license": "other", "license_name": "some: terms", "tags": ["text"],
+    "license": "other", "license_name": "some: terms", "tags": ["text", "compressed-tensors"],
     "base_model": "org/tiny", "base_model_relation": "quantized",
     });
     assert_eq!(serde_saphyr::from_str::<serde_json::Value>(front).unwrap(), expected);
@@ -83,7 +83,7 @@ fn a_gguf_says_the_same_and_hands_it_on() {
         ("general.license.name", "some: terms"),
         ("general.base_model.0.repo_url", "https://huggingface.co/org/tiny"),
         ("general.quantized_by", "microscale"),
-        ("general.quantization_recipe", "format mxfp4"),
+        ("general.quantization_recipe", "73% mxfp4, 27% q8_0"),
     ] {
         // A type and a length lie between them.
         assert!(text.split_once(key).unwrap().1[12..].starts_with(value), "{key}");

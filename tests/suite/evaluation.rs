@@ -235,3 +235,36 @@ fn formats_score_in_memory_as_their_checkpoints_do() {
         }
     }
 }
+
+#[test]
+#[cfg(feature = "cli")]
+fn several_sizes_are_written_in_one_run_and_scored_in_one_table() {
+    let scene = Scene::copy_of(LLAMA);
+    let quantize = |out: &str| {
+        run(microscale().args(["quantize", "--bits=5,7"]).arg(&scene.source).arg(scene.path(out)))
+    };
+    assert!(quantize("one.gguf").1.contains("{bits}") && quantize("{bits}.gguf").0 == 0);
+    std::fs::remove_file(scene.path("5.gguf")).unwrap();
+    let mut resumed = microscale();
+    resumed.args(["quantize", "--bits=5,7", "--resume"]).arg(&scene.source);
+    let (status, text) = run(resumed.arg(scene.path("{bits}.gguf")));
+    assert!(status == 0 && text.contains("7.gguf exists"), "{text}");
+    let eval = |flags: &[&str]| {
+        let mut command = microscale();
+        command
+            .args(["eval", "--text=fixtures/text.txt", "--windows=2"])
+            .args(flags)
+            .arg(&scene.source);
+        run(command.args(["5.gguf", "7.gguf"].map(|name| scene.path(name))))
+    };
+    let scores: Value = serde_json::from_str(&eval(&["--json"]).1).unwrap();
+    for (row, name) in scores["candidates"].as_array().unwrap().iter().zip(["5.gguf", "7.gguf"]) {
+        let alone = score(&scene, name).unwrap();
+        assert!(
+            row["kl"] == alone.kl && row["kl_p99"] == alone.kl_p99 && alone.kl_p99 > 2.0 * alone.kl
+        );
+        assert_eq!(row["bytes"], scene.path(name).metadata().unwrap().len());
+    }
+    let (status, table) = eval(&["--max-kl=1e-9"]);
+    assert!(status == 1 && table.contains("99% KL") && table.contains("7.gguf"), "{table}");
+}

@@ -154,7 +154,11 @@ fn every_form_is_stacked_for_mlx_and_converts_without_loss() {
         let layout = if family == "gpt_oss" { Layout::GPT_OSS } else { Layout::COMPRESSED_TENSORS };
         scene.quantize_to(to(&scene, "direct", layout), Format::MXFP4).unwrap();
         Plan::relayout(&scene.output(), to(&scene, "converted", layout)).unwrap().run().unwrap();
-        assert!(contents(&scene.path("direct")) == contents(&scene.path("converted")), "{family}");
+        // A card that has passed through MLX names its library.
+        assert!(
+            without_card(&scene.path("direct")) == without_card(&scene.path("converted")),
+            "{family}"
+        );
         let direct = Checkpoint::open(scene.path("direct")).unwrap();
         Plan::relayout(&direct, to(&scene, "back", Layout::MLX)).unwrap().run().unwrap();
         assert!(contents(&scene.path("back")) == contents(&scene.out), "{family}");

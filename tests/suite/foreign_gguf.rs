@@ -11,7 +11,7 @@ use crate::support::*;
 type Arrays = Vec<(String, ArrayD<f32>)>;
 
 /// A file of `(name, shape, type, bytes)`.
-fn gguf_of(
+pub fn gguf_of(
     scene: &Scene,
     keys: &[Vec<u8>],
     tensors: &[(&str, &[usize], u32, Vec<u8>)],
@@ -37,7 +37,7 @@ fn gguf_of(
     Checkpoint::open(path).unwrap()
 }
 
-fn bytes_of<'a>(values: impl IntoIterator<Item = &'a f32>) -> Vec<u8> {
+pub fn bytes_of<'a>(values: impl IntoIterator<Item = &'a f32>) -> Vec<u8> {
     values.into_iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 

@@ -99,7 +99,7 @@ fn the_keys_are_those_that_llama_cpp_reads() {
 fn a_gguf_comes_back_with_its_names_rows_config_and_tokenizer() {
     for model in ["llama", "mistral", "qwen2", "qwen3"] {
         let scene = with_tokenizer(model);
-        written(&scene, Format::MXFP4);
+        written(&scene, layers_in(Format::MXFP4));
         scene.quantize(Format::MXFP4).unwrap();
         let plain = scene.path("plain");
         Plan::dequantize_to_transformers(&opened(&scene), &plain, None).unwrap().run().unwrap();
@@ -179,7 +179,7 @@ fn a_gguf_of_any_architecture_keeps_its_keys_and_what_must_not_be_quantized() {
     );
     let encodings: Vec<_> =
         opened(&scene).tensors().iter().map(|tensor| tensor.encoding()).collect();
-    assert_eq!(encodings, ["nvfp4", "f16", "ggml Q6_K (not decoded)"]);
+    assert_eq!(encodings, ["nvfp4", "f16", "q6_k"]);
     assert_fails(
         Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None),
         &["unheard_of"],
@@ -192,7 +192,7 @@ fn q8_0_holds_mxint8_exactly_or_says_why_not() {
     weights.index_axis_mut(Axis(0), 0).fill(0.0);
     let scene = llama_with(&[in_bf16(UP, &weights)]);
     scene.quantize(Format::MXINT8).unwrap();
-    assert!(holds(&written(&scene, Format::MXINT8), &count("general.file_type", 7)));
+    assert!(holds(&written(&scene, layers_in(Format::MXINT8)), &count("general.file_type", 7)));
     assert_eq!(opened(&scene).info("blk.0.ffn_up.weight").unwrap().encoding(), "q8_0");
     assert_eq!(compare(&scene.output(), &opened(&scene)).unwrap().error.max_error(), 0.0);
 
@@ -258,7 +258,7 @@ fn a_setting_is_written_or_refused_by_name() {
 fn dense_matrices_keep_their_type_and_tell_it_on_the_way_back() {
     let embedding = raw("model.embed_tokens.weight", "F16", &[288, 64], vec![0; 288 * 128]);
     let scene = llama_with(&[embedding]);
-    written(&scene, Recipe::new(Format::MXFP4).keep("*.o_proj"));
+    written(&scene, layers_in(Format::MXFP4).keep("*.o_proj"));
     let encoding = |name| opened(&scene).info(name).unwrap().encoding();
     assert_eq!(["token_embd.weight", "blk.0.attn_output.weight"].map(encoding), ["f16", "bf16"]);
     Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
@@ -489,4 +489,22 @@ fn tokens_that_only_the_settings_add_are_matched_whole() {
         tokenizer_of(&scene.out).encode("<pad><plan>", false).unwrap().get_ids(),
         [free + 1, free]
     );
+}
+
+#[test]
+fn a_quantized_embedding_is_decoded_exactly_for_a_layout_that_lacks_its_format() {
+    let scene = with_tokenizer("qwen3");
+    written(&scene, Format::MXFP4);
+    scene.quantize_to(Target::new(scene.path("mlx")).layout(Layout::MLX), Format::MXFP4).unwrap();
+    let mlx = Checkpoint::open(scene.path("mlx")).unwrap();
+    for (source, name, layout) in
+        [(opened(&scene), "a", Layout::MLX), (mlx, "b.gguf", Layout::GGUF)]
+    {
+        Plan::relayout(&source, Target::new(scene.path(name)).layout(layout))
+            .unwrap()
+            .run()
+            .unwrap();
+        let converted = Checkpoint::open(scene.path(name)).unwrap();
+        assert_eq!(compare(&source, &converted).unwrap().error.max_error(), 0.0);
+    }
 }

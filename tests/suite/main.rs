@@ -23,6 +23,7 @@ mod error_kinds;
 mod evaluation;
 mod experts;
 mod foreign_gguf;
+mod ggml_types;
 mod gguf;
 mod given;
 #[cfg(feature = "cli")]
@@ -45,6 +46,7 @@ mod parts;
 mod pickles;
 mod pipelines;
 mod products;
+mod publishing;
 mod selection;
 mod side_files;
 #[cfg(feature = "model")]

@@ -160,7 +160,7 @@ fn a_dense_type_spares_what_llama_cpp_needs_in_f32() {
     let mut source = scene.source.clone();
     for (dtype, name) in [(DenseType::F32, "first.gguf"), (DenseType::F16, "second.gguf")] {
         let out = scene.path(name);
-        let recipe = Recipe::new(Format::MXFP4).dtype(dtype);
+        let recipe = Recipe::new(Format::MXFP4).keep("*emb*").dtype(dtype);
         Plan::quantize(&Checkpoint::open(source).unwrap(), &out, recipe).unwrap().run().unwrap();
         let output = Checkpoint::open(&out).unwrap();
         let encoding = |name| output.info(name).unwrap().encoding();

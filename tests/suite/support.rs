@@ -244,6 +244,11 @@ pub fn config_of(folder: &Path) -> Value {
     serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap()
 }
 
+/// A recipe that gives the same tensors in every layout: GGUF and MLX would quantize more.
+pub fn layers_in(format: microscale::Format) -> Recipe {
+    Recipe::new(format).keep("*{embed_tokens,lm_head}")
+}
+
 pub fn llama_config() -> Value {
     json!({"model_type": "llama"})
 }

@@ -1,14 +1,13 @@
 //! Dequantizing, to `f32`, the schemes other than MX and NVFP4 that can be read: scaled FP8, MLX's
-//! affine quantization, GGUF weights with a `.scale` tensor, and ggml's Q8_0.
-
-use half::f16;
+//! affine quantization, GGUF weights with a `.scale` tensor, and ggml's own types.
 
 use super::scalars::read_plain;
 use super::tensor_info::TensorInfo;
 use crate::block::packing;
-use crate::container::{Dtype, GgmlType, Scalar, StoredTensor};
+use crate::container::{Scalar, StoredTensor};
 use crate::element::{E8M0, FloatSliceMut, NumberType};
 use crate::error::Result;
+use crate::ggml::BlockType;
 use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
 use crate::tensor::times;
@@ -123,22 +122,15 @@ impl Scaled {
     }
 }
 
-/// Dequantizes ggml's Q8_0, whose blocks are an `f16` scale and then 32 signed bytes.
-pub(crate) fn decode_q8_0(
+/// Dequantizes one of ggml's own types.
+pub(crate) fn decode_ggml(
     stored: &StoredTensor,
     row_len: usize,
     region: &Region,
     values: &mut [f32],
 ) -> Result<()> {
-    let dtype = Dtype::from(GgmlType::Q8_0);
-    let block_len = dtype.unit_len();
-    let block_bytes = dtype.bytes(dtype.unit_len());
-    let blocks = stored.read(times(region.units(row_len, block_len), block_bytes))?;
-    for (block, values) in blocks.chunks_exact(block_bytes).zip(values.chunks_mut(block_len)) {
-        let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
-        for (value, &code) in values.iter_mut().zip(&block[2..]) {
-            *value = f32::from(code as i8) * scale;
-        }
-    }
+    let ty = BlockType::of(stored.part.dtype).expect("its layout has found it decodable");
+    let blocks = times(region.units(row_len, ty.block_len), ty.bytes(ty.block_len));
+    ty.decode(&stored.read(blocks)?, values);
     Ok(())
 }

@@ -34,7 +34,7 @@ pub(crate) enum Storage {
     Blocks(Box<Blocks>),
     Tiles(Box<Tiles>),
     Affine(Box<Affine>),
-    Q8_0(StoredTensor),
+    Ggml(StoredTensor),
     Scaled(Box<Scaled>),
     Foreign(Box<Foreign>),
     Merged(Box<Merged>),
@@ -98,7 +98,7 @@ impl TensorInfo {
     /// A label for display: a format, a dtype such as `bf16`, or another scheme's name.
     pub fn encoding(&self) -> String {
         match &self.storage {
-            Storage::Plain(stored) | Storage::Q8_0(stored) => {
+            Storage::Plain(stored) | Storage::Ggml(stored) => {
                 stored.part.dtype.to_string().to_lowercase()
             }
             Storage::Blocks(blocks) => blocks.format.to_string(),
@@ -117,7 +117,7 @@ impl TensorInfo {
 
     pub(crate) fn parts(&self) -> Vec<&StoredTensor> {
         match &self.storage {
-            Storage::Plain(stored) | Storage::Q8_0(stored) => vec![stored],
+            Storage::Plain(stored) | Storage::Ggml(stored) => vec![stored],
             Storage::Blocks(blocks) => blocks.parts(),
             Storage::Tiles(tiles) => vec![&tiles.elements, &tiles.scales],
             Storage::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],

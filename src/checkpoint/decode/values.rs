@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMut3, s};
 
-use super::other_schemes::decode_q8_0;
+use super::other_schemes::decode_ggml;
 use super::scalars::{cast_floats, first_non_finite, read_plain, scalar_of};
 use super::tensor_info::{Storage, TensorInfo};
-use crate::block::MAX_BLOCK_LEN;
 use crate::container::{StoredTensor, zeroed};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
+use crate::ggml::SUPER_BLOCK_LEN;
 use crate::kernel::Backend;
 use crate::region::{Geometry, Region, coordinates};
 
@@ -76,8 +76,8 @@ impl TensorInfo {
             Storage::Affine(affine) => {
                 through_f32(&|values| affine.decode(geometry.row_len, region, values))
             }
-            Storage::Q8_0(stored) => {
-                through_f32(&|values| decode_q8_0(stored, geometry.row_len, region, values))
+            Storage::Ggml(stored) => {
+                through_f32(&|values| decode_ggml(stored, geometry.row_len, region, values))
             }
             Storage::Merged(merged) => {
                 through_f32(&|values| merged.decode(geometry, region, values))
@@ -111,8 +111,8 @@ impl TensorInfo {
         );
         let matrix = region.rows.start / geometry.inner;
         let first = region.rows.start % geometry.inner;
-        let skipped = first % MAX_BLOCK_LEN;
-        let end = (first + region.rows.len()).next_multiple_of(MAX_BLOCK_LEN).min(stored.row_len);
+        let skipped = first % SUPER_BLOCK_LEN;
+        let end = (first + region.rows.len()).next_multiple_of(SUPER_BLOCK_LEN).min(stored.row_len);
         let mut decoded = vec![T::default(); end - (first - skipped)];
         let mut runs = Vec::with_capacity(values.len());
         for row in region.columns.clone().map(|column| matrix * geometry.row_len + column) {

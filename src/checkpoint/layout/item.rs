@@ -7,7 +7,9 @@ use super::schema::ScaleOrder;
 use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::container::{Dtype, TensorEntry};
+use crate::encoding::Encoding;
 use crate::family::{ExpertBlock, ExpertForm, Role, View, module_of};
+use crate::ggml::GgmlFormat;
 use crate::tensor::{Format, Shape};
 
 /// A logical tensor to be written.
@@ -26,6 +28,7 @@ pub(crate) struct Item {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Content {
     Dense(Dtype),
+    Ggml(GgmlFormat),
     Blocks {
         format: Format,
         axis: usize,
@@ -35,6 +38,14 @@ pub(crate) enum Content {
 }
 
 impl Content {
+    /// What quantizing along `axis` makes.
+    pub fn quantized(encoding: Encoding, axis: usize) -> Self {
+        match encoding {
+            Encoding::Mx(format) => Self::blocks(format, axis),
+            Encoding::Ggml(format) => Self::Ggml(format),
+        }
+    }
+
     /// Blocks with a single global scale that multiplies, as quantizing makes them.
     pub fn blocks(format: Format, axis: usize) -> Self {
         Self::Blocks {
@@ -62,6 +73,14 @@ impl Item {
 
     pub fn format(&self) -> Option<Format> {
         if let Content::Blocks { format, .. } = self.content { Some(format) } else { None }
+    }
+
+    pub fn encoding(&self) -> Option<Encoding> {
+        if let Content::Ggml(format) = self.content {
+            Some(format.into())
+        } else {
+            self.format().map(Encoding::Mx)
+        }
     }
 
     /// The placement of the item as a single stored tensor.

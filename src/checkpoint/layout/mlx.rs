@@ -8,11 +8,12 @@ use super::item::Item;
 use super::model::{Model, Naming};
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{IsQuantized, OutputMetadata, Writable};
+use super::writable::{IsQuantized, OutputMetadata, UsualBits, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::other_schemes::Affine;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::Scalar;
+use crate::encoding::Encoding;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{Reason, Role, View, experts_of, mlx, short_name};
 use crate::tensor::Format;
@@ -141,6 +142,15 @@ impl Writable for Mlx {
             return Some(Reason::of_layout("mlx-lm splits this tensor on load"));
         }
         self.check_name_and_width(view, format)
+    }
+
+    fn vocabulary_encoding(&self, _: Encoding) -> Option<Encoding> {
+        Some(Format::MXFP8_E4M3.into())
+    }
+
+    /// `mlx_lm.convert -q` takes 4 bits, with a 16-bit scale and bias for each 64 weights.
+    fn usual_bits(&self) -> Option<UsualBits> {
+        Some(|_, _, _| 4.5)
     }
 
     fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {

@@ -42,6 +42,7 @@ pub(crate) use activations::{
 
 use super::decode::tensor_info::TensorInfo;
 use crate::container::StoredTensor;
+use crate::encoding::Encoding;
 use crate::error::{Error, Result, error};
 use crate::family::Config;
 use crate::tensor::Format;
@@ -112,8 +113,8 @@ impl Layout {
     ];
 
     /// Whether tensors of this format can be written in this layout.
-    pub fn can_write(self, format: Format) -> bool {
-        self.0.writable().is_some_and(|writable| writable.holds(format))
+    pub fn can_write(self, format: impl Into<Encoding>) -> bool {
+        self.0.writable().is_some_and(|writable| writable.holds_encoding(format.into()))
     }
 
     pub(crate) fn writable(self) -> Result<&'static dyn Writable> {
@@ -128,12 +129,11 @@ impl Layout {
     }
 
     /// Refuses a format that cannot be written, and names what would work.
-    pub(crate) fn check_format(self, format: Format) -> Result<()> {
-        if self.writable()?.holds(format) {
+    pub(crate) fn check_format(self, format: Encoding) -> Result<()> {
+        if self.writable()?.holds_encoding(format) {
             return Ok(());
         }
-        let formats: Vec<_> =
-            Format::ALL.iter().filter(|&&format| self.can_write(format)).collect();
+        let formats: Vec<_> = Encoding::all().filter(|&format| self.can_write(format)).collect();
         let layouts: Vec<_> = Self::ALL.iter().filter(|other| other.can_write(format)).collect();
         Err(error!(
             Unsupported,

@@ -176,6 +176,7 @@ impl Writable for Native {
         ensure!(!is_reserved, InvalidArgument, "the native layout reserves this name's suffix");
         let (format, axis, count, form) = match item.content {
             Content::Dense(dtype) => return Ok(item.stored_as(dtype)),
+            Content::Ggml(format) => return Err(error!(Unsupported, "only a GGUF holds {format}")),
             Content::Blocks { format, axis, global_scale_count, global_scale_form } => {
                 (format, axis, global_scale_count, global_scale_form)
             }

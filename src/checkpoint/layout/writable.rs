@@ -6,6 +6,7 @@ use super::model::{Model, Naming};
 use super::schema::StorageSchema;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::container::{Metadata, Scalar, TensorEntry, gguf};
+use crate::encoding::Encoding;
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};
 use crate::tensor::Format;
@@ -26,6 +27,9 @@ pub enum Activations {
 
 /// Whether a tensor is to be written quantized.
 pub(crate) type IsQuantized<'a> = &'a dyn Fn(&View) -> bool;
+
+/// The bits for each weight of an output tensor, in a model of so many layers.
+pub(crate) type UsualBits = fn(view: &View, layers: usize, is_tied: bool) -> f64;
 
 /// The config and metadata that tell a loader how to read the tensors.
 #[derive(Debug, Default)]
@@ -123,6 +127,27 @@ pub(crate) trait Writable {
         self.schema(format).is_some()
     }
 
+    /// Whether the layout holds an encoding, which may be a companion of MX.
+    fn holds_encoding(&self, encoding: Encoding) -> bool {
+        encoding.format().map_or(self.container() == Container::Gguf, |format| self.holds(format))
+    }
+
+    /// The encodings that a mix may give rows of `len`: those that run fast wherever the layout does.
+    fn mixes(&self, _len: usize) -> Vec<Encoding> {
+        Encoding::all().filter(|&encoding| self.holds_encoding(encoding)).collect()
+    }
+
+    /// The encoding of the embedding and the head beside linear layers in `linear`, if engines run one.
+    fn vocabulary_encoding(&self, _linear: Encoding) -> Option<Encoding> {
+        None
+    }
+
+    /// The size of the 4-bit file that the engine's own tool makes, if it has one. A model gets that
+    /// size by default.
+    fn usual_bits(&self) -> Option<UsualBits> {
+        None
+    }
+
     /// Whether engines fuse layers, and all experts of an MoE block, which must then share a
     /// format.
     fn fuses_layers(&self) -> bool {
@@ -138,6 +163,11 @@ pub(crate) trait Writable {
     /// [holds](Self::holds).
     fn unsupported_reason(&self, _model: &Model, view: &View, format: Format) -> Option<Reason> {
         self.check_name_and_width(view, format)
+    }
+
+    /// Like [`unsupported_reason`](Self::unsupported_reason), for any encoding that the layout holds.
+    fn reason_against(&self, model: &Model, view: &View, encoding: Encoding) -> Option<Reason> {
+        self.unsupported_reason(model, view, encoding.format()?)
     }
 
     /// The reason, if any, why a tensor's name, axis or width does not fit the
@@ -166,6 +196,7 @@ pub(crate) trait Writable {
     fn place(&self, _model: &Model, item: &Item) -> Result<Placement> {
         match item.content {
             Content::Dense(dtype) => Ok(item.stored_as(dtype)),
+            Content::Ggml(format) => Ok(item.stored_as(format.dtype())),
             Content::Blocks { format, axis, .. } => self.place_blocks(item, format, axis),
         }
     }

@@ -37,6 +37,7 @@ pub struct Target {
     pub(crate) max_shard_size: Option<u64>,
     pub(crate) if_exists: IfExists,
     pub(crate) is_resumable: bool,
+    pub(crate) base_model: Option<String>,
 }
 
 impl Target {
@@ -44,7 +45,14 @@ impl Target {
     pub fn new(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref().to_owned();
         let if_exists = IfExists::Refuse;
-        Self { path, layout: None, max_shard_size: None, if_exists, is_resumable: false }
+        Self {
+            path,
+            layout: None,
+            max_shard_size: None,
+            if_exists,
+            is_resumable: false,
+            base_model: None,
+        }
     }
 
     /// The layout to write.
@@ -72,6 +80,13 @@ impl Target {
     /// the same bytes. Any other plan for that path is refused until the folder is deleted.
     pub fn resumable(mut self) -> Self {
         self.is_resumable = true;
+        self
+    }
+
+    /// The Hugging Face id of the model that the weights come from, for the card and a GGUF's
+    /// metadata. Without it, a source that is a local folder can only pass on what its own card says.
+    pub fn base_model(mut self, id: impl Into<String>) -> Self {
+        self.base_model = Some(id.into());
         self
     }
 

@@ -54,8 +54,8 @@ impl<'a> Writer<'a> {
         values: &[T],
     ) -> Result<()> {
         if slots.dtype() != scalar_of::<T>() {
-            return with_float!(slots.dtype(), StoredTensor => {
-                let mut converted = vec![StoredTensor::default(); values.len()];
+            return with_float!(slots.dtype(), Stored => {
+                let mut converted = vec![Stored::default(); values.len()];
                 cast_floats(values, &mut converted)?;
                 self.write_values(slots, geometry, region, &converted)
             });
@@ -101,6 +101,17 @@ impl<'a> Writer<'a> {
         }
         let start = times(blocks, format.0.element_bytes()).start;
         self.write_bytes(slots, start, &stored)
+    }
+
+    /// Writes a region of a tensor in one of ggml's own types.
+    pub fn write_ggml_blocks(
+        &self,
+        slots: &Slots,
+        geometry: Geometry,
+        region: &Region,
+        bytes: &[u8],
+    ) -> Result<()> {
+        self.write_bytes(slots, slots.dtype().bytes(region.units(geometry.row_len, 1).start), bytes)
     }
 
     /// Writes a tensor's global scales. A single one is repeated if the layout stores several.

@@ -4,16 +4,18 @@
 use std::collections::BTreeMap;
 
 use crate::block::ScaleRule;
-use crate::checkpoint::Activations;
 use crate::checkpoint::layout::{Content, Item};
+use crate::checkpoint::{Activations, Layout};
 use crate::convert::Recipe;
 use crate::convert::engines::{Mixing, TargetEngines};
 use crate::convert::plan::Plan;
 use crate::convert::planning::draft::Draft;
-use crate::convert::planning::selection::{along_inputs, fused_sets};
-use crate::convert::recipe::method::Method;
+use crate::convert::planning::selection::{along_inputs, fused_sets, vocabulary};
+use crate::convert::recipe::SizeLimit;
 use crate::convert::recipe::patterns::{last_matches, literal};
 use crate::convert::task::Task;
+use crate::encoding::Encoding;
+use crate::encoding::method::Method;
 use crate::error::Result;
 use crate::family::{ExpertBlock, Family, Role, View, for_all_experts};
 use crate::tensor::Format;
@@ -22,6 +24,10 @@ use crate::tensor::Format;
 pub(super) struct Group {
     /// Tensors of the source, with rows along their inputs.
     pub members: Vec<View>,
+    /// The output's tensors that they become.
+    pub outputs: Vec<View>,
+    /// Their size in the baseline plan.
+    pub baseline_bytes: u64,
     /// The formats that the group may take, the smallest first.
     pub candidates: Vec<Candidate>,
 }
@@ -69,7 +75,12 @@ pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> R
     let mut groups = Vec::new();
     for Set { members, tasks } in sets.into_values() {
         if members.iter().all(is_free) && !tasks.is_empty() {
-            groups.push(Group { candidates: grouper.candidates(&members, &tasks)?, members });
+            groups.push(Group {
+                candidates: grouper.candidates(&members, &tasks)?,
+                members,
+                outputs: tasks.iter().map(|task| task.view.clone()).collect(),
+                baseline_bytes: grouper.baseline_bytes(&tasks),
+            });
         }
     }
     Ok(groups)
@@ -106,40 +117,59 @@ impl Grouper<'_> {
 
     /// The candidates of a group, which always include the baseline plan's choice.
     fn candidates(&self, members: &[View], tasks: &[&Task]) -> Result<Vec<Candidate>> {
-        let usual = self.baseline.slots(tasks[0]).format();
+        let usual = self.baseline.output.manifest.items[tasks[0].item].encoding();
         let mut candidates = Vec::new();
-        let others = Format::ALL.iter().copied().filter(|&format| Some(format) != usual);
+        let others = self.draft.writable.mixes(members[0].geometry().row_len).into_iter();
+        let named = Some(self.recipe.format).filter(|named| !others.as_slice().contains(named));
+        let others = others.chain(named).filter(|&format| Some(format) != usual);
         let others = others.filter(|&format| self.allows(members, format, usual.is_none()));
         for format in usual.into_iter().chain(others) {
             candidates.push(self.candidate(tasks, format)?);
         }
         if usual.is_none() {
-            let bytes = tasks.iter().map(|task| self.baseline.slots(task).bytes()).sum();
-            candidates.push(Candidate { method: None, bytes });
+            candidates.push(Candidate { method: None, bytes: self.baseline_bytes(tasks) });
         }
         candidates.sort_by_key(|candidate| candidate.bytes);
         Ok(candidates)
     }
 
-    fn allows(&self, members: &[View], format: Format, is_dense: bool) -> bool {
+    fn baseline_bytes(&self, tasks: &[&Task]) -> u64 {
+        tasks.iter().map(|task| self.baseline.slots(task).bytes()).sum()
+    }
+
+    /// Whether a format may take the place of the recipe's: a wider one, or any of ggml's if the
+    /// recipe names none and the size is the user's.
+    fn may_replace(&self, format: Encoding) -> bool {
+        let Recipe { format: base, is_default, limits, .. } = self.recipe;
+        let is_open =
+            *is_default && !limits.contains(&SizeLimit::Usual) && format.format().is_none();
+        is_open || format == *base || format.bits_per_weight() > base.bits_per_weight()
+    }
+
+    fn allows(&self, members: &[View], format: Encoding, is_dense: bool) -> bool {
         let Draft { writable, model, measures_inputs, .. } = self.draft;
         let takes = |view: &View| {
-            writable.unsupported_reason(model, view, format).is_none()
+            writable.reason_against(model, view, format).is_none()
                 && self.engines.runs(model, view.role, format)
         };
-        let lacks_input_global_scale = !format.is_mx()
+        let lacks_input_global_scale = format == Format::NVFP4
             && model.activations == Activations::Dynamic
             && writable.needs_input_global_scales()
             && !measures_inputs;
         let would_stand_out = is_dense && self.engines.mixing(model) == Mixing::OneForAll;
-        format.bits_per_weight() >= self.recipe.format.bits_per_weight()
-            && writable.holds(format)
+        // MLX has nothing between FP4 and 8 bits, so its usual size needs an embedding in FP4.
+        let is_too_narrow = self.draft.layout == Layout::GGUF
+            && self.recipe.limits.contains(&SizeLimit::Usual)
+            && members[0].role.is_vocabulary()
+            && format == self.recipe.format;
+        self.may_replace(format)
             && !lacks_input_global_scale
             && !would_stand_out
+            && !is_too_narrow
             && members.iter().all(takes)
     }
 
-    fn candidate(&self, tasks: &[&Task], format: Format) -> Result<Candidate> {
+    fn candidate(&self, tasks: &[&Task], format: Encoding) -> Result<Candidate> {
         let manifest = &self.baseline.output.manifest;
         let mut method = self.recipe.method(format);
         if self.recipe.calibrates() {
@@ -148,7 +178,7 @@ impl Grouper<'_> {
         }
         let mut bytes = 0;
         for task in tasks {
-            let content = Content::blocks(format, task.view.axis);
+            let content = Content::quantized(format, task.view.axis);
             let item = Item { content, ..manifest.items[task.item].clone() };
             let placement = self.draft.writable.place(&manifest.model, &item)?;
             bytes += placement.bytes();
@@ -159,6 +189,19 @@ impl Grouper<'_> {
 }
 
 impl Group {
+    /// The encoding of each candidate; `None` for the dense one.
+    pub fn encodings(&self) -> impl Iterator<Item = Option<Encoding>> {
+        self.candidates.iter().map(|candidate| Some(candidate.method?.encoding))
+    }
+
+    pub fn weights(&self) -> usize {
+        self.outputs.iter().map(View::len).sum()
+    }
+
+    pub fn is_vocabulary(&self) -> bool {
+        self.members[0].role.is_vocabulary()
+    }
+
     /// Globs that match the members: one for each, or one for all experts of a layer.
     pub fn globs(&self) -> Vec<String> {
         let glob = |view: &View| {
@@ -171,15 +214,6 @@ impl Group {
         globs.dedup();
         globs
     }
-}
-
-/// The token embedding and the output heads (`lm_head`).
-fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
-    let matrices = || draft.stored.iter().filter(|view| view.shape.len() == 2);
-    let embeddings = matrices().filter(|view| view.role == Role::Embedding);
-    let Some(largest) = embeddings.max_by_key(|view| view.len()) else { return Vec::new() };
-    let is_alike = |view: &&View| view.role.is_vocabulary() && view.shape[0] == largest.shape[0];
-    matrices().filter(is_alike).map(View::first_tensor).collect()
 }
 
 /// Connected components: for each tensor, the lowest index that a chain of sets ties it to.

@@ -11,6 +11,9 @@ use std::ops::RangeInclusive;
 const MOST_SIZES: usize = 1 << 12;
 const MOST_LINKS: usize = 1 << 22;
 
+/// A choice below the wanted sizes is taken only if those within them lose this much more.
+const SHORTFALL_PENALTY: f64 = 1.5;
+
 /// One candidate format of a group: its extra bytes, and its loss.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Offer {
@@ -27,7 +30,7 @@ struct Link {
 }
 
 /// Picks the index of an offer for each group. A group's first offer must take no bytes. The total
-/// never exceeds `wanted`, and is below it only if no choice within it was found.
+/// never exceeds `wanted`, and is below it only if no good choice within it was found.
 pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<usize> {
     let room = *wanted.end();
     let classes = (MOST_LINKS / groups.len().max(1)).clamp(16, MOST_SIZES);
@@ -37,10 +40,15 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
     let mut sums = vec![Some(Offer::default())];
     let mut trail = Vec::new();
     for offers in groups {
+        // More bytes for more loss would only fill the room.
+        let is_worthwhile = |(_, offer): &(_, &Offer)| {
+            !offers.iter().any(|other| other.bytes < offer.bytes && other.loss < offer.loss)
+        };
+        let worthwhile: Vec<_> = offers.iter().enumerate().filter(is_worthwhile).collect();
         let mut next = vec![None::<Offer>; classes];
         let mut links = vec![Link::default(); classes];
         for (from, sum) in sums.iter().enumerate().filter_map(|(at, sum)| Some((at, (*sum)?))) {
-            for (index, offer) in offers.iter().enumerate() {
+            for &(index, offer) in &worthwhile {
                 let sum = Offer { bytes: sum.bytes + offer.bytes, loss: sum.loss + offer.loss };
                 let class = (sum.bytes / class_bytes) as usize;
                 if sum.bytes <= room
@@ -56,9 +64,10 @@ pub(super) fn pick(groups: &[Vec<Offer>], wanted: RangeInclusive<u64>) -> Vec<us
     }
 
     let found = sums.iter().enumerate().filter_map(|(class, sum)| Some((class, (*sum)?)));
-    let is_short = |sum: &Offer| !wanted.contains(&sum.bytes);
-    let best = found
-        .min_by(|(_, a), (_, b)| is_short(a).cmp(&is_short(b)).then(a.loss.total_cmp(&b.loss)));
+    let rank =
+        |sum: &Offer| sum.loss * if wanted.contains(&sum.bytes) { 1.0 } else { SHORTFALL_PENALTY };
+    // Of equals, the largest is taken.
+    let best = found.rev().min_by(|(_, a), (_, b)| rank(a).total_cmp(&rank(b)));
     let (mut class, _) = best.expect("the first offers always fit");
     let mut picks = vec![0; groups.len()];
     for (pick, links) in picks.iter_mut().zip(&trail).rev() {

@@ -4,17 +4,19 @@
 use super::groups::Group;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::decode::scalars::with_float;
+use crate::convert::ImportanceMatrix;
 use crate::convert::jobs::in_order;
-use crate::convert::recipe::method::Method;
 use crate::convert::scratch::{Buffered, Floats};
+use crate::encoding::method::Method;
 use crate::error::Result;
 use crate::family::View;
 use crate::kernel::Backend;
 use crate::progress::Monitor;
-use crate::tensor::ErrorStats;
+use crate::region::Region;
 
 /// About how many of a tensor's values are sampled.
-const SAMPLE_LEN: usize = 1 << 16;
+const SAMPLE_LEN: usize = 1 << 15;
+const BLOCK_LEN: usize = 32;
 /// A penalty on MX formats: power-of-two scales cost more than their error shows. Calibrated or
 /// not, the KL divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
 const COARSE_SCALES: f64 = 1.25;
@@ -26,18 +28,20 @@ pub(super) struct Survey {
     pub peak: f64,
 }
 
-/// Surveys each member of each group.
+/// Surveys each output tensor of each group.
 pub(super) fn take(
     source: &Checkpoint,
     groups: &[Group],
+    matrix: Option<&ImportanceMatrix>,
     monitor: &Monitor<'_>,
 ) -> Result<Vec<Vec<Survey>>> {
-    let members =
-        groups.iter().flat_map(|group| group.members.iter().map(move |view| (group, view)));
-    monitor.start("surveying", members.clone().map(|(_, view)| view.len() as u64).sum())?;
+    let outputs =
+        groups.iter().flat_map(|group| group.outputs.iter().map(move |view| (group, view)));
+    monitor.start("surveying", outputs.clone().map(|(_, view)| view.len() as u64).sum())?;
     let work = |floats: &mut Floats, (group, view): (&Group, &View)| {
         let dtype = source.value_type_of(view);
-        let sample = with_float!(dtype, T => Sample::read::<T>(source, view, floats, monitor))?;
+        let sample =
+            with_float!(dtype, T => Sample::read::<T>(source, view, matrix, floats, monitor))?;
         let errors = group
             .candidates
             .iter()
@@ -46,14 +50,16 @@ pub(super) fn take(
         Ok(Survey { errors: errors.collect::<Result<_>>()?, peak })
     };
     let mut all = Vec::new();
-    in_order(members, work, |survey| all.push(survey))?;
+    in_order(outputs, work, |survey| all.push(survey))?;
     let mut all = all.into_iter();
-    Ok(groups.iter().map(|group| all.by_ref().take(group.members.len()).collect()).collect())
+    Ok(groups.iter().map(|group| all.by_ref().take(group.outputs.len()).collect()).collect())
 }
 
 struct Sample {
-    /// Evenly spaced rows.
-    rows: Vec<Vec<f32>>,
+    /// Evenly spaced rows, one after another.
+    values: Vec<f32>,
+    /// The importance of each value, if there is a matrix of them.
+    importances: Option<Vec<f32>>,
     /// The largest magnitude of the whole tensor.
     amax: f32,
 }
@@ -62,10 +68,11 @@ impl Sample {
     fn read<T: Buffered>(
         source: &Checkpoint,
         view: &View,
+        matrix: Option<&ImportanceMatrix>,
         floats: &mut Floats,
         monitor: &Monitor<'_>,
     ) -> Result<Self> {
-        let mut sample = Self { rows: Vec::new(), amax: 0.0 };
+        let mut sample = Self { values: Vec::new(), importances: None, amax: 0.0 };
         let [values, _] = T::buffers(floats);
         // An odd step takes in both of two interleaved projections.
         let step = (view.len() / SAMPLE_LEN) | 1;
@@ -76,29 +83,38 @@ impl Sample {
             let amax = finite_or_zero(Backend::current().amax(T::erase(values)));
             sample.amax = sample.amax.max(amax as f32);
             let rows = region.rows.clone().zip(values.chunks(region.columns.len()));
-            let taken = rows.filter(|(row, _)| row % step == 0);
-            sample.rows.extend(
-                taken.map(|(_, row)| row.iter().map(|value| value.widen() as f32).collect()),
-            );
+            for (row, values) in rows.filter(|(row, _)| row % step == 0) {
+                sample
+                    .values
+                    .extend(values.iter().map(|value| finite_or_zero(value.widen()) as f32));
+                // Blocks must not run on into the next row.
+                sample.values.resize(sample.values.len().next_multiple_of(BLOCK_LEN), 0.0);
+                let row = Region { rows: row..row + 1, columns: region.columns.clone() };
+                if let Some(importances) = matrix.and_then(|matrix| matrix.of(view, &row)) {
+                    sample.importances.get_or_insert_default().extend(importances);
+                }
+            }
         }
         Ok(sample)
     }
 
     fn mean_square(&self) -> f64 {
-        let values = || self.rows.iter().flatten();
-        values().map(|&value| f64::from(value).powi(2)).sum::<f64>() / values().count() as f64
+        self.values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
+            / self.values.len() as f64
     }
 
     fn error(&self, method: Method) -> Result<f64> {
-        let encoder = method.quantizer().encoder(|| self.amax)?;
-        let of_row = |row: &Vec<f32>| {
-            let mut rounded = row.clone();
-            Backend::current().round(&encoder, &mut rounded);
-            ErrorStats::of_slices(row, &rounded)
-        };
-        let snr_db = self.rows.iter().map(of_row).sum::<ErrorStats>().snr_db();
-        let penalty = if method.format.is_mx() { COARSE_SCALES } else { 1.0 };
-        Ok(penalty * finite_or_zero(10_f64.powf(-snr_db / 10.0)))
+        let mut rounded = self.values.clone();
+        method.encoder(|| self.amax)?.fake_quantize(&mut rounded, self.importances.as_deref());
+        let importances = self.importances.iter().flatten().copied().chain(std::iter::repeat(1.0));
+        let (mut signal, mut noise) = (0.0, 0.0);
+        for ((&value, rounded), importance) in self.values.iter().zip(rounded).zip(importances) {
+            signal += f64::from(importance) * f64::from(value).powi(2);
+            noise += f64::from(importance) * f64::from(value - rounded).powi(2);
+        }
+        let penalty = if method.encoding.is_mx() { COARSE_SCALES } else { 1.0 };
+        // A format that overflows loses everything.
+        Ok(if noise.is_finite() { penalty * finite_or_zero(noise / signal) } else { 1.0 })
     }
 }
 

@@ -40,8 +40,8 @@ impl FrontMatter {
         items.iter().filter_map(Value::as_str).map(str::trim).filter(|s| !s.is_empty()).collect()
     }
 
-    pub fn set(&mut self, key: &str, text: &str) {
-        self.0.insert(key.into(), text.into());
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
     }
 
     pub fn remove(&mut self, key: &str) {

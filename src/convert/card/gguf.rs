@@ -1,6 +1,7 @@
 //! Maps a model card's licence, base model and recipe to and from a GGUF's `general.*` metadata.
 
 use super::{BASE_MODEL, Card, RELATION, WRITER};
+use crate::checkpoint::layout::gguf::ARCHITECTURE_KEY;
 use crate::container::gguf::Value;
 
 type Keys = Vec<(String, Value)>;
@@ -10,6 +11,8 @@ const LICENCE_KEYS: [(&str, &str); 3] = [
     ("license_name", "general.license.name"),
     ("license_link", "general.license.link"),
 ];
+const NAME_KEY: &str = "general.name";
+const SIZE_KEY: &str = "general.size_label";
 const BASE_KEYS: &str = "general.base_model";
 const RELATION_KEY: &str = "general.base_model_relation";
 const WRITER_KEY: &str = "general.quantized_by";
@@ -20,14 +23,22 @@ impl Card {
     pub(super) fn from_gguf(keys: &Keys) -> Self {
         let mut card = Self { recipe: text_of(keys, RECIPE_KEY), ..Self::default() };
         for (card_key, key) in LICENCE_KEYS.into_iter().chain([(RELATION, RELATION_KEY)]) {
-            text_of(keys, key).inspect(|text| card.front.set(card_key, text));
+            text_of(keys, key).inspect(|text| card.front.set(card_key, text.as_str()));
         }
-        base_of(keys).inspect(|id| card.front.set(BASE_MODEL, id));
+        base_of(keys).inspect(|id| card.front.set(BASE_MODEL, id.as_str()));
         card
     }
 
-    /// Adds the card's facts to the GGUF metadata that came from the source.
-    pub fn label_gguf(&self, keys: &mut Keys) {
+    /// Adds the card's facts to the GGUF metadata that came from the source, for a model of so many `weights`.
+    pub fn label_gguf(&self, keys: &mut Keys, weights: usize) {
+        let size = text_of(keys, SIZE_KEY).unwrap_or_else(|| size_label(weights));
+        // The name of a local folder may be private, or as empty as `checkpoint-500`.
+        let unnamed = || format!("{} {size}", text_of(keys, ARCHITECTURE_KEY).unwrap_or_default());
+        let of_id = || Some(self.id.as_ref()?.rsplit('/').next()?.to_owned());
+        let name = text_of(keys, NAME_KEY).or_else(of_id).unwrap_or_else(unnamed);
+        set(keys, NAME_KEY, &name);
+        set(keys, SIZE_KEY, &size);
+
         let Some(recipe) = &self.recipe else { return };
         let bases = self.front.get(BASE_MODEL);
         if !bases.is_empty() && base_of(keys).as_deref() != Some(bases[0]) {
@@ -46,6 +57,17 @@ impl Card {
         set(keys, WRITER_KEY, WRITER);
         set(keys, RECIPE_KEY, recipe);
     }
+}
+
+/// A number of weights as the Hub shows it, such as 135M or 1.7B.
+fn size_label(weights: usize) -> String {
+    let (unit, letter) = match weights {
+        ..999_500 => (1e3, 'K'),
+        999_500..999_500_000 => (1e6, 'M'),
+        _ => (1e9, 'B'),
+    };
+    let count = weights as f64 / unit;
+    format!("{count:.*}{letter}", usize::from(count < 9.95))
 }
 
 fn text_of(keys: &Keys, wanted: &str) -> Option<String> {

@@ -7,19 +7,24 @@ mod gguf;
 use std::path::Path;
 
 use super::side_files::{LocalPaths, is_local_model};
-use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::{MAX_CONFIG, read_bytes};
 use crate::checkpoint::discover::names::CARD_FILE;
 use crate::checkpoint::discover::paths::file_name;
 use crate::checkpoint::write::side_file::SideFile;
+use crate::checkpoint::{Checkpoint, Layout};
 use crate::container::gguf::Value;
-use crate::error::Printable;
+use crate::error::{Printable, Result, ensure};
 use crate::family::is_model_id;
 use crate::warning::{Warning, warning};
 use front_matter::FrontMatter;
 
 const BASE_MODEL: &str = "base_model";
 const LICENCE: &str = "license";
+const LIBRARY: &str = "library_name";
+/// The layouts that the Hub has a tag of the same name for.
+const LAYOUT_TAGS: [&str; 5] = ["compressed-tensors", "mlx", "gguf", "torchao", "comfyui"];
+/// The tags of files that an output never has.
+const OTHER_EXPORTS: [&str; 5] = ["onnx", "transformers.js", "openvino", "coreml", "tflite"];
 const RELATION: &str = "base_model_relation";
 const WRITER: &str = concat!("microscale ", env!("CARGO_PKG_VERSION"));
 /// The lines around our section, by which the next conversion finds it.
@@ -32,6 +37,8 @@ const INDENT: &str = "    ";
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Card {
     front: FrontMatter,
+    /// The Hub id of the source itself, if it is known.
+    id: Option<String>,
     /// The Markdown after the front matter, without our section.
     body: String,
     /// How the weights were made, in a line. Without one, the source's card stays as it is.
@@ -43,15 +50,47 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    pub fn of(source: &Checkpoint, gguf_keys: Option<&Vec<(String, Value)>>) -> Self {
+    /// `base` is the Hub id that the user has given for the source.
+    pub fn of(
+        source: &Checkpoint,
+        gguf_keys: Option<&Vec<(String, Value)>>,
+        base: Option<&str>,
+    ) -> Result<Self> {
+        if let Some(id) = base {
+            ensure!(
+                is_model_id(id),
+                InvalidArgument,
+                "the base model `{id}` is no Hugging Face id, such as org/name"
+            );
+        }
         let mut card = match gguf_keys {
             Some(keys) => Self::from_gguf(keys),
             None => source.folder().and_then(Self::in_folder).unwrap_or_default(),
         };
-        card.name_base(hub_id(source.path()), !source.adapters().is_empty());
+        card.id = base.map(str::to_owned).or_else(|| hub_id(source.path()));
+        card.name_base(card.id.clone(), !source.adapters().is_empty());
         card.other_licence =
             source.adapter_folders().find_map(|folder| card.licence_beside(folder));
-        card
+        Ok(card)
+    }
+
+    /// Makes the library and the tags, by which the Hub offers a model to programs, fit the layout.
+    pub fn tag(&mut self, layout: Layout) {
+        let ours = LAYOUT_TAGS.iter().copied().find(|&tag| tag == layout.to_string());
+        let mut tags = self.front.get("tags");
+        tags.retain(|tag| !LAYOUT_TAGS.contains(tag) && !OTHER_EXPORTS.contains(tag));
+        let tags: Vec<_> = tags.into_iter().chain(ours).map(str::to_owned).collect();
+        if tags != self.front.get("tags") {
+            self.front.set("tags", tags);
+        }
+        let library = self.front.get(LIBRARY);
+        if layout == Layout::MLX {
+            self.front.set(LIBRARY, "mlx");
+        } else if library.iter().any(|library| LAYOUT_TAGS.contains(library))
+            && layout != Layout::NATIVE
+        {
+            self.front.set(LIBRARY, "transformers");
+        }
     }
 
     fn in_folder(folder: &Path) -> Option<Self> {
@@ -77,7 +116,7 @@ impl Card {
         }
         front.redact(&paths);
         let body = paths.redact(body.join("\n").trim_matches('\n')).into_owned();
-        Some(Self { front, body, recipe, is_garbled, other_licence: None })
+        Some(Self { front, body, recipe, is_garbled, ..Self::default() })
     }
 
     /// Whether the card in a folder has our section.
@@ -98,7 +137,7 @@ impl Card {
         let stated = self.front.get(BASE_MODEL);
         let has_base = !stated.is_empty() && stated.into_iter().all(is_model_id);
         match id {
-            Some(id) => self.front.set(BASE_MODEL, &id),
+            Some(id) => self.front.set(BASE_MODEL, id),
             None if has_base && !is_tuned => return,
             None if has_base => {}
             None => self.front.remove(BASE_MODEL),

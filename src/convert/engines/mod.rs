@@ -10,6 +10,7 @@ use super::Finding;
 use super::report::{EngineReport, Report};
 use crate::checkpoint::Layout;
 use crate::checkpoint::layout::{Item, Model, Naming};
+use crate::encoding::Encoding;
 use crate::family::diffusion::{Denoiser, class_of};
 use crate::family::{Config, ExpertBlock, ExpertForm, Role};
 use crate::tensor::Format;
@@ -195,7 +196,9 @@ impl TargetEngines {
         Self(limiting.filter(runs_it).collect())
     }
 
-    pub fn runs(&self, model: &Model, role: Role, format: Format) -> bool {
+    pub fn runs(&self, model: &Model, role: Role, encoding: Encoding) -> bool {
+        // llama.cpp, the one engine of ggml's types, runs them all.
+        let Some(format) = encoding.format() else { return true };
         self.0.iter().all(|engine| engine.refusal(model, role, format).is_none())
     }
 

@@ -85,7 +85,7 @@ impl Draft<'_> {
                 .is_some_and(|inputs| inputs != InputSummary::Dense);
         let loses_kv_cache = activations.cache.is_some() && cache.is_empty();
         // A dequantized output has nothing left that a quantization config could apply to.
-        let is_quantized = items.iter().any(|item| item.format().is_some());
+        let is_quantized = items.iter().any(|item| item.encoding().is_some());
         self.warnings.extend(drop_warning("activations", of_inputs, loses_inputs && is_quantized));
         self.warnings.extend(drop_warning(
             "the KV cache",

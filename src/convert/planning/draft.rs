@@ -87,7 +87,8 @@ impl<'a> Draft<'a> {
         }
         let stored = source.views();
         let mut model = Model::of(source, &stored).in_file(source.path())?;
-        let card = Card::of(source, model.gguf_keys.as_ref());
+        let mut card = Card::of(source, model.gguf_keys.as_ref(), target.base_model.as_deref())?;
+        card.tag(layout);
         let wanted = writable.naming().or(naming);
         let restored = match wanted {
             Some(Naming::Transformers) => Some(model.restore_loadable(source, stored.clone())?),
@@ -166,8 +167,9 @@ impl<'a> Draft<'a> {
                 .and_then(|()| tokenizer::import(source, &mut model));
             layout.explain(described).in_file(source.path())?;
         }
+        let weights = tasks.iter().map(|task| task.view.len()).sum();
         let mut manifest = Manifest::new(layout, model, items).in_file(source.path())?;
-        manifest.gguf_keys_mut().into_iter().for_each(|keys| card.label_gguf(keys));
+        manifest.gguf_keys_mut().into_iter().for_each(|keys| card.label_gguf(keys, weights));
         let output = Output::new(&target, manifest, &origin).in_file(source.path())?;
         for task in &mut tasks {
             settle(source, task, &output.slots[task.item], layout)?;

@@ -47,13 +47,17 @@ impl Draft<'_> {
             return Ok((Content::Dense(dtype), Action::Copy));
         }
         Ok(match choice {
-            Choice::Quantize { method, .. } => match self.given.global_scales(view)? {
-                Some(global_scales) => (
-                    Content::with_global_scales(method.format, view.axis, &global_scales),
-                    Action::Substitute(global_scales),
-                ),
-                None => (Content::blocks(method.format, view.axis), Action::Quantize(*method)),
-            },
+            Choice::Quantize { method, .. } => {
+                match method.encoding.format().zip(self.given.global_scales(view)?) {
+                    Some((format, global_scales)) => (
+                        Content::with_global_scales(format, view.axis, &global_scales),
+                        Action::Substitute(global_scales),
+                    ),
+                    None => {
+                        (Content::quantized(method.encoding, view.axis), Action::Quantize(*method))
+                    }
+                }
+            }
             Choice::CarryOver => self.carried_over(view)?,
             // A scheme that is no `Format` defines its values only in f32.
             Choice::DecodeExactly if tensor.format().is_none() => {

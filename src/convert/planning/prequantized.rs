@@ -149,10 +149,10 @@ fn check_shape(info: &TensorInfo, tensor: &MxTensor) -> Result<()> {
 fn check_choice(choice: &Choice, tensor: &MxTensor) -> Result<()> {
     let given_axis = tensor.block_axis().index();
     let why = match choice {
-        Choice::Quantize { method, .. } if method.format != tensor.format() => {
+        Choice::Quantize { method, .. } if method.encoding != tensor.format() => {
             format!(
                 "a later pattern, or a weight that it is fused with, makes it {}",
-                method.format
+                method.encoding
             )
         }
         Choice::Quantize { axis, .. } if *axis != given_axis => {

@@ -1,19 +1,24 @@
 //! `Plan::quantize`: picks the default layout and applies a recipe, with its target size and
 //! calibration if it has them.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use super::draft::Draft;
 use super::prequantized::Prequantized;
-use super::selection::select;
-use super::warnings::{check_adapters, recipe_warnings};
+use super::selection::{Choice, select};
+use super::warnings::{check_adapters, recipe_warnings, widening_warning};
 use crate::checkpoint::layout::{Container, Writable};
 use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
 use crate::convert::Recipe;
 use crate::convert::budget::Budget;
 use crate::convert::plan::Plan;
+use crate::convert::recipe::SizeLimit;
 use crate::convert::recipe::patterns::Globs;
-use crate::error::{Locate, Result};
+use crate::encoding::Encoding;
+use crate::error::{Locate, Result, ensure};
+use crate::family::View;
 #[cfg(feature = "model")]
 use crate::model::Calibrator;
 use crate::progress::{Monitor, Progress};
@@ -72,6 +77,25 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         plan(source, target.into(), &recipe.into(), &Monitor::new(observer))
     }
+
+    /// Like [`quantize_with`](Self::quantize_with), for several outputs, each of at most so many
+    /// [bits](Recipe::bits) a weight. The weights are surveyed once, and a calibration samples its
+    /// text and measures sensitivities once.
+    ///
+    /// # Errors
+    ///
+    /// As [`quantize_with`](Self::quantize_with), or if the targets differ in their layout.
+    pub fn quantize_to_bits(
+        source: &'a Checkpoint,
+        targets: impl IntoIterator<Item = (Target, f64)>,
+        recipe: impl Into<Recipe>,
+        observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
+    ) -> Result<Vec<Self>> {
+        let (targets, limits): (Vec<_>, Vec<_>) =
+            targets.into_iter().map(|(target, bits)| (target, SizeLimit::Bits(bits))).unzip();
+        let recipe = Recipe { limits, is_mix: true, ..recipe.into() };
+        plans(source, &targets, &recipe, &Monitor::new(observer))
+    }
 }
 
 fn plan<'a>(
@@ -80,17 +104,37 @@ fn plan<'a>(
     recipe: &Recipe,
     monitor: &Monitor<'_>,
 ) -> Result<Plan<'a>> {
+    Ok(plans(source, &[target], recipe, monitor)?.remove(0))
+}
+
+/// A plan for each target, under the recipe's size limit of the same index if it has any.
+fn plans<'a>(
+    source: &'a Checkpoint,
+    targets: &[Target],
+    recipe: &Recipe,
+    monitor: &Monitor<'_>,
+) -> Result<Vec<Plan<'a>>> {
     let globs = Globs::new(&recipe.patterns)?;
-    if let Some(select_components) =
+    if let Some(selected) =
         source.select_components(|tensor| globs.matches(tensor.name()).next().is_some())
     {
-        return plan(&select_components, target, recipe, monitor).map(Plan::into_owned);
+        return Ok(plans(&selected, targets, recipe, monitor)?
+            .into_iter()
+            .map(Plan::into_owned)
+            .collect());
     }
-    let mut plan = Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?;
-    plan.output.check_destination()?;
+    let Some(first) = targets.first() else { return Ok(Vec::new()) };
+    let recipe = &recipe.for_output(source, first);
+    let mut plans = Vec::new();
+    for target in targets {
+        plans.push(Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?);
+        plans[plans.len() - 1].output.check_destination()?;
+    }
+    let is_alike = plans.iter().all(|plan| plan.summary.layout == plans[0].summary.layout);
+    ensure!(is_alike, InvalidArgument, "outputs of several sizes must have one layout");
     #[cfg(feature = "model")]
-    let mut calibrator = calibrator_for(source, recipe)?;
-    if let Some(size) = recipe.target_size {
+    let mut calibrator = recipe.calibrator(source)?;
+    if !recipe.limits.is_empty() {
         let measure = || {
             #[cfg(feature = "model")]
             if let Some(calibrator) = &mut calibrator {
@@ -98,24 +142,43 @@ fn plan<'a>(
             }
             Ok(None)
         };
-        let fitted = Budget::new(source, plan, target, recipe, size)?.spend(measure, monitor);
-        plan = fitted.in_file(source.path())?;
-        plan.output.check_destination()?;
+        let budget = Budget::new(source, plans.remove(0), first, recipe)?;
+        plans = budget.spend(targets, measure, monitor).in_file(source.path())?;
+        plans.iter().try_for_each(|plan| plan.output.check_destination())?;
     }
     #[cfg(feature = "model")]
-    if let Some(calibrator) = calibrator {
-        plan.prepare_calibration(calibrator)?;
+    for plan in &mut plans {
+        match &calibrator {
+            Some(calibrator) => plan.prepare_calibration(calibrator.clone())?,
+            None => plan.suggest_calibration(recipe),
+        }
     }
-    Ok(plan)
+    Ok(plans)
 }
 
-#[cfg(feature = "model")]
-fn calibrator_for(source: &Checkpoint, recipe: &Recipe) -> Result<Option<Calibrator>> {
-    recipe
-        .calibration
-        .as_ref()
-        .map(|options| Calibrator::new(options, recipe.is_mix, source))
-        .transpose()
+impl Recipe {
+    /// The recipe with the defaults of an output filled in: its format, and the size of its engine's
+    /// usual 4-bit file. A mix chooses the formats of the embedding and the head itself.
+    pub(crate) fn for_output(&self, source: &Checkpoint, target: &Target) -> Self {
+        let mut recipe = self.clone();
+        if self.is_default {
+            recipe.format = target.usual_format(source).into();
+            let layout = target.layout.unwrap_or_else(|| usual_layout(source, target));
+            let has_usual_size =
+                layout.writable().is_ok_and(|layout| layout.usual_bits().is_some());
+            if has_usual_size && self.limits.is_empty() && self.tensors.is_empty() {
+                (recipe.limits, recipe.is_mix) = (vec![SizeLimit::Usual], true);
+            }
+        }
+        recipe.quantizes_vocabulary &= recipe.limits.is_empty();
+        recipe
+    }
+
+    #[cfg(feature = "model")]
+    pub(crate) fn calibrator(&self, source: &Checkpoint) -> Result<Option<Calibrator>> {
+        let calibration = self.calibration.as_ref();
+        calibration.map(|options| Calibrator::new(options, self.is_mix, source)).transpose()
+    }
 }
 
 impl<'a> Draft<'a> {
@@ -126,8 +189,13 @@ impl<'a> Draft<'a> {
     ) -> Result<Self> {
         let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, recipe));
         for format in recipe.formats() {
+            ensure!(
+                format.format().is_some() || target.is_gguf(),
+                Unsupported,
+                "only a GGUF holds {format}; end the output's name in .gguf"
+            );
             layout.check_format(format)?;
-            recipe.method(format).quantizer().encoder(|| 1.0)?;
+            recipe.method(format).encoder(|| 1.0)?;
         }
         layout.check_activations(recipe.activations)?;
         let mut draft = Self::new(source, target, layout, None)?;
@@ -141,15 +209,35 @@ impl<'a> Draft<'a> {
 
     /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
     pub(in crate::convert) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
-        let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };
-        self.card.recipe = Some(format!("{merged}{}", recipe.to_line()));
         self.given = Prequantized::of(recipe, self.source)?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         check_adapters(self.source, &choices)?;
+        let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };
+        self.card.recipe =
+            Some(format!("{merged}{}", recipe.to_line(&shares(&self.stored, &choices))));
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
+        self.warnings.extend(widening_warning(recipe, &self.stored, &choices));
         self.warnings.extend(recipe_warnings(self.source, &self.stored, &choices));
-        Ok(Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? })
+        let mut plan = Plan { recipe: Some(recipe.clone()), ..self.lay_out(choices)? };
+        if let Some(matrix) = &recipe.importance_matrix {
+            plan.summary.warn(matrix.check(&plan)?);
+        }
+        Ok(plan)
     }
+}
+
+/// Each encoding's share of the quantized weights, the largest first.
+fn shares(views: &[View], choices: &[Choice]) -> Vec<(Encoding, f64)> {
+    let mut weights = HashMap::<_, usize>::new();
+    for (view, choice) in views.iter().zip(choices) {
+        if let Choice::Quantize { method, .. } = choice {
+            *weights.entry(method.encoding).or_default() += view.len();
+        }
+    }
+    let all = weights.values().sum::<usize>() as f64;
+    let mut weights = Vec::from_iter(weights);
+    weights.sort_by_key(|&(encoding, weights)| (Reverse(weights), encoding.to_string()));
+    weights.into_iter().map(|(encoding, weights)| (encoding, weights as f64 / all)).collect()
 }
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
@@ -173,7 +261,7 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
 }
 
 impl Target {
-    /// The format that the command line takes unless it is given one: NVFP4 for diffusers and
+    /// The format of [`Recipe::default`]: NVFP4 for diffusers and
     /// ComfyUI, and MXFP4 for all others.
     pub fn usual_format(&self, source: &Checkpoint) -> Format {
         let layout = self.layout.unwrap_or_else(|| usual_layout(source, self));

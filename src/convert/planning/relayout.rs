@@ -27,13 +27,19 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
     if view.role == Role::Router && (is_for_another_engine || tensor.format().is_none()) {
         return Ok(Choice::DecodeExactly);
     }
+    // The embedding and the head are in a wide format of their layout's, which others may lack.
+    if view.role.is_vocabulary()
+        && !tensor.format().is_some_and(|format| draft.layout.can_write(format))
+    {
+        return Ok(Choice::DecodeExactly);
+    }
     let Some(format) = tensor.format() else {
         return Err(lossy(
             draft.layout,
-            &format!("it is {}, which can be read but not written", tensor.encoding()),
+            &format!("it is {}, which that layout cannot hold", tensor.encoding()),
         ));
     };
-    draft.layout.check_format(format)?;
+    draft.layout.check_format(format.into())?;
     match draft.writable.unsupported_reason(&draft.model, view, format) {
         None if view.role.is_vocabulary() && would_lose_global_scale(draft, view)? => {
             Ok(Choice::DecodeExactly)

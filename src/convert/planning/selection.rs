@@ -7,8 +7,9 @@ use super::draft::Draft;
 use crate::checkpoint::Checkpoint;
 use crate::convert::Recipe;
 use crate::convert::recipe::Pattern;
-use crate::convert::recipe::method::Method;
 use crate::convert::recipe::patterns::last_matches;
+use crate::encoding::Encoding;
+use crate::encoding::method::Method;
 use crate::error::{Result, error};
 use crate::family::{
     ExpertBlock, KeepCode, Reason, Role, View, experts_of, fused_name, short_name,
@@ -51,11 +52,19 @@ pub(in crate::convert) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<V
     let matches = last_matches(&recipe.patterns, views)?;
     let fused = fused_sets(draft);
     let asked = spread_matches(matches.clone(), &fused);
+    let mut vocabulary = vocabulary(draft);
+    vocabulary.retain(|&tensor| {
+        recipe.quantizes_vocabulary && !draft.can_copy_ggml_blocks(&draft.source.tensors()[tensor])
+    });
     let choose = |(tensor, view): (usize, &View)| {
         let is_direct = asked[tensor] == matches[tensor];
         let request =
             asked[tensor].map(|index| Request { pattern: &recipe.patterns[index], is_direct });
-        choose(recipe, draft, view, request)
+        let is_quantized_anyway = request.is_none() && vocabulary.contains(&tensor);
+        let default =
+            draft.writable.vocabulary_encoding(recipe.format).filter(|_| is_quantized_anyway);
+        let quantized = default.map(|encoding| quantize(recipe, draft, view, encoding));
+        quantized.filter(Choice::quantizes).unwrap_or_else(|| choose(recipe, draft, view, request))
     };
     let mut choices: Vec<_> = views.iter().enumerate().map(choose).collect();
     fused.iter().for_each(|set| keep_together(set, views, &mut choices));
@@ -89,7 +98,11 @@ fn check_something_is_quantized(
             ));
         }
     }
-    let all: Vec<_> = (0..views.len()).collect();
+    // An embedding that is quantized by default alone does not make a quantized model.
+    let is_asked_for = |&tensor: &usize| {
+        choices[tensor].is_kept() || asked[tensor].is_some() || !views[tensor].role.is_vocabulary()
+    };
+    let all: Vec<_> = (0..views.len()).filter(is_asked_for).collect();
     match all_kept(&all, views, choices) {
         Some(reasons) => Err(error!(InvalidArgument, "nothing is left to quantize{reasons}")),
         None => Ok(()),
@@ -141,12 +154,31 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
             return Choice::Keep(reason);
         }
     }
-    let format = asked.unwrap_or(recipe.format);
+    quantize(recipe, draft, view, asked.unwrap_or(recipe.format))
+}
+
+/// Quantizes a tensor, unless the layout cannot hold that.
+fn quantize(recipe: &Recipe, draft: &Draft<'_>, view: &View, encoding: Encoding) -> Choice {
     let rows = along_inputs(draft.source, view);
-    match draft.writable.unsupported_reason(&draft.model, &rows, format) {
-        Some(unsupported_reason) => Choice::Keep(unsupported_reason),
-        None => Choice::Quantize { method: recipe.method(format), axis: rows.axis },
+    let encoding = encoding.for_rows(rows.geometry().row_len);
+    match draft.writable.reason_against(&draft.model, &rows, encoding) {
+        Some(reason) => Choice::Keep(reason),
+        None => Choice::Quantize { method: recipe.method(encoding), axis: rows.axis },
     }
+}
+
+/// The token embedding and the output heads (`lm_head`).
+pub(in crate::convert) fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
+    let matrices = || {
+        draft.stored.iter().filter(|view| {
+            view.shape.len() == 2
+                && draft.source.extra_file_of(draft.source.tensor_of(view)).is_none()
+        })
+    };
+    let embeddings = matrices().filter(|view| view.role == Role::Embedding);
+    let Some(largest) = embeddings.max_by_key(|view| view.len()) else { return Vec::new() };
+    let is_alike = |view: &&View| view.role.is_vocabulary() && view.shape[0] == largest.shape[0];
+    matrices().filter(is_alike).map(View::first_tensor).collect()
 }
 
 /// The view of a stored tensor whose rows run along the axis that it would be quantized along.

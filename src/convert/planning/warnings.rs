@@ -4,6 +4,8 @@
 use super::selection::Choice;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::container::Dtype;
+use crate::convert::recipe::Recipe;
+use crate::convert::report::summary::first_and_more;
 use crate::error::{Result, error};
 use crate::family::{View, is_low_rank};
 use crate::warning::{Warning, warning};
@@ -38,6 +40,23 @@ pub(in crate::convert) fn recipe_warnings(
     warnings
 }
 
+/// Warns of layers whose rows are too short for the recipe's format, and so take a wider one.
+pub(in crate::convert) fn widening_warning(
+    recipe: &Recipe,
+    views: &[View],
+    choices: &[Choice],
+) -> Option<Warning> {
+    let format = recipe.format;
+    let wider = format.for_rows(1);
+    let is_widened = |(view, choice): &(&View, &Choice)| matches!(choice, Choice::Quantize { method, axis } if method.encoding == wider && format.for_rows(view.shape[*axis]) != format);
+    let names =
+        first_and_more(views.iter().zip(choices).filter(is_widened).map(|(view, _)| &*view.name))?;
+    Some(warning!(
+        FormatWidened,
+        "{format} needs rows that are multiples of 256, so {wider} stands in for it in {names}"
+    ))
+}
+
 /// Refuses to quantize what would lose an adapter's update.
 pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]) -> Result<()> {
     for (tensor, choice) in source.tensors().iter().zip(choices) {
@@ -45,7 +64,7 @@ pub(in crate::convert) fn check_adapters(source: &Checkpoint, choices: &[Choice]
         let bits = 8.0 * tensor.unmerged().stored_bytes() as f64
             / tensor.shape().iter().product::<usize>() as f64;
         // If the new format is far coarser, the old rounding matters no more than bf16's.
-        let is_coarser = method.format.bits_per_weight() + 2.0 <= bits;
+        let is_coarser = method.encoding.bits_per_weight() + 2.0 <= bits;
         let cause = if is_low_rank(tensor.name()) {
             "is a factor of a LoRA, which no engine takes quantized; to merge a PEFT adapter, name its folder"
         } else if tensor.is_merged() && tensor.is_quantized() && !is_coarser {

@@ -9,7 +9,7 @@ use super::patterns::last_matches;
 use crate::block::ScaleRule;
 use crate::convert::Recipe;
 use crate::convert::planning::selection::{fused_by_engines, spread_matches};
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::{
     Config, ExpertBlock, ExpertForm, TensorHeader, Values, View, fused_name, roles,
 };
@@ -47,11 +47,17 @@ pub struct Assignment {
 ///
 /// # Errors
 ///
-/// If a pattern matches nothing, or if a shape is too large.
+/// If a pattern matches nothing, if a format is one of ggml's, or if a shape is too large.
 pub fn assign<'t>(
     recipe: &Recipe,
     tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
 ) -> Result<Vec<Option<Assignment>>> {
+    if let Some(other) = recipe.formats().find(|format| format.format().is_none()) {
+        return Err(error!(
+            Unsupported,
+            "{other} exists only in a GGUF, and not as a tensor in memory"
+        ));
+    }
     let outline = |(name, shape)| TensorHeader { name, shape, values: Values::Floats };
     let views = views_of(&tensors.into_iter().map(outline).collect::<Vec<_>>())?;
     let fused = fused_by_engines(&views, &ExpertBlock::among(&views, ExpertForm::ONE_BY_ONE));
@@ -65,7 +71,7 @@ pub fn assign<'t>(
         };
         let group = fused_name(&view.name).map(|name| *groups.entry(name).or_insert(index));
         Some(Assignment {
-            format,
+            format: format.format()?,
             scale_rule: recipe.method(format).rule,
             block_axis: Axis(view.role.input_axis(view.shape.len())?),
             group: group.unwrap_or(index),

@@ -1,7 +1,7 @@
 //! Recipe serialization: the JSON recipe file, and the one-line description in model cards and GGUF
 //! metadata.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -14,21 +14,23 @@ use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
 use crate::checkpoint::discover::json::{MAX_CONFIG, read_json};
 use crate::convert::{DenseType, Recipe};
+use crate::encoding::Encoding;
 use crate::error::{Error, Locate, Result, ensure, error};
-use crate::tensor::Format;
 use crate::text::serde_as_text;
 
 const VERSION: u32 = 1;
 /// The word that a pattern has in place of a format, to keep tensors dense.
 const KEEP: &str = "keep";
-/// The most patterns that the one-line description lists; above that it counts them.
+/// The most patterns that the one-line description lists.
 const MOST_LISTED: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with a `version` and a `format`")]
 struct RecipeFile {
     version: u32,
-    format: Format,
+    format: Encoding,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    quantize_vocabulary: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     scale_rule: Option<ScaleRule>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -62,13 +64,14 @@ impl Recipe {
     /// let recipe = Recipe::new(Format::NVFP4).set("*.v_proj", Format::MXINT8).keep("*.0.*");
     /// assert_eq!(
     ///     recipe.to_json().split_whitespace().collect::<String>(),
-    ///     r#"{"version":1,"format":"nvfp4","patterns":["*.v_proj=mxint8","*.0.*=keep"]}"#
+    ///     r#"{"version":1,"format":"nvfp4","quantize_vocabulary":true,"patterns":["*.v_proj=mxint8","*.0.*=keep"]}"#
     /// );
     /// ```
     pub fn to_json(&self) -> String {
         let file = RecipeFile {
             version: VERSION,
             format: self.format,
+            quantize_vocabulary: self.quantizes_vocabulary,
             scale_rule: self.scale_rule,
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
@@ -78,11 +81,19 @@ impl Recipe {
         serde_json::to_string_pretty(&file).expect("all keys are text") + "\n"
     }
 
-    /// The recipe in one line, for a model card.
-    pub(in crate::convert) fn to_line(&self) -> String {
-        let mut words = vec![format!("format {}", self.format)];
+    /// The recipe in one line, for a model card. `shares` are those of the encodings that it gives.
+    pub(in crate::convert) fn to_line(&self, shares: &[(Encoding, f64)]) -> String {
+        let mut words = match shares {
+            [(only, _)] => vec![format!("format {only}")],
+            _ => shares
+                .iter()
+                .map(|&(encoding, share)| format!("{} {encoding}", percent(share)))
+                .collect(),
+        };
         match self.method(self.format).rule {
             _ if self.calibrates() => words.push("calibrated".into()),
+            _ if self.importance_matrix.is_some() => words.push("with an importance matrix".into()),
+            _ if !shares.iter().any(|&(encoding, _)| encoding == self.format) => {}
             rule => words.extend(rule.map(|rule| format!("scale rule {rule}"))),
         }
         words.extend(
@@ -106,30 +117,27 @@ impl Recipe {
             !of_given.contains(&pattern.glob) && seen.insert(pattern.to_string())
         };
         let patterns: Vec<_> = self.patterns.iter().filter(is_wanted).collect();
-        if patterns.len() <= MOST_LISTED {
-            return patterns.into_iter().map(Pattern::to_string).collect();
-        }
-        let mut counts = BTreeMap::<_, usize>::new();
-        for pattern in patterns {
-            *counts.entry(pattern.choice()).or_default() += 1;
-        }
-        counts
-            .iter()
-            .map(|(choice, count)| format!("{choice} by {count} of the patterns"))
-            .collect()
+        let is_listed = !self.is_mix && patterns.len() <= MOST_LISTED;
+        patterns.into_iter().filter(|_| is_listed).map(Pattern::to_string).collect()
     }
 }
 
-impl Pattern {
-    fn choice(&self) -> String {
-        self.format.map_or(KEEP.into(), |format| format.to_string())
-    }
+fn percent(share: f64) -> String {
+    if share < 0.005 { "under 1%".into() } else { format!("{:.0}%", 100.0 * share) }
 }
 
 impl RecipeFile {
     fn into_recipe(self) -> Result<Recipe> {
-        let Self { version, format, scale_rule, dtype, dynamic_activations, is_mix, patterns } =
-            self;
+        let Self {
+            version,
+            format,
+            quantize_vocabulary,
+            scale_rule,
+            dtype,
+            dynamic_activations,
+            is_mix,
+            patterns,
+        } = self;
         ensure!(
             version == VERSION,
             Unsupported,
@@ -137,13 +145,22 @@ impl RecipeFile {
         );
         let activations =
             if dynamic_activations { Activations::Dynamic } else { Activations::Dense };
-        Ok(Recipe { scale_rule, dtype, activations, is_mix, patterns, ..Recipe::new(format) })
+        let quantizes_vocabulary = quantize_vocabulary;
+        Ok(Recipe {
+            quantizes_vocabulary,
+            scale_rule,
+            dtype,
+            activations,
+            is_mix,
+            patterns,
+            ..Recipe::new(format)
+        })
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.glob, self.choice())
+        write!(f, "{}={}", self.glob, self.format.map_or(KEEP.into(), |format| format.to_string()))
     }
 }
 

@@ -4,25 +4,26 @@
 pub(super) mod assignment;
 pub(super) mod dense_type;
 pub(super) mod file;
-pub(super) mod method;
 pub(super) mod patterns;
 
 use std::collections::BTreeMap;
 
+use super::{DenseType, ImportanceMatrix};
 use crate::block::ScaleRule;
 use crate::checkpoint::Activations;
-use crate::convert::DenseType;
+use crate::encoding::Encoding;
+use crate::encoding::method::Method;
 #[cfg(feature = "model")]
 use crate::model::Calibration;
 use crate::tensor::{Format, MxTensor};
-use method::Method;
 use patterns::literal;
 
 /// Which tensors of a checkpoint are quantized, and how. A [`Format`] converts into one.
 ///
-/// By default the weights of linear layers are quantized along their input axis. Embeddings, the
-/// output head, norms, biases, convolutions, routers, vision and audio towers, and whatever the
-/// layout cannot hold are kept as they are.
+/// By default the weights of linear layers are quantized along their input axis. Norms, biases,
+/// convolutions, routers, vision and audio towers, and whatever the layout cannot hold are kept as
+/// they are. So are the embedding and the output head, but in GGUF and MLX, which give them a wide
+/// format.
 ///
 /// Patterns are globs over the name of a tensor or of its module, in which `*` also matches dots.
 /// Where several match, the last one wins. [`Plan::quantize`](crate::Plan::quantize) has an
@@ -30,18 +31,35 @@ use patterns::literal;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Recipe {
-    pub(in crate::convert) format: Format,
+    pub(in crate::convert) format: Encoding,
+    /// Whether the format is left to the output's layout.
+    pub(in crate::convert) is_default: bool,
+    /// Whether the embedding and the head are quantized without a pattern, where engines run that.
+    pub(in crate::convert) quantizes_vocabulary: bool,
     pub(in crate::convert) scale_rule: Option<ScaleRule>,
     pub(in crate::convert) patterns: Vec<Pattern>,
     /// Prequantized tensors by name. Each also has an entry in `patterns`.
     pub(in crate::convert) tensors: BTreeMap<String, MxTensor>,
     pub(in crate::convert) activations: Activations,
     pub(in crate::convert) dtype: Option<DenseType>,
-    pub(in crate::convert) target_size: Option<u64>,
+    /// The size of each output, if formats are to be mixed for it.
+    pub(in crate::convert) limits: Vec<SizeLimit>,
+    pub(in crate::convert) importance_matrix: Option<ImportanceMatrix>,
     /// Whether the formats are, or were, chosen for a target size.
     pub(in crate::convert) is_mix: bool,
     #[cfg(feature = "model")]
     pub(in crate::convert) calibration: Option<Calibration>,
+}
+
+/// The size that a mix of formats may take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::convert) enum SizeLimit {
+    /// Of all files of the output.
+    Bytes(u64),
+    /// For each weight, of the tensors alone.
+    Bits(f64),
+    /// That of the tensors in the engine's usual 4-bit file.
+    Usual,
 }
 
 /// A glob over tensor names, and the format of its matches.
@@ -49,20 +67,23 @@ pub struct Recipe {
 pub(crate) struct Pattern {
     pub glob: String,
     /// `None` keeps the matches dense.
-    pub format: Option<Format>,
+    pub format: Option<Encoding>,
 }
 
 impl Recipe {
     /// Rounds linear weights to `format`.
-    pub fn new(format: Format) -> Self {
+    pub fn new(format: impl Into<Encoding>) -> Self {
         Self {
-            format,
+            format: format.into(),
+            is_default: false,
+            quantizes_vocabulary: true,
             scale_rule: None,
             patterns: Vec::new(),
             tensors: BTreeMap::new(),
             activations: Activations::Dense,
             dtype: None,
-            target_size: None,
+            limits: Vec::new(),
+            importance_matrix: None,
             is_mix: false,
             #[cfg(feature = "model")]
             calibration: None,
@@ -84,8 +105,8 @@ impl Recipe {
     }
 
     /// Quantizes the matching matrices to `format`, even those that are kept by default.
-    pub fn set(mut self, glob: impl Into<String>, format: Format) -> Self {
-        self.patterns.push(Pattern { glob: glob.into(), format: Some(format) });
+    pub fn set(mut self, glob: impl Into<String>, format: impl Into<Encoding>) -> Self {
+        self.patterns.push(Pattern { glob: glob.into(), format: Some(format.into()) });
         self
     }
 
@@ -108,12 +129,13 @@ impl Recipe {
         let name = name.into();
         self = self.set(literal(&name), tensor.format());
         self.tensors.insert(name, tensor);
+        self.quantizes_vocabulary = false;
         self
     }
 
     /// Mixes formats so that all files of the output take at most `bytes`, with the least loss.
     ///
-    /// The recipe's format becomes the narrowest to choose from. Every weight that no pattern
+    /// A format that the recipe names becomes the narrowest to choose from. Every weight that no pattern
     /// decides, the embedding and the head get a format that the layout holds and its engines run.
     /// The choice goes by each tensor's measured sensitivity if the recipe calibrates, and else by
     /// its quantization error and its role. [`Plan::recipe`](crate::Plan::recipe) has the outcome.
@@ -128,16 +150,20 @@ impl Recipe {
     /// assert!((58_800..=60_000).contains(&out.metadata()?.len()));
     /// # Ok::<(), microscale::Error>(())
     /// ```
-    pub fn target_size(mut self, bytes: u64) -> Self {
-        self.target_size = Some(bytes);
-        self.is_mix = true;
-        self
+    pub fn target_size(self, bytes: u64) -> Self {
+        Self { limits: vec![SizeLimit::Bytes(bytes)], is_mix: true, ..self }
     }
 
-    /// The recipe without its target size. It calibrates in the same way, but takes no time to
-    /// plan.
-    pub(crate) fn without_size(&self) -> Self {
-        Self { target_size: None, ..self.clone() }
+    /// Like [`target_size`](Self::target_size), for a model of at most so many
+    /// [bits a weight](crate::Report::bits_per_weight).
+    pub fn bits(self, bits: f64) -> Self {
+        Self { limits: vec![SizeLimit::Bits(bits)], is_mix: true, ..self }
+    }
+
+    /// Weighs each input channel's error by llama.cpp's importance matrix, in rounding and in
+    /// choosing a mix. The output must be a GGUF.
+    pub fn importance_matrix(self, matrix: ImportanceMatrix) -> Self {
+        Self { importance_matrix: Some(matrix), ..self }
     }
 
     /// What the checkpoint tells engines to do with activations.
@@ -175,22 +201,33 @@ impl Recipe {
             return Some(self.scale_rule.unwrap_or(best));
         }
         // A rule for powers of two is meant for the MX formats, if there are any.
-        let has_mx = self.formats().any(|format| format.is_mx());
+        let has_mx = self.formats().any(Encoding::is_mx);
         self.scale_rule.filter(|&rule| rule == ScaleRule::Mse || !has_mx)
     }
 
-    pub(in crate::convert) fn method(&self, format: Format) -> Method {
-        Method { format, rule: self.rule_for(format), has_global_scale: !format.is_mx() }
+    pub(in crate::convert) fn method(&self, encoding: Encoding) -> Method {
+        let rule = encoding.format().and_then(|format| self.rule_for(format));
+        Method { encoding, rule, has_global_scale: encoding == Format::NVFP4 }
     }
 
     /// Every format that the recipe names.
-    pub(in crate::convert) fn formats(&self) -> impl Iterator<Item = Format> {
+    pub(in crate::convert) fn formats(&self) -> impl Iterator<Item = Encoding> {
         [self.format].into_iter().chain(self.patterns.iter().filter_map(|pattern| pattern.format))
     }
 }
 
-impl From<Format> for Recipe {
-    fn from(format: Format) -> Self {
+impl Default for Recipe {
+    /// What the command does without `--format`. A GGUF or an MLX folder is MXFP4 with its sensitive
+    /// tensors in wider formats, at the size of that engine's usual 4-bit file. Any other output takes
+    /// its [usual format](crate::Target::usual_format). With a size, a mix may take any format that the
+    /// engine runs fast.
+    fn default() -> Self {
+        Self { is_default: true, ..Self::new(Format::MXFP4) }
+    }
+}
+
+impl<F: Into<Encoding>> From<F> for Recipe {
+    fn from(format: F) -> Self {
         Self::new(format)
     }
 }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::convert::TensorReport;
 use crate::element::NumberType;
+use crate::encoding::Encoding;
 use crate::family::{kind_of, layer_of};
+use crate::ggml::GgmlFormat;
 use crate::tensor::Format;
 
 const MOST_KINDS: usize = 32;
@@ -20,7 +22,7 @@ type Row = BTreeMap<Option<usize>, char>;
 
 /// The table's lines, or none unless there are several formats.
 pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
-    let formats = tensors.iter().filter_map(|tensor| tensor.format);
+    let formats = tensors.iter().filter_map(|tensor| tensor.encoding);
     let mut legend: BTreeMap<_, _> =
         formats.map(|format| (letter(format), format.to_string())).collect();
     if legend.len() < 2 {
@@ -58,7 +60,7 @@ pub(in crate::convert) fn mix_table(tensors: &[TensorReport]) -> Vec<String> {
 fn rows(tensors: &[TensorReport]) -> BTreeMap<String, Row> {
     let mut rows = BTreeMap::<_, Row>::new();
     for tensor in tensors {
-        let symbol = tensor.format.map_or(DENSE, letter);
+        let symbol = tensor.encoding.map_or(DENSE, letter);
         let row = rows.entry(kind_of(&tensor.name)).or_default();
         let cell = row.entry(layer_of(&tensor.name)).or_insert(symbol);
         if *cell != symbol {
@@ -74,13 +76,21 @@ fn letters(row: &Row, layers: &[usize]) -> String {
     layers.chunks(RUN_LEN).flat_map(|run| run.iter().map(of_layer).chain([&' '])).collect()
 }
 
-fn letter(format: Format) -> char {
+/// K-quants and Q8_0 go by their bits, and the others by a letter.
+fn letter(encoding: Encoding) -> char {
+    let format = match encoding {
+        Encoding::Mx(format) => format,
+        Encoding::Ggml(GgmlFormat::IQ4_XS) => return 'i',
+        Encoding::Ggml(GgmlFormat::IQ4_NL) => return 'j',
+        Encoding::Ggml(GgmlFormat::Q5_0) => return 'q',
+        Encoding::Ggml(format) => return char::from(b'0' + format.bits_per_weight() as u8),
+    };
     match format.element_type() {
         _ if format == Format::NVFP4 => 'n',
-        NumberType::E2M1 => '4',
-        NumberType::E2M3 => '6',
+        NumberType::E2M1 => 'm',
+        NumberType::E2M3 => 's',
         NumberType::E3M2 => 'x',
-        NumberType::E4M3 => '8',
+        NumberType::E4M3 => 'e',
         NumberType::E5M2 => 'y',
         _ => 'I',
     }

@@ -10,8 +10,8 @@ use super::side_files::SideFiles;
 use super::task::{Action, Task};
 use crate::block::ScaleRule;
 use crate::checkpoint::write::output::Output;
-use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::{Checkpoint, Layout, TensorInfo};
+use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::family::{KeepCode, Reason, Source};
 use crate::tensor::{ErrorStats, Format};
@@ -60,6 +60,9 @@ pub struct Report {
     pub copied_components: Vec<String>,
     /// Every tensor of the source that the output holds, in order of their names.
     pub tensors: Vec<TensorReport>,
+    /// How to lose less. It has a measured time, so only the summary shows it.
+    #[serde(skip)]
+    pub(in crate::convert) tip: Option<String>,
 }
 
 /// An inference engine that runs the output of a [`Report`] correctly.
@@ -83,7 +86,11 @@ pub struct TensorReport {
     pub name: String,
     /// The logical shape.
     pub shape: Vec<usize>,
-    /// The format in the output, or `None` if the tensor is dense.
+    /// The encoding in the output, or `None` if the tensor is dense. In JSON it is `format`.
+    #[serde(rename = "format")]
+    pub encoding: Option<Encoding>,
+    /// The encoding, if it is an MX format or NVFP4.
+    #[serde(skip)]
     pub format: Option<Format>,
     /// The scale rule, or `None` if calibration or NVFP4's default formula chose the scales.
     pub scale_rule: Option<ScaleRule>,
@@ -106,7 +113,7 @@ impl TensorReport {
 /// What becomes of a tensor of the source, however it is split or joined.
 #[derive(Clone, Copy, Default)]
 pub(in crate::convert) struct Outcome {
-    format: Option<Format>,
+    encoding: Option<Encoding>,
     scale_rule: Option<ScaleRule>,
     bytes: u64,
 }
@@ -115,15 +122,15 @@ pub(in crate::convert) struct Outcome {
 pub(in crate::convert) fn outcomes(
     source: &Checkpoint,
     tasks: &[Task],
-    slots: &[Slots],
+    output: &Output,
 ) -> Vec<Option<Outcome>> {
     let mut outcomes = vec![None::<Outcome>; source.tensors().len()];
     for task in tasks {
         let sources = task.view.sources();
-        let slots = &slots[task.item];
+        let slots = &output.slots[task.item];
         for &Source { tensor, .. } in sources {
             let outcome = outcomes[tensor].get_or_insert_default();
-            outcome.format = slots.format();
+            outcome.encoding = output.manifest.items[task.item].encoding();
             outcome.bytes += slots.bytes() / sources.len() as u64;
             if let Action::Quantize(method) = task.action {
                 outcome.scale_rule = method.rule;
@@ -160,6 +167,7 @@ impl Report {
             skipped_files: skipped.map(|path| path.display().to_string()).collect(),
             copied_components: source.copied_components(),
             tensors: Vec::new(),
+            tip: None,
         })
     }
 
@@ -180,11 +188,12 @@ impl Report {
         errors: &[Option<ErrorStats>],
     ) -> Self {
         let report = |(index, info): (usize, &TensorInfo)| {
-            let Outcome { format, scale_rule, bytes } = outcomes[index]?;
+            let Outcome { encoding, scale_rule, bytes } = outcomes[index]?;
             Some(TensorReport {
                 name: info.name().into(),
                 shape: info.shape().into(),
-                format,
+                encoding,
+                format: encoding.and_then(Encoding::format),
                 scale_rule,
                 bytes,
                 kept: reasons[index].as_ref().map(|reason| reason.text.to_string()),
@@ -195,7 +204,7 @@ impl Report {
         let tensors: Vec<_> = source.tensors().iter().enumerate().filter_map(report).collect();
         let weights = tensors.iter().map(TensorReport::weights).sum::<f64>().max(1.0);
         let bits: f64 = tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
-        let quantized = tensors.iter().filter(|tensor| tensor.format.is_some());
+        let quantized = tensors.iter().filter(|tensor| tensor.encoding.is_some());
         let quantized = quantized.fold(0.0, |sum, tensor| sum + tensor.weights());
         Self {
             bits_per_weight: bits / weights,

@@ -47,6 +47,7 @@ impl Report {
             ("Copied", self.copied()),
             ("Skipped", file_list(self.skipped_files.iter())),
             ("Warning", self.warnings.clone()),
+            ("Tip", self.tip.iter().cloned().collect()),
             ("Next", vec![self.next_command.clone()]),
         ]
     }
@@ -60,13 +61,13 @@ impl Report {
     }
 
     fn method(&self, tensor: &TensorReport) -> Option<String> {
-        let format = tensor.format?;
+        let format = tensor.encoding?;
         let how = match tensor.scale_rule {
             Some(rule) => format!(", scale rule {rule}"),
             None if self.calibrated => ", calibrated".into(),
             None => String::new(),
         };
-        Some(format!("{format} ({} bits{how})", format.bits_per_weight()))
+        Some(format!("{format} ({} bits{how})", (format.bits_per_weight() * 100.0).round() / 100.0))
     }
 
     /// One line for each group of tensors that `key` gives the same text, the largest first.

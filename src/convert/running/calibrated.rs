@@ -5,16 +5,19 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::step::Loss;
 use super::substitutes::Substitutes;
 use super::tally::Tally;
-use crate::checkpoint::Activations;
 use crate::checkpoint::write::transaction::Transaction;
+use crate::checkpoint::{Activations, Layout};
 use crate::convert::plan::Plan;
+use crate::convert::recipe::{Recipe, SizeLimit};
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task};
 use crate::error::{Locate, Result, error};
+use crate::family::Role;
 use crate::model::{CalibrationRun, Calibrator, Estimate, LayerResult, ResidualStreams, Treatment};
 use crate::progress::Monitor;
 use crate::warning::warning;
@@ -42,7 +45,8 @@ impl Plan<'_> {
                     Unsupported,
                     "nvfp4 activations need a scale for its inputs, but calibration does not reach this tensor; keep it dense, or give it an MX format"
                 )));
-            } else {
+            } else if task.view.role != Role::Embedding {
+                // An embedding is looked up, so it has no inputs to calibrate on.
                 rounded.push(tensor.name());
             }
         }
@@ -55,6 +59,39 @@ impl Plan<'_> {
         }
         (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
         Ok(())
+    }
+
+    /// Tells in the summary of a narrow, rounded model how it could lose less.
+    pub(in crate::convert) fn suggest_calibration(&mut self, recipe: &Recipe) {
+        let is_wide = |limit: &SizeLimit| matches!(limit, SizeLimit::Bits(8.0..));
+        if recipe.format.bits_per_weight() >= 6.0
+            || !recipe.tensors.is_empty()
+            || recipe.limits.iter().any(is_wide)
+        {
+            return;
+        }
+        let may_take_matrix =
+            self.source.layout() == Layout::GGUF && self.summary.layout == Layout::GGUF;
+        // With a size of the user's, a GGUF is free of MXFP4 too.
+        let is_held = self.summary.layout == Layout::GGUF && recipe.limits == [SizeLimit::Usual];
+        let size = if is_held {
+            format!("--bits {:.2} ", self.report().bits_per_weight)
+        } else {
+            String::new()
+        };
+        self.report.take();
+        let instead =
+            if recipe.importance_matrix.is_some() { " in place of --imatrix" } else { "" };
+        self.summary.tip = match Calibrator::estimate_self_sampled(&self.source, recipe.is_mix) {
+            Ok(Estimate { time, .. }) => Some(format!(
+                "{size}--self-calibrate{instead} loses far less, and takes about {} here",
+                roughly(time)
+            )),
+            Err(_) if may_take_matrix && recipe.importance_matrix.is_none() => Some(format!(
+                "{size}--imatrix FILE, with llama-imatrix's file, loses far less in about the same time"
+            )),
+            Err(_) => None,
+        };
     }
 
     /// Calibrates and writes the layers that are not finished yet.
@@ -82,9 +119,7 @@ impl Plan<'_> {
         for task in &self.tasks {
             let dtype = self.slots(task).dtype();
             let treatment = match task.action {
-                Action::Quantize(method) => {
-                    Treatment::Quantize { quantizer: method.quantizer(), quantizes_activations }
-                }
+                Action::Quantize(method) => Treatment::Quantize { method, quantizes_activations },
                 _ if dtype.is_dense_float() => Treatment::Dense(dtype),
                 _ => Treatment::Fixed,
             };
@@ -172,5 +207,13 @@ impl Plan<'_> {
         }
         tally.finished.layers = Some(layers);
         transaction.record(&tally.take_record())
+    }
+}
+
+fn roughly(time: Duration) -> String {
+    match time.as_secs() {
+        ..90 => "a minute".into(),
+        seconds @ ..5400 => format!("{} minutes", (seconds + 30) / 60),
+        seconds => format!("{} hours", seconds.saturating_add(1800) / 3600),
     }
 }

@@ -17,6 +17,7 @@ impl Plan<'_> {
             hasher.describe(&(layout, items, &model.config, model.activations, &model.scales));
             self.source.stamps().hash_portably(&mut hasher.0);
             self.given.hash(&mut hasher.0);
+            hasher.describe(&self.importance_matrix());
             hasher.0.finish()
         })
     }

@@ -4,12 +4,12 @@
 use super::pending::{Pending, needs_amax, prepare};
 use super::step::Step;
 use super::tally::Tally;
-use crate::block::{Encoder, TensorFactor};
 use crate::checkpoint::write::writer::Writer;
 use crate::convert::jobs::in_order;
 use crate::convert::plan::Plan;
 use crate::convert::scratch::Scratch;
 use crate::convert::task::{Action, Task, groups};
+use crate::encoding::method::BlockEncoder;
 use crate::error::Result;
 use crate::progress::Monitor;
 
@@ -77,7 +77,7 @@ impl Worker<'_, '_> {
         let steps = pending.iter().flat_map(|Pending { task, encoders }| {
             Step::all(self.plan, task).map(move |step| (step, encoders))
         });
-        let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<Encoder>)| {
+        let work = |scratch: &mut Scratch, (step, encoders): (Step<'_>, &Vec<BlockEncoder>)| {
             self.monitor.advance(step.size() as u64)?;
             step.run(self.writer, encoders, scratch)
         };
@@ -88,8 +88,7 @@ impl Worker<'_, '_> {
         let slots = self.plan.slots(task);
         match &task.action {
             Action::Quantize(_) => {
-                let global_scales =
-                    encoders.iter().map(|encoder| TensorFactor::Multiply(encoder.global_scale));
+                let global_scales = encoders.iter().map(BlockEncoder::global_scale);
                 self.writer.write_global_scales(slots, &global_scales.collect::<Vec<_>>())
             }
             Action::Repack(global_scales) | Action::Substitute(global_scales) => {

@@ -2,18 +2,18 @@
 //! with them the encoders.
 
 use super::step::Step;
-use crate::block::Encoder;
 use crate::convert::jobs::in_order;
 use crate::convert::plan::Plan;
 use crate::convert::scratch::Scratch;
 use crate::convert::task::{Action, Task};
+use crate::encoding::method::BlockEncoder;
 use crate::error::Result;
 use crate::progress::Monitor;
 
 /// A task that is ready to run, with an encoder for each global scale if it quantizes.
 pub(in crate::convert) struct Pending<'a> {
     pub task: &'a Task,
-    pub encoders: Vec<Encoder>,
+    pub encoders: Vec<BlockEncoder>,
 }
 
 pub(in crate::convert) fn needs_amax(task: &Task) -> bool {
@@ -31,7 +31,7 @@ pub(in crate::convert) fn prepare<'a>(
         for &task in group {
             let mut encoders = Vec::new();
             if let Action::Quantize(method) = task.action {
-                let encoder = |index: usize| method.quantizer().encoder(|| amaxes[index]);
+                let encoder = |index: usize| method.encoder(|| amaxes[index]);
                 let each = (0..plan.slots(task).global_scale_count()).map(encoder);
                 encoders = plan.source.tensor_of(&task.view).locate_error(each.collect())?;
             }

@@ -7,12 +7,15 @@ use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_flo
 use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::write::writer::Writer;
 use crate::container::Dtype;
+use crate::convert::ImportanceMatrix;
 use crate::convert::plan::Plan;
 use crate::convert::planning::prequantized::Prequantized;
 use crate::convert::scratch::{Buffered, Scratch};
 use crate::convert::task::{Action, Task};
 use crate::element::Float;
+use crate::encoding::method::{BlockEncoder, Rounded};
 use crate::error::{Error, Result, ensure, error};
+use crate::ggml::BlockType;
 use crate::kernel::Backend;
 use crate::region::{Geometry, Region};
 use crate::tensor::{ErrorStats, Format};
@@ -27,6 +30,7 @@ pub(in crate::convert) struct Loss {
 pub(in crate::convert) struct Step<'a> {
     source: &'a Checkpoint,
     given: &'a Prequantized,
+    importance_matrix: Option<&'a ImportanceMatrix>,
     task: &'a Task,
     slots: &'a Slots,
     region: Region,
@@ -42,7 +46,15 @@ impl<'a> Step<'a> {
                 task.view.regions(source.equal_parts(&task.view).max(slots.global_scale_count())),
             ),
         };
-        regions.map(move |region| Self { source, given: &plan.given, task, slots, region })
+        let importance_matrix = plan.importance_matrix();
+        regions.map(move |region| Self {
+            source,
+            given: &plan.given,
+            importance_matrix,
+            task,
+            slots,
+            region,
+        })
     }
 
     /// The sum of the [sizes](Self::size) of a task's steps.
@@ -77,13 +89,25 @@ impl<'a> Step<'a> {
     pub fn run(
         &self,
         writer: &Writer<'_>,
-        encoders: &[Encoder],
+        encoders: &[BlockEncoder],
         scratch: &mut Scratch,
     ) -> Result<Vec<Loss>> {
         let done = match self.task.action {
             Action::Quantize(_) => {
-                let encoder = &encoders[self.global_scale_index()];
-                with_float!(self.source_type(), T => self.quantize::<T>(writer, encoder, scratch))
+                let importances = self
+                    .importance_matrix
+                    .and_then(|matrix| matrix.of(&self.task.view, &self.region));
+                match (&encoders[self.global_scale_index()], importances.as_deref()) {
+                    (BlockEncoder::Mx(encoder), None) => {
+                        with_float!(self.source_type(), T => self.quantize::<T>(writer, encoder, scratch))
+                    }
+                    (BlockEncoder::Mx(encoder), Some(importances)) => {
+                        self.quantize_weighted(writer, encoder, importances, scratch)
+                    }
+                    (BlockEncoder::Ggml(ty), importances) => {
+                        self.quantize_ggml(writer, ty, importances, scratch)
+                    }
+                }
             }
             Action::Copy => self.copy(writer, &mut scratch.elements).map(|()| Vec::new()),
             Action::Repack(_) => self.repack(writer).map(|()| Vec::new()),
@@ -189,6 +213,50 @@ impl<'a> Step<'a> {
             return Err(self.non_finite(values, index));
         }
         writer.write_blocks(self.slots, &self.region, elements, scales)?;
+        Ok(self.losses(values, decoded))
+    }
+
+    fn quantize_weighted(
+        &self,
+        writer: &Writer<'_>,
+        encoder: &Encoder,
+        importances: &[f32],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Loss>> {
+        let [values, _] = f32::buffers(&mut scratch.floats);
+        self.source.read_values(&self.task.view, &self.region, values)?;
+        let Rounded { mut elements, mut scales, decoded } =
+            Rounded::best(encoder, values, importances);
+        if let Some(index) = first_non_finite(&decoded) {
+            return Err(self.non_finite(values, index));
+        }
+        self.slots.round_to_fit(&mut elements, &mut scales);
+        writer.write_blocks(self.slots, &self.region, &elements, &scales)?;
+        Ok(self.losses(values, &decoded))
+    }
+
+    fn quantize_ggml(
+        &self,
+        writer: &Writer<'_>,
+        ty: &BlockType,
+        importances: Option<&[f32]>,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Loss>> {
+        let [values, decoded] = f32::buffers(&mut scratch.floats);
+        self.source.read_values(&self.task.view, &self.region, values)?;
+        if let Some(index) = first_non_finite(values) {
+            return Err(self.non_finite(values, index));
+        }
+        let bytes = ty.pack(values, &ty.search(values, importances));
+        decoded.resize(values.len(), 0.0);
+        ty.decode(&bytes, decoded);
+        ensure!(
+            first_non_finite(decoded).is_none(),
+            NonFinite,
+            "has values too large for the f16 scales of {}; `Recipe::keep` leaves it dense",
+            self.slots.dtype()
+        );
+        writer.write_ggml_blocks(self.slots, self.task.view.geometry(), &self.region, &bytes)?;
         Ok(self.losses(values, decoded))
     }
 

@@ -9,7 +9,7 @@ use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
 use crate::error::Result;
 use crate::family::{Run, View};
-use crate::model::{LayerResult, QuantizedProjection, SmoothedTensor};
+use crate::model::{LayerResult, Quantized, QuantizedProjection, SmoothedTensor};
 use crate::region::Region;
 use crate::tensor::times;
 
@@ -68,12 +68,20 @@ impl<'a> Substitutes<'a> {
         let mut next_row = 0;
         for run in rows.chunk_by(FittedRow::is_followed_by) {
             let FittedRow { of: fitted, index: first } = run[0];
-            let blocks = fitted.tensor.slice_outer(first..first + run.len())?;
-            let mut elements = blocks.element_bytes().to_vec();
-            let mut scales = blocks.scale_bytes().to_vec();
-            slots.round_to_fit(&mut elements, &mut scales);
             let region = geometry.region_of(next_row..next_row + run.len());
-            writer.write_blocks(slots, &region, &elements, &scales)?;
+            match &fitted.tensor {
+                Quantized::Mx(tensor) => {
+                    let blocks = tensor.slice_outer(first..first + run.len())?;
+                    let mut elements = blocks.element_bytes().to_vec();
+                    let mut scales = blocks.scale_bytes().to_vec();
+                    slots.round_to_fit(&mut elements, &mut scales);
+                    writer.write_blocks(slots, &region, &elements, &scales)?;
+                }
+                Quantized::Ggml(ty, bytes) => {
+                    let rows = times(first..first + run.len(), ty.bytes(geometry.row_len));
+                    writer.write_ggml_blocks(slots, geometry, &region, &bytes[rows])?;
+                }
+            }
             next_row = region.rows.end;
         }
         // All rows of one task share their global scales.
@@ -84,7 +92,8 @@ impl<'a> Substitutes<'a> {
             let stored = form.store(TensorFactor::Multiply(global_scale));
             writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;
         }
-        writer.write_global_scales(slots, first.tensor.factors())
+        let Quantized::Mx(tensor) = &first.tensor else { return Ok(()) };
+        writer.write_global_scales(slots, tensor.factors())
     }
 
     fn fitted_rows(&self, view: &View) -> Vec<FittedRow<'a>> {

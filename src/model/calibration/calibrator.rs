@@ -28,7 +28,7 @@ use crate::warning::{Warning, warning};
 const FEWEST_WINDOWS: usize = 8;
 
 /// A [`Calibration`] that has been checked against its model, with its text tokenized.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Calibrator {
     /// The tokens of the text's windows.
     tokens: Vec<u32>,
@@ -105,6 +105,22 @@ impl Calibrator {
         Ok(calibrator)
     }
 
+    /// What calibrating on sampled text would take, without loading the tokenizer.
+    pub fn estimate_self_sampled(
+        checkpoint: &Checkpoint,
+        is_mixed_precision: bool,
+    ) -> Result<Estimate> {
+        let (token_weights, windows) =
+            Calibration::self_sampled(0).resolve_defaults(is_mixed_precision)?;
+        let network = Network::new(checkpoint, Activations::Dense)?;
+        network.head_parts()?;
+        let tokens = (windows * WINDOW) as f64;
+        let backward_tokens =
+            (token_weights == TokenWeights::ByGradient).then_some((BATCH_WINDOWS * WINDOW) as f64);
+        let sizes = &Sizes::of(&network.weights.architecture);
+        Ok(Cost { sizes, tokens, sampled: tokens, backward_tokens }.estimate())
+    }
+
     /// Whether calibration chooses the codes of the source's tensor with this index.
     pub fn fits(&self, tensor: usize) -> bool {
         self.projections.contains(&tensor)
@@ -116,7 +132,19 @@ impl Calibrator {
     }
 
     pub fn estimate(&self) -> Estimate {
-        self.cost().estimate()
+        self.estimate_for(1)
+    }
+
+    /// The estimate for several outputs, which share the sampling and the backward pass.
+    pub fn estimate_for(&self, outputs: usize) -> Estimate {
+        let mut estimate = self.cost().estimate();
+        if outputs > 1 {
+            let further =
+                Cost { sampled: 0.0, backward_tokens: None, ..self.cost() }.estimate().time;
+            estimate.time =
+                estimate.time.saturating_add(further.saturating_mul(outputs as u32 - 1));
+        }
+        estimate
     }
 
     /// The warning that the text gave fewer tokens than were wanted, if it did.

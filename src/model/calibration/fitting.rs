@@ -5,9 +5,11 @@ use std::io;
 use std::io::Read;
 use std::io::Write;
 
+use super::solver::Quantized;
 use crate::block::nvfp4_global_scale;
 use crate::checkpoint::decode::scalars::{cast_floats, with_float};
 use crate::container::{Dtype, Scalar};
+use crate::encoding::method::Method;
 use crate::error::Result;
 use crate::family::Run;
 use crate::model::gemm::Gemm;
@@ -15,13 +17,13 @@ use crate::model::inputs::InputRounding;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
 use crate::model::weights::{Projection, Slice};
-use crate::tensor::{ErrorStats, Format, MxTensor, Quantizer};
+use crate::tensor::{ErrorStats, Format};
 
 /// How a tensor of the source is written to the output checkpoint.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Treatment {
     Quantize {
-        quantizer: Quantizer,
+        method: Method,
         /// Whether engines will quantize the layer's activations to the same format.
         quantizes_activations: bool,
     },
@@ -44,7 +46,7 @@ pub(crate) struct LayerResult {
 pub(crate) struct QuantizedProjection {
     /// The stored rows that it replaces, all of one tensor.
     pub runs: Vec<Run>,
-    pub tensor: MxTensor,
+    pub tensor: Quantized,
     pub error: ErrorStats,
     /// The input global scale, as a multiplier, if activations are quantized to NVFP4.
     pub input_global_scale: Option<f32>,
@@ -71,10 +73,10 @@ impl Fitting<'_, '_> {
         self.treatments[slice.tensor()]
     }
 
-    /// The quantizer of a projection, or `None` if it is not quantized.
-    pub fn quantizer(&self, projection: &Projection) -> Option<Quantizer> {
+    /// How a projection is quantized, or `None` if it is not quantized.
+    pub fn method(&self, projection: &Projection) -> Option<Method> {
         match self.treatment(&projection.weight) {
-            Treatment::Quantize { quantizer, .. } => Some(quantizer),
+            Treatment::Quantize { method, .. } => Some(method),
             Treatment::Dense(_) | Treatment::Fixed => None,
         }
     }
@@ -88,8 +90,11 @@ impl Fitting<'_, '_> {
 
     /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
-        let format =
-            self.quantizer(projection).filter(|_| self.quantizes_activations(projection))?.format();
+        let format = self
+            .method(projection)
+            .filter(|_| self.quantizes_activations(projection))?
+            .encoding
+            .format()?;
         let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
         Some(InputRounding::blocks(format, None, global_scale))
     }
@@ -108,8 +113,8 @@ impl Fitting<'_, '_> {
             // A tensor that is widened for an engine may be narrowed by a later conversion.
             _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
         };
-        with_float!(dtype, StoredTensor => {
-            let mut narrow = vec![StoredTensor::default(); stored.len()];
+        with_float!(dtype, Stored => {
+            let mut narrow = vec![Stored::default(); stored.len()];
             tensor.locate_error(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
         });
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);

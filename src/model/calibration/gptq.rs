@@ -1,233 +1,194 @@
-//! GPTQ: rounding weights so that their errors cancel in the outputs, with a scale search for each
-//! block inside its loop, and then coordinate descent on the codes. `Solver` calls it.
+//! GPTQ: rounding weights to a [`Grid`] so that their errors cancel in the outputs, with a scale search
+//! for each group inside its loop, and then coordinate descent on the codes. `Solver` calls it.
 
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, f32x16};
 use ndarray::s;
 use rayon::prelude::*;
 
+use super::grid::{Grid, bounds};
 use super::solver::DampedHessian;
-use crate::block::{Encoder, ScaleRule, TensorFactor, packing};
-use crate::element::NumberType;
 use crate::error::Result;
+use crate::ggml::{Scale, Scales};
 use crate::kernel::Backend;
 use crate::model::gemm::{Gemm, PANEL_LEN, Precision};
 use crate::model::matrix::Matrix;
 use crate::model::vectors::add_scaled;
 use crate::region::cut;
-use crate::tensor::{Format, MxTensor};
 
 /// The number of output channels that are rounded side by side, one in each SIMD lane.
 const LANES: usize = PANEL_LEN;
 type PerLane = [f32; LANES];
 
-/// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`, to `[outputs, inputs]`.
+/// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`. Returns the
+/// [packed](Grid::pack) rows of `[outputs, inputs]`.
 pub(super) fn round(
     ideal: &Matrix,
     hessian: &Matrix,
     damped: &DampedHessian,
-    encoder: &Encoder,
+    grid: &impl Grid,
     gemm: Gemm<'_, '_>,
-) -> Result<MxTensor> {
-    let format = Format(encoder.format);
-    let inputs = ideal.rows();
-    let outputs = ideal.columns();
-    let (row_bytes, row_blocks) = format.plane_sizes(inputs);
-    let mut elements = vec![0; outputs * row_bytes];
-    let mut scales = vec![0; outputs * row_blocks];
-    let planes =
-        elements.par_chunks_mut(LANES * row_bytes).zip(scales.par_chunks_mut(LANES * row_blocks));
-    let rounder = Rounder {
-        damped,
-        encoder: Encoder { rule: format.is_mx().then_some(ScaleRule::Floor), ..*encoder },
-        grid: Grid::new(format.element_type()),
-    };
-    let descent =
-        CoordinateDescent::new(hessian, &damped.damping, &rounder.grid, encoder.format.len);
-    planes.zip(ideal.values.par_chunks(LANES * inputs)).try_for_each(
-        |((elements, scales), ideal)| {
-            let values = descent.refine(rounder.round_band(ideal, scales), gemm)?;
-            let codes = rounder.encode(&values, scales);
-            packing::pack(format.element_type().bits(), &codes, elements);
-            Result::<()>::Ok(())
-        },
-    )?;
-    MxTensor::from_planes(format, &[outputs, inputs], elements, scales)?
-        .with_factors([TensorFactor::Multiply(encoder.global_scale)])
+) -> Result<[Vec<u8>; 2]> {
+    let rounder = Rounder { damped, grid };
+    let descent = CoordinateDescent::new(hessian, &damped.damping, grid);
+    let bands = ideal.values.par_chunks(LANES * ideal.rows()).map(|band| {
+        let mut band = rounder.round_band(band);
+        descent.refine(&mut band, gemm)?;
+        Ok(grid.pack(&band.values.values, ideal.rows(), &band.scales))
+    });
+    let bands = bands.collect::<Result<Vec<_>>>()?;
+    Ok([0, 1].map(|plane| bands.iter().map(|band| &band[plane][..]).collect::<Vec<_>>().concat()))
 }
 
 /// The GPTQ loop for one weight matrix, run on `LANES` output channels at a time.
-struct Rounder<'a> {
+struct Rounder<'a, G> {
     damped: &'a DampedHessian,
-    encoder: Encoder,
-    grid: Grid,
+    grid: &'a G,
 }
 
-/// A block rounded under one candidate scale in each lane, with the resulting losses.
+/// A group rounded under one candidate scale in each lane, with the resulting losses.
 struct Trial {
-    scales: [u8; LANES],
     values: Vec<PerLane>,
     losses: PerLane,
 }
 
-impl Trial {
-    /// Keeps, in each lane, the trial with the lower loss.
-    fn or_better(mut self, other: Self) -> Self {
-        for lane in 0..LANES {
-            if other.losses[lane] < self.losses[lane] {
-                self.scales[lane] = other.scales[lane];
-                self.losses[lane] = other.losses[lane];
-                for (best, other) in self.values.iter_mut().zip(&other.values) {
-                    best[lane] = other[lane];
-                }
-            }
-        }
-        self
-    }
+/// What to divide by in place of a step. Under a step of zero, every level is as good as zero.
+#[inline(always)]
+fn divisor(step: f32) -> f32 {
+    if step == 0.0 { f32::INFINITY } else { step }
 }
 
-impl Rounder<'_> {
+impl<G: Grid> Rounder<'_, G> {
     /// Rounds a band of outputs, and chooses their scales.
-    fn round_band(&self, ideal: &[f32], scales: &mut [u8]) -> RoundedBand {
+    fn round_band(&self, ideal: &[f32]) -> RoundedBand {
         let DampedHessian { order, .. } = self.damped;
-        let block_len = self.encoder.format.len;
+        let group_len = self.grid.group_len();
         let inputs = order.len();
-        let outputs = ideal.len() / order.len();
-        let blocks = inputs.div_ceil(block_len);
-        let mut rounded = Matrix::zeros(inputs, outputs);
-        let mut rounding_errors = Matrix::zeros(inputs, outputs);
+        let outputs = ideal.len() / inputs;
+        let groups = inputs.div_ceil(group_len);
+        let mut stored = Matrix::zeros(inputs, outputs);
+        for (stored, ideal) in stored.values.chunks_mut(inputs).zip(ideal.chunks(inputs)) {
+            order.iter().zip(ideal).for_each(|(&channel, &weight)| stored[channel] = weight);
+        }
+        let blocks: Vec<_> =
+            stored.values.chunks(inputs).map(|row| self.grid.block_scales(row)).collect();
+        let mut band = RoundedBand {
+            values: Matrix::zeros(inputs, outputs),
+            errors: stored,
+            scales: Scales {
+                blocks: blocks.concat(),
+                groups: vec![Scale::default(); outputs * groups],
+            },
+        };
         let mut errors = Matrix::zeros(LANES, inputs);
-        for block in cut(0..inputs, block_len).collect::<Vec<_>>().into_iter().rev() {
+        for group in cut(0..inputs, group_len).collect::<Vec<_>>().into_iter().rev() {
             let weight = |position: usize, lane: usize| {
                 if lane < outputs { ideal[lane * inputs + position] } else { 0.0 }
             };
             let weights: Vec<PerLane> =
-                block.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
-            let targets = self.targets(&block, &weights, &errors);
-            let best = self.search_scales(&block, &weights, &targets);
+                group.clone().map(|at| std::array::from_fn(|lane| weight(at, lane))).collect();
+            let targets = self.targets(&group, &weights, &errors);
+            let scales = self.search_scales(&blocks, &group, &weights, &targets);
+            let best = self.try_scales(&group, &weights, &targets, &scales);
             for lane in 0..outputs {
-                scales[lane * blocks + order[block.start] / block_len] = best.scales[lane];
-                for ((at, values), weights) in block.clone().zip(&best.values).zip(&weights) {
+                band.scales.groups[lane * groups + order[group.start] / group_len] = scales[lane];
+                for (at, values) in group.clone().zip(&best.values) {
                     let place = lane * inputs + order[at];
-                    let error = weights[lane] - values[lane];
-                    errors.values[at * LANES + lane] = error;
-                    rounded.values[place] = values[lane];
-                    rounding_errors.values[place] = error;
+                    band.values.values[place] = values[lane];
+                    band.errors.values[place] -= values[lane];
+                    errors.values[at * LANES + lane] = band.errors.values[place];
                 }
             }
         }
-        let multipliers = scales.iter().map(|&scale| self.encoder.multiplier(scale)).collect();
-        RoundedBand {
-            values: rounded,
-            errors: rounding_errors,
-            multipliers: Matrix::from_values(blocks, multipliers),
-        }
+        band
     }
 
-    /// GPTQ's error feedback: a block's weights, moved to offset the `errors` of finished blocks.
-    fn targets(&self, block: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
+    /// GPTQ's error feedback: a group's weights, moved to offset the `errors` of finished groups.
+    fn targets(&self, group: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
         let lower = self.damped.cholesky.lower.view();
-        let mut inherited = Matrix::zeros(LANES, block.len());
-        let earlier = errors.view().slice_move(s![.., block.end..]);
-        let coupling = lower.slice(s![block.end.., block.clone()]);
+        let mut inherited = Matrix::zeros(LANES, group.len());
+        let earlier = errors.view().slice_move(s![.., group.end..]);
+        let coupling = lower.slice(s![group.end.., group.clone()]);
         Precision::F32.add_low_rank(inherited.view_mut(), earlier, coupling);
         let target = |(at, weights): (usize, &PerLane)| {
-            let inherited = inherited.column(at - block.start);
+            let inherited = inherited.column(at - group.start);
             std::array::from_fn(|lane| weights[lane] + inherited[lane] / lower[(at, at)])
         };
-        block.clone().zip(weights).map(target).collect()
+        group.clone().zip(weights).map(target).collect()
     }
 
-    /// The codes of rounded values, one to a byte, in padded rows.
-    fn encode(&self, values: &Matrix, scales: &[u8]) -> Vec<u8> {
-        let block_len = self.encoder.format.len;
-        let mut codes = vec![0; scales.len() * block_len];
-        let blocks = values.values.chunks(values.rows()).flat_map(|row| row.chunks(block_len));
-        for ((codes, values), &scale) in codes.chunks_mut(block_len).zip(blocks).zip(scales) {
-            let multiplier = self.encoder.multiplier(scale);
-            for (code, &value) in codes.iter_mut().zip(values) {
-                *code = self.encoder.encode_under(multiplier, value.into(), 0);
-            }
-        }
-        codes
-    }
-
-    /// The scale search: tries the scales around the absmax scale, and keeps each lane's best.
+    /// The scale search: replays GPTQ under each of the grid's candidates, and keeps each lane's best.
+    /// `blocks` has the super-block scales of each output.
     fn search_scales(
         &self,
-        block: &Range<usize>,
+        blocks: &[Vec<Scale>],
+        group: &Range<usize>,
         weights: &[PerLane],
         targets: &[PerLane],
-    ) -> Trial {
-        let plain: [u8; LANES] = std::array::from_fn(|lane| {
-            let amax = targets.iter().fold(0.0_f32, |amax, targets| amax.max(targets[lane].abs()));
-            self.encoder.choose_scale(&[amax.into()])
-        });
-        let (offsets, largest) =
-            if self.encoder.format.is_mx() { (-1..=1, 0xFE) } else { (-3..=7, 0x7E) };
-        let trials = offsets.map(|offset| {
-            let scales = plain.map(|code| code.saturating_add_signed(offset).clamp(1, largest));
-            Backend::current().vectorized(
-                #[inline(always)]
-                || self.try_scales(block, weights, targets, scales),
-            )
-        });
-        trials.reduce(Trial::or_better).expect("some scale is tried")
-    }
-
-    #[inline(always)]
-    fn try_scales(
-        &self,
-        block: &Range<usize>,
-        weights: &[PerLane],
-        targets: &[PerLane],
-        scales: [u8; LANES],
-    ) -> Trial {
-        let lower = &self.damped.cholesky.lower;
-        let multipliers = scales.map(|scale| self.encoder.multiplier(scale));
-        let mut values = targets.to_vec();
-        let mut errors = weights.to_vec();
-        let mut losses = [0.0; LANES];
-        for (index, at) in block.clone().enumerate().rev() {
-            let coupling = &lower.column(at)[at..block.end];
-            let mut target = targets[index];
-            for (errors, share) in errors[index..].iter().zip(coupling).skip(1) {
-                let share = share / coupling[0];
-                target.iter_mut().zip(errors).for_each(|(target, error)| *target += share * error);
-            }
-            for lane in 0..LANES {
-                let value = self.grid.nearest(target[lane] / multipliers[lane]) * multipliers[lane];
-                losses[lane] += ((target[lane] - value) * coupling[0]).powi(2);
-                (values[index][lane], errors[index][lane]) = (value, weights[index][lane] - value);
+    ) -> [Scale; LANES] {
+        let index = self.damped.order[group.start] / self.grid.group_len();
+        let mut candidates = Vec::new();
+        for (lane, blocks) in blocks.iter().enumerate() {
+            let (low, high) = bounds(targets.iter().map(|targets| targets[lane]));
+            for (trial, scale) in self.grid.candidates(blocks, index, low, high).enumerate() {
+                if lane == 0 {
+                    candidates.push([scale; LANES]);
+                }
+                candidates[trial][lane] = scale;
             }
         }
-        Trial { scales, values, losses }
-    }
-}
-
-/// The values of an element type, for fast round-to-nearest in `f32`.
-pub(super) struct Grid {
-    largest: f32,
-    /// The smallest normal value, below which the spacing stays the same.
-    smallest_binade: f32,
-    /// A power of two times this is so large that adding it rounds to that binade's spacing.
-    shift: f32,
-}
-
-impl Grid {
-    pub fn new(element: NumberType) -> Self {
-        let steps = f64::from(1 << element.mantissa_bits());
-        let smallest_binade = (element.value(1) * steps) as f32;
-        let shift = f32::EPSILON.recip() / steps as f32;
-        Self { largest: element.max() as f32, smallest_binade, shift }
+        let (mut best, mut least) = (candidates[0], [f32::INFINITY; LANES]);
+        for scales in &candidates {
+            let losses = self.try_scales(group, weights, targets, scales).losses;
+            for lane in 0..LANES {
+                if losses[lane] < least[lane] {
+                    (best[lane], least[lane]) = (scales[lane], losses[lane]);
+                }
+            }
+        }
+        best
     }
 
-    #[inline(always)]
-    pub fn nearest(&self, value: f32) -> f32 {
-        let magnitude = value.abs().min(self.largest);
-        let binade = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());
-        let offset = binade.max(self.smallest_binade) * self.shift;
-        (magnitude + offset - offset).copysign(value)
+    fn try_scales(
+        &self,
+        group: &Range<usize>,
+        weights: &[PerLane],
+        targets: &[PerLane],
+        scales: &[Scale; LANES],
+    ) -> Trial {
+        let lower = &self.damped.cholesky.lower;
+        let [steps, divisors, mins] = [
+            scales.map(|scale| scale.step),
+            scales.map(|scale| divisor(scale.step)),
+            scales.map(|scale| scale.min),
+        ];
+        let mut trial = Trial { values: targets.to_vec(), losses: [0.0; LANES] };
+        let mut errors = weights.to_vec();
+        dispatch!(Backend::current().vector_level(), simd => {
+            for (index, at) in group.clone().enumerate().rev() {
+                let coupling = &lower.column(at)[at..group.end];
+                let mut inherited = [f32x16::splat(simd, 0.0); LANES / 16];
+                for (errors, &share) in errors[index..].iter().zip(coupling).skip(1) {
+                    for (sum, errors) in inherited.iter_mut().zip(errors.as_chunks::<16>().0) {
+                        *sum += f32x16::from_slice(simd, errors) * share;
+                    }
+                }
+                for (vector, inherited) in inherited.into_iter().enumerate() {
+                    let lanes = 16 * vector..16 * (vector + 1);
+                    let load = |all: &PerLane| f32x16::from_slice(simd, &all[lanes.clone()]);
+                    let target = load(&targets[index]) + inherited * coupling[0].recip();
+                    let level = self.grid.round((target + load(&mins)) / load(&divisors));
+                    let value = level * load(&steps) - load(&mins);
+                    let miss = (target - value) * coupling[0];
+                    (load(&trial.losses) + miss * miss).store_slice(&mut trial.losses[lanes.clone()]);
+                    (load(&weights[index]) - value).store_slice(&mut errors[index][lanes.clone()]);
+                    value.store_slice(&mut trial.values[index][lanes]);
+                }
+            }
+        });
+        trial
     }
 }
 
@@ -239,53 +200,54 @@ pub(super) struct RoundedBand {
     pub values: Matrix,
     /// The ideal weights minus `values`.
     pub errors: Matrix,
-    /// The decoded scales, times any global scale, with a row for each block.
-    pub multipliers: Matrix,
+    pub scales: Scales,
 }
 
 /// The refinement after GPTQ, which re-rounds one weight at a time under fixed scales.
-pub(super) struct CoordinateDescent<'a> {
+pub(super) struct CoordinateDescent<'a, G> {
     hessian: &'a Matrix,
     damping: &'a [f32],
     /// The diagonal of `H + Λ`.
     curvatures: Vec<f32>,
-    grid: &'a Grid,
-    block_len: usize,
+    grid: &'a G,
 }
 
-impl<'a> CoordinateDescent<'a> {
-    pub fn new(hessian: &'a Matrix, damping: &'a [f32], grid: &'a Grid, block_len: usize) -> Self {
+impl<'a, G: Grid> CoordinateDescent<'a, G> {
+    pub fn new(hessian: &'a Matrix, damping: &'a [f32], grid: &'a G) -> Self {
         let curvatures = hessian.diagonal().zip(damping).map(|(entry, damping)| entry + damping);
-        Self { hessian, damping, curvatures: curvatures.collect(), grid, block_len }
+        Self { hessian, damping, curvatures: curvatures.collect(), grid }
     }
 
-    /// Returns refined values, whose loss `eᵀ (H + Λ) e` is no larger for any output channel.
-    pub fn refine(&self, rounded: RoundedBand, gemm: Gemm<'_, '_>) -> Result<Matrix> {
-        let RoundedBand { mut values, mut errors, multipliers } = rounded;
+    /// Refines the values, so that the loss `eᵀ (H + Λ) e` grows for no output channel.
+    pub fn refine(&self, band: &mut RoundedBand, gemm: Gemm<'_, '_>) -> Result<()> {
+        let RoundedBand { values, errors, scales } = band;
         let mut gradients = gemm.exact().product(self.hessian.view(), errors.view())?;
         errors.scale_rows(self.damping);
-        gradients.add_scaled(&errors, 1.0);
+        gradients.add_scaled(errors, 1.0);
 
         let len = values.rows();
         let outputs = values.values.chunks_mut(len).zip(gradients.values.chunks_mut(len));
-        for (output, (values, gradients)) in outputs.enumerate() {
+        for ((values, gradients), scales) in
+            outputs.zip(scales.groups.chunks(len.div_ceil(self.grid.group_len())))
+        {
             gemm.monitor.advance(0)?;
             for _ in 0..SWEEPS {
-                if !self.sweep(values, gradients, multipliers.column(output)) {
+                if !self.sweep(values, gradients, scales) {
                     break;
                 }
             }
         }
-        Ok(values)
+        Ok(())
     }
 
     /// Gives each weight of one output its best value in turn. Returns whether any moved.
-    fn sweep(&self, values: &mut [f32], gradients: &mut [f32], multipliers: &[f32]) -> bool {
+    fn sweep(&self, values: &mut [f32], gradients: &mut [f32], scales: &[Scale]) -> bool {
         let mut has_moved = false;
-        for (block, multiplier) in cut(0..values.len(), self.block_len).zip(multipliers) {
-            for (channel, value) in block.clone().zip(&mut values[block]) {
+        for (group, &Scale { step, min }) in cut(0..values.len(), self.grid.group_len()).zip(scales)
+        {
+            for (channel, value) in group.clone().zip(&mut values[group]) {
                 let wanted = *value + gradients[channel] / self.curvatures[channel];
-                let best = self.grid.nearest(wanted / multiplier) * multiplier;
+                let best = self.grid.nearest((wanted + min) / divisor(step)) * step - min;
                 if (wanted - best).abs() < (wanted - *value).abs() {
                     self.update_gradients(gradients, channel, best - *value);
                     (*value, has_moved) = (best, true);
@@ -308,42 +270,25 @@ impl<'a> CoordinateDescent<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::element::Overflow;
-    use crate::element::Rounding;
-    use crate::model::gemm::Precision;
+    use crate::block::Encoder;
+    use crate::model::calibration::grid::MxGrid;
     use crate::progress::Monitor;
     use crate::tensor::Format;
-
-    #[test]
-    fn the_grid_rounds_as_the_codec_does() {
-        for element in Format::ALL.iter().map(|format| format.element_type()) {
-            for value in (0..=u16::MAX)
-                .map(|bits| half::f16::from_bits(bits).to_f32())
-                .filter(|v| v.is_finite())
-            {
-                let code = element.encode(value.into(), Rounding::TiesToEven, Overflow::Saturate);
-                assert_eq!(
-                    Grid::new(element).nearest(value),
-                    element.value(code) as f32,
-                    "{value} to {element}"
-                );
-            }
-        }
-    }
 
     #[test]
     fn errors_of_channels_that_move_together_are_made_to_cancel() {
         let monitor = Monitor::silent();
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let grid = Grid::new(Format::MXFP4.element_type());
+        let grid = MxGrid::new(&Encoder::new(Format::MXFP4.0, None));
         let refined = |damping: f32| {
             // Three weights of 2.4, each rounded down.
             let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
-            let multipliers = Matrix::from_values(1, vec![2.0]);
+            let scales = Scales { blocks: Vec::new(), groups: vec![Scale { step: 2.0, min: 0.0 }] };
             let damping = [damping; 3];
-            let descent = CoordinateDescent::new(&hessian, &damping, &grid, 32);
-            descent.refine(RoundedBand { values, errors, multipliers }, gemm).unwrap().values
+            let mut band = RoundedBand { values, errors, scales };
+            CoordinateDescent::new(&hessian, &damping, &grid).refine(&mut band, gemm).unwrap();
+            band.values.values
         };
         assert_eq!(refined(0.1), [3.0, 2.0, 2.0]);
         assert_eq!(refined(10.0), [2.0, 2.0, 2.0]);

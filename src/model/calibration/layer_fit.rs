@@ -30,7 +30,8 @@ use super::expert_samples::ExpertSamples;
 use super::fitting::{Fitting, QuantizedProjection, ResidualStreams};
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
-use crate::error::Result;
+use crate::checkpoint::decode::scalars::first_non_finite;
+use crate::error::{Result, error};
 use crate::model::inputs::InputRounding;
 use crate::model::linear::{Linear, LinearOp, rounded};
 use crate::model::matrix::Matrix;
@@ -140,7 +141,7 @@ impl SublayerFit<'_> {
         [original, quantized]: [&Matrix; 2],
         samples: &ExpertSamples,
     ) -> Result<()> {
-        let Some(first) = linears.iter().find(|linear| fitting.quantizer(&linear.stored).is_some())
+        let Some(first) = linears.iter().find(|linear| fitting.method(&linear.stored).is_some())
         else {
             return Ok(());
         };
@@ -167,7 +168,7 @@ impl SublayerFit<'_> {
         mut targets: Matrix,
         weights: &[f32],
     ) -> Result<()> {
-        if fitting.quantizer(&linear.stored).is_none() {
+        if fitting.method(&linear.stored).is_none() {
             return Ok(());
         }
         let gemm = fitting.gemm;
@@ -262,14 +263,25 @@ impl Problem {
         linear: &mut Linear,
         residual_correlation: &Matrix,
     ) -> Result<()> {
-        let Some(quantizer) = fitting.quantizer(&linear.stored) else { return Ok(()) };
-        let encoder = quantizer.encoder(|| self.weight_amax)?;
+        let Some(method) = fitting.method(&linear.stored) else { return Ok(()) };
+        let encoder = method.encoder(|| self.weight_amax)?;
         let tensor =
             self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
         let tensor =
             fitting.network.weights.stored_tensor(&linear.stored.weight).locate_error(tensor)?;
 
-        let (decoded, _) = tensor.dequantize::<f32>().into_raw_vec_and_offset();
+        let decoded = tensor.dequantize(linear.weight.values.len());
+        if first_non_finite(&decoded).is_some() {
+            let overflow = error!(
+                NonFinite,
+                "has values too large for {}; `Recipe::keep` leaves it dense", method.encoding
+            );
+            return fitting
+                .network
+                .weights
+                .stored_tensor(&linear.stored.weight)
+                .locate_error(Err(overflow));
+        }
         let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
         linear.weight.values = decoded;
         let input_global_scale = linear.rounding.and_then(InputRounding::global_scale);
@@ -336,7 +348,7 @@ impl InputSolver {
 pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams) -> Result<()> {
     let network = fitting.network;
     let mut heads = network.weights.heads();
-    heads.retain(|head| fitting.quantizer(head).is_some());
+    heads.retain(|head| fitting.method(head).is_some());
     let Some(first) = heads.first() else { return Ok(()) };
 
     let norm = network.norm(network.weights.final_norm())?;

@@ -8,6 +8,7 @@ mod cost;
 mod expert_samples;
 mod fitting;
 mod gptq;
+mod grid;
 mod layer_fit;
 mod sensitivity;
 mod smoothing;
@@ -17,6 +18,7 @@ pub(crate) use calibrator::{CalibrationRun, Calibrator};
 pub use cost::Estimate;
 pub(crate) use fitting::ResidualStreams;
 pub(crate) use fitting::{LayerResult, QuantizedProjection, SmoothedTensor, Treatment};
+pub(crate) use solver::Quantized;
 pub use solver::Solver;
 
 use super::Text;

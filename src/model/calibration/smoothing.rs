@@ -59,7 +59,7 @@ pub(super) fn smooth_inputs(
     let mut projections = sublayer.branches.iter().flat_map(|branch| &branch.inputs);
     let routers =
         sublayer.router.iter().map(|router| &router.linear).chain(&sublayer.shared_router);
-    let can_fold = projections.all(|reader| fitting.quantizer(reader).is_some())
+    let can_fold = projections.all(|reader| fitting.method(reader).is_some())
         && routers.clone().all(|router| fitting.can_rescale(&router.stored.weight));
     let Some(norm) =
         sublayer.norm.as_ref().filter(|norm| can_fold && fitting.can_rescale(&norm.stored))
@@ -95,7 +95,7 @@ pub(super) fn smooth_output(
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
     let can_fold =
-        [&*source, &*output].iter().all(|linear| fitting.quantizer(&linear.stored).is_some())
+        [&*source, &*output].iter().all(|linear| fitting.method(&linear.stored).is_some())
             && source.stored.bias.iter().all(|bias| fitting.can_rescale(bias));
     let sources = sublayer.combination.linear_sources(source.weight.columns(), activity.len());
     let Some(sources) = sources.filter(|_| can_fold) else { return Ok(()) };

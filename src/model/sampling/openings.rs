@@ -43,7 +43,7 @@ const PHRASES: [&str; 32] = [
 ];
 
 /// The tokenized prompts of one model.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Openings {
     /// The token (usually BOS) that the tokenizer puts before every text.
     prefix: Option<u32>,

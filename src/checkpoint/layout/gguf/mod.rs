@@ -3,7 +3,7 @@
 
 mod write;
 
-pub(crate) use write::architecture;
+pub(crate) use write::{active_experts, architecture, predicting_layers, type_in_q4_k_m};
 
 use super::description::{Description, LayoutHints};
 use super::pool::Pool;
@@ -13,9 +13,10 @@ use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::decode::other_schemes::Scaled;
 use crate::checkpoint::decode::tensor_info::{Foreign, Storage, TensorInfo};
 use crate::container::gguf::TRUE_SHAPE;
-use crate::container::{Dtype, GgmlType, StoredTensor, TensorEntry};
+use crate::container::{Dtype, StoredTensor, TensorEntry};
 use crate::error::Result;
 use crate::family::{ggml, short_name};
+use crate::ggml::BlockType;
 use crate::tensor::Format;
 
 pub(crate) const ARCHITECTURE_KEY: &str = "general.architecture";
@@ -103,8 +104,8 @@ fn storage_of(elements: StoredTensor) -> Storage {
     let dtype = elements.part.dtype;
     if let Dtype::Scalar(_) = dtype {
         return Storage::Plain(elements);
-    } else if dtype == Dtype::from(GgmlType::Q8_0) {
-        return Storage::Q8_0(elements);
+    } else if BlockType::of(dtype).is_some() {
+        return Storage::Ggml(elements);
     }
     let Some(format) = ggml_blocks::format_of(dtype) else {
         return Foreign { scheme: format!("ggml {dtype}"), codes: elements, others: Vec::new() }

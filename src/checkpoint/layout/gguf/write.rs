@@ -1,29 +1,36 @@
 //! Writing the GGUF layout: the ggml type of each tensor, and the GGUF metadata that llama.cpp
 //! needs. The source is a model of a known family, or any other GGUF.
 
+use std::collections::BTreeMap;
+
 use super::{ARCHITECTURE_KEY, Gguf, global_scale_name};
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::checkpoint::decode::ggml_blocks;
 use crate::checkpoint::layout::item::{Content, Item, Placement};
 use crate::checkpoint::layout::schema::StorageSchema;
 use crate::checkpoint::layout::writable::{
-    Container, Derived, IsQuantized, OutputMetadata, Writable, misfit,
+    Container, Derived, IsQuantized, OutputMetadata, UsualBits, Writable, misfit,
 };
 use crate::checkpoint::layout::{Model, Naming};
 use crate::container::gguf::Value;
 use crate::container::{Dtype, Scalar, TensorEntry};
-use crate::error::{Result, ensure, error};
+use crate::encoding::Encoding;
+use crate::error::{Locate, Result, ensure, error};
 use crate::family::ggml::Settings;
-use crate::family::{Family, Reason, Role, View, ggml};
+use crate::family::{Family, Reason, Role, View, ggml, layer_of};
+use crate::ggml::{GgmlFormat, SUPER_BLOCK_LEN};
 use crate::tensor::Format;
 use crate::warning::warning;
 
 const FILE_TYPE_KEY: &str = "general.file_type";
 const VERSION_KEY: &str = "general.quantization_version";
 const PATH_KEYS: [&str; 2] = ["quantize.imatrix.file", "quantize.imatrix.dataset"];
-/// The `general.file_type` for each format. The first format that a file uses decides.
-const FILE_TYPES: [(Format, u32); 3] =
-    [(Format::MXFP4, 38), (Format::NVFP4, 39), (Format::MXINT8, 7)];
+/// The `general.file_type` that says "mostly this type", by the type's name.
+#[rustfmt::skip]
+const FILE_TYPES: [(&str, u32); 13] = [
+    ("F32", 0), ("F16", 1), ("Q8_0", 7), ("Q5_0", 8), ("Q3_K", 11), ("Q4_K", 14), ("Q5_K", 16),
+    ("Q6_K", 18), ("IQ4_NL", 25), ("IQ4_XS", 30), ("BF16", 32), ("MXFP4", 38), ("NVFP4", 39),
+];
 
 impl Writable for Gguf {
     fn container(&self) -> Container {
@@ -49,7 +56,37 @@ impl Writable for Gguf {
         Ok(())
     }
 
+    /// Metal has no NVFP4 product, and a true Q8_0 loses less than MXINT8.
+    fn mixes(&self, len: usize) -> Vec<Encoding> {
+        use GgmlFormat as G;
+        let wider: &[_] = match len.is_multiple_of(SUPER_BLOCK_LEN) {
+            true => &[G::Q3_K, G::IQ4_XS, G::Q4_K, G::Q5_K, G::Q6_K, G::Q8_0],
+            false => &[G::IQ4_NL, G::Q5_0, G::Q8_0],
+        };
+        [Format::MXFP4.into()]
+            .into_iter()
+            .chain(wider.iter().copied().map(Encoding::Ggml))
+            .collect()
+    }
+
+    fn vocabulary_encoding(&self, linear: Encoding) -> Option<Encoding> {
+        Some(
+            if linear.bits_per_weight() < 8.0 { GgmlFormat::Q6_K } else { GgmlFormat::Q8_0 }.into(),
+        )
+    }
+
+    /// A thousandth less than Q4_K_M, to make up for our longer header.
+    fn usual_bits(&self) -> Option<UsualBits> {
+        Some(|view, layers, is_tied| {
+            0.999 * type_in_q4_k_m(view, layers, is_tied).bits_per_weight()
+        })
+    }
+
     fn unsupported_reason(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
+        self.reason_against(model, view, format.into())
+    }
+
+    fn reason_against(&self, model: &Model, view: &View, format: Encoding) -> Option<Reason> {
         let may_be_head =
             view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
         if format == Format::NVFP4 && may_be_head {
@@ -59,7 +96,11 @@ impl Writable for Gguf {
         } else if model.gguf_keys.is_some() && !ggml::is_matmul_weight(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use this tensor outside a matmul"));
         }
-        misfit(view, &StorageSchema::usual(format), ggml_blocks::dtype_of(format)?.unit_len())
+        let dtype = match format {
+            Encoding::Mx(format) => ggml_blocks::dtype_of(format)?,
+            Encoding::Ggml(format) => format.dtype(),
+        };
+        misfit(view, &StorageSchema::usual(Format::MXFP4), dtype.unit_len())
     }
 
     fn takes_any_float(&self, model: &Model, view: &View) -> bool {
@@ -92,6 +133,7 @@ impl Writable for Gguf {
         let dtype = match item.content {
             Content::Blocks { format, .. } => ggml_blocks::dtype_of(format)
                 .ok_or_else(|| error!(Unsupported, "GGUF cannot hold {format}"))?,
+            Content::Ggml(format) => format.dtype(),
             Content::Dense(dtype) if model.gguf_keys.is_some() => dtype,
             Content::Dense(dtype) => dense_type(item, dtype)?,
         };
@@ -107,14 +149,11 @@ impl Writable for Gguf {
 
     fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         match &model.gguf_keys {
-            Some(keys) => labels
-                .gguf_keys
-                .extend(keys.iter().filter(|(key, _)| key != FILE_TYPE_KEY).cloned()),
+            Some(keys) => labels.gguf_keys.extend_from_slice(keys),
             None => label_from_config(model, labels)?,
         }
-        let is_used = |format| items.iter().any(|item| item.format() == Some(format));
-        if let Some((_, file_type)) = FILE_TYPES.into_iter().find(|&(format, _)| is_used(format)) {
-            labels.gguf_keys.retain(|(key, _)| key != VERSION_KEY);
+        if let Some(file_type) = file_type(model, items)? {
+            labels.gguf_keys.retain(|(key, _)| key != FILE_TYPE_KEY && key != VERSION_KEY);
             labels.gguf_keys.push((FILE_TYPE_KEY.into(), Value::u32(file_type)));
             labels.gguf_keys.push((VERSION_KEY.into(), Value::u32(2)));
         }
@@ -134,6 +173,29 @@ impl Writable for Gguf {
         }
         Ok(())
     }
+}
+
+/// The file type of the type that most weights of the layers have, if it is one that is written here.
+fn file_type(model: &Model, items: &[Item]) -> Result<Option<u32>> {
+    let mut weights = BTreeMap::<_, usize>::new();
+    for item in items.iter().filter(|item| !item.role.is_vocabulary()) {
+        let stored = Gguf.place(model, item).in_tensor(&item.name)?.elements;
+        *weights.entry(stored.dtype.to_string()).or_default() += stored.len();
+    }
+    let most = weights.into_iter().max_by_key(|&(_, weights)| weights).unwrap_or_default().0;
+    Ok(FILE_TYPES.into_iter().find(|&(name, _)| name == most).map(|(_, file_type)| file_type))
+}
+
+/// The type of a weight in llama-quantize's Q4_K_M. Its rules for single families only widen some.
+pub(crate) fn type_in_q4_k_m(view: &View, layers: usize, is_tied: bool) -> GgmlFormat {
+    let is_favoured = layer_of(&view.name).is_some_and(|layer| {
+        layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
+    });
+    let is_sensitive = [".attn_v.", ".ffn_down"].iter().any(|part| view.name.contains(part));
+    let is_head = view.role == Role::Head || view.role == Role::Embedding && is_tied;
+    let format =
+        if is_head || is_favoured && is_sensitive { GgmlFormat::Q6_K } else { GgmlFormat::Q4_K };
+    format.for_rows(view.geometry().row_len)
 }
 
 /// Opts FP4 weights out of the 4-bit activations that llama.cpp otherwise uses on Blackwell.
@@ -178,6 +240,28 @@ pub(crate) fn architecture(model: &Model) -> String {
     }
     let ggml = model.config.as_ref().and_then(|config| Family::of_text(config).ggml());
     ggml.map_or("", |ggml| ggml.architecture).to_owned()
+}
+
+/// The number of layers that llama.cpp runs for a token, if it is stated: those for multi-token
+/// prediction come after them.
+pub(crate) fn predicting_layers(model: &Model) -> usize {
+    let count = |suffix| stated_count(model, suffix);
+    count(".block_count")
+        .unwrap_or(usize::MAX)
+        .saturating_sub(count(".nextn_predict_layers").unwrap_or(0))
+}
+
+/// The number of experts that a token passes through, if it is stated.
+pub(crate) fn active_experts(model: &Model) -> Option<usize> {
+    let of_config =
+        || Family::settings(model.config.as_ref()?).size("num_experts_per_tok", None).ok();
+    stated_count(model, ".expert_used_count").or_else(of_config)
+}
+
+/// The number under a GGUF source's key that ends in `suffix`.
+fn stated_count(model: &Model, suffix: &str) -> Option<usize> {
+    let (_, count) = model.gguf_keys.iter().flatten().find(|(key, _)| key.ends_with(suffix))?;
+    Some(count.to_json().as_u64()? as usize)
 }
 
 fn label_from_config(model: &Model, labels: &mut OutputMetadata) -> Result<()> {
