@@ -48,6 +48,9 @@ class Outcome:
 
 
 NVFP4_HEADS = [Cell(layout, "nvfp4", "narrow head") for layout in ["mlx", "gguf"]]
+DEFAULT_MIXES = [Cell(layout, "mxfp4", "no flags") for layout in ["mlx", "gguf"]]
+COMPANIONS = [Cell("gguf", "mxfp4", "ggml types")]
+GGML_TYPES = ["q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q5_0", "q8_0"]
 
 
 def all_cells() -> list[Cell]:
@@ -55,12 +58,12 @@ def all_cells() -> list[Cell]:
     product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
     usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
     rarer = [Cell(layout, "mxfp4", entry) for layout in FORMATS for entry in RARER_SELECTIONS]
-    return usual + rarer + NVFP4_HEADS
+    return usual + rarer + NVFP4_HEADS + DEFAULT_MIXES + COMPANIONS
 
 
 def quick_cells() -> list[Cell]:
     """Every layout, format and type, but not every combination. A mix stands for `set layers`."""
-    cells = NVFP4_HEADS[1:]
+    cells = NVFP4_HEADS[1:] + DEFAULT_MIXES + COMPANIONS
     for layout, kinds in FORMATS.items():
         cells += [Cell(layout, kind) for kind in kinds]
         cells += [
@@ -81,6 +84,10 @@ def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
     other = "mxint8" if cell.layout == "gguf" else "mxfp8"
     return {
         "default": [],
+        "no flags": [],
+        "ggml types": [
+            f"--set={name}={kind}" for name, kind in zip(packed, itertools.cycle(GGML_TYPES))
+        ],
         "keep layers": ["--keep", layers],
         "keep kinds": ["--keep", f"*.{{{','.join(kinds[1::3])}}}"],
         "keep experts": ["--keep", experts],
@@ -131,7 +138,7 @@ class Bench:
     def run(self, cell: Cell) -> Outcome:
         output = self.work / ("it's.gguf" if cell.layout == "gguf" else "it's")
         flags = selection_flags(cell, self.tensors)
-        if "--format" not in flags:
+        if "--format" not in flags and cell.selection != "no flags":
             flags += ["--format", cell.format]
         try:
             report = microscale(

@@ -103,6 +103,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "granitemoehybrid:dense": GRANITE | layers("attention") | {
         "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
     },
+    "granitemoehybrid:nope": GRANITE | layers("attention"),
     "hy_v3": {
         "first_k_dense_replace": 1, "expert_hidden_dim": 192, "qk_norm": True, "route_norm": True,
         "num_shared_experts": 1,
@@ -113,6 +114,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": layers("conv", "full_attention"),
     "llama": rope(),
     "llama:biases": {"attention_bias": True, "mlp_bias": True} | TIED | LLAMA_3,
+    "llama:wide": {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64},
     "llama:yarn": YARN | WIDE_HEADS,
     "llama4": {"num_experts_per_tok": 1},
     "minimax": {"block_size": 16},
@@ -139,6 +141,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 # Those that CI runs.
 QUICK = ["llama:biases", "granitemoe", "qwen3_moe", "gemma3", "llama4", "gpt_oss", "phi3:longrope"]
+QUICK += ["llama:wide", "granitemoehybrid:dense"]
 
 
 def named(name: str) -> Subject:
