@@ -16,7 +16,7 @@ use crate::text::serde_as_text;
 /// ```
 /// use microscale::{Encoding, Format, GgmlFormat};
 ///
-/// assert_eq!("Q4_K".parse::<Encoding>()?, GgmlFormat::Q4_K.into());
+/// assert_eq!("Q4_K".parse::<Encoding>()?, Encoding::Ggml(GgmlFormat::Q4_K));
 /// assert_eq!(Encoding::from(Format::MXFP4).bits_per_weight(), 4.25);
 /// # Ok::<(), microscale::Error>(())
 /// ```
