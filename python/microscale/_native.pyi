@@ -16,8 +16,8 @@ _Ends: TypeAlias = tuple[int, int] | None
 
 __all__ = [
     "VERSION", "Checkpoint", "Plan", "Solver", "Tensor", "TransformersModel", "assign", "check",
-    "compare", "decode", "encode", "evaluate", "evaluate_formats", "formats", "get_num_threads",
-    "inspect", "main", "quantize", "save", "set_num_threads",
+    "compare", "decode", "encode", "evaluate", "evaluate_candidates", "evaluate_formats", "formats",
+    "get_num_threads", "inspect", "main", "quantize", "save", "set_num_threads",
 ]  # fmt: skip
 
 VERSION: str
