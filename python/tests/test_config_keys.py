@@ -145,7 +145,9 @@ def faults(source, out, ids):
     if unless_refused(ms.convert_checkpoint, source, gguf, force=True) and differs(gguf):
         yield "GGUF"
 
-    options = {"layout": "mlx", "format": "mxfp8", "force": True}
+    # A quantized embedding would hand on bf16, whatever type the model is set to.
+    keep = ["*embed_tokens", "*lm_head"]
+    options = {"layout": "mlx", "format": "mxfp8", "keep": keep, "force": True}
     report = unless_refused(ms.quantize_checkpoint, source, out / "mlx", **options)
     if report and "mlx-lm" in report.loaded_by:
         try:
