@@ -42,7 +42,7 @@ def forbid_decoding(monkeypatch):
         ("mixtral", "out", {"format": "nvfp4"}),
         ("qwen2_moe", "out", {"layout": "mlx"}),
         ("granitemoe", "out.gguf", {"format": "mxfp4"}),
-        ("granitemoe", "out.gguf", {}),
+        ("granitemoe", "out.gguf", {"format": "mxfp4", "set": {"*.o_proj": "q8_0"}}),
         ("gpt_oss", "out", {}),
     ],
 )

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::block::ScaleRule;
-use crate::checkpoint::layout::{Content, Item};
+use crate::checkpoint::layout::{Container, Content, Item};
 use crate::checkpoint::{Activations, Layout};
 use crate::convert::Recipe;
 use crate::convert::engines::{Mixing, TargetEngines};
@@ -101,6 +101,10 @@ impl Grouper<'_> {
         // In every layout, experts share a format so that they can still be stacked.
         let blocks = ExpertBlock::among(stored, model.published_form());
         ties.extend(blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec));
+        if self.draft.writable.container() != Container::Gguf {
+            // transformers joins each expert's gate and up projections.
+            ties.extend(blocks.iter().map(|block| block.projections()[..2].concat()));
+        }
         if model.config.as_ref().is_some_and(Family::ties_head) {
             ties.push(vocabulary(self.draft));
         }
