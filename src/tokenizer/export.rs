@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::chat::SAMPLING;
 use super::chat_templates::{DEFAULT_TEMPLATE, TEMPLATE_FILE};
 use super::pre_tokenizer::{PRE_TOKENIZERS, PreTokenizer};
-use super::{Kind, SPACE, SPECIAL_ROLES, STRIPPING_NAME, UNSTRIPPED, merges_in_order};
+use super::{Kind, SPACE, SPECIAL_ROLES, STRIPPING_NAMES, UNSTRIPPED, merges_in_order};
 use crate::checkpoint::discover::names::{
     GENERATION_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE,
 };
@@ -172,9 +172,8 @@ impl<'a> Keys<'a> {
     }
 
     fn added_tokens(&self) -> Value {
-        let name = self.all.get("general.name").as_str().unwrap_or_default().to_lowercase();
-        let stripping = STRIPPING_NAME.to_lowercase();
-        let strips = name.contains(&stripping) || name.contains(&stripping.replace('-', ""));
+        let strips =
+            STRIPPING_NAMES.is_match(self.all.get("general.name").as_str().unwrap_or_default());
         let added = self.tokens.iter().enumerate();
         let added = added.filter(|(_, (_, kind))| {
             matches!(kind, Kind::Unknown | Kind::Control | Kind::UserDefined)

@@ -12,6 +12,9 @@ mod tekken;
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::read_config;
@@ -34,6 +37,9 @@ const SPECIAL_ROLES: [(&str, &str); 4] =
 /// In a model whose name has this in it, llama.cpp drops the white space after special tokens,
 /// except after [`UNSTRIPPED`]. It fails unless they and `</s>` are in the vocabulary.
 const STRIPPING_NAME: &str = "Phi-3";
+/// The names that it takes for that one.
+pub(crate) static STRIPPING_NAMES: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("(?i)(phi)-?3").expect("it is valid"));
 const UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// A token's type, as in `tokenizer.ggml.token_type`.

@@ -24,6 +24,12 @@ fn a_gguf_has_a_name_a_size_and_a_recipe_in_words() {
 
     let target = |id| Target::new(scene.path("b.gguf")).base_model(id);
     assert_fails(scene.quantize_to(target("/home/me/model"), recipe.clone()), &["org/name"]);
+    let phi = Target::new(scene.path("c.gguf")).base_model("org/Delphi3-Phi-3");
+    scene.quantize_to(phi, recipe.clone()).unwrap();
+    assert!(
+        has("c.gguf", ["general.name", "Delphi 3-Phi 3"]),
+        "llama.cpp would tokenize as for Phi-3"
+    );
     scene.quantize_to(target("org/Tiny-Chat"), recipe).unwrap();
     assert!(has("b.gguf", ["general.name", "Tiny-Chat"]));
     assert!(has(

@@ -3,6 +3,7 @@
 use super::{BASE_MODEL, Card, RELATION, WRITER};
 use crate::checkpoint::layout::gguf::ARCHITECTURE_KEY;
 use crate::container::gguf::Value;
+use crate::tokenizer::STRIPPING_NAMES;
 
 type Keys = Vec<(String, Value)>;
 
@@ -35,7 +36,11 @@ impl Card {
         // The name of a local folder may be private, or as empty as `checkpoint-500`.
         let unnamed = || format!("{} {size}", text_of(keys, ARCHITECTURE_KEY).unwrap_or_default());
         let of_id = || Some(self.id.as_ref()?.rsplit('/').next()?.to_owned());
-        let name = text_of(keys, NAME_KEY).or_else(of_id).unwrap_or_else(unnamed);
+        // llama.cpp tokenizes otherwise if the name has "phi3" in it, or fails to load. A
+        // vocabulary that needs that has set the name by now.
+        let own =
+            || STRIPPING_NAMES.replace_all(&of_id().unwrap_or_else(unnamed), "$1 3").into_owned();
+        let name = text_of(keys, NAME_KEY).unwrap_or_else(own);
         set(keys, NAME_KEY, &name);
         set(keys, SIZE_KEY, &size);
 
