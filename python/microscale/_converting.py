@@ -86,7 +86,8 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
         adapter: A PEFT LoRA to merge first. One that is given as `source` finds its base model.
         layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf`, `torchao`, `comfyui` or `native`. By
             default what suits the model and the format.
-        scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. By default the one measured best.
+        scale_rule: `floor`, `even`, `ceil`, `rceil`, `mse` or `ocp-1.1`.
+            By default the one measured best.
         keep: Globs of tensors or modules that stay dense. They win over `set`.
         set: A format for each glob, even of matrices that are kept by default. The last one wins.
         tensors: Written as they are, in place of the source's, whatever `keep` says. They may go

@@ -39,8 +39,8 @@ def quantize(
         format: `mxfp4`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp8-e4m3`, `mxfp8-e5m2`, `mxint8` or
             `nvfp4`. A suffix as in `mxfp4-b16` sets another block length.
         axis: The axis that blocks run along: the one that a product will contract.
-        scale_rule: `floor`, `even`, `ceil`, `rceil` or `mse`. The default is the standard's
-            `floor`, and for NVFP4 ModelOpt's formula. `mse` is a scale search.
+        scale_rule: `floor`, `even`, `ceil`, `rceil`, `mse` or `ocp-1.1`.
+            The default is `floor`, and for NVFP4 ModelOpt's formula. `mse` is a scale search.
         rounding: `ties-to-even`, `ties-away`, `ties-toward-zero`, `toward-zero`, `up`, `down` or
             `stochastic`.
         seed: Of stochastic rounding.

@@ -26,7 +26,7 @@ use crate::error::{Error, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleRule {
-    /// Never doubles: section 6.3 of the standard, and ggml.
+    /// Never doubles: section 6.3 of version 1.0 of the standard, and ggml.
     Floor,
     /// Doubles when `m` rounds to 2 at the element's precision: Quark and compressed-tensors.
     Even,
@@ -37,21 +37,27 @@ pub enum ScaleRule {
     /// Scale search: doubles if that lowers the squared error. For NVFP4, tries nearby scales.
     #[doc(alias = "scale_search")]
     Mse,
+    /// `ocp-1.1`, from version 1.1 of the standard: as [`Even`](Self::Even), but E4M3 also doubles
+    /// when `m` rounds to 1.875, where it has NaN.
+    Ocp1_1,
 }
 
 impl ScaleRule {
     /// Every rule.
-    pub const ALL: &'static [Self] = &[Self::Floor, Self::Even, Self::Ceil, Self::Rceil, Self::Mse];
+    pub const ALL: &'static [Self] =
+        &[Self::Floor, Self::Even, Self::Ceil, Self::Rceil, Self::Mse, Self::Ocp1_1];
 
     fn name(self) -> &'static str {
-        ["floor", "even", "ceil", "rceil", "mse"][self as usize]
+        ["floor", "even", "ceil", "rceil", "mse", "ocp-1.1"][self as usize]
     }
 
     /// The `m` from which the scale doubles whatever the other elements are.
     pub(crate) fn threshold(self, element: NumberType) -> f64 {
         match self {
             Self::Floor | Self::Mse => 2.0,
-            Self::Even => 2.0 - element.epsilon() / 2.0,
+            // The tie between 1.75 and 1.875 goes down.
+            Self::Ocp1_1 if element == NumberType::E4M3 => 1.8125_f64.next_up(),
+            Self::Even | Self::Ocp1_1 => 2.0 - element.epsilon() / 2.0,
             Self::Ceil => 1.0_f64.next_up(),
             Self::Rceil => (element.max() * power_of_two(-element.max_exponent())).next_up(),
         }
@@ -108,7 +114,7 @@ impl FromStr for ScaleRule {
         rule.copied().ok_or_else(|| {
             error!(
                 InvalidArgument,
-                "unknown scale rule `{name}`; expected floor, even, ceil, rceil or mse"
+                "unknown scale rule `{name}`; expected floor, even, ceil, rceil, mse or ocp-1.1"
             )
         })
     }

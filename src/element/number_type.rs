@@ -182,7 +182,12 @@ impl FromStr for NumberType {
         fn letters(name: &str) -> impl Iterator<Item = u8> {
             name.bytes().filter(|byte| !b"-_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
         }
-        Self::ALL.iter().copied().find(|ty| letters(ty.name()).eq(letters(name))).ok_or_else(|| {
+        // The standard writes UE8M0, and NVIDIA UE5M3.
+        let is_named = |ty: &Self| {
+            let own = name.strip_prefix(['u', 'U']).filter(|_| !ty.is_signed()).unwrap_or(name);
+            letters(ty.name()).eq(letters(own))
+        };
+        Self::ALL.iter().copied().find(is_named).ok_or_else(|| {
             error!(InvalidArgument, "unknown number type `{name}`; expected one of {:?}", Self::ALL)
         })
     }

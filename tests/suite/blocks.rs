@@ -82,6 +82,23 @@ fn edge_cases_encode_to_the_right_bytes() {
 }
 
 #[test]
+fn the_rule_of_version_1_1_doubles_where_the_maximum_rounds_out_of_range() {
+    for &format in &Format::ALL[..6] {
+        let element = format.element_type();
+        let top_binade = element.max().log2().floor().exp2();
+        let ties_and_between = (256..512_u16).map(|steps| f32::from(steps) / 256.0);
+        for amax in ties_and_between.flat_map(|m| [m, m.next_up()]) {
+            let rounded =
+                (f64::from(amax) / element.epsilon()).round_ties_even() * element.epsilon();
+            let doubles = rounded * top_binade > element.max();
+            let scale = |rule| encode(Quantizer::new(format).scale_rule(rule), &[amax]).0;
+            let expected = scale(ScaleRule::Floor) + u8::from(doubles);
+            assert_eq!(scale("ocp-1.1".parse().unwrap()), expected, "{format} {amax}");
+        }
+    }
+}
+
+#[test]
 fn extreme_scales_decode_exactly() {
     let block = |code: u8, scale: u8| {
         MxTensor::from_planes(Format::MXFP4, &[32], [code; 16], [scale]).unwrap()
