@@ -36,8 +36,8 @@ def quantize(
 
     Args:
         values: Of numpy, torch or anything with DLPack, on any device.
-        format: `mxfp4`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp8-e4m3`, `mxfp8-e5m2`, `mxint8` or
-            `nvfp4`. A suffix as in `mxfp4-b16` sets another block length.
+        format: `mxfp4`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp8-e4m3`, `mxfp8-e5m2`, `mxint8`,
+            `nvfp4` or `nvfp4-e5m3`. A suffix as in `mxfp4-b16` sets another block length.
         axis: The axis that blocks run along: the one that a product will contract.
         scale_rule: `floor`, `even`, `ceil`, `rceil`, `mse` or `ocp-1.1`.
             The default is `floor`, and for NVFP4 ModelOpt's formula. `mse` is a scale search.
@@ -48,7 +48,7 @@ def quantize(
         overflow: What values beyond the range of their block become: `saturate`, or `non-finite`.
         tensor_amax: The magnitude that NVFP4's global scale is chosen for, instead of the largest.
         scales: A `uint8` code for each block, as `MxTensor.scales` has them, in place of a rule.
-            `encode` makes them of floats, with `e8m0`, or with `e4m3` for NVFP4.
+            `encode` makes them of floats, with `e8m0`, or with `e4m3` or `e5m3` for NVFP4.
         factor: NVFP4's global scale, which multiplies the given `scales`.
     """
     rare = None

@@ -23,6 +23,10 @@ def byte_float(precision: int, bias: int, *, ieee: bool) -> FormatInfo:
     )  # fmt: skip
 
 
+E5M3 = FormatInfo(
+    "e5m3", 8, 4, bias=15, is_signed=False, has_subnormals=True, has_nz=False,
+    domain=Domain.Finite, num_high_nans=1, is_twos_complement=False,
+)  # fmt: skip
 TYPES = {
     "e2m1": ("float4_e2m1fn", formats.format_info_ocp_e2m1),
     "e2m3": ("float6_e2m3fn", formats.format_info_ocp_e2m3),
@@ -36,6 +40,7 @@ TYPES = {
     "e4m3fnuz": ("float8_e4m3fnuz", byte_float(4, 8, ieee=False)),
     "e5m2fnuz": ("float8_e5m2fnuz", byte_float(3, 16, ieee=False)),
     "e4m3b11fnuz": ("float8_e4m3b11fnuz", byte_float(4, 11, ieee=False)),
+    "e5m3": ("float8_e5m3fnu", E5M3),
 }
 MODES = ["TiesToEven", "TiesToAway", "TowardZero", "TowardPositive", "TowardNegative"]
 ELEMENTS = {
@@ -75,6 +80,8 @@ def rounded(name: str, info: FormatInfo, inputs: Any, mode: str, saturate: bool)
         # Only within its range, and with ties up, as in ml_dtypes.
         inputs = inputs[(inputs >= 2.0**-127) & (inputs <= 2.0**127)]
         mode = mode.replace("TiesToEven", "TiesToAway")
+    elif not info.is_signed:
+        inputs = inputs[~np.signbit(inputs)]
     values = gfloat.round_ndarray(info, inputs, RoundMode[mode], saturate)
     # Int8's range is kept symmetric, and it has one zero.
     return np.maximum(values, -127 / 64) + 0.0 if name == "int8" else values
@@ -94,6 +101,13 @@ def element_digests() -> dict[str, dict[str, int]]:
     return digests
 
 
+def under_e5m3(blocks: Any) -> Any:
+    wanted = np.clip(np.abs(blocks).max(1, keepdims=True) / 6, 2.0**-17, 114688)
+    scales = wanted.astype(ml_dtypes.float8_e5m3fnu).astype(np.float32)
+    elements = np.clip(blocks / scales, -6, 6).astype(ml_dtypes.float4_e2m1fn)
+    return torch.tensor(elements.astype(np.float32) * scales)
+
+
 def block_values() -> dict[str, Any]:
     torch.manual_seed(0)
     source = (torch.randn(24, 64) * 2.0 ** torch.randint(-20, 20, (24, 1))).bfloat16()
@@ -110,7 +124,8 @@ def block_values() -> dict[str, Any]:
         for block in wide.astype(np.float64).reshape(-1, 32)
     ]
     tensors["mxint8 floor"] = torch.tensor(np.array(blocks)).view(24, 64).bfloat16()
-    tensors["ggml"] = torch.tensor(gguf.dequantize(gguf.quantize(wide, mxfp4), mxfp4)).bfloat16()
+    tensors["nvfp4-e5m3"] = under_e5m3(wide.reshape(-1, 16)).view(24, 64)
+    tensors["ggml"] =  torch.tensor(gguf.dequantize(gguf.quantize(wide, mxfp4), mxfp4)).bfloat16()
     return tensors
 
 

@@ -10,7 +10,7 @@ pub(crate) const MAX_BLOCK_LEN: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BlockFormat {
     pub element: NumberType,
-    /// `E8M0` for the MX formats, `E4M3` for NVFP4.
+    /// `E8M0` for the MX formats, `E4M3` or `E5M3` for NVFP4.
     pub scale: NumberType,
     pub len: usize,
 }
@@ -18,12 +18,18 @@ pub(crate) struct BlockFormat {
 impl BlockFormat {
     pub const NVFP4: Self = Self { element: NumberType::E2M1, scale: NumberType::E4M3, len: 16 };
 
+    pub const NVFP4_E5M3: Self = Self { scale: NumberType::E5M3, ..Self::NVFP4 };
+
     pub const fn mx(element: NumberType, len: usize) -> Self {
         Self { element, scale: NumberType::E8M0, len }
     }
 
     pub const fn is_mx(&self) -> bool {
-        !self.scale.is_signed()
+        self.scale.mantissa_bits() == 0
+    }
+
+    pub fn has_global_scale(&self) -> bool {
+        *self == Self::NVFP4
     }
 
     /// The size of one block's packed elements.
@@ -95,7 +101,7 @@ impl Encoder {
         if self.format.is_mx() {
             self.rule.unwrap_or(ScaleRule::Floor).choose(self.format.element, values)
         } else {
-            nvfp4::choose(self.rule, self.global_scale, values)
+            nvfp4::choose(self, values)
         }
     }
 

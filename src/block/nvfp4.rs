@@ -1,11 +1,11 @@
-//! NVFP4's scales: an E4M3 per block, by ModelOpt's formula or by scale search (`ScaleRule::Mse`),
-//! under an `f32` global scale per tensor.
+//! NVFP4's scales: an E4M3 per block under an `f32` global scale per tensor, or an E5M3 alone. Each
+//! is ModelOpt's formula, or the result of a scale search (`ScaleRule::Mse`).
 //!
 //! All arithmetic is `f32`, in the order that NVIDIA's ModelOpt uses.
 
 use core::ops::RangeInclusive;
 
-use super::{BlockFormat, ScaleRule, amax, pairwise_sum};
+use super::{BlockFormat, Encoder, ScaleRule, amax, pairwise_sum};
 use crate::element::{E2M1, E4M3};
 
 /// The scale codes that the scale search tries, relative to the default one. Six codes up, the
@@ -53,30 +53,31 @@ pub(crate) fn nvfp4_global_scale(amax: f32) -> f32 {
 }
 
 /// The scale code for a block: ModelOpt's, or under `Mse` the best of the scale search.
-pub(super) fn choose(rule: Option<ScaleRule>, global_scale: f32, values: &[f64]) -> u8 {
+pub(super) fn choose(encoder: &Encoder, values: &[f64]) -> u8 {
+    let Encoder { format, rule, global_scale, .. } = *encoder;
     let amax = amax(values) as f32;
     if !amax.is_finite() {
-        return E4M3::from_f32(f32::NAN).to_bits();
+        return format.scale.nan_code(false) as u8;
     }
     let wanted = if amax == 0.0 { 1.0 } else { amax / (E2M1::MAX.to_f32() * global_scale) };
-    let default = E4M3::from_f32(wanted).to_bits().max(1);
+    let default = format.scale.nearest(wanted.into()).max(1);
     if rule != Some(ScaleRule::Mse) {
-        return default;
+        return default as u8;
     }
-    let mut best = (squared_error(default, global_scale, values), default);
+    let error = |code| squared_error(format.scale.value(code) as f32, global_scale, values);
+    let mut best = (error(default), default);
     for offset in NVFP4_SEARCH {
-        let code = (i32::from(default) + offset).clamp(1, E4M3::MAX.to_bits().into()) as u8;
-        let error = squared_error(code, global_scale, values);
+        let code = default.saturating_add_signed(offset).clamp(1, format.scale.max_code());
+        let error = error(code);
         if error < best.0 {
             best = (error, code);
         }
     }
-    best.1
+    best.1 as u8
 }
 
 /// A block's squared error. In units of the global scale, it neither overflows nor vanishes.
-fn squared_error(scale_code: u8, global_scale: f32, values: &[f64]) -> f32 {
-    let scale = E4M3::TYPE.value(scale_code.into()) as f32;
+fn squared_error(scale: f32, global_scale: f32, values: &[f64]) -> f32 {
     let mut terms = [0.0; BlockFormat::NVFP4.len];
     for (term, &value) in terms.iter_mut().zip(values) {
         let scaled = value as f32 / (scale * global_scale);

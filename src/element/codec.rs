@@ -33,8 +33,8 @@ impl NumberType {
 
     /// The code that `value` rounds to.
     ///
-    /// NaN becomes zero in a type without NaN. `E8M0` has no code for negative values, which
-    /// become NaN, nor for zero, which is out of range as infinity is.
+    /// NaN becomes zero in a type without NaN. Negative values become NaN in a type without a
+    /// sign. In `E8M0`, zero is out of range, as infinity is.
     ///
     /// ```
     /// use microscale::element::{NumberType, Overflow, Rounding};
@@ -46,7 +46,8 @@ impl NumberType {
     pub const fn encode(self, value: f64, rounding: Rounding, overflow: Overflow) -> u32 {
         let negative = value.is_sign_negative();
         let saturate = matches!(overflow, Overflow::Saturate);
-        let undefined = !self.is_signed() && (value < 0.0 || (value == 0.0 && !saturate));
+        let undefined =
+            (value < 0.0 && !self.is_signed()) || (value == 0.0 && !self.has_zero() && !saturate);
         if value.is_nan() || undefined {
             return self.nan_code(negative);
         }
@@ -99,7 +100,7 @@ impl NumberType {
     pub(super) const fn magnitude(self, code: u32) -> f64 {
         let one = 1 << self.mantissa_bits;
         let field = (code >> self.mantissa_bits) as i32;
-        let (significand, exponent) = if field == 0 && self.is_signed() {
+        let (significand, exponent) = if field == 0 && self.has_zero() {
             (code, self.min_exponent())
         } else {
             (one + code % one, field - self.bias())
@@ -132,7 +133,7 @@ impl NumberType {
         // The implicit bit of `rounded`, and any carry, add themselves to the exponent field.
         let binades = (exponent - self.min_exponent()) as u32;
         let code = (binades << self.mantissa_bits) + rounded as u32;
-        if self.is_signed() { code } else { code.saturating_sub(1) }
+        if self.has_zero() { code } else { code.saturating_sub(1) }
     }
 
     #[inline]

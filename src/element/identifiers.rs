@@ -141,6 +141,7 @@ const TABLE: &[(NumberType, System, Identifier)] = table! {
         Xla "F8E4M3B11FNUZ" 23, Mlir "f8E4M3B11FNUZ",
         DlPack "kDLFloat8_e4m3b11fnuz" 9, Tvm "float8_e4m3b11fnuz" 9, NumPy "float8_e4m3b11fnuz"
     }
+    E5M3 { Mlir "f8E5M3FNU", NumPy "float8_e5m3fnu", PyTorch "float8_e5m3fnu" 47 }
     F16 {
         Xla "F16" 10, Mlir "f16", DlPack "kDLFloat" 2, Tvm "float16" 2, Onnx "FLOAT16" 10,
         Safetensors "F16", NumPy "float16", PyTorch "float16" 5

@@ -13,7 +13,7 @@ pub(crate) enum Sign {
     Bit,
     /// As the two's complement of the magnitude's code.
     TwosComplement,
-    /// Not at all. Such a type is a scale: it has no zero and no subnormals either.
+    /// Not at all. Such a type is a scale.
     Unsigned,
 }
 
@@ -105,12 +105,12 @@ impl NumberType {
 
     /// The largest subnormal value, if the type has subnormals.
     pub const fn max_subnormal(self) -> Option<f64> {
-        if self.is_signed() { Some(self.magnitude((1 << self.mantissa_bits) - 1)) } else { None }
+        if self.has_zero() { Some(self.magnitude((1 << self.mantissa_bits) - 1)) } else { None }
     }
 
     /// The smallest positive subnormal value, if the type has subnormals.
     pub const fn min_subnormal(self) -> Option<f64> {
-        if self.is_signed() { Some(self.magnitude(1)) } else { None }
+        if self.has_zero() { Some(self.magnitude(1)) } else { None }
     }
 
     /// The distance from 1 to the next larger value.
@@ -126,6 +126,11 @@ impl NumberType {
     /// Whether the type has a NaN.
     pub const fn has_nan(self) -> bool {
         !matches!(self.specials, Specials::None)
+    }
+
+    /// Whether the type has a zero, and subnormals. Only `E8M0` has neither.
+    pub const fn has_zero(self) -> bool {
+        self.mantissa_bits > 0
     }
 
     /// Whether zero has two signs.
@@ -144,7 +149,7 @@ impl NumberType {
 
     /// The exponent of the smallest normal value.
     pub(crate) const fn min_exponent(self) -> i32 {
-        self.is_signed() as i32 - self.bias()
+        self.has_zero() as i32 - self.bias()
     }
 
     /// The exponent of the largest value: the standard's *emax*.

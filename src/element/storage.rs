@@ -245,7 +245,7 @@ macro_rules! storage_type {
         /// Zero, or 1 in a type without zero.
         impl Default for $name {
             fn default() -> Self {
-                Self::from_f64(if Self::TYPE.is_signed() { 0.0 } else { 1.0 })
+                Self::from_f64(if Self::TYPE.has_zero() { 0.0 } else { 1.0 })
             }
         }
 

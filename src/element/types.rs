@@ -85,4 +85,8 @@ number_types! {
     /// The sibling of [`E4M3`] with bias 11, one NaN and no -0.
     #[doc(alias = "F8E4M3B11FNUZ", alias = "f8E4M3B11FNUZ")]
     E4M3B11Fnuz, E4M3_B11_FNUZ = "e4m3-b11-fnuz", 4, 3, 11, Bit, NegativeZeroNan;
+
+    /// An unsigned block scale with the precision of [`E4M3`]: zero, 2^-17 to 114688, or NaN.
+    #[doc(alias = "F8E5M3FNU", alias = "f8E5M3FNU", alias = "ue5m3")]
+    E5M3, E5M3 = "e5m3", 5, 3, 15, Unsigned, TopNan;
 }

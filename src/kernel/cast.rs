@@ -2,8 +2,9 @@
 //! [`crate::cast`].
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, u8x64, u16x32, u32x16};
+use fearless_simd::{Level, dispatch, f32x16, u8x64, u16x32, u32x16};
 
+use super::decode::float_scales;
 use super::encode::{F32_EXPONENT, Grid, in_both_halves};
 use super::intrinsics::{prefetch, widen_f16};
 use super::lanes::{Lanes, UPPER_HALF};
@@ -70,7 +71,7 @@ fn encode_run<T: Lanes>(level: Level, ty: NumberType, values: &[T], codes: &mut 
 struct VectorEncoder<S: Simd> {
     simd: S,
     grid: Grid<S>,
-    signed: bool,
+    ty: NumberType,
     /// The code that must lose its sign, or one that never occurs.
     absent_zero: u16,
     nan: u16,
@@ -84,8 +85,8 @@ impl<S: Simd> VectorEncoder<S> {
         let nan = ty.nan_code(false) as u16;
         Self {
             simd,
-            grid: Grid::new(simd, if ty.is_signed() { ty } else { NumberType::E5M2 }),
-            signed: ty.is_signed(),
+            grid: Grid::new(simd, if ty.has_zero() { ty } else { NumberType::E5M2 }),
+            ty,
             absent_zero: if ty.specials == Specials::NegativeZeroNan { nan } else { u16::MAX },
             nan,
             nan_sign: ty.nan_code(true) as u16 ^ nan,
@@ -103,12 +104,15 @@ impl<S: Simd> VectorEncoder<S> {
             odd + (0x7FFF_FFFF - F32_EXPONENT),
         );
         let nan = nan.simd_ge(0x8000);
-        if !self.signed {
+        let finite = values.with_magnitudes(grid.saturate(values.even), grid.saturate(values.odd));
+        if !self.ty.is_signed() {
             let negative = join_upper_halves(even + 0x7FFF_FFFF, odd + 0x7FFF_FFFF) & values.upper;
-            let codes = join_upper_halves(e8m0_code(even), e8m0_code(odd));
+            let codes = match self.ty.has_zero() {
+                true => grid.magnitudes(finite, in_both_halves(grid.min_normal)),
+                false => join_upper_halves(e8m0_code(even), e8m0_code(odd)),
+            };
             return (nan | negative.simd_ge(0x8000)).select(u16x32::splat(simd, self.nan), codes);
         }
-        let finite = values.with_magnitudes(grid.saturate(values.even), grid.saturate(values.odd));
         let codes = grid.encode(finite, in_both_halves(grid.min_normal));
         let nans = (codes & self.nan_sign) | self.nan;
         nan.select(nans, codes.simd_eq(self.absent_zero).select(u16x32::splat(simd, 0), codes))
@@ -150,7 +154,7 @@ fn decode_run<T: Lanes>(level: Level, ty: NumberType, codes: &[u8], values: &mut
 /// Decodes through `f16` bits, which hold every value of the signed float types.
 struct VectorDecoder<S: Simd> {
     simd: S,
-    sign: Sign,
+    ty: NumberType,
     sign_shift: u32,
     magnitude_mask: u16,
     mantissa_shift: u32,
@@ -171,7 +175,7 @@ impl<S: Simd> VectorDecoder<S> {
             std::array::from_fn(|code| half.nearest(ty.value(code as u32 & magnitude_mask)));
         Self {
             simd,
-            sign: ty.sign,
+            ty,
             sign_shift: half.bits() - ty.bits(),
             magnitude_mask: magnitude_mask as u16,
             mantissa_shift: half.mantissa_bits() - ty.mantissa_bits(),
@@ -186,7 +190,7 @@ impl<S: Simd> VectorDecoder<S> {
     #[inline(always)]
     fn decode<T: Lanes>(&self, codes: u16x32<S>, values: &mut [T; LANES]) {
         let simd = self.simd;
-        let (low, high) = match self.sign {
+        let (low, high) = match self.ty.sign {
             Sign::Bit => {
                 let bits = self.f16_bits(codes);
                 if let FloatSliceMut::F16(values) = T::erase_mut(values) {
@@ -199,6 +203,15 @@ impl<S: Simd> VectorDecoder<S> {
                 let (low, high) = ((codes << 8).cast_signed() >> 8).widen();
                 let step = const { NumberType::INT8.epsilon() as f32 };
                 (simd.cvt_f32_i32x16(low) * step, simd.cvt_f32_i32x16(high) * step)
+            }
+            Sign::Unsigned if self.ty.has_zero() => {
+                let (low, high) = codes.widen();
+                let (low, high) = (float_scales(self.ty, low), float_scales(self.ty, high));
+                let nan = f32x16::splat(simd, f32::NAN);
+                (
+                    low.simd_eq(f32::INFINITY).select(nan, low),
+                    high.simd_eq(f32::INFINITY).select(nan, high),
+                )
             }
             Sign::Unsigned => {
                 let nan = u16x32::splat(simd, (f32::NAN.to_bits() >> 16) as u16);

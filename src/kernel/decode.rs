@@ -18,12 +18,17 @@ pub(super) fn e8m0_values<S: Simd>(codes: u32x16<S>) -> f32x16<S> {
     (codes << F32_MANTISSA_BITS).max(const { E8M0::MIN_POSITIVE.to_f32().to_bits() }).bitcast()
 }
 
-/// The values of E4M3 codes, with infinity for NaN.
+/// The values of the codes of a scale type that has a zero, with infinity for NaN.
 #[inline(always)]
-pub(super) fn e4m3_values<S: Simd>(simd: S, codes: u32x16<S>) -> f32x16<S> {
-    let decoder = CodeDecoder::new(simd, E4M3::TYPE);
-    let values = decoder.decode(codes.relaxed_narrow(codes)).0 * decoder.correction;
-    (codes & 0x7F).simd_eq(0x7F).select(f32x16::splat(simd, f32::INFINITY), values)
+pub(super) fn float_scales<S: Simd>(ty: NumberType, codes: u32x16<S>) -> f32x16<S> {
+    let top = (1 << ty.magnitude_bits()) - 1;
+    let (magnitudes, min_normal) = (codes & top, ty.min_normal() as f32);
+    let fields = magnitudes << (F32_MANTISSA_BITS - ty.mantissa_bits());
+    let normal: f32x16<S> = (fields + (min_normal / 2.0).to_bits()).bitcast();
+    // A subnormal has no leading bit, and the exponent of the binade above.
+    let values = normal.min(normal + normal - min_normal);
+    let values = magnitudes.simd_eq(top).select(f32x16::splat(codes.simd, f32::INFINITY), values);
+    (values.to_bits() | ((codes ^ magnitudes) << 24)).bitcast()
 }
 
 /// Decodes the finite codes of one of the six MX element types.

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x32, u8x64};
 
-use super::decode::{CodeDecoder, e4m3_values, e8m0_values};
+use super::decode::{CodeDecoder, e8m0_values, float_scales};
 use super::encode::F32_EXPONENT;
 use super::fold::{PerBlock, Spread};
 use super::intrinsics::prefetch;
@@ -76,7 +76,7 @@ fn dequantize_tiles<T: Lanes>(
         for (index, ((packed, tile_scales), tile)) in inputs.zip(values.as_chunks_mut::<TILE>().0).enumerate() {
             unpack(simd, element.bits(), packed, &mut codes);
             let bytes = first_bytes(simd, &scales[index * blocks..]);
-            let [low, high] = multipliers(simd, format, bytes, global_scale, decoder.correction);
+            let [low, high] = multipliers(format, bytes, global_scale, decoder.correction);
             let finite = (low & F32_EXPONENT).max(high & F32_EXPONENT).simd_lt(F32_EXPONENT);
             if !finite.all_true() || decoder.any_special(&codes) {
                 format.dequantize(packed, tile_scales, global_scale, tile);
@@ -116,7 +116,6 @@ fn first_bytes<S: Simd>(simd: S, bytes: &[u8]) -> u8x32<S> {
 /// The bits of each block's multiplier, times `correction`. A NaN scale gives one not finite.
 #[inline(always)]
 fn multipliers<S: Simd>(
-    simd: S,
     format: BlockFormat,
     scales: u8x32<S>,
     global_scale: TensorFactor,
@@ -127,8 +126,10 @@ fn multipliers<S: Simd>(
     for lanes in &mut lanes {
         let multiplier = match global_scale {
             _ if format.is_mx() => e8m0_values(*lanes),
-            TensorFactor::Multiply(global_scale) => e4m3_values(simd, *lanes) * global_scale,
-            TensorFactor::Divide(divisor) => e4m3_values(simd, *lanes) / divisor,
+            TensorFactor::Multiply(global_scale) => {
+                float_scales(format.scale, *lanes) * global_scale
+            }
+            TensorFactor::Divide(divisor) => float_scales(format.scale, *lanes) / divisor,
         };
         *lanes = (multiplier * correction).to_bits();
     }

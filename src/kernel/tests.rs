@@ -31,7 +31,11 @@ fn narrow_types() -> impl Iterator<Item = NumberType> {
 
 pub(super) fn formats() -> impl Iterator<Item = BlockFormat> {
     let lens = |element| [16, 32, 64, 128].map(|len| BlockFormat::mx(element, len));
-    NumberType::ALL[..6].iter().copied().flat_map(lens).chain([BlockFormat::NVFP4])
+    NumberType::ALL[..6]
+        .iter()
+        .copied()
+        .flat_map(lens)
+        .chain([BlockFormat::NVFP4, BlockFormat::NVFP4_E5M3])
 }
 
 pub(super) fn random(seed: u64) -> impl Iterator<Item = u64> {
@@ -96,7 +100,8 @@ fn check_quantize<T: Float>() {
         };
         [None, Some(ScaleRule::Mse)].map(encoder)
     });
-    for encoder in mx.chain(nvfp4) {
+    let e5m3 = [None, Some(ScaleRule::Mse)].map(|rule| Encoder::new(BlockFormat::NVFP4_E5M3, rule));
+    for encoder in mx.chain(nvfp4).chain(e5m3) {
         check_encoder(encoder, &values);
     }
 }
@@ -106,7 +111,7 @@ fn check_other_modes<T: Float>() {
     let (tiles, special) = values.split_at(values.len() - 8 * TILE - values.len() % TILE);
     let values: Vec<_> = tiles.chunks(TILE).step_by(10).flatten().chain(special).copied().collect();
     for format in formats().filter(|format| format.len == 32 || !format.is_mx()) {
-        let global_scale = if format.is_mx() { 1.0 } else { 0.003 };
+        let global_scale = if format.has_global_scale() { 0.003 } else { 1.0 };
         for rounding in ROUNDINGS {
             let encoder = Encoder { rounding, global_scale, ..Encoder::new(format, None) };
             check_encoder(encoder, &values);
@@ -151,16 +156,17 @@ fn check_every_code<T: Float>(maxima: [f64; 4]) {
         values.resize(values.len().next_multiple_of(TILE), T::default());
     }
     for format in formats().filter(|format| format.len == 16) {
-        let global_scale = if format.is_mx() { 1.0 } else { nvfp4_global_scale(maxima[2] as f32) };
+        let global_scale =
+            if format.has_global_scale() { nvfp4_global_scale(maxima[2] as f32) } else { 1.0 };
         check_encoder(Encoder { global_scale, ..Encoder::new(format, None) }, &values);
     }
 }
 
 /// Under every scale, the values on and beside each tie of NVFP4.
-fn check_nvfp4_ties<T: Float>(global_scale: f32, step: f64) {
+fn check_nvfp4_ties<T: Float>(format: BlockFormat, global_scale: f32, step: f64) {
     let mut values = Vec::new();
-    for scale in 1..0x7F {
-        let multiplier = f64::from(NumberType::E4M3.value(scale) as f32 * global_scale);
+    for scale in 1..=format.scale.max_code() {
+        let multiplier = f64::from(format.scale.value(scale) as f32 * global_scale);
         for tie in [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0] {
             values.push(T::narrow(6.0 * multiplier));
             values.extend(
@@ -169,7 +175,7 @@ fn check_nvfp4_ties<T: Float>(global_scale: f32, step: f64) {
         }
     }
     for rule in [None, Some(ScaleRule::Mse)] {
-        check_encoder(Encoder { global_scale, ..Encoder::new(BlockFormat::NVFP4, rule) }, &values);
+        check_encoder(Encoder { global_scale, ..Encoder::new(format, rule) }, &values);
     }
 }
 
@@ -272,11 +278,12 @@ fn every_16_bit_value_is_quantized_as_scalar() {
 #[test]
 fn nvfp4_ties_fall_as_division_has_them() {
     let others = random(8).take(4).map(|bits| (bits >> 40) as f32 / 1e11);
-    for global_scale in [1.0 / 64.0, nvfp4_global_scale(0.75), 1.9999999].into_iter().chain(others)
-    {
-        check_nvfp4_ties::<f32>(global_scale, power_of_two(-25));
-        check_nvfp4_ties::<f16>(global_scale, power_of_two(-12));
-        check_nvfp4_ties::<bf16>(global_scale, power_of_two(-9));
+    let global_scales = [1.0 / 64.0, nvfp4_global_scale(0.75), 1.9999999].into_iter().chain(others);
+    let nvfp4 = global_scales.map(|global_scale| (BlockFormat::NVFP4, global_scale));
+    for (format, global_scale) in nvfp4.chain([(BlockFormat::NVFP4_E5M3, 1.0)]) {
+        check_nvfp4_ties::<f32>(format, global_scale, power_of_two(-25));
+        check_nvfp4_ties::<f16>(format, global_scale, power_of_two(-12));
+        check_nvfp4_ties::<bf16>(format, global_scale, power_of_two(-9));
     }
 }
 

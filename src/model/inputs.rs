@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use super::weights::{Slice, Weights};
-use crate::block::{BlockFormat, Encoder, ScaleRule, nvfp4_global_scale};
+use crate::block::{Encoder, ScaleRule, nvfp4_global_scale};
 use crate::cast;
 use crate::checkpoint::TensorInfo;
 use crate::checkpoint::layout::inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme};
@@ -72,7 +72,7 @@ impl InputRounding {
                 let static_or_dynamic =
                     || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
                 let global_scale =
-                    if format.0 == BlockFormat::NVFP4 { static_or_dynamic() } else { 1.0 };
+                    if format.has_global_scale() { static_or_dynamic() } else { 1.0 };
                 round_to_blocks(inputs, &Encoder { global_scale, ..Encoder::new(format.0, rule) });
             }
             Self::Fp8 { scope, scale, stored } => {

@@ -28,7 +28,7 @@ const STANDARD_BLOCK_LEN: usize = 32;
 pub struct Format(pub(crate) BlockFormat);
 
 /// Each format's name, and then its aliases.
-const NAMES: [(Format, &[&str]); 7] = [
+const NAMES: [(Format, &[&str]); 8] = [
     (Format::MXFP4, &["mxfp4", "mxfp4-e2m1"]),
     (Format::MXFP6_E2M3, &["mxfp6-e2m3", "mxfp6"]),
     (Format::MXFP6_E3M2, &["mxfp6-e3m2"]),
@@ -36,6 +36,7 @@ const NAMES: [(Format, &[&str]); 7] = [
     (Format::MXFP8_E5M2, &["mxfp8-e5m2"]),
     (Format::MXINT8, &["mxint8"]),
     (Format::NVFP4, &["nvfp4"]),
+    (Format::NVFP4_E5M3, &["nvfp4-e5m3", "nvfp4-ue5m3"]),
 ];
 
 impl Format {
@@ -53,6 +54,8 @@ impl Format {
     pub const MXINT8: Self = Self::mx(NumberType::INT8);
     /// 16 E2M1 elements under an E4M3 scale, and a global scale ([`TensorFactor`]) over all.
     pub const NVFP4: Self = Self(BlockFormat::NVFP4);
+    /// 16 E2M1 elements under an unsigned E5M3 scale, whose range needs no global scale.
+    pub const NVFP4_E5M3: Self = Self(BlockFormat::NVFP4_E5M3);
 
     /// Every format, at its standard block length.
     pub const ALL: &'static [Self] = &[
@@ -63,6 +66,7 @@ impl Format {
         Self::MXFP8_E5M2,
         Self::MXINT8,
         Self::NVFP4,
+        Self::NVFP4_E5M3,
     ];
 
     pub(crate) const BLOCK_LENS: [usize; 4] = [16, STANDARD_BLOCK_LEN, 64, 128];
@@ -117,8 +121,8 @@ impl Format {
     ///
     /// # Errors
     ///
-    /// If the planes do not have the [sizes](Self::plane_sizes) for `values`, or if an MX format
-    /// is given a global scale other than [`TensorFactor::ONE`].
+    /// If the planes do not have the [sizes](Self::plane_sizes) for `values`, or if any format but
+    /// [`NVFP4`](Self::NVFP4) is given a global scale other than [`TensorFactor::ONE`].
     pub fn dequantize_slice<T: Float>(
         self,
         elements: &[u8],
@@ -132,9 +136,13 @@ impl Format {
         Ok(())
     }
 
-    /// Whether its scales are powers of two, under no global scale.
+    /// Whether its scales are powers of two.
     pub(crate) const fn is_mx(self) -> bool {
         self.0.is_mx()
+    }
+
+    pub(crate) fn has_global_scale(self) -> bool {
+        self.0.has_global_scale()
     }
 
     pub(super) fn check_row(self, len: usize, elements: &[u8], scales: &[u8]) -> Result<()> {
@@ -149,7 +157,7 @@ impl Format {
     }
 
     pub(super) fn check_global_scale(self, global_scale: TensorFactor) -> Result<()> {
-        let allowed = !self.is_mx() || global_scale == TensorFactor::ONE;
+        let allowed = self.has_global_scale() || global_scale == TensorFactor::ONE;
         ensure!(
             allowed,
             InvalidArgument,

@@ -99,8 +99,8 @@ impl Quantizer {
     }
 
     /// The magnitude that NVFP4's global scale is chosen for, instead of the input's largest.
-    /// Tensors that an engine fuses need one global scale, and so one value here. MX formats ignore
-    /// it.
+    /// Tensors that an engine fuses need one global scale, and so one value here. Other formats
+    /// ignore it.
     pub const fn tensor_amax(mut self, amax: f32) -> Self {
         self.tensor_amax = Some(amax);
         self
@@ -230,15 +230,16 @@ impl Quantizer {
 
     /// The encoder for a tensor, whose largest magnitude is only asked for if it is needed.
     pub(crate) fn encoder(&self, amax: impl FnOnce() -> f32) -> Result<Encoder> {
-        if self.encoder.format.is_mx() {
-            return Ok(self.encoder);
-        }
+        let format = self.format();
         let rule = self.encoder.rule.unwrap_or(ScaleRule::Mse);
         ensure!(
-            rule == ScaleRule::Mse,
+            format.is_mx() || rule == ScaleRule::Mse,
             InvalidArgument,
-            "scale rule `{rule}` is for power-of-two scales; nvfp4 takes `mse`, or no rule"
+            "scale rule `{rule}` is for power-of-two scales; {format} takes `mse`, or no rule"
         );
+        if !format.has_global_scale() {
+            return Ok(self.encoder);
+        }
         let amax = self.tensor_amax.unwrap_or_else(amax);
         ensure!(
             amax.is_finite() && amax >= 0.0,

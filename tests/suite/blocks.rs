@@ -34,7 +34,10 @@ fn blocks_equal_those_of_other_implementations() {
             Some((format, rule)) => {
                 Quantizer::new(format.parse().unwrap()).scale_rule(rule.parse().unwrap())
             }
-            None => Quantizer::new(Format::MXFP4).rounding(Rounding::TiesTowardZero),
+            None if name == "ggml" => {
+                Quantizer::new(Format::MXFP4).rounding(Rounding::TiesTowardZero)
+            }
+            None => Quantizer::new(name.parse().unwrap()),
         };
         let mut expected = fixture.array(name).unwrap();
         if name.starts_with("mxint8") {

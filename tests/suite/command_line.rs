@@ -81,7 +81,7 @@ fn a_wrong_call_is_status_2_and_a_failure_status_1() {
 
 #[test]
 fn formats_shows_limits_identifiers_and_codes() {
-    assert_eq!(json_of(&mut command("formats"))["formats"].as_array().unwrap().len(), 7);
+    assert_eq!(json_of(&mut command("formats"))["formats"].as_array().unwrap().len(), 8);
     let e2m3 = json_of(&mut command("formats E2M3"));
     assert_eq!(
         (&e2m3["max"], &e2m3["codes"][63]),

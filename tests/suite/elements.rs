@@ -35,9 +35,11 @@ fn probes(ty: NumberType) -> Vec<f64> {
     let halves = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f64());
     let brains = (0..=u16::MAX).map(|bits| bf16::from_bits(bits).to_f64());
     let all = halves.chain(brains).chain(near.clone()).chain(near.map(|x| -x));
-    all.filter(
-        |&x| if ty.is_signed() { !x.is_nan() } else { (ty.min_normal()..=ty.max()).contains(&x) },
-    )
+    all.filter(|&x| match (ty.is_signed(), ty.has_zero()) {
+        (true, _) => !x.is_nan(),
+        (false, true) => !x.is_nan() && x.is_sign_positive(),
+        (false, false) => (ty.min_normal()..=ty.max()).contains(&x),
+    })
     .collect()
 }
 
@@ -101,6 +103,7 @@ fn limits_follow_from_the_encoding() {
         (NumberType::E4M3_FNUZ, 240.0, 2_f64.powi(-7), 2_f64.powi(-10)),
         (NumberType::E5M2_FNUZ, 57344.0, 2_f64.powi(-15), 2_f64.powi(-17)),
         (NumberType::E4M3_B11_FNUZ, 30.0, 2_f64.powi(-10), 2_f64.powi(-13)),
+        (NumberType::E5M3, 114_688.0, 2_f64.powi(-14), 2_f64.powi(-17)),
         (NumberType::F16, 65504.0, 2_f64.powi(-14), 2_f64.powi(-24)),
         (NumberType::BF16, 3.389_531_389_251_535_5e38, 2_f64.powi(-126), 2_f64.powi(-133)),
     ];

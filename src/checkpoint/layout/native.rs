@@ -110,7 +110,7 @@ fn gather_one(name: &str, text: &str, pool: &mut Pool) -> Result<()> {
     let Entry { format, ref shape, axis, global_scale } = entry;
     let valid = axis < shape.len() && shape.len() <= MAX_RANK && checked_len(shape).is_some();
     ensure!(
-        valid && global_scale.is_none() == format.is_mx(),
+        valid && global_scale.is_some() == format.has_global_scale(),
         InvalidFile,
         "its metadata entry is invalid: {text}"
     );
@@ -185,7 +185,7 @@ impl Writable for Native {
             format,
             shape: item.shape.to_vec(),
             axis,
-            global_scale: (!format.is_mx()).then_some(form),
+            global_scale: format.has_global_scale().then_some(form),
         };
         let [elements, scales] = entry.parts(name);
         Ok(Placement {

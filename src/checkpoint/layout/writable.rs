@@ -134,7 +134,9 @@ pub(crate) trait Writable {
 
     /// The encodings that a mix may give rows of `len`: those that run fast wherever the layout does.
     fn mixes(&self, _len: usize) -> Vec<Encoding> {
-        Encoding::all().filter(|&encoding| self.holds_encoding(encoding)).collect()
+        // NVFP4 has the same size and precision.
+        let distinct = Encoding::all().filter(|&encoding| encoding != Format::NVFP4_E5M3);
+        distinct.filter(|&encoding| self.holds_encoding(encoding)).collect()
     }
 
     /// The encoding of the embedding and the head beside linear layers in `linear`, if engines run one.

@@ -212,7 +212,7 @@ impl Checkpoint {
         let first = self.tensor_of(view);
         if let Some(tensor) = view.whole() {
             return stored(Source { tensor, geometry }, 0..geometry.rows());
-        } else if first.format().is_some_and(|format| format.is_mx()) {
+        } else if first.format().is_some_and(|format| !format.has_global_scale()) {
             return Ok(vec![TensorFactor::ONE]);
         }
         let of_rows = |rows| {

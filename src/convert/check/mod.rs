@@ -137,7 +137,7 @@ fn uneven_global_scales(checkpoint: &Checkpoint) -> Vec<Finding> {
         else {
             continue;
         };
-        if blocks.format.is_mx() {
+        if !blocks.format.has_global_scale() {
             continue;
         }
         let (first, usual) =

@@ -87,6 +87,7 @@ fn letter(encoding: Encoding) -> char {
     };
     match format.element_type() {
         _ if format == Format::NVFP4 => 'n',
+        _ if format == Format::NVFP4_E5M3 => 'u',
         NumberType::E2M1 => 'm',
         NumberType::E2M3 => 's',
         NumberType::E3M2 => 'x',

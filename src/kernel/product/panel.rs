@@ -7,8 +7,8 @@ use fearless_simd::{f32x16, u8x64, u32x16};
 use super::codes::Unpacker;
 use super::span::{Products, Span};
 use super::{MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN, Sink};
-use crate::element::{E4M3, Element};
-use crate::kernel::decode::{CodeDecoder, e8m0_values};
+use crate::element::{E4M3, E5M3, Element};
+use crate::kernel::decode::{CodeDecoder, e8m0_values, float_scales};
 use crate::kernel::intrinsics::{prefetch_far, transpose_words};
 
 /// The bytes of each row that are read at a time.
@@ -206,6 +206,13 @@ fn read_scales<S: Simd>(
                 if product.format.is_mx() {
                     for i in 0..8 {
                         values[i] = e8m0_values((words[i / 4] >> (8 * (i % 4) as u32)) & 0xFF);
+                    }
+                    continue;
+                }
+                if product.format.scale != E4M3::TYPE {
+                    for i in 0..8 {
+                        values[i] =
+                            float_scales(E5M3::TYPE, (words[i / 4] >> (8 * (i % 4) as u32)) & 0xFF);
                     }
                     continue;
                 }

@@ -1,4 +1,4 @@
-//! The SIMD quantize kernel for NVFP4, with ties to even. Its scale search is in `search.rs`.
+//! The SIMD quantize kernel for NVFP4, with ties to even. Its scale search is in `nvfp4_search.rs`.
 
 use std::ops::Range;
 
@@ -10,8 +10,8 @@ use super::nvfp4_search::best_scales;
 use super::ties::Ties;
 use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder, ScaleRule};
-use crate::element::{E2M1, E4M3, power_of_two};
-use crate::kernel::decode::e4m3_values;
+use crate::element::{E2M1, NumberType, power_of_two};
+use crate::kernel::decode::float_scales;
 use crate::kernel::encode::Grid;
 use crate::kernel::fold::{PerBlock, Spread};
 use crate::kernel::intrinsics::is_modern;
@@ -29,6 +29,7 @@ pub(super) const ORDINARY_GLOBAL_SCALES: Range<f32> =
 
 pub(super) struct Nvfp4<S: Simd> {
     writer: TileWriter<S>,
+    scale_type: NumberType,
     search: bool,
     global_scale: f32,
     ties: Option<Ties>,
@@ -38,7 +39,7 @@ impl<S: Simd> TileSteps<S> for Nvfp4<S> {
     #[inline(always)]
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
         let simd = self.writer.simd;
-        let grid = Grid::new(simd, E4M3::TYPE);
+        let grid = Grid::new(simd, self.scale_type);
         let mut scales = maxima;
         for scale in &mut scales {
             let wanted =
@@ -47,7 +48,7 @@ impl<S: Simd> TileSteps<S> for Nvfp4<S> {
             *scale = grid.code(grid.saturate(wanted)).max(1);
         }
         if self.search {
-            return best_scales(tile, maxima, scales, self.global_scale);
+            return best_scales(tile, maxima, scales, self.scale_type, self.global_scale);
         }
         scales
     }
@@ -109,6 +110,7 @@ impl<S: Simd> Nvfp4<S> {
     pub fn new(simd: S, encoder: &Encoder) -> Self {
         Self {
             writer: TileWriter::new(simd, encoder),
+            scale_type: encoder.format.scale,
             search: encoder.rule == Some(ScaleRule::Mse),
             global_scale: encoder.global_scale,
             ties: None,
@@ -119,14 +121,15 @@ impl<S: Simd> Nvfp4<S> {
     #[inline(always)]
     pub fn with_table<T: Lanes>(mut self, len: usize) -> Self {
         if T::HALF.is_some() && is_modern(self.writer.simd) && len >= TABLE_WORTH {
-            self.ties = Some(Ties::new::<S, T>(self.writer.simd, self.global_scale));
+            self.ties =
+                Some(Ties::new::<S, T>(self.writer.simd, self.scale_type, self.global_scale));
         }
         self
     }
 
     #[inline(always)]
     pub fn multipliers(&self, scales: u32x16<S>) -> f32x16<S> {
-        e4m3_values(self.writer.simd, scales) * self.global_scale
+        float_scales(self.scale_type, scales) * self.global_scale
     }
 }
 

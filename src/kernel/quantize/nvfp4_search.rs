@@ -9,9 +9,9 @@ use fearless_simd::{f32x16, i16x32, i32x16, mask32x16, u8x64, u16x32, u32x16};
 
 use super::tile::Tile;
 use crate::block::{BlockFormat, NVFP4_SEARCH, pairwise_sum};
-use crate::element::{E2M1, E4M3};
+use crate::element::{E2M1, E4M3, NumberType};
 use crate::kernel::VECTORS;
-use crate::kernel::decode::e4m3_values;
+use crate::kernel::decode::float_scales;
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid};
 use crate::kernel::fold::{PerBlock, SetBits, Spread, set_blocks};
 use crate::kernel::intrinsics::{multiply_high_rounded, transpose_words};
@@ -23,7 +23,7 @@ const PAIRS: usize = BLOCK_LEN / 2;
 const LOWEST: i32 = *NVFP4_SEARCH.start();
 const CANDIDATES: usize = (*NVFP4_SEARCH.end() - LOWEST + 1) as usize;
 
-/// The lowest code of a normal scale.
+/// The lowest code of a normal scale. Here and below, E5M3 has the mantissas of E4M3.
 const FIRST_NORMAL: i32 = 1 << E4M3::TYPE.mantissa_bits();
 
 /// The element 1 as an integer. Those below 8 fit.
@@ -73,9 +73,10 @@ pub(super) fn best_scales<S: Simd, T: Lanes>(
     tile: &Tile<T>,
     maxima: PerBlock<S>,
     defaults: PerBlock<S>,
+    ty: NumberType,
     global_scale: f32,
 ) -> PerBlock<S> {
-    let contenders = contenders(tile, maxima, defaults, global_scale);
+    let contenders = contenders(tile, maxima, defaults, ty, global_scale);
     let mut best =
         [last_contender(defaults[0], contenders[0]), last_contender(defaults[1], contenders[1])];
     for index in set_blocks([has_several(contenders[0]), has_several(contenders[1])], BLOCK_LEN) {
@@ -84,7 +85,7 @@ pub(super) fn best_scales<S: Simd, T: Lanes>(
         let (even, odd) = (values.even.split(), values.odd.split());
         let block = if index % 2 == 0 { even.0.combine(odd.0) } else { even.1.combine(odd.1) };
         best[side][lane] =
-            decide(block, defaults[side][lane], contenders[side][lane], global_scale);
+            decide(block, defaults[side][lane], contenders[side][lane], ty, global_scale);
     }
     best
 }
@@ -95,15 +96,16 @@ fn contenders<S: Simd, T: Lanes>(
     tile: &Tile<T>,
     maxima: PerBlock<S>,
     defaults: PerBlock<S>,
+    ty: NumberType,
     global_scale: f32,
 ) -> PerBlock<S> {
     let simd = defaults[0].simd;
     let reciprocals =
-        [reciprocal(defaults[0], global_scale), reciprocal(defaults[1], global_scale)];
+        [reciprocal(defaults[0], ty, global_scale), reciprocal(defaults[1], ty, global_scale)];
     let columns = integer_columns(simd, tile, &Spread::new(reciprocals, BLOCK_LEN));
     let (columns, (even, odd)) = (columns.as_chunks().0, defaults[0].deinterleave(defaults[1]));
     let mut contenders: PerBlock<S> =
-        screen(&columns[0], even).interleave(screen(&columns[1], odd)).into();
+        screen(&columns[0], even, ty).interleave(screen(&columns[1], odd, ty)).into();
 
     let all = u32x16::splat(simd, (1 << CANDIDATES) - 1);
     let only_default = u32x16::splat(simd, 1 << -LOWEST);
@@ -146,9 +148,9 @@ fn base<S: Simd>(default_scales: f32x16<S>) -> f32x16<S> {
 
 /// The bits of what turns magnitudes into integers.
 #[inline(always)]
-fn reciprocal<S: Simd>(defaults: u32x16<S>, global_scale: f32) -> u32x16<S> {
+fn reciprocal<S: Simd>(defaults: u32x16<S>, ty: NumberType, global_scale: f32) -> u32x16<S> {
     let simd = defaults.simd;
-    (f32x16::splat(simd, ONE as f32) / (base(e4m3_values(simd, defaults)) * global_scale)).to_bits()
+    (f32x16::splat(simd, ONE as f32) / (base(float_scales(ty, defaults)) * global_scale)).to_bits()
 }
 
 /// Products as the nearest integers, in the low 16 bits.
@@ -183,12 +185,12 @@ fn integer_columns<S: Simd, T: Lanes>(
 /// The contenders of 16 blocks, by their estimates. It is compiled apart, once for all types of
 /// values.
 #[inline(never)]
-fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>) -> u32x16<S> {
+fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>, ty: NumberType) -> u32x16<S> {
     let simd = defaults.simd;
     simd.vectorize(
         #[inline(always)]
         || {
-            let default_scales = e4m3_values(simd, defaults);
+            let default_scales = float_scales(ty, defaults);
             let infinity = f32x16::splat(simd, f32::INFINITY);
             // The places of a ratio's two bytes, twice.
             let places: u8x64<S> = ((defaults & 7) * 0x0202_0202 + 0x0100_0100).bitcast();
@@ -197,7 +199,7 @@ fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>) -> u32x16<
                 let ratios = table(simd, bytemuck::cast(RATIOS[candidate]));
                 let sums = estimate(columns, ratios.swizzle_dyn_within_blocks(places).bitcast());
                 let scales = shifted(default_scales, LOWEST + candidate as i32);
-                let exists = scales.simd_le(const { E4M3::MAX.to_f32() });
+                let exists = scales.simd_le(ty.max() as f32);
                 *error = sums.to_float::<f32x16<S>>() * (scales * scales);
                 *error = exists.select(*error, infinity);
                 least = least.min(*error);
@@ -235,13 +237,19 @@ fn estimate<S: Simd>(columns: &[u32x16<S>; PAIRS], ratios: u16x32<S>) -> i32x16<
 
 /// The best of a block's contenders. Its even magnitudes come before the odd.
 #[inline(always)]
-fn decide<S: Simd>(block: f32x16<S>, default: u32, contenders: u32, global_scale: f32) -> u32 {
+fn decide<S: Simd>(
+    block: f32x16<S>,
+    default: u32,
+    contenders: u32,
+    ty: NumberType,
+    global_scale: f32,
+) -> u32 {
     let grid = Grid::new(block.simd, E2M1::TYPE);
     let (mut least, mut best) = ((f32::INFINITY, false), default);
     for candidate in SetBits(contenders.into()) {
         let offset = candidate as i32 + LOWEST;
-        let code = default.saturating_add_signed(offset).clamp(1, E4M3::MAX.to_bits().into());
-        let scale = E4M3::TYPE.value(code) as f32;
+        let code = default.saturating_add_signed(offset).clamp(1, ty.max_code());
+        let scale = ty.value(code) as f32;
         let errors = grid.error(block / (scale * global_scale));
         let (even, odd) = (errors * errors).split();
         let mut pairs = *(even + odd);

@@ -1,6 +1,6 @@
 //! The NVFP4 kernel's fast path: rounding `f16` and `bf16` by a table of thresholds, undivided.
 //!
-//! A tensor has only 126 scales. Under each, the code of a magnitude is the number of E2M1's seven
+//! A tensor has fewer than 256 scales. Under each, the code of a magnitude is the number of E2M1's seven
 //! ties that it passes, and the bits of magnitudes are in the order of their values.
 
 use fearless_simd::prelude::*;
@@ -8,36 +8,27 @@ use fearless_simd::{f32x16, i16x32, u8x16, u8x32, u8x64, u16x32, u32x16};
 
 use crate::element::{E2M1, NumberType};
 use crate::kernel::LANES;
+use crate::kernel::decode::float_scales;
 use crate::kernel::lanes::Lanes;
 
-const SCALES: usize = 128;
-
-/// The values of the positive scale codes.
-const SCALE_VALUES: [f32; SCALES] = {
-    let (mut values, mut code) = ([0.0; SCALES], 0);
-    while code < SCALES {
-        values[code] = NumberType::E4M3.value(code as u32) as f32;
-        code += 1;
-    }
-    values
-};
+const SCALES: usize = 256;
 
 /// For each scale and code, the bits of the largest magnitude that has that code.
 pub(super) struct Ties([[u16; 8]; SCALES]);
 
 impl Ties {
     #[inline(always)]
-    pub fn new<S: Simd, T: Lanes>(simd: S, global_scale: f32) -> Self {
+    pub fn new<S: Simd, T: Lanes>(simd: S, scale_type: NumberType, global_scale: f32) -> Self {
         let tie = |code: usize| {
             (E2M1::TYPE.value(code as u32) + E2M1::TYPE.value(code as u32 + 1)) as f32 / 2.0
         };
         let in_order = f32x16::from_fn(simd, |lane| tie(lane % 8));
         let (even_ties, odd_ties) = in_order.deinterleave(in_order);
         let mut table = [[0; 8]; SCALES];
-        for (rows, scales) in
-            table.as_chunks_mut::<4>().0.iter_mut().zip(SCALE_VALUES.as_chunks::<4>().0)
-        {
-            let multipliers = f32x16::from_fn(simd, |pair| scales[pair / 4]) * global_scale;
+        let used = &mut table[..1 << scale_type.magnitude_bits()];
+        for (index, rows) in used.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            let scales = u32x16::from_fn(simd, |pair| pair as u32 / 4) + 4 * index as u32;
+            let multipliers = float_scales(scale_type, scales) * global_scale;
             let (low, high) = (even_ties * multipliers).interleave(odd_ties * multipliers);
             // Only the nearest value can fall on either side. Ties go up from odd codes.
             let mut nearest = [T::default(); LANES];

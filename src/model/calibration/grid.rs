@@ -70,8 +70,9 @@ impl Grid for MxGrid {
         high: f32,
     ) -> impl Iterator<Item = Scale> {
         let plain = self.encoder.choose_scale(&[high.max(-low).into()]);
-        let (offsets, largest) =
-            if self.encoder.format.is_mx() { (-1..=1, 0xFE) } else { (-3..=7, 0x7E) };
+        let format = self.encoder.format;
+        let offsets = if format.is_mx() { -1..=1 } else { -3..=7 };
+        let largest = format.scale.max_code() as u8;
         let codes =
             offsets.map(move |offset| plain.saturating_add_signed(offset).clamp(1, largest));
         codes.map(|code| Scale { step: self.encoder.multiplier(code), min: 0.0 })
