@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16, u32x16};
 
-use super::intrinsics::splat_halves;
+use super::intrinsics::{neighbours, splat_halves};
 use super::{LANES, TILE, VECTORS};
 
 /// A 32-bit value for each block of a tile, in order. Lanes past the last block repeat others.
@@ -16,72 +16,71 @@ pub(super) type PerBlock<S> = [u32x16<S>; 2];
 /// much as reducing three vectors one by one, and sums follow the order of the scalar code.
 #[inline(always)]
 pub(super) fn fold<S: Simd>(
-    simd: S,
     block_len: usize,
-    leaf: impl Fn(usize) -> u32x16<S>,
+    leaf: impl Fn(usize) -> u32x16<S> + Copy,
     combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
 ) -> PerBlock<S> {
-    fold_on(
-        simd,
-        block_len,
-        #[inline(always)]
-        |two| step(leaf(2 * two), leaf(2 * two + 1), combine),
-        combine,
-    )
+    let folded = [fold_eights(leaf, 0, combine), fold_eights(leaf, 8, combine)];
+    fold_on(folded, LANES / 2, block_len, combine)
 }
 
 /// [`fold`] where order does not matter, which saves narrow instruction sets half their shuffles.
 #[inline(always)]
 pub(super) fn fold_in_any_order<S: Simd>(
-    simd: S,
     block_len: usize,
-    leaf: impl Fn(usize) -> u32x16<S>,
+    leaf: impl Fn(usize) -> u32x16<S> + Copy,
     combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
 ) -> PerBlock<S> {
     if block_len < LANES {
-        return fold(simd, block_len, leaf, combine);
+        return fold(block_len, leaf, combine);
     }
-    fold_on(
-        simd,
-        block_len,
+    let folded = fold_eights(
         #[inline(always)]
         |two| {
             let (first, second) = (leaf(2 * two).split(), leaf(2 * two + 1).split());
             combine(first.0.combine(second.0), first.1.combine(second.1))
         },
+        0,
         combine,
-    )
+    );
+    fold_on([folded; 2], LANES, block_len, combine)
 }
 
-/// All steps but the first, which `halved` takes for each two vectors.
+/// Reduces each eight lanes of the eight leaves from `first` on.
+#[inline(always)]
+fn fold_eights<S: Simd>(
+    leaf: impl Fn(usize) -> u32x16<S>,
+    first: usize,
+    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
+) -> u32x16<S> {
+    macro_rules! step {
+        ($round:literal, $low:expr, $high:expr) => {{
+            let (even, odd) = neighbours($round, $low, $high);
+            combine(even, odd)
+        }};
+    }
+    macro_rules! four {
+        ($at:expr) => {
+            step!(1, step!(0, leaf($at), leaf($at + 1)), step!(0, leaf($at + 2), leaf($at + 3)))
+        };
+    }
+    step!(2, four!(first), four!(first + 4))
+}
+
+/// The steps from lanes that cover `covered` elements each.
 #[inline(always)]
 fn fold_on<S: Simd>(
-    simd: S,
+    mut folded: PerBlock<S>,
+    mut covered: usize,
     block_len: usize,
-    halved: impl Fn(usize) -> u32x16<S>,
-    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S> + Copy,
+    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S>,
 ) -> PerBlock<S> {
-    let mut fours = [u32x16::splat(simd, 0); VECTORS / 4];
-    for (index, four) in fours.iter_mut().enumerate() {
-        *four = step(halved(2 * index), halved(2 * index + 1), combine);
-    }
-    let mut folded = [step(fours[0], fours[1], combine), step(fours[2], fours[3], combine)];
-    let mut covered = 16;
     while covered < block_len {
-        folded = [step(folded[0], folded[1], combine); 2];
+        let (even, odd) = folded[0].deinterleave(folded[1]);
+        folded = [combine(even, odd); 2];
         covered *= 2;
     }
     folded
-}
-
-#[inline(always)]
-fn step<S: Simd>(
-    low: u32x16<S>,
-    high: u32x16<S>,
-    combine: impl Fn(u32x16<S>, u32x16<S>) -> u32x16<S>,
-) -> u32x16<S> {
-    let (even, odd) = low.deinterleave(high);
-    combine(even, odd)
 }
 
 /// The sum of `f32`s that are passed as bits.

@@ -43,12 +43,20 @@ pub(super) trait Lanes: Float {
     /// The type, if it has 16 bits.
     const HALF: Option<NumberType>;
 
-    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S>;
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
+        let (low, high) = Self::in_order(simd, values);
+        let (even, odd) = low.deinterleave(high);
+        Pairs::new(even, odd)
+    }
+
+    /// The first 16 values, and the last.
+    fn in_order<S: Simd>(simd: S, values: &[Self; LANES]) -> (f32x16<S>, f32x16<S>);
 
     /// Stores values that are in order, rounding with ties to even.
     fn store<S: Simd>(simd: S, low: f32x16<S>, high: f32x16<S>, values: &mut [Self; LANES]);
 
-    /// For each two neighbours, a key that [`Self::larger`] orders by magnitude, with NaN on top.
+    /// Eight keys for each 16 values, which [`Self::larger`] orders by magnitude, with NaN on top.
     #[inline(always)]
     fn keys<S: Simd>(simd: S, values: &[Self; LANES]) -> u32x16<S> {
         (u16x32::from_slice(simd, bytemuck::cast_slice(values)) & 0x7FFF).bitcast()
@@ -74,6 +82,12 @@ impl Lanes for bf16 {
     }
 
     #[inline(always)]
+    fn in_order<S: Simd>(simd: S, values: &[Self; LANES]) -> (f32x16<S>, f32x16<S>) {
+        let (low, high) = u16x32::load_array(simd, cast(*values)).widen();
+        ((low << 16).bitcast(), (high << 16).bitcast())
+    }
+
+    #[inline(always)]
     fn store<S: Simd>(_: S, low: f32x16<S>, high: f32x16<S>, values: &mut [Self; LANES]) {
         let (dropped, kept) = low.bitcast::<u16x32<S>>().deinterleave(high.bitcast::<u16x32<S>>());
         let rounded = (dropped | (kept & 1)).simd_gt(0x8000).select(kept + 1, kept);
@@ -90,10 +104,9 @@ impl Lanes for f16 {
     const HALF: Option<NumberType> = Some(NumberType::F16);
 
     #[inline(always)]
-    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
+    fn in_order<S: Simd>(simd: S, values: &[Self; LANES]) -> (f32x16<S>, f32x16<S>) {
         let (low, high) = u16x32::load_array(simd, cast(*values)).split();
-        let (even, odd) = widen_f16(simd, low).deinterleave(widen_f16(simd, high));
-        Pairs::new(even, odd)
+        (widen_f16(simd, low), widen_f16(simd, high))
     }
 
     #[inline(always)]
@@ -112,11 +125,9 @@ impl Lanes for f32 {
     const HALF: Option<NumberType> = None;
 
     #[inline(always)]
-    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> Pairs<S> {
+    fn in_order<S: Simd>(simd: S, values: &[Self; LANES]) -> (f32x16<S>, f32x16<S>) {
         let (low, high) = values.split_at(LANES / 2);
-        let (even, odd) =
-            f32x16::from_slice(simd, low).deinterleave(f32x16::from_slice(simd, high));
-        Pairs::new(even, odd)
+        (f32x16::from_slice(simd, low), f32x16::from_slice(simd, high))
     }
 
     #[inline(always)]
@@ -126,8 +137,9 @@ impl Lanes for f32 {
 
     #[inline(always)]
     fn keys<S: Simd>(simd: S, values: &[Self; LANES]) -> u32x16<S> {
-        let pairs = Self::load(simd, values);
-        pairs.even.to_bits().max(pairs.odd.to_bits())
+        let (low, high) = Self::in_order(simd, values);
+        let (low, high) = (low.abs().to_bits().split(), high.abs().to_bits().split());
+        low.0.combine(high.0).max(low.1.combine(high.1))
     }
 
     #[inline(always)]

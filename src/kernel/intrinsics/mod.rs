@@ -66,6 +66,25 @@ pub(super) fn splat_halves<S: Simd>(simd: S, words: &[u32; 2]) -> u32x16<S> {
     u32x8::splat(simd, words[0]).combine(u32x8::splat(simd, words[1]))
 }
 
+/// The even and the odd lanes, for one of three `round`s that each combine the two. The lanes may
+/// be in order only after the last, which halves AVX2's shuffles.
+#[inline(always)]
+pub(super) fn neighbours<S: Simd>(
+    round: u32,
+    low: u32x16<S>,
+    high: u32x16<S>,
+) -> (u32x16<S>, u32x16<S>) {
+    #[cfg(target_arch = "x86_64")]
+    if let (None, Some(avx2)) = (low.simd.level().as_avx512(), low.simd.level().as_avx2()) {
+        let [a, b] = x86::neighbours_256(avx2, round, bytemuck::cast(*low));
+        let [c, d] = x86::neighbours_256(avx2, round, bytemuck::cast(*high));
+        let (even, odd) = (bytemuck::cast([a, c]), bytemuck::cast([b, d]));
+        return (u32x16::load_array(low.simd, even), u32x16::load_array(low.simd, odd));
+    }
+    let _ = round;
+    low.deinterleave(high)
+}
+
 /// The sums of the products of neighbouring bytes. `small` is below 128.
 #[inline(always)]
 pub(super) fn pair_products<S: Simd>(simd: S, small: u8x64<S>, signed: i8x64<S>) -> i16x32<S> {

@@ -125,3 +125,14 @@ kernel! {
         _mm512_permutexvar_epi32(halves, _mm512_set1_epi64(words))
     }
 }
+
+kernel! {
+    #[inline(always)]
+    pub fn neighbours_256(token: Avx2, round: u32, two: [__m256; 2]) -> [__m256; 2] {
+        let [a, b] = two;
+        match round {
+            2 => [_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b)],
+            _ => [_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xDD>(a, b)],
+        }
+    }
+}

@@ -186,7 +186,6 @@ impl<S: Simd> Mx<S> {
             }
         }
         fold(
-            simd,
             len,
             #[inline(always)]
             |vector| gains[vector],

@@ -31,7 +31,6 @@ pub(super) fn ordinary_maxima<S: Simd, T: Lanes>(
     tile: &Tile<T>,
 ) -> Option<PerBlock<S>> {
     let keys = fold_in_any_order(
-        simd,
         block_len,
         #[inline(always)]
         |vector| T::keys(simd, &tile[vector]),
