@@ -9,7 +9,7 @@ use fearless_simd::{f32x16, u8x64, u16x32, u32x16};
 
 use super::encode::F32_MANTISSA_BITS;
 use super::intrinsics::widen_f16;
-use super::pack::Codes;
+use crate::block::{BlockFormat, TensorFactor};
 use crate::element::{E4M3, E8M0, NumberType, Sign, power_of_two};
 
 /// The values of E8M0 codes, with infinity for NaN.
@@ -29,6 +29,22 @@ pub(super) fn float_scales<S: Simd>(ty: NumberType, codes: u32x16<S>) -> f32x16<
     let values = normal.min(normal + normal - min_normal);
     let values = magnitudes.simd_eq(top).select(f32x16::splat(codes.simd, f32::INFINITY), values);
     (values.to_bits() | ((codes ^ magnitudes) << 24)).bitcast()
+}
+
+/// The bits of each block's multiplier, times `correction`. A NaN scale gives one not finite.
+#[inline(always)]
+pub(super) fn multipliers<S: Simd>(
+    format: BlockFormat,
+    scales: u32x16<S>,
+    global_scale: TensorFactor,
+    correction: f32,
+) -> u32x16<S> {
+    let multiplier = match global_scale {
+        _ if format.is_mx() => e8m0_values(scales),
+        TensorFactor::Multiply(global_scale) => float_scales(format.scale, scales) * global_scale,
+        TensorFactor::Divide(divisor) => float_scales(format.scale, scales) / divisor,
+    };
+    (multiplier * correction).to_bits()
 }
 
 /// Decodes the finite codes of one of the six MX element types.
@@ -69,11 +85,11 @@ impl<S: Simd> CodeDecoder<S> {
     }
 
     #[inline(always)]
-    pub fn any_special(&self, codes: &Codes<S>) -> bool {
+    pub fn any_special(&self, codes: &[u8]) -> bool {
         let Some(last_finite) = self.last_finite else { return false };
         let mut largest = u8x64::splat(self.simd, 0);
-        for &codes in codes {
-            largest = largest.max(codes & 0x7F);
+        for codes in codes.as_chunks().0 {
+            largest = largest.max(u8x64::load_array_ref(self.simd, codes) & 0x7F);
         }
         largest.simd_gt(last_finite).any_true()
     }

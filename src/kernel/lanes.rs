@@ -56,6 +56,27 @@ pub(super) trait Lanes: Float {
     /// Stores values that are in order, rounding with ties to even.
     fn store<S: Simd>(simd: S, low: f32x16<S>, high: f32x16<S>, values: &mut [Self; LANES]);
 
+    /// [`Self::store`] for values that the type holds.
+    #[inline(always)]
+    fn store_exact<S: Simd>(simd: S, low: f32x16<S>, high: f32x16<S>, values: &mut [Self; LANES]) {
+        Self::store(simd, low, high, values);
+    }
+
+    /// Raises the running maximum of each position's magnitude, which starts from zeros.
+    #[inline(always)]
+    fn raise<S: Simd>(keys: &mut [u32x16<S>; 2], values: &[Self; LANES]) {
+        keys[0] = Self::larger(keys[0], Self::keys(keys[0].simd, values));
+    }
+
+    /// The `f32` bits of those maxima: at the even positions, and at the odd.
+    #[inline(always)]
+    fn raised<S: Simd>([keys, _]: [u32x16<S>; 2]) -> [u32x16<S>; 2] {
+        [
+            Self::magnitudes(keys.simd, keys & !UPPER_HALF),
+            Self::magnitudes(keys.simd, keys & UPPER_HALF),
+        ]
+    }
+
     /// Eight keys for each 16 values, which [`Self::larger`] orders by magnitude, with NaN on top.
     #[inline(always)]
     fn keys<S: Simd>(simd: S, values: &[Self; LANES]) -> u32x16<S> {
@@ -92,6 +113,11 @@ impl Lanes for bf16 {
         let (dropped, kept) = low.bitcast::<u16x32<S>>().deinterleave(high.bitcast::<u16x32<S>>());
         let rounded = (dropped | (kept & 1)).simd_gt(0x8000).select(kept + 1, kept);
         *values = cast(*rounded);
+    }
+
+    #[inline(always)]
+    fn store_exact<S: Simd>(_: S, low: f32x16<S>, high: f32x16<S>, values: &mut [Self; LANES]) {
+        *values = cast(*(low.to_bits() >> 16).relaxed_narrow(high.to_bits() >> 16));
     }
 
     #[inline(always)]
@@ -145,6 +171,17 @@ impl Lanes for f32 {
     #[inline(always)]
     fn larger<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> u32x16<S> {
         a.max(b)
+    }
+
+    #[inline(always)]
+    fn raise<S: Simd>(keys: &mut [u32x16<S>; 2], values: &[Self; LANES]) {
+        let (low, high) = Self::in_order(keys[0].simd, values);
+        *keys = [keys[0].max(low.abs().to_bits()), keys[1].max(high.abs().to_bits())];
+    }
+
+    #[inline(always)]
+    fn raised<S: Simd>([low, high]: [u32x16<S>; 2]) -> [u32x16<S>; 2] {
+        low.deinterleave(high).into()
     }
 
     #[inline(always)]
