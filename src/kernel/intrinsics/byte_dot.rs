@@ -56,6 +56,31 @@ impl<S: Simd> ByteDot<S> {
         self.add_seven_bits(sums, &low, 16, signed) + (high << 4)
     }
 
+    /// The products of each lane's eight `unsigned` bytes, all below 32, with its `signed` ones.
+    #[inline(always)]
+    pub fn of_fp4(&self, unsigned: [u8x64<S>; 2], signed: [i8x64<S>; 2]) -> i32x16<S> {
+        let (simd, zero) = (self.simd, i32x16::splat(self.simd, 0));
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx512) = simd.level().as_avx512() {
+            let sums = x86::add_byte_products_512(
+                avx512,
+                zero.into(),
+                unsigned[0].into(),
+                signed[0].into(),
+            );
+            return x86::add_byte_products_512(avx512, sums, unsigned[1].into(), signed[1].into())
+                .simd_into(simd);
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(instruction) = self.instruction {
+            let sums = instruction.add(zero, unsigned[0].bitcast(), signed[0]);
+            return instruction.add(sums, unsigned[1].bitcast(), signed[1]);
+        }
+        let pairs = pair_products(simd, unsigned[0], signed[0])
+            + pair_products(simd, unsigned[1], signed[1]);
+        zero + simd.pairwise_widening_add_i16x32(pairs)
+    }
+
     #[inline(always)]
     fn add_seven_bits(
         &self,

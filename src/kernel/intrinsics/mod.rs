@@ -8,7 +8,7 @@ mod x86;
 
 pub(super) use byte_dot::ByteDot;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i8x64, i16x32, u8x64, u16x16, u16x32, u32x8, u32x16};
+use fearless_simd::{f32x16, i8x64, i16x32, u8x64, u16x16, u16x32, u32x4, u32x8, u32x16};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -64,6 +64,26 @@ pub(super) fn splat_halves<S: Simd>(simd: S, words: &[u32; 2]) -> u32x16<S> {
         return x86::splat_halves_512(avx512, bytemuck::cast(*words)).simd_into(simd);
     }
     u32x8::splat(simd, words[0]).combine(u32x8::splat(simd, words[1]))
+}
+
+/// [`splat_halves`] for each of four words.
+#[inline(always)]
+pub(super) fn splat_each_in_halves<S: Simd>(
+    simd: S,
+    [low, high]: [&[u32; 4]; 2],
+) -> [u32x16<S>; 4] {
+    let rows = u32x8::block_splat(u32x4::load_array_ref(simd, low))
+        .combine(u32x8::block_splat(u32x4::load_array_ref(simd, high)));
+    let mut each = [rows; 4];
+    for (word, vector) in each.iter_mut().enumerate() {
+        *vector = match has_byte_permute(simd) {
+            true => rows.swizzle_dyn_within_blocks(
+                u32x16::splat(simd, 0x0302_0100 + 0x0404_0404 * word as u32).bitcast::<u8x64<S>>(),
+            ),
+            false => splat_halves(simd, &[low[word], high[word]]),
+        };
+    }
+    each
 }
 
 /// The even and the odd lanes, for one of three `round`s that each combine the two. The lanes may
@@ -154,6 +174,19 @@ pub(super) fn pick_bytes<S: Simd>(
     None
 }
 
+/// One byte of each word in its top byte, over zeros.
+#[inline(always)]
+pub(super) fn byte_on_top<S: Simd>(bytes: u8x64<S>, byte: u32) -> u32x16<S> {
+    let simd = bytes.simd;
+    // Its shuffle gives zero for an index with the top bit set.
+    if cfg!(target_arch = "x86_64") && !has_byte_permute(simd) && (1..3).contains(&byte) {
+        let places =
+            u32x16::from_fn(simd, |word| (word as u32 % 4 * 4) << 24 | 0x80_8080) + (byte << 24);
+        return bytes.swizzle_dyn_within_blocks(places.bitcast::<u8x64<S>>()).bitcast();
+    }
+    (bytes.bitcast::<u32x16<S>>() << (24 - 8 * byte)) & 0xFF00_0000
+}
+
 /// The entries of `table` at the low four bits of each index.
 #[inline(always)]
 pub(super) fn look_up_words<S: Simd>(simd: S, table: f32x16<S>, indices: u32x16<S>) -> f32x16<S> {
@@ -162,6 +195,20 @@ pub(super) fn look_up_words<S: Simd>(simd: S, table: f32x16<S>, indices: u32x16<
         return x86::look_up_words_512(avx512, table.into(), indices.into()).simd_into(simd);
     }
     f32x16::from_fn(simd, |lane| table[indices[lane] as usize % 16])
+}
+
+/// The entries of `table` at the low five bits of each index, if one instruction can do that.
+#[inline(always)]
+pub(super) fn look_up_halves<S: Simd>(table: &[u16; 32], indices: u16x32<S>) -> Option<u16x32<S>> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = indices.simd.level().as_avx512() {
+        return Some(
+            x86::look_up_halves_512(avx512, bytemuck::cast(*table), indices.into())
+                .simd_into(indices.simd),
+        );
+    }
+    let _ = (table, indices);
+    None
 }
 
 /// Sets lane `i` of `columns[j]` to lane `j` of `row(i)`.
@@ -180,6 +227,17 @@ pub(super) fn transpose_words<S: Simd>(
     let mut vectors = [u32x16::splat(simd, 0); 16];
     for (index, vector) in vectors.iter_mut().enumerate() {
         *vector = row(index);
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        let mut rows = [vectors[0].into(); 16];
+        for (row, vector) in rows.iter_mut().zip(vectors) {
+            *row = vector.into();
+        }
+        for (column, vector) in columns.iter_mut().zip(x86::transpose_512(avx512, &rows)) {
+            *column = vector.simd_into(simd);
+        }
+        return;
     }
     // Each round moves one bit of a word's index from the row to the column.
     for _ in 0..4 {

@@ -136,3 +136,38 @@ kernel! {
         }
     }
 }
+
+kernel! {
+    #[inline(always)]
+    pub fn transpose_512(token: Avx512, rows: &[__m512i; 16]) -> [__m512i; 16] {
+        let mut fours = *rows;
+        for (r, four) in rows.as_chunks::<4>().0.iter().zip(fours.as_chunks_mut::<4>().0) {
+            let low = [_mm512_unpacklo_epi32(r[0], r[1]), _mm512_unpacklo_epi32(r[2], r[3])];
+            let high = [_mm512_unpackhi_epi32(r[0], r[1]), _mm512_unpackhi_epi32(r[2], r[3])];
+            four[0] = _mm512_unpacklo_epi64(low[0], low[1]);
+            four[1] = _mm512_unpackhi_epi64(low[0], low[1]);
+            four[2] = _mm512_unpacklo_epi64(high[0], high[1]);
+            four[3] = _mm512_unpackhi_epi64(high[0], high[1]);
+        }
+        let mut columns = fours;
+        for i in 0..4 {
+            let r = [fours[i], fours[i + 4], fours[i + 8], fours[i + 12]];
+            let low =
+                [_mm512_shuffle_i32x4::<0x44>(r[0], r[1]), _mm512_shuffle_i32x4::<0x44>(r[2], r[3])];
+            let high =
+                [_mm512_shuffle_i32x4::<0xEE>(r[0], r[1]), _mm512_shuffle_i32x4::<0xEE>(r[2], r[3])];
+            columns[i] = _mm512_shuffle_i32x4::<0x88>(low[0], low[1]);
+            columns[i + 4] = _mm512_shuffle_i32x4::<0xDD>(low[0], low[1]);
+            columns[i + 8] = _mm512_shuffle_i32x4::<0x88>(high[0], high[1]);
+            columns[i + 12] = _mm512_shuffle_i32x4::<0xDD>(high[0], high[1]);
+        }
+        columns
+    }
+}
+
+kernel! {
+    #[inline(always)]
+    pub fn look_up_halves_512(token: Avx512, table: __m512i, indices: __m512i) -> __m512i {
+        _mm512_permutexvar_epi16(indices, table)
+    }
+}

@@ -8,7 +8,7 @@ use fearless_simd::{f32x16, i32x16, u16x32, u32x16, u64x8};
 
 use super::TileSteps;
 use super::mx::{Mx, reciprocals};
-use super::nvfp4::Nvfp4;
+use super::nvfp4::Nvfp4Scales;
 use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder};
 use crate::element::{Rounding, SPLIT_MIX, SPLIT_MIX_STEP};
@@ -27,7 +27,7 @@ pub(super) struct Directed<S: Simd> {
     rounding: Rounding,
     grid: Grid<S>,
     mx: Mx<S>,
-    nvfp4: Nvfp4<S>,
+    nvfp4: Nvfp4Scales<S>,
 }
 
 impl<S: Simd> TileSteps<S> for Directed<S> {
@@ -35,7 +35,7 @@ impl<S: Simd> TileSteps<S> for Directed<S> {
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
         match self.format.is_mx() {
             true => self.mx.scales(tile, maxima),
-            false => self.nvfp4.scales(tile, maxima),
+            false => self.nvfp4.choose(tile, maxima),
         }
     }
 
@@ -118,7 +118,7 @@ impl<S: Simd> Directed<S> {
             rounding: encoder.rounding,
             grid: Grid::new(simd, encoder.format.element),
             mx: Mx::new(simd, encoder),
-            nvfp4: Nvfp4::new(simd, encoder),
+            nvfp4: Nvfp4Scales::new(simd, encoder),
         }
     }
 

@@ -101,10 +101,7 @@ fn mx_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
 
 #[inline(never)]
 fn nvfp4_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
-    dispatch!(level, simd => {
-        let method = Nvfp4::new(simd, encoder).with_table::<T>(run.values.len());
-        for_tiles(simd, encoder, &method, run);
-    });
+    dispatch!(level, simd => for_tiles(simd, encoder, &Nvfp4::new::<T>(simd, encoder), run));
 }
 
 #[inline(never)]

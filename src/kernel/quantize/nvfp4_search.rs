@@ -14,7 +14,7 @@ use crate::kernel::VECTORS;
 use crate::kernel::decode::float_scales;
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid};
 use crate::kernel::fold::{PerBlock, SetBits, Spread, set_blocks};
-use crate::kernel::intrinsics::{multiply_high_rounded, transpose_words};
+use crate::kernel::intrinsics::{look_up_halves, multiply_high_rounded, transpose_words};
 use crate::kernel::lanes::Lanes;
 use crate::kernel::pack::table;
 
@@ -35,6 +35,17 @@ const BASE_BELOW_LOWEST: f32 = 127.0 / 128.0;
 /// How far the root of an estimate can be off. Three roundings move an integer by 1.5, and its
 /// distance from the nearest element by no more. That makes 6 for 16 of them; the rest is for `f32`.
 const SLACK: f32 = 6.25;
+
+/// For each quarter from 0 to 8, the element that is nearest to all of it.
+const NEAREST: [u16; 32] = {
+    let (mut nearest, mut quarter) = ([0; 32], 0);
+    while quarter < nearest.len() {
+        let element = E2M1::from_f64((quarter as f64 + 0.5) / 4.0).to_f64();
+        nearest[quarter] = (element * ONE as f64) as u16;
+        quarter += 1;
+    }
+    nearest
+};
 
 /// For each half from 0 to 8, what takes the upper byte of an integer in it to the half that
 /// starts with its nearest element.
@@ -191,6 +202,7 @@ fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>, ty: Number
         #[inline(always)]
         || {
             let default_scales = float_scales(ty, defaults);
+            let largest = ty.max() as f32;
             let infinity = f32x16::splat(simd, f32::INFINITY);
             // The places of a ratio's two bytes, twice.
             let places: u8x64<S> = ((defaults & 7) * 0x0202_0202 + 0x0100_0100).bitcast();
@@ -199,7 +211,7 @@ fn screen<S: Simd>(columns: &[u32x16<S>; PAIRS], defaults: u32x16<S>, ty: Number
                 let ratios = table(simd, bytemuck::cast(RATIOS[candidate]));
                 let sums = estimate(columns, ratios.swizzle_dyn_within_blocks(places).bitcast());
                 let scales = shifted(default_scales, LOWEST + candidate as i32);
-                let exists = scales.simd_le(ty.max() as f32);
+                let exists = scales.simd_le(largest);
                 *error = sums.to_float::<f32x16<S>>() * (scales * scales);
                 *error = exists.select(*error, infinity);
                 least = least.min(*error);
@@ -224,15 +236,22 @@ fn estimate<S: Simd>(columns: &[u32x16<S>; PAIRS], ratios: u16x32<S>) -> i32x16<
     let mut sums = i32x16::splat(simd, 0);
     for column in columns {
         let scaled = multiply_high_rounded(simd, column.bitcast(), ratios);
-        // The upper bytes count halves. What the lower bytes look up is masked away.
-        let pulls =
-            table(simd, PULLS).swizzle_dyn_within_blocks((scaled >> 3).bitcast::<u8x64<S>>());
-        let nearest =
-            (scaled.bitcast::<u8x64<S>>() + pulls).bitcast::<u16x32<S>>() & !(ONE as u16 / 2 - 1);
-        let errors: i16x32<S> = (scaled - nearest).bitcast();
+        let errors: i16x32<S> = (scaled - nearest(scaled)).bitcast();
         sums += simd.pairwise_dot_product_i16x32(errors, errors);
     }
     sums
+}
+
+/// The nearest elements, as integers.
+#[inline(always)]
+fn nearest<S: Simd>(integers: u16x32<S>) -> u16x32<S> {
+    if let Some(nearest) = look_up_halves(&NEAREST, integers >> (ONE / 4).ilog2()) {
+        return nearest;
+    }
+    // The upper bytes count halves. What the lower bytes look up is masked away.
+    let pulls = table(integers.simd, PULLS)
+        .swizzle_dyn_within_blocks((integers >> 3).bitcast::<u8x64<S>>());
+    (integers.bitcast::<u8x64<S>>() + pulls).bitcast::<u16x32<S>>() & !(ONE as u16 / 2 - 1)
 }
 
 /// The best of a block's contenders. Its even magnitudes come before the odd.
@@ -245,11 +264,13 @@ fn decide<S: Simd>(
     global_scale: f32,
 ) -> u32 {
     let grid = Grid::new(block.simd, E2M1::TYPE);
+    let offsets = i32x16::from_fn(block.simd, |candidate| candidate as i32 + LOWEST);
+    let codes = (offsets + default as i32).max(1).min(ty.max_code() as i32).cast_unsigned();
+    let scales = float_scales(ty, codes);
     let (mut least, mut best) = ((f32::INFINITY, false), default);
     for candidate in SetBits(contenders.into()) {
-        let offset = candidate as i32 + LOWEST;
-        let code = default.saturating_add_signed(offset).clamp(1, ty.max_code());
-        let scale = ty.value(code) as f32;
+        let (offset, code, scale) =
+            (candidate as i32 + LOWEST, codes[candidate], scales[candidate]);
         let errors = grid.error(block / (scale * global_scale));
         let (even, odd) = (errors * errors).split();
         let mut pairs = *(even + odd);

@@ -1,73 +1,102 @@
-//! The NVFP4 kernel's fast path: rounding `f16` and `bf16` by a table of thresholds, undivided.
+//! Rounding NVFP4's elements without dividing them by their scale.
 //!
-//! A tensor has fewer than 256 scales. Under each, the code of a magnitude is the number of E2M1's seven
-//! ties that it passes, and the bits of magnitudes are in the order of their values.
+//! A tensor has fewer than 256 scales. Under each, the code of a magnitude is the number of E2M1's
+//! seven ties that it passes, and the bits of magnitudes are in the order of their values. The ties
+//! from 1.25 on recur in every binade, so four thresholds tell all.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i16x32, u8x16, u8x32, u8x64, u16x32, u32x16};
+use fearless_simd::{f32x16, i16x32, i32x16, u16x32, u32x16};
 
-use crate::element::{E2M1, NumberType};
-use crate::kernel::LANES;
+use crate::element::NumberType;
 use crate::kernel::decode::float_scales;
-use crate::kernel::lanes::Lanes;
+use crate::kernel::encode::F32_MANTISSA_BITS;
+use crate::kernel::intrinsics::splat_each_in_halves;
 
 const SCALES: usize = 256;
 
-/// For each scale and code, the bits of the largest magnitude that has that code.
-pub(super) struct Ties([[u16; 8]; SCALES]);
+/// The first four ties, each with the way to where a quotient in `f32` stops rounding to it. Those
+/// that go down are passed above that, and those that go up below.
+const TIES: [(f32, f32); 4] = {
+    let half = f32::EPSILON / 2.0;
+    [(0.25, half / 4.0), (0.75, -half / 2.0), (1.25, half), (1.75, -half)]
+};
+
+/// For each scale, the bits of the largest magnitudes below the first two ties, and the bits of
+/// what lies a binade below the smallest above the next two.
+pub(super) struct Ties([[u32; 4]; SCALES]);
 
 impl Ties {
+    /// For `f32`, or else in both halves of each word for a `half` type. There they hold only for
+    /// scales under which every tie is a normal number.
     #[inline(always)]
-    pub fn new<S: Simd, T: Lanes>(simd: S, scale_type: NumberType, global_scale: f32) -> Self {
-        let tie = |code: usize| {
-            (E2M1::TYPE.value(code as u32) + E2M1::TYPE.value(code as u32 + 1)) as f32 / 2.0
-        };
-        let in_order = f32x16::from_fn(simd, |lane| tie(lane % 8));
-        let (even_ties, odd_ties) = in_order.deinterleave(in_order);
-        let mut table = [[0; 8]; SCALES];
-        let used = &mut table[..1 << scale_type.magnitude_bits()];
-        for (index, rows) in used.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            let scales = u32x16::from_fn(simd, |pair| pair as u32 / 4) + 4 * index as u32;
-            let multipliers = float_scales(scale_type, scales) * global_scale;
-            let (low, high) = (even_ties * multipliers).interleave(odd_ties * multipliers);
-            // Only the nearest value can fall on either side. Ties go up from odd codes.
-            let mut nearest = [T::default(); LANES];
-            T::store(simd, low, high, &mut nearest);
-            let values = T::load(simd, &nearest);
-            let zero = u32x16::splat(simd, 0);
-            let passes = (values.even / multipliers).simd_gt(even_ties).select(zero + 1, zero)
-                | (values.odd / multipliers).simd_ge(odd_ties).select(zero + (1 << 16), zero);
-            let largest = u16x32::from_slice(simd, bytemuck::cast_slice(&nearest))
-                - passes.bitcast::<u16x32<S>>();
-            largest.store_slice(rows.as_flattened_mut());
+    pub fn new<S: Simd>(
+        simd: S,
+        scale_type: NumberType,
+        global_scale: f32,
+        half: Option<NumberType>,
+    ) -> Self {
+        let mut table = [[0; 4]; SCALES];
+        let mantissa_bits = half.map_or(F32_MANTISSA_BITS, NumberType::mantissa_bits);
+        for first in (0..1 << scale_type.magnitude_bits()).step_by(16) {
+            let codes = u32x16::from_fn(simd, |lane| lane as u32) + first as u32;
+            let multipliers = float_scales(scale_type, codes) * global_scale;
+            let mut ties = [codes; 4];
+            for (index, (tie, margin)) in TIES.into_iter().enumerate() {
+                let mut bits = product_rounded_down(multipliers, tie, margin);
+                if let Some(half) = half {
+                    let origin = (half.min_normal() as f32).to_bits() - (1 << F32_MANTISSA_BITS);
+                    bits = ((bits.max(origin) - origin) >> (F32_MANTISSA_BITS - mantissa_bits))
+                        .min(0x7FFF);
+                }
+                if index >= 2 {
+                    bits = bits + 1 - (1 << mantissa_bits);
+                }
+                ties[index] = if half.is_some() { bits | (bits << 16) } else { bits };
+            }
+            let (even, odd) = (ties[0].interleave(ties[2]), ties[1].interleave(ties[3]));
+            let (low, high) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
+            let rows: [_; 16] = bytemuck::cast([*low.0, *low.1, *high.0, *high.1]);
+            table[first..][..16].copy_from_slice(&rows);
         }
         Self(table)
     }
 
-    /// The codes of the magnitudes of two blocks, by bisection.
+    /// The codes of two blocks of a `half` type, with no upper end.
     #[inline(always)]
-    pub fn count_below<S: Simd>(&self, magnitudes: u16x32<S>, scales: [u32; 2]) -> u16x32<S> {
-        let simd = magnitudes.simd;
-        let low = u8x32::block_splat(u8x16::load_array(
-            simd,
-            bytemuck::cast(self.0[scales[0] as usize % SCALES]),
-        ));
-        let high = u8x32::block_splat(u8x16::load_array(
-            simd,
-            bytemuck::cast(self.0[scales[1] as usize % SCALES]),
-        ));
-        let rows: u8x64<S> = low.combine(high);
-        // Each lane has the places of both bytes of the entry that it is to meet next.
-        const ENTRY: u16 = 0x0202;
-        let mut places = u16x32::splat(simd, 0x0100 + 3 * ENTRY);
-        for step in [2, 1] {
-            let largest: i16x32<S> =
-                rows.swizzle_dyn_within_blocks(places.bitcast::<u8x64<S>>()).bitcast();
-            let above = ((largest - magnitudes.cast_signed()) >> 15).cast_unsigned();
-            places = places - step * ENTRY + (above & (2 * step * ENTRY));
-        }
-        let largest: i16x32<S> =
-            rows.swizzle_dyn_within_blocks(places.bitcast::<u8x64<S>>()).bitcast();
-        (places >> 9) + ((largest - magnitudes.cast_signed()).cast_unsigned() >> 15)
+    pub fn round_halves<S: Simd>(
+        &self,
+        half: NumberType,
+        bits: u16x32<S>,
+        scales: [u32; 2],
+    ) -> u16x32<S> {
+        let magnitudes = bits & 0x7FFF;
+        let ties =
+            splat_each_in_halves(bits.simd, scales.map(|scale| &self.0[scale as usize % SCALES]));
+        let binades = (magnitudes.saturating_sub(ties[2].bitcast::<u16x32<S>>())
+            >> half.mantissa_bits())
+            + (magnitudes.saturating_sub(ties[3].bitcast::<u16x32<S>>()) >> half.mantissa_bits());
+        let magnitudes = magnitudes.cast_signed();
+        let passes = magnitudes.simd_gt(ties[0].bitcast::<i16x32<S>>()).to_vector()
+            + magnitudes.simd_gt(ties[1].bitcast::<i16x32<S>>()).to_vector();
+        binades - passes.cast_unsigned()
     }
+
+    /// The codes of one block, with no upper end.
+    #[inline(always)]
+    pub fn round<S: Simd>(&self, values: f32x16<S>, scale: u32) -> i32x16<S> {
+        let magnitudes: i32x16<S> = values.abs().bitcast();
+        let ties = self.0[scale as usize % SCALES].map(u32::cast_signed);
+        let binades = ((magnitudes - ties[2]) >> F32_MANTISSA_BITS).max(0)
+            + ((magnitudes - ties[3]) >> F32_MANTISSA_BITS).max(0);
+        binades
+            - (magnitudes.simd_gt(ties[0]).to_vector() + magnitudes.simd_gt(ties[1]).to_vector())
+    }
+}
+
+/// The bits of the largest `f32` up to `values * (factor + margin)`. The margin is a power of two.
+#[inline(always)]
+fn product_rounded_down<S: Simd>(values: f32x16<S>, factor: f32, margin: f32) -> u32x16<S> {
+    let nearest = values.mul_add_precise(factor, values * margin);
+    let rest = values.mul_add_precise(factor, -nearest) + values * margin;
+    nearest.to_bits() - (rest.to_bits() >> 31)
 }
