@@ -31,9 +31,9 @@ pub(crate) use float::{FloatSlice, FloatSliceMut, widen_bf16, widen_to_f32};
 pub use identifiers::{Identifier, System};
 pub use number_type::NumberType;
 pub(crate) use number_type::{Sign, Specials};
-pub(crate) use rounding::random_bits;
+pub(crate) use rounding::{NOISE_ROUNDS, NOISE_STEP, noise_source, random_bits};
 pub use rounding::{Overflow, Rounding};
-pub(crate) use rounding::{SPLIT_MIX, SPLIT_MIX_STEP};
+
 pub use spirv::SpirvRequirements;
 pub use storage::Element;
 pub use types::*;

@@ -71,6 +71,20 @@ impl<S: Simd> Grid<S> {
         ((exponent - min_normal) >> self.exponent_shift) + steps
     }
 
+    /// [`Self::magnitudes`], rounded down after adding 16 bits of `noise` below the step.
+    #[inline(always)]
+    pub fn dithered(&self, values: Pairs<S>, min_normal: u32x16<S>, noise: u32x16<S>) -> u16x32<S> {
+        let min_normal: u16x32<S> = min_normal.bitcast();
+        let exponent = (values.upper & (F32_EXPONENT >> 16) as u16).max(min_normal);
+        // These addends are 2^16 times smaller, so the steps end up in the upper half.
+        let upper = exponent + (self.addend_offset_upper - (16 << (F32_MANTISSA_BITS - 16)));
+        let addends: u32x16<S> = upper.bitcast();
+        let even = values.even + ((addends << 16) | (noise & !UPPER_HALF)).bitcast::<f32x16<S>>();
+        let odd = values.odd + ((addends & UPPER_HALF) | (noise >> 16)).bitcast::<f32x16<S>>();
+        let sums: u16x32<S> = ((even.to_bits() >> 16) | (odd.to_bits() & UPPER_HALF)).bitcast();
+        ((exponent - min_normal) >> self.exponent_shift) + (sums - upper)
+    }
+
     /// The codes of magnitudes that are in range.
     #[inline(always)]
     pub fn code(&self, magnitudes: f32x16<S>) -> u32x16<S> {

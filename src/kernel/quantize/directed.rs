@@ -1,18 +1,17 @@
-//! The SIMD quantize kernel for directed and stochastic rounding: every mode but ties to even.
+//! The SIMD quantize kernel for directed rounding, and for ties that do not go to even.
 //!
 //! A magnitude becomes a number of steps with 24 bits of fraction. The modes differ only in what
 //! they add before that fraction is dropped.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i32x16, u16x32, u32x16, u64x8};
+use fearless_simd::{f32x16, i32x16, u16x32, u32x16};
 
 use super::TileSteps;
 use super::mx::{Mx, reciprocals};
 use super::nvfp4::Nvfp4Scales;
 use super::tile::{Rounded, Tile, TileWriter};
 use crate::block::{BlockFormat, Encoder};
-use crate::element::{Rounding, SPLIT_MIX, SPLIT_MIX_STEP};
-use crate::kernel::LANES;
+use crate::element::Rounding;
 use crate::kernel::encode::{F32_EXPONENT, F32_MANTISSA_BITS, Grid};
 use crate::kernel::fold::{PerBlock, Spread};
 use crate::kernel::lanes::Lanes;
@@ -44,10 +43,9 @@ impl<S: Simd> TileSteps<S> for Directed<S> {
         &self,
         tile: &Tile<T>,
         scales: PerBlock<S>,
-        position: u64,
+        _: u64,
         codes: &mut Codes<S>,
     ) -> bool {
-        let simd = self.writer.simd;
         let scales = match self.format.is_mx() {
             true => reciprocals(scales),
             false => [
@@ -56,56 +54,8 @@ impl<S: Simd> TileSteps<S> for Directed<S> {
             ],
         };
         let scales = Spread::new(scales, self.format.len);
-        match self.rounding.at(position) {
-            Rounding::Stochastic { seed } => {
-                // Only where the fraction equals these bits of the noise do later bits decide.
-                let mut largest_rest = u32x16::splat(simd, 0);
-                self.writer.write(
-                    tile,
-                    codes,
-                    #[inline(always)]
-                    |vector| {
-                        let (values, scale) =
-                            (T::load(simd, &tile[vector]), scales.pairs(simd, vector));
-                        let first = seed.wrapping_add((vector * LANES) as u64);
-                        let even = self.steps(
-                            values.even,
-                            scale,
-                            !noise(simd, first) >> (32 - FRACTION_BITS),
-                        );
-                        let odd = self.steps(
-                            values.odd,
-                            scale,
-                            !noise(simd, first.wrapping_add(1)) >> (32 - FRACTION_BITS),
-                        );
-                        largest_rest =
-                            largest_rest.max((even.fixed & FRACTION).max(odd.fixed & FRACTION));
-                        Rounded {
-                            magnitudes: (even.code() | (odd.code() << 16)).bitcast(),
-                            signs: values.upper,
-                        }
-                    },
-                );
-                largest_rest.simd_lt(FRACTION).all_true()
-            }
-            _ => {
-                self.encode_by_sign(tile, &scales, codes);
-                true
-            }
-        }
-    }
-}
-
-/// A magnitude in steps of its binade, and how many codes lie below that.
-struct Steps<S: Simd> {
-    fixed: u32x16<S>,
-    below: u32x16<S>,
-}
-
-impl<S: Simd> Steps<S> {
-    #[inline(always)]
-    fn code(&self) -> u32x16<S> {
-        self.below + (self.fixed >> FRACTION_BITS)
+        self.encode_by_sign(tile, &scales, codes);
+        true
     }
 }
 
@@ -144,14 +94,14 @@ impl<S: Simd> Directed<S> {
             |vector| {
                 let (values, scale) = (T::load(simd, &tile[vector]), scales.pairs(simd, vector));
                 let signs: i32x16<S> = values.upper.bitcast();
-                let even = self.steps(
+                let even = self.code(
                     values.even,
                     scale,
                     (signs << 16).simd_lt(0).select(addends[1], addends[0]),
                 );
                 let odd =
-                    self.steps(values.odd, scale, signs.simd_lt(0).select(addends[1], addends[0]));
-                let magnitudes: u16x32<S> = (even.code() | (odd.code() << 16)).bitcast();
+                    self.code(values.odd, scale, signs.simd_lt(0).select(addends[1], addends[0]));
+                let magnitudes: u16x32<S> = (even | (odd << 16)).bitcast();
                 let limit = values.upper.cast_signed().simd_lt(0).select(limits[1], limits[0]);
                 Rounded { magnitudes: magnitudes.min(limit), signs: values.upper }
             },
@@ -160,7 +110,7 @@ impl<S: Simd> Directed<S> {
 
     /// `scale` is the bits of a reciprocal for the MX formats, and of a divisor for NVFP4.
     #[inline(always)]
-    fn steps(&self, magnitudes: f32x16<S>, scale: u32x16<S>, addend: u32x16<S>) -> Steps<S> {
+    fn code(&self, magnitudes: f32x16<S>, scale: u32x16<S>, addend: u32x16<S>) -> u32x16<S> {
         let (scale, mantissa_bits) =
             (scale.bitcast::<f32x16<S>>(), self.format.element.mantissa_bits());
         let scaled = match self.format.is_mx() {
@@ -176,25 +126,7 @@ impl<S: Simd> Directed<S> {
             // However small, a value is not zero.
             fixed = fixed.max(magnitudes.to_bits().min(1));
         }
-        Steps {
-            fixed: fixed + addend,
-            below: (exponent - self.grid.min_normal) >> (F32_MANTISSA_BITS - mantissa_bits),
-        }
+        let below = (exponent - self.grid.min_normal) >> (F32_MANTISSA_BITS - mantissa_bits);
+        below + ((fixed + addend) >> FRACTION_BITS)
     }
-}
-
-/// The top bits of `random_bits`, for every other counter from `first` on.
-#[inline(always)]
-fn noise<S: Simd>(simd: S, first: u64) -> u32x16<S> {
-    let start = u64x8::splat(simd, first.wrapping_add(1).wrapping_mul(SPLIT_MIX_STEP));
-    let mut halves = [start; 2];
-    for (half, bits) in halves.iter_mut().enumerate() {
-        *bits += u64x8::from_fn(simd, |lane| {
-            ((4 * lane + 2 * half) as u64).wrapping_mul(SPLIT_MIX_STEP)
-        });
-        for round in &SPLIT_MIX {
-            *bits = (*bits ^ (*bits >> round.shift)) * round.multiplier;
-        }
-    }
-    ((halves[0] >> 32) | (halves[1] & (u64::MAX << 32))).bitcast()
 }

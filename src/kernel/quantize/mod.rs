@@ -5,6 +5,7 @@ mod halves;
 mod mx;
 mod nvfp4;
 mod nvfp4_search;
+mod stochastic;
 mod ties;
 mod tile;
 
@@ -14,6 +15,7 @@ use fearless_simd::{Level, dispatch, u8x64};
 use self::directed::Directed;
 use self::mx::Mx;
 use self::nvfp4::Nvfp4;
+use self::stochastic::Stochastic;
 use self::tile::{Tile, ordinary_maxima};
 use super::fold::PerBlock;
 use super::intrinsics::prefetch;
@@ -69,6 +71,7 @@ fn quantize_run<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) 
     let quantize_tiles = match (encoder.rounding, encoder.format.is_mx()) {
         (Rounding::TiesToEven, true) => mx_tiles,
         (Rounding::TiesToEven, false) => nvfp4_tiles,
+        (Rounding::Stochastic { .. }, _) => stochastic_tiles,
         _ => directed_tiles,
     };
     let (values, rest) = run.values.split_at(run.values.len() / TILE * TILE);
@@ -109,6 +112,15 @@ fn directed_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>
     dispatch_modern!(
         Some(level),
         simd => for_tiles(simd, encoder, &Directed::new(simd, encoder), run),
+        encoder.quantize(run.values, run.position, run.elements, run.scales)
+    );
+}
+
+#[inline(never)]
+fn stochastic_tiles<T: Lanes>(level: Level, encoder: &Encoder, run: Stretch<'_, T>) {
+    dispatch_modern!(
+        Some(level),
+        simd => for_tiles(simd, encoder, &Stochastic::new(simd, encoder), run),
         encoder.quantize(run.values, run.position, run.elements, run.scales)
     );
 }

@@ -7,7 +7,7 @@ use fearless_simd::{f32x16, u16x32, u32x16};
 use super::TileSteps;
 use super::halves::{FP4_FIRST_TIE, Shifter, fp4_cells, fp4_codes, fp4_origin};
 use super::tile::{Rounded, Tile, TileWriter};
-use crate::block::{BlockFormat, Encoder, ScaleRule};
+use crate::block::{BlockFormat, Encoder, MAX_BLOCK_LEN, ScaleRule};
 use crate::element::{NumberType, power_of_two};
 use crate::kernel::encode::{F32_MANTISSA_BITS, Grid, in_both_halves};
 use crate::kernel::fold::{PerBlock, Spread, add, fold, set_blocks};
@@ -29,18 +29,11 @@ pub(super) struct Mx<S: Simd> {
 impl<S: Simd> TileSteps<S> for Mx<S> {
     #[inline(always)]
     fn scales<T: Lanes>(&self, tile: &Tile<T>, maxima: PerBlock<S>) -> PerBlock<S> {
-        let mut scales = maxima;
-        for scale in &mut scales {
-            *scale = ((*scale + self.carry) >> F32_MANTISSA_BITS).max(self.max_exponent)
-                - self.max_exponent;
+        let scales = self.by_maxima(maxima);
+        if !self.search {
+            return scales;
         }
-        if self.search {
-            let gains = self.gains_from_doubling(tile, maxima, scales);
-            for (scale, gain) in scales.iter_mut().zip(gains) {
-                *scale = gain.bitcast::<f32x16<S>>().simd_gt(0.0).select(*scale + 1, *scale);
-            }
-        }
-        scales
+        doubled_where_it_gains(scales, self.gains_from_doubling(tile, maxima, scales))
     }
 
     #[inline(always)]
@@ -77,6 +70,25 @@ impl<S: Simd> Mx<S> {
         }
     }
 
+    /// The scale code at which the lowest value that must be normal is the smallest normal one.
+    #[inline(always)]
+    fn lowest_scale(&self, half: NumberType) -> u32 {
+        let element = self.format.element;
+        (NumberType::E8M0.bias() + half.min_exponent() - element.min_exponent()) as u32
+            + if element.bits() == 4 { FP4_FIRST_TIE } else { 0 }
+    }
+
+    /// What [`fp4_cells`] or a [`Shifter`] takes to round under these scales.
+    #[inline(always)]
+    pub fn origin(&self, half: NumberType, scales: u32x16<S>) -> u32x16<S> {
+        let lowest = self.lowest_scale(half);
+        let mut bits = (scales.max(lowest) - lowest) << half.mantissa_bits();
+        if self.format.element.bits() == 4 {
+            bits += fp4_origin(half, 1 << half.mantissa_bits());
+        }
+        bits | (bits << 16)
+    }
+
     /// Returns `false` if some block reaches into the subnormals of `half`, as only `f16` can.
     #[inline(always)]
     fn encode_halves<T: Lanes>(
@@ -87,25 +99,18 @@ impl<S: Simd> Mx<S> {
         codes: &mut Codes<S>,
     ) -> bool {
         let (simd, element) = (self.writer.simd, self.format.element);
-        let is_fp4 = element.bits() == 4;
-        // The scale code at which the lowest value that must be normal is the smallest normal one.
-        let lowest = (NumberType::E8M0.bias() + half.min_exponent() - element.min_exponent())
-            as u32
-            + if is_fp4 { FP4_FIRST_TIE } else { 0 };
+        let (is_fp4, lowest) = (element.bits() == 4, self.lowest_scale(half));
+
         // A block of zeros wraps around, and so passes.
         if half == NumberType::F16
             && (scales[0] - 1).min(scales[1] - 1).simd_lt(lowest - 1).any_true()
         {
             return false;
         }
-        let mut origins = scales;
-        for origin in &mut origins {
-            let bits = (origin.max(lowest) - lowest) << half.mantissa_bits();
-            let bits =
-                if is_fp4 { bits + fp4_origin(half, 1 << half.mantissa_bits()) } else { bits };
-            *origin = bits | (bits << 16);
-        }
-        let origins = Spread::new(origins, self.format.len);
+        let origins = Spread::new(
+            [self.origin(half, scales[0]), self.origin(half, scales[1])],
+            self.format.len,
+        );
         if is_fp4 {
             self.writer.write_through(
                 tile,
@@ -135,14 +140,61 @@ impl<S: Simd> Mx<S> {
         true
     }
 
+    /// The scale codes before any search.
+    #[inline(always)]
+    fn by_maxima(&self, maxima: PerBlock<S>) -> PerBlock<S> {
+        let mut scales = maxima;
+        for scale in &mut scales {
+            *scale = ((*scale + self.carry) >> F32_MANTISSA_BITS).max(self.max_exponent)
+                - self.max_exponent;
+        }
+        scales
+    }
+
+    /// The scale codes of blocks that have a lane each, in the lines that `line` gives.
+    #[inline(always)]
+    pub fn of_columns<'a, T: Lanes>(
+        &self,
+        maxima: PerBlock<S>,
+        line: impl Fn(usize) -> &'a [T; LANES],
+    ) -> PerBlock<S> {
+        let (simd, scales) = (self.writer.simd, self.by_maxima(maxima));
+        if !self.search {
+            return scales;
+        }
+        let [even, odd] = reciprocals(scales);
+        // The sums of 1, 2, 4 and more lines that still wait for their neighbours.
+        let mut waiting = [scales; MAX_BLOCK_LEN.ilog2() as usize + 1];
+        for index in 0..self.format.len {
+            let values = T::load(simd, line(index));
+            let mut sums = [
+                self.gain(values.even * even.bitcast::<f32x16<S>>()).to_bits(),
+                self.gain(values.odd * odd.bitcast::<f32x16<S>>()).to_bits(),
+            ];
+            let level = index.trailing_ones() as usize;
+            for before in &waiting[..level] {
+                sums = [add(before[0], sums[0]), add(before[1], sums[1])];
+            }
+            waiting[level] = sums;
+        }
+        doubled_where_it_gains(scales, waiting[self.format.len.ilog2() as usize])
+    }
+
+    /// What [`Grid`] takes to round under these scales.
+    #[inline(always)]
+    pub fn min_normal(&self, scales: u32x16<S>) -> u32x16<S> {
+        let below = self.format.element.min_exponent().unsigned_abs();
+        in_both_halves((scales.max(below) - below) << F32_MANTISSA_BITS)
+    }
+
+    #[inline(always)]
+    pub fn min_normals(&self, [low, high]: PerBlock<S>) -> Spread {
+        Spread::new([self.min_normal(low), self.min_normal(high)], self.format.len)
+    }
+
     #[inline(always)]
     fn encode_widened<T: Lanes>(&self, tile: &Tile<T>, scales: PerBlock<S>, codes: &mut Codes<S>) {
-        let (simd, below) = (self.writer.simd, self.format.element.min_exponent().unsigned_abs());
-        let mut min_normals = scales;
-        for bits in &mut min_normals {
-            *bits = in_both_halves((bits.max(below) - below) << F32_MANTISSA_BITS);
-        }
-        let min_normals = Spread::new(min_normals, self.format.len);
+        let (simd, min_normals) = (self.writer.simd, self.min_normals(scales));
         self.writer.write(
             tile,
             codes,
@@ -201,6 +253,14 @@ impl<S: Simd> Mx<S> {
         let coarse = scaled - grid.round(scaled, grid.min_normal + (1 << F32_MANTISSA_BITS));
         (fine - coarse) * (fine + coarse)
     }
+}
+
+#[inline(always)]
+fn doubled_where_it_gains<S: Simd>(mut scales: PerBlock<S>, gains: PerBlock<S>) -> PerBlock<S> {
+    for (scale, gain) in scales.iter_mut().zip(gains) {
+        *scale = gain.bitcast::<f32x16<S>>().simd_gt(0.0).select(*scale + 1, *scale);
+    }
+    scales
 }
 
 /// The bits of one over each scale.
