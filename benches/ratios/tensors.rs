@@ -87,6 +87,7 @@ fn strides<T: Float>(float: &str, dense: &Array2<T>) {
     let cases = [
         ("transposed", quantizer, dense.t()),
         ("first axis", quantizer.block_axis(Axis(0)), dense.view()),
+        ("first axis mse", quantizer.block_axis(Axis(0)).scale_rule(ScaleRule::Mse), dense.view()),
         ("ragged", quantizer, dense.slice(s![.., ..SIDE - 5])),
     ];
     for (case, strided, view) in cases {

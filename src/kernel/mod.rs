@@ -8,6 +8,7 @@
 
 mod backend;
 mod cast;
+mod columns;
 mod decode;
 mod dequantize;
 mod encode;
@@ -20,12 +21,14 @@ mod product;
 mod quantize;
 mod reduce;
 mod round;
+mod stage;
 #[cfg(test)]
 mod tests;
 mod transpose;
 
 pub(crate) use backend::Backend;
 pub use backend::simd_level;
+
 pub(crate) use product::{
     FloatSpan, Inputs, IntegerSpan, MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN,
 };

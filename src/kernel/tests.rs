@@ -9,7 +9,7 @@ use crate::element::{
 };
 
 /// Positions wrap around soon after it.
-const POSITION: u64 = u64::MAX - 5000;
+const POSITION: u64 = u64::MAX - 4991;
 
 const ROUNDINGS: [Rounding; 7] = [
     Rounding::TiesToEven,
@@ -123,10 +123,14 @@ fn check_other_modes<T: Float>() {
 }
 
 fn check_encoder<T: Float>(encoder: Encoder, values: &[T]) {
+    check_encoder_at(POSITION, encoder, values);
+}
+
+fn check_encoder_at<T: Float>(position: u64, encoder: Encoder, values: &[T]) {
     let blocks = values.len().div_ceil(encoder.format.len);
     let run = |backend: Backend| {
         let mut planes = (vec![0xAA; blocks * encoder.format.element_bytes()], vec![0xAA; blocks]);
-        backend.quantize(&encoder, T::erase(values), POSITION, &mut planes.0, &mut planes.1);
+        backend.quantize(&encoder, T::erase(values), position, &mut planes.0, &mut planes.1);
         planes
     };
     let expected = run(Backend::SCALAR);
@@ -198,14 +202,79 @@ fn check_dequantize<T: Float>() {
                 *code ^= 0x40;
             }
         }
-        let run = |backend: Backend| {
+        // Short runs take no tables.
+        let run = |backend: Backend, piece: usize| {
             let mut values = vec![T::narrow(77.0); len];
-            backend.dequantize(format, &elements, &scales, global_scale, T::erase_mut(&mut values));
+            let planes = elements
+                .chunks(piece / format.len * format.element_bytes())
+                .zip(scales.chunks(piece / format.len));
+            for ((elements, scales), values) in planes.zip(values.chunks_mut(piece)) {
+                backend.dequantize(format, elements, scales, global_scale, T::erase_mut(values));
+            }
             values
         };
-        let expected = run(Backend::SCALAR);
+        let expected = run(Backend::SCALAR, tiles * TILE);
         for backend in vector_backends() {
-            assert_same(&run(backend), &expected, (backend.name, format, global_scale));
+            for piece in [tiles * TILE, 8 * TILE] {
+                assert_same(
+                    &run(backend, piece),
+                    &expected,
+                    (backend.name, format, global_scale, piece),
+                );
+            }
+        }
+    }
+}
+
+/// The last strip, vector, stage and block are all short.
+fn check_columns<T: Float>() {
+    let all = trying_values::<T>();
+    let ordinary = all
+        .into_iter()
+        .filter(|value| (1e-20..6e4).contains(&value.widen().abs()) || value.widen() == 0.0);
+    let shapes = formats()
+        .map(|format| if format.len > 32 { (format, 301, 200) } else { (format, 45, 2100) });
+    for (format, rows, row_len) in shapes {
+        let padded_len = usize::next_multiple_of(row_len, format.len);
+        let mut by_rows: Vec<_> = ordinary.clone().cycle().take(rows * padded_len).collect();
+        by_rows.chunks_mut(padded_len).for_each(|row| row[row_len..].fill(T::default()));
+        let transposed = |values: &[T]| -> Vec<T> {
+            (0..rows * row_len).map(|i| values[i % rows * padded_len + i / rows]).collect()
+        };
+        let by_lines = transposed(&by_rows);
+        let lines: Vec<_> = by_lines.chunks(rows).map(bytemuck::cast_slice).collect();
+        let global_scale = if format.has_global_scale() { 0.003 } else { 1.0 };
+        let rules = [None, Some(ScaleRule::Mse)].into_iter().take(1 + usize::from(format.is_mx()));
+        for encoder in rules.map(|rule| Encoder { global_scale, ..Encoder::new(format, rule) }) {
+            let blocks = by_rows.len() / format.len;
+            let new_planes = || (vec![0xAA; blocks * format.element_bytes()], vec![0xAA; blocks]);
+            let (mut expected, mut decoded, factor) =
+                (new_planes(), by_rows.clone(), TensorFactor::Multiply(global_scale));
+            encoder.quantize(&by_rows, 0, &mut expected.0, &mut expected.1);
+            format.dequantize(&expected.0, &expected.1, factor, &mut decoded);
+            for backend in vector_backends().filter(|b| !["sse4.2", "baseline"].contains(&b.name)) {
+                let (mut found, mut values, example) =
+                    (new_planes(), by_lines.clone(), T::erase(&[]));
+                assert!(backend.quantize_columns(
+                    &encoder,
+                    example,
+                    &lines,
+                    &mut found.0,
+                    &mut found.1
+                ));
+                assert_same(&found.1, &expected.1, ("scales", backend.name, encoder));
+                assert_same(&found.0, &expected.0, ("elements", backend.name, encoder));
+                let mut lines: Vec<_> =
+                    values.chunks_mut(rows).map(bytemuck::cast_slice_mut).collect();
+                assert!(backend.dequantize_columns(
+                    format,
+                    [&found.0, &found.1],
+                    factor,
+                    example,
+                    &mut lines
+                ));
+                assert_same(&values, &transposed(&decoded), (backend.name, format));
+            }
         }
     }
 }
@@ -317,19 +386,33 @@ fn nvfp4_search_settles_close_calls_as_scalar() {
 }
 
 #[test]
-fn stochastic_rounding_heeds_the_last_bits_of_its_noise() {
-    let rounding = Rounding::Stochastic { seed: 7 };
-    let value = |index: usize| match rounding.at(POSITION.wrapping_add(index as u64)) {
-        _ if index.is_multiple_of(32) => 4.0,
-        // The nearest `f32` to the noise, in steps of 0.5. Small ones have bits past the 24th.
-        Rounding::Stochastic { seed } => (random_bits(seed) as f64 * power_of_two(-65)) as f32,
-        _ => unreachable!(),
-    };
-    let values: Vec<_> = (0..TILE).map(value).collect();
-    check_encoder(
-        Encoder { rounding, ..Encoder::new(BlockFormat::mx(NumberType::E2M1, 32), None) },
-        &values,
-    );
+fn stochastic_rounding_turns_where_the_scalar_code_does() {
+    let (rounding, format) =
+        (Rounding::Stochastic { seed: 7 }, BlockFormat::mx(NumberType::E2M1, 32));
+    let Rounding::Stochastic { seed: start } = rounding.at(0) else { unreachable!() };
+    let new_key = (1_u64 << 33).wrapping_sub(start);
+    for position in [0, 1, new_key.wrapping_sub(700)] {
+        let encoder = Encoder { rounding, ..Encoder::new(format, None) };
+        let goes_up = |index, value: f32| {
+            encoder.encode_under(1.0, value.into(), position.wrapping_add(index)) == 1
+        };
+        let value = |index: u64| {
+            let mut ends = [0.0_f32, 0.5];
+            for _ in 0..48 {
+                let middle = ends[0].midpoint(ends[1]);
+                ends[usize::from(goes_up(index, middle))] = middle;
+            }
+            if index.is_multiple_of(32) { 4.0 } else { ends[index as usize / 2 % 2] }
+        };
+        check_encoder_at(position, encoder, &(0..3 * TILE as u64).map(value).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn columns_match_scalar() {
+    check_columns::<f32>();
+    check_columns::<f16>();
+    check_columns::<bf16>();
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! SIMD transposes of dense values, so that blocks along an outer axis become contiguous.
+//! SIMD transposes, so that blocks along an outer axis become contiguous.
 //!
 //! One side is some *lines* anywhere in memory, which are fetched ahead. The other is a buffer in
 //! the CPU cache, whose rows are `stride` apart.
@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, u16x32, u32x16};
+use fearless_simd::{Level, u8x64, u32x16};
 
 use super::intrinsics::{prefetch_far, transpose_words};
 use super::lanes::UPPER_HALF;
@@ -37,6 +37,25 @@ impl Backend {
         }
     }
 
+    /// Transposes to rows of `len`. Both sides are multiples of 32.
+    pub fn transpose(self, from: &[u16], to: &mut [u16], len: usize) {
+        let rows = from.len() / len;
+        fearless_simd::dispatch!(self.vector_level(), simd => {
+            for top in (0..len).step_by(32) {
+                for left in (0..rows).step_by(32) {
+                    let (from, to) = (&from[top * rows + left..], &mut to[left * len + top..]);
+                    transpose_square::<_, u16>(
+                        simd,
+                        #[inline(always)]
+                        |i| u8x64::from_slice(simd, cast_slice(&from[i * rows..][..32])),
+                        #[inline(always)]
+                        |j, row| row.store_slice(cast_slice_mut(&mut to[j * len..][..32])),
+                    );
+                }
+            }
+        });
+    }
+
     /// The inverse of [`Self::transpose_from`].
     pub fn transpose_to<T: Pod>(
         self,
@@ -61,12 +80,12 @@ const fn side<T>() -> usize {
 }
 
 fn fits_a_square<T>(lines: usize, columns: usize) -> bool {
-    size_of::<T>() <= 4 && lines.min(columns) >= side::<T>()
+    [2, 4].contains(&size_of::<T>()) && lines.min(columns) >= side::<T>()
 }
 
 /// Where the squares along an edge start. The last may overlap the one before it.
 #[inline(always)]
-fn starts(len: usize, side: usize) -> impl Iterator<Item = usize> {
+pub(super) fn starts(len: usize, side: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(side)).map(move |index| (index * side).min(len - side))
 }
 
@@ -95,7 +114,7 @@ fn squares_from<T: Pod>(
                     |i| {
                         let values = &lines[i][part.clone()];
                         prefetch_far(simd, values, PREFETCH_DISTANCE);
-                        u16x32::from_slice(simd, cast_slice(values))
+                        u8x64::from_slice(simd, cast_slice(values))
                     },
                     #[inline(always)]
                     |j, row| row.store_slice(cast_slice_mut(&mut corner[j * stride..][..side])),
@@ -127,7 +146,7 @@ fn squares_to<T: Pod>(
                 transpose_square::<_, T>(
                     simd,
                     #[inline(always)]
-                    |j| u16x32::from_slice(simd, cast_slice(&corner[j * stride..][..side])),
+                    |j| u8x64::from_slice(simd, cast_slice(&corner[j * stride..][..side])),
                     #[inline(always)]
                     |i, row| {
                         let values = &mut lines[i][part.clone()];
@@ -145,8 +164,8 @@ fn squares_to<T: Pod>(
 #[inline(always)]
 fn transpose_square<S: Simd, T>(
     simd: S,
-    load: impl Fn(usize) -> u16x32<S>,
-    mut store: impl FnMut(usize, u16x32<S>),
+    load: impl Fn(usize) -> u8x64<S>,
+    mut store: impl FnMut(usize, u8x64<S>),
 ) {
     let mut columns = [u32x16::splat(simd, 0); 16];
     if size_of::<T>() == 4 {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayRef, ArrayRef2, ArrayViewMutD, Dimension};
 
-use super::panels::{is_transposed_matrix, padded_size, panels, write_run};
-use super::{MxTensor, panels, stored_order, strided, times};
+use super::panels::{lines_mut, padded_size, panels, write_run};
+use super::{MxTensor, panels, stored_order, times};
 use crate::element::Float;
 use crate::error::{Result, ensure, error};
 use crate::kernel::Backend;
@@ -95,15 +95,20 @@ impl MxTensor {
         panels::run(jobs, |scratch, (mut panel, blocks)| {
             let [first, last] =
                 [blocks.start, blocks.end - 1].map(|block| block / self.blocks_per_global_scale());
-            if is_transposed_matrix(&panel) && first == last {
-                let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
-                return strided::dequantize(
+            let elements = &self.elements[times(blocks.clone(), self.format.0.element_bytes())];
+            let (planes, global_scale) =
+                ([elements, &self.scales[blocks.clone()]], self.global_scales[first]);
+            if first == last
+                && let Some(mut lines) = lines_mut(&mut panel)
+                && Backend::current().dequantize_columns(
                     self.format.0,
-                    elements,
-                    &self.scales[blocks],
-                    self.global_scales[first],
-                    &mut panel,
-                );
+                    planes,
+                    global_scale,
+                    T::erase(&[]),
+                    &mut lines,
+                )
+            {
+                return;
             }
             write_run(&mut panel, block_len, scratch, |run| self.decode_blocks(blocks, run));
         });

@@ -12,7 +12,7 @@ mod plane;
 mod product;
 mod quantizer;
 mod stats;
-mod strided;
+
 mod swizzle;
 
 pub use batch::Batch;

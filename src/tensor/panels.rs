@@ -6,17 +6,19 @@
 
 use std::ops::RangeInclusive;
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ndarray::{ArrayRefD, ArrayViewD, ArrayViewMutD, Axis};
 use rayon::prelude::*;
 
 use crate::block::MAX_BLOCK_LEN;
 use crate::element::Float;
+use crate::kernel::Backend;
 
 /// The elements of a panel: enough to be worth a task, few enough to stay in cache.
 const PANEL_LEN: usize = 1 << 17;
-/// A transposed panel is read across its rows. It is fastest with a page of them side by side, but
+/// A transposed panel is read across its rows. It is fastest with many of them side by side, but
 /// makes do with fewer where threads would idle.
-const TRANSPOSED_BYTES: RangeInclusive<usize> = 512..=4096;
+const TRANSPOSED_BYTES: RangeInclusive<usize> = 512..=8192;
 /// Rows are cut in multiples of this, which the transposing kernel handles without a remainder.
 const ROW_GROUP: usize = 32;
 
@@ -92,6 +94,15 @@ pub(super) fn padded_size<T>(panel: &ArrayRefD<T>, block_len: usize) -> (usize, 
     (panel.len() / row_len, row_len.next_multiple_of(block_len))
 }
 
+/// A panel in parts that are small enough to copy, which only a transposed one is not already.
+pub(super) fn narrowed<T>(panel: &ArrayRefD<T>) -> impl Iterator<Item = ArrayViewD<'_, T>> {
+    let (axis, len) = match is_transposed_matrix(panel) {
+        true => (panel.ndim() - 2, TRANSPOSED_BYTES.start() / size_of::<T>()),
+        false => (0, usize::MAX),
+    };
+    panel.axis_chunks_iter(Axis(axis), len)
+}
+
 /// The panel's values as one run of blocks, of which only the last may be short.
 pub(super) fn read_run<'a, T: Float>(
     panel: &'a ArrayRefD<T>,
@@ -104,10 +115,14 @@ pub(super) fn read_run<'a, T: Float>(
         return run;
     }
     scratch.resize(rows * padded_len, T::default());
-    for (target, row) in scratch.chunks_mut(padded_len).zip(panel.rows()) {
-        row.assign_to(&mut target[..row_len]);
-        target[row_len..].fill(T::default());
+    if let Some(lines) = lines(panel) {
+        Backend::current().transpose_from(&lines, 0..rows, scratch, padded_len);
+    } else {
+        for (target, row) in scratch.chunks_mut(padded_len).zip(panel.rows()) {
+            row.assign_to(&mut target[..row_len]);
+        }
     }
+    scratch.chunks_mut(padded_len).for_each(|row| row[row_len..].fill(T::default()));
     scratch
 }
 
@@ -125,6 +140,9 @@ pub(super) fn write_run<T: Float>(
     }
     scratch.resize(rows * padded_len, T::default());
     fill(scratch);
+    if let Some(mut lines) = lines_mut(panel) {
+        return Backend::current().transpose_to(&mut lines, 0..rows, scratch, padded_len);
+    }
     for (source, row) in scratch.chunks(padded_len).zip(panel.rows_mut()) {
         ndarray::aview1(&source[..row_len]).assign_to(row);
     }
@@ -139,6 +157,17 @@ fn is_transposed<T>(view: &ArrayRefD<T>) -> bool {
     matches!(view.strides(), [.., 1, _]) && !view.is_standard_layout()
 }
 
-pub(super) fn is_transposed_matrix<T>(panel: &ArrayRefD<T>) -> bool {
+fn is_transposed_matrix<T>(panel: &ArrayRefD<T>) -> bool {
     is_transposed(panel) && panel.shape().iter().rev().skip(2).all(|&len| len == 1)
+}
+
+/// The contiguous lines that cross the rows of a transposed matrix.
+pub(super) fn lines<T: Pod, U: Pod>(panel: &ArrayRefD<T>) -> Option<Vec<&[U]>> {
+    let lanes = is_transposed_matrix(panel).then(|| panel.lanes(Axis(panel.ndim() - 2)))?;
+    lanes.into_iter().map(|line| line.to_slice().map(cast_slice)).collect()
+}
+
+pub(super) fn lines_mut<T: Pod, U: Pod>(panel: &mut ArrayRefD<T>) -> Option<Vec<&mut [U]>> {
+    let axis = is_transposed_matrix(panel).then(|| Axis(panel.ndim() - 2))?;
+    panel.lanes_mut(axis).into_iter().map(|line| line.into_slice().map(cast_slice_mut)).collect()
 }

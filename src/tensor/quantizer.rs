@@ -5,8 +5,8 @@ use ndarray::{ArrayRef, ArrayViewD, Axis, Dimension};
 
 use super::amax::{finite_amax, view_amax};
 use super::mx_tensor::checked_axis;
-use super::panels::{self, is_transposed_matrix, padded_size, panels, read_run};
-use super::{Format, MxTensor, stored_order, strided};
+use super::panels::{lines, narrowed, padded_size, panels, read_run};
+use super::{Format, MxTensor, panels, stored_order, times};
 use crate::block::{Encoder, ScaleRule, TensorFactor, nvfp4_global_scale};
 use crate::element::{Float, Overflow, Rounding};
 use crate::error::{Result, ensure, error};
@@ -261,15 +261,34 @@ impl Quantizer {
         values.shape().clone_into(&mut tensor.shape);
         tensor.global_scales = vec![TensorFactor::Multiply(encoder.global_scale)];
 
-        // Stochastic rounding counts positions along a run, so it takes whole rows.
-        let takes_rows = matches!(encoder.rounding, Rounding::Stochastic { .. });
         panels::run(self.jobs(values, tensor), |scratch, job| {
             let Job { panel, position, elements, scales } = job;
-            if is_transposed_matrix(&panel) && !takes_rows {
-                return strided::quantize(&panel, &encoder, elements, scales);
+            if let Some(lines) = lines(&panel)
+                && Backend::current().quantize_columns(
+                    &encoder,
+                    T::erase(&[]),
+                    &lines,
+                    elements,
+                    scales,
+                )
+            {
+                return;
             }
-            let run = read_run(&panel, format.len, scratch);
-            Backend::current().quantize(&encoder, T::erase(run), position, elements, scales);
+            let mut first = 0;
+            for part in narrowed(&panel) {
+                let run = read_run(&part, format.len, scratch);
+                let blocks = first..first + run.len().div_ceil(format.len);
+                let position = position.wrapping_add((first * format.len) as u64);
+                first = blocks.end;
+                let elements = &mut elements[times(blocks.clone(), format.element_bytes())];
+                Backend::current().quantize(
+                    &encoder,
+                    T::erase(run),
+                    position,
+                    elements,
+                    &mut scales[blocks],
+                );
+            }
         });
         Ok(())
     }

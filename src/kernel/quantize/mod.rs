@@ -1,5 +1,6 @@
 //! The SIMD quantize kernel: dense values to MX or NVFP4 blocks, a tile (512 values) at a time.
 
+mod columns;
 mod directed;
 mod halves;
 mod mx;
@@ -12,6 +13,7 @@ mod tile;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
 
+pub(super) use self::columns::{ColumnEncoder, has_column_kernel};
 use self::directed::Directed;
 use self::mx::Mx;
 use self::nvfp4::Nvfp4;

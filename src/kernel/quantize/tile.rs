@@ -37,10 +37,15 @@ pub(super) fn ordinary_maxima<S: Simd, T: Lanes>(
         #[inline(always)]
         |a, b| T::larger(a, b),
     );
-    let [low, high] = [T::magnitudes(simd, keys[0]), T::magnitudes(simd, keys[1])];
+    let maxima = [T::magnitudes(simd, keys[0]), T::magnitudes(simd, keys[1])];
+    are_ordinary(maxima).then_some(maxima)
+}
+
+#[inline(always)]
+pub(super) fn are_ordinary<S: Simd>([low, high]: PerBlock<S>) -> bool {
     // Zero wraps around, and so passes.
     let tiny = (low - 1).min(high - 1).simd_lt(ORDINARY.start);
-    (tiny | low.max(high).simd_ge(ORDINARY.end)).all_false().then_some([low, high])
+    (tiny | low.max(high).simd_ge(ORDINARY.end)).all_false()
 }
 
 /// One vector of a tile, rounded.
