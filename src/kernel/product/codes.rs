@@ -13,7 +13,7 @@ use super::SPAN_LEN;
 use super::panel::LINE;
 use crate::element::{Element, NumberType, power_of_two};
 use crate::kernel::decode::CodeDecoder;
-use crate::kernel::intrinsics::{has_byte_permute, look_up_words, pick_bytes};
+use crate::kernel::intrinsics::{byte_on_top, has_byte_permute, look_up_words, pick_bytes};
 use crate::kernel::pack::table;
 
 /// Where in its row an unpacked byte belongs. An octet comes out of its nibbles as its even codes
@@ -148,8 +148,7 @@ impl<S: Simd, E: Element> Unpacker<S, E> {
         }
         let steps = self.integers::<false>(span, octet);
         for byte in 0..8 {
-            let on_top = (steps[byte / 4].bitcast::<u32x16<S>>() << (24 - 8 * (byte % 4) as u32))
-                & 0xFF00_0000;
+            let on_top = byte_on_top(steps[byte / 4], byte as u32 % 4);
             values[place_of(byte)] = on_top.cast_signed().to_float();
         }
         values

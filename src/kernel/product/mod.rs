@@ -6,6 +6,7 @@
 //! result has the same bits at every level, and whatever other rows are multiplied with it.
 
 mod codes;
+mod gemv;
 mod panel;
 mod portable;
 mod span;
@@ -52,7 +53,8 @@ pub(crate) type Sink<'a> = &'a mut dyn FnMut(Range<usize>, &[[f32; PANEL_ROWS]])
 
 impl Product<'_> {
     fn blocks(&self) -> usize {
-        self.row_len.div_ceil(self.format.len)
+        // It is asked for every panel, and dividing is slow.
+        (self.row_len + self.format.len - 1) >> self.format.len.trailing_zeros()
     }
 
     fn spans(&self) -> usize {
@@ -80,6 +82,11 @@ impl Backend {
     pub fn multiply(self, product: &Product<'_>, sink: Sink<'_>) {
         let level = self.level;
         match (product.format.element, product.integer_inputs()) {
+            (NumberType::E2M1, Some(x))
+                if product.input_rows() == 1 && product.row_len.is_multiple_of(gemv::STEP_LEN) =>
+            {
+                by_one_row(level, product, x, sink)
+            }
             (NumberType::E2M1, Some(x)) => by_integers::<E2M1>(level, product, x, sink),
             (NumberType::E2M3, Some(x)) => by_integers::<E2M3>(level, product, x, sink),
             (NumberType::INT8, Some(x)) => by_integers::<Int8>(level, product, x, sink),
@@ -92,6 +99,15 @@ impl Backend {
             (other, _) => unreachable!("no format has {other} elements"),
         }
     }
+}
+
+#[inline(never)]
+fn by_one_row(level: Option<Level>, product: &Product<'_>, x: &[IntegerSpan], sink: Sink<'_>) {
+    dispatch_modern!(
+        level,
+        simd => gemv::multiply(simd, product, x, sink),
+        portable::multiply(product, sink)
+    );
 }
 
 #[inline(never)]

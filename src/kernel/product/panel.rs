@@ -9,7 +9,7 @@ use super::span::{Products, Span};
 use super::{MAX_INPUT_ROWS, PANEL_ROWS, Product, SPAN_LEN, Sink};
 use crate::element::{E4M3, E5M3, Element};
 use crate::kernel::decode::{CodeDecoder, e8m0_values, float_scales};
-use crate::kernel::intrinsics::{prefetch_far, transpose_words};
+use crate::kernel::intrinsics::{prefetch, transpose_words};
 
 /// The bytes of each row that are read at a time.
 pub(super) const LINE: usize = 64;
@@ -73,7 +73,7 @@ fn multiply_panels<S: Simd, E: Element>(
                     );
                 }
                 elements.prefetch_next(simd, index * span_bytes, span_bytes);
-                prefetch_far(simd, product.scales, next_scales + PANEL_ROWS * block);
+                prefetch(simd, product.scales, next_scales + PANEL_ROWS * block);
                 let second_block = (index * SPAN_LEN + SPAN_LEN / 2) >> block_shift;
                 let span = Span {
                     index,
@@ -94,7 +94,7 @@ fn multiply_panels<S: Simd, E: Element>(
 }
 
 /// One plane of a panel.
-struct Rows<'a> {
+pub(super) struct Rows<'a> {
     stride: usize,
     /// Each row and what follows it, all equally long, so that one check of bounds does for all.
     /// Where the plane has no more rows, the last is repeated.
@@ -104,7 +104,7 @@ struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     #[inline(always)]
-    fn new(plane: &'a [u8], first_row: usize, stride: usize) -> Self {
+    pub fn new(plane: &'a [u8], first_row: usize, stride: usize) -> Self {
         let bytes = &plane[first_row * stride..];
         let last = (bytes.len() - stride).min((PANEL_ROWS - 1) * stride);
         let (mut rows, len) = ([bytes; PANEL_ROWS], bytes.len() - last);
@@ -112,6 +112,11 @@ impl<'a> Rows<'a> {
             *row = &bytes[last.min(index * stride)..][..len];
         }
         Self { stride, rows, len }
+    }
+
+    #[inline(always)]
+    pub fn bytes<const N: usize>(&self, row: usize, offset: usize) -> &[u8; N] {
+        self.rows[row][offset..].first_chunk().expect("all rows are this long")
     }
 
     /// Reads the line at `offset` of every row. It may run on into the next row, or into zeros.
@@ -130,25 +135,16 @@ impl<'a> Rows<'a> {
             simd,
             words,
             #[inline(always)]
-            |row| {
-                load(self.rows[row][offset..].first_chunk().expect("all rows are this long"))
-                    .bitcast()
-            },
+            |row| load(self.bytes(row, offset)).bitcast(),
         );
     }
 
-    /// Asks for the share of the next panel that `len` bytes at `offset` are of this one. It comes
-    /// from memory fastest as four streams, each in order.
+    /// Asks for the share of the next panel that `len` bytes at `offset` are of this one. Memory is
+    /// fastest when it is read in order.
     #[inline(always)]
-    fn prefetch_next<S: Simd>(&self, simd: S, offset: usize, len: usize) {
-        for first_row in [0, 4, 8, 12] {
-            for line in 0..(4 * len).div_ceil(LINE) {
-                prefetch_far(
-                    simd,
-                    self.rows[first_row],
-                    PANEL_ROWS * self.stride + 4 * offset + line * LINE,
-                );
-            }
+    pub fn prefetch_next<S: Simd>(&self, simd: S, offset: usize, len: usize) {
+        for line in (0..PANEL_ROWS * len).step_by(LINE) {
+            prefetch(simd, self.rows[0], PANEL_ROWS * (self.stride + offset) + line);
         }
     }
 }
@@ -181,7 +177,7 @@ fn read_padded<S: Simd>(
 
 /// The values of a line of a panel's scales, which starts at block `first`.
 #[inline(never)]
-fn read_scales<S: Simd>(
+pub(super) fn read_scales<S: Simd>(
     simd: S,
     product: &Product<'_>,
     first_row: usize,

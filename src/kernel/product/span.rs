@@ -26,10 +26,10 @@ pub(crate) struct FloatSpan(pub [f32; SPAN_LEN]);
 #[repr(C, align(16))]
 pub(crate) struct IntegerSpan {
     /// In the order of [`place_of`].
-    integers: [i8; SPAN_LEN],
+    pub(super) integers: [i8; SPAN_LEN],
     /// What cancels [`LEAST_OFFSET`] in each half of the weights, and in both.
-    half_starts: [i32; 2],
-    start: i32,
+    pub(super) half_starts: [i32; 2],
+    pub(super) start: i32,
     /// The value of the integer 1.
     unit: f32,
 }
@@ -58,6 +58,12 @@ impl IntegerSpan {
 
     pub(super) fn unit(&self) -> f32 {
         self.unit
+    }
+
+    /// The values of dot products with its integers.
+    #[inline(always)]
+    pub(super) fn value<S: Simd>(&self, dots: i32x16<S>) -> f32x16<S> {
+        dots.to_float::<f32x16<S>>() * self.unit
     }
 
     #[inline(always)]
@@ -149,8 +155,7 @@ impl<'a, S: Simd, E: Element> IntegerProducts<'a, S, E> {
             }
         }
         for row in 0..N {
-            let value = dots[row].to_float::<f32x16<S>>() * inputs[row].unit;
-            sums[row] = value.mul_add_precise(scale, sums[row]);
+            sums[row] = inputs[row].value(dots[row]).mul_add_precise(scale, sums[row]);
         }
     }
 }

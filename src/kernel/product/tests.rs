@@ -54,8 +54,19 @@ impl Matrix {
                 assert!(error <= 1e-6 * size, "{:?}, row {row}: {error} of {size}", self.format);
             }
         }
+        let first: Vec<_> = found.iter().map(|results| results[..1].to_vec()).collect();
         for backend in vector_backends().filter(|b| !["sse4.2", "baseline"].contains(&b.name)) {
             assert_eq!(self.times(backend, inputs), found, "{} {:?}", backend.name, self.format);
+            if let Inputs::Integers(all) = inputs {
+                let alone: Vec<_> = all.iter().step_by(INPUT_ROWS).copied().collect();
+                assert_eq!(
+                    self.times(backend, Inputs::Integers(&alone)),
+                    first,
+                    "{} {:?}",
+                    backend.name,
+                    self.format
+                );
+            }
         }
     }
 
@@ -91,7 +102,7 @@ fn rows_of_any_length_are_multiplied_alike_at_every_level() {
     for format in formats() {
         // More than 64 blocks take a second line of scales.
         let longest = if format.len <= SPAN_LEN || format.element.bits() == 4 { 67 } else { 3 };
-        for blocks in [1, 7, longest] {
+        for blocks in [1, 7, longest, longest + 1] {
             Matrix::new(format, blocks * format.len, bytes(2)).check_both(bytes(3));
         }
     }
