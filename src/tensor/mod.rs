@@ -11,6 +11,7 @@ mod panels;
 mod plane;
 mod product;
 mod quantizer;
+mod spin_pool;
 mod stats;
 
 mod swizzle;

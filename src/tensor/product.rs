@@ -2,24 +2,28 @@
 //! threads. All contract the block axis.
 
 use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, ArrayViewMut2, Axis, aview1, s};
+use ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, ArrayViewMut2, Axis, aview1};
 
-use super::{Batch, MxTensor};
+use super::{Batch, MxTensor, spin_pool};
+use crate::block::TensorFactor;
 use crate::error::{Result, ensure};
 use crate::kernel::{Backend, MAX_INPUT_ROWS, PANEL_ROWS, Product};
 
 /// The most weights in a task. They stay in cache while a large batch passes.
 const TASK_WEIGHTS: usize = 1 << 20;
-/// The multiplications that are worth handing to another thread.
-const SHARED_WORK: usize = 1 << 18;
+/// The multiplications that are worth a thread.
+const THREAD_WORK: usize = 1 << 17;
 
 impl MxTensor {
     /// The product of this matrix and a vector: one dot product per row.
     ///
     /// In this and all other products, sums are `f32`. They have the same bits for any instruction
     /// set and number of threads, and for a row of inputs alone or in any batch. A NaN scale makes
-    /// its row's result NaN. Large products use the current rayon pool.
+    /// its row's result NaN. Products use as many threads as the current rayon pool has, which spin
+    /// for 0.3 ms afterwards so as to be awake for the next.
     ///
     /// ```
     /// use microscale::ndarray::{Array, array};
@@ -152,7 +156,24 @@ impl MxTensor {
         if self.row_len() == 0 || y.is_empty() {
             return y.fill(0.0);
         }
-        if !self.multiply_band(x, 0, y.view_mut()) {
+        let worthwhile = y.len().saturating_mul(self.row_len()) / THREAD_WORK;
+        let threads = worthwhile.clamp(1, rayon::current_num_threads());
+        let task_rows = self
+            .rows()
+            .div_ceil(threads)
+            .min(TASK_WEIGHTS.div_ceil(self.row_len()))
+            .next_multiple_of(PANEL_ROWS);
+        let tasks = Mutex::new(y.axis_chunks_iter_mut(Axis(1), task_rows).enumerate());
+        let next_task = || tasks.lock().expect("taking a task cannot panic").next();
+        let is_finite = AtomicBool::new(true);
+        spin_pool::run(threads, &|| {
+            while let Some((index, y)) = next_task() {
+                if !self.multiply_band(x, index * task_rows, y) {
+                    is_finite.store(false, Ordering::Relaxed);
+                }
+            }
+        });
+        if !is_finite.into_inner() {
             self.redo_non_finite(y, exact_row);
         }
     }
@@ -160,19 +181,7 @@ impl MxTensor {
     /// Fills `y` from the rows that start at `first`, and tells whether all results are finite.
     fn multiply_band(&self, x: &Batch, first: usize, mut y: ArrayViewMut2<'_, f32>) -> bool {
         let rows = y.ncols();
-        let threads = rayon::current_num_threads();
-        let is_worth_sharing = threads > 1
-            && rows * 2 * threads > self.rows()
-            && y.len().saturating_mul(self.row_len()) > SHARED_WORK;
-        if rows > PANEL_ROWS && (is_worth_sharing || rows * self.row_len() > TASK_WEIGHTS) {
-            let half = (rows / 2).next_multiple_of(PANEL_ROWS);
-            let (left, right) = y.split_at(Axis(1), half);
-            let left = || self.multiply_band(x, first, left);
-            let right = || self.multiply_band(x, first + half, right);
-            let (left, right) =
-                if threads > 1 { rayon::join(left, right) } else { (left(), right()) };
-            return left && right;
-        }
+
         let mut is_finite = true;
         for (group, mut y) in y.axis_chunks_iter_mut(Axis(0), MAX_INPUT_ROWS).enumerate() {
             let product = Product {
@@ -183,8 +192,9 @@ impl MxTensor {
                 rows: first..first + rows,
                 inputs: x.group(group),
             };
+            let mut panels = y.axis_chunks_iter_mut(Axis(1), PANEL_ROWS);
             Backend::current().multiply(&product, &mut |rows, sums| {
-                let y = y.slice_mut(s![.., rows.start - first..rows.end - first]);
+                let y = panels.next().expect("panels come in order");
                 is_finite &= self.store_panel(rows, sums, y);
             });
         }
@@ -201,6 +211,7 @@ impl MxTensor {
         let mut is_finite = true;
         for (mut y, &(mut sums)) in y.outer_iter_mut().zip(sums) {
             match self.global_scales[..] {
+                [TensorFactor::ONE] => {}
                 [global_scale] => sums = sums.map(|sum| global_scale.apply(sum)),
                 _ => sums
                     .iter_mut()
