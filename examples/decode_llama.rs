@@ -11,10 +11,13 @@ use std::error::Error;
 use std::path::Path;
 use std::time::Instant;
 
-use microscale::ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, Zip, s};
+use microscale::ndarray::{Array1, Array2, ArrayRef1, ArrayRef2, ArrayViewMut2, Zip, s};
 use microscale::{Batch, Checkpoint, MxTensor};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Sums that run side by side, so that the compiler vectorizes them. It divides a head's length.
+const LANES: usize = 16;
 
 #[derive(serde::Deserialize)]
 struct Config {
@@ -90,6 +93,9 @@ impl Llama {
         let embedding = checkpoint.tensor("model.embed_tokens.weight")?;
         let is_tied = checkpoint.info("lm_head.weight").is_err();
         let pairs = config.hidden_size / config.num_attention_heads / 2;
+        if 2 * pairs % LANES != 0 {
+            return Err(format!("heads must be a multiple of {LANES} long").into());
+        }
         let turn = |(position, pair)| {
             (position as f32 / config.rope_theta.powf(pair as f32 / pairs as f32)).sin_cos()
         };
@@ -113,7 +119,7 @@ impl Llama {
             gate: row(intermediate_size),
             up: row(intermediate_size),
             logits: row(self.head.shape()[0]),
-            scores: Vec::with_capacity(self.turns.nrows()),
+            scores: Vec::with_capacity(self.turns.nrows() * self.config.num_attention_heads),
             batch: Batch::new(),
         }
     }
@@ -133,7 +139,8 @@ impl Llama {
             layer.v.linear_into(batch, &mut layer.values.slice_mut(entry))?;
             rotate(&mut queries.row_mut(0), &turns);
             rotate(&mut layer.keys.row_mut(position), &turns);
-            layer.attend(queries, position, 2 * turns.len(), scores, hidden);
+            let attended = hidden.as_slice_mut().expect("it is one row");
+            layer.attend(flat(queries), position, 2 * turns.len(), scores, attended);
             batch.assign_mxint8(hidden);
             layer.o.linear_into(batch, hidden)?;
             *stream += &*hidden;
@@ -156,34 +163,59 @@ impl Llama {
 }
 
 impl Layer {
+    /// Reads the cache once and in order, since the weights have pushed it out to memory.
     fn attend(
         &self,
-        queries: &ArrayRef2<f32>,
+        queries: &[f32],
         position: usize,
         head_len: usize,
         scores: &mut Vec<f32>,
-        out: &mut ArrayRef2<f32>,
+        out: &mut [f32],
     ) {
-        let sharing = queries.ncols() / self.keys.ncols();
+        let (heads, width) = (queries.len() / head_len, self.keys.ncols());
+        let group_len = queries.len() / width * head_len;
+        let past = |cache| flat(cache).chunks_exact(width).take(position + 1);
+        scores.clear();
+        for keys in past(&self.keys) {
+            for (key, group) in keys.chunks(head_len).zip(queries.chunks(group_len)) {
+                scores.extend(
+                    group.chunks(head_len).map(|query| dot(query, key) / (head_len as f32).sqrt()),
+                );
+            }
+        }
+        let mut weights =
+            ArrayViewMut2::from_shape((position + 1, heads), scores).expect("each has a score");
+        for mut head in weights.columns_mut() {
+            let most = head.fold(f32::MIN, |most, &score| most.max(score));
+            head.mapv_inplace(|score| (score - most).exp());
+            head /= head.sum();
+        }
         out.fill(0.0);
-        for head in 0..queries.ncols() / head_len {
-            let entry = s![0, head * head_len..(head + 1) * head_len];
-            let shared =
-                s![..=position, head / sharing * head_len..(head / sharing + 1) * head_len];
-            let query = queries.slice(entry);
-            let mut out = out.slice_mut(entry);
-            scores.clear();
-            scores.extend(self.keys.slice(shared).outer_iter().map(|key| key.dot(&query)));
-            let most = scores.iter().copied().fold(f32::MIN, f32::max);
-            for score in scores.iter_mut() {
-                *score = ((*score - most) / (head_len as f32).sqrt()).exp();
+        for (values, weights) in past(&self.values).zip(scores.chunks(heads)) {
+            let mut weights = weights.iter();
+            for (value, group) in values.chunks(head_len).zip(out.chunks_mut(group_len)) {
+                for (out, &weight) in group.chunks_mut(head_len).zip(&mut weights) {
+                    out.iter_mut().zip(value).for_each(|(out, value)| *out += weight * value);
+                }
             }
-            for (value, &score) in self.values.slice(shared).outer_iter().zip(scores.iter()) {
-                out.scaled_add(score, &value);
-            }
-            out /= scores.iter().sum::<f32>();
         }
     }
+}
+
+fn flat(matrix: &ArrayRef2<f32>) -> &[f32] {
+    matrix.as_slice().expect("its rows follow each other")
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    let fours = sums.as_chunks::<4>().0;
+    let [a, b, c, d] = std::array::from_fn(|lane| {
+        (fours[0][lane] + fours[1][lane]) + (fours[2][lane] + fours[3][lane])
+    });
+    (a + c) + (b + d)
 }
 
 fn normalize(x: &ArrayRef2<f32>, weights: &ArrayRef1<f32>, epsilon: f32, out: &mut ArrayRef2<f32>) {
@@ -220,16 +252,13 @@ fn main() -> Result<()> {
     let mut buffers = llama.buffers();
 
     let start = Instant::now();
-    // From inside the pool, no product has to wake it.
-    rayon::scope(|_| -> Result<()> {
-        for position in 0..positions {
-            let next = llama.step(tokens[position], position, &mut buffers)?;
-            if position + 1 == tokens.len() {
-                tokens.push(next);
-            }
+    for position in 0..positions {
+        let next = llama.step(tokens[position], position, &mut buffers)?;
+        if position + 1 == tokens.len() {
+            tokens.push(next);
         }
-        Ok(())
-    })?;
+    }
+
     println!("{tokens:?}\n{:.1} tokens a second", positions as f64 / start.elapsed().as_secs_f64());
     Ok(())
 }
