@@ -2,7 +2,9 @@
 //!
 //! `cargo bench` runs all; `cargo bench -- WORD...` runs the rows whose names have every word.
 //! `--large` doubles the dense tensors, to 256 MiB and more, for processors with huge caches.
+//! `--limits` times arithmetic and memory apart.
 
+mod limits;
 mod peers;
 mod products;
 mod tensors;
@@ -33,6 +35,9 @@ fn main() {
     let pools = timing::Pools::new();
     if timing::has_flag("--peers") {
         return pools.one.install(peers::run);
+    }
+    if timing::has_flag("--limits") {
+        return pools.one.install(limits::run);
     }
     tensors::run(&pools);
     products::run(&pools);

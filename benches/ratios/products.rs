@@ -6,7 +6,7 @@ use microscale::ndarray::linalg::general_mat_mul;
 use microscale::ndarray::{Array2, ArrayView2, s};
 use microscale::{Batch, Format, MxTensor, Quantizer};
 
-use crate::timing::{Pools, row};
+use crate::timing::{Pools, row, wanted};
 use crate::{SIDE, quantize, weights};
 
 pub const ROW_LEN: usize = 4096;
@@ -15,7 +15,13 @@ pub const COPIES: usize = 16;
 
 pub fn run(pools: &Pools) {
     let dense = weights(SIDE, ROW_LEN);
+    short_rows(pools, &dense);
     for &format in Format::ALL {
+        let names = [Inputs::F32, Inputs::Mxint8]
+            .map(|inputs| [1, 4, 16, 256].map(|rows| name(format, inputs, rows)));
+        if !names.as_flattened().iter().any(|name| wanted(&format!("threads: {name}"))) {
+            continue;
+        }
         let matrix = repeated(format, &dense, COPIES);
         for inputs in [Inputs::F32, Inputs::Mxint8] {
             let layer = |rows: usize| Layer::new(&matrix, dense.slice(s![..rows, ..]), inputs);
@@ -33,6 +39,17 @@ pub fn run(pools: &Pools) {
                 large_batch(pools, &dense, inputs);
             }
         }
+    }
+}
+
+/// As in a small model, where the work for each row weighs more.
+fn short_rows(pools: &Pools, dense: &Array2<f32>) {
+    let name = "product mxfp4 by mxint8, 1 short row";
+    if wanted(name) {
+        let dense = dense.slice(s![.., ..960]).to_owned();
+        let matrix = repeated(Format::MXFP4, &dense, 4 * COPIES);
+        let mut layer = Layer::new(&matrix, dense.slice(s![..1, ..]), Inputs::Mxint8);
+        pools.one.install(|| row(name, "read", || read(&matrix), || layer.run()));
     }
 }
 
@@ -54,14 +71,17 @@ pub fn repeated(format: Format, dense: &Array2<f32>, times: usize) -> MxTensor {
     MxTensor::from_planes(format, &shape, elements, scales).unwrap()
 }
 
-/// Reads every byte once, as fast as the processor can.
 pub fn read(tensor: &MxTensor) {
+    read_bytes(tensor.element_bytes());
+    read_bytes(tensor.scale_bytes());
+}
+
+/// Reads every byte once, as fast as the processor can.
+pub fn read_bytes(bytes: &[u8]) {
     use fearless_simd::{Level, dispatch};
-    for plane in [tensor.element_bytes(), tensor.scale_bytes()] {
-        black_box(
-            dispatch!(Level::new(), _ => black_box(plane).iter().fold(0, |sum, byte| sum ^ byte)),
-        );
-    }
+    black_box(
+        dispatch!(Level::new(), _ => black_box(bytes).iter().fold(0, |sum, byte| sum ^ byte)),
+    );
 }
 
 #[derive(Clone, Copy)]
@@ -94,6 +114,10 @@ impl<'a> Layer<'a> {
             Inputs::F32 => self.batch.assign(&self.x),
             Inputs::Mxint8 => self.batch.assign_mxint8(&self.x),
         }
+        self.multiply();
+    }
+
+    pub fn multiply(&mut self) {
         self.weights.linear_into(&self.batch, black_box(&mut self.y)).unwrap();
     }
 }
