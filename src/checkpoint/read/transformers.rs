@@ -1,7 +1,7 @@
 //! [`TransformersModel`]: any checkpoint, including GGUF and MLX, under the tensor names and config
 //! that transformers would have saved.
 
-use ndarray::{Array3, ArrayD};
+use ndarray::{Array3, ArrayD, Axis};
 
 use super::checkpoint::Checkpoint;
 use crate::checkpoint::discover::json::to_text;
@@ -64,6 +64,22 @@ impl TransformersModel {
         self.views.iter().map(|view| (&*view.name, &*view.shape))
     }
 
+    /// The shape of one tensor, if the model has it.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.view(name)?.shape)
+    }
+
+    /// The axis of a weight that its layer's inputs run along, if that is known. It is the last,
+    /// but for GPT-2's layers and the experts of some families.
+    ///
+    /// # Errors
+    ///
+    /// If the tensor is missing.
+    pub fn input_axis(&self, name: &str) -> Result<Option<Axis>> {
+        let view = self.find(name)?;
+        Ok(view.role.input_axis(view.shape.len()).map(Axis))
+    }
+
     /// Reads a quantized matrix, or each matrix of a quantized stack such as a layer's experts. The
     /// result is empty for any other tensor.
     ///
@@ -114,10 +130,13 @@ impl TransformersModel {
             .expect("sized for the view"))
     }
 
+    fn view(&self, name: &str) -> Option<&View> {
+        Some(&self.views[self.views.binary_search_by(|view| (*view.name).cmp(name)).ok()?])
+    }
+
     fn find(&self, name: &str) -> Result<&View> {
-        let missing = |_| no_such_tensor(name, self.tensors().map(|(name, _)| name));
-        let index = self.views.binary_search_by(|view| (*view.name).cmp(name)).map_err(missing);
-        Ok(&self.views[index.in_file(self.checkpoint.path())?])
+        let missing = || no_such_tensor(name, self.tensors().map(|(name, _)| name));
+        self.view(name).ok_or_else(missing).in_file(self.checkpoint.path())
     }
 }
 
