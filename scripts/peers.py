@@ -1,7 +1,7 @@
 """Times other libraries and tools beside microscale, and draws the charts of docs/performance.md.
 
-Usage: scripts/run peers [PART...], where the parts are products, tokens, tensors and checkpoints.
-It compiles llama.cpp on first use. With MICROSCALE_SIMD=avx2, both sides keep to AVX2.
+Usage: scripts/run peers [PART...], where the parts are products, tokens, candle, tensors and
+checkpoints. It compiles llama.cpp on first use. With MICROSCALE_SIMD=avx2, both sides keep to AVX2.
 """
 
 import json
@@ -22,6 +22,7 @@ import mlx.core as mx
 import numpy as np
 import torch
 from torchao.prototype.mx_formats.mx_tensor import to_mx
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ggml import Ggml, build
 from tools import binary, download, microscale, print_table, run
@@ -29,6 +30,31 @@ from tools import binary, download, microscale, print_table, run
 SIDE = 8192
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Timings = dict[str, dict[str, float]]
+#: Runs a command, and prints its peak KiB. A child of this process would inherit torch's.
+PEAK = [
+    sys.executable,
+    "-c",
+    "import os, sys; os.dup2(1, 2); "
+    "print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2])",
+]
+CANDLE_CRATE = """
+bin = [
+    { name = "generate", path = "ROOT/integrations/candle/examples/generate.rs" },
+    { name = "q4_0", path = "ROOT/scripts/candle_q4_0.rs" },
+]
+package = { name = "outside", edition = "2024" }
+
+[dependencies]
+anyhow = "1"
+candle-core = "0.11"
+candle-nn = "0.11"
+candle-transformers = "0.11"
+clap = { version = "4", features = ["derive"] }
+microscale-candle = { path = "ROOT/integrations/candle" }
+serde = { version = "1", features = ["derive"] }
+serde_json = "1"
+tokenizers = { version = "0.23", default-features = false, features = ["fancy-regex"] }
+"""
 
 
 def best(work: Callable[[], object], rounds: int = 2) -> float:
@@ -101,14 +127,60 @@ def tokens(work: Path) -> None:
     microscale("quantize", source, work / "packed", "--layout", "native", *embedding)
     microscale("convert", work / "packed", work / "packed.gguf")
     run("cargo", "build", "--release", "--example", "decode_llama")
+    own = ["target/release/examples/decode_llama", work / "packed", 128]
     peer = [build("llama-bench") / "llama-bench", "-m", work / "packed.gguf", "-p", 0, "-n", 128]
     lines = []
     for threads in [1, 2]:
-        example = ["env", f"RAYON_NUM_THREADS={threads}", "target/release/examples/decode_llama"]
-        entry = max(float(run(*example, work / "packed", 128).split()[-4]) for _ in range(5))
-        report = json.loads(run(*peer, "-t", threads, "-o", "jsonl").splitlines()[0])
-        lines.append([str(threads), f"{entry:.0f}", f"{max(report['samples_ts']):.0f}"])
-    print_table(["Threads", "decode_llama", "llama-bench"], lines)
+        rates = []
+        for _ in range(9):
+            report = run(*peer, "-t", threads, "-r", 1, "-o", "jsonl").splitlines()[0]
+            rates.append((generation(threads, *own)[0], json.loads(report)["avg_ts"]))
+        ratio = np.median([ours / theirs for ours, theirs in rates])
+        lines.append(
+            [str(threads), *(f"{rate:.0f}" for rate in np.median(rates, 0)), f"{ratio:.2f}"]
+        )
+    print_table(["Threads", "decode_llama", "llama-bench", "Ratio"], lines)
+
+
+def generation(threads: int, *command: object) -> tuple[float, int, str]:
+    """The tokens a second that a program prints last, its peak MiB, and the line before."""
+    printed = run("env", f"RAYON_NUM_THREADS={threads}", *PEAK, *command)
+    *before, rate, peak = printed.splitlines()
+    return float(rate.split()[0]), int(peak) >> 10, "".join(before[-1:])
+
+
+def candle(work: Path) -> None:
+    """The example of integrations/candle and candle's own Q4_0, from a crate of their own."""
+    source, prompt = download(MODEL), "Once upon a time"
+    microscale("quantize", source, work / "packed", "--layout", "mlx", "--format", "mxfp4")
+    microscale("dequantize", work / "packed", work / "dense", "--to-transformers")
+    microscale("convert", source, work / "dense.gguf")
+    quantize = build("llama-quantize") / "llama-quantize"
+    run(quantize, "--pure", work / "dense.gguf", work / "q4_0.gguf", "q4_0")
+    (work / "Cargo.toml").write_text(CANDLE_CRATE.replace("ROOT", Path.cwd().as_posix()))
+    cpu = "x86-64-v3" if os.environ.get("MICROSCALE_SIMD") == "avx2" else "native"
+    options = ["--manifest-path", work / "Cargo.toml", "--target-dir", "target/candle"]
+    run("env", f"RUSTFLAGS=-C target-cpu={cpu}", "cargo", "build", "--release", *options)
+
+    own = ["target/candle/release/generate", work / "packed", prompt]
+    ids = AutoTokenizer.from_pretrained(source)(prompt, return_tensors="pt").input_ids
+    model: Any = AutoModelForCausalLM.from_pretrained(work / "dense", dtype=torch.float32)
+    expected = model.generate(ids, max_new_tokens=128, do_sample=False)[0, ids.shape[1] :]
+    assert json.loads(generation(2, *own)[2]) == expected.tolist(), "the tokens differ"
+    commands = {
+        "`generate`": own,
+        "`generate --mxint8`": [*own, "--mxint8"],
+        "candle's Q4_0": ["target/candle/release/q4_0", work / "q4_0.gguf"],
+    }
+    rounds = [
+        [[generation(threads, *command)[:2] for threads in [1, 2]] for command in commands.values()]
+        for _ in range(5)
+    ]
+    lines = [
+        [name, f"{one[0]:.0f}, {two[0]:.0f}", f"{two[1]:.0f}"]
+        for name, (one, two) in zip(commands, np.median(rounds, 0), strict=True)
+    ]
+    print_table(["", "Tokens a second, on one and on two threads", "Peak MiB"], lines)
 
 
 def time_ggml(dense: torch.Tensor, timings: Timings) -> None:
@@ -194,7 +266,7 @@ def tensors(_: Path) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in [products, tokens, tensors, checkpoints]}
+    parts = {part.__name__: part for part in [products, tokens, candle, tensors, checkpoints]}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))

@@ -125,7 +125,7 @@ def block_values() -> dict[str, Any]:
     ]
     tensors["mxint8 floor"] = torch.tensor(np.array(blocks)).view(24, 64).bfloat16()
     tensors["nvfp4-e5m3"] = under_e5m3(wide.reshape(-1, 16)).view(24, 64)
-    tensors["ggml"] =  torch.tensor(gguf.dequantize(gguf.quantize(wide, mxfp4), mxfp4)).bfloat16()
+    tensors["ggml"] = torch.tensor(gguf.dequantize(gguf.quantize(wide, mxfp4), mxfp4)).bfloat16()
     return tensors
 
 
