@@ -14,8 +14,11 @@ const SPIN_TIME: Duration = Duration::from_micros(300);
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
-/// The process that started the workers, and each one with the flag that calls it.
-static WORKERS: Mutex<(u32, Vec<(Thread, Arc<AtomicBool>)>)> = Mutex::new((0, Vec::new()));
+/// A thread, and the flag that calls it.
+type Worker = (Thread, Arc<AtomicBool>);
+
+/// The workers, after the process that started them.
+static WORKERS: Mutex<(u32, Vec<Worker>)> = Mutex::new((0, Vec::new()));
 /// Workers hold it for reading as long as they run it.
 static JOB: RwLock<Option<Job<'static>>> = RwLock::new(None);
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
@@ -61,7 +64,7 @@ pub(super) fn run(threads: usize, job: Job<'_>) {
     assert!(!has_panicked, "a worker thread panicked");
 }
 
-fn start_worker() -> Option<(Thread, Arc<AtomicBool>)> {
+fn start_worker() -> Option<Worker> {
     let is_called = Arc::new(AtomicBool::new(false));
     let own = Arc::clone(&is_called);
     let worker = thread::Builder::new().name("microscale-spin".into()).spawn(move || serve(&own));
