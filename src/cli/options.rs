@@ -196,7 +196,7 @@ pub struct RecipeOptions {
     /// Take the formats from such a file; other options add to it
     #[arg(long, value_name = "FILE", conflicts_with = "format")]
     recipe: Option<PathBuf>,
-    /// floor, even, ceil, rceil, mse or ocp-1.1 [default: even for mxfp4, mse for other MX formats]
+    /// floor, even, ceil, rceil, mse or ocp-1.1; calibration chooses its own scales instead [default: even for mxfp4, mse for other MX formats]
     #[arg(long, value_name = "R", conflicts_with = "calibration")]
     scale_rule: Option<ScaleRule>,
     /// Leave matching tensors dense; among --keep and --set, the last match wins

@@ -18,7 +18,8 @@ pub enum Rounding {
     /// Toward negative infinity.
     Down,
     /// Either, with probability in proportion to nearness, so that the error averages to zero. The
-    /// probability is rounded to 16 bits.
+    /// probability is rounded to 16 bits. What its block's scale clips is still clipped: under
+    /// [`Rceil`](crate::ScaleRule::Rceil) nothing is.
     ///
     /// The choice depends on the value and the seed alone: give each scalar call a new seed.
     /// A [`Quantizer`](crate::Quantizer) derives one per element from the element's position.

@@ -92,7 +92,8 @@ impl Recipe {
 
     /// Replaces the rule that was measured best: [`ScaleRule::Even`] for MXFP4,
     /// [`ScaleRule::Mse`] for the other MX formats, and ModelOpt's formula for NVFP4. Beside MX
-    /// formats, NVFP4 keeps its formula unless the rule is `Mse`.
+    /// formats, NVFP4 keeps its formula unless the rule is `Mse`. Weights that are calibrated get
+    /// the scales that calibration finds, under no rule.
     pub fn scale_rule(mut self, rule: ScaleRule) -> Self {
         self.scale_rule = Some(rule);
         self
