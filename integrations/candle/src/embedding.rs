@@ -5,7 +5,7 @@ use microscale::MxTensor;
 use microscale::ndarray::{Array2, Axis};
 
 use crate::linear::{Linear, Matrix};
-use crate::wrap;
+use crate::{check_float, wrap};
 
 /// An embedding whose table stays packed. Clones share it.
 ///
@@ -21,12 +21,12 @@ impl Embedding {
     ///
     /// # Errors
     ///
-    /// Unless the table is a matrix with blocks along its features.
+    /// Unless the table is a matrix with blocks along its features, and `dtype` a float.
     pub fn new(table: MxTensor, dtype: DType) -> Result<Self> {
         if table.block_axis() != Axis(1) {
             bail!("an embedding must be a matrix with blocks along axis 1, not {table:?}");
         }
-        Ok(Self { table: Matrix::packed(&table)?, dtype })
+        Ok(Self { table: Matrix::packed(&table)?, dtype: check_float(dtype, "activations")? })
     }
 
     /// The head of a model that ties it to this table, without a copy.

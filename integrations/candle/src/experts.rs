@@ -62,13 +62,20 @@ impl Experts {
     ///
     /// If the shapes do not fit, or an id names no expert.
     pub fn forward(&self, x: &Tensor, ids: &Tensor) -> Result<Tensor> {
-        let (tokens, k) = ids.dims2()?;
-        let choices_per_row = match *x.dims() {
-            [rows, _] | [rows, 1, _] if rows == tokens => k,
-            [rows, choices, _] if (rows, choices) == (tokens, k) => 1,
-            _ => bail!("ids of shape {:?} do not fit inputs of shape {:?}", ids.dims(), x.dims()),
+        let (outputs, inputs) = (self.layers[0].dims()[0], self.layers[0].dims()[1]);
+        let &[tokens, k] = ids.dims() else {
+            bail!("expert ids must be [tokens, k], not {:?}", ids.dims())
         };
-        let shape = (tokens, k, self.layers[0].dims()[0]);
+        let choices_per_row = match x.dims() {
+            dims if dims == [tokens, inputs] || dims == [tokens, 1, inputs] => k,
+            dims if dims == [tokens, k, inputs] => 1,
+            dims => bail!(
+                "inputs must be {:?} or {:?}, not {dims:?}",
+                [tokens, inputs],
+                [tokens, k, inputs]
+            ),
+        };
+        let shape = (tokens, k, outputs);
         let experts = indices(ids, self.layers.len(), "expert")?;
         if experts.is_empty() {
             return Tensor::zeros(shape, x.dtype(), x.device());

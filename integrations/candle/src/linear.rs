@@ -8,7 +8,7 @@ use microscale::element::Float;
 use microscale::ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use microscale::{Batch, MxTensor};
 
-use crate::wrap;
+use crate::{check_float, wrap};
 
 /// How activations meet packed weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,7 +62,7 @@ impl Linear {
     ///
     /// # Errors
     ///
-    /// Unless the weight is a matrix, and the bias has one value for each output.
+    /// Unless the weight is a matrix, and the bias has one float for each output.
     pub fn new(weight: MxTensor, bias: Option<Tensor>) -> Result<Self> {
         Self::of(Matrix::packed(&weight)?, bias)
     }
@@ -72,6 +72,7 @@ impl Linear {
         if let Some(bias) = bias.as_ref().filter(|bias| bias.dims() != [outputs]) {
             bail!("a layer with {outputs} outputs cannot take a bias of shape {:?}", bias.dims());
         }
+        bias.as_ref().map(|bias| check_float(bias.dtype(), "a bias")).transpose()?;
         Ok(Self { weight, bias, inputs: Inputs::Exact })
     }
 
@@ -100,9 +101,7 @@ impl Module for Linear {
         let Some((_, leading)) = x.dims().split_last().filter(|(last, _)| **last == inputs) else {
             bail!("a layer with {inputs} inputs cannot take shape {:?}", x.dims());
         };
-        if !matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16) {
-            bail!("activations must be f32, f16 or bf16, not {}", x.dtype().as_str());
-        }
+        check_float(x.dtype(), "activations")?;
         let rows = x.reshape((leading.iter().product::<usize>(), inputs))?.contiguous()?;
         let mut y = match &self.weight {
             Matrix::Packed(weight) => {

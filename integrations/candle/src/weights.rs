@@ -8,7 +8,7 @@ use microscale::{Checkpoint, TransformersModel};
 
 use crate::experts::split_bias;
 use crate::linear::Matrix;
-use crate::{Embedding, Experts, Inputs, Linear, wrap};
+use crate::{Embedding, Experts, Inputs, Linear, check_float, wrap};
 
 /// A checkpoint in any layout that microscale reads, under the names that transformers saves.
 ///
@@ -26,10 +26,10 @@ impl Weights {
     ///
     /// # Errors
     ///
-    /// If it is no checkpoint, or has no config.
+    /// If it is no checkpoint, or has no config, or if `dtype` is no float.
     pub fn open(path: impl AsRef<Path>, dtype: DType) -> Result<Self> {
         let model = Checkpoint::open(path).and_then(TransformersModel::new).map_err(wrap)?;
-        Ok(Self { model, dtype, inputs: Inputs::Exact })
+        Ok(Self { model, dtype: check_float(dtype, "activations")?, inputs: Inputs::Exact })
     }
 
     /// Chooses how activations meet the weights, for all layers that are read from now on.
@@ -73,13 +73,14 @@ impl Weights {
     /// `model.layers.0.mlp.experts.down_proj`, or of each expert's module with `*` for its
     /// number, as in `model.layers.0.mlp.experts.*.down_proj`.
     pub fn experts(&self, name: &str) -> Result<Experts> {
-        let layers: Result<_> = if name.contains('*') {
-            let modules = (0..).map(|index: usize| name.replace('*', &index.to_string()));
-            // The first is asked for in any case, so that the error names it.
-            let exists = |(index, module): &(usize, String)| {
-                *index == 0 || self.contains(&format!("{module}.weight"))
+        let layers: Result<_> = if let Some((before, after)) = name.split_once('*') {
+            let after_number = format!("{after}.weight");
+            let number = |(name, _): (&str, _)| -> Option<usize> {
+                name.strip_prefix(before)?.strip_suffix(&after_number)?.parse().ok()
             };
-            modules.enumerate().take_while(exists).map(|(_, module)| self.linear(&module)).collect()
+            // Every number up to the highest is asked for, so that a gap is an error.
+            let last = self.model.tensors().filter_map(number).max().unwrap_or(0);
+            (0..=last).map(|index| self.linear(&format!("{before}{index}{after}"))).collect()
         } else {
             let weight = Some(format!("{name}.weight")).filter(|weight| self.contains(weight));
             let bias = format!("{name}{}bias", if weight.is_some() { '.' } else { '_' });
@@ -112,6 +113,8 @@ impl Weights {
     fn matrices(&self, name: &str, rank: usize) -> Result<Vec<Matrix>> {
         let shape = self.model.shape(name).unwrap_or_default();
         let axis = self.model.input_axis(name).map_err(wrap)?;
+        // A GGUF stores a layer with one output as a vector, whose role it then has.
+        let axis = axis.or((rank == 2).then_some(Axis(1)));
         let Some(Axis(axis)) = axis.filter(|_| shape.len() == rank) else {
             let kind = if rank == 2 { "a layer's weight" } else { "a stack of experts" };
             bail!("`{name}`, of shape {shape:?}, is not {kind}");

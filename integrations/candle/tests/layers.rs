@@ -176,11 +176,29 @@ fn what_does_not_fit_is_an_error_that_says_why() -> Result {
     assert_fails(Embedding::new(weight.transposed()?, DType::F32), "axis 1");
     let ids = Tensor::new(&[[-1_i64]], &Device::Cpu)?;
     assert_fails(Embedding::new(weight, DType::F32)?.forward(&ids), "no token -1 among 5");
-    assert_fails(Experts::new(stack, None)?.forward(&x, &ids), "no expert -1 among 2");
+    let experts = Experts::new(stack.clone(), None)?;
+    assert_fails(experts.forward(&x, &ids), "no expert -1 among 2");
+    assert_fails(experts.forward(&x, &ids.get(0)?), "ids must be [tokens, k]");
+    assert_fails(experts.forward(&x.narrow(1, 0, 31)?, &ids), "or [1, 1, 32], not [1, 31]");
+    assert_fails(Embedding::new(stack.index_outer(0)?, DType::U8), "not u8");
 
     let weights = Weights::open("../../fixtures/models/llama", DType::F32)?;
     assert_fails(weights.linear("model.norm"), "is not a layer's weight");
     assert_fails(weights.experts("model.layers.0.mlp.up_proj"), "is not a stack");
     assert_fails(weights.experts("model.*.up"), "model.0.up.weight");
+    Ok(())
+}
+
+#[test]
+fn a_missing_expert_is_named() -> Result {
+    let (source, folder) = ("../../fixtures/models/mixtral", tempfile::tempdir()?);
+    let mut tensors =
+        candle_core::safetensors::load(format!("{source}/model.safetensors"), &Device::Cpu)?;
+    let name = "model.layers.0.block_sparse_moe.experts.*.w2";
+    let missing = format!("{}.weight", name.replace('*', "1"));
+    tensors.remove(&missing);
+    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
+    std::fs::copy(format!("{source}/config.json"), folder.path().join("config.json"))?;
+    assert_fails(Weights::open(folder.path(), DType::F32)?.experts(name), &missing);
     Ok(())
 }
