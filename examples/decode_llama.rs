@@ -93,7 +93,7 @@ impl Llama {
         let embedding = checkpoint.tensor("model.embed_tokens.weight")?;
         let is_tied = checkpoint.info("lm_head.weight").is_err();
         let pairs = config.hidden_size / config.num_attention_heads / 2;
-        if 2 * pairs % LANES != 0 {
+        if !(2 * pairs).is_multiple_of(LANES) {
             return Err(format!("heads must be a multiple of {LANES} long").into());
         }
         let turn = |(position, pair)| {

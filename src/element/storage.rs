@@ -55,7 +55,7 @@ pub trait Element:
         bytemuck::cast(Self::TYPE.encode(value.widen(), rounding, overflow) as u8)
     }
 
-    /// The value. It is exact, except that `f16` lacks the range of `E8M0`.
+    /// The value. It is exact, except that `f16` lacks the range of `E8M0` and `E5M3`.
     fn to_float<T: Float>(self) -> T {
         T::narrow(Self::TYPE.value(self.to_bits().into()))
     }
@@ -163,7 +163,7 @@ macro_rules! storage_type {
                 self.to_f64() as f32
             }
 
-            /// The value: exact, except that `f16` lacks the range of `E8M0`.
+            /// The value: exact, except that `f16` lacks the range of `E8M0` and `E5M3`.
             pub const fn to_f16(self) -> f16 {
                 f16::from_f32_const(self.to_f32())
             }
