@@ -284,6 +284,11 @@ fn check_shape(name: &str, found: Option<&[usize]>, needed: &[usize]) -> Result<
     let fault = match found {
         Some(found) if found == needed => return Ok(()),
         Some(found) => error!(Shape, "has shape {found:?}, but {CONFIG_FILE} implies {needed:?}"),
+        // A layer's experts have such names only if none of their tensors is missing.
+        None if name.contains(".experts.") => error!(
+            NotFound,
+            "is missing, or another tensor of these experts is, but {CONFIG_FILE} implies them all"
+        ),
         None => error!(NotFound, "is missing, but {CONFIG_FILE} implies it"),
     };
     Err(fault).in_tensor(name)
