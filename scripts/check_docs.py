@@ -76,8 +76,8 @@ def check_line(folder: Path, line: str) -> None:
     """Several examples write to one place, so what an earlier one left there is removed."""
     words = line.split()
     if words[0] == "microscale" and words[1] in ("quantize", "dequantize", "convert"):
-        out = folder / words[3]
-        shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
+        for out in list(folder.glob(words[3].strip("'").replace("{bits}", "[0-9]*"))):
+            shutil.rmtree(out) if out.is_dir() else out.unlink()
     check(folder, "bash", "-c", line)
 
 
