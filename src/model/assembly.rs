@@ -16,7 +16,7 @@ use crate::region::cut;
 
 /// One decoder layer of a network, whose weights have not been read yet.
 pub(super) struct Layer<'a> {
-    pub network: &'a Network<'a>,
+    pub network: &'a Network,
     pub index: usize,
 }
 
@@ -124,7 +124,7 @@ impl Layer<'_> {
 
     fn vector(&self, function: Function) -> Result<Option<Vec<f32>>> {
         let weights = &self.network.weights;
-        let read = |module| Ok(weights.read(&weights.vector_in(self.index, module))?.values);
+        let read = |module| Ok(weights.reader.read(&weights.vector_in(self.index, module))?.values);
         self.module(function).map(read).transpose()
     }
 }

@@ -164,13 +164,13 @@ impl Evaluation {
         let mut candidates = Vec::new();
         for rounding in roundings()? {
             let mut candidate = Network::new(source, Activations::Dense)?;
-            candidate.weights.roundings = rounding;
+            candidate.weights.reader.roundings = rounding;
             candidates.push(candidate);
         }
         self.measure(&reference, &candidates, &tokens, monitor)
     }
 
-    fn check(&self, reference: &Network<'_>, candidate: &Network<'_>) -> Result<()> {
+    fn check(&self, reference: &Network, candidate: &Network) -> Result<()> {
         ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
         ensure!(self.window_len > 1, InvalidArgument, "a window needs at least two tokens");
         let sizes =
@@ -183,10 +183,10 @@ impl Evaluation {
         reference.head_parts().and(candidate.head_parts()).map(drop)
     }
 
-    fn tokens(&self, reference: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
+    fn tokens(&self, reference: &Network, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
         let weights = &reference.weights;
         if let Some(text) = &self.text {
-            return text.first_windows(weights, self.windows, self.window_len);
+            return text.first_windows(&weights.reader, self.windows, self.window_len);
         }
         let len = self.windows.saturating_mul(self.window_len);
         ensure!(
@@ -194,7 +194,8 @@ impl Evaluation {
             InvalidArgument,
             "too many tokens to sample: {len}, and the limit is {MAX_SAMPLED}; ask for fewer windows"
         );
-        let openings = Openings::new(&weights.architecture, Tokenizer::of(weights).ok().as_ref());
+        let openings =
+            Openings::new(&weights.architecture, Tokenizer::of(&weights.reader).ok().as_ref());
         let gemm = Gemm { precision: Precision::F32, monitor };
         let mut tokens = sample(reference, &openings, len.div_ceil(WINDOW), SEED, gemm)?;
         tokens.truncate(len);
@@ -203,8 +204,8 @@ impl Evaluation {
 
     fn measure(
         &self,
-        reference: &Network<'_>,
-        candidates: &[Network<'_>],
+        reference: &Network,
+        candidates: &[Network],
         tokens: &[u32],
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
@@ -236,13 +237,13 @@ impl Evaluation {
 
 /// A network with the final hidden states of a batch, from which it computes logits by parts.
 struct Predictor<'a> {
-    network: &'a Network<'a>,
+    network: &'a Network,
     head: Vec<Projection>,
     hidden: Matrix,
 }
 
 impl<'a> Predictor<'a> {
-    fn new(network: &'a Network<'a>, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Self> {
+    fn new(network: &'a Network, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Self> {
         Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, gemm)? })
     }
 
@@ -253,8 +254,8 @@ impl<'a> Predictor<'a> {
 
 /// Compares each candidate's prediction with the reference's, at every position of a batch.
 fn compare(
-    reference: &Network<'_>,
-    candidates: &[Network<'_>],
+    reference: &Network,
+    candidates: &[Network],
     batch: &Sequences<'_>,
     gemm: Gemm<'_, '_>,
 ) -> Result<Vec<Vec<Divergence>>> {

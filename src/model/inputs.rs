@@ -4,7 +4,8 @@
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::weights::{Slice, Weights};
+use super::reader::Slice;
+use super::weights::Weights;
 use crate::block::{Encoder, ScaleRule, nvfp4_global_scale};
 use crate::cast;
 use crate::checkpoint::TensorInfo;
@@ -40,10 +41,10 @@ impl InputRounding {
     }
 
     /// The activation quantization that the checkpoint's config declares for a weight's layer.
-    pub fn declared(weights: &Weights<'_>, weight: &Slice) -> Result<Option<Self>> {
-        let tensor = weights.stored_tensor(weight);
+    pub fn declared(weights: &Weights, weight: &Slice) -> Result<Option<Self>> {
+        let tensor = weights.reader.stored_tensor(weight);
         let run = weight.first_run();
-        let activations = &weights.checkpoint.activations();
+        let activations = &weights.reader.checkpoint.activations();
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
         let stored =
             activations.input_global_scale(tensor, run.rows.start, run.source.geometry.rows())?;

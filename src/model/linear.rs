@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use super::gemm::Gemm;
 use super::inputs::InputRounding;
 use super::matrix::Matrix;
+use super::reader::Slice;
 use super::vectors::{add_scaled, mean_square};
-use super::weights::{Projection, Slice, Weights};
+use super::weights::{Projection, Weights};
 use crate::error::Result;
 
 /// A linear layer with its weights in memory as `f32`, and its activation quantization, if any.
@@ -28,11 +29,11 @@ pub(super) trait LinearOp: Sync {
 
 impl Linear {
     /// Reads the weight and the bias. The result does not quantize its inputs.
-    pub fn read(weights: &Weights<'_>, stored: &Projection) -> Result<Self> {
-        let bias = stored.bias.as_ref().map(|bias| weights.read(bias)).transpose()?;
+    pub fn read(weights: &Weights, stored: &Projection) -> Result<Self> {
+        let bias = stored.bias.as_ref().map(|bias| weights.reader.read(bias)).transpose()?;
         Ok(Self {
             stored: stored.clone(),
-            weight: weights.read(&stored.weight)?,
+            weight: weights.reader.read(&stored.weight)?,
             bias: bias.map(|bias| bias.values),
             rounding: None,
         })

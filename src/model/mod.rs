@@ -16,6 +16,7 @@ mod linear;
 mod matrix;
 mod memory;
 mod network;
+mod reader;
 mod roundings;
 mod routing;
 mod sampling;

@@ -9,10 +9,11 @@ use super::gemm::Gemm;
 use super::inputs::InputRounding;
 use super::linear::{Linear, LinearOp, Norm};
 use super::matrix::Matrix;
+use super::reader::Slice;
 use super::streamed::linear_op_for;
 use super::sublayer::{Branch, Sublayer};
 use super::vectors::soft_cap;
-use super::weights::{Projection, Slice, Weights};
+use super::weights::{Projection, Weights};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Locate, Result, ensure};
 use crate::family::forward_config::ForwardConfig;
@@ -22,8 +23,8 @@ use crate::region::cut;
 pub(super) const HEAD_PART_LEN: usize = 2048;
 
 /// A checkpoint that has been checked to be a supported decoder, and can be run.
-pub(super) struct Network<'a> {
-    pub weights: Weights<'a>,
+pub(super) struct Network {
+    pub weights: Weights,
     pub config: ForwardConfig,
     /// Whether inputs are rounded as the checkpoint declares.
     activations: Activations,
@@ -39,9 +40,9 @@ pub(super) struct Sequences<'a> {
     pub kv_caches: &'a [Vec<KvCache>],
 }
 
-impl<'a> Network<'a> {
+impl Network {
     /// Checks, from headers alone, that the model can be run.
-    pub fn new(checkpoint: &'a Checkpoint, activations: Activations) -> Result<Self> {
+    pub fn new(checkpoint: &Checkpoint, activations: Activations) -> Result<Self> {
         let check = || {
             let weights = Weights::new(checkpoint)?;
             let network =
@@ -78,7 +79,11 @@ impl<'a> Network<'a> {
                 "the tokenizer gave token id {token}, but the model's vocabulary has only {} tokens",
                 rows.end
             );
-            self.weights.read_region(&view, &geometry.region_of(token..token + 1), &mut row)?;
+            self.weights.reader.read_region(
+                &view,
+                &geometry.region_of(token..token + 1),
+                &mut row,
+            )?;
             stream.extend(row.iter().map(|value| value * scale));
         }
         Ok(Matrix::from_values(geometry.row_len, stream))
@@ -131,7 +136,7 @@ impl<'a> Network<'a> {
 
     /// The output head, in parts, so that memory does not grow with the vocabulary.
     pub fn head_parts(&self) -> Result<Vec<Projection>> {
-        let head = self.weights.head().in_file(self.weights.checkpoint.path())?;
+        let head = self.weights.head().in_file(self.weights.reader.checkpoint.path())?;
         Ok(split_head(&head).collect())
     }
 
@@ -160,7 +165,7 @@ impl<'a> Network<'a> {
     pub fn norm(&self, mut stored: Slice) -> Result<Norm> {
         let architecture = &self.weights.architecture;
         stored.view.offset += f32::from(architecture.decoder.offsets_norms);
-        let weight = self.weights.read(&stored)?.values;
+        let weight = self.weights.reader.read(&stored)?.values;
         Ok(Norm { stored, weight, epsilon: architecture.norm_epsilon as f32 })
     }
 

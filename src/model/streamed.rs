@@ -21,7 +21,7 @@ const PART_LEN: usize = 2 * PANEL_LEN;
 /// A linear layer for a batch of `tokens`: streamed for few tokens, and read whole for more.
 pub(super) fn linear_op_for<'a>(
     tokens: usize,
-    network: &'a Network<'a>,
+    network: &'a Network,
     stored: &'a Projection,
 ) -> Result<Box<dyn LinearOp + 'a>> {
     if tokens > FEW_TOKENS {
@@ -31,7 +31,7 @@ pub(super) fn linear_op_for<'a>(
 }
 
 struct Streamed<'a> {
-    network: &'a Network<'a>,
+    network: &'a Network,
     stored: &'a Projection,
 }
 

@@ -35,7 +35,7 @@ pub(super) struct Visit<'a> {
 
 /// A forward and backward pass over sequences that start at position zero.
 pub(super) struct Backward<'a, 'm> {
-    pub network: &'a Network<'a>,
+    pub network: &'a Network,
     pub sequence_len: usize,
     /// The number of positions at the start of a sequence whose predictions are not in the loss.
     pub unscored: usize,

@@ -72,10 +72,12 @@ impl Calibrator {
             None => 0,
         };
         // A model can sample without a tokenizer.
-        let tokenizer = Tokenizer::of(&network.weights);
+        let tokenizer = Tokenizer::of(&network.weights.reader);
         let tokenizer = if text.is_some() { Some(tokenizer?) } else { tokenizer.ok() };
         let tokens = match text.as_ref().zip(tokenizer.as_ref()) {
-            Some((text, tokenizer)) => text.spread_windows(&network.weights, tokenizer, wanted)?,
+            Some((text, tokenizer)) => {
+                text.spread_windows(&network.weights.reader, tokenizer, wanted)?
+            }
             None => Vec::new(),
         };
         let found = tokens.len() / WINDOW;
@@ -190,7 +192,7 @@ impl Calibrator {
     /// Prepares to calibrate the layers. `treatments` has one entry for each tensor of the source.
     pub fn begin<'a>(
         &'a self,
-        checkpoint: &'a Checkpoint,
+        checkpoint: &Checkpoint,
         treatments: Vec<Treatment>,
         monitor: &Monitor<'_>,
     ) -> Result<CalibrationRun<'a>> {
@@ -205,7 +207,7 @@ impl Calibrator {
 
     fn sensitivity(
         &self,
-        network: &Network<'_>,
+        network: &Network,
         monitor: &Monitor<'_>,
     ) -> Result<Option<Arc<Sensitivity>>> {
         if self.sensitivity.is_some() || !self.weighs_tokens {
@@ -216,7 +218,7 @@ impl Calibrator {
     }
 
     /// The tokens of the text, and then those that the model samples.
-    fn windows(&self, network: &Network<'_>, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
+    fn windows(&self, network: &Network, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
         let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
         let mut tokens = tokens.clone();
         if sampled > 0 {
@@ -246,7 +248,7 @@ impl Calibrator {
 /// A calibration in progress. Between layers, all its state is in the residual [`ResidualStreams`].
 pub(crate) struct CalibrationRun<'a> {
     calibrator: &'a Calibrator,
-    network: Network<'a>,
+    network: Network,
     treatments: Vec<Treatment>,
     sensitivity: Option<Arc<Sensitivity>>,
 }

@@ -16,7 +16,8 @@ use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
-use crate::model::weights::{Projection, Slice};
+use crate::model::reader::Slice;
+use crate::model::weights::Projection;
 use crate::tensor::{ErrorStats, Format};
 
 /// How a tensor of the source is written to the output checkpoint.
@@ -61,7 +62,7 @@ pub(crate) struct SmoothedTensor {
 
 /// The context for calibrating one layer, and its results so far.
 pub(super) struct Fitting<'a, 'm> {
-    pub network: &'a Network<'a>,
+    pub network: &'a Network,
     /// The treatment of each tensor of the source.
     pub treatments: &'a [Treatment],
     pub gemm: Gemm<'a, 'm>,
@@ -105,7 +106,7 @@ impl Fitting<'_, '_> {
 
     /// Records new values for a dense tensor, and rounds `values` to what will be stored.
     pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
-        let tensor = self.network.weights.stored_tensor(slice);
+        let tensor = self.network.weights.reader.stored_tensor(slice);
         let offset = slice.view.offset;
         let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
         let dtype = match self.treatment(slice) {

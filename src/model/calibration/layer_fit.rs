@@ -267,8 +267,12 @@ impl Problem {
         let encoder = method.encoder(|| self.weight_amax)?;
         let tensor =
             self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
-        let tensor =
-            fitting.network.weights.stored_tensor(&linear.stored.weight).locate_error(tensor)?;
+        let tensor = fitting
+            .network
+            .weights
+            .reader
+            .stored_tensor(&linear.stored.weight)
+            .locate_error(tensor)?;
 
         let decoded = tensor.dequantize(linear.weight.values.len());
         if first_non_finite(&decoded).is_some() {
@@ -279,6 +283,7 @@ impl Problem {
             return fitting
                 .network
                 .weights
+                .reader
                 .stored_tensor(&linear.stored.weight)
                 .locate_error(Err(overflow));
         }
@@ -365,7 +370,7 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams)
     };
     let mut weight_amax = 0.0_f32;
     for part in split_head(first) {
-        weight_amax = weight_amax.max(network.weights.read(&part.weight)?.amax());
+        weight_amax = weight_amax.max(network.weights.reader.read(&part.weight)?.amax());
     }
     let mut solver = InputSolver::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
     for part in heads.iter().flat_map(split_head) {

@@ -55,7 +55,7 @@ pub(super) struct Sensitivity {
 
 impl Sensitivity {
     /// Runs the forward and backward passes over `tokens`. The model must have an output head.
-    pub fn new(network: &Network<'_>, tokens: Vec<u32>, gemm: Gemm<'_, '_>) -> Result<Self> {
+    pub fn new(network: &Network, tokens: Vec<u32>, gemm: Gemm<'_, '_>) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
         let layers = network.layers().len();
         let len = tokens.len();
@@ -63,7 +63,7 @@ impl Sensitivity {
         gemm.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
         let mut sensitivity = Self {
             tokens,
-            sensitivities: vec![0.0; network.weights.checkpoint.tensors().len()],
+            sensitivities: vec![0.0; network.weights.reader.checkpoint.tensors().len()],
             token_weights: vec![vec![0.0; len]; 2 * layers],
         };
         let measured: usize =
@@ -159,8 +159,12 @@ fn add_sensitivities(
 
     for (linear, gradients) in linears.iter().zip(gradients) {
         let activity = residual_activity(pass, smoothed.clone(), &column_squares(gradients));
-        let activity =
-            pass.network.weights.stored_tensor(&linear.stored.weight).locate_error(activity)?;
+        let activity = pass
+            .network
+            .weights
+            .reader
+            .stored_tensor(&linear.stored.weight)
+            .locate_error(activity)?;
         let mut exposure = Exposure::new(inputs.rows());
         exposure.add(linear, gradients, &scales);
         sensitivities[linear.stored.weight.tensor()] += exposure.loss(&activity);

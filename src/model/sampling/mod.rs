@@ -22,7 +22,7 @@ pub(super) const BATCH: usize = 96;
 
 /// Samples the tokens of `windows` windows, each made of several passages.
 pub(super) fn sample(
-    network: &Network<'_>,
+    network: &Network,
     openings: &Openings,
     windows: usize,
     seed: u64,
@@ -33,7 +33,7 @@ pub(super) fn sample(
 }
 
 fn sample_passages(
-    network: &Network<'_>,
+    network: &Network,
     openings: &Openings,
     windows: usize,
     seed: u64,

@@ -116,7 +116,8 @@ mod tests {
 
         let checkpoint = Checkpoint::open(folder.path()).unwrap();
         let model = Weights::new(&checkpoint).unwrap();
-        let openings = Openings::new(&model.architecture, Some(&Tokenizer::of(&model).unwrap()));
+        let openings =
+            Openings::new(&model.architecture, Some(&Tokenizer::of(&model.reader).unwrap()));
         (0..12).map(|index| openings.of_passage(index, 0.5)).collect()
     }
 

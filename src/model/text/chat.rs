@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::is_off;
-use crate::model::weights::Weights;
+use crate::model::reader::Reader;
 use crate::tokenizer::chat_templates::{
     DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATE_KEY, stated_templates, templates_in,
 };
@@ -32,7 +32,7 @@ pub(super) struct Template {
 
 impl Template {
     /// Loads the model's chat template. `None` if it has none.
-    pub fn of(model: &Weights<'_>) -> Result<Option<Self>> {
+    pub fn of(model: &Reader) -> Result<Option<Self>> {
         let settings = model.tokenizer_settings()?;
         let mut sources = match model.checkpoint.template_folder().filter(|_| !model.is_gguf) {
             Some(folder) => templates_in(folder)?,

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::WINDOW;
-use super::weights::Weights;
+use super::reader::Reader;
 use crate::checkpoint::discover::json::{decode_text, read_bytes};
 use crate::checkpoint::discover::paths::has_extension;
 use crate::error::{Locate, Result, ensure, error};
@@ -74,7 +74,7 @@ impl Text {
     /// The tokens of the first `count` windows of `len` tokens, for evaluation.
     pub(super) fn first_windows(
         &self,
-        model: &Weights<'_>,
+        model: &Reader,
         count: usize,
         len: usize,
     ) -> Result<Vec<u32>> {
@@ -103,7 +103,7 @@ impl Text {
     /// The tokens of 1 to `count` windows from all over the text, for calibration.
     pub(super) fn spread_windows(
         &self,
-        model: &Weights<'_>,
+        model: &Reader,
         tokenizer: &Tokenizer,
         count: usize,
     ) -> Result<Vec<u32>> {

@@ -11,7 +11,7 @@ use super::chat::Template;
 use super::with_line_feeds;
 use crate::checkpoint::discover::json::bare_numbers;
 use crate::error::{Error, Result, ensure, error};
-use crate::model::weights::Weights;
+use crate::model::reader::Reader;
 
 /// The records of a file, kept as spans of its JSON, since few of them may be needed.
 pub(super) struct Records {
@@ -62,12 +62,12 @@ impl Records {
     }
 
     /// Joins records from the start until the text has `bytes` bytes, or all are used.
-    pub fn first(&self, bytes: usize, model: &Weights<'_>) -> Result<String> {
+    pub fn first(&self, bytes: usize, model: &Reader) -> Result<String> {
         self.join(0..self.spans.len(), bytes, model)
     }
 
     /// Joins at least `count` evenly spaced records that fill `bytes` bytes, or else all records.
-    pub fn spread(&self, mut count: usize, bytes: usize, model: &Weights<'_>) -> Result<String> {
+    pub fn spread(&self, mut count: usize, bytes: usize, model: &Reader) -> Result<String> {
         let all = self.spans.len();
         loop {
             count = count.min(all);
@@ -86,7 +86,7 @@ impl Records {
         &self,
         chosen: impl Iterator<Item = usize>,
         bytes: usize,
-        model: &Weights<'_>,
+        model: &Reader,
     ) -> Result<String> {
         let template = if self.has_conversations { Template::of(model)? } else { None };
         let mut joined = String::new();

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use crate::checkpoint::discover::json::read_text;
 use crate::checkpoint::discover::names::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::error::{Locate, Result, error};
-use crate::model::weights::Weights;
+use crate::model::reader::Reader;
 use crate::tokenizer::added_tokens::AddedToken;
 
 /// The bytes encoded in one call: `tokenizers` takes a hundred times the memory of its input.
@@ -19,7 +19,7 @@ pub(in crate::model) struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub fn of(model: &Weights<'_>) -> Result<Self> {
+    pub fn of(model: &Reader) -> Result<Self> {
         let (json, path) = match model.checkpoint.tokenizer_folder().filter(|_| !model.is_gguf) {
             Some(folder) => {
                 let path = folder.join(TOKENIZER_FILE);

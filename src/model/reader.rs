@@ -1,0 +1,136 @@
+//! Reading a language model from a checkpoint in any layout (GGUF, compressed-tensors, ...): rows of
+//! its weights, dequantized to `f32`, and its tokenizer's files.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::matrix::Matrix;
+use super::roundings::FakeQuantizers;
+use crate::checkpoint::decode::scalars::first_non_finite;
+use crate::checkpoint::discover::json::read_config;
+use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
+use crate::checkpoint::layout::{Model, TextFile};
+use crate::checkpoint::{Checkpoint, TensorInfo};
+use crate::error::{Result, error};
+use crate::family::{CONFIG_FILE, Config, Run, View, openai};
+use crate::region::Region;
+
+/// A checkpoint whose weights are read on demand.
+pub(super) struct Reader {
+    pub checkpoint: Checkpoint,
+    pub config: Config,
+    /// The tensors, under transformers' names.
+    pub views: Vec<View>,
+    pub is_gguf: bool,
+    pub roundings: FakeQuantizers,
+    /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
+    files: Vec<TextFile>,
+}
+
+/// A range of a view's rows, which all lie in one stored tensor.
+#[derive(Clone)]
+pub(super) struct Slice {
+    pub view: View,
+    pub rows: Range<usize>,
+}
+
+impl Reader {
+    pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
+        checkpoint.check_no_unmerged_adapter()?;
+        checkpoint.check_settings_are_known()?;
+        checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
+        let stored = checkpoint.views();
+        let mut model = Model::of(checkpoint, &stored)?;
+        let is_gguf = model.gguf_keys.is_some();
+        let mut views = model.restore(checkpoint, stored)?;
+        crate::tokenizer::export(&mut model);
+        let mut config = model.config.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "evaluating or calibrating needs a GGUF, or a model folder with a {CONFIG_FILE}"
+            )
+        })?;
+        if openai::is_described_by(&config) {
+            config = openai::restore_config(&config);
+            views = openai::restore_names(&config, views)?;
+        }
+        Ok(Self {
+            checkpoint: checkpoint.clone(),
+            config,
+            views,
+            is_gguf,
+            roundings: FakeQuantizers::default(),
+            files: model.files,
+        })
+    }
+
+    /// The text of a side file that was rebuilt from GGUF metadata.
+    pub fn file(&self, name: &str) -> Option<&str> {
+        self.files.iter().find(|file| file.name == name).map(|file| &*file.text)
+    }
+
+    pub fn tokenizer_settings(&self) -> Result<Config> {
+        Ok(match self.checkpoint.tokenizer_folder().filter(|_| !self.is_gguf) {
+            Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
+            None => {
+                Config::default().with_defaults(self.file(TOKENIZER_SETTINGS_FILE).unwrap_or("{}"))
+            }
+        })
+    }
+
+    /// Reads a slice as `f32`. Each of its rows becomes a column of the matrix.
+    pub fn read(&self, slice: &Slice) -> Result<Matrix> {
+        let Slice { view, rows } = slice;
+        let row_len = view.geometry().row_len;
+        let cut_to_rows = |region: Region| {
+            let rows = region.rows.start.max(rows.start)..region.rows.end.min(rows.end);
+            (!rows.is_empty()).then_some(Region { rows, ..region })
+        };
+        let regions = view.regions(self.checkpoint.equal_parts(view));
+        let regions: Vec<_> = regions.filter_map(cut_to_rows).collect();
+        let mut matrix = Matrix::zeros(row_len, rows.len());
+        let mut rest = &mut matrix.values[..];
+        let mut take = |len| rest.split_off_mut(..len).expect("regions cover it once");
+        let pieces: Vec<_> = regions.iter().map(|region| (region, take(region.len()))).collect();
+        let results =
+            pieces.into_par_iter().map(|(region, piece)| self.read_region(view, region, piece));
+        results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
+    }
+
+    /// Reads a region into `values`, and fake-quantizes it if asked. NaN or infinity is an error.
+    pub fn read_region(&self, view: &View, region: &Region, values: &mut [f32]) -> Result<()> {
+        self.checkpoint.fill_values(view, region, values)?;
+        let Some(index) = first_non_finite(values) else {
+            self.roundings.apply(view, region, values);
+            return Ok(());
+        };
+        let (tensor, place) = self.checkpoint.locate(view, region, index);
+        tensor.locate_error(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
+    }
+
+    /// The stored tensor that holds a slice.
+    pub fn stored_tensor(&self, slice: &Slice) -> &TensorInfo {
+        &self.checkpoint.tensors()[slice.tensor()]
+    }
+}
+
+impl Slice {
+    pub fn of(view: View) -> Self {
+        Self { rows: 0..view.geometry().rows(), view }
+    }
+
+    /// The runs of stored rows that make up the slice, in order.
+    pub fn runs(&self) -> Vec<Run> {
+        self.view.runs(self.rows.clone())
+    }
+
+    pub fn first_run(&self) -> Run {
+        self.view.runs(self.rows.start..self.rows.start + 1).remove(0)
+    }
+
+    /// The index of the stored tensor.
+    pub fn tensor(&self) -> usize {
+        self.first_run().source.tensor
+    }
+}
