@@ -24,7 +24,7 @@ pub struct Progress {
 type Observer<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 
 /// Counts work from any thread and calls the observer. Updates fail if the observer cancels.
-pub(crate) struct Monitor<'a>(Mutex<State<'a>>);
+pub struct Monitor<'a>(Mutex<State<'a>>);
 
 struct State<'a> {
     progress: Progress,

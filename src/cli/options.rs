@@ -107,7 +107,7 @@ impl Quantize {
         let recipe = self.bits.iter().copied().fold(recipe.clone(), Recipe::bits);
         let calibrator =
             recipe.for_output(source, &self.output.target(self.layout)).calibrator(source)?;
-        Ok(calibrator.map(|calibrator| calibrator.estimate_for(self.bits.len().max(1))))
+        Ok(calibrator.map(|calibrator| calibrator.estimate(self.bits.len().max(1))).transpose()?)
     }
 
     /// A plan for each output that is still to be written. Saves its recipe if that is asked for.

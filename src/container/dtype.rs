@@ -54,7 +54,7 @@ const GGML_SCALARS: &[(u32, Scalar)] = &[
 
 /// The dtype of a stored tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Dtype {
+pub enum Dtype {
     Scalar(Scalar),
     Ggml(GgmlType),
 }

@@ -10,7 +10,7 @@ use crate::tensor::Quantizer;
 
 /// It is smaller than a `Quantizer`, since a plan holds one per tensor.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Method {
+pub struct Method {
     pub encoding: Encoding,
     /// The scale rule; `None` for the format's default, and where calibration chooses the scales.
     pub rule: Option<ScaleRule>,

@@ -6,15 +6,15 @@ use std::ops::ControlFlow;
 use rayon::prelude::*;
 
 use super::divergence::Divergence;
-use super::gemm::{Gemm, Precision};
-use super::matrix::Matrix;
-use super::memory::check_memory;
-use super::network::{Network, Sequences};
+use super::gemm::Precision;
+use super::network::Network;
+use super::reader::Reader;
+use super::runner::{Runner, Tile};
 use super::sampling::{Openings, sample};
 use super::score::{CandidateScore, CandidateScores};
-use super::sizes::Sizes;
+
 use super::text::Tokenizer;
-use super::weights::Projection;
+
 use super::{FakeQuantizers, Score, Text, WINDOW};
 use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
 use crate::error::{Locate, Result, ensure};
@@ -132,15 +132,16 @@ impl Evaluation {
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
         let measure = || {
-            let reference = Network::new(reference, Activations::Dynamic)?;
-            let mut networks = Vec::new();
-            for candidate in candidates {
-                let network = Network::new(candidate, Activations::Dynamic)?;
-                self.check(&reference, &network).in_file(candidate.path())?;
-                networks.push(network);
+            let load = |checkpoint: &Checkpoint| -> Result<Box<dyn Runner>> {
+                Ok(Box::new(Network::new(Reader::new(checkpoint, Activations::Dynamic)?)?))
+            };
+            let reference = load(reference)?;
+            let candidates = candidates.iter().copied().map(load).collect::<Result<Vec<_>>>()?;
+            for candidate in candidates.iter().chain([&reference]) {
+                self.check(&*reference, &**candidate)
+                    .in_file(candidate.reader().checkpoint.path())?;
             }
-            self.check(&reference, &reference)?;
-            self.measure(&reference, &networks, &self.tokens(&reference, monitor)?, monitor)
+            self.measure(&*reference, &candidates, &self.tokens(&*reference, monitor)?, monitor)
         };
         let scores = measure();
         [&reference]
@@ -158,35 +159,33 @@ impl Evaluation {
         roundings: impl FnOnce() -> Result<Vec<FakeQuantizers>>,
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
-        let reference = Network::new(source, Activations::Dynamic)?;
+        let reference = Network::new(Reader::new(source, Activations::Dynamic)?)?;
         self.check(&reference, &reference)?;
         let tokens = self.tokens(&reference, monitor)?;
         let mut candidates = Vec::new();
-        for rounding in roundings()? {
-            let mut candidate = Network::new(source, Activations::Dense)?;
-            candidate.weights.reader.roundings = rounding;
-            candidates.push(candidate);
+        for roundings in roundings()? {
+            let mut reader = Reader::new(source, Activations::Dense)?;
+            reader.roundings = roundings;
+            candidates.push(Box::new(Network::new(reader)?) as Box<dyn Runner>);
         }
         self.measure(&reference, &candidates, &tokens, monitor)
     }
 
-    fn check(&self, reference: &Network, candidate: &Network) -> Result<()> {
+    fn check(&self, reference: &dyn Runner, candidate: &dyn Runner) -> Result<()> {
         ensure!(self.windows > 0, InvalidArgument, "evaluating needs at least one window");
         ensure!(self.window_len > 1, InvalidArgument, "a window needs at least two tokens");
-        let sizes =
-            [reference, candidate].map(|network| network.weights.architecture.vocabulary_len);
+        let sizes = [reference, candidate].map(|runner| runner.outline().vocabulary_len);
         ensure!(
             sizes[0] == sizes[1],
             Shape,
             "the two models have vocabularies of different sizes, {sizes:?}"
         );
-        reference.head_parts().and(candidate.head_parts()).map(drop)
+        reference.check_head().and(candidate.check_head())
     }
 
-    fn tokens(&self, reference: &Network, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
-        let weights = &reference.weights;
+    fn tokens(&self, reference: &dyn Runner, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
         if let Some(text) = &self.text {
-            return text.first_windows(&weights.reader, self.windows, self.window_len);
+            return text.first_windows(reference.reader(), self.windows, self.window_len);
         }
         let len = self.windows.saturating_mul(self.window_len);
         ensure!(
@@ -195,36 +194,29 @@ impl Evaluation {
             "too many tokens to sample: {len}, and the limit is {MAX_SAMPLED}; ask for fewer windows"
         );
         let openings =
-            Openings::new(&weights.architecture, Tokenizer::of(&weights.reader).ok().as_ref());
-        let gemm = Gemm { precision: Precision::F32, monitor };
-        let mut tokens = sample(reference, &openings, len.div_ceil(WINDOW), SEED, gemm)?;
+            Openings::new(&reference.outline(), Tokenizer::of(reference.reader()).ok().as_ref());
+        let windows = len.div_ceil(WINDOW);
+        let mut tokens = sample(reference, &openings, windows, SEED, Precision::F32, monitor)?;
         tokens.truncate(len);
         Ok(tokens)
     }
 
     fn measure(
         &self,
-        reference: &Network,
-        candidates: &[Network],
+        reference: &dyn Runner,
+        candidates: &[Box<dyn Runner>],
         tokens: &[u32],
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
         let window_len = self.window_len;
         let batch_len = (BATCH_LEN / window_len).clamp(1, self.windows) * window_len;
-        let mut steps = reference.head_parts()?.len();
-        for network in [reference].into_iter().chain(candidates) {
-            let model = &network.weights.architecture;
-            let bytes = Sizes::of(model).forward_bytes(batch_len as f64);
-            check_memory("evaluating", bytes, "use shorter windows")?;
-            steps += model.layers;
-        }
+        let runners = candidates.iter().map(Box::as_ref).chain([reference]);
+        let steps = 1 + runners.map(|runner| runner.outline().layers).sum::<usize>();
         monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
 
-        let gemm = Gemm { precision: Precision::F32, monitor };
         let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
         for tokens in tokens.chunks(batch_len) {
-            let batch = Sequences { tokens, positions: 0..window_len, kv_caches: &[] };
-            let all = compare(reference, candidates, &batch, gemm)?;
+            let all = compare(reference, candidates, tokens, window_len, monitor)?;
             for (measures, comparisons) in measures.iter_mut().zip(all) {
                 let predicting =
                     comparisons.chunks(window_len).flat_map(|window| &window[..window_len - 1]);
@@ -235,47 +227,31 @@ impl Evaluation {
     }
 }
 
-/// A network with the final hidden states of a batch, from which it computes logits by parts.
-struct Predictor<'a> {
-    network: &'a Network,
-    head: Vec<Projection>,
-    hidden: Matrix,
-}
-
-impl<'a> Predictor<'a> {
-    fn new(network: &'a Network, batch: &Sequences<'_>, gemm: Gemm<'_, '_>) -> Result<Self> {
-        Ok(Self { network, head: network.head_parts()?, hidden: network.run(batch, gemm)? })
-    }
-
-    fn logits(&self, part: usize, gemm: Gemm<'_, '_>) -> Result<Matrix> {
-        self.network.logits(&self.head[part], &self.hidden, gemm)
-    }
-}
-
 /// Compares each candidate's prediction with the reference's, at every position of a batch.
-fn compare(
-    reference: &Network,
-    candidates: &[Network],
-    batch: &Sequences<'_>,
-    gemm: Gemm<'_, '_>,
+fn compare<'a>(
+    reference: &'a dyn Runner,
+    candidates: &'a [Box<dyn Runner>],
+    tokens: &[u32],
+    window_len: usize,
+    monitor: &'a Monitor<'_>,
 ) -> Result<Vec<Vec<Divergence>>> {
-    let reference = Predictor::new(reference, batch, gemm)?;
-    let candidates = candidates.iter().map(|candidate| Predictor::new(candidate, batch, gemm));
-    let candidates = candidates.collect::<Result<Vec<_>>>()?;
-    let following = batch.tokens.iter().cycle().skip(1).take(batch.tokens.len());
+    let reference = reference.predict(tokens, window_len, monitor)?;
+    let candidates =
+        candidates.iter().map(|candidate| candidate.predict(tokens, window_len, monitor));
+    let mut candidates = candidates.collect::<Result<Vec<_>>>()?;
+    let following = tokens.iter().cycle().skip(1).take(tokens.len());
     let mut all =
         vec![following.copied().map(Divergence::new).collect::<Vec<_>>(); candidates.len()];
-    for (part, stored) in reference.head.iter().enumerate() {
-        let expected = reference.logits(part, gemm)?;
-        for (candidate, comparisons) in candidates.iter().zip(&mut all) {
-            let mut logits = candidate.logits(part, gemm)?;
-            let each = logits.values.par_chunks_mut(expected.rows()).zip(comparisons).enumerate();
-            each.for_each(|(token, (logits, comparison))| {
-                comparison
-                    .add(stored.weight.rows.start, [&mut expected.column(token).to_vec(), logits]);
+    for tile in reference {
+        let Tile { first_token, first_id, logits: expected } = tile?;
+        for (tiles, comparisons) in candidates.iter_mut().zip(&mut all) {
+            let mut logits = tiles.next().expect("all have the same tiles")?.logits;
+            let each =
+                logits.values.par_chunks_mut(expected.rows()).zip(&mut comparisons[first_token..]);
+            each.enumerate().for_each(|(token, (logits, comparison))| {
+                comparison.add(first_id, [&mut expected.column(token).to_vec(), logits]);
             });
         }
-        gemm.monitor.advance(1)?;
     }
-    Ok(all)
+    monitor.advance(1).map(|()| all)
 }

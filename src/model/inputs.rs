@@ -4,8 +4,8 @@
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::reader::Slice;
-use super::weights::Weights;
+use super::reader::{Reader, Slice};
+
 use crate::block::{Encoder, ScaleRule, nvfp4_global_scale};
 use crate::cast;
 use crate::checkpoint::TensorInfo;
@@ -18,7 +18,10 @@ use crate::tensor::Format;
 
 /// How the inputs of one linear layer are quantized and dequantized again.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum InputRounding {
+pub struct InputRounding(Kind);
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
     /// An MX format or NVFP4. Without a global scale, NVFP4 computes one from the current inputs.
     Blocks {
         format: Format,
@@ -37,14 +40,18 @@ impl InputRounding {
     pub fn blocks(format: Format, rule: Option<ScaleRule>, global_scale: Option<f32>) -> Self {
         let usual =
             if format.element_type().bits() == 8 { ScaleRule::Rceil } else { ScaleRule::Even };
-        Self::Blocks { format, rule: format.is_mx().then(|| rule.unwrap_or(usual)), global_scale }
+        Self(Kind::Blocks {
+            format,
+            rule: format.is_mx().then(|| rule.unwrap_or(usual)),
+            global_scale,
+        })
     }
 
     /// The activation quantization that the checkpoint's config declares for a weight's layer.
-    pub fn declared(weights: &Weights, weight: &Slice) -> Result<Option<Self>> {
-        let tensor = weights.reader.stored_tensor(weight);
+    pub(super) fn declared(reader: &Reader, weight: &Slice) -> Result<Option<Self>> {
+        let tensor = reader.stored_tensor(weight);
         let run = weight.first_run();
-        let activations = &weights.reader.checkpoint.activations();
+        let activations = reader.checkpoint.activations();
         let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
         let stored =
             activations.input_global_scale(tensor, run.rows.start, run.source.geometry.rows())?;
@@ -54,7 +61,7 @@ impl InputRounding {
             Scheme::Blocks { format, rule } => {
                 format.or(tensor.format()).map(|format| Self::blocks(format, rule, stored))
             }
-            Scheme::Fp8(scope, scale) => Some(Self::Fp8 { scope, scale, stored }),
+            Scheme::Fp8(scope, scale) => Some(Self(Kind::Fp8 { scope, scale, stored })),
             Scheme::Unknown(ref name) => tensor.locate_error(Err(error!(
                 Unsupported,
                 "{name} activations cannot be simulated; only MX formats, nvfp4 and FP8 can"
@@ -64,19 +71,19 @@ impl InputRounding {
 
     /// NVFP4's input global scale, if it is static.
     pub fn global_scale(self) -> Option<f32> {
-        if let Self::Blocks { global_scale, .. } = self { global_scale } else { None }
+        if let Kind::Blocks { global_scale, .. } = self.0 { global_scale } else { None }
     }
 
     pub fn apply(self, inputs: &mut Matrix) {
-        match self {
-            Self::Blocks { format, rule, global_scale } => {
+        match self.0 {
+            Kind::Blocks { format, rule, global_scale } => {
                 let static_or_dynamic =
                     || global_scale.unwrap_or_else(|| nvfp4_global_scale(inputs.amax()));
                 let global_scale =
                     if format.has_global_scale() { static_or_dynamic() } else { 1.0 };
                 round_to_blocks(inputs, &Encoder { global_scale, ..Encoder::new(format.0, rule) });
             }
-            Self::Fp8 { scope, scale, stored } => {
+            Kind::Fp8 { scope, scale, stored } => {
                 let round = |values: &mut [f32]| round_to_fp8(values, scale, stored);
                 match scope {
                     Fp8Scope::All => round(&mut inputs.values),

@@ -10,7 +10,7 @@ use crate::element::FloatSlice;
 use crate::kernel::Backend;
 
 #[derive(Clone)]
-pub(super) struct Matrix {
+pub struct Matrix {
     rows: usize,
     columns: usize,
     pub values: Vec<f32>,

@@ -7,6 +7,7 @@
 mod assembly;
 mod attention;
 mod backward;
+mod builtin;
 mod calibration;
 mod divergence;
 mod evaluation;
@@ -19,6 +20,7 @@ mod network;
 mod reader;
 mod roundings;
 mod routing;
+mod runner;
 mod sampling;
 mod score;
 mod sizes;
@@ -30,8 +32,7 @@ mod weights;
 
 pub use calibration::{Calibration, Estimate, Solver, TokenWeights};
 pub(crate) use calibration::{
-    CalibrationRun, Calibrator, LayerResult, Quantized, QuantizedProjection, ResidualStreams,
-    SmoothedTensor, Treatment,
+    Calibrator, LayerResult, Quantized, QuantizedProjection, SmoothedTensor, Treatment,
 };
 pub use evaluation::Evaluation;
 pub(crate) use roundings::FakeQuantizers;

@@ -9,12 +9,12 @@ use super::gemm::Gemm;
 use super::inputs::InputRounding;
 use super::linear::{Linear, LinearOp, Norm};
 use super::matrix::Matrix;
-use super::reader::Slice;
+use super::reader::{Reader, Slice};
 use super::streamed::linear_op_for;
 use super::sublayer::{Branch, Sublayer};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Weights};
-use crate::checkpoint::{Activations, Checkpoint};
+
 use crate::error::{Locate, Result, ensure};
 use crate::family::forward_config::ForwardConfig;
 use crate::region::cut;
@@ -26,8 +26,6 @@ pub(super) const HEAD_PART_LEN: usize = 2048;
 pub(super) struct Network {
     pub weights: Weights,
     pub config: ForwardConfig,
-    /// Whether inputs are rounded as the checkpoint declares.
-    activations: Activations,
 }
 
 /// A batch of sequences of equal length.
@@ -42,17 +40,20 @@ pub(super) struct Sequences<'a> {
 
 impl Network {
     /// Checks, from headers alone, that the model can be run.
-    pub fn new(checkpoint: &Checkpoint, activations: Activations) -> Result<Self> {
-        let check = || {
-            let weights = Weights::new(checkpoint)?;
-            let network =
-                Self { config: weights.architecture.forward_config(), weights, activations };
-            for projection in network.projections() {
-                network.input_rounding(&projection)?;
-            }
-            Result::<_>::Ok(network)
-        };
-        check().in_file(checkpoint.path())
+    pub fn new(reader: Reader) -> Result<Self> {
+        let path = reader.checkpoint.path().to_owned();
+        let weights = Weights::new(reader).in_file(&path)?;
+        let network = Self { config: weights.architecture.forward_config(), weights };
+        for projection in network.projections() {
+            network.input_rounding(&projection)?;
+        }
+        Ok(network)
+    }
+
+    #[cfg(test)]
+    pub fn at(path: impl AsRef<std::path::Path>) -> Self {
+        let checkpoint = crate::Checkpoint::open(path).unwrap();
+        Self::new(Reader::new(&checkpoint, crate::Activations::Dense).unwrap()).unwrap()
     }
 
     pub fn layers(&self) -> impl ExactSizeIterator<Item = Layer<'_>> + DoubleEndedIterator {
@@ -170,10 +171,7 @@ impl Network {
     }
 
     pub fn input_rounding(&self, stored: &Projection) -> Result<Option<InputRounding>> {
-        if self.activations == Activations::Dense {
-            return Ok(None);
-        }
-        InputRounding::declared(&self.weights, &stored.weight)
+        self.weights.reader.input_rounding(&stored.weight)
     }
 }
 
@@ -184,6 +182,7 @@ pub(super) fn split_head(head: &Projection) -> impl Iterator<Item = Projection> 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Checkpoint;
     use crate::model::gemm::Precision;
     use crate::progress::Monitor;
 
@@ -196,8 +195,7 @@ mod tests {
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let fixture = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
         for name in fixture.tensors().iter().map(|tensor| tensor.name()) {
-            let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
-            let network = Network::new(&checkpoint, Activations::Dense).unwrap();
+            let network = Network::at(format!("fixtures/models/{name}"));
             let kv_caches = network.layers().filter(|_| step < LEN);
             let kv_caches: Vec<_> =
                 kv_caches.map(|_| [0, 0].map(KvCache::with_capacity).into()).collect();

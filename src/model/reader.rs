@@ -5,38 +5,46 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::inputs::InputRounding;
 use super::matrix::Matrix;
 use super::roundings::FakeQuantizers;
 use crate::checkpoint::decode::scalars::first_non_finite;
 use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
 use crate::checkpoint::layout::{Model, TextFile};
-use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::error::{Result, error};
+use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
+use crate::error::{Locate, Result, error};
 use crate::family::{CONFIG_FILE, Config, Run, View, openai};
 use crate::region::Region;
 
 /// A checkpoint whose weights are read on demand.
-pub(super) struct Reader {
+#[derive(Clone)]
+pub struct Reader {
     pub checkpoint: Checkpoint,
-    pub config: Config,
+    pub(super) config: Config,
     /// The tensors, under transformers' names.
-    pub views: Vec<View>,
-    pub is_gguf: bool,
-    pub roundings: FakeQuantizers,
+    pub(super) views: Vec<View>,
+    pub(super) is_gguf: bool,
+    pub(super) roundings: FakeQuantizers,
+    /// Whether inputs are rounded as the checkpoint declares.
+    activations: Activations,
     /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
 }
 
 /// A range of a view's rows, which all lie in one stored tensor.
 #[derive(Clone)]
-pub(super) struct Slice {
-    pub view: View,
+pub struct Slice {
+    pub(super) view: View,
     pub rows: Range<usize>,
 }
 
 impl Reader {
-    pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
+    pub(super) fn new(checkpoint: &Checkpoint, activations: Activations) -> Result<Self> {
+        Self::restore(checkpoint, activations).in_file(checkpoint.path())
+    }
+
+    fn restore(checkpoint: &Checkpoint, activations: Activations) -> Result<Self> {
         checkpoint.check_no_unmerged_adapter()?;
         checkpoint.check_settings_are_known()?;
         checkpoint.tensors().iter().try_for_each(TensorInfo::check_decodable)?;
@@ -61,16 +69,17 @@ impl Reader {
             views,
             is_gguf,
             roundings: FakeQuantizers::default(),
+            activations,
             files: model.files,
         })
     }
 
     /// The text of a side file that was rebuilt from GGUF metadata.
-    pub fn file(&self, name: &str) -> Option<&str> {
+    pub(super) fn file(&self, name: &str) -> Option<&str> {
         self.files.iter().find(|file| file.name == name).map(|file| &*file.text)
     }
 
-    pub fn tokenizer_settings(&self) -> Result<Config> {
+    pub(super) fn tokenizer_settings(&self) -> Result<Config> {
         Ok(match self.checkpoint.tokenizer_folder().filter(|_| !self.is_gguf) {
             Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
             None => {
@@ -99,7 +108,12 @@ impl Reader {
     }
 
     /// Reads a region into `values`, and fake-quantizes it if asked. NaN or infinity is an error.
-    pub fn read_region(&self, view: &View, region: &Region, values: &mut [f32]) -> Result<()> {
+    pub(super) fn read_region(
+        &self,
+        view: &View,
+        region: &Region,
+        values: &mut [f32],
+    ) -> Result<()> {
         self.checkpoint.fill_values(view, region, values)?;
         let Some(index) = first_non_finite(values) else {
             self.roundings.apply(view, region, values);
@@ -109,6 +123,14 @@ impl Reader {
         tensor.locate_error(Err(error!(NonFinite, "has {} at {place:?}", values[index])))
     }
 
+    /// How the inputs of a weight's layer are rounded, if they are.
+    pub fn input_rounding(&self, weight: &Slice) -> Result<Option<InputRounding>> {
+        if self.activations == Activations::Dense {
+            return Ok(None);
+        }
+        InputRounding::declared(self, weight)
+    }
+
     /// The stored tensor that holds a slice.
     pub fn stored_tensor(&self, slice: &Slice) -> &TensorInfo {
         &self.checkpoint.tensors()[slice.tensor()]
@@ -116,16 +138,16 @@ impl Reader {
 }
 
 impl Slice {
-    pub fn of(view: View) -> Self {
+    pub(super) fn of(view: View) -> Self {
         Self { rows: 0..view.geometry().rows(), view }
     }
 
     /// The runs of stored rows that make up the slice, in order.
-    pub fn runs(&self) -> Vec<Run> {
+    pub(super) fn runs(&self) -> Vec<Run> {
         self.view.runs(self.rows.clone())
     }
 
-    pub fn first_run(&self) -> Run {
+    pub(super) fn first_run(&self) -> Run {
         self.view.runs(self.rows.start..self.rows.start + 1).remove(0)
     }
 

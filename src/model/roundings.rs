@@ -9,9 +9,10 @@ use crate::kernel::Backend;
 use crate::region::Region;
 
 /// The encoder of each tensor that is to be fake-quantized, by its index in the checkpoint.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct FakeQuantizers(HashMap<usize, RowEncoders>);
 
+#[derive(Clone)]
 struct RowEncoders {
     encoder: Encoder,
     /// The global scale of each stored row.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::reader::{Reader, Slice};
-use crate::checkpoint::Checkpoint;
+
 use crate::error::Result;
 use crate::family::decoder::{EMBEDDING, FINAL_NORM, HEAD, Module, bias_of};
 use crate::family::modules::as_decoder;
@@ -27,8 +27,7 @@ pub(super) struct Projection {
 
 impl Weights {
     /// Checks, from headers alone, that every tensor is present, except perhaps the output head.
-    pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
-        let reader = Reader::new(checkpoint)?;
+    pub fn new(reader: Reader) -> Result<Self> {
         let architecture = Architecture::new(&reader.config)?;
         architecture.check_layers()?;
         let views = as_decoder(&reader.config, reader.views.clone())?.into_iter();

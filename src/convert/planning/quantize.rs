@@ -138,7 +138,7 @@ fn plans<'a>(
         let measure = || {
             #[cfg(feature = "model")]
             if let Some(calibrator) = &mut calibrator {
-                return calibrator.sensitivities(source, monitor);
+                return calibrator.sensitivities(monitor);
             }
             Ok(None)
         };

@@ -1,10 +1,8 @@
 //! Runs calibration (GPTQ and smoothing, in `crate::model`) for a plan, layer by layer. Writes each
-//! layer's weights, and saves the residual streams so that a run can be resumed.
+//! layer's weights, and records it so that a run can be resumed.
 
-use std::fs::File;
-use std::io::{BufReader, BufWriter};
-use std::ops::Range;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::Write;
 use std::time::Duration;
 
 use super::step::Loss;
@@ -18,14 +16,14 @@ use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task};
 use crate::error::{Locate, Result, error};
 use crate::family::Role;
-use crate::model::{CalibrationRun, Calibrator, Estimate, LayerResult, ResidualStreams, Treatment};
+use crate::model::{Calibrator, Estimate, LayerResult, Treatment};
 use crate::progress::Monitor;
 use crate::warning::warning;
 
 impl Plan<'_> {
     /// The memory and the time that running the plan will take, if it calibrates.
     pub fn estimate(&self) -> Option<Estimate> {
-        self.calibrator.as_ref().map(Calibrator::estimate)
+        self.calibrator.as_ref()?.estimate(1).ok()
     }
 
     pub(in crate::convert) fn prepare_calibration(&mut self, calibrator: Calibrator) -> Result<()> {
@@ -101,16 +99,40 @@ impl Plan<'_> {
         monitor: &Monitor<'_>,
         tally: &mut Tally,
     ) -> Result<()> {
-        let Some(calibrator) = &self.calibrator else { return Ok(()) };
-        let left = tally.finished.layers.unwrap_or(0)..calibrator.layers();
-        if left.is_empty() {
+        let Some(calibrator) = self.calibrator.as_ref().filter(|_| !tally.finished.is_calibrated)
+        else {
             return Ok(());
-        }
-        let calibrated =
-            calibrator.begin(&self.source, self.treatments(), monitor).and_then(|calibrating| {
-                self.fit_layers(&calibrating, left, transaction, monitor, tally)
-            });
-        calibrated.in_file(self.source.path())
+        };
+        let folder = self.output.resume_folder();
+        let tokens =
+            match (folder.as_ref().map(|folder| folder.join("tokens")), tally.finished.layers) {
+                (Some(path), Some(_)) => {
+                    bytemuck::pod_collect_to_vec(&fs::read(&path).in_file(&path)?)
+                }
+                (path, _) => {
+                    let tokens = calibrator.tokens(monitor).in_file(self.source.path())?;
+                    if let Some(path) = path {
+                        let mut file = File::create(&path).in_file(&path)?;
+                        file.write_all(bytemuck::cast_slice(&tokens))
+                            .and_then(|()| file.sync_all())
+                            .in_file(&path)?;
+                    }
+                    tokens
+                }
+            };
+        let finished = *tally.finished.layers.get_or_insert(0);
+        transaction.record(&tally.take_record())?;
+
+        let finish_layer = &mut |result| {
+            self.write_layer(&result, transaction, monitor, tally)?;
+            tally.finished.layers = tally.finished.layers.map(|layers| layers + 1);
+            transaction.record(&tally.take_record())
+        };
+        calibrator
+            .run(&tokens, &self.treatments(), (finished, folder), finish_layer, monitor)
+            .in_file(self.source.path())?;
+        tally.finished.is_calibrated = true;
+        transaction.record(&tally.take_record())
     }
 
     pub(super) fn treatments(&self) -> Vec<Treatment> {
@@ -126,34 +148,6 @@ impl Plan<'_> {
             task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
         }
         treatments
-    }
-
-    fn fit_layers(
-        &self,
-        calibrating: &CalibrationRun<'_>,
-        layers: Range<usize>,
-        transaction: &Transaction<'_>,
-        monitor: &Monitor<'_>,
-        tally: &mut Tally,
-    ) -> Result<()> {
-        let mut streams = match tally.finished.layers.and_then(|layers| self.streams_file(layers)) {
-            Some(path) => {
-                let mut file = BufReader::new(File::open(&path).in_file(&path)?);
-                calibrating.read_streams(&mut file).in_file(&path)?
-            }
-            None => {
-                let streams = calibrating.first_streams(monitor)?;
-                self.record_layers(0, &streams, transaction, tally).map(|()| streams)?
-            }
-        };
-
-        calibrating.start_progress(layers.start, monitor)?;
-        for layer in layers {
-            let result = calibrating.fit_layer(layer, &mut streams, monitor)?;
-            self.write_layer(&result, transaction, monitor, tally)?;
-            self.record_layers(layer + 1, &streams, transaction, tally)?;
-        }
-        Ok(())
     }
 
     fn write_layer(
@@ -182,31 +176,6 @@ impl Plan<'_> {
         }
         tally.finished.undersampled += result.undersampled;
         Ok(())
-    }
-
-    /// The file of saved residual streams. Two files alternate, so that the last record's stays
-    /// intact while the next is written.
-    fn streams_file(&self, layers: usize) -> Option<PathBuf> {
-        Some(self.output.resume_folder()?.join(format!("streams-{}", layers % 2)))
-    }
-
-    fn record_layers(
-        &self,
-        layers: usize,
-        streams: &ResidualStreams,
-        transaction: &Transaction<'_>,
-        tally: &mut Tally,
-    ) -> Result<()> {
-        if let Some(path) = self.streams_file(layers) {
-            let save = || {
-                let mut file = BufWriter::new(File::create(&path)?);
-                streams.write_to(&mut file)?;
-                file.into_inner()?.sync_all()
-            };
-            save().in_file(&path)?;
-        }
-        tally.finished.layers = Some(layers);
-        transaction.record(&tally.take_record())
     }
 }
 

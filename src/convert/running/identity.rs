@@ -29,7 +29,7 @@ impl Plan<'_> {
         #[cfg(feature = "model")]
         if let Some(calibrator) = &self.calibrator {
             // These are all that calibration is given beside the source.
-            hasher.describe(&(calibrator, self.treatments(), crate::simd_level()));
+            hasher.describe(&(calibrator.settings(), self.treatments()));
         }
         hasher.0.finish()
     }

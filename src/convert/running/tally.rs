@@ -24,8 +24,9 @@ pub(in crate::convert) struct Tally {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(in crate::convert) struct Finished {
-    /// The number of calibrated layers, once there are saved residual streams to resume from.
+    /// The number of calibrated layers, once the calibration tokens are saved.
     pub layers: Option<usize>,
+    pub is_calibrated: bool,
     /// The number of MoE experts in those layers that had too few calibration tokens.
     pub undersampled: usize,
     pub tasks: usize,

@@ -1,7 +1,7 @@
 //! Tests of the backward pass against finite differences and measured KL divergence.
 
 use super::*;
-use crate::checkpoint::{Activations, Checkpoint};
+use crate::checkpoint::Checkpoint;
 use crate::element::random_bits;
 use crate::model::divergence::Divergence;
 use crate::model::gemm::Precision;
@@ -19,8 +19,7 @@ fn for_every_family(check: impl Fn(&str, &Backward<'_, '_>)) {
     let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
     let names = Checkpoint::open("fixtures/models/logits.safetensors").unwrap();
     for name in names.tensors().iter().map(|tensor| tensor.name()) {
-        let checkpoint = Checkpoint::open(format!("fixtures/models/{name}")).unwrap();
-        let mut network = Network::new(&checkpoint, Activations::Dense).unwrap();
+        let mut network = Network::at(format!("fixtures/models/{name}"));
         // Some gate values would be within a step of their clamp, where there is no derivative.
         network.config.gate_limit = f32::INFINITY;
         check(name, &Backward { network: &network, sequence_len: LEN, unscored: 0, gemm });

@@ -1,25 +1,21 @@
-//! Running a calibration. `Calibrator` checks the options against the model and tokenizes the text
-//! when a conversion is planned; `CalibrationRun` then quantizes one layer at a time as it runs.
+//! `Calibrator`: checks a calibration's options against its model and tokenizes its text when a
+//! conversion is planned, and then hands the work to the model's runner.
 
-use std::collections::BTreeSet;
-use std::io::Read;
+use std::fmt::Debug;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::cost::{Cost, Estimate};
 use super::expert_samples::ENOUGH_TOKENS;
-use super::fitting::{Fitting, LayerResult, ResidualStreams, Treatment};
-use super::layer_fit::{fit, fit_head};
-use super::sensitivity::{BATCH_WINDOWS, Sensitivity};
-use super::{Calibration, TokenWeights};
+use super::{Calibration, Estimate, LayerResult, Sensitivity, TokenWeights, Treatment};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
-use crate::model::assembly::Layer;
-use crate::model::gemm::{Gemm, Precision};
+use crate::model::gemm::Precision;
 use crate::model::memory::check_memory;
 use crate::model::network::Network;
+use crate::model::reader::Reader;
+use crate::model::runner::{Job, Outline, Runner, Workload};
 use crate::model::sampling::{Openings, sample};
-use crate::model::sizes::Sizes;
 use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
@@ -30,6 +26,8 @@ const FEWEST_WINDOWS: usize = 8;
 /// A [`Calibration`] that has been checked against its model, with its text tokenized.
 #[derive(Clone, Debug)]
 pub(crate) struct Calibrator {
+    runner: Arc<dyn Runner>,
+    outline: Outline,
     /// The tokens of the text's windows.
     tokens: Vec<u32>,
     /// The number of windows that were wanted from the text.
@@ -37,16 +35,10 @@ pub(crate) struct Calibrator {
     /// The number of windows that the model samples itself.
     sampled: usize,
     weighs_tokens: bool,
-    /// The results of the backward pass, if planning has already made it.
-    sensitivity: Option<Arc<Sensitivity>>,
+    /// All tokens and the results of the backward pass, if planning has already made it.
+    measured: Option<Arc<(Vec<u32>, Sensitivity)>>,
     openings: Openings,
     seed: u64,
-    precision: Precision,
-    /// The indices of the source's tensors that are weights of attention, MLPs, experts or the
-    /// head.
-    projections: BTreeSet<usize>,
-    layers: usize,
-    sizes: Sizes,
 }
 
 impl Calibrator {
@@ -59,9 +51,10 @@ impl Calibrator {
     ) -> Result<Self> {
         let Calibration { ref text, samples, seed, .. } = *calibration;
         let (token_weights, windows) = calibration.resolve_defaults(is_mixed_precision)?;
-        let network = Network::new(checkpoint, Activations::Dense)?;
-        let samples = match network.head_parts() {
-            Ok(_) => samples,
+        let runner: Arc<dyn Runner> =
+            Arc::new(Network::new(Reader::new(checkpoint, Activations::Dense)?)?);
+        let samples = match runner.check_head() {
+            Ok(()) => samples,
             // An embedding model has no head to sample with.
             Err(_) if text.is_some() => false,
             Err(error) => return Err(error),
@@ -72,12 +65,10 @@ impl Calibrator {
             None => 0,
         };
         // A model can sample without a tokenizer.
-        let tokenizer = Tokenizer::of(&network.weights.reader);
+        let tokenizer = Tokenizer::of(runner.reader());
         let tokenizer = if text.is_some() { Some(tokenizer?) } else { tokenizer.ok() };
         let tokens = match text.as_ref().zip(tokenizer.as_ref()) {
-            Some((text, tokenizer)) => {
-                text.spread_windows(&network.weights.reader, tokenizer, wanted)?
-            }
+            Some((text, tokenizer)) => text.spread_windows(runner.reader(), tokenizer, wanted)?,
             None => Vec::new(),
         };
         let found = tokens.len() / WINDOW;
@@ -87,23 +78,24 @@ impl Calibrator {
             "the calibration text fills only {found} of {wanted} windows of {WINDOW} tokens, which can be worse than not calibrating; give more text, let the model sample the rest, or ask for fewer windows"
         );
         let sampled = if samples { windows - found } else { 0 };
-        let projections = network.projections().chain(network.weights.heads());
+        let outline = runner.outline();
         let calibrator = Self {
             sampled,
             // Without a head there are no predictions to weight tokens by.
-            weighs_tokens: token_weights == TokenWeights::ByGradient
-                && network.weights.head().is_ok(),
-            sensitivity: None,
-            openings: Openings::new(&network.weights.architecture, tokenizer.as_ref()),
+            weighs_tokens: token_weights == TokenWeights::ByGradient && runner.check_head().is_ok(),
+            measured: None,
+            openings: Openings::new(&outline, tokenizer.as_ref()),
             tokens,
             wanted,
             seed,
-            precision: Precision::fastest(),
-            projections: projections.map(|projection| projection.weight.tensor()).collect(),
-            layers: network.layers().len() + 1,
-            sizes: Sizes::of(&network.weights.architecture),
+            outline,
+            runner,
         };
-        check_memory("calibrating", calibrator.cost().bytes(), "use fewer windows")?;
+        check_memory(
+            "calibrating",
+            calibrator.estimate(1)?.memory_bytes as f64,
+            "use fewer windows",
+        )?;
         Ok(calibrator)
     }
 
@@ -114,39 +106,43 @@ impl Calibrator {
     ) -> Result<Estimate> {
         let (token_weights, windows) =
             Calibration::self_sampled(0).resolve_defaults(is_mixed_precision)?;
-        let network = Network::new(checkpoint, Activations::Dense)?;
-        network.head_parts()?;
-        let tokens = (windows * WINDOW) as f64;
-        let backward_tokens =
-            (token_weights == TokenWeights::ByGradient).then_some((BATCH_WINDOWS * WINDOW) as f64);
-        let sizes = &Sizes::of(&network.weights.architecture);
-        Ok(Cost { sizes, tokens, sampled: tokens, backward_tokens }.estimate())
+        let network = Network::new(Reader::new(checkpoint, Activations::Dense)?)?;
+        network.check_head()?;
+        let tokens = windows * WINDOW;
+        let has_backward_pass = token_weights == TokenWeights::ByGradient;
+        let (memory_bytes, time) =
+            network.estimate(&Workload { tokens, sampled: tokens, has_backward_pass })?;
+        Ok(Estimate { memory_bytes, time })
     }
 
     /// Whether calibration chooses the codes of the source's tensor with this index.
     pub fn fits(&self, tensor: usize) -> bool {
-        self.projections.contains(&tensor)
+        self.outline.projections.contains(&tensor)
     }
 
-    /// The number of layers to calibrate, with the head counted as the last.
-    pub fn layers(&self) -> usize {
-        self.layers
+    /// All that the result depends on, beside the source and the treatments.
+    pub fn settings(&self) -> impl Debug {
+        let Self { tokens, sampled, weighs_tokens, openings, seed, .. } = self;
+        (tokens, sampled, weighs_tokens, openings, seed, Precision::fastest(), crate::simd_level())
     }
 
-    pub fn estimate(&self) -> Estimate {
-        self.estimate_for(1)
-    }
-
-    /// The estimate for several outputs, which share the sampling and the backward pass.
-    pub fn estimate_for(&self, outputs: usize) -> Estimate {
-        let mut estimate = self.cost().estimate();
+    /// The estimate for so many outputs, which share the sampling and the backward pass.
+    pub fn estimate(&self, outputs: usize) -> Result<Estimate> {
+        let further = Workload { tokens: self.all_tokens(), sampled: 0, has_backward_pass: false };
+        let first = match self.measured {
+            Some(_) => further,
+            None => Workload {
+                sampled: self.sampled * WINDOW,
+                has_backward_pass: self.weighs_tokens,
+                ..further
+            },
+        };
+        let (memory_bytes, mut time) = self.runner.estimate(&first)?;
         if outputs > 1 {
-            let further =
-                Cost { sampled: 0.0, backward_tokens: None, ..self.cost() }.estimate().time;
-            estimate.time =
-                estimate.time.saturating_add(further.saturating_mul(outputs as u32 - 1));
+            let (_, each) = self.runner.estimate(&further)?;
+            time = time.saturating_add(each.saturating_mul(outputs as u32 - 1));
         }
-        estimate
+        Ok(Estimate { memory_bytes, time })
     }
 
     /// The warning that the text gave fewer tokens than were wanted, if it did.
@@ -167,8 +163,7 @@ impl Calibrator {
 
     /// The warning that `undersampled` experts were routed too few tokens, if any were.
     pub fn undersampling_warning(&self, undersampled: usize) -> Option<Warning> {
-        let mixtures = self.sizes.branches.iter().filter(|branches| branches.count > 1.0);
-        let experts: f64 = mixtures.map(|branches| branches.count).sum();
+        let experts = self.outline.experts;
         let enough = ENOUGH_TOKENS.min(self.all_tokens());
         (undersampled > 0).then(|| {
             warning!(ExpertsStarved,
@@ -179,122 +174,57 @@ impl Calibrator {
 
     /// Makes the backward pass now, if there is to be one. Returns, for each tensor of the source,
     /// the KL divergence that quantizing it will cause per unit of relative error power.
-    pub fn sensitivities(
-        &mut self,
-        checkpoint: &Checkpoint,
-        monitor: &Monitor<'_>,
-    ) -> Result<Option<Vec<f64>>> {
-        self.sensitivity =
-            self.sensitivity(&Network::new(checkpoint, Activations::Dense)?, monitor)?;
-        Ok(self.sensitivity.as_ref().map(|sensitivity| sensitivity.sensitivities.clone()))
-    }
-
-    /// Prepares to calibrate the layers. `treatments` has one entry for each tensor of the source.
-    pub fn begin<'a>(
-        &'a self,
-        checkpoint: &Checkpoint,
-        treatments: Vec<Treatment>,
-        monitor: &Monitor<'_>,
-    ) -> Result<CalibrationRun<'a>> {
-        let network = Network::new(checkpoint, Activations::Dense)?;
-        Ok(CalibrationRun {
-            calibrator: self,
-            sensitivity: self.sensitivity(&network, monitor)?,
-            network,
-            treatments,
-        })
-    }
-
-    fn sensitivity(
-        &self,
-        network: &Network,
-        monitor: &Monitor<'_>,
-    ) -> Result<Option<Arc<Sensitivity>>> {
-        if self.sensitivity.is_some() || !self.weighs_tokens {
-            return Ok(self.sensitivity.clone());
+    pub fn sensitivities(&mut self, monitor: &Monitor<'_>) -> Result<Option<Vec<f64>>> {
+        if !self.weighs_tokens {
+            return Ok(None);
         }
-        let gemm = Gemm { precision: self.precision, monitor };
-        Ok(Some(Sensitivity::new(network, self.windows(network, monitor)?, gemm)?.into()))
+        let tokens = self.tokens(monitor)?;
+        let sensitivity = self.runner.sensitivity(&tokens, monitor)?;
+        Ok(Some(self.measured.insert(Arc::new((tokens, sensitivity))).1.sensitivities.clone()))
     }
 
     /// The tokens of the text, and then those that the model samples.
-    fn windows(&self, network: &Network, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
-        let Self { ref tokens, sampled, ref openings, seed, precision, .. } = *self;
+    pub fn tokens(&self, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
+        let Self { ref runner, ref tokens, sampled, ref openings, seed, .. } = *self;
+        if let Some((tokens, _)) = self.measured.as_deref() {
+            return Ok(tokens.clone());
+        }
         let mut tokens = tokens.clone();
         if sampled > 0 {
-            let gemm = Gemm { precision, monitor };
-            tokens.extend(sample(network, openings, sampled, seed, gemm)?);
+            tokens.extend(sample(
+                &**runner,
+                openings,
+                sampled,
+                seed,
+                Precision::fastest(),
+                monitor,
+            )?);
         }
         Ok(tokens)
     }
 
+    /// Calibrates the layers after the `finished` ones, whose state is in `folder`.
+    pub fn run(
+        &self,
+        tokens: &[u32],
+        treatments: &[Treatment],
+        (finished, folder): (usize, Option<PathBuf>),
+        finish_layer: &mut dyn FnMut(LayerResult) -> Result<()>,
+        monitor: &Monitor<'_>,
+    ) -> Result<()> {
+        let sensitivity = self.measured.as_deref().map(|(_, sensitivity)| sensitivity);
+        let job = Job {
+            tokens,
+            treatments,
+            weighs_tokens: self.weighs_tokens,
+            sensitivity,
+            finished,
+            folder,
+        };
+        self.runner.calibrate(&job, finish_layer, monitor)
+    }
+
     fn all_tokens(&self) -> usize {
         self.tokens.len() + self.sampled * WINDOW
-    }
-
-    fn cost(&self) -> Cost<'_> {
-        let has_sensitivity = self.sensitivity.is_some();
-        let backward_tokens = self.all_tokens().min(BATCH_WINDOWS * WINDOW);
-        Cost {
-            sizes: &self.sizes,
-            tokens: self.all_tokens() as f64,
-            sampled: if has_sensitivity { 0.0 } else { (self.sampled * WINDOW) as f64 },
-            backward_tokens: (self.weighs_tokens && !has_sensitivity)
-                .then_some(backward_tokens as f64),
-        }
-    }
-}
-
-/// A calibration in progress. Between layers, all its state is in the residual [`ResidualStreams`].
-pub(crate) struct CalibrationRun<'a> {
-    calibrator: &'a Calibrator,
-    network: Network,
-    treatments: Vec<Treatment>,
-    sensitivity: Option<Arc<Sensitivity>>,
-}
-
-impl CalibrationRun<'_> {
-    /// The residual streams that enter the first layer: the embedded calibration tokens.
-    pub fn first_streams(&self, monitor: &Monitor<'_>) -> Result<ResidualStreams> {
-        let original = match &self.sensitivity {
-            Some(sensitivity) => self.network.embed(&sensitivity.tokens)?,
-            None => self.network.embed(&self.calibrator.windows(&self.network, monitor)?)?,
-        };
-        Ok(ResidualStreams { quantized: original.clone(), original })
-    }
-
-    pub fn read_streams(&self, from: &mut impl Read) -> Result<ResidualStreams> {
-        let len = self.network.weights.architecture.hidden_size;
-        Ok(ResidualStreams::read_from(from, len, self.calibrator.all_tokens())?)
-    }
-
-    /// Starts the progress stage in which the layers from `first` on are calibrated.
-    pub fn start_progress(&self, first: usize, monitor: &Monitor<'_>) -> Result<()> {
-        monitor.start("calibrating", 2 * (self.calibrator.layers - first) as u64)
-    }
-
-    pub fn fit_layer(
-        &self,
-        index: usize,
-        streams: &mut ResidualStreams,
-        monitor: &Monitor<'_>,
-    ) -> Result<LayerResult> {
-        let Self { calibrator, network, treatments, sensitivity } = self;
-        let gemm = Gemm { precision: calibrator.precision, monitor };
-        let mut fitting = Fitting { network, treatments, gemm, result: LayerResult::default() };
-        if index == network.layers().len() {
-            fit_head(&mut fitting, streams)?;
-            return monitor.advance(2).map(|()| fitting.result);
-        }
-        let uniform = vec![1.0; calibrator.all_tokens()];
-        for (sublayer, number) in
-            (Layer { network, index }).sublayers(0..WINDOW)?.iter().zip(2 * index..)
-        {
-            let token_weights = sensitivity
-                .as_ref()
-                .map_or(&uniform, |sensitivity| &sensitivity.token_weights[number]);
-            fit(&mut fitting, sublayer, token_weights, streams)?;
-        }
-        Ok(fitting.result)
     }
 }

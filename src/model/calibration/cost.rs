@@ -3,9 +3,11 @@
 
 use std::time::{Duration, Instant};
 
+use super::sensitivity::BATCH_WINDOWS;
 use crate::model::WINDOW;
 use crate::model::gemm::Precision;
 use crate::model::matrix::Matrix;
+use crate::model::runner::Workload;
 use crate::model::sampling::{BATCH, PASSAGE_LEN};
 use crate::model::sizes::{Branches, Sizes};
 
@@ -26,26 +28,29 @@ pub struct Estimate {
 }
 
 /// The model dimensions and token counts that an [`Estimate`] is computed from.
-pub(super) struct Cost<'a> {
-    pub sizes: &'a Sizes,
-    pub tokens: f64,
+pub(in crate::model) struct Cost {
+    sizes: Sizes,
+    tokens: f64,
     /// The number of `tokens` that the model must sample itself.
-    pub sampled: f64,
+    sampled: f64,
     /// The number of tokens in a batch of the backward pass, or `None` if none is needed.
-    pub backward_tokens: Option<f64>,
+    backward_tokens: Option<f64>,
 }
 
-impl Cost<'_> {
-    pub fn estimate(&self) -> Estimate {
+impl Cost {
+    pub fn new(sizes: Sizes, &Workload { tokens, sampled, has_backward_pass }: &Workload) -> Self {
+        let backward_tokens =
+            has_backward_pass.then_some(tokens.min(BATCH_WINDOWS * WINDOW) as f64);
+        Self { sizes, tokens: tokens as f64, sampled: sampled as f64, backward_tokens }
+    }
+
+    pub fn time(&self) -> Duration {
         let [fast_rate, f32_rate] =
             [Precision::fastest(), Precision::F32].map(multiplications_a_second);
         // The backward pass takes about as long as the fit.
         let passes = if self.backward_tokens.is_some() { 2.0 } else { 1.0 };
         let seconds = passes * (OVERHEAD * self.products() / fast_rate + self.solving() / f32_rate);
-        Estimate {
-            memory_bytes: self.bytes() as u64,
-            time: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
-        }
+        Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
 
     pub fn bytes(&self) -> f64 {

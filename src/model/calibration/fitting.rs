@@ -1,9 +1,5 @@
-//! The inputs and results of calibrating one layer: how each tensor will be written, the quantized
-//! and smoothed tensors that come out, and the residual streams that pass to the next layer.
-
-use std::io;
-use std::io::Read;
-use std::io::Write;
+//! The inputs and results of calibrating one layer: how each tensor will be written, and the quantized
+//! and smoothed tensors that come out.
 
 use super::solver::Quantized;
 use crate::block::nvfp4_global_scale;
@@ -14,7 +10,7 @@ use crate::error::Result;
 use crate::family::Run;
 use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
-use crate::model::matrix::Matrix;
+
 use crate::model::network::Network;
 use crate::model::reader::Slice;
 use crate::model::weights::Projection;
@@ -22,7 +18,7 @@ use crate::tensor::{ErrorStats, Format};
 
 /// How a tensor of the source is written to the output checkpoint.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Treatment {
+pub enum Treatment {
     Quantize {
         method: Method,
         /// Whether engines will quantize the layer's activations to the same format.
@@ -36,9 +32,9 @@ pub(crate) enum Treatment {
 
 /// The tensors that calibrating one layer produced, to be written in place of the source's.
 #[derive(Default)]
-pub(crate) struct LayerResult {
-    pub fitted: Vec<QuantizedProjection>,
-    pub rescaled: Vec<SmoothedTensor>,
+pub struct LayerResult {
+    pub(crate) fitted: Vec<QuantizedProjection>,
+    pub(crate) rescaled: Vec<SmoothedTensor>,
     /// The number of experts that were routed too few tokens, and borrowed some.
     pub undersampled: usize,
 }
@@ -121,26 +117,5 @@ impl Fitting<'_, '_> {
         values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
         self.result.rescaled.push(SmoothedTensor { runs: slice.runs(), values: stored });
         Ok(())
-    }
-}
-
-/// The residual streams of the original and of the quantized model.
-pub(crate) struct ResidualStreams {
-    pub(super) original: Matrix,
-    pub(super) quantized: Matrix,
-}
-
-impl ResidualStreams {
-    pub fn write_to(&self, to: &mut impl Write) -> io::Result<()> {
-        let write = |matrix: &Matrix| to.write_all(bytemuck::cast_slice(&matrix.values));
-        [&self.original, &self.quantized].into_iter().try_for_each(write)
-    }
-
-    pub(super) fn read_from(from: &mut impl Read, len: usize, tokens: usize) -> io::Result<Self> {
-        let mut read = || {
-            let mut matrix = Matrix::zeros(len, tokens);
-            from.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
-        };
-        Ok(Self { original: read()?, quantized: read()? })
     }
 }

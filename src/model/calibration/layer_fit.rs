@@ -1,5 +1,5 @@
 //! Calibrating one sublayer (attention or MLP), or the output head: smoothing, then a least-squares
-//! fit and GPTQ for each projection in turn. `CalibrationRun::fit_layer` calls it.
+//! fit and GPTQ for each projection in turn. `layers` calls it.
 //!
 //! Two residual streams run side by side, the original's `h` and the quantized model's `h'`. A
 //! projection with weights `W` reads `x` in the one and `x'` in the other, where `x'` is rounded if
@@ -27,7 +27,8 @@
 //! and its Cholesky factor.
 
 use super::expert_samples::ExpertSamples;
-use super::fitting::{Fitting, QuantizedProjection, ResidualStreams};
+use super::fitting::{Fitting, QuantizedProjection};
+use super::layers::ResidualStreams;
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 use crate::checkpoint::decode::scalars::first_non_finite;

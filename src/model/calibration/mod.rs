@@ -10,14 +10,18 @@ mod fitting;
 mod gptq;
 mod grid;
 mod layer_fit;
+mod layers;
 mod sensitivity;
 mod smoothing;
 mod solver;
 
-pub(crate) use calibrator::{CalibrationRun, Calibrator};
+pub(crate) use calibrator::Calibrator;
+pub(super) use cost::Cost;
 pub use cost::Estimate;
-pub(crate) use fitting::ResidualStreams;
-pub(crate) use fitting::{LayerResult, QuantizedProjection, SmoothedTensor, Treatment};
+pub use fitting::{LayerResult, Treatment};
+pub(crate) use fitting::{QuantizedProjection, SmoothedTensor};
+pub(super) use layers::fit_layers;
+pub use sensitivity::Sensitivity;
 pub(crate) use solver::Quantized;
 pub use solver::Solver;
 

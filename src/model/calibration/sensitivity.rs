@@ -13,8 +13,6 @@
 //! The Hessian `H` weights each token by its gradients, so that the huge inputs of a token that
 //! hardly matters count for little.
 
-use std::ops::Range;
-
 use super::smoothing::channel_scales;
 use super::solver::DampedHessian;
 use crate::error::Result;
@@ -43,10 +41,9 @@ const TOKEN_WEIGHT_POWER: f32 = 0.35;
 /// The floor added to each token's squared gradients, relative to its window's mean.
 const GRADIENT_FLOOR: f32 = 0.02;
 
-/// The results of the backward pass, with the calibration tokens that it ran on.
+/// The results of the backward pass.
 #[derive(Debug)]
-pub(super) struct Sensitivity {
-    pub tokens: Vec<u32>,
+pub struct Sensitivity {
     /// For each tensor of the source, the KL divergence per unit of relative error power `ε`.
     pub sensitivities: Vec<f64>,
     /// For each sublayer, each token's weight in the projections that read the residual stream.
@@ -55,21 +52,29 @@ pub(super) struct Sensitivity {
 
 impl Sensitivity {
     /// Runs the forward and backward passes over `tokens`. The model must have an output head.
-    pub fn new(network: &Network, tokens: Vec<u32>, gemm: Gemm<'_, '_>) -> Result<Self> {
+    pub(in crate::model) fn new(
+        network: &Network,
+        tokens: &[u32],
+        gemm: Gemm<'_, '_>,
+    ) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
         let layers = network.layers().len();
         let len = tokens.len();
         let batches = cut(0..len, BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
         gemm.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
         let mut sensitivity = Self {
-            tokens,
             sensitivities: vec![0.0; network.weights.reader.checkpoint.tensors().len()],
             token_weights: vec![vec![0.0; len]; 2 * layers],
         };
         let measured: usize =
             batches.iter().step_by(MEASURED_STEP).map(ExactSizeIterator::len).sum();
         for (index, batch) in batches.into_iter().enumerate() {
-            sensitivity.add_batch(pass, batch, index % MEASURED_STEP == 0)?;
+            sensitivity.add_batch(
+                pass,
+                &tokens[batch.clone()],
+                batch.start,
+                index % MEASURED_STEP == 0,
+            )?;
         }
 
         sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
@@ -88,18 +93,19 @@ impl Sensitivity {
     fn add_batch(
         &mut self,
         pass: &Backward<'_, '_>,
-        batch: Range<usize>,
+        tokens: &[u32],
+        first: usize,
         measures_sensitivities: bool,
     ) -> Result<()> {
         let weights = &pass.network.weights;
-        let embedded = pass.network.embed(&self.tokens[batch.clone()])?;
+        let embedded = pass.network.embed(tokens)?;
         let trace = pass.trace(embedded.clone())?;
         let gradients = match measures_sensitivities {
             true => self.measure_head(pass, &trace.hidden)?,
             false => pass.backward_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
         };
         let gradients = pass.run(trace, gradients, &mut |visit| {
-            self.add_token_weights(&visit, batch.start);
+            self.add_token_weights(&visit, first);
             if measures_sensitivities {
                 add_sensitivities(pass, &visit, &mut self.sensitivities)
             } else {

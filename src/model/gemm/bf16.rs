@@ -16,7 +16,7 @@ const VECTORS: usize = PANEL_LEN / 16;
 
 /// Proof that the processor has AVX-512 BF16.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::model) struct Kernel(());
+pub struct Kernel(());
 
 impl Kernel {
     pub fn new() -> Option<Self> {

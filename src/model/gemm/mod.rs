@@ -25,7 +25,7 @@ const TILE_DEPTH: usize = 4096;
 
 /// The type that operands are rounded to. Sums are always `f32`.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Precision {
+pub enum Precision {
     F32,
     #[cfg(target_arch = "x86_64")]
     Bf16(bf16::Kernel),

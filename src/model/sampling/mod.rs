@@ -8,11 +8,13 @@ use rayon::prelude::*;
 
 use super::WINDOW;
 use super::attention::KvCache;
-use super::gemm::Gemm;
+use super::gemm::{Gemm, Precision};
 use super::network::{Network, Sequences};
+use super::runner::Runner;
 use super::vectors::{Exponentials, exponentiate};
 use crate::element::random_bits;
 use crate::error::Result;
+use crate::progress::Monitor;
 
 /// The tokens in one sampled sequence. Every decoding step reads every layer, so many short
 /// passages cost far less than a few long ones.
@@ -22,24 +24,13 @@ pub(super) const BATCH: usize = 96;
 
 /// Samples the tokens of `windows` windows, each made of several passages.
 pub(super) fn sample(
-    network: &Network,
+    runner: &dyn Runner,
     openings: &Openings,
     windows: usize,
     seed: u64,
-    gemm: Gemm<'_, '_>,
+    precision: Precision,
+    monitor: &Monitor<'_>,
 ) -> Result<Vec<u32>> {
-    // Decoding steps are many and short. Outside the pool, each would put this thread to sleep.
-    rayon::scope(|_| sample_passages(network, openings, windows, seed, gemm))
-}
-
-fn sample_passages(
-    network: &Network,
-    openings: &Openings,
-    windows: usize,
-    seed: u64,
-    gemm: Gemm<'_, '_>,
-) -> Result<Vec<u32>> {
-    let model = &network.weights.architecture;
     let start = |index: usize| {
         let mut random = Random(random_bits(random_bits(seed).wrapping_add(index as u64)));
         let mut tokens = openings.of_passage(index, random.next());
@@ -47,6 +38,17 @@ fn sample_passages(
         Passage { tokens, random, log_sum_exp: f64::NEG_INFINITY, drawn: 0 }
     };
     let mut passages: Vec<_> = (0..windows * WINDOW / PASSAGE_LEN).map(start).collect();
+    runner.sample(&mut passages, precision, monitor)?;
+    Ok(passages.into_iter().flat_map(|passage| passage.tokens).collect())
+}
+
+/// Completes the passages with our own forward pass.
+pub(super) fn decode(
+    network: &Network,
+    passages: &mut [Passage],
+    gemm: Gemm<'_, '_>,
+) -> Result<()> {
+    let model = &network.weights.architecture;
     let steps = passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1);
     gemm.monitor.start("sampling", (steps * model.layers) as u64)?;
 
@@ -73,11 +75,12 @@ fn sample_passages(
             passages.iter_mut().for_each(|passage| passage.advance(position));
         }
     }
-    Ok(passages.into_iter().flat_map(|passage| passage.tokens).collect())
+    Ok(())
 }
 
 /// One sequence being sampled, whose next token is drawn one part of the vocabulary at a time.
-struct Passage {
+#[derive(Clone)]
+pub struct Passage {
     tokens: Vec<u32>,
     random: Random,
     /// The log-sum-exp of the next token's logits so far.
@@ -114,6 +117,7 @@ impl Passage {
     }
 }
 
+#[derive(Clone)]
 struct Random(u64);
 
 impl Random {

@@ -3,7 +3,7 @@
 //! Left to itself, a model writes much the same kind of text in most passages, and which other
 //! kinds turn up is luck. Set phrases lead it into the kinds that people give to models.
 
-use crate::family::Architecture;
+use crate::model::runner::Outline;
 use crate::model::text::Tokenizer;
 
 /// Prompts for many kinds of text, interleaved so that even a few passages cover several kinds.
@@ -44,7 +44,7 @@ const PHRASES: [&str; 32] = [
 
 /// The tokenized prompts of one model.
 #[derive(Clone, Debug)]
-pub(crate) struct Openings {
+pub(in crate::model) struct Openings {
     /// The token (usually BOS) that the tokenizer puts before every text.
     prefix: Option<u32>,
     /// The tokens that came before a document in training.
@@ -55,8 +55,8 @@ pub(crate) struct Openings {
 
 impl Openings {
     /// Tokenizes the prompts. Phrases that cannot be encoded, as without a tokenizer, are left out.
-    pub fn new(model: &Architecture, tokenizer: Option<&Tokenizer>) -> Self {
-        let start = model.bos_token();
+    pub fn new(model: &Outline, tokenizer: Option<&Tokenizer>) -> Self {
+        let start = model.bos_token;
         let vocabulary_len = model.vocabulary_len;
         let Some(tokenizer) = tokenizer else {
             let boundary = Vec::from_iter(start);
@@ -97,8 +97,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::checkpoint::Checkpoint;
-    use crate::model::weights::Weights;
+    use crate::model::network::Network;
+    use crate::model::runner::Runner;
 
     /// The `bos_token_id` of the fixture's config.
     const START: u32 = 1;
@@ -114,10 +114,9 @@ mod tests {
         tokenizer["post_processor"] = post_processor;
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
 
-        let checkpoint = Checkpoint::open(folder.path()).unwrap();
-        let model = Weights::new(&checkpoint).unwrap();
+        let model = Network::at(folder.path());
         let openings =
-            Openings::new(&model.architecture, Some(&Tokenizer::of(&model.reader).unwrap()));
+            Openings::new(&model.outline(), Some(&Tokenizer::of(model.reader()).unwrap()));
         (0..12).map(|index| openings.of_passage(index, 0.5)).collect()
     }
 

@@ -1,0 +1,81 @@
+//! Calibrating with our own forward pass: one layer after another, and then the head. Between layers,
+//! all state is in the residual streams.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use super::fitting::Fitting;
+use super::layer_fit::{fit, fit_head};
+use super::{LayerResult, Sensitivity};
+use crate::error::{Locate, Result};
+use crate::model::WINDOW;
+use crate::model::assembly::Layer;
+use crate::model::gemm::Gemm;
+use crate::model::matrix::Matrix;
+use crate::model::network::Network;
+use crate::model::runner::Job;
+
+/// The residual streams of the original and of the quantized model.
+pub(super) struct ResidualStreams {
+    pub original: Matrix,
+    pub quantized: Matrix,
+}
+
+pub(in crate::model) fn fit_layers(
+    network: &Network,
+    job: &Job<'_>,
+    finish_layer: &mut dyn FnMut(LayerResult) -> Result<()>,
+    gemm: Gemm<'_, '_>,
+) -> Result<()> {
+    let is_unmeasured = job.weighs_tokens && job.sensitivity.is_none();
+    let measured =
+        is_unmeasured.then(|| Sensitivity::new(network, job.tokens, gemm)).transpose()?;
+    let sensitivity = job.sensitivity.or(measured.as_ref());
+    let uniform = vec![1.0; job.tokens.len()];
+
+    let original = network.embed(job.tokens)?;
+    let mut streams = ResidualStreams { quantized: original.clone(), original };
+    if let Some(path) = job.state_file(job.finished).filter(|_| job.finished > 0) {
+        streams.read(&path).in_file(&path)?;
+    }
+    let layers = network.layers().len();
+    gemm.monitor.start("calibrating", 2 * (layers + 1 - job.finished) as u64)?;
+    for index in job.finished..=layers {
+        let mut fitting =
+            Fitting { network, treatments: job.treatments, gemm, result: LayerResult::default() };
+        if index == layers {
+            fit_head(&mut fitting, &streams)?;
+            gemm.monitor.advance(2)?;
+        } else {
+            let sublayers = Layer { network, index }.sublayers(0..WINDOW)?;
+            for (sublayer, number) in sublayers.iter().zip(2 * index..) {
+                let token_weights =
+                    sensitivity.map_or(&uniform, |sensitivity| &sensitivity.token_weights[number]);
+                fit(&mut fitting, sublayer, token_weights, &mut streams)?;
+            }
+        }
+        if let Some(path) = job.state_file(index + 1) {
+            streams.write(&path).in_file(&path)?;
+        }
+        finish_layer(fitting.result)?;
+    }
+    Ok(())
+}
+
+impl ResidualStreams {
+    fn write(&self, path: &Path) -> io::Result<()> {
+        let mut file = File::create(path)?;
+        for matrix in [&self.original, &self.quantized] {
+            file.write_all(bytemuck::cast_slice(&matrix.values))?;
+        }
+        file.sync_all()
+    }
+
+    fn read(&mut self, path: &Path) -> io::Result<()> {
+        let mut file = File::open(path)?;
+        let read =
+            |matrix: &mut Matrix| file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values));
+        [&mut self.original, &mut self.quantized].into_iter().try_for_each(read)
+    }
+}
