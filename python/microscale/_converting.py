@@ -58,6 +58,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
     self_calibrate: bool = False,
     imatrix: StrPath | None = None,
     text_only: bool = False,
+    effort: str | None = None,
     windows: int | None = None,
     seed: int = 0,
     force: bool = False,
@@ -104,6 +105,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             language model on. The model samples some more, unless `text_only` is set.
         self_calibrate: Calibrates on text that the model samples, from `seed`.
         imatrix: llama.cpp's importance matrix, for a GGUF of any architecture.
+        effort: `low` calibrates in one pass, for ranges and the importance of channels.
         windows: The most windows of 512 tokens to calibrate on.
         force: Replaces the checkpoint at `out`; other files there stay.
         resume: Keeps finished work when interrupted, and goes on from it.
@@ -134,6 +136,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             calibrate=calibrate,
             self_calibrate=self_calibrate,
             text_only=text_only,
+            effort=effort,
             windows=windows,
             seed=seed or None,
             force=force,

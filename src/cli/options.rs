@@ -18,7 +18,7 @@ use regex::{Captures, Regex};
 use super::new_file::NewFile;
 use super::terminal::print_stderr;
 use crate::convert::Pattern;
-use crate::model::{Calibration, Estimate, Evaluation, Text};
+use crate::model::{Calibration, Effort, Estimate, Evaluation, Text};
 use crate::{
     Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, IfExists, ImportanceMatrix,
     Layout, Plan, Progress, Recipe, ScaleRule, Target,
@@ -223,7 +223,16 @@ pub struct RecipeOptions {
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
-    /// The most windows of 512 tokens to calibrate on [default: 24, or 30 for a mix]
+    /// low is one pass, for the ranges of activations and the importance of channels
+    #[arg(
+        long,
+        value_name = "E",
+        default_value = "normal",
+        requires = "calibration",
+        hide_possible_values = true
+    )]
+    effort: Effort,
+    /// The most windows of 512 tokens to calibrate on [default: 24, 30 for a mix, and at low effort 8, or 4 without a text]
     #[arg(long, value_name = "N", requires = "calibration")]
     windows: Option<NonZeroUsize>,
     /// The seed of the text that the model samples
@@ -270,6 +279,7 @@ impl RecipeOptions {
             None if self.self_calibrate => Calibration::self_sampled(self.seed),
             None => return Ok(None),
         };
+        let calibration = calibration.effort(self.effort);
         Ok(Some(
             self.windows.into_iter().map(NonZeroUsize::get).fold(calibration, Calibration::windows),
         ))

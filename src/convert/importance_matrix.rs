@@ -15,13 +15,11 @@ use crate::checkpoint::Layout;
 use crate::checkpoint::decode::scalars::read_plain;
 use crate::checkpoint::layout::gguf::predicting_layers;
 use crate::container::{InputFile, StoredTensor, gguf};
+use crate::encoding::method::importances;
 use crate::error::{Locate, Result, ensure, error};
 use crate::family::{View, kind_of, layer_of};
 use crate::region::Region;
 use crate::warning::{Warning, warning};
-
-/// What every channel counts for at least, relative to the mean: other text may wake a silent one.
-const FLOOR: f32 = 0.02;
 
 /// The file that `llama-imatrix` writes, for [`Recipe::importance_matrix`](crate::Recipe::importance_matrix).
 #[derive(Clone)]
@@ -104,22 +102,16 @@ impl ImportanceMatrix {
         let squares = self.squares.get(&*view.name)?;
         let geometry = view.geometry();
         let matrix_rows = geometry.rows() / view.matrices();
-        let mut importances = Vec::with_capacity(region.len());
+        let mut all = Vec::with_capacity(region.len());
         for row in region.rows.clone() {
             if row > region.rows.start && row % matrix_rows != 0 {
-                importances.extend_from_within(importances.len() - region.columns.len()..);
+                all.extend_from_within(all.len() - region.columns.len()..);
                 continue;
             }
             let squares = &squares[row / matrix_rows * geometry.row_len..][..geometry.row_len];
-            let mean =
-                squares.iter().map(|&square| f64::from(square)).sum::<f64>() / squares.len() as f64;
-            // An expert that saw no token has only zeros.
-            let relative = |&square: &f32| {
-                if mean > 0.0 { (f64::from(square) / mean) as f32 + FLOOR } else { 1.0 }
-            };
-            importances.extend(squares[region.columns.clone()].iter().map(relative));
+            all.extend(&importances(squares)[region.columns.clone()]);
         }
-        Some(importances)
+        Some(all)
     }
 }
 

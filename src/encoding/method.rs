@@ -20,7 +20,7 @@ pub struct Method {
 
 /// All that rounding a block depends on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum BlockEncoder {
+pub enum BlockEncoder {
     Mx(Encoder),
     Ggml(&'static BlockType),
 }
@@ -59,6 +59,17 @@ impl BlockEncoder {
             }
         }
     }
+}
+
+/// The importance of each input channel, with a mean near 1, from the sum of its squared inputs.
+pub(crate) fn importances(squares: &[f32]) -> Vec<f32> {
+    /// What every channel counts for at least: other text may wake a silent one.
+    const FLOOR: f32 = 0.02;
+    let mean = squares.iter().map(|&square| f64::from(square)).sum::<f64>() / squares.len() as f64;
+    // An expert that saw no token has only zeros.
+    let relative =
+        |&square: &f32| if mean > 0.0 { (f64::from(square) / mean) as f32 + FLOOR } else { 1.0 };
+    squares.iter().map(relative).collect()
 }
 
 /// A run of MX or NVFP4 blocks, with the values that they decode to.

@@ -30,7 +30,7 @@ mod text;
 mod vectors;
 mod weights;
 
-pub use calibration::{Calibration, Estimate, Solver, TokenWeights};
+pub use calibration::{Calibration, Effort, Estimate, Solver, TokenWeights};
 pub(crate) use calibration::{
     Calibrator, LayerResult, Quantized, QuantizedProjection, SmoothedTensor, Treatment,
 };

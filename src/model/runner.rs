@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::calibration::{LayerResult, Sensitivity, Treatment};
+use super::calibration::{Effort, LayerResult, Sensitivity, Treatment};
 use super::gemm::Precision;
 use super::matrix::Matrix;
 use super::reader::Reader;
@@ -81,6 +81,7 @@ pub struct Workload {
     /// The number of `tokens` that the model must sample first.
     pub sampled: usize,
     pub has_backward_pass: bool,
+    pub effort: Effort,
 }
 
 /// A calibration to begin, or to go on with.
@@ -88,6 +89,7 @@ pub struct Job<'a> {
     pub tokens: &'a [u32],
     /// The treatment of each tensor of the source.
     pub treatments: &'a [Treatment],
+    pub effort: Effort,
     pub weighs_tokens: bool,
     /// The results of the backward pass, if planning has made it.
     pub sensitivity: Option<&'a Sensitivity>,

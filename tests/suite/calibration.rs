@@ -1,6 +1,6 @@
 //! Calibration, on tiny models.
 
-use microscale::model::{Calibration, Evaluation, Text};
+use microscale::model::{Calibration, Effort, Evaluation, Text};
 use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target, WarningCode};
 use serde_json::json;
 
@@ -322,4 +322,30 @@ fn what_would_change_the_result_is_refused_by_name() {
         assert_fails(scene.quantize(calibrated(Format::MXFP4)), &[word]);
         assert!(scene.neighbours().is_empty());
     }
+}
+
+#[test]
+fn low_effort_beats_rounding_in_one_pass_and_gives_input_scales() {
+    let scene = Scene::copy_of("fixtures/trained/model");
+    let [text, held_out] = ["calibration", "held-out"]
+        .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
+    let source = scene.open().unwrap();
+    let low = Calibration::on(text).effort(Effort::Low);
+    let loss = |name, recipe: Recipe| {
+        let mut stages = Vec::new();
+        let observe = |progress: microscale::Progress| {
+            stages.push(progress.stage);
+            std::ops::ControlFlow::Continue(())
+        };
+        Plan::quantize(&source, scene.path(name), recipe).unwrap().run_with(observe).unwrap();
+        assert!(!stages.contains(&"sampling"));
+        let candidate = Checkpoint::open(scene.path(name)).unwrap();
+        Evaluation::new(held_out.clone()).windows(20).run(&source, &candidate).unwrap().kl
+    };
+    let rounded = loss("rounded", Format::NVFP4.into());
+    let recipe = Recipe::new(Format::NVFP4).calibration(low);
+    let weighted = loss("low", recipe.clone());
+    assert!(weighted < 0.85 * rounded, "{weighted} against {rounded}");
+    let with_inputs = loss("inputs", recipe.activations(Activations::Dynamic));
+    assert!((weighted..3.0 * weighted).contains(&with_inputs), "{with_inputs} against {weighted}");
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::expert_samples::ENOUGH_TOKENS;
-use super::{Calibration, Estimate, LayerResult, Sensitivity, TokenWeights, Treatment};
+use super::{Calibration, Effort, Estimate, LayerResult, Sensitivity, TokenWeights, Treatment};
 use crate::checkpoint::{Activations, Checkpoint};
 use crate::error::{Result, ensure};
 use crate::model::WINDOW;
@@ -39,6 +39,7 @@ pub(crate) struct Calibrator {
     measured: Option<Arc<(Vec<u32>, Sensitivity)>>,
     openings: Openings,
     seed: u64,
+    effort: Effort,
 }
 
 impl Calibrator {
@@ -49,7 +50,7 @@ impl Calibrator {
         is_mixed_precision: bool,
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
-        let Calibration { ref text, samples, seed, .. } = *calibration;
+        let Calibration { ref text, samples, seed, effort, .. } = *calibration;
         let (token_weights, windows) = calibration.resolve_defaults(is_mixed_precision)?;
         let runner: Arc<dyn Runner> =
             Arc::new(Network::new(Reader::new(checkpoint, Activations::Dense)?)?);
@@ -60,7 +61,7 @@ impl Calibrator {
             Err(error) => return Err(error),
         };
         let wanted = match text {
-            Some(_) if samples => windows - windows / 3,
+            Some(_) if samples && effort != Effort::Low => windows - windows / 3,
             Some(_) => windows,
             None => 0,
         };
@@ -88,6 +89,7 @@ impl Calibrator {
             tokens,
             wanted,
             seed,
+            effort,
             outline,
             runner,
         };
@@ -110,8 +112,12 @@ impl Calibrator {
         network.check_head()?;
         let tokens = windows * WINDOW;
         let has_backward_pass = token_weights == TokenWeights::ByGradient;
-        let (memory_bytes, time) =
-            network.estimate(&Workload { tokens, sampled: tokens, has_backward_pass })?;
+        let (memory_bytes, time) = network.estimate(&Workload {
+            tokens,
+            sampled: tokens,
+            has_backward_pass,
+            effort: Effort::Normal,
+        })?;
         Ok(Estimate { memory_bytes, time })
     }
 
@@ -122,13 +128,27 @@ impl Calibrator {
 
     /// All that the result depends on, beside the source and the treatments.
     pub fn settings(&self) -> impl Debug {
-        let Self { tokens, sampled, weighs_tokens, openings, seed, .. } = self;
-        (tokens, sampled, weighs_tokens, openings, seed, Precision::fastest(), crate::simd_level())
+        let Self { tokens, sampled, weighs_tokens, openings, seed, effort, .. } = self;
+        (
+            tokens,
+            sampled,
+            weighs_tokens,
+            openings,
+            seed,
+            effort,
+            Precision::fastest(),
+            crate::simd_level(),
+        )
     }
 
     /// The estimate for so many outputs, which share the sampling and the backward pass.
     pub fn estimate(&self, outputs: usize) -> Result<Estimate> {
-        let further = Workload { tokens: self.all_tokens(), sampled: 0, has_backward_pass: false };
+        let further = Workload {
+            tokens: self.all_tokens(),
+            sampled: 0,
+            has_backward_pass: false,
+            effort: self.effort,
+        };
         let first = match self.measured {
             Some(_) => further,
             None => Workload {
@@ -216,6 +236,7 @@ impl Calibrator {
         let job = Job {
             tokens,
             treatments,
+            effort: self.effort,
             weighs_tokens: self.weighs_tokens,
             sensitivity,
             finished,

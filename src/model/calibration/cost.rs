@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::Effort;
 use super::sensitivity::BATCH_WINDOWS;
 use crate::model::WINDOW;
 use crate::model::gemm::Precision;
@@ -35,13 +36,17 @@ pub(in crate::model) struct Cost {
     sampled: f64,
     /// The number of tokens in a batch of the backward pass, or `None` if none is needed.
     backward_tokens: Option<f64>,
+    effort: Effort,
 }
 
 impl Cost {
-    pub fn new(sizes: Sizes, &Workload { tokens, sampled, has_backward_pass }: &Workload) -> Self {
+    pub fn new(
+        sizes: Sizes,
+        &Workload { tokens, sampled, has_backward_pass, effort }: &Workload,
+    ) -> Self {
         let backward_tokens =
             has_backward_pass.then_some(tokens.min(BATCH_WINDOWS * WINDOW) as f64);
-        Self { sizes, tokens: tokens as f64, sampled: sampled as f64, backward_tokens }
+        Self { sizes, tokens: tokens as f64, sampled: sampled as f64, backward_tokens, effort }
     }
 
     pub fn time(&self) -> Duration {
@@ -64,7 +69,8 @@ impl Cost {
             let of_branch = tokens * branch.active_per_token / branch.count
                 * (branch.inner_width + 2.0 * sizes.hidden);
             // The Hessian and its factor; the weights, their fit and its residual correlation.
-            let solving = 2.0 * widest * widest + 3.0 * sizes.hidden * branch.inner_width;
+            let hessians = if self.effort == Effort::Low { 0.0 } else { 2.0 * widest * widest };
+            let solving = hessians + 3.0 * sizes.hidden * branch.inner_width;
             // The KV cache is freed by then, but allocators do not reuse its small pieces.
             sizes.weights(branch) + kv_cache + residual_streams + of_branch + solving
         });
@@ -80,7 +86,9 @@ impl Cost {
             // A symmetric product counts half, and a cross-correlation whole.
             let hessian =
                 1.5 * hidden * hidden + branch.inner_width * (0.5 * branch.inner_width + hidden);
-            let fitting = 2.0 * (sizes.weights(branch) + attending) + hessian;
+            let forward = sizes.weights(branch) + attending;
+            let fitting =
+                if self.effort == Effort::Low { forward } else { 2.0 * forward + hessian };
             branch.active_per_token * (self.tokens * fitting + self.sampled * sizes.weights(branch))
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
@@ -98,8 +106,13 @@ impl Cost {
         let of_branches = |&branch: &Branches| {
             let solves = solve_multiplications(hidden, branch.projected_width)
                 + solve_multiplications(branch.inner_width, hidden);
-            branch.count
-                * (OVERHEAD * solves + sizes.weights(branch) * (ROUNDING + steps * READING))
+            let rounding = sizes.weights(branch) * ROUNDING;
+            let solving = if self.effort == Effort::Low {
+                rounding / 2.0
+            } else {
+                OVERHEAD * solves + rounding
+            };
+            branch.count * (solving + sizes.weights(branch) * steps * READING)
         };
         sizes.branches.iter().map(of_branches).sum::<f64>()
             + steps * READING * sizes.vocabulary * hidden

@@ -20,9 +20,8 @@ pub(super) struct ExpertSamples {
 impl ExpertSamples {
     /// Weights each routed token by its routing weight. Borrowed tokens are spread over all of the
     /// layer's `tokens`, so the fewer an expert has, the more it relies on the layer's statistics.
-    pub fn new(routed: &RoutedTokens, tokens: usize) -> Self {
-        let enough = ENOUGH_TOKENS.min(tokens);
-        let lacking = enough.saturating_sub(routed.tokens.len());
+    pub fn new(routed: &RoutedTokens, tokens: usize, enough: usize) -> Self {
+        let lacking = enough.min(tokens).saturating_sub(routed.tokens.len());
         let mut routing_weights = vec![None; tokens];
         for index in 0..lacking {
             routing_weights[(index as u64 * tokens as u64 / lacking as u64) as usize] = Some(0.0);

@@ -1,18 +1,19 @@
 //! The inputs and results of calibrating one layer: how each tensor will be written, and the quantized
 //! and smoothed tensors that come out.
 
-use super::solver::Quantized;
+use super::quantized::Quantized;
 use crate::block::nvfp4_global_scale;
-use crate::checkpoint::decode::scalars::{cast_floats, with_float};
+use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_float};
 use crate::container::{Dtype, Scalar};
 use crate::encoding::method::Method;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::family::Run;
 use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
 
-use crate::model::network::Network;
-use crate::model::reader::Slice;
+use crate::model::linear::Linear;
+use crate::model::network::{Network, split_head};
+use crate::model::reader::{Reader, Slice};
 use crate::model::weights::Projection;
 use crate::tensor::{ErrorStats, Format};
 
@@ -30,6 +31,21 @@ pub enum Treatment {
     Fixed,
 }
 
+impl Treatment {
+    /// How the tensor is quantized, or `None` if it is not.
+    pub fn method(self) -> Option<Method> {
+        if let Self::Quantize { method, .. } = self { Some(method) } else { None }
+    }
+
+    /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
+    pub fn input_rounding(self, amax: f32) -> Option<InputRounding> {
+        let Self::Quantize { method, quantizes_activations: true } = self else { return None };
+        let format = method.encoding.format()?;
+        let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
+        Some(InputRounding::blocks(format, None, global_scale))
+    }
+}
+
 /// The tensors that calibrating one layer produced, to be written in place of the source's.
 #[derive(Default)]
 pub struct LayerResult {
@@ -39,7 +55,60 @@ pub struct LayerResult {
     pub undersampled: usize,
 }
 
-/// One projection's weights, quantized by GPTQ.
+impl LayerResult {
+    /// Adds the codes of a slice whose smoothed values are `weights`, and returns what they decode to.
+    pub fn add_quantized(
+        &mut self,
+        reader: &Reader,
+        slice: &Slice,
+        weights: &[f32],
+        tensor: Quantized,
+        inputs: Option<InputRounding>,
+    ) -> Result<Vec<f32>> {
+        let decoded = tensor.dequantize(weights.len());
+        if first_non_finite(&decoded).is_some() {
+            let overflow = error!(
+                NonFinite,
+                "has values too large for its format; `Recipe::keep` leaves it dense"
+            );
+            return reader.stored_tensor(slice).locate_error(Err(overflow));
+        }
+        self.fitted.push(QuantizedProjection {
+            runs: slice.runs(),
+            tensor,
+            error: ErrorStats::of_slices(weights, &decoded),
+            input_global_scale: inputs.and_then(InputRounding::global_scale),
+        });
+        Ok(decoded)
+    }
+
+    /// Adds new values for a dense tensor, and rounds `values` to what will be stored.
+    pub fn add_rescaled(
+        &mut self,
+        reader: &Reader,
+        slice: &Slice,
+        treatment: Treatment,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let tensor = reader.stored_tensor(slice);
+        let offset = slice.view.offset;
+        let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
+        let dtype = match treatment {
+            Treatment::Dense(written) if written.bytes(1) <= 2 => written,
+            // A tensor that is widened for an engine may be narrowed by a later conversion.
+            _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
+        };
+        with_float!(dtype, Stored => {
+            let mut narrow = vec![Stored::default(); stored.len()];
+            tensor.locate_error(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
+        });
+        values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
+        self.rescaled.push(SmoothedTensor { runs: slice.runs(), values: stored });
+        Ok(())
+    }
+}
+
+/// One projection's quantized weights.
 pub(crate) struct QuantizedProjection {
     /// The stored rows that it replaces, all of one tensor.
     pub runs: Vec<Run>,
@@ -70,12 +139,8 @@ impl Fitting<'_, '_> {
         self.treatments[slice.tensor()]
     }
 
-    /// How a projection is quantized, or `None` if it is not quantized.
     pub fn method(&self, projection: &Projection) -> Option<Method> {
-        match self.treatment(&projection.weight) {
-            Treatment::Quantize { method, .. } => Some(method),
-            Treatment::Dense(_) | Treatment::Fixed => None,
-        }
+        self.treatment(&projection.weight).method()
     }
 
     pub fn quantizes_activations(&self, projection: &Projection) -> bool {
@@ -85,15 +150,8 @@ impl Fitting<'_, '_> {
         )
     }
 
-    /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(&self, projection: &Projection, amax: f32) -> Option<InputRounding> {
-        let format = self
-            .method(projection)
-            .filter(|_| self.quantizes_activations(projection))?
-            .encoding
-            .format()?;
-        let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
-        Some(InputRounding::blocks(format, None, global_scale))
+        self.treatment(&projection.weight).input_rounding(amax)
     }
 
     pub fn can_rescale(&self, slice: &Slice) -> bool {
@@ -102,20 +160,26 @@ impl Fitting<'_, '_> {
 
     /// Records new values for a dense tensor, and rounds `values` to what will be stored.
     pub fn rescale(&mut self, slice: &Slice, values: &mut [f32]) -> Result<()> {
-        let tensor = self.network.weights.reader.stored_tensor(slice);
-        let offset = slice.view.offset;
-        let mut stored: Vec<_> = values.iter().map(|value| value - offset).collect();
-        let dtype = match self.treatment(slice) {
-            Treatment::Dense(written) if written.bytes(1) <= 2 => written,
-            // A tensor that is widened for an engine may be narrowed by a later conversion.
-            _ => tensor.dtype().unwrap_or(Scalar::BF16.into()),
-        };
-        with_float!(dtype, Stored => {
-            let mut narrow = vec![Stored::default(); stored.len()];
-            tensor.locate_error(cast_floats(&stored, &mut narrow).and_then(|()| cast_floats(&narrow, &mut stored)))?;
-        });
-        values.iter_mut().zip(&stored).for_each(|(value, stored)| *value = stored + offset);
-        self.result.rescaled.push(SmoothedTensor { runs: slice.runs(), values: stored });
+        let treatment = self.treatment(slice);
+        self.result.add_rescaled(&self.network.weights.reader, slice, treatment, values)
+    }
+
+    /// Records the codes of a linear layer, and gives it the weights that they decode to.
+    pub fn record(&mut self, linear: &mut Linear, tensor: Quantized) -> Result<()> {
+        let Linear { stored, weight, rounding, .. } = linear;
+        let reader = &self.network.weights.reader;
+        weight.values =
+            self.result.add_quantized(reader, &stored.weight, &weight.values, tensor, *rounding)?;
         Ok(())
+    }
+
+    pub fn quantized_heads(&self) -> Vec<Projection> {
+        let heads = self.network.weights.heads().into_iter();
+        heads.filter(|head| self.method(head).is_some()).collect()
+    }
+
+    pub fn head_amax(&self, head: &Projection) -> Result<f32> {
+        let reader = &self.network.weights.reader;
+        split_head(head).try_fold(0.0, |amax, part| Ok(reader.read(&part.weight)?.amax().max(amax)))
     }
 }

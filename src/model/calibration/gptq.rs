@@ -9,6 +9,7 @@ use ndarray::s;
 use rayon::prelude::*;
 
 use super::grid::{Grid, bounds};
+use super::quantized::Planes;
 use super::solver::DampedHessian;
 use crate::error::Result;
 use crate::ggml::{Scale, Scales};
@@ -23,14 +24,14 @@ const LANES: usize = PANEL_LEN;
 type PerLane = [f32; LANES];
 
 /// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`. Returns the
-/// [packed](Grid::pack) rows of `[outputs, inputs]`.
+/// [packed](Grid::pack) rows of `[outputs, inputs]`, in bands.
 pub(super) fn round(
     ideal: &Matrix,
     hessian: &Matrix,
     damped: &DampedHessian,
     grid: &impl Grid,
     gemm: Gemm<'_, '_>,
-) -> Result<[Vec<u8>; 2]> {
+) -> Result<Vec<Planes>> {
     let rounder = Rounder { damped, grid };
     let descent = CoordinateDescent::new(hessian, &damped.damping, grid);
     let bands = ideal.values.par_chunks(LANES * ideal.rows()).map(|band| {
@@ -38,8 +39,7 @@ pub(super) fn round(
         descent.refine(&mut band, gemm)?;
         Ok(grid.pack(&band.values.values, ideal.rows(), &band.scales))
     });
-    let bands = bands.collect::<Result<Vec<_>>>()?;
-    Ok([0, 1].map(|plane| bands.iter().map(|band| &band[plane][..]).collect::<Vec<_>>().concat()))
+    bands.collect()
 }
 
 /// The GPTQ loop for one weight matrix, run on `LANES` output channels at a time.

@@ -36,6 +36,24 @@ pub(super) trait Grid: Sync {
     fn pack(&self, values: &[f32], row_len: usize, scales: &Scales) -> [Vec<u8>; 2];
 }
 
+/// Evaluates an expression with a name for the [`Grid`] of a `&BlockEncoder`.
+macro_rules! with_grid {
+    ($encoder:expr, $grid:ident => $body:expr) => {
+        match $encoder {
+            BlockEncoder::Mx(encoder) => {
+                let $grid = &super::grid::MxGrid::new(encoder);
+                $body
+            }
+            BlockEncoder::Ggml(ty) => {
+                let $grid = &super::grid::GgmlGrid::new(ty);
+                $body
+            }
+        }
+    };
+}
+
+pub(super) use with_grid;
+
 /// An MX format, or NVFP4 under its global scale.
 pub(super) struct MxGrid {
     encoder: Encoder,

@@ -26,21 +26,20 @@
 //! corrected, and `w` is divided by `rms(W x)` too. Projections that read the same inputs share `H`
 //! and its Cholesky factor.
 
-use super::expert_samples::ExpertSamples;
-use super::fitting::{Fitting, QuantizedProjection};
+use super::expert_samples::{ENOUGH_TOKENS, ExpertSamples};
+use super::fitting::Fitting;
 use super::layers::ResidualStreams;
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
-use crate::checkpoint::decode::scalars::first_non_finite;
-use crate::error::{Result, error};
-use crate::model::inputs::InputRounding;
+
+use crate::error::Result;
+
 use crate::model::linear::{Linear, LinearOp, rounded};
 use crate::model::matrix::Matrix;
 use crate::model::network::split_head;
 use crate::model::routing::RoutedTokens;
 use crate::model::sublayer::{Branch, Sublayer};
 use crate::model::weights::Projection;
-use crate::tensor::ErrorStats;
 
 /// Quantizes `sublayer`, and advances both residual streams through it.
 pub(super) fn fit(
@@ -72,13 +71,13 @@ pub(super) fn fit(
         reciprocals,
     };
     for (branch, routed) in sublayer.branches.iter().zip(&routed_tokens) {
-        let samples = ExpertSamples::new(routed, sums.original.columns());
+        let samples = ExpertSamples::new(routed, sums.original.columns(), ENOUGH_TOKENS);
         fitting.result.undersampled += usize::from(samples.borrows);
         sublayer_fit.fit_branch(fitting, fitting.network.branch(branch)?, &samples, &mut sums)?;
     }
     sublayer.finish(&mut streams.original, sums.original);
     sublayer.finish(&mut streams.quantized, sums.quantized);
-    fitting.gemm.monitor.advance(1)
+    Ok(())
 }
 
 /// The inputs and statistics that all branches of a sublayer are calibrated with.
@@ -275,29 +274,7 @@ impl Problem {
             .stored_tensor(&linear.stored.weight)
             .locate_error(tensor)?;
 
-        let decoded = tensor.dequantize(linear.weight.values.len());
-        if first_non_finite(&decoded).is_some() {
-            let overflow = error!(
-                NonFinite,
-                "has values too large for {}; `Recipe::keep` leaves it dense", method.encoding
-            );
-            return fitting
-                .network
-                .weights
-                .reader
-                .stored_tensor(&linear.stored.weight)
-                .locate_error(Err(overflow));
-        }
-        let error = ErrorStats::of_slices(&linear.weight.values, &decoded);
-        linear.weight.values = decoded;
-        let input_global_scale = linear.rounding.and_then(InputRounding::global_scale);
-        fitting.result.fitted.push(QuantizedProjection {
-            runs: linear.stored.weight.runs(),
-            tensor,
-            error,
-            input_global_scale,
-        });
-        Ok(())
+        fitting.record(linear, tensor)
     }
 }
 
@@ -353,8 +330,7 @@ impl InputSolver {
 /// Quantizes the output head (`lm_head`), unless it stays dense.
 pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams) -> Result<()> {
     let network = fitting.network;
-    let mut heads = network.weights.heads();
-    heads.retain(|head| fitting.method(head).is_some());
+    let heads = fitting.quantized_heads();
     let Some(first) = heads.first() else { return Ok(()) };
 
     let norm = network.norm(network.weights.final_norm())?;
@@ -369,11 +345,8 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams)
         weights: &vec![1.0; original.columns()],
         amax: quantized.amax(),
     };
-    let mut weight_amax = 0.0_f32;
-    for part in split_head(first) {
-        weight_amax = weight_amax.max(network.weights.reader.read(&part.weight)?.amax());
-    }
-    let mut solver = InputSolver::new(fitting, first, &inputs, weight_amax * HEADROOM)?;
+    let mut solver =
+        InputSolver::new(fitting, first, &inputs, fitting.head_amax(first)? * HEADROOM)?;
     for part in heads.iter().flat_map(split_head) {
         solver.fit(fitting, &mut network.linear(&part)?)?;
     }

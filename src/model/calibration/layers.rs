@@ -7,7 +7,8 @@ use std::path::Path;
 
 use super::fitting::Fitting;
 use super::layer_fit::{fit, fit_head};
-use super::{LayerResult, Sensitivity};
+use super::low_effort::{round_head, round_sublayer};
+use super::{Effort, LayerResult, Sensitivity};
 use crate::error::{Locate, Result};
 use crate::model::WINDOW;
 use crate::model::assembly::Layer;
@@ -16,7 +17,7 @@ use crate::model::matrix::Matrix;
 use crate::model::network::Network;
 use crate::model::runner::Job;
 
-/// The residual streams of the original and of the quantized model.
+/// The residual streams of the original and of the quantized model, which is empty at low effort.
 pub(super) struct ResidualStreams {
     pub original: Matrix,
     pub quantized: Matrix,
@@ -35,7 +36,8 @@ pub(in crate::model) fn fit_layers(
     let uniform = vec![1.0; job.tokens.len()];
 
     let original = network.embed(job.tokens)?;
-    let mut streams = ResidualStreams { quantized: original.clone(), original };
+    let quantized = network.embed(if job.effort == Effort::Low { &[] } else { job.tokens })?;
+    let mut streams = ResidualStreams { original, quantized };
     if let Some(path) = job.state_file(job.finished).filter(|_| job.finished > 0) {
         streams.read(&path).in_file(&path)?;
     }
@@ -45,14 +47,21 @@ pub(in crate::model) fn fit_layers(
         let mut fitting =
             Fitting { network, treatments: job.treatments, gemm, result: LayerResult::default() };
         if index == layers {
-            fit_head(&mut fitting, &streams)?;
+            match job.effort {
+                Effort::Low => round_head(&mut fitting, &streams.original)?,
+                Effort::Normal => fit_head(&mut fitting, &streams)?,
+            }
             gemm.monitor.advance(2)?;
         } else {
             let sublayers = Layer { network, index }.sublayers(0..WINDOW)?;
             for (sublayer, number) in sublayers.iter().zip(2 * index..) {
                 let token_weights =
                     sensitivity.map_or(&uniform, |sensitivity| &sensitivity.token_weights[number]);
-                fit(&mut fitting, sublayer, token_weights, &mut streams)?;
+                match job.effort {
+                    Effort::Low => round_sublayer(&mut fitting, sublayer, &mut streams.original)?,
+                    Effort::Normal => fit(&mut fitting, sublayer, token_weights, &mut streams)?,
+                }
+                gemm.monitor.advance(1)?;
             }
         }
         if let Some(path) = job.state_file(index + 1) {

@@ -11,6 +11,8 @@ mod gptq;
 mod grid;
 mod layer_fit;
 mod layers;
+mod low_effort;
+mod quantized;
 mod sensitivity;
 mod smoothing;
 mod solver;
@@ -21,8 +23,8 @@ pub use cost::Estimate;
 pub use fitting::{LayerResult, Treatment};
 pub(crate) use fitting::{QuantizedProjection, SmoothedTensor};
 pub(super) use layers::fit_layers;
+pub use quantized::Quantized;
 pub use sensitivity::Sensitivity;
-pub(crate) use solver::Quantized;
 pub use solver::Solver;
 
 use super::Text;
@@ -31,6 +33,8 @@ use crate::error::{Result, ensure};
 const DEFAULT_WINDOWS: usize = 24;
 /// The default with token weights by gradient, since unequally weighted tokens are worth fewer.
 const GRADIENT_WEIGHTED_WINDOWS: usize = 30;
+/// The defaults of low effort, with a text and without. Sampling would take most of its time.
+const LOW_EFFORT_WINDOWS: [usize; 2] = [8, 4];
 const MAX_WINDOWS: usize = 4096;
 
 /// The calibration data and options of a [`Recipe`](crate::Recipe).
@@ -61,6 +65,19 @@ pub struct Calibration {
     seed: u64,
     windows: Option<usize>,
     token_weights: Option<TokenWeights>,
+    effort: Effort,
+}
+
+/// How much time calibration spends on accuracy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Effort {
+    /// One pass, for the ranges of activations and the importance of channels.
+    Low,
+    /// GPTQ, with each layer making up for those before it.
+    #[default]
+    Normal,
 }
 
 /// How much each token counts in a layer's Hessian.
@@ -88,7 +105,14 @@ impl Calibration {
 
     /// Calibrates on text that the model samples itself.
     pub fn self_sampled(seed: u64) -> Self {
-        Self { text: None, samples: true, seed, windows: None, token_weights: None }
+        Self {
+            text: None,
+            samples: true,
+            seed,
+            windows: None,
+            token_weights: None,
+            effort: Effort::Normal,
+        }
     }
 
     /// The seed of the windows that the model samples; 0 by default.
@@ -112,18 +136,25 @@ impl Calibration {
         self
     }
 
+    /// The effort. [`Effort::Low`] takes 8 windows of the text, samples only what that lacks, and
+    /// makes no backward pass. Without a text it samples 4 windows.
+    pub fn effort(mut self, effort: Effort) -> Self {
+        self.effort = effort;
+        self
+    }
+
     /// The token weights and the number of windows, with their defaults filled in.
     fn resolve_defaults(&self, is_mixed_precision: bool) -> Result<(TokenWeights, usize)> {
-        let weights = self.token_weights.unwrap_or(if is_mixed_precision {
-            TokenWeights::ByGradient
-        } else {
-            TokenWeights::Uniform
-        });
-        let windows = self.windows.unwrap_or(if weights == TokenWeights::Uniform {
-            DEFAULT_WINDOWS
-        } else {
-            GRADIENT_WEIGHTED_WINDOWS
-        });
+        let usual =
+            if is_mixed_precision { TokenWeights::ByGradient } else { TokenWeights::Uniform };
+        let (weights, windows) = match (self.effort, self.token_weights.unwrap_or(usual)) {
+            (Effort::Low, _) => {
+                (TokenWeights::Uniform, LOW_EFFORT_WINDOWS[usize::from(self.text.is_none())])
+            }
+            (_, TokenWeights::Uniform) => (TokenWeights::Uniform, DEFAULT_WINDOWS),
+            (_, TokenWeights::ByGradient) => (TokenWeights::ByGradient, GRADIENT_WEIGHTED_WINDOWS),
+        };
+        let windows = self.windows.unwrap_or(windows);
         ensure!(
             (1..=MAX_WINDOWS).contains(&windows),
             InvalidArgument,

@@ -86,19 +86,20 @@ pub(super) fn smooth_inputs(
 
 /// Multiplies the output projection by smoothing scales, and divides the last input projection
 /// (value or up) by them. `activity` is the sum of squared activations of each channel between.
+/// Returns the output projection's scales.
 pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
     branch: &mut Branch<Linear>,
     activity: &[f32],
-) -> Result<()> {
+) -> Result<Vec<f32>> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
     let can_fold =
         [&*source, &*output].iter().all(|linear| fitting.method(&linear.stored).is_some())
             && source.stored.bias.iter().all(|bias| fitting.can_rescale(bias));
     let sources = sublayer.combination.linear_sources(source.weight.columns(), activity.len());
-    let Some(sources) = sources.filter(|_| can_fold) else { return Ok(()) };
+    let Some(sources) = sources.filter(|_| can_fold) else { return Ok(vec![1.0; activity.len()]) };
 
     let by_source = |values: &[f32]| {
         let mut sums = vec![0.0; source.weight.columns()];
@@ -116,8 +117,9 @@ pub(super) fn smooth_output(
         bias.iter_mut().zip(&scales).for_each(|(bias, scale)| *bias /= scale);
         fitting.rescale(stored, bias)?;
     }
-    output.weight.scale_rows(&sources.iter().map(|&source| scales[source]).collect::<Vec<_>>());
-    Ok(())
+    let scales: Vec<_> = sources.iter().map(|&source| scales[source]).collect();
+    output.weight.scale_rows(&scales);
+    Ok(scales)
 }
 
 /// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and

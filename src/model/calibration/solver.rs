@@ -9,17 +9,17 @@ use ndarray::ArrayRef2;
 
 use super::cholesky::Cholesky;
 use super::gptq::round;
-use super::grid::{GgmlGrid, Grid, MxGrid};
-use crate::block::{Encoder, TensorFactor};
+use super::grid::{Grid, with_grid};
+use super::quantized::Quantized;
 use crate::encoding::method::BlockEncoder;
 use crate::error::{Result, ensure, error};
-use crate::ggml::BlockType;
+
 use crate::model::gemm::{Gemm, Precision};
 use crate::model::matrix::Matrix;
 use crate::model::memory::check_memory;
 use crate::progress::{Monitor, Progress};
 use crate::region::cut;
-use crate::tensor::{Format, MxTensor, Quantizer};
+use crate::tensor::{MxTensor, Quantizer};
 
 /// The factor by which fitting and rounding may exceed the original weights' largest magnitude.
 pub(super) const HEADROOM: f32 = 2.0;
@@ -126,11 +126,14 @@ impl Solver {
             }
             None => Matrix::zeros(weight.rows(), weight.columns()),
         };
-        let encoder = quantizer.encoder(|| weight.amax() * HEADROOM)?;
+        let encoder = BlockEncoder::Mx(quantizer.encoder(|| weight.amax() * HEADROOM)?);
         let monitor = Monitor::new(observer);
         monitor.start("solving", 0)?;
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
-        self.solve_mx(&encoder, &weight, &residual_correlation, gemm)
+        match self.solve(&encoder, &weight, &residual_correlation, gemm)? {
+            Quantized::Mx(tensor) => Ok(tensor),
+            Quantized::Ggml(..) => unreachable!("a quantizer has none of ggml's types"),
+        }
     }
 
     pub(super) fn of_matrix(hessian: Matrix) -> Self {
@@ -144,72 +147,15 @@ impl Solver {
         residual_correlation: &Matrix,
         gemm: Gemm<'_, '_>,
     ) -> Result<Quantized> {
-        match encoder {
-            BlockEncoder::Mx(encoder) => {
-                self.solve_mx(encoder, weight, residual_correlation, gemm).map(Quantized::Mx)
-            }
-            BlockEncoder::Ggml(ty) => {
-                let [bytes, _] =
-                    self.solve_on(&GgmlGrid::new(ty), weight, residual_correlation, gemm)?;
-                Ok(Quantized::Ggml(ty, bytes))
-            }
-        }
-    }
-
-    fn solve_mx(
-        &mut self,
-        encoder: &Encoder,
-        weight: &Matrix,
-        residual_correlation: &Matrix,
-        gemm: Gemm<'_, '_>,
-    ) -> Result<MxTensor> {
-        let [elements, scales] =
-            self.solve_on(&MxGrid::new(encoder), weight, residual_correlation, gemm)?;
-        MxTensor::from_planes(
-            Format(encoder.format),
-            &[weight.columns(), weight.rows()],
-            elements,
-            scales,
-        )?
-        .with_factors([TensorFactor::Multiply(encoder.global_scale)])
-    }
-
-    fn solve_on(
-        &mut self,
-        grid: &impl Grid,
-        weight: &Matrix,
-        residual_correlation: &Matrix,
-        gemm: Gemm<'_, '_>,
-    ) -> Result<[Vec<u8>; 2]> {
-        let group_len = grid.group_len();
+        let group_len = with_grid!(encoder, grid => grid.group_len());
         let damped = match self.damped.take().filter(|(len, _)| *len == group_len) {
             Some((_, damped)) => damped,
             None => DampedHessian::new(&self.hessian, group_len, gemm)?,
         };
         let ideal = damped.solve(weight, residual_correlation, gemm)?;
-        let packed = round(&ideal, &self.hessian, &damped, grid, gemm)?;
+        let bands = with_grid!(encoder, grid => round(&ideal, &self.hessian, &damped, grid, gemm))?;
         self.damped = Some((group_len, damped));
-        Ok(packed)
-    }
-}
-
-/// A matrix `[outputs, inputs]` that the solver has quantized.
-pub(crate) enum Quantized {
-    Mx(MxTensor),
-    Ggml(&'static BlockType, Vec<u8>),
-}
-
-impl Quantized {
-    /// Decodes its `len` values.
-    pub(super) fn dequantize(&self, len: usize) -> Vec<f32> {
-        match self {
-            Self::Mx(tensor) => tensor.dequantize().into_raw_vec_and_offset().0,
-            Self::Ggml(ty, bytes) => {
-                let mut values = vec![0.0; len];
-                ty.decode(bytes, &mut values);
-                values
-            }
-        }
+        Quantized::new(encoder, [weight.columns(), weight.rows()], &bands)
     }
 }
 

@@ -1,0 +1,66 @@
+//! [`Quantized`]: the codes and scales that calibration has chosen for one matrix.
+
+use rayon::prelude::*;
+
+use crate::block::TensorFactor;
+use crate::encoding::method::{BlockEncoder, Rounded, importances};
+use crate::error::Result;
+use crate::ggml::BlockType;
+use crate::tensor::{Format, MxTensor};
+
+/// A matrix `[outputs, inputs]`, in any encoding.
+#[derive(Clone)]
+pub enum Quantized {
+    Mx(MxTensor),
+    Ggml(&'static BlockType, Vec<u8>),
+}
+
+/// The elements and the scales of some rows. ggml's types have both in the first plane.
+pub(super) type Planes = [Vec<u8>; 2];
+
+impl Quantized {
+    /// Joins bands of rows into a matrix of this shape.
+    pub(super) fn new(encoder: &BlockEncoder, shape: [usize; 2], bands: &[Planes]) -> Result<Self> {
+        let [elements, scales] = [0, 1]
+            .map(|plane| bands.iter().map(|band| &band[plane][..]).collect::<Vec<_>>().concat());
+        Ok(match encoder {
+            BlockEncoder::Ggml(ty) => Self::Ggml(ty, elements),
+            BlockEncoder::Mx(encoder) => Self::Mx(
+                MxTensor::from_planes(Format(encoder.format), &shape, elements, scales)?
+                    .with_factors([TensorFactor::Multiply(encoder.global_scale)])?,
+            ),
+        })
+    }
+
+    /// Rounds to nearest, under the scales that lose least if each input channel has this activity.
+    pub fn by_importance(
+        encoder: &BlockEncoder,
+        weights: &[f32],
+        activity: &[f32],
+    ) -> Result<Self> {
+        let importances = importances(activity);
+        let round = |row: &[f32]| match encoder {
+            BlockEncoder::Ggml(ty) => {
+                [ty.pack(row, &ty.search(row, Some(&importances))), Vec::new()]
+            }
+            BlockEncoder::Mx(encoder) => {
+                let Rounded { elements, scales, .. } = Rounded::best(encoder, row, &importances);
+                [elements, scales]
+            }
+        };
+        let rows: Vec<_> = weights.par_chunks(activity.len()).map(round).collect();
+        Self::new(encoder, [rows.len(), activity.len()], &rows)
+    }
+
+    /// Decodes its `len` values.
+    pub(super) fn dequantize(&self, len: usize) -> Vec<f32> {
+        match self {
+            Self::Mx(tensor) => tensor.dequantize().into_raw_vec_and_offset().0,
+            Self::Ggml(ty, bytes) => {
+                let mut values = vec![0.0; len];
+                ty.decode(bytes, &mut values);
+                values
+            }
+        }
+    }
+}
