@@ -101,6 +101,7 @@ def evaluate(
     reference: StrPath,
     *,
     formats: str | Iterable[str],
+    dynamic_activations: bool = False,
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
@@ -114,6 +115,7 @@ def evaluate(
     candidate: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
     *,
     formats: str | Iterable[str] | None = None,
+    dynamic_activations: bool = False,
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
@@ -124,7 +126,7 @@ def evaluate(
 
     It judges a `candidate`, a list of them, or else the reference rounded to each of `formats`, on
     the first `windows` of `text`: a file, or a list of documents. Without one, the reference
-    samples its own.
+    samples its own. With `dynamic_activations`, the formats round the layers' inputs too.
 
     >>> reference, text = "fixtures/models/llama", "fixtures/text.txt"
     >>> ms.evaluate(reference, "fixtures/layouts/ct-mxfp8/model", text=text, windows=1).kl < 0.1
@@ -136,14 +138,17 @@ def evaluate(
     names = [name for names in listed(formats or ()) for name in names.split(",")]
     if (candidate is None) == (not names):
         raise ValueError("evaluate takes either a candidate or formats")
+    if dynamic_activations and not names:
+        raise ValueError("dynamic_activations is for formats; a candidate declares its own")
     text, documents = file_or_documents(text)
     options = flags(text=text, windows=windows, window_len=window_len)
     with monitoring(progress, threads) as callbacks:
         if candidate is None:
             source = opened(reference).whole_model()
-            return read(
-                FormatScores, _native.evaluate_formats(source, names, options, documents, callbacks)
+            shown = _native.evaluate_formats(
+                source, names, dynamic_activations, options, documents, callbacks
             )
+            return read(FormatScores, shown)
         original = opened(reference).whole_model()
         if isinstance(candidate, list | tuple):
             several = [opened(path).whole_model() for path in candidate]

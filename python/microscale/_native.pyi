@@ -153,6 +153,7 @@ def evaluate_candidates(
 def evaluate_formats(
     source: Checkpoint,
     formats: list[str],
+    dynamic_activations: bool,
     flags: list[str],
     documents: str | None,
     callbacks: Callbacks,

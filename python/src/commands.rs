@@ -122,14 +122,16 @@ pub fn evaluate_formats(
     py: Python<'_>,
     source: &Checkpoint,
     formats: Vec<String>,
+    dynamic_activations: bool,
     flags: Flags,
     documents: Option<&str>,
     callbacks: Callbacks,
 ) -> PyResult<CommandOutput> {
     let formats = formats.iter().map(|name| parse(name)).collect::<PyResult<Vec<_>>>()?;
     callbacks.run(py, |observer| {
-        let formats =
-            evaluation(flags, documents)?.run_formats_with(&source.inner, &formats, observer)?;
+        let evaluation =
+            evaluation(flags, documents)?.activations(options::activations(dynamic_activations));
+        let formats = evaluation.run_formats_with(&source.inner, &formats, observer)?;
         CommandOutput::of(&FormatScores { formats })
     })
 }

@@ -119,6 +119,9 @@ pub enum Command {
         /// Judge the original rounded to each of these formats instead, and write nothing
         #[arg(long, value_name = "F,..", value_delimiter = ',', conflicts_with_all = ["candidates", "max_kl"])]
         formats: Vec<Format>,
+        /// With --formats, round the inputs of quantized layers too
+        #[arg(long, conflicts_with = "candidates")]
+        dynamic_activations: bool,
         /// Exit with status 1 if the mean KL divergence is above this
         #[arg(long, value_name = "X", value_parser = parse_limit)]
         max_kl: Option<f64>,

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Arguments, Command};
-use super::options::{Output, Quantize, listed};
+use super::options::{Output, Quantize, activations, listed};
 use super::terminal::{Terminal, print_stderr};
 use super::{allocator, formats};
 use crate::model::{CandidateScore, Estimate, FormatScores};
@@ -58,8 +58,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 options.run([&original, &judged], [reference, candidate], terminal.progress())?;
             terminal.show(&comparison, || listed(&comparison, options.listing.all))
         }
-        Command::Eval { reference, candidates, options, formats, max_kl } => {
-            let evaluation = options.evaluation()?;
+        Command::Eval { reference, candidates, options, formats, dynamic_activations, max_kl } => {
+            let evaluation = options.evaluation()?.activations(activations(*dynamic_activations));
             let reference = open_model(terminal, reference, None)?;
             allocator::keep_freed_memory();
             if candidates.is_empty() {

@@ -398,6 +398,11 @@ impl Eval {
     }
 }
 
+/// The meaning of `--dynamic-activations`.
+pub fn activations(are_dynamic: bool) -> Activations {
+    if are_dynamic { Activations::Dynamic } else { Activations::Dense }
+}
+
 fn text_of(file: Option<&Path>, documents: Option<&Text>) -> crate::Result<Option<Text>> {
     documents.cloned().map(Ok).or_else(|| file.map(Text::read)).transpose()
 }

@@ -52,8 +52,10 @@ impl Evaluation {
         let monitor = Monitor::new(observer);
         let plan = |&format: &Format| {
             let any_folder = Target::new("");
-            let recipe = Recipe::new(format);
-            Draft::for_recipe(source, any_folder, &recipe)?.follow(&recipe)
+            let recipe = Recipe::new(format).activations(self.activations);
+            let mut draft = Draft::for_recipe(source, any_folder, &recipe)?;
+            draft.measures_inputs = true;
+            draft.follow(&recipe)
         };
         let plans = formats.iter().map(plan).collect::<Result<Vec<_>>>()?;
         let roundings = || plans.iter().map(|plan| roundings(plan, &monitor)).collect();

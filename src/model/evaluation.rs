@@ -49,6 +49,7 @@ pub struct Evaluation {
     text: Option<Text>,
     windows: usize,
     window_len: usize,
+    pub(crate) activations: Activations,
 }
 
 impl Evaluation {
@@ -59,7 +60,7 @@ impl Evaluation {
 
     /// Evaluates on 8 windows of 512 tokens that the reference samples, the same on every run.
     pub fn self_sampled() -> Self {
-        Self { text: None, windows: 8, window_len: WINDOW }
+        Self { text: None, windows: 8, window_len: WINDOW, activations: Activations::Dense }
     }
 
     /// The number of windows.
@@ -71,6 +72,13 @@ impl Evaluation {
     /// The number of tokens in each window; at least two.
     pub fn window_len(mut self, tokens: usize) -> Self {
         self.window_len = tokens;
+        self
+    }
+
+    /// Whether [`run_formats`](Self::run_formats) rounds the inputs of quantized layers too, as
+    /// [`Recipe::activations`](crate::Recipe::activations) would have engines do.
+    pub fn activations(mut self, activations: Activations) -> Self {
+        self.activations = activations;
         self
     }
 
@@ -164,7 +172,7 @@ impl Evaluation {
         let tokens = self.tokens(&reference, monitor)?;
         let mut candidates = Vec::new();
         for roundings in roundings()? {
-            let mut reader = Reader::new(source, Activations::Dense)?;
+            let mut reader = Reader::new(source, self.activations)?;
             reader.roundings = roundings;
             candidates.push(Box::new(Network::new(reader)?) as Box<dyn Runner>);
         }

@@ -26,7 +26,7 @@ pub struct Reader {
     pub(super) views: Vec<View>,
     pub(super) is_gguf: bool,
     pub(super) roundings: FakeQuantizers,
-    /// Whether inputs are rounded as the checkpoint declares.
+    /// Whether inputs are rounded: like the weights in `roundings`, or else as the checkpoint declares.
     activations: Activations,
     /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
@@ -125,10 +125,11 @@ impl Reader {
 
     /// How the inputs of a weight's layer are rounded, if they are.
     pub fn input_rounding(&self, weight: &Slice) -> Result<Option<InputRounding>> {
-        if self.activations == Activations::Dense {
-            return Ok(None);
+        match self.activations {
+            Activations::Dense => Ok(None),
+            _ if self.roundings.is_empty() => InputRounding::declared(self, weight),
+            _ => Ok(self.roundings.input_rounding(weight.tensor())),
         }
-        InputRounding::declared(self, weight)
     }
 
     /// The stored tensor that holds a slice.

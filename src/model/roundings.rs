@@ -3,10 +3,12 @@
 
 use std::collections::HashMap;
 
+use super::inputs::InputRounding;
 use crate::block::Encoder;
 use crate::family::{Run, View};
 use crate::kernel::Backend;
 use crate::region::Region;
+use crate::tensor::Format;
 
 /// The encoder of each tensor that is to be fake-quantized, by its index in the checkpoint.
 #[derive(Clone, Default)]
@@ -28,8 +30,18 @@ impl FakeQuantizers {
             .fill(encoder.global_scale);
     }
 
+    /// Rounding to the format of a tensor's weights, if they have one. NVFP4's global scale follows
+    /// the inputs, in place of a calibrated one.
+    pub(super) fn input_rounding(&self, tensor: usize) -> Option<InputRounding> {
+        Some(InputRounding::blocks(Format(self.0.get(&tensor)?.encoder.format), None, None))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn apply(&self, view: &View, region: &Region, values: &mut [f32]) {
-        if self.0.is_empty() {
+        if self.is_empty() {
             return;
         }
         let runs = view.runs(region.rows.clone()).into_iter();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use microscale::model::{Evaluation, Score, Text};
 use microscale::ndarray::{Axis, concatenate};
-use microscale::{Checkpoint, Format, Layout, Plan, Result, Target};
+use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Result, Target};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -267,4 +267,17 @@ fn several_sizes_are_written_in_one_run_and_scored_in_one_table() {
     }
     let (status, table) = eval(&["--max-kl=1e-9"]);
     assert!(status == 1 && table.contains("99% KL") && table.contains("7.gguf"), "{table}");
+}
+
+#[test]
+fn formats_with_rounded_inputs_score_as_their_checkpoints_do() {
+    let scene = Scene::copy_of(LLAMA);
+    scene.quantize(Recipe::new(Format::MXFP4).activations(Activations::Dynamic)).unwrap();
+    let (source, evaluation) = (scene.open().unwrap(), Evaluation::new(Text::new(TEXT)).windows(1));
+    let formats = [Format::MXFP4, Format::NVFP4];
+    let [dense, dynamic] = [Activations::Dense, Activations::Dynamic].map(|inputs| {
+        evaluation.clone().activations(inputs).run_formats(&source, &formats).unwrap()
+    });
+    assert_eq!(dynamic[0].score, evaluation.run(&source, &scene.output()).unwrap());
+    assert!(dynamic[1].score.kl > 1.3 * dense[1].score.kl);
 }
