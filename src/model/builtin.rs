@@ -1,5 +1,6 @@
 //! Our own forward pass as a [`Runner`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::calibration::{self, Cost, LayerResult, Sensitivity};
@@ -28,7 +29,9 @@ impl Runner for Network {
             experts: counts.filter(|&count| count > 1).sum(),
             vocabulary_len: model.vocabulary_len,
             bos_token: model.bos_token(),
-            projections: projections.map(|projection| projection.weight.tensor()).collect(),
+            projections: Arc::new(
+                projections.map(|projection| projection.weight.tensor()).collect(),
+            ),
         }
     }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::calibration::{Effort, LayerResult, Sensitivity, Treatment};
@@ -71,7 +72,7 @@ pub struct Outline {
     pub vocabulary_len: usize,
     pub bos_token: Option<u32>,
     /// The indices of the source's tensors that calibration can choose the codes of.
-    pub projections: BTreeSet<usize>,
+    pub projections: Arc<BTreeSet<usize>>,
 }
 
 /// The size of a calibration.

@@ -108,7 +108,7 @@ fn nvfp4_activations_get_a_scale_that_fused_modules_share() {
         }
     }
     let with_router = scene.quantize_to(scene.path("b"), recipe.set("*.mlp.gate", Format::NVFP4));
-    assert_fails(with_router, &["mlp.gate.weight", "keep it dense"]);
+    assert_fails(with_router, &["*.mlp.gate", "never sees its inputs"]);
 }
 
 #[test]
@@ -287,6 +287,14 @@ fn a_layer_that_the_model_never_runs_is_rounded_or_left_out() {
         assert_eq!(tensor.scale_rule.is_some(), tensor.name.starts_with(extra), "{}", tensor.name);
     }
     assert!(report.warnings.iter().any(|text| text.contains(extra) && text.contains("rounding")));
+    let with_inputs = calibrated(Format::NVFP4).activations(Activations::Dynamic);
+    let report = scene.quantize_to(scene.path("w4a4"), with_inputs).unwrap();
+    let projections = report.tensors.iter().filter(|tensor| tensor.name.contains("_proj"));
+    assert!(
+        projections
+            .into_iter()
+            .all(|tensor| tensor.format.is_none() == tensor.name.starts_with(extra))
+    );
     let report = scene.quantize_to(scene.path("a.gguf"), Format::MXFP4).unwrap();
     assert!(report.warnings.iter().any(|text| text.contains(extra) && text.contains("leaves out")));
     let names = names_of(&Checkpoint::open(scene.path("a.gguf")).unwrap());

@@ -154,6 +154,7 @@ impl Grouper<'_> {
         let Draft { writable, model, measures_inputs, .. } = self.draft;
         let takes = |view: &View| {
             writable.reason_against(model, view, format).is_none()
+                && !self.draft.lacks_input_global_scale(self.recipe, view, format)
                 && self.engines.runs(model, view.role, format)
         };
         let lacks_input_global_scale = format == Format::NVFP4

@@ -4,14 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::draft::Draft;
-use crate::block::TensorFactor;
+use crate::block::{TensorFactor, nvfp4_global_scale};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::layout::{
     CarriedScales, InputSummary, Item, KvCacheScheme, Naming, kv_scale_names, read_scale,
 };
 use crate::checkpoint::{Activations, Checkpoint};
+use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::Task;
+use crate::encoding::Encoding;
 use crate::error::{Result, error};
 use crate::family::View;
 use crate::region::cut;
@@ -34,7 +36,7 @@ impl Draft<'_> {
         } else if self.model.activations == Activations::Dynamic
             && self.writable.needs_input_global_scales()
         {
-            self.leave_room_for_input_global_scales(items)?;
+            self.leave_room_for_input_global_scales(items, tasks)?;
         }
         self.warn_of_dropped_scales(items, &placed);
         Ok(())
@@ -55,17 +57,40 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Reserves an input global scale for each NVFP4 weight, for calibration to measure.
-    fn leave_room_for_input_global_scales(&mut self, items: &[Item]) -> Result<()> {
-        let unmeasured = (0..items.len()).filter(|&item| is_nvfp4(&items[item]));
-        self.model.scales.input_global_scales = unmeasured.map(|item| (item, Vec::new())).collect();
-        if self.measures_inputs || self.model.scales.input_global_scales.is_empty() {
-            return Ok(());
+    /// Gives each NVFP4 weight the caller's input global scale, or room for calibration's.
+    fn leave_room_for_input_global_scales(&mut self, items: &[Item], tasks: &[Task]) -> Result<()> {
+        for (_, task) in items.iter().zip(tasks).filter(|(item, _)| is_nvfp4(item)) {
+            let given = self
+                .given
+                .input_amax(&task.view)
+                .map(nvfp4_global_scale)
+                .map(TensorFactor::Multiply);
+            if given.is_none() && !self.measures_inputs {
+                let unmeasured = error!(
+                    Unsupported,
+                    "nvfp4 activations need calibrated scales; `Recipe::calibration` measures them"
+                );
+                return self.source.tensor_of(&task.view).locate_error(Err(unmeasured));
+            }
+            self.model.scales.input_global_scales.push((task.item, Vec::from_iter(given)));
         }
-        Err(error!(
-            Unsupported,
-            "nvfp4 activations need calibrated scales; `Recipe::calibration` measures them"
-        ))
+        Ok(())
+    }
+
+    /// Whether a tensor in this format would need an input global scale that calibration cannot give.
+    pub(in crate::convert) fn lacks_input_global_scale(
+        &self,
+        recipe: &Recipe,
+        view: &View,
+        format: Encoding,
+    ) -> bool {
+        format == Format::NVFP4
+            && self.model.activations == Activations::Dynamic
+            && self.writable.needs_input_global_scales()
+            && recipe
+                .reached
+                .as_ref()
+                .is_some_and(|reached| !reached.contains(&view.first_tensor()))
     }
 
     fn warn_of_dropped_scales(&mut self, items: &[Item], placed: &Placed) {

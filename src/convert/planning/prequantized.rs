@@ -18,7 +18,10 @@ use crate::warning::{Warning, warning};
 
 /// The caller's quantized ("given") tensors, keyed by source tensor index.
 #[derive(Debug, Default)]
-pub(in crate::convert) struct Prequantized(BTreeMap<usize, MxTensor>);
+pub(in crate::convert) struct Prequantized {
+    tensors: BTreeMap<usize, MxTensor>,
+    input_amaxes: BTreeMap<usize, f32>,
+}
 
 impl Prequantized {
     pub fn of(recipe: &Recipe, source: &Checkpoint) -> Result<Self> {
@@ -32,25 +35,40 @@ impl Prequantized {
             let index = source.index_of(name)?;
             let info = &source.tensors()[index];
             info.locate_error(check_shape(info, tensor))?;
-            given.0.insert(index, tensor.clone());
+            given.tensors.insert(index, tensor.clone());
+        }
+        for (name, &amax) in &recipe.input_amaxes {
+            ensure!(
+                (0.0..f32::INFINITY).contains(&amax),
+                InvalidArgument,
+                "the largest input of `{name}` cannot be {amax}"
+            );
+            given.input_amaxes.insert(source.index_of(name)?, amax);
         }
         Ok(given)
     }
 
+    /// The largest input of a view's layer, if the caller has given that of all its sources.
+    pub fn input_amax(&self, view: &View) -> Option<f32> {
+        view.sources()
+            .iter()
+            .try_fold(0.0, |amax, source| Some(self.input_amaxes.get(&source.tensor)?.max(amax)))
+    }
+
     fn has(&self, tensor: usize) -> bool {
-        self.0.contains_key(&tensor)
+        self.tensors.contains_key(&tensor)
     }
 
     /// Checks that each given tensor will be written unchanged. `choices` is per source tensor.
     pub fn check(&self, source: &Checkpoint, choices: &[Choice]) -> Result<()> {
-        self.0.iter().try_for_each(|(&index, tensor)| {
+        self.tensors.iter().try_for_each(|(&index, tensor)| {
             source.tensors()[index].locate_error(check_choice(&choices[index], tensor))
         })
     }
 
     /// Warns of tensors left to round-to-nearest, since the caller may have meant to give all.
     pub fn rounding_warning(&self, source: &Checkpoint, choices: &[Choice]) -> Option<Warning> {
-        if self.0.is_empty() {
+        if self.tensors.is_empty() {
             return None;
         }
         let rounded =
@@ -66,7 +84,7 @@ impl Prequantized {
             return Ok(None);
         }
         for source in view.sources() {
-            let geometry = self.0.get(&source.tensor).map(geometry_of);
+            let geometry = self.tensors.get(&source.tensor).map(geometry_of);
             ensure!(
                 geometry == Some(source.geometry),
                 Unsupported,
@@ -75,7 +93,7 @@ impl Prequantized {
             );
         }
         if let Some(tensor) = view.whole() {
-            return Ok(Some(self.0[&tensor].factors().to_vec()));
+            return Ok(Some(self.tensors[&tensor].factors().to_vec()));
         }
         let of_rows = |rows| Ok(self.rows(view, rows).map(|row| row.global_scale()).collect());
         view.matrix_global_scales(of_rows).map(Some)
@@ -83,7 +101,7 @@ impl Prequantized {
 
     /// Reads a region of a view made of given tensors, as a matrix.
     pub fn read(&self, view: &View, region: &Region) -> Result<MxTensor> {
-        let format = self.0[&view.first_tensor()].format();
+        let format = self.tensors[&view.first_tensor()].format();
         let mut elements = Vec::new();
         let mut scales = Vec::new();
         let mut global_scales = Vec::new();
@@ -99,7 +117,7 @@ impl Prequantized {
 
     fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = GivenRow<'_>> {
         view.runs(rows).into_iter().flat_map(move |Run { source, rows }| {
-            let tensor = &self.0[&source.tensor];
+            let tensor = &self.tensors[&source.tensor];
             rows.map(move |index| GivenRow { tensor, geometry: source.geometry, index })
         })
     }
@@ -107,7 +125,7 @@ impl Prequantized {
 
 impl Hash for Prequantized {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        for tensor in self.0.values() {
+        for tensor in self.tensors.values() {
             (tensor.element_bytes(), tensor.scale_bytes()).hash(hasher);
         }
     }

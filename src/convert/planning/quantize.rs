@@ -125,6 +125,11 @@ fn plans<'a>(
     }
     let Some(first) = targets.first() else { return Ok(Vec::new()) };
     let recipe = &recipe.for_output(source, first);
+    #[cfg(feature = "model")]
+    let mut calibrator = recipe.calibrator(source)?;
+    #[cfg(feature = "model")]
+    let recipe =
+        &Recipe { reached: calibrator.as_ref().map(Calibrator::projections), ..recipe.clone() };
     let mut plans = Vec::new();
     for target in targets {
         plans.push(Draft::for_recipe(source, target.clone(), recipe)?.follow(recipe)?);
@@ -132,8 +137,7 @@ fn plans<'a>(
     }
     let is_alike = plans.iter().all(|plan| plan.summary.layout == plans[0].summary.layout);
     ensure!(is_alike, InvalidArgument, "outputs of several sizes must have one layout");
-    #[cfg(feature = "model")]
-    let mut calibrator = recipe.calibrator(source)?;
+
     if !recipe.limits.is_empty() {
         let measure = || {
             #[cfg(feature = "model")]
@@ -149,7 +153,7 @@ fn plans<'a>(
     #[cfg(feature = "model")]
     for plan in &mut plans {
         match &calibrator {
-            Some(calibrator) => plan.prepare_calibration(calibrator.clone())?,
+            Some(calibrator) => plan.prepare_calibration(calibrator.clone()),
             None => plan.suggest_calibration(recipe),
         }
     }

@@ -161,7 +161,13 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
 fn quantize(recipe: &Recipe, draft: &Draft<'_>, view: &View, encoding: Encoding) -> Choice {
     let rows = along_inputs(draft.source, view);
     let encoding = encoding.for_rows(rows.geometry().row_len);
-    match draft.writable.reason_against(&draft.model, &rows, encoding) {
+    let unmeasured = draft.lacks_input_global_scale(recipe, view, encoding).then(|| {
+        Reason::new(
+            KeepCode::Layout,
+            "calibration never sees its inputs, which nvfp4 needs a scale for",
+        )
+    });
+    match draft.writable.reason_against(&draft.model, &rows, encoding).or(unmeasured) {
         Some(reason) => Choice::Keep(reason),
         None => Choice::Quantize { method: recipe.method(encoding), axis: rows.axis },
     }

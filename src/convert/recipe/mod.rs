@@ -6,7 +6,8 @@ pub(super) mod dense_type;
 pub(super) mod file;
 pub(super) mod patterns;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::{DenseType, ImportanceMatrix};
 use crate::block::ScaleRule;
@@ -40,6 +41,10 @@ pub struct Recipe {
     pub(in crate::convert) patterns: Vec<Pattern>,
     /// Prequantized tensors by name. Each also has an entry in `patterns`.
     pub(in crate::convert) tensors: BTreeMap<String, MxTensor>,
+    /// The largest input of the layers of some of `tensors`.
+    pub(in crate::convert) input_amaxes: BTreeMap<String, f32>,
+    /// The source's tensors whose inputs calibration sees, once planning knows them.
+    pub(in crate::convert) reached: Option<Arc<BTreeSet<usize>>>,
     pub(in crate::convert) activations: Activations,
     pub(in crate::convert) dtype: Option<DenseType>,
     /// The size of each output, if formats are to be mixed for it.
@@ -80,6 +85,8 @@ impl Recipe {
             scale_rule: None,
             patterns: Vec::new(),
             tensors: BTreeMap::new(),
+            input_amaxes: BTreeMap::new(),
+            reached: None,
             activations: Activations::Dense,
             dtype: None,
             limits: Vec::new(),
@@ -131,6 +138,13 @@ impl Recipe {
         self = self.set(literal(&name), tensor.format());
         self.tensors.insert(name, tensor);
         self.quantizes_vocabulary = false;
+        self
+    }
+
+    /// The largest magnitude among the inputs of a [prequantized tensor](Self::tensor)'s layer. NVFP4
+    /// [activations](Self::activations) take their global scale from it.
+    pub fn input_amax(mut self, name: impl Into<String>, amax: f32) -> Self {
+        self.input_amaxes.insert(name.into(), amax);
         self
     }
 

@@ -14,7 +14,7 @@ use crate::convert::plan::Plan;
 use crate::convert::recipe::{Recipe, SizeLimit};
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task};
-use crate::error::{Locate, Result, error};
+use crate::error::{Locate, Result};
 use crate::family::Role;
 use crate::model::{Calibrator, Estimate, LayerResult, Treatment};
 use crate::progress::Monitor;
@@ -26,23 +26,18 @@ impl Plan<'_> {
         self.calibrator.as_ref()?.estimate(1).ok()
     }
 
-    pub(in crate::convert) fn prepare_calibration(&mut self, calibrator: Calibrator) -> Result<()> {
+    pub(in crate::convert) fn prepare_calibration(&mut self, calibrator: Calibrator) {
         self.summary.warn(calibrator.short_text_warning());
         self.summary.warn([warning!(
             Rescaled,
             "calibration has rescaled norms and weights together and lowers their SNR on purpose, so judge the result with `eval`"
         )]);
-        let mut rounded = Vec::new();
+        let (projections, mut rounded) = (calibrator.projections(), Vec::new());
         for task in &mut self.tasks {
             let Action::Quantize(method) = &mut task.action else { continue };
             let tensor = self.source.tensor_of(&task.view);
-            if calibrator.fits(task.view.first_tensor()) {
+            if projections.contains(&task.view.first_tensor()) {
                 method.rule = None;
-            } else if self.output.manifest.input_global_scale_of(task.item).is_some() {
-                return tensor.locate_error(Err(error!(
-                    Unsupported,
-                    "nvfp4 activations need a scale for its inputs, but calibration does not reach this tensor; keep it dense, or give it an MX format"
-                )));
             } else if task.view.role != Role::Embedding {
                 // An embedding is looked up, so it has no inputs to calibrate on.
                 rounded.push(tensor.name());
@@ -56,7 +51,6 @@ impl Plan<'_> {
             )]);
         }
         (self.summary.calibrated, self.calibrator) = (true, Some(calibrator));
-        Ok(())
     }
 
     /// Tells in the summary of a narrow, rounded model how it could lose less.

@@ -1,6 +1,7 @@
 //! `Calibrator`: checks a calibration's options against its model and tokenizes its text when a
 //! conversion is planned, and then hands the work to the model's runner.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -121,9 +122,9 @@ impl Calibrator {
         Ok(Estimate { memory_bytes, time })
     }
 
-    /// Whether calibration chooses the codes of the source's tensor with this index.
-    pub fn fits(&self, tensor: usize) -> bool {
-        self.outline.projections.contains(&tensor)
+    /// The source's tensors whose codes calibration can choose.
+    pub fn projections(&self) -> Arc<BTreeSet<usize>> {
+        self.outline.projections.clone()
     }
 
     /// All that the result depends on, beside the source and the treatments.
