@@ -24,6 +24,8 @@ pub struct Progress {
 type Observer<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 
 /// Counts work from any thread and calls the observer. Updates fail if the observer cancels.
+#[doc(hidden)]
+#[allow(missing_debug_implementations, reason = "it holds a closure")]
 pub struct Monitor<'a>(Mutex<State<'a>>);
 
 struct State<'a> {

@@ -10,7 +10,17 @@ from ._arrays import Dtype, name_of
 from ._callbacks import Callbacks, ProgressOption, monitoring
 from ._checkpoint import opened
 from ._names import as_stored
-from ._options import Formats, Globs, Size, StrPath, Text, file_or_documents, flags, patterns
+from ._options import (
+    Device,
+    Formats,
+    Globs,
+    Size,
+    StrPath,
+    Text,
+    file_or_documents,
+    flags,
+    patterns,
+)
 from ._reports import Report, read
 from ._tensor import MxTensor, inner_of
 
@@ -61,6 +71,8 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
     effort: str | None = None,
     windows: int | None = None,
     seed: int = 0,
+    device: Device = None,
+    trust_remote_code: bool = False,
     force: bool = False,
     resume: bool = False,
     dry_run: bool = False,
@@ -107,6 +119,9 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
         imatrix: llama.cpp's importance matrix, for a GGUF of any architecture.
         effort: `low` calibrates in one pass, for ranges and the importance of channels.
         windows: The most windows of 512 tokens to calibrate on.
+        device: Runs the model in transformers, on `cpu`, `cuda` or `mps`. By default it runs only
+            the families that the built-in forward pass lacks, on a GPU if there is one.
+        trust_remote_code: Lets transformers run the Python files that come with the model.
         force: Replaces the checkpoint at `out`; other files there stay.
         resume: Keeps finished work when interrupted, and goes on from it.
         dry_run: Only reports what would be written.
@@ -139,6 +154,8 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             effort=effort,
             windows=windows,
             seed=seed or None,
+            device=device,
+            trust_remote_code=trust_remote_code,
             force=force,
             resume=resume,
             max_shard_size=max_shard_size,
@@ -233,8 +250,8 @@ def format_for(
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def inners_of(tensors: Mapping[str, MxTensor]) -> list[tuple[str, _native.Tensor]]:
-    return [(name, inner_of(tensor)) for name, tensor in tensors.items()]
+def inners_of(tensors: Mapping[str, MxTensor]) -> list[tuple[str, _native.Tensor, float | None]]:
+    return [(name, inner_of(tensor), tensor.input_amax) for name, tensor in tensors.items()]
 
 
 def report_of(shown: dict[str, str]) -> Report:

@@ -7,7 +7,7 @@ from typing import Any, overload
 from . import _native
 from ._callbacks import ProgressOption, monitoring
 from ._checkpoint import opened
-from ._options import Globs, StrPath, Text, file_or_documents, flags, listed
+from ._options import Device, Globs, StrPath, Text, file_or_documents, flags, listed
 from ._reports import CandidateScores, Comparison, FormatScores, Health, Inspection, Score, read
 
 
@@ -78,6 +78,8 @@ def evaluate(
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
+    device: Device = None,
+    trust_remote_code: bool = False,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Score: ...
@@ -91,6 +93,8 @@ def evaluate(
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
+    device: Device = None,
+    trust_remote_code: bool = False,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> CandidateScores: ...
@@ -105,6 +109,8 @@ def evaluate(
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
+    device: Device = None,
+    trust_remote_code: bool = False,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> FormatScores: ...
@@ -119,6 +125,8 @@ def evaluate(
     text: Text | None = None,
     windows: int = 8,
     window_len: int = 512,
+    device: Device = None,
+    trust_remote_code: bool = False,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Score | CandidateScores | FormatScores:
@@ -127,6 +135,7 @@ def evaluate(
     It judges a `candidate`, a list of them, or else the reference rounded to each of `formats`, on
     the first `windows` of `text`: a file, or a list of documents. Without one, the reference
     samples its own. With `dynamic_activations`, the formats round the layers' inputs too.
+    `device` and `trust_remote_code` are as for `quantize_checkpoint`.
 
     >>> reference, text = "fixtures/models/llama", "fixtures/text.txt"
     >>> ms.evaluate(reference, "fixtures/layouts/ct-mxfp8/model", text=text, windows=1).kl < 0.1
@@ -141,7 +150,13 @@ def evaluate(
     if dynamic_activations and not names:
         raise ValueError("dynamic_activations is for formats; a candidate declares its own")
     text, documents = file_or_documents(text)
-    options = flags(text=text, windows=windows, window_len=window_len)
+    options = flags(
+        text=text,
+        windows=windows,
+        window_len=window_len,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
     with monitoring(progress, threads) as callbacks:
         if candidate is None:
             source = opened(reference).whole_model()

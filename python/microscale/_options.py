@@ -8,6 +8,8 @@ from typing import TypeAlias
 StrPath: TypeAlias = str | os.PathLike[str]
 #: Bytes, or a text such as `"85MB"` or `"4.5GiB"`.
 Size: TypeAlias = int | str
+#: A `torch.device`, or its name.
+Device: TypeAlias = object
 #: One glob, or several.
 Globs: TypeAlias = str | Iterable[str]
 #: A format for each glob, or `None` to keep; or else the command's `"GLOB=FORMAT"` texts.

@@ -28,13 +28,15 @@ class MxTensor:
     ((4, 8, 32), (4, 8, 2), (40, 8))
     """
 
-    __slots__ = ("__weakref__", "_inner")
+    __slots__ = ("__weakref__", "_inner", "input_amax")
     __module__ = "microscale"
 
     def __init__(self, inner: _native.Tensor) -> None:
         if not isinstance(inner, _native.Tensor):
             raise TypeError("an MxTensor is made by quantize() or MxTensor.from_planes()")
         self._inner = inner
+        #: The largest input of its layer, if `microscale.torch.calibrate` has measured that.
+        self.input_amax: float | None = None
 
     @staticmethod
     def from_planes(
@@ -185,7 +187,8 @@ class MxTensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         layout = self.format, self.shape, self.axis
-        return assemble, (*layout, self.elements, self.scales, *self._inner.factors())
+        arguments = *layout, self.elements, self.scales, *self._inner.factors()
+        return assemble, arguments, (None, {"input_amax": self.input_amax})
 
     def __repr__(self) -> str:
         layout = f"format={self.format!r}, shape={self.shape}, axis={self.axis}"

@@ -29,6 +29,12 @@ pub struct Checkpoint {
     warning: Option<String>,
 }
 
+impl From<microscale::Checkpoint> for Checkpoint {
+    fn from(inner: microscale::Checkpoint) -> Self {
+        Self { source: inner.path().into(), inner, warning: None }
+    }
+}
+
 #[derive(IntoPyObject)]
 struct Description<'a> {
     name: &'a str,
@@ -148,7 +154,7 @@ impl Ends {
 
 #[pyclass(frozen, module = "microscale._native")]
 #[derive(Debug)]
-pub struct TransformersModel(microscale::TransformersModel);
+pub struct TransformersModel(pub microscale::TransformersModel);
 
 #[pymethods]
 impl TransformersModel {

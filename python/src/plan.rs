@@ -26,18 +26,22 @@ impl Plan {
         py: Python<'_>,
         source: &Checkpoint,
         flags: Flags,
-        tensors: Vec<(String, Tensor)>,
+        tensors: Vec<(String, Tensor, Option<f32>)>,
         documents: Option<&str>,
         callbacks: Callbacks,
     ) -> PyResult<Vec<Self>> {
         callbacks.run(py, |observer| {
             let mut options: Quantize = options::parse(flags)?;
             options.recipe.documents = documents.map(Text::new);
-            let recipe = tensors
-                .into_iter()
-                .fold(options.recipe.build()?, |recipe, (name, Tensor(tensor))| {
+            let recipe = tensors.into_iter().fold(
+                options.recipe.build()?,
+                |recipe, (name, Tensor(tensor), input_amax)| {
+                    let recipe = input_amax
+                        .into_iter()
+                        .fold(recipe, |recipe, amax| recipe.input_amax(&name, amax));
                     recipe.tensor(name, tensor)
-                });
+                },
+            );
             Ok(options
                 .plans(&source.inner, recipe, observer)?
                 .into_iter()

@@ -1,79 +1,218 @@
-//! Bindings for `microscale.torch`: which format each parameter gets, and the GPTQ-style solver,
-//! which quantizes one weight from its Hessian.
+//! The library's half of calibrating in torch: smoothing's scales, the order and the damping of a
+//! Hessian, rounding to a grid, and the results of a layer.
 
-use microscale::Quantizer;
-use microscale::cli::options::{self, RecipeOptions};
-use microscale::ndarray::{ArrayView2, Ix2};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use microscale::model::external::{self, LayerResult, TiledRounding};
+use numpy::{
+    PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2, PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
+use rayon::ThreadPool;
 
-use crate::array::BorrowedArray;
-use crate::callbacks::Callbacks;
-use crate::commands::Flags;
 use crate::errors::{guarded, parse};
+use crate::source::{Rounder, Slice, to_matrix};
 use crate::tensor::Tensor;
-use crate::threads::compute;
+use crate::threads::pool;
 
-#[derive(IntoPyObject)]
-pub struct Assignment {
-    format: String,
-    scale_rule: Option<String>,
-    axis: usize,
-    group: usize,
+type Vector<'py> = Bound<'py, PyArray1<f32>>;
+
+#[pyfunction]
+pub fn channel_scales<'py>(
+    activity: PyReadonlyArray1<'py, f32>,
+    squares: PyReadonlyArray1<'py, f32>,
+    quantizes_activations: bool,
+) -> PyResult<Vector<'py>> {
+    let scales =
+        external::channel_scales(activity.as_slice()?, squares.as_slice()?, quantizes_activations);
+    Ok(PyArray1::from_vec(activity.py(), scales))
 }
 
 #[pyfunction]
-pub fn assign(
-    flags: Flags,
-    shapes: Vec<(String, Vec<usize>)>,
-) -> PyResult<Vec<Option<Assignment>>> {
-    let convert = |assigned: microscale::Assignment| Assignment {
-        format: assigned.format.to_string(),
-        scale_rule: assigned.scale_rule.map(|rule| rule.to_string()),
-        axis: assigned.block_axis.index(),
-        group: assigned.group,
-    };
-    guarded(|| {
-        let tensors = shapes.iter().map(|(name, shape)| (&**name, &**shape));
-        let assigned =
-            microscale::assign(&options::parse::<RecipeOptions>(flags)?.build()?, tensors)?;
-        Ok(assigned.into_iter().map(|entry| entry.map(convert)).collect())
-    })
+pub fn act_order(activity: PyReadonlyArray1<'_, f32>, group_len: usize) -> PyResult<Vec<usize>> {
+    Ok(external::act_order(activity.as_slice()?, group_len))
 }
 
-#[pyclass(module = "microscale._native")]
-#[derive(Debug)]
-pub struct Solver(microscale::model::Solver);
+#[pyfunction]
+pub fn dampings<'py>(activity: PyReadonlyArray1<'py, f32>) -> PyResult<[Vector<'py>; 3]> {
+    Ok(external::dampings(activity.as_slice()?)
+        .map(|damping| PyArray1::from_vec(activity.py(), damping)))
+}
+
+#[pyfunction]
+pub fn memory_limit() -> Option<u64> {
+    external::memory_limit()
+}
+
+/// What becomes of a tensor. `amax` is always the largest magnitude under a global scale.
+#[pyclass(frozen, module = "microscale._native")]
+pub struct Treatment {
+    pub inner: external::Treatment,
+    pub workers: Arc<ThreadPool>,
+}
 
 #[pymethods]
-impl Solver {
+impl Treatment {
     #[new]
-    fn new(py: Python<'_>, hessian: BorrowedArray<'_>) -> PyResult<Self> {
-        let hessian = matrix(&hessian)?;
-        compute(py, hessian.len(), || Ok(Self(microscale::model::Solver::new(&hessian)?)))
+    fn new(
+        py: Python<'_>,
+        format: &str,
+        quantizes_activations: bool,
+        group: usize,
+    ) -> PyResult<Self> {
+        let inner = external::Treatment::in_memory(parse(format)?, quantizes_activations, group);
+        Ok(Self { inner, workers: pool(py, None)? })
     }
 
-    fn quantize(
-        &mut self,
-        py: Python<'_>,
-        weight: BorrowedArray<'_>,
-        residual_correlation: Option<BorrowedArray<'_>>,
-        format: &str,
-        tensor_amax: f32,
-    ) -> PyResult<Tensor> {
-        let quantizer = Quantizer::new(parse(format)?).tensor_amax(tensor_amax);
-        let weight = matrix(&weight)?;
-        let residual_correlation = residual_correlation.as_ref().map(matrix).transpose()?;
-        Callbacks::default().run(py, |observer| {
-            Ok(Tensor(self.0.quantize_with(
-                quantizer,
-                &weight,
-                residual_correlation.as_deref(),
-                observer,
-            )?))
-        })
+    #[getter]
+    fn quantizes(&self) -> bool {
+        self.inner.quantizes()
+    }
+
+    #[getter]
+    fn can_rescale(&self) -> bool {
+        self.inner.can_rescale()
+    }
+
+    #[getter]
+    fn group(&self) -> Option<usize> {
+        self.inner.group()
+    }
+
+    #[getter]
+    fn group_len(&self) -> PyResult<usize> {
+        guarded(|| Ok(self.inner.group_len()?))
+    }
+
+    fn input_rounding(&self, amax: f32) -> Option<Rounder> {
+        Some(Rounder(self.inner.input_rounding(amax)?, self.workers.clone()))
+    }
+
+    fn round_by_importance(
+        &self,
+        weight: PyReadonlyArray2<'_, f32>,
+        activity: PyReadonlyArray1<'_, f32>,
+        amax: f32,
+    ) -> PyResult<Quantized> {
+        let (py, weight, activity) = (weight.py(), weight.as_slice()?, activity.as_slice()?);
+        let round = || Ok(external::Quantized::by_importance(self.inner, amax, weight, activity)?);
+        guarded(|| py.detach(|| self.workers.install(round))).map(Quantized)
+    }
+
+    fn begin(&self, ideal: PyReadonlyArray2<'_, f32>, amax: f32) -> PyResult<Rounding> {
+        let (py, inputs, ideal) = (ideal.py(), ideal.shape()[1], ideal.as_slice()?);
+        let begin = || Ok(TiledRounding::new(self.inner, amax, ideal, inputs)?);
+        let inner = guarded(|| py.detach(|| self.workers.install(begin)))?;
+        Ok(Rounding { inner, workers: self.workers.clone() })
     }
 }
 
-fn matrix<'a>(values: &'a BorrowedArray<'_>) -> PyResult<ArrayView2<'a, f32>> {
-    guarded(|| Ok(values.floats()?.into_dimensionality::<Ix2>()?))
+/// A matrix that is being rounded, a tile at a time. Tiles are changed in place.
+#[pyclass(module = "microscale._native")]
+pub struct Rounding {
+    inner: TiledRounding,
+    workers: Arc<ThreadPool>,
+}
+
+#[pymethods]
+impl Rounding {
+    fn round(
+        &mut self,
+        order: Vec<usize>,
+        upper: PyReadonlyArray2<'_, f32>,
+        mut tile: PyReadwriteArray2<'_, f32>,
+    ) -> PyResult<()> {
+        let (py, lower, tile) = (upper.py(), to_matrix(&upper)?, tile.as_slice_mut()?);
+        py.detach(|| self.workers.install(|| self.inner.round(&order, &lower, tile)));
+        Ok(())
+    }
+
+    fn refine(
+        &mut self,
+        first: usize,
+        hessian: PyReadonlyArray2<'_, f32>,
+        mut tile: PyReadwriteArray2<'_, f32>,
+    ) -> PyResult<()> {
+        let (py, hessian, tile) = (hessian.py(), to_matrix(&hessian)?, tile.as_slice_mut()?);
+        py.detach(|| self.workers.install(|| self.inner.refine(first, &hessian, tile)));
+        Ok(())
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<Quantized> {
+        guarded(|| Ok(Quantized(py.detach(|| self.workers.install(|| self.inner.finish()))?)))
+    }
+}
+
+#[pyclass(frozen, module = "microscale._native")]
+pub struct Quantized(external::Quantized);
+
+#[pymethods]
+impl Quantized {
+    fn tensor(&self) -> Tensor {
+        let external::Quantized::Mx(tensor) = &self.0 else {
+            unreachable!("ggml's types exist only in a GGUF")
+        };
+        Tensor(tensor.clone())
+    }
+}
+
+/// The results of a layer so far.
+#[pyclass(frozen, module = "microscale._native")]
+#[derive(Default)]
+pub struct Layer(Mutex<LayerResult>);
+
+#[pymethods]
+impl Layer {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn add_quantized(
+        &self,
+        slice: &Slice,
+        weight: PyReadonlyArray2<'_, f32>,
+        quantized: &Quantized,
+        inputs: Option<&Rounder>,
+    ) -> PyResult<()> {
+        let (py, weight, inputs) = (weight.py(), weight.as_slice()?, inputs.map(|inputs| inputs.0));
+        let result = slice.context.run(py, |reader| {
+            let mut result = LayerResult::default();
+            result
+                .add_quantized(reader, &slice.inner, weight, quantized.0.clone(), inputs)
+                .map(|_| result)
+        })?;
+        self.lock().append(result);
+        Ok(())
+    }
+
+    /// Adds new values for a dense tensor, and rounds them to what will be stored.
+    fn add_rescaled(
+        &self,
+        slice: &Slice,
+        treatment: &Treatment,
+        mut values: numpy::PyReadwriteArray1<'_, f32>,
+    ) -> PyResult<()> {
+        let added = self.lock().add_rescaled(
+            &slice.context.reader,
+            &slice.inner,
+            treatment.inner,
+            values.as_slice_mut()?,
+        );
+        added.map_err(crate::link::carried)
+    }
+
+    fn add_undersampled(&self, experts: usize) {
+        self.lock().undersampled += experts;
+    }
+}
+
+impl Layer {
+    pub fn take(&self) -> LayerResult {
+        std::mem::take(&mut self.lock())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, LayerResult> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }

@@ -12,7 +12,7 @@ use crate::errors::guarded;
 /// The library starts no task for so few values, and they take less time than waking a thread.
 pub const FEW_VALUES: usize = 1 << 14;
 /// As much as the main thread has, on which the command makes its plans.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// The shared pool. Unlike rayon's global one, it can be resized, and made anew in a forked child.
 static SHARED: Mutex<Option<Pool>> = Mutex::new(None);

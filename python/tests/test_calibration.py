@@ -1,11 +1,14 @@
 """Calibrating models that the library's own forward pass knows nothing of."""
 
 import copy
+import pickle
 import threading
 
+import accelerate
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 import microscale as ms
@@ -216,3 +219,52 @@ def test_a_failure_is_raised_and_leaves_the_model_as_it_was():
             calibrate(model, batches, **options)
         assert all(type(entry) is nn.Parameter for entry in model.parameters()) and model.training
         assert threading.active_count() == threads
+
+
+def test_input_scales_reach_the_checkpoint_through_a_pickle(tmp_path):
+    source, batches = "fixtures/models/mixtral", [{"input_ids": tokens(8)}]
+    model, seen = dense_model(source), []
+    model.model.layers[0].self_attn.q_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    tensors = calibrate(model, batches, "nvfp4", dynamic_activations=True)
+    tensors = pickle.loads(pickle.dumps(tensors))
+    ms.quantize_checkpoint(source, tmp_path / "out", tensors=tensors, dynamic_activations=True)
+    stored = load_file(tmp_path / "out/model.safetensors")
+    scales = {name: value for name, value in stored.items() if name.endswith("input_global_scale")}
+    assert len(scales) == sum(name.endswith("weight_packed") for name in stored)
+    found = scales["model.layers.0.self_attn.k_proj.input_global_scale"]
+    assert float(found) == pytest.approx(2688 / float(seen[0].abs().max()))
+
+    plain = calibrate(model, batches, "nvfp4")
+    with pytest.raises(ValueError, match="need calibrated scales"):
+        ms.quantize_checkpoint(source, tmp_path / "b", tensors=plain, dynamic_activations=True)
+
+
+def test_a_size_is_spent_where_the_outputs_depend_on_it():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.faint, self.loud, self.fixed = (nn.Linear(64, 64, bias=False) for _ in range(3))
+
+        def forward(self, x):
+            return self.faint(x) / 1000 + self.loud(x) + self.fixed(x)
+
+    model, batches, options = Two(), [torch.randn(300, 64)], {"set": {"fixed": "mxfp4"}}
+    size = 2 * 2176 + 4224
+    for limit in [{"target_size": size}, {"bits": 5.6}]:
+        tensors = calibrate(model, batches, **limit, **options)
+        assert [tensor.format for tensor in tensors.values()] == ["mxfp4", "mxfp8-e4m3", "mxfp4"]
+        assert sum(tensor.nbytes for tensor in tensors.values()) == size
+    assert all(parameter.grad is None for parameter in model.parameters())
+    with pytest.raises(ValueError, match="smallest possible takes 6528"):
+        calibrate(model, batches, target_size="6kB")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_an_offloaded_model_gives_the_same_tensors_and_stays_offloaded(tmp_path, family):
+    source, batches = f"fixtures/models/{family}", [{"input_ids": tokens(4)} for _ in range(2)]
+    model = dense_model(source)
+    expected, logits = calibrate(model, batches, bits=19), model(**batches[0]).logits
+    accelerate.disk_offload(model, tmp_path, execution_device="cpu")
+    assert calibrate(model, batches, bits=19) == expected
+    assert all(parameter.is_meta for parameter in model.model.layers.parameters())
+    torch.testing.assert_close(model(**batches[0]).logits, logits)

@@ -79,7 +79,7 @@ impl BlockFormat {
 
 /// Every choice that quantizing a block depends on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Encoder {
+pub(crate) struct Encoder {
     pub format: BlockFormat,
     /// `None` is the format's own rule.
     pub rule: Option<ScaleRule>,

@@ -61,7 +61,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Command::Eval { reference, candidates, options, formats, dynamic_activations, max_kl } => {
             let evaluation = options.evaluation()?.activations(activations(*dynamic_activations));
             let reference = open_model(terminal, reference, None)?;
-            allocator::keep_freed_memory();
+            allocator::tune(evaluation.runner_options.need_transformers(&reference));
             if candidates.is_empty() {
                 let formats =
                     evaluation.run_formats_with(&reference, formats, terminal.progress())?;
@@ -123,10 +123,10 @@ fn open_model(terminal: &Terminal, source: &Path, adapter: Option<&Path>) -> Res
 }
 
 fn quantize(terminal: &Terminal, source: &Checkpoint, options: &Quantize) -> Result<()> {
-    let recipe = options.recipe.build()?;
-    if let Some(estimate) = options.estimate(source, &recipe)? {
-        allocator::keep_freed_memory();
-        tell_cost(terminal, estimate);
+    let mut recipe = options.recipe.build()?;
+    if let Some(calibrator) = options.calibrator(source, &mut recipe)? {
+        allocator::tune(calibrator.device().is_some());
+        tell_cost(terminal, calibrator.estimate(options.outputs())?, calibrator.device());
     }
     let mut plans = options.plans(source, recipe, terminal.progress())?;
     if !options.has_several_outputs() {
@@ -137,11 +137,18 @@ fn quantize(terminal: &Terminal, source: &Checkpoint, options: &Quantize) -> Res
     show(terminal, &options.output, &json!({ "reports": reports }), &reports)
 }
 
-fn tell_cost(terminal: &Terminal, Estimate { memory_bytes, time, .. }: Estimate) {
+fn tell_cost(
+    terminal: &Terminal,
+    Estimate { memory_bytes, time, .. }: Estimate,
+    device: Option<&str>,
+) {
+    let runner = device.map(|device| format!(", in transformers on {device}")).unwrap_or_default();
     let time = HumanDuration(time.max(Duration::from_secs(1)));
     let gigabytes = memory_bytes as f64 / 1e9;
     if !terminal.quiet {
-        print_stderr(&format!("Calibrating takes about {time} and {gigabytes:.1} GB of memory."));
+        print_stderr(&format!(
+            "Calibrating takes about {time} and {gigabytes:.1} GB of memory{runner}."
+        ));
     }
 }
 

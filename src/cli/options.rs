@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, Command};
@@ -18,7 +18,7 @@ use regex::{Captures, Regex};
 use super::new_file::NewFile;
 use super::terminal::print_stderr;
 use crate::convert::Pattern;
-use crate::model::{Calibration, Effort, Estimate, Evaluation, Text};
+use crate::model::{Calibration, Calibrator, Effort, Evaluation, RunnerOptions, Text};
 use crate::{
     Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, IfExists, ImportanceMatrix,
     Layout, Plan, Progress, Recipe, ScaleRule, Target,
@@ -95,19 +95,29 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn has_several_outputs(&self) -> bool {
-        self.bits.len() > 1
+        self.outputs() > 1
     }
 
-    /// What calibrating all outputs will take. It is known before planning, which does half the work.
-    pub(super) fn estimate(
+    pub(super) fn outputs(&self) -> usize {
+        self.bits.len().max(1)
+    }
+
+    /// The calibrator that planning will make, which knows its cost before that does half the work.
+    /// The recipe keeps its runner, which may be slow to load.
+    pub(super) fn calibrator(
         &self,
         source: &Checkpoint,
-        recipe: &Recipe,
-    ) -> Result<Option<Estimate>> {
-        let recipe = self.bits.iter().copied().fold(recipe.clone(), Recipe::bits);
+        recipe: &mut Recipe,
+    ) -> Result<Option<Calibrator>> {
+        let sized = self.bits.iter().copied().fold(recipe.clone(), Recipe::bits);
         let calibrator =
-            recipe.for_output(source, &self.output.target(self.layout)).calibrator(source)?;
-        Ok(calibrator.map(|calibrator| calibrator.estimate(self.bits.len().max(1))).transpose()?)
+            sized.for_output(source, &self.output.target(self.layout)).calibrator(source)?;
+        if let Some((calibration, calibrator)) =
+            recipe.calibration.as_mut().zip(calibrator.as_ref())
+        {
+            calibration.runner = Some(calibrator.runner.clone());
+        }
+        Ok(calibrator)
     }
 
     /// A plan for each output that is still to be written. Saves its recipe if that is asked for.
@@ -238,6 +248,8 @@ pub struct RecipeOptions {
     /// The seed of the text that the model samples
     #[arg(long, default_value_t = 0, requires = "calibration")]
     seed: u64,
+    #[command(flatten)]
+    runner: RunnerOptions,
     /// A text in memory, in place of the file to calibrate on.
     #[arg(skip)]
     pub documents: Option<Text>,
@@ -277,9 +289,13 @@ impl RecipeOptions {
             Some(text) if self.text_only => Calibration::only_on(text),
             Some(text) => Calibration::on(text).seed(self.seed),
             None if self.self_calibrate => Calibration::self_sampled(self.seed),
-            None => return Ok(None),
+            None if self.runner == RunnerOptions::default() => return Ok(None),
+            None => bail!(
+                "only calibration runs the model, so a device or remote code needs a text or self-calibration"
+            ),
         };
-        let calibration = calibration.effort(self.effort);
+        let mut calibration = calibration.effort(self.effort);
+        calibration.runner_options = self.runner.clone();
         Ok(Some(
             self.windows.into_iter().map(NonZeroUsize::get).fold(calibration, Calibration::windows),
         ))
@@ -385,6 +401,8 @@ pub struct Eval {
     /// The tokens in each window
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
     window_len: u32,
+    #[command(flatten)]
+    runner: RunnerOptions,
     /// A text in memory, in place of the file.
     #[arg(skip)]
     pub documents: Option<Text>,
@@ -393,7 +411,8 @@ pub struct Eval {
 impl Eval {
     pub fn evaluation(&self) -> Result<Evaluation> {
         let text = text_of(self.text.as_deref(), self.documents.as_ref())?;
-        let evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
+        let mut evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
+        evaluation.runner_options = self.runner.clone();
         Ok(evaluation.windows(self.windows.get()).window_len(self.window_len as usize))
     }
 }
@@ -407,7 +426,7 @@ fn text_of(file: Option<&Path>, documents: Option<&Text>) -> crate::Result<Optio
     documents.cloned().map(Ok).or_else(|| file.map(Text::read)).transpose()
 }
 
-fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     let bytes = text.parse().ok().map(|ByteSize(bytes)| bytes);
     let lacks_unit = text.contains('.') && !text.contains(char::is_alphabetic);
     bytes.filter(|&bytes| bytes > 0 && !lacks_unit).ok_or("expected a size such as 500MB or 2GiB")

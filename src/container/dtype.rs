@@ -54,7 +54,7 @@ const GGML_SCALARS: &[(u32, Scalar)] = &[
 
 /// The dtype of a stored tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
+pub(crate) enum Dtype {
     Scalar(Scalar),
     Ggml(GgmlType),
 }

@@ -23,6 +23,8 @@ mod task;
 #[cfg(feature = "model")]
 mod trial;
 
+#[cfg(feature = "model")]
+pub use budget::in_memory::{MeasuredWeight, mix_formats};
 pub use check::{Finding, FindingCode, Health, check, check_with};
 pub use compare::usage::CodeUsage;
 pub use compare::{Comparison, TensorComparison, compare, compare_filtered, compare_with};

@@ -10,7 +10,7 @@ use crate::tensor::Quantizer;
 
 /// It is smaller than a `Quantizer`, since a plan holds one per tensor.
 #[derive(Clone, Copy, Debug)]
-pub struct Method {
+pub(crate) struct Method {
     pub encoding: Encoding,
     /// The scale rule; `None` for the format's default, and where calibration chooses the scales.
     pub rule: Option<ScaleRule>,
@@ -20,7 +20,7 @@ pub struct Method {
 
 /// All that rounding a block depends on.
 #[derive(Clone, Copy, Debug)]
-pub enum BlockEncoder {
+pub(crate) enum BlockEncoder {
     Mx(Encoder),
     Ggml(&'static BlockType),
 }

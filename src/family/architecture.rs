@@ -59,13 +59,10 @@ impl Architecture {
     /// Refuses a model type without a known decoder, and a config key that would change the forward
     /// pass in an unsupported way.
     pub fn new(config: &Config) -> Result<Self> {
-        let problem = "cannot be calibrated or evaluated by the built-in forward pass; to \
-            calibrate it, install the Python package with torch and use \
-            `microscale.torch.calibrate`, or quantize it without calibration";
-        let decoder = Family::of_text(config)
-            .decoder
-            .as_ref()
-            .ok_or_else(|| Family::refusal(config, |_| true, problem))?;
+        let decoder = Family::of_text(config).decoder.as_ref().ok_or_else(|| match config.model_type() {
+            "" => error!(InvalidFile, "{CONFIG_FILE} needs a `model_type`"),
+            found => error!(Unsupported, "model type `{found}` cannot be calibrated or evaluated by the built-in forward pass"),
+        })?;
         let settings = Family::settings(config);
         check_activation(&settings, decoder)?;
         check_numbers(&settings, decoder)?;

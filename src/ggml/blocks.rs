@@ -17,7 +17,7 @@ const MAX_GROUPS: usize = 16;
 const SHIFT: f32 = 1.5 / f32::EPSILON;
 
 /// The layout and the grid of one of ggml's block types.
-pub struct BlockType {
+pub(crate) struct BlockType {
     /// The type's number in a GGUF.
     pub(super) id: u32,
     pub block_len: usize,

@@ -25,6 +25,7 @@ impl Runner for Network {
         let counts = Sizes::of(model).branches.into_iter().map(|branches| branches.count as usize);
         let projections = self.projections().chain(self.weights.heads());
         Outline {
+            device: None,
             layers: model.layers,
             experts: counts.filter(|&count| count > 1).sum(),
             vocabulary_len: model.vocabulary_len,

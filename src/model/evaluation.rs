@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::divergence::Divergence;
 use super::gemm::Precision;
-use super::network::Network;
+
 use super::reader::Reader;
 use super::runner::{Runner, Tile};
 use super::sampling::{Openings, sample};
@@ -15,7 +15,7 @@ use super::score::{CandidateScore, CandidateScores};
 
 use super::text::Tokenizer;
 
-use super::{FakeQuantizers, Score, Text, WINDOW};
+use super::{FakeQuantizers, RunnerOptions, Score, Text, WINDOW};
 use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
 use crate::error::{Locate, Result, ensure};
 use crate::progress::{Monitor, Progress};
@@ -50,6 +50,7 @@ pub struct Evaluation {
     windows: usize,
     window_len: usize,
     pub(crate) activations: Activations,
+    pub(crate) runner_options: RunnerOptions,
 }
 
 impl Evaluation {
@@ -60,7 +61,13 @@ impl Evaluation {
 
     /// Evaluates on 8 windows of 512 tokens that the reference samples, the same on every run.
     pub fn self_sampled() -> Self {
-        Self { text: None, windows: 8, window_len: WINDOW, activations: Activations::Dense }
+        Self {
+            text: None,
+            windows: 8,
+            window_len: WINDOW,
+            activations: Activations::Dense,
+            runner_options: RunnerOptions::default(),
+        }
     }
 
     /// The number of windows.
@@ -140,11 +147,14 @@ impl Evaluation {
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
         let measure = || {
-            let load = |checkpoint: &Checkpoint| -> Result<Box<dyn Runner>> {
-                Ok(Box::new(Network::new(Reader::new(checkpoint, Activations::Dynamic)?)?))
-            };
+            let read = |checkpoint| Reader::new(checkpoint, Activations::Dynamic);
+            let reference = read(reference)?;
+            let candidates = candidates.iter().copied().map(read).collect::<Result<Vec<_>>>()?;
+            let load = self
+                .runner_options
+                .loader(&Vec::from_iter([&reference].into_iter().chain(&candidates)))?;
             let reference = load(reference)?;
-            let candidates = candidates.iter().copied().map(load).collect::<Result<Vec<_>>>()?;
+            let candidates = candidates.into_iter().map(load).collect::<Result<Vec<_>>>()?;
             for candidate in candidates.iter().chain([&reference]) {
                 self.check(&*reference, &**candidate)
                     .in_file(candidate.reader().checkpoint.path())?;
@@ -167,16 +177,18 @@ impl Evaluation {
         roundings: impl FnOnce() -> Result<Vec<FakeQuantizers>>,
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
-        let reference = Network::new(Reader::new(source, Activations::Dynamic)?)?;
-        self.check(&reference, &reference)?;
-        let tokens = self.tokens(&reference, monitor)?;
+        let reference = Reader::new(source, Activations::Dynamic)?;
+        let load = self.runner_options.loader(&[&reference])?;
+        let reference = &*load(reference)?;
+        self.check(reference, reference)?;
+        let tokens = self.tokens(reference, monitor)?;
         let mut candidates = Vec::new();
         for roundings in roundings()? {
             let mut reader = Reader::new(source, self.activations)?;
             reader.roundings = roundings;
-            candidates.push(Box::new(Network::new(reader)?) as Box<dyn Runner>);
+            candidates.push(load(reader)?);
         }
-        self.measure(&reference, &candidates, &tokens, monitor)
+        self.measure(reference, &candidates, &tokens, monitor)
     }
 
     fn check(&self, reference: &dyn Runner, candidate: &dyn Runner) -> Result<()> {

@@ -17,10 +17,11 @@ use crate::kernel::Backend;
 use crate::tensor::Format;
 
 /// How the inputs of one linear layer are quantized and dequantized again.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub struct InputRounding(Kind);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     /// An MX format or NVFP4. Without a global scale, NVFP4 computes one from the current inputs.
     Blocks {

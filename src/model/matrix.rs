@@ -10,6 +10,7 @@ use crate::element::FloatSlice;
 use crate::kernel::Backend;
 
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Matrix {
     rows: usize,
     columns: usize,

@@ -11,8 +11,7 @@ use crate::error::{Result, ensure};
 
 /// Fails unless `bytes` fit the cgroup limit and can be allocated. `advice` says how to need less.
 pub(super) fn check_memory(work: &str, bytes: f64, advice: &str) -> Result<()> {
-    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limit = cgroup_limit("/sys/fs/cgroup".as_ref(), &membership);
+    let limit = memory_limit();
     let mut reserved = Vec::<u8>::new();
     let is_granted = limit.is_none_or(|limit| bytes as u64 <= limit)
         && reserved.try_reserve_exact(bytes as usize).is_ok();
@@ -20,6 +19,12 @@ pub(super) fn check_memory(work: &str, bytes: f64, advice: &str) -> Result<()> {
     let size = ByteSize(bytes as u64).display().si();
     ensure!(is_granted, Io, "not enough memory: {work} takes about {size}; {advice}");
     Ok(())
+}
+
+/// The most memory that the process may use, if that is less than the machine's.
+pub fn memory_limit() -> Option<u64> {
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit("/sys/fs/cgroup".as_ref(), &membership)
 }
 
 /// The tightest limit on a process's Linux cgroups and their parents, which the allocator knows

@@ -4,6 +4,9 @@
 //! `docs/accuracy.md` lists the supported model families, which may be in any layout. Weights are
 //! read as they are needed: a layer's attention, its MLP, or one expert.
 
+// The types of `external` are no part of the API.
+#![allow(missing_debug_implementations)]
+
 mod assembly;
 mod attention;
 mod backward;
@@ -11,15 +14,19 @@ mod builtin;
 mod calibration;
 mod divergence;
 mod evaluation;
+#[doc(hidden)]
+pub mod external;
 mod gemm;
 mod inputs;
 mod linear;
+mod loading;
 mod matrix;
 mod memory;
 mod network;
 mod reader;
 mod roundings;
 mod routing;
+#[doc(hidden)]
 mod runner;
 mod sampling;
 mod score;
@@ -35,6 +42,7 @@ pub(crate) use calibration::{
     Calibrator, LayerResult, Quantized, QuantizedProjection, SmoothedTensor, Treatment,
 };
 pub use evaluation::Evaluation;
+pub(crate) use loading::{INSTALL, RunnerOptions, has_transformers};
 pub(crate) use roundings::FakeQuantizers;
 pub use score::{CandidateScore, CandidateScores, FormatScore, FormatScores, Score};
 pub use text::Text;

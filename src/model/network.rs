@@ -15,7 +15,7 @@ use super::sublayer::{Branch, Sublayer};
 use super::vectors::soft_cap;
 use super::weights::{Projection, Weights};
 
-use crate::error::{Locate, Result, ensure};
+use crate::error::{Locate, Result};
 use crate::family::forward_config::ForwardConfig;
 use crate::region::cut;
 
@@ -68,26 +68,9 @@ impl Network {
 
     /// The residual stream that enters the first layer.
     pub fn embed(&self, tokens: &[u32]) -> Result<Matrix> {
-        let Slice { view, rows } = self.weights.embedding().weight;
-        let geometry = view.geometry();
-        let scale = self.config.embedding_scale;
-        let mut stream = Vec::with_capacity(tokens.len() * geometry.row_len);
-        let mut row = vec![0.0; geometry.row_len];
-        for token in tokens.iter().map(|&token| token as usize) {
-            ensure!(
-                rows.contains(&token),
-                InvalidFile,
-                "the tokenizer gave token id {token}, but the model's vocabulary has only {} tokens",
-                rows.end
-            );
-            self.weights.reader.read_region(
-                &view,
-                &geometry.region_of(token..token + 1),
-                &mut row,
-            )?;
-            stream.extend(row.iter().map(|value| value * scale));
-        }
-        Ok(Matrix::from_values(geometry.row_len, stream))
+        let mut stream = self.weights.reader.gather(&self.weights.embedding().weight, tokens)?;
+        stream.scale_columns(|_| self.config.embedding_scale);
+        Ok(stream)
     }
 
     /// Returns the hidden states after the final norm. Each layer is one unit of progress.

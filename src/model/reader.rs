@@ -2,6 +2,8 @@
 //! its weights, dequantized to `f32`, and its tokenizer's files.
 
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -13,12 +15,13 @@ use crate::checkpoint::discover::json::read_config;
 use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
 use crate::checkpoint::layout::{Model, TextFile};
 use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
-use crate::error::{Locate, Result, error};
+use crate::error::{Error, Locate, Result, ensure, error};
 use crate::family::{CONFIG_FILE, Config, Run, View, openai};
 use crate::region::Region;
 
 /// A checkpoint whose weights are read on demand.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Reader {
     pub checkpoint: Checkpoint,
     pub(super) config: Config,
@@ -30,10 +33,16 @@ pub struct Reader {
     activations: Activations,
     /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
+    /// The runner's tokenizer, for a model without a `tokenizer.json`.
+    pub encode: Option<Arc<Encode>>,
 }
+
+/// Tokenizes a text, with special tokens if the flag is set.
+pub(super) type Encode = dyn Fn(&str, bool) -> Result<Vec<u32>> + Send + Sync + RefUnwindSafe;
 
 /// A range of a view's rows, which all lie in one stored tensor.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Slice {
     pub(super) view: View,
     pub rows: Range<usize>,
@@ -71,6 +80,7 @@ impl Reader {
             roundings: FakeQuantizers::default(),
             activations,
             files: model.files,
+            encode: None,
         })
     }
 
@@ -107,13 +117,25 @@ impl Reader {
         results.collect::<Vec<_>>().into_iter().collect::<Result<()>>().map(|()| matrix)
     }
 
+    /// Reads some rows of a slice, such as the embeddings of some tokens.
+    pub fn gather(&self, slice: &Slice, rows: &[u32]) -> Result<Matrix> {
+        let mut matrix = Matrix::zeros(slice.row_len(), rows.len());
+        let len = slice.rows.len();
+        for (&row, values) in rows.iter().zip(matrix.values.chunks_mut(slice.row_len())) {
+            let row = row as usize;
+            ensure!(
+                row < len,
+                InvalidFile,
+                "the tokenizer gave token id {row}, but the model's vocabulary has only {len} tokens"
+            );
+            let region = slice.view.geometry().region_of(slice.part(row..row + 1).rows);
+            self.read_region(&slice.view, &region, values)?;
+        }
+        Ok(matrix)
+    }
+
     /// Reads a region into `values`, and fake-quantizes it if asked. NaN or infinity is an error.
-    pub(super) fn read_region(
-        &self,
-        view: &View,
-        region: &Region,
-        values: &mut [f32],
-    ) -> Result<()> {
+    fn read_region(&self, view: &View, region: &Region, values: &mut [f32]) -> Result<()> {
         self.checkpoint.fill_values(view, region, values)?;
         let Some(index) = first_non_finite(values) else {
             self.roundings.apply(view, region, values);
@@ -130,6 +152,11 @@ impl Reader {
             _ if self.roundings.is_empty() => InputRounding::declared(self, weight),
             _ => Ok(self.roundings.input_rounding(weight.tensor())),
         }
+    }
+
+    /// Names the checkpoint in an error that names no file yet.
+    pub fn locate(&self, error: Error) -> Error {
+        error.in_file(self.checkpoint.path())
     }
 
     /// The stored tensor that holds a slice.
@@ -150,6 +177,18 @@ impl Slice {
 
     pub(super) fn first_run(&self) -> Run {
         self.view.runs(self.rows.start..self.rows.start + 1).remove(0)
+    }
+
+    pub fn row_len(&self) -> usize {
+        self.view.geometry().row_len
+    }
+
+    /// A range of its rows.
+    pub fn part(&self, rows: Range<usize>) -> Self {
+        Self {
+            view: self.view.clone(),
+            rows: self.rows.start + rows.start..self.rows.start + rows.end,
+        }
     }
 
     /// The index of the stored tensor.

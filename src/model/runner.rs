@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::error::Result;
 use crate::progress::Monitor;
 
 /// A model that is ready to run. It holds few of its weights at a time.
-pub trait Runner: Send + Sync {
+pub trait Runner: Send + Sync + RefUnwindSafe {
     fn reader(&self) -> &Reader;
 
     fn outline(&self) -> Outline;
@@ -66,6 +67,8 @@ impl fmt::Debug for dyn Runner {
 /// What a runner knows of its model before it reads a weight.
 #[derive(Clone, Debug)]
 pub struct Outline {
+    /// Where transformers runs the model; `None` for our own forward pass.
+    pub device: Option<String>,
     pub layers: usize,
     /// The number of routed experts in all layers.
     pub experts: usize,

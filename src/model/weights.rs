@@ -91,15 +91,12 @@ impl Projection {
     }
 
     pub fn inputs(&self) -> usize {
-        self.weight.view.geometry().row_len
+        self.weight.row_len()
     }
 
     /// The projection onto a range of the output channels.
     pub fn part(&self, outputs: Range<usize>) -> Self {
-        let part = |Slice { view, rows }: &Slice| Slice {
-            view: view.clone(),
-            rows: rows.start + outputs.start..rows.start + outputs.end,
-        };
+        let part = |slice: &Slice| slice.part(outputs.clone());
         Self { weight: part(&self.weight), bias: self.bias.as_ref().map(part) }
     }
 }

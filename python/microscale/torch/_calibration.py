@@ -1,34 +1,30 @@
-"""GPTQ-style calibration of any PyTorch model, of which nothing is known but how to call it.
+"""`calibrate`: the machinery of the transformers runner, for any PyTorch model in memory."""
 
-Each batch goes through the model twice, side by side: through the original, and through the model
-as it is quantized so far. Every pass is held when it first multiplies by a matrix that is yet to be
-quantized. Once all are held, the earliest such matrix is solved for the inputs that they have
-brought, and they go on. So the model runs each batch once in each form, whatever its architecture.
-"""
-
-import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._callbacks import Callbacks, ProgressOption, monitoring
-from .._options import Formats, Globs, flags, patterns
+from .. import _native
+from .._callbacks import ProgressOption, monitoring
+from .._options import Formats, Globs, Size, flags, patterns
+from .._rows import Rows
 from .._tensor import MxTensor
-from ._modules import choose, substitute
-from ._passes import Pass, RngState, copied_to
-from ._probes import Probe, probed, solution
-from ._statistics import LayerSolver, Sample
+from ._budget import mixed
+from ._fitting import Fitter
+from ._lockstep import Lockstep
+from ._modules import Choice, choose, substitute
+from ._offloading import Fetch, take_over_offloading
+from ._projections import NonFinite, Part, Projection, Subject
+from ._weight import Weight
 
 MAX_BATCHES = 1024
-#: Each pass has a team of torch's threads, and a process can have only so many.
-_MOST_THREADS = 2 * MAX_BATCHES
 
 
 def calibrate(
@@ -38,13 +34,16 @@ def calibrate(
     *,
     keep: Globs = (),
     set: Formats = (),
+    dynamic_activations: bool = False,
+    target_size: Size | None = None,
+    bits: float | None = None,
     progress: ProgressOption = None,
 ) -> dict[str, MxTensor]:
     """Quantizes a model's linear layers and experts so that its outputs change least.
 
     Each layer is fitted to the inputs that the quantized layers before it give, and makes up for
     what they have lost. The model runs on its own device, in evaluation mode, and is left as it
-    was. Memory holds the live activations of all batches twice, and one layer's statistics.
+    was. Weights that accelerate has offloaded are fetched one at a time.
 
     >>> from torch import nn
     >>> model = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 8))
@@ -57,125 +56,131 @@ def calibrate(
             keywords, a tuple of its arguments, or its one tensor. What an `attention_mask` hides
             does not count, among the keywords or in a dict that is the first argument.
         keep: As for `quantize_checkpoint`, as are `format`, `set` and `progress`.
+        dynamic_activations: Fits the weights to rounded inputs, and gives each tensor the
+            `input_amax` that `quantize_checkpoint` needs for the same keyword.
+        target_size: Mixes `format` with NVFP4 and MXFP8, by a backward pass, so that all parameters
+            fit and lose least. Those that stay dense count as they are in memory.
+        bits: The same, for so many bits a parameter.
 
     Returns:
         A tensor for each quantized parameter by its name, for the `tensors` of `pack` or of
         `quantize_checkpoint`. One that no batch uses as a linear layer is left out, with a warning.
     """
-    choices = choose(model, flags(format=format, set=patterns(set, keep)))
-    batches = _listed(batches)
+    if target_size is not None and bits is not None:
+        raise ValueError("calibrate takes either a target_size or bits")
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-        stand_ins = probed(choices)
-        substitute(
-            model,
-            {
-                id(choice.parameter): weight
-                for choice, weight in zip(choices, stand_ins, strict=True)
-            },
-            undo,
-        )
-        _prepare(model, len(batches), undo)
-        pairs = [_Pair.of(model, batch, seed, undo) for seed, batch in enumerate(batches)]
-        count = sum(len(weight.matrices) for weight in stand_ins)
-        _solve_all(pairs, count, undo.enter_context(monitoring(progress)))
+        choices = choose(model, flags(format=format, set=patterns(set, keep)))
+        batches = _listed(batches)
+        subject = _subject(model, choices, undo)
+        show = undo.enter_context(monitoring(progress)).show or (lambda *progress: None)
+        try:
+            if target_size is not None or bits is not None:
+                choices = mixed(subject, choices, batches, target_size, bits, show)
+            tensors = _fit(subject, choices, batches, dynamic_activations, show, undo)
+        except NonFinite as error:
+            raise ValueError(f"cannot calibrate {subject.place!r}: {error}") from None
 
-    tensors = {
-        choice.name: solution(weight) for choice, weight in zip(choices, stand_ins, strict=True)
-    }
-    if missed := [name for name, tensor in tensors.items() if tensor is None]:
+    if missed := [choice.name for choice in choices if choice.name not in tensors]:
         message = f"{len(missed)} of the weights never ran as a linear layer, such as {missed[0]!r}"
-        if len(missed) == len(tensors):
+        if not tensors:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return tensors
 
 
 @dataclass(frozen=True)
-class _Pair:
-    """The two passes of one batch, which draw the same random numbers."""
+class _HeldRows:
+    """Rows of a matrix of a parameter, like a `_native.Slice` of a checkpoint."""
 
-    original: Pass
-    quantized: Pass
-    mask: torch.Tensor | None
+    fetch: Fetch
+    #: The matrix's index if the parameter is a stack, and the axis of its inputs.
+    index: tuple[int, ...]
+    axis: int
+    start: int
+    shape: tuple[int, int]
 
-    @staticmethod
-    def of(model: nn.Module, batch: Any, seed: int, undo: ExitStack) -> "_Pair":
-        device = next(model.parameters()).device
+    def cut(self, start: int, stop: int) -> "_HeldRows":
+        return replace(self, start=self.start + start, shape=(stop - start, self.shape[1]))
 
-        def start(is_original: bool) -> Pass:
-            new = Pass(_call(model, copied_to(device, batch)), RngState(device, seed), is_original)
-            undo.callback(new.abandon)
-            return new
+    def read(self) -> Tensor:
+        matrix = self.fetch()[self.index]
+        return (matrix if self.axis == 1 else matrix.T)[self.start : self.start + self.shape[0]]
 
-        return _Pair(start(is_original=True), start(is_original=False), _padding_mask(batch))
 
-    def sample_at(self, probe: Probe) -> Sample | None:
-        original, quantized = self.original.visit, self.quantized.visit
-        if quantized is None or quantized.matrix is not probe:
-            return None
-        is_paired = (
-            original is not None
-            and original.matrix is probe
-            and original.output.shape == quantized.output.shape
-            and (original.stream is None) == (quantized.stream is None)
+def _subject(model: nn.Module, choices: Sequence[Choice], undo: ExitStack) -> Subject:
+    offloaded = take_over_offloading(model, [choice.parameter for choice in choices], undo)
+    stand_ins = {}
+    for choice in choices:
+        parameter = choice.parameter
+        if parameter.is_meta and parameter not in offloaded:
+            raise ValueError(f"{choice.name!r} has no values: it is on the meta device")
+        fetch, device = offloaded.get(parameter, (parameter.detach, parameter.device))
+        axis = choice.axis - (parameter.ndim - 2)
+        shape = parameter.shape[-1 - axis], parameter.shape[-2 + axis]
+        indices = [(index,) for index in range(len(parameter))] if parameter.ndim == 3 else [()]
+        matrices = [
+            Projection([Part(_HeldRows(fetch, index, axis, 0, shape))], axis) for index in indices
+        ]
+        stand_ins[id(parameter)] = Weight(matrices, parameter.shape, parameter.dtype, device)
+    substitute(model, stand_ins, undo)
+    for module in model.modules():
+        undo.callback(setattr, module, "training", module.training)
+        module.training = False
+    return Subject(model, undo)
+
+
+def _fit(
+    subject: Subject,
+    choices: Sequence[Choice],
+    batches: Sequence[Any],
+    rounds_inputs: bool,
+    show: Callable[[str, int, int], object],
+    undo: ExitStack,
+) -> dict[str, MxTensor]:
+    by_name = {choice.name: choice for choice in choices}
+    for projection in subject.projections:
+        choice = by_name[projection.name]
+        projection.parts[0].treatment = _native.Treatment(
+            choice.format, rounds_inputs, choice.group
         )
-        return Sample(quantized, original if is_paired else None, self.mask)
+    pieces: dict[Projection, list[MxTensor]] = defaultdict(list)
+    amaxes: dict[str, float] = defaultdict(float)
 
+    def record(
+        projection: Projection,
+        part: Part,
+        weight: Tensor,
+        quantized: _native.Quantized,
+        input_amax: float,
+    ) -> None:
+        pieces[projection].append(MxTensor(quantized.tensor()))
+        amaxes[projection.name] = max(amaxes[projection.name], input_amax)
 
-def _solve_all(pairs: list[_Pair], count: int, callbacks: Callbacks) -> None:
-    passes = [pass_ for pair in pairs for pass_ in [pair.original, pair.quantized]]
-    show = callbacks.show or (lambda *progress: None)
+    fitter, count = Fitter(subject, record), len(subject.projections)
+    lockstep = Lockstep(subject, batches, subject.projections, fitter, None, undo)
     show("calibrating", 0, count)
-    for pass_ in passes:
-        pass_.advance()
-    solver = LayerSolver()
-    for done in range(1, count + 1):
-        held_at = [pair.quantized.visit.matrix for pair in pairs if pair.quantized.visit]
-        if not held_at:
-            return
-        probe = min(held_at, key=lambda probe: probe.rank)
-        probe.solve(solver, [sample for pair in pairs if (sample := pair.sample_at(probe))])
-        show("calibrating", done, count)
-        for pass_ in passes:
-            if done < count and pass_.visit and pass_.visit.matrix is probe:
-                pass_.advance()
-        probe.decoded = None
+    lockstep.begin()
+    while target := lockstep.next_target():
+        lockstep.fit(target)
+        show("calibrating", count - len(lockstep.pending), count)
 
-
-def _padding_mask(batch: Any) -> torch.Tensor | None:
-    """The batch's `attention_mask` if it marks padding. Additive masks go by the same name."""
-    # sentence-transformers takes its features as one argument.
-    keywords = batch[0] if isinstance(batch, list | tuple) and batch else batch
-    mask = keywords.get("attention_mask") if isinstance(keywords, Mapping) else None
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        return None
-    is_token = mask == 1
-    return is_token if is_token.any() and (is_token | (mask == 0)).all() else None
+    stacks: dict[str, list[MxTensor]] = defaultdict(list)
+    for projection in [p for p in subject.projections if p.name in amaxes]:
+        if projection in lockstep.pending:
+            # It is an expert that no token chose.
+            fitter.round(projection, torch.ones(projection.shape[1]), 0.0)
+        stacks[projection.name] += pieces[projection]
+    tensors = {}
+    for name, stack in stacks.items():
+        tensors[name] = Rows.of(stack).as_tensor(by_name[name].parameter.shape, by_name[name].axis)
+        tensors[name].input_amax = amaxes[name] if rounds_inputs else None
+    return tensors
 
 
 def _listed(batches: Iterable[Any]) -> list[Any]:
-    if isinstance(batches, Mapping | torch.Tensor):
+    if isinstance(batches, Mapping | Tensor):
         raise TypeError("expected several batches, such as a list of one")
     listed = list(itertools.islice(batches, MAX_BATCHES + 1))
     if not 0 < len(listed) <= MAX_BATCHES:
         raise ValueError(f"calibrating takes 1 to {MAX_BATCHES} batches, of any size")
     return listed
-
-
-def _prepare(model: nn.Module, batches: int, undo: ExitStack) -> None:
-    for module in model.modules():
-        undo.callback(setattr, module, "training", module.training)
-        module.training = False
-    threads = torch.get_num_threads()
-    if 2 * batches * threads > _MOST_THREADS:
-        undo.callback(torch.set_num_threads, threads)
-        torch.set_num_threads(_MOST_THREADS // (2 * batches))
-
-
-def _call(model: nn.Module, batch: Any) -> Callable[[], object]:
-    if not isinstance(batch, dict):
-        return partial(model, *batch) if isinstance(batch, list | tuple) else partial(model, batch)
-    # A KV cache would hold the keys and values of all layers.
-    if "use_cache" in inspect.signature(model.forward).parameters:
-        batch.setdefault("use_cache", False)
-    return partial(model, **batch)

@@ -48,7 +48,7 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
         dtype = config.dtype or "float32"
     dtype = getattr(torch, name_of(dtype))
     state = {name: _read(stored, name, shape, dtype) for name, shape in stored.shapes().items()}
-    state |= _integers(checkpoint)
+    state |= integers_of(checkpoint)
     if (checkpoint.path / "generation_config.json").exists():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(checkpoint.path))
 
@@ -77,7 +77,7 @@ def _read(
     return as_dtype(stored.array(name, name_of(dtype)), dtype)
 
 
-def _integers(checkpoint: _native.Checkpoint) -> dict[str, torch.Tensor]:
+def integers_of(checkpoint: _native.Checkpoint) -> dict[str, torch.Tensor]:
     """The integer tensors as stored: no engine renames them, and floats would round them."""
     infos = [checkpoint.info(name) for name in checkpoint.names()]
     return {

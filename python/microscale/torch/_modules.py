@@ -1,12 +1,10 @@
 """Choosing which parameters of a torch model to quantize, and swapping them for stand-ins."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import _native
@@ -24,8 +22,10 @@ class Choice:
     scale_rule: str | None
     #: The axis of its inputs.
     axis: int
-    #: The largest magnitude among the weights that engines fuse it with, for NVFP4's global scale.
-    amax: float
+    #: The same for all weights that engines fuse, which share NVFP4's global scale.
+    group: int
+    #: Whether a pattern has decided the format.
+    is_set: bool
 
 
 def choose(model: nn.Module, recipe: list[str]) -> list[Choice]:
@@ -43,13 +43,7 @@ def choose(model: nn.Module, recipe: list[str]) -> list[Choice]:
     if not assigned:
         raise ValueError("the model has no linear layers that are left to quantize")
 
-    amaxes: dict[int, float] = defaultdict(float)
-    for name, fields in assigned.items():
-        amaxes[fields["group"]] = max(amaxes[fields["group"]], _amax(name, parameters[name]))
-    return [
-        Choice(name, parameters[name], amax=amaxes[fields.pop("group")], **fields)
-        for name, fields in assigned.items()
-    ]
+    return [Choice(name, parameters[name], **fields) for name, fields in assigned.items()]
 
 
 def _assign(recipe: list[str], parameters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
@@ -66,15 +60,6 @@ def _disguised_tables(model: nn.Module, parameters: Mapping[str, nn.Parameter]) 
     kinds = nn.Embedding | nn.EmbeddingBag
     tables = {id(module.weight) for module in model.modules() if isinstance(module, kinds)}
     return [name for name in _assign(flags(), parameters) if id(parameters[name]) in tables]
-
-
-def _amax(name: str, parameter: nn.Parameter) -> float:
-    if parameter.is_meta:
-        raise ValueError(f"{name!r} has no values: it is on the meta device, or offloaded")
-    amax = torch.stack(parameter.detach().aminmax()).abs().max()
-    if not amax.isfinite():
-        raise ValueError(f"{name!r} has values that are NaN or infinite")
-    return float(amax)
 
 
 def substitute(model: nn.Module, weights: Mapping[int, Weight], undo: ExitStack) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -185,16 +186,28 @@ def swap_layers(model: nn.Module) -> None:
 
 
 def _rounded(model: nn.Module, recipe: list[str]) -> dict[str, MxTensor]:
+    choices, amaxes = choose(model, recipe), defaultdict[int, float](float)
+    for choice in choices:
+        amaxes[choice.group] = max(amaxes[choice.group], _amax(choice.name, choice.parameter))
     return {
         choice.name: quantize(
             choice.parameter,
             choice.format,
             axis=choice.axis,
             scale_rule=choice.scale_rule,
-            tensor_amax=choice.amax,
+            tensor_amax=amaxes[choice.group],
         )
-        for choice in choose(model, recipe)
+        for choice in choices
     }
+
+
+def _amax(name: str, parameter: nn.Parameter) -> float:
+    if parameter.is_meta:
+        raise ValueError(f"{name!r} has no values: it is on the meta device, or offloaded")
+    amax = torch.stack(parameter.detach().aminmax()).abs().max()
+    if not amax.isfinite():
+        raise ValueError(f"{name!r} has values that are NaN or infinite")
+    return float(amax)
 
 
 def _weight_for(name: str, parameter: torch.Tensor, tensor: MxTensor) -> Weight:

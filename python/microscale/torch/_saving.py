@@ -79,7 +79,10 @@ class _Numbering:
         if axis is None or kinds != {(sources[0].format, numbers.shape[axis])}:
             raise ValueError(f"{name!r} would be saved with blocks that are cut, or of two formats")
         indices = numbers.select(axis, 0).flatten().numpy() - self.starts[first]
-        return Rows.of(sources).take(indices).as_tensor(numbers.shape, axis)
+        tensor = Rows.of(sources).take(indices).as_tensor(numbers.shape, axis)
+        amaxes = [source.input_amax for source in sources if source.input_amax is not None]
+        tensor.input_amax = max(amaxes, default=None)
+        return tensor
 
 
 def _row_axis(numbers: torch.Tensor) -> int | None:

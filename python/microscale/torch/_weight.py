@@ -184,7 +184,9 @@ def _addmm(bias: Any, left: Any, right: Any, **factors: Any) -> Any:
 
 def _bmm(left: Any, right: Any) -> Any:
     if isinstance(left, Weight):
-        return NotImplemented
+        if isinstance(right, Weight):
+            return NotImplemented
+        return _bmm(right.mT, _transpose(left, 1, 2)).mT.contiguous()
     if all(matrix is right.matrices[0] for matrix in right.matrices):
         return right.after(left)
     return torch.stack([right.after(x, index) for index, x in enumerate(left)])

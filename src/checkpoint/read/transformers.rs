@@ -134,7 +134,7 @@ impl TransformersModel {
         Some(&self.views[self.views.binary_search_by(|view| (*view.name).cmp(name)).ok()?])
     }
 
-    fn find(&self, name: &str) -> Result<&View> {
+    pub(crate) fn find(&self, name: &str) -> Result<&View> {
         let missing = || no_such_tensor(name, self.tensors().map(|(name, _)| name));
         self.view(name).ok_or_else(missing).in_file(self.checkpoint.path())
     }

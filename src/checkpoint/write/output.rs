@@ -21,7 +21,7 @@ pub(crate) struct Output {
     pub manifest: Manifest,
     /// The byte ranges of each member of the manifest.
     pub slots: Vec<Slots>,
-    pub(super) destination: Destination,
+    pub destination: Destination,
     pub(super) shards: Vec<Shard>,
     pub(super) indices: Vec<Index>,
 

@@ -85,6 +85,11 @@ impl<'a> Transaction<'a> {
         journal.append(record).in_file(self.writer.output.destination.path())
     }
 
+    /// Deletes the journal, if there is one, so that no work is kept.
+    pub fn forget(&self) {
+        _ = fs::remove_file(self.staging.journal());
+    }
+
     /// Adds the side files and the headers.
     pub fn complete(&self, monitor: &Monitor<'_>) -> Result<()> {
         let path = self.writer.output.destination.path();

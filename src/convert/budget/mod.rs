@@ -5,6 +5,8 @@
 //! squared quantization error. The outcome is an ordinary recipe, with a pattern for each choice.
 
 mod groups;
+#[cfg(feature = "model")]
+pub(super) mod in_memory;
 mod knapsack;
 mod q4_k_m;
 mod survey;

@@ -55,13 +55,13 @@ pub(super) fn take(
     Ok(groups.iter().map(|group| all.by_ref().take(group.outputs.len()).collect()).collect())
 }
 
-struct Sample {
+pub(super) struct Sample {
     /// Evenly spaced rows, one after another.
-    values: Vec<f32>,
+    pub values: Vec<f32>,
     /// The importance of each value, if there is a matrix of them.
-    importances: Option<Vec<f32>>,
+    pub importances: Option<Vec<f32>>,
     /// The largest magnitude of the whole tensor.
-    amax: f32,
+    pub amax: f32,
 }
 
 impl Sample {
@@ -103,7 +103,7 @@ impl Sample {
             / self.values.len() as f64
     }
 
-    fn error(&self, method: Method) -> Result<f64> {
+    pub fn error(&self, method: Method) -> Result<f64> {
         let mut rounded = self.values.clone();
         method.encoder(|| self.amax)?.fake_quantize(&mut rounded, self.importances.as_deref());
         let importances = self.importances.iter().flatten().copied().chain(std::iter::repeat(1.0));

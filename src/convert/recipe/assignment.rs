@@ -28,6 +28,8 @@ pub struct Assignment {
     /// The fusion group: engines fuse tensors with the same number, so they share one NVFP4 global
     /// scale.
     pub group: usize,
+    /// Whether a pattern has decided the format.
+    pub is_set: bool,
 }
 
 /// Assigns a format to each float tensor of a model, given its name and shape: `None` for one that
@@ -75,6 +77,7 @@ pub fn assign<'t>(
             scale_rule: recipe.method(format).rule,
             block_axis: Axis(view.role.input_axis(view.shape.len())?),
             group: group.unwrap_or(index),
+            is_set: asked[index].is_some(),
         })
     };
     Ok(views.iter().enumerate().map(assignment).collect())

@@ -53,7 +53,7 @@ pub struct Recipe {
     /// Whether the formats are, or were, chosen for a target size.
     pub(in crate::convert) is_mix: bool,
     #[cfg(feature = "model")]
-    pub(in crate::convert) calibration: Option<Calibration>,
+    pub(crate) calibration: Option<Calibration>,
 }
 
 /// The size that a mix of formats may take.

@@ -13,10 +13,11 @@ use crate::checkpoint::{Activations, Layout};
 use crate::convert::plan::Plan;
 use crate::convert::recipe::{Recipe, SizeLimit};
 use crate::convert::report::summary::first_and_more;
-use crate::convert::task::{Action, Task};
-use crate::error::{Locate, Result};
-use crate::family::Role;
-use crate::model::{Calibrator, Estimate, LayerResult, Treatment};
+use crate::convert::task::{Action, Task, groups};
+use crate::error::{ErrorKind, Locate, Result};
+use crate::family::modules::loading_class;
+use crate::family::{Config, Role};
+use crate::model::{Calibrator, Estimate, INSTALL, LayerResult, Treatment, has_transformers};
 use crate::progress::Monitor;
 use crate::warning::warning;
 
@@ -82,6 +83,17 @@ impl Plan<'_> {
             Err(_) if may_take_matrix && recipe.importance_matrix.is_none() => Some(format!(
                 "{size}--imatrix FILE, with llama-imatrix's file, loses far less in about the same time"
             )),
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported
+                    && self.source.config().is_some_and(is_language_model) =>
+            {
+                let place = if has_transformers() {
+                    String::new()
+                } else {
+                    format!(", in the Python package's command; {INSTALL}")
+                };
+                Some(format!("{size}--self-calibrate{instead} loses far less{place}"))
+            }
             Err(_) => None,
         };
     }
@@ -97,7 +109,7 @@ impl Plan<'_> {
         else {
             return Ok(());
         };
-        let folder = self.output.resume_folder();
+        let folder = self.work_folder();
         let tokens =
             match (folder.as_ref().map(|folder| folder.join("tokens")), tally.finished.layers) {
                 (Some(path), Some(_)) => {
@@ -132,14 +144,19 @@ impl Plan<'_> {
     pub(super) fn treatments(&self) -> Vec<Treatment> {
         let quantizes_activations = self.output.manifest.model.activations == Activations::Dynamic;
         let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
-        for task in &self.tasks {
-            let dtype = self.slots(task).dtype();
-            let treatment = match task.action {
-                Action::Quantize(method) => Treatment::Quantize { method, quantizes_activations },
-                _ if dtype.is_dense_float() => Treatment::Dense(dtype),
-                _ => Treatment::Fixed,
-            };
-            task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
+        for tasks in groups(&self.tasks) {
+            let group = tasks[0].view.first_tensor();
+            for task in tasks {
+                let dtype = self.slots(task).dtype();
+                let treatment = match task.action {
+                    Action::Quantize(method) => {
+                        Treatment::Quantize { method, quantizes_activations, group }
+                    }
+                    _ if dtype.is_dense_float() => Treatment::Dense(dtype),
+                    _ => Treatment::Fixed,
+                };
+                task.view.sources().iter().for_each(|source| treatments[source.tensor] = treatment);
+            }
         }
         treatments
     }
@@ -171,6 +188,11 @@ impl Plan<'_> {
         tally.finished.undersampled += result.undersampled;
         Ok(())
     }
+}
+
+fn is_language_model(config: &Config) -> bool {
+    loading_class(config) == "AutoModelForCausalLM"
+        || config.is_multimodal() && loading_class(config).ends_with("ForConditionalGeneration")
 }
 
 fn roughly(time: Duration) -> String {

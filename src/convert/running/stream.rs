@@ -2,13 +2,14 @@
 //! is committed only if all succeed.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 
 use super::part::{Worker, part_len, parts, work_of};
 use super::tally::Tally;
 use crate::checkpoint::write::transaction::Transaction;
 use crate::convert::Report;
 use crate::convert::plan::Plan;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::progress::{Monitor, Progress};
 
 impl Plan<'_> {
@@ -37,14 +38,26 @@ impl Plan<'_> {
     }
 }
 
+impl Plan<'_> {
+    /// The folder that finished work is kept in, if any. transformers can fail hours into a run, as
+    /// when a GPU's memory runs out, so its work is kept even if that was not asked for.
+    pub(super) fn work_folder(&self) -> Option<PathBuf> {
+        #[cfg(feature = "model")]
+        if self.calibrator.as_ref().is_some_and(|calibrator| calibrator.device().is_some()) {
+            return Some(self.output.destination.staging_folder());
+        }
+        self.output.resume_folder()
+    }
+}
+
 /// Begins or resumes the output's transaction, calls `fill` to write it, and commits it.
 pub(in crate::convert) fn transact(
     #[cfg_attr(not(feature = "model"), expect(unused_mut))] mut plan: Plan<'_>,
     fill: impl FnOnce(&Plan<'_>, &Transaction<'_>, &mut Tally) -> Result<()>,
 ) -> Result<Report> {
     let mut tally = Tally::new(&plan.source);
-    let resume_folder = plan.output.resume_folder();
-    let transaction = match resume_folder {
+    let mut folder = plan.work_folder();
+    let transaction = match folder {
         Some(_) => Transaction::resuming(&plan.output, plan.local_identity(), |record| {
             tally.replay(record)
         })?,
@@ -52,15 +65,25 @@ pub(in crate::convert) fn transact(
     };
 
     let filled = fill(&plan, &transaction, &mut tally);
+    let is_worth_keeping =
+        |error: &Error| error.kind() != ErrorKind::Cancelled && tally.finished.layers > Some(0);
+    if plan.output.resume_folder().is_none() && !filled.as_ref().is_err_and(is_worth_keeping) {
+        transaction.forget();
+        folder = None;
+    }
     // A changed source file explains any other error, so it is reported first.
     let written = plan.source.stamps().check().and(filled).and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
         plan.summary.warn(calibrator.undersampling_warning(tally.finished.undersampled));
     }
-    written.map_err(|error| match resume_folder {
+    written.map_err(|error| match folder {
         Some(folder) => {
-            error.wrap_message("", &format!("; finished work is kept in {}", folder.display()))
+            let kept = format!(
+                "; finished work is kept in {}, and `Target::resumable` goes on from it",
+                folder.display()
+            );
+            error.wrap_message("", &kept)
         }
         None => error,
     })?;

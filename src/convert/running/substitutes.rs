@@ -7,7 +7,7 @@ use crate::block::TensorFactor;
 use crate::checkpoint::write::writer::Writer;
 use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::family::{Run, View};
 use crate::model::{LayerResult, Quantized, QuantizedProjection, SmoothedTensor};
 use crate::region::Region;
@@ -64,7 +64,7 @@ impl<'a> Substitutes<'a> {
         }
         let slots = plan.slots(task);
         let geometry = task.view.geometry();
-        let rows = self.fitted_rows(&task.view);
+        let rows = self.fitted_rows(&task.view)?;
         let mut next_row = 0;
         for run in rows.chunk_by(FittedRow::is_followed_by) {
             let FittedRow { of: fitted, index: first } = run[0];
@@ -84,22 +84,28 @@ impl<'a> Substitutes<'a> {
             }
             next_row = region.rows.end;
         }
-        // All rows of one task share their global scales.
-        let first = rows[0].of;
-        let input_global_scale =
-            first.input_global_scale.zip(plan.output.manifest.input_global_scale_of(task.item));
+        // All rows of one task share their global scales. That of the inputs must cover those of each.
+ let largest = rows.iter().filter_map(|row| row.of.input_global_scale).reduce(f32::max);
+ let input_global_scale = largest.zip(plan.output.manifest.input_global_scale_of(task.item));
         if let Some((global_scale, (member, form))) = input_global_scale {
             let stored = form.store(TensorFactor::Multiply(global_scale));
             writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;
         }
-        let Quantized::Mx(tensor) = &first.tensor else { return Ok(()) };
+        let Quantized::Mx(tensor) = &rows[0].of.tensor else { return Ok(()) };
         writer.write_global_scales(slots, tensor.factors())
     }
 
-    fn fitted_rows(&self, view: &View) -> Vec<FittedRow<'a>> {
+    fn fitted_rows(&self, view: &View) -> Result<Vec<FittedRow<'a>>> {
         let runs = view.runs(0..view.geometry().rows()).into_iter();
-        let rows = runs.flat_map(|run| &self.fitted[&run.source.tensor][run.rows]);
-        rows.map(|row| row.expect("a tensor is fitted whole")).collect()
+        let rows = runs.flat_map(|Run { source, rows }| {
+            rows.map(move |row| self.fitted.get(&source.tensor)?[row])
+        });
+        rows.collect::<Option<_>>().ok_or_else(|| {
+            error!(
+                Unsupported,
+                "calibration reaches only a part of it; `Recipe::keep` leaves it dense"
+            )
+        })
     }
 
     fn write_values(

@@ -27,7 +27,7 @@ const FEWEST_WINDOWS: usize = 8;
 /// A [`Calibration`] that has been checked against its model, with its text tokenized.
 #[derive(Clone, Debug)]
 pub(crate) struct Calibrator {
-    runner: Arc<dyn Runner>,
+    pub runner: Arc<dyn Runner>,
     outline: Outline,
     /// The tokens of the text's windows.
     tokens: Vec<u32>,
@@ -53,8 +53,11 @@ impl Calibrator {
     ) -> Result<Self> {
         let Calibration { ref text, samples, seed, effort, .. } = *calibration;
         let (token_weights, windows) = calibration.resolve_defaults(is_mixed_precision)?;
-        let runner: Arc<dyn Runner> =
-            Arc::new(Network::new(Reader::new(checkpoint, Activations::Dense)?)?);
+        let load = || {
+            let reader = Reader::new(checkpoint, Activations::Dense)?;
+            calibration.runner_options.loader(&[&reader])?(reader).map(Arc::from)
+        };
+        let runner = calibration.runner.clone().map_or_else(load, Ok)?;
         let samples = match runner.check_head() {
             Ok(()) => samples,
             // An embedding model has no head to sample with.
@@ -94,11 +97,13 @@ impl Calibrator {
             outline,
             runner,
         };
-        check_memory(
-            "calibrating",
-            calibrator.estimate(1)?.memory_bytes as f64,
-            "use fewer windows",
-        )?;
+        if calibrator.device().is_none_or(|device| device == "cpu") {
+            check_memory(
+                "calibrating",
+                calibrator.estimate(1)?.memory_bytes as f64,
+                "use fewer windows",
+            )?;
+        }
         Ok(calibrator)
     }
 
@@ -122,6 +127,11 @@ impl Calibrator {
         Ok(Estimate { memory_bytes, time })
     }
 
+    /// Where transformers runs the model, if it does.
+    pub fn device(&self) -> Option<&str> {
+        self.outline.device.as_deref()
+    }
+
     /// The source's tensors whose codes calibration can choose.
     pub fn projections(&self) -> Arc<BTreeSet<usize>> {
         self.outline.projections.clone()
@@ -130,16 +140,10 @@ impl Calibrator {
     /// All that the result depends on, beside the source and the treatments.
     pub fn settings(&self) -> impl Debug {
         let Self { tokens, sampled, weighs_tokens, openings, seed, effort, .. } = self;
-        (
-            tokens,
-            sampled,
-            weighs_tokens,
-            openings,
-            seed,
-            effort,
-            Precision::fastest(),
-            crate::simd_level(),
-        )
+        // A run that transformers began on one device may end on another.
+        let processor =
+            self.device().is_none().then(|| (Precision::fastest(), crate::simd_level()));
+        (tokens, sampled, weighs_tokens, openings, seed, effort, processor)
     }
 
     /// The estimate for so many outputs, which share the sampling and the backward pass.

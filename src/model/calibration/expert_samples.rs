@@ -4,7 +4,7 @@
 use crate::model::routing::RoutedTokens;
 
 /// An expert with fewer tokens than this borrows the rest.
-pub(super) const ENOUGH_TOKENS: usize = 1024;
+pub const ENOUGH_TOKENS: usize = 1024;
 /// The weight of a borrowed token, relative to the mean weight of the routed tokens.
 const BORROWED_WEIGHT: f32 = 0.5;
 

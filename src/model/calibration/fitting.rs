@@ -5,7 +5,7 @@ use super::quantized::Quantized;
 use crate::block::nvfp4_global_scale;
 use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_float};
 use crate::container::{Dtype, Scalar};
-use crate::encoding::method::Method;
+use crate::encoding::method::{BlockEncoder, Method};
 use crate::error::{Result, error};
 use crate::family::Run;
 use crate::model::gemm::Gemm;
@@ -19,11 +19,15 @@ use crate::tensor::{ErrorStats, Format};
 
 /// How a tensor of the source is written to the output checkpoint.
 #[derive(Clone, Copy, Debug)]
+#[expect(private_interfaces, reason = "another runner needs only its methods")]
+#[doc(hidden)]
 pub enum Treatment {
     Quantize {
         method: Method,
         /// Whether engines will quantize the layer's activations to the same format.
         quantizes_activations: bool,
+        /// The same number for all tensors that must share NVFP4's global scale.
+        group: usize,
     },
     /// The tensor is written dense in this dtype, so smoothing may change its values.
     Dense(Dtype),
@@ -32,14 +36,43 @@ pub enum Treatment {
 }
 
 impl Treatment {
+    /// That of a weight in memory, which no checkpoint constrains.
+    pub fn in_memory(format: Format, quantizes_activations: bool, group: usize) -> Self {
+        let method = Method {
+            encoding: format.into(),
+            rule: None,
+            has_global_scale: format.has_global_scale(),
+        };
+        Self::Quantize { method, quantizes_activations, group }
+    }
+
     /// How the tensor is quantized, or `None` if it is not.
-    pub fn method(self) -> Option<Method> {
+    pub(super) fn method(self) -> Option<Method> {
         if let Self::Quantize { method, .. } = self { Some(method) } else { None }
+    }
+
+    pub fn quantizes(self) -> bool {
+        self.method().is_some()
+    }
+
+    pub fn can_rescale(self) -> bool {
+        matches!(self, Self::Dense(_))
+    }
+
+    /// The number of the tensors that share its global scale, if it has one.
+    pub fn group(self) -> Option<usize> {
+        let Self::Quantize { method, group, .. } = self else { return None };
+        method.has_global_scale.then_some(group)
+    }
+
+    /// The encoder of a tensor that is quantized. `amax` is the largest magnitude in its group.
+    pub(super) fn encoder(self, amax: f32) -> Result<BlockEncoder> {
+        self.method().expect("the tensor is quantized").encoder(|| amax)
     }
 
     /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(self, amax: f32) -> Option<InputRounding> {
-        let Self::Quantize { method, quantizes_activations: true } = self else { return None };
+        let Self::Quantize { method, quantizes_activations: true, .. } = self else { return None };
         let format = method.encoding.format()?;
         let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
         Some(InputRounding::blocks(format, None, global_scale))
@@ -48,6 +81,7 @@ impl Treatment {
 
 /// The tensors that calibrating one layer produced, to be written in place of the source's.
 #[derive(Default)]
+#[doc(hidden)]
 pub struct LayerResult {
     pub(crate) fitted: Vec<QuantizedProjection>,
     pub(crate) rescaled: Vec<SmoothedTensor>,
@@ -80,6 +114,12 @@ impl LayerResult {
             input_global_scale: inputs.and_then(InputRounding::global_scale),
         });
         Ok(decoded)
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.fitted.extend(other.fitted);
+        self.rescaled.extend(other.rescaled);
+        self.undersampled += other.undersampled;
     }
 
     /// Adds new values for a dense tensor, and rounds `values` to what will be stored.
@@ -155,7 +195,7 @@ impl Fitting<'_, '_> {
     }
 
     pub fn can_rescale(&self, slice: &Slice) -> bool {
-        matches!(self.treatment(slice), Treatment::Dense(_))
+        self.treatment(slice).can_rescale()
     }
 
     /// Records new values for a dense tensor, and rounds `values` to what will be stored.

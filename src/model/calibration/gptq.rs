@@ -20,7 +20,7 @@ use crate::model::vectors::add_scaled;
 use crate::region::cut;
 
 /// The number of output channels that are rounded side by side, one in each SIMD lane.
-const LANES: usize = PANEL_LEN;
+pub(super) const LANES: usize = PANEL_LEN;
 type PerLane = [f32; LANES];
 
 /// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`. Returns the
@@ -32,20 +32,50 @@ pub(super) fn round(
     grid: &impl Grid,
     gemm: Gemm<'_, '_>,
 ) -> Result<Vec<Planes>> {
-    let rounder = Rounder { damped, grid };
-    let descent = CoordinateDescent::new(hessian, &damped.damping, grid);
-    let bands = ideal.values.par_chunks(LANES * ideal.rows()).map(|band| {
-        let mut band = rounder.round_band(band);
-        descent.refine(&mut band, gemm)?;
-        Ok(grid.pack(&band.values.values, ideal.rows(), &band.scales))
+    let DampedHessian { order, damping, cholesky } = damped;
+    let rounder = Rounder { order, lower: &cholesky.lower, grid };
+    let descent = CoordinateDescent::new(hessian, damping, grid);
+    let inputs = ideal.rows();
+    let bands = ideal.values.par_chunks(LANES * inputs).map(|ordered| {
+        let mut ideal = Matrix::zeros(inputs, ordered.len() / inputs);
+        for (stored, ordered) in ideal.values.chunks_mut(inputs).zip(ordered.chunks(inputs)) {
+            order.iter().zip(ordered).for_each(|(&channel, &weight)| stored[channel] = weight);
+        }
+        let mut band = RoundedBand::new(grid, &ideal.values, inputs);
+        rounder.round(&mut band, ordered);
+        descent.refine(&mut band, ideal, gemm)?;
+        Ok(band.pack(grid))
     });
     bands.collect()
 }
 
-/// The GPTQ loop for one weight matrix, run on `LANES` output channels at a time.
-struct Rounder<'a, G> {
-    damped: &'a DampedHessian,
-    grid: &'a G,
+/// The rounded weights of some output channels, with a column for each and rows in stored order.
+pub(super) struct RoundedBand {
+    pub values: Matrix,
+    pub scales: Scales,
+}
+
+impl RoundedBand {
+    /// A band with nothing rounded yet, and the scales of super-blocks fixed by its `ideal` weights.
+    pub fn new(grid: &impl Grid, ideal: &[f32], inputs: usize) -> Self {
+        let outputs = ideal.len() / inputs;
+        let blocks = ideal.chunks(inputs).flat_map(|row| grid.block_scales(row)).collect();
+        let groups = vec![Scale::default(); outputs * inputs.div_ceil(grid.group_len())];
+        Self { values: Matrix::zeros(inputs, outputs), scales: Scales { blocks, groups } }
+    }
+
+    pub fn pack(&self, grid: &impl Grid) -> Planes {
+        grid.pack(&self.values.values, self.values.rows(), &self.scales)
+    }
+}
+
+/// The GPTQ loop over all input channels or a tile of them, run on `LANES` output channels at a time.
+pub(super) struct Rounder<'a, G> {
+    /// The channel at each position.
+    pub order: &'a [usize],
+    /// The Cholesky factor of the damped Hessian, by position.
+    pub lower: &'a Matrix,
+    pub grid: &'a G,
 }
 
 /// A group rounded under one candidate scale in each lane, with the resulting losses.
@@ -61,27 +91,15 @@ fn divisor(step: f32) -> f32 {
 }
 
 impl<G: Grid> Rounder<'_, G> {
-    /// Rounds a band of outputs, and chooses their scales.
-    fn round_band(&self, ideal: &[f32]) -> RoundedBand {
-        let DampedHessian { order, .. } = self.damped;
-        let group_len = self.grid.group_len();
-        let inputs = order.len();
-        let outputs = ideal.len() / inputs;
-        let groups = inputs.div_ceil(group_len);
-        let mut stored = Matrix::zeros(inputs, outputs);
-        for (stored, ideal) in stored.values.chunks_mut(inputs).zip(ideal.chunks(inputs)) {
-            order.iter().zip(ideal).for_each(|(&channel, &weight)| stored[channel] = weight);
-        }
+    /// Rounds a band's `ideal` weights, which are by position, and chooses their scales.
+    pub fn round(&self, band: &mut RoundedBand, ideal: &[f32]) {
+        let (order, group_len) = (self.order, self.grid.group_len());
+        let (inputs, outputs) = (order.len(), band.values.columns());
+        let row_len = band.values.rows();
+        let Scales { blocks, groups } = &mut band.scales;
+        let [row_blocks, row_groups] = [blocks.len(), groups.len()].map(|len| len / outputs);
         let blocks: Vec<_> =
-            stored.values.chunks(inputs).map(|row| self.grid.block_scales(row)).collect();
-        let mut band = RoundedBand {
-            values: Matrix::zeros(inputs, outputs),
-            errors: stored,
-            scales: Scales {
-                blocks: blocks.concat(),
-                groups: vec![Scale::default(); outputs * groups],
-            },
-        };
+            (0..outputs).map(|lane| &blocks[lane * row_blocks..][..row_blocks]).collect();
         let mut errors = Matrix::zeros(LANES, inputs);
         for group in cut(0..inputs, group_len).collect::<Vec<_>>().into_iter().rev() {
             let weight = |position: usize, lane: usize| {
@@ -93,21 +111,18 @@ impl<G: Grid> Rounder<'_, G> {
             let scales = self.search_scales(&blocks, &group, &weights, &targets);
             let best = self.try_scales(&group, &weights, &targets, &scales);
             for lane in 0..outputs {
-                band.scales.groups[lane * groups + order[group.start] / group_len] = scales[lane];
-                for (at, values) in group.clone().zip(&best.values) {
-                    let place = lane * inputs + order[at];
-                    band.values.values[place] = values[lane];
-                    band.errors.values[place] -= values[lane];
-                    errors.values[at * LANES + lane] = band.errors.values[place];
+                groups[lane * row_groups + order[group.start] / group_len] = scales[lane];
+                for ((at, values), weights) in group.clone().zip(&best.values).zip(&weights) {
+                    band.values.values[lane * row_len + order[at]] = values[lane];
+                    errors.values[at * LANES + lane] = weights[lane] - values[lane];
                 }
             }
         }
-        band
     }
 
     /// GPTQ's error feedback: a group's weights, moved to offset the `errors` of finished groups.
     fn targets(&self, group: &Range<usize>, weights: &[PerLane], errors: &Matrix) -> Vec<PerLane> {
-        let lower = self.damped.cholesky.lower.view();
+        let lower = self.lower.view();
         let mut inherited = Matrix::zeros(LANES, group.len());
         let earlier = errors.view().slice_move(s![.., group.end..]);
         let coupling = lower.slice(s![group.end.., group.clone()]);
@@ -123,12 +138,12 @@ impl<G: Grid> Rounder<'_, G> {
     /// `blocks` has the super-block scales of each output.
     fn search_scales(
         &self,
-        blocks: &[Vec<Scale>],
+        blocks: &[&[Scale]],
         group: &Range<usize>,
         weights: &[PerLane],
         targets: &[PerLane],
     ) -> [Scale; LANES] {
-        let index = self.damped.order[group.start] / self.grid.group_len();
+        let index = self.order[group.start] / self.grid.group_len();
         let mut candidates = Vec::new();
         for (lane, blocks) in blocks.iter().enumerate() {
             let (low, high) = bounds(targets.iter().map(|targets| targets[lane]));
@@ -158,7 +173,7 @@ impl<G: Grid> Rounder<'_, G> {
         targets: &[PerLane],
         scales: &[Scale; LANES],
     ) -> Trial {
-        let lower = &self.damped.cholesky.lower;
+        let lower = self.lower;
         let [steps, divisors, mins] = [
             scales.map(|scale| scale.step),
             scales.map(|scale| divisor(scale.step)),
@@ -195,14 +210,6 @@ impl<G: Grid> Rounder<'_, G> {
 /// The most sweeps of coordinate descent. Each gains less than the one before it.
 const SWEEPS: usize = 6;
 
-/// The rounded weights of some output channels, with a column for each and rows in stored order.
-pub(super) struct RoundedBand {
-    pub values: Matrix,
-    /// The ideal weights minus `values`.
-    pub errors: Matrix,
-    pub scales: Scales,
-}
-
 /// The refinement after GPTQ, which re-rounds one weight at a time under fixed scales.
 pub(super) struct CoordinateDescent<'a, G> {
     hessian: &'a Matrix,
@@ -219,11 +226,13 @@ impl<'a, G: Grid> CoordinateDescent<'a, G> {
     }
 
     /// Refines the values, so that the loss `eᵀ (H + Λ) e` grows for no output channel.
-    pub fn refine(&self, band: &mut RoundedBand, gemm: Gemm<'_, '_>) -> Result<()> {
-        let RoundedBand { values, errors, scales } = band;
+    fn refine(&self, band: &mut RoundedBand, ideal: Matrix, gemm: Gemm<'_, '_>) -> Result<()> {
+        let RoundedBand { values, scales } = band;
+        let mut errors = ideal;
+        errors.add_scaled(values, -1.0);
         let mut gradients = gemm.exact().product(self.hessian.view(), errors.view())?;
         errors.scale_rows(self.damping);
-        gradients.add_scaled(errors, 1.0);
+        gradients.add_scaled(&errors, 1.0);
 
         let len = values.rows();
         let outputs = values.values.chunks_mut(len).zip(gradients.values.chunks_mut(len));
@@ -231,13 +240,18 @@ impl<'a, G: Grid> CoordinateDescent<'a, G> {
             outputs.zip(scales.groups.chunks(len.div_ceil(self.grid.group_len())))
         {
             gemm.monitor.advance(0)?;
-            for _ in 0..SWEEPS {
-                if !self.sweep(values, gradients, scales) {
-                    break;
-                }
-            }
+            self.descend(values, gradients, scales);
         }
         Ok(())
+    }
+
+    /// Sweeps over one output's weights until they rest.
+    pub fn descend(&self, values: &mut [f32], gradients: &mut [f32], scales: &[Scale]) {
+        for _ in 0..SWEEPS {
+            if !self.sweep(values, gradients, scales) {
+                break;
+            }
+        }
     }
 
     /// Gives each weight of one output its best value in turn. Returns whether any moved.
@@ -283,11 +297,13 @@ mod tests {
         let grid = MxGrid::new(&Encoder::new(Format::MXFP4.0, None));
         let refined = |damping: f32| {
             // Three weights of 2.4, each rounded down.
-            let [values, errors] = [2.0, 0.4].map(|all| Matrix::from_values(3, vec![all; 3]));
+            let [values, ideal] = [2.0, 2.4].map(|all| Matrix::from_values(3, vec![all; 3]));
             let scales = Scales { blocks: Vec::new(), groups: vec![Scale { step: 2.0, min: 0.0 }] };
             let damping = [damping; 3];
-            let mut band = RoundedBand { values, errors, scales };
-            CoordinateDescent::new(&hessian, &damping, &grid).refine(&mut band, gemm).unwrap();
+            let mut band = RoundedBand { values, scales };
+            CoordinateDescent::new(&hessian, &damping, &grid)
+                .refine(&mut band, ideal, gemm)
+                .unwrap();
             band.values.values
         };
         assert_eq!(refined(0.1), [3.0, 2.0, 2.0]);

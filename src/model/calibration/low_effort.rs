@@ -85,10 +85,17 @@ impl InputStatistics {
         linear: &mut Linear,
         weight_amax: f32,
     ) -> Result<()> {
-        let Some(method) = fitting.method(&linear.stored) else { return Ok(()) };
-        linear.rounding = fitting.input_rounding(&linear.stored, INPUT_HEADROOM * self.amax);
-        let encoder = method.encoder(|| weight_amax)?;
-        let tensor = Quantized::by_importance(&encoder, &linear.weight.values, &self.activity)?;
+        let treatment = fitting.treatment(&linear.stored.weight);
+        if !treatment.quantizes() {
+            return Ok(());
+        }
+        linear.rounding = treatment.input_rounding(INPUT_HEADROOM * self.amax);
+        let tensor = Quantized::by_importance(
+            treatment,
+            weight_amax,
+            &linear.weight.values,
+            &self.activity,
+        )?;
         fitting.record(linear, tensor)
     }
 }

@@ -16,6 +16,7 @@ mod quantized;
 mod sensitivity;
 mod smoothing;
 mod solver;
+mod tiled;
 
 pub(crate) use calibrator::Calibrator;
 pub(super) use cost::Cost;
@@ -26,8 +27,19 @@ pub(super) use layers::fit_layers;
 pub use quantized::Quantized;
 pub use sensitivity::Sensitivity;
 pub use solver::Solver;
+// What a runner needs that fits its layers itself.
+pub use {
+    expert_samples::ENOUGH_TOKENS,
+    low_effort::INPUT_HEADROOM,
+    smoothing::{OUTPUT_RANGE, channel_scales},
+    solver::{HEADROOM, act_order, dampings},
+    tiled::TiledRounding,
+};
 
-use super::Text;
+use std::sync::Arc;
+
+use super::runner::Runner;
+use super::{RunnerOptions, Text};
 use crate::error::{Result, ensure};
 
 const DEFAULT_WINDOWS: usize = 24;
@@ -66,6 +78,9 @@ pub struct Calibration {
     windows: Option<usize>,
     token_weights: Option<TokenWeights>,
     effort: Effort,
+    pub(crate) runner_options: RunnerOptions,
+    /// The source's runner, where the command has loaded it already.
+    pub(crate) runner: Option<Arc<dyn Runner>>,
 }
 
 /// How much time calibration spends on accuracy.
@@ -112,6 +127,8 @@ impl Calibration {
             windows: None,
             token_weights: None,
             effort: Effort::Normal,
+            runner_options: RunnerOptions::default(),
+            runner: None,
         }
     }
 

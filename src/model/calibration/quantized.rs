@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::fitting::Treatment;
 use crate::block::TensorFactor;
 use crate::encoding::method::{BlockEncoder, Rounded, importances};
 use crate::error::Result;
@@ -10,6 +11,8 @@ use crate::tensor::{Format, MxTensor};
 
 /// A matrix `[outputs, inputs]`, in any encoding.
 #[derive(Clone)]
+#[expect(private_interfaces, reason = "another runner only passes ggml's types on")]
+#[doc(hidden)]
 pub enum Quantized {
     Mx(MxTensor),
     Ggml(&'static BlockType, Vec<u8>),
@@ -34,10 +37,12 @@ impl Quantized {
 
     /// Rounds to nearest, under the scales that lose least if each input channel has this activity.
     pub fn by_importance(
-        encoder: &BlockEncoder,
+        treatment: Treatment,
+        amax: f32,
         weights: &[f32],
         activity: &[f32],
     ) -> Result<Self> {
+        let encoder = &treatment.encoder(amax)?;
         let importances = importances(activity);
         let round = |row: &[f32]| match encoder {
             BlockEncoder::Ggml(ty) => {

@@ -11,7 +11,7 @@ use crate::model::matrix::Matrix;
 use crate::model::sublayer::{Branch, Sublayer};
 
 /// The smoothing scales of an output projection stay between `1 / OUTPUT_RANGE` and this.
-pub(super) const OUTPUT_RANGE: f32 = 6.0;
+pub const OUTPUT_RANGE: f32 = 6.0;
 
 /// Weight statistics over all branches of a sublayer.
 pub(super) struct Magnitudes {
@@ -125,11 +125,7 @@ pub(super) fn smooth_output(
 /// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and
 /// of its weights. Where activations are quantized too, the exponents are near the 1/4 that shares
 /// the error evenly between the two sides.
-pub(super) fn channel_scales(
-    activity: &[f32],
-    squares: &[f32],
-    quantizes_activations: bool,
-) -> Vec<f32> {
+pub fn channel_scales(activity: &[f32], squares: &[f32], quantizes_activations: bool) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);

@@ -22,7 +22,7 @@ use crate::region::cut;
 use crate::tensor::{MxTensor, Quantizer};
 
 /// The factor by which fitting and rounding may exceed the original weights' largest magnitude.
-pub(super) const HEADROOM: f32 = 2.0;
+pub const HEADROOM: f32 = 2.0;
 
 /// The GPTQ solver that [`Calibration`](super::Calibration) quantizes each projection with. It
 /// works on any linear layer whose inputs the caller has seen.
@@ -204,12 +204,7 @@ impl DampedHessian {
         let len = hessian.rows();
         let activity: Vec<_> = hessian.diagonal().collect();
         let order = act_order(&activity, block_len);
-        let mean = (activity.iter().sum::<f32>() / len as f32).max(f32::MIN_POSITIVE.sqrt());
-        for ridge in [1.0, 10.0, 100.0].map(|retry| retry * DAMPING) {
-            let damp = |entry: &f32| {
-                ridge * ((1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry)
-            };
-            let damping: Vec<_> = activity.iter().map(damp).collect();
+        for damping in dampings(&activity) {
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let hessian = hessian.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
@@ -266,7 +261,16 @@ impl DampedHessian {
     }
 }
 
-fn act_order(activity: &[f32], block_len: usize) -> Vec<usize> {
+/// The diagonal of `Λ` for a Hessian with this diagonal, and stronger ones to try if that fails.
+pub fn dampings(activity: &[f32]) -> [Vec<f32>; 3] {
+    let mean = (activity.iter().sum::<f32>() / activity.len() as f32).max(f32::MIN_POSITIVE.sqrt());
+    let mixed = |entry: &f32| (1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry;
+    [1.0, 10.0, 100.0]
+        .map(|retry| activity.iter().map(|entry| retry * DAMPING * mixed(entry)).collect())
+}
+
+/// The channel at each position of a [`DampedHessian`].
+pub fn act_order(activity: &[f32], block_len: usize) -> Vec<usize> {
     let mut blocks: Vec<Vec<_>> = cut(0..activity.len(), block_len).map(Vec::from_iter).collect();
     for block in &mut blocks {
         block.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));

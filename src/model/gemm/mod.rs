@@ -25,6 +25,7 @@ const TILE_DEPTH: usize = 4096;
 
 /// The type that operands are rounded to. Sums are always `f32`.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub enum Precision {
     F32,
     #[cfg(target_arch = "x86_64")]

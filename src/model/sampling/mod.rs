@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::WINDOW;
 use super::attention::KvCache;
 use super::gemm::{Gemm, Precision};
-use super::network::{Network, Sequences};
+use super::network::{HEAD_PART_LEN, Network, Sequences};
 use super::runner::Runner;
 use super::vectors::{Exponentials, exponentiate};
 use crate::element::random_bits;
@@ -18,7 +18,7 @@ use crate::progress::Monitor;
 
 /// The tokens in one sampled sequence. Every decoding step reads every layer, so many short
 /// passages cost far less than a few long ones.
-pub(super) const PASSAGE_LEN: usize = 128;
+pub const PASSAGE_LEN: usize = 128;
 /// The number of passages that are decoded together.
 pub(super) const BATCH: usize = 96;
 
@@ -80,6 +80,7 @@ pub(super) fn decode(
 
 /// One sequence being sampled, whose next token is drawn one part of the vocabulary at a time.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Passage {
     tokens: Vec<u32>,
     random: Random,
@@ -90,6 +91,18 @@ pub struct Passage {
 }
 
 impl Passage {
+    pub fn token(&self, position: usize) -> u32 {
+        self.tokens[position]
+    }
+
+    /// Draws the token after `position` from all of its logits, as our own forward pass would.
+    pub fn draw(&mut self, position: usize, logits: &mut [f32]) {
+        for (part, logits) in logits.chunks_mut(HEAD_PART_LEN).enumerate() {
+            self.add_logits(part * HEAD_PART_LEN, logits);
+        }
+        self.advance(position);
+    }
+
     /// Redraws the next token among the ids from `first` on, with a probability equal to their
     /// share of the probability mass so far (reservoir sampling).
     fn add_logits(&mut self, first: usize, logits: &mut [f32]) {

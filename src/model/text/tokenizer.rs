@@ -2,27 +2,27 @@
 //! crate, without special tokens, truncation or padding.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::checkpoint::discover::json::read_text;
 use crate::checkpoint::discover::names::{MAX_TOKENIZER, TOKENIZER_FILE};
 use crate::error::{Locate, Result, error};
-use crate::model::reader::Reader;
+use crate::model::reader::{Encode, Reader};
 use crate::tokenizer::added_tokens::AddedToken;
 
 /// The bytes encoded in one call: `tokenizers` takes a hundred times the memory of its input.
 pub(super) const PIECE_BYTES: usize = 1 << 20;
 
-pub(in crate::model) struct Tokenizer {
-    inner: tokenizers::Tokenizer,
-    path: PathBuf,
-}
+pub(in crate::model) struct Tokenizer(Arc<Encode>);
 
 impl Tokenizer {
     pub fn of(model: &Reader) -> Result<Self> {
         let (json, path) = match model.checkpoint.tokenizer_folder().filter(|_| !model.is_gguf) {
             Some(folder) => {
                 let path = folder.join(TOKENIZER_FILE);
+                if let Some(encode) = model.encode.clone().filter(|_| !path.exists()) {
+                    return Ok(Self(encode));
+                }
                 (read_text(&path, MAX_TOKENIZER)?, path)
             }
             None => {
@@ -50,7 +50,14 @@ impl Tokenizer {
             }))?;
             Ok(inner)
         };
-        Ok(Self { inner: catch_panic(load).in_file(&path)?, path })
+        let inner = AssertUnwindSafe(catch_panic(load).in_file(&path)?);
+        Ok(Self(Arc::new(move |text, has_special_tokens| {
+            let inner = &inner;
+            Ok(catch_panic(|| inner.encode_fast(text, has_special_tokens))
+                .in_file(&path)?
+                .get_ids()
+                .to_vec())
+        })))
     }
 
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
@@ -60,18 +67,16 @@ impl Tokenizer {
             let end = text[least..].find(' ').map_or(least, |space| least + space);
             let piece;
             (piece, text) = text.split_at(end);
-            tokens.extend(
-                catch_panic(|| self.inner.encode_fast(piece, false)).in_file(&self.path)?.get_ids(),
-            );
+            tokens.extend(self.0(piece, false)?);
         }
         Ok(tokens)
     }
 
     /// The token (usually BOS) that the tokenizer puts first when it adds special tokens, if any.
     pub fn prefix(&self) -> Option<u32> {
-        let encoded = catch_panic(|| self.inner.encode_fast(".", true)).ok()?;
-        let is_added = *encoded.get_special_tokens_mask().first()? == 1;
-        is_added.then(|| encoded.get_ids()[0])
+        let [with, without] =
+            [true, false].map(|special| self.0(".", special).ok()?.first().copied());
+        with.filter(|_| with != without)
     }
 }
 

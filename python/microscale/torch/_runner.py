@@ -1,0 +1,364 @@
+"""transformers as the library's runner: for the families that its own lacks, and for GPUs.
+
+The library has the text, the recipe and the output. It calls `Runner` on a thread of its own, and
+makes its error of any exception.
+"""
+
+import functools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from .. import _native
+from ._costs import Costs
+from ._fitting import Fitter
+from ._language_model import Declared, LanguageModel, finite_on_host
+from ._lockstep import Lockstep
+from ._projections import NonFinite, Part, Projection, on_host
+from ._sensitivity import Sensitivity, fisher_gradients
+from ._smoothing import Smoothing, Survey
+from ._stored import StoredModel
+
+WINDOW = 512
+#: The windows in each held pass, unless that would make more than so many passes.
+_PASS_WINDOWS, _MOST_BATCHES = 2, 256
+#: The windows that are run together, in the survey and in the backward pass.
+_BATCH_WINDOWS = 6
+#: The survey and the backward pass take one of this many windows.
+_SURVEYED_STEP, _MEASURED_STEP = 4, 2.5
+#: The tokens at the start of a window that are left out of the backward pass's loss.
+_UNSCORED = 16
+
+
+@dataclass(frozen=True)
+class Description:
+    device: str
+    layers: int
+    experts: int
+    vocabulary_len: int
+    bos_token: int | None
+    has_head: bool
+    #: The stored tensors that the model multiplies by, with all of their rows.
+    tensors: set[int]
+
+
+class Tokenizer:
+    """transformers' tokenizer, for a model that has no `tokenizer.json`."""
+
+    def __init__(self, folder: Path, trusts_remote_code: bool) -> None:
+        load = transformers.AutoTokenizer.from_pretrained
+        self._load = functools.cache(lambda: load(folder, trust_remote_code=trusts_remote_code))
+
+    def encode(self, text: str, has_special_tokens: bool) -> list[int]:
+        with _quietly():
+            try:
+                return list(self._load().encode(text, add_special_tokens=has_special_tokens))
+            except Exception as error:
+                raise ValueError(f"has no tokenizer to encode the text: {_brief(error)}") from error
+
+
+class Runner:
+    def __init__(
+        self, source: _native.Source, folder: Path, device: str | None, trusts_remote_code: bool
+    ) -> None:
+        self._threads, self._device = source.threads, _device_named(device)
+        with _quietly():
+            self._stored = StoredModel(source, folder, self._device, trusts_remote_code)
+        self._model = LanguageModel(self._stored, self._device)
+        self._subject = self._model.subject
+        with self._working(None):
+            self._wiring = self._model.trace(self._stored)
+
+        # One expert that has run stands for all of its layer.
+        mixtures = {projection.layer for projection in self._wiring.calls if projection.is_routed}
+        self._reached = [
+            projection
+            for projection in self._subject.projections
+            if projection in self._wiring.calls
+            or (projection.is_routed and projection.layer in mixtures)
+        ]
+        self._costs = Costs(self._model, self._reached, self._wiring.top_k, self._threads)
+        self.description = self._describe()
+
+    def estimate(
+        self, tokens: int, sampled: int, has_backward_pass: bool, is_low_effort: bool
+    ) -> tuple[int, float]:
+        with self._working(None):
+            return self._costs.estimate(tokens, sampled, has_backward_pass, is_low_effort)
+
+    def sample(self, passages: _native.Passages, link: _native.Link) -> None:
+        with self._working(link):
+            batch_len = self._costs.passages_at_a_time()
+            batches = -(-len(passages.first_tokens()) // batch_len)
+            link.start("sampling", batches * (_native.PASSAGE_LEN - 1))
+            self._model.sample(passages, batch_len, lambda: link.advance(1))
+
+    def predict(self, tokens: list[int], window_len: int, link: _native.Link) -> Any:
+        """What `logits` takes."""
+        with self._working(link, counts_layers=True), self._subject.using(Declared()):
+            hidden = self._model.hidden_states(self._windows(tokens, window_len))
+            return hidden, Declared(self._model.room_for_weights() // 4)
+
+    def logits(self, prediction: Any, first: int, link: _native.Link) -> np.ndarray:
+        """Those of some tokens from `first` on."""
+        hidden, products = prediction
+        with self._working(link):
+            tile = hidden[first : first + self._model.tile_len()]
+            return np.asarray(finite_on_host(self._model.logits(tile, products)))
+
+    def sensitivities(self, tokens: list[int], link: _native.Link) -> dict[int, float]:
+        windows = self._windows(tokens)
+        count = min(max(round(len(windows) / _MEASURED_STEP), _BATCH_WINDOWS), len(windows))
+        batches = windows[torch.arange(count) * len(windows) // count].split(_BATCH_WINDOWS)
+        random, found = torch.Generator().manual_seed(0), defaultdict[int, float](float)
+        with self._working(link, counts_layers=True), ExitStack() as undo:
+            link.start("measuring", 2 * len(batches) * self.description.layers)
+            sensitivity = Sensitivity(self._subject, undo)
+            for batch in batches:
+                hidden = self._model.hidden_states(batch)
+                assert hidden is not None
+                gradients = []
+                is_scored = torch.arange(len(hidden), device=hidden.device) % WINDOW >= _UNSCORED
+                for rows in torch.arange(len(hidden), device=hidden.device).split(
+                    self._model.tile_len()
+                ):
+                    tile = hidden.detach()[rows].requires_grad_()
+                    logits = self._model.logits(tile, sensitivity)
+                    signs = fisher_gradients(logits, random).mul_(is_scored[rows, None])
+                    gradients += torch.autograd.grad(logits, tile, signs)
+                sensitivity.backpropagate([hidden], [torch.cat(gradients)])
+        for part, loss in sensitivity.losses():
+            found[part.rows.tensor] += loss / (count * WINDOW)
+        return found
+
+    def calibrate(
+        self,
+        tokens: list[int],
+        treatments: list[_native.Treatment],
+        is_low_effort: bool,
+        is_resumed: bool,
+        state_files: Sequence[Path],
+        link: _native.Link,
+    ) -> None:
+        """The first of the `state_files` has the state to resume from, and they alternate."""
+        with self._working(link), ExitStack() as undo:
+            windows = self._windows(tokens)
+            vectors = self._treat(treatments, undo)
+            survey = self._survey(windows if is_low_effort else windows[::_SURVEYED_STEP], link)
+            folds, blocks = self._wiring.folds(), list(self._wiring.top_k)
+            layers = _Layers(Smoothing(folds, blocks, vectors, survey), state_files, link)
+            saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
+            layers.finished = np.load(saved).tolist() if saved else []
+            left: dict[str, list[Projection]] = defaultdict(list)
+            for projection in self._reached:
+                if projection.treatment and projection.layer not in layers.finished:
+                    left[projection.layer].append(projection)
+            link.start("calibrating", sum(len(projections) for projections in left.values()))
+
+            fitter = Fitter(self._subject, layers.record)
+            pending = {projection for projections in left.values() for projection in projections}
+
+            def finish(names: Sequence[str], save: Callable[[Any], None] | None = None) -> None:
+                for name in names:
+                    self._round(fitter, survey, left.pop(name), pending, link)
+                layers.finish(names, fitter, save)
+
+            if pending and not is_low_effort:
+                size = max(_PASS_WINDOWS, -(-len(windows) // _MOST_BATCHES))
+                batches = [
+                    {"input_ids": batch, "use_cache": False} for batch in windows.split(size)
+                ]
+                lockstep = Lockstep(self._subject, batches, pending, fitter, self._model.head, undo)
+                pending = lockstep.pending
+                lockstep.begin(saved)
+                begun: dict[str, None] = {}
+                while target := lockstep.next_target():
+                    is_whole = all(
+                        p.is_routed for name in begun for p in pending.intersection(left[name])
+                    )
+                    is_boundary = target.layer not in begun and not getattr(
+                        target, "is_routed", False
+                    )
+                    if begun and is_whole and is_boundary:
+                        finish(list(begun), lockstep.save)
+                        begun.clear()
+                    begun[target.layer], before = None, len(pending)
+                    lockstep.fit(target)
+                    link.advance(before - len(pending))
+                finish(list(left))
+            for name in list(left):
+                finish([name])
+
+    def _treat(self, treatments: list[_native.Treatment], undo: ExitStack) -> dict[Tensor, Part]:
+        """Gives every part its treatment. `undo` takes the smoothing back, for another output."""
+        for projection in self._reached:
+            for part in projection.parts:
+                treatment = treatments[part.rows.tensor]
+                is_whole = part.rows.tensor in self.description.tensors
+                part.treatment = treatment if is_whole or not treatment.quantizes else None
+            undo.callback(setattr, projection, "input_scales", None)
+            undo.callback(setattr, projection, "output_scales", None)
+        for vector in self._stored.vectors:
+            undo.callback(vector.copy_, vector.clone())
+        vectors = self._stored.vectors.items()
+        return {vector: Part(rows, treatments[rows.tensor]) for vector, rows in vectors}
+
+    def _survey(self, windows: Tensor, link: _native.Link) -> Survey:
+        survey, batches = Survey(list(self._wiring.top_k)), windows.split(_BATCH_WINDOWS + 2)
+        link.start("surveying", len(batches) * self.description.layers)
+        self._subject.after_layer = lambda: link.advance(1)
+        with self._subject.using(survey):
+            for batch in batches:
+                hidden = self._model.hidden_states(batch)
+                if hidden is not None and self._model.head:
+                    survey.add(self._model.head, hidden)
+        self._subject.after_layer = lambda: None
+        return survey
+
+    def _round(
+        self,
+        fitter: Fitter,
+        survey: Survey,
+        layer: Sequence[Projection],
+        pending: set[Projection],
+        link: _native.Link,
+    ) -> None:
+        """Rounds what is still pending in a layer. An expert takes the range of all like it."""
+        left = [projection for projection in layer if projection in pending]
+        routed: dict[tuple[int, int], float] = defaultdict(float)
+        for expert in [projection for projection in layer if left and projection.is_routed]:
+            routed[expert.shape] = max(routed[expert.shape], survey.amax(expert))
+        for projection in left:
+            self._subject.place = projection.name
+            amax = routed[projection.shape] if projection.is_routed else survey.amax(projection)
+            fitter.round(projection, survey.activity(projection), _native.INPUT_HEADROOM * amax)
+            pending.remove(projection)
+            link.advance(1)
+
+    def _describe(self) -> Description:
+        rows = Counter[tuple[int, int]]()
+        for part in (part for projection in self._reached for part in projection.parts):
+            rows[part.rows.tensor, part.rows.stored_rows] += part.rows.shape[0]
+        config = self._model.model.config.get_text_config()
+        vocabulary_len = self._model.vocabulary_len or getattr(config, "vocab_size", 0)
+        bos_token = getattr(config, "bos_token_id", None)
+        return Description(
+            device=str(self._device),
+            layers=len(self._subject.layers.keys() & {p.layer for p in self._reached}),
+            experts=sum(len(block.ups) for block in self._wiring.top_k),
+            vocabulary_len=vocabulary_len,
+            bos_token=bos_token if bos_token in range(vocabulary_len) else None,
+            has_head=self._model.head is not None,
+            tensors={tensor for (tensor, stored), count in rows.items() if count == stored},
+        )
+
+    def _windows(self, tokens: list[int], window_len: int = WINDOW) -> Tensor:
+        return torch.tensor(tokens, device=self._device).view(-1, window_len)
+
+    @contextmanager
+    def _working(self, link: _native.Link | None, counts_layers: bool = False) -> Iterator[None]:
+        """Sets torch up for a call, and names the layer in its errors."""
+        subject = self._subject
+        with ExitStack() as undo:
+            for hook in ["tick", "after_layer"]:
+                undo.callback(setattr, subject, hook, getattr(subject, hook))
+            if link:
+                subject.tick = lambda: link.advance(0)
+                subject.after_layer = lambda: link.advance(int(counts_layers))
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self._threads)
+            undo.enter_context(_quietly())
+            undo.enter_context(torch.no_grad())
+            subject.place = ""
+            try:
+                yield
+            except Exception as error:
+                raise _explained(error, subject.place, self._device) from error
+
+
+class _Layers:
+    """Hands finished layers to the library."""
+
+    def __init__(
+        self, smoothing: Smoothing, state_files: Sequence[Path], link: _native.Link
+    ) -> None:
+        self.finished: list[str] = []
+        self._smoothing, self._files, self._link = smoothing, list(state_files), link
+        self._results = _native.Layer()
+
+    def record(
+        self,
+        projection: Projection,
+        part: Part,
+        weight: Tensor,
+        quantized: _native.Quantized,
+        input_amax: float,
+    ) -> None:
+        inputs = part.treatment.input_rounding(input_amax) if part.treatment else None
+        self._results.add_quantized(part.rows, on_host(weight), quantized, inputs)
+
+    def finish(
+        self, names: Sequence[str], fitter: Fitter, save: Callable[[Any], None] | None
+    ) -> None:
+        for name in names:
+            self._smoothing.add_to(self._results, name)
+        self._results.add_undersampled(fitter.undersampled)
+        fitter.undersampled = 0
+        self.finished += names
+        self._files.reverse()
+        with self._files[0].open("wb") as file:
+            np.save(file, np.array(self.finished, str))
+            if save:
+                save(file)
+            file.flush()
+            os.fsync(file.fileno())
+        self._link.finish(self._results)
+
+
+def _explained(error: Exception, place: str, device: torch.device) -> Exception:
+    """The library knows the kinds of error by these three classes."""
+    where = f"in `{place}`: " if place else ""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return MemoryError(f"{where}out of memory on {device}; free some, or take another device")
+    if isinstance(error, NonFinite):
+        return ArithmeticError(f"{where}{error}")
+    return (OSError if isinstance(error, OSError) else RuntimeError)(where + _brief(error))
+
+
+def _brief(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if type(error) is ValueError else f"{type(error).__name__}: {text}"
+
+
+def _device_named(name: str | None) -> torch.device:
+    """By default the GPU, if there is one."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    try:
+        probe = torch.ones(1, device=name)
+        float(probe)
+    except Exception as error:
+        raise ValueError(f"torch cannot use the device `{name}`: {_brief(error)}") from error
+    return probe.device
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would draw bars of its own, and report the tensors that it has no use for."""
+    logging = transformers.logging
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield
