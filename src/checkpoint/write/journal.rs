@@ -42,11 +42,11 @@ impl Journal {
         Ok(Some(Self(file)))
     }
 
-    /// Appends a record without fsync: if the record is lost, its work is only done again.
+    /// Appends a record, and flushes it: a calibration soon overwrites the state of the one before.
     pub fn append(&self, record: &impl Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
-        (&self.0).write_all(&line)
+        (&self.0).write_all(&line).and_then(|()| self.0.sync_data())
     }
 }
 

@@ -139,10 +139,13 @@ fn plans<'a>(
     ensure!(is_alike, InvalidArgument, "outputs of several sizes must have one layout");
 
     if !recipe.limits.is_empty() {
+        #[cfg(feature = "model")]
+        let kept = plans[0].kept_sensitivities();
         let measure = || {
             #[cfg(feature = "model")]
             if let Some(calibrator) = &mut calibrator {
-                return calibrator.sensitivities(monitor);
+                return kept
+                    .map_or_else(|| calibrator.sensitivities(monitor), |kept| Ok(Some(kept)));
             }
             Ok(None)
         };

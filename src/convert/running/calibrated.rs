@@ -3,7 +3,10 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
+
+use bytemuck::Pod;
 
 use super::step::Loss;
 use super::substitutes::Substitutes;
@@ -20,6 +23,9 @@ use crate::family::{Config, Role};
 use crate::model::{Calibrator, Estimate, INSTALL, LayerResult, Treatment, has_transformers};
 use crate::progress::Monitor;
 use crate::warning::warning;
+
+const TOKENS_FILE: &str = "tokens";
+const SENSITIVITIES_FILE: &str = "sensitivities";
 
 impl Plan<'_> {
     /// The memory and the time that running the plan will take, if it calibrates.
@@ -98,6 +104,13 @@ impl Plan<'_> {
         };
     }
 
+    /// The sensitivities that the mix of an interrupted run was chosen by. On another device, or on a
+    /// GPU, they would come out a little different, and could give another mix.
+    pub(in crate::convert) fn kept_sensitivities(&self) -> Option<Vec<f64>> {
+        let kept = read_kept(&self.output.resume_folder()?.join(SENSITIVITIES_FILE)).ok()?;
+        (kept.len() == self.source.tensors().len()).then_some(kept)
+    }
+
     /// Calibrates and writes the layers that are not finished yet.
     pub(in crate::convert) fn calibrate(
         &self,
@@ -110,24 +123,22 @@ impl Plan<'_> {
             return Ok(());
         };
         let folder = self.work_folder();
-        let tokens =
-            match (folder.as_ref().map(|folder| folder.join("tokens")), tally.finished.layers) {
-                (Some(path), Some(_)) => {
-                    bytemuck::pod_collect_to_vec(&fs::read(&path).in_file(&path)?)
+        let tokens = match folder.as_ref().filter(|_| tally.finished.layers.is_some()) {
+            Some(folder) => read_kept(&folder.join(TOKENS_FILE))?,
+            None => {
+                let tokens = calibrator.tokens(monitor).in_file(self.source.path())?;
+                folder.iter().try_for_each(|folder| keep(&folder.join(TOKENS_FILE), &tokens))?;
+                tally.finished.layers = Some(0);
+                transaction.record(&tally.take_record())?;
+                if let Some((folder, measured)) =
+                    folder.as_ref().zip(calibrator.measured_sensitivities())
+                {
+                    keep(&folder.join(SENSITIVITIES_FILE), measured)?;
                 }
-                (path, _) => {
-                    let tokens = calibrator.tokens(monitor).in_file(self.source.path())?;
-                    if let Some(path) = path {
-                        let mut file = File::create(&path).in_file(&path)?;
-                        file.write_all(bytemuck::cast_slice(&tokens))
-                            .and_then(|()| file.sync_all())
-                            .in_file(&path)?;
-                    }
-                    tokens
-                }
-            };
-        let finished = *tally.finished.layers.get_or_insert(0);
-        transaction.record(&tally.take_record())?;
+                tokens
+            }
+        };
+        let finished = tally.finished.layers.unwrap_or_default();
 
         let finish_layer = &mut |result| {
             self.write_layer(&result, transaction, monitor, tally)?;
@@ -188,6 +199,15 @@ impl Plan<'_> {
         tally.finished.undersampled += result.undersampled;
         Ok(())
     }
+}
+
+fn keep<T: Pod>(path: &Path, values: &[T]) -> Result<()> {
+    let mut file = File::create(path).in_file(path)?;
+    file.write_all(bytemuck::cast_slice(values)).and_then(|()| file.sync_all()).in_file(path)
+}
+
+fn read_kept<T: Pod>(path: &Path) -> Result<Vec<T>> {
+    Ok(bytemuck::pod_collect_to_vec(&fs::read(path).in_file(path)?))
 }
 
 fn is_language_model(config: &Config) -> bool {

@@ -36,9 +36,7 @@ impl Plan<'_> {
         let monitor = Monitor::new(observer);
         transact(self, |plan, transaction, tally| fill(plan, transaction, &monitor, tally))
     }
-}
 
-impl Plan<'_> {
     /// The folder that finished work is kept in, if any. transformers can fail hours into a run, as
     /// when a GPU's memory runs out, so its work is kept even if that was not asked for.
     pub(super) fn work_folder(&self) -> Option<PathBuf> {
@@ -65,14 +63,19 @@ pub(in crate::convert) fn transact(
     };
 
     let filled = fill(&plan, &transaction, &mut tally);
-    let is_worth_keeping =
-        |error: &Error| error.kind() != ErrorKind::Cancelled && tally.finished.layers > Some(0);
-    if plan.output.resume_folder().is_none() && !filled.as_ref().is_err_and(is_worth_keeping) {
+    // A changed source file explains any other error, so it is reported first.
+    let filled = plan.source.stamps().check().and(filled);
+    let is_worth_keeping = match filled.as_ref().map_err(Error::kind) {
+        Err(ErrorKind::Cancelled) => false,
+        // With more room, even the sampled text is of use.
+        Err(ErrorKind::Io) => tally.finished.layers.is_some(),
+        _ => tally.finished.layers > Some(0),
+    };
+    if plan.output.resume_folder().is_none() && !is_worth_keeping {
         transaction.forget();
         folder = None;
     }
-    // A changed source file explains any other error, so it is reported first.
-    let written = plan.source.stamps().check().and(filled).and_then(|()| transaction.commit());
+    let written = filled.and_then(|()| transaction.commit());
     #[cfg(feature = "model")]
     if let Some(calibrator) = &plan.calibrator {
         plan.summary.warn(calibrator.undersampling_warning(tally.finished.undersampled));

@@ -85,8 +85,8 @@ impl<'a> Substitutes<'a> {
             next_row = region.rows.end;
         }
         // All rows of one task share their global scales. That of the inputs must cover those of each.
- let largest = rows.iter().filter_map(|row| row.of.input_global_scale).reduce(f32::max);
- let input_global_scale = largest.zip(plan.output.manifest.input_global_scale_of(task.item));
+        let largest = rows.iter().filter_map(|row| row.of.input_global_scale).reduce(f32::max);
+        let input_global_scale = largest.zip(plan.output.manifest.input_global_scale_of(task.item));
         if let Some((global_scale, (member, form))) = input_global_scale {
             let stored = form.store(TensorFactor::Multiply(global_scale));
             writer.write_bytes(&plan.output.slots[member], 0, &stored.to_le_bytes())?;

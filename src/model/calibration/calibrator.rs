@@ -205,7 +205,12 @@ impl Calibrator {
         }
         let tokens = self.tokens(monitor)?;
         let sensitivity = self.runner.sensitivity(&tokens, monitor)?;
-        Ok(Some(self.measured.insert(Arc::new((tokens, sensitivity))).1.sensitivities.clone()))
+        self.measured = Some(Arc::new((tokens, sensitivity)));
+        Ok(self.measured_sensitivities().map(<[_]>::to_vec))
+    }
+
+    pub fn measured_sensitivities(&self) -> Option<&[f64]> {
+        self.measured.as_deref().map(|(_, sensitivity)| &*sensitivity.sensitivities)
     }
 
     /// The tokens of the text, and then those that the model samples.
