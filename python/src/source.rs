@@ -9,7 +9,8 @@ use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::checkpoint::{Checkpoint, TransformersModel};
-use crate::link::carried;
+use crate::link::{attached, carried};
+use crate::threads::STACK_BYTES;
 
 /// What all slices of one checkpoint share.
 pub struct Context {
@@ -39,10 +40,13 @@ impl Source {
     pub fn new(reader: Reader) -> Result<Self> {
         let model =
             TransformersModel(microscale::TransformersModel::new(reader.checkpoint.clone())?);
-        let workers = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+        let workers = ThreadPoolBuilder::new()
+            .num_threads(rayon::current_num_threads())
+            .stack_size(STACK_BYTES)
+            .build();
         let workers =
             Arc::new(workers.map_err(|cause| failure(ErrorKind::Io, &cause.to_string()))?);
-        let model = crate::link::attached(|py| Py::new(py, model))?;
+        let model = attached(|py| Py::new(py, model))?;
         Ok(Self { context: Arc::new(Context { reader, workers }), model })
     }
 

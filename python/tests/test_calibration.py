@@ -123,6 +123,25 @@ def test_chance_and_sorting_between_layers_do_no_harm(between):
     assert (fitted - model[1].weight).norm() < 0.2 * model[1].weight.norm()
 
 
+def test_an_input_that_is_changed_in_place_is_read_before_that():
+    class Skip(nn.Module):
+        def __init__(self, is_in_place):
+            super().__init__()
+            self.skip, self.main, self.relu = (
+                nn.Linear(64, 64),
+                nn.Linear(64, 64),
+                nn.ReLU(is_in_place),
+            )
+
+        def forward(self, x):
+            skipped = self.skip(x)
+            return self.main(self.relu(x)) + skipped
+
+    changing, copying, x = Skip(True), Skip(False), signals()
+    copying.load_state_dict(changing.state_dict())
+    assert calibrate(changing, [x]) == calibrate(copying, [x])
+
+
 def test_padding_does_not_count():
     class Masked(nn.Linear):
         def forward(self, x, attention_mask=None):

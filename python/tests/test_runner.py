@@ -163,7 +163,7 @@ def test_folded_scales_leave_the_model_as_it_was(
         seen.extend([runner, logits(runner)])
         return survey(runner, *arguments)
 
-    def smoothed(*arguments, original=_runner._Layers):
+    def smoothed(*arguments, original=_runner.Layers):
         runner = seen[0]
         scaled = [p for p in runner._subject.projections if p.output_scales is not None]
         changed = [f for f in runner._wiring.folds() if isinstance(f.source, torch.Tensor)]
@@ -171,7 +171,7 @@ def test_folded_scales_leave_the_model_as_it_was(
         return original(*arguments)
 
     monkeypatch.setattr(_runner.Runner, "_survey", before_smoothing)
-    monkeypatch.setattr(_runner, "_Layers", smoothed)
+    monkeypatch.setattr(_runner, "Layers", smoothed)
     options = {"effort": "low", "layout": "native", "device": "cpu", **QUICK}
     ms.quantize_checkpoint(source, tmp_path / "out", "mxint8", **options)
     _, before, after, *counts = seen
@@ -184,13 +184,14 @@ def interrupt_halfway(progress):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("effort", ["low", "normal"])
-def test_a_resumed_run_skips_finished_layers_and_gives_the_same_bytes(model_of, tmp_path, effort):
+@pytest.mark.parametrize("options", [{"effort": "low"}, {"bits": 6.5}])
+def test_a_resumed_run_skips_finished_work_and_gives_the_same_bytes(model_of, tmp_path, options):
     # Its last layers read the keys and values of earlier ones.
-    source, options = model_of("gemma4_text", num_kv_shared_layers=2), QUICK | {"effort": effort}
-    totals = []
+    source, options = model_of("gemma4_text", num_kv_shared_layers=2), QUICK | options
+    totals, stages = [], set()
 
     def note(progress):
+        stages.add(progress.stage)
         totals.extend([progress.total] * (progress.stage == "calibrating"))
 
     ms.quantize_checkpoint(source, tmp_path / "whole/out", progress=note, **options)
@@ -200,8 +201,9 @@ def test_a_resumed_run_skips_finished_layers_and_gives_the_same_bytes(model_of, 
     assert not any(out.parent.glob(".*"))
     with pytest.raises(KeyboardInterrupt):
         ms.quantize_checkpoint(source, out, resume=True, progress=interrupt_halfway, **options)
+    stages.clear()
     ms.quantize_checkpoint(source, out, resume=True, progress=note, **options)
-    assert totals[-1] < 0.6 * totals[0]
+    assert totals[-1] < 0.6 * totals[0] and "measuring" not in stages
     assert contents(out.parent) == contents(tmp_path / "whole")
 
 

@@ -1,7 +1,7 @@
 //! Running language models on the CPU: evaluation (perplexity, KL divergence) and calibration (GPTQ
 //! with AWQ-style smoothing).
 //!
-//! `docs/accuracy.md` lists the supported model families, which may be in any layout. Weights are
+//! `docs/runners.md` lists the supported model families, which may be in any layout. Weights are
 //! read as they are needed: a layer's attention, its MLP, or one expert.
 
 // The types of `external` are no part of the API.

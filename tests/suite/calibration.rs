@@ -338,6 +338,7 @@ fn low_effort_beats_rounding_in_one_pass_and_gives_input_scales() {
     let [text, held_out] = ["calibration", "held-out"]
         .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
     let source = scene.open().unwrap();
+    let evaluation = Evaluation::new(held_out).windows(8);
     let low = Calibration::on(text).effort(Effort::Low);
     let loss = |name, recipe: Recipe| {
         let mut stages = Vec::new();
@@ -348,12 +349,29 @@ fn low_effort_beats_rounding_in_one_pass_and_gives_input_scales() {
         Plan::quantize(&source, scene.path(name), recipe).unwrap().run_with(observe).unwrap();
         assert!(!stages.contains(&"sampling"));
         let candidate = Checkpoint::open(scene.path(name)).unwrap();
-        Evaluation::new(held_out.clone()).windows(20).run(&source, &candidate).unwrap().kl
+        evaluation.run(&source, &candidate).unwrap().kl
     };
     let rounded = loss("rounded", Format::NVFP4.into());
     let recipe = Recipe::new(Format::NVFP4).calibration(low);
     let weighted = loss("low", recipe.clone());
     assert!(weighted < 0.85 * rounded, "{weighted} against {rounded}");
     let with_inputs = loss("inputs", recipe.activations(Activations::Dynamic));
-    assert!((weighted..3.0 * weighted).contains(&with_inputs), "{with_inputs} against {weighted}");
+    let rounded =
+        evaluation.activations(Activations::Dynamic).run_formats(&source, &[Format::NVFP4]);
+    let rounded = rounded.unwrap()[0].score.kl;
+    assert!((weighted..rounded).contains(&with_inputs), "{with_inputs} against {rounded}");
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn the_binary_tells_how_to_install_the_runner_that_it_lacks() {
+    let scene = Scene::copy_of(LLAMA);
+    let refused = |flags: &[&str]| {
+        let (status, text) =
+            run(microscale().arg("quantize").args([&scene.source, &scene.out]).args(flags));
+        assert!(status == 1 && text.trim_end().ends_with("pip install '.[torch]'"), "{text}");
+    };
+    refused(&["--self-calibrate", "--device", "cuda"]);
+    scene.edit_config("model_type", json!("gemma"));
+    refused(&["--self-calibrate"]);
 }

@@ -157,16 +157,17 @@ def _fit(
         amaxes[projection.name] = max(amaxes[projection.name], input_amax)
 
     fitter, count = Fitter(subject, record), len(subject.projections)
-    lockstep = Lockstep(subject, batches, subject.projections, fitter, None, undo)
+    pending = {*subject.projections}
+    lockstep = Lockstep(subject, batches, pending, fitter, None, undo)
     show("calibrating", 0, count)
     lockstep.begin()
     while target := lockstep.next_target():
         lockstep.fit(target)
-        show("calibrating", count - len(lockstep.pending), count)
+        show("calibrating", count - len(pending), count)
 
     stacks: dict[str, list[MxTensor]] = defaultdict(list)
     for projection in [p for p in subject.projections if p.name in amaxes]:
-        if projection in lockstep.pending:
+        if projection in pending:
             # It is an expert that no token chose.
             fitter.round(projection, torch.ones(projection.shape[1]), 0.0)
         stacks[projection.name] += pieces[projection]

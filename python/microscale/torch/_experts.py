@@ -50,6 +50,8 @@ def fit_experts(
     pager = samples[0].quantized.pager
     # Gathering reads all passes, which is slow once they are paged out.
     most = max(_GATHERED_LEN, pager.room // 64 if pager.is_paging else 0) // width
+    # torch loads its solvers on their first use, which must not be on several threads at once.
+    torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
     with ThreadPoolExecutor(_OVERLAP) as pool:
         each: Callable[..., Iterator[tuple[Tensor, Tensor]]] = (
             map if device.type == "cpu" else pool.map

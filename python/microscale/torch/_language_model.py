@@ -59,19 +59,19 @@ class _HeadAlone(DryProducts):
 
 class LanguageModel:
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
-        self.model, self.device = stored.model, device
+        self.model, self.device, self._stored = stored.model, device, stored
         self.subject = Subject(self.model, ExitStack())
         self._head_module = self.model.get_output_embeddings()
         matrices = getattr(getattr(self._head_module, "weight", None), "matrices", [None])
         self.head: Projection | None = matrices[0]
         self.vocabulary_len = 0
 
-    def trace(self, stored: StoredModel) -> Wiring:
+    def trace(self) -> Wiring:
         """Makes a dry run, and refuses a model that uses a weight that it has not loaded."""
         tokens = torch.arange(3, 19, device=self.device)[None]
-        wiring = Wiring(self.subject, stored.vectors, lambda: self(tokens))
+        wiring = Wiring(self.subject, self._stored.vectors, lambda: self(tokens))
         head_weight = getattr(self._head_module, "weight", None)
-        for parameter, fault in stored.faults.items():
+        for parameter, fault in self._stored.faults.items():
             if parameter in wiring.used and parameter is not head_weight:
                 raise ValueError(fault)
         logits = getattr(wiring.output, "logits", None)

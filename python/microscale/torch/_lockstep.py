@@ -25,6 +25,8 @@ from ._projections import SOLVED_LEN, DryProducts, Experts, Products, Projection
 
 #: Each pass has a team of torch's threads, and a process can have only so many.
 _MOST_THREADS = 2048
+#: What cuBLAS may keep for each thread.
+_WORKSPACE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,18 @@ class _Pair:
 
 
 class Lockstep(Products):
-    """The passes of all batches. `undo` ends them."""
+    """The passes of all batches, until `undo`. What is fitted is taken out of `pending`."""
 
     def __init__(
         self,
         subject: Subject,
         batches: Sequence[Any],
-        pending: Collection[Projection],
+        pending: set[Projection],
         fitter: Fitter,
         head: Projection | None,
         undo: ExitStack,
     ) -> None:
-        self.pending = set(pending)
+        self._pending = pending
         self._subject, self._fitter, self._head = subject, fitter, head
         self._ranks = _ranks(subject)
         self._dry = DryProducts()
@@ -68,7 +70,8 @@ class Lockstep(Products):
         self._latest: tuple[Projection, Tensor, Tensor] | None = None
 
         device = subject.projections[0].device
-        pager = Pager(free_bytes(device) * 3 // 4 - solving_bytes(pending), undo)
+        workspaces = 2 * len(batches) * _WORKSPACE_BYTES * (device.type == "cuda")
+        pager = Pager(free_bytes(device) * 3 // 4 - solving_bytes(pending) - workspaces, undo)
         _limit_threads(2 * len(batches), undo)
         undo.enter_context(subject.using(self))
 
@@ -92,9 +95,11 @@ class Lockstep(Products):
             with pass_.resident():
                 pass_.advance()
         self.is_dry = False
-        for pass_ in self._passes if saved else []:
+        if saved is None:
+            return
+        for pass_ in self._passes:
             with pass_.resident():
-                pass_.activations.load(saved)  # type: ignore[arg-type]
+                pass_.activations.load(saved)
 
     def save(self, file: BinaryIO) -> None:
         self._fitter.forget_inputs()
@@ -104,7 +109,7 @@ class Lockstep(Products):
 
     def next_target(self) -> Projection | Experts | None:
         held_at = [pair.quantized.visit.target for pair in self._pairs if pair.quantized.visit]
-        return min(held_at, key=self._ranks.__getitem__, default=None) if self.pending else None
+        return min(held_at, key=self._ranks.__getitem__, default=None) if self._pending else None
 
     def fit(self, target: Projection | Experts) -> None:
         """Quantizes the target, and lets the passes go on that are held at it."""
@@ -114,12 +119,12 @@ class Lockstep(Products):
         filled = {sample.original for sample in samples if sample.has_total}
         if isinstance(target, Experts):
             fit_experts(self._fitter, target, samples, held)
-            self.pending -= {*target.ups, *target.downs}
+            self._pending -= {*target.ups, *target.downs}
         else:
             weights = self._fitter.fit(target, samples, keeps_values=target is not self._head)
-            self.pending.remove(target)
+            self._pending.remove(target)
             self._latest = weights and (target, *weights)
-        for pass_ in held if self.pending else []:
+        for pass_ in held if self._pending else []:
             with pass_.resident():
                 if isinstance(target, Projection) and pass_ not in filled:
                     self._fill(pass_, target)
@@ -132,7 +137,7 @@ class Lockstep(Products):
         current.hold()
         # Where a router is the model's own affair, the original may choose other tokens.
         is_skipped = current.is_original and projection.is_routed or x.numel() == 0
-        if projection in self.pending and not is_skipped:
+        if projection in self._pending and not is_skipped:
             may_defer = not projection.is_routed and projection is not self._head
             return current.wait_for(Visit(projection, x), projection.shape[0], may_defer)
         if self.is_dry:
@@ -144,7 +149,7 @@ class Lockstep(Products):
         if not isinstance(current, Pass):
             return None
         current.hold()
-        if self.pending.isdisjoint([block.ups[0], block.downs[0]]):
+        if self._pending.isdisjoint([block.ups[0], block.downs[0]]):
             return self._dry.experts(block, x, chosen, weights) if self.is_dry else None
         return current.wait_for(Visit(block, x, (chosen, weights)), x.shape[1], may_defer=True)
 

@@ -207,7 +207,8 @@ def _follow(
     """Makes a call that can go ahead without the product, and gives its result."""
     writes = name.endswith("_") and not name.endswith("__") or name in ("__iadd__", "__setitem__")
     touched = [term for term in visit.terms if term[0].untyped_storage() in given]
-    if (writes or "out" in kwargs) and visit.input.untyped_storage() in given:
+    writes = writes or "out" in kwargs or kwargs.get("inplace", False)
+    if writes and any(storage in given for storage in storages_in([visit.input, visit.routing])):
         return False, None
     if not touched:
         is_apart = not any(isinstance(argument, Weight) for argument in args)

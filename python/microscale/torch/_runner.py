@@ -5,9 +5,8 @@ makes its error of any exception.
 """
 
 import functools
-import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +19,9 @@ from torch import Tensor
 
 from .. import _native
 from ._costs import Costs
-from ._fitting import Fitter
 from ._language_model import Declared, LanguageModel, finite_on_host
-from ._lockstep import Lockstep
-from ._projections import NonFinite, Part, Projection, on_host
+from ._layers import Layers
+from ._projections import NonFinite, Part
 from ._sensitivity import Sensitivity, fisher_gradients
 from ._smoothing import Smoothing, Survey
 from ._stored import StoredModel
@@ -76,7 +74,7 @@ class Runner:
         self._model = LanguageModel(self._stored, self._device)
         self._subject = self._model.subject
         with self._working(None):
-            self._wiring = self._model.trace(self._stored)
+            self._wiring = self._model.trace()
 
         # One expert that has run stands for all of its layer.
         mixtures = {projection.layer for projection in self._wiring.calls if projection.is_routed}
@@ -149,54 +147,21 @@ class Runner:
         state_files: Sequence[Path],
         link: _native.Link,
     ) -> None:
-        """The first of the `state_files` has the state to resume from, and they alternate."""
+
         with self._working(link), ExitStack() as undo:
             windows = self._windows(tokens)
             vectors = self._treat(treatments, undo)
             survey = self._survey(windows if is_low_effort else windows[::_SURVEYED_STEP], link)
-            folds, blocks = self._wiring.folds(), list(self._wiring.top_k)
-            layers = _Layers(Smoothing(folds, blocks, vectors, survey), state_files, link)
+            smoothing = Smoothing(self._wiring.folds(), list(self._wiring.top_k), vectors, survey)
+            layers = Layers(self._subject, self._reached, survey, smoothing, state_files, link)
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
-            layers.finished = np.load(saved).tolist() if saved else []
-            left: dict[str, list[Projection]] = defaultdict(list)
-            for projection in self._reached:
-                if projection.treatment and projection.layer not in layers.finished:
-                    left[projection.layer].append(projection)
-            link.start("calibrating", sum(len(projections) for projections in left.values()))
-
-            fitter = Fitter(self._subject, layers.record)
-            pending = {projection for projections in left.values() for projection in projections}
-
-            def finish(names: Sequence[str], save: Callable[[Any], None] | None = None) -> None:
-                for name in names:
-                    self._round(fitter, survey, left.pop(name), pending, link)
-                layers.finish(names, fitter, save)
-
-            if pending and not is_low_effort:
-                size = max(_PASS_WINDOWS, -(-len(windows) // _MOST_BATCHES))
-                batches = [
-                    {"input_ids": batch, "use_cache": False} for batch in windows.split(size)
-                ]
-                lockstep = Lockstep(self._subject, batches, pending, fitter, self._model.head, undo)
-                pending = lockstep.pending
-                lockstep.begin(saved)
-                begun: dict[str, None] = {}
-                while target := lockstep.next_target():
-                    is_whole = all(
-                        p.is_routed for name in begun for p in pending.intersection(left[name])
-                    )
-                    is_boundary = target.layer not in begun and not getattr(
-                        target, "is_routed", False
-                    )
-                    if begun and is_whole and is_boundary:
-                        finish(list(begun), lockstep.save)
-                        begun.clear()
-                    begun[target.layer], before = None, len(pending)
-                    lockstep.fit(target)
-                    link.advance(before - len(pending))
-                finish(list(left))
-            for name in list(left):
-                finish([name])
+            layers.begin(saved)
+            if is_low_effort:
+                layers.round_all()
+                return
+            size = max(_PASS_WINDOWS, -(-len(windows) // _MOST_BATCHES))
+            batches = [{"input_ids": batch, "use_cache": False} for batch in windows.split(size)]
+            layers.fit_all(batches, self._model.head, saved, undo)
 
     def _treat(self, treatments: list[_native.Treatment], undo: ExitStack) -> dict[Tensor, Part]:
         """Gives every part its treatment. `undo` takes the smoothing back, for another output."""
@@ -223,26 +188,6 @@ class Runner:
                     survey.add(self._model.head, hidden)
         self._subject.after_layer = lambda: None
         return survey
-
-    def _round(
-        self,
-        fitter: Fitter,
-        survey: Survey,
-        layer: Sequence[Projection],
-        pending: set[Projection],
-        link: _native.Link,
-    ) -> None:
-        """Rounds what is still pending in a layer. An expert takes the range of all like it."""
-        left = [projection for projection in layer if projection in pending]
-        routed: dict[tuple[int, int], float] = defaultdict(float)
-        for expert in [projection for projection in layer if left and projection.is_routed]:
-            routed[expert.shape] = max(routed[expert.shape], survey.amax(expert))
-        for projection in left:
-            self._subject.place = projection.name
-            amax = routed[projection.shape] if projection.is_routed else survey.amax(projection)
-            fitter.round(projection, survey.activity(projection), _native.INPUT_HEADROOM * amax)
-            pending.remove(projection)
-            link.advance(1)
 
     def _describe(self) -> Description:
         rows = Counter[tuple[int, int]]()
@@ -283,45 +228,6 @@ class Runner:
                 yield
             except Exception as error:
                 raise _explained(error, subject.place, self._device) from error
-
-
-class _Layers:
-    """Hands finished layers to the library."""
-
-    def __init__(
-        self, smoothing: Smoothing, state_files: Sequence[Path], link: _native.Link
-    ) -> None:
-        self.finished: list[str] = []
-        self._smoothing, self._files, self._link = smoothing, list(state_files), link
-        self._results = _native.Layer()
-
-    def record(
-        self,
-        projection: Projection,
-        part: Part,
-        weight: Tensor,
-        quantized: _native.Quantized,
-        input_amax: float,
-    ) -> None:
-        inputs = part.treatment.input_rounding(input_amax) if part.treatment else None
-        self._results.add_quantized(part.rows, on_host(weight), quantized, inputs)
-
-    def finish(
-        self, names: Sequence[str], fitter: Fitter, save: Callable[[Any], None] | None
-    ) -> None:
-        for name in names:
-            self._smoothing.add_to(self._results, name)
-        self._results.add_undersampled(fitter.undersampled)
-        fitter.undersampled = 0
-        self.finished += names
-        self._files.reverse()
-        with self._files[0].open("wb") as file:
-            np.save(file, np.array(self.finished, str))
-            if save:
-                save(file)
-            file.flush()
-            os.fsync(file.fileno())
-        self._link.finish(self._results)
 
 
 def _explained(error: Exception, place: str, device: torch.device) -> Exception:

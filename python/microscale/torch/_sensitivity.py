@@ -44,7 +44,7 @@ class Sensitivity(Products):
         self._inputs: dict[Projection, list[Tensor]] = defaultdict(list)
         self._latest: _Calls | None = None
         self._keeps_inputs = True
-        self._spill = Spill(undo)
+        self._layers, self._spill = subject.layers, Spill(undo)
         undo.enter_context(subject.using(self))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(set_checkpoint_early_stop(False))
@@ -90,6 +90,9 @@ class Sensitivity(Products):
 
         def run(*args: Any) -> Any:
             before, self._keeps_inputs = self._keeps_inputs, next(runs, True)
+            # What is left of later layers has had no gradient.
+            for projection in [p for p in self._inputs if p.layer in self._layers]:
+                del self._inputs[projection]
             try:
                 return forward(*args, **kwargs)
             finally:

@@ -163,9 +163,7 @@ class Smoothing:
                 rescaled.append(reader)
 
     def _scales(self, fold: Fold) -> Tensor:
-        activity, squares, scales = (
-            fold.is_free.new_zeros(len(fold.is_free)).float() for _ in "123"
-        )
+        activity, squares, scales = torch.zeros(3, len(fold.is_free), device=fold.is_free.device)
         is_read, rounds_inputs = torch.zeros_like(fold.is_free), False
         for reader, channels in fold.readers.items():
             if treatment := reader.treatment:

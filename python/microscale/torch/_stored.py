@@ -79,11 +79,7 @@ def _view(weight: StoredWeight, shape: list[int]) -> Any:
     if (plain := Weight.handlers[aten.view.default](weight, shape)) is not NotImplemented:
         return plain
     whole, shape = weight.matrices[0], torch.empty(weight.shape, device="meta").view(shape).shape
-    is_stack = (weight.ndim, len(shape), weight.input_axis) == (
-        2,
-        3,
-        1,
-    ) and not weight.is_transposed
+    is_stack = weight.ndim == 2 and len(shape) == 3 and whole.axis == weight.input_axis == 1
     if not is_stack or shape[2] != weight.shape[1] or whole.subject is None:
         return NotImplemented
     if not whole.groups:
@@ -171,6 +167,10 @@ def _built(
 ) -> Any:
     import transformers
 
+    # Each of these would keep something of every layer.
+    for section in [settings, *(value for value in settings.values() if isinstance(value, dict))]:
+        for key in ["output_attentions", "output_hidden_states", "output_router_logits"]:
+            section.pop(key, None)
     remote = settings.get("auto_map") or {}
     if settings.get("model_type") not in transformers.CONFIG_MAPPING and not (
         remote and trusts_remote_code

@@ -43,6 +43,8 @@ class Fold:
     #: For each projection that reads it, the source's channel for each input.
     readers: dict[Projection, Tensor] = field(default_factory=dict)
     bias: Fold | None = None
+    #: How often a norm's weight or a bias has been applied.
+    uses: int = 0
     #: What is added to a norm's weight before it multiplies, as Gemma's 1.
     offsets: set[float] = field(default_factory=set)
 
@@ -96,7 +98,12 @@ class Wiring(DryProducts, TorchFunctionMode):
                 and layers <= self._subject.layers.keys() - unknown
                 and all(self.calls[p] == 1 and p not in self._opaque for p in projections)
                 and len(fold.offsets) == is_norm
-                and (fold.bias is None or bool(fold.bias.is_free.all()) and not fold.bias.offsets)
+                and not any(other.bias is fold for other in self._folds)
+                and (
+                    fold.bias is None
+                    or fold.uses <= fold.bias.uses == 1
+                    and bool(fold.bias.is_free.all())
+                )
             )
 
         return [fold for fold in self._folds if is_safe(fold)]
@@ -105,6 +112,9 @@ class Wiring(DryProducts, TorchFunctionMode):
         self.calls[projection] += 1
         self._latest.append(projection)
         return super().forward(projection, x)
+
+    def backward(self, projection: Projection, gradient: Tensor) -> Tensor:
+        return gradient @ self.dense(projection)
 
     def dense(self, projection: Projection) -> Tensor:
         self._opaque.add(projection)
@@ -163,14 +173,17 @@ class Wiring(DryProducts, TorchFunctionMode):
         bias = self._tag_of(args[0] if name == "addmm" else _argument(args, kwargs, 2, "bias"))
         if bias and bias.offset == 0:
             fold.bias = bias.fold
+            bias.fold.uses += 1
             followed.append(bias)
         elif name == "addmm" or _argument(args, kwargs, 2, "bias") is not None:
             fold.is_free[:] = False
-        if (tag := self._tag_of(x)) and tag.offset is None:
-            channels = tag.channels.reshape(-1, x.shape[-1])
-            if (channels == channels[0]).all():
-                tag.fold.readers[projection] = channels[0]
-                followed.append(tag)
+        if (
+            (tag := self._tag_of(x))
+            and tag.offset is None
+            and _has_rows_of(tag.channels, tag.channels)
+        ):
+            tag.fold.readers[projection] = tag.channels.reshape(-1, x.shape[-1])[0]
+            followed.append(tag)
         return followed
 
     def _follow(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> list[_Tag]:
@@ -182,6 +195,10 @@ class Wiring(DryProducts, TorchFunctionMode):
         if first and name in _MOVES and all(r.dtype == args[0].dtype for r in tree_leaves(result)):
             move = Tensor.reshape if name == "view" else function
             moved = move(first.channels, *args[1:], **kwargs)
+            # Other tokens may give other indices, so those may only choose among tokens.
+            is_indexed = any(isinstance(leaf, Tensor) for leaf in tree_leaves(args[1:]))
+            if is_indexed and not _has_rows_of(first.channels, moved):
+                return []
             for values, channels in zip(tree_leaves(result), tree_leaves(moved), strict=True):
                 self._tags[values] = replace(first, channels=channels)
             return [first]
@@ -205,6 +222,7 @@ class Wiring(DryProducts, TorchFunctionMode):
     def _multiply(self, tag: _Tag, result: Tensor) -> _Tag:
         if tag.offset is not None:
             tag.fold.offsets.add(tag.offset)
+            tag.fold.uses += 1
         self._tags[result] = _Tag(tag.fold, tag.channels.expand(result.shape))
         return tag
 
@@ -214,7 +232,9 @@ class Wiring(DryProducts, TorchFunctionMode):
         bias = self._tag_of(added)
         if not weight or added is not None and not (bias and bias.offset == 0):
             return []
-        weight.fold.bias = bias.fold if bias else None
+        if bias:
+            weight.fold.bias = bias.fold
+            bias.fold.uses += 1
         return [self._multiply(weight, result), *([bias] if bias else [])]
 
     def _attend(self, values: Any, result: Tensor) -> list[_Tag]:
@@ -225,6 +245,18 @@ class Wiring(DryProducts, TorchFunctionMode):
         channels = tag.channels[:, :, :1].repeat_interleave(result.shape[1] // values.shape[1], 1)
         self._tags[result] = _Tag(tag.fold, channels.expand(result.shape))
         return [tag]
+
+
+def _has_rows_of(channels: Tensor, other: Any) -> bool:
+    """Whether all tokens of both have the same channels, in the same order."""
+    if (
+        not isinstance(other, Tensor)
+        or other.shape[-1:] != channels.shape[-1:]
+        or not other.numel()
+    ):
+        return False
+    first = channels.reshape(-1, channels.shape[-1])[0]
+    return bool((channels == first).all() and (other == first).all())
 
 
 def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str) -> Any:
