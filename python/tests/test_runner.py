@@ -247,7 +247,7 @@ NORM, UP = "model.layers.1.ffn_norm.weight", "model.layers.2.feed_forward.w3.wei
     [
         (lambda tensors: tensors[NORM].fill_(3e38), {}, "in `model.layers.1`.* NaN or infinite"),
         (lambda tensors: tensors[UP][5].fill_(torch.nan), {}, f"`{UP}`: has NaN at .5, 0."),
-        (lambda tensors: tensors.pop(UP), {}, f"`{UP}`: the checkpoint lacks it"),
+        (lambda tensors: tensors.pop(UP), {}, f"source: `{UP}`: the checkpoint lacks it"),
         (
             lambda tensors: tensors.update({UP: tensors[UP][1:]}),
             {},
@@ -262,6 +262,13 @@ def test_a_model_that_cannot_be_run_is_refused_by_name(model_of, tmp_path, chang
     with pytest.raises(ValueError, match=words):
         ms.quantize_checkpoint(source, tmp_path / "out", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_missing_expert_is_refused_by_its_layer(model_of, tmp_path):
+    name = "model.layers.2.mlp.experts.3.up_proj.weight"
+    source = edit(copy_of(model_of("glm4_moe"), tmp_path), lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match="`model.layers.2.mlp.experts.gate_up_proj`.* missing"):
+        ms.evaluate(source, source, text=HELD_OUT, windows=1)
 
 
 REMOTE_CODE = """

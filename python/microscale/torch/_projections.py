@@ -247,6 +247,7 @@ class Subject:
                 self.place = name
                 raise NonFinite("some of its outputs are NaN or infinite")
             self.after_layer()
+        self.place = ""
         return output
 
     def _run_experts(self, block: Experts, forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -193,7 +193,7 @@ def _built(
             output_loading_info=True,
         )
     except Exception as error:
-        raise ValueError(f"transformers cannot build {_culprit(error)}: {error!r}") from error
+        raise ValueError(f"transformers cannot build {_failure(error)}") from error
     if model.config.is_encoder_decoder:
         raise ValueError("is an encoder and a decoder, and no causal language model")
     run_experts_singly(model, ExitStack())
@@ -213,12 +213,15 @@ def _remote(settings: dict[str, Any], classes: dict[str, str], folder: Path) -> 
     return config, model_class or class_of(config)
 
 
-def _culprit(error: Exception) -> str:
-    """The module whose constructor has raised, and its layer if it has one."""
+def _failure(error: Exception) -> str:
+    """The parameter whose tensors do not fit together, or else the module whose constructor has
+    raised, and its layer if it has one."""
     culprit, layer = "the model", ""
     for frame, _ in traceback.walk_tb(error.__traceback__):
+        for name in getattr(frame.f_locals.get("loading_info"), "conversion_errors", ()):
+            return f"`{name}`, as its tensors are missing or differ in shape"
         if isinstance(module := frame.f_locals.get("self"), nn.Module):
             culprit = type(module).__name__
         if isinstance(index := frame.f_locals.get("layer_idx"), int):
             layer = f" in layer {index}"
-    return culprit + layer
+    return f"{culprit}{layer}: {error!r}"
