@@ -29,6 +29,7 @@ pub struct Link(Sender<Option<(Request, Sender<Result<()>>)>>);
 impl Link {
     fn start(&self, py: Python<'_>, stage: &str, total: u64) -> PyResult<()> {
         let stage = STAGES.into_iter().find(|known| *known == stage).expect("it is listed");
+        trim_heap();
         self.ask(py, Request::Start(stage, total))
     }
 
@@ -37,7 +38,7 @@ impl Link {
     }
 
     fn finish(&self, py: Python<'_>, layer: &Layer) -> PyResult<()> {
-        self.ask(py, Request::Finish(layer.take()))
+        self.ask(py, Request::Finish(layer.take())).inspect(|()| trim_heap())
     }
 }
 
@@ -50,6 +51,16 @@ impl Link {
         });
         answer.map_err(carried)
     }
+}
+
+/// Returns freed memory to the system. glibc's holes would otherwise add up from layer to layer.
+fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[expect(unsafe_code, reason = "the standard library has no way to trim its allocator")]
+    // SAFETY: it takes no pointer, locks the allocator itself, and touches only what is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// Runs `call`, and serves its requests until it ends.
