@@ -100,23 +100,24 @@ def test_families_that_only_transformers_runs_lose_less_than_by_rounding(
     assert kl["fitted"] == pytest.approx(loss_in_transformers(source, fitted), rel=2e-3)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"format": "mxfp4", "windows": 12},
-        {"format": "nvfp4", "windows": 12, "dynamic_activations": True, "text_only": True},
-        {"format": "nvfp4", "effort": "low"},
-        {"bits": 5, "windows": 12, "text_only": True, "layout": "gguf"},
-    ],
-)
-def test_it_loses_no_more_than_the_builtin_runner(tmp_path, monkeypatch, options):
+def test_it_loses_as_little_as_the_builtin_runner(tmp_path, monkeypatch):
     # The model is too narrow for two tiles of the usual length.
     monkeypatch.setattr(_solver, "TILE_LEN", 32)
-    outs = [tmp_path / (name + ".gguf" * ("bits" in options)) for name in ["own", "transformers"]]
-    for out, device in zip(outs, [None, "cpu"], strict=True):
-        ms.quantize_checkpoint(TRAINED, out, calibrate=TEXT, device=device, **options)
-    own, found = losses(TRAINED, outs, windows=20)
-    assert found < 1.1 * own
+    ratios = []
+    for suffix, options in [
+        ("", {"format": "mxfp4", "text_only": False}),
+        ("", {"format": "nvfp4", "dynamic_activations": True}),
+        ("", {"format": "nvfp4", "effort": "low"}),
+        (".gguf", {"bits": 5}),
+    ]:
+        outs = [tmp_path / f"{name}{suffix}" for name in ["own", "transformers"]]
+        options = QUICK | {"windows": 8, "force": True} | options
+        for out, device in zip(outs, [None, "cpu"], strict=True):
+            ms.quantize_checkpoint(TRAINED, out, device=device, **options)
+        own, found = losses(TRAINED, outs, windows=20, device="cpu")
+        ratios.append(found / own)
+    # Other codes of equal merit move each by about 4%.
+    assert max(ratios) < 1.2 and sum(ratios) / len(ratios) < 1.08, ratios
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "gemma2"])

@@ -269,7 +269,7 @@ pub fn dampings(activity: &[f32]) -> [Vec<f32>; 3] {
         .map(|retry| activity.iter().map(|entry| retry * DAMPING * mixed(entry)).collect())
 }
 
-/// The channel at each position of a [`DampedHessian`].
+/// The channel at each position of the damped Hessian.
 pub fn act_order(activity: &[f32], block_len: usize) -> Vec<usize> {
     let mut blocks: Vec<Vec<_>> = cut(0..activity.len(), block_len).map(Vec::from_iter).collect();
     for block in &mut blocks {
