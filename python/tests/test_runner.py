@@ -265,6 +265,12 @@ def test_a_model_that_cannot_be_run_is_refused_by_name(model_of, tmp_path, chang
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
+def test_experts_that_are_never_multiplied_by_are_not_called_calibrated(model_of, tmp_path):
+    report = ms.quantize_checkpoint(model_of("dbrx"), tmp_path / "out", layout="native", **QUICK)
+    (warning,) = [text for text in report.warnings if "to rounding" in text]
+    assert "mlp.w2` and 3 more" in warning
+
+
 def test_a_missing_expert_is_refused_by_its_layer(model_of, tmp_path):
     name = "model.layers.2.mlp.experts.3.up_proj.weight"
     source = edit(copy_of(model_of("glm4_moe"), tmp_path), lambda tensors: tensors.pop(name))

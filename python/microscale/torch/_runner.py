@@ -5,6 +5,7 @@ makes its error of any exception.
 """
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ from .. import _native
 from ._costs import Costs
 from ._language_model import Declared, LanguageModel, finite_on_host
 from ._layers import Layers
-from ._projections import NonFinite, Part
+from ._projections import NonFinite, Part, Projection
 from ._sensitivity import Sensitivity, fisher_gradients
 from ._smoothing import Smoothing, Survey
 from ._stored import StoredModel
@@ -76,14 +77,8 @@ class Runner:
         with self._working(None):
             self._wiring = self._model.trace()
 
-        # One expert that has run stands for all of its layer.
-        mixtures = {projection.layer for projection in self._wiring.calls if projection.is_routed}
-        self._reached = [
-            projection
-            for projection in self._subject.projections
-            if projection in self._wiring.calls
-            or (projection.is_routed and projection.layer in mixtures)
-        ]
+        kinds = set(map(_kind_of, self._wiring.calls))
+        self._reached = [each for each in self._subject.projections if _kind_of(each) in kinds]
         self._costs = Costs(self._model, self._reached, self._wiring.top_k, self._threads)
         self.description = self._describe()
 
@@ -228,6 +223,13 @@ class Runner:
                 yield
             except Exception as error:
                 raise _explained(error, subject.place, self._device) from error
+
+
+def _kind_of(projection: Projection) -> object:
+    """An expert's matrix that has run stands for the same of all experts in its layer."""
+    if not projection.is_routed:
+        return projection
+    return projection.layer, re.sub(r"\.\d+\.", ".", projection.name)
 
 
 def _explained(error: Exception, place: str, device: torch.device) -> Exception:
