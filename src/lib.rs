@@ -91,7 +91,7 @@ pub use {
         Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef,
         TransformersModel, save,
     },
-    encoding::Encoding,
+    encoding::{Encoding, fp8::Fp8Format},
     ggml::GgmlFormat,
 };
 

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 /// The most elements in a region: about a megabyte of dense data, which stays in the CPU cache.
-const REGION_LEN: usize = 1 << 18;
+pub(crate) const REGION_LEN: usize = 1 << 18;
 /// The limit for a transposed tensor, where each contiguous run is a separate read, and so must be
 /// long.
 const TRANSPOSED_REGION_LEN: usize = 1 << 21;

@@ -56,7 +56,7 @@ pub enum WarningCode {
     LicenseDiffers,
     /// The source's model card has bytes that are not UTF-8.
     CardNotUtf8,
-    /// Some rows do not fit the blocks of one of ggml's types, and take a wider one.
+    /// Some tensors take a wider type than the one that was asked for, or that the source has.
     FormatWidened,
 }
 

@@ -127,7 +127,8 @@ pub fn evaluate_formats(
     documents: Option<&str>,
     callbacks: Callbacks,
 ) -> PyResult<CommandOutput> {
-    let formats = formats.iter().map(|name| parse(name)).collect::<PyResult<Vec<_>>>()?;
+    let formats =
+        formats.iter().map(|name| parse(name)).collect::<PyResult<Vec<microscale::Encoding>>>()?;
     callbacks.run(py, |observer| {
         let evaluation =
             evaluation(flags, documents)?.activations(options::activations(dynamic_activations));

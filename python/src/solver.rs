@@ -150,7 +150,7 @@ pub struct Quantized(external::Quantized);
 impl Quantized {
     fn tensor(&self) -> Tensor {
         let external::Quantized::Mx(tensor) = &self.0 else {
-            unreachable!("ggml's types exist only in a GGUF")
+            unreachable!("the companions of MX exist only in a checkpoint")
         };
         Tensor(tensor.clone())
     }

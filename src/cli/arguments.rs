@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand};
 
 use super::formats::Named;
 use super::options::{Compare, Convert, Dequantize, Eval, Listing, Quantize};
-use crate::Format;
+use crate::Encoding;
 
 /// Quantize, convert and measure OCP Microscaling (MX) checkpoints.
 #[derive(Parser)]
@@ -118,7 +118,7 @@ pub enum Command {
         options: Eval,
         /// Judge the original rounded to each of these formats instead, and write nothing
         #[arg(long, value_name = "F,..", value_delimiter = ',', conflicts_with_all = ["candidates", "max_kl"])]
-        formats: Vec<Format>,
+        formats: Vec<Encoding>,
         /// With --formats, round the inputs of quantized layers too
         #[arg(long, conflicts_with = "candidates")]
         dynamic_activations: bool,

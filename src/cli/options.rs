@@ -197,7 +197,7 @@ fn with_bits(path: &Path, bits: Option<f64>) -> PathBuf {
 
 #[derive(Args, Debug)]
 pub struct RecipeOptions {
-    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8, nvfp4 or nvfp4-e5m3; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, nvfp4 for diffusers and ComfyUI, else mxfp4]
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8, nvfp4 or nvfp4-e5m3; for GPU servers also fp8 or fp8-block; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, nvfp4 for diffusers and ComfyUI, else mxfp4]
     #[arg(long, value_name = "F")]
     format: Option<Encoding>,
     /// Mix formats so that the whole output fits, such as 85MB or 4.5GiB, and loses least; --format is then the narrowest

@@ -15,6 +15,7 @@ use crate::checkpoint::layout::{Naming, Writable};
 use crate::checkpoint::write::output::Output;
 use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::{Checkpoint, Layout, Target, TensorInfo};
+use crate::encoding::fp8::Fp8Format;
 use crate::error::{Result, ensure, error};
 use crate::family::Reason;
 use crate::tensor::ErrorStats;
@@ -173,7 +174,7 @@ impl<'a> Plan<'a> {
             draft.target.is_gguf()
                 || choices.iter().any(|choice| matches!(choice, Choice::CarryOver)),
             InvalidArgument,
-            "{} has no MX tensors to convert; quantize it",
+            "{} has no MX or FP8 tensors to convert; quantize it",
             source.path().display()
         );
         draft.finish(choices)
@@ -231,6 +232,10 @@ impl<'a> Plan<'a> {
 
     pub(super) fn importance_matrix(&self) -> Option<&ImportanceMatrix> {
         self.recipe.as_ref()?.importance_matrix.as_ref()
+    }
+
+    pub(super) fn fp8_format(&self, task: &Task) -> Option<Fp8Format> {
+        self.output.manifest.items[task.item].encoding()?.fp8()
     }
 
     pub(super) fn slots(&self, task: &Task) -> &Slots {

@@ -8,12 +8,11 @@ use super::planning::draft::Draft;
 use super::running::pending::{Pending, needs_amax, prepare};
 use super::task::groups;
 use crate::checkpoint::{Checkpoint, Target};
-use crate::encoding::method::BlockEncoder;
+use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::model::{Evaluation, FakeQuantizers, FormatScore};
 use crate::progress::{Monitor, Progress};
 use crate::region::cut;
-use crate::tensor::Format;
 
 impl Evaluation {
     /// For each format, the size and the score that [`Plan::quantize`] to a folder would give.
@@ -33,7 +32,11 @@ impl Evaluation {
     /// # Errors
     ///
     /// As [`run`](Self::run), or if the model cannot be quantized to a format.
-    pub fn run_formats(&self, source: &Checkpoint, formats: &[Format]) -> Result<Vec<FormatScore>> {
+    pub fn run_formats(
+        &self,
+        source: &Checkpoint,
+        formats: &[impl Into<Encoding> + Copy],
+    ) -> Result<Vec<FormatScore>> {
         self.run_formats_with(source, formats, |_| ControlFlow::Continue(()))
     }
 
@@ -46,11 +49,12 @@ impl Evaluation {
     pub fn run_formats_with(
         &self,
         source: &Checkpoint,
-        formats: &[Format],
+        formats: &[impl Into<Encoding> + Copy],
         observer: impl FnMut(Progress) -> ControlFlow<()> + Send,
     ) -> Result<Vec<FormatScore>> {
         let monitor = Monitor::new(observer);
-        let plan = |&format: &Format| {
+        let formats: Vec<Encoding> = formats.iter().map(|&format| format.into()).collect();
+        let plan = |&format: &Encoding| {
             let any_folder = Target::new("");
             let recipe = Recipe::new(format).activations(self.activations);
             let mut draft = Draft::for_recipe(source, any_folder, &recipe)?;
@@ -86,9 +90,6 @@ fn roundings(plan: &Plan<'_>, monitor: &Monitor<'_>) -> Result<FakeQuantizers> {
         let rows = task.view.geometry().rows();
         let parts = cut(0..rows, (rows / encoders.len().max(1)).max(1));
         for (rows, encoder) in parts.zip(&encoders) {
-            let BlockEncoder::Mx(encoder) = encoder else {
-                unreachable!("a folder holds no other")
-            };
             task.view.runs(rows).into_iter().for_each(|run| roundings.add(run, encoder));
         }
     }

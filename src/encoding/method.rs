@@ -1,6 +1,7 @@
 //! [`Method`]: how one tensor is quantized, and the [`BlockEncoder`] that then rounds it to nearest.
 
 use super::Encoding;
+use super::fp8::Fp8Format;
 use crate::block::{Encoder, NVFP4_RANGE, ScaleRule, TensorFactor};
 use crate::element::{FloatSlice, FloatSliceMut};
 use crate::error::Result;
@@ -23,6 +24,7 @@ pub(crate) struct Method {
 pub(crate) enum BlockEncoder {
     Mx(Encoder),
     Ggml(&'static BlockType),
+    Fp8(Fp8Format),
 }
 
 impl Method {
@@ -31,6 +33,7 @@ impl Method {
         let format = match self.encoding {
             Encoding::Mx(format) => format,
             Encoding::Ggml(format) => return Ok(BlockEncoder::Ggml(format.block_type())),
+            Encoding::Fp8(format) => return Ok(BlockEncoder::Fp8(format)),
         };
         let quantizer = self.rule.into_iter().fold(Quantizer::new(format), Quantizer::scale_rule);
         let quantizer =
@@ -43,7 +46,7 @@ impl BlockEncoder {
     pub fn global_scale(&self) -> TensorFactor {
         match self {
             Self::Mx(encoder) => TensorFactor::Multiply(encoder.global_scale),
-            Self::Ggml(_) => TensorFactor::ONE,
+            Self::Ggml(_) | Self::Fp8(_) => TensorFactor::ONE,
         }
     }
 
@@ -52,6 +55,9 @@ impl BlockEncoder {
         match (self, importances) {
             (Self::Ggml(ty), _) => {
                 ty.decode(&ty.pack(values, &ty.search(values, importances)), values)
+            }
+            (Self::Fp8(format), _) => {
+                values.copy_from_slice(&format.encode(values, values.len()).decode())
             }
             (Self::Mx(encoder), None) => Backend::current().round(encoder, values),
             (Self::Mx(encoder), Some(importances)) => {

@@ -1,5 +1,6 @@
 //! [`Encoding`]: how a quantized tensor of a checkpoint is stored, in MX or in a companion type.
 
+pub(crate) mod fp8;
 pub(crate) mod method;
 
 use std::fmt;
@@ -9,8 +10,9 @@ use crate::error::{Error, Result, error};
 use crate::ggml::GgmlFormat;
 use crate::tensor::Format;
 use crate::text::serde_as_text;
+use fp8::Fp8Format;
 
-/// A format that a [`Recipe`](crate::Recipe) can give a tensor. Both kinds convert into one, and it
+/// A format that a [`Recipe`](crate::Recipe) can give a tensor. Each kind converts into one, and it
 /// parses from and prints as the command line's names.
 ///
 /// ```
@@ -27,25 +29,37 @@ pub enum Encoding {
     Mx(Format),
     /// One of ggml's types, which only a GGUF holds.
     Ggml(GgmlFormat),
+    /// Plain FP8, which the layouts of GPU servers hold.
+    Fp8(Fp8Format),
 }
 
 impl Encoding {
-    /// The bits of a weight, with its share of the scales.
+    /// The bits of a weight, with its share of the scales. Those of FP8 are too few to count.
     pub fn bits_per_weight(self) -> f64 {
         match self {
             Self::Mx(format) => format.bits_per_weight(),
             Self::Ggml(format) => format.bits_per_weight(),
+            Self::Fp8(_) => 8.0,
         }
     }
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let mx = Format::ALL.iter().copied().map(Self::Mx);
-        mx.chain(GgmlFormat::ALL.iter().copied().map(Self::Ggml))
+        mx.chain(Fp8Format::ALL.map(Self::Fp8))
+            .chain(GgmlFormat::ALL.iter().copied().map(Self::Ggml))
     }
 
     /// The format, if it is MX or NVFP4.
     pub(crate) fn format(self) -> Option<Format> {
         if let Self::Mx(format) = self { Some(format) } else { None }
+    }
+
+    pub(crate) fn fp8(self) -> Option<Fp8Format> {
+        if let Self::Fp8(format) = self { Some(format) } else { None }
+    }
+
+    pub(crate) fn is_ggml(self) -> bool {
+        matches!(self, Self::Ggml(_))
     }
 
     /// Whether block scales are powers of two.
@@ -71,6 +85,12 @@ impl From<GgmlFormat> for Encoding {
     }
 }
 
+impl From<Fp8Format> for Encoding {
+    fn from(format: Fp8Format) -> Self {
+        Self::Fp8(format)
+    }
+}
+
 impl PartialEq<Format> for Encoding {
     fn eq(&self, format: &Format) -> bool {
         self.format() == Some(*format)
@@ -82,6 +102,7 @@ impl fmt::Display for Encoding {
         match self {
             Self::Mx(format) => format.fmt(f),
             Self::Ggml(format) => format.fmt(f),
+            Self::Fp8(format) => format.fmt(f),
         }
     }
 }
@@ -97,16 +118,21 @@ impl FromStr for Encoding {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.to_ascii_lowercase().replace('-', "_");
-        if name.contains("fp") || name.starts_with("mx") {
+        if name.starts_with("nv") || name.starts_with("mx") {
             return text.parse().map(Self::Mx);
         }
-        Self::all().find(|encoding| encoding.to_string() == name).ok_or_else(|| {
-            let known: Vec<_> = Self::all().collect();
-            let is_mix = ["_k_s", "_k_m", "_k_l"].iter().any(|end| name.ends_with(end));
-            let hint =
-                if is_mix { "; for a mix like that one, ask for a size and no format" } else { "" };
-            error!(InvalidArgument, "unknown format `{text}`; expected one of {known:?}{hint}")
-        })
+        Self::all().find(|encoding| encoding.to_string().replace('-', "_") == name).ok_or_else(
+            || {
+                let known: Vec<_> = Self::all().collect();
+                let is_mix = ["_k_s", "_k_m", "_k_l"].iter().any(|end| name.ends_with(end));
+                let hint = if is_mix {
+                    "; for a mix like that one, ask for a size and no format"
+                } else {
+                    ""
+                };
+                error!(InvalidArgument, "unknown format `{text}`; expected one of {known:?}{hint}")
+            },
+        )
     }
 }
 

@@ -119,6 +119,11 @@ impl Role {
         matches!(self, Self::Expert { .. } | Self::Stack(_))
     }
 
+    /// Whether it is a linear layer, a routed expert or the head: what every engine can quantize.
+    pub fn is_layer(self) -> bool {
+        matches!(self, Self::Linear | Self::Expert { .. } | Self::Head)
+    }
+
     pub fn is_vocabulary(self) -> bool {
         matches!(self, Self::Embedding | Self::Head)
     }

@@ -7,12 +7,12 @@ use super::matrix::Matrix;
 use super::reader::{Reader, Slice};
 
 use crate::block::{Encoder, ScaleRule, nvfp4_global_scale};
-use crate::cast;
-use crate::checkpoint::TensorInfo;
-use crate::checkpoint::layout::inputs::{Declaration, Fp8Scale, Fp8Scope, Scheme};
-use crate::element::{E4M3, FloatSlice};
+
+use crate::checkpoint::layout::inputs::{Fp8Scale, Fp8Scope, Scheme};
+use crate::encoding::Encoding;
+use crate::encoding::fp8::{Fp8Format, Fp8Rows, TILE_LEN, amax, fitted_scale, next_power_of_two};
 use crate::error::{Result, error};
-use crate::family::short_name;
+
 use crate::kernel::Backend;
 use crate::tensor::Format;
 
@@ -48,12 +48,23 @@ impl InputRounding {
         })
     }
 
+    /// Rounding to the encoding of a layer's weights, if engines can do that.
+    pub(super) fn like(weights: Encoding, global_scale: Option<f32>) -> Option<Self> {
+        let scope = match weights {
+            Encoding::Mx(format) => return Some(Self::blocks(format, None, global_scale)),
+            Encoding::Ggml(_) => return None,
+            Encoding::Fp8(Fp8Format::PerChannel) => Fp8Scope::Token,
+            Encoding::Fp8(Fp8Format::Block) => Fp8Scope::Channels(TILE_LEN),
+        };
+        Some(Self(Kind::Fp8 { scope, scale: Fp8Scale::Dynamic, stored: None }))
+    }
+
     /// The activation quantization that the checkpoint's config declares for a weight's layer.
     pub(super) fn declared(reader: &Reader, weight: &Slice) -> Result<Option<Self>> {
         let tensor = reader.stored_tensor(weight);
         let run = weight.first_run();
         let activations = reader.checkpoint.activations();
-        let Some(scheme) = scheme_for(tensor, &activations.declarations.0) else { return Ok(None) };
+        let Some(scheme) = activations.declarations.inputs_of(tensor) else { return Ok(None) };
         let stored =
             activations.input_global_scale(tensor, run.rows.start, run.source.geometry.rows())?;
         let stored = stored.map(|found| found.global_scale.apply(1.0));
@@ -106,36 +117,12 @@ fn round_to_blocks(inputs: &mut Matrix, encoder: &Encoder) {
 }
 
 fn round_to_fp8(values: &mut [f32], kind: Fp8Scale, stored: Option<f32>) {
-    let amax = Backend::current().amax(FloatSlice::F32(values)) as f32;
-    let fitted = (amax / E4M3::MAX.to_f32()).max(f32::MIN_POSITIVE);
+    let fitted = fitted_scale(amax(values));
     let scale = match kind {
         Fp8Scale::Static => stored.unwrap_or(fitted),
         Fp8Scale::Dynamic => fitted,
-        Fp8Scale::PowerOfTwo => f64::from(fitted).log2().ceil().exp2() as f32,
+        Fp8Scale::PowerOfTwo => next_power_of_two(fitted),
     };
-    let mut codes = vec![E4M3::default(); values.len()];
-    values.iter_mut().for_each(|value| *value /= scale);
-    cast::encode(values, &mut codes);
-    cast::decode(&codes, values);
-    values.iter_mut().for_each(|value| *value *= scale);
-}
-
-/// The input scheme of the declaration (config group) whose weight scheme matches how `weight` is
-/// stored. If several match and disagree, their target module names decide.
-fn scheme_for<'a>(weight: &TensorInfo, declarations: &'a [Declaration]) -> Option<&'a Scheme> {
-    let matches_weight = |declaration: &&Declaration| match declaration.weights {
-        Some(Scheme::Blocks { format, .. }) => weight.format() == format,
-        Some(Scheme::Dense) => false,
-        Some(_) => weight.format().is_none(),
-        None => true,
-    };
-    let matching: Vec<_> = declarations.iter().filter(matches_weight).collect();
-    let first = matching.first().filter(|_| weight.is_quantized())?;
-    if matching.iter().all(|declaration| declaration.inputs == first.inputs) {
-        return Some(&first.inputs);
-    }
-    let module = short_name(weight.name());
-    let named = matching.iter().find(|declaration| declaration.names(module));
-    let found = named.or(matching.iter().find(|declaration| declaration.is_general()));
-    found.map(|declaration| &declaration.inputs)
+    let rows = Fp8Rows::under(Fp8Format::PerChannel, values, values.len(), vec![scale]);
+    values.copy_from_slice(&rows.decode());
 }

@@ -148,9 +148,11 @@ impl Reader {
     /// How the inputs of a weight's layer are rounded, if they are.
     pub fn input_rounding(&self, weight: &Slice) -> Result<Option<InputRounding>> {
         match self.activations {
+            _ if !self.roundings.is_empty() => {
+                Ok(self.roundings.input_rounding(weight.tensor(), self.activations))
+            }
             Activations::Dense => Ok(None),
-            _ if self.roundings.is_empty() => InputRounding::declared(self, weight),
-            _ => Ok(self.roundings.input_rounding(weight.tensor())),
+            Activations::Dynamic => InputRounding::declared(self, weight),
         }
     }
 

@@ -4,9 +4,10 @@
 use std::collections::HashMap;
 
 use super::inputs::InputRounding;
-use crate::block::Encoder;
+use crate::checkpoint::Activations;
+use crate::encoding::method::BlockEncoder;
 use crate::family::{Run, View};
-use crate::kernel::Backend;
+
 use crate::region::Region;
 use crate::tensor::Format;
 
@@ -16,24 +17,35 @@ pub(crate) struct FakeQuantizers(HashMap<usize, RowEncoders>);
 
 #[derive(Clone)]
 struct RowEncoders {
-    encoder: Encoder,
+    encoder: BlockEncoder,
     /// The global scale of each stored row.
     global_scales: Vec<f32>,
 }
 
 impl FakeQuantizers {
     /// Sets the encoder of some rows. One tensor's encoders differ at most in their global scales.
-    pub fn add(&mut self, Run { source, rows }: Run, encoder: &Encoder) {
+    pub fn add(&mut self, Run { source, rows }: Run, encoder: &BlockEncoder) {
         let new =
             || RowEncoders { encoder: *encoder, global_scales: vec![1.0; source.geometry.rows()] };
         self.0.entry(source.tensor).or_insert_with(new).global_scales[rows]
-            .fill(encoder.global_scale);
+            .fill(encoder.global_scale().apply(1.0));
     }
 
-    /// Rounding to the format of a tensor's weights, if they have one. NVFP4's global scale follows
-    /// the inputs, in place of a calibrated one.
-    pub(super) fn input_rounding(&self, tensor: usize) -> Option<InputRounding> {
-        Some(InputRounding::blocks(Format(self.0.get(&tensor)?.encoder.format), None, None))
+    /// How the inputs of a tensor's layer are rounded. NVFP4's global scale follows the inputs, in
+    /// place of a calibrated one.
+    pub(super) fn input_rounding(
+        &self,
+        tensor: usize,
+        activations: Activations,
+    ) -> Option<InputRounding> {
+        let weights = match self.0.get(&tensor)?.encoder {
+            BlockEncoder::Mx(encoder) if activations == Activations::Dynamic => {
+                Format(encoder.format).into()
+            }
+            BlockEncoder::Fp8(format) => format.into(),
+            _ => return None,
+        };
+        InputRounding::like(weights, None)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -48,8 +60,11 @@ impl FakeQuantizers {
         let rows = runs.flat_map(|run| run.rows.map(move |row| (run.source.tensor, row)));
         for ((tensor, row), values) in rows.zip(values.chunks_mut(region.columns.len())) {
             if let Some(RowEncoders { encoder, global_scales }) = self.0.get(&tensor) {
-                Backend::current()
-                    .round(&Encoder { global_scale: global_scales[row], ..*encoder }, values);
+                let mut encoder = *encoder;
+                if let BlockEncoder::Mx(encoder) = &mut encoder {
+                    encoder.global_scale = global_scales[row];
+                }
+                encoder.fake_quantize(values, None);
             }
         }
     }

@@ -7,9 +7,9 @@ use std::fmt;
 
 use super::divergence::Measures;
 use crate::checkpoint::Layout;
+use crate::encoding::Encoding;
 use crate::error::{Result, ensure};
 use crate::table::table;
-use crate::tensor::Format;
 
 /// The result of an [`Evaluation`](super::Evaluation). Standard errors treat predictions as
 /// independent, so they are a lower bound.
@@ -43,7 +43,7 @@ pub struct Score {
 #[non_exhaustive]
 pub struct FormatScore {
     /// The format.
-    pub format: Format,
+    pub format: Encoding,
     /// The layout that the checkpoint would be written in.
     pub layout: Layout,
     /// The size of the weight files.

@@ -158,8 +158,8 @@ impl TensorInfo {
         if let Storage::Blocks(blocks) = &self.storage { Some(blocks) } else { None }
     }
 
-    pub(crate) fn tile_scales(&self) -> Option<&StoredTensor> {
-        if let Storage::Tiles(tiles) = &self.storage { Some(&tiles.scales) } else { None }
+    pub(crate) fn tiles(&self) -> Option<&Tiles> {
+        if let Storage::Tiles(tiles) = &self.storage { Some(tiles) } else { None }
     }
 
     pub(crate) fn is_quantized(&self) -> bool {

@@ -1,11 +1,17 @@
 //! Grouping FP8 weights with their float scales: per tensor, per channel, or per 2-D tile
-//! (DeepSeek's block-wise FP8). Used by every layout that may hold such layers.
+//! (DeepSeek's block-wise FP8). Used by every layout that may hold such layers. Also which
+//! weights can be written so.
 
 use super::pool::Pool;
-use crate::checkpoint::decode::other_schemes::{Tiles, WHOLE};
+use super::schema::StorageSchema;
+use super::writable;
+use crate::checkpoint::decode::other_schemes::Tiles;
 use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Scalar, TensorEntry};
+use crate::encoding::fp8::{Fp8Format, TILE_LEN, WHOLE};
 use crate::error::{Locate, Result, error};
+use crate::family::{KeepCode, Reason, View, fused_name};
+use crate::tensor::Format;
 
 /// Groups the weights with per-tensor or per-channel scales, which shapes alone identify.
 pub(super) fn gather_plain(pool: &mut Pool) -> Result<()> {
@@ -85,4 +91,24 @@ pub(super) fn group(
     let tiles = |elements| Storage::Tiles(Box::new(Tiles { elements, scales, tile }));
     pool.add(TensorInfo::whole(elements, tiles));
     Ok(())
+}
+
+/// The reason, if any, why a tensor's name or shape does not suit an FP8 format.
+pub(super) fn misfit(view: &View, format: Fp8Format) -> Option<Reason> {
+    let ragged = || format.cuts_tiles(&view.name, view.geometry().rows(), view.shape[view.axis]);
+    writable::misfit(view, &StorageSchema::usual(Format::MXFP8_E4M3), 1).or_else(|| {
+        let text =
+            format!("shape {:?} does not fill tiles of {TILE_LEN}, as engines need", view.shape);
+        ragged().then(|| Reason::new(KeepCode::RaggedRows, text))
+    })
+}
+
+impl Fp8Format {
+    /// Whether a matrix ends within a tile where engines cannot run that: among its inputs, or
+    /// where they append another's outputs.
+    pub(crate) fn cuts_tiles(self, name: &str, outputs: usize, inputs: usize) -> bool {
+        let is_continued = fused_name(name).is_some() && !name.contains("kv_a_proj_with_mqa");
+        let is_whole = |len: usize| len.is_multiple_of(TILE_LEN);
+        self == Self::Block && (!is_whole(inputs) || is_continued && !is_whole(outputs))
+    }
 }

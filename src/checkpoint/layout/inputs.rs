@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use super::modules::Modules;
 use crate::block::ScaleRule;
+use crate::checkpoint::decode::tensor_info::TensorInfo;
+use crate::family::short_name;
 use crate::tensor::Format;
 
 /// A summary of all of a config's activation declarations.
@@ -112,7 +114,9 @@ impl Declarations {
             let layers = settings["quantized_layers"].as_object().into_iter().flatten();
             all.extend(layers.filter_map(|(module, layer)| {
                 let targets = [module.clone(), format!("{module}.*")].into();
-                Some(Declaration::new(targets, None, by_algorithm(layer)?))
+                let is_fp8 = layer["quant_algo"].as_str()?.starts_with("FP8");
+                let weights = is_fp8.then_some(Scheme::Fp8(Fp8Scope::All, Fp8Scale::Static));
+                Some(Declaration::new(targets, weights, by_algorithm(layer)?))
             }));
         }
         if !all.is_empty() {
@@ -129,7 +133,27 @@ impl Declarations {
         Self(vec![Declaration::new(Vec::new(), None, inputs)])
     }
 
-    /// Summarizes the declarations. `None` if there are none.
+    /// The input scheme of the declaration (config group) whose weight scheme matches how `weight` is
+    /// stored. If several match and disagree, their target module names decide.
+    pub fn inputs_of(&self, weight: &TensorInfo) -> Option<&Scheme> {
+        let matches_weight = |declaration: &&Declaration| match declaration.weights {
+            Some(Scheme::Blocks { format, .. }) => weight.format() == format,
+            Some(Scheme::Dense) => false,
+            Some(_) => weight.format().is_none(),
+            None => true,
+        };
+        let matching: Vec<_> = self.0.iter().filter(matches_weight).collect();
+        let first = matching.first().filter(|_| weight.is_quantized())?;
+        if matching.iter().all(|declaration| declaration.inputs == first.inputs) {
+            return Some(&first.inputs);
+        }
+        let module = short_name(weight.name());
+        let named = matching.iter().find(|declaration| declaration.names(module));
+        let found = named.or(matching.iter().find(|declaration| declaration.is_general()));
+        found.map(|declaration| &declaration.inputs)
+    }
+
+    /// Summarizes the declarations, without those for FP8 weights. `None` if there are none.
     pub fn summary(&self) -> Option<InputSummary> {
         let of_one = |declaration: &Declaration| match declaration.inputs {
             Scheme::Dense => InputSummary::Dense,
@@ -139,7 +163,13 @@ impl Declarations {
             }
             _ => InputSummary::Other,
         };
-        self.0.iter().map(of_one).reduce(|a, b| if a == b { a } else { InputSummary::Other })
+        let is_of_fp8 =
+            |declaration: &&Declaration| matches!(declaration.weights, Some(Scheme::Fp8(..)));
+        self.0
+            .iter()
+            .filter(|declaration| !is_of_fp8(declaration))
+            .map(of_one)
+            .reduce(|a, b| if a == b { a } else { InputSummary::Other })
     }
 }
 

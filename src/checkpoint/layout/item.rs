@@ -8,6 +8,7 @@ use crate::block::TensorFactor;
 use crate::checkpoint::decode::blocks::{GlobalScaleForm, Packing};
 use crate::container::{Dtype, TensorEntry};
 use crate::encoding::Encoding;
+use crate::encoding::fp8::Fp8Format;
 use crate::family::{ExpertBlock, ExpertForm, Role, View, module_of};
 use crate::ggml::GgmlFormat;
 use crate::tensor::{Format, Shape};
@@ -29,6 +30,7 @@ pub(crate) struct Item {
 pub(crate) enum Content {
     Dense(Dtype),
     Ggml(GgmlFormat),
+    Fp8(Fp8Format),
     Blocks {
         format: Format,
         axis: usize,
@@ -43,6 +45,7 @@ impl Content {
         match encoding {
             Encoding::Mx(format) => Self::blocks(format, axis),
             Encoding::Ggml(format) => Self::Ggml(format),
+            Encoding::Fp8(format) => Self::Fp8(format),
         }
     }
 
@@ -76,11 +79,16 @@ impl Item {
     }
 
     pub fn encoding(&self) -> Option<Encoding> {
-        if let Content::Ggml(format) = self.content {
-            Some(format.into())
-        } else {
-            self.format().map(Encoding::Mx)
+        match self.content {
+            Content::Dense(_) => None,
+            Content::Ggml(format) => Some(format.into()),
+            Content::Fp8(format) => Some(format.into()),
+            Content::Blocks { format, .. } => Some(format.into()),
         }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.encoding().is_some()
     }
 
     /// The placement of the item as a single stored tensor.

@@ -8,9 +8,11 @@ use super::writable::Activations;
 use crate::checkpoint::discover::names::Stem;
 use crate::container;
 use crate::container::Metadata;
+use crate::encoding::Encoding;
 use crate::error::{Result, error};
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::{CONFIG_FILE, Config, ExpertForm, Family};
+use crate::tensor::Format;
 use crate::warning::Warning;
 
 /// The library whose tensor names and tensor arrangement a model follows.
@@ -82,6 +84,13 @@ impl Model {
     pub fn set_dtype(&mut self, dtype: &str) {
         self.config.iter_mut().for_each(|config| config.set_dtype(dtype));
         self.components.iter_mut().for_each(|component| component.model.set_dtype(dtype));
+    }
+
+    /// Whether the output tells engines to round the inputs of layers in this encoding.
+    pub fn rounds_inputs(&self, encoding: Encoding) -> bool {
+        self.activations == Activations::Dynamic
+            || encoding.fp8().is_some()
+            || encoding == Format::NVFP4 && !self.scales.input_global_scales.is_empty()
     }
 
     pub fn published_form(&self) -> ExpertForm {

@@ -177,6 +177,7 @@ impl Writable for Native {
         let (format, axis, count, form) = match item.content {
             Content::Dense(dtype) => return Ok(item.stored_as(dtype)),
             Content::Ggml(format) => return Err(error!(Unsupported, "only a GGUF holds {format}")),
+            Content::Fp8(format) => return self.place_fp8(item, format),
             Content::Blocks { format, axis, global_scale_count, global_scale_form } => {
                 (format, axis, global_scale_count, global_scale_form)
             }

@@ -7,6 +7,7 @@ use super::schema::StorageSchema;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::container::{Metadata, Scalar, TensorEntry, gguf};
 use crate::encoding::Encoding;
+use crate::encoding::fp8::Fp8Format;
 use crate::error::{Result, error};
 use crate::family::{Config, KeepCode, Reason, Role, View};
 use crate::tensor::Format;
@@ -16,7 +17,7 @@ use crate::warning::Warning;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activations {
-    /// Keep activations dense: only weights are quantized.
+    /// Keep activations dense, except those of [FP8](crate::Fp8Format) layers.
     #[default]
     Dense,
     /// Quantize activations at run time, to the format of the weights. Of the engines' layouts,
@@ -129,13 +130,18 @@ pub(crate) trait Writable {
 
     /// Whether the layout holds an encoding, which may be a companion of MX.
     fn holds_encoding(&self, encoding: Encoding) -> bool {
-        encoding.format().map_or(self.container() == Container::Gguf, |format| self.holds(format))
+        match encoding {
+            Encoding::Mx(format) => self.holds(format),
+            Encoding::Ggml(_) => self.container() == Container::Gguf,
+            Encoding::Fp8(_) => false,
+        }
     }
 
     /// The encodings that a mix may give rows of `len`: those that run fast wherever the layout does.
     fn mixes(&self, _len: usize) -> Vec<Encoding> {
-        // NVFP4 has the same size and precision.
-        let distinct = Encoding::all().filter(|&encoding| encoding != Format::NVFP4_E5M3);
+        // NVFP4 and `fp8` have the same sizes and precision.
+        let alike = [Format::NVFP4_E5M3.into(), Encoding::Fp8(Fp8Format::Block)];
+        let distinct = Encoding::all().filter(|encoding| !alike.contains(encoding));
         distinct.filter(|&encoding| self.holds_encoding(encoding)).collect()
     }
 
@@ -199,6 +205,7 @@ pub(crate) trait Writable {
         match item.content {
             Content::Dense(dtype) => Ok(item.stored_as(dtype)),
             Content::Ggml(format) => Ok(item.stored_as(format.dtype())),
+            Content::Fp8(format) => self.place_fp8(item, format),
             Content::Blocks { format, axis, .. } => self.place_blocks(item, format, axis),
         }
     }
@@ -209,6 +216,11 @@ pub(crate) trait Writable {
         let schema =
             schema.ok_or_else(|| error!(Unsupported, "this layout cannot hold {format}"))?;
         Ok(schema.place(&item.name, &item.shape, axis))
+    }
+
+    /// The stored tensors to write for a matrix in FP8.
+    fn place_fp8(&self, _item: &Item, format: Fp8Format) -> Result<Placement> {
+        Err(error!(Unsupported, "this layout cannot hold {format}"))
     }
 
     /// Fills in the quantization config and header metadata that describe the items.

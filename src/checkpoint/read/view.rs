@@ -7,12 +7,14 @@ use std::ops::Range;
 use super::checkpoint::Checkpoint;
 use super::pipeline::Component;
 use crate::block::TensorFactor;
+use crate::checkpoint::decode::other_schemes::Tiles;
 use crate::checkpoint::decode::scalars::cast_floats;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::{Dtype, Scalar};
 use crate::element::Float;
+use crate::encoding::fp8::{Fp8Format, Fp8Rows};
 use crate::error::Result;
-use crate::family::{Role, Source, TensorHeader, View, roles, roles_in_pipeline};
+use crate::family::{Role, Run, Source, TensorHeader, View, roles, roles_in_pipeline};
 use crate::region::Region;
 use crate::tensor::{Format, MxTensor, times};
 
@@ -198,6 +200,40 @@ impl Checkpoint {
         }
         let shape = [region.rows.len(), region.columns.len()];
         MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
+    }
+
+    /// The format of a view, if all of it is stored in one FP8 format and it cuts no tile.
+    pub(crate) fn fp8_format_of(&self, view: &View) -> Option<Fp8Format> {
+        let format = self.tensor_of(view).tiles()?.format()?;
+        let (height, mut first) = (format.tile().0, 0);
+        let agrees = |Run { source, rows }: Run| {
+            let tensor = &self.tensors()[source.tensor];
+            let is_aligned = || {
+                let matrix_rows = tensor.shape[tensor.shape.len() - 2];
+                first % height == 0 && rows.start % matrix_rows % height == 0
+            };
+            let agrees = tensor.tiles().and_then(Tiles::format) == Some(format)
+                && tensor.geometry() == source.geometry
+                && is_aligned();
+            first += rows.len();
+            agrees
+        };
+        view.runs(0..view.geometry().rows()).into_iter().all(agrees).then_some(format)
+    }
+
+    /// Reads the codes and scales of some rows of a view in its [FP8 format](Self::fp8_format_of).
+    pub(crate) fn read_fp8(
+        &self,
+        view: &View,
+        format: Fp8Format,
+        rows: Range<usize>,
+    ) -> Result<Fp8Rows> {
+        let mut read = Fp8Rows::empty(format, view.geometry().row_len);
+        for Run { source, rows } in view.runs(rows) {
+            let tensor = &self.tensors()[source.tensor];
+            tensor.locate_error(tensor.tiles().expect("it is FP8").read_rows(rows, &mut read))?;
+        }
+        Ok(read)
     }
 
     /// Reads a view's global scales: the stored ones for a whole tensor, or one per matrix if rows

@@ -80,7 +80,7 @@ impl Manifest {
             item.name = local_name.into();
             items.end += 1;
         }
-        let is_dense = self.items[items.clone()].iter().all(|item| item.format().is_none());
+        let is_dense = self.items[items.clone()].iter().all(|item| !item.is_quantized());
         let layout = if is_dense { Layout::DENSE } else { self.layout };
         self.add_section(format!("{name}/"), layout, model, items)
     }

@@ -47,10 +47,6 @@ impl Slots {
         blocks: None,
     };
 
-    pub fn format(&self) -> Option<Format> {
-        self.blocks.map(|blocks| blocks.format)
-    }
-
     pub(super) fn block_rows(&self) -> BlockRows {
         self.blocks.expect("it was planned as blocks")
     }

@@ -12,6 +12,7 @@ use crate::checkpoint::decode::scalars::{cast_floats, scalar_of, with_float};
 use crate::checkpoint::decode::values::transpose;
 use crate::checkpoint::layout::ScaleOrder;
 use crate::element::Float;
+use crate::encoding::fp8::Fp8Rows;
 use crate::error::{Locate, Result, ensure};
 use crate::region::{Geometry, Region};
 use crate::tensor::{MxTensor, times};
@@ -112,6 +113,15 @@ impl<'a> Writer<'a> {
         bytes: &[u8],
     ) -> Result<()> {
         self.write_bytes(slots, slots.dtype().bytes(region.units(geometry.row_len, 1).start), bytes)
+    }
+
+    /// Writes whole tiles of an FP8 matrix, from its row `first` on.
+    pub fn write_fp8(&self, slots: &Slots, first: usize, rows: &Fp8Rows) -> Result<()> {
+        let (height, len) = (rows.format.tile().0, rows.scales_per_row());
+        let scales: Vec<_> = rows.scales.chunks(len).step_by(height).flatten().copied().collect();
+        let (slot, start) = (slots.scales.expect("it was planned as FP8"), first / height * len);
+        self.write(slots, slot, start * size_of::<f32>(), bytemuck::cast_slice(&scales))?;
+        self.write_bytes(slots, first * rows.row_len, &rows.codes)
     }
 
     /// Writes a tensor's global scales. A single one is repeated if the layout stores several.

@@ -145,8 +145,7 @@ impl Grouper<'_> {
     /// recipe names none and the size is the user's.
     fn may_replace(&self, format: Encoding) -> bool {
         let Recipe { format: base, is_default, limits, .. } = self.recipe;
-        let is_open =
-            *is_default && !limits.contains(&SizeLimit::Usual) && format.format().is_none();
+        let is_open = *is_default && !limits.contains(&SizeLimit::Usual) && format.is_ggml();
         is_open || format == *base || format.bits_per_weight() > base.bits_per_weight()
     }
 

@@ -7,6 +7,7 @@ use crate::checkpoint::decode::scalars::with_float;
 use crate::convert::ImportanceMatrix;
 use crate::convert::jobs::in_order;
 use crate::convert::scratch::{Buffered, Floats};
+use crate::encoding::Encoding;
 use crate::encoding::method::Method;
 use crate::error::Result;
 use crate::family::View;
@@ -20,6 +21,8 @@ const BLOCK_LEN: usize = 32;
 /// A penalty on MX formats: power-of-two scales cost more than their error shows. Calibrated or
 /// not, the KL divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
 const COARSE_SCALES: f64 = 1.25;
+/// A penalty on FP8, whose inputs are always rounded, and as coarsely as its weights.
+const ROUNDED_INPUTS: f64 = 2.0;
 
 pub(super) struct Survey {
     /// The squared error relative to the squared weights, for each candidate of the tensor's group.
@@ -112,7 +115,11 @@ impl Sample {
             signal += f64::from(importance) * f64::from(value).powi(2);
             noise += f64::from(importance) * f64::from(value - rounded).powi(2);
         }
-        let penalty = if method.encoding.is_mx() { COARSE_SCALES } else { 1.0 };
+        let penalty = match method.encoding {
+            Encoding::Fp8(_) => ROUNDED_INPUTS,
+            encoding if encoding.is_mx() => COARSE_SCALES,
+            _ => 1.0,
+        };
         // A format that overflows loses everything.
         Ok(if noise.is_finite() { penalty * finite_or_zero(noise / signal) } else { 1.0 })
     }

@@ -43,7 +43,8 @@ pub(super) fn tensors(checkpoint: &Checkpoint, monitor: &Monitor<'_>) -> Result<
 
 /// Finds negative or all-zero FP8 tile scales, which dequantized values would not show.
 fn absurd_tile_scales(info: &TensorInfo) -> Result<Option<Finding>> {
-    let stored = info.tile_scales().filter(|stored| stored.part.dtype.is_dense_float());
+    let stored =
+        info.tiles().map(|tiles| &tiles.scales).filter(|stored| stored.part.dtype.is_dense_float());
     let Some(scales) = stored.map(read_all).transpose()? else { return Ok(None) };
     let is_absurd =
         scales.iter().any(|&scale| scale < 0.0) || scales.iter().all(|&scale| scale == 0.0);

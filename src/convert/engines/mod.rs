@@ -13,7 +13,7 @@ use crate::checkpoint::layout::{Item, Model, Naming};
 use crate::encoding::Encoding;
 use crate::family::diffusion::{Denoiser, class_of};
 use crate::family::{Config, ExpertBlock, ExpertForm, Role};
-use crate::tensor::Format;
+
 use crate::warning::warning;
 pub(super) use table::Mixing;
 use table::{Engine, Loading};
@@ -119,7 +119,7 @@ impl<'a> Written<'a> {
 
     fn loading_in(&self, engine: &Engine) -> Result<Loading, String> {
         let loading = (engine.judge)(self)?;
-        let refusal = |item: &Item| engine.refusal(self.model, item.role, item.format()?);
+        let refusal = |item: &Item| engine.refusal(self.model, item.role, item.encoding()?);
         if let Some(refusal) = self.items.iter().find_map(refusal) {
             return Err(refusal);
         }
@@ -148,33 +148,30 @@ impl<'a> Written<'a> {
         components.chain([self.model]).filter_map(|model| class_of(model.config.as_ref()?))
     }
 
-    fn formats(&self) -> Vec<Format> {
+    fn formats(&self) -> Vec<Encoding> {
         distinct_formats(self.items.iter())
     }
 
-    fn expert_formats(&self) -> Vec<Format> {
+    fn expert_formats(&self) -> Vec<Encoding> {
         distinct_formats(self.items.iter().filter(|item| item.role.is_expert()))
     }
 
     /// The form of each block of experts that stays dense.
     fn dense_forms(&self) -> impl Iterator<Item = ExpertForm> {
-        let is_dense = |block: &&ExpertBlock| {
-            block.tensors().all(|tensor| self.items[tensor].format().is_none())
-        };
+        let is_dense =
+            |block: &&ExpertBlock| block.tensors().all(|tensor| !self.items[tensor].is_quantized());
         self.blocks.iter().filter(is_dense).map(|block| block.form)
     }
 
     fn has_dense_experts(&self) -> bool {
-        self.items.iter().any(|item| item.role.is_expert() && item.format().is_none())
+        self.items.iter().any(|item| item.role.is_expert() && !item.is_quantized())
     }
 
     /// Rejects quantized MoE routers and vision or audio towers: engines build those in too many
     /// ways to say which they would load.
     fn require_usual_roles(&self) -> Result<(), String> {
-        let is_usual = |role| {
-            matches!(role, Role::Linear | Role::Expert { .. } | Role::Embedding | Role::Head)
-        };
-        match self.items.iter().find(|item| item.format().is_some() && !is_usual(item.role)) {
+        let is_usual = |role: Role| role.is_layer() || role == Role::Embedding;
+        match self.items.iter().find(|item| item.is_quantized() && !is_usual(item.role)) {
             Some(item) => Err(format!("it is not known to take `{}` quantized", item.name)),
             None => Ok(()),
         }
@@ -197,9 +194,7 @@ impl TargetEngines {
     }
 
     pub fn runs(&self, model: &Model, role: Role, encoding: Encoding) -> bool {
-        // llama.cpp, the one engine of ggml's types, runs them all.
-        let Some(format) = encoding.format() else { return true };
-        self.0.iter().all(|engine| engine.refusal(model, role, format).is_none())
+        self.0.iter().all(|engine| engine.refusal(model, role, encoding).is_none())
     }
 
     pub fn mixing(&self, model: &Model) -> Mixing {
@@ -207,9 +202,9 @@ impl TargetEngines {
     }
 }
 
-fn distinct_formats<'a>(items: impl Iterator<Item = &'a Item>) -> Vec<Format> {
+fn distinct_formats<'a>(items: impl Iterator<Item = &'a Item>) -> Vec<Encoding> {
     let mut formats = Vec::new();
-    for format in items.filter_map(Item::format) {
+    for format in items.filter_map(Item::encoding) {
         if !formats.contains(&format) {
             formats.push(format);
         }

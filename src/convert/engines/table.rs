@@ -5,6 +5,8 @@ use super::{Written, commands};
 use crate::checkpoint::layout::Model;
 use crate::checkpoint::layout::gguf::architecture as gguf_architecture;
 use crate::checkpoint::{Activations, Layout};
+use crate::encoding::Encoding;
+use crate::encoding::fp8::Fp8Format;
 use crate::family::mlx::Verdict;
 use crate::family::modules::omitted_prefix;
 use crate::family::{
@@ -20,10 +22,10 @@ pub(super) struct Engine {
     /// Whether the engine is meant for this kind of model at all.
     pub is_for: fn(&Model) -> bool,
     /// The formats that the engine runs in linear layers, and in MoE experts.
-    pub linear: &'static [Format],
-    pub experts: &'static [Format],
+    pub linear: &'static [Encoding],
+    pub experts: &'static [Encoding],
     /// Why the engine cannot run a tensor of this model, even in a listed format.
-    pub unsupported_reason: fn(&Model, Role, Format) -> Option<&'static str>,
+    pub unsupported_reason: fn(&Model, Role, Encoding) -> Option<&'static str>,
     pub mixing: fn(&Model) -> Mixing,
     /// Whether a mix for a target size is limited to the formats that the engine runs.
     pub limits_mixes: bool,
@@ -58,17 +60,19 @@ pub(super) struct ConfigOption {
     pub class: &'static str,
 }
 
-const MXFP4: Format = Format::MXFP4;
-const MXFP6: Format = Format::MXFP6_E2M3;
-const MXFP8: Format = Format::MXFP8_E4M3;
-const NVFP4: Format = Format::NVFP4;
+const MXFP4: Encoding = Encoding::Mx(Format::MXFP4);
+const MXFP6: Encoding = Encoding::Mx(Format::MXFP6_E2M3);
+const MXFP8: Encoding = Encoding::Mx(Format::MXFP8_E4M3);
+const NVFP4: Encoding = Encoding::Mx(Format::NVFP4);
+const FP8: Encoding = Encoding::Fp8(Fp8Format::PerChannel);
+const FP8_BLOCK: Encoding = Encoding::Fp8(Fp8Format::Block);
 
 const TRANSFORMERS: Engine = Engine {
     name: "transformers",
     layout: Layout::COMPRESSED_TENSORS,
     is_for: |_| true,
-    linear: &[MXFP4, MXFP6, MXFP8, NVFP4],
-    experts: &[MXFP4, MXFP6, MXFP8, NVFP4],
+    linear: &[MXFP4, MXFP6, MXFP8, NVFP4, FP8, FP8_BLOCK],
+    experts: &[MXFP4, MXFP6, MXFP8, NVFP4, FP8, FP8_BLOCK],
     unsupported_reason: objection_of_transformers,
     mixing: mixing_in_transformers,
     limits_mixes: true,
@@ -78,7 +82,7 @@ const TRANSFORMERS: Engine = Engine {
 };
 const VLLM: Engine = Engine {
     name: "vLLM",
-    experts: &[MXFP4, MXFP8, NVFP4],
+    experts: &[MXFP4, MXFP8, NVFP4, FP8, FP8_BLOCK],
     unsupported_reason: objection_of_vllm,
     mixing: |_| Mixing::Free,
     is_expected: |model| model.sentence_class.is_none(),
@@ -139,8 +143,8 @@ const ENGINES: &[Engine] = &[
         name: "llama.cpp",
         layout: Layout::GGUF,
         is_for: |_| true,
-        linear: &[MXFP4, NVFP4, Format::MXINT8],
-        experts: &[MXFP4, NVFP4, Format::MXINT8],
+        linear: &[MXFP4, NVFP4, Encoding::Mx(Format::MXINT8)],
+        experts: &[MXFP4, NVFP4, Encoding::Mx(Format::MXINT8)],
         unsupported_reason: |_, _, _| None,
         mixing: |_| Mixing::Free,
         limits_mixes: true,
@@ -152,7 +156,7 @@ const ENGINES: &[Engine] = &[
         name: "diffusers",
         layout: Layout::TORCHAO,
         is_for: Model::is_of_diffusers,
-        linear: &[MXFP4, MXFP8, Format::MXFP8_E5M2, NVFP4],
+        linear: &[MXFP4, MXFP8, Encoding::Mx(Format::MXFP8_E5M2), NVFP4],
         experts: &[],
         judge: diffusers,
         command: |written, _| commands::diffusers(written),
@@ -175,7 +179,7 @@ impl Engine {
     }
 
     /// Why the engine cannot run a tensor in a format, if it cannot.
-    pub fn refusal(&self, model: &Model, role: Role, format: Format) -> Option<String> {
+    pub fn refusal(&self, model: &Model, role: Role, format: Encoding) -> Option<String> {
         if let Some(unsupported_reason) = (self.unsupported_reason)(model, role, format) {
             return Some(unsupported_reason.into());
         }
@@ -183,7 +187,9 @@ impl Engine {
             true => (self.experts, "experts"),
             false => (self.linear, "linear layers"),
         };
-        (!known.contains(&format)).then(|| format!("it has no {format} {kind}"))
+        // llama.cpp, the one engine of ggml's types, runs them all.
+        (!known.contains(&format) && !format.is_ggml())
+            .then(|| format!("it has no {format} {kind}"))
     }
 }
 
@@ -208,13 +214,14 @@ fn family_of(model: &Model) -> Option<&'static Family> {
     model.config.as_ref().map(Family::of_text)
 }
 
-fn objection_of_transformers(model: &Model, role: Role, format: Format) -> Option<&'static str> {
+fn objection_of_transformers(model: &Model, role: Role, format: Encoding) -> Option<&'static str> {
     match family_of(model)?.split_experts().filter(|_| role.is_expert())? {
         SplitExperts::Missed => Some("it finds no quantized experts in this family"),
         SplitExperts::Joined if format == NVFP4 => {
             Some("it would ignore the global scales of nvfp4 experts, and compute nonsense")
         }
         SplitExperts::Joined if format == MXFP8 => Some("it fails on mxfp8 experts"),
+        SplitExperts::Joined if format == FP8_BLOCK => Some("it fails on fp8-block experts"),
         SplitExperts::Joined | SplitExperts::Linear => None,
     }
 }
@@ -254,7 +261,7 @@ fn sentence_transformers(written: &Written<'_>) -> Result<Loading, String> {
     Ok(Loading { option: None, ..transformers(written)? })
 }
 
-fn objection_of_vllm(model: &Model, role: Role, format: Format) -> Option<&'static str> {
+fn objection_of_vllm(model: &Model, role: Role, format: Encoding) -> Option<&'static str> {
     if model.activations == Activations::Dynamic && format == MXFP6 {
         return Some("it has no mxfp6 activations");
     } else if role == Role::Head {

@@ -100,9 +100,11 @@ impl Draft<'_> {
         let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
             .partition(|name| kv_scale_names(name).next().is_some());
-        let CarriedScales { input_global_scales, cache } = &self.model.scales;
-        let is_dense =
-            self.model.activations == Activations::Dense && input_global_scales.is_empty();
+        let cache = &self.model.scales.cache;
+        let is_dense = !items
+            .iter()
+            .filter_map(Item::encoding)
+            .any(|encoding| self.model.rounds_inputs(encoding));
         let loses_inputs = is_dense
             && activations
                 .declarations
@@ -110,7 +112,7 @@ impl Draft<'_> {
                 .is_some_and(|inputs| inputs != InputSummary::Dense);
         let loses_kv_cache = activations.cache.is_some() && cache.is_empty();
         // A dequantized output has nothing left that a quantization config could apply to.
-        let is_quantized = items.iter().any(|item| item.encoding().is_some());
+        let is_quantized = items.iter().any(Item::is_quantized);
         self.warnings.extend(drop_warning("activations", of_inputs, loses_inputs && is_quantized));
         self.warnings.extend(drop_warning(
             "the KV cache",

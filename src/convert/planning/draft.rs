@@ -181,7 +181,7 @@ impl<'a> Draft<'a> {
         summary.warn([&of_layout[..], &model.warnings, &warnings].concat());
         summary.warn(card.warnings());
         summary.warn(left_out_files(&origin, &target));
-        let is_even = !groups(&tasks).any(|group| is_uneven(group, &output.slots));
+        let is_even = !groups(&tasks).any(|group| is_uneven(group, items));
         Written::new(&summary.output.clone(), model, items, is_even)
             .advise(&mut summary, damage.as_ref());
         Ok(Plan {
@@ -215,7 +215,10 @@ impl<'a> Draft<'a> {
         }
         let offered = tensors_behind(&views);
         let is_quantized = |view: &View| {
-            matches!(choices[view.first_tensor()], Choice::Quantize { .. } | Choice::CarryOver)
+            matches!(
+                choices[view.first_tensor()],
+                Choice::Quantize { .. } | Choice::CarryOver | Choice::KeepFp8(_)
+            )
         };
         let mut views =
             self.layout.explain(self.writable.arrange(&self.model, views, &is_quantized))?;

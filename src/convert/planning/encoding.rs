@@ -58,7 +58,7 @@ impl Draft<'_> {
                     }
                 }
             }
-            Choice::CarryOver => self.carried_over(view)?,
+            Choice::CarryOver | Choice::KeepFp8(_) => self.carried_over(view)?,
             // A scheme that is no `Format` defines its values only in f32.
             Choice::DecodeExactly if tensor.format().is_none() => {
                 (Content::Dense(DenseType::F32.scalar().into()), Action::Decode)
@@ -91,10 +91,13 @@ impl Draft<'_> {
     }
 
     fn carried_over(&self, view: &View) -> Result<(Content, Action)> {
+        if let Some(format) = self.source.fp8_format_of(view) {
+            return Ok((Content::Fp8(format), Action::Repack(Vec::new())));
+        }
         let format = self.source.format_of(view).ok_or_else(|| {
             error!(
                 Unsupported,
-                "would share `{}` with rows of another format; quantize it again instead",
+                "would share `{}` with rows of another format or tile; quantize it again instead",
                 view.name
             )
         })?;

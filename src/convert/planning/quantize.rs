@@ -197,7 +197,7 @@ impl<'a> Draft<'a> {
         let layout = target.layout.unwrap_or_else(|| default_layout(source, &target, recipe));
         for format in recipe.formats() {
             ensure!(
-                format.format().is_some() || target.is_gguf(),
+                !format.is_ggml() || target.is_gguf(),
                 Unsupported,
                 "only a GGUF holds {format}; end the output's name in .gguf"
             );
@@ -220,8 +220,10 @@ impl<'a> Draft<'a> {
         let choices = select(recipe, &self).in_file(self.source.path())?;
         check_adapters(self.source, &choices)?;
         let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };
-        self.card.recipe =
-            Some(format!("{merged}{}", recipe.to_line(&shares(&self.stored, &choices))));
+        self.card.recipe = Some(format!(
+            "{merged}{}",
+            recipe.to_line(&shares(self.source, &self.stored, &choices))
+        ));
         self.warnings.extend(self.given.rounding_warning(self.source, &choices));
         self.warnings.extend(widening_warning(recipe, &self.stored, &choices));
         self.warnings.extend(recipe_warnings(self.source, &self.stored, &choices));
@@ -234,12 +236,15 @@ impl<'a> Draft<'a> {
 }
 
 /// Each encoding's share of the quantized weights, the largest first.
-fn shares(views: &[View], choices: &[Choice]) -> Vec<(Encoding, f64)> {
+fn shares(source: &Checkpoint, views: &[View], choices: &[Choice]) -> Vec<(Encoding, f64)> {
     let mut weights = HashMap::<_, usize>::new();
     for (view, choice) in views.iter().zip(choices) {
-        if let Choice::Quantize { method, .. } = choice {
-            *weights.entry(method.encoding).or_default() += view.len();
-        }
+        let encoding = match choice {
+            Choice::Quantize { method, .. } => Some(method.encoding),
+            Choice::CarryOver | Choice::KeepFp8(_) => source.fp8_format_of(view).map(Encoding::Fp8),
+            _ => None,
+        };
+        encoding.inspect(|&encoding| *weights.entry(encoding).or_default() += view.len());
     }
     let all = weights.values().sum::<usize>() as f64;
     let mut weights = Vec::from_iter(weights);

@@ -6,11 +6,13 @@ use super::selection::Choice;
 use crate::block::TensorFactor;
 use crate::checkpoint::Layout;
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
+use crate::checkpoint::layout::inputs::Scheme;
 use crate::checkpoint::layout::{Content, Item, Naming};
 use crate::checkpoint::write::slots::Slots;
 use crate::convert::task::Task;
+use crate::encoding::fp8::Fp8Format;
 use crate::error::{Error, Result, error};
-use crate::family::{Role, View};
+use crate::family::{KeepCode, Role, View};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
@@ -19,7 +21,7 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
     let tensor = draft.source.tensor_of(view);
     if tensor.plain().is_some() {
         return Ok(Choice::Dense);
-    } else if draft.can_copy_ggml_blocks(tensor) {
+    } else if draft.can_copy_ggml_blocks(tensor) || carried_fp8(draft, view).is_some() {
         return Ok(Choice::CarryOver);
     }
     // mlx-lm quantizes MoE routers, often in its affine scheme; other engines need them dense.
@@ -49,6 +51,21 @@ pub(in crate::convert) fn carry_over(draft: &Draft<'_>, view: &View) -> Result<C
         Some(_) if view.role.is_vocabulary() => Ok(Choice::DecodeExactly),
         Some(unsupported_reason) => Err(lossy(draft.layout, &unsupported_reason.text)),
     }
+}
+
+/// The format of a source tensor in FP8, if the draft's layout can store it unchanged.
+pub(in crate::convert) fn carried_fp8(draft: &Draft<'_>, view: &View) -> Option<Fp8Format> {
+    let Draft { source, writable, model, .. } = draft;
+    let format = source.fp8_format_of(view).filter(|_| view.role.is_layer())?;
+    let objection = writable.reason_against(model, view, format.into());
+    let inputs = source.activations().declarations.inputs_of(source.tensor_of(view));
+    let fits = writable.holds_encoding(format.into())
+        && view.role.input_axis(view.shape.len()) == Some(view.axis)
+        // Tiles that are cut short run no worse than they do in the source.
+        && objection.is_none_or(|reason| reason.code == KeepCode::RaggedRows)
+        // FP8 is always written with rounded inputs.
+        && inputs != Some(&Scheme::Dense);
+    fits.then_some(format)
 }
 
 fn would_lose_global_scale(draft: &Draft<'_>, view: &View) -> Result<bool> {
@@ -101,9 +118,9 @@ pub(in crate::convert) fn inversion_warning(tasks: &[Task], slots: &[Slots]) -> 
 }
 
 /// Whether weights that an engine fuses come with different formats or global scales.
-pub(in crate::convert) fn is_uneven(group: &[Task], slots: &[Slots]) -> bool {
+pub(in crate::convert) fn is_uneven(group: &[Task], items: &[Item]) -> bool {
     group.array_windows().any(|[a, b]| {
-        slots[a.item].format() != slots[b.item].format()
+        items[a.item].encoding() != items[b.item].encoding()
             || a.action.global_scales() != b.action.global_scales()
     })
 }

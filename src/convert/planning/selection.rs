@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use super::draft::Draft;
+use super::relayout::carried_fp8;
 use crate::checkpoint::Checkpoint;
 use crate::convert::Recipe;
 use crate::convert::recipe::Pattern;
@@ -28,13 +29,15 @@ pub(in crate::convert) enum Choice {
     Dense,
     /// Write dense values, for a reason that is reported to the user.
     Keep(Reason),
+    /// Keep the source's FP8, for a reason that is reported to the user.
+    KeepFp8(Reason),
     /// Write dense values, and fail if the dtype would round any.
     DecodeExactly,
 }
 
 impl Choice {
     pub fn is_kept(&self) -> bool {
-        matches!(self, Self::Keep(_))
+        matches!(self, Self::Keep(_) | Self::KeepFp8(_))
     }
 
     pub fn quantizes(&self) -> bool {
@@ -42,7 +45,7 @@ impl Choice {
     }
 
     pub fn into_reason(self) -> Option<Reason> {
-        if let Self::Keep(reason) = self { Some(reason) } else { None }
+        if let Self::Keep(reason) | Self::KeepFp8(reason) = self { Some(reason) } else { None }
     }
 }
 
@@ -71,7 +74,32 @@ pub(in crate::convert) fn select(recipe: &Recipe, draft: &Draft<'_>) -> Result<V
 
     draft.given.check(draft.source, &choices)?;
     check_something_is_quantized(recipe, &asked, views, &choices)?;
+    pass_fp8_through(draft, &fused, &mut choices);
     Ok(choices)
+}
+
+/// Leaves the source's FP8 as it is, wherever a tensor is kept or is to have that format.
+fn pass_fp8_through(draft: &Draft<'_>, fused: &[Vec<usize>], choices: &mut [Choice]) {
+    let mut formats: Vec<_> = draft.stored.iter().map(|view| carried_fp8(draft, view)).collect();
+    for set in fused {
+        if set.iter().any(|&tensor| formats[tensor] != formats[set[0]]) {
+            set.iter().for_each(|&tensor| formats[tensor] = None);
+        }
+    }
+    for (choice, format) in choices.iter_mut().zip(formats) {
+        *choice = match (&*choice, format) {
+            (Choice::Keep(reason), Some(format)) => Choice::KeepFp8(Reason::new(
+                reason.code,
+                format!("{}, in the source's {format}", reason.text),
+            )),
+            (Choice::Quantize { method, .. }, Some(format))
+                if method.encoding == Encoding::Fp8(format) =>
+            {
+                Choice::CarryOver
+            }
+            _ => continue,
+        };
+    }
 }
 
 /// Refuses a recipe, or a pattern with a format, that leaves all its tensors dense.

@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::family::{View, is_low_rank};
 use crate::warning::{Warning, warning};
 
-/// Warns of unquantized experts and of requantizing. `views` and `choices` are per source tensor.
+/// Warns of dense experts, requantizing and widening. `views` and `choices` are per source tensor.
 pub(in crate::convert) fn recipe_warnings(
     source: &Checkpoint,
     views: &[View],
@@ -18,7 +18,7 @@ pub(in crate::convert) fn recipe_warnings(
 ) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let is_kept_stack = |(view, choice): &(&View, &Choice)| {
-        view.role.is_expert() && view.shape.len() == 3 && choice.is_kept()
+        view.role.is_expert() && view.shape.len() == 3 && matches!(choice, Choice::Keep(_))
     };
     if let count @ 1.. = views.iter().zip(choices).filter(is_kept_stack).count() {
         warnings.push(warning!(
@@ -31,11 +31,18 @@ pub(in crate::convert) fn recipe_warnings(
         let mut all = source.tensors().iter().zip(choices);
         all.any(|(tensor, choice)| choice.quantizes() && test(tensor))
     };
-    if source.is_quantized() || quantizes(|tensor| tensor.dtype().is_some_and(Dtype::is_fp8)) {
+    if quantizes(|tensor| tensor.is_quantized() || tensor.dtype().is_some_and(Dtype::is_fp8)) {
         warnings.push(warning!(
             QuantizedTwice,
             "the source is already quantized; quantizing twice loses more than starting from the original"
         ));
+    }
+    let is_widened = |(tensor, choice): &(&TensorInfo, &Choice)| {
+        tensor.tiles().is_some() && matches!(choice, Choice::Keep(_))
+    };
+    let widened = source.tensors().iter().zip(choices).filter(is_widened);
+    if let Some(names) = first_and_more(widened.map(|(tensor, _)| tensor.name())) {
+        warnings.push(warning!(FormatWidened, "the source's FP8 is widened to dense values in {names}, since this layout's engines do not take it as it is"));
     }
     warnings
 }

@@ -49,7 +49,7 @@ pub struct Assignment {
 ///
 /// # Errors
 ///
-/// If a pattern matches nothing, if a format is one of ggml's, or if a shape is too large.
+/// If a pattern matches nothing, if a format is FP8 or one of ggml's, or if a shape is too large.
 pub fn assign<'t>(
     recipe: &Recipe,
     tensors: impl IntoIterator<Item = (&'t str, &'t [usize])>,
@@ -57,7 +57,7 @@ pub fn assign<'t>(
     if let Some(other) = recipe.formats().find(|format| format.format().is_none()) {
         return Err(error!(
             Unsupported,
-            "{other} exists only in a GGUF, and not as a tensor in memory"
+            "{other} exists only in a checkpoint, and not as a tensor in memory"
         ));
     }
     let outline = |(name, shape)| TensorHeader { name, shape, values: Values::Floats };

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::convert::TensorReport;
 use crate::element::NumberType;
 use crate::encoding::Encoding;
+use crate::encoding::fp8::Fp8Format;
 use crate::family::{kind_of, layer_of};
 use crate::ggml::GgmlFormat;
 use crate::tensor::Format;
@@ -80,6 +81,8 @@ fn letters(row: &Row, layers: &[usize]) -> String {
 fn letter(encoding: Encoding) -> char {
     let format = match encoding {
         Encoding::Mx(format) => format,
+        Encoding::Fp8(Fp8Format::PerChannel) => return 'f',
+        Encoding::Fp8(Fp8Format::Block) => return 'b',
         Encoding::Ggml(GgmlFormat::IQ4_XS) => return 'i',
         Encoding::Ggml(GgmlFormat::IQ4_NL) => return 'j',
         Encoding::Ggml(GgmlFormat::Q5_0) => return 'q',

@@ -96,7 +96,7 @@ pub struct TensorReport {
     pub scale_rule: Option<ScaleRule>,
     /// The size in the output.
     pub bytes: u64,
-    /// Why the tensor was kept dense, in words that may change.
+    /// Why the tensor was kept dense, or in the source's FP8, in words that may change.
     pub kept: Option<String>,
     /// The code of the reason in `kept`.
     pub kept_code: Option<KeepCode>,

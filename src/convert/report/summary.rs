@@ -61,7 +61,7 @@ impl Report {
     }
 
     fn method(&self, tensor: &TensorReport) -> Option<String> {
-        let format = tensor.encoding?;
+        let format = tensor.encoding.filter(|_| tensor.kept.is_none())?;
         let how = match tensor.scale_rule {
             Some(rule) => format!(", scale rule {rule}"),
             None if self.calibrated => ", calibrated".into(),

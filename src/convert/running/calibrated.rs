@@ -11,8 +11,8 @@ use bytemuck::Pod;
 use super::step::Loss;
 use super::substitutes::Substitutes;
 use super::tally::Tally;
+use crate::checkpoint::Layout;
 use crate::checkpoint::write::transaction::Transaction;
-use crate::checkpoint::{Activations, Layout};
 use crate::convert::plan::Plan;
 use crate::convert::recipe::{Recipe, SizeLimit};
 use crate::convert::report::summary::first_and_more;
@@ -153,7 +153,6 @@ impl Plan<'_> {
     }
 
     pub(super) fn treatments(&self) -> Vec<Treatment> {
-        let quantizes_activations = self.output.manifest.model.activations == Activations::Dynamic;
         let mut treatments = vec![Treatment::Fixed; self.source.tensors().len()];
         for tasks in groups(&self.tasks) {
             let group = tasks[0].view.first_tensor();
@@ -161,6 +160,8 @@ impl Plan<'_> {
                 let dtype = self.slots(task).dtype();
                 let treatment = match task.action {
                     Action::Quantize(method) => {
+                        let quantizes_activations =
+                            self.output.manifest.model.rounds_inputs(method.encoding);
                         Treatment::Quantize { method, quantizes_activations, group }
                     }
                     _ if dtype.is_dense_float() => Treatment::Dense(dtype),

@@ -13,6 +13,7 @@ use crate::convert::planning::prequantized::Prequantized;
 use crate::convert::scratch::{Buffered, Scratch};
 use crate::convert::task::{Action, Task};
 use crate::element::Float;
+use crate::encoding::fp8::Fp8Format;
 use crate::encoding::method::{BlockEncoder, Rounded};
 use crate::error::{Error, Result, ensure, error};
 use crate::ggml::BlockType;
@@ -33,6 +34,7 @@ pub(in crate::convert) struct Step<'a> {
     importance_matrix: Option<&'a ImportanceMatrix>,
     task: &'a Task,
     slots: &'a Slots,
+    fp8_format: Option<Fp8Format>,
     region: Region,
 }
 
@@ -40,8 +42,10 @@ impl<'a> Step<'a> {
     pub fn all(plan: &'a Plan<'_>, task: &'a Task) -> impl Iterator<Item = Self> + Send {
         let source = &*plan.source;
         let slots = plan.slots(task);
-        let regions: Box<dyn Iterator<Item = Region> + Send> = match task.action {
-            Action::Copy => Box::new(Geometry::flat(Self::total_size(plan, task)).regions(1)),
+        let fp8_format = plan.fp8_format(task);
+        let regions: Box<dyn Iterator<Item = Region> + Send> = match (&task.action, fp8_format) {
+            (_, Some(format)) => Box::new(format.regions(task.view.geometry())),
+            (Action::Copy, _) => Box::new(Geometry::flat(Self::total_size(plan, task)).regions(1)),
             _ => Box::new(
                 task.view.regions(source.equal_parts(&task.view).max(slots.global_scale_count())),
             ),
@@ -53,6 +57,7 @@ impl<'a> Step<'a> {
             importance_matrix,
             task,
             slots,
+            fp8_format,
             region,
         })
     }
@@ -104,6 +109,7 @@ impl<'a> Step<'a> {
                     (BlockEncoder::Mx(encoder), Some(importances)) => {
                         self.quantize_weighted(writer, encoder, importances, scratch)
                     }
+                    (&BlockEncoder::Fp8(format), _) => self.quantize_fp8(writer, format, scratch),
                     (BlockEncoder::Ggml(ty), importances) => {
                         self.quantize_ggml(writer, ty, importances, scratch)
                     }
@@ -136,6 +142,12 @@ impl<'a> Step<'a> {
     }
 
     fn repack(&self, writer: &Writer<'_>) -> Result<()> {
+        if let Some(format) = self.fp8_format {
+            let rows = self.source.read_fp8(&self.task.view, format, self.region.rows.clone())?;
+            let is_finite = first_non_finite(&rows.decode()).is_none();
+            ensure!(is_finite, NonFinite, "has codes or scales that are NaN or infinite");
+            return writer.write_fp8(self.slots, self.region.rows.start, &rows);
+        }
         let read = self.source.read_codes(&self.task.view, &self.region)?;
         writer.write_blocks(self.slots, &self.region, read.element_bytes(), read.scale_bytes())
     }
@@ -258,6 +270,23 @@ impl<'a> Step<'a> {
         );
         writer.write_ggml_blocks(self.slots, self.task.view.geometry(), &self.region, &bytes)?;
         Ok(self.losses(values, decoded))
+    }
+
+    fn quantize_fp8(
+        &self,
+        writer: &Writer<'_>,
+        format: Fp8Format,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Loss>> {
+        let [values, _] = f32::buffers(&mut scratch.floats);
+        self.source.read_values(&self.task.view, &self.region, values)?;
+        let rows = format.encode(values, self.region.columns.len());
+        let decoded = rows.decode();
+        if let Some(index) = first_non_finite(values).or_else(|| first_non_finite(&decoded)) {
+            return Err(self.non_finite(values, index));
+        }
+        writer.write_fp8(self.slots, self.region.rows.start, &rows)?;
+        Ok(self.losses(values, &decoded))
     }
 
     fn non_finite<T: Float>(&self, values: &[T], decoded_index: usize) -> Error {

@@ -7,6 +7,7 @@ use crate::block::TensorFactor;
 use crate::checkpoint::write::writer::Writer;
 use crate::convert::plan::Plan;
 use crate::convert::task::{Action, Task};
+use crate::encoding::fp8::Fp8Rows;
 use crate::error::{Result, error};
 use crate::family::{Run, View};
 use crate::model::{LayerResult, Quantized, QuantizedProjection, SmoothedTensor};
@@ -65,7 +66,18 @@ impl<'a> Substitutes<'a> {
         let slots = plan.slots(task);
         let geometry = task.view.geometry();
         let rows = self.fitted_rows(&task.view)?;
+        if let Some(format) = plan.fp8_format(task) {
+            return format.regions(geometry).try_for_each(|region| {
+                let mut gathered = Fp8Rows::empty(format, geometry.row_len);
+                for FittedRow { of: fitted, index } in &rows[region.rows.clone()] {
+                    let Quantized::Fp8(matrix) = &fitted.tensor else { unreachable!("it is FP8") };
+                    gathered.push(matrix, *index);
+                }
+                writer.write_fp8(slots, region.rows.start, &gathered.into_tiles())
+            });
+        }
         let mut next_row = 0;
+
         for run in rows.chunk_by(FittedRow::is_followed_by) {
             let FittedRow { of: fitted, index: first } = run[0];
             let region = geometry.region_of(next_row..next_row + run.len());
@@ -77,6 +89,7 @@ impl<'a> Substitutes<'a> {
                     slots.round_to_fit(&mut elements, &mut scales);
                     writer.write_blocks(slots, &region, &elements, &scales)?;
                 }
+                Quantized::Fp8(_) => unreachable!("it is written in whole tiles"),
                 Quantized::Ggml(ty, bytes) => {
                     let rows = times(first..first + run.len(), ty.bytes(geometry.row_len));
                     writer.write_ggml_blocks(slots, geometry, &region, &bytes[rows])?;
@@ -84,6 +97,7 @@ impl<'a> Substitutes<'a> {
             }
             next_row = region.rows.end;
         }
+
         // All rows of one task share their global scales. That of the inputs must cover those of each.
         let largest = rows.iter().filter_map(|row| row.of.input_global_scale).reduce(f32::max);
         let input_global_scale = largest.zip(plan.output.manifest.input_global_scale_of(task.item));

@@ -73,9 +73,8 @@ impl Treatment {
     /// The activation quantization that engines will apply to inputs of largest magnitude `amax`.
     pub fn input_rounding(self, amax: f32) -> Option<InputRounding> {
         let Self::Quantize { method, quantizes_activations: true, .. } = self else { return None };
-        let format = method.encoding.format()?;
-        let global_scale = (format == Format::NVFP4).then(|| nvfp4_global_scale(amax));
-        Some(InputRounding::blocks(format, None, global_scale))
+        let global_scale = (method.encoding == Format::NVFP4).then(|| nvfp4_global_scale(amax));
+        InputRounding::like(method.encoding, global_scale)
     }
 }
 

@@ -1,11 +1,13 @@
-//! The grids that GPTQ rounds to: MX and NVFP4, and ggml's types. A grid says which scales a group of
-//! weights may have, and which point is nearest under one of them.
+//! The grids that GPTQ rounds to: MX and NVFP4, FP8, and ggml's types. A grid says which scales a
+//! group of weights may have, and which point is nearest under one of them.
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
+use super::quantized::planes_of;
 use crate::block::{Encoder, ScaleRule, packing};
 use crate::element::{NumberType, Overflow, Rounding};
+use crate::encoding::fp8::{Fp8Format, Fp8Rows, amax};
 use crate::ggml::{BlockType, Guess, Scale, Scales};
 
 /// A weight is `step * level - min`, with the [`Scale`] of its group.
@@ -30,7 +32,13 @@ pub(super) trait Grid: Sync {
     fn nearest(&self, value: f32) -> f32;
 
     /// [`nearest`](Self::nearest) in each lane.
-    fn round<S: Simd>(&self, values: f32x16<S>) -> f32x16<S>;
+    #[inline(always)]
+    fn round<S: Simd>(&self, mut values: f32x16<S>) -> f32x16<S> {
+        for lane in 0..16 {
+            values[lane] = self.nearest(values[lane]);
+        }
+        values
+    }
 
     /// The elements and the scales to store for rows of `row_len` that lie on the grid.
     fn pack(&self, values: &[f32], row_len: usize, scales: &Scales) -> [Vec<u8>; 2];
@@ -42,6 +50,10 @@ macro_rules! with_grid {
         match $encoder {
             BlockEncoder::Mx(encoder) => {
                 let $grid = &super::grid::MxGrid::new(encoder);
+                $body
+            }
+            BlockEncoder::Fp8(format) => {
+                let $grid = &super::grid::Fp8Grid::new(*format);
                 $body
             }
             BlockEncoder::Ggml(ty) => {
@@ -101,14 +113,6 @@ impl Grid for MxGrid {
         self.elements.nearest(value)
     }
 
-    #[inline(always)]
-    fn round<S: Simd>(&self, mut values: f32x16<S>) -> f32x16<S> {
-        for lane in 0..16 {
-            values[lane] = self.nearest(values[lane]);
-        }
-        values
-    }
-
     fn pack(&self, values: &[f32], row_len: usize, scales: &Scales) -> [Vec<u8>; 2] {
         let Encoder { format, global_scale, .. } = self.encoder;
         let mut codes = vec![0; scales.groups.len() * format.len];
@@ -126,6 +130,50 @@ impl Grid for MxGrid {
             format.scale.encode(unscaled, Rounding::TiesToEven, Overflow::Saturate) as u8
         };
         [elements, scales.groups.iter().map(code_of).collect()]
+    }
+}
+
+/// FP8, with a scale for each row of a tile. Writing [joins](Fp8Rows::into_tiles) those.
+pub(super) struct Fp8Grid {
+    format: Fp8Format,
+    elements: Elements,
+}
+
+impl Fp8Grid {
+    pub fn new(format: Fp8Format) -> Self {
+        Self { format, elements: Elements::new(NumberType::E4M3) }
+    }
+}
+
+impl Grid for Fp8Grid {
+    /// Any divisor of a tile's width would do. With MX's, the two share a factorization.
+    fn group_len(&self) -> usize {
+        32
+    }
+
+    fn block_scales(&self, row: &[f32]) -> Vec<Scale> {
+        let of_run = |run| Scale { step: self.format.scale(REACH * amax(run)), min: 0.0 };
+        row.chunks(self.format.tile().1).map(of_run).collect()
+    }
+
+    fn candidates(
+        &self,
+        blocks: &[Scale],
+        group: usize,
+        _: f32,
+        _: f32,
+    ) -> impl Iterator<Item = Scale> {
+        std::iter::once(blocks[group * self.group_len() / self.format.tile().1])
+    }
+
+    #[inline(always)]
+    fn nearest(&self, value: f32) -> f32 {
+        self.elements.nearest(value)
+    }
+
+    fn pack(&self, values: &[f32], row_len: usize, scales: &Scales) -> [Vec<u8>; 2] {
+        let steps = scales.blocks.iter().map(|scale| scale.step).collect();
+        planes_of(Fp8Rows::under(self.format, values, row_len, steps))
     }
 }
 

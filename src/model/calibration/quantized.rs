@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::fitting::Treatment;
 use crate::block::TensorFactor;
+use crate::encoding::fp8::Fp8Rows;
 use crate::encoding::method::{BlockEncoder, Rounded, importances};
 use crate::error::Result;
 use crate::ggml::BlockType;
@@ -11,15 +12,20 @@ use crate::tensor::{Format, MxTensor};
 
 /// A matrix `[outputs, inputs]`, in any encoding.
 #[derive(Clone)]
-#[expect(private_interfaces, reason = "another runner only passes ggml's types on")]
+#[expect(private_interfaces, reason = "another runner only passes the companions on")]
 #[doc(hidden)]
 pub enum Quantized {
     Mx(MxTensor),
     Ggml(&'static BlockType, Vec<u8>),
+    Fp8(Fp8Rows),
 }
 
 /// The elements and the scales of some rows. ggml's types have both in the first plane.
 pub(super) type Planes = [Vec<u8>; 2];
+
+pub(super) fn planes_of(rows: Fp8Rows) -> Planes {
+    [rows.codes, bytemuck::cast_slice(&rows.scales).to_vec()]
+}
 
 impl Quantized {
     /// Joins bands of rows into a matrix of this shape.
@@ -28,6 +34,12 @@ impl Quantized {
             .map(|plane| bands.iter().map(|band| &band[plane][..]).collect::<Vec<_>>().concat());
         Ok(match encoder {
             BlockEncoder::Ggml(ty) => Self::Ggml(ty, elements),
+            &BlockEncoder::Fp8(format) => Self::Fp8(Fp8Rows {
+                format,
+                row_len: shape[1],
+                codes: elements,
+                scales: bytemuck::pod_collect_to_vec(&scales),
+            }),
             BlockEncoder::Mx(encoder) => Self::Mx(
                 MxTensor::from_planes(Format(encoder.format), &shape, elements, scales)?
                     .with_factors([TensorFactor::Multiply(encoder.global_scale)])?,
@@ -48,6 +60,7 @@ impl Quantized {
             BlockEncoder::Ggml(ty) => {
                 [ty.pack(row, &ty.search(row, Some(&importances))), Vec::new()]
             }
+            BlockEncoder::Fp8(format) => planes_of(format.encode(row, row.len())),
             BlockEncoder::Mx(encoder) => {
                 let Rounded { elements, scales, .. } = Rounded::best(encoder, row, &importances);
                 [elements, scales]
@@ -61,6 +74,7 @@ impl Quantized {
     pub(super) fn dequantize(&self, len: usize) -> Vec<f32> {
         match self {
             Self::Mx(tensor) => tensor.dequantize().into_raw_vec_and_offset().0,
+            Self::Fp8(rows) => rows.decode(),
             Self::Ggml(ty, bytes) => {
                 let mut values = vec![0.0; len];
                 ty.decode(bytes, &mut values);

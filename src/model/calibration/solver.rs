@@ -132,7 +132,7 @@ impl Solver {
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         match self.solve(&encoder, &weight, &residual_correlation, gemm)? {
             Quantized::Mx(tensor) => Ok(tensor),
-            Quantized::Ggml(..) => unreachable!("a quantizer has none of ggml's types"),
+            _ => unreachable!("a quantizer has none of the companions"),
         }
     }
 

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::{FORMATS, METHOD, scheme};
-use crate::checkpoint::layout::{Activations, Item, Model};
+use super::{FORMATS, METHOD, fp8_scheme, input_scheme, scheme};
+use crate::checkpoint::layout::{Item, Model};
+use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::family::modules::{Finder, places_of_head};
 use crate::family::{
@@ -16,7 +17,7 @@ use crate::tensor::Format;
 
 pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     let modules = Targets::new(model.config()?, items);
-    let is_used = |format| items.iter().any(|item| item.format() == Some(format));
+    let is_used = |format| items.iter().any(|item| item.encoding() == Some(format));
     let mut used: Vec<_> = FORMATS.into_iter().filter(|&(format, _)| is_used(format)).collect();
     // transformers decodes all experts by the first group with a pattern that mentions any.
     used.sort_by_key(|&(format, _)| {
@@ -27,12 +28,8 @@ pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
     for &(format, name) in &used {
         let targets = if used.len() == 1 { modules.all_targets() } else { modules.targets(format) };
         let mut group = json!({"targets": targets, "format": name, "weights": scheme(format)});
-        if format == Format::NVFP4 && !model.scales.input_global_scales.is_empty() {
-            group["input_activations"] = scheme(format);
-            group["input_activations"]["dynamic"] = "local".into();
-        } else if model.activations == Activations::Dynamic {
-            group["input_activations"] = scheme(format);
-            group["input_activations"]["dynamic"] = true.into();
+        if model.rounds_inputs(format) {
+            group["input_activations"] = input_scheme(format);
         }
         groups.push(group);
     }
@@ -46,9 +43,7 @@ pub(super) fn quantization(model: &Model, items: &[Item]) -> Result<Value> {
         "ignore": modules.ignored(),
     });
     if !model.scales.cache.is_empty() {
-        quantization["kv_cache_scheme"] = json!({
-            "num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": true, "dynamic": false,
-        });
+        quantization["kv_cache_scheme"] = fp8_scheme("tensor");
     }
     Ok(quantization)
 }
@@ -75,8 +70,8 @@ impl<'a> Targets<'a> {
         Self { config, items, blocks, linears, finder: Finder::new(config) }
     }
 
-    fn format_of(&self, block: &ExpertBlock) -> Option<Format> {
-        block.tensors().find_map(|tensor| self.items[tensor].format())
+    fn format_of(&self, block: &ExpertBlock) -> Option<Encoding> {
+        block.tensors().find_map(|tensor| self.items[tensor].encoding())
     }
 
     /// The names and patterns of an item's module.
@@ -89,8 +84,8 @@ impl<'a> Targets<'a> {
     }
 
     /// The names and patterns of every module in a format or, for `None`, of every dense module.
-    fn targets(&self, format: impl Into<Option<Format>> + Copy) -> Vec<String> {
-        let linears = self.linears.iter().filter(|item| item.format() == format.into());
+    fn targets(&self, format: impl Into<Option<Encoding>> + Copy) -> Vec<String> {
+        let linears = self.linears.iter().filter(|item| item.encoding() == format.into());
         let blocks = self.blocks.iter().filter(|block| self.format_of(block) == format.into());
         let blocks = blocks.map(|block| pattern(self.finder.experts(&block.prefix)));
         linears.flat_map(|item| self.names(item)).chain(blocks).collect()
@@ -100,7 +95,7 @@ impl<'a> Targets<'a> {
     /// it is quantized.
     fn all_targets(&self) -> Vec<String> {
         let heads =
-            self.linears.iter().filter(|item| item.role == Role::Head && item.format().is_some());
+            self.linears.iter().filter(|item| item.role == Role::Head && item.is_quantized());
         ["Linear".to_owned()].into_iter().chain(heads.flat_map(|item| self.names(item))).collect()
     }
 
@@ -122,7 +117,7 @@ impl<'a> Targets<'a> {
     fn ignored(&self) -> BTreeSet<String> {
         let mut ignored: BTreeSet<_> = self.targets(None).into_iter().collect();
         let quantized =
-            || self.items.iter().filter(|item| item.format().is_some()).filter_map(Item::module);
+            || self.items.iter().filter(|item| item.is_quantized()).filter_map(Item::module);
 
         // Loaders move a vision or audio tower to another prefix, so match it under any.
         let mut towers: BTreeSet<_> =

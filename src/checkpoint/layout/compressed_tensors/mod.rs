@@ -7,14 +7,16 @@ use serde_json::{Map, Value, json};
 
 use super::description::{Description, LayoutHints};
 use super::fp8;
-use super::item::{Content, Item};
+use super::item::{Content, Item, Placement};
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
 use super::writable::{Activations, IsQuantized, OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
-use crate::container::Scalar;
+use crate::container::{Scalar, TensorEntry};
+use crate::encoding::Encoding;
+use crate::encoding::fp8::{Fp8Format, TILE_LEN};
 use crate::error::{Result, ensure};
 use crate::family::diffusion::is_of_diffusers;
 use crate::family::modules::is_built_dense;
@@ -27,11 +29,13 @@ use crate::tensor::Format;
 const METHOD: &str = "compressed-tensors";
 const BF16: &str = "bfloat16";
 
-const FORMATS: [(Format, &str); 4] = [
-    (Format::MXFP4, "mxfp4-pack-quantized"),
-    (Format::MXFP6_E2M3, "mxfp6-pack-quantized"),
-    (Format::MXFP8_E4M3, "mxfp8-quantized"),
-    (Format::NVFP4, "nvfp4-pack-quantized"),
+const FORMATS: [(Encoding, &str); 6] = [
+    (Encoding::Mx(Format::MXFP4), "mxfp4-pack-quantized"),
+    (Encoding::Mx(Format::MXFP6_E2M3), "mxfp6-pack-quantized"),
+    (Encoding::Mx(Format::MXFP8_E4M3), "mxfp8-quantized"),
+    (Encoding::Mx(Format::NVFP4), "nvfp4-pack-quantized"),
+    (Encoding::Fp8(Fp8Format::PerChannel), "float-quantized"),
+    (Encoding::Fp8(Fp8Format::Block), "float-quantized"),
 ];
 
 pub(super) struct CompressedTensors;
@@ -62,7 +66,8 @@ impl Description for CompressedTensors {
     fn agrees_with(&self, hints: &LayoutHints<'_>, tensor: &TensorInfo) -> bool {
         // MXFP8 is not checked: plain FP8's format names are valid for it too.
         let mut packed = FORMATS.iter().filter(|(format, _)| *format != Format::MXFP8_E4M3);
-        let entry = packed.find(|(format, _)| tensor.format() == Some(*format));
+        let entry =
+            packed.find(|(format, _)| tensor.format().is_some_and(|stored| *format == stored));
         let Some((_, needed)) = entry else { return true };
         let quantization = hints.config.quantization();
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
@@ -77,12 +82,15 @@ impl Description for CompressedTensors {
         let groups = quantization["config_groups"].as_object().into_iter().flat_map(Map::values);
         let schemes: Vec<_> = groups.map(|group| &group["weights"]).collect();
         let is_declared = |format: &Format| {
-            let wanted = scheme(*format);
+            let wanted = scheme((*format).into());
             let keys = ["num_bits", "type", "group_size"];
             schemes.iter().any(|found| keys.iter().all(|&key| found[key] == wanted[key]))
         };
-        let declared: Vec<_> =
-            FORMATS.iter().map(|(format, _)| *format).filter(is_declared).collect();
+        let declared: Vec<_> = FORMATS
+            .iter()
+            .filter_map(|(encoding, _)| encoding.format())
+            .filter(is_declared)
+            .collect();
         let mut schemas = self.schemas();
         // Without a config, FP8 under these names could be several other layouts.
         schemas.retain(|schema| !quantization.is_null() || schema.format != Format::MXFP8_E4M3);
@@ -99,6 +107,17 @@ impl Description for CompressedTensors {
 impl Writable for CompressedTensors {
     fn schema(&self, format: Format) -> Option<StorageSchema> {
         FORMATS.iter().any(|(known, _)| *known == format).then(|| schema_for(format))
+    }
+
+    fn holds_encoding(&self, encoding: Encoding) -> bool {
+        FORMATS.iter().any(|(known, _)| *known == encoding)
+    }
+
+    fn place_fp8(&self, item: &Item, format: Fp8Format) -> Result<Placement> {
+        let (height, width) = format.tile();
+        let tiles = [item.shape[0].div_ceil(height), item.shape[1].div_ceil(width)];
+        let scales = TensorEntry::new(format!("{}_scale", item.name), Scalar::F32, tiles);
+        Ok(Placement { scales: Some(scales), ..item.stored_as(Scalar::F8_E4M3.into()) })
     }
 
     fn declares_activations(&self) -> bool {
@@ -134,6 +153,10 @@ impl Writable for CompressedTensors {
     }
 
     fn unsupported_reason(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
+        self.reason_against(model, view, format.into())
+    }
+
+    fn reason_against(&self, model: &Model, view: &View, encoding: Encoding) -> Option<Reason> {
         let is_tied = model.config.as_ref().and_then(Config::states_tie) == Some(true);
         match view.role {
             Role::Head if is_tied => {
@@ -147,7 +170,10 @@ impl Writable for CompressedTensors {
             _ if view.module().is_some_and(is_built_dense) => {
                 Some(Reason::of_layout("engines always load this layer unquantized"))
             }
-            _ => self.check_name_and_width(view, format),
+            _ => match encoding {
+                Encoding::Fp8(format) => fp8::misfit(view, format),
+                _ => self.check_name_and_width(view, encoding.format()?),
+            },
         }
     }
 
@@ -229,7 +255,16 @@ fn dense_form(family: &Family, block: &ExpertBlock, any_quantized: bool) -> Opti
     (any_quantized && suits_all && family.is_known()).then(|| block.fused_form())
 }
 
-fn scheme(format: Format) -> Value {
+/// The `weights` of a config group.
+fn scheme(encoding: Encoding) -> Value {
+    let Encoding::Mx(format) = encoding else {
+        let mut scheme = fp8_scheme("channel");
+        if encoding.fp8() == Some(Fp8Format::Block) {
+            scheme = fp8_scheme("block");
+            scheme["block_structure"] = json!([TILE_LEN, TILE_LEN]);
+        }
+        return scheme;
+    };
     let (strategy, scale_dtype) = if format.is_mx() {
         ("group", "torch.uint8")
     } else {
@@ -244,4 +279,23 @@ fn scheme(format: Format) -> Value {
         "dynamic": false,
         "scale_dtype": scale_dtype,
     })
+}
+
+/// The `input_activations` of a config group whose inputs are rounded like its weights.
+fn input_scheme(encoding: Encoding) -> Value {
+    let mut scheme = match encoding.fp8() {
+        Some(Fp8Format::PerChannel) => fp8_scheme("token"),
+        Some(Fp8Format::Block) => {
+            let mut scheme = fp8_scheme("group");
+            scheme["group_size"] = TILE_LEN.into();
+            scheme
+        }
+        None => scheme(encoding),
+    };
+    scheme["dynamic"] = if encoding == Format::NVFP4 { "local".into() } else { true.into() };
+    scheme
+}
+
+fn fp8_scheme(strategy: &str) -> Value {
+    json!({"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": true, "dynamic": false})
 }

@@ -99,6 +99,7 @@ impl Writable for Gguf {
         let dtype = match format {
             Encoding::Mx(format) => ggml_blocks::dtype_of(format)?,
             Encoding::Ggml(format) => format.dtype(),
+            Encoding::Fp8(_) => return None,
         };
         misfit(view, &StorageSchema::usual(Format::MXFP4), dtype.unit_len())
     }
@@ -134,6 +135,7 @@ impl Writable for Gguf {
             Content::Blocks { format, .. } => ggml_blocks::dtype_of(format)
                 .ok_or_else(|| error!(Unsupported, "GGUF cannot hold {format}"))?,
             Content::Ggml(format) => format.dtype(),
+            Content::Fp8(format) => return self.place_fp8(item, format),
             Content::Dense(dtype) if model.gguf_keys.is_some() => dtype,
             Content::Dense(dtype) => dense_type(item, dtype)?,
         };
