@@ -26,6 +26,7 @@ mod pool;
 pub(crate) mod provenance;
 mod quark;
 mod schema;
+mod server;
 mod torchao;
 mod typed;
 mod writable;

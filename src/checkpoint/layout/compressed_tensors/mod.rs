@@ -7,23 +7,19 @@ use serde_json::{Map, Value, json};
 
 use super::description::{Description, LayoutHints};
 use super::fp8;
-use super::item::{Content, Item, Placement};
+use super::item::{Content, Item};
 use super::model::Model;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
-use super::writable::{Activations, IsQuantized, OutputMetadata, Writable};
+use super::server::ServerLayout;
+use super::writable::{Activations, OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
-use crate::container::{Scalar, TensorEntry};
+use crate::container::Scalar;
 use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, TILE_LEN};
-use crate::error::{Result, ensure};
-use crate::family::diffusion::is_of_diffusers;
-use crate::family::modules::is_built_dense;
-use crate::family::{
-    Config, ExpertBlock, ExpertForm, Family, Reason, Role, SplitExperts, View, pair_of_sizes,
-    reform,
-};
+use crate::error::Result;
+use crate::family::{Config, pair_of_sizes};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
@@ -104,101 +100,19 @@ impl Description for CompressedTensors {
     }
 }
 
-impl Writable for CompressedTensors {
-    fn schema(&self, format: Format) -> Option<StorageSchema> {
-        FORMATS.iter().any(|(known, _)| *known == format).then(|| schema_for(format))
+impl ServerLayout for CompressedTensors {
+    const INPUT_GLOBAL_SCALE: (&str, GlobalScaleForm) =
+        ("input_global_scale", GlobalScaleForm::Divide);
+
+    fn schema_for(format: Format) -> Option<StorageSchema> {
+        Self.schema_of(format)
     }
 
-    fn holds_encoding(&self, encoding: Encoding) -> bool {
-        FORMATS.iter().any(|(known, _)| *known == encoding)
+    fn fp8_scale_shape(_: Fp8Format, tiles: [usize; 2]) -> Vec<usize> {
+        tiles.into()
     }
 
-    fn place_fp8(&self, item: &Item, format: Fp8Format) -> Result<Placement> {
-        let (height, width) = format.tile();
-        let tiles = [item.shape[0].div_ceil(height), item.shape[1].div_ceil(width)];
-        let scales = TensorEntry::new(format!("{}_scale", item.name), Scalar::F32, tiles);
-        Ok(Placement { scales: Some(scales), ..item.stored_as(Scalar::F8_E4M3.into()) })
-    }
-
-    fn declares_activations(&self) -> bool {
-        true
-    }
-
-    fn input_global_scale(
-        &self,
-        _: &Model,
-        _: &Item,
-        _: GlobalScaleForm,
-    ) -> Option<(&'static str, GlobalScaleForm)> {
-        Some(("input_global_scale", GlobalScaleForm::Divide))
-    }
-
-    fn fuses_layers(&self) -> bool {
-        true
-    }
-
-    fn check_model(&self, model: &Model, views: &[View]) -> Result<()> {
-        ensure!(
-            !is_of_diffusers(model.config()?),
-            Unsupported,
-            "diffusers does not load compressed-tensors; use layout torchao"
-        );
-        ensure!(
-            views.iter().all(|view| view.role != Role::Conv1d),
-            Unsupported,
-            "its loaders quantize only Linear layers, and this model has GPT-2's Conv1D layers, \
-             whose weights are [in, out]"
-        );
-        Ok(())
-    }
-
-    fn unsupported_reason(&self, model: &Model, view: &View, format: Format) -> Option<Reason> {
-        self.reason_against(model, view, format.into())
-    }
-
-    fn reason_against(&self, model: &Model, view: &View, encoding: Encoding) -> Option<Reason> {
-        let is_tied = model.config.as_ref().and_then(Config::states_tie) == Some(true);
-        match view.role {
-            Role::Head if is_tied => {
-                Some(Reason::of_layout("the output head is tied to the embeddings"))
-            }
-            _ if view.role == Role::Embedding
-                || view.shape.len() != 2 && !view.role.is_expert() =>
-            {
-                Some(Reason::of_layout("this layout quantizes only linear layers"))
-            }
-            _ if view.module().is_some_and(is_built_dense) => {
-                Some(Reason::of_layout("engines always load this layer unquantized"))
-            }
-            _ => match encoding {
-                Encoding::Fp8(format) => fp8::misfit(view, format),
-                _ => self.check_name_and_width(view, encoding.format()?),
-            },
-        }
-    }
-
-    fn arrange(
-        &self,
-        model: &Model,
-        views: Vec<View>,
-        is_quantized: IsQuantized<'_>,
-    ) -> Result<Vec<View>> {
-        let family = Family::of_text(model.config()?);
-        let split =
-            if family.experts.is_one_by_one() { family.experts } else { ExpertForm::ONE_BY_ONE };
-        let any_quantized = views.iter().any(|view| view.role.is_expert() && is_quantized(view));
-        reform(model.config()?, views, |block, views| {
-            let must_split = block.tensors().any(|tensor| is_quantized(&views[tensor]))
-                || family.split_experts() == Some(SplitExperts::Linear);
-            match block.form.is_one_by_one() {
-                true if must_split => None,
-                true => dense_form(family, block, any_quantized),
-                false => must_split.then_some(split),
-            }
-        })
-    }
-
-    fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
+    fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let mut quantization = config::quantization(model, items)?;
         // sentence-transformers calls `forward` directly, bypassing the dequantization hook.
         if model.sentence_class.is_some() && model.activations == Activations::Dense {
@@ -243,16 +157,6 @@ fn schema_for(format: Format) -> StorageSchema {
             .then_some(("weight_global_scale", GlobalScaleForm::Divide)),
         ..StorageSchema::usual(format)
     }
-}
-
-/// The fused form to give dense per-expert tensors, if fusing them is better.
-fn dense_form(family: &Family, block: &ExpertBlock, any_quantized: bool) -> Option<ExpertForm> {
-    if !family.experts.is_one_by_one() {
-        return Some(family.experts);
-    }
-    // transformers would try to dequantize them like the other experts, but skips fused ones.
-    let suits_all = family.vllm.is_none_or(|vllm| vllm.takes_fused_experts);
-    (any_quantized && suits_all && family.is_known()).then(|| block.fused_form())
 }
 
 /// The `weights` of a config group.
