@@ -88,7 +88,7 @@ mod warning;
 #[cfg(feature = "checkpoint")]
 pub use {
     checkpoint::{
-        Activations, Checkpoint, IfExists, Layout, Target, TensorInfo, TensorRef,
+        Activations, Checkpoint, IfExists, KvCache, Layout, Target, TensorInfo, TensorRef,
         TransformersModel, save,
     },
     encoding::{Encoding, fp8::Fp8Format},

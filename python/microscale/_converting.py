@@ -64,6 +64,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
     save_recipe: StrPath | None = None,
     dtype: Dtype = None,
     dynamic_activations: bool = False,
+    kv_cache: str | None = None,
     calibrate: Text | None = None,
     self_calibrate: bool = False,
     imatrix: StrPath | None = None,
@@ -113,6 +114,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
         save_recipe: Where to write the formats that were chosen, also in a dry run.
         dtype: The type of the tensors that stay dense. By default each keeps its own.
         dynamic_activations: Tells engines to quantize activations too.
+        kv_cache: `fp8` tells engines to hold keys and values so, under calibrated scales.
         calibrate: A file of plain text or JSON Lines, or a list of documents, to calibrate a
             language model on. The model samples some more, unless `text_only` is set.
         self_calibrate: Calibrates on text that the model samples, from `seed`.
@@ -148,6 +150,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             save_recipe=save_recipe,
             dtype=None if dtype is None else name_of(dtype),
             dynamic_activations=dynamic_activations,
+            kv_cache=kv_cache,
             calibrate=calibrate,
             self_calibrate=self_calibrate,
             text_only=text_only,

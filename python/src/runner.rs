@@ -174,6 +174,7 @@ impl Runner for Transformers {
                 job.tokens,
                 treatments,
                 job.effort == Effort::Low,
+                job.measures_cache,
                 job.finished > 0,
                 state_files,
                 link,

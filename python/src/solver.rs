@@ -202,6 +202,10 @@ impl Layer {
         added.map_err(crate::link::carried)
     }
 
+    fn add_cache_ranges(&self, keys: &Slice, amaxes: [f32; 2]) {
+        self.lock().add_cache_ranges(&keys.context.reader, &keys.inner, amaxes);
+    }
+
     fn add_undersampled(&self, experts: usize) {
         self.lock().undersampled += experts;
     }

@@ -110,6 +110,17 @@ impl Slice {
         self.inner.is_router()
     }
 
+    #[getter]
+    fn projects_keys(&self) -> bool {
+        self.context.reader.projects_keys(&self.inner)
+    }
+
+    /// How engines round the keys and the values that its attention caches, if they do.
+    fn cache_rounding(&self) -> Option<[Rounder; 2]> {
+        let roundings = self.context.reader.cache_rounding(&self.inner)?;
+        Some(roundings.map(|rounding| Rounder(rounding, self.context.workers.clone())))
+    }
+
     fn cut(&self, start: usize, stop: usize) -> Self {
         Self { inner: self.inner.part(start..stop), context: self.context.clone() }
     }

@@ -15,7 +15,7 @@ pub(crate) mod read;
 pub(crate) mod write;
 
 pub use decode::tensor_info::TensorInfo;
-pub use layout::{Activations, Layout};
+pub use layout::{Activations, KvCache, Layout};
 pub use read::checkpoint::Checkpoint;
 pub use read::transformers::TransformersModel;
 pub use write::save::{TensorRef, save};

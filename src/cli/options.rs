@@ -21,7 +21,7 @@ use crate::convert::Pattern;
 use crate::model::{Calibration, Calibrator, Effort, Evaluation, RunnerOptions, Text};
 use crate::{
     Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, IfExists, ImportanceMatrix,
-    Layout, Plan, Progress, Recipe, ScaleRule, Target,
+    KvCache, Layout, Plan, Progress, Recipe, ScaleRule, Target,
 };
 
 /// Reads options from flags. Errors name them as Python's keywords.
@@ -221,6 +221,9 @@ pub struct RecipeOptions {
     /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
     #[arg(long)]
     dynamic_activations: bool,
+    /// Tell engines to hold keys and values in fp8, under scales that calibration measures
+    #[arg(long, value_name = "T", hide_possible_values = true)]
+    kv_cache: Option<KvCache>,
     /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples
     #[arg(long, value_name = "FILE", group = "calibration")]
     calibrate: Option<PathBuf>,
@@ -272,6 +275,7 @@ impl RecipeOptions {
         recipe = matrix.into_iter().fold(recipe, Recipe::importance_matrix);
         recipe = self.scale_rule.into_iter().fold(recipe, Recipe::scale_rule);
         recipe = self.target_size.into_iter().fold(recipe, Recipe::target_size);
+        recipe = self.kv_cache.into_iter().fold(recipe, Recipe::kv_cache);
         recipe = self.dtype.into_iter().fold(recipe, Recipe::dtype);
         recipe = self.set.iter().fold(recipe, |recipe, Pattern { glob, format }| match *format {
             Some(format) => recipe.set(glob, format),

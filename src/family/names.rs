@@ -27,6 +27,17 @@ pub(crate) fn short_name(name: &str) -> &str {
     module_of(name).unwrap_or(name)
 }
 
+/// The attention module whose cached keys a weight projects, if it is such a weight.
+pub(crate) fn attention_of(name: &str) -> Option<&str> {
+    let (attention, leaf) = module_of(name)?.rsplit_once('.')?;
+    (["k_proj", "qkv_proj"].contains(&leaf) || is_latent(name)).then_some(attention)
+}
+
+/// Whether a weight projects the latent of multi-head latent attention (MLA).
+pub(crate) fn is_latent(name: &str) -> bool {
+    name.ends_with("kv_a_proj_with_mqa.weight")
+}
+
 pub(crate) fn is_bias(name: &str) -> bool {
     name.ends_with("bias")
 }

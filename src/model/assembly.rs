@@ -27,6 +27,8 @@ impl Layer<'_> {
         let architecture = self.architecture();
         let rotation = architecture.rotation(self.index, positions.end);
         let norms = self.norm(Function::QueryNorm)?.zip(self.norm(Function::KeyNorm)?);
+        let [attention_branches, mlp_branches] = self.branches();
+        let keys = attention_branches.first().map(|branch| &branch.inputs[1].weight);
         let attention = Attention {
             config,
             head_dim: architecture.head_dim,
@@ -35,13 +37,14 @@ impl Layer<'_> {
             sliding_window: architecture.sliding_window_of(self.index),
             norms: norms.map(Into::into),
             sinks: self.vector(Function::Sinks)?,
+            cache_rounding: keys.and_then(|keys| self.network.weights.reader.cache_rounding(keys)),
         };
         let router = self.linear(Function::Router)?.map(|linear| Router {
             linear,
             top_k: architecture.mixture.used,
             normalizes_routing_weights: config.normalizes_routing_weights,
         });
-        let [attention_branches, mlp_branches] = self.branches();
+
         Ok([
             Sublayer {
                 norm: self.norm(Function::NormBeforeAttention)?,

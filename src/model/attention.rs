@@ -7,10 +7,12 @@ use std::sync::Mutex;
 use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder, s};
 use rayon::prelude::*;
 
-use super::gemm::{PANEL_LEN, Precision};
-use super::linear::Norm;
+use super::gemm::{Gemm, PANEL_LEN, Precision};
+use super::inputs::InputRounding;
+use super::linear::{Linear, LinearOp, Norm};
 use super::matrix::Matrix;
 use super::vectors::{soft_cap, softmax};
+use crate::error::Result;
 use crate::family::forward_config::{ForwardConfig, RopeFrequencies};
 use crate::region::cut;
 
@@ -30,6 +32,8 @@ pub(super) struct Attention {
     pub norms: Option<[Norm; 2]>,
     /// The attention sinks: for each head, the score of attending to nothing.
     pub sinks: Option<Vec<f32>>,
+    /// How keys and values are rounded as they are cached, if they are.
+    pub cache_rounding: Option<[InputRounding; 2]>,
 }
 
 /// RoPE's tables: the sine and cosine of each channel pair's angle, with a column per position.
@@ -73,6 +77,9 @@ impl Attention {
     /// Attends over a batch's queries, keys and values. `kv_caches` has one per sequence, or none.
     pub fn forward(&self, mut projected: [Matrix; 3], kv_caches: &[KvCache]) -> Matrix {
         self.prepare(&mut projected);
+        for (rounding, cached) in self.cache_rounding.iter().flatten().zip(&mut projected[1..]) {
+            rounding.apply(cached);
+        }
         let [queries, keys, values] = &projected;
         let len = self.positions.len();
         let width = keys.rows();
@@ -93,6 +100,19 @@ impl Attention {
             self.attend(queries, [keys, values], width, outputs);
         });
         outputs
+    }
+
+    /// The largest magnitudes of the keys and of the values that the QKV `projections` would cache.
+    pub fn cache_ranges(
+        &self,
+        projections: &[Linear],
+        inputs: &Matrix,
+        gemm: Gemm<'_, '_>,
+    ) -> Result<[f32; 2]> {
+        let project = |index: usize| projections[index].apply(inputs, gemm);
+        let mut projected = [Matrix::zeros(self.head_dim, 0), project(1)?, project(2)?];
+        self.prepare(&mut projected);
+        Ok([projected[1].amax(), projected[2].amax()])
     }
 
     /// Applies QK norms, clamping, the score scale and RoPE to the queries, keys and values.

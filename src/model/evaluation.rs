@@ -29,8 +29,8 @@ const MAX_SAMPLED: usize = 1 << 21;
 /// The options for scoring a candidate against its reference.
 ///
 /// The text is tokenized by the reference, without special tokens, and cut into windows, in which
-/// every token but the first is predicted. Arithmetic is `f32`. The inputs of quantized layers are
-/// rounded as each checkpoint declares; the KV cache never is.
+/// every token but the first is predicted. Arithmetic is `f32`. The inputs of quantized layers, and
+/// the keys and values of an FP8 cache, are rounded as each checkpoint declares.
 ///
 /// ```
 /// use microscale::Checkpoint;

@@ -59,6 +59,11 @@ impl InputRounding {
         Some(Self(Kind::Fp8 { scope, scale: Fp8Scale::Dynamic, stored: None }))
     }
 
+    /// Rounding to FP8 under one static scale, as in a KV cache.
+    pub(super) fn fp8(scale: f32) -> Self {
+        Self(Kind::Fp8 { scope: Fp8Scope::Token, scale: Fp8Scale::Static, stored: Some(scale) })
+    }
+
     /// The activation quantization that the checkpoint's config declares for a weight's layer.
     pub(super) fn declared(reader: &Reader, weight: &Slice) -> Result<Option<Self>> {
         let tensor = reader.stored_tensor(weight);

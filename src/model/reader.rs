@@ -1,6 +1,7 @@
 //! Reading a language model from a checkpoint in any layout (GGUF, compressed-tensors, ...): rows of
 //! its weights, dequantized to `f32`, and its tokenizer's files.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
 use crate::checkpoint::layout::{Model, TextFile};
 use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
 use crate::error::{Error, Locate, Result, ensure, error};
-use crate::family::{CONFIG_FILE, Config, Run, View, openai};
+use crate::family::{CONFIG_FILE, Config, Run, View, attention_of, openai};
 use crate::region::Region;
 
 /// A checkpoint whose weights are read on demand.
@@ -31,6 +32,8 @@ pub struct Reader {
     pub(super) roundings: FakeQuantizers,
     /// Whether inputs are rounded: like the weights in `roundings`, or else as the checkpoint declares.
     activations: Activations,
+    /// The scales of the keys and values that are rounded, by attention module.
+    cache_scales: BTreeMap<String, [f32; 2]>,
     /// The side files, such as `tokenizer.json`, that are rebuilt from GGUF metadata.
     files: Vec<TextFile>,
     /// The runner's tokenizer, for a model without a `tokenizer.json`.
@@ -72,7 +75,10 @@ impl Reader {
             config = openai::restore_config(&config);
             views = openai::restore_names(&config, views)?;
         }
+        let attentions =
+            checkpoint.tensors().iter().filter_map(|tensor| attention_of(tensor.name()));
         Ok(Self {
+            cache_scales: checkpoint.activations().cache_scales(attentions)?,
             checkpoint: checkpoint.clone(),
             config,
             views,
@@ -154,6 +160,18 @@ impl Reader {
             Activations::Dense => Ok(None),
             Activations::Dynamic => InputRounding::declared(self, weight),
         }
+    }
+
+    /// Whether a weight projects keys that engines can hold in an FP8 cache.
+    pub fn projects_keys(&self, weight: &Slice) -> bool {
+        attention_of(self.stored_tensor(weight).name()).is_some()
+    }
+
+    /// How the attention that `keys` is of rounds the keys and the values that it caches, if it does.
+    pub fn cache_rounding(&self, keys: &Slice) -> Option<[InputRounding; 2]> {
+        let scales = self.cache_scales.get(attention_of(self.stored_tensor(keys).name())?)?;
+        let is_as_declared = self.activations == Activations::Dynamic && self.roundings.is_empty();
+        is_as_declared.then(|| scales.map(InputRounding::fp8))
     }
 
     /// Names the checkpoint in an error that names no file yet.

@@ -95,6 +95,8 @@ pub struct Job<'a> {
     pub treatments: &'a [Treatment],
     pub effort: Effort,
     pub weighs_tokens: bool,
+    /// Whether the ranges of keys and values are wanted, for a KV cache in FP8.
+    pub measures_cache: bool,
     /// The results of the backward pass, if planning has made it.
     pub sensitivity: Option<&'a Sensitivity>,
     /// The number of layers that an earlier run has finished.

@@ -47,6 +47,12 @@ class Layers:
         self._pending.update(*self._left.values())
         self._link.start("calibrating", len(self._pending))
 
+    def add_cache_ranges(self, ranges: dict[Projection, list[float]]) -> None:
+        for keys, amaxes in ranges.items():
+            self._results.add_cache_ranges(keys.parts[0].rows, amaxes)
+        if not self._left:
+            self._finish([], None)
+
     def round_all(self) -> None:
         for layer in list(self._left):
             self._finish([layer], None)

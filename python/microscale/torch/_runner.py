@@ -19,6 +19,7 @@ import transformers
 from torch import Tensor
 
 from .. import _native
+from . import _cache
 from ._costs import Costs
 from ._language_model import Declared, LanguageModel, finite_on_host
 from ._layers import Layers
@@ -31,7 +32,7 @@ WINDOW = 512
 #: The windows in each held pass, unless that would make more than so many passes.
 _PASS_WINDOWS, _MOST_BATCHES = 2, 256
 #: The windows that are run together, in the survey and in the backward pass.
-_BATCH_WINDOWS = 6
+_SURVEY_WINDOWS, _BATCH_WINDOWS = 8, 6
 #: The survey and the backward pass take one of this many windows.
 _SURVEYED_STEP, _MEASURED_STEP = 4, 2.5
 #: The tokens at the start of a window that are left out of the backward pass's loss.
@@ -79,6 +80,7 @@ class Runner:
 
         kinds = set(map(_kind_of, self._wiring.calls))
         self._reached = [each for each in self._subject.projections if _kind_of(each) in kinds]
+        self._keys = [each for each in self._reached if each.parts[0].rows.projects_keys]
         self._costs = Costs(self._model, self._reached, self._wiring.top_k, self._threads)
         self.description = self._describe()
 
@@ -97,7 +99,12 @@ class Runner:
 
     def predict(self, tokens: list[int], window_len: int, link: _native.Link) -> Any:
         """What `logits` takes."""
-        with self._working(link, counts_layers=True), self._subject.using(Declared()):
+        keys = [each for each in self._keys if each.parts[0].rows.cache_rounding()]
+        with (
+            self._working(link, counts_layers=True),
+            self._subject.using(Declared()),
+            _cache.watching(self._subject, keys, _cache.as_declared),
+        ):
             hidden = self._model.hidden_states(self._windows(tokens, window_len))
             return hidden, Declared(self._model.room_for_weights() // 4)
 
@@ -138,17 +145,21 @@ class Runner:
         tokens: list[int],
         treatments: list[_native.Treatment],
         is_low_effort: bool,
+        measures_cache: bool,
         is_resumed: bool,
         state_files: Sequence[Path],
         link: _native.Link,
     ) -> None:
-
         with self._working(link), ExitStack() as undo:
             windows = self._windows(tokens)
             vectors = self._treat(treatments, undo)
-            survey = self._survey(windows if is_low_effort else windows[::_SURVEYED_STEP], link)
+            surveyed = windows if is_low_effort else windows[::_SURVEYED_STEP]
+            survey = self._survey(surveyed, link)
             smoothing = Smoothing(self._wiring.folds(), list(self._wiring.top_k), vectors, survey)
             layers = Layers(self._subject, self._reached, survey, smoothing, state_files, link)
+            if measures_cache and not is_resumed:
+                # Smoothing has changed the values, and the first layer's results have all scales.
+                layers.add_cache_ranges(self._cache_ranges(surveyed, link))
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
             layers.begin(saved)
             if is_low_effort:
@@ -173,16 +184,23 @@ class Runner:
         return {vector: Part(rows, treatments[rows.tensor]) for vector, rows in vectors}
 
     def _survey(self, windows: Tensor, link: _native.Link) -> Survey:
-        survey, batches = Survey(list(self._wiring.top_k)), windows.split(_BATCH_WINDOWS + 2)
-        link.start("surveying", len(batches) * self.description.layers)
-        self._subject.after_layer = lambda: link.advance(1)
+        survey = Survey(list(self._wiring.top_k))
         with self._subject.using(survey):
-            for batch in batches:
-                hidden = self._model.hidden_states(batch)
+            for hidden in self._passes(windows, link):
                 if hidden is not None and self._model.head:
                     survey.add(self._model.head, hidden)
-        self._subject.after_layer = lambda: None
         return survey
+
+    def _cache_ranges(self, windows: Tensor, link: _native.Link) -> dict[Projection, list[float]]:
+        return _cache.ranges(self._subject, self._keys, lambda: list(self._passes(windows, link)))
+
+    def _passes(self, windows: Tensor, link: _native.Link) -> Iterator[Tensor | None]:
+        """Runs the model in a stage of its own, and gives what the head reads of each batch."""
+        batches = windows.split(_SURVEY_WINDOWS)
+        link.start("surveying", len(batches) * self.description.layers)
+        self._subject.after_layer = lambda: link.advance(1)
+        yield from map(self._model.hidden_states, batches)
+        self._subject.after_layer = lambda: None
 
     def _describe(self) -> Description:
         rows = Counter[tuple[int, int]]()

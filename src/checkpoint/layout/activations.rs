@@ -2,7 +2,8 @@
 //! tensors (`input_scale`, `k_scale`, ...). These are kept apart from the model's tensors, so that
 //! a conversion can carry them over and evaluation can apply them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use serde_json::Value;
 
@@ -58,8 +59,8 @@ pub(crate) struct CarriedScales {
     /// For each NVFP4 item, the input global scale of each of its matrices; or no entries at all.
     /// An empty inner list stands for one global scale that calibration has yet to measure.
     pub input_global_scales: Vec<(usize, Vec<TensorFactor>)>,
-    /// KV cache scales, under compressed-tensors' names.
-    pub cache: Vec<(String, f32)>,
+    /// The scales of keys and of values by attention module; `None` until calibration measures them.
+    pub cache: BTreeMap<String, Option<[f32; 2]>>,
 }
 
 impl ActivationScales {
@@ -79,7 +80,7 @@ impl ActivationScales {
             || INPUT_GLOBAL_SCALES.iter().any(|(known, _)| *known == leaf);
         of_module && is_quantized(module)
             || KV_CACHE_SCALES.contains(&leaf) && (part.len() == 1 || self.cache.is_some())
-            || self.cache.is_some() && kv_scale_names(&part.name).next().is_some()
+            || self.cache.is_some() && cache_scale_of(&part.name).is_some()
     }
 
     /// The input global scale that applies to `row` of a weight with `rows` rows, if a usable one
@@ -101,6 +102,32 @@ impl ActivationScales {
         Ok(scale.map(|scale| InputGlobalScale { tensor, global_scale: form.load(scale) }))
     }
 
+    /// The scales of keys and of values by attention module, if each has one FP8 scale for both.
+    /// Where an FP8 cache is declared without scales, engines take 1 for each of the `attentions`.
+    pub fn cache_scales<'a>(
+        &self,
+        attentions: impl Iterator<Item = &'a str>,
+    ) -> Result<BTreeMap<String, [f32; 2]>> {
+        let mut all = BTreeMap::new();
+        for stored in &self.tensors {
+            let is_stated = self.cache.is_some() || !stored.part.name.ends_with("output_scale");
+            let Some((module, halves)) = cache_scale_of(&stored.part.name).filter(|_| is_stated)
+            else {
+                continue;
+            };
+            let scale = read_scale(stored, 0)?.filter(|_| stored.part.len() == 1);
+            all.entry(module.to_owned()).or_insert([0.0; 2])[halves].fill(scale.unwrap_or(0.0));
+        }
+        if self.cache == Some(KvCacheScheme::Other)
+            || all.values().flatten().any(|&scale| scale == 0.0)
+        {
+            all.clear();
+        } else if self.cache.is_some() && all.is_empty() {
+            all.extend(attentions.map(|module| (module.to_owned(), [1.0; 2])));
+        }
+        Ok(all)
+    }
+
     fn find_input_global_scales(&self, weight: &str) -> Option<(usize, GlobalScaleForm)> {
         let module =
             weight.strip_suffix("weight").filter(|_| !self.dense_inputs.contains(weight))?;
@@ -115,7 +142,7 @@ impl ActivationScales {
 }
 
 /// Reads one scale. `None` unless it is positive, and both it and its reciprocal are finite.
-pub(crate) fn read_scale(stored: &StoredTensor, index: usize) -> Result<Option<f32>> {
+pub(super) fn read_scale(stored: &StoredTensor, index: usize) -> Result<Option<f32>> {
     if index >= stored.part.len() || !stored.part.dtype.is_dense_float() {
         return Ok(None);
     }
@@ -124,23 +151,18 @@ pub(crate) fn read_scale(stored: &StoredTensor, index: usize) -> Result<Option<f
     Ok(Some(scale[0]).filter(|scale| scale.is_normal() && *scale > 0.0))
 }
 
-/// The names that compressed-tensors gives a KV cache scale; empty for any other tensor.
-pub(crate) fn kv_scale_names(name: &str) -> impl Iterator<Item = String> {
-    let ends: [(&str, &[&str]); 7] = [
-        ("k_proj.k_scale", &["k_scale"]),
-        ("v_proj.v_scale", &["v_scale"]),
-        ("k_proj.output_scale", &["k_scale"]),
-        ("v_proj.output_scale", &["v_scale"]),
-        ("kv_scale", &["k_scale", "v_scale"]),
-        ("k_scale", &["k_scale"]),
-        ("v_scale", &["v_scale"]),
+/// The attention module of a KV cache scale, and which of its keys (0) and values (1) it is for.
+pub(crate) fn cache_scale_of(name: &str) -> Option<(&str, Range<usize>)> {
+    let ends = [
+        (".k_proj.k_scale", 0..1),
+        (".v_proj.v_scale", 1..2),
+        (".k_proj.output_scale", 0..1),
+        (".v_proj.output_scale", 1..2),
+        (".kv_scale", 0..2),
+        (".k_scale", 0..1),
+        (".v_scale", 1..2),
     ];
-    let found = ends.into_iter().find_map(|(end, leaves)| {
-        Some((name.strip_suffix(end).filter(|module| module.ends_with('.'))?, leaves))
-    });
-    found
-        .into_iter()
-        .flat_map(|(module, leaves)| leaves.iter().map(move |leaf| [module, leaf].concat()))
+    ends.into_iter().find_map(|(end, halves)| Some((name.strip_suffix(end)?, halves)))
 }
 
 fn kv_cache_scheme(settings: &Value) -> Option<KvCacheScheme> {

@@ -10,7 +10,7 @@ use crate::checkpoint::decode::tensor_info::{Storage, TensorInfo};
 use crate::container::{Scalar, TensorEntry};
 use crate::encoding::fp8::{Fp8Format, TILE_LEN, WHOLE};
 use crate::error::{Locate, Result, error};
-use crate::family::{KeepCode, Reason, View, fused_name};
+use crate::family::{KeepCode, Reason, View, fused_name, is_latent};
 use crate::tensor::Format;
 
 /// Groups the weights with per-tensor or per-channel scales, which shapes alone identify.
@@ -107,7 +107,7 @@ impl Fp8Format {
     /// Whether a matrix ends within a tile where engines cannot run that: among its inputs, or
     /// where they append another's outputs.
     pub(crate) fn cuts_tiles(self, name: &str, outputs: usize, inputs: usize) -> bool {
-        let is_continued = fused_name(name).is_some() && !name.contains("kv_a_proj_with_mqa");
+        let is_continued = fused_name(name).is_some() && !is_latent(name);
         let is_whole = |len: usize| len.is_multiple_of(TILE_LEN);
         self == Self::Block && (!is_whole(inputs) || is_continued && !is_whole(outputs))
     }

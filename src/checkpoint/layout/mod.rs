@@ -37,9 +37,7 @@ use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use activations::{
-    ActivationScales, CarriedScales, KvCacheScheme, kv_scale_names, read_scale,
-};
+pub(crate) use activations::{ActivationScales, CarriedScales, cache_scale_of};
 
 use super::decode::tensor_info::TensorInfo;
 use crate::container::StoredTensor;
@@ -57,7 +55,7 @@ pub(crate) use model::{Model, NamedModel, Naming, TextFile};
 use pool::Pool;
 
 pub(crate) use schema::ScaleOrder;
-pub use writable::Activations;
+pub use writable::{Activations, KvCache};
 pub(crate) use writable::{Container, Derived, OutputMetadata, Writable};
 
 /// A convention for storing quantized tensors: their names, dtypes and quantization config.

@@ -1,6 +1,8 @@
 //! The [`Writable`] trait: what a layout implements so that it can be written. Conversion planning
 //! asks it which tensors can be quantized, how to store them, and what config and metadata to emit.
 
+use serde::{Deserialize, Serialize};
+
 use super::item::{Content, Item, Placement};
 use super::model::{Model, Naming};
 use super::schema::StorageSchema;
@@ -24,6 +26,19 @@ pub enum Activations {
     /// compressed-tensors and ComfyUI's declare this. NVFP4 needs calibration, which measures a
     /// global scale for each layer's inputs.
     Dynamic,
+}
+
+/// How a checkpoint tells an engine to hold the keys and values of its attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum KvCache {
+    /// In the model's own type.
+    #[default]
+    Dense,
+    /// In FP8, under a scale for each layer's keys and one for its values, which calibration measures.
+    Fp8,
 }
 
 /// Whether a tensor is to be written quantized.
@@ -122,6 +137,11 @@ pub(crate) trait Writable {
         _exact: GlobalScaleForm,
     ) -> Option<(&'static str, GlobalScaleForm)> {
         None
+    }
+
+    /// The names of the scales of keys and of values, within their attention module.
+    fn cache_scales(&self) -> [&'static str; 2] {
+        ["k_scale", "v_scale"]
     }
 
     fn holds(&self, format: Format) -> bool {

@@ -128,7 +128,14 @@ impl Manifest {
             &self.items[item],
             GlobalScaleForm::Multiply,
         )?;
-        Some((self.len() - cache.len() - input_global_scales.len() + position, form))
+        Some((self.len() - 2 * cache.len() - input_global_scales.len() + position, form))
+    }
+
+    /// The members that store the scales of an attention module's keys and values, if any do.
+    pub fn cache_scales_of(&self, attention: &str) -> Option<[usize; 2]> {
+        let from_last =
+            self.model.scales.cache.keys().rev().position(|module| module == attention)?;
+        Some([2, 1].map(|back| self.len() - 2 * from_last - back))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -218,7 +225,11 @@ fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<De
         let stored: Vec<_> = global_scales.iter().map(|&scale| form.store(scale)).collect();
         Derived::floats(&format!("{module}.{leaf}"), &stored)
     });
-    let kv_cache_scales =
-        model.scales.cache.iter().map(|(name, scale)| Derived::floats(name, &[*scale]));
+    let kv_cache_scales = model.scales.cache.iter().flat_map(|(attention, scales)| {
+        [0, 1].map(|half| {
+            let name = format!("{attention}.{}", layout.cache_scales()[half]);
+            Derived::floats(&name, scales.map(|scales| scales[half]).as_slice())
+        })
+    });
     input_scales.chain(kv_cache_scales).collect()
 }

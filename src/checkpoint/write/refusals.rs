@@ -2,7 +2,7 @@
 //! planned, and the wording of a layout's errors.
 
 use super::target::Target;
-use crate::checkpoint::layout::{Activations, Container, Layout, Model, Writable};
+use crate::checkpoint::layout::{Activations, Container, KvCache, Layout, Model, Writable};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::family::{CONFIG_FILE, View};
 use crate::tensor::Format;
@@ -39,7 +39,12 @@ impl Layout {
         }
     }
 
-    pub(crate) fn check_activations(self, activations: Activations) -> Result<()> {
+    pub(crate) fn check_activations(self, activations: Activations, cache: KvCache) -> Result<()> {
+        ensure!(
+            cache == KvCache::Dense || self.writable()?.fuses_layers(),
+            Unsupported,
+            "layout {self} cannot declare a quantized KV cache; compressed-tensors can"
+        );
         ensure!(
             activations == Activations::Dense || self.writable()?.declares_activations(),
             Unsupported,

@@ -1,21 +1,19 @@
 //! Static activation scales (NVFP4 input global scales) and KV cache scales: carries them into the
 //! output, or reserves them for calibration, and warns of those that are dropped.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::draft::Draft;
 use crate::block::{TensorFactor, nvfp4_global_scale};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
-use crate::checkpoint::layout::{
-    CarriedScales, InputSummary, Item, KvCacheScheme, Naming, kv_scale_names, read_scale,
-};
-use crate::checkpoint::{Activations, Checkpoint};
+use crate::checkpoint::layout::{InputSummary, Item, Naming, cache_scale_of};
+use crate::checkpoint::{Activations, Checkpoint, KvCache};
 use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
 use crate::convert::task::Task;
 use crate::encoding::Encoding;
-use crate::error::{Result, error};
-use crate::family::View;
+use crate::error::{Result, ensure, error};
+use crate::family::{Role, View, attention_of};
 use crate::region::cut;
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
@@ -52,8 +50,41 @@ impl Draft<'_> {
         {
             self.model.activations = Activations::Dynamic;
         }
-        self.model.scales =
-            CarriedScales { input_global_scales, cache: self.cache_scales(placed)? };
+        self.model.scales.input_global_scales = input_global_scales;
+        if self.writable.carries_activations() && self.model.naming == Naming::Transformers {
+            let layers = items.iter().filter(|item| item.role == Role::Linear);
+            let cache = self
+                .source
+                .activations()
+                .cache_scales(layers.filter_map(|item| attention_of(&item.name)))?;
+            self.model.scales.cache =
+                cache.into_iter().map(|(module, scales)| (module, Some(scales))).collect();
+        }
+        Ok(())
+    }
+
+    /// Leaves room for the KV cache scales of each attention that calibration runs.
+    pub(in crate::convert) fn leave_room_for_cache_scales(
+        &mut self,
+        recipe: &Recipe,
+    ) -> Result<()> {
+        if recipe.kv_cache == KvCache::Dense {
+            return Ok(());
+        }
+        let reached = recipe.reached.as_ref().ok_or_else(|| {
+            error!(
+                Unsupported,
+                "an FP8 cache needs calibrated scales; `Recipe::calibration` measures them"
+            )
+        })?;
+        let run = self.loadable().iter().filter(|view| reached.contains(&view.first_tensor()));
+        let attentions = run.filter_map(|view| attention_of(&view.name));
+        self.model.scales.cache = attentions.map(|module| (module.to_owned(), None)).collect();
+        ensure!(
+            !self.model.scales.cache.is_empty(),
+            Unsupported,
+            "has no attention that engines take KV cache scales for: none with a `k_proj`, a `qkv_proj` or a latent"
+        );
         Ok(())
     }
 
@@ -97,10 +128,11 @@ impl Draft<'_> {
         let activations = self.source.activations();
         let dropped =
             activations.tensors.iter().enumerate().filter(|(index, _)| !placed.contains(index));
-        let (of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
+        let (mut of_cache, of_inputs): (Vec<_>, Vec<_>) = dropped
             .map(|(_, stored)| &*stored.part.name)
-            .partition(|name| kv_scale_names(name).next().is_some());
+            .partition(|name| cache_scale_of(name).is_some());
         let cache = &self.model.scales.cache;
+        of_cache.retain(|_| cache.is_empty());
         let is_dense = !items
             .iter()
             .filter_map(Item::encoding)
@@ -146,34 +178,6 @@ impl Draft<'_> {
         }
         placed.append(&mut used);
         Ok(all)
-    }
-
-    /// The KV cache scales by name, if they are per-tensor FP8 scales for both keys and values.
-    fn cache_scales(&self, placed: &mut Placed) -> Result<Vec<(String, f32)>> {
-        let activations = self.source.activations();
-        let has_place =
-            self.writable.carries_activations() && self.model.naming == Naming::Transformers;
-        if !has_place || activations.cache == Some(KvCacheScheme::Other) {
-            return Ok(Vec::new());
-        }
-        let mut all = BTreeMap::new();
-        let mut used = Placed::new();
-        for (index, stored) in activations.tensors.iter().enumerate() {
-            let is_stated =
-                activations.cache.is_some() || !stored.part.name.ends_with("output_scale");
-            for name in kv_scale_names(&stored.part.name).filter(|_| is_stated) {
-                match read_scale(stored, 0)? {
-                    Some(scale) if stored.part.len() == 1 => all.insert(name, scale),
-                    _ => return Ok(Vec::new()),
-                };
-                used.insert(index);
-            }
-        }
-        if 2 * all.keys().filter(|name| name.ends_with("k_scale")).count() != all.len() {
-            return Ok(Vec::new());
-        }
-        placed.append(&mut used);
-        Ok(all.into_iter().collect())
     }
 }
 

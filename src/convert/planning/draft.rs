@@ -123,6 +123,11 @@ impl<'a> Draft<'a> {
         Ok(draft)
     }
 
+    /// The source's tensors, under the names that the output's are made from.
+    pub fn loadable(&self) -> &[View] {
+        self.restored.as_ref().unwrap_or(&self.stored)
+    }
+
     /// Casts all float tensors that stay dense to `dtype`.
     pub fn recast_floats(&mut self, dtype: DenseType) {
         self.dense_type = dtype;

@@ -204,7 +204,7 @@ impl<'a> Draft<'a> {
             layout.check_format(format)?;
             recipe.method(format).encoder(|| 1.0)?;
         }
-        layout.check_activations(recipe.activations)?;
+        layout.check_activations(recipe.activations, recipe.kv_cache)?;
         let mut draft = Self::new(source, target, layout, None)?;
         draft.model.activations = recipe.activations;
         draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
@@ -217,6 +217,7 @@ impl<'a> Draft<'a> {
     /// [Lays out](Self::lay_out) what the recipe's format and patterns ask for.
     pub(in crate::convert) fn follow(mut self, recipe: &Recipe) -> Result<Plan<'a>> {
         self.given = Prequantized::of(recipe, self.source)?;
+        self.leave_room_for_cache_scales(recipe).in_file(self.source.path())?;
         let choices = select(recipe, &self).in_file(self.source.path())?;
         check_adapters(self.source, &choices)?;
         let merged = if self.source.adapters().is_empty() { "" } else { "with a LoRA merged, " };

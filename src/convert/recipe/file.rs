@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::Pattern;
 use super::patterns::literal;
 use crate::block::ScaleRule;
-use crate::checkpoint::Activations;
 use crate::checkpoint::discover::json::{MAX_CONFIG, read_json};
+use crate::checkpoint::{Activations, KvCache};
 use crate::convert::{DenseType, Recipe};
 use crate::encoding::Encoding;
 use crate::error::{Error, Locate, Result, ensure, error};
@@ -37,6 +37,8 @@ struct RecipeFile {
     dtype: Option<DenseType>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     dynamic_activations: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kv_cache: Option<KvCache>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[serde(rename = "weigh_tokens")]
     is_mix: bool,
@@ -75,6 +77,7 @@ impl Recipe {
             scale_rule: self.scale_rule,
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
+            kv_cache: Some(self.kv_cache).filter(|&cache| cache != KvCache::Dense),
             is_mix: self.is_mix,
             patterns: self.patterns.clone(),
         };
@@ -99,6 +102,7 @@ impl Recipe {
         words.extend(
             (self.activations == Activations::Dynamic).then(|| "dynamic activations".into()),
         );
+        words.extend((self.kv_cache == KvCache::Fp8).then(|| "an FP8 cache".into()));
         words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
         words.extend(self.patterns_in_words());
         match self.tensors.len() {
@@ -135,6 +139,7 @@ impl RecipeFile {
             scale_rule,
             dtype,
             dynamic_activations,
+            kv_cache,
             is_mix,
             patterns,
         } = self;
@@ -151,6 +156,7 @@ impl RecipeFile {
             scale_rule,
             dtype,
             activations,
+            kv_cache: kv_cache.unwrap_or_default(),
             is_mix,
             patterns,
             ..Recipe::new(format)

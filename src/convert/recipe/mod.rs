@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::{DenseType, ImportanceMatrix};
 use crate::block::ScaleRule;
-use crate::checkpoint::Activations;
+use crate::checkpoint::{Activations, KvCache};
 use crate::encoding::Encoding;
 use crate::encoding::method::Method;
 #[cfg(feature = "model")]
@@ -46,6 +46,7 @@ pub struct Recipe {
     /// The source's tensors whose inputs calibration sees, once planning knows them.
     pub(in crate::convert) reached: Option<Arc<BTreeSet<usize>>>,
     pub(in crate::convert) activations: Activations,
+    pub(in crate::convert) kv_cache: KvCache,
     pub(in crate::convert) dtype: Option<DenseType>,
     /// The size of each output, if formats are to be mixed for it.
     pub(in crate::convert) limits: Vec<SizeLimit>,
@@ -88,6 +89,7 @@ impl Recipe {
             input_amaxes: BTreeMap::new(),
             reached: None,
             activations: Activations::Dense,
+            kv_cache: KvCache::Dense,
             dtype: None,
             limits: Vec::new(),
             importance_matrix: None,
@@ -185,6 +187,11 @@ impl Recipe {
     pub fn activations(mut self, activations: Activations) -> Self {
         self.activations = activations;
         self
+    }
+
+    /// What the checkpoint tells engines to hold keys and values in. FP8 needs calibration.
+    pub fn kv_cache(self, kv_cache: KvCache) -> Self {
+        Self { kv_cache, ..self }
     }
 
     /// The dtype of the floats that stay dense, except those that an engine needs in `f32`. By

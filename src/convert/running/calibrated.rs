@@ -19,7 +19,7 @@ use crate::convert::report::summary::first_and_more;
 use crate::convert::task::{Action, Task, groups};
 use crate::error::{ErrorKind, Locate, Result};
 use crate::family::modules::loading_class;
-use crate::family::{Config, Role};
+use crate::family::{Config, Role, attention_of};
 use crate::model::{Calibrator, Estimate, INSTALL, LayerResult, Treatment, has_transformers};
 use crate::progress::Monitor;
 use crate::warning::warning;
@@ -140,13 +140,20 @@ impl Plan<'_> {
         };
         let finished = tally.finished.layers.unwrap_or_default();
 
+        let measures_cache = !self.output.manifest.model.scales.cache.is_empty();
         let finish_layer = &mut |result| {
             self.write_layer(&result, transaction, monitor, tally)?;
             tally.finished.layers = tally.finished.layers.map(|layers| layers + 1);
             transaction.record(&tally.take_record())
         };
         calibrator
-            .run(&tokens, &self.treatments(), (finished, folder), finish_layer, monitor)
+            .run(
+                &tokens,
+                (&self.treatments(), measures_cache),
+                (finished, folder),
+                finish_layer,
+                monitor,
+            )
             .in_file(self.source.path())?;
         tally.finished.is_calibrated = true;
         transaction.record(&tally.take_record())
@@ -193,6 +200,19 @@ impl Plan<'_> {
                 &transaction.writer,
             ))?;
             tally.replace(task);
+        }
+        for (keys, scales) in &result.cache_scales {
+            let tasks = self.tasks.iter().filter(|task| task.view.first_tensor() == *keys);
+            let attention = tasks.filter_map(|task| attention_of(&task.view.name));
+            let members =
+                attention.filter_map(|module| self.output.manifest.cache_scales_of(module));
+            for (member, scale) in members.flatten().zip(scales) {
+                transaction.writer.write_bytes(
+                    &self.output.slots[member],
+                    0,
+                    &scale.to_le_bytes(),
+                )?;
+            }
         }
         for fitted in &result.fitted {
             tally.add(Loss { tensor: fitted.runs[0].source.tensor, error: fitted.error });

@@ -237,7 +237,7 @@ impl Calibrator {
     pub fn run(
         &self,
         tokens: &[u32],
-        treatments: &[Treatment],
+        (treatments, measures_cache): (&[Treatment], bool),
         (finished, folder): (usize, Option<PathBuf>),
         finish_layer: &mut dyn FnMut(LayerResult) -> Result<()>,
         monitor: &Monitor<'_>,
@@ -248,6 +248,7 @@ impl Calibrator {
             treatments,
             effort: self.effort,
             weighs_tokens: self.weighs_tokens,
+            measures_cache,
             sensitivity,
             finished,
             folder,

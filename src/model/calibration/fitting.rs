@@ -5,17 +5,24 @@ use super::quantized::Quantized;
 use crate::block::nvfp4_global_scale;
 use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_float};
 use crate::container::{Dtype, Scalar};
+use crate::encoding::fp8::fitted_scale;
 use crate::encoding::method::{BlockEncoder, Method};
 use crate::error::{Result, error};
-use crate::family::Run;
+use crate::family::{Run, is_latent};
 use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
+use crate::model::matrix::Matrix;
+use crate::model::sublayer::{Branch, Combination, Sublayer};
 
 use crate::model::linear::Linear;
 use crate::model::network::{Network, split_head};
 use crate::model::reader::{Reader, Slice};
 use crate::model::weights::Projection;
 use crate::tensor::{ErrorStats, Format};
+
+/// The factor by which keys and values may exceed the largest that were seen. FP8's range is so wide
+/// that this costs no precision.
+const CACHE_HEADROOM: f32 = 2.0;
 
 /// How a tensor of the source is written to the output checkpoint.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +91,8 @@ impl Treatment {
 pub struct LayerResult {
     pub(crate) fitted: Vec<QuantizedProjection>,
     pub(crate) rescaled: Vec<SmoothedTensor>,
+    /// The scales of cached keys and values, by the source tensor that projects the keys.
+    pub(crate) cache_scales: Vec<(usize, [f32; 2])>,
     /// The number of experts that were routed too few tokens, and borrowed some.
     pub undersampled: usize,
 }
@@ -115,7 +124,18 @@ impl LayerResult {
         Ok(decoded)
     }
 
+    /// Adds the largest magnitudes of the cached keys and values of the attention that `keys` is of.
+    pub fn add_cache_ranges(&mut self, reader: &Reader, keys: &Slice, mut amaxes: [f32; 2]) {
+        if is_latent(reader.stored_tensor(keys).name()) {
+            // Engines hold a latent and its rotary key under one scale.
+            amaxes = [amaxes[0].max(amaxes[1]); 2];
+        }
+        self.cache_scales
+            .push((keys.tensor(), amaxes.map(|amax| fitted_scale(CACHE_HEADROOM * amax))));
+    }
+
     pub fn append(&mut self, other: Self) {
+        self.cache_scales.extend(other.cache_scales);
         self.fitted.extend(other.fitted);
         self.rescaled.extend(other.rescaled);
         self.undersampled += other.undersampled;
@@ -169,6 +189,7 @@ pub(super) struct Fitting<'a, 'm> {
     pub network: &'a Network,
     /// The treatment of each tensor of the source.
     pub treatments: &'a [Treatment],
+    pub measures_cache: bool,
     pub gemm: Gemm<'a, 'm>,
     pub result: LayerResult,
 }
@@ -209,6 +230,26 @@ impl Fitting<'_, '_> {
         let reader = &self.network.weights.reader;
         weight.values =
             self.result.add_quantized(reader, &stored.weight, &weight.values, tensor, *rounding)?;
+        Ok(())
+    }
+
+    /// Records the ranges of the keys and values that a smoothed attention makes of its `inputs`.
+    pub fn measure_cache(
+        &mut self,
+        sublayer: &Sublayer,
+        branch: &Branch<Linear>,
+        inputs: &Matrix,
+    ) -> Result<()> {
+        if let (Combination::Attention(attention), true) =
+            (&sublayer.combination, self.measures_cache)
+        {
+            let amaxes = attention.cache_ranges(&branch.inputs, inputs, self.gemm)?;
+            self.result.add_cache_ranges(
+                &self.network.weights.reader,
+                &branch.inputs[1].stored.weight,
+                amaxes,
+            );
+        }
         Ok(())
     }
 

@@ -127,6 +127,7 @@ impl SublayerFit<'_> {
 
         let quantized = routed.gather(&self.normed.quantized);
         self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], samples)?;
+        fitting.measure_cache(sublayer, &branch, &quantized)?;
         let mut combined = sublayer.combine(&branch, &quantized, &[], gemm)?;
         let targets = self.targets(routed, outputs, &branch.output);
         self.fit_output(fitting, &mut branch.output, &mut combined, targets, &weights)?;

@@ -44,8 +44,13 @@ pub(in crate::model) fn fit_layers(
     let layers = network.layers().len();
     gemm.monitor.start("calibrating", 2 * (layers + 1 - job.finished) as u64)?;
     for index in job.finished..=layers {
-        let mut fitting =
-            Fitting { network, treatments: job.treatments, gemm, result: LayerResult::default() };
+        let mut fitting = Fitting {
+            network,
+            treatments: job.treatments,
+            measures_cache: job.measures_cache,
+            gemm,
+            result: LayerResult::default(),
+        };
         if index == layers {
             match job.effort {
                 Effort::Low => round_head(&mut fitting, &streams.original)?,

@@ -28,7 +28,8 @@ pub(super) fn round_sublayer(
     let scales = smooth_inputs(fitting, sublayer, &magnitudes, &normed)?;
     let [input_weight_amax, output_weight_amax] =
         [magnitudes.input_amax(&scales), magnitudes.output_amax].map(|amax| amax * OUTPUT_RANGE);
-    let inputs = InputStatistics::of(normed.clone(), &scales);
+    let smoothed = divided(normed.clone(), &scales);
+    let inputs = InputStatistics::of(&smoothed);
 
     let mut sum = Matrix::zeros(normed.rows(), normed.columns());
     for (branch, routed) in sublayer.branches.iter().zip(sublayer.route(&normed, gemm)?) {
@@ -43,7 +44,8 @@ pub(super) fn round_sublayer(
         for linear in &mut branch.inputs {
             inputs.round(fitting, linear, input_weight_amax)?;
         }
-        InputStatistics::of(combined, &scales).round(
+        fitting.measure_cache(sublayer, &branch, &smoothed)?;
+        InputStatistics::of(&divided(combined, &scales)).round(
             fitting,
             &mut branch.output,
             output_weight_amax,
@@ -57,7 +59,7 @@ pub(super) fn round_sublayer(
 pub(super) fn round_head(fitting: &mut Fitting<'_, '_>, stream: &Matrix) -> Result<()> {
     let network = fitting.network;
     let hidden = network.norm(network.weights.final_norm())?.applied(stream);
-    let inputs = InputStatistics::of(hidden, &vec![1.0; stream.rows()]);
+    let inputs = InputStatistics::of(&hidden);
     for head in fitting.quantized_heads() {
         let amax = fitting.head_amax(&head)?;
         for part in split_head(&head) {
@@ -67,6 +69,11 @@ pub(super) fn round_head(fitting: &mut Fitting<'_, '_>, stream: &Matrix) -> Resu
     Ok(())
 }
 
+fn divided(mut inputs: Matrix, scales: &[f32]) -> Matrix {
+    inputs.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
+    inputs
+}
+
 /// What is kept of a projection's smoothed inputs.
 struct InputStatistics {
     activity: Vec<f32>,
@@ -74,8 +81,7 @@ struct InputStatistics {
 }
 
 impl InputStatistics {
-    fn of(mut inputs: Matrix, scales: &[f32]) -> Self {
-        inputs.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
+    fn of(inputs: &Matrix) -> Self {
         Self { activity: inputs.row_squares(|_| 1.0), amax: inputs.amax() }
     }
 

@@ -11,7 +11,7 @@ use crate::checkpoint::layout::config_keys::ConfigAudit;
 use crate::checkpoint::layout::item::Placement;
 use crate::checkpoint::layout::pool::Pool;
 use crate::checkpoint::layout::schema::{ScaleOrder, StorageSchema};
-use crate::checkpoint::layout::{foreign, fp8, read_scale};
+use crate::checkpoint::layout::{activations::read_scale, foreign, fp8};
 use crate::container::Scalar;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Format, swizzled_shape};
