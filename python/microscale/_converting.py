@@ -98,8 +98,8 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             one that most of `tensors` have; else a mix at the usual 4-bit size for GGUF and MLX,
             `nvfp4` for diffusers and ComfyUI, and `mxfp4` for all others.
         adapter: A PEFT LoRA to merge first. One that is given as `source` finds its base model.
-        layout: `compressed-tensors`, `mlx`, `gpt-oss`, `gguf`, `torchao`, `comfyui` or `native`. By
-            default what suits the model and the format.
+        layout: `compressed-tensors`, `modelopt`, `quark`, `mlx`, `gpt-oss`, `gguf`, `torchao`,
+            `comfyui` or `native`. By default what suits the model and the format.
         scale_rule: `floor`, `even`, `ceil`, `rceil`, `mse` or `ocp-1.1`.
             By default the one measured best.
         keep: Globs of tensors or modules that stay dense. They win over `set`.

@@ -80,7 +80,7 @@ impl Output {
 pub struct Quantize {
     #[command(flatten)]
     pub output: Output,
-    /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default: what suits the model and format]
+    /// compressed-tensors, modelopt, quark, mlx, gpt-oss, gguf, torchao, comfyui or native [default: what suits the model and format]
     #[arg(long, value_name = "L")]
     layout: Option<Layout>,
     /// Write the formats that were chosen to a JSON file, also in a dry run
@@ -218,7 +218,7 @@ pub struct RecipeOptions {
     /// The type of the tensors that stay dense: bf16, f16 or f32 [default: each keeps its own]
     #[arg(long)]
     dtype: Option<DenseType>,
-    /// Tell engines to quantize activations too, at run time (compressed-tensors; nvfp4 needs calibration)
+    /// Tell engines to quantize activations too, at run time (for GPU servers; nvfp4 needs calibration)
     #[arg(long)]
     dynamic_activations: bool,
     /// Tell engines to hold keys and values in fp8, under scales that calibration measures
@@ -330,7 +330,7 @@ impl Dequantize {
 pub struct Convert {
     #[command(flatten)]
     pub output: Output,
-    /// compressed-tensors, mlx, gpt-oss, gguf, torchao, comfyui or native [default for a .gguf OUT: gguf]
+    /// compressed-tensors, modelopt, quark, mlx, gpt-oss, gguf, torchao, comfyui or native [default for a .gguf OUT: gguf]
     #[arg(long, value_name = "L")]
     layout: Option<Layout>,
 }

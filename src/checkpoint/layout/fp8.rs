@@ -60,11 +60,16 @@ pub(super) fn gather_tiles(pool: &mut Pool, names: [&str; 2], tile: (usize, usiz
         let TensorEntry { name, dtype, shape } = &elements.part;
         let found = &scales.part;
         let [outer @ .., rows, columns] = &shape[..] else { continue };
-        if *dtype != Scalar::F8_E4M3 || found.shape.len() != shape.len() {
+        // ModelOpt has an axis of 1 after each axis of tiles.
+        let found_tiles = match found.shape[..] {
+            [rows, 1, columns, 1] if outer.is_empty() => &[rows, columns],
+            _ => &found.shape[..],
+        };
+        if *dtype != Scalar::F8_E4M3 || found_tiles.len() != shape.len() {
             continue;
         }
         let needed = [outer, &[rows.div_ceil(height), columns.div_ceil(width)]].concat();
-        if *found.shape == needed {
+        if found_tiles == needed {
             group(pool, &stem, names, tile)?;
         } else if plain_tile(&elements.part, found).is_none() {
             let tile = [height, width];

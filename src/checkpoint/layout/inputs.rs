@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::modules::Modules;
 use crate::block::ScaleRule;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
+use crate::encoding::fp8::TILE_LEN;
 use crate::family::short_name;
 use crate::tensor::Format;
 
@@ -36,6 +37,9 @@ pub(crate) enum Scheme {
     /// An unsupported scheme, in the config's own words.
     Unknown(String),
 }
+
+/// The inputs of FP8 weights in tiles.
+const TILED_FP8: Scheme = Scheme::Fp8(Fp8Scope::Channels(TILE_LEN), Fp8Scale::Dynamic);
 
 /// The activations that share an FP8 scale: per tensor, per token, or per group of channels.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -180,7 +184,11 @@ fn by_groups(settings: &Value) -> Vec<Declaration> {
     let target = |text: &str| (text != "Linear").then(|| text.to_owned());
     let listed = named("config_groups").map(|(_, group)| {
         let targets = group["targets"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        (group, targets.map(target).collect::<Option<_>>().unwrap_or_default())
+        let mut targets: Vec<_> = targets.map(target).collect::<Option<_>>().unwrap_or_default();
+        // ModelOpt names the routed experts of a layer together.
+        let experts = targets.iter().filter(|target| target.ends_with(".experts"));
+        targets.extend(experts.map(|experts| format!("{experts}.*")).collect::<Vec<_>>());
+        (group, targets)
     });
     let of_layers = named("layer_quant_config").map(|(glob, group)| (group, vec![glob.clone()]));
     let general = named("layer_type_quant_config").map(|(_, group)| group);
@@ -189,7 +197,10 @@ fn by_groups(settings: &Value) -> Vec<Declaration> {
     let declare = |(group, targets): (&Value, Vec<String>)| {
         let [weights, inputs] = [["weights", "weight"], ["input_activations", "input_tensors"]]
             .map(|keys| scheme(group.get(keys[0]).unwrap_or(&group[keys[1]])));
-        Declaration::new(targets, Some(weights), inputs)
+        // ModelOpt states no inputs for FP8 in tiles, and every engine rounds them.
+        let is_tiled =
+            settings["quant_algo"].is_string() && group["weights"]["strategy"] == "block";
+        Declaration::new(targets, Some(weights), if is_tiled { TILED_FP8 } else { inputs })
     };
     listed.chain(of_layers).chain(general.map(|group| (group, Vec::new()))).map(declare).collect()
 }
@@ -248,6 +259,7 @@ fn by_algorithm(settings: &Value) -> Option<Scheme> {
         }
         "FP8" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => Scheme::Fp8(Fp8Scope::All, Fp8Scale::Static),
         "FP8_PER_CHANNEL_PER_TOKEN" => Scheme::Fp8(Fp8Scope::Token, Fp8Scale::Dynamic),
+        "FP8_PB_WO" | "FP8_BLOCK_SCALES" => TILED_FP8,
         other if other.contains("A16") => Scheme::Dense,
         other => Scheme::Unknown(other.into()),
     })

@@ -75,6 +75,10 @@ pub struct Layout(&'static dyn Description);
 impl Layout {
     /// The layout that transformers and vLLM load.
     pub const COMPRESSED_TENSORS: Self = Self(&compressed_tensors::CompressedTensors);
+    /// NVIDIA ModelOpt's layout, for TensorRT-LLM, SGLang and vLLM.
+    pub const MODELOPT: Self = Self(&modelopt::ModelOpt);
+    /// AMD Quark's layout, for vLLM and SGLang.
+    pub const QUARK: Self = Self(&quark::Quark);
     /// The layout that mlx-lm loads.
     pub const MLX: Self = Self(&mlx::Mlx);
     /// The MXFP4 experts of gpt-oss, under their Hugging Face names.
@@ -98,8 +102,8 @@ impl Layout {
         Self::NATIVE,
         Self::TORCHAO,
         Self::COMFYUI,
-        Self(&modelopt::ModelOpt),
-        Self(&quark::Quark),
+        Self::MODELOPT,
+        Self::QUARK,
         Self(&deepseek::DeepSeek),
         Self(&deepseek::MiniMax),
         Self::MLX,

@@ -112,15 +112,16 @@ impl StorageSchema {
         [[outer, row].concat(), [outer, &[blocks]].concat()]
     }
 
-    /// The parts to write for a tensor whose name ends in the dense suffix.
-    pub fn place(&self, name: &str, shape: &[usize], axis: usize) -> Placement {
+    /// The parts to write for a tensor whose name ends in the dense suffix. `scalar` is the shape of
+    /// its global scale.
+    pub fn place(&self, name: &str, shape: &[usize], axis: usize, scalar: &[usize]) -> Placement {
         let stem = name.strip_suffix(self.dense).unwrap_or(name);
         let order = stored_order(shape.len(), axis);
         let outer: Vec<_> = order[..order.len() - 1].iter().map(|&axis| shape[axis]).collect();
         let [elements, scales] = self.shapes(&outer, shape[axis], self.elements.dtype.into());
         Placement {
             scales: Some(self.scales.part(stem, &scales)),
-            global_scales: self.place_global_scale(stem, &[1]),
+            global_scales: self.place_global_scale(stem, scalar),
             ..Placement::from(self.elements.part(stem, &elements))
         }
     }

@@ -1,6 +1,8 @@
 //! What the layouts of GPU servers share: compressed-tensors, ModelOpt and Quark. They quantize the
 //! same modules in the same arrangement, and differ in the names of scales and in their configs.
 
+use std::collections::BTreeMap;
+
 use super::fp8;
 use super::item::{Item, Placement};
 use super::model::Model;
@@ -12,9 +14,9 @@ use crate::encoding::Encoding;
 use crate::encoding::fp8::Fp8Format;
 use crate::error::{Result, ensure};
 use crate::family::diffusion::is_of_diffusers;
-use crate::family::modules::is_built_dense;
+use crate::family::modules::{is_built_dense, places_of_head};
 use crate::family::{
-    Config, ExpertBlock, ExpertForm, Family, Reason, Role, SplitExperts, View, reform,
+    Config, ExpertBlock, ExpertForm, Family, Reason, Role, SplitExperts, View, experts_of, reform,
 };
 use crate::tensor::Format;
 
@@ -22,6 +24,11 @@ use crate::tensor::Format;
 pub(super) trait ServerLayout {
     /// The suffix, in place of `weight`, and the form of the global scale of NVFP4 inputs.
     const INPUT_GLOBAL_SCALE: (&str, GlobalScaleForm);
+
+    /// The names of the scales of keys and of values, within their attention module.
+    const CACHE_SCALES: [&str; 2];
+    /// The shape of a tensor that holds one scale.
+    const SCALAR: &[usize];
 
     fn schema_for(format: Format) -> Option<StorageSchema>;
 
@@ -62,6 +69,14 @@ impl<L: ServerLayout> Writable for L {
         _: GlobalScaleForm,
     ) -> Option<(&'static str, GlobalScaleForm)> {
         Some(L::INPUT_GLOBAL_SCALE)
+    }
+
+    fn cache_scales(&self) -> [&'static str; 2] {
+        L::CACHE_SCALES
+    }
+
+    fn scalar_shape(&self) -> &'static [usize] {
+        L::SCALAR
     }
 
     fn fuses_layers(&self) -> bool {
@@ -132,6 +147,18 @@ impl<L: ServerLayout> Writable for L {
     fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         L::describe(model, items, labels)
     }
+}
+
+/// The encoding of each module that has a matrix, or `None` if it is dense. The routed experts of a
+/// layer are one module, as in engines.
+pub(super) fn modules(model: &Model, items: &[Item]) -> Result<BTreeMap<String, Option<Encoding>>> {
+    // A tied head has no tensor.
+    let heads =
+        places_of_head(Family::of(model.config()?).head, items.iter().map(|item| &*item.name));
+    let stored = items.iter().filter(|item| item.shape.len() > 1).filter_map(|item| {
+        Some((experts_of(&item.name).or(item.module())?.to_owned(), item.encoding()))
+    });
+    Ok(heads.into_iter().map(|head| (head, None)).chain(stored).collect())
 }
 
 /// The fused form to give dense per-expert tensors, if fusing them is better.

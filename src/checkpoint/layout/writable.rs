@@ -23,7 +23,7 @@ pub enum Activations {
     #[default]
     Dense,
     /// Quantize activations at run time, to the format of the weights. Of the engines' layouts,
-    /// compressed-tensors and ComfyUI's declare this. NVFP4 needs calibration, which measures a
+    /// those of GPU servers and ComfyUI's declare this. NVFP4 needs calibration, which measures a
     /// global scale for each layer's inputs.
     Dynamic,
 }
@@ -55,6 +55,8 @@ pub(crate) struct OutputMetadata {
     pub metadata: Metadata,
     pub gguf_keys: Vec<(String, gguf::Value)>,
     pub derived: Vec<Derived>,
+    /// Configs to write beside the usual one, by file name.
+    pub other_configs: Vec<(&'static str, Config)>,
     /// What the user must know in order to load the result.
     pub warnings: Vec<Warning>,
 }
@@ -142,6 +144,11 @@ pub(crate) trait Writable {
     /// The names of the scales of keys and of values, within their attention module.
     fn cache_scales(&self) -> [&'static str; 2] {
         ["k_scale", "v_scale"]
+    }
+
+    /// The shape of a tensor that holds one scale.
+    fn scalar_shape(&self) -> &'static [usize] {
+        &[1]
     }
 
     fn holds(&self, format: Format) -> bool {
@@ -235,7 +242,7 @@ pub(crate) trait Writable {
         let schema = self.schema(format);
         let schema =
             schema.ok_or_else(|| error!(Unsupported, "this layout cannot hold {format}"))?;
-        Ok(schema.place(&item.name, &item.shape, axis))
+        Ok(schema.place(&item.name, &item.shape, axis, self.scalar_shape()))
     }
 
     /// The stored tensors to write for a matrix in FP8.

@@ -13,7 +13,7 @@ use crate::checkpoint::layout::{
 };
 use crate::container::{FilePlan, Metadata, gguf, safetensors};
 use crate::error::{Locate, Result};
-use crate::family::{Config, ExpertForm};
+use crate::family::{CONFIG_FILE, Config, ExpertForm};
 use crate::region::Geometry;
 use crate::warning::Warning;
 
@@ -36,7 +36,8 @@ pub(super) struct Section {
     /// The prefix of the section's file paths: empty, or a folder and a slash.
     pub folder: String,
     pub stem: Stem,
-    pub config: Option<Config>,
+    /// The config files, by name.
+    pub configs: Vec<(&'static str, Config)>,
     metadata: Metadata,
     gguf_keys: Vec<(String, gguf::Value)>,
     /// The member indices of the section's items.
@@ -92,7 +93,7 @@ impl Manifest {
         model: &Model,
         items: Range<usize>,
     ) -> Result<()> {
-        let OutputMetadata { config, metadata, gguf_keys, derived, warnings } =
+        let OutputMetadata { config, metadata, gguf_keys, derived, other_configs, warnings } =
             label(layout, model, &self.items[items.clone()])?;
         let first_derived = self.len();
         self.derived.extend(derived);
@@ -100,7 +101,13 @@ impl Manifest {
         self.sections.push(Section {
             folder,
             stem: model.stem,
-            config: model.config.is_some().then_some(config),
+            configs: model
+                .config
+                .as_ref()
+                .map(|_| (CONFIG_FILE, config))
+                .into_iter()
+                .chain(other_configs)
+                .collect(),
             metadata,
             gguf_keys,
             items,
@@ -215,6 +222,13 @@ fn label(layout: Layout, model: &Model, items: &[Item]) -> Result<OutputMetadata
 
 /// The tensors that store the input global scales, followed by the KV cache scales.
 fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<Derived> {
+    let floats = |name: String, values: &[f32]| {
+        let mut derived = Derived::floats(&name, values);
+        if values.len() <= 1 {
+            derived.part.shape = layout.scalar_shape().into();
+        }
+        derived
+    };
     let input_scales = model.scales.input_global_scales.iter().map(|(item, global_scales)| {
         let place = layout.input_global_scale(
             model,
@@ -223,12 +237,12 @@ fn scale_tensors(layout: &dyn Writable, model: &Model, items: &[Item]) -> Vec<De
         );
         let (module, (leaf, form)) = items[*item].module().zip(place).expect("it was carried");
         let stored: Vec<_> = global_scales.iter().map(|&scale| form.store(scale)).collect();
-        Derived::floats(&format!("{module}.{leaf}"), &stored)
+        floats(format!("{module}.{leaf}"), &stored)
     });
     let kv_cache_scales = model.scales.cache.iter().flat_map(|(attention, scales)| {
         [0, 1].map(|half| {
             let name = format!("{attention}.{}", layout.cache_scales()[half]);
-            Derived::floats(&name, scales.map(|scales| scales[half]).as_slice())
+            floats(name, scales.map(|scales| scales[half]).as_slice())
         })
     });
     input_scales.chain(kv_cache_scales).collect()

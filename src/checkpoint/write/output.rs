@@ -13,7 +13,6 @@ use super::slots::Slots;
 use super::target::Target;
 use crate::checkpoint::discover::json::{MAX_CONFIG, to_text};
 use crate::error::{Locate, Result, ensure};
-use crate::family::CONFIG_FILE;
 
 /// A planned output. Making one writes nothing.
 #[derive(Debug)]
@@ -128,21 +127,22 @@ impl Output {
     }
 }
 
-/// The generated side files: the model's extra text files, and each section's `config.json`.
+/// The generated side files: the model's extra text files, and each section's configs.
 fn generated_files(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>> {
     let beside = manifest.model.files.iter();
     let mut texts: Vec<_> =
         beside.map(|file| generated_file(target, file.name, file.text.clone())).collect();
     for section in &manifest.sections {
-        let Some(config) = &section.config else { continue };
-        let text = to_text(config.as_json());
-        ensure!(
-            text.len() as u64 <= MAX_CONFIG,
-            Unsupported,
-            "the output's {CONFIG_FILE} would take {} bytes, and the limit is {MAX_CONFIG}",
-            text.len()
-        );
-        texts.push(generated_file(target, &format!("{}{CONFIG_FILE}", section.folder), text));
+        for (name, config) in &section.configs {
+            let text = to_text(config.as_json());
+            ensure!(
+                text.len() as u64 <= MAX_CONFIG,
+                Unsupported,
+                "the output's {name} would take {} bytes, and the limit is {MAX_CONFIG}",
+                text.len()
+            );
+            texts.push(generated_file(target, &format!("{}{name}", section.folder), text));
+        }
     }
     Ok(texts)
 }

@@ -22,7 +22,8 @@ const BASE_MODEL: &str = "base_model";
 const LICENCE: &str = "license";
 const LIBRARY: &str = "library_name";
 /// The layouts that the Hub has a tag of the same name for.
-const LAYOUT_TAGS: [&str; 5] = ["compressed-tensors", "mlx", "gguf", "torchao", "comfyui"];
+const LAYOUT_TAGS: [&str; 7] =
+    ["compressed-tensors", "modelopt", "quark", "mlx", "gguf", "torchao", "comfyui"];
 /// The tags of files that an output never has.
 const OTHER_EXPORTS: [&str; 5] = ["onnx", "transformers.js", "openvino", "coreml", "tflite"];
 const RELATION: &str = "base_model_relation";

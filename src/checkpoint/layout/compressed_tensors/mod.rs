@@ -104,6 +104,9 @@ impl ServerLayout for CompressedTensors {
     const INPUT_GLOBAL_SCALE: (&str, GlobalScaleForm) =
         ("input_global_scale", GlobalScaleForm::Divide);
 
+    const CACHE_SCALES: [&str; 2] = ["k_scale", "v_scale"];
+    const SCALAR: &[usize] = &[1];
+
     fn schema_for(format: Format) -> Option<StorageSchema> {
         Self.schema_of(format)
     }
@@ -160,7 +163,7 @@ fn schema_for(format: Format) -> StorageSchema {
 }
 
 /// The `weights` of a config group.
-fn scheme(encoding: Encoding) -> Value {
+pub(super) fn scheme(encoding: Encoding) -> Value {
     let Encoding::Mx(format) = encoding else {
         let mut scheme = fp8_scheme("channel");
         if encoding.fp8() == Some(Fp8Format::Block) {
@@ -186,7 +189,7 @@ fn scheme(encoding: Encoding) -> Value {
 }
 
 /// The `input_activations` of a config group whose inputs are rounded like its weights.
-fn input_scheme(encoding: Encoding) -> Value {
+pub(super) fn input_scheme(encoding: Encoding) -> Value {
     let mut scheme = match encoding.fp8() {
         Some(Fp8Format::PerChannel) => fp8_scheme("token"),
         Some(Fp8Format::Block) => {
@@ -200,6 +203,6 @@ fn input_scheme(encoding: Encoding) -> Value {
     scheme
 }
 
-fn fp8_scheme(strategy: &str) -> Value {
+pub(super) fn fp8_scheme(strategy: &str) -> Value {
     json!({"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": true, "dynamic": false})
 }

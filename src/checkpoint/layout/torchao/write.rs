@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{ELEMENT_TYPES, NAMES_KEY, Torchao};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
-use crate::checkpoint::layout::item::{Item, Placement};
+use crate::checkpoint::layout::item::Item;
 use crate::checkpoint::layout::model::{Model, Naming};
 use crate::checkpoint::layout::schema::{PartSchema, StorageSchema};
 use crate::checkpoint::layout::writable::{OutputMetadata, Writable, unless_linear};
@@ -57,12 +57,9 @@ impl Writable for Torchao {
         unless_linear(view).or_else(|| self.check_name_and_width(view, format))
     }
 
-    fn place_blocks(&self, item: &Item, format: Format, axis: usize) -> Result<Placement> {
-        let schema = self.schema(format).expect("the format was checked");
-        let mut placement = schema.place(&item.name, &item.shape, axis);
-        // The global scale must be 0-D: torchao reads one that has an axis as per-expert.
-        placement.global_scales.iter_mut().for_each(|(part, _)| part.shape.clear());
-        Ok(placement)
+    /// torchao reads a global scale that has an axis as one for each expert.
+    fn scalar_shape(&self) -> &'static [usize] {
+        &[]
     }
 
     fn label(&self, _: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
