@@ -108,9 +108,9 @@ mod tokenizer;
 pub use {
     convert::{
         Assignment, CodeUsage, Comparison, DenseType, EngineReport, Filter, Finding, FindingCode,
-        FinishedPart, Health, ImportanceMatrix, Inspection, Plan, PlanPart, Recipe, Report, Size,
-        TensorComparison, TensorReport, assign, check, check_with, compare, compare_filtered,
-        compare_with, inspect,
+        FinishedPart, Gpu, GpuSupport, Health, ImportanceMatrix, Inspection, Plan, PlanPart,
+        Recipe, Report, Size, TensorComparison, TensorReport, assign, check, check_with, compare,
+        compare_filtered, compare_with, inspect,
     },
     family::KeepCode,
     progress::Progress,

@@ -54,6 +54,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
     *,
     adapter: StrPath | None = None,
     layout: str | None = None,
+    gpu: str | None = None,
     scale_rule: str | None = None,
     keep: Globs = (),
     set: Formats = (),
@@ -94,12 +95,15 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
     Args:
         source: A folder, a `.safetensors`, `.gguf` or PyTorch file, or a Hugging Face id.
         out: A folder, or one file if it ends in `.safetensors` or `.gguf`.
-        format: An MX format, `nvfp4`, or in a GGUF one of ggml's, such as `q4_k`. By default the
-            one that most of `tensors` have; else a mix at the usual 4-bit size for GGUF and MLX,
-            `nvfp4` for diffusers and ComfyUI, and `mxfp4` for all others.
+        format: An MX format or `nvfp4`; for GPU servers also `fp8` or `fp8-block`; in a GGUF also
+            one of ggml's, such as `q4_k`. By default the one that most of `tensors` have; else a
+            mix at the usual 4-bit size for GGUF and MLX, `mxfp4` for Quark, gpt-oss, the native
+            layout and most experts, and `nvfp4` for all others.
         adapter: A PEFT LoRA to merge first. One that is given as `source` finds its base model.
         layout: `compressed-tensors`, `modelopt`, `quark`, `mlx`, `gpt-oss`, `gguf`, `torchao`,
             `comfyui` or `native`. By default what suits the model and the format.
+        gpu: `hopper`, `blackwell` or `mi355` chooses what suits that GPU, wherever the other
+            keywords leave that open. If that needs calibration, the model can sample the text.
         scale_rule: `floor`, `even`, `ceil`, `rceil`, `mse` or `ocp-1.1`.
             By default the one measured best.
         keep: Globs of tensors or modules that stay dense. They win over `set`.
@@ -140,6 +144,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
             out,
             format=format_for(format, recipe, given),
             layout=layout,
+            gpu=gpu,
             scale_rule=scale_rule,
             set=patterns(set, keep),
             target_size=target_size,

@@ -37,6 +37,9 @@ class EngineReport:
     name: str
     was_run: bool
     load_option: str | None
+    command: str
+    #: For a server, how it runs the output on each GPU, such as `as-declared` on `hopper`.
+    gpus: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,8 @@ class Report(_Printable):
     layout: str
     loaded_by: list[str]
     engines: list[EngineReport]
+    max_tensor_parallelism: int | None
+    gpu_flags: str | None
     next_command: str
     source_bytes: int
     output_bytes: int

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::error::{ContextKind, ErrorKind};
-use clap::{ArgMatches, Args, Command};
+use clap::{ArgGroup, ArgMatches, Args, Command};
 use regex::{Captures, Regex};
 
 use super::new_file::NewFile;
@@ -20,8 +20,8 @@ use super::terminal::print_stderr;
 use crate::convert::Pattern;
 use crate::model::{Calibration, Calibrator, Effort, Evaluation, RunnerOptions, Text};
 use crate::{
-    Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, IfExists, ImportanceMatrix,
-    KvCache, Layout, Plan, Progress, Recipe, ScaleRule, Target,
+    Activations, Checkpoint, Comparison, DenseType, Encoding, Filter, Gpu, IfExists,
+    ImportanceMatrix, KvCache, Layout, Plan, Progress, Recipe, ScaleRule, Target,
 };
 
 /// Reads options from flags. Errors name them as Python's keywords.
@@ -111,7 +111,7 @@ impl Quantize {
     ) -> Result<Option<Calibrator>> {
         let sized = self.bits.iter().copied().fold(recipe.clone(), Recipe::bits);
         let calibrator =
-            sized.for_output(source, &self.output.target(self.layout)).calibrator(source)?;
+            sized.for_output(source, &self.output.target(self.layout))?.calibrator(source)?;
         if let Some((calibration, calibrator)) =
             recipe.calibration.as_mut().zip(calibrator.as_ref())
         {
@@ -196,10 +196,20 @@ fn with_bits(path: &Path, bits: Option<f64>) -> PathBuf {
 }
 
 #[derive(Args, Debug)]
+#[command(group = ArgGroup::new("run").multiple(true).args(["calibrate", "self_calibrate"]))]
 pub struct RecipeOptions {
-    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8, nvfp4 or nvfp4-e5m3; for GPU servers also fp8 or fp8-block; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, nvfp4 for diffusers and ComfyUI, else mxfp4]
+    /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8, nvfp4 or nvfp4-e5m3; for GPU servers also fp8 or fp8-block; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, mxfp4 for quark, gpt-oss, native and most experts, else nvfp4]
     #[arg(long, value_name = "F")]
     format: Option<Encoding>,
+    /// Choose what suits hopper, blackwell or mi355; other options add to it, and it samples a text if it needs one
+    #[arg(
+        long,
+        value_name = "GPU",
+        group = "run",
+        conflicts_with = "recipe",
+        hide_possible_values = true
+    )]
+    gpu: Option<Gpu>,
     /// Mix formats so that the whole output fits, such as 85MB or 4.5GiB, and loses least; --format is then the narrowest
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     target_size: Option<u64>,
@@ -241,15 +251,15 @@ pub struct RecipeOptions {
         long,
         value_name = "E",
         default_value = "normal",
-        requires = "calibration",
+        requires = "run",
         hide_possible_values = true
     )]
     effort: Effort,
     /// The most windows of 512 tokens to calibrate on [default: 24, 30 for a mix, and at low effort 8, or 4 without a text]
-    #[arg(long, value_name = "N", requires = "calibration")]
+    #[arg(long, value_name = "N", requires = "run")]
     windows: Option<NonZeroUsize>,
     /// The seed of the text that the model samples
-    #[arg(long, default_value_t = 0, requires = "calibration")]
+    #[arg(long, default_value_t = 0, requires = "run")]
     seed: u64,
     #[command(flatten)]
     runner: RunnerOptions,
@@ -275,6 +285,7 @@ impl RecipeOptions {
         recipe = matrix.into_iter().fold(recipe, Recipe::importance_matrix);
         recipe = self.scale_rule.into_iter().fold(recipe, Recipe::scale_rule);
         recipe = self.target_size.into_iter().fold(recipe, Recipe::target_size);
+        recipe = self.gpu.into_iter().fold(recipe, Recipe::gpu);
         recipe = self.kv_cache.into_iter().fold(recipe, Recipe::kv_cache);
         recipe = self.dtype.into_iter().fold(recipe, Recipe::dtype);
         recipe = self.set.iter().fold(recipe, |recipe, Pattern { glob, format }| match *format {
@@ -289,11 +300,15 @@ impl RecipeOptions {
     }
 
     fn calibration(&self) -> Result<Option<Calibration>> {
+        let gpu_calibrates =
+            self.gpu.is_some_and(|gpu| gpu.has_fp4() || self.kv_cache == Some(KvCache::Fp8));
         let calibration = match text_of(self.calibrate.as_deref(), self.documents.as_ref())? {
             Some(text) if self.text_only => Calibration::only_on(text),
             Some(text) => Calibration::on(text).seed(self.seed),
-            None if self.self_calibrate => Calibration::self_sampled(self.seed),
-            None if self.runner == RunnerOptions::default() => return Ok(None),
+            None if self.self_calibrate || gpu_calibrates => Calibration::self_sampled(self.seed),
+            None if self.gpu.is_some() || self.runner == RunnerOptions::default() => {
+                return Ok(None);
+            }
             None => bail!(
                 "only calibration runs the model, so a device or remote code needs a text or self-calibration"
             ),

@@ -33,7 +33,7 @@ const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..QUANTI
 const NO_SPLIT_EXPERTS: Transformers =
     Transformers { split_experts: SplitExperts::Missed, ..QUANTIZED };
 const ANY_EXPERTS: Vllm =
-    Vllm { renames: &[], takes_split_experts: true, takes_fused_experts: true };
+    Vllm { renames: &[], takes_split_experts: true, takes_fused_experts: true, takes_head: true };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 
 const IN_TRANSFORMERS: Family = Family { transformers: Some(QUANTIZED), ..UNKNOWN };

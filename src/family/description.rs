@@ -60,6 +60,8 @@ pub(crate) struct Vllm {
     pub takes_split_experts: bool,
     /// Whether vLLM loads dense experts [fused](ExpertForm::FUSED), as well as in the published form.
     pub takes_fused_experts: bool,
+    /// Whether the model passes the quantization config on to its output head.
+    pub takes_head: bool,
 }
 
 impl Family {

@@ -7,7 +7,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Role, View, kind_of, layer_of};
+use super::names::DOWN;
+use super::{Role, View, is_in_mlp, kind_of, layer_of};
 
 /// Between what was measured for Granite, 8, and for SmolLM2, 35.
 const HEAD: f64 = 18.0;
@@ -23,11 +24,7 @@ const BY_MODULE: [(f64, &[&str]); 6] = [
     (13.0, &["gate_up_proj", "input_linear", "w13_weight", "ffn_gate_up_exps"]),
     (20.0, &["qkv_proj", "qkv", "wqkv", "Wqkv", "attn_qkv", "c_attn", "query_key_value", "in_proj_qkv"]),
 ];
-#[rustfmt::skip]
-const DOWN: [&str; 8] = [
-    "down_proj", "w2", "fc2", "output_linear", "dense_4h_to_h", "ffn_down", "ffn_down_exps", "ffn_down_shexp",
-];
-const MLP_WORDS: [&str; 5] = ["mlp", "ffn", "moe", "feed_forward", "expert"];
+
 /// Multipliers for the last layer and the one before it: of the down projection, and of the MLP's rest.
 const LAST_DOWNS: [f64; 2] = [14.0, 2.0];
 const LAST_MLPS: [f64; 2] = [5.0, 1.4];
@@ -88,7 +85,7 @@ fn kind_importance(kind: &str) -> f64 {
 }
 
 fn layer_multiplier(kind: &str, layer: Option<usize>, last: usize, relative_peak: f64) -> f64 {
-    let Some(layer) = layer.filter(|_| MLP_WORDS.iter().any(|word| kind.contains(word))) else {
+    let Some(layer) = layer.filter(|_| is_in_mlp(kind)) else {
         return 1.0;
     };
     if !DOWN.contains(&module_of(kind)) {

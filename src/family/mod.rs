@@ -30,8 +30,8 @@ pub(crate) use description::{Family, SplitExperts, rename_back};
 pub(crate) use experts::{ExpertBlock, ExpertForm, reform};
 pub(crate) use importance::{Weight, importances};
 pub(crate) use names::{
-    attention_of, for_all_experts, is_bias, is_latent, is_low_rank, kind_of, layer_of, module_of,
-    short_name,
+    attention_of, for_all_experts, is_bias, is_in_mlp, is_latent, is_low_rank, is_row_parallel,
+    kind_of, layer_of, module_of, short_name,
 };
 pub use reason::KeepCode;
 pub(crate) use reason::Reason;

@@ -1,5 +1,11 @@
 //! Parses tensor names in any model family: layer number, module, bias, LoRA matrix.
 
+/// The names of an MLP's down projection.
+#[rustfmt::skip]
+pub(super) const DOWN: [&str; 8] = [
+    "down_proj", "w2", "fc2", "output_linear", "dense_4h_to_h", "ffn_down", "ffn_down_exps", "ffn_down_shexp",
+];
+
 /// A tensor's name with `*` for every number, and without `.weight`: what all layers and experts
 /// have in common, such as `model.layers.*.mlp.experts.*.up_proj`.
 pub(crate) fn kind_of(name: &str) -> String {
@@ -36,6 +42,19 @@ pub(crate) fn attention_of(name: &str) -> Option<&str> {
 /// Whether a weight projects the latent of multi-head latent attention (MLA).
 pub(crate) fn is_latent(name: &str) -> bool {
     name.ends_with("kv_a_proj_with_mqa.weight")
+}
+
+/// Whether a weight writes to the residual stream, so that tensor parallelism splits its inputs.
+pub(crate) fn is_row_parallel(name: &str) -> bool {
+    let leaf = short_name(name).rsplit('.').next().unwrap_or_default();
+    DOWN.contains(&leaf) || ["o_proj", "out_proj", "c_proj", "dense"].contains(&leaf)
+}
+
+/// Whether a linear layer is part of an MLP, and not of attention or another mixer of tokens.
+pub(crate) fn is_in_mlp(name: &str) -> bool {
+    let marks =
+        ["mlp", "feed_forward", "ffn", "moe", "expert", "up_proj", "down_proj", "fc1", "fc2"];
+    marks.iter().any(|mark| name.contains(mark))
 }
 
 pub(crate) fn is_bias(name: &str) -> bool {

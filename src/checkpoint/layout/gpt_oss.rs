@@ -61,7 +61,7 @@ impl Writable for GptOss {
         Family::of(config).experts == ExpertForm::INTERLEAVED
     }
 
-    fn fuses_layers(&self) -> bool {
+    fn is_for_servers(&self) -> bool {
         true
     }
 

@@ -97,6 +97,7 @@ impl ServerLayout for ModelOpt {
     const INPUT_GLOBAL_SCALE: (&str, GlobalScaleForm) = ("input_scale", GlobalScaleForm::Multiply);
     const CACHE_SCALES: [&str; 2] = ["k_proj.k_scale", "v_proj.v_scale"];
     const SCALAR: &[usize] = &[];
+    const USUAL_FORMAT: Format = Format::NVFP4;
 
     fn schema_for(format: Format) -> Option<StorageSchema> {
         Self.schema_of(format)
@@ -117,8 +118,10 @@ impl ServerLayout for ModelOpt {
         };
         let used: Vec<_> =
             Encoding::all().filter(|&encoding| named(Some(encoding)).next().is_some()).collect();
+        // Only in a mix does vLLM take experts in FP8 tiles for that.
+        let has_experts = modules.keys().any(|module| module.ends_with(".experts"));
         let mut shared = match used[..] {
-            [only] => algorithm(model, only),
+            [only] if only.fp8().is_none() || !has_experts => algorithm(model, only),
             _ => {
                 let layers = modules.iter().filter_map(|(module, encoding)| {
                     Some((module.clone(), algorithm(model, (*encoding)?)))

@@ -83,6 +83,7 @@ impl ServerLayout for Quark {
         ("input_scale_2", GlobalScaleForm::Multiply);
     const CACHE_SCALES: [&str; 2] = ["k_proj.output_scale", "v_proj.output_scale"];
     const SCALAR: &[usize] = &[];
+    const USUAL_FORMAT: Format = Format::MXFP4;
 
     fn schema_for(format: Format) -> Option<StorageSchema> {
         Self.schema_of(format)

@@ -29,6 +29,8 @@ pub(super) trait ServerLayout {
     const CACHE_SCALES: [&str; 2];
     /// The shape of a tensor that holds one scale.
     const SCALAR: &[usize];
+    /// A format that servers run as it is declared, when its inputs stay dense.
+    const USUAL_FORMAT: Format;
 
     fn schema_for(format: Format) -> Option<StorageSchema>;
 
@@ -58,6 +60,10 @@ impl<L: ServerLayout> Writable for L {
         Ok(Placement { scales: Some(scales), ..item.stored_as(Scalar::F8_E4M3.into()) })
     }
 
+    fn usual_format(&self) -> Format {
+        L::USUAL_FORMAT
+    }
+
     fn declares_activations(&self) -> bool {
         true
     }
@@ -79,7 +85,7 @@ impl<L: ServerLayout> Writable for L {
         L::SCALAR
     }
 
-    fn fuses_layers(&self) -> bool {
+    fn is_for_servers(&self) -> bool {
         true
     }
 

@@ -183,9 +183,9 @@ pub(crate) trait Writable {
         None
     }
 
-    /// Whether engines fuse layers, and all experts of an MoE block, which must then share a
-    /// format.
-    fn fuses_layers(&self) -> bool {
+    /// Whether the layout is for GPU servers. They have an FP8 cache, and they fuse layers and all
+    /// experts of an MoE block, which must then share a format.
+    fn is_for_servers(&self) -> bool {
         false
     }
 

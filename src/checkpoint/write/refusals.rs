@@ -41,7 +41,7 @@ impl Layout {
 
     pub(crate) fn check_activations(self, activations: Activations, cache: KvCache) -> Result<()> {
         ensure!(
-            cache == KvCache::Dense || self.writable()?.fuses_layers(),
+            cache == KvCache::Dense || self.writable()?.is_for_servers(),
             Unsupported,
             "layout {self} cannot declare a quantized KV cache; compressed-tensors can"
         );

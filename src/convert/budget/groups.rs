@@ -51,7 +51,7 @@ pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> R
         draft,
         baseline,
         recipe,
-        engines: TargetEngines::of(&baseline.summary, &draft.model),
+        engines: TargetEngines::of(&baseline.summary, &draft.model, recipe.gpu),
     };
     let leaders = leaders(draft.stored.len(), grouper.ties());
     let mut sets = BTreeMap::<_, Set<'_>>::new();
@@ -124,7 +124,10 @@ impl Grouper<'_> {
         let usual = self.baseline.output.manifest.items[tasks[0].item].encoding();
         let mut candidates = Vec::new();
         let others = self.draft.writable.mixes(members[0].geometry().row_len).into_iter();
-        let named = Some(self.recipe.format).filter(|named| !others.as_slice().contains(named));
+        let stored = self.draft.source.fp8_format_of(&members[0]).map(Encoding::Fp8);
+        let mut named: Vec<_> = [self.recipe.format].into_iter().chain(stored).collect();
+        named.dedup();
+        named.retain(|named| !others.as_slice().contains(named));
         let others = others.chain(named).filter(|&format| Some(format) != usual);
         let others = others.filter(|&format| self.allows(members, format, usual.is_none()));
         for format in usual.into_iter().chain(others) {
@@ -143,10 +146,10 @@ impl Grouper<'_> {
 
     /// Whether a format may take the place of the recipe's: a wider one, or any of ggml's if the
     /// recipe names none and the size is the user's.
-    fn may_replace(&self, format: Encoding) -> bool {
-        let Recipe { format: base, is_default, limits, .. } = self.recipe;
+    fn may_replace(&self, role: Role, format: Encoding) -> bool {
+        let (Recipe { is_default, limits, .. }, base) = (self.recipe, self.recipe.format_for(role));
         let is_open = *is_default && !limits.contains(&SizeLimit::Usual) && format.is_ggml();
-        is_open || format == *base || format.bits_per_weight() > base.bits_per_weight()
+        is_open || format == base || format.bits_per_weight() > base.bits_per_weight()
     }
 
     fn allows(&self, members: &[View], format: Encoding, is_dense: bool) -> bool {
@@ -166,7 +169,7 @@ impl Grouper<'_> {
             && self.recipe.limits.contains(&SizeLimit::Usual)
             && members[0].role.is_vocabulary()
             && format == self.recipe.format;
-        self.may_replace(format)
+        self.may_replace(members[0].role, format)
             && !lacks_input_global_scale
             && !would_stand_out
             && !is_too_narrow

@@ -35,7 +35,7 @@ const ATTEMPTS: usize = 8;
 /// The groups of weights that a size is spent on.
 pub(super) struct Budget<'a, 'r> {
     source: &'a Checkpoint,
-    layout: Layout,
+    pub layout: Layout,
     recipe: &'r Recipe,
     groups: Vec<Group>,
     /// The bytes of the tensors outside the groups.
@@ -90,6 +90,11 @@ impl<'a, 'r> Budget<'a, 'r> {
         })
     }
 
+    /// Whether some mix is within each target's limit.
+    pub fn fits(&self, targets: &[Target]) -> bool {
+        self.rooms(targets).is_ok()
+    }
+
     /// Plans the best mix for each target, within the recipe's limit of the same index. `measure`
     /// gives each source tensor's importance, if it can.
     pub fn spend(
@@ -98,11 +103,7 @@ impl<'a, 'r> Budget<'a, 'r> {
         measure: impl FnOnce() -> Result<Option<Vec<f64>>>,
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Plan<'a>>> {
-        let rooms = targets
-            .iter()
-            .zip(&self.recipe.limits)
-            .map(|(target, &limit)| self.room(target, limit));
-        let rooms = rooms.collect::<Result<Vec<_>>>()?;
+        let rooms = self.rooms(targets)?;
         let surveys = survey::take(
             self.source,
             &self.groups,
@@ -132,6 +133,14 @@ impl<'a, 'r> Budget<'a, 'r> {
     fn bytes_with(&self, pick: fn(&[Candidate]) -> Option<&Candidate>) -> u64 {
         let picked = self.groups.iter().filter_map(|group| pick(&group.candidates));
         self.fixed_bytes + picked.map(|candidate| candidate.bytes).sum::<u64>()
+    }
+
+    fn rooms(&self, targets: &[Target]) -> Result<Vec<Room>> {
+        targets
+            .iter()
+            .zip(&self.recipe.limits)
+            .map(|(target, &limit)| self.room(target, limit))
+            .collect()
     }
 
     /// Refuses a limit that no mix fits.

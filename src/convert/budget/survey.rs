@@ -45,10 +45,13 @@ pub(super) fn take(
         let dtype = source.value_type_of(view);
         let sample =
             with_float!(dtype, T => Sample::read::<T>(source, view, matrix, floats, monitor))?;
-        let errors = group
+        // The source's own FP8 passes through.
+        let stored = source.fp8_format_of(view).map(Encoding::Fp8);
+        let lossy = group
             .candidates
             .iter()
-            .map(|candidate| candidate.method.map_or(Ok(0.0), |method| sample.error(method)));
+            .map(|candidate| candidate.method.filter(|method| Some(method.encoding) != stored));
+        let errors = lossy.map(|method| method.map_or(Ok(0.0), |method| sample.error(method)));
         let peak = finite_or_zero(f64::from(sample.amax) / sample.mean_square().sqrt());
         Ok(Survey { errors: errors.collect::<Result<_>>()?, peak })
     };

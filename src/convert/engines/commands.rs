@@ -42,12 +42,16 @@ pub(super) fn diffusers(written: &Written<'_>) -> String {
     ))
 }
 
-pub(super) fn vllm(written: &Written<'_>, _: &Loading) -> String {
-    format!("vllm serve {}", quoted(&written.path))
+pub(super) fn vllm(written: &Written<'_>, loading: &Loading) -> String {
+    server("vllm serve", written, loading)
 }
 
-pub(super) fn sglang(written: &Written<'_>, _: &Loading) -> String {
-    format!("python -m sglang.launch_server --model-path {}", quoted(&written.path))
+pub(super) fn sglang(written: &Written<'_>, loading: &Loading) -> String {
+    server("python -m sglang.launch_server --model-path", written, loading)
+}
+
+fn server(program: &str, written: &Written<'_>, loading: &Loading) -> String {
+    [&[program, &quoted(&written.path)], &loading.flags[..]].concat().join(" ")
 }
 
 pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
@@ -77,7 +81,7 @@ fn python_text(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-fn quoted(word: &str) -> String {
+pub(in crate::convert) fn quoted(word: &str) -> String {
     shlex::Quoter::new()
         .allow_nul(true)
         .quote(word)

@@ -2,25 +2,31 @@
 //! others) run an output correctly, and how they load it. The rules are in `table`.
 
 mod commands;
+mod gpus;
+mod servers;
 mod table;
 
 use std::sync::LazyLock;
 
-use super::Finding;
 use super::report::{EngineReport, Report};
+use super::{Finding, Gpu};
 use crate::checkpoint::Layout;
-use crate::checkpoint::layout::{Item, Model, Naming};
+use crate::checkpoint::layout::{Content, Item, Model, Naming};
 use crate::encoding::Encoding;
 use crate::family::diffusion::{Denoiser, class_of};
 use crate::family::{Config, ExpertBlock, ExpertForm, Role};
 
 use crate::warning::warning;
+pub(super) use commands::quoted;
+pub use gpus::GpuSupport;
+use gpus::Layer;
 pub(super) use table::Mixing;
 use table::{Engine, Loading};
 
 /// A planned output, reduced to what decides whether an engine can load it.
 pub(super) struct Written<'a> {
     path: String,
+    layout: Layout,
     model: &'a Model,
     items: &'a [Item],
     blocks: Vec<ExpertBlock>,
@@ -29,19 +35,20 @@ pub(super) struct Written<'a> {
 
 impl<'a> Written<'a> {
     pub fn new(
-        path: &str,
+        report: &Report,
         model: &'a Model,
         items: &'a [Item],
         formats_agree_where_fused: bool,
     ) -> Self {
         // A path must not pass for a flag.
+        let Report { output: path, layout, .. } = report;
         let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
         let blocks = Item::expert_blocks(items, model.published_form());
-        Self { path, model, items, blocks, formats_agree_where_fused }
+        Self { path, layout: *layout, model, items, blocks, formats_agree_where_fused }
     }
 
     /// Fills in a report's engines and next command, and warns of the engines that are left out.
-    pub fn advise(&self, report: &mut Report, damage: Option<&Finding>) {
+    pub fn advise(&self, report: &mut Report, damage: Option<&Finding>, is_for_a_gpu: bool) {
         let mut candidates = Engine::all_for(report.layout, self.model).peekable();
         if candidates.peek().is_none() {
             return self.advise_without_engine(report);
@@ -54,16 +61,19 @@ impl<'a> Written<'a> {
             report.next_command = commands::inspect(self);
             return;
         }
-        let mut command = None;
         for engine in candidates {
             match self.loading_in(engine) {
                 Ok(loading) => {
-                    command.get_or_insert_with(|| (engine.command)(self, &loading));
                     report.loaded_by.push(engine.name.into());
                     report.engines.push(EngineReport {
                         name: engine.name.into(),
                         was_run: loading.was_run,
-                        load_option: loading.option.map(|option| option.argument()),
+                        load_option: loading.argument(),
+                        command: (engine.command)(self, &loading),
+                        gpus: Gpu::ALL
+                            .into_iter()
+                            .filter_map(|gpu| Some((gpu, self.support(engine, gpu)?)))
+                            .collect(),
                     });
                     report.warn(loading.caveats);
                 }
@@ -73,7 +83,23 @@ impl<'a> Written<'a> {
                 Err(_) => {}
             }
         }
-        report.next_command = command.unwrap_or_else(|| commands::inspect(self));
+        let server = report.engines.iter().find(|engine| !engine.gpus.is_empty());
+        report.max_tensor_parallelism = server.and_then(|_| self.max_tensor_parallelism());
+        let next = server.filter(|_| is_for_a_gpu).or(report.engines.first());
+        report.next_command =
+            next.map_or_else(|| commands::inspect(self), |engine| engine.command.clone());
+    }
+
+    /// How an engine runs the worst of the layers on a GPU; `None` if it is no GPU server.
+    fn support(&self, engine: &Engine, gpu: Gpu) -> Option<GpuSupport> {
+        let on_gpu = engine.on_gpu?;
+        self.layers().map(|layer| on_gpu(layer, gpu)).max()
+    }
+
+    fn layers(&self) -> impl Iterator<Item = Layer> {
+        self.items
+            .iter()
+            .filter_map(|item| Some(layer_of(self.layout, self.model, item.role, item.encoding()?)))
     }
 
     /// Fills in a report for a layout that belongs to no engine, and so keeps the source's names.
@@ -167,6 +193,15 @@ impl<'a> Written<'a> {
         self.items.iter().any(|item| item.role.is_expert() && !item.is_quantized())
     }
 
+    /// Rejects FP8 that has come from the source with tiles that are cut short.
+    fn require_whole_tiles(&self) -> Result<(), String> {
+        let is_cut = |item: &&Item| matches!(item.content, Content::Fp8(format) if format.cuts_tiles(&item.name, item.shape[0], item.shape[1]));
+        self.items
+            .iter()
+            .find(is_cut)
+            .map_or(Ok(()), |item| Err(format!("`{}` does not fill its FP8 tiles", item.name)))
+    }
+
     /// Rejects quantized MoE routers and vision or audio towers: engines build those in too many
     /// ways to say which they would load.
     fn require_usual_roles(&self) -> Result<(), String> {
@@ -178,27 +213,50 @@ impl<'a> Written<'a> {
     }
 }
 
-/// The engines that a mixed-precision output for a target size must run in.
-pub(super) struct TargetEngines(Vec<&'static Engine>);
+/// The engines that a mixed-precision output for a target size must run in, and the GPU, if any.
+pub(super) struct TargetEngines {
+    engines: Vec<&'static Engine>,
+    gpu: Option<Gpu>,
+}
 
 impl TargetEngines {
     /// The engines of a report's layout that limit mixes and run its output, or all that limit
-    /// mixes if the report names no engine.
-    pub fn of(report: &Report, model: &Model) -> Self {
-        let limiting = Engine::all_for(report.layout, model).filter(|engine| engine.limits_mixes);
+    /// mixes if the report names no engine. For a GPU, only its servers count.
+    pub fn of(report: &Report, model: &Model, gpu: Option<Gpu>) -> Self {
+        let limiting = Engine::all_for(report.layout, model)
+            .filter(|engine| engine.limits_mixes && (gpu.is_none() || engine.on_gpu.is_some()));
         let runs_it = |engine: &&Engine| {
             report.engines.is_empty()
                 || report.engines.iter().any(|named| named.name == engine.name)
         };
-        Self(limiting.filter(runs_it).collect())
+        Self { engines: limiting.filter(runs_it).collect(), gpu }
     }
 
+    /// Whether a layer runs as declared on the GPU, or without one, loses no more than that on any.
     pub fn runs(&self, model: &Model, role: Role, encoding: Encoding) -> bool {
-        self.0.iter().all(|engine| engine.refusal(model, role, encoding).is_none())
+        self.engines.iter().all(|engine| {
+            let layer = layer_of(engine.layout, model, role, encoding);
+            let suits = |on_gpu: fn(Layer, Gpu) -> GpuSupport| match self.gpu {
+                Some(gpu) => on_gpu(layer, gpu) == GpuSupport::AsDeclared,
+                None => {
+                    Gpu::ALL.into_iter().all(|gpu| on_gpu(layer, gpu) != GpuSupport::RoundedInputs)
+                }
+            };
+            engine.refusal(model, role, encoding).is_none() && engine.on_gpu.is_none_or(suits)
+        })
     }
 
     pub fn mixing(&self, model: &Model) -> Mixing {
-        self.0.iter().map(|engine| (engine.mixing)(model)).max().unwrap_or(Mixing::Free)
+        self.engines.iter().map(|engine| (engine.mixing)(model)).max().unwrap_or(Mixing::Free)
+    }
+}
+
+fn layer_of(layout: Layout, model: &Model, role: Role, encoding: Encoding) -> Layer {
+    Layer {
+        layout,
+        is_expert: role.is_expert(),
+        encoding,
+        declares_inputs: model.rounds_inputs(encoding),
     }
 }
 

@@ -1,17 +1,19 @@
 //! The compatibility table: the layouts and formats that each inference engine loads, and its known
-//! restrictions. Facts about model families are in `crate::family`.
+//! restrictions. The entries of GPU servers are in `servers`, and facts about model families in
+//! `crate::family`.
 
+use super::gpus::{GpuSupport, Layer};
+use super::servers::{SGLANG, SGLANG_MODELOPT, SGLANG_QUARK, VLLM, VLLM_MODELOPT, VLLM_QUARK};
 use super::{Written, commands};
+use crate::checkpoint::Layout;
 use crate::checkpoint::layout::Model;
 use crate::checkpoint::layout::gguf::architecture as gguf_architecture;
-use crate::checkpoint::{Activations, Layout};
+use crate::convert::Gpu;
 use crate::encoding::Encoding;
 use crate::encoding::fp8::Fp8Format;
 use crate::family::mlx::Verdict;
-use crate::family::modules::omitted_prefix;
-use crate::family::{
-    ExpertForm, Family, Role, SplitExperts, ambiguous_key, diffusion, ggml, is_causal, mlx,
-};
+
+use crate::family::{ExpertForm, Family, Role, SplitExperts, diffusion, ggml, mlx};
 use crate::tensor::Format;
 use crate::warning::{Warning, warning};
 
@@ -33,6 +35,8 @@ pub(super) struct Engine {
     pub is_expected: fn(&Model) -> bool,
     /// How the engine loads an output whose formats it supports, or why it cannot.
     pub judge: fn(&Written<'_>) -> Result<Loading, String>,
+    /// How a GPU server runs a layer that it supports, on each GPU.
+    pub on_gpu: Option<fn(Layer, Gpu) -> GpuSupport>,
     pub command: fn(&Written<'_>, &Loading) -> String,
 }
 
@@ -51,7 +55,16 @@ pub(super) struct Loading {
     pub was_run: bool,
     /// The argument of `from_pretrained` that the engine needs.
     pub option: Option<ConfigOption>,
+    /// The flags that a server needs.
+    pub flags: Vec<&'static str>,
     pub caveats: Vec<Warning>,
+}
+
+impl Loading {
+    pub fn argument(&self) -> Option<String> {
+        let flags = (!self.flags.is_empty()).then(|| self.flags.join(" "));
+        self.option.map(ConfigOption::argument).or(flags)
+    }
 }
 
 /// A `quantization_config` of this class, with `dequantize=True`.
@@ -60,14 +73,14 @@ pub(super) struct ConfigOption {
     pub class: &'static str,
 }
 
-const MXFP4: Encoding = Encoding::Mx(Format::MXFP4);
-const MXFP6: Encoding = Encoding::Mx(Format::MXFP6_E2M3);
-const MXFP8: Encoding = Encoding::Mx(Format::MXFP8_E4M3);
-const NVFP4: Encoding = Encoding::Mx(Format::NVFP4);
-const FP8: Encoding = Encoding::Fp8(Fp8Format::PerChannel);
-const FP8_BLOCK: Encoding = Encoding::Fp8(Fp8Format::Block);
+pub(super) const MXFP4: Encoding = Encoding::Mx(Format::MXFP4);
+pub(super) const MXFP6: Encoding = Encoding::Mx(Format::MXFP6_E2M3);
+pub(super) const MXFP8: Encoding = Encoding::Mx(Format::MXFP8_E4M3);
+pub(super) const NVFP4: Encoding = Encoding::Mx(Format::NVFP4);
+pub(super) const FP8: Encoding = Encoding::Fp8(Fp8Format::PerChannel);
+pub(super) const FP8_BLOCK: Encoding = Encoding::Fp8(Fp8Format::Block);
 
-const TRANSFORMERS: Engine = Engine {
+pub(super) const TRANSFORMERS: Engine = Engine {
     name: "transformers",
     layout: Layout::COMPRESSED_TENSORS,
     is_for: |_| true,
@@ -78,17 +91,8 @@ const TRANSFORMERS: Engine = Engine {
     limits_mixes: true,
     is_expected: |_| true,
     judge: transformers,
+    on_gpu: None,
     command: commands::transformers,
-};
-const VLLM: Engine = Engine {
-    name: "vLLM",
-    experts: &[MXFP4, MXFP8, NVFP4, FP8, FP8_BLOCK],
-    unsupported_reason: objection_of_vllm,
-    mixing: |_| Mixing::Free,
-    is_expected: |model| model.sentence_class.is_none(),
-    judge: vllm,
-    command: commands::vllm,
-    ..TRANSFORMERS
 };
 const MLX_LM: Engine = Engine {
     name: "mlx-lm",
@@ -101,6 +105,7 @@ const MLX_LM: Engine = Engine {
     limits_mixes: true,
     is_expected: |_| true,
     judge: mlx_lm,
+    on_gpu: None,
     command: commands::mlx_lm,
 };
 
@@ -115,16 +120,11 @@ const ENGINES: &[Engine] = &[
     },
     TRANSFORMERS,
     VLLM,
-    Engine {
-        name: "SGLang",
-        linear: &[MXFP4, NVFP4],
-        experts: &[],
-        limits_mixes: false,
-        is_expected: |_| false,
-        judge: sglang,
-        command: commands::sglang,
-        ..VLLM
-    },
+    SGLANG,
+    VLLM_MODELOPT,
+    SGLANG_MODELOPT,
+    VLLM_QUARK,
+    SGLANG_QUARK,
     Engine {
         layout: Layout::GPT_OSS,
         unsupported_reason: |_, _, _| None,
@@ -135,6 +135,7 @@ const ENGINES: &[Engine] = &[
         layout: Layout::GPT_OSS,
         unsupported_reason: |_, _, _| None,
         judge: gpt_oss_in_vllm,
+        on_gpu: None,
         ..VLLM
     },
     Engine { layout: Layout::GPT_OSS, judge: gpt_oss_in_mlx_lm, ..MLX_LM },
@@ -150,6 +151,7 @@ const ENGINES: &[Engine] = &[
         limits_mixes: true,
         is_expected: |_| true,
         judge: llama_cpp,
+        on_gpu: None,
         command: commands::llama_cpp,
     },
     Engine {
@@ -193,15 +195,20 @@ impl Engine {
     }
 }
 
-const WAS_RUN: Loading = Loading { was_run: true, option: None, caveats: Vec::new() };
-const NOT_RUN: Loading = Loading { was_run: false, option: None, caveats: Vec::new() };
+const WAS_RUN: Loading =
+    Loading { was_run: true, option: None, flags: Vec::new(), caveats: Vec::new() };
+pub(super) const NOT_RUN: Loading =
+    Loading { was_run: false, option: None, flags: Vec::new(), caveats: Vec::new() };
 
-fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+pub(super) fn require(holds: bool, otherwise: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise.into()) }
 }
 
 /// A family's entry for an engine, which must exist both for a model and for its language model.
-fn family_support<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> Result<T, String> {
+pub(super) fn family_support<T>(
+    written: &Written<'_>,
+    fact: fn(&Family) -> Option<T>,
+) -> Result<T, String> {
     let config = written.config();
     let unknown = || match config.model_type() {
         "" => "the config names no `model_type`".to_owned(),
@@ -210,7 +217,7 @@ fn family_support<T>(written: &Written<'_>, fact: fn(&Family) -> Option<T>) -> R
     fact(Family::of_text(config)).and(fact(Family::of(config))).ok_or_else(unknown)
 }
 
-fn family_of(model: &Model) -> Option<&'static Family> {
+pub(super) fn family_of(model: &Model) -> Option<&'static Family> {
     model.config.as_ref().map(Family::of_text)
 }
 
@@ -221,7 +228,9 @@ fn objection_of_transformers(model: &Model, role: Role, format: Encoding) -> Opt
             Some("it would ignore the global scales of nvfp4 experts, and compute nonsense")
         }
         SplitExperts::Joined if format == MXFP8 => Some("it fails on mxfp8 experts"),
-        SplitExperts::Joined if format == FP8_BLOCK => Some("it fails on fp8-block experts"),
+        SplitExperts::Joined if model.rounds_inputs(format) => {
+            Some("it does not round the inputs of experts")
+        }
         SplitExperts::Joined | SplitExperts::Linear => None,
     }
 }
@@ -241,67 +250,17 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
         && !written.expert_formats().is_empty()
         && written.dense_forms().any(ExpertForm::is_one_by_one);
     require(!joins_both, "it fails if only some experts stay dense")?;
-    // transformers was run with activation or KV cache scales only on Llama.
-    let scales = &written.model.scales;
-    let loading = if scales.input_global_scales.is_empty() && scales.cache.is_empty() {
-        WAS_RUN
-    } else {
-        NOT_RUN
-    };
-    if !loader.must_dequantize {
-        return Ok(loading);
-    }
-    Ok(Loading { option: Some(ConfigOption { class: "CompressedTensorsConfig" }), ..loading })
+    written.require_whole_tiles()?;
+    let option =
+        loader.must_dequantize.then_some(ConfigOption { class: "CompressedTensorsConfig" });
+    Ok(Loading { option, ..WAS_RUN })
 }
 
 /// The config has transformers decode as it loads, so no family needs an option.
 fn sentence_transformers(written: &Written<'_>) -> Result<Loading, String> {
-    let is_weight_only = written.model.activations == Activations::Dense;
+    let is_weight_only = written.layers().all(|layer| !layer.declares_inputs);
     require(is_weight_only, "it cannot quantize activations")?;
     Ok(Loading { option: None, ..transformers(written)? })
-}
-
-fn objection_of_vllm(model: &Model, role: Role, format: Encoding) -> Option<&'static str> {
-    if model.activations == Activations::Dynamic && format == MXFP6 {
-        return Some("it has no mxfp6 activations");
-    } else if role == Role::Head {
-        // Only some of vLLM's models pass the quantization config on to `lm_head`.
-        return Some("it is not known to take a quantized output head");
-    }
-    let misses_it = role.is_expert() && !family_of(model)?.vllm?.takes_split_experts;
-    misses_it.then_some("it takes no quantized experts of this family in this layout")
-}
-
-fn vllm(written: &Written<'_>) -> Result<Loading, String> {
-    let loader = family_support(written, |family| family.vllm)?;
-    written.require_usual_roles()?;
-    require(is_causal(written.config()), "it is not known to follow `is_causal`")?;
-    if let Some(key) = ambiguous_key(written.config()) {
-        return Err(format!("it may apply the config's `{key}` differently from transformers"));
-    }
-    let is_bare =
-        !omitted_prefix(|name| written.items.iter().any(|item| *item.name == *name)).is_empty();
-    require(!is_bare, "it generates only if tensor names start with `model.`")?;
-    let published = written.model.published_form();
-    let takes = |form: ExpertForm| {
-        form == published || form.is_one_by_one() || form.is_fused() && loader.takes_fused_experts
-    };
-    require(written.dense_forms().all(takes), "it does not take dense experts in this form")?;
-    require(
-        written.formats_agree_where_fused,
-        "weights that it fuses differ in format or global scale factor",
-    )?;
-    Ok(NOT_RUN)
-}
-
-fn sglang(written: &Written<'_>) -> Result<Loading, String> {
-    family_support(written, |family| family.sglang.then_some(()))?;
-    vllm(written)?;
-    // Not all SGLang models list their fused weights, so it would not find those by name.
-    let is_uniform = written.formats().len() == 1
-        && written.items.iter().all(|item| item.role != Role::Linear || item.format().is_some());
-    require(is_uniform, "it may miss the format of fused weights")?;
-    Ok(NOT_RUN)
 }
 
 fn gpt_oss_in_transformers(_: &Written<'_>) -> Result<Loading, String> {

@@ -68,7 +68,7 @@ impl Draft<'_> {
         &mut self,
         recipe: &Recipe,
     ) -> Result<()> {
-        if recipe.kv_cache == KvCache::Dense {
+        if recipe.kv_cache != Some(KvCache::Fp8) {
             return Ok(());
         }
         let reached = recipe.reached.as_ref().ok_or_else(|| {

@@ -51,6 +51,8 @@ pub(in crate::convert) struct Draft<'a> {
     pub keeps_codes: bool,
     /// Whether calibration measures the global scales of NVFP4 activations.
     pub measures_inputs: bool,
+    /// The flags that the recipe's GPU stands for.
+    pub gpu_flags: Option<String>,
     pub given: Prequantized,
     pub warnings: Vec<Warning>,
     /// Damage in the source, such as a missing tensor, which the output inherits.
@@ -113,6 +115,7 @@ impl<'a> Draft<'a> {
             recast: Recast::None,
             keeps_codes: false,
             measures_inputs: false,
+            gpu_flags: None,
             given: Prequantized::default(),
             warnings: Vec::new(),
             damage: evident_damage(source)?,
@@ -163,7 +166,7 @@ impl<'a> Draft<'a> {
         gather_groups(&mut tasks);
 
         let side_files = SideFiles::of(source)?;
-        let Self { target, layout, mut model, card, given, warnings, damage, .. } = self;
+        let Self { target, layout, mut model, card, given, warnings, damage, gpu_flags, .. } = self;
         let mut origin = side_files.origin(source);
         card.add_to(&mut origin.side_files, target.path());
         remove_local_paths(&mut model);
@@ -187,8 +190,12 @@ impl<'a> Draft<'a> {
         summary.warn(card.warnings());
         summary.warn(left_out_files(&origin, &target));
         let is_even = !groups(&tasks).any(|group| is_uneven(group, items));
-        Written::new(&summary.output.clone(), model, items, is_even)
-            .advise(&mut summary, damage.as_ref());
+        Written::new(&summary, model, items, is_even).advise(
+            &mut summary,
+            damage.as_ref(),
+            gpu_flags.is_some(),
+        );
+        summary.gpu_flags = gpu_flags;
         Ok(Plan {
             source: Cow::Borrowed(source),
             output,

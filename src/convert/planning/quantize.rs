@@ -9,16 +9,17 @@ use super::draft::Draft;
 use super::prequantized::Prequantized;
 use super::selection::{Choice, select};
 use super::warnings::{check_adapters, recipe_warnings, widening_warning};
+use crate::block::ScaleRule;
 use crate::checkpoint::layout::{Container, Writable};
 use crate::checkpoint::{Activations, Checkpoint, Layout, Target};
-use crate::convert::Recipe;
 use crate::convert::budget::Budget;
 use crate::convert::plan::Plan;
 use crate::convert::recipe::SizeLimit;
 use crate::convert::recipe::patterns::Globs;
+use crate::convert::{Gpu, Recipe};
 use crate::encoding::Encoding;
 use crate::error::{Locate, Result, ensure};
-use crate::family::View;
+use crate::family::{Family, SplitExperts, View};
 #[cfg(feature = "model")]
 use crate::model::Calibrator;
 use crate::progress::{Monitor, Progress};
@@ -124,7 +125,7 @@ fn plans<'a>(
             .collect());
     }
     let Some(first) = targets.first() else { return Ok(Vec::new()) };
-    let recipe = &recipe.for_output(source, first);
+    let recipe = &recipe.for_output(source, first)?;
     #[cfg(feature = "model")]
     let mut calibrator = recipe.calibrator(source)?;
     #[cfg(feature = "model")]
@@ -149,7 +150,14 @@ fn plans<'a>(
             }
             Ok(None)
         };
-        let budget = Budget::new(source, plans.remove(0), first, recipe)?;
+        let mut budget = Budget::new(source, plans.remove(0), first, recipe)?;
+        // Some GPUs round the inputs of MXFP4 layers, so only a size that needs them gets any.
+        let narrower = &Recipe { format: Format::MXFP4.into(), ..recipe.clone() };
+        if recipe.is_default && budget.layout == Layout::COMPRESSED_TENSORS && !budget.fits(targets)
+        {
+            let baseline = Draft::for_recipe(source, first.clone(), narrower)?.follow(narrower)?;
+            budget = Budget::new(source, baseline, first, narrower)?;
+        }
         plans = budget.spend(targets, measure, monitor).in_file(source.path())?;
         plans.iter().try_for_each(|plan| plan.output.check_destination())?;
     }
@@ -166,19 +174,51 @@ fn plans<'a>(
 impl Recipe {
     /// The recipe with the defaults of an output filled in: its format, and the size of its engine's
     /// usual 4-bit file. A mix chooses the formats of the embedding and the head itself.
-    pub(crate) fn for_output(&self, source: &Checkpoint, target: &Target) -> Self {
+    pub(crate) fn for_output(&self, source: &Checkpoint, target: &Target) -> Result<Self> {
         let mut recipe = self.clone();
-        if self.is_default {
-            recipe.format = target.usual_format(source).into();
-            let layout = target.layout.unwrap_or_else(|| usual_layout(source, target));
-            let has_usual_size =
-                layout.writable().is_ok_and(|layout| layout.usual_bits().is_some());
-            if has_usual_size && self.limits.is_empty() && self.tensors.is_empty() {
+        let layout = target.layout.unwrap_or_else(|| self.usual_layout(source, target));
+        if let Some(gpu) = self.gpu {
+            recipe.suit(gpu, source, layout)?;
+        } else if self.is_default {
+            let writable = layout.writable()?;
+            recipe.format = writable.usual_format().into();
+            if layout == Layout::COMPRESSED_TENSORS {
+                recipe.fall_back_to_mxfp4(source);
+            }
+            if writable.usual_bits().is_some() && self.limits.is_empty() && self.tensors.is_empty()
+            {
                 (recipe.limits, recipe.is_mix) = (vec![SizeLimit::Usual], true);
             }
         }
         recipe.quantizes_vocabulary &= recipe.limits.is_empty();
-        recipe
+        Ok(recipe)
+    }
+
+    /// Takes MXFP4 in place of the default NVFP4, where options or transformers rule that out.
+    fn fall_back_to_mxfp4(&mut self, source: &Checkpoint) {
+        let loader = source.config().and_then(|config| Family::of_text(config).transformers);
+        let joins_experts = source.roles().iter().any(|role| role.is_expert())
+            && loader.is_none_or(|loader| loader.split_experts == SplitExperts::Joined);
+        let needs_one_format = joins_experts && loader.is_some_and(|loader| loader.must_dequantize);
+        let lacks_scales = self.activations == Activations::Dynamic && !self.calibrates();
+        if needs_one_format
+            || lacks_scales
+            || self.scale_rule.is_some_and(|rule| rule != ScaleRule::Mse)
+        {
+            self.format = Format::MXFP4.into();
+        } else if joins_experts {
+            self.expert_format = Some(Format::MXFP4.into());
+        }
+    }
+
+    fn usual_layout(&self, source: &Checkpoint, target: &Target) -> Layout {
+        let usual = usual_layout(source, target);
+        // SGLang runs MXFP4 on AMD's GPUs in no other.
+        if usual == Layout::COMPRESSED_TENSORS && self.gpu == Some(Gpu::Mi355) {
+            Layout::QUARK
+        } else {
+            usual
+        }
     }
 
     #[cfg(feature = "model")]
@@ -204,9 +244,10 @@ impl<'a> Draft<'a> {
             layout.check_format(format)?;
             recipe.method(format).encoder(|| 1.0)?;
         }
-        layout.check_activations(recipe.activations, recipe.kv_cache)?;
+        layout.check_activations(recipe.activations, recipe.kv_cache.unwrap_or_default())?;
         let mut draft = Self::new(source, target, layout, None)?;
         draft.model.activations = recipe.activations;
+        draft.gpu_flags = recipe.gpu_flags.clone();
         draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
         if let Some(dtype) = recipe.dtype {
             draft.recast_floats(dtype);
@@ -254,7 +295,7 @@ fn shares(source: &Checkpoint, views: &[View], choices: &[Choice]) -> Vec<(Encod
 }
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
-    let usual = usual_layout(source, target);
+    let usual = recipe.usual_layout(source, target);
     let fits = target.is_gguf() || recipe.formats().all(|format| usual.can_write(format));
     if fits { usual } else { Layout::NATIVE }
 }
@@ -274,7 +315,7 @@ fn usual_layout(source: &Checkpoint, target: &Target) -> Layout {
 }
 
 impl Target {
-    /// The format of [`Recipe::default`]: NVFP4 for diffusers and
+    /// The format of [`Recipe::default`]: NVFP4 for compressed-tensors, ModelOpt, diffusers and
     /// ComfyUI, and MXFP4 for all others.
     pub fn usual_format(&self, source: &Checkpoint) -> Format {
         let layout = self.layout.unwrap_or_else(|| usual_layout(source, self));

@@ -182,7 +182,7 @@ fn choose(recipe: &Recipe, draft: &Draft<'_>, view: &View, request: Option<Reque
             return Choice::Keep(reason);
         }
     }
-    quantize(recipe, draft, view, asked.unwrap_or(recipe.format))
+    quantize(recipe, draft, view, asked.unwrap_or(recipe.format_for(view.role)))
 }
 
 /// Quantizes a tensor, unless the layout cannot hold that.
@@ -229,7 +229,7 @@ pub(in crate::convert) fn fused_sets(draft: &Draft<'_>) -> Vec<Vec<usize>> {
         return Vec::new();
     }
     let blocks = ExpertBlock::among(&draft.stored, draft.model.published_form());
-    if !draft.writable.fuses_layers() {
+    if !draft.writable.is_for_servers() {
         return blocks.iter().flat_map(ExpertBlock::projections).map(<[_]>::to_vec).collect();
     }
     fused_by_engines(&draft.stored, &blocks)

@@ -29,6 +29,8 @@ const MOST_LISTED: usize = 8;
 struct RecipeFile {
     version: u32,
     format: Encoding,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expert_format: Option<Encoding>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     quantize_vocabulary: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -73,11 +75,12 @@ impl Recipe {
         let file = RecipeFile {
             version: VERSION,
             format: self.format,
+            expert_format: self.expert_format,
             quantize_vocabulary: self.quantizes_vocabulary,
             scale_rule: self.scale_rule,
             dtype: self.dtype,
             dynamic_activations: self.activations == Activations::Dynamic,
-            kv_cache: Some(self.kv_cache).filter(|&cache| cache != KvCache::Dense),
+            kv_cache: self.kv_cache,
             is_mix: self.is_mix,
             patterns: self.patterns.clone(),
         };
@@ -102,7 +105,7 @@ impl Recipe {
         words.extend(
             (self.activations == Activations::Dynamic).then(|| "dynamic activations".into()),
         );
-        words.extend((self.kv_cache == KvCache::Fp8).then(|| "an FP8 cache".into()));
+        words.extend((self.kv_cache == Some(KvCache::Fp8)).then(|| "an FP8 cache".into()));
         words.extend(self.dtype.map(|dtype| format!("the rest in {dtype}")));
         words.extend(self.patterns_in_words());
         match self.tensors.len() {
@@ -135,6 +138,7 @@ impl RecipeFile {
         let Self {
             version,
             format,
+            expert_format,
             quantize_vocabulary,
             scale_rule,
             dtype,
@@ -156,7 +160,8 @@ impl RecipeFile {
             scale_rule,
             dtype,
             activations,
-            kv_cache: kv_cache.unwrap_or_default(),
+            kv_cache,
+            expert_format,
             is_mix,
             patterns,
             ..Recipe::new(format)

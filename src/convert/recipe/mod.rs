@@ -9,11 +9,12 @@ pub(super) mod patterns;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{DenseType, ImportanceMatrix};
+use super::{DenseType, Gpu, ImportanceMatrix};
 use crate::block::ScaleRule;
 use crate::checkpoint::{Activations, KvCache};
 use crate::encoding::Encoding;
 use crate::encoding::method::Method;
+use crate::family::Role;
 #[cfg(feature = "model")]
 use crate::model::Calibration;
 use crate::tensor::{Format, MxTensor};
@@ -33,6 +34,8 @@ use patterns::literal;
 #[must_use]
 pub struct Recipe {
     pub(in crate::convert) format: Encoding,
+    /// The format of routed experts, if it is another.
+    pub(in crate::convert) expert_format: Option<Encoding>,
     /// Whether the format is left to the output's layout.
     pub(in crate::convert) is_default: bool,
     /// Whether the embedding and the head are quantized without a pattern, where engines run that.
@@ -46,7 +49,10 @@ pub struct Recipe {
     /// The source's tensors whose inputs calibration sees, once planning knows them.
     pub(in crate::convert) reached: Option<Arc<BTreeSet<usize>>>,
     pub(in crate::convert) activations: Activations,
-    pub(in crate::convert) kv_cache: KvCache,
+    pub(in crate::convert) kv_cache: Option<KvCache>,
+    pub(in crate::convert) gpu: Option<Gpu>,
+    /// The flags that `gpu` stands for, once planning knows them.
+    pub(in crate::convert) gpu_flags: Option<String>,
     pub(in crate::convert) dtype: Option<DenseType>,
     /// The size of each output, if formats are to be mixed for it.
     pub(in crate::convert) limits: Vec<SizeLimit>,
@@ -81,6 +87,7 @@ impl Recipe {
     pub fn new(format: impl Into<Encoding>) -> Self {
         Self {
             format: format.into(),
+            expert_format: None,
             is_default: false,
             quantizes_vocabulary: true,
             scale_rule: None,
@@ -89,7 +96,9 @@ impl Recipe {
             input_amaxes: BTreeMap::new(),
             reached: None,
             activations: Activations::Dense,
-            kv_cache: KvCache::Dense,
+            kv_cache: None,
+            gpu: None,
+            gpu_flags: None,
             dtype: None,
             limits: Vec::new(),
             importance_matrix: None,
@@ -191,7 +200,33 @@ impl Recipe {
 
     /// What the checkpoint tells engines to hold keys and values in. FP8 needs calibration.
     pub fn kv_cache(self, kv_cache: KvCache) -> Self {
-        Self { kv_cache, ..self }
+        Self { kv_cache: Some(kv_cache), ..self }
+    }
+
+    /// Chooses what suits a GPU, wherever the recipe and the target leave that open.
+    ///
+    /// | GPU | MLPs and experts | Attention | KV cache | Layout |
+    /// |---|---|---|---|---|
+    /// | Hopper | FP8 | FP8 | dense | compressed-tensors |
+    /// | Blackwell | NVFP4, with 4-bit inputs | FP8 | FP8 | compressed-tensors |
+    /// | MI355 | MXFP4, with 4-bit inputs | FP8 | FP8 | Quark |
+    ///
+    /// The last two calibrate, on text that the model samples if the recipe has none. A
+    /// [target size](Self::target_size) mixes only formats that run as declared on that GPU.
+    ///
+    /// ```
+    /// use microscale::{Checkpoint, Gpu, GpuSupport, Plan, Recipe};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let out = folder.path().join("out");
+    /// let source = Checkpoint::open("fixtures/models/llama")?;
+    /// let report = Plan::quantize(&source, &out, Recipe::default().gpu(Gpu::Hopper))?.run()?;
+    /// let vllm = report.engines.iter().find(|engine| engine.name == "vLLM").unwrap();
+    /// assert_eq!(vllm.gpus[&Gpu::Hopper], GpuSupport::AsDeclared);
+    /// # Ok::<(), microscale::Error>(())
+    /// ```
+    pub fn gpu(self, gpu: Gpu) -> Self {
+        Self { gpu: Some(gpu), ..self }
     }
 
     /// The dtype of the floats that stay dense, except those that an engine needs in `f32`. By
@@ -232,17 +267,26 @@ impl Recipe {
         Method { encoding, rule, has_global_scale: encoding == Format::NVFP4 }
     }
 
+    /// The format of a tensor that no pattern decides.
+    pub(in crate::convert) fn format_for(&self, role: Role) -> Encoding {
+        self.expert_format.filter(|_| role.is_expert()).unwrap_or(self.format)
+    }
+
     /// Every format that the recipe names.
     pub(in crate::convert) fn formats(&self) -> impl Iterator<Item = Encoding> {
-        [self.format].into_iter().chain(self.patterns.iter().filter_map(|pattern| pattern.format))
+        [self.format]
+            .into_iter()
+            .chain(self.expert_format)
+            .chain(self.patterns.iter().filter_map(|pattern| pattern.format))
     }
 }
 
 impl Default for Recipe {
     /// What the command does without `--format`. A GGUF or an MLX folder is MXFP4 with its sensitive
     /// tensors in wider formats, at the size of that engine's usual 4-bit file. Any other output takes
-    /// its [usual format](crate::Target::usual_format). With a size, a mix may take any format that the
-    /// engine runs fast.
+    /// its [usual format](crate::Target::usual_format), but experts that transformers would misread in
+    /// NVFP4 take MXFP4. So does everything under a scale rule, or with uncalibrated activations. With
+    /// a size, a mix may take any format that the engine runs fast.
     fn default() -> Self {
         Self { is_default: true, ..Self::new(Format::MXFP4) }
     }

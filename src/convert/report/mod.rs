@@ -4,10 +4,13 @@
 pub(super) mod mix_table;
 pub(super) mod summary;
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::side_files::SideFiles;
 use super::task::{Action, Task};
+use super::{Gpu, GpuSupport};
 use crate::block::ScaleRule;
 use crate::checkpoint::write::output::Output;
 use crate::checkpoint::{Checkpoint, Layout, TensorInfo};
@@ -30,7 +33,13 @@ pub struct Report {
     pub loaded_by: Vec<String>,
     /// Details of the inference engines among `loaded_by`.
     pub engines: Vec<EngineReport>,
-    /// A POSIX shell command that loads the output in the first of `loaded_by`.
+    /// The most GPUs that a server may split the output among by tensor parallelism, if 8 would cut
+    /// a block.
+    pub max_tensor_parallelism: Option<usize>,
+    /// The command's flags that the recipe's [GPU](crate::Recipe::gpu) stands for.
+    pub gpu_flags: Option<String>,
+    /// A POSIX shell command that loads the output in the first of `loaded_by`, or in the first
+    /// server if the recipe names a GPU.
     pub next_command: String,
     /// The size of the source's weight files.
     pub source_bytes: u64,
@@ -74,8 +83,12 @@ pub struct EngineReport {
     /// Whether the engine was run on this family, layout and format. If not, the claim was only
     /// checked against its code.
     pub was_run: bool,
-    /// The Python argument that the engine needs in order to load the output.
+    /// The Python argument, or the flags, with which the engine runs the output as it is declared.
     pub load_option: Option<String>,
+    /// A POSIX shell command that loads the output in the engine.
+    pub command: String,
+    /// How the engine runs the output on each GPU, if it is a server.
+    pub gpus: BTreeMap<Gpu, GpuSupport>,
 }
 
 /// One tensor of a [`Report`].
@@ -152,6 +165,8 @@ impl Report {
             layout: output.manifest.layout,
             loaded_by: Vec::new(),
             engines: Vec::new(),
+            max_tensor_parallelism: None,
+            gpu_flags: None,
             next_command: String::new(),
             source_bytes: source.files().bytes,
             output_bytes: output.weight_bytes(),

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use super::mix_table::mix_table;
 use super::{EngineReport, Report, TensorReport};
+use crate::convert::GpuSupport;
 use crate::error::Printable;
 
 impl fmt::Display for Report {
@@ -39,6 +40,8 @@ impl Report {
         vec![
             ("Output", vec![self.output.clone()]),
             ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
+            ("GPUs", self.gpu_lines()),
+            ("Flags", self.gpu_flags.iter().cloned().collect()),
             ("Size", self.sizes()),
             ("Quantized", self.groups(|tensor| self.method(tensor))),
             ("Mix", mix_table(&self.tensors)),
@@ -101,6 +104,37 @@ impl Report {
             return "no engine that is known to run it".into();
         }
         self.loaded_by.join(", ")
+    }
+
+    /// A line for each server, or one for servers that run the output alike.
+    fn gpu_lines(&self) -> Vec<String> {
+        let servers: Vec<_> =
+            self.engines.iter().filter(|engine| !engine.gpus.is_empty()).collect();
+        let limit =
+            self.max_tensor_parallelism.map(|gpus| format!("tensor parallelism up to {gpus}"));
+        let line = |alike: &[&EngineReport]| {
+            let mut by_support = BTreeMap::<_, Vec<_>>::new();
+            for (gpu, support) in &alike[0].gpus {
+                by_support.entry(support).or_default().push(gpu.name());
+            }
+            let clauses = by_support.into_iter().map(|(support, gpus)| {
+                let how = match support {
+                    GpuSupport::AsDeclared => "as declared",
+                    GpuSupport::Emulated => "emulated",
+                    GpuSupport::WideInputs => "with 16-bit inputs",
+                    GpuSupport::RoundedInputs => "by default rounds inputs and loses more",
+                    GpuSupport::Unsupported => "does not load",
+                };
+                format!("{how} on {}", gpus.join(", "))
+            });
+            let names: Vec<_> = alike.iter().map(|engine| &*engine.name).collect();
+            format!(
+                "{}: {}",
+                names.join(", "),
+                clauses.chain(limit.clone()).collect::<Vec<_>>().join("; ")
+            )
+        };
+        servers.chunk_by(|a, b| a.gpus == b.gpus).map(line).collect()
     }
 
     fn sizes(&self) -> Vec<String> {

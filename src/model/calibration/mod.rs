@@ -160,6 +160,10 @@ impl Calibration {
         self
     }
 
+    pub(crate) fn has_text(&self) -> bool {
+        self.text.is_some()
+    }
+
     /// The token weights and the number of windows, with their defaults filled in.
     fn resolve_defaults(&self, is_mixed_precision: bool) -> Result<(TokenWeights, usize)> {
         let usual =

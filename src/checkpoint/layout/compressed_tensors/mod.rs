@@ -12,7 +12,7 @@ use super::model::Model;
 use super::pool::Pool;
 use super::schema::{PartSchema, StorageSchema};
 use super::server::ServerLayout;
-use super::writable::{Activations, OutputMetadata, Writable};
+use super::writable::{OutputMetadata, Writable};
 use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::checkpoint::decode::tensor_info::TensorInfo;
 use crate::container::Scalar;
@@ -106,6 +106,7 @@ impl ServerLayout for CompressedTensors {
 
     const CACHE_SCALES: [&str; 2] = ["k_scale", "v_scale"];
     const SCALAR: &[usize] = &[1];
+    const USUAL_FORMAT: Format = Format::NVFP4;
 
     fn schema_for(format: Format) -> Option<StorageSchema> {
         Self.schema_of(format)
@@ -118,7 +119,12 @@ impl ServerLayout for CompressedTensors {
     fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         let mut quantization = config::quantization(model, items)?;
         // sentence-transformers calls `forward` directly, bypassing the dequantization hook.
-        if model.sentence_class.is_some() && model.activations == Activations::Dense {
+        if model.sentence_class.is_some()
+            && !items
+                .iter()
+                .filter_map(Item::encoding)
+                .any(|encoding| model.rounds_inputs(encoding))
+        {
             quantization["dequantize"] = true.into();
             labels.config.set("quantization_config", quantization);
             return Ok(());
