@@ -106,11 +106,13 @@ impl Recipe {
     }
 }
 
-/// Tiles where the source has them already, or where SGLang needs them; else a scale for each output.
+/// Tiles where the source has them already, and for experts in ModelOpt's layout, which servers take in
+/// no other FP8. Else a scale for each output.
 fn fp8_for(source: &Checkpoint, layers: &[View], layout: Layout) -> Encoding {
+    let needs_tiles = layout == Layout::MODELOPT && layers.iter().any(|view| view.role.is_expert());
     let suits_tiles = |view: &View| {
         let geometry = along_inputs(source, view).geometry();
-        (layout == Layout::MODELOPT || source.fp8_format_of(view) == Some(Fp8Format::Block))
+        (needs_tiles || source.fp8_format_of(view) == Some(Fp8Format::Block))
             && !Fp8Format::Block.cuts_tiles(&view.name, geometry.rows(), geometry.row_len)
     };
     // A source keeps the few weights dense that would not fill a tile, and so would we.

@@ -37,7 +37,7 @@ const ANY_EXPERTS: Vllm =
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 
 const IN_TRANSFORMERS: Family = Family { transformers: Some(QUANTIZED), ..UNKNOWN };
-const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
+const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), sglang: true, ..IN_TRANSFORMERS };
 const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
 pub(super) const MLX: MlxLoader = MlxLoader {

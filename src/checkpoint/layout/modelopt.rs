@@ -18,6 +18,7 @@ use crate::checkpoint::discover::names::MODELOPT_CONFIG_FILE;
 use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, TILE_LEN};
 use crate::error::Result;
+use crate::family::Role;
 use crate::tensor::Format;
 
 /// The release of ModelOpt whose exports these are like. Some loaders know them by their producer.
@@ -103,10 +104,16 @@ impl ServerLayout for ModelOpt {
         Self.schema_of(format)
     }
 
-    fn fp8_scale_shape(format: Fp8Format, [rows, columns]: [usize; 2]) -> Vec<usize> {
+    fn fp8_scales(
+        format: Fp8Format,
+        role: Role,
+        [rows, columns]: [usize; 2],
+    ) -> (&'static str, Vec<usize>) {
         match format {
-            Fp8Format::PerChannel => vec![rows],
-            Fp8Format::Block => vec![rows, 1, columns, 1],
+            Fp8Format::PerChannel => ("_scale", vec![rows]),
+            // Servers run such experts as DeepSeek's, and know only its names for them.
+            Fp8Format::Block if role.is_expert() => ("_scale_inv", vec![rows, columns]),
+            Fp8Format::Block => ("_scale", vec![rows, 1, columns, 1]),
         }
     }
 

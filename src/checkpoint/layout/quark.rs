@@ -16,7 +16,7 @@ use crate::checkpoint::decode::blocks::GlobalScaleForm;
 use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, TILE_LEN};
 use crate::error::Result;
-use crate::family::{pair_of_sizes, short_name};
+use crate::family::{Role, pair_of_sizes, short_name};
 use crate::tensor::Format;
 
 /// Each format, and its `dtype` in the config.
@@ -89,8 +89,8 @@ impl ServerLayout for Quark {
         Self.schema_of(format)
     }
 
-    fn fp8_scale_shape(format: Fp8Format, tiles: [usize; 2]) -> Vec<usize> {
-        tiles[..if format == Fp8Format::Block { 2 } else { 1 }].into()
+    fn fp8_scales(format: Fp8Format, _: Role, tiles: [usize; 2]) -> (&'static str, Vec<usize>) {
+        ("_scale", tiles[..if format == Fp8Format::Block { 2 } else { 1 }].into())
     }
 
     fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {

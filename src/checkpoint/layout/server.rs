@@ -34,8 +34,8 @@ pub(super) trait ServerLayout {
 
     fn schema_for(format: Format) -> Option<StorageSchema>;
 
-    /// The stored shape of the scales of so many rows and columns of FP8 tiles.
-    fn fp8_scale_shape(format: Fp8Format, tiles: [usize; 2]) -> Vec<usize>;
+    /// The suffix, after `weight`, and the shape of the scales of so many rows and columns of FP8 tiles.
+    fn fp8_scales(format: Fp8Format, role: Role, tiles: [usize; 2]) -> (&'static str, Vec<usize>);
 
     fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()>;
 }
@@ -52,11 +52,8 @@ impl<L: ServerLayout> Writable for L {
     fn place_fp8(&self, item: &Item, format: Fp8Format) -> Result<Placement> {
         let (height, width) = format.tile();
         let tiles = [item.shape[0].div_ceil(height), item.shape[1].div_ceil(width)];
-        let scales = TensorEntry::new(
-            format!("{}_scale", item.name),
-            Scalar::F32,
-            L::fp8_scale_shape(format, tiles),
-        );
+        let (suffix, shape) = L::fp8_scales(format, item.role, tiles);
+        let scales = TensorEntry::new(format!("{}{suffix}", item.name), Scalar::F32, shape);
         Ok(Placement { scales: Some(scales), ..item.stored_as(Scalar::F8_E4M3.into()) })
     }
 

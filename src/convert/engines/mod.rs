@@ -221,15 +221,16 @@ pub(super) struct TargetEngines {
 
 impl TargetEngines {
     /// The engines of a report's layout that limit mixes and run its output, or all that limit
-    /// mixes if the report names no engine. For a GPU, only its servers count.
+    /// mixes if the report names no engine. For a GPU, the servers that run it there as declared.
     pub fn of(report: &Report, model: &Model, gpu: Option<Gpu>) -> Self {
-        let limiting = Engine::all_for(report.layout, model)
-            .filter(|engine| engine.limits_mixes && (gpu.is_none() || engine.on_gpu.is_some()));
-        let runs_it = |engine: &&Engine| {
-            report.engines.is_empty()
-                || report.engines.iter().any(|named| named.name == engine.name)
+        let limits = |engine: &&Engine| {
+            let named = report.engines.iter().find(|named| named.name == engine.name);
+            match (named, gpu) {
+                (Some(named), Some(gpu)) => named.gpus.get(&gpu) == Some(&GpuSupport::AsDeclared),
+                _ => engine.limits_mixes && (named.is_some() || report.engines.is_empty()),
+            }
         };
-        Self { engines: limiting.filter(runs_it).collect(), gpu }
+        Self { engines: Engine::all_for(report.layout, model).filter(limits).collect(), gpu }
     }
 
     /// Whether a layer runs as declared on the GPU, or without one, loses no more than that on any.

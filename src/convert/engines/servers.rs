@@ -56,7 +56,7 @@ pub(super) const SGLANG: Engine = Engine {
 };
 pub(super) const SGLANG_MODELOPT: Engine = Engine {
     layout: Layout::MODELOPT,
-    linear: &[NVFP4, FP8_BLOCK],
+    linear: &[NVFP4],
     experts: &[NVFP4, FP8_BLOCK],
     judge: |written| {
         require(written.formats().contains(&NVFP4), "it takes this layout only with some nvfp4")?;

@@ -19,7 +19,7 @@ use crate::container::Scalar;
 use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, TILE_LEN};
 use crate::error::Result;
-use crate::family::{Config, pair_of_sizes};
+use crate::family::{Config, Role, pair_of_sizes};
 use crate::tensor::Format;
 
 const METHOD: &str = "compressed-tensors";
@@ -112,8 +112,8 @@ impl ServerLayout for CompressedTensors {
         Self.schema_of(format)
     }
 
-    fn fp8_scale_shape(_: Fp8Format, tiles: [usize; 2]) -> Vec<usize> {
-        tiles.into()
+    fn fp8_scales(_: Fp8Format, _: Role, tiles: [usize; 2]) -> (&'static str, Vec<usize>) {
+        ("_scale", tiles.into())
     }
 
     fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
