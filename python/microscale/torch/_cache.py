@@ -1,5 +1,6 @@
 """The keys and values that a model caches, to measure their ranges or to round them."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,9 +30,12 @@ class _WatchedCache(DynamicCache):  # type: ignore[misc]
 def watching(subject: Subject, keys: Iterable[Projection], watcher: Watcher) -> Iterator[None]:
     """Passes all that the attentions of these `keys` would cache through `watcher`."""
 
-    def lend(projection: Projection, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def lend(
+        projection: Projection, attention: nn.Module, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        is_renamed = "cache" in inspect.signature(attention.forward).parameters
         cache = _WatchedCache(subject.model.config, partial(watcher, projection))
-        return args, kwargs | {"past_key_values": cache}
+        return args, kwargs | {"cache" if is_renamed else "past_key_values": cache}
 
     with ExitStack() as undo:
         for projection in keys:
