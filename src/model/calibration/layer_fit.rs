@@ -29,7 +29,7 @@
 use super::expert_samples::{ENOUGH_TOKENS, ExpertSamples};
 use super::fitting::Fitting;
 use super::layers::ResidualStreams;
-use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
+use super::smoothing::{Magnitudes, OUTPUT_RANGE, divided, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 
 use crate::error::Result;
@@ -118,17 +118,18 @@ impl SublayerFit<'_> {
         let combined = sublayer.combine(&branch, &original, &[], gemm)?;
         let outputs = branch.output.apply(&combined, gemm)?;
         routed.add_to(&mut sums.original, &outputs);
-        let weights = self.output_weights(samples, &outputs);
+        let mut weights = self.output_weights(samples, &outputs);
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
         let activity = combined.row_squares(|token| samples.weights[token]);
-        smooth_output(fitting, sublayer, &mut branch, &activity)?;
-        drop(combined);
+        let scales = smooth_output(fitting, sublayer, &mut branch, &activity)?;
+        let powers = divided(combined, &scales).column_mean_squares();
 
         let quantized = routed.gather(&self.normed.quantized);
         self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], samples)?;
         fitting.measure_cache(sublayer, &branch, &quantized)?;
         let mut combined = sublayer.combine(&branch, &quantized, &[], gemm)?;
+        discount_outliers(&mut weights, &powers, &combined.column_mean_squares());
         let targets = self.targets(routed, outputs, &branch.output);
         self.fit_output(fitting, &mut branch.output, &mut combined, targets, &weights)?;
         routed.add_to(&mut sums.quantized, &branch.output.apply(&combined, gemm)?);
@@ -231,6 +232,16 @@ impl SublayerFit<'_> {
             }
         });
         outputs
+    }
+}
+
+/// Lowers the weights of tokens whose inputs have far more power than in the original. A massive
+/// activation that only the quantized model has would else make the fit shrink the weights that
+/// produce all others.
+fn discount_outliers(weights: &mut [f32], original: &[f32], quantized: &[f32]) {
+    const MOST_GROWTH: f32 = 2.0;
+    for (weight, (original, quantized)) in weights.iter_mut().zip(original.iter().zip(quantized)) {
+        *weight *= (MOST_GROWTH * original / quantized).min(1.0).max(1e-6);
     }
 }
 

@@ -4,7 +4,7 @@
 use super::expert_samples::ExpertSamples;
 use super::fitting::Fitting;
 use super::quantized::Quantized;
-use super::smoothing::{Magnitudes, OUTPUT_RANGE, smooth_inputs, smooth_output};
+use super::smoothing::{Magnitudes, OUTPUT_RANGE, divided, smooth_inputs, smooth_output};
 use crate::error::Result;
 use crate::model::linear::{Linear, LinearOp};
 use crate::model::matrix::Matrix;
@@ -67,11 +67,6 @@ pub(super) fn round_head(fitting: &mut Fitting<'_, '_>, stream: &Matrix) -> Resu
         }
     }
     Ok(())
-}
-
-fn divided(mut inputs: Matrix, scales: &[f32]) -> Matrix {
-    inputs.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
-    inputs
 }
 
 /// What is kept of a projection's smoothed inputs.

@@ -122,6 +122,12 @@ pub(super) fn smooth_output(
     Ok(scales)
 }
 
+/// The inputs of a projection whose weights have been multiplied by `scales`.
+pub(super) fn divided(mut inputs: Matrix, scales: &[f32]) -> Matrix {
+    inputs.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
+    inputs
+}
+
 /// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and
 /// of its weights. Where activations are quantized too, the exponents are near the 1/4 that shares
 /// the error evenly between the two sides.
