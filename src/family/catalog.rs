@@ -10,7 +10,7 @@ use super::decoder::{
     MIXTRAL_MIXTURE, MLP, NORMS, OUTPUT_NORMS, QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS,
     Sliding,
 };
-use super::description::{Family, SplitExperts, Transformers, Vllm};
+use super::description::{Family, Sglang, SplitExperts, Transformers, Vllm};
 use super::ggml::{Ggml, Head, RopeTables};
 use super::mlx::MlxLoader;
 
@@ -22,7 +22,7 @@ pub(super) const UNKNOWN: Family = Family {
     renames: &[],
     transformers: None,
     vllm: None,
-    sglang: false,
+    sglang: None,
     mlx: None,
     decoder: None,
 };
@@ -32,12 +32,26 @@ const QUANTIZED: Transformers =
 const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..QUANTIZED };
 const NO_SPLIT_EXPERTS: Transformers =
     Transformers { split_experts: SplitExperts::Missed, ..QUANTIZED };
-const ANY_EXPERTS: Vllm =
-    Vllm { renames: &[], takes_split_experts: true, takes_fused_experts: true, takes_head: true };
+const ANY_EXPERTS: Vllm = Vllm {
+    renames: &[],
+    takes_split_experts: true,
+    takes_fused_experts: true,
+    takes_head: true,
+    takes_cache_scales: true,
+    keeps_module_names: true,
+};
+const SGLANG: Sglang = Sglang {
+    renames: &[],
+    takes_head: true,
+    cache_scales: &["k_scale", "k_proj.k_scale", "k_proj.output_scale"],
+    takes_packed_experts: false,
+};
+
+const NO_CACHE_SCALES: Sglang = Sglang { cache_scales: &[], ..SGLANG };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 
 const IN_TRANSFORMERS: Family = Family { transformers: Some(QUANTIZED), ..UNKNOWN };
-const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), sglang: true, ..IN_TRANSFORMERS };
+const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
 const ONLY_DEQUANTIZED: Family = Family { transformers: Some(DEQUANTIZED), ..UNKNOWN };
 
 pub(super) const MLX: MlxLoader = MlxLoader {
@@ -172,16 +186,15 @@ pub(super) const FAMILIES: &[Family] = &[
     // Families with a known decoder: all can be evaluated and calibrated, and most written as GGUF.
     Family {
         model_types: &["llama"],
-
-        sglang: true,
+        sglang: Some(SGLANG),
         mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder { options: &[BIASES], ..LLAMA }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["mistral"],
+        sglang: Some(SGLANG),
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
-        sglang: true,
         mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder { class: "MistralForCausalLM", options: &[SLIDING_WINDOW], ..LLAMA }),
         ..IN_VLLM_TOO
@@ -212,9 +225,9 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen2"],
+        sglang: Some(NO_CACHE_SCALES),
         defaults: r#"{"rope_theta": 10000.0, "use_sliding_window": false, "sliding_window": 4096,
             "max_position_embeddings": 32768, "qkv_bias": true}"#,
-        sglang: true,
         mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder {
             class: "Qwen2ForCausalLM",
@@ -227,9 +240,9 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3"],
+        sglang: Some(NO_CACHE_SCALES),
         defaults: r#"{"head_dim": 128, "use_sliding_window": false, "sliding_window": 4096,
             "max_position_embeddings": 32768}"#,
-        sglang: true,
         mlx: Some(MlxLoader { assumes: UNBIASED, ..ROPE_SCALING_MLX }),
         decoder: Some(Decoder {
             class: "Qwen3ForCausalLM",
@@ -268,6 +281,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3_moe"],
+        sglang: Some(NO_CACHE_SCALES),
         defaults: r#"{"use_sliding_window": false, "sliding_window": 4096, "norm_topk_prob": false,
             "max_position_embeddings": 32768, "moe_intermediate_size": 768}"#,
         mlx: Some(MlxLoader {
@@ -388,6 +402,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["phi3"],
+        sglang: Some(SGLANG),
         defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096,
             "original_max_position_embeddings": 4096}"#,
         mlx: Some(MlxLoader { rope_scalings: &["longrope", "su"], ..MLX }),
@@ -550,6 +565,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family { model_types: &["minimax"], vllm: None, ..MIXTRAL },
     Family {
         model_types: &["minimax_m2"],
+        vllm: Some(Vllm { keeps_module_names: false, ..PUBLISHED_EXPERTS }),
         mlx: Some(MlxLoader { needs: r#"{"shared_intermediate_size": 0}"#, ..MLX }),
         ..MIXTRAL
     },
@@ -578,16 +594,28 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"],
+        sglang: Some(Sglang {
+            renames: &[(".gate_proj.", ".gate_up_proj.")],
+            takes_packed_experts: true,
+            ..NO_CACHE_SCALES
+        }),
         mlx: Some(ROPE_SCALING_MLX),
         ..IN_VLLM_AS_PUBLISHED
     },
     Family {
         model_types: &["qwen3_next"],
+        vllm: Some(Vllm { takes_head: false, ..ANY_EXPERTS }),
+        sglang: Some(Sglang { cache_scales: &["k_proj.k_scale"], ..SGLANG }),
         mlx: Some(MlxLoader { offsets_norms: true, ..ROPE_SCALING_MLX }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
+        sglang: Some(Sglang {
+            cache_scales: &["k_scale", "k_proj.k_scale"],
+            takes_packed_experts: true,
+            ..SGLANG
+        }),
         mlx: Some(MlxLoader {
             prefixes: LANGUAGE_MODEL,
             offsets_norms: true,

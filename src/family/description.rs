@@ -27,7 +27,7 @@ pub(crate) struct Family {
     pub renames: Renames,
     pub transformers: Option<Transformers>,
     pub vllm: Option<Vllm>,
-    pub sglang: bool,
+    pub sglang: Option<Sglang>,
     pub mlx: Option<MlxLoader>,
     pub decoder: Option<Decoder>,
 }
@@ -62,6 +62,21 @@ pub(crate) struct Vllm {
     pub takes_fused_experts: bool,
     /// Whether the model passes the quantization config on to its output head.
     pub takes_head: bool,
+    pub takes_cache_scales: bool,
+    /// Whether it finds modules by their stored names, which is all that the vendors' configs have.
+    pub keeps_module_names: bool,
+}
+
+/// How SGLang loads a family. It skips what it has no place for, without an error.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sglang {
+    /// The modules that it looks up in a quantization config only under their fused names.
+    pub renames: Renames,
+    pub takes_head: bool,
+    /// The names under which it finds the scale of an attention's cached keys.
+    pub cache_scales: &'static [&'static str],
+    /// Whether it finds MXFP4 experts under the names of compressed-tensors.
+    pub takes_packed_experts: bool,
 }
 
 impl Family {

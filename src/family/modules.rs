@@ -183,7 +183,8 @@ impl Finder {
             start => start == "model.",
         };
         let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
-        let loaded = [self.family.renames, of_vllm]
+        let of_sglang = self.family.sglang.map_or(&[][..], |sglang| sglang.renames);
+        let loaded = [self.family.renames, of_vllm, of_sglang]
             .map(|renames| rename(&format!("{bare}.weight"), renames));
         let loaded = loaded
             .iter()

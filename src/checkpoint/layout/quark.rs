@@ -94,7 +94,14 @@ impl ServerLayout for Quark {
     }
 
     fn describe(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
-        let modules = modules(model, items)?;
+        let mut modules = modules(model, items)?;
+        // Some of SGLang's models look for a fused module only under its own name.
+        for (first, fused) in [(".q_proj", ".qkv_proj"), (".gate_proj", ".gate_up_proj")] {
+            let aliases = modules.iter().filter_map(|(module, &encoding)| {
+                Some((format!("{}{fused}", module.strip_suffix(first)?), encoding))
+            });
+            modules.extend(aliases.collect::<Vec<_>>());
+        }
         let count = |&encoding: &Encoding| {
             items.iter().filter(|item| item.encoding() == Some(encoding)).count()
         };

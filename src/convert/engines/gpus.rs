@@ -12,7 +12,7 @@ use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, TILE_LEN};
 use crate::family::{is_latent, is_row_parallel};
 
-/// How an engine runs an output on a GPU, with no option but the one for an FP8 cache. Where layers
+/// How an engine runs an output on a GPU, without its [option](crate::EngineReport::load_option). Where layers
 /// differ, the later variant counts. In JSON it is the name in kebab case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -63,7 +63,6 @@ pub(super) fn vllm(layer: Layer, gpu: Gpu) -> GpuSupport {
         (NVFP4, Gpu::Mi355) if !declares_inputs => GpuSupport::Unsupported,
         (MXFP6, Gpu::Mi355) if is_expert => GpuSupport::Unsupported,
         (NVFP4 | MXFP6, Gpu::Mi355) => GpuSupport::Emulated,
-        (MXFP6, _) if declares_inputs => GpuSupport::Emulated,
         (_, Gpu::Mi355) if !rounds_inputs => GpuSupport::Emulated,
         _ => layer.run_with(rounds_inputs && gpu != Gpu::Hopper),
     }
@@ -75,7 +74,8 @@ pub(super) fn sglang(layer: Layer, gpu: Gpu) -> GpuSupport {
         (_, _, Gpu::Mi355) if layer.layout == Layout::MODELOPT => GpuSupport::Unsupported,
         (_, Encoding::Fp8(_), _) | (true, _, Gpu::Mi355) => GpuSupport::AsDeclared,
         (true, ..) | (_, _, Gpu::Mi355) => GpuSupport::Unsupported,
-        (_, NVFP4, Gpu::Blackwell) => GpuSupport::AsDeclared,
+        (_, NVFP4, Gpu::Blackwell) => layer
+            .run_with(layer.declares_inputs || layer.is_expert && layer.layout == Layout::MODELOPT),
         _ => layer.run_with(false),
     }
 }

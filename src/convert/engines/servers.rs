@@ -7,19 +7,17 @@ use super::table::{
 };
 use super::{Written, commands};
 use crate::checkpoint::Layout;
-use crate::checkpoint::layout::Model;
+use crate::checkpoint::layout::{Item, Model};
 use crate::convert::Gpu;
 use crate::encoding::Encoding;
+use crate::encoding::fp8::TILE_LEN;
 use crate::family::modules::omitted_prefix;
-use crate::family::{ExpertForm, Role, ambiguous_key, is_causal, is_latent};
+use crate::family::{Config, ExpertForm, Role, ambiguous_key, is_causal, is_latent, short_name};
 use crate::warning::warning;
 
 pub(super) const VLLM: Engine = Engine {
     name: "vLLM",
-    unsupported_reason: |model, role, encoding| {
-        let rounds_mxfp6 = encoding == MXFP6 && model.rounds_inputs(encoding);
-        rounds_mxfp6.then_some("it has no mxfp6 activations").or(objection(model, role, encoding))
-    },
+    unsupported_reason: objection_of_vllm,
     mixing: |_| Mixing::Free,
     is_expected: |model| model.sentence_class.is_none(),
     judge: vllm,
@@ -36,10 +34,7 @@ pub(super) const VLLM_MODELOPT: Engine = Engine {
 pub(super) const VLLM_QUARK: Engine = Engine {
     layout: Layout::QUARK,
     experts: &[MXFP4, MXFP8, NVFP4, FP8, FP8_BLOCK],
-    unsupported_reason: |model, role, encoding| {
-        let needs_inputs = encoding == NVFP4 || encoding == MXFP8 && role.is_expert();
-        objection_in_quark(model, role, encoding, needs_inputs)
-    },
+    unsupported_reason: objection_of_vllm_in_quark,
     ..VLLM
 };
 
@@ -47,7 +42,7 @@ pub(super) const SGLANG: Engine = Engine {
     name: "SGLang",
     linear: &[MXFP4, NVFP4, FP8, FP8_BLOCK],
     experts: &[MXFP4, NVFP4, FP8, FP8_BLOCK],
-    unsupported_reason: objection,
+    unsupported_reason: objection_of_sglang,
     limits_mixes: false,
     judge: sglang,
     on_gpu: Some(gpus::sglang),
@@ -66,24 +61,46 @@ pub(super) const SGLANG_MODELOPT: Engine = Engine {
 };
 pub(super) const SGLANG_QUARK: Engine = Engine {
     layout: Layout::QUARK,
-    linear: &[MXFP4, FP8, FP8_BLOCK],
-    experts: &[MXFP4, FP8, FP8_BLOCK],
+    linear: &[MXFP4, FP8],
+    experts: &[MXFP4, FP8],
     unsupported_reason: |model, role, encoding| {
         objection_in_quark(model, role, encoding, encoding == MXFP4)
     },
     ..SGLANG
 };
 
-fn objection(model: &Model, role: Role, encoding: Encoding) -> Option<&'static str> {
+fn objection_of_vllm(model: &Model, role: Role, encoding: Encoding) -> Option<&'static str> {
     let loader = family_of(model)?.vllm?;
+    if role.is_expert() && !loader.takes_split_experts {
+        return Some("it takes no quantized experts of this family in this layout");
+    } else if encoding == MXFP6 && model.rounds_inputs(encoding) {
+        return Some("it has no mxfp6 activations");
+    }
+    objection_to_head(role, encoding, loader.takes_head)
+}
+
+fn objection_of_vllm_in_quark(
+    model: &Model,
+    role: Role,
+    encoding: Encoding,
+) -> Option<&'static str> {
+    let needs_inputs = encoding == NVFP4 || encoding == MXFP8 && role.is_expert();
+    objection_in_quark(model, role, encoding, needs_inputs)
+        .or(objection_of_vllm(model, role, encoding))
+}
+
+fn objection_of_sglang(model: &Model, role: Role, encoding: Encoding) -> Option<&'static str> {
+    let loader = family_of(model)?.sglang?;
+    if role.is_expert() && encoding == MXFP4 && !loader.takes_packed_experts {
+        return Some("it skips the mxfp4 experts of this family in this layout");
+    }
+    objection_to_head(role, encoding, loader.takes_head)
+}
+
+fn objection_to_head(role: Role, encoding: Encoding, takes_head: bool) -> Option<&'static str> {
     match role {
-        Role::Head if !loader.takes_head => {
-            Some("it takes no quantized output head of this family")
-        }
+        Role::Head if !takes_head => Some("it takes no quantized output head of this family"),
         Role::Head if encoding != FP8 => Some("it is known to take the output head only in fp8"),
-        _ if role.is_expert() && !loader.takes_split_experts => {
-            Some("it takes no quantized experts of this family in this layout")
-        }
         _ => None,
     }
 }
@@ -96,16 +113,38 @@ fn objection_in_quark(
 ) -> Option<&'static str> {
     if role == Role::Head {
         return Some("it takes no quantized output head in this layout");
-    } else if needs_inputs && !model.rounds_inputs(encoding) {
-        return Some("it takes this format in this layout only with quantized activations");
     }
-    objection(model, role, encoding)
+    (needs_inputs && !model.rounds_inputs(encoding))
+        .then_some("it takes this format in this layout only with quantized activations")
+}
+
+/// How a server loads the output's KV cache: with this flag if it finds the scales, or else in 16 bits.
+fn with_cache(
+    written: &Written<'_>,
+    server: &str,
+    takes_scales: bool,
+    flag: &'static str,
+) -> Loading {
+    let mut loading = NOT_RUN;
+    if written.model.scales.cache.is_empty() {
+        return loading;
+    } else if takes_scales && !written.items.iter().any(|item| is_latent(&item.name)) {
+        loading.flags.push(flag);
+    } else {
+        loading.flags.push("--kv-cache-dtype bfloat16");
+        loading.caveats.push(warning!(EngineNeedsSetting, "{server} loads no cache scales for this model, so its command keeps the cache in 16 bits; in FP8 it would take 1 for every scale"));
+    }
+    loading
 }
 
 /// What both servers need. `takes_fused` tells whether dense experts may be fused.
 fn check_loadable(written: &Written<'_>, takes_fused: bool) -> Result<(), String> {
     written.require_usual_roles()?;
     written.require_whole_tiles()?;
+    require(
+        !written.items.iter().any(|item| splits_a_tile(written.config(), item)),
+        "it would split a fused weight within an FP8 tile",
+    )?;
     require(is_causal(written.config()), "it is not known to follow `is_causal`")?;
     if let Some(key) = ambiguous_key(written.config()) {
         return Err(format!("it may apply the config's `{key}` differently from transformers"));
@@ -124,34 +163,58 @@ fn check_loadable(written: &Written<'_>, takes_fused: bool) -> Result<(), String
     )
 }
 
+/// Whether a weight in FP8 tiles is several projections, of which the narrowest fills no whole tile.
+fn splits_a_tile(config: &Config, item: &Item) -> bool {
+    if item.encoding() != Some(FP8_BLOCK) {
+        return false;
+    }
+    let product = |keys: [&str; 2]| {
+        keys.iter().map(|key| config.in_text(key)?.as_u64()).product::<Option<u64>>()
+    };
+    let narrowest = match short_name(&item.name).rsplit('.').next() {
+        Some("qkv_proj" | "query_key_value") => {
+            Some(item.shape[0].abs_diff(item.shape[1]) as u64 / 2)
+        }
+        Some("gate_up_proj" | "input_linear") => Some(item.shape[0] as u64 / 2),
+        Some("in_proj_qkv") => product(["linear_num_key_heads", "linear_key_head_dim"]),
+        Some("in_proj") => {
+            product(["n_groups", "ssm_state_size"]).or(product(["mamba_n_groups", "mamba_d_state"]))
+        }
+        _ => None,
+    };
+    narrowest.is_some_and(|outputs| !outputs.is_multiple_of(TILE_LEN as u64))
+}
+
 fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     let loader = family_support(written, |family| family.vllm)?;
     check_loadable(written, loader.takes_fused_experts)?;
-    let mut loading = NOT_RUN;
+    let finds_modules = loader.keeps_module_names || written.layout == Layout::COMPRESSED_TENSORS;
+    require(finds_modules, "it renames modules of this family, and misses them in this layout")?;
+    let mut loading =
+        with_cache(written, "vLLM", loader.takes_cache_scales, "--kv-cache-dtype fp8");
     let mut linear = written.layers().filter(|layer| !layer.is_expert);
     if linear.any(|layer| gpus::vllm(layer, Gpu::Blackwell) == GpuSupport::RoundedInputs) {
         loading.flags.push("--quantization-config.linear.activation null");
-    }
-    if !written.model.scales.cache.is_empty() {
-        loading.flags.push("--kv-cache-dtype fp8");
-        if written.items.iter().any(|item| is_latent(&item.name)) {
-            loading.caveats.push(warning!(ScalesDropped, "servers hold latent attention in FP8 under a scale of 1, whatever the checkpoint has"));
-        }
     }
     Ok(loading)
 }
 
 fn sglang(written: &Written<'_>) -> Result<Loading, String> {
-    family_support(written, |family| family.sglang.then_some(()))?;
+    let loader = family_support(written, |family| family.sglang)?;
     check_loadable(written, false)?;
     let mut absorbed = written.items.iter().filter(|item| item.name.ends_with("kv_b_proj.weight"));
     require(
         absorbed.all(|item| item.format().is_none()),
         "it takes `kv_b_proj` only dense or in FP8",
     )?;
-    let has_cache = !written.model.scales.cache.is_empty();
-    Ok(Loading {
-        flags: Vec::from_iter(has_cache.then_some("--kv-cache-dtype fp8_e4m3")),
-        ..NOT_RUN
-    })
+    let takes_scales = (written.layout.writable())
+        .is_ok_and(|layout| loader.cache_scales.contains(&layout.cache_scales()[0]));
+    let mut loading = with_cache(written, "SGLang", takes_scales, "--kv-cache-dtype fp8_e4m3");
+    if written
+        .layers()
+        .any(|layer| gpus::sglang(layer, Gpu::Blackwell) == GpuSupport::RoundedInputs)
+    {
+        loading.flags.push("--moe-runner-backend marlin");
+    }
+    Ok(loading)
 }
