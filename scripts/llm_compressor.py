@@ -6,6 +6,7 @@
 Given a text, it uses GPTQ on as many tokens as microscale takes by default; else it rounds.
 It pins other versions than the other scripts do, so it has an environment of its own.
 Usage: uv run scripts/llm_compressor.py MODEL OUT SCHEME [TEXT]
+The scheme `blackwell` has the formats of `--gpu blackwell`.
 """
 
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
@@ -29,6 +31,16 @@ def windows(tokenizer: Any, text: Path) -> Dataset:
     return Dataset.from_dict({"input_ids": [tokens[at : at + WINDOW_LEN] for at in starts]})
 
 
+def formats(scheme: str) -> dict[str, Any]:
+    if scheme != "blackwell":
+        return {"targets": "Linear", "scheme": scheme}
+    groups = {"FP8_DYNAMIC": r"re:.*self_attn\..*_proj$", "NVFP4": r"re:.*mlp\..*_proj$"}
+    return {
+        "config_groups": {name: preset_name_to_scheme(name, [groups[name]]) for name in groups},
+        "kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor"},
+    }
+
+
 def main(source: str, out: str, scheme: str, text: str | None = None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(source)
     method = GPTQModifier if text else QuantizationModifier
@@ -36,7 +48,7 @@ def main(source: str, out: str, scheme: str, text: str | None = None) -> None:
         model=AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32 if text else "auto"),
         processor=tokenizer,
         dataset=windows(tokenizer, Path(text)) if text else None,
-        recipe=method(targets="Linear", scheme=scheme, ignore=["lm_head", "re:.*router.*"]),
+        recipe=method(**formats(scheme), ignore=["lm_head", "re:.*router.*"]),
         num_calibration_samples=WINDOWS,
         max_seq_length=WINDOW_LEN,
         output_dir=out,
