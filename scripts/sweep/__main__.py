@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from sweep import families, table, tokens
-from sweep.cells import Cell, Outcome, all_cells, quick_cells, run_all
+from sweep.cells import Cell, Outcome, all_cells, gpu_cells, quick_cells, run_all
 from tools import binary
 
 
@@ -49,7 +49,10 @@ def main() -> None:
     names = options.names or (families.QUICK if options.quick else [])
     subjects = [families.named(name) for name in names] or families.in_catalog()
     is_thorough = [not options.quick and (options.names or subject.is_core) for subject in subjects]
-    cells = [all_cells() if thorough else quick_cells() for thorough in is_thorough]
+    cells = [
+        gpu_cells() if subject.is_for_gpus else all_cells() if thorough else quick_cells()
+        for subject, thorough in zip(subjects, is_thorough, strict=True)
+    ]
 
     binary()
     results, counts = {}, collections.Counter[str]()

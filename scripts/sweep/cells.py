@@ -1,6 +1,7 @@
 """The runs that one model goes through, and what comes of each."""
 
 import itertools
+import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from make_fixtures.models import sample_text, train_tokenizer
 from sweep import tiny
 from sweep.engines import CHECKS
 from sweep.families import Subject
-from sweep.reference import Reference, Wrong, load
+from sweep.reference import TEXT, Reference, Source, in_any_family, load
+from sweep.servers import CAPABILITIES, TILE_LEN
 from tools import Refused, microscale
 
 FORMATS = {
-    "compressed-tensors": ["mxfp4", "mxfp6", "mxfp8", "nvfp4"],
+    "compressed-tensors": ["mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8"],
     "mlx": ["mxfp4", "mxfp8", "nvfp4"],
     "gguf": ["mxfp4", "nvfp4", "mxint8"],
     "gpt-oss": ["mxfp4"],
@@ -27,6 +29,7 @@ FORMATS = {
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 RARER_SELECTIONS = ["keep kinds", "set layers", "keep experts", "set experts", "set head", "mix"]
 LEAST_SHARE_OF_A_MIXTURE = 0.85
+BRIEFLY = [f"--calibrate={TEXT}", "--text-only", "--windows=2"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,14 @@ class Outcome:
 NVFP4_HEADS = [Cell(layout, "nvfp4", "narrow head") for layout in ["mlx", "gguf"]]
 DEFAULT_MIXES = [Cell(layout, "mxfp4", "no flags") for layout in ["mlx", "gguf"]]
 COMPANIONS = [Cell("gguf", "mxfp4", "ggml types")]
+SERVER_CELLS = [
+    Cell("compressed-tensors", "nvfp4", "no flags"),
+    Cell("compressed-tensors", "fp8", "narrow head"),
+    Cell("compressed-tensors", "fp8-block", "where it fits"),
+    Cell("compressed-tensors", "fp8", "cache"),
+    Cell("modelopt", "nvfp4", "cache"),
+    Cell("quark", "fp8", "cache"),
+]
 GGML_TYPES = ["q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q5_0", "q8_0"]
 
 
@@ -58,12 +69,12 @@ def all_cells() -> list[Cell]:
     product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
     usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
     rarer = [Cell(layout, "mxfp4", entry) for layout in FORMATS for entry in RARER_SELECTIONS]
-    return usual + rarer + NVFP4_HEADS + DEFAULT_MIXES + COMPANIONS
+    return usual + rarer + NVFP4_HEADS + DEFAULT_MIXES + COMPANIONS + SERVER_CELLS
 
 
 def quick_cells() -> list[Cell]:
     """Every layout, format and type, but not every combination. A mix stands for `set layers`."""
-    cells = NVFP4_HEADS[1:] + DEFAULT_MIXES + COMPANIONS
+    cells = NVFP4_HEADS[1:] + DEFAULT_MIXES + COMPANIONS + SERVER_CELLS
     for layout, kinds in FORMATS.items():
         cells += [Cell(layout, kind) for kind in kinds]
         cells += [
@@ -72,6 +83,15 @@ def quick_cells() -> list[Cell]:
         ]
         cells += [Cell(layout, "mxfp4", selection) for selection in RARER_SELECTIONS[2:]]
     return cells
+
+
+def gpu_cells() -> list[Cell]:
+    """Each GPU's recipe in each layout, and every format of the vendors' layouts."""
+    layouts = ["compressed-tensors", "modelopt", "quark"]
+    cells = [Cell(layout, gpu, "gpu") for layout in layouts for gpu in CAPABILITIES]
+    kinds = ["mxfp4", "mxfp8", "nvfp4", "fp8", "fp8-block"]
+    cells += [Cell(layout, kind, "where it fits") for layout in layouts for kind in kinds]
+    return [*cells, SERVER_CELLS[0]]
 
 
 def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
@@ -85,6 +105,9 @@ def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
     return {
         "default": [],
         "no flags": [],
+        "where it fits": [],
+        "gpu": ["--gpu", cell.format, *BRIEFLY],
+        "cache": ["--kv-cache=fp8", "--effort=low", "--keep=*layers.0.*", *BRIEFLY],
         "ggml types": [
             f"--set={name}={kind}" for name, kind in zip(packed, itertools.cycle(GGML_TYPES))
         ],
@@ -116,6 +139,33 @@ def transpose_experts(file: Path) -> None:
     save_file(tensors, file, {"format": "pt"})
 
 
+def as_deepseek_fp8(folder: Path) -> Source:
+    """Rounds a saved model's layers to FP8 in tiles, and stores them as DeepSeek does."""
+    file, config = folder / "model.safetensors", folder / "config.json"
+    tensors, stored = load_file(file), {}
+    for name, weight in tensors.items():
+        if re.search(r"_proj(_with_mqa)?\.weight", name):
+            amaxes = torch.max_pool2d(weight.abs().float()[None], TILE_LEN, ceil_mode=True)[0]
+            each = (amaxes / 448).kron(torch.ones(TILE_LEN, TILE_LEN))[
+                : len(weight), : weight.shape[1]
+            ]
+            codes = (weight / each).to(torch.float8_e4m3fn)
+            stored |= {name: codes, f"{name}_scale_inv": amaxes / 448}
+            tensors[name] = codes.float() * each
+    save_file(tensors, file, {"format": "pt"})
+    source = Source(folder, load(folder, torch.float32))
+    save_file(tensors | stored, file, {"format": "pt"})
+    method = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"quantization_config": method}, indent=2)
+    )
+    return source
+
+
 class Bench:
     """One model, saved in each type."""
 
@@ -129,7 +179,9 @@ class Bench:
             if subject.model_type == "qwen3_vl_moe":
                 transpose_experts(work / name / "model.safetensors")
             tokenizer.save_pretrained(work / name)
-            self.sources[name] = load(work / name, torch.float32)
+            self.sources[name] = Source(work / name, load(work / name, torch.float32))
+            if subject.name.endswith(":fp8"):
+                self.sources[name] = as_deepseek_fp8(work / name)
         self.tensors = microscale(
             "quantize", work / "bf16", work / "x", "--dry-run", "--layout=native"
         )["tensors"]
@@ -138,10 +190,10 @@ class Bench:
     def run(self, cell: Cell) -> Outcome:
         output = self.work / ("it's.gguf" if cell.layout == "gguf" else "it's")
         flags = selection_flags(cell, self.tensors)
-        if "--format" not in flags and cell.selection != "no flags":
+        if "--format" not in flags and cell.selection not in ["no flags", "gpu"]:
             flags += ["--format", cell.format]
         try:
-            report = microscale(
+            report = in_any_family(
                 "quantize",
                 self.work / cell.dtype,
                 output,
@@ -157,23 +209,25 @@ class Bench:
         is_default = cell.selection == "default" and cell.layout != "gpt-oss"
         if is_default and self.is_mixture and outcome.decoder_share < LEAST_SHARE_OF_A_MIXTURE:
             outcome.faults.append(f"only {outcome.decoder_share:.0%} of the decoder is quantized")
-        outcome.faults += self.faults(output, cell, list(engines), report["next_command"])
+        outcome.faults += self.faults(output, cell, report)
         return outcome
 
-    def faults(self, output: Path, cell: Cell, engines: list[str], line: str) -> Iterator[str]:
+    def faults(self, output: Path, cell: Cell, report: dict[str, Any]) -> Iterator[str]:
         try:
-            reference = Reference(self.sources[cell.dtype], output)
-            if microscale("compare", self.work / cell.dtype, output)["error"]["snr_db"] < 15:
-                raise Wrong("compare pairs the wrong rows")
+            reference = Reference(self.sources[cell.dtype], output, report)
         except Exception as error:
-            if engines or not isinstance(error, Refused):
+            if report["engines"] or not isinstance(error, Refused):
                 yield f"dequantize: {summary(error)}"
             return
-        for engine in engines:
+        for engine in report["engines"]:
             try:
-                CHECKS[engine](output, line if engine == engines[0] else None, reference)
+                CHECKS[engine["name"]](output, engine, reference)
             except Exception as error:
-                yield f"{engine}: {summary(error)}"
+                yield f"{engine['name']}: {summary(error)}"
+        if cell.selection == "gpu" and cell.layout == "compressed-tensors":
+            supports = [engine["gpus"].get(cell.format) for engine in report["engines"]]
+            if "as-declared" not in supports:
+                yield "no server runs it as declared on its GPU"
 
 
 def summary(error: Exception) -> str:

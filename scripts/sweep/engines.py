@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import entry_points
@@ -22,33 +23,39 @@ import numpy as np
 import torch
 from mlx_lm.utils import load_model
 
-from sweep import llama_cpp, sglang_schemes, vllm_loader
+from sweep import llama_cpp, servers, sglang_loader, vllm_loader
 from sweep.reference import Reference, Wrong, check_outputs, relative_error, weights_of
 from sweep.tiny import TOKENS, outputs
 
 # On a CPU, MLX would run a C++ compiler for every fused operation.
 mx.disable_compile()
+#: An entry of a report's `engines`.
+Engine = dict[str, Any]
 
 
-def in_transformers(output: Path, line: str, reference: Reference) -> None:
+def in_transformers(output: Path, engine: Engine, reference: Reference) -> None:
     """The line is Python's to run, and leaves the model that is then checked."""
-    _, _, code = shlex.split(line)
+    _, _, code = shlex.split(engine["command"])
     variables: dict[str, Any] = {}
     exec(code, variables)
     model = variables["model"]
-    # transformers rounds NVFP4's scales to bf16, and a deep model makes more of that.
-    check_outputs(reference.outputs_in_bf16, outputs(model), 0.1)
+    found = outputs(model)
+    if not reference.rounds_inputs:
+        # transformers rounds NVFP4's scales to bf16, and a deep model makes more of that.
+        check_outputs(reference.outputs_in_bf16, found, 0.1)
     expected = weights_of(reference.model)
     for name, found in weights_of(model).items():
         if name in expected and not relative_error(expected[name], found) < 2**-7:
             raise Wrong(f"{name} is loaded as something else")
+    if reference.rounds_inputs:
+        reference.check_evaluation(model)
 
 
-def in_mlx_lm(output: Path, line: str | None, reference: Reference) -> None:
-    words = shlex.split(line or "")
-    if words[:1] == ["python"]:
+def in_mlx_lm(output: Path, engine: Engine, reference: Reference) -> None:
+    words = shlex.split(engine["command"])
+    if words[0] == "python":
         exec(words[2], {})
-    elif words:
+    else:
         with patch.object(sys, "argv", words), contextlib.redirect_stdout(io.StringIO()):
             entry_points(group="console_scripts")[words[0]].load()()
     model = load_model(output)[0]
@@ -56,8 +63,10 @@ def in_mlx_lm(output: Path, line: str | None, reference: Reference) -> None:
     check_outputs(reference.outputs, torch.tensor(np.array(model(mx.array([TOKENS]))))[0], 0.02)
 
 
-def in_llama_cpp(output: Path, line: str, reference: Reference) -> None:
-    subprocess.run(f"{line} -t 1", shell=True, check=True, capture_output=True, timeout=120)
+def in_llama_cpp(output: Path, engine: Engine, reference: Reference) -> None:
+    subprocess.run(
+        f"{engine['command']} -t 1", shell=True, check=True, capture_output=True, timeout=120
+    )
     # It rounds activations to eight bits.
     check_outputs(reference.outputs, torch.tensor(llama_cpp.ask(output, tokens=TOKENS)), 0.06)
 
@@ -77,15 +86,32 @@ def prepare_process() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
-def in_vllm(output: Path, line: str | None, reference: Reference) -> None:
-    process_of("vLLM").submit(vllm_loader.check, output, reference.folder).result()
+def sendable(check: Callable[..., None], *arguments: Any) -> None:
+    """Not all of a server's errors can be sent to another process."""
+    try:
+        check(*arguments)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Wrong(f"{error!r} in {Path(place.filename).name}:{place.lineno}") from None
 
 
-def in_sglang(output: Path, line: str | None, reference: Reference) -> None:
-    process_of("SGLang").submit(sglang_schemes.check, output).result()
+def claim_of(output: Path, engine: Engine, reference: Reference) -> servers.Claim:
+    stated = engine["gpus"], engine["command"]
+    return servers.Claim(output, reference.folder, reference.has_dynamic_activations, *stated)
 
 
-CHECKS: dict[str, Callable[[Path, Any, Reference], None]] = {
+def in_vllm(output: Path, engine: Engine, reference: Reference) -> None:
+    claim = claim_of(output, engine, reference)
+    process_of("vLLM").submit(sendable, vllm_loader.check, claim).result()
+
+
+def in_sglang(output: Path, engine: Engine, reference: Reference) -> None:
+    claim = claim_of(output, engine, reference)
+    for gpu in claim.gpus:
+        process_of(f"SGLang on {gpu}").submit(sendable, sglang_loader.check, claim, gpu).result()
+
+
+CHECKS: dict[str, Callable[[Path, Engine, Reference], None]] = {
     "transformers": in_transformers,
     "vLLM": in_vllm,
     "SGLang": in_sglang,

@@ -25,6 +25,11 @@ class Subject:
         return any(name.partition(":")[0] == self.model_type for name in OPTIONS)
 
     @property
+    def is_for_gpus(self) -> bool:
+        """Whether it goes through the GPUs' recipes and the vendors' layouts instead."""
+        return self.name.endswith((":gpus", ":fp8"))
+
+    @property
     def is_saved_as_loaded(self) -> bool:
         """Whether it has the names and fused experts that transformers holds in memory."""
         return self.name.endswith(":fused")
@@ -48,6 +53,9 @@ MULTI_AXIS = rope(mrope_section=[4, 6, 6])
 WINDOWS = {"sliding_window": 8} | layers("sliding_attention", "full_attention")
 TIED = {"tie_word_embeddings": True}
 WIDE_HEADS = {"head_dim": 64}
+# Every matrix fills tiles of 128.
+TILED = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+TILED_EXPERTS = TILED | {"moe_intermediate_size": 256}
 GRANITE = {
     "attention_multiplier": 0.25, "embedding_multiplier": 6.0, "residual_multiplier": 0.5,
     "logits_scaling": 3.0,
@@ -80,6 +88,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v2": rope("yarn", factor=8.0, mscale=0.7, mscale_all_dim=0.7, **ORIGINAL),
     "deepseek_v2:unscaled": {},
     "deepseek_v3": DEEPSEEK,
+    "deepseek_v3:fp8": DEEPSEEK | TILED_EXPERTS | {"q_lora_rank": 128, "kv_lora_rank": 128},
     "deepseek_v32": DEEPSEEK,
     "gemma2": WINDOWS | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0},
     "gemma2:scalar": {"query_pre_attn_scalar": 8},
@@ -114,6 +123,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": layers("conv", "full_attention"),
     "llama": rope(),
     "llama:biases": {"attention_bias": True, "mlp_bias": True} | TIED | LLAMA_3,
+    "llama:gpus": TILED | WIDE_HEADS,
     "llama:wide": {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64},
     "llama:yarn": YARN | WIDE_HEADS,
     "llama4": {"num_experts_per_tok": 1},
@@ -134,6 +144,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "qwen3": WIDE_HEADS | TIED,
     "qwen3:yarn": rope("yarn", factor=8.0, attention_factor=1.5, **ORIGINAL),
     "qwen3_5_moe:fused": {},
+    "qwen3_5_moe:gpus": TILED_EXPERTS | WIDE_HEADS | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "shared_expert_intermediate_size": 128,
+    },
+    "qwen3_moe:gpus": TILED_EXPERTS | WIDE_HEADS,
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_moe:fused": {"norm_topk_prob": True} | YARN,
     "qwen3_vl_moe": {"norm_topk_prob": True},
@@ -141,7 +156,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 # Those that CI runs.
 QUICK = ["llama:biases", "granitemoe", "qwen3_moe", "gemma3", "llama4", "gpt_oss", "phi3:longrope"]
-QUICK += ["llama:wide", "granitemoehybrid:dense"]
+QUICK += ["llama:wide", "granitemoehybrid:dense", "llama:gpus", "qwen3_moe:gpus"]
 
 
 def named(name: str) -> Subject:

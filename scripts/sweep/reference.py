@@ -2,17 +2,22 @@
 
 import copy
 import functools
+import math
 import re
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from sweep.tiny import auto_class, outputs
-from tools import microscale
+from tools import Refused, microscale
 
 # MXFP4 loses 12%. Rows in the wrong place lose over 100%.
 WORST_QUANTIZATION_ERROR = 0.25
+TEXT, WINDOW_LEN = Path("fixtures/text.txt"), 512
 
 
 class Wrong(Exception):
@@ -44,16 +49,33 @@ def weights_of(model: Any) -> dict[str, Any]:
     return {re.sub("(language|text)_model.", "", k): v for k, v in model.state_dict().items()}
 
 
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    model: Any
+
+
 class Reference:
     """Checks on the way that `dequantize` gives the source back, in transformers' own forms."""
 
-    def __init__(self, source: Any, output: Path) -> None:
+    def __init__(self, source: Source, output: Path, report: dict[str, Any]) -> None:
+        self.source, self.output = source, output
+        self.has_dynamic_activations = "--dynamic-activations" in (report["gpu_flags"] or "")
+        formats = {tensor["format"] for tensor in report["tensors"]}
+        self.rounds_inputs = self.has_dynamic_activations or bool(formats & {"fp8", "fp8-block"})
         self.folder = output.with_name("plain")
         microscale("dequantize", output, self.folder, "--force", "--to-transformers", "--dtype=f32")
         self.model = load(self.folder, torch.float32)
         self.outputs = outputs(self.model)
+        if report["calibrated"]:
+            # Smoothing has changed the tensors, but not what they compute.
+            check_outputs(outputs(source.model), self.outputs, 3 * WORST_QUANTIZATION_ERROR)
+            return
+        # An infinite ratio is null.
+        if (microscale("compare", source.folder, output)["error"]["snr_db"] or math.inf) < 15:
+            raise Wrong("compare pairs the wrong rows")
 
-        twin = copy.deepcopy(source)
+        twin = copy.deepcopy(source.model)
         originals = weights_of(twin)
         for name, weight in weights_of(self.model).items():
             if not relative_error(originals[name], weight) < WORST_QUANTIZATION_ERROR:
@@ -65,3 +87,31 @@ class Reference:
     @functools.cached_property
     def outputs_in_bf16(self) -> Any:
         return outputs(load(self.folder, torch.bfloat16))
+
+    def check_evaluation(self, model: Any) -> None:
+        """The model, with its rounded inputs and cache, must lose what `eval` says."""
+        evaluated = in_any_family(
+            "eval", self.source.folder, self.output, "--windows=2", "--text", TEXT
+        )
+        tokenizer = AutoTokenizer.from_pretrained(self.source.folder)
+        tokens = tokenizer(TEXT.read_text("utf-8"), add_special_tokens=False).input_ids
+        windows = torch.tensor(tokens[: 2 * WINDOW_LEN]).view(2, -1)
+        # transformers refuses `float` on a quantized model.
+        expected, found = (
+            each(input_ids=windows, use_cache=False).logits[:, :-1].log_softmax(-1)
+            for each in [self.source.model, torch.nn.Module.float(model)]
+        )
+        kl = float((expected.exp() * (expected - found)).sum(-1).mean())
+        # Each rounds its own inputs, which differ in their last bits, so the two are two samples.
+        if not abs(kl - evaluated["kl"]) < 0.02 * kl + 4 * evaluated["kl_stderr"]:
+            raise Wrong(f"its KL is {kl:.5f}, and that of eval {evaluated['kl']:.5f}")
+
+
+def in_any_family(*arguments: object) -> Any:
+    """Runs a model, with the Python package's command if the binary does not know it."""
+    try:
+        return microscale(*arguments)
+    except Refused as refusal:
+        if "pip install" not in str(refusal):
+            raise
+    return microscale(*arguments, program=[sys.executable, "-m", "microscale"])

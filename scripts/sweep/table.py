@@ -27,7 +27,9 @@ def verdict(outcome: Outcome) -> str:
 def formats_in(engine: str, outcomes: list[Outcome]) -> str:
     named = [o for o in outcomes if o.cell.selection == "default" and engine in o.engines]
     formats = " ".join(sorted({outcome.cell.format for outcome in named}))
-    return formats + " †" * any(outcome.engines[engine] for outcome in named)
+    return formats + " †" * any(
+        outcome.engines[engine] for outcome in named if engine == ENGINES[0]
+    )
 
 
 def documented(family: str) -> dict[str, str]:
