@@ -84,6 +84,10 @@ impl Treatment {
         guarded(|| Ok(self.inner.group_len()?))
     }
 
+    fn fit_share(&self, tokens: usize, input_channels: usize) -> f32 {
+        self.inner.fit_share(tokens, input_channels)
+    }
+
     fn input_rounding(&self, amax: f32) -> Option<Rounder> {
         Some(Rounder(self.inner.input_rounding(amax)?, self.workers.clone()))
     }

@@ -57,9 +57,11 @@ class Solver:
         self._hessian = torch.zeros(inputs, inputs, device=device)
         self._tiles = [slice(at, min(at + TILE_LEN, inputs)) for at in range(0, inputs, TILE_LEN)]
         self._factor: tuple[int, Factor] | None = None
+        self._tokens = 0
 
     def add(self, x: Tensor) -> None:
         """Adds to the lower half of `H = XᵀX`."""
+        self._tokens += len(x)
         for tile in self._tiles:
             self._hessian[tile, : tile.stop] += times(x[:, tile].T, x[:, : tile.stop])
 
@@ -82,7 +84,8 @@ class Solver:
         """The codes of `weight`, and their values. `amax` bounds it for NVFP4's global scale."""
         factor, ideal = self.factor(treatment.group_len), weight
         if residual_correlation is not None:
-            ideal = weight + factor.divide(residual_correlation)
+            share = treatment.fit_share(self._tokens, weight.shape[1])
+            ideal = weight + factor.divide(residual_correlation).mul_(share)
         if not ideal.isfinite().all():
             raise NonFinite("some of its inputs or targets are NaN or infinite")
         rounding = treatment.begin(on_host(ideal), amax)

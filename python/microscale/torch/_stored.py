@@ -196,6 +196,8 @@ def _built(
         raise ValueError(f"transformers cannot build {_failure(error)}") from error
     if model.config.is_encoder_decoder:
         raise ValueError("is an encoder and a decoder, and no causal language model")
+    if getattr(model.config.get_text_config(), "vocab_size", None) is None:
+        raise ValueError("has no vocabulary, and is no causal language model")
     run_experts_singly(model, ExitStack())
     return model.eval(), report
 

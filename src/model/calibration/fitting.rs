@@ -83,6 +83,15 @@ impl Treatment {
         let global_scale = (method.encoding == Format::NVFP4).then(|| nvfp4_global_scale(amax));
         InputRounding::like(method.encoding, global_scale)
     }
+
+    /// The share of the least-squares correction that the weights take. Where inputs are rounded,
+    /// the residuals are mostly noise, which a fit to few tokens for each channel would memorize.
+    pub fn fit_share(self, tokens: usize, input_channels: usize) -> f32 {
+        const TOKENS_PER_CHANNEL_AT_HALF: usize = 20;
+        let half =
+            self.input_rounding(1.0).map_or(0, |_| TOKENS_PER_CHANNEL_AT_HALF * input_channels);
+        tokens as f32 / (tokens + half).max(1) as f32
+    }
 }
 
 /// The tensors that calibrating one layer produced, to be written in place of the source's.

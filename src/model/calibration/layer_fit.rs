@@ -12,7 +12,8 @@
 //!
 //! with the Hessian `H` and a diagonal damping `Λ`, so that it also makes up for what earlier
 //! projections lost. [GPTQ and coordinate descent](super::gptq) then round `V` to a `Q` that adds
-//! little to the same sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`.
+//! little to the same sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`. Where `x'` is rounded, `V` goes
+//! only [a share](super::Treatment::fit_share) of the way from `W`.
 //!
 //! | Projection | Target `y` | Weight `w` |
 //! |---|---|---|
@@ -186,7 +187,7 @@ impl SublayerFit<'_> {
             gemm.exact().product(problem.solver.hessian.view(), linear.weight.view())?;
         residual_correlation.add_scaled(&explained, -1.0);
         drop((explained, targets));
-        problem.solve(fitting, linear, &residual_correlation)?;
+        problem.solve(fitting, linear, residual_correlation)?;
 
         inputs.scale_columns(|token| weights[token].recip());
         linear.rounding = None;
@@ -258,6 +259,7 @@ fn routing_weight_squares(routed_tokens: &[RoutedTokens], tokens: usize) -> Vec<
 /// The least-squares problem of projections that share one Hessian and one global scale.
 pub(super) struct Problem {
     pub solver: Solver,
+    tokens: usize,
     /// The largest weight magnitude that NVFP4's global scale must cover.
     weight_amax: f32,
 }
@@ -265,7 +267,8 @@ pub(super) struct Problem {
 impl Problem {
     /// Computes the Hessian of `inputs`, which are already multiplied by `w`.
     pub fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
-        Ok(Self { solver: Solver::of_matrix(fitting.gemm.gram(inputs)?), weight_amax })
+        let solver = Solver::of_matrix(fitting.gemm.gram(inputs)?);
+        Ok(Self { solver, tokens: inputs.columns(), weight_amax })
     }
 
     /// Quantizes `linear` in place and records the result, unless it stays dense.
@@ -273,12 +276,15 @@ impl Problem {
         &mut self,
         fitting: &mut Fitting<'_, '_>,
         linear: &mut Linear,
-        residual_correlation: &Matrix,
+        mut residual_correlation: Matrix,
     ) -> Result<()> {
         let Some(method) = fitting.method(&linear.stored) else { return Ok(()) };
         let encoder = method.encoder(|| self.weight_amax)?;
+        let share =
+            fitting.treatment(&linear.stored.weight).fit_share(self.tokens, linear.weight.rows());
+        residual_correlation.scale_columns(|_| share);
         let tensor =
-            self.solver.solve(&encoder, &linear.weight, residual_correlation, fitting.gemm);
+            self.solver.solve(&encoder, &linear.weight, &residual_correlation, fitting.gemm);
         let tensor = fitting
             .network
             .weights
@@ -335,7 +341,7 @@ impl InputSolver {
     pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
         linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
         let residual_correlation = fitting.gemm.product(self.cross.view(), linear.weight.view())?;
-        self.problem.solve(fitting, linear, &residual_correlation)
+        self.problem.solve(fitting, linear, residual_correlation)
     }
 }
 
