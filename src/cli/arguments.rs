@@ -14,7 +14,7 @@ use crate::Encoding;
 #[command(
     name = "microscale",
     version,
-    after_help = "Example:\n  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4"
+    after_help = "Example:\n  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -34,7 +34,8 @@ pub struct Arguments {
 pub enum Command {
     /// Quantize a model's linear layers and experts
     #[command(after_help = "Examples:
-  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4
+  microscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --format mxfp4
+  microscale quantize ./model model-b200 --gpu blackwell
   microscale quantize ./model model.gguf --calibrate sample.txt
   microscale quantize ./model model.gguf --target-size 4.5GiB --self-calibrate
   microscale quantize ./model 'model-{bits}.gguf' --bits 5,6.5

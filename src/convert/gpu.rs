@@ -13,7 +13,7 @@ use crate::encoding::Encoding;
 use crate::encoding::fp8::Fp8Format;
 use crate::error::{Result, ensure};
 use crate::family::modules::is_built_dense;
-use crate::family::{Role, View, attention_of, is_in_mlp, kind_of};
+use crate::family::{Family, Role, View, attention_of, is_in_mlp, kind_of};
 use crate::tensor::Format;
 
 /// A GPU that vLLM and SGLang serve models on. In JSON it is the name in lower case.
@@ -88,7 +88,9 @@ impl Recipe {
         if gpu.has_fp4() {
             self.activations = Activations::Dynamic;
             flags.push("--dynamic-activations".into());
+            let loader = source.config().and_then(|config| Family::of_text(config).vllm);
             if self.kv_cache.is_none()
+                && loader.is_none_or(|vllm| vllm.takes_cache_scales)
                 && mixers.iter().any(|view| attention_of(&view.name).is_some())
             {
                 self.kv_cache = Some(KvCache::Fp8);

@@ -27,8 +27,12 @@ pub(super) const UNKNOWN: Family = Family {
     decoder: None,
 };
 
-const QUANTIZED: Transformers =
-    Transformers { must_dequantize: false, split_experts: SplitExperts::Joined };
+const QUANTIZED: Transformers = Transformers {
+    must_dequantize: false,
+    split_experts: SplitExperts::Joined,
+    takes_cache_scales: true,
+};
+const UNSCALED_CACHE: Transformers = Transformers { takes_cache_scales: false, ..QUANTIZED };
 const DEQUANTIZED: Transformers = Transformers { must_dequantize: true, ..QUANTIZED };
 const NO_SPLIT_EXPERTS: Transformers =
     Transformers { split_experts: SplitExperts::Missed, ..QUANTIZED };
@@ -49,6 +53,7 @@ const SGLANG: Sglang = Sglang {
 
 const NO_CACHE_SCALES: Sglang = Sglang { cache_scales: &[], ..SGLANG };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
+const RENAMING: Vllm = Vllm { keeps_module_names: false, ..ANY_EXPERTS };
 
 const IN_TRANSFORMERS: Family = Family { transformers: Some(QUANTIZED), ..UNKNOWN };
 const IN_VLLM_TOO: Family = Family { vllm: Some(ANY_EXPERTS), ..IN_TRANSFORMERS };
@@ -170,7 +175,8 @@ const GRANITE_MOE: Family = Family {
     experts: ExpertForm::GRANITE,
     renames: &[(".router.layer.weight", ".router.weight")],
     transformers: Some(NO_SPLIT_EXPERTS),
-    ..IN_VLLM_TOO
+    vllm: Some(RENAMING),
+    ..UNKNOWN
 };
 const FUSED: Family =
     Family { experts: ExpertForm::FUSED, transformers: Some(NO_SPLIT_EXPERTS), ..IN_VLLM_TOO };
@@ -503,7 +509,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["granitemoehybrid"],
         defaults: GRANITE_DEFAULTS,
-        vllm: Some(Vllm { renames: &[(".mamba.", ".mixer.")], ..ANY_EXPERTS }),
+        vllm: Some(Vllm { renames: &[(".mamba.", ".mixer.")], ..RENAMING }),
         mlx: Some(MlxLoader {
             splits_shared_mlp: true,
             layer_types: &[("linear_attention", "mamba"), ("full_attention", "attention")],
@@ -528,7 +534,7 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         model_types: &["llama4", "llama4_text"],
         experts: ExpertForm::FUSED.transposed(),
-        transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..QUANTIZED }),
+        transformers: Some(Transformers { split_experts: SplitExperts::Linear, ..UNSCALED_CACHE }),
         mlx: Some(MlxLoader {
             experts: ExpertForm::STACKED,
             is_only_multimodal: true,
@@ -539,6 +545,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["gemma4", "gemma4_text"],
+        transformers: Some(Transformers { takes_cache_scales: false, ..NO_SPLIT_EXPERTS }),
         mlx: Some(MlxLoader {
             experts: ExpertForm::SWITCH_GLU,
             prefixes: LANGUAGE_MODEL,
@@ -560,17 +567,19 @@ pub(super) const FAMILIES: &[Family] = &[
             (".block_sparse_moe.", ".mlp."),
         ],
         transformers: Some(DEQUANTIZED),
+        vllm: Some(Vllm { takes_fused_experts: false, ..RENAMING }),
         ..MIXTRAL
     },
     Family { model_types: &["minimax"], vllm: None, ..MIXTRAL },
     Family {
         model_types: &["minimax_m2"],
-        vllm: Some(Vllm { keeps_module_names: false, ..PUBLISHED_EXPERTS }),
+        vllm: Some(Vllm { takes_fused_experts: false, ..RENAMING }),
         mlx: Some(MlxLoader { needs: r#"{"shared_intermediate_size": 0}"#, ..MLX }),
         ..MIXTRAL
     },
     Family {
         model_types: &["lfm2_moe"],
+        vllm: Some(Vllm { takes_cache_scales: false, ..PUBLISHED_EXPERTS }),
         renames: &[],
         mlx: Some(MlxLoader {
             renames: &[
@@ -613,6 +622,7 @@ pub(super) const FAMILIES: &[Family] = &[
         model_types: &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
         sglang: Some(Sglang {
             cache_scales: &["k_scale", "k_proj.k_scale"],
+            takes_head: false,
             takes_packed_experts: true,
             ..SGLANG
         }),
@@ -664,6 +674,24 @@ pub(super) const FAMILIES: &[Family] = &[
         mlx: Some(MlxLoader { has_sliding_window: true, ..MLX }),
         ..IN_VLLM_TOO
     },
+    Family {
+        model_types: &["lfm2"],
+        vllm: Some(Vllm { takes_cache_scales: false, ..ANY_EXPERTS }),
+        mlx: Some(MLX),
+        ..IN_TRANSFORMERS
+    },
+    Family {
+        model_types: &["exaone_moe"],
+        vllm: Some(Vllm { takes_head: false, ..RENAMING }),
+        ..IN_TRANSFORMERS
+    },
+    Family { model_types: &["paligemma"], vllm: Some(RENAMING), ..IN_TRANSFORMERS },
+    Family { model_types: &["opt"], transformers: Some(UNSCALED_CACHE), ..IN_VLLM_TOO },
+    Family {
+        model_types: &["gemma4_unified", "gemma4_unified_text"],
+        transformers: Some(UNSCALED_CACHE),
+        ..UNKNOWN
+    },
     Family { model_types: &["gpt_neox"], renames: &[("embed_out.", "lm_head.")], ..IN_VLLM_TOO },
     Family { model_types: &["mamba", "falcon_mamba"], mlx: Some(MLX), ..ONLY_DEQUANTIZED },
     Family {
@@ -712,7 +740,6 @@ pub(super) const FAMILIES: &[Family] = &[
             "glm4_moe",
             "helium",
             "hunyuan_v1_dense",
-            "lfm2",
             "llava",
             "mistral3",
             "nemotron",
@@ -733,7 +760,6 @@ pub(super) const FAMILIES: &[Family] = &[
             "ernie4_5_moe",
             "exaone4",
             "exaone4_5",
-            "exaone_moe",
             "flex_olmo",
             "glm",
             "glm4v_moe",
@@ -749,8 +775,6 @@ pub(super) const FAMILIES: &[Family] = &[
             "minicpmv4_6",
             "minicpmv4_7",
             "olmo",
-            "opt",
-            "paligemma",
             "persimmon",
             "smolvlm",
             "solar_open",
@@ -768,8 +792,6 @@ pub(super) const FAMILIES: &[Family] = &[
             "falcon_h1",
             "flint",
             "fuyu",
-            "gemma4_unified",
-            "gemma4_unified_text",
             "glm4v",
             "glm4v_text",
             "gptj",

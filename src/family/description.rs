@@ -38,6 +38,8 @@ pub(crate) struct Transformers {
     /// The model's weight initializer accesses dense weights, so it must dequantize on load.
     pub must_dequantize: bool,
     pub split_experts: SplitExperts,
+    /// Whether it loads a checkpoint that has scales for the KV cache.
+    pub takes_cache_scales: bool,
 }
 
 /// What transformers does with experts that are stored one by one.
@@ -62,6 +64,7 @@ pub(crate) struct Vllm {
     pub takes_fused_experts: bool,
     /// Whether the model passes the quantization config on to its output head.
     pub takes_head: bool,
+    /// Whether it loads a checkpoint that has scales for the KV cache.
     pub takes_cache_scales: bool,
     /// Whether it finds modules by their stored names, which is all that the vendors' configs have.
     pub keeps_module_names: bool,

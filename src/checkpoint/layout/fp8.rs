@@ -112,7 +112,8 @@ impl Fp8Format {
     /// Whether a matrix ends within a tile where engines cannot run that: among its inputs, or
     /// where they append another's outputs.
     pub(crate) fn cuts_tiles(self, name: &str, outputs: usize, inputs: usize) -> bool {
-        let is_continued = fused_name(name).is_some() && !is_latent(name);
+        let is_continued =
+            fused_name(name).is_some() && !is_latent(name) || name.ends_with("in_proj_ba.weight");
         let is_whole = |len: usize| len.is_multiple_of(TILE_LEN);
         self == Self::Block && (!is_whole(inputs) || is_continued && !is_whole(outputs))
     }

@@ -50,6 +50,11 @@ impl<L: ServerLayout> Writable for L {
     }
 
     fn place_fp8(&self, item: &Item, format: Fp8Format) -> Result<Placement> {
+        ensure!(
+            item.shape.len() == 2,
+            Unsupported,
+            "is a stack of experts that cannot be split, and {format} holds only matrices; keep it, or set another format"
+        );
         let (height, width) = format.tile();
         let tiles = [item.shape[0].div_ceil(height), item.shape[1].div_ceil(width)];
         let (suffix, shape) = L::fp8_scales(format, item.role, tiles);

@@ -159,7 +159,7 @@ impl Grouper<'_> {
                 && !self.draft.lacks_input_global_scale(self.recipe, view, format)
                 && self.engines.runs(model, view.role, format)
         };
-        let lacks_input_global_scale = format == Format::NVFP4
+        let needs_calibration = format == Format::NVFP4
             && model.activations == Activations::Dynamic
             && writable.needs_input_global_scales()
             && !measures_inputs;
@@ -170,7 +170,7 @@ impl Grouper<'_> {
             && members[0].role.is_vocabulary()
             && format == self.recipe.format;
         self.may_replace(members[0].role, format)
-            && !lacks_input_global_scale
+            && !needs_calibration
             && !would_stand_out
             && !is_too_narrow
             && members.iter().all(takes)

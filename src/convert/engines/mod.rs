@@ -193,6 +193,11 @@ impl<'a> Written<'a> {
         self.items.iter().any(|item| item.role.is_expert() && !item.is_quantized())
     }
 
+    fn require_no_cache_scales_unless(&self, takes_them: bool) -> Result<(), String> {
+        let loads = takes_them || self.model.scales.cache.is_empty();
+        table::require(loads, "it fails on KV cache scales in this family")
+    }
+
     /// Rejects FP8 that has come from the source with tiles that are cut short.
     fn require_whole_tiles(&self) -> Result<(), String> {
         let is_cut = |item: &&Item| matches!(item.content, Content::Fp8(format) if format.cuts_tiles(&item.name, item.shape[0], item.shape[1]));
@@ -217,6 +222,8 @@ impl<'a> Written<'a> {
 pub(super) struct TargetEngines {
     engines: Vec<&'static Engine>,
     gpu: Option<Gpu>,
+    /// Whether servers need a flag to keep inputs wide, even without a mix.
+    needs_flag: bool,
 }
 
 impl TargetEngines {
@@ -230,7 +237,13 @@ impl TargetEngines {
                 _ => engine.limits_mixes && (named.is_some() || report.engines.is_empty()),
             }
         };
-        Self { engines: Engine::all_for(report.layout, model).filter(limits).collect(), gpu }
+        let mut supports = report.engines.iter().flat_map(|engine| engine.gpus.values());
+        let needs_flag = supports.any(|&support| support == GpuSupport::RoundedInputs);
+        Self {
+            engines: Engine::all_for(report.layout, model).filter(limits).collect(),
+            gpu,
+            needs_flag,
+        }
     }
 
     /// Whether a layer runs as declared on the GPU, or without one, loses no more than that on any.
@@ -240,7 +253,10 @@ impl TargetEngines {
             let suits = |on_gpu: fn(Layer, Gpu) -> GpuSupport| match self.gpu {
                 Some(gpu) => on_gpu(layer, gpu) == GpuSupport::AsDeclared,
                 None => {
-                    Gpu::ALL.into_iter().all(|gpu| on_gpu(layer, gpu) != GpuSupport::RoundedInputs)
+                    self.needs_flag
+                        || Gpu::ALL
+                            .into_iter()
+                            .all(|gpu| on_gpu(layer, gpu) != GpuSupport::RoundedInputs)
                 }
             };
             engine.refusal(model, role, encoding).is_none() && engine.on_gpu.is_none_or(suits)

@@ -176,7 +176,9 @@ fn splits_a_tile(config: &Config, item: &Item) -> bool {
             Some(item.shape[0].abs_diff(item.shape[1]) as u64 / 2)
         }
         Some("gate_up_proj" | "input_linear") => Some(item.shape[0] as u64 / 2),
-        Some("in_proj_qkv") => product(["linear_num_key_heads", "linear_key_head_dim"]),
+        Some("in_proj_qkv" | "in_proj_qkvz") => {
+            product(["linear_num_key_heads", "linear_key_head_dim"])
+        }
         Some("in_proj") => {
             product(["n_groups", "ssm_state_size"]).or(product(["mamba_n_groups", "mamba_d_state"]))
         }
@@ -190,8 +192,8 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     check_loadable(written, loader.takes_fused_experts)?;
     let finds_modules = loader.keeps_module_names || written.layout == Layout::COMPRESSED_TENSORS;
     require(finds_modules, "it renames modules of this family, and misses them in this layout")?;
-    let mut loading =
-        with_cache(written, "vLLM", loader.takes_cache_scales, "--kv-cache-dtype fp8");
+    written.require_no_cache_scales_unless(loader.takes_cache_scales)?;
+    let mut loading = with_cache(written, "vLLM", true, "--kv-cache-dtype fp8");
     let mut linear = written.layers().filter(|layer| !layer.is_expert);
     if linear.any(|layer| gpus::vllm(layer, Gpu::Blackwell) == GpuSupport::RoundedInputs) {
         loading.flags.push("--quantization-config.linear.activation null");

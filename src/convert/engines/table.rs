@@ -251,6 +251,11 @@ fn transformers(written: &Written<'_>) -> Result<Loading, String> {
         && written.dense_forms().any(ExpertForm::is_one_by_one);
     require(!joins_both, "it fails if only some experts stay dense")?;
     written.require_whole_tiles()?;
+    require(
+        !loader.must_dequantize || written.layers().all(|layer| !layer.declares_inputs),
+        "it decodes this family as it loads, and then rounds no inputs",
+    )?;
+    written.require_no_cache_scales_unless(loader.takes_cache_scales)?;
     let option =
         loader.must_dequantize.then_some(ConfigOption { class: "CompressedTensorsConfig" });
     Ok(Loading { option, ..WAS_RUN })
