@@ -34,30 +34,31 @@ fn an_engine_is_named_only_where_it_is_right_and_else_gets_a_reason() {
     let scene = mixture(json!({"model_type": "qwen3_moe"}));
     let mxfp4 = || Recipe::new(Format::MXFP4);
     let cases: [(Recipe, &[&str], &str); 7] = [
-        (mxfp4(), &["transformers", "vLLM"], ""),
-        (mxfp4().keep("*.layers.0.*"), &["transformers", "vLLM"], ""),
+        (mxfp4(), &["transformers", "vLLM"], "SGLang is left out: it skips the mxfp4 experts"),
+        (mxfp4().keep("*.layers.0.*"), &["transformers", "vLLM"], "SGLang is left out"),
         (
             Format::NVFP4.into(),
-            &["vLLM"],
+            &["vLLM", "SGLang"],
             "transformers is left out: it would ignore the global scale",
         ),
         (Format::MXFP8_E4M3.into(), &["vLLM"], "transformers is left out: it fails on mxfp8"),
         (
             Format::MXFP6_E2M3.into(),
-            &["transformers"],
-            "vLLM is left out: it has no mxfp6-e2m3 experts",
+            &["transformers", "vLLM"],
+            "SGLang is left out: it has no mxfp6-e2m3",
         ),
-        (mxfp4().set("*.layers.1.*_proj", Format::MXFP6_E2M3), &[], "all experts in one format"),
+        (
+            mxfp4().set("*.layers.1.*_proj", Format::MXFP6_E2M3),
+            &["vLLM"],
+            "all experts in one format",
+        ),
         (mxfp4().set("*.gate", Format::MXFP4), &[], "mlp.gate.weight` quantized"),
     ];
     for (recipe, engines, reason) in cases {
         let report = planned(&scene, Layout::COMPRESSED_TENSORS, recipe);
         let warnings = report.warnings.join("\n");
         assert_eq!(report.loaded_by, engines, "{warnings}");
-        assert!(
-            warnings.contains(reason) && warnings.is_empty() == reason.is_empty(),
-            "{warnings}"
-        );
+        assert!(warnings.contains(reason), "{warnings}");
     }
     let unknown =
         planned(&mixture(json!({"model_type": "unheard_of"})), Layout::MLX, Format::MXFP4);
@@ -67,7 +68,7 @@ fn an_engine_is_named_only_where_it_is_right_and_else_gets_a_reason() {
 #[test]
 fn the_summary_tells_what_was_run_and_ends_with_a_line_that_keeps_text_as_text() {
     let scene = Scene::copy_of(LLAMA);
-    let summary = scene.quantize(Format::MXFP4).unwrap().to_string();
+    let summary = scene.quantize(Format::NVFP4).unwrap().to_string();
     assert!(
         summary.contains("for transformers (tested), vLLM (checked against its code, not run), SGLang (checked against its code, not run)")
     );

@@ -118,7 +118,7 @@ fn a_resumed_run_may_have_saved_its_recipe_already() {
         run(command.arg("--save-recipe").arg(scene.path("recipe.json"))).0
     };
     assert_eq!(quantize(&["--dry-run"]), 0);
-    assert_eq!(quantize(&["--resume", "--format", "nvfp4"]), 1);
+    assert_eq!(quantize(&["--resume", "--format", "mxfp4"]), 1);
     assert_eq!(quantize(&["--resume"]), 0);
 }
 

@@ -23,6 +23,7 @@ mod error_kinds;
 mod evaluation;
 mod experts;
 mod foreign_gguf;
+mod fp8;
 mod ggml_types;
 mod gguf;
 mod given;
@@ -48,6 +49,8 @@ mod pipelines;
 mod products;
 mod publishing;
 mod selection;
+#[cfg(feature = "model")]
+mod servers;
 mod side_files;
 #[cfg(feature = "model")]
 mod solver;

@@ -79,6 +79,6 @@ fn the_default_is_mxfp4_with_wider_tensors_at_the_size_of_the_engines_own_4_bit_
     assert!((4.4..4.52).contains(&mlx.bits_per_weight) && mlx.quantized_share > 0.99, "{mlx}");
 
     scene.quantize(Recipe::default()).unwrap();
-    scene.quantize_to(scene.path("named"), Format::MXFP4).unwrap();
+    scene.quantize_to(scene.path("named"), Format::NVFP4).unwrap();
     assert!(contents(&scene.out) == contents(&scene.path("named")));
 }

@@ -187,8 +187,11 @@ fn reasons_and_warnings_have_codes_in_json() {
         json!(codes.collect::<Vec<_>>()),
         json!(["ragged-rows", "fused", "pattern", "embedding", "unknown-axis", null])
     );
-    assert_eq!(report["warning_codes"], json!(["experts-kept", "engine-left-out"]));
-    assert_eq!(report["warnings"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        report["warning_codes"],
+        json!(["experts-kept", "engine-left-out", "engine-left-out"])
+    );
+    assert_eq!(report["warnings"].as_array().unwrap().len(), 3);
 }
 
 #[test]
