@@ -210,7 +210,10 @@ def checkpoints(work: Path) -> None:
     microscale("convert", source, work / "dense.gguf")
     commands: dict[str, list[object]] = {
         "cp and sync": ["sh", "-c", 'cp -rL --reflink=never "$0" "$1" && sync', source, out],
-        "microscale": [binary(), "quantize", source, out],
+        **{
+            f"microscale, {kind}": [binary(), "quantize", source, out, f"--format={kind}"]
+            for kind in ["nvfp4", "mxfp4", "fp8"]
+        },
         "llama-quantize, from GGUF": [
             "llama-quantize",
             "--pure",

@@ -31,9 +31,9 @@ def binary() -> str:
     return os.environ.get("MICROSCALE", "target/release/microscale")
 
 
-def microscale(*arguments: object, program: list[str] | None = None) -> Any:
+def microscale(*arguments: object) -> Any:
     done = subprocess.run(
-        [*(program or [binary()]), *map(str, arguments), "--json"], capture_output=True, text=True
+        [binary(), *map(str, arguments), "--json"], capture_output=True, text=True
     )
     if done.returncode:
         raise (Refused if done.returncode == 1 else RuntimeError)(done.stderr)

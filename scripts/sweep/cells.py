@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from make_fixtures.models import sample_text, train_tokenizer
 from sweep import tiny
+from sweep.command import in_any_family
 from sweep.engines import CHECKS
 from sweep.families import Subject
-from sweep.reference import TEXT, Reference, Source, in_any_family, load
+from sweep.reference import TEXT, Reference, Source, load
 from sweep.servers import CAPABILITIES, TILE_LEN
 from tools import Refused, microscale
 

@@ -40,14 +40,16 @@ def in_transformers(output: Path, engine: Engine, reference: Reference) -> None:
     exec(code, variables)
     model = variables["model"]
     found = outputs(model)
-    if not reference.rounds_inputs:
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    is_evaluated = reference.rounds_inputs and is_causal
+    if not is_evaluated:
         # transformers rounds NVFP4's scales to bf16, and a deep model makes more of that.
         check_outputs(reference.outputs_in_bf16, found, 0.1)
     expected = weights_of(reference.model)
     for name, found in weights_of(model).items():
         if name in expected and not relative_error(expected[name], found) < 2**-7:
             raise Wrong(f"{name} is loaded as something else")
-    if reference.rounds_inputs:
+    if is_evaluated:
         reference.check_evaluation(model)
 
 

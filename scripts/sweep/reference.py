@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from sweep.command import in_any_family
 from sweep.tiny import auto_class, outputs
-from tools import Refused, microscale
+from tools import microscale
 
 # MXFP4 loses 12%. Rows in the wrong place lose over 100%.
 WORST_QUANTIZATION_ERROR = 0.25
@@ -96,10 +96,13 @@ class Reference:
         tokenizer = AutoTokenizer.from_pretrained(self.source.folder)
         tokens = tokenizer(TEXT.read_text("utf-8"), add_special_tokens=False).input_ids
         windows = torch.tensor(tokens[: 2 * WINDOW_LEN]).view(2, -1)
-        # transformers refuses `float` on a quantized model.
+        # transformers refuses `float` on a quantized model, whose weights it has rounded to bf16.
+        exact, weights = weights_of(self.model), weights_of(torch.nn.Module.float(model))
+        for name in exact.keys() & weights.keys():
+            weights[name].copy_(exact[name])
         expected, found = (
             each(input_ids=windows, use_cache=False).logits[:, :-1].log_softmax(-1)
-            for each in [self.source.model, torch.nn.Module.float(model)]
+            for each in [self.source.model, model]
         )
         kl = float((expected.exp() * (expected - found)).sum(-1).mean())
         # Each rounds its own inputs, which differ in their last bits, so the two are two samples.
@@ -107,11 +110,4 @@ class Reference:
             raise Wrong(f"its KL is {kl:.5f}, and that of eval {evaluated['kl']:.5f}")
 
 
-def in_any_family(*arguments: object) -> Any:
-    """Runs a model, with the Python package's command if the binary does not know it."""
-    try:
-        return microscale(*arguments)
-    except Refused as refusal:
-        if "pip install" not in str(refusal):
-            raise
-    return microscale(*arguments, program=[sys.executable, "-m", "microscale"])
+

@@ -12,8 +12,11 @@ ENGINES = ["transformers", "vLLM", "SGLang", "mlx-lm", "llama.cpp"]
 ENGINES_OF_LAYOUT = {"compressed-tensors": ENGINES[:3], "mlx": ["mlx-lm"], "gguf": ["llama.cpp"]}
 # Variants with a setting that the layout's engine would compute otherwise.
 REFUSED_VARIANTS = {("mistral:window", "gguf"), ("qwen3:yarn", "mlx"), ("qwen3_moe:fused", "mlx")}
+# Its linear attention has a cache of another kind.
+REFUSED_VARIANTS |= {("minimax", "cache")}
 # Why a selection may be refused where the default is not.
 SELECTION_REFUSALS = ["matches no tensor", "matches nothing that can be quantized"]
+SELECTION_REFUSALS += ["has no attention", "no causal language model"]
 
 
 def verdict(outcome: Outcome) -> str:
@@ -58,7 +61,8 @@ def departures(name: str, outcomes: list[Outcome]) -> Iterator[str]:
 
 def may_be_refused(name: str, cell: Cell, refusal: str) -> bool:
     is_empty_selection = any(reason in refusal for reason in SELECTION_REFUSALS)
-    return (name, cell.layout) in REFUSED_VARIANTS or is_empty_selection
+    is_known = (name, cell.layout) in REFUSED_VARIANTS or (name, cell.selection) in REFUSED_VARIANTS
+    return is_known or is_empty_selection
 
 
 def rewrite(results: dict[str, list[Outcome]]) -> None:
