@@ -19,13 +19,13 @@ _SWEEPS = 3
 class Factor:
     """The Cholesky factor of `H + Λ`, with channels in the order of rounding."""
 
-    def __init__(self, hessian: Tensor, group_len: int) -> None:
+    def __init__(self, hessian: Tensor, group_len: int, rounds_inputs: bool) -> None:
         activity = on_host(hessian.diagonal())
         if not hessian.diagonal().isfinite().all():
             raise NonFinite("some of its inputs are NaN or infinite")
         self.channels = _native.act_order(activity, group_len)
         self.order = torch.tensor(self.channels, device=hessian.device)
-        for damping in _native.dampings(activity):
+        for damping in _native.dampings(activity, rounds_inputs):
             self.damping = torch.from_numpy(damping).to(hessian.device)
             damped = hessian[self.order[:, None], self.order]
             damped.diagonal().add_(self.damping[self.order])
@@ -65,12 +65,12 @@ class Solver:
         for tile in self._tiles:
             self._hessian[tile, : tile.stop] += times(x[:, tile].T, x[:, : tile.stop])
 
-    def factor(self, group_len: int) -> Factor:
+    def factor(self, group_len: int, rounds_inputs: bool = False) -> Factor:
         if self._factor is None or self._factor[0] != group_len:
             self._factor = None
             for tile in self._tiles:
                 self._hessian[: tile.start, tile] = self._hessian[tile, : tile.start].T
-            self._factor = group_len, Factor(self._hessian, group_len)
+            self._factor = group_len, Factor(self._hessian, group_len, rounds_inputs)
         return self._factor[1]
 
     def solve(
@@ -82,7 +82,8 @@ class Solver:
         tick: Callable[[], object],
     ) -> tuple[_native.Quantized, Tensor]:
         """The codes of `weight`, and their values. `amax` bounds it for NVFP4's global scale."""
-        factor, ideal = self.factor(treatment.group_len), weight
+        rounds_inputs = treatment.input_rounding(1.0) is not None
+        factor, ideal = self.factor(treatment.group_len, rounds_inputs), weight
         if residual_correlation is not None:
             share = treatment.fit_share(self._tokens, weight.shape[1])
             ideal = weight + factor.divide(residual_correlation).mul_(share)

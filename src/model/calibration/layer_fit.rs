@@ -182,7 +182,7 @@ impl SublayerFit<'_> {
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
         let mut residual_correlation = gemm.product(inputs.view(), targets.view().t())?;
-        let mut problem = Problem::new(fitting, inputs, self.output_weight_amax)?;
+        let mut problem = Problem::new(fitting, &linear.stored, inputs, self.output_weight_amax)?;
         let explained =
             gemm.exact().product(problem.solver.hessian.view(), linear.weight.view())?;
         residual_correlation.add_scaled(&explained, -1.0);
@@ -266,8 +266,14 @@ pub(super) struct Problem {
 
 impl Problem {
     /// Computes the Hessian of `inputs`, which are already multiplied by `w`.
-    pub fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
-        let solver = Solver::of_matrix(fitting.gemm.gram(inputs)?);
+    pub fn new(
+        fitting: &Fitting<'_, '_>,
+        first: &Projection,
+        inputs: &Matrix,
+        weight_amax: f32,
+    ) -> Result<Self> {
+        let solver =
+            Solver::of_matrix(fitting.gemm.gram(inputs)?, fitting.quantizes_activations(first));
         Ok(Self { solver, tokens: inputs.columns(), weight_amax })
     }
 
@@ -334,7 +340,11 @@ impl InputSolver {
         });
         inputs.scale_columns(|token| weights[token]);
         let cross = fitting.gemm.product(inputs.view(), gaps.view().t())?;
-        Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
+        Ok(Self {
+            problem: Problem::new(fitting, first, &inputs, weight_amax)?,
+            cross,
+            input_amax: amax,
+        })
     }
 
     /// Quantizes `linear` in place and records the result, unless it stays dense.

@@ -50,6 +50,8 @@ pub const HEADROOM: f32 = 2.0;
 #[doc(alias = "GPTQ", alias = "Hessian")]
 pub struct Solver {
     pub(super) hessian: Matrix,
+    /// Whether the inputs are rounded, which takes more damping.
+    rounds_inputs: bool,
     /// The cached factorization, with the block length that it is ordered for.
     damped: Option<(usize, DampedHessian)>,
 }
@@ -75,11 +77,14 @@ impl Solver {
             "use a layer with fewer input channels",
         )?;
         check_finite(hessian, "the Hessian's entries")?;
-        Ok(Self::of_matrix(Matrix::by_columns(len, len, |column, values| {
-            for (row, value) in values.iter_mut().enumerate() {
-                *value = hessian[(row.max(column), row.min(column))];
-            }
-        })))
+        Ok(Self::of_matrix(
+            Matrix::by_columns(len, len, |column, values| {
+                for (row, value) in values.iter_mut().enumerate() {
+                    *value = hessian[(row.max(column), row.min(column))];
+                }
+            }),
+            false,
+        ))
     }
 
     /// Quantizes `weight`, of shape `[outputs, inputs]`, so that its outputs change least.
@@ -136,8 +141,8 @@ impl Solver {
         }
     }
 
-    pub(super) fn of_matrix(hessian: Matrix) -> Self {
-        Self { hessian, damped: None }
+    pub(super) fn of_matrix(hessian: Matrix, rounds_inputs: bool) -> Self {
+        Self { hessian, rounds_inputs, damped: None }
     }
 
     pub(super) fn solve(
@@ -150,7 +155,7 @@ impl Solver {
         let group_len = with_grid!(encoder, grid => grid.group_len());
         let damped = match self.damped.take().filter(|(len, _)| *len == group_len) {
             Some((_, damped)) => damped,
-            None => DampedHessian::new(&self.hessian, group_len, gemm)?,
+            None => DampedHessian::new(&self.hessian, group_len, self.rounds_inputs, gemm)?,
         };
         let ideal = damped.solve(weight, residual_correlation, gemm)?;
         let bands = with_grid!(encoder, grid => round(&ideal, &self.hessian, &damped, grid, gemm))?;
@@ -181,6 +186,8 @@ fn check_finite(values: &ArrayRef2<f32>, what: &str) -> Result<()> {
 /// The damping `Λ`, relative to the Hessian's diagonal. It is twenty times GPTQ's usual `percdamp`,
 /// because it also keeps the fit toward the original's outputs from memorizing the text.
 const DAMPING: f32 = 0.2;
+/// That for inputs that are rounded, whose noise is more to memorize.
+const DAMPING_OF_ROUNDED_INPUTS: f32 = 0.5;
 /// The share of a channel's damping that follows its own diagonal entry, rather than the mean.
 const PER_CHANNEL_SHARE: f32 = 0.25;
 
@@ -200,11 +207,16 @@ pub(super) struct DampedHessian {
 impl DampedHessian {
     /// Damps and factors `hessian`. Damping copes with dead channels, or fewer tokens than
     /// channels.
-    pub fn new(hessian: &Matrix, block_len: usize, gemm: Gemm<'_, '_>) -> Result<Self> {
+    pub fn new(
+        hessian: &Matrix,
+        block_len: usize,
+        rounds_inputs: bool,
+        gemm: Gemm<'_, '_>,
+    ) -> Result<Self> {
         let len = hessian.rows();
         let activity: Vec<_> = hessian.diagonal().collect();
         let order = act_order(&activity, block_len);
-        for damping in dampings(&activity) {
+        for damping in dampings(&activity, rounds_inputs) {
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let hessian = hessian.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
@@ -262,11 +274,12 @@ impl DampedHessian {
 }
 
 /// The diagonal of `Λ` for a Hessian with this diagonal, and stronger ones to try if that fails.
-pub fn dampings(activity: &[f32]) -> [Vec<f32>; 3] {
+pub fn dampings(activity: &[f32], rounds_inputs: bool) -> [Vec<f32>; 3] {
+    let damping = if rounds_inputs { DAMPING_OF_ROUNDED_INPUTS } else { DAMPING };
     let mean = (activity.iter().sum::<f32>() / activity.len() as f32).max(f32::MIN_POSITIVE.sqrt());
     let mixed = |entry: &f32| (1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry;
     [1.0, 10.0, 100.0]
-        .map(|retry| activity.iter().map(|entry| retry * DAMPING * mixed(entry)).collect())
+        .map(|retry| activity.iter().map(|entry| retry * damping * mixed(entry)).collect())
 }
 
 /// The channel at each position of the damped Hessian.
@@ -293,7 +306,7 @@ mod tests {
         let monitor = Monitor::silent();
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let damped = DampedHessian::new(&hessian, 32, gemm).unwrap();
+        let damped = DampedHessian::new(&hessian, 32, false, gemm).unwrap();
         let found = damped.residual_activity(gemm).unwrap();
         // The first takes over all of the second's error but the share that damping holds back.
         let expected = [1.0, (DAMPING / (1.0 + DAMPING)).powi(2), 1.0];
@@ -318,7 +331,7 @@ mod tests {
         let residual_correlation = random(5);
         let residual_correlation =
             Matrix::from_values(200, residual_correlation.values[..600].to_vec());
-        let damped = DampedHessian::new(&hessian, 32, gemm).unwrap();
+        let damped = DampedHessian::new(&hessian, 32, false, gemm).unwrap();
         let ideal = damped.solve(&prior, &residual_correlation, gemm).unwrap();
 
         let mut change = Matrix::by_columns(200, 3, |output, column| {
