@@ -143,7 +143,8 @@ def transpose_experts(file: Path) -> None:
 def as_deepseek_fp8(folder: Path) -> Source:
     """Rounds a saved model's layers to FP8 in tiles, and stores them as DeepSeek does."""
     file, config = folder / "model.safetensors", folder / "config.json"
-    tensors, stored = load_file(file), {}
+    tensors = load_file(file)
+    stored: dict[str, Any] = {}
     for name, weight in tensors.items():
         if re.search(r"_proj(_with_mqa)?\.weight", name):
             amaxes = torch.max_pool2d(weight.abs().float()[None], TILE_LEN, ceil_mode=True)[0]

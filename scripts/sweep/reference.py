@@ -108,6 +108,3 @@ class Reference:
         # Each rounds its own inputs, which differ in their last bits, so the two are two samples.
         if not abs(kl - evaluated["kl"]) < 0.02 * kl + 4 * evaluated["kl_stderr"]:
             raise Wrong(f"its KL is {kl:.5f}, and that of eval {evaluated['kl']:.5f}")
-
-
-

@@ -162,7 +162,9 @@ def check(claim: servers.Claim, gpu: str) -> None:
     for name, layer in model.named_modules():
         # Some of FlashInfer's kernels have the up projections before the gates.
         if getattr(getattr(layer, "quant_method", None), "load_up_proj_weight_first", False):
-            for part in found.keys() & {f"{name}.w13_weight{end}" for end in ["", "_packed", "_scale"]}:
+            for part in found.keys() & {
+                f"{name}.w13_weight{end}" for end in ["", "_packed", "_scale"]
+            }:
                 found[part] = torch.cat(found[part].chunk(2, 1)[::-1], 1)
     formats = servers.check_weights(found, servers.parameters_of(load(claim.plain)))
     servers.check_scales(found, claim)
