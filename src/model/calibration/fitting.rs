@@ -1,6 +1,8 @@
 //! The inputs and results of calibrating one layer: how each tensor will be written, and the quantized
 //! and smoothed tensors that come out.
 
+use half::bf16;
+
 use super::quantized::Quantized;
 use crate::block::nvfp4_global_scale;
 use crate::checkpoint::decode::scalars::{cast_floats, first_non_finite, with_float};
@@ -139,8 +141,9 @@ impl LayerResult {
             // Engines hold a latent and its rotary key under one scale.
             amaxes = [amaxes[0].max(amaxes[1]); 2];
         }
-        self.cache_scales
-            .push((keys.tensor(), amaxes.map(|amax| fitted_scale(CACHE_HEADROOM * amax))));
+        // transformers loads the scales in bf16.
+        let scale = |amax| bf16::from_f32(fitted_scale(CACHE_HEADROOM * amax)).to_f32();
+        self.cache_scales.push((keys.tensor(), amaxes.map(scale)));
     }
 
     pub fn append(&mut self, other: Self) {
