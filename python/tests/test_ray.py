@@ -111,5 +111,5 @@ def test_an_interrupted_run_resumes(tmp_path):
 def test_the_example_of_the_docs(tmp_path):
     example = Path("docs/python.md").read_text().split("```python\n")[1].split("```")[0]
     exec(example, {"source": LLAMA, "out": tmp_path / "out"})
-    ms.quantize_checkpoint(LLAMA, tmp_path / "alone")
+    ms.quantize_checkpoint(LLAMA, tmp_path / "alone", "mxfp4")
     assert contents(tmp_path / "out") == contents(tmp_path / "alone")

@@ -321,3 +321,18 @@ def test_a_device_needs_calibration_and_must_exist(tmp_path):
         ms.quantize_checkpoint(LLAMA, tmp_path / "out", device="cpu")
     with pytest.raises(ValueError, match="cannot use the device `cuda:99`"):
         ms.evaluate(LLAMA, LLAMA, device="cuda:99")
+
+
+def test_both_runners_find_the_same_cache_scales_and_apply_them(tmp_path):
+    outs = [tmp_path / name for name in ["own", "transformers"]]
+    for out, device in zip(outs, [None, "cpu"], strict=True):
+        ms.quantize_checkpoint(TRAINED, out, gpu="hopper", kv_cache="fp8", device=device, **QUICK)
+    own, found = (load_file(out / "model.safetensors") for out in outs)
+    keys = [name for name in own if name.endswith(".k_scale")]
+    assert len(keys) == 3
+    assert [float(found[key]) for key in keys] == pytest.approx(
+        [float(own[key]) for key in keys], rel=0.1
+    )
+    assert losses(TRAINED, outs, 4, device="cpu") == pytest.approx(
+        losses(TRAINED, outs, 4), rel=0.1
+    )

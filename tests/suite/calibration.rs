@@ -24,22 +24,36 @@ fn calibration_beats_rounding_for_every_family_and_format() {
     }
 }
 
+/// That of the trained model, over calibrations on so many windows.
+fn mean_held_out_loss(recipe: &Recipe, windows: [usize; 3]) -> f64 {
+    let scene = Scene::copy_of("fixtures/trained/model");
+    let [text, held_out] = ["calibration", "held-out"]
+        .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
+    let evaluation = Evaluation::new(held_out).windows(40);
+    let losses = windows.map(|windows| {
+        let calibration = Calibration::only_on(text.clone()).windows(windows);
+        let out = scene.path(&windows.to_string());
+        scene.quantize_to(&out, recipe.clone().calibration(calibration)).unwrap();
+        evaluation.run(&scene.open().unwrap(), &Checkpoint::open(out).unwrap()).unwrap().kl
+    });
+    losses.iter().sum::<f64>() / 3.0
+}
+
 /// Rounding loses 0.03, and calibration 0.0089. Without one of its steps it loses 0.0129 (the
 /// least-squares fit), 0.0099 (coordinate descent), 0.0096 (the scale search) or 0.0094 (smoothing,
 /// drift correction, or GPTQ's error feedback). The mean of three runs varies by under 0.0001.
 #[test]
 fn a_trained_model_needs_every_step_of_calibration_on_held_out_text() {
-    let scene = Scene::copy_of("fixtures/trained/model");
-    let [text, held_out] = ["calibration", "held-out"]
-        .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
-    let evaluation = Evaluation::new(held_out).windows(40);
-    let losses = [16, 18, 20].map(|windows| {
-        let calibration = Calibration::only_on(text.clone()).windows(windows);
-        let out = scene.path(&windows.to_string());
-        scene.quantize_to(&out, Recipe::new(Format::MXFP4).calibration(calibration)).unwrap();
-        evaluation.run(&scene.open().unwrap(), &Checkpoint::open(out).unwrap()).unwrap().kl
-    });
-    assert!(losses.iter().sum::<f64>() / 3.0 < 0.00915, "{losses:?}");
+    let loss = mean_held_out_loss(&Recipe::new(Format::MXFP4), [16, 18, 20]);
+    assert!(loss < 0.00915, "{loss}");
+}
+
+/// With the damping and the whole correction of a fit to exact inputs, it loses 0.0327.
+#[test]
+fn a_fit_to_rounded_inputs_does_not_memorize_their_noise() {
+    let recipe = Recipe::new(Format::NVFP4).activations(Activations::Dynamic);
+    let loss = mean_held_out_loss(&recipe, [3, 4, 5]);
+    assert!(loss < 0.032, "{loss}");
 }
 
 #[test]
