@@ -98,7 +98,10 @@ def _posing_as(gpu: str) -> Iterator[None]:
     }
     with ExitStack() as undo:
         undo.enter_context(patch.multiple(type(current_platform), **platform))
-        aiter = {"_AITER_ENABLED": is_amd, "fused_moe_supports_gate_mode": MagicMock()}
+        aiter: dict[str, Any] = {
+            "_AITER_ENABLED": is_amd,
+            "fused_moe_supports_gate_mode": MagicMock(),
+        }
         undo.enter_context(patch.multiple(rocm_aiter_ops, **aiter))
         undo.enter_context(torch.device("meta"))
         _posed.append(gpu)

@@ -127,7 +127,7 @@ pub enum Command {
         #[arg(long, value_name = "X", value_parser = parse_limit)]
         max_kl: Option<f64>,
     },
-    /// Show all number types and formats, or one with every code
+    /// Show the number types and block formats, or one with every code
     #[command(after_help = "Example:\n  microscale formats e2m3")]
     Formats {
         /// A number type such as e4m3, or a format such as mxfp4

@@ -201,12 +201,13 @@ pub struct RecipeOptions {
     /// mxfp4, mxfp6-e2m3, mxfp6-e3m2, mxfp8-e4m3, mxfp8-e5m2, mxint8, nvfp4 or nvfp4-e5m3; for GPU servers also fp8 or fp8-block; in a GGUF also q3_k, q4_k, q5_k, q6_k, q5_0, q8_0, iq4_nl or iq4_xs [default: a mix at the usual 4-bit size for GGUF and MLX, mxfp4 for quark, gpt-oss, native and most experts, else nvfp4]
     #[arg(long, value_name = "F")]
     format: Option<Encoding>,
-    /// Choose what suits hopper, blackwell or mi355; other options add to it, and it samples a text if it needs one
+    /// Choose what suits hopper (H100, H200), blackwell (B200, B300) or mi355; other options add to it, and it samples a text if it needs one
     #[arg(
         long,
         value_name = "GPU",
         group = "run",
         conflicts_with = "recipe",
+        ignore_case = true,
         hide_possible_values = true
     )]
     gpu: Option<Gpu>,
@@ -231,7 +232,7 @@ pub struct RecipeOptions {
     /// Tell engines to quantize activations too, at run time (for GPU servers; nvfp4 needs calibration)
     #[arg(long)]
     dynamic_activations: bool,
-    /// Tell engines to hold keys and values in fp8, under scales that calibration measures
+    /// Tell engines to hold keys and values in fp8, under scales that calibration measures, or dense
     #[arg(long, value_name = "T", hide_possible_values = true)]
     kv_cache: Option<KvCache>,
     /// Lose less, by calibrating on this text (plain, or JSON Lines with `text` or `messages`) and on some that the model samples

@@ -23,10 +23,13 @@ use crate::tensor::Format;
 #[non_exhaustive]
 pub enum Gpu {
     /// NVIDIA's H100 and H200, which multiply FP8 but no FP4.
+    #[cfg_attr(feature = "cli", value(aliases = ["h100", "h200"]))]
     Hopper,
     /// NVIDIA's B200 and B300, which multiply NVFP4 and MX formats too.
+    #[cfg_attr(feature = "cli", value(aliases = ["b200", "b300"]))]
     Blackwell,
     /// AMD's MI355X and MI350X, which multiply FP8 and MX formats.
+    #[cfg_attr(feature = "cli", value(aliases = ["mi355x", "mi350x"]))]
     Mi355,
 }
 

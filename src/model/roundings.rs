@@ -52,6 +52,7 @@ impl FakeQuantizers {
         self.0.is_empty()
     }
 
+    /// A row of FP8 tiles takes its own powers of two for scales, which changes only what underflows.
     pub(super) fn apply(&self, view: &View, region: &Region, values: &mut [f32]) {
         if self.is_empty() {
             return;

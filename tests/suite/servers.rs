@@ -130,6 +130,13 @@ fn a_gpu_or_a_cache_is_refused_where_it_cannot_be_served() {
 }
 
 #[test]
+fn options_that_do_not_suit_the_gpu_get_a_warning() {
+    let recipe = briefly(Recipe::new(Format::NVFP4).gpu(Gpu::Mi355));
+    let warnings = Scene::copy_of(LLAMA).quantize(recipe).unwrap().warnings.concat();
+    assert!(warnings.contains("as declared on MI355"), "{warnings}");
+}
+
+#[test]
 fn evaluation_rounds_the_cache_under_the_scales_that_are_stored() {
     let scene = Scene::copy_of(LLAMA);
     let calibration = Calibration::only_on(Text::new(TEXT)).windows(2).effort(Effort::Low);

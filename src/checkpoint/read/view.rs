@@ -210,7 +210,7 @@ impl Checkpoint {
             let tensor = &self.tensors()[source.tensor];
             let is_aligned = || {
                 let matrix_rows = tensor.shape[tensor.shape.len() - 2];
-                first % height == 0 && rows.start % matrix_rows % height == 0
+                first % height == 0 && (rows.start % matrix_rows).is_multiple_of(height)
             };
             let agrees = tensor.tiles().and_then(Tiles::format) == Some(format)
                 && tensor.geometry() == source.geometry

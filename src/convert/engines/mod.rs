@@ -48,7 +48,7 @@ impl<'a> Written<'a> {
     }
 
     /// Fills in a report's engines and next command, and warns of the engines that are left out.
-    pub fn advise(&self, report: &mut Report, damage: Option<&Finding>, is_for_a_gpu: bool) {
+    pub fn advise(&self, report: &mut Report, damage: Option<&Finding>, gpu: Option<Gpu>) {
         let mut candidates = Engine::all_for(report.layout, self.model).peekable();
         if candidates.peek().is_none() {
             return self.advise_without_engine(report);
@@ -85,9 +85,20 @@ impl<'a> Written<'a> {
         }
         let server = report.engines.iter().find(|engine| !engine.gpus.is_empty());
         report.max_tensor_parallelism = server.and_then(|_| self.max_tensor_parallelism());
-        let next = server.filter(|_| is_for_a_gpu).or(report.engines.first());
+        let is_for_a_server = gpu.is_some() || !self.model.scales.cache.is_empty();
+        let next = server.filter(|_| is_for_a_server).or(report.engines.first());
         report.next_command =
             next.map_or_else(|| commands::inspect(self), |engine| engine.command.clone());
+
+        let is_served = |gpu: &Gpu| {
+            report
+                .engines
+                .iter()
+                .any(|engine| engine.gpus.get(gpu) == Some(&GpuSupport::AsDeclared))
+        };
+        if let Some(gpu) = gpu.filter(|gpu| !is_served(gpu)).map(Gpu::name) {
+            report.warn([warning!(EngineLeftOut, "no server is known to run this model as declared on {gpu}, in this layout and these formats")]);
+        }
     }
 
     /// How an engine runs the worst of the layers on a GPU; `None` if it is no GPU server.

@@ -115,7 +115,7 @@ fn objection_in_quark(
         return Some("it takes no quantized output head in this layout");
     }
     (needs_inputs && !model.rounds_inputs(encoding))
-        .then_some("it takes this format in this layout only with quantized activations")
+        .then_some("it takes one of the formats in this layout only with quantized activations")
 }
 
 /// How a server loads the output's KV cache: with this flag if it finds the scales, or else in 16 bits.

@@ -191,7 +191,7 @@ impl Engine {
         };
         // llama.cpp, the one engine of ggml's types, runs them all.
         (!known.contains(&format) && !format.is_ggml())
-            .then(|| format!("it has no {format} {kind}"))
+            .then(|| format!("it has no {format} {kind} in this layout"))
     }
 }
 

@@ -16,6 +16,7 @@ use crate::checkpoint::write::output::{Origin, Output};
 use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::{Checkpoint, Layout, Target, TensorInfo};
 use crate::container::gguf::Value;
+use crate::convert::Gpu;
 use crate::convert::card::Card;
 use crate::convert::check::evident_damage;
 use crate::convert::engines::Written;
@@ -51,7 +52,8 @@ pub(in crate::convert) struct Draft<'a> {
     pub keeps_codes: bool,
     /// Whether calibration measures the global scales of NVFP4 activations.
     pub measures_inputs: bool,
-    /// The flags that the recipe's GPU stands for.
+    pub gpu: Option<Gpu>,
+    /// The flags that it stands for.
     pub gpu_flags: Option<String>,
     pub given: Prequantized,
     pub warnings: Vec<Warning>,
@@ -116,6 +118,7 @@ impl<'a> Draft<'a> {
             keeps_codes: false,
             measures_inputs: false,
             gpu_flags: None,
+            gpu: None,
             given: Prequantized::default(),
             warnings: Vec::new(),
             damage: evident_damage(source)?,
@@ -166,7 +169,9 @@ impl<'a> Draft<'a> {
         gather_groups(&mut tasks);
 
         let side_files = SideFiles::of(source)?;
-        let Self { target, layout, mut model, card, given, warnings, damage, gpu_flags, .. } = self;
+        let Self {
+            target, layout, mut model, card, given, warnings, damage, gpu_flags, gpu, ..
+        } = self;
         let mut origin = side_files.origin(source);
         card.add_to(&mut origin.side_files, target.path());
         remove_local_paths(&mut model);
@@ -190,11 +195,7 @@ impl<'a> Draft<'a> {
         summary.warn(card.warnings());
         summary.warn(left_out_files(&origin, &target));
         let is_even = !groups(&tasks).any(|group| is_uneven(group, items));
-        Written::new(&summary, model, items, is_even).advise(
-            &mut summary,
-            damage.as_ref(),
-            gpu_flags.is_some(),
-        );
+        Written::new(&summary, model, items, is_even).advise(&mut summary, damage.as_ref(), gpu);
         summary.gpu_flags = gpu_flags;
         Ok(Plan {
             source: Cow::Borrowed(source),

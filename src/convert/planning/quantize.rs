@@ -247,7 +247,7 @@ impl<'a> Draft<'a> {
         layout.check_activations(recipe.activations, recipe.kv_cache.unwrap_or_default())?;
         let mut draft = Self::new(source, target, layout, None)?;
         draft.model.activations = recipe.activations;
-        draft.gpu_flags = recipe.gpu_flags.clone();
+        (draft.gpu, draft.gpu_flags) = (recipe.gpu, recipe.gpu_flags.clone());
         draft.measures_inputs = recipe.calibrates() && recipe.activations == Activations::Dynamic;
         if let Some(dtype) = recipe.dtype {
             draft.recast_floats(dtype);
@@ -296,7 +296,9 @@ fn shares(source: &Checkpoint, views: &[View], choices: &[Choice]) -> Vec<(Encod
 
 fn default_layout(source: &Checkpoint, target: &Target, recipe: &Recipe) -> Layout {
     let usual = recipe.usual_layout(source, target);
-    let fits = target.is_gguf() || recipe.formats().all(|format| usual.can_write(format));
+    let fits = target.is_gguf()
+        || recipe.gpu.is_some()
+        || recipe.formats().all(|format| usual.can_write(format));
     if fits { usual } else { Layout::NATIVE }
 }
 

@@ -67,7 +67,10 @@ impl Report {
         let format = tensor.encoding.filter(|_| tensor.kept.is_none())?;
         let how = match tensor.scale_rule {
             Some(rule) => format!(", scale rule {rule}"),
-            None if self.calibrated => ", calibrated".into(),
+            // What has passed through has no error.
+            None if self.calibrated && (self.error.is_none() || tensor.error.is_some()) => {
+                ", calibrated".into()
+            }
             None => String::new(),
         };
         Some(format!("{format} ({} bits{how})", (format.bits_per_weight() * 100.0).round() / 100.0))

@@ -242,7 +242,9 @@ impl SublayerFit<'_> {
 fn discount_outliers(weights: &mut [f32], original: &[f32], quantized: &[f32]) {
     const MOST_GROWTH: f32 = 2.0;
     for (weight, (original, quantized)) in weights.iter_mut().zip(original.iter().zip(quantized)) {
-        *weight *= (MOST_GROWTH * original / quantized).min(1.0).max(1e-6);
+        if *quantized > MOST_GROWTH * original {
+            *weight *= (MOST_GROWTH * original / quantized).max(1e-6);
+        }
     }
 }
 
