@@ -88,6 +88,9 @@ def check(model: str, layout: str, flags: list[str], work: Path) -> str:
         return f"refused: {refusal}".strip()
     microscale("dequantize", out, plain, "--force", "--dtype=f32")
     expected = load_file(plain / "model.safetensors")
+    tiled = [expected[t["name"]] for t in report["tensors"] if t["format"] == "fp8-block"]
+    if layout == "quark" and any(len(weight) % 128 for weight in tiled):
+        return "skipped: Quark's package takes only whole tiles"
     found = {"modelopt": by_modelopt, "quark": by_quark}[layout](out, expected)
     assert found.keys() == {tensor["name"] for tensor in report["tensors"] if tensor["format"]}
     for name, weight in found.items():

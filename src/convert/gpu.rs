@@ -112,7 +112,7 @@ impl Recipe {
 }
 
 /// Tiles where the source has them already, and for experts in ModelOpt's layout, which servers take in
-/// no other FP8. Else a scale for each output.
+/// no other FP8. Else a scale for each output, which is also all that SGLang takes in Quark's layout.
 fn fp8_for(source: &Checkpoint, layers: &[View], layout: Layout) -> Encoding {
     let needs_tiles = layout == Layout::MODELOPT && layers.iter().any(|view| view.role.is_expert());
     let suits_tiles = |view: &View| {
@@ -125,7 +125,8 @@ fn fp8_for(source: &Checkpoint, layers: &[View], layout: Layout) -> Encoding {
         |views: &mut dyn Iterator<Item = &View>| views.map(View::len).sum::<usize>() as f64;
     let share =
         weights(&mut layers.iter().filter(|view| suits_tiles(view))) / weights(&mut layers.iter());
-    if share > 0.98 { Fp8Format::Block } else { Fp8Format::PerChannel }.into()
+    let has_tiles = share > 0.98 && layout != Layout::QUARK;
+    if has_tiles { Fp8Format::Block } else { Fp8Format::PerChannel }.into()
 }
 
 /// A glob for each kind of module that holds some of these layers, such as
