@@ -109,6 +109,8 @@ def start(gpu: str) -> None:
     parallel_state.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
     parallel_state.initialize_model_parallel("gloo")
     initialize_fp4_gemm_config()
+    # Choosing the tiles of this fused kernel needs CUTLASS.
+    patch("sglang.srt.layers.dual_gemm.DualGemm._select_mode", return_value=None).start()
     torch.set_default_dtype(torch.bfloat16)
 
 
