@@ -51,6 +51,8 @@ const SGLANG: Sglang = Sglang {
     takes_packed_experts: false,
 };
 
+const FUSED_NAMES: Sglang =
+    Sglang { renames: &[(".q_proj.", ".qkv_proj."), (".gate_proj.", ".gate_up_proj.")], ..SGLANG };
 const NO_CACHE_SCALES: Sglang = Sglang { cache_scales: &[], ..SGLANG };
 const PUBLISHED_EXPERTS: Vllm = Vllm { takes_fused_experts: false, ..ANY_EXPERTS };
 const RENAMING: Vllm = Vllm { keeps_module_names: false, ..ANY_EXPERTS };
@@ -192,14 +194,14 @@ pub(super) const FAMILIES: &[Family] = &[
     // Families with a known decoder: all can be evaluated and calibrated, and most written as GGUF.
     Family {
         model_types: &["llama"],
-        sglang: Some(SGLANG),
+        sglang: Some(FUSED_NAMES),
         mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder { options: &[BIASES], ..LLAMA }),
         ..IN_VLLM_TOO
     },
     Family {
         model_types: &["mistral"],
-        sglang: Some(SGLANG),
+        sglang: Some(FUSED_NAMES),
         defaults: r#"{"sliding_window": 4096, "max_position_embeddings": 131072}"#,
         mlx: Some(ROPE_SCALING_MLX),
         decoder: Some(Decoder { class: "MistralForCausalLM", options: &[SLIDING_WINDOW], ..LLAMA }),
@@ -246,7 +248,7 @@ pub(super) const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["qwen3"],
-        sglang: Some(NO_CACHE_SCALES),
+        sglang: Some(Sglang { cache_scales: &[], ..FUSED_NAMES }),
         defaults: r#"{"head_dim": 128, "use_sliding_window": false, "sliding_window": 4096,
             "max_position_embeddings": 32768}"#,
         mlx: Some(MlxLoader { assumes: UNBIASED, ..ROPE_SCALING_MLX }),

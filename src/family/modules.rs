@@ -184,18 +184,15 @@ impl Finder {
         };
         let of_vllm = self.family.vllm.map_or(&[][..], |vllm| vllm.renames);
         let of_sglang = self.family.sglang.map_or(&[][..], |sglang| sglang.renames);
-        let loaded = [self.family.renames, of_vllm, of_sglang]
-            .map(|renames| rename(&format!("{bare}.weight"), renames));
-        let loaded = loaded
-            .iter()
-            .filter_map(|weight| weight.strip_suffix(".weight"))
-            .filter(|&name| name != bare);
-        let moved = (self.is_multimodal || !has_usual_start).then_some(bare);
-        moved
-            .into_iter()
-            .chain(loaded)
-            .map(|name| format!("{}{}$", any_prefix(), escape(name)))
-            .collect()
+        let [own, in_vllm, fused] = [self.family.renames, of_vllm, of_sglang].map(|renames| {
+            let weight = rename(&format!("{bare}.weight"), renames);
+            weight.strip_suffix(".weight").filter(|&name| name != bare).map(escape)
+        });
+        let moved = (self.is_multimodal || !has_usual_start).then(|| escape(bare));
+        // transformers warns of a pattern that matches nothing.
+        let fused = fused.map(|fused| format!("({fused}|{})", escape(bare)));
+        let names = [moved, own, in_vllm, fused].into_iter().flatten();
+        names.map(|name| format!("{}{name}$", any_prefix())).collect()
     }
 
     /// A pattern for all experts of the block whose tensors start with `prefix`.
