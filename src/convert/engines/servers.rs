@@ -204,6 +204,14 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
 fn sglang(written: &Written<'_>) -> Result<Loading, String> {
     let loader = family_support(written, |family| family.sglang)?;
     check_loadable(written, false)?;
+    // Its Llama, which also runs Phi-3, looks for the key nowhere else.
+    let (config, key) = (written.config(), "partial_rotary_factor");
+    let nested = config.get("rope_parameters")[key].as_f64();
+    let is_missed = nested.is_some_and(|share| share != config.get(key).as_f64().unwrap_or(1.0));
+    require(
+        !is_missed || config.model_type() != "phi3",
+        "it takes `partial_rotary_factor` only from the top of the config",
+    )?;
     let mut absorbed = written.items.iter().filter(|item| item.name.ends_with("kv_b_proj.weight"));
     require(
         absorbed.all(|item| item.format().is_none()),
