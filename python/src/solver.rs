@@ -87,6 +87,10 @@ impl Treatment {
         guarded(|| Ok(self.inner.group_len()?))
     }
 
+    fn input_order(&self, slice: &Slice) -> Option<Vec<usize>> {
+        self.inner.input_order(&slice.inner)
+    }
+
     fn fit_share(&self, tokens: usize, input_channels: usize) -> f32 {
         self.inner.fit_share(tokens, input_channels)
     }

@@ -2,7 +2,7 @@
 //!
 //! A row is one output channel of a weight, so moving whole rows never cuts a block. Every weight
 //! arrangement of an engine (fused QKV, stacked experts, llama.cpp's Q/K permutation) is built from
-//! two inverse steps: deinterleaving chunks of rows, and interleaving them.
+//! three steps: deinterleaving chunks of rows, interleaving them, and splicing ranges of them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,6 +23,10 @@ pub(crate) struct View {
     pub role: Role,
     /// Added to every value, for norms that are stored as weight - 1.
     pub offset: f32,
+    /// Applied to every value, before the offset.
+    pub function: Option<fn(f32) -> f32>,
+    /// Reorders the columns of every row.
+    pub shuffle: Option<Shuffle>,
     geometry: Geometry,
     rows: Rows,
     /// `None` while the rows are [stored](Rows::Stored) ones, which name their source.
@@ -43,6 +47,41 @@ pub(crate) struct Run {
     pub rows: Range<usize>,
 }
 
+/// Takes a row for a grid of equal chunks, `groups` by `per_group`, and transposes that grid.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Shuffle {
+    pub groups: usize,
+    pub per_group: usize,
+}
+
+impl Shuffle {
+    pub fn inverse(self) -> Self {
+        Self { groups: self.per_group, per_group: self.groups }
+    }
+
+    pub fn chunks(self) -> usize {
+        self.groups * self.per_group
+    }
+
+    /// The places in a row of `len` that its chunks come from, in their new order.
+    pub fn ranges(self, len: usize) -> impl Iterator<Item = Range<usize>> {
+        let chunk_len = len / self.chunks();
+        (0..self.chunks()).map(move |chunk| {
+            let start = (chunk % self.groups * self.per_group + chunk / self.groups) * chunk_len;
+            start..start + chunk_len
+        })
+    }
+
+    /// Reorders each of so many `rows` of values, or of a plane of whole blocks.
+    pub fn apply<T: Copy>(self, values: &mut [T], rows: usize) {
+        for row in values.chunks_mut(values.len() / rows) {
+            let chunks = self.ranges(row.len()).flat_map(|chunk| &row[chunk]);
+            let shuffled: Vec<_> = chunks.copied().collect();
+            row.copy_from_slice(&shuffled);
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 enum Rows {
     Stored(Source),
@@ -58,6 +97,8 @@ enum Rows {
         parts: Arc<[Rows]>,
         chunk_rows: usize,
     },
+    /// A range of each part's rows, one after another.
+    Spliced(Arc<[(Rows, Range<usize>)]>),
 }
 
 impl View {
@@ -70,6 +111,8 @@ impl View {
             axis,
             role,
             offset: 0.0,
+            function: None,
+            shuffle: None,
             geometry,
             rows: Rows::Stored(Source { tensor, geometry }),
             sources: None,
@@ -92,7 +135,23 @@ impl View {
     /// The index of the stored tensor, if the view is all of it, with values and order unchanged.
     pub fn whole(&self) -> Option<usize> {
         let Rows::Stored(source) = self.rows else { return None };
-        (source.geometry == self.geometry && self.offset == 0.0).then_some(source.tensor)
+        let is_same = self.keeps_values() && self.shuffle.is_none();
+        (source.geometry == self.geometry && is_same).then_some(source.tensor)
+    }
+
+    pub fn keeps_values(&self) -> bool {
+        self.offset == 0.0 && self.function.is_none()
+    }
+
+    /// What a stored value becomes.
+    pub fn value_of(&self, stored: f32) -> f32 {
+        self.function.map_or(stored, |function| function(stored)) + self.offset
+    }
+
+    /// Whether stored blocks of this length are still whole in it.
+    pub fn keeps_blocks(&self, block_len: usize) -> bool {
+        let chunk_len = |shuffle: Shuffle| self.geometry.row_len / shuffle.chunks();
+        self.shuffle.is_none_or(|shuffle| chunk_len(shuffle).is_multiple_of(block_len))
     }
 
     /// The stored tensors that the view reads, each in equal share.
@@ -220,6 +279,13 @@ impl View {
         parts[0].with_rows(rows, parts.len() * parts[0].geometry.rows())
     }
 
+    /// A matrix of these ranges of rows, one after another. The views have rows of one length.
+    pub fn splice(pieces: &[(&Self, Range<usize>)]) -> Self {
+        let rows = pieces.iter().map(|(view, range)| (view.rows.clone(), range.clone()));
+        let count = pieces.iter().map(|(_, range)| range.len()).sum();
+        pieces[0].0.with_rows(Rows::Spliced(rows.collect()), count)
+    }
+
     fn with_rows(&self, rows: Rows, count: usize) -> Self {
         let shape = Shape::from([count, self.geometry.row_len]);
         let geometry = Geometry::new(&shape, 1);
@@ -247,6 +313,17 @@ impl Rows {
                     let first = number / parts.len() * chunk_rows;
                     parts[number % parts.len()]
                         .visit(first + within.start..first + within.end, found);
+                }
+            }
+            Self::Spliced(pieces) => {
+                let mut first = 0;
+                for (from, range) in pieces.iter() {
+                    let [start, end] = [rows.start, rows.end]
+                        .map(|row| range.start + row.saturating_sub(first).min(range.len()));
+                    if start < end {
+                        from.visit(start..end, found);
+                    }
+                    first += range.len();
                 }
             }
         }
@@ -279,6 +356,21 @@ mod tests {
         assert_eq!(origins(&stored(0, 12).deinterleave(1, 2, 3), 2..5), [(0, 5), (0, 9), (0, 10)]);
         let merged = View::interleave(&[stored(0, 4), stored(1, 4)], 2);
         assert_eq!(origins(&merged, 1..5), [(0, 1), (1, 0), (1, 1), (0, 2)]);
+    }
+
+    #[test]
+    fn ranges_of_rows_are_spliced() {
+        let spliced = View::splice(&[(&stored(0, 9), 6..9), (&stored(1, 9), 1..3)]);
+        assert_eq!(origins(&spliced, 1..4), [(0, 7), (0, 8), (1, 1)]);
+    }
+
+    #[test]
+    fn a_shuffle_transposes_chunks_and_its_inverse_undoes_that() {
+        let (shuffle, mut row) = (Shuffle { groups: 2, per_group: 3 }, *b"aabbccAABBCC");
+        shuffle.apply(&mut row, 1);
+        assert_eq!(&row, b"aaAAbbBBccCC");
+        shuffle.inverse().apply(&mut row, 1);
+        assert_eq!(&row, b"aabbccAABBCC");
     }
 
     #[test]

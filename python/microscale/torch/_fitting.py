@@ -141,7 +141,8 @@ class Fitter:
         for part, weight in projection.pieces():
             self.tick()
             if part.treatment and part.quantizes:
-                arrays = on_host(weight), on_host(activity)
+                weight = part.reordered(weight)
+                arrays = on_host(weight), on_host(part.reordered(activity))
                 codes = part.treatment.round_by_importance(
                     *arrays, self._weight_amax(part.treatment)
                 )
@@ -167,9 +168,12 @@ class Fitter:
         if part.treatment is None or not part.quantizes:
             return weight
         amax = self._weight_amax(part.treatment)
+        if (order := part.input_order) is not None:
+            weight, solver = weight[:, order], solver.reordered(order)
+            correlation = None if correlation is None else correlation[:, order]
         codes, values = solver.solve(weight.float(), correlation, part.treatment, amax, self.tick)
         self._record(projection, part, weight, codes, input_amax)
-        return values
+        return values if order is None else values[:, order.argsort()]
 
     def _weight_amax(self, treatment: _native.Treatment) -> float:
         """A bound on the fitted weights of all that share its global scale."""

@@ -37,6 +37,11 @@ class Part:
     #: A `_native.Slice`, or the like for a parameter in memory.
     rows: Any
     treatment: _native.Treatment | None = None
+    #: The input channel for each column of the output, if a layout reorders them.
+    input_order: Tensor | None = None
+
+    def reordered(self, values: Tensor) -> Tensor:
+        return values if self.input_order is None else values[..., self.input_order]
 
     @property
     def quantizes(self) -> bool:

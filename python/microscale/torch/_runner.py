@@ -176,6 +176,8 @@ class Runner:
                 treatment = treatments[part.rows.tensor]
                 is_whole = part.rows.tensor in self.description.tensors
                 part.treatment = treatment if is_whole or not treatment.quantizes else None
+                order = treatment.input_order(part.rows)
+                part.input_order = torch.tensor(order, device=self._device) if order else None
             undo.callback(setattr, projection, "input_scales", None)
             undo.callback(setattr, projection, "output_scales", None)
         for vector in self._stored.vectors:

@@ -2,6 +2,7 @@
 the error feedback between tiles of channels. The library rounds each tile, for every grid alike.
 """
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -65,11 +66,17 @@ class Solver:
         for tile in self._tiles:
             self._hessian[tile, : tile.stop] += times(x[:, tile].T, x[:, : tile.stop])
 
+    def reordered(self, order: Tensor) -> "Solver":
+        """The same problem, with its input channels in this order."""
+        self._mirror()
+        other = copy.copy(self)
+        other._hessian, other._factor = self._hessian[order[:, None], order], None
+        return other
+
     def factor(self, group_len: int, rounds_inputs: bool = False) -> Factor:
         if self._factor is None or self._factor[0] != group_len:
             self._factor = None
-            for tile in self._tiles:
-                self._hessian[: tile.start, tile] = self._hessian[tile, : tile.start].T
+            self._mirror()
             self._factor = group_len, Factor(self._hessian, group_len, rounds_inputs)
         return self._factor[1]
 
@@ -93,6 +100,10 @@ class Solver:
         values = self._round(rounding, factor, ideal, tick)
         self._refine(rounding, factor, ideal, values, tick)
         return rounding.finish(), values
+
+    def _mirror(self) -> None:
+        for tile in self._tiles:
+            self._hessian[: tile.start, tile] = self._hessian[tile, : tile.start].T
 
     def _round(
         self, rounding: _native.Rounding, factor: Factor, ideal: Tensor, tick: Callable[[], object]

@@ -8,4 +8,4 @@ mod opening;
 pub(crate) mod pipeline;
 mod tied;
 pub(crate) mod transformers;
-mod view;
+pub(crate) mod view;

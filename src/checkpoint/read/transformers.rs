@@ -93,7 +93,7 @@ impl TransformersModel {
         let has_matrices = (2..=3).contains(&rank)
             && view.axis + 2 >= rank
             && view.len() > 0
-            && view.offset == 0.0
+            && view.keeps_values()
             && geometry == Geometry::new(&view.shape, view.axis);
         if !has_matrices || self.checkpoint.format_of(view).is_none() {
             return Ok(Vec::new());

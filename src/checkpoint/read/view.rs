@@ -33,7 +33,13 @@ impl Fetch {
         for run in view.runs(region.rows.clone()) {
             let moved = (run.rows.clone(), destination);
             destination += run.rows.len();
-            let Some(fetch) = fetches.iter_mut().find(|fetch| fetch.source == run.source) else {
+            // Strided rows are read from one matrix at a time.
+            let inner = run.source.geometry.inner;
+            let can_join = |fetch: &&mut Self| {
+                fetch.source == run.source
+                    && (inner == 1 || fetch.region.rows.start / inner == run.rows.start / inner)
+            };
+            let Some(fetch) = fetches.iter_mut().find(can_join) else {
                 let region = Region { rows: run.rows, columns: region.columns.clone() };
                 fetches.push(Self { source: run.source, region, moves: vec![moved] });
                 continue;
@@ -121,13 +127,16 @@ impl Checkpoint {
         region: &Region,
         values: &mut [T],
     ) -> Result<()> {
-        if view.offset == 0.0 {
-            return self.gather_values(view, region, values);
+        if view.keeps_values() {
+            self.gather_values(view, region, values)?;
+        } else {
+            let mut stored = vec![0.0_f32; values.len()];
+            self.gather_values(view, region, &mut stored)?;
+            stored.iter_mut().for_each(|value| *value = view.value_of(*value));
+            self.tensor_of(view).locate_error(cast_floats(&stored, values))?;
         }
-        let mut stored = vec![0.0_f32; values.len()];
-        self.gather_values(view, region, &mut stored)?;
-        stored.iter_mut().for_each(|value| *value += view.offset);
-        self.tensor_of(view).locate_error(cast_floats(&stored, values))
+        view.shuffle.inspect(|shuffle| shuffle.apply(values, region.rows.len()));
+        Ok(())
     }
 
     fn gather_values<T: Float>(
@@ -171,7 +180,8 @@ impl Checkpoint {
             let tensor = &self.tensors()[source.tensor];
             tensor.format() == Some(format) && tensor.geometry() == source.geometry
         };
-        view.sources().iter().all(agrees).then_some(format)
+        (view.sources().iter().all(agrees) && view.keeps_blocks(format.block_len()))
+            .then_some(format)
     }
 
     /// Reads the codes and scales of a region as a matrix. The view must have a
@@ -183,7 +193,7 @@ impl Checkpoint {
             tensor.locate_error(blocks.read(fetch.source.geometry, &fetch.region))
         };
         let fetches = Fetch::all(view, region);
-        if let Some(fetch) = Fetch::direct(&fetches) {
+        if let Some(fetch) = Fetch::direct(&fetches).filter(|_| view.shuffle.is_none()) {
             return read(fetch);
         }
         let format = self.tensor_of(view).format().expect("the view has a format");
@@ -198,8 +208,7 @@ impl Checkpoint {
             let each_row = matrix.factors().iter().cycle().take(fetch.region.rows.len());
             fetch.scatter(&each_row.copied().collect::<Vec<_>>(), &mut global_scales);
         }
-        let shape = [region.rows.len(), region.columns.len()];
-        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
+        matrix_of(view, region, format, [elements, scales], global_scales)
     }
 
     /// The format of a view, if all of it is stored in one FP8 format and it cuts no tile.
@@ -268,9 +277,28 @@ impl Checkpoint {
         region: &Region,
         index: usize,
     ) -> (&TensorInfo, Vec<usize>) {
-        let (row, column) = region.locate(index);
+        let (row, mut column) = region.locate(index);
+        if let Some(shuffle) = view.shuffle {
+            column = shuffle.ranges(region.columns.len()).flatten().nth(column).unwrap_or(column);
+        }
         let run = view.runs(row..row + 1).remove(0);
         let tensor = &self.tensors()[run.source.tensor];
         (tensor, tensor.coordinates(run.source.geometry.position(run.rows.start, column)))
     }
+}
+
+/// The matrix of a view's region, from the elements and the scales of its stored rows.
+pub(crate) fn matrix_of(
+    view: &View,
+    region: &Region,
+    format: Format,
+    mut planes: [Vec<u8>; 2],
+    global_scales: Vec<TensorFactor>,
+) -> Result<MxTensor> {
+    let shape = [region.rows.len(), region.columns.len()];
+    if let Some(shuffle) = view.shuffle {
+        planes.iter_mut().for_each(|plane| shuffle.apply(plane, shape[0]));
+    }
+    let [elements, scales] = planes;
+    MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
 }

@@ -97,7 +97,7 @@ impl Draft<'_> {
         let format = self.source.format_of(view).ok_or_else(|| {
             error!(
                 Unsupported,
-                "would share `{}` with rows of another format or tile; quantize it again instead",
+                "would share `{}` with rows of another format or tile, or have its blocks cut there; quantize it again instead",
                 view.name
             )
         })?;

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::selection::Choice;
 use crate::block::TensorFactor;
+use crate::checkpoint::read::view::matrix_of;
 use crate::checkpoint::{Checkpoint, TensorInfo};
 use crate::convert::Recipe;
 use crate::convert::report::summary::first_and_more;
@@ -92,6 +93,13 @@ impl Prequantized {
                 view.name
             );
         }
+        let block_len = self.tensors[&view.first_tensor()].format().block_len();
+        ensure!(
+            view.keeps_blocks(block_len),
+            Unsupported,
+            "has blocks that `{}` would cut",
+            view.name
+        );
         if let Some(tensor) = view.whole() {
             return Ok(Some(self.tensors[&tensor].factors().to_vec()));
         }
@@ -111,8 +119,7 @@ impl Prequantized {
             scales.extend_from_slice(row_scales);
             global_scales.push(row.global_scale());
         }
-        let shape = [region.rows.len(), region.columns.len()];
-        MxTensor::from_planes(format, &shape, elements, scales)?.with_factors(global_scales)
+        matrix_of(view, region, format, [elements, scales], global_scales)
     }
 
     fn rows(&self, view: &View, rows: Range<usize>) -> impl Iterator<Item = GivenRow<'_>> {

@@ -169,7 +169,12 @@ impl Plan<'_> {
                     Action::Quantize(method) => {
                         let quantizes_activations =
                             self.output.manifest.model.rounds_inputs(method.encoding);
-                        Treatment::Quantize { method, quantizes_activations, group }
+                        Treatment::Quantize {
+                            method,
+                            quantizes_activations,
+                            group,
+                            shuffle: task.view.shuffle,
+                        }
                     }
                     _ if dtype.is_dense_float() => Treatment::Dense(dtype),
                     _ => Treatment::Fixed,

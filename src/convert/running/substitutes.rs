@@ -139,7 +139,7 @@ impl<'a> Substitutes<'a> {
             .filter_map(|(place, column)| region.columns.contains(&column).then_some(place));
         for (value, (tensor, position)) in values.iter_mut().zip(within) {
             if let Some(new) = self.rescaled.get(&tensor).and_then(|all| all.get(&position)) {
-                *value = new + view.offset;
+                *value = view.value_of(*new);
             }
         }
         writer.write_values(plan.slots(task), view.geometry(), region, &values)

@@ -10,7 +10,7 @@ use crate::container::{Dtype, Scalar};
 use crate::encoding::fp8::fitted_scale;
 use crate::encoding::method::{BlockEncoder, Method};
 use crate::error::{Result, error};
-use crate::family::{Run, is_latent};
+use crate::family::{Run, Shuffle, is_latent};
 use crate::model::gemm::Gemm;
 use crate::model::inputs::InputRounding;
 use crate::model::matrix::Matrix;
@@ -37,6 +37,8 @@ pub enum Treatment {
         quantizes_activations: bool,
         /// The same number for all tensors that must share NVFP4's global scale.
         group: usize,
+        /// How the output orders the inputs, which is the order that blocks are formed in.
+        shuffle: Option<Shuffle>,
     },
     /// The tensor is written dense in this dtype, so smoothing may change its values.
     Dense(Dtype),
@@ -52,7 +54,7 @@ impl Treatment {
             rule: None,
             has_global_scale: format.has_global_scale(),
         };
-        Self::Quantize { method, quantizes_activations, group }
+        Self::Quantize { method, quantizes_activations, group, shuffle: None }
     }
 
     /// How the tensor is quantized, or `None` if it is not.
@@ -72,6 +74,14 @@ impl Treatment {
     pub fn group(self) -> Option<usize> {
         let Self::Quantize { method, group, .. } = self else { return None };
         method.has_global_scale.then_some(group)
+    }
+
+    /// The input channel of `slice` for each column of the output, if the two differ in their order.
+    pub fn input_order(self, slice: &Slice) -> Option<Vec<usize>> {
+        let Self::Quantize { shuffle: written, .. } = self else { return None };
+        let read = slice.view.shuffle;
+        let shuffle = written.or(read.map(Shuffle::inverse)).filter(|_| written != read)?;
+        Some(shuffle.ranges(slice.row_len()).flatten().collect())
     }
 
     /// The encoder of a tensor that is quantized. `amax` is the largest magnitude in its group.
