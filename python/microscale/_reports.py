@@ -61,6 +61,7 @@ class Report(_Printable):
     """What a conversion wrote, or would write. `total_bytes` counts all files, not only weights."""
 
     output: str
+    mmproj: str | None
     layout: str
     loaded_by: list[str]
     engines: list[EngineReport]

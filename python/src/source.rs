@@ -106,8 +106,8 @@ impl Slice {
     }
 
     #[getter]
-    fn is_router(&self) -> bool {
-        self.inner.is_router()
+    fn is_gate(&self) -> bool {
+        self.inner.is_gate()
     }
 
     #[getter]

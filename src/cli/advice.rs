@@ -3,7 +3,7 @@
 use crate::Error;
 
 /// Each option that an error may suggest: in Rust, as a flag, and as a keyword.
-const OPTIONS: [[&str; 3]; 7] = [
+const OPTIONS: [[&str; 3]; 8] = [
     ["Filter::new", "--filter", "filter="],
     ["IfExists::Replace", "--force", "force=True"],
     ["Target::resumable", "--resume", "resume=True"],
@@ -11,6 +11,7 @@ const OPTIONS: [[&str; 3]; 7] = [
     ["ScaleRule::Floor", "--scale-rule floor", "scale_rule='floor'"],
     ["Layout::NATIVE", "--layout native", "layout='native'"],
     ["Recipe::calibration", "--calibrate FILE", "calibrate="],
+    ["Recipe::importance_matrix", "--imatrix FILE", "imatrix="],
 ];
 
 pub(super) fn with_flags(error: &Error) -> String {

@@ -70,7 +70,7 @@ impl ImportanceMatrix {
         let views: BTreeMap<_, _> =
             plan.tasks.iter().map(|task| (&*task.view.name, &task.view)).collect();
         for (name, squares) in &*self.squares {
-            let Some(view) = views.get(&**name) else {
+            let Some(view) = with_same_input(name).find_map(|name| views.get(&*name)) else {
                 return fault(name, "is not in the model".into());
             };
             let needed = view.matrices() * view.geometry().row_len;
@@ -86,7 +86,7 @@ impl ImportanceMatrix {
         let is_missed = |Task { view, action, .. }: &&Task| {
             matches!(action, Action::Quantize(_))
                 && layer_of(&view.name).is_some_and(|layer| layer < layers)
-                && !self.squares.contains_key(&*view.name)
+                && self.squares_of(&view.name).is_none()
         };
         let missed = plan.tasks.iter().filter(is_missed).map(|task| &*task.view.name);
         if let Some(name) = missed.clone().find(|name| kinds.contains(&kind_of(name))) {
@@ -97,9 +97,13 @@ impl ImportanceMatrix {
         }))
     }
 
+    fn squares_of(&self, name: &str) -> Option<&[f32]> {
+        with_same_input(name).find_map(|name| self.squares.get(&name)).map(|squares| &squares[..])
+    }
+
     /// The importance of each value of a region of an output tensor, with a mean near 1 in each row.
     pub(super) fn of(&self, view: &View, region: &Region) -> Option<Vec<f32>> {
-        let squares = self.squares.get(&*view.name)?;
+        let squares = self.squares_of(&view.name)?;
         let geometry = view.geometry();
         let matrix_rows = geometry.rows() / view.matrices();
         let mut all = Vec::with_capacity(region.len());
@@ -164,4 +168,19 @@ fn read_dat(file: &mut impl Read) -> Option<BTreeMap<String, Vec<f32>>> {
         squares.insert(name, bytemuck::pod_collect_to_vec(&bytes(4 * len)?));
     }
     Some(squares)
+}
+
+/// A name, and those of Qwen3.5's tensors that read the same input: a file has them fused or apart.
+fn with_same_input(name: &str) -> impl Iterator<Item = String> {
+    const ALIKE: [&str; 6] = [
+        ".attn_qkv_gate.",
+        ".attn_qkv.",
+        ".attn_gate.",
+        ".ssm_beta_alpha.",
+        ".ssm_beta.",
+        ".ssm_alpha.",
+    ];
+    let own = ALIKE.into_iter().find(|module| name.contains(module));
+    let others = own.into_iter().flat_map(move |own| ALIKE.map(|other| name.replace(own, other)));
+    [name.to_owned()].into_iter().chain(others)
 }

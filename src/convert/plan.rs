@@ -230,6 +230,11 @@ impl<'a> Plan<'a> {
         self.summary.with_tensors(&self.source, &outcomes, &self.reasons, errors)
     }
 
+    /// The tasks that write the model itself, and not a GGUF's `mmproj`.
+    pub(super) fn own_tasks(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.iter().filter(|task| !self.output.manifest.is_of_mmproj(task.item))
+    }
+
     pub(super) fn importance_matrix(&self) -> Option<&ImportanceMatrix> {
         self.recipe.as_ref()?.importance_matrix.as_ref()
     }

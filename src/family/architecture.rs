@@ -10,9 +10,6 @@ use super::rope::{self, Rope};
 use super::{CONFIG_FILE, Config, Family, View};
 use crate::error::{Locate, Result, ensure, error};
 
-/// Bounds `head_dim`: RoPE tables are allocated from the config alone, before any tensor can
-/// contradict it.
-const MAX_HEAD_LEN: usize = 1 << 16;
 const NEEDED_SIZES: [&str; 5] =
     ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"];
 const LAYER_TYPES: [&str; 3] = ["full_attention", "attention", "sliding_attention"];
@@ -34,8 +31,7 @@ pub(crate) struct Architecture {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub vocabulary_len: usize,
-    pub context_len: usize,
-    pub sliding_window: Option<usize>,
+
     pub norm_epsilon: f64,
     pub is_tied: bool,
     /// A token attends only to those before it.
@@ -78,11 +74,6 @@ impl Architecture {
             InvalidFile,
             "{CONFIG_FILE} has {heads} heads of {head_dim} channels and {kv_heads} KV heads; the heads must be a multiple of the KV heads, and `head_dim` positive and even"
         );
-        ensure!(
-            head_dim <= MAX_HEAD_LEN,
-            InvalidFile,
-            "{CONFIG_FILE} has a `head_dim` of {head_dim}; the limit is {MAX_HEAD_LEN}"
-        );
         let mlp_len = settings.size("intermediate_size", None)?;
         Ok(Self {
             decoder,
@@ -93,12 +84,11 @@ impl Architecture {
             kv_heads,
             head_dim,
             vocabulary_len: settings.size("vocab_size", None)?,
-            context_len: settings.size("max_position_embeddings", Some(2048))?,
-            sliding_window: sliding_window(&settings),
+
             norm_epsilon: settings.get("rms_norm_eps").as_f64().unwrap_or(1e-6),
             is_tied: Family::ties_head(config),
             is_causal: is_causal(config),
-            rope: Rope::new(&settings, decoder, head_dim)?,
+            rope: Rope::new(&settings, head_dim, decoder.reads_key("partial_rotary_factor"))?,
             mixture: Mixture::new(&settings, decoder, mlp_len)?,
             settings,
         })
@@ -293,7 +283,7 @@ fn check_shape(name: &str, found: Option<&[usize]>, needed: &[usize]) -> Result<
 
 /// Refuses invalid numbers, which would otherwise be treated as absent.
 fn check_numbers(settings: &Config, decoder: &Decoder) -> Result<()> {
-    for key in NUMBERS.into_iter().chain(decoder.scalars.iter().map(|(key, _)| *key)) {
+    for key in NUMBERS.into_iter().chain(decoder.scalars.iter().copied()) {
         check_magnitude(key, settings.get(key))?;
     }
     Ok(())

@@ -1,17 +1,15 @@
 //! The table of model families by `model_type`: config defaults, MoE expert form, decoder, and
-//! support in transformers, vLLM, SGLang, mlx-lm and llama.cpp. Add a similar model here.
+//! support in transformers, vLLM, SGLang and mlx-lm. Add a similar model here.
 //!
 //! An entry names an engine only if `scripts/run sweep` verifies the family in that engine.
 
 use super::ExpertForm;
 use super::decoder::{
     ATTENTION, Activation, Decoder, FUSED_ATTENTION, FUSED_MLP, GEMMA_NORMS, GPT_OSS_MIXTURE,
-    GPT_OSS_NORMS, GRANITE_DENSE_MLP, GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS,
-    MIXTRAL_MIXTURE, MLP, NORMS, OUTPUT_NORMS, QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS,
-    Sliding,
+    GRANITE_MIXTURE, GRANITE_SHARED_MLP, HEAD_NORMS, MIXTRAL_MIXTURE, MLP, NORMS, OUTPUT_NORMS,
+    QUERY_KEY_NORMS, QWEN_MIXTURE, SHARED_EXPERT, SINKS, Sliding,
 };
 use super::description::{Family, Sglang, SplitExperts, Transformers, Vllm};
-use super::ggml::{Ggml, Head, RopeTables};
 use super::mlx::MlxLoader;
 
 pub(super) const UNKNOWN: Family = Family {
@@ -82,43 +80,6 @@ const UNBIASED: &str = r#"{"attention_bias": false}"#;
 const LANGUAGE_MODEL: &[(&str, &str)] =
     &[("model.language_model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
 
-const GGML: Ggml = Ggml {
-    architecture: "llama",
-    rotates_neighbours: false,
-    biases: &[],
-    head: Head::Optional,
-    has_sliding_window: false,
-    rope_tables: RopeTables::None,
-    truncates_yarn: true,
-    has_square_queries: false,
-    applies_scales: false,
-    splits_gate_and_up: false,
-    layers_of_gemma_27b: None,
-    assumes: "{}",
-};
-const LLAMA_GGML: Ggml = Ggml {
-    rotates_neighbours: true,
-    biases: &["attn", "ffn"],
-    rope_tables: RopeTables::Any,
-    applies_scales: true,
-    ..GGML
-};
-const QWEN2_GGML: Ggml = Ggml {
-    architecture: "qwen2",
-    biases: &["attn_q", "attn_k", "attn_v"],
-    has_square_queries: true,
-    ..GGML
-};
-const GEMMA2_GGML: Ggml = Ggml {
-    architecture: "gemma2",
-    head: Head::Never,
-    has_sliding_window: true,
-    layers_of_gemma_27b: Some(46),
-    assumes: r#"{"use_bidirectional_attention": false}"#,
-    ..GGML
-};
-const GRANITE_GGML: Ggml = Ggml { architecture: "granite", applies_scales: false, ..LLAMA_GGML };
-
 const ATTENTION_BIAS: &[&str] = &["attention_bias"];
 const BIASES: &[&str] = &["attention_bias", "mlp_bias"];
 const SLIDING_WINDOW: &[&str] = &["sliding_window"];
@@ -140,7 +101,6 @@ const LLAMA: Decoder = Decoder {
     sliding: Sliding::All,
     scalars: &[],
     options: &[],
-    ggml: Some(LLAMA_GGML),
 };
 const GEMMA2: Decoder = Decoder {
     class: "Gemma2ForCausalLM",
@@ -149,27 +109,22 @@ const GEMMA2: Decoder = Decoder {
     offsets_norms: true,
     scales_embeddings: true,
     sliding: Sliding::Periodic,
-    scalars: &[
-        ("final_logit_softcapping", "final_logit_softcapping"),
-        ("attn_logit_softcapping", "attn_logit_softcapping"),
-    ],
+    scalars: &["final_logit_softcapping", "attn_logit_softcapping"],
     options: &[SLIDING_LAYERS, GEMMA_OPTIONS],
-    ggml: Some(GEMMA2_GGML),
     ..LLAMA
 };
 const GRANITE: Decoder = Decoder {
     class: "GraniteForCausalLM",
     scalars: &[
-        ("attention_multiplier", "attention.scale"),
-        ("embedding_multiplier", "embedding_scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
+        "attention_multiplier",
+        "embedding_multiplier",
+        "residual_multiplier",
+        "logits_scaling",
     ],
     options: &[BIASES],
-    ggml: Some(GRANITE_GGML),
     ..LLAMA
 };
-const QWEN_VL: Decoder = Decoder { stands_alone: false, ggml: None, ..LLAMA };
+const QWEN_VL: Decoder = Decoder { stands_alone: false, ..LLAMA };
 
 const GRANITE_DEFAULTS: &str = r#"{"attention_multiplier": 1.0, "embedding_multiplier": 1.0,
     "residual_multiplier": 1.0, "logits_scaling": 1.0}"#;
@@ -191,7 +146,7 @@ const MIXTRAL: Family = Family {
 };
 
 pub(super) const FAMILIES: &[Family] = &[
-    // Families with a known decoder: all can be evaluated and calibrated, and most written as GGUF.
+    // Families with a known decoder: the built-in runner evaluates and calibrates these.
     Family {
         model_types: &["llama"],
         sglang: Some(FUSED_NAMES),
@@ -226,7 +181,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "MixtralForCausalLM",
             layer: &[NORMS, ATTENTION, MIXTRAL_MIXTURE],
             options: &[SLIDING_WINDOW],
-            ggml: Some(Ggml { biases: &["attn"], ..LLAMA_GGML }),
             ..LLAMA
         }),
         ..MIXTRAL
@@ -241,7 +195,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "Qwen2ForCausalLM",
             sliding: Sliding::Late,
             options: &[QWEN_SLIDING],
-            ggml: Some(QWEN2_GGML),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -257,7 +210,6 @@ pub(super) const FAMILIES: &[Family] = &[
             layer: &[NORMS, HEAD_NORMS, ATTENTION, MLP],
             sliding: Sliding::Late,
             options: &[QWEN_SLIDING, ATTENTION_BIAS],
-            ggml: Some(Ggml { architecture: "qwen3", applies_scales: true, ..GGML }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -277,12 +229,6 @@ pub(super) const FAMILIES: &[Family] = &[
             dense_layer: Some(LLAMA.layer),
             sliding: Sliding::EarlyEven,
             options: &[QWEN_SLIDING, DENSE_LAYERS, &["norm_topk_prob", "qkv_bias"]],
-            ggml: Some(Ggml {
-                architecture: "qwen2moe",
-                head: Head::Always,
-                assumes: r#"{"norm_topk_prob": false}"#,
-                ..QWEN2_GGML
-            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -307,12 +253,6 @@ pub(super) const FAMILIES: &[Family] = &[
                 ATTENTION_BIAS,
                 &["use_sliding_window", "norm_topk_prob"],
             ],
-            ggml: Some(Ggml {
-                architecture: "qwen3moe",
-                applies_scales: true,
-                assumes: r#"{"norm_topk_prob": true}"#,
-                ..GGML
-            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -392,18 +332,12 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "Gemma3ForCausalLM",
             layer: &[GEMMA_NORMS, OUTPUT_NORMS, HEAD_NORMS, ATTENTION, MLP],
-            scalars: &[("final_logit_softcapping", "final_logit_softcapping")],
+            scalars: &["final_logit_softcapping"],
             options: &[
                 SLIDING_LAYERS,
                 GEMMA_OPTIONS,
                 &["sliding_window_pattern", "rope_local_base_freq"],
             ],
-            ggml: Some(Ggml {
-                architecture: "gemma3",
-                head: Head::Optional,
-                layers_of_gemma_27b: Some(62),
-                ..GEMMA2_GGML
-            }),
             ..GEMMA2
         }),
         ..IN_VLLM_TOO
@@ -418,12 +352,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "Phi3ForCausalLM",
             layer: &[NORMS, FUSED_ATTENTION, FUSED_MLP],
             options: &[SLIDING_WINDOW, &["partial_rotary_factor"]],
-            ggml: Some(Ggml {
-                architecture: "phi3",
-                rope_tables: RopeTables::ShortAndLong,
-                has_square_queries: true,
-                ..GGML
-            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -443,7 +371,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "GraniteMoeForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE],
             options: &[ATTENTION_BIAS],
-            ggml: Some(Ggml { architecture: "granitemoe", biases: &["attn"], ..GRANITE_GGML }),
             ..GRANITE
         }),
         ..GRANITE_MOE
@@ -465,19 +392,10 @@ pub(super) const FAMILIES: &[Family] = &[
         }),
         decoder: Some(Decoder {
             class: "GptOssForCausalLM",
-            layer: &[GPT_OSS_NORMS, ATTENTION, SINKS, GPT_OSS_MIXTURE],
+            layer: &[NORMS, ATTENTION, SINKS, GPT_OSS_MIXTURE],
             activation: Activation::ClampedSilu,
             sliding: Sliding::Periodic,
             options: &[SLIDING_LAYERS, ATTENTION_BIAS, &["swiglu_alpha", "swiglu_limit"]],
-            ggml: Some(Ggml {
-                architecture: "gpt-oss",
-                biases: &["attn", "ffn"],
-                head: Head::Always,
-                has_sliding_window: true,
-                truncates_yarn: false,
-                assumes: r#"{"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": true}"#,
-                ..GGML
-            }),
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -490,7 +408,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "Olmo2ForCausalLM",
             layer: &[OUTPUT_NORMS, QUERY_KEY_NORMS, ATTENTION, MLP],
             options: &[ATTENTION_BIAS],
-            ggml: None,
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -503,7 +420,6 @@ pub(super) const FAMILIES: &[Family] = &[
             class: "OlmoeForCausalLM",
             layer: &[NORMS, QUERY_KEY_NORMS, ATTENTION, QWEN_MIXTURE],
             options: &[ATTENTION_BIAS, &["norm_topk_prob", "clip_qkv"]],
-            ggml: None,
             ..LLAMA
         }),
         ..IN_VLLM_TOO
@@ -521,12 +437,11 @@ pub(super) const FAMILIES: &[Family] = &[
         decoder: Some(Decoder {
             class: "GraniteMoeHybridForCausalLM",
             layer: &[NORMS, ATTENTION, GRANITE_MIXTURE, GRANITE_SHARED_MLP],
-            dense_layer: Some(&[NORMS, ATTENTION, GRANITE_DENSE_MLP]),
+            dense_layer: Some(&[NORMS, ATTENTION, GRANITE_SHARED_MLP]),
             options: &[
                 ATTENTION_BIAS,
                 &["position_embedding_type", "layer_types", "layers_block_type"],
             ],
-            ggml: Some(Ggml { biases: &["attn"], splits_gate_and_up: true, ..GRANITE_GGML }),
             ..GRANITE
         }),
         ..GRANITE_MOE

@@ -1,13 +1,11 @@
 //! The fields of a [catalog](super::catalog) entry, and the lookup of a config's family by its
 //! `model_type`.
 
+use super::Config;
 use super::catalog::{FAMILIES, UNKNOWN};
 use super::decoder::Decoder;
 use super::experts::ExpertForm;
-use super::ggml::Ggml;
 use super::mlx::MlxLoader;
-use super::{CONFIG_FILE, Config};
-use crate::error::{Error, error};
 
 /// Substring replacements in tensor names: (as checkpoints store it, as an engine names it).
 pub(crate) type Renames = &'static [(&'static str, &'static str)];
@@ -113,36 +111,8 @@ impl Family {
         self.transformers.map(|transformers| transformers.split_experts)
     }
 
-    pub fn ggml(&self) -> Option<&Ggml> {
-        self.decoder.as_ref()?.ggml.as_ref()
-    }
-
     pub fn is_known(&self) -> bool {
         !self.model_types.is_empty()
-    }
-
-    /// The model types whose decoder passes a test, for a message.
-    pub(super) fn listed(test: impl Fn(&Decoder) -> bool) -> String {
-        let passing = FAMILIES.iter().filter(|family| family.decoder.as_ref().is_some_and(&test));
-        passing.map(|family| family.model_types[0]).collect::<Vec<_>>().join(", ")
-    }
-
-    /// The error for a model type whose decoder is unknown or fails `test`. `problem` follows the
-    /// type's name: what cannot be done, and what works instead.
-    pub(super) fn refusal(
-        config: &Config,
-        test: impl Fn(&Decoder) -> bool,
-        problem: &str,
-    ) -> Error {
-        let outer = config.model_type();
-        let inner = config.text_model_type();
-        let is_inner = Self::named(outer).is_some() && !inner.is_empty();
-        let found = if is_inner { inner } else { outer };
-        let listed = Self::listed(test);
-        match found {
-            "" => error!(Unsupported, "{CONFIG_FILE} needs a `model_type`, one of {listed}"),
-            _ => error!(Unsupported, "model type `{found}` {problem} (supported types: {listed})"),
-        }
     }
 
     /// Whether the config ties the output head to the embedding, even if a head is stored.
@@ -195,8 +165,7 @@ mod tests {
                 assert!(seen.insert(name), "`{name}` is in two entries of the catalog");
             }
             let of_mlx = family.mlx.into_iter().flat_map(|mlx| [mlx.needs, mlx.assumes]);
-            let of_ggml = family.ggml().map(|ggml| ggml.assumes);
-            for text in of_mlx.chain(of_ggml).chain([family.defaults]) {
+            for text in of_mlx.chain([family.defaults]) {
                 assert!(serde_json::from_str::<serde_json::Map<_, _>>(text).is_ok(), "{text}");
             }
         }

@@ -6,10 +6,12 @@ use std::f64::consts::TAU;
 use serde_json::{Map, Value};
 
 use super::config::{check_magnitude, is_off};
-use super::decoder::Decoder;
 use super::{CONFIG_FILE, Config};
 use crate::error::{Result, ensure, error};
 
+/// Bounds `head_dim`: RoPE tables are allocated from the config alone, before any tensor can
+/// contradict it.
+const MAX_HEAD_LEN: usize = 1 << 16;
 /// The numeric RoPE keys that have a default.
 #[rustfmt::skip]
 const NUMBERS: [&str; 9] = [
@@ -109,12 +111,18 @@ pub(super) fn yarn_mscale(factor: f64, weight: f64) -> f64 {
 }
 
 impl Rope {
-    pub(super) fn new(settings: &Config, decoder: &Decoder, head_dim: usize) -> Result<Self> {
+    /// `may_be_partial` is for the families that read `partial_rotary_factor`.
+    pub(super) fn new(settings: &Config, head_dim: usize, may_be_partial: bool) -> Result<Self> {
+        ensure!(
+            head_dim <= MAX_HEAD_LEN,
+            InvalidFile,
+            "{CONFIG_FILE} has a `head_dim` of {head_dim}; the limit is {MAX_HEAD_LEN}"
+        );
         let mut stated = RopeParameters(parameters(settings).into());
-        // Only Phi-3 rotates part of each head, and its first configs misnamed their scaling.
-        if !decoder.reads_key("partial_rotary_factor") {
+        if !may_be_partial {
             stated.0["partial_rotary_factor"] = Value::Null;
-        } else if stated.0["rope_type"] == "yarn" {
+        } else if settings.model_type() == "phi3" && stated.0["rope_type"] == "yarn" {
+            // Its first configs misnamed their scaling.
             stated.0["rope_type"] = "longrope".into();
         }
         let base = stated.optional("rope_theta").unwrap_or(10_000.0);
@@ -144,7 +152,7 @@ impl Rope {
         let context_len = settings.size("max_position_embeddings", Some(2048))? as f64;
         Ok(Self {
             base,
-            local_base: local_base(settings).filter(|_| decoder.reads_key("rope_local_base_freq")),
+            local_base: local_base(settings).filter(|_| settings.has("rope_local_base_freq")),
             len,
             scaling: stated.scaling(len / 2, context_len)?,
         })

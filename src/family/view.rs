@@ -247,7 +247,13 @@ impl View {
 
     /// Reshapes a whole stored tensor to another shape with as many values.
     pub fn reshaped(self, shape: &[usize], axis: usize) -> Option<Self> {
-        Some(Self::new(self.whole()?, self.name, shape, axis, self.role))
+        let Self { offset, function, .. } = self;
+        let stored = Self { offset: 0.0, function: None, ..self };
+        Some(Self {
+            offset,
+            function,
+            ..Self::new(stored.whole()?, stored.name, shape, axis, stored.role)
+        })
     }
 
     /// A stack of matrices, stored as one tall matrix. It can no longer be quantized.

@@ -75,8 +75,10 @@ impl Slice {
         Ok(Self::of(model.find(name)?.clone()))
     }
 
-    pub fn is_router(&self) -> bool {
-        self.view.role == Role::Router
+    /// Whether it is a router, or one of the few rows that gate linear attention.
+    pub fn is_gate(&self) -> bool {
+        let gates = ["in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight"];
+        self.view.role == Role::Router || gates.iter().any(|gate| self.view.name.ends_with(gate))
     }
 
     /// The number of rows that its stored tensor has.

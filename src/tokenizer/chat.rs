@@ -33,7 +33,7 @@ pub(super) fn sampling_keys(generation: &Config) -> impl Iterator<Item = (String
         let is_greedy = key == "temperature" && generation.get("do_sample") == false;
         let number = if is_greedy { 0.0 } else { generation.get(key).as_f64()? };
         let value =
-            if key == "top_k" { Value::i32(number as i32) } else { Value::scalar(&number.into()) };
+            if key == "top_k" { Value::i32(number as i32) } else { Value::of(&number.into()) };
         Some((gguf_key.into(), value))
     })
 }

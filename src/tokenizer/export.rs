@@ -80,7 +80,7 @@ impl<'a> Keys<'a> {
     fn tokenizer(&self) -> Result<Value> {
         let mut tokenizer = match self.get("model").as_str().unwrap_or("none") {
             "gpt2" => self.bytes()?,
-            "llama" => self.pieces(),
+            "llama" | "gemma4" => self.pieces(),
             other => return Err(error!(Unsupported, "its tokenizer, `{other}`, is not a BPE")),
         };
         tokenizer["version"] = "1.0".into();
@@ -128,6 +128,11 @@ impl<'a> Keys<'a> {
         PRE_TOKENIZERS.iter().find(|pre_tokenizer| pre_tokenizer.names.contains(&name))
     }
 
+    fn merges(&self) -> Option<Vec<[&'a str; 2]>> {
+        let merges = self.get("merges").as_array().filter(|_| self.get("model") != "llama")?.iter();
+        Some(merges.filter_map(|merge| Some(merge.as_str()?.split_once(' ')?.into())).collect())
+    }
+
     fn bytes(&self) -> Result<Value> {
         let pre_tokenizer = self.pre_tokenizer().ok_or_else(|| {
             error!(
@@ -137,13 +142,12 @@ impl<'a> Keys<'a> {
                 PreTokenizer::listed()
             )
         })?;
-        let merges = self.get("merges").as_array().into_iter().flatten();
-        let merges: Vec<_> = merges.filter_map(|merge| merge.as_str()?.split_once(' ')).collect();
+
         Ok(json!({
             "normalizer": pre_tokenizer.composes.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.words.steps()},
             "decoder": {"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true},
-            "model": {"ignore_merges": pre_tokenizer.ignores_merges, "merges": merges},
+            "model": {"ignore_merges": pre_tokenizer.ignores_merges, "merges": self.merges()},
         }))
     }
 
@@ -153,7 +157,8 @@ impl<'a> Keys<'a> {
         let mut ids: Vec<_> =
             (0..self.tokens.len()).filter(|&id| self.tokens[id].1 == Kind::Normal).collect();
         ids.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
-        let merges = merges_in_order(&ids.iter().map(|&id| self.tokens[id].0).collect::<Vec<_>>());
+        let texts: Vec<_> = ids.iter().map(|&id| self.tokens[id].0).collect();
+        let merges = self.merges().unwrap_or_else(|| merges_in_order(&texts));
 
         let replace = |from: char, to: char| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![replace(' ', SPACE)];
@@ -193,9 +198,10 @@ impl<'a> Keys<'a> {
     }
 
     fn template(&self) -> Value {
-        // Unless told, llama.cpp adds BOS for just the pre-tokenizers that ignore merges.
-        let usually_adds =
-            self.pre_tokenizer().map_or(self.get("model") == "llama", |pre| pre.ignores_merges);
+        // Unless told, llama.cpp adds BOS for the pre-tokenizers that ignore merges, but GLM's.
+        let usually_adds = self.pre_tokenizer().map_or(self.get("model") == "llama", |pre| {
+            pre.ignores_merges && self.get("pre") != "glm4"
+        });
         let first = self
             .special("bos")
             .filter(|_| self.get("add_bos_token").as_bool().unwrap_or(usually_adds));

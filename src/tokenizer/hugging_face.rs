@@ -98,14 +98,13 @@ impl Tokenizer {
         words: WordRule<'_>,
         differences: &mut Vec<&str>,
     ) -> Option<Algorithm> {
-        match steps(&self.normalizer, "normalizers") {
-            [] => {}
-            [only] if only["type"] == "NFC" => {
-                differences.push("text that is not in Unicode's composed form")
-            }
+        let composes = match steps(&self.normalizer, "normalizers") {
+            [] => false,
+            [only] if only["type"] == "NFC" => true,
             _ => return None,
-        }
-        let pre_tokenizer = PreTokenizer::find(words, self.model.ignore_merges)?;
+        };
+        differences.extend(composes.then_some("text that is not in Unicode's composed form"));
+        let pre_tokenizer = PreTokenizer::find(words, self.model.ignore_merges, composes)?;
         differences.extend(pre_tokenizer.differences);
         let merges = self.model.merges.iter().map(|merge| merge.joined_by(" ")).collect();
         Some(Algorithm::Bytes { pre_tokenizer: pre_tokenizer.names[0], merges })

@@ -1,4 +1,4 @@
-//! Converts a model's tokenizer (`tokenizer.json`, `tekken.json` or SentencePiece) into GGUF's
+//! Converts a model's tokenizer (`tokenizer.json`, tiktoken's or SentencePiece's) into GGUF's
 //! `tokenizer.*` metadata for llama.cpp, and back.
 
 pub(crate) mod added_tokens;
@@ -41,6 +41,12 @@ const STRIPPING_NAME: &str = "Phi-3";
 pub(crate) static STRIPPING_NAMES: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("(?i)(phi)-?3").expect("it is valid"));
 const UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+
+/// Gemma 4's special tokens that llama.cpp must print, for its parser of chats to find them.
+#[rustfmt::skip]
+const VISIBLE: [&str; 7] = [
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>",
+];
 
 /// A token's type, as in `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -131,14 +137,18 @@ type ReadVocabulary = fn(&Path, &Config) -> Result<Vocabulary>;
 
 /// The name of the best file in a folder that has a vocabulary, and what reads it.
 fn reader_for(folder: &Path) -> Result<(&'static str, ReadVocabulary)> {
-    let readers: [(&str, ReadVocabulary); 3] = [
+    let readers: [(&str, ReadVocabulary); 4] = [
         (TOKENIZER_FILE, hugging_face::read),
-        ("tekken.json", tekken::read),
+        ("tekken.json", tekken::read_tekken),
+        ("tiktoken.model", tekken::read_kimi),
         ("tokenizer.model", sentencepiece::read),
     ];
     let found = readers.into_iter().find(|(file, _)| folder.join(file).exists());
     found.ok_or_else(|| {
-        error!(Unsupported, "it needs the model's {TOKENIZER_FILE}, tekken.json or tokenizer.model")
+        error!(
+            Unsupported,
+            "it needs the model's {TOKENIZER_FILE}, tekken.json, tiktoken.model or tokenizer.model"
+        )
     })
 }
 
@@ -149,6 +159,9 @@ impl Vocabulary {
         let mut tokens: Vec<_> = (0..len).map(unused).collect();
         for (id, token) in &self.tokens {
             match tokens.get_mut(*id) {
+                Some(place) if VISIBLE.contains(&&*token.text) => {
+                    *place = Token { kind: Kind::UserDefined, ..token.clone() }
+                }
                 Some(place) => place.clone_from(token),
                 // A text-only Gemma 3 has the image token of its family, and no row for it.
                 None if matches!(token.kind, Kind::Control | Kind::UserDefined) => {}

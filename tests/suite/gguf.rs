@@ -245,7 +245,7 @@ fn a_setting_is_written_or_refused_by_name() {
         ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0, "beta_fast": 8}), "beta_fast"),
         ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "dynamic"),
         ("head_dim", json!(1 << 30), "the limit is 65536"),
-        ("model_type", json!("olmo2"), "olmo2"),
+        ("model_type", json!("falcon"), "convert_hf_to_gguf.py"),
         ("model_type", json!("qwen2"), "head_dim"),
     ];
     for (name, value, word) in refused {

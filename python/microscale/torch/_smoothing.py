@@ -112,7 +112,7 @@ class Smoothing:
             yield fold
 
     def _can_fold(self, fold: Fold) -> bool:
-        """Whatever stays dense is left as it is, but for norms, biases and routers."""
+        """Whatever stays dense is left as it is, but for norms, biases, routers and gates."""
         source = fold.source
         vectors = [
             tensor
@@ -124,7 +124,7 @@ class Smoothing:
         dense += [part for part in readers if not part.quantizes]
         return (
             any(part.quantizes for part in readers)
-            and all(part.quantizes or part.rows.is_router for part in readers)
+            and all(part.quantizes or part.rows.is_gate for part in readers)
             and all(part.treatment and part.treatment.can_rescale for part in dense)
             and (isinstance(source, Tensor) or all(part.quantizes for part in source.parts))
         )

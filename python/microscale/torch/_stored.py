@@ -172,6 +172,9 @@ def _built(
         for key in ["output_attentions", "output_hidden_states", "output_router_logits"]:
             section.pop(key, None)
     remote = settings.get("auto_map") or {}
+    # Kimi K2 names DeepSeek-V3's class, under a model type that only its own code has.
+    if settings.get("model_type") == "kimi_k2" and not trusts_remote_code:
+        settings["model_type"] = "deepseek_v3"
     if settings.get("model_type") not in transformers.CONFIG_MAPPING and not (
         remote and trusts_remote_code
     ):

@@ -19,9 +19,9 @@ const SETTINGS_FILES: [&str; 9] = [
 ];
 /// Vocabulary files. A tokenizer has at least one.
 #[rustfmt::skip]
-pub(crate) const VOCABULARY_FILES: [&str; 7] = [
+pub(crate) const VOCABULARY_FILES: [&str; 8] = [
     TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model",
-    "sentencepiece.bpe.model", "tekken.json",
+    "sentencepiece.bpe.model", "tekken.json", "tiktoken.model",
 ];
 #[rustfmt::skip]
 const OTHER_TOKENIZER_FILES: [&str; 6] = [

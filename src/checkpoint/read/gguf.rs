@@ -36,7 +36,7 @@ pub(crate) fn restore(
     };
     let mut config = ggml::restore_config(
         architecture,
-        &model_keys.collect::<Map<_, _>>().into(),
+        model_keys.collect::<Map<_, _>>().into(),
         &views,
         table,
     )?;

@@ -87,7 +87,7 @@ impl Destination {
     /// The existing files that the output would replace, or an error if they may not be replaced.
     pub(super) fn replaced_by(&self, new_files: &NewFiles) -> Result<Replaced> {
         if self.target.is_file() && new_files.weights.len() > 1 {
-            return self.existing_ggufs().map(Replaced::Files);
+            return self.existing_ggufs(new_files).map(Replaced::Files);
         }
         let Ok(found) = self.place.symlink_metadata() else { return Ok(Replaced::All) };
         #[cfg(unix)]
@@ -116,11 +116,17 @@ impl Destination {
         Ok(Replaced::All)
     }
 
-    /// The file names of an existing GGUF at this path, whole or split, if it may be replaced.
-    fn existing_ggufs(&self) -> Result<Vec<PathBuf>> {
+    /// The file names of an existing GGUF at this path, whole or split, and of its `mmproj` if it
+    /// gets a new one, if they may be replaced.
+    fn existing_ggufs(&self, new_files: &NewFiles) -> Result<Vec<PathBuf>> {
         let mut paths = if self.folder().exists() { list(self.folder())? } else { Vec::new() };
         let stem = self.stem();
-        paths.retain(|path| *path == self.place || Split::stem_of(&file_name(path)) == Some(&stem));
+        paths.retain(|path| {
+            let name = file_name(path);
+            *path == self.place
+                || Split::stem_of(&name) == Some(&stem)
+                || new_files.weights.contains(Path::new(&name))
+        });
         for path in &paths {
             self.sources
                 .iter()

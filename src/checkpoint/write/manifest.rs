@@ -30,11 +30,22 @@ pub(crate) struct Manifest {
     pub warnings: Vec<Warning>,
 }
 
-/// The part of an output that is one model: all of it, or a component of a pipeline.
+/// What the name of the file that holds a GGUF's vision tower starts with.
+pub(super) const MMPROJ: &str = "mmproj-";
+
+/// That file.
+pub(crate) struct Mmproj {
+    pub keys: Vec<(String, gguf::Value)>,
+    /// It holds so many of the last items.
+    pub items: usize,
+    pub derived: Option<Derived>,
+}
+
+/// The part of an output that is one model: all of it, a component of a pipeline, or an `mmproj`.
 #[derive(Debug)]
 pub(super) struct Section {
-    /// The prefix of the section's file paths: empty, or a folder and a slash.
-    pub folder: String,
+    /// The prefix of the section's file paths: empty, a folder and a slash, or [`MMPROJ`].
+    pub prefix: String,
     pub stem: Stem,
     /// The config files, by name.
     pub configs: Vec<(&'static str, Config)>,
@@ -54,7 +65,13 @@ impl Section {
 
 impl Manifest {
     /// The layout must have [checked](Layout::check_model) the model, and have no objections.
-    pub fn new(layout: Layout, model: Model, items: Vec<Item>) -> Result<Self> {
+    pub fn new(
+        layout: Layout,
+        model: Model,
+        items: Vec<Item>,
+        mmproj: Option<Mmproj>,
+    ) -> Result<Self> {
+        let own = items.len() - mmproj.as_ref().map_or(0, |mmproj| mmproj.items);
         let mut manifest = Self {
             layout,
             model: Model::default(),
@@ -64,7 +81,13 @@ impl Manifest {
             warnings: Vec::new(),
         };
         if model.components.is_empty() {
-            manifest.add_section(String::new(), layout, &model, 0..manifest.items.len())?;
+            manifest.add_section(String::new(), layout, &model, 0..own)?;
+        }
+        if let Some(Mmproj { keys, derived, .. }) = mmproj {
+            let tower = Model { gguf_keys: Some(keys), ..Model::default() };
+            manifest.add_section(MMPROJ.into(), layout, &tower, own..manifest.items.len())?;
+            manifest.derived.extend(derived);
+            manifest.sections[1].derived.end = manifest.len();
         }
         model.components.iter().try_for_each(|component| manifest.add_component(component))?;
         Ok(Self { model, ..manifest })
@@ -88,7 +111,7 @@ impl Manifest {
 
     fn add_section(
         &mut self,
-        folder: String,
+        prefix: String,
         layout: Layout,
         model: &Model,
         items: Range<usize>,
@@ -99,7 +122,7 @@ impl Manifest {
         self.derived.extend(derived);
         self.warnings.extend(warnings);
         self.sections.push(Section {
-            folder,
+            prefix,
             stem: model.stem,
             configs: model
                 .config
@@ -114,6 +137,12 @@ impl Manifest {
             derived: first_derived..self.len(),
         });
         Ok(())
+    }
+
+    pub fn is_of_mmproj(&self, item: usize) -> bool {
+        self.sections
+            .get(1)
+            .is_some_and(|section| section.prefix == MMPROJ && section.items.contains(&item))
     }
 
     /// The GGUF metadata, if the output is a GGUF.
@@ -135,7 +164,10 @@ impl Manifest {
             &self.items[item],
             GlobalScaleForm::Multiply,
         )?;
-        Some((self.len() - 2 * cache.len() - input_global_scales.len() + position, form))
+        Some((
+            self.sections[0].derived.end - 2 * cache.len() - input_global_scales.len() + position,
+            form,
+        ))
     }
 
     /// The members that store the scales of an attention module's keys and values, if any do.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::destination::Destination;
-use super::manifest::Manifest;
+use super::manifest::{MMPROJ, Manifest};
 use super::replacement::NewFiles;
 use super::shards::{Index, Shard, ShardPlan, plan_shards};
 use super::side_file::SideFile;
@@ -95,6 +95,15 @@ impl Output {
         }
     }
 
+    /// The path of the file that holds a GGUF's vision tower, if there is one.
+    pub fn mmproj(&self) -> Option<PathBuf> {
+        let last = self
+            .shards
+            .last()
+            .filter(|last| self.manifest.sections[last.section].prefix == MMPROJ)?;
+        Some(self.destination.path().with_file_name(&last.name))
+    }
+
     /// The relative paths of the side files that are copied from the source's folder.
     pub fn copied_files(&self) -> impl Iterator<Item = &Path> {
         let is_from_source = |file: &&SideFile| !file.source.starts_with(self.destination.path());
@@ -141,7 +150,7 @@ fn generated_files(manifest: &Manifest, target: &Target) -> Result<Vec<SideFile>
                 "the output's {name} would take {} bytes, and the limit is {MAX_CONFIG}",
                 text.len()
             );
-            texts.push(generated_file(target, &format!("{}{name}", section.folder), text));
+            texts.push(generated_file(target, &format!("{}{name}", section.prefix), text));
         }
     }
     Ok(texts)

@@ -182,7 +182,7 @@ fn save_all(target: &Target, mut tensors: Vec<(String, TensorRef<'_>)>) -> Resul
     };
     let items: Vec<_> = tensors.iter().map(item).collect();
     layout.check_model(target, &Model::default(), &[])?;
-    let manifest = Manifest::new(layout, Model::default(), items)?;
+    let manifest = Manifest::new(layout, Model::default(), items, None)?;
     let output = Output::new(target, manifest, &Origin::default())?;
     output.check_destination()?;
     let transaction = Transaction::new(&output)?;

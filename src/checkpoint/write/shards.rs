@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use super::destination::Destination;
-use super::manifest::{Manifest, Section};
+use super::manifest::{MMPROJ, Manifest, Section};
 use super::slots::{Slot, Slots};
 use crate::checkpoint::discover::index::MAX_INDEX;
 use crate::checkpoint::discover::paths::file_name;
@@ -108,17 +108,19 @@ impl Sharder<'_> {
             InvalidArgument,
             "a .safetensors file has no shards; write to a folder, or give no shard size"
         );
+        let section = &self.manifest.sections[self.section];
+        let max_size = target.max_shard_size.filter(|_| section.prefix != MMPROJ);
         let mut drafts = Vec::new();
         let mut draft = ShardDraft::default();
-        for member in self.manifest.sections[self.section].members() {
+        for member in section.members() {
             let placement = self.manifest.place(member)?;
-            if target.max_shard_size.is_some_and(|size| !draft.has_room_for(&placement, size)) {
+            if max_size.is_some_and(|size| !draft.has_room_for(&placement, size)) {
                 drafts.push(std::mem::take(&mut draft));
             }
             draft.add(member, placement);
         }
         if drafts.is_empty() {
-            return self.lay_out(draft, file_name(place), None);
+            return self.lay_out(draft, format!("{}{}", section.prefix, file_name(place)), None);
         }
         drafts.push(draft);
 
@@ -137,7 +139,7 @@ impl Sharder<'_> {
     fn shard_folder(mut self, max_bytes: u64) -> Result<()> {
         let manifest = self.manifest;
         let first = self.plan.shards.len();
-        let section @ Section { folder, stem, .. } = &manifest.sections[self.section];
+        let section @ Section { prefix: folder, stem, .. } = &manifest.sections[self.section];
         let mut extra = BTreeMap::<_, ShardDraft>::new();
         let mut draft = ShardDraft::default();
         for member in section.members() {

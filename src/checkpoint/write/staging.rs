@@ -8,8 +8,9 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::destination::Destination;
+use super::manifest::MMPROJ;
 use super::replacement::Replaced;
-use crate::checkpoint::discover::paths::{has_extension, list};
+use crate::checkpoint::discover::paths::{file_name, has_extension, list};
 use crate::error::{Locate, Result, ensure};
 
 pub(super) const NEW_FOLDER: &str = "new";
@@ -132,7 +133,9 @@ fn move_into(from: &Path, to: &Path) -> Result<()> {
     );
     let mut entries = list(from)?;
     // Weights move last, so that no loader takes a half-moved folder for a model.
-    entries.sort_by_key(|entry| has_extension(entry, "safetensors"));
+    entries.sort_by_key(|entry| {
+        (has_extension(entry, "safetensors"), !file_name(entry).starts_with(MMPROJ))
+    });
     for entry in entries {
         move_into(&entry, &to.join(entry.file_name().expect("it was listed")))?;
     }

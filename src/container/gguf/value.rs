@@ -38,9 +38,15 @@ impl Value {
         Self { ty: STRING, bytes: [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat() }
     }
 
-    /// Converts a JSON scalar to the type that llama.cpp expects: bool, string, u32 or f32.
-    pub fn scalar(json: &Json) -> Self {
+    /// Converts JSON to the type that llama.cpp expects: bool, string, u32, f32, or a list of one.
+    pub fn of(json: &Json) -> Self {
         match json {
+            Json::Array(items) => {
+                let items: Vec<_> = items.iter().map(Self::of).collect();
+                let bytes: Vec<_> = items.iter().flat_map(|item| item.bytes.clone()).collect();
+                let ty = items.first().map(|item| item.ty).filter(|&ty| ty != U32);
+                Self::array(ty.unwrap_or(I32), items.len(), &bytes)
+            }
             Json::Bool(flag) => Self::bool(*flag),
             Json::String(text) => Self::string(text),
             _ => match json.as_u64() {

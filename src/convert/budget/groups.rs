@@ -58,7 +58,7 @@ pub(super) fn find(draft: &Draft<'_>, baseline: &Plan<'_>, recipe: &Recipe) -> R
     for (view, &leader) in draft.stored.iter().zip(&leaders) {
         sets.entry(leader).or_default().members.push(along_inputs(draft.source, view));
     }
-    for task in &baseline.tasks {
+    for task in baseline.own_tasks() {
         sets.entry(leaders[task.view.first_tensor()]).or_default().tasks.push(task);
     }
 

@@ -68,8 +68,7 @@ impl<'a, 'r> Budget<'a, 'r> {
         let groups = groups::find(&draft, &baseline, recipe)?;
         let grouped: u64 = groups.iter().map(|group| group.baseline_bytes).sum();
         let layers = baseline
-            .tasks
-            .iter()
+            .own_tasks()
             .filter_map(|task| layer_of(&task.view.name))
             .max()
             .map_or(0, |last| last + 1);
@@ -294,5 +293,5 @@ impl Room {
 }
 
 fn tensor_bytes(plan: &Plan<'_>) -> u64 {
-    plan.tasks.iter().map(|task| plan.slots(task).bytes()).sum()
+    plan.own_tasks().map(|task| plan.slots(task).bytes()).sum()
 }

@@ -329,6 +329,6 @@ fn comfyui(written: &Written<'_>) -> Result<Loading, String> {
 
 /// Always loads: a model that llama.cpp would compute wrongly is refused before it is written.
 fn llama_cpp(written: &Written<'_>) -> Result<Loading, String> {
-    let was_run = ggml::families(&gguf_architecture(written.model)).next().is_some();
+    let was_run = ggml::Ggml::named(&gguf_architecture(written.model)).next().is_some();
     Ok(Loading { was_run, ..WAS_RUN })
 }

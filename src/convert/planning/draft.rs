@@ -11,7 +11,7 @@ use super::selection::Choice;
 use crate::checkpoint::discover::paths::has_extension;
 use crate::checkpoint::discover::sentence_model::pooling_mode;
 use crate::checkpoint::layout::{Container, Model, Naming, Writable, gguf};
-use crate::checkpoint::write::manifest::Manifest;
+use crate::checkpoint::write::manifest::{Manifest, Mmproj};
 use crate::checkpoint::write::output::{Origin, Output};
 use crate::checkpoint::write::slots::Slots;
 use crate::checkpoint::{Checkpoint, Layout, Target, TensorInfo};
@@ -160,9 +160,14 @@ impl<'a> Draft<'a> {
     }
 
     /// Like [`finish`](Self::finish), without checking the target path: for a plan that is not run.
-    pub fn lay_out(mut self, choices: Vec<Choice>) -> Result<Plan<'a>> {
+    pub fn lay_out(mut self, mut choices: Vec<Choice>) -> Result<Plan<'a>> {
         let source = self.source;
-        let views = self.arrange(&choices).in_file(source.path())?;
+        if self.layout == Layout::GGUF && self.model.gguf_keys.is_none() {
+            let described = add_pooling(source, &mut self.model)
+                .and_then(|()| tokenizer::import(source, &mut self.model));
+            self.layout.explain(described).in_file(source.path())?;
+        }
+        let (views, mmproj) = self.arrange(&mut choices).in_file(source.path())?;
         let (items, mut tasks) = self.encode_all(views, &choices)?;
         self.settle_scales(&items, &tasks).in_file(source.path())?;
         let reasons = choices.into_iter().map(Choice::into_reason).collect();
@@ -175,13 +180,9 @@ impl<'a> Draft<'a> {
         let mut origin = side_files.origin(source);
         card.add_to(&mut origin.side_files, target.path());
         remove_local_paths(&mut model);
-        if layout == Layout::GGUF && model.gguf_keys.is_none() {
-            let described = add_pooling(source, &mut model)
-                .and_then(|()| tokenizer::import(source, &mut model));
-            layout.explain(described).in_file(source.path())?;
-        }
-        let weights = tasks.iter().map(|task| task.view.len()).sum();
-        let mut manifest = Manifest::new(layout, model, items).in_file(source.path())?;
+        let mut manifest = Manifest::new(layout, model, items, mmproj).in_file(source.path())?;
+        let own = tasks.iter().filter(|task| !manifest.is_of_mmproj(task.item));
+        let weights = own.map(|task| task.view.len()).sum();
         manifest.gguf_keys_mut().into_iter().for_each(|keys| card.label_gguf(keys, weights));
         let output = Output::new(&target, manifest, &origin).in_file(source.path())?;
         for task in &mut tasks {
@@ -212,8 +213,9 @@ impl<'a> Draft<'a> {
         })
     }
 
-    /// The tensors of the output, in the order in which the source holds them.
-    fn arrange(&mut self, choices: &[Choice]) -> Result<Vec<View>> {
+    /// The tensors of the output, in the order in which the source holds them, and then those of its
+    /// `mmproj`, which are all dense.
+    fn arrange(&mut self, choices: &mut [Choice]) -> Result<(Vec<View>, Option<Mmproj>)> {
         let along_inputs = |view: View| match choices[view.first_tensor()] {
             Choice::Quantize { axis, .. } if view.whole().is_some() => {
                 view.along(axis).expect("it is whole")
@@ -224,9 +226,12 @@ impl<'a> Draft<'a> {
         let views = self.restored.take().unwrap_or(stored);
         let views: Vec<_> = views.into_iter().map(along_inputs).collect();
         if self.model.naming != Naming::Transformers {
-            return Ok(views);
+            return Ok((views, None));
         }
         let offered = tensors_behind(&views);
+        let config = self.model.config.as_ref().filter(|_| self.layout == Layout::GGUF);
+        let with_eyes =
+            config.filter(|config| config.get("vision_config").is_object()).map(|_| views.clone());
         let is_quantized = |view: &View| {
             matches!(
                 choices[view.first_tensor()],
@@ -237,23 +242,46 @@ impl<'a> Draft<'a> {
             self.layout.explain(self.writable.arrange(&self.model, views, &is_quantized))?;
         views.sort_by_cached_key(View::first_tensor);
 
+        let mut mmproj = None;
+        match with_eyes.map(|offered| self.plan_mmproj(&offered, &views)) {
+            Some(Ok((file, tensors))) => {
+                tensors_behind(&tensors)
+                    .into_iter()
+                    .for_each(|tensor| choices[tensor] = Choice::Dense);
+                views.extend(tensors);
+                mmproj = Some(file);
+            }
+            Some(Err(cause)) => {
+                self.warnings.push(warning!(TensorsLeftOut, "the output cannot see: {cause}"))
+            }
+            None => {}
+        }
+        self.warn_of_left_out(&(&offered - &tensors_behind(&views)));
+        Ok((views, mmproj))
+    }
+
+    fn warn_of_left_out(&mut self, tensors: &BTreeSet<usize>) {
         let is_multimodal = self.model.config.as_ref().is_some_and(Config::is_multimodal);
-        let left_out = &offered - &tensors_behind(&views);
         let name = |&tensor: &usize| self.source.tensors()[tensor].name();
-        let (of_towers, unused): (Vec<_>, Vec<_>) = left_out
-            .iter()
-            .map(name)
-            .partition(|name| is_multimodal && !is_of_language_model(name) && !is_mtp_layer(name));
-        if let Some(names) = first_and_more(of_towers.into_iter()) {
-            self.warnings.push(warning!(TensorsLeftOut, "the output is the language model alone, without vision or audio: it leaves out {names}"));
+        let is_of_tower = |name: &&str| {
+            is_multimodal
+                && !is_of_language_model(name)
+                && !is_mtp_layer(name)
+                && !name.contains(".head.")
+        };
+        let (of_towers, unused): (Vec<_>, Vec<_>) = tensors.iter().map(name).partition(is_of_tower);
+        let (of_ears, of_eyes): (Vec<_>, _) =
+            of_towers.into_iter().partition(|name| name.contains("audio"));
+        let groups = [
+            (of_eyes, "and so has no vision"),
+            (of_ears, "and so cannot hear"),
+            (unused, "which the model does not use to predict a token"),
+        ];
+        for (names, remark) in groups {
+            let warning =
+                |names| warning!(TensorsLeftOut, "the output leaves out {names}, {remark}");
+            self.warnings.extend(first_and_more(names.into_iter()).map(warning));
         }
-        if let Some(names) = first_and_more(unused.into_iter()) {
-            self.warnings.push(warning!(
-                TensorsLeftOut,
-                "the output leaves out {names}, which the model does not use to predict a token"
-            ));
-        }
-        Ok(views)
     }
 }
 

@@ -4,6 +4,7 @@
 pub(super) mod activation_scales;
 pub(super) mod draft;
 pub(super) mod encoding;
+mod mmproj;
 pub(super) mod prequantized;
 pub(super) mod quantize;
 pub(super) mod relayout;

@@ -27,6 +27,8 @@ use crate::warning::{Warning, WarningCode};
 pub struct Report {
     /// The output's path, as text. For a split GGUF, the path of its first shard.
     pub output: String,
+    /// The path of the file beside a GGUF that holds the vision tower. Only the sizes count it.
+    pub mmproj: Option<String>,
     /// The layout that is written.
     pub layout: Layout,
     /// The programs that run this output correctly. The warnings say why a usual one is left out.
@@ -138,7 +140,7 @@ pub(in crate::convert) fn outcomes(
     output: &Output,
 ) -> Vec<Option<Outcome>> {
     let mut outcomes = vec![None::<Outcome>; source.tensors().len()];
-    for task in tasks {
+    for task in tasks.iter().filter(|task| !output.manifest.is_of_mmproj(task.item)) {
         let sources = task.view.sources();
         let slots = &output.slots[task.item];
         for &Source { tensor, .. } in sources {
@@ -162,6 +164,7 @@ impl Report {
         let skipped = side_files.skipped.iter();
         Ok(Self {
             output: output.entry().display().to_string(),
+            mmproj: output.mmproj().map(|path| path.display().to_string()),
             layout: output.manifest.layout,
             loaded_by: Vec::new(),
             engines: Vec::new(),

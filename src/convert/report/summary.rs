@@ -39,6 +39,13 @@ impl Report {
     fn sections(&self) -> Vec<(&'static str, Vec<String>)> {
         vec![
             ("Output", vec![self.output.clone()]),
+            (
+                "Vision",
+                self.mmproj
+                    .iter()
+                    .map(|path| format!("{path}, for llama.cpp's --mmproj"))
+                    .collect(),
+            ),
             ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),
             ("GPUs", self.gpu_lines()),
             ("Flags", self.gpu_flags.iter().cloned().collect()),

@@ -46,6 +46,7 @@ impl ExpertForm {
     pub const SWITCH_FC: Self = apart!("switch_mlp.", "gate", "fc1", "fc2");
     pub const SWITCH_GLU: Self = apart!("experts.switch_glu.", "gate_proj", "up_proj", "down_proj");
     pub const GGML: Self = apart!("ffn_", "gate_exps", "up_exps", "down_exps");
+    pub const GGML_FUSED: Self = Self::fused("ffn_gate_up_exps.weight", "ffn_down_exps.weight");
     pub const FUSED: Self = Self::fused("experts.gate_up_proj", "experts.down_proj");
     pub const INTERLEAVED: Self = Self { gate: Gate::EvenRows, ..Self::FUSED.transposed() };
     pub const GRANITE: Self = Self::fused("input_linear.weight", "output_linear.weight");
@@ -76,7 +77,7 @@ impl ExpertForm {
         Self::UNGATED,
         apart!("moe.", "gate_proj", "up_proj", "down_proj"),
         Self::fused("experts.gate_up_proj.weight", "experts.down_proj.weight"),
-        Self::fused("ffn_gate_up_exps.weight", "ffn_down_exps.weight"),
+        Self::GGML_FUSED,
         Self { gate: Gate::EvenRows, ..Self::fused("experts.w13_weight", "experts.w2_weight") },
     ];
 

@@ -2,102 +2,99 @@
 
 use serde_json::Value;
 
+use super::keys::Key;
 use super::names::ROPE_TABLES;
+use super::parts::SIZES;
 use super::{GgmlModel, RopeTables};
 use crate::error::{Result, ensure, error};
-use crate::family::architecture::sliding_window_period;
-use crate::family::rope::{Scaling, Yarn, yarn_mscale};
-use crate::family::{Config, Family};
+use crate::family::architecture::{sliding_window, sliding_window_period};
+use crate::family::rope::{Rope, Scaling, Yarn, yarn_mscale};
+use crate::family::{CONFIG_FILE, Config, is_causal};
 use crate::warning::{Warning, warning};
 
 /// llama.cpp rounds every context up to a multiple of this.
 const CONTEXT_STEP: usize = 256;
+/// What RoPE multiplies queries and keys by, beside what llama.cpp derives from YaRN's factor.
+pub(super) const ATTENTION_FACTOR: &str = "rope.scaling.attn_factor";
+/// The defaults of every family.
+pub(super) const USUAL: &str = r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}"#;
 
 /// The GGUF metadata of a model's architecture.
 #[derive(Debug, Default)]
 pub(crate) struct Settings {
     pub architecture: &'static str,
     /// Keys without the architecture prefix. A number is an integer only where llama.cpp wants one.
-    pub keys: Vec<(&'static str, Value)>,
+    pub keys: Config,
     /// Tensors of RoPE frequency factors, derived from the config.
     pub tables: Vec<(&'static str, Vec<f32>)>,
     pub warnings: Vec<Warning>,
+    /// Whether a layer for multi-token prediction follows the others.
+    pub(super) has_mtp: bool,
 }
 
 impl Settings {
     /// Refuses a config for which llama.cpp would compute something else.
-    pub fn new(config: &Config) -> Result<Self> {
-        let model = GgmlModel::new(config)?;
-        let ggml = model.ggml;
-        model.check_layer_types()?;
-        if let Some(mismatch) = model.settings.mismatch_with(ggml.assumes) {
+    pub fn new(config: &Config, has_mtp: bool) -> Result<Self> {
+        let model @ GgmlModel { ggml, settings, .. } = &GgmlModel::new(config)?;
+        model.decoder.iter().try_for_each(|decoder| decoder.check_layer_types())?;
+        if let Some(mismatch) = settings.mismatch_with(ggml.assumes) {
             return Err(error!(Unsupported, "llama.cpp {mismatch}"));
         }
+        let queries = model.size("num_attention_heads")? * model.size("head_dim")?;
         ensure!(
-            !ggml.has_square_queries || model.heads * model.head_dim == model.hidden_size,
+            !ggml.has_square_queries || queries == model.size("hidden_size")?,
             Unsupported,
             "llama.cpp takes `head_dim` to be `hidden_size` over the number of heads"
         );
-        let mut settings = Self { architecture: ggml.architecture, ..Self::default() };
-        settings.add_sizes(&model)?;
-        settings.add_sliding_window(&model)?;
-        if !model.is_causal {
+        let mut new = Self { architecture: ggml.architecture, has_mtp, ..Self::default() };
+        new.copy(settings, SIZES)?;
+        ggml.keys.iter().try_for_each(|keys| new.copy(settings, keys))?;
+        if has_mtp {
+            new.set("block_count", model.layers + 1);
+            new.set("nextn_predict_layers", 1);
+            if !["qwen35", "qwen35moe", "glm4moe"].contains(&ggml.architecture) {
+                new.warnings.push(warning!(
+                    EngineNeedsSetting,
+                    "the layer for multi-token prediction needs a llama.cpp later than b9222"
+                ));
+            }
+        }
+        let window = sliding_window(settings).filter(|_| ggml.slides || model.decoder.is_some());
+        window.filter(|_| !ggml.slides).map(|window| new.cut_context(model, window)).transpose()?;
+        if !is_causal(config) {
             ensure!(
-                model.sliding_window.is_none(),
+                window.is_none() && model.decoder.is_some(),
                 Unsupported,
-                "llama.cpp has other sliding windows than transformers where `is_causal` is false"
+                "llama.cpp may attend otherwise than transformers where `is_causal` is false"
             );
-            settings.add("attention.causal", false);
+            new.set("attention.causal", false);
         }
-        if model.rotation(0, 1).is_none() {
-            // Granite uses this key to say whether it has RoPE at all.
-            settings.add("rope.scaling.finetuned", false);
-        }
-        settings.add_scalars(&model, Family::of_text(config))?;
-        let attention_factor = settings.add_rope_scaling(&model)? * query_scale(&model);
-        if attention_factor != 1.0 {
-            settings.add("rope.scaling.attn_factor", attention_factor);
-        }
-        Ok(settings)
+        new.add_rope(model)?;
+        (ggml.write)(model, &mut new)?;
+        Ok(new)
     }
 
-    fn add(&mut self, key: &'static str, value: impl Into<Value>) {
-        self.keys.push((key, value.into()));
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.keys.set(key, value.into());
     }
 
-    fn add_sizes(&mut self, model: &GgmlModel) -> Result<()> {
-        let context_len = self.context_len(model)?;
-        self.add("block_count", model.layers);
-        self.add("context_length", context_len);
-        self.add("embedding_length", model.hidden_size);
-        let is_shared_alone = model.mixture.experts == 0 && model.mixture.shared_len > 0;
-        self.add(
-            "feed_forward_length",
-            if is_shared_alone { model.mixture.shared_len } else { model.mlp_len },
-        );
-        self.add("attention.head_count", model.heads);
-        self.add("attention.head_count_kv", model.kv_heads);
-        self.add("attention.key_length", model.head_dim);
-        self.add("attention.value_length", model.head_dim);
-        self.add("rope.dimension_count", model.rope.len);
-        self.add("vocab_size", model.vocabulary_len);
-        self.add("rope.freq_base", model.rope.base);
-        self.add("attention.layer_norm_rms_epsilon", model.norm_epsilon);
-        let mixture = [
-            ("expert_count", model.mixture.experts),
-            ("expert_used_count", model.mixture.used),
-            ("expert_feed_forward_length", model.mixture.mlp_len),
-            ("expert_shared_feed_forward_length", model.mixture.shared_len),
-        ];
-        mixture.into_iter().filter(|&(_, len)| len > 0).for_each(|(key, len)| self.add(key, len));
+    pub(super) fn copy(&mut self, settings: &Config, keys: &[Key]) -> Result<()> {
+        for key in keys {
+            key.read(settings)?.into_iter().for_each(|value| self.set(key.1, value));
+        }
         Ok(())
     }
 
-    /// The context length, cut to the sliding window if llama.cpp applies none for this family.
-    fn context_len(&mut self, model: &GgmlModel) -> Result<usize> {
-        let Some(window) = model.sliding_window.filter(|_| !model.ggml.has_sliding_window) else {
-            return Ok(model.context_len);
-        };
+    /// Makes a key a list, with zeros for the layers that lack its part. A layer for multi-token
+    /// prediction has all parts.
+    pub(super) fn only_in(&mut self, key: &str, layers: impl Iterator<Item = bool>) {
+        let layers = layers.chain(self.has_mtp.then_some(true));
+        let each = layers.map(|has_it| if has_it { self.keys.get(key).clone() } else { 0.into() });
+        self.set(key, each.collect::<Value>());
+    }
+
+    /// Cuts the context to a sliding window that llama.cpp does not apply.
+    fn cut_context(&mut self, model: &GgmlModel, window: usize) -> Result<()> {
         let len = window - window % CONTEXT_STEP;
         ensure!(
             len > 0,
@@ -106,58 +103,45 @@ impl Settings {
         );
         self.warnings.push(warning!(ContextLimited,
             "llama.cpp has no sliding window for this family, so the context is cut from {} to {len} tokens, where none is needed",
-            model.context_len
+            model.size("max_position_embeddings")?
         ));
-        Ok(len)
+        self.set("context_length", len);
+        self.set("attention.sliding_window", window);
+        Ok(())
     }
 
-    fn add_sliding_window(&mut self, model: &GgmlModel) -> Result<()> {
-        if !model.ggml.has_sliding_window {
-            model.sliding_window.inspect(|&window| self.add("attention.sliding_window", window));
-            return Ok(());
-        }
+    /// The sliding window of an architecture that has full attention in every so many layers.
+    pub(super) fn add_periodic_window(&mut self, model: &GgmlModel) -> Result<()> {
         let period = sliding_window_period(&model.settings).ok_or_else(|| {
             error!(
                 Unsupported,
                 "llama.cpp needs the full-attention layers among `layer_types` evenly spaced"
             )
         })?;
-        self.add(
+        let context_len = model.size("max_position_embeddings")?;
+        self.set(
             "attention.sliding_window",
-            model.settings.size("sliding_window", Some(model.context_len))?,
+            model.settings.size("sliding_window", Some(context_len))?,
         );
-        self.add("attention.sliding_window_pattern", period);
-        model.rope.local_base.inspect(|&base| self.add("rope.freq_base_swa", base));
+        self.set("attention.sliding_window_pattern", period);
         Ok(())
     }
 
-    fn add_scalars(&mut self, model: &GgmlModel, family: &Family) -> Result<()> {
-        let defaults = Config::default().with_defaults(family.defaults);
-        for &(key, ggml_key) in model.decoder.scalars {
-            match model.settings.get(key).as_f64() {
-                Some(number) => self.add(ggml_key, number),
-                None => {
-                    ensure!(
-                        defaults.get(key).is_null(),
-                        Unsupported,
-                        "llama.cpp needs a number for `{key}`"
-                    );
-                }
-            }
+    fn add_rope(&mut self, model: &GgmlModel) -> Result<()> {
+        let rope = model.rope()?;
+        self.set("rope.dimension_count", rope.len);
+        self.set("rope.freq_base", rope.base);
+        rope.local_base.inspect(|&base| self.set("rope.freq_base_swa", base));
+        let attention_factor = self.add_rope_scaling(&rope, model.ggml.rope)?;
+        if attention_factor != 1.0 {
+            self.set(ATTENTION_FACTOR, attention_factor);
         }
         Ok(())
     }
 
     /// Adds the RoPE scaling, and returns the multiplier of queries and keys that is still to
     /// apply.
-    fn add_rope_scaling(&mut self, model: &GgmlModel) -> Result<f64> {
-        let rope = &model.rope;
-        let tables = model.ggml.rope_tables;
-        ensure!(
-            rope.len == model.head_dim || tables == RopeTables::ShortAndLong,
-            Unsupported,
-            "llama.cpp would ignore the config's `partial_rotary_factor`"
-        );
+    fn add_rope_scaling(&mut self, rope: &Rope, tables: RopeTables) -> Result<f64> {
         let [single, short_table, long_table] = ROPE_TABLES;
         let narrow = |list: &[f64]| list.iter().map(|&freq_factor| freq_factor as f32).collect();
         if let Some(freq_factors) = rope.freq_factors().filter(|_| tables == RopeTables::Any) {
@@ -169,8 +153,8 @@ impl Settings {
         match &rope.scaling {
             Scaling::None => Ok(1.0),
             Scaling::Linear { factor } => {
-                self.add("rope.scaling.type", "linear");
-                self.add("rope.scaling.factor", *factor);
+                self.set("rope.scaling.type", "linear");
+                self.set("rope.scaling.factor", *factor);
                 Ok(1.0)
             }
             // Layers with a base of their own would get YaRN's attention factor too.
@@ -178,8 +162,8 @@ impl Settings {
             Scaling::Long { short, long, original_len, attention_factor }
                 if tables != RopeTables::None =>
             {
-                self.add("rope.scaling.type", "longrope");
-                self.add("rope.scaling.original_context_length", *original_len as usize);
+                self.set("rope.scaling.type", "longrope");
+                self.set("rope.scaling.original_context_length", *original_len as usize);
                 self.tables.extend([(short_table, narrow(short)), (long_table, narrow(long))]);
                 Ok(*attention_factor)
             }
@@ -194,25 +178,23 @@ impl Settings {
 
     fn add_yarn(&mut self, yarn: &Yarn) -> Result<f64> {
         let is_usual = (yarn.low_rotations, yarn.high_rotations) == (1.0, 32.0);
-        ensure!(is_usual, Unsupported, "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`");
-        self.add("rope.scaling.type", "yarn");
-        self.add("rope.scaling.factor", yarn.factor);
-        self.add("rope.scaling.original_context_length", yarn.original_len as usize);
-        self.add("rope.scaling.yarn_truncate", yarn.truncates);
+        ensure!(
+            is_usual,
+            Unsupported,
+            "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`; take them out of {CONFIG_FILE}, and give them to llama.cpp as --yarn-beta-fast and --yarn-beta-slow"
+        );
+        self.set("rope.scaling.type", "yarn");
+        self.set("rope.scaling.factor", yarn.factor);
+        self.set("rope.scaling.original_context_length", yarn.original_len as usize);
+        self.set("rope.scaling.yarn_beta_fast", yarn.high_rotations);
+        self.set("rope.scaling.yarn_beta_slow", yarn.low_rotations);
+        self.set("rope.scaling.yarn_truncate", yarn.truncates);
         Ok(yarn.attention_factor / yarn_mscale(yarn.factor, 1.0))
     }
 }
 
-/// The `query_pre_attn_scalar` that llama.cpp hard-codes for Gemma: it divides scores by its root.
-pub(super) fn implied_query_scalar(model: &GgmlModel) -> Option<f64> {
-    let depth = model.ggml.layers_of_gemma_27b?;
-    Some(if model.layers == depth { model.hidden_size / model.heads } else { model.head_dim } as f64)
-}
-
-/// The RoPE `attn_factor` that makes up for another `query_pre_attn_scalar` in the config. GGUF has
-/// no key for that scalar, but RoPE can scale both queries and keys.
-fn query_scale(model: &GgmlModel) -> f64 {
-    let scalars =
-        implied_query_scalar(model).zip(model.settings.get("query_pre_attn_scalar").as_f64());
-    scalars.map_or(1.0, |(implied, stated)| (implied / stated).powf(0.25))
+impl GgmlModel {
+    pub(super) fn rope(&self) -> Result<Rope> {
+        Rope::new(&self.settings, self.size("head_dim")?, self.ggml.rotates_part)
+    }
 }

@@ -28,6 +28,15 @@ fn global_scale_name(weight: &str) -> String {
     format!("{}.scale", short_name(weight))
 }
 
+/// The name of a weight's `.scale`, if the file has one. Gemma 4 has a parameter of its router there.
+fn scale_of(pool: &Pool, weight: &str) -> Option<String> {
+    let name = global_scale_name(weight);
+    let of_router =
+        name.strip_suffix("ffn_down_exps.scale").map(|layer| format!("{layer}ffn_gate_inp.scale"));
+    let has = |name: &str| pool.get(name, "").is_some();
+    (has(&name) && !of_router.is_some_and(|name| has(&name))).then_some(name)
+}
+
 impl Description for Gguf {
     fn name(&self) -> &'static str {
         "gguf"
@@ -40,8 +49,7 @@ impl Description for Gguf {
     fn gather(&self, hints: &LayoutHints<'_>, pool: &mut Pool) -> Result<()> {
         for TensorEntry { name, dtype, .. } in pool.parts().cloned().collect::<Vec<_>>() {
             let true_shape = hints.metadata.get(&format!("{TRUE_SHAPE}{name}"));
-            let has_scale =
-                ggml::is_matmul_weight(&name) && pool.get(&global_scale_name(&name), "").is_some();
+            let has_scale = ggml::is_matmul_weight(&name) && scale_of(pool, &name).is_some();
             if matches!(dtype, Dtype::Scalar(_)) && true_shape.is_none() && !has_scale {
                 continue;
             }
@@ -81,7 +89,7 @@ fn reshaped(stored: StoredTensor, shape: &str) -> TensorInfo {
 /// Adds a weight with its `.scale` tensor. llama.cpp multiplies the matmul's output by that scale,
 /// whatever the weight's type.
 fn add_with_scale(pool: &mut Pool, mut tensor: TensorInfo) -> Result<()> {
-    let name = global_scale_name(&tensor.name);
+    let name = scale_of(pool, &tensor.name).unwrap_or_default();
     if tensor.format() == Some(Format::NVFP4) {
         let global_scales = pool.take(&name, "");
         return pool.add_blocks(tensor, global_scales.zip(Some(GlobalScaleForm::Multiply)));

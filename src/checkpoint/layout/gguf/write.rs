@@ -16,8 +16,8 @@ use crate::container::gguf::Value;
 use crate::container::{Dtype, Scalar, TensorEntry};
 use crate::encoding::Encoding;
 use crate::error::{Locate, Result, ensure, error};
-use crate::family::ggml::Settings;
-use crate::family::{Family, Reason, Role, View, ggml, layer_of};
+use crate::family::ggml::{Ggml, Settings};
+use crate::family::{Reason, Role, View, ggml, layer_of};
 use crate::ggml::{GgmlFormat, SUPER_BLOCK_LEN};
 use crate::tensor::Format;
 use crate::warning::warning;
@@ -51,7 +51,7 @@ impl Writable for Gguf {
 
     fn check_model(&self, model: &Model, _: &[View]) -> Result<()> {
         if model.gguf_keys.is_none() {
-            Settings::new(model.config()?)?;
+            Settings::new(model.config()?, false)?;
         }
         Ok(())
     }
@@ -88,13 +88,17 @@ impl Writable for Gguf {
 
     fn reason_against(&self, model: &Model, view: &View, format: Encoding) -> Option<Reason> {
         let may_be_head =
-            view.role == Role::Embedding && model.config.as_ref().is_none_or(Family::ties_head);
+            view.role == Role::Embedding && model.config.as_ref().is_none_or(ggml::ties_head);
         if format == Format::NVFP4 && may_be_head {
             return Some(Reason::of_layout(
                 "llama.cpp aborts on a tied nvfp4 embedding, which is the head too",
             ));
         } else if model.gguf_keys.is_some() && !ggml::is_matmul_weight(&view.name) {
             return Some(Reason::of_layout("llama.cpp may use this tensor outside a matmul"));
+        } else if model.config.as_ref().is_some_and(|config| {
+            model.gguf_keys.is_none() && ggml::stays_dense(config, &view.name)
+        }) {
+            return Some(Reason::of_layout("it is small and sensitive, so a GGUF holds it dense"));
         }
         let dtype = match format {
             Encoding::Mx(format) => ggml_blocks::dtype_of(format)?,
@@ -117,7 +121,12 @@ impl Writable for Gguf {
         has_global_scale(model, item).then_some(("input_scale", GlobalScaleForm::Multiply))
     }
 
-    fn arrange(&self, model: &Model, views: Vec<View>, _: IsQuantized<'_>) -> Result<Vec<View>> {
+    fn arrange(
+        &self,
+        model: &Model,
+        views: Vec<View>,
+        is_quantized: IsQuantized<'_>,
+    ) -> Result<Vec<View>> {
         let mut config = model.config()?.clone();
         // An embedding model has no output head, and llama.cpp loads such a model as tied.
         let is_embedder = model.sentence_class.is_some()
@@ -127,7 +136,8 @@ impl Writable for Gguf {
         if is_embedder && views.iter().all(|view| view.role != Role::Head) {
             config.set_in_text("tie_word_embeddings", true.into());
         }
-        ggml::arrange(&config, views)
+        let is_dense = !views.iter().any(is_quantized);
+        ggml::arrange(&config, views, is_dense)
     }
 
     fn place(&self, model: &Model, item: &Item) -> Result<Placement> {
@@ -152,7 +162,7 @@ impl Writable for Gguf {
     fn label(&self, model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
         match &model.gguf_keys {
             Some(keys) => labels.gguf_keys.extend_from_slice(keys),
-            None => label_from_config(model, labels)?,
+            None => label_from_config(model, items, labels)?,
         }
         if let Some(file_type) = file_type(model, items)? {
             labels.gguf_keys.retain(|(key, _)| key != FILE_TYPE_KEY && key != VERSION_KEY);
@@ -240,7 +250,7 @@ pub(crate) fn architecture(model: &Model) -> String {
     if let Some((_, name)) = stored {
         return name.to_json().as_str().unwrap_or_default().to_owned();
     }
-    let ggml = model.config.as_ref().and_then(|config| Family::of_text(config).ggml());
+    let ggml = model.config.as_ref().and_then(Ggml::of);
     ggml.map_or("", |ggml| ggml.architecture).to_owned()
 }
 
@@ -255,8 +265,10 @@ pub(crate) fn predicting_layers(model: &Model) -> usize {
 
 /// The number of experts that a token passes through, if it is stated.
 pub(crate) fn active_experts(model: &Model) -> Option<usize> {
-    let of_config =
-        || Family::settings(model.config.as_ref()?).size("num_experts_per_tok", None).ok();
+    let of_config = || {
+        let settings = Settings::new(model.config.as_ref()?, false).ok()?;
+        settings.keys.size("expert_used_count", None).ok()
+    };
     stated_count(model, ".expert_used_count").or_else(of_config)
 }
 
@@ -266,12 +278,13 @@ fn stated_count(model: &Model, suffix: &str) -> Option<usize> {
     Some(count.to_json().as_u64()? as usize)
 }
 
-fn label_from_config(model: &Model, labels: &mut OutputMetadata) -> Result<()> {
+fn label_from_config(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {
     let config = model.config()?;
-    let Settings { architecture, keys, tables, warnings } = Settings::new(config)?;
+    let has_mtp = items.iter().any(|item| item.name.contains(".nextn."));
+    let Settings { architecture, keys, tables, warnings, .. } = Settings::new(config, has_mtp)?;
     labels.gguf_keys.push((ARCHITECTURE_KEY.into(), Value::string(architecture)));
     let keys =
-        keys.iter().map(|(key, value)| (format!("{architecture}.{key}"), Value::scalar(value)));
+        keys.entries().map(|(key, value)| (format!("{architecture}.{key}"), Value::of(&value)));
     labels.gguf_keys.extend(keys);
     labels.derived.extend(tables.iter().map(|(name, values)| Derived::floats(name, values)));
     labels.warnings.extend(warnings);
