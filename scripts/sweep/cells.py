@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,13 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from make_fixtures.models import sample_text, train_tokenizer
-from sweep import tiny
+from sweep import converter, llama_cpp, tiny, vision
 from sweep.command import in_any_family
 from sweep.engines import CHECKS
 from sweep.families import Subject
-from sweep.reference import TEXT, Reference, Source, load
+from sweep.reference import TEXT, Reference, Source, load, median_error
 from sweep.servers import CAPABILITIES, TILE_LEN
-from tools import Refused, microscale
+from tools import Refused, microscale, run
 
 FORMATS = {
     "compressed-tensors": ["mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8"],
@@ -31,6 +32,21 @@ DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 RARER_SELECTIONS = ["keep kinds", "set layers", "keep experts", "set experts", "set head", "mix"]
 LEAST_SHARE_OF_A_MIXTURE = 0.85
 BRIEFLY = [f"--calibrate={TEXT}", "--text-only", "--windows=2"]
+#: For each maker: the layers that are copied, and the projection and three norms beside them.
+MTP_LAYERS = {
+    "qwen": (
+        {3: "mtp.layers.0."},
+        ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"],
+    ),
+    "glm": (
+        {3: "model.layers.4."},
+        [f"model.layers.4.{name}" for name in ["eh_proj", "enorm", "hnorm", "shared_head.norm"]],
+    ),
+    "nemotron": (
+        {2: "mtp.layers.0.", 3: "mtp.layers.1."},
+        [f"mtp.layers.{name}" for name in ["0.eh_proj", "0.enorm", "0.hnorm", "1.final_layernorm"]],
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,8 @@ SERVER_CELLS = [
     Cell("modelopt", "nvfp4", "cache"),
     Cell("quark", "fp8", "cache"),
 ]
+# These take a process of transformers each, or the newer llama.cpp's source.
+SLOW_GGUFS = [Cell("gguf", "mxfp4", "calibrated mix"), Cell("gguf", "bf16", "converter")]
 GGML_TYPES = ["q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q5_0", "q8_0"]
 
 
@@ -70,7 +88,7 @@ def all_cells() -> list[Cell]:
     product = itertools.product(DTYPES, pairs, ["default", "keep layers"])
     usual = [Cell(layout, kind, selection, dtype) for dtype, (layout, kind), selection in product]
     rarer = [Cell(layout, "mxfp4", entry) for layout in FORMATS for entry in RARER_SELECTIONS]
-    return usual + rarer + NVFP4_HEADS + DEFAULT_MIXES + COMPANIONS + SERVER_CELLS
+    return usual + rarer + NVFP4_HEADS + DEFAULT_MIXES + COMPANIONS + SERVER_CELLS + SLOW_GGUFS
 
 
 def quick_cells() -> list[Cell]:
@@ -105,6 +123,7 @@ def selection_flags(cell: Cell, tensors: list[dict[str, Any]]) -> list[str]:
     other = "mxint8" if cell.layout == "gguf" else "mxfp8"
     return {
         "default": [],
+        "calibrated mix": BRIEFLY,
         "no flags": [],
         "where it fits": [],
         "gpu": ["--gpu", cell.format, *BRIEFLY],
@@ -168,6 +187,24 @@ def as_deepseek_fp8(folder: Path) -> Source:
     return source
 
 
+def add_mtp_layer(folder: Path) -> None:
+    """transformers builds no layer for multi-token prediction, so the last ones stand in."""
+    file, path = folder / "model.safetensors", folder / "config.json"
+    tensors, config = load_file(file), json.loads(path.read_text())
+    copies, names = MTP_LAYERS[config["model_type"].partition("_")[0].rstrip("0123456789")]
+    for name, values in list(tensors.items()):
+        for layer, prefix in copies.items():
+            if rest := name.partition(f".layers.{layer}.")[2]:
+                tensors[prefix + rest] = values.flip(0)
+    for name, shape in zip(
+        names, [(tiny.HIDDEN, 2 * tiny.HIDDEN), *[(tiny.HIDDEN,)] * 3], strict=True
+    ):
+        tensors[f"{name}.weight"] = (0.06 * torch.randn(shape)).to(values.dtype)
+    save_file(tensors, file, {"format": "pt"})
+    config["num_nextn_predict_layers"] = 1
+    path.write_text(json.dumps(config, indent=2))
+
+
 class Bench:
     """One model, saved in each type."""
 
@@ -175,13 +212,19 @@ class Bench:
         self.work = work
         self.sources = {}
         tokenizer = train_tokenizer(sample_text())
+        spare = (f"<spare {token}>" for token in range(len(tokenizer), tiny.VOCABULARY - 1))
+        tokenizer.add_tokens([*spare, "[IMG_BREAK]"])
         for name, dtype in DTYPES.items():
             model = tiny.build(subject.model_type, subject.options).to(dtype)
             model.save_pretrained(work / name, save_original_format=not subject.is_saved_as_loaded)
             if subject.model_type == "qwen3_vl_moe":
                 transpose_experts(work / name / "model.safetensors")
             tokenizer.save_pretrained(work / name)
+            if subject.model_type in vision.PROCESSORS:
+                vision.processor_of(subject.model_type).save_pretrained(work / name)
             self.sources[name] = Source(work / name, load(work / name, torch.float32))
+            if subject.name.endswith(":mtp"):
+                add_mtp_layer(work / name)
             if subject.name.endswith(":fp8"):
                 self.sources[name] = as_deepseek_fp8(work / name)
         self.tensors = microscale(
@@ -191,8 +234,10 @@ class Bench:
 
     def run(self, cell: Cell) -> Outcome:
         output = self.work / ("it's.gguf" if cell.layout == "gguf" else "it's")
+        if cell.selection == "converter":
+            return self.against_converter(cell, output)
         flags = selection_flags(cell, self.tensors)
-        if "--format" not in flags and cell.selection not in ["no flags", "gpu"]:
+        if "--format" not in flags and cell.selection not in ["no flags", "gpu", "calibrated mix"]:
             flags += ["--format", cell.format]
         try:
             report = in_any_family(
@@ -214,6 +259,27 @@ class Bench:
         outcome.faults += self.faults(output, cell, report)
         return outcome
 
+    def against_converter(self, cell: Cell, output: Path) -> Outcome:
+        home, source = llama_cpp.NEWER / "llama.cpp", self.work / cell.dtype
+        if not home.exists():
+            return Outcome(cell, faults=["scripts/build_llama_cpp has not fetched the converter"])
+        try:
+            report = microscale("dequantize", source, output, "--force")
+        except Refused as error:
+            return Outcome(cell, refusal=str(error))
+        files = filter(None, [output, report["mmproj"]])
+        try:
+            found = run(sys.executable, "-I", converter.__file__, home, source, *files)
+        except RuntimeError as error:
+            found = f"the converter fails: {' '.join(str(error).split())[-300:]}"
+        faults = found.splitlines()
+        microscale("dequantize", self.work / "f32", output, "--force")
+        expected = tiny.outputs(self.sources["f32"].model)
+        for build, logits in llama_cpp.answers(output, tokens=tiny.TOKENS).items():
+            if not (distance := median_error(expected, torch.tensor(logits))) < 0.005:
+                faults.append(f"the {build} llama.cpp is off by {distance:.3f} on dense weights")
+        return Outcome(cell, faults=faults)
+
     def faults(self, output: Path, cell: Cell, report: dict[str, Any]) -> Iterator[str]:
         try:
             reference = Reference(self.sources[cell.dtype], output, report)
@@ -226,10 +292,22 @@ class Bench:
                 CHECKS[engine["name"]](output, engine, reference)
             except Exception as error:
                 yield f"{engine['name']}: {summary(error)}"
+        if cell.layout == "gguf" and cell.selection in ["no flags", "calibrated mix"]:
+            yield from self.faults_of_sight(output, report)
         if cell.selection == "gpu" and cell.layout == "compressed-tensors":
             supports = [engine["gpus"].get(cell.format) for engine in report["engines"]]
             if "as-declared" not in supports:
                 yield "no server runs it as declared on its GPU"
+
+    def faults_of_sight(self, output: Path, report: dict[str, Any]) -> Iterator[str]:
+        model = self.sources["bf16"].model
+        try:
+            if report["mmproj"]:
+                vision.check(output, report["mmproj"], model)
+            elif model.config.model_type in vision.PROCESSORS:
+                yield f"it has no mmproj: {report['warnings']}"
+        except Exception as error:
+            yield f"mmproj: {summary(error)}"
 
 
 def summary(error: Exception) -> str:

@@ -66,11 +66,14 @@ def in_mlx_lm(output: Path, engine: Engine, reference: Reference) -> None:
 
 
 def in_llama_cpp(output: Path, engine: Engine, reference: Reference) -> None:
-    subprocess.run(
-        f"{engine['command']} -t 1", shell=True, check=True, capture_output=True, timeout=120
-    )
-    # It rounds activations to eight bits.
-    check_outputs(reference.outputs, torch.tensor(llama_cpp.ask(output, tokens=TOKENS)), 0.06)
+    answers = llama_cpp.answers(output, tokens=TOKENS)
+    if not reference.needs_newer_llama_cpp:
+        command = f"{engine['command']} -t 1"
+        subprocess.run(command, shell=True, check=True, capture_output=True, timeout=120)
+    for logits in answers.values():
+        # It rounds activations to eight bits, which sends some tokens to other experts.
+        tolerance = max(0.06, 1.5 * reference.error_of_eight_bit_inputs)
+        check_outputs(reference.outputs, torch.tensor(logits), tolerance)
 
 
 @functools.cache

@@ -52,6 +52,7 @@ LONG = rope("longrope", short_factor=STRETCHES, long_factor=STRETCHES, partial_r
 MULTI_AXIS = rope(mrope_section=[4, 6, 6])
 WINDOWS = {"sliding_window": 8} | layers("sliding_attention", "full_attention")
 TIED = {"tie_word_embeddings": True}
+SQUARE_PICTURES = {"vision_config": {"image_size": 256}}
 WIDE_HEADS = {"head_dim": 64}
 # Every matrix fills tiles of 128.
 TILED = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -92,9 +93,27 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v32": DEEPSEEK,
     "gemma2": WINDOWS | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0},
     "gemma2:scalar": {"query_pre_attn_scalar": 8},
-    "gemma3": WINDOWS | GEMMA_3_ROPE,
+    "gemma3": WINDOWS | GEMMA_3_ROPE | SQUARE_PICTURES | {"whole": {"mm_tokens_per_image": 16}},
     "gemma3_text": WINDOWS | GEMMA_3_ROPE | WIDE_HEADS,
-    "gemma4": GEMMA_4,
+    "gemma4": GEMMA_4 | {"vision_config": {"use_clipped_linears": True, "standardize": True}},
+    "gemma4_text:shared": WINDOWS | {
+        "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "global_head_dim": 64,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma4_text:keys": WINDOWS | {
+        "attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64,
+        "hidden_size_per_layer_input": 0,
+    },
+    "idefics3": SQUARE_PICTURES,
+    "smolvlm": SQUARE_PICTURES,
+    "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
+    "nemotron_h:dense": {"layers_block_type": ["mamba", "mlp", "attention", "mlp"], "n_groups": 2},
+    "nemotron_h:mtp": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
+    "nemotron_h:latent": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 64},
+    "deepseek_v3:yarn": DEEPSEEK | rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL) | {
+        "q_lora_rank": None, "n_group": 2, "topk_group": 1, "n_routed_experts": 8,
+    },
+    "qwen3_5_text:wide": TILED | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 8, "linear_num_key_heads": 4} | TIED,
     "gemma4_text": GEMMA_4,
     "glm4_moe": {"head_dim": 32},
     "glm4_moe_lite": DEEPSEEK | {"first_k_dense_replace": 1},
@@ -134,13 +153,19 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "mistral:window": {"sliding_window": 8},
     "mistral:long_window": {"sliding_window": 300},
     "mixtral:fused": {},
+    "qwen3_5:mtp": {},
+    "qwen3_5_moe:mtp": {},
+    "qwen3_next:mtp": {},
+    "glm4_moe:mtp": {"head_dim": 32},
+    "glm4_moe_lite:mtp": DEEPSEEK | {"first_k_dense_replace": 1},
+    "olmoe": {"num_key_value_heads": 4},
     "phi3:longrope": LONG | ORIGINAL | TIED,
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen2:yarn": YARN | TIED,
     "qwen2:linear": LINEAR,
     "qwen2_5_vl": MULTI_AXIS,
     "qwen2_moe:tied": TIED,
-    "qwen2_vl": MULTI_AXIS,
+    "qwen2_vl": MULTI_AXIS | {"vision_config": {"hidden_size": 128}},
     "qwen3": WIDE_HEADS | TIED,
     "qwen3:yarn": rope("yarn", factor=8.0, attention_factor=1.5, **ORIGINAL),
     "qwen3_5_moe:fused": {},
@@ -156,7 +181,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 # Those that CI runs.
 QUICK = ["llama:biases", "granitemoe", "qwen3_moe", "gemma3", "llama4", "gpt_oss", "phi3:longrope"]
-QUICK += ["llama:wide", "granitemoehybrid:dense", "llama:gpus", "qwen3_moe:gpus"]
+QUICK += ["qwen3_5:mtp", "llama:wide", "granitemoehybrid:dense", "llama:gpus", "qwen3_moe:gpus"]
 
 
 def named(name: str) -> Subject:

@@ -28,10 +28,13 @@ def relative_error(expected: Any, found: Any) -> float:
     return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(1e-9))
 
 
-def check_outputs(expected: Any, found: Any, tolerance: float) -> None:
+def median_error(expected: Any, found: Any) -> float:
     """A near tie in a router may send a few positions elsewhere, so the median counts."""
-    errors = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    error = float(errors.median())
+    return float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def check_outputs(expected: Any, found: Any, tolerance: float) -> None:
+    error = median_error(expected, found)
     if not error <= tolerance or not found.isfinite().all():
         raise Wrong(f"outputs are off by {error:.3f}")
 
@@ -61,6 +64,7 @@ class Reference:
     def __init__(self, source: Source, output: Path, report: dict[str, Any]) -> None:
         self.source, self.output = source, output
         self.has_dynamic_activations = "--dynamic-activations" in (report["gpu_flags"] or "")
+        self.needs_newer_llama_cpp = any("needs a llama.cpp" in text for text in report["warnings"])
         formats = {tensor["format"] for tensor in report["tensors"]}
         self.rounds_inputs = self.has_dynamic_activations or bool(formats & {"fp8", "fp8-block"})
         self.folder = output.with_name("plain")
@@ -87,6 +91,19 @@ class Reference:
     @functools.cached_property
     def outputs_in_bf16(self) -> Any:
         return outputs(load(self.folder, torch.bfloat16))
+
+    @functools.cached_property
+    def error_of_eight_bit_inputs(self) -> float:
+        def rounded(_: Any, inputs: Any) -> Any:
+            blocks = inputs[0].unflatten(-1, (-1, math.gcd(inputs[0].shape[-1], 32)))
+            steps = blocks.abs().amax(-1, keepdim=True).clamp(1e-9) / 127
+            return ((blocks / steps).round() * steps).flatten(-2), *inputs[1:]
+
+        twin = copy.deepcopy(self.model)
+        for module in twin.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(rounded)
+        return median_error(self.outputs, outputs(twin))
 
     def check_evaluation(self, model: Any) -> None:
         """The model, with its rounded inputs and cache, must lose what `eval` says."""

@@ -40,11 +40,11 @@ SIZES: dict[str, Any] = {
     "n_groups": 1, "mamba_chunk_size": 16, "chunk_size": 16, "hidden_size_per_layer_input": 64,
 }  # fmt: skip
 TOWER_SIZES: dict[str, Any] = {
-    "hidden_size": 64, "embed_dim": 64, "intermediate_size": 64, "num_hidden_layers": 2, "depth": 2,
+    "hidden_size": 64, "embed_dim": 64, "intermediate_size": 128, "num_hidden_layers": 3, "depth": 3,
     "num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 32,
-    "out_hidden_size": HIDDEN, "deepstack_visual_indexes": [0], "fullatt_block_indexes": [0],
+    "out_hidden_size": HIDDEN, "deepstack_visual_indexes": [1], "fullatt_block_indexes": [1],
     "vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64,
-    "position_embedding_size": 16,
+    "position_embedding_size": 64,
 }  # fmt: skip
 
 
@@ -59,11 +59,11 @@ def shrunk(config: Any, sizes: dict[str, Any]) -> dict[str, Any]:
 
 
 def config_of(model_type: str, options: dict[str, Any]) -> Any:
-    """`options` are those of the language model, where there is more than that."""
+    """`options` are the language model's, but for those under "whole" and "vision_config"."""
     usual, options = CONFIG_MAPPING[model_type](), copy.deepcopy(options)
+    parts, of_tower = options.pop("whole", {}), options.pop("vision_config", {})
     if "text_config" not in usual.sub_configs:
         return AutoConfig.for_model(model_type, **shrunk(usual, SIZES) | options)
-    parts = {}
     for name in usual.sub_configs:
         part = getattr(usual, name)
         if part is None and name == "vision_config":
@@ -72,7 +72,7 @@ def config_of(model_type: str, options: dict[str, Any]) -> Any:
             entry = (
                 shrunk(part, SIZES) | options
                 if name == "text_config"
-                else shrunk(part, TOWER_SIZES)
+                else shrunk(part, TOWER_SIZES) | of_tower
             )
             parts[name] = {"model_type": part.model_type} | entry
     return AutoConfig.for_model(model_type, **parts)
@@ -105,6 +105,9 @@ def build(model_type: str, options: dict[str, Any]) -> Any:
         noise = torch.randn(parameter.shape)
         is_matrix = parameter.ndim > 1 and "conv" not in name and "A_log" not in name
         parameter.data = 0.06 * noise if is_matrix else parameter.data + 0.1 * noise
+        if model_type.startswith("gemma4") and "k_norm" in name:
+            # As in the published models, whose attention has no other scale.
+            parameter.data /= 8
     return model.eval()
 
 

@@ -1,5 +1,6 @@
 """Whether llama.cpp, and the folder made back from a GGUF, split text as its tokenizer does."""
 
+import base64
 import json
 import shutil
 import tempfile
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
+import tiktoken
 import transformers
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
@@ -33,6 +35,22 @@ ORDINARY = [
 ]  # fmt: skip
 MARKED = "नमस्ते สวัสดี"
 SPECIAL = ["{0}", "a{0}b", "a {0} b", "{0}{0}\n{0} Hello"]
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
+UPPER, LOWER = (
+    rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in [r"\p{Lu}\p{Lt}", r"\p{Ll}"]
+)
+WORDS = [
+    rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for letters in [f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*"]
+]
+KIMI = "|".join(
+    [r"[\p{Han}]+", *WORDS, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"]
+)
 
 
 def bare_pieces(folder: Path) -> Encode:
@@ -82,12 +100,38 @@ def like_mistral_nemo(folder: Path) -> Encode:
     return saved(convert_tekken_tokenizer(str(TEKKEN)).backend_tokenizer, folder)
 
 
-def like_qwen(folder: Path) -> Encode:
+def bytewise_with(kind: Any) -> Any:
     bytewise = json.loads(convert_tekken_tokenizer(str(TEKKEN)).backend_tokenizer.to_str())["model"]
     merges = [tuple(pair) for pair in bytewise["merges"]]
-    tokenizer = transformers.Qwen2Tokenizer(bytewise["vocab"], merges).backend_tokenizer
+    tokenizer = kind(bytewise["vocab"], merges).backend_tokenizer
     tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+def like_qwen(folder: Path) -> Encode:
+    return saved(bytewise_with(transformers.Qwen2Tokenizer), folder)
+
+
+def like_qwen_3_5(folder: Path) -> Encode:
+    return saved(bytewise_with(transformers.Qwen3_5Tokenizer), folder)
+
+
+def like_deepseek(folder: Path) -> Encode:
+    tokenizer = bytewise_with(transformers.GPT2Tokenizer)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     return saved(tokenizer, folder)
+
+
+def bare_kimi(folder: Path) -> Encode:
+    tokens = [token["token_bytes"] for token in json.loads(TEKKEN.read_bytes())["vocab"][:130_000]]
+    lines = (f"{token} {rank}\n" for rank, token in enumerate(tokens))
+    (folder / "tiktoken.model").write_text("".join(lines))
+    code = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(code))
+    ranks = {base64.b64decode(token): rank for rank, token in enumerate(tokens)}
+    return tiktoken.Encoding("", pat_str=KIMI, mergeable_ranks=ranks, special_tokens={}).encode
 
 
 def like_gpt_2_with_an_end(folder: Path) -> Encode:
@@ -98,7 +142,7 @@ def like_gpt_2_with_an_end(folder: Path) -> Encode:
 
 KINDS = [
     bare_pieces, bare_tekken, like_llama_2, like_gemma, like_phi_3, like_mistral_nemo, like_qwen,
-    like_gpt_2_with_an_end,
+    like_qwen_3_5, like_deepseek, bare_kimi, like_gpt_2_with_an_end,
 ]  # fmt: skip
 
 
@@ -123,10 +167,8 @@ def faults_of(make: Callable[[Path], Encode], work: Path) -> Iterator[str]:
     if not any("combining marks" in warning for warning in warnings):
         texts = [*texts, MARKED]
     restored = transformers.AutoTokenizer.from_pretrained(back)
-    found = {
-        "llama.cpp": llama_cpp.ask(output, texts=texts),
-        "--to-transformers": [restored.encode(text) for text in texts],
-    }
+    found = llama_cpp.answers(output, texts=texts)
+    found["--to-transformers"] = [restored.encode(text) for text in texts]
     for reader, rows in found.items():
         for text, ids in zip(texts, rows, strict=True):
             if ids != encode(text):
