@@ -19,8 +19,8 @@ import transformers
 from tools import binary, run
 
 PAGES = [Path("README.md"), *sorted(Path("docs").rglob("*.md"))]
-# These would install or test the checkout anew, or start a server.
-NOT_RUN = ("cargo install", "pip install", "cargo test", "vllm serve", "ollama")
+# These would install or test the checkout anew, start a server, or take ten minutes.
+NOT_RUN = ("cargo install", "pip install", "cargo test", "vllm serve", "ollama", "llama-mtmd-cli")
 
 
 def blocks(page: Path, languages: str) -> list[str]:

@@ -155,6 +155,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "mixtral:fused": {},
     "qwen3_5:mtp": {},
     "qwen3_5_moe:mtp": {},
+    # Its router's near ties would carry on through the recurrent state.
+    "qwen3_next": {"num_experts_per_tok": 4},
     "qwen3_next:mtp": {},
     "glm4_moe:mtp": {"head_dim": 32},
     "glm4_moe_lite:mtp": DEEPSEEK | {"first_k_dense_replace": 1},

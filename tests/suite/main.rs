@@ -36,6 +36,7 @@ mod interruptions;
 mod labels;
 mod layouts;
 mod meaning;
+mod mmproj;
 #[cfg(feature = "cli")]
 mod mock_hub;
 mod mutations;

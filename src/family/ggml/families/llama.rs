@@ -43,6 +43,7 @@ pub(super) const MINISTRAL_3: Ggml = Ggml {
     architecture: "mistral3",
     model_types: &["ministral3"],
     class: "Ministral3ForCausalLM",
+    applies_scales: false,
     defaults: r#"{"head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144}"#,
     assumes: r#"{"hidden_act": "silu", "sliding_window": null}"#,
     write: |model, settings| {

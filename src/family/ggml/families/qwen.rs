@@ -119,7 +119,8 @@ pub(super) fn add_interleaved_sections(
         Unsupported,
         "llama.cpp would not rotate some channels under this `mrope_section`"
     );
-    let covers_all = 3 * time >= pairs && stated.iter().sum::<usize>() >= pairs;
+    let covers_all =
+        3 * time >= pairs && (pairs..=model.size("head_dim")?).contains(&stated.iter().sum());
     let [time, height, width] =
         if covers_all { stated } else { [pairs - height - width, height, width] };
     settings.set(SECTIONS, [time, height, width, 0]);
