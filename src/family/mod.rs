@@ -39,4 +39,4 @@ pub(crate) use roles::{
     Role, TensorHeader, Values, experts_of, fused_name, is_mtp_layer, is_surely_embedding, roles,
     roles_in_pipeline, tower_of,
 };
-pub(crate) use view::{Run, Shuffle, Source, View};
+pub(crate) use view::{Function, Run, Shuffle, Source, View};

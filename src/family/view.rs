@@ -24,13 +24,29 @@ pub(crate) struct View {
     /// Added to every value, for norms that are stored as weight - 1.
     pub offset: f32,
     /// Applied to every value, before the offset.
-    pub function: Option<fn(f32) -> f32>,
+    pub function: Option<Function>,
     /// Reorders the columns of every row.
     pub shuffle: Option<Shuffle>,
     geometry: Geometry,
     rows: Rows,
     /// `None` while the rows are [stored](Rows::Stored) ones, which name their source.
     sources: Option<Arc<[Source]>>,
+}
+
+/// From a state-space layer's `A_log` to its decay, and back.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Function {
+    NegatedExp,
+    LogOfNegated,
+}
+
+impl Function {
+    fn of(self, value: f32) -> f32 {
+        match self {
+            Self::NegatedExp => -value.exp(),
+            Self::LogOfNegated => (-value).ln(),
+        }
+    }
 }
 
 /// A stored tensor, by its index in the checkpoint, and what counts as its rows.
@@ -145,7 +161,7 @@ impl View {
 
     /// What a stored value becomes.
     pub fn value_of(&self, stored: f32) -> f32 {
-        self.function.map_or(stored, |function| function(stored)) + self.offset
+        self.function.map_or(stored, |function| function.of(stored)) + self.offset
     }
 
     /// Whether stored blocks of this length are still whole in it.

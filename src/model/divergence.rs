@@ -53,7 +53,9 @@ impl Divergence {
             losses: self
                 .predictions
                 .map(|prediction| prediction.log_sum_exp() - f64::from(prediction.next_logit)),
-            kl: self.gap / reference.sum - (reference.log_sum_exp() - candidate.log_sum_exp()),
+            // Rounding may leave it just under zero.
+            kl: (self.gap / reference.sum - (reference.log_sum_exp() - candidate.log_sum_exp()))
+                .abs(),
             agrees: reference.argmax == candidate.argmax,
         }
     }

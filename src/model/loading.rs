@@ -57,9 +57,8 @@ impl RunnerOptions {
         let load: Load = match builtin {
             Ok(()) => |reader, _| Ok(Box::new(Network::new(reader)?)),
             Err(error) if error.kind() == ErrorKind::Unsupported => {
-                let advice = format!(
-                    "; the Python package's command runs the model in transformers: {INSTALL}"
-                );
+                let advice =
+                    format!("; `python -m microscale` runs the model in transformers: {INSTALL}");
                 *TRANSFORMERS.get().ok_or_else(|| error.wrap_message("", &advice))?
             }
             Err(error) => return Err(error),

@@ -17,7 +17,7 @@ fn seeing(missing: &str) -> Scene {
     tensors.iter_mut().for_each(|raw| raw.name = raw.name.replace("model.", "model.text_model."));
     let modules: [(&str, &[usize]); 11] = [
         ("embeddings.patch_embedding", &[32, 3, 4, 4]),
-        ("embeddings.position_embedding", &[16, 32]),
+        ("embeddings.position_embedding", &[400, 32]),
         ("post_layernorm", &[32]),
         ("encoder.layers.0.layer_norm1", &[32]),
         ("encoder.layers.0.layer_norm2", &[32]),
@@ -34,7 +34,7 @@ fn seeing(missing: &str) -> Scene {
     tensors.push(dense("model.connector.modality_projection.proj.weight", &[64, 128]));
     tensors.retain(|raw| !raw.name.contains(missing));
     scene.write("model.safetensors", file_of(&tensors));
-    let tower = json!({"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 4});
+    let tower = json!({"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 80, "patch_size": 4});
     let config = json!({"model_type": "smolvlm", "tie_word_embeddings": true, "text_config": config_of(&scene.source), "vision_config": tower});
     scene.write("config.json", config.to_string());
     scene
@@ -47,7 +47,10 @@ fn write(scene: &Scene, recipe: impl Into<Recipe>) -> Result<Report> {
 #[test]
 fn the_tower_is_written_whole_beside_the_parts_of_a_split_gguf() {
     let scene = seeing("nothing");
-    scene.write("preprocessor_config.json", json!({"size": {"longest_edge": 48}}).to_string());
+    scene.write(
+        "preprocessor_config.json",
+        json!({"size": {"longest_edge": 48}, "rescale_factor": 2.0 / 255.0}).to_string(),
+    );
     let target = Target::new(scene.path("a.gguf")).max_shard_size(20_000);
     let report = scene.quantize_to(target, Format::MXFP4).unwrap();
     let path = scene.path("mmproj-a.gguf");
@@ -55,10 +58,14 @@ fn the_tower_is_written_whole_beside_the_parts_of_a_split_gguf() {
     assert!(report.output.contains("a-00001-of") && report.warnings.is_empty());
     assert!(report.tensors.iter().all(|tensor| !tensor.name.contains("vision")));
 
+    assert!(quantized_names(&report).contains(&"model.text_model.embed_tokens.weight"));
+
     let (mmproj, source) = (Checkpoint::open(&path).unwrap(), scene.open().unwrap());
     assert_eq!(mmproj.tensors().len(), 12);
     assert_eq!(mmproj.array("v.blk.0.ffn_up.weight").unwrap(), source.array(UP).unwrap());
-    assert!(holds(&fs::read(path).unwrap(), &count("clip.vision.preproc_image_size", 48)));
+    let file = fs::read(path).unwrap();
+    assert!(holds(&file, &count("clip.vision.preproc_image_size", 48)));
+    assert!(holds(&file, &0.25_f32.to_le_bytes().repeat(3)));
 }
 
 #[test]

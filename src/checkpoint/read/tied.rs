@@ -13,8 +13,17 @@ impl Checkpoint {
         // T5 may store it again for each stack, under longer names.
         tables.max_by_key(|&index| {
             let tensor = &self.tensors[index];
-            (tensor.shape[0], std::cmp::Reverse(tensor.name.len()))
+            (
+                self.has_vocabulary_of(tensor.shape[0]),
+                tensor.shape[0],
+                std::cmp::Reverse(tensor.name.len()),
+            )
         })
+    }
+
+    /// Tells the tokens' table from a tower's table of positions, which may be longer.
+    pub(crate) fn has_vocabulary_of(&self, tokens: usize) -> bool {
+        self.config().is_some_and(|config| config.get("vocab_size") == tokens)
     }
 
     /// Drops the copies of the embedding that a PyTorch state dict lists; loaders tie them anyway.

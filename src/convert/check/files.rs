@@ -55,7 +55,7 @@ pub(super) fn unfilled_files(checkpoint: &Checkpoint) -> Result<Vec<Finding>> {
                 file: path.display().to_string(),
                 tensor: None,
                 message: format!(
-                    "ends in {bytes} zero bytes where weights belong; download it again"
+                    "ends in at least {bytes} zero bytes where weights belong; download it again"
                 ),
             });
         }
@@ -79,6 +79,9 @@ fn gap_at_end(tensors: &[&StoredTensor]) -> Result<Option<u64>> {
             break;
         }
         empty += usize::from(!is_bias(&part.name) && part.len() > 1);
+        if empty > 1 && gap >= SHORTEST_GAP {
+            break;
+        }
     }
     Ok((gap >= SHORTEST_GAP && (is_abrupt || empty > 1)).then_some(gap))
 }

@@ -51,7 +51,7 @@ pub(super) fn sglang(written: &Written<'_>, loading: &Loading) -> String {
 }
 
 fn server(program: &str, written: &Written<'_>, loading: &Loading) -> String {
-    [&[program, &quoted(&written.path)], &loading.flags[..]].concat().join(" ")
+    [&[format!("{program} {}", quoted(&written.path))], &loading.flags[..]].concat().join(" ")
 }
 
 pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
@@ -64,8 +64,10 @@ pub(super) fn mlx_lm(written: &Written<'_>, _: &Loading) -> String {
 }
 
 /// One turn of a chat if the model has a template, and else a completion.
-pub(super) fn llama_cpp(written: &Written<'_>, _: &Loading) -> String {
-    format!("llama-completion -m {} -p Hello -n 32 --jinja -st", quoted(&written.path))
+pub(super) fn llama_cpp(written: &Written<'_>, loading: &Loading) -> String {
+    let command =
+        format!("llama-completion -m {} -p Hello -n 32 --jinja -st", quoted(&written.path));
+    [&[command], &loading.flags[..]].concat().join(" ")
 }
 
 pub(super) fn inspect(written: &Written<'_>) -> String {

@@ -129,9 +129,9 @@ fn with_cache(
     if written.model.scales.cache.is_empty() {
         return loading;
     } else if takes_scales && !written.items.iter().any(|item| is_latent(&item.name)) {
-        loading.flags.push(flag);
+        loading.flags.push(flag.into());
     } else {
-        loading.flags.push("--kv-cache-dtype bfloat16");
+        loading.flags.push("--kv-cache-dtype bfloat16".into());
         loading.caveats.push(warning!(EngineNeedsSetting, "{server} loads no cache scales for this model, so its command keeps the cache in 16 bits; in FP8 it would take 1 for every scale"));
     }
     loading
@@ -196,7 +196,7 @@ fn vllm(written: &Written<'_>) -> Result<Loading, String> {
     let mut loading = with_cache(written, "vLLM", true, "--kv-cache-dtype fp8");
     let mut linear = written.layers().filter(|layer| !layer.is_expert);
     if linear.any(|layer| gpus::vllm(layer, Gpu::Blackwell) == GpuSupport::RoundedInputs) {
-        loading.flags.push("--quantization-config.linear.activation null");
+        loading.flags.push("--quantization-config.linear.activation null".into());
     }
     Ok(loading)
 }
@@ -224,7 +224,7 @@ fn sglang(written: &Written<'_>) -> Result<Loading, String> {
         .layers()
         .any(|layer| gpus::sglang(layer, Gpu::Blackwell) == GpuSupport::RoundedInputs)
     {
-        loading.flags.push("--moe-runner-backend marlin");
+        loading.flags.push("--moe-runner-backend marlin".into());
     }
     Ok(loading)
 }

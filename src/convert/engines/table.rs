@@ -55,8 +55,8 @@ pub(super) struct Loading {
     pub was_run: bool,
     /// The argument of `from_pretrained` that the engine needs.
     pub option: Option<ConfigOption>,
-    /// The flags that a server needs.
-    pub flags: Vec<&'static str>,
+    /// The flags that its command needs.
+    pub flags: Vec<String>,
     pub caveats: Vec<Warning>,
 }
 
@@ -327,8 +327,12 @@ fn comfyui(written: &Written<'_>) -> Result<Loading, String> {
     Ok(NOT_RUN)
 }
 
-/// Always loads: a model that llama.cpp would compute wrongly is refused before it is written.
+/// A model that llama.cpp would compute wrongly is refused before it is written.
 fn llama_cpp(written: &Written<'_>) -> Result<Loading, String> {
     let was_run = ggml::Ggml::named(&gguf_architecture(written.model)).next().is_some();
-    Ok(Loading { was_run, ..WAS_RUN })
+    let flags = Vec::from_iter(crate::checkpoint::layout::gguf::yarn_flags(written.model));
+    let needed = |flags| {
+        warning!(EngineNeedsSetting, "llama.cpp computes this model's RoPE only with {flags}")
+    };
+    Ok(Loading { was_run, caveats: flags.iter().map(needed).collect(), flags, option: None })
 }

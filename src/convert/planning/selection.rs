@@ -210,7 +210,8 @@ pub(in crate::convert) fn vocabulary(draft: &Draft<'_>) -> Vec<usize> {
         })
     };
     let embeddings = matrices().filter(|view| view.role == Role::Embedding);
-    let Some(largest) = embeddings.max_by_key(|view| view.len()) else { return Vec::new() };
+    let rank = |view: &&View| (draft.source.has_vocabulary_of(view.shape[0]), view.len());
+    let Some(largest) = embeddings.max_by_key(rank) else { return Vec::new() };
     let is_alike = |view: &&View| view.role.is_vocabulary() && view.shape[0] == largest.shape[0];
     matrices().filter(is_alike).map(View::first_tensor).collect()
 }

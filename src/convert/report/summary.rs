@@ -43,7 +43,9 @@ impl Report {
                 "Vision",
                 self.mmproj
                     .iter()
-                    .map(|path| format!("{path}, for llama.cpp's --mmproj"))
+                    .map(|path| {
+                        format!("{path}, for llama.cpp's --mmproj; the sizes in bytes count it")
+                    })
                     .collect(),
             ),
             ("Layout", vec![format!("{}, for {}", self.layout, self.programs())]),

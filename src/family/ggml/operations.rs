@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::family::{Config, Role, Shuffle, View};
+use crate::family::{Config, Function, Role, Shuffle, View};
 use crate::region::{Geometry, REGION_LEN};
 
 /// For each tensor that is made, the ranges of rows that it takes.
@@ -86,7 +86,7 @@ impl Operation {
                 view.role = Role::Small;
                 view
             }
-            Self::Decay => with_function(view, |log| -log.exp()),
+            Self::Decay => with_function(view, Function::NegatedExp),
             Self::PerHead => {
                 let (keys, heads) =
                     (views.pop()?, settings.size("num_attention_heads", None).ok()?);
@@ -123,7 +123,7 @@ impl Operation {
             }
             Self::Columns(shuffle) => shuffled(view, shuffle(settings)?.inverse())?,
             Self::Reshape(_, shape) => reshaped(&view, shape(settings, &view.shape)?)?,
-            Self::Decay => with_function(view, |decay| (-decay).ln()),
+            Self::Decay => with_function(view, Function::LogOfNegated),
             Self::PerHead => {
                 let flat = |(view, axis): (View, usize)| {
                     let view = view.along(axis).filter(|view| view.shape.len() == 3)?;
@@ -179,7 +179,7 @@ pub(super) fn shuffled(mut view: View, shuffle: Shuffle) -> Option<View> {
     (row_len.is_multiple_of(shuffle.chunks()) && row_len <= REGION_LEN).then_some(view)
 }
 
-fn with_function(mut view: View, function: fn(f32) -> f32) -> View {
+fn with_function(mut view: View, function: Function) -> View {
     view.function = Some(function);
     view
 }

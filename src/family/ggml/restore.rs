@@ -24,14 +24,11 @@ const UNDERSTOOD: &[&str] = &[
     "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor",
     "rope.scaling.original_context_length", "rope.scaling.yarn_truncate",
     "rope.scaling.yarn_log_multiplier", "rope.scaling.finetuned",
+    "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow",
 ];
 /// Keys that change nothing at these values.
-const NEUTRAL: [(&str, f64); 4] = [
-    ("rope.scaling.yarn_beta_fast", 32.0),
-    ("rope.scaling.yarn_beta_slow", 1.0),
-    ("rope.scaling.yarn_ext_factor", 1.0),
-    ("expert_weights_scale", 1.0),
-];
+const NEUTRAL: [(&str, f64); 2] =
+    [("rope.scaling.yarn_ext_factor", 1.0), ("expert_weights_scale", 1.0)];
 /// The keys that older files lack, and the axis of a tensor that tells each.
 const TOLD_BY_TENSORS: [(&str, &str, usize); 4] = [
     ("vocab_size", "token_embd.weight", 0),
@@ -209,6 +206,11 @@ fn add_rope(config: &mut Config, ggml: &Ggml, keys: &Config) -> Result<()> {
                 "original_max_position_embeddings": original_len,
                 "truncate": keys.get("rope.scaling.yarn_truncate") != false,
             });
+            for beta in ["beta_fast", "beta_slow"] {
+                keys.get(&format!("rope.scaling.yarn_{beta}"))
+                    .as_f64()
+                    .inspect(|&turns| yarn[beta] = turns.into());
+            }
             if attention_factor != 1.0 {
                 yarn["attention_factor"] = (attention_factor * yarn_mscale(factor, 1.0)).into();
             }

@@ -9,7 +9,7 @@ use super::{GgmlModel, RopeTables};
 use crate::error::{Result, ensure, error};
 use crate::family::architecture::{sliding_window, sliding_window_period};
 use crate::family::rope::{Rope, Scaling, Yarn, yarn_mscale};
-use crate::family::{CONFIG_FILE, Config, is_causal};
+use crate::family::{Config, is_causal};
 use crate::warning::{Warning, warning};
 
 /// llama.cpp rounds every context up to a multiple of this.
@@ -179,9 +179,10 @@ impl Settings {
     fn add_yarn(&mut self, yarn: &Yarn) -> Result<f64> {
         let is_usual = (yarn.low_rotations, yarn.high_rotations) == (1.0, 32.0);
         ensure!(
-            is_usual,
+            // Kimi K2 is published with others, and the summary gives the flags for those.
+            is_usual || self.architecture == "deepseek2",
             Unsupported,
-            "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`; take them out of {CONFIG_FILE}, and give them to llama.cpp as --yarn-beta-fast and --yarn-beta-slow"
+            "llama.cpp would ignore YaRN's `beta_fast` and `beta_slow`"
         );
         self.set("rope.scaling.type", "yarn");
         self.set("rope.scaling.factor", yarn.factor);

@@ -3,7 +3,9 @@
 
 mod write;
 
-pub(crate) use write::{active_experts, architecture, predicting_layers, type_in_q4_k_m};
+pub(crate) use write::{
+    active_experts, architecture, predicting_layers, type_in_q4_k_m, yarn_flags,
+};
 
 use super::description::{Description, LayoutHints};
 use super::pool::Pool;

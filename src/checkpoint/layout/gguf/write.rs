@@ -98,7 +98,7 @@ impl Writable for Gguf {
         } else if model.config.as_ref().is_some_and(|config| {
             model.gguf_keys.is_none() && ggml::stays_dense(config, &view.name)
         }) {
-            return Some(Reason::of_layout("it is small and sensitive, so a GGUF holds it dense"));
+            return Some(Reason::of_layout("a GGUF holds towers, gates and latent keys dense"));
         }
         let dtype = match format {
             Encoding::Mx(format) => ggml_blocks::dtype_of(format)?,
@@ -257,25 +257,33 @@ pub(crate) fn architecture(model: &Model) -> String {
 /// The number of layers that llama.cpp runs for a token, if it is stated: those for multi-token
 /// prediction come after them.
 pub(crate) fn predicting_layers(model: &Model) -> usize {
-    let count = |suffix| stated_count(model, suffix);
-    count(".block_count")
+    let count = |key| number(model, key).map(|count| count as usize);
+    count("block_count")
         .unwrap_or(usize::MAX)
-        .saturating_sub(count(".nextn_predict_layers").unwrap_or(0))
+        .saturating_sub(count("nextn_predict_layers").unwrap_or(0))
 }
 
 /// The number of experts that a token passes through, if it is stated.
 pub(crate) fn active_experts(model: &Model) -> Option<usize> {
-    let of_config = || {
-        let settings = Settings::new(model.config.as_ref()?, false).ok()?;
-        settings.keys.size("expert_used_count", None).ok()
-    };
-    stated_count(model, ".expert_used_count").or_else(of_config)
+    number(model, "expert_used_count").map(|count| count as usize)
 }
 
-/// The number under a GGUF source's key that ends in `suffix`.
-fn stated_count(model: &Model, suffix: &str) -> Option<usize> {
-    let (_, count) = model.gguf_keys.iter().flatten().find(|(key, _)| key.ends_with(suffix))?;
-    Some(count.to_json().as_u64()? as usize)
+/// The flags for YaRN's ramp, if it is not the usual one. llama.cpp does not read it from the file.
+pub(crate) fn yarn_flags(model: &Model) -> Option<String> {
+    let beta =
+        |end, usual| number(model, &format!("rope.scaling.yarn_beta_{end}")).unwrap_or(usual);
+    let (fast, slow) = (beta("fast", 32.0), beta("slow", 1.0));
+    ((fast, slow) != (32.0, 1.0))
+        .then(|| format!("--yarn-beta-fast {fast} --yarn-beta-slow {slow}"))
+}
+
+/// The number under one of the architecture's keys, in a GGUF source or from a config.
+fn number(model: &Model, name: &str) -> Option<f64> {
+    let Some(keys) = &model.gguf_keys else {
+        return Settings::new(model.config.as_ref()?, false).ok()?.keys.get(name).as_f64();
+    };
+    let is_it = |key: &str| key.split_once('.').is_some_and(|(_, rest)| rest == name);
+    keys.iter().find(|(key, _)| is_it(key))?.1.to_json().as_f64()
 }
 
 fn label_from_config(model: &Model, items: &[Item], labels: &mut OutputMetadata) -> Result<()> {

@@ -108,7 +108,8 @@ impl Tower {
             "projector_hidden_act",
             "vision_feature_layer",
         ];
-        let of_images = ["image_mean", "image_std", "do_normalize", "size"];
+        let of_images =
+            ["image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor", "size"];
         let mut settings = Config::from(own);
         for (from, keys) in [(config, &outer[..]), (processor, &of_images)] {
             let stated = keys.iter().filter(|key| !from.get(key).is_null());
@@ -151,13 +152,20 @@ impl Tower {
             "quick_gelu" => {}
             other => return Err(error!(Unsupported, "llama.cpp's tower has no `{other}`")),
         }
+        // llama.cpp always divides bytes by 255.
+        let factor = settings.get("rescale_factor").as_f64().map_or(1.0, |factor| 255.0 * factor);
+        let factor = if settings.get("do_rescale") == false { 255.0 } else { factor };
         for (key, neutral) in [("image_mean", 0.0), ("image_std", 1.0)] {
             let stated = settings.get(key);
             let channel = |channel| match settings.get("do_normalize") == false {
                 true => Some(neutral),
                 false => stated.get(channel).unwrap_or(stated).as_f64(),
             };
-            let channels = (0..3).map(channel).collect::<Option<Value>>();
+            let channels = (0..3)
+                .map(|at| {
+                    Some(channel(at).filter(|&value| value != 0.0 || neutral == 0.0)? / factor)
+                })
+                .collect::<Option<Value>>();
             let misread = || error!(InvalidFile, "the image processor's `{key}` is {stated}");
             keys.set(&format!("vision.{key}"), channels.ok_or_else(misread)?);
         }
