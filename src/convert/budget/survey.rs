@@ -17,6 +17,8 @@ use crate::region::Region;
 
 /// About how many of a tensor's values are sampled.
 const SAMPLE_LEN: usize = 1 << 15;
+/// Of a larger stack of experts only the sample is read, or planning would take as long as writing.
+const LARGEST_STACK: usize = 1 << 27;
 const BLOCK_LEN: usize = 32;
 /// A penalty on MX formats: power-of-two scales cost more than their error shows. Calibrated or
 /// not, the KL divergences of MXFP4 and NVFP4 differ by about this much more than their errors do.
@@ -66,7 +68,7 @@ pub(super) struct Sample {
     pub values: Vec<f32>,
     /// The importance of each value, if there is a matrix of them.
     pub importances: Option<Vec<f32>>,
-    /// The largest magnitude of the whole tensor.
+    /// The largest magnitude that was read.
     pub amax: f32,
 }
 
@@ -82,8 +84,16 @@ impl Sample {
         let [values, _] = T::buffers(floats);
         // An odd step takes in both of two interleaved projections.
         let step = (view.len() / SAMPLE_LEN) | 1;
-        for region in view.regions(source.equal_parts(view)) {
+        let is_skimmed = view.matrices() > 1 && view.len() > LARGEST_STACK;
+        for mut region in view.regions(source.equal_parts(view)) {
             monitor.advance(region.len() as u64)?;
+            if is_skimmed {
+                let row = region.rows.start.next_multiple_of(step);
+                if !region.rows.contains(&row) {
+                    continue;
+                }
+                region.rows = row..row + 1;
+            }
             source.read_values(view, &region, values)?;
             // NaN and infinity are reported later, by quantizing.
             let amax = finite_or_zero(Backend::current().amax(T::erase(values)));
