@@ -65,7 +65,9 @@ def publish(source: Path, folder: Path) -> dict[str, Any]:
         kinds = config["layer_types"]
         config["layer_types"] = ["mamba" if "linear" in kind else "attention" for kind in kinds]
     if "mlp" in config.get("layers_block_type", []):
-        config["hybrid_override_pattern"] = "".join(map(LETTERS.get, config["layers_block_type"]))
+        config["hybrid_override_pattern"] = "".join(
+            LETTERS[kind] for kind in config["layers_block_type"]
+        )
     if "hybrid_override_pattern" in config or config.get("enable_moe_block") is False:
         config = {key: config[key] for key in config if not re.search("expert|^moe|_group$", key)}
     (folder / "config.json").write_text(json.dumps(config))

@@ -73,6 +73,8 @@ GEMMA_4 = {
     "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 192,
     "global_head_dim": 64,
 } | WINDOWS  # fmt: skip
+NEMOTRON = {"layers_block_type": ["mamba", "moe", "attention", "moe"]}
+LATENT_YARN = rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL)
 LFM_2 = {"block_dim": 128, "conv_dim": 128, "block_auto_adjust_ff_dim": False}
 DBRX = {
     "attn_config": {"kv_n_heads": 2, "rope_theta": 500.0, "clip_qkv": 8.0},
@@ -106,14 +108,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "idefics3": SQUARE_PICTURES,
     "smolvlm": SQUARE_PICTURES,
-    "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
+    "nemotron_h": NEMOTRON,
     "nemotron_h:dense": {"layers_block_type": ["mamba", "mlp", "attention", "mlp"], "n_groups": 2},
-    "nemotron_h:mtp": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
-    "nemotron_h:latent": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 64},
-    "deepseek_v3:yarn": DEEPSEEK | rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL) | {
+    "nemotron_h:mtp": NEMOTRON,
+    "nemotron_h:latent": NEMOTRON | {"moe_latent_size": 64},
+    "deepseek_v3:yarn": DEEPSEEK | LATENT_YARN | {
         "q_lora_rank": None, "n_group": 2, "topk_group": 1, "n_routed_experts": 8,
     },
-    "qwen3_5_text:wide": TILED | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 8, "linear_num_key_heads": 4} | TIED,
+    "qwen3_5_text:wide": TILED | TIED | {
+        "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 8,
+        "linear_num_key_heads": 4,
+    },
     "gemma4_text": GEMMA_4,
     "glm4_moe": {"head_dim": 32},
     "glm4_moe_lite": DEEPSEEK | {"first_k_dense_replace": 1},

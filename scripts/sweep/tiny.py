@@ -40,8 +40,8 @@ SIZES: dict[str, Any] = {
     "n_groups": 1, "mamba_chunk_size": 16, "chunk_size": 16, "hidden_size_per_layer_input": 64,
 }  # fmt: skip
 TOWER_SIZES: dict[str, Any] = {
-    "hidden_size": 64, "embed_dim": 64, "intermediate_size": 128, "num_hidden_layers": 3, "depth": 3,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 32,
+    "hidden_size": 64, "embed_dim": 64, "intermediate_size": 128, "num_hidden_layers": 3,
+    "depth": 3, "num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 32,
     "out_hidden_size": HIDDEN, "deepstack_visual_indexes": [1], "fullatt_block_indexes": [1],
     "vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64,
     "position_embedding_size": 64,
