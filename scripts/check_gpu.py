@@ -2,7 +2,7 @@
 
 It needs a checkout and an installed wheel with torch, transformers and accelerate, but no network:
 
-    python scripts/check_gpu.py [--device cuda] [results|solver|8b ...]
+    python scripts/check_gpu.py [--device cuda] [results|kernels|solver|8b ...]
 """
 
 import argparse
@@ -12,6 +12,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,9 +21,11 @@ from unittest import mock
 import torch
 import transformers
 
+import check_kernels
 import microscale as ms
 from microscale import _native
-from microscale.torch import _lockstep, calibrate
+from microscale.torch import _device, _lockstep, calibrate, load, pack, prepare, save, tensors_of
+from microscale.torch._planes import lend_planes
 from microscale.torch._solver import Solver
 from sweep import families, tiny
 
@@ -109,16 +113,35 @@ def of_models_in_memory(device: str, folder: Path) -> Iterator[Comparison]:
     yield "calibrate", expected, run(lambda model: model.to(device)), CALIBRATED
     offloaded = run(lambda model: accelerate.cpu_offload(model, torch.device(device)))
     yield "calibrate, offloaded", expected, offloaded, CALIBRATED
-    values = torch.randn(64, 256)
-    sums = [
-        float(ms.fake_quantize(each, "mxfp4").cpu().sum()) for each in [values, values.to(device)]
-    ]
-    yield "fake_quantize", sums[0], sums[1], 0
+
+
+def of_training(device: str, folder: Path) -> Iterator[Comparison]:
+    ids = torch.tensor(list(TEXT.read_bytes()[:256])).view(4, -1)
+
+    def loss_of(model: Any, device: str) -> Any:
+        return model(ids.to(device), labels=ids.to(device), use_cache=False).loss
+
+    for format in ["mxfp4", "nvfp4"]:
+        model = tiny.build("qwen3_moe", {"num_hidden_layers": 2}).to(device).train()
+        model.set_experts_implementation("batched_mm")
+        compiled = torch.compile(prepare(model, format), fullgraph=True)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        for _ in range(3):
+            optimizer.step()
+            optimizer.zero_grad()
+            (last := loss_of(compiled, device)).backward()
+        save(model, folder / "trained", force=True)
+        packed = load(folder / "trained", dtype="float32")
+        expected = float(loss_of(packed, "cpu"))
+        yield f"compiled training, {format}", expected, float(last), 1e-4
+        yield f"packed layers, {format}", expected, float(loss_of(packed.to(device), device)), 1e-4
+        on_host = tensors_of(packed.to("cpu"))
+        yield f"the same codes, {format}", 1, on_host == tensors_of(pack(model)), 0
 
 
 def check_results(device: str, folder: Path) -> None:
     wrong = []
-    for checks in [of_families, of_tight_memory, of_models_in_memory]:
+    for checks in [of_families, of_tight_memory, of_models_in_memory, of_training]:
         for name, expected, found, tolerance in checks(device, folder):
             print(f"{name:40} {expected:10.5f} on the CPU, {found:10.5f} on {device}", flush=True)
             wrong += [name] * (not abs(found - expected) <= tolerance * abs(expected))
@@ -182,8 +205,57 @@ def time_8b(device: str, folder: Path) -> None:
     print(f"8B: {layer:.1f} s a layer, so {(seconds[1] + 31 * layer) / 60:.1f} minutes for all 32")
 
 
+def time_kernels(device: str, folder: Path) -> None:
+    from triton.testing import do_bench
+
+    check_kernels.check(device)
+    values = torch.randn(16384, 8192, device=device, dtype=torch.bfloat16)
+    copy = do_bench(values.clone)
+    print(f"The kernels give the scalar codec's bits. Times over a copy's {copy * 1000:.0f} µs:")
+    for format in [facts["name"] for facts in ms.formats()["formats"]]:
+        codec, planes = _device.codec_of(format), lend_planes(ms.quantize(values, format))[0]
+        planes = planes._replace(
+            **{name: getattr(planes, name).to(device) for name in planes._fields[:3]}
+        )
+        runs = {
+            "fake_quantize": partial(ms.fake_quantize, values, format),
+            "quantize": partial(_device.quantize, values, codec, -1, None, None, 0, packs=True),
+            "dequantize": partial(torch.ops.microscale.dequantize, *planes, values.dtype),
+            "with mse": partial(ms.fake_quantize, values, format, scale_rule="mse"),
+            "stochastic": partial(ms.fake_quantize, values, format, rounding="stochastic"),
+            "along columns": partial(ms.fake_quantize, values, format, axis=0),
+        }
+        if find_spec("torchao") and format not in ["mxint8", "nvfp4-e5m3"]:
+            runs["torchao's fake_quantize"] = partial(compiled_torchao(format), values)
+        print(
+            format, *(f"{name} {do_bench(run) / copy:.2f}" for name, run in runs.items()), sep=", "
+        )
+
+
+def compiled_torchao(format: str) -> Any:
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+    elements = {
+        "mxfp4": torch.float4_e2m1fn_x2, "mxfp6-e2m3": "fp6_e2m3", "mxfp6-e3m2": "fp6_e3m2",
+        "mxfp8-e4m3": torch.float8_e4m3fn, "mxfp8-e5m2": torch.float8_e5m2,
+    }  # fmt: skip
+
+    def rounded(values: Any) -> Any:
+        if format in elements:
+            return mx_tensor.MXTensor.to_mx(values, elements[format], 32).dequantize(values.dtype)
+        scale = nvfp4_tensor.per_tensor_amax_to_scale(values.abs().max())
+        return nvfp4_tensor.NVFP4Tensor.to_nvfp4(values, 16, scale).dequantize(values.dtype)
+
+    return torch.compile(rounded, fullgraph=True)
+
+
 def main() -> None:
-    parts = {"results": check_results, "solver": time_solver, "8b": time_8b}
+    parts = {
+        "results": check_results,
+        "kernels": time_kernels,
+        "solver": time_solver,
+        "8b": time_8b,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--device", default="cuda")

@@ -1,6 +1,7 @@
 """`quantize` and `fake_quantize`: round-to-nearest quantization of one dense array."""
 
-from typing import Any, TypeVar
+import sys
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def quantize(
     axis: int = -1,
     scale_rule: str | None = None,
     rounding: str = "ties-to-even",
-    seed: int = 0,
+    seed: int | None = None,
     position: int = 0,
     overflow: str = "saturate",
     tensor_amax: float | None = None,
@@ -43,7 +44,8 @@ def quantize(
             The default is `floor`, and for NVFP4 ModelOpt's formula. `mse` is a scale search.
         rounding: `ties-to-even`, `ties-away`, `ties-toward-zero`, `toward-zero`, `up`, `down` or
             `stochastic`.
-        seed: Of stochastic rounding.
+        seed: Of stochastic rounding. By default torch's generator draws one for a torch tensor,
+            and it is 0 for any other array.
         position: Where the values stand in a larger whole, whose pieces then draw their own noise.
         overflow: What values beyond the range of their block become: `saturate`, or `non-finite`.
         tensor_amax: The magnitude that NVFP4's global scale is chosen for, instead of the largest.
@@ -51,11 +53,22 @@ def quantize(
             `encode` makes them of floats, with `e8m0`, or with `e4m3` or `e5m3` for NVFP4.
         factor: NVFP4's global scale, which multiplies the given `scales`.
     """
+    if seed is None:
+        is_drawn = rounding == "stochastic" and is_torch(values)
+        seed = (
+            int(sys.modules["torch"].randint(1 << 62, (), device=values.device)) if is_drawn else 0
+        )
     rare = None
     if scales is not None or position or overflow != "saturate" or factor != 1.0:
         _check_given(scales, factor, scale_rule, tensor_amax)
         check_counts(position=position)
         rare = RareOptions(overflow, position, None if scales is None else lend(scales), factor)
+    if getattr(values, "is_cuda", False) and (scales is None and overflow == "saturate"):
+        from .torch._operators import quantize_on_device
+
+        options = format, axis, scale_rule, rounding, seed, position, tensor_amax
+        if (tensor := quantize_on_device(values, *options)) is not None:
+            return tensor
     return MxTensor(
         _native.quantize(lend(values), format, axis, scale_rule, rounding, seed, tensor_amax, rare)
     )
@@ -68,16 +81,17 @@ def fake_quantize(
     axis: int = -1,
     scale_rule: str | None = None,
     rounding: str = "ties-to-even",
-    seed: int = 0,
+    seed: int | None = None,
     position: int = 0,
     overflow: str = "saturate",
-    tensor_amax: float | None = None,
+    tensor_amax: float | Array | None = None,
     scales: Array | None = None,
     factor: float = 1.0,
 ) -> _Values:
     """The values that `quantize` would keep, in the same kind of array, dtype and device.
 
-    Gradients of a torch tensor pass straight through, for quantization-aware training.
+    For a torch tensor it is an operator, whose gradients pass straight through. `tensor_amax` may
+    then be a tensor too: one number, or one for each matrix of a stack.
 
     >>> weight = torch.tensor([12.0, -3.1], requires_grad=True)
     >>> rounded = ms.fake_quantize(weight, "mxfp4")
@@ -86,27 +100,26 @@ def fake_quantize(
     ([12.0, -3.0], [24.0, -6.0])
     """
 
-    def round_trip(values: Any) -> Any:
-        tensor = quantize(
-            values,
-            format,
-            axis=axis,
-            scale_rule=scale_rule,
-            rounding=rounding,
-            seed=seed,
-            position=position,
-            overflow=overflow,
-            tensor_amax=tensor_amax,
-            scales=scales,
-            factor=factor,
-        )
-        return _dequantize_like(tensor, values)
+    if is_torch(values):
+        from .torch import _operators
 
-    if not is_torch(values):
-        return round_trip(values)
-    from .torch._gradients import StraightThrough
-
-    return StraightThrough.apply(values, round_trip)
+        check_counts(position=position)
+        options = format, axis, scale_rule, rounding, seed, position, overflow, tensor_amax
+        return cast(_Values, _operators.fake_quantize(values, *options, scales, factor))
+    tensor = quantize(
+        values,
+        format,
+        axis=axis,
+        scale_rule=scale_rule,
+        rounding=rounding,
+        seed=seed,
+        position=position,
+        overflow=overflow,
+        tensor_amax=tensor_amax,
+        scales=scales,
+        factor=factor,
+    )
+    return cast(_Values, _dequantize_like(tensor, values))
 
 
 def _check_given(
@@ -120,8 +133,6 @@ def _check_given(
 
 def _dequantize_like(tensor: MxTensor, values: Any) -> Any:
     wide_type = wide_type_of(values)
-    if is_torch(values) and values.dtype.itemsize > 1:
-        return tensor.dequantize(values.dtype).to(values.device)
     # Outside numpy's own arrays, bfloat16 would need ml_dtypes on the way.
     if wide_type == "bfloat16" and not isinstance(values, np.ndarray):
         wide_type = "float32"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,15 @@ class Rows:
         return Rows(
             self.format, self.elements[indices], self.scales[indices], self.factors[indices]
         )
+
+    def dividing(self) -> Rows:
+        """With NVFP4's global scales inverted, as compressed-tensors stores and so decodes them."""
+        if self.format != "nvfp4":
+            return self
+        factors = self.factors.copy()
+        np.reciprocal(factors["value"], out=factors["value"], where=~factors["divides"])
+        factors["divides"] = True
+        return replace(self, factors=factors)
 
     def as_tensor(self, shape: Sequence[int], axis: int) -> MxTensor:
         """A tensor with one global scale if the rows allow it, else one for each outer index."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
@@ -28,13 +27,15 @@ class MxTensor:
     ((4, 8, 32), (4, 8, 2), (40, 8))
     """
 
-    __slots__ = ("__weakref__", "_inner", "input_amax")
+    __slots__ = ("__weakref__", "_inner", "_lent", "input_amax")
     __module__ = "microscale"
 
     def __init__(self, inner: _native.Tensor) -> None:
         if not isinstance(inner, _native.Tensor):
             raise TypeError("an MxTensor is made by quantize() or MxTensor.from_planes()")
         self._inner = inner
+        #: Its planes as torch tensors, once an operator has needed those.
+        self._lent: Any = None
         #: The largest input of its layer, if `microscale.torch.calibrate` has measured that.
         self.input_amax: float | None = None
 
@@ -150,11 +151,9 @@ class MxTensor:
             return self._inner.linear_mx(x._inner)
         if not is_torch(x):
             return like(x, self._inner.linear(lend(x), None))
-        if x.requires_grad:
-            from .torch._gradients import PackedProduct
+        from .torch import _operators
 
-            return PackedProduct.apply(x, self)
-        return like(x, self._inner.linear(lend(x), sys.modules["torch"].get_num_threads()))
+        return _operators.product(x, self)
 
     def dot(self, other: MxTensor) -> float:
         """The standard's dot product of two vectors, whose formats may differ."""

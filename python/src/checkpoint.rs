@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use microscale::cli::options::{self, Output};
+use microscale::model::external::Matrices;
 use microscale::{TensorRef, hub};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -152,6 +153,9 @@ impl Ends {
     }
 }
 
+/// The fields of `microscale.torch`'s `Inputs`.
+type Inputs = (String, Option<String>, Option<f32>, Option<usize>);
+
 #[pyclass(frozen, module = "microscale._native")]
 #[derive(Debug)]
 pub struct TransformersModel(pub microscale::TransformersModel);
@@ -175,6 +179,19 @@ impl TransformersModel {
 
     fn matrices(&self, py: Python<'_>, name: &str) -> PyResult<Vec<Tensor>> {
         compute(py, ANY_LEN, || Ok(self.0.matrices(name)?.into_iter().map(Tensor).collect()))
+    }
+
+    /// The input axis, and how the inputs of each matrix are rounded, if the tensor is made of matrices.
+    fn input_roundings(
+        &self,
+        checkpoint: &Checkpoint,
+        name: &str,
+    ) -> PyResult<Option<(usize, Vec<Option<Inputs>>)>> {
+        guarded(|| {
+            let Some(matrices) = Matrices::of(&self.0, name)? else { return Ok(None) };
+            let each = matrices.input_roundings(&checkpoint.inner)?.into_iter();
+            Ok(Some((matrices.axis, each.map(|rounding| Some(rounding?.describe())).collect())))
+        })
     }
 
     fn array<'py>(&self, py: Python<'py>, name: &str, kind: Kind) -> PyResult<Bound<'py, PyAny>> {

@@ -11,7 +11,7 @@ from torch import nn
 
 import microscale as ms
 from microscale.torch import PackedLinear, load, pack, tensors_of
-from microscale.torch._packing import PackedMatrix, PackedWeight
+from microscale.torch._packed import PackedMatrix, PackedWeight
 from support import LLAMA, PACKED_LLAMA, dense_model, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -26,7 +26,7 @@ def decoded(packed):
 
 
 def forbid_decoding(monkeypatch):
-    monkeypatch.setattr(PackedMatrix, "dense", lambda *_: pytest.fail("a weight was decoded"))
+    monkeypatch.setattr(PackedMatrix, "_dense_rows", lambda *_: pytest.fail("a weight was decoded"))
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_a_packed_layer_trains_what_is_before_it_and_never_changes():
     weight, zeros = model[1].weight, torch.zeros(7, 40).bfloat16()
     for change in [
         lambda: weight.mul_(2),
-        lambda: weight.data.copy_(zeros),
-        lambda: setattr(weight, "data", zeros),
+        lambda: weight.copy_(zeros),
+        lambda: weight.data.zero_(),
         lambda: weight.__setitem__(0, 1.0),
         lambda: torch._foreach_mul_([weight], 2.0),
         lambda: torch.add(zeros, 1, out=weight),
@@ -123,7 +123,7 @@ def test_a_packed_model_is_shared_restored_and_written(tmp_path):
     other.load_state_dict(model.state_dict())
     assert torch.equal(other(ids).logits, model(ids).logits)
 
-    with pytest.raises(RuntimeError, match="tensors_of"):
+    with pytest.raises(RuntimeError, match="torch.save"):
         model.save_pretrained(tmp_path / "refused")
     ms.quantize_checkpoint(source, tmp_path / "out", tensors=tensors_of(model), layout="native")
     assert tensors_of(load(tmp_path / "out")) == tensors_of(model)

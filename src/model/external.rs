@@ -18,6 +18,7 @@ pub use crate::convert::{MeasuredWeight, mix_formats};
 
 pub use crate::progress::Monitor;
 
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::TransformersModel;
 use crate::error::{Error, ErrorKind, Result};
 use crate::family::{Role, Run, View};
@@ -51,6 +52,11 @@ impl Matrices {
         let is_plain = (rank - 2..rank).contains(&view.axis)
             && view.geometry() == Geometry::new(&view.shape, view.axis);
         Ok(is_plain.then(|| Self { axis: view.axis + 2 - rank, slices: slices_of(view) }))
+    }
+
+    /// How the checkpoint declares that the inputs of each matrix are rounded.
+    pub fn input_roundings(&self, checkpoint: &Checkpoint) -> Result<Vec<Option<InputRounding>>> {
+        self.slices.iter().map(|slices| InputRounding::declared(checkpoint, &slices[0])).collect()
     }
 }
 

@@ -4,10 +4,11 @@
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::reader::{Reader, Slice};
+use super::reader::Slice;
 
 use crate::block::{Encoder, ScaleRule, nvfp4_global_scale};
 
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::layout::inputs::{Fp8Scale, Fp8Scope, Scheme};
 use crate::encoding::Encoding;
 use crate::encoding::fp8::{Fp8Format, Fp8Rows, TILE_LEN, amax, fitted_scale, next_power_of_two};
@@ -65,10 +66,10 @@ impl InputRounding {
     }
 
     /// The activation quantization that the checkpoint's config declares for a weight's layer.
-    pub(super) fn declared(reader: &Reader, weight: &Slice) -> Result<Option<Self>> {
-        let tensor = reader.stored_tensor(weight);
+    pub(super) fn declared(checkpoint: &Checkpoint, weight: &Slice) -> Result<Option<Self>> {
+        let tensor = &checkpoint.tensors()[weight.tensor()];
         let run = weight.first_run();
-        let activations = reader.checkpoint.activations();
+        let activations = checkpoint.activations();
         let Some(scheme) = activations.declarations.inputs_of(tensor) else { return Ok(None) };
         let stored =
             activations.input_global_scale(tensor, run.rows.start, run.source.geometry.rows())?;
@@ -84,6 +85,25 @@ impl InputRounding {
                 "{name} activations cannot be simulated; only MX formats, nvfp4 and FP8 can"
             )))?,
         })
+    }
+
+    /// For a runner that rounds by itself: the format, the scale rule, the static scale, and how many
+    /// values share an FP8 scale, which is 0 for a token and `None` for all.
+    pub fn describe(self) -> (String, Option<String>, Option<f32>, Option<usize>) {
+        match self.0 {
+            Kind::Blocks { format, rule, global_scale } => {
+                (format.to_string(), rule.map(|rule| rule.to_string()), global_scale, None)
+            }
+            Kind::Fp8 { scope, scale, stored } => {
+                let rule = (scale == Fp8Scale::PowerOfTwo).then(|| ScaleRule::Rceil.to_string());
+                let len = match scope {
+                    Fp8Scope::All => None,
+                    Fp8Scope::Token => Some(0),
+                    Fp8Scope::Channels(len) => Some(len),
+                };
+                ("fp8".into(), rule, stored.filter(|_| scale == Fp8Scale::Static), len)
+            }
+        }
     }
 
     /// NVFP4's input global scale, if it is static.

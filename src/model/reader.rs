@@ -158,7 +158,7 @@ impl Reader {
                 Ok(self.roundings.input_rounding(weight.tensor(), self.activations))
             }
             Activations::Dense => Ok(None),
-            Activations::Dynamic => InputRounding::declared(self, weight),
+            Activations::Dynamic => InputRounding::declared(&self.checkpoint, weight),
         }
     }
 

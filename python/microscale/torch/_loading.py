@@ -1,7 +1,9 @@
 """`load`: any checkpoint as a transformers model, with its weights still quantized."""
 
 import math
+import os
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from .._arrays import Dtype, as_dtype, name_of
 from .._checkpoint import EXACT_DTYPES, opened, parse_config
 from .._options import StrPath
 from .._tensor import MxTensor
+from ._inputs import Inputs
 from ._modules import run_experts_singly
-from ._packing import PackedWeight, swap_layers
+from ._packed import PackedMatrix, PackedWeight
+from ._packing import swap_layers
 from ._saving import class_of, config_of
 
 #: Smaller tensors are read in float32, in which transformers keeps some routers and norms.
@@ -23,7 +27,7 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
     """Loads a checkpoint in any layout into a transformers model on the CPU, as `pack` leaves one.
 
     MX and NVFP4 weights stay packed, and are never held dense; other schemes are decoded. Inputs
-    are not rounded, whatever the checkpoint declares.
+    are rounded where the checkpoint declares that, as an engine does; keys and values are not.
 
     >>> model = microscale.torch.load("fixtures/layouts/ct-mxfp4/model")
     >>> model.model.layers[0].mlp.up_proj.packed.format
@@ -47,7 +51,10 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
     if dtype is None or dtype == "auto":
         dtype = config.dtype or "float32"
     dtype = getattr(torch, name_of(dtype))
-    state = {name: _read(stored, name, shape, dtype) for name, shape in stored.shapes().items()}
+    state = {
+        name: _read(checkpoint, stored, name, shape, dtype)
+        for name, shape in stored.shapes().items()
+    }
     state |= integers_of(checkpoint)
     if (checkpoint.path / "generation_config.json").exists():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(checkpoint.path))
@@ -59,6 +66,7 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
     model = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, **options
     )
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
     packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
     for weight in packed:
         weight.requires_grad_(False)
@@ -69,10 +77,24 @@ def load(source: StrPath, *, dtype: Dtype = None, model_class: Any = None, **opt
 
 
 def _read(
-    stored: _native.TransformersModel, name: str, shape: list[int], dtype: torch.dtype
+    checkpoint: _native.Checkpoint,
+    stored: _native.TransformersModel,
+    name: str,
+    shape: list[int],
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    if matrices := stored.matrices(name):
-        return PackedWeight.of([MxTensor(matrix) for matrix in matrices], shape, dtype)
+    axis, declared = stored.input_roundings(checkpoint, name) or (1, [])
+    inputs = [each and Inputs(*each) for each in declared]
+    if tensors := stored.matrices(name):
+        matrices = [
+            PackedMatrix.of(MxTensor(tensor), each) for tensor, each in zip_longest(tensors, inputs)
+        ]
+        return PackedWeight.of(matrices, shape, dtype)
+    if any(inputs):
+        values = as_dtype(stored.array(name, name_of(dtype)), dtype).view(-1, *shape[-2:])
+        rows = values if axis == 1 else values.mT
+        matrices = [PackedMatrix(own, axis, each) for own, each in zip(rows, inputs, strict=True)]
+        return PackedWeight.of(matrices, shape, dtype)
     dtype = dtype if math.prod(shape) >= _LARGE_LEN or dtype.itemsize > 4 else torch.float32
     return as_dtype(stored.array(name, name_of(dtype)), dtype)
 

@@ -1,14 +1,20 @@
 """Choosing which parameters of a torch model to quantize, and swapping them for stand-ins."""
 
-from collections.abc import Mapping
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import _native
 from .._options import flags
+from .._quantizing import quantize
+from .._rows import Rows
+from .._tensor import MxTensor
 from ._weight import Weight
 
 
@@ -60,6 +66,38 @@ def _disguised_tables(model: nn.Module, parameters: Mapping[str, nn.Parameter]) 
     kinds = nn.Embedding | nn.EmbeddingBag
     tables = {id(module.weight) for module in model.modules() if isinstance(module, kinds)}
     return [name for name in _assign(flags(), parameters) if id(parameters[name]) in tables]
+
+
+def shared_amax(weights: Iterable[Tensor]) -> Tensor:
+    """The largest magnitude of weights that share NVFP4's global scale, for each of a stack."""
+    ends = (weight.detach().flatten(-2).aminmax(dim=-1) for weight in weights)
+    return functools.reduce(
+        torch.maximum, (torch.maximum(-low, high) for low, high in ends)
+    ).float()
+
+
+def quantized(choices: Sequence[Choice]) -> dict[str, MxTensor]:
+    """What a checkpoint would hold of these parameters."""
+    groups = defaultdict(list)
+    for choice in choices:
+        if choice.parameter.is_meta:
+            raise ValueError(
+                f"{choice.name!r} has no values: it is on the meta device, or offloaded"
+            )
+        if not shared_amax([choice.parameter]).isfinite().all():
+            raise ValueError(f"{choice.name!r} has values that are NaN or infinite")
+        groups[choice.group].append(choice.parameter)
+    tensors = {}
+    for choice in choices:
+        weight, axis = choice.parameter.detach(), choice.axis - choice.parameter.ndim
+        amaxes = shared_amax(groups[choice.group]).flatten().tolist()
+        options: dict[str, Any] = {"axis": axis, "scale_rule": choice.scale_rule}
+        matrices = [
+            quantize(matrix, choice.format, tensor_amax=amax, **options)
+            for matrix, amax in zip(weight if weight.ndim == 3 else [weight], amaxes, strict=True)
+        ]
+        tensors[choice.name] = Rows.of(matrices).dividing().as_tensor(weight.shape, choice.axis)
+    return tensors
 
 
 def substitute(model: nn.Module, weights: Mapping[int, Weight], undo: ExitStack) -> None:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
-_FROZEN = "a packed weight cannot be changed, nor moved off the CPU"
+_FROZEN = "a packed weight cannot be changed; microscale.torch.unpack makes it dense"
 
 
 class Matrix(Protocol):
@@ -31,6 +31,8 @@ class Weight(torch.Tensor):
     matrices: tuple[Any, ...]
     #: Whether the last two axes are those of the matrices, swapped.
     is_transposed: bool
+    #: The weight whose `data` this is.
+    owner: Weight | None = None
     #: Each may give `NotImplemented`.
     handlers: ClassVar[dict[Any, Callable[..., Any]]]
 
@@ -71,21 +73,20 @@ class Weight(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        view: Weight = self.detach()
+        view.owner = self
+        return view
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
-        """`nn.Module.to` changes a dtype this way."""
+        """`nn.Module.to` may change a dtype this way."""
         if not isinstance(other, Weight):
-            raise RuntimeError(_FROZEN)
+            return self.become(other)
         torch.Tensor.data.__set__(self, other)
         self.matrices, self.is_transposed = other.matrices, other.is_transposed
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        raise RuntimeError(
-            "a packed weight has no dense storage; to write it, give "
-            "microscale.torch.tensors_of(model) to microscale.quantize_checkpoint"
-        )
+    def become(self, values: torch.Tensor) -> None:
+        raise RuntimeError(_FROZEN)
 
     def share_memory_(self) -> Weight:
         """It never changes, so a copy in another process is as good."""
@@ -114,16 +115,6 @@ def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     given = dict(zip((arg.name for arg in declared), args, strict=False)) | kwargs
     names = [arg.name for arg in declared if arg.alias_info and arg.alias_info.is_write]
     return list(tree_leaves([given.get(name) for name in names]))
-
-
-def _copy(weight: Any, other: Any, *options: Any) -> Any:
-    """`load_state_dict` does this."""
-    if not (
-        isinstance(weight, Weight) and isinstance(other, Weight) and weight.shape == other.shape
-    ):
-        return NotImplemented
-    weight.matrices, weight.is_transposed = other.matrices, other.is_transposed
-    return weight
 
 
 def _same(weight: Weight, **options: Any) -> Weight:
@@ -196,7 +187,6 @@ Weight.handlers = {
     aten.alias.default: _same,
     aten.clone.default: _same,
     aten.detach.default: _same,
-    aten.copy_.default: _copy,
     aten._to_copy.default: _to_copy,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
