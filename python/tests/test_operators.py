@@ -73,6 +73,17 @@ def test_gradients_pass_a_packed_product_under_any_transform():
     torch.testing.assert_close(gradient, weights.dequantize(torch.float32).sum(0).expand(3, 40))
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_derivatives_pass_straight_through_in_both_modes(compiles):
+    def derivatives(x):
+        summed = torch.func.grad(lambda x: ms.fake_quantize(x).sum())
+        return torch.func.jvp(ms.fake_quantize, (x,), (2 * x,))[1], summed(x)
+
+    run = torch.compile(derivatives, fullgraph=True, backend="aot_eager", disable=not compiles)
+    x = torch.randn(40)
+    torch.testing.assert_close(run(x), (2 * x, torch.ones(40)))
+
+
 def test_the_meta_device_gives_shapes_and_errors():
     x = torch.empty(4, 40, device="meta", dtype=torch.bfloat16)
     assert (ms.fake_quantize(x).shape, ms.fake_quantize(x).dtype) == (x.shape, x.dtype)

@@ -77,6 +77,7 @@ def test_rounded_inputs_are_declared_and_loaded(tmp_path, source, format):
     logits = model.train()(ids).logits
     save(model, tmp_path / "out")
     errors = (load(tmp_path / "out", dtype=torch.float32)(ids).logits - logits).abs()
+    torch.testing.assert_close(pack(model)(ids).logits.median(), logits.median())
     unrounded = prepare(dense_model(source), format)(ids).logits
     assert errors.median() < 1e-3 * (unrounded - logits).abs().median()
 
@@ -105,6 +106,12 @@ def test_a_prepared_model_is_copied_packed_and_released():
     assert torch.equal(unpack(model)(ids).logits, plain)
 
 
+def test_gpt_oss_trains_only_what_its_layout_holds(tmp_path):
+    model = prepare(dense_model("fixtures/models/gpt_oss"))
+    assert save(model, tmp_path / "out").layout == "gpt-oss"
+    assert_same_weights(used_weights(model), load(tmp_path / "out", dtype=torch.float32))
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(ValueError, match="mxfp8-e4m3 inputs for mxfp4 weights"):
         save(prepare(dense_model(LLAMA), activations="mxfp8"), tmp_path / "out")
@@ -123,7 +130,7 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
     ],
 )
 @pytest.mark.parametrize("is_safe", [False, True])
-def test_qlora_trains_and_merges_into_dense_layers(source, targets, is_safe):
+def test_qlora_trains_and_merges_into_dense_layers(tmp_path, source, targets, is_safe):
     model = peft.get_peft_model(pack(dense_model(source), "nvfp4"), peft.LoraConfig(r=4, **targets))
     ids, optimizer = tokens(), torch.optim.Adam(model.parameters(), 0.01)
     losses = []
@@ -140,6 +147,17 @@ def test_qlora_trains_and_merges_into_dense_layers(source, targets, is_safe):
     layer = merged.model.layers[0]
     assert type(layer.self_attn.q_proj) is nn.Linear
     assert not any(isinstance(each, PackedWeight) for each in layer.mlp.parameters())
+    if tensors_of(merged):
+        save(merged, tmp_path / "out")
+        assert_same_weights(used_weights(merged), load(tmp_path / "out", dtype=torch.float32))
+
+
+@pytest.mark.parametrize("make", [lambda: load(PACKED_LLAMA), lambda: prepare(dense_model(LLAMA))])
+def test_a_merge_reaches_the_weights_in_their_own_dtype(make):
+    model, options = make(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    before = model(ids := tokens()).logits
+    after = peft.get_peft_model(model, options).merge_and_unload()(ids).logits
+    assert after.dtype == before.dtype and (after - before).abs().max() > 0.1
 
 
 def test_packed_layers_move_to_another_device_and_stay_packed():

@@ -1,7 +1,8 @@
 """Builds a tiny model of each family, and checks every output in every engine that it names.
 
-Usage: scripts/run sweep [--quick] [--table] [NAME ...]. It needs llama.cpp on PATH. A name
-is a model type of transformers, in the catalog or not; the default is all of the catalog.
+Usage: scripts/run sweep [--quick] [--table] [NAME ...]. It needs llama.cpp on PATH, and without
+--quick also scripts/build_llama_cpp. A name is a model type of transformers, in the catalog or
+not; the default is all of the catalog.
 """
 
 import argparse

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._device import NVFP4_RANGE
+from ._device import NVFP4_RANGE, codec_of
 from ._operators import fake_quantize
 
 _FP8 = torch.finfo(torch.float8_e4m3fn)
@@ -20,6 +20,13 @@ class Inputs(NamedTuple):
     scale: float | None
     #: How many values share an FP8 scale: 0 is a token, and `None` all.
     group_len: int | None
+
+    @staticmethod
+    def usual(format: str, amax: float | None = None) -> "Inputs":
+        """As compressed-tensors declares them."""
+        codec = codec_of(format)
+        rule = ("rceil" if codec.element.bits == 8 else "even") if codec.is_mx else None
+        return Inputs(codec.format, rule, amax / NVFP4_RANGE if amax else None, None)
 
     def round(self, x: Tensor) -> Tensor:
         if self.format != "fp8":

@@ -6,10 +6,12 @@ They run `_device`'s kernels where those serve, and else the library's own on th
 import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import _quantizing
 from .._arrays import lend, like
@@ -25,16 +27,16 @@ ops = torch.ops.microscale
 
 def is_eager(x: Tensor) -> bool:
     """Whether nothing traces or differentiates it, so that it needs no operator."""
-    return _is_untraced(x) and not (x.requires_grad and torch.is_grad_enabled())
+    return is_untraced(x) and not (x.requires_grad and torch.is_grad_enabled())
 
 
-def _is_untraced(x: Tensor) -> bool:
+def is_untraced(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(x) in (Tensor, torch.nn.Parameter)
         and not x.is_meta
         and not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
-        and not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+        and not (_is_transformed() or torch._C._is_tracing())
     )
 
 
@@ -156,9 +158,7 @@ def _define(schema: str, run: Any, fake: Any, batched: Any = None) -> Any:
     return operator
 
 
-def _differentiable(
-    operator: Any, gradient_of: Callable[..., Tensor], keeps: int
-) -> Callable[..., Tensor]:
+def _with_gradient(operator: Any, gradient_of: Callable[..., Tensor], keeps: int) -> Any:
     """Gives an operator a gradient for its first argument, from `keeps` more of its arguments."""
 
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -168,25 +168,7 @@ def _differentiable(
         return gradient_of(gradient, *ctx.kept), *[None] * ctx.others
 
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
-    # `torch.func` differentiates only an `autograd.Function`, and no operator.
-    steps: dict[str, Any] = {
-        "forward": lambda *inputs: operator(*inputs),
-        "setup_context": setup_context,
-        "backward": backward,
-    }
-    members: dict[str, Any] = {name: staticmethod(step) for name, step in steps.items()} | {
-        "generate_vmap_rule": True
-    }
-    function: Any = type("Differentiable", (torch.autograd.Function,), members)
-
-    def call(*inputs: Any) -> Tensor:
-        is_transformed = (
-            not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-        )
-        output: Tensor = (function.apply if is_transformed else operator)(*inputs)
-        return output
-
-    return call
+    return operator
 
 
 dequantize = _define(
@@ -196,12 +178,12 @@ dequantize = _define(
         scales.shape[0], length, dtype=dtype
     ),
 )
-linear = _differentiable(
+_product = _with_gradient(
     _define(f"linear(Tensor x, {_PLANES})", _linear, _shape_of_product, _batched_linear),
     lambda gradient, *planes: gradient @ dequantize(*planes, gradient.dtype).to(gradient.device),
     keeps=5,
 )
-_straight_through = _differentiable(
+_rounded = _with_gradient(
     _define(
         "fake_quantize(Tensor values, Tensor? amax, Tensor? seed, Tensor? scales, str format, "
         "int axis, str? scale_rule, str rounding, SymInt position, str overflow, float factor, "
@@ -212,6 +194,23 @@ _straight_through = _differentiable(
     lambda gradient: gradient,
     keeps=0,
 )
+
+
+def _is_transformed() -> bool:
+    """`torch.func` and forward mode know no operator's gradient, so a term of zeros carries it."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def linear(x: Tensor, *planes: Any) -> Tensor:
+    if not _is_transformed():
+        return _product(x, *planes)
+    return _product(x.detach(), *planes) - (x.detach() - x) @ dequantize(*planes, x.dtype).T
+
+
+def _straight_through(values: Tensor, *options: Any) -> Tensor:
+    if not _is_transformed():
+        return _rounded(values, *options)
+    return _rounded(values.detach(), *options) - (values.detach() - values)
 
 
 class _EagerStraightThrough(torch.autograd.Function):
@@ -256,9 +255,9 @@ def _as_tensors(
         return amax, None
     if seed is None:
         return amax, torch.randint(1 << 62, (), device=values.device)
-    if not 0 <= seed < 1 << 64:
-        raise ValueError(f"seed cannot be {seed}")
-    return amax, torch.full((), _signed(seed), dtype=torch.int64, device=values.device)
+    if not isinstance(seed, Integral) or not 0 <= seed < 1 << 64:
+        raise ValueError(f"seed must be an integer of 64 bits, and cannot be {seed!r}")
+    return amax, torch.full((), _signed(int(seed)), dtype=torch.int64, device=values.device)
 
 
 def fake_quantize(
@@ -280,7 +279,7 @@ def fake_quantize(
         scales = torch.tensor(scales)
     options = format, axis, scale_rule, rounding, _signed(position), overflow, factor, divides
     run: Any = _straight_through
-    if _is_untraced(values):
+    if is_untraced(values):
         run = _EagerStraightThrough.apply if values.requires_grad else _fake_quantize
     rounded: Tensor = run(values, amax, drawn, scales, *options)
     return rounded

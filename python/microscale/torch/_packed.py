@@ -101,7 +101,11 @@ class PackedWeight(Weight):
     # peft merges an adapter by writing to `data`, which leaves a dense weight.
 
     def __iadd__(self, other: Any) -> Any:
-        return super().__iadd__(other) if isinstance(self, nn.Parameter) else self + other
+        return (
+            super().__iadd__(other)
+            if isinstance(self, nn.Parameter)
+            else (self + other).to(self.dtype)
+        )
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         if self.owner is None or isinstance(other, Weight):
@@ -246,7 +250,9 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        is_direct = _operators.is_eager(input) and not torch.is_autocast_enabled(input.device.type)
+        is_direct = _operators.is_untraced(input) and not torch.is_autocast_enabled(
+            input.device.type
+        )
         if not is_direct or not isinstance(weight, PackedWeight):
             return super().forward(input)
         # Going by way of torch's dispatcher would take as long as the product.

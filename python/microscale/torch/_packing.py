@@ -12,6 +12,7 @@ from .._rows import Rows
 from .._tensor import MxTensor, inner_of
 from . import _training
 from ._device import NVFP4_RANGE
+from ._inputs import Inputs
 from ._modules import choose, quantized, substitute
 from ._packed import PackedLinear, PackedMatrix, PackedWeight
 from ._planes import Planes
@@ -42,8 +43,10 @@ def pack(
     torch.Size([3, 8])
     """
     recipe = flags(format=format, scale_rule=scale_rule, set=patterns(set, keep))
+    inputs = {}
     if tensors is None:
         prepared = not recipe and _training.tensors_of(model)
+        inputs = _training.inputs_of(model) if prepared else {}
         tensors = prepared or quantized(choose(model, recipe))
     elif recipe:
         raise ValueError("tensors are packed as they are, with no format, rule or pattern")
@@ -52,7 +55,9 @@ def pack(
     for name, tensor in tensors.items():
         if name not in parameters:
             raise ValueError(f"the model has no parameter {name!r}")
-        weights[id(parameters[name])] = _weight_for(name, parameters[name], tensor)
+        weights[id(parameters[name])] = _weight_for(
+            name, parameters[name], tensor, inputs.get(name)
+        )
     _training.release(model)
     with ExitStack() as undo:
         substitute(model, weights, undo)
@@ -107,13 +112,15 @@ def swap_layers(model: nn.Module) -> None:
                 PackedLinear.all.add(module)
 
 
-def _weight_for(name: str, parameter: torch.Tensor, tensor: MxTensor) -> Weight:
+def _weight_for(
+    name: str, parameter: torch.Tensor, tensor: MxTensor, inputs: Inputs | None
+) -> Weight:
     shape = tuple(inner_of(tensor).shape)
     if shape != parameter.shape or len(shape) not in (2, 3) or tensor.axis < len(shape) - 2:
         raise ValueError(f"{name!r} has shape {tuple(parameter.shape)}, and cannot be {tensor}")
     if parameter.is_meta:
         raise ValueError(f"{name!r} is on the meta device, or offloaded")
     matrices = [tensor] if len(shape) == 2 else [tensor[index] for index in range(shape[0])]
-    return PackedWeight.of([PackedMatrix.of(each) for each in matrices], shape, parameter.dtype).to(
-        parameter.device
-    )
+    return PackedWeight.of(
+        [PackedMatrix.of(each, inputs) for each in matrices], shape, parameter.dtype
+    ).to(parameter.device)

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from .._options import Formats, Globs, flags, patterns
 from .._tensor import MxTensor
 from ._device import codec_of
+from ._inputs import Inputs
 from ._modules import Choice, choose, quantized, shared_amax
-from ._operators import fake_quantize
+from ._operators import fake_quantize, is_untraced
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -30,20 +31,24 @@ class _Rounding:
     choice: Choice
     #: The weights that share its global scale, as their modules' parameters and their names there.
     sharing: list[tuple[dict[str, Any], str]]
-    #: The format of its inputs.
-    inputs: str | None
+    inputs: Inputs | None
 
     def of_weight(self, weight: Tensor) -> Tensor:
         amax = shared_amax([owner[name] for owner, name in self.sharing]) if self.sharing else None
         choice = self.choice
-        return fake_quantize(
-            weight,
-            choice.format,
-            choice.axis,
-            choice.scale_rule,
-            tensor_amax=amax,
-            divides=amax is not None,
-        )
+        options = choice.format, choice.axis, choice.scale_rule
+        rounded = fake_quantize(weight, *options, tensor_amax=amax, divides=amax is not None)
+        if is_untraced(weight):
+            rounded = rounded.as_subclass(_Rounded)
+            rounded.parameter = weight
+        return rounded
+
+
+class _Rounded(Tensor):
+    """Passes what is assigned to its `data` on to its parameter, as when peft merges an adapter."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    data = property(Tensor.detach, lambda self, values: setattr(self.parameter, "data", values))
 
 
 def prepare(
@@ -73,11 +78,10 @@ def prepare(
     """
     choices = choose(model, flags(format=format, scale_rule=scale_rule, set=patterns(set, keep)))
     if hasattr(model, "save_pretrained"):
-        # Engines take no padded rows, so a checkpoint keeps those dense.
-        choices = [each for each in choices if each.is_set or not _is_padded(each)]
+        choices = [each for each in choices if each.is_set or not _stays_dense(model, each)]
     for choice in choices:
         codec_of(choice.format, choice.scale_rule)
-    inputs = activations and codec_of(activations).format
+    inputs = Inputs.usual(activations) if activations else None
     by_parameter = {choice.parameter: choice for choice in choices}
     groups: dict[int, list[Any]] = defaultdict(list)
     owners: dict[Any, dict[str, _Rounding]] = defaultdict(dict)
@@ -91,15 +95,17 @@ def prepare(
                 plain = replace(choice, parameter=None)
                 owners[module][name] = _Rounding(plain, sharing, None if is_table else inputs)
                 if inputs and not (is_table or _input_of(module, name)):
-                    raise ValueError(f"the inputs of {choice.name!r} cannot be reached; keep it")
+                    raise ValueError(
+                        f"the inputs of {choice.name!r} cannot be reached; add it to keep="
+                    )
 
     release(model)
     for module, roundings in owners.items():
         module._roundings = roundings
         module.__class__ = _prepared(module.__class__, *roundings)
-        for name in roundings if inputs == "nvfp4" else []:
+        for name in roundings if inputs and inputs.format == "nvfp4" else []:
             zero = module._parameters[name].new_zeros((), dtype=torch.float32)
-            module.register_buffer(f"{name}_input_amax", zero, persistent=False)
+            module.register_buffer(f"{name}_input_amax", zero)
     for module in model.modules():
         # Only transformers' eager experts may gate without `_apply_gate`.
         modes = (
@@ -116,8 +122,11 @@ def prepare(
     return model
 
 
-def _is_padded(choice: Choice) -> bool:
-    return bool(choice.parameter.shape[choice.axis] % codec_of(choice.format).block_len)
+def _stays_dense(model: Any, choice: Choice) -> bool:
+    """Engines take no padded rows, and gpt-oss's own layout has only experts in MXFP4."""
+    is_own_layout = (model.config.model_type, choice.format) == ("gpt_oss", "mxfp4")
+    is_padded = choice.parameter.shape[choice.axis] % codec_of(choice.format).block_len
+    return bool(is_padded or is_own_layout and choice.parameter.ndim == 2)
 
 
 def _input_of(module: nn.Module, name: str) -> str | None:
@@ -132,20 +141,13 @@ def _input_of(module: nn.Module, name: str) -> str | None:
 def _rounded_input(module: nn.Module, place: str, x: Tensor) -> Tensor:
     for name, rounding in module._roundings.items():
         if rounding.inputs and _input_of(module, name) == place:
-            if rounding.inputs != "nvfp4":
-                rule = "rceil" if rounding.inputs.startswith(("mxfp8", "mxint8")) else "even"
-                return fake_quantize(
-                    x,
-                    rounding.inputs,
-                    scale_rule=rule if rounding.inputs.startswith("mx") else None,
-                )
+            if rounding.inputs.format != "nvfp4" or x.numel() == 0:
+                return rounding.inputs.round(x)
             seen = getattr(module, f"{name}_input_amax")
-            if x.numel():
-                amax = x.detach().abs().nan_to_num(0, 0).amax().to(seen.dtype)
-                seen.copy_(
-                    torch.maximum(seen, amax) if module.training else seen.where(seen > 0, amax)
-                )
-            return fake_quantize(x, "nvfp4", tensor_amax=seen.float())
+            amax = x.detach().abs().nan_to_num(0, 0).amax().to(seen.dtype)
+            if module.training:
+                seen.copy_(torch.maximum(seen, amax))
+            return fake_quantize(x, "nvfp4", tensor_amax=seen.where(seen > 0, amax).float())
     return x
 
 
@@ -221,6 +223,10 @@ def tensors_of(model: nn.Module) -> dict[str, MxTensor]:
     return tensors
 
 
-def input_formats(model: nn.Module) -> list[tuple[str, str]]:
-    """The formats of the weights and of the inputs, for each layer whose inputs are rounded."""
-    return [(each.choice.format, each.inputs) for _, each, _ in _roundings_of(model) if each.inputs]
+def inputs_of(model: nn.Module) -> dict[str, Inputs]:
+    """By the names of the parameters whose inputs are rounded."""
+    return {
+        choice.name: Inputs.usual(rounding.inputs.format, None if amax is None else float(amax))
+        for choice, rounding, amax in _roundings_of(model)
+        if rounding.inputs
+    }

@@ -197,7 +197,11 @@ pub(super) fn restore_temperature(keys: &Config, config: &mut Config) -> Result<
 fn add_nope_layers(model: &GgmlModel, settings: &mut Settings) -> Result<()> {
     let interval = model.size("no_rope_layer_interval")?;
     let lacks_rope = |layer: usize| {
-        model.settings.get("no_rope_layers").get(layer).map_or((layer + 1) % interval == 0, is_off)
+        model
+            .settings
+            .get("no_rope_layers")
+            .get(layer)
+            .map_or((layer + 1).is_multiple_of(interval), is_off)
     };
     ensure!(
         (0..model.layers).all(|layer| lacks_rope(layer) == (layer % 4 == 3)),
