@@ -58,7 +58,10 @@ fn the_tower_is_written_whole_beside_the_parts_of_a_split_gguf() {
     assert!(report.output.contains("a-00001-of") && report.warnings.is_empty());
     assert!(report.tensors.iter().all(|tensor| !tensor.name.contains("vision")));
 
-    assert!(quantized_names(&report).contains(&"model.text_model.embed_tokens.weight"));
+    // The tower's table of positions is the longer one.
+    assert!(
+        report.tensors[0].name.contains("embed_tokens") && report.tensors[0].encoding.is_some()
+    );
 
     let (mmproj, source) = (Checkpoint::open(&path).unwrap(), scene.open().unwrap());
     assert_eq!(mmproj.tensors().len(), 12);
