@@ -17,7 +17,7 @@ from make_fixtures.models import sample_text, train_tokenizer
 from sweep import converter, llama_cpp, tiny, vision
 from sweep.command import in_any_family
 from sweep.engines import CHECKS
-from sweep.families import Subject
+from sweep.families import UNLIKE_CONVERTER, Subject
 from sweep.reference import TEXT, Reference, Source, load, median_error
 from sweep.servers import CAPABILITIES, TILE_LEN
 from tools import Refused, microscale, run
@@ -209,7 +209,7 @@ class Bench:
     """One model, saved in each type."""
 
     def __init__(self, subject: Subject, work: Path) -> None:
-        self.work = work
+        self.work, self.subject = work, subject
         self.sources = {}
         tokenizer = train_tokenizer(sample_text())
         spare = (f"<spare {token}>" for token in range(len(tokenizer), tiny.VOCABULARY - 1))
@@ -272,7 +272,7 @@ class Bench:
             found = run(sys.executable, "-I", converter.__file__, home, source, *files)
         except RuntimeError as error:
             found = f"the converter fails: {' '.join(str(error).split())[-300:]}"
-        faults = found.splitlines()
+        faults = [] if self.subject.name in UNLIKE_CONVERTER else found.splitlines()
         microscale("dequantize", self.work / "f32", output, "--force")
         expected = tiny.outputs(self.sources["f32"].model)
         for build, logits in llama_cpp.answers(output, tokens=tiny.TOKENS).items():

@@ -23,6 +23,8 @@ from safetensors.torch import load_file, save_file
 
 # Keys that say nothing of what is computed.
 IDLE = ("general.", "GGUF.", "tokenizer.")
+# It is read only beside a scaling.
+ORIGINAL_CONTEXT = "phi3.rope.scaling.original_context_length"
 # The converter knows these families only as they are published, within or as another class.
 CLASSES = {
     "smolvlm": "LlamaForCausalLM", "idefics3": "LlamaForCausalLM",
@@ -51,6 +53,8 @@ def differences(gguf: Any, theirs: Any, ours: Any) -> Iterator[str]:
             yield f"{expected.name} is not in F32"
     yield from (f"{name} is not the converter's" for name in tensors)
     for key, field in theirs.fields.items():
+        if key == ORIGINAL_CONTEXT and "phi3.rope.scaling.type" not in ours.fields:
+            continue
         if not key.startswith(IDLE) or key == "general.architecture":
             expected, found = field.contents(), key in ours.fields and ours.fields[key].contents()
             if expected != found:

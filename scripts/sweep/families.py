@@ -186,6 +186,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "qwen3_vl_moe": {"norm_topk_prob": True},
 }  # fmt: skip
 
+# llama.cpp's converter fails on these, or writes what llama.cpp then computes otherwise. For
+# Granite without Mamba, it has keys for Mamba and always RoPE.
+UNLIKE_CONVERTER = {
+    "granitemoe:fused", "mixtral:fused", "lfm2_vl", "mistral:long_window", "qwen2_moe:tied",
+    "qwen3:yarn", "granitemoehybrid:dense", "granitemoehybrid:nope",
+}  # fmt: skip
+
 # Those that CI runs.
 QUICK = ["llama:biases", "granitemoe", "qwen3_moe", "gemma3", "llama4", "gpt_oss", "phi3:longrope"]
 QUICK += ["qwen3_5:mtp", "llama:wide", "granitemoehybrid:dense", "llama:gpus", "qwen3_moe:gpus"]
