@@ -24,6 +24,9 @@ pub(super) use tokenizer::Tokenizer;
 const MAX_TEXT: u64 = 1 << 30;
 /// A generous estimate of the bytes per token. Tokenizing no more text than needed saves minutes.
 const TOKEN_BYTES: usize = 8;
+/// The tokens in a row that calibration takes from one place. Neighbours share their subject and
+/// their words, so many short excerpts tell more about a text than a few long ones.
+const EXCERPT_LEN: usize = 64;
 
 /// Text to evaluate or calibrate on. Every kind of line ending counts as a line feed.
 ///
@@ -107,20 +110,24 @@ impl Text {
         tokenizer: &Tokenizer,
         count: usize,
     ) -> Result<Vec<u32>> {
-        let mut excerpt_bytes = WINDOW * TOKEN_BYTES;
+        let places = count * WINDOW / EXCERPT_LEN;
+        let mut excerpt_bytes = EXCERPT_LEN * TOKEN_BYTES;
         let tokens = loop {
-            let bytes = count * excerpt_bytes;
-            let text = self.as_plain(|records| records.spread(count, bytes, model))?;
-            let tokens = tokenizer.encode(&excerpts(&text, count, excerpt_bytes))?;
+            let bytes = places * excerpt_bytes;
+            let text = self.as_plain(|records| records.spread(places, bytes, model))?;
+            let tokens = tokenizer.encode(&excerpts(&text, places, excerpt_bytes))?;
             if text.len() < bytes || tokens.len() >= count * WINDOW {
                 break tokens;
             }
             excerpt_bytes *= 2;
         };
         self.check_len(tokens.len(), 1, WINDOW)?;
-        let count = count.min(tokens.len() / WINDOW);
-        let parts = tokens.chunks(tokens.len() / count).take(count);
-        Ok(parts.flat_map(|part| &part[..WINDOW]).copied().collect())
+        let places = places.min(tokens.len() / WINDOW * WINDOW / EXCERPT_LEN);
+        let excerpt = |place: usize| {
+            let start = place as u64 * tokens.len() as u64 / places as u64;
+            &tokens[start as usize..][..EXCERPT_LEN]
+        };
+        Ok((0..places).flat_map(excerpt).copied().collect())
     }
 
     /// All of a plain text, or those records that `join` chooses.
