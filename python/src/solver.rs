@@ -36,9 +36,9 @@ pub fn act_order(activity: PyReadonlyArray1<'_, f32>, group_len: usize) -> PyRes
 #[pyfunction]
 pub fn dampings<'py>(
     activity: PyReadonlyArray1<'py, f32>,
-    rounds_inputs: bool,
+    tokens: usize,
 ) -> PyResult<[Vector<'py>; 3]> {
-    Ok(external::dampings(activity.as_slice()?, rounds_inputs)
+    Ok(external::dampings(activity.as_slice()?, tokens)
         .map(|damping| PyArray1::from_vec(activity.py(), damping)))
 }
 

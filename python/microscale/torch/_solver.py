@@ -20,13 +20,13 @@ _SWEEPS = 3
 class Factor:
     """The Cholesky factor of `H + Λ`, with channels in the order of rounding."""
 
-    def __init__(self, hessian: Tensor, group_len: int, rounds_inputs: bool) -> None:
+    def __init__(self, hessian: Tensor, group_len: int, tokens: int) -> None:
         activity = on_host(hessian.diagonal())
         if not hessian.diagonal().isfinite().all():
             raise NonFinite("some of its inputs are NaN or infinite")
         self.channels = _native.act_order(activity, group_len)
         self.order = torch.tensor(self.channels, device=hessian.device)
-        for damping in _native.dampings(activity, rounds_inputs):
+        for damping in _native.dampings(activity, tokens):
             self.damping = torch.from_numpy(damping).to(hessian.device)
             damped = hessian[self.order[:, None], self.order]
             damped.diagonal().add_(self.damping[self.order])
@@ -73,11 +73,11 @@ class Solver:
         other._hessian, other._factor = self._hessian[order[:, None], order], None
         return other
 
-    def factor(self, group_len: int, rounds_inputs: bool = False) -> Factor:
+    def factor(self, group_len: int) -> Factor:
         if self._factor is None or self._factor[0] != group_len:
             self._factor = None
             self._mirror()
-            self._factor = group_len, Factor(self._hessian, group_len, rounds_inputs)
+            self._factor = group_len, Factor(self._hessian, group_len, self._tokens)
         return self._factor[1]
 
     def solve(
@@ -89,8 +89,7 @@ class Solver:
         tick: Callable[[], object],
     ) -> tuple[_native.Quantized, Tensor]:
         """The codes of `weight`, and their values. `amax` bounds it for NVFP4's global scale."""
-        rounds_inputs = treatment.input_rounding(1.0) is not None
-        factor, ideal = self.factor(treatment.group_len, rounds_inputs), weight
+        factor, ideal = self.factor(treatment.group_len), weight
         if residual_correlation is not None:
             share = treatment.fit_share(self._tokens, weight.shape[1])
             ideal = weight + factor.divide(residual_correlation).mul_(share)

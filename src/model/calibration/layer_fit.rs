@@ -182,7 +182,7 @@ impl SublayerFit<'_> {
         inputs.scale_columns(|token| weights[token]);
         targets.scale_columns(|token| weights[token]);
         let mut residual_correlation = gemm.product(inputs.view(), targets.view().t())?;
-        let mut problem = Problem::new(fitting, &linear.stored, inputs, self.output_weight_amax)?;
+        let mut problem = Problem::new(fitting, inputs, self.output_weight_amax)?;
         let explained =
             gemm.exact().product(problem.solver.hessian.view(), linear.weight.view())?;
         residual_correlation.add_scaled(&explained, -1.0);
@@ -259,28 +259,21 @@ fn routing_weight_squares(routed_tokens: &[RoutedTokens], tokens: usize) -> Vec<
 }
 
 /// The least-squares problem of projections that share one Hessian and one global scale.
-pub(super) struct Problem {
-    pub solver: Solver,
-    tokens: usize,
+struct Problem {
+    solver: Solver,
     /// The largest weight magnitude that NVFP4's global scale must cover.
     weight_amax: f32,
 }
 
 impl Problem {
     /// Computes the Hessian of `inputs`, which are already multiplied by `w`.
-    pub fn new(
-        fitting: &Fitting<'_, '_>,
-        first: &Projection,
-        inputs: &Matrix,
-        weight_amax: f32,
-    ) -> Result<Self> {
-        let solver =
-            Solver::of_matrix(fitting.gemm.gram(inputs)?, fitting.quantizes_activations(first));
-        Ok(Self { solver, tokens: inputs.columns(), weight_amax })
+    fn new(fitting: &Fitting<'_, '_>, inputs: &Matrix, weight_amax: f32) -> Result<Self> {
+        let solver = Solver::of_matrix(fitting.gemm.gram(inputs)?, inputs.columns());
+        Ok(Self { solver, weight_amax })
     }
 
     /// Quantizes `linear` in place and records the result, unless it stays dense.
-    pub fn solve(
+    fn solve(
         &mut self,
         fitting: &mut Fitting<'_, '_>,
         linear: &mut Linear,
@@ -288,8 +281,9 @@ impl Problem {
     ) -> Result<()> {
         let Some(method) = fitting.method(&linear.stored) else { return Ok(()) };
         let encoder = method.encoder(|| self.weight_amax)?;
-        let share =
-            fitting.treatment(&linear.stored.weight).fit_share(self.tokens, linear.weight.rows());
+        let share = fitting
+            .treatment(&linear.stored.weight)
+            .fit_share(self.solver.tokens, linear.weight.rows());
         residual_correlation.scale_columns(|_| share);
         let tensor =
             self.solver.solve(&encoder, &linear.weight, &residual_correlation, fitting.gemm);
@@ -342,11 +336,7 @@ impl InputSolver {
         });
         inputs.scale_columns(|token| weights[token]);
         let cross = fitting.gemm.product(inputs.view(), gaps.view().t())?;
-        Ok(Self {
-            problem: Problem::new(fitting, first, &inputs, weight_amax)?,
-            cross,
-            input_amax: amax,
-        })
+        Ok(Self { problem: Problem::new(fitting, &inputs, weight_amax)?, cross, input_amax: amax })
     }
 
     /// Quantizes `linear` in place and records the result, unless it stays dense.

@@ -211,7 +211,8 @@ fn residual_activity(
 ) -> Result<Vec<f32>> {
     let total = token_squares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     inputs.scale_columns(|token| (token_squares[token] / total).sqrt());
-    let damped = DampedHessian::new(&pass.gemm.gram(&inputs)?, BLOCK_LEN, false, pass.gemm)?;
+    let damped =
+        DampedHessian::new(&pass.gemm.gram(&inputs)?, BLOCK_LEN, inputs.columns(), pass.gemm)?;
     damped.residual_activity(pass.gemm)
 }
 

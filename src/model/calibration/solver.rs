@@ -50,8 +50,8 @@ pub const HEADROOM: f32 = 2.0;
 #[doc(alias = "GPTQ", alias = "Hessian")]
 pub struct Solver {
     pub(super) hessian: Matrix,
-    /// Whether the inputs are rounded, which takes more damping.
-    rounds_inputs: bool,
+    /// The number of inputs that the Hessian is the sum of, which sets its damping.
+    pub(super) tokens: usize,
     /// The cached factorization, with the block length that it is ordered for.
     damped: Option<(usize, DampedHessian)>,
 }
@@ -83,7 +83,7 @@ impl Solver {
                     *value = hessian[(row.max(column), row.min(column))];
                 }
             }),
-            false,
+            usize::MAX,
         ))
     }
 
@@ -141,8 +141,8 @@ impl Solver {
         }
     }
 
-    pub(super) fn of_matrix(hessian: Matrix, rounds_inputs: bool) -> Self {
-        Self { hessian, rounds_inputs, damped: None }
+    pub(super) fn of_matrix(hessian: Matrix, tokens: usize) -> Self {
+        Self { hessian, tokens, damped: None }
     }
 
     pub(super) fn solve(
@@ -155,7 +155,7 @@ impl Solver {
         let group_len = with_grid!(encoder, grid => grid.group_len());
         let damped = match self.damped.take().filter(|(len, _)| *len == group_len) {
             Some((_, damped)) => damped,
-            None => DampedHessian::new(&self.hessian, group_len, self.rounds_inputs, gemm)?,
+            None => DampedHessian::new(&self.hessian, group_len, self.tokens, gemm)?,
         };
         let ideal = damped.solve(weight, residual_correlation, gemm)?;
         let bands = with_grid!(encoder, grid => round(&ideal, &self.hessian, &damped, grid, gemm))?;
@@ -183,11 +183,12 @@ fn check_finite(values: &ArrayRef2<f32>, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// The damping `Λ`, relative to the Hessian's diagonal. It is twenty times GPTQ's usual `percdamp`,
-/// because it also keeps the fit toward the original's outputs from memorizing the text.
-const DAMPING: f32 = 0.2;
-/// That for inputs that are rounded, whose noise is more to memorize.
-const DAMPING_OF_ROUNDED_INPUTS: f32 = 0.5;
+/// The least and the most damping `Λ`, relative to the Hessian's diagonal. Both are far above GPTQ's
+/// usual `percdamp`, because they also keep the fit toward the original's outputs from memorizing
+/// the text.
+const DAMPING: [f32; 2] = [0.2, 0.6];
+/// Beyond so many tokens, the damping falls as the noise of their statistics does.
+const FEW_TOKENS: f32 = 12288.0;
 /// The share of a channel's damping that follows its own diagonal entry, rather than the mean.
 const PER_CHANNEL_SHARE: f32 = 0.25;
 
@@ -210,13 +211,13 @@ impl DampedHessian {
     pub fn new(
         hessian: &Matrix,
         block_len: usize,
-        rounds_inputs: bool,
+        tokens: usize,
         gemm: Gemm<'_, '_>,
     ) -> Result<Self> {
         let len = hessian.rows();
         let activity: Vec<_> = hessian.diagonal().collect();
         let order = act_order(&activity, block_len);
-        for damping in dampings(&activity, rounds_inputs) {
+        for damping in dampings(&activity, tokens) {
             let damped = Matrix::by_columns(len, len, |position, column| {
                 let hessian = hessian.column(order[position]);
                 for (value, &channel) in column.iter_mut().zip(&order).skip(position) {
@@ -274,8 +275,9 @@ impl DampedHessian {
 }
 
 /// The diagonal of `Λ` for a Hessian with this diagonal, and stronger ones to try if that fails.
-pub fn dampings(activity: &[f32], rounds_inputs: bool) -> [Vec<f32>; 3] {
-    let damping = if rounds_inputs { DAMPING_OF_ROUNDED_INPUTS } else { DAMPING };
+pub fn dampings(activity: &[f32], tokens: usize) -> [Vec<f32>; 3] {
+    let [least, most] = DAMPING;
+    let damping = (most * (FEW_TOKENS / tokens as f32).sqrt()).clamp(least, most);
     let mean = (activity.iter().sum::<f32>() / activity.len() as f32).max(f32::MIN_POSITIVE.sqrt());
     let mixed = |entry: &f32| (1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry;
     [1.0, 10.0, 100.0]
@@ -306,10 +308,10 @@ mod tests {
         let monitor = Monitor::silent();
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
         let hessian = Matrix::from_values(3, vec![1.0, 1.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-        let damped = DampedHessian::new(&hessian, 32, false, gemm).unwrap();
+        let damped = DampedHessian::new(&hessian, 32, usize::MAX, gemm).unwrap();
         let found = damped.residual_activity(gemm).unwrap();
         // The first takes over all of the second's error but the share that damping holds back.
-        let expected = [1.0, (DAMPING / (1.0 + DAMPING)).powi(2), 1.0];
+        let expected = [1.0, (DAMPING[0] / (1.0 + DAMPING[0])).powi(2), 1.0];
         assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{found:?}");
     }
 
@@ -331,7 +333,7 @@ mod tests {
         let residual_correlation = random(5);
         let residual_correlation =
             Matrix::from_values(200, residual_correlation.values[..600].to_vec());
-        let damped = DampedHessian::new(&hessian, 32, false, gemm).unwrap();
+        let damped = DampedHessian::new(&hessian, 32, 150, gemm).unwrap();
         let ideal = damped.solve(&prior, &residual_correlation, gemm).unwrap();
 
         let mut change = Matrix::by_columns(200, 3, |output, column| {
@@ -346,7 +348,7 @@ mod tests {
             (1.0 - PER_CHANNEL_SHARE) * trace / 200.0 + PER_CHANNEL_SHARE * entry(channel)
         };
         change.scale_rows(&(0..200).map(mixed).collect::<Vec<_>>());
-        explained.add_scaled(&change, DAMPING);
+        explained.add_scaled(&change, DAMPING[1]);
         explained.add_scaled(&residual_correlation, -1.0);
         assert!(explained.amax() < 1e-4, "{}", explained.amax());
     }
