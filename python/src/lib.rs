@@ -40,7 +40,7 @@ mod native {
         runner::Passages,
         solver::{
             Layer, Quantized, Rounding, Treatment, act_order, channel_scales, dampings,
-            memory_limit,
+            fisher_windows, memory_limit,
         },
         source::{Rounder, Slice, Source},
         tensor::{Tensor, quantize},
@@ -54,6 +54,7 @@ mod native {
         std::sync::LazyLock::force(&super::team::FIRST_PROCESS);
         external::register(super::runner::load);
         module.add("ENOUGH_TOKENS", external::ENOUGH_TOKENS)?;
+        module.add("FISHER_BLOCK_LEN", external::FISHER_BLOCK_LEN)?;
         module.add(
             "HAS_FAST_BF16",
             !matches!(external::Precision::fastest(), external::Precision::F32),

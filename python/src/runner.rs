@@ -110,8 +110,8 @@ impl Runner for Transformers {
     }
 
     fn estimate(&self, workload: &Workload) -> Result<(u64, Duration)> {
-        let Workload { tokens, sampled, has_backward_pass, effort } = *workload;
-        let arguments = (tokens, sampled, has_backward_pass, effort == Effort::Low);
+        let Workload { tokens, sampled, weighs_tokens, effort } = *workload;
+        let arguments = (tokens, sampled, weighs_tokens, effort == Effort::Low);
         let (bytes, seconds) =
             attached(|py| self.runner.call_method1(py, "estimate", arguments)?.extract(py))?;
         Ok((bytes, Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
@@ -157,7 +157,7 @@ impl Runner for Transformers {
         let tensors = 0..self.reader().checkpoint.tensors().len();
         let sensitivities =
             tensors.map(|tensor| found.get(&tensor).copied().unwrap_or_default()).collect();
-        Ok(Sensitivity { sensitivities, token_weights: Vec::new() })
+        Ok(Sensitivity::of_tensors(sensitivities))
     }
 
     fn calibrate(

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use microscale::model::external::{self, LayerResult, TiledRounding};
+use microscale::model::external::{self, Fisher, LayerResult, TiledRounding};
 use numpy::{
     PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2, PyUntypedArrayMethods,
 };
@@ -40,6 +40,11 @@ pub fn dampings<'py>(
 ) -> PyResult<[Vector<'py>; 3]> {
     Ok(external::dampings(activity.as_slice()?, tokens)
         .map(|damping| PyArray1::from_vec(activity.py(), damping)))
+}
+
+#[pyfunction]
+pub fn fisher_windows(windows: usize) -> Vec<usize> {
+    external::fisher_windows(windows).collect()
 }
 
 #[pyfunction]
@@ -110,15 +115,21 @@ impl Treatment {
         guarded(|| py.detach(|| self.workers.install(round))).map(Quantized)
     }
 
-    fn begin(&self, ideal: PyReadonlyArray2<'_, f32>, amax: f32) -> PyResult<Rounding> {
-        let (py, inputs, ideal) = (ideal.py(), ideal.shape()[1], ideal.as_slice()?);
-        let begin = || Ok(TiledRounding::new(self.inner, amax, ideal, inputs)?);
+    fn begin(
+        &self,
+        ideal: PyReadonlyArray2<'_, f32>,
+        amax: f32,
+        fisher: Vec<PyReadonlyArray2<'_, f32>>,
+    ) -> PyResult<Rounding> {
+        let fisher = Fisher(fisher.iter().map(to_matrix).collect::<PyResult<_>>()?);
+        let (py, ideal) = (ideal.py(), to_matrix(&ideal)?);
+        let begin = || Ok(TiledRounding::new(self.inner, amax, ideal, fisher)?);
         let inner = guarded(|| py.detach(|| self.workers.install(begin)))?;
         Ok(Rounding { inner, workers: self.workers.clone() })
     }
 }
 
-/// A matrix that is being rounded, a tile at a time. Tiles are changed in place.
+/// A matrix that is being rounded, a tile of one wave at a time. Tiles are changed in place.
 #[pyclass(module = "microscale._native")]
 pub struct Rounding {
     inner: TiledRounding,
@@ -127,6 +138,11 @@ pub struct Rounding {
 
 #[pymethods]
 impl Rounding {
+    fn next_wave<'py>(&mut self, py: Python<'py>) -> PyResult<Option<(Vec<usize>, Vector<'py>)>> {
+        let wave = guarded(|| Ok(py.detach(|| self.workers.install(|| self.inner.next_wave()))?))?;
+        Ok(wave.map(|(outputs, ideal)| (outputs, PyArray1::from_vec(py, ideal.values))))
+    }
+
     fn round(
         &mut self,
         order: Vec<usize>,

@@ -3,8 +3,9 @@
 //! Nothing in it is for other programs, and all of it may change.
 
 pub use super::calibration::{
-    ENOUGH_TOKENS, HEADROOM, INPUT_HEADROOM, LayerResult, OUTPUT_RANGE, Quantized, Sensitivity,
-    TiledRounding, Treatment, act_order, channel_scales, dampings,
+    ENOUGH_TOKENS, FISHER_BLOCK_LEN, Fisher, HEADROOM, INPUT_HEADROOM, LayerResult, OUTPUT_RANGE,
+    Quantized, Sensitivity, TiledRounding, Treatment, act_order, channel_scales, dampings,
+    fisher_windows,
 };
 pub use super::gemm::Precision;
 pub use super::inputs::InputRounding;

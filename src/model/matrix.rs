@@ -49,6 +49,32 @@ impl Matrix {
         &self.values[index * self.rows..][..self.rows]
     }
 
+    pub fn column_mut(&mut self, index: usize) -> &mut [f32] {
+        &mut self.values[index * self.rows..][..self.rows]
+    }
+
+    pub fn select_columns(&self, columns: &[usize]) -> Self {
+        Self::by_columns(self.rows, columns.len(), |at, values| {
+            values.copy_from_slice(self.column(columns[at]));
+        })
+    }
+
+    /// The entries in these rows of these columns.
+    pub fn select(&self, rows: &[usize], columns: impl IntoIterator<Item = usize>) -> Self {
+        let columns = Vec::from_iter(columns);
+        Self::by_columns(rows.len(), columns.len(), |at, values| {
+            let column = self.column(columns[at]);
+            values.iter_mut().zip(rows).for_each(|(value, &row)| *value = column[row]);
+        })
+    }
+
+    /// The matrix that [`select`](Self::select) made this one of, by all its rows in this `order`.
+    pub fn unordered(&self, order: &[usize]) -> Self {
+        Self::by_columns(self.rows, self.columns, |at, values| {
+            order.iter().zip(self.column(at)).for_each(|(&row, &value)| values[row] = value);
+        })
+    }
+
     pub fn diagonal(&self) -> impl Iterator<Item = f32> {
         self.values.iter().copied().step_by(self.rows + 1)
     }

@@ -48,7 +48,7 @@ class Costs:
         return min(max(room // max(cache, 1), 1), _MOST_PASSAGES)
 
     def estimate(
-        self, tokens: int, sampled: int, has_backward_pass: bool, is_low_effort: bool
+        self, tokens: int, sampled: int, weighs_tokens: bool, is_low_effort: bool
     ) -> tuple[int, float]:
         """The peak bytes on the device, and the seconds."""
         weights = sum(outputs * inputs for outputs, inputs, _ in self._shapes)
@@ -61,7 +61,7 @@ class Costs:
                 products += inputs * (
                     seen * (2 * outputs + inputs / 2) + inputs * (inputs / 6 + 4 * outputs)
                 )
-        products *= 1.5 if has_backward_pass else 1
+        products *= 1.5 if weighs_tokens else 1
         passages = sampled // _native.PASSAGE_LEN
         steps = -(-passages // self.passages_at_a_time()) * _native.PASSAGE_LEN
         is_kept = 2 * weights <= self._model.room_for_weights()

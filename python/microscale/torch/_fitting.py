@@ -171,7 +171,9 @@ class Fitter:
         if (order := part.input_order) is not None:
             weight, solver = weight[:, order], solver.reordered(order)
             correlation = None if correlation is None else correlation[:, order]
-        codes, values = solver.solve(weight.float(), correlation, part.treatment, amax, self.tick)
+        codes, values = solver.solve(
+            weight.float(), correlation, part.treatment, amax, [], self.tick
+        )
         self._record(projection, part, weight, codes, input_amax)
         return values if order is None else values[:, order.argsort()]
 

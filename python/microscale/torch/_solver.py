@@ -4,6 +4,7 @@ the error feedback between tiles of channels. The library rounds each tile, for 
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,18 +87,25 @@ class Solver:
         residual_correlation: Tensor | None,
         treatment: _native.Treatment,
         amax: float,
+        fisher: list[Any],
         tick: Callable[[], object],
     ) -> tuple[_native.Quantized, Tensor]:
-        """The codes of `weight`, and their values. `amax` bounds it for NVFP4's global scale."""
+        """The codes of `weight`, and their values. `amax` bounds it for NVFP4's global scale, and
+        `fisher` has the blocks of its outputs' Fisher matrix, if that is known."""
         factor, ideal = self.factor(treatment.group_len), weight
         if residual_correlation is not None:
             share = treatment.fit_share(self._tokens, weight.shape[1])
             ideal = weight + factor.divide(residual_correlation).mul_(share)
         if not ideal.isfinite().all():
             raise NonFinite("some of its inputs or targets are NaN or infinite")
-        rounding = treatment.begin(on_host(ideal), amax)
-        values = self._round(rounding, factor, ideal, tick)
-        self._refine(rounding, factor, ideal, values, tick)
+        rounding, values = treatment.begin(on_host(ideal), amax, fisher), torch.empty_like(ideal)
+        while wave := rounding.next_wave():
+            outputs, moved = wave
+            if fisher:
+                ideal = torch.from_numpy(moved).view(len(outputs), -1).to(values.device)
+            rounded = self._round(rounding, factor, ideal, tick)
+            self._refine(rounding, factor, ideal, rounded, tick)
+            values[outputs] = rounded
         return rounding.finish(), values
 
     def _mirror(self) -> None:

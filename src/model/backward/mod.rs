@@ -29,8 +29,17 @@ pub(super) struct Visit<'a> {
     pub gradients: &'a [Matrix],
     /// The index in the batch of each column's token.
     pub tokens: &'a [usize],
-    /// The index of their sublayer in the model, if the projections read the residual stream.
-    pub reading_sublayer: Option<usize>,
+    /// The index of their sublayer in the model.
+    pub sublayer: usize,
+    pub kind: Visited,
+}
+
+/// Which projections of a sublayer a [`Visit`] has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Visited {
+    AttentionInputs,
+    MlpInputs,
+    Output,
 }
 
 /// A forward and backward pass over sequences that start at position zero.

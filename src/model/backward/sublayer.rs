@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::{Backward, Visit, Visitor};
+use super::{Backward, Visit, Visited, Visitor};
 use crate::error::Result;
 use crate::model::linear::{Linear, LinearOp};
 use crate::model::matrix::Matrix;
@@ -92,16 +92,28 @@ impl Backward<'_, '_> {
         grad_outputs.scale_columns(|token| routed.routing_weights[token]);
         let linears = slice::from_ref(&branch.output);
         let gradients = slice::from_ref(&grad_outputs);
-        visit(Visit { linears, inputs: &combined, gradients, tokens, reading_sublayer: None })?;
+        visit(Visit {
+            linears,
+            inputs: &combined,
+            gradients,
+            tokens,
+            sublayer: number,
+            kind: Visited::Output,
+        })?;
         let grad_combined = self.backward_linear(&branch.output, &grad_outputs)?;
 
         let gradients = &sublayer.combination.backward(projected, &grad_combined);
+        let kind = match sublayer.combination {
+            Combination::Attention(_) => Visited::AttentionInputs,
+            _ => Visited::MlpInputs,
+        };
         visit(Visit {
             linears: &branch.inputs,
             inputs,
             gradients,
             tokens,
-            reading_sublayer: Some(number),
+            sublayer: number,
+            kind,
         })?;
         let without_routing_weights =
             RoutedTokens { routing_weights: vec![1.0; inputs.columns()], ..routed.clone() };

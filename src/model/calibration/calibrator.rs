@@ -117,11 +117,11 @@ impl Calibrator {
         let network = Network::new(Reader::new(checkpoint, Activations::Dense)?)?;
         network.check_head()?;
         let tokens = windows * WINDOW;
-        let has_backward_pass = token_weights == TokenWeights::ByGradient;
+        let weighs_tokens = token_weights == TokenWeights::ByGradient;
         let (memory_bytes, time) = network.estimate(&Workload {
             tokens,
             sampled: tokens,
-            has_backward_pass,
+            weighs_tokens,
             effort: Effort::Normal,
         })?;
         Ok(Estimate { memory_bytes, time })
@@ -151,14 +151,14 @@ impl Calibrator {
         let further = Workload {
             tokens: self.all_tokens(),
             sampled: 0,
-            has_backward_pass: false,
+            weighs_tokens: false,
             effort: self.effort,
         };
         let first = match self.measured {
             Some(_) => further,
             None => Workload {
                 sampled: self.sampled * WINDOW,
-                has_backward_pass: self.weighs_tokens,
+                weighs_tokens: self.weighs_tokens,
                 ..further
             },
         };

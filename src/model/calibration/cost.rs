@@ -4,7 +4,8 @@
 use std::time::{Duration, Instant};
 
 use super::Effort;
-use super::sensitivity::BATCH_WINDOWS;
+use super::fisher::FISHER_BLOCK_LEN;
+use super::sensitivity::{BATCH_WINDOWS, fisher_windows};
 use crate::model::WINDOW;
 use crate::model::gemm::Precision;
 use crate::model::matrix::Matrix;
@@ -34,26 +35,29 @@ pub(in crate::model) struct Cost {
     tokens: f64,
     /// The number of `tokens` that the model must sample itself.
     sampled: f64,
-    /// The number of tokens in a batch of the backward pass, or `None` if none is needed.
-    backward_tokens: Option<f64>,
+    /// The number of tokens in the backward pass.
+    backward_tokens: f64,
     effort: Effort,
 }
 
 impl Cost {
     pub fn new(
         sizes: Sizes,
-        &Workload { tokens, sampled, has_backward_pass, effort }: &Workload,
+        &Workload { tokens, sampled, weighs_tokens, effort }: &Workload,
     ) -> Self {
-        let backward_tokens =
-            has_backward_pass.then_some(tokens.min(BATCH_WINDOWS * WINDOW) as f64);
+        let backward_tokens = match effort {
+            Effort::Low => 0,
+            _ if weighs_tokens => tokens,
+            _ => fisher_windows(tokens / WINDOW).len() * WINDOW,
+        } as f64;
         Self { sizes, tokens: tokens as f64, sampled: sampled as f64, backward_tokens, effort }
     }
 
     pub fn time(&self) -> Duration {
         let [fast_rate, f32_rate] =
             [Precision::fastest(), Precision::F32].map(multiplications_a_second);
-        // The backward pass takes about as long as the fit.
-        let passes = if self.backward_tokens.is_some() { 2.0 } else { 1.0 };
+        // For each of its tokens, the backward pass takes about as long as the fit.
+        let passes = 1.0 + self.backward_tokens / self.tokens;
         let seconds = passes * (OVERHEAD * self.products() / fast_rate + self.solving() / f32_rate);
         Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
@@ -74,7 +78,21 @@ impl Cost {
             // The KV cache is freed by then, but allocators do not reuse its small pieces.
             sizes.weights(branch) + kv_cache + residual_streams + of_branch + solving
         });
-        fitting.max(self.backward_tokens.map_or(0.0, |tokens| sizes.backward_bytes(tokens)))
+        if self.effort == Effort::Low {
+            return fitting;
+        }
+        let batch = self.backward_tokens.min((BATCH_WINDOWS * WINDOW) as f64);
+        fitting.max(sizes.backward_bytes(batch)) + self.fisher_bytes()
+    }
+
+    /// The Fisher matrices of all layers, which are held throughout.
+    fn fisher_bytes(&self) -> f64 {
+        let of_outputs = |outputs: f64| outputs * outputs.min(FISHER_BLOCK_LEN as f64);
+        let of_branches = |branch: &Branches| {
+            let inputs = if branch.attends { branch.projected_width } else { 0.0 };
+            of_outputs(inputs) + of_outputs(self.sizes.hidden)
+        };
+        self.sizes.branches.iter().map(of_branches).sum::<f64>() * size_of::<f32>() as f64
     }
 
     /// The multiplications that grow with the tokens.

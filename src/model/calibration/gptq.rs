@@ -23,28 +23,24 @@ use crate::region::cut;
 pub(super) const LANES: usize = PANEL_LEN;
 type PerLane = [f32; LANES];
 
-/// Quantizes the fitted weights `ideal`, whose rows are in `damped.order`. Returns the
-/// [packed](Grid::pack) rows of `[outputs, inputs]`, in bands.
+/// Rounds the fitted weights `ideal`, in bands of output channels.
 pub(super) fn round(
     ideal: &Matrix,
     hessian: &Matrix,
     damped: &DampedHessian,
     grid: &impl Grid,
     gemm: Gemm<'_, '_>,
-) -> Result<Vec<Planes>> {
+) -> Result<Vec<RoundedBand>> {
     let DampedHessian { order, damping, cholesky } = damped;
     let rounder = Rounder { order, lower: &cholesky.lower, grid };
     let descent = CoordinateDescent::new(hessian, damping, grid);
     let inputs = ideal.rows();
-    let bands = ideal.values.par_chunks(LANES * inputs).map(|ordered| {
-        let mut ideal = Matrix::zeros(inputs, ordered.len() / inputs);
-        for (stored, ordered) in ideal.values.chunks_mut(inputs).zip(ordered.chunks(inputs)) {
-            order.iter().zip(ordered).for_each(|(&channel, &weight)| stored[channel] = weight);
-        }
-        let mut band = RoundedBand::new(grid, &ideal.values, inputs);
-        rounder.round(&mut band, ordered);
+    let bands = ideal.values.par_chunks(LANES * inputs).map(|weights| {
+        let ideal = Matrix::from_values(inputs, weights.into());
+        let mut band = RoundedBand::new(grid, weights, inputs);
+        rounder.round(&mut band, &ideal.select(order, 0..ideal.columns()).values);
         descent.refine(&mut band, ideal, gemm)?;
-        Ok(band.pack(grid))
+        Ok(band)
     });
     bands.collect()
 }
@@ -64,8 +60,14 @@ impl RoundedBand {
         Self { values: Matrix::zeros(inputs, outputs), scales: Scales { blocks, groups } }
     }
 
-    pub fn pack(&self, grid: &impl Grid) -> Planes {
-        grid.pack(&self.values.values, self.values.rows(), &self.scales)
+    /// The planes of each output.
+    pub fn pack(&self, grid: &impl Grid) -> Vec<Planes> {
+        let planes = grid.pack(&self.values.values, self.values.rows(), &self.scales);
+        let outputs = self.values.columns();
+        let part = |plane: &[u8], output: usize| {
+            plane[output * (plane.len() / outputs)..][..plane.len() / outputs].to_vec()
+        };
+        (0..outputs).map(|output| planes.each_ref().map(|plane| part(plane, output))).collect()
     }
 }
 

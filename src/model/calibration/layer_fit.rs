@@ -12,7 +12,8 @@
 //!
 //! with the Hessian `H` and a diagonal damping `Λ`, so that it also makes up for what earlier
 //! projections lost. [GPTQ and coordinate descent](super::gptq) then round `V` to a `Q` that adds
-//! little to the same sum, namely `trace((Q - V) (H + Λ) (Q - V)ᵀ)`. Where `x'` is rounded, `V` goes
+//! little to the same sum, namely `trace((Q - V)ᵀ G (Q - V) (H + Λ))`, where `G` is the
+//! [Fisher matrix](super::fisher) of the outputs, or the identity. Where `x'` is rounded, `V` goes
 //! only [a share](super::Treatment::fit_share) of the way from `W`.
 //!
 //! | Projection | Target `y` | Weight `w` |
@@ -28,8 +29,10 @@
 //! and its Cholesky factor.
 
 use super::expert_samples::{ENOUGH_TOKENS, ExpertSamples};
+use super::fisher::Fisher;
 use super::fitting::Fitting;
 use super::layers::ResidualStreams;
+use super::sensitivity::Curvature;
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, divided, smooth_inputs, smooth_output};
 use super::solver::{HEADROOM, Solver};
 
@@ -46,7 +49,7 @@ use crate::model::weights::Projection;
 pub(super) fn fit(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
-    token_weights: &[f32],
+    curvature: &Curvature,
     streams: &mut ResidualStreams,
 ) -> Result<()> {
     let original = sublayer.normalize(&streams.original);
@@ -62,7 +65,7 @@ pub(super) fn fit(
     let sublayer_fit = SublayerFit {
         sublayer,
         streams,
-        token_weights,
+        curvature,
         routing_weight_squares: routing_weight_squares(&routed_tokens, original.columns()),
         input_amax: quantized.amax(),
         normed: ResidualStreams { original, quantized },
@@ -85,8 +88,7 @@ pub(super) fn fit(
 struct SublayerFit<'a> {
     sublayer: &'a Sublayer,
     streams: &'a ResidualStreams,
-    /// The token weights `e`.
-    token_weights: &'a [f32],
+    curvature: &'a Curvature,
     /// The normalized residual streams. The quantized model's uses the smoothed norm.
     normed: ResidualStreams,
     /// The smoothing scales that the input projections are multiplied by.
@@ -123,11 +125,12 @@ impl SublayerFit<'_> {
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
         let activity = combined.row_squares(|token| samples.weights[token]);
-        let scales = smooth_output(fitting, sublayer, &mut branch, &activity)?;
+        let mut fishers = self.curvature.inputs.clone();
+        let scales = smooth_output(fitting, sublayer, &mut branch, &activity, &mut fishers[2])?;
         let powers = divided(combined, &scales).column_mean_squares();
 
         let quantized = routed.gather(&self.normed.quantized);
-        self.fit_inputs(fitting, &mut branch.inputs, [&original, &quantized], samples)?;
+        self.fit_inputs(fitting, &mut branch.inputs, fishers, [&original, &quantized], samples)?;
         fitting.measure_cache(sublayer, &branch, &quantized)?;
         let mut combined = sublayer.combine(&branch, &quantized, &[], gemm)?;
         discount_outliers(&mut weights, &powers, &combined.column_mean_squares());
@@ -141,6 +144,7 @@ impl SublayerFit<'_> {
         &self,
         fitting: &mut Fitting<'_, '_>,
         linears: &mut [Linear],
+        fishers: [Fisher; 3],
         [original, quantized]: [&Matrix; 2],
         samples: &ExpertSamples,
     ) -> Result<()> {
@@ -149,8 +153,8 @@ impl SublayerFit<'_> {
             return Ok(());
         };
         let each = samples.weights.iter().zip(&samples.routed.tokens);
-        let weights: Vec<_> =
-            each.map(|(weight, &token)| weight * self.token_weights[token]).collect();
+        let token_weight = |token: usize| self.curvature.token_weights.get(token).unwrap_or(&1.0);
+        let weights: Vec<_> = each.map(|(weight, &token)| weight * token_weight(token)).collect();
         let inputs = SublayerInputs {
             original,
             reciprocals: &self.reciprocals,
@@ -159,7 +163,8 @@ impl SublayerFit<'_> {
             amax: self.input_amax,
         };
         let mut solver = InputSolver::new(fitting, &first.stored, &inputs, self.input_weight_amax)?;
-        linears.iter_mut().try_for_each(|linear| solver.fit(fitting, linear))
+        let mut each = linears.iter_mut().zip(fishers);
+        each.try_for_each(|(linear, fisher)| solver.fit(fitting, linear, fisher))
     }
 
     /// Quantizes the output projection, and leaves `inputs` rounded as engines will round them.
@@ -187,7 +192,7 @@ impl SublayerFit<'_> {
             gemm.exact().product(problem.solver.hessian.view(), linear.weight.view())?;
         residual_correlation.add_scaled(&explained, -1.0);
         drop((explained, targets));
-        problem.solve(fitting, linear, residual_correlation)?;
+        problem.solve(fitting, linear, residual_correlation, self.curvature.output.clone())?;
 
         inputs.scale_columns(|token| weights[token].recip());
         linear.rounding = None;
@@ -278,6 +283,7 @@ impl Problem {
         fitting: &mut Fitting<'_, '_>,
         linear: &mut Linear,
         mut residual_correlation: Matrix,
+        fisher: Fisher,
     ) -> Result<()> {
         let Some(method) = fitting.method(&linear.stored) else { return Ok(()) };
         let encoder = method.encoder(|| self.weight_amax)?;
@@ -285,8 +291,13 @@ impl Problem {
             .treatment(&linear.stored.weight)
             .fit_share(self.solver.tokens, linear.weight.rows());
         residual_correlation.scale_columns(|_| share);
-        let tensor =
-            self.solver.solve(&encoder, &linear.weight, &residual_correlation, fitting.gemm);
+        let tensor = self.solver.solve(
+            &encoder,
+            &linear.weight,
+            &residual_correlation,
+            fisher,
+            fitting.gemm,
+        );
         let tensor = fitting
             .network
             .weights
@@ -340,10 +351,15 @@ impl InputSolver {
     }
 
     /// Quantizes `linear` in place and records the result, unless it stays dense.
-    pub fn fit(&mut self, fitting: &mut Fitting<'_, '_>, linear: &mut Linear) -> Result<()> {
+    pub fn fit(
+        &mut self,
+        fitting: &mut Fitting<'_, '_>,
+        linear: &mut Linear,
+        fisher: Fisher,
+    ) -> Result<()> {
         linear.rounding = fitting.input_rounding(&linear.stored, self.input_amax);
         let residual_correlation = fitting.gemm.product(self.cross.view(), linear.weight.view())?;
-        self.problem.solve(fitting, linear, residual_correlation)
+        self.problem.solve(fitting, linear, residual_correlation, fisher)
     }
 }
 
@@ -368,7 +384,7 @@ pub(super) fn fit_head(fitting: &mut Fitting<'_, '_>, streams: &ResidualStreams)
     let mut solver =
         InputSolver::new(fitting, first, &inputs, fitting.head_amax(first)? * HEADROOM)?;
     for part in heads.iter().flat_map(split_head) {
-        solver.fit(fitting, &mut network.linear(&part)?)?;
+        solver.fit(fitting, &mut network.linear(&part)?, Fisher::default())?;
     }
     Ok(())
 }

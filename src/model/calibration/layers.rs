@@ -15,7 +15,7 @@ use crate::model::assembly::Layer;
 use crate::model::gemm::Gemm;
 use crate::model::matrix::Matrix;
 use crate::model::network::Network;
-use crate::model::runner::Job;
+use crate::model::runner::{Job, Runner};
 
 /// The residual streams of the original and of the quantized model, which is empty at low effort.
 pub(super) struct ResidualStreams {
@@ -29,11 +29,14 @@ pub(in crate::model) fn fit_layers(
     finish_layer: &mut dyn FnMut(LayerResult) -> Result<()>,
     gemm: Gemm<'_, '_>,
 ) -> Result<()> {
-    let is_unmeasured = job.weighs_tokens && job.sensitivity.is_none();
-    let measured =
-        is_unmeasured.then(|| Sensitivity::new(network, job.tokens, gemm)).transpose()?;
-    let sensitivity = job.sensitivity.or(measured.as_ref());
-    let uniform = vec![1.0; job.tokens.len()];
+    let measured = match job.sensitivity {
+        None if job.weighs_tokens => Sensitivity::new(network, job.tokens, gemm)?,
+        None if job.effort != Effort::Low && network.check_head().is_ok() => {
+            Sensitivity::of_outputs(network, job.tokens, gemm)?
+        }
+        _ => Sensitivity::default(),
+    };
+    let curvatures = &job.sensitivity.unwrap_or(&measured).sublayers;
 
     let original = network.embed(job.tokens)?;
     let quantized = network.embed(if job.effort == Effort::Low { &[] } else { job.tokens })?;
@@ -60,11 +63,10 @@ pub(in crate::model) fn fit_layers(
         } else {
             let sublayers = Layer { network, index }.sublayers(0..WINDOW)?;
             for (sublayer, number) in sublayers.iter().zip(2 * index..) {
-                let token_weights =
-                    sensitivity.map_or(&uniform, |sensitivity| &sensitivity.token_weights[number]);
+                let curvature = curvatures.get(number).cloned().unwrap_or_default();
                 match job.effort {
                     Effort::Low => round_sublayer(&mut fitting, sublayer, &mut streams.original)?,
-                    Effort::Normal => fit(&mut fitting, sublayer, token_weights, &mut streams)?,
+                    Effort::Normal => fit(&mut fitting, sublayer, &curvature, &mut streams)?,
                 }
                 gemm.monitor.advance(1)?;
             }

@@ -2,6 +2,7 @@
 //! input channel by its activity, which is the diagonal of GPTQ's Hessian.
 
 use super::expert_samples::ExpertSamples;
+use super::fisher::Fisher;
 use super::fitting::Fitting;
 use super::quantized::Quantized;
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, divided, smooth_inputs, smooth_output};
@@ -40,7 +41,9 @@ pub(super) fn round_sublayer(
         routed.add_to(&mut sum, &branch.output.apply(&combined, gemm)?);
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&scales));
-        let scales = smooth_output(fitting, sublayer, &mut branch, &combined.row_squares(|_| 1.0))?;
+        let activity = combined.row_squares(|_| 1.0);
+        let scales =
+            smooth_output(fitting, sublayer, &mut branch, &activity, &mut Fisher::default())?;
         for linear in &mut branch.inputs {
             inputs.round(fitting, linear, input_weight_amax)?;
         }

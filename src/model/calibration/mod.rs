@@ -6,6 +6,7 @@ mod calibrator;
 mod cholesky;
 mod cost;
 mod expert_samples;
+mod fisher;
 mod fitting;
 mod gptq;
 mod grid;
@@ -17,6 +18,7 @@ mod sensitivity;
 mod smoothing;
 mod solver;
 mod tiled;
+mod waves;
 
 pub(crate) use calibrator::Calibrator;
 pub(super) use cost::Cost;
@@ -30,7 +32,9 @@ pub use solver::Solver;
 // What a runner needs that fits its layers itself.
 pub use {
     expert_samples::ENOUGH_TOKENS,
+    fisher::{FISHER_BLOCK_LEN, Fisher},
     low_effort::INPUT_HEADROOM,
+    sensitivity::fisher_windows,
     smoothing::{OUTPUT_RANGE, channel_scales},
     solver::{HEADROOM, act_order, dampings},
     tiled::TiledRounding,

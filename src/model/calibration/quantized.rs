@@ -20,7 +20,7 @@ pub enum Quantized {
     Fp8(Fp8Rows),
 }
 
-/// The elements and the scales of some rows. ggml's types have both in the first plane.
+/// The elements and the scales of a row. ggml's types have both in the first plane.
 pub(super) type Planes = [Vec<u8>; 2];
 
 pub(super) fn planes_of(rows: Fp8Rows) -> Planes {
@@ -28,21 +28,26 @@ pub(super) fn planes_of(rows: Fp8Rows) -> Planes {
 }
 
 impl Quantized {
-    /// Joins bands of rows into a matrix of this shape.
-    pub(super) fn new(encoder: &BlockEncoder, shape: [usize; 2], bands: &[Planes]) -> Result<Self> {
-        let [elements, scales] = [0, 1]
-            .map(|plane| bands.iter().map(|band| &band[plane][..]).collect::<Vec<_>>().concat());
+    /// Joins rows of `row_len` weights.
+    pub(super) fn new(encoder: &BlockEncoder, row_len: usize, rows: &[Planes]) -> Result<Self> {
+        let [elements, scales] =
+            [0, 1].map(|plane| rows.iter().map(|row| &row[plane][..]).collect::<Vec<_>>().concat());
         Ok(match encoder {
             BlockEncoder::Ggml(ty) => Self::Ggml(ty, elements),
             &BlockEncoder::Fp8(format) => Self::Fp8(Fp8Rows {
                 format,
-                row_len: shape[1],
+                row_len,
                 codes: elements,
                 scales: bytemuck::pod_collect_to_vec(&scales),
             }),
             BlockEncoder::Mx(encoder) => Self::Mx(
-                MxTensor::from_planes(Format(encoder.format), &shape, elements, scales)?
-                    .with_factors([TensorFactor::Multiply(encoder.global_scale)])?,
+                MxTensor::from_planes(
+                    Format(encoder.format),
+                    &[rows.len(), row_len],
+                    elements,
+                    scales,
+                )?
+                .with_factors([TensorFactor::Multiply(encoder.global_scale)])?,
             ),
         })
     }
@@ -67,7 +72,7 @@ impl Quantized {
             }
         };
         let rows: Vec<_> = weights.par_chunks(activity.len()).map(round).collect();
-        Self::new(encoder, [rows.len(), activity.len()], &rows)
+        Self::new(encoder, activity.len(), &rows)
     }
 
     /// Decodes its `len` values.

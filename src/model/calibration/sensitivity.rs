@@ -1,5 +1,5 @@
-//! Each tensor's sensitivity (for mixed precision) and each token's weight (for the Hessians),
-//! measured by a backward pass before calibrating.
+//! What a backward pass measures before calibrating: the Fisher matrices of outputs, and for mixed
+//! precision each tensor's sensitivity and each token's weight in the Hessians.
 //!
 //! Rounding leaves an error in proportion to the mean square `m` of a weight's block. GPTQ makes up
 //! for all of it that the later channels can, which leaves channel `j` with its *residual activity*
@@ -13,11 +13,14 @@
 //! The Hessian `H` weights each token by its gradients, so that the huge inputs of a token that
 //! hardly matters count for little.
 
+use std::fmt;
+
+use super::fisher::Fisher;
 use super::smoothing::channel_scales;
 use super::solver::DampedHessian;
 use crate::error::Result;
 use crate::model::WINDOW;
-use crate::model::backward::{Backward, Visit};
+use crate::model::backward::{Backward, Visit, Visited};
 use crate::model::gemm::Gemm;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
@@ -31,6 +34,9 @@ pub(super) const BATCH_WINDOWS: usize = 6;
 /// Sensitivities add half to a batch's time, so they are measured in one batch of this many. By
 /// default that is one batch of the text, and one that the model has sampled.
 const MEASURED_STEP: usize = 4;
+/// Fisher matrices alone are measured on one window of this many, and on at least so many.
+const FISHER_STEP: usize = 6;
+const FEWEST_FISHER_WINDOWS: usize = 4;
 /// The number of tokens at the start of a window that are left out of the loss. They have huge
 /// activations, and their predictions are so easily upset that they would decide the mix of
 /// formats. In real use they are a few among thousands.
@@ -42,19 +48,67 @@ const TOKEN_WEIGHT_POWER: f32 = 0.35;
 const GRADIENT_FLOOR: f32 = 0.02;
 
 /// The results of the backward pass.
-#[derive(Debug)]
+#[derive(Default)]
 pub struct Sensitivity {
     /// For each tensor of the source, the KL divergence per unit of relative error power `ε`.
     pub sensitivities: Vec<f64>,
-    /// For each sublayer, each token's weight in the projections that read the residual stream.
-    pub token_weights: Vec<Vec<f32>>,
+    pub(super) sublayers: Vec<Curvature>,
+}
+
+/// What the errors of one sublayer cost.
+#[derive(Clone, Default)]
+pub(super) struct Curvature {
+    /// Each token's weight in the projections that read the residual stream.
+    pub token_weights: Vec<f32>,
+    /// The Fisher matrices of queries, keys and values. Those of an MLP's inputs gain nothing.
+    pub inputs: [Fisher; 3],
+    /// That of the output projection. Experts write to one stream, so they share it.
+    pub output: Fisher,
+}
+
+impl fmt::Debug for Sensitivity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sensitivity").finish_non_exhaustive()
+    }
+}
+
+/// The indices of the windows that Fisher matrices are measured on, of so many.
+pub fn fisher_windows(windows: usize) -> impl ExactSizeIterator<Item = usize> {
+    let count = (windows / FISHER_STEP).max(FEWEST_FISHER_WINDOWS).min(windows);
+    (0..count).map(move |index| index * windows / count)
 }
 
 impl Sensitivity {
+    /// That of a runner which keeps the rest to itself.
+    pub fn of_tensors(sensitivities: Vec<f64>) -> Self {
+        Self { sensitivities, sublayers: Vec::new() }
+    }
+
+    /// Measures only the Fisher matrices, on a few windows. All tokens count the same.
+    pub(super) fn of_outputs(
+        network: &Network,
+        tokens: &[u32],
+        gemm: Gemm<'_, '_>,
+    ) -> Result<Self> {
+        let window = |index: usize| &tokens[index * WINDOW..][..WINDOW];
+        let few: Vec<_> = fisher_windows(tokens.len() / WINDOW).flat_map(window).copied().collect();
+        let mut measured = Self::measure(network, &few, |_| false, gemm)?;
+        measured.sublayers.iter_mut().for_each(|sublayer| sublayer.token_weights.clear());
+        Ok(measured)
+    }
     /// Runs the forward and backward passes over `tokens`. The model must have an output head.
     pub(in crate::model) fn new(
         network: &Network,
         tokens: &[u32],
+        gemm: Gemm<'_, '_>,
+    ) -> Result<Self> {
+        Self::measure(network, tokens, |batch| batch % MEASURED_STEP == 0, gemm)
+    }
+
+    fn measure(
+        network: &Network,
+        tokens: &[u32],
+        has_sensitivities: fn(usize) -> bool,
         gemm: Gemm<'_, '_>,
     ) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
@@ -64,7 +118,10 @@ impl Sensitivity {
         gemm.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
         let mut sensitivity = Self {
             sensitivities: vec![0.0; network.weights.reader.checkpoint.tensors().len()],
-            token_weights: vec![vec![0.0; len]; 2 * layers],
+            sublayers: vec![
+                Curvature { token_weights: vec![0.0; len], ..Curvature::default() };
+                2 * layers
+            ],
         };
         let measured: usize =
             batches.iter().step_by(MEASURED_STEP).map(ExactSizeIterator::len).sum();
@@ -73,14 +130,16 @@ impl Sensitivity {
                 pass,
                 &tokens[batch.clone()],
                 batch.start,
-                index % MEASURED_STEP == 0,
+                has_sensitivities(index),
             )?;
         }
 
         sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
         // No window outweighs another, whatever its kind of text.
-        for squares in
-            sensitivity.token_weights.iter_mut().flat_map(|sublayer| sublayer.chunks_mut(WINDOW))
+        for squares in sensitivity
+            .sublayers
+            .iter_mut()
+            .flat_map(|sublayer| sublayer.token_weights.chunks_mut(WINDOW))
         {
             let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
             squares.iter_mut().for_each(|square| {
@@ -105,7 +164,7 @@ impl Sensitivity {
             false => pass.backward_head(&pass.network.head_parts()?, &trace.hidden, |_, _| ())?,
         };
         let gradients = pass.run(trace, gradients, &mut |visit| {
-            self.add_token_weights(&visit, first);
+            self.sublayers[visit.sublayer].add(&visit, first, pass.gemm)?;
             if measures_sensitivities {
                 add_sensitivities(pass, &visit, &mut self.sensitivities)
             } else {
@@ -136,16 +195,24 @@ impl Sensitivity {
             exposure.loss(&activity);
         Ok(gradients)
     }
+}
 
-    /// Adds a visit's squared gradients to the token weights. The batch starts at token `first`.
-    fn add_token_weights(&mut self, visit: &Visit<'_>, first: usize) {
-        let Some(sublayer) = visit.reading_sublayer else { return };
-        for (linear, gradients) in visit.linears.iter().zip(visit.gradients) {
+impl Curvature {
+    /// Adds a visit's gradients. Its batch starts at token `first`.
+    fn add(&mut self, visit: &Visit<'_>, first: usize, gemm: Gemm<'_, '_>) -> Result<()> {
+        if visit.kind == Visited::Output {
+            return self.output.add(&visit.gradients[0], gemm);
+        }
+        for (index, (linear, gradients)) in visit.linears.iter().zip(visit.gradients).enumerate() {
             let error_power = mean_square(&linear.weight.values);
             for (token, square) in visit.tokens.iter().zip(column_squares(gradients)) {
-                self.token_weights[sublayer][first + token] += error_power * square;
+                self.token_weights[first + token] += error_power * square;
+            }
+            if visit.kind == Visited::AttentionInputs {
+                self.inputs[index].add(gradients, gemm)?;
             }
         }
+        Ok(())
     }
 }
 

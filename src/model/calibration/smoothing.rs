@@ -4,6 +4,7 @@
 //! The model's function stays the same, but a block's error is shared by all its channels, and
 //! costs more in those with large activations. So their weights grow, and large weights shrink.
 
+use super::fisher::Fisher;
 use super::fitting::Fitting;
 use crate::error::Result;
 use crate::model::linear::Linear;
@@ -86,12 +87,13 @@ pub(super) fn smooth_inputs(
 
 /// Multiplies the output projection by smoothing scales, and divides the last input projection
 /// (value or up) by them. `activity` is the sum of squared activations of each channel between.
-/// Returns the output projection's scales.
+/// `fisher` is that of the values. Returns the output projection's scales.
 pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
     branch: &mut Branch<Linear>,
     activity: &[f32],
+    fisher: &mut Fisher,
 ) -> Result<Vec<f32>> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
@@ -113,6 +115,7 @@ pub(super) fn smooth_output(
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 
     source.weight.scale_columns(|channel| scales[channel].recip());
+    fisher.rescale(&scales);
     if let Some((bias, stored)) = source.bias.as_mut().zip(source.stored.bias.as_ref()) {
         bias.iter_mut().zip(&scales).for_each(|(bias, scale)| *bias /= scale);
         fitting.rescale(stored, bias)?;

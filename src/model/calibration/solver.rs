@@ -1,6 +1,6 @@
 //! `Solver`: quantizing one weight matrix, given the Hessian (H = XᵀX) of its inputs. This file
-//! damps, orders and factors H and fits the weights by least squares; `gptq` then rounds them.
-//! In a calibration, H is built by `layer_fit::Problem::new`.
+//! damps, orders and factors H and fits the weights by least squares; `gptq` then rounds them,
+//! in `waves`. In a calibration, H is built by `layer_fit::Problem::new`.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -8,9 +8,11 @@ use std::ops::ControlFlow;
 use ndarray::ArrayRef2;
 
 use super::cholesky::Cholesky;
+use super::fisher::Fisher;
 use super::gptq::round;
 use super::grid::{Grid, with_grid};
 use super::quantized::Quantized;
+use super::waves::Waves;
 use crate::encoding::method::BlockEncoder;
 use crate::error::{Result, ensure, error};
 
@@ -135,7 +137,7 @@ impl Solver {
         let monitor = Monitor::new(observer);
         monitor.start("solving", 0)?;
         let gemm = Gemm { precision: Precision::F32, monitor: &monitor };
-        match self.solve(&encoder, &weight, &residual_correlation, gemm)? {
+        match self.solve(&encoder, &weight, &residual_correlation, Fisher::default(), gemm)? {
             Quantized::Mx(tensor) => Ok(tensor),
             _ => unreachable!("a quantizer has none of the companions"),
         }
@@ -150,6 +152,7 @@ impl Solver {
         encoder: &BlockEncoder,
         weight: &Matrix,
         residual_correlation: &Matrix,
+        fisher: Fisher,
         gemm: Gemm<'_, '_>,
     ) -> Result<Quantized> {
         let group_len = with_grid!(encoder, grid => grid.group_len());
@@ -157,10 +160,14 @@ impl Solver {
             Some((_, damped)) => damped,
             None => DampedHessian::new(&self.hessian, group_len, self.tokens, gemm)?,
         };
-        let ideal = damped.solve(weight, residual_correlation, gemm)?;
-        let bands = with_grid!(encoder, grid => round(&ideal, &self.hessian, &damped, grid, gemm))?;
+        let mut waves = Waves::new(damped.solve(weight, residual_correlation, gemm)?, fisher);
+        while let Some((_, ideal)) = waves.current() {
+            let bands =
+                with_grid!(encoder, grid => round(&ideal, &self.hessian, &damped, grid, gemm));
+            waves.advance(encoder, &bands?, gemm)?;
+        }
         self.damped = Some((group_len, damped));
-        Quantized::new(encoder, [weight.columns(), weight.rows()], &bands)
+        waves.finish(encoder)
     }
 }
 
@@ -252,24 +259,18 @@ impl DampedHessian {
         Ok(activity)
     }
 
-    /// The weights near `prior` whose outputs come closest to the targets, with rows in the order
-    /// of rounding. `residual_correlation` is the inputs' correlation with the prior's residuals.
+    /// The weights near `prior` whose outputs come closest to the targets.
+    /// `residual_correlation` is the inputs' correlation with the prior's residuals.
     pub fn solve(
         &self,
         prior: &Matrix,
         residual_correlation: &Matrix,
         gemm: Gemm<'_, '_>,
     ) -> Result<Matrix> {
-        let ordered = |matrix: &Matrix| {
-            Matrix::by_columns(matrix.rows(), matrix.columns(), |output, column| {
-                let source = matrix.column(output);
-                column.iter_mut().zip(&self.order).for_each(|(value, &row)| *value = source[row]);
-            })
-        };
-        let mut change = ordered(residual_correlation);
+        let mut change = residual_correlation.select(&self.order, 0..prior.columns());
         self.cholesky.solve(&mut change, gemm.exact())?;
-        let mut ideal = ordered(prior);
-        ideal.add_scaled(&change, 1.0);
+        let mut ideal = change.unordered(&self.order);
+        ideal.add_scaled(prior, 1.0);
         Ok(ideal)
     }
 }
@@ -334,12 +335,7 @@ mod tests {
         let residual_correlation =
             Matrix::from_values(200, residual_correlation.values[..600].to_vec());
         let damped = DampedHessian::new(&hessian, 32, 150, gemm).unwrap();
-        let ideal = damped.solve(&prior, &residual_correlation, gemm).unwrap();
-
-        let mut change = Matrix::by_columns(200, 3, |output, column| {
-            let each = damped.order.iter().zip(ideal.column(output));
-            each.for_each(|(&channel, &value)| column[channel] = value);
-        });
+        let mut change = damped.solve(&prior, &residual_correlation, gemm).unwrap();
         change.add_scaled(&prior, -1.0);
         let mut explained = gemm.product(hessian.view(), change.view()).unwrap();
         let trace: f32 = (0..200).map(|channel| hessian.column(channel)[channel]).sum();
