@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import _native
 from .._measuring import formats
 from .._options import Size
+from ._backward import fisher_gradients, random_signs
 from ._lockstep import call_with
 from ._modules import Choice
 from ._projections import Projection, Subject
-from ._sensitivity import Sensitivity, fisher_gradients, random_signs
+from ._sensitivity import Sensitivity
 
 #: About how many of a weight's values are rounded to each format, to find its error.
 _SAMPLE_LEN = 1 << 15

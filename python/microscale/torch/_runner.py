@@ -20,11 +20,12 @@ from torch import Tensor
 
 from .. import _native
 from . import _cache
+from ._backward import BackwardPass, fisher_gradients
 from ._costs import Costs
 from ._language_model import Declared, LanguageModel, finite_on_host
 from ._layers import Layers
 from ._projections import NonFinite, Part, Projection
-from ._sensitivity import Sensitivity, fisher_gradients
+from ._sensitivity import Sensitivity
 from ._smoothing import Smoothing, Survey
 from ._stored import StoredModel
 
@@ -118,24 +119,12 @@ class Runner:
     def sensitivities(self, tokens: list[int], link: _native.Link) -> dict[int, float]:
         windows = self._windows(tokens)
         count = min(max(round(len(windows) / _MEASURED_STEP), _BATCH_WINDOWS), len(windows))
-        batches = windows[torch.arange(count) * len(windows) // count].split(_BATCH_WINDOWS)
-        random, found = torch.Generator().manual_seed(0), defaultdict[int, float](float)
-        with self._working(link, counts_layers=True), ExitStack() as undo:
-            link.start("measuring", 2 * len(batches) * self.description.layers)
+        found = defaultdict[int, float](float)
+        with self._working(link), ExitStack() as undo:
             sensitivity = Sensitivity(self._subject, undo)
-            for batch in batches:
-                hidden = self._model.hidden_states(batch)
-                assert hidden is not None
-                gradients = []
-                is_scored = torch.arange(len(hidden), device=hidden.device) % WINDOW >= _UNSCORED
-                for rows in torch.arange(len(hidden), device=hidden.device).split(
-                    self._model.tile_len()
-                ):
-                    tile = hidden.detach()[rows].requires_grad_()
-                    logits = self._model.logits(tile, sensitivity)
-                    signs = fisher_gradients(logits, random).mul_(is_scored[rows, None])
-                    gradients += torch.autograd.grad(logits, tile, signs)
-                sensitivity.backpropagate([hidden], [torch.cat(gradients)])
+            self._backpropagate(
+                windows[torch.arange(count) * len(windows) // count], sensitivity, link
+            )
         for part, loss in sensitivity.losses():
             found[part.rows.tensor] += loss / (count * WINDOW)
         return found
@@ -192,6 +181,25 @@ class Runner:
                 if hidden is not None and self._model.head:
                     survey.add(self._model.head, hidden)
         return survey
+
+    def _backpropagate(self, windows: Tensor, pass_: BackwardPass, link: _native.Link) -> None:
+        """Makes a backward pass from the predictions, in a stage of its own."""
+        batches, random = windows.split(_BATCH_WINDOWS), torch.Generator().manual_seed(0)
+        link.start("measuring", 2 * len(batches) * self.description.layers)
+        self._subject.after_layer = lambda: link.advance(1)
+        for batch in batches:
+            hidden = self._model.hidden_states(batch)
+            assert hidden is not None
+            gradients = []
+            for rows in torch.arange(len(hidden), device=hidden.device).split(
+                self._model.tile_len()
+            ):
+                tile = hidden.detach()[rows].requires_grad_()
+                logits = self._model.logits(tile, pass_)
+                signs = fisher_gradients(logits, random).mul_(rows[:, None] % WINDOW >= _UNSCORED)
+                gradients += torch.autograd.grad(logits, tile, signs)
+            pass_.backpropagate([hidden], [torch.cat(gradients)])
+        self._subject.after_layer = lambda: None
 
     def _cache_ranges(self, windows: Tensor, link: _native.Link) -> dict[Projection, list[float]]:
         return _cache.ranges(self._subject, self._keys, lambda: list(self._passes(windows, link)))

@@ -1,8 +1,4 @@
-"""Each matrix's sensitivity, for a mix, from a backward pass. `sensitivity.rs` has the equation.
-
-Layers are run again on the way back, and their inputs wait off the device, so that memory does not
-grow with the model's depth.
-"""
+"""Each matrix's sensitivity, for a mix, from a backward pass. `sensitivity.rs` has the equation."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .. import _native
+from ._backward import BackwardPass
 from ._fitting import rows_of
-from ._paging import Spill
-from ._projections import Part, Products, Projection, Subject, joined, on_host, wrap_forward
+from ._projections import Part, Projection, Subject, joined, on_host
 from ._solver import Solver
 
 _BLOCK_LEN = 32
@@ -34,35 +29,20 @@ class _Calls:
     output_squares: Tensor
 
 
-class Sensitivity(Products):
+class Sensitivity(BackwardPass):
     """Measures the backward passes that are made until `undo`."""
 
     def __init__(self, subject: Subject, undo: ExitStack) -> None:
-        #: The tensors that gradients must be taken for, so that they pass all projections.
-        self.leaves: list[Tensor] = []
+        super().__init__(subject, undo)
         self._losses: dict[Part, float] = defaultdict(float)
         self._inputs: dict[Projection, list[Tensor]] = defaultdict(list)
         self._latest: _Calls | None = None
         self._keeps_inputs = True
-        self._layers, self._spill = subject.layers, Spill(undo)
-        undo.enter_context(subject.using(self))
-        undo.enter_context(torch.enable_grad())
-        undo.enter_context(set_checkpoint_early_stop(False))
-        for layer in subject.layers.values():
-            wrap_forward(layer, self._run_layer, undo)
-        for module in subject.model.modules():
-            if isinstance(module, nn.Embedding):
-                undo.enter_context(module.register_forward_hook(self._look_up))
-
-    def leaf(self, values: Tensor) -> Tensor:
-        """A copy of some values that gradients are taken for."""
-        self.leaves.append(values.detach().requires_grad_())
-        return self.leaves[-1].clone()
+        self._layers = subject.layers
 
     def backpropagate(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
-        torch.autograd.grad(outputs, self.leaves, gradients, allow_unused=True)
+        super().backpropagate(outputs, gradients)
         self._measure()
-        self.leaves.clear()
         self._inputs.clear()
 
     def losses(self) -> Iterator[tuple[Part, float]]:
@@ -85,27 +65,15 @@ class Sensitivity(Products):
             self._latest.output_squares += squares.sum(0)
         return super().backward(projection, gradient)
 
-    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        runs = iter([False])
-
-        def run(*args: Any) -> Any:
-            before, self._keeps_inputs = self._keeps_inputs, next(runs, True)
-            # What is left of later layers has had no gradient.
-            for projection in [p for p in self._inputs if p.layer in self._layers]:
-                del self._inputs[projection]
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                self._keeps_inputs = before
-
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda read: read()):
-            return checkpoint(run, *args, use_reentrant=False)
-
-    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if type(tensor) is not Tensor or not tensor.requires_grad or not tensor.numel():
-            return lambda: tensor
-        read, device = self._spill.put(tensor), tensor.device
-        return lambda: read().to(device)
+    def _run_layer(self, run: Callable[[], Any], is_again: bool) -> Any:
+        before, self._keeps_inputs = self._keeps_inputs, is_again
+        # What is left of later layers has had no gradient.
+        for projection in [p for p in self._inputs if p.layer in self._layers]:
+            del self._inputs[projection]
+        try:
+            return run()
+        finally:
+            self._keeps_inputs = before
 
     def _look_up(self, module: nn.Embedding, tokens: Any, rows: Tensor) -> Tensor:
         output = self.leaf(rows)
@@ -116,7 +84,7 @@ class Sensitivity(Products):
                 loss = (gradient.float().square().sum(-1) * mean_squares).sum()
                 self._losses[projection.parts[0]] += float(loss)
 
-        self.leaves[-1].register_hook(add_loss)
+        self._leaves[-1].register_hook(add_loss)
         return output
 
     def _measure(self) -> None:
@@ -145,20 +113,6 @@ class Sensitivity(Products):
                 torch.ones_like(scales)
             )
             self._losses[part] += float(activity @ mean_exposure)
-
-
-def fisher_gradients(logits: Tensor, random: torch.Generator) -> Tensor:
-    """Random gradients whose covariance is the curvature of the KL divergence."""
-    # Smaller probabilities would give subnormal squares, which slow every later step.
-    probabilities = logits.detach().float().softmax(-1).clamp_(min=1e-20)
-    signed = probabilities.sqrt().mul_(random_signs(logits, random))
-    return signed.addcmul_(probabilities, signed.sum(-1, keepdim=True), value=-1).to(logits.dtype)
-
-
-def random_signs(like: Tensor, random: torch.Generator) -> Tensor:
-    """They are drawn on the CPU, and so are the same on every device."""
-    bits = torch.randint(2, like.shape, generator=random, dtype=torch.int8, device="cpu")
-    return bits.to(like.device).mul_(2).sub_(1)
 
 
 def _by_block(values: Tensor) -> Tensor:
