@@ -180,7 +180,7 @@ def time_solver(device: str, folder: Path) -> None:
                 64, shape[1], device=device
             )
             solver.add(sources / 8 + torch.randn_like(sources))
-            float(solver.solve(weight, weight, treatment, 1.0, lambda: None)[1][0, 0])
+            float(solver.solve(weight, weight, treatment, 1.0, [], lambda: None)[1][0, 0])
 
         start = time.perf_counter()
         with ThreadPoolExecutor(1 if device == "cpu" else 4) as pool:

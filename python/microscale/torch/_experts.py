@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._fitting import Fitter, Sample, input_amax, is_near, rows_of, unit_of
+from ._fitting import Fitter, Sample, input_amax, is_near, unit_of
 from ._paging import storages_in
 from ._passes import Pass
-from ._projections import Experts, Projection, times
+from ._projections import Experts, Projection, rows_of, times
 from ._solver import Solver
 
 #: The weight of a borrowed token, relative to the mean weight of the routed tokens.

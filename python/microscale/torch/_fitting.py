@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ._fisher import Fishers
 from ._passes import Pass, Visit
-from ._projections import Part, Projection, Subject, joined, on_host, rounded, times
+from ._projections import Part, Projection, Subject, joined, on_host, rounded, rows_of, times
 from ._solver import Solver
 
 #: A squared distance, relative to that from the mean. Two unrelated tokens have about 2.
@@ -80,11 +81,11 @@ class _Inputs:
 class Fitter:
     """Solves one projection after another, and gives the results to `record`."""
 
-    def __init__(self, subject: Subject, record: Record) -> None:
+    def __init__(self, subject: Subject, record: Record, fishers: Fishers | None = None) -> None:
         #: The experts that have borrowed tokens.
         self.undersampled = 0
         self.tick: Callable[[], object] = subject.tick
-        self._record = record
+        self._record, self._fishers = record, fishers
         self._inputs: _Inputs | None = None
         self._input_amax = 0.0
         self._weight_amaxes: dict[int, float] = {}
@@ -112,11 +113,13 @@ class Fitter:
 
         inputs = self._of_inputs(projection, samples)
         self._input_amax, kept = inputs.amax, []
-        for part, weight in projection.pieces():
+        for (_, rows), (part, weight) in zip(projection.cuts(), projection.pieces(), strict=True):
             # A head that is also the embedding must stay near it, and cannot make up for the
             # layers.
             correlation = None if projection in self._tables else weight.float() @ inputs.cross
-            values = self._solve(projection, part, weight, inputs.solver, correlation, inputs.amax)
+            values = self._solve(
+                projection, part, rows, weight, inputs.solver, correlation, inputs.amax
+            )
             kept += [(weight, values)] if keeps_values else []
         return (joined([w for w, _ in kept]), joined([v for _, v in kept])) if kept else None
 
@@ -131,7 +134,7 @@ class Fitter:
         """The values that all of `weight` is quantized to."""
         return joined(
             [
-                self._solve(projection, part, weight[rows], solver, correlation[rows], amax)
+                self._solve(projection, part, rows, weight[rows], solver, correlation[rows], amax)
                 for part, rows in projection.cuts()
             ]
         )
@@ -160,6 +163,7 @@ class Fitter:
         self,
         projection: Projection,
         part: Part,
+        rows: slice,
         weight: Tensor,
         solver: Solver,
         correlation: Tensor | None,
@@ -171,8 +175,9 @@ class Fitter:
         if (order := part.input_order) is not None:
             weight, solver = weight[:, order], solver.reordered(order)
             correlation = None if correlation is None else correlation[:, order]
+        fisher = self._fishers.of(projection.kind, rows.start) if self._fishers else []
         codes, values = solver.solve(
-            weight.float(), correlation, part.treatment, amax, [], self.tick
+            weight.float(), correlation, part.treatment, amax, fisher, self.tick
         )
         self._record(projection, part, weight, codes, input_amax)
         return values if order is None else values[:, order.argsort()]
@@ -243,10 +248,6 @@ def input_amax(projection: Projection, samples: Sequence[Sample]) -> float:
             magnitudes = sample.unmasked(rows_of(quantized.input)).abs()
             amax = max(amax, float(magnitudes.nan_to_num(0, 0).max()))
     return amax
-
-
-def rows_of(values: Tensor) -> Tensor:
-    return values.reshape(-1, values.shape[-1]).float()
 
 
 def unit_of(rows: Tensor) -> Tensor:

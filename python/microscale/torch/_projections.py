@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -76,6 +76,11 @@ class Projection:
     @property
     def layer(self) -> str:
         return layer_of(self.name)
+
+    @property
+    def kind(self) -> object:
+        """What it has in common with the same matrix of all experts in its layer."""
+        return (self.layer, re.sub(r"\.\d+\.", ".", self.name)) if self.is_routed else self
 
     @property
     def treatment(self) -> _native.Treatment | None:
@@ -175,7 +180,9 @@ class Products:
         return projection.apply(x)
 
     def backward(self, projection: Projection, gradient: Tensor) -> Tensor:
-        return gradient @ projection.read().to(gradient.dtype)
+        each = zip(projection.cuts(), projection.pieces(), strict=True)
+        terms = (gradient[..., rows] @ weight.to(gradient.dtype) for (_, rows), (_, weight) in each)
+        return reduce(torch.add, terms)
 
     def dense(self, projection: Projection) -> Tensor:
         """The weights, for any use but a product."""
@@ -279,6 +286,10 @@ def layer_of(name: str) -> str:
 
 def joined(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
+
+
+def rows_of(values: Tensor) -> Tensor:
+    return values.reshape(-1, values.shape[-1]).float()
 
 
 def times(left: Tensor, right: Tensor) -> Tensor:

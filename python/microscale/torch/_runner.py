@@ -5,7 +5,6 @@ makes its error of any exception.
 """
 
 import functools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,6 +21,7 @@ from .. import _native
 from . import _cache
 from ._backward import BackwardPass, fisher_gradients
 from ._costs import Costs
+from ._fisher import FisherPass, Fishers
 from ._language_model import Declared, LanguageModel, finite_on_host
 from ._layers import Layers
 from ._projections import NonFinite, Part, Projection
@@ -79,8 +79,9 @@ class Runner:
         with self._working(None):
             self._wiring = self._model.trace()
 
-        kinds = set(map(_kind_of, self._wiring.calls))
-        self._reached = [each for each in self._subject.projections if _kind_of(each) in kinds]
+        # An expert that has run stands for all in its layer.
+        kinds = {projection.kind for projection in self._wiring.calls}
+        self._reached = [each for each in self._subject.projections if each.kind in kinds]
         self._keys = [each for each in self._reached if each.parts[0].rows.projects_keys]
         self._costs = Costs(self._model, self._reached, self._wiring.top_k, self._threads)
         self.description = self._describe()
@@ -145,10 +146,17 @@ class Runner:
             surveyed = windows if is_low_effort else windows[::_SURVEYED_STEP]
             survey = self._survey(surveyed, link)
             smoothing = Smoothing(self._wiring.folds(), list(self._wiring.top_k), vectors, survey)
-            layers = Layers(self._subject, self._reached, survey, smoothing, state_files, link)
+            fishers = Fishers(undo)
+            layers = Layers(
+                self._subject, self._reached, survey, smoothing, fishers, state_files, link
+            )
             if measures_cache and not is_resumed:
                 # Smoothing has changed the values, and the first layer's results have all scales.
                 layers.add_cache_ranges(self._cache_ranges(surveyed, link))
+            if self._model.head and not is_low_effort:
+                with ExitStack() as measuring:
+                    few = windows[_native.fisher_windows(len(windows))]
+                    self._backpropagate(few, FisherPass(self._subject, fishers, measuring), link)
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
             layers.begin(saved)
             if is_low_effort:
@@ -251,13 +259,6 @@ class Runner:
                 yield
             except Exception as error:
                 raise _explained(error, subject.place, self._device) from error
-
-
-def _kind_of(projection: Projection) -> object:
-    """An expert's matrix that has run stands for the same of all experts in its layer."""
-    if not projection.is_routed:
-        return projection
-    return projection.layer, re.sub(r"\.\d+\.", ".", projection.name)
 
 
 def _explained(error: Exception, place: str, device: torch.device) -> Exception:

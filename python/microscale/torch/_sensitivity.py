@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from .. import _native
 from ._backward import BackwardPass
-from ._fitting import rows_of
-from ._projections import Part, Projection, Subject, joined, on_host
+from ._projections import Part, Projection, Subject, joined, on_host, rows_of
 from ._solver import Solver
 
 _BLOCK_LEN = 32
