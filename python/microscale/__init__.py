@@ -18,6 +18,7 @@ from ._measuring import check, compare, evaluate, formats, inspect
 from ._native import VERSION as __version__
 from ._quantizing import fake_quantize, quantize
 from ._reports import (
+    AnswerCounts,
     CandidateScore,
     CandidateScores,
     CodeUsage,

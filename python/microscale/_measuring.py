@@ -76,7 +76,9 @@ def evaluate(
     candidate: StrPath,
     *,
     text: Text | None = None,
-    windows: int = 8,
+    answers: bool = False,
+    prompts: Text | None = None,
+    windows: int | None = None,
     window_len: int = 512,
     device: Device = None,
     trust_remote_code: bool = False,
@@ -91,7 +93,9 @@ def evaluate(
     candidate: list[StrPath] | tuple[StrPath, ...],
     *,
     text: Text | None = None,
-    windows: int = 8,
+    answers: bool = False,
+    prompts: Text | None = None,
+    windows: int | None = None,
     window_len: int = 512,
     device: Device = None,
     trust_remote_code: bool = False,
@@ -107,7 +111,9 @@ def evaluate(
     formats: str | Iterable[str],
     dynamic_activations: bool = False,
     text: Text | None = None,
-    windows: int = 8,
+    answers: bool = False,
+    prompts: Text | None = None,
+    windows: int | None = None,
     window_len: int = 512,
     device: Device = None,
     trust_remote_code: bool = False,
@@ -123,7 +129,9 @@ def evaluate(
     formats: str | Iterable[str] | None = None,
     dynamic_activations: bool = False,
     text: Text | None = None,
-    windows: int = 8,
+    answers: bool = False,
+    prompts: Text | None = None,
+    windows: int | None = None,
     window_len: int = 512,
     device: Device = None,
     trust_remote_code: bool = False,
@@ -133,8 +141,12 @@ def evaluate(
     """Measures a language model's perplexity and KL divergence, as `microscale eval` does.
 
     It judges a `candidate`, a list of them, or else the reference rounded to each of `formats`, on
-    the first `windows` of `text`: a file, or a list of documents. Without one, the reference
+    the first `windows` (8) of `text`: a file, or a list of documents. Without one, the reference
     samples its own. With `dynamic_activations`, the formats round the layers' inputs too.
+
+    With `answers`, it scores the reference's answers to 32 built-in prompts, or to the first
+    `windows` (32) of `prompts`: a file, or a list of questions. The score's `answers` then tell how
+    many of each model's own do not end within `window_len` tokens, or loop.
     `device` and `trust_remote_code` are as for `quantize_checkpoint`.
 
     >>> reference, text = "fixtures/models/llama", "fixtures/text.txt"
@@ -150,8 +162,12 @@ def evaluate(
     if dynamic_activations and not names:
         raise ValueError("dynamic_activations is for formats; a candidate declares its own")
     text, documents = file_or_documents(text)
+    prompts, questions = file_or_documents(prompts)
+    documents = documents if questions is None else questions
     options = flags(
         text=text,
+        answers=answers,
+        prompts=prompts,
         windows=windows,
         window_len=window_len,
         device=device,

@@ -17,7 +17,7 @@ _Ends: TypeAlias = tuple[int, int] | None
 _Floats: TypeAlias = NDArray[np.float32]
 
 __all__ = [
-    "ENOUGH_TOKENS", "HAS_FAST_BF16", "HEADROOM", "INPUT_HEADROOM", "OUTPUT_RANGE", "PASSAGE_LEN",
+    "ENOUGH_TOKENS", "HAS_FAST_BF16", "HEADROOM", "INPUT_HEADROOM", "OUTPUT_RANGE",
     "FISHER_BLOCK_LEN", "fisher_windows",
     "VERSION", "Checkpoint", "Layer", "Link", "Passages", "Plan", "Quantized", "Rounder",
     "Rounding", "Slice", "Source", "Tensor", "TransformersModel", "Treatment", "act_order",
@@ -32,7 +32,6 @@ HAS_FAST_BF16: bool
 HEADROOM: float
 INPUT_HEADROOM: float
 OUTPUT_RANGE: float
-PASSAGE_LEN: int
 VERSION: str
 
 @final
@@ -106,7 +105,7 @@ class Plan:
         source: Checkpoint,
         flags: list[str],
         tensors: list[tuple[str, Tensor, float | None]],
-        documents: str | None,
+        documents: list[str] | None,
         callbacks: Callbacks,
     ) -> list[Plan]: ...
     @staticmethod
@@ -161,6 +160,9 @@ class Link:
 
 @final
 class Passages:
+    @property
+    def most_tokens(self) -> int: ...
+    def are_complete(self, first: int, count: int) -> bool: ...
     def first_tokens(self) -> list[int]: ...
     def draw(self, first: int, position: int, logits: _Floats) -> list[int]: ...
 
@@ -244,14 +246,14 @@ def evaluate(
     reference: Checkpoint,
     candidate: Checkpoint,
     flags: list[str],
-    documents: str | None,
+    documents: list[str] | None,
     callbacks: Callbacks,
 ) -> _Shown: ...
 def evaluate_candidates(
     reference: Checkpoint,
     candidates: list[Checkpoint],
     flags: list[str],
-    documents: str | None,
+    documents: list[str] | None,
     callbacks: Callbacks,
 ) -> _Shown: ...
 def evaluate_formats(
@@ -259,7 +261,7 @@ def evaluate_formats(
     formats: list[str],
     dynamic_activations: bool,
     flags: list[str],
-    documents: str | None,
+    documents: list[str] | None,
     callbacks: Callbacks,
 ) -> _Shown: ...
 def formats(name: str | None) -> str: ...

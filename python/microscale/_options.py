@@ -45,11 +45,11 @@ def flags(out: StrPath | None = None, /, **keywords: object) -> list[str]:
     return words if out is None else [*words, "--", os.fspath(out)]
 
 
-def file_or_documents(text: Text | None) -> tuple[StrPath | None, str | None]:
-    """The value of a text's flag, and the joined documents if it is no file."""
+def file_or_documents(text: Text | None) -> tuple[StrPath | None, list[str] | None]:
+    """The value of a text's flag, and its documents if it is no file."""
     if text is None or isinstance(text, str | os.PathLike):
         return text, None
-    return "documents", "\n\n".join(text)
+    return "documents", list(text)
 
 
 def patterns(formats: Formats, keep: Globs) -> list[str]:

@@ -164,6 +164,17 @@ class Comparison(_Printable):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AnswerCounts:
+    """Of so many answers by each model, those that do not end, and those that loop."""
+
+    count: int
+    unended_original: int
+    unended: int
+    looping_original: int
+    looping: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Score(_Printable):
     """Both perplexities, the KL divergence in nats, and the share of equal top predictions."""
 
@@ -177,6 +188,7 @@ class Score(_Printable):
     top1: float
     top1_stderr: float
     predictions: int
+    answers: AnswerCounts | None
 
 
 @dataclass(frozen=True, kw_only=True)

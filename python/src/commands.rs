@@ -84,7 +84,7 @@ pub fn evaluate(
     reference: &Checkpoint,
     candidate: &Checkpoint,
     flags: Flags,
-    documents: Option<&str>,
+    documents: Option<Vec<String>>,
     callbacks: Callbacks,
 ) -> PyResult<CommandOutput> {
     callbacks.run(py, |observer| {
@@ -102,7 +102,7 @@ pub fn evaluate_candidates(
     reference: &Checkpoint,
     candidates: Vec<PyRef<'_, Checkpoint>>,
     flags: Flags,
-    documents: Option<&str>,
+    documents: Option<Vec<String>>,
     callbacks: Callbacks,
 ) -> PyResult<CommandOutput> {
     let (names, opened): (Vec<_>, Vec<_>) =
@@ -124,7 +124,7 @@ pub fn evaluate_formats(
     formats: Vec<String>,
     dynamic_activations: bool,
     flags: Flags,
-    documents: Option<&str>,
+    documents: Option<Vec<String>>,
     callbacks: Callbacks,
 ) -> PyResult<CommandOutput> {
     let formats =
@@ -137,9 +137,9 @@ pub fn evaluate_formats(
     })
 }
 
-fn evaluation(flags: Flags, documents: Option<&str>) -> Result<Evaluation> {
+fn evaluation(flags: Flags, documents: Option<Vec<String>>) -> Result<Evaluation> {
     let mut options: Eval = options::parse(flags)?;
-    options.documents = documents.map(Text::new);
+    options.documents = documents.map(Text::of_documents);
     options.evaluation()
 }
 

@@ -62,7 +62,6 @@ mod native {
         module.add("HEADROOM", external::HEADROOM)?;
         module.add("INPUT_HEADROOM", external::INPUT_HEADROOM)?;
         module.add("OUTPUT_RANGE", external::OUTPUT_RANGE)?;
-        module.add("PASSAGE_LEN", external::PASSAGE_LEN)?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -27,12 +27,12 @@ impl Plan {
         source: &Checkpoint,
         flags: Flags,
         tensors: Vec<(String, Tensor, Option<f32>)>,
-        documents: Option<&str>,
+        documents: Option<Vec<String>>,
         callbacks: Callbacks,
     ) -> PyResult<Vec<Self>> {
         callbacks.run(py, |observer| {
             let mut options: Quantize = options::parse(flags)?;
-            options.recipe.documents = documents.map(Text::new);
+            options.recipe.documents = documents.map(Text::of_documents);
             let recipe = tensors.into_iter().fold(
                 options.recipe.build()?,
                 |recipe, (name, Tensor(tensor), input_amax)| {

@@ -110,8 +110,8 @@ impl Runner for Transformers {
     }
 
     fn estimate(&self, workload: &Workload) -> Result<(u64, Duration)> {
-        let Workload { tokens, sampled, weighs_tokens, effort } = *workload;
-        let arguments = (tokens, sampled, weighs_tokens, effort == Effort::Low);
+        let Workload { tokens, sampled, passage_len, weighs_tokens, effort } = *workload;
+        let arguments = (tokens, sampled, passage_len, weighs_tokens, effort == Effort::Low);
         let (bytes, seconds) =
             attached(|py| self.runner.call_method1(py, "estimate", arguments)?.extract(py))?;
         Ok((bytes, Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
@@ -192,6 +192,15 @@ pub struct Passages(Vec<Passage>, Arc<Context>);
 impl Passages {
     fn first_tokens(&self) -> Vec<u32> {
         self.0.iter().map(|passage| passage.token(0)).collect()
+    }
+
+    #[getter]
+    fn most_tokens(&self) -> usize {
+        self.0.first().map_or(1, Passage::most_tokens)
+    }
+
+    fn are_complete(&self, first: usize, count: usize) -> bool {
+        self.0[first..].iter().take(count).all(Passage::is_complete)
     }
 
     /// The token after `position` in each passage from `first` on. `logits` are overwritten.

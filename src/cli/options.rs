@@ -415,10 +415,16 @@ pub struct Eval {
     /// Plain text, or JSON Lines with `text` or `messages` [default: text that the original samples]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// How many windows to score, from the start of the text
-    #[arg(long, value_name = "N", default_value = "8")]
-    windows: NonZeroUsize,
-    /// The tokens in each window
+    /// Score the original's answers to 32 built-in prompts, and count each model's answers that do not end or that loop
+    #[arg(long, conflicts_with = "text")]
+    answers: bool,
+    /// Like --answers, with these prompts: one a line, or JSON Lines with `text` or `messages`
+    #[arg(long, value_name = "FILE", conflicts_with = "text")]
+    prompts: Option<PathBuf>,
+    /// How many windows to score, from the start of the text [default: 8, or at most 32 answers]
+    #[arg(long, value_name = "N")]
+    windows: Option<NonZeroUsize>,
+    /// The tokens in each window, or the most in a prompt and its answer
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(2..))]
     window_len: u32,
     #[command(flatten)]
@@ -430,10 +436,16 @@ pub struct Eval {
 
 impl Eval {
     pub fn evaluation(&self) -> Result<Evaluation> {
-        let text = text_of(self.text.as_deref(), self.documents.as_ref())?;
-        let mut evaluation = text.map_or_else(Evaluation::self_sampled, Evaluation::new);
+        let file = self.text.as_deref().or(self.prompts.as_deref());
+        let mut evaluation = match text_of(file, self.documents.as_ref())? {
+            Some(prompts) if self.prompts.is_some() => Evaluation::on_answers_to(prompts),
+            Some(text) => Evaluation::new(text),
+            None if self.answers => Evaluation::on_answers(),
+            None => Evaluation::self_sampled(),
+        };
         evaluation.runner_options = self.runner.clone();
-        Ok(evaluation.windows(self.windows.get()).window_len(self.window_len as usize))
+        let evaluation = evaluation.window_len(self.window_len as usize);
+        Ok(self.windows.into_iter().map(NonZeroUsize::get).fold(evaluation, Evaluation::windows))
     }
 }
 

@@ -1,17 +1,18 @@
 //! `Evaluation`: scoring a candidate (quantized) model against its reference by perplexity, KL
-//! divergence and top-1 agreement, on a text or on tokens that the reference samples.
+//! divergence and top-1 agreement, on a text, on tokens that the reference samples, or on its answers.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use rayon::prelude::*;
 
+use super::answers::{failures, unanswered};
 use super::divergence::Divergence;
 use super::gemm::Precision;
 
 use super::reader::Reader;
 use super::runner::{Runner, Tile};
-use super::sampling::{Openings, sample};
-use super::score::{CandidateScore, CandidateScores};
+use super::sampling::{FOR_EVALUATION, Openings, sample};
+use super::score::{AnswerCounts, CandidateScore, CandidateScores};
 
 use super::text::Tokenizer;
 
@@ -45,29 +46,51 @@ const MAX_SAMPLED: usize = 1 << 21;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Evaluation {
-    /// The text to score on. Without one, the reference samples its own.
-    text: Option<Text>,
+    source: Source,
     windows: usize,
     window_len: usize,
     pub(crate) activations: Activations,
     pub(crate) runner_options: RunnerOptions,
 }
 
+/// Where the tokens to score come from.
+#[derive(Clone, Debug)]
+enum Source {
+    Text(Text),
+    Sampled,
+    Answers { prompts: Text },
+}
+
+/// Some tokens, and the positions of those that are predicted.
+type Window<'a> = (&'a [u32], Range<usize>);
+
 impl Evaluation {
     /// Evaluates on the first 8 windows of 512 tokens of `text`.
     pub fn new(text: Text) -> Self {
-        Self { text: Some(text), ..Self::self_sampled() }
+        Self { source: Source::Text(text), ..Self::self_sampled() }
     }
 
     /// Evaluates on 8 windows of 512 tokens that the reference samples, the same on every run.
     pub fn self_sampled() -> Self {
         Self {
-            text: None,
+            source: Source::Sampled,
             windows: 8,
             window_len: WINDOW,
             activations: Activations::Dense,
             runner_options: RunnerOptions::default(),
         }
+    }
+
+    /// Evaluates on the reference's answers to the first 32 `prompts`: lines, documents or records,
+    /// which go through its chat template. Each window is one prompt with its answer, and only the
+    /// answer is scored. The candidate answers too, for [`Score::answers`].
+    pub fn on_answers_to(prompts: Text) -> Self {
+        Self { source: Source::Answers { prompts }, windows: 32, ..Self::self_sampled() }
+    }
+
+    /// Like [`on_answers_to`](Self::on_answers_to), with 32 prompts of many kinds that are built in.
+    pub fn on_answers() -> Self {
+        Self::on_answers_to(Text::of_documents(FOR_EVALUATION))
     }
 
     /// The number of windows.
@@ -159,7 +182,7 @@ impl Evaluation {
                 self.check(&*reference, &**candidate)
                     .in_file(candidate.reader().checkpoint.path())?;
             }
-            self.measure(&*reference, &candidates, &self.tokens(&*reference, monitor)?, monitor)
+            self.measure(&*reference, &candidates, monitor)
         };
         let scores = measure();
         [&reference]
@@ -181,14 +204,13 @@ impl Evaluation {
         let load = self.runner_options.loader(&[&reference])?;
         let reference = &*load(reference)?;
         self.check(reference, reference)?;
-        let tokens = self.tokens(reference, monitor)?;
         let mut candidates = Vec::new();
         for roundings in roundings()? {
             let mut reader = Reader::new(source, self.activations)?;
             reader.roundings = roundings;
             candidates.push(load(reader)?);
         }
-        self.measure(reference, &candidates, &tokens, monitor)
+        self.measure(reference, &candidates, monitor)
     }
 
     fn check(&self, reference: &dyn Runner, candidate: &dyn Runner) -> Result<()> {
@@ -203,44 +225,91 @@ impl Evaluation {
         reference.check_head().and(candidate.check_head())
     }
 
-    fn tokens(&self, reference: &dyn Runner, monitor: &Monitor<'_>) -> Result<Vec<u32>> {
-        if let Some(text) = &self.text {
-            return text.first_windows(reference.reader(), self.windows, self.window_len);
-        }
-        let len = self.windows.saturating_mul(self.window_len);
+    fn measure(
+        &self,
+        reference: &dyn Runner,
+        candidates: &[Box<dyn Runner>],
+        monitor: &Monitor<'_>,
+    ) -> Result<Vec<Score>> {
+        let Self { windows, window_len, .. } = *self;
+        let tokens = match &self.source {
+            Source::Text(text) => text.first_windows(reference.reader(), windows, window_len)?,
+            Source::Sampled => {
+                let len = self.sampled_len(windows)?;
+                let tokenizer = Tokenizer::of(reference.reader()).ok();
+                let openings = Openings::new(reference, tokenizer.as_ref());
+                sample(reference, &openings, len.div_ceil(WINDOW), SEED, Precision::F32, monitor)?
+            }
+            Source::Answers { prompts } => {
+                return self.measure_answers(reference, candidates, prompts, monitor);
+            }
+        };
+        let windows = tokens.chunks(window_len).take(windows).map(|window| (window, 1..window_len));
+        self.score_windows(reference, candidates, &Vec::from_iter(windows), monitor)
+    }
+
+    fn sampled_len(&self, windows: usize) -> Result<usize> {
+        let len = windows.saturating_mul(self.window_len);
         ensure!(
             len <= MAX_SAMPLED,
             InvalidArgument,
             "too many tokens to sample: {len}, and the limit is {MAX_SAMPLED}; ask for fewer windows"
         );
-        let openings =
-            Openings::new(&reference.outline(), Tokenizer::of(reference.reader()).ok().as_ref());
-        let windows = len.div_ceil(WINDOW);
-        let mut tokens = sample(reference, &openings, windows, SEED, Precision::F32, monitor)?;
-        tokens.truncate(len);
-        Ok(tokens)
+        Ok(len)
     }
 
-    fn measure(
+    fn measure_answers(
         &self,
         reference: &dyn Runner,
         candidates: &[Box<dyn Runner>],
-        tokens: &[u32],
+        prompts: &Text,
         monitor: &Monitor<'_>,
     ) -> Result<Vec<Score>> {
-        let window_len = self.window_len;
-        let batch_len = (BATCH_LEN / window_len).clamp(1, self.windows) * window_len;
+        let unanswered = unanswered(reference, prompts, [self.windows, self.window_len], SEED)?;
+        self.sampled_len(unanswered.len())?;
+        let answers_of = |model: &dyn Runner| {
+            let mut answers = unanswered.clone();
+            model.sample(&mut answers, Precision::F32, monitor).map(|()| answers)
+        };
+        let mut answers = answers_of(reference)?;
+        let [unended_original, looping_original] = failures(&answers);
+        // Answers of about one length waste least on padding.
+        answers.sort_by_key(|answer| answer.tokens.len());
+        let windows =
+            answers.iter().map(|each| (&*each.tokens, each.prompt_len..each.tokens.len()));
+        let mut scores =
+            self.score_windows(reference, candidates, &Vec::from_iter(windows), monitor)?;
+        for (score, candidate) in scores.iter_mut().zip(candidates) {
+            let [unended, looping] = failures(&answers_of(&**candidate)?);
+            let count = answers.len();
+            score.answers =
+                Some(AnswerCounts { count, unended_original, unended, looping_original, looping });
+        }
+        Ok(scores)
+    }
+
+    fn score_windows(
+        &self,
+        reference: &dyn Runner,
+        candidates: &[Box<dyn Runner>],
+        windows: &[Window<'_>],
+        monitor: &Monitor<'_>,
+    ) -> Result<Vec<Score>> {
+        let batches = windows.chunks((BATCH_LEN / self.window_len).max(1));
         let runners = candidates.iter().map(Box::as_ref).chain([reference]);
         let steps = 1 + runners.map(|runner| runner.outline().layers).sum::<usize>();
-        monitor.start("evaluating", (tokens.len().div_ceil(batch_len) * steps) as u64)?;
+        monitor.start("evaluating", (batches.len() * steps) as u64)?;
 
         let mut measures: Vec<_> = candidates.iter().map(|_| Vec::new()).collect();
-        for tokens in tokens.chunks(batch_len) {
-            let all = compare(reference, candidates, tokens, window_len, monitor)?;
+        for batch in batches {
+            let len = batch.iter().map(|(tokens, _)| tokens.len()).max().unwrap_or_default();
+            let padded = batch.iter().flat_map(|(tokens, _)| tokens.iter().cycle().take(len));
+            let tokens: Vec<_> = padded.copied().collect();
+            let all = compare(reference, candidates, &tokens, len, monitor)?;
             for (measures, comparisons) in measures.iter_mut().zip(all) {
-                let predicting =
-                    comparisons.chunks(window_len).flat_map(|window| &window[..window_len - 1]);
-                measures.extend(predicting.map(Divergence::measures));
+                for (window, (_, predicted)) in comparisons.chunks(len).zip(batch) {
+                    measures.extend(predicted.clone().map(|at| window[at - 1].measures()));
+                }
             }
         }
         measures.iter().map(|measures| Score::of(measures)).collect()

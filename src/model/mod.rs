@@ -7,6 +7,7 @@
 // The types of `external` are no part of the API.
 #![allow(missing_debug_implementations)]
 
+mod answers;
 mod assembly;
 mod attention;
 mod backward;
@@ -44,7 +45,7 @@ pub(crate) use calibration::{
 pub use evaluation::Evaluation;
 pub(crate) use loading::{INSTALL, RunnerOptions, has_transformers};
 pub(crate) use roundings::FakeQuantizers;
-pub use score::{CandidateScore, CandidateScores, FormatScore, FormatScores, Score};
+pub use score::{AnswerCounts, CandidateScore, CandidateScores, FormatScore, FormatScores, Score};
 pub use text::Text;
 
 /// The default window length: the number of tokens that a model sees at once.

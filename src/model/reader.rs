@@ -13,7 +13,7 @@ use super::matrix::Matrix;
 use super::roundings::FakeQuantizers;
 use crate::checkpoint::decode::scalars::first_non_finite;
 use crate::checkpoint::discover::json::read_config;
-use crate::checkpoint::discover::names::TOKENIZER_SETTINGS_FILE;
+use crate::checkpoint::discover::names::{GENERATION_FILE, TOKENIZER_SETTINGS_FILE};
 use crate::checkpoint::layout::{Model, TextFile};
 use crate::checkpoint::{Activations, Checkpoint, TensorInfo};
 use crate::error::{Error, Locate, Result, ensure, error};
@@ -96,11 +96,18 @@ impl Reader {
     }
 
     pub(super) fn tokenizer_settings(&self) -> Result<Config> {
+        self.settings(TOKENIZER_SETTINGS_FILE)
+    }
+
+    /// The tokens that the configs say an answer ends with.
+    pub(super) fn stop_ids(&self) -> Result<Vec<usize>> {
+        Ok(self.settings(GENERATION_FILE)?.stop_ids().chain(self.config.stop_ids()).collect())
+    }
+
+    fn settings(&self, name: &str) -> Result<Config> {
         Ok(match self.checkpoint.tokenizer_folder().filter(|_| !self.is_gguf) {
-            Some(folder) => read_config(&folder.join(TOKENIZER_SETTINGS_FILE))?.unwrap_or_default(),
-            None => {
-                Config::default().with_defaults(self.file(TOKENIZER_SETTINGS_FILE).unwrap_or("{}"))
-            }
+            Some(folder) => read_config(&folder.join(name))?.unwrap_or_default(),
+            None => Config::default().with_defaults(self.file(name).unwrap_or("{}")),
         })
     }
 

@@ -36,6 +36,25 @@ pub struct Score {
     pub top1_stderr: f64,
     /// The number of predictions.
     pub predictions: usize,
+    /// How the two models' own answers went, if the evaluation is on answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answers: Option<AnswerCounts>,
+}
+
+/// How many of each model's answers went wrong. Both sample at a temperature of 0.6.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AnswerCounts {
+    /// The number of prompts that each has answered.
+    pub count: usize,
+    /// The reference's answers that had not ended when their window was full.
+    pub unended_original: usize,
+    /// The same of the candidate's.
+    pub unended: usize,
+    /// The reference's answers that have the same 32 tokens in a row three times.
+    pub looping_original: usize,
+    /// The same of the candidate's.
+    pub looping: usize,
 }
 
 /// The size and the score that quantizing to one format would give.
@@ -82,6 +101,7 @@ impl Score {
             top1,
             top1_stderr,
             predictions: measures.len(),
+            answers: None,
         })
     }
 }
@@ -151,14 +171,27 @@ fn write_rows(
         let sizes =
             [name.clone(), ByteSize(*bytes).display().si().to_string(), format!("{bits:.2}")];
         let scores = [score.kl, score.kl_stderr, score.kl_p99, score.top1, score.ppl];
-        sizes.into_iter().chain(scores.map(|value| format!("{value:.4}"))).collect()
+        let failures = score.answers.into_iter().flat_map(|each| [each.unended, each.looping]);
+        let scores = scores.map(|value| format!("{value:.4}"));
+        sizes.into_iter().chain(scores).chain(failures.map(|count| count.to_string())).collect()
     });
-    let header = [title, "Size", "Bits", "KL", "Std. error", "99% KL", "Top-1", "Perplexity"];
-    write!(f, "{}", table(&header, cells))?;
-    let Some((.., Score { predictions, ppl_original, .. })) = rows.first() else { return Ok(()) };
+    let Some((.., Score { predictions, ppl_original, answers, .. })) = rows.first() else {
+        return Ok(());
+    };
+    let mut header =
+        vec![title, "Size", "Bits", "KL", "Std. error", "99% KL", "Top-1", "Perplexity"];
+    header.extend(answers.iter().flat_map(|_| ["Unended", "Looping"]));
     write!(
         f,
-        "\nOver {predictions} predictions. The original has a perplexity of {ppl_original:.4}."
+        "{}\nOver {predictions} predictions. The original has a perplexity of {ppl_original:.4}.",
+        table(&header, cells)
+    )?;
+    let Some(AnswerCounts { count, unended_original, looping_original, .. }) = answers else {
+        return Ok(());
+    };
+    write!(
+        f,
+        "\nOf its {count} answers, {unended_original} do not end and {looping_original} loop."
     )
 }
 
@@ -179,6 +212,14 @@ impl fmt::Display for Score {
             &[&format!("Over {} predictions", self.predictions), "Value", "Std. error"],
             rows.into_iter().chain([p99]),
         )
-        .fmt(f)
+        .fmt(f)?;
+        let Some(answers) = self.answers else { return Ok(()) };
+        let rows = [
+            ("Do not end", answers.unended_original, answers.unended),
+            ("Loop", answers.looping_original, answers.looping),
+        ];
+        let rows = rows.map(|(name, a, b)| vec![name.into(), a.to_string(), b.to_string()]);
+        let title = format!("Of {} answers", answers.count);
+        write!(f, "\n\n{}", table(&[&title, "Reference", "Candidate"], rows.into_iter()))
     }
 }

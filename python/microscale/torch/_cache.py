@@ -16,14 +16,15 @@ Watcher = Callable[[Projection, int, Tensor], Tensor]
 
 
 class _WatchedCache(DynamicCache):  # type: ignore[misc]
-    """Stands for the cache of a pass that has none."""
+    """Stands for the cache of a pass, which need not have one."""
 
-    def __init__(self, config: Any, watch: Callable[[int, Tensor], Tensor]) -> None:
+    def __init__(self, config: Any, watch: Callable[[int, Tensor], Tensor], inner: Any) -> None:
         super().__init__(config=config)
-        self._watch = watch
+        self._watch, self._inner = watch, inner
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self._watch(0, keys), self._watch(1, values)
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        watched = self._watch(0, keys), self._watch(1, values)
+        return watched if self._inner is None else self._inner.update(*watched, *args, **kwargs)
 
 
 @contextmanager
@@ -34,8 +35,9 @@ def watching(subject: Subject, keys: Iterable[Projection], watcher: Watcher) -> 
         projection: Projection, attention: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         is_renamed = "cache" in inspect.signature(attention.forward).parameters
-        cache = _WatchedCache(subject.model.config, partial(watcher, projection))
-        return args, kwargs | {"cache" if is_renamed else "past_key_values": cache}
+        name = "cache" if is_renamed else "past_key_values"
+        cache = _WatchedCache(subject.model.config, partial(watcher, projection), kwargs.get(name))
+        return args, kwargs | {name: cache}
 
     with ExitStack() as undo:
         for projection in keys:

@@ -37,18 +37,18 @@ class Costs:
         self._layers = len({projection.layer for projection in self._projections})
         self._config = model.model.config.get_text_config()
 
-    def passages_at_a_time(self) -> int:
+    def passages_at_a_time(self, passage_len: int) -> int:
         """On the CPU their cache takes no more than solving will, however deep the model is."""
         room = max(solving_bytes(self._projections) // 2, _CACHE_BYTES)
         room = room if self._device.type == "cpu" else free_bytes(self._device) // 4
         hidden, heads = (self._size(name) for name in ["hidden_size", "num_attention_heads"])
         keys = self._size("num_key_value_heads", heads) * self._size("head_dim", hidden // heads)
         # A recurrent layer's state is about as large as the keys and values of a passage.
-        cache = 4 * 2 * keys * _native.PASSAGE_LEN * self._layers
+        cache = 4 * 2 * keys * passage_len * self._layers
         return min(max(room // max(cache, 1), 1), _MOST_PASSAGES)
 
     def estimate(
-        self, tokens: int, sampled: int, weighs_tokens: bool, is_low_effort: bool
+        self, tokens: int, sampled: int, passage_len: int, weighs_tokens: bool, is_low_effort: bool
     ) -> tuple[int, float]:
         """The peak bytes on the device, and the seconds."""
         weights = sum(outputs * inputs for outputs, inputs, _ in self._shapes)
@@ -62,8 +62,8 @@ class Costs:
                     seen * (2 * outputs + inputs / 2) + inputs * (inputs / 6 + 4 * outputs)
                 )
         products *= (1 if is_low_effort else 1.2) + (0.5 if weighs_tokens else 0)
-        passages = sampled // _native.PASSAGE_LEN
-        steps = -(-passages // self.passages_at_a_time()) * _native.PASSAGE_LEN
+        passages = sampled // passage_len
+        steps = -(-passages // self.passages_at_a_time(passage_len)) * passage_len
         is_kept = 2 * weights <= self._model.room_for_weights()
         on_host = weights * (
             _ROUNDING / (3 if is_low_effort else 1) + _READING * (3 + steps * (not is_kept))

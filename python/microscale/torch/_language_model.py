@@ -4,6 +4,7 @@ tokens at once would take more memory than anything else.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,28 +114,33 @@ class LanguageModel:
         return logits
 
     def sample(
-        self, passages: _native.Passages, batch_len: int, step: Callable[[], object]
+        self, passages: _native.Passages, batch_len: int, advance: Callable[[int], object]
     ) -> None:
         """Decodes with the model's own cache. The library draws the tokens."""
         from transformers import GenerationConfig
 
         def draw(first: int, tokens: Tensor, logits: Tensor) -> Tensor:
-            step()
+            advance(1)
             drawn = passages.draw(first, tokens.shape[1] - 1, finite_on_host(logits))
             chosen = torch.tensor(drawn, device=logits.device)[:, None]
             return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
+        def is_complete(first: int, tokens: Tensor, *_: object, **__: object) -> Tensor:
+            return tokens.new_full([len(tokens)], passages.are_complete(first, len(tokens))).bool()
+
         # A fresh config has no end token, and no penalties.
-        self.model.generation_config = GenerationConfig(max_new_tokens=_native.PASSAGE_LEN - 1)
+        self.model.generation_config = GenerationConfig(max_new_tokens=passages.most_tokens - 1)
         starts = torch.tensor(passages.first_tokens(), device=self.device)[:, None]
         with self.subject.using(Declared(self.room_for_weights())):
             for first in range(0, len(starts), batch_len):
                 tokens = starts[first : first + batch_len]
-                self.model.generate(
+                sampled = self.model.generate(
                     input_ids=tokens,
                     attention_mask=torch.ones_like(tokens),
                     logits_processor=[lambda tokens, logits, at=first: draw(at, tokens, logits)],
+                    stopping_criteria=[partial(is_complete, first)],
                 )
+                advance(passages.most_tokens - sampled.shape[1])
 
     def room_for_weights(self) -> int:
         """On the CPU there is none, since the system keeps the checkpoint's pages if it can."""

@@ -7,7 +7,7 @@ makes its error of any exception.
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,25 +87,24 @@ class Runner:
         self.description = self._describe()
 
     def estimate(
-        self, tokens: int, sampled: int, weighs_tokens: bool, is_low_effort: bool
+        self, tokens: int, sampled: int, passage_len: int, weighs_tokens: bool, is_low_effort: bool
     ) -> tuple[int, float]:
         with self._working(None):
-            return self._costs.estimate(tokens, sampled, weighs_tokens, is_low_effort)
+            return self._costs.estimate(tokens, sampled, passage_len, weighs_tokens, is_low_effort)
 
     def sample(self, passages: _native.Passages, link: _native.Link) -> None:
-        with self._working(link):
-            batch_len = self._costs.passages_at_a_time()
+        with self._working(link), self._rounding_cache():
+            batch_len = self._costs.passages_at_a_time(passages.most_tokens)
             batches = -(-len(passages.first_tokens()) // batch_len)
-            link.start("sampling", batches * (_native.PASSAGE_LEN - 1))
-            self._model.sample(passages, batch_len, lambda: link.advance(1))
+            link.start("sampling", batches * (passages.most_tokens - 1))
+            self._model.sample(passages, batch_len, link.advance)
 
     def predict(self, tokens: list[int], window_len: int, link: _native.Link) -> Any:
         """What `logits` takes."""
-        keys = [each for each in self._keys if each.parts[0].rows.cache_rounding()]
         with (
             self._working(link, counts_layers=True),
             self._subject.using(Declared()),
-            _cache.watching(self._subject, keys, _cache.as_declared),
+            self._rounding_cache(),
         ):
             hidden = self._model.hidden_states(self._windows(tokens, window_len))
             return hidden, Declared(self._model.room_for_weights() // 4)
@@ -165,6 +164,10 @@ class Runner:
             size = max(_PASS_WINDOWS, -(-len(windows) // _MOST_BATCHES))
             batches = [{"input_ids": batch, "use_cache": False} for batch in windows.split(size)]
             layers.fit_all(batches, self._model.head, saved, undo)
+
+    def _rounding_cache(self) -> AbstractContextManager[None]:
+        keys = [each for each in self._keys if each.parts[0].rows.cache_rounding()]
+        return _cache.watching(self._subject, keys, _cache.as_declared)
 
     def _treat(self, treatments: list[_native.Treatment], undo: ExitStack) -> dict[Tensor, Part]:
         """Gives every part its treatment. `undo` takes the smoothing back, for another output."""

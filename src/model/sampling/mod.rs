@@ -1,16 +1,22 @@
-//! Sampling text from the model itself, at temperature 1 with a KV cache, to calibrate or evaluate
-//! on beside a data set or without one.
+//! Sampling text from the model itself, with a KV cache: passages to calibrate or evaluate on, and
+//! answers to prompts.
 
 mod openings;
+mod questions;
+
+use std::sync::Arc;
 
 pub(super) use openings::Openings;
+pub(super) use questions::FOR_EVALUATION;
 use rayon::prelude::*;
 
 use super::WINDOW;
 use super::attention::KvCache;
 use super::gemm::{Gemm, Precision};
+use super::memory::check_memory;
 use super::network::{HEAD_PART_LEN, Network, Sequences};
 use super::runner::Runner;
+use super::sizes::Sizes;
 use super::vectors::{Exponentials, exponentiate};
 use crate::element::random_bits;
 use crate::error::Result;
@@ -18,9 +24,10 @@ use crate::progress::Monitor;
 
 /// The tokens in one sampled sequence. Every decoding step reads every layer, so many short
 /// passages cost far less than a few long ones.
-pub const PASSAGE_LEN: usize = 128;
-/// The number of passages that are decoded together.
-pub(super) const BATCH: usize = 96;
+pub(super) const PASSAGE_LEN: usize = 128;
+/// The tokens of the passages that are decoded together, and the fewest such passages.
+pub(super) const BATCH_LEN: usize = 96 * PASSAGE_LEN;
+const FEWEST_IN_BATCH: usize = 16;
 
 /// Samples the tokens of `windows` windows, each made of several passages.
 pub(super) fn sample(
@@ -31,13 +38,12 @@ pub(super) fn sample(
     precision: Precision,
     monitor: &Monitor<'_>,
 ) -> Result<Vec<u32>> {
+    let len = openings.passage_len();
     let start = |index: usize| {
-        let mut random = Random(random_bits(random_bits(seed).wrapping_add(index as u64)));
-        let mut tokens = openings.of_passage(index, random.next());
-        tokens.truncate(PASSAGE_LEN);
-        Passage { tokens, random, log_sum_exp: f64::NEG_INFINITY, drawn: 0 }
+        let mut random = Random::new(seed, index);
+        Passage::new(openings.of_passage(index, random.next()), len, random)
     };
-    let mut passages: Vec<_> = (0..windows * WINDOW / PASSAGE_LEN).map(start).collect();
+    let mut passages: Vec<_> = (0..windows * WINDOW / len).map(start).collect();
     runner.sample(&mut passages, precision, monitor)?;
     Ok(passages.into_iter().flat_map(|passage| passage.tokens).collect())
 }
@@ -49,16 +55,30 @@ pub(super) fn decode(
     gemm: Gemm<'_, '_>,
 ) -> Result<()> {
     let model = &network.weights.architecture;
-    let steps = passages.len().div_ceil(BATCH) * (PASSAGE_LEN - 1);
+    let len = passages.first().map_or(1, Passage::most_tokens);
+    let batch_len = (BATCH_LEN / len).max(FEWEST_IN_BATCH);
+    let cached = (batch_len.min(passages.len()) * len) as f64;
+    let bytes = cached * Sizes::of(model).kv_cache_per_token * size_of::<f32>() as f64;
+    check_memory("sampling", bytes, "use fewer or shorter windows")?;
+    let steps = passages.len().div_ceil(batch_len) * (len - 1);
     gemm.monitor.start("sampling", (steps * model.layers) as u64)?;
 
     let head = network.head_parts()?;
-    for passages in passages.chunks_mut(BATCH) {
-        let kv_cache = |_| KvCache::with_capacity(PASSAGE_LEN * model.kv_heads * model.head_dim);
-        let kv_caches: Vec<_> =
+    for passages in passages.chunks_mut(batch_len) {
+        let kv_cache = |_| KvCache::with_capacity(len * model.kv_heads * model.head_dim);
+        let mut kv_caches: Vec<Vec<_>> =
             network.layers().map(|_| passages.iter().map(kv_cache).collect()).collect();
-        for position in 0..PASSAGE_LEN - 1 {
-            let tokens: Vec<_> = passages.iter().map(|passage| passage.tokens[position]).collect();
+        let mut passages = Vec::from_iter(passages);
+        for position in 0..len - 1 {
+            while let Some(ended) = passages.iter().position(|passage| passage.is_complete()) {
+                passages.swap_remove(ended);
+                kv_caches.iter_mut().for_each(|layer| _ = layer.swap_remove(ended));
+            }
+            if passages.is_empty() {
+                gemm.monitor.advance(((len - 1 - position) * model.layers) as u64)?;
+                break;
+            }
+            let tokens: Vec<_> = passages.iter().map(|passage| passage.token(position)).collect();
             let batch = Sequences {
                 tokens: &tokens,
                 positions: position..position + 1,
@@ -67,7 +87,7 @@ pub(super) fn decode(
             let hidden = network.run(&batch, gemm)?;
             for part in &head {
                 let mut logits = network.logits(part, &hidden, gemm)?;
-                let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut *passages);
+                let each = logits.values.par_chunks_mut(part.outputs()).zip(&mut passages);
                 each.for_each(|(logits, passage)| {
                     passage.add_logits(part.weight.rows.start, logits)
                 });
@@ -82,7 +102,13 @@ pub(super) fn decode(
 #[derive(Clone)]
 #[doc(hidden)]
 pub struct Passage {
-    tokens: Vec<u32>,
+    pub(super) tokens: Vec<u32>,
+    pub(super) prompt_len: usize,
+    /// The same for all passages that are sampled together.
+    most_tokens: usize,
+    /// The tokens that end it sooner.
+    stops: Arc<[u32]>,
+    temperature: f32,
     random: Random,
     /// The log-sum-exp of the next token's logits so far.
     log_sum_exp: f64,
@@ -91,8 +117,45 @@ pub struct Passage {
 }
 
 impl Passage {
+    fn new(mut tokens: Vec<u32>, most_tokens: usize, random: Random) -> Self {
+        tokens.truncate(most_tokens);
+        Self {
+            prompt_len: tokens.len(),
+            tokens,
+            most_tokens,
+            stops: Arc::default(),
+            temperature: 1.0,
+            random,
+            log_sum_exp: f64::NEG_INFINITY,
+            drawn: 0,
+        }
+    }
+
+    /// The answer to a prompt, which ends with one of the `stops`.
+    pub(super) fn answer(
+        prompt: Vec<u32>,
+        most_tokens: usize,
+        (stops, temperature): (Arc<[u32]>, f32),
+        random: Random,
+    ) -> Self {
+        Self { stops, temperature, ..Self::new(prompt, most_tokens, random) }
+    }
+
+    pub fn most_tokens(&self) -> usize {
+        self.most_tokens
+    }
+
+    /// The token at `position`, or the last if it has ended before.
     pub fn token(&self, position: usize) -> u32 {
-        self.tokens[position]
+        self.tokens[position.min(self.tokens.len() - 1)]
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.tokens[self.prompt_len..].last().is_some_and(|last| self.stops.contains(last))
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.tokens.len() == self.most_tokens || self.has_stopped()
     }
 
     /// Draws the token after `position` from all of its logits, as our own forward pass would.
@@ -106,6 +169,7 @@ impl Passage {
     /// Redraws the next token among the ids from `first` on, with a probability equal to their
     /// share of the probability mass so far (reservoir sampling).
     fn add_logits(&mut self, first: usize, logits: &mut [f32]) {
+        logits.iter_mut().for_each(|logit| *logit /= self.temperature);
         let Exponentials { largest, sum } = exponentiate(logits);
         let part_log_sum = f64::from(largest) + f64::from(sum).ln();
         self.log_sum_exp = part_log_sum.max(self.log_sum_exp)
@@ -123,7 +187,7 @@ impl Passage {
 
     /// Appends the drawn token after `position`, unless the prompt already has a token there.
     fn advance(&mut self, position: usize) {
-        if self.tokens.len() <= position + 1 {
+        if self.tokens.len() <= position + 1 && !self.is_complete() {
             self.tokens.push(self.drawn);
         }
         self.log_sum_exp = f64::NEG_INFINITY;
@@ -131,9 +195,14 @@ impl Passage {
 }
 
 #[derive(Clone)]
-struct Random(u64);
+pub(super) struct Random(u64);
 
 impl Random {
+    /// The numbers of one passage.
+    pub fn new(seed: u64, index: usize) -> Self {
+        Self(random_bits(random_bits(seed).wrapping_add(index as u64)))
+    }
+
     /// A uniform number in `[0, 1)`.
     fn next(&mut self) -> f64 {
         self.0 = self.0.wrapping_add(1);
@@ -148,12 +217,7 @@ mod tests {
     #[test]
     fn tokens_are_drawn_by_their_probabilities_across_parts() {
         let probabilities = [0.1_f32, 0.3, 0.05, 0.15, 0.4];
-        let mut passage = Passage {
-            tokens: Vec::new(),
-            random: Random(0),
-            log_sum_exp: f64::NEG_INFINITY,
-            drawn: 0,
-        };
+        let mut passage = Passage::new(Vec::new(), 20_000, Random(0));
         for _ in 0..20_000 {
             for (part, logits) in probabilities.map(|p| p.ln() + 7.0).chunks_mut(2).enumerate() {
                 passage.add_logits(2 * part, logits);

@@ -1,10 +1,13 @@
 //! The prompts that start the passages which a model samples for calibration or evaluation.
 //!
 //! Left to itself, a model writes much the same kind of text in most passages, and which other
-//! kinds turn up is luck. Set phrases lead it into the kinds that people give to models.
+//! kinds turn up is luck. Set phrases lead it into the kinds that people give to models. A model
+//! with a chat template mostly answers questions, since that is what it will do.
 
-use crate::model::runner::Outline;
-use crate::model::text::Tokenizer;
+use super::PASSAGE_LEN;
+use super::questions::FOR_CALIBRATION;
+use crate::model::runner::{Outline, Runner};
+use crate::model::text::{Template, Tokenizer};
 
 /// Prompts for many kinds of text, interleaved so that even a few passages cover several kinds.
 const PHRASES: [&str; 32] = [
@@ -42,6 +45,9 @@ const PHRASES: [&str; 32] = [
     "В этой статье",
 ];
 
+/// It stands in for a template's own, which may be longer than a passage.
+const SYSTEM_PROMPT: &str = "You are a helpful assistant.";
+
 /// The tokenized prompts of one model.
 #[derive(Clone, Debug)]
 pub(in crate::model) struct Openings {
@@ -50,19 +56,22 @@ pub(in crate::model) struct Openings {
     /// The tokens that came before a document in training.
     boundary: Vec<u32>,
     phrases: Vec<Vec<u32>>,
+    /// Questions in the chat template, up to where the answer or its thinking begins.
+    questions: Vec<Vec<u32>>,
     vocabulary_len: usize,
 }
 
 impl Openings {
-    /// Tokenizes the prompts. Phrases that cannot be encoded, as without a tokenizer, are left out.
-    pub fn new(model: &Outline, tokenizer: Option<&Tokenizer>) -> Self {
-        let start = model.bos_token;
-        let vocabulary_len = model.vocabulary_len;
+    /// Tokenizes the prompts. Those that cannot be rendered or encoded, as without a tokenizer, are
+    /// left out.
+    pub fn new(model: &dyn Runner, tokenizer: Option<&Tokenizer>) -> Self {
+        let Outline { bos_token: start, vocabulary_len, .. } = model.outline();
         let Some(tokenizer) = tokenizer else {
             let boundary = Vec::from_iter(start);
-            return Self { prefix: start, boundary, phrases: Vec::new(), vocabulary_len };
+            let (phrases, questions) = Default::default();
+            return Self { prefix: start, boundary, phrases, questions, vocabulary_len };
         };
-        let encode = |text| {
+        let encode = |text: &str| {
             let mut tokens = tokenizer.encode(text).unwrap_or_default();
             tokens.retain(|&token| (token as usize) < vocabulary_len);
             tokens
@@ -72,13 +81,38 @@ impl Openings {
         // first token, it leaves some models without an attention sink, and they write nonsense.
         let mut boundary = if prefix.is_some() { Vec::new() } else { encode(".") };
         boundary.extend(prefix.or(start));
-        Self { prefix, boundary, phrases: PHRASES.map(encode).into(), vocabulary_len }
+
+        let template = Template::of(model.reader()).ok().flatten();
+        let ask = |(index, question): (usize, &str)| {
+            // Thinking outlasts a passage, so only with it turned off are there answers too.
+            let thinks = index % 3 != 1;
+            let mut systems = [None, Some(SYSTEM_PROMPT)];
+            systems.rotate_left(index % 2);
+            let render = |system| template.as_ref()?.ask(system, question, Some(thinks)).ok();
+            let mut prompts = systems.into_iter().filter_map(render).map(|text| encode(&text));
+            prompts.find(|tokens| (1..=PASSAGE_LEN).contains(&tokens.len()))
+        };
+        let questions = FOR_CALIBRATION.into_iter().enumerate().filter_map(ask).collect();
+        Self { prefix, boundary, phrases: PHRASES.map(encode).into(), questions, vocabulary_len }
     }
 
-    /// The prompt of passage `index`. Every other passage starts with a phrase. Two thirds of the
-    /// rest start as a document does, and the others with a token that `chance`, in `[0, 1)`,
-    /// picks.
+    /// A conversation needs room for its template and its question too.
+    pub fn passage_len(&self) -> usize {
+        if self.questions.is_empty() { PASSAGE_LEN } else { 2 * PASSAGE_LEN }
+    }
+
+    /// The prompt of passage `index`. With a chat template, two in three are questions.
     pub fn of_passage(&self, index: usize, chance: f64) -> Vec<u32> {
+        match (self.questions.len(), index % 3) {
+            (0, _) => self.of_document(index, chance),
+            (_, 2) => self.of_document(index / 3, chance),
+            (len, _) => self.questions[(index - index / 3) % len].clone(),
+        }
+    }
+
+    /// Every other document starts with a phrase. Two thirds of the rest start as one does in
+    /// training, and the others with a token that `chance`, in `[0, 1)`, picks.
+    fn of_document(&self, index: usize, chance: f64) -> Vec<u32> {
         let turn = index / 2;
         let has_phrase = index % 2 == 1;
         let phrase = self.phrases.get(turn % PHRASES.len()).filter(|phrase| !phrase.is_empty());
@@ -98,7 +132,6 @@ mod tests {
 
     use super::*;
     use crate::model::network::Network;
-    use crate::model::runner::Runner;
 
     /// The `bos_token_id` of the fixture's config.
     const START: u32 = 1;
@@ -115,8 +148,7 @@ mod tests {
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
 
         let model = Network::at(folder.path());
-        let openings =
-            Openings::new(&model.outline(), Some(&Tokenizer::of(model.reader()).unwrap()));
+        let openings = Openings::new(&model, Some(&Tokenizer::of(model.reader()).unwrap()));
         (0..12).map(|index| openings.of_passage(index, 0.5)).collect()
     }
 

@@ -1,5 +1,6 @@
 //! Rendering a conversation through the model's Jinja chat template, as transformers'
-//! `apply_chat_template` does. Used for evaluation and calibration records that have `messages`.
+//! `apply_chat_template` does. Used for evaluation and calibration records that have `messages`, and for
+//! the prompts that a model answers.
 
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
@@ -18,11 +19,20 @@ const FUEL: u64 = 10_000_000;
 /// The name of the template for conversations with tools, where a model has one.
 const FOR_TOOLS: &str = "tool_use";
 const SPECIAL_TOKENS: [&str; 4] = ["bos", "eos", "unk", "pad"];
+/// The variables by which templates turn thinking on or off.
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 /// A test message whose words no template contains.
 const PROBE: &str = "Does this come through";
 
+/// What a conversation is rendered for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Reading,
+    Prompt,
+}
+
 /// A model's compiled chat templates: the default one, and the one for tools if there is one.
-pub(super) struct Template {
+pub(in crate::model) struct Template {
     environment: Environment<'static>,
     /// The template variables that all conversations share, such as `bos_token`.
     variables: Map<String, Json>,
@@ -54,14 +64,20 @@ impl Template {
         let special = |part| Some((format!("{part}_token"), settings.special_token(part)?.into()));
         let mut variables: Map<_, _> = SPECIAL_TOKENS.into_iter().filter_map(special).collect();
         variables.insert("add_generation_prompt".into(), false.into());
-        variables.insert("documents".into(), Json::Null);
+        variables.extend(["documents", "tools"].map(|name| (name.into(), Json::Null)));
         let mut template = Self { environment, variables, needs_parts: false };
         template.needs_parts =
             !template.renders_probe(PROBE.into()) && template.renders_probe(as_parts(PROBE));
         Ok(Some(template))
     }
 
-    pub fn render(&self, messages: &RawValue, tools: Option<&RawValue>) -> Result<String> {
+    /// The text of a conversation. As a `Prompt`, it loses the assistant's last turns.
+    pub(super) fn render(
+        &self,
+        messages: &RawValue,
+        tools: Option<&RawValue>,
+        purpose: Purpose,
+    ) -> Result<String> {
         let mut turns = objects("messages", messages)?;
         for turn in &mut turns {
             let has_role = turn.get("role").is_some_and(Json::is_string);
@@ -77,7 +93,30 @@ impl Template {
             }
         }
         let tools = tools.map(|tools| objects("tools", tools)).transpose()?;
-        self.apply(turns.into(), tools.into())
+        let is_prompt = purpose == Purpose::Prompt;
+        while turns.pop_if(|turn| is_prompt && turn["role"] == "assistant").is_some() {}
+        self.apply(json!({"messages": turns, "tools": tools, "add_generation_prompt": is_prompt}))
+    }
+
+    /// The prompt for an answer to one question. Unless told, the model thinks as is its default.
+    pub fn ask(
+        &self,
+        system: Option<&str>,
+        question: &str,
+        thinks: Option<bool>,
+    ) -> Result<String> {
+        let turn = |(role, text): (&str, &str)| {
+            let mut content = text.into();
+            self.adapt_content(&mut content);
+            json!({"role": role, "content": content})
+        };
+        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", question)]);
+        let mut variables =
+            json!({"messages": Json::from_iter(turns.map(turn)), "add_generation_prompt": true});
+        if let Some(thinks) = thinks {
+            THINKING_SWITCHES.into_iter().for_each(|switch| variables[switch] = thinks.into());
+        }
+        self.apply(variables)
     }
 
     /// Converts a turn's content to the form that the template reads: a string, or a list of parts.
@@ -94,16 +133,17 @@ impl Template {
 
     /// Whether the [`PROBE`] in a user's `content` appears in the rendered text.
     fn renders_probe(&self, content: Json) -> bool {
-        let rendered = self.apply(json!([{"role": "user", "content": content}]), Json::Null);
+        let rendered = self.apply(json!({"messages": [{"role": "user", "content": content}]}));
         rendered.is_ok_and(|text| text.contains(PROBE))
     }
 
-    fn apply(&self, messages: Json, tools: Json) -> Result<String> {
-        let for_tools = self.environment.get_template(FOR_TOOLS).ok().filter(|_| !tools.is_null());
+    fn apply(&self, given: Json) -> Result<String> {
+        let for_tools =
+            self.environment.get_template(FOR_TOOLS).ok().filter(|_| !given["tools"].is_null());
         let template =
             for_tools.map_or_else(|| self.environment.get_template(DEFAULT_TEMPLATE), Ok);
         let mut variables = self.variables.clone();
-        variables.extend([("messages".into(), messages), ("tools".into(), tools)]);
+        variables.extend(given.as_object().cloned().unwrap_or_default());
         let rendered =
             template.and_then(|template| template.render(minijinja::value::Serde(&variables)));
         rendered.map_err(|cause| error!(InvalidFile, "the model's chat template fails: {cause}"))

@@ -16,6 +16,7 @@ use super::reader::Reader;
 use crate::checkpoint::discover::json::{decode_text, read_bytes};
 use crate::checkpoint::discover::paths::has_extension;
 use crate::error::{Locate, Result, ensure, error};
+pub(super) use chat::Template;
 use flate2::read::MultiGzDecoder;
 use records::Records;
 pub(super) use tokenizer::Tokenizer;
@@ -39,6 +40,7 @@ pub struct Text {
 
 enum Body {
     Plain(String),
+    Documents(Vec<String>),
     Records(Records),
 }
 
@@ -46,6 +48,12 @@ impl Text {
     /// Plain text from memory.
     pub fn new(content: &str) -> Self {
         Self { content: Arc::new(Body::Plain(with_line_feeds(content.into()))), path: None }
+    }
+
+    /// Documents from memory, which are joined by blank lines. As prompts, each is one.
+    pub fn of_documents(documents: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let documents = documents.into_iter().map(|text| with_line_feeds(text.into())).collect();
+        Self { content: Arc::new(Body::Documents(documents)), path: None }
     }
 
     /// Reads a UTF-8 file of plain text or JSON Lines, decompressing it if its name ends in `.gz`.
@@ -130,10 +138,23 @@ impl Text {
         Ok((0..places).flat_map(excerpt).copied().collect())
     }
 
+    /// The first `count` lines, documents or records, each as a prompt for an answer.
+    pub(super) fn prompts(&self, count: usize, template: Option<&Template>) -> Result<Vec<String>> {
+        let ask = |question: &str| question_as_prompt(question, template);
+        self.locate(match &*self.content {
+            Body::Plain(text) => {
+                text.lines().filter(|line| !line.trim().is_empty()).take(count).map(ask).collect()
+            }
+            Body::Documents(all) => all.iter().map(String::as_str).take(count).map(ask).collect(),
+            Body::Records(records) => records.prompts(count, template),
+        })
+    }
+
     /// All of a plain text, or those records that `join` chooses.
     fn as_plain(&self, join: impl FnOnce(&Records) -> Result<String>) -> Result<Cow<'_, str>> {
         match &*self.content {
             Body::Plain(text) => Ok(text.into()),
+            Body::Documents(documents) => Ok(documents.join("\n\n").into()),
             Body::Records(records) => self.locate(join(records)).map(Cow::from),
         }
     }
@@ -153,7 +174,7 @@ impl Text {
         )))
     }
 
-    fn locate<T>(&self, result: Result<T>) -> Result<T> {
+    pub(super) fn locate<T>(&self, result: Result<T>) -> Result<T> {
         match &self.path {
             Some(path) => result.in_file(path),
             None => result,
@@ -165,6 +186,11 @@ impl fmt::Debug for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Text").field("path", &self.path).finish_non_exhaustive()
     }
+}
+
+/// A model without a chat template goes on from the question itself.
+fn question_as_prompt(question: &str, template: Option<&Template>) -> Result<String> {
+    template.map_or_else(|| Ok(question.into()), |template| template.ask(None, question, None))
 }
 
 fn gunzip(compressed: &[u8]) -> Result<Vec<u8>> {

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::Deserializer;
 use serde_json::value::RawValue;
 
-use super::chat::Template;
-use super::with_line_feeds;
+use super::chat::{Purpose, Template};
+use super::{question_as_prompt, with_line_feeds};
 use crate::checkpoint::discover::json::bare_numbers;
 use crate::error::{Error, Result, ensure, error};
 use crate::model::reader::Reader;
@@ -81,6 +81,15 @@ impl Records {
         }
     }
 
+    /// The first `count` records, each as a prompt for an answer.
+    pub fn prompts(&self, count: usize, template: Option<&Template>) -> Result<Vec<String>> {
+        let render = |(index, span): (usize, &Range<usize>)| {
+            let record = Record::parse(&self.json[span.clone()])?;
+            record.render(template, Purpose::Prompt).map(with_line_feeds).map_err(in_record(index))
+        };
+        self.spans.iter().take(count).enumerate().map(render).collect()
+    }
+
     /// Renders and joins the `chosen` records, stopping once the text has `bytes` bytes.
     fn join(
         &self,
@@ -92,7 +101,9 @@ impl Records {
         let mut joined = String::new();
         for index in chosen {
             let record = Record::parse(&self.json[self.spans[index].clone()])?;
-            joined += &with_line_feeds(record.render(template.as_ref()).map_err(in_record(index))?);
+            joined += &with_line_feeds(
+                record.render(template.as_ref(), Purpose::Reading).map_err(in_record(index))?,
+            );
             if joined.len() >= bytes {
                 break;
             }
@@ -121,9 +132,13 @@ impl<'a> Record<'a> {
         self.text.is_some() || self.messages.is_some()
     }
 
-    fn render(&self, template: Option<&Template>) -> Result<String> {
+    fn render(&self, template: Option<&Template>, purpose: Purpose) -> Result<String> {
         if let Some((template, messages)) = template.zip(self.messages) {
-            return template.render(messages, self.tools.filter(|tools| tools.get() != "\"\""));
+            return template.render(
+                messages,
+                self.tools.filter(|tools| tools.get() != "\"\""),
+                purpose,
+            );
         }
         let text = self.text.as_deref().unwrap_or_default();
         ensure!(
@@ -131,7 +146,10 @@ impl<'a> Record<'a> {
             Unsupported,
             "has `messages`, but the model has no chat template; use `text` instead"
         );
-        Ok(format!("{text}\n\n"))
+        match purpose {
+            Purpose::Reading => Ok(format!("{text}\n\n")),
+            Purpose::Prompt => question_as_prompt(text, template),
+        }
     }
 }
 
