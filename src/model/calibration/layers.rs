@@ -57,7 +57,7 @@ pub(in crate::model) fn fit_layers(
         if index == layers {
             match job.effort {
                 Effort::Low => round_head(&mut fitting, &streams.original)?,
-                Effort::Normal => fit_head(&mut fitting, &streams)?,
+                Effort::Normal | Effort::High => fit_head(&mut fitting, &streams)?,
             }
             gemm.monitor.advance(2)?;
         } else {
@@ -66,7 +66,9 @@ pub(in crate::model) fn fit_layers(
                 let curvature = curvatures.get(number).cloned().unwrap_or_default();
                 match job.effort {
                     Effort::Low => round_sublayer(&mut fitting, sublayer, &mut streams.original)?,
-                    Effort::Normal => fit(&mut fitting, sublayer, &curvature, &mut streams)?,
+                    Effort::Normal | Effort::High => {
+                        fit(&mut fitting, sublayer, &curvature, &mut streams)?
+                    }
                 }
                 gemm.monitor.advance(1)?;
             }

@@ -51,6 +51,7 @@ const DEFAULT_WINDOWS: usize = 24;
 const GRADIENT_WEIGHTED_WINDOWS: usize = 30;
 /// The defaults of low effort, with a text and without. Sampling would take most of its time.
 const LOW_EFFORT_WINDOWS: [usize; 2] = [8, 4];
+const HIGH_EFFORT_WINDOWS: usize = 128;
 const MAX_WINDOWS: usize = 4096;
 
 /// The calibration data and options of a [`Recipe`](crate::Recipe).
@@ -97,6 +98,8 @@ pub enum Effort {
     /// GPTQ, with each layer making up for those before it.
     #[default]
     Normal,
+    /// The same on five times the text, with tokens weighted by a backward pass.
+    High,
 }
 
 /// How much each token counts in a layer's Hessian.
@@ -143,14 +146,15 @@ impl Calibration {
     }
 
     /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
-    /// or 30 where tokens count [by their gradients](Self::token_weights).
+    /// or 30 where tokens count [by their gradients](Self::token_weights), and 128 at high
+    /// effort.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = Some(count);
         self
     }
 
-    /// The weighting of tokens in the Hessians: by default uniform, but by gradient for a
-    /// [target size](crate::Recipe::target_size) and for the recipe that it gives. Only a backward
+    /// The weighting of tokens in the Hessians: by default uniform, but by gradient at high effort,
+    /// for a [target size](crate::Recipe::target_size) and for the recipe that it gives. Only a backward
     /// pass measures each tensor's sensitivity.
     pub fn token_weights(mut self, weights: TokenWeights) -> Self {
         self.token_weights = Some(weights);
@@ -170,12 +174,17 @@ impl Calibration {
 
     /// The token weights and the number of windows, with their defaults filled in.
     fn resolve_defaults(&self, is_mixed_precision: bool) -> Result<(TokenWeights, usize)> {
-        let usual =
-            if is_mixed_precision { TokenWeights::ByGradient } else { TokenWeights::Uniform };
+        let is_high = self.effort == Effort::High;
+        let usual = if is_mixed_precision || is_high {
+            TokenWeights::ByGradient
+        } else {
+            TokenWeights::Uniform
+        };
         let (weights, windows) = match (self.effort, self.token_weights.unwrap_or(usual)) {
             (Effort::Low, _) => {
                 (TokenWeights::Uniform, LOW_EFFORT_WINDOWS[usize::from(self.text.is_none())])
             }
+            (Effort::High, weights) => (weights, HIGH_EFFORT_WINDOWS),
             (_, TokenWeights::Uniform) => (TokenWeights::Uniform, DEFAULT_WINDOWS),
             (_, TokenWeights::ByGradient) => (TokenWeights::ByGradient, GRADIENT_WEIGHTED_WINDOWS),
         };
