@@ -39,7 +39,7 @@ from ._reports import (
 from ._tensor import MxTensor
 
 __all__ = [
-    "CandidateScore", "CandidateScores",
+    "AnswerCounts", "CandidateScore", "CandidateScores",
     "Checkpoint", "CodeUsage", "Comparison", "EngineReport", "ErrorStats", "Finding", "FormatScore",
     "FormatScores", "Health", "Inspection", "MxTensor", "Progress", "Report", "Score",
     "TensorComparison", "TensorInfo", "TensorInspection", "TensorReport", "__version__", "check",

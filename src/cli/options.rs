@@ -247,7 +247,7 @@ pub struct RecipeOptions {
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
-    /// low is one pass, for the ranges of activations and the importance of channels
+    /// low is one pass, for ranges and the importance of channels; high takes eight times as long as normal, and loses less
     #[arg(
         long,
         value_name = "E",
