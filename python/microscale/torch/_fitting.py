@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._fisher import Fishers
+from ._curvature import Curvature
 from ._passes import Pass, Visit
 from ._projections import Part, Projection, Subject, joined, on_host, rounded, rows_of, times
 from ._solver import Solver
@@ -81,11 +81,13 @@ class _Inputs:
 class Fitter:
     """Solves one projection after another, and gives the results to `record`."""
 
-    def __init__(self, subject: Subject, record: Record, fishers: Fishers | None = None) -> None:
+    def __init__(
+        self, subject: Subject, record: Record, curvature: Curvature | None = None
+    ) -> None:
         #: The experts that have borrowed tokens.
         self.undersampled = 0
         self.tick: Callable[[], object] = subject.tick
-        self._record, self._fishers = record, fishers
+        self._record, self._curvature = record, curvature
         self._inputs: _Inputs | None = None
         self._input_amax = 0.0
         self._weight_amaxes: dict[int, float] = {}
@@ -175,7 +177,7 @@ class Fitter:
         if (order := part.input_order) is not None:
             weight, solver = weight[:, order], solver.reordered(order)
             correlation = None if correlation is None else correlation[:, order]
-        fisher = self._fishers.of(projection.kind, rows.start) if self._fishers else []
+        fisher = self._curvature.of(projection.kind, rows.start) if self._curvature else []
         codes, values = solver.solve(
             weight.float(), correlation, part.treatment, amax, fisher, self.tick
         )

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import _native
-from ._fisher import Fishers
+from ._curvature import Curvature
 from ._fitting import Fitter
 from ._lockstep import Lockstep
 from ._projections import Experts, Part, Projection, Subject, on_host
@@ -27,13 +27,13 @@ class Layers:
         projections: Sequence[Projection],
         survey: Survey,
         smoothing: Smoothing,
-        fishers: Fishers,
+        curvature: Curvature,
         state_files: Sequence[Path],
         link: _native.Link,
     ) -> None:
         self._subject, self._survey, self._smoothing, self._link = subject, survey, smoothing, link
         self._files = list(state_files)
-        self._fitter, self._results = Fitter(subject, self._record, fishers), _native.Layer()
+        self._fitter, self._results = Fitter(subject, self._record, curvature), _native.Layer()
         self._finished: list[str] = []
         #: The quantized projections of each unfinished layer, and those that have no codes yet.
         self._left: dict[str, list[Projection]] = defaultdict(list)

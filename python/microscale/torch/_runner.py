@@ -21,7 +21,7 @@ from .. import _native
 from . import _cache
 from ._backward import BackwardPass, fisher_gradients
 from ._costs import Costs
-from ._fisher import FisherPass, Fishers
+from ._curvature import Curvature, CurvaturePass
 from ._language_model import Declared, LanguageModel, finite_on_host
 from ._layers import Layers
 from ._projections import NonFinite, Part, Projection
@@ -145,9 +145,9 @@ class Runner:
             surveyed = windows if is_low_effort else windows[::_SURVEYED_STEP]
             survey = self._survey(surveyed, link)
             smoothing = Smoothing(self._wiring.folds(), list(self._wiring.top_k), vectors, survey)
-            fishers = Fishers(undo)
+            curvature = Curvature(undo)
             layers = Layers(
-                self._subject, self._reached, survey, smoothing, fishers, state_files, link
+                self._subject, self._reached, survey, smoothing, curvature, state_files, link
             )
             if measures_cache and not is_resumed:
                 # Smoothing has changed the values, and the first layer's results have all scales.
@@ -155,7 +155,9 @@ class Runner:
             if self._model.head and not is_low_effort:
                 with ExitStack() as measuring:
                     few = windows[_native.fisher_windows(len(windows))]
-                    self._backpropagate(few, FisherPass(self._subject, fishers, measuring), link)
+                    self._backpropagate(
+                        few, CurvaturePass(self._subject, curvature, measuring), link
+                    )
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
             layers.begin(saved)
             if is_low_effort:

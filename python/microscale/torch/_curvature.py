@@ -17,7 +17,7 @@ from ._paging import Spill
 from ._projections import Projection, Subject, on_host, rows_of, times
 
 
-class Fishers:
+class Curvature:
     """The blocks for each of a projection's cuts. The experts of a layer share theirs."""
 
     def __init__(self, undo: ExitStack) -> None:
@@ -36,12 +36,12 @@ class Fishers:
         self._blocks[kind, first_row] = [self._spill.put(block) for block in blocks]
 
 
-class FisherPass(BackwardPass):
-    """Adds the backward passes that are made until `undo` to `fishers`."""
+class CurvaturePass(BackwardPass):
+    """Adds the backward passes that are made until `undo` to `curvature`."""
 
-    def __init__(self, subject: Subject, fishers: Fishers, undo: ExitStack) -> None:
+    def __init__(self, subject: Subject, curvature: Curvature, undo: ExitStack) -> None:
         super().__init__(subject, undo)
-        self._fishers = fishers
+        self._curvature = curvature
         self._ups = {up for block in subject.experts for up in block.ups}
         #: The gradients that the latest kind of projection has had, in one call or in several.
         self._latest: Projection | None = None
@@ -70,5 +70,5 @@ class FisherPass(BackwardPass):
         for part, rows in self._latest.cuts():
             count = math.ceil(part.rows.shape[0] / _native.FISHER_BLOCK_LEN)
             blocks = [times(each.T, each) for each in gradients[:, rows].tensor_split(count, 1)]
-            self._fishers.add(self._latest.kind, rows.start, blocks)
+            self._curvature.add(self._latest.kind, rows.start, blocks)
         self._latest, self._gradients = None, []
