@@ -40,7 +40,7 @@ mod native {
         runner::Passages,
         solver::{
             Layer, Quantized, Rounding, Treatment, act_order, channel_scales, dampings,
-            fisher_windows, memory_limit,
+            fisher_windows, memory_limit, weigh_tokens,
         },
         source::{Rounder, Slice, Source},
         tensor::{Tensor, quantize},

@@ -174,6 +174,7 @@ impl Runner for Transformers {
                 job.tokens,
                 treatments,
                 job.effort == Effort::Low,
+                job.weighs_tokens,
                 job.measures_cache,
                 job.finished > 0,
                 state_files,

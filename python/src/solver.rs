@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use microscale::model::external::{self, Fisher, LayerResult, TiledRounding};
-use numpy::{PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
+use numpy::{PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray1, PyReadwriteArray2};
 use pyo3::prelude::*;
 use rayon::ThreadPool;
 
@@ -43,6 +43,12 @@ pub fn dampings<'py>(
 #[pyfunction]
 pub fn fisher_windows(windows: usize) -> Vec<usize> {
     external::fisher_windows(windows).collect()
+}
+
+#[pyfunction]
+pub fn weigh_tokens(mut squares: PyReadwriteArray1<'_, f32>) -> PyResult<()> {
+    external::weigh_tokens(squares.as_slice_mut()?);
+    Ok(())
 }
 
 #[pyfunction]
@@ -216,7 +222,7 @@ impl Layer {
         &self,
         slice: &Slice,
         treatment: &Treatment,
-        mut values: numpy::PyReadwriteArray1<'_, f32>,
+        mut values: PyReadwriteArray1<'_, f32>,
     ) -> PyResult<()> {
         let added = self.lock().add_rescaled(
             &slice.context.reader,

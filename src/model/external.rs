@@ -5,7 +5,7 @@
 pub use super::calibration::{
     ENOUGH_TOKENS, FISHER_BLOCK_LEN, Fisher, HEADROOM, INPUT_HEADROOM, LayerResult, OUTPUT_RANGE,
     Quantized, Sensitivity, TiledRounding, Treatment, act_order, channel_scales, dampings,
-    fisher_windows,
+    fisher_windows, weigh_tokens,
 };
 pub use super::gemm::Precision;
 pub use super::inputs::InputRounding;

@@ -17,6 +17,7 @@ from .._options import Formats, Globs, Size, flags, patterns
 from .._rows import Rows
 from .._tensor import MxTensor
 from ._budget import mixed
+from ._curvature import Curvature
 from ._fitting import Fitter
 from ._lockstep import Lockstep
 from ._modules import Choice, choose, substitute
@@ -156,7 +157,7 @@ def _fit(
         pieces[projection].append(MxTensor(quantized.tensor()))
         amaxes[projection.name] = max(amaxes[projection.name], input_amax)
 
-    fitter, count = Fitter(subject, record), len(subject.projections)
+    fitter, count = Fitter(subject, record, Curvature(undo)), len(subject.projections)
     pending = {*subject.projections}
     lockstep = Lockstep(subject, batches, pending, fitter, None, undo)
     show("calibrating", 0, count)

@@ -61,7 +61,7 @@ class Costs:
                 products += inputs * (
                     seen * (2 * outputs + inputs / 2) + inputs * (inputs / 6 + 4 * outputs)
                 )
-        products *= (1 if is_low_effort else 1.2) + (0.5 if weighs_tokens else 0)
+        products *= 2.2 if weighs_tokens else 1 if is_low_effort else 1.2
         passages = sampled // passage_len
         steps = -(-passages // self.passages_at_a_time(passage_len)) * passage_len
         is_kept = 2 * weights <= self._model.room_for_weights()

@@ -1,15 +1,17 @@
-"""The Fisher matrices of the projections' outputs, from a backward pass. `fisher.rs` says what they
-are for. They wait off the device, so that memory does not grow with the model's depth.
+"""What errors cost, from a backward pass: the Fisher matrices of the projections' outputs, and the
+weights of their tokens. `fisher.rs` and `sensitivity.rs` say what these are for.
 """
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _native
 from ._backward import BackwardPass
@@ -18,34 +20,53 @@ from ._projections import Projection, Subject, on_host, rows_of, times
 
 
 class Curvature:
-    """The blocks for each of a projection's cuts. The experts of a layer share theirs."""
+    """Fisher matrices wait off the device, so that memory does not grow with the model's depth."""
 
     def __init__(self, undo: ExitStack) -> None:
+        #: The squared gradients of the tokens that each module is given, a batch at a time.
+        self.token_squares: dict[str, list[Tensor]] = defaultdict(list)
         self._spill = Spill(undo)
         self._blocks: dict[tuple[object, int], list[Callable[[], Tensor]]] = {}
         # Experts are solved on several threads.
         self._lock = threading.Lock()
 
-    def of(self, kind: object, first_row: int) -> list[Any]:
-        with self._lock:
-            return [on_host(read()) for read in self._blocks.get((kind, first_row), [])]
+    def token_weights(self, projection: Projection, count: int) -> Tensor:
+        """A column of `count` multipliers, which are 1 unless just so many tokens were measured."""
+        squares = self.token_squares.get(projection.module, [])
+        if sum(map(len, squares)) == count:
+            weights = torch.cat(squares)
+            _native.weigh_tokens(weights.numpy())
+            if weights.isfinite().all():
+                return weights[:, None].to(projection.device)
+        return torch.ones(count, 1, device=projection.device)
 
-    def add(self, kind: object, first_row: int, blocks: list[Tensor]) -> None:
-        for block, earlier in zip(blocks, self.of(kind, first_row), strict=False):
+    def fisher(self, projection: Projection, rows: slice) -> list[Any]:
+        """The blocks for one of its cuts. The experts of a layer share theirs."""
+        with self._lock:
+            return [on_host(read()) for read in self._blocks.get((projection.kind, rows.start), [])]
+
+    def add_fisher(self, projection: Projection, rows: slice, blocks: list[Tensor]) -> None:
+        for block, earlier in zip(blocks, self.fisher(projection, rows), strict=False):
             block += torch.from_numpy(earlier).to(block.device)
-        self._blocks[kind, first_row] = [self._spill.put(block) for block in blocks]
+        self._blocks[projection.kind, rows.start] = [self._spill.put(block) for block in blocks]
 
 
 class CurvaturePass(BackwardPass):
     """Adds the backward passes that are made until `undo` to `curvature`."""
 
-    def __init__(self, subject: Subject, curvature: Curvature, undo: ExitStack) -> None:
+    def __init__(
+        self, subject: Subject, curvature: Curvature, weighs_tokens: bool, undo: ExitStack
+    ) -> None:
         super().__init__(subject, undo)
         self._curvature = curvature
         self._ups = {up for block in subject.experts for up in block.ups}
         #: The gradients that the latest kind of projection has had, in one call or in several.
         self._latest: Projection | None = None
         self._gradients: list[Tensor] = []
+        modules = {p.module for p in subject.projections if p.layer in subject.layers}
+        for name in modules if weighs_tokens else ():
+            module = subject.model.get_submodule(name)
+            undo.enter_context(module.register_forward_pre_hook(partial(self._watch_input, name)))
 
     def backward(self, projection: Projection, gradient: Tensor) -> Tensor:
         outputs, inputs = projection.shape
@@ -62,6 +83,15 @@ class CurvaturePass(BackwardPass):
         super().backpropagate(outputs, gradients)
         self._add()
 
+    def _watch_input(self, name: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        """The gradient of an input is that of all projections that read it, as their Hessian is."""
+
+        def add(gradient: Tensor) -> None:
+            self._curvature.token_squares[name].append(rows_of(gradient).square().sum(1).cpu())
+
+        if arguments and isinstance(arguments[0], Tensor) and arguments[0].requires_grad:
+            arguments[0].register_hook(add)
+
     def _add(self) -> None:
         if self._latest is None:
             return
@@ -70,5 +100,5 @@ class CurvaturePass(BackwardPass):
         for part, rows in self._latest.cuts():
             count = math.ceil(part.rows.shape[0] / _native.FISHER_BLOCK_LEN)
             blocks = [times(each.T, each) for each in gradients[:, rows].tensor_split(count, 1)]
-            self._curvature.add(self._latest.kind, rows.start, blocks)
+            self._curvature.add_fisher(self._latest, rows, blocks)
         self._latest, self._gradients = None, []

@@ -45,7 +45,8 @@ def fit_experts(
     """Quantizes all experts of a block, and fills the visits of the passes that are held at it."""
     fitter.forget_inputs()
     batches = _Batches(samples)
-    fit = partial(_fit_expert, fitter, block, input_amax(block.ups[0], samples))
+    token_weights = fitter.curvature.token_weights(block.ups[0], sum(s.tokens for s in samples))
+    fit = partial(_fit_expert, fitter, block, input_amax(block.ups[0], samples), token_weights)
     device, width = block.ups[0].device, block.ups[0].shape[1]
     pager = samples[0].quantized.pager
     # Gathering reads all passes, which is slow once they are paged out.
@@ -158,7 +159,12 @@ class _Batches:
 
 @torch.no_grad()
 def _fit_expert(
-    fitter: Fitter, block: Experts, amax: float, tokens: _Tokens, values: Sequence[Tensor]
+    fitter: Fitter,
+    block: Experts,
+    amax: float,
+    token_weights: Tensor,
+    tokens: _Tokens,
+    values: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Quantizes one expert, and gives its weighted outputs in both models."""
     expert, (exact, x, *stream) = tokens.expert, values
@@ -182,7 +188,8 @@ def _fit_expert(
     projected = times(exact, up_weight.T)
     targets = times(block.activate(expert, projected), down_weight.T)
     original = block.biased(expert, targets) * routing
-    inner = block.activate(expert, fit(up, up_weight, x, projected, weights, amax))
+    up_weights = weights * token_weights[tokens.numbers]
+    inner = block.activate(expert, fit(up, up_weight, x, projected, up_weights, amax))
     if stream:
         weights, targets = weights * unit_of(stream[0] + original), targets + routing * stream[1]
     inner_amax = float(inner.abs().nan_to_num(0, 0).max())

@@ -49,6 +49,11 @@ class Sample:
     mask: Tensor | None
 
     @property
+    def tokens(self) -> int:
+        assert self.quantized.visit is not None
+        return self.quantized.visit.input.shape[:-1].numel()
+
+    @property
     def has_total(self) -> bool:
         return bool(self.original and self.original.visit and self.original.visit.total)
 
@@ -81,13 +86,11 @@ class _Inputs:
 class Fitter:
     """Solves one projection after another, and gives the results to `record`."""
 
-    def __init__(
-        self, subject: Subject, record: Record, curvature: Curvature | None = None
-    ) -> None:
+    def __init__(self, subject: Subject, record: Record, curvature: Curvature) -> None:
         #: The experts that have borrowed tokens.
         self.undersampled = 0
         self.tick: Callable[[], object] = subject.tick
-        self._record, self._curvature = record, curvature
+        self._record, self.curvature = record, curvature
         self._inputs: _Inputs | None = None
         self._input_amax = 0.0
         self._weight_amaxes: dict[int, float] = {}
@@ -177,7 +180,7 @@ class Fitter:
         if (order := part.input_order) is not None:
             weight, solver = weight[:, order], solver.reordered(order)
             correlation = None if correlation is None else correlation[:, order]
-        fisher = self._curvature.of(projection.kind, rows.start) if self._curvature else []
+        fisher = self.curvature.fisher(projection, rows)
         codes, values = solver.solve(
             weight.float(), correlation, part.treatment, amax, fisher, self.tick
         )
@@ -203,15 +206,17 @@ class Fitter:
         width, amax = projection.shape[1], input_amax(projection, samples)
         solver = Solver(width, projection.device)
         cross = torch.zeros(width, width, device=projection.device)
-        for sample in samples:
+        counts = [sample.tokens for sample in samples]
+        each_weights = self.curvature.token_weights(projection, sum(counts)).split(counts)
+        for sample, weights in zip(samples, each_weights, strict=True):
             self.tick()
             with sample.visits() as (quantized, original):
                 x = rows_of(self.rounded(projection, quantized.input, amax))
-                kept = sample.unmasked(x)
+                kept = sample.unmasked(x * weights)
                 solver.add(kept)
                 if original:
                     exact = rows_of(original.input)
-                    gaps = (exact - x).mul_(is_near(exact, rows_of(quantized.input)))
+                    gaps = (exact - x).mul_(weights * is_near(exact, rows_of(quantized.input)))
                     cross += times(sample.unmasked(gaps).T, kept)
         self._inputs = _Inputs(places, solver, cross, amax)
         return self._inputs

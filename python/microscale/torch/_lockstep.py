@@ -187,7 +187,7 @@ def _ranks(subject: Subject) -> dict[Projection | Experts, tuple[int, ...]]:
     modules: dict[str, int] = {}
     ranks: dict[Projection | Experts, tuple[int, ...]] = {}
     for number, projection in enumerate(subject.projections):
-        module = modules.setdefault(projection.name.rpartition(".")[0], number)
+        module = modules.setdefault(projection.module, number)
         # Experts run one after another, and each with all of its matrices.
         ranks[projection] = (not projection.is_routed, module, projection.index, number)
     return ranks | {block: (True, *ranks[block.ups[0]][1:]) for block in subject.experts}

@@ -74,6 +74,10 @@ class Projection:
         return sum(part.rows.shape[0] for part in self.parts), self.parts[0].rows.shape[1]
 
     @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
     def layer(self) -> str:
         return layer_of(self.name)
 

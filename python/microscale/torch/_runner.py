@@ -134,6 +134,7 @@ class Runner:
         tokens: list[int],
         treatments: list[_native.Treatment],
         is_low_effort: bool,
+        weighs_tokens: bool,
         measures_cache: bool,
         is_resumed: bool,
         state_files: Sequence[Path],
@@ -153,11 +154,10 @@ class Runner:
                 # Smoothing has changed the values, and the first layer's results have all scales.
                 layers.add_cache_ranges(self._cache_ranges(surveyed, link))
             if self._model.head and not is_low_effort:
+                few = windows[_native.fisher_windows(len(windows))]
                 with ExitStack() as measuring:
-                    few = windows[_native.fisher_windows(len(windows))]
-                    self._backpropagate(
-                        few, CurvaturePass(self._subject, curvature, measuring), link
-                    )
+                    pass_ = CurvaturePass(self._subject, curvature, weighs_tokens, measuring)
+                    self._backpropagate(windows if weighs_tokens else few, pass_, link)
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
             layers.begin(saved)
             if is_low_effort:

@@ -34,7 +34,7 @@ pub use {
     expert_samples::ENOUGH_TOKENS,
     fisher::{FISHER_BLOCK_LEN, Fisher},
     low_effort::INPUT_HEADROOM,
-    sensitivity::fisher_windows,
+    sensitivity::{fisher_windows, weigh_tokens},
     smoothing::{OUTPUT_RANGE, channel_scales},
     solver::{HEADROOM, act_order, dampings},
     tiled::TiledRounding,
@@ -51,7 +51,7 @@ const DEFAULT_WINDOWS: usize = 24;
 const GRADIENT_WEIGHTED_WINDOWS: usize = 30;
 /// The defaults of low effort, with a text and without. Sampling would take most of its time.
 const LOW_EFFORT_WINDOWS: [usize; 2] = [8, 4];
-const HIGH_EFFORT_WINDOWS: usize = 128;
+const HIGH_EFFORT_WINDOWS: usize = 96;
 const MAX_WINDOWS: usize = 4096;
 
 /// The calibration data and options of a [`Recipe`](crate::Recipe).
@@ -98,7 +98,7 @@ pub enum Effort {
     /// GPTQ, with each layer making up for those before it.
     #[default]
     Normal,
-    /// The same on five times the text, with tokens weighted by a backward pass.
+    /// The same on four times the text, with tokens weighted by a backward pass.
     High,
 }
 
@@ -146,7 +146,7 @@ impl Calibration {
     }
 
     /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
-    /// or 30 where tokens count [by their gradients](Self::token_weights), and 128 at high
+    /// or 30 where tokens count [by their gradients](Self::token_weights), and 96 at high
     /// effort.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = Some(count);

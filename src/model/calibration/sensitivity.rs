@@ -78,6 +78,17 @@ pub fn fisher_windows(windows: usize) -> impl ExactSizeIterator<Item = usize> {
     (0..count).map(move |index| index * windows / count)
 }
 
+/// Turns the squared gradients of tokens into their weights. No window outweighs another, whatever
+/// its kind of text.
+pub fn weigh_tokens(squares: &mut [f32]) {
+    for squares in squares.chunks_mut(WINDOW) {
+        let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
+        for square in squares {
+            *square = (*square / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER);
+        }
+    }
+}
+
 impl Sensitivity {
     /// That of a runner which keeps the rest to itself.
     pub fn of_tensors(sensitivities: Vec<f64>) -> Self {
@@ -135,17 +146,7 @@ impl Sensitivity {
         }
 
         sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
-        // No window outweighs another, whatever its kind of text.
-        for squares in sensitivity
-            .sublayers
-            .iter_mut()
-            .flat_map(|sublayer| sublayer.token_weights.chunks_mut(WINDOW))
-        {
-            let mean = (squares.iter().sum::<f32>() / WINDOW as f32).max(f32::MIN_POSITIVE);
-            squares.iter_mut().for_each(|square| {
-                *square = (*square / mean + GRADIENT_FLOOR).powf(TOKEN_WEIGHT_POWER)
-            });
-        }
+        sensitivity.sublayers.iter_mut().for_each(|each| weigh_tokens(&mut each.token_weights));
         Ok(sensitivity)
     }
 
