@@ -108,6 +108,7 @@ def test_it_loses_as_little_as_the_builtin_runner(tmp_path, monkeypatch):
         ("", {"format": "mxfp4", "text_only": False}),
         ("", {"format": "nvfp4", "dynamic_activations": True}),
         ("", {"format": "nvfp4", "effort": "low"}),
+        ("", {"format": "mxfp4", "effort": "high"}),
         (".gguf", {"bits": 5}),
     ]:
         outs = [tmp_path / f"{name}{suffix}" for name in ["own", "transformers"]]
@@ -127,6 +128,16 @@ def test_both_runners_sample_the_same_text_and_give_the_same_scores(tmp_path, fa
     ms.quantize_checkpoint(source, tmp_path / "out", layout="native")
     own, found = (ms.evaluate(source, tmp_path / "out", windows=1, device=d) for d in [None, "cpu"])
     assert (found.ppl_original, found.kl) == pytest.approx((own.ppl_original, own.kl), rel=1e-3)
+
+
+def test_both_runners_give_the_same_answers_and_end_them_alike(tmp_path):
+    source, out = copy_of(TRAINED, tmp_path), tmp_path / "out"
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(0, 999, 30)]}))
+    ms.quantize_checkpoint(source, out, "mxfp4", kv_cache="fp8", **QUICK)
+    options = {"answers": True, "windows": 6, "window_len": 100}
+    own, found = (ms.evaluate(source, out, device=d, **options) for d in [None, "cpu"])
+    assert (found.predictions, found.answers) == (own.predictions, own.answers)
+    assert own.answers.unended_original < 6 and found.kl == pytest.approx(own.kl, rel=0.1)
 
 
 def test_both_runners_round_the_inputs_of_experts(tmp_path):

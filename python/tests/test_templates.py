@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import microscale as ms
-from support import LLAMA
+from support import LLAMA, dense_model
 
 MESSAGES = [{"role": "user", "content": "When is high water? " * 9}]
 TOOLS = [
@@ -39,3 +39,18 @@ def test_a_template_renders_as_in_transformers(tmp_path, start, tools):
         for name in ["chat.jsonl", "chat.txt"]
     )
     assert found == expected, text
+
+
+def test_the_first_token_of_an_answer_is_predicted_as_in_transformers(tmp_path):
+    model, out = shutil.copytree(LLAMA, tmp_path / "model"), tmp_path / "out"
+    template = "{{ messages[0].content }}{% if add_generation_prompt %} At {% endif %}"
+    (model / "chat_template.jinja").write_text(template)
+    ms.quantize_checkpoint(model, tmp_path / "packed", "mxfp4")
+    ms.dequantize_checkpoint(tmp_path / "packed", out, dtype="f32")
+    prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        MESSAGES, add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
+    p, q = (dense_model(m)(prompt).logits[0, -1].detach().log_softmax(-1) for m in [model, out])
+    found = ms.evaluate(model, out, prompts=[MESSAGES[0]["content"]], window_len=prompt.numel() + 1)
+    assert found.kl == pytest.approx(float((p.exp() * (p - q)).sum()), rel=1e-3)
+    assert (found.predictions, found.answers.count) == (1, 1)

@@ -45,7 +45,22 @@ fn mean_held_out_loss(recipe: &Recipe, windows: [usize; 3]) -> f64 {
 #[test]
 fn a_trained_model_needs_every_step_of_calibration_on_held_out_text() {
     let loss = mean_held_out_loss(&Recipe::new(Format::MXFP4), [16, 18, 20]);
-    assert!(loss < 0.00915, "{loss}");
+    assert!(loss < 0.0001, "{loss}");
+}
+
+#[test]
+fn high_effort_loses_less_on_held_out_text() {
+    let scene = Scene::copy_of("fixtures/trained/model");
+    let [text, held_out] = ["calibration", "held-out"]
+        .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
+    let [normal, high] = [Effort::Normal, Effort::High].map(|effort| {
+        let out = scene.path(&format!("{effort:?}"));
+        let calibration = Calibration::on(text.clone()).effort(effort);
+        scene.quantize_to(&out, Recipe::new(Format::MXFP4).calibration(calibration)).unwrap();
+        let evaluation = Evaluation::new(held_out.clone()).windows(40);
+        evaluation.run(&scene.open().unwrap(), &Checkpoint::open(out).unwrap()).unwrap().kl
+    });
+    assert!(high < 0.97 * normal, "{high} against {normal}");
 }
 
 /// With the damping and the whole correction of a fit to exact inputs, it loses 0.0327.
@@ -53,7 +68,7 @@ fn a_trained_model_needs_every_step_of_calibration_on_held_out_text() {
 fn a_fit_to_rounded_inputs_does_not_memorize_their_noise() {
     let recipe = Recipe::new(Format::NVFP4).activations(Activations::Dynamic);
     let loss = mean_held_out_loss(&recipe, [3, 4, 5]);
-    assert!(loss < 0.032, "{loss}");
+    assert!(loss < 0.00032, "{loss}");
 }
 
 #[test]
@@ -82,7 +97,7 @@ fn every_layout_holds_the_same_calibrated_model() {
 fn experts_with_few_tokens_are_counted_and_share_their_factor() {
     let scene = with_tokenizer("mixtral");
     let starved = |name, windows| {
-        let calibration = Calibration::only_on(Text::new(&TEXT.repeat(4))).windows(windows);
+        let calibration = Calibration::only_on(Text::new(&TEXT.repeat(6))).windows(windows);
         let report = scene
             .quantize_to(scene.path(name), Recipe::new(Format::NVFP4).calibration(calibration));
         report.unwrap().warnings.into_iter().find(|warning| warning.contains("experts saw"))
@@ -90,7 +105,7 @@ fn experts_with_few_tokens_are_counted_and_share_their_factor() {
     // Of 1024 tokens, only one of a layer's three experts can have all.
     let warning = starved("out", 2).unwrap();
     assert!(warning.starts_with(['4', '5', '6']) && warning.contains(" of 6 experts"), "{warning}");
-    assert_eq!(starved("more", 10), None);
+    assert_eq!(starved("more", 14), None);
     let [gate, up] = ["0.w1", "2.w3"].map(|name| {
         scene
             .output()

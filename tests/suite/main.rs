@@ -3,6 +3,8 @@
 mod activations;
 mod adapters;
 mod allocations;
+#[cfg(feature = "model")]
+mod answers;
 mod bad_input;
 #[cfg(feature = "cli")]
 mod binary;

@@ -136,13 +136,18 @@ mod tests {
     /// The `bos_token_id` of the fixture's config.
     const START: u32 = 1;
 
-    fn openings_with(post_processor: Value) -> Vec<Vec<u32>> {
-        let fixture = "fixtures/models/llama";
+    fn copy_of_fixture() -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
-        for name in ["config.json", "model.safetensors"] {
-            std::fs::copy(format!("{fixture}/{name}"), folder.path().join(name)).unwrap();
+        for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+            let copy = folder.path().join(name);
+            std::fs::copy(format!("fixtures/models/llama/{name}"), copy).unwrap();
         }
-        let text = std::fs::read(format!("{fixture}/tokenizer.json")).unwrap();
+        folder
+    }
+
+    fn openings_with(post_processor: Value) -> Vec<Vec<u32>> {
+        let folder = copy_of_fixture();
+        let text = std::fs::read(folder.path().join("tokenizer.json")).unwrap();
         let mut tokenizer: Value = serde_json::from_slice(&text).unwrap();
         tokenizer["post_processor"] = post_processor;
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
@@ -163,6 +168,22 @@ mod tests {
         assert!(prefixed.iter().all(|tokens| tokens[0] == START), "{prefixed:?}");
         assert_eq!(prefixed.iter().filter(|tokens| tokens.len() == 1).count(), 4);
         assert_eq!(prefixed[1][1..], bare[1]);
+    }
+
+    #[test]
+    fn a_chat_model_is_asked_questions_with_thinking_and_without_a_long_system_prompt() {
+        let folder = copy_of_fixture();
+        let template = "{% if messages[0].role != 'system' %}{{ 'Be good. ' * 99 }}{% endif %}\
+            {{ messages[-1].content[:9] }}{% if add_generation_prompt %}\
+            {{ ' Hm' if enable_thinking else ' So' }}{% endif %}";
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        let model = Network::at(folder.path());
+        let tokenizer = Tokenizer::of(model.reader()).unwrap();
+        let openings = Openings::new(&model, Some(&tokenizer));
+        for (index, prompt) in [(0, "Write a P Hm"), (1, "What is 1 So"), (3, "Why did t Hm")] {
+            assert_eq!(openings.of_passage(index, 0.5), tokenizer.encode(prompt).unwrap());
+        }
+        assert_eq!(openings.of_passage(5, 0.5), tokenizer.encode(PHRASES[0]).unwrap());
     }
 
     #[test]
