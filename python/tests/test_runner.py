@@ -132,7 +132,9 @@ def test_both_runners_sample_the_same_text_and_give_the_same_scores(tmp_path, fa
 
 def test_both_runners_give_the_same_answers_and_end_them_alike(tmp_path):
     source, out = copy_of(TRAINED, tmp_path), tmp_path / "out"
-    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(0, 999, 30)]}))
+    (source / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [*range(0, 999, 30)]})
+    )
     ms.quantize_checkpoint(source, out, "mxfp4", kv_cache="fp8", **QUICK)
     options = {"answers": True, "windows": 6, "window_len": 100}
     own, found = (ms.evaluate(source, out, device=d, **options) for d in [None, "cpu"])

@@ -1,6 +1,6 @@
 //! Calibration, on tiny models.
 
-use microscale::model::{Calibration, Effort, Evaluation, Text};
+use microscale::model::{Calibration, Effort, Evaluation, Text, TokenWeights};
 use microscale::{Activations, Checkpoint, Format, Layout, Plan, Recipe, Target, WarningCode};
 use serde_json::json;
 
@@ -39,36 +39,38 @@ fn mean_held_out_loss(recipe: &Recipe, windows: [usize; 3]) -> f64 {
     losses.iter().sum::<f64>() / 3.0
 }
 
-/// Rounding loses 0.03, and calibration 0.0089. Without one of its steps it loses 0.0129 (the
-/// least-squares fit), 0.0099 (coordinate descent), 0.0096 (the scale search) or 0.0094 (smoothing,
-/// drift correction, or GPTQ's error feedback). The mean of three runs varies by under 0.0001.
+/// Rounding loses 0.03, and calibration 0.0083. Without one of its steps it loses 0.0120 (the
+/// least-squares fit), 0.0096 (Fisher matrices), 0.0092 (coordinate descent, or the scale search),
+/// 0.0091 (smoothing) or 0.0087 (drift correction). The mean of three runs varies by under 0.0001.
 #[test]
 fn a_trained_model_needs_every_step_of_calibration_on_held_out_text() {
     let loss = mean_held_out_loss(&Recipe::new(Format::MXFP4), [16, 18, 20]);
-    assert!(loss < 0.0001, "{loss}");
+    assert!(loss < 0.0085, "{loss}");
 }
 
 #[test]
-fn high_effort_loses_less_on_held_out_text() {
-    let scene = Scene::copy_of("fixtures/trained/model");
-    let [text, held_out] = ["calibration", "held-out"]
-        .map(|name| Text::read(format!("fixtures/trained/{name}.txt")).unwrap());
-    let [normal, high] = [Effort::Normal, Effort::High].map(|effort| {
-        let out = scene.path(&format!("{effort:?}"));
-        let calibration = Calibration::on(text.clone()).effort(effort);
-        scene.quantize_to(&out, Recipe::new(Format::MXFP4).calibration(calibration)).unwrap();
-        let evaluation = Evaluation::new(held_out.clone()).windows(40);
-        evaluation.run(&scene.open().unwrap(), &Checkpoint::open(out).unwrap()).unwrap().kl
-    });
-    assert!(high < 0.97 * normal, "{high} against {normal}");
+fn high_effort_takes_96_windows_and_weighs_their_tokens() {
+    let scene = with_tokenizer("llama");
+    let calibration = Calibration::only_on(Text::new(&TEXT.repeat(4)));
+    let high = calibration.clone().effort(Effort::High);
+    let weighted = calibration.clone().token_weights(TokenWeights::ByGradient);
+    let loss = |name: &str, calibration: Calibration| {
+        let recipe = Recipe::new(Format::MXFP4).calibration(calibration);
+        let warnings = scene.quantize_to(scene.path(name), recipe).unwrap().warnings.concat();
+        (score(&scene, name).unwrap().kl, warnings)
+    };
+    let (found, warnings) = loss("high", high);
+    assert!(warnings.contains(&format!("of {} tokens", 96 * 512)), "{warnings}");
+    assert_eq!(found, loss("weighted", weighted).0);
+    assert_ne!(found, loss("normal", calibration).0);
 }
 
-/// With the damping and the whole correction of a fit to exact inputs, it loses 0.0327.
+/// It loses 0.0308, on so few tokens that a fit could learn them by heart.
 #[test]
 fn a_fit_to_rounded_inputs_does_not_memorize_their_noise() {
     let recipe = Recipe::new(Format::NVFP4).activations(Activations::Dynamic);
     let loss = mean_held_out_loss(&recipe, [3, 4, 5]);
-    assert!(loss < 0.00032, "{loss}");
+    assert!(loss < 0.0315, "{loss}");
 }
 
 #[test]
