@@ -174,14 +174,15 @@ mod tests {
     fn a_chat_model_is_asked_questions_with_thinking_and_without_a_long_system_prompt() {
         let folder = copy_of_fixture();
         let template = "{% if messages[0].role != 'system' %}{{ 'Be good. ' * 99 }}{% endif %}\
-            {{ messages[-1].content[:9] }}{% if add_generation_prompt %}\
+            {{ messages[-1].content }}{% if add_generation_prompt %}\
             {{ ' Hm' if enable_thinking else ' So' }}{% endif %}";
         std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
         let model = Network::at(folder.path());
         let tokenizer = Tokenizer::of(model.reader()).unwrap();
         let openings = Openings::new(&model, Some(&tokenizer));
-        for (index, prompt) in [(0, "Write a P Hm"), (1, "What is 1 So"), (3, "Why did t Hm")] {
-            assert_eq!(openings.of_passage(index, 0.5), tokenizer.encode(prompt).unwrap());
+        for (index, question, start) in [(0, 0, " Hm"), (1, 1, " So"), (3, 2, " Hm")] {
+            let prompt = tokenizer.encode(&format!("{}{start}", FOR_CALIBRATION[question]));
+            assert_eq!(openings.of_passage(index, 0.5), prompt.unwrap());
         }
         assert_eq!(openings.of_passage(5, 0.5), tokenizer.encode(PHRASES[0]).unwrap());
     }
