@@ -45,7 +45,7 @@ fn an_answer_ends_at_a_stop_token_which_is_scored_too() {
     assert_eq!([endless.unended_original, endless.unended], [3, 3]);
 
     let stops = json!({"eos_token_id": Vec::from_iter(0..10_000)});
-    scene.write("generation_config.json", &stops.to_string());
+    scene.write("generation_config.json", stops.to_string());
     let brief = against_itself(&scene, prompts).unwrap();
     assert_eq!((brief.predictions, brief.answers.unwrap().unended), (3, 0));
 }
