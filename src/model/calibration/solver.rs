@@ -194,8 +194,8 @@ fn check_finite(values: &ArrayRef2<f32>, what: &str) -> Result<()> {
 /// usual `percdamp`, because they also keep the fit toward the original's outputs from memorizing
 /// the text.
 const DAMPING: [f32; 2] = [0.2, 0.6];
-/// Beyond so many tokens, the damping falls as the noise of their statistics does.
-const FEW_TOKENS: f32 = 12288.0;
+/// Beyond so many tokens for each channel, the damping falls as the noise of their statistics does.
+const FEW_TOKENS: f32 = 8.0;
 /// The share of a channel's damping that follows its own diagonal entry, rather than the mean.
 const PER_CHANNEL_SHARE: f32 = 0.25;
 
@@ -278,7 +278,8 @@ impl DampedHessian {
 /// The diagonal of `Λ` for a Hessian with this diagonal, and stronger ones to try if that fails.
 pub fn dampings(activity: &[f32], tokens: usize) -> [Vec<f32>; 3] {
     let [least, most] = DAMPING;
-    let damping = (most * (FEW_TOKENS / tokens as f32).sqrt()).clamp(least, most);
+    let damping =
+        (most * (FEW_TOKENS * activity.len() as f32 / tokens as f32).sqrt()).clamp(least, most);
     let mean = (activity.iter().sum::<f32>() / activity.len() as f32).max(f32::MIN_POSITIVE.sqrt());
     let mixed = |entry: &f32| (1.0 - PER_CHANNEL_SHARE) * mean + PER_CHANNEL_SHARE * entry;
     [1.0, 10.0, 100.0]
