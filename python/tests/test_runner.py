@@ -199,13 +199,14 @@ def interrupt_halfway(progress):
 
 
 @pytest.mark.parametrize("options", [{"effort": "low"}, {"bits": 6.5}])
-def test_a_resumed_run_skips_finished_work_and_gives_the_same_bytes(model_of, tmp_path, options):
+def test_a_resumed_run_skips_finished_work_and_gives_the_same_bytes(
+    model_of, tmp_path, monkeypatch, options
+):
     # Its last layers read the keys and values of earlier ones.
     source, options = model_of("gemma4_text", num_kv_shared_layers=2), QUICK | options
-    totals, stages = [], set()
+    totals = []
 
     def note(progress):
-        stages.add(progress.stage)
         totals.extend([progress.total] * (progress.stage == "calibrating"))
 
     ms.quantize_checkpoint(source, tmp_path / "whole/out", progress=note, **options)
@@ -215,9 +216,10 @@ def test_a_resumed_run_skips_finished_work_and_gives_the_same_bytes(model_of, tm
     assert not any(out.parent.glob(".*"))
     with pytest.raises(KeyboardInterrupt):
         ms.quantize_checkpoint(source, out, resume=True, progress=interrupt_halfway, **options)
-    stages.clear()
+    # The mix is kept.
+    monkeypatch.delattr(_runner.Runner, "sensitivities")
     ms.quantize_checkpoint(source, out, resume=True, progress=note, **options)
-    assert totals[-1] < 0.6 * totals[0] and "measuring" not in stages
+    assert totals[-1] < 0.6 * totals[0]
     assert contents(out.parent) == contents(tmp_path / "whole")
 
 
