@@ -37,7 +37,6 @@ pub struct Score {
     /// The number of predictions.
     pub predictions: usize,
     /// How the two models' own answers went, if the evaluation is on answers.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub answers: Option<AnswerCounts>,
 }
 
