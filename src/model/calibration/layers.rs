@@ -30,9 +30,8 @@ pub(in crate::model) fn fit_layers(
     gemm: Gemm<'_, '_>,
 ) -> Result<()> {
     let measured = match job.sensitivity {
-        None if job.weighs_tokens => Sensitivity::new(network, job.tokens, gemm)?,
         None if job.effort != Effort::Low && network.check_head().is_ok() => {
-            Sensitivity::of_outputs(network, job.tokens, gemm)?
+            Sensitivity::of_sublayers(network, job.tokens, job.weighs_tokens, gemm)?
         }
         _ => Sensitivity::default(),
     };

@@ -55,6 +55,14 @@ pub struct Sensitivity {
     pub(super) sublayers: Vec<Curvature>,
 }
 
+/// How much a backward pass measures. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Extent {
+    Channels,
+    Tokens,
+    Tensors,
+}
+
 /// What the errors of one sublayer cost.
 #[derive(Clone, Default)]
 pub(super) struct Curvature {
@@ -95,57 +103,53 @@ impl Sensitivity {
         Self { sensitivities, sublayers: Vec::new() }
     }
 
-    /// Measures only the Fisher matrices, on a few windows. All tokens count the same.
-    pub(super) fn of_outputs(
+    /// Measures only what the solver takes. Unless tokens are weighed, a few windows are enough.
+    pub(super) fn of_sublayers(
         network: &Network,
         tokens: &[u32],
+        weighs_tokens: bool,
         gemm: Gemm<'_, '_>,
     ) -> Result<Self> {
+        if weighs_tokens {
+            return Self::measure(network, tokens, Extent::Tokens, gemm);
+        }
         let window = |index: usize| &tokens[index * WINDOW..][..WINDOW];
         let few: Vec<_> = fisher_windows(tokens.len() / WINDOW).flat_map(window).copied().collect();
-        let mut measured = Self::measure(network, &few, |_| false, gemm)?;
-        measured.sublayers.iter_mut().for_each(|sublayer| sublayer.token_weights.clear());
-        Ok(measured)
+        Self::measure(network, &few, Extent::Channels, gemm)
     }
+
     /// Runs the forward and backward passes over `tokens`. The model must have an output head.
     pub(in crate::model) fn new(
         network: &Network,
         tokens: &[u32],
         gemm: Gemm<'_, '_>,
     ) -> Result<Self> {
-        Self::measure(network, tokens, |batch| batch % MEASURED_STEP == 0, gemm)
+        Self::measure(network, tokens, Extent::Tensors, gemm)
     }
 
     fn measure(
         network: &Network,
         tokens: &[u32],
-        has_sensitivities: fn(usize) -> bool,
+        extent: Extent,
         gemm: Gemm<'_, '_>,
     ) -> Result<Self> {
         let pass = &Backward { network, sequence_len: WINDOW, unscored: UNSCORED, gemm };
         let layers = network.layers().len();
-        let len = tokens.len();
-        let batches = cut(0..len, BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
+        let batches = cut(0..tokens.len(), BATCH_WINDOWS * WINDOW).collect::<Vec<_>>();
         gemm.monitor.start("measuring", (3 * layers * batches.len()) as u64)?;
+        let token_weights = vec![0.0; if extent == Extent::Channels { 0 } else { tokens.len() }];
         let mut sensitivity = Self {
             sensitivities: vec![0.0; network.weights.reader.checkpoint.tensors().len()],
-            sublayers: vec![
-                Curvature { token_weights: vec![0.0; len], ..Curvature::default() };
-                2 * layers
-            ],
+            sublayers: vec![Curvature { token_weights, ..Curvature::default() }; 2 * layers],
         };
-        let measured: usize =
-            batches.iter().step_by(MEASURED_STEP).map(ExactSizeIterator::len).sum();
+        let mut measured = 0;
         for (index, batch) in batches.into_iter().enumerate() {
-            sensitivity.add_batch(
-                pass,
-                &tokens[batch.clone()],
-                batch.start,
-                has_sensitivities(index),
-            )?;
+            let has_sensitivities = extent == Extent::Tensors && index % MEASURED_STEP == 0;
+            measured += if has_sensitivities { batch.len() } else { 0 };
+            sensitivity.add_batch(pass, &tokens[batch.clone()], batch.start, has_sensitivities)?;
         }
 
-        sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured as f64);
+        sensitivity.sensitivities.iter_mut().for_each(|sum| *sum /= 2.0 * measured.max(1) as f64);
         sensitivity.sublayers.iter_mut().for_each(|each| weigh_tokens(&mut each.token_weights));
         Ok(sensitivity)
     }
@@ -205,9 +209,11 @@ impl Curvature {
             return self.output.add(&visit.gradients[0], gemm);
         }
         for (index, (linear, gradients)) in visit.linears.iter().zip(visit.gradients).enumerate() {
-            let error_power = mean_square(&linear.weight.values);
-            for (token, square) in visit.tokens.iter().zip(column_squares(gradients)) {
-                self.token_weights[first + token] += error_power * square;
+            if !self.token_weights.is_empty() {
+                let error_power = mean_square(&linear.weight.values);
+                for (token, square) in visit.tokens.iter().zip(column_squares(gradients)) {
+                    self.token_weights[first + token] += error_power * square;
+                }
             }
             if visit.kind == Visited::AttentionInputs {
                 self.inputs[index].add(gradients, gemm)?;
