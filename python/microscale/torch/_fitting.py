@@ -118,7 +118,7 @@ class Fitter:
 
         inputs = self._of_inputs(projection, samples)
         self._input_amax, kept = inputs.amax, []
-        for (_, rows), (part, weight) in zip(projection.cuts(), projection.pieces(), strict=True):
+        for part, rows, weight in projection.pieces():
             # A head that is also the embedding must stay near it, and cannot make up for the
             # layers.
             correlation = None if projection in self._tables else weight.float() @ inputs.cross
@@ -146,7 +146,7 @@ class Fitter:
 
     def round(self, projection: Projection, activity: Tensor, amax: float) -> None:
         """Rounds to nearest, with each input channel's error weighted by its activity."""
-        for part, weight in projection.pieces():
+        for part, _, weight in projection.pieces():
             self.tick()
             if part.treatment and part.quantizes:
                 weight = part.reordered(weight)
@@ -193,7 +193,7 @@ class Fitter:
             return 1.0
         if group not in self._weight_amaxes:
             pieces = (piece for member in self._groups[group] for piece in member.pieces())
-            amax = max(float(weight.abs().max()) for _, weight in pieces)
+            amax = max(float(weight.abs().max()) for *_, weight in pieces)
             self._weight_amaxes[group] = _native.HEADROOM * amax
         return self._weight_amaxes[group]
 

@@ -103,26 +103,26 @@ class Projection:
                 yield cut, slice(first + start, first + stop)
             first += outputs
 
-    def pieces(self, most: int = SOLVED_LEN) -> Iterator[tuple[Part, Tensor]]:
-        """Its smoothed weights `[outputs, inputs]`, at most so many at a time."""
+    def pieces(self, most: int = SOLVED_LEN) -> Iterator[tuple[Part, slice, Tensor]]:
+        """Its cuts, each with its smoothed weights `[outputs, inputs]`."""
         for part, rows in self.cuts(most):
             weight = torch.as_tensor(part.rows.read(), device=self.device)
             if self.input_scales is not None:
                 weight *= self.input_scales
             if self.output_scales is not None:
                 weight /= self.output_scales[rows, None]
-            yield part, weight
+            yield part, rows, weight
 
     def read(self) -> Tensor:
-        return joined([weight for _, weight in self.pieces()])
+        return joined([weight for *_, weight in self.pieces()])
 
     def apply(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.numel() <= _FEW_TOKENS * x.shape[-1]:
             # Reading takes longer than multiplying, so each piece is used while it is in the cache.
             rows = x.reshape(-1, x.shape[-1]).T
-            products = [weight.to(x.dtype) @ rows for _, weight in self.pieces(_CACHED_LEN)]
+            products = [weight.to(x.dtype) @ rows for *_, weight in self.pieces(_CACHED_LEN)]
             return joined(products).T.contiguous().view(*x.shape[:-1], self.shape[0])
-        return joined([x @ weight.to(x.dtype).T for _, weight in self.pieces(STREAMED_LEN)], -1)
+        return joined([x @ weight.to(x.dtype).T for *_, weight in self.pieces(STREAMED_LEN)], -1)
 
     def multiply(self, x: Tensor, axis: int) -> Tensor:
         assert self.subject is not None
@@ -184,8 +184,8 @@ class Products:
         return projection.apply(x)
 
     def backward(self, projection: Projection, gradient: Tensor) -> Tensor:
-        each = zip(projection.cuts(), projection.pieces(), strict=True)
-        terms = (gradient[..., rows] @ weight.to(gradient.dtype) for (_, rows), (_, weight) in each)
+        pieces = projection.pieces()
+        terms = (gradient[..., rows] @ weight.to(gradient.dtype) for _, rows, weight in pieces)
         return reduce(torch.add, terms)
 
     def dense(self, projection: Projection) -> Tensor:

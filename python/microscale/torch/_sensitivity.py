@@ -94,7 +94,7 @@ class Sensitivity(BackwardPass):
         weight_squares, exposures, first = x.new_zeros(x.shape[1]), {}, 0
         for part in projection.parts:
             exposures[part] = x.new_zeros(x.shape[1])
-            for _, weight in Projection([part], projection.axis, device=x.device).pieces():
+            for *_, weight in Projection([part], projection.axis, device=x.device).pieces():
                 squares = weight.float().square()
                 weight_squares += squares.sum(0)
                 exposures[part] += calls.output_squares[first : first + len(weight)] @ squares

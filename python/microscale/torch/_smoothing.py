@@ -36,7 +36,7 @@ class Survey(Products):
 
     def forward(self, projection: Projection, x: Tensor) -> Tensor:
         channels, products = self.add(projection, x), []
-        for _, weight in projection.pieces(STREAMED_LEN):
+        for *_, weight in projection.pieces(STREAMED_LEN):
             products.append(times(x, weight.T))
             if projection not in self._weighed:
                 channels.weight_squares += weight.square_().sum(0)
@@ -100,7 +100,7 @@ class Smoothing:
             pieces = (
                 [(self._vectors[dense], dense)] if isinstance(dense, Tensor) else dense.pieces()
             )
-            for part, values in pieces:
+            for part, *_, values in pieces:
                 assert part.treatment is not None
                 results.add_rescaled(part.rows, part.treatment, on_host(values.flatten().clone()))
 
