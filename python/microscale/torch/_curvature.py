@@ -59,7 +59,7 @@ class CurvaturePass(BackwardPass):
     ) -> None:
         super().__init__(subject, undo)
         self._curvature = curvature
-        self._ups = {up for block in subject.experts for up in block.ups}
+        self._downs = {down for block in subject.experts for down in block.downs}
         #: The gradients that the latest kind of projection has had, in one call or in several.
         self._latest: Projection | None = None
         self._gradients: list[Tensor] = []
@@ -70,9 +70,10 @@ class CurvaturePass(BackwardPass):
 
     def backward(self, projection: Projection, gradient: Tensor) -> Tensor:
         outputs, inputs = projection.shape
-        # Those of an MLP's inputs gain nothing, and would take most of the room.
-        is_up = projection in self._ups if projection.is_routed else outputs > 2 * inputs
-        if projection.treatment and not is_up:
+        # Those of an MLP's inputs gain nothing, and would take most of the room. Experts can share
+        # one only where they are known to write to the same stream.
+        is_measured = projection in self._downs if projection.is_routed else outputs <= 2 * inputs
+        if projection.treatment and is_measured:
             if self._latest and self._latest.kind != projection.kind:
                 self._add()
             self._latest = projection
