@@ -19,10 +19,10 @@ type Vector<'py> = Bound<'py, PyArray1<f32>>;
 pub fn channel_scales<'py>(
     activity: PyReadonlyArray1<'py, f32>,
     squares: PyReadonlyArray1<'py, f32>,
-    quantizes_activations: bool,
+    gradients: Option<PyReadonlyArray1<'py, f32>>,
 ) -> PyResult<Vector<'py>> {
-    let scales =
-        external::channel_scales(activity.as_slice()?, squares.as_slice()?, quantizes_activations);
+    let gradients = gradients.as_ref().map(PyReadonlyArray1::as_slice).transpose()?;
+    let scales = external::channel_scales(activity.as_slice()?, squares.as_slice()?, gradients);
     Ok(PyArray1::from_vec(activity.py(), scales))
 }
 

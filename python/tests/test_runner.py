@@ -121,6 +121,18 @@ def test_it_loses_as_little_as_the_builtin_runner(tmp_path, monkeypatch):
     assert max(ratios) < 1.2 and sum(ratios) / len(ratios) < 1.08, ratios
 
 
+def test_both_runners_smooth_rounded_inputs_by_their_gradients(tmp_path):
+    def log_norms(**options):
+        options = QUICK | {"windows": 8, "dynamic_activations": True, "force": True} | options
+        ms.quantize_checkpoint(TRAINED, tmp_path / "out", "nvfp4", **options)
+        tensors = sorted(load_file(tmp_path / "out/model.safetensors").items())
+        return torch.cat([values for name, values in tensors if "layernorm" in name]).abs().log()
+
+    # Low effort has no gradients, and goes by the weights.
+    own, found, by_weights = log_norms(), log_norms(device="cpu"), log_norms(effort="low")
+    assert (found - own).std() < (found - by_weights).std() / 2
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "gemma2"])
 def test_both_runners_sample_the_same_text_and_give_the_same_scores(tmp_path, family):
     source = copy_of(f"fixtures/models/{family}", tmp_path)

@@ -1,5 +1,5 @@
-"""What errors cost, from a backward pass: the Fisher matrices of the projections' outputs, and the
-weights of their tokens. `fisher.rs` and `sensitivity.rs` say what these are for.
+"""What errors cost, from a backward pass: the Fisher matrices of the projections' outputs, the
+gradients of their inputs, and the weights of their tokens. `sensitivity.rs` says what for.
 """
 
 import math
@@ -25,6 +25,8 @@ class Curvature:
     def __init__(self, undo: ExitStack) -> None:
         #: The squared gradients of the tokens that each module is given, a batch at a time.
         self.token_squares: dict[str, list[Tensor]] = defaultdict(list)
+        #: For each kind of projection, the sum of the squared gradients of each input channel.
+        self.channel_squares: dict[object, Tensor] = {}
         self._spill = Spill(undo)
         self._blocks: dict[tuple[object, int], list[Callable[[], Tensor]]] = {}
         # Experts are solved on several threads.
@@ -41,9 +43,13 @@ class Curvature:
         return torch.ones(count, 1, device=projection.device)
 
     def fisher(self, projection: Projection, rows: slice) -> list[Any]:
-        """The blocks for one of its cuts. The experts of a layer share theirs."""
+        """The blocks for one of its cuts, as smoothed. The experts of a layer share theirs."""
         with self._lock:
-            return [on_host(read()) for read in self._blocks.get((projection.kind, rows.start), [])]
+            blocks = [read() for read in self._blocks.get((projection.kind, rows.start), [])]
+        if blocks and projection.output_scales is not None:
+            scales = projection.output_scales[rows].to(blocks[0].device).tensor_split(len(blocks))
+            blocks = [block * each.outer(each) for block, each in zip(blocks, scales, strict=True)]
+        return [on_host(block) for block in blocks]
 
     def add_fisher(self, projection: Projection, rows: slice, blocks: list[Tensor]) -> None:
         for block, earlier in zip(blocks, self.fisher(projection, rows), strict=False):
@@ -78,7 +84,9 @@ class CurvaturePass(BackwardPass):
                 self._add()
             self._latest = projection
             self._gradients.append(rows_of(gradient).clone())
-        return super().backward(projection, gradient)
+        of_inputs, sums = super().backward(projection, gradient), self._curvature.channel_squares
+        sums[projection.kind] = rows_of(of_inputs).square().sum(0) + sums.get(projection.kind, 0)
+        return of_inputs
 
     def backpropagate(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
         super().backpropagate(outputs, gradients)

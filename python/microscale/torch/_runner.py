@@ -145,19 +145,20 @@ class Runner:
             vectors = self._treat(treatments, undo)
             surveyed = windows if is_low_effort else windows[::_SURVEYED_STEP]
             survey = self._survey(surveyed, link)
-            smoothing = Smoothing(self._wiring.folds(), list(self._wiring.top_k), vectors, survey)
             curvature = Curvature(undo)
+            if self._model.head and not is_low_effort:
+                few = windows[_native.fisher_windows(len(windows))]
+                with ExitStack() as measuring:
+                    pass_ = CurvaturePass(self._subject, curvature, weighs_tokens, measuring)
+                    self._backpropagate(windows if weighs_tokens else few, pass_, link)
+            blocks = list(self._wiring.top_k)
+            smoothing = Smoothing(self._wiring.folds(), blocks, vectors, survey, curvature)
             layers = Layers(
                 self._subject, self._reached, survey, smoothing, curvature, state_files, link
             )
             if measures_cache and not is_resumed:
                 # Smoothing has changed the values, and the first layer's results have all scales.
                 layers.add_cache_ranges(self._cache_ranges(surveyed, link))
-            if self._model.head and not is_low_effort:
-                few = windows[_native.fisher_windows(len(windows))]
-                with ExitStack() as measuring:
-                    pass_ = CurvaturePass(self._subject, curvature, weighs_tokens, measuring)
-                    self._backpropagate(windows if weighs_tokens else few, pass_, link)
             saved = undo.enter_context(state_files[0].open("rb")) if is_resumed else None
             layers.begin(saved)
             if is_low_effort:

@@ -103,7 +103,7 @@ class Sensitivity(BackwardPass):
         scales = x.new_ones(x.shape[1])
         if projection.subject and projection.layer in projection.subject.layers:
             sums = on_host(x.square().sum(0)), on_host(weight_squares)
-            scales = torch.from_numpy(_native.channel_scales(*sums, False)).to(x.device)
+            scales = torch.from_numpy(_native.channel_scales(*sums, None)).to(x.device)
         solver = Solver(x.shape[1], x.device)
         solver.add(x / scales * (tokens / tokens.sum().clamp(min=1e-30)).sqrt()[:, None])
         activity = _by_block(solver.factor(_BLOCK_LEN).residual_activity())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ._curvature import Curvature
 from ._projections import STREAMED_LEN, Experts, Part, Products, Projection, joined, on_host, times
 from ._wiring import Fold
 
@@ -84,8 +85,9 @@ class Smoothing:
         blocks: Sequence[Experts],
         vectors: Mapping[Tensor, Part],
         survey: Survey,
+        curvature: Curvature,
     ) -> None:
-        self._vectors, self._survey = vectors, survey
+        self._vectors, self._survey, self._curvature = vectors, survey, curvature
         self._experts = {block.ups[0]: block for block in blocks}
         #: By layer, the dense tensors that have changed.
         self._rescaled: dict[str, list[Tensor | Projection]] = defaultdict(list)
@@ -174,9 +176,20 @@ class Smoothing:
         is_scaled = is_read & fold.is_free
         if is_scaled.any():
             sums = on_host(activity[is_scaled]), on_host(squares[is_scaled])
-            found = torch.from_numpy(_native.channel_scales(*sums, rounds_inputs))
+            gradients = on_host(self._gradients(fold)[is_scaled]) if rounds_inputs else None
+            found = torch.from_numpy(_native.channel_scales(*sums, gradients))
             scales[is_scaled] = found.to(scales.device)
         return torch.where(is_scaled, scales, 1)
+
+    def _gradients(self, fold: Fold) -> Tensor:
+        """The squared gradients of its channels. Few tokens reach an expert, so those are zeros."""
+        sums = torch.zeros(len(fold.is_free), device=fold.is_free.device)
+        if isinstance(fold.source, Tensor) or not fold.source.is_routed:
+            by_kind = {reader.kind: channels for reader, channels in fold.readers.items()}
+            for kind, channels in by_kind.items():
+                if (squares := self._curvature.channel_squares.get(kind)) is not None:
+                    sums.index_add_(0, channels, squares)
+        return sums
 
     def _replace(self, vector: Tensor, values: Tensor) -> None:
         """Gives a parameter these values, rounded to the type that it will be stored in."""

@@ -27,6 +27,8 @@ pub(super) struct Visit<'a> {
     pub inputs: &'a Matrix,
     /// The gradients of each projection's outputs.
     pub gradients: &'a [Matrix],
+    /// The gradients of their inputs.
+    pub input_gradients: &'a Matrix,
     /// The index in the batch of each column's token.
     pub tokens: &'a [usize],
     /// The index of their sublayer in the model.
@@ -40,6 +42,7 @@ pub(super) enum Visited {
     AttentionInputs,
     MlpInputs,
     Output,
+    ExpertOutput,
 }
 
 /// A forward and backward pass over sequences that start at position zero.

@@ -90,19 +90,22 @@ impl Backward<'_, '_> {
 
         let mut grad_outputs = routed.gather(grad_sum).into_owned();
         grad_outputs.scale_columns(|token| routed.routing_weights[token]);
-        let linears = slice::from_ref(&branch.output);
-        let gradients = slice::from_ref(&grad_outputs);
+        let grad_combined = self.backward_linear(&branch.output, &grad_outputs)?;
         visit(Visit {
-            linears,
+            linears: slice::from_ref(&branch.output),
             inputs: &combined,
-            gradients,
+            gradients: slice::from_ref(&grad_outputs),
+            input_gradients: &grad_combined,
             tokens,
             sublayer: number,
-            kind: Visited::Output,
+            kind: if sublayer.router.is_some() { Visited::ExpertOutput } else { Visited::Output },
         })?;
-        let grad_combined = self.backward_linear(&branch.output, &grad_outputs)?;
 
         let gradients = &sublayer.combination.backward(projected, &grad_combined);
+        let mut grad_inputs = Matrix::zeros(inputs.rows(), inputs.columns());
+        for (linear, gradients) in branch.inputs.iter().zip(gradients) {
+            grad_inputs.add_scaled(&self.backward_linear(linear, gradients)?, 1.0);
+        }
         let kind = match sublayer.combination {
             Combination::Attention(_) => Visited::AttentionInputs,
             _ => Visited::MlpInputs,
@@ -111,15 +114,14 @@ impl Backward<'_, '_> {
             linears: &branch.inputs,
             inputs,
             gradients,
+            input_gradients: &grad_inputs,
             tokens,
             sublayer: number,
             kind,
         })?;
         let without_routing_weights =
             RoutedTokens { routing_weights: vec![1.0; inputs.columns()], ..routed.clone() };
-        for (linear, gradients) in branch.inputs.iter().zip(gradients) {
-            without_routing_weights.add_to(grad_normed, &self.backward_linear(linear, gradients)?);
-        }
+        without_routing_weights.add_to(grad_normed, &grad_inputs);
 
         let grad_routing_weight = |token: usize| {
             let grad_bias =

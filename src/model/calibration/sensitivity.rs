@@ -72,6 +72,10 @@ pub(super) struct Curvature {
     pub inputs: [Fisher; 3],
     /// That of the output projection. Experts write to one stream, so they share it.
     pub output: Fisher,
+    /// The sum of the squared gradients of each channel that the input projections read.
+    pub input_gradients: Vec<f32>,
+    /// The same for the output projection. Experts have none, since few tokens reach each.
+    pub combined_gradients: Vec<f32>,
 }
 
 impl fmt::Debug for Sensitivity {
@@ -205,7 +209,12 @@ impl Sensitivity {
 impl Curvature {
     /// Adds a visit's gradients. Its batch starts at token `first`.
     fn add(&mut self, visit: &Visit<'_>, first: usize, gemm: Gemm<'_, '_>) -> Result<()> {
-        if visit.kind == Visited::Output {
+        match visit.kind {
+            Visited::Output => add_squares(&mut self.combined_gradients, visit.input_gradients),
+            Visited::ExpertOutput => {}
+            _ => add_squares(&mut self.input_gradients, visit.input_gradients),
+        }
+        if matches!(visit.kind, Visited::Output | Visited::ExpertOutput) {
             return self.output.add(&visit.gradients[0], gemm);
         }
         for (index, (linear, gradients)) in visit.linears.iter().zip(visit.gradients).enumerate() {
@@ -223,6 +232,11 @@ impl Curvature {
     }
 }
 
+fn add_squares(sums: &mut Vec<f32>, gradients: &Matrix) {
+    sums.resize(gradients.rows(), 0.0);
+    add_scaled(sums, &gradients.row_squares(|_| 1.0), 1.0);
+}
+
 fn add_sensitivities(
     pass: &Backward<'_, '_>,
     visit: &Visit<'_>,
@@ -233,7 +247,7 @@ fn add_sensitivities(
     for linear in linears {
         add_scaled(&mut weight_squares, &linear.weight.row_squares(|_| 1.0), 1.0);
     }
-    let scales = channel_scales(&inputs.row_squares(|_| 1.0), &weight_squares, false);
+    let scales = channel_scales(&inputs.row_squares(|_| 1.0), &weight_squares, None);
     let mut smoothed = inputs.clone();
     smoothed.scale_rows(&scales.iter().map(|scale| scale.recip()).collect::<Vec<_>>());
 

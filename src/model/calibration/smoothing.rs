@@ -4,8 +4,8 @@
 //! The model's function stays the same, but a block's error is shared by all its channels, and
 //! costs more in those with large activations. So their weights grow, and large weights shrink.
 
-use super::fisher::Fisher;
 use super::fitting::Fitting;
+use super::sensitivity::Curvature;
 use crate::error::Result;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
@@ -56,6 +56,7 @@ pub(super) fn smooth_inputs(
     sublayer: &Sublayer,
     magnitudes: &Magnitudes,
     normed: &Matrix,
+    curvature: &Curvature,
 ) -> Result<Vec<f32>> {
     let mut projections = sublayer.branches.iter().flat_map(|branch| &branch.inputs);
     let routers =
@@ -69,8 +70,8 @@ pub(super) fn smooth_inputs(
     };
 
     let quantizes_activations = fitting.quantizes_activations(&sublayer.branches[0].inputs[0]);
-    let wanted =
-        channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, quantizes_activations);
+    let gradients = quantizes_activations.then_some(&*curvature.input_gradients);
+    let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, gradients);
     let mut stored: Vec<_> =
         norm.weight.iter().zip(wanted).map(|(weight, scale)| weight / scale).collect();
     fitting.rescale(&norm.stored, &mut stored)?;
@@ -87,13 +88,13 @@ pub(super) fn smooth_inputs(
 
 /// Multiplies the output projection by smoothing scales, and divides the last input projection
 /// (value or up) by them. `activity` is the sum of squared activations of each channel between.
-/// `fisher` is that of the values. Returns the output projection's scales.
+/// Returns the output projection's scales.
 pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
     branch: &mut Branch<Linear>,
     activity: &[f32],
-    fisher: &mut Fisher,
+    curvature: &mut Curvature,
 ) -> Result<Vec<f32>> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
@@ -110,12 +111,13 @@ pub(super) fn smooth_output(
     };
     let activity = by_source(activity);
     let squares = by_source(&output.weight.row_squares(|_| 1.0));
-    let mut scales =
-        channel_scales(&activity, &squares, fitting.quantizes_activations(&output.stored));
+    let gradients = by_source(&curvature.combined_gradients);
+    let gradients = fitting.quantizes_activations(&output.stored).then_some(&*gradients);
+    let mut scales = channel_scales(&activity, &squares, gradients);
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 
     source.weight.scale_columns(|channel| scales[channel].recip());
-    fisher.rescale(&scales);
+    curvature.inputs[2].rescale(&scales);
     if let Some((bias, stored)) = source.bias.as_mut().zip(source.stored.bias.as_ref()) {
         bias.iter_mut().zip(&scales).for_each(|(bias, scale)| *bias /= scale);
         fitting.rescale(stored, bias)?;
@@ -132,18 +134,39 @@ pub(super) fn divided(mut inputs: Matrix, scales: &[f32]) -> Matrix {
 }
 
 /// The smoothing scale of each channel's weights, given the sums of the squares of its inputs and
-/// of its weights. Where activations are quantized too, the exponents are near the 1/4 that shares
-/// the error evenly between the two sides.
-pub fn channel_scales(activity: &[f32], squares: &[f32], quantizes_activations: bool) -> Vec<f32> {
+/// of its weights.
+///
+/// Inputs that engines round come with the sums of the squares of their `gradients`, which tell
+/// better than the weights what an error in each costs. The exponents of 1/4 then make that cost
+/// least. Gradients that were not measured are zero or empty.
+pub fn channel_scales(activity: &[f32], squares: &[f32], gradients: Option<&[f32]>) -> Vec<f32> {
     let relative = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);
         let median = sorted[sorted.len() / 2].max(f32::MIN_POSITIVE);
         values.iter().map(|value| (value / median).clamp(1e-2, 1e3)).collect::<Vec<_>>()
     };
-    let (activity_exponent, size_exponent) =
-        if quantizes_activations { (0.25, 0.2) } else { (0.2, 0.1) };
-    let each = relative(activity).into_iter().zip(relative(squares));
+    let (activity_exponent, sizes, size_exponent) = match gradients {
+        Some(gradients) if gradients.iter().sum::<f32>().is_normal() => (0.25, gradients, 0.25),
+        Some(_) => (0.25, squares, 0.2),
+        None => (0.2, squares, 0.1),
+    };
+    let each = relative(activity).into_iter().zip(relative(sizes));
     each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounded_inputs_go_by_their_gradients_if_those_tell_anything() {
+        let scales =
+            |gradients| channel_scales(&[1.0, 1.0, 81.0], &[1.0, 32.0, 1.0], Some(gradients));
+        assert_eq!(scales(&[16.0, 1.0, 1.0]), [0.5, 1.0, 3.0]);
+        for gradients in [&[][..], &[0.0; 3], &[1.0, f32::NAN, 1.0], &[f32::INFINITY; 3]] {
+            assert_eq!(scales(gradients), [1.0, 0.5, 3.0]);
+        }
+    }
 }
