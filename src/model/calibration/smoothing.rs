@@ -149,7 +149,7 @@ pub fn channel_scales(activity: &[f32], squares: &[f32], gradients: Option<&[f32
     let (activity_exponent, sizes, size_exponent) = match gradients {
         Some(gradients) if gradients.iter().sum::<f32>().is_normal() => (0.25, gradients, 0.25),
         Some(_) => (0.25, squares, 0.2),
-        None => (0.2, squares, 0.1),
+        None => (0.15, squares, 0.1),
     };
     let each = relative(activity).into_iter().zip(relative(sizes));
     each.map(|(activity, size)| activity.powf(activity_exponent) / size.powf(size_exponent))
