@@ -21,7 +21,7 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOWS = 24
+WINDOWS = 30
 WINDOW_LEN = 512
 
 

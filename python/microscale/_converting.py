@@ -124,7 +124,7 @@ def quantize_checkpoint(  # type: ignore[misc]  # The overloads leave the keywor
         self_calibrate: Calibrates on text that the model samples, from `seed`.
         imatrix: llama.cpp's importance matrix, for a GGUF of any architecture.
         effort: `low` calibrates in one pass, for ranges and the importance of channels. `high`
-            takes about eight times as long as `normal`, and loses less.
+            takes about five times as long as `normal`, and loses less.
         windows: The most windows of 512 tokens to calibrate on.
         device: Runs the model in transformers, on `cpu`, `cuda` or `mps`. By default it runs only
             the families that the built-in forward pass lacks, on a GPU if there is one.

@@ -247,7 +247,7 @@ pub struct RecipeOptions {
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
-    /// low is one pass, for ranges and the importance of channels; high takes eight times as long as normal, and loses less
+    /// low is one pass, for ranges and the importance of channels; high takes five times as long as normal, and loses less
     #[arg(
         long,
         value_name = "E",
@@ -256,7 +256,7 @@ pub struct RecipeOptions {
         hide_possible_values = true
     )]
     effort: Effort,
-    /// The most windows of 512 tokens to calibrate on [default: 24, 30 for a mix, 96 at high effort, and at low effort 8, or 4 without a text]
+    /// The most windows of 512 tokens to calibrate on [default: 30, 96 at high effort, and at low effort 8, or 4 without a text]
     #[arg(long, value_name = "N", requires = "run")]
     windows: Option<NonZeroUsize>,
     /// The seed of the text that the model samples

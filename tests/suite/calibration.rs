@@ -286,7 +286,7 @@ fn one_repeated_token_is_a_singular_problem_that_still_has_an_answer() {
                 .calibration(Calibration::only_on(Text::new(&"x".repeat(4200)))),
         )
         .unwrap();
-    assert!(report.warnings[0].contains("4096 of 12288") && score(&scene, "out").unwrap().kl < 0.2);
+    assert!(report.warnings[0].contains("4096 of 15360") && score(&scene, "out").unwrap().kl < 0.2);
 }
 
 #[test]

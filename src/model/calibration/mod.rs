@@ -46,9 +46,7 @@ use super::runner::Runner;
 use super::{RunnerOptions, Text};
 use crate::error::{Result, ensure};
 
-const DEFAULT_WINDOWS: usize = 24;
-/// The default with token weights by gradient, since unequally weighted tokens are worth fewer.
-const GRADIENT_WEIGHTED_WINDOWS: usize = 30;
+const DEFAULT_WINDOWS: usize = 30;
 /// The defaults of low effort, with a text and without. Sampling would take most of its time.
 const LOW_EFFORT_WINDOWS: [usize; 2] = [8, 4];
 const HIGH_EFFORT_WINDOWS: usize = 96;
@@ -98,7 +96,7 @@ pub enum Effort {
     /// GPTQ, with each layer making up for those before it.
     #[default]
     Normal,
-    /// The same on four times the text, with tokens weighted by a backward pass.
+    /// The same on three times the text, with tokens weighted by a backward pass.
     High,
 }
 
@@ -145,9 +143,8 @@ impl Calibration {
         self
     }
 
-    /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 24,
-    /// or 30 where tokens count [by their gradients](Self::token_weights), and 96 at high
-    /// effort.
+    /// The most windows to use, from 1 to 4096. Time and memory grow with it. The default is 30,
+    /// and 96 at high effort.
     pub fn windows(mut self, count: usize) -> Self {
         self.windows = Some(count);
         self
@@ -185,8 +182,7 @@ impl Calibration {
                 (TokenWeights::Uniform, LOW_EFFORT_WINDOWS[usize::from(self.text.is_none())])
             }
             (Effort::High, weights) => (weights, HIGH_EFFORT_WINDOWS),
-            (_, TokenWeights::Uniform) => (TokenWeights::Uniform, DEFAULT_WINDOWS),
-            (_, TokenWeights::ByGradient) => (TokenWeights::ByGradient, GRADIENT_WEIGHTED_WINDOWS),
+            (Effort::Normal, weights) => (weights, DEFAULT_WINDOWS),
         };
         let windows = self.windows.unwrap_or(windows);
         ensure!(

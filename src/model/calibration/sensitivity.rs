@@ -35,7 +35,7 @@ pub(super) const BATCH_WINDOWS: usize = 6;
 /// default that is one batch of the text, and one that the model has sampled.
 const MEASURED_STEP: usize = 4;
 /// Fisher matrices alone are measured on one window of this many, and on at least so many.
-const FISHER_STEP: usize = 6;
+const FISHER_STEP: usize = 8;
 const FEWEST_FISHER_WINDOWS: usize = 4;
 /// The number of tokens at the start of a window that are left out of the loss. They have huge
 /// activations, and their predictions are so easily upset that they would decide the mix of
