@@ -39,13 +39,13 @@ fn mean_held_out_loss(recipe: &Recipe, windows: [usize; 3]) -> f64 {
     losses.iter().sum::<f64>() / 3.0
 }
 
-/// Rounding loses 0.03, and calibration 0.0083. Without one of its steps it loses 0.0120 (the
-/// least-squares fit), 0.0096 (Fisher matrices), 0.0092 (coordinate descent, or the scale search),
-/// 0.0091 (smoothing) or 0.0087 (drift correction). The mean of three runs varies by under 0.0001.
+/// Rounding loses 0.03, and calibration 0.0075. Without one of its steps it loses 0.0113 (the
+/// least-squares fit), 0.0089 (Fisher matrices), 0.0086 (coordinate descent), 0.0082 (smoothing, or
+/// the scale search) or 0.0081 (drift correction). The mean of three runs varies by under 0.0001.
 #[test]
 fn a_trained_model_needs_every_step_of_calibration_on_held_out_text() {
     let loss = mean_held_out_loss(&Recipe::new(Format::MXFP4), [16, 18, 20]);
-    assert!(loss < 0.0085, "{loss}");
+    assert!(loss < 0.0078, "{loss}");
 }
 
 #[test]
@@ -65,12 +65,12 @@ fn high_effort_takes_96_windows_and_weighs_their_tokens() {
     assert_ne!(found, loss("normal", calibration).0);
 }
 
-/// It loses 0.0308, on so few tokens that a fit could learn them by heart.
+/// It loses 0.0302, on so few tokens that a fit could learn them by heart.
 #[test]
 fn a_fit_to_rounded_inputs_does_not_memorize_their_noise() {
     let recipe = Recipe::new(Format::NVFP4).activations(Activations::Dynamic);
     let loss = mean_held_out_loss(&recipe, [3, 4, 5]);
-    assert!(loss < 0.0315, "{loss}");
+    assert!(loss < 0.031, "{loss}");
 }
 
 #[test]
