@@ -1,124 +1,141 @@
-"""Scores formats by methods on a dense model and a mixture, and draws docs/accuracy.svg.
+"""Scores formats by methods on dense models and a mixture, and draws docs/accuracy.svg.
 
-Usage: scripts/run accuracy CALIBRATION_TEXT TEST_TEXT FOLDER
-FOLDER keeps the checkpoints and their scores, and a later run makes only those that it lacks.
+Usage: scripts/run accuracy TEXTS FOLDER
+TEXTS is one of the sets that `texts` writes. FOLDER keeps the checkpoints and their scores, and a
+later run makes only those that it lacks.
 """
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
+from typing import Any
 
 import matplotlib.pyplot as plt
 
+from texts import SCORED
 from tools import cpu_seconds, microscale, print_table, run
 
-DENSE = "HuggingFaceTB/SmolLM2-135M"
+SMALL = "HuggingFaceTB/SmolLM2-135M"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PEER = "llm-compressor"
-METHODS = ["rounding", PEER, "--self-calibrate", "--calibrate"]
-TEXTS = ["WikiText-2", "Python's documentation"]
+METHODS = ROUNDING, GPTQ, AUTOROUND, SAMPLED, CALIBRATED, HIGH = [
+    "rounding",
+    "llm-compressor",
+    "AutoRound",
+    "--self-calibrate",
+    "--calibrate",
+    "--effort high",
+]
+#: For each method, its KL divergence on each text, and its CPU seconds.
+Results = dict[str, tuple[list[float], float]]
 
 
 @dataclass(frozen=True)
-class Row:
+class Case:
     model: str
     format: str
     methods: list[str]
-    peer_scheme: str = ""
     rounds_activations: bool = False
 
     def label(self) -> str:
-        return f"{self.format}, activations too" if self.rounds_activations else self.format
-
-    def model_name(self) -> str:
-        return self.model.split("/")[1]
+        activations = ", activations too" if self.rounds_activations else ""
+        return f"{self.model.split('/')[1]}, {self.format}{activations}"
 
 
-@dataclass(frozen=True)
-class Result:
-    divergences: list[float]
-    cpu_seconds: float
-
-
-ROWS = [
-    Row(DENSE, "mxfp4", METHODS, "MXFP4A16"),
-    Row(DENSE, "nvfp4", METHODS, "NVFP4A16"),
-    Row(DENSE, "nvfp4", METHODS[1:], "NVFP4", rounds_activations=True),
-    Row(DENSE, "mxfp6-e2m3", ["rounding"]),
-    Row(DENSE, "mxfp8-e4m3", ["rounding"]),
-    Row(DENSE, "mxint8", ["rounding"]),
-    Row(MIXTURE, "mxfp4", ["rounding", PEER, "--calibrate"], "MXFP4A16"),
-    Row(MIXTURE, "nvfp4", ["rounding"]),
-    Row(MIXTURE, "mxfp8-e4m3", ["rounding"]),
+CASES = [
+    Case(SMALL, "mxfp4", METHODS),
+    Case(SMALL, "nvfp4", [ROUNDING, GPTQ, CALIBRATED]),
+    Case(SMALL, "nvfp4", [GPTQ, CALIBRATED, HIGH], rounds_activations=True),
+    *(Case(SMALL, format, [ROUNDING]) for format in ["mxfp6-e2m3", "mxfp8-e4m3", "mxint8"]),
+    Case(MIXTURE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
+    Case(LARGE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
 ]
 
 
-def quantize(row: Row, method: str, text: str, out: Path) -> None:
-    if method == PEER:
-        run("uv", "run", "scripts/llm_compressor.py", row.model, out, row.peer_scheme, text)
-        return
-    options = {"rounding": [], "--calibrate": [method, text]}.get(method, [method])
-    if row.rounds_activations:
-        options.append("--dynamic-activations")
-    microscale("quantize", row.model, out, "--force", "--format", row.format, *options)
+def kept(file: Path, measure: Callable[[], Any]) -> Any:
+    if not file.exists():
+        file.write_text(json.dumps(measure()))
+    return json.loads(file.read_text())
 
 
-def measure(row: Row, method: str, text: str, test_texts: list[Path], folder: Path) -> Result:
-    out = folder / f"{row.model_name()} {row.label()} {method}"
-    kept = out / "result.json"
-    if kept.exists():
-        return Result(**json.loads(kept.read_text()))
+def quantize(case: Case, method: str, text: Path, out: Path) -> float:
+    """Gives the CPU seconds that it takes."""
     before = cpu_seconds()
-    quantize(row, method, text, out)
-    spent = cpu_seconds() - before
-    scores = [microscale("eval", row.model, out, "--text", test) for test in test_texts]
-    result = Result([score["kl"] for score in scores], spent)
-    kept.write_text(json.dumps(asdict(result)))
-    print(out.name, result, file=sys.stderr)
-    return result
+    if method == GPTQ:
+        scheme = case.format.upper() + ("" if case.rounds_activations else "A16")
+        run("uv", "run", "scripts/llm_compressor.py", case.model, out, scheme, text)
+    elif method == AUTOROUND:
+        run("uv", "run", "scripts/autoround.py", case.model, out, text)
+    else:
+        options = {
+            ROUNDING: [],
+            SAMPLED: [SAMPLED],
+            CALIBRATED: [CALIBRATED, str(text)],
+            HIGH: [CALIBRATED, str(text), *HIGH.split()],
+        }[method]
+        if case.rounds_activations:
+            options.append("--dynamic-activations")
+        microscale("quantize", case.model, out, "--force", "--format", case.format, *options)
+    return cpu_seconds() - before
 
 
-def cell(result: Result | None) -> str:
-    return " / ".join(f"{kl:.3f}" for kl in result.divergences) if result else ""
+def divergences(model: str, candidates: list[Path], text: Path) -> list[float]:
+    scores = microscale("eval", model, *candidates, "--text", text)
+    return [score["kl"] for score in scores.get("candidates", [scores])]
 
 
-def draw(results: list[dict[str, Result]]) -> None:
-    """The rows in which methods compete, as bars."""
-    shown = [(row, entry) for row, entry in zip(ROWS, results, strict=True) if len(entry) > 1]
-    figure, panels = plt.subplots(1, 2, figsize=(8, 4), sharey=True, layout="constrained")
-    for text, axes in enumerate(panels):
-        for slot, method in enumerate(METHODS):
+def measure(case: Case, texts: Path, folder: Path) -> Results:
+    folder /= case.label()
+    folder.mkdir(parents=True, exist_ok=True)
+    outs = [folder / method for method in case.methods]
+    seconds = [
+        kept(
+            out.with_suffix(".json"),
+            partial(quantize, case, out.name, texts / "calibration.txt", out),
+        )
+        for out in outs
+    ]
+    by_text = [
+        kept(folder / f"{kind}.json", partial(divergences, case.model, outs, texts / file))
+        for kind, file in SCORED.items()
+    ]
+    return {
+        method: ([each[index] for each in by_text], seconds[index])
+        for index, method in enumerate(case.methods)
+    }
+
+
+def draw(results: dict[str, Results]) -> None:
+    """The cases in which methods compete, as bars."""
+    shown = {label: each for label, each in results.items() if len(each) > 1}
+    figure, panels = plt.subplots(1, len(SCORED), figsize=(9, 5), sharey=True, layout="constrained")
+    for text, (axes, kind) in enumerate(zip(panels, SCORED, strict=True)):
+        for method in METHODS:
             bars = {
-                place + (slot - 1.5) / 5: entry[method].divergences[text]
-                for place, (_, entry) in enumerate(shown)
-                if method in entry
+                place + (list(each).index(method) - (len(each) - 1) / 2) / 6: each[method][0][text]
+                for place, each in enumerate(shown.values())
+                if method in each
             }
-            axes.barh(list(bars), list(bars.values()), height=0.2, label=method)
-        axes.set(title=TEXTS[text], xlabel="KL divergence from the original")
-    labels = [f"{row.model_name().removesuffix('-instruct')}\n{row.label()}" for row, _ in shown]
-    panels[0].set_yticks(range(len(shown)), labels)
+            axes.barh(list(bars), list(bars.values()), height=1 / 6, label=method)
+        axes.set(title=kind, xlabel="KL divergence")
+    panels[0].set_yticks(range(len(shown)), [label.replace(", ", "\n", 1) for label in shown])
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     plt.rcParams["svg.fonttype"] = "none"
     figure.savefig("docs/accuracy.svg", metadata={"Date": None})
 
 
-def main(text: str, test_text: str, folder_name: str) -> None:
-    folder = Path(folder_name)
-    folder.mkdir(exist_ok=True)
-    test_texts = [Path(test_text), folder / "documentation.txt"]
-    test_texts[1].write_text("\n".join(topics.values()), "utf-8")
-    results = [
-        {method: measure(row, method, text, test_texts, folder) for method in row.methods}
-        for row in ROWS
+def main(texts: str, folder: str) -> None:
+    results = {case.label(): measure(case, Path(texts), Path(folder)) for case in CASES}
+    rows = [
+        ["" if index else label, method, *(f"{kl:.3f}" for kl in losses), f"{seconds:.0f}"]
+        for label, each in results.items()
+        for index, (method, (losses, seconds)) in enumerate(each.items())
     ]
-    lines = [
-        [row.model_name(), row.label(), *(cell(entry.get(method)) for method in METHODS)]
-        for row, entry in zip(ROWS, results, strict=True)
-    ]
-    print_table(["Model", "Format", *METHODS], lines)
+    print_table(["Model and format", "Method", *SCORED, "CPU seconds"], rows)
     draw(results)
 
 
