@@ -58,6 +58,25 @@ fn llama_with(tensors: &[Raw]) -> Scene {
     scene
 }
 
+/// A source with these keys and `data`, whose tensors of these types are rows of 256, 512 bytes apart.
+fn gguf_of(keys: &[Vec<u8>], tensors: &[(&str, u32)], data: &[u8]) -> Scene {
+    let counts = [tensors.len(), keys.len() + 1].map(|count| (count as u64).to_le_bytes()).concat();
+    let alignment = count("general.alignment", 64);
+    let mut file =
+        [&b"GGUF"[..], &3_u32.to_le_bytes(), &counts, &keys.concat(), &alignment].concat();
+    for (index, (name, ty)) in (0_u64..).zip(tensors) {
+        let shape =
+            [&2_u32.to_le_bytes()[..], &256_u64.to_le_bytes(), &1_u64.to_le_bytes()].concat();
+        file.extend(
+            [&text(name)[..], &shape, &ty.to_le_bytes(), &(512 * index).to_le_bytes()].concat(),
+        );
+    }
+    file.resize(file.len().next_multiple_of(64), 0);
+    let scene = Scene::empty();
+    scene.write("source.gguf", [&file, data].concat());
+    scene
+}
+
 #[test]
 fn the_keys_are_those_that_llama_cpp_reads() {
     let file = written(&Scene::copy_of(LLAMA), Format::MXFP4);
@@ -150,27 +169,14 @@ fn a_gguf_of_any_architecture_keeps_its_keys_and_what_must_not_be_quantized() {
         key("unheard_of.wide", 12, &0.1_f64.to_le_bytes()),
         key("unheard_of.nested", 9, &nested.concat()),
     ];
-    // Each has one row of 256: f16, f16 and Q6_K.
+    // f16, f16 and Q6_K.
     let tensors = [
         ("blk.0.ffn_up.weight", 1_u32),
         ("blk.0.time_mix_w1.weight", 1),
         ("token_embd.weight", 14),
     ];
-    let mut file =
-        [&b"GGUF"[..], &3_u32.to_le_bytes(), &3_u64.to_le_bytes(), &4_u64.to_le_bytes()].concat();
-    file.extend(keys.concat().into_iter().chain(count("general.alignment", 64)));
-    for ((name, ty), offset) in tensors.into_iter().zip([0_u64, 512, 1024]) {
-        file.extend(
-            [&text(name)[..], &2_u32.to_le_bytes(), &256_u64.to_le_bytes(), &1_u64.to_le_bytes()]
-                .concat(),
-        );
-        file.extend([&ty.to_le_bytes()[..], &offset.to_le_bytes()].concat());
-    }
-    file.resize(file.len().next_multiple_of(64), 0);
     let embedding: Vec<u8> = (0..210).collect();
-    file.extend([&[0x00, 0x3C].repeat(512), &embedding[..]].concat());
-    let scene = Scene::empty();
-    scene.write("source.gguf", file);
+    let scene = gguf_of(&keys, &tensors, &[&[0x00, 0x3C].repeat(512), &embedding[..]].concat());
 
     let output = written(&scene, Format::NVFP4);
     assert!(holds(&output, &keys.concat()) && holds(&output, &count("general.file_type", 39)));
@@ -224,6 +230,20 @@ fn an_mlp_with_a_bias_gets_no_factor_and_a_stale_buffer_is_dropped() {
 
     scene.quantize_to(Target::new(&scene.out).layout(Layout::NATIVE), Format::NVFP4).unwrap();
     assert_fails(Plan::relayout(&scene.output(), scene.path("b.gguf")), &[UP, "factor"]);
+}
+
+#[test]
+fn a_layer_for_multi_token_prediction_gets_no_factor() {
+    let keys = [
+        key("general.architecture", 8, &text("qwen35")),
+        count("qwen35.block_count", 2),
+        count("qwen35.nextn_predict_layers", 1),
+    ];
+    let tensors = ["blk.0.ffn_up.weight", "blk.1.ffn_up.weight", "blk.1.nextn.eh_proj.weight"];
+    let scene = gguf_of(&keys, &tensors.map(|name| (name, 1)), &[0x00, 0x3C].repeat(768));
+    let output = written(&scene, Format::NVFP4);
+    let has_factor = |name: &str| holds(&output, name.replace(".weight", ".scale").as_bytes());
+    assert_eq!(tensors.map(has_factor), [true, false, false]);
 }
 
 #[test]

@@ -210,5 +210,4 @@ pub(crate) fn applies_scale(architecture: &str, module: &str, has_bias: bool) ->
     // llama.cpp scales the biases of an MLP too.
     Ggml::named(architecture).next().is_some_and(|ggml| ggml.applies_scales)
         && !(has_bias && module.contains(".ffn_"))
-        && !module.contains(".nextn.")
 }

@@ -242,6 +242,8 @@ fn has_global_scale(model: &Model, item: &Item) -> bool {
     item.format() == Some(Format::NVFP4)
         && !item.role.is_vocabulary()
         && ggml::applies_scale(&architecture(model), &item.name, item.has_bias)
+        // llama.cpp skips an MTP layer that does not draft, and then rejects its scales as strays.
+        && layer_of(&item.name).is_none_or(|layer| layer < predicting_layers(model))
 }
 
 /// llama.cpp's name for the model's architecture.
