@@ -55,7 +55,8 @@ pub(super) fn fit(
     let original = sublayer.normalize(&streams.original);
     let routed_tokens = sublayer.route(&original, fitting.gemm)?;
     let magnitudes = Magnitudes::of(fitting, sublayer)?;
-    let scales = smooth_inputs(fitting, sublayer, &magnitudes, &original, curvature)?;
+    let scales =
+        smooth_inputs(fitting, sublayer, &magnitudes, &original, &curvature.input_gradients)?;
     let reciprocals: Vec<_> = scales.iter().map(|scale| scale.recip()).collect();
     let mut quantized = sublayer.normalize(&streams.quantized);
     quantized.scale_rows(&reciprocals);
@@ -125,13 +126,14 @@ impl SublayerFit<'_> {
 
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&self.scales));
         let activity = combined.row_squares(|token| samples.weights[token]);
-        let mut curvature = self.curvature.clone();
-        let scales = smooth_output(fitting, sublayer, &mut branch, &activity, &mut curvature)?;
+        let mut fishers = self.curvature.inputs.clone();
+        let (gradients, [.., values]) = (&self.curvature.combined_gradients, &mut fishers);
+        let scales = smooth_output(fitting, sublayer, &mut branch, &activity, gradients, values)?;
         let powers = divided(combined, &scales).column_mean_squares();
 
         let quantized = routed.gather(&self.normed.quantized);
         let inputs = [&*original, &*quantized];
-        self.fit_inputs(fitting, &mut branch.inputs, curvature.inputs, inputs, samples)?;
+        self.fit_inputs(fitting, &mut branch.inputs, fishers, inputs, samples)?;
         fitting.measure_cache(sublayer, &branch, &quantized)?;
         let mut combined = sublayer.combine(&branch, &quantized, &[], gemm)?;
         discount_outliers(&mut weights, &powers, &combined.column_mean_squares());

@@ -2,9 +2,9 @@
 //! input channel by its activity, which is the diagonal of GPTQ's Hessian.
 
 use super::expert_samples::ExpertSamples;
+use super::fisher::Fisher;
 use super::fitting::Fitting;
 use super::quantized::Quantized;
-use super::sensitivity::Curvature;
 use super::smoothing::{Magnitudes, OUTPUT_RANGE, divided, smooth_inputs, smooth_output};
 use crate::error::Result;
 use crate::model::linear::{Linear, LinearOp};
@@ -26,7 +26,7 @@ pub(super) fn round_sublayer(
     let gemm = fitting.gemm;
     let normed = sublayer.normalize(stream);
     let magnitudes = Magnitudes::of(fitting, sublayer)?;
-    let scales = smooth_inputs(fitting, sublayer, &magnitudes, &normed, &Curvature::default())?;
+    let scales = smooth_inputs(fitting, sublayer, &magnitudes, &normed, &[])?;
     let [input_weight_amax, output_weight_amax] =
         [magnitudes.input_amax(&scales), magnitudes.output_amax].map(|amax| amax * OUTPUT_RANGE);
     let smoothed = divided(normed.clone(), &scales);
@@ -43,7 +43,7 @@ pub(super) fn round_sublayer(
         branch.inputs.iter_mut().for_each(|linear| linear.weight.scale_rows(&scales));
         let activity = combined.row_squares(|_| 1.0);
         let scales =
-            smooth_output(fitting, sublayer, &mut branch, &activity, &mut Curvature::default())?;
+            smooth_output(fitting, sublayer, &mut branch, &activity, &[], &mut Fisher::default())?;
         for linear in &mut branch.inputs {
             inputs.round(fitting, linear, input_weight_amax)?;
         }

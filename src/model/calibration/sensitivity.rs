@@ -209,14 +209,13 @@ impl Sensitivity {
 impl Curvature {
     /// Adds a visit's gradients. Its batch starts at token `first`.
     fn add(&mut self, visit: &Visit<'_>, first: usize, gemm: Gemm<'_, '_>) -> Result<()> {
-        match visit.kind {
-            Visited::Output => add_squares(&mut self.combined_gradients, visit.input_gradients),
-            Visited::ExpertOutput => {}
-            _ => add_squares(&mut self.input_gradients, visit.input_gradients),
+        if visit.kind == Visited::Output {
+            add_squares(&mut self.combined_gradients, visit.input_gradients);
         }
         if matches!(visit.kind, Visited::Output | Visited::ExpertOutput) {
             return self.output.add(&visit.gradients[0], gemm);
         }
+        add_squares(&mut self.input_gradients, visit.input_gradients);
         for (index, (linear, gradients)) in visit.linears.iter().zip(visit.gradients).enumerate() {
             if !self.token_weights.is_empty() {
                 let error_power = mean_square(&linear.weight.values);

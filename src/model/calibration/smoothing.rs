@@ -4,8 +4,8 @@
 //! The model's function stays the same, but a block's error is shared by all its channels, and
 //! costs more in those with large activations. So their weights grow, and large weights shrink.
 
+use super::fisher::Fisher;
 use super::fitting::Fitting;
-use super::sensitivity::Curvature;
 use crate::error::Result;
 use crate::model::linear::Linear;
 use crate::model::matrix::Matrix;
@@ -56,7 +56,7 @@ pub(super) fn smooth_inputs(
     sublayer: &Sublayer,
     magnitudes: &Magnitudes,
     normed: &Matrix,
-    curvature: &Curvature,
+    gradients: &[f32],
 ) -> Result<Vec<f32>> {
     let mut projections = sublayer.branches.iter().flat_map(|branch| &branch.inputs);
     let routers =
@@ -70,7 +70,7 @@ pub(super) fn smooth_inputs(
     };
 
     let quantizes_activations = fitting.quantizes_activations(&sublayer.branches[0].inputs[0]);
-    let gradients = quantizes_activations.then_some(&*curvature.input_gradients);
+    let gradients = quantizes_activations.then_some(gradients);
     let wanted = channel_scales(&normed.row_squares(|_| 1.0), &magnitudes.squares, gradients);
     let mut stored: Vec<_> =
         norm.weight.iter().zip(wanted).map(|(weight, scale)| weight / scale).collect();
@@ -87,14 +87,15 @@ pub(super) fn smooth_inputs(
 }
 
 /// Multiplies the output projection by smoothing scales, and divides the last input projection
-/// (value or up) by them. `activity` is the sum of squared activations of each channel between.
+/// (value or up) by them. `activity` and `gradients` are sums of squares for each channel between.
 /// Returns the output projection's scales.
 pub(super) fn smooth_output(
     fitting: &mut Fitting<'_, '_>,
     sublayer: &Sublayer,
     branch: &mut Branch<Linear>,
     activity: &[f32],
-    curvature: &mut Curvature,
+    gradients: &[f32],
+    source_fisher: &mut Fisher,
 ) -> Result<Vec<f32>> {
     let source = branch.inputs.last_mut().expect("it has some");
     let output = &mut branch.output;
@@ -111,13 +112,13 @@ pub(super) fn smooth_output(
     };
     let activity = by_source(activity);
     let squares = by_source(&output.weight.row_squares(|_| 1.0));
-    let gradients = by_source(&curvature.combined_gradients);
+    let gradients = by_source(gradients);
     let gradients = fitting.quantizes_activations(&output.stored).then_some(&*gradients);
     let mut scales = channel_scales(&activity, &squares, gradients);
     scales.iter_mut().for_each(|scale| *scale = scale.clamp(OUTPUT_RANGE.recip(), OUTPUT_RANGE));
 
     source.weight.scale_columns(|channel| scales[channel].recip());
-    curvature.inputs[2].rescale(&scales);
+    source_fisher.rescale(&scales);
     if let Some((bias, stored)) = source.bias.as_mut().zip(source.stored.bias.as_ref()) {
         bias.iter_mut().zip(&scales).for_each(|(bias, scale)| *bias /= scale);
         fitting.rescale(stored, bias)?;
