@@ -5,18 +5,15 @@ TEXTS is one of the sets that `texts` writes. FOLDER keeps the checkpoints and t
 later run makes only those that it lacks.
 """
 
-import json
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import matplotlib.pyplot as plt
 
 from texts import SCORED
-from tools import cpu_seconds, microscale, print_table, run
+from tools import cpu_seconds, kept, microscale, print_table, run
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -53,12 +50,6 @@ CASES = [
     Case(MIXTURE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
     Case(LARGE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
 ]
-
-
-def kept(file: Path, measure: Callable[[], Any]) -> Any:
-    if not file.exists():
-        file.write_text(json.dumps(measure()))
-    return json.loads(file.read_text())
 
 
 def quantize(case: Case, method: str, text: Path, out: Path) -> float:

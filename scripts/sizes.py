@@ -5,14 +5,13 @@ Usage: scripts/run sizes CALIBRATION_TEXT TEST_TEXT FOLDER [MODEL [MIX ...]]
 FOLDER keeps the files and their scores, and a later run makes only those that it lacks.
 """
 
-import json
 import re
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from tools import download, microscale, print_table, run
+from tools import download, kept, microscale, print_table, run
 
 MODEL = "ibm-granite/granite-4.0-350m"
 MIXES = ["Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"]
@@ -36,11 +35,12 @@ class Study:
 
     def score(self, file: Path) -> tuple[float, float]:
         """A file's megabytes and KL divergence."""
-        kept = file.with_suffix(".json")
-        if not kept.exists():
+
+        def divergence() -> float:
             printed = run("llama-perplexity", "-m", file, "--kl-divergence", *self.scoring)
-            kept.write_text(re.findall(r"Mean +KLD: +(\S+)", printed)[0])
-        return file.stat().st_size / 1e6, json.loads(kept.read_text())
+            return float(re.findall(r"Mean +KLD: +(\S+)", printed)[0])
+
+        return file.stat().st_size / 1e6, kept(file.with_suffix(".json"), divergence)
 
     def theirs(self, name: str, mix: str, *options: object) -> Path:
         file = self.folder / f"{name}.gguf"

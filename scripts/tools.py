@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,13 @@ def microscale(*arguments: object) -> Any:
 def cpu_seconds() -> float:
     """Those of all programs that have been run."""
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def kept(file: Path, measure: Callable[[], Any]) -> Any:
+    """What `measure` gives, or gave in an earlier run."""
+    if not file.exists():
+        file.write_text(json.dumps(measure()))
+    return json.loads(file.read_text())
 
 
 def download(model: str) -> Path:
