@@ -100,8 +100,8 @@ class Reference:
             return ((blocks / steps).round() * steps).flatten(-2), *inputs[1:]
 
         twin = copy.deepcopy(self.model)
-        for module in twin.modules():
-            if isinstance(module, torch.nn.Linear):
+        for name, module in twin.named_modules():
+            if isinstance(module, torch.nn.Linear) or name.endswith(".experts"):
                 module.register_forward_pre_hook(rounded)
         return median_error(self.outputs, outputs(twin))
 
