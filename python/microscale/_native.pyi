@@ -32,6 +32,7 @@ HAS_FAST_BF16: bool
 HEADROOM: float
 INPUT_HEADROOM: float
 OUTPUT_RANGE: float
+PASSAGE_LEN: int
 VERSION: str
 
 @final

@@ -54,6 +54,7 @@ mod native {
         std::sync::LazyLock::force(&super::team::FIRST_PROCESS);
         external::register(super::runner::load);
         module.add("ENOUGH_TOKENS", external::ENOUGH_TOKENS)?;
+        module.add("PASSAGE_LEN", external::PASSAGE_LEN)?;
         module.add("FISHER_BLOCK_LEN", external::FISHER_BLOCK_LEN)?;
         module.add(
             "HAS_FAST_BF16",

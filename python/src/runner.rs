@@ -110,8 +110,8 @@ impl Runner for Transformers {
     }
 
     fn estimate(&self, workload: &Workload) -> Result<(u64, Duration)> {
-        let Workload { tokens, sampled, passage_len, weighs_tokens, effort } = *workload;
-        let arguments = (tokens, sampled, passage_len, weighs_tokens, effort == Effort::Low);
+        let Workload { tokens, sampled, weighs_tokens, effort } = *workload;
+        let arguments = (tokens, sampled, weighs_tokens, effort == Effort::Low);
         let (bytes, seconds) =
             attached(|py| self.runner.call_method1(py, "estimate", arguments)?.extract(py))?;
         Ok((bytes, Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))

@@ -14,7 +14,7 @@ pub use super::matrix::Matrix;
 pub use super::memory::memory_limit;
 pub use super::reader::{Reader, Slice};
 pub use super::runner::{Job, Outline, Runner, Tile, Tiles, Workload};
-pub use super::sampling::Passage;
+pub use super::sampling::{PASSAGE_LEN, Passage};
 pub use crate::convert::{MeasuredWeight, mix_formats};
 
 pub use crate::progress::Monitor;

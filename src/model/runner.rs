@@ -84,7 +84,6 @@ pub struct Workload {
     pub tokens: usize,
     /// The number of `tokens` that the model must sample first.
     pub sampled: usize,
-    pub passage_len: usize,
     /// Whether the backward pass takes all tokens, for their weights and for sensitivities.
     pub weighs_tokens: bool,
     pub effort: Effort,

@@ -48,7 +48,7 @@ class Costs:
         return min(max(room // max(cache, 1), 1), _MOST_PASSAGES)
 
     def estimate(
-        self, tokens: int, sampled: int, passage_len: int, weighs_tokens: bool, is_low_effort: bool
+        self, tokens: int, sampled: int, weighs_tokens: bool, is_low_effort: bool
     ) -> tuple[int, float]:
         """The peak bytes on the device, and the seconds."""
         weights = sum(outputs * inputs for outputs, inputs, _ in self._shapes)
@@ -62,8 +62,8 @@ class Costs:
                     seen * (2 * outputs + inputs / 2) + inputs * (inputs / 6 + 4 * outputs)
                 )
         products *= 2.2 if weighs_tokens else 1 if is_low_effort else 1.2
-        passages = sampled // passage_len
-        steps = -(-passages // self.passages_at_a_time(passage_len)) * passage_len
+        passage_len = _native.PASSAGE_LEN
+        steps = -(-sampled // (self.passages_at_a_time(passage_len) * passage_len)) * passage_len
         is_kept = 2 * weights <= self._model.room_for_weights()
         on_host = weights * (
             _ROUNDING / (3 if is_low_effort else 1) + _READING * (3 + steps * (not is_kept))

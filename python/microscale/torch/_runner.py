@@ -87,10 +87,10 @@ class Runner:
         self.description = self._describe()
 
     def estimate(
-        self, tokens: int, sampled: int, passage_len: int, weighs_tokens: bool, is_low_effort: bool
+        self, tokens: int, sampled: int, weighs_tokens: bool, is_low_effort: bool
     ) -> tuple[int, float]:
         with self._working(None):
-            return self._costs.estimate(tokens, sampled, passage_len, weighs_tokens, is_low_effort)
+            return self._costs.estimate(tokens, sampled, weighs_tokens, is_low_effort)
 
     def sample(self, passages: _native.Passages, link: _native.Link) -> None:
         with self._working(link), self._rounding_cache():

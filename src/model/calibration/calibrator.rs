@@ -16,7 +16,7 @@ use crate::model::memory::check_memory;
 use crate::model::network::Network;
 use crate::model::reader::Reader;
 use crate::model::runner::{Job, Outline, Runner, Workload};
-use crate::model::sampling::{Openings, PASSAGE_LEN, sample};
+use crate::model::sampling::{Openings, sample};
 use crate::model::text::Tokenizer;
 use crate::progress::Monitor;
 use crate::warning::{Warning, warning};
@@ -121,7 +121,6 @@ impl Calibrator {
         let (memory_bytes, time) = network.estimate(&Workload {
             tokens,
             sampled: tokens,
-            passage_len: PASSAGE_LEN,
             weighs_tokens,
             effort: Effort::Normal,
         })?;
@@ -152,7 +151,6 @@ impl Calibrator {
         let further = Workload {
             tokens: self.all_tokens(),
             sampled: 0,
-            passage_len: self.openings.passage_len(),
             weighs_tokens: false,
             effort: self.effort,
         };

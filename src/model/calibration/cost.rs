@@ -10,7 +10,7 @@ use crate::model::WINDOW;
 use crate::model::gemm::Precision;
 use crate::model::matrix::Matrix;
 use crate::model::runner::Workload;
-use crate::model::sampling::BATCH_LEN;
+use crate::model::sampling::{BATCH_LEN, PASSAGE_LEN};
 use crate::model::sizes::{Branches, Sizes};
 
 /// The factor by which other work lengthens the GEMMs' time. All three constants are measured.
@@ -35,7 +35,6 @@ pub(in crate::model) struct Cost {
     tokens: f64,
     /// The number of `tokens` that the model must sample itself.
     sampled: f64,
-    passage_len: f64,
     /// The number of tokens in the backward pass.
     backward_tokens: f64,
     effort: Effort,
@@ -44,21 +43,14 @@ pub(in crate::model) struct Cost {
 impl Cost {
     pub fn new(
         sizes: Sizes,
-        &Workload { tokens, sampled, passage_len, weighs_tokens, effort }: &Workload,
+        &Workload { tokens, sampled, weighs_tokens, effort }: &Workload,
     ) -> Self {
         let backward_tokens = match effort {
             Effort::Low => 0,
             _ if weighs_tokens => tokens,
             _ => fisher_windows(tokens / WINDOW).len() * WINDOW,
         } as f64;
-        Self {
-            sizes,
-            tokens: tokens as f64,
-            sampled: sampled as f64,
-            passage_len: passage_len as f64,
-            backward_tokens,
-            effort,
-        }
+        Self { sizes, tokens: tokens as f64, sampled: sampled as f64, backward_tokens, effort }
     }
 
     pub fn time(&self) -> Duration {
@@ -125,7 +117,7 @@ impl Cost {
     fn solving(&self) -> f64 {
         let sizes = &self.sizes;
         let hidden = self.sizes.hidden;
-        let steps = (self.sampled / BATCH_LEN as f64).ceil() * self.passage_len;
+        let steps = (self.sampled / BATCH_LEN as f64).ceil() * PASSAGE_LEN as f64;
         // Cholesky; then two triangular solves, GPTQ's feedback and the gradients.
         let solve_multiplications =
             |inputs: f64, outputs: f64| inputs * inputs * (inputs / 6.0 + 2.5 * outputs);

@@ -22,11 +22,13 @@ use crate::element::random_bits;
 use crate::error::Result;
 use crate::progress::Monitor;
 
-/// The tokens in one sampled sequence. Every decoding step reads every layer, so many short
-/// passages cost far less than a few long ones.
-pub(super) const PASSAGE_LEN: usize = 128;
+/// The sampled sequences in a window. Every decoding step reads every layer, so many short passages
+/// cost far less than a few long ones, but one must hold a question and the start of its answer.
+const PASSAGES_IN_WINDOW: usize = 3;
+/// The tokens in one of them.
+pub const PASSAGE_LEN: usize = WINDOW.div_ceil(PASSAGES_IN_WINDOW);
 /// The tokens of the passages that are decoded together, and the fewest such passages.
-pub(super) const BATCH_LEN: usize = 96 * PASSAGE_LEN;
+pub(super) const BATCH_LEN: usize = 48 * PASSAGE_LEN;
 const FEWEST_IN_BATCH: usize = 16;
 
 /// Samples the tokens of `windows` windows, each made of several passages.
@@ -38,14 +40,15 @@ pub(super) fn sample(
     precision: Precision,
     monitor: &Monitor<'_>,
 ) -> Result<Vec<u32>> {
-    let len = openings.passage_len();
     let start = |index: usize| {
         let mut random = Random::new(seed, index);
-        Passage::new(openings.of_passage(index, random.next()), len, random)
+        Passage::new(openings.of_passage(index, random.next()), PASSAGE_LEN, random)
     };
-    let mut passages: Vec<_> = (0..windows * WINDOW / len).map(start).collect();
+    let mut passages: Vec<_> = (0..windows * PASSAGES_IN_WINDOW).map(start).collect();
     runner.sample(&mut passages, precision, monitor)?;
-    Ok(passages.into_iter().flat_map(|passage| passage.tokens).collect())
+    let tokens: Vec<_> = passages.into_iter().flat_map(|passage| passage.tokens).collect();
+    let windows = tokens.chunks(PASSAGES_IN_WINDOW * PASSAGE_LEN);
+    Ok(windows.flat_map(|window| window.iter().take(WINDOW)).copied().collect())
 }
 
 /// Completes the passages with our own forward pass.

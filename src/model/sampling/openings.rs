@@ -90,15 +90,10 @@ impl Openings {
             systems.rotate_left(index % 2);
             let render = |system| template.as_ref()?.ask(system, question, Some(thinks)).ok();
             let mut prompts = systems.into_iter().filter_map(render).map(|text| encode(&text));
-            prompts.find(|tokens| (1..=PASSAGE_LEN).contains(&tokens.len()))
+            prompts.find(|tokens| (1..=PASSAGE_LEN * 3 / 4).contains(&tokens.len()))
         };
         let questions = FOR_CALIBRATION.into_iter().enumerate().filter_map(ask).collect();
         Self { prefix, boundary, phrases: PHRASES.map(encode).into(), questions, vocabulary_len }
-    }
-
-    /// A conversation needs room for its template and its question too.
-    pub fn passage_len(&self) -> usize {
-        if self.questions.is_empty() { PASSAGE_LEN } else { 2 * PASSAGE_LEN }
     }
 
     /// The prompt of passage `index`. With a chat template, two in three are questions.
