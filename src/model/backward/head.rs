@@ -95,5 +95,6 @@ impl LogitSums {
 
 fn signs(token: usize, part: &Projection) -> impl Iterator<Item = f32> {
     let bits = move |row: usize| random_bits((token as u64) << 32 | row as u64);
-    part.weight.rows.clone().map(move |row| if bits(row) & 1 == 0 { 1.0 } else { -1.0 })
+    // A branch would be mispredicted every other time.
+    part.weight.rows.clone().map(move |row| 1.0 - 2.0 * f32::from(bits(row) as u8 & 1))
 }
