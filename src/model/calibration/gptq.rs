@@ -261,10 +261,23 @@ impl<'a, G: Grid> CoordinateDescent<'a, G> {
         let mut has_moved = false;
         for (group, &Scale { step, min }) in cut(0..values.len(), self.grid.group_len()).zip(scales)
         {
-            for (channel, value) in group.clone().zip(&mut values[group]) {
-                let wanted = *value + gradients[channel] / self.curvatures[channel];
+            let best_value = |value: f32, gradient: f32, curvature: f32| {
+                let wanted = value + gradient / curvature;
                 let best = self.grid.nearest((wanted + min) / divisor(step)) * step - min;
-                if (wanted - best).abs() < (wanted - *value).abs() {
+                (best, (wanted - best).abs() < (wanted - value).abs())
+            };
+            // Most groups are at rest, which a loop without branches finds out far sooner.
+            let each = values[group.clone()].iter().zip(&gradients[group.clone()]);
+            let each = each.zip(&self.curvatures[group.clone()]);
+            let moves = each
+                .map(|((&value, &gradient), &curvature)| best_value(value, gradient, curvature).1);
+            if !moves.fold(false, |any, moves| any | moves) {
+                continue;
+            }
+            for (channel, value) in group.clone().zip(&mut values[group]) {
+                if let (best, true) =
+                    best_value(*value, gradients[channel], self.curvatures[channel])
+                {
                     self.update_gradients(gradients, channel, best - *value);
                     (*value, has_moved) = (best, true);
                 }
