@@ -16,12 +16,15 @@ from texts import SCORED
 from tools import cpu_seconds, kept, microscale, print_table, run
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-METHODS = ROUNDING, GPTQ, AUTOROUND, SAMPLED, CALIBRATED, HIGH = [
+BLACKWELL = "blackwell"
+METHODS = ROUNDING, GPTQ, AUTOROUND, LOW, SAMPLED, CALIBRATED, HIGH = [
     "rounding",
     "llm-compressor",
     "AutoRound",
+    "--effort low",
     "--self-calibrate",
     "--calibrate",
     "--effort high",
@@ -33,6 +36,7 @@ Results = dict[str, tuple[list[float], float]]
 @dataclass(frozen=True)
 class Case:
     model: str
+    #: A format, or the GPU that chooses them.
     format: str
     methods: list[str]
     rounds_activations: bool = False
@@ -44,32 +48,33 @@ class Case:
 
 CASES = [
     Case(SMALL, "mxfp4", METHODS),
-    Case(SMALL, "nvfp4", [ROUNDING, GPTQ, CALIBRATED]),
+    Case(SMALL, "nvfp4", [ROUNDING, GPTQ, LOW, CALIBRATED]),
     Case(SMALL, "nvfp4", [GPTQ, CALIBRATED, HIGH], rounds_activations=True),
     *(Case(SMALL, format, [ROUNDING]) for format in ["mxfp6-e2m3", "mxfp8-e4m3", "mxint8"]),
     Case(MIXTURE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
     Case(LARGE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
+    Case(MEDIUM, BLACKWELL, [GPTQ, CALIBRATED]),
 ]
 
 
 def quantize(case: Case, method: str, text: Path, out: Path) -> float:
     """Gives the CPU seconds that it takes."""
     before = cpu_seconds()
+    is_gpu = case.format == BLACKWELL
     if method == GPTQ:
-        scheme = case.format.upper() + ("" if case.rounds_activations else "A16")
+        scheme = case.format.upper() + ("" if is_gpu or case.rounds_activations else "A16")
         run("uv", "run", "scripts/llm_compressor.py", case.model, out, scheme, text)
     elif method == AUTOROUND:
         run("uv", "run", "scripts/autoround.py", case.model, out, text)
     else:
-        options = {
-            ROUNDING: [],
-            SAMPLED: [SAMPLED],
-            CALIBRATED: [CALIBRATED, str(text)],
-            HIGH: [CALIBRATED, str(text), *HIGH.split()],
-        }[method]
+        calibrated = [CALIBRATED, str(text)]
+        options = {ROUNDING: [], SAMPLED: [SAMPLED], CALIBRATED: calibrated}.get(
+            method, [*calibrated, *method.split()]
+        )
+        options += ["--gpu" if is_gpu else "--format", case.format]
         if case.rounds_activations:
             options.append("--dynamic-activations")
-        microscale("quantize", case.model, out, "--force", "--format", case.format, *options)
+        microscale("quantize", case.model, out, "--force", *options)
     return cpu_seconds() - before
 
 
@@ -102,19 +107,19 @@ def measure(case: Case, texts: Path, folder: Path) -> Results:
 def draw(results: dict[str, Results]) -> None:
     """The cases in which methods compete, as bars."""
     shown = {label: each for label, each in results.items() if len(each) > 1}
-    figure, panels = plt.subplots(1, len(SCORED), figsize=(9, 5), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(1, len(SCORED), figsize=(9, 7), sharey=True, layout="constrained")
     for text, (axes, kind) in enumerate(zip(panels, SCORED, strict=True)):
         for method in METHODS:
             bars = {
-                place + (list(each).index(method) - (len(each) - 1) / 2) / 6: each[method][0][text]
+                place + (list(each).index(method) - (len(each) - 1) / 2) / 8: each[method][0][text]
                 for place, each in enumerate(shown.values())
                 if method in each
             }
-            axes.barh(list(bars), list(bars.values()), height=1 / 6, label=method)
+            axes.barh(list(bars), list(bars.values()), height=1 / 8, label=method)
         axes.set(title=kind, xlabel="KL divergence")
     panels[0].set_yticks(range(len(shown)), [label.replace(", ", "\n", 1) for label in shown])
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     plt.rcParams["svg.fonttype"] = "none"
     figure.savefig("docs/accuracy.svg", metadata={"Date": None})
 

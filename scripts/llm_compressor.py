@@ -6,7 +6,7 @@
 Given a text, it uses GPTQ on as many tokens as microscale takes by default; else it rounds.
 It pins other versions than the other scripts do, so it has an environment of its own.
 Usage: uv run scripts/llm_compressor.py MODEL OUT SCHEME [TEXT]
-The scheme `blackwell` has the formats of `--gpu blackwell`.
+The scheme BLACKWELL has the formats of `--gpu blackwell`.
 """
 
 import sys
@@ -32,7 +32,7 @@ def windows(tokenizer: Any, text: Path) -> Dataset:
 
 
 def formats(scheme: str) -> dict[str, Any]:
-    if scheme != "blackwell":
+    if scheme != "BLACKWELL":
         return {"targets": "Linear", "scheme": scheme}
     groups = {"FP8_DYNAMIC": r"re:.*self_attn\..*_proj$", "NVFP4": r"re:.*mlp\..*_proj$"}
     return {
