@@ -18,7 +18,7 @@ _Floats: TypeAlias = NDArray[np.float32]
 
 __all__ = [
     "ENOUGH_TOKENS", "HAS_FAST_BF16", "HEADROOM", "INPUT_HEADROOM", "OUTPUT_RANGE",
-    "FISHER_BLOCK_LEN", "fisher_windows", "weigh_tokens",
+    "FISHER_BLOCK_LEN", "PASSAGE_LEN", "fisher_windows", "weigh_tokens",
     "VERSION", "Checkpoint", "Layer", "Link", "Passages", "Plan", "Quantized", "Rounder",
     "Rounding", "Slice", "Source", "Tensor", "TransformersModel", "Treatment", "act_order",
     "assign", "channel_scales", "check", "compare", "dampings", "decode", "encode", "evaluate",
