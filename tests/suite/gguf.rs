@@ -1,4 +1,4 @@
-//! GGUF: families, tokenizers, Q8_0, and the way back.
+//! GGUF: families, Q8_0, and the way back.
 
 use std::fs;
 
@@ -36,19 +36,12 @@ pub fn opened(scene: &Scene) -> Checkpoint {
 }
 
 #[cfg(feature = "model")]
-fn tokenizer_of(folder: &std::path::Path) -> tokenizers::Tokenizer {
+pub fn tokenizer_of(folder: &std::path::Path) -> tokenizers::Tokenizer {
     tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap()
 }
 
-pub fn edit_tokenizer(scene: &Scene, edit: impl FnOnce(&mut Value)) {
-    let mut tokenizer =
-        serde_json::from_slice(&fs::read(scene.source.join("tokenizer.json")).unwrap()).unwrap();
-    edit(&mut tokenizer);
-    scene.write("tokenizer.json", tokenizer.to_string());
-}
-
 /// The fixture's Llama, with other and more tensors.
-fn llama_with(tensors: &[Raw]) -> Scene {
+pub fn llama_with(tensors: &[Raw]) -> Scene {
     let scene = Scene::copy_of(LLAMA);
     let source = scene.open().unwrap();
     let entry =
@@ -316,61 +309,6 @@ fn a_head_too_long_to_make_tables_for_is_refused() {
     );
 }
 
-#[cfg(feature = "model")]
-#[test]
-fn pieces_are_scored_by_their_merges_and_the_added_tokens_come_back() {
-    let scene = Scene::copy_of(LLAMA);
-    let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
-    let pieces = ["▁", "a", "b", "c", "ab", "bc", "▁a"].map(String::from);
-    let vocabulary =
-        ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(bytes).chain(pieces);
-    let special = |id, text| json!({"id": id, "content": text, "special": true, "normalized": false, "lstrip": false, "rstrip": false, "single_word": false});
-    let around = |text| json!({"SpecialToken": {"id": text, "type_id": 0}});
-    let tokenizer = json!({
-        "added_tokens": [special(0, "<unk>"), special(1, "<s>"), special(2, "</s>")],
-        "normalizer": {"type": "Sequence", "normalizers": [
-            {"type": "Prepend", "prepend": "▁"},
-            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        ]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [around("<s>"), {"Sequence": {"id": "A", "type_id": 0}}, around("</s>")],
-            "pair": [],
-            "special_tokens": {
-                "<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]},
-                "</s>": {"id": "</s>", "ids": [2], "tokens": ["</s>"]},
-            },
-        },
-        "model": {
-            "type": "BPE",
-            "unk_token": "<unk>",
-            "byte_fallback": true,
-            "vocab": vocabulary.zip((0..).map(Value::from)).collect::<serde_json::Map<_, _>>(),
-            "merges": [["b", "c"], ["▁", "a"], ["a", "b"]],
-        },
-    });
-    scene.write("tokenizer.json", tokenizer.to_string());
-    let file = written(&scene, Format::MXFP4);
-    assert!(holds(&file, &key("tokenizer.ggml.add_eos_token", 7, &[1])));
-    assert!(holds(&file, &[-2.0_f32, -0.0, -1.0].map(f32::to_le_bytes).concat()));
-    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
-    let ids = |folder| tokenizer_of(folder).encode("abc cab</s>é  a", true).unwrap();
-    assert_eq!(ids(&scene.source).get_ids(), ids(&scene.out).get_ids());
-}
-
-#[test]
-fn a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused_or_reported() {
-    let scene = Scene::copy_of(LLAMA);
-    edit_tokenizer(&scene, |tokenizer| tokenizer["normalizer"] = json!({"type": "NFC"}));
-    let report = scene.quantize_to(scene.path("a.gguf"), Format::MXFP4).unwrap();
-    assert!(report.warnings[0].contains("composed form"));
-    edit_tokenizer(&scene, |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
-    assert_fails(
-        scene.quantize_to(scene.path("b.gguf"), Format::MXFP4),
-        &["tokenizer.json", "layout gguf cannot hold", "known kind"],
-    );
-}
-
 #[test]
 fn a_damaged_file_is_blamed_and_not_the_layout() {
     for name in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
@@ -381,45 +319,6 @@ fn a_damaged_file_is_blamed_and_not_the_layout() {
             &[&format!("{name}: is not the expected JSON"), "(needed for layout gguf)"],
         );
     }
-}
-
-fn restored(scene: &Scene) -> Value {
-    Plan::dequantize_to_transformers(&opened(scene), &scene.out, None).unwrap().run().unwrap();
-    serde_json::from_slice(&fs::read(scene.out.join("tokenizer_config.json")).unwrap()).unwrap()
-}
-
-#[test]
-fn every_chat_template_goes_into_a_gguf_and_comes_back() {
-    let scene = Scene::copy_of(LLAMA);
-    let named = |name, text| json!({"name": name, "template": text});
-    let listed = [named("default", "stale"), named("tool-use", "tools")];
-    scene.write("tokenizer_config.json", json!({"chat_template": listed}).to_string());
-    scene.write("chat_template.jinja", "plain");
-    scene.write("additional_chat_templates/rag.jinja", "documents");
-    let file = written(&scene, Format::MXFP4);
-    for (name, template) in [("", "plain"), (".tool_use", "tools"), (".rag", "documents")] {
-        assert!(holds(&file, &key(&format!("tokenizer.chat_template{name}"), 8, &text(template))));
-    }
-    let expected =
-        [named("default", "plain"), named("rag", "documents"), named("tool_use", "tools")];
-    assert_eq!(restored(&scene)["chat_template"], json!(expected));
-}
-
-#[test]
-fn every_stop_token_has_a_key_or_a_warning() {
-    let scene = Scene::copy_of(LLAMA);
-    scene.write("tokenizer_config.json", "{}");
-    scene.edit_config("eos_token_id", json!([10, 40]));
-    let generation = json!({"eos_token_id": [20, 10, 30], "stop_strings": ["User:"]});
-    scene.write("generation_config.json", generation.to_string());
-    let warnings = scene.quantize_to(scene.path("model.gguf"), Format::MXFP4).unwrap().warnings;
-    assert!(warnings[0].contains("(40)") && warnings[1].contains("stop_strings"), "{warnings:?}");
-    let file = fs::read(scene.path("model.gguf")).unwrap();
-    for (part, id) in [("eos", 10), ("eot", 20), ("eom", 30)] {
-        assert!(holds(&file, &count(&format!("tokenizer.ggml.{part}_token_id"), id)), "{part}");
-    }
-    restored(&scene);
-    assert_eq!(config_of(&scene.out)["eos_token_id"], json!([10, 20, 30]));
 }
 
 #[test]
@@ -490,25 +389,6 @@ fn an_embedder_needs_no_head_and_keeps_its_pooling_or_is_refused() {
         let scene = embedder(last, pooling);
         assert_fails(scene.quantize_to(scene.path("model.gguf"), Format::MXFP4), &[word]);
     }
-}
-
-#[cfg(feature = "model")]
-#[test]
-fn tokens_that_only_the_settings_add_are_matched_whole() {
-    let scene = llama_with(&[dense("model.embed_tokens.weight", &[320, 64])]);
-    scene.edit_config("vocab_size", json!(320));
-    let free = tokenizer_of(&scene.source).get_vocab_size(true) as u32;
-    let added = json!({free.to_string(): {"content": "<plan>", "special": false}});
-    scene.write(
-        "tokenizer_config.json",
-        json!({"added_tokens_decoder": added, "pad_token": "<pad>"}).to_string(),
-    );
-    written(&scene, Format::MXFP4);
-    Plan::dequantize_to_transformers(&opened(&scene), &scene.out, None).unwrap().run().unwrap();
-    assert_eq!(
-        tokenizer_of(&scene.out).encode("<pad><plan>", false).unwrap().get_ids(),
-        [free + 1, free]
-    );
 }
 
 #[test]
