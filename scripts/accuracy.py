@@ -16,10 +16,8 @@ from texts import SCORED
 from tools import cpu_seconds, kept, microscale, print_table, run
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
-MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BLACKWELL = "blackwell"
 METHODS = ROUNDING, GPTQ, AUTOROUND, LOW, SAMPLED, CALIBRATED, HIGH = [
     "rounding",
     "llm-compressor",
@@ -36,7 +34,6 @@ Results = dict[str, tuple[list[float], float]]
 @dataclass(frozen=True)
 class Case:
     model: str
-    #: A format, or the GPU that chooses them.
     format: str
     methods: list[str]
     rounds_activations: bool = False
@@ -53,28 +50,28 @@ CASES = [
     *(Case(SMALL, format, [ROUNDING]) for format in ["mxfp6-e2m3", "mxfp8-e4m3", "mxint8"]),
     Case(MIXTURE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
     Case(LARGE, "mxfp4", [ROUNDING, GPTQ, CALIBRATED]),
-    Case(MEDIUM, BLACKWELL, [GPTQ, CALIBRATED]),
 ]
 
 
 def quantize(case: Case, method: str, text: Path, out: Path) -> float:
     """Gives the CPU seconds that it takes."""
     before = cpu_seconds()
-    is_gpu = case.format == BLACKWELL
     if method == GPTQ:
-        scheme = case.format.upper() + ("" if is_gpu or case.rounds_activations else "A16")
+        scheme = case.format.upper() + ("" if case.rounds_activations else "A16")
         run("uv", "run", "scripts/llm_compressor.py", case.model, out, scheme, text)
     elif method == AUTOROUND:
         run("uv", "run", "scripts/autoround.py", case.model, out, text)
     else:
-        calibrated = [CALIBRATED, str(text)]
-        options = {ROUNDING: [], SAMPLED: [SAMPLED], CALIBRATED: calibrated}.get(
-            method, [*calibrated, *method.split()]
-        )
-        options += ["--gpu" if is_gpu else "--format", case.format]
+        options = {
+            ROUNDING: [],
+            LOW: [CALIBRATED, str(text), *LOW.split()],
+            SAMPLED: [SAMPLED],
+            CALIBRATED: [CALIBRATED, str(text)],
+            HIGH: [CALIBRATED, str(text), *HIGH.split()],
+        }[method]
         if case.rounds_activations:
             options.append("--dynamic-activations")
-        microscale("quantize", case.model, out, "--force", *options)
+        microscale("quantize", case.model, out, "--force", "--format", case.format, *options)
     return cpu_seconds() - before
 
 
