@@ -247,7 +247,7 @@ pub struct RecipeOptions {
     /// Calibrate on text that the model samples itself
     #[arg(long, group = "calibration")]
     self_calibrate: bool,
-    /// low is one pass, for ranges and the importance of channels; high takes five times as long as normal, and loses less
+    /// low is one pass, for ranges and the importance of channels; high loses less than normal, mostly by more text, and takes five times as long
     #[arg(
         long,
         value_name = "E",
@@ -301,8 +301,9 @@ impl RecipeOptions {
     }
 
     fn calibration(&self) -> Result<Option<Calibration>> {
-        let gpu_calibrates =
-            self.gpu.is_some_and(|gpu| gpu.has_fp4() || self.kv_cache == Some(KvCache::Fp8));
+        let is_asked_for = self.effort != Effort::Normal || self.windows.is_some();
+        let needs_scales = |gpu: Gpu| gpu.has_fp4() || self.kv_cache == Some(KvCache::Fp8);
+        let gpu_calibrates = self.gpu.is_some_and(|gpu| is_asked_for || needs_scales(gpu));
         let calibration = match text_of(self.calibrate.as_deref(), self.documents.as_ref())? {
             Some(text) if self.text_only => Calibration::only_on(text),
             Some(text) => Calibration::on(text).seed(self.seed),

@@ -106,6 +106,19 @@ fn the_printed_flags_give_the_same_bytes_as_the_gpus_name() {
     }
 }
 
+#[cfg(feature = "cli")]
+#[test]
+fn an_effort_or_windows_make_hopper_calibrate() {
+    let scene = Scene::copy_of(LLAMA);
+    for (flag, calibrated) in [("--force", false), ("--effort=low", true), ("--windows=1", true)] {
+        let mut command = microscale();
+        command.arg("quantize").args([&scene.source, &scene.path(&flag[2..])]);
+        let report = command.args(["--gpu=hopper", "--json", flag]).output().unwrap();
+        let report: serde_json::Value = serde_json::from_slice(&report.stdout).unwrap();
+        assert_eq!(report["calibrated"], calibrated, "{flag}");
+    }
+}
+
 #[test]
 fn a_mix_for_a_gpu_has_only_what_runs_there_as_declared() {
     for (gpu, narrowest) in
