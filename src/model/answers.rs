@@ -37,11 +37,11 @@ pub(super) fn unanswered(
     let begin = |(index, prompt): (usize, String)| {
         let tokens: Vec<_> = prefix.into_iter().chain(tokenizer.encode(&prompt)?).collect();
         let (number, len) = (index + 1, tokens.len());
-        ensure!(len > 0, InvalidArgument, "prompt {number} is empty");
+        ensure!(len > 0, InvalidArgument, "prompt {number} has no tokens");
         ensure!(
             len < window_len,
             InvalidArgument,
-            "prompt {number} has {len} tokens, and leaves no room for an answer in a window of {window_len}; use longer windows"
+            "prompt {number} has {len} tokens with any chat template, and leaves no room for an answer in a window of {window_len}; use longer windows"
         );
         let random = Random::new(seed, index);
         Ok(Passage::answer(tokens, window_len, (stops.clone(), TEMPERATURE), random))

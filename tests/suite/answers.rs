@@ -72,4 +72,13 @@ fn prompts_that_cannot_be_answered_are_refused() {
     std::fs::write(scene.path("long.txt"), format!("Who?\n{}", "Why? ".repeat(99))).unwrap();
     let long = Text::read(scene.path("long.txt")).unwrap();
     assert_fails(against_itself(&scene, long), &["long.txt", "prompt 2 has", "window of 96"]);
+    for (record, cause) in [
+        (json!({"text": ""}), "empty"),
+        (json!({"messages": []}), "no turn"),
+        (json!({"messages": [{"role": "assistant", "content": "So."}]}), "no turn"),
+    ] {
+        std::fs::write(scene.path("a.jsonl"), record.to_string()).unwrap();
+        let prompts = Text::read(scene.path("a.jsonl")).unwrap();
+        assert_fails(against_itself(&scene, prompts), &["a.jsonl", "record 1", cause]);
+    }
 }

@@ -95,6 +95,7 @@ impl Template {
         let tools = tools.map(|tools| objects("tools", tools)).transpose()?;
         let is_prompt = purpose == Purpose::Prompt;
         while turns.pop_if(|turn| is_prompt && turn["role"] == "assistant").is_some() {}
+        ensure!(!is_prompt || !turns.is_empty(), InvalidFile, "has no turn to answer");
         self.apply(json!({"messages": turns, "tools": tools, "add_generation_prompt": is_prompt}))
     }
 

@@ -190,6 +190,7 @@ impl fmt::Debug for Text {
 
 /// A model without a chat template goes on from the question itself.
 fn question_as_prompt(question: &str, template: Option<&Template>) -> Result<String> {
+    ensure!(!question.trim().is_empty(), InvalidArgument, "a prompt is empty");
     template.map_or_else(|| Ok(question.into()), |template| template.ask(None, question, None))
 }
 
