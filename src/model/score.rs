@@ -214,8 +214,8 @@ impl fmt::Display for Score {
         .fmt(f)?;
         let Some(answers) = self.answers else { return Ok(()) };
         let rows = [
-            ("Do not end", answers.unended_original, answers.unended),
-            ("Loop", answers.looping_original, answers.looping),
+            ("Unended", answers.unended_original, answers.unended),
+            ("Looping", answers.looping_original, answers.looping),
         ];
         let rows = rows.map(|(name, a, b)| vec![name.into(), a.to_string(), b.to_string()]);
         let title = format!("Of {} answers", answers.count);
