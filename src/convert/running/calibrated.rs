@@ -37,7 +37,7 @@ impl Plan<'_> {
         self.summary.warn(calibrator.short_text_warning());
         self.summary.warn([warning!(
             Rescaled,
-            "calibration has rescaled norms and weights together and lowers their SNR on purpose, so judge the result with `eval`"
+            "calibration rescales norms and weights together and lowers their SNR on purpose, so judge the result with `eval`"
         )]);
         let (projections, mut rounded) = (calibrator.projections(), Vec::new());
         for task in &mut self.tasks {
