@@ -18,7 +18,7 @@ fn calibration_beats_rounding_for_every_family_and_format() {
     for (model, &format) in families.zip(Format::ALL.iter().cycle()) {
         let scene = with_tokenizer(model);
         scene.quantize_to(scene.path("rounded"), format).unwrap();
-        assert!(scene.quantize(calibrated(format)).unwrap().warnings.concat().contains("rescaled"));
+        assert!(scene.quantize(calibrated(format)).unwrap().warnings.concat().contains("rescales"));
         let [rounded, fitted] = ["rounded", "out"].map(|name| score(&scene, name).unwrap().kl);
         assert!(fitted < 0.8 * rounded, "{model} {format}: {fitted} against {rounded}");
     }
