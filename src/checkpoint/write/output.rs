@@ -37,6 +37,7 @@ pub(crate) struct Origin {
     /// The source paths, which must not be overwritten.
     pub paths: Vec<PathBuf>,
     /// The source and its weight files, whose permissions limit the output's.
+    #[cfg_attr(not(unix), expect(dead_code))]
     pub permission_sources: Vec<PathBuf>,
 }
 
