@@ -43,6 +43,8 @@ def start() -> None:
         )
     )
     CPUMLAImpl.is_sparse = True
+    # The CPU's attention, which never runs here, takes an FP8 cache only with AVX-512.
+    torch.cpu._is_avx512_supported = MagicMock(return_value=True)
     moe_config.current_platform = MagicMock(wraps=moe_config.current_platform)
     moe_config.current_platform.is_cuda_alike = MagicMock(return_value=True)
     for activation in ("gelu_new", "gelu_fast", "gelu_quick"):
